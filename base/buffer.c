@@ -1,0 +1,37 @@
+#include "base/buffer.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/memory.h"
+#include "base/text.h"
+
+void *buffer_extend(struct buffer *buffer, size_t size, struct error *err)
+{
+    if (!buffer->data || size > buffer->capacity - buffer->size) {
+        size_t capacity = MAX(buffer->size + size, buffer->capacity + buffer->capacity / 2 + 64);
+        uint8_t *data = size < PTRDIFF_MAX - buffer->size ? realloc(buffer->data, capacity) : NULL;
+        if (!data) {
+            error_set(err, ERROR_SERVER, "out of memory: cannot grow a buffer by %s", text_size((double)size).text);
+            return NULL;
+        }
+        buffer->data = data;
+        buffer->capacity = capacity;
+    }
+    buffer->size += size;
+    return buffer->data + buffer->size - size;
+}
+
+bool buffer_append(struct buffer *buffer, const void *data, size_t size, struct error *err)
+{
+    void *place = buffer_extend(buffer, size, err);
+    if (place && size > 0)
+        memcpy(place, data, size);
+    return place != NULL;
+}
+
+void buffer_free(struct buffer *buffer)
+{
+    free(buffer->data);
+    *buffer = (struct buffer){0};
+}

@@ -1,0 +1,44 @@
+#include "base/clock.h"
+
+#include <errno.h>
+#include <math.h>
+#include <sched.h>
+#include <time.h>
+
+#define SPIN_SECONDS 200e-6
+#define SLEEP_SHARE (1.0 / 16)
+#define LONGEST_SLEEP_SECONDS 4e-3
+
+static struct timespec to_timespec(double seconds)
+{
+    return (struct timespec){.tv_sec = (time_t)seconds, .tv_nsec = (long)((seconds - floor(seconds)) * 1e9)};
+}
+
+double clock_now(void)
+{
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+void clock_sleep(double seconds)
+{
+    struct timespec left = to_timespec(seconds);
+    while (nanosleep(&left, &left) != 0 && errno == EINTR)
+        continue;
+}
+
+void clock_wait(pthread_cond_t *condition, pthread_mutex_t *mutex, double seconds)
+{
+    struct timespec deadline = to_timespec(clock_now() + seconds);
+    pthread_cond_clockwait(condition, mutex, CLOCK_MONOTONIC, &deadline);
+}
+
+void clock_back_off(double since)
+{
+    double waited = clock_now() - since;
+    if (waited < SPIN_SECONDS)
+        sched_yield();
+    else
+        clock_sleep(fmin(waited * SLEEP_SHARE, LONGEST_SLEEP_SECONDS));
+}

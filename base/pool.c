@@ -1,0 +1,170 @@
+#include "base/pool.h"
+
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "base/memory.h"
+#include "base/thread.h"
+
+/* Long enough to bridge the gaps between the loops of one pass. */
+#define SPIN_SECONDS 500e-6
+#define SPINS_PER_YIELD 64
+
+struct member {
+    struct pool *pool;
+    struct thread thread;
+    int index, cpu;
+};
+
+struct pool {
+    /* The current loop. It is written while `unfinished` is zero, and read only after claiming a run. */
+    pool_task *task;
+    const void *job;
+    size_t count, grain, runs;
+    atomic_size_t unclaimed, unfinished;
+
+    atomic_bool closing;
+    atomic_int sleepers;
+    pthread_mutex_t lock;
+    pthread_cond_t changed;
+
+    int threads;
+    struct member members[];
+};
+
+static void pin(int cpu)
+{
+    cpu_set_t *set = cpu >= 0 ? CPU_ALLOC(cpu + 1) : NULL;
+    if (!set)
+        return;
+    size_t size = CPU_ALLOC_SIZE(cpu + 1);
+    CPU_ZERO_S(size, set);
+    CPU_SET_S(cpu, size, set);
+    (void)sched_setaffinity(0, size, set); /* unpinned is slower, not wrong */
+    CPU_FREE(set);
+}
+
+static void relax(void)
+{
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
+
+static bool has_work(struct pool *pool)
+{
+    return atomic_load(&pool->unclaimed) > 0 || atomic_load(&pool->closing);
+}
+
+static bool is_finished(struct pool *pool)
+{
+    return atomic_load(&pool->unfinished) == 0;
+}
+
+static void wait_until(struct pool *pool, bool (*ready)(struct pool *))
+{
+    for (double start = clock_now(); clock_now() - start < SPIN_SECONDS; sched_yield())
+        for (int i = 0; i < SPINS_PER_YIELD; i++, relax())
+            if (ready(pool))
+                return;
+    pthread_mutex_lock(&pool->lock);
+    atomic_fetch_add(&pool->sleepers, 1);
+    while (!ready(pool))
+        pthread_cond_wait(&pool->changed, &pool->lock);
+    atomic_fetch_sub(&pool->sleepers, 1);
+    pthread_mutex_unlock(&pool->lock);
+}
+
+static void wake(struct pool *pool)
+{
+    if (atomic_load(&pool->sleepers) > 0) {
+        pthread_mutex_lock(&pool->lock);
+        pthread_cond_broadcast(&pool->changed);
+        pthread_mutex_unlock(&pool->lock);
+    }
+}
+
+static void work(struct pool *pool, int thread)
+{
+    size_t left = atomic_load(&pool->unclaimed);
+    while (left > 0) {
+        if (!atomic_compare_exchange_weak(&pool->unclaimed, &left, left - 1))
+            continue;
+        size_t begin = (pool->runs - left) * pool->grain;
+        pool->task(pool->job, begin, MIN(begin + pool->grain, pool->count), thread);
+        if (atomic_fetch_sub(&pool->unfinished, 1) == 1 && thread != 0)
+            wake(pool);
+        left = atomic_load(&pool->unclaimed);
+    }
+}
+
+static void *serve(void *argument)
+{
+    struct member *member = argument;
+    pin(member->cpu);
+    while (!atomic_load(&member->pool->closing)) {
+        wait_until(member->pool, has_work);
+        work(member->pool, member->index);
+    }
+    return NULL;
+}
+
+struct pool *pool_create(int threads, const int *cpus, struct error *err)
+{
+    struct pool *pool = memory_new(1, sizeof *pool + (size_t)threads * sizeof pool->members[0], err);
+    if (!pool)
+        return NULL;
+    pool->threads = threads;
+    pthread_mutex_init(&pool->lock, NULL);
+    pthread_cond_init(&pool->changed, NULL);
+    for (int i = 1; i < threads; i++) {
+        struct member *member = &pool->members[i];
+        *member = (struct member){.pool = pool, .index = i, .cpu = cpus ? cpus[i] : -1};
+        if (!thread_start(&member->thread, "compute", serve, member, err)) {
+            pool_destroy(pool);
+            return NULL;
+        }
+    }
+    pin(cpus ? cpus[0] : -1);
+    return pool;
+}
+
+void pool_destroy(struct pool *pool)
+{
+    if (!pool)
+        return;
+    atomic_store(&pool->closing, true);
+    wake(pool);
+    for (int i = 1; i < pool->threads; i++)
+        thread_join(&pool->members[i].thread);
+    free(pool);
+}
+
+int pool_threads(const struct pool *pool)
+{
+    return pool->threads;
+}
+
+void pool_run(struct pool *pool, size_t count, size_t grain, pool_task *task, const void *job)
+{
+    if (count <= grain) {
+        if (count > 0)
+            task(job, 0, count, 0);
+        return;
+    }
+    pool->task = task;
+    pool->job = job;
+    pool->count = count;
+    pool->grain = grain;
+    pool->runs = CEIL_DIV(count, grain);
+    atomic_store(&pool->unfinished, pool->runs);
+    atomic_store(&pool->unclaimed, pool->runs);
+    wake(pool);
+    work(pool, 0);
+    if (!is_finished(pool))
+        wait_until(pool, is_finished);
+}

@@ -1,0 +1,19 @@
+/* Pinned threads that share loops. The thread that creates the pool is its thread 0 and the only one to call it. */
+#pragma once
+
+#include <stddef.h>
+
+#include "base/error.h"
+
+struct pool;
+
+/* Does items [begin, end) of a loop. Which thread gets which items is not fixed, so results must not depend on it. */
+typedef void pool_task(const void *job, size_t begin, size_t end, int thread);
+
+/* Pins thread i, the caller included, to the processor with OS index cpus[i]. With NULL, nothing is pinned. */
+struct pool *pool_create(int threads, const int *cpus, struct error *err);
+void pool_destroy(struct pool *pool);
+int pool_threads(const struct pool *pool);
+
+/* Does items [0, count) in runs of `grain`, and returns when all are done. */
+void pool_run(struct pool *pool, size_t count, size_t grain, pool_task *task, const void *job);
