@@ -1,0 +1,160 @@
+/* The CPU's memory, its weight layout, and the choice of instruction set. */
+#include "kernels/cpu/cpu.h"
+
+#include <stdlib.h>
+#include <sys/mman.h>
+
+#include "base/memory.h"
+#include "base/text.h"
+#include "kernels/cpu/state.h"
+
+#define ASSUMED_CACHE_SIZE (512 * KIB)
+#define HEADER_SIZE 64 /* holds an allocation's size and keeps what follows on a cache line */
+
+static const struct {
+    const char *name;
+    void (*install)(struct device *device);
+} targets[] = {
+#if defined(__x86_64__)
+    {"avx512", cpu_install_avx512},
+    {"avx2", cpu_install_avx2},
+#endif
+    {"portable", cpu_install_portable},
+};
+
+const char *const *cpu_targets(void)
+{
+#if defined(__x86_64__)
+    static const char *const names[] = {"avx512", "avx2", "portable", NULL};
+    /* Every processor with AVX2 and FMA also converts half floats. */
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma"))
+        return names + 2;
+    return __builtin_cpu_supports("avx512f") ? names : names + 1;
+#else
+    static const char *const names[] = {"portable", NULL};
+    return names;
+#endif
+}
+
+static void *allocate(struct device *device, size_t size, struct error *err)
+{
+    (void)device;
+    size_t total = size + HEADER_SIZE;
+    char *memory = mmap(NULL, total, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED) {
+        error_set(err, ERROR_SERVER, "out of memory: cannot allocate %s", text_size((double)size).text);
+        return NULL;
+    }
+    memcpy(memory, &total, sizeof total);
+    return memory + HEADER_SIZE;
+}
+
+static void release(struct device *device, void *memory)
+{
+    (void)device;
+    if (!memory)
+        return;
+    char *start = (char *)memory - HEADER_SIZE;
+    size_t total;
+    memcpy(&total, start, sizeof total);
+    munmap(start, total);
+}
+
+static void copy(struct device *device, void *to, const void *from, size_t size)
+{
+    (void)device;
+    memcpy(to, from, size);
+}
+
+static void zero(struct device *device, void *memory, size_t size)
+{
+    (void)device;
+    memset(memory, 0, size);
+}
+
+static size_t packed_size(const struct matrix *shape)
+{
+    return ROUND_UP((size_t)shape->outputs, LANES) * (size_t)shape->inputs * dtype_size(shape->dtype);
+}
+
+/* The layout is [outputs / LANES][inputs][LANES], padded with zeros: a product reads each panel front to back. */
+static void pack(const struct matrix *source, size_t stride, void *host)
+{
+    size_t item = dtype_size(source->dtype), inputs = (size_t)source->inputs;
+    memset(host, 0, packed_size(source));
+    for (size_t row = 0; row < (size_t)source->outputs; row++) {
+        const char *from = (const char *)source->data + row * stride * item;
+        char *to = (char *)host + (row / LANES * inputs * LANES + row % LANES) * item;
+        for (size_t i = 0; i < inputs; i++) {
+            if (item == 2)
+                memcpy(to + i * LANES * 2, from + i * 2, 2);
+            else
+                memcpy(to + i * LANES * 4, from + i * 4, 4);
+        }
+    }
+}
+
+static const void *share(struct device *device, const void *host, size_t size, struct error *err)
+{
+    (void)device, (void)size, (void)err;
+    return host;
+}
+
+static void destroy(struct device *device)
+{
+    struct cpu *cpu = cpu_of(device);
+    pool_destroy(cpu->pool);
+    release(device, cpu->blocks);
+    free(device);
+}
+
+static bool install(struct device *device, const char *wanted, struct error *err)
+{
+    const char *const *name = cpu_targets();
+    while (wanted && *name && !text_equal(*name, wanted))
+        name++;
+    for (size_t i = 0; i < COUNT_OF(targets); i++) {
+        if (text_equal(targets[i].name, *name)) {
+            device->name = targets[i].name;
+            targets[i].install(device);
+            return true;
+        }
+    }
+    return fail(err, ERROR_USER, "this processor cannot run the %s kernels", wanted);
+}
+
+struct device *cpu_create(const struct cpu_options *options, struct error *err)
+{
+    struct {
+        struct device device;
+        struct cpu cpu;
+    } *both = memory_new(1, sizeof *both, err);
+    if (!both)
+        return NULL;
+    struct device *device = &both->device;
+    struct cpu *cpu = &both->cpu;
+    *device = (struct device){
+        .state = cpu,
+        .destroy = destroy,
+        .allocate = allocate,
+        .release = release,
+        .upload = copy,
+        .download = copy,
+        .copy = copy,
+        .zero = zero,
+        .packing = "cpu-panels-1",
+        .packed_size = packed_size,
+        .pack = pack,
+        .share = share,
+    };
+    /* Half of the cache holds the block, and the rest the rows that stream past it. */
+    size_t cache_size = options->cache_size ? options->cache_size : ASSUMED_CACHE_SIZE;
+    cpu->block_floats = ROUND_UP(MIN(MAX(cache_size, 256 * KIB), 2 * MIB) / 2 / sizeof(float), LANES);
+    cpu->blocks = allocate(device, (size_t)options->threads * cpu->block_floats * sizeof(float), err);
+    cpu->pool = cpu->blocks ? pool_create(options->threads, options->cpus, err) : NULL;
+    if (!cpu->pool || !install(device, options->target, err)) {
+        destroy(device);
+        return NULL;
+    }
+    return device;
+}

@@ -1,0 +1,69 @@
+/* The optimizer's two passes over an adapter. */
+#include "kernels/cpu/ops/ops.h"
+
+/* The sum is always cut into this many parts, however many threads share them. */
+#define SUM_PARTS 256
+
+struct squares_job {
+    const float *x;
+    size_t grain;
+    double *parts;
+};
+
+/* In double precision: the square of a large but finite gradient overflows fp32. */
+static void squares_task(const void *context, size_t begin, size_t end, int thread)
+{
+    (void)thread;
+    const struct squares_job *job = context;
+    double sums[LANES] = {0}, total = 0;
+    for (size_t i = begin; i < end; i += LANES) {
+        float lanes[LANES];
+        vec_store(lanes, vec_load_some(job->x + i, end - i));
+        for (int lane = 0; lane < LANES; lane++)
+            sums[lane] += (double)lanes[lane] * lanes[lane];
+    }
+    for (int lane = 0; lane < LANES; lane++)
+        total += sums[lane];
+    job->parts[begin / job->grain] = total;
+}
+
+static double sum_of_squares(struct device *device, const float *x, size_t count)
+{
+    double parts[SUM_PARTS] = {0}, total = 0;
+    struct squares_job job = {x, MAX(CEIL_DIV(count, SUM_PARTS), TASK_FLOATS), parts};
+    pool_run(cpu_of(device)->pool, count, job.grain, squares_task, &job);
+    for (int i = 0; i < SUM_PARTS; i++)
+        total += parts[i];
+    return total;
+}
+
+static void adamw_task(const void *context, size_t begin, size_t end, int thread)
+{
+    (void)thread;
+    const struct adamw op = *(const struct adamw *)context;
+    for (size_t i = begin; i < end; i += LANES) {
+        size_t left = end - i;
+        vec gradient = vec_mul(vec_load_some(op.gradient + i, left), vec_splat(op.gradient_scale));
+        vec first = vec_mul(vec_load_some(op.first_moment + i, left), vec_splat(op.beta1));
+        vec second = vec_mul(vec_load_some(op.second_moment + i, left), vec_splat(op.beta2));
+        first = vec_fma(gradient, vec_splat(op.one_minus_beta1), first);
+        second = vec_fma(vec_mul(gradient, vec_splat(op.one_minus_beta2)), gradient, second);
+        vec denominator = vec_add(vec_div(vec_sqrt(second), vec_splat(op.root_correction)), vec_splat(op.epsilon));
+        vec decayed = vec_mul(vec_load_some(op.weights + i, left), vec_splat(op.decay));
+        vec_store_some(op.weights + i, left, vec_fma(vec_div(first, denominator), vec_splat(-op.step_size), decayed));
+        vec_store_some(op.first_moment + i, left, first);
+        vec_store_some(op.second_moment + i, left, second);
+        vec_store_some(op.gradient + i, left, vec_zero());
+    }
+}
+
+static void adamw(struct device *device, const struct adamw *op)
+{
+    pool_run(cpu_of(device)->pool, op->count, TASK_FLOATS, adamw_task, op);
+}
+
+void adamw_install(struct device *device)
+{
+    device->sum_of_squares = sum_of_squares;
+    device->adamw = adamw;
+}

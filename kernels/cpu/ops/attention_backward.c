@@ -1,0 +1,223 @@
+/* Attention's backward pass. Probabilities are recomputed block by block from the saved log-sums.
+ *
+ * A task is one query head of one tree of segments, and has gradients of keys and values to itself. The heads of a
+ * group are added up afterwards, in order, so no sum depends on which thread came first. */
+#include "kernels/cpu/ops/attention.h"
+
+#define SCORE_STRIDE ((size_t)KEY_BLOCK + LANES)
+
+struct job {
+    const struct attention *op;
+    const float *dout;
+    float *dq, *dk, *dv;
+    float *head_dk, *head_dv; /* shaped like q */
+    float *scratch;
+    size_t context;
+};
+
+struct scratch {
+    float *key_panels, *value_panels, *key_rows, *dk, *dv; /* [context][padded size] */
+    float *q, *dout, *dq;                                  /* [QUERY_BLOCK][padded size] */
+    float *probabilities, *dscores;                        /* [QUERY_BLOCK][SCORE_STRIDE] */
+};
+
+static size_t scratch_floats(const struct head_shape *heads, size_t context)
+{
+    return (5 * context + (size_t)3 * QUERY_BLOCK) * padded_size(heads->size) + 2 * SCORE_STRIDE * QUERY_BLOCK;
+}
+
+static size_t per_head_floats(const struct head_shape *heads, size_t rows)
+{
+    return ROUND_UP(rows * (size_t)heads->queries * (size_t)heads->size, LANES);
+}
+
+size_t attention_backward_floats(const struct head_shape *heads, size_t threads, size_t rows, size_t context)
+{
+    return 2 * per_head_floats(heads, rows) + threads * scratch_floats(heads, context);
+}
+
+static struct scratch scratch_for(const struct job *job, int thread)
+{
+    size_t padded = padded_size(job->op->heads.size), positions = job->context * padded, block = QUERY_BLOCK * padded;
+    struct scratch scratch;
+    scratch.key_panels = job->scratch + (size_t)thread * scratch_floats(&job->op->heads, job->context);
+    scratch.value_panels = scratch.key_panels + positions;
+    scratch.key_rows = scratch.value_panels + positions;
+    scratch.dk = scratch.key_rows + positions;
+    scratch.dv = scratch.dk + positions;
+    scratch.q = scratch.dv + positions;
+    scratch.dout = scratch.q + block;
+    scratch.dq = scratch.dout + block;
+    scratch.probabilities = scratch.dq + block;
+    scratch.dscores = scratch.probabilities + QUERY_BLOCK * SCORE_STRIDE;
+    return scratch;
+}
+
+/* Consecutive queries of one head. */
+struct block {
+    size_t rows, first_position, size, padded;
+    float log_sums[QUERY_BLOCK];
+    float expected[QUERY_BLOCK]; /* dout . out, the mean of the probabilities' gradients */
+};
+
+/* The block's queries against the keys at [first, first + count). */
+static void meet_keys(const struct block *block, const struct scratch *scratch, size_t first, size_t count)
+{
+    size_t padded = block->padded, offset = first * padded, columns = ROUND_UP(count, LANES);
+    product_in_place(&(struct product){
+        .rows = block->rows,
+        .columns = columns,
+        .depth = block->size,
+        .a = left_rows(scratch->q, padded),
+        .b = right_panels(scratch->key_panels + offset, DTYPE_F32, padded),
+        .c = scratch->probabilities,
+        .c_stride = SCORE_STRIDE,
+    });
+    product_in_place(&(struct product){
+        .rows = block->rows,
+        .columns = columns,
+        .depth = block->size,
+        .a = left_rows(scratch->dout, padded),
+        .b = right_panels(scratch->value_panels + offset, DTYPE_F32, padded),
+        .c = scratch->dscores,
+        .c_stride = SCORE_STRIDE,
+    });
+    for (size_t row = 0; row < block->rows; row++) {
+        float *probabilities = scratch->probabilities + row * SCORE_STRIDE,
+              *dscores = scratch->dscores + row * SCORE_STRIDE;
+        for (size_t hidden = MAX(block->first_position + row + 1, first); hidden < first + columns; hidden++)
+            probabilities[hidden - first] = -INFINITY;
+        for (size_t i = 0; i < columns; i += LANES) {
+            vec p = vec_exp(vec_sub(vec_load(probabilities + i), vec_splat(block->log_sums[row])));
+            vec_store(probabilities + i, p);
+            vec_store(dscores + i, vec_mul(p, vec_sub(vec_load(dscores + i), vec_splat(block->expected[row]))));
+        }
+    }
+    product_in_place(&(struct product){
+        .rows = block->rows,
+        .columns = padded,
+        .depth = count,
+        .a = left_rows(scratch->dscores, SCORE_STRIDE),
+        .b = right_rows(scratch->key_rows + offset, padded),
+        .c = scratch->dq,
+        .c_stride = padded,
+        .mode = first > 0 ? PRODUCT_ADD : PRODUCT_SET,
+    });
+    product_in_place(&(struct product){
+        .rows = count,
+        .columns = padded,
+        .depth = block->rows,
+        .a = left_transposed(scratch->dscores, SCORE_STRIDE),
+        .b = right_rows(scratch->q, padded),
+        .c = scratch->dk + offset,
+        .c_stride = padded,
+        .mode = PRODUCT_ADD,
+    });
+    product_in_place(&(struct product){
+        .rows = count,
+        .columns = padded,
+        .depth = block->rows,
+        .a = left_transposed(scratch->probabilities, SCORE_STRIDE),
+        .b = right_rows(scratch->dout, padded),
+        .c = scratch->dv + offset,
+        .c_stride = padded,
+        .mode = PRODUCT_ADD,
+    });
+}
+
+static void segment_backward(const struct job *job, const struct segment *segment, size_t head,
+                             const struct scratch *scratch)
+{
+    const struct attention *op = job->op;
+    size_t size = (size_t)op->heads.size, padded = padded_size(op->heads.size), heads = (size_t)op->heads.queries;
+    size_t key_head = (head + (size_t)op->heads.group_offset) / (size_t)op->heads.group, end = segment_end(segment);
+    float scale = 1 / sqrtf((float)size);
+    attention_collect(op, segment, op->k, key_head, end, HEAD_PANELS, scratch->key_panels);
+    attention_collect(op, segment, op->v, key_head, end, HEAD_PANELS, scratch->value_panels);
+    attention_collect(op, segment, op->k, key_head, end, HEAD_ROWS, scratch->key_rows);
+    memset(scratch->dk, 0, end * padded * sizeof(float));
+    memset(scratch->dv, 0, end * padded * sizeof(float));
+
+    struct block block = {.first_position = (size_t)segment->position, .size = size, .padded = padded};
+    for (; block.first_position < end; block.first_position += block.rows) {
+        block.rows = MIN(end - block.first_position, QUERY_BLOCK);
+        size_t first_query = row_at(op, segment, block.first_position) * heads + head;
+        for (size_t row = 0, query = first_query; row < block.rows; row++, query += heads) {
+            const float *q = op->q + query * size, *dout = job->dout + query * size;
+            for (size_t i = 0; i < size; i += LANES) {
+                vec_store(scratch->q + row * padded + i, vec_mul(vec_load_some(q + i, size - i), vec_splat(scale)));
+                vec_store(scratch->dout + row * padded + i, vec_load_some(dout + i, size - i));
+            }
+            block.log_sums[row] = op->log_sums[query];
+            block.expected[row] = row_dot(dout, op->out + query * size, size);
+        }
+        size_t visible = block.first_position + block.rows;
+        for (size_t first = 0; first < visible; first += KEY_BLOCK)
+            meet_keys(&block, scratch, first, MIN(visible - first, KEY_BLOCK));
+        for (size_t row = 0, query = first_query; row < block.rows; row++, query += heads)
+            row_scale(scratch->dq + row * padded, size, scale, job->dq + query * size);
+    }
+
+    /* A segment comes before its descendants, so it sets its own rows and they add to them. */
+    for (size_t position = 0; position < end; position++) {
+        size_t index = (row_at(op, segment, position) * heads + head) * size;
+        const float *dk = scratch->dk + position * padded, *dv = scratch->dv + position * padded;
+        if (position >= (size_t)segment->position) {
+            memcpy(job->head_dk + index, dk, size * sizeof *dk);
+            memcpy(job->head_dv + index, dv, size * sizeof *dv);
+        } else {
+            row_add(job->head_dk + index, dk, size, job->head_dk + index);
+            row_add(job->head_dv + index, dv, size, job->head_dv + index);
+        }
+    }
+}
+
+static int root_of(const struct attention *op, int index)
+{
+    while (op->segments[index].parent >= 0)
+        index = op->segments[index].parent;
+    return index;
+}
+
+static void tree_task(const void *context, size_t begin, size_t end, int thread)
+{
+    const struct job *job = context;
+    const struct attention *op = job->op;
+    struct scratch scratch = scratch_for(job, thread);
+    for (size_t task = begin; task < end; task++) {
+        int root = (int)(task / (size_t)op->heads.queries);
+        for (int i = root; i < op->segment_count && op->segments[root].parent < 0; i++)
+            if (root_of(op, i) == root)
+                segment_backward(job, &op->segments[i], task % (size_t)op->heads.queries, &scratch);
+    }
+}
+
+static void group_task(const void *context, size_t begin, size_t end, int thread)
+{
+    (void)thread;
+    const struct job *job = context;
+    const struct head_shape *heads = &job->op->heads;
+    size_t size = (size_t)heads->size;
+    for (size_t index = begin; index < end; index++) {
+        size_t row = index / (size_t)heads->keys, key_head = index % (size_t)heads->keys;
+        float *dk = memset(job->dk + index * size, 0, size * sizeof *dk);
+        float *dv = memset(job->dv + index * size, 0, size * sizeof *dv);
+        for (size_t head = first_query_head(heads, key_head); head < first_query_head(heads, key_head + 1); head++) {
+            size_t source = (row * (size_t)heads->queries + head) * size;
+            row_add(dk, job->head_dk + source, size, dk);
+            row_add(dv, job->head_dv + source, size, dv);
+        }
+    }
+}
+
+void attention_backward(struct device *device, const struct attention *op, const float *dout, float *dq, float *dk,
+                        float *dv)
+{
+    struct pool *pool = cpu_of(device)->pool;
+    size_t rows = (size_t)op->rows, per_head = per_head_floats(&op->heads, rows);
+    float *workspace = op->workspace;
+    struct job job = {
+        op, dout, dq, dk, dv, workspace, workspace + per_head, workspace + 2 * per_head, padded_context(op)};
+    pool_run(pool, (size_t)op->segment_count * (size_t)op->heads.queries, 1, tree_task, &job);
+    pool_run(pool, rows * (size_t)op->heads.keys, rows_per_task((size_t)op->heads.size), group_task, &job);
+}

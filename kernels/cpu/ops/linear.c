@@ -1,0 +1,171 @@
+/* Projections: a frozen matrix, and LoRA factors for spans of rows. */
+#include "kernels/cpu/ops/product.h"
+
+static struct right right_weight(const struct matrix *weight)
+{
+    return right_panels(weight->data, weight->dtype, (size_t)weight->inputs);
+}
+
+/* The three products that a factor takes part in. `wide` is [rows][width] and `low` is [rows][low_stride], both
+ * for the whole batch. */
+struct span_view {
+    struct cpu *cpu;
+    size_t first_row, rows, rank, low_stride;
+    float scale;
+};
+
+static struct span_view view_span(struct device *device, const struct linear *op, const struct lora_span *span)
+{
+    return (struct span_view){cpu_of(device),     (size_t)span->first_row, (size_t)span->rows,
+                              (size_t)span->rank, (size_t)op->low_stride,  span->scale};
+}
+
+/* low = scale wide factor' */
+static void narrow(const struct span_view *span, const struct factor *factor, const float *wide, size_t width,
+                   float *low)
+{
+    low += span->first_row * span->low_stride;
+    product_run(span->cpu, &(struct product){
+                               .rows = span->rows,
+                               .columns = span->rank,
+                               .depth = width,
+                               .a = left_rows(wide + span->first_row * width, width),
+                               .b = right_transposed(right_rows(factor->values, factor->stride)),
+                               .c = low,
+                               .c_stride = span->low_stride,
+                           });
+    for (size_t row = 0; row < span->rows; row++)
+        row_scale(low + row * span->low_stride, span->rank, span->scale, low + row * span->low_stride);
+}
+
+/* wide += low factor */
+static void widen(const struct span_view *span, const struct factor *factor, const float *low, float *wide,
+                  size_t width)
+{
+    product_run(span->cpu, &(struct product){
+                               .rows = span->rows,
+                               .columns = width,
+                               .depth = span->rank,
+                               .a = left_rows(low + span->first_row * span->low_stride, span->low_stride),
+                               .b = right_rows(factor->values, factor->stride),
+                               .c = wide + span->first_row * width,
+                               .c_stride = width,
+                               .mode = PRODUCT_CONTINUE,
+                           });
+}
+
+/* factor's gradient += low' wide */
+static void add_gradient(const struct span_view *span, const struct factor *factor, const float *low, const float *wide,
+                         size_t width)
+{
+    product_run(span->cpu, &(struct product){
+                               .rows = span->rank,
+                               .columns = width,
+                               .depth = span->rows,
+                               .a = left_transposed(low + span->first_row * span->low_stride, span->low_stride),
+                               .b = right_rows(wide + span->first_row * width, width),
+                               .c = factor->gradient,
+                               .c_stride = factor->stride,
+                               .mode = PRODUCT_ADD,
+                           });
+}
+
+struct bias_job {
+    const float *bias;
+    float *y;
+    size_t width;
+};
+
+static void bias_task(const void *context, size_t begin, size_t end, int thread)
+{
+    (void)thread;
+    const struct bias_job *job = context;
+    for (size_t row = begin; row < end; row++)
+        row_add(job->y + row * job->width, job->bias, job->width, job->y + row * job->width);
+}
+
+static void linear(struct device *device, const struct linear *op, float *y)
+{
+    size_t rows = (size_t)op->rows, inputs = (size_t)op->weight->inputs, outputs = (size_t)op->weight->outputs;
+    product_run(cpu_of(device), &(struct product){
+                                    .rows = rows,
+                                    .columns = outputs,
+                                    .depth = inputs,
+                                    .a = left_rows(op->x, inputs),
+                                    .b = right_weight(op->weight),
+                                    .c = y,
+                                    .c_stride = outputs,
+                                });
+    if (op->bias)
+        pool_run(cpu_of(device)->pool, rows, rows_per_task(outputs), bias_task,
+                 &(struct bias_job){op->bias, y, outputs});
+    for (int i = 0; i < op->span_count; i++) {
+        struct span_view span = view_span(device, op, &op->spans[i]);
+        narrow(&span, &op->spans[i].a, op->x, inputs, op->low);
+        widen(&span, &op->spans[i].b, op->low, y, outputs);
+    }
+}
+
+static void linear_backward(struct device *device, const struct linear *op, const float *dy, float *dlow, float *dx,
+                            bool accumulate)
+{
+    size_t inputs = (size_t)op->weight->inputs, outputs = (size_t)op->weight->outputs;
+    if (dx)
+        product_run(cpu_of(device), &(struct product){
+                                        .rows = (size_t)op->rows,
+                                        .columns = inputs,
+                                        .depth = outputs,
+                                        .a = left_rows(dy, outputs),
+                                        .b = right_transposed(right_weight(op->weight)),
+                                        .c = dx,
+                                        .c_stride = inputs,
+                                        .mode = accumulate ? PRODUCT_ADD : PRODUCT_SET,
+                                    });
+    for (int i = 0; i < op->span_count; i++) {
+        struct span_view span = view_span(device, op, &op->spans[i]);
+        narrow(&span, &op->spans[i].b, dy, outputs, dlow);
+        add_gradient(&span, &op->spans[i].b, op->low, dy, outputs);
+        add_gradient(&span, &op->spans[i].a, dlow, op->x, inputs);
+        if (dx)
+            widen(&span, &op->spans[i].a, dlow, dx, inputs);
+    }
+}
+
+struct embed_job {
+    const struct matrix *table;
+    const int32_t *tokens;
+    int first;
+    float *out;
+};
+
+static void embed_task(const void *context, size_t begin, size_t end, int thread)
+{
+    (void)thread;
+    const struct embed_job *job = context;
+    const struct matrix *table = job->table;
+    size_t width = (size_t)table->inputs;
+    for (size_t i = begin; i < end; i++) {
+        float *out = job->out + i * width;
+        int row = job->tokens[i] - job->first;
+        if (row < 0 || row >= table->outputs) {
+            memset(out, 0, width * sizeof *out);
+            continue;
+        }
+        size_t start = (size_t)row / LANES * width * LANES + (size_t)row % LANES;
+        for (size_t k = 0; k < width; k++)
+            out[k] = dtype_read(table->dtype, table->data, start + k * LANES);
+    }
+}
+
+static void embed(struct device *device, const struct matrix *table, const int32_t *tokens, int rows, int first,
+                  float *out)
+{
+    pool_run(cpu_of(device)->pool, (size_t)rows, 4, embed_task, &(struct embed_job){table, tokens, first, out});
+}
+
+void linear_install(struct device *device)
+{
+    device->embed = embed;
+    device->linear = linear;
+    device->linear_backward = linear_backward;
+}

@@ -1,0 +1,10 @@
+#include "kernels/cpu/ops/ops.h"
+
+void cpu_install(struct device *device)
+{
+    linear_install(device);
+    attention_install(device);
+    rowwise_install(device);
+    softmax_install(device);
+    adamw_install(device);
+}

@@ -1,0 +1,147 @@
+/* A vector of LANES floats, on each instruction set. The width is the same everywhere, so sums add in the same order
+ * and every target that has a fused multiply-add gives the same bits. */
+#pragma once
+
+#include <math.h>
+
+#include "kernels/cpu/state.h"
+
+#define INLINE static inline __attribute__((always_inline))
+
+/* Each target defines `vec`, ACCUMULATORS (how many its registers hold beside a product's operands), and:
+ *   vec_splat, vec_load, vec_load_bf16, vec_load_f16, vec_store
+ *   vec_add, vec_sub, vec_mul, vec_div, vec_sqrt, vec_fma(a, b, c) = a * b + c
+ *   vec_max(a, b), vec_min(a, b): b if either is NaN
+ *   vec_unless_below(x, limit, value): 0 where x < limit, else value
+ *   vec_to_exponent: shifts the lowest 9 bits into the sign and exponent
+ *   transpose_8x8 */
+#if defined(TARGET_AVX512)
+#include "kernels/cpu/ops/simd_avx512.h"
+#elif defined(TARGET_AVX2)
+#include "kernels/cpu/ops/simd_avx2.h"
+#else
+#include "kernels/cpu/ops/simd_portable.h"
+#endif
+
+INLINE vec vec_zero(void)
+{
+    return vec_splat(0);
+}
+
+INLINE vec vec_load_as(enum dtype dtype, const void *data, size_t index)
+{
+    if (dtype == DTYPE_F32)
+        return vec_load((const float *)data + index);
+    const uint16_t *halves = (const uint16_t *)data + index;
+    return dtype == DTYPE_BF16 ? vec_load_bf16(halves) : vec_load_f16(halves);
+}
+
+/* Loads up to LANES floats, when `left` remain. An array's tail thus takes the same arithmetic as the rest of it. */
+INLINE vec vec_load_or(const float *from, size_t left, float filler)
+{
+    if (left >= LANES)
+        return vec_load(from);
+    float lanes[LANES];
+    for (size_t i = 0; i < LANES; i++)
+        lanes[i] = i < left ? from[i] : filler;
+    return vec_load(lanes);
+}
+
+INLINE vec vec_load_some(const float *from, size_t left)
+{
+    return vec_load_or(from, left, 0);
+}
+
+INLINE void vec_store_some(float *to, size_t left, vec value)
+{
+    if (left >= LANES) {
+        vec_store(to, value);
+        return;
+    }
+    float lanes[LANES];
+    vec_store(lanes, value);
+    memcpy(to, lanes, left * sizeof *to);
+}
+
+INLINE float vec_sum(vec value)
+{
+    float x[LANES];
+    vec_store(x, value);
+    for (int i = 0; i < 4; i++)
+        x[i] = (x[i] + x[i + 8]) + (x[i + 4] + x[i + 12]);
+    return (x[0] + x[2]) + (x[1] + x[3]);
+}
+
+/* Within 2 units in the last place. It is 0 below -80, which keeps slow subnormals out of later products. */
+INLINE vec vec_exp(vec x)
+{
+    const vec lowest = vec_splat(-80), rounder = vec_splat(0x1.8p23F + 127);
+    vec clamped = vec_min(vec_splat(88), vec_max(lowest, x));
+    vec biased = vec_fma(clamped, vec_splat(1.44269504F), rounder);
+    vec n = vec_sub(biased, rounder);
+    vec r = vec_fma(n, vec_splat(2.12194440e-4F), vec_fma(n, vec_splat(-0.693359375F), clamped));
+    vec series = vec_fma(vec_splat(1.0F / 5040), r, vec_splat(1.0F / 720));
+    series = vec_fma(series, r, vec_splat(1.0F / 120));
+    series = vec_fma(series, r, vec_splat(1.0F / 24));
+    series = vec_fma(series, r, vec_splat(1.0F / 6));
+    series = vec_fma(series, r, vec_splat(0.5F));
+    series = vec_fma(series, r, vec_splat(1));
+    series = vec_fma(series, r, vec_splat(1));
+    return vec_unless_below(x, lowest, vec_mul(series, vec_to_exponent(biased)));
+}
+
+/* to[c][r] = from[r][c], for a square of LANES. */
+INLINE void transpose_square(const float *from, size_t from_stride, float *to, size_t to_stride)
+{
+    for (size_t r = 0; r < LANES; r += 8)
+        for (size_t c = 0; c < LANES; c += 8)
+            transpose_8x8(from + r * from_stride + c, from_stride, to + c * to_stride + r, to_stride);
+}
+
+/* Rows of any length. */
+
+INLINE float row_dot(const float *a, const float *b, size_t count)
+{
+    vec sum = vec_zero();
+    for (size_t i = 0; i < count; i += LANES)
+        sum = vec_fma(vec_load_some(a + i, count - i), vec_load_some(b + i, count - i), sum);
+    return vec_sum(sum);
+}
+
+INLINE float row_max(const float *x, size_t count)
+{
+    vec best = vec_splat(-INFINITY);
+    for (size_t i = 0; i < count; i += LANES)
+        best = vec_max(vec_load_or(x + i, count - i, -INFINITY), best);
+    float lanes[LANES], maximum = -INFINITY;
+    vec_store(lanes, best);
+    for (int i = 0; i < LANES; i++)
+        maximum = lanes[i] > maximum ? lanes[i] : maximum;
+    return maximum;
+}
+
+/* Returns the sum of exp((x - shift) * factor), and stores the terms unless `out` is NULL. */
+INLINE float row_exp(const float *x, size_t count, float shift, float factor, float *out)
+{
+    vec sum = vec_zero();
+    for (size_t i = 0; i < count; i += LANES) {
+        vec shifted = vec_sub(vec_load_or(x + i, count - i, -INFINITY), vec_splat(shift));
+        vec term = vec_exp(vec_mul(shifted, vec_splat(factor)));
+        sum = vec_add(sum, term);
+        if (out)
+            vec_store_some(out + i, count - i, term);
+    }
+    return vec_sum(sum);
+}
+
+INLINE void row_scale(const float *x, size_t count, float factor, float *out)
+{
+    for (size_t i = 0; i < count; i += LANES)
+        vec_store_some(out + i, count - i, vec_mul(vec_load_some(x + i, count - i), vec_splat(factor)));
+}
+
+INLINE void row_add(const float *a, const float *b, size_t count, float *out)
+{
+    for (size_t i = 0; i < count; i += LANES)
+        vec_store_some(out + i, count - i, vec_add(vec_load_some(a + i, count - i), vec_load_some(b + i, count - i)));
+}

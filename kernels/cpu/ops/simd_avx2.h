@@ -1,0 +1,78 @@
+/* The AVX2 half of simd.h: a vector is two registers. */
+#pragma once
+
+#include "kernels/cpu/ops/simd_x86.h"
+
+#define TARGET_NAME "avx2"
+#define ACCUMULATORS 6
+
+typedef struct {
+    __m256 low, high;
+} vec;
+
+#define BINARY(name, intrinsic)                                           \
+    INLINE vec name(vec a, vec b)                                         \
+    {                                                                     \
+        return (vec){intrinsic(a.low, b.low), intrinsic(a.high, b.high)}; \
+    }
+BINARY(vec_add, _mm256_add_ps)
+BINARY(vec_sub, _mm256_sub_ps)
+BINARY(vec_mul, _mm256_mul_ps)
+BINARY(vec_div, _mm256_div_ps)
+BINARY(vec_max, _mm256_max_ps)
+BINARY(vec_min, _mm256_min_ps)
+#undef BINARY
+
+INLINE vec vec_splat(float value)
+{
+    return (vec){_mm256_set1_ps(value), _mm256_set1_ps(value)};
+}
+
+INLINE vec vec_load(const float *from)
+{
+    return (vec){_mm256_loadu_ps(from), _mm256_loadu_ps(from + 8)};
+}
+
+INLINE __m256 widen_bf16(const uint16_t *from)
+{
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)from)), 16));
+}
+
+INLINE vec vec_load_bf16(const uint16_t *from)
+{
+    return (vec){widen_bf16(from), widen_bf16(from + 8)};
+}
+
+INLINE vec vec_load_f16(const uint16_t *from)
+{
+    const __m128i *halves = (const __m128i *)from;
+    return (vec){_mm256_cvtph_ps(_mm_loadu_si128(halves)), _mm256_cvtph_ps(_mm_loadu_si128(halves + 1))};
+}
+
+INLINE void vec_store(float *to, vec value)
+{
+    _mm256_storeu_ps(to, value.low);
+    _mm256_storeu_ps(to + 8, value.high);
+}
+
+INLINE vec vec_sqrt(vec x)
+{
+    return (vec){_mm256_sqrt_ps(x.low), _mm256_sqrt_ps(x.high)};
+}
+
+INLINE vec vec_fma(vec a, vec b, vec c)
+{
+    return (vec){_mm256_fmadd_ps(a.low, b.low, c.low), _mm256_fmadd_ps(a.high, b.high, c.high)};
+}
+
+INLINE vec vec_unless_below(vec x, vec limit, vec value)
+{
+    return (vec){_mm256_and_ps(_mm256_cmp_ps(x.low, limit.low, _CMP_NLT_UQ), value.low),
+                 _mm256_and_ps(_mm256_cmp_ps(x.high, limit.high, _CMP_NLT_UQ), value.high)};
+}
+
+INLINE vec vec_to_exponent(vec x)
+{
+    return (vec){_mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(x.low), 23)),
+                 _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_castps_si256(x.high), 23))};
+}

@@ -1,0 +1,125 @@
+/* The portable half of simd.h: four of the compiler's 128-bit vectors, which become NEON or SSE registers. */
+#pragma once
+
+#define TARGET_NAME "portable"
+#define ACCUMULATORS 6
+
+typedef float quad __attribute__((vector_size(16)));
+typedef uint32_t quad_bits __attribute__((vector_size(16)));
+
+typedef struct {
+    quad part[4];
+} vec;
+
+/* The vector whose part i is `expression`. */
+#define PARTWISE(expression)                                                              \
+    vec result;                                                                           \
+    _Pragma("GCC unroll 4") for (size_t i = 0; i < 4; i++) result.part[i] = (expression); \
+    return result
+
+/* The four floats that `item`, a macro of the lane's number, gives for part i. */
+#define QUAD(item) ((quad){item(0), item(1), item(2), item(3)})
+
+INLINE quad quad_load(const float *from)
+{
+    quad value;
+    memcpy(&value, from, sizeof value);
+    return value;
+}
+
+INLINE quad quad_choose(quad_bits mask, quad yes, quad no)
+{
+    return (quad)((mask & (quad_bits)yes) | (~mask & (quad_bits)no));
+}
+
+INLINE vec vec_splat(float value)
+{
+    PARTWISE(((quad){value, value, value, value}));
+}
+
+INLINE vec vec_load(const float *from)
+{
+    PARTWISE(quad_load(from + 4 * i));
+}
+
+INLINE vec vec_load_bf16(const uint16_t *from)
+{
+    PARTWISE((quad)((quad_bits){from[4 * i], from[4 * i + 1], from[4 * i + 2], from[4 * i + 3]} << 16));
+}
+
+#define WIDENED(lane) float_from_f16(from[4 * i + (lane)])
+INLINE vec vec_load_f16(const uint16_t *from)
+{
+    PARTWISE(QUAD(WIDENED));
+}
+
+INLINE void vec_store(float *to, vec value)
+{
+#pragma GCC unroll 4
+    for (size_t i = 0; i < 4; i++)
+        memcpy(to + 4 * i, &value.part[i], sizeof(quad));
+}
+
+INLINE vec vec_add(vec a, vec b)
+{
+    PARTWISE(a.part[i] + b.part[i]);
+}
+
+INLINE vec vec_sub(vec a, vec b)
+{
+    PARTWISE(a.part[i] - b.part[i]);
+}
+
+INLINE vec vec_mul(vec a, vec b)
+{
+    PARTWISE(a.part[i] * b.part[i]);
+}
+
+INLINE vec vec_div(vec a, vec b)
+{
+    PARTWISE(a.part[i] / b.part[i]);
+}
+
+INLINE vec vec_max(vec a, vec b)
+{
+    PARTWISE(quad_choose((quad_bits)(a.part[i] > b.part[i]), a.part[i], b.part[i]));
+}
+
+INLINE vec vec_min(vec a, vec b)
+{
+    PARTWISE(quad_choose((quad_bits)(a.part[i] < b.part[i]), a.part[i], b.part[i]));
+}
+
+#define ROOT(lane) sqrtf(x.part[i][lane])
+INLINE vec vec_sqrt(vec x)
+{
+    PARTWISE(QUAD(ROOT));
+}
+
+#if defined(__aarch64__)
+#include <arm_neon.h>
+#define quad_fma(a, b, c) vfmaq_f32(c, a, b)
+#else
+#define quad_fma(a, b, c) ((a) * (b) + (c))
+#endif
+INLINE vec vec_fma(vec a, vec b, vec c)
+{
+    PARTWISE(quad_fma(a.part[i], b.part[i], c.part[i]));
+}
+
+INLINE vec vec_unless_below(vec x, vec limit, vec value)
+{
+    PARTWISE((quad)(~(quad_bits)(x.part[i] < limit.part[i]) & (quad_bits)value.part[i]));
+}
+
+INLINE vec vec_to_exponent(vec x)
+{
+    PARTWISE((quad)((quad_bits)x.part[i] << 23));
+}
+
+INLINE void transpose_8x8(const float *from, size_t from_stride, float *to, size_t to_stride)
+{
+    for (size_t r = 0; r < 8; r++)
+        for (size_t c = 0; c < 8; c++)
+            to[c * to_stride + r] = from[r * from_stride + c];
+}

@@ -1,0 +1,40 @@
+/* The precisions in which weights are stored. Arithmetic is always fp32. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+#include <string.h>
+
+enum dtype { DTYPE_F32, DTYPE_BF16, DTYPE_F16 };
+
+static inline size_t dtype_size(enum dtype dtype)
+{
+    return dtype == DTYPE_F32 ? 4 : 2;
+}
+
+static inline float float_from_bits(uint32_t bits)
+{
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+static inline float float_from_f16(uint16_t half)
+{
+    uint32_t magnitude = (uint32_t)(half & 0x7fff) << 13;
+    bool special = (half & 0x7c00) == 0x7c00; /* infinity or NaN */
+    /* Multiplying corrects the exponent's bias, and normalizes a subnormal on the way. */
+    float value = special ? float_from_bits(magnitude | 0x7f800000) : float_from_bits(magnitude) * 0x1p112F;
+    return half & 0x8000 ? -value : value;
+}
+
+/* Item `index` of an array that need not be aligned. */
+static inline float dtype_read(enum dtype dtype, const void *data, size_t index)
+{
+    uint32_t bits = 0;
+    memcpy(&bits, (const char *)data + index * dtype_size(dtype), dtype_size(dtype));
+    if (dtype == DTYPE_F16)
+        return float_from_f16((uint16_t)bits);
+    return float_from_bits(dtype == DTYPE_BF16 ? bits << 16 : bits);
+}
