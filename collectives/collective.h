@@ -1,0 +1,21 @@
+/* Operations that every rank of a communicator must enter, in the same order. */
+#pragma once
+
+#include <stddef.h>
+
+#include "collectives/world.h"
+
+/* From rank 0. */
+void collective_broadcast(struct communicator *communicator, void *data, size_t size);
+
+/* Every rank gets everyone's `size` bytes, in rank order. */
+void collective_gather(struct communicator *communicator, const void *mine, size_t size, void *all);
+
+int collective_minimum(struct communicator *communicator, int value);
+
+/* Whether every rank is `ok`. If not, all get the error of the first that is not. */
+bool collective_agree(struct communicator *communicator, bool ok, struct error *err);
+
+/* Replaces `data` with its sum over the ranks, added in rank order. MPI's own all-reduce picks an order by the size of
+ * the message, which would make a token's bits depend on its batch. */
+void collective_sum(struct communicator *communicator, float *data, size_t count);

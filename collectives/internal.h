@@ -1,0 +1,21 @@
+/* What the files of this folder share. */
+#pragma once
+
+#include <mpi.h>
+
+#include "base/memory.h"
+#include "collectives/world.h"
+
+#define SUM_CHUNK (MIB / 2) /* floats that a sum exchanges at a time */
+
+struct communicator {
+    MPI_Comm mpi;
+    int rank, size;
+    float *parts;          /* [size][SUM_CHUNK / size, rounded up]: every rank's terms for this rank's part of a sum */
+    int *counts, *offsets; /* [2][size] each */
+};
+
+void mpi_wait(MPI_Request *request);
+
+/* MPI counts in int. Callers bound their messages well below that. */
+int mpi_count(size_t size);

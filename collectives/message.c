@@ -1,0 +1,82 @@
+#include "collectives/message.h"
+
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "collectives/internal.h"
+
+struct posting {
+    int count;
+    MPI_Request requests[];
+};
+
+int message_largest_tag(void)
+{
+    int *largest = NULL, found = 0;
+    MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, &largest, &found);
+    return found ? *largest : 32767; /* the least that the standard allows */
+}
+
+struct posting *message_post(struct communicator *communicator, int first, int count, int tag, const void *data,
+                             size_t size)
+{
+    struct error err;
+    struct posting *posting = memory_new(1, sizeof *posting + (size_t)count * sizeof(MPI_Request), &err);
+    if (!posting)
+        world_fail("cannot send a message: %s", err.message);
+    posting->count = count;
+    for (int i = 0; i < count; i++)
+        MPI_Isend(data, mpi_count(size), MPI_BYTE, first + i, tag, communicator->mpi, &posting->requests[i]);
+    return posting;
+}
+
+bool message_test(struct posting *posting)
+{
+    int done = 0;
+    MPI_Testall(posting->count, posting->requests, &done, MPI_STATUSES_IGNORE);
+    if (done)
+        free(posting);
+    return done;
+}
+
+void message_wait(struct posting *posting)
+{
+    for (double start = clock_now(); !message_test(posting);)
+        clock_back_off(start);
+}
+
+void message_send(struct communicator *communicator, int rank, int tag, const void *data, size_t size)
+{
+    message_wait(message_post(communicator, rank, 1, tag, data, size));
+}
+
+int message_poll(struct communicator *communicator, int rank, int tag, struct buffer *out)
+{
+    MPI_Message message;
+    MPI_Status status;
+    int found = 0, size = 0;
+    /* Open MPI looks at the network only after a probe has failed, so it takes a second one to see what came. */
+    for (int attempt = 0; attempt < 2 && !found; attempt++)
+        MPI_Improbe(rank == ANY_RANK ? MPI_ANY_SOURCE : rank, tag, communicator->mpi, &found, &message, &status);
+    if (!found)
+        return -1;
+
+    MPI_Get_count(&status, MPI_BYTE, &size);
+    struct error err;
+    out->size = 0;
+    if (!buffer_extend(out, (size_t)size, &err))
+        world_fail("cannot receive a message: %s", err.message);
+    MPI_Request request;
+    MPI_Imrecv(out->data, size, MPI_BYTE, &message, &request);
+    mpi_wait(&request);
+    return status.MPI_SOURCE;
+}
+
+int message_receive(struct communicator *communicator, int rank, int tag, struct buffer *out)
+{
+    for (double start = clock_now();; clock_back_off(start)) {
+        int sender = message_poll(communicator, rank, tag, out);
+        if (sender >= 0)
+            return sender;
+    }
+}
