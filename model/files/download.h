@@ -1,0 +1,27 @@
+/* One file from a Hugging Face hub, over libcurl. */
+#pragma once
+
+#include <stdint.h>
+
+#include "base/error.h"
+
+#define HUB_ID_SIZE 65 /* a commit or an ETag: up to 64 hexadecimal digits */
+
+struct download_settings {
+    char token[1024];                                             /* empty for none */
+    const char *certificate_file, *certificate_directory, *proxy; /* NULL for libcurl's own choice */
+};
+
+struct remote_file {
+    char url[4096];
+    char commit[HUB_ID_SIZE], etag[HUB_ID_SIZE];
+    int64_t size; /* -1 if the hub does not say */
+};
+
+/* Fills in the rest from `url`. Fails with ERROR_NOT_FOUND if there is no such file. */
+bool download_describe(const struct download_settings *settings, struct remote_file *remote, struct error *err);
+
+/* Carries on from PATH.incomplete, also after a lost connection, and shows progress under `label`. The file appears at
+ * `path` once its size is right, and its SHA-256 too where the ETag is one. */
+bool download_file(const struct download_settings *settings, const struct remote_file *remote, const char *label,
+                   const char *path, struct error *err);

@@ -1,0 +1,245 @@
+#include "model/files/hub.h"
+
+#include <errno.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "base/log.h"
+#include "base/memory.h"
+#include "base/text.h"
+#include "model/files/safetensors.h"
+
+#define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_."
+
+static const char *variable(const char *name, const char *other_name)
+{
+    const char *value = getenv(name);
+    if ((!value || !*value) && other_name)
+        value = getenv(other_name);
+    return value && *value ? value : NULL;
+}
+
+/* The first word of a small file, or nothing. */
+static void read_word(const char *path, char *out, size_t size)
+{
+    struct buffer file = {0};
+    struct error ignored;
+    const char *text = file_read(path, &file, &ignored) ? (char *)file.data : "";
+    text_format(out, size, "%.*s", (int)strcspn(text, " \t\r\n"), text);
+    buffer_free(&file);
+}
+
+static bool expand_path(char out[PATH_MAX], const char *path, const char *tail, struct error *err)
+{
+    const char *home = variable("HOME", NULL);
+    bool in_home = path[0] == '~' && home;
+    return file_path(out, err, "%s%s%s", in_home ? home : "", path + in_home, tail);
+}
+
+bool hub_from_environment(struct hub *hub, struct error *err)
+{
+    char home[PATH_MAX], token_path[PATH_MAX];
+    const char *given_home = variable("HF_HOME", NULL), *user_cache = variable("XDG_CACHE_HOME", NULL);
+    const char *cache = variable("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"),
+               *given_token_path = variable("HF_TOKEN_PATH", NULL);
+    if (!expand_path(home,
+                     given_home   ? given_home
+                     : user_cache ? user_cache
+                                  : "~/.cache",
+                     given_home ? "" : "/huggingface", err) ||
+        !expand_path(hub->cache_directory, cache ? cache : home, cache ? "" : "/hub", err) ||
+        !expand_path(token_path, given_token_path ? given_token_path : home, given_token_path ? "" : "/token", err))
+        return false;
+
+    const char *endpoint = variable("HF_ENDPOINT", NULL);
+    text_copy(hub->endpoint, sizeof hub->endpoint, endpoint ? endpoint : "https://huggingface.co");
+    while (text_ends_with(hub->endpoint, "/"))
+        hub->endpoint[strlen(hub->endpoint) - 1] = '\0';
+
+    static const char *const yes[] = {"1", "true", "yes", "on"};
+    const char *offline = variable("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE");
+    hub->offline = false;
+    for (size_t i = 0; offline && i < COUNT_OF(yes); i++)
+        hub->offline = hub->offline || strcasecmp(offline, yes[i]) == 0;
+
+    struct download_settings *download = &hub->download;
+    const char *token = variable("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"),
+               *bundle = variable("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE");
+    if (token)
+        text_format(download->token, sizeof download->token, "%.*s", (int)strcspn(token, " \t\r\n"), token);
+    else
+        read_word(token_path, download->token, sizeof download->token);
+    download->certificate_file = bundle ? bundle : variable("SSL_CERT_FILE", NULL);
+    download->certificate_directory = variable("SSL_CERT_DIR", NULL);
+    /* libcurl reads every other proxy variable itself. */
+    download->proxy = text_starts_with(hub->endpoint, "http:") ? variable("http_proxy", "HTTP_PROXY") : NULL;
+    return true;
+}
+
+/* One model's folder of the cache. */
+struct repository {
+    const struct hub *hub;
+    const char *name;
+    char folder[256]; /* models--OWNER--NAME */
+    char root[PATH_MAX];
+    char *commit; /* empty until the cache or the hub has told */
+};
+
+static bool is_hub_name(const char *name)
+{
+    size_t owner = strspn(name, NAME_CHARACTERS);
+    const char *rest = name + owner + (name[owner] == '/');
+    return owner > 0 && name[0] != '.' && strlen(name) < 200 && !strstr(name, "..") &&
+           rest[strspn(rest, NAME_CHARACTERS)] == '\0' && !text_ends_with(name, "/");
+}
+
+static bool make_folder(char path[PATH_MAX], const struct repository *repository, const char *kind, const char *inner,
+                        struct error *err)
+{
+    return file_path(path, err, "%s/%s/%s", repository->root, kind, inner) && file_make_directory(path, 0777, err);
+}
+
+static bool is_recorded(const struct repository *repository, const char *kind, const char *file)
+{
+    char path[PATH_MAX];
+    return repository->commit[0] &&
+           text_format(path, sizeof path, "%s/%s/%s/%s", repository->root, kind, repository->commit, file) &&
+           file_exists(path);
+}
+
+/* Only saves a request next time, so a failure does not matter. */
+static void record_absence(const struct repository *repository, const char *file)
+{
+    char folder[PATH_MAX], path[PATH_MAX];
+    struct error ignored;
+    if (repository->commit[0] && make_folder(folder, repository, ".no_exist", repository->commit, &ignored) &&
+        file_path(path, &ignored, "%s/%s", folder, file))
+        (void)file_write(path, "", 0666, &ignored);
+}
+
+/* Takes the lock that Hugging Face's tools take for a blob, so that only one process of any kind downloads it. */
+static int lock_blob(const struct repository *repository, const char *etag, struct error *err)
+{
+    char folder[PATH_MAX], path[PATH_MAX];
+    bool ok = file_path(folder, err, "%s/.locks/%s", repository->hub->cache_directory, repository->folder) &&
+              file_make_directory(folder, 0777, err) && file_path(path, err, "%s/%s.lock", folder, etag);
+    return ok ? file_lock(path, INFINITY, err) : -1;
+}
+
+static bool store_file(const struct repository *repository, const char *file, const struct remote_file *remote,
+                       bool is_main, struct error *err)
+{
+    char folder[PATH_MAX], path[PATH_MAX], target[PATH_MAX];
+    if (!make_folder(folder, repository, "blobs", "", err) || !file_path(path, err, "%s%s", folder, remote->etag) ||
+        (!file_exists(path) && !download_file(&repository->hub->download, remote, file, path, err)))
+        return false;
+    if (!make_folder(folder, repository, "snapshots", repository->commit, err) ||
+        !file_path(path, err, "%s/%s", folder, file) || !file_path(target, err, "../../blobs/%s", remote->etag))
+        return false;
+    if (!file_exists(path))
+        (void)unlink(path); /* a link whose blob has gone */
+    if (symlink(target, path) != 0 && errno != EEXIST)
+        return fail_errno(err, "cannot create %s", path);
+    return !is_main || (make_folder(folder, repository, "refs", "", err) && file_path(path, err, "%smain", folder) &&
+                        file_write(path, repository->commit, 0666, err));
+}
+
+/* Fails with ERROR_NOT_FOUND if the model has no such file. */
+static bool fetch(struct repository *repository, const char *file, struct error *err)
+{
+    if (is_recorded(repository, "snapshots", file))
+        return true;
+    if (is_recorded(repository, ".no_exist", file))
+        return fail(err, ERROR_NOT_FOUND, "it has no %s", file);
+    if (repository->hub->offline)
+        return fail(err, ERROR_USER, "%s is not in %s, and HF_HUB_OFFLINE forbids downloading it", file,
+                    repository->hub->cache_directory);
+    if (file[strspn(file, NAME_CHARACTERS)] != '\0')
+        return fail(err, ERROR_USER, "it lists a file with the unusual name %s", file);
+
+    bool is_main = !repository->commit[0];
+    struct remote_file remote;
+    text_format(remote.url, sizeof remote.url, "%s/%s/resolve/%s/%s", repository->hub->endpoint, repository->name,
+                is_main ? "main" : repository->commit, file);
+    if (!download_describe(&repository->hub->download, &remote, err)) {
+        if (err->kind == ERROR_NOT_FOUND)
+            record_absence(repository, file);
+        return false;
+    }
+    if (is_main)
+        text_copy(repository->commit, HUB_ID_SIZE, remote.commit);
+    int lock = lock_blob(repository, remote.etag, err);
+    if (lock < 0)
+        return false;
+    bool ok = store_file(repository, file, &remote, is_main, err);
+    close(lock);
+    return ok;
+}
+
+static void fetch_if_there(struct repository *repository, const char *file)
+{
+    struct error err;
+    if (!fetch(repository, file, &err) && err.kind != ERROR_NOT_FOUND)
+        log_warning("going on without %s of %s: %s", file, repository->name, err.message);
+}
+
+static bool fetch_weights(struct repository *repository, const char *directory, struct error *err)
+{
+    if (!is_recorded(repository, "snapshots", SAFETENSORS_INDEX)) {
+        if (fetch(repository, SAFETENSORS_SINGLE, err))
+            return true;
+        if (err->kind != ERROR_NOT_FOUND)
+            return false;
+        if (!fetch(repository, SAFETENSORS_INDEX, err))
+            return err->kind == ERROR_NOT_FOUND && fail(err, ERROR_USER,
+                                                        "it has no safetensors weights: load it in transformers, call "
+                                                        "save_pretrained, and serve that folder");
+    }
+    json_t *shards = safetensors_list_shards(directory, err), *unused;
+    bool ok = shards != NULL;
+    const char *shard;
+    json_object_foreach (shards, shard, unused)
+        ok = ok && fetch(repository, shard, err);
+    json_decref(shards);
+    return ok;
+}
+
+bool hub_locate(const struct hub *hub, const char *model, enum hub_files files, struct model_location *location,
+                struct error *err)
+{
+    struct stat status;
+    if (!location->commit[0] && stat(model, &status) == 0)
+        return S_ISDIR(status.st_mode)
+                   ? file_path(location->directory, err, "%s", model)
+                   : fail(err, ERROR_USER, "%s is a file: give the folder that holds config.json and the weights",
+                          model);
+    if (!is_hub_name(model))
+        return fail(err, ERROR_USER, "%s is neither a folder nor a model name such as Qwen/Qwen3-8B", model);
+
+    struct repository repository = {.hub = hub, .name = model, .commit = location->commit};
+    const char *slash = strchr(model, '/');
+    text_format(repository.folder, sizeof repository.folder, "models--%.*s%s%s", (int)strcspn(model, "/"), model,
+                slash ? "--" : "", slash ? slash + 1 : "");
+    char reference[PATH_MAX];
+    if (!file_path(repository.root, err, "%s/%s", hub->cache_directory, repository.folder) ||
+        !file_path(reference, err, "%s/refs/main", repository.root))
+        return false;
+    if (!repository.commit[0])
+        read_word(reference, repository.commit, HUB_ID_SIZE);
+
+    if (!fetch(&repository, "config.json", err))
+        return fail_within(err, "%s is not a folder, and cannot be had from the hub", model);
+    if (!file_path(location->directory, err, "%s/snapshots/%s", repository.root, repository.commit))
+        return false;
+    if (files == HUB_CONFIG)
+        return true;
+    fetch_if_there(&repository, "generation_config.json");
+    fetch_if_there(&repository, "tokenizer.json");
+    return fetch_weights(&repository, location->directory, err) || fail_within(err, "%s", model);
+}

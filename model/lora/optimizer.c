@@ -1,0 +1,66 @@
+#include "model/lora/optimizer.h"
+
+#include <float.h>
+#include <math.h>
+
+#include "base/memory.h"
+
+const struct adam_settings adam_defaults = {.learning_rate = 1e-4, .beta1 = 0.9, .beta2 = 0.95, .epsilon = 1e-12};
+
+bool adam_check(const struct adam_settings *settings, struct error *err)
+{
+    const struct {
+        const char *name;
+        double value, least, limit;
+        const char *rule;
+    } checks[] = {
+        {"learning_rate", settings->learning_rate, 0, FLT_MAX, "finite and not negative"},
+        {"beta1", settings->beta1, 0, 1, "at least 0 and below 1"},
+        {"beta2", settings->beta2, 0, 1, "at least 0 and below 1"},
+        /* At zero, the first step divides 0 by 0 for all of A. */
+        {"eps", settings->epsilon, FLT_MIN, FLT_MAX, "finite and positive in fp32"},
+        {"weight_decay", settings->weight_decay, 0, FLT_MAX, "finite and not negative"},
+        {"grad_clip_norm", settings->clip_norm, 0, INFINITY, "finite and not negative"},
+    };
+    for (size_t i = 0; i < COUNT_OF(checks); i++)
+        if (!(checks[i].value >= checks[i].least && checks[i].value < checks[i].limit))
+            return fail(err, ERROR_USER, "%s must be %s, not %g", checks[i].name, checks[i].rule, checks[i].value);
+    return true;
+}
+
+void optimizer_discard_gradient(struct adapter *adapter)
+{
+    adapter->device->zero(adapter->device, adapter_array(adapter, ADAPTER_GRADIENT),
+                          adapter->layout.count * sizeof(float));
+}
+
+double optimizer_step(struct adapter *adapter, const struct adam_settings *settings, int64_t step,
+                      struct communicator *workers)
+{
+    struct device *device = adapter->device;
+    float *gradient = adapter_array(adapter, ADAPTER_GRADIENT);
+    collective_sum(workers, gradient, adapter->layout.count);
+    double norm = sqrt(device->sum_of_squares(device, gradient, adapter->layout.count));
+    if (!isfinite(norm)) {
+        optimizer_discard_gradient(adapter);
+        return norm;
+    }
+    device->adamw(
+        device, &(struct adamw){
+                    .weights = adapter_array(adapter, ADAPTER_WEIGHTS),
+                    .gradient = gradient,
+                    .first_moment = adapter_array(adapter, ADAPTER_FIRST_MOMENT),
+                    .second_moment = adapter_array(adapter, ADAPTER_SECOND_MOMENT),
+                    .count = adapter->layout.count,
+                    .gradient_scale = settings->clip_norm > 0 ? (float)fmin(settings->clip_norm / (norm + 1e-6), 1) : 1,
+                    .beta1 = (float)settings->beta1,
+                    .beta2 = (float)settings->beta2,
+                    .one_minus_beta1 = (float)(1 - settings->beta1),
+                    .one_minus_beta2 = (float)(1 - settings->beta2),
+                    .epsilon = (float)settings->epsilon,
+                    .decay = (float)(1 - settings->learning_rate * settings->weight_decay),
+                    .step_size = (float)(settings->learning_rate / (1 - pow(settings->beta1, (double)step))),
+                    .root_correction = (float)sqrt(1 - pow(settings->beta2, (double)step)),
+                });
+    return norm;
+}

@@ -1,0 +1,21 @@
+/* AdamW as PyTorch defines it, with clipping by the global norm. */
+#pragma once
+
+#include "collectives/collective.h"
+#include "model/lora/adapter.h"
+
+struct adam_settings {
+    double learning_rate, beta1, beta2, epsilon, weight_decay;
+    double clip_norm; /* 0 for none */
+};
+
+extern const struct adam_settings adam_defaults;
+
+bool adam_check(const struct adam_settings *settings, struct error *err);
+
+/* Sums the gradient over `workers`, takes step number `step` (from 1), and clears the gradient. Returns the norm before
+ * clipping. If that is not finite, the gradient is discarded and nothing else changes. */
+double optimizer_step(struct adapter *adapter, const struct adam_settings *settings, int64_t step,
+                      struct communicator *workers);
+
+void optimizer_discard_gradient(struct adapter *adapter);

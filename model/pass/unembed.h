@@ -1,0 +1,18 @@
+/* The output end of the model, a chunk of rows at a time. Trainer and sampler both get their logprobs here, which is
+ * why they agree. All arguments are host memory, and every rank of the replica gets the same results. */
+#pragma once
+
+#include "model/pass/pass.h"
+
+/* Computes the logits of `count` distinct rows of the batch, at most the chunk's capacity. The other functions then
+ * work on these, and number them from 0. */
+void unembed_forward(struct pass *pass, const int *rows, int count);
+
+/* Each cell is a row and a token. */
+void unembed_logprobs(struct pass *pass, const struct cell *cells, int count, float *logprobs);
+
+void unembed_draw(struct pass *pass, const struct draw *draws, int32_t *tokens);
+
+/* Given the loss's gradient for each of the last logprobs, adds to the adapters' gradients and sets these rows of the
+ * pass's `dstream`. */
+void unembed_backward(struct pass *pass, const float *gradients);

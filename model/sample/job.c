@@ -1,0 +1,138 @@
+#include "model/sample/job.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/random.h"
+
+static bool copy_sampling(struct job *job, const struct sampling *given, struct error *err)
+{
+    struct sampling *copy = &job->sampling;
+    *copy = *given;
+    copy->prompt = arena_copy(&job->arena, given->prompt, (size_t)given->prompt_length, sizeof *given->prompt, err);
+    copy->stop_tokens =
+        arena_copy(&job->arena, given->stop_tokens, (size_t)given->stop_token_count, sizeof *given->stop_tokens, err);
+    copy->stop_strings = arena_new(&job->arena, (size_t)given->stop_string_count, sizeof *given->stop_strings, err);
+    bool ok = copy->prompt && copy->stop_tokens && copy->stop_strings;
+    for (int i = 0; ok && i < given->stop_string_count; i++) {
+        copy->stop_strings[i] = arena_copy_text(&job->arena, given->stop_strings[i], err);
+        ok = copy->stop_strings[i] != NULL;
+    }
+    return ok;
+}
+
+static bool make_sequences(struct job *job, struct error *err)
+{
+    const struct sampling *sampling = &job->sampling;
+    size_t samples = (size_t)sampling->sample_count, room = (size_t)sampling->max_tokens;
+    size_t table_size = CEIL_DIV((size_t)sampling->prompt_length + room, KV_PAGE);
+    int *pages = arena_new(&job->arena, (1 + samples) * table_size, sizeof *pages, err);
+    int32_t *tokens = arena_new(&job->arena, samples * room, sizeof *tokens, err);
+    float *logprobs = arena_new(&job->arena, samples * room, sizeof *logprobs, err);
+    job->sequences = arena_new(&job->arena, 1 + samples, sizeof *job->sequences, err);
+    job->answer = (struct samples){
+        .count = sampling->sample_count,
+        .prompt_length = sampling->prompt_length,
+        .samples = arena_new(&job->arena, samples, sizeof(struct sample), err),
+    };
+    if (!pages || !tokens || !logprobs || !job->sequences || !job->answer.samples)
+        return false;
+    job->sequences[0] = (struct sequence){.job = job, .length = sampling->prompt_length - 1, .pages = pages};
+    for (size_t i = 0; i < samples; i++, tokens += room, logprobs += room) {
+        pages += table_size;
+        job->sequences[1 + i] = (struct sequence){
+            .job = job, .length = sampling->prompt_length, .pages = pages, .tokens = tokens, .logprobs = logprobs};
+        job->answer.samples[i] = (struct sample){.tokens = tokens, .logprobs = logprobs};
+    }
+    job->unfinished = sampling->sample_count;
+    return true;
+}
+
+static bool make_prompt_logprobs(struct job *job, struct error *err)
+{
+    if (job->sampling.first_scored == 0)
+        return true;
+    job->prompt_logprobs = arena_new(&job->arena, (size_t)job->sampling.prompt_length, sizeof(float), err);
+    for (int i = 0; job->prompt_logprobs && i < job->sampling.prompt_length; i++)
+        job->prompt_logprobs[i] = NAN;
+    job->answer.prompt_logprobs = job->prompt_logprobs;
+    return job->prompt_logprobs != NULL;
+}
+
+struct job *job_create(uint64_t id, const struct adapter *adapter, const struct sampling *sampling, struct error *err)
+{
+    struct job *job = memory_new(1, sizeof *job, err);
+    if (!job)
+        return NULL;
+    job->id = id;
+    job->adapter = adapter;
+    if (copy_sampling(job, sampling, err) && make_sequences(job, err) && make_prompt_logprobs(job, err))
+        return job;
+    job_destroy(job);
+    return NULL;
+}
+
+void job_destroy(struct job *job)
+{
+    if (job)
+        arena_free(&job->arena);
+    free(job);
+}
+
+void job_list_destroy(struct job_list *jobs)
+{
+    for (struct job *job = TAILQ_FIRST(jobs), *next; job; job = next) {
+        next = TAILQ_NEXT(job, link);
+        job_destroy(job);
+    }
+    TAILQ_INIT(jobs);
+}
+
+int32_t sequence_token(const struct sequence *sequence, int position)
+{
+    const struct sampling *sampling = &sequence->job->sampling;
+    return position < sampling->prompt_length ? sampling->prompt[position]
+                                              : sequence->tokens[position - sampling->prompt_length];
+}
+
+static size_t sample_index(const struct sequence *sequence)
+{
+    return (size_t)(sequence - sequence->job->sequences) - 1;
+}
+
+struct draw sequence_next_draw(const struct sequence *sequence)
+{
+    const struct sampling *sampling = &sequence->job->sampling;
+    double uniform = random_unit(random_at(sampling->seed, sample_index(sequence)), (uint64_t)sequence->length);
+    return (struct draw){sampling->temperature, sampling->top_k, sampling->top_p, uniform};
+}
+
+static bool is_among(int32_t token, const int32_t *tokens, int count)
+{
+    for (int i = 0; i < count; i++)
+        if (tokens[i] == token)
+            return true;
+    return false;
+}
+
+void sequence_extend(struct sequence *sequence, int32_t token, float logprob, const struct model_config *config,
+                     const struct detokenizer *detokenizer)
+{
+    struct job *job = sequence->job;
+    const struct sampling *sampling = &job->sampling;
+    struct sample *sample = &job->answer.samples[sample_index(sequence)];
+    sequence->tokens[sample->length] = token;
+    sequence->logprobs[sample->length++] = logprob;
+    sequence->length++;
+
+    sample->stopped = is_among(token, sampling->stop_tokens, sampling->stop_token_count) ||
+                      (sampling->stops_at_end_token && is_among(token, config->end_tokens, config->end_token_count));
+    for (int i = 0; i < sampling->stop_string_count && !sample->stopped; i++)
+        sample->stopped = detokenizer_completes(detokenizer, sample->tokens, sample->length, sampling->stop_strings[i]);
+    sequence->finished = sample->stopped || sample->length == sampling->max_tokens;
+    job->unfinished -= sequence->finished;
+    if (!isfinite(logprob)) {
+        job->failed = true;
+        error_set(&job->error, ERROR_USER, "the model's output is not finite: the adapter has diverged");
+    }
+}

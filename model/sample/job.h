@@ -1,0 +1,62 @@
+/* A request for samples while it is being decoded. */
+#pragma once
+
+#include <sys/queue.h>
+
+#include "base/memory.h"
+#include "model/files/detokenizer.h"
+#include "model/lora/adapter.h"
+#include "model/sample/sampling.h"
+
+/* Tokens that pass through the KV cache. A job has one for each sample, after one for its prompt.
+ *
+ * The prompt's sequence holds all of the prompt but its last token. Each sample borrows its full pages, copies the
+ * rest, and starts by feeding that last token. So the prompt is computed once, and every draw is made the same way. */
+struct sequence {
+    struct job *job;
+    int length; /* tokens known so far, the prompt's included */
+    int cached; /* how many of them have their keys and values in the pages */
+    int *pages;
+    int page_count, borrowed; /* the first `borrowed` pages are the prompt's */
+    bool finished;
+    int32_t *tokens; /* those drawn */
+    float *logprobs;
+};
+
+struct job {
+    TAILQ_ENTRY(job) link;
+    uint64_t id;
+    const struct adapter *adapter;
+    struct sampling sampling;
+    struct sequence *sequences; /* [1 + sample_count] */
+    float *prompt_logprobs;
+    int unfinished;
+
+    /* Once it is finished, one or the other. */
+    struct samples answer;
+    bool failed;
+    struct error error;
+
+    struct arena arena;
+};
+
+TAILQ_HEAD(job_list, job);
+
+/* Copies the sampling. The adapter, NULL for the base model, must outlive the job. */
+struct job *job_create(uint64_t id, const struct adapter *adapter, const struct sampling *sampling, struct error *err);
+void job_destroy(struct job *job);
+void job_list_destroy(struct job_list *jobs); /* leaves it empty */
+
+static inline bool sequence_is_prompt(const struct sequence *sequence)
+{
+    return sequence == sequence->job->sequences;
+}
+
+int32_t sequence_token(const struct sequence *sequence, int position);
+
+/* How the sample's next token is to be drawn. */
+struct draw sequence_next_draw(const struct sequence *sequence);
+
+/* Adds a drawn token, and finishes the sample if that stops it. */
+void sequence_extend(struct sequence *sequence, int32_t token, float logprob, const struct model_config *config,
+                     const struct detokenizer *detokenizer);

@@ -1,0 +1,38 @@
+#include "model/sample/sampling.h"
+
+#include <math.h>
+
+#include "base/memory.h"
+#include "model/train/datum.h"
+
+static bool resolve_length(struct sampling *sampling, int context_length, struct error *err)
+{
+    if (sampling->prompt_length == 0)
+        return fail(err, ERROR_USER, "the prompt is empty");
+    if (sampling->prompt_length > context_length)
+        return fail(err, ERROR_USER, "the prompt has %d tokens, more than the context length (%d)",
+                    sampling->prompt_length, context_length);
+    /* One token is always allowed: that is how a prompt that fills the context is scored. */
+    int room = MAX(context_length - sampling->prompt_length, 1);
+    if (sampling->max_tokens == SAMPLING_TO_CONTEXT_END)
+        sampling->max_tokens = room;
+    if (sampling->max_tokens > room)
+        return fail(err, ERROR_USER, "the prompt's %d tokens and max_tokens (%d) exceed the context length (%d)",
+                    sampling->prompt_length, sampling->max_tokens, context_length);
+    return (int64_t)sampling->max_tokens * sampling->sample_count <= SAMPLING_MAX_TOTAL_TOKENS ||
+           fail(err, ERROR_USER, "num_samples times max_tokens may be %d at most", SAMPLING_MAX_TOTAL_TOKENS);
+}
+
+bool sampling_resolve(struct sampling *sampling, const struct model_config *config, struct error *err)
+{
+    if (!(sampling->temperature >= 0) || isinf(sampling->temperature))
+        return fail(err, ERROR_USER, "temperature must be finite and not negative, not %g", sampling->temperature);
+    if (!(sampling->top_p > 0 && sampling->top_p <= 1))
+        return fail(err, ERROR_USER, "top_p must be above 0 and at most 1, not %g", sampling->top_p);
+    for (int i = 0; i < sampling->stop_string_count; i++)
+        if (!sampling->stop_strings[i][0])
+            return fail(err, ERROR_USER, "stop: string %d is empty", i);
+    return resolve_length(sampling, config->context_length, err) &&
+           tokens_check(sampling->prompt, (size_t)sampling->prompt_length, 1, "prompt", config, err) &&
+           tokens_check(sampling->stop_tokens, (size_t)sampling->stop_token_count, 1, "stop", config, err);
+}

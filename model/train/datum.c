@@ -1,0 +1,47 @@
+#include "model/train/datum.h"
+
+#include <math.h>
+
+/* Sharing less saves little, and would tie unrelated datums into one tree that fewer threads can work on. */
+#define SHORTEST_SHARED_PREFIX 8
+
+const char *const loss_input_names[INPUT_COUNT] = {"weights", "logprobs", "advantages"};
+
+int datum_shared_prefix(const struct datum *before, const struct datum *datum)
+{
+    int shared = 0;
+    while (shared < before->length && shared < datum->length && before->tokens[shared] == datum->tokens[shared])
+        shared++;
+    return shared >= SHORTEST_SHARED_PREFIX ? shared : 0;
+}
+
+bool tokens_check(const int32_t *tokens, size_t count, size_t row_size, const char *what,
+                  const struct model_config *config, struct error *err)
+{
+    for (size_t i = 0; i < count; i++)
+        if (tokens[i] < 0 || tokens[i] >= config->vocab_size)
+            return fail(err, ERROR_USER, "%s: token %d at position %zu is outside the vocabulary (%d)", what, tokens[i],
+                        i / row_size, config->vocab_size);
+    return true;
+}
+
+bool datum_check(const struct datum *datum, const struct model_config *config, struct error *err)
+{
+    if (datum->length == 0)
+        return fail(err, ERROR_USER, "model_input is empty");
+    if (datum->length > config->context_length)
+        return fail(err, ERROR_USER, "model_input has %d tokens, more than the context length (%d)", datum->length,
+                    config->context_length);
+    if (!datum->targets)
+        return fail(err, ERROR_USER, "loss_fn_inputs lacks target_tokens");
+    size_t count = datum_target_count(datum), row_size = datum_row_size(datum);
+    if (!tokens_check(datum->tokens, (size_t)datum->length, 1, "model_input", config, err) ||
+        !tokens_check(datum->targets, count, row_size, "target_tokens", config, err))
+        return false;
+    for (enum loss_input input = 0; input < INPUT_COUNT; input++)
+        for (size_t i = 0; datum->inputs[input] && i < count; i++)
+            if (!isfinite(datum->inputs[input][i]))
+                return fail(err, ERROR_USER, "%s is %s at position %zu", loss_input_names[input],
+                            isnan(datum->inputs[input][i]) ? "NaN" : "infinite", i / row_size);
+    return true;
+}

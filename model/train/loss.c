@@ -1,0 +1,171 @@
+#include "model/train/loss.h"
+
+#include <math.h>
+
+#include "base/memory.h"
+#include "base/text.h"
+
+#define NEEDS(input) (1U << (input))
+#define POLICY_INPUTS (NEEDS(INPUT_LOGPROBS) | NEEDS(INPUT_ADVANTAGES))
+
+enum { CLIP_LOW, CLIP_HIGH };
+enum { BETA };
+
+/* A target as the formulas see it: our logprob p, the sampler's q, and the advantage. */
+struct target {
+    double p, q, advantage;
+    const double *settings;
+};
+
+static double clipped(const struct target *target, double ratio)
+{
+    return fmin(fmax(ratio, target->settings[CLIP_LOW]), target->settings[CLIP_HIGH]);
+}
+
+static struct loss_term cross_entropy(const struct target *target)
+{
+    return (struct loss_term){-target->p, -1};
+}
+
+static struct loss_term importance_sampling(const struct target *target)
+{
+    double value = -exp(target->p - target->q) * target->advantage;
+    return (struct loss_term){value, value};
+}
+
+static struct loss_term ppo(const struct target *target)
+{
+    double ratio = exp(target->p - target->q);
+    double plain = -ratio * target->advantage, limited = -clipped(target, ratio) * target->advantage;
+    return limited > plain ? (struct loss_term){limited, 0} : (struct loss_term){plain, plain};
+}
+
+static struct loss_term cispo(const struct target *target)
+{
+    double slope = -clipped(target, exp(target->p - target->q)) * target->advantage;
+    return (struct loss_term){slope * target->p, slope};
+}
+
+static struct loss_term dro(const struct target *target)
+{
+    double gap = target->p - target->q, beta = target->settings[BETA];
+    return (struct loss_term){-target->advantage * target->p + beta * gap * gap / 2, -target->advantage + beta * gap};
+}
+
+/* New rows go at the end. Every loss also takes `weights`, as a multiplier of each term. */
+static const struct loss_kind {
+    const char *name;
+    struct loss_term (*evaluate)(const struct target *target);
+    unsigned inputs;
+    bool masked_by_advantage, takes_rows;
+    struct {
+        const char *name;
+        double fallback;
+    } settings[LOSS_SETTINGS];
+} kinds[] = {
+    {"cross_entropy", cross_entropy, NEEDS(INPUT_WEIGHTS), .takes_rows = true},
+    {"importance_sampling", importance_sampling, POLICY_INPUTS, .masked_by_advantage = true},
+    {"ppo", ppo, POLICY_INPUTS, .masked_by_advantage = true,
+     .settings = {{"clip_low_threshold", 0.8}, {"clip_high_threshold", 1.2}}},
+    {"cispo", cispo, POLICY_INPUTS, .masked_by_advantage = true,
+     .settings = {{"clip_low_threshold", 0}, {"clip_high_threshold", 4}}},
+    {"dro", dro, POLICY_INPUTS, .settings = {{"beta", 0.05}}},
+};
+
+bool loss_find(const char *name, struct loss *out, struct error *err)
+{
+    char known[256] = "";
+    for (int kind = 0; kind < (int)COUNT_OF(kinds); kind++) {
+        if (text_equal(name, kinds[kind].name)) {
+            out->kind = kind;
+            for (int i = 0; i < LOSS_SETTINGS; i++)
+                out->settings[i] = kinds[kind].settings[i].fallback;
+            return true;
+        }
+        text_append(known, sizeof known, "%s%s", kind ? ", " : "", kinds[kind].name);
+    }
+    return fail(err, ERROR_USER, "the loss \"%.100s\" is not supported; these are: %s", name, known);
+}
+
+bool loss_set(struct loss *loss, const char *setting, double value, struct error *err)
+{
+    const struct loss_kind *kind = &kinds[loss->kind];
+    char known[256] = "";
+    for (int i = 0; i < LOSS_SETTINGS && kind->settings[i].name; i++) {
+        if (text_equal(setting, kind->settings[i].name)) {
+            loss->settings[i] = value;
+            return !isnan(value) || fail(err, ERROR_USER, "loss_fn_config: %s must be a number", setting);
+        }
+        text_append(known, sizeof known, "%s%s", i ? ", " : "", kind->settings[i].name);
+    }
+    return fail(err, ERROR_USER, "loss_fn_config: %s has no setting \"%.100s\"; it has: %s", kind->name, setting,
+                known[0] ? known : "none");
+}
+
+static bool check_inputs(const struct loss_kind *kind, const struct datum *datum, struct error *err)
+{
+    for (enum loss_input input = 0; input < INPUT_COUNT; input++)
+        if (kind->inputs & NEEDS(input) && !datum->inputs[input])
+            return fail(err, ERROR_USER, "loss_fn_inputs lacks %s, which %s needs", loss_input_names[input],
+                        kind->name);
+    return datum->width == 0 || kind->takes_rows ||
+           fail(err, ERROR_USER, "%s takes one target for each position, not a row of them", kind->name);
+}
+
+bool training_check(const struct training *training, const struct model_config *config, struct error *err)
+{
+    const struct loss_kind *kind = &kinds[training->loss.kind];
+    const double *settings = training->loss.settings;
+    if (kind->settings[CLIP_HIGH].name && settings[CLIP_LOW] > settings[CLIP_HIGH])
+        return fail(
+            err, ERROR_USER,
+            "loss_fn_config: clip_low_threshold (%g) is above clip_high_threshold (%g); both are bounds on the ratio",
+            settings[CLIP_LOW], settings[CLIP_HIGH]);
+    if (kind->evaluate == dro && !isfinite(settings[BETA]))
+        return fail(err, ERROR_USER, "loss_fn_config: beta must be finite");
+    if (training->datum_count == 0)
+        return fail(err, ERROR_USER, "the request has no data");
+    for (int i = 0; i < training->datum_count; i++)
+        if (!datum_check(&training->datums[i], config, err) || !check_inputs(kind, &training->datums[i], err))
+            return fail_within(err, "datum %d", i);
+    return true;
+}
+
+static double input_at(const struct datum *datum, enum loss_input input, size_t target, double fallback)
+{
+    return datum->inputs[input] ? datum->inputs[input][target] : fallback;
+}
+
+bool loss_counts(const struct loss *loss, const struct datum *datum, size_t target)
+{
+    return input_at(datum, INPUT_WEIGHTS, target, 1) != 0 &&
+           (!kinds[loss->kind].masked_by_advantage || input_at(datum, INPUT_ADVANTAGES, target, 0) != 0);
+}
+
+struct loss_term loss_evaluate(const struct loss *loss, const struct datum *datum, size_t target, float logprob)
+{
+    if (!loss_counts(loss, datum, target))
+        return (struct loss_term){0};
+    struct loss_term term =
+        kinds[loss->kind].evaluate(&(struct target){logprob, input_at(datum, INPUT_LOGPROBS, target, 0),
+                                                    input_at(datum, INPUT_ADVANTAGES, target, 0), loss->settings});
+    double weight = input_at(datum, INPUT_WEIGHTS, target, 1);
+    return (struct loss_term){weight * term.value, weight * term.slope};
+}
+
+struct loss_summary loss_summarize(const struct training *training, const float *logprobs)
+{
+    struct loss_summary summary = {.has_gap = kinds[training->loss.kind].inputs & NEEDS(INPUT_LOGPROBS)};
+    double compared = 0;
+    for (const struct datum *datum = training->datums; datum < training->datums + training->datum_count; datum++) {
+        for (size_t target = 0; target < datum_target_count(datum); target++, logprobs++) {
+            summary.sum += loss_evaluate(&training->loss, datum, target, *logprobs).value;
+            if (!summary.has_gap || input_at(datum, INPUT_ADVANTAGES, target, 0) == 0)
+                continue;
+            double gap = fabs(*logprobs - input_at(datum, INPUT_LOGPROBS, target, 0));
+            summary.mean_gap += (gap - summary.mean_gap) / ++compared;
+            summary.largest_gap = fmax(summary.largest_gap, gap);
+        }
+    }
+    return summary;
+}

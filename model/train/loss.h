@@ -1,0 +1,45 @@
+/* The losses. Each is a plain sum over targets, of a function of the target's logprob. */
+#pragma once
+
+#include "model/train/datum.h"
+
+#define LOSS_SETTINGS 2
+
+struct loss {
+    int kind; /* a row of the table in loss.c; stored in the journal */
+    double settings[LOSS_SETTINGS];
+};
+
+/* What a request says about one loss, of its datums. */
+struct training {
+    struct loss loss;
+    bool forward_only;
+    int datum_count;
+    struct datum *datums;
+};
+
+/* With its default settings. */
+bool loss_find(const char *name, struct loss *out, struct error *err);
+bool loss_set(struct loss *loss, const char *setting, double value, struct error *err);
+
+/* Checks the whole request, and names the datum at fault. */
+bool training_check(const struct training *training, const struct model_config *config, struct error *err);
+
+struct loss_term {
+    double value, slope; /* the slope is the derivative by the logprob */
+};
+
+struct loss_term loss_evaluate(const struct loss *loss, const struct datum *datum, size_t target, float logprob);
+
+/* False if the target's term is zero whatever its logprob. */
+bool loss_counts(const struct loss *loss, const struct datum *datum, size_t target);
+
+struct loss_summary {
+    double sum;
+    /* The distance between the given logprobs and ours, over targets with an advantage. There may be none. */
+    double mean_gap, largest_gap;
+    bool has_gap;
+};
+
+/* `logprobs` holds those of every datum, end to end. */
+struct loss_summary loss_summarize(const struct training *training, const float *logprobs);
