@@ -1,0 +1,55 @@
+#include "engine/command.h"
+
+/* Every rank runs the same program, so plain structures travel as they lie in memory. */
+bool command_codec(struct codec *codec, struct command *command)
+{
+    codec_value(codec, command->kind);
+    codec_value(codec, command->ticket);
+    codec_value(codec, command->adapter);
+    switch (command->kind) {
+    case COMMAND_CREATE:
+        codec_value(codec, command->create);
+        break;
+    case COMMAND_FREEZE:
+        codec_value(codec, command->source);
+        break;
+    case COMMAND_IMPORT:
+    case COMMAND_EXPORT:
+        codec_value(codec, command->arrays);
+        break;
+    case COMMAND_STEP:
+        codec_value(codec, command->step);
+        break;
+    case COMMAND_TRAIN:
+        return training_codec(codec, &command->training);
+    case COMMAND_DECODE:
+        codec_list(codec, command->decode.orders, command->decode.count);
+        for (int i = 0; i < command->decode.count; i++) {
+            codec_value(codec, command->decode.orders[i].id);
+            codec_value(codec, command->decode.orders[i].adapter);
+            sampling_codec(codec, &command->decode.orders[i].sampling);
+        }
+        break;
+    case COMMAND_DROP:
+    case COMMAND_DISCARD:
+    case COMMAND_EXIT:
+        break;
+    }
+    return !codec->failed;
+}
+
+bool reply_codec(struct codec *codec, struct reply *reply)
+{
+    codec_value(codec, reply->failed);
+    if (reply->failed)
+        return error_codec(codec, &reply->error);
+    codec_value(codec, reply->gradient_norm);
+    codec_value(codec, reply->logprob_count);
+    codec_array(codec, reply->logprobs, reply->logprob_count);
+    codec_list(codec, reply->outcomes, reply->outcome_count);
+    for (int i = 0; i < reply->outcome_count; i++) {
+        codec_value(codec, reply->outcomes[i].id);
+        result_codec(codec, &reply->outcomes[i].result);
+    }
+    return !codec->failed;
+}

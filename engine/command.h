@@ -1,0 +1,99 @@
+/* What the head and the workers say to each other.
+ *
+ * A worker carries out its commands in the order they were sent, and the head sends those that span several workers in
+ * one global order, so their collectives line up. The answer comes back under the command's ticket, as the tag. */
+#pragma once
+
+#include "engine/request.h"
+
+enum { TAG_COMMAND, TAG_REPORT, FIRST_TICKET };
+
+/* An adapter's arrays travel under the ticket in messages of this many bytes. An empty one breaks the stream off. */
+#define STREAM_CHUNK (4 * MIB)
+
+/* How the job's ranks are arranged. The workers of a replica have consecutive ranks. */
+struct layout {
+    int first_worker; /* 1, or 0 when the head's own rank does the computing */
+    int replicas, ranks_per_replica;
+};
+
+static inline int layout_workers(const struct layout *layout)
+{
+    return layout->replicas * layout->ranks_per_replica;
+}
+
+/* A worker's first message. */
+struct report {
+    bool ok;
+    struct error error;
+    char host[256], device[32];
+    struct model_config config;
+    uint64_t fingerprint;
+    size_t weight_bytes;
+};
+
+enum command_kind {
+    /* For every worker, and each one replies. */
+    COMMAND_CREATE,
+    COMMAND_FREEZE, /* makes an adapter that is a copy of another's weights */
+    COMMAND_DROP,
+    COMMAND_IMPORT, /* a stream follows; the arrays that it does not bring are cleared */
+    COMMAND_STEP,
+    COMMAND_DISCARD, /* clears the gradient */
+    COMMAND_EXIT,
+
+    /* For the ranks of one replica, and its first rank replies. */
+    COMMAND_TRAIN,
+    COMMAND_DECODE,
+
+    /* For one worker. It copies the arrays and replies; the stream then follows while the worker goes on. */
+    COMMAND_EXPORT,
+};
+
+struct decode_order {
+    uint64_t id;
+    uint64_t adapter; /* 0 for the base model */
+    struct sampling sampling;
+};
+
+struct command {
+    enum command_kind kind;
+    int ticket;
+    uint64_t adapter; /* a handle that the head chose */
+    union {
+        struct {
+            struct lora_config lora;
+            bool trainable; /* it then starts from the seed, and otherwise as zeros */
+            uint64_t seed;
+        } create;
+        uint64_t source; /* to freeze */
+        int arrays;      /* to import or export: the first so many of enum adapter_array */
+        struct {
+            struct adam_settings settings;
+            int64_t number;
+        } step;
+        struct training training;
+        struct {
+            int count;
+            struct decode_order *orders; /* new ones; those sent earlier carry on */
+        } decode;
+    };
+};
+
+struct decode_outcome {
+    uint64_t id;
+    struct result result;
+};
+
+struct reply {
+    bool failed;
+    struct error error;
+    double gradient_norm;
+    uint64_t logprob_count;
+    const float *logprobs;
+    int outcome_count;
+    struct decode_outcome *outcomes;
+};
+
+bool command_codec(struct codec *codec, struct command *command);
+bool reply_codec(struct codec *codec, struct reply *reply);

@@ -1,0 +1,239 @@
+/* The engine's life, and its sessions. */
+#include "engine/head/engine.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "base/secret.h"
+#include "base/text.h"
+#include "engine/head/feeders.h"
+#include "engine/head/run.h"
+#include "engine/head/samplers.h"
+#include "engine/store/journal.h"
+
+#define SPARE_TASK_THREADS 4 /* beyond one for each replica, so that a slow disk does not leave workers idle */
+#define LONGEST_KEEPER_TICK 5.0
+#define SWEEP_SECONDS 60
+
+void *engine_find(struct engine *engine, const struct table *table, const char *id)
+{
+    pthread_mutex_lock(&engine->lock);
+    void *found = table_get(table, id);
+    pthread_mutex_unlock(&engine->lock);
+    return found;
+}
+
+const struct served_model *engine_model(const struct engine *engine)
+{
+    return &engine->options.model;
+}
+
+struct futures *engine_futures(struct engine *engine)
+{
+    return engine->futures;
+}
+
+bool engine_accepts_key(const struct engine *engine, const char *key)
+{
+    return secret_matches(key, store_admin_key(engine->store));
+}
+
+/* A name may carry a suffix after a colon, such as ":peft:131072". */
+bool engine_check_model_name(const struct engine *engine, const char *name, struct error *err)
+{
+    char known[512] = "";
+    for (const char *const *served = engine->options.model.names; *served; served++) {
+        size_t length = strlen(*served);
+        if (strlen(name) < MODEL_NAME_SIZE && text_starts_with(name, *served) &&
+            (name[length] == '\0' || name[length] == ':'))
+            return true;
+        text_append(known, sizeof known, "%s%s", known[0] ? ", " : "", *served);
+    }
+    return fail(err, ERROR_USER, "the model \"%.200s\" is not served here; this server has: %s", name, known);
+}
+
+bool engine_check_fingerprint(const struct engine *engine, uint64_t fingerprint, const char *what,
+                              const char *base_model, struct error *err)
+{
+    return fingerprint == engine->options.model.fingerprint ||
+           fail(err, ERROR_USER, "%s belongs to the base model %s, and this server now has other weights (%s)", what,
+                base_model, engine->options.model.names[0]);
+}
+
+static bool add_session(void *context, const struct session_record *record, struct error *err)
+{
+    struct engine *engine = context;
+    struct session *session = memory_new(1, sizeof *session, err);
+    if (!session)
+        return false;
+    text_copy(session->id, sizeof session->id, record->id);
+    session->finished = record->finished;
+    session->last_heard = clock_now();
+    pthread_mutex_lock(&engine->lock);
+    bool ok = table_add(&engine->sessions, session->id, session, err);
+    pthread_mutex_unlock(&engine->lock);
+    if (!ok)
+        free(session);
+    return ok;
+}
+
+bool engine_create_session(struct engine *engine, const char *details, char id[ID_SIZE], struct error *err)
+{
+    struct session_record record = {0};
+    text_copy(record.id, sizeof record.id, secret_hex(12).text);
+    text_copy(id, ID_SIZE, record.id);
+    return records_add_session(engine->store, record.id, details, err) && add_session(engine, &record, err);
+}
+
+struct session *engine_open_session(struct engine *engine, const char *id, struct error *err)
+{
+    struct session *session = engine_find(engine, &engine->sessions, id);
+    if (session && !session->finished) {
+        session->last_heard = clock_now();
+        return session;
+    }
+    error_set(err, ERROR_NOT_FOUND, "the session %.100s has finished, or never was", id);
+    return NULL;
+}
+
+bool engine_heartbeat(struct engine *engine, const char *session)
+{
+    struct error ignored;
+    return engine_open_session(engine, session, &ignored) != NULL;
+}
+
+bool engine_session_is_away(const struct engine *engine, const struct session *session)
+{
+    return session->finished || clock_now() - session->last_heard > engine->options.session_timeout;
+}
+
+static void poke_runs(struct engine *engine, bool (*wants)(const struct run *run))
+{
+    struct run *run;
+    pthread_mutex_lock(&engine->lock);
+    table_foreach (run, &engine->runs)
+        if (wants(run))
+            tasks_poke(engine->tasks, &run->task);
+    pthread_mutex_unlock(&engine->lock);
+}
+
+bool engine_finish_session(struct engine *engine, const char *id, struct error *err)
+{
+    struct session *session = engine_find(engine, &engine->sessions, id);
+    if (!session)
+        return true; /* it may have finished before a restart */
+    if (!records_finish_session(engine->store, id, err))
+        return false;
+    session->finished = true;
+    poke_runs(engine, run_has_chores);
+    return true;
+}
+
+static void forget_delivered_results(struct engine *engine)
+{
+    struct buffer entries = futures_take_delivered(engine->futures);
+    struct error ignored; /* they then stay until their run ends */
+    if (entries.size > 0)
+        (void)journal_forget_results(engine->store, (const int64_t *)entries.data, entries.size / sizeof(int64_t),
+                                     &ignored);
+    buffer_free(&entries);
+}
+
+/* Does what is due because time has passed, rather than because of a request. */
+static void *keep_house(void *argument)
+{
+    struct engine *engine = argument;
+    for (double swept_at = clock_now(); !engine->stopping;) {
+        poke_runs(engine, run_has_chores);
+        samplers_evict(engine);
+        forget_delivered_results(engine);
+        if (clock_now() - swept_at > SWEEP_SECONDS) {
+            store_sweep(engine->store);
+            swept_at = clock_now();
+        }
+        pthread_mutex_lock(&engine->lock);
+        if (!engine->stopping)
+            clock_wait(&engine->keeper_woken, &engine->lock,
+                       fmin(engine->options.session_timeout / 4, LONGEST_KEEPER_TICK));
+        pthread_mutex_unlock(&engine->lock);
+    }
+    return NULL;
+}
+
+static bool add_run(void *context, const struct run_record *record, struct error *err)
+{
+    return run_add(context, record, err) != NULL;
+}
+
+static bool add_sampler(void *context, const struct sampler_record *record, struct error *err)
+{
+    return samplers_add(context, record, err) != NULL;
+}
+
+/* The requests of a run on other weights stay in the journal until those are served again. */
+static bool resume_entry(void *context, const char *id, int64_t entry, struct error *err)
+{
+    struct engine *engine = context;
+    struct run *run = engine_find(engine, &engine->runs, id);
+    bool added;
+    if (!run || run->record.fingerprint != engine->options.model.fingerprint)
+        return true;
+    tasks_poke(engine->tasks, &run->task);
+    return futures_add(engine->futures, future_of_entry(entry).text, &added, err);
+}
+
+struct engine *engine_start(const struct engine_options *options, struct error *err)
+{
+    struct engine *engine = memory_new(1, sizeof *engine, err);
+    if (!engine)
+        return NULL;
+    *engine = (struct engine){
+        .options = *options,
+        .store = options->store,
+        .workers = options->workers,
+        .computing = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP,
+        .lock = PTHREAD_MUTEX_INITIALIZER,
+        .held_samplers = TAILQ_HEAD_INITIALIZER(engine->held_samplers),
+        .keeper_woken = PTHREAD_COND_INITIALIZER,
+    };
+    text_copy(engine->start_id, sizeof engine->start_id, secret_hex(8).text);
+    engine->futures = futures_create(err);
+    engine->tasks = tasks_create(workers_layout(engine->workers)->replicas + SPARE_TASK_THREADS, err);
+    engine->feeders = feeders_create(engine, err);
+    struct record_visitor visitor = {engine, add_session, add_run, add_sampler, resume_entry};
+    if (engine->futures && engine->tasks && engine->feeders && records_visit(engine->store, &visitor, err) &&
+        thread_start(&engine->keeper, "keeper", keep_house, engine, err))
+        return engine;
+    engine_stop(engine);
+    return NULL;
+}
+
+static void free_all(struct table *table)
+{
+    void *value;
+    table_foreach (value, table)
+        free(value);
+    table_free(table);
+}
+
+void engine_stop(struct engine *engine)
+{
+    if (!engine)
+        return;
+    pthread_mutex_lock(&engine->lock);
+    engine->stopping = true;
+    pthread_cond_signal(&engine->keeper_woken);
+    pthread_mutex_unlock(&engine->lock);
+    thread_join(&engine->keeper);
+
+    poke_runs(engine, run_has_chores);
+    tasks_destroy(engine->tasks);
+    feeders_destroy(engine->feeders);
+    samplers_destroy_orders(engine);
+    futures_destroy(engine->futures);
+    free_all(&engine->samplers);
+    free_all(&engine->runs);
+    free_all(&engine->sessions);
+    free(engine);
+}

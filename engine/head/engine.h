@@ -1,0 +1,92 @@
+/* The head's engine, as the API sees it. Any thread may call any function, unless its section says otherwise. */
+#pragma once
+
+#include "engine/head/futures.h"
+#include "engine/head/workers.h"
+#include "engine/store/records.h"
+
+#define MAX_MODEL_NAMES 16
+
+struct engine;
+
+/* The one model that the workers hold. */
+struct served_model {
+    const char *names[MAX_MODEL_NAMES + 1]; /* ends with NULL */
+    const char *tokenizer;                  /* what a client should load its tokenizer from */
+    struct model_config config;
+    uint64_t fingerprint;
+};
+
+struct engine_options {
+    struct store *store;
+    struct workers *workers;
+    struct served_model model;
+    int token_budget;         /* for new runs */
+    double snapshot_interval; /* seconds of a run's work that a restart should have to repeat at most */
+    double session_timeout;   /* seconds of silence after which a session's adapters leave the workers */
+};
+
+/* Takes up whatever the store holds. The store, the workers and the model's strings must outlive the engine. */
+struct engine *engine_start(const struct engine_options *options, struct error *err);
+
+/* Leaves unfinished requests in the journal, and snapshots every run that has taken a step since its last. */
+void engine_stop(struct engine *engine);
+
+/* These never wait for the disk. */
+
+const struct served_model *engine_model(const struct engine *engine);
+struct futures *engine_futures(struct engine *engine);
+bool engine_accepts_key(const struct engine *engine, const char *key);
+
+/* False if the session is unknown or finished. */
+bool engine_heartbeat(struct engine *engine, const char *session);
+
+bool engine_describe_run(struct engine *engine, const char *id, struct run_record *out, struct error *err);
+bool engine_describe_sampler(struct engine *engine, const char *id, struct sampler_record *out, struct error *err);
+
+struct sample_request {
+    const char *sampler;    /* or NULL, with */
+    const char *base_model; /* instead */
+    bool has_seq_id;
+    uint64_t seq_id;             /* a repeated one returns the first request's future */
+    const struct error *refusal; /* if the request could not be read, which fails its future */
+    struct sampling sampling;
+};
+
+bool engine_sample(struct engine *engine, const struct sample_request *request, struct future_id *out,
+                   struct error *err);
+
+/* These wait for the disk, and only one thread at a time may call them. A repeated call returns what the first did. */
+
+bool engine_create_session(struct engine *engine, const char *details, char id[ID_SIZE], struct error *err);
+bool engine_finish_session(struct engine *engine, const char *id, struct error *err);
+
+struct run_request {
+    const char *session;
+    uint64_t seq_id;
+    const char *base_model; /* may be NULL with a checkpoint */
+    const char *metadata;
+    struct lora_config lora;
+    uint64_t seed;
+    struct load from; /* if it has a path, the run starts from that checkpoint and takes its LoRA settings */
+};
+
+bool engine_create_run(struct engine *engine, const struct run_request *request, struct future_id *out,
+                       struct error *err);
+
+/* Queues a request behind the run's earlier ones. Bad input fails its future, not this call. A seq_id of 0 is none. */
+bool engine_submit(struct engine *engine, const char *run, int64_t seq_id, struct request *request,
+                   struct future_id *out, struct error *err);
+
+struct sampler_request {
+    const char *session;
+    uint64_t seq_id;
+    const char *base_model, *path; /* at least one */
+};
+
+bool engine_create_sampler(struct engine *engine, const struct sampler_request *request, char id[ID_SIZE],
+                           struct error *err);
+bool engine_describe_checkpoint(struct engine *engine, const char *path, struct run_record *out, struct error *err);
+
+/* Brings the future of an answered entry back from the journal, if its result is still there. */
+bool engine_recall(struct engine *engine, const char *future, struct error *err);

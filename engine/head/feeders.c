@@ -1,0 +1,172 @@
+#include "engine/head/feeders.h"
+
+#include <stdlib.h>
+
+#define MOST_ORDERS_AT_WORK 512 /* on one replica; the rest wait here */
+
+/* Under the engine's lock. */
+struct feeder {
+    struct engine *engine;
+    int replica;
+    struct order_list waiting, at_work;
+    int at_work_count;
+    int64_t load; /* tokens that its orders may still need */
+    pthread_cond_t woken;
+    struct thread thread;
+};
+
+struct feeders {
+    struct engine *engine;
+    int count;
+    struct feeder each[];
+};
+
+struct order *order_create(const struct future_id *future, struct sampling *sampling, struct error *err)
+{
+    struct order *order = memory_new(1, sizeof *order, err);
+    if (!order)
+        return NULL;
+    order->future = *future;
+    struct codec writer = codec_writer(&order->bytes, err), reader = codec_reader(&order->bytes, &order->arena, err);
+    if (sampling_codec(&writer, sampling) && sampling_codec(&reader, &order->decode.sampling))
+        return order;
+    order_destroy(order);
+    return NULL;
+}
+
+void order_destroy(struct order *order)
+{
+    if (order->sampler)
+        order->sampler->users--;
+    buffer_free(&order->bytes);
+    arena_free(&order->arena);
+    free(order);
+}
+
+static int64_t load_of(const struct order *order)
+{
+    const struct sampling *sampling = &order->decode.sampling;
+    return sampling->prompt_length + (int64_t)sampling->sample_count * sampling->max_tokens;
+}
+
+void feeders_add(struct feeders *feeders, struct order *order)
+{
+    struct feeder *least = feeders->each;
+    for (struct feeder *feeder = feeders->each; feeder < feeders->each + feeders->count; feeder++)
+        least = feeder->load < least->load ? feeder : least;
+    order->decode.id = workers_new_handle(feeders->engine->workers);
+    order->decode.adapter = order->sampler ? order->sampler->adapter : 0;
+    least->load += load_of(order);
+    TAILQ_INSERT_TAIL(&least->waiting, order, link);
+    pthread_cond_signal(&least->woken);
+}
+
+/* Waits for something to do, and lists the orders that now go to work. Returns how many, or -1 to stop. */
+static int take_orders(struct feeder *feeder, struct decode_order *orders)
+{
+    struct engine *engine = feeder->engine;
+    int count = 0;
+    pthread_mutex_lock(&engine->lock);
+    while (!engine->stopping && TAILQ_EMPTY(&feeder->waiting) && TAILQ_EMPTY(&feeder->at_work))
+        pthread_cond_wait(&feeder->woken, &engine->lock);
+    for (struct order *order; feeder->at_work_count < MOST_ORDERS_AT_WORK && (order = TAILQ_FIRST(&feeder->waiting));
+         feeder->at_work_count++) {
+        TAILQ_REMOVE(&feeder->waiting, order, link);
+        TAILQ_INSERT_TAIL(&feeder->at_work, order, link);
+        orders[count++] = order->decode;
+    }
+    pthread_mutex_unlock(&engine->lock);
+    return engine->stopping ? -1 : count;
+}
+
+/* Only the feeder's own thread changes `at_work`, so it may read that without the lock. */
+static void finish_order(struct feeder *feeder, uint64_t id, struct result *result)
+{
+    struct engine *engine = feeder->engine;
+    struct order *order = TAILQ_FIRST(&feeder->at_work);
+    while (order->decode.id != id)
+        order = TAILQ_NEXT(order, link);
+    futures_finish_with(engine->futures, order->future.text, result);
+    pthread_mutex_lock(&engine->lock);
+    TAILQ_REMOVE(&feeder->at_work, order, link);
+    feeder->at_work_count--;
+    feeder->load -= load_of(order);
+    order_destroy(order);
+    pthread_mutex_unlock(&engine->lock);
+}
+
+static void run_slice(struct feeder *feeder, struct decode_order *orders, int count)
+{
+    struct workers *workers = feeder->engine->workers;
+    struct command command = {COMMAND_DECODE, workers_new_ticket(workers), .decode = {count, orders}};
+    struct result failure = {.kind = RESULT_FAILED};
+    struct call call;
+    if (!workers_begin_call(workers, feeder->replica, &command, &call, &failure.error)) {
+        for (int i = 0; i < count; i++)
+            finish_order(feeder, orders[i].id, &failure);
+        return;
+    }
+    struct received received;
+    workers_receive(workers, command.ticket, &received);
+    workers_end_call(&call);
+    for (int i = 0; i < received.reply.outcome_count; i++)
+        finish_order(feeder, received.reply.outcomes[i].id, &received.reply.outcomes[i].result);
+    received_free(&received);
+}
+
+static void *feed(void *argument)
+{
+    struct feeder *feeder = argument;
+    struct decode_order orders[MOST_ORDERS_AT_WORK];
+    for (int count; (count = take_orders(feeder, orders)) >= 0;) {
+        pthread_rwlock_rdlock(&feeder->engine->computing);
+        run_slice(feeder, orders, count);
+        pthread_rwlock_unlock(&feeder->engine->computing);
+    }
+    return NULL;
+}
+
+struct feeders *feeders_create(struct engine *engine, struct error *err)
+{
+    int replicas = workers_layout(engine->workers)->replicas;
+    struct feeders *feeders = memory_new(1, sizeof *feeders + (size_t)replicas * sizeof(struct feeder), err);
+    if (!feeders)
+        return NULL;
+    feeders->engine = engine;
+    while (feeders->count < replicas) {
+        struct feeder *feeder = &feeders->each[feeders->count];
+        *feeder = (struct feeder){
+            .engine = engine,
+            .replica = feeders->count++,
+            .waiting = TAILQ_HEAD_INITIALIZER(feeder->waiting),
+            .at_work = TAILQ_HEAD_INITIALIZER(feeder->at_work),
+            .woken = PTHREAD_COND_INITIALIZER,
+        };
+        if (!thread_start(&feeder->thread, "feeder", feed, feeder, err)) {
+            engine->stopping = true;
+            feeders_destroy(feeders);
+            return NULL;
+        }
+    }
+    return feeders;
+}
+
+void feeders_destroy(struct feeders *feeders)
+{
+    if (!feeders)
+        return;
+    for (struct feeder *feeder = feeders->each; feeder < feeders->each + feeders->count; feeder++) {
+        pthread_mutex_lock(&feeders->engine->lock);
+        pthread_cond_signal(&feeder->woken);
+        pthread_mutex_unlock(&feeders->engine->lock);
+        thread_join(&feeder->thread);
+    }
+    for (struct feeder *feeder = feeders->each; feeder < feeders->each + feeders->count; feeder++) {
+        TAILQ_CONCAT(&feeder->waiting, &feeder->at_work, link);
+        for (struct order *order = TAILQ_FIRST(&feeder->waiting), *next; order; order = next) {
+            next = TAILQ_NEXT(order, link);
+            order_destroy(order);
+        }
+    }
+    free(feeders);
+}

@@ -1,0 +1,18 @@
+/* One thread for each replica, which keeps it decoding, slice after slice, for as long as it has orders. */
+#pragma once
+
+#include "engine/head/state.h"
+
+/* Copies the sampling. */
+struct order *order_create(const struct future_id *future, struct sampling *sampling, struct error *err);
+
+/* With the engine's lock held. The order stops using its sampler. */
+void order_destroy(struct order *order);
+
+struct feeders *feeders_create(struct engine *engine, struct error *err);
+
+/* Once the engine is stopping. Unfinished orders are dropped: their clients will ask again. */
+void feeders_destroy(struct feeders *feeders);
+
+/* With the engine's lock held. Gives an order whose sampler is on the workers to the replica with the least to do. */
+void feeders_add(struct feeders *feeders, struct order *order);

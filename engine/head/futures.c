@@ -1,0 +1,223 @@
+#include "engine/head/futures.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/table.h"
+#include "base/text.h"
+#include "base/thread.h"
+
+#define ENTRY_PREFIX "entry-"
+#define HOLD_SECONDS 30 /* the SDK gives up on a poll after 45 */
+#define KEEP_READ_SECONDS 180
+#define KEEP_UNREAD_SECONDS 1800 /* after that, an entry's result is still in the journal */
+
+struct future {
+    struct future_id id;
+    bool finished, read;
+    double expires;
+    struct buffer result;
+    LIST_HEAD(, waiter) waiters;
+};
+
+struct futures {
+    pthread_mutex_t lock;
+    struct table by_id;
+    TAILQ_HEAD(, waiter) waiters; /* by deadline */
+    struct buffer delivered;
+    bool releasing, closing;
+    pthread_cond_t closed;
+    struct thread timer;
+};
+
+struct future_id future_of_entry(int64_t entry)
+{
+    struct future_id id;
+    text_format(id.text, sizeof id.text, ENTRY_PREFIX "%" PRId64, entry);
+    return id;
+}
+
+int64_t future_entry(const char *id)
+{
+    int64_t entry = text_starts_with(id, ENTRY_PREFIX) ? strtoll(id + strlen(ENTRY_PREFIX), NULL, 10) : 0;
+    return entry > 0 && text_equal(future_of_entry(entry).text, id) ? entry : 0;
+}
+
+static void wake(struct futures *futures, struct waiter *waiter)
+{
+    TAILQ_REMOVE(&futures->waiters, waiter, by_deadline);
+    LIST_REMOVE(waiter, by_future);
+    waiter->wake(waiter);
+}
+
+static void remove_future(struct futures *futures, struct future *future)
+{
+    table_remove(&futures->by_id, future->id.text);
+    buffer_free(&future->result);
+    free(future);
+}
+
+static void expire(struct futures *futures, double now)
+{
+    while (!TAILQ_EMPTY(&futures->waiters) && TAILQ_FIRST(&futures->waiters)->deadline <= now)
+        wake(futures, TAILQ_FIRST(&futures->waiters));
+    struct future *future;
+    table_foreach (future, &futures->by_id) {
+        if (!future->finished || future->expires > now)
+            continue;
+        int64_t entry = future_entry(future->id.text);
+        struct error ignored; /* the result then stays in the journal until its run ends */
+        if (entry && future->read)
+            (void)buffer_append(&futures->delivered, &entry, sizeof entry, &ignored);
+        remove_future(futures, future);
+    }
+}
+
+static void *keep_time(void *argument)
+{
+    struct futures *futures = argument;
+    pthread_mutex_lock(&futures->lock);
+    for (; !futures->closing; clock_wait(&futures->closed, &futures->lock, 2))
+        expire(futures, clock_now());
+    pthread_mutex_unlock(&futures->lock);
+    return NULL;
+}
+
+struct futures *futures_create(struct error *err)
+{
+    struct futures *futures = memory_new(1, sizeof *futures, err);
+    if (!futures)
+        return NULL;
+    pthread_mutex_init(&futures->lock, NULL);
+    pthread_cond_init(&futures->closed, NULL);
+    TAILQ_INIT(&futures->waiters);
+    if (thread_start(&futures->timer, "futures", keep_time, futures, err))
+        return futures;
+    free(futures);
+    return NULL;
+}
+
+void futures_destroy(struct futures *futures)
+{
+    if (!futures)
+        return;
+    pthread_mutex_lock(&futures->lock);
+    futures->closing = true;
+    pthread_cond_signal(&futures->closed);
+    pthread_mutex_unlock(&futures->lock);
+    thread_join(&futures->timer);
+    struct future *future;
+    table_foreach (future, &futures->by_id)
+        remove_future(futures, future);
+    table_free(&futures->by_id);
+    buffer_free(&futures->delivered);
+    free(futures);
+}
+
+static struct future *find_or_add(struct futures *futures, const char *id, bool *added, struct error *err)
+{
+    struct future *future = table_get(&futures->by_id, id);
+    *added = !future;
+    if (future || !(future = memory_new(1, sizeof *future, err)))
+        return future;
+    text_copy(future->id.text, sizeof future->id.text, id);
+    if (table_add(&futures->by_id, future->id.text, future, err))
+        return future;
+    free(future);
+    return NULL;
+}
+
+bool futures_add(struct futures *futures, const char *id, bool *added, struct error *err)
+{
+    pthread_mutex_lock(&futures->lock);
+    bool ok = find_or_add(futures, id, added, err) != NULL;
+    pthread_mutex_unlock(&futures->lock);
+    return ok;
+}
+
+/* Without memory for the result, the future is forgotten: the client then gets it from the journal, or asks anew. */
+void futures_finish(struct futures *futures, const char *id, struct buffer *result)
+{
+    struct error ignored;
+    bool added;
+    pthread_mutex_lock(&futures->lock);
+    struct future *future = find_or_add(futures, id, &added, &ignored);
+    if (future && !future->finished) {
+        future->finished = true;
+        future->expires = clock_now() + KEEP_UNREAD_SECONDS;
+        future->result = *result;
+        *result = (struct buffer){0};
+        while (!LIST_EMPTY(&future->waiters))
+            wake(futures, LIST_FIRST(&future->waiters));
+        if (future->result.size == 0)
+            remove_future(futures, future);
+    }
+    pthread_mutex_unlock(&futures->lock);
+    buffer_free(result);
+}
+
+void futures_finish_with(struct futures *futures, const char *id, struct result *result)
+{
+    struct buffer bytes = {0};
+    struct error err;
+    struct codec writer = codec_writer(&bytes, &err);
+    if (!result_codec(&writer, result)) {
+        log_error("the result of %s is lost: %s", id, err.message);
+        buffer_free(&bytes);
+    }
+    futures_finish(futures, id, &bytes);
+}
+
+void futures_fail(struct futures *futures, const char *id, const struct error *error)
+{
+    futures_finish_with(futures, id, &(struct result){RESULT_FAILED, .error = *error});
+}
+
+bool futures_poll(struct futures *futures, const char *id, enum future_state *state, struct buffer *result,
+                  struct error *err)
+{
+    pthread_mutex_lock(&futures->lock);
+    struct future *future = table_get(&futures->by_id, id);
+    *state = !future ? FUTURE_UNKNOWN : future->finished ? FUTURE_FINISHED : FUTURE_PENDING;
+    bool ok = *state != FUTURE_FINISHED || buffer_append(result, future->result.data, future->result.size, err);
+    if (ok && *state == FUTURE_FINISHED) {
+        future->read = true;
+        future->expires = clock_now() + KEEP_READ_SECONDS;
+    }
+    pthread_mutex_unlock(&futures->lock);
+    return ok;
+}
+
+void futures_await(struct futures *futures, const char *id, struct waiter *waiter)
+{
+    pthread_mutex_lock(&futures->lock);
+    struct future *future = table_get(&futures->by_id, id);
+    if (!future || future->finished || futures->releasing) {
+        waiter->wake(waiter);
+    } else {
+        waiter->deadline = clock_now() + HOLD_SECONDS;
+        TAILQ_INSERT_TAIL(&futures->waiters, waiter, by_deadline);
+        LIST_INSERT_HEAD(&future->waiters, waiter, by_future);
+    }
+    pthread_mutex_unlock(&futures->lock);
+}
+
+void futures_release_waiters(struct futures *futures)
+{
+    pthread_mutex_lock(&futures->lock);
+    futures->releasing = true;
+    while (!TAILQ_EMPTY(&futures->waiters))
+        wake(futures, TAILQ_FIRST(&futures->waiters));
+    pthread_mutex_unlock(&futures->lock);
+}
+
+struct buffer futures_take_delivered(struct futures *futures)
+{
+    pthread_mutex_lock(&futures->lock);
+    struct buffer delivered = futures->delivered;
+    futures->delivered = (struct buffer){0};
+    pthread_mutex_unlock(&futures->lock);
+    return delivered;
+}

@@ -1,0 +1,52 @@
+/* Results that clients wait for. It is all in memory, and any thread may call it. */
+#pragma once
+
+#include <sys/queue.h>
+
+#include "engine/request.h"
+
+struct futures;
+
+struct future_id {
+    char text[ID_SIZE + 64];
+};
+
+/* The future of a journal entry. Its id is the same after a restart. */
+struct future_id future_of_entry(int64_t entry);
+
+/* The entry whose future this is, or 0. */
+int64_t future_entry(const char *id);
+
+struct futures *futures_create(struct error *err);
+void futures_destroy(struct futures *futures);
+
+/* Adds a pending future, unless there is one with that id: `added` tells which. */
+bool futures_add(struct futures *futures, const char *id, bool *added, struct error *err);
+
+/* Takes the encoded result and leaves the buffer empty. The future need not have been added. */
+void futures_finish(struct futures *futures, const char *id, struct buffer *result);
+void futures_finish_with(struct futures *futures, const char *id, struct result *result);
+void futures_fail(struct futures *futures, const char *id, const struct error *error);
+
+enum future_state { FUTURE_UNKNOWN, FUTURE_PENDING, FUTURE_FINISHED };
+
+/* Copies a finished future's result, which stays available for a while because the reply may be lost. */
+bool futures_poll(struct futures *futures, const char *id, enum future_state *state, struct buffer *result,
+                  struct error *err);
+
+struct waiter {
+    void (*wake)(struct waiter *waiter); /* called once, with a lock held */
+    double deadline;
+    TAILQ_ENTRY(waiter) by_deadline;
+    LIST_ENTRY(waiter) by_future;
+};
+
+/* Wakes the waiter when the future is no longer pending, which may be at once, or when a poll has been held long
+ * enough. */
+void futures_await(struct futures *futures, const char *id, struct waiter *waiter);
+
+/* Wakes all waiters, and from now on each new one at once. */
+void futures_release_waiters(struct futures *futures);
+
+/* The entries, as int64_t, whose results have been read and have since expired. Each is reported once. */
+struct buffer futures_take_delivered(struct futures *futures);

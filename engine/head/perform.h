@@ -1,0 +1,28 @@
+/* What each kind of request does. */
+#pragma once
+
+#include "engine/head/state.h"
+#include "engine/store/journal.h"
+
+/* One entry of a run, from the journal to its answer. */
+struct turn {
+    struct run *run;
+    struct entry entry;
+    struct request request;
+    struct arena arena;
+
+    struct result result;
+    struct answer answer; /* its state starts as ENTRY_INERT */
+    bool abandoned;       /* the server is stopping, and the entry stays as it is */
+
+    /* What the answer may point at. */
+    struct checkpoint_record checkpoint;
+    struct sampler_record sampler;
+};
+
+/* Carries out the request on the workers, which hold the run. Even a request that fails may have had an effect: the
+ * answer's state tells. One that fails half-way takes the run off the workers, so that it is restored without it. */
+bool perform(struct turn *turn, struct error *err);
+
+/* Call once the answer has been stored, or will not be. */
+void perform_settle(struct turn *turn);

@@ -1,0 +1,256 @@
+#include "engine/head/run.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "engine/head/perform.h"
+#include "engine/head/samplers.h"
+#include "engine/head/snapshots.h"
+
+/* An entry that was in progress at this many crashes in a row runs with nothing beside it, so that a further crash is
+ * its own. At the higher number it is given up. */
+#define SUSPECT_ATTEMPTS 2
+#define MOST_ATTEMPTS 5
+
+#define RETRY_SECONDS 0.5
+
+void run_leave_workers(struct run *run)
+{
+    if (run->residence.adapter)
+        workers_drop(run->engine->workers, run->residence.adapter);
+    run->residence.adapter = 0;
+}
+
+static bool load_snapshot(struct run *run, const char *file, struct error *err)
+{
+    struct adapter_reader reader;
+    bool ok = transfer_open(run->engine, file, &reader, err) &&
+              transfer_import(run->engine, &reader, true, run->residence.adapter, err);
+    if (ok)
+        run->residence.steps = reader.header.steps;
+    adapter_reader_close(&reader);
+    return ok;
+}
+
+static bool enter_workers(struct run *run, struct error *err)
+{
+    struct snapshot_record snapshot;
+    if (!journal_read_snapshot(run->engine->store, run->record.number, &snapshot, err))
+        return false;
+    struct residence *residence = &run->residence;
+    residence->cursor = residence->boundary = residence->snapshot_entry = snapshot.entry;
+    residence->steps = 0;
+    residence->has_gradient = residence->spoiled = false;
+    residence->unsaved_seconds = 0;
+    residence->adapter = transfer_create(
+        run->engine, (struct command){COMMAND_CREATE, .create = {run->record.lora, true, run->record.seed}}, err);
+    return residence->adapter && (!snapshot.file[0] || load_snapshot(run, snapshot.file, err));
+}
+
+/* Stores the answer, then serves it. Work that has been done cannot be undone, so its answer waits for the disk to take
+ * it, and the run with it. A save that cannot be stored has failed. A failure is served even if it cannot be stored,
+ * or a full disk could never be reported; it is stored before the run goes on. */
+static void answer(struct turn *turn)
+{
+    struct run *run = turn->run;
+    struct engine *engine = run->engine;
+    struct future_id future = future_of_entry(turn->entry.number);
+    for (int tries = 0;; tries++) {
+        struct error err;
+        turn->answer.result.size = 0;
+        struct codec writer = codec_writer(&turn->answer.result, &err);
+        if (result_codec(&writer, &turn->result) &&
+            journal_answer(engine->store, turn->entry.number, &turn->answer, &err))
+            break;
+        if (tries == 0)
+            log_error("run %s waits until it can store a result: %s", run->record.id, err.message);
+        if (turn->answer.checkpoint) {
+            turn->answer.checkpoint = NULL;
+            turn->result = (struct result){RESULT_FAILED, .error = err};
+            perform_settle(turn);
+        }
+        if (turn->result.kind == RESULT_FAILED)
+            futures_finish_with(engine->futures, future.text, &turn->result);
+        if (engine->stopping) {
+            run_leave_workers(run); /* it is ahead of the journal, and must not be snapshotted */
+            return;
+        }
+        clock_sleep(RETRY_SECONDS);
+    }
+    futures_finish(engine->futures, future.text, &turn->answer.result);
+}
+
+static void fail_request(struct turn *turn, const struct error *error)
+{
+    bool adds_gradient = turn->request.kind == REQUEST_TRAIN && !turn->request.training.forward_only;
+    turn->result = (struct result){RESULT_FAILED, .error = *error};
+    if (adds_gradient) {
+        turn->answer.state = ENTRY_SPOILED;
+        turn->run->residence.spoiled = true;
+    }
+    if (error->kind == ERROR_SERVER)
+        log_error("run %s: %s", turn->run->record.id, error->message);
+}
+
+static bool decode_request(struct turn *turn, struct error *err)
+{
+    struct codec reader = codec_reader(&turn->entry.request, &turn->arena, err);
+    turn->answer.state = ENTRY_INERT;
+    return request_codec(&reader, &turn->request) || fail_within(err, "journal entry %" PRId64, turn->entry.number);
+}
+
+static void free_turn(struct turn *turn)
+{
+    perform_settle(turn);
+    buffer_free(&turn->entry.request);
+    buffer_free(&turn->answer.result);
+    arena_free(&turn->arena);
+}
+
+/* Counts the attempt first, because a request that kills the job leaves no other trace. */
+static bool attempt(struct turn *turn, struct error *err)
+{
+    struct engine *engine = turn->run->engine;
+    const struct entry *entry = &turn->entry;
+    if (entry->attempts >= MOST_ATTEMPTS)
+        return fail(err, ERROR_SERVER,
+                    "the server crashed %d times in a row while carrying out this request, and has given it up",
+                    entry->attempts);
+    if (entry->attempts >= SUSPECT_ATTEMPTS)
+        pthread_rwlock_wrlock(&engine->computing);
+    else
+        pthread_rwlock_rdlock(&engine->computing);
+    struct error ignored; /* the count is a safeguard, and no reason to stop work on a full disk */
+    (void)journal_set_attempts(engine->store, entry->number, entry->attempts + 1, &ignored);
+    double start = clock_now();
+    bool ok = perform(turn, err);
+    if (turn->answer.state == ENTRY_APPLIED)
+        turn->run->residence.unsaved_seconds += clock_now() - start;
+    if (entry->state != ENTRY_PENDING || turn->abandoned)
+        (void)journal_set_attempts(engine->store, entry->number, 0, &ignored);
+    pthread_rwlock_unlock(&engine->computing);
+    return ok;
+}
+
+/* Fails if the entry was answered before and cannot be replayed. */
+static bool take_entry(struct turn *turn, struct error *err)
+{
+    struct residence *residence = &turn->run->residence;
+    residence->cursor = turn->entry.number;
+    if (turn->entry.state == ENTRY_SPOILED) {
+        residence->spoiled = true;
+        return true;
+    }
+    bool ok = decode_request(turn, err) && attempt(turn, err);
+    if (turn->abandoned)
+        return true;
+    if (turn->entry.state == ENTRY_APPLIED)
+        return turn->answer.state == ENTRY_APPLIED || fail_within(err, "replaying an earlier request");
+    if (!ok)
+        fail_request(turn, err);
+    answer(turn);
+    return true;
+}
+
+/* Everything that waits for the run fails. A later request will try again, in case the cause has passed. */
+static void give_up_restoring(struct run *run, struct error *cause)
+{
+    error_wrap(cause, "the run cannot be restored");
+    run_leave_workers(run);
+    samplers_fail_unrestorable(run, cause);
+    for (int64_t after = 0; !run->engine->stopping;) {
+        struct turn turn = {.run = run};
+        struct error ignored;
+        if (!journal_next(run->engine->store, run->record.number, after, true, &turn.entry, &ignored) ||
+            !turn.entry.number)
+            break;
+        after = turn.entry.number;
+        (void)decode_request(&turn, &ignored);
+        fail_request(&turn, cause);
+        answer(&turn);
+        free_turn(&turn);
+    }
+}
+
+static void end(struct run *run)
+{
+    struct error err;
+    run_leave_workers(run);
+    run->ended = records_end_run(run->engine->store, &run->record, &err);
+    if (run->ended)
+        store_sweep(run->engine->store);
+}
+
+static void do_chores(struct run *run)
+{
+    struct engine *engine = run->engine;
+    if (run->snapshotting || run->ended)
+        return;
+    if (run->session->finished) {
+        end(run);
+    } else if (run->residence.adapter && engine_session_is_away(engine, run->session) && !snapshots_begin(run, true) &&
+               samplers_release_unsaved(run)) {
+        run_leave_workers(run);
+        log_info("run %s has left the workers' memory until its session is heard from again", run->record.id);
+    }
+}
+
+bool run_has_chores(const struct run *run)
+{
+    if (run->session->finished)
+        return !run->ended;
+    return run->residence.adapter && (run->engine->stopping || engine_session_is_away(run->engine, run->session));
+}
+
+static void take_turn(void *owner)
+{
+    struct run *run = owner;
+    struct engine *engine = run->engine;
+    struct residence *residence = &run->residence;
+    if (engine->stopping) {
+        snapshots_begin(run, true);
+        return;
+    }
+    /* A snapshot in progress is about to trim the entries that a restoration would start from. */
+    if (!residence->adapter && run->snapshotting)
+        return;
+
+    struct turn turn = {.run = run};
+    struct error err;
+    bool resident = residence->adapter != 0, served = run->record.fingerprint == engine_model(engine)->fingerprint;
+    if (served && !journal_next(engine->store, run->record.number, resident ? residence->cursor : 0, !resident,
+                                &turn.entry, &err)) {
+        log_error("run %s: %s", run->record.id, err.message);
+        clock_sleep(RETRY_SECONDS);
+    } else if (!turn.entry.number && (resident || !atomic_exchange(&run->wanted, false))) {
+        do_chores(run);
+        return;
+    } else if (resident ? take_entry(&turn, &err) : enter_workers(run, &err)) {
+        snapshots_begin(run, false);
+    } else {
+        give_up_restoring(run, &err);
+    }
+    free_turn(&turn);
+    tasks_poke(engine->tasks, &run->task);
+}
+
+struct run *run_add(struct engine *engine, const struct run_record *record, struct error *err)
+{
+    struct run *run = memory_new(1, sizeof *run, err);
+    if (!run)
+        return NULL;
+    run->engine = engine;
+    run->record = *record;
+    run->task = (struct task){.perform = take_turn, .owner = run};
+    run->saving_task = (struct task){.perform = snapshots_save, .owner = run};
+    pthread_mutex_lock(&engine->lock);
+    run->session = table_get(&engine->sessions, record->session);
+    bool ok = table_add(&engine->runs, run->record.id, run, err);
+    pthread_mutex_unlock(&engine->lock);
+    if (ok)
+        return run;
+    free(run);
+    return NULL;
+}

@@ -1,0 +1,13 @@
+/* A run works through its journal, one entry a turn. Restoring it after a restart, an eviction or a failure is the same
+ * walk, begun at its snapshot: answered entries are replayed in silence, and pending ones are answered. */
+#pragma once
+
+#include "engine/head/state.h"
+
+struct run *run_add(struct engine *engine, const struct run_record *record, struct error *err);
+
+/* Whether the run should be poked though it has no new request: to be snapshotted, to leave the workers, or to end. */
+bool run_has_chores(const struct run *run);
+
+/* Drops the run's adapter. The next request restores it. Only for the run's task. */
+void run_leave_workers(struct run *run);

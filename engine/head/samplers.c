@@ -1,0 +1,337 @@
+#include "engine/head/samplers.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "base/text.h"
+#include "engine/head/feeders.h"
+
+#define MOST_UNSAVED 4 /* of each run; an RL loop's samplers are written only once they are this many steps old */
+#define MOST_IDLE 4    /* of those with a file, that stay on the workers without being used */
+
+static bool is_base_model(const struct sampler *sampler)
+{
+    return !sampler->record.run[0];
+}
+
+/* With the lock held. */
+static void take_in(struct sampler *sampler, uint64_t adapter)
+{
+    struct engine *engine = sampler->engine;
+    sampler->adapter = adapter;
+    TAILQ_INSERT_TAIL(&engine->held_samplers, sampler, by_use);
+    for (struct order *order; (order = TAILQ_FIRST(&sampler->waiting));) {
+        TAILQ_REMOVE(&sampler->waiting, order, link);
+        feeders_add(engine->feeders, order);
+    }
+}
+
+/* With the lock held. */
+static void fail_waiting(struct sampler *sampler, const struct error *cause)
+{
+    for (struct order *order; (order = TAILQ_FIRST(&sampler->waiting));) {
+        TAILQ_REMOVE(&sampler->waiting, order, link);
+        if (cause)
+            futures_fail(sampler->engine->futures, order->future.text, cause);
+        order_destroy(order);
+    }
+}
+
+static uint64_t load_file(struct engine *engine, const char *file, struct error *err)
+{
+    struct adapter_reader reader;
+    uint64_t adapter =
+        transfer_open(engine, file, &reader, err)
+            ? transfer_create(engine, (struct command){COMMAND_CREATE, .create.lora = reader.header.lora}, err)
+            : 0;
+    if (adapter && !transfer_import(engine, &reader, false, adapter, err)) {
+        workers_drop(engine->workers, adapter);
+        adapter = 0;
+    }
+    adapter_reader_close(&reader);
+    return adapter;
+}
+
+/* The task of a sampler that has a file, which then never changes. */
+static void bring_back(void *owner)
+{
+    struct sampler *sampler = owner;
+    struct engine *engine = sampler->engine;
+    pthread_mutex_lock(&engine->lock);
+    bool needed = !sampler->adapter && !TAILQ_EMPTY(&sampler->waiting) && !engine->stopping;
+    pthread_mutex_unlock(&engine->lock);
+    if (!needed)
+        return;
+    struct error err;
+    uint64_t adapter = load_file(engine, sampler->record.file, &err);
+    pthread_mutex_lock(&engine->lock);
+    if (adapter)
+        take_in(sampler, adapter);
+    else
+        fail_waiting(sampler, &err);
+    pthread_mutex_unlock(&engine->lock);
+    samplers_evict(engine);
+}
+
+struct sampler *samplers_add(struct engine *engine, const struct sampler_record *record, struct error *err)
+{
+    struct sampler *sampler = memory_new(1, sizeof *sampler, err);
+    if (!sampler)
+        return NULL;
+    *sampler = (struct sampler){
+        .engine = engine,
+        .record = *record,
+        .waiting = TAILQ_HEAD_INITIALIZER(sampler->waiting),
+        .task = {.perform = bring_back, .owner = sampler},
+    };
+    pthread_mutex_lock(&engine->lock);
+    sampler->session = table_get(&engine->sessions, record->session);
+    sampler->run = record->entry ? table_get(&engine->runs, record->run) : NULL;
+    bool ok = table_add(&engine->samplers, sampler->record.id, sampler, err);
+    pthread_mutex_unlock(&engine->lock);
+    if (ok)
+        return sampler;
+    free(sampler);
+    return NULL;
+}
+
+bool engine_create_sampler(struct engine *engine, const struct sampler_request *request, char id[ID_SIZE],
+                           struct error *err)
+{
+    if (!engine_open_session(engine, request->session, err))
+        return false;
+    text_format(id, ID_SIZE, "%s:sample:%" PRIu64, request->session, request->seq_id);
+    if (engine_find(engine, &engine->samplers, id))
+        return true;
+    struct run_record source = {0};
+    if ((request->base_model && !engine_check_model_name(engine, request->base_model, err)) ||
+        (request->path &&
+         (!engine_describe_checkpoint(engine, request->path, &source, err) ||
+          !engine_check_fingerprint(engine, source.fingerprint, request->path, source.base_model, err))))
+        return false;
+    struct sampler_record record = {.fingerprint = engine_model(engine)->fingerprint};
+    text_copy(record.id, sizeof record.id, id);
+    text_copy(record.session, sizeof record.session, request->session);
+    text_copy(record.base_model, sizeof record.base_model,
+              request->base_model ? request->base_model : source.base_model);
+    text_copy(record.path, sizeof record.path, request->path ? request->path : "");
+    text_copy(record.run, sizeof record.run, source.id);
+    return records_add_sampler(engine->store, &record, err) && samplers_add(engine, &record, err);
+}
+
+bool engine_describe_sampler(struct engine *engine, const char *id, struct sampler_record *out, struct error *err)
+{
+    pthread_mutex_lock(&engine->lock);
+    const struct sampler *sampler = table_get(&engine->samplers, id);
+    if (sampler)
+        *out = sampler->record;
+    pthread_mutex_unlock(&engine->lock);
+    return sampler || fail(err, ERROR_NOT_FOUND, "the sampler %.100s has ended, or never was", id);
+}
+
+bool samplers_publish(struct run *run, const struct sampler_record *record, struct error *err)
+{
+    struct engine *engine = run->engine;
+    pthread_mutex_lock(&engine->lock);
+    struct sampler *sampler = table_get(&engine->samplers, record->id);
+    bool needless = sampler && (sampler->adapter || sampler->record.file[0]);
+    pthread_mutex_unlock(&engine->lock);
+    if (needless)
+        return true;
+    uint64_t adapter = transfer_create(engine, (struct command){COMMAND_FREEZE, .source = run->residence.adapter}, err);
+    if (!adapter)
+        return false;
+    if (!sampler && !(sampler = samplers_add(engine, record, err))) {
+        workers_drop(engine->workers, adapter);
+        return false;
+    }
+    pthread_mutex_lock(&engine->lock);
+    take_in(sampler, adapter);
+    pthread_mutex_unlock(&engine->lock);
+    tasks_poke(engine->tasks, &run->saving_task);
+    return true;
+}
+
+/* The run's oldest sampler that should have a file and has none, which the caller then uses. */
+static struct sampler *take_unsaved(struct run *run, int64_t through)
+{
+    struct engine *engine = run->engine;
+    struct sampler *sampler, *oldest = NULL;
+    int count = 0;
+    pthread_mutex_lock(&engine->lock);
+    TAILQ_FOREACH (sampler, &engine->held_samplers, by_use) {
+        if (sampler->run != run || sampler->record.file[0])
+            continue;
+        count++;
+        if (!oldest || sampler->record.entry < oldest->record.entry)
+            oldest = sampler;
+    }
+    if (oldest && count <= MOST_UNSAVED && oldest->record.entry > through)
+        oldest = NULL;
+    if (oldest)
+        oldest->users++;
+    pthread_mutex_unlock(&engine->lock);
+    return oldest;
+}
+
+bool samplers_save(struct run *run, int64_t through, struct error *err)
+{
+    struct engine *engine = run->engine;
+    bool ok = true;
+    for (struct sampler *sampler; ok && !run->session->finished && (sampler = take_unsaved(run, through));) {
+        char file[STORE_FILE_NAME_SIZE] = "";
+        struct export export;
+        ok = transfer_begin_export(engine, sampler->adapter, &run->record.lora, -1, &export, err) &&
+             transfer_write_export(engine, &export, file, err) &&
+             records_set_sampler_file(engine->store, sampler->record.id, file, err);
+        store_settle_file(engine->store, file);
+        pthread_mutex_lock(&engine->lock);
+        if (ok)
+            text_copy(sampler->record.file, sizeof sampler->record.file, file);
+        sampler->users--;
+        pthread_mutex_unlock(&engine->lock);
+        samplers_evict(engine);
+    }
+    return ok;
+}
+
+/* With the lock held, which it gives up for a while. */
+static void evict(struct sampler *sampler)
+{
+    struct engine *engine = sampler->engine;
+    uint64_t adapter = sampler->adapter;
+    sampler->adapter = 0;
+    TAILQ_REMOVE(&engine->held_samplers, sampler, by_use);
+    pthread_mutex_unlock(&engine->lock);
+    workers_drop(engine->workers, adapter);
+    pthread_mutex_lock(&engine->lock);
+}
+
+static struct sampler *find_surplus(struct engine *engine)
+{
+    struct sampler *sampler, *oldest = NULL;
+    int idle = 0;
+    TAILQ_FOREACH (sampler, &engine->held_samplers, by_use) {
+        if (sampler->users > 0 || (!sampler->record.file[0] && !sampler->session->finished))
+            continue;
+        if (engine_session_is_away(engine, sampler->session))
+            return sampler;
+        oldest = idle++ == 0 ? sampler : oldest;
+    }
+    return idle > MOST_IDLE ? oldest : NULL;
+}
+
+void samplers_evict(struct engine *engine)
+{
+    pthread_mutex_lock(&engine->lock);
+    for (struct sampler *sampler; (sampler = find_surplus(engine));)
+        evict(sampler);
+    pthread_mutex_unlock(&engine->lock);
+}
+
+/* While the run stays on the workers, nothing would bring a dropped one back. So they all go at once, or none does. */
+bool samplers_release_unsaved(struct run *run)
+{
+    struct engine *engine = run->engine;
+    struct buffer adapters = {0};
+    struct error ignored; /* at worst, the workers keep some memory */
+    struct sampler *sampler;
+    bool in_use = false;
+    pthread_mutex_lock(&engine->lock);
+    TAILQ_FOREACH (sampler, &engine->held_samplers, by_use)
+        in_use = in_use || (sampler->run == run && !sampler->record.file[0] && sampler->users > 0);
+    for (struct sampler *next = TAILQ_FIRST(&engine->held_samplers); !in_use && (sampler = next);) {
+        next = TAILQ_NEXT(sampler, by_use);
+        if (sampler->run != run || sampler->record.file[0])
+            continue;
+        (void)buffer_append(&adapters, &sampler->adapter, sizeof sampler->adapter, &ignored);
+        sampler->adapter = 0;
+        TAILQ_REMOVE(&engine->held_samplers, sampler, by_use);
+    }
+    pthread_mutex_unlock(&engine->lock);
+    for (size_t i = 0; i < adapters.size / sizeof(uint64_t); i++)
+        workers_drop(engine->workers, ((const uint64_t *)adapters.data)[i]);
+    buffer_free(&adapters);
+    return !in_use;
+}
+
+void samplers_fail_unrestorable(struct run *run, const struct error *cause)
+{
+    struct sampler *sampler;
+    pthread_mutex_lock(&run->engine->lock);
+    table_foreach (sampler, &run->engine->samplers)
+        if (sampler->run == run && !sampler->record.file[0])
+            fail_waiting(sampler, cause);
+    pthread_mutex_unlock(&run->engine->lock);
+}
+
+void samplers_destroy_orders(struct engine *engine)
+{
+    struct sampler *sampler;
+    table_foreach (sampler, &engine->samplers)
+        fail_waiting(sampler, NULL);
+}
+
+static void place_order(struct engine *engine, struct order *order, struct sampler *sampler)
+{
+    pthread_mutex_lock(&engine->lock);
+    if (sampler && !is_base_model(sampler)) {
+        order->sampler = sampler;
+        sampler->users++;
+    }
+    if (!order->sampler) {
+        feeders_add(engine->feeders, order);
+    } else if (sampler->adapter) {
+        TAILQ_REMOVE(&engine->held_samplers, sampler, by_use);
+        TAILQ_INSERT_TAIL(&engine->held_samplers, sampler, by_use);
+        feeders_add(engine->feeders, order);
+    } else {
+        TAILQ_INSERT_TAIL(&sampler->waiting, order, link);
+        if (!sampler->record.file[0])
+            sampler->run->wanted = true;
+        tasks_poke(engine->tasks, sampler->record.file[0] ? &sampler->task : &sampler->run->task);
+    }
+    pthread_mutex_unlock(&engine->lock);
+}
+
+static bool find_sampler(struct engine *engine, const struct sample_request *request, struct sampler **out,
+                         struct error *err)
+{
+    *out = request->sampler ? engine_find(engine, &engine->samplers, request->sampler) : NULL;
+    if (!request->sampler)
+        return engine_check_model_name(engine, request->base_model, err);
+    if (!*out)
+        return fail(err, ERROR_NOT_FOUND, "the sampler %.100s has ended, or never was", request->sampler);
+    const struct sampler_record *record = &(*out)->record;
+    return engine_open_session(engine, record->session, err) &&
+           engine_check_fingerprint(engine, record->fingerprint, record->id, record->base_model, err);
+}
+
+bool engine_sample(struct engine *engine, const struct sample_request *request, struct future_id *out,
+                   struct error *err)
+{
+    struct sampler *sampler;
+    if (!find_sampler(engine, request, &sampler, err))
+        return false;
+    if (sampler && request->has_seq_id)
+        text_format(out->text, sizeof out->text, "%s:%s:%" PRIu64, engine->start_id, sampler->record.id,
+                    request->seq_id);
+    else
+        text_format(out->text, sizeof out->text, "%s:%" PRIu64, engine->start_id, workers_new_handle(engine->workers));
+    bool added;
+    if (!futures_add(engine->futures, out->text, &added, err))
+        return false;
+    if (!added)
+        return true;
+
+    struct sampling sampling = request->sampling;
+    struct error problem;
+    struct order *order = !request->refusal && sampling_resolve(&sampling, &engine_model(engine)->config, &problem)
+                              ? order_create(out, &sampling, &problem)
+                              : NULL;
+    if (order)
+        place_order(engine, order, sampler);
+    else
+        futures_fail(engine->futures, out->text, request->refusal ? request->refusal : &problem);
+    return true;
+}

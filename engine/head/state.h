@@ -1,0 +1,108 @@
+/* The engine's state. Sessions, runs and samplers live as long as the engine, so pointers to them stay good. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "base/table.h"
+#include "base/thread.h"
+#include "engine/head/engine.h"
+#include "engine/head/tasks.h"
+#include "engine/head/transfer.h"
+
+struct session {
+    char id[ID_SIZE];
+    atomic_bool finished;
+    _Atomic double last_heard; /* counted from this start, so time that the server was down is no silence */
+};
+
+/* A run as the workers hold it. Only the run's task touches this. */
+struct residence {
+    _Atomic uint64_t adapter; /* 0 if they do not; others may look at that */
+    int64_t cursor;           /* the last entry that it reflects */
+    int64_t boundary;         /* the last entry after which it had no gradient: where a snapshot would stand */
+    int64_t snapshot_entry;
+    int64_t steps;
+    bool has_gradient, spoiled;
+    double unsaved_seconds; /* of work since the last snapshot */
+};
+
+struct run {
+    struct engine *engine;
+    struct run_record record;
+    struct session *session;
+    struct task task;
+    struct residence residence;
+    atomic_bool ended;
+    atomic_bool wanted; /* a sample waits for a sampler that only a replay can bring back */
+    bool lost_training; /* which the journal does not show yet; only submitting touches this */
+
+    /* Writing in the background. The run's task owns `snapshot` until it sets `snapshotting`, and gets it back when the
+     * saving task clears that. */
+    struct task saving_task;
+    atomic_bool snapshotting;
+    struct {
+        struct export export;
+        int64_t entry;
+        bool failed;
+        double seconds, ended_at; /* of the last one */
+    } snapshot;
+};
+
+/* A request for samples that the workers have not finished. */
+struct order {
+    TAILQ_ENTRY(order) link;
+    struct future_id future;
+    struct sampler *sampler;
+    struct decode_order decode;
+    struct buffer bytes; /* what the sampling points into */
+    struct arena arena;
+};
+
+TAILQ_HEAD(order_list, order);
+
+/* Under the engine's lock, except for what never changes. */
+struct sampler {
+    struct engine *engine;
+    struct sampler_record record;
+    struct session *session;
+    struct run *run;  /* that published it, if it is unnamed */
+    uint64_t adapter; /* 0 if the workers do not hold it */
+    int users;        /* orders and saves that need it to stay there */
+    TAILQ_ENTRY(sampler) by_use;
+    struct order_list waiting; /* for it to get there */
+    struct task task;
+};
+
+struct engine {
+    struct engine_options options;
+    struct store *store;
+    struct workers *workers;
+    struct futures *futures;
+    struct tasks *tasks;
+    struct feeders *feeders;
+    char start_id[17]; /* in the ids of futures that do not outlive this process */
+    atomic_bool stopping;
+
+    /* Held for reading while the workers compute, and for writing by a request that is suspected of killing them. */
+    pthread_rwlock_t computing;
+
+    pthread_mutex_t lock; /* never held while waiting for the disk or the workers */
+    struct table sessions, runs, samplers;
+    TAILQ_HEAD(, sampler) held_samplers; /* the least recently used first */
+
+    struct thread keeper;
+    pthread_cond_t keeper_woken;
+};
+
+/* One of the three tables' entries, or NULL. */
+void *engine_find(struct engine *engine, const struct table *table, const char *id);
+
+/* Fails unless the session is open. It counts as a sign of life. */
+struct session *engine_open_session(struct engine *engine, const char *id, struct error *err);
+bool engine_session_is_away(const struct engine *engine, const struct session *session);
+
+bool engine_check_model_name(const struct engine *engine, const char *name, struct error *err);
+
+/* Fails unless `what`, which was made for `base_model`, was made for the weights being served. */
+bool engine_check_fingerprint(const struct engine *engine, uint64_t fingerprint, const char *what,
+                              const char *base_model, struct error *err);

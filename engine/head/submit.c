@@ -1,0 +1,171 @@
+/* Requests on their way into the journal. */
+#include <inttypes.h>
+
+#include "base/log.h"
+#include "base/secret.h"
+#include "base/text.h"
+#include "engine/head/run.h"
+#include "engine/store/journal.h"
+
+static bool encode(struct request *request, struct buffer *out, struct error *err)
+{
+    struct codec writer = codec_writer(out, err);
+    return request_codec(&writer, request);
+}
+
+static bool announce(struct run *run, int64_t entry, struct future_id *out, struct error *err)
+{
+    bool added;
+    *out = future_of_entry(entry);
+    tasks_poke(run->engine->tasks, &run->task);
+    return futures_add(run->engine->futures, out->text, &added, err);
+}
+
+bool engine_describe_checkpoint(struct engine *engine, const char *path, struct run_record *out, struct error *err)
+{
+    enum checkpoint_kind kind;
+    return records_find_checkpoint(engine->store, path, &kind, out, err);
+}
+
+static bool describe_new_run(struct engine *engine, const struct run_request *request, struct run_record *record,
+                             struct error *err)
+{
+    struct run_record source = {.lora = request->lora};
+    if (request->from.path &&
+        (!engine_describe_checkpoint(engine, request->from.path, &source, err) ||
+         !engine_check_fingerprint(engine, source.fingerprint, request->from.path, source.base_model, err)))
+        return false;
+    if (request->base_model && !engine_check_model_name(engine, request->base_model, err))
+        return false;
+    text_copy(record->session, sizeof record->session, request->session);
+    text_copy(record->base_model, sizeof record->base_model,
+              request->base_model ? request->base_model : source.base_model);
+    record->fingerprint = engine_model(engine)->fingerprint;
+    record->lora = source.lora;
+    /* The seed and the budget also decide a request's plan, so a resumed run keeps them and rounds as the old one did.
+     */
+    record->seed = request->from.path ? source.seed : request->seed;
+    record->token_budget = request->from.path ? source.token_budget : engine->options.token_budget;
+    return lora_check(&record->lora, err);
+}
+
+bool engine_create_run(struct engine *engine, const struct run_request *request, struct future_id *out,
+                       struct error *err)
+{
+    struct run_record record = {0};
+    if (!engine_open_session(engine, request->session, err))
+        return false;
+    /* The SDK builds this id by itself when it resumes from a checkpoint. */
+    text_format(record.id, sizeof record.id, "%s:train:%" PRIu64, request->session, request->seq_id);
+    int64_t entry = 0, highest = 0;
+    struct run *run = engine_find(engine, &engine->runs, record.id);
+    if (run) {
+        bool found = journal_find(engine->store, run->record.number, 0, &entry, &highest, err);
+        *out = future_of_entry(entry);
+        return found;
+    }
+
+    struct request first = {request->from.path ? REQUEST_LOAD : REQUEST_CREATE, .load = request->from};
+    struct buffer bytes = {0};
+    bool ok = describe_new_run(engine, request, &record, err) && encode(&first, &bytes, err) &&
+              records_add_run(engine->store, &record, request->metadata, &bytes, &entry, err);
+    buffer_free(&bytes);
+    run = ok ? run_add(engine, &record, err) : NULL;
+    if (run)
+        log_info("run %s: LoRA rank %d on %s", record.id, record.lora.rank, record.base_model);
+    return run && announce(run, entry, out, err);
+}
+
+static struct run *find_run(struct engine *engine, const char *id, struct error *err)
+{
+    struct run *run = engine_find(engine, &engine->runs, id);
+    if (!run)
+        error_set(err, ERROR_NOT_FOUND, "the run %.100s has ended, or never was", id);
+    return run;
+}
+
+bool engine_describe_run(struct engine *engine, const char *id, struct run_record *out, struct error *err)
+{
+    const struct run *run = find_run(engine, id, err);
+    if (run)
+        *out = run->record;
+    return run != NULL;
+}
+
+/* The name is only ever a key of the database, but it must survive being part of a path and of a URL. */
+static bool check_name(const char *name, struct error *err)
+{
+    char clean[NAME_SIZE];
+    if (!name[0] || !text_copy(clean, sizeof clean, name))
+        return fail(err, ERROR_USER, "a checkpoint's name must have 1 to %d bytes, not %zu", NAME_SIZE - 1,
+                    strlen(name));
+    text_sanitize(clean);
+    return (text_equal(clean, name) && !strpbrk(name, "/?#%") && !text_equal(name, ".") && !text_equal(name, "..")) ||
+           fail(err, ERROR_USER,
+                "the checkpoint name \"%s\" may not be . or .., nor hold / ? # %% or control characters", name);
+}
+
+static bool check_request(const struct engine *engine, const struct request *request, struct error *err)
+{
+    if (request->kind == REQUEST_TRAIN)
+        return training_check(&request->training, &engine_model(engine)->config, err);
+    if (request->kind == REQUEST_STEP)
+        return adam_check(&request->adam, err);
+    return request->kind != REQUEST_SAVE || check_name(request->save.name, err);
+}
+
+/* The failure has to live in memory: there is nowhere else to put it. */
+static bool fail_unstored(struct run *run, const struct request *request, struct future_id *out, struct error *cause)
+{
+    run->lost_training = run->lost_training || (request->kind == REQUEST_TRAIN && !request->training.forward_only);
+    error_wrap(cause, "the request could not be stored, and was not carried out");
+    log_error("run %s: %s", run->record.id, cause->message);
+    text_format(out->text, sizeof out->text, "unstored-%s", secret_hex(16).text);
+    futures_fail(run->engine->futures, out->text, cause);
+    return true;
+}
+
+bool engine_submit(struct engine *engine, const char *id, int64_t seq_id, struct request *request,
+                   struct future_id *out, struct error *err)
+{
+    struct run *run = find_run(engine, id, err);
+    if (!run || !engine_open_session(engine, run->record.session, err) ||
+        !engine_check_fingerprint(engine, run->record.fingerprint, id, run->record.base_model, err))
+        return false;
+    int64_t entry = 0, highest = 0;
+    if (seq_id > 0 && !journal_find(engine->store, run->record.number, seq_id, &entry, &highest, err))
+        return false;
+    if (entry) {
+        *out = future_of_entry(entry);
+        return true;
+    }
+
+    /* A number can go missing for good, so none is waited for, and one that comes late has lost its place. */
+    struct request refused = {.kind = REQUEST_REFUSED};
+    bool in_order = seq_id == 0 || seq_id > highest ||
+                    fail(&refused.refusal, ERROR_USER,
+                         "seq_id %" PRId64 " arrived after seq_id %" PRId64 " had been queued", seq_id, highest);
+    if (!in_order || !check_request(engine, request, &refused.refusal))
+        request = &refused;
+    struct buffer bytes = {0};
+    bool stored = encode(request, &bytes, err) &&
+                  journal_append(engine->store, run->record.number, seq_id, &bytes, run->lost_training, &entry, err);
+    buffer_free(&bytes);
+    if (!stored)
+        return fail_unstored(run, request, out, err);
+    run->lost_training = false;
+    return announce(run, entry, out, err);
+}
+
+bool engine_recall(struct engine *engine, const char *future, struct error *err)
+{
+    struct buffer result = {0};
+    bool pending = false;
+    bool ok = journal_read_result(engine->store, future_entry(future), &pending, &result, err);
+    if (ok && result.size > 0)
+        futures_finish(engine->futures, future, &result);
+    buffer_free(&result);
+    return ok && (!pending || fail(err, ERROR_USER,
+                                   "this request's run belongs to another base model: it waits until the server is "
+                                   "started with that one again"));
+}

@@ -1,0 +1,149 @@
+#include "engine/request.h"
+
+#include "base/text.h"
+
+_Static_assert(sizeof(int) == 4 && sizeof(enum request_kind) == 4 && sizeof(bool) == 1,
+               "the stored format relies on these");
+
+bool error_codec(struct codec *codec, struct error *error)
+{
+    const char *message = error->message;
+    codec_value(codec, error->kind);
+    codec_text(codec, &message);
+    if (message != error->message)
+        text_copy(error->message, sizeof error->message, message ? message : "");
+    return !codec->failed;
+}
+
+static void datum_codec(struct codec *codec, struct datum *datum)
+{
+    codec_value(codec, datum->length);
+    codec_value(codec, datum->width);
+    codec_array(codec, datum->tokens, (size_t)datum->length);
+    codec_array(codec, datum->targets, datum_target_count(datum));
+    for (enum loss_input input = 0; input < INPUT_COUNT; input++)
+        codec_array(codec, datum->inputs[input], datum_target_count(datum));
+}
+
+bool training_codec(struct codec *codec, struct training *training)
+{
+    codec_value(codec, training->loss.kind);
+    codec_value(codec, training->loss.settings);
+    codec_value(codec, training->forward_only);
+    codec_list(codec, training->datums, training->datum_count);
+    for (int i = 0; i < training->datum_count; i++)
+        datum_codec(codec, &training->datums[i]);
+    return !codec->failed;
+}
+
+static void adam_codec(struct codec *codec, struct adam_settings *adam)
+{
+    codec_value(codec, adam->learning_rate);
+    codec_value(codec, adam->beta1);
+    codec_value(codec, adam->beta2);
+    codec_value(codec, adam->epsilon);
+    codec_value(codec, adam->weight_decay);
+    codec_value(codec, adam->clip_norm);
+}
+
+bool request_codec(struct codec *codec, struct request *request)
+{
+    codec_value(codec, request->kind);
+    switch (request->kind) {
+    case REQUEST_CREATE:
+    case REQUEST_PUBLISH:
+        break;
+    case REQUEST_TRAIN:
+        return training_codec(codec, &request->training);
+    case REQUEST_STEP:
+        adam_codec(codec, &request->adam);
+        break;
+    case REQUEST_SAVE:
+        codec_value(codec, request->save.kind);
+        codec_text(codec, &request->save.name);
+        codec_value(codec, request->save.overwrite);
+        codec_value(codec, request->save.lifetime);
+        codec_text(codec, &request->save.metadata);
+        break;
+    case REQUEST_LOAD:
+        codec_text(codec, &request->load.path);
+        codec_value(codec, request->load.optimizer);
+        break;
+    case REQUEST_REFUSED:
+        return error_codec(codec, &request->refusal);
+    }
+    return codec_require(codec, request->kind <= REQUEST_REFUSED);
+}
+
+bool sampling_codec(struct codec *codec, struct sampling *sampling)
+{
+    codec_value(codec, sampling->prompt_length);
+    codec_array(codec, sampling->prompt, (size_t)sampling->prompt_length);
+    codec_value(codec, sampling->sample_count);
+    codec_value(codec, sampling->max_tokens);
+    codec_value(codec, sampling->temperature);
+    codec_value(codec, sampling->top_p);
+    codec_value(codec, sampling->top_k);
+    codec_value(codec, sampling->seed);
+    codec_value(codec, sampling->stops_at_end_token);
+    codec_value(codec, sampling->stop_token_count);
+    codec_array(codec, sampling->stop_tokens, (size_t)sampling->stop_token_count);
+    codec_list(codec, sampling->stop_strings, sampling->stop_string_count);
+    for (int i = 0; i < sampling->stop_string_count; i++)
+        codec_text(codec, &sampling->stop_strings[i]);
+    codec_value(codec, sampling->first_scored);
+    return !codec->failed;
+}
+
+static void trained_codec(struct codec *codec, struct trained *trained)
+{
+    codec_value(codec, trained->datum_count);
+    codec_array(codec, trained->shapes, (size_t)trained->datum_count);
+    codec_value(codec, trained->logprob_count);
+    codec_array(codec, trained->logprobs, trained->logprob_count);
+    codec_value(codec, trained->summary.sum);
+    codec_value(codec, trained->summary.has_gap);
+    codec_value(codec, trained->summary.mean_gap);
+    codec_value(codec, trained->summary.largest_gap);
+}
+
+static void samples_codec(struct codec *codec, struct samples *samples)
+{
+    codec_list(codec, samples->samples, samples->count);
+    for (int i = 0; i < samples->count; i++) {
+        struct sample *sample = &samples->samples[i];
+        codec_value(codec, sample->length);
+        codec_value(codec, sample->stopped);
+        codec_array(codec, sample->tokens, (size_t)sample->length);
+        codec_array(codec, sample->logprobs, (size_t)sample->length);
+    }
+    codec_value(codec, samples->prompt_length);
+    codec_array(codec, samples->prompt_logprobs, (size_t)samples->prompt_length);
+}
+
+bool result_codec(struct codec *codec, struct result *result)
+{
+    codec_value(codec, result->kind);
+    switch (result->kind) {
+    case RESULT_FAILED:
+        return error_codec(codec, &result->error);
+    case RESULT_READY:
+    case RESULT_SAVED:
+        codec_text(codec, &result->run);
+        codec_text(codec, &result->path);
+        break;
+    case RESULT_TRAINED:
+        trained_codec(codec, &result->trained);
+        break;
+    case RESULT_STEPPED:
+        codec_value(codec, result->gradient_norm);
+        break;
+    case RESULT_PUBLISHED:
+        codec_text(codec, &result->sampler);
+        break;
+    case RESULT_SAMPLED:
+        samples_codec(codec, &result->samples);
+        break;
+    }
+    return codec_require(codec, result->kind <= RESULT_SAMPLED);
+}

@@ -1,0 +1,152 @@
+#include "engine/store/adapter_file.h"
+
+#include <sys/stat.h>
+
+#include "base/memory.h"
+#include "base/text.h"
+
+#define MAGIC "tinkerd adapter\n"
+#define FORMAT 1
+#define HASH_SIZE 32
+
+struct stored_header {
+    char magic[16];
+    uint32_t format, arrays;
+    uint64_t count, steps, fingerprint;
+    uint32_t rank;
+    uint8_t train_attention, train_mlp, train_unembed, zero;
+    uint8_t hash[HASH_SIZE];
+};
+_Static_assert(sizeof(struct stored_header) == 88, "the header has no padding");
+
+static void hash_header(const struct stored_header *stored, uint8_t out[HASH_SIZE])
+{
+    crypto_generichash(out, HASH_SIZE, (const uint8_t *)stored, offsetof(struct stored_header, hash), NULL, 0);
+}
+
+size_t adapter_file_size(const struct adapter_header *header)
+{
+    return sizeof(struct stored_header) + adapter_header_payload(header) + HASH_SIZE;
+}
+
+static void write_bytes(struct adapter_writer *writer, const void *data, size_t size)
+{
+    if (writer->open && !draft_write(&writer->draft, data, size, writer->err)) {
+        draft_discard(&writer->draft);
+        writer->open = false;
+    }
+}
+
+void adapter_writer_open(struct adapter_writer *writer, const char *path, const struct adapter_header *header,
+                         struct error *err)
+{
+    struct stored_header stored = {
+        .format = FORMAT,
+        .arrays = (uint32_t)header->arrays,
+        .count = header->count,
+        .steps = (uint64_t)header->steps,
+        .fingerprint = header->fingerprint,
+        .rank = (uint32_t)header->lora.rank,
+        .train_attention = header->lora.train_attention,
+        .train_mlp = header->lora.train_mlp,
+        .train_unembed = header->lora.train_unembed,
+    };
+    memcpy(stored.magic, MAGIC, sizeof stored.magic);
+    hash_header(&stored, stored.hash);
+    crypto_generichash_init(&writer->hash, NULL, 0, HASH_SIZE);
+    writer->err = err;
+    writer->open = draft_open(&writer->draft, path, 0600, err);
+    write_bytes(writer, &stored, sizeof stored);
+}
+
+void adapter_writer_add(struct adapter_writer *writer, const void *data, size_t size)
+{
+    if (writer->open)
+        crypto_generichash_update(&writer->hash, data, size);
+    write_bytes(writer, data, size);
+}
+
+bool adapter_writer_commit(struct adapter_writer *writer)
+{
+    uint8_t hash[HASH_SIZE] = {0};
+    if (writer->open)
+        crypto_generichash_final(&writer->hash, hash, sizeof hash);
+    write_bytes(writer, hash, sizeof hash);
+    return writer->open && draft_commit(&writer->draft, writer->err);
+}
+
+static bool fail_damaged(const struct adapter_reader *reader, const char *how, struct error *err)
+{
+    return fail(err, ERROR_SERVER, "%s is damaged: %s", reader->path, how);
+}
+
+static bool read_bytes(struct adapter_reader *reader, void *data, size_t size, struct error *err)
+{
+    if (fread(data, 1, size, reader->file) == size)
+        return true;
+    return ferror(reader->file) ? fail_errno(err, "cannot read %s", reader->path)
+                                : fail_damaged(reader, "it is cut short", err);
+}
+
+bool adapter_reader_open(struct adapter_reader *reader, const char *path, struct error *err)
+{
+    text_copy(reader->path, sizeof reader->path, path);
+    reader->file = fopen(path, "rbe");
+    struct stat status;
+    if (!reader->file || fstat(fileno(reader->file), &status) != 0)
+        return fail_errno(err, "cannot read %s", path);
+    struct stored_header stored;
+    if (!read_bytes(reader, &stored, sizeof stored, err))
+        return false;
+    if (memcmp(stored.magic, MAGIC, sizeof stored.magic) != 0)
+        return fail_damaged(reader, "it does not start like an adapter", err);
+    if (stored.format > FORMAT)
+        return fail(err, ERROR_SERVER,
+                    "%s has format %u, and this tinkerd knows formats up to %d: it is from a newer tinkerd, or damaged",
+                    path, stored.format, FORMAT);
+    uint8_t hash[HASH_SIZE];
+    hash_header(&stored, hash);
+    if (memcmp(hash, stored.hash, HASH_SIZE) != 0 || (stored.arrays != 1 && stored.arrays != ADAPTER_GRADIENT))
+        return fail_damaged(reader, "its header does not match its checksum", err);
+
+    reader->header = (struct adapter_header){
+        (int)stored.arrays,
+        stored.count,
+        (int64_t)stored.steps,
+        stored.fingerprint,
+        {(int)stored.rank, stored.train_attention, stored.train_mlp, stored.train_unembed},
+    };
+    reader->left = adapter_header_payload(&reader->header);
+    crypto_generichash_init(&reader->hash, NULL, 0, HASH_SIZE);
+    size_t size = adapter_file_size(&reader->header);
+    return (size_t)status.st_size == size ||
+           fail_damaged(reader, (size_t)status.st_size < size ? "it is cut short" : "it is too long", err);
+}
+
+bool adapter_reader_take(struct adapter_reader *reader, void *data, size_t size, struct error *err)
+{
+    if (!read_bytes(reader, data, size, err))
+        return false;
+    crypto_generichash_update(&reader->hash, data, size);
+    reader->left -= size;
+    return true;
+}
+
+bool adapter_reader_verify(struct adapter_reader *reader, struct error *err)
+{
+    uint8_t chunk[64 * KIB], computed[HASH_SIZE];
+    while (reader->left > 0)
+        if (!adapter_reader_take(reader, chunk, MIN(reader->left, sizeof chunk), err))
+            return false;
+    crypto_generichash_final(&reader->hash, computed, sizeof computed);
+    return read_bytes(reader, chunk, HASH_SIZE, err) &&
+           (memcmp(chunk, computed, HASH_SIZE) == 0 ||
+            fail_damaged(reader, "its content does not match its checksum", err));
+}
+
+void adapter_reader_close(struct adapter_reader *reader)
+{
+    if (reader->file)
+        fclose(reader->file);
+    reader->file = NULL;
+}

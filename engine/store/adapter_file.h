@@ -1,0 +1,67 @@
+/* An adapter on disk: a checkpoint, a snapshot or a sampler. All numbers are little-endian.
+ *
+ *   offset  bytes
+ *        0     16  "tinkerd adapter\n"
+ *       16      4  format, 1
+ *       20      4  arrays: 1 for the weights alone, 3 with Adam's first and second moments
+ *       24      8  floats in each array
+ *       32      8  optimizer steps taken
+ *       40      8  the base model's fingerprint
+ *       48      4  LoRA rank
+ *       52      4  one byte each for whether attention, MLP and unembedding are trained, and a zero
+ *       56     32  BLAKE2b-256 of the bytes before it
+ *       88         the arrays, as fp32 in the order of model/lora/adapter.h
+ *      end     32  BLAKE2b-256 of the arrays
+ *
+ * A file is valid if both hashes match and its size is exact. It is written as a draft (base/file.h). */
+#pragma once
+
+#include <sodium.h>
+#include <stdio.h>
+
+#include "base/file.h"
+#include "model/lora/adapter.h"
+
+struct adapter_header {
+    int arrays;
+    uint64_t count;
+    int64_t steps;
+    uint64_t fingerprint;
+    struct lora_config lora;
+};
+
+static inline size_t adapter_header_payload(const struct adapter_header *header)
+{
+    return (size_t)header->arrays * header->count * sizeof(float);
+}
+
+size_t adapter_file_size(const struct adapter_header *header);
+
+/* After the first failure a writer ignores what it is given, and its commit fails. */
+struct adapter_writer {
+    crypto_generichash_state hash;
+    struct draft draft;
+    bool open;
+    struct error *err;
+};
+
+void adapter_writer_open(struct adapter_writer *writer, const char *path, const struct adapter_header *header,
+                         struct error *err);
+void adapter_writer_add(struct adapter_writer *writer, const void *data, size_t size);
+bool adapter_writer_commit(struct adapter_writer *writer);
+
+struct adapter_reader {
+    crypto_generichash_state hash;
+    FILE *file;
+    char path[PATH_MAX];
+    struct adapter_header header;
+    size_t left; /* bytes of the arrays */
+};
+
+/* Checks the header and the size. Close the reader whether or not this succeeds. */
+bool adapter_reader_open(struct adapter_reader *reader, const char *path, struct error *err);
+bool adapter_reader_take(struct adapter_reader *reader, void *data, size_t size, struct error *err);
+
+/* Reads the rest. Nothing that was taken may be used unless this succeeds. */
+bool adapter_reader_verify(struct adapter_reader *reader, struct error *err);
+void adapter_reader_close(struct adapter_reader *reader);

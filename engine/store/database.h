@@ -1,0 +1,61 @@
+/* SQLite behind a lock, a transaction at a time. Within one, the first failure sticks and later calls do nothing, so
+ * only database_end needs checking. */
+#pragma once
+
+#include <stdint.h>
+
+#include "base/buffer.h"
+
+struct database;
+
+/* `migrations[i]` is the SQL that turns format i into format i + 1, with 0 for an empty database. A database of a newer
+ * format is refused and left as it was. */
+struct database *database_open(const char *path, const char *const *migrations, int count, struct error *err);
+void database_close(struct database *database);
+
+enum durability {
+    SURVIVES_POWER_LOSS, /* synced before database_end returns */
+    SURVIVES_CRASH,      /* only handed to the operating system; also right for reading */
+};
+
+void database_begin(struct database *database, enum durability durability, struct error *err);
+bool database_end(struct database *database);
+
+/* Makes the transaction fail for the reason that the caller has put in its error. */
+void database_abort(struct database *database);
+bool database_has_failed(const struct database *database);
+
+/* Whether a commit that was reported as failed might still turn up after a crash. Ask inside a transaction. */
+bool database_is_in_doubt(const struct database *database);
+
+struct value {
+    enum { VALUE_END, VALUE_INTEGER, VALUE_TEXT, VALUE_BLOB } type;
+    int64_t integer;
+    const char *text; /* NULL and the empty string are both stored as NULL */
+    const struct buffer *blob;
+};
+
+#define INTEGER(x)                             \
+    {                                          \
+        VALUE_INTEGER, .integer = (int64_t)(x) \
+    }
+#define TEXT(x)                 \
+    {                           \
+        VALUE_TEXT, .text = (x) \
+    }
+#define BLOB(x)                 \
+    {                           \
+        VALUE_BLOB, .blob = (x) \
+    }
+#define VALUES(...) ((const struct value[]){__VA_ARGS__, {VALUE_END}})
+
+/* Both take the statement's parameters as VALUES(...), or NULL for none. Execute returns the last row id inserted.
+ * There is one query at a time, and it lasts until the next statement. */
+int64_t database_execute(struct database *database, const char *sql, const struct value *values);
+void database_query(struct database *database, const char *sql, const struct value *values);
+
+/* Moves to the query's next row. The functions after it read that row's columns one by one. */
+bool database_next(struct database *database);
+int64_t database_integer(struct database *database);
+void database_text(struct database *database, char *out, size_t size);
+void database_blob(struct database *database, struct buffer *out);

@@ -1,0 +1,26 @@
+/* What the files of this folder share. */
+#pragma once
+
+#include <pthread.h>
+
+#include "base/table.h"
+#include "engine/store/database.h"
+#include "engine/store/records.h"
+
+struct store {
+    char directory[PATH_MAX];
+    int lock_file;
+    struct database *database;
+    char admin_key[STORE_KEY_SIZE];
+
+    pthread_mutex_t lock;   /* taken before the database's */
+    struct table unsettled; /* names of files being written; the writer owns each string */
+};
+
+extern const char *const schema_migrations[];
+extern const int schema_format;
+
+/* Within a transaction. */
+void insert_sampler(struct database *database, const struct sampler_record *sampler);
+void insert_checkpoint(struct database *database, const struct checkpoint_record *checkpoint);
+int64_t insert_entry(struct database *database, int64_t run, int64_t seq_id, const struct buffer *request);

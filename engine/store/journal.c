@@ -1,0 +1,139 @@
+#include "engine/store/journal.h"
+
+#include <time.h>
+
+#include "engine/store/internal.h"
+
+bool journal_find(struct store *store, int64_t run, int64_t seq_id, int64_t *entry, int64_t *highest_seq_id,
+                  struct error *err)
+{
+    struct database *database = store->database;
+    database_begin(database, SURVIVES_CRASH, err);
+    database_query(database,
+                   "SELECT (SELECT min(number) FROM entries WHERE run = ?1 AND seq_id IS nullif(?2, 0)), (SELECT "
+                   "max(seq_id) FROM entries WHERE run = ?1)",
+                   VALUES(INTEGER(run), INTEGER(seq_id)));
+    if (database_next(database)) {
+        *entry = database_integer(database);
+        *highest_seq_id = database_integer(database);
+    }
+    return database_end(database);
+}
+
+int64_t insert_entry(struct database *database, int64_t run, int64_t seq_id, const struct buffer *request)
+{
+    int64_t entry = database_execute(database, "INSERT INTO entries (run, seq_id, created) VALUES (?, nullif(?, 0), ?)",
+                                     VALUES(INTEGER(run), INTEGER(seq_id), INTEGER(time(NULL))));
+    database_execute(database, "INSERT INTO requests VALUES (?, ?)", VALUES(INTEGER(entry), BLOB(request)));
+    return entry;
+}
+
+bool journal_append(struct store *store, int64_t run, int64_t seq_id, const struct buffer *request, bool after_loss,
+                    int64_t *entry, struct error *err)
+{
+    database_begin(store->database, SURVIVES_POWER_LOSS, err);
+    if (after_loss)
+        database_execute(store->database, "INSERT INTO entries (run, created, state) VALUES (?, ?, ?)",
+                         VALUES(INTEGER(run), INTEGER(time(NULL)), INTEGER(ENTRY_SPOILED)));
+    *entry = insert_entry(store->database, run, seq_id, request);
+    return database_end(store->database);
+}
+
+bool journal_next(struct store *store, int64_t run, int64_t after, bool pending_only, struct entry *out,
+                  struct error *err)
+{
+    struct database *database = store->database;
+    *out = (struct entry){0};
+    database_begin(database, SURVIVES_CRASH, err);
+    database_query(
+        database,
+        "SELECT number, state, attempts, file, bytes FROM entries LEFT JOIN requests ON entry = number WHERE run = ? "
+        "AND number > ? AND (state = ? OR (state != ? AND NOT ?)) ORDER BY number LIMIT 1",
+        VALUES(INTEGER(run), INTEGER(after), INTEGER(ENTRY_PENDING), INTEGER(ENTRY_INERT), INTEGER(pending_only)));
+    if (database_next(database)) {
+        out->number = database_integer(database);
+        out->state = (enum entry_state)database_integer(database);
+        out->attempts = (int)database_integer(database);
+        database_text(database, out->file, sizeof out->file);
+        database_blob(database, &out->request);
+    }
+    bool ok = database_end(database);
+    if (!ok)
+        buffer_free(&out->request);
+    return ok;
+}
+
+bool journal_set_attempts(struct store *store, int64_t entry, int attempts, struct error *err)
+{
+    database_begin(store->database, SURVIVES_CRASH, err);
+    database_execute(store->database, "UPDATE entries SET attempts = ? WHERE number = ?",
+                     VALUES(INTEGER(attempts), INTEGER(entry)));
+    return database_end(store->database);
+}
+
+bool journal_answer(struct store *store, int64_t entry, const struct answer *answer, struct error *err)
+{
+    struct database *database = store->database;
+    bool replayable = answer->state == ENTRY_APPLIED;
+    database_begin(database, SURVIVES_POWER_LOSS, err);
+    database_execute(database, "UPDATE entries SET state = ?, attempts = 0, file = iif(?, file, NULL) WHERE number = ?",
+                     VALUES(INTEGER(answer->state), INTEGER(replayable), INTEGER(entry)));
+    if (!replayable)
+        database_execute(database, "DELETE FROM requests WHERE entry = ?", VALUES(INTEGER(entry)));
+    database_execute(database, "REPLACE INTO results VALUES (?, ?)", VALUES(INTEGER(entry), BLOB(&answer->result)));
+    if (answer->checkpoint)
+        insert_checkpoint(database, answer->checkpoint);
+    if (answer->sampler)
+        insert_sampler(database, answer->sampler);
+    return database_end(database);
+}
+
+bool journal_read_result(struct store *store, int64_t entry, bool *pending, struct buffer *result, struct error *err)
+{
+    struct database *database = store->database;
+    *pending = false;
+    database_begin(database, SURVIVES_CRASH, err);
+    database_query(database, "SELECT state, bytes FROM entries LEFT JOIN results ON entry = number WHERE number = ?",
+                   VALUES(INTEGER(entry)));
+    if (database_next(database)) {
+        *pending = database_integer(database) == ENTRY_PENDING;
+        database_blob(database, result);
+    }
+    return database_end(database);
+}
+
+bool journal_forget_results(struct store *store, const int64_t *entries, size_t count, struct error *err)
+{
+    database_begin(store->database, SURVIVES_CRASH, err);
+    for (size_t i = 0; i < count; i++)
+        database_execute(store->database, "DELETE FROM results WHERE entry = ?", VALUES(INTEGER(entries[i])));
+    return database_end(store->database);
+}
+
+bool journal_read_snapshot(struct store *store, int64_t run, struct snapshot_record *out, struct error *err)
+{
+    struct database *database = store->database;
+    *out = (struct snapshot_record){0};
+    database_begin(database, SURVIVES_CRASH, err);
+    database_query(database, "SELECT snapshot, snapshot_entry FROM runs WHERE number = ?", VALUES(INTEGER(run)));
+    if (database_next(database)) {
+        database_text(database, out->file, sizeof out->file);
+        out->entry = database_integer(database);
+    }
+    return database_end(database);
+}
+
+bool journal_write_snapshot(struct store *store, int64_t run, const struct snapshot_record *snapshot, struct error *err)
+{
+#define BEHIND_SNAPSHOT "run = ?1 AND number <= ?2 AND number > (SELECT snapshot_entry FROM runs WHERE number = ?1)"
+    struct database *database = store->database;
+    const struct value *range = VALUES(INTEGER(run), INTEGER(snapshot->entry));
+    database_begin(database, SURVIVES_POWER_LOSS, err);
+    database_execute(
+        database, "DELETE FROM requests WHERE entry IN (SELECT number FROM entries WHERE " BEHIND_SNAPSHOT ")", range);
+    database_execute(database, "UPDATE entries SET state = ?3, file = NULL WHERE " BEHIND_SNAPSHOT,
+                     VALUES(range[0], range[1], INTEGER(ENTRY_INERT)));
+    database_execute(database, "UPDATE runs SET snapshot_entry = ?2, snapshot = ?3 WHERE number = ?1",
+                     VALUES(range[0], range[1], TEXT(snapshot->file)));
+    return database_end(database);
+}

@@ -1,0 +1,73 @@
+/* Sessions, runs, samplers and checkpoints, as the database holds them. */
+#pragma once
+
+#include "engine/request.h"
+#include "engine/store/store.h"
+
+struct session_record {
+    char id[ID_SIZE];
+    bool finished;
+};
+
+struct run_record {
+    int64_t number;
+    char id[ID_SIZE], session[ID_SIZE], base_model[MODEL_NAME_SIZE];
+    uint64_t fingerprint; /* of the base model */
+    struct lora_config lora;
+    uint64_t seed;
+    int token_budget;
+};
+
+struct sampler_record {
+    char id[ID_SIZE], session[ID_SIZE], base_model[MODEL_NAME_SIZE];
+    uint64_t fingerprint;
+    char path[CHECKPOINT_PATH_SIZE]; /* of the checkpoint that it was made from, if any */
+    char run[ID_SIZE];               /* empty for the base model */
+    int64_t entry;                   /* that published it, if it is unnamed */
+    char file[STORE_FILE_NAME_SIZE];
+};
+
+struct checkpoint_record {
+    char path[CHECKPOINT_PATH_SIZE];
+    int64_t run;
+    enum checkpoint_kind kind;
+    char file[STORE_FILE_NAME_SIZE];
+    int64_t size, lifetime;
+    const char *metadata;
+};
+
+/* Shows the visitor everything that is still in use: sessions first, then runs, samplers, and unanswered entries. */
+struct record_visitor {
+    void *context;
+    bool (*session)(void *context, const struct session_record *session, struct error *err);
+    bool (*run)(void *context, const struct run_record *run, struct error *err);
+    bool (*sampler)(void *context, const struct sampler_record *sampler, struct error *err);
+    bool (*pending_entry)(void *context, const char *run, int64_t entry, struct error *err);
+};
+
+bool records_visit(struct store *store, const struct record_visitor *visitor, struct error *err);
+
+bool records_add_session(struct store *store, const char *id, const char *details, struct error *err);
+
+/* Also removes its samplers. */
+bool records_finish_session(struct store *store, const char *id, struct error *err);
+
+/* Adds the run together with its first request, and fills in its number. */
+bool records_add_run(struct store *store, struct run_record *run, const char *metadata, const struct buffer *request,
+                     int64_t *entry, struct error *err);
+
+/* Removes the journal and snapshot of a run whose session has finished. Its checkpoints stay. */
+bool records_end_run(struct store *store, const struct run_record *run, struct error *err);
+
+/* If it has a path, fills in its file from that checkpoint, which it then keeps alive. */
+bool records_add_sampler(struct store *store, struct sampler_record *sampler, struct error *err);
+bool records_set_sampler_file(struct store *store, const char *id, const char *file, struct error *err);
+
+/* Gives the checkpoint's kind and the run that saved it. Fails with ERROR_NOT_FOUND if there is none or it has expired.
+ */
+bool records_find_checkpoint(struct store *store, const char *path, enum checkpoint_kind *kind, struct run_record *run,
+                             struct error *err);
+
+/* Finds the checkpoint's file, and keeps it alive for as long as the entry may be replayed. */
+bool records_pin_checkpoint(struct store *store, const char *path, int64_t entry, char file[STORE_FILE_NAME_SIZE],
+                            struct error *err);

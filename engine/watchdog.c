@@ -1,0 +1,121 @@
+#include "engine/watchdog.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/memory.h"
+#include "base/thread.h"
+#include "collectives/collective.h"
+#include "collectives/message.h"
+
+#define LONGEST_TICK 0.5 /* seconds */
+#define FEWEST_TICKS 20
+#define WORKER_PATIENCE 1.5 /* workers wait longer, so that a living head is the one to name the culprit */
+
+struct host_name {
+    char text[64];
+};
+
+struct watchdog {
+    struct communicator *communicator;
+    double timeout;
+    void (*last_words)(void *);
+    void *context;
+    struct host_name *hosts; /* by rank */
+
+    /* Silence is counted in this thread's own ticks and not by the clock, so that a job that is suspended as a whole
+     * and then resumed suspects nobody. */
+    int *silent_ticks;
+
+    struct thread thread;
+    pthread_mutex_t lock;
+    pthread_cond_t woken;
+    bool stopping;
+};
+
+static bool sleep_one_tick(struct watchdog *watchdog, double tick)
+{
+    pthread_mutex_lock(&watchdog->lock);
+    if (!watchdog->stopping)
+        clock_wait(&watchdog->woken, &watchdog->lock, tick);
+    bool stopping = watchdog->stopping;
+    pthread_mutex_unlock(&watchdog->lock);
+    return !stopping;
+}
+
+static void *watch(void *argument)
+{
+    struct watchdog *watchdog = argument;
+    bool is_head = communicator_rank(watchdog->communicator) == 0;
+    int first = is_head ? 1 : 0, count = is_head ? communicator_size(watchdog->communicator) - 1 : 1;
+    double tick = fmin(watchdog->timeout / FEWEST_TICKS, LONGEST_TICK),
+           limit = watchdog->timeout * (is_head ? 1 : WORKER_PATIENCE);
+    struct posting *beat = NULL;
+    struct buffer received = {0};
+    while (sleep_one_tick(watchdog, tick)) {
+        if (!beat || message_test(beat))
+            beat = message_post(watchdog->communicator, first, count, 0, "", 0);
+        for (int rank; (rank = message_poll(watchdog->communicator, ANY_RANK, 0, &received)) >= 0;)
+            watchdog->silent_ticks[rank] = 0;
+        for (int rank = first; rank < first + count; rank++) {
+            if (++watchdog->silent_ticks[rank] * tick <= limit)
+                continue;
+            if (is_head)
+                watchdog->last_words(watchdog->context);
+            world_fail(
+                "rank %d on %s has been silent for %g s: it is stopped, or the link to it is cut; ending the job", rank,
+                watchdog->hosts[rank].text, limit);
+        }
+    }
+    if (beat)
+        (void)message_test(beat);
+    buffer_free(&received);
+    return NULL;
+}
+
+struct watchdog *watchdog_start(struct communicator *world, double timeout, void (*last_words)(void *), void *context,
+                                struct error *err)
+{
+    size_t ranks = (size_t)communicator_size(world);
+    struct watchdog *watchdog = memory_new(1, sizeof *watchdog, err);
+    if (watchdog) {
+        *watchdog = (struct watchdog){
+            .timeout = timeout,
+            .last_words = last_words,
+            .context = context,
+            .hosts = memory_new(ranks, sizeof *watchdog->hosts, err),
+            .silent_ticks = memory_new(ranks, sizeof *watchdog->silent_ticks, err),
+            .lock = PTHREAD_MUTEX_INITIALIZER,
+            .woken = PTHREAD_COND_INITIALIZER,
+        };
+    }
+    bool ok = watchdog && watchdog->hosts && watchdog->silent_ticks;
+    if (collective_agree(world, ok, err) && ok) {
+        struct host_name host = {0};
+        gethostname(host.text, sizeof host.text - 1);
+        watchdog->communicator = communicator_split(world, 0);
+        collective_gather(watchdog->communicator, &host, sizeof host, watchdog->hosts);
+        if (collective_agree(world, ranks == 1 || thread_start(&watchdog->thread, "watchdog", watch, watchdog, err),
+                             err))
+            return watchdog;
+    }
+    watchdog_stop(watchdog);
+    return NULL;
+}
+
+void watchdog_stop(struct watchdog *watchdog)
+{
+    if (!watchdog)
+        return;
+    pthread_mutex_lock(&watchdog->lock);
+    watchdog->stopping = true;
+    pthread_cond_signal(&watchdog->woken);
+    pthread_mutex_unlock(&watchdog->lock);
+    thread_join(&watchdog->thread);
+    communicator_destroy(watchdog->communicator);
+    free(watchdog->hosts);
+    free(watchdog->silent_ticks);
+    free(watchdog);
+}

@@ -1,0 +1,86 @@
+#include "engine/worker/streams.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "base/thread.h"
+#include "collectives/message.h"
+
+struct export
+{
+    LIST_ENTRY(export) link;
+    struct communicator *world;
+    int ticket;
+    char *bytes;
+    size_t size;
+    struct thread thread;
+    atomic_bool sent;
+};
+
+bool streams_export(struct exports *exports, struct communicator *world, const struct adapter *adapter,
+                    const struct command *command, struct error *err)
+{
+    size_t size = (size_t)command->arrays * adapter->layout.count * sizeof(float);
+    struct export *export = memory_new(1, sizeof *export, err);
+    char *bytes = export ? memory_new(size, 1, err) : NULL;
+    if (!bytes) {
+        free(export);
+        return false;
+    }
+    adapter->device->download(adapter->device, bytes, adapter->arrays, size);
+    *export = (struct export){.world = world, .ticket = command->ticket, .bytes = bytes, .size = size};
+    LIST_INSERT_HEAD(exports, export, link);
+    return true;
+}
+
+static void *send_export(void *argument)
+{
+    struct export *export = argument;
+    for (size_t done = 0; done < export->size; done += STREAM_CHUNK)
+        message_send(export->world, 0, export->ticket, export->bytes + done, MIN(export->size - done, STREAM_CHUNK));
+    free(export->bytes);
+    atomic_store(&export->sent, true);
+    return NULL;
+}
+
+static void reap(struct exports *exports, bool wait)
+{
+    for (struct export *export = LIST_FIRST(exports), *next; export; export = next) {
+        next = LIST_NEXT(export, link);
+        if (wait || atomic_load(&export->sent)) {
+            thread_join(&export->thread);
+            LIST_REMOVE(export, link);
+            free(export);
+        }
+    }
+}
+
+void streams_send_exports(struct exports *exports)
+{
+    struct export *newest = LIST_FIRST(exports);
+    struct error ignored;
+    if (newest && !newest->thread.started && !thread_start(&newest->thread, "export", send_export, newest, &ignored))
+        send_export(newest);
+    reap(exports, false);
+}
+
+void streams_finish_exports(struct exports *exports)
+{
+    reap(exports, true);
+}
+
+void streams_import(struct communicator *world, struct adapter *adapter, const struct command *command)
+{
+    struct device *device = adapter->device;
+    size_t array_size = adapter->layout.count * sizeof(float), size = (size_t)command->arrays * array_size;
+    struct buffer chunk = {0};
+    for (size_t done = 0; done < size; done += chunk.size) {
+        message_receive(world, 0, command->ticket, &chunk);
+        if (chunk.size == 0)
+            break;
+        device->upload(device, (char *)adapter->arrays + done, chunk.data, chunk.size);
+    }
+    buffer_free(&chunk);
+    if (adapter->trainable)
+        device->zero(device, (char *)adapter->arrays + size, ADAPTER_ARRAYS * array_size - size);
+}

@@ -1,0 +1,18 @@
+/* Adapters on their way between the head and a worker. */
+#pragma once
+
+#include <sys/queue.h>
+
+#include "engine/command.h"
+
+/* Exports in progress. Each has a copy of its arrays and a thread to send them, so training need not wait for a disk.
+ */
+LIST_HEAD(exports, export);
+
+/* Copies the arrays. Nothing is sent before streams_send_exports, so that the reply can go first. */
+bool streams_export(struct exports *exports, struct communicator *world, const struct adapter *adapter,
+                    const struct command *command, struct error *err);
+void streams_send_exports(struct exports *exports);
+void streams_finish_exports(struct exports *exports);
+
+void streams_import(struct communicator *world, struct adapter *adapter, const struct command *command);

@@ -1,0 +1,15 @@
+/* A worker: it loads its slice of the model, reports to the head, and then does as it is told. */
+#pragma once
+
+#include "engine/command.h"
+
+struct worker_options {
+    struct communicator *world, *workers, *replica;
+    struct device *device; /* NULL if this rank has already failed, */
+    struct error failure;  /* for this reason */
+    const char *model_directory, *cache_directory;
+    size_t activation_budget, kv_cache_budget;
+};
+
+/* Returns when the head says so. A failure to start is the head's to announce. */
+void worker_run(const struct worker_options *options);
