@@ -1,0 +1,82 @@
+# Results must not depend on what the compiler chooses to fuse: the kernels say where a multiply-add is meant.
+AM_CPPFLAGS = -D_GNU_SOURCE -I$(srcdir) $(MPI_CFLAGS) $(DEPS_CFLAGS)
+AM_CFLAGS = -std=c17 -pthread -ffp-contract=off -fno-math-errno $(WARNINGS) $(EXTRA_FLAGS)
+WARNINGS = -Wall -Wextra -Wconversion -Wno-sign-conversion -Wshadow -Wformat=2 -Wmissing-prototypes \
+	-Wstrict-prototypes -Wno-missing-field-initializers
+LDADD = $(noinst_LIBRARIES) $(MPI_LIBS) $(DEPS_LIBS) -lm
+
+bin_PROGRAMS = tinkerd
+tinkerd_SOURCES = launcher/main.c
+
+# Everything but main, so that the unit tests can link it too.
+noinst_LIBRARIES = libtinkerd.a libportable.a
+libtinkerd_a_SOURCES = \
+	api/codec/fields.c api/codec/fields.h api/codec/results.c api/codec/results.h api/codec/sampling.c \
+	api/codec/sampling.h api/codec/training.c api/codec/training.h \
+	api/exchange.c api/exchange.h api/http.c api/http.h api/listener.c api/listener.h \
+	api/routes/futures.c api/routes/routes.c api/routes/routes.h api/routes/sampling.c api/routes/service.c \
+	api/routes/training.c \
+	base/buffer.c base/buffer.h base/clock.c base/clock.h base/codec.c base/codec.h base/error.c base/error.h \
+	base/file.c base/file.h base/log.c base/log.h base/memory.c base/memory.h base/pool.c base/pool.h \
+	base/random.h base/secret.c base/secret.h base/table.c base/table.h base/text.c base/text.h base/thread.c \
+	base/thread.h \
+	collectives/collective.c collectives/collective.h collectives/internal.h collectives/message.c \
+	collectives/message.h collectives/world.c collectives/world.h \
+	engine/command.c engine/command.h engine/request.c engine/request.h engine/watchdog.c engine/watchdog.h \
+	engine/head/dispatch.c engine/head/dispatch.h engine/head/engine.c engine/head/engine.h \
+	engine/head/feeders.c engine/head/feeders.h engine/head/futures.c engine/head/futures.h \
+	engine/head/perform.c engine/head/perform.h engine/head/run.c engine/head/run.h engine/head/samplers.c \
+	engine/head/samplers.h engine/head/snapshots.c engine/head/snapshots.h engine/head/state.h \
+	engine/head/submit.c engine/head/tasks.c engine/head/tasks.h engine/head/transfer.c engine/head/transfer.h \
+	engine/head/workers.c engine/head/workers.h \
+	engine/store/adapter_file.c engine/store/adapter_file.h engine/store/database.c engine/store/database.h \
+	engine/store/internal.h engine/store/journal.c engine/store/journal.h engine/store/records.c \
+	engine/store/records.h engine/store/schema.c engine/store/store.c engine/store/store.h \
+	engine/worker/streams.c engine/worker/streams.h engine/worker/worker.c engine/worker/worker.h \
+	kernels/cpu/cpu.c kernels/cpu/cpu.h kernels/cpu/state.h \
+	kernels/device.h kernels/dtype.h \
+	launcher/notices.c launcher/notices.h launcher/options.c launcher/options.h launcher/stop.c \
+	launcher/subcommands.h \
+	launcher/serve/cores.c launcher/serve/cores.h launcher/serve/head.c launcher/serve/placement.c \
+	launcher/serve/placement.h launcher/serve/rank.h launcher/serve/serve.c launcher/serve/sizing.c \
+	launcher/serve/sizing.h launcher/serve/stop_signal.c launcher/serve/stop_signal.h launcher/serve/worker.c \
+	launcher/supervise/launch.c launcher/supervise/mpirun.c launcher/supervise/mpirun.h \
+	launcher/supervise/scratch.c launcher/supervise/scratch.h \
+	model/config.c model/config.h model/model.c model/model.h \
+	model/files/config_file.c model/files/config_file.h model/files/detokenizer.c model/files/detokenizer.h \
+	model/files/download.c model/files/download.h model/files/hub.c model/files/hub.h model/files/json_file.c \
+	model/files/json_file.h model/files/safetensors.c model/files/safetensors.h model/files/weights.c \
+	model/files/weights.h \
+	model/lora/adapter.c model/lora/adapter.h model/lora/optimizer.c model/lora/optimizer.h \
+	model/pass/pass.c model/pass/pass.h model/pass/transformer.c model/pass/transformer.h model/pass/unembed.c \
+	model/pass/unembed.h \
+	model/sample/decoder.c model/sample/decoder.h model/sample/job.c model/sample/job.h model/sample/pages.c \
+	model/sample/pages.h model/sample/sampling.c model/sample/sampling.h \
+	model/train/datum.c model/train/datum.h model/train/loss.c model/train/loss.h model/train/packing.c \
+	model/train/packing.h model/train/plan.c model/train/plan.h model/train/trainer.c model/train/trainer.h
+
+# The CPU's operations are built once for each instruction set.
+CPU_OPS = \
+	kernels/cpu/ops/adamw.c kernels/cpu/ops/attention.c kernels/cpu/ops/attention.h \
+	kernels/cpu/ops/attention_backward.c kernels/cpu/ops/linear.c kernels/cpu/ops/ops.c kernels/cpu/ops/ops.h \
+	kernels/cpu/ops/product.c kernels/cpu/ops/product.h kernels/cpu/ops/rowwise.c kernels/cpu/ops/simd.h \
+	kernels/cpu/ops/simd_avx2.h kernels/cpu/ops/simd_avx512.h kernels/cpu/ops/simd_portable.h \
+	kernels/cpu/ops/simd_x86.h kernels/cpu/ops/softmax.c
+libportable_a_SOURCES = $(CPU_OPS)
+libportable_a_CFLAGS = $(AM_CFLAGS)
+if X86_64
+noinst_LIBRARIES += libavx2.a libavx512.a
+libavx2_a_SOURCES = $(CPU_OPS)
+libavx2_a_CFLAGS = $(AM_CFLAGS) -DTARGET_AVX2 -mavx2 -mfma -mf16c
+libavx512_a_SOURCES = $(CPU_OPS)
+libavx512_a_CFLAGS = $(AM_CFLAGS) -DTARGET_AVX512 -mavx512f -mfma
+endif
+
+nodist_libtinkerd_a_SOURCES = api/codec/wire.pb-c.c
+BUILT_SOURCES = api/codec/wire.pb-c.h
+CLEANFILES = api/codec/wire.pb-c.c api/codec/wire.pb-c.h
+api/codec/wire.pb-c.c: api/codec/wire.pb-c.h
+api/codec/wire.pb-c.h: api/codec/wire.proto
+	$(AM_V_GEN)$(PROTOC_C) --proto_path=$(srcdir) --c_out=. $(srcdir)/api/codec/wire.proto
+
+EXTRA_DIST = README.md api/codec/wire.proto docs scripts

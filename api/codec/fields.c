@@ -1,0 +1,158 @@
+#include "api/codec/fields.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#define SAFE_DIGITS 18 /* always fit in 63 bits */
+
+static bool is_word_character(char c)
+{
+    return c != '\0' && strchr("+-.0123456789eENaInfity", c) != NULL;
+}
+
+static bool is_odd_number(const char *word, size_t length)
+{
+    size_t sign = word[0] == '-', digits = 0;
+    while (sign + digits < length && word[sign + digits] >= '0' && word[sign + digits] <= '9')
+        digits++;
+    return sign + digits == length ? digits > SAFE_DIGITS : word[sign] == 'N' || word[sign] == 'I';
+}
+
+/* Python writes integers of any size, NaN and Infinity, and jansson reads none of them. This puts them in quotes. */
+static bool quote_odd_numbers(const struct buffer *body, struct buffer *out, struct error *err)
+{
+    const char *text = (const char *)body->data;
+    bool ok = true;
+    for (size_t start = 0, end; ok && start < body->size; start = end) {
+        end = start + 1;
+        if (text[start] == '"') {
+            while (end < body->size && text[end] != '"')
+                end += text[end] == '\\' ? 2 : 1;
+            end = MIN(end + 1, body->size);
+        }
+        bool is_word = is_word_character(text[start]);
+        while (is_word && end < body->size && is_word_character(text[end]))
+            end++;
+        size_t quotes = is_word && is_odd_number(text + start, end - start);
+        ok = buffer_append(out, "\"", quotes, err) && buffer_append(out, text + start, end - start, err) &&
+             buffer_append(out, "\"", quotes, err);
+    }
+    return ok;
+}
+
+json_t *fields_parse(const struct buffer *body, struct error *err)
+{
+    json_error_t problem;
+    json_t *json =
+        body->size > 0 ? json_loadb((const char *)body->data, body->size, 0, &problem) : json_loads("{}", 0, &problem);
+    if (!json) {
+        struct buffer quoted = {0};
+        if (quote_odd_numbers(body, &quoted, err) && quoted.size > body->size)
+            json = json_loadb((const char *)quoted.data, quoted.size, 0, &problem);
+        buffer_free(&quoted);
+    }
+    if (json_is_object(json))
+        return json;
+    error_set(err, ERROR_USER, "the body is not a JSON object%s%s", json ? "" : ": ", json ? "" : problem.text);
+    json_decref(json);
+    return NULL;
+}
+
+json_t *field_get(const json_t *object, const char *key)
+{
+    json_t *value = json_object_get(object, key);
+    return json_is_null(value) ? NULL : value;
+}
+
+bool field_require(const json_t *object, const char *key, struct error *err)
+{
+    return field_get(object, key) || fail(err, ERROR_USER, "%s is missing", key);
+}
+
+bool field_text(const json_t *object, const char *key, const char **out, struct error *err)
+{
+    const json_t *value = field_get(object, key);
+    if (json_is_string(value))
+        *out = json_string_value(value);
+    return !value || json_is_string(value) || fail(err, ERROR_USER, "%s must be a string", key);
+}
+
+bool field_flag(const json_t *object, const char *key, bool *out, struct error *err)
+{
+    const json_t *value = field_get(object, key);
+    if (json_is_boolean(value))
+        *out = json_is_true(value);
+    return !value || json_is_boolean(value) || fail(err, ERROR_USER, "%s must be true or false", key);
+}
+
+bool field_number(const json_t *object, const char *key, double *out, struct error *err)
+{
+    const json_t *value = field_get(object, key);
+    if (json_is_number(value))
+        *out = json_number_value(value);
+    return !value || json_is_number(value) || fail(err, ERROR_USER, "%s must be a finite number", key);
+}
+
+bool field_integer(const json_t *object, const char *key, int64_t least, int64_t most, int64_t *out, struct error *err)
+{
+    const json_t *value = field_get(object, key);
+    if (!value)
+        return true;
+    if (!json_is_integer(value) || json_integer_value(value) < least || json_integer_value(value) > most)
+        return fail(err, ERROR_USER, "%s must be a whole number from %" PRId64 " to %" PRId64, key, least, most);
+    *out = json_integer_value(value);
+    return true;
+}
+
+bool field_int(const json_t *object, const char *key, int least, int most, int *out, struct error *err)
+{
+    int64_t value = *out;
+    bool ok = field_integer(object, key, least, most, &value, err);
+    *out = (int)value;
+    return ok;
+}
+
+bool field_object(const json_t *object, const char *key, json_t **out, struct error *err)
+{
+    json_t *value = field_get(object, key);
+    if (json_is_object(value))
+        *out = value;
+    return !value || json_is_object(value) || fail(err, ERROR_USER, "%s must be an object", key);
+}
+
+bool field_bits(const json_t *object, const char *key, uint64_t *out, struct error *err)
+{
+    const json_t *value = field_get(object, key);
+    if (json_is_integer(value))
+        *out = (uint64_t)json_integer_value(value);
+    if (!value || json_is_integer(value))
+        return true;
+    const char *text = json_is_string(value) ? json_string_value(value) : "", *digits = text + (text[0] == '-');
+    if (strlen(digits) <= SAFE_DIGITS || digits[strspn(digits, "0123456789")] != '\0')
+        return fail(err, ERROR_USER, "%s must be a whole number", key);
+    uint64_t bits = 0;
+    for (; *digits; digits++)
+        bits = 10 * bits + (uint64_t)(*digits - '0');
+    *out = text[0] == '-' ? -bits : bits;
+    return true;
+}
+
+bool field_dump(const json_t *object, const char *key, struct arena *arena, const char **out, struct error *err)
+{
+    const json_t *value = field_get(object, key);
+    if (!value)
+        return true;
+    size_t size = json_dumpb(value, NULL, 0, JSON_COMPACT | JSON_ENCODE_ANY);
+    char *text = arena_new(arena, size + 1, 1, err);
+    if (text)
+        json_dumpb(value, text, size, JSON_COMPACT | JSON_ENCODE_ANY);
+    *out = text;
+    return text != NULL;
+}
+
+bool field_refuse(const json_t *object, const char *key, struct error *err)
+{
+    const json_t *value = field_get(object, key);
+    return !value || json_is_false(value) || (json_is_number(value) && json_number_value(value) == 0) ||
+           fail(err, ERROR_USER, "%s is not supported by this server", key);
+}

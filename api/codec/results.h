@@ -1,0 +1,14 @@
+/* A future's result, as the SDK expects it. */
+#pragma once
+
+#include <jansson.h>
+
+#include "engine/request.h"
+
+/* Logprobs and samples travel as protobuf, and all else as JSON. */
+bool result_is_protobuf(const struct result *result);
+
+bool result_to_protobuf(const struct result *result, struct arena *arena, struct buffer *out, struct error *err);
+
+/* NULL if memory runs out. */
+json_t *result_to_json(const struct result *result);

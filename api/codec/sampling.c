@@ -1,0 +1,102 @@
+#include "api/codec/sampling.h"
+
+#include <float.h>
+#include <limits.h>
+#include <math.h>
+
+#include "api/codec/fields.h"
+#include "base/secret.h"
+#include "base/text.h"
+
+/* Appends to `tokens`, which has room. */
+static bool read_tokens(const json_t *list, int32_t *tokens, int *count, struct error *err)
+{
+    const json_t *token;
+    size_t index;
+    json_array_foreach (list, index, token) {
+        if (!json_is_integer(token) || json_integer_value(token) < INT32_MIN || json_integer_value(token) > INT32_MAX)
+            return fail(err, ERROR_USER, "the token at position %d is outside the vocabulary", *count);
+        tokens[(*count)++] = (int32_t)json_integer_value(token);
+    }
+    return true;
+}
+
+static bool read_prompt(const json_t *prompt, struct arena *arena, struct sampling *out, struct error *err)
+{
+    const json_t *chunks = field_get(prompt, "chunks"), *chunk;
+    size_t index, length = 0;
+    json_array_foreach (chunks, index, chunk) {
+        const char *type = json_string_value(field_get(chunk, "type"));
+        if ((type && !text_equal(type, "encoded_text")) || !json_is_array(field_get(chunk, "tokens")))
+            return fail(err, ERROR_USER, "chunk %zu is of type %.40s, and this server takes only text tokens", index,
+                        type ? type : "unknown");
+        length += json_array_size(field_get(chunk, "tokens"));
+    }
+    int32_t *tokens = arena_new(arena, length, sizeof *tokens, err);
+    out->prompt = tokens;
+    json_array_foreach (chunks, index, chunk)
+        if (tokens && !read_tokens(field_get(chunk, "tokens"), tokens, &out->prompt_length, err))
+            return false;
+    return tokens != NULL;
+}
+
+/* Absent, only the model's end tokens stop a sample. An empty list turns even those off. */
+static bool read_stop(const json_t *stop, struct arena *arena, struct sampling *out, struct error *err)
+{
+    size_t count = json_is_string(stop) ? 1 : json_array_size(stop);
+    out->stops_at_end_token = !stop || count > 0;
+    if ((stop && !json_is_string(stop) && !json_is_array(stop)) || count > SAMPLING_MAX_STOPS)
+        return fail(err, ERROR_USER, "it must be a string, or a list of up to %d strings or token ids",
+                    SAMPLING_MAX_STOPS);
+    if (json_is_integer(json_array_get(stop, 0))) {
+        int32_t *tokens = arena_new(arena, count, sizeof *tokens, err);
+        out->stop_tokens = tokens;
+        return tokens && read_tokens(stop, tokens, &out->stop_token_count, err);
+    }
+    out->stop_strings = arena_new(arena, count, sizeof *out->stop_strings, err);
+    for (size_t i = 0; out->stop_strings && i < count; i++) {
+        const char *text = json_string_value(json_is_string(stop) ? stop : json_array_get(stop, i));
+        if (!text)
+            return fail(err, ERROR_USER, "a list must hold only strings or only token ids");
+        out->stop_strings[out->stop_string_count++] = text;
+    }
+    return out->stop_strings != NULL;
+}
+
+static bool read_parameters(const json_t *parameters, struct arena *arena, struct sampling *out, struct error *err)
+{
+    double temperature = 1, top_p = 1;
+    out->max_tokens = SAMPLING_TO_CONTEXT_END;
+    out->seed = secret_number();
+    if (!field_int(parameters, "max_tokens", 1, INT_MAX, &out->max_tokens, err) ||
+        !field_bits(parameters, "seed", &out->seed, err) ||
+        !field_number(parameters, "temperature", &temperature, err) ||
+        !field_number(parameters, "top_p", &top_p, err) ||
+        !field_int(parameters, "top_k", -1, INT_MAX, &out->top_k, err))
+        return false;
+    out->top_k = MAX(out->top_k, 0);
+    out->temperature = (float)temperature;
+    out->top_p = (float)(top_p > 0 ? fmax(top_p, FLT_MIN) : top_p);
+    return read_stop(field_get(parameters, "stop"), arena, out, err) || fail_within(err, "stop");
+}
+
+bool sampling_decode(const json_t *body, struct arena *arena, struct sampling *out, struct error *err)
+{
+    static const char *const unsupported[] = {"topk_prompt_logprobs", "topk_sample_logprobs", "target_prompt_logprobs",
+                                              "prompt_alt_tokens_k", "record_stability_info"};
+    for (size_t i = 0; i < COUNT_OF(unsupported); i++)
+        if (!field_refuse(body, unsupported[i], err))
+            return false;
+    if (!read_prompt(field_get(body, "prompt"), arena, out, err))
+        return fail_within(err, "prompt");
+
+    json_t *parameters = NULL;
+    bool scores = false;
+    int last_n = out->prompt_length - 1;
+    if (!field_object(body, "sampling_params", &parameters, err) ||
+        !field_flag(body, "prompt_logprobs", &scores, err) ||
+        !field_int(body, "prompt_logprobs_last_n", 1, out->prompt_length - 1, &last_n, err))
+        return false;
+    out->first_scored = scores ? out->prompt_length - last_n : 0;
+    return read_parameters(parameters, arena, out, err);
+}

@@ -1,0 +1,228 @@
+#include "api/codec/training.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+#include "api/codec/wire.pb-c.h"
+#include "base/text.h"
+
+/* A few bytes can describe a huge sparse tensor, or a huge tree of empty messages. */
+#define MOST_TARGETS ((size_t)1 << 25)
+#define MOST_UNPACKED_BYTES GIB
+#define ALLOCATION_OVERHEAD 32
+
+struct decoding {
+    struct arena *arena;
+    size_t unpacked_bytes, targets;
+};
+
+static void *allocate(void *context, size_t size)
+{
+    struct decoding *decoding = context;
+    struct error ignored;
+    decoding->unpacked_bytes += size + ALLOCATION_OVERHEAD;
+    return decoding->unpacked_bytes <= MOST_UNPACKED_BYTES ? arena_new(decoding->arena, size, 1, &ignored) : NULL;
+}
+
+static void leave_to_arena(void *context, void *memory)
+{
+    (void)context, (void)memory;
+}
+
+static size_t item_size(const Wire__Tensor *tensor)
+{
+    return tensor->dtype == WIRE__DTYPE__INT64 ? 8 : 4;
+}
+
+/* Bytes that protobuf-c unpacked are aligned, because each has an allocation of its own. */
+static double item_at(const Wire__Tensor *tensor, const ProtobufCBinaryData *values, size_t index)
+{
+    if (tensor->dtype == WIRE__DTYPE__FLOAT32)
+        return ((const float *)values->data)[index];
+    return tensor->dtype == WIRE__DTYPE__INT64 ? (double)((const int64_t *)values->data)[index]
+                                               : ((const int32_t *)values->data)[index];
+}
+
+/* Gives its width: 0 if it is flat. */
+static bool read_shape(const Wire__Tensor *tensor, int length, int *width, struct error *err)
+{
+    if (!tensor || tensor->dtype < WIRE__DTYPE__FLOAT32 || tensor->dtype > WIRE__DTYPE__INT32)
+        return fail(err, ERROR_USER, "it must be a tensor of float32 or int64");
+    if (tensor->n_shape > 2 ||
+        (tensor->n_shape == 2 && (tensor->shape[1] < 1 || (size_t)tensor->shape[1] > MOST_TARGETS)))
+        return fail(err, ERROR_USER, "its shape must be [positions] or [positions, targets]");
+    int64_t rows = tensor->n_shape > 0 ? tensor->shape[0] : (int64_t)(tensor->dense.len / item_size(tensor));
+    if (rows != length)
+        return fail(err, ERROR_USER, "it has %" PRId64 " positions, but model_input has %d tokens", rows, length);
+    *width = tensor->n_shape == 2 ? (int)tensor->shape[1] : 0;
+    return tensor->sparse || tensor->dense.len == (size_t)length * (size_t)MAX(*width, 1) * item_size(tensor) ||
+           fail(err, ERROR_USER, "its data does not fill its shape");
+}
+
+/* Where a tensor's values go: one or the other. */
+struct destination {
+    int32_t *tokens;
+    float *numbers;
+    size_t row_size;
+};
+
+static bool put(const struct destination *to, size_t index, double value, struct error *err)
+{
+    if (to->numbers)
+        to->numbers[index] = (float)value;
+    else if (value >= 0 && value <= INT32_MAX && value == floor(value))
+        to->tokens[index] = (int32_t)value;
+    else
+        return fail(err, ERROR_USER, "token %.17g at position %zu is outside the vocabulary", value,
+                    index / to->row_size);
+    return true;
+}
+
+static bool read_sparse(const Wire__Tensor *tensor, size_t rows, const struct destination *to, struct error *err)
+{
+    const Wire__Sparse *sparse = tensor->sparse;
+    const int64_t *starts = (const int64_t *)sparse->row_starts.data, *columns = (const int64_t *)sparse->columns.data;
+    size_t count = sparse->values.len / item_size(tensor);
+    bool sound = sparse->row_starts.len == (rows + 1) * sizeof *starts &&
+                 sparse->columns.len == count * sizeof *columns && starts[0] == 0 && starts[rows] == (int64_t)count;
+    for (size_t row = 0; sound && row < rows; row++) {
+        sound = starts[row] <= starts[row + 1] && starts[row + 1] <= (int64_t)count;
+        for (int64_t i = starts[row]; sound && i < starts[row + 1]; i++) {
+            sound = columns[i] >= 0 && (size_t)columns[i] < to->row_size;
+            if (sound &&
+                !put(to, row * to->row_size + (size_t)columns[i], item_at(tensor, &sparse->values, (size_t)i), err))
+                return false;
+        }
+    }
+    return sound || fail(err, ERROR_USER, "its sparse indexes do not fit its shape and values");
+}
+
+static bool read_values(const Wire__Tensor *tensor, const struct datum *datum, const struct destination *to,
+                        struct error *err)
+{
+    if (tensor->sparse)
+        return read_sparse(tensor, (size_t)datum->length, to, err);
+    for (size_t i = 0; i < datum_target_count(datum); i++)
+        if (!put(to, i, item_at(tensor, &tensor->dense, i), err))
+            return false;
+    return true;
+}
+
+static bool read_targets(struct decoding *decoding, const Wire__Tensor *tensor, struct datum *datum, struct error *err)
+{
+    if (!read_shape(tensor, datum->length, &datum->width, err))
+        return false;
+    decoding->targets += datum_target_count(datum);
+    if (decoding->targets > MOST_TARGETS)
+        return fail(err, ERROR_USER, "one request may have %zu targets at most", MOST_TARGETS);
+    struct destination to = {arena_new(decoding->arena, datum_target_count(datum), sizeof(int32_t), err), NULL,
+                             datum_row_size(datum)};
+    datum->targets = to.tokens;
+    return to.tokens && read_values(tensor, datum, &to, err);
+}
+
+static bool read_input(struct decoding *decoding, const Wire__Input *entry, struct datum *datum, struct error *err)
+{
+    enum loss_input input = 0;
+    while (input < INPUT_COUNT && !text_equal(entry->key, loss_input_names[input]))
+        input++;
+    if (input == INPUT_COUNT || datum->inputs[input])
+        return fail(err, ERROR_USER,
+                    "a datum takes target_tokens, weights, logprobs and advantages, once each, and nothing else");
+    int width;
+    if (!read_shape(entry->value, datum->length, &width, err))
+        return false;
+    if (MAX(width, 1) != MAX(datum->width, 1))
+        return fail(err, ERROR_USER, "it has %d values for each position, but target_tokens has %d", MAX(width, 1),
+                    MAX(datum->width, 1));
+    struct destination to = {NULL, arena_new(decoding->arena, datum_target_count(datum), sizeof(float), err),
+                             datum_row_size(datum)};
+    datum->inputs[input] = to.numbers;
+    return to.numbers && read_values(entry->value, datum, &to, err);
+}
+
+static bool read_tokens(struct decoding *decoding, const Wire__Datum *wire, struct datum *datum, struct error *err)
+{
+    size_t size = 0;
+    for (size_t i = 0; i < wire->n_model_input; i++) {
+        const Wire__Chunk *chunk = wire->model_input[i];
+        if (!chunk->text || chunk->text->tokens.len % sizeof(int32_t) != 0)
+            return fail(err, ERROR_USER, "chunk %zu is %s, and this server takes only text tokens", i,
+                        chunk->image || chunk->image_pointer ? "an image"
+                        : chunk->audio                       ? "audio"
+                                                             : "of no known kind");
+        size += chunk->text->tokens.len;
+    }
+    char *tokens = arena_new(decoding->arena, size, 1, err);
+    datum->tokens = (const int32_t *)tokens;
+    datum->length = (int)(size / sizeof(int32_t));
+    for (size_t i = 0; tokens && i < wire->n_model_input; i++)
+        if (wire->model_input[i]->text->tokens.len > 0)
+            tokens = mempcpy(tokens, wire->model_input[i]->text->tokens.data, wire->model_input[i]->text->tokens.len);
+    return tokens != NULL;
+}
+
+static bool read_datum(struct decoding *decoding, const Wire__Datum *wire, struct datum *datum, struct error *err)
+{
+    if (wire->n_head_loss_fn_inputs > 0)
+        return fail(err, ERROR_USER, "head_loss_fn_inputs is not supported by this server");
+    if (!read_tokens(decoding, wire, datum, err))
+        return fail_within(err, "model_input");
+    const Wire__Input *targets = NULL;
+    for (size_t i = 0; i < wire->n_loss_fn_inputs && !targets; i++)
+        if (text_equal(wire->loss_fn_inputs[i]->key, "target_tokens"))
+            targets = wire->loss_fn_inputs[i];
+    if (!targets)
+        return fail(err, ERROR_USER, "loss_fn_inputs lacks target_tokens");
+    if (!read_targets(decoding, targets->value, datum, err))
+        return fail_within(err, "target_tokens");
+    for (size_t i = 0; i < wire->n_loss_fn_inputs; i++)
+        if (wire->loss_fn_inputs[i] != targets && !read_input(decoding, wire->loss_fn_inputs[i], datum, err))
+            return fail_within(err, "%.100s", wire->loss_fn_inputs[i]->key);
+    return true;
+}
+
+/* The second form of the settings repeats the first, and can also carry text. */
+static bool read_loss(const Wire__Training *wire, struct loss *loss, struct error *err)
+{
+    if (wire->n_head_losses > 0)
+        return fail(err, ERROR_USER, "head_losses is not supported by this server");
+    bool ok = loss_find(wire->loss_fn, loss, err);
+    for (size_t i = 0; ok && i < wire->n_loss_fn_config; i++)
+        ok = loss_set(loss, wire->loss_fn_config[i]->key, wire->loss_fn_config[i]->value, err);
+    for (size_t i = 0; ok && i < wire->n_loss_fn_config_v2; i++) {
+        const Wire__Setting *setting = wire->loss_fn_config_v2[i];
+        bool is_number = setting->value && setting->value->kind_case == WIRE__SETTING_VALUE__KIND_NUMBER;
+        ok = loss_set(loss, setting->key, is_number ? setting->value->number : NAN, err);
+    }
+    return ok;
+}
+
+static bool read_training(struct decoding *decoding, const Wire__Training *wire, struct training *training,
+                          struct error *err)
+{
+    *training = (struct training){
+        .forward_only = wire->forward_only,
+        .datum_count = (int)wire->n_data,
+        .datums = arena_new(decoding->arena, wire->n_data, sizeof *training->datums, err),
+    };
+    if (!training->datums || !read_loss(wire, &training->loss, err))
+        return false;
+    for (size_t i = 0; i < wire->n_data; i++)
+        if (!read_datum(decoding, wire->data[i], &training->datums[i], err))
+            return fail_within(err, "datum %zu", i);
+    return true;
+}
+
+bool training_decode(const struct buffer *bytes, struct arena *arena, struct training_body *out, struct error *err)
+{
+    struct decoding decoding = {.arena = arena};
+    ProtobufCAllocator allocator = {allocate, leave_to_arena, &decoding};
+    const Wire__Training *wire = wire__training__unpack(&allocator, bytes->size, bytes->data);
+    if (!wire || wire->seq_id < 0)
+        return fail(err, ERROR_USER, "the body is not a ForwardBackwardRequest in protobuf");
+    *out = (struct training_body){wire->model_id, wire->seq_id, {.kind = REQUEST_TRAIN}};
+    if (!read_training(&decoding, wire, &out->request.training, err))
+        out->request = (struct request){REQUEST_REFUSED, .refusal = *err};
+    return true;
+}

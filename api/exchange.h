@@ -1,0 +1,46 @@
+/* One HTTP request and its response, as a route's handler sees them. */
+#pragma once
+
+#include <jansson.h>
+
+#include "engine/head/engine.h"
+
+#define JSON_TYPE "application/json"
+#define PROTOBUF_TYPE "application/x-protobuf"
+
+/* What the rest of the program lends the API. */
+struct service {
+    struct engine *engine;
+    void (*request_stop)(void); /* must return at once */
+};
+
+struct exchange {
+    const struct service *service;
+    struct engine *engine;
+    char parameter[ID_SIZE]; /* what the route's * stood for */
+    struct buffer body;
+    const json_t *json; /* the body, unless the route reads it raw */
+    bool is_protobuf, accepts_protobuf;
+    struct arena arena; /* lasts as long as the exchange */
+
+    unsigned status; /* 0 until there is a response */
+    const char *content_type;
+    struct buffer response;
+
+    /* Instead of responding, a handler may ask to be called again: on the thread that may wait for the disk, or when a
+     * future has finished or been waited for long enough. Each can be had once. */
+    bool wants_disk, has_disk;
+    const char *awaited;
+    bool has_waited;
+};
+
+/* A handler that fails is answered with the error, under the status for its kind. */
+typedef bool route_handler(struct exchange *exchange, struct error *err);
+
+/* Takes ownership of `json`, which is NULL if making it ran out of memory. */
+bool exchange_respond(struct exchange *exchange, unsigned status, json_t *json, struct error *err);
+bool exchange_respond_detail(struct exchange *exchange, unsigned status, const char *detail, struct error *err);
+bool exchange_respond_future(struct exchange *exchange, const struct future_id *future, struct error *err);
+
+/* A string that the body must have. */
+const char *exchange_text(const struct exchange *exchange, const char *key, struct error *err);

@@ -1,0 +1,63 @@
+#include "api/listener.h"
+
+#include <netdb.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include "base/text.h"
+
+static bool bind_to(struct listener *listener, const struct addrinfo *address)
+{
+    listener->socket = socket(address->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    /* Connections of a killed server may linger on the port. */
+    return listener->socket >= 0 &&
+           setsockopt(listener->socket, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) == 0 &&
+           bind(listener->socket, address->ai_addr, address->ai_addrlen) == 0 &&
+           listen(listener->socket, SOMAXCONN) == 0;
+}
+
+static bool describe(struct listener *listener, const char *host)
+{
+    struct sockaddr_storage bound;
+    socklen_t size = sizeof bound;
+    char port[16], name[256] = "";
+    if (getsockname(listener->socket, (struct sockaddr *)&bound, &size) != 0 ||
+        getnameinfo((struct sockaddr *)&bound, size, NULL, 0, port, sizeof port, NI_NUMERICSERV) != 0)
+        return false;
+    listener->port = (int)strtol(port, NULL, 10);
+    /* "Every address" is none that a client could use. */
+    if ((text_equal(host, "0.0.0.0") || text_equal(host, "::")) && gethostname(name, sizeof name - 1) == 0)
+        host = name;
+    bool bracketed = strchr(host, ':') != NULL;
+    return text_format(listener->url, sizeof listener->url, "http://%s%s%s:%s", bracketed ? "[" : "", host,
+                       bracketed ? "]" : "", port);
+}
+
+bool listener_open(struct listener *listener, const char *host, int port, struct error *err)
+{
+    *listener = (struct listener){.socket = -1};
+    char service[16];
+    text_format(service, sizeof service, "%d", port);
+    struct addrinfo *addresses;
+    int code =
+        getaddrinfo(host, service, &(struct addrinfo){.ai_socktype = SOCK_STREAM, .ai_flags = AI_PASSIVE}, &addresses);
+    if (code != 0)
+        return fail(err, ERROR_USER, "--host %s: %s", host, gai_strerror(code));
+    bool ok = (bind_to(listener, addresses) && describe(listener, host)) ||
+              fail_errno(err, "cannot listen on port %d of %s (see --port and --host)", port, host);
+    freeaddrinfo(addresses);
+    if (!ok) {
+        err->kind = ERROR_USER;
+        listener_close(listener);
+    }
+    return ok;
+}
+
+void listener_close(struct listener *listener)
+{
+    if (listener->socket >= 0)
+        close(listener->socket);
+    listener->socket = -1;
+}

@@ -1,0 +1,15 @@
+/* The socket that clients connect to. It is opened before the model is loaded, so that a taken port is found at once.
+ */
+#pragma once
+
+#include "base/error.h"
+
+struct listener {
+    int socket; /* -1 if closed */
+    int port;
+    char url[320]; /* for clients */
+};
+
+/* Port 0 picks a free one. */
+bool listener_open(struct listener *listener, const char *host, int port, struct error *err);
+void listener_close(struct listener *listener);

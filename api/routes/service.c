@@ -1,0 +1,83 @@
+/* The server itself, and sessions. */
+#include <stdlib.h>
+
+#include "api/routes/routes.h"
+
+bool route_health(struct exchange *exchange, struct error *err)
+{
+    return exchange_respond(exchange, 200, json_pack("{ss}", "status", "ok"), err);
+}
+
+/* With parallel chunks off, a run's requests arrive in the order of their seq_ids, and no gap need be waited for. */
+bool route_client_config(struct exchange *exchange, struct error *err)
+{
+    static const char *const switched_off[] = {
+        "parallel_fwdbwd_chunks",  "use_pyqwest_transport",       "pjwt_auth_enabled",
+        "proto_compress_fwdbwd",   "sample_use_retrieve_futures", "sample_join_sampling_session",
+        "custom_loss_server_side",
+    };
+    json_t *flags = json_object();
+    for (size_t i = 0; i < COUNT_OF(switched_off); i++) {
+        if (json_object_set_new(flags, switched_off[i], json_false()) != 0) {
+            json_decref(flags);
+            flags = NULL;
+        }
+    }
+    return exchange_respond(exchange, 200, flags, err);
+}
+
+bool route_nothing(struct exchange *exchange, struct error *err)
+{
+    return exchange_respond(exchange, 200, json_object(), err);
+}
+
+/* The events are discarded. Without this route the SDK would send them again every second. */
+bool route_telemetry(struct exchange *exchange, struct error *err)
+{
+    return exchange_respond(exchange, 200, json_pack("{ss}", "status", "accepted"), err);
+}
+
+bool route_capabilities(struct exchange *exchange, struct error *err)
+{
+    const struct served_model *model = engine_model(exchange->engine);
+    json_t *models = json_array();
+    for (const char *const *name = model->names; *name; name++) {
+        if (json_array_append_new(models, json_pack("{ss si sb sb}", "model_name", *name, "max_context_length",
+                                                    model->config.context_length, "trainable", true, "sampleable",
+                                                    true)) != 0) {
+            json_decref(models);
+            models = NULL;
+        }
+    }
+    return exchange_respond(exchange, 200, json_pack("{so}", "supported_models", models), err);
+}
+
+bool route_stop(struct exchange *exchange, struct error *err)
+{
+    exchange->service->request_stop();
+    return route_nothing(exchange, err);
+}
+
+bool route_create_session(struct exchange *exchange, struct error *err)
+{
+    char id[ID_SIZE], *details = json_dumps(exchange->json, JSON_COMPACT);
+    bool ok =
+        details ? engine_create_session(exchange->engine, details, id, err) : fail(err, ERROR_SERVER, "out of memory");
+    free(details);
+    return ok && exchange_respond(exchange, 200, json_pack("{ss}", "session_id", id), err);
+}
+
+bool route_heartbeat(struct exchange *exchange, struct error *err)
+{
+    const char *session = exchange_text(exchange, "session_id", err);
+    if (!session)
+        return false;
+    return engine_heartbeat(exchange->engine, session)
+               ? route_nothing(exchange, err)
+               : exchange_respond_detail(exchange, 410, "the session has finished", err);
+}
+
+bool route_finish_session(struct exchange *exchange, struct error *err)
+{
+    return engine_finish_session(exchange->engine, exchange->parameter, err) && route_nothing(exchange, err);
+}

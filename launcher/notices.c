@@ -1,0 +1,68 @@
+#include "launcher/notices.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/file.h"
+#include "base/log.h"
+#include "base/memory.h"
+#include "base/text.h"
+
+static const char phase_words[][10] = {"unknown \n", "starting\n", "serving \n",
+                                       "stopped \n", "refused \n", "failed  \n"};
+
+static bool read_notice(const char *state_directory, const char *name, char *out, size_t size, struct error *err)
+{
+    char path[PATH_MAX];
+    struct buffer file = {0};
+    bool ok = file_path(path, err, "%s/%s", state_directory, name) && file_read(path, &file, err);
+    text_copy(out, size, ok ? (char *)file.data : "");
+    buffer_free(&file);
+    return ok;
+}
+
+bool notices_write_env(const char *state_directory, const char *url, const char *key, struct error *err)
+{
+    char path[PATH_MAX], text[1024], old[sizeof text];
+    text_format(text, sizeof text, "export TINKER_BASE_URL=%s\nexport TINKER_API_KEY=%s\n", url, key);
+    if (file_path(path, err, "%s/env", state_directory) && file_write(path, text, 0600, err))
+        return true;
+    struct error ignored; /* a full disk need not keep a server from coming back where it was */
+    return read_notice(state_directory, "env", old, sizeof old, &ignored) && text_equal(old, text);
+}
+
+bool notices_read_env(const char *state_directory, struct env_notice *out, struct error *err)
+{
+    char text[1024];
+    if (!read_notice(state_directory, "env", text, sizeof text, err))
+        return false;
+    return sscanf(text, "export TINKER_BASE_URL=%511s export TINKER_API_KEY=%127s", out->url, out->key) == 2 ||
+           fail(err, ERROR_USER, "%s/env is not as tinkerd wrote it", state_directory);
+}
+
+void notices_write_phase(const char *state_directory, enum phase phase)
+{
+    char path[PATH_MAX];
+    struct error err;
+    int descriptor =
+        file_path(path, &err, "%s/phase", state_directory) ? open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0600) : -1;
+    if (descriptor < 0 || write(descriptor, phase_words[phase], strlen(phase_words[phase])) < 0) {
+        error_set_errno(&err, "cannot write %s", path);
+        log_warning("%s", err.message);
+    }
+    if (descriptor >= 0)
+        close(descriptor);
+}
+
+enum phase notices_read_phase(const char *state_directory)
+{
+    char word[sizeof phase_words[0]];
+    struct error ignored;
+    enum phase phase =
+        read_notice(state_directory, "phase", word, sizeof word, &ignored) ? COUNT_OF(phase_words) - 1 : PHASE_UNKNOWN;
+    while (phase > PHASE_UNKNOWN && !text_equal(word, phase_words[phase]))
+        phase--;
+    return phase;
+}

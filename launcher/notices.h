@@ -1,0 +1,28 @@
+/* The two files of the state directory through which the head speaks to other processes.
+ *
+ * `env` tells clients where the server is: two lines for a shell to source. `phase` is one word that tells
+ * `tinkerd launch` how the job is doing, which mpirun's exit status does not. */
+#pragma once
+
+#include "base/error.h"
+
+bool notices_write_env(const char *state_directory, const char *url, const char *key, struct error *err);
+
+struct env_notice {
+    char url[512], key[128];
+};
+
+bool notices_read_env(const char *state_directory, struct env_notice *out, struct error *err);
+
+enum phase {
+    PHASE_UNKNOWN,
+    PHASE_STARTING,
+    PHASE_SERVING,
+    PHASE_STOPPED, /* gracefully, with every worker's consent */
+    PHASE_REFUSED, /* a usage or configuration error, which a restart would only repeat */
+    PHASE_FAILED,
+};
+
+/* It overwrites the word in place, which works on a full disk too. */
+void notices_write_phase(const char *state_directory, enum phase phase);
+enum phase notices_read_phase(const char *state_directory);
