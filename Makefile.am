@@ -11,9 +11,9 @@ tinkerd_SOURCES = launcher/main.c
 # Everything but main, so that the unit tests can link it too.
 noinst_LIBRARIES = libtinkerd.a libportable.a
 libtinkerd_a_SOURCES = \
+	api/exchange.c api/exchange.h api/http.c api/http.h api/listener.c api/listener.h \
 	api/codec/fields.c api/codec/fields.h api/codec/results.c api/codec/results.h api/codec/sampling.c \
 	api/codec/sampling.h api/codec/training.c api/codec/training.h \
-	api/exchange.c api/exchange.h api/http.c api/http.h api/listener.c api/listener.h \
 	api/routes/futures.c api/routes/routes.c api/routes/routes.h api/routes/sampling.c api/routes/service.c \
 	api/routes/training.c \
 	base/buffer.c base/buffer.h base/clock.c base/clock.h base/codec.c base/codec.h base/error.c base/error.h \
@@ -33,8 +33,8 @@ libtinkerd_a_SOURCES = \
 	engine/store/internal.h engine/store/journal.c engine/store/journal.h engine/store/records.c \
 	engine/store/records.h engine/store/schema.c engine/store/store.c engine/store/store.h \
 	engine/worker/streams.c engine/worker/streams.h engine/worker/worker.c engine/worker/worker.h \
-	kernels/cpu/cpu.c kernels/cpu/cpu.h kernels/cpu/state.h \
 	kernels/device.h kernels/dtype.h \
+	kernels/cpu/cpu.c kernels/cpu/cpu.h kernels/cpu/state.h \
 	launcher/notices.c launcher/notices.h launcher/options.c launcher/options.h launcher/stop.c \
 	launcher/subcommands.h \
 	launcher/serve/cores.c launcher/serve/cores.h launcher/serve/head.c launcher/serve/placement.c \
@@ -71,6 +71,15 @@ libavx2_a_CFLAGS = $(AM_CFLAGS) -DTARGET_AVX2 -mavx2 -mfma -mf16c
 libavx512_a_SOURCES = $(CPU_OPS)
 libavx512_a_CFLAGS = $(AM_CFLAGS) -DTARGET_AVX512 -mavx512f -mfma
 endif
+
+check_PROGRAMS = unit-tests
+TESTS = unit-tests
+unit_tests_SOURCES = \
+	tests/unit/main.c tests/unit/tensors.c tests/unit/tensors.h tests/unit/test_attention.c \
+	tests/unit/test_codec.c tests/unit/test_database.c tests/unit/test_linear.c tests/unit/test_plan.c \
+	tests/unit/test_rowwise.c tests/unit/test_sizing.c tests/unit/test_table.c tests/unit/unit.h
+unit_tests_CFLAGS = $(AM_CFLAGS) $(CMOCKA_CFLAGS)
+unit_tests_LDADD = $(LDADD) $(CMOCKA_LIBS)
 
 nodist_libtinkerd_a_SOURCES = api/codec/wire.pb-c.c
 BUILT_SOURCES = api/codec/wire.pb-c.h

@@ -1,0 +1,63 @@
+#include <stdlib.h>
+
+#include "base/buffer.h"
+#include "base/random.h"
+#include "tests/unit/unit.h"
+
+struct arena unit_arena;
+struct error unit_error;
+static struct buffer allocations;
+static uint64_t draws;
+
+int unit_begin(void **state)
+{
+    (void)state;
+    draws = 0;
+    return 0;
+}
+
+int unit_end(void **state)
+{
+    (void)state;
+    for (size_t i = 0; i < allocations.size / sizeof(void *); i++)
+        free(((void **)allocations.data)[i]);
+    buffer_free(&allocations);
+    arena_free(&unit_arena);
+    return 0;
+}
+
+void unit_require(bool ok, const char *file, int line)
+{
+    if (ok)
+        return;
+    print_error("%s\n", unit_error.message);
+    _fail(file, line);
+}
+
+void *unit_new(size_t count, size_t size)
+{
+    void *memory = memory_new(count, size, &unit_error);
+    if (!memory || !buffer_append(&allocations, &memory, sizeof memory, &unit_error))
+        abort();
+    return memory;
+}
+
+int unit_between(int least, int most)
+{
+    return least + (int)(random_at(1, draws++) % (uint64_t)(most - least + 1));
+}
+
+double unit_uniform(void)
+{
+    return 2 * random_unit(1, draws++) - 1;
+}
+
+int main(void)
+{
+    static int (*const suites[])(void) = {linear_suite, attention_suite, rowwise_suite, codec_suite,
+                                          table_suite,  plan_suite,      sizing_suite,  database_suite};
+    int failures = 0;
+    for (size_t i = 0; i < COUNT_OF(suites); i++)
+        failures += suites[i]();
+    return failures > 0;
+}

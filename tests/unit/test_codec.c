@@ -1,0 +1,49 @@
+#include <string.h>
+
+#include "engine/request.h"
+#include "tests/unit/unit.h"
+
+static const int32_t tokens[] = {5, 6, 7}, targets[] = {1, 2, 3, 4, 5, 6};
+static const float weights[] = {0, 1, -2, 3, 4, 5};
+
+static struct buffer encoded_training(void)
+{
+    struct datum datums[] = {{3, 2, tokens, targets, {weights}}, {1, 0, tokens, targets, {NULL, weights, weights}}};
+    struct request request = {REQUEST_TRAIN, .training = {{2, {0.5, 2}}, true, 2, datums}};
+    struct buffer bytes = {0};
+    struct codec writer = codec_writer(&bytes, &unit_error);
+    assert_ok(request_codec(&writer, &request));
+    return bytes;
+}
+
+static bool decode(const struct buffer *bytes, size_t size, struct request *out)
+{
+    struct buffer exact = {memcpy(unit_new(size, 1), bytes->data, size), size, size};
+    struct codec reader = codec_reader(&exact, &unit_arena, &unit_error);
+    *out = (struct request){0};
+    return request_codec(&reader, out);
+}
+
+TEST(a_request_comes_back_as_it_was)
+{
+    struct buffer bytes = encoded_training();
+    struct request request;
+    assert_ok(decode(&bytes, bytes.size, &request));
+    const struct training *training = &request.training;
+    assert_true(training->forward_only && training->loss.settings[1] == 2 && training->datum_count == 2);
+    assert_memory_equal(training->datums[0].targets, targets, sizeof targets);
+    assert_memory_equal(training->datums[0].inputs[INPUT_WEIGHTS], weights, sizeof weights);
+    assert_null(training->datums[1].inputs[INPUT_WEIGHTS]);
+    buffer_free(&bytes);
+}
+
+TEST(a_request_that_is_cut_short_anywhere_is_refused)
+{
+    struct buffer bytes = encoded_training();
+    struct request request;
+    for (size_t size = 0; size < bytes.size; size++)
+        assert_false(decode(&bytes, size, &request));
+    buffer_free(&bytes);
+}
+
+SUITE(codec, CASE(a_request_comes_back_as_it_was), CASE(a_request_that_is_cut_short_anywhere_is_refused))

@@ -1,0 +1,93 @@
+#include <string.h>
+
+#include "model/train/packing.h"
+#include "model/train/plan.h"
+#include "tests/unit/unit.h"
+
+static struct datum random_datum(int length, const struct datum *relative, int shared)
+{
+    int32_t *tokens = unit_new(length, sizeof *tokens);
+    float *weights = unit_new(length, sizeof *weights);
+    for (int i = 0; i < length; i++) {
+        tokens[i] = i < shared ? relative->tokens[i] : unit_between(0, 1 << 20);
+        weights[i] = (float)unit_between(0, 1);
+    }
+    return (struct datum){length, 0, tokens, tokens, {weights}};
+}
+
+static struct datum *random_trees(int count)
+{
+    struct datum *datums = unit_new(count, sizeof *datums);
+    for (int i = 0; i < count; i++) {
+        const struct datum *relative = &datums[unit_between(0, i)];
+        int shared = unit_between(0, relative->length);
+        datums[i] = random_datum(shared + unit_between(shared == 0, 40), relative, shared);
+    }
+    return datums;
+}
+
+/* Following a target's row back through its segments must spell the start of its datum. */
+static void assert_spells(const struct batch *batch, int row, const struct origin *origin)
+{
+    const struct segment *segment = batch->segments;
+    while (row >= segment->first_row + segment->rows)
+        segment++;
+    assert_int_equal(batch->positions[row], origin->target);
+    for (int position = origin->target; position >= 0; position--) {
+        while (position < segment->position)
+            segment = &batch->segments[segment->parent];
+        assert_true(position < segment->position + segment->rows);
+        assert_int_equal(batch->tokens[segment->first_row + position - segment->position],
+                         origin->datum->tokens[position]);
+    }
+}
+
+static void check_piece(const struct plan *plan, const struct piece *piece, const struct datum *datums, int *uses)
+{
+    struct training training = {.datum_count = piece->count, .datums = unit_new(piece->count, sizeof *datums)};
+    for (int i = 0; i < piece->count; i++) {
+        training.datums[i] = datums[plan->order[piece->first + i]];
+        uses[plan->order[piece->first + i]]++;
+    }
+    struct packing packing;
+    assert_ok(packing_make(&training, &(struct adapter){0}, &unit_arena, &packing, &unit_error));
+    assert_int_equal(packing.batch.rows, piece->rows);
+    for (int i = 0; i < packing.batch.output_cells; i++) {
+        const struct origin *origin = &packing.origins[i];
+        assert_spells(&packing.batch, packing.outputs[packing.cells[i].row], origin);
+        assert_true(packing.cells[i].row < packing.learning_rows ||
+                    origin->datum->inputs[INPUT_WEIGHTS][origin->target] == 0);
+    }
+}
+
+TEST(every_datum_is_computed_once_and_sees_only_its_own_tokens)
+{
+    for (int round = 0; round < 100; round++) {
+        int count = unit_between(1, 30), *uses = unit_new(count, sizeof *uses);
+        struct datum *datums = random_trees(count);
+        struct plan_limits limits = {unit_between(1, 300), unit_between(1, 4), 0};
+        struct plan plan;
+        assert_ok(plan_make(datums, count, &limits, &unit_arena, &plan, &unit_error));
+        for (const struct piece *piece = plan.pieces; piece < plan.pieces + plan.piece_count; piece++) {
+            assert_in_range(piece->replica, 0, limits.replicas - 1);
+            check_piece(&plan, piece, datums, uses);
+        }
+        for (int i = 0; i < count; i++)
+            assert_int_equal(uses[i], 1);
+    }
+}
+
+TEST(each_group_stays_on_one_replica_and_computes_its_prompt_once)
+{
+    struct datum prompts[] = {random_datum(192, NULL, 0), random_datum(192, NULL, 0)}, datums[16];
+    for (int i = 0; i < 16; i++)
+        datums[i] = random_datum(256, &prompts[i % 2], 192);
+    struct plan plan;
+    assert_ok(plan_make(datums, 16, &(struct plan_limits){512, 2, 0}, &unit_arena, &plan, &unit_error));
+    assert_int_equal(plan.piece_count, 2);
+    assert_int_equal(plan.pieces[0].rows + plan.pieces[1].rows, 2 * (192 + 8 * 64));
+    assert_int_not_equal(plan.pieces[0].replica, plan.pieces[1].replica);
+}
+
+SUITE(plan, CASE(every_datum_is_computed_once_and_sees_only_its_own_tokens),
+      CASE(each_group_stays_on_one_replica_and_computes_its_prompt_once))

@@ -1,0 +1,44 @@
+#include <string.h>
+
+#include "launcher/serve/sizing.h"
+#include "tests/unit/unit.h"
+
+/* Llama 3.1 70B: 131 GiB in bf16. */
+static const struct model_config large = {.layers = 80,
+                                          .hidden_size = 8192,
+                                          .mlp_size = 28672,
+                                          .vocab_size = 128256,
+                                          .query_heads = 64,
+                                          .key_heads = 8,
+                                          .head_size = 128,
+                                          .dtype = DTYPE_BF16};
+
+TEST(a_model_that_does_not_fit_is_refused_with_the_smallest_replica_that_does)
+{
+    struct host_load host = {"node", 48 * GIB, 1};
+    assert_false(sizing_check(&large, &host, 1, 512, &unit_error));
+    assert_non_null(strstr(unit_error.message, "--ranks-per-replica 4"));
+    assert_false(sizing_check(&large, &host, 3, 512, &unit_error));
+    assert_ok(sizing_check(&large, &host, 4, 512, &unit_error));
+}
+
+TEST(slices_cover_every_head_and_column_once)
+{
+    for (int ranks = 1; ranks <= config_most_ranks(&large); ranks++) {
+        int ends[PROJECTION_COUNT] = {0};
+        for (int rank = 0; rank < ranks; rank++) {
+            struct slice slice = config_slice(&large, rank, ranks);
+            static const enum projection dealt[] = {PROJECTION_Q, PROJECTION_UP, PROJECTION_UNEMBED};
+            for (size_t i = 0; i < COUNT_OF(dealt); i++) {
+                assert_int_equal(slice.projections[dealt[i]].outputs.first, ends[dealt[i]]);
+                ends[dealt[i]] += slice.projections[dealt[i]].outputs.count;
+            }
+            int last_key = (slice.heads.group_offset + slice.heads.queries - 1) / slice.heads.group;
+            assert_int_equal(slice.heads.keys, last_key + 1);
+        }
+        assert_true(ends[PROJECTION_Q] == 8192 && ends[PROJECTION_UP] == 28672 && ends[PROJECTION_UNEMBED] == 128256);
+    }
+}
+
+SUITE(sizing, CASE(a_model_that_does_not_fit_is_refused_with_the_smallest_replica_that_does),
+      CASE(slices_cover_every_head_and_column_once))
