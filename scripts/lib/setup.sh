@@ -1,0 +1,63 @@
+# shellcheck shell=bash
+# Sourced by the scripts beside this folder: installs what is missing, and builds.
+
+set -euo pipefail
+
+ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
+VENV=${XDG_CACHE_HOME:-$HOME/.cache}/tinkerd/venv
+export PYTHONPATH=$ROOT/scripts PYTHONDONTWRITEBYTECODE=1 TINKER_TELEMETRY=0
+
+BUILD_PACKAGES=(
+    build-essential autoconf automake pkg-config ca-certificates python3-venv
+    openmpi-bin libopenmpi-dev libhwloc-dev libsqlite3-dev libmicrohttpd-dev libprotobuf-c-dev protobuf-c-compiler
+    libjansson-dev libcurl4-openssl-dev libsodium-dev libcmocka-dev
+)
+
+say() {
+    printf '\n== %s\n' "$*"
+}
+
+# install_packages [PACKAGE...]: those that the build needs, and these.
+install_packages() {
+    if ! command -v apt-get >/dev/null; then
+        echo "This is not Debian or Ubuntu. Install the equivalents of: ${BUILD_PACKAGES[*]} $*" >&2
+        return
+    fi
+    local package missing=() as_root=(env DEBIAN_FRONTEND=noninteractive)
+    for package in "${BUILD_PACKAGES[@]}" "$@"; do
+        [[ $(dpkg-query -W -f='${db:Status-Status}' "$package" 2>/dev/null) == installed* ]] || missing+=("$package")
+    done
+    ((${#missing[@]})) || return 0
+    say "Installing ${missing[*]}"
+    ((EUID == 0)) || as_root=(sudo "${as_root[@]}")
+    "${as_root[@]}" apt-get update -qq
+    "${as_root[@]}" apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# install_python NAME: puts scripts/requirements/NAME.txt in the environment, and the environment on the PATH.
+install_python() {
+    local stamp=$VENV/.$1-installed wanted
+    wanted=$(cat "$ROOT"/scripts/requirements/*.txt | cksum)
+    if [[ ! -x $VENV/bin/pip ]]; then
+        python3 -c 'import sys; sys.exit(sys.version_info < (3, 11) and "The tinker SDK needs Python 3.11 or later.")'
+        python3 -m venv --clear "$VENV"
+    fi
+    if [[ $(cat "$stamp" 2>/dev/null) != "$wanted" ]]; then
+        say "Installing Python packages in $VENV"
+        "$VENV/bin/pip" install --quiet --upgrade -r "$ROOT/scripts/requirements/$1.txt"
+        echo "$wanted" >"$stamp"
+    fi
+    PATH=$VENV/bin:$PATH
+}
+
+# build NAME TARGET [CONFIGURE ARGUMENT...]: makes TARGET in build/NAME.
+build() {
+    local folder=$ROOT/build/$1 target=$2
+    say "Building $target in build/$1"
+    shift 2
+    [[ -x $ROOT/configure ]] || (cd "$ROOT" && autoreconf --install 2> >(grep -v installing >&2))
+    mkdir -p "$folder"
+    [[ -f $folder/Makefile ]] || (cd "$folder" && ../../configure --quiet "$@")
+    make --silent -C "$folder" -j"$(nproc)" api/codec/wire.pb-c.h
+    make --silent -C "$folder" -j"$(nproc)" "$target"
+}
