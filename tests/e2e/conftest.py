@@ -1,0 +1,78 @@
+import contextlib
+import functools
+import os
+
+import pytest
+import tinker
+import torch
+import transformers
+
+from lib.server import Server
+from support.models import write_model
+
+# The SDK's default address is a public host. Every client here is given ours, and this catches one that is not.
+os.environ["TINKER_BASE_URL"] = "http://127.0.0.1:9"
+os.environ["TINKER_TELEMETRY"] = "0"
+torch.set_num_threads(1)
+transformers.logging.disable_progress_bar()
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """Gives the folder of a model of support/models.py, by name."""
+    return functools.cache(lambda name="llama": write_model(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="session")
+def new_server(tmp_path_factory):
+    cache = tmp_path_factory.mktemp("packed")
+    return lambda model, folder, *options, **how: Server(model, folder, "--cache-dir", cache, *options, **how)
+
+
+@pytest.fixture(scope="module")
+def shared(model, new_server, tmp_path_factory):
+    """Gives a running server for a model's name and options. The tests of a file share it."""
+    with contextlib.ExitStack() as servers:
+
+        @functools.cache
+        def get(name="llama", *options, ranks=2):
+            quiet = ["--snapshot-interval", "1h", "--session-timeout", "1h"]
+            return servers.enter_context(
+                new_server(model(name), tmp_path_factory.mktemp("server"), *quiet, *options, ranks=ranks)
+            )
+
+        yield get
+
+
+@pytest.fixture
+def private(model, new_server, tmp_path):
+    """Makes a server that the test starts, stops or kills by itself. Whatever is left of it is killed afterwards."""
+    servers = []
+
+    def make(*options, model_folder=None, folder=None, **how):
+        servers.append(
+            new_server(model_folder or model(), folder or tmp_path / f"server{len(servers)}", *options, **how)
+        )
+        return servers[-1]
+
+    yield make
+    for server in servers:
+        with contextlib.suppress(RuntimeError):  # it was never started
+            server.kill()
+
+
+@pytest.fixture(autouse=True)
+def close_clients(monkeypatch):
+    """A client that outlived its server would go on knocking at a port that another may have by then."""
+    clients = []
+    make_client = Server.client
+
+    def remember(server) -> tinker.ServiceClient:
+        clients.append(make_client(server))
+        return clients[-1]
+
+    monkeypatch.setattr(Server, "client", remember)
+    yield
+    for client in clients:
+        if holder := client._session_holder:
+            holder.run_coroutine_threadsafe(holder.aclose()).result()

@@ -1,0 +1,122 @@
+"""The same training in PyTorch, transformers and PEFT."""
+
+import numpy as np
+import peft
+import tinker
+import torch
+import transformers
+
+from support.data import assert_close
+from support.runs import REVEALING_ADAM
+
+ATTENTION = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj"]
+MLP = ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
+
+
+def loss_terms(name, config, p, inputs):
+    if name == "cross_entropy":
+        return -inputs["weights"] * p
+    q, advantages = inputs["logprobs"], inputs["advantages"]
+    ratio = torch.exp(p - q)
+    if name == "importance_sampling":
+        return -ratio * advantages
+    if name == "ppo":
+        clipped = ratio.clamp(config.get("clip_low_threshold", 0.8), config.get("clip_high_threshold", 1.2))
+        return -torch.minimum(ratio * advantages, clipped * advantages)
+    if name == "cispo":
+        clipped = ratio.clamp(config.get("clip_low_threshold", 0), config.get("clip_high_threshold", 4))
+        return -clipped.detach() * advantages * p
+    assert name == "dro"
+    return -advantages * p + config.get("beta", 0.05) * (p - q) ** 2 / 2
+
+
+class Reference:
+    def __init__(self, folder, weights, rank=5, train_attn=True, train_mlp=True, train_unembed=True):
+        base = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, attn_implementation="eager"
+        )
+        parts = ATTENTION * train_attn + MLP * train_mlp
+        names = [f"model.layers.{layer}.{part}" for layer in range(base.config.num_hidden_layers) for part in parts]
+        names += ["lm_head"] * train_unembed
+        self.model = peft.get_peft_model(base, peft.LoraConfig(r=rank, lora_alpha=32, target_modules=names))
+        # A checkpoint holds each A, then its B transposed.
+        self.factors = {}
+        for name in names:
+            module = base.get_submodule(name)
+            self.factors[f"{name} A"] = module.lora_A["default"].weight
+            self.factors[f"{name} B"] = module.lora_B["default"].weight
+        with torch.no_grad():
+            for name, values in self.split(weights).items():
+                self.factors[name].copy_(torch.tensor(values))
+        self.optimizer = torch.optim.AdamW(self.factors.values())
+
+    def split(self, flat):
+        parts, start = {}, 0
+        for name, factor in self.factors.items():
+            part = flat[start : start + factor.numel()]
+            parts[name] = part.reshape(factor.shape) if name.endswith("A") else part.reshape(factor.shape[::-1]).T
+            start += factor.numel()
+        assert start == len(flat)
+        return parts
+
+    def distribution(self, tokens):
+        return torch.log_softmax(self.model(torch.tensor([tokens])).logits[0], -1)
+
+    def logprobs(self, datum):
+        targets = datum.loss_fn_inputs["target_tokens"].to_torch()
+        return (
+            self.distribution(datum.model_input.to_ints())
+            .gather(-1, targets.reshape(len(targets), -1))
+            .reshape(targets.shape)
+        )
+
+    def backward(self, data, loss="cross_entropy", config=None):
+        """Returns each datum's logprobs, and the loss."""
+        all_logprobs, total = [], 0.0
+        for datum in data:
+            logprobs = self.logprobs(datum)
+            inputs = {name: tensor.to_torch() for name, tensor in datum.loss_fn_inputs.items()}
+            value = loss_terms(loss, config or {}, logprobs, inputs).sum()
+            value.backward()
+            all_logprobs.append(logprobs.detach().numpy())
+            total += value.item()
+        return all_logprobs, total
+
+    def step(self, **adam):
+        """Returns the gradient's norm before clipping."""
+        adam = tinker.AdamParams(**{**REVEALING_ADAM, **adam})
+        norm = torch.nn.utils.clip_grad_norm_(self.factors.values(), adam.grad_clip_norm or float("inf"))
+        self.optimizer.param_groups[0].update(
+            lr=adam.learning_rate, betas=(adam.beta1, adam.beta2), eps=adam.eps, weight_decay=adam.weight_decay
+        )
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return norm.item()
+
+    def _compare(self, flat, expected_of, tolerance, what):
+        """Factor by factor, so that a small one cannot hide behind a large one."""
+        shares = {}
+        for name, actual in self.split(flat).items():
+            expected = expected_of(self.factors[name]).detach().numpy()
+            assert np.abs(expected).max() > 0, f"{name} is zero, so comparing it shows nothing"
+            shares[name] = np.abs(actual - expected).max() / np.abs(expected).max()
+        worst = max(shares, key=lambda name: np.nan_to_num(shares[name], nan=np.inf))
+        assert_close(shares[worst], 0, tolerance, f"{what} of {worst}")
+
+    def assert_gradient(self, flat):
+        self._compare(flat, lambda factor: factor.grad, 1e-4, "gradient")
+        self.optimizer.zero_grad()
+
+    def assert_weights(self, flat):
+        self._compare(flat, lambda factor: factor, 1e-4, "weights")
+
+
+def assert_matches(run, reference, data, loss="cross_entropy", config=None):
+    """One request gives the reference's logprobs, loss and gradient."""
+    result = run.backward(data, loss, config)
+    logprobs, total = reference.backward(data, loss, config)
+    actual = [output["logprobs"].to_numpy() for output in result.loss_fn_outputs]
+    assert [a.shape for a in actual] == [e.shape for e in logprobs]
+    assert_close(np.concatenate(actual, None), np.concatenate(logprobs, None), 1e-4, "logprobs")
+    assert_close(result.metrics["loss:sum"], total, 1e-4 * max(abs(total), 10), "loss")
+    reference.assert_gradient(run.take_gradient())

@@ -1,0 +1,106 @@
+"""A training client together with a view of its weights, which are read from checkpoints as docs/formats.md has them."""
+
+import hashlib
+import itertools
+import struct
+from dataclasses import dataclass
+
+import numpy as np
+import tinker
+
+from support.data import logprobs_of, random_data
+
+HEADER = struct.Struct("<16sIIQQQI3?x32s")
+
+# A large epsilon makes the step proportional to the gradient, so that a wrong scale shows.
+REVEALING_ADAM = {"learning_rate": 0.05, "eps": 100.0}
+
+
+@dataclass
+class Checkpoint:
+    steps: int
+    arrays: np.ndarray  # weights, then Adam's moments if it has them
+
+    @property
+    def weights(self):
+        return self.arrays[0]
+
+
+def read_checkpoint(path):
+    content = path.read_bytes()
+    magic, version, arrays, count, steps, *_, header_hash = HEADER.unpack_from(content)
+    payload = content[HEADER.size : -32]
+    assert (magic, version) == (b"tinkerd adapter\n", 1)
+    assert header_hash == hashlib.blake2b(content[: HEADER.size - 32], digest_size=32).digest()
+    assert content[-32:] == hashlib.blake2b(payload, digest_size=32).digest()
+    return Checkpoint(steps, np.frombuffer(payload, "<f4").reshape(arrays, count))
+
+
+def adapter_files(server):
+    return set((server.state / "adapters").iterdir())
+
+
+class Run:
+    names = itertools.count()
+
+    def __init__(self, server, client=None, rank=5, seed=1, **switches):
+        self.server = server
+        self.client = (
+            client
+            or server.client().create_lora_training_client(server.model, rank=rank, seed=seed, **switches).result()
+        )
+
+    @classmethod
+    def resume(cls, server, path, optimizer):
+        service = server.client()
+        create = (
+            service.create_training_client_from_state_with_optimizer
+            if optimizer
+            else service.create_training_client_from_state
+        )
+        return cls(server, create(path).result())
+
+    def forward(self, data, loss="cross_entropy"):
+        return logprobs_of(self.client.forward(data, loss).result())
+
+    def backward(self, data, loss="cross_entropy", config=None):
+        return self.client.forward_backward(data, loss, config).result()
+
+    def step(self, **adam):
+        return self.client.optim_step(tinker.AdamParams(**{**REVEALING_ADAM, **adam})).result()
+
+    def train(self, *seeds):
+        for seed in seeds:
+            self.backward(random_data(seed))
+            self.step()
+        return self
+
+    def probe(self):
+        """Logprobs that tell one set of weights from another."""
+        return self.forward(random_data(999, [40]))
+
+    def save(self):
+        """Returns the checkpoint's tinker path and its file. Nothing else may be saving a state meanwhile."""
+        before = adapter_files(self.server)
+        path = self.client.save_state(f"save-{next(self.names)}").result().path
+        (file,) = adapter_files(self.server) - before
+        return path, file
+
+    def checkpoint(self):
+        return read_checkpoint(self.save()[1])
+
+    def take_gradient(self):
+        """With beta1 = 0 the first moment is the gradient itself, and a rate of 0 leaves the weights alone."""
+        self.step(learning_rate=0, beta1=0)
+        return self.checkpoint().arrays[1]
+
+    def sampler(self):
+        return self.client.save_weights_and_get_sampling_client().result()
+
+
+def sample(sampler, prompt, count=1, **parameters):
+    return (
+        sampler.sample(tinker.ModelInput.from_ints(prompt), count, tinker.SamplingParams(**parameters))
+        .result()
+        .sequences
+    )

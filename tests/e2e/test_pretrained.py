@@ -1,0 +1,47 @@
+"""A real pretrained model, downloaded by name."""
+
+import statistics
+
+import pytest
+import torch
+
+from examples import reinforcement, supervised
+from examples.chat import prompt_tokens
+from lib.server import DEFAULT_MODEL
+from support.data import assert_close, same_bits, sequence_datum
+from support.reference import Reference
+from support.runs import Run, sample
+
+pytestmark = pytest.mark.timeout(900)
+
+
+@pytest.fixture(scope="module")
+def server(new_server, tmp_path_factory):
+    running = new_server(DEFAULT_MODEL, tmp_path_factory.mktemp("server"), ranks=3).start(timeout=800)
+    yield running
+    assert running.stop() == 0
+
+
+def test_it_matches_transformers_and_its_sampler_matches_its_trainer(server):
+    run = Run(server)
+    tokenizer = run.client.get_tokenizer()
+    prompt = prompt_tokens(tokenizer, "What is the capital of France?")
+    (answer,) = sample(run.sampler(), prompt, temperature=0, max_tokens=30, stop=["Paris"])
+    assert tokenizer.decode(answer.tokens).endswith(" Paris")
+
+    datum = sequence_datum(prompt + answer.tokens)
+    (logprobs,) = run.forward([datum])
+    assert same_bits([logprobs[len(prompt) - 1 :]], [answer.logprobs])
+    with torch.no_grad():
+        assert_close(logprobs, Reference(DEFAULT_MODEL, run.checkpoint().weights).logprobs(datum), 1e-3, "logprobs")
+
+
+def test_it_learns_the_quickstarts_task(server):
+    before, after = supervised.fine_tune(server.client(), DEFAULT_MODEL)
+    assert before == 0
+    assert after >= 0.75
+
+
+def test_reinforcement_learning_raises_its_reward(server):
+    rewards = reinforcement.learn(server.client(), DEFAULT_MODEL)
+    assert statistics.mean(rewards[-3:]) > statistics.mean(rewards[:3]) + 0.2

@@ -1,0 +1,57 @@
+"""A job that cannot start ends promptly, with one message."""
+
+import socket
+import subprocess
+
+import pytest
+
+from lib.server import BINARY
+from support.runs import Run
+from support.startup import assert_refuses
+
+
+@pytest.mark.parametrize("starter", ["mpirun", "launch"])
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--colour"], "--colour is not an option"),
+        (["--threads", "many"], "--threads many: it must be a whole number"),
+        (["--kv-cache-memory", "3 apples"], "it must be a size"),
+        (["--device", "cuda"], "only on the cpu"),
+        (["--kernels", "sse"], "cannot run the sse kernels"),
+        (["--model", "/no/such/folder"], "neither a folder nor a model name"),
+        (["--state-dir", "/proc/tinkerd"], "state directory .* cannot be used"),
+    ],
+    ids=lambda value: value[0] if isinstance(value, list) else "",
+)
+def test_a_bad_option_is_named(private, starter, options, message):
+    assert_refuses(private(*options, ranks=3, starter=starter), message)
+
+
+def test_a_taken_port_is_named(private):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert_refuses(private("--port", port, ranks=3), f"port {port} .*already in use")
+
+
+@pytest.mark.parametrize("starter", ["mpirun", "launch"])
+def test_a_state_directory_serves_one_server_at_a_time(private, starter):
+    with private() as first:
+        assert_refuses(private("--state-dir", first.state, ranks=3, starter=starter), "in use by another tinkerd")
+        assert Run(first).probe()
+
+
+def test_copies_that_mpi_did_not_join_do_not_serve(private):
+    assert_refuses(private(starter="alone", env={"PMI_SIZE": "3"}), "3 copies .* srun --mpi=pmix")
+
+
+@pytest.mark.parametrize("words", [[], ["launch"], ["stop"]], ids=str)
+def test_help_and_version_start_nothing(private, tmp_path, words):
+    def output(flag):
+        return subprocess.run(
+            [BINARY, *words, flag], env=private().env, cwd=tmp_path, capture_output=True, text=True, check=True
+        ).stdout
+
+    assert "--state-dir DIR" in output("--help")
+    assert output("--version").startswith("tinkerd 0.")
+    assert not (tmp_path / "tinkerd-state").exists()
