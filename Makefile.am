@@ -30,8 +30,9 @@ libtinkerd_a_SOURCES = \
 	engine/head/submit.c engine/head/tasks.c engine/head/tasks.h engine/head/transfer.c engine/head/transfer.h \
 	engine/head/workers.c engine/head/workers.h \
 	engine/store/adapter_file.c engine/store/adapter_file.h engine/store/database.c engine/store/database.h \
-	engine/store/internal.h engine/store/journal.c engine/store/journal.h engine/store/records.c \
-	engine/store/records.h engine/store/schema.c engine/store/store.c engine/store/store.h \
+	engine/store/internal.h engine/store/journal.c engine/store/journal.h engine/store/marks.c \
+	engine/store/marks.h engine/store/records.c engine/store/records.h engine/store/schema.c \
+	engine/store/store.c engine/store/store.h \
 	engine/worker/streams.c engine/worker/streams.h engine/worker/worker.c engine/worker/worker.h \
 	kernels/device.h kernels/dtype.h \
 	kernels/cpu/cpu.c kernels/cpu/cpu.h kernels/cpu/state.h \

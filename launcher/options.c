@@ -84,6 +84,8 @@ static const struct option_row rows[] = {
      1 << 20},
     {"--max-restarts", "N", SUBCOMMAND_LAUNCH, parse_count, FIELD(max_restarts), "10",
      "restarts in a row before giving up", 0, INT_MAX},
+    {"--max-restart-pause", "TIME", SUBCOMMAND_LAUNCH, parse_duration, FIELD(max_restart_pause), "30s",
+     "before a restart; the pause doubles up to this"},
     {"--mpirun", "PROGRAM", SUBCOMMAND_LAUNCH, parse_text, FIELD(mpirun), "mpirun",
      "the mpirun of the MPI that tinkerd was built with"},
     {"--model", "NAME_OR_DIR", SERVING, parse_text, FIELD(model), NULL, "a Hugging Face model, by name or as a folder"},

@@ -26,6 +26,7 @@ struct options {
 
     /* For launch. */
     int ranks, max_restarts;
+    double max_restart_pause;
     char mpirun[PATH_MAX];
 };
 

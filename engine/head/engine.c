@@ -61,6 +61,26 @@ bool engine_check_fingerprint(const struct engine *engine, uint64_t fingerprint,
                 base_model, engine->options.model.names[0]);
 }
 
+bool engine_check_crashes(int crashes, struct error *err)
+{
+    return crashes < MOST_CRASHES ||
+           fail(err, ERROR_SERVER,
+                "the server crashed %d times in a row while carrying out this request, and has given it up", crashes);
+}
+
+void engine_begin_computing(struct engine *engine, int crashes)
+{
+    if (crashes >= SUSPECT_CRASHES)
+        pthread_rwlock_wrlock(&engine->computing);
+    else
+        pthread_rwlock_rdlock(&engine->computing);
+}
+
+void engine_end_computing(struct engine *engine)
+{
+    pthread_rwlock_unlock(&engine->computing);
+}
+
 static bool add_session(void *context, const struct session_record *record, struct error *err)
 {
     struct engine *engine = context;
@@ -163,7 +183,10 @@ static void *keep_house(void *argument)
 
 static bool add_run(void *context, const struct run_record *record, struct error *err)
 {
-    return run_add(context, record, err) != NULL;
+    struct run *run = run_add(context, record, err);
+    if (run)
+        run->has_history = true;
+    return run != NULL;
 }
 
 static bool add_sampler(void *context, const struct sampler_record *record, struct error *err)
@@ -198,12 +221,13 @@ struct engine *engine_start(const struct engine_options *options, struct error *
         .keeper_woken = PTHREAD_COND_INITIALIZER,
     };
     text_copy(engine->start_id, sizeof engine->start_id, secret_hex(8).text);
+    engine->marks = marks_open(engine->store, err);
     engine->futures = futures_create(err);
     engine->tasks = tasks_create(workers_layout(engine->workers)->replicas + SPARE_TASK_THREADS, err);
     engine->feeders = feeders_create(engine, err);
     struct record_visitor visitor = {engine, add_session, add_run, add_sampler, resume_entry};
-    if (engine->futures && engine->tasks && engine->feeders && records_visit(engine->store, &visitor, err) &&
-        thread_start(&engine->keeper, "keeper", keep_house, engine, err))
+    if (engine->marks && engine->futures && engine->tasks && engine->feeders &&
+        records_visit(engine->store, &visitor, err) && thread_start(&engine->keeper, "keeper", keep_house, engine, err))
         return engine;
     engine_stop(engine);
     return NULL;
@@ -232,6 +256,7 @@ void engine_stop(struct engine *engine)
     feeders_destroy(engine->feeders);
     samplers_destroy_orders(engine);
     futures_destroy(engine->futures);
+    marks_close(engine->marks);
     free_all(&engine->samplers);
     free_all(&engine->runs);
     free_all(&engine->sessions);

@@ -1,6 +1,7 @@
 #include "engine/head/feeders.h"
 
 #include <stdlib.h>
+#include <sys/param.h>
 
 #define MOST_ORDERS_AT_WORK 512 /* on one replica; the rest wait here */
 
@@ -61,6 +62,14 @@ void feeders_add(struct feeders *feeders, struct order *order)
     pthread_cond_signal(&least->woken);
 }
 
+/* An order that is suspected of killing the workers has its replica to itself. */
+static bool may_join(const struct feeder *feeder, const struct order *order)
+{
+    const struct order *first = TAILQ_FIRST(&feeder->at_work);
+    return !first ||
+           (feeder->at_work_count < MOST_ORDERS_AT_WORK && MAX(first->crashes, order->crashes) < SUSPECT_CRASHES);
+}
+
 /* Waits for something to do, and lists the orders that now go to work. Returns how many, or -1 to stop. */
 static int take_orders(struct feeder *feeder, struct decode_order *orders)
 {
@@ -69,7 +78,7 @@ static int take_orders(struct feeder *feeder, struct decode_order *orders)
     pthread_mutex_lock(&engine->lock);
     while (!engine->stopping && TAILQ_EMPTY(&feeder->waiting) && TAILQ_EMPTY(&feeder->at_work))
         pthread_cond_wait(&feeder->woken, &engine->lock);
-    for (struct order *order; feeder->at_work_count < MOST_ORDERS_AT_WORK && (order = TAILQ_FIRST(&feeder->waiting));
+    for (struct order *order; (order = TAILQ_FIRST(&feeder->waiting)) && may_join(feeder, order);
          feeder->at_work_count++) {
         TAILQ_REMOVE(&feeder->waiting, order, link);
         TAILQ_INSERT_TAIL(&feeder->at_work, order, link);
@@ -86,6 +95,7 @@ static void finish_order(struct feeder *feeder, uint64_t id, struct result *resu
     struct order *order = TAILQ_FIRST(&feeder->at_work);
     while (order->decode.id != id)
         order = TAILQ_NEXT(order, link);
+    marks_clear(engine->marks, order->key);
     futures_finish_with(engine->futures, order->future.text, result);
     pthread_mutex_lock(&engine->lock);
     TAILQ_REMOVE(&feeder->at_work, order, link);
@@ -119,9 +129,12 @@ static void *feed(void *argument)
     struct feeder *feeder = argument;
     struct decode_order orders[MOST_ORDERS_AT_WORK];
     for (int count; (count = take_orders(feeder, orders)) >= 0;) {
-        pthread_rwlock_rdlock(&feeder->engine->computing);
+        engine_begin_computing(feeder->engine, TAILQ_FIRST(&feeder->at_work)->crashes);
+        const struct order *order = TAILQ_LAST(&feeder->at_work, order_list);
+        for (int i = 0; i < count; i++, order = TAILQ_PREV(order, order_list, link))
+            marks_set(feeder->engine->marks, order->key);
         run_slice(feeder, orders, count);
-        pthread_rwlock_unlock(&feeder->engine->computing);
+        engine_end_computing(feeder->engine);
     }
     return NULL;
 }
@@ -165,6 +178,7 @@ void feeders_destroy(struct feeders *feeders)
         TAILQ_CONCAT(&feeder->waiting, &feeder->at_work, link);
         for (struct order *order = TAILQ_FIRST(&feeder->waiting), *next; order; order = next) {
             next = TAILQ_NEXT(order, link);
+            marks_clear(feeders->engine->marks, order->key);
             order_destroy(order);
         }
     }

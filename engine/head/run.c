@@ -9,11 +9,6 @@
 #include "engine/head/samplers.h"
 #include "engine/head/snapshots.h"
 
-/* An entry that was in progress at this many crashes in a row runs with nothing beside it, so that a further crash is
- * its own. At the higher number it is given up. */
-#define SUSPECT_ATTEMPTS 2
-#define MOST_ATTEMPTS 5
-
 #define RETRY_SECONDS 0.5
 
 void run_leave_workers(struct run *run)
@@ -44,6 +39,10 @@ static bool enter_workers(struct run *run, struct error *err)
     residence->steps = 0;
     residence->has_gradient = residence->spoiled = false;
     residence->unsaved_seconds = 0;
+    if (run->has_history)
+        log_info("run %s: restoring it from %s", run->record.id,
+                 snapshot.file[0] ? "its snapshot and journal" : "its journal");
+    run->has_history = true;
     residence->adapter = transfer_create(
         run->engine, (struct command){COMMAND_CREATE, .create = {run->record.lora, true, run->record.seed}}, err);
     return residence->adapter && (!snapshot.file[0] || load_snapshot(run, snapshot.file, err));
@@ -114,14 +113,9 @@ static bool attempt(struct turn *turn, struct error *err)
 {
     struct engine *engine = turn->run->engine;
     const struct entry *entry = &turn->entry;
-    if (entry->attempts >= MOST_ATTEMPTS)
-        return fail(err, ERROR_SERVER,
-                    "the server crashed %d times in a row while carrying out this request, and has given it up",
-                    entry->attempts);
-    if (entry->attempts >= SUSPECT_ATTEMPTS)
-        pthread_rwlock_wrlock(&engine->computing);
-    else
-        pthread_rwlock_rdlock(&engine->computing);
+    if (!engine_check_crashes(entry->attempts, err))
+        return false;
+    engine_begin_computing(engine, entry->attempts);
     struct error ignored; /* the count is a safeguard, and no reason to stop work on a full disk */
     (void)journal_set_attempts(engine->store, entry->number, entry->attempts + 1, &ignored);
     double start = clock_now();
@@ -130,7 +124,7 @@ static bool attempt(struct turn *turn, struct error *err)
         turn->run->residence.unsaved_seconds += clock_now() - start;
     if (entry->state != ENTRY_PENDING || turn->abandoned)
         (void)journal_set_attempts(engine->store, entry->number, 0, &ignored);
-    pthread_rwlock_unlock(&engine->computing);
+    engine_end_computing(engine);
     return ok;
 }
 

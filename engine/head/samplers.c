@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "base/random.h"
 #include "base/text.h"
 #include "engine/head/feeders.h"
 
@@ -307,6 +308,32 @@ static bool find_sampler(struct engine *engine, const struct sample_request *req
            engine_check_fingerprint(engine, record->fingerprint, record->id, record->base_model, err);
 }
 
+static uint64_t key_of(const struct sample_request *request)
+{
+    uint64_t key = (uint64_t)request->sampling.prompt_length;
+    for (const char *letter = request->sampler; letter && *letter; letter++)
+        key = random_at(key, (uint8_t)*letter);
+    for (int i = 0; i < request->sampling.prompt_length; i++)
+        key = random_at(key, (uint64_t)request->sampling.prompt[i]);
+    return key;
+}
+
+static struct order *make_order(struct engine *engine, const struct sample_request *request,
+                                const struct future_id *future, struct error *err)
+{
+    struct sampling sampling = request->sampling;
+    if (!sampling_resolve(&sampling, &engine_model(engine)->config, err))
+        return NULL;
+    uint64_t key = key_of(request);
+    int crashes = marks_crashes(engine->marks, key);
+    struct order *order = engine_check_crashes(crashes, err) ? order_create(future, &sampling, err) : NULL;
+    if (order) {
+        order->key = key;
+        order->crashes = crashes;
+    }
+    return order;
+}
+
 bool engine_sample(struct engine *engine, const struct sample_request *request, struct future_id *out,
                    struct error *err)
 {
@@ -324,11 +351,8 @@ bool engine_sample(struct engine *engine, const struct sample_request *request, 
     if (!added)
         return true;
 
-    struct sampling sampling = request->sampling;
     struct error problem;
-    struct order *order = !request->refusal && sampling_resolve(&sampling, &engine_model(engine)->config, &problem)
-                              ? order_create(out, &sampling, &problem)
-                              : NULL;
+    struct order *order = request->refusal ? NULL : make_order(engine, request, out, &problem);
     if (order)
         place_order(engine, order, sampler);
     else

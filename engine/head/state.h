@@ -8,6 +8,7 @@
 #include "engine/head/engine.h"
 #include "engine/head/tasks.h"
 #include "engine/head/transfer.h"
+#include "engine/store/marks.h"
 
 struct session {
     char id[ID_SIZE];
@@ -32,6 +33,7 @@ struct run {
     struct session *session;
     struct task task;
     struct residence residence;
+    bool has_history; /* it has been on the workers before */
     atomic_bool ended;
     atomic_bool wanted; /* a sample waits for a sampler that only a replay can bring back */
     bool lost_training; /* which the journal does not show yet; only submitting touches this */
@@ -54,6 +56,8 @@ struct order {
     struct future_id future;
     struct sampler *sampler;
     struct decode_order decode;
+    uint64_t key; /* the same when a client sends it again */
+    int crashes;
     struct buffer bytes; /* what the sampling points into */
     struct arena arena;
 };
@@ -77,6 +81,7 @@ struct engine {
     struct engine_options options;
     struct store *store;
     struct workers *workers;
+    struct marks *marks;
     struct futures *futures;
     struct tasks *tasks;
     struct feeders *feeders;
@@ -106,3 +111,11 @@ bool engine_check_model_name(const struct engine *engine, const char *name, stru
 /* Fails unless `what`, which was made for `base_model`, was made for the weights being served. */
 bool engine_check_fingerprint(const struct engine *engine, uint64_t fingerprint, const char *what,
                               const char *base_model, struct error *err);
+
+/* A request that was in progress at this many crashes in a row runs with nothing beside it, so that a further crash is
+ * its own. At the higher number it is given up. */
+#define SUSPECT_CRASHES 2
+#define MOST_CRASHES 5
+bool engine_check_crashes(int crashes, struct error *err);
+void engine_begin_computing(struct engine *engine, int crashes);
+void engine_end_computing(struct engine *engine);

@@ -18,7 +18,6 @@
 #define GRACE_SECONDS 3.0    /* for mpirun to end a job that is over */
 #define HEALTHY_SECONDS 60.0 /* of serving, after which a failure counts as the first */
 #define FIRST_PAUSE 0.1
-#define LONGEST_PAUSE 30.0
 
 struct supervisor {
     const char *state_directory;
@@ -100,7 +99,7 @@ static enum exit_status supervise(struct supervisor *supervisor, const struct mp
             log_error("the job has failed %d time(s) in a row; giving up (see --max-restarts)", failures);
             return EXIT_FAILED;
         }
-        double pause = fmin(FIRST_PAUSE * exp2(failures - 1), LONGEST_PAUSE);
+        double pause = fmin(FIRST_PAUSE * exp2(failures - 1), mpirun->options->max_restart_pause);
         log_warning("the job failed; starting it again in %.1f s (restart %d of %d)", pause, failures,
                     mpirun->options->max_restarts);
         for (double start = clock_now(); clock_now() - start < pause && supervisor->stop_requests == 0;)
