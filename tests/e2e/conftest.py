@@ -9,6 +9,7 @@ import transformers
 
 from lib.server import Server
 from support.models import write_model
+from support.network import Network
 
 # The SDK's default address is a public host. Every client here is given ours, and this catches one that is not.
 os.environ["TINKER_BASE_URL"] = "http://127.0.0.1:9"
@@ -59,6 +60,12 @@ def private(model, new_server, tmp_path):
     for server in servers:
         with contextlib.suppress(RuntimeError):  # it was never started
             server.kill()
+
+
+@pytest.fixture
+def network(tmp_path):
+    with contextlib.closing(Network(tmp_path / "network", 3)) as hosts:
+        yield hosts
 
 
 @pytest.fixture(autouse=True)

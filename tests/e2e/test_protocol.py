@@ -97,8 +97,8 @@ def test_a_finished_session_is_cleared_away_but_for_its_checkpoints(private):
             assert len(adapter_files(server)) > 1, samplers
         assert raw.post("session_heartbeat", json={"session_id": session}).status_code == 410
     with server:
-        assert Run.resume(server, path, optimizer=True).client.get_info().lora_rank == 32
         wait_for(lambda: len(adapter_files(server)) == 1, "the snapshot and the samplers to be swept")
+        assert Run.resume(server, path, optimizer=True).client.get_info().lora_rank == 32
 
 
 def test_a_chunked_body_is_read_and_an_endless_one_is_refused(raw):

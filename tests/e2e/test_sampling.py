@@ -118,7 +118,7 @@ def test_stop_tokens_and_the_end_token_stop_a_sample_and_are_included(shared):
 
 
 def test_stop_strings_end_at_the_token_that_completes_them(shared):
-    """The strings come from the samples' own text, cut without regard to tokens, and the real tokenizer is the judge."""
+    """The strings come from the samples' own text, cut without regard to tokens. The real tokenizer is the judge."""
     sampler = base_sampler(shared())
     tokenizer = tokenizers.Tokenizer.from_file(f"{shared().model}/tokenizer.json")
     settings = {"max_tokens": 80, "seed": 1, "temperature": 3.0}

@@ -1,4 +1,4 @@
-"""A training client together with a view of its weights, which are read from checkpoints as docs/formats.md has them."""
+"""A training client with a view of its weights, which are read from checkpoints as docs/formats.md has them."""
 
 import hashlib
 import itertools

@@ -1,0 +1,81 @@
+"""Makes an archive for tests/e2e/kept/: a tiny model, and the state directory that a crash left on it.
+
+Run it once for each new format, and never again for an old one:
+    PYTHONPATH=scripts:tests/e2e python -m support.keep_state tests/e2e/kept/format-N.tar.xz
+"""
+
+import json
+import shutil
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+from tinker import types
+
+from lib.server import Server
+from support.data import logprobs_of, sequence_datum
+from support.models import shape, write_model
+from support.raw import Raw
+
+DATA = [sequence_datum([3, 1, 4, 1, 5, 9, 2, 6])]
+
+
+def begin(raw, server):
+    """Leaves a snapshot with a journal behind it, half a gradient, an unread result, a checkpoint and two samplers."""
+    run = raw.create_run()
+    story = {"run": run, "samplers": []}
+    for seq_id in (10, 20):
+        raw.train(run, seq_id, DATA)
+        raw.step(run, seq_id + 1)
+        publish = raw.call("save_weights_for_sampler", model_id=run, seq_id=seq_id + 2, sampling_session_seq_id=seq_id)
+        story["samplers"].append(raw.result(publish)["sampling_session_id"])
+        if seq_id == 10:
+            server.stop()
+            server.start()
+    story["checkpoint"] = raw.result(raw.call("save_weights", model_id=run, seq_id=30, path="kept"))["path"]
+    story["unread"] = raw.train(run, 31, DATA)
+    raw.result(raw.train(run, 32, DATA))
+    return story
+
+
+def carry_on(raw, story):
+    run = story["run"]
+    answers = {"unread": logprobs_of(raw.result(story["unread"]))[0].tolist(), "norm": raw.gradient_norm(run, 40)}
+    answers["trained"] = logprobs_of(raw.result(raw.train(run, 41, DATA)))[0].tolist()
+    raw.result(raw.call("load_weights", model_id=run, seq_id=42, path=story["checkpoint"], optimizer=True))
+    raw.train(run, 43, DATA)
+    raw.step(run, 44)
+    answers["resumed"] = logprobs_of(raw.result(raw.train(run, 45, DATA)))[0].tolist()
+    for index, sampler in enumerate(story["samplers"]):
+        request = {
+            "prompt": {"chunks": [{"tokens": [3, 1, 4]}]},
+            "sampling_params": {"max_tokens": 4, "seed": 1, "stop": []},
+        }
+        future = raw.call("asample", sampling_session_id=sampler, seq_id=0, num_samples=1, **request)
+        answers[f"sampler {index}"] = raw.result(future, types.SampleResponse).sequences[0].logprobs
+    return answers
+
+
+def main(archive):
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        write_model(folder / "model", "llama", **shape(8, 2, 1, 8, 16, 1))
+        (folder / "model/tokenizer.json").unlink()
+        server = Server(folder / "model", folder, "--served-name", "kept", "--cache-dir", folder / "cache").start()
+        with Raw(server) as raw:
+            raw.model = "kept"
+            story = begin(raw, server)
+            server.kill()
+            shutil.copytree(server.state, folder / "crashed")
+            server.start()
+            expected = {"key": server.key, "story": story, "answers": carry_on(raw, story)}
+        server.stop()
+        (folder / "expected.json").write_text(json.dumps(expected))
+        with tarfile.open(archive, "w:xz") as kept:
+            for source, target in {"model": "model", "crashed": "state", "expected.json": "expected.json"}.items():
+                kept.add(folder / source, target)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])

@@ -1,0 +1,126 @@
+"""A disk that fails or fills up fails requests clearly, and damages nothing."""
+
+import errno
+import itertools
+import os
+import re
+import subprocess
+
+import httpx
+import pytest
+import tinker
+
+from support import faults
+from support.data import random_data, same_bits
+from support.raw import Raw
+from support.runs import Run, adapter_files, read_checkpoint
+
+STEPS_OF_A_SAVE = {
+    "write tinkerd.db-wal",
+    "sync tinkerd.db-wal",
+    "write adapters/X.draft",
+    "sync adapters/X.draft",
+    "rename adapters/X.draft",
+    "sync adapters",
+}
+
+
+class Saver:
+    """Saves under one name again and again, each time with other weights. It speaks plain HTTP, which never waits
+    before a retry."""
+
+    def __init__(self, server):
+        self.server, self.seq_ids = server, itertools.count(1)
+        self.raw = Raw(server)
+        self.run, self.reader = self.raw.create_run(), self.raw.create_run()
+        self.path = f"tinker://{self.run}/weights/latest"
+
+    def weights_of(self, run):
+        return self.raw.result(self.raw.train(run, next(self.seq_ids), random_data(0))).metrics["loss:sum"]
+
+    def train(self):
+        self.weights_of(self.run)
+        self.raw.gradient_norm(self.run, next(self.seq_ids))
+        return self.weights_of(self.run)
+
+    def save(self, seq_id):
+        future = self.raw.call("save_weights", model_id=self.run, seq_id=seq_id, path="latest", overwrite=True)
+        return self.raw.result(future)
+
+    def stored(self):
+        load = self.raw.call("load_weights", model_id=self.reader, seq_id=next(self.seq_ids), path=self.path)
+        assert "error" not in self.raw.result(load)
+        return self.weights_of(self.reader)
+
+
+@pytest.mark.parametrize("error", [errno.EIO, errno.ENOSPC, faults.KILL], ids=["EIO", "ENOSPC", "SIGKILL"])
+def test_a_failure_at_each_write_sync_and_rename_of_a_save_leaves_one_whole_checkpoint(private, error):
+    server = private("--snapshot-interval", "1h", starter="alone")
+    orders = faults.inject(server)
+    saver = Saver(server.start())
+    saver.train()
+    saver.save(next(saver.seq_ids))
+    old, victims = saver.stored(), set()
+    for countdown in itertools.count(1):
+        new, seq_id = saver.train(), next(saver.seq_ids)
+        orders.arm(error, countdown)
+        try:
+            result = saver.save(seq_id)
+        except httpx.TransportError:
+            assert error == faults.KILL
+            server.kill()
+            server.start()
+            result = saver.save(seq_id)
+            assert "error" not in result
+        hits = orders.hits
+        orders.clear()
+        if "error" in result:
+            assert re.search(f"{os.strerror(error)}|disk I/O error|disk is full", result["error"])
+            assert result["category"] == "server"
+        assert saver.stored() == (old := old if "error" in result else new)
+        assert saver.weights_of(saver.run) == new
+        if not hits:
+            break
+        victims.add(re.sub("[0-9a-f]{32}", "X", orders.victim.decode()))
+    assert victims >= STEPS_OF_A_SAVE
+
+    server.kill()
+    server.start()
+    assert saver.stored() == saver.weights_of(saver.run) == new
+    for file in adapter_files(server):
+        read_checkpoint(file)
+
+
+def test_training_that_cannot_be_stored_fails_with_its_step_and_later_steps_work(shared, private):
+    server = private()
+    orders = faults.inject(server)
+    run = Run(server.start()).train(1)
+    run.backward(random_data(2))
+    orders.arm(errno.ENOSPC, lasting=True)
+    with pytest.raises(tinker.RequestFailedError, match=r"could not be stored.*full"):
+        run.backward(random_data(3))
+    orders.clear()
+    with pytest.raises(tinker.RequestFailedError, match="gradient was discarded"):
+        run.step()
+    expected = Run(shared()).train(1, 4).probe()
+    assert same_bits(run.train(4).probe(), expected)
+    server.kill()
+    server.start()
+    assert same_bits(run.probe(), expected)
+
+
+def test_a_really_full_disk_fails_a_save_and_clears_once_there_is_room(private, network):
+    host = network.hosts[1]
+    server = private(prefix=host.prefix)
+    server.state.mkdir()
+    host.run(f"mount -t tmpfs -o size=8m none {server.state}")
+    run = Run(network.start(server), rank=32).train(1)
+    path, expected = run.client.save_state("kept").result().path, run.probe()
+
+    subprocess.run([*host.prefix, "dd", "if=/dev/zero", f"of={server.state}/filler"], capture_output=True, check=False)
+    with pytest.raises(tinker.RequestFailedError, match=r"full|No space"):
+        run.client.save_state("kept", overwrite=True).result()
+    host.run(f"rm {server.state}/filler")
+
+    assert same_bits(Run.resume(server, path, optimizer=True).probe(), expected)
+    assert same_bits(Run.resume(server, run.client.save_state("later").result().path, optimizer=True).probe(), expected)

@@ -1,0 +1,46 @@
+"""State directories of other releases."""
+
+import contextlib
+import json
+import sqlite3
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from support.data import assert_close
+from support.keep_state import carry_on
+from support.raw import Raw
+from support.runs import Run
+from support.startup import assert_refuses
+
+KEPT = sorted((Path(__file__).parent / "kept").glob("format-*.tar.xz"))
+
+
+@pytest.mark.parametrize("archive", KEPT, ids=lambda archive: archive.name)
+def test_a_kept_state_directory_opens_whole(private, tmp_path, archive):
+    """support/keep_state.py made each of them, and noted what that release went on to answer."""
+    with tarfile.open(archive) as kept:
+        kept.extractall(tmp_path)
+    expected = json.loads((tmp_path / "expected.json").read_text())
+    server = private("--served-name", "kept", model_folder=tmp_path / "model", folder=tmp_path).start()
+    assert server.key == expected["key"]
+    with Raw(server) as raw:
+        answers = carry_on(raw, expected["story"])
+    for name, value in expected["answers"].items():
+        assert_close(answers[name], value, 1e-4, name)
+    assert server.stop() == 0
+
+
+def test_a_newer_format_is_refused_untouched(private):
+    with private() as server:
+        Run(server).train(1)
+    with contextlib.closing(sqlite3.connect(server.state / "tinkerd.db")) as database:
+        database.execute("PRAGMA user_version = 1000")
+
+    def contents():
+        return {path: path.read_bytes() for path in server.state.rglob("*") if path.is_file()}
+
+    before = contents()
+    assert_refuses(server, "has format 1000.*use a newer tinkerd")
+    assert contents() == before

@@ -1,0 +1,154 @@
+"""What a restart brings back, and what it gives up."""
+
+import contextlib
+import sqlite3
+import time
+
+import pytest
+import tinker
+
+from support import faults
+from support.data import random_data, same_bits, sequence_datum
+from support.raw import Raw
+from support.runs import Run, adapter_files, sample
+from support.startup import wait_for
+
+RESTARTING = ["--max-restarts", 100, "--max-restart-pause", "0.1s"]
+
+
+def crash(server):
+    server.kill()
+    server.start()
+
+
+def draw(sampler):
+    return [(each.tokens, each.logprobs) for each in sample(sampler, [5, 6, 7], 2, seed=1, max_tokens=6, stop=[])]
+
+
+def count_rows(server, table):
+    with contextlib.closing(sqlite3.connect(server.state / "tinkerd.db")) as database:
+        return database.execute(f"SELECT count(*) FROM {table}").fetchone()[0]
+
+
+@pytest.mark.parametrize("interval", ["1h", "0.001s"], ids=["from the journal", "from snapshots"])
+def test_half_a_gradient_and_unnamed_samplers_survive_a_crash(shared, private, interval):
+    def story(server, interrupt):
+        run = Run(server)
+        samplers = [run.train(seed).sampler() for seed in range(7)]
+        run.backward(random_data(10))
+        interrupt(server)
+        draws = [draw(sampler) for sampler in samplers]
+        run.backward(random_data(11))
+        interrupt(server)
+        run.step()
+        return draws, run.probe()
+
+    draws, logprobs = story(private("--snapshot-interval", interval).start(), crash)
+    expected_draws, expected_logprobs = story(shared(), lambda server: None)
+    assert draws == expected_draws
+    assert draws[0] != draws[-1]
+    assert same_bits(logprobs, expected_logprobs)
+
+
+def test_unread_results_and_seq_ids_survive_and_pending_samples_are_gone(private):
+    server = private().start()
+    address = server.url, server.key
+    with Raw(server) as raw:
+        run = raw.create_run()
+        trained = raw.train(run, 1, random_data(1))
+        norm = raw.gradient_norm(run, 2)
+        prompt = {"chunks": [{"tokens": [1]}]}
+        sampled = raw.call("asample", base_model=server.model, prompt=prompt, num_samples=1, sampling_params={})
+    crash(server)
+    assert (server.url, server.key) == address
+    with Raw(server) as raw:
+        assert raw.result(trained).metrics["loss:sum"] != 0
+        assert raw.train(run, 1, random_data(1)) == trained
+        assert raw.gradient_norm(run, 2) == norm
+        assert raw.gradient_norm(run, 3) == 0
+        assert raw.poll({"request_id": sampled["request_id"]}).status_code == 410
+
+
+def test_a_replay_repeats_no_save_and_loads_what_was_there_at_the_time(private):
+    server = private("--snapshot-interval", "1h").start()
+    source = Run(server).train(1)
+    path = source.client.save_state("rolling").result().path
+    run = Run.resume(server, path, optimizer=True)
+    source.train(2).client.save_state("rolling", overwrite=True).result()
+    expected = run.train(3).probe(), source.probe()
+    files = {file: file.stat().st_mtime_ns for file in adapter_files(server)}
+    crash(server)
+    assert all(map(same_bits, (run.probe(), source.probe()), expected))
+    assert {file: file.stat().st_mtime_ns for file in adapter_files(server)} == files
+
+
+def test_snapshots_trim_the_journal(private):
+    server = private("--snapshot-interval", "0.001s").start()
+    run = Run(server)
+    wait_for(lambda: run.train(1) and adapter_files(server), "a snapshot")
+    first = adapter_files(server)
+    wait_for(lambda: run.train(1) and adapter_files(server).isdisjoint(first), "the first snapshot to be replaced")
+    server.kill()
+    assert count_rows(server, "requests") < count_rows(server, "entries") - 2
+
+
+def test_a_client_that_returns_after_a_long_silence_finds_its_run(shared, private):
+    def story(server, pause):
+        with Raw(server) as raw:
+            run = raw.create_run()
+            raw.train(run, 1, random_data(1))
+            raw.step(run, 2)
+            raw.result(raw.train(run, 3, random_data(2)))
+            pause()
+            return raw.gradient_norm(run, 4)
+
+    server = private("--session-timeout", "0.3s").start()
+    assert story(server, lambda: server.await_log("has left the workers' memory")) == story(shared(), lambda: None)
+
+
+def test_time_that_the_server_was_down_is_no_silence(private):
+    server = private("--session-timeout", "2s").start()
+    with Raw(server) as raw:
+        run = raw.create_run()
+    server.kill()
+    time.sleep(2.5)
+    with Raw(server.start()) as raw:
+        raw.call("session_heartbeat", session_id=run.split(":")[0])
+        assert raw.gradient_norm(run, 1) == 0
+
+
+def test_a_damaged_snapshot_is_named_and_the_run_returns_once_it_is_mended(private):
+    server = private().start()
+    run = Run(server).train(1)
+    expected = run.probe()
+    assert server.stop() == 0
+    (snapshot,) = adapter_files(server)
+    whole = snapshot.read_bytes()
+    snapshot.write_bytes(whole[:200] + bytes([whole[200] ^ 1]) + whole[201:])
+    server.start()
+    with pytest.raises(tinker.RequestFailedError, match=f"cannot be restored.*{snapshot.name} is damaged"):
+        run.probe()
+    Run(server).train(1)
+    snapshot.write_bytes(whole)
+    assert same_bits(run.probe(), expected)
+
+
+@pytest.mark.parametrize("kind", ["training", "sample"])
+def test_a_request_that_kills_a_worker_every_time_is_failed_and_the_others_go_on(shared, private, kind):
+    server = private(*RESTARTING, starter="launch")
+    faults.inject(server)
+    culprit, bystander = Run(server.start()).train(1), Run(server, seed=2)
+    before = culprit.probe()
+    if kind == "training":
+        future = culprit.client.forward_backward([sequence_datum([*faults.POISON, 1])], "cross_entropy")
+    else:
+        future = culprit.sampler().sample(tinker.ModelInput.from_ints(faults.POISON), 1, tinker.SamplingParams())
+    bystander.train(1, 2, 3)
+    with pytest.raises(tinker.RequestFailedError, match="crashed 5 times in a row"):
+        future.result()
+    assert server.log().count("starting it again") == 5
+    assert same_bits(bystander.probe(), Run(shared(), seed=2).train(1, 2, 3).probe())
+    if kind == "training":
+        with pytest.raises(tinker.RequestFailedError, match="gradient was discarded"):
+            culprit.step()
+    assert same_bits(culprit.probe(), before)
