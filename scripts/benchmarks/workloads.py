@@ -3,38 +3,54 @@
 from __future__ import annotations
 
 import random
+from collections.abc import Callable
 from dataclasses import dataclass
-
-import tinker
 
 LORA_RANK = 32
 FIRST_TOKEN, LAST_TOKEN = 100, 49_000
+OLD_LOGPROB = -12.0  # about that of a random token
 
 
 @dataclass(frozen=True)
 class Example:
     tokens: list[int]  # one more than the model reads
-    weights: list[float]
+    unweighted: int = 0  # leading positions without a loss
+    advantage: float | None = None  # for importance_sampling
+
+    @property
+    def length(self) -> int:
+        return len(self.tokens) - 1
 
 
-def dense(seed: int) -> list[Example]:
-    """8 sequences of 256 tokens, all weighted."""
-    rng = random.Random(seed)
-    return [Example([rng.randrange(FIRST_TOKEN, LAST_TOKEN) for _ in range(257)], [1.0] * 256) for _ in range(8)]
+def random_tokens(rng: random.Random, count: int) -> list[int]:
+    return [rng.randrange(FIRST_TOKEN, LAST_TOKEN) for _ in range(count)]
 
 
-def token_count(examples: list[Example]) -> int:
-    return sum(len(example.weights) for example in examples)
+def dense(rng: random.Random) -> list[Example]:
+    return [Example(random_tokens(rng, 257)) for _ in range(8)]
 
 
-def as_datums(examples: list[Example]) -> list[tinker.Datum]:
-    return [
-        tinker.Datum(
-            model_input=tinker.ModelInput.from_ints(example.tokens[:-1]),
-            loss_fn_inputs={
-                "target_tokens": tinker.TensorData(data=example.tokens[1:], dtype="int64"),
-                "weights": tinker.TensorData(data=example.weights, dtype="float32"),
-            },
-        )
-        for example in examples
-    ]
+def ragged(rng: random.Random) -> list[Example]:
+    return [Example(random_tokens(rng, length + 1), length // 2) for length in range(32, 273, 16)]
+
+
+def group(rng: random.Random) -> list[Example]:
+    prompts = [random_tokens(rng, 192) for _ in range(2)]
+    return [Example(prompt + random_tokens(rng, 65), 192, rng.gauss(0, 1)) for prompt in prompts for _ in range(8)]
+
+
+def long(rng: random.Random) -> list[Example]:
+    return [Example(random_tokens(rng, 4097))]
+
+
+WORKLOADS: dict[str, Callable[[random.Random], list[Example]]] = {
+    workload.__name__: workload for workload in (dense, ragged, group, long)
+}
+
+
+def make(name: str, seed: int) -> list[Example]:
+    return WORKLOADS[name](random.Random(seed))
+
+
+def token_count(name: str) -> int:
+    return sum(example.length for example in make(name, 0))

@@ -106,7 +106,8 @@ class Server:
         except BaseException:
             self.kill()
             raise
-        self.url, self.key = (line.split("=", 1)[1] for line in (self.state / "env").read_text().splitlines())
+        env = subprocess.run([*self.prefix, "cat", self.state / "env"], capture_output=True, text=True, check=True)
+        self.url, self.key = (line.split("=", 1)[1] for line in env.stdout.splitlines())
         self.descendants()
         return self
 
