@@ -14,35 +14,49 @@ libtinkerd_a_SOURCES = \
 	api/exchange.c api/exchange.h api/http.c api/http.h api/listener.c api/listener.h \
 	api/codec/fields.c api/codec/fields.h api/codec/results.c api/codec/results.h api/codec/sampling.c \
 	api/codec/sampling.h api/codec/training.c api/codec/training.h \
-	api/routes/futures.c api/routes/routes.c api/routes/routes.h api/routes/sampling.c api/routes/service.c \
-	api/routes/training.c \
+	api/routes/admin.c api/routes/futures.c api/routes/routes.c api/routes/routes.h api/routes/sampling.c \
+	api/routes/service.c api/routes/training.c \
 	base/buffer.c base/buffer.h base/clock.c base/clock.h base/codec.c base/codec.h base/error.c base/error.h \
 	base/file.c base/file.h base/log.c base/log.h base/memory.c base/memory.h base/pool.c base/pool.h \
-	base/random.h base/secret.c base/secret.h base/table.c base/table.h base/text.c base/text.h base/thread.c \
-	base/thread.h \
+	base/process.c base/process.h base/random.h base/secret.c base/secret.h base/table.c base/table.h \
+	base/text.c base/text.h base/thread.c base/thread.h \
 	collectives/collective.c collectives/collective.h collectives/internal.h collectives/message.c \
 	collectives/message.h collectives/world.c collectives/world.h \
 	engine/command.c engine/command.h engine/request.c engine/request.h engine/watchdog.c engine/watchdog.h \
-	engine/head/dispatch.c engine/head/dispatch.h engine/head/engine.c engine/head/engine.h \
-	engine/head/feeders.c engine/head/feeders.h engine/head/futures.c engine/head/futures.h \
-	engine/head/perform.c engine/head/perform.h engine/head/run.c engine/head/run.h engine/head/samplers.c \
-	engine/head/samplers.h engine/head/snapshots.c engine/head/snapshots.h engine/head/state.h \
+	engine/head/admission.c engine/head/admission.h engine/head/dispatch.c engine/head/dispatch.h \
+	engine/head/engine.c engine/head/engine.h engine/head/feeders.c engine/head/feeders.h engine/head/futures.c \
+	engine/head/futures.h engine/head/group.c engine/head/group.h engine/head/perform.c engine/head/perform.h \
+	engine/head/run.c engine/head/run.h engine/head/samplers.c engine/head/samplers.h engine/head/scaling.c \
+	engine/head/scaling.h engine/head/snapshots.c engine/head/snapshots.h engine/head/state.h \
 	engine/head/submit.c engine/head/tasks.c engine/head/tasks.h engine/head/transfer.c engine/head/transfer.h \
 	engine/head/workers.c engine/head/workers.h \
+	engine/resources/budget.c engine/resources/budget.h engine/resources/bundle.c engine/resources/bundle.h \
+	engine/resources/manager.c engine/resources/manager.h \
 	engine/store/adapter_file.c engine/store/adapter_file.h engine/store/database.c engine/store/database.h \
 	engine/store/internal.h engine/store/journal.c engine/store/journal.h engine/store/marks.c \
 	engine/store/marks.h engine/store/records.c engine/store/records.h engine/store/schema.c \
 	engine/store/store.c engine/store/store.h \
-	engine/worker/streams.c engine/worker/streams.h engine/worker/worker.c engine/worker/worker.h \
+	engine/worker/shelf.c engine/worker/shelf.h engine/worker/streams.c engine/worker/streams.h \
+	engine/worker/worker.c engine/worker/worker.h \
 	kernels/device.h kernels/dtype.h \
 	kernels/cpu/cpu.c kernels/cpu/cpu.h kernels/cpu/state.h \
-	launcher/notices.c launcher/notices.h launcher/options.c launcher/options.h launcher/stop.c \
+	launcher/admin.c launcher/notices.c launcher/notices.h launcher/plan.c launcher/slurm.c launcher/slurm.h \
 	launcher/subcommands.h \
-	launcher/serve/cores.c launcher/serve/cores.h launcher/serve/head.c launcher/serve/placement.c \
-	launcher/serve/placement.h launcher/serve/rank.h launcher/serve/serve.c launcher/serve/sizing.c \
-	launcher/serve/sizing.h launcher/serve/stop_signal.c launcher/serve/stop_signal.h launcher/serve/worker.c \
+	launcher/gateway/gateway.c launcher/gateway/relay.c launcher/gateway/relay.h launcher/gateway/waiting.c \
+	launcher/gateway/waiting.h \
+	launcher/options/configuration.c launcher/options/configuration.h launcher/options/options.c \
+	launcher/options/options.h launcher/options/table.c launcher/options/table.h \
+	launcher/placement/host.h launcher/placement/hostlist.c launcher/placement/hostlist.h \
+	launcher/placement/inventory.c launcher/placement/inventory.h launcher/placement/placement.c \
+	launcher/placement/placement.h launcher/placement/report.c launcher/placement/report.h \
+	launcher/placement/seating.c launcher/placement/seating.h launcher/placement/sizing.c \
+	launcher/placement/sizing.h launcher/placement/units.c launcher/placement/units.h \
+	launcher/serve/binding.c launcher/serve/binding.h launcher/serve/head.c launcher/serve/rank.h \
+	launcher/serve/serve.c launcher/serve/stop_signal.c launcher/serve/stop_signal.h launcher/serve/survey.c \
+	launcher/serve/worker.c \
 	launcher/supervise/launch.c launcher/supervise/mpirun.c launcher/supervise/mpirun.h \
-	launcher/supervise/scratch.c launcher/supervise/scratch.h \
+	launcher/supervise/roster.c launcher/supervise/roster.h launcher/supervise/scratch.c \
+	launcher/supervise/scratch.h \
 	model/config.c model/config.h model/model.c model/model.h \
 	model/files/config_file.c model/files/config_file.h model/files/detokenizer.c model/files/detokenizer.h \
 	model/files/download.c model/files/download.h model/files/hub.c model/files/hub.h model/files/json_file.c \
@@ -77,8 +91,9 @@ check_PROGRAMS = unit-tests
 TESTS = unit-tests
 unit_tests_SOURCES = \
 	tests/unit/main.c tests/unit/tensors.c tests/unit/tensors.h tests/unit/test_attention.c \
-	tests/unit/test_codec.c tests/unit/test_database.c tests/unit/test_linear.c tests/unit/test_plan.c \
-	tests/unit/test_rowwise.c tests/unit/test_sizing.c tests/unit/test_table.c tests/unit/unit.h
+	tests/unit/test_codec.c tests/unit/test_database.c tests/unit/test_linear.c tests/unit/test_placement.c \
+	tests/unit/test_plan.c tests/unit/test_rowwise.c tests/unit/test_scaling.c tests/unit/test_sizing.c \
+	tests/unit/test_table.c tests/unit/unit.h
 unit_tests_CFLAGS = $(AM_CFLAGS) $(CMOCKA_CFLAGS)
 unit_tests_LDADD = $(LDADD) $(CMOCKA_LIBS)
 

@@ -30,3 +30,10 @@ const char *exchange_text(const struct exchange *exchange, const char *key, stru
     const char *text = NULL;
     return field_require(exchange->json, key, err) && field_text(exchange->json, key, &text, err) ? text : NULL;
 }
+
+bool exchange_resources(struct exchange *exchange, const char **out, struct error *err)
+{
+    const json_t *metadata = field_get(exchange->json, "user_metadata");
+    *out = json_string_value(field_get(metadata, "resources"));
+    return (*out || field_dump(metadata, "resources", &exchange->arena, out, err)) && engine_check_resources(*out, err);
+}

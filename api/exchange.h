@@ -11,7 +11,9 @@
 /* What the rest of the program lends the API. */
 struct service {
     struct engine *engine;
-    void (*request_stop)(void); /* must return at once */
+    void (*request_stop)(void);             /* must return at once */
+    json_t *(*describe_job)(void *context); /* its ranks and replicas; NULL if memory runs out */
+    void *context;
 };
 
 struct exchange {
@@ -31,6 +33,7 @@ struct exchange {
      * future has finished or been waited for long enough. Each can be had once. */
     bool wants_disk, has_disk;
     const char *awaited;
+    double patience;
     bool has_waited;
 };
 
@@ -44,3 +47,6 @@ bool exchange_respond_future(struct exchange *exchange, const struct future_id *
 
 /* A string that the body must have. */
 const char *exchange_text(const struct exchange *exchange, const char *key, struct error *err);
+
+/* What the body's user_metadata asks for under "resources", as JSON text, or NULL. */
+bool exchange_resources(struct exchange *exchange, const char **out, struct error *err);

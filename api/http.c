@@ -2,7 +2,6 @@
 
 #include <microhttpd.h>
 #include <stdlib.h>
-#include <sys/resource.h>
 
 #include "api/codec/fields.h"
 #include "api/routes/routes.h"
@@ -12,8 +11,6 @@
 #define CONNECTION_THREADS 2U
 #define IDLE_SECONDS 300U
 #define LARGEST_BODY (64 * MIB)
-#define MOST_CONNECTIONS 100000
-#define SPARE_DESCRIPTORS 256
 
 /* An exchange, and what carries it. */
 struct transaction {
@@ -135,7 +132,7 @@ static enum MHD_Result advance(struct transaction *transaction)
         return MHD_NO;
     if (!for_disk) {
         exchange->has_waited = true;
-        futures_await(engine_futures(exchange->engine), exchange->awaited, &transaction->waiter);
+        futures_await(engine_futures(exchange->engine), exchange->awaited, exchange->patience, &transaction->waiter);
     }
     return MHD_YES;
 }
@@ -220,16 +217,6 @@ static void on_completed(void *context, struct MHD_Connection *connection, void 
     *state = NULL;
 }
 
-/* Every pending future holds a connection, and the usual limit of 1,024 descriptors is soon reached. */
-static unsigned raise_connection_limit(void)
-{
-    struct rlimit limit = {0};
-    if (getrlimit(RLIMIT_NOFILE, &limit) == 0 &&
-        setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max}) == 0)
-        limit.rlim_cur = limit.rlim_max;
-    return (unsigned)MIN(MAX(limit.rlim_cur, (rlim_t)2 * SPARE_DESCRIPTORS) - SPARE_DESCRIPTORS, MOST_CONNECTIONS);
-}
-
 struct http *http_start(struct listener *listener, const struct service *service, struct error *err)
 {
     struct http *http = memory_new(1, sizeof *http, err);
@@ -243,7 +230,7 @@ struct http *http_start(struct listener *listener, const struct service *service
         http->daemon = MHD_start_daemon(MHD_USE_EPOLL_INTERNAL_THREAD | MHD_ALLOW_SUSPEND_RESUME, 0, NULL, NULL,
                                         on_request, http, MHD_OPTION_LISTEN_SOCKET, listener->socket,
                                         MHD_OPTION_THREAD_POOL_SIZE, CONNECTION_THREADS, MHD_OPTION_CONNECTION_LIMIT,
-                                        raise_connection_limit(), MHD_OPTION_CONNECTION_TIMEOUT, IDLE_SECONDS,
+                                        listener_raise_connection_limit(), MHD_OPTION_CONNECTION_TIMEOUT, IDLE_SECONDS,
                                         MHD_OPTION_NOTIFY_COMPLETED, on_completed, NULL, MHD_OPTION_END);
         listener->socket = -1;
         if (http->daemon)

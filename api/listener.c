@@ -7,6 +7,8 @@
 #include <unistd.h>
 
 #include "base/text.h"
+#include <sys/param.h>
+#include <sys/resource.h>
 
 static bool bind_to(struct listener *listener, const struct addrinfo *address)
 {
@@ -60,4 +62,16 @@ void listener_close(struct listener *listener)
     if (listener->socket >= 0)
         close(listener->socket);
     listener->socket = -1;
+}
+
+#define MOST_CONNECTIONS 100000
+#define SPARE_DESCRIPTORS 256
+
+unsigned listener_raise_connection_limit(void)
+{
+    struct rlimit limit = {0};
+    if (getrlimit(RLIMIT_NOFILE, &limit) == 0 &&
+        setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max}) == 0)
+        limit.rlim_cur = limit.rlim_max;
+    return (unsigned)MIN(MAX(limit.rlim_cur, (rlim_t)2 * SPARE_DESCRIPTORS) - SPARE_DESCRIPTORS, MOST_CONNECTIONS);
 }

@@ -13,3 +13,7 @@ struct listener {
 /* Port 0 picks a free one. */
 bool listener_open(struct listener *listener, const char *host, int port, struct error *err);
 void listener_close(struct listener *listener);
+
+/* Every pending future holds a connection, and the usual limit of 1,024 descriptors is soon reached. Returns how many
+ * connections the process may then have. */
+unsigned listener_raise_connection_limit(void);

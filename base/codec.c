@@ -40,10 +40,12 @@ static const void *transfer(struct codec *codec, const void *data, size_t size)
 void codec_bytes(struct codec *codec, void *value, size_t size)
 {
     const void *bytes = transfer(codec, value, size);
-    if (!bytes)
-        memset(value, 0, size);
-    else if (codec->arena)
+    if (!codec->arena)
+        return;
+    if (bytes)
         memcpy(value, bytes, size);
+    else
+        memset(value, 0, size);
 }
 
 void codec_text(struct codec *codec, const char **text)

@@ -1,8 +1,10 @@
 #include "base/text.h"
 
+#include <ctype.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/param.h>
 
 PRINTF_LIKE(3, 0) static bool print(char *out, size_t size, const char *format, va_list arguments)
 {
@@ -80,6 +82,22 @@ void text_sanitize(char *text)
         else
             text += length;
     }
+}
+
+int text_distance(const char *a, const char *b)
+{
+    int row[65], length = (int)strnlen(b, 64);
+    for (int j = 0; j <= length; j++)
+        row[j] = j;
+    for (; *a; a++) {
+        int diagonal = row[0]++;
+        for (int j = 1; j <= length; j++) {
+            int changed = diagonal + (tolower((unsigned char)*a) != tolower((unsigned char)b[j - 1]));
+            diagonal = row[j];
+            row[j] = MIN(changed, MIN(row[j], row[j - 1]) + 1);
+        }
+    }
+    return row[length];
 }
 
 struct size_text text_size(double bytes)

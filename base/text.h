@@ -21,6 +21,9 @@ int text_read_utf8(const char *text, uint32_t *code_point);
 /* Replaces control characters and invalid UTF-8 with '?'. */
 void text_sanitize(char *text);
 
+/* How many letters have to be added, removed or changed to get from one to the other, ignoring case. */
+int text_distance(const char *a, const char *b);
+
 /* A size as people write it, such as "1.5 GiB". Use as text_size(n).text. */
 struct size_text {
     char text[24];

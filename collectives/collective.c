@@ -18,6 +18,13 @@ void collective_broadcast(struct communicator *communicator, void *data, size_t 
     broadcast_from(communicator, 0, data, size);
 }
 
+void collective_scatter(struct communicator *communicator, const void *all, size_t size, void *mine)
+{
+    MPI_Request request;
+    MPI_Iscatter(all, mpi_count(size), MPI_BYTE, mine, mpi_count(size), MPI_BYTE, 0, communicator->mpi, &request);
+    mpi_wait(&request);
+}
+
 void collective_gather(struct communicator *communicator, const void *mine, size_t size, void *all)
 {
     MPI_Request request;
@@ -33,6 +40,13 @@ int collective_minimum(struct communicator *communicator, int value)
     MPI_Iallreduce(MPI_IN_PLACE, &value, 1, MPI_INT, MPI_MIN, communicator->mpi, &request);
     mpi_wait(&request);
     return value;
+}
+
+void collective_union(struct communicator *communicator, const void *mine, void *all, size_t size)
+{
+    MPI_Request request;
+    MPI_Iallreduce(mine, all, mpi_count(size), MPI_BYTE, MPI_BOR, communicator->mpi, &request);
+    mpi_wait(&request);
 }
 
 bool collective_agree(struct communicator *communicator, bool ok, struct error *err)

@@ -17,7 +17,7 @@ int message_largest_tag(void)
     return found ? *largest : 32767; /* the least that the standard allows */
 }
 
-struct posting *message_post(struct communicator *communicator, int first, int count, int tag, const void *data,
+struct posting *message_post(struct communicator *communicator, const int *ranks, int count, int tag, const void *data,
                              size_t size)
 {
     struct error err;
@@ -26,7 +26,7 @@ struct posting *message_post(struct communicator *communicator, int first, int c
         world_fail("cannot send a message: %s", err.message);
     posting->count = count;
     for (int i = 0; i < count; i++)
-        MPI_Isend(data, mpi_count(size), MPI_BYTE, first + i, tag, communicator->mpi, &posting->requests[i]);
+        MPI_Isend(data, mpi_count(size), MPI_BYTE, ranks[i], tag, communicator->mpi, &posting->requests[i]);
     return posting;
 }
 
@@ -47,7 +47,7 @@ void message_wait(struct posting *posting)
 
 void message_send(struct communicator *communicator, int rank, int tag, const void *data, size_t size)
 {
-    message_wait(message_post(communicator, rank, 1, tag, data, size));
+    message_wait(message_post(communicator, &rank, 1, tag, data, size));
 }
 
 int message_poll(struct communicator *communicator, int rank, int tag, struct buffer *out)

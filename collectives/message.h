@@ -12,8 +12,7 @@ int message_largest_tag(void);
 /* The same bytes on their way to some ranks. They must stay unchanged until the posting has ended. */
 struct posting;
 
-/* To the `count` ranks that start at `first`. */
-struct posting *message_post(struct communicator *communicator, int first, int count, int tag, const void *data,
+struct posting *message_post(struct communicator *communicator, const int *ranks, int count, int tag, const void *data,
                              size_t size);
 
 /* Whether the posting has ended, which frees it. */

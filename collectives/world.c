@@ -55,30 +55,41 @@ static struct communicator *wrap(MPI_Comm mpi)
     return communicator;
 }
 
-/* A launcher that this MPI cannot talk to starts N unrelated jobs of one rank each. Only its variables show it. */
+static const struct launcher {
+    const char *size_variable, *rank_variable, *advice;
+} launchers[] = {
+    {"OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_RANK",
+     "use the mpirun of the MPI installation that tinkerd was built with"},
+    {"SLURM_STEP_NUM_TASKS", "SLURM_PROCID", "use srun --mpi=pmix, or mpirun"},
+    {"PMI_SIZE", "PMI_RANK", "use Open MPI's mpirun, or srun --mpi=pmix"},
+};
+
+/* A launcher that this MPI cannot talk to starts N unrelated jobs of one rank each. Only its variables show it. The
+ * first copy says so, and the others give it time to, since any exit may end them all. */
 static bool check_launcher(int size, struct error *err)
 {
-    static const struct {
-        const char *size_variable, *advice;
-    } launchers[] = {
-        {"OMPI_COMM_WORLD_SIZE", "use the mpirun of the MPI installation that tinkerd was built with"},
-        {"PMI_SIZE", "use Open MPI's mpirun, or srun --mpi=pmix"},
-        {"SLURM_STEP_NUM_TASKS", "use srun --mpi=pmix, or mpirun"},
-    };
-    for (size_t i = 0; i < COUNT_OF(launchers); i++) {
-        const char *value = getenv(launchers[i].size_variable);
-        if (value)
-            return size > 1 || strtol(value, NULL, 10) <= 1 ||
-                   fail(err, ERROR_USER, "%s copies were started that MPI has not joined into one job: %s", value,
-                        launchers[i].advice);
+    const struct launcher *launcher = launchers;
+    while (launcher < launchers + COUNT_OF(launchers) && !getenv(launcher->size_variable))
+        launcher++;
+    const char *copies = launcher < launchers + COUNT_OF(launchers) ? getenv(launcher->size_variable) : NULL;
+    if (!copies || size > 1 || strtol(copies, NULL, 10) <= 1)
+        return true;
+    const char *rank = getenv(launcher->rank_variable);
+    if (rank && strtol(rank, NULL, 10) > 0) {
+        clock_sleep(1);
+        _exit(2);
     }
-    return true;
+    return fail(err, ERROR_USER, "%s copies were started that MPI has not joined into one job: %s", copies,
+                launcher->advice);
 }
 
 struct communicator *world_join(struct error *err)
 {
     /* On its own, Open MPI 4 would start a helper daemon, and fail where there is no ssh. */
     setenv("OMPI_MCA_ess_singleton_isolated", "1", 0);
+    /* Under srun without PMIx it would abort, with a page of advice from each rank. */
+    if (!getenv("PMIX_RANK") && !getenv("PMI_FD") && !check_launcher(1, err))
+        return NULL;
     int granted = 0, size = 0;
     MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &granted);
     MPI_Comm_size(MPI_COMM_WORLD, &size);
@@ -109,10 +120,10 @@ int communicator_size(const struct communicator *communicator)
     return communicator->size;
 }
 
-struct communicator *communicator_split(struct communicator *parent, int color)
+struct communicator *communicator_split(struct communicator *parent, int color, int key)
 {
     MPI_Comm mpi;
-    MPI_Comm_split(parent->mpi, color < 0 ? MPI_UNDEFINED : color, parent->rank, &mpi);
+    MPI_Comm_split(parent->mpi, color < 0 ? MPI_UNDEFINED : color, key, &mpi);
     return wrap(mpi);
 }
 
@@ -120,6 +131,18 @@ struct communicator *communicator_split_by_host(struct communicator *parent)
 {
     MPI_Comm mpi;
     MPI_Comm_split_type(parent->mpi, MPI_COMM_TYPE_SHARED, parent->rank, MPI_INFO_NULL, &mpi);
+    return wrap(mpi);
+}
+
+struct communicator *communicator_subset(struct communicator *parent, const int *ranks, int count)
+{
+    MPI_Group all, some;
+    MPI_Comm mpi;
+    MPI_Comm_group(parent->mpi, &all);
+    MPI_Group_incl(all, count, ranks, &some);
+    MPI_Comm_create_group(parent->mpi, some, 0, &mpi);
+    MPI_Group_free(&some);
+    MPI_Group_free(&all);
     return wrap(mpi);
 }
 

@@ -19,7 +19,10 @@ _Noreturn void world_fail(const char *format, ...) PRINTF_LIKE(1, 2);
 int communicator_rank(const struct communicator *communicator);
 int communicator_size(const struct communicator *communicator);
 
-/* Collective. Ranks of one color form a communicator, in their old order. A negative color gives NULL. */
-struct communicator *communicator_split(struct communicator *parent, int color);
+/* Collective. Ranks of one color form a communicator, in the order of their keys. A negative color gives NULL. */
+struct communicator *communicator_split(struct communicator *parent, int color, int key);
 struct communicator *communicator_split_by_host(struct communicator *parent);
+
+/* Collective over the listed ranks alone, which take the list's order. */
+struct communicator *communicator_subset(struct communicator *parent, const int *ranks, int count);
 void communicator_destroy(struct communicator *communicator);

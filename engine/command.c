@@ -30,6 +30,16 @@ bool command_codec(struct codec *codec, struct command *command)
             sampling_codec(codec, &command->decode.orders[i].sampling);
         }
         break;
+    case COMMAND_FOLD:
+        codec_value(codec, command->keeper);
+        break;
+    case COMMAND_REGROUP:
+        codec_value(codec, command->regroup.count);
+        codec_array(codec, command->regroup.replicas, (size_t)command->regroup.count);
+        codec_value(codec, command->regroup.newcomer);
+        break;
+    case COMMAND_PARK:
+    case COMMAND_WAKE:
     case COMMAND_DROP:
     case COMMAND_DISCARD:
     case COMMAND_EXIT:

@@ -11,17 +11,6 @@ enum { TAG_COMMAND, TAG_REPORT, FIRST_TICKET };
 /* An adapter's arrays travel under the ticket in messages of this many bytes. An empty one breaks the stream off. */
 #define STREAM_CHUNK (4 * MIB)
 
-/* How the job's ranks are arranged. The workers of a replica have consecutive ranks. */
-struct layout {
-    int first_worker; /* 1, or 0 when the head's own rank does the computing */
-    int replicas, ranks_per_replica;
-};
-
-static inline int layout_workers(const struct layout *layout)
-{
-    return layout->replicas * layout->ranks_per_replica;
-}
-
 /* A worker's first message. */
 struct report {
     bool ok;
@@ -33,18 +22,22 @@ struct report {
 };
 
 enum command_kind {
-    /* For every worker, and each one replies. */
+    /* For every worker of the group that is not parked, and each one replies. */
     COMMAND_CREATE,
     COMMAND_FREEZE, /* makes an adapter that is a copy of another's weights */
     COMMAND_DROP,
     COMMAND_IMPORT, /* a stream follows; the arrays that it does not bring are cleared */
     COMMAND_STEP,
     COMMAND_DISCARD, /* clears the gradient */
-    COMMAND_EXIT,
+    COMMAND_FOLD,    /* moves the whole gradient to one replica */
+    COMMAND_REGROUP, /* says which replicas these commands will go to from now on */
+    COMMAND_EXIT,    /* parked workers get this too */
 
     /* For the ranks of one replica, and its first rank replies. */
     COMMAND_TRAIN,
     COMMAND_DECODE,
+    COMMAND_PARK, /* gives up the model, the cache and all adapters */
+    COMMAND_WAKE, /* loads the model again */
 
     /* For one worker. It copies the arrays and replies; the stream then follows while the worker goes on. */
     COMMAND_EXPORT,
@@ -67,7 +60,13 @@ struct command {
             uint64_t seed;
         } create;
         uint64_t source; /* to freeze */
-        int arrays;      /* to import or export: the first so many of enum adapter_array */
+        int keeper;      /* the replica to fold into */
+        struct {
+            int count;
+            const int *replicas;
+            int newcomer; /* one of them that has just woken and is to be given the adapters, or -1 */
+        } regroup;
+        int arrays; /* to import or export: the first so many of enum adapter_array */
         struct {
             struct adam_settings settings;
             int64_t number;

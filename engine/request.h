@@ -11,6 +11,8 @@
 #define NAME_SIZE 256 /* of a checkpoint */
 #define CHECKPOINT_PATH_SIZE (ID_SIZE + NAME_SIZE + 32)
 #define MODEL_NAME_SIZE 1024
+#define GROUP_NAME_SIZE 64
+#define RESOURCES_SIZE 512
 
 enum checkpoint_kind {
     CHECKPOINT_STATE = 0,   /* weights and optimizer */

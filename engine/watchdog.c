@@ -24,6 +24,7 @@ struct watchdog {
     void (*last_words)(void *);
     void *context;
     struct host_name *hosts; /* by rank */
+    int *ranks;              /* 0, 1, 2 and so on */
 
     /* Silence is counted in this thread's own ticks and not by the clock, so that a job that is suspended as a whole
      * and then resumed suspects nobody. */
@@ -56,7 +57,7 @@ static void *watch(void *argument)
     struct buffer received = {0};
     while (sleep_one_tick(watchdog, tick)) {
         if (!beat || message_test(beat))
-            beat = message_post(watchdog->communicator, first, count, 0, "", 0);
+            beat = message_post(watchdog->communicator, watchdog->ranks + first, count, 0, "", 0);
         for (int rank; (rank = message_poll(watchdog->communicator, ANY_RANK, 0, &received)) >= 0;)
             watchdog->silent_ticks[rank] = 0;
         for (int rank = first; rank < first + count; rank++) {
@@ -86,16 +87,19 @@ struct watchdog *watchdog_start(struct communicator *world, double timeout, void
             .last_words = last_words,
             .context = context,
             .hosts = memory_new(ranks, sizeof *watchdog->hosts, err),
+            .ranks = memory_new(ranks, sizeof *watchdog->ranks, err),
             .silent_ticks = memory_new(ranks, sizeof *watchdog->silent_ticks, err),
             .lock = PTHREAD_MUTEX_INITIALIZER,
             .woken = PTHREAD_COND_INITIALIZER,
         };
     }
-    bool ok = watchdog && watchdog->hosts && watchdog->silent_ticks;
+    bool ok = watchdog && watchdog->hosts && watchdog->ranks && watchdog->silent_ticks;
+    for (size_t i = 0; ok && i < ranks; i++)
+        watchdog->ranks[i] = (int)i;
     if (collective_agree(world, ok, err) && ok) {
         struct host_name host = {0};
         gethostname(host.text, sizeof host.text - 1);
-        watchdog->communicator = communicator_split(world, 0);
+        watchdog->communicator = communicator_split(world, 0, 0);
         collective_gather(watchdog->communicator, &host, sizeof host, watchdog->hosts);
         if (collective_agree(world, ranks == 1 || thread_start(&watchdog->thread, "watchdog", watch, watchdog, err),
                              err))
@@ -116,6 +120,7 @@ void watchdog_stop(struct watchdog *watchdog)
     thread_join(&watchdog->thread);
     communicator_destroy(watchdog->communicator);
     free(watchdog->hosts);
+    free(watchdog->ranks);
     free(watchdog->silent_ticks);
     free(watchdog);
 }

@@ -6,13 +6,27 @@
 #include "base/text.h"
 #include "launcher/subcommands.h"
 
+static const struct simple_subcommand {
+    const char *name;
+    enum subcommand subcommand;
+    bool (*run)(const struct options *options, struct error *err);
+} subcommands[] = {
+    {"plan", SUBCOMMAND_PLAN, subcommand_plan},          {"status", SUBCOMMAND_STATUS, subcommand_status},
+    {"scale", SUBCOMMAND_SCALE, subcommand_scale},       {"stop", SUBCOMMAND_STOP, subcommand_stop},
+    {"gateway", SUBCOMMAND_GATEWAY, subcommand_gateway},
+};
+
+static enum exit_status run_simple(const struct simple_subcommand *simple, char **words)
+{
+    static struct options options;
+    struct error err;
+    bool ok = options_parse(simple->subcommand, words, &options, NULL, &err) &&
+              (options_print_if_asked(simple->subcommand, &options) || simple->run(&options, &err));
+    return ok ? EXIT_CLEAN : exit_with(&err);
+}
+
 int main(int argc, char **argv)
 {
-    static const struct {
-        const char *name;
-        enum exit_status (*run)(char **words);
-    } subcommands[] = {{"launch", subcommand_launch}, {"stop", subcommand_stop}};
-
     /* A closed socket, or a limit on file size, is an error for whoever is writing and no reason to die. */
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
@@ -22,6 +36,8 @@ int main(int argc, char **argv)
     }
     for (size_t i = 0; argc > 1 && i < COUNT_OF(subcommands); i++)
         if (text_equal(argv[1], subcommands[i].name))
-            return (int)subcommands[i].run(argv + 2);
+            return (int)run_simple(&subcommands[i], argv + 2);
+    if (argc > 1 && text_equal(argv[1], "launch"))
+        return (int)subcommand_launch(argv + 2);
     return (int)subcommand_serve(argv + (argc > 0));
 }

@@ -10,8 +10,8 @@
 #include "base/memory.h"
 #include "base/text.h"
 
-static const char phase_words[][10] = {"unknown \n", "starting\n", "serving \n",
-                                       "stopped \n", "refused \n", "failed  \n"};
+static const char phase_words[][10] = {"unknown \n", "starting\n", "serving \n", "stopped \n",
+                                       "refused \n", "failed  \n", "resizing\n"};
 
 static bool read_notice(const char *state_directory, const char *name, char *out, size_t size, struct error *err)
 {
@@ -23,23 +23,24 @@ static bool read_notice(const char *state_directory, const char *name, char *out
     return ok;
 }
 
-bool notices_write_env(const char *state_directory, const char *url, const char *key, struct error *err)
+bool notices_write_env(const char *state_directory, const char *name, const char *url, const char *key,
+                       struct error *err)
 {
     char path[PATH_MAX], text[1024], old[sizeof text];
     text_format(text, sizeof text, "export TINKER_BASE_URL=%s\nexport TINKER_API_KEY=%s\n", url, key);
-    if (file_path(path, err, "%s/env", state_directory) && file_write(path, text, 0600, err))
+    if (file_path(path, err, "%s/%s", state_directory, name) && file_write(path, text, 0600, err))
         return true;
     struct error ignored; /* a full disk need not keep a server from coming back where it was */
-    return read_notice(state_directory, "env", old, sizeof old, &ignored) && text_equal(old, text);
+    return read_notice(state_directory, name, old, sizeof old, &ignored) && text_equal(old, text);
 }
 
-bool notices_read_env(const char *state_directory, struct env_notice *out, struct error *err)
+bool notices_read_env(const char *state_directory, const char *name, struct env_notice *out, struct error *err)
 {
     char text[1024];
-    if (!read_notice(state_directory, "env", text, sizeof text, err))
+    if (!read_notice(state_directory, name, text, sizeof text, err))
         return false;
     return sscanf(text, "export TINKER_BASE_URL=%511s export TINKER_API_KEY=%127s", out->url, out->key) == 2 ||
-           fail(err, ERROR_USER, "%s/env is not as tinkerd wrote it", state_directory);
+           fail(err, ERROR_USER, "%s/%s is not as tinkerd wrote it", state_directory, name);
 }
 
 void notices_write_phase(const char *state_directory, enum phase phase)

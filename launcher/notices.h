@@ -6,13 +6,17 @@
 
 #include "base/error.h"
 
-bool notices_write_env(const char *state_directory, const char *url, const char *key, struct error *err);
+#define SERVER_ENV "env"
+#define GATEWAY_ENV "gateway.env" /* the same, with the gateway's address */
+
+bool notices_write_env(const char *state_directory, const char *name, const char *url, const char *key,
+                       struct error *err);
 
 struct env_notice {
     char url[512], key[128];
 };
 
-bool notices_read_env(const char *state_directory, struct env_notice *out, struct error *err);
+bool notices_read_env(const char *state_directory, const char *name, struct env_notice *out, struct error *err);
 
 enum phase {
     PHASE_UNKNOWN,
@@ -21,6 +25,7 @@ enum phase {
     PHASE_STOPPED, /* gracefully, with every worker's consent */
     PHASE_REFUSED, /* a usage or configuration error, which a restart would only repeat */
     PHASE_FAILED,
+    PHASE_RESIZING, /* stopped gracefully, to be started again as the roster says */
 };
 
 /* It overwrites the word in place, which works on a full disk too. */

@@ -1,8 +1,13 @@
-/* Each takes the words after its name, ending with NULL. */
 #pragma once
 
-#include "launcher/options.h"
+#include "launcher/options/options.h"
 
+/* These two take the words after their name, ending with NULL. */
 enum exit_status subcommand_serve(char **words);
 enum exit_status subcommand_launch(char **words);
-enum exit_status subcommand_stop(char **words);
+
+bool subcommand_plan(const struct options *options, struct error *err);
+bool subcommand_status(const struct options *options, struct error *err);
+bool subcommand_scale(const struct options *options, struct error *err);
+bool subcommand_stop(const struct options *options, struct error *err);
+bool subcommand_gateway(const struct options *options, struct error *err);

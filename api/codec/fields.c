@@ -156,3 +156,11 @@ bool field_refuse(const json_t *object, const char *key, struct error *err)
     return !value || json_is_false(value) || (json_is_number(value) && json_number_value(value) == 0) ||
            fail(err, ERROR_USER, "%s is not supported by this server", key);
 }
+
+void json_list_add(json_t **list, json_t *item)
+{
+    if (json_array_append_new(*list, item) != 0) {
+        json_decref(*list);
+        *list = NULL;
+    }
+}

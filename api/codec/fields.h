@@ -28,3 +28,6 @@ bool field_dump(const json_t *object, const char *key, struct arena *arena, cons
 
 /* Fails, by name, if the field asks for anything: if it is there, and neither false nor zero. */
 bool field_refuse(const json_t *object, const char *key, struct error *err);
+
+/* Takes ownership of `item`. If memory has run out, now or earlier, the list becomes NULL. */
+void json_list_add(json_t **list, json_t *item);

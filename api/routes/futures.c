@@ -2,6 +2,9 @@
 #include "api/codec/results.h"
 #include "api/routes/routes.h"
 
+#define HOLD_SECONDS 30       /* the SDK gives up on a poll after 45 */
+#define PAUSED_HOLD_SECONDS 2 /* so that the user soon sees why */
+
 static bool respond_result(struct exchange *exchange, struct buffer *bytes, struct error *err)
 {
     struct result result = {0};
@@ -21,25 +24,30 @@ static bool poll_future(struct exchange *exchange, const char *id, struct error 
 {
     if (exchange->has_disk && !engine_recall(exchange->engine, id, err))
         return false;
-    enum future_state state;
+    struct future_status status;
     struct buffer bytes = {0};
-    bool ok = futures_poll(engine_futures(exchange->engine), id, &state, &bytes, err) &&
-              (state != FUTURE_FINISHED || respond_result(exchange, &bytes, err));
+    bool ok = futures_poll(engine_futures(exchange->engine), id, &status, &bytes, err) &&
+              (status.state != FUTURE_FINISHED || respond_result(exchange, &bytes, err));
     buffer_free(&bytes);
-    if (!ok || state == FUTURE_FINISHED)
+    if (!ok || status.state == FUTURE_FINISHED)
         return ok;
 
-    if (state == FUTURE_UNKNOWN) {
+    if (status.state == FUTURE_UNKNOWN) {
         exchange->wants_disk = future_entry(id) && !exchange->has_disk;
         return exchange->wants_disk ||
                exchange_respond_detail(exchange, 410,
                                        "this result has expired, or was a sample that a restart cut short", err);
     }
+    struct error reason;
+    bool paused = engine_is_paused(exchange->engine, status.run, &reason);
     if (exchange->has_waited || exchange->has_disk)
         return exchange_respond(exchange, 408,
-                                json_pack("{ss ss ss}", "type", "try_again", "request_id", id, "queue_state", "active"),
+                                json_pack("{ss ss ss ss*}", "type", "try_again", "request_id", id, "queue_state",
+                                          paused ? "paused_capacity" : "active", "queue_state_reason",
+                                          paused ? reason.message : NULL),
                                 err);
     exchange->awaited = id;
+    exchange->patience = paused || status.is_young ? PAUSED_HOLD_SECONDS : HOLD_SECONDS;
     return true;
 }
 

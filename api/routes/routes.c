@@ -29,6 +29,8 @@ static const struct route routes[] = {
     {"POST", API "asample", route_sample, 0},
 
     {"POST", "/admin/stop", route_stop, 0},
+    {"GET", "/admin/status", route_status, 0},
+    {"POST", "/admin/scale", route_scale, 0},
 };
 
 static bool matches(const char *pattern, const char *path, char parameter[ID_SIZE])

@@ -20,7 +20,7 @@ struct route {
 const struct route *routes_match(const char *method, const char *path, char parameter[ID_SIZE]);
 
 /* service.c */
-route_handler route_health, route_client_config, route_nothing, route_telemetry, route_capabilities, route_stop;
+route_handler route_health, route_client_config, route_nothing, route_telemetry, route_capabilities;
 route_handler route_create_session, route_heartbeat, route_finish_session;
 
 /* training.c */
@@ -32,3 +32,6 @@ route_handler route_create_sampler, route_get_sampler, route_sample;
 
 /* futures.c */
 route_handler route_retrieve_future;
+
+/* admin.c */
+route_handler route_stop, route_status, route_scale;

@@ -33,12 +33,8 @@ bool route_get_sampler(struct exchange *exchange, struct error *err)
 static json_t *sequence_ids(const struct future_id *future, int count)
 {
     json_t *ids = json_array();
-    for (int i = 0; i < count; i++) {
-        if (json_array_append_new(ids, json_sprintf("%s:%d", future->text, i)) != 0) {
-            json_decref(ids);
-            return NULL;
-        }
-    }
+    for (int i = 0; i < count; i++)
+        json_list_add(&ids, json_sprintf("%s:%d", future->text, i));
     return ids;
 }
 

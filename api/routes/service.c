@@ -1,7 +1,9 @@
 /* The server itself, and sessions. */
 #include <stdlib.h>
 
+#include "api/codec/fields.h"
 #include "api/routes/routes.h"
+#include "base/text.h"
 
 bool route_health(struct exchange *exchange, struct error *err)
 {
@@ -16,7 +18,7 @@ bool route_client_config(struct exchange *exchange, struct error *err)
         "proto_compress_fwdbwd",   "sample_use_retrieve_futures", "sample_join_sampling_session",
         "custom_loss_server_side",
     };
-    json_t *flags = json_object();
+    json_t *flags = json_pack("{si}", "billing_exception_max_pause_duration_sec", 30 * 24 * 3600); /* for the gateway */
     for (size_t i = 0; i < COUNT_OF(switched_off); i++) {
         if (json_object_set_new(flags, switched_off[i], json_false()) != 0) {
             json_decref(flags);
@@ -37,32 +39,33 @@ bool route_telemetry(struct exchange *exchange, struct error *err)
     return exchange_respond(exchange, 200, json_pack("{ss}", "status", "accepted"), err);
 }
 
-bool route_capabilities(struct exchange *exchange, struct error *err)
+static bool lists_model(const json_t *models, const char *name)
 {
-    const struct served_model *model = engine_model(exchange->engine);
-    json_t *models = json_array();
-    for (const char *const *name = model->names; *name; name++) {
-        if (json_array_append_new(models, json_pack("{ss si sb sb}", "model_name", *name, "max_context_length",
-                                                    model->config.context_length, "trainable", true, "sampleable",
-                                                    true)) != 0) {
-            json_decref(models);
-            models = NULL;
-        }
-    }
-    return exchange_respond(exchange, 200, json_pack("{so}", "supported_models", models), err);
+    for (size_t i = 0; i < json_array_size(models); i++)
+        if (text_equal(json_string_value(json_object_get(json_array_get(models, i), "model_name")), name))
+            return true;
+    return false;
 }
 
-bool route_stop(struct exchange *exchange, struct error *err)
+bool route_capabilities(struct exchange *exchange, struct error *err)
 {
-    exchange->service->request_stop();
-    return route_nothing(exchange, err);
+    json_t *models = json_array();
+    const struct served_model *model;
+    for (int group = 0; (model = engine_model(exchange->engine, group)); group++)
+        for (const char *const *name = model->names; *name; name++)
+            if (!lists_model(models, *name))
+                json_list_add(&models, json_pack("{ss si sb sb}", "model_name", *name, "max_context_length",
+                                                 model->config.context_length, "trainable", true, "sampleable", true));
+    return exchange_respond(exchange, 200, json_pack("{so}", "supported_models", models), err);
 }
 
 bool route_create_session(struct exchange *exchange, struct error *err)
 {
     char id[ID_SIZE], *details = json_dumps(exchange->json, JSON_COMPACT);
-    bool ok =
-        details ? engine_create_session(exchange->engine, details, id, err) : fail(err, ERROR_SERVER, "out of memory");
+    const char *resources;
+    bool ok = details ? exchange_resources(exchange, &resources, err) &&
+                            engine_create_session(exchange->engine, details, resources, id, err)
+                      : fail(err, ERROR_SERVER, "out of memory");
     free(details);
     return ok && exchange_respond(exchange, 200, json_pack("{ss}", "session_id", id), err);
 }

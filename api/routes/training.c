@@ -31,7 +31,7 @@ static bool create_run(struct exchange *exchange, struct run_request *request, s
            field_bits(body, "model_seq_id", &request->seq_id, err) &&
            field_text(body, "base_model", &request->base_model, err) &&
            field_dump(body, "user_metadata", &exchange->arena, &request->metadata, err) &&
-           read_optimizer(body, "optimizer_config", err) &&
+           exchange_resources(exchange, &request->resources, err) && read_optimizer(body, "optimizer_config", err) &&
            engine_create_run(exchange->engine, request, &future, err) &&
            exchange_respond_future(exchange, &future, err);
 }
@@ -51,10 +51,10 @@ bool route_create_model(struct exchange *exchange, struct error *err)
 
 bool route_get_info(struct exchange *exchange, struct error *err)
 {
-    const struct served_model *model = engine_model(exchange->engine);
+    const struct served_model *model;
     const char *id = exchange_text(exchange, "model_id", err);
     struct run_record run;
-    if (!id || !engine_describe_run(exchange->engine, id, &run, err))
+    if (!id || !engine_describe_run(exchange->engine, id, &run, &model, err))
         return false;
     json_t *data = json_pack("{ss ss ss}", "model_name", run.base_model, "tokenizer_id", model->tokenizer, "arch",
                              model->config.family);

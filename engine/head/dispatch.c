@@ -1,6 +1,7 @@
 #include "engine/head/dispatch.h"
 
 #include "model/train/plan.h"
+#include <sys/param.h>
 
 struct assignment {
     int piece; /* the one that the replica is computing, or has last computed */
@@ -9,6 +10,7 @@ struct assignment {
 
 struct dispatch {
     struct run *run;
+    const struct crew *crew; /* the plan counts replicas within it */
     const struct training *training;
     struct plan plan;
     struct datum *ordered; /* in the plan's order */
@@ -17,6 +19,13 @@ struct dispatch {
     struct assignment *assignments; /* by replica */
     int ticket, in_flight;
 };
+
+static void set_busy(const struct dispatch *dispatch, int replica, bool busy)
+{
+    pthread_mutex_lock(&dispatch->run->engine->lock);
+    group_set_busy(dispatch->run->group, dispatch->crew->replicas[replica], busy);
+    pthread_mutex_unlock(&dispatch->run->engine->lock);
+}
 
 static bool send_next_piece(struct dispatch *dispatch, int replica, struct error *err)
 {
@@ -36,8 +45,11 @@ static bool send_next_piece(struct dispatch *dispatch, int replica, struct error
                               .training = *dispatch->training};
     command.training.datums = dispatch->ordered + piece->first;
     command.training.datum_count = piece->count;
-    bool ok = workers_begin_call(engine->workers, replica, &command, &assignment->call, err);
+    bool ok = workers_begin_call(dispatch->run->group->workers, dispatch->crew->replicas[replica], &command,
+                                 &assignment->call, err);
     dispatch->in_flight += ok;
+    if (ok)
+        set_busy(dispatch, replica, true);
     return ok;
 }
 
@@ -59,35 +71,40 @@ static bool run_pieces(struct dispatch *dispatch, int replicas, struct error *er
     }
     for (; dispatch->in_flight > 0; dispatch->in_flight--) {
         struct received received;
-        workers_receive(dispatch->run->engine->workers, dispatch->ticket, &received);
-        struct assignment *assignment = &dispatch->assignments[received.replica];
+        workers_receive(dispatch->run->group->workers, dispatch->ticket, &received);
+        struct assignment *assignment = dispatch->assignments;
+        while (!assignment->call.ranks || assignment->call.ranks[0] != received.rank)
+            assignment++;
+        int replica = (int)(assignment - dispatch->assignments);
         workers_end_call(&assignment->call);
         if (ok && received.reply.failed) {
             *err = received.reply.error;
             ok = false;
         } else if (ok) {
             keep_logprobs(dispatch, &dispatch->plan.pieces[assignment->piece], received.reply.logprobs);
-            ok = send_next_piece(dispatch, received.replica, err);
+            ok = send_next_piece(dispatch, replica, err);
         }
+        set_busy(dispatch, replica, false);
         received_free(&received);
     }
     return ok;
 }
 
-bool dispatch_training(struct run *run, const struct training *training, struct arena *arena, struct trained *out,
-                       struct error *err)
+static bool train_on(struct run *run, const struct crew *crew, const struct training *training, struct arena *arena,
+                     struct trained *out, struct error *err)
 {
-    int replicas = workers_layout(run->engine->workers)->replicas;
+    int replicas = crew->count;
     size_t count = (size_t)training->datum_count;
     struct plan_limits limits = {run->record.token_budget, replicas, (int)(run->record.seed % (uint64_t)replicas)};
     struct output_shape *shapes = arena_new(arena, count, sizeof *shapes, err);
     struct dispatch dispatch = {
         .run = run,
+        .crew = crew,
         .training = training,
         .ordered = arena_new(arena, count, sizeof *dispatch.ordered, err),
         .starts = arena_new(arena, count + 1, sizeof *dispatch.starts, err),
         .assignments = arena_new(arena, (size_t)replicas, sizeof *dispatch.assignments, err),
-        .ticket = workers_new_ticket(run->engine->workers),
+        .ticket = workers_new_ticket(),
     };
     if (!shapes || !dispatch.ordered || !dispatch.starts || !dispatch.assignments ||
         !plan_make(training->datums, training->datum_count, &limits, arena, &dispatch.plan, err))
@@ -103,4 +120,71 @@ bool dispatch_training(struct run *run, const struct training *training, struct 
     *out = (struct trained){training->datum_count, shapes, dispatch.starts[count], dispatch.logprobs,
                             loss_summarize(training, dispatch.logprobs)};
     return true;
+}
+
+void dispatch_end_step(struct run *run)
+{
+    if (run->residence.crew.count > 0)
+        group_release_crew(run->group, &run->residence.crew);
+    run->residence.folded = false;
+}
+
+/* What gradient there is goes to the first of the new replicas. */
+static bool change_crew(struct run *run, int wanted, bool exactly, struct error *err)
+{
+    struct residence *residence = &run->residence;
+    struct crew crew;
+    if (!group_take_crew(run->group, wanted, exactly, &crew, err))
+        return false;
+    struct command fold = {COMMAND_FOLD, .adapter = residence->adapter, .keeper = crew.replicas[0]};
+    bool ok = residence->crew.count == 0 || workers_call(run->group->workers, fold, NULL, err);
+    if (ok) {
+        pthread_mutex_lock(&run->engine->lock);
+        struct crew old = residence->crew;
+        residence->crew = crew;
+        crew = old;
+        pthread_mutex_unlock(&run->engine->lock);
+    }
+    group_release_crew(run->group, &crew);
+    return ok;
+}
+
+void dispatch_leave_draining(struct run *run)
+{
+    pthread_mutex_lock(&run->engine->lock);
+    bool draining = group_is_draining(run->group, &run->residence.crew);
+    pthread_mutex_unlock(&run->engine->lock);
+    struct error ignored; /* it is asked again */
+    if (draining && change_crew(run, 1, true, &ignored))
+        run->residence.folded = true;
+}
+
+/* As many as would each have a micro-batch. */
+static int replicas_wanted(const struct run *run, const struct training *training)
+{
+    int64_t tokens = 0;
+    for (int i = 0; i < training->datum_count; i++)
+        tokens += training->datums[i].length;
+    return (int)MIN(CEIL_DIV(tokens, run->record.token_budget), training->datum_count);
+}
+
+bool dispatch_training(struct run *run, const struct training *training, struct sharing *sharing, struct arena *arena,
+                       struct trained *out, struct error *err)
+{
+    struct residence *residence = &run->residence;
+    bool replays = sharing->replicas > 0;
+    int wanted = replays ? sharing->replicas : replicas_wanted(run, training);
+    if (training->forward_only) {
+        struct crew crew;
+        bool ok =
+            group_take_crew(run->group, wanted, false, &crew, err) && train_on(run, &crew, training, arena, out, err);
+        group_release_crew(run->group, &crew);
+        return ok;
+    }
+    bool folds = replays ? sharing->folded : residence->folded;
+    if ((residence->crew.count == 0 || folds) && !change_crew(run, wanted, replays, err))
+        return false;
+    residence->folded = false;
+    *sharing = (struct sharing){residence->crew.count, folds};
+    return train_on(run, &residence->crew, training, arena, out, err);
 }

@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "base/secret.h"
 #include "base/text.h"
+#include "engine/head/admission.h"
 #include "engine/head/feeders.h"
 #include "engine/head/run.h"
 #include "engine/head/samplers.h"
@@ -24,9 +25,9 @@ void *engine_find(struct engine *engine, const struct table *table, const char *
     return found;
 }
 
-const struct served_model *engine_model(const struct engine *engine)
+const struct served_model *engine_model(const struct engine *engine, int group)
 {
-    return &engine->options.model;
+    return group < engine->group_count ? engine->groups[group].model : NULL;
 }
 
 struct futures *engine_futures(struct engine *engine)
@@ -37,28 +38,6 @@ struct futures *engine_futures(struct engine *engine)
 bool engine_accepts_key(const struct engine *engine, const char *key)
 {
     return secret_matches(key, store_admin_key(engine->store));
-}
-
-/* A name may carry a suffix after a colon, such as ":peft:131072". */
-bool engine_check_model_name(const struct engine *engine, const char *name, struct error *err)
-{
-    char known[512] = "";
-    for (const char *const *served = engine->options.model.names; *served; served++) {
-        size_t length = strlen(*served);
-        if (strlen(name) < MODEL_NAME_SIZE && text_starts_with(name, *served) &&
-            (name[length] == '\0' || name[length] == ':'))
-            return true;
-        text_append(known, sizeof known, "%s%s", known[0] ? ", " : "", *served);
-    }
-    return fail(err, ERROR_USER, "the model \"%.200s\" is not served here; this server has: %s", name, known);
-}
-
-bool engine_check_fingerprint(const struct engine *engine, uint64_t fingerprint, const char *what,
-                              const char *base_model, struct error *err)
-{
-    return fingerprint == engine->options.model.fingerprint ||
-           fail(err, ERROR_USER, "%s belongs to the base model %s, and this server now has other weights (%s)", what,
-                base_model, engine->options.model.names[0]);
 }
 
 bool engine_check_crashes(int crashes, struct error *err)
@@ -88,6 +67,7 @@ static bool add_session(void *context, const struct session_record *record, stru
     if (!session)
         return false;
     text_copy(session->id, sizeof session->id, record->id);
+    text_copy(session->resources, sizeof session->resources, record->resources);
     session->finished = record->finished;
     session->last_heard = clock_now();
     pthread_mutex_lock(&engine->lock);
@@ -98,12 +78,14 @@ static bool add_session(void *context, const struct session_record *record, stru
     return ok;
 }
 
-bool engine_create_session(struct engine *engine, const char *details, char id[ID_SIZE], struct error *err)
+bool engine_create_session(struct engine *engine, const char *details, const char *resources, char id[ID_SIZE],
+                           struct error *err)
 {
     struct session_record record = {0};
+    text_copy(record.resources, sizeof record.resources, resources ? resources : "");
     text_copy(record.id, sizeof record.id, secret_hex(12).text);
     text_copy(id, ID_SIZE, record.id);
-    return records_add_session(engine->store, record.id, details, err) && add_session(engine, &record, err);
+    return records_add_session(engine->store, &record, details, err) && add_session(engine, &record, err);
 }
 
 struct session *engine_open_session(struct engine *engine, const char *id, struct error *err)
@@ -181,12 +163,15 @@ static void *keep_house(void *argument)
     return NULL;
 }
 
+/* Runs claim their resources in the order in which they were made, so none loses its place to a restart. */
 static bool add_run(void *context, const struct run_record *record, struct error *err)
 {
-    struct run *run = run_add(context, record, err);
+    struct error ignored;
+    struct run *run = run_add(context, record, run_find_group(context, record, &ignored), err);
+    bool admitted;
     if (run)
         run->has_history = true;
-    return run != NULL;
+    return run && (!run->group || !record->resources[0] || admission_enter(run, &admitted, err));
 }
 
 static bool add_sampler(void *context, const struct sampler_record *record, struct error *err)
@@ -200,10 +185,10 @@ static bool resume_entry(void *context, const char *id, int64_t entry, struct er
     struct engine *engine = context;
     struct run *run = engine_find(engine, &engine->runs, id);
     bool added;
-    if (!run || run->record.fingerprint != engine->options.model.fingerprint)
+    if (!run || !run->group)
         return true;
     tasks_poke(engine->tasks, &run->task);
-    return futures_add(engine->futures, future_of_entry(entry).text, &added, err);
+    return futures_add(engine->futures, future_of_entry(entry).text, id, &added, err);
 }
 
 struct engine *engine_start(const struct engine_options *options, struct error *err)
@@ -214,7 +199,7 @@ struct engine *engine_start(const struct engine_options *options, struct error *
     *engine = (struct engine){
         .options = *options,
         .store = options->store,
-        .workers = options->workers,
+        .groups = memory_new((size_t)options->group_count, sizeof *engine->groups, err),
         .computing = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP,
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .held_samplers = TAILQ_HEAD_INITIALIZER(engine->held_samplers),
@@ -223,11 +208,16 @@ struct engine *engine_start(const struct engine_options *options, struct error *
     text_copy(engine->start_id, sizeof engine->start_id, secret_hex(8).text);
     engine->marks = marks_open(engine->store, err);
     engine->futures = futures_create(err);
-    engine->tasks = tasks_create(workers_layout(engine->workers)->replicas + SPARE_TASK_THREADS, err);
-    engine->feeders = feeders_create(engine, err);
+    int replicas = 0;
+    for (int i = 0; i < options->group_count; i++)
+        replicas += workers_layout(options->groups[i].workers)->replicas;
+    engine->tasks = tasks_create(replicas + SPARE_TASK_THREADS, err);
+    bool ok = engine->groups && engine->marks && engine->futures && engine->tasks;
+    for (int i = 0; ok && i < options->group_count; i++)
+        ok = group_start(&engine->groups[engine->group_count++], engine, &options->groups[i], err);
     struct record_visitor visitor = {engine, add_session, add_run, add_sampler, resume_entry};
-    if (engine->marks && engine->futures && engine->tasks && engine->feeders &&
-        records_visit(engine->store, &visitor, err) && thread_start(&engine->keeper, "keeper", keep_house, engine, err))
+    if (ok && records_visit(engine->store, &visitor, err) &&
+        thread_start(&engine->keeper, "keeper", keep_house, engine, err))
         return engine;
     engine_stop(engine);
     return NULL;
@@ -250,10 +240,19 @@ void engine_stop(struct engine *engine)
     pthread_cond_signal(&engine->keeper_woken);
     pthread_mutex_unlock(&engine->lock);
     thread_join(&engine->keeper);
+    for (int i = 0; i < engine->group_count; i++)
+        group_stop(&engine->groups[i]);
 
     poke_runs(engine, run_has_chores);
     tasks_destroy(engine->tasks);
-    feeders_destroy(engine->feeders);
+    struct run *run;
+    table_foreach (run, &engine->runs) {
+        manager_free(run->claim);
+        free(run->residence.crew.replicas);
+    }
+    for (int i = 0; i < engine->group_count; i++)
+        group_free(&engine->groups[i]);
+    free(engine->groups);
     samplers_destroy_orders(engine);
     futures_destroy(engine->futures);
     marks_close(engine->marks);

@@ -2,14 +2,15 @@
 #pragma once
 
 #include "engine/head/futures.h"
+#include "engine/head/scaling.h"
 #include "engine/head/workers.h"
+#include "engine/resources/bundle.h"
 #include "engine/store/records.h"
 
 #define MAX_MODEL_NAMES 16
 
 struct engine;
 
-/* The one model that the workers hold. */
 struct served_model {
     const char *names[MAX_MODEL_NAMES + 1]; /* ends with NULL */
     const char *tokenizer;                  /* what a client should load its tokenizer from */
@@ -17,16 +18,34 @@ struct served_model {
     uint64_t fingerprint;
 };
 
-struct engine_options {
-    struct store *store;
+struct group_options {
+    const char *name;
     struct workers *workers;
     struct served_model model;
+    struct bundle offer;    /* of each replica, to runs */
+    int first_replica;      /* replicas are numbered through the whole job */
+    int least;              /* replicas that never park */
+    int ceiling;            /* replicas that the job may be resized to when work queues up */
+    double idle_timeout;    /* seconds before a replica parks */
+    double release_timeout; /* and before the job is resized to be rid of it */
+};
+
+struct engine_options {
+    struct store *store;
+    const struct group_options *groups;
+    int group_count;
+
+    /* Asks for the job to be restarted with so many replicas of a group. It must return at once, and may be called
+     * again meanwhile. NULL if nothing could restart the job. */
+    void (*resize)(void *context, int group, int replicas, int ceiling);
+    void *context;
+
     int token_budget;         /* for new runs */
     double snapshot_interval; /* seconds of a run's work that a restart should have to repeat at most */
     double session_timeout;   /* seconds of silence after which a session's adapters leave the workers */
 };
 
-/* Takes up whatever the store holds. The store, the workers and the model's strings must outlive the engine. */
+/* Takes up whatever the store holds. The store and the groups' options must outlive the engine. */
 struct engine *engine_start(const struct engine_options *options, struct error *err);
 
 /* Leaves unfinished requests in the journal, and snapshots every run that has taken a step since its last. */
@@ -34,14 +53,28 @@ void engine_stop(struct engine *engine);
 
 /* These never wait for the disk. */
 
-const struct served_model *engine_model(const struct engine *engine);
+/* That of each group in turn, and then NULL. */
+const struct served_model *engine_model(const struct engine *engine, int group);
+
 struct futures *engine_futures(struct engine *engine);
 bool engine_accepts_key(const struct engine *engine, const char *key);
 
 /* False if the session is unknown or finished. */
 bool engine_heartbeat(struct engine *engine, const char *session);
 
-bool engine_describe_run(struct engine *engine, const char *id, struct run_record *out, struct error *err);
+enum replica_state engine_replica_state(struct engine *engine, int group, int replica);
+
+/* Has that many replicas of the group active, and no more. `group` may be NULL if there is only one. */
+bool engine_scale(struct engine *engine, const char *group, int replicas, bool *restarts, struct error *err);
+
+/* Whether the run is waiting for capacity, and why. */
+bool engine_is_paused(struct engine *engine, const char *run, struct error *reason);
+
+/* For what a client gives as user_metadata["resources"], which may be NULL. */
+bool engine_check_resources(const char *text, struct error *err);
+
+bool engine_describe_run(struct engine *engine, const char *id, struct run_record *out,
+                         const struct served_model **model, struct error *err);
 bool engine_describe_sampler(struct engine *engine, const char *id, struct sampler_record *out, struct error *err);
 
 struct sample_request {
@@ -58,7 +91,8 @@ bool engine_sample(struct engine *engine, const struct sample_request *request, 
 
 /* These wait for the disk, and only one thread at a time may call them. A repeated call returns what the first did. */
 
-bool engine_create_session(struct engine *engine, const char *details, char id[ID_SIZE], struct error *err);
+bool engine_create_session(struct engine *engine, const char *details, const char *resources, char id[ID_SIZE],
+                           struct error *err);
 bool engine_finish_session(struct engine *engine, const char *id, struct error *err);
 
 struct run_request {
@@ -66,6 +100,7 @@ struct run_request {
     uint64_t seq_id;
     const char *base_model; /* may be NULL with a checkpoint */
     const char *metadata;
+    const char *resources; /* NULL for the session's */
     struct lora_config lora;
     uint64_t seed;
     struct load from; /* if it has a path, the run starts from that checkpoint and takes its LoRA settings */

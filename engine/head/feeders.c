@@ -8,6 +8,7 @@
 /* Under the engine's lock. */
 struct feeder {
     struct engine *engine;
+    struct group *group;
     int replica;
     struct order_list waiting, at_work;
     int at_work_count;
@@ -50,16 +51,53 @@ static int64_t load_of(const struct order *order)
     return sampling->prompt_length + (int64_t)sampling->sample_count * sampling->max_tokens;
 }
 
+static bool is_active(const struct feeder *feeder)
+{
+    return feeder->group->scaling.replicas[feeder->replica].state == REPLICA_ACTIVE;
+}
+
 void feeders_add(struct feeders *feeders, struct order *order)
 {
     struct feeder *least = feeders->each;
     for (struct feeder *feeder = feeders->each; feeder < feeders->each + feeders->count; feeder++)
-        least = feeder->load < least->load ? feeder : least;
-    order->decode.id = workers_new_handle(feeders->engine->workers);
+        if (is_active(feeder) && (!is_active(least) || feeder->load < least->load))
+            least = feeder;
+    if (!is_active(least) || least->load > 0)
+        group_want(least->group, scaling_count(&least->group->scaling, REPLICA_ACTIVE) + 1);
+    order->decode.id = workers_new_handle();
     order->decode.adapter = order->sampler ? order->sampler->adapter : 0;
     least->load += load_of(order);
     TAILQ_INSERT_TAIL(&least->waiting, order, link);
     pthread_cond_signal(&least->woken);
+}
+
+void feeders_reconsider(struct feeders *feeders)
+{
+    for (int i = 0; i < feeders->count; i++)
+        pthread_cond_signal(&feeders->each[i].woken);
+}
+
+/* Orders that were at work start over on their new replica, and come out the same. */
+static void hand_over(struct feeder *feeder)
+{
+    if (feeder->at_work_count > 0)
+        group_set_busy(feeder->group, feeder->replica, false);
+    TAILQ_CONCAT(&feeder->at_work, &feeder->waiting, link);
+    for (struct order *order; (order = TAILQ_FIRST(&feeder->at_work));) {
+        TAILQ_REMOVE(&feeder->at_work, order, link);
+        feeders_add(feeder->group->feeders, order);
+    }
+    feeder->at_work_count = 0;
+    feeder->load = 0;
+}
+
+static bool has_work(struct feeder *feeder)
+{
+    if (!is_active(feeder) && !feeder->group->emptying)
+        hand_over(feeder);
+    else if (!is_active(feeder) && feeder->load > 0)
+        group_want(feeder->group, 1);
+    return is_active(feeder) && feeder->load > 0;
 }
 
 /* An order that is suspected of killing the workers has its replica to itself. */
@@ -76,8 +114,10 @@ static int take_orders(struct feeder *feeder, struct decode_order *orders)
     struct engine *engine = feeder->engine;
     int count = 0;
     pthread_mutex_lock(&engine->lock);
-    while (!engine->stopping && TAILQ_EMPTY(&feeder->waiting) && TAILQ_EMPTY(&feeder->at_work))
+    while (!engine->stopping && !has_work(feeder))
         pthread_cond_wait(&feeder->woken, &engine->lock);
+    if (feeder->at_work_count == 0)
+        group_set_busy(feeder->group, feeder->replica, true);
     for (struct order *order; (order = TAILQ_FIRST(&feeder->waiting)) && may_join(feeder, order);
          feeder->at_work_count++) {
         TAILQ_REMOVE(&feeder->waiting, order, link);
@@ -89,17 +129,15 @@ static int take_orders(struct feeder *feeder, struct decode_order *orders)
 }
 
 /* Only the feeder's own thread changes `at_work`, so it may read that without the lock. */
-static void finish_order(struct feeder *feeder, uint64_t id, struct result *result)
+static void finish_order(struct feeder *feeder, struct order *order, struct result *result)
 {
     struct engine *engine = feeder->engine;
-    struct order *order = TAILQ_FIRST(&feeder->at_work);
-    while (order->decode.id != id)
-        order = TAILQ_NEXT(order, link);
     marks_clear(engine->marks, order->key);
     futures_finish_with(engine->futures, order->future.text, result);
     pthread_mutex_lock(&engine->lock);
     TAILQ_REMOVE(&feeder->at_work, order, link);
-    feeder->at_work_count--;
+    if (--feeder->at_work_count == 0)
+        group_set_busy(feeder->group, feeder->replica, false);
     feeder->load -= load_of(order);
     order_destroy(order);
     pthread_mutex_unlock(&engine->lock);
@@ -107,20 +145,25 @@ static void finish_order(struct feeder *feeder, uint64_t id, struct result *resu
 
 static void run_slice(struct feeder *feeder, struct decode_order *orders, int count)
 {
-    struct workers *workers = feeder->engine->workers;
-    struct command command = {COMMAND_DECODE, workers_new_ticket(workers), .decode = {count, orders}};
+    struct workers *workers = feeder->group->workers;
+    struct command command = {COMMAND_DECODE, .decode = {count, orders}};
     struct result failure = {.kind = RESULT_FAILED};
+    struct received received = {0};
     struct call call;
-    if (!workers_begin_call(workers, feeder->replica, &command, &call, &failure.error)) {
-        for (int i = 0; i < count; i++)
-            finish_order(feeder, orders[i].id, &failure);
-        return;
+    bool sent = workers_begin_call(workers, feeder->replica, &command, &call, &failure.error);
+    if (sent) {
+        workers_receive(workers, command.ticket, &received);
+        workers_end_call(&call);
     }
-    struct received received;
-    workers_receive(workers, command.ticket, &received);
-    workers_end_call(&call);
-    for (int i = 0; i < received.reply.outcome_count; i++)
-        finish_order(feeder, received.reply.outcomes[i].id, &received.reply.outcomes[i].result);
+    for (struct order *order = TAILQ_FIRST(&feeder->at_work), *next; order; order = next) {
+        next = TAILQ_NEXT(order, link);
+        struct result *result = !sent && count > 0 && order->decode.id >= orders[0].id ? &failure : NULL;
+        for (int i = 0; i < received.reply.outcome_count; i++)
+            if (received.reply.outcomes[i].id == order->decode.id)
+                result = &received.reply.outcomes[i].result;
+        if (result)
+            finish_order(feeder, order, result);
+    }
     received_free(&received);
 }
 
@@ -139,9 +182,10 @@ static void *feed(void *argument)
     return NULL;
 }
 
-struct feeders *feeders_create(struct engine *engine, struct error *err)
+struct feeders *feeders_create(struct group *group, struct error *err)
 {
-    int replicas = workers_layout(engine->workers)->replicas;
+    struct engine *engine = group->engine;
+    int replicas = group->scaling.count;
     struct feeders *feeders = memory_new(1, sizeof *feeders + (size_t)replicas * sizeof(struct feeder), err);
     if (!feeders)
         return NULL;
@@ -150,6 +194,7 @@ struct feeders *feeders_create(struct engine *engine, struct error *err)
         struct feeder *feeder = &feeders->each[feeders->count];
         *feeder = (struct feeder){
             .engine = engine,
+            .group = group,
             .replica = feeders->count++,
             .waiting = TAILQ_HEAD_INITIALIZER(feeder->waiting),
             .at_work = TAILQ_HEAD_INITIALIZER(feeder->at_work),

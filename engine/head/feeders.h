@@ -9,10 +9,14 @@ struct order *order_create(const struct future_id *future, struct sampling *samp
 /* With the engine's lock held. The order stops using its sampler. */
 void order_destroy(struct order *order);
 
-struct feeders *feeders_create(struct engine *engine, struct error *err);
+struct feeders *feeders_create(struct group *group, struct error *err);
 
 /* Once the engine is stopping. Unfinished orders are dropped: their clients will ask again. */
 void feeders_destroy(struct feeders *feeders);
 
-/* With the engine's lock held. Gives an order whose sampler is on the workers to the replica with the least to do. */
+/* With the engine's lock held. Gives an order whose sampler is on the workers to the active replica with the least to
+ * do. */
 void feeders_add(struct feeders *feeders, struct order *order);
+
+/* With the engine's lock held, after a replica's state has changed. */
+void feeders_reconsider(struct feeders *feeders);

@@ -10,13 +10,13 @@
 #include "base/thread.h"
 
 #define ENTRY_PREFIX "entry-"
-#define HOLD_SECONDS 30 /* the SDK gives up on a poll after 45 */
 #define KEEP_READ_SECONDS 180
 #define KEEP_UNREAD_SECONDS 1800 /* after that, an entry's result is still in the journal */
 
 struct future {
     struct future_id id;
-    bool finished, read;
+    char run[ID_SIZE];
+    bool polled, finished, read;
     double expires;
     struct buffer result;
     LIST_HEAD(, waiter) waiters;
@@ -25,7 +25,7 @@ struct future {
 struct futures {
     pthread_mutex_t lock;
     struct table by_id;
-    TAILQ_HEAD(, waiter) waiters; /* by deadline */
+    TAILQ_HEAD(, waiter) waiters;
     struct buffer delivered;
     bool releasing, closing;
     pthread_cond_t closed;
@@ -47,7 +47,7 @@ int64_t future_entry(const char *id)
 
 static void wake(struct futures *futures, struct waiter *waiter)
 {
-    TAILQ_REMOVE(&futures->waiters, waiter, by_deadline);
+    TAILQ_REMOVE(&futures->waiters, waiter, among_all);
     LIST_REMOVE(waiter, by_future);
     waiter->wake(waiter);
 }
@@ -61,8 +61,11 @@ static void remove_future(struct futures *futures, struct future *future)
 
 static void expire(struct futures *futures, double now)
 {
-    while (!TAILQ_EMPTY(&futures->waiters) && TAILQ_FIRST(&futures->waiters)->deadline <= now)
-        wake(futures, TAILQ_FIRST(&futures->waiters));
+    for (struct waiter *waiter = TAILQ_FIRST(&futures->waiters), *next; waiter; waiter = next) {
+        next = TAILQ_NEXT(waiter, among_all);
+        if (waiter->deadline <= now)
+            wake(futures, waiter);
+    }
     struct future *future;
     table_foreach (future, &futures->by_id) {
         if (!future->finished || future->expires > now)
@@ -129,12 +132,14 @@ static struct future *find_or_add(struct futures *futures, const char *id, bool 
     return NULL;
 }
 
-bool futures_add(struct futures *futures, const char *id, bool *added, struct error *err)
+bool futures_add(struct futures *futures, const char *id, const char *run, bool *added, struct error *err)
 {
     pthread_mutex_lock(&futures->lock);
-    bool ok = find_or_add(futures, id, added, err) != NULL;
+    struct future *future = find_or_add(futures, id, added, err);
+    if (future)
+        text_copy(future->run, sizeof future->run, run);
     pthread_mutex_unlock(&futures->lock);
-    return ok;
+    return future != NULL;
 }
 
 /* Without memory for the result, the future is forgotten: the client then gets it from the journal, or asks anew. */
@@ -175,14 +180,18 @@ void futures_fail(struct futures *futures, const char *id, const struct error *e
     futures_finish_with(futures, id, &(struct result){RESULT_FAILED, .error = *error});
 }
 
-bool futures_poll(struct futures *futures, const char *id, enum future_state *state, struct buffer *result,
+bool futures_poll(struct futures *futures, const char *id, struct future_status *status, struct buffer *result,
                   struct error *err)
 {
     pthread_mutex_lock(&futures->lock);
     struct future *future = table_get(&futures->by_id, id);
-    *state = !future ? FUTURE_UNKNOWN : future->finished ? FUTURE_FINISHED : FUTURE_PENDING;
-    bool ok = *state != FUTURE_FINISHED || buffer_append(result, future->result.data, future->result.size, err);
-    if (ok && *state == FUTURE_FINISHED) {
+    text_copy(status->run, sizeof status->run, future ? future->run : "");
+    status->is_young = future && future->run[0] && !future->polled;
+    if (future)
+        future->polled = true;
+    status->state = !future ? FUTURE_UNKNOWN : future->finished ? FUTURE_FINISHED : FUTURE_PENDING;
+    bool ok = status->state != FUTURE_FINISHED || buffer_append(result, future->result.data, future->result.size, err);
+    if (ok && status->state == FUTURE_FINISHED) {
         future->read = true;
         future->expires = clock_now() + KEEP_READ_SECONDS;
     }
@@ -190,15 +199,15 @@ bool futures_poll(struct futures *futures, const char *id, enum future_state *st
     return ok;
 }
 
-void futures_await(struct futures *futures, const char *id, struct waiter *waiter)
+void futures_await(struct futures *futures, const char *id, double seconds, struct waiter *waiter)
 {
     pthread_mutex_lock(&futures->lock);
     struct future *future = table_get(&futures->by_id, id);
     if (!future || future->finished || futures->releasing) {
         waiter->wake(waiter);
     } else {
-        waiter->deadline = clock_now() + HOLD_SECONDS;
-        TAILQ_INSERT_TAIL(&futures->waiters, waiter, by_deadline);
+        waiter->deadline = clock_now() + seconds;
+        TAILQ_INSERT_TAIL(&futures->waiters, waiter, among_all);
         LIST_INSERT_HEAD(&future->waiters, waiter, by_future);
     }
     pthread_mutex_unlock(&futures->lock);

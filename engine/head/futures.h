@@ -20,30 +20,33 @@ int64_t future_entry(const char *id);
 struct futures *futures_create(struct error *err);
 void futures_destroy(struct futures *futures);
 
-/* Adds a pending future, unless there is one with that id: `added` tells which. */
-bool futures_add(struct futures *futures, const char *id, bool *added, struct error *err);
+/* Adds a pending future, unless there is one with that id: `added` tells which. `run` may be empty. */
+bool futures_add(struct futures *futures, const char *id, const char *run, bool *added, struct error *err);
 
 /* Takes the encoded result and leaves the buffer empty. The future need not have been added. */
 void futures_finish(struct futures *futures, const char *id, struct buffer *result);
 void futures_finish_with(struct futures *futures, const char *id, struct result *result);
 void futures_fail(struct futures *futures, const char *id, const struct error *error);
 
-enum future_state { FUTURE_UNKNOWN, FUTURE_PENDING, FUTURE_FINISHED };
+struct future_status {
+    enum { FUTURE_UNKNOWN, FUTURE_PENDING, FUTURE_FINISHED } state;
+    char run[ID_SIZE];
+    bool is_young; /* of a run, and never polled before: the run may not have found out yet that it has to wait */
+};
 
 /* Copies a finished future's result, which stays available for a while because the reply may be lost. */
-bool futures_poll(struct futures *futures, const char *id, enum future_state *state, struct buffer *result,
+bool futures_poll(struct futures *futures, const char *id, struct future_status *status, struct buffer *result,
                   struct error *err);
 
 struct waiter {
     void (*wake)(struct waiter *waiter); /* called once, with a lock held */
     double deadline;
-    TAILQ_ENTRY(waiter) by_deadline;
+    TAILQ_ENTRY(waiter) among_all;
     LIST_ENTRY(waiter) by_future;
 };
 
-/* Wakes the waiter when the future is no longer pending, which may be at once, or when a poll has been held long
- * enough. */
-void futures_await(struct futures *futures, const char *id, struct waiter *waiter);
+/* Wakes the waiter when the future is no longer pending, which may be at once, or after about so many seconds. */
+void futures_await(struct futures *futures, const char *id, double seconds, struct waiter *waiter);
 
 /* Wakes all waiters, and from now on each new one at once. */
 void futures_release_waiters(struct futures *futures);

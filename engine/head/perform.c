@@ -26,7 +26,9 @@ static bool train(struct turn *turn, struct error *err)
     struct run *run = turn->run;
     bool adds_gradient = !turn->request.training.forward_only;
     turn->result.kind = RESULT_TRAINED;
-    if (!dispatch_training(run, &turn->request.training, &turn->arena, &turn->result.trained, err)) {
+    turn->answer.sharing = turn->entry.sharing;
+    if (!dispatch_training(run, &turn->request.training, &turn->answer.sharing, &turn->arena, &turn->result.trained,
+                           err)) {
         /* What its other pieces added does no harm: the step that follows a failed request discards the gradient. */
         turn->abandoned = run->engine->stopping;
         return false;
@@ -43,6 +45,7 @@ static void reach_boundary(struct turn *turn)
     struct residence *residence = &turn->run->residence;
     residence->has_gradient = residence->spoiled = false;
     residence->boundary = turn->entry.number;
+    dispatch_end_step(turn->run);
     turn->answer.state = ENTRY_APPLIED;
 }
 
@@ -55,7 +58,7 @@ static bool step(struct turn *turn, struct error *err)
         return true;
     struct command command = {spoiled ? COMMAND_DISCARD : COMMAND_STEP, .adapter = residence->adapter,
                               .step = {turn->request.adam, residence->steps + 1}};
-    if (!workers_call(turn->run->engine->workers, command, &turn->result.gradient_norm, err))
+    if (!workers_call(turn->run->group->workers, command, &turn->result.gradient_norm, err))
         return false;
     reach_boundary(turn);
     if (spoiled)
@@ -89,10 +92,10 @@ static bool save(struct turn *turn, struct error *err)
                 with_optimizer ? "weights" : "sampler_weights", request->name);
     struct export export;
     if ((!request->overwrite && !check_name_is_free(turn, err)) ||
-        !transfer_begin_export(run->engine, run->residence.adapter, &run->record.lora,
+        !transfer_begin_export(run->group, run->residence.adapter, &run->record.lora,
                                with_optimizer ? run->residence.steps : -1, &export, err))
         return false;
-    if (!transfer_write_export(run->engine, &export, checkpoint->file, err))
+    if (!transfer_write_export(run->group, &export, checkpoint->file, err))
         return fail_within(err, "saving %s", checkpoint->path);
     checkpoint->size = (int64_t)adapter_file_size(&export.header);
     turn->answer.checkpoint = checkpoint;
@@ -116,8 +119,10 @@ static bool publish(struct turn *turn, struct error *err)
     text_copy(sampler->session, sizeof sampler->session, run->session);
     text_copy(sampler->base_model, sizeof sampler->base_model, run->base_model);
     text_copy(sampler->run, sizeof sampler->run, run->id);
-    if (!samplers_publish(turn->run, sampler, err))
+    if (!samplers_publish(turn->run, sampler, err)) {
+        turn->abandoned = turn->run->engine->stopping;
         return false;
+    }
     turn->answer.state = ENTRY_APPLIED;
     turn->answer.sampler = sampler;
     turn->result = (struct result){RESULT_PUBLISHED, .sampler = sampler->id};
@@ -144,9 +149,9 @@ static bool load(struct turn *turn, struct error *err)
     if (!file[0] && !records_pin_checkpoint(run->engine->store, request->path, turn->entry.number, file, err))
         return false;
     struct adapter_reader reader;
-    bool ok = transfer_open(run->engine, file, &reader, err) &&
+    bool ok = transfer_open(run->group, file, &reader, err) &&
               check_loadable(&reader.header, &run->record.lora, request->optimizer, err);
-    if (ok && !transfer_import(run->engine, &reader, request->optimizer, run->residence.adapter, err)) {
+    if (ok && !transfer_import(run->group, &reader, request->optimizer, run->residence.adapter, err)) {
         run_leave_workers(run);
         ok = false;
     }

@@ -5,6 +5,8 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "engine/head/admission.h"
+#include "engine/head/dispatch.h"
 #include "engine/head/perform.h"
 #include "engine/head/samplers.h"
 #include "engine/head/snapshots.h"
@@ -14,15 +16,16 @@
 void run_leave_workers(struct run *run)
 {
     if (run->residence.adapter)
-        workers_drop(run->engine->workers, run->residence.adapter);
+        group_drop_adapter(run->group, run->residence.adapter);
     run->residence.adapter = 0;
+    dispatch_end_step(run);
 }
 
 static bool load_snapshot(struct run *run, const char *file, struct error *err)
 {
     struct adapter_reader reader;
-    bool ok = transfer_open(run->engine, file, &reader, err) &&
-              transfer_import(run->engine, &reader, true, run->residence.adapter, err);
+    bool ok = transfer_open(run->group, file, &reader, err) &&
+              transfer_import(run->group, &reader, true, run->residence.adapter, err);
     if (ok)
         run->residence.steps = reader.header.steps;
     adapter_reader_close(&reader);
@@ -43,8 +46,8 @@ static bool enter_workers(struct run *run, struct error *err)
         log_info("run %s: restoring it from %s", run->record.id,
                  snapshot.file[0] ? "its snapshot and journal" : "its journal");
     run->has_history = true;
-    residence->adapter = transfer_create(
-        run->engine, (struct command){COMMAND_CREATE, .create = {run->record.lora, true, run->record.seed}}, err);
+    residence->adapter = group_create_adapter(
+        run->group, (struct command){COMMAND_CREATE, .create = {run->record.lora, true, run->record.seed}}, err);
     return residence->adapter && (!snapshot.file[0] || load_snapshot(run, snapshot.file, err));
 }
 
@@ -153,7 +156,8 @@ static void give_up_restoring(struct run *run, struct error *cause)
 {
     error_wrap(cause, "the run cannot be restored");
     run_leave_workers(run);
-    samplers_fail_unrestorable(run, cause);
+    if (!run->engine->stopping)
+        samplers_fail_unrestorable(run, cause);
     for (int64_t after = 0; !run->engine->stopping;) {
         struct turn turn = {.run = run};
         struct error ignored;
@@ -172,30 +176,55 @@ static void end(struct run *run)
 {
     struct error err;
     run_leave_workers(run);
+    admission_leave(run);
     run->ended = records_end_run(run->engine->store, &run->record, &err);
     if (run->ended)
         store_sweep(run->engine->store);
 }
 
+static bool must_leave(const struct run *run)
+{
+    return engine_session_is_away(run->engine, run->session) || run->group->emptying;
+}
+
 static void do_chores(struct run *run)
 {
-    struct engine *engine = run->engine;
     if (run->snapshotting || run->ended)
         return;
     if (run->session->finished) {
         end(run);
-    } else if (run->residence.adapter && engine_session_is_away(engine, run->session) && !snapshots_begin(run, true) &&
-               samplers_release_unsaved(run)) {
-        run_leave_workers(run);
-        log_info("run %s has left the workers' memory until its session is heard from again", run->record.id);
+        return;
     }
+    if (run->residence.adapter && !must_leave(run)) {
+        dispatch_leave_draining(run);
+    } else if (run->residence.adapter && !snapshots_begin(run, true) && samplers_release_unsaved(run)) {
+        run_leave_workers(run);
+        log_info("run %s has left the workers' memory until it is used again", run->record.id);
+    }
+    if (!run->residence.adapter && engine_session_is_away(run->engine, run->session))
+        admission_leave(run);
 }
 
 bool run_has_chores(const struct run *run)
 {
     if (run->session->finished)
         return !run->ended;
-    return run->residence.adapter && (run->engine->stopping || engine_session_is_away(run->engine, run->session));
+    if (!run->residence.adapter)
+        return run->claim && !run->queued && engine_session_is_away(run->engine, run->session);
+    return run->engine->stopping || must_leave(run) || group_is_draining(run->group, &run->residence.crew);
+}
+
+/* False if it has to wait for its resources. */
+static bool bring_back(struct run *run)
+{
+    struct error err;
+    bool admitted = false, ok = admission_enter(run, &admitted, &err);
+    if (ok && !admitted && !run->session->finished)
+        return false;
+    run->wanted = false;
+    if (!ok || !(admitted ? enter_workers(run, &err) : fail(&err, ERROR_USER, "its session has finished")))
+        give_up_restoring(run, &err);
+    return true;
 }
 
 static void take_turn(void *owner)
@@ -213,30 +242,43 @@ static void take_turn(void *owner)
 
     struct turn turn = {.run = run};
     struct error err;
-    bool resident = residence->adapter != 0, served = run->record.fingerprint == engine_model(engine)->fingerprint;
-    if (served && !journal_next(engine->store, run->record.number, resident ? residence->cursor : 0, !resident,
-                                &turn.entry, &err)) {
+    bool resident = residence->adapter != 0, goes_on = true;
+    if (run->group && !journal_next(engine->store, run->record.number, resident ? residence->cursor : 0, !resident,
+                                    &turn.entry, &err)) {
         log_error("run %s: %s", run->record.id, err.message);
         clock_sleep(RETRY_SECONDS);
-    } else if (!turn.entry.number && (resident || !atomic_exchange(&run->wanted, false))) {
+    } else if (!turn.entry.number && (resident || !run->wanted)) {
         do_chores(run);
-        return;
-    } else if (resident ? take_entry(&turn, &err) : enter_workers(run, &err)) {
+        goes_on = false;
+    } else if (!resident) {
+        goes_on = bring_back(run);
+    } else if (take_entry(&turn, &err)) {
         snapshots_begin(run, false);
     } else {
         give_up_restoring(run, &err);
     }
+
     free_turn(&turn);
-    tasks_poke(engine->tasks, &run->task);
+    if (goes_on)
+        tasks_poke(engine->tasks, &run->task);
 }
 
-struct run *run_add(struct engine *engine, const struct run_record *record, struct error *err)
+struct group *run_find_group(struct engine *engine, const struct run_record *record, struct error *err)
+{
+    return admission_choose(
+        engine,
+        &(struct wish){NULL, record->fingerprint, record->id, record->base_model, record->resources, record->group},
+        err);
+}
+
+struct run *run_add(struct engine *engine, const struct run_record *record, struct group *group, struct error *err)
 {
     struct run *run = memory_new(1, sizeof *run, err);
     if (!run)
         return NULL;
     run->engine = engine;
     run->record = *record;
+    run->group = group;
     run->task = (struct task){.perform = take_turn, .owner = run};
     run->saving_task = (struct task){.perform = snapshots_save, .owner = run};
     pthread_mutex_lock(&engine->lock);

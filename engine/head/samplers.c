@@ -5,7 +5,9 @@
 
 #include "base/random.h"
 #include "base/text.h"
+#include "engine/head/admission.h"
 #include "engine/head/feeders.h"
+#include "engine/head/run.h"
 
 #define MOST_UNSAVED 4 /* of each run; an RL loop's samplers are written only once they are this many steps old */
 #define MOST_IDLE 4    /* of those with a file, that stay on the workers without being used */
@@ -23,7 +25,7 @@ static void take_in(struct sampler *sampler, uint64_t adapter)
     TAILQ_INSERT_TAIL(&engine->held_samplers, sampler, by_use);
     for (struct order *order; (order = TAILQ_FIRST(&sampler->waiting));) {
         TAILQ_REMOVE(&sampler->waiting, order, link);
-        feeders_add(engine->feeders, order);
+        feeders_add(sampler->group->feeders, order);
     }
 }
 
@@ -38,15 +40,15 @@ static void fail_waiting(struct sampler *sampler, const struct error *cause)
     }
 }
 
-static uint64_t load_file(struct engine *engine, const char *file, struct error *err)
+static uint64_t load_file(struct group *group, const char *file, struct error *err)
 {
     struct adapter_reader reader;
     uint64_t adapter =
-        transfer_open(engine, file, &reader, err)
-            ? transfer_create(engine, (struct command){COMMAND_CREATE, .create.lora = reader.header.lora}, err)
+        transfer_open(group, file, &reader, err)
+            ? group_create_adapter(group, (struct command){COMMAND_CREATE, .create.lora = reader.header.lora}, err)
             : 0;
-    if (adapter && !transfer_import(engine, &reader, false, adapter, err)) {
-        workers_drop(engine->workers, adapter);
+    if (adapter && !transfer_import(group, &reader, false, adapter, err)) {
+        group_drop_adapter(group, adapter);
         adapter = 0;
     }
     adapter_reader_close(&reader);
@@ -64,14 +66,24 @@ static void bring_back(void *owner)
     if (!needed)
         return;
     struct error err;
-    uint64_t adapter = load_file(engine, sampler->record.file, &err);
+    uint64_t adapter = load_file(sampler->group, sampler->record.file, &err);
     pthread_mutex_lock(&engine->lock);
     if (adapter)
         take_in(sampler, adapter);
-    else
+    else if (!engine->stopping)
         fail_waiting(sampler, &err);
     pthread_mutex_unlock(&engine->lock);
     samplers_evict(engine);
+}
+
+static struct group *find_group(const struct sampler *sampler, struct error *err)
+{
+    const struct sampler_record *record = &sampler->record;
+    if (sampler->run)
+        return sampler->run->group ? sampler->run->group : run_find_group(sampler->engine, &sampler->run->record, err);
+    return admission_choose(
+        sampler->engine,
+        &(struct wish){NULL, record->fingerprint, record->id, record->base_model, sampler->session->resources}, err);
 }
 
 struct sampler *samplers_add(struct engine *engine, const struct sampler_record *record, struct error *err)
@@ -85,9 +97,11 @@ struct sampler *samplers_add(struct engine *engine, const struct sampler_record 
         .waiting = TAILQ_HEAD_INITIALIZER(sampler->waiting),
         .task = {.perform = bring_back, .owner = sampler},
     };
+    struct error ignored; /* it is worked out again if the sampler is used */
+    sampler->session = engine_find(engine, &engine->sessions, record->session);
+    sampler->run = record->entry ? engine_find(engine, &engine->runs, record->run) : NULL;
+    sampler->group = find_group(sampler, &ignored);
     pthread_mutex_lock(&engine->lock);
-    sampler->session = table_get(&engine->sessions, record->session);
-    sampler->run = record->entry ? table_get(&engine->runs, record->run) : NULL;
     bool ok = table_add(&engine->samplers, sampler->record.id, sampler, err);
     pthread_mutex_unlock(&engine->lock);
     if (ok)
@@ -99,18 +113,22 @@ struct sampler *samplers_add(struct engine *engine, const struct sampler_record 
 bool engine_create_sampler(struct engine *engine, const struct sampler_request *request, char id[ID_SIZE],
                            struct error *err)
 {
-    if (!engine_open_session(engine, request->session, err))
+    const struct session *session = engine_open_session(engine, request->session, err);
+    if (!session)
         return false;
     text_format(id, ID_SIZE, "%s:sample:%" PRIu64, request->session, request->seq_id);
     if (engine_find(engine, &engine->samplers, id))
         return true;
     struct run_record source = {0};
-    if ((request->base_model && !engine_check_model_name(engine, request->base_model, err)) ||
-        (request->path &&
-         (!engine_describe_checkpoint(engine, request->path, &source, err) ||
-          !engine_check_fingerprint(engine, source.fingerprint, request->path, source.base_model, err))))
+    if (request->path && !engine_describe_checkpoint(engine, request->path, &source, err))
         return false;
-    struct sampler_record record = {.fingerprint = engine_model(engine)->fingerprint};
+    const struct group *group = admission_choose(
+        engine,
+        &(struct wish){request->base_model, source.fingerprint, request->path, source.base_model, session->resources},
+        err);
+    if (!group)
+        return false;
+    struct sampler_record record = {.fingerprint = group->model->fingerprint};
     text_copy(record.id, sizeof record.id, id);
     text_copy(record.session, sizeof record.session, request->session);
     text_copy(record.base_model, sizeof record.base_model,
@@ -139,11 +157,12 @@ bool samplers_publish(struct run *run, const struct sampler_record *record, stru
     pthread_mutex_unlock(&engine->lock);
     if (needless)
         return true;
-    uint64_t adapter = transfer_create(engine, (struct command){COMMAND_FREEZE, .source = run->residence.adapter}, err);
+    uint64_t adapter =
+        group_create_adapter(run->group, (struct command){COMMAND_FREEZE, .source = run->residence.adapter}, err);
     if (!adapter)
         return false;
     if (!sampler && !(sampler = samplers_add(engine, record, err))) {
-        workers_drop(engine->workers, adapter);
+        group_drop_adapter(run->group, adapter);
         return false;
     }
     pthread_mutex_lock(&engine->lock);
@@ -182,8 +201,8 @@ bool samplers_save(struct run *run, int64_t through, struct error *err)
     for (struct sampler *sampler; ok && !run->session->finished && (sampler = take_unsaved(run, through));) {
         char file[STORE_FILE_NAME_SIZE] = "";
         struct export export;
-        ok = transfer_begin_export(engine, sampler->adapter, &run->record.lora, -1, &export, err) &&
-             transfer_write_export(engine, &export, file, err) &&
+        ok = transfer_begin_export(run->group, sampler->adapter, &run->record.lora, -1, &export, err) &&
+             transfer_write_export(run->group, &export, file, err) &&
              records_set_sampler_file(engine->store, sampler->record.id, file, err);
         store_settle_file(engine->store, file);
         pthread_mutex_lock(&engine->lock);
@@ -204,7 +223,7 @@ static void evict(struct sampler *sampler)
     sampler->adapter = 0;
     TAILQ_REMOVE(&engine->held_samplers, sampler, by_use);
     pthread_mutex_unlock(&engine->lock);
-    workers_drop(engine->workers, adapter);
+    group_drop_adapter(sampler->group, adapter);
     pthread_mutex_lock(&engine->lock);
 }
 
@@ -215,7 +234,7 @@ static struct sampler *find_surplus(struct engine *engine)
     TAILQ_FOREACH (sampler, &engine->held_samplers, by_use) {
         if (sampler->users > 0 || (!sampler->record.file[0] && !sampler->session->finished))
             continue;
-        if (engine_session_is_away(engine, sampler->session))
+        if (engine_session_is_away(engine, sampler->session) || sampler->group->emptying)
             return sampler;
         oldest = idle++ == 0 ? sampler : oldest;
     }
@@ -251,7 +270,7 @@ bool samplers_release_unsaved(struct run *run)
     }
     pthread_mutex_unlock(&engine->lock);
     for (size_t i = 0; i < adapters.size / sizeof(uint64_t); i++)
-        workers_drop(engine->workers, ((const uint64_t *)adapters.data)[i]);
+        group_drop_adapter(run->group, ((const uint64_t *)adapters.data)[i]);
     buffer_free(&adapters);
     return !in_use;
 }
@@ -273,19 +292,19 @@ void samplers_destroy_orders(struct engine *engine)
         fail_waiting(sampler, NULL);
 }
 
-static void place_order(struct engine *engine, struct order *order, struct sampler *sampler)
+static void place_order(struct group *group, struct order *order, struct sampler *sampler)
 {
+    struct engine *engine = group->engine;
     pthread_mutex_lock(&engine->lock);
-    if (sampler && !is_base_model(sampler)) {
-        order->sampler = sampler;
+    order->sampler = sampler;
+    if (sampler)
         sampler->users++;
-    }
-    if (!order->sampler) {
-        feeders_add(engine->feeders, order);
+    if (!sampler) {
+        feeders_add(group->feeders, order);
     } else if (sampler->adapter) {
         TAILQ_REMOVE(&engine->held_samplers, sampler, by_use);
         TAILQ_INSERT_TAIL(&engine->held_samplers, sampler, by_use);
-        feeders_add(engine->feeders, order);
+        feeders_add(group->feeders, order);
     } else {
         TAILQ_INSERT_TAIL(&sampler->waiting, order, link);
         if (!sampler->record.file[0])
@@ -295,17 +314,17 @@ static void place_order(struct engine *engine, struct order *order, struct sampl
     pthread_mutex_unlock(&engine->lock);
 }
 
-static bool find_sampler(struct engine *engine, const struct sample_request *request, struct sampler **out,
-                         struct error *err)
+static struct group *find_sampler(struct engine *engine, const struct sample_request *request, struct sampler **out,
+                                  struct error *err)
 {
-    *out = request->sampler ? engine_find(engine, &engine->samplers, request->sampler) : NULL;
+    struct sampler *sampler = *out = request->sampler ? engine_find(engine, &engine->samplers, request->sampler) : NULL;
     if (!request->sampler)
-        return engine_check_model_name(engine, request->base_model, err);
-    if (!*out)
-        return fail(err, ERROR_NOT_FOUND, "the sampler %.100s has ended, or never was", request->sampler);
-    const struct sampler_record *record = &(*out)->record;
-    return engine_open_session(engine, record->session, err) &&
-           engine_check_fingerprint(engine, record->fingerprint, record->id, record->base_model, err);
+        return admission_choose(engine, &(struct wish){.model = request->base_model}, err);
+    if (!sampler)
+        error_set(err, ERROR_NOT_FOUND, "the sampler %.100s has ended, or never was", request->sampler);
+    if (!sampler || !engine_open_session(engine, sampler->record.session, err))
+        return NULL;
+    return sampler->group ? sampler->group : find_group(sampler, err);
 }
 
 static uint64_t key_of(const struct sample_request *request)
@@ -318,14 +337,14 @@ static uint64_t key_of(const struct sample_request *request)
     return key;
 }
 
-static struct order *make_order(struct engine *engine, const struct sample_request *request,
+static struct order *make_order(struct group *group, const struct sample_request *request,
                                 const struct future_id *future, struct error *err)
 {
     struct sampling sampling = request->sampling;
-    if (!sampling_resolve(&sampling, &engine_model(engine)->config, err))
+    if (!sampling_resolve(&sampling, &group->model->config, err))
         return NULL;
     uint64_t key = key_of(request);
-    int crashes = marks_crashes(engine->marks, key);
+    int crashes = marks_crashes(group->engine->marks, key);
     struct order *order = engine_check_crashes(crashes, err) ? order_create(future, &sampling, err) : NULL;
     if (order) {
         order->key = key;
@@ -338,23 +357,24 @@ bool engine_sample(struct engine *engine, const struct sample_request *request, 
                    struct error *err)
 {
     struct sampler *sampler;
-    if (!find_sampler(engine, request, &sampler, err))
+    struct group *group = find_sampler(engine, request, &sampler, err);
+    if (!group)
         return false;
     if (sampler && request->has_seq_id)
         text_format(out->text, sizeof out->text, "%s:%s:%" PRIu64, engine->start_id, sampler->record.id,
                     request->seq_id);
     else
-        text_format(out->text, sizeof out->text, "%s:%" PRIu64, engine->start_id, workers_new_handle(engine->workers));
+        text_format(out->text, sizeof out->text, "%s:%" PRIu64, engine->start_id, workers_new_handle());
     bool added;
-    if (!futures_add(engine->futures, out->text, &added, err))
+    if (!futures_add(engine->futures, out->text, "", &added, err))
         return false;
     if (!added)
         return true;
 
     struct error problem;
-    struct order *order = request->refusal ? NULL : make_order(engine, request, out, &problem);
+    struct order *order = request->refusal ? NULL : make_order(group, request, out, &problem);
     if (order)
-        place_order(engine, order, sampler);
+        place_order(group, order, sampler && !is_base_model(sampler) ? sampler : NULL);
     else
         futures_fail(engine->futures, out->text, request->refusal ? request->refusal : &problem);
     return true;

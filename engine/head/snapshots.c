@@ -34,7 +34,7 @@ bool snapshots_begin(struct run *run, bool now)
         return false;
 
     struct error err;
-    if (!transfer_begin_export(run->engine, residence->adapter, &run->record.lora, residence->steps,
+    if (!transfer_begin_export(run->group, residence->adapter, &run->record.lora, residence->steps,
                                &run->snapshot.export, &err)) {
         note_failure(run, &err);
         return false;
@@ -52,7 +52,7 @@ static void write_snapshot(struct run *run)
     struct snapshot_record record = {.entry = run->snapshot.entry};
     struct error err;
     double start = clock_now();
-    bool ok = transfer_write_export(engine, &run->snapshot.export, record.file, &err);
+    bool ok = transfer_write_export(run->group, &run->snapshot.export, record.file, &err);
     run->snapshot.seconds = clock_now() - start;
     /* A sampler that was published before the snapshot can no longer be had by replay. */
     ok = ok && samplers_save(run, record.entry, &err) &&

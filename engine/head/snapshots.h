@@ -11,4 +11,4 @@
 bool snapshots_begin(struct run *run, bool now);
 
 /* The run's saving task: it writes that snapshot, and the unnamed samplers that would otherwise pile up in memory. */
-void snapshots_save(void *run);
+void snapshots_save(void *owner);

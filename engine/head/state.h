@@ -6,12 +6,13 @@
 #include "base/table.h"
 #include "base/thread.h"
 #include "engine/head/engine.h"
+#include "engine/head/group.h"
 #include "engine/head/tasks.h"
 #include "engine/head/transfer.h"
 #include "engine/store/marks.h"
 
 struct session {
-    char id[ID_SIZE];
+    char id[ID_SIZE], resources[RESOURCES_SIZE];
     atomic_bool finished;
     _Atomic double last_heard; /* counted from this start, so time that the server was down is no silence */
 };
@@ -24,6 +25,8 @@ struct residence {
     int64_t snapshot_entry;
     int64_t steps;
     bool has_gradient, spoiled;
+    struct crew crew;       /* the replicas that have its gradient; it changes under the engine's lock */
+    bool folded;            /* onto one of them since its last training, to let another park */
     double unsaved_seconds; /* of work since the last snapshot */
 };
 
@@ -31,6 +34,9 @@ struct run {
     struct engine *engine;
     struct run_record record;
     struct session *session;
+    struct group *group;         /* NULL if none can take it: its requests then stay in the journal */
+    struct claim *_Atomic claim; /* on the group's budget */
+    bool queued;                 /* the claim is waiting; under the engine's lock */
     struct task task;
     struct residence residence;
     bool has_history; /* it has been on the workers before */
@@ -69,9 +75,10 @@ struct sampler {
     struct engine *engine;
     struct sampler_record record;
     struct session *session;
-    struct run *run;  /* that published it, if it is unnamed */
-    uint64_t adapter; /* 0 if the workers do not hold it */
-    int users;        /* orders and saves that need it to stay there */
+    struct group *group; /* NULL if none has its weights */
+    struct run *run;     /* that published it, if it is unnamed */
+    uint64_t adapter;    /* 0 if the workers do not hold it */
+    int users;           /* orders and saves that need it to stay there */
     TAILQ_ENTRY(sampler) by_use;
     struct order_list waiting; /* for it to get there */
     struct task task;
@@ -80,11 +87,12 @@ struct sampler {
 struct engine {
     struct engine_options options;
     struct store *store;
-    struct workers *workers;
+    struct group *groups;
+    int group_count;
     struct marks *marks;
     struct futures *futures;
     struct tasks *tasks;
-    struct feeders *feeders;
+
     char start_id[17]; /* in the ids of futures that do not outlive this process */
     atomic_bool stopping;
 
@@ -105,12 +113,6 @@ void *engine_find(struct engine *engine, const struct table *table, const char *
 /* Fails unless the session is open. It counts as a sign of life. */
 struct session *engine_open_session(struct engine *engine, const char *id, struct error *err);
 bool engine_session_is_away(const struct engine *engine, const struct session *session);
-
-bool engine_check_model_name(const struct engine *engine, const char *name, struct error *err);
-
-/* Fails unless `what`, which was made for `base_model`, was made for the weights being served. */
-bool engine_check_fingerprint(const struct engine *engine, uint64_t fingerprint, const char *what,
-                              const char *base_model, struct error *err);
 
 /* A request that was in progress at this many crashes in a row runs with nothing beside it, so that a further crash is
  * its own. At the higher number it is given up. */

@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/secret.h"
 #include "base/text.h"
+#include "engine/head/admission.h"
 #include "engine/head/run.h"
 #include "engine/store/journal.h"
 
@@ -18,7 +19,7 @@ static bool announce(struct run *run, int64_t entry, struct future_id *out, stru
     bool added;
     *out = future_of_entry(entry);
     tasks_poke(run->engine->tasks, &run->task);
-    return futures_add(run->engine->futures, out->text, &added, err);
+    return futures_add(run->engine->futures, out->text, run->record.id, &added, err);
 }
 
 bool engine_describe_checkpoint(struct engine *engine, const char *path, struct run_record *out, struct error *err)
@@ -27,33 +28,40 @@ bool engine_describe_checkpoint(struct engine *engine, const char *path, struct 
     return records_find_checkpoint(engine->store, path, &kind, out, err);
 }
 
-static bool describe_new_run(struct engine *engine, const struct run_request *request, struct run_record *record,
-                             struct error *err)
+static struct group *describe_new_run(struct engine *engine, const struct session *session,
+                                      const struct run_request *request, struct run_record *record, struct error *err)
 {
     struct run_record source = {.lora = request->lora};
-    if (request->from.path &&
-        (!engine_describe_checkpoint(engine, request->from.path, &source, err) ||
-         !engine_check_fingerprint(engine, source.fingerprint, request->from.path, source.base_model, err)))
-        return false;
-    if (request->base_model && !engine_check_model_name(engine, request->base_model, err))
-        return false;
+    if ((request->from.path && !engine_describe_checkpoint(engine, request->from.path, &source, err)) ||
+        !lora_check(&source.lora, err))
+        return NULL;
+    text_copy(record->resources, sizeof record->resources,
+              request->resources ? request->resources : session->resources);
+    struct group *group = admission_choose(engine,
+                                           &(struct wish){request->base_model, source.fingerprint, request->from.path,
+                                                          source.base_model, record->resources},
+                                           err);
+    if (!group)
+        return NULL;
+    text_copy(record->group, sizeof record->group, group->options->name);
     text_copy(record->session, sizeof record->session, request->session);
     text_copy(record->base_model, sizeof record->base_model,
               request->base_model ? request->base_model : source.base_model);
-    record->fingerprint = engine_model(engine)->fingerprint;
+    record->fingerprint = group->model->fingerprint;
     record->lora = source.lora;
     /* The seed and the budget also decide a request's plan, so a resumed run keeps them and rounds as the old one did.
      */
     record->seed = request->from.path ? source.seed : request->seed;
     record->token_budget = request->from.path ? source.token_budget : engine->options.token_budget;
-    return lora_check(&record->lora, err);
+    return group;
 }
 
 bool engine_create_run(struct engine *engine, const struct run_request *request, struct future_id *out,
                        struct error *err)
 {
     struct run_record record = {0};
-    if (!engine_open_session(engine, request->session, err))
+    const struct session *session = engine_open_session(engine, request->session, err);
+    if (!session)
         return false;
     /* The SDK builds this id by itself when it resumes from a checkpoint. */
     text_format(record.id, sizeof record.id, "%s:train:%" PRIu64, request->session, request->seq_id);
@@ -67,12 +75,14 @@ bool engine_create_run(struct engine *engine, const struct run_request *request,
 
     struct request first = {request->from.path ? REQUEST_LOAD : REQUEST_CREATE, .load = request->from};
     struct buffer bytes = {0};
-    bool ok = describe_new_run(engine, request, &record, err) && encode(&first, &bytes, err) &&
+    struct group *group = describe_new_run(engine, session, request, &record, err);
+    bool ok = group && encode(&first, &bytes, err) &&
               records_add_run(engine->store, &record, request->metadata, &bytes, &entry, err);
     buffer_free(&bytes);
-    run = ok ? run_add(engine, &record, err) : NULL;
+    run = ok ? run_add(engine, &record, group, err) : NULL;
     if (run)
-        log_info("run %s: LoRA rank %d on %s", record.id, record.lora.rank, record.base_model);
+        log_info("run %s: LoRA rank %d on %s, in group %s", record.id, record.lora.rank, record.base_model,
+                 record.group);
     return run && announce(run, entry, out, err);
 }
 
@@ -81,14 +91,17 @@ static struct run *find_run(struct engine *engine, const char *id, struct error 
     struct run *run = engine_find(engine, &engine->runs, id);
     if (!run)
         error_set(err, ERROR_NOT_FOUND, "the run %.100s has ended, or never was", id);
-    return run;
+    return run && (run->group || run_find_group(engine, &run->record, err)) ? run : NULL;
 }
 
-bool engine_describe_run(struct engine *engine, const char *id, struct run_record *out, struct error *err)
+bool engine_describe_run(struct engine *engine, const char *id, struct run_record *out,
+                         const struct served_model **model, struct error *err)
 {
     const struct run *run = find_run(engine, id, err);
-    if (run)
+    if (run) {
         *out = run->record;
+        *model = run->group->model;
+    }
     return run != NULL;
 }
 
@@ -105,10 +118,10 @@ static bool check_name(const char *name, struct error *err)
                 "the checkpoint name \"%s\" may not be . or .., nor hold / ? # %% or control characters", name);
 }
 
-static bool check_request(const struct engine *engine, const struct request *request, struct error *err)
+static bool check_request(const struct run *run, const struct request *request, struct error *err)
 {
     if (request->kind == REQUEST_TRAIN)
-        return training_check(&request->training, &engine_model(engine)->config, err);
+        return training_check(&request->training, &run->group->model->config, err);
     if (request->kind == REQUEST_STEP)
         return adam_check(&request->adam, err);
     return request->kind != REQUEST_SAVE || check_name(request->save.name, err);
@@ -129,8 +142,7 @@ bool engine_submit(struct engine *engine, const char *id, int64_t seq_id, struct
                    struct future_id *out, struct error *err)
 {
     struct run *run = find_run(engine, id, err);
-    if (!run || !engine_open_session(engine, run->record.session, err) ||
-        !engine_check_fingerprint(engine, run->record.fingerprint, id, run->record.base_model, err))
+    if (!run || !engine_open_session(engine, run->record.session, err))
         return false;
     int64_t entry = 0, highest = 0;
     if (seq_id > 0 && !journal_find(engine->store, run->record.number, seq_id, &entry, &highest, err))
@@ -145,7 +157,7 @@ bool engine_submit(struct engine *engine, const char *id, int64_t seq_id, struct
     bool in_order = seq_id == 0 || seq_id > highest ||
                     fail(&refused.refusal, ERROR_USER,
                          "seq_id %" PRId64 " arrived after seq_id %" PRId64 " had been queued", seq_id, highest);
-    if (!in_order || !check_request(engine, request, &refused.refusal))
+    if (!in_order || !check_request(run, request, &refused.refusal))
         request = &refused;
     struct buffer bytes = {0};
     bool stored = encode(request, &bytes, err) &&
@@ -165,7 +177,8 @@ bool engine_recall(struct engine *engine, const char *future, struct error *err)
     if (ok && result.size > 0)
         futures_finish(engine->futures, future, &result);
     buffer_free(&result);
-    return ok && (!pending || fail(err, ERROR_USER,
-                                   "this request's run belongs to another base model: it waits until the server is "
-                                   "started with that one again"));
+    return ok && (!pending ||
+                  fail(err, ERROR_USER,
+                       "this request's run needs a base model or resources that this server lacks: it waits until "
+                       "the server is started with them again"));
 }

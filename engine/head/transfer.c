@@ -6,52 +6,44 @@
 
 #define WITH_OPTIMIZER ADAPTER_GRADIENT /* all the arrays before it */
 
-bool transfer_begin_export(struct engine *engine, uint64_t adapter, const struct lora_config *lora, int64_t steps,
+bool transfer_begin_export(struct group *group, uint64_t adapter, const struct lora_config *lora, int64_t steps,
                            struct export *out, struct error *err)
 {
-    const struct served_model *model = engine_model(engine);
+    const struct served_model *model = group->model;
     *out = (struct export){
-        .ticket = workers_new_ticket(engine->workers),
+        .ticket = workers_new_ticket(),
         .header = {steps < 0 ? 1 : WITH_OPTIMIZER, adapter_layout(&model->config, lora).count, MAX(steps, 0),
                    model->fingerprint, *lora},
     };
     struct command command = {COMMAND_EXPORT, out->ticket, adapter, .arrays = out->header.arrays};
     struct call call;
-    if (!workers_begin_call(engine->workers, FIRST_WORKER, &command, &call, err))
-        return false;
-    struct received received;
-    workers_receive(engine->workers, out->ticket, &received);
-    workers_end_call(&call);
-    bool ok = !received.reply.failed;
-    if (!ok)
-        *err = received.reply.error;
-    received_free(&received);
-    return ok;
+    return workers_begin_call(group->workers, ONE_AWAKE_WORKER, &command, &call, err) &&
+           workers_collect(group->workers, &call, 1, NULL, err);
 }
 
-bool transfer_write_export(struct engine *engine, const struct export *export, char file[STORE_FILE_NAME_SIZE],
+bool transfer_write_export(struct group *group, const struct export *export, char file[STORE_FILE_NAME_SIZE],
                            struct error *err)
 {
     char path[PATH_MAX];
     struct adapter_writer writer = {0};
-    if (store_new_file(engine->store, file, err) && store_file_path(engine->store, file, path, err))
+    if (store_new_file(group->engine->store, file, err) && store_file_path(group->engine->store, file, path, err))
         adapter_writer_open(&writer, path, &export->header, err);
     /* The worker sends it all, whatever becomes of the file. */
     struct buffer chunk = {0};
     for (size_t left = adapter_header_payload(&export->header); left > 0; left -= chunk.size) {
-        workers_receive_chunk(engine->workers, export->ticket, &chunk);
+        workers_receive_chunk(group->workers, export->ticket, &chunk);
         adapter_writer_add(&writer, chunk.data, chunk.size);
     }
     buffer_free(&chunk);
     return adapter_writer_commit(&writer);
 }
 
-bool transfer_open(struct engine *engine, const char *file, struct adapter_reader *reader, struct error *err)
+bool transfer_open(struct group *group, const char *file, struct adapter_reader *reader, struct error *err)
 {
-    const struct served_model *model = engine_model(engine);
+    const struct served_model *model = group->model;
     char path[PATH_MAX];
     reader->file = NULL;
-    if (!store_file_path(engine->store, file, path, err) || !adapter_reader_open(reader, path, err) ||
+    if (!store_file_path(group->engine->store, file, path, err) || !adapter_reader_open(reader, path, err) ||
         !lora_check(&reader->header.lora, err))
         return false;
     return (reader->header.fingerprint == model->fingerprint &&
@@ -59,14 +51,14 @@ bool transfer_open(struct engine *engine, const char *file, struct adapter_reade
            fail(err, ERROR_USER, "%s is an adapter for another base model than %s", path, model->names[0]);
 }
 
-bool transfer_import(struct engine *engine, struct adapter_reader *reader, bool optimizer, uint64_t adapter,
+bool transfer_import(struct group *group, struct adapter_reader *reader, bool optimizer, uint64_t adapter,
                      struct error *err)
 {
-    struct command command = {COMMAND_IMPORT, workers_new_ticket(engine->workers), adapter,
+    struct command command = {COMMAND_IMPORT, workers_new_ticket(), adapter,
                               .arrays = optimizer ? reader->header.arrays : 1};
     struct call call;
     void *chunk = memory_new(STREAM_CHUNK, 1, err);
-    if (!chunk || !workers_begin_call(engine->workers, ALL_WORKERS, &command, &call, err)) {
+    if (!chunk || !workers_begin_call(group->workers, AWAKE_WORKERS, &command, &call, err)) {
         free(chunk);
         return false;
     }
@@ -74,19 +66,9 @@ bool transfer_import(struct engine *engine, struct adapter_reader *reader, bool 
     for (size_t left = (size_t)command.arrays * reader->header.count * sizeof(float); ok && left > 0;
          left -= MIN(left, STREAM_CHUNK)) {
         ok = adapter_reader_take(reader, chunk, MIN(left, STREAM_CHUNK), err);
-        workers_send_chunk(engine->workers, command.ticket, chunk, ok ? MIN(left, STREAM_CHUNK) : 0);
+        workers_send_chunk(group->workers, &call, chunk, ok ? MIN(left, STREAM_CHUNK) : 0);
     }
     free(chunk);
-    ok = workers_collect(engine->workers, command.ticket, NULL, err) && ok;
-    workers_end_call(&call);
+    ok = workers_collect(group->workers, &call, call.count, NULL, err) && ok;
     return ok && adapter_reader_verify(reader, err);
-}
-
-uint64_t transfer_create(struct engine *engine, struct command command, struct error *err)
-{
-    command.adapter = workers_new_handle(engine->workers);
-    if (workers_call(engine->workers, command, NULL, err))
-        return command.adapter;
-    workers_drop(engine->workers, command.adapter);
-    return 0;
 }

@@ -1,11 +1,22 @@
-/* The head's line to the workers. Any thread may use it: each waits for the replies under its own ticket. */
+/* The head's line to the workers of one group. Any thread may use it: each waits for the replies to its own call. */
 #pragma once
 
 #include "collectives/message.h"
 #include "engine/command.h"
 
+struct layout {
+    int replicas, ranks_per_replica;
+    const int *ranks; /* of the world: [replicas][ranks_per_replica] */
+};
+
+static inline int layout_workers(const struct layout *layout)
+{
+    return layout->replicas * layout->ranks_per_replica;
+}
+
 struct workers;
 
+/* The layout's ranks must outlive it. All replicas start awake. */
 struct workers *workers_create(struct communicator *world, const struct layout *layout, struct error *err);
 
 /* Tells them to exit, and waits until every one has agreed to. */
@@ -13,23 +24,27 @@ void workers_dismiss(struct workers *workers);
 
 const struct layout *workers_layout(const struct workers *workers);
 
-/* Waits for every worker's report, in rank order, and fails with the first failure among them. It also fails unless
- * all have loaded the model that `config` describes, from the same weights. */
+/* Waits for every worker's report, and puts it in `reports` under its rank. Fails with the first failure among them,
+ * or unless all have loaded the model that `config` describes, from the same weights. */
 bool workers_await_reports(struct workers *workers, const struct model_config *config, struct report *reports,
                            struct error *err);
 
-int workers_new_ticket(struct workers *workers);
-uint64_t workers_new_handle(struct workers *workers);
+/* Unique in the job. */
+int workers_new_ticket(void);
+uint64_t workers_new_handle(void);
 
 /* A command on its way. A worker may be unable to take it until another one's reply has been received, so end a call
  * only after its replies are in. */
 struct call {
+    int ticket;
+    int *ranks, count; /* that it went to */
     struct buffer bytes;
     struct posting *posting;
 };
 
-enum { ALL_WORKERS = -1, FIRST_WORKER = -2 }; /* or a replica's index */
+enum { AWAKE_WORKERS = -1, ONE_AWAKE_WORKER = -2, ALL_WORKERS = -3 }; /* or a replica's index */
 
+/* A command without a ticket gets a new one. */
 bool workers_begin_call(struct workers *workers, int target, struct command *command, struct call *call,
                         struct error *err);
 void workers_end_call(struct call *call);
@@ -37,21 +52,23 @@ void workers_end_call(struct call *call);
 /* A reply, and the memory that it points into. */
 struct received {
     struct reply reply;
-    int replica;
+    int rank;
     struct buffer bytes;
     struct arena arena;
 };
-
 void workers_receive(struct workers *workers, int ticket, struct received *out);
 void received_free(struct received *received);
 
-/* Receives a reply from every worker. Gives the first failure, or else the gradient's norm if that is wanted. */
-bool workers_collect(struct workers *workers, int ticket, double *gradient_norm, struct error *err);
+/* Receives so many replies, and ends the call. Gives the first failure, or else the gradient's norm if it is wanted. */
+bool workers_collect(struct workers *workers, struct call *call, int replies, double *gradient_norm, struct error *err);
 
-/* A whole call of all workers, under a new ticket. */
+/* A whole call of the workers that are awake. */
 bool workers_call(struct workers *workers, struct command command, double *gradient_norm, struct error *err);
-void workers_drop(struct workers *workers, uint64_t adapter);
 
-/* The chunks of a stream: to all workers, and from the first. */
-void workers_send_chunk(struct workers *workers, int ticket, const void *data, size_t size);
+/* Only one thread may call these. A replica that parks must have no gradient, and nothing more may be asked of it. */
+bool workers_wake(struct workers *workers, int replica, struct error *err);
+void workers_park(struct workers *workers, int replica);
+
+/* The chunks of a stream. */
+void workers_send_chunk(struct workers *workers, const struct call *call, const void *data, size_t size);
 void workers_receive_chunk(struct workers *workers, int ticket, struct buffer *out);

@@ -47,13 +47,16 @@ bool journal_next(struct store *store, int64_t run, int64_t after, bool pending_
     database_begin(database, SURVIVES_CRASH, err);
     database_query(
         database,
-        "SELECT number, state, attempts, file, bytes FROM entries LEFT JOIN requests ON entry = number WHERE run = ? "
+        "SELECT number, state, attempts, replicas, folded, file, bytes FROM entries LEFT JOIN requests ON entry = "
+        "number WHERE run = ? "
         "AND number > ? AND (state = ? OR (state != ? AND NOT ?)) ORDER BY number LIMIT 1",
         VALUES(INTEGER(run), INTEGER(after), INTEGER(ENTRY_PENDING), INTEGER(ENTRY_INERT), INTEGER(pending_only)));
     if (database_next(database)) {
         out->number = database_integer(database);
         out->state = (enum entry_state)database_integer(database);
         out->attempts = (int)database_integer(database);
+        out->sharing.replicas = (int)database_integer(database);
+        out->sharing.folded = database_integer(database);
         database_text(database, out->file, sizeof out->file);
         database_blob(database, &out->request);
     }
@@ -76,8 +79,11 @@ bool journal_answer(struct store *store, int64_t entry, const struct answer *ans
     struct database *database = store->database;
     bool replayable = answer->state == ENTRY_APPLIED;
     database_begin(database, SURVIVES_POWER_LOSS, err);
-    database_execute(database, "UPDATE entries SET state = ?, attempts = 0, file = iif(?, file, NULL) WHERE number = ?",
-                     VALUES(INTEGER(answer->state), INTEGER(replayable), INTEGER(entry)));
+    database_execute(database,
+                     "UPDATE entries SET state = ?, attempts = 0, replicas = ?, folded = ?, file = iif(?, file, NULL) "
+                     "WHERE number = ?",
+                     VALUES(INTEGER(answer->state), INTEGER(answer->sharing.replicas), INTEGER(answer->sharing.folded),
+                            INTEGER(replayable), INTEGER(entry)));
     if (!replayable)
         database_execute(database, "DELETE FROM requests WHERE entry = ?", VALUES(INTEGER(entry)));
     database_execute(database, "REPLACE INTO results VALUES (?, ?)", VALUES(INTEGER(entry), BLOB(&answer->result)));

@@ -6,7 +6,7 @@
 
 #define RUN_COLUMNS                                                                                                   \
     "runs.number, runs.id, session, base_model, fingerprint, rank, train_attention, train_mlp, train_unembed, seed, " \
-    "token_budget"
+    "token_budget, group_name, runs.resources"
 #define LIVE_CHECKPOINT "path = ? AND (expires IS NULL OR expires > ?)"
 
 #define read_text(database, field) database_text(database, field, sizeof(field))
@@ -24,6 +24,8 @@ static void read_run(struct database *database, struct run_record *run)
     run->lora.train_unembed = database_integer(database);
     run->seed = (uint64_t)database_integer(database);
     run->token_budget = (int)database_integer(database);
+    read_text(database, run->group);
+    read_text(database, run->resources);
 }
 
 static void read_sampler(struct database *database, struct sampler_record *sampler)
@@ -43,16 +45,18 @@ bool records_visit(struct store *store, const struct record_visitor *visitor, st
     struct database *database = store->database;
     bool ok = true;
     database_begin(database, SURVIVES_CRASH, err);
-    database_query(database,
-                   "SELECT id, finished IS NOT NULL FROM sessions WHERE finished IS NULL OR id IN (SELECT session FROM "
-                   "runs WHERE ended IS NULL)",
-                   NULL);
+    database_query(
+        database,
+        "SELECT id, resources, finished IS NOT NULL FROM sessions WHERE finished IS NULL OR id IN (SELECT session FROM "
+        "runs WHERE ended IS NULL)",
+        NULL);
     for (struct session_record session; ok && database_next(database);) {
         read_text(database, session.id);
+        read_text(database, session.resources);
         session.finished = database_integer(database);
         ok = visitor->session(visitor->context, &session, err);
     }
-    database_query(database, "SELECT " RUN_COLUMNS " FROM runs WHERE ended IS NULL", NULL);
+    database_query(database, "SELECT " RUN_COLUMNS " FROM runs WHERE ended IS NULL ORDER BY number", NULL);
     for (struct run_record run; ok && database_next(database);) {
         read_run(database, &run);
         ok = visitor->run(visitor->context, &run, err);
@@ -78,11 +82,12 @@ bool records_visit(struct store *store, const struct record_visitor *visitor, st
     return database_end(database);
 }
 
-bool records_add_session(struct store *store, const char *id, const char *details, struct error *err)
+bool records_add_session(struct store *store, const struct session_record *session, const char *details,
+                         struct error *err)
 {
     database_begin(store->database, SURVIVES_POWER_LOSS, err);
-    database_execute(store->database, "INSERT INTO sessions (id, created, details) VALUES (?, ?, ?)",
-                     VALUES(TEXT(id), INTEGER(time(NULL)), TEXT(details)));
+    database_execute(store->database, "INSERT INTO sessions (id, resources, created, details) VALUES (?, ?, ?, ?)",
+                     VALUES(TEXT(session->id), TEXT(session->resources), INTEGER(time(NULL)), TEXT(details)));
     return database_end(store->database);
 }
 
@@ -102,11 +107,11 @@ bool records_add_run(struct store *store, struct run_record *run, const char *me
     run->number = database_execute(
         store->database,
         "INSERT INTO runs (id, session, created, metadata, base_model, fingerprint, rank, train_attention, train_mlp, "
-        "train_unembed, seed, token_budget) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        "train_unembed, seed, token_budget, group_name, resources) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
         VALUES(TEXT(run->id), TEXT(run->session), INTEGER(time(NULL)), TEXT(metadata), TEXT(run->base_model),
                INTEGER(run->fingerprint), INTEGER(run->lora.rank), INTEGER(run->lora.train_attention),
                INTEGER(run->lora.train_mlp), INTEGER(run->lora.train_unembed), INTEGER(run->seed),
-               INTEGER(run->token_budget)));
+               INTEGER(run->token_budget), TEXT(run->group), TEXT(run->resources)));
     *entry = insert_entry(store->database, run->number, 0, request);
     return database_end(store->database);
 }

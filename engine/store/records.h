@@ -5,7 +5,7 @@
 #include "engine/store/store.h"
 
 struct session_record {
-    char id[ID_SIZE];
+    char id[ID_SIZE], resources[RESOURCES_SIZE];
     bool finished;
 };
 
@@ -16,6 +16,7 @@ struct run_record {
     struct lora_config lora;
     uint64_t seed;
     int token_budget;
+    char group[GROUP_NAME_SIZE], resources[RESOURCES_SIZE];
 };
 
 struct sampler_record {
@@ -47,7 +48,8 @@ struct record_visitor {
 
 bool records_visit(struct store *store, const struct record_visitor *visitor, struct error *err);
 
-bool records_add_session(struct store *store, const char *id, const char *details, struct error *err);
+bool records_add_session(struct store *store, const struct session_record *session, const char *details,
+                         struct error *err);
 
 /* Also removes its samplers. */
 bool records_finish_session(struct store *store, const char *id, struct error *err);

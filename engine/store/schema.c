@@ -9,7 +9,7 @@ const char *const schema_migrations[] = {
     "CREATE TABLE settings (name TEXT PRIMARY KEY, value);"
 
     "CREATE TABLE sessions ("
-    "  id TEXT PRIMARY KEY, created INTEGER NOT NULL, finished INTEGER,"
+    "  id TEXT PRIMARY KEY, created INTEGER NOT NULL, finished INTEGER, resources TEXT,"
     "  details TEXT" /* JSON: tags, metadata and SDK version */
     ");"
 
@@ -19,6 +19,7 @@ const char *const schema_migrations[] = {
     "  base_model TEXT NOT NULL, fingerprint INTEGER NOT NULL,"
     "  rank INTEGER NOT NULL, train_attention INTEGER NOT NULL, train_mlp INTEGER NOT NULL,"
     "  train_unembed INTEGER NOT NULL, seed INTEGER NOT NULL, token_budget INTEGER NOT NULL,"
+    "  group_name TEXT, resources TEXT,"
     "  snapshot TEXT, snapshot_entry INTEGER NOT NULL DEFAULT 0" /* the run as it was after that entry */
     ");"
 
@@ -29,6 +30,7 @@ const char *const schema_migrations[] = {
     "  state INTEGER NOT NULL DEFAULT 0,"    /* enum entry_state */
     "  attempts INTEGER NOT NULL DEFAULT 0," /* begun and not ended since it last did end */
     "  file TEXT,"                           /* what a load read */
+    "  replicas INTEGER NOT NULL DEFAULT 0, folded INTEGER NOT NULL DEFAULT 0," /* struct sharing */
     "  UNIQUE (run, seq_id)"
     ");"
     "CREATE INDEX entries_in_order ON entries (run, number);"

@@ -20,10 +20,10 @@ static int lock_within(const char *directory, const char *name, double seconds, 
     return file_path(path, err, "%s/%s", directory, name) ? file_lock(path, seconds, err) : -1;
 }
 
-bool store_is_free(const char *directory, double seconds)
+bool store_lock_is_free(const char *directory, const char *name, double seconds)
 {
     struct error err;
-    int lock = lock_within(directory, STORE_SERVER_LOCK, seconds, &err);
+    int lock = lock_within(directory, name, seconds, &err);
     if (lock >= 0)
         close(lock);
     return lock >= 0 || err.kind != ERROR_USER;
@@ -45,22 +45,27 @@ int store_lock(const char *directory, const char *name, struct error *err)
 }
 
 /* It is kept in the clear because every start writes it to the env file. */
-static bool load_admin_key(struct store *store, struct error *err)
+static bool make_admin_key(const char *directory, const char *path, struct error *err)
+{
+    char key[STORE_KEY_SIZE];
+    text_format(key, sizeof key, "tml-%s", secret_hex(24).text);
+    int lock = store_lock(directory, "admin.key.lock", err); /* the gateway may be doing the same */
+    bool ok = lock >= 0 && (file_exists(path) || file_write(path, key, 0600, err));
+    if (lock >= 0)
+        close(lock);
+    return ok;
+}
+
+bool store_load_admin_key(const char *directory, char key[STORE_KEY_SIZE], struct error *err)
 {
     char path[PATH_MAX];
-    if (!file_path(path, err, "%s/admin.key", store->directory))
-        return false;
-    if (!file_exists(path)) {
-        text_format(store->admin_key, sizeof store->admin_key, "tml-%s", secret_hex(24).text);
-        return file_write(path, store->admin_key, 0600, err);
-    }
     struct buffer file = {0};
-    bool ok = file_read(path, &file, err);
+    bool ok = file_path(path, err, "%s/admin.key", directory) &&
+              (file_exists(path) || make_admin_key(directory, path, err)) && file_read(path, &file, err);
     if (ok)
-        text_format(store->admin_key, sizeof store->admin_key, "%.*s", (int)strcspn((char *)file.data, " \r\n"),
-                    (char *)file.data);
+        text_format(key, STORE_KEY_SIZE, "%.*s", (int)strcspn((char *)file.data, " \r\n"), (char *)file.data);
     buffer_free(&file);
-    return ok && ((text_starts_with(store->admin_key, "tml-") && strlen(store->admin_key) >= 20) ||
+    return ok && ((text_starts_with(key, "tml-") && strlen(key) >= 20) ||
                   fail(err, ERROR_USER, "%s is damaged: remove it to get a new key", path));
 }
 
@@ -80,7 +85,8 @@ struct store *store_open(const char *directory, struct error *err)
         ok = fail(err, ERROR_USER, "%s is missing, though %s has files: restore it, or use another --state-dir",
                   database, adapters);
     store->database = ok ? database_open(database, schema_migrations, schema_format, err) : NULL;
-    if (!store->database || !file_make_directory(adapters, 0700, err) || !load_admin_key(store, err)) {
+    if (!store->database || !file_make_directory(adapters, 0700, err) ||
+        !store_load_admin_key(directory, store->admin_key, err)) {
         store_close(store);
         return NULL;
     }

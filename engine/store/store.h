@@ -18,15 +18,17 @@ struct store *store_open(const char *directory, struct error *err);
 void store_close(struct store *store);
 
 #define STORE_SERVER_LOCK "lock"
+#define STORE_LAUNCH_LOCK "launch.lock"
 
 /* Creates the directory if need be, and takes one of its locks. Returns the descriptor that holds it, or -1. */
 int store_lock(const char *directory, const char *name, struct error *err);
 
-/* Waits up to `seconds` for no server to have the directory, and returns whether none has. */
-bool store_is_free(const char *directory, double seconds);
+/* Waits up to `seconds` for nobody to hold the lock, and returns whether nobody does. */
+bool store_lock_is_free(const char *directory, const char *name, double seconds);
 
 /* The administrator's API key. It is made on the first start. */
 const char *store_admin_key(const struct store *store);
+bool store_load_admin_key(const char *directory, char key[STORE_KEY_SIZE], struct error *err);
 
 /* The port that was picked for --port 0, or 0 if none was. */
 bool store_read_port(struct store *store, int *port, struct error *err);

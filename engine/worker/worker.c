@@ -7,21 +7,18 @@
 
 #include "base/text.h"
 #include "collectives/message.h"
+#include "engine/worker/shelf.h"
 #include "engine/worker/streams.h"
 #include "model/sample/decoder.h"
 #include "model/train/trainer.h"
 
-struct held_adapter {
-    LIST_ENTRY(held_adapter) link;
-    uint64_t handle;
-    struct adapter *adapter;
-};
-
 struct worker {
     const struct worker_options *options;
-    struct model *model;
+    struct model *model; /* NULL while it is parked */
     struct decoder *decoder;
-    LIST_HEAD(, held_adapter) adapters;
+    struct shelf shelf;
+    struct communicator *awake; /* the ranks of the group that are not parked */
+    uint64_t fingerprint;
     struct exports exports;
 
     /* What the current command and its reply point into. */
@@ -29,49 +26,10 @@ struct worker {
     struct job_list finished;
 };
 
-static struct held_adapter *find_held(const struct worker *worker, uint64_t handle)
-{
-    struct held_adapter *held = LIST_FIRST(&worker->adapters);
-    while (held && held->handle != handle)
-        held = LIST_NEXT(held, link);
-    return held;
-}
-
-/* The head uses a handle only after every worker has confirmed it. */
-static struct adapter *adapter_of(const struct worker *worker, uint64_t handle)
-{
-    struct held_adapter *held = find_held(worker, handle);
-    if (!held)
-        world_fail("the head named adapter %" PRIu64 ", which this worker does not hold", handle);
-    return held->adapter;
-}
-
-static struct adapter *add_adapter(struct worker *worker, uint64_t handle, const struct lora_config *lora,
-                                   bool trainable, struct error *err)
-{
-    struct held_adapter *held = memory_new(1, sizeof *held, err);
-    struct adapter *adapter =
-        held ? adapter_create(worker->model->device, &worker->model->config, lora, trainable, err) : NULL;
-    if (!adapter) {
-        free(held);
-        return NULL;
-    }
-    *held = (struct held_adapter){.handle = handle, .adapter = adapter};
-    LIST_INSERT_HEAD(&worker->adapters, held, link);
-    return adapter;
-}
-
-static void release_held(struct held_adapter *held)
-{
-    LIST_REMOVE(held, link);
-    adapter_destroy(held->adapter);
-    free(held);
-}
-
 static bool create(struct worker *worker, const struct command *command, struct reply *reply)
 {
-    struct adapter *adapter =
-        add_adapter(worker, command->adapter, &command->create.lora, command->create.trainable, &reply->error);
+    struct adapter *adapter = shelf_add(&worker->shelf, worker->model, command->adapter, &command->create.lora,
+                                        command->create.trainable, &reply->error);
     if (adapter && adapter->trainable)
         adapter_randomize(adapter, &worker->model->config, command->create.seed);
     return adapter != NULL;
@@ -79,47 +37,45 @@ static bool create(struct worker *worker, const struct command *command, struct 
 
 static bool freeze(struct worker *worker, const struct command *command, struct reply *reply)
 {
-    const struct adapter *source = adapter_of(worker, command->source);
-    struct adapter *copy = add_adapter(worker, command->adapter, &source->config, false, &reply->error);
+    const struct adapter *source = shelf_get(&worker->shelf, command->source);
+    struct adapter *copy =
+        shelf_add(&worker->shelf, worker->model, command->adapter, &source->config, false, &reply->error);
     if (copy)
         copy->device->copy(copy->device, copy->arrays, source->arrays, copy->layout.count * sizeof(float));
     return copy != NULL;
 }
 
-/* The adapter may be missing: the head also drops one that only some workers could make. */
 static bool drop(struct worker *worker, const struct command *command, struct reply *reply)
 {
     (void)reply;
-    struct held_adapter *held = find_held(worker, command->adapter);
-    if (held)
-        release_held(held);
+    shelf_remove(&worker->shelf, command->adapter);
     return true;
 }
 
 static bool import(struct worker *worker, const struct command *command, struct reply *reply)
 {
     (void)reply;
-    streams_import(worker->options->world, adapter_of(worker, command->adapter), command);
+    streams_import(worker->options->world, shelf_get(&worker->shelf, command->adapter), command);
     return true;
 }
 
 static bool export(struct worker *worker, const struct command *command, struct reply *reply)
 {
-    return streams_export(&worker->exports, worker->options->world, adapter_of(worker, command->adapter), command,
-                          &reply->error);
+    return streams_export(&worker->exports, worker->options->world, shelf_get(&worker->shelf, command->adapter),
+                          command, &reply->error);
 }
 
 static bool step(struct worker *worker, const struct command *command, struct reply *reply)
 {
-    reply->gradient_norm = optimizer_step(adapter_of(worker, command->adapter), &command->step.settings,
-                                          command->step.number, worker->options->workers);
+    reply->gradient_norm = optimizer_step(shelf_get(&worker->shelf, command->adapter), &command->step.settings,
+                                          command->step.number, worker->awake);
     return true;
 }
 
 static bool discard(struct worker *worker, const struct command *command, struct reply *reply)
 {
     (void)reply;
-    optimizer_discard_gradient(adapter_of(worker, command->adapter));
+    optimizer_discard_gradient(shelf_get(&worker->shelf, command->adapter));
     return true;
 }
 
@@ -134,7 +90,7 @@ static bool train(struct worker *worker, const struct command *command, struct r
 {
     for (int i = 0; i < command->training.datum_count; i++)
         reply->logprob_count += datum_target_count(&command->training.datums[i]);
-    reply->logprobs = trainer_run(worker->model, adapter_of(worker, command->adapter), &command->training,
+    reply->logprobs = trainer_run(worker->model, shelf_get(&worker->shelf, command->adapter), &command->training,
                                   &worker->arena, &reply->error);
     return reply->logprobs != NULL;
 }
@@ -149,7 +105,7 @@ static bool decode(struct worker *worker, const struct command *command, struct 
     for (const struct decode_order *order = command->decode.orders;
          order < command->decode.orders + command->decode.count; order++) {
         struct decode_outcome refusal = {.id = order->id, .result.kind = RESULT_FAILED};
-        if (!decoder_add(worker->decoder, order->id, order->adapter ? adapter_of(worker, order->adapter) : NULL,
+        if (!decoder_add(worker->decoder, order->id, order->adapter ? shelf_get(&worker->shelf, order->adapter) : NULL,
                          &order->sampling, &refusal.result.error))
             reply->outcomes[reply->outcome_count++] = refusal;
     }
@@ -163,14 +119,109 @@ static bool decode(struct worker *worker, const struct command *command, struct 
     return true;
 }
 
+static int own_replica(const struct worker *worker)
+{
+    return communicator_rank(worker->options->group) / communicator_size(worker->options->replica);
+}
+
+static bool fold(struct worker *worker, const struct command *command, struct reply *reply)
+{
+    (void)reply;
+    bool keeps = own_replica(worker) == command->keeper && communicator_rank(worker->options->replica) == 0;
+    optimizer_fold_gradient(shelf_get(&worker->shelf, command->adapter), worker->awake, keeps);
+    return true;
+}
+
+/* The ranks of some replicas, after the first rank of `leader` unless that is -1. */
+static struct communicator *join_replicas(struct worker *worker, int leader, const int *replicas, int count)
+{
+    int size = communicator_size(worker->options->replica), listed = 0;
+    struct error err;
+    int *ranks = arena_new(&worker->arena, 1 + (size_t)count * (size_t)size, sizeof *ranks, &err);
+    if (!ranks)
+        world_fail("%s", err.message);
+    if (leader >= 0)
+        ranks[listed++] = leader * size;
+    for (int i = 0; i < count * size; i++)
+        ranks[listed++] = replicas[i / size] * size + i % size;
+    return communicator_subset(worker->options->group, ranks, listed);
+}
+
+static bool regroup(struct worker *worker, const struct command *command, struct reply *reply)
+{
+    (void)reply;
+    const int *replicas = command->regroup.replicas, newcomer = command->regroup.newcomer;
+    communicator_destroy(worker->awake);
+    worker->awake = join_replicas(worker, -1, replicas, command->regroup.count);
+    if (newcomer < 0 || command->regroup.count == 1)
+        return true;
+    int giver = replicas[replicas[0] == newcomer];
+    if (own_replica(worker) == newcomer ||
+        (own_replica(worker) == giver && communicator_rank(worker->options->replica) == 0)) {
+        struct communicator *ranks = join_replicas(worker, giver, &newcomer, 1);
+        shelf_share(&worker->shelf, worker->model, ranks);
+        communicator_destroy(ranks);
+    }
+    return true;
+}
+
+static void unload(struct worker *worker)
+{
+    decoder_destroy(worker->decoder);
+    shelf_clear(&worker->shelf);
+    model_destroy(worker->model);
+    communicator_destroy(worker->awake);
+    worker->decoder = NULL;
+    worker->model = NULL;
+    worker->awake = NULL;
+    malloc_trim(0);
+}
+
+/* Collective over the replica, and every rank fails if one does. */
+static bool load(struct worker *worker, struct error *err)
+{
+    const struct worker_options *options = worker->options;
+    struct model_options model = {options->model_directory, options->cache_directory, options->device, options->replica,
+                                  options->activation_budget};
+    *err = options->failure;
+    worker->model = options->device ? model_load(&model, err) : NULL;
+    bool ok = worker->model &&
+              (!worker->fingerprint || worker->fingerprint == worker->model->weights.fingerprint ||
+               fail(err, ERROR_SERVER, "the weights in %s have changed since the job began", options->model_directory));
+    if (collective_agree(options->replica, ok, err) && ok) {
+        worker->fingerprint = worker->model->weights.fingerprint;
+        worker->decoder = decoder_create(worker->model, options->model_directory, options->kv_cache_budget, err);
+    }
+    if (!worker->decoder)
+        unload(worker);
+    malloc_trim(0); /* parsing a tokenizer leaves much free memory behind */
+    return worker->decoder != NULL;
+}
+
+/* Every rank has finished its earlier commands before any lets go, and has let go before the head hears of it. */
+static bool park(struct worker *worker, const struct command *command, struct reply *reply)
+{
+    (void)command;
+    (void)collective_agree(worker->options->replica, true, &reply->error);
+    unload(worker);
+    return collective_agree(worker->options->replica, true, &reply->error);
+}
+
+static bool wake(struct worker *worker, const struct command *command, struct reply *reply)
+{
+    (void)command;
+    return load(worker, &reply->error);
+}
+
 static const struct {
     bool (*perform)(struct worker *worker, const struct command *command, struct reply *reply);
     bool one_reply_for_replica;
 } handlers[] = {
-    [COMMAND_CREATE] = {create}, [COMMAND_FREEZE] = {freeze},     [COMMAND_DROP] = {drop},
-    [COMMAND_IMPORT] = {import}, [COMMAND_STEP] = {step},         [COMMAND_DISCARD] = {discard},
-    [COMMAND_EXIT] = {finish},   [COMMAND_TRAIN] = {train, true}, [COMMAND_DECODE] = {decode, true},
-    [COMMAND_EXPORT] = {export},
+    [COMMAND_CREATE] = {create},   [COMMAND_FREEZE] = {freeze},     [COMMAND_DROP] = {drop},
+    [COMMAND_IMPORT] = {import},   [COMMAND_STEP] = {step},         [COMMAND_DISCARD] = {discard},
+    [COMMAND_EXIT] = {finish},     [COMMAND_TRAIN] = {train, true}, [COMMAND_DECODE] = {decode, true},
+    [COMMAND_EXPORT] = {export},   [COMMAND_FOLD] = {fold},         [COMMAND_REGROUP] = {regroup},
+    [COMMAND_PARK] = {park, true}, [COMMAND_WAKE] = {wake, true},
 };
 
 static void send_reply(const struct worker *worker, int ticket, struct reply *reply)
@@ -207,19 +258,14 @@ static enum command_kind serve_one_command(struct worker *worker)
 
 static void start(struct worker *worker, struct report *report)
 {
-    const struct worker_options *options = worker->options;
-    struct model_options model = {options->model_directory, options->cache_directory, options->device, options->replica,
-                                  options->activation_budget};
     gethostname(report->host, sizeof report->host - 1);
-    report->error = options->failure;
-    worker->model = options->device ? model_load(&model, &report->error) : NULL;
-    if (!collective_agree(options->replica, worker->model != NULL, &report->error) || !worker->model)
+    struct communicator *everyone = communicator_split(worker->options->group, 0, 0);
+    report->ok = load(worker, &report->error);
+    worker->awake = everyone;
+    if (!report->ok)
         return;
-    worker->decoder = decoder_create(worker->model, options->model_directory, options->kv_cache_budget, &report->error);
-    malloc_trim(0); /* parsing a tokenizer leaves much free memory behind */
-    report->ok = worker->decoder != NULL;
     memcpy(&report->config, &worker->model->config, sizeof report->config);
-    report->fingerprint = worker->model->weights.fingerprint;
+    report->fingerprint = worker->fingerprint;
     report->weight_bytes = worker->model->weights.packed.size;
     text_copy(report->device, sizeof report->device, worker->model->device->name);
 }
@@ -232,10 +278,5 @@ void worker_run(const struct worker_options *options)
     message_send(options->world, 0, TAG_REPORT, &report, sizeof report);
     while (serve_one_command(&worker) != COMMAND_EXIT)
         continue;
-    decoder_destroy(worker.decoder);
-    for (struct held_adapter *held = LIST_FIRST(&worker.adapters), *next; held; held = next) {
-        next = LIST_NEXT(held, link);
-        release_held(held);
-    }
-    model_destroy(worker.model);
+    unload(&worker);
 }

@@ -4,9 +4,10 @@
 #include "engine/command.h"
 
 struct worker_options {
-    struct communicator *world, *workers, *replica;
-    struct device *device; /* NULL if this rank has already failed, */
-    struct error failure;  /* for this reason */
+    struct communicator *world, *replica;
+    struct communicator *group; /* replica after replica */
+    struct device *device;      /* NULL if this rank has already failed, */
+    struct error failure;       /* for this reason */
     const char *model_directory, *cache_directory;
     size_t activation_budget, kv_cache_budget;
 };

@@ -5,8 +5,14 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "launcher/notices.h"
+#include "launcher/placement/report.h"
 #include "launcher/serve/rank.h"
 #include "launcher/serve/stop_signal.h"
+#include "launcher/slurm.h"
+#include "launcher/supervise/roster.h"
+#include <math.h>
+#include <stdatomic.h>
+#include <sys/param.h>
 
 #define MOST_RANKS_SHOWN 16
 
@@ -35,71 +41,165 @@ bool head_claim(struct rank *rank, struct error *err)
     return rank->store && open_port(rank, err);
 }
 
-static void report_start(const struct rank *rank, const struct report *reports)
+struct head {
+    struct rank *rank;
+    struct report *reports; /* by rank */
+    struct group_options groups[MAX_GROUPS];
+    char folders[MAX_GROUPS][PATH_MAX];
+    struct engine *engine;
+
+    /* The first wish to be resized. */
+    atomic_flag has_wish;
+    struct roster_wish wish;
+};
+
+static void report_start(const struct head *head)
 {
-    const struct layout *layout = &rank->layout;
-    const struct model_config *config = &rank->config;
-    int workers = layout_workers(layout);
-    log_info("model %s: %s, %d layers, context length %d", rank->options.model, config->family, config->layers,
-             config->context_length);
-    log_info("%d replica(s) of %d rank(s)", layout->replicas, layout->ranks_per_replica);
-    bool shares_cores = false;
-    for (int i = 0; i < workers; i++) {
-        const struct placement_summary *placement = &rank->placements[layout->first_worker + i];
-        shares_cores = shares_cores || placement->shares_cores;
-        if (i < MOST_RANKS_SHOWN)
-            log_info("rank %d: replica %d on %s, cpus %s, %d thread(s), %s kernels, %s of weights",
-                     layout->first_worker + i, i / layout->ranks_per_replica, placement->host, placement->cpus,
-                     placement->threads, reports[i].device, text_size((double)reports[i].weight_bytes).text);
+    const struct rank *rank = head->rank;
+    const struct options *options = &rank->options;
+    for (int i = 0; i < options->group_count; i++) {
+        const struct model_config *config = &rank->configs[i];
+        const struct seated_group *group = &rank->seating.groups[i];
+        log_info("group %s: %d replica(s) of %d rank(s); model %s: %s, %d layers, context length %d",
+                 options->groups[i].name, group->layout.replicas, group->layout.ranks_per_replica,
+                 options->groups[i].model, config->family, config->layers, config->context_length);
+        if (!bundle_is_empty(&group->offer))
+            log_info("group %s: each replica offers %s", options->groups[i].name,
+                     bundle_text(&group->offer, NULL).text);
     }
-    if (workers > MOST_RANKS_SHOWN)
-        log_info("and %d more workers", workers - MOST_RANKS_SHOWN);
-    if (shares_cores)
-        log_warning("a host has more workers than the job has cores there, so they share; if it has more cores, give "
-                    "mpirun --bind-to none");
-    log_info("ready at %s; to connect: source %s/env", rank->listener.url, rank->options.state_directory);
+    json_t *report = report_make(&rank->seating, options, NULL);
+    for (int i = rank->seating.rank_count > 1; i < MIN(rank->seating.rank_count, 1 + MOST_RANKS_SHOWN); i++) {
+        const struct seat *seat = &rank->seating.seats[i];
+        const json_t *described = json_array_get(json_object_get(report, "ranks"), (size_t)i);
+        log_info("rank %d: replica %d on %s, cpus %s%s%s, %d thread(s), %s kernels, %s of weights", i,
+                 rank->seating.groups[seat->group].first_replica + seat->replica, rank->seating.hosts[seat->host].name,
+                 report_list(json_object_get(described, "cpus")).text, seat->gpus ? ", gpus " : "",
+                 report_list(json_object_get(described, "gpus")).text, seat->threads, head->reports[i].device,
+                 text_size((double)head->reports[i].weight_bytes).text);
+    }
+    if (rank->seating.rank_count > 1 + MOST_RANKS_SHOWN)
+        log_info("and %d more workers: see tinkerd status", rank->seating.rank_count - 1 - MOST_RANKS_SHOWN);
+    for (size_t i = 0; i < json_array_size(json_object_get(report, "warnings")); i++)
+        log_warning("%s", json_string_value(json_array_get(json_object_get(report, "warnings"), i)));
+    json_decref(report);
+    if (slurm_job() && text_starts_with(options->host, "127."))
+        log_warning("only this node can reach %s: give --host 0.0.0.0", options->host);
+    slurm_log_tunnel(rank->seating.hosts[0].name, rank->listener.port);
+    log_info("ready at %s; to connect: source %s/" SERVER_ENV, rank->listener.url, options->state_directory);
 }
 
-static bool run_engine(struct rank *rank, struct workers *workers, const struct report *reports, struct error *err)
+static json_t *describe_job(void *context)
 {
+    struct head *head = context;
+    return report_make(&head->rank->seating, &head->rank->options, head->engine);
+}
+
+static void resize(void *context, int group, int replicas, int ceiling)
+{
+    struct head *head = context;
+    if (atomic_flag_test_and_set(&head->has_wish))
+        return;
+    log_info("group %s is to have %d replica(s)", head->groups[group].name, replicas);
+    head->wish = (struct roster_wish){group, replicas, ceiling};
+    stop_signal_raise();
+}
+
+static bool run_engine(struct head *head, struct error *err)
+{
+    struct rank *rank = head->rank;
     const struct options *options = &rank->options;
-    char folder[PATH_MAX];
-    bool is_folder = !rank->location.commit[0] && realpath(rank->location.directory, folder);
+    bool supervised = options->sizes[0];
     struct engine_options setup = {
         .store = rank->store,
-        .workers = workers,
-        .model = {{options->model}, is_folder ? folder : options->model, rank->config, reports[0].fingerprint},
+        .groups = head->groups,
+        .group_count = options->group_count,
+        .resize = supervised ? resize : NULL,
+        .context = head,
         .token_budget = options->token_budget,
         .snapshot_interval = options->snapshot_interval,
         .session_timeout = options->session_timeout,
     };
-    for (int i = 0; i < options->aliases.count; i++)
-        setup.model.names[1 + i] = options->aliases.names[i];
-
-    struct engine *engine = engine_start(&setup, err);
-    struct http *http = engine ? http_start(&rank->listener, &(struct service){engine, stop_signal_raise}, err) : NULL;
+    head->engine = engine_start(&setup, err);
+    struct http *http =
+        head->engine
+            ? http_start(&rank->listener, &(struct service){head->engine, stop_signal_raise, describe_job, head}, err)
+            : NULL;
     stop_signal_widen();
-    notices_write_phase(options->state_directory, http ? PHASE_SERVING : PHASE_STARTING);
-    bool ok =
-        http && notices_write_env(options->state_directory, rank->listener.url, store_admin_key(rank->store), err);
+    bool ok = http && notices_write_env(options->state_directory, SERVER_ENV, rank->listener.url,
+                                        store_admin_key(rank->store), err);
     if (ok) {
-        report_start(rank, reports);
+        notices_write_phase(options->state_directory, PHASE_SERVING);
+        report_start(head);
         stop_signal_wait();
         log_info("stopping");
     }
+    rank->resizing = ok && atomic_flag_test_and_set(&head->has_wish) && !stop_signal_was_warning();
     http_stop(http);
-    engine_stop(engine);
+    if (rank->resizing)
+        roster_write(options, &rank->seating, head->engine, &head->wish);
+    engine_stop(head->engine);
     return ok;
+}
+
+static void describe_group(struct head *head, int index)
+{
+    const struct rank *rank = head->rank;
+    const struct group_settings *settings = &rank->options.groups[index];
+    const struct seated_group *seated = &rank->seating.groups[index];
+    bool is_folder =
+        !rank->locations[index].commit[0] && realpath(rank->locations[index].directory, head->folders[index]);
+    struct group_options *group = &head->groups[index];
+    *group = (struct group_options){
+        .name = settings->name,
+        .workers = group->workers,
+        .model = {{settings->model},
+                  is_folder ? head->folders[index] : settings->model,
+                  rank->configs[index],
+                  head->reports[seated->layout.ranks[0]].fingerprint},
+        .offer = seated->offer,
+        .first_replica = seated->first_replica,
+        .least = settings->least < 0 ? 1 : settings->least,
+        .ceiling = seated->ceiling,
+        .idle_timeout = settings->idle_timeout > 0 ? settings->idle_timeout : INFINITY,
+        .release_timeout = settings->release_timeout > 0 ? settings->release_timeout : INFINITY,
+    };
+    for (int i = 0; i < settings->aliases.count; i++)
+        group->model.names[1 + i] = settings->aliases.names[i];
+}
+
+/* A name must mean one model, whichever group a request goes to. */
+static bool check_names(const struct group_options *groups, int count, struct error *err)
+{
+    for (const struct group_options *group = groups; group < groups + count; group++)
+        for (const struct group_options *other = groups; other < group; other++)
+            for (const char *const *name = group->model.names; *name; name++)
+                for (const char *const *same = other->model.names; *same; same++)
+                    if (text_equal(*name, *same) && group->model.fingerprint != other->model.fingerprint)
+                        return fail(err, ERROR_USER, "groups %s and %s have different weights under the name %s",
+                                    other->name, group->name, *name);
+    return true;
 }
 
 bool head_serve(struct rank *rank, struct error *err)
 {
-    struct workers *workers = workers_create(rank->world, &rank->layout, err);
-    struct report *reports = memory_new((size_t)layout_workers(&rank->layout), sizeof *reports, err);
-    if (!workers || !reports)
-        world_fail("%s", err->message);
-    bool ok = workers_await_reports(workers, &rank->config, reports, err) && run_engine(rank, workers, reports, err);
-    workers_dismiss(workers);
-    free(reports);
+    static struct head head = {.has_wish = ATOMIC_FLAG_INIT};
+    int count = rank->options.group_count;
+    head.rank = rank;
+    head.reports = memory_new((size_t)rank->seating.rank_count, sizeof *head.reports, err);
+    if (rank->options.sizes[0])
+        roster_write(&rank->options, &rank->seating, NULL, NULL);
+    bool ok = true;
+    for (int i = 0; i < count; i++) {
+        struct error later;
+        head.groups[i].workers = workers_create(rank->world, &rank->seating.groups[i].layout, err);
+        if (!head.groups[i].workers || !head.reports)
+            world_fail("%s", err->message);
+        ok = workers_await_reports(head.groups[i].workers, &rank->configs[i], head.reports, ok ? err : &later) && ok;
+        describe_group(&head, i);
+    }
+    ok = ok && check_names(head.groups, count, err) && run_engine(&head, err);
+    for (int i = 0; i < count; i++)
+        workers_dismiss(head.groups[i].workers);
+    free(head.reports);
     return ok;
 }

@@ -2,26 +2,29 @@
 #pragma once
 
 #include "api/listener.h"
-#include "engine/store/store.h"
-#include "launcher/options.h"
-#include "launcher/serve/placement.h"
+#include "launcher/placement/inventory.h"
+#include "launcher/placement/seating.h"
 #include "model/files/hub.h"
 
 struct rank {
     struct options options;
-    struct layout layout;
     struct communicator *world;
-    struct communicator *workers, *replica; /* NULL on a head that does not compute */
-    struct placement placement;
-    struct model_config config; /* as the head read it */
-    struct model_location location;
+    struct communicator *group, *replica; /* NULL on a head that does not compute */
+    hwloc_topology_t topology;
+    struct seat seat;
     struct hub hub;
-    struct placement_summary *placements; /* of every rank */
+    struct model_config configs[MAX_GROUPS]; /* as the head read them */
+    struct model_location locations[MAX_GROUPS];
 
     /* On the head. */
+    struct seating seating;
     struct store *store;
     struct listener listener;
+    bool resizing;
 };
+
+/* Collective. Gives the head every host and rank of the job, for its seating. */
+bool survey_hosts(struct rank *rank, struct error *err);
 
 /* Takes the state directory and the port. */
 bool head_claim(struct rank *rank, struct error *err);
@@ -30,4 +33,4 @@ bool head_claim(struct rank *rank, struct error *err);
 bool head_serve(struct rank *rank, struct error *err);
 
 /* A thread's function, whose argument is the rank. It returns when the head dismisses it. */
-void *worker_serve(void *rank);
+void *worker_serve(void *argument);

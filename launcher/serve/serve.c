@@ -7,8 +7,8 @@
 #include "engine/watchdog.h"
 #include "launcher/notices.h"
 #include "launcher/serve/rank.h"
-#include "launcher/serve/sizing.h"
 #include "launcher/serve/stop_signal.h"
+#include "launcher/slurm.h"
 #include "launcher/subcommands.h"
 #include "launcher/supervise/scratch.h"
 #include "model/files/config_file.h"
@@ -27,46 +27,37 @@ static bool read_options(struct rank *rank, char **words, struct error *err)
     return true;
 }
 
-static bool take_places(struct rank *rank, struct error *err)
+static bool fetch_models(struct rank *rank, enum hub_files files, struct error *err)
 {
-    int index = communicator_rank(rank->world) - rank->layout.first_worker;
-    rank->workers = communicator_split(rank->world, index < 0 ? -1 : 0);
-    rank->replica = communicator_split(rank->world, index < 0 ? -1 : index / rank->layout.ranks_per_replica);
-    if (!placement_make(&rank->placement, rank->world, index >= 0, rank->options.threads, rank->options.host_memory,
-                        err))
-        return false;
-    rank->placements = memory_new((size_t)communicator_size(rank->world), sizeof *rank->placements, err);
-    if (!collective_agree(rank->world, rank->placements != NULL, err))
-        return false;
-    collective_gather(rank->world, &rank->placement.summary, sizeof rank->placement.summary, rank->placements);
+    for (int i = 0; i < rank->options.group_count; i++)
+        if (!hub_locate(&rank->hub, rank->options.groups[i].model, files, &rank->locations[i], err) ||
+            !config_file_read(rank->locations[i].directory, &rank->configs[i], err))
+            return false;
     return true;
 }
 
-/* The config alone shows whether the model is known and will fit, before any weights are downloaded. */
-static bool fetch_model(struct rank *rank, struct error *err)
+/* The configs alone show whether the models are known and will fit, before any weights are downloaded. */
+static bool make_plan(struct rank *rank, struct error *err)
 {
-    const struct options *options = &rank->options;
-    if (!hub_locate(&rank->hub, options->model, HUB_CONFIG, &rank->location, err) ||
-        !config_file_read(rank->location.directory, &rank->config, err))
-        return false;
-    for (int i = rank->layout.first_worker; i < communicator_size(rank->world); i++) {
-        const struct placement_summary *placement = &rank->placements[i];
-        if (!sizing_check(&rank->config,
-                          &(struct host_load){placement->host, placement->host_memory, placement->host_workers},
-                          options->ranks_per_replica, options->token_budget, err))
-            return false;
-    }
-    return hub_locate(&rank->hub, options->model, HUB_EVERYTHING, &rank->location, err) &&
-           config_file_read(rank->location.directory, &rank->config, err);
+    return seating_place(&rank->seating, &rank->options, err) && fetch_models(rank, HUB_CONFIG, err) &&
+           seating_share_memory(&rank->seating, &rank->options, rank->configs, err) &&
+           fetch_models(rank, HUB_EVERYTHING, err);
 }
 
-static bool share_model(struct rank *rank, struct error *err)
+static bool take_seats(struct rank *rank, struct error *err)
 {
-    if (!collective_agree(rank->world,
-                          hub_from_environment(&rank->hub, err) && (!is_head(rank) || fetch_model(rank, err)), err))
+    if (!survey_hosts(rank, err) ||
+        !collective_agree(rank->world,
+                          hub_from_environment(&rank->hub, err) && (!is_head(rank) || make_plan(rank, err)), err))
         return false;
-    collective_broadcast(rank->world, &rank->config, sizeof rank->config);
-    collective_broadcast(rank->world, &rank->location, sizeof rank->location);
+    size_t groups = (size_t)rank->options.group_count;
+    collective_broadcast(rank->world, rank->configs, groups * sizeof rank->configs[0]);
+    collective_broadcast(rank->world, rank->locations, groups * sizeof rank->locations[0]);
+    collective_scatter(rank->world, rank->seating.seats, sizeof rank->seat, &rank->seat);
+    const struct seat *seat = &rank->seat;
+    int size = seat->group < 0 ? 0 : rank->options.groups[seat->group].ranks_per_replica;
+    rank->group = communicator_split(rank->world, seat->group, seat->replica * size + seat->member);
+    rank->replica = rank->group ? communicator_split(rank->group, seat->replica, seat->member) : NULL;
     return true;
 }
 
@@ -76,7 +67,7 @@ static bool play_role(struct rank *rank, struct error *err)
     struct thread worker = {0};
     bool ok = true;
     if (is_head(rank)) {
-        ok = (!rank->workers || thread_start(&worker, "worker", worker_serve, rank, err)) && head_serve(rank, err);
+        ok = (!rank->group || thread_start(&worker, "worker", worker_serve, rank, err)) && head_serve(rank, err);
         thread_join(&worker);
     } else {
         stop_signal_widen();
@@ -93,12 +84,11 @@ static void note_failure(void *state_directory)
 static bool serve(struct rank *rank, struct error *err)
 {
     struct options *options = &rank->options;
-    if (!sizing_layout(communicator_size(rank->world), options->ranks_per_replica, &rank->layout, err) ||
-        !collective_agree(rank->world, !is_head(rank) || head_claim(rank, err), err))
+    if (!collective_agree(rank->world, !is_head(rank) || head_claim(rank, err), err))
         return false;
     struct watchdog *watchdog =
         watchdog_start(rank->world, options->watchdog_timeout, note_failure, options->state_directory, err);
-    bool ok = watchdog && take_places(rank, err) && share_model(rank, err) && play_role(rank, err);
+    bool ok = watchdog && take_seats(rank, err) && play_role(rank, err);
     watchdog_stop(watchdog);
     return ok;
 }
@@ -108,13 +98,15 @@ static void release(struct rank *rank, enum exit_status status)
     static const enum phase phases[] = {
         [EXIT_CLEAN] = PHASE_STOPPED, [EXIT_FAILED] = PHASE_FAILED, [EXIT_USAGE] = PHASE_REFUSED};
     if (rank->store)
-        notices_write_phase(rank->options.state_directory, phases[status]);
+        notices_write_phase(rank->options.state_directory,
+                            status == EXIT_CLEAN && rank->resizing ? PHASE_RESIZING : phases[status]);
     listener_close(&rank->listener);
     store_close(rank->store);
-    placement_free(&rank->placement);
-    free(rank->placements);
+    if (rank->topology)
+        hwloc_topology_destroy(rank->topology);
+    seating_free(&rank->seating);
     communicator_destroy(rank->replica);
-    communicator_destroy(rank->workers);
+    communicator_destroy(rank->group);
 }
 
 enum exit_status subcommand_serve(char **words)
@@ -136,6 +128,8 @@ enum exit_status subcommand_serve(char **words)
     else if (is_head(&rank))
         status = exit_with(&err);
     release(&rank, status);
+    if (is_head(&rank) && ok && rank.options.requeue && stop_signal_was_warning())
+        slurm_requeue();
     /* The first rank to exit with a failure ends the others, so none may before the head has had its say. */
     collective_broadcast(rank.world, &status, sizeof status);
     world_leave(rank.world);

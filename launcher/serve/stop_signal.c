@@ -6,6 +6,7 @@
 #include <stddef.h>
 
 static sem_t requested;
+static volatile sig_atomic_t warned;
 
 void stop_signal_raise(void)
 {
@@ -14,7 +15,7 @@ void stop_signal_raise(void)
 
 static void on_signal(int number)
 {
-    (void)number;
+    warned = warned || number == SIGUSR1;
     int saved = errno;
     stop_signal_raise();
     errno = saved;
@@ -29,6 +30,7 @@ void stop_signal_install(void)
 {
     sem_init(&requested, 0, 0);
     handle(SIGUSR1);
+    handle(SIGUSR2);
 }
 
 void stop_signal_widen(void)
@@ -41,4 +43,9 @@ void stop_signal_wait(void)
 {
     while (sem_wait(&requested) != 0)
         continue;
+}
+
+bool stop_signal_was_warning(void)
+{
+    return warned;
 }

@@ -2,7 +2,8 @@
  * every rank, and the workers must outlive the head's last snapshot. */
 #pragma once
 
-/* From now on SIGUSR1 asks for a stop. Call it first of all, because by default that signal kills. */
+#include <stdbool.h>
+/* From now on SIGUSR1 and SIGUSR2 ask for a stop. Call it first of all, because by default they kill. */
 void stop_signal_install(void);
 
 /* SIGINT and SIGTERM then do the same. Until there is something to save, they are better left to kill. */
@@ -10,3 +11,6 @@ void stop_signal_widen(void);
 
 void stop_signal_raise(void);
 void stop_signal_wait(void);
+
+/* Whether SIGUSR1 has come, which is how Slurm warns of a time limit or of preemption. */
+bool stop_signal_was_warning(void);

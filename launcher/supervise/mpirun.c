@@ -12,13 +12,14 @@
 #include "base/clock.h"
 #include "base/file.h"
 #include "base/log.h"
+#include "base/process.h"
 #include "base/text.h"
 
 #define OWN_WORDS 32 /* the most that we add to the command line */
 #define KILL_PATIENCE 30.0
+#define ANSWER_PATIENCE 15.0
 
-/* `output` replaces standard output, unless it is -1. */
-static pid_t spawn(const char *const *words, const struct scratch *scratch, int output, struct error *err)
+static pid_t spawn(const char *const *words, const struct scratch *scratch, struct error *err)
 {
     pid_t child = fork();
     if (child < 0)
@@ -32,32 +33,21 @@ static pid_t spawn(const char *const *words, const struct scratch *scratch, int 
     setsid();
     prctl(PR_SET_PDEATHSIG, SIGTERM);
     dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
-    if (output >= 0)
-        dup2(output, STDOUT_FILENO);
-    if (scratch) {
-        setenv("TMPDIR", scratch->temporary, 1);
-        setenv(SCRATCH_VARIABLE, scratch->shared_memory, 1);
-    }
+    setenv("TMPDIR", scratch->temporary, 1);
+    setenv(SCRATCH_VARIABLE, scratch->shared_memory, 1);
     execvp(words[0], (char *const *)words);
     _exit(127);
 }
 
 static bool read_version(struct mpirun *mpirun, struct error *err)
 {
-    int ends[2];
-    if (pipe2(ends, O_CLOEXEC) != 0)
-        return fail_errno(err, "cannot make a pipe");
-    pid_t child = spawn((const char *[]){mpirun->options->mpirun, "--version", NULL}, NULL, ends[1], err);
-    close(ends[1]);
-    char text[4096] = ""; /* such as "mpirun (Open MPI) 4.1.4" */
-    for (ssize_t size = 0, more; (more = read(ends[0], text + size, sizeof text - 1 - (size_t)size)) > 0;)
-        size += more;
-    close(ends[0]);
-    if (child < 0)
-        return false;
-    waitpid(child, NULL, 0);
+    struct buffer output = {0};
+    bool answered =
+        process_ask((const char *[]){mpirun->options->mpirun, "--version", NULL}, ANSWER_PATIENCE, &output, err);
+    const char *text = answered ? (char *)output.data : ""; /* such as "mpirun (Open MPI) 4.1.4" */
     const char *version = strstr(text, "(Open") ? strstr(text, ") ") : NULL;
     mpirun->major_version = version ? (int)strtol(version + 2, NULL, 10) : 0;
+    buffer_free(&output);
     return mpirun->major_version >= 4 ||
            fail(err, ERROR_USER, "%s is missing, or is not that of Open MPI 4 or later (see --mpirun)",
                 mpirun->options->mpirun);
@@ -114,24 +104,88 @@ static const char **add_own_words(const struct mpirun *mpirun, const char **next
     return next;
 }
 
-pid_t mpirun_start(const struct mpirun *mpirun, const struct scratch *scratch, struct error *err)
+static bool names_hosts(const char *word)
 {
-    size_t to_mpirun = count_words(mpirun->passed->to_mpirun), to_server = count_words(mpirun->passed->to_server);
-    const char **words = memory_new(OWN_WORDS + to_mpirun + to_server, sizeof *words, err), **next = words;
-    if (!words)
-        return -1;
-    char ranks[16];
-    text_format(ranks, sizeof ranks, "%d", mpirun->options->ranks);
-    *next++ = mpirun->options->mpirun;
-    *next++ = "-n";
-    *next++ = ranks;
-    next = add_own_words(mpirun, next);
-    next = mempcpy(next, mpirun->passed->to_mpirun, to_mpirun * sizeof *words);
-    *next++ = mpirun->self;
-    memcpy(next, mpirun->passed->to_server, to_server * sizeof *words);
-    pid_t child = spawn(words, scratch, -1, err);
-    free(words);
+    static const char *const flags[] = {"H", "host", "hostfile", "machinefile"};
+    for (size_t i = 0; word[0] == '-' && i < COUNT_OF(flags); i++)
+        if (text_equal(word + strspn(word, "-"), flags[i]))
+            return true;
+    return false;
+}
+
+/* mpirun and its arguments, with room for `more` words after them. */
+static const char **begin_command(const struct mpirun *mpirun, const struct job_shape *shape, size_t more,
+                                  struct arena *arena, const char ***next, struct error *err)
+{
+
+    struct buffer hosts = {0};
+    const char **words =
+                   arena_new(arena, OWN_WORDS + count_words(mpirun->passed->to_mpirun) + more, sizeof *words, err),
+               **word = words;
+    char *ranks = arena_new(arena, 16, 1, err);
+    const char *list =
+        hostlist_format(&shape->hosts, true, &hosts, err) ? arena_copy_text(arena, (char *)hosts.data, err) : NULL;
+    buffer_free(&hosts);
+    if (!words || !ranks || !list)
+        return NULL;
+    text_format(ranks, 16, "%d", shape->ranks);
+    *word++ = mpirun->options->mpirun;
+    *word++ = "-n";
+    *word++ = ranks;
+    word = add_own_words(mpirun, word);
+    if (list[0]) {
+        *word++ = "-H";
+        *word++ = list;
+    }
+    for (char **given = mpirun->passed->to_mpirun; *given; given++) {
+        if (list[0] && names_hosts(*given) && given[1])
+            given++;
+        else
+            *word++ = *given;
+    }
+    *next = word;
+    return words;
+}
+
+pid_t mpirun_start(const struct mpirun *mpirun, const struct job_shape *shape, const struct scratch *scratch,
+                   struct error *err)
+{
+    struct arena arena = {0};
+    size_t to_server = count_words(mpirun->passed->to_server);
+    const char **next, **words = begin_command(mpirun, shape, to_server, &arena, &next, err);
+    pid_t child = -1;
+    if (words) {
+        *next++ = mpirun->self;
+        *next++ = "--sizes";
+        *next++ = shape->sizes;
+        memcpy(next, mpirun->passed->to_server, to_server * sizeof *words);
+        child = spawn(words, scratch, err);
+    }
+    arena_free(&arena);
     return child;
+}
+
+bool mpirun_reaches(const struct mpirun *mpirun, const struct listed_host *hosts, int count)
+{
+    struct job_shape shape = {.ranks = count};
+    struct arena arena = {0};
+    struct buffer output = {0};
+    struct error ignored;
+    bool ok = true;
+    for (int i = 0; ok && i < count; i++)
+        ok = hostlist_add(&shape.hosts, hosts[i].name, 1, &ignored);
+    const char **next, **words = ok ? begin_command(mpirun, &shape, 0, &arena, &next, &ignored) : NULL;
+    if (words)
+        memcpy(next, (const char *[]){"echo", "reached"}, 2 * sizeof *words);
+    int answers = 0;
+    if (words && process_ask(words, ANSWER_PATIENCE, &output, &ignored))
+        for (const char *rest = (char *)output.data; (rest = strstr(rest, "reached\n")); rest++)
+            answers++;
+    mpirun_kill_all();
+    buffer_free(&output);
+    arena_free(&arena);
+    hostlist_free(&shape.hosts);
+    return answers == count;
 }
 
 static bool is_our_child(pid_t process)

@@ -3,7 +3,8 @@
 
 #include <sys/types.h>
 
-#include "launcher/options.h"
+#include "launcher/options/options.h"
+#include "launcher/placement/hostlist.h"
 #include "launcher/supervise/scratch.h"
 
 struct mpirun {
@@ -17,8 +18,19 @@ struct mpirun {
 bool mpirun_prepare(struct mpirun *mpirun, const struct options *options, const struct passed_words *passed,
                     struct error *err);
 
+/* The shape of one job. */
+struct job_shape {
+    int ranks;
+    struct hostlist hosts; /* with their ranks; if it is empty, mpirun's own arguments decide */
+    char sizes[sizeof(((struct options *)NULL)->sizes)];
+};
+
 /* In a session of its own, so that Ctrl-C reaches only the launcher. Returns -1 on failure. */
-pid_t mpirun_start(const struct mpirun *mpirun, const struct scratch *scratch, struct error *err);
+pid_t mpirun_start(const struct mpirun *mpirun, const struct job_shape *shape, const struct scratch *scratch,
+                   struct error *err);
+
+/* Whether a program can be started on each of the hosts. */
+bool mpirun_reaches(const struct mpirun *mpirun, const struct listed_host *hosts, int count);
 
 /* Kills and reaps every descendant of this process. */
 void mpirun_kill_all(void);

@@ -34,6 +34,13 @@ void optimizer_discard_gradient(struct adapter *adapter)
                           adapter->layout.count * sizeof(float));
 }
 
+void optimizer_fold_gradient(struct adapter *adapter, struct communicator *workers, bool keeps)
+{
+    collective_sum(workers, adapter_array(adapter, ADAPTER_GRADIENT), adapter->layout.count);
+    if (!keeps)
+        optimizer_discard_gradient(adapter);
+}
+
 double optimizer_step(struct adapter *adapter, const struct adam_settings *settings, int64_t step,
                       struct communicator *workers)
 {

@@ -10,7 +10,7 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import durability, replicas, training, workloads
+from benchmarks import durability, planning, replicas, training, workloads
 from benchmarks.measure import Setting
 from lib.server import BINARY, DEFAULT_MODEL
 
@@ -19,6 +19,7 @@ BENCHMARKS: dict[str, Callable[[Setting], None]] = {
     "scaling": replicas.scaling,
     "durability": durability.cost,
     "recovery": durability.recovery,
+    "planning": planning.large_job,
 }
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import os
 import subprocess
 import time
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import TracebackType
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 import psutil
 import tinker
@@ -128,13 +129,21 @@ class Server:
                     ranks[int(rank)] = process
         return ranks
 
-    def client(self) -> tinker.ServiceClient:
-        return tinker.ServiceClient(base_url=self.url, api_key=self.key)
+    def client(self, key: str | None = None, **arguments: Any) -> tinker.ServiceClient:
+        return tinker.ServiceClient(base_url=self.url, api_key=key or self.key, **arguments)
+
+    def ask(self, *words: object) -> subprocess.CompletedProcess[str]:
+        """Runs a subcommand on the server's state directory."""
+        command = [*self.prefix, *map(str, (BINARY, *words, "--state-dir", self.state))]
+        return subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
+
+    def status(self) -> Any:
+        return json.loads(self.ask("status", "--json").stdout)
 
     def stop(self) -> int:
         """Stops it gracefully, and returns its exit status."""
         try:
-            subprocess.run([*self.prefix, BINARY, "stop", "--state-dir", self.state], check=True, timeout=120)
+            self.ask("stop").check_returncode()
             return self.process.wait(timeout=60)
         finally:
             self.kill()

@@ -10,7 +10,7 @@ export PYTHONPATH=$ROOT/scripts PYTHONDONTWRITEBYTECODE=1 TINKER_TELEMETRY=0
 BUILD_PACKAGES=(
     build-essential autoconf automake pkg-config ca-certificates python3-venv
     openmpi-bin libopenmpi-dev libhwloc-dev libsqlite3-dev libmicrohttpd-dev libprotobuf-c-dev protobuf-c-compiler
-    libjansson-dev libcurl4-openssl-dev libsodium-dev libcmocka-dev
+    libjansson-dev libcurl4-openssl-dev libsodium-dev libyaml-dev libcmocka-dev
 )
 
 say() {

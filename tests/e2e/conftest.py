@@ -74,8 +74,8 @@ def close_clients(monkeypatch):
     clients = []
     make_client = Server.client
 
-    def remember(server) -> tinker.ServiceClient:
-        clients.append(make_client(server))
+    def remember(*arguments, **keywords) -> tinker.ServiceClient:
+        clients.append(make_client(*arguments, **keywords))
         return clients[-1]
 
     monkeypatch.setattr(Server, "client", remember)

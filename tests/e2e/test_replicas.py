@@ -35,8 +35,8 @@ def test_logprobs_and_gradients_match_pytorch(private, model, family, size, repl
 def test_two_replicas_of_two_ranks_match_it_across_two_hosts(private, model, network, family):
     options = [*SMALL_PIECES, "--ranks-per-replica", 2]
     server = network.start(private(*options, model_folder=model(family), **network.spread(2, 3)))
-    assert "rank 1: replica 0 on n1" in server.log()
-    assert "rank 2: replica 0 on n2" in server.log()
+    places = sorted((rank["replica"], rank["host"]) for rank in server.status()["ranks"][1:])
+    assert places == [(0, "n2"), (0, "n2"), (1, "n1"), (1, "n2")]
     assert_matches_pytorch(server, random_data(1))
     assert server.stop() == 0
 
@@ -146,4 +146,4 @@ def test_a_model_that_cannot_fit_is_refused_with_the_smallest_replica_that_would
 )
 def test_hosts_with_different_files_under_one_name_are_found(private, model, network, tmp_path, change, message):
     network.hosts[2].run(f"mount --bind {write_model(tmp_path / 'other', 'llama', **change)} {model()}")
-    assert_refuses(private("--ranks-per-replica", 2, **network.spread(2, 1)), f"rank 2 on n2 has {message}")
+    assert_refuses(private("--ranks-per-replica", 2, **network.spread(2, 1)), f"on n[12] has {message}")

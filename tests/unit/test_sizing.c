@@ -1,6 +1,6 @@
 #include <string.h>
 
-#include "launcher/serve/sizing.h"
+#include "launcher/placement/sizing.h"
 #include "tests/unit/unit.h"
 
 /* Llama 3.1 70B: 131 GiB in bf16. */

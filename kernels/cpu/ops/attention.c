@@ -219,7 +219,7 @@ static void attention_task(const void *context, size_t begin, size_t end, int th
             attention_collect(op, block.segment, op->v, head, count, HEAD_ROWS, scratch.values);
         }
         block.first_head = first_query_head(&op->heads, head);
-        block.heads = first_query_head(&op->heads, head + 1) - block.first_head;
+        block.heads = MAX(first_query_head(&op->heads, head + 1) - block.first_head, 1);
         for (block.first_token = first; block.first_token < last; block.first_token += block.tokens) {
             block.tokens = MIN(block_rows(&op->heads) / block.heads, last - block.first_token);
             attend(op, &block, &scratch);

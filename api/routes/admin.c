@@ -1,0 +1,26 @@
+/* What the subcommands of tinkerd ask of a running server. */
+#include "api/codec/fields.h"
+#include "api/routes/routes.h"
+
+bool route_stop(struct exchange *exchange, struct error *err)
+{
+    exchange->service->request_stop();
+    return route_nothing(exchange, err);
+}
+
+bool route_status(struct exchange *exchange, struct error *err)
+{
+    return exchange_respond(exchange, 200, exchange->service->describe_job(exchange->service->context), err);
+}
+
+bool route_scale(struct exchange *exchange, struct error *err)
+{
+    const char *group = NULL;
+    int replicas = 0;
+    bool restarts;
+    return field_require(exchange->json, "replicas", err) &&
+           field_int(exchange->json, "replicas", 0, 1 << 16, &replicas, err) &&
+           field_text(exchange->json, "group", &group, err) &&
+           engine_scale(exchange->engine, group, replicas, &restarts, err) &&
+           exchange_respond(exchange, 200, json_pack("{sb}", "restarts", restarts), err);
+}

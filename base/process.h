@@ -1,0 +1,8 @@
+/* Asking another program something. */
+#pragma once
+
+#include "base/buffer.h"
+
+/* Runs `words`, which end with NULL, and appends what it prints to `out`, with a terminator that is not counted. Fails
+ * unless it exits with 0 within `seconds`. */
+bool process_ask(const char *const *words, double seconds, struct buffer *out, struct error *err);

@@ -1,0 +1,24 @@
+/* Which group a run or sampler goes to, and when a run may start there. */
+#pragma once
+
+#include "engine/head/state.h"
+
+struct wish {
+    const char *model;     /* a name that the group must serve, or NULL */
+    uint64_t fingerprint;  /* of the weights that it must have, or 0; */
+    const char *owner;     /* then, for the message, what belongs to those weights */
+    const char *made_for;  /* and what they were called */
+    const char *resources; /* as JSON; NULL or empty for none */
+    const char *group;     /* to prefer, or NULL */
+};
+
+/* Among the groups that could ever grant the wish, the first that could at once, or else the first. */
+struct group *admission_choose(struct engine *engine, const struct wish *wish, struct error *err);
+
+/* Claims the run's resources if it has not yet, and tells whether it may use the workers. If not, its task is poked
+ * when it may. */
+bool admission_enter(struct run *run, bool *admitted, struct error *err);
+void admission_leave(struct run *run);
+
+/* With the engine's lock held, after a group's budget has changed. */
+void admission_notify(struct group *group);

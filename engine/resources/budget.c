@@ -1,0 +1,46 @@
+#include "engine/resources/budget.h"
+
+struct bundle budget_left(const struct budget *budget)
+{
+    struct bundle left = budget->open;
+    (void)bundle_add(&left, &budget->used, -1);
+    return left;
+}
+
+static bool could_fit(struct manager *manager, const struct resource_request *request, void *grant, struct error *err)
+{
+    (void)grant;
+    const struct budget *budget = (const struct budget *)manager;
+    struct bundle asked;
+    return (request_total(request, &asked) && bundle_holds(&budget->total, &asked) > 0) ||
+           fail(err, ERROR_USER, "it asks for %s, and in all there is %s", bundle_text(&asked, NULL).text,
+                bundle_text(&budget->total, &asked).text);
+}
+
+static bool reserve(struct manager *manager, const struct resource_request *request, void *grant)
+{
+    (void)grant;
+    struct budget *budget = (struct budget *)manager;
+    struct bundle asked, left = budget_left(budget);
+    return request_total(request, &asked) && bundle_holds(&left, &asked) > 0 && bundle_add(&budget->used, &asked, 1);
+}
+
+static void release(struct manager *manager, const struct resource_request *request, const void *grant)
+{
+    (void)grant;
+    for (int i = 0; i < request->count; i++)
+        (void)bundle_add(&((struct budget *)manager)->used, &request->bundles[i], -1);
+}
+
+void budget_init(struct budget *budget, const struct bundle *total)
+{
+    static const struct manager_kind kind = {0, could_fit, reserve, release};
+    *budget = (struct budget){.total = *total, .open = *total};
+    manager_init(&budget->manager, &kind);
+}
+
+void budget_open(struct budget *budget, const struct bundle *open)
+{
+    budget->open = *open;
+    manager_reconsider(&budget->manager);
+}

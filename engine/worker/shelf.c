@@ -1,0 +1,107 @@
+#include "engine/worker/shelf.h"
+
+#include "collectives/collective.h"
+#include "engine/command.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <sys/param.h>
+
+struct shelved {
+    LIST_ENTRY(shelved) link;
+    uint64_t handle;
+    struct adapter *adapter;
+};
+
+struct adapter *shelf_add(struct shelf *shelf, const struct model *model, uint64_t handle,
+                          const struct lora_config *lora, bool trainable, struct error *err)
+{
+    struct shelved *item = memory_new(1, sizeof *item, err);
+    struct adapter *adapter = item ? adapter_create(model->device, &model->config, lora, trainable, err) : NULL;
+    if (!adapter) {
+        free(item);
+        return NULL;
+    }
+    *item = (struct shelved){.handle = handle, .adapter = adapter};
+    LIST_INSERT_HEAD(shelf, item, link);
+    return adapter;
+}
+
+static struct shelved *find(const struct shelf *shelf, uint64_t handle)
+{
+    struct shelved *item = LIST_FIRST(shelf);
+    while (item && item->handle != handle)
+        item = LIST_NEXT(item, link);
+    return item;
+}
+
+struct adapter *shelf_get(const struct shelf *shelf, uint64_t handle)
+{
+    struct shelved *item = find(shelf, handle);
+    if (!item)
+        world_fail("the head named adapter %" PRIu64 ", which this worker does not hold", handle);
+    return item->adapter;
+}
+
+static void release(struct shelved *item)
+{
+    LIST_REMOVE(item, link);
+    adapter_destroy(item->adapter);
+    free(item);
+}
+
+void shelf_remove(struct shelf *shelf, uint64_t handle)
+{
+    struct shelved *item = find(shelf, handle);
+    if (item)
+        release(item);
+}
+
+void shelf_clear(struct shelf *shelf)
+{
+    for (struct shelved *item = LIST_FIRST(shelf), *next; item; item = next) {
+        next = LIST_NEXT(item, link);
+        release(item);
+    }
+}
+
+static void share_arrays(struct adapter *adapter, struct communicator *ranks, void *chunk)
+{
+    struct device *device = adapter->device;
+    size_t size = (adapter->trainable ? ADAPTER_GRADIENT : 1) * adapter->layout.count * sizeof(float);
+    for (size_t done = 0; done < size; done += STREAM_CHUNK) {
+        size_t part = MIN(size - done, STREAM_CHUNK);
+        if (communicator_rank(ranks) == 0)
+            device->download(device, chunk, (char *)adapter->arrays + done, part);
+        collective_broadcast(ranks, chunk, part);
+        if (communicator_rank(ranks) != 0)
+            device->upload(device, (char *)adapter->arrays + done, chunk, part);
+    }
+}
+
+void shelf_share(struct shelf *shelf, const struct model *model, struct communicator *ranks)
+{
+    struct error err;
+    void *chunk = memory_new(STREAM_CHUNK, 1, &err);
+    for (struct shelved *item = LIST_FIRST(shelf);; item = item ? LIST_NEXT(item, link) : NULL) {
+        struct {
+            uint64_t handle; /* 0 after the last */
+            struct lora_config lora;
+            bool trainable;
+        } label = {0};
+        if (item) {
+            label.handle = item->handle;
+            label.lora = item->adapter->config;
+            label.trainable = item->adapter->trainable;
+        }
+        collective_broadcast(ranks, &label, sizeof label);
+        if (!label.handle)
+            break;
+        struct adapter *adapter =
+            item ? item->adapter : shelf_add(shelf, model, label.handle, &label.lora, label.trainable, &err);
+        if (!chunk || !adapter)
+            world_fail("a waking replica cannot take the adapters: %s", err.message);
+        share_arrays(adapter, ranks, chunk);
+    }
+    free(chunk);
+}

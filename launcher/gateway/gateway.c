@@ -1,0 +1,96 @@
+/* tinkerd gateway: one address, for as long as the job is queued, runs and moves. */
+#include "api/listener.h"
+#include "base/log.h"
+#include "base/text.h"
+#include "launcher/gateway/relay.h"
+#include "launcher/notices.h"
+#include "launcher/subcommands.h"
+
+#include <signal.h>
+#include <stdlib.h>
+#include <string.h>
+
+struct server {
+    char url[sizeof(((struct env_notice *)NULL)->url)]; /* empty while there is none */
+    struct addrinfo *address;
+};
+
+static struct addrinfo *resolve(const char *url)
+{
+    const char *start = strstr(url, "://"), *port = strrchr(url, ':');
+    char host[256];
+    struct addrinfo *address = NULL;
+    if (!start || port <= start)
+        return NULL;
+    int bracketed = start[3] == '[';
+    text_format(host, sizeof host, "%.*s", (int)(port - start) - 3 - 2 * bracketed, start + 3 + bracketed);
+    struct addrinfo hints = {.ai_family = bracketed ? AF_INET6 : AF_INET, .ai_socktype = SOCK_STREAM};
+    if (getaddrinfo(host, port + 1, &hints, &address) == 0)
+        return address;
+    hints.ai_family = AF_UNSPEC;
+    return getaddrinfo(host, port + 1, &hints, &address) == 0 ? address : NULL;
+}
+
+static void find_server(const char *state_directory, struct server *server)
+{
+    struct env_notice env;
+    struct error ignored;
+    if (notices_read_phase(state_directory) != PHASE_SERVING ||
+        !notices_read_env(state_directory, SERVER_ENV, &env, &ignored))
+        env.url[0] = '\0';
+    bool same = text_equal(env.url, server->url);
+    if (same && server->address)
+        return;
+    if (server->address)
+        freeaddrinfo(server->address);
+    server->address = resolve(env.url);
+    text_copy(server->url, sizeof server->url, env.url);
+    if (!same && env.url[0])
+        log_info("%s %s", server->address ? "forwarding to" : "cannot find the host of", env.url);
+    else if (!same)
+        log_info("the server has gone; clients will wait");
+}
+
+/* With --port 0, clients of an earlier gateway still expect the port that was picked then. */
+static bool listen_again(const struct options *options, struct listener *listener, struct error *err)
+{
+    struct env_notice old;
+    const char *port = options->port == 0 && notices_read_env(options->state_directory, GATEWAY_ENV, &old, err)
+                           ? strrchr(old.url, ':')
+                           : NULL;
+    return (port && listener_open(listener, options->host, (int)strtol(port + 1, NULL, 10), err)) ||
+           listener_open(listener, options->host, options->port, err);
+}
+
+bool subcommand_gateway(const struct options *options, struct error *err)
+{
+    sigset_t stops;
+    sigemptyset(&stops);
+    sigaddset(&stops, SIGINT);
+    sigaddset(&stops, SIGTERM);
+    sigprocmask(SIG_BLOCK, &stops, NULL);
+    listener_raise_connection_limit();
+
+    char key[STORE_KEY_SIZE];
+    struct listener listener = {.socket = -1};
+    struct server server = {0};
+    struct waiting_room *room =
+        store_load_admin_key(options->state_directory, key, err) && listen_again(options, &listener, err)
+            ? waiting_room_create(err)
+            : NULL;
+    struct relay *relay = room ? relay_create(listener.socket, room, err) : NULL;
+    bool ok = relay && notices_write_env(options->state_directory, GATEWAY_ENV, listener.url, key, err);
+    if (ok)
+        log_info("the gateway is ready at %s; to connect: source %s/" GATEWAY_ENV, listener.url,
+                 options->state_directory);
+    while (ok && sigtimedwait(&stops, NULL, &(struct timespec){0}) < 0) {
+        find_server(options->state_directory, &server);
+        relay_run(relay, server.address);
+    }
+    if (server.address)
+        freeaddrinfo(server.address);
+    relay_destroy(relay);
+    waiting_room_destroy(room);
+    listener_close(&listener);
+    return ok;
+}

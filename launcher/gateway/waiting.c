@@ -1,0 +1,97 @@
+#include "launcher/gateway/waiting.h"
+
+#include "base/memory.h"
+#include "base/text.h"
+
+#include <microhttpd.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#define REASON "tinkerd is not running just now: its job is queued, starting or moving"
+
+static const struct reply {
+    const char *route;
+    double patience;
+    unsigned status;
+    const char *body;
+} replies[] = {
+    /* The SDK polls again at once, for ever, and shows the reason. */
+    {"/retrieve_future", 20, 408,
+     "{\"type\":\"try_again\",\"request_id\":\"\",\"queue_state\":\"paused_capacity\",\"queue_state_reason\":\"" REASON
+     "\"}"},
+    {"/session_heartbeat", 0, 200, "{}"},
+    {"/telemetry", 0, 200, "{\"status\":\"accepted\"}"},
+    {"/dynamic_config", 0, 200, "{}"},
+    {"/healthz", 0, 503, "{\"detail\":\"" REASON "\"}"},
+    /* These get only ten retries, so each is made to last as long as it can. */
+    {"/create_", 50, 503, "{\"detail\":\"" REASON "\"}"},
+    {"/client/config", 50, 503, "{\"detail\":\"" REASON "\"}"},
+    /* After any other status the SDK gives up in five minutes. This one it takes for a pause in billing. */
+    {"", 20, 402, "{\"detail\":\"nothing is owed; " REASON "\"}"},
+};
+
+static const struct reply *find_reply(const char *line)
+{
+    const struct reply *reply = replies;
+    while (!memmem(line, strcspn(line, "\r\n"), reply->route, strlen(reply->route)))
+        reply++;
+    return reply;
+}
+
+double waiting_patience(const char *start)
+{
+    return find_reply(start)->patience;
+}
+
+static enum MHD_Result on_request(void *context, struct MHD_Connection *connection, const char *url, const char *method,
+                                  const char *version, const char *data, size_t *size, void **state)
+{
+    (void)context, (void)method, (void)version, (void)data;
+    if (!*state || *size > 0) { /* a client that is cut off while sending would not see the reply */
+        *state = connection;
+        *size = 0;
+        return MHD_YES;
+    }
+    const struct reply *reply = find_reply(url);
+    struct MHD_Response *response =
+        MHD_create_response_from_buffer(strlen(reply->body), (void *)reply->body, MHD_RESPMEM_PERSISTENT);
+    if (!response)
+        return MHD_NO;
+    const char *retries = MHD_lookup_connection_value(connection, MHD_HEADER_KIND, "x-stainless-retry-count");
+    MHD_add_response_header(response, MHD_HTTP_HEADER_RETRY_AFTER,
+                            retries && strtol(retries, NULL, 10) >= 2 ? "60" : "1");
+    MHD_add_response_header(response, MHD_HTTP_HEADER_CONTENT_TYPE, "application/json");
+    MHD_add_response_header(response, MHD_HTTP_HEADER_CONNECTION, "close");
+    enum MHD_Result result = MHD_queue_response(connection, reply->status, response);
+    MHD_destroy_response(response);
+    return result;
+}
+
+struct waiting_room *waiting_room_create(struct error *err)
+{
+    struct MHD_Daemon *daemon = MHD_start_daemon(MHD_USE_EPOLL_INTERNAL_THREAD | MHD_USE_NO_LISTEN_SOCKET | MHD_USE_ITC,
+                                                 0, NULL, NULL, on_request, NULL, MHD_OPTION_CONNECTION_LIMIT, 100000U,
+                                                 MHD_OPTION_CONNECTION_TIMEOUT, 60U, MHD_OPTION_END);
+    if (!daemon)
+        error_set_errno(err, "cannot start the HTTP server");
+    return (struct waiting_room *)daemon;
+}
+
+void waiting_room_destroy(struct waiting_room *room)
+{
+    if (room)
+        MHD_stop_daemon((struct MHD_Daemon *)room);
+}
+
+void waiting_room_answer(struct waiting_room *room, int connection)
+{
+    struct sockaddr_storage address;
+    socklen_t size = sizeof address;
+    if (getpeername(connection, (struct sockaddr *)&address, &size) == 0)
+        (void)MHD_add_connection((struct MHD_Daemon *)room, connection, (struct sockaddr *)&address, size);
+    else
+        close(connection);
+}

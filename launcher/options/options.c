@@ -1,0 +1,142 @@
+#include "launcher/options/options.h"
+
+#include "base/log.h"
+#include "base/memory.h"
+#include "base/text.h"
+#include "launcher/options/configuration.h"
+#include "launcher/options/table.h"
+
+#include <stdio.h>
+#include <string.h>
+
+static const struct usage {
+    enum subcommand subcommand;
+    size_t operands;
+    const char *text;
+} usages[] = {
+    {SUBCOMMAND_SERVE, 0,
+     "mpirun -n N tinkerd --model NAME_OR_DIR [options]   serve (also under srun, or alone)\n"
+     "       tinkerd launch -n N [options]                       the same, restarted and resized\n"
+     "       tinkerd plan -n N [options]                         show the placement\n"
+     "       tinkerd status | scale REPLICAS | stop              ask a running server\n"
+     "       tinkerd gateway                                     one address for a job that moves\n\n"
+     "Serves the Tinker API. Rank 0 answers clients, and the other ranks compute."},
+    {SUBCOMMAND_LAUNCH, 0,
+     "tinkerd launch -n N --model NAME_OR_DIR [options] [-- mpirun arguments]\n\n"
+     "Runs the server under mpirun, and starts it again after a failure or to resize it. Ctrl-C stops it gracefully."},
+    {SUBCOMMAND_PLAN, 0,
+     "tinkerd plan -n N [options]\n\nPrints where each rank would run and, given a model, its memory. Starts nothing."},
+    {SUBCOMMAND_STOP, 0,
+     "tinkerd stop [options]\n\nAsks the server to snapshot its runs and exit, and waits until it has."},
+    {SUBCOMMAND_STATUS, 0, "tinkerd status [options]\n\nPrints the server's ranks and replicas."},
+    {SUBCOMMAND_SCALE, 1,
+     "tinkerd scale REPLICAS [options]\n\n"
+     "Under tinkerd launch, restarts the job with that many replicas. Otherwise parks or wakes those that it has."},
+    {SUBCOMMAND_GATEWAY, 0,
+     "tinkerd gateway [options]\n\nForwards clients to wherever the server is, and keeps them waiting while there is "
+     "none."},
+};
+
+static const struct usage *usage_of(enum subcommand subcommand)
+{
+    const struct usage *usage = usages;
+    while (usage->subcommand != subcommand)
+        usage++;
+    return usage;
+}
+
+static const struct option_row *find_row(enum subcommand subcommand, const char *word, struct error *err)
+{
+    char name[64];
+    text_format(name, sizeof name, "%.*s", (int)strcspn(word, "="), word);
+    const char *nearest = "--help";
+    for (const struct option_row *row = option_rows; row->name; row++) {
+        if (row->subcommands & subcommand &&
+            (text_equal(row->name, name) || (text_equal(word, "-h") && text_equal(row->name, "--help"))))
+            return row;
+        if (row->subcommands & subcommand && row->help && text_distance(name, row->name) < text_distance(name, nearest))
+            nearest = row->name;
+    }
+    error_set(err, ERROR_USER, "%.100s is not an option here: %s %s", word,
+              text_distance(name, nearest) <= 3 ? "the nearest is" : "see",
+              text_distance(name, nearest) <= 3 ? nearest : "--help");
+    return NULL;
+}
+
+static bool read_words(enum subcommand subcommand, char **words, struct options *out, bool *given,
+                       struct passed_words *passed, struct error *err)
+{
+    size_t passed_count = 0, operands = 0;
+    while (*words && !(passed && text_equal(*words, "--"))) {
+        char **first = words++;
+        if (**first != '-' && operands < usage_of(subcommand)->operands) {
+            out->operands[operands++] = *first;
+            continue;
+        }
+        const struct option_row *row = find_row(subcommand, *first, err);
+        if (!row)
+            return false;
+        const char *value = strchr(*first, '=') ? strchr(*first, '=') + 1 : row->placeholder ? *words++ : "";
+        if (!value)
+            return fail(err, ERROR_USER, "%s needs a value: %s", row->name, row->placeholder);
+        if (!row->parse(row, value, (char *)out + row->offset, err))
+            return fail_within(err, "%s %.100s", row->name, value);
+        given[row - option_rows] = true;
+        while (passed && row->subcommands & SUBCOMMAND_SERVE && first < words)
+            passed->to_server[passed_count++] = *first++;
+    }
+    if (passed) {
+        passed->to_server[passed_count] = NULL;
+        passed->to_mpirun = *words ? words + 1 : words;
+    }
+    return true;
+}
+
+bool options_parse(enum subcommand subcommand, char **words, struct options *out, struct passed_words *passed,
+                   struct error *err)
+{
+    memset(out, 0, sizeof *out);
+    out->defaults = (struct group_settings){"default", .least = -1, .most = -1};
+    for (const struct option_row *row = option_rows; row->name; row++)
+        if (row->fallback && !row->parse(row, row->fallback, (char *)out + row->offset, err))
+            return false;
+    bool given[MAX_OPTION_ROWS] = {0};
+    if (!read_words(subcommand, words, out, given, passed, err))
+        return false;
+    if (out->help || out->version)
+        return true;
+    if (out->config[0] && !configuration_read(out, given, err))
+        return false;
+    if (out->group_count == 0)
+        out->groups[out->group_count++] = out->defaults;
+    for (int i = 0; subcommand & (SUBCOMMAND_SERVE | SUBCOMMAND_LAUNCH) && i < out->group_count; i++)
+        if (!out->groups[i].model[0])
+            return fail(err, ERROR_USER, "--model is missing: see tinkerd --help");
+    return true;
+}
+
+bool options_print_if_asked(enum subcommand subcommand, const struct options *options)
+{
+    if (options->version)
+        puts(PACKAGE_STRING);
+    if (!options->help)
+        return options->version;
+    printf("usage: %s\n\n", usage_of(subcommand)->text);
+    for (const struct option_row *row = option_rows; row->name; row++) {
+        if (!(row->subcommands & subcommand) || !row->help)
+            continue;
+        char left[64];
+        text_format(left, sizeof left, "%s %s", row->name, row->placeholder ? row->placeholder : "");
+        if (row->fallback)
+            printf("  %-26s %s (default: %s)\n", left, row->help, row->fallback);
+        else
+            printf("  %-26s %s\n", left, row->help);
+    }
+    return true;
+}
+
+enum exit_status exit_with(const struct error *error)
+{
+    log_error("%s", error->message);
+    return error->kind == ERROR_SERVER ? EXIT_FAILED : EXIT_USAGE;
+}

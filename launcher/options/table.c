@@ -1,0 +1,183 @@
+#include "launcher/options/table.h"
+
+#include "base/memory.h"
+#include "base/text.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define SERVING (SUBCOMMAND_SERVE | SUBCOMMAND_LAUNCH)
+#define PLACING (SERVING | SUBCOMMAND_PLAN)
+#define SIZING (SUBCOMMAND_LAUNCH | SUBCOMMAND_PLAN)
+#define LISTENING (SERVING | SUBCOMMAND_GATEWAY)
+#define EVERYWHERE (~0U)
+#define FIELD(name) offsetof(struct options, name), sizeof(((struct options *)NULL)->name)
+
+bool option_is_per_group(const struct option_row *row)
+{
+    return row->offset - offsetof(struct options, defaults) < sizeof(struct group_settings);
+}
+
+bool option_parse_count(const char *value, int least, int most, int *out, struct error *err)
+{
+    char *end;
+    long count = strtol(value, &end, 10);
+    *out = (int)count;
+    return (end != value && !*end && count >= least && count <= most) ||
+           fail(err, ERROR_USER, "it must be a whole number from %d to %d", least, most);
+}
+
+/* K, M, G and T are powers of 1024, with or without "B" or "iB", as they are to Slurm. */
+bool option_parse_size(const char *value, size_t *out, struct error *err)
+{
+    static const char units[] = "kmgt";
+    char *end;
+    double size = strtod(value, &end);
+    end += strspn(end, " ");
+    const char *unit = *end ? strchr(units, *end | 0x20) : NULL;
+    if (unit)
+        size *= pow(1024, (double)(unit - units + 1));
+    end += unit != NULL;
+    if (!(size >= 1 && size < 0x1p50) ||
+        (*end && strcasecmp(end, "b") != 0 && strcasecmp(end, "ib") != 0 && strcasecmp(end, "i") != 0))
+        return fail(err, ERROR_USER, "it must be a size such as 512M or 64GiB");
+    *out = (size_t)size;
+    return true;
+}
+
+static bool parse_switch(const struct option_row *row, const char *value, void *field, struct error *err)
+{
+    (void)row;
+    bool on = !value[0] || strcasecmp(value, "true") == 0 || strcasecmp(value, "yes") == 0;
+    *(bool *)field = on;
+    return on || strcasecmp(value, "false") == 0 || strcasecmp(value, "no") == 0 ||
+           fail(err, ERROR_USER, "it must be true or false");
+}
+
+static bool parse_text(const struct option_row *row, const char *value, void *field, struct error *err)
+{
+    return (value[0] && text_copy(field, row->size, value)) ||
+           fail(err, ERROR_USER, "it must have 1 to %zu characters", row->size - 1);
+}
+
+static bool parse_alias(const struct option_row *row, const char *value, void *field, struct error *err)
+{
+    (void)row;
+    struct aliases *aliases = field;
+    if (aliases->count == COUNT_OF(aliases->names))
+        return fail(err, ERROR_USER, "it may be given %zu times at most", COUNT_OF(aliases->names));
+    return parse_text(&(struct option_row){.size = MODEL_NAME_SIZE}, value, aliases->names[aliases->count++], err);
+}
+
+static bool parse_count(const struct option_row *row, const char *value, void *field, struct error *err)
+{
+    return option_parse_count(value, row->least, row->most, field, err);
+}
+
+static bool parse_size(const struct option_row *row, const char *value, void *field, struct error *err)
+{
+    (void)row;
+    return option_parse_size(value, field, err);
+}
+
+static bool parse_duration(const struct option_row *row, const char *value, void *field, struct error *err)
+{
+    (void)row;
+    char *end;
+    double number = strtod(value, &end);
+    double unit = text_equal(end, "h") ? 3600 : text_equal(end, "m") ? 60 : !*end || text_equal(end, "s") ? 1 : 0;
+    *(double *)field = number * unit;
+    return (number * unit >= 0.001 && number * unit < 1e9) ||
+           fail(err, ERROR_USER, "it must be a time such as 30s, 5m or 2h");
+}
+
+static bool parse_device(const struct option_row *row, const char *value, void *field, struct error *err)
+{
+    return (text_equal(value, "auto") || text_equal(value, "cpu"))
+               ? parse_text(row, value, field, err)
+               : fail(err, ERROR_USER, "this tinkerd computes only on the cpu");
+}
+
+static bool parse_strategy(const struct option_row *row, const char *value, void *field, struct error *err)
+{
+    (void)row;
+    enum strategy *strategy = field;
+    for (*strategy = 0; *strategy < STRATEGY_COUNT; ++*strategy)
+        if (strcasecmp(value, strategy_names[*strategy]) == 0)
+            return true;
+    return fail(err, ERROR_USER, "it must be pack, spread, strict_pack or strict_spread");
+}
+
+static bool parse_resources(const struct option_row *row, const char *value, void *field, struct error *err)
+{
+    (void)row;
+    return bundle_parse(field, value, err);
+}
+
+/* clang-format off */
+const struct option_row option_rows[] = {
+    {"-n", "N", SIZING, parse_count, FIELD(ranks), NULL, "ranks: the head and N - 1 workers", 1, 1 << 20},
+    {"--hosts", "LIST", SIZING, parse_text, FIELD(hosts), NULL, "such as node[01-04], or with ranks: cpu1:1,gpu[1-2]:8"},
+    {"--topology", "FILE.xml", SUBCOMMAND_PLAN, parse_text, FIELD(topology), NULL,
+     "each host, as lstopo describes it (default: this one)"},
+    {"--max-restarts", "N", SUBCOMMAND_LAUNCH, parse_count, FIELD(max_restarts), "10",
+     "restarts in a row before giving up", 0, INT_MAX},
+    {"--max-restart-pause", "TIME", SUBCOMMAND_LAUNCH, parse_duration, FIELD(max_restart_pause), "30s",
+     "the pause before a restart doubles up to this"},
+    {"--host-timeout", "TIME", SUBCOMMAND_LAUNCH, parse_duration, FIELD(host_timeout), "30s",
+     "before the job goes on without a lost host"},
+    {"--mpirun", "PROGRAM", SUBCOMMAND_LAUNCH, parse_text, FIELD(mpirun), "mpirun",
+     "of the MPI that tinkerd was built with"},
+    {"--config", "FILE", PLACING, parse_text, FIELD(config), NULL, "YAML or JSON: these options, groups and hosts"},
+    {"--state-dir", "DIR", EVERYWHERE & ~SUBCOMMAND_PLAN, parse_text, FIELD(state_directory), "./tinkerd-state",
+     "the journal, checkpoints and keys"},
+    {"--host", "ADDRESS", LISTENING, parse_text, FIELD(host), "127.0.0.1", "where to listen"},
+    {"--port", "PORT", LISTENING, parse_count, FIELD(port), "8000", "0 picks a free one and keeps it", 0, 65535},
+
+    {"--model", "NAME_OR_DIR", PLACING, parse_text, FIELD(defaults.model), NULL,
+     "a Hugging Face model, by name or as a folder"},
+    {"--served-name", "NAME", SERVING, parse_alias, FIELD(defaults.aliases), NULL,
+     "another name for the model; may be repeated"},
+    {"--ranks-per-replica", "K", PLACING, parse_count, FIELD(defaults.ranks_per_replica), "1",
+     "workers that share one copy of the model", 1, 1 << 16},
+    {"--strategy", "NAME", PLACING, parse_strategy, FIELD(defaults.strategy), "pack",
+     "or spread, strict_pack, strict_spread"},
+    {"--device", "auto|cpu", PLACING, parse_device, FIELD(defaults.device), "auto", "what the workers compute on"},
+    {"--threads", "T", PLACING, parse_count, FIELD(defaults.threads), NULL,
+     "per worker (default: one for each of its cores)", 1, 4096},
+    {"--min-replicas", "N", SERVING, parse_count, FIELD(defaults.least), NULL, "that never park (default: 1)", 0,
+     1 << 16},
+    {"--idle-timeout", "TIME", SERVING, parse_duration, FIELD(defaults.idle_timeout), NULL,
+     "before a replica parks (default: never)"},
+    {"--release-timeout", "TIME", SERVING, parse_duration, FIELD(defaults.release_timeout), NULL,
+     "parked, before launch frees its hosts (default: never)"},
+
+    {"--resources", "JSON", PLACING, parse_resources, FIELD(resources), NULL, "custom resources of every host"},
+    {"--kernels", "TARGET", SERVING, parse_text, FIELD(kernels), "auto", "auto, avx512, avx2 or portable"},
+    {"--token-budget", "N", PLACING, parse_count, FIELD(token_budget), "512", "tokens in a micro-batch of a new run", 1,
+     1 << 20},
+    {"--host-memory", "SIZE", PLACING, parse_size, FIELD(host_memory), NULL,
+     "what the job may use on each host (default: all)"},
+    {"--activation-memory", "SIZE", SERVING, parse_size, FIELD(activation_memory), NULL,
+     "per worker; layers beyond it are recomputed"},
+    {"--kv-cache-memory", "SIZE", SERVING, parse_size, FIELD(kv_cache_memory), NULL, "per worker, for sampling"},
+    {"--cache-dir", "DIR", SERVING, parse_text, FIELD(cache_directory), NULL,
+     "packed weights (default: ~/.cache/tinkerd/weights)"},
+    {"--snapshot-interval", "TIME", SERVING, parse_duration, FIELD(snapshot_interval), "60s",
+     "of a run's work between snapshots"},
+    {"--session-timeout", "TIME", SERVING, parse_duration, FIELD(session_timeout), "5m",
+     "of silence before a run leaves memory"},
+    {"--watchdog-timeout", "TIME", SERVING, parse_duration, FIELD(watchdog_timeout), "60s",
+     "of a rank's silence before the job ends"},
+    {"--requeue", NULL, SERVING, parse_switch, FIELD(requeue), NULL, "after SIGUSR1, put the Slurm job back in the queue"},
+    {"--sizes", "LIST", SUBCOMMAND_SERVE, parse_text, FIELD(sizes)},
+
+    {"--group", "NAME", SUBCOMMAND_SCALE, parse_text, FIELD(group), NULL, "which group, if there are several"},
+    {"--json", NULL, SUBCOMMAND_PLAN | SUBCOMMAND_STATUS, parse_switch, FIELD(json), NULL, "print JSON"},
+    {"--help", NULL, EVERYWHERE, parse_switch, FIELD(help), NULL, "show this text"},
+    {"--version", NULL, EVERYWHERE, parse_switch, FIELD(version), NULL, "show the version"},
+    {0},
+};
+/* clang-format on */
+_Static_assert(COUNT_OF(option_rows) <= MAX_OPTION_ROWS, "raise MAX_OPTION_ROWS");

@@ -1,0 +1,153 @@
+#include "launcher/placement/report.h"
+
+#include "api/codec/fields.h"
+#include "base/text.h"
+
+#include <stdio.h>
+#include <string.h>
+#include <sys/param.h>
+
+static json_t *list_bits(const struct mask *mask)
+{
+    json_t *list = json_array();
+    for (int bit = 0; bit < MASK_BITS; bit++)
+        if (mask_has(mask, bit))
+            json_list_add(&list, json_integer(bit));
+    return list;
+}
+
+static json_t *describe_rank(const struct seating *seating, const struct options *options, int rank)
+{
+    const struct seat *seat = &seating->seats[rank];
+    const struct host *host = &seating->hosts[seat->host];
+    struct mask nodes = {0};
+    for (const struct processor *each = host->processors; each < host->processors + host->processor_count; each++)
+        if (mask_has(&seat->cpus, each->os_index) && each->locality.path[LEVEL_NUMA] >= 0)
+            mask_add(&nodes, each->locality.path[LEVEL_NUMA] % MASK_BITS);
+    json_t *gpus = json_array();
+    for (int i = 0; i < host->gpu_count; i++)
+        if (seat->gpus >> i & 1)
+            json_list_add(&gpus, json_string(host->gpus[i].address));
+    bool is_head = rank == 0;
+    return json_pack("{si ss ss so? ss? so so so si so* so*}", "rank", rank, "role", is_head ? "head" : "worker",
+                     "host", host->name, "replica",
+                     is_head ? NULL : json_integer(seating->groups[seat->group].first_replica + seat->replica), "group",
+                     seat->group < 0 ? NULL : options->groups[seat->group].name, "cpus", list_bits(&seat->cpus), "gpus",
+                     gpus, "numa_nodes", list_bits(&nodes), "threads", seat->threads, "memory",
+                     seat->needed_memory ? json_integer((json_int_t)seat->needed_memory) : NULL, "pid",
+                     seat->pid ? json_integer(seat->pid) : NULL);
+}
+
+static json_t *describe_replica(const struct seating *seating, const struct options *options, struct engine *engine,
+                                int group, int replica)
+{
+    const struct seated_group *seated = &seating->groups[group];
+    const char *model = options->groups[group].model;
+    json_t *ranks = json_array();
+    for (int i = 0; i < seated->layout.ranks_per_replica; i++)
+        json_list_add(&ranks, json_integer(seated->layout.ranks[replica * seated->layout.ranks_per_replica + i]));
+    return json_pack("{si ss ss* ss* so}", "index", seated->first_replica + replica, "group",
+                     options->groups[group].name, "state",
+                     engine ? replica_state_names[engine_replica_state(engine, group, replica)] : NULL, "model",
+                     model[0] ? model : NULL, "ranks", ranks);
+}
+
+json_t *report_make(const struct seating *seating, const struct options *options, struct engine *engine)
+{
+    json_t *ranks = json_array(), *replicas = json_array(), *warnings = json_array();
+    bool shares_cores = false;
+    for (int rank = 0; rank < seating->rank_count; rank++) {
+        json_list_add(&ranks, describe_rank(seating, options, rank));
+        shares_cores = shares_cores || seating->seats[rank].shares_cores;
+    }
+    for (int group = 0; group < options->group_count; group++)
+        for (int replica = 0; replica < seating->groups[group].layout.replicas; replica++)
+            json_list_add(&replicas, describe_replica(seating, options, engine, group, replica));
+    if (shares_cores)
+        json_list_add(&warnings, json_string("a host has more workers than the job has cores there, so they share"));
+    for (const struct host *host = seating->hosts; host < seating->hosts + seating->host_count; host++) {
+        if (host->bound_by_mpirun && host->processor_count < host->installed_processors) {
+            json_list_add(&warnings, json_sprintf("mpirun has bound the ranks on %s to %d of its %d processors: to use "
+                                                  "the others, give it --bind-to none",
+                                                  host->name, host->processor_count, host->installed_processors));
+            break;
+        }
+    }
+    return json_pack("{so so so}", "ranks", ranks, "replicas", replicas, "warnings", warnings);
+}
+
+struct list_text report_list(const json_t *list)
+{
+    struct list_text out = {""};
+    for (size_t first = 0, end; first < json_array_size(list); first = end) {
+        const json_t *item = json_array_get(list, first);
+        json_int_t low = json_integer_value(item), high = low;
+        for (end = first + 1; json_is_integer(item) && json_integer_value(json_array_get(list, end)) == high + 1; end++)
+            high++;
+        text_append(out.text, sizeof out.text, "%s%s", first ? "," : "",
+                    json_is_string(item) ? json_string_value(item) : "");
+        if (json_is_integer(item))
+            text_append(out.text, sizeof out.text, "%lld", low);
+        if (high > low)
+            text_append(out.text, sizeof out.text, "-%lld", high);
+    }
+    return out;
+}
+
+static struct list_text cell_text(const json_t *row, const char *key)
+{
+    const json_t *value = json_object_get(row, key);
+    struct list_text out = report_list(value);
+    if (json_is_string(value))
+        text_copy(out.text, sizeof out.text, json_string_value(value));
+    else if (json_is_number(value) && text_equal(key, "memory"))
+        text_copy(out.text, sizeof out.text, text_size(json_number_value(value)).text);
+    else if (json_is_number(value))
+        text_format(out.text, sizeof out.text, json_is_integer(value) ? "%.0f" : "%.4g", json_number_value(value));
+    text_sanitize(out.text);
+    return out;
+}
+
+#define MOST_COLUMNS 12
+
+/* A column that is empty in every row is left out. */
+static void print_table(const json_t *rows, const char *const *keys)
+{
+    int widths[MOST_COLUMNS] = {0}, last = 0;
+    for (int column = 0; keys[column]; column++) {
+        for (size_t row = 0; row < json_array_size(rows); row++)
+            widths[column] = MAX(widths[column], (int)strlen(cell_text(json_array_get(rows, row), keys[column]).text));
+        if (widths[column] > 0) {
+            widths[column] = MAX(widths[column], (int)strlen(keys[column])) + 2;
+            last = column;
+        }
+    }
+    for (size_t row = 0; json_array_size(rows) > 0 && row <= json_array_size(rows); row++) {
+        for (int column = 0; column <= last; column++) {
+            struct list_text cell = cell_text(json_array_get(rows, row - 1), keys[column]);
+            if (widths[column] > 0)
+                printf("%-*s", column == last ? 0 : widths[column],
+                       row == 0       ? keys[column]
+                       : cell.text[0] ? cell.text
+                                      : "-");
+        }
+        putchar('\n');
+    }
+}
+
+void report_print(const json_t *report, bool as_json)
+{
+    if (as_json) {
+        json_dumpf(report, stdout, JSON_COMPACT);
+        putchar('\n');
+        return;
+    }
+    print_table(json_object_get(report, "ranks"), (const char *[]){"rank", "role", "host", "pid", "replica", "cpus",
+                                                                   "numa_nodes", "gpus", "memory", NULL});
+    putchar('\n');
+    print_table(json_object_get(report, "replicas"),
+                (const char *[]){"index", "group", "state", "ranks", "model", NULL});
+    const json_t *warnings = json_object_get(report, "warnings");
+    for (size_t i = 0; i < json_array_size(warnings); i++)
+        printf("\nwarning: %s\n", json_string_value(json_array_get(warnings, i)));
+}

@@ -1,0 +1,162 @@
+#include "launcher/placement/sizing.h"
+
+#include "base/text.h"
+#include "model/files/weights.h"
+
+#define TYPICAL_LORA_RANK 32
+
+static bool deal_replicas(const struct options *options, int ranks, int *replicas)
+{
+    int left = MAX(ranks - 1, 1);
+    for (int i = 0; i < options->group_count; i++) {
+        replicas[i] = MAX(options->groups[i].least, 1);
+        left -= replicas[i] * options->groups[i].ranks_per_replica;
+    }
+    for (int before = 0; left != before;) {
+        before = left;
+        for (int i = 0; i < options->group_count; i++) {
+            const struct group_settings *group = &options->groups[i];
+            if (left >= group->ranks_per_replica && replicas[i] != group->most) {
+                replicas[i]++;
+                left -= group->ranks_per_replica;
+            }
+        }
+    }
+    return left == 0;
+}
+
+bool sizing_replicas(const struct options *options, int ranks, int replicas[MAX_GROUPS], struct error *err)
+{
+    if (deal_replicas(options, ranks, replicas))
+        return true;
+    char nearest[64] = "", sizes[512] = "";
+    int fewer = ranks - 1, more = ranks + 1, reach = 0;
+    for (const struct group_settings *group = options->groups; group < options->groups + options->group_count;
+         group++) {
+        reach += MAX(group->least, 1) * group->ranks_per_replica;
+        text_append(sizes, sizeof sizes, "%s%d", sizes[0] ? " and " : "", group->ranks_per_replica);
+        if (group->most > 0)
+            text_append(sizes, sizeof sizes, " (%d to %d of them)", MAX(group->least, 1), group->most);
+        else if (group->least > 1)
+            text_append(sizes, sizeof sizes, " (at least %d of them)", group->least);
+    }
+    while (fewer > 1 && !deal_replicas(options, fewer, replicas))
+        fewer--;
+    while (more <= ranks + reach && !deal_replicas(options, more, replicas))
+        more++;
+    if (fewer > 1)
+        text_format(nearest, sizeof nearest, "%d", fewer);
+    if (more <= ranks + reach)
+        text_append(nearest, sizeof nearest, "%s%d", nearest[0] ? " or " : "", more);
+    return fail(err, ERROR_USER,
+                "with -n %d, the ranks beside the head do not make whole replicas of %s: start %s ranks", ranks, sizes,
+                nearest);
+}
+
+/* The head goes on the first host, and takes nothing from it. Replicas stay whole where each host can have one. */
+static void deal_ranks(const struct options *options, const int *replicas, struct hostlist *hosts)
+{
+    int total = 0;
+    for (int i = 0; i < options->group_count; i++)
+        total += replicas[i];
+    for (int i = 0; i < options->group_count; i++) {
+        enum strategy strategy = options->groups[i].strategy;
+        int size = options->groups[i].ranks_per_replica;
+        int lot = strategy == STRATEGY_STRICT_PACK || (strategy == STRATEGY_PACK && total >= hosts->count) ? size : 1;
+        for (int left = replicas[i] * size; left > 0; left -= lot) {
+            struct listed_host *emptiest = hosts->hosts;
+            for (struct listed_host *host = hosts->hosts; host < hosts->hosts + hosts->count; host++)
+                emptiest = host->ranks < emptiest->ranks ? host : emptiest;
+            emptiest->ranks += lot;
+        }
+    }
+}
+
+bool sizing_ranks(const struct options *options, struct hostlist *hosts, int *ranks, struct error *err)
+{
+    int listed = 0, numbered = 0, bounded = 1, replicas[MAX_GROUPS];
+    for (int i = 0; i < hosts->count; i++) {
+        listed += hosts->hosts[i].ranks;
+        numbered += hosts->hosts[i].ranks > 0;
+    }
+    for (int i = 0; i < options->group_count && bounded; i++)
+        bounded =
+            options->groups[i].most > 0 ? bounded + options->groups[i].most * options->groups[i].ranks_per_replica : 0;
+    *ranks = options->ranks ? options->ranks : listed ? listed : bounded;
+    if (*ranks == 0)
+        return fail(err, ERROR_USER, "-n is missing: see --help");
+    if (numbered > 0 && (numbered < hosts->count || listed != *ranks))
+        return fail(err, ERROR_USER,
+                    "--hosts: give every host its number of ranks, or none; with the head they must add up to %d",
+                    *ranks);
+    if (!sizing_replicas(options, *ranks, replicas, err))
+        return false;
+    if (hosts->count > 0 && numbered == 0) {
+        deal_ranks(options, replicas, hosts);
+        hosts->hosts[0].ranks += *ranks > 1;
+    }
+    return true;
+}
+
+/* The last rank's slice is the largest. */
+static size_t slice_bytes(const struct model_config *config, int ranks_per_replica)
+{
+    struct slice slice = config_slice(config, ranks_per_replica - 1, ranks_per_replica);
+    return weights_estimate(config, &slice);
+}
+
+/* Workers of a host that have the same slice map the same file. */
+static size_t weight_bytes(const struct model_config *config, const struct host_load *host, int ranks_per_replica)
+{
+    return (size_t)MIN(host->workers, ranks_per_replica) * slice_bytes(config, ranks_per_replica);
+}
+
+/* The least that training takes: one typical adapter, and a micro-batch with every layer recomputed. */
+static size_t working_bytes(const struct model_config *config, int ranks_per_replica, int token_budget)
+{
+    size_t adapter =
+        ADAPTER_ARRAYS * adapter_layout(config, &(struct lora_config){TYPICAL_LORA_RANK, true, true, true}).count;
+    size_t sliced = 4 * (size_t)config->mlp_size + 8 * (size_t)config->query_heads * (size_t)config->head_size;
+    size_t row = (size_t)(config->layers + 6) * (size_t)config->hidden_size + sliced / (size_t)ranks_per_replica;
+    return (adapter + (size_t)token_budget * row) * sizeof(float);
+}
+
+size_t sizing_needed(const struct model_config *config, const struct host_load *host, int ranks_per_replica,
+                     int token_budget)
+{
+    return weight_bytes(config, host, ranks_per_replica) +
+           (size_t)host->workers * working_bytes(config, ranks_per_replica, token_budget);
+}
+
+bool sizing_check(const struct model_config *config, const struct host_load *host, int ranks_per_replica,
+                  int token_budget, struct error *err)
+{
+    int most = config_most_ranks(config);
+    if (ranks_per_replica > most)
+        return fail(err, ERROR_USER,
+                    "--ranks-per-replica is %d, but each rank needs an attention head of its own, so %d is the most "
+                    "for this model",
+                    ranks_per_replica, most);
+    size_t needed = sizing_needed(config, host, ranks_per_replica, token_budget);
+    if (needed <= host->memory)
+        return true;
+
+    char advice[160] = "no replica size would make it fit: put fewer workers on each host, or find larger hosts";
+    for (int size = most; size > ranks_per_replica; size--)
+        if (sizing_needed(config, host, size, token_budget) <= host->memory)
+            text_format(advice, sizeof advice,
+                        "the smallest replica that fits, with as many workers to a host, is --ranks-per-replica %d",
+                        size);
+    return fail(err, ERROR_USER,
+                "the model does not fit on %s: its %d worker(s) would need about %s, with %s of weights each, and it "
+                "has %s (see --host-memory); %s",
+                host->name, host->workers, text_size((double)needed).text,
+                text_size((double)slice_bytes(config, ranks_per_replica)).text, text_size((double)host->memory).text,
+                advice);
+}
+
+size_t sizing_spare_memory(const struct model_config *config, const struct host_load *host, int ranks_per_replica)
+{
+    return (host->memory - MIN(weight_bytes(config, host, ranks_per_replica), host->memory)) /
+           (size_t)MAX(host->workers, 1);
+}

@@ -1,0 +1,82 @@
+/* tinkerd plan. */
+#include "base/text.h"
+#include "launcher/placement/inventory.h"
+#include "launcher/placement/report.h"
+#include "launcher/placement/sizing.h"
+#include "launcher/subcommands.h"
+#include "model/files/config_file.h"
+#include "model/files/hub.h"
+
+#include <stdlib.h>
+
+/* Those of --hosts, or else those that the configuration names, or else this one. */
+static bool list_hosts(const struct options *options, struct hostlist *hosts, struct error *err)
+{
+    if (options->hosts[0])
+        return hostlist_parse(hosts, options->hosts, err) || fail_within(err, "--hosts");
+    for (int i = 0; i < options->host_rule_count; i++)
+        if (!hostlist_parse(hosts, options->host_rules[i].hosts, err))
+            return false;
+    char name[HOST_NAME_SIZE] = "host";
+    if (!options->topology[0])
+        inventory_own_name(name);
+    return hosts->count > 0 || hostlist_add(hosts, name, 0, err);
+}
+
+static bool describe_hosts(const struct options *options, const struct hostlist *hosts, struct seating *seating,
+                           struct error *err)
+{
+    bool is_this_machine = !options->topology[0], bound;
+    hwloc_topology_t topology = inventory_load(is_this_machine ? NULL : options->topology, err);
+    if (!topology)
+        return false;
+    struct host *first = seating->hosts;
+    struct mask allowed;
+    inventory_own_processors(topology, &allowed, &bound);
+    inventory_describe(topology, is_this_machine ? &allowed : NULL, first);
+    hwloc_topology_destroy(topology);
+    if (is_this_machine)
+        first->memory = inventory_own_memory(first->memory);
+    uint64_t gpus = is_this_machine ? inventory_own_gpus(first) : UINT64_MAX;
+    for (int host = 0, rank = 0; host < hosts->count; host++) {
+        seating->hosts[host] = *first;
+        text_copy(seating->hosts[host].name, HOST_NAME_SIZE, hosts->hosts[host].name);
+        for (int i = 0; i < hosts->hosts[host].ranks; i++)
+            seating->seats[rank++] = (struct seat){.host = host, .visible_gpus = gpus};
+    }
+    return true;
+}
+
+/* It takes only each model's config.json. */
+static bool plan_memory(struct seating *seating, const struct options *options, struct error *err)
+{
+    static struct model_config configs[MAX_GROUPS];
+    static struct hub hub;
+    for (int i = 0; i < options->group_count; i++) {
+        struct model_location location = {0};
+        if (!options->groups[i].model[0])
+            return true;
+        if (!hub_from_environment(&hub, err) ||
+            !hub_locate(&hub, options->groups[i].model, HUB_CONFIG, &location, err) ||
+            !config_file_read(location.directory, &configs[i], err))
+            return false;
+    }
+    return seating_share_memory(seating, options, configs, err);
+}
+
+bool subcommand_plan(const struct options *options, struct error *err)
+{
+    static struct seating seating;
+    struct hostlist hosts = {0};
+    int ranks;
+    bool ok = list_hosts(options, &hosts, err) && sizing_ranks(options, &hosts, &ranks, err) &&
+              seating_init(&seating, hosts.count, ranks, err) && describe_hosts(options, &hosts, &seating, err) &&
+              seating_place(&seating, options, err) && plan_memory(&seating, options, err);
+    json_t *report = ok ? report_make(&seating, options, NULL) : NULL;
+    if (report)
+        report_print(report, options->json);
+    json_decref(report);
+    seating_free(&seating);
+    hostlist_free(&hosts);
+    return ok && (report || fail(err, ERROR_SERVER, "out of memory"));
+}

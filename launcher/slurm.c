@@ -1,0 +1,185 @@
+#include "launcher/slurm.h"
+
+#include "base/log.h"
+#include "base/memory.h"
+#include "base/process.h"
+#include "base/text.h"
+
+#include <hwloc.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/param.h>
+
+#define PATIENCE 60
+#define VALUE_SIZE 2048
+
+const char *slurm_job(void)
+{
+    return getenv("SLURM_JOB_ID");
+}
+
+/* The output is the caller's to free. */
+static char *scontrol(const char *first, const char *second, const char *third, const char *fourth)
+{
+    struct buffer output = {0};
+    struct error err;
+    if (process_ask((const char *[]){"scontrol", first, second, third, fourth, NULL}, PATIENCE, &output, &err))
+        return (char *)output.data;
+    log_warning("%s", err.message);
+    buffer_free(&output);
+    return NULL;
+}
+
+/* The value of KEY=VALUE in a line, or an empty one. */
+static char *value_of(const char *line, const char *key, char out[VALUE_SIZE])
+{
+    const char *found = line;
+    while ((found = strstr(found, key)) && found > line && found[-1] != ' ')
+        found++;
+    found = found ? found + strlen(key) : "";
+    text_format(out, VALUE_SIZE, "%.*s", (int)strcspn(found, " "), found);
+    return out;
+}
+
+static void advertise(struct host *host, const char *name, int64_t amount)
+{
+    struct error ignored; /* gpu is built in, and a name that cannot be held cannot be asked for either */
+    (void)bundle_set(&host->custom, name, bundle_get(&host->custom, name) + amount, &ignored);
+}
+
+/* Such as "gpu:h100:2(IDX:0,2),fpga(CNT:1)". Both the name and the type become resources. */
+static void add_gres(struct host *host, const char *list)
+{
+    while (*list) {
+        char item[VALUE_SIZE], *rest = item;
+        size_t length = strcspn(list, "(,"), whole = list[length] == '(' ? strcspn(list, ")") : length;
+        text_format(item, sizeof item, "%.*s", (int)length, list);
+        char *count =
+            text_starts_with(list + length, "(CNT:") ? (char *)list + length + strlen("(CNT:") : strrchr(item, ':');
+        if (count && *count == ':')
+            *count++ = '\0';
+        struct error ignored;
+        int64_t amount = 0;
+        for (const char *name;
+             count && amount_from(strtod(count, NULL), &amount, &ignored) && (name = strsep(&rest, ":"));)
+            advertise(host, name, amount);
+        list += whole + strspn(list + whole, "),");
+    }
+}
+
+/* Slurm numbers a node's processors as hwloc does. A control group renumbers them, but then there is nothing to do. */
+static void keep_processors(struct host *host, const char *list)
+{
+    hwloc_bitmap_t granted = hwloc_bitmap_alloc();
+    int kept = 0;
+    if (granted && hwloc_bitmap_list_sscanf(granted, list) == 0 &&
+        hwloc_bitmap_weight(granted) < host->processor_count && hwloc_bitmap_last(granted) < host->installed_processors)
+        for (int i = 0; i < host->processor_count; i++)
+            if (hwloc_bitmap_isset(granted, (unsigned)host->processors[i].logical_index))
+                host->processors[kept++] = host->processors[i];
+    host->processor_count = kept > 0 ? kept : host->processor_count;
+    hwloc_bitmap_free(granted);
+}
+
+/* The lines of interest read "Nodes=n[1-2] CPU_IDs=0-7 Mem=4096 GRES=gpu:h100:2(IDX:0-1)". */
+static void add_allocation(struct host *hosts, int count)
+{
+    char *output = scontrol("--details", "show", "job", slurm_job()), value[VALUE_SIZE];
+    for (char *rest = output, *line; (line = strsep(&rest, "\n"));) {
+        struct hostlist nodes = {0};
+        struct error ignored;
+        bool applies = strstr(line, " CPU_IDs=") && hostlist_parse(&nodes, value_of(line, "Nodes=", value), &ignored);
+        for (struct host *host = hosts; applies && host < hosts + count; host++) {
+            if (!hostlist_find(&nodes, host->name))
+                continue;
+            add_gres(host, value_of(line, "GRES=", value));
+            keep_processors(host, value_of(line, "CPU_IDs=", value));
+            int64_t memory = strtoll(value_of(line, "Mem=", value), NULL, 10) * (int64_t)MIB;
+            host->memory = memory > 0 ? MIN(memory, host->memory) : host->memory;
+        }
+        hostlist_free(&nodes);
+    }
+    free(output);
+}
+
+static void add_features(struct host *hosts, int count)
+{
+    char *output = scontrol("--oneliner", "show", "nodes", NULL), name[VALUE_SIZE], features[VALUE_SIZE];
+    for (char *rest = output, *line; (line = strsep(&rest, "\n"));) {
+        value_of(line, "NodeName=", name);
+        for (struct host *host = hosts; host < hosts + count; host++) {
+            char *left = text_equal(host->name, name) ? value_of(line, "ActiveFeatures=", features) : NULL;
+            for (const char *feature; (feature = strsep(&left, ","));)
+                if (!text_equal(feature, "(null)") && bundle_get(&host->custom, feature) == 0)
+                    advertise(host, feature, AMOUNT_PLENTY);
+        }
+    }
+    free(output);
+}
+
+void slurm_describe_hosts(struct host *hosts, int count)
+{
+    if (!slurm_job())
+        return;
+    add_allocation(hosts, count);
+    add_features(hosts, count);
+}
+
+void slurm_requeue(void)
+{
+    if (!slurm_job())
+        return;
+    log_info("putting job %s back in the queue", slurm_job());
+    free(scontrol("requeue", slurm_job(), NULL, NULL));
+}
+
+/* Open MPI reads the nodes, and the ranks that each may have, from these. */
+static void update_environment(const struct hostlist *kept, const char *nodes)
+{
+    static const char *const stale[] = {"SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE", "SLURM_CPUS_PER_TASK"};
+    char count[16], tasks[32];
+    int most = 1;
+    for (int i = 0; i < kept->count; i++)
+        most = MAX(most, kept->hosts[i].ranks);
+    text_format(count, sizeof count, "%d", kept->count);
+    text_format(tasks, sizeof tasks, "%d(x%d)", most, kept->count);
+    setenv("SLURM_NODELIST", nodes, 1);
+    setenv("SLURM_JOB_NODELIST", nodes, 1);
+    setenv("SLURM_NNODES", count, 1);
+    setenv("SLURM_JOB_NUM_NODES", count, 1);
+    setenv("SLURM_TASKS_PER_NODE", tasks, 1);
+    setenv("SLURM_JOB_CPUS_PER_NODE", tasks, 1);
+    for (size_t i = 0; i < COUNT_OF(stale); i++)
+        unsetenv(stale[i]);
+}
+
+bool slurm_shrink(const struct hostlist *kept)
+{
+    const char *nodes = getenv("SLURM_JOB_NUM_NODES");
+    if (!slurm_job() || !nodes || strtol(nodes, NULL, 10) <= kept->count)
+        return false;
+    char job[64], *output = NULL;
+    struct buffer list = {0};
+    struct error ignored;
+    text_format(job, sizeof job, "JobId=%s", slurm_job());
+    if (buffer_append(&list, "NodeList=", strlen("NodeList="), &ignored) &&
+        hostlist_format(kept, false, &list, &ignored))
+        output = scontrol("update", job, (char *)list.data, NULL);
+    bool shrunk = output != NULL;
+    if (shrunk) {
+        log_info("the Slurm job now has only %s", (char *)list.data + strlen("NodeList="));
+        update_environment(kept, (char *)list.data + strlen("NodeList="));
+    }
+    free(output);
+    buffer_free(&list);
+    return shrunk;
+}
+
+void slurm_log_tunnel(const char *host, int port)
+{
+    const char *login = getenv("SLURM_SUBMIT_HOST"), *user = getenv("SLURM_JOB_USER");
+    if (slurm_job())
+        log_info("from another machine: ssh -N -L %d:%s:%d %s%s%s, then use TINKER_BASE_URL=http://localhost:%d with "
+                 "the key in that file",
+                 port, host, port, user ? user : "", user ? "@" : "", login ? login : "LOGIN_NODE", port);
+}

@@ -1,0 +1,215 @@
+#include "launcher/supervise/roster.h"
+
+#include "api/codec/fields.h"
+#include "base/file.h"
+#include "base/log.h"
+#include "base/text.h"
+
+#include <stdlib.h>
+#include <sys/param.h>
+#include <unistd.h>
+
+static json_t *describe_replica(const struct seating *seating, int group, int replica)
+{
+    const struct layout *layout = &seating->groups[group].layout;
+    json_t *hosts = json_array();
+    for (int i = 0; i < layout->ranks_per_replica; i++)
+        json_list_add(
+            &hosts,
+            json_string(
+                seating->hosts[seating->seats[layout->ranks[replica * layout->ranks_per_replica + i]].host].name));
+    return json_pack("{si so}", "group", group, "hosts", hosts);
+}
+
+void roster_write(const struct options *options, const struct seating *seating, struct engine *engine,
+                  const struct roster_wish *wish)
+{
+    json_t *replicas = json_array();
+    for (enum replica_state state = REPLICA_ACTIVE; state <= REPLICA_PARKED; state++)
+        for (int group = 0; group < options->group_count; group++)
+            for (int replica = 0; replica < seating->groups[group].layout.replicas; replica++)
+                if (state == (engine ? engine_replica_state(engine, group, replica) : REPLICA_ACTIVE))
+                    json_list_add(&replicas, describe_replica(seating, group, replica));
+    json_t *job = json_pack(
+        "{ss so so*}", "head", seating->hosts[0].name, "replicas", replicas, "wish",
+        wish ? json_pack("{si si si}", "group", wish->group, "replicas", wish->replicas, "ceiling", wish->ceiling)
+             : NULL);
+    char path[PATH_MAX], *text = job ? json_dumps(job, JSON_COMPACT) : NULL;
+    struct error err = {ERROR_SERVER, "out of memory"};
+    if (!text || !file_path(path, &err, "%s/roster", options->state_directory) || !file_write(path, text, 0600, &err))
+        log_warning("%s", err.message);
+    free(text);
+    json_decref(job);
+}
+
+static json_t *replicas_of(const struct roster *roster)
+{
+    return json_object_get(roster->job, "replicas");
+}
+
+static int number_at(const json_t *object, const char *key)
+{
+    return (int)json_integer_value(json_object_get(object, key));
+}
+
+static int count_in_group(const json_t *replicas, int group)
+{
+    int count = 0;
+    for (size_t i = 0; i < json_array_size(replicas); i++)
+        count += number_at(json_array_get(replicas, i), "group") == group;
+    return count;
+}
+
+void roster_collect(struct roster *roster, const char *state_directory)
+{
+    char path[PATH_MAX];
+    struct error ignored;
+    json_t *job = file_path(path, &ignored, "%s/roster", state_directory) ? json_load_file(path, 0, NULL) : NULL;
+    if (!job)
+        return;
+    (void)unlink(path);
+    json_decref(roster->job);
+    roster->job = job;
+    if (!roster->spare)
+        roster->spare = json_array();
+}
+
+struct roster roster_copy(const struct roster *roster)
+{
+    struct roster copy = *roster;
+    copy.job = json_deep_copy(roster->job);
+    copy.spare = json_deep_copy(roster->spare);
+    json_object_del(copy.job, "wish");
+    return copy;
+}
+
+void roster_free(struct roster *roster)
+{
+    json_decref(roster->job);
+    json_decref(roster->spare);
+    *roster = (struct roster){0};
+}
+
+static bool move(json_t *from, size_t index, json_t *to, struct error *err)
+{
+    return (json_array_append(to, json_array_get(from, index)) == 0 && json_array_remove(from, index) == 0) ||
+           fail(err, ERROR_SERVER, "out of memory");
+}
+
+/* The group's last replica in a list, or SIZE_MAX. */
+static size_t last_in_group(const json_t *replicas, int group)
+{
+    size_t index = json_array_size(replicas);
+    while (index-- > 0 && number_at(json_array_get(replicas, index), "group") != group)
+        continue;
+    return index;
+}
+
+static bool count_ranks(const json_t *replica, struct hostlist *hosts, struct error *err)
+{
+    const json_t *names = json_object_get(replica, "hosts");
+    for (size_t i = 0; i < json_array_size(names); i++) {
+        const char *name = json_string_value(json_array_get(names, i));
+        if (!hostlist_add(hosts, name ? name : "", 1, err))
+            return false;
+    }
+    return true;
+}
+
+/* It is cut among hosts as the group's last replica is. */
+static bool add_replica(struct roster *roster, int group, const struct hostlist *known, struct error *err)
+{
+    json_t *replicas = replicas_of(roster), *names = json_array();
+    struct hostlist loads = {0}, parts = {0};
+    bool ok = count_ranks(json_array_get(replicas, last_in_group(replicas, group)), &parts, err);
+    for (int i = 0; ok && i < known->count; i++)
+        ok = hostlist_add(&loads, known->hosts[i].name, 0, err);
+    for (size_t i = 0; ok && i < json_array_size(replicas); i++)
+        ok = count_ranks(json_array_get(replicas, i), &loads, err);
+    for (int part = 0; ok && part < parts.count; part++) {
+        struct listed_host *emptiest = loads.hosts;
+        for (struct listed_host *host = loads.hosts; host < loads.hosts + loads.count; host++)
+            emptiest = host->ranks < emptiest->ranks ? host : emptiest;
+        emptiest->ranks = INT_MAX;
+        for (int i = 0; i < parts.hosts[part].ranks; i++)
+            json_list_add(&names, json_string(emptiest->name));
+    }
+    hostlist_free(&loads);
+    hostlist_free(&parts);
+    json_t *replica = json_pack("{si so}", "group", group, "hosts", names);
+    return (json_array_append_new(replicas, replica) == 0 || fail(err, ERROR_SERVER, "out of memory")) && ok;
+}
+
+bool roster_grant_wish(struct roster *roster, const struct hostlist *known, struct error *err)
+{
+    json_t *wish = json_object_get(roster->job, "wish"), *replicas = replicas_of(roster);
+    int group = number_at(wish, "group"), wanted = number_at(wish, "replicas");
+    if (wanted < 1 || group < 0 || group >= MAX_GROUPS)
+        return fail(err, ERROR_SERVER, "the head has not said which size it wants");
+    roster->ceilings[group] = number_at(wish, "ceiling");
+    roster->changed = true;
+    json_object_del(roster->job, "wish");
+    bool ok = true;
+    while (ok && count_in_group(replicas, group) > wanted)
+        ok = move(replicas, last_in_group(replicas, group), roster->spare, err);
+    while (ok && count_in_group(replicas, group) < wanted)
+        ok = count_in_group(roster->spare, group) > 0
+                 ? move(roster->spare, last_in_group(roster->spare, group), replicas, err)
+                 : add_replica(roster, group, known, err);
+    return ok;
+}
+
+static bool touches(const json_t *names, const struct hostlist *hosts)
+{
+    for (size_t i = 0; i < json_array_size(names); i++)
+        if (json_is_string(json_array_get(names, i)) &&
+            hostlist_find(hosts, json_string_value(json_array_get(names, i))))
+            return true;
+    return false;
+}
+
+bool roster_lose_hosts(struct roster *roster, const struct options *options, const struct hostlist *lost,
+                       struct error *err)
+{
+    struct roster next = roster_copy(roster);
+    json_t *replicas = replicas_of(&next);
+    bool ok = replicas || fail(err, ERROR_SERVER, "out of memory");
+    for (size_t i = json_array_size(replicas); ok && i-- > 0;)
+        if (touches(json_object_get(json_array_get(replicas, i), "hosts"), lost))
+            ok = move(replicas, i, next.spare, err);
+    for (int group = 0; ok && group < options->group_count; group++) {
+        ok = count_in_group(replicas, group) > 0 ||
+             fail(err, ERROR_SERVER, "group %s has no replica on the other hosts", options->groups[group].name);
+        if (count_in_group(replicas, group) < count_in_group(replicas_of(roster), group))
+            next.ceilings[group] = 0;
+    }
+    const char *head = json_string_value(json_object_get(next.job, "head"));
+    if (ok && head && hostlist_find(lost, head))
+        json_object_set(next.job, "head", json_array_get(json_object_get(json_array_get(replicas, 0), "hosts"), 0));
+    next.changed = true;
+    roster_free(ok ? roster : &next);
+    if (ok)
+        *roster = next;
+    return ok;
+}
+
+void roster_forget_spares(struct roster *roster)
+{
+    json_array_clear(roster->spare);
+    for (int group = 0; group < MAX_GROUPS; group++)
+        roster->ceilings[group] = 0;
+}
+
+bool roster_describe(const struct roster *roster, const struct options *options, struct hostlist *hosts, char *sizes,
+                     size_t size, struct error *err)
+{
+    const json_t *replicas = replicas_of(roster);
+    const char *head = json_string_value(json_object_get(roster->job, "head"));
+    bool ok = hostlist_add(hosts, head ? head : "", 1, err);
+    for (size_t i = 0; ok && i < json_array_size(replicas); i++)
+        ok = count_ranks(json_array_get(replicas, i), hosts, err);
+    sizes[0] = '\0';
+    for (int group = 0; group < options->group_count; group++)
+        text_append(sizes, size, "%s%d/%d", group ? "," : "", count_in_group(replicas, group), roster->ceilings[group]);
+    return ok;
+}
