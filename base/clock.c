@@ -6,6 +6,7 @@
 #include <time.h>
 
 #define SPIN_SECONDS 200e-6
+#define IN_STEP_SPIN_SECONDS 20e-3
 #define SLEEP_SHARE (1.0 / 16)
 #define LONGEST_SLEEP_SECONDS 4e-3
 
@@ -41,4 +42,9 @@ void clock_back_off(double since)
         sched_yield();
     else
         clock_sleep(fmin(waited * SLEEP_SHARE, LONGEST_SLEEP_SECONDS));
+}
+
+void clock_back_off_in_step(double since)
+{
+    clock_back_off(since + IN_STEP_SPIN_SECONDS);
 }

@@ -14,3 +14,6 @@ void clock_wait(pthread_cond_t *condition, pthread_mutex_t *mutex, double second
 /* Call between polls of a wait that began at `since`. It spins briefly, then sleeps for a small share of the time
  * already waited: a short wait stays short and a long one costs almost no processor time. */
 void clock_back_off(double since);
+
+/* The same with a longer spin, for ranks that compute in step: there every late wake-up delays them all. */
+void clock_back_off_in_step(double since);

@@ -26,7 +26,7 @@ void mpi_wait(MPI_Request *request)
     double start = clock_now();
     int done = 0;
     for (MPI_Test(request, &done, MPI_STATUS_IGNORE); !done; MPI_Test(request, &done, MPI_STATUS_IGNORE))
-        clock_back_off(start);
+        clock_back_off_in_step(start);
 }
 
 int mpi_count(size_t size)

@@ -178,7 +178,7 @@ def test_a_job_whose_workers_take_every_core_fits_and_is_bound_as_planned(privat
         assert [rank["pid"] for rank in status["ranks"]] == [processes[rank].pid for rank in sorted(processes)]
         assert [rank["cpus"] for rank in status["ranks"]] == [cpus, *([cpu] for cpu in cpus)]
         assert [processes[rank].cpu_affinity() for rank in range(1, len(processes))] == [[cpu] for cpu in cpus]
-        assert [(each["index"], each["group"], each["state"]) for each in status["replicas"]][0] == (
+        assert tuple(status["replicas"][0][key] for key in ("index", "group", "state")) == (
             0,
             "default",
             "active",

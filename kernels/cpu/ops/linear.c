@@ -38,20 +38,10 @@ static void narrow(const struct span_view *span, const struct factor *factor, co
         row_scale(low + row * span->low_stride, span->rank, span->scale, low + row * span->low_stride);
 }
 
-/* wide += low factor */
-static void widen(const struct span_view *span, const struct factor *factor, const float *low, float *wide,
-                  size_t width)
+/* low factor, to be added to the span's rows */
+static struct addend widening(const struct span_view *span, const struct factor *factor, const float *low)
 {
-    product_run(span->cpu, &(struct product){
-                               .rows = span->rows,
-                               .columns = width,
-                               .depth = span->rank,
-                               .a = left_rows(low + span->first_row * span->low_stride, span->low_stride),
-                               .b = right_rows(factor->values, factor->stride),
-                               .c = wide + span->first_row * width,
-                               .c_stride = width,
-                               .mode = PRODUCT_CONTINUE,
-                           });
+    return (struct addend){span->first_row, span->rows, span->rank, left_rows(low + span->first_row * span->low_stride, span->low_stride), right_rows(factor->values, factor->stride)};
 }
 
 /* factor's gradient += low' wide */
@@ -87,48 +77,51 @@ static void bias_task(const void *context, size_t begin, size_t end, int thread)
 static void linear(struct device *device, const struct linear *op, float *y)
 {
     size_t rows = (size_t)op->rows, inputs = (size_t)op->weight->inputs, outputs = (size_t)op->weight->outputs;
-    product_run(cpu_of(device), &(struct product){
-                                    .rows = rows,
-                                    .columns = outputs,
-                                    .depth = inputs,
-                                    .a = left_rows(op->x, inputs),
-                                    .b = right_weight(op->weight),
-                                    .c = y,
-                                    .c_stride = outputs,
-                                });
-    if (op->bias)
-        pool_run(cpu_of(device)->pool, rows, rows_per_task(outputs), bias_task,
-                 &(struct bias_job){op->bias, y, outputs});
+    struct addend addends[op->span_count + 1];
     for (int i = 0; i < op->span_count; i++) {
         struct span_view span = view_span(device, op, &op->spans[i]);
         narrow(&span, &op->spans[i].a, op->x, inputs, op->low);
-        widen(&span, &op->spans[i].b, op->low, y, outputs);
+        addends[i] = widening(&span, &op->spans[i].b, op->low);
     }
+    product_run(cpu_of(device), &(struct product){
+        .rows = rows,
+        .columns = outputs,
+        .depth = inputs,
+        .a = left_rows(op->x, inputs),
+        .b = right_weight(op->weight),
+        .c = y,
+        .c_stride = outputs,
+        .addends = addends,
+        .addend_count = (size_t)op->span_count,
+    });
+    if (op->bias)
+        pool_run(cpu_of(device)->pool, rows, rows_per_task(outputs), bias_task, &(struct bias_job){op->bias, y, outputs});
 }
 
-static void linear_backward(struct device *device, const struct linear *op, const float *dy, float *dlow, float *dx,
-                            bool accumulate)
+static void linear_backward(struct device *device, const struct linear *op, const float *dy, float *dlow, float *dx, bool accumulate)
 {
     size_t inputs = (size_t)op->weight->inputs, outputs = (size_t)op->weight->outputs;
-    if (dx)
-        product_run(cpu_of(device), &(struct product){
-                                        .rows = (size_t)op->rows,
-                                        .columns = inputs,
-                                        .depth = outputs,
-                                        .a = left_rows(dy, outputs),
-                                        .b = right_transposed(right_weight(op->weight)),
-                                        .c = dx,
-                                        .c_stride = inputs,
-                                        .mode = accumulate ? PRODUCT_ADD : PRODUCT_SET,
-                                    });
+    struct addend addends[op->span_count + 1];
     for (int i = 0; i < op->span_count; i++) {
         struct span_view span = view_span(device, op, &op->spans[i]);
         narrow(&span, &op->spans[i].b, dy, outputs, dlow);
         add_gradient(&span, &op->spans[i].b, op->low, dy, outputs);
         add_gradient(&span, &op->spans[i].a, dlow, op->x, inputs);
-        if (dx)
-            widen(&span, &op->spans[i].a, dlow, dx, inputs);
+        addends[i] = widening(&span, &op->spans[i].a, dlow);
     }
+    if (dx)
+        product_run(cpu_of(device), &(struct product){
+            .rows = (size_t)op->rows,
+            .columns = inputs,
+            .depth = outputs,
+            .a = left_rows(dy, outputs),
+            .b = right_transposed(right_weight(op->weight)),
+            .c = dx,
+            .c_stride = inputs,
+            .mode = accumulate ? PRODUCT_ADD : PRODUCT_SET,
+            .addends = addends,
+            .addend_count = (size_t)op->span_count,
+        });
 }
 
 struct embed_job {

@@ -8,7 +8,11 @@
 #define FEW_ROWS 24
 #define STREAMED_COLUMNS ((size_t)WIDEST_TILE * LANES)
 #define STREAM_AHEAD 1024 /* bytes */
-#define BLOCK_DEPTH 384
+#define BLOCK_DEPTH 576
+#define TRANSPOSED_DEPTH 128 /* for a transposed a, which has to stay in the level 1 cache whole */
+#define CACHE_LINE 64
+#define STRIP_AHEAD 96 /* floats */
+
 #define BLOCK_COLUMNS 512
 #define TASK_MULTIPLY_ADDS 16384 /* the least that is worth another thread */
 
@@ -29,7 +33,7 @@ INLINE void tile(const size_t rows, const size_t panels, const enum dtype dtype,
             __builtin_prefetch(c + r * c_stride + (panels + p) * LANES, 1);
         }
     }
-#pragma GCC unroll 2
+#pragma GCC unroll 4
     for (size_t k = product->depth; k > 0; k--, a += a_step, b += b_step) {
         UNROLLED
         for (size_t p = 0; p < panels; p++) {
@@ -60,8 +64,15 @@ INLINE void strip(const size_t rows, const enum dtype dtype, const struct produc
     const char *b = product->b.data;
     float *c = product->c + first_row * c_stride;
     size_t left = product->columns;
-    for (; left >= panels * LANES; left -= panels * LANES, b += panels * panel_bytes, c += panels * LANES)
+    for (size_t ahead = 0; left >= panels * LANES;
+         left -= panels * LANES, b += panels * panel_bytes, c += panels * LANES) {
+        /* A little of the next strip with each tile. */
+        for (size_t end = MIN(ahead + STRIP_AHEAD, product->a.step == 1 ? product->depth : 0);
+             rows == TILE_ROWS && ahead < end; ahead += LANES)
+            UNROLLED for (size_t r = 0; r < rows; r++)
+                __builtin_prefetch(a + (rows + r) * product->a.row_stride + ahead, 0, 2);
         tile(rows, panels, dtype, product, a, b, c, c_stride);
+    }
     for (; panels > 2 && left >= (size_t)2 * LANES;
          left -= (size_t)2 * LANES, b += 2 * panel_bytes, c += (size_t)2 * LANES)
         tile(rows, 2, dtype, product, a, b, c, c_stride);
@@ -89,11 +100,29 @@ EACH_HEIGHT(STRIP, DTYPE_F32)
 EACH_HEIGHT(STRIP, DTYPE_BF16)
 EACH_HEIGHT(STRIP, DTYPE_F16)
 
+/* Nearly all the work comes this way. With its steps known, its loop is little but loads and multiply-adds, which
+ * counts when the core is shared with another thread. */
+static void strip_of_block(const struct product *product, size_t first_row)
+{
+    struct product known = *product;
+    known.a.step = 1;
+    known.b.step = LANES;
+    strip(TILE_ROWS, DTYPE_F32, &known, first_row);
+}
+
 static strip_kernel *const strips[][TILE_ROWS] = {
     [DTYPE_F32] = {EACH_HEIGHT(STRIP_NAME, DTYPE_F32)},
     [DTYPE_BF16] = {EACH_HEIGHT(STRIP_NAME, DTYPE_BF16)},
     [DTYPE_F16] = {EACH_HEIGHT(STRIP_NAME, DTYPE_F16)},
 };
+
+static void run_strip(const struct product *product, size_t first_row, size_t rows)
+{
+    if (rows == TILE_ROWS && product->b.dtype == DTYPE_F32 && product->a.step == 1 && product->b.step == LANES)
+        strip_of_block(product, first_row);
+    else
+        strips[product->b.dtype][rows - 1](product, first_row);
+}
 
 void product_in_place(const struct product *product)
 {
@@ -101,7 +130,7 @@ void product_in_place(const struct product *product)
     size_t row = 0;
     for (size_t left = CEIL_DIV(product->rows, TILE_ROWS); left > 0; left--) {
         size_t rows = CEIL_DIV(product->rows - row, left);
-        strips[product->b.dtype][rows - 1](product, row);
+        run_strip(product, row, rows);
         row += rows;
     }
 }
@@ -124,8 +153,10 @@ struct block {
 INLINE void lay_out(const enum dtype dtype, const struct right *b, const struct block *block)
 {
     const size_t panel_floats = ROUND_UP(block->depth, LANES) * LANES;
-    for (size_t k0 = 0; k0 < block->depth; k0 += LANES) {
-        for (size_t column = 0; column < block->columns; column += LANES) {
+    bool by_panel = !b->transposed && b->step == LANES; /* either way, b is read in the order in which it lies */
+    for (size_t outer = 0; outer < (by_panel ? block->columns : block->depth); outer += LANES) {
+        for (size_t inner = 0; inner < (by_panel ? block->depth : block->columns); inner += LANES) {
+            size_t k0 = by_panel ? inner : outer, column = by_panel ? outer : inner;
             float *to = block->panels + column / LANES * panel_floats + k0 * LANES;
             size_t k = block->first_k + k0, n = block->first_column + column;
             size_t depth = MIN(block->depth - k0, LANES), columns = MIN(block->columns - column, LANES);
@@ -142,12 +173,27 @@ INLINE void lay_out(const enum dtype dtype, const struct right *b, const struct 
     }
 }
 
+/* Has part `index` of `parts` of a block of packed weights fetched from memory, to be there when it is laid out. */
+static void fetch_ahead(const struct right *b, const struct block *block, size_t index, size_t parts)
+{
+    size_t item = dtype_size(b->dtype), runs = CEIL_DIV(b->transposed ? block->depth : block->columns, LANES);
+    size_t lines = (b->transposed ? block->columns : block->depth) * LANES * item / CACHE_LINE;
+    size_t first_panel = (b->transposed ? block->first_k : block->first_column) / LANES;
+    const char *start =
+        (const char *)b->data +
+        (first_panel * b->panel_stride + (b->transposed ? block->first_column : block->first_k) * LANES) * item;
+    for (size_t run = 0; run < runs; run++)
+        for (size_t line = lines * index / parts; line < lines * (index + 1) / parts; line++)
+            __builtin_prefetch(start + run * b->panel_stride * item + line * CACHE_LINE, 0, 1);
+}
+
 /* The product cut into rectangles of c, one for each task. */
 struct job {
     const struct cpu *cpu;
     const struct product *product;
     size_t rows, columns, depth; /* of a rectangle, and of the blocks that it is computed in */
     size_t across;               /* rectangles in a row of them */
+    size_t threads;
 };
 
 static struct product rectangle(const struct job *job, size_t index, size_t *first_column)
@@ -162,14 +208,63 @@ static struct product rectangle(const struct job *job, size_t index, size_t *fir
     return part;
 }
 
+/* For rows [first, end) of the product, and some of its columns. */
+static void add_addends(const struct product *product, size_t first, size_t end, size_t first_column, size_t columns)
+{
+    for (const struct addend *addend = product->addends;
+         addend < product->addends + product->addend_count && addend->first_row < end; addend++) {
+        size_t top = MAX(first, addend->first_row), bottom = MIN(end, addend->first_row + addend->rows);
+        if (top >= bottom)
+            continue;
+        struct product part = {bottom - top,      columns,         addend->depth,
+                               addend->a,         addend->b,       product->c + top * product->c_stride + first_column,
+                               product->c_stride, PRODUCT_CONTINUE};
+        part.a.data += (top - addend->first_row) * part.a.row_stride;
+        part.b.data = (const float *)part.b.data + first_column / LANES * part.b.panel_stride;
+        product_in_place(&part);
+    }
+}
+
 static void streamed_task(const void *context, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    for (size_t i = begin; i < end; i++) {
-        size_t first_column;
-        struct product part = rectangle(context, i, &first_column);
-        part.b.data = (const char *)part.b.data + first_column / LANES * part.b.panel_stride * dtype_size(part.b.dtype);
-        product_in_place(&part);
+    const struct job *job = context;
+    size_t first_column = begin * job->columns;
+    struct product part = *job->product;
+    part.columns = MIN(end * job->columns, part.columns) - first_column;
+    for (size_t i = begin, column; i < end; i++) {
+        struct product some = rectangle(job, i, &column);
+        some.b.data = (const char *)some.b.data + column / LANES * some.b.panel_stride * dtype_size(some.b.dtype);
+        product_in_place(&some);
+    }
+    add_addends(job->product, 0, part.rows, first_column, part.columns);
+}
+
+/* The block that this thread will most likely lay out after this one. It has no columns if there is none. */
+static struct block next_block(const struct job *job, size_t index, const struct block *block)
+{
+    const struct product *product = job->product;
+    struct block next = *block;
+    next.first_k += block->depth;
+    if (next.first_k == product->depth)
+        next = (struct block){.first_column = (index % job->across + job->threads) * job->columns};
+    next.depth = MIN(job->depth, product->depth - next.first_k);
+    next.columns =
+        product->b.padded ? MIN(job->columns, product->columns - MIN(next.first_column, product->columns)) : 0;
+    return next;
+}
+
+static void multiply_block(const struct job *job, size_t index, const struct product *part, const struct block *block)
+{
+    struct block next = next_block(job, index, block);
+    size_t first_row = index / job->across * job->rows, count = CEIL_DIV(part->rows, TILE_ROWS);
+    for (size_t done = 0, row = 0; done < count; done++) {
+        size_t rows = CEIL_DIV(part->rows - row, count - done);
+        run_strip(part, row, rows);
+        if (block->first_k + block->depth == job->product->depth)
+            add_addends(job->product, first_row + row, first_row + row + rows, block->first_column, block->columns);
+        fetch_ahead(&job->product->b, &next, done, count);
+        row += rows;
     }
 }
 
@@ -190,7 +285,7 @@ static void blocked_task(const void *context, size_t begin, size_t end, int thre
             else
                 lay_out(DTYPE_F32, b, &block);
             part.b = right_panels(block.panels, DTYPE_F32, ROUND_UP(block.depth, LANES));
-            product_in_place(&part);
+            multiply_block(job, i, &part, &block);
             part.a.data += block.depth * part.a.step;
             part.mode = b->transposed || part.mode == PRODUCT_ADD ? PRODUCT_ADD : PRODUCT_CONTINUE;
         }
@@ -207,8 +302,10 @@ static void run_streamed(struct cpu *cpu, const struct product *product, size_t 
 static void run_blocked(struct cpu *cpu, const struct product *product, size_t threads)
 {
     const size_t tile_columns = (size_t)ACCUMULATORS / TILE_ROWS * LANES;
-    struct job job = {.cpu = cpu, .product = product};
-    job.depth = ROUND_UP(CEIL_DIV(product->depth, CEIL_DIV(product->depth, BLOCK_DEPTH)), LANES);
+    struct job job = {.cpu = cpu, .product = product, .threads = threads};
+    job.depth = ROUND_UP(
+        CEIL_DIV(product->depth, CEIL_DIV(product->depth, product->a.step == 1 ? BLOCK_DEPTH : TRANSPOSED_DEPTH)),
+        LANES);
     size_t widest = MIN(cpu->block_floats / job.depth, BLOCK_COLUMNS) / tile_columns * tile_columns;
     size_t across = CEIL_DIV(product->columns, widest), down = 1;
 
@@ -230,7 +327,7 @@ static void run_blocked(struct cpu *cpu, const struct product *product, size_t t
     pool_run(cpu->pool, count, threads == 1 ? count : 1, blocked_task, &job);
 }
 
-void product_run(struct cpu *cpu, const struct product *product)
+static void run_whole(struct cpu *cpu, const struct product *product)
 {
     size_t work = product->rows * product->columns * product->depth;
     if (work == 0)
@@ -241,4 +338,19 @@ void product_run(struct cpu *cpu, const struct product *product)
         run_streamed(cpu, product, threads);
     else
         run_blocked(cpu, product, threads);
+}
+
+void product_run(struct cpu *cpu, const struct product *product)
+{
+    if (product->columns % LANES == 0) {
+        run_whole(cpu, product);
+        return;
+    }
+    /* The addends cannot be read where they lie, and so get runs of their own. */
+    struct product part = *product;
+    part.addend_count = 0;
+    run_whole(cpu, &part);
+    for (const struct addend *addend = product->addends; addend < product->addends + product->addend_count; addend++)
+        run_whole(cpu, &(struct product){addend->rows, part.columns, addend->depth, addend->a, addend->b,
+                                         part.c + addend->first_row * part.c_stride, part.c_stride, PRODUCT_CONTINUE});
 }

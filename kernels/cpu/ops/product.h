@@ -30,6 +30,13 @@ enum product_mode {
     PRODUCT_ADD, /* it starts from zero and is added to c, maybe in parts: not for results that must be invariant */
 };
 
+/* A further product for some of the rows, with which their chains go on. Its b is not transposed. */
+struct addend {
+    size_t first_row, rows, depth;
+    struct left a; /* from the first of those rows */
+    struct right b;
+};
+
 struct product {
     size_t rows, columns, depth;
     struct left a;
@@ -37,6 +44,8 @@ struct product {
     float *c;
     size_t c_stride;
     enum product_mode mode;
+ const struct addend *addends; /* in order of rows; they are added while c is still in the cache */
+ size_t addend_count;
 };
 
 static inline struct left left_rows(const float *data, size_t stride)
@@ -65,7 +74,8 @@ static inline struct right right_transposed(struct right b)
     return b;
 }
 
-/* On the calling thread, reading b where it lies. Its last panel must be readable whole, and it is not transposed. */
+/* On the calling thread, reading b where it lies. Its last panel must be readable whole, it is not transposed, and
+ * there are no addends. */
 void product_in_place(const struct product *product) PER_TARGET(product_in_place);
 
 /* On all threads. */
