@@ -11,31 +11,37 @@ tinkerd_SOURCES = launcher/main.c
 # Everything but main, so that the unit tests can link it too.
 noinst_LIBRARIES = libtinkerd.a libportable.a
 libtinkerd_a_SOURCES = \
-	api/exchange.c api/exchange.h api/http.c api/http.h api/listener.c api/listener.h \
-	api/codec/fields.c api/codec/fields.h api/codec/results.c api/codec/results.h api/codec/sampling.c \
-	api/codec/sampling.h api/codec/training.c api/codec/training.h \
-	api/routes/admin.c api/routes/futures.c api/routes/routes.c api/routes/routes.h api/routes/sampling.c \
-	api/routes/service.c api/routes/training.c \
-	base/buffer.c base/buffer.h base/clock.c base/clock.h base/codec.c base/codec.h base/error.c base/error.h \
-	base/file.c base/file.h base/log.c base/log.h base/memory.c base/memory.h base/pool.c base/pool.h \
-	base/process.c base/process.h base/random.h base/secret.c base/secret.h base/table.c base/table.h \
-	base/text.c base/text.h base/thread.c base/thread.h \
+	api/exchange.c api/exchange.h api/http.c api/http.h api/intake.c api/intake.h api/links.c api/links.h \
+	api/listener.c api/listener.h \
+	api/codec/fields.c api/codec/fields.h api/codec/listed.c api/codec/listed.h api/codec/results.c \
+	api/codec/results.h api/codec/results_json.c api/codec/sampling.c api/codec/sampling.h api/codec/training.c \
+	api/codec/training.h api/codec/training_json.c \
+	api/routes/admin.c api/routes/checkpoints.c api/routes/files.c api/routes/futures.c api/routes/listings.c \
+	api/routes/routes.c api/routes/routes.h api/routes/sampling.c api/routes/service.c api/routes/training.c \
+	base/age.c base/age.h base/buffer.c base/buffer.h base/clock.c base/clock.h base/codec.c base/codec.h \
+	base/error.c base/error.h base/file.c base/file.h base/log.c base/log.h base/memory.c base/memory.h \
+	base/pool.c base/pool.h base/process.c base/process.h base/random.h base/secret.c base/secret.h \
+	base/source.c base/source.h base/table.c base/table.h base/text.c base/text.h base/thread.c base/thread.h \
 	collectives/collective.c collectives/collective.h collectives/internal.h collectives/message.c \
 	collectives/message.h collectives/world.c collectives/world.h \
 	engine/command.c engine/command.h engine/request.c engine/request.h engine/watchdog.c engine/watchdog.h \
-	engine/head/admission.c engine/head/admission.h engine/head/dispatch.c engine/head/dispatch.h \
+	engine/head/admission.c engine/head/admission.h engine/head/coaches.c engine/head/coaches.h \
+	engine/head/dispatch.c engine/head/dispatch.h engine/head/downloads.c engine/head/downloads.h \
 	engine/head/engine.c engine/head/engine.h engine/head/feeders.c engine/head/feeders.h engine/head/futures.c \
-	engine/head/futures.h engine/head/group.c engine/head/group.h engine/head/perform.c engine/head/perform.h \
-	engine/head/run.c engine/head/run.h engine/head/samplers.c engine/head/samplers.h engine/head/scaling.c \
-	engine/head/scaling.h engine/head/snapshots.c engine/head/snapshots.h engine/head/state.h \
-	engine/head/submit.c engine/head/tasks.c engine/head/tasks.h engine/head/transfer.c engine/head/transfer.h \
-	engine/head/workers.c engine/head/workers.h \
+	engine/head/futures.h engine/head/group.c engine/head/group.h engine/head/keeper.c engine/head/keeper.h \
+	engine/head/orders.c engine/head/perform.c engine/head/perform.h engine/head/run.c engine/head/run.h \
+	engine/head/samplers.c engine/head/samplers.h engine/head/scaling.c engine/head/scaling.h \
+	engine/head/snapshots.c engine/head/snapshots.h engine/head/state.h engine/head/submit.c engine/head/tasks.c \
+	engine/head/tasks.h engine/head/tenants.c engine/head/tenants.h engine/head/transfer.c \
+	engine/head/transfer.h engine/head/uploads.c engine/head/uploads.h engine/head/workers.c \
+	engine/head/workers.h \
 	engine/resources/budget.c engine/resources/budget.h engine/resources/bundle.c engine/resources/bundle.h \
 	engine/resources/manager.c engine/resources/manager.h \
-	engine/store/adapter_file.c engine/store/adapter_file.h engine/store/database.c engine/store/database.h \
-	engine/store/internal.h engine/store/journal.c engine/store/journal.h engine/store/marks.c \
-	engine/store/marks.h engine/store/records.c engine/store/records.h engine/store/schema.c \
-	engine/store/store.c engine/store/store.h \
+	engine/store/adapter_file.c engine/store/adapter_file.h engine/store/catalog.c engine/store/catalog.h \
+	engine/store/database.c engine/store/database.h engine/store/internal.h engine/store/journal.c \
+	engine/store/journal.h engine/store/keys.c engine/store/keys.h engine/store/marks.c engine/store/marks.h \
+	engine/store/records.c engine/store/records.h engine/store/schema.c engine/store/store.c \
+	engine/store/store.h \
 	engine/worker/shelf.c engine/worker/shelf.h engine/worker/streams.c engine/worker/streams.h \
 	engine/worker/worker.c engine/worker/worker.h \
 	kernels/device.h kernels/dtype.h \
@@ -62,11 +68,13 @@ libtinkerd_a_SOURCES = \
 	model/files/download.c model/files/download.h model/files/hub.c model/files/hub.h model/files/json_file.c \
 	model/files/json_file.h model/files/safetensors.c model/files/safetensors.h model/files/weights.c \
 	model/files/weights.h \
-	model/lora/adapter.c model/lora/adapter.h model/lora/optimizer.c model/lora/optimizer.h \
+	model/lora/adapter.c model/lora/adapter.h model/lora/optimizer.c model/lora/optimizer.h model/lora/peft.c \
+	model/lora/peft.h \
 	model/pass/pass.c model/pass/pass.h model/pass/transformer.c model/pass/transformer.h model/pass/unembed.c \
 	model/pass/unembed.h \
-	model/sample/decoder.c model/sample/decoder.h model/sample/job.c model/sample/job.h model/sample/pages.c \
-	model/sample/pages.h model/sample/sampling.c model/sample/sampling.h \
+	model/sample/decoder.c model/sample/decoder.h model/sample/job.c model/sample/job.h model/sample/outputs.c \
+	model/sample/outputs.h model/sample/pages.c model/sample/pages.h model/sample/sampling.c \
+	model/sample/sampling.h \
 	model/train/datum.c model/train/datum.h model/train/loss.c model/train/loss.h model/train/packing.c \
 	model/train/packing.h model/train/plan.c model/train/plan.h model/train/trainer.c model/train/trainer.h
 
@@ -96,6 +104,18 @@ unit_tests_SOURCES = \
 	tests/unit/test_table.c tests/unit/unit.h
 unit_tests_CFLAGS = $(AM_CFLAGS) $(CMOCKA_CFLAGS)
 unit_tests_LDADD = $(LDADD) $(CMOCKA_LIBS)
+
+# These need clang: see scripts/test.
+EXTRA_PROGRAMS = fuzz-body fuzz-config fuzz-safetensors fuzz-tokenizer
+fuzz_body_SOURCES = tests/fuzz/body.c tests/fuzz/fuzz.h
+fuzz_body_LDFLAGS = -fsanitize=fuzzer
+fuzz_config_SOURCES = tests/fuzz/config.c tests/fuzz/fuzz.h
+fuzz_config_LDFLAGS = -fsanitize=fuzzer
+fuzz_safetensors_SOURCES = tests/fuzz/safetensors.c tests/fuzz/fuzz.h
+fuzz_safetensors_LDFLAGS = -fsanitize=fuzzer
+fuzz_tokenizer_SOURCES = tests/fuzz/tokenizer.c tests/fuzz/fuzz.h
+fuzz_tokenizer_LDFLAGS = -fsanitize=fuzzer
+fuzzers: $(EXTRA_PROGRAMS) unit-tests
 
 nodist_libtinkerd_a_SOURCES = api/codec/wire.pb-c.c
 BUILT_SOURCES = api/codec/wire.pb-c.h

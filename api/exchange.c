@@ -37,3 +37,12 @@ bool exchange_resources(struct exchange *exchange, const char **out, struct erro
     *out = json_string_value(field_get(metadata, "resources"));
     return (*out || field_dump(metadata, "resources", &exchange->arena, out, err)) && engine_check_resources(*out, err);
 }
+
+void exchange_respond_error(struct exchange *exchange, const struct error *error)
+{
+    static const unsigned statuses[] = {
+        [ERROR_USER] = 400, [ERROR_NOT_FOUND] = 404, [ERROR_SERVER] = 503, [ERROR_BUSY] = 429};
+    struct error ignored;
+    if (!exchange_respond_detail(exchange, statuses[error->kind], error->message, &ignored))
+        exchange->status = 503;
+}

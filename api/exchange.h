@@ -1,12 +1,16 @@
 /* One HTTP request and its response, as a route's handler sees them. */
 #pragma once
 
-#include <jansson.h>
-
+#include "base/file.h"
+#include "base/memory.h"
+#include "base/source.h"
 #include "engine/head/engine.h"
+
+#include <jansson.h>
 
 #define JSON_TYPE "application/json"
 #define PROTOBUF_TYPE "application/x-protobuf"
+#define MAX_PARAMETERS 3
 
 /* What the rest of the program lends the API. */
 struct service {
@@ -19,15 +23,24 @@ struct service {
 struct exchange {
     const struct service *service;
     struct engine *engine;
-    char parameter[ID_SIZE]; /* what the route's * stood for */
+    struct tenant *tenant;                  /* NULL on a route that needs no key */
+    const char *parameters[MAX_PARAMETERS]; /* what the route's stars stood for */
+    char base_url[320];                     /* as the client knows the server */
     struct buffer body;
-    const json_t *json; /* the body, unless the route reads it raw */
+    const json_t *json; /* the body, or without one the query, unless the route reads it raw */
+    const char *idempotency_key;
     bool is_protobuf, accepts_protobuf;
     struct arena arena; /* lasts as long as the exchange */
+
+    /* A route that begins before its body has come may have that written to a file. */
+    struct draft *upload;
+    size_t largest_body;
 
     unsigned status; /* 0 until there is a response */
     const char *content_type;
     struct buffer response;
+    struct source *download; /* instead of that */
+    const char *location;
 
     /* Instead of responding, a handler may ask to be called again: on the thread that may wait for the disk, or when a
      * future has finished or been waited for long enough. Each can be had once. */
@@ -50,3 +63,5 @@ const char *exchange_text(const struct exchange *exchange, const char *key, stru
 
 /* What the body's user_metadata asks for under "resources", as JSON text, or NULL. */
 bool exchange_resources(struct exchange *exchange, const char **out, struct error *err);
+
+void exchange_respond_error(struct exchange *exchange, const struct error *error);

@@ -1,14 +1,15 @@
 #include "api/listener.h"
 
+#include "base/file.h"
+#include "base/text.h"
+
 #include <netdb.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/socket.h>
-#include <unistd.h>
-
-#include "base/text.h"
 #include <sys/param.h>
 #include <sys/resource.h>
+#include <sys/socket.h>
+#include <unistd.h>
 
 static bool bind_to(struct listener *listener, const struct addrinfo *address)
 {
@@ -62,6 +63,23 @@ void listener_close(struct listener *listener)
     if (listener->socket >= 0)
         close(listener->socket);
     listener->socket = -1;
+    buffer_free(&listener->certificate);
+    buffer_free(&listener->private_key);
+}
+
+bool listener_secure(struct listener *listener, const char *certificate, const char *private_key, struct error *err)
+{
+    if (!certificate[0] != !private_key[0])
+        return fail(err, ERROR_USER, "give both --tls-cert and --tls-key, or neither");
+    if (!certificate[0])
+        return true;
+    char plain[sizeof listener->url];
+    text_copy(plain, sizeof plain, listener->url);
+    text_format(listener->url, sizeof listener->url, "https%s", plain + strlen("http"));
+    if (file_read(certificate, &listener->certificate, err) && file_read(private_key, &listener->private_key, err))
+        return true;
+    err->kind = ERROR_USER;
+    return false;
 }
 
 #define MOST_CONNECTIONS 100000

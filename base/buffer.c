@@ -1,10 +1,10 @@
 #include "base/buffer.h"
 
-#include <stdlib.h>
-#include <string.h>
-
 #include "base/memory.h"
 #include "base/text.h"
+
+#include <stdlib.h>
+#include <string.h>
 
 void *buffer_extend(struct buffer *buffer, size_t size, struct error *err)
 {

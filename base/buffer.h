@@ -1,10 +1,10 @@
 /* Bytes that grow at the end. A zeroed buffer is empty. */
 #pragma once
 
+#include "base/error.h"
+
 #include <stddef.h>
 #include <stdint.h>
-
-#include "base/error.h"
 
 struct buffer {
     uint8_t *data;

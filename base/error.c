@@ -1,11 +1,11 @@
 #include "base/error.h"
 
+#include "base/text.h"
+
 #include <errno.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
-
-#include "base/text.h"
 
 PRINTF_LIKE(2, 0) static void compose(struct error *err, const char *format, va_list arguments, const char *cause)
 {

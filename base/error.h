@@ -10,6 +10,7 @@ enum error_kind {
     ERROR_USER = 0,      /* the request, option or file is at fault */
     ERROR_NOT_FOUND = 1, /* likewise, by naming something that does not exist */
     ERROR_SERVER = 2,    /* the machine is at fault */
+    ERROR_BUSY = 3,      /* nobody is: try again later */
 };
 
 struct error {

@@ -1,5 +1,8 @@
 #include "base/file.h"
 
+#include "base/clock.h"
+#include "base/text.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <ftw.h>
@@ -11,9 +14,6 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
-
-#include "base/clock.h"
-#include "base/text.h"
 
 bool file_path(char out[PATH_MAX], struct error *err, const char *format, ...)
 {

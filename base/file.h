@@ -1,10 +1,10 @@
 /* Files that appear whole or not at all, and the few other things that we ask of the file system. */
 #pragma once
 
+#include "base/buffer.h"
+
 #include <limits.h>
 #include <sys/types.h>
-
-#include "base/buffer.h"
 
 bool file_path(char out[PATH_MAX], struct error *err, const char *format, ...) PRINTF_LIKE(3, 4);
 bool file_exists(const char *path);

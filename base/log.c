@@ -1,10 +1,10 @@
 #include "base/log.h"
 
+#include "base/text.h"
+
 #include <stdarg.h>
 #include <stdio.h>
 #include <time.h>
-
-#include "base/text.h"
 
 void log_event(enum log_level level, const char *format, ...)
 {

@@ -1,10 +1,10 @@
 #include "base/memory.h"
 
+#include "base/text.h"
+
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
-
-#include "base/text.h"
 
 struct arena_block {
     struct arena_block *next;

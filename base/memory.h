@@ -1,10 +1,10 @@
 /* Checked allocation and the arithmetic of sizes. */
 #pragma once
 
+#include "base/error.h"
+
 #include <stddef.h>
 #include <sys/param.h> /* MIN and MAX */
-
-#include "base/error.h"
 
 #define COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 #define CEIL_DIV(value, unit) (((value) + (unit)-1) / (unit))

@@ -1,12 +1,12 @@
 #include "base/pool.h"
 
-#include <sched.h>
-#include <stdatomic.h>
-#include <stdlib.h>
-
 #include "base/clock.h"
 #include "base/memory.h"
 #include "base/thread.h"
+
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdlib.h>
 
 /* Long enough to bridge the gaps between the loops of one pass. */
 #define SPIN_SECONDS 500e-6

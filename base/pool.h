@@ -1,9 +1,9 @@
 /* Pinned threads that share loops. The thread that creates the pool is its thread 0 and the only one to call it. */
 #pragma once
 
-#include <stddef.h>
-
 #include "base/error.h"
+
+#include <stddef.h>
 
 struct pool;
 

@@ -23,3 +23,13 @@ bool secret_matches(const char *given, const char *secret)
 {
     return strlen(given) == strlen(secret) && sodium_memcmp(given, secret, strlen(secret)) == 0;
 }
+
+struct secret_text secret_hash(const char *text, const char *key)
+{
+    uint8_t hash[32];
+    struct secret_text out;
+    crypto_generichash(hash, sizeof hash, (const uint8_t *)text, strlen(text), (const uint8_t *)key,
+                       key ? strnlen(key, crypto_generichash_KEYBYTES_MAX) : 0);
+    sodium_bin2hex(out.text, sizeof out.text, hash, sizeof hash);
+    return out;
+}

@@ -15,3 +15,6 @@ uint64_t secret_number(void);
 
 /* Takes the same time wherever the two differ. */
 bool secret_matches(const char *given, const char *secret);
+
+/* BLAKE2b-256 of the text, in hexadecimal. With a key it is a signature. */
+struct secret_text secret_hash(const char *text, const char *key);

@@ -1,11 +1,11 @@
 #include "base/table.h"
 
+#include "base/memory.h"
+#include "base/random.h"
+
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
-
-#include "base/memory.h"
-#include "base/random.h"
 
 /* Open addressing. A removed entry keeps a key and has no value, so that searches go on past it. */
 struct table_slot {

@@ -1,9 +1,9 @@
 /* A hash table from strings to pointers. It owns neither: a key usually lives inside its value. Zeroed is empty. */
 #pragma once
 
-#include <stddef.h>
-
 #include "base/error.h"
+
+#include <stddef.h>
 
 struct table {
     struct table_slot *slots;

@@ -1,10 +1,10 @@
 /* Strings in arrays of a fixed size. */
 #pragma once
 
+#include "base/error.h"
+
 #include <stddef.h>
 #include <stdint.h>
-
-#include "base/error.h"
 
 /* These three always terminate `out`, and return false if the text had to be cut short. */
 bool text_copy(char *out, size_t size, const char *text);

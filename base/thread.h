@@ -1,9 +1,9 @@
 /* A named thread that may be joined whether or not it was ever started. Zeroed is not started. */
 #pragma once
 
-#include <pthread.h>
-
 #include "base/error.h"
+
+#include <pthread.h>
 
 struct thread {
     pthread_t handle;

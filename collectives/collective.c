@@ -1,8 +1,8 @@
 #include "collectives/collective.h"
 
-#include <string.h>
-
 #include "collectives/internal.h"
+
+#include <string.h>
 
 static void broadcast_from(struct communicator *communicator, int root, void *data, size_t size)
 {

@@ -1,9 +1,9 @@
 /* Operations that every rank of a communicator must enter, in the same order. */
 #pragma once
 
-#include <stddef.h>
-
 #include "collectives/world.h"
+
+#include <stddef.h>
 
 /* From rank 0. */
 void collective_broadcast(struct communicator *communicator, void *data, size_t size);

@@ -1,10 +1,10 @@
 /* What the files of this folder share. */
 #pragma once
 
-#include <mpi.h>
-
 #include "base/memory.h"
 #include "collectives/world.h"
+
+#include <mpi.h>
 
 #define SUM_CHUNK (MIB / 2) /* floats that a sum exchanges at a time */
 

@@ -1,9 +1,9 @@
 #include "collectives/message.h"
 
-#include <stdlib.h>
-
 #include "base/clock.h"
 #include "collectives/internal.h"
+
+#include <stdlib.h>
 
 struct posting {
     int count;

@@ -1,14 +1,14 @@
 #include "collectives/world.h"
 
+#include "base/clock.h"
+#include "base/log.h"
+#include "collectives/internal.h"
+
 #include <limits.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
-
-#include "base/clock.h"
-#include "base/log.h"
-#include "collectives/internal.h"
 
 void world_fail(const char *format, ...)
 {

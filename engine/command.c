@@ -21,13 +21,22 @@ bool command_codec(struct codec *codec, struct command *command)
         codec_value(codec, command->step);
         break;
     case COMMAND_TRAIN:
-        return training_codec(codec, &command->training);
+        codec_list(codec, command->train.orders, command->train.count);
+        for (int i = 0; i < command->train.count; i++) {
+            codec_value(codec, command->train.orders[i].adapter);
+            training_codec(codec, &command->train.orders[i].training);
+        }
+        break;
     case COMMAND_DECODE:
         codec_list(codec, command->decode.orders, command->decode.count);
         for (int i = 0; i < command->decode.count; i++) {
-            codec_value(codec, command->decode.orders[i].id);
-            codec_value(codec, command->decode.orders[i].adapter);
-            sampling_codec(codec, &command->decode.orders[i].sampling);
+            struct decode_order *order = &command->decode.orders[i];
+            codec_value(codec, order->adapter);
+            codec_value(codec, order->cancels);
+            codec_value(codec, order->job.id);
+            codec_value(codec, order->job.cache_key);
+            codec_value(codec, order->job.urgent);
+            sampling_codec(codec, &order->job.sampling);
         }
         break;
     case COMMAND_FOLD:

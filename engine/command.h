@@ -5,6 +5,7 @@
 #pragma once
 
 #include "engine/request.h"
+#include "model/sample/job.h"
 
 enum { TAG_COMMAND, TAG_REPORT, FIRST_TICKET };
 
@@ -44,9 +45,14 @@ enum command_kind {
 };
 
 struct decode_order {
-    uint64_t id;
     uint64_t adapter; /* 0 for the base model */
-    struct sampling sampling;
+    bool cancels;     /* the earlier one that had its id */
+    struct job_order job;
+};
+
+struct train_order {
+    uint64_t adapter;
+    struct training training;
 };
 
 struct command {
@@ -71,7 +77,10 @@ struct command {
             struct adam_settings settings;
             int64_t number;
         } step;
-        struct training training;
+        struct {
+            int count;
+            struct train_order *orders; /* for one pass; their logprobs come back end to end */
+        } train;
         struct {
             int count;
             struct decode_order *orders; /* new ones; those sent earlier carry on */

@@ -5,6 +5,8 @@
 _Static_assert(sizeof(int) == 4 && sizeof(enum request_kind) == 4 && sizeof(bool) == 1,
                "the stored format relies on these");
 
+const char *const checkpoint_folders[CHECKPOINT_KINDS] = {"weights", "sampler_weights", "external_weights"};
+
 bool error_codec(struct codec *codec, struct error *error)
 {
     const char *message = error->message;
@@ -51,7 +53,9 @@ bool request_codec(struct codec *codec, struct request *request)
     codec_value(codec, request->kind);
     switch (request->kind) {
     case REQUEST_CREATE:
+        break;
     case REQUEST_PUBLISH:
+        codec_value(codec, request->inflight);
         break;
     case REQUEST_TRAIN:
         return training_codec(codec, &request->training);
@@ -64,6 +68,7 @@ bool request_codec(struct codec *codec, struct request *request)
         codec_value(codec, request->save.overwrite);
         codec_value(codec, request->save.lifetime);
         codec_text(codec, &request->save.metadata);
+        codec_text(codec, &request->save.recipients);
         break;
     case REQUEST_LOAD:
         codec_text(codec, &request->load.path);
@@ -73,6 +78,14 @@ bool request_codec(struct codec *codec, struct request *request)
         return error_codec(codec, &request->refusal);
     }
     return codec_require(codec, request->kind <= REQUEST_REFUSED);
+}
+
+static void scores_codec(struct codec *codec, struct scores *scores)
+{
+    codec_value(codec, scores->rows);
+    codec_value(codec, scores->width);
+    codec_array(codec, scores->tokens, (size_t)scores->rows * (size_t)scores->width);
+    codec_array(codec, scores->logprobs, (size_t)scores->rows * (size_t)scores->width);
 }
 
 bool sampling_codec(struct codec *codec, struct sampling *sampling)
@@ -92,6 +105,12 @@ bool sampling_codec(struct codec *codec, struct sampling *sampling)
     for (int i = 0; i < sampling->stop_string_count; i++)
         codec_text(codec, &sampling->stop_strings[i]);
     codec_value(codec, sampling->first_scored);
+    codec_value(codec, sampling->scores_prompt);
+    codec_value(codec, sampling->prompt_top);
+    codec_value(codec, sampling->sample_top);
+    codec_value(codec, sampling->alternatives);
+    codec_value(codec, sampling->sparse_targets);
+    scores_codec(codec, &sampling->targets);
     return !codec->failed;
 }
 
@@ -116,9 +135,15 @@ static void samples_codec(struct codec *codec, struct samples *samples)
         codec_value(codec, sample->stopped);
         codec_array(codec, sample->tokens, (size_t)sample->length);
         codec_array(codec, sample->logprobs, (size_t)sample->length);
+        scores_codec(codec, &sample->top);
     }
     codec_value(codec, samples->prompt_length);
     codec_array(codec, samples->prompt_logprobs, (size_t)samples->prompt_length);
+    scores_codec(codec, &samples->top);
+    scores_codec(codec, &samples->targets);
+    scores_codec(codec, &samples->alternatives);
+    codec_value(codec, samples->sparse_targets);
+    codec_value(codec, samples->cached_tokens);
 }
 
 bool result_codec(struct codec *codec, struct result *result)

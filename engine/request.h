@@ -12,19 +12,26 @@
 #define CHECKPOINT_PATH_SIZE (ID_SIZE + NAME_SIZE + 32)
 #define MODEL_NAME_SIZE 1024
 #define GROUP_NAME_SIZE 64
+#define TENANT_NAME_SIZE 64
 #define RESOURCES_SIZE 512
 
 enum checkpoint_kind {
-    CHECKPOINT_STATE = 0,   /* weights and optimizer */
-    CHECKPOINT_SAMPLER = 1, /* weights alone */
+    CHECKPOINT_STATE = 0,    /* weights and optimizer */
+    CHECKPOINT_SAMPLER = 1,  /* weights alone */
+    CHECKPOINT_EXTERNAL = 2, /* the same, to be downloaded */
+    CHECKPOINT_KINDS,
 };
+
+/* The middle part of a path: tinker://RUN/FOLDER/NAME. */
+extern const char *const checkpoint_folders[CHECKPOINT_KINDS];
 
 struct save {
     enum checkpoint_kind kind;
     const char *name;
     bool overwrite;
-    int64_t lifetime;     /* seconds; 0 for ever */
-    const char *metadata; /* JSON, or NULL */
+    int64_t lifetime;       /* seconds; 0 for ever */
+    const char *metadata;   /* JSON, or NULL */
+    const char *recipients; /* that its downloads are encrypted to, or NULL */
 };
 
 struct load {
@@ -49,6 +56,7 @@ struct request {
         struct adam_settings adam;
         struct save save;
         struct load load;
+        bool inflight; /* to publish: the run's earlier inflight samplers move on to these weights too */
         struct error refusal;
     };
 };

@@ -1,14 +1,14 @@
 #include "engine/watchdog.h"
 
-#include <math.h>
-#include <stdlib.h>
-#include <unistd.h>
-
 #include "base/clock.h"
 #include "base/memory.h"
 #include "base/thread.h"
 #include "collectives/collective.h"
 #include "collectives/message.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <unistd.h>
 
 #define LONGEST_TICK 0.5 /* seconds */
 #define FEWEST_TICKS 20

@@ -199,6 +199,9 @@ struct device {
     void (*draw)(struct device *device, const struct logits *logits, const struct draw *draws, float *scratch,
                  int32_t *columns);
 
+    /* Gives the host each row's `count` highest columns, highest first, and of equal ones the first. */
+    void (*rank)(struct device *device, const struct logits *logits, int count, int32_t *columns);
+
     double (*sum_of_squares)(struct device *device, const float *x, size_t count);
     void (*adamw)(struct device *device, const struct adamw *op);
 };

@@ -1,7 +1,9 @@
 /* The subcommands that ask a running server. They find it, and the administrator's key, in the state directory. */
 #include "base/clock.h"
+#include "base/file.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "engine/store/keys.h"
 #include "launcher/notices.h"
 #include "launcher/options/table.h"
 #include "launcher/placement/report.h"
@@ -11,6 +13,7 @@
 #include <math.h>
 #include <stdlib.h>
 #include <sys/param.h>
+#include <time.h>
 
 #define RESIZE_PATIENCE 3600
 
@@ -20,8 +23,8 @@ static size_t collect(char *data, size_t size, size_t count, void *buffer)
     return buffer_append(buffer, data, size * count, &ignored) ? size * count : 0;
 }
 
-static CURLcode exchange(const struct env_notice *server, const char *route, const char *body, struct buffer *reply,
-                         long *status)
+static CURLcode exchange(const struct env_notice *server, const char *certificate, const char *route, const char *body,
+                         struct buffer *reply, long *status)
 {
     char url[sizeof server->url + 32], key[sizeof server->key + 16];
     text_format(url, sizeof url, "%s/admin/%s", server->url, route);
@@ -33,6 +36,11 @@ static CURLcode exchange(const struct env_notice *server, const char *route, con
         curl_easy_setopt(curl, CURLOPT_URL, url);
         curl_easy_setopt(curl, CURLOPT_NOPROXY, "*"); /* the key is for the head's eyes only */
         curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers);
+        if (text_starts_with(url, "https")) { /* its own certificate vouches for it, under whichever name */
+            curl_easy_setopt(curl, CURLOPT_CAINFO, certificate);
+            curl_easy_setopt(curl, CURLOPT_CAPATH, NULL);
+            curl_easy_setopt(curl, CURLOPT_SSL_VERIFYHOST, 0L);
+        }
         if (body)
             curl_easy_setopt(curl, CURLOPT_POSTFIELDS, body);
         curl_easy_setopt(curl, CURLOPT_TIMEOUT, 120L);
@@ -60,7 +68,9 @@ static json_t *ask(const struct options *options, const char *route, json_t *bod
     }
     struct buffer reply = {0};
     long status = 0;
-    CURLcode code = exchange(&server, route, text, &reply, &status);
+    char certificate[PATH_MAX];
+    text_format(certificate, sizeof certificate, "%s/" SERVER_CERTIFICATE, options->state_directory);
+    CURLcode code = exchange(&server, certificate, route, text, &reply, &status);
     json_t *answer =
         code == CURLE_GOT_NOTHING && text ? json_object() : json_loadb((char *)reply.data, reply.size, 0, NULL);
     const char *detail = json_string_value(json_object_get(answer, "detail"));
@@ -135,4 +145,49 @@ bool subcommand_scale(const struct options *options, struct error *err)
             break;
     }
     return fail(err, ERROR_SERVER, "the job has not come back: see its log");
+}
+
+static bool list_keys(const char *directory, struct error *err)
+{
+    struct buffer entries = {0};
+    bool ok = keys_read(directory, &entries, err);
+    for (size_t i = 0; ok && i < entries.size / sizeof(struct key_entry); i++) {
+        const struct key_entry *entry = (const struct key_entry *)entries.data + i;
+        char made[32] = "";
+        struct tm parts;
+        if (localtime_r(&(time_t){entry->created}, &parts))
+            strftime(made, sizeof made, "%F %R", &parts);
+        printf("%-24s %s\n", entry->name, made);
+    }
+    buffer_free(&entries);
+    return ok;
+}
+
+/* A server that is starting may have read the keys already, and cannot be told yet. */
+static bool announce_keys(const struct options *options, struct error *err)
+{
+    while (!store_lock_is_free(options->state_directory, STORE_SERVER_LOCK, 0)) {
+        if (notices_read_phase(options->state_directory) == PHASE_SERVING) {
+            json_t *answer = ask(options, "reload_keys", json_object(), err);
+            json_decref(answer);
+            return answer || fail_within(err, "the change is stored, but takes effect only at the next start");
+        }
+        if (notices_read_phase(options->state_directory) != PHASE_OPENING)
+            break;
+        clock_sleep(0.05);
+    }
+    return true;
+}
+
+bool subcommand_key(const struct options *options, struct error *err)
+{
+    const char *verb = options->operands[0], *name = options->operands[1];
+    if (text_equal(verb, "list") && !name)
+        return list_keys(options->state_directory, err);
+    if (text_equal(verb, "revoke") && name)
+        return keys_revoke(options->state_directory, name, err) && announce_keys(options, err);
+    if (!text_equal(verb, "add") || !name)
+        return fail(err, ERROR_USER, "give one of: key add NAME, key list, key revoke NAME");
+    char key[STORE_KEY_SIZE];
+    return keys_add(options->state_directory, name, key, err) && puts(key) >= 0 && announce_keys(options, err);
 }

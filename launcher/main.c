@@ -1,19 +1,19 @@
-#include <curl/curl.h>
-#include <signal.h>
-#include <sodium.h>
-
 #include "base/log.h"
 #include "base/text.h"
 #include "launcher/subcommands.h"
+
+#include <curl/curl.h>
+#include <signal.h>
+#include <sodium.h>
 
 static const struct simple_subcommand {
     const char *name;
     enum subcommand subcommand;
     bool (*run)(const struct options *options, struct error *err);
 } subcommands[] = {
-    {"plan", SUBCOMMAND_PLAN, subcommand_plan},          {"status", SUBCOMMAND_STATUS, subcommand_status},
-    {"scale", SUBCOMMAND_SCALE, subcommand_scale},       {"stop", SUBCOMMAND_STOP, subcommand_stop},
-    {"gateway", SUBCOMMAND_GATEWAY, subcommand_gateway},
+    {"plan", SUBCOMMAND_PLAN, subcommand_plan},    {"status", SUBCOMMAND_STATUS, subcommand_status},
+    {"scale", SUBCOMMAND_SCALE, subcommand_scale}, {"key", SUBCOMMAND_KEY, subcommand_key},
+    {"stop", SUBCOMMAND_STOP, subcommand_stop},    {"gateway", SUBCOMMAND_GATEWAY, subcommand_gateway},
 };
 
 static enum exit_status run_simple(const struct simple_subcommand *simple, char **words)

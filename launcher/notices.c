@@ -1,17 +1,17 @@
 #include "launcher/notices.h"
 
-#include <fcntl.h>
-#include <stdio.h>
-#include <string.h>
-#include <unistd.h>
-
 #include "base/file.h"
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/text.h"
 
-static const char phase_words[][10] = {"unknown \n", "starting\n", "serving \n", "stopped \n",
-                                       "refused \n", "failed  \n", "resizing\n"};
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <unistd.h>
+
+static const char phase_words[][10] = {"unknown \n", "starting\n", "opening \n", "serving \n",
+                                       "stopped \n", "refused \n", "failed  \n", "resizing\n"};
 
 static bool read_notice(const char *state_directory, const char *name, char *out, size_t size, struct error *err)
 {

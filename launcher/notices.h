@@ -6,6 +6,7 @@
 
 #include "base/error.h"
 
+#define SERVER_CERTIFICATE "tls.crt" /* a copy of --tls-cert */
 #define SERVER_ENV "env"
 #define GATEWAY_ENV "gateway.env" /* the same, with the gateway's address */
 
@@ -21,6 +22,7 @@ bool notices_read_env(const char *state_directory, const char *name, struct env_
 enum phase {
     PHASE_UNKNOWN,
     PHASE_STARTING,
+    PHASE_OPENING, /* the workers are ready, and the engine is taking up the state directory */
     PHASE_SERVING,
     PHASE_STOPPED, /* gracefully, with every worker's consent */
     PHASE_REFUSED, /* a usage or configuration error, which a restart would only repeat */

@@ -2,6 +2,10 @@
 
 #include "base/memory.h"
 
+const char *const projection_modules[PROJECTION_COUNT] = {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj",
+                                                          "self_attn.o_proj", "mlp.gate_proj",    "mlp.up_proj",
+                                                          "mlp.down_proj",    "lm_head"};
+
 /* A config is zeroed before it is filled in, padding included. */
 bool config_equal(const struct model_config *a, const struct model_config *b)
 {

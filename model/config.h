@@ -21,6 +21,9 @@ enum projection {
 };
 #define LAYER_PROJECTIONS PROJECTION_UNEMBED
 
+/* What transformers calls them, within a layer or the model. */
+extern const char *const projection_modules[PROJECTION_COUNT];
+
 /* Plain data: it may be copied and sent between ranks. */
 struct model_config {
     char family[32];

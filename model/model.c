@@ -1,9 +1,9 @@
 #include "model/model.h"
 
-#include <stdlib.h>
-
 #include "base/memory.h"
 #include "model/files/config_file.h"
+
+#include <stdlib.h>
 
 struct model *model_load(const struct model_options *options, struct error *err)
 {

@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <string.h>
+#include <time.h>
 
 #define SAFE_DIGITS 18 /* always fit in 63 bits */
 
@@ -150,6 +151,12 @@ bool field_dump(const json_t *object, const char *key, struct arena *arena, cons
     return text != NULL;
 }
 
+bool field_dump_object(const json_t *object, const char *key, struct arena *arena, const char **out, struct error *err)
+{
+    json_t *unused;
+    return field_object(object, key, &unused, err) && field_dump(object, key, arena, out, err);
+}
+
 bool field_refuse(const json_t *object, const char *key, struct error *err)
 {
     const json_t *value = field_get(object, key);
@@ -163,4 +170,13 @@ void json_list_add(json_t **list, json_t *item)
         json_decref(*list);
         *list = NULL;
     }
+}
+
+json_t *json_time(int64_t seconds)
+{
+    char text[32];
+    struct tm parts;
+    return seconds && gmtime_r(&(time_t){seconds}, &parts) && strftime(text, sizeof text, "%FT%TZ", &parts)
+               ? json_string(text)
+               : json_null();
 }

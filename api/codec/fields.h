@@ -1,11 +1,11 @@
 /* Reading JSON request bodies. Null counts as absent, and an absent field leaves `out` as it was. */
 #pragma once
 
-#include <jansson.h>
-#include <stdint.h>
-
 #include "base/buffer.h"
 #include "base/memory.h"
+
+#include <jansson.h>
+#include <stdint.h>
 
 /* An object, for json_decref. An empty body is an empty object. */
 json_t *fields_parse(const struct buffer *body, struct error *err);
@@ -26,8 +26,13 @@ bool field_bits(const json_t *object, const char *key, uint64_t *out, struct err
 /* Whatever the field holds, as JSON text in the arena. */
 bool field_dump(const json_t *object, const char *key, struct arena *arena, const char **out, struct error *err);
 
+bool field_dump_object(const json_t *object, const char *key, struct arena *arena, const char **out, struct error *err);
+
 /* Fails, by name, if the field asks for anything: if it is there, and neither false nor zero. */
 bool field_refuse(const json_t *object, const char *key, struct error *err);
 
 /* Takes ownership of `item`. If memory has run out, now or earlier, the list becomes NULL. */
 void json_list_add(json_t **list, json_t *item);
+
+/* ISO 8601, or null for 0. */
+json_t *json_time(int64_t seconds);

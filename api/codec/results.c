@@ -85,13 +85,72 @@ static bool pack_trained(const struct trained *trained, struct arena *arena, str
     return pack(&message.base, out, err);
 }
 
+static size_t cells_of(const struct scores *scores)
+{
+    return (size_t)scores->rows * (size_t)scores->width;
+}
+
+static Wire__Top *make_top(const struct scores *scores, Wire__Top *top)
+{
+    wire__top__init(top);
+    top->tokens = bytes_of(scores->tokens, cells_of(scores), sizeof *scores->tokens);
+    top->logprobs = bytes_of(scores->logprobs, cells_of(scores), sizeof *scores->logprobs);
+    top->width = (uint32_t)scores->width;
+    top->rows = (uint32_t)scores->rows;
+    return scores->width > 0 ? top : NULL;
+}
+
+struct tensor {
+    Wire__Tensor message;
+    Wire__Sparse sparse;
+    int64_t shape[2];
+};
+
+static Wire__Tensor *make_dense(const struct scores *scores, const void *values, Wire__Dtype dtype,
+                                struct tensor *tensor)
+{
+    *tensor = (struct tensor){WIRE__TENSOR__INIT, WIRE__SPARSE__INIT, {scores->rows, scores->width}};
+    tensor->message.layout_case = WIRE__TENSOR__LAYOUT_DENSE;
+    tensor->message.dense =
+        bytes_of(values, cells_of(scores), dtype == WIRE__DTYPE__INT64 ? sizeof(int64_t) : sizeof(float));
+    tensor->message.dtype = dtype;
+    tensor->message.n_shape = 2;
+    tensor->message.shape = tensor->shape;
+    return scores->width > 0 ? &tensor->message : NULL;
+}
+
+/* Keeps only the cells that named a token. */
+static bool make_sparse(const struct scores *scores, struct tensor *tensor, struct arena *arena, struct error *err)
+{
+    int64_t *starts = arena_new(arena, (size_t)scores->rows + 1, sizeof *starts, err),
+            *columns = arena_new(arena, cells_of(scores), sizeof *columns, err);
+    float *values = arena_new(arena, cells_of(scores), sizeof *values, err);
+    if (!starts || !columns || !values)
+        return false;
+    size_t count = 0;
+    for (size_t i = 0; i < cells_of(scores); i++) {
+        columns[count] = (int64_t)(i % (size_t)scores->width);
+        values[count] = scores->logprobs[i];
+        count += scores->tokens[i] >= 0;
+        starts[i / (size_t)scores->width + 1] = (int64_t)count;
+    }
+    tensor->sparse.values = bytes_of(values, count, sizeof *values);
+    tensor->sparse.row_starts = bytes_of(starts, (size_t)scores->rows + 1, sizeof *starts);
+    tensor->sparse.columns = bytes_of(columns, count, sizeof *columns);
+    tensor->message.layout_case = WIRE__TENSOR__LAYOUT_SPARSE;
+    tensor->message.sparse = &tensor->sparse;
+    return true;
+}
+
 static bool pack_samples(const struct samples *samples, struct arena *arena, struct buffer *out, struct error *err)
 {
     Wire__Sampled message = WIRE__SAMPLED__INIT;
     message.n_sequences = (size_t)samples->count;
     message.sequences = arena_new(arena, message.n_sequences, sizeof(Wire__Sequence *), err);
     Wire__Sequence *sequences = arena_new(arena, message.n_sequences, sizeof *sequences, err);
-    if (!message.sequences || !sequences)
+    Wire__Top *tops = arena_new(arena, message.n_sequences + 1, sizeof *tops, err);
+    int64_t *drawn = arena_new(arena, cells_of(&samples->alternatives), sizeof *drawn, err);
+    if (!message.sequences || !sequences || !tops || !drawn)
         return false;
     for (size_t i = 0; i < message.n_sequences; i++) {
         const struct sample *sample = &samples->samples[i];
@@ -99,10 +158,24 @@ static bool pack_samples(const struct samples *samples, struct arena *arena, str
         sequences[i].stop_reason = sample->stopped ? WIRE__STOP_REASON__STOP : WIRE__STOP_REASON__LENGTH;
         sequences[i].tokens = bytes_of(sample->tokens, (size_t)sample->length, sizeof *sample->tokens);
         sequences[i].logprobs = bytes_of(sample->logprobs, (size_t)sample->length, sizeof *sample->logprobs);
+        sequences[i].top = make_top(&sample->top, &tops[i]);
         message.sequences[i] = &sequences[i];
     }
     message.prompt_logprobs = bytes_of(samples->prompt_logprobs, (size_t)samples->prompt_length, sizeof(float));
-    return pack(&message.base, out, err);
+    message.top = make_top(&samples->top, &tops[samples->count]);
+    message.cached_tokens = samples->cached_tokens;
+
+    struct tensor targets, tokens, logprobs;
+    Wire__Alternatives alternatives = WIRE__ALTERNATIVES__INIT;
+    for (size_t i = 0; i < cells_of(&samples->alternatives); i++)
+        drawn[i] = samples->alternatives.tokens[i];
+    alternatives.tokens = make_dense(&samples->alternatives, drawn, WIRE__DTYPE__INT64, &tokens);
+    alternatives.logprobs =
+        make_dense(&samples->alternatives, samples->alternatives.logprobs, WIRE__DTYPE__FLOAT32, &logprobs);
+    message.alternatives = alternatives.tokens ? &alternatives : NULL;
+    message.targets = make_dense(&samples->targets, samples->targets.logprobs, WIRE__DTYPE__FLOAT32, &targets);
+    return (!samples->sparse_targets || make_sparse(&samples->targets, &targets, arena, err)) &&
+           pack(&message.base, out, err);
 }
 
 bool result_is_protobuf(const struct result *result)
@@ -114,26 +187,4 @@ bool result_to_protobuf(const struct result *result, struct arena *arena, struct
 {
     return result->kind == RESULT_TRAINED ? pack_trained(&result->trained, arena, out, err)
                                           : pack_samples(&result->samples, arena, out, err);
-}
-
-json_t *result_to_json(const struct result *result)
-{
-    switch (result->kind) {
-    case RESULT_READY:
-        return json_pack("{ss ss*}", "model_id", result->run, "path", result->path);
-    case RESULT_STEPPED:
-        return json_pack("{s{sf}}", "metrics", "unclipped_grad_l2:mean", result->gradient_norm);
-    case RESULT_SAVED:
-        return json_pack("{ss}", "path", result->path);
-    case RESULT_PUBLISHED:
-        return json_pack("{ss}", "sampling_session_id", result->sampler);
-    case RESULT_FAILED:
-        return json_pack("{ss ss}", "error", result->error.message, "category",
-                         result->error.kind == ERROR_SERVER ? "server" : "user");
-    case RESULT_TRAINED:
-    case RESULT_SAMPLED:
-        break;
-    }
-    return json_pack("{ss ss}", "error", "this result is served only as protobuf: upgrade the tinker SDK", "category",
-                     "user");
 }

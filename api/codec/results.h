@@ -1,11 +1,11 @@
 /* A future's result, as the SDK expects it. */
 #pragma once
 
-#include <jansson.h>
-
 #include "engine/request.h"
 
-/* Logprobs and samples travel as protobuf, and all else as JSON. */
+#include <jansson.h>
+
+/* Logprobs and samples travel as protobuf, if the client takes that, and all else as JSON. */
 bool result_is_protobuf(const struct result *result);
 
 bool result_to_protobuf(const struct result *result, struct arena *arena, struct buffer *out, struct error *err);

@@ -1,12 +1,12 @@
 #include "api/codec/sampling.h"
 
-#include <float.h>
-#include <limits.h>
-#include <math.h>
-
 #include "api/codec/fields.h"
 #include "base/secret.h"
 #include "base/text.h"
+
+#include <float.h>
+#include <limits.h>
+#include <math.h>
 
 /* Appends to `tokens`, which has room. */
 static bool read_tokens(const json_t *list, int32_t *tokens, int *count, struct error *err)
@@ -80,23 +80,69 @@ static bool read_parameters(const json_t *parameters, struct arena *arena, struc
     return read_stop(field_get(parameters, "stop"), arena, out, err) || fail_within(err, "stop");
 }
 
+static json_int_t integer_at(const json_t *list, size_t index)
+{
+    return json_is_integer(json_array_get(list, index)) ? json_integer_value(json_array_get(list, index)) : -1;
+}
+
+/* Moves the listed tokens to their cells. Within a row the columns must rise, which is how the answer has them. */
+static bool spread_targets(const json_t *tensor, const int32_t *listed, int count, int32_t *cells,
+                           const struct scores *shape)
+{
+    const json_t *starts = field_get(tensor, "sparse_crow_indices"), *columns = field_get(tensor, "sparse_col_indices");
+    json_int_t next = 0;
+    for (size_t i = 0; i < (size_t)shape->rows * (size_t)shape->width; i++)
+        cells[i] = -1;
+    for (size_t row = 0; row < (size_t)shape->rows; row++) {
+        if (integer_at(starts, row) != next || integer_at(starts, row + 1) > count)
+            return false;
+        for (json_int_t before = -1; next < integer_at(starts, row + 1); before = integer_at(columns, (size_t)next++)) {
+            json_int_t column = integer_at(columns, (size_t)next);
+            if (column <= before || column >= shape->width || listed[next] < 0)
+                return false;
+            cells[row * (size_t)shape->width + (size_t)column] = listed[next];
+        }
+    }
+    return next == count;
+}
+
+static bool read_targets(const json_t *tensor, struct arena *arena, struct sampling *out, struct error *err)
+{
+    const json_t *data = field_get(tensor, "data");
+    json_int_t rows = integer_at(field_get(tensor, "shape"), 0), width = integer_at(field_get(tensor, "shape"), 1);
+    if (rows != out->prompt_length - 1 || rows < 1 || width < 1 || width > SAMPLING_MAX_CELLS / rows)
+        return fail(err, ERROR_USER,
+                    "its shape must be [%d, K]: a row for each token of the prompt but the first, and %d cells at most",
+                    out->prompt_length - 1, SAMPLING_MAX_CELLS);
+    int count = 0;
+    int32_t *listed = arena_new(arena, json_array_size(data), sizeof *listed, err);
+    if (!listed || !read_tokens(data, listed, &count, err))
+        return false;
+    out->sparse_targets = field_get(tensor, "sparse_crow_indices");
+    int32_t *cells = out->sparse_targets ? arena_new(arena, (size_t)(rows * width), sizeof *cells, err) : listed;
+    out->targets = (struct scores){(int)rows, (int)width, cells};
+    return cells && ((out->sparse_targets ? spread_targets(tensor, listed, count, cells, &out->targets)
+                                          : count == rows * width) ||
+                     fail(err, ERROR_USER, "its data and indexes do not fit its shape"));
+}
+
 bool sampling_decode(const json_t *body, struct arena *arena, struct sampling *out, struct error *err)
 {
-    static const char *const unsupported[] = {"topk_prompt_logprobs", "topk_sample_logprobs", "target_prompt_logprobs",
-                                              "prompt_alt_tokens_k", "record_stability_info"};
-    for (size_t i = 0; i < COUNT_OF(unsupported); i++)
-        if (!field_refuse(body, unsupported[i], err))
-            return false;
     if (!read_prompt(field_get(body, "prompt"), arena, out, err))
         return fail_within(err, "prompt");
+    const json_t *targets = field_get(body, "target_prompt_logprobs");
+    if (targets && !read_targets(targets, arena, out, err))
+        return fail_within(err, "target_prompt_logprobs");
 
     json_t *parameters = NULL;
-    bool scores = false;
     int last_n = out->prompt_length - 1;
-    if (!field_object(body, "sampling_params", &parameters, err) ||
-        !field_flag(body, "prompt_logprobs", &scores, err) ||
-        !field_int(body, "prompt_logprobs_last_n", 1, out->prompt_length - 1, &last_n, err))
+    if (!field_refuse(body, "record_stability_info", err) || !field_object(body, "sampling_params", &parameters, err) ||
+        !field_flag(body, "prompt_logprobs", &out->scores_prompt, err) ||
+        !field_int(body, "prompt_logprobs_last_n", 1, out->prompt_length - 1, &last_n, err) ||
+        !field_int(body, "topk_prompt_logprobs", 0, SAMPLING_MAX_WIDTH, &out->prompt_top, err) ||
+        !field_int(body, "topk_sample_logprobs", 0, SAMPLING_MAX_WIDTH, &out->sample_top, err) ||
+        !field_int(body, "prompt_alt_tokens_k", 0, SAMPLING_MAX_WIDTH, &out->alternatives, err))
         return false;
-    out->first_scored = scores ? out->prompt_length - last_n : 0;
+    out->first_scored = out->scores_prompt || out->prompt_top > 0 ? out->prompt_length - last_n : 0;
     return read_parameters(parameters, arena, out, err);
 }

@@ -1,10 +1,10 @@
 /* The JSON body of asample. */
 #pragma once
 
-#include <jansson.h>
-
 #include "base/memory.h"
 #include "engine/request.h"
+
+#include <jansson.h>
 
 /* Reads all but the number of samples. What it gives lives in the JSON or in the arena. */
 bool sampling_decode(const json_t *body, struct arena *arena, struct sampling *out, struct error *err);

@@ -1,14 +1,14 @@
 #include "api/codec/training.h"
 
-#include <inttypes.h>
-#include <math.h>
-
 #include "api/codec/wire.pb-c.h"
 #include "base/text.h"
 
+#include <inttypes.h>
+#include <math.h>
+
 /* A few bytes can describe a huge sparse tensor, or a huge tree of empty messages. */
 #define MOST_TARGETS ((size_t)1 << 25)
-#define MOST_UNPACKED_BYTES GIB
+#define MOST_UNPACKED_BYTES (256 * MIB)
 #define ALLOCATION_OVERHEAD 32
 
 struct decoding {
@@ -27,6 +27,11 @@ static void *allocate(void *context, size_t size)
 static void leave_to_arena(void *context, void *memory)
 {
     (void)context, (void)memory;
+}
+
+static bool is_sparse(const Wire__Tensor *tensor)
+{
+    return tensor->layout_case == WIRE__TENSOR__LAYOUT_SPARSE;
 }
 
 static size_t item_size(const Wire__Tensor *tensor)
@@ -51,11 +56,13 @@ static bool read_shape(const Wire__Tensor *tensor, int length, int *width, struc
     if (tensor->n_shape > 2 ||
         (tensor->n_shape == 2 && (tensor->shape[1] < 1 || (size_t)tensor->shape[1] > MOST_TARGETS)))
         return fail(err, ERROR_USER, "its shape must be [positions] or [positions, targets]");
-    int64_t rows = tensor->n_shape > 0 ? tensor->shape[0] : (int64_t)(tensor->dense.len / item_size(tensor));
+    int64_t rows = tensor->n_shape > 0 ? tensor->shape[0]
+                   : is_sparse(tensor) ? 0
+                                       : (int64_t)(tensor->dense.len / item_size(tensor));
     if (rows != length)
         return fail(err, ERROR_USER, "it has %" PRId64 " positions, but model_input has %d tokens", rows, length);
     *width = tensor->n_shape == 2 ? (int)tensor->shape[1] : 0;
-    return tensor->sparse || tensor->dense.len == (size_t)length * (size_t)MAX(*width, 1) * item_size(tensor) ||
+    return is_sparse(tensor) || tensor->dense.len == (size_t)length * (size_t)MAX(*width, 1) * item_size(tensor) ||
            fail(err, ERROR_USER, "its data does not fill its shape");
 }
 
@@ -100,7 +107,7 @@ static bool read_sparse(const Wire__Tensor *tensor, size_t rows, const struct de
 static bool read_values(const Wire__Tensor *tensor, const struct datum *datum, const struct destination *to,
                         struct error *err)
 {
-    if (tensor->sparse)
+    if (is_sparse(tensor))
         return read_sparse(tensor, (size_t)datum->length, to, err);
     for (size_t i = 0; i < datum_target_count(datum); i++)
         if (!put(to, i, item_at(tensor, &tensor->dense, i), err))
@@ -128,7 +135,7 @@ static bool read_input(struct decoding *decoding, const Wire__Input *entry, stru
         input++;
     if (input == INPUT_COUNT || datum->inputs[input])
         return fail(err, ERROR_USER,
-                    "a datum takes target_tokens, weights, logprobs and advantages, once each, and nothing else");
+                    "a datum takes target_tokens, weights, logprobs, advantages and sequence_ratio_mask, once each");
     int width;
     if (!read_shape(entry->value, datum->length, &width, err))
         return false;
@@ -201,6 +208,8 @@ static bool read_loss(const Wire__Training *wire, struct loss *loss, struct erro
 static bool read_training(struct decoding *decoding, const Wire__Training *wire, struct training *training,
                           struct error *err)
 {
+    if (wire->n_data > TRAINING_MAX_DATUMS)
+        return fail(err, ERROR_USER, "one request may have %d datums at most", TRAINING_MAX_DATUMS);
     *training = (struct training){
         .forward_only = wire->forward_only,
         .datum_count = (int)wire->n_data,
@@ -214,6 +223,14 @@ static bool read_training(struct decoding *decoding, const Wire__Training *wire,
     return true;
 }
 
+void training_from_message(const Wire__Training *wire, struct arena *arena, struct training_body *out)
+{
+    struct error err;
+    *out = (struct training_body){wire->model_id, wire->seq_id, {.kind = REQUEST_TRAIN}};
+    if (!read_training(&(struct decoding){.arena = arena}, wire, &out->request.training, &err))
+        out->request = (struct request){REQUEST_REFUSED, .refusal = err};
+}
+
 bool training_decode(const struct buffer *bytes, struct arena *arena, struct training_body *out, struct error *err)
 {
     struct decoding decoding = {.arena = arena};
@@ -221,8 +238,6 @@ bool training_decode(const struct buffer *bytes, struct arena *arena, struct tra
     const Wire__Training *wire = wire__training__unpack(&allocator, bytes->size, bytes->data);
     if (!wire || wire->seq_id < 0)
         return fail(err, ERROR_USER, "the body is not a ForwardBackwardRequest in protobuf");
-    *out = (struct training_body){wire->model_id, wire->seq_id, {.kind = REQUEST_TRAIN}};
-    if (!read_training(&decoding, wire, &out->request.training, err))
-        out->request = (struct request){REQUEST_REFUSED, .refusal = *err};
+    training_from_message(wire, arena, out);
     return true;
 }

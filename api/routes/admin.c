@@ -24,3 +24,16 @@ bool route_scale(struct exchange *exchange, struct error *err)
            engine_scale(exchange->engine, group, replicas, &restarts, err) &&
            exchange_respond(exchange, 200, json_pack("{sb}", "restarts", restarts), err);
 }
+
+bool route_reload_keys(struct exchange *exchange, struct error *err)
+{
+    return tenants_load_keys(exchange->engine, err) && route_nothing(exchange, err);
+}
+
+bool route_list_routes(struct exchange *exchange, struct error *err)
+{
+    json_t *list = json_array();
+    for (const struct route *route = routes; route->path; route++)
+        json_list_add(&list, json_pack("[ss]", route->method, route->path));
+    return exchange_respond(exchange, 200, json_pack("{so}", "routes", list), err);
+}

@@ -22,11 +22,11 @@ static bool respond_result(struct exchange *exchange, struct buffer *bytes, stru
 
 static bool poll_future(struct exchange *exchange, const char *id, struct error *err)
 {
-    if (exchange->has_disk && !engine_recall(exchange->engine, id, err))
+    if (exchange->has_disk && !engine_recall(exchange->engine, exchange->tenant, id, err))
         return false;
     struct future_status status;
     struct buffer bytes = {0};
-    bool ok = futures_poll(engine_futures(exchange->engine), id, &status, &bytes, err) &&
+    bool ok = futures_poll(engine_futures(exchange->engine), id, exchange->tenant, &status, &bytes, err) &&
               (status.state != FUTURE_FINISHED || respond_result(exchange, &bytes, err));
     buffer_free(&bytes);
     if (!ok || status.state == FUTURE_FINISHED)
@@ -58,4 +58,12 @@ bool route_retrieve_future(struct exchange *exchange, struct error *err)
         return true;
     /* After a 5xx the SDK polls again without a pause. After a 429 it backs off. */
     return err->kind == ERROR_SERVER && exchange_respond_detail(exchange, 429, err->message, err);
+}
+
+bool route_cancel_future(struct exchange *exchange, struct error *err)
+{
+    const char *id = exchange_text(exchange, "request_id", err);
+    if (id)
+        engine_cancel(exchange->engine, exchange->tenant, id);
+    return id && route_nothing(exchange, err);
 }

@@ -2,54 +2,95 @@
 
 #include "base/text.h"
 
-#define API "/api/v1/"
+#include <string.h>
 
-static const struct route routes[] = {
-    {"POST", API "retrieve_future", route_retrieve_future, 0},
+#define API "/api/v1/"
+#define CHECKPOINT API "training_runs/*/checkpoints/*/*"
+
+const struct route routes[] = {
+    {"POST", API "retrieve_future", route_retrieve_future},
+    {"POST", API "cancel_future", route_cancel_future},
     {"GET", API "healthz", route_health, ROUTE_PUBLIC},
-    {"POST", API "client/config", route_client_config, 0},
-    {"POST", API "client/dynamic_config", route_nothing, 0},
-    {"POST", API "telemetry", route_telemetry, ROUTE_RAW},
-    {"GET", API "get_server_capabilities", route_capabilities, 0},
+    {"POST", API "client/config", route_client_config},
+    {"POST", API "client/dynamic_config", route_dynamic_config},
+    {"POST", API "telemetry", route_telemetry, ROUTE_RAW | ROUTE_LARGE},
+    {"GET", API "get_server_capabilities", route_capabilities},
     {"POST", API "create_session", route_create_session, ROUTE_DISK},
-    {"POST", API "session_heartbeat", route_heartbeat, 0},
+    {"POST", API "session_heartbeat", route_heartbeat},
     {"POST", API "sessions/*/finish", route_finish_session, ROUTE_DISK},
 
     {"POST", API "create_model", route_create_model, ROUTE_DISK},
-    {"POST", API "get_info", route_get_info, 0},
-    {"POST", API "forward_backward", route_forward_backward, ROUTE_DISK | ROUTE_RAW},
+    {"POST", API "get_info", route_get_info},
+    {"POST", API "forward", route_forward, ROUTE_DISK | ROUTE_LARGE},
+    {"POST", API "forward_backward", route_forward_backward, ROUTE_DISK | ROUTE_LARGE},
     {"POST", API "optim_step", route_optim_step, ROUTE_DISK},
     {"POST", API "save_weights", route_save_weights, ROUTE_DISK},
     {"POST", API "save_weights_for_sampler", route_save_for_sampler, ROUTE_DISK},
+    {"POST", API "save_weights_external", route_save_external, ROUTE_DISK},
     {"POST", API "load_weights", route_load_weights, ROUTE_DISK},
     {"POST", API "weights_info", route_weights_info, ROUTE_DISK},
 
     {"POST", API "create_sampling_session", route_create_sampler, ROUTE_DISK},
-    {"GET", API "samplers/*", route_get_sampler, 0},
-    {"POST", API "asample", route_sample, 0},
+    {"GET", API "samplers/*", route_get_sampler},
+    {"POST", API "asample", route_sample, ROUTE_LARGE},
 
-    {"POST", "/admin/stop", route_stop, 0},
-    {"GET", "/admin/status", route_status, 0},
-    {"POST", "/admin/scale", route_scale, 0},
+    {"GET", API "sessions", route_list_sessions, ROUTE_SLOW},
+    {"GET", API "sessions/*", route_get_session, ROUTE_SLOW},
+    {"POST", API "sessions/search", route_search_sessions, ROUTE_SLOW},
+    {"PUT", API "sessions/*/project", route_set_project, ROUTE_SLOW},
+    {"GET", API "training_runs", route_list_runs, ROUTE_SLOW},
+    {"GET", API "training_runs/*", route_get_run, ROUTE_SLOW},
+    {"GET", API "training_runs/*/checkpoints", route_list_runs_checkpoints, ROUTE_SLOW},
+    {"GET", API "checkpoints", route_list_checkpoints, ROUTE_SLOW},
+    {"POST", API "checkpoints/search", route_search_checkpoints, ROUTE_SLOW},
+    {"DELETE", CHECKPOINT, route_delete_checkpoint, ROUTE_SLOW},
+    {"POST", CHECKPOINT "/publish", route_publish, ROUTE_SLOW},
+    {"DELETE", CHECKPOINT "/publish", route_unpublish, ROUTE_SLOW},
+    {"PUT", CHECKPOINT "/ttl", route_set_ttl, ROUTE_SLOW},
+    {"POST", API "copy_weights", route_copy, ROUTE_SLOW},
+
+    {"GET", CHECKPOINT "/external_weights_urls", route_file_urls, ROUTE_SLOW},
+    {"GET", CHECKPOINT "/archive", route_archive_url, ROUTE_SLOW},
+    {"GET", "/download/*/*", route_download, ROUTE_PUBLIC | ROUTE_SLOW},
+    {"POST", API "external_weights_upload_start", route_start_upload, ROUTE_SLOW},
+    {"PUT", "/upload/*/*", route_upload_file, ROUTE_PUBLIC | ROUTE_SLOW, route_begin_upload_file},
+    {"POST", API "external_weights_upload_finish", route_finish_upload, ROUTE_SLOW},
+
+    {"GET", API "audit", route_hosted_only},
+    {"POST", API "auth/token", route_hosted_only},
+    {"GET", API "auth/apikey/me", route_hosted_only},
+    {"GET", API "billing/usage/events", route_hosted_only},
+    {"GET", API "billing/usage/checkpoints/current", route_hosted_only},
+    {"GET", API "sessions/*/trace_export", route_hosted_only},
+
+    {"POST", "/admin/stop", route_stop, ROUTE_ADMIN},
+    {"GET", "/admin/status", route_status, ROUTE_ADMIN},
+    {"POST", "/admin/scale", route_scale, ROUTE_ADMIN},
+    {"POST", "/admin/reload_keys", route_reload_keys, ROUTE_ADMIN | ROUTE_SLOW},
+    {"GET", "/admin/routes", route_list_routes, ROUTE_ADMIN},
+    {0},
 };
 
-static bool matches(const char *pattern, const char *path, char parameter[ID_SIZE])
+/* With an arena, it also copies what the stars stand for. */
+static bool matches(const char *pattern, const char *path, struct arena *arena, const char **parameters)
 {
-    const char *star = strchr(pattern, '*');
-    if (!star)
-        return text_equal(pattern, path);
-    size_t start = (size_t)(star - pattern);
-    if (strncmp(pattern, path, start) != 0)
-        return false;
-    size_t length = strcspn(path + start, "/");
-    return text_equal(star + 1, path + start + length) &&
-           text_format(parameter, ID_SIZE, "%.*s", (int)length, path + start);
+    for (; *pattern; pattern++) {
+        size_t length = *pattern == '*' ? strcspn(path, "/") : *pattern == *path;
+        struct error ignored;
+        char *copy = *pattern == '*' && arena ? arena_new(arena, length + 1, 1, &ignored) : NULL;
+        if (length == 0 || (*pattern == '*' && arena && !copy))
+            return false;
+        if (copy)
+            *parameters++ = memcpy(copy, path, length);
+        path += length;
+    }
+    return !*path;
 }
 
-const struct route *routes_match(const char *method, const char *path, char parameter[ID_SIZE])
+const struct route *routes_match(const char *method, const char *path, struct arena *arena, const char **parameters)
 {
-    for (const struct route *route = routes; route < routes + COUNT_OF(routes); route++)
-        if (text_equal(route->method, method) && matches(route->path, path, parameter))
-            return route;
+    for (const struct route *route = routes; route->path; route++)
+        if (text_equal(route->method, method) && matches(route->path, path, NULL, NULL))
+            return matches(route->path, path, arena, parameters) ? route : NULL;
     return NULL;
 }

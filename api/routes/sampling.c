@@ -16,14 +16,14 @@ bool route_create_sampler(struct exchange *exchange, struct error *err)
     if (!request.base_model && !request.path)
         return fail(err, ERROR_USER, "give base_model or model_path");
     char id[ID_SIZE];
-    return engine_create_sampler(exchange->engine, &request, id, err) &&
+    return engine_create_sampler(exchange->engine, exchange->tenant, &request, id, err) &&
            exchange_respond(exchange, 200, json_pack("{ss}", "sampling_session_id", id), err);
 }
 
 bool route_get_sampler(struct exchange *exchange, struct error *err)
 {
     struct sampler_record sampler;
-    return engine_describe_sampler(exchange->engine, exchange->parameter, &sampler, err) &&
+    return engine_describe_sampler(exchange->engine, exchange->tenant, exchange->parameters[0], &sampler, err) &&
            exchange_respond(exchange, 200,
                             json_pack("{ss ss ss?}", "sampler_id", sampler.id, "base_model", sampler.base_model,
                                       "model_path", sampler.path[0] ? sampler.path : NULL),
@@ -54,7 +54,7 @@ bool route_sample(struct exchange *exchange, struct error *err)
         !sampling_decode(body, &exchange->arena, &request.sampling, &refusal))
         request.refusal = &refusal;
     struct future_id future;
-    return engine_sample(exchange->engine, &request, &future, err) &&
+    return engine_sample(exchange->engine, exchange->tenant, &request, &future, err) &&
            exchange_respond(exchange, 200,
                             json_pack("{ss so}", "request_id", future.text, "sample_sequence_ids",
                                       sequence_ids(&future, request.sampling.sample_count)),

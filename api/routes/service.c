@@ -1,9 +1,10 @@
 /* The server itself, and sessions. */
-#include <stdlib.h>
-
 #include "api/codec/fields.h"
 #include "api/routes/routes.h"
 #include "base/text.h"
+
+#include <stdlib.h>
+#include <string.h>
 
 bool route_health(struct exchange *exchange, struct error *err)
 {
@@ -26,6 +27,18 @@ bool route_client_config(struct exchange *exchange, struct error *err)
         }
     }
     return exchange_respond(exchange, 200, flags, err);
+}
+
+bool route_dynamic_config(struct exchange *exchange, struct error *err)
+{
+    return exchange_respond(exchange, 200, json_pack("{sb}", "sample_cancel_enabled", true), err);
+}
+
+bool route_hosted_only(struct exchange *exchange, struct error *err)
+{
+    (void)exchange;
+    return fail(err, ERROR_NOT_FOUND,
+                "only hosted Tinker has accounts, billing, audit logs and traces; this server is tinkerd");
 }
 
 bool route_nothing(struct exchange *exchange, struct error *err)
@@ -61,10 +74,14 @@ bool route_capabilities(struct exchange *exchange, struct error *err)
 
 bool route_create_session(struct exchange *exchange, struct error *err)
 {
-    char id[ID_SIZE], *details = json_dumps(exchange->json, JSON_COMPACT);
-    const char *resources;
-    bool ok = details ? exchange_resources(exchange, &resources, err) &&
-                            engine_create_session(exchange->engine, details, resources, id, err)
+    char id[ID_SIZE], *details = exchange->json ? json_dumps(exchange->json, JSON_COMPACT) : strdup("{}");
+    const char *resources, *text;
+    json_t *metadata;
+    bool ok = details ? field_object(exchange->json, "user_metadata", &metadata, err) &&
+                            field_text(exchange->json, "display_name", &text, err) &&
+                            field_text(exchange->json, "project_id", &text, err) &&
+                            exchange_resources(exchange, &resources, err) &&
+                            engine_create_session(exchange->engine, exchange->tenant, details, resources, id, err)
                       : fail(err, ERROR_SERVER, "out of memory");
     free(details);
     return ok && exchange_respond(exchange, 200, json_pack("{ss}", "session_id", id), err);
@@ -75,12 +92,16 @@ bool route_heartbeat(struct exchange *exchange, struct error *err)
     const char *session = exchange_text(exchange, "session_id", err);
     if (!session)
         return false;
-    return engine_heartbeat(exchange->engine, session)
+    return engine_heartbeat(exchange->engine, exchange->tenant, session)
                ? route_nothing(exchange, err)
                : exchange_respond_detail(exchange, 410, "the session has finished", err);
 }
 
 bool route_finish_session(struct exchange *exchange, struct error *err)
 {
-    return engine_finish_session(exchange->engine, exchange->parameter, err) && route_nothing(exchange, err);
+    const char *reason = "success", *detail = NULL;
+    return field_text(field_get(exchange->json, "reason"), "type", &reason, err) &&
+           field_text(exchange->json, "detail", &detail, err) &&
+           engine_finish_session(exchange->engine, exchange->tenant, exchange->parameters[0], reason, detail, err) &&
+           route_nothing(exchange, err);
 }

@@ -30,23 +30,34 @@ static bool create_run(struct exchange *exchange, struct run_request *request, s
     return request->session && field_require(body, "model_seq_id", err) &&
            field_bits(body, "model_seq_id", &request->seq_id, err) &&
            field_text(body, "base_model", &request->base_model, err) &&
-           field_dump(body, "user_metadata", &exchange->arena, &request->metadata, err) &&
+           field_dump_object(body, "user_metadata", &exchange->arena, &request->metadata, err) &&
            exchange_resources(exchange, &request->resources, err) && read_optimizer(body, "optimizer_config", err) &&
-           engine_create_run(exchange->engine, request, &future, err) &&
+           engine_create_run(exchange->engine, exchange->tenant, request, &future, err) &&
            exchange_respond_future(exchange, &future, err);
+}
+
+bool route_read_lora(const json_t *body, struct lora_config *lora, struct error *err)
+{
+    json_t *given = NULL;
+    *lora = (struct lora_config){0, true, true, true};
+    return field_require(body, "lora_config", err) && field_object(body, "lora_config", &given, err) &&
+           field_int(given, "rank", 1, LORA_MAX_RANK, &lora->rank, err) &&
+           field_flag(given, "train_attn", &lora->train_attention, err) &&
+           field_flag(given, "train_mlp", &lora->train_mlp, err) &&
+           field_flag(given, "train_unembed", &lora->train_unembed, err);
+}
+
+bool route_read_ttl(const json_t *body, int64_t *lifetime, struct error *err)
+{
+    return field_integer(body, "ttl_seconds", 1, LONGEST_LIFETIME, lifetime, err);
 }
 
 bool route_create_model(struct exchange *exchange, struct error *err)
 {
-    struct run_request request = {.lora = {0, true, true, true}, .seed = secret_number()};
-    json_t *lora = NULL;
-    return field_require(exchange->json, "base_model", err) && field_require(exchange->json, "lora_config", err) &&
-           field_object(exchange->json, "lora_config", &lora, err) &&
-           field_int(lora, "rank", 1, LORA_MAX_RANK, &request.lora.rank, err) &&
-           field_bits(lora, "seed", &request.seed, err) &&
-           field_flag(lora, "train_attn", &request.lora.train_attention, err) &&
-           field_flag(lora, "train_mlp", &request.lora.train_mlp, err) &&
-           field_flag(lora, "train_unembed", &request.lora.train_unembed, err) && create_run(exchange, &request, err);
+    struct run_request request = {.seed = secret_number()};
+    return field_require(exchange->json, "base_model", err) && route_read_lora(exchange->json, &request.lora, err) &&
+           field_bits(field_get(exchange->json, "lora_config"), "seed", &request.seed, err) &&
+           create_run(exchange, &request, err);
 }
 
 bool route_get_info(struct exchange *exchange, struct error *err)
@@ -54,7 +65,7 @@ bool route_get_info(struct exchange *exchange, struct error *err)
     const struct served_model *model;
     const char *id = exchange_text(exchange, "model_id", err);
     struct run_record run;
-    if (!id || !engine_describe_run(exchange->engine, id, &run, &model, err))
+    if (!id || !engine_describe_run(exchange->engine, exchange->tenant, id, &run, &model, err))
         return false;
     json_t *data = json_pack("{ss ss ss}", "model_name", run.base_model, "tokenizer_id", model->tokenizer, "arch",
                              model->config.family);
@@ -68,7 +79,7 @@ bool route_weights_info(struct exchange *exchange, struct error *err)
 {
     const char *path = exchange_text(exchange, "tinker_path", err);
     struct run_record run;
-    return path && engine_describe_checkpoint(exchange->engine, path, &run, err) &&
+    return path && engine_describe_checkpoint(exchange->engine, exchange->tenant, path, &run, err) &&
            exchange_respond(exchange, 200,
                             json_pack("{ss sb si sb sb sb}", "base_model", run.base_model, "is_lora", true, "lora_rank",
                                       run.lora.rank, "train_attn", run.lora.train_attention, "train_mlp",
@@ -80,17 +91,27 @@ static bool submit(struct exchange *exchange, const char *run, int64_t seq_id, s
                    struct error *err)
 {
     struct future_id future;
-    return engine_submit(exchange->engine, run, seq_id, request, &future, err) &&
+    return engine_submit(exchange->engine, exchange->tenant, run, seq_id, request, &future, err) &&
            exchange_respond_future(exchange, &future, err);
+}
+
+static bool submit_training(struct exchange *exchange, bool forward_only, struct error *err)
+{
+    struct training_body body;
+    return (exchange->is_protobuf ? training_decode(&exchange->body, &exchange->arena, &body, err)
+                                  : training_decode_json(exchange->json, forward_only, &exchange->arena, &body, err)) &&
+           submit(exchange, body.run, body.seq_id, &body.request, err);
 }
 
 bool route_forward_backward(struct exchange *exchange, struct error *err)
 {
-    if (!exchange->is_protobuf)
-        return fail(err, ERROR_USER, "forward_backward takes only protobuf: upgrade the tinker SDK");
-    struct training_body body;
-    return training_decode(&exchange->body, &exchange->arena, &body, err) &&
-           submit(exchange, body.run, body.seq_id, &body.request, err);
+    return submit_training(exchange, false, err);
+}
+
+bool route_forward(struct exchange *exchange, struct error *err)
+{
+    return (!exchange->is_protobuf || fail(err, ERROR_USER, "in protobuf, ask forward_backward for forward_only")) &&
+           submit_training(exchange, true, err);
 }
 
 /* Once the run and the number are known, bad input fails the future and not the submission, so that the number is used.
@@ -148,8 +169,8 @@ static bool read_save(struct exchange *exchange, struct request *request, struct
     request->kind = REQUEST_SAVE;
     save->name = exchange_text(exchange, "path", err);
     return save->name && field_flag(exchange->json, "overwrite", &save->overwrite, err) &&
-           field_integer(exchange->json, "ttl_seconds", 1, LONGEST_LIFETIME, &save->lifetime, err) &&
-           field_dump(exchange->json, "user_metadata", &exchange->arena, &save->metadata, err);
+           route_read_ttl(exchange->json, &save->lifetime, err) &&
+           field_dump_object(exchange->json, "user_metadata", &exchange->arena, &save->metadata, err);
 }
 
 bool route_save_weights(struct exchange *exchange, struct error *err)
@@ -162,17 +183,40 @@ static bool read_sampler_save(struct exchange *exchange, struct request *request
     const char *kind = "snapshot";
     if (!field_text(exchange->json, "kind", &kind, err))
         return false;
-    if (!text_equal(kind, "snapshot"))
+    bool inflight = text_equal(kind, "inflight"), named = field_get(exchange->json, "path");
+    if (!text_equal(kind, "snapshot") && (!inflight || named))
         return fail(err, ERROR_USER,
-                    "the sampler kind \"%.40s\" is not supported by this server: its samplers are snapshots", kind);
-    request->kind = REQUEST_PUBLISH;
-    request->save.kind = CHECKPOINT_SAMPLER;
-    return !field_get(exchange->json, "path") || read_save(exchange, request, err);
+                    "the sampler kind \"%.40s\" is not supported: it may be snapshot or, without a name, inflight",
+                    kind);
+    *request = named ? (struct request){.save.kind = CHECKPOINT_SAMPLER}
+                     : (struct request){REQUEST_PUBLISH, .inflight = inflight};
+    return !named || read_save(exchange, request, err);
 }
 
 bool route_save_for_sampler(struct exchange *exchange, struct error *err)
 {
     return submit_json(exchange, read_sampler_save, err);
+}
+
+static bool read_external_save(struct exchange *exchange, struct request *request, struct error *err)
+{
+    const json_t *list = field_get(exchange->json, "age_encryption_recipients");
+    char *recipients = arena_new(&exchange->arena, AGE_RECIPIENTS_SIZE, 1, err);
+    if (list && (json_array_size(list) == 0 || json_array_size(list) > AGE_MAX_RECIPIENTS))
+        return fail(err, ERROR_USER, "age_encryption_recipients must be a list of 1 to %d keys", AGE_MAX_RECIPIENTS);
+    for (size_t i = 0; recipients && i < json_array_size(list); i++) {
+        const char *recipient = json_string_value(json_array_get(list, i));
+        if (!age_check_recipient(recipient ? recipient : "", err))
+            return false;
+        text_append(recipients, AGE_RECIPIENTS_SIZE, "%s ", recipient);
+    }
+    request->save = (struct save){CHECKPOINT_EXTERNAL, .recipients = recipients};
+    return recipients && read_save(exchange, request, err);
+}
+
+bool route_save_external(struct exchange *exchange, struct error *err)
+{
+    return submit_json(exchange, read_external_save, err);
 }
 
 static bool read_load_request(struct exchange *exchange, struct request *request, struct error *err)

@@ -1,8 +1,10 @@
 #include "engine/head/admission.h"
 
+#include "base/clock.h"
 #include "base/text.h"
 
 #include <string.h>
+#include <sys/param.h>
 
 /* A name may carry a suffix after a colon, such as ":peft:131072". */
 static bool serves(const struct group *group, const char *name)
@@ -79,7 +81,7 @@ struct group *admission_choose(struct engine *engine, const struct wish *wish, s
     return best;
 }
 
-bool admission_enter(struct run *run, bool *admitted, struct error *err)
+bool admission_claim(struct run *run, struct error *err)
 {
     struct bundle asked;
     if (!parse_resources(run->record.resources, &asked, err))
@@ -87,11 +89,46 @@ bool admission_enter(struct run *run, bool *admitted, struct error *err)
     pthread_mutex_lock(&run->engine->lock);
     if (!run->claim)
         run->claim = manager_request(&run->group->budget.manager, &(struct resource_request){&asked, 1}, err);
-    *admitted = run->claim && manager_acquire(run->claim);
-    run->queued = run->claim && !*admitted;
+    run->queued = run->claim && !manager_acquire(run->claim);
     group_count_admitted(run->group);
     pthread_mutex_unlock(&run->engine->lock);
     return run->claim != NULL;
+}
+
+/* While a run waits for room, the one that was used least recently is asked to leave. */
+static void make_room(struct group *group)
+{
+    struct run *run, *oldest = NULL;
+    if (TAILQ_EMPTY(&group->room.manager.waiting))
+        return;
+    table_foreach (run, &group->engine->runs)
+        if (run->group == group && run->room && !run->queued && (!oldest || run->last_used < oldest->last_used))
+            oldest = run;
+    if (oldest) {
+        oldest->yields = true;
+        tasks_poke(group->engine->tasks, &oldest->task);
+    }
+}
+
+bool admission_enter(struct run *run, bool *admitted, struct error *err)
+{
+    struct group *group = run->group;
+    size_t size = ADAPTER_ARRAYS * adapter_layout(&group->model->config, &run->record.lora).count * sizeof(float);
+    struct bundle room = {.memory =
+                              MIN((int64_t)size, group->room.total.memory)}; /* one that is too large may try alone */
+    if (!admission_claim(run, err))
+        return false;
+    pthread_mutex_lock(&run->engine->lock);
+    bool ready = manager_ready(run->claim);
+    if (ready && !run->room)
+        run->room = manager_request(&group->room.manager, &(struct resource_request){&room, 1}, err);
+    bool ok = !ready || run->room;
+    *admitted = run->room && manager_acquire(run->room);
+    run->queued = ok && !*admitted;
+    run->last_used = clock_now();
+    make_room(group);
+    pthread_mutex_unlock(&run->engine->lock);
+    return ok;
 }
 
 void admission_notify(struct group *group)
@@ -99,20 +136,32 @@ void admission_notify(struct group *group)
     struct run *run;
     group_count_admitted(group);
     table_foreach (run, &group->engine->runs)
-        if (run->group == group && run->queued && manager_ready(run->claim))
+        if (run->group == group && run->queued && manager_ready(run->room ? run->room : run->claim))
             tasks_poke(group->engine->tasks, &run->task);
+    make_room(group);
+}
+
+static void give_up(struct run *run, struct claim *_Atomic *claim)
+{
+    if (!*claim)
+        return;
+    pthread_mutex_lock(&run->engine->lock);
+    manager_free(*claim);
+    *claim = NULL;
+    run->queued = run->yields = false;
+    admission_notify(run->group);
+    pthread_mutex_unlock(&run->engine->lock);
+}
+
+void admission_free_room(struct run *run)
+{
+    give_up(run, &run->room);
 }
 
 void admission_leave(struct run *run)
 {
-    if (!run->claim)
-        return;
-    pthread_mutex_lock(&run->engine->lock);
-    manager_free(run->claim);
-    run->claim = NULL;
-    run->queued = false;
-    admission_notify(run->group);
-    pthread_mutex_unlock(&run->engine->lock);
+    give_up(run, &run->room);
+    give_up(run, &run->claim);
 }
 
 bool engine_is_paused(struct engine *engine, const char *id, struct error *reason)
@@ -120,7 +169,7 @@ bool engine_is_paused(struct engine *engine, const char *id, struct error *reaso
     struct bundle asked;
     pthread_mutex_lock(&engine->lock);
     const struct run *run = table_get(&engine->runs, id);
-    bool queued = run && run->queued && parse_resources(run->record.resources, &asked, reason);
+    bool queued = run && run->queued && !run->room && parse_resources(run->record.resources, &asked, reason);
     bool asleep = run && run->group && run->group->emptying;
     if (queued)
         error_set(reason, ERROR_USER, "the run asks for %s; of group %s's %s, other runs hold %s",

@@ -15,10 +15,14 @@ struct wish {
 /* Among the groups that could ever grant the wish, the first that could at once, or else the first. */
 struct group *admission_choose(struct engine *engine, const struct wish *wish, struct error *err);
 
-/* Claims the run's resources if it has not yet, and tells whether it may use the workers. If not, its task is poked
- * when it may. */
-bool admission_enter(struct run *run, bool *admitted, struct error *err);
+/* Claims the run's resources, if it has not yet. */
+bool admission_claim(struct run *run, struct error *err);
 void admission_leave(struct run *run);
+
+/* The same, and then room for its adapter, which other runs are asked to make. Tells whether it may use the workers. If
+ * not, its task is poked when it may. */
+bool admission_enter(struct run *run, bool *admitted, struct error *err);
+void admission_free_room(struct run *run);
 
 /* With the engine's lock held, after a group's budget has changed. */
 void admission_notify(struct group *group);

@@ -4,7 +4,7 @@
 #include "engine/head/state.h"
 #include "engine/store/journal.h"
 
-/* Each replica has one piece at a time, so samples and other runs get their turn in between. After a failure, or if
+/* After a failure, or if
  * the server is stopping, some pieces may have added to the gradient.
  *
  * A step's training stays on the replicas that it began on. `sharing` notes them for the journal; if it has a count

@@ -1,21 +1,18 @@
 /* The engine's life, and its sessions. */
 #include "engine/head/engine.h"
 
-#include <math.h>
-#include <stdlib.h>
-
 #include "base/clock.h"
 #include "base/secret.h"
 #include "base/text.h"
 #include "engine/head/admission.h"
 #include "engine/head/feeders.h"
+#include "engine/head/keeper.h"
 #include "engine/head/run.h"
 #include "engine/head/samplers.h"
 #include "engine/store/journal.h"
 
-#define SPARE_TASK_THREADS 4 /* beyond one for each replica, so that a slow disk does not leave workers idle */
-#define LONGEST_KEEPER_TICK 5.0
-#define SWEEP_SECONDS 60
+#include <math.h>
+#include <stdlib.h>
 
 void *engine_find(struct engine *engine, const struct table *table, const char *id)
 {
@@ -35,9 +32,19 @@ struct futures *engine_futures(struct engine *engine)
     return engine->futures;
 }
 
-bool engine_accepts_key(const struct engine *engine, const char *key)
+struct store *engine_store(struct engine *engine)
 {
-    return secret_matches(key, store_admin_key(engine->store));
+    return engine->store;
+}
+
+void engine_enter(struct engine *engine)
+{
+    pthread_rwlock_rdlock(&engine->visits);
+}
+
+void engine_leave(struct engine *engine)
+{
+    pthread_rwlock_unlock(&engine->visits);
 }
 
 bool engine_check_crashes(int crashes, struct error *err)
@@ -63,9 +70,11 @@ void engine_end_computing(struct engine *engine)
 static bool add_session(void *context, const struct session_record *record, struct error *err)
 {
     struct engine *engine = context;
-    struct session *session = memory_new(1, sizeof *session, err);
+    struct tenant *tenant = tenants_get(engine, record->tenant, err);
+    struct session *session = tenant ? memory_new(1, sizeof *session, err) : NULL;
     if (!session)
         return false;
+    session->tenant = tenant;
     text_copy(session->id, sizeof session->id, record->id);
     text_copy(session->resources, sizeof session->resources, record->resources);
     session->finished = record->finished;
@@ -78,20 +87,22 @@ static bool add_session(void *context, const struct session_record *record, stru
     return ok;
 }
 
-bool engine_create_session(struct engine *engine, const char *details, const char *resources, char id[ID_SIZE],
-                           struct error *err)
+bool engine_create_session(struct engine *engine, struct tenant *tenant, const char *details, const char *resources,
+                           char id[ID_SIZE], struct error *err)
 {
     struct session_record record = {0};
     text_copy(record.resources, sizeof record.resources, resources ? resources : "");
     text_copy(record.id, sizeof record.id, secret_hex(12).text);
+    text_copy(record.tenant, sizeof record.tenant, tenant->name);
     text_copy(id, ID_SIZE, record.id);
     return records_add_session(engine->store, &record, details, err) && add_session(engine, &record, err);
 }
 
-struct session *engine_open_session(struct engine *engine, const char *id, struct error *err)
+struct session *engine_open_session(struct engine *engine, const struct tenant *tenant, const char *id,
+                                    struct error *err)
 {
     struct session *session = engine_find(engine, &engine->sessions, id);
-    if (session && !session->finished) {
+    if (session && session->tenant == tenant && !session->finished) {
         session->last_heard = clock_now();
         return session;
     }
@@ -99,10 +110,10 @@ struct session *engine_open_session(struct engine *engine, const char *id, struc
     return NULL;
 }
 
-bool engine_heartbeat(struct engine *engine, const char *session)
+bool engine_heartbeat(struct engine *engine, struct tenant *tenant, const char *session)
 {
     struct error ignored;
-    return engine_open_session(engine, session, &ignored) != NULL;
+    return engine_open_session(engine, tenant, session, &ignored) != NULL;
 }
 
 bool engine_session_is_away(const struct engine *engine, const struct session *session)
@@ -110,57 +121,28 @@ bool engine_session_is_away(const struct engine *engine, const struct session *s
     return session->finished || clock_now() - session->last_heard > engine->options.session_timeout;
 }
 
-static void poke_runs(struct engine *engine, bool (*wants)(const struct run *run))
+void engine_poke_runs(struct engine *engine)
 {
     struct run *run;
     pthread_mutex_lock(&engine->lock);
     table_foreach (run, &engine->runs)
-        if (wants(run))
+        if (run_has_chores(run))
             tasks_poke(engine->tasks, &run->task);
     pthread_mutex_unlock(&engine->lock);
 }
 
-bool engine_finish_session(struct engine *engine, const char *id, struct error *err)
+bool engine_finish_session(struct engine *engine, struct tenant *tenant, const char *id, const char *reason,
+                           const char *detail, struct error *err)
 {
     struct session *session = engine_find(engine, &engine->sessions, id);
-    if (!session)
+    if (!session || session->tenant != tenant)
         return true; /* it may have finished before a restart */
-    if (!records_finish_session(engine->store, id, err))
+    if (!records_finish_session(engine->store, id, reason, detail, err))
         return false;
     session->finished = true;
-    poke_runs(engine, run_has_chores);
+    pthread_cond_signal(&engine->keeper_woken);
+    engine_poke_runs(engine);
     return true;
-}
-
-static void forget_delivered_results(struct engine *engine)
-{
-    struct buffer entries = futures_take_delivered(engine->futures);
-    struct error ignored; /* they then stay until their run ends */
-    if (entries.size > 0)
-        (void)journal_forget_results(engine->store, (const int64_t *)entries.data, entries.size / sizeof(int64_t),
-                                     &ignored);
-    buffer_free(&entries);
-}
-
-/* Does what is due because time has passed, rather than because of a request. */
-static void *keep_house(void *argument)
-{
-    struct engine *engine = argument;
-    for (double swept_at = clock_now(); !engine->stopping;) {
-        poke_runs(engine, run_has_chores);
-        samplers_evict(engine);
-        forget_delivered_results(engine);
-        if (clock_now() - swept_at > SWEEP_SECONDS) {
-            store_sweep(engine->store);
-            swept_at = clock_now();
-        }
-        pthread_mutex_lock(&engine->lock);
-        if (!engine->stopping)
-            clock_wait(&engine->keeper_woken, &engine->lock,
-                       fmin(engine->options.session_timeout / 4, LONGEST_KEEPER_TICK));
-        pthread_mutex_unlock(&engine->lock);
-    }
-    return NULL;
 }
 
 /* Runs claim their resources in the order in which they were made, so none loses its place to a restart. */
@@ -168,10 +150,10 @@ static bool add_run(void *context, const struct run_record *record, struct error
 {
     struct error ignored;
     struct run *run = run_add(context, record, run_find_group(context, record, &ignored), err);
-    bool admitted;
+
     if (run)
         run->has_history = true;
-    return run && (!run->group || !record->resources[0] || admission_enter(run, &admitted, err));
+    return run && (!run->group || !record->resources[0] || admission_claim(run, err));
 }
 
 static bool add_sampler(void *context, const struct sampler_record *record, struct error *err)
@@ -180,15 +162,18 @@ static bool add_sampler(void *context, const struct sampler_record *record, stru
 }
 
 /* The requests of a run on other weights stay in the journal until those are served again. */
-static bool resume_entry(void *context, const char *id, int64_t entry, struct error *err)
+static bool resume_entry(void *context, const char *id, int64_t entry, size_t size, struct error *err)
 {
     struct engine *engine = context;
     struct run *run = engine_find(engine, &engine->runs, id);
     bool added;
     if (!run || !run->group)
         return true;
+    pthread_mutex_lock(&engine->lock);
+    run->session->tenant->queued_bytes += size;
+    pthread_mutex_unlock(&engine->lock);
     tasks_poke(engine->tasks, &run->task);
-    return futures_add(engine->futures, future_of_entry(entry).text, id, &added, err);
+    return futures_add(engine->futures, future_of_entry(entry).text, run->session->tenant, id, &added, err);
 }
 
 struct engine *engine_start(const struct engine_options *options, struct error *err)
@@ -201,6 +186,7 @@ struct engine *engine_start(const struct engine_options *options, struct error *
         .store = options->store,
         .groups = memory_new((size_t)options->group_count, sizeof *engine->groups, err),
         .computing = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP,
+        .visits = PTHREAD_RWLOCK_INITIALIZER,
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .held_samplers = TAILQ_HEAD_INITIALIZER(engine->held_samplers),
         .keeper_woken = PTHREAD_COND_INITIALIZER,
@@ -208,16 +194,13 @@ struct engine *engine_start(const struct engine_options *options, struct error *
     text_copy(engine->start_id, sizeof engine->start_id, secret_hex(8).text);
     engine->marks = marks_open(engine->store, err);
     engine->futures = futures_create(err);
-    int replicas = 0;
-    for (int i = 0; i < options->group_count; i++)
-        replicas += workers_layout(options->groups[i].workers)->replicas;
-    engine->tasks = tasks_create(replicas + SPARE_TASK_THREADS, err);
-    bool ok = engine->groups && engine->marks && engine->futures && engine->tasks;
+    engine->tasks = tasks_create(err);
+    bool ok = engine->groups && engine->marks && engine->futures && engine->tasks && tenants_load_keys(engine, err);
     for (int i = 0; ok && i < options->group_count; i++)
         ok = group_start(&engine->groups[engine->group_count++], engine, &options->groups[i], err);
     struct record_visitor visitor = {engine, add_session, add_run, add_sampler, resume_entry};
     if (ok && records_visit(engine->store, &visitor, err) &&
-        thread_start(&engine->keeper, "keeper", keep_house, engine, err))
+        thread_start(&engine->keeper, "keeper", keeper_run, engine, err))
         return engine;
     engine_stop(engine);
     return NULL;
@@ -243,11 +226,12 @@ void engine_stop(struct engine *engine)
     for (int i = 0; i < engine->group_count; i++)
         group_stop(&engine->groups[i]);
 
-    poke_runs(engine, run_has_chores);
+    engine_poke_runs(engine);
     tasks_destroy(engine->tasks);
     struct run *run;
     table_foreach (run, &engine->runs) {
         manager_free(run->claim);
+        manager_free(run->room);
         free(run->residence.crew.replicas);
     }
     for (int i = 0; i < engine->group_count; i++)
@@ -259,5 +243,7 @@ void engine_stop(struct engine *engine)
     free_all(&engine->samplers);
     free_all(&engine->runs);
     free_all(&engine->sessions);
+    free_all(&engine->tenants);
+    buffer_free(&engine->keys);
     free(engine);
 }

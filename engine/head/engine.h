@@ -3,6 +3,7 @@
 
 #include "engine/head/futures.h"
 #include "engine/head/scaling.h"
+#include "engine/head/tenants.h"
 #include "engine/head/workers.h"
 #include "engine/resources/bundle.h"
 #include "engine/store/records.h"
@@ -23,6 +24,7 @@ struct group_options {
     struct workers *workers;
     struct served_model model;
     struct bundle offer;    /* of each replica, to runs */
+    size_t adapter_memory;  /* that runs may take on each worker; the rest wait on disk */
     int first_replica;      /* replicas are numbered through the whole job */
     int least;              /* replicas that never park */
     int ceiling;            /* replicas that the job may be resized to when work queues up */
@@ -43,6 +45,9 @@ struct engine_options {
     int token_budget;         /* for new runs */
     double snapshot_interval; /* seconds of a run's work that a restart should have to repeat at most */
     double session_timeout;   /* seconds of silence after which a session's adapters leave the workers */
+    double session_lifetime;  /* and after which it is finished */
+    int unnamed_samplers;     /* that a run keeps */
+    size_t queue_limit;       /* bytes of a tenant's requests that may wait in the journal */
 };
 
 /* Takes up whatever the store holds. The store and the groups' options must outlive the engine. */
@@ -51,16 +56,21 @@ struct engine *engine_start(const struct engine_options *options, struct error *
 /* Leaves unfinished requests in the journal, and snapshots every run that has taken a step since its last. */
 void engine_stop(struct engine *engine);
 
+/* Call the functions below between these two, which keep what they find from being freed. They take a tenant where that
+ * matters, and then know nothing of what belongs to others. */
+void engine_enter(struct engine *engine);
+void engine_leave(struct engine *engine);
+
 /* These never wait for the disk. */
+struct store *engine_store(struct engine *engine);
 
 /* That of each group in turn, and then NULL. */
 const struct served_model *engine_model(const struct engine *engine, int group);
 
 struct futures *engine_futures(struct engine *engine);
-bool engine_accepts_key(const struct engine *engine, const char *key);
 
 /* False if the session is unknown or finished. */
-bool engine_heartbeat(struct engine *engine, const char *session);
+bool engine_heartbeat(struct engine *engine, struct tenant *tenant, const char *session);
 
 enum replica_state engine_replica_state(struct engine *engine, int group, int replica);
 
@@ -73,9 +83,10 @@ bool engine_is_paused(struct engine *engine, const char *run, struct error *reas
 /* For what a client gives as user_metadata["resources"], which may be NULL. */
 bool engine_check_resources(const char *text, struct error *err);
 
-bool engine_describe_run(struct engine *engine, const char *id, struct run_record *out,
+bool engine_describe_run(struct engine *engine, struct tenant *tenant, const char *id, struct run_record *out,
                          const struct served_model **model, struct error *err);
-bool engine_describe_sampler(struct engine *engine, const char *id, struct sampler_record *out, struct error *err);
+bool engine_describe_sampler(struct engine *engine, struct tenant *tenant, const char *id, struct sampler_record *out,
+                             struct error *err);
 
 struct sample_request {
     const char *sampler;    /* or NULL, with */
@@ -86,14 +97,18 @@ struct sample_request {
     struct sampling sampling;
 };
 
-bool engine_sample(struct engine *engine, const struct sample_request *request, struct future_id *out,
-                   struct error *err);
+bool engine_sample(struct engine *engine, struct tenant *tenant, const struct sample_request *request,
+                   struct future_id *out, struct error *err);
+
+/* Does nothing unless it is a sample that has not finished. */
+void engine_cancel(struct engine *engine, struct tenant *tenant, const char *future);
 
 /* These wait for the disk, and only one thread at a time may call them. A repeated call returns what the first did. */
 
-bool engine_create_session(struct engine *engine, const char *details, const char *resources, char id[ID_SIZE],
-                           struct error *err);
-bool engine_finish_session(struct engine *engine, const char *id, struct error *err);
+bool engine_create_session(struct engine *engine, struct tenant *tenant, const char *details, const char *resources,
+                           char id[ID_SIZE], struct error *err);
+bool engine_finish_session(struct engine *engine, struct tenant *tenant, const char *id, const char *reason,
+                           const char *detail, struct error *err);
 
 struct run_request {
     const char *session;
@@ -106,12 +121,12 @@ struct run_request {
     struct load from; /* if it has a path, the run starts from that checkpoint and takes its LoRA settings */
 };
 
-bool engine_create_run(struct engine *engine, const struct run_request *request, struct future_id *out,
-                       struct error *err);
+bool engine_create_run(struct engine *engine, struct tenant *tenant, const struct run_request *request,
+                       struct future_id *out, struct error *err);
 
 /* Queues a request behind the run's earlier ones. Bad input fails its future, not this call. A seq_id of 0 is none. */
-bool engine_submit(struct engine *engine, const char *run, int64_t seq_id, struct request *request,
-                   struct future_id *out, struct error *err);
+bool engine_submit(struct engine *engine, struct tenant *tenant, const char *run, int64_t seq_id,
+                   struct request *request, struct future_id *out, struct error *err);
 
 struct sampler_request {
     const char *session;
@@ -119,9 +134,10 @@ struct sampler_request {
     const char *base_model, *path; /* at least one */
 };
 
-bool engine_create_sampler(struct engine *engine, const struct sampler_request *request, char id[ID_SIZE],
-                           struct error *err);
-bool engine_describe_checkpoint(struct engine *engine, const char *path, struct run_record *out, struct error *err);
+bool engine_create_sampler(struct engine *engine, struct tenant *tenant, const struct sampler_request *request,
+                           char id[ID_SIZE], struct error *err);
+bool engine_describe_checkpoint(struct engine *engine, struct tenant *tenant, const char *path, struct run_record *out,
+                                struct error *err);
 
 /* Brings the future of an answered entry back from the journal, if its result is still there. */
-bool engine_recall(struct engine *engine, const char *future, struct error *err);
+bool engine_recall(struct engine *engine, struct tenant *tenant, const char *future, struct error *err);

@@ -1,9 +1,13 @@
 #include "engine/head/feeders.h"
 
+#include "base/text.h"
+#include "model/sample/decoder.h"
+
 #include <stdlib.h>
 #include <sys/param.h>
 
 #define MOST_ORDERS_AT_WORK 512 /* on one replica; the rest wait here */
+#define FULL DECODER_STEP_SEQUENCES
 
 /* Under the engine's lock. */
 struct feeder {
@@ -23,14 +27,16 @@ struct feeders {
     struct feeder each[];
 };
 
-struct order *order_create(const struct future_id *future, struct sampling *sampling, struct error *err)
+struct order *order_create(struct tenant *tenant, const struct future_id *future, struct sampling *sampling,
+                           struct error *err)
 {
     struct order *order = memory_new(1, sizeof *order, err);
     if (!order)
         return NULL;
     order->future = *future;
+    order->tenant = tenant;
     struct codec writer = codec_writer(&order->bytes, err), reader = codec_reader(&order->bytes, &order->arena, err);
-    if (sampling_codec(&writer, sampling) && sampling_codec(&reader, &order->decode.sampling))
+    if (sampling_codec(&writer, sampling) && sampling_codec(&reader, &order->decode.job.sampling))
         return order;
     order_destroy(order);
     return NULL;
@@ -40,6 +46,7 @@ void order_destroy(struct order *order)
 {
     if (order->sampler)
         order->sampler->users--;
+    order->tenant->sample_bytes -= order->size;
     buffer_free(&order->bytes);
     arena_free(&order->arena);
     free(order);
@@ -47,7 +54,7 @@ void order_destroy(struct order *order)
 
 static int64_t load_of(const struct order *order)
 {
-    const struct sampling *sampling = &order->decode.sampling;
+    const struct sampling *sampling = &order->decode.job.sampling;
     return sampling->prompt_length + (int64_t)sampling->sample_count * sampling->max_tokens;
 }
 
@@ -64,8 +71,9 @@ void feeders_add(struct feeders *feeders, struct order *order)
             least = feeder;
     if (!is_active(least) || least->load > 0)
         group_want(least->group, scaling_count(&least->group->scaling, REPLICA_ACTIVE) + 1);
-    order->decode.id = workers_new_handle();
+    order->decode.job.id = workers_new_handle();
     order->decode.adapter = order->sampler ? order->sampler->adapter : 0;
+    order->decode.job.cache_key = order->sampler ? order->sampler->adapter : order->tenant->cache_key;
     least->load += load_of(order);
     TAILQ_INSERT_TAIL(&least->waiting, order, link);
     pthread_cond_signal(&least->woken);
@@ -100,12 +108,53 @@ static bool has_work(struct feeder *feeder)
     return is_active(feeder) && feeder->load > 0;
 }
 
-/* An order that is suspected of killing the workers has its replica to itself. */
-static bool may_join(const struct feeder *feeder, const struct order *order)
+static int sequences_of(const struct order *order)
 {
-    const struct order *first = TAILQ_FIRST(&feeder->at_work);
-    return !first ||
-           (feeder->at_work_count < MOST_ORDERS_AT_WORK && MAX(first->crashes, order->crashes) < SUSPECT_CRASHES);
+    return order->decode.job.sampling.sample_count;
+}
+
+/* The next order to go to work, or NULL: the oldest of the tenant that has least there. When the replica is full, one
+ * may still join, and go first, if its tenant stays within an equal share. One that is suspected of killing the workers
+ * has the replica to itself. */
+static struct order *choose_order(struct feeder *feeder)
+{
+    struct order *order, *best = NULL, *first = TAILQ_FIRST(&feeder->at_work);
+    int total = 0, tenants = 1;
+    TAILQ_FOREACH (order, &feeder->waiting, link)
+        order->tenant->sequences = 0;
+    TAILQ_FOREACH (order, &feeder->at_work, link)
+        order->tenant->sequences = 0;
+    TAILQ_FOREACH (order, &feeder->at_work, link) {
+        tenants += order->tenant->sequences == 0;
+        order->tenant->sequences += sequences_of(order);
+        total += sequences_of(order);
+    }
+    TAILQ_FOREACH (order, &feeder->waiting, link)
+        if (!best || order->tenant->sequences < best->tenant->sequences)
+            best = order;
+    if (!best || (first && MAX(first->crashes, best->crashes) >= SUSPECT_CRASHES) ||
+        feeder->at_work_count == MOST_ORDERS_AT_WORK)
+        return NULL;
+    best->decode.job.urgent =
+        total + sequences_of(best) > FULL && best->tenant->sequences + sequences_of(best) <= FULL / tenants;
+    return total < FULL || best->decode.job.urgent ? best : NULL;
+}
+
+void feeders_cancel(struct feeders *feeders, const struct tenant *tenant, const char *future)
+{
+    for (struct feeder *feeder = feeders->each; feeder < feeders->each + feeders->count; feeder++) {
+        struct order *order;
+        TAILQ_FOREACH (order, &feeder->at_work, link)
+            order->cancelled = order->cancelled || (order->tenant == tenant && text_equal(order->future.text, future));
+        TAILQ_FOREACH (order, &feeder->waiting, link)
+            if (order->tenant == tenant && text_equal(order->future.text, future))
+                break;
+        if (order) {
+            TAILQ_REMOVE(&feeder->waiting, order, link);
+            feeder->load -= load_of(order);
+            order_destroy(order);
+        }
+    }
 }
 
 /* Waits for something to do, and lists the orders that now go to work. Returns how many, or -1 to stop. */
@@ -118,11 +167,14 @@ static int take_orders(struct feeder *feeder, struct decode_order *orders)
         pthread_cond_wait(&feeder->woken, &engine->lock);
     if (feeder->at_work_count == 0)
         group_set_busy(feeder->group, feeder->replica, true);
-    for (struct order *order; (order = TAILQ_FIRST(&feeder->waiting)) && may_join(feeder, order);
-         feeder->at_work_count++) {
+    for (struct order *order = TAILQ_FIRST(&feeder->at_work); order; order = TAILQ_NEXT(order, link))
+        if (order->cancelled)
+            orders[count++] = (struct decode_order){.cancels = true, .job.id = order->decode.job.id};
+    for (struct order *order; (order = choose_order(feeder)); feeder->at_work_count++) {
         TAILQ_REMOVE(&feeder->waiting, order, link);
         TAILQ_INSERT_TAIL(&feeder->at_work, order, link);
         orders[count++] = order->decode;
+        order->fresh = true;
     }
     pthread_mutex_unlock(&engine->lock);
     return engine->stopping ? -1 : count;
@@ -157,9 +209,10 @@ static void run_slice(struct feeder *feeder, struct decode_order *orders, int co
     }
     for (struct order *order = TAILQ_FIRST(&feeder->at_work), *next; order; order = next) {
         next = TAILQ_NEXT(order, link);
-        struct result *result = !sent && count > 0 && order->decode.id >= orders[0].id ? &failure : NULL;
+        struct result *result = !sent && order->fresh ? &failure : NULL;
+        order->fresh = false;
         for (int i = 0; i < received.reply.outcome_count; i++)
-            if (received.reply.outcomes[i].id == order->decode.id)
+            if (received.reply.outcomes[i].id == order->decode.job.id)
                 result = &received.reply.outcomes[i].result;
         if (result)
             finish_order(feeder, order, result);
@@ -173,9 +226,9 @@ static void *feed(void *argument)
     struct decode_order orders[MOST_ORDERS_AT_WORK];
     for (int count; (count = take_orders(feeder, orders)) >= 0;) {
         engine_begin_computing(feeder->engine, TAILQ_FIRST(&feeder->at_work)->crashes);
-        const struct order *order = TAILQ_LAST(&feeder->at_work, order_list);
-        for (int i = 0; i < count; i++, order = TAILQ_PREV(order, order_list, link))
-            marks_set(feeder->engine->marks, order->key);
+        for (const struct order *order = TAILQ_FIRST(&feeder->at_work); order; order = TAILQ_NEXT(order, link))
+            if (order->fresh)
+                marks_set(feeder->engine->marks, order->key);
         run_slice(feeder, orders, count);
         engine_end_computing(feeder->engine);
     }

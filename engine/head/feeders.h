@@ -4,7 +4,8 @@
 #include "engine/head/state.h"
 
 /* Copies the sampling. */
-struct order *order_create(const struct future_id *future, struct sampling *sampling, struct error *err);
+struct order *order_create(struct tenant *tenant, const struct future_id *future, struct sampling *sampling,
+                           struct error *err);
 
 /* With the engine's lock held. The order stops using its sampler. */
 void order_destroy(struct order *order);
@@ -20,3 +21,6 @@ void feeders_add(struct feeders *feeders, struct order *order);
 
 /* With the engine's lock held, after a replica's state has changed. */
 void feeders_reconsider(struct feeders *feeders);
+
+/* With the engine's lock held. Stops work on the order of that future, if one of them has it. */
+void feeders_cancel(struct feeders *feeders, const struct tenant *tenant, const char *future);

@@ -1,21 +1,32 @@
 #include "engine/head/futures.h"
 
-#include <inttypes.h>
-#include <stdlib.h>
-
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/table.h"
 #include "base/text.h"
 #include "base/thread.h"
 
+#include <inttypes.h>
+#include <stdlib.h>
+
 #define ENTRY_PREFIX "entry-"
 #define KEEP_READ_SECONDS 180
 #define KEEP_UNREAD_SECONDS 1800 /* after that, an entry's result is still in the journal */
 
+#define KEEP_READ_COUNT 256 /* a client that has read so many later results has not lost this one */
+
+/* A run, or with an empty one all samples, which can always be asked for again. */
+struct reader {
+    char run[ID_SIZE];
+    uint64_t reads;
+    int futures;
+};
+
 struct future {
     struct future_id id;
-    char run[ID_SIZE];
+    const struct tenant *tenant;
+    struct reader *reader;
+    uint64_t read_as; /* the how-manieth of its reader's */
     bool polled, finished, read;
     double expires;
     struct buffer result;
@@ -24,7 +35,7 @@ struct future {
 
 struct futures {
     pthread_mutex_t lock;
-    struct table by_id;
+    struct table by_id, readers;
     TAILQ_HEAD(, waiter) waiters;
     struct buffer delivered;
     bool releasing, closing;
@@ -55,6 +66,10 @@ static void wake(struct futures *futures, struct waiter *waiter)
 static void remove_future(struct futures *futures, struct future *future)
 {
     table_remove(&futures->by_id, future->id.text);
+    if (future->reader && --future->reader->futures == 0) {
+        table_remove(&futures->readers, future->reader->run);
+        free(future->reader);
+    }
     buffer_free(&future->result);
     free(future);
 }
@@ -68,7 +83,8 @@ static void expire(struct futures *futures, double now)
     }
     struct future *future;
     table_foreach (future, &futures->by_id) {
-        if (!future->finished || future->expires > now)
+        if (!future->finished ||
+            (future->expires > now && !(future->read && future->reader->reads - future->read_as > KEEP_READ_COUNT)))
             continue;
         int64_t entry = future_entry(future->id.text);
         struct error ignored; /* the result then stays in the journal until its run ends */
@@ -82,7 +98,7 @@ static void *keep_time(void *argument)
 {
     struct futures *futures = argument;
     pthread_mutex_lock(&futures->lock);
-    for (; !futures->closing; clock_wait(&futures->closed, &futures->lock, 2))
+    for (; !futures->closing; clock_wait(&futures->closed, &futures->lock, 1))
         expire(futures, clock_now());
     pthread_mutex_unlock(&futures->lock);
     return NULL;
@@ -115,40 +131,54 @@ void futures_destroy(struct futures *futures)
     table_foreach (future, &futures->by_id)
         remove_future(futures, future);
     table_free(&futures->by_id);
+    table_free(&futures->readers);
     buffer_free(&futures->delivered);
     free(futures);
 }
 
-static struct future *find_or_add(struct futures *futures, const char *id, bool *added, struct error *err)
+static struct reader *find_reader(struct futures *futures, const char *run, struct error *err)
 {
-    struct future *future = table_get(&futures->by_id, id);
-    *added = !future;
-    if (future || !(future = memory_new(1, sizeof *future, err)))
-        return future;
-    text_copy(future->id.text, sizeof future->id.text, id);
-    if (table_add(&futures->by_id, future->id.text, future, err))
-        return future;
-    free(future);
+    struct reader *reader = table_get(&futures->readers, run);
+    if (reader || !(reader = memory_new(1, sizeof *reader, err)))
+        return reader;
+    text_copy(reader->run, sizeof reader->run, run);
+    if (table_add(&futures->readers, reader->run, reader, err))
+        return reader;
+    free(reader);
     return NULL;
 }
 
-bool futures_add(struct futures *futures, const char *id, const char *run, bool *added, struct error *err)
+static bool add_future(struct futures *futures, const char *id, const struct tenant *tenant, const char *run,
+                       struct error *err)
+{
+    struct future *future = memory_new(1, sizeof *future, err);
+    if (!future)
+        return false;
+    *future = (struct future){.tenant = tenant, .reader = find_reader(futures, run, err)};
+    text_copy(future->id.text, sizeof future->id.text, id);
+    if (future->reader)
+        future->reader->futures++;
+    if (future->reader && table_add(&futures->by_id, future->id.text, future, err))
+        return true;
+    remove_future(futures, future);
+    return false;
+}
+
+bool futures_add(struct futures *futures, const char *id, const struct tenant *tenant, const char *run, bool *added,
+                 struct error *err)
 {
     pthread_mutex_lock(&futures->lock);
-    struct future *future = find_or_add(futures, id, added, err);
-    if (future)
-        text_copy(future->run, sizeof future->run, run);
+    *added = !table_get(&futures->by_id, id);
+    bool ok = !*added || add_future(futures, id, tenant, run, err);
     pthread_mutex_unlock(&futures->lock);
-    return future != NULL;
+    return ok;
 }
 
 /* Without memory for the result, the future is forgotten: the client then gets it from the journal, or asks anew. */
 void futures_finish(struct futures *futures, const char *id, struct buffer *result)
 {
-    struct error ignored;
-    bool added;
     pthread_mutex_lock(&futures->lock);
-    struct future *future = find_or_add(futures, id, &added, &ignored);
+    struct future *future = table_get(&futures->by_id, id);
     if (future && !future->finished) {
         future->finished = true;
         future->expires = clock_now() + KEEP_UNREAD_SECONDS;
@@ -180,19 +210,21 @@ void futures_fail(struct futures *futures, const char *id, const struct error *e
     futures_finish_with(futures, id, &(struct result){RESULT_FAILED, .error = *error});
 }
 
-bool futures_poll(struct futures *futures, const char *id, struct future_status *status, struct buffer *result,
-                  struct error *err)
+bool futures_poll(struct futures *futures, const char *id, const struct tenant *tenant, struct future_status *status,
+                  struct buffer *result, struct error *err)
 {
     pthread_mutex_lock(&futures->lock);
     struct future *future = table_get(&futures->by_id, id);
-    text_copy(status->run, sizeof status->run, future ? future->run : "");
-    status->is_young = future && future->run[0] && !future->polled;
+    future = future && future->tenant == tenant ? future : NULL;
+    text_copy(status->run, sizeof status->run, future ? future->reader->run : "");
+    status->is_young = future && status->run[0] && !future->polled;
     if (future)
         future->polled = true;
     status->state = !future ? FUTURE_UNKNOWN : future->finished ? FUTURE_FINISHED : FUTURE_PENDING;
     bool ok = status->state != FUTURE_FINISHED || buffer_append(result, future->result.data, future->result.size, err);
     if (ok && status->state == FUTURE_FINISHED) {
         future->read = true;
+        future->read_as = ++future->reader->reads;
         future->expires = clock_now() + KEEP_READ_SECONDS;
     }
     pthread_mutex_unlock(&futures->lock);

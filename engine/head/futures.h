@@ -1,11 +1,12 @@
 /* Results that clients wait for. It is all in memory, and any thread may call it. */
 #pragma once
 
-#include <sys/queue.h>
-
 #include "engine/request.h"
 
+#include <sys/queue.h>
+
 struct futures;
+struct tenant;
 
 struct future_id {
     char text[ID_SIZE + 64];
@@ -21,9 +22,10 @@ struct futures *futures_create(struct error *err);
 void futures_destroy(struct futures *futures);
 
 /* Adds a pending future, unless there is one with that id: `added` tells which. `run` may be empty. */
-bool futures_add(struct futures *futures, const char *id, const char *run, bool *added, struct error *err);
+bool futures_add(struct futures *futures, const char *id, const struct tenant *tenant, const char *run, bool *added,
+                 struct error *err);
 
-/* Takes the encoded result and leaves the buffer empty. The future need not have been added. */
+/* Takes the encoded result and leaves the buffer empty. Only the first result counts. */
 void futures_finish(struct futures *futures, const char *id, struct buffer *result);
 void futures_finish_with(struct futures *futures, const char *id, struct result *result);
 void futures_fail(struct futures *futures, const char *id, const struct error *error);
@@ -34,9 +36,10 @@ struct future_status {
     bool is_young; /* of a run, and never polled before: the run may not have found out yet that it has to wait */
 };
 
-/* Copies a finished future's result, which stays available for a while because the reply may be lost. */
-bool futures_poll(struct futures *futures, const char *id, struct future_status *status, struct buffer *result,
-                  struct error *err);
+/* Copies a finished future's result, which stays available for a while because the reply may be lost. Another
+ * tenant's future is unknown. */
+bool futures_poll(struct futures *futures, const char *id, const struct tenant *tenant, struct future_status *status,
+                  struct buffer *result, struct error *err);
 
 struct waiter {
     void (*wake)(struct waiter *waiter); /* called once, with a lock held */

@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "engine/head/admission.h"
+#include "engine/head/coaches.h"
 #include "engine/head/feeders.h"
 #include "engine/head/state.h"
 
@@ -223,10 +224,12 @@ bool group_start(struct group *group, struct engine *engine, const struct group_
     struct bundle total = offer_of(group, MAX(count, options->ceiling)), open = offer_of(group, count);
     budget_init(&group->budget, &total);
     budget_open(&group->budget, &open);
+    budget_init(&group->room, &(struct bundle){.memory = (int64_t)options->adapter_memory});
     for (int i = 0; group->scaling.replicas && i < count; i++)
         group->scaling.replicas[i].since = clock_now();
     group->feeders = group->scaling.replicas ? feeders_create(group, err) : NULL;
-    return group->feeders && thread_start(&group->scaler, "scaler", scale, group, err);
+    group->coaches = coaches_create(group, err);
+    return group->feeders && group->coaches && thread_start(&group->scaler, "scaler", scale, group, err);
 }
 
 void group_stop(struct group *group)
@@ -240,6 +243,7 @@ void group_stop(struct group *group)
 void group_free(struct group *group)
 {
     feeders_destroy(group->feeders);
+    coaches_destroy(group->coaches);
     free(group->scaling.replicas);
 }
 

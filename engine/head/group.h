@@ -5,6 +5,7 @@
 #include "engine/head/engine.h"
 #include "engine/head/scaling.h"
 #include "engine/resources/budget.h"
+
 #include <stdatomic.h>
 
 /* Under the engine's lock, except for what never changes. */
@@ -15,7 +16,9 @@ struct group {
     struct workers *workers;
     struct feeders *feeders;
     struct scaling scaling;
-    struct budget budget;
+    struct budget budget; /* of the resources that runs ask for */
+    struct budget room;   /* of memory for their adapters */
+    struct coaches *coaches;
     atomic_bool emptying; /* its last replica is draining, so every adapter has to leave */
 
     struct thread scaler;

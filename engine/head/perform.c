@@ -1,12 +1,12 @@
 #include "engine/head/perform.h"
 
-#include <inttypes.h>
-#include <math.h>
-
 #include "base/text.h"
 #include "engine/head/dispatch.h"
 #include "engine/head/run.h"
 #include "engine/head/samplers.h"
+
+#include <inttypes.h>
+#include <math.h>
 
 static bool create(struct turn *turn, struct error *err)
 {
@@ -74,7 +74,7 @@ static bool step(struct turn *turn, struct error *err)
 static bool check_name_is_free(const struct turn *turn, struct error *err)
 {
     struct run_record owner;
-    if (engine_describe_checkpoint(turn->run->engine, turn->checkpoint.path, &owner, err))
+    if (engine_describe_checkpoint(turn->run->engine, turn->run->session->tenant, turn->checkpoint.path, &owner, err))
         return fail(err, ERROR_USER, "%s exists already: choose another name%s", turn->checkpoint.path,
                     turn->checkpoint.kind == CHECKPOINT_STATE ? ", or pass overwrite=True" : "");
     return err->kind == ERROR_NOT_FOUND;
@@ -89,7 +89,8 @@ static bool save(struct turn *turn, struct error *err)
     *checkpoint = (struct checkpoint_record){
         .run = run->record.number, .kind = request->kind, .lifetime = request->lifetime, .metadata = request->metadata};
     text_format(checkpoint->path, sizeof checkpoint->path, "tinker://%s/%s/%s", run->record.id,
-                with_optimizer ? "weights" : "sampler_weights", request->name);
+                checkpoint_folders[request->kind], request->name);
+    text_copy(checkpoint->recipients, sizeof checkpoint->recipients, request->recipients ? request->recipients : "");
     struct export export;
     if ((!request->overwrite && !check_name_is_free(turn, err)) ||
         !transfer_begin_export(run->group, run->residence.adapter, &run->record.lora,
@@ -114,12 +115,13 @@ static bool publish(struct turn *turn, struct error *err)
 {
     const struct run_record *run = &turn->run->record;
     struct sampler_record *sampler = &turn->sampler;
-    *sampler = (struct sampler_record){.fingerprint = run->fingerprint, .entry = turn->entry.number};
+    *sampler = (struct sampler_record){
+        .fingerprint = run->fingerprint, .entry = turn->entry.number, .inflight = turn->request.inflight};
     text_format(sampler->id, sizeof sampler->id, "%s:sample:entry-%" PRId64, run->session, sampler->entry);
     text_copy(sampler->session, sizeof sampler->session, run->session);
     text_copy(sampler->base_model, sizeof sampler->base_model, run->base_model);
     text_copy(sampler->run, sizeof sampler->run, run->id);
-    if (!samplers_publish(turn->run, sampler, err)) {
+    if (!samplers_publish(turn->run, sampler, turn->entry.state == ENTRY_APPLIED, err)) {
         turn->abandoned = turn->run->engine->stopping;
         return false;
     }
@@ -137,8 +139,7 @@ static bool check_loadable(const struct adapter_header *header, const struct lor
     for (enum projection p = 0; p < PROJECTION_COUNT; p++)
         if (lora_trains(&header->lora, p) != lora_trains(lora, p))
             return fail(err, ERROR_USER, "its train_attn, train_mlp and train_unembed differ from this run's");
-    return !optimizer || header->arrays > 1 ||
-           fail(err, ERROR_USER, "it was saved for a sampler, and has no optimizer state");
+    return !optimizer || header->arrays > 1 || fail(err, ERROR_USER, "it has only weights, and no optimizer state");
 }
 
 static bool load(struct turn *turn, struct error *err)
@@ -146,7 +147,8 @@ static bool load(struct turn *turn, struct error *err)
     struct run *run = turn->run;
     const struct load *request = &turn->request.load;
     char *file = turn->entry.file;
-    if (!file[0] && !records_pin_checkpoint(run->engine->store, request->path, turn->entry.number, file, err))
+    if (!file[0] &&
+        !records_pin_checkpoint(run->engine->store, run->record.tenant, request->path, turn->entry.number, file, err))
         return false;
     struct adapter_reader reader;
     bool ok = transfer_open(run->group, file, &reader, err) &&

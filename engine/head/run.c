@@ -1,8 +1,5 @@
 #include "engine/head/run.h"
 
-#include <inttypes.h>
-#include <stdlib.h>
-
 #include "base/clock.h"
 #include "base/log.h"
 #include "engine/head/admission.h"
@@ -10,6 +7,9 @@
 #include "engine/head/perform.h"
 #include "engine/head/samplers.h"
 #include "engine/head/snapshots.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
 
 #define RETRY_SECONDS 0.5
 
@@ -19,6 +19,7 @@ void run_leave_workers(struct run *run)
         group_drop_adapter(run->group, run->residence.adapter);
     run->residence.adapter = 0;
     dispatch_end_step(run);
+    admission_free_room(run);
 }
 
 static bool load_snapshot(struct run *run, const char *file, struct error *err)
@@ -41,7 +42,7 @@ static bool enter_workers(struct run *run, struct error *err)
     residence->cursor = residence->boundary = residence->snapshot_entry = snapshot.entry;
     residence->steps = 0;
     residence->has_gradient = residence->spoiled = false;
-    residence->unsaved_seconds = 0;
+    residence->unsaved_seconds = residence->unsaved_entries = residence->answered = 0;
     if (run->has_history)
         log_info("run %s: restoring it from %s", run->record.id,
                  snapshot.file[0] ? "its snapshot and journal" : "its journal");
@@ -59,6 +60,10 @@ static void answer(struct turn *turn)
     struct run *run = turn->run;
     struct engine *engine = run->engine;
     struct future_id future = future_of_entry(turn->entry.number);
+    run->residence.answered++;
+    pthread_mutex_lock(&engine->lock);
+    run->session->tenant->queued_bytes -= turn->entry.request.size;
+    pthread_mutex_unlock(&engine->lock);
     for (int tries = 0;; tries++) {
         struct error err;
         turn->answer.result.size = 0;
@@ -123,6 +128,8 @@ static bool attempt(struct turn *turn, struct error *err)
     (void)journal_set_attempts(engine->store, entry->number, entry->attempts + 1, &ignored);
     double start = clock_now();
     bool ok = perform(turn, err);
+    turn->run->last_used = clock_now();
+    turn->run->residence.unsaved_entries++;
     if (turn->answer.state == ENTRY_APPLIED)
         turn->run->residence.unsaved_seconds += clock_now() - start;
     if (entry->state != ENTRY_PENDING || turn->abandoned)
@@ -184,7 +191,7 @@ static void end(struct run *run)
 
 static bool must_leave(const struct run *run)
 {
-    return engine_session_is_away(run->engine, run->session) || run->group->emptying;
+    return engine_session_is_away(run->engine, run->session) || run->group->emptying || run->yields;
 }
 
 static void do_chores(struct run *run)
@@ -239,6 +246,13 @@ static void take_turn(void *owner)
     /* A snapshot in progress is about to trim the entries that a restoration would start from. */
     if (!residence->adapter && run->snapshotting)
         return;
+
+    /* A run that always has work makes room between two steps. */
+    if (run->yields && residence->adapter && residence->answered > 0 && residence->cursor == residence->boundary) {
+        do_chores(run);
+        if (run->snapshotting || run->ended)
+            return;
+    }
 
     struct turn turn = {.run = run};
     struct error err;

@@ -1,16 +1,24 @@
 #include "engine/head/samplers.h"
 
-#include <inttypes.h>
-#include <stdlib.h>
-
-#include "base/random.h"
+#include "base/clock.h"
 #include "base/text.h"
 #include "engine/head/admission.h"
 #include "engine/head/feeders.h"
 #include "engine/head/run.h"
 
+#include <inttypes.h>
+#include <stdlib.h>
+
 #define MOST_UNSAVED 4 /* of each run; an RL loop's samplers are written only once they are this many steps old */
 #define MOST_IDLE 4    /* of those with a file, that stay on the workers without being used */
+
+static bool fail_gone(const struct engine *engine, const char *id, struct error *err)
+{
+    return fail(
+        err, ERROR_NOT_FOUND,
+        "the sampler %.100s has ended, or never was; of its unnamed samplers, a run keeps the %d that were used last",
+        id, engine->options.unnamed_samplers);
+}
 
 static bool is_base_model(const struct sampler *sampler)
 {
@@ -103,6 +111,11 @@ struct sampler *samplers_add(struct engine *engine, const struct sampler_record 
     sampler->group = find_group(sampler, &ignored);
     pthread_mutex_lock(&engine->lock);
     bool ok = table_add(&engine->samplers, sampler->record.id, sampler, err);
+    sampler->last_used = clock_now();
+    if (ok && sampler->run)
+        sampler->run->newest_sampler = record->entry;
+    if (ok && sampler->run && record->inflight)
+        sampler->run->inflight = sampler;
     pthread_mutex_unlock(&engine->lock);
     if (ok)
         return sampler;
@@ -110,17 +123,17 @@ struct sampler *samplers_add(struct engine *engine, const struct sampler_record 
     return NULL;
 }
 
-bool engine_create_sampler(struct engine *engine, const struct sampler_request *request, char id[ID_SIZE],
-                           struct error *err)
+bool engine_create_sampler(struct engine *engine, struct tenant *tenant, const struct sampler_request *request,
+                           char id[ID_SIZE], struct error *err)
 {
-    const struct session *session = engine_open_session(engine, request->session, err);
+    const struct session *session = engine_open_session(engine, tenant, request->session, err);
     if (!session)
         return false;
     text_format(id, ID_SIZE, "%s:sample:%" PRIu64, request->session, request->seq_id);
     if (engine_find(engine, &engine->samplers, id))
         return true;
     struct run_record source = {0};
-    if (request->path && !engine_describe_checkpoint(engine, request->path, &source, err))
+    if (request->path && !engine_describe_checkpoint(engine, tenant, request->path, &source, err))
         return false;
     const struct group *group = admission_choose(
         engine,
@@ -135,41 +148,81 @@ bool engine_create_sampler(struct engine *engine, const struct sampler_request *
               request->base_model ? request->base_model : source.base_model);
     text_copy(record.path, sizeof record.path, request->path ? request->path : "");
     text_copy(record.run, sizeof record.run, source.id);
-    return records_add_sampler(engine->store, &record, err) && samplers_add(engine, &record, err);
+    return records_add_sampler(engine->store, tenant->name, &record, err) && samplers_add(engine, &record, err);
 }
 
-bool engine_describe_sampler(struct engine *engine, const char *id, struct sampler_record *out, struct error *err)
+bool engine_describe_sampler(struct engine *engine, struct tenant *tenant, const char *id, struct sampler_record *out,
+                             struct error *err)
 {
     pthread_mutex_lock(&engine->lock);
     const struct sampler *sampler = table_get(&engine->samplers, id);
+    sampler = sampler && sampler->session->tenant == tenant ? sampler : NULL;
     if (sampler)
         *out = sampler->record;
     pthread_mutex_unlock(&engine->lock);
-    return sampler || fail(err, ERROR_NOT_FOUND, "the sampler %.100s has ended, or never was", id);
+    return sampler || fail_gone(engine, id, err);
 }
 
-bool samplers_publish(struct run *run, const struct sampler_record *record, struct error *err)
+bool samplers_publish(struct run *run, const struct sampler_record *record, bool replays, struct error *err)
 {
     struct engine *engine = run->engine;
     pthread_mutex_lock(&engine->lock);
     struct sampler *sampler = table_get(&engine->samplers, record->id);
-    bool needless = sampler && (sampler->adapter || sampler->record.file[0]);
+    bool needless = sampler ? sampler->adapter || sampler->record.file[0] || sampler->collected : replays;
+    if (sampler && !needless)
+        sampler->users++;
     pthread_mutex_unlock(&engine->lock);
     if (needless)
         return true;
     uint64_t adapter =
         group_create_adapter(run->group, (struct command){COMMAND_FREEZE, .source = run->residence.adapter}, err);
-    if (!adapter)
-        return false;
-    if (!sampler && !(sampler = samplers_add(engine, record, err))) {
+    struct sampler *known = sampler;
+    if (adapter && !known && !(sampler = samplers_add(engine, record, err)))
         group_drop_adapter(run->group, adapter);
-        return false;
-    }
     pthread_mutex_lock(&engine->lock);
-    take_in(sampler, adapter);
+    if (known)
+        known->users--;
+    if (adapter && sampler)
+        take_in(sampler, adapter);
     pthread_mutex_unlock(&engine->lock);
     tasks_poke(engine->tasks, &run->saving_task);
-    return true;
+    return adapter && sampler;
+}
+
+/* With the lock held. The newest stays: its row may not have been written yet. */
+static struct sampler *find_one_too_many(const struct run *run)
+{
+    struct sampler *sampler, *oldest = NULL;
+    int count = 0;
+    table_foreach (sampler, &run->engine->samplers) {
+        if (sampler->run != run || sampler->collected || sampler == run->inflight)
+            continue;
+        count++;
+        if (sampler->users == 0 && (!oldest || sampler->last_used < oldest->last_used))
+            oldest = sampler;
+    }
+    return count > run->engine->options.unnamed_samplers && oldest && oldest->record.entry < run->newest_sampler
+               ? oldest
+               : NULL;
+}
+
+void samplers_collect(struct run *run)
+{
+    struct engine *engine = run->engine;
+    for (;;) {
+        char id[ID_SIZE] = "";
+        pthread_mutex_lock(&engine->lock);
+        struct sampler *sampler = find_one_too_many(run);
+        if (sampler) {
+            sampler->collected = true;
+            text_copy(id, sizeof id, sampler->record.id);
+        }
+        pthread_mutex_unlock(&engine->lock);
+        struct error ignored; /* it then comes back with the next start */
+        if (!sampler || !records_remove_sampler(engine->store, id, &ignored))
+            return;
+        samplers_evict(engine);
+    }
 }
 
 /* The run's oldest sampler that should have a file and has none, which the caller then uses. */
@@ -180,7 +233,7 @@ static struct sampler *take_unsaved(struct run *run, int64_t through)
     int count = 0;
     pthread_mutex_lock(&engine->lock);
     TAILQ_FOREACH (sampler, &engine->held_samplers, by_use) {
-        if (sampler->run != run || sampler->record.file[0])
+        if (sampler->run != run || sampler->record.file[0] || sampler->collected)
             continue;
         count++;
         if (!oldest || sampler->record.entry < oldest->record.entry)
@@ -219,11 +272,12 @@ bool samplers_save(struct run *run, int64_t through, struct error *err)
 static void evict(struct sampler *sampler)
 {
     struct engine *engine = sampler->engine;
+    struct group *group = sampler->group;
     uint64_t adapter = sampler->adapter;
     sampler->adapter = 0;
     TAILQ_REMOVE(&engine->held_samplers, sampler, by_use);
     pthread_mutex_unlock(&engine->lock);
-    group_drop_adapter(sampler->group, adapter);
+    group_drop_adapter(group, adapter);
     pthread_mutex_lock(&engine->lock);
 }
 
@@ -232,9 +286,9 @@ static struct sampler *find_surplus(struct engine *engine)
     struct sampler *sampler, *oldest = NULL;
     int idle = 0;
     TAILQ_FOREACH (sampler, &engine->held_samplers, by_use) {
-        if (sampler->users > 0 || (!sampler->record.file[0] && !sampler->session->finished))
+        if (sampler->users > 0 || (!sampler->record.file[0] && !sampler->session->finished && !sampler->collected))
             continue;
-        if (engine_session_is_away(engine, sampler->session) || sampler->group->emptying)
+        if (engine_session_is_away(engine, sampler->session) || sampler->group->emptying || sampler->collected)
             return sampler;
         oldest = idle++ == 0 ? sampler : oldest;
     }
@@ -292,90 +346,39 @@ void samplers_destroy_orders(struct engine *engine)
         fail_waiting(sampler, NULL);
 }
 
-static void place_order(struct group *group, struct order *order, struct sampler *sampler)
+bool samplers_place_order(struct sampler *sampler, struct order *order, struct error *err)
 {
-    struct engine *engine = group->engine;
-    pthread_mutex_lock(&engine->lock);
-    order->sampler = sampler;
-    if (sampler)
-        sampler->users++;
-    if (!sampler) {
-        feeders_add(group->feeders, order);
-    } else if (sampler->adapter) {
+    struct engine *engine = sampler->engine;
+    if (sampler->collected)
+        return fail_gone(engine, sampler->record.id, err);
+    sampler->last_used = clock_now();
+    sampler = sampler->record.inflight ? sampler->run->inflight : sampler;
+    order->sampler = is_base_model(sampler) ? NULL : sampler;
+    sampler->users += !is_base_model(sampler);
+    if (sampler->adapter) {
         TAILQ_REMOVE(&engine->held_samplers, sampler, by_use);
         TAILQ_INSERT_TAIL(&engine->held_samplers, sampler, by_use);
-        feeders_add(group->feeders, order);
-    } else {
-        TAILQ_INSERT_TAIL(&sampler->waiting, order, link);
-        if (!sampler->record.file[0])
-            sampler->run->wanted = true;
-        tasks_poke(engine->tasks, sampler->record.file[0] ? &sampler->task : &sampler->run->task);
     }
-    pthread_mutex_unlock(&engine->lock);
-}
-
-static struct group *find_sampler(struct engine *engine, const struct sample_request *request, struct sampler **out,
-                                  struct error *err)
-{
-    struct sampler *sampler = *out = request->sampler ? engine_find(engine, &engine->samplers, request->sampler) : NULL;
-    if (!request->sampler)
-        return admission_choose(engine, &(struct wish){.model = request->base_model}, err);
-    if (!sampler)
-        error_set(err, ERROR_NOT_FOUND, "the sampler %.100s has ended, or never was", request->sampler);
-    if (!sampler || !engine_open_session(engine, sampler->record.session, err))
-        return NULL;
-    return sampler->group ? sampler->group : find_group(sampler, err);
-}
-
-static uint64_t key_of(const struct sample_request *request)
-{
-    uint64_t key = (uint64_t)request->sampling.prompt_length;
-    for (const char *letter = request->sampler; letter && *letter; letter++)
-        key = random_at(key, (uint8_t)*letter);
-    for (int i = 0; i < request->sampling.prompt_length; i++)
-        key = random_at(key, (uint64_t)request->sampling.prompt[i]);
-    return key;
-}
-
-static struct order *make_order(struct group *group, const struct sample_request *request,
-                                const struct future_id *future, struct error *err)
-{
-    struct sampling sampling = request->sampling;
-    if (!sampling_resolve(&sampling, &group->model->config, err))
-        return NULL;
-    uint64_t key = key_of(request);
-    int crashes = marks_crashes(group->engine->marks, key);
-    struct order *order = engine_check_crashes(crashes, err) ? order_create(future, &sampling, err) : NULL;
-    if (order) {
-        order->key = key;
-        order->crashes = crashes;
-    }
-    return order;
-}
-
-bool engine_sample(struct engine *engine, const struct sample_request *request, struct future_id *out,
-                   struct error *err)
-{
-    struct sampler *sampler;
-    struct group *group = find_sampler(engine, request, &sampler, err);
-    if (!group)
-        return false;
-    if (sampler && request->has_seq_id)
-        text_format(out->text, sizeof out->text, "%s:%s:%" PRIu64, engine->start_id, sampler->record.id,
-                    request->seq_id);
-    else
-        text_format(out->text, sizeof out->text, "%s:%" PRIu64, engine->start_id, workers_new_handle());
-    bool added;
-    if (!futures_add(engine->futures, out->text, "", &added, err))
-        return false;
-    if (!added)
+    if (sampler->adapter || is_base_model(sampler)) {
+        feeders_add(sampler->group->feeders, order);
         return true;
-
-    struct error problem;
-    struct order *order = request->refusal ? NULL : make_order(group, request, out, &problem);
-    if (order)
-        place_order(group, order, sampler && !is_base_model(sampler) ? sampler : NULL);
-    else
-        futures_fail(engine->futures, out->text, request->refusal ? request->refusal : &problem);
+    }
+    TAILQ_INSERT_TAIL(&sampler->waiting, order, link);
+    if (!sampler->record.file[0])
+        sampler->run->wanted = true;
+    tasks_poke(engine->tasks, sampler->record.file[0] ? &sampler->task : &sampler->run->task);
     return true;
+}
+
+struct sampler *samplers_find(struct engine *engine, const struct tenant *tenant, const char *id, struct error *err)
+{
+    struct sampler *sampler = engine_find(engine, &engine->samplers, id);
+    if (!sampler || sampler->session->tenant != tenant) {
+        (void)fail_gone(engine, id, err);
+        return NULL;
+    }
+    return engine_open_session(engine, tenant, sampler->record.session, err) &&
+                   (sampler->group || find_group(sampler, err))
+               ? sampler
+               : NULL;
 }

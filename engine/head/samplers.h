@@ -9,7 +9,10 @@
 struct sampler *samplers_add(struct engine *engine, const struct sampler_record *record, struct error *err);
 
 /* Makes an unnamed sampler of the run's present weights. In a replay, it does so only if that is still needed. */
-bool samplers_publish(struct run *run, const struct sampler_record *record, struct error *err);
+bool samplers_publish(struct run *run, const struct sampler_record *record, bool replays, struct error *err);
+
+/* A client never says that it is done with a sampler. So a run keeps only so many unnamed ones: those used last. */
+void samplers_collect(struct run *run);
 
 /* Gives files to the run's unnamed samplers up to entry `through`, and to all but the newest few. */
 bool samplers_save(struct run *run, int64_t through, struct error *err);
@@ -24,3 +27,9 @@ bool samplers_release_unsaved(struct run *run);
 void samplers_fail_unrestorable(struct run *run, const struct error *cause);
 
 void samplers_destroy_orders(struct engine *engine);
+
+/* One that the tenant can sample from. */
+struct sampler *samplers_find(struct engine *engine, const struct tenant *tenant, const char *id, struct error *err);
+
+/* With the engine's lock held. Takes over the order unless it fails, and has the sampler brought back if need be. */
+bool samplers_place_order(struct sampler *sampler, struct order *order, struct error *err);

@@ -1,14 +1,15 @@
 #include "engine/head/snapshots.h"
 
-#include <math.h>
-
 #include "base/clock.h"
 #include "base/log.h"
 #include "engine/head/samplers.h"
 #include "engine/store/journal.h"
 
+#include <math.h>
+
 /* However short the interval, a slow disk gets this many times as much work between snapshots as one takes. */
 #define WORK_PER_SNAPSHOT 10
+#define MOST_UNSAVED_ENTRIES 256 /* however quick they were */
 #define SECONDS_AFTER_FAILURE 30
 
 static void note_failure(struct run *run, const struct error *err)
@@ -26,8 +27,9 @@ bool snapshots_begin(struct run *run, bool now)
     if (!run->snapshot.failed)
         residence->snapshot_entry = MAX(residence->snapshot_entry, run->snapshot.entry);
     bool due = residence->cursor == residence->boundary &&
-               residence->unsaved_seconds >=
-                   fmax(run->engine->options.snapshot_interval, WORK_PER_SNAPSHOT * run->snapshot.seconds);
+               residence->unsaved_seconds >= WORK_PER_SNAPSHOT * run->snapshot.seconds &&
+               (residence->unsaved_seconds >= run->engine->options.snapshot_interval ||
+                residence->unsaved_entries >= MOST_UNSAVED_ENTRIES);
     bool resting = run->snapshot.failed && clock_now() - run->snapshot.ended_at < SECONDS_AFTER_FAILURE;
     if (!residence->adapter || residence->boundary <= residence->snapshot_entry || run->session->finished || resting ||
         !(now || due))
@@ -39,7 +41,7 @@ bool snapshots_begin(struct run *run, bool now)
         note_failure(run, &err);
         return false;
     }
-    residence->unsaved_seconds = 0;
+    residence->unsaved_seconds = residence->unsaved_entries = 0;
     run->snapshot.entry = residence->boundary;
     run->snapshotting = true;
     tasks_poke(run->engine->tasks, &run->saving_task);
@@ -71,6 +73,7 @@ void snapshots_save(void *owner)
     struct error err;
     if (run->snapshotting)
         write_snapshot(run);
+    samplers_collect(run);
     if (!run->engine->stopping && !samplers_save(run, 0, &err))
         log_warning("run %s keeps its unnamed samplers in memory: %s", run->record.id, err.message);
 }

@@ -1,7 +1,5 @@
-/* The engine's state. Sessions, runs and samplers live as long as the engine, so pointers to them stay good. */
+/* The engine's state. Sessions, runs and samplers are freed only by the keeper, once nothing refers to them. */
 #pragma once
-
-#include <stdatomic.h>
 
 #include "base/table.h"
 #include "base/thread.h"
@@ -11,8 +9,12 @@
 #include "engine/head/transfer.h"
 #include "engine/store/marks.h"
 
+#include <stdatomic.h>
+
 struct session {
     char id[ID_SIZE], resources[RESOURCES_SIZE];
+    struct tenant *tenant;
+    int users; /* runs and samplers, as the keeper last counted them */
     atomic_bool finished;
     _Atomic double last_heard; /* counted from this start, so time that the server was down is no silence */
 };
@@ -25,9 +27,10 @@ struct residence {
     int64_t snapshot_entry;
     int64_t steps;
     bool has_gradient, spoiled;
-    struct crew crew;       /* the replicas that have its gradient; it changes under the engine's lock */
-    bool folded;            /* onto one of them since its last training, to let another park */
-    double unsaved_seconds; /* of work since the last snapshot */
+    struct crew crew;              /* the replicas that have its gradient; it changes under the engine's lock */
+    bool folded;                   /* onto one of them since its last training, to let another park */
+    int unsaved_entries, answered; /* since the last snapshot; since it came to the workers */
+    double unsaved_seconds;        /* of work since the last snapshot */
 };
 
 struct run {
@@ -36,7 +39,13 @@ struct run {
     struct session *session;
     struct group *group;         /* NULL if none can take it: its requests then stay in the journal */
     struct claim *_Atomic claim; /* on the group's budget */
-    bool queued;                 /* the claim is waiting; under the engine's lock */
+    struct claim *_Atomic room;  /* for its adapter, in the workers' memory */
+    bool queued;                 /* one of the two is waiting; under the engine's lock */
+    atomic_bool yields;          /* its room is wanted by another run */
+    _Atomic double last_used;
+    int64_t newest_sampler;   /* its entry; under the engine's lock */
+    struct sampler *inflight; /* the newest of its inflight samplers; under the engine's lock */
+    int users;                /* samplers, as the keeper last counted them */
     struct task task;
     struct residence residence;
     bool has_history; /* it has been on the workers before */
@@ -61,6 +70,10 @@ struct order {
     TAILQ_ENTRY(order) link;
     struct future_id future;
     struct sampler *sampler;
+    struct tenant *tenant;
+    size_t size; /* that it counts for among the tenant's sample bytes */
+    bool fresh;  /* it is about to be sent to the workers */
+    bool cancelled;
     struct decode_order decode;
     uint64_t key; /* the same when a client sends it again */
     int crashes;
@@ -79,6 +92,8 @@ struct sampler {
     struct run *run;     /* that published it, if it is unnamed */
     uint64_t adapter;    /* 0 if the workers do not hold it */
     int users;           /* orders and saves that need it to stay there */
+    double last_used;
+    bool collected; /* it is one unnamed sampler too many, and is on its way out */
     TAILQ_ENTRY(sampler) by_use;
     struct order_list waiting; /* for it to get there */
     struct task task;
@@ -99,8 +114,12 @@ struct engine {
     /* Held for reading while the workers compute, and for writing by a request that is suspected of killing them. */
     pthread_rwlock_t computing;
 
+    pthread_rwlock_t visits; /* held for reading by the API, and for writing to free what it might have found */
+
     pthread_mutex_t lock; /* never held while waiting for the disk or the workers */
-    struct table sessions, runs, samplers;
+    struct table tenants, sessions, runs, samplers;
+    struct buffer keys; /* struct key_entry */
+    uint64_t turns;
     TAILQ_HEAD(, sampler) held_samplers; /* the least recently used first */
 
     struct thread keeper;
@@ -111,8 +130,12 @@ struct engine {
 void *engine_find(struct engine *engine, const struct table *table, const char *id);
 
 /* Fails unless the session is open. It counts as a sign of life. */
-struct session *engine_open_session(struct engine *engine, const char *id, struct error *err);
+struct session *engine_open_session(struct engine *engine, const struct tenant *tenant, const char *id,
+                                    struct error *err);
 bool engine_session_is_away(const struct engine *engine, const struct session *session);
+
+/* Pokes the runs that have chores. */
+void engine_poke_runs(struct engine *engine);
 
 /* A request that was in progress at this many crashes in a row runs with nothing beside it, so that a further crash is
  * its own. At the higher number it is given up. */

@@ -1,6 +1,4 @@
 /* Requests on their way into the journal. */
-#include <inttypes.h>
-
 #include "base/log.h"
 #include "base/secret.h"
 #include "base/text.h"
@@ -8,31 +6,39 @@
 #include "engine/head/run.h"
 #include "engine/store/journal.h"
 
+#include <inttypes.h>
+
 static bool encode(struct request *request, struct buffer *out, struct error *err)
 {
     struct codec writer = codec_writer(out, err);
     return request_codec(&writer, request);
 }
 
-static bool announce(struct run *run, int64_t entry, struct future_id *out, struct error *err)
+static bool announce(struct run *run, int64_t entry, size_t size, struct future_id *out, struct error *err)
 {
     bool added;
     *out = future_of_entry(entry);
+    pthread_mutex_lock(&run->engine->lock);
+    run->session->tenant->queued_bytes += size;
+    pthread_mutex_unlock(&run->engine->lock);
+    bool ok = futures_add(run->engine->futures, out->text, run->session->tenant, run->record.id, &added, err);
     tasks_poke(run->engine->tasks, &run->task);
-    return futures_add(run->engine->futures, out->text, run->record.id, &added, err);
+    return ok;
 }
 
-bool engine_describe_checkpoint(struct engine *engine, const char *path, struct run_record *out, struct error *err)
+bool engine_describe_checkpoint(struct engine *engine, struct tenant *tenant, const char *path, struct run_record *out,
+                                struct error *err)
 {
-    enum checkpoint_kind kind;
-    return records_find_checkpoint(engine->store, path, &kind, out, err);
+    struct checkpoint_record checkpoint;
+    return records_find_checkpoint(engine->store, tenant->name, path, &checkpoint, out, err);
 }
 
 static struct group *describe_new_run(struct engine *engine, const struct session *session,
                                       const struct run_request *request, struct run_record *record, struct error *err)
 {
     struct run_record source = {.lora = request->lora};
-    if ((request->from.path && !engine_describe_checkpoint(engine, request->from.path, &source, err)) ||
+    if ((request->from.path &&
+         !engine_describe_checkpoint(engine, session->tenant, request->from.path, &source, err)) ||
         !lora_check(&source.lora, err))
         return NULL;
     text_copy(record->resources, sizeof record->resources,
@@ -43,6 +49,7 @@ static struct group *describe_new_run(struct engine *engine, const struct sessio
                                            err);
     if (!group)
         return NULL;
+    text_copy(record->tenant, sizeof record->tenant, session->tenant->name);
     text_copy(record->group, sizeof record->group, group->options->name);
     text_copy(record->session, sizeof record->session, request->session);
     text_copy(record->base_model, sizeof record->base_model,
@@ -56,11 +63,11 @@ static struct group *describe_new_run(struct engine *engine, const struct sessio
     return group;
 }
 
-bool engine_create_run(struct engine *engine, const struct run_request *request, struct future_id *out,
-                       struct error *err)
+bool engine_create_run(struct engine *engine, struct tenant *tenant, const struct run_request *request,
+                       struct future_id *out, struct error *err)
 {
     struct run_record record = {0};
-    const struct session *session = engine_open_session(engine, request->session, err);
+    const struct session *session = engine_open_session(engine, tenant, request->session, err);
     if (!session)
         return false;
     /* The SDK builds this id by itself when it resumes from a checkpoint. */
@@ -78,26 +85,28 @@ bool engine_create_run(struct engine *engine, const struct run_request *request,
     struct group *group = describe_new_run(engine, session, request, &record, err);
     bool ok = group && encode(&first, &bytes, err) &&
               records_add_run(engine->store, &record, request->metadata, &bytes, &entry, err);
+    size_t size = bytes.size;
     buffer_free(&bytes);
     run = ok ? run_add(engine, &record, group, err) : NULL;
     if (run)
         log_info("run %s: LoRA rank %d on %s, in group %s", record.id, record.lora.rank, record.base_model,
                  record.group);
-    return run && announce(run, entry, out, err);
+    return run && announce(run, entry, size, out, err);
 }
 
-static struct run *find_run(struct engine *engine, const char *id, struct error *err)
+static struct run *find_run(struct engine *engine, const struct tenant *tenant, const char *id, struct error *err)
 {
     struct run *run = engine_find(engine, &engine->runs, id);
+    run = run && run->session->tenant == tenant ? run : NULL;
     if (!run)
         error_set(err, ERROR_NOT_FOUND, "the run %.100s has ended, or never was", id);
     return run && (run->group || run_find_group(engine, &run->record, err)) ? run : NULL;
 }
 
-bool engine_describe_run(struct engine *engine, const char *id, struct run_record *out,
+bool engine_describe_run(struct engine *engine, struct tenant *tenant, const char *id, struct run_record *out,
                          const struct served_model **model, struct error *err)
 {
-    const struct run *run = find_run(engine, id, err);
+    const struct run *run = find_run(engine, tenant, id, err);
     if (run) {
         *out = run->record;
         *model = run->group->model;
@@ -127,22 +136,45 @@ static bool check_request(const struct run *run, const struct request *request, 
     return request->kind != REQUEST_SAVE || check_name(request->save.name, err);
 }
 
+static bool adds_gradient(const struct request *request)
+{
+    return request->kind == REQUEST_TRAIN && !request->training.forward_only;
+}
+
+/* The SDK would drop a numbered request that was told to wait, so past the limit it fails, and its step with it. */
+static bool check_queue(struct run *run, const struct request *request, size_t size, struct error *err)
+{
+    size_t limit = run->engine->options.queue_limit;
+    pthread_mutex_lock(&run->engine->lock);
+    bool fits = request->kind != REQUEST_TRAIN || run->session->tenant->queued_bytes + size <= limit;
+    pthread_mutex_unlock(&run->engine->lock);
+    run->lost_training = run->lost_training || (!fits && adds_gradient(request));
+    return fits || fail(err, ERROR_USER,
+                        "this key's waiting requests would exceed %s (the server's --queue-limit): wait for some "
+                        "results before sending more",
+                        text_size((double)limit).text);
+}
+
 /* The failure has to live in memory: there is nowhere else to put it. */
 static bool fail_unstored(struct run *run, const struct request *request, struct future_id *out, struct error *cause)
 {
-    run->lost_training = run->lost_training || (request->kind == REQUEST_TRAIN && !request->training.forward_only);
+    run->lost_training = run->lost_training || adds_gradient(request);
     error_wrap(cause, "the request could not be stored, and was not carried out");
     log_error("run %s: %s", run->record.id, cause->message);
     text_format(out->text, sizeof out->text, "unstored-%s", secret_hex(16).text);
-    futures_fail(run->engine->futures, out->text, cause);
+    struct error failure = *cause;
+    bool added;
+    if (!futures_add(run->engine->futures, out->text, run->session->tenant, run->record.id, &added, cause))
+        return false;
+    futures_fail(run->engine->futures, out->text, &failure);
     return true;
 }
 
-bool engine_submit(struct engine *engine, const char *id, int64_t seq_id, struct request *request,
-                   struct future_id *out, struct error *err)
+bool engine_submit(struct engine *engine, struct tenant *tenant, const char *id, int64_t seq_id,
+                   struct request *request, struct future_id *out, struct error *err)
 {
-    struct run *run = find_run(engine, id, err);
-    if (!run || !engine_open_session(engine, run->record.session, err))
+    struct run *run = find_run(engine, tenant, id, err);
+    if (!run || !engine_open_session(engine, tenant, run->record.session, err))
         return false;
     int64_t entry = 0, highest = 0;
     if (seq_id > 0 && !journal_find(engine->store, run->record.number, seq_id, &entry, &highest, err))
@@ -160,21 +192,28 @@ bool engine_submit(struct engine *engine, const char *id, int64_t seq_id, struct
     if (!in_order || !check_request(run, request, &refused.refusal))
         request = &refused;
     struct buffer bytes = {0};
-    bool stored = encode(request, &bytes, err) &&
-                  journal_append(engine->store, run->record.number, seq_id, &bytes, run->lost_training, &entry, err);
+    bool stored = encode(request, &bytes, err);
+    if (stored && !check_queue(run, request, bytes.size, &refused.refusal)) {
+        bytes.size = 0;
+        stored = encode(&refused, &bytes, err);
+    }
+    stored =
+        stored && journal_append(engine->store, run->record.number, seq_id, &bytes, run->lost_training, &entry, err);
+    size_t size = bytes.size;
     buffer_free(&bytes);
     if (!stored)
         return fail_unstored(run, request, out, err);
     run->lost_training = false;
-    return announce(run, entry, out, err);
+    return announce(run, entry, size, out, err);
 }
 
-bool engine_recall(struct engine *engine, const char *future, struct error *err)
+bool engine_recall(struct engine *engine, struct tenant *tenant, const char *future, struct error *err)
 {
     struct buffer result = {0};
     bool pending = false;
-    bool ok = journal_read_result(engine->store, future_entry(future), &pending, &result, err);
-    if (ok && result.size > 0)
+    bool ok = journal_read_result(engine->store, tenant->name, future_entry(future), &pending, &result, err);
+    bool added;
+    if (ok && result.size > 0 && (ok = futures_add(engine->futures, future, tenant, future, &added, err)))
         futures_finish(engine->futures, future, &result);
     buffer_free(&result);
     return ok && (!pending ||

@@ -1,18 +1,20 @@
 #include "engine/head/tasks.h"
 
-#include <stdlib.h>
-
 #include "base/memory.h"
 #include "base/thread.h"
+
+#include <stdlib.h>
+
+#define MOST_THREADS 1024
 
 struct tasks {
     pthread_mutex_t lock;
     pthread_cond_t changed;
     TAILQ_HEAD(, task) queue;
-    int running;
+    int queued, running;
     bool closing;
     int thread_count;
-    struct thread threads[];
+    struct thread threads[MOST_THREADS];
 };
 
 static void *serve(void *argument)
@@ -26,6 +28,7 @@ static void *serve(void *argument)
             continue;
         }
         TAILQ_REMOVE(&tasks->queue, task, link);
+        tasks->queued--;
         task->poked = false;
         task->running = true;
         tasks->running++;
@@ -34,6 +37,7 @@ static void *serve(void *argument)
         pthread_mutex_lock(&tasks->lock);
         tasks->running--;
         task->running = false;
+        tasks->queued += task->poked;
         if (task->poked)
             TAILQ_INSERT_TAIL(&tasks->queue, task, link);
     }
@@ -42,22 +46,25 @@ static void *serve(void *argument)
     return NULL;
 }
 
-struct tasks *tasks_create(int threads, struct error *err)
+static bool add_thread(struct tasks *tasks, struct error *err)
 {
-    struct tasks *tasks = memory_new(1, sizeof *tasks + (size_t)threads * sizeof(struct thread), err);
+    bool started = thread_start(&tasks->threads[tasks->thread_count], "task", serve, tasks, err);
+    tasks->thread_count += started;
+    return started;
+}
+
+struct tasks *tasks_create(struct error *err)
+{
+    struct tasks *tasks = memory_new(1, sizeof *tasks, err);
     if (!tasks)
         return NULL;
     pthread_mutex_init(&tasks->lock, NULL);
     pthread_cond_init(&tasks->changed, NULL);
     TAILQ_INIT(&tasks->queue);
-    tasks->thread_count = threads;
-    for (int i = 0; i < threads; i++) {
-        if (!thread_start(&tasks->threads[i], "task", serve, tasks, err)) {
-            tasks_destroy(tasks);
-            return NULL;
-        }
-    }
-    return tasks;
+    if (add_thread(tasks, err))
+        return tasks;
+    free(tasks);
+    return NULL;
 }
 
 void tasks_destroy(struct tasks *tasks)
@@ -79,7 +86,19 @@ void tasks_poke(struct tasks *tasks, struct task *task)
     if (!task->poked && !task->running) {
         TAILQ_INSERT_TAIL(&tasks->queue, task, link);
         pthread_cond_signal(&tasks->changed);
+        struct error ignored; /* it then waits for one of the others */
+        if (++tasks->queued + tasks->running > tasks->thread_count && tasks->thread_count < MOST_THREADS &&
+            !tasks->closing)
+            (void)add_thread(tasks, &ignored);
     }
     task->poked = true;
     pthread_mutex_unlock(&tasks->lock);
+}
+
+bool tasks_is_idle(struct tasks *tasks, const struct task *task)
+{
+    pthread_mutex_lock(&tasks->lock);
+    bool idle = !task->poked && !task->running;
+    pthread_mutex_unlock(&tasks->lock);
+    return idle;
 }

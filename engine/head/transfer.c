@@ -1,8 +1,8 @@
 #include "engine/head/transfer.h"
 
-#include <stdlib.h>
-
 #include "engine/head/state.h"
+
+#include <stdlib.h>
 
 #define WITH_OPTIMIZER ADAPTER_GRADIENT /* all the arrays before it */
 

@@ -1,9 +1,9 @@
 #include "engine/store/adapter_file.h"
 
-#include <sys/stat.h>
-
 #include "base/memory.h"
 #include "base/text.h"
+
+#include <sys/stat.h>
 
 #define MAGIC "tinkerd adapter\n"
 #define FORMAT 1

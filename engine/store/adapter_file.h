@@ -16,11 +16,11 @@
  * A file is valid if both hashes match and its size is exact. It is written as a draft (base/file.h). */
 #pragma once
 
-#include <sodium.h>
-#include <stdio.h>
-
 #include "base/file.h"
 #include "model/lora/adapter.h"
+
+#include <sodium.h>
+#include <stdio.h>
 
 struct adapter_header {
     int arrays;

@@ -1,13 +1,13 @@
 #include "engine/store/database.h"
 
+#include "base/file.h"
+#include "base/memory.h"
+#include "base/text.h"
+
 #include <pthread.h>
 #include <sqlite3.h>
 #include <stdlib.h>
 #include <string.h>
-
-#include "base/file.h"
-#include "base/memory.h"
-#include "base/text.h"
 
 struct database {
     sqlite3 *sqlite;
@@ -121,8 +121,18 @@ int64_t database_integer(struct database *database)
 
 void database_text(struct database *database, char *out, size_t size)
 {
-    const char *text = (const char *)sqlite3_column_text(database->statement, database->column++);
+    const char *text = database_peek(database);
     text_copy(out, size, text ? text : "");
+}
+
+const char *database_peek(struct database *database)
+{
+    return (const char *)sqlite3_column_text(database->statement, database->column++);
+}
+
+int database_changes(const struct database *database)
+{
+    return database->failed ? 0 : sqlite3_changes(database->sqlite);
 }
 
 void database_blob(struct database *database, struct buffer *out)
@@ -150,7 +160,7 @@ static bool migrate(struct database *database, const char *const *migrations, in
         return fail(err, ERROR_USER, "%s has format %d, and this tinkerd knows formats up to %d: use a newer tinkerd",
                     database->path, (int)format, count);
     }
-    run_script(database, "PRAGMA journal_mode = WAL; PRAGMA journal_size_limit = 16777216; PRAGMA temp_store = MEMORY; "
+    run_script(database, "PRAGMA journal_mode = WAL; PRAGMA journal_size_limit = 4194304; PRAGMA temp_store = MEMORY; "
                          "PRAGMA foreign_keys = ON");
     if (database->failed || format == count)
         return !database->failed;

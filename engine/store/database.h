@@ -2,9 +2,9 @@
  * only database_end needs checking. */
 #pragma once
 
-#include <stdint.h>
-
 #include "base/buffer.h"
+
+#include <stdint.h>
 
 struct database;
 
@@ -54,8 +54,12 @@ struct value {
 int64_t database_execute(struct database *database, const char *sql, const struct value *values);
 void database_query(struct database *database, const char *sql, const struct value *values);
 
+/* How many rows the last statement changed. */
+int database_changes(const struct database *database);
+
 /* Moves to the query's next row. The functions after it read that row's columns one by one. */
 bool database_next(struct database *database);
 int64_t database_integer(struct database *database);
 void database_text(struct database *database, char *out, size_t size);
+const char *database_peek(struct database *database); /* a text or NULL, valid until the next row */
 void database_blob(struct database *database, struct buffer *out);

@@ -1,11 +1,11 @@
 /* What the files of this folder share. */
 #pragma once
 
-#include <pthread.h>
-
 #include "base/table.h"
 #include "engine/store/database.h"
 #include "engine/store/records.h"
+
+#include <pthread.h>
 
 struct store {
     char directory[PATH_MAX];

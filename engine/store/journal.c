@@ -1,8 +1,10 @@
 #include "engine/store/journal.h"
 
+#include "engine/store/internal.h"
+
 #include <time.h>
 
-#include "engine/store/internal.h"
+#define REMEMBERED_SEQ_IDS 256 /* of requests whose results have been delivered; a repeat of an older one fails */
 
 bool journal_find(struct store *store, int64_t run, int64_t seq_id, int64_t *entry, int64_t *highest_seq_id,
                   struct error *err)
@@ -24,6 +26,8 @@ int64_t insert_entry(struct database *database, int64_t run, int64_t seq_id, con
 {
     int64_t entry = database_execute(database, "INSERT INTO entries (run, seq_id, created) VALUES (?, nullif(?, 0), ?)",
                                      VALUES(INTEGER(run), INTEGER(seq_id), INTEGER(time(NULL))));
+    database_execute(database, "UPDATE runs SET last_request = ?2 WHERE number = ?1 AND last_request IS NOT ?2",
+                     VALUES(INTEGER(run), INTEGER(time(NULL))));
     database_execute(database, "INSERT INTO requests VALUES (?, ?)", VALUES(INTEGER(entry), BLOB(request)));
     return entry;
 }
@@ -94,13 +98,16 @@ bool journal_answer(struct store *store, int64_t entry, const struct answer *ans
     return database_end(database);
 }
 
-bool journal_read_result(struct store *store, int64_t entry, bool *pending, struct buffer *result, struct error *err)
+bool journal_read_result(struct store *store, const char *tenant, int64_t entry, bool *pending, struct buffer *result,
+                         struct error *err)
 {
     struct database *database = store->database;
     *pending = false;
     database_begin(database, SURVIVES_CRASH, err);
-    database_query(database, "SELECT state, bytes FROM entries LEFT JOIN results ON entry = number WHERE number = ?",
-                   VALUES(INTEGER(entry)));
+    database_query(database,
+                   "SELECT state, bytes FROM entries JOIN runs ON runs.number = run LEFT JOIN results ON entry = "
+                   "entries.number WHERE entries.number = ? AND tenant = ?",
+                   VALUES(INTEGER(entry), TEXT(tenant)));
     if (database_next(database)) {
         *pending = database_integer(database) == ENTRY_PENDING;
         database_blob(database, result);
@@ -139,6 +146,10 @@ bool journal_write_snapshot(struct store *store, int64_t run, const struct snaps
         database, "DELETE FROM requests WHERE entry IN (SELECT number FROM entries WHERE " BEHIND_SNAPSHOT ")", range);
     database_execute(database, "UPDATE entries SET state = ?3, file = NULL WHERE " BEHIND_SNAPSHOT,
                      VALUES(range[0], range[1], INTEGER(ENTRY_INERT)));
+    database_execute(database,
+                     "DELETE FROM entries WHERE run = ?1 AND number <= ?2 AND seq_id <= (SELECT max(seq_id) - ?3 FROM "
+                     "entries WHERE run = ?1) AND number NOT IN (SELECT entry FROM results)",
+                     VALUES(range[0], range[1], INTEGER(REMEMBERED_SEQ_IDS)));
     database_execute(database, "UPDATE runs SET snapshot_entry = ?2, snapshot = ?3 WHERE number = ?1",
                      VALUES(range[0], range[1], TEXT(snapshot->file)));
     return database_end(database);

@@ -58,7 +58,8 @@ struct answer {
 bool journal_answer(struct store *store, int64_t entry, const struct answer *answer, struct error *err);
 
 /* `result` stays empty if there is none to be had. */
-bool journal_read_result(struct store *store, int64_t entry, bool *pending, struct buffer *result, struct error *err);
+bool journal_read_result(struct store *store, const char *tenant, int64_t entry, bool *pending, struct buffer *result,
+                         struct error *err);
 bool journal_forget_results(struct store *store, const int64_t *entries, size_t count, struct error *err);
 
 struct snapshot_record {
@@ -68,6 +69,6 @@ struct snapshot_record {
 
 bool journal_read_snapshot(struct store *store, int64_t run, struct snapshot_record *out, struct error *err);
 
-/* Also trims the journal up to the snapshot, keeping seq_ids and results. */
+/* Also trims the journal up to the snapshot, keeping unread results and the latest seq_ids. */
 bool journal_write_snapshot(struct store *store, int64_t run, const struct snapshot_record *snapshot,
                             struct error *err);

@@ -1,9 +1,9 @@
 #include "engine/store/marks.h"
 
+#include "base/file.h"
 #include "base/memory.h"
 #include "engine/store/internal.h"
 
-#include "base/file.h"
 #include <fcntl.h>
 #include <stdlib.h>
 #include <unistd.h>

@@ -1,11 +1,12 @@
 /* Sessions, runs, samplers and checkpoints, as the database holds them. */
 #pragma once
 
+#include "base/age.h"
 #include "engine/request.h"
 #include "engine/store/store.h"
 
 struct session_record {
-    char id[ID_SIZE], resources[RESOURCES_SIZE];
+    char id[ID_SIZE], tenant[TENANT_NAME_SIZE], resources[RESOURCES_SIZE];
     bool finished;
 };
 
@@ -16,7 +17,7 @@ struct run_record {
     struct lora_config lora;
     uint64_t seed;
     int token_budget;
-    char group[GROUP_NAME_SIZE], resources[RESOURCES_SIZE];
+    char tenant[TENANT_NAME_SIZE], group[GROUP_NAME_SIZE], resources[RESOURCES_SIZE];
 };
 
 struct sampler_record {
@@ -25,6 +26,7 @@ struct sampler_record {
     char path[CHECKPOINT_PATH_SIZE]; /* of the checkpoint that it was made from, if any */
     char run[ID_SIZE];               /* empty for the base model */
     int64_t entry;                   /* that published it, if it is unnamed */
+    bool inflight;
     char file[STORE_FILE_NAME_SIZE];
 };
 
@@ -35,6 +37,7 @@ struct checkpoint_record {
     char file[STORE_FILE_NAME_SIZE];
     int64_t size, lifetime;
     const char *metadata;
+    char recipients[AGE_RECIPIENTS_SIZE];
 };
 
 /* Shows the visitor everything that is still in use: sessions first, then runs, samplers, and unanswered entries. */
@@ -43,7 +46,7 @@ struct record_visitor {
     bool (*session)(void *context, const struct session_record *session, struct error *err);
     bool (*run)(void *context, const struct run_record *run, struct error *err);
     bool (*sampler)(void *context, const struct sampler_record *sampler, struct error *err);
-    bool (*pending_entry)(void *context, const char *run, int64_t entry, struct error *err);
+    bool (*pending_entry)(void *context, const char *run, int64_t entry, size_t size, struct error *err);
 };
 
 bool records_visit(struct store *store, const struct record_visitor *visitor, struct error *err);
@@ -52,7 +55,8 @@ bool records_add_session(struct store *store, const struct session_record *sessi
                          struct error *err);
 
 /* Also removes its samplers. */
-bool records_finish_session(struct store *store, const char *id, struct error *err);
+bool records_finish_session(struct store *store, const char *id, const char *reason, const char *detail,
+                            struct error *err);
 
 /* Adds the run together with its first request, and fills in its number. */
 bool records_add_run(struct store *store, struct run_record *run, const char *metadata, const struct buffer *request,
@@ -62,14 +66,23 @@ bool records_add_run(struct store *store, struct run_record *run, const char *me
 bool records_end_run(struct store *store, const struct run_record *run, struct error *err);
 
 /* If it has a path, fills in its file from that checkpoint, which it then keeps alive. */
-bool records_add_sampler(struct store *store, struct sampler_record *sampler, struct error *err);
+bool records_add_sampler(struct store *store, const char *tenant, struct sampler_record *sampler, struct error *err);
 bool records_set_sampler_file(struct store *store, const char *id, const char *file, struct error *err);
 
-/* Gives the checkpoint's kind and the run that saved it. Fails with ERROR_NOT_FOUND if there is none or it has expired.
- */
-bool records_find_checkpoint(struct store *store, const char *path, enum checkpoint_kind *kind, struct run_record *run,
-                             struct error *err);
+bool records_remove_sampler(struct store *store, const char *id, struct error *err);
+
+/* A tenant finds its own checkpoints and those that are published. Others, and expired ones, fail with ERROR_NOT_FOUND.
+ * A tenant of NULL finds all. */
+
+/* Gives its kind, file, size and recipients, and the run that saved it. */
+bool records_find_checkpoint(struct store *store, const char *tenant, const char *path,
+                             struct checkpoint_record *checkpoint, struct run_record *run, struct error *err);
 
 /* Finds the checkpoint's file, and keeps it alive for as long as the entry may be replayed. */
-bool records_pin_checkpoint(struct store *store, const char *path, int64_t entry, char file[STORE_FILE_NAME_SIZE],
-                            struct error *err);
+bool records_pin_checkpoint(struct store *store, const char *tenant, const char *path, int64_t entry,
+                            char file[STORE_FILE_NAME_SIZE], struct error *err);
+
+/* Adds a checkpoint, with a run of its own that has ended. With `source`, it shares that checkpoint's file. If the run
+ * exists, it does nothing. */
+bool records_add_copy(struct store *store, struct run_record *run, const char *project, const char *source,
+                      struct checkpoint_record *checkpoint, struct error *err);

@@ -9,12 +9,15 @@ const char *const schema_migrations[] = {
     "CREATE TABLE settings (name TEXT PRIMARY KEY, value);"
 
     "CREATE TABLE sessions ("
-    "  id TEXT PRIMARY KEY, created INTEGER NOT NULL, finished INTEGER, resources TEXT,"
-    "  details TEXT" /* JSON: tags, metadata and SDK version */
+    "  id TEXT PRIMARY KEY, tenant TEXT NOT NULL, created INTEGER NOT NULL, resources TEXT,"
+    "  finished INTEGER, finish_reason TEXT, finish_detail TEXT,"
+    "  details TEXT" /* JSON, as the client sent it: user_metadata, display_name, project_id and so on */
     ");"
 
+    /* One without a session only holds a checkpoint that was copied or uploaded. */
     "CREATE TABLE runs ("
-    "  number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, session TEXT NOT NULL REFERENCES sessions,"
+    "  number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, session TEXT REFERENCES sessions,"
+    "  tenant TEXT NOT NULL, project TEXT, last_request INTEGER,"
     "  created INTEGER NOT NULL, ended INTEGER, metadata TEXT,"
     "  base_model TEXT NOT NULL, fingerprint INTEGER NOT NULL,"
     "  rank INTEGER NOT NULL, train_attention INTEGER NOT NULL, train_mlp INTEGER NOT NULL,"
@@ -38,15 +41,19 @@ const char *const schema_migrations[] = {
     "CREATE TABLE results (entry INTEGER PRIMARY KEY REFERENCES entries ON DELETE CASCADE, bytes BLOB NOT NULL);"
 
     "CREATE TABLE checkpoints ("
-    "  path TEXT PRIMARY KEY, run INTEGER NOT NULL REFERENCES runs, kind INTEGER NOT NULL, file TEXT NOT NULL,"
+    "  number INTEGER PRIMARY KEY AUTOINCREMENT, public INTEGER NOT NULL DEFAULT 0, recipients TEXT,"
+    "  path TEXT NOT NULL UNIQUE, run INTEGER NOT NULL REFERENCES runs, kind INTEGER NOT NULL, file TEXT NOT NULL,"
     "  size INTEGER NOT NULL, created INTEGER NOT NULL, expires INTEGER, metadata TEXT"
     ");"
 
     /* A sampler is the base model if it has no run. With a run but no file, replaying its entry makes it again. */
     "CREATE TABLE samplers ("
     "  id TEXT PRIMARY KEY, session TEXT NOT NULL REFERENCES sessions, base_model TEXT NOT NULL,"
-    "  fingerprint INTEGER NOT NULL, path TEXT, run TEXT REFERENCES runs (id), entry INTEGER NOT NULL, file TEXT"
+    "  fingerprint INTEGER NOT NULL, path TEXT, run TEXT REFERENCES runs (id), entry INTEGER NOT NULL, file TEXT,"
+    "  inflight INTEGER NOT NULL"
     ");"
+    "CREATE INDEX checkpoints_by_run ON checkpoints (run);"
+    "CREATE INDEX runs_by_session ON runs (session);"
     "CREATE INDEX samplers_by_session ON samplers (session);"
 
     "CREATE INDEX entries_with_files ON entries (file) WHERE file IS NOT NULL;"

@@ -1,15 +1,15 @@
 #include "engine/store/store.h"
 
+#include "base/file.h"
+#include "base/secret.h"
+#include "base/text.h"
+#include "engine/store/internal.h"
+
 #include <dirent.h>
 #include <stdlib.h>
 #include <string.h>
 #include <time.h>
 #include <unistd.h>
-
-#include "base/file.h"
-#include "base/secret.h"
-#include "base/text.h"
-#include "engine/store/internal.h"
 
 /* The ranks of a job whose mpirun was killed live on for a second. */
 #define LOCK_PATIENCE 3.0
@@ -103,6 +103,11 @@ void store_close(struct store *store)
         close(store->lock_file);
     table_free(&store->unsettled);
     free(store);
+}
+
+const char *store_directory(const struct store *store)
+{
+    return store->directory;
 }
 
 const char *store_admin_key(const struct store *store)

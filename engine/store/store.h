@@ -4,9 +4,9 @@
  * thread may call any function of this folder, and all of them may wait for the disk. */
 #pragma once
 
-#include <limits.h>
-
 #include "base/error.h"
+
+#include <limits.h>
 
 #define STORE_KEY_SIZE 64
 #define STORE_FILE_NAME_SIZE 48
@@ -25,6 +25,8 @@ int store_lock(const char *directory, const char *name, struct error *err);
 
 /* Waits up to `seconds` for nobody to hold the lock, and returns whether nobody does. */
 bool store_lock_is_free(const char *directory, const char *name, double seconds);
+
+const char *store_directory(const struct store *store);
 
 /* The administrator's API key. It is made on the first start. */
 const char *store_admin_key(const struct store *store);

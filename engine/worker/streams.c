@@ -1,10 +1,10 @@
 #include "engine/worker/streams.h"
 
-#include <stdatomic.h>
-#include <stdlib.h>
-
 #include "base/thread.h"
 #include "collectives/message.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
 
 struct export
 {

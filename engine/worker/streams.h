@@ -1,9 +1,9 @@
 /* Adapters on their way between the head and a worker. */
 #pragma once
 
-#include <sys/queue.h>
-
 #include "engine/command.h"
+
+#include <sys/queue.h>
 
 /* Exports in progress. Each has a copy of its arrays and a thread to send them, so training need not wait for a disk.
  */

@@ -1,16 +1,16 @@
 #include "engine/worker/worker.h"
 
-#include <inttypes.h>
-#include <malloc.h>
-#include <stdlib.h>
-#include <unistd.h>
-
 #include "base/text.h"
 #include "collectives/message.h"
 #include "engine/worker/shelf.h"
 #include "engine/worker/streams.h"
 #include "model/sample/decoder.h"
 #include "model/train/trainer.h"
+
+#include <inttypes.h>
+#include <malloc.h>
+#include <stdlib.h>
+#include <unistd.h>
 
 struct worker {
     const struct worker_options *options;
@@ -49,6 +49,7 @@ static bool drop(struct worker *worker, const struct command *command, struct re
 {
     (void)reply;
     shelf_remove(&worker->shelf, command->adapter);
+    decoder_forget(worker->decoder, command->adapter);
     return true;
 }
 
@@ -88,10 +89,14 @@ static bool finish(struct worker *worker, const struct command *command, struct 
 
 static bool train(struct worker *worker, const struct command *command, struct reply *reply)
 {
-    for (int i = 0; i < command->training.datum_count; i++)
-        reply->logprob_count += datum_target_count(&command->training.datums[i]);
-    reply->logprobs = trainer_run(worker->model, shelf_get(&worker->shelf, command->adapter), &command->training,
-                                  &worker->arena, &reply->error);
+    struct share shares[command->train.count];
+    for (int i = 0; i < command->train.count; i++) {
+        const struct train_order *order = &command->train.orders[i];
+        shares[i] = (struct share){shelf_get(&worker->shelf, order->adapter), &order->training};
+        for (int j = 0; j < order->training.datum_count; j++)
+            reply->logprob_count += datum_target_count(&order->training.datums[j]);
+    }
+    reply->logprobs = trainer_run(worker->model, shares, command->train.count, &worker->arena, &reply->error);
     return reply->logprobs != NULL;
 }
 
@@ -104,9 +109,11 @@ static bool decode(struct worker *worker, const struct command *command, struct 
         world_fail("%s", reply->error.message);
     for (const struct decode_order *order = command->decode.orders;
          order < command->decode.orders + command->decode.count; order++) {
-        struct decode_outcome refusal = {.id = order->id, .result.kind = RESULT_FAILED};
-        if (!decoder_add(worker->decoder, order->id, order->adapter ? shelf_get(&worker->shelf, order->adapter) : NULL,
-                         &order->sampling, &refusal.result.error))
+        struct decode_outcome refusal = {.id = order->job.id, .result.kind = RESULT_FAILED};
+        if (order->cancels)
+            decoder_cancel(worker->decoder, order->job.id);
+        else if (!decoder_add(worker->decoder, &order->job,
+                              order->adapter ? shelf_get(&worker->shelf, order->adapter) : NULL, &refusal.result.error))
             reply->outcomes[reply->outcome_count++] = refusal;
     }
     decoder_run(worker->decoder, &worker->finished);

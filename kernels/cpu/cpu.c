@@ -1,12 +1,12 @@
 /* The CPU's memory, its weight layout, and the choice of instruction set. */
 #include "kernels/cpu/cpu.h"
 
-#include <stdlib.h>
-#include <sys/mman.h>
-
 #include "base/memory.h"
 #include "base/text.h"
 #include "kernels/cpu/state.h"
+
+#include <stdlib.h>
+#include <sys/mman.h>
 
 #define ASSUMED_CACHE_SIZE (512 * KIB)
 #define HEADER_SIZE 64 /* holds an allocation's size and keeps what follows on a cache line */

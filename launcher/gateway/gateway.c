@@ -74,10 +74,11 @@ bool subcommand_gateway(const struct options *options, struct error *err)
     char key[STORE_KEY_SIZE];
     struct listener listener = {.socket = -1};
     struct server server = {0};
-    struct waiting_room *room =
-        store_load_admin_key(options->state_directory, key, err) && listen_again(options, &listener, err)
-            ? waiting_room_create(err)
-            : NULL;
+    struct waiting_room *room = store_load_admin_key(options->state_directory, key, err) &&
+                                        listen_again(options, &listener, err) &&
+                                        listener_secure(&listener, options->tls_certificate, options->tls_key, err)
+                                    ? waiting_room_create(&listener, err)
+                                    : NULL;
     struct relay *relay = room ? relay_create(listener.socket, room, err) : NULL;
     bool ok = relay && notices_write_env(options->state_directory, GATEWAY_ENV, listener.url, key, err);
     if (ok)

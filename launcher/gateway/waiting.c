@@ -10,6 +10,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#define TLS_HANDSHAKE 22
 #define REASON "tinkerd is not running just now: its job is queued, starting or moving"
 
 static const struct reply {
@@ -43,7 +44,7 @@ static const struct reply *find_reply(const char *line)
 
 double waiting_patience(const char *start)
 {
-    return find_reply(start)->patience;
+    return start[0] == TLS_HANDSHAKE ? 2 : find_reply(start)->patience; /* the SDK gives a handshake five seconds */
 }
 
 static enum MHD_Result on_request(void *context, struct MHD_Connection *connection, const char *url, const char *method,
@@ -70,12 +71,19 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
     return result;
 }
 
-struct waiting_room *waiting_room_create(struct error *err)
+struct waiting_room *waiting_room_create(const struct listener *listener, struct error *err)
 {
-    struct MHD_Daemon *daemon = MHD_start_daemon(MHD_USE_EPOLL_INTERNAL_THREAD | MHD_USE_NO_LISTEN_SOCKET | MHD_USE_ITC,
-                                                 0, NULL, NULL, on_request, NULL, MHD_OPTION_CONNECTION_LIMIT, 100000U,
-                                                 MHD_OPTION_CONNECTION_TIMEOUT, 60U, MHD_OPTION_END);
-    if (!daemon)
+    bool secure = listener->certificate.data;
+    struct MHD_OptionItem tls[] = {{MHD_OPTION_HTTPS_MEM_CERT, 0, listener->certificate.data},
+                                   {MHD_OPTION_HTTPS_MEM_KEY, 0, listener->private_key.data},
+                                   {MHD_OPTION_END}};
+    struct MHD_Daemon *daemon = MHD_start_daemon(
+        (secure ? MHD_USE_TLS : 0) | MHD_USE_EPOLL_INTERNAL_THREAD | MHD_USE_NO_LISTEN_SOCKET | MHD_USE_ITC, 0, NULL,
+        NULL, on_request, NULL, MHD_OPTION_CONNECTION_LIMIT, 100000U, MHD_OPTION_CONNECTION_TIMEOUT, 60U,
+        MHD_OPTION_ARRAY, secure ? tls : tls + 2, MHD_OPTION_END);
+    if (!daemon && secure)
+        error_set(err, ERROR_USER, LISTENER_TLS_ADVICE);
+    else if (!daemon)
         error_set_errno(err, "cannot start the HTTP server");
     return (struct waiting_room *)daemon;
 }

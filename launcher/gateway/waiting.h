@@ -1,11 +1,12 @@
 /* What the gateway says while there is no server: for each route, the reply that the SDK waits longest on. */
 #pragma once
 
+#include "api/listener.h"
 #include "base/error.h"
 
 struct waiting_room;
 
-struct waiting_room *waiting_room_create(struct error *err);
+struct waiting_room *waiting_room_create(const struct listener *listener, struct error *err);
 void waiting_room_destroy(struct waiting_room *room);
 
 /* How many seconds a request that starts with these bytes may be held before its client would give up on it. */

@@ -19,6 +19,7 @@ static const struct usage {
      "       tinkerd launch -n N [options]                       the same, restarted and resized\n"
      "       tinkerd plan -n N [options]                         show the placement\n"
      "       tinkerd status | scale REPLICAS | stop              ask a running server\n"
+     "       tinkerd key add NAME | list | revoke NAME           give each user a key\n"
      "       tinkerd gateway                                     one address for a job that moves\n\n"
      "Serves the Tinker API. Rank 0 answers clients, and the other ranks compute."},
     {SUBCOMMAND_LAUNCH, 0,
@@ -32,6 +33,10 @@ static const struct usage {
     {SUBCOMMAND_SCALE, 1,
      "tinkerd scale REPLICAS [options]\n\n"
      "Under tinkerd launch, restarts the job with that many replicas. Otherwise parks or wakes those that it has."},
+    {SUBCOMMAND_KEY, 2,
+     "tinkerd key add NAME | list | revoke NAME [options]\n\n"
+     "Manages the tenants' keys, with or without a running server. A new key is printed once, and only its hash is "
+     "kept."},
     {SUBCOMMAND_GATEWAY, 0,
      "tinkerd gateway [options]\n\nForwards clients to wherever the server is, and keeps them waiting while there is "
      "none."},

@@ -16,6 +16,7 @@ enum subcommand {
     SUBCOMMAND_STATUS = 1 << 4,
     SUBCOMMAND_SCALE = 1 << 5,
     SUBCOMMAND_GATEWAY = 1 << 6,
+    SUBCOMMAND_KEY = 1 << 7,
 };
 
 #define MAX_GROUPS 16
@@ -43,9 +44,10 @@ struct options {
     bool requeue;
     char config[PATH_MAX], state_directory[PATH_MAX], cache_directory[PATH_MAX];
     char host[256], kernels[16];
-    int port, token_budget;
-    size_t host_memory, activation_memory, kv_cache_memory;
-    double snapshot_interval, session_timeout, watchdog_timeout;
+    char tls_certificate[PATH_MAX], tls_key[PATH_MAX];
+    int port, token_budget, unnamed_samplers;
+    size_t host_memory, activation_memory, kv_cache_memory, adapter_memory, queue_limit;
+    double snapshot_interval, session_timeout, session_lifetime, watchdog_timeout;
 
     struct group_settings defaults, groups[MAX_GROUPS];
     int group_count;

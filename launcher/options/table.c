@@ -86,10 +86,13 @@ static bool parse_duration(const struct option_row *row, const char *value, void
     (void)row;
     char *end;
     double number = strtod(value, &end);
-    double unit = text_equal(end, "h") ? 3600 : text_equal(end, "m") ? 60 : !*end || text_equal(end, "s") ? 1 : 0;
+    static const double seconds[] = {1, 60, 3600, 86400, 1};
+    static const char units[] = "smhd";
+    const char *letter = strlen(end) <= 1 ? strchr(units, *end) : NULL;
+    double unit = letter ? seconds[letter - units] : 0;
     *(double *)field = number * unit;
     return (number * unit >= 0.001 && number * unit < 1e9) ||
-           fail(err, ERROR_USER, "it must be a time such as 30s, 5m or 2h");
+           fail(err, ERROR_USER, "it must be a time such as 30s, 5m, 2h or 7d");
 }
 
 static bool parse_device(const struct option_row *row, const char *value, void *field, struct error *err)
@@ -134,6 +137,8 @@ const struct option_row option_rows[] = {
      "the journal, checkpoints and keys"},
     {"--host", "ADDRESS", LISTENING, parse_text, FIELD(host), "127.0.0.1", "where to listen"},
     {"--port", "PORT", LISTENING, parse_count, FIELD(port), "8000", "0 picks a free one and keeps it", 0, 65535},
+    {"--tls-cert", "FILE", LISTENING, parse_text, FIELD(tls_certificate), NULL, "serve HTTPS with this certificate"},
+    {"--tls-key", "FILE", LISTENING, parse_text, FIELD(tls_key), NULL, "and this private key, both in PEM"},
 
     {"--model", "NAME_OR_DIR", PLACING, parse_text, FIELD(defaults.model), NULL,
      "a Hugging Face model, by name or as a folder"},
@@ -162,12 +167,18 @@ const struct option_row option_rows[] = {
     {"--activation-memory", "SIZE", SERVING, parse_size, FIELD(activation_memory), NULL,
      "per worker; layers beyond it are recomputed"},
     {"--kv-cache-memory", "SIZE", SERVING, parse_size, FIELD(kv_cache_memory), NULL, "per worker, for sampling"},
+    {"--adapter-memory", "SIZE", SERVING, parse_size, FIELD(adapter_memory), NULL,
+     "per worker; runs beyond it take turns from disk"},
+    {"--queue-limit", "SIZE", SERVING, parse_size, FIELD(queue_limit), "8G", "of each key's waiting requests"},
+    {"--unnamed-samplers", "N", SERVING, parse_count, FIELD(unnamed_samplers), "32", "that a run keeps", 1, 1 << 20},
     {"--cache-dir", "DIR", SERVING, parse_text, FIELD(cache_directory), NULL,
      "packed weights (default: ~/.cache/tinkerd/weights)"},
     {"--snapshot-interval", "TIME", SERVING, parse_duration, FIELD(snapshot_interval), "60s",
      "of a run's work between snapshots"},
     {"--session-timeout", "TIME", SERVING, parse_duration, FIELD(session_timeout), "5m",
      "of silence before a run leaves memory"},
+    {"--session-lifetime", "TIME", SERVING, parse_duration, FIELD(session_lifetime), "7d",
+     "of silence before a session is finished"},
     {"--watchdog-timeout", "TIME", SERVING, parse_duration, FIELD(watchdog_timeout), "60s",
      "of a rank's silence before the job ends"},
     {"--requeue", NULL, SERVING, parse_switch, FIELD(requeue), NULL, "after SIGUSR1, put the Slurm job back in the queue"},

@@ -1,7 +1,6 @@
 /* A rank as the head: the store, the engine and the HTTP server. */
-#include <stdlib.h>
-
 #include "api/http.h"
+#include "base/file.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "launcher/notices.h"
@@ -10,8 +9,10 @@
 #include "launcher/serve/stop_signal.h"
 #include "launcher/slurm.h"
 #include "launcher/supervise/roster.h"
+
 #include <math.h>
 #include <stdatomic.h>
+#include <stdlib.h>
 #include <sys/param.h>
 
 #define MOST_RANKS_SHOWN 16
@@ -38,7 +39,12 @@ bool head_claim(struct rank *rank, struct error *err)
     rank->store = store_open(rank->options.state_directory, err);
     if (rank->store)
         notices_write_phase(rank->options.state_directory, PHASE_STARTING);
-    return rank->store && open_port(rank, err);
+    const struct buffer *certificate = &rank->listener.certificate;
+    char path[PATH_MAX];
+    return rank->store && open_port(rank, err) &&
+           listener_secure(&rank->listener, rank->options.tls_certificate, rank->options.tls_key, err) &&
+           (!certificate->data || (file_path(path, err, "%s/" SERVER_CERTIFICATE, rank->options.state_directory) &&
+                                   file_write(path, (char *)certificate->data, 0644, err)));
 }
 
 struct head {
@@ -118,7 +124,11 @@ static bool run_engine(struct head *head, struct error *err)
         .token_budget = options->token_budget,
         .snapshot_interval = options->snapshot_interval,
         .session_timeout = options->session_timeout,
+        .session_lifetime = options->session_lifetime,
+        .unnamed_samplers = options->unnamed_samplers,
+        .queue_limit = options->queue_limit,
     };
+    notices_write_phase(options->state_directory, PHASE_OPENING);
     head->engine = engine_start(&setup, err);
     struct http *http =
         head->engine
@@ -148,6 +158,9 @@ static void describe_group(struct head *head, int index)
     const struct seated_group *seated = &rank->seating.groups[index];
     bool is_folder =
         !rank->locations[index].commit[0] && realpath(rank->locations[index].directory, head->folders[index]);
+    size_t spare = SIZE_MAX;
+    for (int i = 0; i < layout_workers(&seated->layout); i++)
+        spare = MIN(spare, rank->seating.seats[seated->layout.ranks[i]].spare_memory);
     struct group_options *group = &head->groups[index];
     *group = (struct group_options){
         .name = settings->name,
@@ -157,6 +170,7 @@ static void describe_group(struct head *head, int index)
                   rank->configs[index],
                   head->reports[seated->layout.ranks[0]].fingerprint},
         .offer = seated->offer,
+        .adapter_memory = rank->options.adapter_memory ? rank->options.adapter_memory : spare / ADAPTER_SHARE,
         .first_replica = seated->first_replica,
         .least = settings->least < 0 ? 1 : settings->least,
         .ceiling = seated->ceiling,

@@ -6,6 +6,11 @@
 #include "launcher/placement/seating.h"
 #include "model/files/hub.h"
 
+/* One part in so many of a worker's spare memory. The rest is for samplers, and for what is not ours. */
+#define ACTIVATION_SHARE 3
+#define KV_CACHE_SHARE 4
+#define ADAPTER_SHARE 4
+
 struct rank {
     struct options options;
     struct communicator *world;

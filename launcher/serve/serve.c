@@ -1,7 +1,5 @@
 /* The steps that every rank of a serving job takes together. After each, all ranks agree whether to go on, and only the
  * head says why not: so a bad start ends promptly, with one message. */
-#include <stdlib.h>
-
 #include "base/thread.h"
 #include "collectives/collective.h"
 #include "engine/watchdog.h"
@@ -12,6 +10,8 @@
 #include "launcher/subcommands.h"
 #include "launcher/supervise/scratch.h"
 #include "model/files/config_file.h"
+
+#include <stdlib.h>
 
 static bool is_head(const struct rank *rank)
 {

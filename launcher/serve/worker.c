@@ -1,8 +1,6 @@
 /* A rank as a worker: its device, its budgets and its model's files. */
 #include "engine/worker/worker.h"
 
-#include <stdlib.h>
-
 #include "base/file.h"
 #include "base/log.h"
 #include "base/text.h"
@@ -10,9 +8,7 @@
 #include "launcher/serve/binding.h"
 #include "launcher/serve/rank.h"
 
-/* Of a worker's spare memory. The rest is for adapters, and for what is not ours. */
-#define ACTIVATION_SHARE 3
-#define KV_CACHE_SHARE 4
+#include <stdlib.h>
 
 static bool choose_cache_directory(const struct options *options, char out[PATH_MAX], struct error *err)
 {

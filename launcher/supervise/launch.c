@@ -1,12 +1,6 @@
 /* tinkerd launch: runs the job, and runs it again until the head says that it stopped on purpose.
  *
  * mpirun's exit status is not believed: it can be 0 after losing a host, and mpirun may never exit at all. */
-#include <math.h>
-#include <signal.h>
-#include <stdlib.h>
-#include <sys/wait.h>
-#include <unistd.h>
-
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/text.h"
@@ -18,7 +12,13 @@
 #include "launcher/subcommands.h"
 #include "launcher/supervise/mpirun.h"
 #include "launcher/supervise/roster.h"
+
+#include <math.h>
+#include <signal.h>
+#include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #define POLL_NANOSECONDS 100000000
 #define GRACE_SECONDS 3.0    /* for mpirun to end a job that is over */

@@ -1,5 +1,11 @@
 #include "launcher/supervise/mpirun.h"
 
+#include "base/clock.h"
+#include "base/file.h"
+#include "base/log.h"
+#include "base/process.h"
+#include "base/text.h"
+
 #include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -8,12 +14,6 @@
 #include <sys/prctl.h>
 #include <sys/wait.h>
 #include <unistd.h>
-
-#include "base/clock.h"
-#include "base/file.h"
-#include "base/log.h"
-#include "base/process.h"
-#include "base/text.h"
 
 #define OWN_WORDS 32 /* the most that we add to the command line */
 #define KILL_PATIENCE 30.0

@@ -1,11 +1,11 @@
 /* Running mpirun, and being rid of everything that it started. */
 #pragma once
 
-#include <sys/types.h>
-
 #include "launcher/options/options.h"
 #include "launcher/placement/hostlist.h"
 #include "launcher/supervise/scratch.h"
+
+#include <sys/types.h>
 
 struct mpirun {
     const struct options *options;

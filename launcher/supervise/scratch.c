@@ -1,8 +1,8 @@
 #include "launcher/supervise/scratch.h"
 
-#include <stdlib.h>
-
 #include "base/file.h"
+
+#include <stdlib.h>
 
 static bool make_unique(char out[PATH_MAX], const char *parent, struct error *err)
 {

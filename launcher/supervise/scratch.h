@@ -2,9 +2,9 @@
  * directory. `tinkerd launch` removes them whole after each job. On other hosts, Open MPI's own daemon tidies up. */
 #pragma once
 
-#include <limits.h>
-
 #include "base/error.h"
+
+#include <limits.h>
 
 #define SCRATCH_VARIABLE "TINKERD_SHARED_MEMORY"
 

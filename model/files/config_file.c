@@ -1,10 +1,10 @@
 #include "model/files/config_file.h"
 
-#include <math.h>
-
 #include "base/memory.h"
 #include "base/text.h"
 #include "model/files/json_file.h"
+
+#include <math.h>
 
 #define LARGEST_SIZE (1 << 24)
 

@@ -1,13 +1,13 @@
 #include "model/files/detokenizer.h"
 
-#include <ctype.h>
-#include <stdlib.h>
-#include <string.h>
-
 #include "base/buffer.h"
 #include "base/memory.h"
 #include "base/text.h"
 #include "model/files/json_file.h"
+
+#include <ctype.h>
+#include <stdlib.h>
+#include <string.h>
 
 #define SENTENCEPIECE_SPACE 0x2581
 

@@ -1,10 +1,10 @@
 /* The bytes of each token, from tokenizer.json. The server needs them only to find stop strings. */
 #pragma once
 
+#include "base/error.h"
+
 #include <stddef.h>
 #include <stdint.h>
-
-#include "base/error.h"
 
 struct detokenizer;
 

@@ -1,5 +1,11 @@
 #include "model/files/download.h"
 
+#include "base/clock.h"
+#include "base/file.h"
+#include "base/log.h"
+#include "base/memory.h"
+#include "base/text.h"
+
 #include <curl/curl.h>
 #include <sodium.h>
 #include <stdio.h>
@@ -7,12 +13,6 @@
 #include <string.h>
 #include <strings.h>
 #include <unistd.h>
-
-#include "base/clock.h"
-#include "base/file.h"
-#include "base/log.h"
-#include "base/memory.h"
-#include "base/text.h"
 
 #define MOST_REDIRECTS 5L
 #define MOST_FRUITLESS_TRIES 4

@@ -1,9 +1,9 @@
 /* One file from a Hugging Face hub, over libcurl. */
 #pragma once
 
-#include <stdint.h>
-
 #include "base/error.h"
+
+#include <stdint.h>
 
 #define HUB_ID_SIZE 65 /* a commit or an ETag: up to 64 hexadecimal digits */
 

@@ -1,5 +1,11 @@
 #include "model/files/hub.h"
 
+#include "base/file.h"
+#include "base/log.h"
+#include "base/memory.h"
+#include "base/text.h"
+#include "model/files/safetensors.h"
+
 #include <errno.h>
 #include <math.h>
 #include <stdio.h>
@@ -8,12 +14,6 @@
 #include <strings.h>
 #include <sys/stat.h>
 #include <unistd.h>
-
-#include "base/file.h"
-#include "base/log.h"
-#include "base/memory.h"
-#include "base/text.h"
-#include "model/files/safetensors.h"
 
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_."
 

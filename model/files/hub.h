@@ -9,9 +9,9 @@
  * because its job was restarted. */
 #pragma once
 
-#include <limits.h>
-
 #include "model/files/download.h"
+
+#include <limits.h>
 
 struct hub {
     char cache_directory[PATH_MAX];

@@ -1,8 +1,8 @@
 #include "model/files/json_file.h"
 
-#include <string.h>
-
 #include "base/file.h"
+
+#include <string.h>
 
 bool reject_lfs_pointer(const char *path, const void *data, size_t size, struct error *err)
 {

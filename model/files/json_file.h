@@ -1,9 +1,9 @@
 /* The JSON files of a model's folder. */
 #pragma once
 
-#include <jansson.h>
-
 #include "base/error.h"
+
+#include <jansson.h>
 
 /* The object in DIRECTORY/NAME, for json_decref. A file that is not there fails with ERROR_NOT_FOUND. */
 json_t *json_file_read(const char *directory, const char *name, struct error *err);

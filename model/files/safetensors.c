@@ -1,14 +1,14 @@
 #include "model/files/safetensors.h"
 
-#include <glob.h>
-#include <stdlib.h>
-#include <sys/stat.h>
-
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/random.h"
 #include "base/text.h"
 #include "model/files/json_file.h"
+
+#include <glob.h>
+#include <stdlib.h>
+#include <sys/stat.h>
 
 #define LARGEST_HEADER (100 * MIB) /* the format's own limit */
 
@@ -148,6 +148,24 @@ struct safetensors *safetensors_open(const char *directory, struct error *err)
         return files;
     safetensors_close(files);
     return NULL;
+}
+
+struct safetensors *safetensors_open_file(const char *path, struct error *err)
+{
+    struct safetensors *files = memory_new(1, sizeof *files + sizeof files->shards[0], err);
+    if (files && file_path(files->shards[files->count++].path, err, "%s", path) && open_shard(files->shards, err))
+        return files;
+    safetensors_close(files);
+    return NULL;
+}
+
+size_t safetensors_count(const struct safetensors *files)
+{
+    size_t count = 0;
+    for (size_t i = 0; i < files->count; i++)
+        count += json_object_size(files->shards[i].header) -
+                 (json_object_get(files->shards[i].header, "__metadata__") != NULL);
+    return count;
 }
 
 void safetensors_close(struct safetensors *files)

@@ -4,9 +4,9 @@
  * mapped, so only what is touched is read. */
 #pragma once
 
-#include <jansson.h>
-
 #include "kernels/device.h"
+
+#include <jansson.h>
 
 #define SAFETENSORS_SINGLE "model.safetensors"
 #define SAFETENSORS_INDEX "model.safetensors.index.json"
@@ -14,11 +14,13 @@
 struct safetensors;
 
 struct safetensors *safetensors_open(const char *directory, struct error *err);
+struct safetensors *safetensors_open_file(const char *path, struct error *err);
 void safetensors_close(struct safetensors *files);
 
 /* The shards that a folder's index names, as the keys of an object for json_decref. */
 json_t *safetensors_list_shards(const char *directory, struct error *err);
 
+size_t safetensors_count(const struct safetensors *files);
 bool safetensors_has(const struct safetensors *files, const char *name);
 
 /* A row-major view of a tensor that must have the given shape. A vector has `outputs` 0, and comes as one row. */

@@ -1,25 +1,20 @@
 #include "model/files/weights.h"
 
-#include <inttypes.h>
-#include <math.h>
-#include <stdlib.h>
-#include <sys/mman.h>
-#include <unistd.h>
-
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/random.h"
 #include "base/text.h"
 #include "model/files/safetensors.h"
 
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
 #define ALIGNMENT 64
 #define FINGERPRINT_WINDOW 64 /* items */
 #define TENSORS_PER_LAYER (2 * LAYER_PROJECTIONS + 4)
-
-static const char *const projection_names[LAYER_PROJECTIONS] = {
-    "self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj",
-    "mlp.gate_proj",    "mlp.up_proj",      "mlp.down_proj",
-};
 
 /* One tensor's way from the model's files to the packed file, and to the field that will point at it. */
 struct entry {
@@ -107,12 +102,12 @@ static bool list_layer(struct listing *listing, const struct weights_source *sou
     for (enum projection p = 0; p < LAYER_PROJECTIONS; p++) {
         const struct matrix_slice *part = &source->slice->projections[p];
         char name[96];
-        text_format(name, sizeof name, "model.layers.%d.%s.weight", index, projection_names[p]);
+        text_format(name, sizeof name, "model.layers.%d.%s.weight", index, projection_modules[p]);
         if (!add_matrix(listing, name, &whole.projections[p], part, &layer->matrices[p], err))
             return false;
         /* The bias of a sum over the replica must be added only once. */
         struct range bias = projection_is_summed(p) && source->slice->rank > 0 ? (struct range){0} : part->outputs;
-        text_format(name, sizeof name, "model.layers.%d.%s.bias", index, projection_names[p]);
+        text_format(name, sizeof name, "model.layers.%d.%s.bias", index, projection_modules[p]);
         if (config->has_bias[p] &&
             !add_vector(listing, name, whole.projections[p].outputs.count, bias, &layer->biases[p], err))
             return false;

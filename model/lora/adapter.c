@@ -1,10 +1,10 @@
 #include "model/lora/adapter.h"
 
-#include <math.h>
-#include <stdlib.h>
-
 #include "base/memory.h"
 #include "base/random.h"
+
+#include <math.h>
+#include <stdlib.h>
 
 bool lora_check(const struct lora_config *config, struct error *err)
 {

@@ -1,9 +1,9 @@
 #include "model/lora/optimizer.h"
 
+#include "base/memory.h"
+
 #include <float.h>
 #include <math.h>
-
-#include "base/memory.h"
 
 const struct adam_settings adam_defaults = {.learning_rate = 1e-4, .beta1 = 0.9, .beta2 = 0.95, .epsilon = 1e-12};
 

@@ -1,8 +1,8 @@
 #include "model/pass/pass.h"
 
-#include <stdlib.h>
-
 #include "base/memory.h"
+
+#include <stdlib.h>
 
 #define ALIGNMENT 64
 #define CHUNK_LOGITS (12 * MIB) /* floats */
@@ -71,6 +71,9 @@ static void carve_chunk(struct pass *pass, struct carver *device, struct carver 
     chunk->log_sums = carve(host, (size_t)rows, sizeof *chunk->log_sums);
     chunk->slopes = carve(host, (size_t)rows, sizeof *chunk->slopes);
     chunk->cells = carve(host, (size_t)batch->output_cells, sizeof *chunk->cells);
+    chunk->asked = carve(host, (size_t)batch->output_cells, sizeof *chunk->asked);
+    chunk->values = carve(host, (size_t)batch->output_cells, sizeof *chunk->values);
+    chunk->tokens = carve(host, (size_t)batch->output_cells, sizeof *chunk->tokens);
 }
 
 static void carve_gradients(struct pass *pass, struct carver *device)

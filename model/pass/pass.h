@@ -14,7 +14,7 @@ struct batch {
 
     int output_rows;    /* at most this many rows need logits, */
     int output_cells;   /* and at most this many logprobs are asked of them */
-    bool draws;         /* tokens will be drawn */
+    bool draws;         /* tokens will be drawn or ranked */
     bool backward;      /* the unembedding will be run backward, */
     bool deep_backward; /* and so will the layers */
 };
@@ -42,6 +42,11 @@ struct chunk {
     struct softmax_slope *slopes;        /* [capacity] */
     struct cell *cells;                  /* [output_cells], with columns counted within the slice */
     int cell_count;
+
+    /* On the host, for the caller: [output_cells] each. */
+    struct cell *asked;
+    float *values;
+    int32_t *tokens;
 };
 
 struct pass {

@@ -72,24 +72,40 @@ void unembed_logprobs(struct pass *pass, const struct cell *cells, int count, fl
         logprobs[i] = (float)(logprobs[i] - chunk->log_sums[cells[i].row]);
 }
 
+static struct logits all_logits_of(const struct pass *pass)
+{
+    return (struct logits){
+        .values = pass->chunk.all_logits, .rows = pass->chunk.rows, .width = pass->model->config.vocab_size};
+}
+
+void unembed_gather(struct pass *pass)
+{
+    const struct model *model = pass->model;
+    const struct chunk *chunk = &pass->chunk;
+    if (communicator_size(model->replica) == 1)
+        return;
+    size_t rows = (size_t)chunk->rows, width = (size_t)model->config.vocab_size;
+    size_t first = (size_t)vocabulary_of(pass).first, count = (size_t)vocabulary_of(pass).count;
+    model->device->zero(model->device, chunk->all_logits, rows * width * sizeof(float));
+    for (size_t row = 0; row < rows; row++)
+        model->device->copy(model->device, chunk->all_logits + row * width + first, chunk->logits + row * count,
+                            count * sizeof(float));
+    collective_sum(model->replica, chunk->all_logits, rows * width);
+}
+
 void unembed_draw(struct pass *pass, const struct draw *draws, int32_t *tokens)
 {
     const struct model *model = pass->model;
-    struct device *device = model->device;
-    const struct chunk *chunk = &pass->chunk;
-    size_t rows = (size_t)chunk->rows, width = (size_t)model->config.vocab_size;
-    if (communicator_size(model->replica) > 1) {
-        size_t first = (size_t)vocabulary_of(pass).first, count = (size_t)vocabulary_of(pass).count;
-        device->zero(device, chunk->all_logits, rows * width * sizeof(float));
-        for (size_t row = 0; row < rows; row++)
-            device->copy(device, chunk->all_logits + row * width + first, chunk->logits + row * count,
-                         count * sizeof(float));
-        collective_sum(model->replica, chunk->all_logits, rows * width);
-    }
+    struct logits logits = all_logits_of(pass);
     if (model->slice.rank == 0)
-        device->draw(device, &(struct logits){.values = chunk->all_logits, .rows = chunk->rows, .width = (int)width},
-                     draws, chunk->draw_scratch, tokens);
-    collective_broadcast(model->replica, tokens, rows * sizeof *tokens);
+        model->device->draw(model->device, &logits, draws, pass->chunk.draw_scratch, tokens);
+    collective_broadcast(model->replica, tokens, (size_t)logits.rows * sizeof *tokens);
+}
+
+void unembed_rank(struct pass *pass, int count, int32_t *tokens)
+{
+    struct logits logits = all_logits_of(pass);
+    pass->model->device->rank(pass->model->device, &logits, count, tokens);
 }
 
 void unembed_backward(struct pass *pass, const float *gradients)

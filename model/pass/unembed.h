@@ -11,7 +11,10 @@ void unembed_forward(struct pass *pass, const int *rows, int count);
 /* Each cell is a row and a token. */
 void unembed_logprobs(struct pass *pass, const struct cell *cells, int count, float *logprobs);
 
+/* The two after it need every rank's logits, which this brings together. */
+void unembed_gather(struct pass *pass);
 void unembed_draw(struct pass *pass, const struct draw *draws, int32_t *tokens);
+void unembed_rank(struct pass *pass, int count, int32_t *tokens); /* [rows][count], the likeliest first */
 
 /* Given the loss's gradient for each of the last logprobs, adds to the adapters' gradients and sets these rows of the
  * pass's `dstream`. */

@@ -1,20 +1,12 @@
 #include "model/sample/decoder.h"
 
-#include <stdlib.h>
-
 #include "model/pass/transformer.h"
-#include "model/pass/unembed.h"
+#include "model/sample/outputs.h"
 #include "model/sample/pages.h"
 
-#define STEP_ROWS 512
-#define SLICE_STEPS 16 /* a slice also ends after STEP_ROWS rows, so that training and new jobs get their turn */
+#include <stdlib.h>
 
-/* Rows of a step that need logits. */
-struct outputs {
-    int count;
-    int rows[STEP_ROWS];
-    struct sequence *sequences[STEP_ROWS];
-};
+#define SLICE_STEPS 16 /* a slice also ends after STEP_ROWS rows, so that training and new jobs get their turn */
 
 struct step {
     struct batch batch;
@@ -22,7 +14,7 @@ struct step {
     struct sequence *members[DECODER_STEP_SEQUENCES];
     int32_t tokens[STEP_ROWS], positions[STEP_ROWS];
     const struct adapter *adapters[STEP_ROWS];
-    struct outputs scored, drawn;
+    struct outputs outputs;
 };
 
 struct decoder {
@@ -59,21 +51,40 @@ void decoder_destroy(struct decoder *decoder)
     free(decoder);
 }
 
-bool decoder_add(struct decoder *decoder, uint64_t id, const struct adapter *adapter, const struct sampling *sampling,
+bool decoder_add(struct decoder *decoder, const struct job_order *order, const struct adapter *adapter,
                  struct error *err)
 {
     struct job *job = NULL;
-    if (sampling->stop_string_count > 0 && !decoder->detokenizer)
+    if (order->sampling.stop_string_count > 0 && !decoder->detokenizer)
         error_set(err, ERROR_USER, "stop strings need the model's tokenizer, so give stop tokens instead: %s",
                   decoder->why_no_detokenizer.message);
     else
-        job = job_create(id, adapter, sampling, err);
+        job = job_create(order, adapter, err);
     if (!collective_agree(decoder->model->replica, job != NULL, err) || !job) {
         job_destroy(job);
         return false;
     }
-    TAILQ_INSERT_TAIL(&decoder->jobs, job, link);
+    if (order->urgent)
+        TAILQ_INSERT_HEAD(&decoder->jobs, job, link);
+    else
+        TAILQ_INSERT_TAIL(&decoder->jobs, job, link);
     return true;
+}
+
+void decoder_cancel(struct decoder *decoder, uint64_t id)
+{
+    struct job *job;
+    TAILQ_FOREACH (job, &decoder->jobs, link) {
+        if (job->id == id) {
+            job->failed = true;
+            error_set(&job->error, ERROR_USER, "the request was cancelled");
+        }
+    }
+}
+
+void decoder_forget(struct decoder *decoder, uint64_t cache_key)
+{
+    pages_forget(&decoder->pages, cache_key);
 }
 
 /* Frees the pages of sequences younger than `elder`, youngest first, until `wanted` are free. */
@@ -97,7 +108,7 @@ static bool find_pages(struct decoder *decoder, struct sequence *sequence)
 {
     int missing = pages_missing(sequence, sequence->length), running = decoder->step.batch.segment_count;
     /* A newcomer leaves a page for each of its elders, or it would soon be evicted again. */
-    bool waits = sequence->page_count == 0 && running > 0;
+    bool waits = (sequence->page_count == 0 || sequence_is_prompt(sequence)) && missing > 0 && running > 0;
     if (waits ? decoder->pages.free_count < missing + running : !evict_for(decoder, sequence, missing)) {
         if (running == 0) {
             sequence->job->failed = true;
@@ -111,12 +122,6 @@ static bool find_pages(struct decoder *decoder, struct sequence *sequence)
     return true;
 }
 
-static void add_output(struct outputs *outputs, int row, struct sequence *sequence)
-{
-    outputs->rows[outputs->count] = row;
-    outputs->sequences[outputs->count++] = sequence;
-}
-
 /* Returns false if the step can take no more. */
 static bool enlist(struct decoder *decoder, struct sequence *sequence)
 {
@@ -124,8 +129,7 @@ static bool enlist(struct decoder *decoder, struct sequence *sequence)
     struct batch *batch = &step->batch;
     if (batch->rows == STEP_ROWS || batch->segment_count == DECODER_STEP_SEQUENCES || !find_pages(decoder, sequence))
         return false;
-    int count = MIN(sequence->length - sequence->cached, STEP_ROWS - batch->rows),
-        first_scored = sequence->job->sampling.first_scored;
+    int count = MIN(sequence->length - sequence->cached, STEP_ROWS - batch->rows);
     step->members[batch->segment_count] = sequence;
     step->segments[batch->segment_count++] =
         (struct segment){batch->rows, count, sequence->cached, -1, sequence->pages};
@@ -134,10 +138,7 @@ static bool enlist(struct decoder *decoder, struct sequence *sequence)
         step->tokens[row] = sequence_token(sequence, position);
         step->positions[row] = position;
         step->adapters[row] = sequence->job->adapter;
-        if (sequence_is_prompt(sequence) && first_scored > 0 && position + 1 >= first_scored)
-            add_output(&step->scored, row, sequence);
-        else if (!sequence_is_prompt(sequence) && position + 1 == sequence->length)
-            add_output(&step->drawn, row, sequence);
+        outputs_consider(&step->outputs, row, sequence, position);
     }
     return true;
 }
@@ -145,6 +146,10 @@ static bool enlist(struct decoder *decoder, struct sequence *sequence)
 static bool enlist_job(struct decoder *decoder, struct job *job)
 {
     struct sequence *prompt = job->sequences;
+    if (prompt->page_count == 0) {
+        pages_recall(&decoder->pages, prompt, MIN(prompt->length, job->first_output));
+        job->answer.cached_tokens = prompt->cached;
+    }
     if (prompt->cached < prompt->length)
         return enlist(decoder, prompt);
     for (struct sequence *sample = prompt + 1; sample <= prompt + job->sampling.sample_count; sample++)
@@ -156,7 +161,8 @@ static bool enlist_job(struct decoder *decoder, struct job *job)
 static void plan_step(struct decoder *decoder)
 {
     struct step *step = &decoder->step;
-    step->scored.count = step->drawn.count = 0;
+    step->outputs.count = step->outputs.widest = 0;
+    step->outputs.draws = false;
     step->batch = (struct batch){.segments = step->segments,
                                  .tokens = step->tokens,
                                  .positions = step->positions,
@@ -164,43 +170,9 @@ static void plan_step(struct decoder *decoder)
                                  .cache = &decoder->pages.cache};
     for (struct job *job = TAILQ_FIRST(&decoder->jobs); job && enlist_job(decoder, job);)
         job = TAILQ_NEXT(job, link);
-    step->batch.output_rows = step->batch.output_cells = MAX(step->scored.count, step->drawn.count);
-    step->batch.draws = step->drawn.count > 0;
-}
-
-static void score_prompts(const struct step *step, struct pass *pass, int first, int count)
-{
-    const int *rows = step->scored.rows + first;
-    struct sequence *const *prompts = step->scored.sequences + first;
-    struct cell cells[STEP_ROWS];
-    float logprobs[STEP_ROWS];
-    for (int i = 0; i < count; i++)
-        cells[i] = (struct cell){i, sequence_token(prompts[i], step->positions[rows[i]] + 1)};
-    unembed_forward(pass, rows, count);
-    unembed_logprobs(pass, cells, count, logprobs);
-    for (int i = 0; i < count; i++)
-        prompts[i]->job->prompt_logprobs[step->positions[rows[i]] + 1] = logprobs[i];
-}
-
-static void draw_tokens(struct decoder *decoder, struct pass *pass, int first, int count)
-{
-    struct sequence *const *samples = decoder->step.drawn.sequences + first;
-    struct draw draws[DECODER_STEP_SEQUENCES];
-    int32_t tokens[DECODER_STEP_SEQUENCES];
-    struct cell cells[DECODER_STEP_SEQUENCES];
-    float logprobs[DECODER_STEP_SEQUENCES];
-    for (int i = 0; i < count; i++)
-        draws[i] = sequence_next_draw(samples[i]);
-    unembed_forward(pass, decoder->step.drawn.rows + first, count);
-    unembed_draw(pass, draws, tokens);
-    for (int i = 0; i < count; i++)
-        cells[i] = (struct cell){i, tokens[i]};
-    unembed_logprobs(pass, cells, count, logprobs);
-    for (int i = 0; i < count; i++) {
-        sequence_extend(samples[i], tokens[i], logprobs[i], &decoder->model->config, decoder->detokenizer);
-        if (samples[i]->finished)
-            pages_release(&decoder->pages, samples[i]);
-    }
+    step->batch.output_rows = step->outputs.count;
+    step->batch.output_cells = step->outputs.count * step->outputs.widest;
+    step->batch.draws = step->outputs.draws;
 }
 
 static void run_step(struct decoder *decoder)
@@ -219,10 +191,12 @@ static void run_step(struct decoder *decoder)
     if (!ok)
         return;
     transformer_forward(&pass);
-    for (int first = 0; first < step->scored.count; first += pass.chunk.capacity)
-        score_prompts(step, &pass, first, MIN(step->scored.count - first, pass.chunk.capacity));
-    for (int first = 0; first < step->drawn.count; first += pass.chunk.capacity)
-        draw_tokens(decoder, &pass, first, MIN(step->drawn.count - first, pass.chunk.capacity));
+    outputs_compute(&step->outputs, &pass, decoder->detokenizer);
+    for (int i = 0; i < step->batch.segment_count; i++) {
+        pages_remember(&decoder->pages, step->members[i], step->segments[i].position);
+        if (step->members[i]->finished)
+            pages_release(&decoder->pages, step->members[i]);
+    }
 }
 
 static void retire_jobs(struct decoder *decoder, struct job_list *finished)
@@ -240,6 +214,7 @@ static void retire_jobs(struct decoder *decoder, struct job_list *finished)
 
 void decoder_run(struct decoder *decoder, struct job_list *finished)
 {
+    retire_jobs(decoder, finished);
     for (int steps = 0, rows = 0;
          steps < SLICE_STEPS && rows < STEP_ROWS && !TAILQ_EMPTY(&decoder->jobs) && TAILQ_EMPTY(finished); steps++) {
         plan_step(decoder);

@@ -17,8 +17,14 @@ struct decoder *decoder_create(struct model *model, const char *directory, size_
 void decoder_destroy(struct decoder *decoder);
 
 /* Collective. The sampling must have been resolved. */
-bool decoder_add(struct decoder *decoder, uint64_t id, const struct adapter *adapter, const struct sampling *sampling,
+bool decoder_add(struct decoder *decoder, const struct job_order *order, const struct adapter *adapter,
                  struct error *err);
 
 /* Collective. Decodes until some job is finished or a slice of work is done, and moves finished jobs to `finished`. */
 void decoder_run(struct decoder *decoder, struct job_list *finished);
+
+/* Fails the job, if it is still there. */
+void decoder_cancel(struct decoder *decoder, uint64_t id);
+
+/* Drops what the prefix cache has under that key. */
+void decoder_forget(struct decoder *decoder, uint64_t cache_key);

@@ -1,9 +1,10 @@
 #include "model/sample/job.h"
 
+#include "base/random.h"
+
 #include <math.h>
 #include <stdlib.h>
-
-#include "base/random.h"
+#include <sys/param.h>
 
 static bool copy_sampling(struct job *job, const struct sampling *given, struct error *err)
 {
@@ -50,7 +51,7 @@ static bool make_sequences(struct job *job, struct error *err)
 
 static bool make_prompt_logprobs(struct job *job, struct error *err)
 {
-    if (job->sampling.first_scored == 0)
+    if (!job->sampling.scores_prompt)
         return true;
     job->prompt_logprobs = arena_new(&job->arena, (size_t)job->sampling.prompt_length, sizeof(float), err);
     for (int i = 0; job->prompt_logprobs && i < job->sampling.prompt_length; i++)
@@ -59,14 +60,54 @@ static bool make_prompt_logprobs(struct job *job, struct error *err)
     return job->prompt_logprobs != NULL;
 }
 
-struct job *job_create(uint64_t id, const struct adapter *adapter, const struct sampling *sampling, struct error *err)
+static bool make_table(struct job *job, int rows, int width, float filler, struct score_table *table,
+                       struct scores *shown, struct error *err)
+{
+    size_t cells = (size_t)rows * (size_t)width;
+    if (width == 0)
+        return true;
+    *table = (struct score_table){arena_new(&job->arena, cells, sizeof(int32_t), err),
+                                  arena_new(&job->arena, cells, sizeof(float), err)};
+    *shown = (struct scores){rows, width, table->tokens, table->logprobs};
+    for (size_t i = 0; table->logprobs && i < cells; i++)
+        table->logprobs[i] = filler;
+    return table->tokens && table->logprobs;
+}
+
+static bool make_tables(struct job *job, struct error *err)
+{
+    struct sampling *sampling = &job->sampling;
+    struct samples *answer = &job->answer;
+    int length = sampling->prompt_length, width = sampling->targets.width;
+    bool ok = make_table(job, length, sampling->prompt_top, UNSCORED_LOGPROB, &job->top, &answer->top, err) &&
+              make_table(job, length - 1, width, 0, &job->targets, &answer->targets, err) &&
+              make_table(job, length - 1, sampling->alternatives, 0, &job->alternatives, &answer->alternatives, err);
+    for (int i = 0; ok && i < sampling->sample_count; i++)
+        ok = make_table(job, sampling->max_tokens, sampling->sample_top, 0, &job->sequences[1 + i].top,
+                        &answer->samples[i].top, err);
+    answer->sparse_targets = sampling->sparse_targets;
+    job->first_output = sampling->alternatives > 0   ? 0
+                        : sampling->first_scored > 0 ? sampling->first_scored - 1
+                                                     : length;
+    for (int cell = 0; ok && cell < (length - 1) * width; cell++) {
+        job->targets.tokens[cell] = sampling->targets.tokens[cell];
+        if (job->targets.tokens[cell] >= 0)
+            job->first_output = MIN(job->first_output, cell / width);
+    }
+    sampling->targets = answer->targets;
+    return ok;
+}
+
+struct job *job_create(const struct job_order *order, const struct adapter *adapter, struct error *err)
 {
     struct job *job = memory_new(1, sizeof *job, err);
     if (!job)
         return NULL;
-    job->id = id;
+    job->id = order->id;
+    job->cache_key = order->cache_key;
     job->adapter = adapter;
-    if (copy_sampling(job, sampling, err) && make_sequences(job, err) && make_prompt_logprobs(job, err))
+    if (copy_sampling(job, &order->sampling, err) && make_sequences(job, err) && make_prompt_logprobs(job, err) &&
+        make_tables(job, err))
         return job;
     job_destroy(job);
     return NULL;
@@ -124,6 +165,7 @@ void sequence_extend(struct sequence *sequence, int32_t token, float logprob, co
     sequence->tokens[sample->length] = token;
     sequence->logprobs[sample->length++] = logprob;
     sequence->length++;
+    sample->top.rows = sample->length;
 
     sample->stopped = is_among(token, sampling->stop_tokens, sampling->stop_token_count) ||
                       (sampling->stops_at_end_token && is_among(token, config->end_tokens, config->end_token_count));

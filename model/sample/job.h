@@ -1,35 +1,52 @@
 /* A request for samples while it is being decoded. */
 #pragma once
 
-#include <sys/queue.h>
-
 #include "base/memory.h"
 #include "model/files/detokenizer.h"
 #include "model/lora/adapter.h"
 #include "model/sample/sampling.h"
 
+#include <sys/queue.h>
+
+/* What a `struct scores` of the answer shows, while it is being filled. */
+struct score_table {
+    int32_t *tokens;
+    float *logprobs;
+};
+
+/* What a job is to compute, and with what. */
+struct job_order {
+    uint64_t id;
+    uint64_t cache_key; /* jobs that have the same one have the same weights, and may share prefixes */
+    bool urgent;        /* it goes before the jobs that are there */
+    struct sampling sampling;
+};
+
 /* Tokens that pass through the KV cache. A job has one for each sample, after one for its prompt.
  *
- * The prompt's sequence holds all of the prompt but its last token. Each sample borrows its full pages, copies the
+ * The prompt's sequence holds all of the prompt but its last token. Each sample shares its full pages, copies the
  * rest, and starts by feeding that last token. So the prompt is computed once, and every draw is made the same way. */
 struct sequence {
     struct job *job;
     int length; /* tokens known so far, the prompt's included */
     int cached; /* how many of them have their keys and values in the pages */
     int *pages;
-    int page_count, borrowed; /* the first `borrowed` pages are the prompt's */
+    int page_count;
     bool finished;
     int32_t *tokens; /* those drawn */
     float *logprobs;
+    struct score_table top;
 };
 
 struct job {
     TAILQ_ENTRY(job) link;
-    uint64_t id;
+    uint64_t id, cache_key;
     const struct adapter *adapter;
     struct sampling sampling;
     struct sequence *sequences; /* [1 + sample_count] */
     float *prompt_logprobs;
+    struct score_table top, targets, alternatives;
+    int first_output; /* the first position of the prompt whose logits are needed */
     int unfinished;
 
     /* Once it is finished, one or the other. */
@@ -43,7 +60,7 @@ struct job {
 TAILQ_HEAD(job_list, job);
 
 /* Copies the sampling. The adapter, NULL for the base model, must outlive the job. */
-struct job *job_create(uint64_t id, const struct adapter *adapter, const struct sampling *sampling, struct error *err);
+struct job *job_create(const struct job_order *order, const struct adapter *adapter, struct error *err);
 void job_destroy(struct job *job);
 void job_list_destroy(struct job_list *jobs); /* leaves it empty */
 

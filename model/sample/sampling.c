@@ -1,9 +1,9 @@
 #include "model/sample/sampling.h"
 
-#include <math.h>
-
 #include "base/memory.h"
 #include "model/train/datum.h"
+
+#include <math.h>
 
 static bool resolve_length(struct sampling *sampling, int context_length, struct error *err)
 {
@@ -23,6 +23,23 @@ static bool resolve_length(struct sampling *sampling, int context_length, struct
            fail(err, ERROR_USER, "num_samples times max_tokens may be %d at most", SAMPLING_MAX_TOTAL_TOKENS);
 }
 
+static bool check_tables(const struct sampling *sampling, const struct model_config *config, struct error *err)
+{
+    const struct scores *targets = &sampling->targets;
+    if (MAX(sampling->prompt_top, sampling->sample_top) > config->vocab_size)
+        return fail(err, ERROR_USER, "top-k logprobs: the vocabulary has only %d tokens", config->vocab_size);
+    for (size_t i = 0; i < (size_t)targets->rows * (size_t)targets->width; i++)
+        if (targets->tokens[i] < -1 || targets->tokens[i] >= config->vocab_size)
+            return fail(err, ERROR_USER, "target_prompt_logprobs: token %d in row %zu is outside the vocabulary (%d)",
+                        targets->tokens[i], i / (size_t)targets->width, config->vocab_size);
+    int64_t cells =
+        (int64_t)sampling->prompt_length * (sampling->prompt_top + sampling->alternatives + targets->width) +
+        (int64_t)sampling->sample_count * sampling->max_tokens * sampling->sample_top;
+    return cells <= SAMPLING_MAX_CELLS ||
+           fail(err, ERROR_USER, "its tables of logprobs may have %d cells in all: lower k, max_tokens or num_samples",
+                SAMPLING_MAX_CELLS);
+}
+
 bool sampling_resolve(struct sampling *sampling, const struct model_config *config, struct error *err)
 {
     if (!(sampling->temperature >= 0) || isinf(sampling->temperature))
@@ -32,7 +49,7 @@ bool sampling_resolve(struct sampling *sampling, const struct model_config *conf
     for (int i = 0; i < sampling->stop_string_count; i++)
         if (!sampling->stop_strings[i][0])
             return fail(err, ERROR_USER, "stop: string %d is empty", i);
-    return resolve_length(sampling, config->context_length, err) &&
+    return resolve_length(sampling, config->context_length, err) && check_tables(sampling, config, err) &&
            tokens_check(sampling->prompt, (size_t)sampling->prompt_length, 1, "prompt", config, err) &&
            tokens_check(sampling->stop_tokens, (size_t)sampling->stop_token_count, 1, "stop", config, err);
 }

@@ -5,7 +5,7 @@
 /* Sharing less saves little, and would tie unrelated datums into one tree that fewer threads can work on. */
 #define SHORTEST_SHARED_PREFIX 8
 
-const char *const loss_input_names[INPUT_COUNT] = {"weights", "logprobs", "advantages"};
+const char *const loss_input_names[INPUT_COUNT] = {"weights", "logprobs", "advantages", "sequence_ratio_mask"};
 
 int datum_shared_prefix(const struct datum *before, const struct datum *datum)
 {

@@ -4,7 +4,7 @@
 #include "model/config.h"
 
 /* The numbers that a loss may need for each target. Their order is part of the journal's format. */
-enum loss_input { INPUT_WEIGHTS, INPUT_LOGPROBS, INPUT_ADVANTAGES, INPUT_COUNT };
+enum loss_input { INPUT_WEIGHTS, INPUT_LOGPROBS, INPUT_ADVANTAGES, INPUT_RATIO_MASK, INPUT_COUNT };
 
 extern const char *const loss_input_names[INPUT_COUNT];
 

@@ -1,9 +1,9 @@
 #include "model/train/loss.h"
 
-#include <math.h>
-
 #include "base/memory.h"
 #include "base/text.h"
+
+#include <math.h>
 
 #define NEEDS(input) (1U << (input))
 #define POLICY_INPUTS (NEEDS(INPUT_LOGPROBS) | NEEDS(INPUT_ADVANTAGES))
@@ -14,6 +14,7 @@ enum { BETA };
 /* A target as the formulas see it: our logprob p, the sampler's q, and the advantage. */
 struct target {
     double p, q, advantage;
+    double datum_gap;
     const double *settings;
 };
 
@@ -33,11 +34,21 @@ static struct loss_term importance_sampling(const struct target *target)
     return (struct loss_term){value, value};
 }
 
-static struct loss_term ppo(const struct target *target)
+static struct loss_term pessimistic(const struct target *target, double ratio)
 {
-    double ratio = exp(target->p - target->q);
     double plain = -ratio * target->advantage, limited = -clipped(target, ratio) * target->advantage;
     return limited > plain ? (struct loss_term){limited, 0} : (struct loss_term){plain, plain};
+}
+
+static struct loss_term ppo(const struct target *target)
+{
+    return pessimistic(target, exp(target->p - target->q));
+}
+
+/* Each token's ratio has the value of its sequence's, and the gradient of its own. */
+static struct loss_term gspo(const struct target *target)
+{
+    return pessimistic(target, exp(target->datum_gap));
 }
 
 static struct loss_term cispo(const struct target *target)
@@ -70,6 +81,8 @@ static const struct loss_kind {
     {"cispo", cispo, POLICY_INPUTS, .masked_by_advantage = true,
      .settings = {{"clip_low_threshold", 0}, {"clip_high_threshold", 4}}},
     {"dro", dro, POLICY_INPUTS, .settings = {{"beta", 0.05}}},
+    {"gspo", gspo, POLICY_INPUTS | NEEDS(INPUT_RATIO_MASK), .masked_by_advantage = true,
+     .settings = {{"clip_low_threshold", 1 - 3e-4}, {"clip_high_threshold", 1 + 4e-4}}},
 };
 
 bool loss_find(const char *name, struct loss *out, struct error *err)
@@ -142,13 +155,30 @@ bool loss_counts(const struct loss *loss, const struct datum *datum, size_t targ
            (!kinds[loss->kind].masked_by_advantage || input_at(datum, INPUT_ADVANTAGES, target, 0) != 0);
 }
 
-struct loss_term loss_evaluate(const struct loss *loss, const struct datum *datum, size_t target, float logprob)
+bool loss_needs_datum_gap(const struct loss *loss)
+{
+    return kinds[loss->kind].inputs & NEEDS(INPUT_RATIO_MASK);
+}
+
+double loss_datum_gap(const struct loss *loss, const struct datum *datum, const float *logprobs)
+{
+    double sum = 0, weight = 0;
+    for (size_t target = 0; loss_needs_datum_gap(loss) && target < datum_target_count(datum); target++) {
+        double mask = input_at(datum, INPUT_RATIO_MASK, target, 0);
+        sum += mask * (logprobs[target] - input_at(datum, INPUT_LOGPROBS, target, 0));
+        weight += mask;
+    }
+    return weight != 0 ? sum / weight : 0;
+}
+
+struct loss_term loss_evaluate(const struct loss *loss, const struct datum *datum, size_t target, float logprob,
+                               double datum_gap)
 {
     if (!loss_counts(loss, datum, target))
         return (struct loss_term){0};
-    struct loss_term term =
-        kinds[loss->kind].evaluate(&(struct target){logprob, input_at(datum, INPUT_LOGPROBS, target, 0),
-                                                    input_at(datum, INPUT_ADVANTAGES, target, 0), loss->settings});
+    struct loss_term term = kinds[loss->kind].evaluate(
+        &(struct target){logprob, input_at(datum, INPUT_LOGPROBS, target, 0),
+                         input_at(datum, INPUT_ADVANTAGES, target, 0), datum_gap, loss->settings});
     double weight = input_at(datum, INPUT_WEIGHTS, target, 1);
     return (struct loss_term){weight * term.value, weight * term.slope};
 }
@@ -158,8 +188,9 @@ struct loss_summary loss_summarize(const struct training *training, const float 
     struct loss_summary summary = {.has_gap = kinds[training->loss.kind].inputs & NEEDS(INPUT_LOGPROBS)};
     double compared = 0;
     for (const struct datum *datum = training->datums; datum < training->datums + training->datum_count; datum++) {
+        double datum_gap = loss_datum_gap(&training->loss, datum, logprobs);
         for (size_t target = 0; target < datum_target_count(datum); target++, logprobs++) {
-            summary.sum += loss_evaluate(&training->loss, datum, target, *logprobs).value;
+            summary.sum += loss_evaluate(&training->loss, datum, target, *logprobs, datum_gap).value;
             if (!summary.has_gap || input_at(datum, INPUT_ADVANTAGES, target, 0) == 0)
                 continue;
             double gap = fabs(*logprobs - input_at(datum, INPUT_LOGPROBS, target, 0));

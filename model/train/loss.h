@@ -29,7 +29,12 @@ struct loss_term {
     double value, slope; /* the slope is the derivative by the logprob */
 };
 
-struct loss_term loss_evaluate(const struct loss *loss, const struct datum *datum, size_t target, float logprob);
+struct loss_term loss_evaluate(const struct loss *loss, const struct datum *datum, size_t target, float logprob,
+                               double datum_gap);
+
+/* Some losses look at a datum as a whole: at the mean of our logprob less the sampler's, over its masked-in targets. */
+bool loss_needs_datum_gap(const struct loss *loss);
+double loss_datum_gap(const struct loss *loss, const struct datum *datum, const float *logprobs);
 
 /* False if the target's term is zero whatever its logprob. */
 bool loss_counts(const struct loss *loss, const struct datum *datum, size_t target);

@@ -5,12 +5,14 @@ struct forest {
     struct segment *segments;
     int32_t *tokens, *positions;
     int *rows; /* of every datum's every position, end to end */
-    int segment_count, row_count;
+    const struct adapter **adapters;
+    int segment_count, row_count, token_count;
 };
 
-static void grow_forest(struct forest *forest, const struct training *training)
+static void grow_forest(struct forest *forest, const struct share *share)
 {
-    int *rows = forest->rows, tip = -1; /* the segment in which the previous datum ends */
+    const struct training *training = share->training;
+    int *rows = forest->rows + forest->token_count, tip = -1; /* the segment in which the previous datum ends */
     for (int i = 0; i < training->datum_count; i++) {
         const struct datum *datum = &training->datums[i];
         int shared = i > 0 ? datum_shared_prefix(datum - 1, datum) : 0;
@@ -27,8 +29,10 @@ static void grow_forest(struct forest *forest, const struct training *training)
             rows[position] = forest->row_count++;
             forest->tokens[rows[position]] = datum->tokens[position];
             forest->positions[rows[position]] = position;
+            forest->adapters[rows[position]] = share->adapter;
         }
         rows += datum->length;
+        forest->token_count += datum->length;
     }
 }
 
@@ -50,79 +54,96 @@ static void tally_rows(const struct training *training, const int *rows, struct 
     }
 }
 
-static void order_outputs(struct packing *packing, struct row_tally *tallies, int row_count)
+/* `ends` are where each share's rows end. */
+static void order_outputs(struct packing *packing, struct row_tally *tallies, const int *ends, int shares)
 {
+    int row_count = ends[shares - 1], next = 0;
+    for (int share = 0, row = 0; share < shares; packing->learning_rows[++share] = next)
+        for (; row < ends[share]; row++)
+            if (tallies[row].learns)
+                packing->outputs[next++] = row;
     for (int row = 0; row < row_count; row++)
-        packing->learning_rows += tallies[row].learns;
-    int learning = 0, other = packing->learning_rows;
-    for (int row = 0; row < row_count; row++) {
-        tallies[row].output = tallies[row].learns ? learning++ : other++;
-        packing->outputs[tallies[row].output] = row;
-    }
+        if (!tallies[row].learns)
+            packing->outputs[next++] = row;
     for (int i = 0; i < row_count; i++) {
         struct row_tally *tally = &tallies[packing->outputs[i]];
+        tally->output = i;
         tally->next_cell = packing->first_cell[i];
         packing->first_cell[i + 1] = packing->first_cell[i] + tally->targets;
     }
 }
 
-static void place_cells(struct packing *packing, const struct training *training, const int *rows,
+static void place_cells(struct packing *packing, const struct share *shares, int count, const int *rows,
                         struct row_tally *tallies)
 {
     int place = 0;
-    for (const struct datum *datum = training->datums; datum < training->datums + training->datum_count;
-         rows += datum++->length) {
-        for (size_t target = 0; target < datum_target_count(datum); target++) {
-            struct row_tally *tally = &tallies[rows[target / datum_row_size(datum)]];
-            packing->cells[tally->next_cell] = (struct cell){tally->output, datum->targets[target]};
-            packing->origins[tally->next_cell++] = (struct origin){datum, (int)target, place++};
+    for (const struct share *share = shares; share < shares + count; share++) {
+        const struct training *training = share->training;
+        for (const struct datum *datum = training->datums; datum < training->datums + training->datum_count;
+             rows += datum++->length) {
+            for (size_t target = 0; target < datum_target_count(datum); target++) {
+                struct row_tally *tally = &tallies[rows[target / datum_row_size(datum)]];
+                packing->cells[tally->next_cell] = (struct cell){tally->output, datum->targets[target]};
+                packing->origins[tally->next_cell++] =
+                    (struct origin){&training->loss, datum, packing->datum_count, (int)target, place++};
+            }
+            packing->datum_count++;
         }
     }
 }
 
-bool packing_make(const struct training *training, const struct adapter *adapter, struct arena *arena,
-                  struct packing *out, struct error *err)
+bool packing_make(const struct share *shares, int count, struct arena *arena, struct packing *out, struct error *err)
 {
-    size_t tokens = 0, targets = 0;
-    for (int i = 0; i < training->datum_count; i++) {
-        tokens += (size_t)training->datums[i].length;
-        targets += datum_target_count(&training->datums[i]);
+    size_t datums = 0, tokens = 0, targets = 0;
+    for (const struct share *share = shares; share < shares + count; share++) {
+        for (int i = 0; i < share->training->datum_count; i++, datums++) {
+            tokens += (size_t)share->training->datums[i].length;
+            targets += datum_target_count(&share->training->datums[i]);
+        }
     }
     struct forest forest = {
-        .segments = arena_new(arena, (size_t)training->datum_count, sizeof *forest.segments, err),
+        .segments = arena_new(arena, datums, sizeof *forest.segments, err),
         .tokens = arena_new(arena, tokens, sizeof *forest.tokens, err),
         .positions = arena_new(arena, tokens, sizeof *forest.positions, err),
         .rows = arena_new(arena, tokens, sizeof *forest.rows, err),
+        .adapters = arena_new(arena, tokens, sizeof(const struct adapter *), err),
     };
     *out = (struct packing){
         .outputs = arena_new(arena, tokens, sizeof *out->outputs, err),
+        .learning_rows = arena_new(arena, (size_t)count + 1, sizeof *out->learning_rows, err),
         .first_cell = arena_new(arena, tokens + 1, sizeof *out->first_cell, err),
         .cells = arena_new(arena, targets, sizeof *out->cells, err),
         .origins = arena_new(arena, targets, sizeof *out->origins, err),
     };
-    const struct adapter **adapters = arena_new(arena, tokens, sizeof(const struct adapter *), err);
+    int *ends = arena_new(arena, (size_t)count, sizeof *ends, err);
     struct row_tally *tallies = arena_new(arena, tokens, sizeof *tallies, err);
     if (!forest.segments || !forest.tokens || !forest.positions || !forest.rows || !out->outputs || !out->first_cell ||
-        !out->cells || !out->origins || !adapters || !tallies)
+        !out->cells || !out->origins || !out->learning_rows || !forest.adapters || !ends || !tallies)
         return false;
 
-    grow_forest(&forest, training);
-    tally_rows(training, forest.rows, tallies);
-    order_outputs(out, tallies, forest.row_count);
-    place_cells(out, training, forest.rows, tallies);
-    for (int row = 0; row < forest.row_count; row++)
-        adapters[row] = adapter;
+    for (int i = 0; i < count; i++) {
+        const int *rows = forest.rows + forest.token_count;
+        grow_forest(&forest, &shares[i]);
+        tally_rows(shares[i].training, rows, tallies);
+        ends[i] = forest.row_count;
+    }
+    order_outputs(out, tallies, ends, count);
+    place_cells(out, shares, count, forest.rows, tallies);
+    bool deep = false;
+    for (int i = 0; i < count; i++)
+        deep = deep || (out->learning_rows[i + 1] > out->learning_rows[i] &&
+                        (shares[i].adapter->config.train_attention || shares[i].adapter->config.train_mlp));
     out->batch = (struct batch){
         .rows = forest.row_count,
         .segment_count = forest.segment_count,
         .segments = forest.segments,
         .tokens = forest.tokens,
         .positions = forest.positions,
-        .adapters = adapters,
+        .adapters = forest.adapters,
         .output_rows = forest.row_count,
         .output_cells = (int)targets,
-        .backward = out->learning_rows > 0,
-        .deep_backward = out->learning_rows > 0 && (adapter->config.train_attention || adapter->config.train_mlp),
+        .backward = out->learning_rows[count] > 0,
+        .deep_backward = deep,
     };
     return true;
 }

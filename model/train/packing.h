@@ -6,20 +6,28 @@
 #include "model/pass/pass.h"
 #include "model/train/loss.h"
 
+/* One run's datums in a pass, which other runs may share. */
+struct share {
+    const struct adapter *adapter;
+    const struct training *training;
+};
+
 /* Where a target came from. */
 struct origin {
+    const struct loss *loss;
     const struct datum *datum;
-    int target;
+    int datum_index, target;
     int place; /* among the targets of all the datums, end to end */
 };
 
 struct packing {
     struct batch batch;
 
-    /* The batch's rows in the order in which they get their logits. The first `learning_rows` are those with a target
-     * that counts for the loss; the rest need no backward pass. */
+    /* The batch's rows in the order in which they get their logits. First come those with a target that counts for the
+     * loss, share by share; the rest need no backward pass. */
     int *outputs;
-    int learning_rows;
+    int *learning_rows; /* [shares + 1]: where each share's begin, and where they end */
+    int datum_count;
 
     /* The targets of outputs[i] are [first_cell[i], first_cell[i + 1]). A cell's row is that i. */
     int *first_cell;
@@ -27,5 +35,4 @@ struct packing {
     struct origin *origins;
 };
 
-bool packing_make(const struct training *training, const struct adapter *adapter, struct arena *arena,
-                  struct packing *out, struct error *err);
+bool packing_make(const struct share *shares, int count, struct arena *arena, struct packing *out, struct error *err);

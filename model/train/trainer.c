@@ -5,52 +5,80 @@
 #include "model/train/packing.h"
 
 struct trainer {
-    const struct loss *loss;
     struct packing packing;
     struct pass pass;
     float *logprobs; /* in the caller's order */
-    float *values;   /* for a chunk's cells: first their logprobs, then their gradients */
+    double *datum_gaps;
 };
 
-static void run_chunk(struct trainer *trainer, int first, int end)
+static void run_chunk(struct trainer *trainer, int first, int end, bool backward)
 {
     const struct packing *packing = &trainer->packing;
+    struct cell *cells = trainer->pass.chunk.asked;
+    float *values = trainer->pass.chunk.values; /* first the cells' logprobs, then their gradients */
     int first_cell = packing->first_cell[first], count = packing->first_cell[end] - first_cell;
-    struct cell *cells = packing->cells + first_cell;
     for (int i = 0; i < count; i++)
-        cells[i].row -= first;
+        cells[i] = (struct cell){packing->cells[first_cell + i].row - first, packing->cells[first_cell + i].column};
     unembed_forward(&trainer->pass, packing->outputs + first, end - first);
-    unembed_logprobs(&trainer->pass, cells, count, trainer->values);
+    unembed_logprobs(&trainer->pass, cells, count, values);
     for (int i = 0; i < count; i++) {
         const struct origin *origin = &packing->origins[first_cell + i];
-        trainer->logprobs[origin->place] = trainer->values[i];
-        trainer->values[i] =
-            (float)loss_evaluate(trainer->loss, origin->datum, (size_t)origin->target, trainer->values[i]).slope;
+        trainer->logprobs[origin->place] = values[i];
+        if (backward)
+            values[i] = (float)loss_evaluate(origin->loss, origin->datum, (size_t)origin->target, values[i],
+                                             trainer->datum_gaps[origin->datum_index])
+                            .slope;
     }
-    if (first < packing->learning_rows)
-        unembed_backward(&trainer->pass, trainer->values);
+    if (backward)
+        unembed_backward(&trainer->pass, values);
 }
 
 /* In as few chunks as will do, of nearly equal size. */
-static void run_outputs(struct trainer *trainer, int first, int end)
+static void run_outputs(struct trainer *trainer, int first, int end, bool backward)
 {
     for (int left = CEIL_DIV(end - first, trainer->pass.chunk.capacity); left > 0; left--) {
         int rows = CEIL_DIV(end - first, left);
-        run_chunk(trainer, first, first + rows);
+        run_chunk(trainer, first, first + rows, backward);
         first += rows;
     }
 }
 
-const float *trainer_run(struct model *model, struct adapter *adapter, const struct training *training,
-                         struct arena *arena, struct error *err)
+/* Shares go into one chunk only whole, so each is cut as it would be alone. */
+static void learn(struct trainer *trainer, int shares)
 {
-    struct trainer trainer = {.loss = &training->loss};
+    const int *starts = trainer->packing.learning_rows;
+    for (int first = 0, end; first < shares; first = end) {
+        for (end = first + 1; end < shares && starts[end + 1] - starts[first] <= trainer->pass.chunk.capacity;)
+            end++;
+        run_outputs(trainer, starts[first], starts[end], true);
+    }
+}
+
+/* A loss that looks at whole datums needs all their logprobs before any gradient. */
+static void find_datum_gaps(struct trainer *trainer, const struct share *shares, int count)
+{
+    const float *logprobs = trainer->logprobs;
+    double *gap = trainer->datum_gaps;
+    for (int i = 0; i < count; i++) {
+        const struct training *training = shares[i].training;
+        if (loss_needs_datum_gap(&training->loss))
+            run_outputs(trainer, trainer->packing.learning_rows[i], trainer->packing.learning_rows[i + 1], false);
+        for (const struct datum *datum = training->datums; datum < training->datums + training->datum_count;
+             logprobs += datum_target_count(datum++))
+            *gap++ = loss_datum_gap(&training->loss, datum, logprobs);
+    }
+}
+
+const float *trainer_run(struct model *model, const struct share *shares, int count, struct arena *arena,
+                         struct error *err)
+{
+    struct trainer trainer = {0};
     const struct batch *batch = &trainer.packing.batch;
-    bool ok = packing_make(training, adapter, arena, &trainer.packing, err);
+    bool ok = packing_make(shares, count, arena, &trainer.packing, err);
     if (ok) {
         trainer.logprobs = arena_new(arena, (size_t)batch->output_cells, sizeof(float), err);
-        trainer.values = arena_new(arena, (size_t)batch->output_cells, sizeof(float), err);
-        ok = trainer.logprobs && trainer.values;
+        trainer.datum_gaps = arena_new(arena, (size_t)trainer.packing.datum_count, sizeof(double), err);
+        ok = trainer.logprobs && trainer.datum_gaps;
     }
     if (!collective_agree(model->replica, ok, err) || !ok || !pass_begin(&trainer.pass, model, batch, err))
         return NULL;
@@ -59,8 +87,9 @@ const float *trainer_run(struct model *model, struct adapter *adapter, const str
     if (batch->deep_backward)
         model->device->zero(model->device, trainer.pass.dstream,
                             (size_t)batch->rows * (size_t)model->config.hidden_size * sizeof(float));
-    run_outputs(&trainer, 0, trainer.packing.learning_rows);
-    run_outputs(&trainer, trainer.packing.learning_rows, batch->rows);
+    run_outputs(&trainer, trainer.packing.learning_rows[count], batch->rows, false);
+    find_datum_gaps(&trainer, shares, count);
+    learn(&trainer, count);
     if (batch->deep_backward)
         transformer_backward(&trainer.pass);
     return trainer.logprobs;

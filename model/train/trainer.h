@@ -1,12 +1,11 @@
 /* One micro-batch, forward and backward. */
 #pragma once
 
-#include "base/memory.h"
-#include "model/lora/adapter.h"
-#include "model/model.h"
-#include "model/train/loss.h"
+#include "model/train/packing.h"
 
-/* Returns every target's logprob, datum after datum, and adds to the adapter's gradient unless the training is forward
- * only. Collective over the replica. On failure it returns NULL and has added nothing. */
-const float *trainer_run(struct model *model, struct adapter *adapter, const struct training *training,
-                         struct arena *arena, struct error *err);
+/* Returns every target's logprob, datum after datum, and adds to the adapters' gradients. Each gets the bits that it
+ * would alone. The shares must have different adapters, and be all forward only or none.
+ *
+ * Collective over the replica. On failure it returns NULL and has added nothing. */
+const float *trainer_run(struct model *model, const struct share *shares, int count, struct arena *arena,
+                         struct error *err);

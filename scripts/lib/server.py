@@ -140,6 +140,12 @@ class Server:
     def status(self) -> Any:
         return json.loads(self.ask("status", "--json").stdout)
 
+    def add_key(self, name: str) -> str:
+        return self.ask("key", "add", name).stdout.strip()
+
+    def rest_client(self, key: str | None = None) -> tinker.RestClient:
+        return tinker.RestClient(base_url=self.url, api_key=key or self.key)
+
     def stop(self) -> int:
         """Stops it gracefully, and returns its exit status."""
         try:

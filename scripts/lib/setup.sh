@@ -10,7 +10,8 @@ export PYTHONPATH=$ROOT/scripts PYTHONDONTWRITEBYTECODE=1 TINKER_TELEMETRY=0
 BUILD_PACKAGES=(
     build-essential autoconf automake pkg-config ca-certificates python3-venv
     openmpi-bin libopenmpi-dev libhwloc-dev libsqlite3-dev libmicrohttpd-dev libprotobuf-c-dev protobuf-c-compiler
-    libjansson-dev libcurl4-openssl-dev libsodium-dev libyaml-dev libcmocka-dev
+    libjansson-dev libcurl4-openssl-dev libsodium-dev libyaml-dev libarchive-dev libzstd-dev
+    libcmocka-dev
 )
 
 say() {
@@ -34,18 +35,18 @@ install_packages() {
     "${as_root[@]}" apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
-# install_python NAME: puts scripts/requirements/NAME.txt in the environment, and the environment on the PATH.
+# install_python NAME [FOLDER]: puts scripts/requirements/NAME.txt in an environment. The usual one goes on the PATH.
 install_python() {
-    local stamp=$VENV/.$1-installed wanted
+    local venv=${2:-$VENV} wanted
     wanted=$(cat "$ROOT"/scripts/requirements/*.txt | cksum)
-    if [[ ! -x $VENV/bin/pip ]]; then
+    if [[ ! -x $venv/bin/pip ]]; then
         python3 -c 'import sys; sys.exit(sys.version_info < (3, 11) and "The tinker SDK needs Python 3.11 or later.")'
-        python3 -m venv --clear "$VENV"
+        python3 -m venv --clear "$venv"
     fi
-    if [[ $(cat "$stamp" 2>/dev/null) != "$wanted" ]]; then
-        say "Installing Python packages in $VENV"
-        "$VENV/bin/pip" install --quiet --upgrade -r "$ROOT/scripts/requirements/$1.txt"
-        echo "$wanted" >"$stamp"
+    if [[ $(cat "$venv/.$1-installed" 2>/dev/null) != "$wanted" ]]; then
+        say "Installing Python packages in $venv"
+        "$venv/bin/pip" install --quiet --disable-pip-version-check --upgrade -r "$ROOT/scripts/requirements/$1.txt"
+        echo "$wanted" >"$venv/.$1-installed"
     fi
     PATH=$VENV/bin:$PATH
 }

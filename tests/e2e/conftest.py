@@ -79,7 +79,8 @@ def close_clients(monkeypatch):
         return clients[-1]
 
     monkeypatch.setattr(Server, "client", remember)
+    monkeypatch.setattr(Server, "rest_client", lambda *arguments: remember(*arguments)._rest_client())
     yield
     for client in clients:
-        if holder := client._session_holder:
+        for holder in filter(None, (client._session_holder, client._rest_holder)):
             holder.run_coroutine_threadsafe(holder.aclose()).result()

@@ -94,7 +94,6 @@ def test_what_cannot_be_created_is_refused_by_name(shared):
             server.model, optimizer=tinker.types.DimuonOptimizerConfig()
         ),
         "no checkpoint": lambda: service.create_sampling_client(model_path="tinker://a/sampler_weights/b"),
-        "inflight": lambda: Run(server).client.save_weights_and_get_sampling_client(kind="inflight"),
     }
     for message, attempt in attempts.items():
         with pytest.raises(tinker.TinkerError, match=message):
@@ -128,13 +127,13 @@ def test_a_bad_sample_request_is_named(shared, prompt, count, parameters, messag
     assert len(sample(sampler, [1], max_tokens=2, stop=[])[0].tokens) == 2
 
 
-def test_sampling_features_that_are_lacking_are_refused_by_name(shared):
+def test_images_and_tables_that_are_too_wide_are_refused_by_name(shared):
     sampler, parameters = Run(shared(ranks=3)).sampler(), tinker.SamplingParams(max_tokens=1)
     with pytest.raises(tinker.RequestFailedError, match="chunk 1 is of type image"):
         sampler.sample(IMAGE, 1, parameters).result()
     for option in ("topk_prompt_logprobs", "topk_sample_logprobs", "prompt_alt_tokens_k"):
         with pytest.raises(tinker.RequestFailedError, match=option):
-            sampler.sample(GOOD.model_input, 1, parameters, **{option: 2}).result()
+            sampler.sample(GOOD.model_input, 1, parameters, **{option: 2000}).result()
 
 
 def test_an_adapter_that_has_diverged_fails_its_samples_and_nobody_elses(shared):

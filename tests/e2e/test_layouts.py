@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from support.data import assert_close, random_data, random_tokens, same_bits
+from support.data import LOSSES, assert_close, random_data, random_tokens, same_bits
 from support.runs import Run, sample
 
 SMALL_PIECES = ("--token-budget", 64)
@@ -75,6 +75,19 @@ def test_clients_that_train_at_once_never_affect_each_other(shared):
         together = list(threads.map(tenant, range(5)))
     assert all(same_bits(left, right) for left, right in zip(alone, together, strict=True))
     assert not same_bits(alone[0], alone[1])
+
+
+def test_small_requests_of_several_runs_share_a_pass_and_keep_their_bits(shared):
+    server = shared("wide")
+    runs, blocker = [Run(server, rank=2 + seed, seed=seed) for seed in range(5)], Run(server)
+    batches = [random_data(seed, [30, 9 + 20 * seed], loss) for seed, loss in enumerate(LOSSES[:5])]
+    alone = []
+    for run, data, loss in zip(runs, batches, LOSSES, strict=False):
+        alone.append([run.train(1).backward(data, loss).metrics["loss:sum"], run.take_gradient()])
+    blocker.client.forward_backward(random_data(1, [600] * 4), "cross_entropy")  # they queue up behind its first pass
+    futures = [run.client.forward_backward(data, loss) for run, data, loss in zip(runs, batches, LOSSES, strict=False)]
+    for run, future, expected in zip(runs, futures, alone, strict=True):
+        assert same_bits([future.result().metrics["loss:sum"], run.take_gradient()], expected)
 
 
 def cpus_of(process):

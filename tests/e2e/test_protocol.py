@@ -103,7 +103,7 @@ def test_a_finished_session_is_cleared_away_but_for_its_checkpoints(private):
 
 def test_a_chunked_body_is_read_and_an_endless_one_is_refused(raw):
     assert raw.post("create_session", content=iter([b'{"ta', b'gs": []}'])).status_code == 200
-    response = raw.post("create_session", content=iter([b" " * 2**20] * 65))
+    response = raw.post("asample", content=iter([b" " * 2**20] * 65))
     assert (response.status_code, response.json()["detail"]) == (400, "the body is larger than 64.0 MiB")
 
 

@@ -48,6 +48,7 @@ def test_a_shape_that_crosses_every_boundary_matches(shared, loss):
         ("ppo", {"clip_low_threshold": 0.5, "clip_high_threshold": 1.05}),
         ("cispo", {"clip_low_threshold": 0.7, "clip_high_threshold": 1.5}),
         ("dro", {"beta": 0.7}),
+        ("gspo", {"clip_low_threshold": 0.5, "clip_high_threshold": 0.9}),
     ],
 )
 def test_loss_settings_match(shared, loss, config):

@@ -1,8 +1,8 @@
-#include <stdlib.h>
-
 #include "base/buffer.h"
 #include "base/random.h"
 #include "tests/unit/unit.h"
+
+#include <stdlib.h>
 
 struct arena unit_arena;
 struct error unit_error;

@@ -1,8 +1,8 @@
 #include "tests/unit/tensors.h"
 
-#include <math.h>
-
 #include "kernels/cpu/cpu.h"
+
+#include <math.h>
 
 #define TOLERANCE 1e-5
 #define NUDGE 1e-5

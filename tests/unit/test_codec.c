@@ -1,7 +1,7 @@
-#include <string.h>
-
 #include "engine/request.h"
 #include "tests/unit/unit.h"
+
+#include <string.h>
 
 static const int32_t tokens[] = {5, 6, 7}, targets[] = {1, 2, 3, 4, 5, 6};
 static const float weights[] = {0, 1, -2, 3, 4, 5};

@@ -1,9 +1,9 @@
-#include <stdlib.h>
-#include <string.h>
-
 #include "base/file.h"
 #include "engine/store/database.h"
 #include "tests/unit/unit.h"
+
+#include <stdlib.h>
+#include <string.h>
 
 static const char *const migrations[] = {
     "CREATE TABLE numbers (n); INSERT INTO numbers VALUES (1)",

@@ -1,6 +1,6 @@
-#include <string.h>
-
 #include "tests/unit/tensors.h"
+
+#include <string.h>
 
 /* A projection whose later rows have an adapter. */
 struct example {

@@ -1,8 +1,8 @@
-#include <string.h>
-
 #include "model/train/packing.h"
 #include "model/train/plan.h"
 #include "tests/unit/unit.h"
+
+#include <string.h>
 
 static struct datum random_datum(int length, const struct datum *relative, int shared)
 {
@@ -50,12 +50,12 @@ static void check_piece(const struct plan *plan, const struct piece *piece, cons
         uses[plan->order[piece->first + i]]++;
     }
     struct packing packing;
-    assert_ok(packing_make(&training, &(struct adapter){0}, &unit_arena, &packing, &unit_error));
+    assert_ok(packing_make(&(struct share){&(struct adapter){0}, &training}, 1, &unit_arena, &packing, &unit_error));
     assert_int_equal(packing.batch.rows, piece->rows);
     for (int i = 0; i < packing.batch.output_cells; i++) {
         const struct origin *origin = &packing.origins[i];
         assert_spells(&packing.batch, packing.outputs[packing.cells[i].row], origin);
-        assert_true(packing.cells[i].row < packing.learning_rows ||
+        assert_true(packing.cells[i].row < packing.learning_rows[1] ||
                     origin->datum->inputs[INPUT_WEIGHTS][origin->target] == 0);
     }
 }

@@ -1,6 +1,6 @@
-#include <math.h>
-
 #include "tests/unit/tensors.h"
+
+#include <math.h>
 
 #define ROWS ((size_t)5)
 

@@ -1,7 +1,7 @@
-#include <string.h>
-
 #include "launcher/placement/sizing.h"
 #include "tests/unit/unit.h"
+
+#include <string.h>
 
 /* Llama 3.1 70B: 131 GiB in bf16. */
 static const struct model_config large = {.layers = 80,

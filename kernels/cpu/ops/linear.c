@@ -41,7 +41,9 @@ static void narrow(const struct span_view *span, const struct factor *factor, co
 /* low factor, to be added to the span's rows */
 static struct addend widening(const struct span_view *span, const struct factor *factor, const float *low)
 {
-    return (struct addend){span->first_row, span->rows, span->rank, left_rows(low + span->first_row * span->low_stride, span->low_stride), right_rows(factor->values, factor->stride)};
+    return (struct addend){span->first_row, span->rows, span->rank,
+                           left_rows(low + span->first_row * span->low_stride, span->low_stride),
+                           right_rows(factor->values, factor->stride)};
 }
 
 /* factor's gradient += low' wide */
@@ -84,21 +86,23 @@ static void linear(struct device *device, const struct linear *op, float *y)
         addends[i] = widening(&span, &op->spans[i].b, op->low);
     }
     product_run(cpu_of(device), &(struct product){
-        .rows = rows,
-        .columns = outputs,
-        .depth = inputs,
-        .a = left_rows(op->x, inputs),
-        .b = right_weight(op->weight),
-        .c = y,
-        .c_stride = outputs,
-        .addends = addends,
-        .addend_count = (size_t)op->span_count,
-    });
+                                    .rows = rows,
+                                    .columns = outputs,
+                                    .depth = inputs,
+                                    .a = left_rows(op->x, inputs),
+                                    .b = right_weight(op->weight),
+                                    .c = y,
+                                    .c_stride = outputs,
+                                    .addends = addends,
+                                    .addend_count = (size_t)op->span_count,
+                                });
     if (op->bias)
-        pool_run(cpu_of(device)->pool, rows, rows_per_task(outputs), bias_task, &(struct bias_job){op->bias, y, outputs});
+        pool_run(cpu_of(device)->pool, rows, rows_per_task(outputs), bias_task,
+                 &(struct bias_job){op->bias, y, outputs});
 }
 
-static void linear_backward(struct device *device, const struct linear *op, const float *dy, float *dlow, float *dx, bool accumulate)
+static void linear_backward(struct device *device, const struct linear *op, const float *dy, float *dlow, float *dx,
+                            bool accumulate)
 {
     size_t inputs = (size_t)op->weight->inputs, outputs = (size_t)op->weight->outputs;
     struct addend addends[op->span_count + 1];
@@ -111,17 +115,17 @@ static void linear_backward(struct device *device, const struct linear *op, cons
     }
     if (dx)
         product_run(cpu_of(device), &(struct product){
-            .rows = (size_t)op->rows,
-            .columns = inputs,
-            .depth = outputs,
-            .a = left_rows(dy, outputs),
-            .b = right_transposed(right_weight(op->weight)),
-            .c = dx,
-            .c_stride = inputs,
-            .mode = accumulate ? PRODUCT_ADD : PRODUCT_SET,
-            .addends = addends,
-            .addend_count = (size_t)op->span_count,
-        });
+                                        .rows = (size_t)op->rows,
+                                        .columns = inputs,
+                                        .depth = outputs,
+                                        .a = left_rows(dy, outputs),
+                                        .b = right_transposed(right_weight(op->weight)),
+                                        .c = dx,
+                                        .c_stride = inputs,
+                                        .mode = accumulate ? PRODUCT_ADD : PRODUCT_SET,
+                                        .addends = addends,
+                                        .addend_count = (size_t)op->span_count,
+                                    });
 }
 
 struct embed_job {

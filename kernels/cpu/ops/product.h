@@ -44,8 +44,8 @@ struct product {
     float *c;
     size_t c_stride;
     enum product_mode mode;
- const struct addend *addends; /* in order of rows; they are added while c is still in the cache */
- size_t addend_count;
+    const struct addend *addends; /* in order of rows; they are added while c is still in the cache */
+    size_t addend_count;
 };
 
 static inline struct left left_rows(const float *data, size_t stride)

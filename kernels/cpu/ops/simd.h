@@ -2,9 +2,9 @@
  * and every target that has a fused multiply-add gives the same bits. */
 #pragma once
 
-#include <math.h>
-
 #include "kernels/cpu/state.h"
+
+#include <math.h>
 
 #define INLINE static inline __attribute__((always_inline))
 

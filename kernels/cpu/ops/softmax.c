@@ -1,7 +1,7 @@
 /* Rows of logits: their softmax, its gradient, and draws from it. */
-#include <float.h>
-
 #include "kernels/cpu/ops/ops.h"
+
+#include <float.h>
 
 static float *row_of(const struct logits *logits, size_t row)
 {
@@ -168,8 +168,38 @@ static void draw(struct device *device, const struct logits *logits, const struc
     for_rows(device, logits, draw_task, &(struct draw_job){logits, draws, scratch, columns});
 }
 
+struct rank_job {
+    const struct logits *logits;
+    int count;
+    int32_t *columns;
+};
+
+static void rank_task(const void *context, size_t begin, size_t end, int thread)
+{
+    (void)thread;
+    const struct rank_job *job = context;
+    for (size_t row = begin; row < end; row++) {
+        const float *x = row_of(job->logits, row);
+        int32_t *best = job->columns + row * (size_t)job->count;
+        for (int column = 0; column < job->logits->width; column++) {
+            int place = MIN(column, job->count);
+            for (; place > 0 && x[column] > x[best[place - 1]]; place--)
+                if (place < job->count)
+                    best[place] = best[place - 1];
+            if (place < job->count)
+                best[place] = column;
+        }
+    }
+}
+
+static void rank(struct device *device, const struct logits *logits, int count, int32_t *columns)
+{
+    for_rows(device, logits, rank_task, &(struct rank_job){logits, count, columns});
+}
+
 void softmax_install(struct device *device)
 {
+    device->rank = rank;
     device->softmax = softmax;
     device->softmax_backward = softmax_backward;
     device->draw = draw;

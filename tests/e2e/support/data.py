@@ -3,7 +3,7 @@
 import numpy as np
 import tinker
 
-LOSSES = ["cross_entropy", "importance_sampling", "ppo", "cispo", "dro"]
+LOSSES = ["cross_entropy", "importance_sampling", "ppo", "cispo", "dro", "gspo"]
 VOCABULARY = 300  # no test model has fewer tokens
 
 
@@ -34,7 +34,8 @@ def random_data(seed, lengths=(1, 7, 33, 50), loss="cross_entropy", vocabulary=V
             data.append(datum(tokens[:-1], tokens[1:], weights=signal))
         else:
             logprobs = rng.normal(-np.log(vocabulary) - 0.5, 0.5, count)
-            data.append(datum(tokens[:-1], tokens[1:], logprobs=logprobs, advantages=signal))
+            mask = {"sequence_ratio_mask": rng.random(count) > 0.2} if loss == "gspo" else {}
+            data.append(datum(tokens[:-1], tokens[1:], logprobs=logprobs, advantages=signal, **mask))
     return data
 
 

@@ -5,9 +5,9 @@ from lib.server import BINARY
 
 
 @contextlib.contextmanager
-def gateway(state, prefix=()):
+def gateway(state, prefix=(), options=()):
     """Gives its address and key."""
-    command = [*prefix, BINARY, "gateway", "--state-dir", state, "--port", "0"]
+    command = [*prefix, BINARY, "gateway", "--state-dir", state, "--port", "0", *options]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             assert "the gateway is ready" in process.stderr.readline()

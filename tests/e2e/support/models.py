@@ -63,6 +63,9 @@ def write_tokenizer(folder):
     text = ["the quick brown fox jumps over the lazy dog\n\nUser: é and then another one"] * 4
     tokenizer.train_from_iterator(text, vocab_size=300, special_tokens=["<|end|>"], show_progress=False)
     tokenizer.save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text(
+        '{"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|end|>"}'
+    )
 
 
 def write_model(folder, name, seed=0, **changes):

@@ -10,9 +10,9 @@ PROTOBUF = "application/x-protobuf"
 
 
 class Raw(httpx.Client):
-    def __init__(self, server):
+    def __init__(self, server, key=None):
         super().__init__(
-            base_url=f"{server.url}/api/v1/", headers={"X-API-Key": server.key}, timeout=60, trust_env=False
+            base_url=f"{server.url}/api/v1/", headers={"X-API-Key": key or server.key}, timeout=60, trust_env=False
         )
         self.model = server.model
 

@@ -18,6 +18,11 @@ def loss_terms(name, config, p, inputs):
         return -inputs["weights"] * p
     q, advantages = inputs["logprobs"], inputs["advantages"]
     ratio = torch.exp(p - q)
+    if name == "gspo":
+        mask = inputs["sequence_ratio_mask"]
+        ratio = torch.exp(((p - q) * mask).sum() / mask.sum().clamp(min=1)).detach() * torch.exp(p - p.detach())
+        clipped = ratio.clamp(config.get("clip_low_threshold", 1 - 3e-4), config.get("clip_high_threshold", 1 + 4e-4))
+        return -torch.minimum(ratio * advantages, clipped * advantages)
     if name == "importance_sampling":
         return -ratio * advantages
     if name == "ppo":

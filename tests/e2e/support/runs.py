@@ -5,6 +5,7 @@ import itertools
 import struct
 from dataclasses import dataclass
 
+import httpx
 import numpy as np
 import tinker
 
@@ -104,3 +105,11 @@ def sample(sampler, prompt, count=1, **parameters):
         .result()
         .sequences
     )
+
+
+def download(rest, path, folder):
+    """An external checkpoint's files, fetched without a key."""
+    folder.mkdir()
+    for name, url in rest.get_external_weights_urls(path).result().urls.items():
+        (folder / name).write_bytes(httpx.get(url, trust_env=False).raise_for_status().content)
+    return folder

@@ -1,0 +1,148 @@
+#include "api/codec/listed.h"
+
+#include "api/codec/fields.h"
+#include "base/text.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define LARGEST_PAGE 1000000
+
+static const char *const checkpoint_types[CHECKPOINT_KINDS] = {"training", "sampler", "external"};
+
+/* The SDK takes only strings as values, though it sends anything. */
+static json_t *metadata_of(const char *text)
+{
+    json_t *metadata = text ? json_loads(text, 0, NULL) : NULL, *value;
+    const char *key;
+    json_object_foreach (metadata, key, value) {
+        char *dumped = json_is_string(value) ? NULL : json_dumps(value, JSON_ENCODE_ANY);
+        if (dumped)
+            json_object_set_new(metadata, key, json_string(dumped));
+        free(dumped);
+    }
+    return metadata ? metadata : json_null();
+}
+
+json_t *listed_session_id(const void *item)
+{
+    return json_string(((const struct listed_session *)item)->id);
+}
+
+json_t *listed_session_details(const void *item)
+{
+    const struct listed_session *session = item;
+    return json_pack("{so so so ss?}", "training_run_ids", json_loads(session->runs, 0, NULL), "sampler_ids",
+                     json_loads(session->samplers, 0, NULL), "user_metadata", metadata_of(session->metadata),
+                     "display_name", session->display_name);
+}
+
+static json_t *status_of(const struct listed_session *session)
+{
+    if (!session->finish_reason)
+        return json_pack("{ss}", "type", "active");
+    if (text_equal(session->finish_reason, "abandoned"))
+        return json_null();
+    return json_pack("{ss s{ss} ss?}", "type", "client_finished", "reason", "type", session->finish_reason, "detail",
+                     session->finish_detail);
+}
+
+json_t *listed_session_summary(const void *item)
+{
+    const struct listed_session *session = item;
+    return json_pack("{ss so ss ss so sI sI ss? so s{so ss}}", "session_id", session->id, "created_at",
+                     json_time(session->created), "owner", session->tenant, "project_id", session->project, "status",
+                     status_of(session), "checkpoints_count", (json_int_t)session->checkpoints,
+                     "checkpoint_storage_bytes", (json_int_t)session->checkpoint_bytes, "display_name",
+                     session->display_name, "user_metadata", metadata_of(session->metadata), "cursor",
+                     "last_created_at", json_time(session->created), "last_session_id", session->id);
+}
+
+json_t *listed_run(const void *item)
+{
+    const struct listed_run *run = item;
+    return json_pack("{ss ss ss sb sb sI so so}", "training_run_id", run->id, "base_model", run->base_model,
+                     "model_owner", run->tenant, "is_lora", true, "corrupted", false, "lora_rank",
+                     (json_int_t)run->rank, "last_request_time", json_time(run->last_request), "user_metadata",
+                     metadata_of(run->metadata));
+}
+
+json_t *listed_checkpoint(const void *item)
+{
+    const struct listed_checkpoint *checkpoint = item;
+    const char *id = strchr(checkpoint->path + strlen("tinker://"), '/');
+    return json_pack("{ss ss so ss sI sb so so ss s{so ss}}", "checkpoint_id", id ? id + 1 : "", "checkpoint_type",
+                     checkpoint_types[(size_t)checkpoint->kind % CHECKPOINT_KINDS], "time",
+                     json_time(checkpoint->created), "tinker_path", checkpoint->path, "size_bytes",
+                     (json_int_t)checkpoint->size, "public", checkpoint->is_public != 0, "expires_at",
+                     json_time(checkpoint->expires), "user_metadata", metadata_of(checkpoint->metadata), "base_model",
+                     checkpoint->base_model, "cursor", "last_created_at", json_time(checkpoint->created),
+                     "last_checkpoint_uuid", checkpoint->cursor);
+}
+
+/* Takes ownership of the list. */
+static bool keep_list(json_t *list, struct arena *arena, const char **out, struct error *err)
+{
+    json_t *holder = json_pack("{so}", "list", list);
+    bool ok = holder ? field_dump(holder, "list", arena, out, err) : fail(err, ERROR_SERVER, "out of memory");
+    json_decref(holder);
+    return ok;
+}
+
+bool search_decode_query(const json_t *query, struct arena *arena, struct search *search, struct error *err)
+{
+    const char *scope = "owned", *project = NULL;
+    if (!field_integer(query, "limit", 0, LARGEST_PAGE, &search->limit, err) ||
+        !field_integer(query, "offset", 0, INT32_MAX, &search->offset, err) ||
+        !field_text(query, "access_scope", &scope, err) || !field_text(query, "project_id", &project, err))
+        return false;
+    search->with_published = search->with_published || text_equal(scope, "accessible");
+    return !project || keep_list(json_pack("[s]", project), arena, &search->projects, err);
+}
+
+static json_t *words_of(const char *text)
+{
+    json_t *words = json_array();
+    for (; *(text += strspn(text, " \t")); text += strcspn(text, " \t"))
+        json_list_add(&words, json_stringn(text, strcspn(text, " \t")));
+    return words;
+}
+
+static json_t *statuses_of(const json_t *queries)
+{
+    json_t *statuses = json_array(), *every_reason = json_pack("[sss]", "success", "errored", "interrupted");
+    for (size_t i = 0; i < json_array_size(queries); i++) {
+        json_t *type = field_get(json_array_get(queries, i), "type"),
+               *reasons = field_get(json_array_get(queries, i), "reasons");
+        if (text_equal(json_string_value(type), "client_finished"))
+            json_array_extend(statuses, reasons ? reasons : every_reason);
+        else
+            json_array_append(statuses, type);
+    }
+    json_decref(every_reason);
+    return statuses;
+}
+
+bool search_decode(const json_t *body, struct arena *arena, struct search *search, struct error *err)
+{
+    const json_t *owner = field_get(body, "owner"), *cursor = field_get(body, "cursor");
+    const char *scope = "own", *name = NULL, *type = NULL;
+    if (!field_integer(body, "limit", 1, LARGEST_PAGE, &search->limit, err) ||
+        !field_text(owner, "type", &scope, err) || !field_dump(owner, "owner_urns", arena, &search->owners, err) ||
+        !field_dump(body, "project_ids", arena, &search->projects, err) ||
+        !field_dump(body, "base_models", arena, &search->base_models, err) ||
+        !field_dump_object(body, "user_metadata", arena, &search->metadata, err) ||
+        !field_text(body, "session_id", &search->id, err) || !field_text(body, "display_name", &name, err) ||
+        !field_text(body, "checkpoint_type", &type, err) ||
+        !field_text(cursor, "last_session_id", &search->after, err) ||
+        !field_text(cursor, "last_checkpoint_uuid", &search->after, err))
+        return false;
+    search->with_published = !text_equal(scope, "own");
+    for (int kind = 0; type && kind < CHECKPOINT_KINDS; kind++)
+        search->kind = text_equal(type, checkpoint_types[kind]) ? kind : search->kind;
+    if (type && search->kind < 0)
+        return fail(err, ERROR_USER, "checkpoint_type must be training, sampler or external");
+    return (!name || keep_list(words_of(name), arena, &search->name_words, err)) &&
+           (!field_get(body, "statuses") ||
+            keep_list(statuses_of(field_get(body, "statuses")), arena, &search->statuses, err));
+}

@@ -1,0 +1,93 @@
+/* Results in JSON. Logprobs and samples take this form only for SDKs before 0.18. */
+#include "api/codec/fields.h"
+#include "api/codec/results.h"
+
+#include <float.h>
+#include <math.h>
+#include <sys/param.h>
+
+/* JSON has no infinity and no NaN, and those SDKs take no null for a number. */
+static json_t *number(double value)
+{
+    return json_real(isnan(value) ? -FLT_MAX : fmax(fmin(value, FLT_MAX), -FLT_MAX));
+}
+
+static json_t *numbers(const float *values, size_t count, bool may_lack)
+{
+    json_t *list = json_array();
+    for (size_t i = 0; i < count; i++)
+        json_list_add(&list, may_lack && isnan(values[i]) ? json_null() : number(values[i]));
+    return list;
+}
+
+static json_t *trained_to_json(const struct trained *trained)
+{
+    json_t *outputs = json_array();
+    const float *logprobs = trained->logprobs;
+    for (const struct output_shape *shape = trained->shapes; shape < trained->shapes + trained->datum_count; shape++) {
+        size_t count = (size_t)shape->length * (size_t)MAX(shape->width, 1);
+        json_list_add(&outputs, json_pack("{s{so ss so}}", "logprobs", "data", numbers(logprobs, count, false), "dtype",
+                                          "float32", "shape",
+                                          json_pack(shape->width ? "[ii]" : "[i]", shape->length, shape->width)));
+        logprobs += count;
+    }
+    const struct loss_summary *summary = &trained->summary;
+    return json_pack("{ss so s{so so* so*}}", "loss_fn_output_type", "ArrayRecord", "loss_fn_outputs", outputs,
+                     "metrics", "loss:sum", number(summary->sum), "sampler_gap:mean",
+                     summary->has_gap ? number(summary->mean_gap) : NULL, "sampler_gap:max",
+                     summary->has_gap ? number(summary->largest_gap) : NULL);
+}
+
+static json_t *top_to_json(const struct scores *top)
+{
+    json_t *rows = top->width ? json_array() : json_null();
+    for (size_t first = 0; first < (size_t)top->rows * (size_t)top->width; first += (size_t)top->width) {
+        json_t *row = top->logprobs[first] == UNSCORED_LOGPROB ? json_null() : json_array();
+        for (size_t i = first; json_is_array(row) && i < first + (size_t)top->width; i++)
+            json_list_add(&row, json_pack("[io]", top->tokens[i], number(top->logprobs[i])));
+        json_list_add(&rows, row);
+    }
+    return rows;
+}
+
+static json_t *samples_to_json(const struct samples *samples)
+{
+    if (samples->targets.width || samples->alternatives.width || samples->samples[0].top.width)
+        return json_pack("{ss ss}", "error", "these tables of logprobs are served only as protobuf", "category",
+                         "user");
+    json_t *sequences = json_array();
+    for (const struct sample *sample = samples->samples; sample < samples->samples + samples->count; sample++) {
+        json_t *tokens = json_array();
+        for (int i = 0; i < sample->length; i++)
+            json_list_add(&tokens, json_integer(sample->tokens[i]));
+        json_list_add(&sequences,
+                      json_pack("{ss so so}", "stop_reason", sample->stopped ? "stop" : "length", "tokens", tokens,
+                                "logprobs", numbers(sample->logprobs, (size_t)sample->length, false)));
+    }
+    return json_pack("{so so so}", "sequences", sequences, "prompt_logprobs",
+                     samples->prompt_logprobs ? numbers(samples->prompt_logprobs, (size_t)samples->prompt_length, true)
+                                              : json_null(),
+                     "topk_prompt_logprobs", top_to_json(&samples->top));
+}
+
+json_t *result_to_json(const struct result *result)
+{
+    switch (result->kind) {
+    case RESULT_READY:
+        return json_pack("{ss ss*}", "model_id", result->run, "path", result->path);
+    case RESULT_STEPPED:
+        return json_pack("{s{sf}}", "metrics", "unclipped_grad_l2:mean", result->gradient_norm);
+    case RESULT_SAVED:
+        return json_pack("{ss}", "path", result->path);
+    case RESULT_PUBLISHED:
+        return json_pack("{ss}", "sampling_session_id", result->sampler);
+    case RESULT_FAILED:
+        return json_pack("{ss ss}", "error", result->error.message, "category",
+                         result->error.kind == ERROR_SERVER ? "server" : "user");
+    case RESULT_TRAINED:
+        return trained_to_json(&result->trained);
+    case RESULT_SAMPLED:
+        return samples_to_json(&result->samples);
+    }
+    return NULL;
+}

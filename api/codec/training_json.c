@@ -1,0 +1,144 @@
+/* The JSON body of forward and forward_backward, as the protobuf message that newer SDKs send. */
+#include "api/codec/fields.h"
+#include "api/codec/training.h"
+#include "base/text.h"
+
+#include <math.h>
+
+struct converter {
+    struct arena *arena;
+    struct error *err;
+};
+
+static void *new_items(const struct converter *to, size_t count, size_t size)
+{
+    return arena_new(to->arena, count, size, to->err);
+}
+
+/* What is no number becomes one that the checks refuse, and name. */
+static bool convert_list(const struct converter *to, const json_t *list, Wire__Dtype dtype, ProtobufCBinaryData *out)
+{
+    out->len = json_array_size(list) * (dtype == WIRE__DTYPE__INT64 ? 8 : 4);
+    out->data = new_items(to, out->len, 1);
+    for (size_t i = 0; out->data && i < json_array_size(list); i++) {
+        const json_t *item = json_array_get(list, i);
+        json_int_t whole = json_integer_value(item);
+        if (dtype == WIRE__DTYPE__FLOAT32)
+            ((float *)out->data)[i] = json_is_number(item) ? (float)json_number_value(item) : NAN;
+        else if (!json_is_integer(item))
+            return fail(to->err, ERROR_USER, "the value at position %zu is not a whole number", i);
+        else if (dtype == WIRE__DTYPE__INT64)
+            ((int64_t *)out->data)[i] = whole;
+        else
+            ((int32_t *)out->data)[i] = whole < 0 || whole > INT32_MAX ? -1 : (int32_t)whole;
+    }
+    return out->data != NULL;
+}
+
+static bool convert_tensor(const struct converter *to, const json_t *json, Wire__Tensor *tensor, Wire__Sparse *sparse)
+{
+    const json_t *data = field_get(json, "data"), *starts = field_get(json, "sparse_crow_indices");
+    ProtobufCBinaryData shape;
+    wire__tensor__init(tensor);
+    wire__sparse__init(sparse);
+    tensor->dtype =
+        text_equal(json_string_value(field_get(json, "dtype")), "int64") ? WIRE__DTYPE__INT64 : WIRE__DTYPE__FLOAT32;
+    if (!convert_list(to, field_get(json, "shape"), WIRE__DTYPE__INT64, &shape))
+        return false;
+    tensor->shape = (int64_t *)shape.data;
+    tensor->n_shape = shape.len / sizeof(int64_t);
+    tensor->layout_case = starts ? WIRE__TENSOR__LAYOUT_SPARSE : WIRE__TENSOR__LAYOUT_DENSE;
+    if (!starts)
+        return convert_list(to, data, tensor->dtype, &tensor->dense);
+    tensor->sparse = sparse;
+    return convert_list(to, data, tensor->dtype, &sparse->values) &&
+           convert_list(to, starts, WIRE__DTYPE__INT64, &sparse->row_starts) &&
+           convert_list(to, field_get(json, "sparse_col_indices"), WIRE__DTYPE__INT64, &sparse->columns);
+}
+
+static bool convert_chunks(const struct converter *to, const json_t *chunks, Wire__Datum *datum)
+{
+    datum->model_input = new_items(to, json_array_size(chunks), sizeof(Wire__Chunk *));
+    for (size_t i = 0; datum->model_input && i < json_array_size(chunks); i++) {
+        const json_t *tokens = field_get(json_array_get(chunks, i), "tokens");
+        struct parts {
+            Wire__Chunk chunk;
+            Wire__Text text;
+        } *parts = json_is_array(tokens) ? new_items(to, 1, sizeof *parts) : NULL;
+        if (!json_is_array(tokens))
+            return fail(to->err, ERROR_USER, "chunk %zu is not text, and this server takes only text tokens", i);
+        if (!parts)
+            return false;
+        *parts = (struct parts){WIRE__CHUNK__INIT, WIRE__TEXT__INIT};
+        parts->chunk.text = &parts->text;
+        datum->model_input[datum->n_model_input++] = &parts->chunk;
+        if (!convert_list(to, tokens, WIRE__DTYPE__INT32, &parts->text.tokens))
+            return false;
+    }
+    return datum->model_input != NULL;
+}
+
+static bool convert_datum(const struct converter *to, const json_t *json, Wire__Datum *datum)
+{
+    json_t *inputs = field_get(json, "loss_fn_inputs"), *value;
+    const char *key;
+    wire__datum__init(datum);
+    datum->loss_fn_inputs = new_items(to, json_object_size(inputs), sizeof(Wire__Input *));
+    if (!datum->loss_fn_inputs || !convert_chunks(to, field_get(field_get(json, "model_input"), "chunks"), datum))
+        return fail_within(to->err, "model_input");
+    json_object_foreach (inputs, key, value) {
+        struct {
+            Wire__Input input;
+            Wire__Tensor tensor;
+            Wire__Sparse sparse;
+        } *parts = new_items(to, 1, sizeof *parts);
+        if (!parts || !convert_tensor(to, value, &parts->tensor, &parts->sparse))
+            return fail_within(to->err, "%.100s", key);
+        wire__input__init(&parts->input);
+        parts->input.key = (char *)key;
+        parts->input.value = &parts->tensor;
+        datum->loss_fn_inputs[datum->n_loss_fn_inputs++] = &parts->input;
+    }
+    return true;
+}
+
+static bool convert_input(const struct converter *to, const json_t *input, Wire__Training *wire)
+{
+    json_t *data = field_get(input, "data"), *config = field_get(input, "loss_fn_config"), *value;
+    if (json_array_size(data) > TRAINING_MAX_DATUMS)
+        return fail(to->err, ERROR_USER, "one request may have %d datums at most", TRAINING_MAX_DATUMS);
+    Wire__Datum *datums = new_items(to, json_array_size(data), sizeof *datums);
+    Wire__Number *numbers = new_items(to, json_object_size(config), sizeof *numbers);
+    wire->data = new_items(to, json_array_size(data), sizeof(Wire__Datum *));
+    wire->loss_fn_config = new_items(to, json_object_size(config), sizeof(Wire__Number *));
+    if (!datums || !numbers || !wire->data || !wire->loss_fn_config ||
+        !field_text(input, "loss_fn", (const char **)&wire->loss_fn, to->err))
+        return false;
+    const char *key;
+    json_object_foreach (config, key, value) {
+        wire__number__init(numbers);
+        numbers->key = (char *)key;
+        numbers->value = json_is_number(value) ? json_number_value(value) : NAN;
+        wire->loss_fn_config[wire->n_loss_fn_config++] = numbers++;
+    }
+    for (; wire->n_data < json_array_size(data); wire->data[wire->n_data++] = datums++)
+        if (!convert_datum(to, json_array_get(data, wire->n_data), datums))
+            return fail_within(to->err, "datum %zu", wire->n_data);
+    return true;
+}
+
+bool training_decode_json(const json_t *body, bool forward_only, struct arena *arena, struct training_body *out,
+                          struct error *err)
+{
+    Wire__Training wire = WIRE__TRAINING__INIT;
+    wire.forward_only = forward_only;
+    if (!field_require(body, "model_id", err) || !field_text(body, "model_id", (const char **)&wire.model_id, err) ||
+        !field_int(body, "seq_id", 0, INT32_MAX, &wire.seq_id, err))
+        return false;
+    if (convert_input(&(struct converter){arena, err},
+                      field_get(body, forward_only ? "forward_input" : "forward_backward_input"), &wire))
+        training_from_message(&wire, arena, out);
+    else
+        *out = (struct training_body){wire.model_id, wire.seq_id, {REQUEST_REFUSED, .refusal = *err}};
+    return true;
+}

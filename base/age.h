@@ -1,0 +1,13 @@
+/* Encryption to X25519 recipients, in the format of age, version 1. Recipients are "age1..." keys with spaces between.
+ */
+#pragma once
+
+#include "base/source.h"
+
+#define AGE_MAX_RECIPIENTS 10
+#define AGE_RECIPIENTS_SIZE (AGE_MAX_RECIPIENTS * 63 + 1)
+
+bool age_check_recipient(const char *recipient, struct error *err);
+
+/* Takes over `plain`, also when it fails, as it does if that is NULL. It must not be empty. */
+struct source *age_encrypt(struct source *plain, const char *recipients, struct error *err);

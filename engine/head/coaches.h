@@ -1,0 +1,28 @@
+/* One thread for each replica, which gives it training a pass at a time.
+ *
+ * Tenants take turns, and within a tenant so do its runs, so a long request holds up a short one by one pass at most.
+ * Small pieces of several runs go into the same pass. */
+#pragma once
+
+#include "engine/head/state.h"
+#include "model/train/plan.h"
+
+/* A request that has been planned. */
+struct lesson {
+    struct run *run;
+    const struct crew *crew; /* the plan counts replicas within it */
+    const struct training *training;
+    struct plan plan;
+    struct datum *ordered; /* in the plan's order */
+    size_t *starts;        /* of each datum's logprobs, in the request's order */
+    float *logprobs;
+};
+
+struct coaches *coaches_create(struct group *group, struct error *err);
+
+/* Once no lesson is in progress. */
+void coaches_destroy(struct coaches *coaches);
+
+/* Waits until every piece has been computed, and its logprobs are in. After a failure, or if the server is stopping,
+ * some may have added to the gradient. */
+bool coaches_teach(struct coaches *coaches, const struct lesson *lesson, struct arena *arena, struct error *err);

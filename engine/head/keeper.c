@@ -1,0 +1,100 @@
+#include "engine/head/keeper.h"
+
+#include "base/clock.h"
+#include "engine/head/samplers.h"
+#include "engine/head/uploads.h"
+#include "engine/store/journal.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#define LONGEST_TICK 1.0
+#define SWEEP_SECONDS 60
+
+static void forget_delivered_results(struct engine *engine)
+{
+    struct buffer entries = futures_take_delivered(engine->futures);
+    struct error ignored; /* they then stay until their run ends */
+    if (entries.size > 0)
+        (void)journal_forget_results(engine->store, (const int64_t *)entries.data, entries.size / sizeof(int64_t),
+                                     &ignored);
+    buffer_free(&entries);
+}
+
+/* Older SDKs, and clients that are killed, never say that they have finished. */
+static void finish_abandoned_sessions(struct engine *engine)
+{
+    struct error ignored; /* it is tried again */
+    for (bool ok = true; ok;) {
+        struct session *session, *abandoned = NULL;
+        pthread_mutex_lock(&engine->lock);
+        table_foreach (session, &engine->sessions)
+            if (!session->finished && clock_now() - session->last_heard > engine->options.session_lifetime)
+                abandoned = session;
+        pthread_mutex_unlock(&engine->lock);
+        ok = abandoned && engine_finish_session(engine, abandoned->tenant, abandoned->id, "abandoned", NULL, &ignored);
+    }
+}
+
+static void free_unreferenced(struct engine *engine)
+{
+    struct session *session;
+    struct run *run;
+    struct sampler *sampler;
+    table_foreach (session, &engine->sessions)
+        session->users = 0;
+    table_foreach (run, &engine->runs)
+        run->users = 0;
+    table_foreach (sampler, &engine->samplers) {
+        if ((sampler->collected || sampler->session->finished) && !sampler->adapter && !sampler->users &&
+            tasks_is_idle(engine->tasks, &sampler->task) &&
+            (!sampler->run || !sampler->session->finished || sampler->run->ended)) {
+            table_remove(&engine->samplers, sampler->record.id);
+            free(sampler);
+            continue;
+        }
+        sampler->session->users++;
+        if (sampler->run)
+            sampler->run->users++;
+    }
+    table_foreach (run, &engine->runs) {
+        if (run->ended && !run->users && tasks_is_idle(engine->tasks, &run->saving_task) &&
+            tasks_is_idle(engine->tasks, &run->task)) {
+            table_remove(&engine->runs, run->record.id);
+            free(run);
+        } else {
+            run->session->users++;
+        }
+    }
+    table_foreach (session, &engine->sessions) {
+        if (session->finished && !session->users) {
+            table_remove(&engine->sessions, session->id);
+            free(session);
+        }
+    }
+}
+
+void *keeper_run(void *argument)
+{
+    struct engine *engine = argument;
+    for (double swept_at = clock_now(); !engine->stopping;) {
+        finish_abandoned_sessions(engine);
+        engine_poke_runs(engine);
+        samplers_evict(engine);
+        forget_delivered_results(engine);
+        if (clock_now() - swept_at > fmin(SWEEP_SECONDS, engine->options.session_timeout)) {
+            store_sweep(engine->store);
+            uploads_sweep(engine);
+            swept_at = clock_now();
+        }
+        pthread_mutex_lock(&engine->lock);
+        if (pthread_rwlock_trywrlock(&engine->visits) == 0) {
+            free_unreferenced(engine);
+            pthread_rwlock_unlock(&engine->visits);
+        }
+        if (!engine->stopping)
+            clock_wait(&engine->keeper_woken, &engine->lock, fmin(engine->options.session_timeout / 4, LONGEST_TICK));
+        pthread_mutex_unlock(&engine->lock);
+    }
+    return NULL;
+}

@@ -1,0 +1,55 @@
+#include "engine/head/tenants.h"
+
+#include "base/text.h"
+#include "engine/head/state.h"
+#include "engine/store/keys.h"
+
+#include <stdlib.h>
+
+struct tenant *tenants_get(struct engine *engine, const char *name, struct error *err)
+{
+    pthread_mutex_lock(&engine->lock);
+    struct tenant *tenant = table_get(&engine->tenants, name);
+    if (!tenant && (tenant = memory_new(1, sizeof *tenant, err))) {
+        *tenant = (struct tenant){.is_admin = text_equal(name, ADMIN_TENANT), .cache_key = workers_new_handle()};
+        text_copy(tenant->name, sizeof tenant->name, name);
+        if (!table_add(&engine->tenants, tenant->name, tenant, err)) {
+            free(tenant);
+            tenant = NULL;
+        }
+    }
+    pthread_mutex_unlock(&engine->lock);
+    return tenant;
+}
+
+struct tenant *tenants_authenticate(struct engine *engine, const char *key)
+{
+    struct secret_text hash = secret_hash(key, NULL);
+    char name[TENANT_NAME_SIZE] = "";
+    if (secret_matches(key, store_admin_key(engine->store)))
+        text_copy(name, sizeof name, ADMIN_TENANT);
+    pthread_mutex_lock(&engine->lock);
+    for (size_t i = 0; i < engine->keys.size / sizeof(struct key_entry); i++) {
+        const struct key_entry *entry = (const struct key_entry *)engine->keys.data + i;
+        if (secret_matches(hash.text, entry->hash.text))
+            text_copy(name, sizeof name, entry->name);
+    }
+    pthread_mutex_unlock(&engine->lock);
+    struct error ignored;
+    return name[0] ? tenants_get(engine, name, &ignored) : NULL;
+}
+
+bool tenants_load_keys(struct engine *engine, struct error *err)
+{
+    struct buffer keys = {0};
+    bool ok = keys_read(store_directory(engine->store), &keys, err);
+    if (ok) {
+        pthread_mutex_lock(&engine->lock);
+        struct buffer old = engine->keys;
+        engine->keys = keys;
+        keys = old;
+        pthread_mutex_unlock(&engine->lock);
+    }
+    buffer_free(&keys);
+    return ok;
+}

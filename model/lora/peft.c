@@ -1,0 +1,128 @@
+#include "model/lora/peft.h"
+
+#include "base/memory.h"
+#include "base/text.h"
+#include "model/files/json_file.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define PREFIX "base_model.model."
+
+bool peft_next_factor(const struct model_config *model, const struct lora_config *lora, struct peft_factor *factor)
+{
+    struct slice whole = config_whole(model);
+    for (int in_layers = model->layers * LAYER_PROJECTIONS; factor->index / 2 <= in_layers; factor->index += 2) {
+        int pair = factor->index / 2;
+        enum projection projection = pair < in_layers ? pair % LAYER_PROJECTIONS : PROJECTION_UNEMBED;
+        if (!lora_trains(lora, projection))
+            continue;
+        factor->is_b = factor->index++ % 2;
+        factor->rows = factor->is_b ? whole.projections[projection].outputs.count : lora->rank;
+        factor->columns = factor->is_b ? lora->rank : whole.projections[projection].inputs.count;
+        text_copy(factor->name, sizeof factor->name, PREFIX);
+        if (pair < in_layers)
+            text_append(factor->name, sizeof factor->name, "model.layers.%d.", pair / LAYER_PROJECTIONS);
+        text_append(factor->name, sizeof factor->name, "%s.lora_%c.weight", projection_modules[projection],
+                    "AB"[factor->is_b]);
+        return true;
+    }
+    return false;
+}
+
+char *peft_config_text(const struct lora_config *lora, const char *base_model, struct error *err)
+{
+    json_t *modules = json_array();
+    bool ok = true;
+    for (enum projection p = 0; p < PROJECTION_COUNT; p++) {
+        const char *dot = strchr(projection_modules[p], '.');
+        ok = ok && (!lora_trains(lora, p) ||
+                    json_array_append_new(modules, json_string(dot ? dot + 1 : projection_modules[p])) == 0);
+    }
+    json_t *config = json_pack("{ss ss ss si si sf ss so}", "peft_type", "LORA", "task_type", "CAUSAL_LM",
+                               "base_model_name_or_path", base_model, "r", lora->rank, "lora_alpha", LORA_ALPHA,
+                               "lora_dropout", 0.0, "bias", "none", "target_modules", modules);
+    char *text = ok && config ? json_dumps(config, JSON_INDENT(2)) : NULL;
+    json_decref(config);
+    if (!text)
+        error_set(err, ERROR_SERVER, "out of memory");
+    return text;
+}
+
+bool peft_header(const struct model_config *model, const struct lora_config *lora, struct buffer *out,
+                 struct error *err)
+{
+    json_t *header = json_pack("{s{ss}}", "__metadata__", "format", "pt");
+    bool ok = true;
+    json_int_t offset = 0;
+    for (struct peft_factor factor = {0}; ok && peft_next_factor(model, lora, &factor);) {
+        json_int_t end = offset + (json_int_t)factor.rows * factor.columns * (json_int_t)sizeof(float);
+        ok = json_object_set_new(header, factor.name,
+                                 json_pack("{ss s[ii] s[II]}", "dtype", "F32", "shape", factor.rows, factor.columns,
+                                           "data_offsets", offset, end)) == 0;
+        offset = end;
+    }
+    char *text = ok ? json_dumps(header, JSON_COMPACT) : NULL;
+    json_decref(header);
+    if (!text)
+        return fail(err, ERROR_SERVER, "out of memory");
+    uint64_t size = ROUND_UP(strlen(text), 8);
+    ok = buffer_append(out, &size, sizeof size, err) && buffer_append(out, text, strlen(text), err) &&
+         buffer_append(out, "       ", size - strlen(text), err);
+    free(text);
+    return ok;
+}
+
+static size_t held_index(const struct peft_factor *factor, size_t index)
+{
+    return factor->is_b ? index % (size_t)factor->columns * (size_t)factor->rows + index / (size_t)factor->columns
+                        : index;
+}
+
+void peft_export_factor(const struct peft_factor *factor, const float *held, void *out)
+{
+    for (size_t i = 0; i < (size_t)factor->rows * (size_t)factor->columns; i++)
+        memcpy((char *)out + i * sizeof *held, &held[held_index(factor, i)], sizeof *held);
+}
+
+bool peft_read_config(const char *directory, const struct lora_config *lora, float *scale, struct error *err)
+{
+    static const char *const unsupported[] = {"use_rslora",       "use_dora",      "fan_in_fan_out",
+                                              "rank_pattern",     "alpha_pattern", "alora_invocation_tokens",
+                                              "layer_replication"};
+    json_t *config = json_file_read(directory, PEFT_CONFIG, err);
+    bool ok = config && (json_number_value(json_member(config, "r")) == lora->rank ||
+                         fail(err, ERROR_USER, PEFT_CONFIG ": r is not %d, as lora_config says", lora->rank));
+    *scale = (float)(json_number_value(json_member(config, "lora_alpha")) / LORA_ALPHA);
+    ok = ok && (*scale > 0 || fail(err, ERROR_USER, PEFT_CONFIG ": lora_alpha must be a positive number"));
+    for (size_t i = 0; ok && i < COUNT_OF(unsupported); i++) {
+        const json_t *value = json_member(config, unsupported[i]);
+        ok = (!json_is_true(value) && json_object_size(value) + json_array_size(value) == 0) ||
+             fail(err, ERROR_USER, PEFT_CONFIG ": %s is not supported", unsupported[i]);
+    }
+    json_decref(config);
+    return ok;
+}
+
+bool peft_import_factor(const struct safetensors *file, const struct peft_factor *factor, float scale, float *held,
+                        struct error *err)
+{
+    char hosted[sizeof factor->name]; /* what hosted Tinker calls the output head */
+    text_format(hosted, sizeof hosted, PREFIX "model.unembed_tokens.lora_%c.weight", "AB"[factor->is_b]);
+    const char *name =
+        text_starts_with(factor->name, PREFIX "lm_head") && safetensors_has(file, hosted) ? hosted : factor->name;
+    struct matrix tensor;
+    if (!safetensors_has(file, name))
+        return fail(err, ERROR_USER, PEFT_WEIGHTS ": the tensor %s is missing", name);
+    if (!safetensors_find(file, name, factor->rows, factor->columns, &tensor, err))
+        return fail(err, ERROR_USER, PEFT_WEIGHTS ": %s is not %d x %d floats, as this base model and rank need", name,
+                    factor->rows, factor->columns);
+    for (size_t i = 0; i < (size_t)factor->rows * (size_t)factor->columns; i++) {
+        float value = held[held_index(factor, i)] =
+            dtype_read(tensor.dtype, tensor.data, i) * (factor->is_b ? scale : 1);
+        if (!isfinite(value))
+            return fail(err, ERROR_USER, PEFT_WEIGHTS ": %s is not finite", name);
+    }
+    return true;
+}

@@ -1,0 +1,80 @@
+"""The parsers under libFuzzer, ASan and UBSan, from seeds made here.
+
+TINKERD_FUZZ_SECONDS runs each for that long, instead of for a fixed number of inputs.
+"""
+
+import json
+import os
+import subprocess
+
+import pytest
+import safetensors.torch
+import torch
+
+from lib.server import BINARY
+from support.data import random_data
+from support.raw import training_message
+
+SECONDS = int(os.environ.get("TINKERD_FUZZ_SECONDS", 0))
+
+
+def bodies(model):
+    sparse = {
+        "data": [5, 6],
+        "dtype": "int64",
+        "shape": [2, 3],
+        "sparse_crow_indices": [0, 1, 2],
+        "sparse_col_indices": [2, 0],
+    }
+    inputs = {"target_tokens": sparse, "weights": {"data": [0.5] * 6, "dtype": "float32", "shape": [2, 3]}}
+    datum = {"model_input": {"chunks": [{"tokens": [1, 2]}]}, "loss_fn_inputs": inputs}
+    parameters = {"max_tokens": 3, "seed": 2**70, "stop": ["a"], "temperature": 0.5, "top_k": 2, "top_p": 0.9}
+    yield training_message("run", 1, random_data(1, [2, 9], prefix=range(9))).SerializeToString()
+    yield {
+        "model_id": "run",
+        "forward_backward_input": {"data": [datum], "loss_fn": "cross_entropy", "loss_fn_config": {}},
+    }
+    yield {
+        "prompt": {"chunks": [{"tokens": [1, 2, 3]}]},
+        "sampling_params": parameters,
+        "target_prompt_logprobs": sparse,
+    }
+    yield {"display_name": "a b", "statuses": [{"type": "client_finished"}], "text": '"{\\"h100\\": 0.5}"'}
+    yield {"text": "age1ql3z7hjy54pw3hyww5ayyfg7zqgvc7w3j2elw8zmrj2kg5sfn9aqmcac8p"}
+
+
+def configs(model):
+    return [(model(name) / "config.json").read_bytes() for name in ("llama", "qwen2", "qwen3")]
+
+
+def tensors(model):
+    yield safetensors.torch.save({"matrix": torch.ones(3, 4, dtype=torch.bfloat16), "vector": torch.ones(4)})
+
+
+def tokenizers(model):
+    vocabulary = {"a": 0, "Ġb": 1, "▁b": 2, "<0x41>": 3}
+    pieces = {
+        "type": "Sequence",
+        "decoders": [{"type": "Replace", "pattern": {"String": "▁"}, "content": " "}, {"type": "ByteFallback"}],
+    }
+    for decoder in ({"type": "ByteLevel"}, pieces):
+        yield {
+            "model": {"type": "BPE", "vocab": vocabulary},
+            "decoder": decoder,
+            "added_tokens": [{"id": 4, "content": "<s>"}],
+        }
+
+
+@pytest.mark.timeout(300 + SECONDS)
+@pytest.mark.parametrize(
+    ("target", "seeds"), [("body", bodies), ("config", configs), ("safetensors", tensors), ("tokenizer", tokenizers)]
+)
+def test_no_input_harms_a_parser(model, tmp_path, target, seeds):
+    (tmp_path / "corpus").mkdir()
+    for index, seed in enumerate(seeds(model)):
+        (tmp_path / f"corpus/{index}").write_bytes(seed if isinstance(seed, bytes) else json.dumps(seed).encode())
+    limit = f"-max_total_time={SECONDS}" if SECONDS else "-runs=20000"
+    command = [BINARY.parents[1] / f"sanitized/fuzz-{target}", "-seed=1", limit, "-timeout=30", "corpus"]
+    result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace", check=False)
+    assert result.returncode == 0, result.stderr[-4000:]
+    print(target, result.stderr.splitlines()[-1])

@@ -1,0 +1,134 @@
+"""What the server takes in, what it keeps, and what it lets go of."""
+
+import re
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+import tinker
+import zstandard
+
+from support.data import datum, random_data, same_bits
+from support.raw import PROTOBUF, Raw, training_message
+from support.runs import Run, adapter_files, sample
+from support.startup import wait_for
+
+MIB = 2**20
+
+
+def resident(server):
+    return np.array([process.memory_full_info().uss for _, process in sorted(server.rank_processes().items())])
+
+
+def peak_memory(process):
+    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) * 1024
+
+
+def test_a_flood_of_large_requests_is_acknowledged_whole_in_bounded_memory(private):
+    server = private().start()
+    with Raw(server) as raw:
+        runs = [raw.create_run() for _ in range(4)]
+        for count, datums in [(64, 50), (200, 300)]:  # of 500 KB, and of 3 MB
+            data = random_data(1, [630]) * datums
+            bodies = [training_message(run, 0, data).SerializeToString() for run in runs]
+            with ThreadPoolExecutor(count) as threads:
+                futures = list(
+                    threads.map(
+                        lambda index, bodies=bodies: Raw(server).send_training(bodies[index % 4]).json(), range(count)
+                    )
+                )
+            assert len({future["request_id"] for future in futures}) == count
+            assert all(future["request_id"].startswith("entry-") for future in futures)
+        assert peak_memory(server.rank_processes()[0]) < 300 * MIB
+        server.kill()
+        with Raw(server.start()) as again:
+            assert again.poll(futures[-1]).status_code in (200, 408)
+
+
+def test_bodies_past_their_limits_are_refused_also_after_zstd(shared):
+    with Raw(shared()) as raw:
+        run, headers = raw.create_run(), {"Content-Type": PROTOBUF, "Content-Encoding": "zstd"}
+        body = training_message(run, 0, random_data(1)).SerializeToString()
+        packed = raw.post("forward_backward", content=zstandard.compress(body), headers=headers).json()
+        assert raw.result(packed).metrics == raw.result(raw.send_training(body).json()).metrics
+        for content, message in [
+            (zstandard.compress(bytes(65 * MIB)), "larger than 64"),
+            (zstandard.compress(body)[:-9], "not a whole zstd"),
+        ]:
+            assert message in raw.post("forward_backward", content=content, headers=headers).json()["detail"]
+        assert "larger than 1" in raw.post("create_session", json={"tags": ["x" * MIB]}).json()["detail"]
+        assert "depth" in raw.post("asample", content=b"[" * 10**6).json()["detail"]
+        crowd = training_message(run, 0, [datum([1], [2], weights=[1])])
+        crowd.data.extend([crowd.data[0]] * 65536)
+        assert "65536 datums at most" in raw.result(raw.send_training(crowd.SerializeToString()).json())["error"]
+
+
+def test_past_the_queue_limit_a_request_fails_with_its_step_and_is_never_told_to_wait(shared):
+    run = Run(shared("llama", "--queue-limit", "100K")).train(1)
+    before = run.probe()
+    run.backward(random_data(2))
+    with pytest.raises(tinker.RequestFailedError, match="--queue-limit"):
+        run.backward(random_data(3, [600] * 20))
+    with pytest.raises(tinker.RequestFailedError, match="gradient was discarded"):
+        run.step()
+    assert same_bits(run.probe(), before)
+    for _ in range(20):  # what has been answered no longer counts
+        run.backward(random_data(3, [600]))
+
+
+def test_more_runs_than_fit_in_memory_take_turns_from_disk_with_the_same_bits(shared, private):
+    def tenant(server, seed):
+        run = Run(server, seed=seed)
+        samplers = [run.train(step).sampler() for step in range(3)]
+        run.backward(random_data(9))
+        draws = [sample(each, [1, 2], seed=1, max_tokens=3, stop=[])[0].logprobs for each in samplers]
+        return [*draws, *run.train(4).probe()]
+
+    with private("--adapter-memory", "600K") as server, ThreadPoolExecutor(5) as threads:  # two of them
+        together = list(threads.map(lambda seed: tenant(server, seed), range(5)))
+        assert server.log().count("has left the workers' memory") >= 3
+    assert all(same_bits(told, tenant(shared(), seed)) for seed, told in enumerate(together))
+
+
+def test_a_run_keeps_the_unnamed_samplers_that_were_used_last(private):
+    server = private("--unnamed-samplers", 3).start()
+    run = Run(server)
+    reference, forgotten = run.sampler(), run.train(1).sampler()
+    for seed in range(8):
+        sample(reference, [1], max_tokens=1)
+        sample(run.train(seed).sampler(), [1], max_tokens=1)
+    for _ in range(2):
+        sample(reference, [1], max_tokens=1)
+        with pytest.raises((tinker.NotFoundError, tinker.RequestFailedError), match="keeps the 3 that were used last"):
+            sample(forgotten, [1], max_tokens=1)
+        server.kill()
+        server.start()
+
+
+def test_a_session_that_stays_silent_is_finished_in_the_end(private):
+    with private("--session-timeout", "0.2s", "--session-lifetime", "1.5s") as server, Raw(server) as raw:
+        run = raw.create_run()
+        raw.train(run, 1, random_data(1))
+        raw.gradient_norm(run, 2)
+        wait_for(lambda: adapter_files(server), "its snapshot")
+        wait_for(lambda: not adapter_files(server), "that to be removed")
+        assert raw.post("session_heartbeat", json={"session_id": run.split(":")[0]}).status_code == 410
+
+
+def test_memory_and_disk_stay_flat_over_a_thousand_rounds(private):
+    with private() as server:
+        run, data, marks = Run(server, rank=32), random_data(1, [50] * 2), []
+        for step in range(1, 1001):
+            run.client.forward_backward(data, "cross_entropy")
+            run.client.optim_step(tinker.AdamParams())
+            sample(run.sampler(), list(range(40)), max_tokens=2)
+            if step % 50 == 0:
+                time.sleep(0.1)
+                disk = sum(file.stat().st_size for file in server.state.rglob("*") if file.is_file())
+                marks.append([*resident(server), disk])
+    # Each goes up and down with the snapshots. Keeping as little as the samplers would add 200 MiB to the second half.
+    early, late = np.max(marks[4:10], axis=0), np.max(marks[14:], axis=0)
+    print("head, worker, disk in MiB:", early / MIB, late / MIB)
+    assert all(late < early + 2 * MIB)

@@ -1,0 +1,54 @@
+/* A request's body, through every decoder that a client can reach and on to the plan and the journal's codec. */
+#include "api/codec/fields.h"
+#include "api/codec/listed.h"
+#include "api/codec/sampling.h"
+#include "api/codec/training.h"
+#include "base/age.h"
+#include "engine/resources/bundle.h"
+#include "model/train/packing.h"
+#include "model/train/plan.h"
+#include "tests/fuzz/fuzz.h"
+
+static const struct model_config config = {.vocab_size = 300, .context_length = 640};
+
+static void follow_training(struct request *request, struct arena *arena)
+{
+    struct error err;
+    struct buffer bytes = {0};
+    struct request again = {0};
+    struct codec writer = codec_writer(&bytes, &err), reader = codec_reader(&bytes, arena, &err);
+    if (request->kind != REQUEST_TRAIN || !training_check(&request->training, &config, &err))
+        return;
+    struct plan plan;
+    struct packing packing;
+    if (!request_codec(&writer, request) || !request_codec(&reader, &again) ||
+        !plan_make(again.training.datums, again.training.datum_count, &(struct plan_limits){64, 3, 0}, arena, &plan,
+                   &err) ||
+        !packing_make(&(struct share){&(struct adapter){0}, &again.training}, 1, arena, &packing, &err))
+        abort();
+    buffer_free(&bytes);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    struct buffer bytes = {(uint8_t *)data, size};
+    struct arena arena = {0};
+    struct error err;
+    struct training_body body;
+    if (training_decode(&bytes, &arena, &body, &err))
+        follow_training(&body.request, &arena);
+
+    json_t *json = fields_parse(&bytes, &err);
+    struct sampling sampling = {.sample_count = 1};
+    const char *text = "";
+    if (json && training_decode_json(json, false, &arena, &body, &err))
+        follow_training(&body.request, &arena);
+    if (json && sampling_decode(json, &arena, &sampling, &err))
+        (void)sampling_resolve(&sampling, &config, &err);
+    (void)search_decode(json, &arena, &(struct search){.kind = -1}, &err);
+    if (field_text(json, "text", &text, &err) && !age_check_recipient(text, &err))
+        (void)bundle_parse(&(struct bundle){0}, text, &err);
+    json_decref(json);
+    arena_free(&arena);
+    return 0;
+}

@@ -1,0 +1,17 @@
+#include "model/files/config_file.h"
+#include "model/files/weights.h"
+#include "model/lora/adapter.h"
+#include "tests/fuzz/fuzz.h"
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
+{
+    struct model_config config;
+    struct error err;
+    if (config_file_read(fuzz_write("config.json", data, size), &config, &err)) {
+        struct slice slice = config_slice(&config, config_most_ranks(&config) - 1, config_most_ranks(&config));
+        if (weights_estimate(&config, &slice) == 0 ||
+            adapter_layout(&config, &(struct lora_config){1, true, true, true}).count == 0)
+            abort();
+    }
+    return 0;
+}
