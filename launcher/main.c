@@ -3,6 +3,7 @@
 #include "launcher/subcommands.h"
 
 #include <curl/curl.h>
+#include <malloc.h>
 #include <signal.h>
 #include <sodium.h>
 
@@ -27,6 +28,8 @@ static enum exit_status run_simple(const struct simple_subcommand *simple, char 
 
 int main(int argc, char **argv)
 {
+    /* Left to itself, malloc raises this limit, and then keeps the memory of large bodies that have been freed. */
+    mallopt(M_MMAP_THRESHOLD, MIB);
     /* A closed socket, or a limit on file size, is an error for whoever is writing and no reason to die. */
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);

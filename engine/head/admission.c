@@ -148,7 +148,8 @@ static void give_up(struct run *run, struct claim *_Atomic *claim)
     pthread_mutex_lock(&run->engine->lock);
     manager_free(*claim);
     *claim = NULL;
-    run->queued = run->yields = false;
+    run->queued = false;
+    run->yields = false;
     admission_notify(run->group);
     pthread_mutex_unlock(&run->engine->lock);
 }

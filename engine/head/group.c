@@ -78,8 +78,10 @@ bool group_take_crew(struct group *group, int wanted, bool exactly, struct crew 
     if (ok && !exactly)
         group_want(group, MAX(wanted, out->count + all_busy));
     pthread_mutex_unlock(&group->engine->lock);
-    if (!ok)
-        group_release_crew(group, out);
+    if (!ok) {
+        free(out->replicas);
+        out->replicas = NULL;
+    }
     return ok;
 }
 

@@ -202,6 +202,8 @@ static void do_chores(struct run *run)
         end(run);
         return;
     }
+    if (!run->group)
+        return;
     if (run->residence.adapter && !must_leave(run)) {
         dispatch_leave_draining(run);
     } else if (run->residence.adapter && !snapshots_begin(run, true) && samplers_release_unsaved(run)) {

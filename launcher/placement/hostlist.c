@@ -10,7 +10,8 @@
 
 struct listed_host *hostlist_find(const struct hostlist *list, const char *name)
 {
-    for (struct listed_host *host = list->hosts; host < list->hosts + list->count; host++) {
+    for (int i = 0; i < list->count; i++) {
+        struct listed_host *host = &list->hosts[i];
         size_t same = 0;
         while (name[same] && name[same] == host->name[same])
             same++;
@@ -49,9 +50,8 @@ static bool fail_malformed(struct error *err)
 }
 
 /* Adds every name that is `prefix` followed by what [text, end) stands for. */
-static bool
-expand(struct hostlist *list, const char *prefix, const char *text, const char *end, int ranks,
-       struct error *err) /* NOLINT(misc-no-recursion): once for each pair of brackets, and the name grows each time */
+static bool expand(struct hostlist *list, const char *prefix, const char *text, const char *end, int ranks,
+                   struct error *err)
 {
     char name[2 * HOST_NAME_SIZE];
     const char *open = memchr(text, '[', (size_t)(end - text)),

@@ -2,8 +2,6 @@
 
 #include "base/memory.h"
 
-#include <sys/param.h>
-
 static hwloc_cpuset_t to_cpuset(const struct mask *cpus)
 {
     hwloc_cpuset_t set = hwloc_bitmap_alloc();
@@ -54,7 +52,6 @@ size_t binding_cache_size(hwloc_topology_t topology, int cpu)
 {
     hwloc_obj_t processor = hwloc_get_pu_obj_by_os_index(topology, (unsigned)cpu);
     hwloc_obj_t cache = processor ? hwloc_get_ancestor_obj_by_type(topology, HWLOC_OBJ_L2CACHE, processor) : NULL;
-    return cache ? cache->attr->cache.size /
-                       (size_t)MAX(hwloc_get_nbobjs_inside_cpuset_by_type(topology, cache->cpuset, HWLOC_OBJ_CORE), 1)
-                 : 0;
+    int cores = cache ? hwloc_get_nbobjs_inside_cpuset_by_type(topology, cache->cpuset, HWLOC_OBJ_CORE) : 0;
+    return cores > 0 ? cache->attr->cache.size / (size_t)cores : 0;
 }

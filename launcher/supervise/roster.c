@@ -126,7 +126,7 @@ static bool add_replica(struct roster *roster, int group, const struct hostlist 
         ok = hostlist_add(&loads, known->hosts[i].name, 0, err);
     for (size_t i = 0; ok && i < json_array_size(replicas); i++)
         ok = count_ranks(json_array_get(replicas, i), &loads, err);
-    for (int part = 0; ok && part < parts.count; part++) {
+    for (int part = 0; ok && loads.hosts && part < parts.count; part++) {
         struct listed_host *emptiest = loads.hosts;
         for (struct listed_host *host = loads.hosts; host < loads.hosts + loads.count; host++)
             emptiest = host->ranks < emptiest->ranks ? host : emptiest;

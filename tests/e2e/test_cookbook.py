@@ -1,4 +1,4 @@
-"""tinker-cookbook's own training loops, unmodified, with local data. Each takes two steps, and is resumed for two more."""
+"""tinker-cookbook's own training loops, unmodified, with local data. Each is resumed half-way."""
 
 import asyncio
 import json
@@ -114,6 +114,6 @@ def test_a_loop_trains_and_resumes(server, tmp_path, monkeypatch, loop, falling)
     metrics = read_lines(tmp_path / "log/metrics.jsonl")
     steps = [row["step"] for row in metrics]
     assert runs[0] != runs[1]
-    assert (steps.count(0), max(steps)) == (1, 3)
+    assert [steps.count(0), steps.count(3)] == [1, 1]
     if falling:
         assert metrics[-1][falling] < metrics[0][falling]

@@ -42,6 +42,11 @@ class Tour:
         return result.result() if hasattr(result, "result") else result
 
 
+def negated(logprobs):
+    loss = -logprobs.sum()
+    return loss, {"custom/negated:sum": loss}
+
+
 def train_and_sample(call, server, service):
     assert call(service, "get_server_capabilities").supported_models[0].model_name == server.model
     training = call(service, "create_lora_training_client", server.model, rank=3, user_metadata={"kind": "tour"})
@@ -57,8 +62,11 @@ def train_and_sample(call, server, service):
         lambda _, logprobs: (-logprobs[0].sum(), {"n": 1.0}),
     )
     assert custom.metrics["n"] == 1
-    handle = call(service, "create_custom_loss", lambda logprobs, inputs: (-logprobs.sum(), {}), {})
-    assert handle.name
+    handle = call(service, "create_custom_loss", negated, {"logprobs": 1})
+    traced = call(training, "forward_backward_custom", [datum([1, 2], [2, 3])], handle)
+    assert traced.metrics["custom/negated:sum"] == pytest.approx(
+        -traced.loss_fn_outputs[0]["logprobs"].to_numpy().sum()
+    )
     assert call(training, "optim_step", tinker.AdamParams(learning_rate=0.01)).metrics["unclipped_grad_l2:mean"] > 0
     assert call(training, "get_info").lora_rank == 3
     paths = [
@@ -75,8 +83,6 @@ def train_and_sample(call, server, service):
             tinker.SamplingClient,
             "from_sampler_handle",
             call(sampler, "get_sampler_handle"),
-            base_url=server.url,
-            api_key=server.key,
         ),
     ]
     assert [call(other, "compute_logprobs", prompt) for other in others] == [expected] * 4
@@ -163,9 +169,11 @@ def be_refused(call, server, session):
     return call.called - before
 
 
-def test_every_public_method_works_or_is_a_documented_refusal(private, tmp_path):
+def test_every_public_method_works_or_is_a_documented_refusal(private, tmp_path, monkeypatch):
     called, refused = set(), set()
     with private() as server:
+        monkeypatch.setenv("TINKER_BASE_URL", server.url)  # for a sampler that is made from a handle
+        monkeypatch.setenv("TINKER_API_KEY", server.key)
         for twins in (False, True):
             call, service = Tour(twins), server.client(project_id="ours")
             run, paths, sampler = train_and_sample(call, server, service)

@@ -14,8 +14,6 @@ from support.data import random_data, same_bits
 from support.runs import Run, adapter_files, read_checkpoint
 from support.startup import wait_for
 
-SHARED_MEMORY = Path("/dev/shm")
-
 
 @pytest.fixture
 def temporary():
@@ -25,9 +23,9 @@ def temporary():
 
 @pytest.mark.parametrize("victim", ["head", "worker", "mpirun"])
 def test_launch_restarts_the_job_and_leaves_nothing_behind(private, temporary, victim):
-    before = set(SHARED_MEMORY.iterdir())
     server = private(ranks=3, starter="launch", env={"TMPDIR": str(temporary)}).start()
     ranks = server.rank_processes()
+    segments = {Path(area.path) for area in ranks[1].memory_maps() if area.path.startswith("/dev/shm/")}
     {"head": ranks[0], "worker": ranks[2], "mpirun": ranks[0].parent()}[victim].kill()
     server.await_log("ready at", 2)
     assert not any(process.is_running() for process in ranks.values())
@@ -36,7 +34,8 @@ def test_launch_restarts_the_job_and_leaves_nothing_behind(private, temporary, v
     assert server.process.wait(timeout=60) == 0
     assert not server.descendants()
     assert not list(temporary.iterdir())
-    assert set(SHARED_MEMORY.iterdir()) <= before
+    assert segments
+    assert not any(segment.parent.exists() for segment in segments)
 
 
 def write_mpirun(folder, version, job):

@@ -148,7 +148,7 @@ def test_long_jobs_do_not_starve_a_short_one(private, model):
     long = [hog.client.forward_backward(random_data(1, [500] * 200), "cross_entropy") for hog in hogs]
     long += [sampler.sample(tinker.ModelInput.from_ints([1]), 64, parameters) for _ in range(12)]
     assert len(sample(short.train(1).sampler(), [1, 2], max_tokens=3, stop=[])[0].tokens) == 3
-    assert not any(future.done() for future in long)
+    assert not any(future.future().done() for future in long)
 
 
 def test_tls_serves_the_sdk_the_subcommands_and_the_gateway(private, tmp_path, monkeypatch):

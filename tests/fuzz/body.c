@@ -24,7 +24,7 @@ static void follow_training(struct request *request, struct arena *arena)
     if (!request_codec(&writer, request) || !request_codec(&reader, &again) ||
         !plan_make(again.training.datums, again.training.datum_count, &(struct plan_limits){64, 3, 0}, arena, &plan,
                    &err) ||
-        !packing_make(&(struct share){&(struct adapter){0}, &again.training}, 1, arena, &packing, &err))
+        !packing_make(&(struct share){&(struct adapter){.trainable = true}, &again.training}, 1, arena, &packing, &err))
         abort();
     buffer_free(&bytes);
 }

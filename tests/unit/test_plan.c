@@ -50,7 +50,8 @@ static void check_piece(const struct plan *plan, const struct piece *piece, cons
         uses[plan->order[piece->first + i]]++;
     }
     struct packing packing;
-    assert_ok(packing_make(&(struct share){&(struct adapter){0}, &training}, 1, &unit_arena, &packing, &unit_error));
+    assert_ok(packing_make(&(struct share){unit_new(1, sizeof(struct adapter)), &training}, 1, &unit_arena, &packing,
+                           &unit_error));
     assert_int_equal(packing.batch.rows, piece->rows);
     for (int i = 0; i < packing.batch.output_cells; i++) {
         const struct origin *origin = &packing.origins[i];

@@ -211,8 +211,8 @@ static struct product rectangle(const struct job *job, size_t index, size_t *fir
 /* For rows [first, end) of the product, and some of its columns. */
 static void add_addends(const struct product *product, size_t first, size_t end, size_t first_column, size_t columns)
 {
-    for (const struct addend *addend = product->addends;
-         addend < product->addends + product->addend_count && addend->first_row < end; addend++) {
+    for (size_t i = 0; i < product->addend_count && product->addends[i].first_row < end; i++) {
+        const struct addend *addend = &product->addends[i];
         size_t top = MAX(first, addend->first_row), bottom = MIN(end, addend->first_row + addend->rows);
         if (top >= bottom)
             continue;
@@ -350,7 +350,9 @@ void product_run(struct cpu *cpu, const struct product *product)
     struct product part = *product;
     part.addend_count = 0;
     run_whole(cpu, &part);
-    for (const struct addend *addend = product->addends; addend < product->addends + product->addend_count; addend++)
+    for (size_t i = 0; i < product->addend_count; i++) {
+        const struct addend *addend = &product->addends[i];
         run_whole(cpu, &(struct product){addend->rows, part.columns, addend->depth, addend->a, addend->b,
                                          part.c + addend->first_row * part.c_stride, part.c_stride, PRODUCT_CONTINUE});
+    }
 }
