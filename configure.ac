@@ -25,7 +25,7 @@ AC_ARG_ENABLE([werror], [AS_HELP_STRING([--enable-werror], [treat warnings as er
 AS_IF([test "x$enable_werror" = xyes], [EXTRA_FLAGS="-Werror"])
 AC_ARG_ENABLE([sanitizers], [AS_HELP_STRING([--enable-sanitizers], [build with ASan and UBSan])])
 AS_IF([test "x$enable_sanitizers" = xyes],
-      [EXTRA_FLAGS="$EXTRA_FLAGS -fsanitize=address,undefined -fno-sanitize-recover=all -fno-omit-frame-pointer"])
+      [EXTRA_FLAGS="$EXTRA_FLAGS -DSANITIZED -fsanitize=address,undefined -fno-sanitize-recover=all"])
 AC_SUBST([EXTRA_FLAGS])
 
 AM_CONDITIONAL([X86_64], [test "x$host_cpu" = xx86_64])

@@ -170,8 +170,9 @@ bool engine_is_paused(struct engine *engine, const char *id, struct error *reaso
     struct bundle asked;
     pthread_mutex_lock(&engine->lock);
     const struct run *run = table_get(&engine->runs, id);
-    bool queued = run && run->queued && !run->room && parse_resources(run->record.resources, &asked, reason);
-    bool asleep = run && run->group && run->group->emptying;
+    bool placed = run && run->group;
+    bool queued = placed && run->queued && !run->room && parse_resources(run->record.resources, &asked, reason);
+    bool asleep = placed && run->group->emptying;
     if (queued)
         error_set(reason, ERROR_USER, "the run asks for %s; of group %s's %s, other runs hold %s",
                   bundle_text(&asked, NULL).text, run->group->options->name,

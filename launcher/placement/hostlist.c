@@ -49,7 +49,9 @@ static bool fail_malformed(struct error *err)
     return fail(err, ERROR_USER, "it must be a list of hosts such as cpu1,gpu[01-04,07]");
 }
 
-/* Adds every name that is `prefix` followed by what [text, end) stands for. */
+/* Adds every name that is `prefix` followed by what [text, end) stands for. Each level lengthens the name, whose
+ * size thus bounds the depth. */
+// NOLINTNEXTLINE(misc-no-recursion)
 static bool expand(struct hostlist *list, const char *prefix, const char *text, const char *end, int ranks,
                    struct error *err)
 {

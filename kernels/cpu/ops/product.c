@@ -16,7 +16,14 @@
 #define BLOCK_COLUMNS 512
 #define TASK_MULTIPLY_ADDS 16384 /* the least that is worth another thread */
 
+/* With every access instrumented, the unrolled kernels take minutes to compile. */
+#ifdef SANITIZED
+#define UNROLLED
+#define UNROLLED_IN_PART
+#else
 #define UNROLLED _Pragma("GCC unroll 6")
+#define UNROLLED_IN_PART _Pragma("GCC unroll 4")
+#endif
 
 /* The constant arguments pick one of the kernels that the compiler makes of this. */
 INLINE void tile(const size_t rows, const size_t panels, const enum dtype dtype, const struct product *product,
@@ -33,7 +40,7 @@ INLINE void tile(const size_t rows, const size_t panels, const enum dtype dtype,
             __builtin_prefetch(c + r * c_stride + (panels + p) * LANES, 1);
         }
     }
-#pragma GCC unroll 4
+    UNROLLED_IN_PART
     for (size_t k = product->depth; k > 0; k--, a += a_step, b += b_step) {
         UNROLLED
         for (size_t p = 0; p < panels; p++) {
