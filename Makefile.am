@@ -105,8 +105,11 @@ unit_tests_SOURCES = \
 unit_tests_CFLAGS = $(AM_CFLAGS) $(CMOCKA_CFLAGS)
 unit_tests_LDADD = $(LDADD) $(CMOCKA_LIBS)
 
+EXTRA_PROGRAMS = bench-product $(FUZZERS)
+bench_product_SOURCES = scripts/benchmarks/product.c
+
 # These need clang: see scripts/test.
-EXTRA_PROGRAMS = fuzz-body fuzz-config fuzz-safetensors fuzz-tokenizer
+FUZZERS = fuzz-body fuzz-config fuzz-safetensors fuzz-tokenizer
 fuzz_body_SOURCES = tests/fuzz/body.c tests/fuzz/fuzz.h
 fuzz_body_LDFLAGS = -fsanitize=fuzzer
 fuzz_config_SOURCES = tests/fuzz/config.c tests/fuzz/fuzz.h
@@ -115,7 +118,7 @@ fuzz_safetensors_SOURCES = tests/fuzz/safetensors.c tests/fuzz/fuzz.h
 fuzz_safetensors_LDFLAGS = -fsanitize=fuzzer
 fuzz_tokenizer_SOURCES = tests/fuzz/tokenizer.c tests/fuzz/fuzz.h
 fuzz_tokenizer_LDFLAGS = -fsanitize=fuzzer
-fuzzers: $(EXTRA_PROGRAMS) unit-tests
+fuzzers: $(FUZZERS) unit-tests
 
 nodist_libtinkerd_a_SOURCES = api/codec/wire.pb-c.c
 BUILT_SOURCES = api/codec/wire.pb-c.h

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
+from typing import Any
 
 import tinker
 
@@ -25,20 +26,29 @@ def as_datum(example: workloads.Example) -> tinker.Datum:
     return tinker.Datum(model_input=tinker.ModelInput.from_ints(example.tokens[:-1]), loss_fn_inputs=tensors)
 
 
+def new_client(service: tinker.ServiceClient, model: str) -> tinker.TrainingClient:
+    return service.create_lora_training_client(model, rank=workloads.LORA_RANK, train_unembed=False).result()
+
+
+def step_together(work: list[tuple[tinker.TrainingClient, list[workloads.Example]]]) -> None:
+    futures: list[tinker.APIFuture[Any]] = []
+    for client, examples in work:
+        data = [as_datum(example) for example in examples]
+        futures.append(
+            client.forward_backward(data, "cross_entropy" if examples[0].advantage is None else "importance_sampling")
+        )
+        futures.append(client.optim_step(tinker.AdamParams()))
+    for future in futures:
+        future.result()
+
+
 class Trainer:
     def __init__(self, server: Server, service: tinker.ServiceClient) -> None:
         self.server, self.service = server, service
-        self.client = service.create_lora_training_client(
-            server.model, rank=workloads.LORA_RANK, train_unembed=False
-        ).result()
+        self.client = new_client(service, server.model)
 
     def step(self, examples: list[workloads.Example]) -> None:
-        data = [as_datum(example) for example in examples]
-        backward = self.client.forward_backward(
-            data, "cross_entropy" if examples[0].advantage is None else "importance_sampling"
-        )
-        self.client.optim_step(tinker.AdamParams()).result()
-        backward.result()
+        step_together([(self.client, examples)])
 
     def round(self, workload: str) -> Round:
         def run(seed: int) -> float:

@@ -10,13 +10,20 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import durability, planning, replicas, training, workloads
+from benchmarks import chart, durability, load, planning, product, replicas, round_trip, sampling, training, workloads
 from benchmarks.measure import Setting
 from lib.server import BINARY, DEFAULT_MODEL
 
 BENCHMARKS: dict[str, Callable[[Setting], None]] = {
     **{name: functools.partial(training.compare, workload=name) for name in workloads.WORKLOADS},
+    **{f"sample-{count}": functools.partial(sampling.compare, count=count) for count in (1, 16)},
+    "round-trip": round_trip.compare,
     "scaling": replicas.scaling,
+    "tenants": load.tenants,
+    "batch": load.batch,
+    "length": load.length,
+    "idle": load.idle,
+    "product": product.compare,
     "durability": durability.cost,
     "recovery": durability.recovery,
     "planning": planning.large_job,
@@ -28,6 +35,7 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)} (default: all)")
     parser.add_argument("--rounds", type=int, default=3, help="to take the median of")
     parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="draw the ratios there")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(BENCHMARKS):
         parser.error(f"there is no benchmark called {unknown.pop()}")
@@ -38,9 +46,12 @@ def main() -> None:
     )
     # Beside the program, since /tmp may be in memory and make syncs free.
     with tempfile.TemporaryDirectory(prefix="bench-", dir=BINARY.parent) as folder:
+        setting = Setting(arguments.model, Path(folder), arguments.rounds)
         for name in arguments.names or BENCHMARKS:
             print(name, flush=True)
-            BENCHMARKS[name](Setting(arguments.model, Path(folder), arguments.rounds))
+            BENCHMARKS[name](setting)
+    if arguments.chart:
+        chart.draw(setting.ratios, arguments.chart)
 
 
 if __name__ == "__main__":

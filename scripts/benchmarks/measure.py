@@ -6,10 +6,11 @@ import contextlib
 import itertools
 import statistics
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import psutil
@@ -25,9 +26,36 @@ class Setting:
     model: str
     folder: Path
     rounds: int
+    ratios: dict[str, float] = field(default_factory=dict)  # our speed over a peer's, for the chart
 
     def new_folder(self) -> Path:
         return self.folder / str(next(_seeds))
+
+
+class Peer:
+    """A contender in a process of its own, so that its memory and its threads can be told apart. For each line
+    "WORKLOAD SEED" on its input it does the work, and prints the seconds."""
+
+    def __init__(self, *command: object, env: Mapping[str, str] | None = None) -> None:
+        self.process = subprocess.Popen(
+            [*map(str, command)], env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
+        )
+
+    def round(self, workload: str) -> Round:
+        def run(seed: int) -> float:
+            assert self.process.stdin and self.process.stdout
+            print(workload, seed, file=self.process.stdin, flush=True)
+            return float(self.process.stdout.readline())
+
+        return run
+
+    def close(self) -> None:
+        self.process.communicate()
+
+
+def environment_of(peer: str) -> Path:
+    """The programs of the Python environment that scripts/bench made for a peer."""
+    return Path(f"{sys.prefix}-{peer}/bin")
 
 
 def take_turns(contenders: Mapping[str, Round], rounds: int) -> dict[str, list[float]]:

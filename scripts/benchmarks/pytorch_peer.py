@@ -1,7 +1,6 @@
-"""PyTorch + PEFT at its best, in a process of its own so that its memory can be told apart.
+"""PyTorch + PEFT at its best.
 
 It has sdpa, tcmalloc, fused AdamW, micro-batches of 512 tokens sorted by length, and logits only where there is a loss.
-For each line "WORKLOAD SEED" on its input it takes one training step, and prints the seconds.
 
 usage: python -m benchmarks.pytorch_peer MODEL eager|compiled|shared-prompt|bf16
 """

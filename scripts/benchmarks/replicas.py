@@ -6,24 +6,11 @@ import contextlib
 import os
 from pathlib import Path
 
-import torch
-import transformers
-
 from benchmarks import workloads
 from benchmarks.client import training_on
 from benchmarks.measure import MIB, Setting, medians, report
+from benchmarks.models import write_reshaped
 from lib.server import Server
-
-
-def write_even_model(setting: Setting) -> Path:
-    """The model's shape with random weights, and with heads that two ranks divide evenly."""
-    config = transformers.AutoConfig.from_pretrained(
-        setting.model, hidden_size=640, num_attention_heads=10, num_key_value_heads=2
-    )
-    folder = setting.new_folder()
-    transformers.logging.disable_progress_bar()
-    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
-    return folder
 
 
 def weight_memory(server: Server, cache: Path) -> float:
@@ -33,7 +20,10 @@ def weight_memory(server: Server, cache: Path) -> float:
 
 
 def scaling(setting: Setting) -> None:
-    model, cache, cpus = write_even_model(setting), setting.new_folder(), sorted(os.sched_getaffinity(0))
+    """On a shape whose heads two ranks divide evenly."""
+    shape = {"hidden_size": 640, "num_attention_heads": 10, "num_key_value_heads": 2}
+    model = write_reshaped(setting.model, setting.new_folder(), **shape)
+    cache, cpus = setting.new_folder(), sorted(os.sched_getaffinity(0))
     layouts = {"one rank": (1, 1), "one replica of two ranks": (2, 2), "two replicas": (2, 1)}
     with contextlib.ExitStack() as stack:
         trainers = {}

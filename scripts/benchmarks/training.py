@@ -14,35 +14,19 @@ import psutil
 
 from benchmarks import workloads
 from benchmarks.client import training_on
-from benchmarks.measure import Round, Setting, compile_program, medians, peak_memory, report
+from benchmarks.measure import Peer, Setting, compile_program, medians, peak_memory, report
 from lib.server import DEFAULT_MODEL, Server
 
 DENSE_GFLOP_PER_TOKEN = 0.62  # of the default model: no gradients of base weights, nothing recomputed
 
 
-class PyTorch:
-    def __init__(self, model: str, variant: str) -> None:
-        allocator = ctypes.util.find_library("tcmalloc_minimal")
-        if allocator is None:
-            raise RuntimeError("PyTorch is to be measured with tcmalloc, which is missing")
-        self.process = subprocess.Popen(
-            [sys.executable, "-m", "benchmarks.pytorch_peer", model, variant],
-            env=os.environ | {"LD_PRELOAD": allocator},
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-
-    def round(self, workload: str) -> Round:
-        def run(seed: int) -> float:
-            assert self.process.stdin and self.process.stdout
-            print(workload, seed, file=self.process.stdin, flush=True)
-            return float(self.process.stdout.readline())
-
-        return run
-
-    def close(self) -> None:
-        self.process.communicate()
+def start_pytorch(model: str, variant: str) -> Peer:
+    allocator = ctypes.util.find_library("tcmalloc_minimal")
+    if allocator is None:
+        raise RuntimeError("PyTorch is to be measured with tcmalloc, which is missing")
+    return Peer(
+        sys.executable, "-m", "benchmarks.pytorch_peer", model, variant, env=os.environ | {"LD_PRELOAD": allocator}
+    )
 
 
 def variants_for(workload: str) -> list[str]:
@@ -57,7 +41,7 @@ def compare(setting: Setting, workload: str) -> None:
         contenders = {"tinkerd": trainer.round(workload)}
         processes = {"tinkerd": list(trainer.server.rank_processes().values())}
         for variant in variants_for(workload):
-            peer = stack.enter_context(contextlib.closing(PyTorch(setting.model, variant)))
+            peer = stack.enter_context(contextlib.closing(start_pytorch(setting.model, variant)))
             contenders[f"PyTorch + PEFT, {variant}"] = peer.round(workload)
             processes[f"PyTorch + PEFT, {variant}"] = [psutil.Process(peer.process.pid)]
         if workload == "dense" and setting.model == DEFAULT_MODEL:
@@ -72,6 +56,8 @@ def compare(setting: Setting, workload: str) -> None:
         speed, size = seconds[name] / seconds["tinkerd"], peaks["tinkerd"] / peak
         ratios = f"   tinkerd: {speed:.2f}x the speed, {size:.0%} of the memory"
         report(name, f"{tokens / seconds[name]:6.0f} tokens/s {peak:6.0f} MiB{ratios * (name != 'tinkerd')}")
+    best = min(seconds[name] for name in peaks if name.endswith(("eager", "compiled")))
+    setting.ratios[f"{workload}, against PyTorch + PEFT"] = best / seconds["tinkerd"]
     if limit := seconds.get("FMA peak"):
         report(
             "FMA peak",

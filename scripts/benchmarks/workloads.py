@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 LORA_RANK = 32
 FIRST_TOKEN, LAST_TOKEN = 100, 49_000
+PROMPT_TOKENS, NEW_TOKENS = 128, 64  # of a sample
 OLD_LOGPROB = -12.0  # about that of a random token
 
 
@@ -24,6 +25,11 @@ class Example:
 
 def random_tokens(rng: random.Random, count: int) -> list[int]:
     return [rng.randrange(FIRST_TOKEN, LAST_TOKEN) for _ in range(count)]
+
+
+def sequences(seed: int, count: int, length: int) -> list[Example]:
+    rng = random.Random(seed)
+    return [Example(random_tokens(rng, length + 1)) for _ in range(count)]
 
 
 def dense(rng: random.Random) -> list[Example]:
@@ -54,3 +60,7 @@ def make(name: str, seed: int) -> list[Example]:
 
 def token_count(name: str) -> int:
     return sum(example.length for example in make(name, 0))
+
+
+def prompt(seed: int) -> list[int]:
+    return random_tokens(random.Random(seed), PROMPT_TOKENS)

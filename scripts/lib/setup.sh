@@ -38,7 +38,7 @@ install_packages() {
 # install_python NAME [FOLDER]: puts scripts/requirements/NAME.txt in an environment. The usual one goes on the PATH.
 install_python() {
     local venv=${2:-$VENV} wanted
-    wanted=$(cat "$ROOT"/scripts/requirements/*.txt | cksum)
+    wanted=$(cat "$ROOT"/scripts/requirements/{client,"$1"}.txt | cksum)
     if [[ ! -x $venv/bin/pip ]]; then
         python3 -c 'import sys; sys.exit(sys.version_info < (3, 11) and "The tinker SDK needs Python 3.11 or later.")'
         python3 -m venv --clear "$venv"

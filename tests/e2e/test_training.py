@@ -79,7 +79,7 @@ def test_each_adam_setting_acts_as_in_pytorch(shared, adam):
     assert np.abs(weights - plain.checkpoint().weights).max() > 1e-4
 
 
-@pytest.mark.parametrize("trained", [{"attn"}, {"mlp"}, {"unembed"}, {"attn", "mlp"}], ids="+".join)
+@pytest.mark.parametrize("trained", [{"attn"}, {"mlp"}, {"unembed"}, {"attn", "mlp"}], ids=lambda parts: "+".join(sorted(parts)))
 def test_train_switches_choose_the_projections(shared, trained):
     switches = {f"train_{part}": part in trained for part in ("attn", "mlp", "unembed")}
     assert_matches(*pair(shared(), **switches), random_data(4))

@@ -1,0 +1,68 @@
+"""How time and memory follow the load: more tenants, more datums, longer ones, and none at all."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import time
+
+from benchmarks import workloads
+from benchmarks.client import Trainer, new_client, step_together, training_on
+from benchmarks.measure import Round, Setting, medians, memory, peak_memory, report, timed
+from lib.server import Server
+
+TENANTS = 8
+IDLE_SECONDS = 10
+
+
+def steps_of(trainer: Trainer, count: int, length: int) -> Round:
+    return lambda seed: timed(functools.partial(trainer.step, workloads.sequences(seed, count, length)))
+
+
+def tenants(setting: Setting) -> None:
+    with contextlib.ExitStack() as stack:
+        trainer = stack.enter_context(training_on(Server(setting.model, setting.new_folder())))
+        keys = [trainer.server.add_key(f"tenant{index}") for index in range(TENANTS)]
+        clients = [new_client(stack.enter_context(trainer.server.client(key)), setting.model) for key in keys]
+
+        def together(seed: int) -> float:
+            examples = workloads.sequences(seed, TENANTS, 64)
+            return timed(
+                lambda: step_together([(client, [each]) for client, each in zip(clients, examples, strict=True)])
+            )
+
+        seconds = medians({"one": steps_of(trainer, TENANTS, 64), "many": together}, 3 * setting.rounds)
+    report(f"one tenant with {TENANTS} datums of 64 tokens", f"{TENANTS * 64 / seconds['one']:6.0f} tokens/s")
+    share = seconds["one"] / seconds["many"]
+    report(f"{TENANTS} tenants with one each", f"{TENANTS * 64 / seconds['many']:6.0f} tokens/s ({share:.0%})")
+
+
+def batch(setting: Setting) -> None:
+    with training_on(Server(setting.model, setting.new_folder())) as trainer:
+        processes = list(trainer.server.rank_processes().values())
+        rounds = {f"{count} sequences of 256 tokens": steps_of(trainer, count, 256) for count in (2, 20)}
+        next(iter(rounds.values()))(0)
+        peaks = {name: peak_memory(processes, work) for name, work in rounds.items()}
+        seconds = medians(rounds, setting.rounds)
+    for name, each in seconds.items():
+        report(name, f"{each:6.1f} s ({each / min(seconds.values()):.1f}x) {peaks[name]:6.0f} MiB")
+
+
+def length(setting: Setting) -> None:
+    with training_on(Server(setting.model, setting.new_folder())) as trainer:
+        processes = list(trainer.server.rank_processes().values())
+        for tokens in (512, 1024, 2048, 4096):
+            report(f"a sequence of {tokens} tokens", f"{peak_memory(processes, steps_of(trainer, 1, tokens)):6.0f} MiB")
+
+
+def idle(setting: Setting) -> None:
+    with training_on(Server(setting.model, setting.new_folder())):
+        pass  # the first start on a host also packs the weights
+    start = time.perf_counter()
+    with training_on(Server(setting.model, setting.new_folder())) as trainer:
+        report("from launch to the first training client", f"{time.perf_counter() - start:6.1f} s")
+        processes = list(trainer.server.rank_processes().values())
+        before = sum(sum(process.cpu_times()[:2]) for process in processes)
+        time.sleep(IDLE_SECONDS)
+        busy = sum(sum(process.cpu_times()[:2]) for process in processes) - before
+        report("idle, head and worker together", f"{busy / IDLE_SECONDS:6.1%} of a core, {memory(processes):.0f} MiB")
