@@ -44,7 +44,7 @@ libtinkerd_a_SOURCES = \
 	engine/store/store.h \
 	engine/worker/shelf.c engine/worker/shelf.h engine/worker/streams.c engine/worker/streams.h \
 	engine/worker/worker.c engine/worker/worker.h \
-	kernels/device.h kernels/dtype.h \
+	kernels/device.h kernels/dtype.h kernels/slope.h \
 	kernels/cpu/cpu.c kernels/cpu/cpu.h kernels/cpu/state.h \
 	launcher/admin.c launcher/notices.c launcher/notices.h launcher/plan.c launcher/slurm.c launcher/slurm.h \
 	launcher/subcommands.h \
@@ -65,24 +65,27 @@ libtinkerd_a_SOURCES = \
 	launcher/supervise/scratch.h \
 	model/config.c model/config.h model/model.c model/model.h \
 	model/files/config_file.c model/files/config_file.h model/files/detokenizer.c model/files/detokenizer.h \
-	model/files/download.c model/files/download.h model/files/hub.c model/files/hub.h model/files/json_file.c \
-	model/files/json_file.h model/files/safetensors.c model/files/safetensors.h model/files/weights.c \
-	model/files/weights.h \
+	model/files/download.c model/files/download.h model/files/families.c model/files/families.h \
+	model/files/hub.c model/files/hub.h model/files/json_file.c model/files/json_file.h model/files/listing.c \
+	model/files/listing.h model/files/rope.c model/files/rope.h model/files/safetensors.c \
+	model/files/safetensors.h model/files/weights.c model/files/weights.h \
+	model/layers/attention.c model/layers/delta.c model/layers/layer.c model/layers/layer.h model/layers/mlp.c \
 	model/lora/adapter.c model/lora/adapter.h model/lora/optimizer.c model/lora/optimizer.h model/lora/peft.c \
 	model/lora/peft.h \
-	model/pass/pass.c model/pass/pass.h model/pass/transformer.c model/pass/transformer.h model/pass/unembed.c \
-	model/pass/unembed.h \
+	model/pass/carver.h model/pass/pass.c model/pass/pass.h model/pass/stretches.c model/pass/stretches.h \
+	model/pass/transformer.c model/pass/transformer.h model/pass/unembed.c model/pass/unembed.h \
 	model/sample/decoder.c model/sample/decoder.h model/sample/job.c model/sample/job.h model/sample/outputs.c \
 	model/sample/outputs.h model/sample/pages.c model/sample/pages.h model/sample/sampling.c \
-	model/sample/sampling.h \
+	model/sample/sampling.h model/sample/states.c model/sample/states.h \
 	model/train/datum.c model/train/datum.h model/train/loss.c model/train/loss.h model/train/packing.c \
 	model/train/packing.h model/train/plan.c model/train/plan.h model/train/trainer.c model/train/trainer.h
 
 # The CPU's operations are built once for each instruction set.
 CPU_OPS = \
 	kernels/cpu/ops/adamw.c kernels/cpu/ops/attention.c kernels/cpu/ops/attention.h \
-	kernels/cpu/ops/attention_backward.c kernels/cpu/ops/linear.c kernels/cpu/ops/ops.c kernels/cpu/ops/ops.h \
-	kernels/cpu/ops/product.c kernels/cpu/ops/product.h kernels/cpu/ops/rowwise.c kernels/cpu/ops/simd.h \
+	kernels/cpu/ops/attention_backward.c kernels/cpu/ops/convolution.c kernels/cpu/ops/delta_rule.c \
+	kernels/cpu/ops/linear.c kernels/cpu/ops/ops.c kernels/cpu/ops/ops.h kernels/cpu/ops/product.c \
+	kernels/cpu/ops/product.h kernels/cpu/ops/routing.c kernels/cpu/ops/rowwise.c kernels/cpu/ops/simd.h \
 	kernels/cpu/ops/simd_avx2.h kernels/cpu/ops/simd_avx512.h kernels/cpu/ops/simd_portable.h \
 	kernels/cpu/ops/simd_x86.h kernels/cpu/ops/softmax.c
 libportable_a_SOURCES = $(CPU_OPS)

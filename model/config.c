@@ -2,14 +2,48 @@
 
 #include "base/memory.h"
 
-const char *const projection_modules[PROJECTION_COUNT] = {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj",
-                                                          "self_attn.o_proj", "mlp.gate_proj",    "mlp.up_proj",
-                                                          "mlp.down_proj",    "lm_head"};
+#define FUSED_QKV "linear_attn.in_proj_qkv.weight"
+#define FUSED_GATE_UP "mlp.experts.gate_up_proj"
+
+const struct projection_kind projection_kinds[PROJECTION_COUNT] = {
+    [PROJECTION_Q] = {"self_attn.q_proj", BLOCK_ATTENTION},
+    [PROJECTION_K] = {"self_attn.k_proj", BLOCK_ATTENTION},
+    [PROJECTION_V] = {"self_attn.v_proj", BLOCK_ATTENTION},
+    [PROJECTION_O] = {"self_attn.o_proj", BLOCK_ATTENTION, .closes = true},
+    [PROJECTION_DELTA_Q] = {"linear_attn.in_proj_q", BLOCK_DELTA, .tensor = FUSED_QKV},
+    [PROJECTION_DELTA_K] = {"linear_attn.in_proj_k", BLOCK_DELTA, .tensor = FUSED_QKV},
+    [PROJECTION_DELTA_V] = {"linear_attn.in_proj_v", BLOCK_DELTA, .tensor = FUSED_QKV},
+    [PROJECTION_DELTA_Z] = {"linear_attn.in_proj_z", BLOCK_DELTA},
+    [PROJECTION_DELTA_OUT] = {"linear_attn.out_proj", BLOCK_DELTA, .closes = true},
+    [PROJECTION_DELTA_A] = {"linear_attn.in_proj_a", BLOCK_DELTA, .frozen = true},
+    [PROJECTION_DELTA_B] = {"linear_attn.in_proj_b", BLOCK_DELTA, .frozen = true},
+    [PROJECTION_GATE] = {"mlp.gate_proj", BLOCK_MLP},
+    [PROJECTION_UP] = {"mlp.up_proj", BLOCK_MLP},
+    [PROJECTION_DOWN] = {"mlp.down_proj", BLOCK_MLP, .closes = true},
+    [PROJECTION_SHARED_GATE] = {"mlp.shared_expert.gate_proj", BLOCK_SHARED_EXPERT},
+    [PROJECTION_SHARED_UP] = {"mlp.shared_expert.up_proj", BLOCK_SHARED_EXPERT},
+    [PROJECTION_SHARED_DOWN] = {"mlp.shared_expert.down_proj", BLOCK_SHARED_EXPERT, .closes = true},
+    [PROJECTION_SHARED_SWITCH] = {"mlp.shared_expert_gate", BLOCK_SHARED_EXPERT, .frozen = true},
+    [PROJECTION_EXPERT_GATE] = {"mlp.experts.w1", BLOCK_EXPERTS, .per_expert = true, .tensor = FUSED_GATE_UP},
+    [PROJECTION_EXPERT_UP] = {"mlp.experts.w3", BLOCK_EXPERTS, .per_expert = true, .tensor = FUSED_GATE_UP},
+    [PROJECTION_EXPERT_DOWN] = {"mlp.experts.w2", BLOCK_EXPERTS, .closes = true, .per_expert = true,
+                                .tensor = "mlp.experts.down_proj"},
+    [PROJECTION_ROUTER] = {"mlp.gate", BLOCK_EXPERTS, .frozen = true},
+    [PROJECTION_UNEMBED] = {"lm_head", BLOCK_OUTPUT},
+};
 
 /* A config is zeroed before it is filled in, padding included. */
 bool config_equal(const struct model_config *a, const struct model_config *b)
 {
     return memcmp((const char *)a, (const char *)b, sizeof *a) == 0;
+}
+
+int config_count(const struct model_config *config, enum block block, int end)
+{
+    int count = 0;
+    for (int layer = 0; layer < end; layer++)
+        count += config_has(config, layer, block);
+    return count;
 }
 
 static struct range deal(int total, int rank, int ranks)
@@ -18,26 +52,59 @@ static struct range deal(int total, int rank, int ranks)
     return (struct range){first, end - first};
 }
 
+static struct range times(struct range range, int size)
+{
+    return (struct range){range.first * size, range.count * size};
+}
+
+/* Some heads, and the keys that they share in groups. */
+static struct head_shape share_keys(struct range heads, int group, int size, struct range *key_columns)
+{
+    struct range keys = {heads.first / group, CEIL_DIV(heads.first + heads.count, group) - heads.first / group};
+    *key_columns = times(keys, size);
+    return (struct head_shape){heads.count, keys.count, size, group, heads.first % group};
+}
+
 struct slice config_slice(const struct model_config *config, int rank, int ranks)
 {
-    int group = config->query_heads / config->key_heads, size = config->head_size;
-    struct range queries = deal(config->query_heads, rank, ranks);
-    struct range keys = {queries.first / group, CEIL_DIV(queries.first + queries.count, group) - queries.first / group};
-    struct range query_columns = {queries.first * size, queries.count * size};
-    struct range key_columns = {keys.first * size, keys.count * size};
-    struct range hidden = {0, config->hidden_size}, mlp = deal(config->mlp_size, rank, ranks);
+    struct range queries = deal(config->query_heads, rank, ranks), values = deal(config->delta_heads, rank, ranks),
+                 keys, delta_keys;
+    struct head_shape heads = share_keys(queries, config->query_heads / config->key_heads, config->head_size, &keys);
+    int delta_group = config->delta_heads ? config->delta_heads / config->delta_key_heads : 1;
+    struct head_shape delta_heads = share_keys(values, delta_group, config->delta_key_size, &delta_keys);
+    struct range hidden = {0, config->hidden_size}, mlp = deal(config->mlp_size, rank, ranks),
+                 expert = {0, config->expert_size};
+    struct range attended = times(queries, config->head_size), delta_values = times(values, config->delta_value_size);
     return (struct slice){
         .rank = rank,
-        .heads = {queries.count, keys.count, size, group, queries.first % group},
+        .heads = heads,
+        .delta_heads = delta_heads,
+
+        .experts = deal(config->experts, rank, ranks),
         .projections =
             {
-                [PROJECTION_Q] = {query_columns, hidden},
-                [PROJECTION_K] = {key_columns, hidden},
-                [PROJECTION_V] = {key_columns, hidden},
-                [PROJECTION_O] = {hidden, query_columns},
+                [PROJECTION_Q] = {times(attended, 1 + config->gated_attention), hidden},
+                [PROJECTION_K] = {keys, hidden},
+                [PROJECTION_V] = {keys, hidden},
+                [PROJECTION_O] = {hidden, attended},
+                [PROJECTION_DELTA_Q] = {delta_keys, hidden},
+                [PROJECTION_DELTA_K] = {delta_keys, hidden},
+                [PROJECTION_DELTA_V] = {delta_values, hidden},
+                [PROJECTION_DELTA_Z] = {delta_values, hidden},
+                [PROJECTION_DELTA_OUT] = {hidden, delta_values},
+                [PROJECTION_DELTA_A] = {values, hidden},
+                [PROJECTION_DELTA_B] = {values, hidden},
                 [PROJECTION_GATE] = {mlp, hidden},
                 [PROJECTION_UP] = {mlp, hidden},
                 [PROJECTION_DOWN] = {hidden, mlp},
+                [PROJECTION_SHARED_GATE] = {mlp, hidden},
+                [PROJECTION_SHARED_UP] = {mlp, hidden},
+                [PROJECTION_SHARED_DOWN] = {hidden, mlp},
+                [PROJECTION_SHARED_SWITCH] = {{0, 1}, hidden},
+                [PROJECTION_EXPERT_GATE] = {expert, hidden},
+                [PROJECTION_EXPERT_UP] = {expert, hidden},
+                [PROJECTION_EXPERT_DOWN] = {hidden, expert},
+                [PROJECTION_ROUTER] = {{0, config->experts}, hidden},
                 [PROJECTION_UNEMBED] = {deal(config->vocab_size, rank, ranks), hidden},
             },
     };
@@ -45,5 +112,9 @@ struct slice config_slice(const struct model_config *config, int rank, int ranks
 
 int config_most_ranks(const struct model_config *config)
 {
-    return MIN(config->query_heads, MIN(config->mlp_size, config->vocab_size));
+    const int dealt[] = {config->mlp_size, config->vocab_size, config->delta_heads, config->experts};
+    int most = config->query_heads;
+    for (size_t i = 0; i < COUNT_OF(dealt); i++)
+        most = dealt[i] > 0 ? MIN(most, dealt[i]) : most;
+    return most;
 }

@@ -6,38 +6,88 @@
 #define MAX_END_TOKENS 16
 #define MAX_HEAD_SIZE 512
 
-/* The matrices that LoRA can train. All but the last exist once in each layer. Their order is part of the format of
- * stored adapters. */
+#define MAX_LAYERS 1024
+
+/* What a layer is made of. It has one of the first two, which mix positions, and some of the next three. */
+enum block {
+    BLOCK_ATTENTION,
+    BLOCK_DELTA,
+    BLOCK_MLP,
+    BLOCK_SHARED_EXPERT,
+    BLOCK_EXPERTS,
+    BLOCK_OUTPUT, /* it counts as the one block of a layer after the last */
+};
+
+/* The order is part of the format of stored adapters, and the numbers seed them. New ones go at the end. */
 enum projection {
     PROJECTION_Q,
     PROJECTION_K,
     PROJECTION_V,
     PROJECTION_O,
+    PROJECTION_DELTA_Q,
+    PROJECTION_DELTA_K,
+    PROJECTION_DELTA_V,
+    PROJECTION_DELTA_Z,
+    PROJECTION_DELTA_OUT,
+    PROJECTION_DELTA_A,
+    PROJECTION_DELTA_B,
     PROJECTION_GATE,
     PROJECTION_UP,
     PROJECTION_DOWN,
+    PROJECTION_SHARED_GATE,
+    PROJECTION_SHARED_UP,
+    PROJECTION_SHARED_DOWN,
+    PROJECTION_SHARED_SWITCH,
+    PROJECTION_EXPERT_GATE,
+    PROJECTION_EXPERT_UP,
+    PROJECTION_EXPERT_DOWN,
+    PROJECTION_ROUTER,
     PROJECTION_UNEMBED,
     PROJECTION_COUNT,
 };
-#define LAYER_PROJECTIONS PROJECTION_UNEMBED
 
-/* What transformers calls them, within a layer or the model. */
-extern const char *const projection_modules[PROJECTION_COUNT];
+extern const struct projection_kind {
+    const char *module; /* what an exported adapter calls it */
+    enum block block;
+    bool frozen; /* LoRA leaves it alone */
+    bool closes; /* its output joins the residual stream, as one term of a sum over the replica */
+    bool per_expert;
+    const char *tensor; /* where the model's files have it, after any earlier ones there; if NULL, MODULE.weight */
+} projection_kinds[PROJECTION_COUNT];
 
 /* Plain data: it may be copied and sent between ranks. */
 struct model_config {
     char family[32];
-    int layers, hidden_size, mlp_size, vocab_size, context_length;
-    int query_heads, key_heads, head_size;
+    int layers, hidden_size, vocab_size, context_length;
+    uint8_t blocks[MAX_LAYERS + 1]; /* each layer's, as bits */
     float norm_epsilon;
+    bool centred_norms; /* their weights are stored less 1 */
     bool tied_embeddings;
-    bool head_norms; /* queries and keys are normalized, head by head, before RoPE */
     bool has_bias[PROJECTION_COUNT];
     enum dtype dtype; /* as config.json declares it; each tensor is read in its own */
+
+    int query_heads, key_heads, head_size, rope_size;
+    bool head_norms;      /* queries and keys are normalized, head by head, before RoPE */
+    bool gated_attention; /* each query is followed by a gate for its head's output */
     float rope_frequencies[MAX_HEAD_SIZE / 2];
+
+    int delta_heads, delta_key_heads, delta_key_size, delta_value_size;
+
+    int mlp_size; /* or the shared expert's */
+    int experts, chosen_experts, expert_size;
+    bool normalized_routing;
+
     int32_t end_tokens[MAX_END_TOKENS];
     int end_token_count;
 };
+
+static inline bool config_has(const struct model_config *config, int layer, enum block block)
+{
+    return config->blocks[layer] >> block & 1;
+}
+
+/* How many layers before `end` have the block. */
+int config_count(const struct model_config *config, enum block block, int end);
 
 bool config_equal(const struct model_config *a, const struct model_config *b);
 
@@ -52,12 +102,13 @@ struct matrix_slice {
 
 struct slice {
     int rank;
-    struct head_shape heads;
+    struct head_shape heads, delta_heads;
+    struct range experts;
     struct matrix_slice projections[PROJECTION_COUNT];
 };
 
-/* Heads, MLP columns and the vocabulary are dealt out as evenly as they go. A key head whose queries fall on several
- * ranks is held by each of them. */
+/* Heads, MLP columns, experts and the vocabulary are dealt out as evenly as they go. A key head whose queries fall on
+ * several ranks is held by each of them. */
 struct slice config_slice(const struct model_config *config, int rank, int ranks);
 
 /* The most ranks that still leave each something of every kind. */
@@ -67,10 +118,4 @@ int config_most_ranks(const struct model_config *config);
 static inline struct slice config_whole(const struct model_config *config)
 {
     return config_slice(config, 0, 1);
-}
-
-/* Whether each rank's output is one term of a sum over the replica, rather than some of the columns. */
-static inline bool projection_is_summed(enum projection projection)
-{
-    return projection == PROJECTION_O || projection == PROJECTION_DOWN;
 }

@@ -19,7 +19,7 @@ static bool more_weights(struct source *source, struct buffer *out, struct error
 {
     struct outgoing *weights = (struct outgoing *)source;
     struct peft_factor factor = weights->factor;
-    size_t size = (size_t)factor.rows * (size_t)factor.columns * sizeof(float);
+    size_t size = peft_factor_floats(&factor) * sizeof(float);
     weights->held.size = 0;
     if (!buffer_append(out, weights->header.data, weights->header.size, err) ||
         !buffer_extend(&weights->held, size, err) ||
@@ -44,11 +44,15 @@ static void destroy_weights(struct source *source)
     free(weights);
 }
 
+static struct group *group_of(struct engine *engine, const struct run_record *run, struct error *err)
+{
+    return admission_choose(engine, &(struct wish){NULL, run->fingerprint, "the checkpoint", run->base_model}, err);
+}
+
 static struct source *open_weights(struct engine *engine, const struct checkpoint_record *checkpoint,
                                    const struct run_record *run, struct error *err)
 {
-    struct group *group =
-        admission_choose(engine, &(struct wish){NULL, run->fingerprint, "the checkpoint", run->base_model}, err);
+    struct group *group = group_of(engine, run, err);
     struct outgoing *weights = group ? aligned_alloc(_Alignof(struct outgoing), sizeof *weights) : NULL;
     if (group && !weights)
         error_set(err, ERROR_SERVER, "out of memory");
@@ -66,9 +70,10 @@ static struct source *open_weights(struct engine *engine, const struct checkpoin
     return &weights->source;
 }
 
-static struct source *open_config(const struct run_record *run, struct error *err)
+static struct source *open_config(struct engine *engine, const struct run_record *run, struct error *err)
 {
-    char *text = peft_config_text(&run->lora, run->base_model, err);
+    const struct group *group = group_of(engine, run, err);
+    char *text = group ? peft_config_text(&group->model->config, &run->lora, run->base_model, err) : NULL;
     struct source *source = text ? source_of_text(text, err) : NULL;
     free(text);
     return source;
@@ -81,15 +86,15 @@ struct source *downloads_open(struct engine *engine, const struct checkpoint_rec
     bool encrypted = checkpoint->recipients[0];
     if (text_equal(name, ARCHIVE_NAME) && !encrypted)
         return source_of_tar(names,
-                             (struct source *[]){open_config(run, err), open_weights(engine, checkpoint, run, err),
-                                                 source_of_text("", err)},
+                             (struct source *[]){open_config(engine, run, err),
+                                                 open_weights(engine, checkpoint, run, err), source_of_text("", err)},
                              COUNT_OF(names), err);
     bool is_config = text_equal(name, encrypted ? PEFT_CONFIG ENCRYPTED_SUFFIX : PEFT_CONFIG);
     if (!is_config && !text_equal(name, encrypted ? PEFT_WEIGHTS ENCRYPTED_SUFFIX : PEFT_WEIGHTS)) {
         error_set(err, ERROR_NOT_FOUND, "the checkpoint has no file %.100s", name);
         return NULL;
     }
-    struct source *plain = is_config ? open_config(run, err) : open_weights(engine, checkpoint, run, err);
+    struct source *plain = is_config ? open_config(engine, run, err) : open_weights(engine, checkpoint, run, err);
     return encrypted ? age_encrypt(plain, checkpoint->recipients, err) : plain;
 }
 

@@ -12,7 +12,7 @@ bool transfer_begin_export(struct group *group, uint64_t adapter, const struct l
     const struct served_model *model = group->model;
     *out = (struct export){
         .ticket = workers_new_ticket(),
-        .header = {steps < 0 ? 1 : WITH_OPTIMIZER, adapter_layout(&model->config, lora).count, MAX(steps, 0),
+        .header = {steps < 0 ? 1 : WITH_OPTIMIZER, lora_parameter_count(&model->config, lora), MAX(steps, 0),
                    model->fingerprint, *lora},
     };
     struct command command = {COMMAND_EXPORT, out->ticket, adapter, .arrays = out->header.arrays};
@@ -47,7 +47,7 @@ bool transfer_open(struct group *group, const char *file, struct adapter_reader 
         !lora_check(&reader->header.lora, err))
         return false;
     return (reader->header.fingerprint == model->fingerprint &&
-            reader->header.count == adapter_layout(&model->config, &reader->header.lora).count) ||
+            reader->header.count == lora_parameter_count(&model->config, &reader->header.lora)) ||
            fail(err, ERROR_USER, "%s is an adapter for another base model than %s", path, model->names[0]);
 }
 

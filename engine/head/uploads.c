@@ -56,7 +56,7 @@ bool uploads_start(struct engine *engine, const struct tenant *tenant, const cha
     if (sweep(engine) >= MOST_OPEN)
         return fail(err, ERROR_USER, "%d uploads have been started and not finished: try again later", MOST_OPEN);
     text_copy(out->id, sizeof out->id, secret_hex(UPLOAD_ID_SIZE / 2).text);
-    out->largest_file = adapter_layout(&group->model->config, lora).count * sizeof(float) + 16 * MIB;
+    out->largest_file = lora_parameter_count(&group->model->config, lora) * sizeof(float) + 16 * MIB;
     json_t *announcement = json_pack(ANNOUNCEMENT_FORMAT, "tenant", tenant->name, "base_model", base_model, "project",
                                      project ? project : "", "rank", lora->rank, "attention", lora->train_attention,
                                      "mlp", lora->train_mlp, "unembed", lora->train_unembed);
@@ -77,7 +77,7 @@ static bool write_factors(const struct safetensors *file, const struct model_con
     bool ok = true;
     for (struct peft_factor factor = {0}; ok && peft_next_factor(model, lora, &factor); count++) {
         held.size = 0;
-        ok = buffer_extend(&held, (size_t)factor.rows * (size_t)factor.columns * sizeof(float), err) &&
+        ok = buffer_extend(&held, peft_factor_floats(&factor) * sizeof(float), err) &&
              peft_import_factor(file, &factor, scale, (float *)held.data, err);
         if (ok)
             adapter_writer_add(writer, held.data, held.size);
@@ -102,7 +102,7 @@ static bool convert(const struct group *group, const char *id, const struct run_
     bool ok = file && store_new_file(engine->store, checkpoint->file, err) &&
               store_file_path(engine->store, checkpoint->file, path, err);
     if (ok) {
-        struct adapter_header header = {1, adapter_layout(&group->model->config, &run->lora).count, 0, run->fingerprint,
+        struct adapter_header header = {1, lora_parameter_count(&group->model->config, &run->lora), 0, run->fingerprint,
                                         run->lora};
         struct adapter_writer writer;
         adapter_writer_open(&writer, path, &header, err);

@@ -68,7 +68,7 @@ void shelf_clear(struct shelf *shelf)
 static void share_arrays(struct adapter *adapter, struct communicator *ranks, void *chunk)
 {
     struct device *device = adapter->device;
-    size_t size = (adapter->trainable ? ADAPTER_GRADIENT : 1) * adapter->layout.count * sizeof(float);
+    size_t size = (adapter->trainable ? ADAPTER_GRADIENT : 1) * adapter->count * sizeof(float);
     for (size_t done = 0; done < size; done += STREAM_CHUNK) {
         size_t part = MIN(size - done, STREAM_CHUNK);
         if (communicator_rank(ranks) == 0)

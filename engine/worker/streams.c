@@ -20,7 +20,7 @@ struct export
 bool streams_export(struct exports *exports, struct communicator *world, const struct adapter *adapter,
                     const struct command *command, struct error *err)
 {
-    size_t size = (size_t)command->arrays * adapter->layout.count * sizeof(float);
+    size_t size = (size_t)command->arrays * adapter->count * sizeof(float);
     struct export *export = memory_new(1, sizeof *export, err);
     char *bytes = export ? memory_new(size, 1, err) : NULL;
     if (!bytes) {
@@ -72,7 +72,7 @@ void streams_finish_exports(struct exports *exports)
 void streams_import(struct communicator *world, struct adapter *adapter, const struct command *command)
 {
     struct device *device = adapter->device;
-    size_t array_size = adapter->layout.count * sizeof(float), size = (size_t)command->arrays * array_size;
+    size_t array_size = adapter->count * sizeof(float), size = (size_t)command->arrays * array_size;
     struct buffer chunk = {0};
     for (size_t done = 0; done < size; done += chunk.size) {
         message_receive(world, 0, command->ticket, &chunk);

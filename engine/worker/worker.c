@@ -41,7 +41,7 @@ static bool freeze(struct worker *worker, const struct command *command, struct 
     struct adapter *copy =
         shelf_add(&worker->shelf, worker->model, command->adapter, &source->config, false, &reply->error);
     if (copy)
-        copy->device->copy(copy->device, copy->arrays, source->arrays, copy->layout.count * sizeof(float));
+        copy->device->copy(copy->device, copy->arrays, source->arrays, copy->count * sizeof(float));
     return copy != NULL;
 }
 

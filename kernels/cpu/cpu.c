@@ -100,6 +100,17 @@ static const void *share(struct device *device, const void *host, size_t size, s
     return host;
 }
 
+static void forget_view(struct device *device, const void *view)
+{
+    (void)device, (void)view;
+}
+
+static bool reserve(struct device *device, const struct demand *demand, struct error *err)
+{
+    (void)device, (void)demand, (void)err;
+    return true;
+}
+
 static void destroy(struct device *device)
 {
     struct cpu *cpu = cpu_of(device);
@@ -134,6 +145,7 @@ struct device *cpu_create(const struct cpu_options *options, struct error *err)
     struct device *device = &both->device;
     struct cpu *cpu = &both->cpu;
     *device = (struct device){
+        .chunk_logits = 12 * MIB,
         .state = cpu,
         .destroy = destroy,
         .allocate = allocate,
@@ -142,10 +154,12 @@ struct device *cpu_create(const struct cpu_options *options, struct error *err)
         .download = copy,
         .copy = copy,
         .zero = zero,
+        .reserve = reserve,
         .packing = "cpu-panels-1",
         .packed_size = packed_size,
         .pack = pack,
         .share = share,
+        .unshare = forget_view,
     };
     /* Half of the cache holds the block, and the rest the rows that stream past it. */
     size_t cache_size = options->cache_size ? options->cache_size : ASSUMED_CACHE_SIZE;

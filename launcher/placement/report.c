@@ -46,10 +46,14 @@ static json_t *describe_replica(const struct seating *seating, const struct opti
     json_t *ranks = json_array();
     for (int i = 0; i < seated->layout.ranks_per_replica; i++)
         json_list_add(&ranks, json_integer(seated->layout.ranks[replica * seated->layout.ranks_per_replica + i]));
-    return json_pack("{si ss ss* ss* so}", "index", seated->first_replica + replica, "group",
+    const size_t *sizes = seated->lora_sizes;
+    json_t *lora = sizes[0] ? json_pack("{sI sI sI}", "attn", (json_int_t)sizes[0], "mlp", (json_int_t)sizes[1],
+                                        "unembed", (json_int_t)sizes[2])
+                            : NULL;
+    return json_pack("{si ss ss* ss* so so*}", "index", seated->first_replica + replica, "group",
                      options->groups[group].name, "state",
                      engine ? replica_state_names[engine_replica_state(engine, group, replica)] : NULL, "model",
-                     model[0] ? model : NULL, "ranks", ranks);
+                     model[0] ? model : NULL, "ranks", ranks, "lora_parameters_per_rank", lora);
 }
 
 json_t *report_make(const struct seating *seating, const struct options *options, struct engine *engine)

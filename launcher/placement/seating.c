@@ -3,6 +3,7 @@
 #include "base/text.h"
 #include "launcher/placement/placement.h"
 #include "launcher/placement/sizing.h"
+#include "model/lora/adapter.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -320,6 +321,10 @@ static bool share_host_memory(struct seating *seating, int host, const struct op
 bool seating_share_memory(struct seating *seating, const struct options *options, const struct model_config *configs,
                           struct error *err)
 {
+    for (int i = 0; i < options->group_count; i++)
+        for (int part = 0; part < 3; part++)
+            seating->groups[i].lora_sizes[part] =
+                lora_parameter_count(&configs[i], &(struct lora_config){1, part == 0, part == 1, part == 2});
     for (int host = 0; host < seating->host_count; host++)
         if (!share_host_memory(seating, host, options, configs, err))
             return false;

@@ -31,7 +31,8 @@ struct seating {
     struct seated_group {
         struct layout layout;
         int first_replica, ceiling;
-        struct bundle offer; /* the custom resources that each replica has */
+        size_t lora_sizes[3]; /* an adapter's parameters per unit of rank: attention, MLP, unembedding */
+        struct bundle offer;  /* the custom resources that each replica has */
     } groups[MAX_GROUPS];
     struct arena arena;
 };

@@ -115,8 +115,9 @@ static size_t weight_bytes(const struct model_config *config, const struct host_
 static size_t working_bytes(const struct model_config *config, int ranks_per_replica, int token_budget)
 {
     size_t adapter =
-        ADAPTER_ARRAYS * adapter_layout(config, &(struct lora_config){TYPICAL_LORA_RANK, true, true, true}).count;
-    size_t sliced = 4 * (size_t)config->mlp_size + 8 * (size_t)config->query_heads * (size_t)config->head_size;
+        ADAPTER_ARRAYS * lora_parameter_count(config, &(struct lora_config){TYPICAL_LORA_RANK, true, true, true});
+    size_t sliced = 4 * (size_t)config->mlp_size + 8 * (size_t)config->query_heads * (size_t)config->head_size +
+                    (size_t)config->chosen_experts * (4 * (size_t)config->expert_size + (size_t)config->hidden_size);
     size_t row = (size_t)(config->layers + 6) * (size_t)config->hidden_size + sliced / (size_t)ranks_per_replica;
     return (adapter + (size_t)token_budget * row) * sizeof(float);
 }
@@ -134,7 +135,8 @@ bool sizing_check(const struct model_config *config, const struct host_load *hos
     int most = config_most_ranks(config);
     if (ranks_per_replica > most)
         return fail(err, ERROR_USER,
-                    "--ranks-per-replica is %d, but each rank needs an attention head of its own, so %d is the most "
+                    "--ranks-per-replica is %d, but each rank needs a head, and an expert if there are any, of its "
+                    "own, so %d is the most "
                     "for this model",
                     ranks_per_replica, most);
     size_t needed = sizing_needed(config, host, ranks_per_replica, token_budget);

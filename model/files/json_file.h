@@ -17,3 +17,15 @@ static inline json_t *json_member(const json_t *object, const char *key)
     json_t *value = json_object_get(object, key);
     return json_is_null(value) ? NULL : value;
 }
+
+#define LARGEST_SIZE (1 << 24)
+
+/* A fallback of 0 makes the key required. */
+bool json_read_size(const json_t *json, const char *key, int fallback, int *out, struct error *err);
+bool json_read_positive(const json_t *json, const char *key, double fallback, double *out, struct error *err);
+
+/* False if it is absent. */
+bool json_read_flag(const json_t *json, const char *key, bool *out, struct error *err);
+
+/* `older_key` may be NULL. */
+const char *json_text_member(const json_t *json, const char *key, const char *older_key);

@@ -212,7 +212,8 @@ bool safetensors_find(const struct safetensors *files, const char *name, int out
         return fail(err, ERROR_USER, "%s: %s is not bf16, fp16 or fp32; quantized weights are not supported",
                     shard->path, name);
 
-    size_t dimensions = outputs > 0 ? 2 : 1, size = (size_t)out->outputs * (size_t)inputs * dtype_size(out->dtype);
+    size_t dimensions = outputs > 0 ? MAX(json_array_size(shape), 2) : 1,
+           size = (size_t)out->outputs * (size_t)inputs * dtype_size(out->dtype);
     bool fits = json_array_size(shape) == dimensions &&
                 json_integer_value(json_array_get(shape, dimensions - 1)) == inputs &&
                 (size_t)(offset_of(tensor, 1) - offset_of(tensor, 0)) == size;

@@ -23,7 +23,8 @@ json_t *safetensors_list_shards(const char *directory, struct error *err);
 size_t safetensors_count(const struct safetensors *files);
 bool safetensors_has(const struct safetensors *files, const char *name);
 
-/* A row-major view of a tensor that must have the given shape. A vector has `outputs` 0, and comes as one row. */
+/* A row-major view of a tensor that must have the given shape. A vector has `outputs` 0, and comes as one row.
+ * With more than two dimensions, all but the last count as rows. */
 bool safetensors_find(const struct safetensors *files, const char *name, int outputs, int inputs, struct matrix *out,
                       struct error *err);
 

@@ -1,29 +1,33 @@
 /* One rank's slice of the frozen weights, on its device.
  *
  * The slice is packed once into a file of the cache directory, which every rank that needs it then maps, so a host
- * holds one copy. The file is its tensors in order, each on a multiple of 64 bytes: matrices in the device's packing,
+ * holds one copy. The file is its tensors in order, each on a multiple of 256 bytes: matrices in the device's packing,
  * vectors as fp32. Its name is a hash of all that decides its content, so it is either right or absent. */
 #pragma once
 
 #include "base/file.h"
 #include "model/config.h"
 
+/* What a layer lacks is NULL. */
 struct layer_weights {
-    const float *attention_norm, *mlp_norm;
-    const float *query_norm, *key_norm; /* NULL without head norms */
-    struct matrix matrices[LAYER_PROJECTIONS];
-    const float *biases[LAYER_PROJECTIONS]; /* NULL for none */
+    const float *norms[2]; /* before each of its halves */
+    struct matrix matrices[PROJECTION_COUNT];
+    const float *biases[PROJECTION_COUNT];
+    const float *query_norm, *key_norm;
+    const float *convolutions[3]; /* of a delta block's q, k and v */
+    const float *delta_rates, *delta_biases, *delta_norm;
 };
 
 struct weights {
-    struct matrix embedding, unembedding;
-    const float *final_norm;
-    struct layer_weights *layers;
+    struct matrix embedding;
+    struct layer_weights *layers; /* and after them the output block's */
 
-    /* Tells models apart, whatever their name, sharding or slice. It covers the start, middle and end of every tensor:
-     * enough to tell two trainings apart without reading them whole. */
+    /* Tells models apart, whatever their name, sharding or slice. It covers the start, middle and end of every matrix
+     * (of experts, the first's): enough to tell two trainings apart without reading them whole. */
     uint64_t fingerprint;
     struct mapping packed;
+    struct device *device;
+    const void *view; /* the device's, of the packed file */
 };
 
 struct weights_source {

@@ -30,13 +30,12 @@ bool adam_check(const struct adam_settings *settings, struct error *err)
 
 void optimizer_discard_gradient(struct adapter *adapter)
 {
-    adapter->device->zero(adapter->device, adapter_array(adapter, ADAPTER_GRADIENT),
-                          adapter->layout.count * sizeof(float));
+    adapter->device->zero(adapter->device, adapter_array(adapter, ADAPTER_GRADIENT), adapter->count * sizeof(float));
 }
 
 void optimizer_fold_gradient(struct adapter *adapter, struct communicator *workers, bool keeps)
 {
-    collective_sum(workers, adapter_array(adapter, ADAPTER_GRADIENT), adapter->layout.count);
+    collective_sum(workers, adapter_array(adapter, ADAPTER_GRADIENT), adapter->count);
     if (!keeps)
         optimizer_discard_gradient(adapter);
 }
@@ -46,8 +45,8 @@ double optimizer_step(struct adapter *adapter, const struct adam_settings *setti
 {
     struct device *device = adapter->device;
     float *gradient = adapter_array(adapter, ADAPTER_GRADIENT);
-    collective_sum(workers, gradient, adapter->layout.count);
-    double norm = sqrt(device->sum_of_squares(device, gradient, adapter->layout.count));
+    collective_sum(workers, gradient, adapter->count);
+    double norm = sqrt(device->sum_of_squares(device, gradient, adapter->count));
     if (!isfinite(norm)) {
         optimizer_discard_gradient(adapter);
         return norm;
@@ -58,7 +57,7 @@ double optimizer_step(struct adapter *adapter, const struct adam_settings *setti
                     .gradient = gradient,
                     .first_moment = adapter_array(adapter, ADAPTER_FIRST_MOMENT),
                     .second_moment = adapter_array(adapter, ADAPTER_SECOND_MOMENT),
-                    .count = adapter->layout.count,
+                    .count = adapter->count,
                     .gradient_scale = settings->clip_norm > 0 ? (float)fmin(settings->clip_norm / (norm + 1e-6), 1) : 1,
                     .beta1 = (float)settings->beta1,
                     .beta2 = (float)settings->beta2,

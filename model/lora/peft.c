@@ -13,32 +13,36 @@
 bool peft_next_factor(const struct model_config *model, const struct lora_config *lora, struct peft_factor *factor)
 {
     struct slice whole = config_whole(model);
-    for (int in_layers = model->layers * LAYER_PROJECTIONS; factor->index / 2 <= in_layers; factor->index += 2) {
-        int pair = factor->index / 2;
-        enum projection projection = pair < in_layers ? pair % LAYER_PROJECTIONS : PROJECTION_UNEMBED;
-        if (!lora_trains(lora, projection))
+    for (; factor->index / 2 / PROJECTION_COUNT <= model->layers; factor->index += 2) {
+        int layer = factor->index / 2 / PROJECTION_COUNT;
+        enum projection projection = factor->index / 2 % PROJECTION_COUNT;
+        if (!lora_covers(model, lora, layer, projection))
             continue;
         factor->is_b = factor->index++ % 2;
-        factor->rows = factor->is_b ? whole.projections[projection].outputs.count : lora->rank;
-        factor->columns = factor->is_b ? lora->rank : whole.projections[projection].inputs.count;
+        struct factor_shape shape = lora_shape(&whole, projection, factor->is_b);
+        factor->copies = projection_kinds[projection].per_expert ? (int)shape.copies : 0;
+        factor->rows = factor->is_b ? (int)shape.width : lora->rank;
+        factor->columns = factor->is_b ? lora->rank : (int)shape.width;
         text_copy(factor->name, sizeof factor->name, PREFIX);
-        if (pair < in_layers)
-            text_append(factor->name, sizeof factor->name, "model.layers.%d.", pair / LAYER_PROJECTIONS);
-        text_append(factor->name, sizeof factor->name, "%s.lora_%c.weight", projection_modules[projection],
+        if (layer < model->layers)
+            text_append(factor->name, sizeof factor->name, "model.layers.%d.", layer);
+        text_append(factor->name, sizeof factor->name, "%s.lora_%c.weight", projection_kinds[projection].module,
                     "AB"[factor->is_b]);
         return true;
     }
     return false;
 }
 
-char *peft_config_text(const struct lora_config *lora, const char *base_model, struct error *err)
+char *peft_config_text(const struct model_config *model, const struct lora_config *lora, const char *base_model,
+                       struct error *err)
 {
     json_t *modules = json_array();
     bool ok = true;
     for (enum projection p = 0; p < PROJECTION_COUNT; p++) {
-        const char *dot = strchr(projection_modules[p], '.');
-        ok = ok && (!lora_trains(lora, p) ||
-                    json_array_append_new(modules, json_string(dot ? dot + 1 : projection_modules[p])) == 0);
+        const struct projection_kind *kind = &projection_kinds[p];
+        const char *dot = strrchr(kind->module, '.');
+        if (lora_trains(lora, p) && config_count(model, kind->block, model->layers + 1) > 0)
+            ok = ok && json_array_append_new(modules, json_string(dot ? dot + 1 : kind->module)) == 0;
     }
     json_t *config = json_pack("{ss ss ss si si sf ss so}", "peft_type", "LORA", "task_type", "CAUSAL_LM",
                                "base_model_name_or_path", base_model, "r", lora->rank, "lora_alpha", LORA_ALPHA,
@@ -57,10 +61,12 @@ bool peft_header(const struct model_config *model, const struct lora_config *lor
     bool ok = true;
     json_int_t offset = 0;
     for (struct peft_factor factor = {0}; ok && peft_next_factor(model, lora, &factor);) {
-        json_int_t end = offset + (json_int_t)factor.rows * factor.columns * (json_int_t)sizeof(float);
-        ok = json_object_set_new(header, factor.name,
-                                 json_pack("{ss s[ii] s[II]}", "dtype", "F32", "shape", factor.rows, factor.columns,
-                                           "data_offsets", offset, end)) == 0;
+        json_int_t end = offset + (json_int_t)(peft_factor_floats(&factor) * sizeof(float));
+        json_t *shape = factor.copies ? json_pack("[iii]", factor.copies, factor.rows, factor.columns)
+                                      : json_pack("[ii]", factor.rows, factor.columns);
+        ok = json_object_set_new(
+                 header, factor.name,
+                 json_pack("{ss so s[II]}", "dtype", "F32", "shape", shape, "data_offsets", offset, end)) == 0;
         offset = end;
     }
     char *text = ok ? json_dumps(header, JSON_COMPACT) : NULL;
@@ -76,13 +82,13 @@ bool peft_header(const struct model_config *model, const struct lora_config *lor
 
 static size_t held_index(const struct peft_factor *factor, size_t index)
 {
-    return factor->is_b ? index % (size_t)factor->columns * (size_t)factor->rows + index / (size_t)factor->columns
-                        : index;
+    size_t rows = (size_t)factor->rows, columns = (size_t)factor->columns, within = index % (rows * columns);
+    return factor->is_b ? index - within + within % columns * rows + within / columns : index;
 }
 
 void peft_export_factor(const struct peft_factor *factor, const float *held, void *out)
 {
-    for (size_t i = 0; i < (size_t)factor->rows * (size_t)factor->columns; i++)
+    for (size_t i = 0; i < peft_factor_floats(factor); i++)
         memcpy((char *)out + i * sizeof *held, &held[held_index(factor, i)], sizeof *held);
 }
 
@@ -115,10 +121,10 @@ bool peft_import_factor(const struct safetensors *file, const struct peft_factor
     struct matrix tensor;
     if (!safetensors_has(file, name))
         return fail(err, ERROR_USER, PEFT_WEIGHTS ": the tensor %s is missing", name);
-    if (!safetensors_find(file, name, factor->rows, factor->columns, &tensor, err))
+    if (!safetensors_find(file, name, MAX(factor->copies, 1) * factor->rows, factor->columns, &tensor, err))
         return fail(err, ERROR_USER, PEFT_WEIGHTS ": %s is not %d x %d floats, as this base model and rank need", name,
-                    factor->rows, factor->columns);
-    for (size_t i = 0; i < (size_t)factor->rows * (size_t)factor->columns; i++) {
+                    MAX(factor->copies, 1) * factor->rows, factor->columns);
+    for (size_t i = 0; i < peft_factor_floats(factor); i++) {
         float value = held[held_index(factor, i)] =
             dtype_read(tensor.dtype, tensor.data, i) * (factor->is_b ? scale : 1);
         if (!isfinite(value))

@@ -13,15 +13,22 @@
 struct peft_factor {
     int index;
     char name[128];
+    int copies; /* for experts, the first of three dimensions; otherwise 0 */
     int rows, columns;
     bool is_b; /* which the adapter holds transposed */
 };
+
+static inline size_t peft_factor_floats(const struct peft_factor *factor)
+{
+    return (size_t)(factor->copies ? factor->copies : 1) * (size_t)factor->rows * (size_t)factor->columns;
+}
 
 /* In the order in which the adapter holds them. Returns false after the last. */
 bool peft_next_factor(const struct model_config *model, const struct lora_config *lora, struct peft_factor *factor);
 
 /* For free(). */
-char *peft_config_text(const struct lora_config *lora, const char *base_model, struct error *err);
+char *peft_config_text(const struct model_config *model, const struct lora_config *lora, const char *base_model,
+                       struct error *err);
 
 /* Appends what comes before the factors in a safetensors file that has them in that order, as fp32. */
 bool peft_header(const struct model_config *model, const struct lora_config *lora, struct buffer *out,

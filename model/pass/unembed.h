@@ -8,14 +8,16 @@
  * work on these, and number them from 0. */
 void unembed_forward(struct pass *pass, const int *rows, int count);
 
-/* Each cell is a row and a token. */
-void unembed_logprobs(struct pass *pass, const struct cell *cells, int count, float *logprobs);
+/* Works out the logprobs of the first `count` cells that the chunk is `asked` for, each a row and a token, in order of
+ * rows. They stay on the device, from place `first` among the batch's, until they are fetched. */
+void unembed_score(struct pass *pass, int count, int first);
+const float *unembed_fetch(struct pass *pass, int first, int count);
 
 /* The two after it need every rank's logits, which this brings together. */
 void unembed_gather(struct pass *pass);
 void unembed_draw(struct pass *pass, const struct draw *draws, int32_t *tokens);
 void unembed_rank(struct pass *pass, int count, int32_t *tokens); /* [rows][count], the likeliest first */
 
-/* Given the loss's gradient for each of the last logprobs, adds to the adapters' gradients and sets these rows of the
- * pass's `dstream`. */
-void unembed_backward(struct pass *pass, const float *gradients);
+/* Given the chunk's `slopes` for the cells that were last scored, adds to the adapters' gradients and sets these rows
+ * of the pass's `dstream`. */
+void unembed_backward(struct pass *pass);

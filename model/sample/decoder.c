@@ -87,12 +87,12 @@ void decoder_forget(struct decoder *decoder, uint64_t cache_key)
     pages_forget(&decoder->pages, cache_key);
 }
 
-/* Frees the pages of sequences younger than `elder`, youngest first, until `wanted` are free. */
-static bool evict_for(struct decoder *decoder, const struct sequence *elder, int wanted)
+/* Frees the pages of sequences younger than `elder`, youngest first, until there are enough for it. */
+static bool evict_for(struct decoder *decoder, const struct sequence *elder)
 {
     struct job *job = TAILQ_LAST(&decoder->jobs, job_list);
     struct sequence *victim = job->sequences + job->sampling.sample_count;
-    while (decoder->pages.free_count < wanted && victim != elder) {
+    while (!pages_suffice(&decoder->pages, elder, 0) && victim != elder) {
         pages_release(&decoder->pages, victim);
         if (sequence_is_prompt(victim)) {
             job = TAILQ_PREV(job, job_list, link);
@@ -101,15 +101,15 @@ static bool evict_for(struct decoder *decoder, const struct sequence *elder, int
             victim--;
         }
     }
-    return decoder->pages.free_count >= wanted;
+    return pages_suffice(&decoder->pages, elder, 0);
 }
 
 static bool find_pages(struct decoder *decoder, struct sequence *sequence)
 {
-    int missing = pages_missing(sequence, sequence->length), running = decoder->step.batch.segment_count;
+    int missing = pages_missing(sequence), running = decoder->step.batch.segment_count;
     /* A newcomer leaves a page for each of its elders, or it would soon be evicted again. */
     bool waits = (sequence->page_count == 0 || sequence_is_prompt(sequence)) && missing > 0 && running > 0;
-    if (waits ? decoder->pages.free_count < missing + running : !evict_for(decoder, sequence, missing)) {
+    if (waits ? !pages_suffice(&decoder->pages, sequence, running) : !evict_for(decoder, sequence)) {
         if (running == 0) {
             sequence->job->failed = true;
             error_set(&sequence->job->error, ERROR_SERVER,
@@ -118,7 +118,7 @@ static bool find_pages(struct decoder *decoder, struct sequence *sequence)
         }
         return false;
     }
-    pages_grow(&decoder->pages, sequence, sequence->length);
+    pages_grow(&decoder->pages, sequence);
     return true;
 }
 
@@ -129,10 +129,11 @@ static bool enlist(struct decoder *decoder, struct sequence *sequence)
     struct batch *batch = &step->batch;
     if (batch->rows == STEP_ROWS || batch->segment_count == DECODER_STEP_SEQUENCES || !find_pages(decoder, sequence))
         return false;
-    int count = MIN(sequence->length - sequence->cached, STEP_ROWS - batch->rows);
+    int count = MIN(pages_next_stop(&decoder->pages, sequence) - sequence->cached, STEP_ROWS - batch->rows);
     step->members[batch->segment_count] = sequence;
     step->segments[batch->segment_count++] =
-        (struct segment){batch->rows, count, sequence->cached, -1, sequence->pages};
+        (struct segment){batch->rows, count,           sequence->cached,
+                         -1,          sequence->pages, states_slot(&decoder->pages.states, sequence->state)};
     for (int position = sequence->cached; position < sequence->cached + count; position++) {
         int row = batch->rows++;
         step->tokens[row] = sequence_token(sequence, position);
@@ -167,7 +168,8 @@ static void plan_step(struct decoder *decoder)
                                  .tokens = step->tokens,
                                  .positions = step->positions,
                                  .adapters = step->adapters,
-                                 .cache = &decoder->pages.cache};
+                                 .cache = &decoder->pages.cache,
+                                 .states = &decoder->pages.states.cache};
     for (struct job *job = TAILQ_FIRST(&decoder->jobs); job && enlist_job(decoder, job);)
         job = TAILQ_NEXT(job, link);
     step->batch.output_rows = step->outputs.count;

@@ -32,6 +32,8 @@ struct sequence {
     int cached; /* how many of them have their keys and values in the pages */
     int *pages;
     int page_count;
+    struct state *state; /* in a recurrent model, while it has pages */
+    int branch;          /* of a prompt: where it leaves those that the prefix cache knows */
     bool finished;
     int32_t *tokens; /* those drawn */
     float *logprobs;

@@ -110,8 +110,8 @@ static void score_tokens(struct pass *pass, const struct output *outputs, int co
             for (int j = 0; j < table->count; j++)
                 *cell++ = (struct cell){i, table->tokens[j]};
     }
-    unembed_logprobs(pass, pass->chunk.asked, (int)(cell - pass->chunk.asked), pass->chunk.values);
-    const float *value = pass->chunk.values;
+    unembed_score(pass, (int)(cell - pass->chunk.asked), 0);
+    const float *value = unembed_fetch(pass, 0, (int)(cell - pass->chunk.asked));
     for (const struct output *output = outputs; output < outputs + count; output++) {
         const struct job *job = output->sequence->job;
         if (!sequence_is_prompt(output->sequence))

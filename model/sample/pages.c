@@ -9,7 +9,8 @@
 
 #define MOST_PAGES ((size_t)1 << 22)
 #define BUCKETS 8192
-#define REMEMBERED_SHARE 4 /* one page in so many may be kept for nobody */
+#define CHECKPOINT_INTERVAL 1024 /* tokens of a prompt */
+#define REMEMBERED_SHARE 4       /* one page in so many may be kept for nobody */
 
 /* All that a full page's content depends on. */
 struct lineage {
@@ -21,6 +22,7 @@ struct page {
     int holders;
     uint64_t serial; /* never reused; 0 unless it is remembered */
     struct lineage lineage;
+    struct state *checkpoint;
     struct page *next_in_bucket;
     TAILQ_ENTRY(page) link;
 };
@@ -30,19 +32,21 @@ bool pages_create(struct pages *pages, const struct model *model, size_t budget,
     struct device *device = model->device;
     *pages = (struct pages){
         .device = device,
-        .cache = {.layers = model->config.layers,
+        .cache = {.layers = MAX(config_count(&model->config, BLOCK_ATTENTION, model->config.layers), 1),
                   .heads = model->slice.heads.keys,
                   .head_size = model->config.head_size},
         .unused = TAILQ_HEAD_INITIALIZER(pages->unused),
         .remembered = TAILQ_HEAD_INITIALIZER(pages->remembered),
     };
+    bool has_states = states_create(&pages->states, model, budget / 2, err);
+    budget /= pages->states.count > 0 ? 2 : 1;
     size_t page_size = device->kv_page_size(&pages->cache);
     pages->free_count = pages->cache.pages =
         collective_minimum(model->replica, (int)MIN(budget / page_size, MOST_PAGES));
     pages->cache.data = device->allocate(device, (size_t)pages->cache.pages * page_size, err);
     pages->all = memory_new((size_t)pages->cache.pages, sizeof *pages->all, err);
     pages->buckets = memory_new(BUCKETS, sizeof(struct page *), err);
-    return collective_agree(model->replica, pages->cache.data && pages->all && pages->buckets, err) ||
+    return collective_agree(model->replica, has_states && pages->cache.data && pages->all && pages->buckets, err) ||
            fail_within(err, "the KV cache (see --kv-cache-memory)");
 }
 
@@ -50,6 +54,7 @@ void pages_destroy(struct pages *pages)
 {
     if (pages->device)
         pages->device->release(pages->device, pages->cache.data);
+    states_destroy(&pages->states);
     free(pages->all);
     free(pages->buckets);
 }
@@ -78,6 +83,8 @@ static void forget(struct pages *pages, struct page *page)
 {
     *find(pages, &page->lineage) = page->next_in_bucket;
     page->serial = 0;
+    if (page->checkpoint)
+        states_forget(&pages->states, page->checkpoint);
     TAILQ_REMOVE(&pages->remembered, page, link);
     TAILQ_INSERT_HEAD(&pages->unused, page, link);
     pages->remembered_count--;
@@ -109,20 +116,43 @@ static int pages_to_share(const struct sequence *sequence)
     return sequence_is_prompt(sequence) ? 0 : sequence->job->sequences[0].length / KV_PAGE;
 }
 
-int pages_missing(const struct sequence *sequence, int length)
+int pages_missing(const struct sequence *sequence)
 {
-    return CEIL_DIV(length, KV_PAGE) - MAX(sequence->page_count, pages_to_share(sequence));
+    return CEIL_DIV(sequence->length, KV_PAGE) - MAX(sequence->page_count, pages_to_share(sequence));
 }
 
-void pages_grow(struct pages *pages, struct sequence *sequence, int length)
+static bool lacks_state(const struct pages *pages, const struct sequence *sequence)
+{
+    return pages->states.count > 0 && !sequence->state;
+}
+
+/* A prompt leaves a state for its first sample. */
+bool pages_suffice(const struct pages *pages, const struct sequence *sequence, int spare)
+{
+    return pages->free_count >= pages_missing(sequence) + spare &&
+           (!lacks_state(pages, sequence) || pages->states.free_count > sequence_is_prompt(sequence));
+}
+
+int pages_next_stop(const struct pages *pages, const struct sequence *sequence)
+{
+    int stop = sequence->length;
+    const int due[] = {sequence->branch, ROUND_UP(sequence->cached + 1, CHECKPOINT_INTERVAL), stop / KV_PAGE * KV_PAGE};
+    for (size_t i = 0; pages->states.count > 0 && sequence_is_prompt(sequence) && i < COUNT_OF(due); i++)
+        stop = due[i] > sequence->cached ? MIN(stop, due[i]) : stop;
+    return stop;
+}
+
+void pages_grow(struct pages *pages, struct sequence *sequence)
 {
     const struct sequence *prompt = sequence->job->sequences;
     bool forks = sequence->page_count == 0 && sequence != prompt;
     int shared = pages_to_share(sequence);
     while (sequence->page_count < shared)
         hold(pages, sequence, &pages->all[prompt->pages[sequence->page_count]]);
-    while (sequence->page_count < CEIL_DIV(length, KV_PAGE))
+    while (sequence->page_count < CEIL_DIV(sequence->length, KV_PAGE))
         hold(pages, sequence, take_empty(pages));
+    if (lacks_state(pages, sequence))
+        sequence->state = states_take(&pages->states, forks ? prompt->state : NULL);
     if (forks)
         sequence->cached = prompt->length;
     if (forks && prompt->page_count > shared)
@@ -145,25 +175,41 @@ void pages_release(struct pages *pages, struct sequence *sequence)
         if (++pages->remembered_count > pages->cache.pages / REMEMBERED_SHARE)
             forget(pages, TAILQ_FIRST(&pages->remembered));
     }
+    if (sequence->state)
+        states_release(&pages->states, sequence->state);
+    sequence->state = NULL;
     sequence->cached = 0;
 }
 
+/* A recurrent model goes on from the last checkpoint. It then writes the later pages again, with the bits they have. */
 void pages_recall(struct pages *pages, struct sequence *prompt, int length)
 {
-    for (; prompt->cached + KV_PAGE <= length; prompt->cached += KV_PAGE) {
+    const struct state *checkpoint = NULL;
+    for (prompt->branch = 0; prompt->branch + KV_PAGE <= length;) {
         struct lineage lineage = lineage_of(pages, prompt, prompt->page_count);
         struct page *page = *find(pages, &lineage);
         if (!page)
-            return;
+            break;
         hold(pages, prompt, page);
+        prompt->branch += KV_PAGE;
+        if (pages->states.count == 0 || (page->checkpoint && pages->states.free_count > 1)) {
+            prompt->cached = prompt->branch;
+            checkpoint = page->checkpoint;
+        }
     }
+    if (checkpoint)
+        prompt->state = states_take(&pages->states, checkpoint);
 }
 
 void pages_remember(struct pages *pages, const struct sequence *sequence, int before)
 {
+    struct page *page = NULL;
     for (int index = before / KV_PAGE; index < sequence->cached / KV_PAGE; index++) {
         struct lineage lineage = lineage_of(pages, sequence, index);
-        struct page *page = &pages->all[sequence->pages[index]], **place = find(pages, &lineage);
+        struct page **place = find(pages, &lineage);
+        page = &pages->all[sequence->pages[index]];
+        if (*place == page)
+            continue;
         if (*place || (index > 0 && !lineage.previous_serial))
             return;
         page->lineage = lineage;
@@ -171,6 +217,8 @@ void pages_remember(struct pages *pages, const struct sequence *sequence, int be
         page->next_in_bucket = NULL;
         *place = page;
     }
+    if (page && !page->checkpoint && sequence->state && sequence_is_prompt(sequence) && sequence->cached % KV_PAGE == 0)
+        states_checkpoint(&pages->states, sequence->state, &page->checkpoint);
 }
 
 void pages_forget(struct pages *pages, uint64_t cache_key)

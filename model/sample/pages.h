@@ -6,10 +6,12 @@
 
 #include "model/model.h"
 #include "model/sample/job.h"
+#include "model/sample/states.h"
 
 struct pages {
     struct device *device;
     struct kv_cache cache;
+    struct states states;
     struct page *all;
     TAILQ_HEAD(, page) unused, remembered; /* held by nobody; the latter with the least recently used first */
     struct page **buckets;
@@ -23,11 +25,17 @@ struct pages {
 bool pages_create(struct pages *pages, const struct model *model, size_t budget, struct error *err);
 void pages_destroy(struct pages *pages);
 
-/* How many more pages a sequence needs to hold `length` tokens. */
-int pages_missing(const struct sequence *sequence, int length);
+/* Whether the sequence can be given what it needs to hold its tokens, with so many pages to spare. */
+bool pages_suffice(const struct pages *pages, const struct sequence *sequence, int spare);
+
+/* How many more pages that takes. */
+int pages_missing(const struct sequence *sequence);
+
+/* How far a step may take it. In a recurrent model, a prompt pauses wherever a checkpoint is due. */
+int pages_next_stop(const struct pages *pages, const struct sequence *sequence);
 
 /* Gives it those, which must be free. A sample that has none yet starts from its prompt's, which must be complete. */
-void pages_grow(struct pages *pages, struct sequence *sequence, int length);
+void pages_grow(struct pages *pages, struct sequence *sequence);
 
 void pages_release(struct pages *pages, struct sequence *sequence);
 

@@ -23,50 +23,93 @@ static double clipped(const struct target *target, double ratio)
     return fmin(fmax(ratio, target->settings[CLIP_LOW]), target->settings[CLIP_HIGH]);
 }
 
-static struct loss_term cross_entropy(const struct target *target)
+/* Each loss is two functions: its term, and the rule for that term's derivative by p, which does not look at p. */
+
+static double cross_entropy(const struct target *target)
 {
-    return (struct loss_term){-target->p, -1};
+    return -target->p;
 }
 
-static struct loss_term importance_sampling(const struct target *target)
+static struct slope cross_entropy_slope(const struct target *target)
 {
-    double value = -exp(target->p - target->q) * target->advantage;
-    return (struct loss_term){value, value};
+    (void)target;
+    return (struct slope){.constant = -1};
 }
 
-static struct loss_term pessimistic(const struct target *target, double ratio)
+static double importance_sampling(const struct target *target)
 {
-    double plain = -ratio * target->advantage, limited = -clipped(target, ratio) * target->advantage;
-    return limited > plain ? (struct loss_term){limited, 0} : (struct loss_term){plain, plain};
+    return -exp(target->p - target->q) * target->advantage;
 }
 
-static struct loss_term ppo(const struct target *target)
+static struct slope importance_sampling_slope(const struct target *target)
+{
+    return (struct slope){.weight = (float)-target->advantage, .reference = (float)target->q, .high = INFINITY};
+}
+
+static double pessimistic(const struct target *target, double ratio)
+{
+    return fmax(-ratio * target->advantage, -clipped(target, ratio) * target->advantage);
+}
+
+static double ppo(const struct target *target)
 {
     return pessimistic(target, exp(target->p - target->q));
 }
 
+/* Only the bound on the side that the advantage pushes toward holds it back. */
+static struct slope ppo_slope(const struct target *target)
+{
+    struct slope slope = importance_sampling_slope(target);
+    if (target->advantage > 0)
+        slope.high = (float)target->settings[CLIP_HIGH];
+    else
+        slope.low = (float)clipped(target, 0);
+    return slope;
+}
+
 /* Each token's ratio has the value of its sequence's, and the gradient of its own. */
-static struct loss_term gspo(const struct target *target)
+static double gspo(const struct target *target)
 {
     return pessimistic(target, exp(target->datum_gap));
 }
 
-static struct loss_term cispo(const struct target *target)
+static struct slope gspo_slope(const struct target *target)
 {
-    double slope = -clipped(target, exp(target->p - target->q)) * target->advantage;
-    return (struct loss_term){slope * target->p, slope};
+    double plain = -exp(target->datum_gap) * target->advantage;
+    return (struct slope){.constant = gspo(target) > plain ? 0 : (float)plain};
 }
 
-static struct loss_term dro(const struct target *target)
+static double cispo(const struct target *target)
 {
-    double gap = target->p - target->q, beta = target->settings[BETA];
-    return (struct loss_term){-target->advantage * target->p + beta * gap * gap / 2, -target->advantage + beta * gap};
+    return -clipped(target, exp(target->p - target->q)) * target->advantage * target->p;
+}
+
+static struct slope cispo_slope(const struct target *target)
+{
+    struct slope slope = importance_sampling_slope(target);
+    slope.low = (float)target->settings[CLIP_LOW];
+    slope.high = (float)target->settings[CLIP_HIGH];
+    slope.clamps = true;
+    return slope;
+}
+
+static double dro(const struct target *target)
+{
+    double gap = target->p - target->q;
+    return -target->advantage * target->p + target->settings[BETA] * gap * gap / 2;
+}
+
+static struct slope dro_slope(const struct target *target)
+{
+    return (struct slope){
+        .constant = (float)-target->advantage, .linear = (float)target->settings[BETA], .reference = (float)target->q};
 }
 
 /* New rows go at the end. Every loss also takes `weights`, as a multiplier of each term. */
 static const struct loss_kind {
     const char *name;
-    struct loss_term (*evaluate)(const struct target *target);
+    double (*term)(const struct target *target);
+    struct slope (*slope)(const struct target *target);
     unsigned inputs;
     bool masked_by_advantage, takes_rows;
     struct {
@@ -74,14 +117,14 @@ static const struct loss_kind {
         double fallback;
     } settings[LOSS_SETTINGS];
 } kinds[] = {
-    {"cross_entropy", cross_entropy, NEEDS(INPUT_WEIGHTS), .takes_rows = true},
-    {"importance_sampling", importance_sampling, POLICY_INPUTS, .masked_by_advantage = true},
-    {"ppo", ppo, POLICY_INPUTS, .masked_by_advantage = true,
+    {"cross_entropy", cross_entropy, cross_entropy_slope, NEEDS(INPUT_WEIGHTS), .takes_rows = true},
+    {"importance_sampling", importance_sampling, importance_sampling_slope, POLICY_INPUTS, .masked_by_advantage = true},
+    {"ppo", ppo, ppo_slope, POLICY_INPUTS, .masked_by_advantage = true,
      .settings = {{"clip_low_threshold", 0.8}, {"clip_high_threshold", 1.2}}},
-    {"cispo", cispo, POLICY_INPUTS, .masked_by_advantage = true,
+    {"cispo", cispo, cispo_slope, POLICY_INPUTS, .masked_by_advantage = true,
      .settings = {{"clip_low_threshold", 0}, {"clip_high_threshold", 4}}},
-    {"dro", dro, POLICY_INPUTS, .settings = {{"beta", 0.05}}},
-    {"gspo", gspo, POLICY_INPUTS | NEEDS(INPUT_RATIO_MASK), .masked_by_advantage = true,
+    {"dro", dro, dro_slope, POLICY_INPUTS, .settings = {{"beta", 0.05}}},
+    {"gspo", gspo, gspo_slope, POLICY_INPUTS | NEEDS(INPUT_RATIO_MASK), .masked_by_advantage = true,
      .settings = {{"clip_low_threshold", 1 - 3e-4}, {"clip_high_threshold", 1 + 4e-4}}},
 };
 
@@ -134,7 +177,7 @@ bool training_check(const struct training *training, const struct model_config *
             err, ERROR_USER,
             "loss_fn_config: clip_low_threshold (%g) is above clip_high_threshold (%g); both are bounds on the ratio",
             settings[CLIP_LOW], settings[CLIP_HIGH]);
-    if (kind->evaluate == dro && !isfinite(settings[BETA]))
+    if (kind->term == dro && !isfinite(settings[BETA]))
         return fail(err, ERROR_USER, "loss_fn_config: beta must be finite");
     if (training->datum_count == 0)
         return fail(err, ERROR_USER, "the request has no data");
@@ -171,16 +214,32 @@ double loss_datum_gap(const struct loss *loss, const struct datum *datum, const 
     return weight != 0 ? sum / weight : 0;
 }
 
-struct loss_term loss_evaluate(const struct loss *loss, const struct datum *datum, size_t target, float logprob,
+static struct target target_of(const struct loss *loss, const struct datum *datum, size_t target, float logprob,
                                double datum_gap)
 {
+    return (struct target){logprob, input_at(datum, INPUT_LOGPROBS, target, 0),
+                           input_at(datum, INPUT_ADVANTAGES, target, 0), datum_gap, loss->settings};
+}
+
+struct slope loss_slope(const struct loss *loss, const struct datum *datum, size_t target, double datum_gap)
+{
     if (!loss_counts(loss, datum, target))
-        return (struct loss_term){0};
-    struct loss_term term = kinds[loss->kind].evaluate(
-        &(struct target){logprob, input_at(datum, INPUT_LOGPROBS, target, 0),
-                         input_at(datum, INPUT_ADVANTAGES, target, 0), datum_gap, loss->settings});
-    double weight = input_at(datum, INPUT_WEIGHTS, target, 1);
-    return (struct loss_term){weight * term.value, weight * term.slope};
+        return (struct slope){0};
+    struct target seen = target_of(loss, datum, target, NAN, datum_gap);
+    struct slope slope = kinds[loss->kind].slope(&seen);
+    float weight = (float)input_at(datum, INPUT_WEIGHTS, target, 1);
+    slope.constant *= weight;
+    slope.linear *= weight;
+    slope.weight *= weight;
+    return slope;
+}
+
+static double term_of(const struct loss *loss, const struct datum *datum, size_t target, float logprob,
+                      double datum_gap)
+{
+    struct target seen = target_of(loss, datum, target, logprob, datum_gap);
+    return loss_counts(loss, datum, target) ? input_at(datum, INPUT_WEIGHTS, target, 1) * kinds[loss->kind].term(&seen)
+                                            : 0;
 }
 
 struct loss_summary loss_summarize(const struct training *training, const float *logprobs)
@@ -190,7 +249,7 @@ struct loss_summary loss_summarize(const struct training *training, const float 
     for (const struct datum *datum = training->datums; datum < training->datums + training->datum_count; datum++) {
         double datum_gap = loss_datum_gap(&training->loss, datum, logprobs);
         for (size_t target = 0; target < datum_target_count(datum); target++, logprobs++) {
-            summary.sum += loss_evaluate(&training->loss, datum, target, *logprobs, datum_gap).value;
+            summary.sum += term_of(&training->loss, datum, target, *logprobs, datum_gap);
             if (!summary.has_gap || input_at(datum, INPUT_ADVANTAGES, target, 0) == 0)
                 continue;
             double gap = fabs(*logprobs - input_at(datum, INPUT_LOGPROBS, target, 0));

@@ -25,12 +25,7 @@ bool loss_set(struct loss *loss, const char *setting, double value, struct error
 /* Checks the whole request, and names the datum at fault. */
 bool training_check(const struct training *training, const struct model_config *config, struct error *err);
 
-struct loss_term {
-    double value, slope; /* the slope is the derivative by the logprob */
-};
-
-struct loss_term loss_evaluate(const struct loss *loss, const struct datum *datum, size_t target, float logprob,
-                               double datum_gap);
+struct slope loss_slope(const struct loss *loss, const struct datum *datum, size_t target, double datum_gap);
 
 /* Some losses look at a datum as a whole: at the mean of our logprob less the sampler's, over its masked-in targets. */
 bool loss_needs_datum_gap(const struct loss *loss);

@@ -14,23 +14,30 @@ struct trainer {
 static void run_chunk(struct trainer *trainer, int first, int end, bool backward)
 {
     const struct packing *packing = &trainer->packing;
-    struct cell *cells = trainer->pass.chunk.asked;
-    float *values = trainer->pass.chunk.values; /* first the cells' logprobs, then their gradients */
+    const struct chunk *chunk = &trainer->pass.chunk;
     int first_cell = packing->first_cell[first], count = packing->first_cell[end] - first_cell;
-    for (int i = 0; i < count; i++)
-        cells[i] = (struct cell){packing->cells[first_cell + i].row - first, packing->cells[first_cell + i].column};
-    unembed_forward(&trainer->pass, packing->outputs + first, end - first);
-    unembed_logprobs(&trainer->pass, cells, count, values);
     for (int i = 0; i < count; i++) {
         const struct origin *origin = &packing->origins[first_cell + i];
-        trainer->logprobs[origin->place] = values[i];
+        chunk->asked[i] =
+            (struct cell){packing->cells[first_cell + i].row - first, packing->cells[first_cell + i].column};
         if (backward)
-            values[i] = (float)loss_evaluate(origin->loss, origin->datum, (size_t)origin->target, values[i],
-                                             trainer->datum_gaps[origin->datum_index])
-                            .slope;
+            chunk->slopes[i] = loss_slope(origin->loss, origin->datum, (size_t)origin->target,
+                                          trainer->datum_gaps[origin->datum_index]);
     }
+    unembed_forward(&trainer->pass, packing->outputs + first, end - first);
+    unembed_score(&trainer->pass, count, first_cell);
     if (backward)
-        unembed_backward(&trainer->pass, values);
+        unembed_backward(&trainer->pass);
+}
+
+/* Those of the outputs [first, end). This is where the host waits for the device. */
+static void fetch_logprobs(struct trainer *trainer, int first, int end)
+{
+    const struct packing *packing = &trainer->packing;
+    int first_cell = packing->first_cell[first], count = packing->first_cell[end] - first_cell;
+    const float *values = unembed_fetch(&trainer->pass, first_cell, count);
+    for (int i = 0; i < count; i++)
+        trainer->logprobs[packing->origins[first_cell + i].place] = values[i];
 }
 
 /* In as few chunks as will do, of nearly equal size. */
@@ -61,8 +68,12 @@ static void find_datum_gaps(struct trainer *trainer, const struct share *shares,
     double *gap = trainer->datum_gaps;
     for (int i = 0; i < count; i++) {
         const struct training *training = shares[i].training;
-        if (loss_needs_datum_gap(&training->loss))
-            run_outputs(trainer, trainer->packing.learning_rows[i], trainer->packing.learning_rows[i + 1], false);
+        const int *starts = trainer->packing.learning_rows;
+        if (loss_needs_datum_gap(&training->loss)) {
+            run_outputs(trainer, starts[i], starts[i + 1], false);
+            fetch_logprobs(trainer, starts[i], starts[i + 1]);
+            fetch_logprobs(trainer, starts[count], trainer->packing.batch.rows);
+        }
         for (const struct datum *datum = training->datums; datum < training->datums + training->datum_count;
              logprobs += datum_target_count(datum++))
             *gap++ = loss_datum_gap(&training->loss, datum, logprobs);
@@ -92,5 +103,6 @@ const float *trainer_run(struct model *model, const struct share *shares, int co
     learn(&trainer, count);
     if (batch->deep_backward)
         transformer_backward(&trainer.pass);
+    fetch_logprobs(&trainer, 0, batch->rows);
     return trainer.logprobs;
 }

@@ -12,32 +12,15 @@ import pytest
 import safetensors.torch
 import tinker
 import torch
-import transformers
 from tinker_cookbook import weights
 
-from support.data import assert_close, random_data, same_bits
+from support.data import same_bits
+from support.exports import assert_gives_the_logprobs_of, export, load, upload
 from support.models import FAMILIES
 from support.raw import Raw
-from support.runs import Run, adapter_files, download
+from support.runs import Run, adapter_files
 
 pytestmark = pytest.mark.filterwarnings("ignore::tinker.ExperimentalWarning")
-DATA = random_data(999, [40])
-
-
-def load(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-
-
-def assert_gives_the_logprobs_of(model, run):
-    with torch.no_grad():
-        logits = model(torch.tensor([DATA[0].model_input.to_ints()])).logits[0]
-    logprobs = logits.log_softmax(-1).gather(-1, DATA[0].loss_fn_inputs["target_tokens"].to_torch()[:, None])[:, 0]
-    assert_close(logprobs, run.forward(DATA)[0], 1e-4, "logprobs")
-
-
-def export(run, folder, **how):
-    path = run.client.save_weights_external(folder.name, **how).result().path
-    return download(run.server.rest_client(), path, folder)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -114,16 +97,6 @@ def test_a_link_works_only_as_given_and_only_for_what_it_was_made_for(shared, tm
             anyone.get(link)
         run.client.save_state("linked", overwrite=True).result()
         assert "overwritten" in anyone.get(link).text
-
-
-def upload(server, folder, **lora):
-    rest = server.rest_client()
-    started = rest.external_weights_upload_start(server.model, tinker.LoraConfig(**lora)).result()
-    for name, url in started.urls.items():
-        url.upload(folder / name)
-    paths = {rest.external_weights_upload_finish(started.upload_id).result().tinker_path for _ in range(2)}
-    (path,) = paths
-    return path
 
 
 def test_an_adapter_made_by_peft_is_uploaded_and_trained_on(shared, tmp_path):

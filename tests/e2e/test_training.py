@@ -79,7 +79,9 @@ def test_each_adam_setting_acts_as_in_pytorch(shared, adam):
     assert np.abs(weights - plain.checkpoint().weights).max() > 1e-4
 
 
-@pytest.mark.parametrize("trained", [{"attn"}, {"mlp"}, {"unembed"}, {"attn", "mlp"}], ids=lambda parts: "+".join(sorted(parts)))
+@pytest.mark.parametrize(
+    "trained", [{"attn"}, {"mlp"}, {"unembed"}, {"attn", "mlp"}], ids=lambda parts: "+".join(sorted(parts))
+)
 def test_train_switches_choose_the_projections(shared, trained):
     switches = {f"train_{part}": part in trained for part in ("attn", "mlp", "unembed")}
     assert_matches(*pair(shared(), **switches), random_data(4))
@@ -127,14 +129,16 @@ def test_rl_losses_are_plain_sums_of_their_formulas(shared, loss, ranks):
     tokens = [[4, 5, 6, 7], [9, 8, 7, 6]]
     p = np.array(run.forward([datum(t[:-1], t[1:], weights=[0, 0, 0]) for t in tokens]), np.float64)
     ratios = np.array([0.5, 1, 2])
+    mask = {"sequence_ratio_mask": [1, 1, 0]} if loss == "gspo" else {}
     data = [
-        datum(t[:-1], t[1:], logprobs=row - np.log(ratios), advantages=[1, 1, 1])
+        datum(t[:-1], t[1:], logprobs=row - np.log(ratios), advantages=[1, 1, 1], **mask)
         for t, row in zip(tokens, p, strict=True)
     ]
     expected = {
         "importance_sampling": -2 * 3.5,
         "ppo": -2 * (0.5 + 1 + 1.2),
         "cispo": -(ratios * p).sum(),
+        "gspo": -2 * 3 * 0.5**0.5,
         "dro": -p.sum() + 2 * 0.05 * np.log(2) ** 2,
     }
     metrics = run.backward(data, loss).metrics

@@ -10,7 +10,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     if (config_file_read(fuzz_write("config.json", data, size), &config, &err)) {
         struct slice slice = config_slice(&config, config_most_ranks(&config) - 1, config_most_ranks(&config));
         if (weights_estimate(&config, &slice) == 0 ||
-            adapter_layout(&config, &(struct lora_config){1, true, true, true}).count == 0)
+            lora_parameter_count(&config, &(struct lora_config){1, true, true, true}) == 0)
             abort();
     }
     return 0;

@@ -90,9 +90,10 @@ static void check_rope(struct device *device)
     for (size_t i = 0; i < COUNT_OF(widths); i++) {
         struct example e = make_example(widths[i]);
         device->rope_angles(device, (int32_t[]){0, 1, 2, 3, 4}, ROWS, e.b, (int)e.width, e.out);
-        device->rope(device, e.a, ROWS, 1, (int)e.width, e.out, false);
+        struct rope op = {e.a, ROWS, 1, (int)e.width, (int)e.width, e.out};
+        device->rope(device, &op, false);
         assert_close(e.a, formula_value(&(struct formula){rotate, &e, e.count}), e.count);
-        device->rope(device, e.a, ROWS, 1, (int)e.width, e.out, true);
+        device->rope(device, &op, true);
         assert_close(e.a, e.plain_a, e.count);
     }
 }
@@ -115,18 +116,17 @@ static void check_softmax(struct device *device)
         struct example e = make_example(widths[i]);
         struct formula formula = {score, &e, ROWS};
         struct cell cells[ROWS];
-        struct softmax_sum sums[ROWS];
-        struct softmax_slope slopes[ROWS];
-        struct logits logits = {e.a, ROWS, (int)e.width, cells, ROWS};
-        for (size_t row = 0; row < ROWS; row++)
-            cells[row] = (struct cell){(int)row, (int)e.width - 1};
-        device->softmax(device, &logits, sums, e.out);
+        struct slope slopes[ROWS];
+        struct logits logits = {
+            e.a, ROWS, (int)e.width, cells, ROWS, 0, 1, random_floats(3 * ROWS), random_floats(ROWS), e.out};
         for (size_t row = 0; row < ROWS; row++) {
-            slopes[row] = (struct softmax_slope){sums[row].maximum + logf(sums[row].sum), -e.dout[row]};
-            e.out[row] -= slopes[row].log_sum;
+            cells[row] = (struct cell){(int)row, (int)e.width - 1};
+            slopes[row] = (struct slope){.constant = e.dout[row]};
         }
+        device->softmax(device, &logits);
+        device->logprobs(device, &logits);
         assert_close(e.out, formula_value(&formula), ROWS);
-        device->softmax_backward(device, &logits, slopes, e.dout);
+        device->softmax_backward(device, &logits, slopes);
         assert_gradient(&formula, e.dout, e.plain_a, e.a, e.count);
     }
 }

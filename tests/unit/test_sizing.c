@@ -4,17 +4,19 @@
 #include <string.h>
 
 /* Llama 3.1 70B: 131 GiB in bf16. */
-static const struct model_config large = {.layers = 80,
-                                          .hidden_size = 8192,
-                                          .mlp_size = 28672,
-                                          .vocab_size = 128256,
-                                          .query_heads = 64,
-                                          .key_heads = 8,
-                                          .head_size = 128,
-                                          .dtype = DTYPE_BF16};
+static struct model_config large = {.layers = 80,
+                                    .hidden_size = 8192,
+                                    .mlp_size = 28672,
+                                    .vocab_size = 128256,
+                                    .query_heads = 64,
+                                    .key_heads = 8,
+                                    .head_size = 128,
+                                    .dtype = DTYPE_BF16};
 
 TEST(a_model_that_does_not_fit_is_refused_with_the_smallest_replica_that_does)
 {
+    memset(large.blocks, 1 << BLOCK_ATTENTION | 1 << BLOCK_MLP, (size_t)large.layers);
+    large.blocks[large.layers] = 1 << BLOCK_OUTPUT;
     struct host_load host = {"node", 48 * GIB, 1};
     assert_false(sizing_check(&large, &host, 1, 512, &unit_error));
     assert_non_null(strstr(unit_error.message, "--ranks-per-replica 4"));

@@ -49,6 +49,10 @@ static inline size_t first_query_head(const struct head_shape *heads, size_t key
 void attention_collect(const struct attention *op, const struct segment *segment, const float *source, size_t head,
                        size_t count, enum head_layout layout, float *to) PER_TARGET(attention_collect);
 
+/* Adds up, in order, the query heads that share each key head. */
+void attention_sum_groups(struct device *device, const struct head_shape *heads, size_t rows, const float *per_query,
+                          float *per_key) PER_TARGET(attention_sum_groups);
+
 size_t attention_backward_floats(const struct head_shape *heads, size_t threads, size_t rows, size_t context)
     PER_TARGET(attention_backward_floats);
 void attention_backward(struct device *device, const struct attention *op, const float *dout, float *dq, float *dk,

@@ -9,7 +9,7 @@
 struct job {
     const struct attention *op;
     const float *dout;
-    float *dq, *dk, *dv;
+    float *dq;
     float *head_dk, *head_dv; /* shaped like q */
     float *scratch;
     size_t context;
@@ -192,22 +192,31 @@ static void tree_task(const void *context, size_t begin, size_t end, int thread)
     }
 }
 
+struct group_job {
+    const struct head_shape *heads;
+    const float *per_query;
+    float *per_key;
+};
+
 static void group_task(const void *context, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct job *job = context;
-    const struct head_shape *heads = &job->op->heads;
+    const struct group_job *job = context;
+    const struct head_shape *heads = job->heads;
     size_t size = (size_t)heads->size;
     for (size_t index = begin; index < end; index++) {
         size_t row = index / (size_t)heads->keys, key_head = index % (size_t)heads->keys;
-        float *dk = memset(job->dk + index * size, 0, size * sizeof *dk);
-        float *dv = memset(job->dv + index * size, 0, size * sizeof *dv);
-        for (size_t head = first_query_head(heads, key_head); head < first_query_head(heads, key_head + 1); head++) {
-            size_t source = (row * (size_t)heads->queries + head) * size;
-            row_add(dk, job->head_dk + source, size, dk);
-            row_add(dv, job->head_dv + source, size, dv);
-        }
+        float *sum = memset(job->per_key + index * size, 0, size * sizeof *sum);
+        for (size_t head = first_query_head(heads, key_head); head < first_query_head(heads, key_head + 1); head++)
+            row_add(sum, job->per_query + (row * (size_t)heads->queries + head) * size, size, sum);
     }
+}
+
+void attention_sum_groups(struct device *device, const struct head_shape *heads, size_t rows, const float *per_query,
+                          float *per_key)
+{
+    pool_run(cpu_of(device)->pool, rows * (size_t)heads->keys, rows_per_task((size_t)heads->size), group_task,
+             &(struct group_job){heads, per_query, per_key});
 }
 
 void attention_backward(struct device *device, const struct attention *op, const float *dout, float *dq, float *dk,
@@ -216,8 +225,8 @@ void attention_backward(struct device *device, const struct attention *op, const
     struct pool *pool = cpu_of(device)->pool;
     size_t rows = (size_t)op->rows, per_head = per_head_floats(&op->heads, rows);
     float *workspace = op->workspace;
-    struct job job = {
-        op, dout, dq, dk, dv, workspace, workspace + per_head, workspace + 2 * per_head, padded_context(op)};
+    struct job job = {op, dout, dq, workspace, workspace + per_head, workspace + 2 * per_head, padded_context(op)};
     pool_run(pool, (size_t)op->segment_count * (size_t)op->heads.queries, 1, tree_task, &job);
-    pool_run(pool, rows * (size_t)op->heads.keys, rows_per_task((size_t)op->heads.size), group_task, &job);
+    attention_sum_groups(device, &op->heads, rows, job.head_dk, dk);
+    attention_sum_groups(device, &op->heads, rows, job.head_dv, dv);
 }

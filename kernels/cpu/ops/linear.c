@@ -76,7 +76,7 @@ static void bias_task(const void *context, size_t begin, size_t end, int thread)
         row_add(job->y + row * job->width, job->bias, job->width, job->y + row * job->width);
 }
 
-static void linear(struct device *device, const struct linear *op, float *y)
+static void project(struct device *device, const struct linear *op, float *y)
 {
     size_t rows = (size_t)op->rows, inputs = (size_t)op->weight->inputs, outputs = (size_t)op->weight->outputs;
     struct addend addends[op->span_count + 1];
@@ -101,8 +101,8 @@ static void linear(struct device *device, const struct linear *op, float *y)
                  &(struct bias_job){op->bias, y, outputs});
 }
 
-static void linear_backward(struct device *device, const struct linear *op, const float *dy, float *dlow, float *dx,
-                            bool accumulate)
+static void project_backward(struct device *device, const struct linear *op, const float *dy, float *dlow, float *dx,
+                             bool accumulate)
 {
     size_t inputs = (size_t)op->weight->inputs, outputs = (size_t)op->weight->outputs;
     struct addend addends[op->span_count + 1];
@@ -126,6 +126,69 @@ static void linear_backward(struct device *device, const struct linear *op, cons
                                         .addends = addends,
                                         .addend_count = (size_t)op->span_count,
                                     });
+}
+
+/* One expert's part of a grouped projection, as a projection of its own. */
+struct expert_view {
+    struct linear op;
+    struct matrix weight;
+    size_t first_place;
+};
+
+static struct factor factor_of_expert(struct factor factor, size_t expert)
+{
+    factor.values += expert * factor.expert_stride;
+    factor.gradient = factor.gradient ? factor.gradient + expert * factor.expert_stride : NULL;
+    return factor;
+}
+
+static void view_expert(const struct linear *op, size_t expert, struct lora_span *spans, struct expert_view *view)
+{
+    const int *starts = op->routing->starts + expert * ((size_t)op->rows + 1);
+    *view = (struct expert_view){*op, *op->weight, (size_t)starts[0]};
+    view->weight.data = (const char *)op->weight->data + expert * op->weight->expert_stride;
+    view->op.weight = &view->weight;
+    view->op.rows = starts[op->rows] - starts[0];
+    view->op.x += view->first_place * (size_t)op->weight->inputs;
+    view->op.low += view->first_place * (size_t)op->low_stride;
+    view->op.spans = spans;
+    view->op.span_count = 0;
+    for (const struct lora_span *span = op->spans; span < op->spans + op->span_count; span++) {
+        int first = starts[span->first_row], rows = starts[span->first_row + span->rows] - first;
+        if (rows > 0)
+            spans[view->op.span_count++] = (struct lora_span){first - starts[0],
+                                                              rows,
+                                                              span->rank,
+                                                              span->scale,
+                                                              factor_of_expert(span->a, expert),
+                                                              factor_of_expert(span->b, expert)};
+    }
+}
+
+static void linear(struct device *device, const struct linear *op, float *y)
+{
+    if (!op->routing)
+        project(device, op, y);
+    for (int expert = 0; op->routing && expert < op->routing->count; expert++) {
+        struct lora_span spans[op->span_count + 1];
+        struct expert_view view;
+        view_expert(op, (size_t)expert, spans, &view);
+        project(device, &view.op, y + view.first_place * (size_t)op->weight->outputs);
+    }
+}
+
+static void linear_backward(struct device *device, const struct linear *op, const float *dy, float *dlow, float *dx,
+                            bool accumulate)
+{
+    if (!op->routing)
+        project_backward(device, op, dy, dlow, dx, accumulate);
+    for (int expert = 0; op->routing && expert < op->routing->count; expert++) {
+        struct lora_span spans[op->span_count + 1];
+        struct expert_view view;
+        view_expert(op, (size_t)expert, spans, &view);
+        project_backward(device, &view.op, dy + view.first_place * (size_t)op->weight->outputs, dlow,
+                         dx ? dx + view.first_place * (size_t)op->weight->inputs : NULL, accumulate);
+    }
 }
 
 struct embed_job {

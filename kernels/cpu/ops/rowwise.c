@@ -12,6 +12,11 @@ static float inverse_rms(const struct norm *op, const float *x)
     return 1 / sqrtf(row_dot(x, x, (size_t)op->width) / (float)op->width + op->epsilon);
 }
 
+INLINE vec weighted(const struct norm *op, vec x, size_t first, size_t left)
+{
+    return op->weight ? vec_mul(x, vec_load_some(op->weight + first, left)) : x;
+}
+
 static void norm_task(const void *context, size_t begin, size_t end, int thread)
 {
     (void)thread;
@@ -22,7 +27,7 @@ static void norm_task(const void *context, size_t begin, size_t end, int thread)
         vec scale = vec_splat(inverse_rms(job->op, x));
         for (size_t i = 0, left = width; i < width; i += LANES, left -= LANES) {
             vec normed = vec_mul(vec_load_some(x + i, left), scale);
-            vec_store_some(job->out + row * width + i, left, vec_mul(normed, vec_load_some(job->op->weight + i, left)));
+            vec_store_some(job->out + row * width + i, left, weighted(job->op, normed, i, left));
         }
     }
 }
@@ -37,8 +42,7 @@ static void norm_backward_task(const void *context, size_t begin, size_t end, in
         const float *x = job->op->x + row * width, *dy = job->dy + row * width;
         float *dx = job->out + row * width;
         for (size_t i = 0, left = width; i < width; i += LANES, left -= LANES)
-            vec_store_some(dx + i, left,
-                           vec_mul(vec_load_some(dy + i, left), vec_load_some(job->op->weight + i, left)));
+            vec_store_some(dx + i, left, weighted(job->op, vec_load_some(dy + i, left), i, left));
         float s = inverse_rms(job->op, x);
         vec pull = vec_splat(-s * s * s * row_dot(dx, x, width) / (float)width);
         for (size_t i = 0, left = width; i < width; i += LANES, left -= LANES) {
@@ -77,7 +81,7 @@ static void rope_angles(struct device *device, const int32_t *positions, int row
 struct rope_job {
     float *x;
     const float *angles;
-    size_t heads, size;
+    size_t heads, size, turned;
     float direction;
 };
 
@@ -85,9 +89,9 @@ static void rope_task(const void *context, size_t begin, size_t end, int thread)
 {
     (void)thread;
     const struct rope_job *job = context;
-    size_t half = job->size / 2;
+    size_t half = job->turned / 2;
     for (size_t row = begin; row < end; row++) {
-        const float *angles = job->angles + row * job->size;
+        const float *angles = job->angles + row * job->turned;
         for (size_t i = 0, left = half; i < half; i += LANES, left -= LANES) {
             vec cosine = vec_load_some(angles + i, left);
             vec sine = vec_mul(vec_load_some(angles + half + i, left), vec_splat(job->direction));
@@ -101,10 +105,59 @@ static void rope_task(const void *context, size_t begin, size_t end, int thread)
     }
 }
 
-static void rope(struct device *device, float *x, int rows, int heads, int size, const float *angles, bool backward)
+static void rope(struct device *device, const struct rope *op, bool backward)
 {
-    struct rope_job job = {x, angles, (size_t)heads, (size_t)size, backward ? -1.0F : 1.0F};
-    pool_run(cpu_of(device)->pool, (size_t)rows, rows_per_task(job.heads * job.size), rope_task, &job);
+    struct rope_job job = {
+        op->x, op->angles, (size_t)op->heads, (size_t)op->size, (size_t)op->turned, backward ? -1.0F : 1.0F};
+    pool_run(cpu_of(device)->pool, (size_t)op->rows, rows_per_task(job.heads * job.size), rope_task, &job);
+}
+
+struct gate_job {
+    const struct gate *op;
+    float *y, *dgates;
+};
+
+static void gate_task(const void *context, size_t begin, size_t end, int thread)
+{
+    (void)thread;
+    const struct gate_job *job = context;
+    const struct gate op = *job->op;
+    size_t width = (size_t)op.width;
+    for (size_t i = begin; width == 1 && i < end; i += LANES) {
+        vec gates = vec_load_some(op.gates + i, end - i);
+        vec_store_some(job->y + i, end - i,
+                       vec_mul(vec_load_some(op.x + i, end - i), op.sigmoid ? vec_sigmoid(gates) : gates));
+    }
+    for (size_t row = begin; width > 1 && row < end; row++)
+        row_scale(op.x + row * width, width, op.sigmoid ? sigmoid(op.gates[row]) : op.gates[row], job->y + row * width);
+}
+
+static void gate_backward_task(const void *context, size_t begin, size_t end, int thread)
+{
+    const struct gate_job *job = context;
+    struct gate op = *job->op;
+    size_t width = (size_t)op.width;
+    for (size_t row = begin; row < end; row++)
+        job->dgates[row] =
+            width == 1 ? job->y[row] * op.x[row] : row_dot(job->y + row * width, op.x + row * width, width);
+    for (size_t i = begin; op.sigmoid && i < end; i += LANES) {
+        vec open = vec_sigmoid(vec_load_some(op.gates + i, end - i)),
+            slope = vec_mul(open, vec_sub(vec_splat(1), open));
+        vec_store_some(job->dgates + i, end - i, vec_mul(vec_load_some(job->dgates + i, end - i), slope));
+    }
+    op.x = job->y;
+    gate_task(&(struct gate_job){&op, job->y}, begin, end, thread);
+}
+
+static void apply_gate(struct device *device, const struct gate *op, float *y)
+{
+    pool_run(cpu_of(device)->pool, op->rows, rows_per_task((size_t)op->width), gate_task, &(struct gate_job){op, y});
+}
+
+static void gate_backward(struct device *device, const struct gate *op, float *dy, float *dgates)
+{
+    pool_run(cpu_of(device)->pool, op->rows, rows_per_task((size_t)op->width), gate_backward_task,
+             &(struct gate_job){op, dy, dgates});
 }
 
 struct binary_job {
@@ -112,18 +165,13 @@ struct binary_job {
     float *out;
 };
 
-INLINE vec sigmoid(vec x)
-{
-    return vec_div(vec_splat(1), vec_add(vec_splat(1), vec_exp(vec_sub(vec_zero(), x))));
-}
-
 static void swiglu_task(const void *context, size_t begin, size_t end, int thread)
 {
     (void)thread;
     const struct binary_job job = *(const struct binary_job *)context;
     for (size_t i = begin; i < end; i += LANES) {
         vec gate = vec_load_some(job.a + i, end - i), up = vec_load_some(job.b + i, end - i);
-        vec_store_some(job.out + i, end - i, vec_mul(vec_mul(gate, sigmoid(gate)), up));
+        vec_store_some(job.out + i, end - i, vec_mul(vec_mul(gate, vec_sigmoid(gate)), up));
     }
 }
 
@@ -144,8 +192,8 @@ static void swiglu_backward_task(const void *context, size_t begin, size_t end, 
     for (size_t i = begin; i < end; i += LANES) {
         vec gate = vec_load_some(job.gate + i, end - i), up = vec_load_some(job.up + i, end - i);
         vec dout = vec_load_some(job.dout + i, end - i);
-        vec s = sigmoid(gate), silu = vec_mul(gate, s);
-        vec slope = vec_fma(silu, vec_sub(vec_splat(1), s), s);
+        vec s = vec_sigmoid(gate), silu = vec_mul(gate, s);
+        vec slope = vec_silu_slope(gate, s);
         vec_store_some(job.gate + i, end - i, vec_mul(vec_mul(dout, up), slope));
         vec_store_some(job.up + i, end - i, vec_mul(dout, silu));
     }
@@ -183,8 +231,19 @@ static void scatter(struct device *device, const float *from, const int *index, 
         memcpy(to + (size_t)index[row] * (size_t)width, from, (size_t)width * sizeof *to);
 }
 
+static void copy_rows(struct device *device, float *to, size_t to_stride, const float *from, size_t from_stride,
+                      size_t rows, int width)
+{
+    (void)device;
+    for (size_t row = 0; row < rows; row++)
+        memcpy(to + row * to_stride, from + row * from_stride, (size_t)width * sizeof *to);
+}
+
 void rowwise_install(struct device *device)
 {
+    device->gate = apply_gate;
+    device->gate_backward = gate_backward;
+    device->copy_rows = copy_rows;
     device->norm = norm;
     device->norm_backward = norm_backward;
     device->rope_angles = rope_angles;

@@ -90,6 +90,22 @@ INLINE vec vec_exp(vec x)
     return vec_unless_below(x, lowest, vec_mul(series, vec_to_exponent(biased)));
 }
 
+INLINE vec vec_sigmoid(vec x)
+{
+    return vec_div(vec_splat(1), vec_add(vec_splat(1), vec_exp(vec_sub(vec_zero(), x))));
+}
+
+/* The derivative of silu(x), given sigmoid(x). */
+INLINE vec vec_silu_slope(vec x, vec sigmoid)
+{
+    return vec_fma(vec_mul(x, sigmoid), vec_sub(vec_splat(1), sigmoid), sigmoid);
+}
+
+INLINE float sigmoid(float x)
+{
+    return 1 / (1 + expf(-x));
+}
+
 /* to[c][r] = from[r][c], for a square of LANES. */
 INLINE void transpose_square(const float *from, size_t from_stride, float *to, size_t to_stride)
 {
@@ -144,4 +160,17 @@ INLINE void row_add(const float *a, const float *b, size_t count, float *out)
 {
     for (size_t i = 0; i < count; i += LANES)
         vec_store_some(out + i, count - i, vec_add(vec_load_some(a + i, count - i), vec_load_some(b + i, count - i)));
+}
+
+/* The `count` highest columns, highest first, and of equal ones the first. They are distinct even among NaNs. */
+INLINE void row_rank(const float *x, int width, int count, int32_t *best)
+{
+    for (int column = 0; column < width; column++) {
+        int place = column < count ? column : count;
+        for (; place > 0 && x[column] > x[best[place - 1]]; place--)
+            if (place < count)
+                best[place] = best[place - 1];
+        if (place < count)
+            best[place] = column;
+    }
 }

@@ -19,63 +19,94 @@ static void for_rows(struct device *device, const struct logits *logits, pool_ta
     pool_run(cpu_of(device)->pool, (size_t)logits->rows, rows_per_task((size_t)logits->width), task, job);
 }
 
-struct softmax_job {
-    const struct logits *logits;
-    struct softmax_sum *sums;
-};
+static float *pair_of(const struct logits *logits, int part, size_t row)
+{
+    return logits->totals + 2 * ((size_t)part * (size_t)logits->rows + row);
+}
 
 static void softmax_task(const void *context, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct softmax_job *job = context;
-    size_t width = (size_t)job->logits->width;
+    const struct logits *logits = context;
+    size_t width = (size_t)logits->width;
     for (size_t row = begin; row < end; row++) {
-        const float *x = row_of(job->logits, row);
-        float maximum = row_max(x, width);
+        const float *x = row_of(logits, row);
+        float *pair = pair_of(logits, logits->part, row);
+        pair[0] = row_max(x, width);
         /* One fp32 sum over a whole vocabulary would drop the many small terms that follow a large one. */
         double sum = 0;
         for (size_t i = 0; i < width; i += KIB)
-            sum += row_exp(x + i, MIN(width - i, KIB), maximum, 1, NULL);
-        job->sums[row] = (struct softmax_sum){maximum, (float)sum};
+            sum += row_exp(x + i, MIN(width - i, KIB), pair[0], 1, NULL);
+        pair[1] = (float)sum;
     }
 }
 
-static void softmax(struct device *device, const struct logits *logits, struct softmax_sum *sums, float *values)
+static void softmax(struct device *device, const struct logits *logits)
 {
-    for_rows(device, logits, softmax_task, &(struct softmax_job){logits, sums});
-    for (int i = 0; i < logits->cell_count; i++) {
-        const float *cell = cell_of(logits, i);
-        values[i] = cell ? *cell : 0;
+    memset(logits->totals, 0, logits_total_count(logits) * sizeof(float));
+    for_rows(device, logits, softmax_task, logits);
+    for (int i = 0; i < logits->cell_count; i++)
+        if (cell_of(logits, i))
+            pair_of(logits, logits->parts, 0)[i] = *cell_of(logits, i);
+}
+
+static void logprobs(struct device *device, const struct logits *logits)
+{
+    (void)device;
+    for (int row = 0, cell = 0; row < logits->rows; row++) {
+        double maximum = -INFINITY, sum = 0;
+        for (int part = 0; part < logits->parts; part++)
+            maximum = fmax(maximum, pair_of(logits, part, (size_t)row)[0]);
+        for (int part = 0; part < logits->parts; part++)
+            sum += pair_of(logits, part, (size_t)row)[1] * exp(pair_of(logits, part, (size_t)row)[0] - maximum);
+        double log_sum = maximum + log(sum);
+        logits->log_sums[row] = (float)log_sum;
+        for (; cell < logits->cell_count && logits->cells[cell].row == row; cell++)
+            logits->logprobs[cell] = (float)(pair_of(logits, logits->parts, 0)[cell] - log_sum);
     }
 }
 
 struct backward_job {
     const struct logits *logits;
-    const struct softmax_slope *slopes;
+    const struct slope *slopes;
 };
+
+static int first_cell_from(const struct logits *logits, size_t row)
+{
+    int first = 0;
+    for (int end = logits->cell_count; first < end;) {
+        int middle = first + (end - first) / 2;
+        if ((size_t)logits->cells[middle].row < row)
+            first = middle + 1;
+        else
+            end = middle;
+    }
+    return first;
+}
 
 static void backward_task(const void *context, size_t begin, size_t end, int thread)
 {
     (void)thread;
     const struct backward_job *job = context;
-    size_t width = (size_t)job->logits->width;
+    const struct logits *logits = job->logits;
+    size_t width = (size_t)logits->width;
     for (size_t row = begin; row < end; row++) {
-        float *x = row_of(job->logits, row);
-        vec log_sum = vec_splat(job->slopes[row].log_sum), scale = vec_splat(job->slopes[row].scale);
+        int first = first_cell_from(logits, row), last = first_cell_from(logits, row + 1);
+        float *x = row_of(logits, row), total = 0;
+        for (int i = first; i < last; i++)
+            total += slope_at(&job->slopes[i], logits->logprobs[i]);
+        vec log_sum = vec_splat(logits->log_sums[row]), scale = vec_splat(-total);
         for (size_t i = 0, left = width; i < width; i += LANES, left -= LANES)
             vec_store_some(x + i, left, vec_mul(vec_exp(vec_sub(vec_load_some(x + i, left), log_sum)), scale));
+        for (int i = first; i < last; i++)
+            if (cell_of(logits, i))
+                *cell_of(logits, i) += slope_at(&job->slopes[i], logits->logprobs[i]);
     }
 }
 
-static void softmax_backward(struct device *device, const struct logits *logits, const struct softmax_slope *slopes,
-                             const float *gradients)
+static void softmax_backward(struct device *device, const struct logits *logits, const struct slope *slopes)
 {
     for_rows(device, logits, backward_task, &(struct backward_job){logits, slopes});
-    for (int i = 0; i < logits->cell_count; i++) {
-        float *cell = cell_of(logits, i);
-        if (cell)
-            *cell += gradients[i];
-    }
 }
 
 /* The total weight of the logits at or above `limit`. Without weights, their number. */
@@ -178,18 +209,8 @@ static void rank_task(const void *context, size_t begin, size_t end, int thread)
 {
     (void)thread;
     const struct rank_job *job = context;
-    for (size_t row = begin; row < end; row++) {
-        const float *x = row_of(job->logits, row);
-        int32_t *best = job->columns + row * (size_t)job->count;
-        for (int column = 0; column < job->logits->width; column++) {
-            int place = MIN(column, job->count);
-            for (; place > 0 && x[column] > x[best[place - 1]]; place--)
-                if (place < job->count)
-                    best[place] = best[place - 1];
-            if (place < job->count)
-                best[place] = column;
-        }
-    }
+    for (size_t row = begin; row < end; row++)
+        row_rank(row_of(job->logits, row), job->logits->width, job->count, job->columns + row * (size_t)job->count);
 }
 
 static void rank(struct device *device, const struct logits *logits, int count, int32_t *columns)
@@ -201,6 +222,7 @@ void softmax_install(struct device *device)
 {
     device->rank = rank;
     device->softmax = softmax;
+    device->logprobs = logprobs;
     device->softmax_backward = softmax_backward;
     device->draw = draw;
 }

@@ -30,6 +30,24 @@ def shape(hidden, heads, key_heads, mlp, vocabulary, layers, **rest):
     }
 
 
+DELTA = {
+    "rms_norm_eps": 1e-3,  # with less, the norm of a head near zero magnifies rounding, in PyTorch too
+    "head_dim": 24,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 18,
+    "linear_value_head_dim": 21,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 500.0,
+        "partial_rotary_factor": 0.25,
+        "mrope_section": [1, 1, 1],
+    },
+}
+EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 19}
+VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 16}
+
 # Between them: tied and untied heads, every bias, every stored precision, one file and shards, and key heads that
 # do not divide among ranks.
 RECIPES = {
@@ -51,10 +69,27 @@ RECIPES = {
     ),
     "qwen2": (transformers.Qwen2Config, shape(50, 5, 1, 77, 331, 2, rms_norm_eps=1e-3), torch.float16),
     "qwen3": (transformers.Qwen3Config, shape(40, 9, 3, 67, 307, 2, head_dim=22), torch.float32),
+    "qwen3_moe": (
+        transformers.Qwen3MoeConfig,
+        shape(44, 6, 2, 53, 311, 3, head_dim=14, mlp_only_layers=[1], **EXPERTS),
+        torch.bfloat16,
+    ),
+    "qwen3_5": (
+        transformers.Qwen3_5TextConfig,
+        shape(46, 4, 2, 59, 313, 4, tie_word_embeddings=True, **DELTA),
+        torch.bfloat16,
+    ),
+    "qwen3_5_moe": (
+        transformers.Qwen3_5MoeTextConfig,
+        shape(42, 4, 1, 1, 337, 4, shared_expert_intermediate_size=23, **DELTA, **EXPERTS),
+        torch.float32,
+    ),
     # Deeper and wider than a block of the matrix product, with so many tokens that logits come in several chunks.
     "wide": (transformers.LlamaConfig, shape(408, 6, 2, 1030, 50021, 2), torch.bfloat16),
 }
-FAMILIES = ["llama", "qwen2", "qwen3"]
+FAMILIES = ["llama", "qwen2", "qwen3"]  # whose adapters PEFT can hold
+NEWER_FAMILIES = ["qwen3_moe", "qwen3_5", "qwen3_5_moe"]
+MULTIMODAL = {"qwen3_5": transformers.Qwen3_5Config, "qwen3_5_moe": transformers.Qwen3_5MoeConfig}
 
 
 def write_tokenizer(folder):
@@ -68,16 +103,27 @@ def write_tokenizer(folder):
     )
 
 
-def write_model(folder, name, seed=0, **changes):
+def write_model(folder, name, seed=0, multimodal=False, **changes):
     config_class, settings, dtype = RECIPES[name]
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(config_class(**{**settings, **changes}))
+    config = config_class(**{**settings, **changes})
+    if multimodal:
+        config = MULTIMODAL[name](
+            text_config=config.to_dict(), vision_config=VISION, tie_word_embeddings=config.tie_word_embeddings
+        )
+    model = (transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM).from_config(
+        config
+    )
     with torch.no_grad():
         for key, parameter in model.named_parameters():
-            if parameter.ndim == 2:
-                parameter.normal_(0, 1.5 * parameter.shape[1] ** -0.5)
+            if parameter.ndim >= 2:
+                parameter.normal_(0, 1.5 * parameter.shape[-1] ** -0.5)
+            elif "A_log" in key:
+                parameter.uniform_(-4, 1)  # from a long memory to hardly any
             else:
-                parameter.normal_(1 if "norm" in key else 0, 0.2)
-    model.to(dtype).save_pretrained(folder, max_shard_size="40KB" if name == "qwen2" else "1GB")
+                parameter.normal_(float(parameter.mean()) if "norm" in key else 0, 0.2)
+    # Qwen3.5 is published with its experts stacked, and Qwen3 with a tensor for each.
+    layout = {"save_original_format": False} if multimodal else {}
+    model.to(dtype).save_pretrained(folder, max_shard_size="40KB" if name == "qwen2" else "1GB", **layout)
     write_tokenizer(folder)
     return folder

@@ -7,10 +7,14 @@ import torch
 import transformers
 
 from support.data import assert_close
+from support.models import FAMILIES
 from support.runs import REVEALING_ADAM
 
 ATTENTION = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj"]
 MLP = ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
+DELTA = ["linear_attn.in_proj_qkv", "linear_attn.in_proj_z", "linear_attn.out_proj"]
+SHARED_EXPERT = [part.replace("mlp.", "mlp.shared_expert.") for part in MLP]
+EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
 
 def loss_terms(name, config, p, inputs):
@@ -35,37 +39,76 @@ def loss_terms(name, config, p, inputs):
     return -advantages * p + config.get("beta", 0.05) * (p - q) ** 2 / 2
 
 
+def through_peft(base, rank, train_attn, train_mlp, train_unembed):
+    """Gives the factors in a checkpoint's order, and a function from tokens to logits."""
+    parts = ATTENTION * train_attn + MLP * train_mlp
+    names = [f"model.layers.{layer}.{part}" for layer in range(base.config.num_hidden_layers) for part in parts]
+    names += ["lm_head"] * train_unembed
+    model = peft.get_peft_model(base, peft.LoraConfig(r=rank, lora_alpha=32, target_modules=names))
+    factors = {}
+    for name in names:
+        factors[f"{name} A"] = base.get_submodule(name).lora_A["default"].weight
+        factors[f"{name} B"] = base.get_submodule(name).lora_B["default"].weight
+    return factors, lambda tokens: model(tokens).logits
+
+
+def through_merging(base, rank, train_attn, train_mlp, train_unembed):
+    """The same for what PEFT cannot hold: several adapters on one weight, and factors that experts share."""
+    weights = {name: weight.detach() for name, weight in base.named_parameters(remove_duplicate=False)}
+    parts = (ATTENTION + DELTA) * train_attn + (MLP + SHARED_EXPERT) * train_mlp
+    parts = [f"{part}.weight" for part in parts] + EXPERTS * train_mlp
+    names = [f"model.layers.{layer}.{part}" for layer in range(base.config.num_hidden_layers) for part in parts]
+    factors, pairs = {}, {}
+    for name in filter(weights.__contains__, names + ["lm_head.weight"] * train_unembed):
+        *experts, outputs, inputs = weights[name].shape
+        sizes = [outputs // 2] * 2 if "gate_up" in name else [outputs]
+        if "qkv" in name:
+            keys = base.config.linear_num_key_heads * base.config.linear_key_head_dim
+            sizes = [keys, keys, outputs - 2 * keys]
+        for index, size in enumerate(sizes):
+            a = factors[f"{name} {index} A"] = torch.zeros(
+                *experts * ("down" in name), rank, inputs, requires_grad=True
+            )
+            b = factors[f"{name} {index} B"] = torch.zeros(
+                *experts * ("down" not in name), size, rank, requires_grad=True
+            )
+            pairs.setdefault(name, []).append((a, b))
+
+    def logits(tokens):
+        merged = {
+            name: weights[name] + 32 / rank * torch.cat([b @ a for a, b in each], -2) for name, each in pairs.items()
+        }
+        return torch.func.functional_call(base, weights | merged, tokens, tie_weights=False).logits
+
+    return factors, logits
+
+
 class Reference:
     def __init__(self, folder, weights, rank=5, train_attn=True, train_mlp=True, train_unembed=True):
         base = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, attn_implementation="eager"
+            folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
         )
-        parts = ATTENTION * train_attn + MLP * train_mlp
-        names = [f"model.layers.{layer}.{part}" for layer in range(base.config.num_hidden_layers) for part in parts]
-        names += ["lm_head"] * train_unembed
-        self.model = peft.get_peft_model(base, peft.LoraConfig(r=rank, lora_alpha=32, target_modules=names))
-        # A checkpoint holds each A, then its B transposed.
-        self.factors = {}
-        for name in names:
-            module = base.get_submodule(name)
-            self.factors[f"{name} A"] = module.lora_A["default"].weight
-            self.factors[f"{name} B"] = module.lora_B["default"].weight
+        adapt = through_peft if base.config.model_type in FAMILIES else through_merging
+        self.factors, self.logits = adapt(base, rank, train_attn, train_mlp, train_unembed)
         with torch.no_grad():
             for name, values in self.split(weights).items():
                 self.factors[name].copy_(torch.tensor(values))
         self.optimizer = torch.optim.AdamW(self.factors.values())
 
     def split(self, flat):
+        """A checkpoint holds each A, then its B transposed."""
         parts, start = {}, 0
         for name, factor in self.factors.items():
             part = flat[start : start + factor.numel()]
-            parts[name] = part.reshape(factor.shape) if name.endswith("A") else part.reshape(factor.shape[::-1]).T
+            parts[name] = (
+                part.reshape(factor.shape) if name.endswith("A") else part.reshape(factor.mT.shape).swapaxes(-1, -2)
+            )
             start += factor.numel()
         assert start == len(flat)
         return parts
 
     def distribution(self, tokens):
-        return torch.log_softmax(self.model(torch.tensor([tokens])).logits[0], -1)
+        return torch.log_softmax(self.logits(torch.tensor([tokens]))[0], -1)
 
     def logprobs(self, datum):
         targets = datum.loss_fn_inputs["target_tokens"].to_torch()

@@ -1,0 +1,212 @@
+#include "model/files/listing.h"
+
+#include "base/memory.h"
+#include "base/random.h"
+#include "base/text.h"
+
+#define ALIGNMENT 256
+#define FINGERPRINT_WINDOW 64 /* items */
+
+struct name {
+    char text[160];
+};
+
+static struct name in_layer(const struct listing *listing, int layer, const char *module, const char *suffix)
+{
+    struct name name;
+    text_format(name.text, sizeof name.text, "%slayers.%d.%s%s", listing->prefix, layer, module, suffix);
+    return name;
+}
+
+static void add_to_fingerprint(struct listing *listing, const struct matrix *tensor)
+{
+    size_t count = (size_t)tensor->outputs * (size_t)tensor->inputs, window = MIN(count, FINGERPRINT_WINDOW);
+    listing->fingerprint = random_at(listing->fingerprint, count);
+    for (size_t part = 0; part < 3; part++) {
+        for (size_t i = 0; i < window; i++) {
+            float value = dtype_read(tensor->dtype, tensor->data, (count - window) / 2 * part + i);
+            uint32_t bits;
+            memcpy(&bits, &value, sizeof bits);
+            listing->fingerprint = random_at(listing->fingerprint, bits);
+        }
+    }
+}
+
+static struct matrix cut(struct matrix whole, const struct matrix_slice *part)
+{
+    size_t first = (size_t)part->outputs.first * (size_t)whole.inputs + (size_t)part->inputs.first;
+    return (struct matrix){(const char *)whole.data + first * dtype_size(whole.dtype), whole.dtype, part->outputs.count,
+                           part->inputs.count};
+}
+
+static bool add_entry(struct listing *listing, struct entry entry, const struct matrix_slice *part, struct error *err)
+{
+    entry.stride = (size_t)entry.source.inputs;
+    entry.source = cut(entry.source, part);
+    entry.offset = listing->size;
+    size_t items = (size_t)part->outputs.count * (size_t)part->inputs.count;
+    entry.size =
+        ROUND_UP(entry.is_vector ? items * sizeof(float) : listing->device->packed_size(&entry.source), ALIGNMENT);
+    listing->size += entry.size;
+    const uint64_t facts[] = {(uint64_t)part->outputs.first, (uint64_t)part->inputs.first, items, entry.size,
+                              entry.shift != 0};
+    for (size_t i = 0; i < COUNT_OF(facts); i++)
+        listing->key = random_at(listing->key, facts[i]);
+    return buffer_append(&listing->entries, &entry, sizeof entry, err);
+}
+
+/* A vector of which the rank has no part still counts for the fingerprint. */
+static bool add_vector(struct listing *listing, const char *name, int size, struct range part, float shift,
+                       const float **field, struct error *err)
+{
+    struct entry entry = {.is_vector = true, .shift = shift, .vector = field};
+    if (!safetensors_find(listing->files, name, 0, size, &entry.source, err))
+        return false;
+    add_to_fingerprint(listing, &entry.source);
+    return part.count == 0 || add_entry(listing, entry, &(struct matrix_slice){{0, 1}, part}, err);
+}
+
+static bool add_norm(struct listing *listing, int layer, const char *module, int size, const float **field,
+                     struct error *err)
+{
+    return add_vector(listing, in_layer(listing, layer, module, ".weight").text, size, (struct range){0, size},
+                      listing->source->config->centred_norms, field, err);
+}
+
+/* A projection's rows among those of the tensor that it shares with others, which are `all`. */
+static struct range rows_in_tensor(const struct slice *whole, enum projection projection, int *all)
+{
+    struct range rows = {0};
+    *all = 0;
+    for (enum projection p = 0; p < PROJECTION_COUNT; p++) {
+        if (p == projection)
+            rows = (struct range){*all, whole->projections[p].outputs.count};
+        if (p == projection || text_equal(projection_kinds[p].tensor, projection_kinds[projection].tensor))
+            *all += whole->projections[p].outputs.count;
+    }
+    return rows;
+}
+
+/* Experts are stacked in one tensor, or have one each. */
+static bool find_projection(const struct listing *listing, const struct slice *whole, int layer,
+                            enum projection projection, int expert, struct matrix *out, struct error *err)
+{
+    static const char *const apart[] = {"gate_proj", "up_proj", "down_proj"};
+    const struct projection_kind *kind = &projection_kinds[projection];
+    const struct matrix_slice *shape = &whole->projections[projection];
+    struct name name =
+        in_layer(listing, layer, kind->tensor ? kind->tensor : kind->module, kind->tensor ? "" : ".weight");
+    if (kind->per_expert && !safetensors_has(listing->files, name.text)) {
+        name = in_layer(listing, layer, "mlp.experts", "");
+        text_append(name.text, sizeof name.text, ".%d.%s.weight", expert, apart[projection - PROJECTION_EXPERT_GATE]);
+        return safetensors_find(listing->files, name.text, shape->outputs.count, shape->inputs.count, out, err);
+    }
+    int all;
+    struct range rows = rows_in_tensor(whole, projection, &all);
+    int64_t stacked = (int64_t)all * (kind->per_expert ? whole->experts.count : 1);
+    if (!safetensors_find(listing->files, name.text, (int)MIN(stacked, INT32_MAX), shape->inputs.count, out, err))
+        return false;
+    *out = cut(*out, &(struct matrix_slice){{expert * all + rows.first, rows.count}, shape->inputs});
+    return true;
+}
+
+static bool add_projection(struct listing *listing, const struct slice *whole, int layer, enum projection projection,
+                           struct layer_weights *weights, struct error *err)
+{
+    const struct projection_kind *kind = &projection_kinds[projection];
+    const struct slice *slice = listing->source->slice;
+    const struct matrix_slice *part = &slice->projections[projection];
+    struct range experts = kind->per_expert ? slice->experts : (struct range){0, 1};
+    struct matrix first;
+    if (!find_projection(listing, whole, layer, projection, 0, &first, err))
+        return false;
+    add_to_fingerprint(listing, &first);
+    listing->key = random_at(listing->key, (uint64_t)experts.first);
+    for (int i = 0; i < experts.count; i++) {
+        struct entry entry = {.matrix = i == 0 ? &weights->matrices[projection] : NULL};
+        if (!find_projection(listing, whole, layer, projection, experts.first + i, &entry.source, err) ||
+            !add_entry(listing, entry, part, err))
+            return false;
+        if (entry.source.dtype != first.dtype)
+            return fail(err, ERROR_USER, "the experts of layer %d are stored in different precisions", layer);
+    }
+    /* The bias of a sum over the replica must be added only once. */
+    struct range bias = kind->closes && slice->rank > 0 ? (struct range){0} : part->outputs;
+    return !listing->source->config->has_bias[projection] ||
+           add_vector(listing, in_layer(listing, layer, kind->module, ".bias").text,
+                      whole->projections[projection].outputs.count, bias, 0, &weights->biases[projection], err);
+}
+
+static bool list_delta(struct listing *listing, const struct slice *whole, int layer, struct layer_weights *weights,
+                       struct error *err)
+{
+    const struct model_config *config = listing->source->config;
+    const struct matrix_slice *parts = listing->source->slice->projections;
+    for (enum projection p = PROJECTION_DELTA_Q; p <= PROJECTION_DELTA_V; p++) {
+        struct entry entry = {.is_vector = true, .vector = &weights->convolutions[p - PROJECTION_DELTA_Q]};
+        int all, first = rows_in_tensor(whole, p, &all).first + parts[p].outputs.first;
+        if (!safetensors_find(listing->files, in_layer(listing, layer, "linear_attn.conv1d", ".weight").text, all,
+                              CONVOLUTION_TAPS, &entry.source, err) ||
+            !add_entry(listing, entry, &(struct matrix_slice){{first, parts[p].outputs.count}, {0, CONVOLUTION_TAPS}},
+                       err))
+            return false;
+    }
+    struct range heads = parts[PROJECTION_DELTA_A].outputs, values = {0, config->delta_value_size};
+    return add_vector(listing, in_layer(listing, layer, "linear_attn.A_log", "").text, config->delta_heads, heads, 0,
+                      &weights->delta_rates, err) &&
+           add_vector(listing, in_layer(listing, layer, "linear_attn.dt_bias", "").text, config->delta_heads, heads, 0,
+                      &weights->delta_biases, err) &&
+           add_vector(listing, in_layer(listing, layer, "linear_attn.norm", ".weight").text, values.count, values, 0,
+                      &weights->delta_norm, err);
+}
+
+static bool list_layer(struct listing *listing, int layer, struct layer_weights *weights, struct error *err)
+{
+    const struct model_config *config = listing->source->config;
+    struct slice whole = config_whole(config);
+    for (enum projection p = 0; p < PROJECTION_COUNT; p++)
+        if (config_has(config, layer, projection_kinds[p].block) &&
+            !add_projection(listing, &whole, layer, p, weights, err))
+            return false;
+    if (!add_norm(listing, layer, "input_layernorm", config->hidden_size, &weights->norms[0], err) ||
+        !add_norm(listing, layer, "post_attention_layernorm", config->hidden_size, &weights->norms[1], err))
+        return false;
+    if (config_has(config, layer, BLOCK_DELTA))
+        return list_delta(listing, &whole, layer, weights, err);
+    return !config->head_norms ||
+           (add_norm(listing, layer, "self_attn.q_norm", config->head_size, &weights->query_norm, err) &&
+            add_norm(listing, layer, "self_attn.k_norm", config->head_size, &weights->key_norm, err));
+}
+
+static bool add_vocabulary(struct listing *listing, const char *name, struct matrix *field, struct error *err)
+{
+    const struct weights_source *source = listing->source;
+    struct entry entry = {.matrix = field};
+    if (!safetensors_find(listing->files, name, source->config->vocab_size, source->config->hidden_size, &entry.source,
+                          err))
+        return false;
+    add_to_fingerprint(listing, &entry.source);
+    return add_entry(listing, entry, &source->slice->projections[PROJECTION_UNEMBED], err);
+}
+
+bool listing_make(struct listing *listing, struct weights *weights, struct error *err)
+{
+    const struct model_config *config = listing->source->config;
+    struct layer_weights *output = &weights->layers[config->layers];
+    const char *unembedding = "lm_head.weight";
+    struct name embedding, norm;
+    listing->prefix =
+        safetensors_has(listing->files, "model.language_model.norm.weight") ? "model.language_model." : "model.";
+    text_format(embedding.text, sizeof embedding.text, "%sembed_tokens.weight", listing->prefix);
+    text_format(norm.text, sizeof norm.text, "%snorm.weight", listing->prefix);
+    /* A tied model may have been saved under either name. */
+    bool renamed = config->tied_embeddings && !safetensors_has(listing->files, embedding.text);
+    bool ok = add_vocabulary(listing, renamed ? unembedding : embedding.text, &weights->embedding, err);
+    for (int layer = 0; ok && layer < config->layers; layer++)
+        ok = list_layer(listing, layer, &weights->layers[layer], err);
+    return ok &&
+           add_vector(listing, norm.text, config->hidden_size, (struct range){0, config->hidden_size},
+                      config->centred_norms, &output->norms[0], err) &&
+           (config->tied_embeddings ||
+            add_vocabulary(listing, unembedding, &output->matrices[PROJECTION_UNEMBED], err));
+}
