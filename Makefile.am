@@ -1,9 +1,9 @@
 # Results must not depend on what the compiler chooses to fuse: the kernels say where a multiply-add is meant.
-AM_CPPFLAGS = -D_GNU_SOURCE -I$(srcdir) $(MPI_CFLAGS) $(DEPS_CFLAGS)
+AM_CPPFLAGS = -D_GNU_SOURCE -DPKGLIBDIR='"$(pkglibdir)"' -I$(srcdir) $(MPI_CFLAGS) $(DEPS_CFLAGS)
 AM_CFLAGS = -std=c17 -pthread -ffp-contract=off -fno-math-errno $(WARNINGS) $(EXTRA_FLAGS)
 WARNINGS = -Wall -Wextra -Wconversion -Wno-sign-conversion -Wshadow -Wformat=2 -Wmissing-prototypes \
 	-Wstrict-prototypes -Wno-missing-field-initializers
-LDADD = $(noinst_LIBRARIES) $(MPI_LIBS) $(DEPS_LIBS) -lm
+LDADD = $(noinst_LIBRARIES) $(MPI_LIBS) $(DEPS_LIBS) -ldl -lm
 
 bin_PROGRAMS = tinkerd
 tinkerd_SOURCES = launcher/main.c
@@ -22,8 +22,9 @@ libtinkerd_a_SOURCES = \
 	base/error.c base/error.h base/file.c base/file.h base/log.c base/log.h base/memory.c base/memory.h \
 	base/pool.c base/pool.h base/process.c base/process.h base/random.h base/secret.c base/secret.h \
 	base/source.c base/source.h base/table.c base/table.h base/text.c base/text.h base/thread.c base/thread.h \
-	collectives/collective.c collectives/collective.h collectives/internal.h collectives/message.c \
-	collectives/message.h collectives/world.c collectives/world.h \
+	collectives/collective.c collectives/collective.h collectives/fabric.h collectives/internal.h \
+	collectives/message.c collectives/message.h collectives/tensors.c collectives/tensors.h collectives/world.c \
+	collectives/world.h \
 	engine/command.c engine/command.h engine/request.c engine/request.h engine/watchdog.c engine/watchdog.h \
 	engine/head/admission.c engine/head/admission.h engine/head/coaches.c engine/head/coaches.h \
 	engine/head/dispatch.c engine/head/dispatch.h engine/head/downloads.c engine/head/downloads.h \
@@ -46,8 +47,8 @@ libtinkerd_a_SOURCES = \
 	engine/worker/worker.c engine/worker/worker.h \
 	kernels/device.h kernels/dtype.h kernels/slope.h \
 	kernels/cpu/cpu.c kernels/cpu/cpu.h kernels/cpu/state.h \
-	launcher/admin.c launcher/notices.c launcher/notices.h launcher/plan.c launcher/slurm.c launcher/slurm.h \
-	launcher/subcommands.h \
+	launcher/admin.c launcher/devices.c launcher/devices.h launcher/notices.c launcher/notices.h launcher/plan.c \
+	launcher/slurm.c launcher/slurm.h launcher/subcommands.h \
 	launcher/gateway/gateway.c launcher/gateway/relay.c launcher/gateway/relay.h launcher/gateway/waiting.c \
 	launcher/gateway/waiting.h \
 	launcher/options/configuration.c launcher/options/configuration.h launcher/options/options.c \
@@ -57,6 +58,8 @@ libtinkerd_a_SOURCES = \
 	launcher/placement/placement.h launcher/placement/report.c launcher/placement/report.h \
 	launcher/placement/seating.c launcher/placement/seating.h launcher/placement/sizing.c \
 	launcher/placement/sizing.h launcher/placement/units.c launcher/placement/units.h \
+	launcher/selftest/products.c launcher/selftest/rowwise.c launcher/selftest/selftest.c \
+	launcher/selftest/sequences.c launcher/selftest/trial.c launcher/selftest/trial.h \
 	launcher/serve/binding.c launcher/serve/binding.h launcher/serve/head.c launcher/serve/rank.h \
 	launcher/serve/serve.c launcher/serve/stop_signal.c launcher/serve/stop_signal.h launcher/serve/survey.c \
 	launcher/serve/worker.c \
@@ -98,6 +101,9 @@ libavx512_a_SOURCES = $(CPU_OPS)
 libavx512_a_CFLAGS = $(AM_CFLAGS) -DTARGET_AVX512 -mavx512f -mfma
 endif
 
+include kernels/cuda/module.am
+include tests/cuda/stand_in.am
+
 check_PROGRAMS = unit-tests
 TESTS = unit-tests
 unit_tests_SOURCES = \
@@ -125,9 +131,9 @@ fuzzers: $(FUZZERS) unit-tests
 
 nodist_libtinkerd_a_SOURCES = api/codec/wire.pb-c.c
 BUILT_SOURCES = api/codec/wire.pb-c.h
-CLEANFILES = api/codec/wire.pb-c.c api/codec/wire.pb-c.h
+CLEANFILES = api/codec/wire.pb-c.c api/codec/wire.pb-c.h $(CUDA_PRODUCTS) $(STAND_IN_PRODUCTS)
 api/codec/wire.pb-c.c: api/codec/wire.pb-c.h
 api/codec/wire.pb-c.h: api/codec/wire.proto
 	$(AM_V_GEN)$(PROTOC_C) --proto_path=$(srcdir) --c_out=. $(srcdir)/api/codec/wire.proto
 
-EXTRA_DIST = README.md api/codec/wire.proto docs scripts
+EXTRA_DIST = $(KERNELS) $(KERNEL_INCLUDES) $(STAND_IN) $(STAND_IN_INCLUDES) README.md api/codec/wire.proto docs scripts

@@ -3,7 +3,7 @@ AC_INIT([tinkerd], [0.1.0])
 AC_CONFIG_SRCDIR([launcher/main.c])
 AC_CONFIG_AUX_DIR([build-aux])
 AC_CANONICAL_HOST
-AM_INIT_AUTOMAKE([foreign subdir-objects tar-ustar -Wall])
+AM_INIT_AUTOMAKE([foreign subdir-objects tar-ustar -Wall -Wno-portability])
 AM_SILENT_RULES([yes])
 
 : "${CFLAGS=-O3 -g}"
@@ -28,6 +28,37 @@ AS_IF([test "x$enable_sanitizers" = xyes],
       [EXTRA_FLAGS="$EXTRA_FLAGS -DSANITIZED -fsanitize=address,undefined -fno-sanitize-recover=all"])
 AC_SUBST([EXTRA_FLAGS])
 
+AC_ARG_WITH([cuda], [AS_HELP_STRING([--with-cuda=DIR], [the CUDA toolkit (default: that of nvcc, or CUDA_HOME, if any)])])
+AC_ARG_WITH([nccl], [AS_HELP_STRING([--with-nccl=DIR], [NCCL, if it is neither in the toolkit nor a system library])])
+AC_ARG_VAR([CUDA_ARCHITECTURES], [compute capabilities to build for; later GPUs compile the last (default: 80 90)])
+AS_CASE([$with_cuda], [no], [NVCC=],
+        [""|yes], [AC_PATH_PROG([NVCC], [nvcc], [], [$PATH:${CUDA_HOME:-/usr/local/cuda}/bin])],
+        [AC_PATH_PROG([NVCC], [nvcc], [], [$with_cuda/bin])])
+AS_IF([test -n "$NVCC"], [
+    for folder in "${NVCC%/bin/nvcc}" $with_nccl; do
+        AS_IF([test "$folder" != /usr], [CUDA_CPPFLAGS="$CUDA_CPPFLAGS -isystem $folder/include"])
+        for libraries in "$folder/lib64" "$folder/lib"; do
+            AS_IF([test -d "$libraries"], [CUDA_LIBS="$CUDA_LIBS -L$libraries -Wl,--enable-new-dtags,-rpath,$libraries"; break])
+        done
+    done
+    CUDA_LIBS="$CUDA_LIBS -lcudart -lcublasLt -lnccl"
+    for each in ${CUDA_ARCHITECTURES:-80 90}; do
+        CUDA_TARGETS="$CUDA_TARGETS -gencode arch=compute_$each,code=sm_$each"
+    done
+    CUDA_TARGETS="$CUDA_TARGETS -gencode arch=compute_$each,code=compute_$each"
+    plain_cppflags=$CPPFLAGS plain_libs=$LIBS CPPFLAGS="$CPPFLAGS $CUDA_CPPFLAGS" LIBS="$CUDA_LIBS $LIBS"
+    AC_MSG_CHECKING([for CUDA 12, cuBLASLt and NCCL])
+    AC_LINK_IFELSE([AC_LANG_PROGRAM([[#include <cublasLt.h>
+                                      #include <nccl.h>
+                                      _Static_assert(CUDART_VERSION >= 12000, "");]], [[ncclGroupStart(); cublasLtDestroy(0);]])],
+                   [AC_MSG_RESULT([yes])], [AC_MSG_RESULT([no]); NVCC=])
+    CPPFLAGS=$plain_cppflags LIBS=$plain_libs])
+AS_IF([test -z "$NVCC" && test "${with_cuda:-no}" != no], [AC_MSG_ERROR([--with-cuda needs nvcc, cuBLASLt and NCCL: see config.log])],
+      [test -z "$NVCC"], [AC_MSG_NOTICE([building without CUDA])])
+AC_SUBST([CUDA_CPPFLAGS])
+AC_SUBST([CUDA_LIBS])
+AC_SUBST([CUDA_TARGETS])
+AM_CONDITIONAL([CUDA], [test -n "$NVCC"])
 AM_CONDITIONAL([X86_64], [test "x$host_cpu" = xx86_64])
 
 AC_CONFIG_FILES([Makefile])

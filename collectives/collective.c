@@ -2,8 +2,6 @@
 
 #include "collectives/internal.h"
 
-#include <string.h>
-
 static void broadcast_from(struct communicator *communicator, int root, void *data, size_t size)
 {
     if (communicator->size == 1)
@@ -55,44 +53,4 @@ bool collective_agree(struct communicator *communicator, bool ok, struct error *
     if (first_failed < communicator->size)
         broadcast_from(communicator, first_failed, err, sizeof *err);
     return first_failed == communicator->size;
-}
-
-static void add_terms(float *restrict sum, const float *restrict terms, size_t count)
-{
-    for (size_t i = 0; i < count; i++)
-        sum[i] += terms[i];
-}
-
-/* Each rank collects all the terms of one part, adds them up, and hands the sums round. */
-static void sum_chunk(struct communicator *communicator, float *data, int count)
-{
-    int size = communicator->size, part = CEIL_DIV(count, size);
-    int *counts = communicator->counts, *offsets = communicator->offsets;
-    int *term_counts = counts + size, *term_offsets = offsets + size;
-    for (int rank = 0; rank < size; rank++) {
-        offsets[rank] = MIN(rank * part, count);
-        counts[rank] = MIN(part, count - offsets[rank]);
-    }
-    for (int rank = 0; rank < size; rank++) {
-        term_offsets[rank] = rank * part;
-        term_counts[rank] = counts[communicator->rank];
-    }
-    MPI_Request request;
-    MPI_Ialltoallv(data, counts, offsets, MPI_FLOAT, communicator->parts, term_counts, term_offsets, MPI_FLOAT,
-                   communicator->mpi, &request);
-    mpi_wait(&request);
-
-    float *mine = data + offsets[communicator->rank];
-    memcpy(mine, communicator->parts, (size_t)term_counts[0] * sizeof *mine);
-    for (int rank = 1; rank < size; rank++)
-        add_terms(mine, communicator->parts + term_offsets[rank], (size_t)term_counts[rank]);
-
-    MPI_Iallgatherv(MPI_IN_PLACE, 0, MPI_FLOAT, data, counts, offsets, MPI_FLOAT, communicator->mpi, &request);
-    mpi_wait(&request);
-}
-
-void collective_sum(struct communicator *communicator, float *data, size_t count)
-{
-    for (size_t done = 0; communicator->size > 1 && done < count; done += SUM_CHUNK)
-        sum_chunk(communicator, data + done, (int)MIN(count - done, SUM_CHUNK));
 }

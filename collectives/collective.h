@@ -21,7 +21,3 @@ void collective_union(struct communicator *communicator, const void *mine, void 
 
 /* Whether every rank is `ok`. If not, all get the error of the first that is not. */
 bool collective_agree(struct communicator *communicator, bool ok, struct error *err);
-
-/* Replaces `data` with its sum over the ranks, added in rank order. MPI's own all-reduce picks an order by the size of
- * the message, which would make a token's bits depend on its batch. */
-void collective_sum(struct communicator *communicator, float *data, size_t count);

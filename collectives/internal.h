@@ -13,7 +13,11 @@ struct communicator {
     int rank, size;
     float *parts;          /* [size][SUM_CHUNK / size, rounded up]: every rank's terms for this rank's part of a sum */
     int *counts, *offsets; /* [2][size] each */
+    struct attachment *attachment; /* to a fabric, or NULL */
 };
+
+/* Gives the child, which it returns, its parent's fabric. Collective over the child. */
+struct communicator *tensors_inherit(struct communicator *child, const struct communicator *parent);
 
 void mpi_wait(MPI_Request *request);
 

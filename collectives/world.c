@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "collectives/internal.h"
+#include "collectives/tensors.h"
 
 #include <limits.h>
 #include <stdarg.h>
@@ -124,7 +125,7 @@ struct communicator *communicator_split(struct communicator *parent, int color, 
 {
     MPI_Comm mpi;
     MPI_Comm_split(parent->mpi, color < 0 ? MPI_UNDEFINED : color, key, &mpi);
-    return wrap(mpi);
+    return tensors_inherit(wrap(mpi), parent);
 }
 
 struct communicator *communicator_split_by_host(struct communicator *parent)
@@ -143,13 +144,14 @@ struct communicator *communicator_subset(struct communicator *parent, const int 
     MPI_Comm_create_group(parent->mpi, some, 0, &mpi);
     MPI_Group_free(&some);
     MPI_Group_free(&all);
-    return wrap(mpi);
+    return tensors_inherit(wrap(mpi), parent);
 }
 
 void communicator_destroy(struct communicator *communicator)
 {
     if (!communicator)
         return;
+    tensors_detach(communicator);
     MPI_Comm_free(&communicator->mpi);
     free(communicator->parts);
     free(communicator->counts);

@@ -16,10 +16,11 @@ enum { TAG_COMMAND, TAG_REPORT, FIRST_TICKET };
 struct report {
     bool ok;
     struct error error;
-    char host[256], device[32];
+    char host[256], device[128], device_reason[256];
+    bool on_gpu;
     struct model_config config;
     uint64_t fingerprint;
-    size_t weight_bytes;
+    size_t weight_bytes, spare_memory;
 };
 
 enum command_kind {

@@ -5,6 +5,7 @@
 #include "base/thread.h"
 #include "collectives/collective.h"
 #include "collectives/message.h"
+#include "collectives/tensors.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -56,6 +57,10 @@ static void *watch(void *argument)
     struct posting *beat = NULL;
     struct buffer received = {0};
     while (sleep_one_tick(watchdog, tick)) {
+        struct error err;
+        int own = communicator_rank(watchdog->communicator);
+        if (!tensors_are_sound(&err))
+            world_fail("rank %d on %s: %s; ending the job", own, watchdog->hosts[own].text, err.message);
         if (!beat || message_test(beat))
             beat = message_post(watchdog->communicator, watchdog->ranks + first, count, 0, "", 0);
         for (int rank; (rank = message_poll(watchdog->communicator, ANY_RANK, 0, &received)) >= 0;)

@@ -1,4 +1,4 @@
-/* Ends the job when a rank stops answering, which MPI would wait out for ever.
+/* Ends the job when a rank stops answering, or a transfer between GPUs fails: either would be waited out for ever.
  *
  * Every rank has a thread that exchanges beats with the head on a communicator of its own. They flow however long the
  * rank computes, and cease only if the process is stopped or the link is cut. */

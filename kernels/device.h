@@ -213,6 +213,20 @@ static inline size_t logits_total_count(const struct logits *logits)
     return 2 * (size_t)logits->parts * (size_t)logits->rows + (size_t)logits->cell_count;
 }
 
+/* Of that row or a later one. */
+static inline ON_DEVICE int logits_first_cell(const struct logits *logits, int row)
+{
+    int first = 0;
+    for (int end = logits->cell_count; first < end;) {
+        int middle = first + (end - first) / 2;
+        if (logits->cells[middle].row < row)
+            first = middle + 1;
+        else
+            end = middle;
+    }
+    return first;
+}
+
 /* How to draw from a row of logits: temperature first, then top-k, then top-p. Ties at a cut are all kept. */
 struct draw {
     float temperature; /* 0 takes the first maximum */
@@ -242,6 +256,7 @@ struct demand {
 struct device {
     const char *name;
     size_t memory;       /* bytes that were free when it was made, or 0 if its memory is the host's */
+    enum dtype operands; /* what the factors of a product are rounded to; its sums are fp32 */
     size_t chunk_logits; /* how many it is best given at a time */
     void *state;
     void (*destroy)(struct device *device);
@@ -253,6 +268,7 @@ struct device {
     void (*download)(struct device *device, void *host, const void *from, size_t size);
     void (*copy)(struct device *device, void *to, const void *from, size_t size);
     void (*zero)(struct device *device, void *memory, size_t size);
+    void (*wait)(struct device *device); /* until all that it has been given is done */
     bool (*reserve)(struct device *device, const struct demand *demand, struct error *err);
 
     /* Weights are packed once on the host, from rows that are `stride` items apart, and then shared with the device.

@@ -12,9 +12,10 @@ static const struct simple_subcommand {
     enum subcommand subcommand;
     bool (*run)(const struct options *options, struct error *err);
 } subcommands[] = {
-    {"plan", SUBCOMMAND_PLAN, subcommand_plan},    {"status", SUBCOMMAND_STATUS, subcommand_status},
-    {"scale", SUBCOMMAND_SCALE, subcommand_scale}, {"key", SUBCOMMAND_KEY, subcommand_key},
-    {"stop", SUBCOMMAND_STOP, subcommand_stop},    {"gateway", SUBCOMMAND_GATEWAY, subcommand_gateway},
+    {"plan", SUBCOMMAND_PLAN, subcommand_plan},          {"status", SUBCOMMAND_STATUS, subcommand_status},
+    {"scale", SUBCOMMAND_SCALE, subcommand_scale},       {"key", SUBCOMMAND_KEY, subcommand_key},
+    {"stop", SUBCOMMAND_STOP, subcommand_stop},          {"selftest", SUBCOMMAND_SELFTEST, subcommand_selftest},
+    {"gateway", SUBCOMMAND_GATEWAY, subcommand_gateway},
 };
 
 static enum exit_status run_simple(const struct simple_subcommand *simple, char **words)

@@ -11,4 +11,5 @@ bool subcommand_status(const struct options *options, struct error *err);
 bool subcommand_scale(const struct options *options, struct error *err);
 bool subcommand_stop(const struct options *options, struct error *err);
 bool subcommand_gateway(const struct options *options, struct error *err);
+bool subcommand_selftest(const struct options *options, struct error *err);
 bool subcommand_key(const struct options *options, struct error *err);

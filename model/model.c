@@ -17,7 +17,10 @@ struct model *model_load(const struct model_options *options, struct error *err)
         model->slice =
             config_slice(&model->config, communicator_rank(model->replica), communicator_size(model->replica));
         struct weights_source source = {options->directory, options->cache_directory, &model->config, &model->slice};
-        if (weights_load(&model->weights, &source, model->device, err))
+        struct demand demand = {.head_size = model->config.head_size,
+                                .state_size = MAX(model->config.delta_key_size, model->config.delta_value_size)};
+        if (model->device->reserve(model->device, &demand, err) &&
+            weights_load(&model->weights, &source, model->device, err))
             return model;
     }
     free(model);

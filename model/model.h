@@ -1,7 +1,7 @@
 /* One rank's part of a loaded model. Functions that compute with it are collective over its replica. */
 #pragma once
 
-#include "collectives/collective.h"
+#include "collectives/tensors.h"
 #include "model/files/weights.h"
 
 /* Memory that is kept from pass to pass, and replaced when one needs more. */

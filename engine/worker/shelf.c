@@ -65,24 +65,10 @@ void shelf_clear(struct shelf *shelf)
     }
 }
 
-static void share_arrays(struct adapter *adapter, struct communicator *ranks, void *chunk)
-{
-    struct device *device = adapter->device;
-    size_t size = (adapter->trainable ? ADAPTER_GRADIENT : 1) * adapter->count * sizeof(float);
-    for (size_t done = 0; done < size; done += STREAM_CHUNK) {
-        size_t part = MIN(size - done, STREAM_CHUNK);
-        if (communicator_rank(ranks) == 0)
-            device->download(device, chunk, (char *)adapter->arrays + done, part);
-        collective_broadcast(ranks, chunk, part);
-        if (communicator_rank(ranks) != 0)
-            device->upload(device, (char *)adapter->arrays + done, chunk, part);
-    }
-}
-
 void shelf_share(struct shelf *shelf, const struct model *model, struct communicator *ranks)
 {
     struct error err;
-    void *chunk = memory_new(STREAM_CHUNK, 1, &err);
+
     for (struct shelved *item = LIST_FIRST(shelf);; item = item ? LIST_NEXT(item, link) : NULL) {
         struct {
             uint64_t handle; /* 0 after the last */
@@ -99,9 +85,9 @@ void shelf_share(struct shelf *shelf, const struct model *model, struct communic
             break;
         struct adapter *adapter =
             item ? item->adapter : shelf_add(shelf, model, label.handle, &label.lora, label.trainable, &err);
-        if (!chunk || !adapter)
+        if (!adapter)
             world_fail("a waking replica cannot take the adapters: %s", err.message);
-        share_arrays(adapter, ranks, chunk);
+        tensors_broadcast(ranks, adapter->arrays, (adapter->trainable ? ADAPTER_GRADIENT : 1) * adapter->count);
     }
-    free(chunk);
+    tensors_settle(ranks);
 }

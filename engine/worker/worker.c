@@ -273,6 +273,9 @@ static void start(struct worker *worker, struct report *report)
         return;
     memcpy(&report->config, &worker->model->config, sizeof report->config);
     report->fingerprint = worker->fingerprint;
+    report->spare_memory = worker->options->spare_memory;
+    report->on_gpu = worker->model->device->memory > 0;
+    text_copy(report->device_reason, sizeof report->device_reason, worker->options->device_reason);
     report->weight_bytes = worker->model->weights.packed.size;
     text_copy(report->device, sizeof report->device, worker->model->device->name);
 }

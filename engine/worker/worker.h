@@ -8,8 +8,9 @@ struct worker_options {
     struct communicator *group; /* replica after replica */
     struct device *device;      /* NULL if this rank has already failed, */
     struct error failure;       /* for this reason */
+    const char *device_reason;
     const char *model_directory, *cache_directory;
-    size_t activation_budget, kv_cache_budget;
+    size_t spare_memory, activation_budget, kv_cache_budget;
 };
 
 /* Returns when the head says so. A failure to start is the head's to announce. */

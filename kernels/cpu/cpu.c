@@ -105,6 +105,11 @@ static void forget_view(struct device *device, const void *view)
     (void)device, (void)view;
 }
 
+static void wait_for_nothing(struct device *device)
+{
+    (void)device;
+}
+
 static bool reserve(struct device *device, const struct demand *demand, struct error *err)
 {
     (void)device, (void)demand, (void)err;
@@ -154,6 +159,7 @@ struct device *cpu_create(const struct cpu_options *options, struct error *err)
         .download = copy,
         .copy = copy,
         .zero = zero,
+        .wait = wait_for_nothing,
         .reserve = reserve,
         .packing = "cpu-panels-1",
         .packed_size = packed_size,

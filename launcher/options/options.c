@@ -20,6 +20,7 @@ static const struct usage {
      "       tinkerd plan -n N [options]                         show the placement\n"
      "       tinkerd status | scale REPLICAS | stop              ask a running server\n"
      "       tinkerd key add NAME | list | revoke NAME           give each user a key\n"
+     "       tinkerd selftest                                    check the kernels on this hardware\n"
      "       tinkerd gateway                                     one address for a job that moves\n\n"
      "Serves the Tinker API. Rank 0 answers clients, and the other ranks compute."},
     {SUBCOMMAND_LAUNCH, 0,
@@ -37,6 +38,9 @@ static const struct usage {
      "tinkerd key add NAME | list | revoke NAME [options]\n\n"
      "Manages the tenants' keys, with or without a running server. A new key is printed once, and only its hash is "
      "kept."},
+    {SUBCOMMAND_SELFTEST, 1,
+     "tinkerd selftest [CHECK] [options]\n\n"
+     "Checks each operation of the device against the portable kernels, and under mpirun the collectives too."},
     {SUBCOMMAND_GATEWAY, 0,
      "tinkerd gateway [options]\n\nForwards clients to wherever the server is, and keeps them waiting while there is "
      "none."},

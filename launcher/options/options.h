@@ -5,6 +5,7 @@
 #include "engine/resources/manager.h"
 
 #include <limits.h>
+#include <string.h>
 
 enum exit_status { EXIT_CLEAN = 0, EXIT_FAILED = 1, EXIT_USAGE = 2 };
 
@@ -17,6 +18,7 @@ enum subcommand {
     SUBCOMMAND_SCALE = 1 << 5,
     SUBCOMMAND_GATEWAY = 1 << 6,
     SUBCOMMAND_KEY = 1 << 7,
+    SUBCOMMAND_SELFTEST = 1 << 8,
 };
 
 #define MAX_GROUPS 16
@@ -41,7 +43,7 @@ struct group_settings {
 /* Plain data: the head parses it once and broadcasts it. A size, count or time of 0 is to be worked out. */
 struct options {
     bool help, version, json; /* these three are no keys of the configuration file */
-    bool requeue;
+    bool requeue, quick;
     char config[PATH_MAX], state_directory[PATH_MAX], cache_directory[PATH_MAX];
     char host[256], kernels[16];
     char tls_certificate[PATH_MAX], tls_key[PATH_MAX];
@@ -78,6 +80,18 @@ struct passed_words {
 /* `words` follow the subcommand's name, and end with NULL. `passed` is for launch. */
 bool options_parse(enum subcommand subcommand, char **words, struct options *out, struct passed_words *passed,
                    struct error *err);
+
+/* A GPU needs a larger micro-batch than a CPU to be kept busy. */
+static inline int options_token_budget(const struct options *options, bool on_gpus)
+{
+    return options->token_budget ? options->token_budget : on_gpus ? 4096 : 512;
+}
+
+/* NULL for the best. */
+static inline const char *options_kernels(const struct options *options)
+{
+    return strcmp(options->kernels, "auto") == 0 ? NULL : options->kernels;
+}
 
 /* Prints the help or the version if one was asked for, and returns whether it did. */
 bool options_print_if_asked(enum subcommand subcommand, const struct options *options);

@@ -97,9 +97,9 @@ static bool parse_duration(const struct option_row *row, const char *value, void
 
 static bool parse_device(const struct option_row *row, const char *value, void *field, struct error *err)
 {
-    return (text_equal(value, "auto") || text_equal(value, "cpu"))
+    return (text_equal(value, "auto") || text_equal(value, "cpu") || text_equal(value, "cuda"))
                ? parse_text(row, value, field, err)
-               : fail(err, ERROR_USER, "this tinkerd computes only on the cpu");
+               : fail(err, ERROR_USER, "it must be auto, cpu or cuda");
 }
 
 static bool parse_strategy(const struct option_row *row, const char *value, void *field, struct error *err)
@@ -133,7 +133,7 @@ const struct option_row option_rows[] = {
     {"--mpirun", "PROGRAM", SUBCOMMAND_LAUNCH, parse_text, FIELD(mpirun), "mpirun",
      "of the MPI that tinkerd was built with"},
     {"--config", "FILE", PLACING, parse_text, FIELD(config), NULL, "YAML or JSON: these options, groups and hosts"},
-    {"--state-dir", "DIR", EVERYWHERE & ~SUBCOMMAND_PLAN, parse_text, FIELD(state_directory), "./tinkerd-state",
+    {"--state-dir", "DIR", EVERYWHERE & ~(SUBCOMMAND_PLAN | SUBCOMMAND_SELFTEST), parse_text, FIELD(state_directory), "./tinkerd-state",
      "the journal, checkpoints and keys"},
     {"--host", "ADDRESS", LISTENING, parse_text, FIELD(host), "127.0.0.1", "where to listen"},
     {"--port", "PORT", LISTENING, parse_count, FIELD(port), "8000", "0 picks a free one and keeps it", 0, 65535},
@@ -148,7 +148,7 @@ const struct option_row option_rows[] = {
      "workers that share one copy of the model", 1, 1 << 16},
     {"--strategy", "NAME", PLACING, parse_strategy, FIELD(defaults.strategy), "pack",
      "or spread, strict_pack, strict_spread"},
-    {"--device", "auto|cpu", PLACING, parse_device, FIELD(defaults.device), "auto", "what the workers compute on"},
+    {"--device", "auto|cpu|cuda", PLACING | SUBCOMMAND_SELFTEST, parse_device, FIELD(defaults.device), "auto", "what the workers compute on"},
     {"--threads", "T", PLACING, parse_count, FIELD(defaults.threads), NULL,
      "per worker (default: one for each of its cores)", 1, 4096},
     {"--min-replicas", "N", SERVING, parse_count, FIELD(defaults.least), NULL, "that never park (default: 1)", 0,
@@ -159,8 +159,9 @@ const struct option_row option_rows[] = {
      "parked, before launch frees its hosts (default: never)"},
 
     {"--resources", "JSON", PLACING, parse_resources, FIELD(resources), NULL, "custom resources of every host"},
-    {"--kernels", "TARGET", SERVING, parse_text, FIELD(kernels), "auto", "auto, avx512, avx2 or portable"},
-    {"--token-budget", "N", PLACING, parse_count, FIELD(token_budget), "512", "tokens in a micro-batch of a new run", 1,
+    {"--kernels", "TARGET", SERVING | SUBCOMMAND_SELFTEST, parse_text, FIELD(kernels), "auto", "auto, avx512, avx2 or portable"},
+    {"--token-budget", "N", PLACING, parse_count, FIELD(token_budget), NULL,
+     "in a new run's micro-batch (default: 512; GPUs: 4096)", 1,
      1 << 20},
     {"--host-memory", "SIZE", PLACING, parse_size, FIELD(host_memory), NULL,
      "what the job may use on each host (default: all)"},
@@ -185,6 +186,7 @@ const struct option_row option_rows[] = {
     {"--sizes", "LIST", SUBCOMMAND_SERVE, parse_text, FIELD(sizes)},
 
     {"--group", "NAME", SUBCOMMAND_SCALE, parse_text, FIELD(group), NULL, "which group, if there are several"},
+    {"--quick", NULL, SUBCOMMAND_SELFTEST, parse_switch, FIELD(quick), NULL, "only the small shapes, and no rates"},
     {"--json", NULL, SUBCOMMAND_PLAN | SUBCOMMAND_STATUS, parse_switch, FIELD(json), NULL, "print JSON"},
     {"--help", NULL, EVERYWHERE, parse_switch, FIELD(help), NULL, "show this text"},
     {"--version", NULL, EVERYWHERE, parse_switch, FIELD(version), NULL, "show the version"},

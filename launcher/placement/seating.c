@@ -60,7 +60,7 @@ static bool complete_hosts(struct seating *seating, const struct options *option
         struct host *host = &seating->hosts[seat->host];
         seat->group = seat->replica = seat->member = -1;
         if (rank > 0 || seating->rank_count == 1) {
-            host->ranks++;
+            seat->turn = host->ranks++;
             host->hidden_gpus &= ~seat->visible_gpus;
         }
     }
@@ -181,6 +181,9 @@ static bool assign_ranks(struct attempt *attempt, int group, bool with_gpus, str
         seat->replica = i / layout->ranks_per_replica;
         seat->member = i % layout->ranks_per_replica;
         seat->gpus = gpus;
+        if (gpus)
+            text_copy(seat->gpu_address, sizeof seat->gpu_address,
+                      seating->hosts[site->host].gpus[__builtin_ctzll(gpus)].address);
         ((int *)layout->ranks)[i] = (int)(seat - seating->seats);
     }
     return true;
@@ -296,23 +299,24 @@ static bool share_host_memory(struct seating *seating, int host, const struct op
         const struct group_settings *group = &options->groups[i];
         loads[i].name = seating->hosts[host].name;
         loads[i].memory = (size_t)group->bundle.memory * (size_t)loads[i].workers;
-        needs[i] = (double)sizing_needed(&configs[i], &loads[i], group->ranks_per_replica, options->token_budget);
+        needs[i] = (double)sizing_needed(&configs[i], &loads[i], group->ranks_per_replica,
+                                         options_token_budget(options, false));
         left -= (double)loads[i].memory;
         wanted += loads[i].memory ? 0 : needs[i];
     }
     for (int i = 0; i < options->group_count; i++) {
         if (loads[i].workers > 0 && !loads[i].memory)
             loads[i].memory = (size_t)(left * needs[i] / wanted);
-        if (loads[i].workers > 0 &&
-            !sizing_check(&configs[i], &loads[i], options->groups[i].ranks_per_replica, options->token_budget, err))
+        if (loads[i].workers > 0 && !sizing_check(&configs[i], &loads[i], options->groups[i].ranks_per_replica,
+                                                  options_token_budget(options, false), err))
             return options->group_count > 1 && fail_within(err, "group %s", options->groups[i].name);
     }
     for (struct seat *seat = seating->seats; seat < seating->seats + seating->rank_count; seat++) {
         if (seat->host != host || seat->group < 0)
             continue;
         int size = options->groups[seat->group].ranks_per_replica;
-        seat->needed_memory =
-            sizing_needed(&configs[seat->group], &(struct host_load){.workers = 1}, size, options->token_budget);
+        seat->needed_memory = sizing_needed(&configs[seat->group], &(struct host_load){.workers = 1}, size,
+                                            options_token_budget(options, false));
         seat->spare_memory = sizing_spare_memory(&configs[seat->group], &loads[seat->group], size);
     }
     return true;

@@ -17,6 +17,8 @@ struct seat {
     int group, replica, member; /* -1 for a head that does not compute; replicas are counted within the group */
     struct mask cpus;
     uint64_t gpus;
+    char gpu_address[16]; /* of the first, on which it computes */
+    int turn;             /* among the workers of its host */
     int threads;
     bool shares_cores;
     size_t needed_memory, spare_memory; /* 0 without a model */

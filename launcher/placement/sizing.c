@@ -151,7 +151,7 @@ bool sizing_check(const struct model_config *config, const struct host_load *hos
                         size);
     return fail(err, ERROR_USER,
                 "the model does not fit on %s: its %d worker(s) would need about %s, with %s of weights each, and it "
-                "has %s (see --host-memory); %s",
+                "has %s; %s",
                 host->name, host->workers, text_size((double)needed).text,
                 text_size((double)slice_bytes(config, ranks_per_replica)).text, text_size((double)host->memory).text,
                 advice);

@@ -69,6 +69,10 @@ static void report_start(const struct head *head)
         log_info("group %s: %d replica(s) of %d rank(s); model %s: %s, %d layers, context length %d",
                  options->groups[i].name, group->layout.replicas, group->layout.ranks_per_replica,
                  options->groups[i].model, config->family, config->layers, config->context_length);
+        const struct report *first = &head->reports[group->layout.ranks[0]];
+        if (text_equal(options->groups[i].device, "auto"))
+            log_info("group %s: --device auto chose %s: %s", options->groups[i].name, first->on_gpu ? "cuda" : "cpu",
+                     first->device_reason);
         if (!bundle_is_empty(&group->offer))
             log_info("group %s: each replica offers %s", options->groups[i].name,
                      bundle_text(&group->offer, NULL).text);
@@ -114,14 +118,16 @@ static bool run_engine(struct head *head, struct error *err)
 {
     struct rank *rank = head->rank;
     const struct options *options = &rank->options;
-    bool supervised = options->sizes[0];
+    bool supervised = options->sizes[0], on_gpus = true;
+    for (int i = 0; i < options->group_count; i++)
+        on_gpus = on_gpus && head->reports[rank->seating.groups[i].layout.ranks[0]].on_gpu;
     struct engine_options setup = {
         .store = rank->store,
         .groups = head->groups,
         .group_count = options->group_count,
         .resize = supervised ? resize : NULL,
         .context = head,
-        .token_budget = options->token_budget,
+        .token_budget = options_token_budget(options, on_gpus),
         .snapshot_interval = options->snapshot_interval,
         .session_timeout = options->session_timeout,
         .session_lifetime = options->session_lifetime,
@@ -160,7 +166,7 @@ static void describe_group(struct head *head, int index)
         !rank->locations[index].commit[0] && realpath(rank->locations[index].directory, head->folders[index]);
     size_t spare = SIZE_MAX;
     for (int i = 0; i < layout_workers(&seated->layout); i++)
-        spare = MIN(spare, rank->seating.seats[seated->layout.ranks[i]].spare_memory);
+        spare = MIN(spare, head->reports[seated->layout.ranks[i]].spare_memory);
     struct group_options *group = &head->groups[index];
     *group = (struct group_options){
         .name = settings->name,

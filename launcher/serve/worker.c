@@ -4,7 +4,8 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "kernels/cpu/cpu.h"
+#include "launcher/devices.h"
+#include "launcher/placement/sizing.h"
 #include "launcher/serve/binding.h"
 #include "launcher/serve/rank.h"
 
@@ -20,8 +21,8 @@ static bool choose_cache_directory(const struct options *options, char out[PATH_
     return file_path(out, err, "%s/.cache/tinkerd/weights", home ? home : ".");
 }
 
-/* Bound first, so that the memory it then touches comes from its own NUMA node. */
-static struct device *make_device(const struct rank *rank, struct error *err)
+/* Bound first, so that the memory it then touches comes from its own NUMA node. Collective over the group. */
+static bool make_device(const struct rank *rank, struct chosen_device *out, struct error *err)
 {
     const struct seat *seat = &rank->seat;
     if (!binding_confine(rank->topology, &seat->cpus, communicator_rank(rank->world) != 0)) {
@@ -29,40 +30,60 @@ static struct device *make_device(const struct rank *rank, struct error *err)
         log_warning("%s", err->message);
     }
     binding_prefer_memory(rank->topology, &seat->cpus);
-    int *cpus = memory_new((size_t)seat->threads, sizeof *cpus, err);
-    if (!cpus)
-        return NULL;
+    int cpus[seat->threads];
     binding_deal_threads(rank->topology, &seat->cpus, seat->threads, cpus);
-    const char *target = text_equal(rank->options.kernels, "auto") ? NULL : rank->options.kernels;
-    struct device *device = cpu_create(
-        &(struct cpu_options){seat->threads, cpus, binding_cache_size(rank->topology, cpus[0]), target}, err);
-    free(cpus);
-    return device;
+    struct device_wish wish = {
+        .kind = rank->options.groups[seat->group].device,
+        .cpu = {seat->threads, cpus, binding_cache_size(rank->topology, cpus[0]), options_kernels(&rank->options)},
+        .gpu = seat->gpu_address,
+        .turn = seat->turn,
+    };
+    return devices_choose(&wish, rank->group, out, err) && tensors_attach(rank->group, out->device, out->fabric, err) &&
+           tensors_attach(rank->replica, out->device, out->fabric, err);
+}
+
+/* The head has shared out the hosts' memory, but only a GPU's worker can tell how much it has. */
+static bool find_spare_memory(const struct rank *rank, const struct device *device, size_t *spare, struct error *err)
+{
+    const struct group_settings *group = &rank->options.groups[rank->seat.group];
+    double share = group->bundle.gpu > 0 && group->bundle.gpu < AMOUNT_ONE ? (double)group->bundle.gpu / AMOUNT_ONE : 1;
+    struct host_load gpu = {device->name, (size_t)((double)device->memory * share), 1};
+    struct model_config config = rank->configs[rank->seat.group];
+    config.dtype = device->operands;
+    *spare = device->memory ? sizing_spare_memory(&config, &gpu, group->ranks_per_replica) : rank->seat.spare_memory;
+    return !device->memory ||
+           sizing_check(&config, &gpu, group->ranks_per_replica, options_token_budget(&rank->options, true), err);
 }
 
 void *worker_serve(void *argument)
 {
     const struct rank *rank = argument;
     const struct options *options = &rank->options;
-    size_t spare = rank->seat.spare_memory;
+    const struct group_settings *group = &options->groups[rank->seat.group];
     struct model_location location = rank->locations[rank->seat.group];
+    struct chosen_device chosen;
     char cache_directory[PATH_MAX];
     struct worker_options worker = {
         .world = rank->world,
         .group = rank->group,
         .replica = rank->replica,
+        .device_reason = chosen.reason.message,
         .model_directory = location.directory,
         .cache_directory = cache_directory,
-        .activation_budget = options->activation_memory ? options->activation_memory : spare / ACTIVATION_SHARE,
-        .kv_cache_budget = options->kv_cache_memory ? options->kv_cache_memory : spare / KV_CACHE_SHARE,
     };
+    struct error *err = &worker.failure;
     bool is_folder = !location.commit[0];
-    if (choose_cache_directory(options, cache_directory, &worker.failure) &&
-        (is_folder ||
-         hub_locate(&rank->hub, options->groups[rank->seat.group].model, HUB_EVERYTHING, &location, &worker.failure)))
-        worker.device = make_device(rank, &worker.failure);
+    if (make_device(rank, &chosen, err) && find_spare_memory(rank, chosen.device, &worker.spare_memory, err) &&
+        choose_cache_directory(options, cache_directory, err) &&
+        (is_folder || hub_locate(&rank->hub, group->model, HUB_EVERYTHING, &location, err)))
+        worker.device = chosen.device;
+    worker.activation_budget =
+        options->activation_memory ? options->activation_memory : worker.spare_memory / ACTIVATION_SHARE;
+    worker.kv_cache_budget = options->kv_cache_memory ? options->kv_cache_memory : worker.spare_memory / KV_CACHE_SHARE;
     worker_run(&worker);
-    if (worker.device)
-        worker.device->destroy(worker.device);
+    tensors_detach(rank->replica);
+    tensors_detach(rank->group);
+    if (chosen.device)
+        chosen.device->destroy(chosen.device);
     return NULL;
 }

@@ -109,7 +109,7 @@ static bool read_mixers(const json_t *json, const struct family *family, struct 
             return fail(err, ERROR_USER, "layer_types must name the type of each of the %d layers", config->layers);
         if (!is_delta && !text_equal(type, "full_attention"))
             return fail(err, ERROR_USER, "layer_types: %s is not supported", type);
-        config->blocks[layer] = 1 << (is_delta ? BLOCK_DELTA : BLOCK_ATTENTION);
+        config->blocks[layer] = is_delta ? 1 << BLOCK_DELTA : 1 << BLOCK_ATTENTION;
     }
     return true;
 }

@@ -73,7 +73,7 @@ static void half_forward(const struct layer *layer, int half, const float *strea
     for (enum block block = 0; block < BLOCK_OUTPUT; block++)
         if (blocks[block].half == half && config_has(layer->config, layer->index, block))
             blocks[block].kind->forward(layer, pass->normed);
-    collective_sum(pass->model->replica, pass->branch, stream_floats(layer));
+    tensors_sum(pass->model->replica, pass->branch, stream_floats(layer));
     layer->device->add(layer->device, stream, pass->branch, stream_floats(layer), out);
 }
 
@@ -89,7 +89,7 @@ static void half_backward(const struct layer *layer, int half, const float *stre
             blocks[block].kind->backward(layer, pass->normed, dnormed);
     if (!dnormed)
         return;
-    collective_sum(pass->model->replica, dnormed, stream_floats(layer));
+    tensors_sum(pass->model->replica, dnormed, stream_floats(layer));
     layer->device->norm_backward(layer->device, &norm, dnormed, dnormed);
     layer->device->add(layer->device, pass->dstream, dnormed, stream_floats(layer), pass->dstream);
 }

@@ -35,7 +35,8 @@ void optimizer_discard_gradient(struct adapter *adapter)
 
 void optimizer_fold_gradient(struct adapter *adapter, struct communicator *workers, bool keeps)
 {
-    collective_sum(workers, adapter_array(adapter, ADAPTER_GRADIENT), adapter->count);
+    tensors_sum(workers, adapter_array(adapter, ADAPTER_GRADIENT), adapter->count);
+    tensors_settle(workers);
     if (!keeps)
         optimizer_discard_gradient(adapter);
 }
@@ -45,7 +46,7 @@ double optimizer_step(struct adapter *adapter, const struct adam_settings *setti
 {
     struct device *device = adapter->device;
     float *gradient = adapter_array(adapter, ADAPTER_GRADIENT);
-    collective_sum(workers, gradient, adapter->count);
+    tensors_sum(workers, gradient, adapter->count);
     double norm = sqrt(device->sum_of_squares(device, gradient, adapter->count));
     if (!isfinite(norm)) {
         optimizer_discard_gradient(adapter);

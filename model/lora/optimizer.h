@@ -1,7 +1,7 @@
 /* AdamW as PyTorch defines it, with clipping by the global norm. */
 #pragma once
 
-#include "collectives/collective.h"
+#include "collectives/tensors.h"
 #include "model/lora/adapter.h"
 
 struct adam_settings {

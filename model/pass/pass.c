@@ -105,8 +105,6 @@ static struct demand demand_of(const struct pass *pass)
     struct demand demand = {
         .entries = (size_t)batch->rows + (size_t)batch->output_cells + (size_t)batch->segment_count * (1 + pages),
         .lows = low_floats(pass),
-        .head_size = model->config.head_size,
-        .state_size = MAX(model->config.delta_key_size, model->config.delta_value_size),
     };
     for (enum projection p = 0; p < PROJECTION_COUNT; p++)
         demand.width = MAX(demand.width, pass_outputs_of(pass, p) + model->slice.projections[p].inputs.count);

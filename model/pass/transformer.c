@@ -9,7 +9,7 @@ void transformer_forward(struct pass *pass)
     struct device *device = model->device;
     int first_token = model->slice.projections[PROJECTION_UNEMBED].outputs.first;
     device->embed(device, &model->weights.embedding, batch->tokens, batch->rows, first_token, pass->stream[0]);
-    collective_sum(model->replica, pass->stream[0], (size_t)batch->rows * (size_t)model->config.hidden_size);
+    tensors_sum(model->replica, pass->stream[0], (size_t)batch->rows * (size_t)model->config.hidden_size);
     device->rope_angles(device, batch->positions, batch->rows, model->config.rope_frequencies, model->config.rope_size,
                         pass->angles);
     for (int index = 0; index < model->config.layers; index++)

@@ -52,7 +52,7 @@ void unembed_score(struct pass *pass, int count, int first)
         .logprobs = chunk->logprobs + first,
     };
     model->device->softmax(model->device, &chunk->scored);
-    collective_sum(model->replica, chunk->totals, logits_total_count(&chunk->scored));
+    tensors_sum(model->replica, chunk->totals, logits_total_count(&chunk->scored));
     model->device->logprobs(model->device, &chunk->scored);
 }
 
@@ -79,7 +79,7 @@ void unembed_gather(struct pass *pass)
     size_t first = (size_t)vocabulary_of(pass).first, count = (size_t)vocabulary_of(pass).count;
     model->device->zero(model->device, chunk->all_logits, rows * width * sizeof(float));
     model->device->copy_rows(model->device, chunk->all_logits + first, width, chunk->logits, count, rows, (int)count);
-    collective_sum(model->replica, chunk->all_logits, rows * width);
+    tensors_sum(model->replica, chunk->all_logits, rows * width);
 }
 
 void unembed_draw(struct pass *pass, const struct draw *draws, int32_t *tokens)
@@ -110,7 +110,7 @@ void unembed_backward(struct pass *pass)
     if (!dhidden)
         return;
     struct norm norm = norm_of(pass);
-    collective_sum(model->replica, dhidden, (size_t)chunk->rows * (size_t)model->config.hidden_size);
+    tensors_sum(model->replica, dhidden, (size_t)chunk->rows * (size_t)model->config.hidden_size);
     device->norm_backward(device, &norm, dhidden, dhidden);
     device->scatter(device, dhidden, chunk->index, chunk->rows, model->config.hidden_size, pass->dstream);
 }

@@ -14,14 +14,7 @@ from lib.server import Server
 
 
 def as_datum(example: workloads.Example) -> tinker.Datum:
-    mask = [0.0] * example.unweighted + [1.0] * (example.length - example.unweighted)
-    inputs = {"weights": mask}
-    if example.advantage is not None:
-        inputs = {
-            "advantages": [example.advantage * each for each in mask],
-            "logprobs": [workloads.OLD_LOGPROB] * len(mask),
-        }
-    tensors = {name: tinker.TensorData(data=values, dtype="float32") for name, values in inputs.items()}
+    tensors = {name: tinker.TensorData(data=values, dtype="float32") for name, values in example.loss_inputs().items()}
     tensors["target_tokens"] = tinker.TensorData(data=example.tokens[1:], dtype="int64")
     return tinker.Datum(model_input=tinker.ModelInput.from_ints(example.tokens[:-1]), loss_fn_inputs=tensors)
 
@@ -34,9 +27,7 @@ def step_together(work: list[tuple[tinker.TrainingClient, list[workloads.Example
     futures: list[tinker.APIFuture[Any]] = []
     for client, examples in work:
         data = [as_datum(example) for example in examples]
-        futures.append(
-            client.forward_backward(data, "cross_entropy" if examples[0].advantage is None else "importance_sampling")
-        )
+        futures.append(client.forward_backward(data, examples[0].loss))
         futures.append(client.optim_step(tinker.AdamParams()))
     for future in futures:
         future.result()

@@ -24,10 +24,10 @@ from benchmarks.workloads import Example
 MICRO_BATCH = 512
 
 
-def micro_batches(examples: list[Example]) -> Iterator[list[Example]]:
+def micro_batches(examples: list[Example], tokens: int) -> Iterator[list[Example]]:
     batch: list[Example] = []
     for example in sorted(examples, key=lambda example: example.length):
-        if batch and (len(batch) + 1) * example.length > MICRO_BATCH:
+        if batch and (len(batch) + 1) * example.length > tokens:
             yield batch
             batch = []
         batch.append(example)
@@ -35,7 +35,8 @@ def micro_batches(examples: list[Example]) -> Iterator[list[Example]]:
 
 
 class Peer:
-    def __init__(self, name: str, variant: str) -> None:
+    def __init__(self, name: str, variant: str, micro_batch: int = MICRO_BATCH) -> None:
+        self.micro_batch = micro_batch
         dtype = torch.bfloat16 if variant == "bf16" else torch.float32
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="sdpa")
         lora = peft.LoraConfig(r=workloads.LORA_RANK, lora_alpha=32, target_modules="all-linear")
@@ -60,8 +61,8 @@ class Peer:
         weighted = [each.advantage for each in batch for _ in range(each.unweighted, each.length)]
         advantages = None if batch[0].advantage is None else torch.tensor(weighted)
         gradients = []
-        for start in range(0, len(rows), MICRO_BATCH):
-            part = slice(start, start + MICRO_BATCH)
+        for start in range(0, len(rows), self.micro_batch):
+            part = slice(start, start + self.micro_batch)
             chunk = rows[part].detach().requires_grad_()
             loss = self.loss(chunk, targets[part], None if advantages is None else advantages[part])
             gradients.append(torch.autograd.grad(loss, chunk)[0])
@@ -84,10 +85,12 @@ class Peer:
             for _, batch in itertools.groupby(examples, lambda each: each.tokens[: each.unweighted]):
                 self.backward_shared(list(batch))
         else:
-            for micro_batch in micro_batches(examples):
+            for micro_batch in micro_batches(examples, self.micro_batch):
                 self.backward_padded(micro_batch)
         self.optimizer.step()
         self.optimizer.zero_grad()
+        if self.head.weight.is_cuda:
+            torch.cuda.synchronize()
 
 
 def main() -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import random
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Literal
 
 LORA_RANK = 32
 FIRST_TOKEN, LAST_TOKEN = 100, 49_000
@@ -21,6 +22,16 @@ class Example:
     @property
     def length(self) -> int:
         return len(self.tokens) - 1
+
+    @property
+    def loss(self) -> Literal["cross_entropy", "importance_sampling"]:
+        return "cross_entropy" if self.advantage is None else "importance_sampling"
+
+    def loss_inputs(self) -> dict[str, list[float]]:
+        mask = [0.0] * self.unweighted + [1.0] * (self.length - self.unweighted)
+        if self.advantage is None:
+            return {"weights": mask}
+        return {"advantages": [self.advantage * each for each in mask], "logprobs": [OLD_LOGPROB] * len(mask)}
 
 
 def random_tokens(rng: random.Random, count: int) -> list[int]:

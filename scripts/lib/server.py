@@ -15,21 +15,10 @@ from typing import Any, Literal, Self
 import psutil
 import tinker
 
+from lib.mpi import LOCAL_MPI
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BINARY = Path(os.environ.get("TINKERD_BINARY", Path(__file__).parents[2] / "build/release/tinkerd"))
-
-# One machine, and quick to start: no probing for fast fabrics, no ssh, and nothing but loopback.
-LOCAL_MPI = {
-    "OMPI_ALLOW_RUN_AS_ROOT": "1",
-    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
-    "OMPI_MCA_pml": "ob1",
-    "OMPI_MCA_osc": "^ucx",
-    "OMPI_MCA_btl": "^openib,ofi,uct,usnic",
-    "OMPI_MCA_plm_rsh_agent": "/bin/false",
-    "OMPI_MCA_btl_tcp_if_include": "lo",
-    "OMPI_MCA_oob_tcp_if_include": "lo",
-    "PRTE_MCA_prte_if_include": "lo",
-}
 
 Starter = Literal["mpirun", "launch", "alone"]
 
@@ -47,12 +36,14 @@ class Server:
         env: Mapping[str, str] | None = None,
         prefix: Sequence[str] = (),
         mpirun_arguments: Sequence[str] = (),
+        binary: Path = BINARY,
     ) -> None:
         self.model = str(model)
         self.state = folder / "state"
         self.log_path = folder / "server.log"
         self.options = [str(option) for option in options]
         self.ranks = ranks
+        self.binary = str(binary)
         self.starter = starter
         self.env = {**os.environ, **LOCAL_MPI, **(env or {})}
         self.prefix = list(prefix)
@@ -73,9 +64,9 @@ class Server:
         options = ["--model", self.model, "--state-dir", str(self.state), "--port", "0", *self.options]
         ranks = ["-n", str(self.ranks)]
         commands = {
-            "alone": [str(BINARY), *options],
-            "mpirun": ["mpirun", "--oversubscribe", *ranks, *self.mpirun_arguments, str(BINARY), *options],
-            "launch": [str(BINARY), "launch", *ranks, *options, "--", *self.mpirun_arguments],
+            "alone": [self.binary, *options],
+            "mpirun": ["mpirun", "--oversubscribe", *ranks, *self.mpirun_arguments, self.binary, *options],
+            "launch": [self.binary, "launch", *ranks, *options, "--", *self.mpirun_arguments],
         }
         return self.prefix + commands[self.starter]
 
@@ -134,7 +125,7 @@ class Server:
 
     def ask(self, *words: object) -> subprocess.CompletedProcess[str]:
         """Runs a subcommand on the server's state directory."""
-        command = [*self.prefix, *map(str, (BINARY, *words, "--state-dir", self.state))]
+        command = [*self.prefix, *map(str, (self.binary, *words, "--state-dir", self.state))]
         return subprocess.run(command, capture_output=True, text=True, timeout=120, check=False)
 
     def status(self) -> Any:

@@ -13,6 +13,7 @@ import torch
 
 from lib.server import BINARY
 from support.data import random_data
+from support.models import FAMILIES, NEWER_FAMILIES
 from support.raw import training_message
 
 SECONDS = int(os.environ.get("TINKERD_FUZZ_SECONDS", 0))
@@ -44,7 +45,7 @@ def bodies(model):
 
 
 def configs(model):
-    return [(model(name) / "config.json").read_bytes() for name in ("llama", "qwen2", "qwen3")]
+    return [(model(name) / "config.json").read_bytes() for name in FAMILIES + NEWER_FAMILIES]
 
 
 def tensors(model):

@@ -17,7 +17,7 @@ from support.startup import assert_refuses
         (["--colour"], "--colour is not an option"),
         (["--threads", "many"], "--threads many: it must be a whole number"),
         (["--kv-cache-memory", "3 apples"], "it must be a size"),
-        (["--device", "cuda"], "only on the cpu"),
+        (["--device", "tpu"], "it must be auto, cpu or cuda"),
         (["--kernels", "sse"], "cannot run the sse kernels"),
         (["--model", "/no/such/folder"], "neither a folder nor a model name"),
         (["--state-dir", "/proc/tinkerd"], "state directory .* cannot be used"),

@@ -71,19 +71,6 @@ struct backward_job {
     const struct slope *slopes;
 };
 
-static int first_cell_from(const struct logits *logits, size_t row)
-{
-    int first = 0;
-    for (int end = logits->cell_count; first < end;) {
-        int middle = first + (end - first) / 2;
-        if ((size_t)logits->cells[middle].row < row)
-            first = middle + 1;
-        else
-            end = middle;
-    }
-    return first;
-}
-
 static void backward_task(const void *context, size_t begin, size_t end, int thread)
 {
     (void)thread;
@@ -91,7 +78,7 @@ static void backward_task(const void *context, size_t begin, size_t end, int thr
     const struct logits *logits = job->logits;
     size_t width = (size_t)logits->width;
     for (size_t row = begin; row < end; row++) {
-        int first = first_cell_from(logits, row), last = first_cell_from(logits, row + 1);
+        int first = logits_first_cell(logits, (int)row), last = logits_first_cell(logits, (int)row + 1);
         float *x = row_of(logits, row), total = 0;
         for (int i = first; i < last; i++)
             total += slope_at(&job->slopes[i], logits->logprobs[i]);

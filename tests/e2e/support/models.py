@@ -31,7 +31,7 @@ def shape(hidden, heads, key_heads, mlp, vocabulary, layers, **rest):
 
 
 DELTA = {
-    "rms_norm_eps": 1e-3,  # with less, the norm of a head near zero magnifies rounding, in PyTorch too
+    "rms_norm_eps": 1e-3,
     "head_dim": 24,
     "layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"],
     "linear_num_key_heads": 2,
@@ -114,10 +114,12 @@ def write_model(folder, name, seed=0, multimodal=False, **changes):
     model = (transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM).from_config(
         config
     )
+    # With larger weights, Qwen3.5 magnifies rounding: transformers in fp32 is then 1e-4 away from itself in fp64.
+    gain = 0.9 if name in MULTIMODAL else 1.5
     with torch.no_grad():
         for key, parameter in model.named_parameters():
             if parameter.ndim >= 2:
-                parameter.normal_(0, 1.5 * parameter.shape[-1] ** -0.5)
+                parameter.normal_(0, gain * parameter.shape[-1] ** -0.5)
             elif "A_log" in key:
                 parameter.uniform_(-4, 1)  # from a long memory to hardly any
             else:

@@ -108,7 +108,7 @@ class Reference:
         return parts
 
     def distribution(self, tokens):
-        return torch.log_softmax(self.logits(torch.tensor([tokens]))[0], -1)
+        return torch.log_softmax(self.logits(torch.tensor([tokens]))[0].float(), -1)
 
     def logprobs(self, datum):
         targets = datum.loss_fn_inputs["target_tokens"].to_torch()

@@ -5,7 +5,8 @@ import stat
 import subprocess
 from pathlib import Path
 
-from lib.server import BINARY, LOCAL_MPI
+from lib.mpi import LOCAL_MPI
+from lib.server import BINARY
 from support.startup import wait_for
 
 TEMPLATES = Path(__file__).parents[3] / "scripts/slurm"

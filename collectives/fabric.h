@@ -1,0 +1,34 @@
+/* How tensors travel between devices whose memory is not the host's. A fabric comes with its device's module.
+ *
+ * Transfers take their place among the device's operations, and the host does not wait for them. */
+#pragma once
+
+#include "kernels/device.h"
+
+struct fabric_id {
+    char bytes[128];
+};
+
+/* With one other rank. */
+struct transfer {
+    const float *from;
+    float *to;
+    size_t sent, received;
+};
+
+/* A link is one rank's end of a communicator. */
+struct fabric {
+    bool (*make_id)(struct fabric_id *id, struct error *err);
+    void *(*join)(const struct fabric_id *id, int rank, int size, struct error *err);
+    void (*leave)(void *link); /* at once, so no rank may be using it */
+
+    /* There is a transfer for each rank, and one's own is ignored. */
+    bool (*exchange)(void *link, struct device *device, const struct transfer *transfers, int size, int rank,
+                     struct error *err);
+    bool (*broadcast)(void *link, struct device *device, void *data, size_t size, struct error *err);
+
+    /* Whether no transfer has failed on the way. Any thread may ask. */
+    bool (*is_sound)(void *link, struct error *err);
+};
+
+__attribute__((visibility("default"))) extern const struct fabric nccl_fabric;

@@ -1,0 +1,58 @@
+/* NCCL as a fabric. This file is built into the CUDA module. */
+#include "collectives/fabric.h"
+#include "kernels/cuda/cuda.h"
+
+#include <nccl.h>
+
+_Static_assert(sizeof(ncclUniqueId) == sizeof(struct fabric_id), "an id must hold NCCL's");
+
+static bool succeeds(ncclResult_t result, struct error *err)
+{
+    return result == ncclSuccess ||
+           fail(err, ERROR_SERVER, "NCCL has failed: %s (NCCL_DEBUG=WARN tells more)", ncclGetErrorString(result));
+}
+
+static bool make_id(struct fabric_id *id, struct error *err)
+{
+    return succeeds(ncclGetUniqueId((ncclUniqueId *)id), err);
+}
+
+static void *join(const struct fabric_id *id, int rank, int size, struct error *err)
+{
+    ncclComm_t link = NULL;
+    return succeeds(ncclCommInitRank(&link, size, *(const ncclUniqueId *)id, rank), err) ? link : NULL;
+}
+
+/* ncclCommDestroy may wait for the other ranks, and a replica that parks leaves before they do. */
+static void leave(void *link)
+{
+    (void)ncclCommAbort(link);
+}
+
+static bool exchange(void *link, struct device *device, const struct transfer *transfers, int size, int rank,
+                     struct error *err)
+{
+    bool ok = succeeds(ncclGroupStart(), err);
+    for (int peer = 0; ok && peer < size; peer++) {
+        const struct transfer *transfer = &transfers[peer];
+        if (peer != rank && transfer->sent > 0)
+            ok = succeeds(ncclSend(transfer->from, transfer->sent, ncclFloat32, peer, link, cuda_stream(device)), err);
+        if (ok && peer != rank && transfer->received > 0)
+            ok =
+                succeeds(ncclRecv(transfer->to, transfer->received, ncclFloat32, peer, link, cuda_stream(device)), err);
+    }
+    return ok && succeeds(ncclGroupEnd(), err);
+}
+
+static bool broadcast(void *link, struct device *device, void *data, size_t size, struct error *err)
+{
+    return succeeds(ncclBroadcast(data, data, size, ncclUint8, 0, link, cuda_stream(device)), err);
+}
+
+static bool is_sound(void *link, struct error *err)
+{
+    ncclResult_t state = ncclSuccess;
+    return succeeds(ncclCommGetAsyncError(link, &state), err) && (state == ncclInProgress || succeeds(state, err));
+}
+
+const struct fabric nccl_fabric = {make_id, join, leave, exchange, broadcast, is_sound};

@@ -1,0 +1,22 @@
+/* Making the device that the options ask for. */
+#pragma once
+
+#include "collectives/tensors.h"
+#include "kernels/cpu/cpu.h"
+
+struct device_wish {
+    const char *kind; /* auto, cpu or cuda */
+    struct cpu_options cpu;
+    const char *gpu; /* the PCI address of the one that the rank was given; empty for none, NULL without a placement */
+    int turn;        /* the rank's place among the workers of its host */
+};
+
+struct chosen_device {
+    struct device *device;
+    const struct fabric *fabric; /* NULL if MPI reaches its memory */
+    struct error reason;         /* why auto chose it */
+};
+
+/* Collective: all of `peers` get the same kind of device, and all fail if one does. */
+bool devices_choose(const struct device_wish *wish, struct communicator *peers, struct chosen_device *out,
+                    struct error *err);

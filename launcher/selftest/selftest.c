@@ -1,0 +1,106 @@
+/* tinkerd selftest. The reference is the portable kernels on one thread, which the unit tests hold to the formulas. */
+#include "base/text.h"
+#include "launcher/devices.h"
+#include "launcher/selftest/trial.h"
+#include "launcher/subcommands.h"
+
+#include <sched.h>
+#include <stdio.h>
+
+struct selftest {
+    const struct options *options;
+    struct communicator *world;
+    struct device *device, *reference;
+    int done, failed;
+};
+
+static void run_trial(struct trial *trial, const struct check *check)
+{
+    trial_begin(trial);
+    check->run(trial);
+}
+
+static void run_check(struct selftest *test, const struct check *check)
+{
+    int ranks = communicator_size(test->world);
+    struct trial expected = {test->reference, NULL, ranks}, actual = {test->device, test->world, ranks};
+    struct trial timed = {test->device, test->world, ranks, test->device->memory ? 4096 : 1024};
+    run_trial(&expected, check);
+    run_trial(&actual, check);
+    if (!test->options->quick)
+        run_trial(&timed, check);
+    int used = -collective_minimum(test->world, -(int)ceil(fmin(100 * trial_error(&actual, &expected), 1e6)));
+    bool invariant = collective_minimum(test->world, !actual.bits_differ && !timed.bits_differ);
+    char rate[64] = "";
+    if (timed.work > 0)
+        text_format(rate, sizeof rate, "%10.1f G%s/s", timed.work / timed.seconds / 1e9, check->unit);
+    if (communicator_rank(test->world) == 0)
+        printf("%-12s %-7s %7d%% of the tolerance%s%s\n", check->name, used <= 100 && invariant ? "ok" : "FAILED", used,
+               rate, invariant ? "" : "; the bits depend on the batch");
+    fflush(stdout);
+    test->done++;
+    test->failed += used > 100 || !invariant;
+    tensors_settle(test->world);
+    trial_end(&expected);
+    trial_end(&actual);
+    trial_end(&timed);
+}
+
+static bool run_checks(struct selftest *test, struct error *err)
+{
+    const struct check *const lists[] = {product_checks, sequence_checks, rowwise_checks};
+    const char *wanted = test->options->operands[0];
+    char known[256] = "";
+    for (size_t i = 0; i < COUNT_OF(lists); i++) {
+        for (const struct check *check = lists[i]; check->name; check++) {
+            if (text_equal(check->name, "collectives") && communicator_size(test->world) == 1)
+                continue;
+            text_append(known, sizeof known, "%s%s", known[0] ? ", " : "", check->name);
+            if (!wanted || text_equal(wanted, check->name))
+                run_check(test, check);
+        }
+    }
+    if (test->done == 0)
+        return fail(err, ERROR_USER, "there is no check called %.50s; these are: %s", wanted, known);
+    return test->failed == 0 || fail(err, ERROR_SERVER, "%d of %d checks failed", test->failed, test->done);
+}
+
+/* Each rank of a host takes the next GPU. */
+static bool choose_device(const struct selftest *test, struct chosen_device *out, struct error *err)
+{
+    struct communicator *neighbours = communicator_split_by_host(test->world);
+    cpu_set_t allowed;
+    int threads =
+        sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) / communicator_size(neighbours) : 1;
+    struct device_wish wish = {test->options->defaults.device,
+                               {MAX(threads, 1), .target = options_kernels(test->options)},
+                               NULL,
+                               communicator_rank(neighbours)};
+    communicator_destroy(neighbours);
+    if (!devices_choose(&wish, test->world, out, err))
+        return false;
+    if (communicator_rank(test->world) == 0)
+        printf("%d rank(s), %s kernels%s%s\n", communicator_size(test->world), out->device->name,
+               text_equal(wish.kind, "auto") ? ": " : "", text_equal(wish.kind, "auto") ? out->reason.message : "");
+    return tensors_attach(test->world, out->device, out->fabric, err);
+}
+
+bool subcommand_selftest(const struct options *options, struct error *err)
+{
+    struct selftest test = {options, world_join(err)};
+    struct chosen_device chosen = {0};
+    if (!test.world)
+        return false;
+    test.reference = cpu_create(&(struct cpu_options){.threads = 1, .target = "portable"}, err);
+    bool ok = collective_agree(test.world, test.reference != NULL, err) && choose_device(&test, &chosen, err);
+    test.device = chosen.device;
+    ok = ok && run_checks(&test, err);
+    tensors_detach(test.world);
+    if (test.device)
+        test.device->destroy(test.device);
+    if (test.reference)
+        test.reference->destroy(test.reference);
+    bool speaks = communicator_rank(test.world) == 0;
+    world_leave(test.world);
+    return ok || !speaks;
+}

@@ -1,0 +1,292 @@
+/* The runtime's API: device memory, and a stream that runs late. */
+#include "tests/cuda/stand_in.h"
+
+#include <condition_variable>
+#include <cstring>
+#include <deque>
+#include <map>
+#include <sanitizer/asan_interface.h>
+#include <sys/mman.h>
+#include <thread>
+
+constexpr size_t MEMORY = 256 << 20, GUARD = 256;
+
+struct CUevent_st {
+    size_t work_before = 0;
+};
+
+struct CUstream_st {
+    std::deque<std::function<void()>> queue;
+    size_t enqueued = 0, done = 0, wanted = 0;
+    int communicators = 0;
+    bool closing = false;
+    std::condition_variable changed;
+    std::thread thread;
+};
+
+namespace
+{
+
+std::mutex queue_lock, memory_lock;
+CUstream_st *the_stream;
+char *memory;
+std::map<char *, size_t> allocations;
+std::map<const void *, int> shared_limits;
+
+/* Device memory can be reached only while one of these exists. */
+struct opening {
+    std::lock_guard<std::mutex> lock{memory_lock};
+    opening()
+    {
+        mprotect(memory, MEMORY, PROT_READ | PROT_WRITE);
+    }
+    ~opening()
+    {
+        mprotect(memory, MEMORY, PROT_NONE);
+    }
+};
+
+void serve(CUstream_st *stream)
+{
+    std::unique_lock<std::mutex> lock(queue_lock);
+    while (!stream->closing) {
+        size_t before = stream->enqueued;
+        if (!stream->changed.wait_for(lock, std::chrono::milliseconds(5),
+                                      [&] { return stream->wanted > stream->done; }) &&
+            stream->communicators > 0 && stream->enqueued == before)
+            stream->wanted = stream->enqueued;
+        if (stream->wanted <= stream->done)
+            continue;
+        std::deque<std::function<void()>> due;
+        for (; stream->done + due.size() < stream->wanted; stream->queue.pop_front())
+            due.push_back(std::move(stream->queue.front()));
+        lock.unlock();
+        {
+            opening reachable;
+            for (auto &work : due)
+                work();
+        }
+        lock.lock();
+        stream->done += due.size();
+        stream->changed.notify_all();
+    }
+}
+
+cudaError_t wait_for(size_t work)
+{
+    std::unique_lock<std::mutex> lock(queue_lock);
+    the_stream->wanted = std::max(the_stream->wanted, work);
+    the_stream->changed.notify_all();
+    the_stream->changed.wait(lock, [&] { return the_stream->done >= work; });
+    return cudaSuccess;
+}
+
+bool is_device_memory(const void *pointer)
+{
+    return pointer >= memory && pointer < memory + MEMORY;
+}
+
+} // namespace
+
+void stand_in::refuse(const char *what)
+{
+    fprintf(stderr, "stand-in: %s\n", what);
+    abort();
+}
+
+bool stand_in::skips(const char *name)
+{
+    static const char *const skipped = getenv("STAND_IN_SKIP");
+    return skipped && strcmp(name, skipped) == 0;
+}
+
+void stand_in::enqueue(cudaStream_t stream, std::function<void()> work)
+{
+    std::lock_guard<std::mutex> lock(queue_lock);
+    if (!stream || stream != the_stream)
+        refuse("work is not on the device's stream");
+    stream->queue.push_back(std::move(work));
+    stream->enqueued++;
+}
+
+void stand_in::count_communicators(int change)
+{
+    std::lock_guard<std::mutex> lock(queue_lock);
+    the_stream->communicators += change;
+}
+
+void stand_in::require_device_memory(const void *pointer, size_t size)
+{
+    if (!is_device_memory(pointer) || __asan_region_is_poisoned((void *)pointer, size))
+        refuse("a range is not all in allocated device memory");
+}
+
+cudaError_t stand_in::launch(const cudaLaunchConfig_t *config, const void *kernel, std::function<void()> thread)
+{
+    dim3 grid = config->gridDim, block = config->blockDim;
+    size_t shared_size = config->dynamicSmemBytes;
+    if (grid.x == 0 || grid.x > INT32_MAX || block.x % 32 != 0 || block.x > 1024 ||
+        grid.y * grid.z * block.y * block.z != 1)
+        return cudaErrorInvalidConfiguration;
+    if (shared_size > (size_t)std::max(shared_limits[kernel], 48 << 10))
+        return cudaErrorInvalidValue;
+    enqueue(config->stream, [=] { run_grid(grid.x, block.x, shared_size, thread); });
+    return cudaSuccess;
+}
+
+/* The limit is that of the GPUs that have the least. */
+cudaError_t cudaFuncSetAttribute(const void *kernel, cudaFuncAttribute attribute, int value)
+{
+    shared_limits[kernel] = value;
+    return attribute == cudaFuncAttributeMaxDynamicSharedMemorySize && value <= 99 << 10 ? cudaSuccess
+                                                                                         : cudaErrorInvalidValue;
+}
+
+const char *cudaGetErrorString(cudaError_t error)
+{
+    return error == cudaErrorInvalidConfiguration ? "invalid configuration argument" : "invalid argument";
+}
+
+cudaError_t cudaGetLastError()
+{
+    return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceCount(int *count)
+{
+    *count = 8;
+    return cudaSuccess;
+}
+
+cudaError_t cudaDeviceGetByPCIBusId(int *device, const char *)
+{
+    *device = 0;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int)
+{
+    *properties = {};
+    strcpy(properties->name, "stand-in");
+    properties->major = 8;
+    properties->multiProcessorCount = 1;
+    return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int)
+{
+    memory = (char *)mmap(nullptr, MEMORY, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    ASAN_POISON_MEMORY_REGION(memory, MEMORY);
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemGetInfo(size_t *available, size_t *total)
+{
+    *available = *total = MEMORY;
+    for (auto [start, size] : allocations)
+        *available -= size;
+    return cudaSuccess;
+}
+
+cudaError_t cudaMalloc(void **out, size_t size)
+{
+    char *start = memory + GUARD;
+    for (auto [taken, length] : allocations) {
+        if ((size_t)(taken - start) >= size + GUARD)
+            break;
+        start = taken + (length + 2 * GUARD - 1) / GUARD * GUARD;
+    }
+    if (size + GUARD > (size_t)(memory + MEMORY - start))
+        return cudaErrorMemoryAllocation;
+    opening reachable;
+    allocations[start] = size;
+    ASAN_UNPOISON_MEMORY_REGION(start, size);
+    *out = memset(start, 0xff, size);
+    return cudaSuccess;
+}
+
+/* It does not wait for the stream, which CUDA does not promise to. */
+cudaError_t cudaFree(void *pointer)
+{
+    auto allocation = allocations.find((char *)pointer);
+    if (allocation == allocations.end())
+        return cudaErrorInvalidValue;
+    ASAN_POISON_MEMORY_REGION(pointer, allocation->second);
+    allocations.erase(allocation);
+    return cudaSuccess;
+}
+
+cudaError_t cudaHostAlloc(void **out, size_t size, unsigned)
+{
+    *out = malloc(size);
+    return *out ? cudaSuccess : cudaErrorMemoryAllocation;
+}
+
+cudaError_t cudaFreeHost(void *pointer)
+{
+    free(pointer);
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, cudaMemcpyKind kind, cudaStream_t stream)
+{
+    if (is_device_memory(to) != (kind != cudaMemcpyDeviceToHost) ||
+        is_device_memory(from) != (kind != cudaMemcpyHostToDevice))
+        return cudaErrorInvalidValue;
+    stand_in::enqueue(stream, [=] { memcpy(to, from, size); });
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemsetAsync(void *to, int value, size_t size, cudaStream_t stream)
+{
+    stand_in::require_device_memory(to, size);
+    stand_in::enqueue(stream, [=] { memset(to, value, size); });
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned)
+{
+    *stream = the_stream = new CUstream_st;
+    the_stream->thread = std::thread(serve, the_stream);
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamDestroy(cudaStream_t stream)
+{
+    wait_for(stream->enqueued);
+    queue_lock.lock();
+    stream->closing = true;
+    queue_lock.unlock();
+    stream->thread.join();
+    delete stream;
+    the_stream = nullptr;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t stream)
+{
+    return stand_in::skips(__func__) ? cudaSuccess : wait_for(stream->enqueued);
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned)
+{
+    *event = new CUevent_st;
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventDestroy(cudaEvent_t event)
+{
+    delete event;
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream)
+{
+    event->work_before = stream->enqueued;
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event)
+{
+    return stand_in::skips(__func__) ? cudaSuccess : wait_for(event->work_before);
+}
