@@ -13,11 +13,14 @@ noinst_LIBRARIES = libtinkerd.a libportable.a
 libtinkerd_a_SOURCES = \
 	api/exchange.c api/exchange.h api/http.c api/http.h api/intake.c api/intake.h api/links.c api/links.h \
 	api/listener.c api/listener.h \
-	api/codec/fields.c api/codec/fields.h api/codec/listed.c api/codec/listed.h api/codec/results.c \
-	api/codec/results.h api/codec/results_json.c api/codec/sampling.c api/codec/sampling.h api/codec/training.c \
-	api/codec/training.h api/codec/training_json.c \
+	api/codec/activity.c api/codec/activity.h api/codec/fields.c api/codec/fields.h api/codec/listed.c \
+	api/codec/listed.h api/codec/metrics.c api/codec/metrics.h api/codec/results.c api/codec/results.h \
+	api/codec/results_json.c api/codec/sampling.c api/codec/sampling.h api/codec/training.c api/codec/training.h \
+	api/codec/training_json.c \
+	api/page/files.h \
 	api/routes/admin.c api/routes/checkpoints.c api/routes/files.c api/routes/futures.c api/routes/listings.c \
 	api/routes/routes.c api/routes/routes.h api/routes/sampling.c api/routes/service.c api/routes/training.c \
+	api/routes/watching.c \
 	base/age.c base/age.h base/buffer.c base/buffer.h base/clock.c base/clock.h base/codec.c base/codec.h \
 	base/error.c base/error.h base/file.c base/file.h base/log.c base/log.h base/memory.c base/memory.h \
 	base/pool.c base/pool.h base/process.c base/process.h base/random.h base/secret.c base/secret.h \
@@ -26,10 +29,11 @@ libtinkerd_a_SOURCES = \
 	collectives/message.c collectives/message.h collectives/tensors.c collectives/tensors.h collectives/world.c \
 	collectives/world.h \
 	engine/command.c engine/command.h engine/request.c engine/request.h engine/watchdog.c engine/watchdog.h \
-	engine/head/admission.c engine/head/admission.h engine/head/coaches.c engine/head/coaches.h \
-	engine/head/dispatch.c engine/head/dispatch.h engine/head/downloads.c engine/head/downloads.h \
-	engine/head/engine.c engine/head/engine.h engine/head/feeders.c engine/head/feeders.h engine/head/futures.c \
-	engine/head/futures.h engine/head/group.c engine/head/group.h engine/head/keeper.c engine/head/keeper.h \
+	engine/head/activity.c engine/head/activity.h engine/head/admission.c engine/head/admission.h \
+	engine/head/coaches.c engine/head/coaches.h engine/head/dispatch.c engine/head/dispatch.h \
+	engine/head/downloads.c engine/head/downloads.h engine/head/engine.c engine/head/engine.h \
+	engine/head/feeders.c engine/head/feeders.h engine/head/futures.c engine/head/futures.h engine/head/group.c \
+	engine/head/group.h engine/head/keeper.c engine/head/keeper.h engine/head/meters.c engine/head/meters.h \
 	engine/head/orders.c engine/head/perform.c engine/head/perform.h engine/head/run.c engine/head/run.h \
 	engine/head/samplers.c engine/head/samplers.h engine/head/scaling.c engine/head/scaling.h \
 	engine/head/snapshots.c engine/head/snapshots.h engine/head/state.h engine/head/submit.c engine/head/tasks.c \
@@ -60,9 +64,9 @@ libtinkerd_a_SOURCES = \
 	launcher/placement/sizing.h launcher/placement/units.c launcher/placement/units.h \
 	launcher/selftest/products.c launcher/selftest/rowwise.c launcher/selftest/selftest.c \
 	launcher/selftest/sequences.c launcher/selftest/trial.c launcher/selftest/trial.h \
-	launcher/serve/binding.c launcher/serve/binding.h launcher/serve/head.c launcher/serve/rank.h \
-	launcher/serve/serve.c launcher/serve/stop_signal.c launcher/serve/stop_signal.h launcher/serve/survey.c \
-	launcher/serve/worker.c \
+	launcher/serve/announce.c launcher/serve/announce.h launcher/serve/binding.c launcher/serve/binding.h \
+	launcher/serve/head.c launcher/serve/rank.h launcher/serve/serve.c launcher/serve/stop_signal.c \
+	launcher/serve/stop_signal.h launcher/serve/survey.c launcher/serve/worker.c \
 	launcher/supervise/launch.c launcher/supervise/mpirun.c launcher/supervise/mpirun.h \
 	launcher/supervise/roster.c launcher/supervise/roster.h launcher/supervise/scratch.c \
 	launcher/supervise/scratch.h \
@@ -108,9 +112,9 @@ check_PROGRAMS = unit-tests
 TESTS = unit-tests
 unit_tests_SOURCES = \
 	tests/unit/main.c tests/unit/tensors.c tests/unit/tensors.h tests/unit/test_attention.c \
-	tests/unit/test_codec.c tests/unit/test_database.c tests/unit/test_linear.c tests/unit/test_placement.c \
-	tests/unit/test_plan.c tests/unit/test_rowwise.c tests/unit/test_scaling.c tests/unit/test_sizing.c \
-	tests/unit/test_table.c tests/unit/unit.h
+	tests/unit/test_codec.c tests/unit/test_database.c tests/unit/test_linear.c tests/unit/test_meters.c \
+	tests/unit/test_placement.c tests/unit/test_plan.c tests/unit/test_rowwise.c tests/unit/test_scaling.c \
+	tests/unit/test_sizing.c tests/unit/test_table.c tests/unit/unit.h
 unit_tests_CFLAGS = $(AM_CFLAGS) $(CMOCKA_CFLAGS)
 unit_tests_LDADD = $(LDADD) $(CMOCKA_LIBS)
 
@@ -129,11 +133,37 @@ fuzz_tokenizer_SOURCES = tests/fuzz/tokenizer.c tests/fuzz/fuzz.h
 fuzz_tokenizer_LDFLAGS = -fsanitize=fuzzer
 fuzzers: $(FUZZERS) unit-tests
 
-nodist_libtinkerd_a_SOURCES = api/codec/wire.pb-c.c
+nodist_libtinkerd_a_SOURCES = api/codec/wire.pb-c.c api/page/files.c
 BUILT_SOURCES = api/codec/wire.pb-c.h
-CLEANFILES = api/codec/wire.pb-c.c api/codec/wire.pb-c.h $(CUDA_PRODUCTS) $(STAND_IN_PRODUCTS)
+CLEANFILES = $(nodist_libtinkerd_a_SOURCES) $(BUILT_SOURCES) tinkerd.1 $(EXTRA_PROGRAMS) $(CUDA_PRODUCTS) $(STAND_IN_PRODUCTS)
 api/codec/wire.pb-c.c: api/codec/wire.pb-c.h
 api/codec/wire.pb-c.h: api/codec/wire.proto
 	$(AM_V_GEN)$(PROTOC_C) --proto_path=$(srcdir) --c_out=. $(srcdir)/api/codec/wire.proto
 
-EXTRA_DIST = $(KERNELS) $(KERNEL_INCLUDES) $(STAND_IN) $(STAND_IN_INCLUDES) README.md api/codec/wire.proto docs scripts
+PAGE = api/page/page.css api/page/page.html api/page/page.js
+api/page/files.c: $(PAGE)
+	@$(MKDIR_P) $(@D)
+	$(AM_V_GEN)for file in $^; do \
+		echo "const unsigned char page_$${file##*.}[] = {" && od -An -v -tu1 $$file | sed 's/[0-9][0-9]*/&,/g' && echo '0};'; \
+	done >$@
+
+# The man page takes its commands and options from the program's own help.
+if !CROSS_COMPILING
+man1_MANS = tinkerd.1
+endif
+tinkerd.1: docs/tinkerd.1.in scripts/lib/man-page.sh tinkerd
+	$(AM_V_GEN)$(srcdir)/scripts/lib/man-page.sh ./tinkerd <$< >$@.new && mv $@.new $@
+
+dist_doc_DATA = \
+	LICENSE README.md docs/api.md docs/architecture.md docs/configuration.md docs/contributing.md docs/durability.md \
+	docs/formats.md docs/gpus.md docs/models.md docs/performance.md docs/performance.svg docs/running.md \
+	docs/status-page.png docs/watching.md
+examplesdir = $(docdir)/examples
+dist_examples_DATA = \
+	scripts/examples/bookings.jsonl scripts/examples/chat.py scripts/examples/export.py scripts/examples/preference.py \
+	scripts/examples/reinforcement.py scripts/examples/supervised.py \
+	scripts/slurm/cpu-head-gpu-workers.sbatch scripts/slurm/many-nodes.sbatch scripts/slurm/one-node.sbatch
+
+EXTRA_DIST = \
+	$(PAGE) $(KERNELS) $(KERNEL_INCLUDES) $(STAND_IN) $(STAND_IN_INCLUDES) \
+	.ci .clang-format .clang-tidy api/codec/wire.proto docs/tinkerd.1.in pyproject.toml scripts tests/e2e

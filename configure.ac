@@ -59,6 +59,7 @@ AC_SUBST([CUDA_CPPFLAGS])
 AC_SUBST([CUDA_LIBS])
 AC_SUBST([CUDA_TARGETS])
 AM_CONDITIONAL([CUDA], [test -n "$NVCC"])
+AM_CONDITIONAL([CROSS_COMPILING], [test "x$cross_compiling" = xyes])
 AM_CONDITIONAL([X86_64], [test "x$host_cpu" = xx86_64])
 
 AC_CONFIG_FILES([Makefile])

@@ -1,6 +1,7 @@
 #include "api/intake.h"
 
 #include "api/codec/fields.h"
+#include "base/log.h"
 #include "base/text.h"
 
 #include <stdlib.h>
@@ -48,11 +49,18 @@ static bool read_headers(struct exchange *exchange, struct MHD_Connection *conne
            (declared_size(connection) <= exchange->largest_body || fail_too_large(exchange, err));
 }
 
+/* The SDK sends the first, and Prometheus the second. */
+static const char *key_of(struct MHD_Connection *connection)
+{
+    const char *key = header(connection, "X-API-Key"), *credentials = header(connection, MHD_HTTP_HEADER_AUTHORIZATION);
+    return !key && credentials && text_starts_with(credentials, "Bearer ") ? strchr(credentials, ' ') + 1 : key;
+}
+
 const struct route *intake_admit(struct exchange *exchange, struct MHD_Connection *connection, const char *method,
                                  const char *url, bool tls)
 {
     struct error err = {ERROR_SERVER, "out of memory"};
-    const char *key = header(connection, "X-API-Key");
+    const char *key = key_of(connection);
     const struct route *route = routes_match(method, url, &exchange->arena, exchange->parameters);
     bool is_public = route && route->flags & ROUTE_PUBLIC, ok;
     exchange->tenant = key && !is_public ? tenants_authenticate(exchange->engine, key) : NULL;
@@ -68,6 +76,9 @@ const struct route *intake_admit(struct exchange *exchange, struct MHD_Connectio
         ok = read_headers(exchange, connection, route, tls, &err);
     if (!ok)
         exchange_respond_error(exchange, &err);
+    /* Not the URL itself, which may be a signed one. */
+    log_debug("%.10s %s from %s", method, route ? route->path : "(no such route)",
+              exchange->tenant ? exchange->tenant->name : "(no key)");
     return route;
 }
 

@@ -6,9 +6,18 @@
 #include <stdio.h>
 #include <time.h>
 
+const char *const log_level_names[] = {"debug", "info", "warning", "error"};
+static enum log_level least_shown = LOG_INFO;
+
+void log_set_level(enum log_level least)
+{
+    least_shown = least;
+}
+
 void log_event(enum log_level level, const char *format, ...)
 {
-    static const char *const prefixes[] = {[LOG_INFO] = "", [LOG_WARNING] = "warning: ", [LOG_ERROR] = "error: "};
+    if (level < least_shown)
+        return;
     char text[2048], stamp[32];
     va_list arguments;
     va_start(arguments, format);
@@ -20,5 +29,5 @@ void log_event(enum log_level level, const char *format, ...)
     struct tm local;
     if (!localtime_r(&now, &local) || strftime(stamp, sizeof stamp, "%F %T", &local) == 0)
         stamp[0] = '\0';
-    fprintf(stderr, "%s tinkerd: %s%s\n", stamp, prefixes[level], text);
+    fprintf(stderr, "%s tinkerd: %s: %s\n", stamp, log_level_names[level], text);
 }

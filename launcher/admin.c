@@ -27,7 +27,7 @@ static CURLcode exchange(const struct env_notice *server, const char *certificat
                          struct buffer *reply, long *status)
 {
     char url[sizeof server->url + 32], key[sizeof server->key + 16];
-    text_format(url, sizeof url, "%s/admin/%s", server->url, route);
+    text_format(url, sizeof url, "%s/%s", server->url, route);
     text_format(key, sizeof key, "X-API-Key: %s", server->key);
     CURL *curl = curl_easy_init();
     struct curl_slist *headers = curl_slist_append(NULL, key);
@@ -87,7 +87,7 @@ static json_t *ask(const struct options *options, const char *route, json_t *bod
 
 bool subcommand_stop(const struct options *options, struct error *err)
 {
-    json_t *answer = ask(options, "stop", json_object(), err);
+    json_t *answer = ask(options, "admin/stop", json_object(), err);
     if (!answer)
         return false;
     json_decref(answer);
@@ -128,7 +128,7 @@ bool subcommand_scale(const struct options *options, struct error *err)
         return fail_within(err, "REPLICAS");
     json_int_t old_head = look(options, &count, err);
     json_t *answer =
-        ask(options, "scale",
+        ask(options, "admin/scale",
             json_pack("{si ss*}", "replicas", wanted, "group", options->group[0] ? options->group : NULL), err);
     bool restarts = answer && !json_is_false(json_object_get(answer, "restarts"));
     json_decref(answer);
@@ -168,7 +168,7 @@ static bool announce_keys(const struct options *options, struct error *err)
 {
     while (!store_lock_is_free(options->state_directory, STORE_SERVER_LOCK, 0)) {
         if (notices_read_phase(options->state_directory) == PHASE_SERVING) {
-            json_t *answer = ask(options, "reload_keys", json_object(), err);
+            json_t *answer = ask(options, "admin/reload_keys", json_object(), err);
             json_decref(answer);
             return answer || fail_within(err, "the change is stored, but takes effect only at the next start");
         }

@@ -8,11 +8,6 @@ bool route_stop(struct exchange *exchange, struct error *err)
     return route_nothing(exchange, err);
 }
 
-bool route_status(struct exchange *exchange, struct error *err)
-{
-    return exchange_respond(exchange, 200, exchange->service->describe_job(exchange->service->context), err);
-}
-
 bool route_scale(struct exchange *exchange, struct error *err)
 {
     const char *group = NULL;

@@ -63,8 +63,13 @@ const struct route routes[] = {
     {"GET", API "billing/usage/checkpoints/current", route_hosted_only},
     {"GET", API "sessions/*/trace_export", route_hosted_only},
 
+    {"GET", "/", route_page, ROUTE_PUBLIC},
+    {"GET", "/page.css", route_page_style, ROUTE_PUBLIC},
+    {"GET", "/page.js", route_page_script, ROUTE_PUBLIC},
+    {"GET", "/status", route_status},
+    {"GET", "/metrics", route_metrics},
+
     {"POST", "/admin/stop", route_stop, ROUTE_ADMIN},
-    {"GET", "/admin/status", route_status, ROUTE_ADMIN},
     {"POST", "/admin/scale", route_scale, ROUTE_ADMIN},
     {"POST", "/admin/reload_keys", route_reload_keys, ROUTE_ADMIN | ROUTE_SLOW},
     {"GET", "/admin/routes", route_list_routes, ROUTE_ADMIN},

@@ -42,7 +42,9 @@ route_handler route_create_sampler, route_get_sampler, route_sample;
 route_handler route_retrieve_future, route_cancel_future;
 
 /* admin.c */
-route_handler route_stop, route_status, route_scale, route_reload_keys, route_list_routes;
+route_handler route_stop, route_scale, route_reload_keys, route_list_routes;
+/* watching.c */
+route_handler route_status, route_metrics, route_page, route_page_style, route_page_script;
 
 /* listings.c */
 route_handler route_list_sessions, route_get_session, route_search_sessions, route_list_runs, route_get_run;

@@ -169,9 +169,7 @@ static bool resume_entry(void *context, const char *id, int64_t entry, size_t si
     bool added;
     if (!run || !run->group)
         return true;
-    pthread_mutex_lock(&engine->lock);
-    run->session->tenant->queued_bytes += size;
-    pthread_mutex_unlock(&engine->lock);
+    activity_count_queued(run, size);
     tasks_poke(engine->tasks, &run->task);
     return futures_add(engine->futures, future_of_entry(entry).text, run->session->tenant, id, &added, err);
 }

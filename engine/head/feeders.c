@@ -47,6 +47,7 @@ void order_destroy(struct order *order)
     if (order->sampler)
         order->sampler->users--;
     order->tenant->sample_bytes -= order->size;
+    order->tenant->samples -= order->size > 0;
     buffer_free(&order->bytes);
     arena_free(&order->arena);
     free(order);
@@ -187,6 +188,7 @@ static void finish_order(struct feeder *feeder, struct order *order, struct resu
     marks_clear(engine->marks, order->key);
     futures_finish_with(engine->futures, order->future.text, result);
     pthread_mutex_lock(&engine->lock);
+    activity_count_samples(order->tenant, result, order->placed_at);
     TAILQ_REMOVE(&feeder->at_work, order, link);
     if (--feeder->at_work_count == 0)
         group_set_busy(feeder->group, feeder->replica, false);

@@ -60,6 +60,7 @@ static void free_unreferenced(struct engine *engine)
     table_foreach (run, &engine->runs) {
         if (run->ended && !run->users && tasks_is_idle(engine->tasks, &run->saving_task) &&
             tasks_is_idle(engine->tasks, &run->task)) {
+            activity_remember(run);
             table_remove(&engine->runs, run->record.id);
             free(run);
         } else {

@@ -1,4 +1,5 @@
 /* Requests for samples, on their way to a replica. */
+#include "base/clock.h"
 #include "base/random.h"
 #include "base/text.h"
 #include "engine/head/admission.h"
@@ -34,10 +35,12 @@ static bool place(struct group *group, struct sampler *sampler, struct tenant *t
     if (!order)
         return false;
     order->key = key;
+    order->placed_at = clock_now();
     order->crashes = crashes;
     order->size = order->bytes.size + ORDER_OVERHEAD;
     pthread_mutex_lock(&engine->lock);
     tenant->sample_bytes += order->size;
+    tenant->samples++;
     bool ok = !sampler || samplers_place_order(sampler, order, err);
     if (!sampler)
         feeders_add(group->feeders, order);

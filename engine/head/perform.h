@@ -10,6 +10,7 @@ struct turn {
     struct entry entry;
     struct request request;
     struct arena arena;
+    double began;
 
     struct result result;
     struct answer answer; /* its state starts as ENTRY_INERT */

@@ -61,9 +61,7 @@ static void answer(struct turn *turn)
     struct engine *engine = run->engine;
     struct future_id future = future_of_entry(turn->entry.number);
     run->residence.answered++;
-    pthread_mutex_lock(&engine->lock);
-    run->session->tenant->queued_bytes -= turn->entry.request.size;
-    pthread_mutex_unlock(&engine->lock);
+    activity_count_answer(turn);
     for (int tries = 0;; tries++) {
         struct error err;
         turn->answer.result.size = 0;
@@ -97,8 +95,7 @@ static void fail_request(struct turn *turn, const struct error *error)
         turn->answer.state = ENTRY_SPOILED;
         turn->run->residence.spoiled = true;
     }
-    if (error->kind == ERROR_SERVER)
-        log_error("run %s: %s", turn->run->record.id, error->message);
+    log_event(error->kind == ERROR_SERVER ? LOG_ERROR : LOG_DEBUG, "run %s: %s", turn->run->record.id, error->message);
 }
 
 static bool decode_request(struct turn *turn, struct error *err)
@@ -126,12 +123,12 @@ static bool attempt(struct turn *turn, struct error *err)
     engine_begin_computing(engine, entry->attempts);
     struct error ignored; /* the count is a safeguard, and no reason to stop work on a full disk */
     (void)journal_set_attempts(engine->store, entry->number, entry->attempts + 1, &ignored);
-    double start = clock_now();
+    turn->began = clock_now();
     bool ok = perform(turn, err);
     turn->run->last_used = clock_now();
     turn->run->residence.unsaved_entries++;
     if (turn->answer.state == ENTRY_APPLIED)
-        turn->run->residence.unsaved_seconds += clock_now() - start;
+        turn->run->residence.unsaved_seconds += clock_now() - turn->began;
     if (entry->state != ENTRY_PENDING || turn->abandoned)
         (void)journal_set_attempts(engine->store, entry->number, 0, &ignored);
     engine_end_computing(engine);
@@ -295,6 +292,7 @@ struct run *run_add(struct engine *engine, const struct run_record *record, stru
     run->engine = engine;
     run->record = *record;
     run->group = group;
+    run->residence.steps = -1;
     run->task = (struct task){.perform = take_turn, .owner = run};
     run->saving_task = (struct task){.perform = snapshots_save, .owner = run};
     pthread_mutex_lock(&engine->lock);

@@ -3,6 +3,7 @@
 
 #include "base/table.h"
 #include "base/thread.h"
+#include "engine/head/activity.h"
 #include "engine/head/engine.h"
 #include "engine/head/group.h"
 #include "engine/head/tasks.h"
@@ -25,12 +26,21 @@ struct residence {
     int64_t cursor;           /* the last entry that it reflects */
     int64_t boundary;         /* the last entry after which it had no gradient: where a snapshot would stand */
     int64_t snapshot_entry;
-    int64_t steps;
+    _Atomic int64_t steps; /* others may look at this too */
     bool has_gradient, spoiled;
     struct crew crew;              /* the replicas that have its gradient; it changes under the engine's lock */
     bool folded;                   /* onto one of them since its last training, to let another park */
     int unsaved_entries, answered; /* since the last snapshot; since it came to the workers */
     double unsaved_seconds;        /* of work since the last snapshot */
+};
+
+/* Of what has been answered. Under the engine's lock. */
+struct tally {
+    int64_t requests; /* still to be */
+    struct {
+        double tokens, seconds, loss, weight;
+    } step; /* so far */
+    struct curve curve;
 };
 
 struct run {
@@ -48,6 +58,7 @@ struct run {
     int users;                /* samplers, as the keeper last counted them */
     struct task task;
     struct residence residence;
+    struct tally tally;
     bool has_history; /* it has been on the workers before */
     atomic_bool ended;
     atomic_bool wanted; /* a sample waits for a sampler that only a replay can bring back */
@@ -71,6 +82,7 @@ struct order {
     struct future_id future;
     struct sampler *sampler;
     struct tenant *tenant;
+    double placed_at;
     size_t size; /* that it counts for among the tenant's sample bytes */
     bool fresh;  /* it is about to be sent to the workers */
     bool cancelled;
@@ -99,6 +111,8 @@ struct sampler {
     struct task task;
 };
 
+#define REMEMBERED_RUNS 32
+
 struct engine {
     struct engine_options options;
     struct store *store;
@@ -120,6 +134,8 @@ struct engine {
     struct table tenants, sessions, runs, samplers;
     struct buffer keys; /* struct key_entry */
     uint64_t turns;
+    struct run_view ended[REMEMBERED_RUNS]; /* a ring */
+    size_t ended_count;
     TAILQ_HEAD(, sampler) held_samplers; /* the least recently used first */
 
     struct thread keeper;

@@ -18,9 +18,7 @@ static bool announce(struct run *run, int64_t entry, size_t size, struct future_
 {
     bool added;
     *out = future_of_entry(entry);
-    pthread_mutex_lock(&run->engine->lock);
-    run->session->tenant->queued_bytes += size;
-    pthread_mutex_unlock(&run->engine->lock);
+    activity_count_queued(run, size);
     bool ok = futures_add(run->engine->futures, out->text, run->session->tenant, run->record.id, &added, err);
     tasks_poke(run->engine->tasks, &run->task);
     return ok;

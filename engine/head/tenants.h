@@ -1,6 +1,7 @@
 /* Who is asking. A tenant is the name of a key, and lasts as long as the engine. */
 #pragma once
 
+#include "engine/head/meters.h"
 #include "engine/request.h"
 
 struct engine;
@@ -11,10 +12,13 @@ struct tenant {
     uint64_t cache_key; /* for its samples of a base model: what one tenant has asked stays hidden from the others */
 
     /* Under the engine's lock. */
-    uint64_t last_turn;  /* at training */
-    size_t queued_bytes; /* of its requests that wait in the journal */
-    size_t sample_bytes; /* that its unfinished samples take */
-    int sequences;       /* at work on the replica that is choosing */
+    uint64_t last_turn;        /* at training */
+    size_t queued_bytes;       /* of its requests that wait in the journal */
+    size_t sample_bytes;       /* that its unfinished samples take */
+    int sequences;             /* at work on the replica that is choosing */
+    int64_t requests, samples; /* that are unfinished */
+    uint64_t steps, failures;
+    struct meter trained, sampled; /* tokens */
 };
 
 /* NULL if the key is wrong. It never waits for the disk. */

@@ -30,7 +30,8 @@ static const struct usage {
      "tinkerd plan -n N [options]\n\nPrints where each rank would run and, given a model, its memory. Starts nothing."},
     {SUBCOMMAND_STOP, 0,
      "tinkerd stop [options]\n\nAsks the server to snapshot its runs and exit, and waits until it has."},
-    {SUBCOMMAND_STATUS, 0, "tinkerd status [options]\n\nPrints the server's ranks and replicas."},
+    {SUBCOMMAND_STATUS, 0,
+     "tinkerd status [options]\n\nPrints the server's ranks, replicas, queues, throughput and runs."},
     {SUBCOMMAND_SCALE, 1,
      "tinkerd scale REPLICAS [options]\n\n"
      "Under tinkerd launch, restarts the job with that many replicas. Otherwise parks or wakes those that it has."},
@@ -116,6 +117,7 @@ bool options_parse(enum subcommand subcommand, char **words, struct options *out
         return true;
     if (out->config[0] && !configuration_read(out, given, err))
         return false;
+    log_set_level(out->log_level);
     if (out->group_count == 0)
         out->groups[out->group_count++] = out->defaults;
     for (int i = 0; subcommand & (SUBCOMMAND_SERVE | SUBCOMMAND_LAUNCH) && i < out->group_count; i++)
@@ -137,9 +139,9 @@ bool options_print_if_asked(enum subcommand subcommand, const struct options *op
         char left[64];
         text_format(left, sizeof left, "%s %s", row->name, row->placeholder ? row->placeholder : "");
         if (row->fallback)
-            printf("  %-26s %s (default: %s)\n", left, row->help, row->fallback);
+            printf("  %-26s  %s (default: %s)\n", left, row->help, row->fallback);
         else
-            printf("  %-26s %s\n", left, row->help);
+            printf("  %-26s  %s\n", left, row->help);
     }
     return true;
 }

@@ -1,6 +1,7 @@
 /* The command line and the configuration file. */
 #pragma once
 
+#include "base/log.h"
 #include "engine/head/engine.h"
 #include "engine/resources/manager.h"
 
@@ -44,6 +45,7 @@ struct group_settings {
 struct options {
     bool help, version, json; /* these three are no keys of the configuration file */
     bool requeue, quick;
+    enum log_level log_level;
     char config[PATH_MAX], state_directory[PATH_MAX], cache_directory[PATH_MAX];
     char host[256], kernels[16];
     char tls_certificate[PATH_MAX], tls_key[PATH_MAX];

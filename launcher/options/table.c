@@ -12,6 +12,7 @@
 #define SIZING (SUBCOMMAND_LAUNCH | SUBCOMMAND_PLAN)
 #define LISTENING (SERVING | SUBCOMMAND_GATEWAY)
 #define EVERYWHERE (~0U)
+#define STATEFUL (EVERYWHERE & ~(SUBCOMMAND_PLAN | SUBCOMMAND_SELFTEST))
 #define FIELD(name) offsetof(struct options, name), sizeof(((struct options *)NULL)->name)
 
 bool option_is_per_group(const struct option_row *row)
@@ -112,6 +113,16 @@ static bool parse_strategy(const struct option_row *row, const char *value, void
     return fail(err, ERROR_USER, "it must be pack, spread, strict_pack or strict_spread");
 }
 
+static bool parse_log_level(const struct option_row *row, const char *value, void *field, struct error *err)
+{
+    (void)row;
+    enum log_level *level = field;
+    for (*level = 0; *level < LOG_LEVELS; ++*level)
+        if (strcasecmp(value, log_level_names[*level]) == 0)
+            return true;
+    return fail(err, ERROR_USER, "it must be debug, info, warning or error");
+}
+
 static bool parse_resources(const struct option_row *row, const char *value, void *field, struct error *err)
 {
     (void)row;
@@ -133,7 +144,7 @@ const struct option_row option_rows[] = {
     {"--mpirun", "PROGRAM", SUBCOMMAND_LAUNCH, parse_text, FIELD(mpirun), "mpirun",
      "of the MPI that tinkerd was built with"},
     {"--config", "FILE", PLACING, parse_text, FIELD(config), NULL, "YAML or JSON: these options, groups and hosts"},
-    {"--state-dir", "DIR", EVERYWHERE & ~(SUBCOMMAND_PLAN | SUBCOMMAND_SELFTEST), parse_text, FIELD(state_directory), "./tinkerd-state",
+    {"--state-dir", "DIR", STATEFUL, parse_text, FIELD(state_directory), "./tinkerd-state",
      "the journal, checkpoints and keys"},
     {"--host", "ADDRESS", LISTENING, parse_text, FIELD(host), "127.0.0.1", "where to listen"},
     {"--port", "PORT", LISTENING, parse_count, FIELD(port), "8000", "0 picks a free one and keeps it", 0, 65535},
@@ -148,7 +159,8 @@ const struct option_row option_rows[] = {
      "workers that share one copy of the model", 1, 1 << 16},
     {"--strategy", "NAME", PLACING, parse_strategy, FIELD(defaults.strategy), "pack",
      "or spread, strict_pack, strict_spread"},
-    {"--device", "auto|cpu|cuda", PLACING | SUBCOMMAND_SELFTEST, parse_device, FIELD(defaults.device), "auto", "what the workers compute on"},
+    {"--device", "auto|cpu|cuda", PLACING | SUBCOMMAND_SELFTEST, parse_device, FIELD(defaults.device), "auto",
+     "what the workers compute on"},
     {"--threads", "T", PLACING, parse_count, FIELD(defaults.threads), NULL,
      "per worker (default: one for each of its cores)", 1, 4096},
     {"--min-replicas", "N", SERVING, parse_count, FIELD(defaults.least), NULL, "that never park (default: 1)", 0,
@@ -159,10 +171,10 @@ const struct option_row option_rows[] = {
      "parked, before launch frees its hosts (default: never)"},
 
     {"--resources", "JSON", PLACING, parse_resources, FIELD(resources), NULL, "custom resources of every host"},
-    {"--kernels", "TARGET", SERVING | SUBCOMMAND_SELFTEST, parse_text, FIELD(kernels), "auto", "auto, avx512, avx2 or portable"},
+    {"--kernels", "TARGET", SERVING | SUBCOMMAND_SELFTEST, parse_text, FIELD(kernels), "auto",
+     "auto, avx512, avx2 or portable"},
     {"--token-budget", "N", PLACING, parse_count, FIELD(token_budget), NULL,
-     "in a new run's micro-batch (default: 512; GPUs: 4096)", 1,
-     1 << 20},
+     "in a new run's micro-batch (default: 512; GPUs: 4096)", 1, 1 << 20},
     {"--host-memory", "SIZE", PLACING, parse_size, FIELD(host_memory), NULL,
      "what the job may use on each host (default: all)"},
     {"--activation-memory", "SIZE", SERVING, parse_size, FIELD(activation_memory), NULL,
@@ -183,6 +195,7 @@ const struct option_row option_rows[] = {
     {"--watchdog-timeout", "TIME", SERVING, parse_duration, FIELD(watchdog_timeout), "60s",
      "of a rank's silence before the job ends"},
     {"--requeue", NULL, SERVING, parse_switch, FIELD(requeue), NULL, "after SIGUSR1, put the Slurm job back in the queue"},
+    {"--log-level", "LEVEL", LISTENING, parse_log_level, FIELD(log_level), "info", "or debug, warning, error"},
     {"--sizes", "LIST", SUBCOMMAND_SERVE, parse_text, FIELD(sizes)},
 
     {"--group", "NAME", SUBCOMMAND_SCALE, parse_text, FIELD(group), NULL, "which group, if there are several"},

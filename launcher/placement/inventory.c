@@ -156,6 +156,8 @@ int64_t inventory_own_memory(int64_t installed)
     return (int64_t)memory;
 }
 
+#define DRIVER_GPUS "/proc/driver/nvidia/gpus"
+
 /* CUDA and Slurm count GPUs in the order of their addresses. The driver tells which has which UUID. */
 static bool gpu_is_called(const struct host *host, const struct gpu *gpu, const char *name)
 {
@@ -169,7 +171,7 @@ static bool gpu_is_called(const struct host *host, const struct gpu *gpu, const 
     char path[PATH_MAX];
     struct buffer information = {0};
     struct error ignored;
-    bool found = file_path(path, &ignored, "/proc/driver/nvidia/gpus/%s/information", gpu->address) &&
+    bool found = file_path(path, &ignored, DRIVER_GPUS "/%s/information", gpu->address) &&
                  file_read(path, &information, &ignored) && strstr((char *)information.data, name);
     buffer_free(&information);
     return found;
@@ -188,10 +190,22 @@ static uint64_t listed_gpus(const struct host *host, const char *list)
     return listed;
 }
 
+/* A container sees every GPU on the bus, but the driver tells it only of its own. */
+static uint64_t driven_gpus(const struct host *host)
+{
+    uint64_t driven = 0;
+    for (int i = 0; i < host->gpu_count; i++) {
+        char path[PATH_MAX];
+        text_format(path, sizeof path, DRIVER_GPUS "/%s", host->gpus[i].address);
+        driven |= (uint64_t)file_exists(path) << i;
+    }
+    return file_exists(DRIVER_GPUS) ? driven : UINT64_MAX;
+}
+
 uint64_t inventory_own_gpus(const struct host *host)
 {
     if (!getenv("CUDA_VISIBLE_DEVICES"))
-        return UINT64_MAX;
+        return driven_gpus(host);
     /* Where Slurm hides the other GPUs with a control group, CUDA's numbers start from 0 in each, and only Slurm's are
      * the host's. */
     uint64_t visible = listed_gpus(host, getenv("CUDA_VISIBLE_DEVICES"));

@@ -107,7 +107,9 @@ static struct list_text cell_text(const json_t *row, const char *key)
     else if (json_is_number(value) && text_equal(key, "memory"))
         text_copy(out.text, sizeof out.text, text_size(json_number_value(value)).text);
     else if (json_is_number(value))
-        text_format(out.text, sizeof out.text, json_is_integer(value) ? "%.0f" : "%.4g", json_number_value(value));
+        text_format(out.text, sizeof out.text,
+                    json_is_integer(value) || json_number_value(value) >= 1000 ? "%.0f" : "%.4g",
+                    json_number_value(value));
     text_sanitize(out.text);
     return out;
 }
@@ -115,7 +117,7 @@ static struct list_text cell_text(const json_t *row, const char *key)
 #define MOST_COLUMNS 12
 
 /* A column that is empty in every row is left out. */
-static void print_table(const json_t *rows, const char *const *keys)
+static void print_table(const json_t *rows, bool follows, const char *const *keys)
 {
     int widths[MOST_COLUMNS] = {0}, last = 0;
     for (int column = 0; keys[column]; column++) {
@@ -126,6 +128,8 @@ static void print_table(const json_t *rows, const char *const *keys)
             last = column;
         }
     }
+    if (follows && json_array_size(rows) > 0)
+        putchar('\n');
     for (size_t row = 0; json_array_size(rows) > 0 && row <= json_array_size(rows); row++) {
         for (int column = 0; column <= last; column++) {
             struct list_text cell = cell_text(json_array_get(rows, row - 1), keys[column]);
@@ -146,11 +150,17 @@ void report_print(const json_t *report, bool as_json)
         putchar('\n');
         return;
     }
-    print_table(json_object_get(report, "ranks"), (const char *[]){"rank", "role", "host", "pid", "replica", "cpus",
-                                                                   "numa_nodes", "gpus", "memory", NULL});
-    putchar('\n');
-    print_table(json_object_get(report, "replicas"),
+    print_table(
+        json_object_get(report, "ranks"), false,
+        (const char *[]){"rank", "role", "host", "pid", "replica", "cpus", "numa_nodes", "gpus", "memory", NULL});
+    print_table(json_object_get(report, "replicas"), true,
                 (const char *[]){"index", "group", "state", "ranks", "model", NULL});
+    print_table(json_object_get(report, "tenants"), true,
+                (const char *[]){"name", "queued_requests", "queued_samples", "trained_per_second",
+                                 "sampled_per_second", "failed_requests", NULL});
+    print_table(json_object_get(report, "runs"), true,
+                (const char *[]){"id", "tenant", "state", "queued_requests", "step", "loss", "gradient_norm",
+                                 "tokens_per_second", NULL});
     const json_t *warnings = json_object_get(report, "warnings");
     for (size_t i = 0; i < json_array_size(warnings); i++)
         printf("\nwarning: %s\n", json_string_value(json_array_get(warnings, i)));

@@ -5,17 +5,15 @@
 #include "base/text.h"
 #include "launcher/notices.h"
 #include "launcher/placement/report.h"
+#include "launcher/serve/announce.h"
 #include "launcher/serve/rank.h"
 #include "launcher/serve/stop_signal.h"
-#include "launcher/slurm.h"
 #include "launcher/supervise/roster.h"
 
 #include <math.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <sys/param.h>
-
-#define MOST_RANKS_SHOWN 16
 
 /* With --port 0, clients of an earlier start still expect the port that was picked then. */
 static bool open_port(struct rank *rank, struct error *err)
@@ -58,45 +56,6 @@ struct head {
     atomic_flag has_wish;
     struct roster_wish wish;
 };
-
-static void report_start(const struct head *head)
-{
-    const struct rank *rank = head->rank;
-    const struct options *options = &rank->options;
-    for (int i = 0; i < options->group_count; i++) {
-        const struct model_config *config = &rank->configs[i];
-        const struct seated_group *group = &rank->seating.groups[i];
-        log_info("group %s: %d replica(s) of %d rank(s); model %s: %s, %d layers, context length %d",
-                 options->groups[i].name, group->layout.replicas, group->layout.ranks_per_replica,
-                 options->groups[i].model, config->family, config->layers, config->context_length);
-        const struct report *first = &head->reports[group->layout.ranks[0]];
-        if (text_equal(options->groups[i].device, "auto"))
-            log_info("group %s: --device auto chose %s: %s", options->groups[i].name, first->on_gpu ? "cuda" : "cpu",
-                     first->device_reason);
-        if (!bundle_is_empty(&group->offer))
-            log_info("group %s: each replica offers %s", options->groups[i].name,
-                     bundle_text(&group->offer, NULL).text);
-    }
-    json_t *report = report_make(&rank->seating, options, NULL);
-    for (int i = rank->seating.rank_count > 1; i < MIN(rank->seating.rank_count, 1 + MOST_RANKS_SHOWN); i++) {
-        const struct seat *seat = &rank->seating.seats[i];
-        const json_t *described = json_array_get(json_object_get(report, "ranks"), (size_t)i);
-        log_info("rank %d: replica %d on %s, cpus %s%s%s, %d thread(s), %s kernels, %s of weights", i,
-                 rank->seating.groups[seat->group].first_replica + seat->replica, rank->seating.hosts[seat->host].name,
-                 report_list(json_object_get(described, "cpus")).text, seat->gpus ? ", gpus " : "",
-                 report_list(json_object_get(described, "gpus")).text, seat->threads, head->reports[i].device,
-                 text_size((double)head->reports[i].weight_bytes).text);
-    }
-    if (rank->seating.rank_count > 1 + MOST_RANKS_SHOWN)
-        log_info("and %d more workers: see tinkerd status", rank->seating.rank_count - 1 - MOST_RANKS_SHOWN);
-    for (size_t i = 0; i < json_array_size(json_object_get(report, "warnings")); i++)
-        log_warning("%s", json_string_value(json_array_get(json_object_get(report, "warnings"), i)));
-    json_decref(report);
-    if (slurm_job() && text_starts_with(options->host, "127."))
-        log_warning("only this node can reach %s: give --host 0.0.0.0", options->host);
-    slurm_log_tunnel(rank->seating.hosts[0].name, rank->listener.port);
-    log_info("ready at %s; to connect: source %s/" SERVER_ENV, rank->listener.url, options->state_directory);
-}
 
 static json_t *describe_job(void *context)
 {
@@ -145,7 +104,7 @@ static bool run_engine(struct head *head, struct error *err)
                                         store_admin_key(rank->store), err);
     if (ok) {
         notices_write_phase(options->state_directory, PHASE_SERVING);
-        report_start(head);
+        announce_start(rank, head->reports);
         stop_signal_wait();
         log_info("stopping");
     }
@@ -176,7 +135,7 @@ static void describe_group(struct head *head, int index)
                   rank->configs[index],
                   head->reports[seated->layout.ranks[0]].fingerprint},
         .offer = seated->offer,
-        .adapter_memory = rank->options.adapter_memory ? rank->options.adapter_memory : spare / ADAPTER_SHARE,
+        .adapter_memory = budgets_of(&rank->options, spare).adapters,
         .first_replica = seated->first_replica,
         .least = settings->least < 0 ? 1 : settings->least,
         .ceiling = seated->ceiling,

@@ -6,10 +6,17 @@
 #include "launcher/placement/seating.h"
 #include "model/files/hub.h"
 
-/* One part in so many of a worker's spare memory. The rest is for samplers, and for what is not ours. */
-#define ACTIVATION_SHARE 3
-#define KV_CACHE_SHARE 4
-#define ADAPTER_SHARE 4
+/* How a worker's spare memory is divided. The rest is for samplers, and for what is not ours. */
+struct budgets {
+    size_t activations, kv_cache, adapters;
+};
+
+static inline struct budgets budgets_of(const struct options *options, size_t spare)
+{
+    return (struct budgets){options->activation_memory ? options->activation_memory : spare / 3,
+                            options->kv_cache_memory ? options->kv_cache_memory : spare / 4,
+                            options->adapter_memory ? options->adapter_memory : spare / 4};
+}
 
 struct rank {
     struct options options;

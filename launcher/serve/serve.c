@@ -24,6 +24,7 @@ static bool read_options(struct rank *rank, char **words, struct error *err)
                           !is_head(rank) || options_parse(SUBCOMMAND_SERVE, words, &rank->options, NULL, err), err))
         return false;
     collective_broadcast(rank->world, &rank->options, sizeof rank->options);
+    log_set_level(rank->options.log_level);
     return true;
 }
 
@@ -113,6 +114,10 @@ enum exit_status subcommand_serve(char **words)
 {
     static struct rank rank = {.listener.socket = -1};
     struct error err;
+    /* Given alone, --help and --version are answered even where MPI could not start. */
+    if (words[0] && !words[1] && options_parse(SUBCOMMAND_SERVE, words, &rank.options, NULL, &err) &&
+        options_print_if_asked(SUBCOMMAND_SERVE, &rank.options))
+        return EXIT_CLEAN;
     stop_signal_install();
     scratch_adopt();
     rank.world = world_join(&err);

@@ -77,9 +77,9 @@ void *worker_serve(void *argument)
         choose_cache_directory(options, cache_directory, err) &&
         (is_folder || hub_locate(&rank->hub, group->model, HUB_EVERYTHING, &location, err)))
         worker.device = chosen.device;
-    worker.activation_budget =
-        options->activation_memory ? options->activation_memory : worker.spare_memory / ACTIVATION_SHARE;
-    worker.kv_cache_budget = options->kv_cache_memory ? options->kv_cache_memory : worker.spare_memory / KV_CACHE_SHARE;
+    struct budgets budgets = budgets_of(options, worker.spare_memory);
+    worker.activation_budget = budgets.activations;
+    worker.kv_cache_budget = budgets.kv_cache;
     worker_run(&worker);
     tensors_detach(rank->replica);
     tensors_detach(rank->group);

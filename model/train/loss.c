@@ -242,6 +242,16 @@ static double term_of(const struct loss *loss, const struct datum *datum, size_t
                                             : 0;
 }
 
+double loss_total_weight(const struct training *training)
+{
+    double total = 0;
+    for (const struct datum *datum = training->datums; datum < training->datums + training->datum_count; datum++)
+        for (size_t target = 0; target < datum_target_count(datum); target++)
+            if (loss_counts(&training->loss, datum, target))
+                total += fabs(input_at(datum, INPUT_WEIGHTS, target, 1));
+    return total;
+}
+
 struct loss_summary loss_summarize(const struct training *training, const float *logprobs)
 {
     struct loss_summary summary = {.has_gap = kinds[training->loss.kind].inputs & NEEDS(INPUT_LOGPROBS)};

@@ -34,6 +34,9 @@ double loss_datum_gap(const struct loss *loss, const struct datum *datum, const 
 /* False if the target's term is zero whatever its logprob. */
 bool loss_counts(const struct loss *loss, const struct datum *datum, size_t target);
 
+/* What a request's loss is divided by to give a mean: the sizes of the weights of the targets that count. */
+double loss_total_weight(const struct training *training);
+
 struct loss_summary {
     double sum;
     /* The distance between the given logprobs and ours, over targets with an advantage. There may be none. */

@@ -8,8 +8,8 @@ import tempfile
 import threading
 from pathlib import Path
 
-from examples.supervised import fine_tune
 from lib.server import DEFAULT_MODEL, Server
+from supervised import fine_tune
 
 DOWNLOAD_SECONDS = 3600
 

@@ -6,7 +6,7 @@ import statistics
 
 import tinker
 
-from examples.chat import connect, floats, next_token_datum, prompt_tokens
+from chat import connect, floats, next_token_datum, prompt_tokens
 
 TOPICS = ["the sun", "a river", "an apple", "a piano", "rain", "a horse", "bread", "a bridge", "the moon", "a clock"]
 COLORS = ["red", "orange", "yellow", "green", "blue", "brown", "black", "white", "gray", "gold", "silver"]
@@ -32,7 +32,7 @@ def make_datum(prompt: list[int], sample: tinker.SampledSequence, advantage: flo
 
 def learn(service: tinker.ServiceClient, model: str, steps: int = 10) -> list[float]:
     """Returns each step's mean reward."""
-    client = service.create_lora_training_client(model, rank=16, seed=0).result()
+    client = service.create_lora_training_client(model, rank=16, seed=0, user_metadata={"name": "colors"}).result()
     tokenizer = client.get_tokenizer()
     history = []
     for step in range(steps):
@@ -50,7 +50,7 @@ def learn(service: tinker.ServiceClient, model: str, steps: int = 10) -> list[fl
             means.append(statistics.mean(rewards))
             data += [make_datum(prompt, sample, own - means[-1]) for sample, own in zip(group, rewards, strict=True)]
         result = client.forward_backward(data, "importance_sampling")
-        client.optim_step(tinker.AdamParams(learning_rate=3e-4)).result()
+        client.optim_step(tinker.AdamParams(learning_rate=6e-4)).result()
 
         history.append(statistics.mean(means))
         gap = result.result().metrics["sampler_gap:max"]

@@ -1,61 +1,65 @@
-"""Supervised fine-tuning: turn a guest's message into a line for a restaurant's booking list.
+"""Supervised fine-tuning on a JSONL file of chats: python supervised.py [FILE]
 
-The messages in bookings.jsonl are made up, from five templates.
+The default file turns a guest's message into a line for a restaurant's booking list. Its messages are made up, from
+five templates.
 """
 
 from __future__ import annotations
 
-import json
+import math
+import sys
 from pathlib import Path
 from typing import Any
 
 import tinker
 
-from examples.chat import connect, floats, next_token_datum, prompt_tokens
+from chat import Chat, connect, prompt_tokens, read_chats, reply_datum
 
+BOOKINGS = Path(__file__).with_name("bookings.jsonl")
 BATCH_SIZE = 8
-HELD_OUT = 16
+HELD_OUT = 16  # at most
 
 
-def make_datum(tokenizer: Any, example: dict[str, str]) -> tinker.Datum:
-    prompt = prompt_tokens(tokenizer, example["message"])
-    answer = [*tokenizer.encode(example["entry"], add_special_tokens=False), tokenizer.eos_token_id]
-    return next_token_datum(prompt + answer, weights=floats([0.0] * (len(prompt) - 1) + [1.0] * len(answer)))
-
-
-def evaluate(client: tinker.TrainingClient, tokenizer: Any, examples: list[dict[str, str]], title: str) -> float:
-    """Prints a few answers, and returns the share that are exactly right."""
+def evaluate(client: tinker.TrainingClient, tokenizer: Any, chats: list[Chat], title: str) -> float:
+    """Prints a few last replies, and returns the share that are exactly right."""
     sampler = client.save_weights_and_get_sampling_client().result()
-    greedy = tinker.SamplingParams(max_tokens=24, temperature=0)
-    prompts = [tinker.ModelInput.from_ints(prompt_tokens(tokenizer, example["message"])) for example in examples]
+    longest = max(len(tokenizer.encode(chat[-1]["content"])) for chat in chats)
+    greedy = tinker.SamplingParams(max_tokens=longest + 8, temperature=0)
+    prompts = [tinker.ModelInput.from_ints(prompt_tokens(tokenizer, chat[:-1])) for chat in chats]
     futures = [sampler.sample(prompt, 1, greedy) for prompt in prompts]
     answers = [tokenizer.decode(future.result().sequences[0].tokens, skip_special_tokens=True) for future in futures]
-    right = sum(answer == example["entry"] for answer, example in zip(answers, examples, strict=True))
-    print(f"\n{title}: {right} of {len(examples)} held-out messages right")
-    for example, answer in list(zip(examples, answers, strict=True))[:3]:
-        print(f"  {example['message']}\n    -> {answer!r}")
+    right = sum(answer == chat[-1]["content"] for answer, chat in zip(answers, chats, strict=True))
+    print(f"\n{title}: {right} of {len(chats)} held-out replies right")
+    for chat, answer in list(zip(chats, answers, strict=True))[:3]:
+        print(f"  {chat[-2]['content'][:100]}\n    -> {answer[:100]!r}")
     print(flush=True)
-    return float(right / len(examples))
+    return float(right / len(chats))
 
 
-def fine_tune(service: tinker.ServiceClient, model: str) -> tuple[float, float]:
+def fine_tune(service: tinker.ServiceClient, model: str, path: Path = BOOKINGS) -> tuple[float, float]:
     """Returns the held-out accuracy before and after."""
-    examples = [json.loads(line) for line in Path(__file__).with_name("bookings.jsonl").read_text().splitlines()]
-    held_out, training = examples[:HELD_OUT], examples[HELD_OUT:]
-    client = service.create_lora_training_client(model, rank=16, seed=0).result()
+    chats = read_chats(path)
+    if len(chats) < 2:
+        sys.exit(f"{path} needs at least two chats: one is held out.")
+    cut = min(HELD_OUT, math.ceil(len(chats) / 10))
+    held_out, training = chats[:cut], chats[cut:]
+    client = service.create_lora_training_client(model, rank=16, seed=0, user_metadata={"name": path.stem}).result()
     tokenizer = client.get_tokenizer()
     before = evaluate(client, tokenizer, held_out, "Before")
 
-    steps = len(training) // BATCH_SIZE
+    steps = math.ceil(len(training) / BATCH_SIZE)
     for step in range(steps):
-        data = [make_datum(tokenizer, example) for example in training[step * BATCH_SIZE : (step + 1) * BATCH_SIZE]]
+        # A datum for each of the assistant's turns. The server computes the start that they share only once.
+        batch = training[step * BATCH_SIZE : (step + 1) * BATCH_SIZE]
+        turns = [chat[: i + 1] for chat in batch for i, message in enumerate(chat) if message["role"] == "assistant"]
+        data = [reply_datum(tokenizer, turn) for turn in turns]
         result = client.forward_backward(data, "cross_entropy")
         client.optim_step(tinker.AdamParams(learning_rate=1e-3 * (1 - step / steps))).result()
         loss = result.result().metrics["loss:sum"] / sum(sum(datum.loss_fn_inputs["weights"].data) for datum in data)
         print(f"step {step + 1:2}/{steps}  loss {loss:6.3f}  {'#' * round(10 * loss)}", flush=True)
-
+    print("Saved as", client.save_weights_external("final").result().path)
     return before, evaluate(client, tokenizer, held_out, "After")
 
 
 if __name__ == "__main__":
-    fine_tune(*connect())
+    fine_tune(*connect(), Path(sys.argv[1]) if sys.argv[1:] else BOOKINGS)

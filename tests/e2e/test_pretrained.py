@@ -1,12 +1,16 @@
 """A real pretrained model, downloaded by name."""
 
+import math
 import statistics
 
 import pytest
 import torch
 
-from examples import reinforcement, supervised
-from examples.chat import prompt_tokens
+import export
+import preference
+import reinforcement
+import supervised
+from chat import prompt_tokens
 from lib.server import DEFAULT_MODEL
 from support.data import assert_close, same_bits, sequence_datum
 from support.reference import Reference
@@ -36,10 +40,18 @@ def test_it_matches_transformers_and_its_sampler_matches_its_trainer(server):
         assert_close(logprobs, Reference(DEFAULT_MODEL, run.checkpoint().weights).logprobs(datum), 1e-3, "logprobs")
 
 
-def test_it_learns_the_quickstarts_task(server):
+def test_it_learns_the_quickstarts_task_and_its_export_does_it_in_peft(server, tmp_path):
     before, after = supervised.fine_tune(server.client(), DEFAULT_MODEL)
     assert before == 0
     assert after >= 0.75
+    export.download(server.client(), tmp_path)
+    assert export.reply_in_peft(tmp_path, export.MESSAGE) == "Fri 8pm | 3 guests | Lena"
+
+
+def test_a_custom_loss_teaches_it_a_preference(server):
+    losses = preference.align(server.client(), DEFAULT_MODEL)
+    assert losses[0] == pytest.approx(math.log(2))
+    assert statistics.mean(losses[-3:]) < 0.6
 
 
 def test_reinforcement_learning_raises_its_reward(server):

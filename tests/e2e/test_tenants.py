@@ -12,7 +12,8 @@ from support.gateway import gateway
 from support.raw import Raw, training_message
 from support.runs import Run, sample
 
-PUBLIC = {"/api/v1/healthz", "/download/*/*", "/upload/*/*"}
+OPEN = {"/api/v1/healthz", "/", "/page.css", "/page.js"}
+SIGNED = {"/download/*/*", "/upload/*/*"}
 WITHOUT_DATA = {
     "client/config",
     "client/dynamic_config",
@@ -21,7 +22,7 @@ WITHOUT_DATA = {
     "create_session",
     "external_weights_upload_start",
 }
-OWN_LISTS = {"sessions", "sessions/search", "training_runs", "checkpoints", "checkpoints/search"}
+OWN_LISTS = {"sessions", "sessions/search", "training_runs", "checkpoints", "checkpoints/search", "/status", "/metrics"}
 SILENT = {"cancel_future", "sessions/*/finish"}  # they succeed on what does not exist
 
 
@@ -95,11 +96,11 @@ def test_no_route_gives_anything_to_no_key_a_wrong_key_or_another_tenants(privat
             request = {"params": {"access_scope": "accessible"}} if method == "GET" else {"json": body}
             for key in ("", "tml-" + "0" * 48):
                 status = raw.request(method, url, headers={"X-API-Key": key}, **request).status_code
-                assert status == (200 if "healthz" in route else 404 if pattern in PUBLIC else 401), pattern
+                assert status == (200 if pattern in OPEN else 404 if pattern in SIGNED else 401), pattern
             response = raw.request(method, url, **request)
             if route in OWN_LISTS:
                 assert (response.status_code, session in response.text) == (200, False), pattern
-            elif route not in WITHOUT_DATA | SILENT | {"healthz"}:
+            elif route not in WITHOUT_DATA | SILENT and pattern not in OPEN:
                 assert response.status_code in (403, 404, 410), pattern
 
         assert raw.send_training(training_message(run_id, 99, random_data(1)).SerializeToString()).status_code == 404

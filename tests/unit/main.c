@@ -56,7 +56,7 @@ int main(void)
 {
     static int (*const suites[])(void) = {linear_suite,    attention_suite, rowwise_suite, codec_suite,
                                           table_suite,     plan_suite,      sizing_suite,  database_suite,
-                                          placement_suite, scaling_suite};
+                                          placement_suite, scaling_suite,   meters_suite};
     int failures = 0;
     for (size_t i = 0; i < COUNT_OF(suites); i++)
         failures += suites[i]();

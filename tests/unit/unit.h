@@ -23,6 +23,7 @@
 
 int linear_suite(void), attention_suite(void), rowwise_suite(void), codec_suite(void), table_suite(void);
 int plan_suite(void), sizing_suite(void), database_suite(void), placement_suite(void), scaling_suite(void);
+int meters_suite(void);
 
 /* Every test starts from the same seed, and its arena is freed after it. */
 int unit_begin(void **state);

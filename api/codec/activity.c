@@ -1,0 +1,55 @@
+#include "api/codec/activity.h"
+
+#include "api/codec/fields.h"
+#include "base/clock.h"
+
+#include <math.h>
+
+static json_t *number(double value)
+{
+    return isfinite(value) ? json_real(value) : json_null();
+}
+
+static json_t *describe_tenant(const struct tenant *tenant)
+{
+    return json_pack("{ss sI sI sI sI sI sI sI so so}", "name", tenant->name, "queued_requests",
+                     (json_int_t)tenant->requests, "queued_bytes", (json_int_t)tenant->queued_bytes, "queued_samples",
+                     (json_int_t)tenant->samples, "steps", (json_int_t)tenant->steps, "failed_requests",
+                     (json_int_t)tenant->failures, "trained_tokens", (json_int_t)tenant->trained.total,
+                     "sampled_tokens", (json_int_t)tenant->sampled.total, "trained_per_second",
+                     number(meter_rate(&tenant->trained, clock_now())), "sampled_per_second",
+                     number(meter_rate(&tenant->sampled, clock_now())));
+}
+
+static json_t *describe_curve(const struct curve *curve)
+{
+    json_t *list = json_array();
+    for (const struct point *point = curve->points; point < curve->points + curve->count; point++)
+        json_list_add(&list, json_pack("[Iooo]", (json_int_t)point->step, number(point->loss),
+                                       number(point->gradient_norm), number(point->tokens_per_second)));
+    return list;
+}
+
+static json_t *describe_run(const struct run_view *run, bool with_curve)
+{
+    struct point last = run->curve.count ? run->curve.points[run->curve.count - 1] : (struct point){0, NAN, NAN, NAN};
+    return json_pack("{ss ss ss ss si ss sI so? so so so so*}", "id", run->id, "tenant", run->tenant->name,
+                     "base_model", run->base_model, "group", run->group, "lora_rank", run->lora_rank, "state",
+                     run_state_names[run->state], "queued_requests", (json_int_t)run->requests, "step",
+                     run->step < 0 ? NULL : json_integer(run->step), "loss", number(last.loss), "gradient_norm",
+                     number(last.gradient_norm), "tokens_per_second", number(last.tokens_per_second), "curve",
+                     with_curve ? describe_curve(&run->curve) : NULL);
+}
+
+json_t *activity_json(json_t *job, const struct activity *activity, bool with_curves)
+{
+    json_t *tenants = json_array(), *runs = json_array();
+    for (size_t i = 0; i < activity->tenant_count; i++)
+        json_list_add(&tenants, describe_tenant(&activity->tenants[i]));
+    for (size_t i = 0; i < activity->run_count; i++)
+        json_list_add(&runs, describe_run(&activity->runs[i], with_curves));
+    int failures = json_object_set_new(job, "tenants", tenants) + json_object_set_new(job, "runs", runs);
+    if (failures)
+        json_decref(job);
+    return failures ? NULL : job;
+}

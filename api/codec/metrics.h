@@ -1,0 +1,11 @@
+/* Prometheus's text format. */
+#pragma once
+
+#include "base/buffer.h"
+
+#include <jansson.h>
+
+#define METRICS_TYPE "text/plain; version=0.0.4; charset=utf-8"
+
+/* `status` is what activity_json gives. */
+bool metrics_write(const json_t *status, struct buffer *out, struct error *err);

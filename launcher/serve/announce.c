@@ -1,0 +1,65 @@
+#include "launcher/serve/announce.h"
+
+#include "base/log.h"
+#include "base/text.h"
+#include "launcher/notices.h"
+#include "launcher/placement/report.h"
+#include "launcher/slurm.h"
+
+#include <sys/param.h>
+
+#define MOST_RANKS_SHOWN 12
+
+static void announce_group(const struct rank *rank, int index, const struct report *reports)
+{
+    const struct group_settings *settings = &rank->options.groups[index];
+    const struct model_config *config = &rank->configs[index];
+    const struct seated_group *group = &rank->seating.groups[index];
+    const struct report *first = &reports[group->layout.ranks[0]];
+    struct budgets budgets = budgets_of(&rank->options, first->spare_memory);
+    log_info("model %s: %s, %d layers, context length %d", settings->model, config->family, config->layers,
+             config->context_length);
+    log_info("group %s: %d replica(s) of %d rank(s)", settings->name, group->layout.replicas,
+             group->layout.ranks_per_replica);
+    if (text_equal(settings->device, "auto"))
+        log_info("group %s: --device auto chose %s: %s", settings->name, first->on_gpu ? "cuda" : "cpu",
+                 first->device_reason);
+    log_info("group %s: a worker may use %s for activations, %s for sampling, %s for adapters", settings->name,
+             text_size((double)budgets.activations).text, text_size((double)budgets.kv_cache).text,
+             text_size((double)budgets.adapters).text);
+    if (!bundle_is_empty(&group->offer))
+        log_info("group %s: each replica offers %s", settings->name, bundle_text(&group->offer, NULL).text);
+}
+
+static void announce_workers(const struct rank *rank, const struct report *reports)
+{
+    const struct seating *seating = &rank->seating;
+    json_t *report = report_make(seating, &rank->options, NULL);
+    for (int i = seating->rank_count > 1; i < MIN(seating->rank_count, 1 + MOST_RANKS_SHOWN); i++) {
+        const struct seat *seat = &seating->seats[i];
+        const json_t *described = json_array_get(json_object_get(report, "ranks"), (size_t)i);
+        log_info("rank %d: replica %d on %s, cpus %s%s%s, %d thread(s), %s kernels, %s of weights", i,
+                 seating->groups[seat->group].first_replica + seat->replica, seating->hosts[seat->host].name,
+                 report_list(json_object_get(described, "cpus")).text, seat->gpus ? ", gpus " : "",
+                 report_list(json_object_get(described, "gpus")).text, seat->threads, reports[i].device,
+                 text_size((double)reports[i].weight_bytes).text);
+    }
+    if (seating->rank_count > 1 + MOST_RANKS_SHOWN)
+        log_info("and %d more workers: see tinkerd status", seating->rank_count - 1 - MOST_RANKS_SHOWN);
+    for (size_t i = 0; i < json_array_size(json_object_get(report, "warnings")); i++)
+        log_warning("%s", json_string_value(json_array_get(json_object_get(report, "warnings"), i)));
+    json_decref(report);
+}
+
+void announce_start(const struct rank *rank, const struct report *reports)
+{
+    const struct options *options = &rank->options;
+    for (int i = 0; i < options->group_count; i++)
+        announce_group(rank, i, reports);
+    announce_workers(rank, reports);
+    if (slurm_job() && text_starts_with(options->host, "127."))
+        log_warning("only this node can reach %s: give --host 0.0.0.0", options->host);
+    slurm_log_tunnel(rank->seating.hosts[0].name, rank->listener.port);
+    log_info("ready at %s, for clients and browsers; to connect: source %s/" SERVER_ENV, rank->listener.url,
+             options->state_directory);
+}

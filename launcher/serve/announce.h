@@ -1,0 +1,7 @@
+/* The start-up report, which fits one screen. */
+#pragma once
+
+#include "launcher/serve/rank.h"
+
+/* `reports` are the workers', by rank. */
+void announce_start(const struct rank *rank, const struct report *reports);
