@@ -1,4 +1,5 @@
 /* Projections: a frozen matrix, and LoRA factors for spans of rows. */
+#include "kernels/cpu/ops/dots.h"
 #include "kernels/cpu/ops/product.h"
 
 static struct right right_weight(const struct matrix *weight)
@@ -24,18 +25,17 @@ static struct span_view view_span(struct device *device, const struct linear *op
 static void narrow(const struct span_view *span, const struct factor *factor, const float *wide, size_t width,
                    float *low)
 {
-    low += span->first_row * span->low_stride;
-    product_run(span->cpu, &(struct product){
-                               .rows = span->rows,
-                               .columns = span->rank,
-                               .depth = width,
-                               .a = left_rows(wide + span->first_row * width, width),
-                               .b = right_transposed(right_rows(factor->values, factor->stride)),
-                               .c = low,
-                               .c_stride = span->low_stride,
-                           });
-    for (size_t row = 0; row < span->rows; row++)
-        row_scale(low + row * span->low_stride, span->rank, span->scale, low + row * span->low_stride);
+    dots_run(span->cpu, &(struct dots){
+                            .rows = span->rows,
+                            .columns = span->rank,
+                            .depth = width,
+                            .a = wide + span->first_row * width,
+                            .b = factor->values,
+                            .b_stride = factor->stride,
+                            .scale = span->scale,
+                            .c = low + span->first_row * span->low_stride,
+                            .c_stride = span->low_stride,
+                        });
 }
 
 /* low factor, to be added to the span's rows */

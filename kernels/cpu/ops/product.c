@@ -16,15 +16,6 @@
 #define BLOCK_COLUMNS 512
 #define TASK_MULTIPLY_ADDS 16384 /* the least that is worth another thread */
 
-/* With every access instrumented, the unrolled kernels take minutes to compile. */
-#ifdef SANITIZED
-#define UNROLLED
-#define UNROLLED_IN_PART
-#else
-#define UNROLLED _Pragma("GCC unroll 6")
-#define UNROLLED_IN_PART _Pragma("GCC unroll 4")
-#endif
-
 /* The constant arguments pick one of the kernels that the compiler makes of this. */
 INLINE void tile(const size_t rows, const size_t panels, const enum dtype dtype, const struct product *product,
                  const float *a, const char *b, float *c, size_t c_stride)
@@ -76,8 +67,9 @@ INLINE void strip(const size_t rows, const enum dtype dtype, const struct produc
         /* A little of the next strip with each tile. */
         for (size_t end = MIN(ahead + STRIP_AHEAD, product->a.step == 1 ? product->depth : 0);
              rows == TILE_ROWS && ahead < end; ahead += LANES)
-            UNROLLED for (size_t r = 0; r < rows; r++)
-                __builtin_prefetch(a + (rows + r) * product->a.row_stride + ahead, 0, 2);
+            UNROLLED
+        for (size_t r = 0; r < rows; r++)
+            __builtin_prefetch(a + (rows + r) * product->a.row_stride + ahead, 0, 2);
         tile(rows, panels, dtype, product, a, b, c, c_stride);
     }
     for (; panels > 2 && left >= (size_t)2 * LANES;
@@ -198,18 +190,24 @@ static void fetch_ahead(const struct right *b, const struct block *block, size_t
 struct job {
     const struct cpu *cpu;
     const struct product *product;
-    size_t rows, columns, depth; /* of a rectangle, and of the blocks that it is computed in */
-    size_t across;               /* rectangles in a row of them */
+    size_t rows, depth;  /* of a rectangle, and of the blocks that it is computed in */
+    size_t across, unit; /* rectangles in a row of them, which share out the columns so many at a time */
     size_t threads;
 };
+
+static size_t column_of(const struct job *job, size_t place)
+{
+    size_t columns = job->product->columns;
+    return MIN(place * CEIL_DIV(columns, job->unit) / job->across * job->unit, columns);
+}
 
 static struct product rectangle(const struct job *job, size_t index, size_t *first_column)
 {
     struct product part = *job->product;
     size_t first_row = index / job->across * job->rows;
-    *first_column = index % job->across * job->columns;
+    *first_column = column_of(job, index % job->across);
     part.rows = MIN(job->rows, part.rows - first_row);
-    part.columns = MIN(job->columns, part.columns - *first_column);
+    part.columns = column_of(job, index % job->across + 1) - *first_column;
     part.a.data += first_row * part.a.row_stride;
     part.c += first_row * part.c_stride + *first_column;
     return part;
@@ -236,9 +234,9 @@ static void streamed_task(const void *context, size_t begin, size_t end, int thr
 {
     (void)thread;
     const struct job *job = context;
-    size_t first_column = begin * job->columns;
+    size_t first_column = column_of(job, begin);
     struct product part = *job->product;
-    part.columns = MIN(end * job->columns, part.columns) - first_column;
+    part.columns = column_of(job, end) - first_column;
     for (size_t i = begin, column; i < end; i++) {
         struct product some = rectangle(job, i, &column);
         some.b.data = (const char *)some.b.data + column / LANES * some.b.panel_stride * dtype_size(some.b.dtype);
@@ -253,11 +251,11 @@ static struct block next_block(const struct job *job, size_t index, const struct
     const struct product *product = job->product;
     struct block next = *block;
     next.first_k += block->depth;
-    if (next.first_k == product->depth)
-        next = (struct block){.first_column = (index % job->across + job->threads) * job->columns};
+    size_t place = index % job->across + (next.first_k == product->depth ? job->threads : 0);
+    next.first_k %= product->depth;
     next.depth = MIN(job->depth, product->depth - next.first_k);
-    next.columns =
-        product->b.padded ? MIN(job->columns, product->columns - MIN(next.first_column, product->columns)) : 0;
+    next.first_column = column_of(job, place);
+    next.columns = product->b.padded ? column_of(job, place + 1) - next.first_column : 0;
     return next;
 }
 
@@ -302,14 +300,14 @@ static void blocked_task(const void *context, size_t begin, size_t end, int thre
 static void run_streamed(struct cpu *cpu, const struct product *product, size_t threads)
 {
     struct job job = {
-        cpu, product, product->rows, STREAMED_COLUMNS, product->depth, CEIL_DIV(product->columns, STREAMED_COLUMNS)};
+        cpu, product, product->rows, product->depth, CEIL_DIV(product->columns, STREAMED_COLUMNS), STREAMED_COLUMNS};
     pool_run(cpu->pool, job.across, threads == 1 ? job.across : CEIL_DIV(job.across, 8 * threads), streamed_task, &job);
 }
 
 static void run_blocked(struct cpu *cpu, const struct product *product, size_t threads)
 {
     const size_t tile_columns = (size_t)ACCUMULATORS / TILE_ROWS * LANES;
-    struct job job = {.cpu = cpu, .product = product, .threads = threads};
+    struct job job = {.cpu = cpu, .product = product, .unit = MIN(tile_columns, (size_t)2 * LANES), .threads = threads};
     job.depth = ROUND_UP(
         CEIL_DIV(product->depth, CEIL_DIV(product->depth, product->a.step == 1 ? BLOCK_DEPTH : TRANSPOSED_DEPTH)),
         LANES);
@@ -327,9 +325,9 @@ static void run_blocked(struct cpu *cpu, const struct product *product, size_t t
         else
             break;
     }
-    job.columns = ROUND_UP(CEIL_DIV(product->columns, across), tile_columns);
+
     job.rows = ROUND_UP(CEIL_DIV(product->rows, down), TILE_ROWS);
-    job.across = CEIL_DIV(product->columns, job.columns);
+    job.across = across;
     size_t count = job.across * CEIL_DIV(product->rows, job.rows);
     pool_run(cpu->pool, count, threads == 1 ? count : 1, blocked_task, &job);
 }

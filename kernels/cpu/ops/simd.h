@@ -8,6 +8,15 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
+/* With every access instrumented, unrolled kernels take minutes to compile. */
+#ifdef SANITIZED
+#define UNROLLED
+#define UNROLLED_IN_PART
+#else
+#define UNROLLED _Pragma("GCC unroll 6")
+#define UNROLLED_IN_PART _Pragma("GCC unroll 4")
+#endif
+
 /* Each target defines `vec`, ACCUMULATORS (how many its registers hold beside a product's operands), and:
  *   vec_splat, vec_load, vec_load_bf16, vec_load_f16, vec_store
  *   vec_add, vec_sub, vec_mul, vec_div, vec_sqrt, vec_fma(a, b, c) = a * b + c

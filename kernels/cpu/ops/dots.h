@@ -1,0 +1,17 @@
+/* c = scale a b', for a b of few rows that changes with every step, so that laying it out would not pay.
+ *
+ * Every element of c is LANES chains of multiply-adds, which are then added in order, however many rows there are. */
+#pragma once
+
+#include "kernels/cpu/ops/ops.h"
+
+struct dots {
+    size_t rows, columns, depth;
+    const float *a, *b; /* [rows][depth] and [columns][b_stride] */
+    size_t b_stride;
+    float scale;
+    float *c;
+    size_t c_stride;
+};
+
+void dots_run(struct cpu *cpu, const struct dots *dots) PER_TARGET(dots_run);
