@@ -10,12 +10,25 @@ import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
-from benchmarks import chart, durability, load, planning, product, replicas, round_trip, sampling, training, workloads
+from benchmarks import (
+    chart,
+    durability,
+    families,
+    load,
+    planning,
+    product,
+    replicas,
+    round_trip,
+    sampling,
+    training,
+    workloads,
+)
 from benchmarks.measure import Setting
 from lib.server import BINARY, DEFAULT_MODEL
 
 BENCHMARKS: dict[str, Callable[[Setting], None]] = {
     **{name: functools.partial(training.compare, workload=name) for name in workloads.WORKLOADS},
+    **{name: functools.partial(families.compare, family=name) for name in families.SHAPES},
     **{f"sample-{count}": functools.partial(sampling.compare, count=count) for count in (1, 16)},
     "round-trip": round_trip.compare,
     "scaling": replicas.scaling,

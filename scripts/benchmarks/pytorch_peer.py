@@ -39,7 +39,10 @@ class Peer:
         self.micro_batch = micro_batch
         dtype = torch.bfloat16 if variant == "bf16" else torch.float32
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="sdpa")
-        lora = peft.LoraConfig(r=workloads.LORA_RANK, lora_alpha=32, target_modules="all-linear")
+        experts = [name for name, _ in model.named_parameters() if ".experts." in name]
+        lora = peft.LoraConfig(
+            r=workloads.LORA_RANK, lora_alpha=32, target_modules="all-linear", target_parameters=experts or None
+        )
         peft.get_peft_model(model, lora)
         self.body, self.head, self.variant = model.model, model.lm_head, variant
         self.optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], fused=True)

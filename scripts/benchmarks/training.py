@@ -34,7 +34,7 @@ def variants_for(workload: str) -> list[str]:
     return ["eager", "compiled"] + ["shared-prompt"] * (workload == "group") + ["bf16"] * bool(has_bf16)
 
 
-def compare(setting: Setting, workload: str) -> None:
+def compare(setting: Setting, workload: str, title: str = "") -> None:
     tokens = workloads.token_count(workload)
     with contextlib.ExitStack() as stack:
         trainer = stack.enter_context(training_on(Server(setting.model, setting.new_folder())))
@@ -57,7 +57,7 @@ def compare(setting: Setting, workload: str) -> None:
         ratios = f"   tinkerd: {speed:.2f}x the speed, {size:.0%} of the memory"
         report(name, f"{tokens / seconds[name]:6.0f} tokens/s {peak:6.0f} MiB{ratios * (name != 'tinkerd')}")
     best = min(seconds[name] for name in peaks if name.endswith(("eager", "compiled")))
-    setting.ratios[f"{workload}, against PyTorch + PEFT"] = best / seconds["tinkerd"]
+    setting.ratios[f"{title or workload}, against PyTorch + PEFT"] = best / seconds["tinkerd"]
     if limit := seconds.get("FMA peak"):
         report(
             "FMA peak",

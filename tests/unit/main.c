@@ -54,9 +54,13 @@ double unit_uniform(void)
 
 int main(void)
 {
-    static int (*const suites[])(void) = {linear_suite,    attention_suite, rowwise_suite, codec_suite,
-                                          table_suite,     plan_suite,      sizing_suite,  database_suite,
-                                          placement_suite, scaling_suite,   meters_suite};
+    static int (*const suites[])(void) = {
+        linear_suite,   attention_suite, rowwise_suite,
+#ifndef ONLY_KERNELS /* which need no library, and so are easy to build for another processor */
+        codec_suite,    table_suite,     plan_suite,    sizing_suite,
+        database_suite, placement_suite, scaling_suite, meters_suite,
+#endif
+    };
     int failures = 0;
     for (size_t i = 0; i < COUNT_OF(suites); i++)
         failures += suites[i]();

@@ -1,0 +1,44 @@
+"""The dense workload on a mixture of experts and on Qwen3.5, with random weights."""
+
+from __future__ import annotations
+
+import dataclasses
+
+import transformers
+
+from benchmarks import training
+from benchmarks.measure import Setting
+from benchmarks.models import write_random
+
+VOCABULARY = 49152
+SHAPES = {
+    # Qwen3-30B-A3B, scaled down.
+    "moe": transformers.Qwen3MoeConfig(
+        num_hidden_layers=12,
+        hidden_size=512,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        head_dim=128,
+        num_experts=32,
+        num_experts_per_tok=4,
+        moe_intermediate_size=384,
+        norm_topk_prob=True,
+        vocab_size=VOCABULARY,
+    ),
+    # Three recurrent layers and one of attention, about as wide as those of the smallest published model.
+    "qwen3.5": transformers.Qwen3_5TextConfig(
+        num_hidden_layers=4,
+        hidden_size=1024,
+        intermediate_size=3584,
+        num_attention_heads=8,
+        num_key_value_heads=2,
+        linear_num_value_heads=16,
+        vocab_size=VOCABULARY,
+        tie_word_embeddings=True,
+    ),
+}
+
+
+def compare(setting: Setting, family: str) -> None:
+    model = write_random(SHAPES[family], setting.new_folder())
+    training.compare(dataclasses.replace(setting, model=str(model)), "dense", f"dense on {family}")
