@@ -66,7 +66,7 @@ def compare(setting: Setting) -> None:
         for name, (url, key) in addresses.items():
             env = os.environ | {"TINKER_BASE_URL": url, "TINKER_API_KEY": key}
             clients[name] = Peer(
-                environment_of("sdk-0.25") / "python", "-m", "benchmarks.round_trip_client", model, env=env
+                environment_of("sdk-0.16") / "python", "-m", "benchmarks.round_trip_client", model, env=env
             )
             stack.callback(clients[name].close)
         seconds = medians({name: client.round("wall") for name, client in clients.items()}, setting.rounds)
