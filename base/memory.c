@@ -25,13 +25,6 @@ void *memory_new(size_t count, size_t size, struct error *err)
     return allocate(0, count, size, err);
 }
 
-char *memory_copy_text(const char *text, struct error *err)
-{
-    size_t size = strlen(text) + 1;
-    char *copy = memory_new(size, 1, err);
-    return copy ? memcpy(copy, text, size) : NULL;
-}
-
 void *arena_new(struct arena *arena, size_t count, size_t size, struct error *err)
 {
     struct arena_block *block = allocate(sizeof *block, count, size, err);

@@ -16,7 +16,6 @@
 
 /* `count` zeroed items, to be freed with free(). A count of zero succeeds. */
 void *memory_new(size_t count, size_t size, struct error *err);
-char *memory_copy_text(const char *text, struct error *err);
 
 /* Allocations that are freed together. A zeroed arena is empty. */
 struct arena {

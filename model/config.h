@@ -56,7 +56,7 @@ extern const struct projection_kind {
 } projection_kinds[PROJECTION_COUNT];
 
 /* Plain data: it may be copied and sent between ranks. */
-struct model_config {
+struct model_config { /* NOLINT(clang-analyzer-optin.performance.Padding): there are few, so meaning orders it */
     char family[32];
     int layers, hidden_size, vocab_size, context_length;
     uint8_t blocks[MAX_LAYERS + 1]; /* each layer's, as bits */

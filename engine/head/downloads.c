@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-struct outgoing {
+struct outgoing { /* NOLINT(clang-analyzer-optin.performance.Padding): the source has to come first */
     struct source source;
     const struct model_config *model;
     struct adapter_reader reader;

@@ -91,14 +91,16 @@ static struct range rows_in_tensor(const struct slice *whole, enum projection pr
 static bool find_projection(const struct listing *listing, const struct slice *whole, int layer,
                             enum projection projection, int expert, struct matrix *out, struct error *err)
 {
-    static const char *const apart[] = {"gate_proj", "up_proj", "down_proj"};
+    static const char *const apart[PROJECTION_COUNT] = {[PROJECTION_EXPERT_GATE] = "gate_proj",
+                                                        [PROJECTION_EXPERT_UP] = "up_proj",
+                                                        [PROJECTION_EXPERT_DOWN] = "down_proj"};
     const struct projection_kind *kind = &projection_kinds[projection];
     const struct matrix_slice *shape = &whole->projections[projection];
     struct name name =
         in_layer(listing, layer, kind->tensor ? kind->tensor : kind->module, kind->tensor ? "" : ".weight");
     if (kind->per_expert && !safetensors_has(listing->files, name.text)) {
         name = in_layer(listing, layer, "mlp.experts", "");
-        text_append(name.text, sizeof name.text, ".%d.%s.weight", expert, apart[projection - PROJECTION_EXPERT_GATE]);
+        text_append(name.text, sizeof name.text, ".%d.%s.weight", expert, apart[projection]);
         return safetensors_find(listing->files, name.text, shape->outputs.count, shape->inputs.count, out, err);
     }
     int all;

@@ -1,4 +1,5 @@
-/* Prints the GFLOP/s of y = x W', ours or a library's. As in a model, each call meets weights that are not in the cache.
+/* Prints the GFLOP/s of y = x W', ours or a library's.
+ * As in a model, each call meets weights that are not in the cache.
  *
  * usage: bench-product LIBRARY THREADS ROWS INPUTS OUTPUTS, where an empty LIBRARY stands for ours */
 #include "base/clock.h"
@@ -12,8 +13,10 @@
 #define WEIGHTS (64 * MIB) /* items, in all the matrices together */
 #define SECONDS 0.3
 
-typedef int dnnl_sgemm(char, char, int64_t, int64_t, int64_t, float, const float *, int64_t, const float *, int64_t, float, float *, int64_t);
-typedef void cblas_sgemm(int, int, int, int, int, int, float, const float *, int, const float *, int, float, float *, int);
+typedef int dnnl_sgemm(char, char, int64_t, int64_t, int64_t, float, const float *, int64_t, const float *, int64_t,
+                       float, float *, int64_t);
+typedef void cblas_sgemm(int, int, int, int, int, int, float, const float *, int, const float *, int, float, float *,
+                         int);
 enum { CBLAS_ROW_MAJOR = 101, CBLAS_AS_IT_IS = 111, CBLAS_TRANSPOSED };
 
 struct contender {
@@ -29,7 +32,8 @@ static void multiply(const struct contender *contender, const struct matrix *w, 
     else if (contender->dnnl)
         contender->dnnl('N', 'T', rows, w->outputs, w->inputs, 1, x, w->inputs, w->data, w->inputs, 0, y, w->outputs);
     else
-        contender->cblas(CBLAS_ROW_MAJOR, CBLAS_AS_IT_IS, CBLAS_TRANSPOSED, rows, w->outputs, w->inputs, 1, x, w->inputs, w->data, w->inputs, 0, y, w->outputs);
+        contender->cblas(CBLAS_ROW_MAJOR, CBLAS_AS_IT_IS, CBLAS_TRANSPOSED, rows, w->outputs, w->inputs, 1, x,
+                         w->inputs, w->data, w->inputs, 0, y, w->outputs);
 }
 
 static void *ordinary_numbers(size_t size)

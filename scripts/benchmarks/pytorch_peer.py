@@ -99,7 +99,7 @@ class Peer:
 def main() -> None:
     torch.set_num_threads(len(os.sched_getaffinity(0)))
     transformers.logging.disable_progress_bar()
-    peer = Peer(*sys.argv[1:])
+    peer = Peer(sys.argv[1], sys.argv[2])
     for line in sys.stdin:
         name, seed = line.split()
         print(timed(functools.partial(peer.step, workloads.make(name, int(seed)))), flush=True)

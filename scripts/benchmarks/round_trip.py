@@ -46,7 +46,8 @@ def skyrl(model: Path, folder: Path) -> Iterator[str]:
         yield f"http://127.0.0.1:{port}"
     finally:
         with contextlib.suppress(psutil.NoSuchProcess):
-            for each in [*psutil.Process(process.pid).children(recursive=True), process]:
+            root = psutil.Process(process.pid)
+            for each in [*root.children(recursive=True), root]:
                 each.kill()
         process.wait()
 

@@ -21,7 +21,7 @@ def model_input(tokens: list[int]) -> dict[str, Any]:
 
 def datum(example: Example) -> dict[str, Any]:
     inputs = {name: {"data": values, "dtype": "float32"} for name, values in example.loss_inputs().items()}
-    inputs["target_tokens"] = {"data": example.tokens[1:], "dtype": "int64"}  # type: ignore[dict-item]
+    inputs["target_tokens"] = {"data": example.tokens[1:], "dtype": "int64"}
     return {"model_input": model_input(example.tokens[:-1]), "loss_fn_inputs": inputs}
 
 

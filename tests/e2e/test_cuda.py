@@ -15,7 +15,7 @@ from support.data import assert_close, logprobs_of, random_data, random_tokens, 
 from support.models import write_model
 from support.reference import Reference
 from support.runs import Run, sample
-from support.startup import assert_refuses
+from support.startup import assert_refuses, replica_states, wait_for
 
 ROOT = BINARY.parents[2]
 STAND_IN = ROOT / "build/sanitized/stand-in/tinkerd"
@@ -148,6 +148,18 @@ def test_training_matches_pytorch_and_sampling_matches_training(on_stand_in, tmp
         samples = sample(run.sampler(), prompt, 3, max_tokens=6, seed=1, stop=[], top_p=0.9)
         scored = run.forward([sequence_datum(prompt + each.tokens) for each in samples])
         assert same_bits([row[len(prompt) - 1 :] for row in scored], [each.logprobs for each in samples])
+
+
+def test_a_replica_that_wakes_gets_its_adapters_over_nccl(on_stand_in):
+    with on_stand_in() as server:
+        run = Run(server).train(1)
+        server.ask("scale", 1).check_returncode()
+        wait_for(lambda: replica_states(server) == ["active", "parked"], "a replica to park")
+        data = random_data(3, [40, 40])  # one for each replica
+        expected = run.train(2).forward(data)
+        server.ask("scale", 2).check_returncode()
+        wait_for(lambda: replica_states(server) == ["active", "active"], "it to wake")
+        assert same_bits(run.forward(data), expected)
 
 
 def test_running_out_of_memory_fails_a_request_and_not_the_job(on_stand_in):
