@@ -41,7 +41,7 @@ async function get(path) {
 }
 
 function chart(title, points) {
-  const [left, right, top, bottom] = [44, 334, 8, 92];
+  const [left, right, top, bottom] = [56, 334, 8, 92];
   const values = points.map(([, value]) => value);
   const [low, high] = [Math.min(0, ...values), Math.max(0, ...values)];
   const [[first], [last, latest]] = [points[0], points.at(-1)];
@@ -109,8 +109,8 @@ async function refresh() {
   const [status, { training_runs: own }, { checkpoints }] = await Promise.all(paths.map(get));
   const names = new Map(own.map((run) => [run.training_run_id, run.user_metadata?.name]));
   const totals = {
-    "tokens a second trained, last minute": "trained_per_second",
-    "tokens a second sampled, last minute": "sampled_per_second",
+    "tokens/s trained, last minute": "trained_per_second",
+    "tokens/s sampled, last minute": "sampled_per_second",
     "training requests queued": "queued_requests",
     "sample requests queued": "queued_samples",
   };
