@@ -8,6 +8,5 @@ LOCAL_MPI = {
     "OMPI_MCA_btl": "^openib,ofi,uct,usnic",
     "OMPI_MCA_plm_rsh_agent": "/bin/false",
     "OMPI_MCA_btl_tcp_if_include": "lo",
-    "OMPI_MCA_oob_tcp_if_include": "lo",
-    "PRTE_MCA_prte_if_include": "lo",
+    "OMPI_MCA_oob_tcp_if_include": "lo",  # Open MPI 5 refuses its own form of this on a host with other interfaces
 }
