@@ -136,7 +136,10 @@ bool sampling_decode(const json_t *body, struct arena *arena, struct sampling *o
 
     json_t *parameters = NULL;
     int last_n = out->prompt_length - 1;
-    if (!field_refuse(body, "record_stability_info", err) || !field_object(body, "sampling_params", &parameters, err) ||
+    if (!field_refuse(body, "record_stability_info", err))
+        return fail_within(err,
+                           "stable_reinforce is not built, so choose another loss_fn, such as importance_sampling");
+    if (!field_object(body, "sampling_params", &parameters, err) ||
         !field_flag(body, "prompt_logprobs", &out->scores_prompt, err) ||
         !field_int(body, "prompt_logprobs_last_n", 1, out->prompt_length - 1, &last_n, err) ||
         !field_int(body, "topk_prompt_logprobs", 0, SAMPLING_MAX_WIDTH, &out->prompt_top, err) ||

@@ -63,8 +63,8 @@ def main() -> None:
         for name in arguments.names or BENCHMARKS:
             print(name, flush=True)
             BENCHMARKS[name](setting)
-    if arguments.chart:
-        chart.draw(setting.ratios, arguments.chart)
+            if arguments.chart and setting.ratios:
+                chart.draw(setting.ratios, arguments.chart)
 
 
 if __name__ == "__main__":

@@ -31,7 +31,11 @@ def start_pytorch(model: str, variant: str) -> Peer:
 
 def variants_for(workload: str) -> list[str]:
     has_bf16 = re.search(r"\b(avx512_bf16|amx_bf16|bf16)\b", Path("/proc/cpuinfo").read_text())
-    return ["eager", "compiled"] + ["shared-prompt"] * (workload == "group") + ["bf16"] * bool(has_bf16)
+    return (
+        ["eager", "compiled"]
+        + ["shared-prompt"] * (workload == "group")
+        + ["bf16"] * (workload == "dense" and bool(has_bf16))
+    )
 
 
 def compare(setting: Setting, workload: str, title: str = "") -> None:

@@ -55,8 +55,8 @@ static void logprobs(struct device *device, const struct logits *logits)
     (void)device;
     for (int row = 0, cell = 0; row < logits->rows; row++) {
         double maximum = -INFINITY, sum = 0;
-        for (int part = 0; part < logits->parts; part++)
-            maximum = fmax(maximum, pair_of(logits, part, (size_t)row)[0]);
+        for (int part = 0; part < logits->parts; part++) /* with fmax, gcc 12 for arm64 crashes */
+            maximum = MAX(pair_of(logits, part, (size_t)row)[0], maximum);
         for (int part = 0; part < logits->parts; part++)
             sum += pair_of(logits, part, (size_t)row)[1] * exp(pair_of(logits, part, (size_t)row)[0] - maximum);
         double log_sum = maximum + log(sum);
