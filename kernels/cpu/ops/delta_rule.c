@@ -17,25 +17,32 @@ struct strip {
     size_t size;
 };
 
-/* If there is an x, strip = keep * strip + x y'. If there is a z, returns strip' z after that. */
-INLINE vec sweep(const struct strip *strip, float keep, const float *x, vec y, const float *z)
+INLINE void sweep_one(float *line, float keep, const float *x, vec y, const float *z, size_t i, vec *sum)
 {
-    vec sums[CHAINS] = {vec_zero(), vec_zero(), vec_zero(), vec_zero()};
-    for (size_t first = 0; first < strip->size; first += CHAINS) {
-#pragma GCC unroll 4
-        for (size_t chain = 0; chain < CHAINS; chain++) {
-            size_t i = first + chain;
-            if (i >= strip->size)
-                break;
-            vec value = vec_load(strip->values[i]);
-            if (x) {
-                value = vec_fma(vec_splat(x[i]), y, vec_mul(value, vec_splat(keep)));
-                vec_store(strip->values[i], value);
-            }
-            if (z)
-                sums[chain] = vec_fma(vec_splat(z[i]), value, sums[chain]);
-        }
+    vec value = vec_load(line);
+    if (x) {
+        value = vec_fma(vec_splat(x[i]), y, vec_mul(value, vec_splat(keep)));
+        vec_store(line, value);
     }
+    if (z)
+        *sum = vec_fma(vec_splat(z[i]), value, *sum);
+}
+
+/* If there is an x, strip = keep * strip + x y'. If there is a z, returns strip' z after that. */
+INLINE vec sweep(const struct strip *given, float keep, const float *x, vec y, const float *z)
+{
+    const struct strip strip = *given; /* or it would be read again after every store */
+    vec sums[CHAINS] = {vec_zero(), vec_zero(), vec_zero(), vec_zero()};
+    size_t first = 0;
+    for (; first + CHAINS <= strip.size; first += CHAINS) {
+        UNROLLED
+        for (size_t chain = 0; chain < CHAINS; chain++)
+            sweep_one(strip.values[first + chain], keep, x, y, z, first + chain, &sums[chain]);
+    }
+    UNROLLED
+    for (size_t chain = 0; chain < CHAINS - 1; chain++)
+        if (first + chain < strip.size)
+            sweep_one(strip.values[first + chain], keep, x, y, z, first + chain, &sums[chain]);
     return vec_add(vec_add(sums[0], sums[1]), vec_add(sums[2], sums[3]));
 }
 
