@@ -62,6 +62,11 @@ static void answer(struct turn *turn)
     struct future_id future = future_of_entry(turn->entry.number);
     run->residence.answered++;
     activity_count_answer(turn);
+    /* The entry can be found as soon as it is committed, which is before the thread that submitted it adds its future.
+     */
+    struct error ignored;
+    bool added;
+    (void)futures_add(engine->futures, future.text, run->session->tenant, run->record.id, &added, &ignored);
     for (int tries = 0;; tries++) {
         struct error err;
         turn->answer.result.size = 0;

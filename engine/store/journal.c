@@ -52,8 +52,7 @@ bool journal_next(struct store *store, int64_t run, int64_t after, bool pending_
     database_query(
         database,
         "SELECT number, state, attempts, replicas, folded, file, bytes FROM entries LEFT JOIN requests ON entry = "
-        "number WHERE run = ? "
-        "AND number > ? AND (state = ? OR (state != ? AND NOT ?)) ORDER BY number LIMIT 1",
+        "number WHERE run = ? AND number > ? AND (state = ? OR (state != ? AND NOT ?)) ORDER BY number LIMIT 1",
         VALUES(INTEGER(run), INTEGER(after), INTEGER(ENTRY_PENDING), INTEGER(ENTRY_INERT), INTEGER(pending_only)));
     if (database_next(database)) {
         out->number = database_integer(database);

@@ -50,8 +50,7 @@ bool records_visit(struct store *store, const struct record_visitor *visitor, st
     database_begin(database, SURVIVES_CRASH, err);
     database_query(database,
                    "SELECT id, tenant, resources, finished IS NOT NULL FROM sessions WHERE finished IS NULL OR id IN "
-                   "(SELECT session FROM "
-                   "runs WHERE ended IS NULL)",
+                   "(SELECT session FROM runs WHERE ended IS NULL)",
                    NULL);
     for (struct session_record session; ok && database_next(database);) {
         read_text(database, session.id);

@@ -136,8 +136,7 @@ bool sizing_check(const struct model_config *config, const struct host_load *hos
     if (ranks_per_replica > most)
         return fail(err, ERROR_USER,
                     "--ranks-per-replica is %d, but each rank needs a head, and an expert if there are any, of its "
-                    "own, so %d is the most "
-                    "for this model",
+                    "own, so %d is the most for this model",
                     ranks_per_replica, most);
     size_t needed = sizing_needed(config, host, ranks_per_replica, token_budget);
     if (needed <= host->memory)
