@@ -36,6 +36,18 @@ SHAPES = {
         vocab_size=VOCABULARY,
         tie_word_embeddings=True,
     ),
+    # Eight layers as wide as SmolLM2-135M's, on which the other benchmarks run.
+    "qwen3.5-narrow": transformers.Qwen3_5TextConfig(
+        num_hidden_layers=8,
+        hidden_size=576,
+        intermediate_size=1536,
+        num_attention_heads=4,
+        num_key_value_heads=1,
+        linear_num_key_heads=8,
+        linear_num_value_heads=8,
+        vocab_size=VOCABULARY,
+        tie_word_embeddings=True,
+    ),
 }
 
 
