@@ -19,51 +19,61 @@ libtinkerd_a_SOURCES = \
 	api/codec/training_json.c \
 	api/page/files.h \
 	api/routes/admin.c api/routes/checkpoints.c api/routes/files.c api/routes/futures.c api/routes/listings.c \
-	api/routes/routes.c api/routes/routes.h api/routes/sampling.c api/routes/service.c api/routes/training.c \
-	api/routes/watching.c \
+	api/routes/routes.c api/routes/routes.h api/routes/sampling.c api/routes/service.c api/routes/sessions.c \
+	api/routes/training.c api/routes/watching.c \
 	base/age.c base/age.h base/buffer.c base/buffer.h base/clock.c base/clock.h base/codec.c base/codec.h \
-	base/error.c base/error.h base/file.c base/file.h base/log.c base/log.h base/memory.c base/memory.h \
-	base/pool.c base/pool.h base/process.c base/process.h base/random.h base/secret.c base/secret.h \
-	base/source.c base/source.h base/table.c base/table.h base/text.c base/text.h base/thread.c base/thread.h \
+	base/error.c base/error.h base/file.c base/file.h base/json.c base/json.h base/log.c base/log.h base/memory.c \
+	base/memory.h base/pool.c base/pool.h base/process.c base/process.h base/random.h base/secret.c base/secret.h \
+	base/source.c base/source.h base/table.c base/table.h base/tar.c base/tar.h base/text.c base/text.h \
+	base/thread.c base/thread.h \
 	collectives/collective.c collectives/collective.h collectives/fabric.h collectives/internal.h \
 	collectives/message.c collectives/message.h collectives/tensors.c collectives/tensors.h collectives/world.c \
 	collectives/world.h \
 	engine/command.c engine/command.h engine/request.c engine/request.h engine/watchdog.c engine/watchdog.h \
-	engine/head/activity.c engine/head/activity.h engine/head/admission.c engine/head/admission.h \
-	engine/head/coaches.c engine/head/coaches.h engine/head/dispatch.c engine/head/dispatch.h \
-	engine/head/downloads.c engine/head/downloads.h engine/head/engine.c engine/head/engine.h \
-	engine/head/feeders.c engine/head/feeders.h engine/head/futures.c engine/head/futures.h engine/head/group.c \
-	engine/head/group.h engine/head/keeper.c engine/head/keeper.h engine/head/meters.c engine/head/meters.h \
-	engine/head/orders.c engine/head/perform.c engine/head/perform.h engine/head/run.c engine/head/run.h \
-	engine/head/samplers.c engine/head/samplers.h engine/head/scaling.c engine/head/scaling.h \
-	engine/head/snapshots.c engine/head/snapshots.h engine/head/state.h engine/head/submit.c engine/head/tasks.c \
-	engine/head/tasks.h engine/head/tenants.c engine/head/tenants.h engine/head/transfer.c \
-	engine/head/transfer.h engine/head/uploads.c engine/head/uploads.h engine/head/workers.c \
-	engine/head/workers.h \
+	engine/head/engine.c engine/head/engine.h engine/head/futures.c engine/head/futures.h engine/head/keeper.c \
+	engine/head/keeper.h engine/head/sessions.c engine/head/sessions.h engine/head/state.h engine/head/tasks.c \
+	engine/head/tasks.h engine/head/tenants.c engine/head/tenants.h \
+	engine/head/files/copies.c engine/head/files/copies.h engine/head/files/downloads.c \
+	engine/head/files/downloads.h engine/head/files/transfer.c engine/head/files/transfer.h \
+	engine/head/files/uploads.c engine/head/files/uploads.h \
+	engine/head/groups/admission.c engine/head/groups/admission.h engine/head/groups/group.c \
+	engine/head/groups/group.h engine/head/groups/scaling.c engine/head/groups/scaling.h \
+	engine/head/groups/workers.c engine/head/groups/workers.h \
+	engine/head/runs/coaches.c engine/head/runs/coaches.h engine/head/runs/dispatch.c engine/head/runs/dispatch.h \
+	engine/head/runs/perform.c engine/head/runs/perform.h engine/head/runs/run.c engine/head/runs/run.h \
+	engine/head/runs/snapshots.c engine/head/runs/snapshots.h engine/head/runs/submit.c \
+	engine/head/sampling/feeders.c engine/head/sampling/feeders.h engine/head/sampling/orders.c \
+	engine/head/sampling/orders.h engine/head/sampling/samplers.c engine/head/sampling/samplers.h \
+	engine/head/sampling/unnamed.c engine/head/sampling/unnamed.h \
+	engine/head/watching/activity.c engine/head/watching/activity.h engine/head/watching/meters.c \
+	engine/head/watching/meters.h \
 	engine/resources/budget.c engine/resources/budget.h engine/resources/bundle.c engine/resources/bundle.h \
 	engine/resources/manager.c engine/resources/manager.h \
 	engine/store/adapter_file.c engine/store/adapter_file.h engine/store/catalog.c engine/store/catalog.h \
 	engine/store/database.c engine/store/database.h engine/store/internal.h engine/store/journal.c \
 	engine/store/journal.h engine/store/keys.c engine/store/keys.h engine/store/marks.c engine/store/marks.h \
-	engine/store/records.c engine/store/records.h engine/store/schema.c engine/store/store.c \
-	engine/store/store.h \
+	engine/store/records.c engine/store/records.h engine/store/schema.c engine/store/store.c engine/store/store.h \
 	engine/worker/shelf.c engine/worker/shelf.h engine/worker/streams.c engine/worker/streams.h \
 	engine/worker/worker.c engine/worker/worker.h \
 	kernels/device.h kernels/dtype.h kernels/slope.h \
 	kernels/cpu/cpu.c kernels/cpu/cpu.h kernels/cpu/state.h \
-	launcher/admin.c launcher/devices.c launcher/devices.h launcher/notices.c launcher/notices.h launcher/plan.c \
-	launcher/slurm.c launcher/slurm.h launcher/subcommands.h \
+	launcher/devices.c launcher/devices.h launcher/notices.c launcher/notices.h launcher/plan.c launcher/print.c \
+	launcher/print.h launcher/slurm.c launcher/slurm.h launcher/subcommands.h \
+	launcher/admin/ask.c launcher/admin/ask.h launcher/admin/control.c launcher/admin/key.c \
 	launcher/gateway/gateway.c launcher/gateway/relay.c launcher/gateway/relay.h launcher/gateway/waiting.c \
 	launcher/gateway/waiting.h \
 	launcher/options/configuration.c launcher/options/configuration.h launcher/options/options.c \
 	launcher/options/options.h launcher/options/table.c launcher/options/table.h \
 	launcher/placement/host.h launcher/placement/hostlist.c launcher/placement/hostlist.h \
 	launcher/placement/inventory.c launcher/placement/inventory.h launcher/placement/placement.c \
-	launcher/placement/placement.h launcher/placement/report.c launcher/placement/report.h \
-	launcher/placement/seating.c launcher/placement/seating.h launcher/placement/sizing.c \
-	launcher/placement/sizing.h launcher/placement/units.c launcher/placement/units.h \
+	launcher/placement/placement.h launcher/placement/rations.c launcher/placement/rations.h \
+	launcher/placement/report.c launcher/placement/report.h launcher/placement/seating.c \
+	launcher/placement/seating.h launcher/placement/sizing.c launcher/placement/sizing.h \
+	launcher/placement/units.c launcher/placement/units.h launcher/placement/visible_gpus.c \
+	launcher/placement/visible_gpus.h \
 	launcher/selftest/products.c launcher/selftest/rowwise.c launcher/selftest/selftest.c \
-	launcher/selftest/sequences.c launcher/selftest/trial.c launcher/selftest/trial.h \
+	launcher/selftest/sequences.c launcher/selftest/transfers.c launcher/selftest/trial.c \
+	launcher/selftest/trial.h \
 	launcher/serve/announce.c launcher/serve/announce.h launcher/serve/binding.c launcher/serve/binding.h \
 	launcher/serve/head.c launcher/serve/rank.h launcher/serve/serve.c launcher/serve/stop_signal.c \
 	launcher/serve/stop_signal.h launcher/serve/survey.c launcher/serve/worker.c \
@@ -72,10 +82,10 @@ libtinkerd_a_SOURCES = \
 	launcher/supervise/scratch.h \
 	model/config.c model/config.h model/model.c model/model.h \
 	model/files/config_file.c model/files/config_file.h model/files/detokenizer.c model/files/detokenizer.h \
-	model/files/download.c model/files/download.h model/files/families.c model/files/families.h \
-	model/files/hub.c model/files/hub.h model/files/json_file.c model/files/json_file.h model/files/listing.c \
-	model/files/listing.h model/files/rope.c model/files/rope.h model/files/safetensors.c \
-	model/files/safetensors.h model/files/weights.c model/files/weights.h \
+	model/files/download.c model/files/download.h model/files/families.c model/files/families.h model/files/hub.c \
+	model/files/hub.h model/files/json_file.c model/files/json_file.h model/files/listing.c model/files/listing.h \
+	model/files/rope.c model/files/rope.h model/files/safetensors.c model/files/safetensors.h \
+	model/files/weights.c model/files/weights.h \
 	model/layers/attention.c model/layers/delta.c model/layers/layer.c model/layers/layer.h model/layers/mlp.c \
 	model/lora/adapter.c model/lora/adapter.h model/lora/optimizer.c model/lora/optimizer.h model/lora/peft.c \
 	model/lora/peft.h \
@@ -111,10 +121,12 @@ include tests/cuda/stand_in.am
 check_PROGRAMS = unit-tests
 TESTS = unit-tests
 unit_tests_SOURCES = \
-	tests/unit/main.c tests/unit/tensors.c tests/unit/tensors.h tests/unit/test_attention.c \
-	tests/unit/test_codec.c tests/unit/test_database.c tests/unit/test_linear.c tests/unit/test_meters.c \
-	tests/unit/test_placement.c tests/unit/test_plan.c tests/unit/test_rowwise.c tests/unit/test_scaling.c \
-	tests/unit/test_sizing.c tests/unit/test_table.c tests/unit/unit.h
+	tests/unit/main.c tests/unit/test_codec.c tests/unit/test_database.c tests/unit/test_meters.c \
+	tests/unit/test_placement.c tests/unit/test_plan.c tests/unit/test_scaling.c tests/unit/test_sizing.c \
+	tests/unit/test_table.c tests/unit/unit.h \
+	tests/unit/kernels/tensors.c tests/unit/kernels/tensors.h tests/unit/kernels/test_attention.c \
+	tests/unit/kernels/test_linear.c tests/unit/kernels/test_recurrence.c tests/unit/kernels/test_routing.c \
+	tests/unit/kernels/test_rowwise.c
 unit_tests_CFLAGS = $(AM_CFLAGS) $(CMOCKA_CFLAGS)
 unit_tests_LDADD = $(LDADD) $(CMOCKA_LIBS)
 
@@ -131,6 +143,7 @@ fuzz_safetensors_SOURCES = tests/fuzz/safetensors.c tests/fuzz/fuzz.h
 fuzz_safetensors_LDFLAGS = -fsanitize=fuzzer
 fuzz_tokenizer_SOURCES = tests/fuzz/tokenizer.c tests/fuzz/fuzz.h
 fuzz_tokenizer_LDFLAGS = -fsanitize=fuzzer
+.PHONY: fuzzers
 fuzzers: $(FUZZERS) unit-tests
 
 nodist_libtinkerd_a_SOURCES = api/codec/wire.pb-c.c api/page/files.c

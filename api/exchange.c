@@ -1,6 +1,7 @@
 #include "api/exchange.h"
 
 #include "api/codec/fields.h"
+#include "base/json.h"
 
 bool exchange_respond(struct exchange *exchange, unsigned status, json_t *json, struct error *err)
 {
@@ -33,8 +34,8 @@ const char *exchange_text(const struct exchange *exchange, const char *key, stru
 
 bool exchange_resources(struct exchange *exchange, const char **out, struct error *err)
 {
-    const json_t *metadata = field_get(exchange->json, "user_metadata");
-    *out = json_string_value(field_get(metadata, "resources"));
+    const json_t *metadata = json_member(exchange->json, "user_metadata");
+    *out = json_string_value(json_member(metadata, "resources"));
     return (*out || field_dump(metadata, "resources", &exchange->arena, out, err)) && engine_check_resources(*out, err);
 }
 

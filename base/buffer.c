@@ -30,6 +30,13 @@ bool buffer_append(struct buffer *buffer, const void *data, size_t size, struct 
     return place != NULL;
 }
 
+bool buffer_terminate(struct buffer *buffer, struct error *err)
+{
+    bool ok = buffer_append(buffer, "", 1, err);
+    buffer->size -= ok;
+    return ok;
+}
+
 void buffer_free(struct buffer *buffer)
 {
     free(buffer->data);

@@ -14,4 +14,6 @@ struct buffer {
 /* Adds `size` bytes of unspecified content and returns where they start. */
 void *buffer_extend(struct buffer *buffer, size_t size, struct error *err);
 bool buffer_append(struct buffer *buffer, const void *data, size_t size, struct error *err);
+/* Puts a terminator after the bytes, which is not counted in the size. */
+bool buffer_terminate(struct buffer *buffer, struct error *err);
 void buffer_free(struct buffer *buffer);

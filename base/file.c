@@ -92,9 +92,8 @@ bool file_read(const char *path, struct buffer *out, struct error *err)
     bool ok = true;
     for (size_t size; ok && (size = fread(chunk, 1, sizeof chunk, file)) > 0;)
         ok = buffer_append(out, chunk, size, err);
-    ok = ok && (!ferror(file) || fail_to_read(path, err)) && buffer_append(out, "", 1, err);
+    ok = ok && (!ferror(file) || fail_to_read(path, err)) && buffer_terminate(out, err);
     fclose(file);
-    out->size -= ok;
     return ok;
 }
 

@@ -51,8 +51,7 @@ bool process_ask(const char *const *words, double seconds, struct buffer *out, s
     pid_t child = 0;
     int code = spawn(words, ends[1], &child);
     close(ends[1]);
-    bool finished =
-        code == 0 && read_to_end(ends[0], clock_now() + seconds, out, err) && buffer_append(out, "", 1, err);
+    bool finished = code == 0 && read_to_end(ends[0], clock_now() + seconds, out, err) && buffer_terminate(out, err);
     close(ends[0]);
     errno = code;
     if (code != 0)
@@ -61,7 +60,6 @@ bool process_ask(const char *const *words, double seconds, struct buffer *out, s
         kill(-child, SIGKILL);
     while (waitpid(child, &status, 0) < 0 && errno == EINTR)
         continue;
-    out->size -= finished;
     return finished ? status == 0 || fail(err, ERROR_SERVER, "%s failed: %.300s", words[0], (char *)out->data)
                     : fail_within(err, "%s", words[0]);
 }

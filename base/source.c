@@ -8,8 +8,6 @@
 #include <string.h>
 #include <time.h>
 
-#define TAR_BLOCK ((size_t)512)
-
 void source_destroy(struct source *source)
 {
     if (source)
@@ -34,91 +32,4 @@ struct source *source_of_text(const char *text, struct error *err)
         memcpy(source + 1, text, source->size);
     }
     return source;
-}
-
-struct tar {
-    struct source source;
-    struct archive *archive;
-    struct buffer *out, piece;
-    int count, begun;
-    size_t left; /* of the file that was begun last */
-    struct {
-        const char *name;
-        struct source *source;
-    } files[];
-};
-
-static la_ssize_t take_output(struct archive *archive, void *context, const void *data, size_t size)
-{
-    (void)archive;
-    struct tar *tar = context;
-    struct error ignored;
-    return tar->out && buffer_append(tar->out, data, size, &ignored) ? (la_ssize_t)size : -1;
-}
-
-static bool begin_file(struct tar *tar)
-{
-    struct archive_entry *entry = archive_entry_new();
-    if (!entry)
-        return false;
-    tar->left = tar->files[tar->begun].source->size;
-    archive_entry_set_pathname(entry, tar->files[tar->begun++].name);
-    archive_entry_set_mode(entry, AE_IFREG | 0644);
-    archive_entry_set_size(entry, (la_int64_t)tar->left);
-    archive_entry_set_mtime(entry, time(NULL), 0);
-    bool ok = archive_write_header(tar->archive, entry) == ARCHIVE_OK;
-    archive_entry_free(entry);
-    return ok;
-}
-
-static bool more_tar(struct source *source, struct buffer *out, struct error *err)
-{
-    struct tar *tar = (struct tar *)source;
-    tar->piece.size = 0;
-    if (tar->left > 0 && !tar->files[tar->begun - 1].source->more(tar->files[tar->begun - 1].source, &tar->piece, err))
-        return false;
-    tar->out = out;
-    bool ok = tar->left > 0             ? archive_write_data(tar->archive, tar->piece.data, tar->piece.size) >= 0
-              : tar->begun < tar->count ? begin_file(tar)
-                                        : archive_write_close(tar->archive) == ARCHIVE_OK;
-    tar->left -= tar->piece.size;
-    tar->out = NULL;
-    return ok || fail(err, ERROR_SERVER, "out of memory: cannot make the archive");
-}
-
-static void destroy_tar(struct source *source)
-{
-    struct tar *tar = (struct tar *)source;
-    archive_write_free(tar->archive);
-    for (int i = 0; i < tar->count; i++)
-        source_destroy(tar->files[i].source);
-    buffer_free(&tar->piece);
-    free(tar);
-}
-
-struct source *source_of_tar(const char *const *names, struct source **files, int count, struct error *err)
-{
-    struct tar *tar = memory_new(1, sizeof *tar + (size_t)count * sizeof tar->files[0], err);
-    bool ok = tar != NULL;
-    for (int i = 0; i < count; i++)
-        ok = ok && files[i];
-    for (int i = 0; i < count && !ok; i++)
-        source_destroy(files[i]);
-    if (!ok) {
-        free(tar);
-        return NULL;
-    }
-    *tar = (struct tar){{2 * TAR_BLOCK, more_tar, destroy_tar}, archive_write_new(), .count = count};
-    for (int i = 0; i < count; i++) {
-        tar->files[i].name = names[i];
-        tar->files[i].source = files[i];
-        tar->source.size += TAR_BLOCK + ROUND_UP(files[i]->size, TAR_BLOCK);
-    }
-    if (tar->archive && archive_write_set_format_gnutar(tar->archive) == ARCHIVE_OK &&
-        archive_write_set_bytes_per_block(tar->archive, 0) == ARCHIVE_OK &&
-        archive_write_open(tar->archive, tar, NULL, take_output, NULL) == ARCHIVE_OK)
-        return &tar->source;
-    error_set(err, ERROR_SERVER, "out of memory: cannot make the archive");
-    destroy_tar(&tar->source);
-    return NULL;
 }

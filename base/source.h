@@ -13,6 +13,3 @@ void source_destroy(struct source *source);
 
 /* Copies the text. */
 struct source *source_of_text(const char *text, struct error *err);
-
-/* A tar of files at its top level. It takes over the sources, also when it fails, as it does if one is NULL. */
-struct source *source_of_tar(const char *const *names, struct source **files, int count, struct error *err);

@@ -61,6 +61,11 @@ struct request {
     };
 };
 
+static inline bool request_adds_gradient(const struct request *request)
+{
+    return request->kind == REQUEST_TRAIN && !request->training.forward_only;
+}
+
 struct output_shape {
     int length, width; /* as in its datum */
 };

@@ -1,8 +1,11 @@
 /* tinkerd plan. */
 #include "base/text.h"
 #include "launcher/placement/inventory.h"
+#include "launcher/placement/rations.h"
 #include "launcher/placement/report.h"
 #include "launcher/placement/sizing.h"
+#include "launcher/placement/visible_gpus.h"
+#include "launcher/print.h"
 #include "launcher/subcommands.h"
 #include "model/files/config_file.h"
 #include "model/files/hub.h"
@@ -37,7 +40,7 @@ static bool describe_hosts(const struct options *options, const struct hostlist 
     hwloc_topology_destroy(topology);
     if (is_this_machine)
         first->memory = inventory_own_memory(first->memory);
-    uint64_t gpus = is_this_machine ? inventory_own_gpus(first) : UINT64_MAX;
+    uint64_t gpus = is_this_machine ? visible_gpus_find(first) : UINT64_MAX;
     for (int host = 0, rank = 0; host < hosts->count; host++) {
         seating->hosts[host] = *first;
         text_copy(seating->hosts[host].name, HOST_NAME_SIZE, hosts->hosts[host].name);
@@ -61,7 +64,7 @@ static bool plan_memory(struct seating *seating, const struct options *options, 
             !config_file_read(location.directory, &configs[i], err))
             return false;
     }
-    return seating_share_memory(seating, options, configs, err);
+    return rations_deal(seating, options, configs, err);
 }
 
 bool subcommand_plan(const struct options *options, struct error *err)
@@ -74,7 +77,7 @@ bool subcommand_plan(const struct options *options, struct error *err)
               seating_place(&seating, options, err) && plan_memory(&seating, options, err);
     json_t *report = ok ? report_make(&seating, options, NULL) : NULL;
     if (report)
-        report_print(report, options->json);
+        print_report(report, options->json);
     json_decref(report);
     seating_free(&seating);
     hostlist_free(&hosts);

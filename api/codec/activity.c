@@ -1,7 +1,7 @@
 #include "api/codec/activity.h"
 
-#include "api/codec/fields.h"
 #include "base/clock.h"
+#include "base/json.h"
 
 #include <math.h>
 

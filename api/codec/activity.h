@@ -1,7 +1,7 @@
 /* What is going on, as JSON. */
 #pragma once
 
-#include "engine/head/activity.h"
+#include "engine/head/watching/activity.h"
 
 #include <jansson.h>
 

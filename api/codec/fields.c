@@ -1,5 +1,7 @@
 #include "api/codec/fields.h"
 
+#include "base/json.h"
+
 #include <inttypes.h>
 #include <string.h>
 #include <time.h>
@@ -59,20 +61,14 @@ json_t *fields_parse(const struct buffer *body, struct error *err)
     return NULL;
 }
 
-json_t *field_get(const json_t *object, const char *key)
-{
-    json_t *value = json_object_get(object, key);
-    return json_is_null(value) ? NULL : value;
-}
-
 bool field_require(const json_t *object, const char *key, struct error *err)
 {
-    return field_get(object, key) || fail(err, ERROR_USER, "%s is missing", key);
+    return json_member(object, key) || fail(err, ERROR_USER, "%s is missing", key);
 }
 
 bool field_text(const json_t *object, const char *key, const char **out, struct error *err)
 {
-    const json_t *value = field_get(object, key);
+    const json_t *value = json_member(object, key);
     if (json_is_string(value))
         *out = json_string_value(value);
     return !value || json_is_string(value) || fail(err, ERROR_USER, "%s must be a string", key);
@@ -80,7 +76,7 @@ bool field_text(const json_t *object, const char *key, const char **out, struct 
 
 bool field_flag(const json_t *object, const char *key, bool *out, struct error *err)
 {
-    const json_t *value = field_get(object, key);
+    const json_t *value = json_member(object, key);
     if (json_is_boolean(value))
         *out = json_is_true(value);
     return !value || json_is_boolean(value) || fail(err, ERROR_USER, "%s must be true or false", key);
@@ -88,7 +84,7 @@ bool field_flag(const json_t *object, const char *key, bool *out, struct error *
 
 bool field_number(const json_t *object, const char *key, double *out, struct error *err)
 {
-    const json_t *value = field_get(object, key);
+    const json_t *value = json_member(object, key);
     if (json_is_number(value))
         *out = json_number_value(value);
     return !value || json_is_number(value) || fail(err, ERROR_USER, "%s must be a finite number", key);
@@ -96,7 +92,7 @@ bool field_number(const json_t *object, const char *key, double *out, struct err
 
 bool field_integer(const json_t *object, const char *key, int64_t least, int64_t most, int64_t *out, struct error *err)
 {
-    const json_t *value = field_get(object, key);
+    const json_t *value = json_member(object, key);
     if (!value)
         return true;
     if (!json_is_integer(value) || json_integer_value(value) < least || json_integer_value(value) > most)
@@ -115,7 +111,7 @@ bool field_int(const json_t *object, const char *key, int least, int most, int *
 
 bool field_object(const json_t *object, const char *key, json_t **out, struct error *err)
 {
-    json_t *value = field_get(object, key);
+    json_t *value = json_member(object, key);
     if (json_is_object(value))
         *out = value;
     return !value || json_is_object(value) || fail(err, ERROR_USER, "%s must be an object", key);
@@ -123,7 +119,7 @@ bool field_object(const json_t *object, const char *key, json_t **out, struct er
 
 bool field_bits(const json_t *object, const char *key, uint64_t *out, struct error *err)
 {
-    const json_t *value = field_get(object, key);
+    const json_t *value = json_member(object, key);
     if (json_is_integer(value))
         *out = (uint64_t)json_integer_value(value);
     if (!value || json_is_integer(value))
@@ -140,7 +136,7 @@ bool field_bits(const json_t *object, const char *key, uint64_t *out, struct err
 
 bool field_dump(const json_t *object, const char *key, struct arena *arena, const char **out, struct error *err)
 {
-    const json_t *value = field_get(object, key);
+    const json_t *value = json_member(object, key);
     if (!value)
         return true;
     size_t size = json_dumpb(value, NULL, 0, JSON_COMPACT | JSON_ENCODE_ANY);
@@ -159,24 +155,7 @@ bool field_dump_object(const json_t *object, const char *key, struct arena *aren
 
 bool field_refuse(const json_t *object, const char *key, struct error *err)
 {
-    const json_t *value = field_get(object, key);
+    const json_t *value = json_member(object, key);
     return !value || json_is_false(value) || (json_is_number(value) && json_number_value(value) == 0) ||
            fail(err, ERROR_USER, "%s is not supported by this server", key);
-}
-
-void json_list_add(json_t **list, json_t *item)
-{
-    if (json_array_append_new(*list, item) != 0) {
-        json_decref(*list);
-        *list = NULL;
-    }
-}
-
-json_t *json_time(int64_t seconds)
-{
-    char text[32];
-    struct tm parts;
-    return seconds && gmtime_r(&(time_t){seconds}, &parts) && strftime(text, sizeof text, "%FT%TZ", &parts)
-               ? json_string(text)
-               : json_null();
 }

@@ -10,7 +10,6 @@
 /* An object, for json_decref. An empty body is an empty object. */
 json_t *fields_parse(const struct buffer *body, struct error *err);
 
-json_t *field_get(const json_t *object, const char *key);
 bool field_require(const json_t *object, const char *key, struct error *err);
 
 bool field_text(const json_t *object, const char *key, const char **out, struct error *err);
@@ -30,9 +29,3 @@ bool field_dump_object(const json_t *object, const char *key, struct arena *aren
 
 /* Fails, by name, if the field asks for anything: if it is there, and neither false nor zero. */
 bool field_refuse(const json_t *object, const char *key, struct error *err);
-
-/* Takes ownership of `item`. If memory has run out, now or earlier, the list becomes NULL. */
-void json_list_add(json_t **list, json_t *item);
-
-/* ISO 8601, or null for 0. */
-json_t *json_time(int64_t seconds);

@@ -1,6 +1,7 @@
 #include "api/codec/listed.h"
 
 #include "api/codec/fields.h"
+#include "base/json.h"
 #include "base/text.h"
 
 #include <stdlib.h>
@@ -112,8 +113,8 @@ static json_t *statuses_of(const json_t *queries)
 {
     json_t *statuses = json_array(), *every_reason = json_pack("[sss]", "success", "errored", "interrupted");
     for (size_t i = 0; i < json_array_size(queries); i++) {
-        json_t *type = field_get(json_array_get(queries, i), "type"),
-               *reasons = field_get(json_array_get(queries, i), "reasons");
+        json_t *type = json_member(json_array_get(queries, i), "type"),
+               *reasons = json_member(json_array_get(queries, i), "reasons");
         if (text_equal(json_string_value(type), "client_finished"))
             json_array_extend(statuses, reasons ? reasons : every_reason);
         else
@@ -125,7 +126,7 @@ static json_t *statuses_of(const json_t *queries)
 
 bool search_decode(const json_t *body, struct arena *arena, struct search *search, struct error *err)
 {
-    const json_t *owner = field_get(body, "owner"), *cursor = field_get(body, "cursor");
+    const json_t *owner = json_member(body, "owner"), *cursor = json_member(body, "cursor");
     const char *scope = "own", *name = NULL, *type = NULL;
     if (!field_integer(body, "limit", 1, LARGEST_PAGE, &search->limit, err) ||
         !field_text(owner, "type", &scope, err) || !field_dump(owner, "owner_urns", arena, &search->owners, err) ||
@@ -143,6 +144,6 @@ bool search_decode(const json_t *body, struct arena *arena, struct search *searc
     if (type && search->kind < 0)
         return fail(err, ERROR_USER, "checkpoint_type must be training, sampler or external");
     return (!name || keep_list(words_of(name), arena, &search->name_words, err)) &&
-           (!field_get(body, "statuses") ||
-            keep_list(statuses_of(field_get(body, "statuses")), arena, &search->statuses, err));
+           (!json_member(body, "statuses") ||
+            keep_list(statuses_of(json_member(body, "statuses")), arena, &search->statuses, err));
 }

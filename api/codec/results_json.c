@@ -1,6 +1,6 @@
 /* Results in JSON. Logprobs and samples take this form only for SDKs before 0.18. */
-#include "api/codec/fields.h"
 #include "api/codec/results.h"
+#include "base/json.h"
 
 #include <float.h>
 #include <math.h>

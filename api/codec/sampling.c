@@ -1,6 +1,7 @@
 #include "api/codec/sampling.h"
 
 #include "api/codec/fields.h"
+#include "base/json.h"
 #include "base/secret.h"
 #include "base/text.h"
 
@@ -23,19 +24,19 @@ static bool read_tokens(const json_t *list, int32_t *tokens, int *count, struct 
 
 static bool read_prompt(const json_t *prompt, struct arena *arena, struct sampling *out, struct error *err)
 {
-    const json_t *chunks = field_get(prompt, "chunks"), *chunk;
+    const json_t *chunks = json_member(prompt, "chunks"), *chunk;
     size_t index, length = 0;
     json_array_foreach (chunks, index, chunk) {
-        const char *type = json_string_value(field_get(chunk, "type"));
-        if ((type && !text_equal(type, "encoded_text")) || !json_is_array(field_get(chunk, "tokens")))
+        const char *type = json_string_value(json_member(chunk, "type"));
+        if ((type && !text_equal(type, "encoded_text")) || !json_is_array(json_member(chunk, "tokens")))
             return fail(err, ERROR_USER, "chunk %zu is of type %.40s, and this server takes only text tokens", index,
                         type ? type : "unknown");
-        length += json_array_size(field_get(chunk, "tokens"));
+        length += json_array_size(json_member(chunk, "tokens"));
     }
     int32_t *tokens = arena_new(arena, length, sizeof *tokens, err);
     out->prompt = tokens;
     json_array_foreach (chunks, index, chunk)
-        if (tokens && !read_tokens(field_get(chunk, "tokens"), tokens, &out->prompt_length, err))
+        if (tokens && !read_tokens(json_member(chunk, "tokens"), tokens, &out->prompt_length, err))
             return false;
     return tokens != NULL;
 }
@@ -77,7 +78,7 @@ static bool read_parameters(const json_t *parameters, struct arena *arena, struc
     out->top_k = MAX(out->top_k, 0);
     out->temperature = (float)temperature;
     out->top_p = (float)(top_p > 0 ? fmax(top_p, FLT_MIN) : top_p);
-    return read_stop(field_get(parameters, "stop"), arena, out, err) || fail_within(err, "stop");
+    return read_stop(json_member(parameters, "stop"), arena, out, err) || fail_within(err, "stop");
 }
 
 static json_int_t integer_at(const json_t *list, size_t index)
@@ -89,7 +90,8 @@ static json_int_t integer_at(const json_t *list, size_t index)
 static bool spread_targets(const json_t *tensor, const int32_t *listed, int count, int32_t *cells,
                            const struct scores *shape)
 {
-    const json_t *starts = field_get(tensor, "sparse_crow_indices"), *columns = field_get(tensor, "sparse_col_indices");
+    const json_t *starts = json_member(tensor, "sparse_crow_indices"),
+                 *columns = json_member(tensor, "sparse_col_indices");
     json_int_t next = 0;
     for (size_t i = 0; i < (size_t)shape->rows * (size_t)shape->width; i++)
         cells[i] = -1;
@@ -108,8 +110,8 @@ static bool spread_targets(const json_t *tensor, const int32_t *listed, int coun
 
 static bool read_targets(const json_t *tensor, struct arena *arena, struct sampling *out, struct error *err)
 {
-    const json_t *data = field_get(tensor, "data");
-    json_int_t rows = integer_at(field_get(tensor, "shape"), 0), width = integer_at(field_get(tensor, "shape"), 1);
+    const json_t *data = json_member(tensor, "data");
+    json_int_t rows = integer_at(json_member(tensor, "shape"), 0), width = integer_at(json_member(tensor, "shape"), 1);
     if (rows != out->prompt_length - 1 || rows < 1 || width < 1 || width > SAMPLING_MAX_CELLS / rows)
         return fail(err, ERROR_USER,
                     "its shape must be [%d, K]: a row for each token of the prompt but the first, and %d cells at most",
@@ -118,7 +120,7 @@ static bool read_targets(const json_t *tensor, struct arena *arena, struct sampl
     int32_t *listed = arena_new(arena, json_array_size(data), sizeof *listed, err);
     if (!listed || !read_tokens(data, listed, &count, err))
         return false;
-    out->sparse_targets = field_get(tensor, "sparse_crow_indices");
+    out->sparse_targets = json_member(tensor, "sparse_crow_indices");
     int32_t *cells = out->sparse_targets ? arena_new(arena, (size_t)(rows * width), sizeof *cells, err) : listed;
     out->targets = (struct scores){(int)rows, (int)width, cells};
     return cells && ((out->sparse_targets ? spread_targets(tensor, listed, count, cells, &out->targets)
@@ -128,9 +130,9 @@ static bool read_targets(const json_t *tensor, struct arena *arena, struct sampl
 
 bool sampling_decode(const json_t *body, struct arena *arena, struct sampling *out, struct error *err)
 {
-    if (!read_prompt(field_get(body, "prompt"), arena, out, err))
+    if (!read_prompt(json_member(body, "prompt"), arena, out, err))
         return fail_within(err, "prompt");
-    const json_t *targets = field_get(body, "target_prompt_logprobs");
+    const json_t *targets = json_member(body, "target_prompt_logprobs");
     if (targets && !read_targets(targets, arena, out, err))
         return fail_within(err, "target_prompt_logprobs");
 

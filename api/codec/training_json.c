@@ -1,6 +1,7 @@
 /* The JSON body of forward and forward_backward, as the protobuf message that newer SDKs send. */
 #include "api/codec/fields.h"
 #include "api/codec/training.h"
+#include "base/json.h"
 #include "base/text.h"
 
 #include <math.h>
@@ -37,13 +38,13 @@ static bool convert_list(const struct converter *to, const json_t *list, Wire__D
 
 static bool convert_tensor(const struct converter *to, const json_t *json, Wire__Tensor *tensor, Wire__Sparse *sparse)
 {
-    const json_t *data = field_get(json, "data"), *starts = field_get(json, "sparse_crow_indices");
+    const json_t *data = json_member(json, "data"), *starts = json_member(json, "sparse_crow_indices");
     ProtobufCBinaryData shape;
     wire__tensor__init(tensor);
     wire__sparse__init(sparse);
     tensor->dtype =
-        text_equal(json_string_value(field_get(json, "dtype")), "int64") ? WIRE__DTYPE__INT64 : WIRE__DTYPE__FLOAT32;
-    if (!convert_list(to, field_get(json, "shape"), WIRE__DTYPE__INT64, &shape))
+        text_equal(json_string_value(json_member(json, "dtype")), "int64") ? WIRE__DTYPE__INT64 : WIRE__DTYPE__FLOAT32;
+    if (!convert_list(to, json_member(json, "shape"), WIRE__DTYPE__INT64, &shape))
         return false;
     tensor->shape = (int64_t *)shape.data;
     tensor->n_shape = shape.len / sizeof(int64_t);
@@ -53,14 +54,14 @@ static bool convert_tensor(const struct converter *to, const json_t *json, Wire_
     tensor->sparse = sparse;
     return convert_list(to, data, tensor->dtype, &sparse->values) &&
            convert_list(to, starts, WIRE__DTYPE__INT64, &sparse->row_starts) &&
-           convert_list(to, field_get(json, "sparse_col_indices"), WIRE__DTYPE__INT64, &sparse->columns);
+           convert_list(to, json_member(json, "sparse_col_indices"), WIRE__DTYPE__INT64, &sparse->columns);
 }
 
 static bool convert_chunks(const struct converter *to, const json_t *chunks, Wire__Datum *datum)
 {
     datum->model_input = new_items(to, json_array_size(chunks), sizeof(Wire__Chunk *));
     for (size_t i = 0; datum->model_input && i < json_array_size(chunks); i++) {
-        const json_t *tokens = field_get(json_array_get(chunks, i), "tokens");
+        const json_t *tokens = json_member(json_array_get(chunks, i), "tokens");
         struct parts {
             Wire__Chunk chunk;
             Wire__Text text;
@@ -80,11 +81,11 @@ static bool convert_chunks(const struct converter *to, const json_t *chunks, Wir
 
 static bool convert_datum(const struct converter *to, const json_t *json, Wire__Datum *datum)
 {
-    json_t *inputs = field_get(json, "loss_fn_inputs"), *value;
+    json_t *inputs = json_member(json, "loss_fn_inputs"), *value;
     const char *key;
     wire__datum__init(datum);
     datum->loss_fn_inputs = new_items(to, json_object_size(inputs), sizeof(Wire__Input *));
-    if (!datum->loss_fn_inputs || !convert_chunks(to, field_get(field_get(json, "model_input"), "chunks"), datum))
+    if (!datum->loss_fn_inputs || !convert_chunks(to, json_member(json_member(json, "model_input"), "chunks"), datum))
         return fail_within(to->err, "model_input");
     json_object_foreach (inputs, key, value) {
         struct {
@@ -104,7 +105,7 @@ static bool convert_datum(const struct converter *to, const json_t *json, Wire__
 
 static bool convert_input(const struct converter *to, const json_t *input, Wire__Training *wire)
 {
-    json_t *data = field_get(input, "data"), *config = field_get(input, "loss_fn_config"), *value;
+    json_t *data = json_member(input, "data"), *config = json_member(input, "loss_fn_config"), *value;
     if (json_array_size(data) > TRAINING_MAX_DATUMS)
         return fail(to->err, ERROR_USER, "one request may have %d datums at most", TRAINING_MAX_DATUMS);
     Wire__Datum *datums = new_items(to, json_array_size(data), sizeof *datums);
@@ -136,7 +137,7 @@ bool training_decode_json(const json_t *body, bool forward_only, struct arena *a
         !field_int(body, "seq_id", 0, INT32_MAX, &wire.seq_id, err))
         return false;
     if (convert_input(&(struct converter){arena, err},
-                      field_get(body, forward_only ? "forward_input" : "forward_backward_input"), &wire))
+                      json_member(body, forward_only ? "forward_input" : "forward_backward_input"), &wire))
         training_from_message(&wire, arena, out);
     else
         *out = (struct training_body){wire.model_id, wire.seq_id, {REQUEST_REFUSED, .refusal = *err}};

@@ -1,6 +1,7 @@
 /* What the subcommands of tinkerd ask of a running server. */
 #include "api/codec/fields.h"
 #include "api/routes/routes.h"
+#include "base/json.h"
 
 bool route_stop(struct exchange *exchange, struct error *err)
 {

@@ -2,7 +2,7 @@
 #include "api/codec/fields.h"
 #include "api/routes/routes.h"
 #include "base/text.h"
-#include "engine/head/downloads.h"
+#include "engine/head/files/copies.h"
 #include "engine/store/catalog.h"
 
 void route_checkpoint_path(const struct exchange *exchange, char out[CHECKPOINT_PATH_SIZE])
@@ -48,16 +48,7 @@ bool route_copy(struct exchange *exchange, struct error *err)
     int64_t lifetime = 0;
     return source && field_text(exchange->json, "destination_project_id", &project, err) &&
            route_read_ttl(exchange->json, &lifetime, err) &&
-           downloads_copy(exchange->engine, exchange->tenant, source, project, lifetime, exchange->idempotency_key,
-                          path, err) &&
+           copies_make(exchange->engine, exchange->tenant, source, project, lifetime, exchange->idempotency_key, path,
+                       err) &&
            exchange_respond(exchange, 200, json_pack("{ss}", "tinker_path", path), err);
-}
-
-bool route_set_project(struct exchange *exchange, struct error *err)
-{
-    const char *project = exchange_text(exchange, "project_id", err);
-    return project &&
-           catalog_set_project(engine_store(exchange->engine), exchange->tenant->name, exchange->parameters[0], project,
-                               err) &&
-           route_nothing(exchange, err);
 }

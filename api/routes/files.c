@@ -2,9 +2,10 @@
 #include "api/codec/fields.h"
 #include "api/links.h"
 #include "api/routes/routes.h"
+#include "base/json.h"
 #include "base/text.h"
-#include "engine/head/downloads.h"
-#include "engine/head/uploads.h"
+#include "engine/head/files/downloads.h"
+#include "engine/head/files/uploads.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,7 +1,7 @@
 /* Looking up sessions, runs and checkpoints. */
-#include "api/codec/fields.h"
 #include "api/codec/listed.h"
 #include "api/routes/routes.h"
+#include "base/json.h"
 
 struct page {
     struct search search;

@@ -29,7 +29,8 @@ extern const struct route routes[];
 /* service.c */
 route_handler route_health, route_client_config, route_nothing, route_telemetry, route_capabilities;
 route_handler route_dynamic_config, route_hosted_only;
-route_handler route_create_session, route_heartbeat, route_finish_session;
+/* sessions.c */
+route_handler route_create_session, route_heartbeat, route_finish_session, route_set_project;
 
 /* training.c */
 route_handler route_create_model, route_get_info, route_forward, route_forward_backward, route_optim_step;
@@ -51,7 +52,7 @@ route_handler route_list_sessions, route_get_session, route_search_sessions, rou
 route_handler route_list_checkpoints, route_list_runs_checkpoints, route_search_checkpoints;
 
 /* checkpoints.c */
-route_handler route_delete_checkpoint, route_publish, route_unpublish, route_set_ttl, route_copy, route_set_project;
+route_handler route_delete_checkpoint, route_publish, route_unpublish, route_set_ttl, route_copy;
 
 /* files.c */
 route_handler route_file_urls, route_archive_url, route_download;

@@ -3,6 +3,7 @@
 
 #include "api/codec/fields.h"
 #include "api/routes/routes.h"
+#include "base/json.h"
 
 bool route_create_sampler(struct exchange *exchange, struct error *err)
 {
@@ -41,11 +42,11 @@ static json_t *sequence_ids(const struct future_id *future, int count)
 bool route_sample(struct exchange *exchange, struct error *err)
 {
     const json_t *body = exchange->json;
-    struct sample_request request = {.has_seq_id = field_get(body, "seq_id"), .sampling.sample_count = 1};
+    struct sample_request request = {.has_seq_id = json_member(body, "seq_id"), .sampling.sample_count = 1};
     if (!field_text(body, "sampling_session_id", &request.sampler, err) ||
         !field_text(body, "base_model", &request.base_model, err) || !field_bits(body, "seq_id", &request.seq_id, err))
         return false;
-    if (!request.sampler && (!request.base_model || field_get(body, "model_path")))
+    if (!request.sampler && (!request.base_model || json_member(body, "model_path")))
         return fail(err, ERROR_USER,
                     "give base_model, or a sampling_session_id: for a model_path, call create_sampling_session first");
 

@@ -1,6 +1,6 @@
-/* The server itself, and sessions. */
-#include "api/codec/fields.h"
+/* What a client asks of the server itself. */
 #include "api/routes/routes.h"
+#include "base/json.h"
 #include "base/text.h"
 
 #include <stdlib.h>
@@ -70,38 +70,4 @@ bool route_capabilities(struct exchange *exchange, struct error *err)
                 json_list_add(&models, json_pack("{ss si sb sb}", "model_name", *name, "max_context_length",
                                                  model->config.context_length, "trainable", true, "sampleable", true));
     return exchange_respond(exchange, 200, json_pack("{so}", "supported_models", models), err);
-}
-
-bool route_create_session(struct exchange *exchange, struct error *err)
-{
-    char id[ID_SIZE], *details = exchange->json ? json_dumps(exchange->json, JSON_COMPACT) : strdup("{}");
-    const char *resources, *text;
-    json_t *metadata;
-    bool ok = details ? field_object(exchange->json, "user_metadata", &metadata, err) &&
-                            field_text(exchange->json, "display_name", &text, err) &&
-                            field_text(exchange->json, "project_id", &text, err) &&
-                            exchange_resources(exchange, &resources, err) &&
-                            engine_create_session(exchange->engine, exchange->tenant, details, resources, id, err)
-                      : fail(err, ERROR_SERVER, "out of memory");
-    free(details);
-    return ok && exchange_respond(exchange, 200, json_pack("{ss}", "session_id", id), err);
-}
-
-bool route_heartbeat(struct exchange *exchange, struct error *err)
-{
-    const char *session = exchange_text(exchange, "session_id", err);
-    if (!session)
-        return false;
-    return engine_heartbeat(exchange->engine, exchange->tenant, session)
-               ? route_nothing(exchange, err)
-               : exchange_respond_detail(exchange, 410, "the session has finished", err);
-}
-
-bool route_finish_session(struct exchange *exchange, struct error *err)
-{
-    const char *reason = "success", *detail = NULL;
-    return field_text(field_get(exchange->json, "reason"), "type", &reason, err) &&
-           field_text(exchange->json, "detail", &detail, err) &&
-           engine_finish_session(exchange->engine, exchange->tenant, exchange->parameters[0], reason, detail, err) &&
-           route_nothing(exchange, err);
 }

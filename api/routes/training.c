@@ -3,6 +3,7 @@
 
 #include "api/codec/fields.h"
 #include "api/routes/routes.h"
+#include "base/json.h"
 #include "base/secret.h"
 #include "base/text.h"
 
@@ -10,8 +11,8 @@
 
 static bool read_optimizer(const json_t *body, const char *key, struct error *err)
 {
-    const char *type = json_string_value(field_get(field_get(body, key), "type"));
-    return !field_get(body, key) || text_equal(type, "adamw") ||
+    const char *type = json_string_value(json_member(json_member(body, key), "type"));
+    return !json_member(body, key) || text_equal(type, "adamw") ||
            fail(err, ERROR_USER, "the optimizer %.40s is not supported: this server has adamw",
                 type ? type : "without a type");
 }
@@ -56,7 +57,7 @@ bool route_create_model(struct exchange *exchange, struct error *err)
 {
     struct run_request request = {.seed = secret_number()};
     return field_require(exchange->json, "base_model", err) && route_read_lora(exchange->json, &request.lora, err) &&
-           field_bits(field_get(exchange->json, "lora_config"), "seed", &request.seed, err) &&
+           field_bits(json_member(exchange->json, "lora_config"), "seed", &request.seed, err) &&
            create_run(exchange, &request, err);
 }
 
@@ -183,7 +184,7 @@ static bool read_sampler_save(struct exchange *exchange, struct request *request
     const char *kind = "snapshot";
     if (!field_text(exchange->json, "kind", &kind, err))
         return false;
-    bool inflight = text_equal(kind, "inflight"), named = field_get(exchange->json, "path");
+    bool inflight = text_equal(kind, "inflight"), named = json_member(exchange->json, "path");
     if (!text_equal(kind, "snapshot") && (!inflight || named))
         return fail(err, ERROR_USER,
                     "the sampler kind \"%.40s\" is not supported: it may be snapshot or, without a name, inflight",
@@ -200,7 +201,7 @@ bool route_save_for_sampler(struct exchange *exchange, struct error *err)
 
 static bool read_external_save(struct exchange *exchange, struct request *request, struct error *err)
 {
-    const json_t *list = field_get(exchange->json, "age_encryption_recipients");
+    const json_t *list = json_member(exchange->json, "age_encryption_recipients");
     char *recipients = arena_new(&exchange->arena, AGE_RECIPIENTS_SIZE, 1, err);
     if (list && (json_array_size(list) == 0 || json_array_size(list) > AGE_MAX_RECIPIENTS))
         return fail(err, ERROR_USER, "age_encryption_recipients must be a list of 1 to %d keys", AGE_MAX_RECIPIENTS);
@@ -228,7 +229,7 @@ static bool read_load_request(struct exchange *exchange, struct request *request
 /* With a model_id it loads into that run, and without one it makes a new run. */
 bool route_load_weights(struct exchange *exchange, struct error *err)
 {
-    if (field_get(exchange->json, "model_id"))
+    if (json_member(exchange->json, "model_id"))
         return submit_json(exchange, read_load_request, err);
     struct run_request request = {0};
     return read_load(exchange->json, &request.from, err) && create_run(exchange, &request, err);

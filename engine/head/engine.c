@@ -1,14 +1,13 @@
-/* The engine's life, and its sessions. */
+/* The engine's life. */
 #include "engine/head/engine.h"
 
-#include "base/clock.h"
 #include "base/secret.h"
 #include "base/text.h"
-#include "engine/head/admission.h"
-#include "engine/head/feeders.h"
+#include "engine/head/groups/admission.h"
 #include "engine/head/keeper.h"
-#include "engine/head/run.h"
-#include "engine/head/samplers.h"
+#include "engine/head/runs/run.h"
+#include "engine/head/sampling/samplers.h"
+#include "engine/head/sessions.h"
 #include "engine/store/journal.h"
 
 #include <math.h>
@@ -67,60 +66,6 @@ void engine_end_computing(struct engine *engine)
     pthread_rwlock_unlock(&engine->computing);
 }
 
-static bool add_session(void *context, const struct session_record *record, struct error *err)
-{
-    struct engine *engine = context;
-    struct tenant *tenant = tenants_get(engine, record->tenant, err);
-    struct session *session = tenant ? memory_new(1, sizeof *session, err) : NULL;
-    if (!session)
-        return false;
-    session->tenant = tenant;
-    text_copy(session->id, sizeof session->id, record->id);
-    text_copy(session->resources, sizeof session->resources, record->resources);
-    session->finished = record->finished;
-    session->last_heard = clock_now();
-    pthread_mutex_lock(&engine->lock);
-    bool ok = table_add(&engine->sessions, session->id, session, err);
-    pthread_mutex_unlock(&engine->lock);
-    if (!ok)
-        free(session);
-    return ok;
-}
-
-bool engine_create_session(struct engine *engine, struct tenant *tenant, const char *details, const char *resources,
-                           char id[ID_SIZE], struct error *err)
-{
-    struct session_record record = {0};
-    text_copy(record.resources, sizeof record.resources, resources ? resources : "");
-    text_copy(record.id, sizeof record.id, secret_hex(12).text);
-    text_copy(record.tenant, sizeof record.tenant, tenant->name);
-    text_copy(id, ID_SIZE, record.id);
-    return records_add_session(engine->store, &record, details, err) && add_session(engine, &record, err);
-}
-
-struct session *engine_open_session(struct engine *engine, const struct tenant *tenant, const char *id,
-                                    struct error *err)
-{
-    struct session *session = engine_find(engine, &engine->sessions, id);
-    if (session && session->tenant == tenant && !session->finished) {
-        session->last_heard = clock_now();
-        return session;
-    }
-    error_set(err, ERROR_NOT_FOUND, "the session %.100s has finished, or never was", id);
-    return NULL;
-}
-
-bool engine_heartbeat(struct engine *engine, struct tenant *tenant, const char *session)
-{
-    struct error ignored;
-    return engine_open_session(engine, tenant, session, &ignored) != NULL;
-}
-
-bool engine_session_is_away(const struct engine *engine, const struct session *session)
-{
-    return session->finished || clock_now() - session->last_heard > engine->options.session_timeout;
-}
-
 void engine_poke_runs(struct engine *engine)
 {
     struct run *run;
@@ -129,20 +74,6 @@ void engine_poke_runs(struct engine *engine)
         if (run_has_chores(run))
             tasks_poke(engine->tasks, &run->task);
     pthread_mutex_unlock(&engine->lock);
-}
-
-bool engine_finish_session(struct engine *engine, struct tenant *tenant, const char *id, const char *reason,
-                           const char *detail, struct error *err)
-{
-    struct session *session = engine_find(engine, &engine->sessions, id);
-    if (!session || session->tenant != tenant)
-        return true; /* it may have finished before a restart */
-    if (!records_finish_session(engine->store, id, reason, detail, err))
-        return false;
-    session->finished = true;
-    pthread_cond_signal(&engine->keeper_woken);
-    engine_poke_runs(engine);
-    return true;
 }
 
 /* Runs claim their resources in the order in which they were made, so none loses its place to a restart. */
@@ -196,7 +127,7 @@ struct engine *engine_start(const struct engine_options *options, struct error *
     bool ok = engine->groups && engine->marks && engine->futures && engine->tasks && tenants_load_keys(engine, err);
     for (int i = 0; ok && i < options->group_count; i++)
         ok = group_start(&engine->groups[engine->group_count++], engine, &options->groups[i], err);
-    struct record_visitor visitor = {engine, add_session, add_run, add_sampler, resume_entry};
+    struct record_visitor visitor = {engine, sessions_add, add_run, add_sampler, resume_entry};
     if (ok && records_visit(engine->store, &visitor, err) &&
         thread_start(&engine->keeper, "keeper", keeper_run, engine, err))
         return engine;

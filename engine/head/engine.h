@@ -2,9 +2,9 @@
 #pragma once
 
 #include "engine/head/futures.h"
-#include "engine/head/scaling.h"
+#include "engine/head/groups/scaling.h"
+#include "engine/head/groups/workers.h"
 #include "engine/head/tenants.h"
-#include "engine/head/workers.h"
 #include "engine/resources/bundle.h"
 #include "engine/store/records.h"
 

@@ -1,8 +1,8 @@
 #include "engine/head/keeper.h"
 
 #include "base/clock.h"
-#include "engine/head/samplers.h"
-#include "engine/head/uploads.h"
+#include "engine/head/files/uploads.h"
+#include "engine/head/sampling/samplers.h"
 #include "engine/store/journal.h"
 
 #include <math.h>

@@ -3,11 +3,11 @@
 
 #include "base/table.h"
 #include "base/thread.h"
-#include "engine/head/activity.h"
 #include "engine/head/engine.h"
-#include "engine/head/group.h"
+#include "engine/head/files/transfer.h"
+#include "engine/head/groups/group.h"
 #include "engine/head/tasks.h"
-#include "engine/head/transfer.h"
+#include "engine/head/watching/activity.h"
 #include "engine/store/marks.h"
 
 #include <stdatomic.h>
@@ -144,11 +144,6 @@ struct engine {
 
 /* One of the three tables' entries, or NULL. */
 void *engine_find(struct engine *engine, const struct table *table, const char *id);
-
-/* Fails unless the session is open. It counts as a sign of life. */
-struct session *engine_open_session(struct engine *engine, const struct tenant *tenant, const char *id,
-                                    struct error *err);
-bool engine_session_is_away(const struct engine *engine, const struct session *session);
 
 /* Pokes the runs that have chores. */
 void engine_poke_runs(struct engine *engine);

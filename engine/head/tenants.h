@@ -1,7 +1,7 @@
 /* Who is asking. A tenant is the name of a key, and lasts as long as the engine. */
 #pragma once
 
-#include "engine/head/meters.h"
+#include "engine/head/watching/meters.h"
 #include "engine/request.h"
 
 struct engine;

@@ -8,6 +8,8 @@
 #include <time.h>
 #include <unistd.h>
 
+#define KEY_PREFIX "tml-" /* the SDK takes no other */
+
 bool keys_read(const char *directory, struct buffer *entries, struct error *err)
 {
     char path[PATH_MAX];
@@ -52,7 +54,7 @@ static bool change(const char *directory, const char *name, const struct key_ent
     if (ok && found == (added != NULL))
         ok = fail(err, ERROR_USER,
                   found ? "there is a key called %s already: revoke it first" : "there is no key called %s", name);
-    ok = ok && (!added || append_entry(&text, added, err)) && buffer_append(&text, "", 1, err) &&
+    ok = ok && (!added || append_entry(&text, added, err)) && buffer_terminate(&text, err) &&
          file_path(path, err, "%s/keys", directory) && file_write(path, (char *)text.data, 0600, err);
     if (lock >= 0)
         close(lock);
@@ -71,9 +73,14 @@ static bool check_name(const char *name, struct error *err)
            fail(err, ERROR_USER, "a key's name is 1 to %d letters, digits and . _ - @", TENANT_NAME_SIZE - 1);
 }
 
+static void generate(char key[STORE_KEY_SIZE])
+{
+    text_format(key, STORE_KEY_SIZE, KEY_PREFIX "%s", secret_hex(24).text);
+}
+
 bool keys_add(const char *directory, const char *name, char key[STORE_KEY_SIZE], struct error *err)
 {
-    text_format(key, STORE_KEY_SIZE, "tml-%s", secret_hex(24).text);
+    generate(key);
     struct key_entry entry = {.hash = secret_hash(key, NULL), .created = time(NULL)};
     text_copy(entry.name, sizeof entry.name, name);
     return check_name(name, err) && change(directory, name, &entry, err);
@@ -82,4 +89,29 @@ bool keys_add(const char *directory, const char *name, char key[STORE_KEY_SIZE],
 bool keys_revoke(const char *directory, const char *name, struct error *err)
 {
     return check_name(name, err) && change(directory, name, NULL, err);
+}
+
+/* It is kept in the clear because every start writes it to the env file. */
+static bool make_admin_key(const char *directory, const char *path, struct error *err)
+{
+    char key[STORE_KEY_SIZE];
+    generate(key);
+    int lock = store_lock(directory, "admin.key.lock", err); /* the gateway may be doing the same */
+    bool ok = lock >= 0 && (file_exists(path) || file_write(path, key, 0600, err));
+    if (lock >= 0)
+        close(lock);
+    return ok;
+}
+
+bool keys_load_admin(const char *directory, char key[STORE_KEY_SIZE], struct error *err)
+{
+    char path[PATH_MAX];
+    struct buffer file = {0};
+    bool ok = file_path(path, err, "%s/admin.key", directory) &&
+              (file_exists(path) || make_admin_key(directory, path, err)) && file_read(path, &file, err);
+    if (ok)
+        text_format(key, STORE_KEY_SIZE, "%.*s", (int)strcspn((char *)file.data, " \r\n"), (char *)file.data);
+    buffer_free(&file);
+    return ok && ((text_starts_with(key, KEY_PREFIX) && strlen(key) >= 20) ||
+                  fail(err, ERROR_USER, "%s is damaged: remove it to get a new key", path));
 }

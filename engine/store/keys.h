@@ -23,3 +23,6 @@ bool keys_read(const char *directory, struct buffer *entries, struct error *err)
 
 bool keys_add(const char *directory, const char *name, char key[STORE_KEY_SIZE], struct error *err);
 bool keys_revoke(const char *directory, const char *name, struct error *err);
+
+/* The administrator's is in the file `admin.key`, and is made if there is none. */
+bool keys_load_admin(const char *directory, char key[STORE_KEY_SIZE], struct error *err);

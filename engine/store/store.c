@@ -4,6 +4,7 @@
 #include "base/secret.h"
 #include "base/text.h"
 #include "engine/store/internal.h"
+#include "engine/store/keys.h"
 
 #include <dirent.h>
 #include <stdlib.h>
@@ -44,31 +45,6 @@ int store_lock(const char *directory, const char *name, struct error *err)
     return -1;
 }
 
-/* It is kept in the clear because every start writes it to the env file. */
-static bool make_admin_key(const char *directory, const char *path, struct error *err)
-{
-    char key[STORE_KEY_SIZE];
-    text_format(key, sizeof key, "tml-%s", secret_hex(24).text);
-    int lock = store_lock(directory, "admin.key.lock", err); /* the gateway may be doing the same */
-    bool ok = lock >= 0 && (file_exists(path) || file_write(path, key, 0600, err));
-    if (lock >= 0)
-        close(lock);
-    return ok;
-}
-
-bool store_load_admin_key(const char *directory, char key[STORE_KEY_SIZE], struct error *err)
-{
-    char path[PATH_MAX];
-    struct buffer file = {0};
-    bool ok = file_path(path, err, "%s/admin.key", directory) &&
-              (file_exists(path) || make_admin_key(directory, path, err)) && file_read(path, &file, err);
-    if (ok)
-        text_format(key, STORE_KEY_SIZE, "%.*s", (int)strcspn((char *)file.data, " \r\n"), (char *)file.data);
-    buffer_free(&file);
-    return ok && ((text_starts_with(key, "tml-") && strlen(key) >= 20) ||
-                  fail(err, ERROR_USER, "%s is damaged: remove it to get a new key", path));
-}
-
 struct store *store_open(const char *directory, struct error *err)
 {
     struct store *store = memory_new(1, sizeof *store, err);
@@ -86,7 +62,7 @@ struct store *store_open(const char *directory, struct error *err)
                   database, adapters);
     store->database = ok ? database_open(database, schema_migrations, schema_format, err) : NULL;
     if (!store->database || !file_make_directory(adapters, 0700, err) ||
-        !store_load_admin_key(directory, store->admin_key, err)) {
+        !keys_load_admin(directory, store->admin_key, err)) {
         store_close(store);
         return NULL;
     }

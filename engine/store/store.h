@@ -30,7 +30,6 @@ const char *store_directory(const struct store *store);
 
 /* The administrator's API key. It is made on the first start. */
 const char *store_admin_key(const struct store *store);
-bool store_load_admin_key(const char *directory, char key[STORE_KEY_SIZE], struct error *err);
 
 /* The port that was picked for --port 0, or 0 if none was. */
 bool store_read_port(struct store *store, int *port, struct error *err);

@@ -1,7 +1,7 @@
 #include "engine/worker/shelf.h"
 
+#include "base/memory.h"
 #include "collectives/collective.h"
-#include "engine/command.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

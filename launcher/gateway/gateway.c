@@ -2,6 +2,7 @@
 #include "api/listener.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "engine/store/keys.h"
 #include "launcher/gateway/relay.h"
 #include "launcher/notices.h"
 #include "launcher/subcommands.h"
@@ -74,7 +75,7 @@ bool subcommand_gateway(const struct options *options, struct error *err)
     char key[STORE_KEY_SIZE];
     struct listener listener = {.socket = -1};
     struct server server = {0};
-    struct waiting_room *room = store_load_admin_key(options->state_directory, key, err) &&
+    struct waiting_room *room = keys_load_admin(options->state_directory, key, err) &&
                                         listen_again(options, &listener, err) &&
                                         listener_secure(&listener, options->tls_certificate, options->tls_key, err)
                                     ? waiting_room_create(&listener, err)

@@ -1,8 +1,5 @@
 #include "launcher/gateway/waiting.h"
 
-#include "base/memory.h"
-#include "base/text.h"
-
 #include <microhttpd.h>
 #include <stdlib.h>
 #include <string.h>

@@ -1,7 +1,6 @@
 #include "launcher/options/options.h"
 
 #include "base/log.h"
-#include "base/memory.h"
 #include "base/text.h"
 #include "launcher/options/configuration.h"
 #include "launcher/options/table.h"

@@ -108,7 +108,5 @@ bool hostlist_format(const struct hostlist *list, bool with_ranks, struct buffer
         if (!buffer_append(out, item, strlen(item), err))
             return false;
     }
-    bool ok = buffer_append(out, "", 1, err);
-    out->size -= ok;
-    return ok;
+    return buffer_terminate(out, err);
 }

@@ -20,6 +20,3 @@ void inventory_own_processors(hwloc_topology_t topology, struct mask *out, bool 
 
 /* What Slurm or a container lets it have, if that is less than `installed`. */
 int64_t inventory_own_memory(int64_t installed);
-
-/* Those of the host's GPUs that CUDA would show it, by their place in the list. */
-uint64_t inventory_own_gpus(const struct host *host);

@@ -45,7 +45,3 @@ void seating_free(struct seating *seating);
 
 /* Adds what the options say of the hosts, and places every replica or says what does not fit. */
 bool seating_place(struct seating *seating, const struct options *options, struct error *err);
-
-/* Shares out each host's memory, given each group's model, or says what does not fit. */
-bool seating_share_memory(struct seating *seating, const struct options *options, const struct model_config *configs,
-                          struct error *err);

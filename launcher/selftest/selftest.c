@@ -48,7 +48,7 @@ static void run_check(struct selftest *test, const struct check *check)
 
 static bool run_checks(struct selftest *test, struct error *err)
 {
-    const struct check *const lists[] = {product_checks, sequence_checks, rowwise_checks};
+    const struct check *const lists[] = {product_checks, sequence_checks, rowwise_checks, transfer_checks};
     const char *wanted = test->options->operands[0];
     char known[256] = "";
     for (size_t i = 0; i < COUNT_OF(lists); i++) {

@@ -34,7 +34,7 @@ struct check {
 };
 
 /* Each ends with an empty one. */
-extern const struct check product_checks[], sequence_checks[], rowwise_checks[];
+extern const struct check product_checks[], sequence_checks[], rowwise_checks[], transfer_checks[];
 
 void trial_begin(struct trial *trial);
 void trial_end(struct trial *trial);

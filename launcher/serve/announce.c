@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "launcher/notices.h"
 #include "launcher/placement/report.h"
+#include "launcher/print.h"
 #include "launcher/slurm.h"
 
 #include <sys/param.h>
@@ -40,8 +41,8 @@ static void announce_workers(const struct rank *rank, const struct report *repor
         const json_t *described = json_array_get(json_object_get(report, "ranks"), (size_t)i);
         log_info("rank %d: replica %d on %s, cpus %s%s%s, %d thread(s), %s kernels, %s of weights", i,
                  seating->groups[seat->group].first_replica + seat->replica, seating->hosts[seat->host].name,
-                 report_list(json_object_get(described, "cpus")).text, seat->gpus ? ", gpus " : "",
-                 report_list(json_object_get(described, "gpus")).text, seat->threads, reports[i].device,
+                 list_text(json_object_get(described, "cpus")).text, seat->gpus ? ", gpus " : "",
+                 list_text(json_object_get(described, "gpus")).text, seat->threads, reports[i].device,
                  text_size((double)reports[i].weight_bytes).text);
     }
     if (seating->rank_count > 1 + MOST_RANKS_SHOWN)

@@ -1,7 +1,9 @@
 /* Putting a rank where its seat says. Processors are given by OS index. */
 #pragma once
 
-#include "launcher/placement/inventory.h"
+#include "launcher/placement/host.h"
+
+#include <hwloc.h>
 
 /* The whole process, or the calling thread. Fails with errno. */
 bool binding_confine(hwloc_topology_t topology, const struct mask *cpus, bool whole_process);

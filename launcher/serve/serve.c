@@ -4,6 +4,7 @@
 #include "collectives/collective.h"
 #include "engine/watchdog.h"
 #include "launcher/notices.h"
+#include "launcher/placement/rations.h"
 #include "launcher/serve/rank.h"
 #include "launcher/serve/stop_signal.h"
 #include "launcher/slurm.h"
@@ -41,8 +42,7 @@ static bool fetch_models(struct rank *rank, enum hub_files files, struct error *
 static bool make_plan(struct rank *rank, struct error *err)
 {
     return seating_place(&rank->seating, &rank->options, err) && fetch_models(rank, HUB_CONFIG, err) &&
-           seating_share_memory(&rank->seating, &rank->options, rank->configs, err) &&
-           fetch_models(rank, HUB_EVERYTHING, err);
+           rations_deal(&rank->seating, &rank->options, rank->configs, err) && fetch_models(rank, HUB_EVERYTHING, err);
 }
 
 static bool take_seats(struct rank *rank, struct error *err)

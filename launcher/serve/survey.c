@@ -1,6 +1,7 @@
 /* What the job has on each host. The first rank of a host speaks for it. */
 #include "collectives/collective.h"
 #include "collectives/message.h"
+#include "launcher/placement/visible_gpus.h"
 #include "launcher/serve/binding.h"
 #include "launcher/serve/rank.h"
 #include "launcher/slurm.h"
@@ -27,7 +28,7 @@ static void describe_host(struct rank *rank, struct host *host, struct presence 
     inventory_own_name(host->name);
     inventory_describe(rank->topology, &job, host);
     host->memory = inventory_own_memory(host->memory);
-    presence->visible_gpus = inventory_own_gpus(host);
+    presence->visible_gpus = visible_gpus_find(host);
     (void)binding_confine(rank->topology, &job, true);
 }
 

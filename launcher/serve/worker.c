@@ -3,7 +3,6 @@
 
 #include "base/file.h"
 #include "base/log.h"
-#include "base/text.h"
 #include "launcher/devices.h"
 #include "launcher/placement/sizing.h"
 #include "launcher/serve/binding.h"

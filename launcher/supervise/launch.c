@@ -3,7 +3,6 @@
  * mpirun's exit status is not believed: it can be 0 after losing a host, and mpirun may never exit at all. */
 #include "base/clock.h"
 #include "base/log.h"
-#include "base/text.h"
 #include "engine/store/store.h"
 #include "launcher/notices.h"
 #include "launcher/placement/inventory.h"

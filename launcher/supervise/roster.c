@@ -1,7 +1,7 @@
 #include "launcher/supervise/roster.h"
 
-#include "api/codec/fields.h"
 #include "base/file.h"
+#include "base/json.h"
 #include "base/log.h"
 #include "base/text.h"
 

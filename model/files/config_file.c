@@ -1,6 +1,6 @@
 #include "model/files/config_file.h"
 
-#include "base/memory.h"
+#include "base/json.h"
 #include "base/text.h"
 #include "model/files/families.h"
 #include "model/files/json_file.h"

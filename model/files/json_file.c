@@ -1,6 +1,7 @@
 #include "model/files/json_file.h"
 
 #include "base/file.h"
+#include "base/json.h"
 
 #include <math.h>
 #include <string.h>

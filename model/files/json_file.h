@@ -2,21 +2,13 @@
 #pragma once
 
 #include "base/error.h"
-
-#include <jansson.h>
+#include "base/json.h"
 
 /* The object in DIRECTORY/NAME, for json_decref. A file that is not there fails with ERROR_NOT_FOUND. */
 json_t *json_file_read(const char *directory, const char *name, struct error *err);
 
 /* Fails, with the way out, if `data` is a Git LFS pointer that stands in for the file at `path`. */
 bool reject_lfs_pointer(const char *path, const void *data, size_t size, struct error *err);
-
-/* A member, or NULL if it is absent or null. */
-static inline json_t *json_member(const json_t *object, const char *key)
-{
-    json_t *value = json_object_get(object, key);
-    return json_is_null(value) ? NULL : value;
-}
 
 #define LARGEST_SIZE (1 << 24)
 

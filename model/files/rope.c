@@ -1,5 +1,6 @@
 #include "model/files/rope.h"
 
+#include "base/json.h"
 #include "base/text.h"
 #include "model/files/json_file.h"
 

@@ -1,5 +1,6 @@
 #include "model/lora/peft.h"
 
+#include "base/json.h"
 #include "base/memory.h"
 #include "base/text.h"
 #include "model/files/json_file.h"

@@ -18,6 +18,15 @@ struct training {
     struct datum *datums;
 };
 
+/* As submitted, shared or not. */
+static inline int64_t training_token_count(const struct training *training)
+{
+    int64_t tokens = 0;
+    for (int i = 0; i < training->datum_count; i++)
+        tokens += training->datums[i].length;
+    return tokens;
+}
+
 /* With its default settings. */
 bool loss_find(const char *name, struct loss *out, struct error *err);
 bool loss_set(struct loss *loss, const char *setting, double value, struct error *err);

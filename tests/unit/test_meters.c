@@ -1,4 +1,4 @@
-#include "engine/head/meters.h"
+#include "engine/head/watching/meters.h"
 #include "tests/unit/unit.h"
 
 TEST(a_rate_counts_the_part_of_long_work_that_fell_in_the_last_minute)

@@ -1,4 +1,4 @@
-#include "engine/head/scaling.h"
+#include "engine/head/groups/scaling.h"
 #include "tests/unit/unit.h"
 
 #include <sys/param.h>

@@ -1,0 +1,99 @@
+#include "engine/head/files/downloads.h"
+
+#include "base/tar.h"
+#include "base/text.h"
+#include "engine/head/groups/admission.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+struct outgoing { /* NOLINT(clang-analyzer-optin.performance.Padding): the source has to come first */
+    struct source source;
+    const struct model_config *model;
+    struct adapter_reader reader;
+    struct buffer header, held;
+    struct peft_factor factor;
+};
+
+static bool more_weights(struct source *source, struct buffer *out, struct error *err)
+{
+    struct outgoing *weights = (struct outgoing *)source;
+    struct peft_factor factor = weights->factor;
+    size_t size = peft_factor_floats(&factor) * sizeof(float);
+    weights->held.size = 0;
+    if (!buffer_append(out, weights->header.data, weights->header.size, err) ||
+        !buffer_extend(&weights->held, size, err) ||
+        !adapter_reader_take(&weights->reader, weights->held.data, size, err))
+        return false;
+    weights->header.size = 0;
+    if (!peft_next_factor(weights->model, &weights->reader.header.lora, &weights->factor) &&
+        !adapter_reader_verify(&weights->reader, err))
+        return false;
+    void *place = buffer_extend(out, size, err);
+    if (place)
+        peft_export_factor(&factor, (const float *)weights->held.data, place);
+    return place != NULL;
+}
+
+static void destroy_weights(struct source *source)
+{
+    struct outgoing *weights = (struct outgoing *)source;
+    adapter_reader_close(&weights->reader);
+    buffer_free(&weights->header);
+    buffer_free(&weights->held);
+    free(weights);
+}
+
+static struct group *group_of(struct engine *engine, const struct run_record *run, struct error *err)
+{
+    return admission_choose(engine, &(struct wish){NULL, run->fingerprint, "the checkpoint", run->base_model}, err);
+}
+
+static struct source *open_weights(struct engine *engine, const struct checkpoint_record *checkpoint,
+                                   const struct run_record *run, struct error *err)
+{
+    struct group *group = group_of(engine, run, err);
+    struct outgoing *weights = group ? aligned_alloc(_Alignof(struct outgoing), sizeof *weights) : NULL;
+    if (group && !weights)
+        error_set(err, ERROR_SERVER, "out of memory");
+    if (!weights)
+        return NULL;
+    *weights = (struct outgoing){{0, more_weights, destroy_weights}, &group->model->config};
+    const struct adapter_header *header = &weights->reader.header;
+    if (!transfer_open(group, checkpoint->file, &weights->reader, err) ||
+        !peft_header(weights->model, &header->lora, &weights->header, err)) {
+        destroy_weights(&weights->source);
+        return NULL;
+    }
+    peft_next_factor(weights->model, &header->lora, &weights->factor);
+    weights->source.size = weights->header.size + header->count * sizeof(float);
+    return &weights->source;
+}
+
+static struct source *open_config(struct engine *engine, const struct run_record *run, struct error *err)
+{
+    const struct group *group = group_of(engine, run, err);
+    char *text = group ? peft_config_text(&group->model->config, &run->lora, run->base_model, err) : NULL;
+    struct source *source = text ? source_of_text(text, err) : NULL;
+    free(text);
+    return source;
+}
+
+struct source *downloads_open(struct engine *engine, const struct checkpoint_record *checkpoint,
+                              const struct run_record *run, const char *name, struct error *err)
+{
+    static const char *const names[] = {PEFT_CONFIG, PEFT_WEIGHTS, "checkpoint_complete"};
+    bool encrypted = checkpoint->recipients[0];
+    if (text_equal(name, ARCHIVE_NAME) && !encrypted)
+        return tar_source(names,
+                          (struct source *[]){open_config(engine, run, err), open_weights(engine, checkpoint, run, err),
+                                              source_of_text("", err)},
+                          COUNT_OF(names), err);
+    bool is_config = text_equal(name, encrypted ? PEFT_CONFIG ENCRYPTED_SUFFIX : PEFT_CONFIG);
+    if (!is_config && !text_equal(name, encrypted ? PEFT_WEIGHTS ENCRYPTED_SUFFIX : PEFT_WEIGHTS)) {
+        error_set(err, ERROR_NOT_FOUND, "the checkpoint has no file %.100s", name);
+        return NULL;
+    }
+    struct source *plain = is_config ? open_config(engine, run, err) : open_weights(engine, checkpoint, run, err);
+    return encrypted ? age_encrypt(plain, checkpoint->recipients, err) : plain;
+}

@@ -1,0 +1,74 @@
+#include "engine/head/files/transfer.h"
+
+#include "engine/head/state.h"
+
+#include <stdlib.h>
+
+#define WITH_OPTIMIZER ADAPTER_GRADIENT /* all the arrays before it */
+
+bool transfer_begin_export(struct group *group, uint64_t adapter, const struct lora_config *lora, int64_t steps,
+                           struct export *out, struct error *err)
+{
+    const struct served_model *model = group->model;
+    *out = (struct export){
+        .ticket = workers_new_ticket(),
+        .header = {steps < 0 ? 1 : WITH_OPTIMIZER, lora_parameter_count(&model->config, lora), MAX(steps, 0),
+                   model->fingerprint, *lora},
+    };
+    struct command command = {COMMAND_EXPORT, out->ticket, adapter, .arrays = out->header.arrays};
+    struct call call;
+    return workers_begin_call(group->workers, ONE_AWAKE_WORKER, &command, &call, err) &&
+           workers_collect(group->workers, &call, 1, NULL, err);
+}
+
+bool transfer_write_export(struct group *group, const struct export *export, char file[STORE_FILE_NAME_SIZE],
+                           struct error *err)
+{
+    char path[PATH_MAX];
+    struct adapter_writer writer = {0};
+    if (store_new_file(group->engine->store, file, err) && store_file_path(group->engine->store, file, path, err))
+        adapter_writer_open(&writer, path, &export->header, err);
+    /* The worker sends it all, whatever becomes of the file. */
+    struct buffer chunk = {0};
+    for (size_t left = adapter_header_payload(&export->header); left > 0; left -= chunk.size) {
+        workers_receive_chunk(group->workers, export->ticket, &chunk);
+        adapter_writer_add(&writer, chunk.data, chunk.size);
+    }
+    buffer_free(&chunk);
+    return adapter_writer_commit(&writer);
+}
+
+bool transfer_open(struct group *group, const char *file, struct adapter_reader *reader, struct error *err)
+{
+    const struct served_model *model = group->model;
+    char path[PATH_MAX];
+    reader->file = NULL;
+    if (!store_file_path(group->engine->store, file, path, err) || !adapter_reader_open(reader, path, err) ||
+        !lora_check(&reader->header.lora, err))
+        return false;
+    return (reader->header.fingerprint == model->fingerprint &&
+            reader->header.count == lora_parameter_count(&model->config, &reader->header.lora)) ||
+           fail(err, ERROR_USER, "%s is an adapter for another base model than %s", path, model->names[0]);
+}
+
+bool transfer_import(struct group *group, struct adapter_reader *reader, bool optimizer, uint64_t adapter,
+                     struct error *err)
+{
+    struct command command = {COMMAND_IMPORT, workers_new_ticket(), adapter,
+                              .arrays = optimizer ? reader->header.arrays : 1};
+    struct call call;
+    void *chunk = memory_new(STREAM_CHUNK, 1, err);
+    if (!chunk || !workers_begin_call(group->workers, AWAKE_WORKERS, &command, &call, err)) {
+        free(chunk);
+        return false;
+    }
+    bool ok = true;
+    for (size_t left = (size_t)command.arrays * reader->header.count * sizeof(float); ok && left > 0;
+         left -= MIN(left, STREAM_CHUNK)) {
+        ok = adapter_reader_take(reader, chunk, MIN(left, STREAM_CHUNK), err);
+        workers_send_chunk(group->workers, &call, chunk, ok ? MIN(left, STREAM_CHUNK) : 0);
+    }
+    free(chunk);
+    ok = workers_collect(group->workers, &call, call.count, NULL, err) && ok;
+    return ok && adapter_reader_verify(reader, err);
+}

@@ -1,0 +1,162 @@
+#include "engine/head/files/uploads.h"
+
+#include "base/secret.h"
+#include "base/text.h"
+#include "engine/head/groups/admission.h"
+#include "model/files/json_file.h"
+
+#include <dirent.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <time.h>
+
+#define ANNOUNCEMENT "announcement.json"
+#define ANNOUNCEMENT_FORMAT "{ss ss ss si sb sb sb}"
+#define MOST_OPEN 64
+
+bool uploads_file_path(struct engine *engine, const char *id, const char *name, char out[PATH_MAX], struct error *err)
+{
+    return file_path(out, err, "%s/uploads/%s/%s", store_directory(engine->store), id, name);
+}
+
+/* Removes those whose time is up, and returns how many are left. */
+static int sweep(struct engine *engine)
+{
+    char path[PATH_MAX];
+    struct error ignored;
+    int left = 0;
+    DIR *folder = uploads_file_path(engine, "", "", path, &ignored) ? opendir(path) : NULL;
+    for (struct dirent *entry; folder && (entry = readdir(folder));) {
+        struct stat status;
+        if (entry->d_name[0] == '.' || !uploads_file_path(engine, entry->d_name, "", path, &ignored))
+            continue;
+        if (stat(path, &status) == 0 && time(NULL) - status.st_mtime > (time_t)2 * UPLOAD_SECONDS)
+            file_remove_tree(path);
+        else
+            left++;
+    }
+    if (folder)
+        closedir(folder);
+    return left;
+}
+
+void uploads_sweep(struct engine *engine)
+{
+    (void)sweep(engine);
+}
+
+bool uploads_start(struct engine *engine, const struct tenant *tenant, const char *base_model,
+                   const struct lora_config *lora, const char *project, struct upload *out, struct error *err)
+{
+    const struct group *group =
+        lora_check(lora, err) ? admission_choose(engine, &(struct wish){.model = base_model}, err) : NULL;
+    if (!group)
+        return false;
+    if (sweep(engine) >= MOST_OPEN)
+        return fail(err, ERROR_USER, "%d uploads have been started and not finished: try again later", MOST_OPEN);
+    text_copy(out->id, sizeof out->id, secret_hex(UPLOAD_ID_SIZE / 2).text);
+    out->largest_file = lora_parameter_count(&group->model->config, lora) * sizeof(float) + 16 * MIB;
+    json_t *announcement = json_pack(ANNOUNCEMENT_FORMAT, "tenant", tenant->name, "base_model", base_model, "project",
+                                     project ? project : "", "rank", lora->rank, "attention", lora->train_attention,
+                                     "mlp", lora->train_mlp, "unembed", lora->train_unembed);
+    char path[PATH_MAX], *text = announcement ? json_dumps(announcement, 0) : NULL;
+    bool ok = (text || fail(err, ERROR_SERVER, "out of memory")) && uploads_file_path(engine, out->id, "", path, err) &&
+              file_make_directory(path, 0700, err) && uploads_file_path(engine, out->id, ANNOUNCEMENT, path, err) &&
+              file_write(path, text, 0600, err);
+    json_decref(announcement);
+    free(text);
+    return ok;
+}
+
+static bool write_factors(const struct safetensors *file, const struct model_config *model,
+                          const struct lora_config *lora, float scale, struct adapter_writer *writer, struct error *err)
+{
+    struct buffer held = {0};
+    size_t count = 0;
+    bool ok = true;
+    for (struct peft_factor factor = {0}; ok && peft_next_factor(model, lora, &factor); count++) {
+        held.size = 0;
+        ok = buffer_extend(&held, peft_factor_floats(&factor) * sizeof(float), err) &&
+             peft_import_factor(file, &factor, scale, (float *)held.data, err);
+        if (ok)
+            adapter_writer_add(writer, held.data, held.size);
+    }
+    buffer_free(&held);
+    return ok && (safetensors_count(file) == count ||
+                  fail(err, ERROR_USER, PEFT_WEIGHTS " has %zu tensors, and lora_config accounts for only %zu",
+                       safetensors_count(file), count));
+}
+
+/* To a new file of the store, which the caller settles. */
+static bool convert(const struct group *group, const char *id, const struct run_record *run,
+                    struct checkpoint_record *checkpoint, struct error *err)
+{
+    struct engine *engine = group->engine;
+    char folder[PATH_MAX], weights[PATH_MAX], path[PATH_MAX];
+    float scale;
+    if (!uploads_file_path(engine, id, "", folder, err) || !uploads_file_path(engine, id, PEFT_WEIGHTS, weights, err) ||
+        !peft_read_config(folder, &run->lora, &scale, err))
+        return false;
+    struct safetensors *file = safetensors_open_file(weights, err);
+    bool ok = file && store_new_file(engine->store, checkpoint->file, err) &&
+              store_file_path(engine->store, checkpoint->file, path, err);
+    if (ok) {
+        struct adapter_header header = {1, lora_parameter_count(&group->model->config, &run->lora), 0, run->fingerprint,
+                                        run->lora};
+        struct adapter_writer writer;
+        adapter_writer_open(&writer, path, &header, err);
+        ok = write_factors(file, &group->model->config, &run->lora, scale, &writer, err);
+        if (!ok && writer.open)
+            draft_discard(&writer.draft);
+        ok = ok && adapter_writer_commit(&writer);
+        checkpoint->size = (int64_t)adapter_file_size(&header);
+    }
+    safetensors_close(file);
+    return ok;
+}
+
+static bool take_in(struct engine *engine, const struct tenant *tenant, const char *id, json_t *announcement,
+                    struct run_record *run, struct checkpoint_record *checkpoint, struct error *err)
+{
+    const char *owner, *base_model, *project;
+    int trains[3];
+    if (json_unpack(announcement, ANNOUNCEMENT_FORMAT, "tenant", &owner, "base_model", &base_model, "project", &project,
+                    "rank", &run->lora.rank, "attention", &trains[0], "mlp", &trains[1], "unembed", &trains[2]) != 0 ||
+        !text_equal(owner, tenant->name))
+        return fail(err, ERROR_NOT_FOUND, "the upload %.40s has expired, or never was", id);
+    const struct group *group = admission_choose(engine, &(struct wish){.model = base_model}, err);
+    if (!group)
+        return false;
+    run->lora = (struct lora_config){run->lora.rank, trains[0], trains[1], trains[2]};
+    run->fingerprint = group->model->fingerprint;
+    run->token_budget = engine->options.token_budget;
+    text_copy(run->tenant, sizeof run->tenant, owner);
+    text_copy(run->base_model, sizeof run->base_model, base_model);
+    bool ok = convert(group, id, run, checkpoint, err) &&
+              records_add_copy(engine->store, run, project, NULL, checkpoint, err);
+    store_settle_file(engine->store, checkpoint->file);
+    return ok;
+}
+
+bool uploads_finish(struct engine *engine, const struct tenant *tenant, const char *id, char path[CHECKPOINT_PATH_SIZE],
+                    struct error *err)
+{
+    struct run_record run = {0};
+    struct checkpoint_record checkpoint = {.kind = CHECKPOINT_EXTERNAL};
+    char folder[PATH_MAX];
+    bool well_formed = strlen(id) == UPLOAD_ID_SIZE - 1 && !id[strspn(id, "0123456789abcdef")];
+    text_format(run.id, sizeof run.id, "%s:upload:0", id);
+    text_format(path, CHECKPOINT_PATH_SIZE, "tinker://%s/%s/upload", run.id, checkpoint_folders[checkpoint.kind]);
+    if (records_find_checkpoint(engine->store, tenant->name, path, &checkpoint, &run, err))
+        return true;
+    text_copy(checkpoint.path, sizeof checkpoint.path, path);
+    json_t *announcement = well_formed && uploads_file_path(engine, id, "", folder, err)
+                               ? json_file_read(folder, ANNOUNCEMENT, err)
+                               : NULL;
+    bool ok = take_in(engine, tenant, id, announcement, &run, &checkpoint, err);
+    if (ok)
+        file_remove_tree(folder);
+    json_decref(announcement);
+    return ok;
+}

@@ -1,0 +1,185 @@
+#include "engine/head/groups/admission.h"
+
+#include "base/clock.h"
+#include "base/text.h"
+
+#include <string.h>
+#include <sys/param.h>
+
+/* A name may carry a suffix after a colon, such as ":peft:131072". */
+static bool serves(const struct group *group, const char *name)
+{
+    for (const char *const *served = group->model->names; *served && strlen(name) < MODEL_NAME_SIZE; served++)
+        if (text_starts_with(name, *served) && strchr(":", name[strlen(*served)]))
+            return true;
+    return false;
+}
+
+static bool parse_resources(const char *text, struct bundle *out, struct error *err)
+{
+    *out = (struct bundle){0};
+    return !text || !text[0] || bundle_parse(out, text, err) || fail_within(err, "user_metadata[\"resources\"]");
+}
+
+bool engine_check_resources(const char *text, struct error *err)
+{
+    struct bundle bundle;
+    return parse_resources(text, &bundle, err) &&
+           (!text || strlen(text) < RESOURCES_SIZE ||
+            fail(err, ERROR_USER, "user_metadata[\"resources\"] may have %d bytes at most", RESOURCES_SIZE - 1));
+}
+
+static void explain_refusal(struct engine *engine, const struct wish *wish, const struct bundle *asked,
+                            struct error *err)
+{
+    char models[400] = "", offers[500] = "";
+    bool served = !wish->model;
+    for (const struct group *group = engine->groups; group < engine->groups + engine->group_count; group++) {
+        for (const char *const *name = group->model->names; *name; name++)
+            if (!strstr(models, *name))
+                text_append(models, sizeof models, "%s%s", models[0] ? ", " : "", *name);
+        if (wish->model && !serves(group, wish->model))
+            continue;
+        served = true;
+        if (!wish->fingerprint || wish->fingerprint == group->model->fingerprint)
+            text_append(offers, sizeof offers, "; group %s has %s", group->options->name,
+                        bundle_text(&group->budget.total, asked).text);
+    }
+    if (!served)
+        error_set(err, ERROR_USER, "the model \"%.200s\" is not served here; this server has: %s", wish->model, models);
+    else if (!offers[0])
+        error_set(err, ERROR_USER, "%s belongs to the base model %s, and this server now has other weights (%s)",
+                  wish->owner, wish->made_for, wish->model ? wish->model : models);
+    else
+        error_set(err, ERROR_USER, "no group that serves the model can ever provide %s%s",
+                  bundle_text(asked, NULL).text, offers);
+}
+
+struct group *admission_choose(struct engine *engine, const struct wish *wish, struct error *err)
+{
+    struct bundle asked;
+    if (!parse_resources(wish->resources, &asked, err))
+        return NULL;
+    struct group *best = NULL;
+    int best_score = 0;
+    pthread_mutex_lock(&engine->lock);
+    for (struct group *group = engine->groups; group < engine->groups + engine->group_count; group++) {
+        if ((wish->model && !serves(group, wish->model)) ||
+            (wish->fingerprint && wish->fingerprint != group->model->fingerprint) ||
+            bundle_holds(&group->budget.total, &asked) == 0)
+            continue;
+        struct bundle left = budget_left(&group->budget);
+        int score = text_equal(wish->group, group->options->name) ? 3 : bundle_holds(&left, &asked) > 0 ? 2 : 1;
+        if (score > best_score) {
+            best = group;
+            best_score = score;
+        }
+    }
+    pthread_mutex_unlock(&engine->lock);
+    if (!best)
+        explain_refusal(engine, wish, &asked, err);
+    return best;
+}
+
+bool admission_claim(struct run *run, struct error *err)
+{
+    struct bundle asked;
+    if (!parse_resources(run->record.resources, &asked, err))
+        return false;
+    pthread_mutex_lock(&run->engine->lock);
+    if (!run->claim)
+        run->claim = manager_request(&run->group->budget.manager, &(struct resource_request){&asked, 1}, err);
+    run->queued = run->claim && !manager_acquire(run->claim);
+    group_count_admitted(run->group);
+    pthread_mutex_unlock(&run->engine->lock);
+    return run->claim != NULL;
+}
+
+/* While a run waits for room, the one that was used least recently is asked to leave. */
+static void make_room(struct group *group)
+{
+    struct run *run, *oldest = NULL;
+    if (TAILQ_EMPTY(&group->room.manager.waiting))
+        return;
+    table_foreach (run, &group->engine->runs)
+        if (run->group == group && run->room && !run->queued && (!oldest || run->last_used < oldest->last_used))
+            oldest = run;
+    if (oldest) {
+        oldest->yields = true;
+        tasks_poke(group->engine->tasks, &oldest->task);
+    }
+}
+
+bool admission_enter(struct run *run, bool *admitted, struct error *err)
+{
+    struct group *group = run->group;
+    size_t size = ADAPTER_ARRAYS * lora_parameter_count(&group->model->config, &run->record.lora) * sizeof(float);
+    struct bundle room = {.memory =
+                              MIN((int64_t)size, group->room.total.memory)}; /* one that is too large may try alone */
+    if (!admission_claim(run, err))
+        return false;
+    pthread_mutex_lock(&run->engine->lock);
+    bool ready = manager_ready(run->claim);
+    if (ready && !run->room)
+        run->room = manager_request(&group->room.manager, &(struct resource_request){&room, 1}, err);
+    bool ok = !ready || run->room;
+    *admitted = run->room && manager_acquire(run->room);
+    run->queued = ok && !*admitted;
+    run->last_used = clock_now();
+    make_room(group);
+    pthread_mutex_unlock(&run->engine->lock);
+    return ok;
+}
+
+void admission_notify(struct group *group)
+{
+    struct run *run;
+    group_count_admitted(group);
+    table_foreach (run, &group->engine->runs)
+        if (run->group == group && run->queued && manager_ready(run->room ? run->room : run->claim))
+            tasks_poke(group->engine->tasks, &run->task);
+    make_room(group);
+}
+
+static void give_up(struct run *run, struct claim *_Atomic *claim)
+{
+    if (!*claim)
+        return;
+    pthread_mutex_lock(&run->engine->lock);
+    manager_free(*claim);
+    *claim = NULL;
+    run->queued = false;
+    run->yields = false;
+    admission_notify(run->group);
+    pthread_mutex_unlock(&run->engine->lock);
+}
+
+void admission_free_room(struct run *run)
+{
+    give_up(run, &run->room);
+}
+
+void admission_leave(struct run *run)
+{
+    give_up(run, &run->room);
+    give_up(run, &run->claim);
+}
+
+bool engine_is_paused(struct engine *engine, const char *id, struct error *reason)
+{
+    struct bundle asked;
+    pthread_mutex_lock(&engine->lock);
+    const struct run *run = table_get(&engine->runs, id);
+    bool placed = run && run->group;
+    bool queued = placed && run->queued && !run->room && parse_resources(run->record.resources, &asked, reason);
+    bool asleep = placed && run->group->emptying;
+    if (queued)
+        error_set(reason, ERROR_USER, "the run asks for %s; of group %s's %s, other runs hold %s",
+                  bundle_text(&asked, NULL).text, run->group->options->name,
+                  bundle_text(&run->group->budget.open, &asked).text,
+                  bundle_text(&run->group->budget.used, &asked).text);
+    else if (asleep)
+        error_set(reason, ERROR_USER, "a replica of group %s is waking", run->group->options->name);
+    pthread_mutex_unlock(&engine->lock);
+    return queued || asleep;
+}

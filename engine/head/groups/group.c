@@ -1,0 +1,300 @@
+#include "engine/head/groups/group.h"
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/text.h"
+#include "engine/head/groups/admission.h"
+#include "engine/head/runs/coaches.h"
+#include "engine/head/sampling/feeders.h"
+#include "engine/head/state.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <sys/param.h>
+
+#define LONGEST_TICK 1.0
+#define SECONDS_AFTER_FAILURE 5
+
+static int active_count(const struct group *group)
+{
+    return scaling_count(&group->scaling, REPLICA_ACTIVE);
+}
+
+void group_want(struct group *group, int replicas)
+{
+    if (replicas <= MAX(group->scaling.wanted, active_count(group)))
+        return;
+    group->scaling.wanted = replicas;
+    pthread_cond_broadcast(&group->changed);
+}
+
+void group_set_busy(struct group *group, int replica, bool busy)
+{
+    group->scaling.replicas[replica].busy += busy ? 1 : -1;
+    group->scaling.replicas[replica].since = clock_now();
+}
+
+bool group_is_draining(const struct group *group, const struct crew *crew)
+{
+    for (int i = 0; i < crew->count; i++)
+        if (group->scaling.replicas[crew->replicas[i]].state == REPLICA_DRAINING)
+            return true;
+    return false;
+}
+
+void group_count_admitted(struct group *group)
+{
+    group->scaling.admitted = bundle_takes(&group->budget.used, &group->options->offer);
+    pthread_cond_broadcast(&group->changed);
+}
+
+/* With the lock held. */
+static bool await_active(struct group *group, int wanted, struct error *err)
+{
+    const struct scaling *scaling = &group->scaling;
+    while (active_count(group) == 0 ||
+           (active_count(group) < MIN(wanted, scaling->most) && scaling_count(scaling, REPLICA_PARKED) > 0)) {
+        if (group->engine->stopping)
+            return fail(err, ERROR_SERVER, "the server is stopping");
+        group_want(group, wanted);
+        pthread_cond_wait(&group->changed, &group->engine->lock);
+    }
+    return true;
+}
+
+bool group_take_crew(struct group *group, int wanted, bool exactly, struct crew *out, struct error *err)
+{
+    struct scaling *scaling = &group->scaling;
+    *out = (struct crew){.replicas = memory_new((size_t)scaling->count, sizeof *out->replicas, err)};
+    pthread_mutex_lock(&group->engine->lock);
+    bool ok = out->replicas && await_active(group, exactly ? wanted : 1, err), all_busy = true;
+    for (int i = 0; ok && i < scaling->count && !(exactly && out->count == wanted); i++) {
+        if (scaling->replicas[i].state != REPLICA_ACTIVE)
+            continue;
+        all_busy = all_busy && scaling->replicas[i].busy;
+        scaling->replicas[i].holders++;
+        out->replicas[out->count++] = i;
+    }
+    if (ok && !exactly)
+        group_want(group, MAX(wanted, out->count + all_busy));
+    pthread_mutex_unlock(&group->engine->lock);
+    if (!ok) {
+        free(out->replicas);
+        out->replicas = NULL;
+    }
+    return ok;
+}
+
+void group_release_crew(struct group *group, struct crew *crew)
+{
+    pthread_mutex_lock(&group->engine->lock);
+    for (int i = 0; i < crew->count; i++)
+        group->scaling.replicas[crew->replicas[i]].holders--;
+    if (group_is_draining(group, crew))
+        pthread_cond_broadcast(&group->changed);
+    struct crew released = *crew;
+    *crew = (struct crew){0};
+    pthread_mutex_unlock(&group->engine->lock);
+    free(released.replicas);
+}
+
+uint64_t group_create_adapter(struct group *group, struct command command, struct error *err)
+{
+    pthread_mutex_lock(&group->engine->lock);
+    bool awake = await_active(group, 1, err);
+    group->scaling.adapters += awake;
+    for (int i = 0; awake && active_count(group) == 1 && i < group->scaling.count; i++)
+        if (group->scaling.replicas[i].state == REPLICA_ACTIVE)
+            group->scaling.replicas[i].since = clock_now(); /* or it might be emptied again at once */
+    pthread_mutex_unlock(&group->engine->lock);
+    command.adapter = workers_new_handle();
+    if (awake && workers_call(group->workers, command, NULL, err))
+        return command.adapter;
+    if (awake)
+        group_drop_adapter(group, command.adapter);
+    return 0;
+}
+
+void group_drop_adapter(struct group *group, uint64_t adapter)
+{
+    struct error ignored; /* at worst, the workers keep some memory */
+    (void)workers_call(group->workers, (struct command){COMMAND_DROP, .adapter = adapter}, NULL, &ignored);
+    pthread_mutex_lock(&group->engine->lock);
+    if (--group->scaling.adapters == 0)
+        pthread_cond_broadcast(&group->changed);
+    pthread_mutex_unlock(&group->engine->lock);
+}
+
+static void set_state(struct group *group, int replica, enum replica_state state)
+{
+    group->scaling.replicas[replica].state = state;
+    group->scaling.replicas[replica].since = clock_now();
+    group->emptying = active_count(group) == 0;
+    log_info("group %s: replica %d is %s", group->options->name, group->options->first_replica + replica,
+             replica_state_names[state]);
+    pthread_cond_broadcast(&group->changed);
+    pthread_cond_signal(&group->engine->keeper_woken); /* it sees to the runs and samplers that have to move */
+    feeders_reconsider(group->feeders);
+}
+
+/* It gives up the lock while it waits for the workers. */
+static void make_move(struct group *group, struct move move)
+{
+    struct engine *engine = group->engine;
+    struct error err;
+    bool ok = true;
+    if (move.kind == MOVE_WAKE || move.kind == MOVE_PARK) {
+        pthread_mutex_unlock(&engine->lock);
+        if (move.kind == MOVE_PARK)
+            workers_park(group->workers, move.replica);
+        else
+            ok = workers_wake(group->workers, move.replica, &err);
+        pthread_mutex_lock(&engine->lock);
+    }
+    if (ok) {
+        set_state(group, move.replica,
+                  move.kind == MOVE_PARK    ? REPLICA_PARKED
+                  : move.kind == MOVE_DRAIN ? REPLICA_DRAINING
+                                            : REPLICA_ACTIVE);
+        return;
+    }
+    log_error("group %s: replica %d cannot wake: %s", group->options->name,
+              group->options->first_replica + move.replica, err.message);
+    for (double start = clock_now(); !engine->stopping && clock_now() - start < SECONDS_AFTER_FAILURE;)
+        clock_wait(&group->changed, &engine->lock, LONGEST_TICK);
+}
+
+/* How many replicas the job should have: more if work wants those that were released, and fewer once some have been
+ * parked for long. One always stays. */
+static int right_size(const struct group *group)
+{
+    const struct scaling *scaling = &group->scaling;
+    bool runs_wait = !TAILQ_EMPTY(&group->budget.manager.waiting);
+    if (MAX(scaling->wanted, scaling->count * runs_wait + 1) > scaling->count &&
+        group->options->ceiling > scaling->count)
+        return group->options->ceiling;
+    int size = scaling->count;
+    for (const struct replica *replica = scaling->replicas; replica < scaling->replicas + scaling->count; replica++)
+        size -= replica->state == REPLICA_PARKED && clock_now() - replica->since >= group->options->release_timeout;
+    return MAX(size, 1);
+}
+
+static void *scale(void *argument)
+{
+    struct group *group = argument;
+    struct engine *engine = group->engine;
+    const struct engine_options *options = &engine->options;
+    pthread_mutex_lock(&engine->lock);
+    while (!engine->stopping) {
+        struct move move = scaling_next(&group->scaling, clock_now());
+        if (move.kind != MOVE_NONE) {
+            make_move(group, move);
+            continue;
+        }
+        if (options->resize && right_size(group) != group->scaling.count)
+            options->resize(options->context, (int)(group - engine->groups), right_size(group),
+                            group->options->ceiling);
+        if (active_count(group) > 0)
+            group->scaling.wanted = 0;
+        if (scaling_count(&group->scaling, REPLICA_DRAINING) > 0)
+            pthread_cond_signal(&engine->keeper_woken);
+        clock_wait(&group->changed, &engine->lock, fmin(group->scaling.idle_timeout / 4, LONGEST_TICK));
+    }
+    pthread_mutex_unlock(&engine->lock);
+    return NULL;
+}
+
+static struct bundle offer_of(const struct group *group, int replicas)
+{
+    struct bundle total = {0};
+    (void)bundle_add(&total, &group->options->offer, replicas);
+    return total;
+}
+
+bool group_start(struct group *group, struct engine *engine, const struct group_options *options, struct error *err)
+{
+    int count = workers_layout(options->workers)->replicas;
+    *group = (struct group){
+        .engine = engine,
+        .options = options,
+        .model = &options->model,
+        .workers = options->workers,
+        .scaling = {memory_new((size_t)count, sizeof(struct replica), err), count, options->least, count,
+                    .idle_timeout = options->idle_timeout},
+        .changed = PTHREAD_COND_INITIALIZER,
+    };
+    struct bundle total = offer_of(group, MAX(count, options->ceiling)), open = offer_of(group, count);
+    budget_init(&group->budget, &total);
+    budget_open(&group->budget, &open);
+    budget_init(&group->room, &(struct bundle){.memory = (int64_t)options->adapter_memory});
+    for (int i = 0; group->scaling.replicas && i < count; i++)
+        group->scaling.replicas[i].since = clock_now();
+    group->feeders = group->scaling.replicas ? feeders_create(group, err) : NULL;
+    group->coaches = coaches_create(group, err);
+    return group->feeders && group->coaches && thread_start(&group->scaler, "scaler", scale, group, err);
+}
+
+void group_stop(struct group *group)
+{
+    pthread_mutex_lock(&group->engine->lock);
+    pthread_cond_broadcast(&group->changed);
+    pthread_mutex_unlock(&group->engine->lock);
+    thread_join(&group->scaler);
+}
+
+void group_free(struct group *group)
+{
+    feeders_destroy(group->feeders);
+    coaches_destroy(group->coaches);
+    free(group->scaling.replicas);
+}
+
+enum replica_state engine_replica_state(struct engine *engine, int group, int replica)
+{
+    pthread_mutex_lock(&engine->lock);
+    enum replica_state state = engine->groups[group].scaling.replicas[replica].state;
+    pthread_mutex_unlock(&engine->lock);
+    return state;
+}
+
+static struct group *find_group(struct engine *engine, const char *name, struct error *err)
+{
+    char known[512] = "";
+    for (struct group *group = engine->groups; group < engine->groups + engine->group_count; group++) {
+        if (name ? text_equal(name, group->options->name) : engine->group_count == 1)
+            return group;
+        text_append(known, sizeof known, "%s%s", known[0] ? ", " : "", group->options->name);
+    }
+    error_set(err, ERROR_USER, "give --group, with one of: %s", known);
+    return NULL;
+}
+
+bool engine_scale(struct engine *engine, const char *name, int replicas, bool *restarts, struct error *err)
+{
+    struct group *group = find_group(engine, name, err);
+    if (!group)
+        return false;
+    struct scaling *scaling = &group->scaling;
+    int size = MAX(replicas, 1);
+    *restarts = engine->options.resize && size != scaling->count;
+    if (!*restarts && size > scaling->count)
+        return fail(err, ERROR_USER,
+                    "the job has ranks for %d replica(s) of this group: only tinkerd launch can add more",
+                    scaling->count);
+    pthread_mutex_lock(&engine->lock);
+    if (*restarts) {
+        engine->options.resize(engine->options.context, (int)(group - engine->groups), size, size);
+    } else {
+        scaling->least = MIN(group->options->least, replicas);
+        scaling->most = size;
+        scaling->wanted = replicas;
+        for (int i = 0; replicas == 0 && i < scaling->count; i++)
+            if (scaling->replicas[i].state == REPLICA_ACTIVE)
+                scaling->replicas[i].since = -INFINITY; /* idle for long enough, whatever the timeout */
+        struct bundle open = offer_of(group, size);
+        budget_open(&group->budget, &open);
+        admission_notify(group);
+    }
+    pthread_mutex_unlock(&engine->lock);
+    return true;
+}

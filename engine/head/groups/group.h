@@ -1,0 +1,56 @@
+/* A group of like replicas, and the thread that wakes and parks them. */
+#pragma once
+
+#include "base/thread.h"
+#include "engine/head/engine.h"
+#include "engine/head/groups/scaling.h"
+#include "engine/resources/budget.h"
+
+#include <stdatomic.h>
+
+/* Under the engine's lock, except for what never changes. */
+struct group {
+    struct engine *engine;
+    const struct group_options *options;
+    const struct served_model *model;
+    struct workers *workers;
+    struct feeders *feeders;
+    struct scaling scaling;
+    struct budget budget; /* of the resources that runs ask for */
+    struct budget room;   /* of memory for their adapters */
+    struct coaches *coaches;
+    atomic_bool emptying; /* its last replica is draining, so every adapter has to leave */
+
+    struct thread scaler;
+    pthread_cond_t changed;
+};
+
+/* The replicas that share a piece of work, in rising order. */
+struct crew {
+    int count;
+    int *replicas;
+};
+
+bool group_start(struct group *group, struct engine *engine, const struct group_options *options, struct error *err);
+
+/* Once the engine is stopping: the first ends all waiting, and the second is for when nothing uses the group. */
+void group_stop(struct group *group);
+void group_free(struct group *group);
+
+/* Holds the active replicas, of which it waits for one. It asks for `wanted`; with `exactly`, it also waits for that
+ * many if they can be had, and takes no more. Fails if the engine is stopping. */
+bool group_take_crew(struct group *group, int wanted, bool exactly, struct crew *out, struct error *err);
+void group_release_crew(struct group *group, struct crew *crew);
+
+/* Makes an adapter on every worker or on none, and returns its handle or 0. It wakes a replica if need be. */
+uint64_t group_create_adapter(struct group *group, struct command command, struct error *err);
+void group_drop_adapter(struct group *group, uint64_t adapter);
+
+/* The rest are called with the engine's lock held. */
+
+void group_want(struct group *group, int replicas);
+void group_set_busy(struct group *group, int replica, bool busy);
+bool group_is_draining(const struct group *group, const struct crew *crew);
+
+/* Call after a claim on the budget has been made or freed. */
+void group_count_admitted(struct group *group);

@@ -1,0 +1,226 @@
+#include "engine/head/groups/workers.h"
+
+#include <pthread.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+struct workers {
+    struct communicator *world;
+    struct layout layout;
+    pthread_mutex_t order; /* held while a command is posted, so that all workers see the same order */
+    int awake_count;
+    int awake[]; /* replicas, in rising order */
+};
+
+struct workers *workers_create(struct communicator *world, const struct layout *layout, struct error *err)
+{
+    struct workers *workers = memory_new(1, sizeof *workers + (size_t)layout->replicas * sizeof(int), err);
+    if (!workers)
+        return NULL;
+    *workers = (struct workers){world, *layout, PTHREAD_MUTEX_INITIALIZER, layout->replicas};
+    for (int i = 0; i < layout->replicas; i++)
+        workers->awake[i] = i;
+    return workers;
+}
+
+void workers_dismiss(struct workers *workers)
+{
+    struct error err;
+    struct call call;
+    if (!workers_begin_call(workers, ALL_WORKERS, &(struct command){.kind = COMMAND_EXIT}, &call, &err) ||
+        !workers_collect(workers, &call, call.count, NULL, &err))
+        world_fail("cannot stop the workers: %s", err.message);
+    free(workers);
+}
+
+const struct layout *workers_layout(const struct workers *workers)
+{
+    return &workers->layout;
+}
+
+bool workers_await_reports(struct workers *workers, const struct model_config *config, struct report *reports,
+                           struct error *err)
+{
+    const int *first = workers->layout.ranks, *end = first + layout_workers(&workers->layout);
+    struct buffer bytes = {0};
+    for (const int *rank = first; rank < end; rank++) {
+        message_receive(workers->world, *rank, TAG_REPORT, &bytes);
+        if (bytes.size != sizeof *reports)
+            world_fail("rank %d runs another build of tinkerd than the head", *rank);
+        memcpy(&reports[*rank], bytes.data, sizeof *reports);
+    }
+    buffer_free(&bytes);
+
+    for (const int *rank = first; rank < end; rank++) {
+        *err = reports[*rank].error;
+        if (!reports[*rank].ok)
+            return fail_within(err, "rank %d on %s", *rank, reports[*rank].host);
+    }
+    for (const int *rank = first; rank < end; rank++) {
+        const struct report *report = &reports[*rank];
+        if (!config_equal(&report->config, config))
+            return fail(
+                err, ERROR_USER,
+                "rank %d on %s has another config.json for this model than the head: every host needs the same files",
+                *rank, report->host);
+        if (report->fingerprint != reports[*first].fingerprint)
+            return fail(
+                err, ERROR_USER,
+                "rank %d on %s has other weights for this model than rank %d on %s: every host needs the same files",
+                *rank, report->host, *first, reports[*first].host);
+    }
+    return true;
+}
+
+int workers_new_ticket(void)
+{
+    static atomic_uint_least64_t tickets;
+    return FIRST_TICKET + (int)(atomic_fetch_add(&tickets, 1) % (uint64_t)(message_largest_tag() - FIRST_TICKET));
+}
+
+uint64_t workers_new_handle(void)
+{
+    static atomic_uint_least64_t handles;
+    return atomic_fetch_add(&handles, 1) + 1;
+}
+
+/* With the order held. */
+static bool post(struct workers *workers, int target, struct command *command, struct call *call, struct error *err)
+{
+    const struct layout *layout = &workers->layout;
+    int size = layout->ranks_per_replica;
+    int count = target >= 0               ? size
+                : target == ALL_WORKERS   ? layout_workers(layout)
+                : target == AWAKE_WORKERS ? workers->awake_count * size
+                                          : 1;
+    if (!command->ticket)
+        command->ticket = workers_new_ticket();
+    *call = (struct call){command->ticket, memory_new((size_t)count, sizeof(int), err), count};
+    struct codec writer = codec_writer(&call->bytes, err);
+    if (!call->ranks || !command_codec(&writer, command)) {
+        free(call->ranks);
+        buffer_free(&call->bytes);
+        return false;
+    }
+    for (int i = 0; i < count; i++) {
+        int replica = target >= 0 ? target : target == ALL_WORKERS ? i / size : workers->awake[i / size];
+        call->ranks[i] = layout->ranks[replica * size + i % size];
+    }
+    call->posting = message_post(workers->world, call->ranks, count, TAG_COMMAND, call->bytes.data, call->bytes.size);
+    return true;
+}
+
+bool workers_begin_call(struct workers *workers, int target, struct command *command, struct call *call,
+                        struct error *err)
+{
+    pthread_mutex_lock(&workers->order);
+    bool ok = post(workers, target, command, call, err);
+    pthread_mutex_unlock(&workers->order);
+    return ok;
+}
+
+void workers_end_call(struct call *call)
+{
+    message_wait(call->posting);
+    buffer_free(&call->bytes);
+    free(call->ranks);
+    *call = (struct call){0};
+}
+
+void workers_receive(struct workers *workers, int ticket, struct received *out)
+{
+    *out = (struct received){0};
+    out->rank = message_receive(workers->world, ANY_RANK, ticket, &out->bytes);
+    struct error err;
+    struct codec reader = codec_reader(&out->bytes, &out->arena, &err);
+    if (!reply_codec(&reader, &out->reply))
+        world_fail("cannot read a reply of rank %d: %s", out->rank, err.message);
+}
+
+void received_free(struct received *received)
+{
+    buffer_free(&received->bytes);
+    arena_free(&received->arena);
+}
+
+bool workers_collect(struct workers *workers, struct call *call, int replies, double *gradient_norm, struct error *err)
+{
+    bool ok = true;
+    for (; replies > 0; replies--) {
+        struct received received;
+        workers_receive(workers, call->ticket, &received);
+        if (ok && received.reply.failed) {
+            *err = received.reply.error;
+            ok = false;
+        }
+        if (gradient_norm)
+            *gradient_norm = received.reply.gradient_norm;
+        received_free(&received);
+    }
+    workers_end_call(call);
+    return ok;
+}
+
+bool workers_call(struct workers *workers, struct command command, double *gradient_norm, struct error *err)
+{
+    struct call call;
+    return workers_begin_call(workers, AWAKE_WORKERS, &command, &call, err) &&
+           workers_collect(workers, &call, call.count, gradient_norm, err);
+}
+
+static bool call_replica(struct workers *workers, int replica, enum command_kind kind, struct error *err)
+{
+    struct call call;
+    return workers_begin_call(workers, replica, &(struct command){.kind = kind}, &call, err) &&
+           workers_collect(workers, &call, 1, NULL, err);
+}
+
+/* The change has its place in the order of commands: earlier ones are carried out by the old set, and later ones by the
+ * new. So nothing has to pause for it. */
+static void regroup(struct workers *workers, int replica, bool joins)
+{
+    struct error err;
+    struct call call;
+    pthread_mutex_lock(&workers->order);
+    int *place = workers->awake, *end = place + workers->awake_count;
+    while (place < end && *place < replica)
+        place++;
+    if (joins) {
+        memmove(place + 1, place, (size_t)(end - place) * sizeof *place);
+        *place = replica;
+    } else {
+        memmove(place, place + 1, (size_t)(end - place - 1) * sizeof *place);
+    }
+    workers->awake_count += joins ? 1 : -1;
+    struct command command = {COMMAND_REGROUP, .regroup = {workers->awake_count, workers->awake, joins ? replica : -1}};
+    bool ok = post(workers, AWAKE_WORKERS, &command, &call, &err);
+    pthread_mutex_unlock(&workers->order);
+    if (!ok || !workers_collect(workers, &call, call.count, NULL, &err))
+        world_fail("cannot regroup the workers: %s", err.message);
+}
+
+bool workers_wake(struct workers *workers, int replica, struct error *err)
+{
+    if (!call_replica(workers, replica, COMMAND_WAKE, err))
+        return false;
+    regroup(workers, replica, true);
+    return true;
+}
+
+void workers_park(struct workers *workers, int replica)
+{
+    struct error err;
+    regroup(workers, replica, false);
+    if (!call_replica(workers, replica, COMMAND_PARK, &err))
+        world_fail("cannot park a replica: %s", err.message);
+}
+
+void workers_send_chunk(struct workers *workers, const struct call *call, const void *data, size_t size)
+{
+    message_wait(message_post(workers->world, call->ranks, call->count, call->ticket, data, size));
+}
+
+void workers_receive_chunk(struct workers *workers, int ticket, struct buffer *out)
+{
+    message_receive(workers->world, ANY_RANK, ticket, out);
+}

@@ -1,0 +1,100 @@
+#include "engine/head/runs/dispatch.h"
+
+#include "engine/head/runs/coaches.h"
+#include "model/train/plan.h"
+
+#include <sys/param.h>
+
+static bool train_on(struct run *run, const struct crew *crew, const struct training *training, struct arena *arena,
+                     struct trained *out, struct error *err)
+{
+    int replicas = crew->count;
+    size_t count = (size_t)training->datum_count;
+    struct plan_limits limits = {run->record.token_budget, replicas, (int)(run->record.seed % (uint64_t)replicas)};
+    struct output_shape *shapes = arena_new(arena, count, sizeof *shapes, err);
+    struct lesson lesson = {
+        .run = run,
+        .crew = crew,
+        .training = training,
+        .ordered = arena_new(arena, count, sizeof *lesson.ordered, err),
+        .starts = arena_new(arena, count + 1, sizeof *lesson.starts, err),
+    };
+    if (!shapes || !lesson.ordered || !lesson.starts ||
+        !plan_make(training->datums, training->datum_count, &limits, arena, &lesson.plan, err))
+        return false;
+    for (size_t i = 0; i < count; i++) {
+        lesson.ordered[i] = training->datums[lesson.plan.order[i]];
+        lesson.starts[i + 1] = lesson.starts[i] + datum_target_count(&training->datums[i]);
+        shapes[i] = (struct output_shape){training->datums[i].length, training->datums[i].width};
+    }
+    lesson.logprobs = arena_new(arena, lesson.starts[count], sizeof(float), err);
+    if (!lesson.logprobs || !coaches_teach(run->group->coaches, &lesson, arena, err))
+        return false;
+    *out = (struct trained){training->datum_count, shapes, lesson.starts[count], lesson.logprobs,
+                            loss_summarize(training, lesson.logprobs)};
+    return true;
+}
+
+void dispatch_end_step(struct run *run)
+{
+    if (run->residence.crew.count > 0)
+        group_release_crew(run->group, &run->residence.crew);
+    run->residence.folded = false;
+}
+
+/* What gradient there is goes to the first of the new replicas. */
+static bool change_crew(struct run *run, int wanted, bool exactly, struct error *err)
+{
+    struct residence *residence = &run->residence;
+    struct crew crew;
+    if (!group_take_crew(run->group, wanted, exactly, &crew, err))
+        return false;
+    struct command fold = {COMMAND_FOLD, .adapter = residence->adapter, .keeper = crew.replicas[0]};
+    bool ok = residence->crew.count == 0 || workers_call(run->group->workers, fold, NULL, err);
+    if (ok) {
+        pthread_mutex_lock(&run->engine->lock);
+        struct crew old = residence->crew;
+        residence->crew = crew;
+        crew = old;
+        pthread_mutex_unlock(&run->engine->lock);
+    }
+    group_release_crew(run->group, &crew);
+    return ok;
+}
+
+void dispatch_leave_draining(struct run *run)
+{
+    pthread_mutex_lock(&run->engine->lock);
+    bool draining = group_is_draining(run->group, &run->residence.crew);
+    pthread_mutex_unlock(&run->engine->lock);
+    struct error ignored; /* it is asked again */
+    if (draining && change_crew(run, 1, true, &ignored))
+        run->residence.folded = true;
+}
+
+/* As many as would each have a micro-batch. */
+static int replicas_wanted(const struct run *run, const struct training *training)
+{
+    return (int)MIN(CEIL_DIV(training_token_count(training), run->record.token_budget), training->datum_count);
+}
+
+bool dispatch_training(struct run *run, const struct training *training, struct sharing *sharing, struct arena *arena,
+                       struct trained *out, struct error *err)
+{
+    struct residence *residence = &run->residence;
+    bool replays = sharing->replicas > 0;
+    int wanted = replays ? sharing->replicas : replicas_wanted(run, training);
+    if (training->forward_only) {
+        struct crew crew;
+        bool ok =
+            group_take_crew(run->group, wanted, false, &crew, err) && train_on(run, &crew, training, arena, out, err);
+        group_release_crew(run->group, &crew);
+        return ok;
+    }
+    bool folds = replays ? sharing->folded : residence->folded;
+    if ((residence->crew.count == 0 || folds) && !change_crew(run, wanted, replays, err))
+        return false;
+    residence->folded = false;
+    *sharing = (struct sharing){residence->crew.count, folds};
+    return train_on(run, &residence->crew, training, arena, out, err);
+}

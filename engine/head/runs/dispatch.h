@@ -1,0 +1,18 @@
+/* A training request, piece by piece on the replicas. */
+#pragma once
+
+#include "engine/head/state.h"
+#include "engine/store/journal.h"
+
+/* After a failure, or if the server is stopping, some pieces may have added to the gradient.
+ *
+ * A step's training stays on the replicas that it began on. `sharing` notes them for the journal; if it has a count
+ * already, this is a replay, which follows it and so gives the same bits. */
+bool dispatch_training(struct run *run, const struct training *training, struct sharing *sharing, struct arena *arena,
+                       struct trained *out, struct error *err);
+
+/* Once the gradient has been used or is gone. */
+void dispatch_end_step(struct run *run);
+
+/* Between requests: moves the gradient off any replica that is draining. */
+void dispatch_leave_draining(struct run *run);

@@ -1,0 +1,225 @@
+/* Requests on their way into the journal. */
+#include "base/log.h"
+#include "base/secret.h"
+#include "base/text.h"
+#include "engine/head/groups/admission.h"
+#include "engine/head/runs/run.h"
+#include "engine/head/sessions.h"
+#include "engine/store/journal.h"
+
+#include <inttypes.h>
+
+static bool encode(struct request *request, struct buffer *out, struct error *err)
+{
+    struct codec writer = codec_writer(out, err);
+    return request_codec(&writer, request);
+}
+
+static bool announce(struct run *run, int64_t entry, struct future_id *out, struct error *err)
+{
+    bool added;
+    *out = future_of_entry(entry);
+    bool ok = futures_add(run->engine->futures, out->text, run->session->tenant, run->record.id, &added, err);
+    tasks_poke(run->engine->tasks, &run->task);
+    return ok;
+}
+
+bool engine_describe_checkpoint(struct engine *engine, struct tenant *tenant, const char *path, struct run_record *out,
+                                struct error *err)
+{
+    struct checkpoint_record checkpoint;
+    return records_find_checkpoint(engine->store, tenant->name, path, &checkpoint, out, err);
+}
+
+static struct group *describe_new_run(struct engine *engine, const struct session *session,
+                                      const struct run_request *request, struct run_record *record, struct error *err)
+{
+    struct run_record source = {.lora = request->lora};
+    if ((request->from.path &&
+         !engine_describe_checkpoint(engine, session->tenant, request->from.path, &source, err)) ||
+        !lora_check(&source.lora, err))
+        return NULL;
+    text_copy(record->resources, sizeof record->resources,
+              request->resources ? request->resources : session->resources);
+    struct group *group = admission_choose(engine,
+                                           &(struct wish){request->base_model, source.fingerprint, request->from.path,
+                                                          source.base_model, record->resources},
+                                           err);
+    if (!group)
+        return NULL;
+    text_copy(record->tenant, sizeof record->tenant, session->tenant->name);
+    text_copy(record->group, sizeof record->group, group->options->name);
+    text_copy(record->session, sizeof record->session, request->session);
+    text_copy(record->base_model, sizeof record->base_model,
+              request->base_model ? request->base_model : source.base_model);
+    record->fingerprint = group->model->fingerprint;
+    record->lora = source.lora;
+    /* The seed and the budget also decide a request's plan, so a resumed run keeps them and rounds as the old one did.
+     */
+    record->seed = request->from.path ? source.seed : request->seed;
+    record->token_budget = request->from.path ? source.token_budget : engine->options.token_budget;
+    return group;
+}
+
+bool engine_create_run(struct engine *engine, struct tenant *tenant, const struct run_request *request,
+                       struct future_id *out, struct error *err)
+{
+    struct run_record record = {0};
+    const struct session *session = sessions_open(engine, tenant, request->session, err);
+    if (!session)
+        return false;
+    /* The SDK builds this id by itself when it resumes from a checkpoint. */
+    text_format(record.id, sizeof record.id, "%s:train:%" PRIu64, request->session, request->seq_id);
+    int64_t entry = 0, highest = 0;
+    struct run *run = engine_find(engine, &engine->runs, record.id);
+    if (run) {
+        bool found = journal_find(engine->store, run->record.number, 0, &entry, &highest, err);
+        *out = future_of_entry(entry);
+        return found;
+    }
+
+    struct request first = {request->from.path ? REQUEST_LOAD : REQUEST_CREATE, .load = request->from};
+    struct buffer bytes = {0};
+    struct group *group = describe_new_run(engine, session, request, &record, err);
+    bool ok = group && encode(&first, &bytes, err) &&
+              records_add_run(engine->store, &record, request->metadata, &bytes, &entry, err);
+    run = ok ? run_add(engine, &record, group, err) : NULL;
+    if (run) {
+        activity_count_queued(run, bytes.size);
+        log_info("run %s: LoRA rank %d on %s, in group %s", record.id, record.lora.rank, record.base_model,
+                 record.group);
+    }
+    buffer_free(&bytes);
+    return run && announce(run, entry, out, err);
+}
+
+static struct run *find_run(struct engine *engine, const struct tenant *tenant, const char *id, struct error *err)
+{
+    struct run *run = engine_find(engine, &engine->runs, id);
+    run = run && run->session->tenant == tenant ? run : NULL;
+    if (!run)
+        error_set(err, ERROR_NOT_FOUND, "the run %.100s has ended, or never was", id);
+    return run && (run->group || run_find_group(engine, &run->record, err)) ? run : NULL;
+}
+
+bool engine_describe_run(struct engine *engine, struct tenant *tenant, const char *id, struct run_record *out,
+                         const struct served_model **model, struct error *err)
+{
+    const struct run *run = find_run(engine, tenant, id, err);
+    if (run) {
+        *out = run->record;
+        *model = run->group->model;
+    }
+    return run != NULL;
+}
+
+/* The name is only ever a key of the database, but it must survive being part of a path and of a URL. */
+static bool check_name(const char *name, struct error *err)
+{
+    char clean[NAME_SIZE];
+    if (!name[0] || !text_copy(clean, sizeof clean, name))
+        return fail(err, ERROR_USER, "a checkpoint's name must have 1 to %d bytes, not %zu", NAME_SIZE - 1,
+                    strlen(name));
+    text_sanitize(clean);
+    return (text_equal(clean, name) && !strpbrk(name, "/?#%") && !text_equal(name, ".") && !text_equal(name, "..")) ||
+           fail(err, ERROR_USER,
+                "the checkpoint name \"%s\" may not be . or .., nor hold / ? # %% or control characters", name);
+}
+
+static bool check_request(const struct run *run, const struct request *request, struct error *err)
+{
+    if (request->kind == REQUEST_TRAIN)
+        return training_check(&request->training, &run->group->model->config, err);
+    if (request->kind == REQUEST_STEP)
+        return adam_check(&request->adam, err);
+    return request->kind != REQUEST_SAVE || check_name(request->save.name, err);
+}
+
+/* The SDK would drop a numbered request that was told to wait, so past the limit it fails, and its step with it. */
+static bool check_queue(struct run *run, const struct request *request, size_t size, struct error *err)
+{
+    size_t limit = run->engine->options.queue_limit;
+    pthread_mutex_lock(&run->engine->lock);
+    bool fits = request->kind != REQUEST_TRAIN || run->session->tenant->queued_bytes + size <= limit;
+    pthread_mutex_unlock(&run->engine->lock);
+    run->lost_training = run->lost_training || (!fits && request_adds_gradient(request));
+    return fits || fail(err, ERROR_USER,
+                        "this key's waiting requests would exceed %s (the server's --queue-limit): wait for some "
+                        "results before sending more",
+                        text_size((double)limit).text);
+}
+
+/* The entry is counted first, because it may be answered as soon as it is committed. */
+static bool append(struct run *run, int64_t seq_id, const struct buffer *bytes, int64_t *entry, struct error *err)
+{
+    activity_count_queued(run, bytes->size);
+    bool ok = journal_append(run->engine->store, run->record.number, seq_id, bytes, run->lost_training, entry, err);
+    if (!ok)
+        activity_count_unstored(run, bytes->size);
+    return ok;
+}
+
+/* The failure has to live in memory: there is nowhere else to put it. */
+static bool fail_unstored(struct run *run, const struct request *request, struct future_id *out, struct error *cause)
+{
+    run->lost_training = run->lost_training || request_adds_gradient(request);
+    error_wrap(cause, "the request could not be stored, and was not carried out");
+    log_error("run %s: %s", run->record.id, cause->message);
+    text_format(out->text, sizeof out->text, "unstored-%s", secret_hex(16).text);
+    struct error failure = *cause;
+    bool added;
+    if (!futures_add(run->engine->futures, out->text, run->session->tenant, run->record.id, &added, cause))
+        return false;
+    futures_fail(run->engine->futures, out->text, &failure);
+    return true;
+}
+
+bool engine_submit(struct engine *engine, struct tenant *tenant, const char *id, int64_t seq_id,
+                   struct request *request, struct future_id *out, struct error *err)
+{
+    struct run *run = find_run(engine, tenant, id, err);
+    if (!run || !sessions_open(engine, tenant, run->record.session, err))
+        return false;
+    int64_t entry = 0, highest = 0;
+    if (seq_id > 0 && !journal_find(engine->store, run->record.number, seq_id, &entry, &highest, err))
+        return false;
+    if (entry) {
+        *out = future_of_entry(entry);
+        return true;
+    }
+
+    /* A number can go missing for good, so none is waited for, and one that comes late has lost its place. */
+    struct request refused = {.kind = REQUEST_REFUSED};
+    bool in_order = seq_id == 0 || seq_id > highest ||
+                    fail(&refused.refusal, ERROR_USER,
+                         "seq_id %" PRId64 " arrived after seq_id %" PRId64 " had been queued", seq_id, highest);
+    if (!in_order || !check_request(run, request, &refused.refusal))
+        request = &refused;
+    struct buffer bytes = {0};
+    bool stored = encode(request, &bytes, err);
+    if (stored && !check_queue(run, request, bytes.size, &refused.refusal)) {
+        bytes.size = 0;
+        stored = encode(&refused, &bytes, err);
+    }
+    stored = stored && append(run, seq_id, &bytes, &entry, err);
+    buffer_free(&bytes);
+    if (!stored)
+        return fail_unstored(run, request, out, err);
+    run->lost_training = false;
+    return announce(run, entry, out, err);
+}
+
+bool engine_recall(struct engine *engine, struct tenant *tenant, const char *future, struct error *err)
+{
+    struct buffer result = {0};
+    bool pending = false;
+    bool ok = journal_read_result(engine->store, tenant->name, future_entry(future), &pending, &result, err);
+    bool added;
+    if (ok && result.size > 0 && (ok = futures_add(engine->futures, future, tenant, future, &added, err)))
+        futures_finish(engine->futures, future, &result);
+    buffer_free(&result);
+    return ok && (!pending ||
+                  fail(err, ERROR_USER,
+                       "this request's run needs a base model or resources that this server lacks: it waits until "
+                       "the server is started with them again"));
+}

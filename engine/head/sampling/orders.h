@@ -1,0 +1,7 @@
+/* Requests for samples, on their way to a replica. */
+#pragma once
+
+#include "engine/head/state.h"
+
+/* With the engine's lock held. The order stops using its sampler. */
+void order_destroy(struct order *order);

@@ -1,0 +1,241 @@
+#include "engine/head/sampling/samplers.h"
+
+#include "base/clock.h"
+#include "base/text.h"
+#include "engine/head/groups/admission.h"
+#include "engine/head/runs/run.h"
+#include "engine/head/sampling/feeders.h"
+#include "engine/head/sampling/orders.h"
+#include "engine/head/sessions.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+#define MOST_IDLE 4 /* of those with a file, that stay on the workers without being used */
+
+static bool fail_gone(const struct engine *engine, const char *id, struct error *err)
+{
+    return fail(
+        err, ERROR_NOT_FOUND,
+        "the sampler %.100s has ended, or never was; of its unnamed samplers, a run keeps the %d that were used last",
+        id, engine->options.unnamed_samplers);
+}
+
+static bool is_base_model(const struct sampler *sampler)
+{
+    return !sampler->record.run[0];
+}
+
+void samplers_take_in(struct sampler *sampler, uint64_t adapter)
+{
+    struct engine *engine = sampler->engine;
+    sampler->adapter = adapter;
+    TAILQ_INSERT_TAIL(&engine->held_samplers, sampler, by_use);
+    for (struct order *order; (order = TAILQ_FIRST(&sampler->waiting));) {
+        TAILQ_REMOVE(&sampler->waiting, order, link);
+        feeders_add(sampler->group->feeders, order);
+    }
+}
+
+void samplers_fail_waiting(struct sampler *sampler, const struct error *cause)
+{
+    for (struct order *order; (order = TAILQ_FIRST(&sampler->waiting));) {
+        TAILQ_REMOVE(&sampler->waiting, order, link);
+        if (cause)
+            futures_fail(sampler->engine->futures, order->future.text, cause);
+        order_destroy(order);
+    }
+}
+
+static uint64_t load_file(struct group *group, const char *file, struct error *err)
+{
+    struct adapter_reader reader;
+    uint64_t adapter =
+        transfer_open(group, file, &reader, err)
+            ? group_create_adapter(group, (struct command){COMMAND_CREATE, .create.lora = reader.header.lora}, err)
+            : 0;
+    if (adapter && !transfer_import(group, &reader, false, adapter, err)) {
+        group_drop_adapter(group, adapter);
+        adapter = 0;
+    }
+    adapter_reader_close(&reader);
+    return adapter;
+}
+
+/* The task of a sampler that has a file, which then never changes. */
+static void bring_back(void *owner)
+{
+    struct sampler *sampler = owner;
+    struct engine *engine = sampler->engine;
+    pthread_mutex_lock(&engine->lock);
+    bool needed = !sampler->adapter && !TAILQ_EMPTY(&sampler->waiting) && !engine->stopping;
+    pthread_mutex_unlock(&engine->lock);
+    if (!needed)
+        return;
+    struct error err;
+    uint64_t adapter = load_file(sampler->group, sampler->record.file, &err);
+    pthread_mutex_lock(&engine->lock);
+    if (adapter)
+        samplers_take_in(sampler, adapter);
+    else if (!engine->stopping)
+        samplers_fail_waiting(sampler, &err);
+    pthread_mutex_unlock(&engine->lock);
+    samplers_evict(engine);
+}
+
+static struct group *find_group(const struct sampler *sampler, struct error *err)
+{
+    const struct sampler_record *record = &sampler->record;
+    if (sampler->run)
+        return sampler->run->group ? sampler->run->group : run_find_group(sampler->engine, &sampler->run->record, err);
+    return admission_choose(
+        sampler->engine,
+        &(struct wish){NULL, record->fingerprint, record->id, record->base_model, sampler->session->resources}, err);
+}
+
+struct sampler *samplers_add(struct engine *engine, const struct sampler_record *record, struct error *err)
+{
+    struct sampler *sampler = memory_new(1, sizeof *sampler, err);
+    if (!sampler)
+        return NULL;
+    *sampler = (struct sampler){
+        .engine = engine,
+        .record = *record,
+        .waiting = TAILQ_HEAD_INITIALIZER(sampler->waiting),
+        .task = {.perform = bring_back, .owner = sampler},
+    };
+    struct error ignored; /* it is worked out again if the sampler is used */
+    sampler->session = engine_find(engine, &engine->sessions, record->session);
+    sampler->run = record->entry ? engine_find(engine, &engine->runs, record->run) : NULL;
+    sampler->group = find_group(sampler, &ignored);
+    pthread_mutex_lock(&engine->lock);
+    bool ok = table_add(&engine->samplers, sampler->record.id, sampler, err);
+    sampler->last_used = clock_now();
+    if (ok && sampler->run)
+        sampler->run->newest_sampler = record->entry;
+    if (ok && sampler->run && record->inflight)
+        sampler->run->inflight = sampler;
+    pthread_mutex_unlock(&engine->lock);
+    if (ok)
+        return sampler;
+    free(sampler);
+    return NULL;
+}
+
+bool engine_create_sampler(struct engine *engine, struct tenant *tenant, const struct sampler_request *request,
+                           char id[ID_SIZE], struct error *err)
+{
+    const struct session *session = sessions_open(engine, tenant, request->session, err);
+    if (!session)
+        return false;
+    text_format(id, ID_SIZE, "%s:sample:%" PRIu64, request->session, request->seq_id);
+    if (engine_find(engine, &engine->samplers, id))
+        return true;
+    struct run_record source = {0};
+    if (request->path && !engine_describe_checkpoint(engine, tenant, request->path, &source, err))
+        return false;
+    const struct group *group = admission_choose(
+        engine,
+        &(struct wish){request->base_model, source.fingerprint, request->path, source.base_model, session->resources},
+        err);
+    if (!group)
+        return false;
+    struct sampler_record record = {.fingerprint = group->model->fingerprint};
+    text_copy(record.id, sizeof record.id, id);
+    text_copy(record.session, sizeof record.session, request->session);
+    text_copy(record.base_model, sizeof record.base_model,
+              request->base_model ? request->base_model : source.base_model);
+    text_copy(record.path, sizeof record.path, request->path ? request->path : "");
+    text_copy(record.run, sizeof record.run, source.id);
+    return records_add_sampler(engine->store, tenant->name, &record, err) && samplers_add(engine, &record, err);
+}
+
+bool engine_describe_sampler(struct engine *engine, struct tenant *tenant, const char *id, struct sampler_record *out,
+                             struct error *err)
+{
+    pthread_mutex_lock(&engine->lock);
+    const struct sampler *sampler = table_get(&engine->samplers, id);
+    sampler = sampler && sampler->session->tenant == tenant ? sampler : NULL;
+    if (sampler)
+        *out = sampler->record;
+    pthread_mutex_unlock(&engine->lock);
+    return sampler || fail_gone(engine, id, err);
+}
+
+/* With the lock held, which it gives up for a while. */
+static void evict(struct sampler *sampler)
+{
+    struct engine *engine = sampler->engine;
+    struct group *group = sampler->group;
+    uint64_t adapter = sampler->adapter;
+    sampler->adapter = 0;
+    TAILQ_REMOVE(&engine->held_samplers, sampler, by_use);
+    pthread_mutex_unlock(&engine->lock);
+    group_drop_adapter(group, adapter);
+    pthread_mutex_lock(&engine->lock);
+}
+
+static struct sampler *find_surplus(struct engine *engine)
+{
+    struct sampler *sampler, *oldest = NULL;
+    int idle = 0;
+    TAILQ_FOREACH (sampler, &engine->held_samplers, by_use) {
+        if (sampler->users > 0 || (!sampler->record.file[0] && !sampler->session->finished && !sampler->collected))
+            continue;
+        if (session_is_away(engine, sampler->session) || sampler->group->emptying || sampler->collected)
+            return sampler;
+        oldest = idle++ == 0 ? sampler : oldest;
+    }
+    return idle > MOST_IDLE ? oldest : NULL;
+}
+
+void samplers_evict(struct engine *engine)
+{
+    pthread_mutex_lock(&engine->lock);
+    for (struct sampler *sampler; (sampler = find_surplus(engine));)
+        evict(sampler);
+    pthread_mutex_unlock(&engine->lock);
+}
+
+void samplers_destroy_orders(struct engine *engine)
+{
+    struct sampler *sampler;
+    table_foreach (sampler, &engine->samplers)
+        samplers_fail_waiting(sampler, NULL);
+}
+
+bool samplers_place_order(struct sampler *sampler, struct order *order, struct error *err)
+{
+    struct engine *engine = sampler->engine;
+    if (sampler->collected)
+        return fail_gone(engine, sampler->record.id, err);
+    sampler->last_used = clock_now();
+    sampler = sampler->record.inflight ? sampler->run->inflight : sampler;
+    order->sampler = is_base_model(sampler) ? NULL : sampler;
+    sampler->users += !is_base_model(sampler);
+    if (sampler->adapter) {
+        TAILQ_REMOVE(&engine->held_samplers, sampler, by_use);
+        TAILQ_INSERT_TAIL(&engine->held_samplers, sampler, by_use);
+    }
+    if (sampler->adapter || is_base_model(sampler)) {
+        feeders_add(sampler->group->feeders, order);
+        return true;
+    }
+    TAILQ_INSERT_TAIL(&sampler->waiting, order, link);
+    if (!sampler->record.file[0])
+        sampler->run->wanted = true;
+    tasks_poke(engine->tasks, sampler->record.file[0] ? &sampler->task : &sampler->run->task);
+    return true;
+}
+
+struct sampler *samplers_find(struct engine *engine, const struct tenant *tenant, const char *id, struct error *err)
+{
+    struct sampler *sampler = engine_find(engine, &engine->samplers, id);
+    if (!sampler || sampler->session->tenant != tenant) {
+        (void)fail_gone(engine, id, err);
+        return NULL;
+    }
+    return sessions_open(engine, tenant, sampler->record.session, err) && (sampler->group || find_group(sampler, err))
+               ? sampler
+               : NULL;
+}

@@ -1,0 +1,147 @@
+#include "engine/head/sampling/unnamed.h"
+
+#include "base/text.h"
+#include "engine/head/sampling/samplers.h"
+
+#define MOST_UNSAVED 4 /* of each run; an RL loop's samplers are written only once they are this many steps old */
+
+bool unnamed_publish(struct run *run, const struct sampler_record *record, bool replays, struct error *err)
+{
+    struct engine *engine = run->engine;
+    pthread_mutex_lock(&engine->lock);
+    struct sampler *sampler = table_get(&engine->samplers, record->id);
+    bool needless = sampler ? sampler->adapter || sampler->record.file[0] || sampler->collected : replays;
+    if (sampler && !needless)
+        sampler->users++;
+    pthread_mutex_unlock(&engine->lock);
+    if (needless)
+        return true;
+    uint64_t adapter =
+        group_create_adapter(run->group, (struct command){COMMAND_FREEZE, .source = run->residence.adapter}, err);
+    struct sampler *known = sampler;
+    if (adapter && !known && !(sampler = samplers_add(engine, record, err)))
+        group_drop_adapter(run->group, adapter);
+    pthread_mutex_lock(&engine->lock);
+    if (known)
+        known->users--;
+    if (adapter && sampler)
+        samplers_take_in(sampler, adapter);
+    pthread_mutex_unlock(&engine->lock);
+    tasks_poke(engine->tasks, &run->saving_task);
+    return adapter && sampler;
+}
+
+/* With the lock held. The newest stays: its row may not have been written yet. */
+static struct sampler *find_one_too_many(const struct run *run)
+{
+    struct sampler *sampler, *oldest = NULL;
+    int count = 0;
+    table_foreach (sampler, &run->engine->samplers) {
+        if (sampler->run != run || sampler->collected || sampler == run->inflight)
+            continue;
+        count++;
+        if (sampler->users == 0 && (!oldest || sampler->last_used < oldest->last_used))
+            oldest = sampler;
+    }
+    return count > run->engine->options.unnamed_samplers && oldest && oldest->record.entry < run->newest_sampler
+               ? oldest
+               : NULL;
+}
+
+void unnamed_collect(struct run *run)
+{
+    struct engine *engine = run->engine;
+    for (;;) {
+        char id[ID_SIZE] = "";
+        pthread_mutex_lock(&engine->lock);
+        struct sampler *sampler = find_one_too_many(run);
+        if (sampler) {
+            sampler->collected = true;
+            text_copy(id, sizeof id, sampler->record.id);
+        }
+        pthread_mutex_unlock(&engine->lock);
+        struct error ignored; /* it then comes back with the next start */
+        if (!sampler || !records_remove_sampler(engine->store, id, &ignored))
+            return;
+        samplers_evict(engine);
+    }
+}
+
+/* The run's oldest sampler that should have a file and has none, which the caller then uses. */
+static struct sampler *take_unsaved(struct run *run, int64_t through)
+{
+    struct engine *engine = run->engine;
+    struct sampler *sampler, *oldest = NULL;
+    int count = 0;
+    pthread_mutex_lock(&engine->lock);
+    TAILQ_FOREACH (sampler, &engine->held_samplers, by_use) {
+        if (sampler->run != run || sampler->record.file[0] || sampler->collected)
+            continue;
+        count++;
+        if (!oldest || sampler->record.entry < oldest->record.entry)
+            oldest = sampler;
+    }
+    if (oldest && count <= MOST_UNSAVED && oldest->record.entry > through)
+        oldest = NULL;
+    if (oldest)
+        oldest->users++;
+    pthread_mutex_unlock(&engine->lock);
+    return oldest;
+}
+
+bool unnamed_save(struct run *run, int64_t through, struct error *err)
+{
+    struct engine *engine = run->engine;
+    bool ok = true;
+    for (struct sampler *sampler; ok && !run->session->finished && (sampler = take_unsaved(run, through));) {
+        char file[STORE_FILE_NAME_SIZE] = "";
+        struct export export;
+        ok = transfer_begin_export(run->group, sampler->adapter, &run->record.lora, -1, &export, err) &&
+             transfer_write_export(run->group, &export, file, err) &&
+             records_set_sampler_file(engine->store, sampler->record.id, file, err);
+        store_settle_file(engine->store, file);
+        pthread_mutex_lock(&engine->lock);
+        if (ok)
+            text_copy(sampler->record.file, sizeof sampler->record.file, file);
+        sampler->users--;
+        pthread_mutex_unlock(&engine->lock);
+        samplers_evict(engine);
+    }
+    return ok;
+}
+
+/* While the run stays on the workers, nothing would bring a dropped one back. So they all go at once, or none does. */
+bool unnamed_release_unsaved(struct run *run)
+{
+    struct engine *engine = run->engine;
+    struct buffer adapters = {0};
+    struct error ignored; /* at worst, the workers keep some memory */
+    struct sampler *sampler;
+    bool in_use = false;
+    pthread_mutex_lock(&engine->lock);
+    TAILQ_FOREACH (sampler, &engine->held_samplers, by_use)
+        in_use = in_use || (sampler->run == run && !sampler->record.file[0] && sampler->users > 0);
+    for (struct sampler *next = TAILQ_FIRST(&engine->held_samplers); !in_use && (sampler = next);) {
+        next = TAILQ_NEXT(sampler, by_use);
+        if (sampler->run != run || sampler->record.file[0])
+            continue;
+        (void)buffer_append(&adapters, &sampler->adapter, sizeof sampler->adapter, &ignored);
+        sampler->adapter = 0;
+        TAILQ_REMOVE(&engine->held_samplers, sampler, by_use);
+    }
+    pthread_mutex_unlock(&engine->lock);
+    for (size_t i = 0; i < adapters.size / sizeof(uint64_t); i++)
+        group_drop_adapter(run->group, ((const uint64_t *)adapters.data)[i]);
+    buffer_free(&adapters);
+    return !in_use;
+}
+
+void unnamed_fail_unrestorable(struct run *run, const struct error *cause)
+{
+    struct sampler *sampler;
+    pthread_mutex_lock(&run->engine->lock);
+    table_foreach (sampler, &run->engine->samplers)
+        if (sampler->run == run && !sampler->record.file[0])
+            samplers_fail_waiting(sampler, cause);
+    pthread_mutex_unlock(&run->engine->lock);
+}

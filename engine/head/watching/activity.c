@@ -1,0 +1,154 @@
+#include "engine/head/watching/activity.h"
+
+#include "base/clock.h"
+#include "base/text.h"
+#include "engine/head/runs/perform.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+const char *const run_state_names[] = {"idle", "busy", "waiting", "on disk", "ended"};
+
+void activity_count_queued(struct run *run, size_t size)
+{
+    pthread_mutex_lock(&run->engine->lock);
+    run->session->tenant->queued_bytes += size;
+    run->session->tenant->requests++;
+    run->tally.requests++;
+    pthread_mutex_unlock(&run->engine->lock);
+}
+
+static void count_departure(struct run *run, size_t size, bool failed)
+{
+    struct tenant *tenant = run->session->tenant;
+    tenant->queued_bytes -= size;
+    tenant->requests--;
+    tenant->failures += failed;
+    run->tally.requests--;
+}
+
+void activity_count_unstored(struct run *run, size_t size)
+{
+    pthread_mutex_lock(&run->engine->lock);
+    count_departure(run, size, true);
+    pthread_mutex_unlock(&run->engine->lock);
+}
+
+static void count_training(const struct turn *turn, double weight, double now)
+{
+    struct tally *tally = &turn->run->tally;
+    const struct training *training = &turn->request.training;
+    uint64_t tokens = (uint64_t)training_token_count(training);
+    meter_add(&turn->run->session->tenant->trained, tokens, turn->began, now);
+    if (training->forward_only)
+        return;
+    tally->step.tokens += (double)tokens;
+    tally->step.seconds += now - turn->began;
+    tally->step.loss += turn->result.trained.summary.sum;
+    tally->step.weight += weight;
+}
+
+static void count_step(const struct turn *turn, double now)
+{
+    struct tally *tally = &turn->run->tally;
+    turn->run->session->tenant->steps++;
+    curve_add(&tally->curve, (struct point){turn->run->residence.steps, (float)(tally->step.loss / tally->step.weight),
+                                            (float)turn->result.gradient_norm,
+                                            (float)(tally->step.tokens / (tally->step.seconds + now - turn->began))});
+}
+
+void activity_count_answer(const struct turn *turn)
+{
+    struct run *run = turn->run;
+    enum result_kind kind = turn->result.kind;
+    double now = clock_now(), weight = kind == RESULT_TRAINED ? loss_total_weight(&turn->request.training) : 0;
+    pthread_mutex_lock(&run->engine->lock);
+    count_departure(run, turn->entry.request.size, kind == RESULT_FAILED);
+    if (kind == RESULT_TRAINED)
+        count_training(turn, weight, now);
+    if (kind == RESULT_STEPPED && turn->answer.state == ENTRY_APPLIED)
+        count_step(turn, now);
+    if (!run->residence.has_gradient)
+        memset(&run->tally.step, 0, sizeof run->tally.step);
+    pthread_mutex_unlock(&run->engine->lock);
+}
+
+void activity_count_samples(struct tenant *tenant, const struct result *result, double began)
+{
+    uint64_t tokens = 0;
+    for (int i = 0; result->kind == RESULT_SAMPLED && i < result->samples.count; i++)
+        tokens += (uint64_t)result->samples.samples[i].length;
+    meter_add(&tenant->sampled, tokens, began, clock_now());
+    tenant->failures += result->kind == RESULT_FAILED;
+}
+
+static enum run_state state_of(const struct run *run)
+{
+    if (run->ended)
+        return RUN_ENDED;
+    if (run->tally.requests > 0)
+        return run->queued || !run->group ? RUN_WAITING : RUN_BUSY;
+    return run->residence.adapter ? RUN_IDLE : RUN_ON_DISK;
+}
+
+static void describe(const struct run *run, struct run_view *out)
+{
+    *out = (struct run_view){.tenant = run->session->tenant,
+                             state_of(run),
+                             run->record.lora.rank,
+                             run->tally.requests,
+                             run->residence.steps,
+                             run->tally.curve};
+    text_copy(out->id, sizeof out->id, run->record.id);
+    text_copy(out->base_model, sizeof out->base_model, run->record.base_model);
+    text_copy(out->group, sizeof out->group, run->group ? run->group->options->name : run->record.group);
+}
+
+void activity_remember(struct run *run)
+{
+    if (run->tally.curve.count > 0)
+        describe(run, &run->engine->ended[run->engine->ended_count++ % REMEMBERED_RUNS]);
+}
+
+static bool may_see(const struct tenant *viewer, const struct tenant *owner)
+{
+    return viewer->is_admin || viewer == owner;
+}
+
+static void copy_visible(struct engine *engine, const struct tenant *viewer, struct activity *out)
+{
+    const struct tenant *tenant;
+    const struct run *run;
+    table_foreach (tenant, &engine->tenants)
+        if (may_see(viewer, tenant))
+            out->tenants[out->tenant_count++] = *tenant;
+    table_foreach (run, &engine->runs)
+        if (may_see(viewer, run->session->tenant))
+            describe(run, &out->runs[out->run_count++]);
+    for (size_t i = 0; i < MIN(engine->ended_count, REMEMBERED_RUNS); i++)
+        if (may_see(viewer, engine->ended[i].tenant))
+            out->runs[out->run_count++] = engine->ended[i];
+}
+
+/* A tenant begins with its name, and a run's view with its id. */
+static int compare_names(const void *a, const void *b)
+{
+    return strverscmp(a, b);
+}
+
+bool activity_look(struct engine *engine, const struct tenant *viewer, struct arena *arena, struct activity *out,
+                   struct error *err)
+{
+    pthread_mutex_lock(&engine->lock);
+    *out = (struct activity){arena_new(arena, engine->tenants.count, sizeof *out->tenants, err),
+                             arena_new(arena, engine->runs.count + REMEMBERED_RUNS, sizeof *out->runs, err)};
+    bool ok = out->tenants && out->runs;
+    if (ok)
+        copy_visible(engine, viewer, out);
+    pthread_mutex_unlock(&engine->lock);
+    if (ok) {
+        qsort(out->tenants, out->tenant_count, sizeof *out->tenants, compare_names);
+        qsort(out->runs, out->run_count, sizeof *out->runs, compare_names);
+    }
+    return ok;
+}

@@ -1,0 +1,55 @@
+/* tinkerd key. */
+#include "base/clock.h"
+#include "base/text.h"
+#include "engine/store/keys.h"
+#include "launcher/admin/ask.h"
+#include "launcher/notices.h"
+#include "launcher/subcommands.h"
+
+#include <stdio.h>
+#include <time.h>
+
+static bool list_keys(const char *directory, struct error *err)
+{
+    struct buffer entries = {0};
+    bool ok = keys_read(directory, &entries, err);
+    for (size_t i = 0; ok && i < entries.size / sizeof(struct key_entry); i++) {
+        const struct key_entry *entry = (const struct key_entry *)entries.data + i;
+        char made[32] = "";
+        struct tm parts;
+        if (localtime_r(&(time_t){entry->created}, &parts))
+            strftime(made, sizeof made, "%F %R", &parts);
+        printf("%-24s %s\n", entry->name, made);
+    }
+    buffer_free(&entries);
+    return ok;
+}
+
+/* A server that is starting may have read the keys already, and cannot be told yet. */
+static bool announce_keys(const struct options *options, struct error *err)
+{
+    while (!store_lock_is_free(options->state_directory, STORE_SERVER_LOCK, 0)) {
+        if (notices_read_phase(options->state_directory) == PHASE_SERVING) {
+            json_t *answer = ask_server(options, "admin/reload_keys", json_object(), err);
+            json_decref(answer);
+            return answer || fail_within(err, "the change is stored, but takes effect only at the next start");
+        }
+        if (notices_read_phase(options->state_directory) != PHASE_OPENING)
+            break;
+        clock_sleep(0.05);
+    }
+    return true;
+}
+
+bool subcommand_key(const struct options *options, struct error *err)
+{
+    const char *verb = options->operands[0], *name = options->operands[1];
+    if (text_equal(verb, "list") && !name)
+        return list_keys(options->state_directory, err);
+    if (text_equal(verb, "revoke") && name)
+        return keys_revoke(options->state_directory, name, err) && announce_keys(options, err);
+    if (!text_equal(verb, "add") || !name)
+        return fail(err, ERROR_USER, "give one of: key add NAME, key list, key revoke NAME");
+    char key[STORE_KEY_SIZE];
+    return keys_add(options->state_directory, name, key, err) && puts(key) >= 0 && announce_keys(options, err);
+}

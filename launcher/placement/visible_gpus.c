@@ -1,0 +1,64 @@
+#include "launcher/placement/visible_gpus.h"
+
+#include "base/file.h"
+#include "base/text.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define DRIVER_GPUS "/proc/driver/nvidia/gpus"
+
+/* CUDA and Slurm count GPUs in the order of their addresses. The driver tells which has which UUID. */
+static bool gpu_is_called(const struct host *host, const struct gpu *gpu, const char *name)
+{
+    if (!text_starts_with(name, "GPU-")) {
+        int before = 0;
+        for (int i = 0; i < host->gpu_count; i++)
+            before += strcmp(host->gpus[i].address, gpu->address) < 0;
+        char *end;
+        return strtol(name, &end, 10) == before && end != name;
+    }
+    char path[PATH_MAX];
+    struct buffer information = {0};
+    struct error ignored;
+    bool found = file_path(path, &ignored, DRIVER_GPUS "/%s/information", gpu->address) &&
+                 file_read(path, &information, &ignored) && strstr((char *)information.data, name);
+    buffer_free(&information);
+    return found;
+}
+
+static uint64_t listed_gpus(const struct host *host, const char *list)
+{
+    uint64_t listed = 0;
+    for (size_t length; list && *list; list += length + (list[length] == ',')) {
+        char name[64];
+        length = strcspn(list, ",");
+        text_format(name, sizeof name, "%.*s", (int)length, list);
+        for (int i = 0; i < host->gpu_count; i++)
+            listed |= (uint64_t)gpu_is_called(host, &host->gpus[i], name) << i;
+    }
+    return listed;
+}
+
+/* A container sees every GPU on the bus, but the driver tells it only of its own. */
+static uint64_t driven_gpus(const struct host *host)
+{
+    uint64_t driven = 0;
+    for (int i = 0; i < host->gpu_count; i++) {
+        char path[PATH_MAX];
+        text_format(path, sizeof path, DRIVER_GPUS "/%s", host->gpus[i].address);
+        driven |= (uint64_t)file_exists(path) << i;
+    }
+    return file_exists(DRIVER_GPUS) ? driven : UINT64_MAX;
+}
+
+uint64_t visible_gpus_find(const struct host *host)
+{
+    if (!getenv("CUDA_VISIBLE_DEVICES"))
+        return driven_gpus(host);
+    /* Where Slurm hides the other GPUs with a control group, CUDA's numbers start from 0 in each, and only Slurm's are
+     * the host's. */
+    uint64_t visible = listed_gpus(host, getenv("CUDA_VISIBLE_DEVICES"));
+    uint64_t granted = listed_gpus(host, getenv(getenv("SLURM_STEP_GPUS") ? "SLURM_STEP_GPUS" : "SLURM_JOB_GPUS"));
+    return __builtin_popcountll(granted) == __builtin_popcountll(visible) ? granted : visible;
+}
