@@ -1,5 +1,6 @@
 /* The status page, the status that it shows, and the metrics. */
 #include "api/codec/activity.h"
+#include "api/codec/fields.h"
 #include "api/codec/metrics.h"
 #include "api/page/files.h"
 #include "api/routes/routes.h"
@@ -19,7 +20,8 @@ static json_t *look(struct exchange *exchange, bool with_curves, struct error *e
 
 bool route_status(struct exchange *exchange, struct error *err)
 {
-    json_t *status = look(exchange, json_object_get(exchange->json, "curves"), err);
+    int curves = 0;
+    json_t *status = field_int(exchange->json, "curves", 0, 1, &curves, err) ? look(exchange, curves, err) : NULL;
     return status && exchange_respond(exchange, 200, status, err);
 }
 
