@@ -3,9 +3,9 @@ import functools
 import os
 
 import pytest
-import tinker
 import torch
 import transformers
+from tinker.lib.internal_client_holder import InternalClientHolder
 
 from lib.server import Server
 from support.models import write_model
@@ -71,16 +71,13 @@ def network(tmp_path):
 @pytest.fixture(autouse=True)
 def close_clients(monkeypatch):
     """A client that outlived its server would go on knocking at a port that another may have by then."""
-    clients = []
-    make_client = Server.client
+    holders, initialize = [], InternalClientHolder.__init__
 
-    def remember(*arguments, **keywords) -> tinker.ServiceClient:
-        clients.append(make_client(*arguments, **keywords))
-        return clients[-1]
+    def remember(holder, *arguments, **keywords):
+        initialize(holder, *arguments, **keywords)
+        holders.append(holder)
 
-    monkeypatch.setattr(Server, "client", remember)
-    monkeypatch.setattr(Server, "rest_client", lambda *arguments: remember(*arguments)._rest_client())
+    monkeypatch.setattr(InternalClientHolder, "__init__", remember)
     yield
-    for client in clients:
-        for holder in filter(None, (client._session_holder, client._rest_holder)):
-            holder.run_coroutine_threadsafe(holder.aclose()).result()
+    for holder in holders:
+        holder.run_coroutine_threadsafe(holder.aclose()).result()

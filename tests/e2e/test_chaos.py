@@ -20,11 +20,11 @@ import pytest
 
 from support.data import assert_close, same_bits
 from support.runs import read_checkpoint
-from support.startup import wait_for
+from support.servers import RESTARTING
+from support.waiting import wait_for
 
 KILLS = int(os.environ.get("TINKERD_KILLS", 6))
 OPTIONS = ["--token-budget", 48, "--snapshot-interval", "1s"]
-SUPERVISED = ["--max-restarts", 1000, "--max-restart-pause", "0.1s"]
 
 
 class Script:
@@ -111,7 +111,7 @@ def kill_repeatedly(server, script, kills, seed):
 @pytest.mark.parametrize(("size", "kills"), [(1, KILLS), (2, 3)], ids=["two replicas", "one replica of two ranks"])
 def test_kills_change_no_bit_of_the_losses_samples_or_weights(private, model, script, size, kills):
     def new_server():
-        options = [*OPTIONS, *SUPERVISED, "--ranks-per-replica", size]
+        options = [*OPTIONS, *RESTARTING, "--ranks-per-replica", size]
         return private(*options, model_folder=model("wide"), ranks=3, starter="launch").start()
 
     server = new_server()

@@ -9,13 +9,13 @@ import pytest
 import tinker
 import torch
 
-from lib.mpi import LOCAL_MPI
 from lib.server import BINARY
 from support.data import assert_close, logprobs_of, random_data, random_tokens, same_bits, sequence_datum
 from support.models import write_model
 from support.reference import Reference
 from support.runs import Run, sample
-from support.startup import assert_refuses, replica_states, wait_for
+from support.servers import SMALL_PIECES, assert_refuses, replica_states, selftest
+from support.waiting import wait_for
 
 ROOT = BINARY.parents[2]
 STAND_IN = ROOT / "build/sanitized/stand-in/tinkerd"
@@ -27,36 +27,15 @@ pytestmark = pytest.mark.skipif(
 )
 
 
-def selftest(*words, ranks=1, **env):
-    command = [
-        "mpirun",
-        "--oversubscribe",
-        "-n",
-        str(ranks),
-        STAND_IN,
-        "selftest",
-        "--quick",
-        "--device",
-        "cuda",
-        *words,
-    ]
-    return subprocess.run(command, env=os.environ | LOCAL_MPI | ASAN | env, capture_output=True, text=True, check=False)
+def check_stand_in(*words, **how):
+    return selftest("cuda", "--quick", *words, binary=STAND_IN, **ASAN, **how)
 
 
 @pytest.fixture
 def on_stand_in(private):
     def make(*options, folder=None, ranks=3, **env):
-        return private(
-            "--device",
-            "cuda",
-            "--token-budget",
-            64,
-            *options,
-            model_folder=folder,
-            ranks=ranks,
-            binary=STAND_IN,
-            env=ASAN | env,
-        )
+        options = ["--device", "cuda", *SMALL_PIECES, *options]
+        return private(*options, model_folder=folder, ranks=ranks, binary=STAND_IN, env=ASAN | env)
 
     return make
 
@@ -80,13 +59,13 @@ def test_the_program_itself_needs_none_of_cudas_libraries():
 
 
 def test_every_operation_agrees_with_the_reference():
-    result = selftest()
+    result = check_stand_in()
     assert result.returncode == 0, result.stdout + result.stderr
     assert result.stdout.count(" ok ") == 16
 
 
 def test_so_do_the_collectives_of_three_ranks():
-    result = selftest("collectives", ranks=3)
+    result = check_stand_in("collectives", ranks=3)
     assert (result.returncode, result.stdout.count(" ok ")) == (0, 1), result.stdout + result.stderr
 
 
@@ -110,7 +89,7 @@ def barriers(file):
     ],
 )
 def test_leaving_out_a_barrier_or_a_wait_is_noticed(check, skipped):
-    result = selftest(check, STAND_IN_SKIP=skipped)
+    result = check_stand_in(check, STAND_IN_SKIP=skipped)
     assert result.returncode != 0
     assert re.search("FAILED|stand-in: |AddressSanitizer", result.stdout + result.stderr)
 

@@ -14,6 +14,7 @@ from support import faults
 from support.data import random_data, same_bits
 from support.raw import Raw
 from support.runs import Run, adapter_files, read_checkpoint
+from support.waiting import in_background, wait_for
 
 STEPS_OF_A_SAVE = {
     "write tinkerd.db-wal",
@@ -124,3 +125,22 @@ def test_a_really_full_disk_fails_a_save_and_clears_once_there_is_room(private, 
 
     assert same_bits(Run.resume(server, path, optimizer=True).probe(), expected)
     assert same_bits(Run.resume(server, run.client.save_state("later").result().path, optimizer=True).probe(), expected)
+
+
+def test_a_request_that_is_answered_before_it_is_acknowledged_can_still_be_polled(private):
+    server = private()
+    orders = faults.inject(server)
+    with server, Raw(server) as raw:
+        run, worker = raw.create_run(), server.rank_processes()[1]
+        worker.suspend()
+        raw.train(run, 1, random_data(1))
+        wait_for(lambda: server.status()["runs"][0]["state"] == "busy", "the first request to begin")
+        orders.arm(faults.HOLD)
+        step = in_background(raw.step, run, 2)
+        wait_for(lambda: orders.hits, "the step to be written")
+        worker.resume()
+        wait_for(lambda: server.status()["tenants"][0]["steps"] == 1, "the step to be taken")
+        assert server.status()["tenants"][0]["queued_requests"] == 0
+        assert not step.done()
+        orders.clear()
+        assert raw.poll(step.result()).status_code == 200

@@ -15,9 +15,9 @@ from support.agreement import assert_sampler_agrees_with_trainer
 from support.data import LOSSES, random_data, random_tokens, same_bits
 from support.exports import assert_gives_the_logprobs_of, export, load, upload
 from support.models import NEWER_FAMILIES, write_model
-from support.reference import Reference, assert_matches
+from support.reference import assert_matches_pytorch
 from support.runs import Run
-from support.startup import assert_refuses
+from support.servers import assert_refuses
 
 pytestmark = pytest.mark.filterwarnings("ignore::tinker.ExperimentalWarning")
 
@@ -27,11 +27,6 @@ def tree_of_turns():
     system, turn = random_tokens(0, 37), random_tokens(1, 50)
     data = random_data(5, [9, 1, 60], prefix=system) + random_data(6, [3, 40], prefix=system + turn)
     return data + random_data(7, [2], prefix=system + turn[:1]) + random_data(8, [5], prefix=system[:20])
-
-
-def assert_matches_pytorch(server, data, loss="cross_entropy", **lora):
-    run = Run(server, **lora).train(100)
-    assert_matches(run, Reference(server.model, run.checkpoint().weights, **lora), data, loss)
 
 
 def of_size(shared, family, size):

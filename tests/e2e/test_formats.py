@@ -12,7 +12,7 @@ from support.data import assert_close
 from support.keep_state import carry_on
 from support.raw import Raw
 from support.runs import Run
-from support.startup import assert_refuses
+from support.servers import assert_refuses
 
 KEPT = sorted((Path(__file__).parent / "kept").glob("format-*.tar.xz"))
 

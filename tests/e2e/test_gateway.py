@@ -13,7 +13,7 @@ import tinker
 from support.data import random_data, same_bits
 from support.gateway import gateway
 from support.runs import Run, sample
-from support.startup import in_background
+from support.waiting import in_background
 
 OUTAGE = float(os.environ.get("TINKERD_OUTAGE", 22))  # long enough for the gateway to stop holding and answer
 

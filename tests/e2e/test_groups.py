@@ -10,7 +10,8 @@ from support.data import random_data
 from support.raw import Raw
 from support.reference import Reference, assert_matches
 from support.runs import Run, sample
-from support.startup import assert_refuses, replica_states, wait_for
+from support.servers import assert_refuses, replica_states
+from support.waiting import wait_for
 
 
 @pytest.fixture
@@ -38,14 +39,8 @@ def test_a_teacher_is_served_beside_a_student(configured, model):
         for name in (server.model, teacher):
             run = Run(server, service.create_lora_training_client(name, rank=5).result()).train(1)
             assert_matches(run, Reference(name, run.checkpoint().weights), random_data(2))
-            assert (
-                len(
-                    sample(service.create_sampling_client(base_model=name).result(), [1, 2], max_tokens=3, stop=[])[
-                        0
-                    ].tokens
-                )
-                == 3
-            )
+            base = service.create_sampling_client(base_model=name).result()
+            assert len(sample(base, [1, 2], max_tokens=3, stop=[])[0].tokens) == 3
         path = run.save()[0]
         assert Run.resume(server, path, optimizer=True).client.get_info().model_name == teacher
         with pytest.raises(tinker.BadRequestError, match="belongs to the base model"):

@@ -1,7 +1,6 @@
 """Models by name."""
 
 import hashlib
-import subprocess
 from pathlib import Path
 
 import huggingface_hub
@@ -10,7 +9,7 @@ import pytest
 from support.data import same_bits
 from support.hub import NAME, Hub
 from support.runs import Run
-from support.startup import assert_refuses
+from support.servers import assert_refuses, write_certificate
 
 OUTSIDE_SETTINGS = [
     *("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "HF_TOKEN", "HF_TOKEN_PATH"),
@@ -109,25 +108,7 @@ def test_a_proxy_is_used(by_name, hub, variable):
 
 @pytest.mark.parametrize("variable", ["SSL_CERT_FILE", "CURL_CA_BUNDLE", "REQUESTS_CA_BUNDLE"])
 def test_a_private_certificate_is_trusted_only_when_named(by_name, model, tmp_path, variable):
-    certificate = tmp_path / "hub.pem"
-    names = ["-subj", "/CN=localhost", "-addext", "subjectAltName=DNS:localhost,IP:127.0.0.1"]
-    subprocess.run(
-        [
-            "openssl",
-            "req",
-            "-x509",
-            "-newkey",
-            "rsa:2048",
-            "-nodes",
-            *names,
-            "-keyout",
-            certificate,
-            "-out",
-            certificate,
-        ],
-        check=True,
-        capture_output=True,
-    )
+    certificate = write_certificate(tmp_path / "hub.pem")
     with Hub(model(), certificate) as hub:
         assert_refuses(by_name(hub), "certificate", status=1)
         with by_name(hub, **{variable: str(certificate)}):

@@ -8,8 +8,7 @@ import pytest
 
 from support.data import LOSSES, assert_close, random_data, random_tokens, same_bits
 from support.runs import Run, sample
-
-SMALL_PIECES = ("--token-budget", 64)
+from support.servers import SMALL_PIECES
 
 
 def train(server, seed=1):

@@ -13,7 +13,7 @@ import zstandard
 from support.data import datum, random_data, same_bits
 from support.raw import PROTOBUF, Raw, training_message
 from support.runs import Run, adapter_files, sample
-from support.startup import wait_for
+from support.waiting import wait_for
 
 MIB = 2**20
 

@@ -11,7 +11,7 @@ import pytest
 from tinker import types
 
 from support.runs import Run, adapter_files
-from support.startup import wait_for
+from support.waiting import wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore::tinker.ExperimentalWarning")
 

@@ -13,7 +13,7 @@ from support.data import random_data, same_bits
 from support.models import LLAMA3_ROPE, write_model
 from support.reference import Reference, assert_matches
 from support.runs import Run, sample
-from support.startup import assert_refuses
+from support.servers import assert_refuses
 
 
 @pytest.fixture

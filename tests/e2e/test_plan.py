@@ -10,8 +10,9 @@ import yaml
 
 from lib.server import BINARY
 from lib.topology import write_topology
+from support.network import require_root
 from support.runs import Run
-from support.startup import assert_refuses
+from support.servers import assert_refuses
 
 CLEAN = """\
 token_budget: 256
@@ -178,11 +179,7 @@ def test_a_job_whose_workers_take_every_core_fits_and_is_bound_as_planned(privat
         assert [rank["pid"] for rank in status["ranks"]] == [processes[rank].pid for rank in sorted(processes)]
         assert [rank["cpus"] for rank in status["ranks"]] == [cpus, *([cpu] for cpu in cpus)]
         assert [processes[rank].cpu_affinity() for rank in range(1, len(processes))] == [[cpu] for cpu in cpus]
-        assert tuple(status["replicas"][0][key] for key in ("index", "group", "state")) == (
-            0,
-            "default",
-            "active",
-        )
+        assert status["replicas"][0].items() >= {"index": 0, "group": "default", "state": "active"}.items()
     assert_refuses(private("--config", config, ranks=2 + len(cpus), **how), "does not fit.*cpu 1")
 
 
@@ -204,3 +201,19 @@ def test_every_worker_gets_its_own_gpu(private, tmp_path, visible, expected):
         gpus = [rank["gpus"][0][:7] for rank in server.status()["ranks"][1:]]
     assert len(set(gpus)) == 3
     assert expected in (None, gpus)
+
+
+@pytest.mark.parametrize(
+    ("visible", "expected"), [(None, ["0000:04", "0001:03"]), ("GPU-b", ["0001:03"])], ids=["by the driver", "by UUID"]
+)
+def test_a_container_gets_only_the_gpus_that_it_was_given(tmp_path, visible, expected):
+    require_root()
+    for address, uuid in (("0000:04:00.0", "GPU-a"), ("0001:03:00.0", "GPU-b")):
+        (tmp_path / "driver/nvidia/gpus" / address).mkdir(parents=True)
+        (tmp_path / "driver/nvidia/gpus" / address / "information").write_text(f"GPU UUID: \t {uuid}\n")
+    env = {"HWLOC_XMLFILE": write_topology(tmp_path / "host.xml", cores=1, threads=1, gpus=2)}
+    env |= {"CUDA_VISIBLE_DEVICES": visible} if visible else {}
+    container = ["unshare", "--mount", "sh", "-c", 'mount --bind "$0" /proc/driver && exec "$@"', tmp_path / "driver"]
+    command = [*container, BINARY, "plan", "--json", "-n", str(1 + len(expected))]
+    result = subprocess.run(command, env={"PATH": os.environ["PATH"], **env}, capture_output=True, check=True)
+    assert sorted(gpu[:7] for rank in json.loads(result.stdout)["ranks"] for gpu in rank["gpus"]) == expected

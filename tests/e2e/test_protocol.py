@@ -11,7 +11,7 @@ import tinker
 from support.data import random_data
 from support.raw import Raw, training_message
 from support.runs import Run, adapter_files
-from support.startup import wait_for
+from support.waiting import wait_for
 
 
 @pytest.fixture

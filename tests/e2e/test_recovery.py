@@ -10,19 +10,14 @@ import tinker
 from support import faults
 from support.data import random_data, same_bits, sequence_datum
 from support.raw import Raw
-from support.runs import Run, adapter_files, sample
-from support.startup import wait_for
-
-RESTARTING = ["--max-restarts", 100, "--max-restart-pause", "0.1s"]
+from support.runs import Run, adapter_files, draw
+from support.servers import RESTARTING
+from support.waiting import wait_for
 
 
 def crash(server):
     server.kill()
     server.start()
-
-
-def draw(sampler):
-    return [(each.tokens, each.logprobs) for each in sample(sampler, [5, 6, 7], 2, seed=1, max_tokens=6, stop=[])]
 
 
 def count_rows(server, table):

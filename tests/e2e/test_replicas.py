@@ -11,16 +11,9 @@ import tinker
 from support.agreement import assert_sampler_agrees_with_trainer
 from support.data import assert_close, datum, random_data, random_tokens, same_bits
 from support.models import FAMILIES, shape, write_model
-from support.reference import Reference, assert_matches
+from support.reference import assert_matches_pytorch
 from support.runs import Run
-from support.startup import assert_refuses
-
-SMALL_PIECES = ("--token-budget", 64)
-
-
-def assert_matches_pytorch(server, data):
-    run = Run(server).train(100)
-    assert_matches(run, Reference(server.model, run.checkpoint().weights), data)
+from support.servers import SMALL_PIECES, assert_refuses
 
 
 @pytest.mark.parametrize(("size", "replicas"), [(1, 1), (2, 1), (3, 1), (4, 1), (2, 2)])

@@ -7,7 +7,7 @@ import torch
 
 from support.data import assert_close, random_tokens
 from support.raw import Raw
-from support.reference import Reference
+from support.reference import pair
 from support.runs import Run
 
 PROMPT = random_tokens(1, 70)
@@ -19,9 +19,8 @@ def ask(sampler, prompt=PROMPT, count=1, temperature=1, tokens=5, **options):
     return sampler.sample(tinker.ModelInput.from_ints(prompt), count, parameters, **options).result()
 
 
-def pair(server):
-    run = Run(server).train(1)
-    reference = Reference(server.model, run.checkpoint().weights)
+def sampler_and_reference(server):
+    run, reference = pair(server, steps=(1,))
     return run.sampler(), lambda tokens: reference.distribution(tokens).detach()
 
 
@@ -33,7 +32,7 @@ def assert_top(rows, distribution, count):
 
 @LAYOUTS
 def test_top_k_logprobs_of_the_prompt_and_the_samples_match_pytorch(shared, size):
-    sampler, distribution = pair(shared("llama", "--ranks-per-replica", size, ranks=1 + size))
+    sampler, distribution = sampler_and_reference(shared("llama", "--ranks-per-replica", size, ranks=1 + size))
     result = ask(sampler, count=2, topk_prompt_logprobs=4, topk_sample_logprobs=7)
     assert (result.topk_prompt_logprobs[0], result.prompt_logprobs) == (None, None)
     assert_top(result.topk_prompt_logprobs[1:], distribution(PROMPT[:-1]), 4)
@@ -46,7 +45,7 @@ def test_top_k_logprobs_of_the_prompt_and_the_samples_match_pytorch(shared, size
 
 @LAYOUTS
 def test_named_tokens_are_scored_dense_or_sparse(shared, size):
-    sampler, distribution = pair(shared("llama", "--ranks-per-replica", size, ranks=1 + size))
+    sampler, distribution = sampler_and_reference(shared("llama", "--ranks-per-replica", size, ranks=1 + size))
     ids = torch.randint(-100, 300, (69, 3), generator=torch.Generator().manual_seed(1)).clamp(min=-1)
     ids[:40] = -1
     expected = distribution(PROMPT[:-1]).gather(1, ids.clamp(min=0)) * (ids >= 0)
@@ -59,7 +58,7 @@ def test_named_tokens_are_scored_dense_or_sparse(shared, size):
 
 
 def test_alternatives_are_drawn_at_the_temperature_and_scored(shared):
-    sampler, distribution = pair(shared())
+    sampler, distribution = sampler_and_reference(shared())
     logprobs = distribution(PROMPT[:3])
     drawn = ask(sampler, PROMPT[:4], temperature=0.5, prompt_alt_tokens_k=1000).prompt_alt_tokens
     tokens = drawn.tokens.to_torch()

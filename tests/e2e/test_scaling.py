@@ -6,10 +6,9 @@ import pytest
 import tinker
 
 from support.data import assert_close, random_data, same_bits
-from support.runs import Run, sample
-from support.startup import in_background, replica_states, wait_for
-
-SMALL_PIECES = ("--token-budget", 64)
+from support.runs import Run, draw
+from support.servers import SMALL_PIECES, hosts_of, replica_states
+from support.waiting import in_background, wait_for
 
 
 def await_states(server, *states):
@@ -23,13 +22,6 @@ def scale(server, replicas):
 
 def maps_weights(process):
     return any("packed" in area.path for area in process.memory_maps())
-
-
-def draw(sampler, **parameters):
-    return [
-        (each.tokens, each.logprobs)
-        for each in sample(sampler, [5, 6], 2, **{"seed": 1, "max_tokens": 5, "stop": [], **parameters})
-    ]
 
 
 def test_the_last_replica_parks_too_and_work_wakes_it_with_nothing_lost(shared, private):
@@ -128,10 +120,6 @@ def trainee():
         each.done.set()
 
 
-def hosts_of(server):
-    return sorted(rank["host"] for rank in server.status()["ranks"])
-
-
 def test_a_replica_on_two_hosts_parks_wakes_and_is_removed_as_one(shared, private, network, trainee):
     options = [*SMALL_PIECES, "--ranks-per-replica", 2, "--idle-timeout", "1s"]
     server = network.start(private(*options, starter="launch", **network.spread(3, 1, 1)))
@@ -151,7 +139,7 @@ def test_a_replica_on_two_hosts_parks_wakes_and_is_removed_as_one(shared, privat
     assert not network.hosts[2].processes() + network.hosts[3].processes()
     client.await_steps()
     scale(server, 2)
-    assert hosts_of(server) == ["n1", "n1", "n1", "n2", "n3"]
+    assert sorted(hosts_of(server)) == ["n1", "n1", "n1", "n2", "n3"]
     client.assert_matches(shared())
 
 

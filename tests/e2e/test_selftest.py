@@ -1,23 +1,15 @@
 """tinkerd selftest on the CPU."""
 
-import os
 import re
-import subprocess
 
-from lib.mpi import LOCAL_MPI
-from lib.server import BINARY
-
-
-def selftest(*words):
-    command = ["mpirun", "--oversubscribe", "-n", "3", BINARY, "selftest", "--device", "cpu", *words]
-    return subprocess.run(command, env=os.environ | LOCAL_MPI, capture_output=True, text=True, check=False)
+from support.servers import selftest
 
 
 def test_every_operation_and_collective_passes():
-    result = selftest("--quick")
+    result = selftest("cpu", "--quick", ranks=3)
     assert (result.returncode, result.stdout.count(" ok ")) == (0, 17), result.stdout + result.stderr
 
 
 def test_one_check_can_be_asked_for_and_gives_its_rate():
-    assert re.fullmatch(r".*\nnorm +ok .* GB/s\n", selftest("norm").stdout)
-    assert "there is no check called nrom; these are: linear" in selftest("nrom").stderr
+    assert re.fullmatch(r".*\nnorm +ok .* GB/s\n", selftest("cpu", "norm", ranks=3).stdout)
+    assert "there is no check called nrom; these are: linear" in selftest("cpu", "nrom", ranks=3).stderr

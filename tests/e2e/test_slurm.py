@@ -13,8 +13,9 @@ from support.data import assert_close, random_data, same_bits
 from support.gateway import gateway
 from support.network import Network
 from support.runs import Run
+from support.servers import hosts_of
 from support.slurm import TEMPLATES, Slurm
-from support.startup import in_background, wait_for
+from support.waiting import in_background, wait_for
 
 
 @pytest.fixture
@@ -26,10 +27,6 @@ def cluster(model, new_server):
         with gateway(server.state, slurm.login.prefix) as (url, server.key):
             server.url = network.tunnel(slurm.login, url)
             yield slurm, server, server.command()[len(server.prefix) + 1 :]
-
-
-def hosts_of(server):
-    return [rank["host"] for rank in server.status()["ranks"]]
 
 
 def assert_completes(slurm, server, job):

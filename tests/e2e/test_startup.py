@@ -7,7 +7,7 @@ import pytest
 
 from lib.server import BINARY
 from support.runs import Run
-from support.startup import assert_refuses
+from support.servers import assert_refuses
 
 
 @pytest.mark.parametrize("starter", ["mpirun", "launch"])

@@ -12,7 +12,7 @@ import pytest
 from lib.server import is_alive
 from support.data import random_data, same_bits
 from support.runs import Run, adapter_files, read_checkpoint
-from support.startup import wait_for
+from support.waiting import wait_for
 
 
 @pytest.fixture

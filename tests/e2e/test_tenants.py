@@ -1,7 +1,6 @@
 """A key sees and changes only what is its own, and no key starves another."""
 
 import ssl
-import subprocess
 
 import httpx
 import pytest
@@ -11,6 +10,7 @@ from support.data import random_data, same_bits
 from support.gateway import gateway
 from support.raw import Raw, training_message
 from support.runs import Run, sample
+from support.servers import write_certificate
 
 OPEN = {"/api/v1/healthz", "/", "/page.css", "/page.js"}
 SIGNED = {"/download/*/*", "/upload/*/*"}
@@ -40,9 +40,8 @@ def test_keys_take_effect_at_once_with_or_without_a_server_and_are_stored_as_has
     assert not any(late.encode() in file.read_bytes() for file in server.state.rglob("*") if file.is_file())
     assert server.ask("key", "revoke", "late").returncode == 0
     assert accepted() == [True, False]
-    assert (
-        server.rest_client(server.add_key("late")).list_user_checkpoints().result().checkpoints[0].tinker_path == path
-    )
+    again = server.rest_client(server.add_key("late"))
+    assert again.list_user_checkpoints().result().checkpoints[0].tinker_path == path
     for words in (["add", "early"], ["add", "admin"], ["add", "a b"], ["revoke", "nobody"], ["add"]):
         assert server.ask("key", *words).returncode == 2
 
@@ -105,12 +104,8 @@ def test_no_route_gives_anything_to_no_key_a_wrong_key_or_another_tenants(privat
 
         assert raw.send_training(training_message(run_id, 99, random_data(1)).SerializeToString()).status_code == 404
         for route, extra in [("load_weights", {"path": path}), ("create_sampling_session", {"model_path": path})]:
-            assert (
-                raw.post(
-                    route, json={"session_id": own_session, "model_seq_id": 0, "sampling_session_seq_id": 0, **extra}
-                ).status_code
-                == 404
-            )
+            body = {"session_id": own_session, "model_seq_id": 0, "sampling_session_seq_id": 0, **extra}
+            assert raw.post(route, json=body).status_code == 404
         assert "no checkpoint" in raw.result(raw.call("load_weights", model_id=own_run, path=path))["error"]
 
     assert same_bits(run.probe(), expected)
@@ -126,10 +121,8 @@ def test_a_published_checkpoint_can_be_read_by_others_but_not_changed(shared):
     service, rest = server.client(reader), server.rest_client(reader)
     assert same_bits(Run(server, service.create_training_client_from_state(path).result()).probe(), run.probe())
     assert [each.tinker_path for each in rest.list_checkpoints(run.client.model_id).result().checkpoints] == [path]
-    assert (
-        rest.get_training_run_by_tinker_path(path, access_scope="accessible").result().last_checkpoint.tinker_path
-        == path
-    )
+    listed = rest.get_training_run_by_tinker_path(path, access_scope="accessible").result()
+    assert listed.last_checkpoint.tinker_path == path
     for forbidden in (
         rest.delete_checkpoint_from_tinker_path(path),
         rest.unpublish_checkpoint_from_tinker_path(path),
@@ -154,12 +147,7 @@ def test_long_jobs_do_not_starve_a_short_one(private, model):
 
 def test_tls_serves_the_sdk_the_subcommands_and_the_gateway(private, tmp_path, monkeypatch):
     certificate, key = tmp_path / "certificate.pem", tmp_path / "key.pem"
-    subject = ["-subj", "/CN=tinkerd", "-addext", "subjectAltName=IP:127.0.0.1"]
-    subprocess.run(
-        ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", "-keyout", key, "-out", certificate, *subject],
-        check=True,
-        capture_output=True,
-    )
+    write_certificate(certificate, key)
     monkeypatch.setenv("SSL_CERT_FILE", str(certificate))
     tls, trust = ["--tls-cert", certificate, "--tls-key", key], ssl.create_default_context(cafile=certificate)
     server = private(*tls)

@@ -7,14 +7,8 @@ import torch
 
 from support.data import LOSSES, assert_close, datum, random_data, random_tokens, same_bits
 from support.models import FAMILIES
-from support.reference import Reference, assert_matches
+from support.reference import Reference, assert_matches, pair
 from support.runs import Run
-
-
-def pair(server, steps=(100,), **lora):
-    """A run and its reference, once B has moved: until then, A has no gradient."""
-    run = Run(server, **lora).train(*steps)
-    return run, Reference(server.model, run.checkpoint().weights, **lora)
 
 
 @pytest.mark.parametrize("loss", LOSSES)

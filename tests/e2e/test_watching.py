@@ -11,7 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from support.data import random_data, random_tokens, sequence_datum
 from support.runs import Run, sample
-from support.startup import wait_for
+from support.waiting import wait_for
 
 MARKUP = '<img src=x onerror="document.title=1"> "\\'
 DATA = [sequence_datum(random_tokens(seed, 21)) for seed in range(2)]
@@ -143,3 +143,4 @@ def test_a_run_stays_in_view_after_it_has_ended(shared):
     wait_for(lambda: get(server, "/status", key).json()["runs"][0]["state"] == "ended", "its end")
     (run,) = get(server, "/status?curves=1", key).json()["runs"]
     assert [point[0] for point in run["curve"]] == [1, 2]
+    assert "curve" not in get(server, "/status?curves=0", key).json()["runs"][0]

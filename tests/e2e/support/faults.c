@@ -1,9 +1,10 @@
-/* Preloaded into a server, this fails its writes, syncs and renames on request, and has a certain input kill it.
- * faults.py builds it and gives the orders. */
+/* Preloaded into a server, this fails its writes, syncs and renames on request, holds a thread up after it has written,
+ * and has a certain input kill it. faults.py builds it and gives the orders. */
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -16,14 +17,17 @@
 
 #define ORIGINAL(name) ((__typeof__(name) *)dlsym(RTLD_NEXT, #name))
 
+enum { KILL = 0, HOLD = -1 };
+
 static struct orders {
     atomic_int countdown; /* operations until the fault; 0 for none */
-    int error;            /* 0 kills the process instead */
+    int error;            /* an errno, or one of the above */
     int lasting;          /* every operation after the first to fail does so too */
     atomic_int hits;
     char victim[112]; /* the first operation to fail */
 } * orders;
 static const char *directory;
+static _Thread_local bool to_be_held;
 
 __attribute__((constructor)) static void map_orders(void)
 {
@@ -44,10 +48,11 @@ static bool fails_on(const char *operation, const char *path)
     if (first)
         snprintf(orders->victim, sizeof orders->victim, "%s %.90s", operation, path + strlen(directory));
     orders->hits++;
-    if (orders->error == 0)
+    if (orders->error == KILL)
         kill(getpid(), SIGKILL);
+    to_be_held = orders->error == HOLD;
     errno = orders->error;
-    return true;
+    return !to_be_held;
 }
 
 static bool fails(const char *operation, int file)
@@ -81,6 +86,22 @@ int fdatasync(int file)
 int rename(const char *from, const char *to)
 {
     return fails_on("rename", from) ? -1 : ORIGINAL(rename)(from, to);
+}
+
+/* Holds the thread, until the orders are cleared, where it lets go of the database. */
+int pthread_mutex_unlock(pthread_mutex_t *mutex)
+{
+    static __typeof__(pthread_mutex_unlock) *_Atomic unlock;
+    if (!unlock)
+        unlock = ORIGINAL(pthread_mutex_unlock);
+    int code = unlock(mutex);
+    Dl_info caller;
+    if (to_be_held && dladdr(__builtin_return_address(0), &caller) && !strstr(caller.dli_fname, "sqlite")) {
+        to_be_held = false;
+        while (orders->hits > 0)
+            usleep(1000);
+    }
+    return code;
 }
 /* NOLINTEND(readability-inconsistent-declaration-parameter-name) */
 

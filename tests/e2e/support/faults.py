@@ -6,7 +6,7 @@ import subprocess
 from pathlib import Path
 
 POISON = [13, 113, 213, 113, 13]  # a worker that is sent these tokens dies
-KILL = 0
+KILL, HOLD = 0, -1
 
 
 class Orders(ctypes.Structure):

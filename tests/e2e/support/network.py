@@ -19,7 +19,7 @@ CLONE_NEWNET = 0x40000000
 
 def require_root():
     if os.geteuid() != 0:
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("making hosts in network namespaces takes root")
+        (pytest.fail if os.environ.get("CI") else pytest.skip)("making namespaces takes root")
 
 
 @dataclass

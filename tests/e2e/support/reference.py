@@ -8,7 +8,7 @@ import transformers
 
 from support.data import assert_close
 from support.models import FAMILIES
-from support.runs import REVEALING_ADAM
+from support.runs import REVEALING_ADAM, Run
 
 ATTENTION = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj"]
 MLP = ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
@@ -159,6 +159,12 @@ class Reference:
         self._compare(flat, lambda factor: factor, 1e-4, "weights")
 
 
+def pair(server, steps=(100,), **lora):
+    """A run and its reference, once B has moved: until then, A has no gradient."""
+    run = Run(server, **lora).train(*steps)
+    return run, Reference(server.model, run.checkpoint().weights, **lora)
+
+
 def assert_matches(run, reference, data, loss="cross_entropy", config=None):
     """One request gives the reference's logprobs, loss and gradient."""
     result = run.backward(data, loss, config)
@@ -168,3 +174,7 @@ def assert_matches(run, reference, data, loss="cross_entropy", config=None):
     assert_close(np.concatenate(actual, None), np.concatenate(logprobs, None), 1e-4, "logprobs")
     assert_close(result.metrics["loss:sum"], total, 1e-4 * max(abs(total), 10), "loss")
     reference.assert_gradient(run.take_gradient())
+
+
+def assert_matches_pytorch(server, data, loss="cross_entropy", **lora):
+    assert_matches(*pair(server, **lora), data, loss)

@@ -107,6 +107,12 @@ def sample(sampler, prompt, count=1, **parameters):
     )
 
 
+def draw(sampler, **parameters):
+    """Seeded samples, as values to compare."""
+    sequences = sample(sampler, [5, 6, 7], 2, **{"seed": 1, "max_tokens": 6, "stop": [], **parameters})
+    return [(each.tokens, each.logprobs) for each in sequences]
+
+
 def download(rest, path, folder):
     """An external checkpoint's files, fetched without a key."""
     folder.mkdir()

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from lib.mpi import LOCAL_MPI
 from lib.server import BINARY
-from support.startup import wait_for
+from support.waiting import wait_for
 
 TEMPLATES = Path(__file__).parents[3] / "scripts/slurm"
 

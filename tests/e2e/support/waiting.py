@@ -1,4 +1,3 @@
-import re
 import threading
 import time
 from concurrent.futures import Future
@@ -9,19 +8,6 @@ def wait_for(condition, what, timeout=60, pause=0.01):
     while not condition():
         assert time.monotonic() < deadline, f"still waiting for {what}"
         time.sleep(pause)
-
-
-def assert_refuses(server, message, status=2):
-    """Every rank exits by itself, and the cause is given once."""
-    server.spawn()
-    assert server.process.wait(timeout=60) == status, server.log()
-    errors = [line for line in server.log().splitlines() if "tinkerd: error:" in line]
-    assert len(errors) == 1, server.log()
-    assert re.search(message, errors[0]), errors[0]
-
-
-def replica_states(server):
-    return sorted(replica["state"] for replica in server.status()["replicas"])
 
 
 def in_background(function, *arguments):

@@ -1,0 +1,41 @@
+"""Options that several tests give a server, and questions that they ask of one."""
+
+import os
+import re
+import subprocess
+
+from lib.mpi import LOCAL_MPI
+from lib.server import BINARY
+
+SMALL_PIECES = ("--token-budget", 64)
+RESTARTING = ("--max-restarts", 1000, "--max-restart-pause", "0.1s")
+
+
+def assert_refuses(server, message, status=2):
+    """Every rank exits by itself, and the cause is given once."""
+    server.spawn()
+    assert server.process.wait(timeout=60) == status, server.log()
+    errors = [line for line in server.log().splitlines() if "tinkerd: error:" in line]
+    assert len(errors) == 1, server.log()
+    assert re.search(message, errors[0]), errors[0]
+
+
+def replica_states(server):
+    return sorted(replica["state"] for replica in server.status()["replicas"])
+
+
+def hosts_of(server):
+    return [rank["host"] for rank in server.status()["ranks"]]
+
+
+def selftest(device, *words, ranks=1, binary=BINARY, **env):
+    command = ["mpirun", "--oversubscribe", "-n", str(ranks), binary, "selftest", "--device", device, *words]
+    return subprocess.run(command, env=os.environ | LOCAL_MPI | env, capture_output=True, text=True, check=False)
+
+
+def write_certificate(path, key=None):
+    """A self-signed one for this host. Its key goes in the same file unless another is given."""
+    names = ["-subj", "/CN=localhost", "-addext", "subjectAltName=DNS:localhost,IP:127.0.0.1"]
+    command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *names]
+    subprocess.run([*command, "-keyout", key or path, "-out", path], check=True, capture_output=True)
+    return path
