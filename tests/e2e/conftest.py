@@ -3,9 +3,9 @@ import functools
 import os
 
 import pytest
+import tinker
 import torch
 import transformers
-from tinker.lib.internal_client_holder import InternalClientHolder
 
 from lib.server import Server
 from support.models import write_model
@@ -71,13 +71,15 @@ def network(tmp_path):
 @pytest.fixture(autouse=True)
 def close_clients(monkeypatch):
     """A client that outlived its server would go on knocking at a port that another may have by then."""
-    holders, initialize = [], InternalClientHolder.__init__
+    clients, initialize = [], tinker.ServiceClient.__init__
 
-    def remember(holder, *arguments, **keywords):
-        initialize(holder, *arguments, **keywords)
-        holders.append(holder)
+    def remember(client, *arguments, **keywords):
+        initialize(client, *arguments, **keywords)
+        clients.append(client)
 
-    monkeypatch.setattr(InternalClientHolder, "__init__", remember)
+    monkeypatch.setattr(tinker.ServiceClient, "__init__", remember)
+    monkeypatch.setattr(Server, "rest_client", lambda *arguments: Server.client(*arguments)._rest_client())
     yield
-    for holder in holders:
-        holder.run_coroutine_threadsafe(holder.aclose()).result()
+    for client in clients:
+        for holder in filter(None, (client._session_holder, client._rest_holder)):
+            holder.run_coroutine_threadsafe(holder.aclose()).result()

@@ -62,9 +62,11 @@ def test_a_failure_at_each_write_sync_and_rename_of_a_save_leaves_one_whole_chec
     saver.train()
     saver.save(next(saver.seq_ids))
     old, victims = saver.stored(), set()
-    for countdown in itertools.count(1):
+    # The database's writes vary in number, so a single count could pass over an operation that follows them.
+    kinds, countdown = ["write tinkerd.db", "sync tinkerd.db", "adapters"], 1
+    while kinds:
         new, seq_id = saver.train(), next(saver.seq_ids)
-        orders.arm(error, countdown)
+        orders.arm(error, countdown, only=kinds[0])
         try:
             result = saver.save(seq_id)
         except httpx.TransportError:
@@ -80,9 +82,9 @@ def test_a_failure_at_each_write_sync_and_rename_of_a_save_leaves_one_whole_chec
             assert result["category"] == "server"
         assert saver.stored() == (old := old if "error" in result else new)
         assert saver.weights_of(saver.run) == new
-        if not hits:
-            break
-        victims.add(re.sub("[0-9a-f]{32}", "X", orders.victim.decode()))
+        if hits:
+            victims.add(re.sub("[0-9a-f]{32}", "X", orders.victim.decode()))
+        kinds, countdown = (kinds, countdown + 1) if hits else (kinds[1:], 1)
     assert victims >= STEPS_OF_A_SAVE
 
     server.kill()

@@ -24,6 +24,7 @@ static struct orders {
     int error;            /* an errno, or one of the above */
     int lasting;          /* every operation after the first to fail does so too */
     atomic_int hits;
+    char only[32];    /* operations count only if this is part of their description */
     char victim[112]; /* the first operation to fail */
 } * orders;
 static const char *directory;
@@ -42,11 +43,13 @@ static bool fails_on(const char *operation, const char *path)
 {
     if (!orders || strncmp(path, directory, strlen(directory)) != 0)
         return false;
-    bool first = orders->countdown > 0 && --orders->countdown == 0;
+    char description[sizeof orders->victim];
+    snprintf(description, sizeof description, "%s %.90s", operation, path + strlen(directory));
+    bool first = orders->countdown > 0 && strstr(description, orders->only) && --orders->countdown == 0;
     if (!first && !(orders->lasting && orders->hits > 0))
         return false;
     if (first)
-        snprintf(orders->victim, sizeof orders->victim, "%s %.90s", operation, path + strlen(directory));
+        memcpy(orders->victim, description, sizeof description);
     orders->hits++;
     if (orders->error == KILL)
         kill(getpid(), SIGKILL);

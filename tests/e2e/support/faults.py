@@ -12,12 +12,13 @@ KILL, HOLD = 0, -1
 class Orders(ctypes.Structure):
     _fields_ = [
         *((name, ctypes.c_int) for name in ("countdown", "error", "lasting", "hits")),
+        ("only", ctypes.c_char * 32),
         ("victim", ctypes.c_char * 112),
     ]
 
-    def arm(self, error, countdown=1, lasting=False):
+    def arm(self, error, countdown=1, lasting=False, only=""):
         self.clear()
-        self.error, self.lasting, self.victim = error, lasting, b""
+        self.error, self.lasting, self.only, self.victim = error, lasting, only.encode(), b""
         self.countdown = countdown
 
     def clear(self):
