@@ -56,7 +56,7 @@ class Node:
             deadline = time.monotonic() + START_SECONDS
             while not (state / "env").exists():
                 if process.poll() is not None or time.monotonic() > deadline:
-                    raise RuntimeError("tinkerd did not start")
+                    sys.exit("tinkerd did not start, so the check has FAILED.")
                 time.sleep(0.05)
             url, key = (line.split("=", 1)[1] for line in (state / "env").read_text().splitlines())
             yield Client(url, key, str(model))
