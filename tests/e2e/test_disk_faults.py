@@ -103,6 +103,8 @@ def test_training_that_cannot_be_stored_fails_with_its_step_and_later_steps_work
     with pytest.raises(tinker.RequestFailedError, match=r"could not be stored.*full"):
         run.backward(random_data(3))
     orders.clear()
+    tenant = server.status()["tenants"][0]
+    assert (tenant["queued_requests"], tenant["queued_bytes"]) == (0, 0)
     with pytest.raises(tinker.RequestFailedError, match="gradient was discarded"):
         run.step()
     expected = Run(shared()).train(1, 4).probe()
