@@ -11,18 +11,19 @@ struct fabric_id {
 
 /* With one other rank. */
 struct transfer {
-    const float *from;
-    float *to;
-    size_t sent, received;
+    const void *from;
+    void *to;
+    size_t sent, received; /* bytes */
 };
 
 /* A link is one rank's end of a communicator. */
 struct fabric {
     bool (*make_id)(struct fabric_id *id, struct error *err);
     void *(*join)(const struct fabric_id *id, int rank, int size, struct error *err);
-    void (*leave)(void *link); /* at once, so no rank may be using it */
+    void (*leave)(void *link); /* collective, once no transfer or graph uses it */
 
-    /* There is a transfer for each rank, and one's own is ignored. */
+    /* There is a transfer for each rank, and one's own is ignored. The first transfer between two ranks connects them,
+     * which waits and allocates. */
     bool (*exchange)(void *link, struct device *device, const struct transfer *transfers, int size, int rank,
                      struct error *err);
     bool (*broadcast)(void *link, struct device *device, void *data, size_t size, struct error *err);

@@ -14,6 +14,10 @@ struct communicator {
     float *parts;          /* [size][SUM_CHUNK / size, rounded up]: every rank's terms for this rank's part of a sum */
     int *counts, *offsets; /* [2][size] each */
     struct attachment *attachment; /* to a fabric, or NULL */
+
+    /* What the communicators that are made from this one are attached to, or NULL. */
+    const struct fabric *fabric;
+    struct device *device;
 };
 
 /* Gives the child, which it returns, its parent's fabric. Collective over the child. */

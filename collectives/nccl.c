@@ -23,10 +23,9 @@ static void *join(const struct fabric_id *id, int rank, int size, struct error *
     return succeeds(ncclCommInitRank(&link, size, *(const ncclUniqueId *)id, rank), err) ? link : NULL;
 }
 
-/* ncclCommDestroy may wait for the other ranks, and a replica that parks leaves before they do. */
 static void leave(void *link)
 {
-    (void)ncclCommAbort(link);
+    (void)ncclCommDestroy(link);
 }
 
 static bool exchange(void *link, struct device *device, const struct transfer *transfers, int size, int rank,
@@ -36,10 +35,9 @@ static bool exchange(void *link, struct device *device, const struct transfer *t
     for (int peer = 0; ok && peer < size; peer++) {
         const struct transfer *transfer = &transfers[peer];
         if (peer != rank && transfer->sent > 0)
-            ok = succeeds(ncclSend(transfer->from, transfer->sent, ncclFloat32, peer, link, cuda_stream(device)), err);
+            ok = succeeds(ncclSend(transfer->from, transfer->sent, ncclUint8, peer, link, cuda_stream(device)), err);
         if (ok && peer != rank && transfer->received > 0)
-            ok =
-                succeeds(ncclRecv(transfer->to, transfer->received, ncclFloat32, peer, link, cuda_stream(device)), err);
+            ok = succeeds(ncclRecv(transfer->to, transfer->received, ncclUint8, peer, link, cuda_stream(device)), err);
     }
     return ok && succeeds(ncclGroupEnd(), err);
 }

@@ -6,51 +6,96 @@
 #include <stdlib.h>
 #include <sys/queue.h>
 
-#define FABRIC_CHUNK (4 * MIB) /* floats that a sum exchanges at a time */
+#define FABRIC_CHUNK (32 * MIB) /* bytes that a sum exchanges at a time */
+#define SMALL_SUM (4 * MIB) /* bytes of all terms together, up to which a second exchange costs more than it saves */
+#define TERM_ALIGNMENT 256  /* bytes */
+
+/* An allowance for NCCL, which does not say what it takes. Over NVLink it opens up to 32 channels to each other GPU of
+ * the host, each with its own buffers: its users report 3.3 GB on a host of eight H100s. Ranks on other hosts share
+ * buffers, which are among the fixed costs. */
+#define NCCL_FIXED_MEMORY (512 * MIB)
+#define NCCL_PEER_MEMORY (480 * MIB)
+#define MOST_LOCAL_PEERS 7
 
 struct attachment {
     LIST_ENTRY(attachment) link;
     const struct fabric *fabric;
     struct device *device;
     void *end;
-    float *parts; /* as the communicator's, on the device */
+    char *terms; /* on the device: the other ranks' terms of what this rank adds up */
     struct transfer transfers[];
 };
 
 static LIST_HEAD(, attachment) attachments;
 static pthread_mutex_t attachments_lock = PTHREAD_MUTEX_INITIALIZER;
 
+static size_t terms_size(int ranks)
+{
+    return FABRIC_CHUNK + (size_t)ranks * TERM_ALIGNMENT;
+}
+
+size_t tensors_fabric_memory(int ranks)
+{
+    size_t peers = (size_t)MIN(ranks - 1, MOST_LOCAL_PEERS);
+    return ranks > 1 ? terms_size(ranks) + NCCL_FIXED_MEMORY + peers * NCCL_PEER_MEMORY : 0;
+}
+
+static void exchange(const struct communicator *communicator)
+{
+    const struct attachment *attachment = communicator->attachment;
+    struct error err;
+    if (!attachment->fabric->exchange(attachment->end, attachment->device, attachment->transfers, communicator->size,
+                                      communicator->rank, &err))
+        world_fail("%s", err.message);
+}
+
+/* Makes every pair of ranks connect now, and not in the middle of a pass or while a graph is being recorded. */
+static void connect_ranks(const struct communicator *communicator)
+{
+    struct attachment *attachment = communicator->attachment;
+    const char *own = attachment->terms + (size_t)communicator->rank * TERM_ALIGNMENT;
+    for (size_t rank = 0; rank < (size_t)communicator->size; rank++)
+        attachment->transfers[rank] =
+            (struct transfer){own, attachment->terms + rank * TERM_ALIGNMENT, TERM_ALIGNMENT, TERM_ALIGNMENT};
+    exchange(communicator);
+}
+
 static void dispose(struct attachment *attachment)
 {
-    if (attachment && attachment->end)
-        attachment->fabric->leave(attachment->end);
     if (attachment)
-        attachment->device->release(attachment->device, attachment->parts);
+        attachment->device->release(attachment->device, attachment->terms);
     free(attachment);
 }
 
+void tensors_attach_children(struct communicator *communicator, struct device *device, const struct fabric *fabric)
+{
+    communicator->fabric = fabric;
+    communicator->device = device;
+}
+
+/* If only some ranks could join, they do not leave, since that would wait for the others. The job is about to end. */
 bool tensors_attach(struct communicator *communicator, struct device *device, const struct fabric *fabric,
                     struct error *err)
 {
-    size_t size = (size_t)communicator->size;
+    int size = communicator->size;
     if (!fabric || size == 1)
         return true;
     struct fabric_id id;
-    struct attachment *attachment = memory_new(1, sizeof *attachment + size * sizeof(struct transfer), err);
+    struct attachment *attachment = memory_new(1, sizeof *attachment + (size_t)size * sizeof(struct transfer), err);
     if (attachment)
-        *attachment =
-            (struct attachment){.fabric = fabric,
-                                .device = device,
-                                .parts = device->allocate(device, (FABRIC_CHUNK + size) * sizeof(float), err)};
-    bool ok = attachment && attachment->parts && (communicator->rank > 0 || fabric->make_id(&id, err));
+        *attachment = (struct attachment){
+            .fabric = fabric, .device = device, .terms = device->allocate(device, terms_size(size), err)};
+    bool ok = attachment && attachment->terms && (communicator->rank > 0 || fabric->make_id(&id, err));
     if (collective_agree(communicator, ok, err) && ok) {
         collective_broadcast(communicator, &id, sizeof id);
-        attachment->end = fabric->join(&id, communicator->rank, communicator->size, err);
+        attachment->end = fabric->join(&id, communicator->rank, size, err);
         if (collective_agree(communicator, attachment->end != NULL, err)) {
             pthread_mutex_lock(&attachments_lock);
             LIST_INSERT_HEAD(&attachments, attachment, link);
             pthread_mutex_unlock(&attachments_lock);
             communicator->attachment = attachment;
+            tensors_attach_children(communicator, device, fabric);
+            connect_ranks(communicator);
             return true;
         }
     }
@@ -61,8 +106,7 @@ bool tensors_attach(struct communicator *communicator, struct device *device, co
 struct communicator *tensors_inherit(struct communicator *child, const struct communicator *parent)
 {
     struct error err;
-    if (child && parent->attachment &&
-        !tensors_attach(child, parent->attachment->device, parent->attachment->fabric, &err))
+    if (child && !tensors_attach(child, parent->device, parent->fabric, &err))
         world_fail("%s", err.message);
     return child;
 }
@@ -70,12 +114,14 @@ struct communicator *tensors_inherit(struct communicator *child, const struct co
 void tensors_detach(struct communicator *communicator)
 {
     struct attachment *attachment = communicator->attachment;
+    tensors_attach_children(communicator, NULL, NULL);
     if (!attachment)
         return;
-    attachment->device->wait(attachment->device);
+    tensors_settle(communicator);
     pthread_mutex_lock(&attachments_lock);
     LIST_REMOVE(attachment, link);
     pthread_mutex_unlock(&attachments_lock);
+    attachment->fabric->leave(attachment->end);
     dispose(attachment);
     communicator->attachment = NULL;
 }
@@ -132,46 +178,94 @@ static void sum_on_hosts(struct communicator *communicator, float *data, int cou
     mpi_wait(&request);
 }
 
-static void exchange(const struct communicator *communicator)
+/* Bytes of a tensor. */
+struct range {
+    char *start;
+    size_t size;
+};
+
+/* Rank `rank`'s part of a tensor that is cut into parts of `stride` bytes. The last ones may be short or empty. */
+static struct range part_of(struct range whole, size_t stride, int rank)
 {
-    const struct attachment *attachment = communicator->attachment;
-    struct error err;
-    if (!attachment->fabric->exchange(attachment->end, attachment->device, attachment->transfers, communicator->size,
-                                      communicator->rank, &err))
-        world_fail("%s", err.message);
+    size_t first = MIN((size_t)rank * stride, whole.size);
+    return (struct range){whole.start + first, MIN(stride, whole.size - first)};
 }
 
-/* The same. The room for the rank's own term holds the running sum. */
-static void sum_on_devices(const struct communicator *communicator, float *data, size_t count)
+/* A small tensor goes to every rank whole, and each adds it all up. Of a large one each rank adds up one part (a
+ * reduce-scatter) and hands its sums round (an all-gather). An item's terms are added alike either way. */
+static void sum_on_devices(const struct communicator *communicator, struct range whole, enum dtype dtype)
 {
     struct attachment *attachment = communicator->attachment;
-    struct transfer *transfers = attachment->transfers;
-    size_t size = (size_t)communicator->size, own = (size_t)communicator->rank, part = CEIL_DIV(count, size);
-    size_t own_count = MIN(part, count - MIN(own * part, count));
-    float *mine = data + MIN(own * part, count), *running = attachment->parts + own * part;
-    for (size_t rank = 0; rank < size; rank++) {
-        size_t first = MIN(rank * part, count);
-        transfers[rank] = (struct transfer){data + first, rank == own ? mine : attachment->parts + rank * part,
-                                            MIN(part, count - first), own_count};
+    int size = communicator->size;
+    bool small = whole.size * (size_t)size <= SMALL_SUM;
+    size_t stride = CEIL_DIV(whole.size, (small ? 1 : (size_t)size) * TERM_ALIGNMENT) * TERM_ALIGNMENT;
+    struct range mine = small ? whole : part_of(whole, stride, communicator->rank);
+    for (int rank = 0; rank < size; rank++) {
+        struct range theirs = small ? whole : part_of(whole, stride, rank);
+        attachment->transfers[rank] =
+            (struct transfer){theirs.start, attachment->terms + (size_t)rank * stride, theirs.size, mine.size};
     }
     exchange(communicator);
-    for (size_t rank = 1; rank < size; rank++)
-        attachment->device->add(attachment->device, rank == 1 ? transfers[0].to : running, transfers[rank].to,
-                                own_count, rank + 1 < size ? running : mine);
-    for (size_t rank = 0; rank < size; rank++)
-        transfers[rank] = (struct transfer){mine, data + MIN(rank * part, count), own_count, transfers[rank].sent};
+
+    struct terms terms = {.dtype = dtype,
+                          .length = mine.size / dtype_size(dtype),
+                          .first = attachment->terms,
+                          .stride = stride / dtype_size(dtype),
+                          .count = size,
+                          .own = communicator->rank,
+                          .sum = mine.start};
+    if (terms.length > 0)
+        attachment->device->rows.add_terms(attachment->device, &terms);
+    if (small)
+        return;
+
+    for (int rank = 0; rank < size; rank++) {
+        struct range theirs = part_of(whole, stride, rank);
+        attachment->transfers[rank] = (struct transfer){mine.start, theirs.start, mine.size, theirs.size};
+    }
     exchange(communicator);
 }
 
-void tensors_sum(struct communicator *communicator, float *data, size_t count)
+void tensors_sum(struct communicator *communicator, void *data, enum dtype dtype, size_t count)
 {
-    size_t chunk = communicator->attachment ? FABRIC_CHUNK : SUM_CHUNK;
-    for (size_t done = 0; communicator->size > 1 && done < count; done += chunk) {
+    if (communicator->size == 1)
+        return;
+    if (!communicator->attachment && dtype != DTYPE_F32)
+        world_fail("only fp32 tensors can be summed over MPI");
+    size_t size = count * dtype_size(dtype);
+    size_t step = communicator->attachment ? FABRIC_CHUNK : SUM_CHUNK * sizeof(float);
+    for (size_t done = 0; done < size; done += step) {
+        struct range chunk = {(char *)data + done, MIN(size - done, step)};
         if (communicator->attachment)
-            sum_on_devices(communicator, data + done, MIN(count - done, chunk));
+            sum_on_devices(communicator, chunk, dtype);
         else
-            sum_on_hosts(communicator, data + done, (int)MIN(count - done, chunk));
+            sum_on_hosts(communicator, (float *)chunk.start, (int)(chunk.size / sizeof(float)));
     }
+}
+
+static void gather_on_hosts(struct communicator *communicator, char *data, size_t size)
+{
+    MPI_Request request;
+    const void *mine = communicator->rank == 0 ? MPI_IN_PLACE : data + (size_t)communicator->rank * size;
+    MPI_Igather(mine, mpi_count(size), MPI_BYTE, data, mpi_count(size), MPI_BYTE, 0, communicator->mpi, &request);
+    mpi_wait(&request);
+}
+
+static void gather_on_devices(const struct communicator *communicator, char *data, size_t size)
+{
+    int own = communicator->rank;
+    for (int rank = 0; rank < communicator->size; rank++)
+        communicator->attachment->transfers[rank] = (struct transfer){
+            data + (size_t)own * size, data + (size_t)rank * size, rank == 0 ? size : 0, own == 0 ? size : 0};
+    exchange(communicator);
+}
+
+void tensors_gather(struct communicator *communicator, void *data, size_t size)
+{
+    if (communicator->attachment)
+        gather_on_devices(communicator, data, size);
+    else if (communicator->size > 1)
+        gather_on_hosts(communicator, data, size);
 }
 
 void tensors_broadcast(struct communicator *communicator, float *data, size_t count)

@@ -1,7 +1,12 @@
-/* The part of NCCL that the module uses, over MPI_COMM_WORLD, which tinkerd itself leaves alone. */
+/* The part of NCCL that the module uses, over MPI_COMM_WORLD, which tinkerd itself leaves alone.
+ *
+ * As in NCCL, a communicator is ended by all its ranks together, and only once no graph holds its transfers. Where NCCL
+ * would wait for ever, this gives up after a while and says why. */
 #include "tests/cuda/stand_in.h"
 
+#include <chrono>
 #include <cstring>
+#include <memory>
 #include <mpi.h>
 #include <nccl.h>
 #include <unistd.h>
@@ -9,7 +14,8 @@
 
 struct ncclComm {
     int rank, tag;
-    std::vector<int> members; /* their ranks in the world */
+    std::vector<int> members;                             /* their ranks in the world */
+    std::shared_ptr<int> token = std::make_shared<int>(); /* each transfer in a stream or a graph has a copy */
 };
 
 namespace
@@ -23,6 +29,7 @@ struct transfer {
     bool sends;
     void *data;
     int size, peer, tag;
+    std::shared_ptr<int> token;
 };
 
 bool grouping;
@@ -53,16 +60,23 @@ void carry_out(const std::vector<transfer> &transfers)
     }
 }
 
-ncclResult_t add(bool sends, const void *data, size_t count, ncclDataType_t type, int peer, ncclComm_t link,
+ncclResult_t add(bool sends, const void *data, size_t size, ncclDataType_t type, int peer, ncclComm_t link,
                  cudaStream_t stream)
 {
-    size_t size = count * (type == ncclFloat32 ? 4 : 1);
-    if ((type != ncclFloat32 && type != ncclUint8) || peer == link->rank)
+    if (type != ncclUint8 || peer == link->rank)
         return ncclInvalidArgument;
     stand_in::require_device_memory(data, size);
-    group.push_back({sends, (void *)data, (int)size, link->members.at(peer), link->tag});
+    group.push_back({sends, (void *)data, (int)size, link->members.at(peer), link->tag, link->token});
     group_stream = stream;
     return grouping ? ncclSuccess : ncclGroupEnd();
+}
+
+void await(const std::function<bool()> &is_over, const char *complaint)
+{
+    auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(30);
+    for (; !is_over(); usleep(50))
+        if (std::chrono::steady_clock::now() > deadline)
+            stand_in::refuse(complaint);
 }
 
 } // namespace
@@ -102,8 +116,20 @@ ncclResult_t ncclCommInitRank(ncclComm_t *out, int size, ncclUniqueId id, int ra
     return ncclSuccess;
 }
 
-ncclResult_t ncclCommAbort(ncclComm_t link)
+ncclResult_t ncclCommDestroy(ncclComm_t link)
 {
+    await([&] { return link->token.use_count() == 1; }, "a communicator is ended while a graph or a stream uses it");
+    std::vector<MPI_Request> requests;
+    for (int member : link->members) {
+        MPI_Isend(nullptr, 0, MPI_BYTE, member, link->tag, MPI_COMM_WORLD, &requests.emplace_back());
+        MPI_Irecv(nullptr, 0, MPI_BYTE, member, link->tag, MPI_COMM_WORLD, &requests.emplace_back());
+    }
+    auto all_have_come = [&] {
+        int done = 0;
+        MPI_Testall((int)requests.size(), requests.data(), &done, MPI_STATUSES_IGNORE);
+        return done != 0;
+    };
+    await(all_have_come, "a communicator is ended by some of its ranks only");
     stand_in::count_communicators(-1);
     delete link;
     return ncclSuccess;
