@@ -1,15 +1,27 @@
-/* The runtime's API: device memory, and a stream that runs late. */
-#include "tests/cuda/stand_in.h"
+/* The runtime's API: device memory, a stream that runs late, and graphs. */
+#include "tests/cuda/threads.h"
 
 #include <condition_variable>
 #include <cstring>
 #include <deque>
 #include <map>
+#include <memory>
 #include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 #include <thread>
+#include <utility>
+#include <vector>
 
-constexpr size_t MEMORY = 256 << 20, GUARD = 256;
+constexpr size_t GUARD = 256;
+
+struct CUgraph_st {
+    std::vector<std::function<void()>> nodes;
+};
+
+/* A launch that is under way outlives its graph. */
+struct CUgraphExec_st {
+    std::shared_ptr<const CUgraph_st> graph;
+};
 
 struct CUevent_st {
     size_t work_before = 0;
@@ -20,6 +32,7 @@ struct CUstream_st {
     size_t enqueued = 0, done = 0, wanted = 0;
     int communicators = 0;
     bool closing = false;
+    CUgraph_st *capture = nullptr;
     std::condition_variable changed;
     std::thread thread;
 };
@@ -27,6 +40,13 @@ struct CUstream_st {
 namespace
 {
 
+size_t setting(const char *name, size_t otherwise)
+{
+    const char *text = getenv(name);
+    return text ? (size_t)strtod(text, nullptr) : otherwise;
+}
+
+const size_t memory_size = setting("STAND_IN_MEMORY", 256 << 20);
 std::mutex queue_lock, memory_lock;
 CUstream_st *the_stream;
 char *memory;
@@ -38,11 +58,11 @@ struct opening {
     std::lock_guard<std::mutex> lock{memory_lock};
     opening()
     {
-        mprotect(memory, MEMORY, PROT_READ | PROT_WRITE);
+        mprotect(memory, memory_size, PROT_READ | PROT_WRITE);
     }
     ~opening()
     {
-        mprotect(memory, MEMORY, PROT_NONE);
+        mprotect(memory, memory_size, PROT_NONE);
     }
 };
 
@@ -72,8 +92,15 @@ void serve(CUstream_st *stream)
     }
 }
 
+void forbid_in_capture(const char *what)
+{
+    if (the_stream && the_stream->capture)
+        stand_in::refuse((std::string(what) + " is not allowed while a graph is being captured").c_str());
+}
+
 cudaError_t wait_for(size_t work)
 {
+    forbid_in_capture("waiting");
     std::unique_lock<std::mutex> lock(queue_lock);
     the_stream->wanted = std::max(the_stream->wanted, work);
     the_stream->changed.notify_all();
@@ -81,9 +108,9 @@ cudaError_t wait_for(size_t work)
     return cudaSuccess;
 }
 
-bool is_device_memory(const void *pointer)
+UNCHECKED bool is_device_memory(const void *pointer)
 {
-    return pointer >= memory && pointer < memory + MEMORY;
+    return pointer >= memory && pointer < memory + memory_size;
 }
 
 } // namespace
@@ -105,6 +132,10 @@ void stand_in::enqueue(cudaStream_t stream, std::function<void()> work)
     std::lock_guard<std::mutex> lock(queue_lock);
     if (!stream || stream != the_stream)
         refuse("work is not on the device's stream");
+    if (stream->capture) {
+        stream->capture->nodes.push_back(std::move(work));
+        return;
+    }
     stream->queue.push_back(std::move(work));
     stream->enqueued++;
 }
@@ -115,7 +146,7 @@ void stand_in::count_communicators(int change)
     the_stream->communicators += change;
 }
 
-void stand_in::require_device_memory(const void *pointer, size_t size)
+UNCHECKED void stand_in::require_device_memory(const void *pointer, size_t size)
 {
     if (!is_device_memory(pointer) || __asan_region_is_poisoned((void *)pointer, size))
         refuse("a range is not all in allocated device memory");
@@ -124,13 +155,13 @@ void stand_in::require_device_memory(const void *pointer, size_t size)
 cudaError_t stand_in::launch(const cudaLaunchConfig_t *config, const void *kernel, std::function<void()> thread)
 {
     dim3 grid = config->gridDim, block = config->blockDim;
-    size_t shared_size = config->dynamicSmemBytes;
-    if (grid.x == 0 || grid.x > INT32_MAX || block.x % 32 != 0 || block.x > 1024 ||
+    size_t shared_bytes = config->dynamicSmemBytes;
+    if (grid.x == 0 || grid.x > INT32_MAX || block.x == 0 || block.x % LANES != 0 || block.x > MOST_THREADS ||
         grid.y * grid.z * block.y * block.z != 1)
         return cudaErrorInvalidConfiguration;
-    if (shared_size > (size_t)std::max(shared_limits[kernel], 48 << 10))
+    if (shared_bytes > (size_t)std::max(shared_limits[kernel], 48 << 10))
         return cudaErrorInvalidValue;
-    enqueue(config->stream, [=] { run_grid(grid.x, block.x, shared_size, thread); });
+    enqueue(config->stream, [=] { run_grid(grid.x, block.x, shared_bytes, thread); });
     return cudaSuccess;
 }
 
@@ -144,7 +175,9 @@ cudaError_t cudaFuncSetAttribute(const void *kernel, cudaFuncAttribute attribute
 
 const char *cudaGetErrorString(cudaError_t error)
 {
-    return error == cudaErrorInvalidConfiguration ? "invalid configuration argument" : "invalid argument";
+    return error == cudaErrorInvalidConfiguration ? "invalid configuration argument"
+           : error == cudaErrorMemoryAllocation   ? "out of memory"
+                                                  : "invalid argument";
 }
 
 cudaError_t cudaGetLastError()
@@ -158,6 +191,17 @@ cudaError_t cudaGetDeviceCount(int *count)
     return cudaSuccess;
 }
 
+cudaError_t cudaRuntimeGetVersion(int *version)
+{
+    *version = CUDART_VERSION;
+    return cudaSuccess;
+}
+
+cudaError_t cudaDriverGetVersion(int *version)
+{
+    return cudaRuntimeGetVersion(version);
+}
+
 cudaError_t cudaDeviceGetByPCIBusId(int *device, const char *)
 {
     *device = 0;
@@ -167,22 +211,24 @@ cudaError_t cudaDeviceGetByPCIBusId(int *device, const char *)
 cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int)
 {
     *properties = {};
-    strcpy(properties->name, "stand-in");
+    const char *name = getenv("STAND_IN_GPU");
+    snprintf(properties->name, sizeof properties->name, "%s", name ? name : "stand-in");
+    properties->totalGlobalMem = memory_size;
     properties->major = 8;
-    properties->multiProcessorCount = 1;
+    properties->multiProcessorCount = (int)setting("STAND_IN_PROCESSORS", 1);
     return cudaSuccess;
 }
 
 cudaError_t cudaSetDevice(int)
 {
-    memory = (char *)mmap(nullptr, MEMORY, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    ASAN_POISON_MEMORY_REGION(memory, MEMORY);
+    memory = (char *)mmap(nullptr, memory_size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    ASAN_POISON_MEMORY_REGION(memory, memory_size);
     return cudaSuccess;
 }
 
 cudaError_t cudaMemGetInfo(size_t *available, size_t *total)
 {
-    *available = *total = MEMORY;
+    *available = *total = memory_size;
     for (auto [start, size] : allocations)
         *available -= size;
     return cudaSuccess;
@@ -190,13 +236,14 @@ cudaError_t cudaMemGetInfo(size_t *available, size_t *total)
 
 cudaError_t cudaMalloc(void **out, size_t size)
 {
+    forbid_in_capture("allocating");
     char *start = memory + GUARD;
     for (auto [taken, length] : allocations) {
         if ((size_t)(taken - start) >= size + GUARD)
             break;
         start = taken + (length + 2 * GUARD - 1) / GUARD * GUARD;
     }
-    if (size + GUARD > (size_t)(memory + MEMORY - start))
+    if (size + GUARD > (size_t)(memory + memory_size - start))
         return cudaErrorMemoryAllocation;
     opening reachable;
     allocations[start] = size;
@@ -208,6 +255,7 @@ cudaError_t cudaMalloc(void **out, size_t size)
 /* It does not wait for the stream, which CUDA does not promise to. */
 cudaError_t cudaFree(void *pointer)
 {
+    forbid_in_capture("freeing");
     auto allocation = allocations.find((char *)pointer);
     if (allocation == allocations.end())
         return cudaErrorInvalidValue;
@@ -218,12 +266,14 @@ cudaError_t cudaFree(void *pointer)
 
 cudaError_t cudaHostAlloc(void **out, size_t size, unsigned)
 {
+    forbid_in_capture("allocating");
     *out = malloc(size);
     return *out ? cudaSuccess : cudaErrorMemoryAllocation;
 }
 
 cudaError_t cudaFreeHost(void *pointer)
 {
+    forbid_in_capture("freeing");
     free(pointer);
     return cudaSuccess;
 }
@@ -233,6 +283,8 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, cudaMemcpyK
     if (is_device_memory(to) != (kind != cudaMemcpyDeviceToHost) ||
         is_device_memory(from) != (kind != cudaMemcpyHostToDevice))
         return cudaErrorInvalidValue;
+    if (kind != cudaMemcpyDeviceToDevice)
+        forbid_in_capture("a copy to or from the host");
     stand_in::enqueue(stream, [=] { memcpy(to, from, size); });
     return cudaSuccess;
 }
@@ -282,6 +334,7 @@ cudaError_t cudaEventDestroy(cudaEvent_t event)
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream)
 {
+    forbid_in_capture("recording an event");
     event->work_before = stream->enqueued;
     return cudaSuccess;
 }
@@ -289,4 +342,52 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream)
 cudaError_t cudaEventSynchronize(cudaEvent_t event)
 {
     return stand_in::skips(__func__) ? cudaSuccess : wait_for(event->work_before);
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode)
+{
+    if (stream != the_stream || stream->capture || mode != cudaStreamCaptureModeThreadLocal)
+        return cudaErrorInvalidValue;
+    stream->capture = new CUgraph_st;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *graph)
+{
+    *graph = std::exchange(stream->capture, nullptr);
+    return *graph ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *out, cudaGraph_t graph, unsigned long long flags)
+{
+    forbid_in_capture("instantiating a graph");
+    if (!graph || flags != 0)
+        return cudaErrorInvalidValue;
+    if (setting("STAND_IN_NO_GRAPH_MEMORY", 0))
+        return cudaErrorMemoryAllocation;
+    *out = new CUgraphExec_st{std::make_shared<CUgraph_st>(*graph)};
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t stream)
+{
+    forbid_in_capture("launching a graph");
+    stand_in::enqueue(stream, [graph = executable->graph] {
+        for (const auto &work : graph->nodes)
+            work();
+    });
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t graph)
+{
+    delete graph;
+    return graph ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable)
+{
+    forbid_in_capture("destroying a graph");
+    delete executable;
+    return executable ? cudaSuccess : cudaErrorInvalidValue;
 }

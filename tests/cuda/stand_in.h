@@ -4,15 +4,19 @@
  *   - a block's threads run one at a time in a shuffled order, each as far as it can go;
  *   - shared memory and fresh device memory are NaNs, and AddressSanitizer guards their ends;
  *   - the stream runs as late as it may, and the host cannot touch device memory;
- *   - a fragment's elements are in an order of the stand-in's own;
+ *   - an asynchronous copy lands at the wait that covers it, and its destination is NaNs until then;
+ *   - a graph keeps the arguments that it was captured with, and nothing but the stream's work may be captured;
  *   - cuBLAS picks its order of summing by the size of a problem.
  *
  * The host's API is declared by the toolkit's own headers. Those in include/ replace the ones for device code.
  *
- * STAND_IN_SKIP=FILE:LINE leaves out that barrier, and STAND_IN_SKIP=FUNCTION that kind of wait.
+ * STAND_IN_SKIP=FILE:LINE leaves out that barrier or cp_async_wait, and STAND_IN_SKIP=FUNCTION that kind of wait.
+ * STAND_IN_MEMORY=BYTES, STAND_IN_PROCESSORS=COUNT and STAND_IN_GPU=NAME describe the device.
+ * STAND_IN_NO_GRAPH_MEMORY=1 leaves no memory for instantiating graphs.
  * STAND_IN_NCCL_FAULT=PATH makes NCCL report an error once that file exists. */
 #pragma once
 
+#include <cstdint>
 #include <cuda_runtime_api.h>
 #include <functional>
 
@@ -32,18 +36,5 @@ void count_communicators(int change);
 void require_device_memory(const void *memory, size_t size);
 
 cudaError_t launch(const cudaLaunchConfig_t *config, const void *kernel, std::function<void()> thread);
-void run_grid(unsigned blocks, unsigned threads, size_t shared_size, const std::function<void()> &thread);
-
-/* For device code. */
-void block_barrier(const char *file, int line);
-void warp_barrier(const char *file, int line);
-
-/* Gives every lane's value, once all have come. */
-const unsigned long long *warp_exchange(unsigned mask, unsigned long long value);
-
-/* Copies the elements of a 16 x 16 matrix that this lane has: `lines` rows (or columns) from `first`, all along. */
-void load_lines(float *to, const void *matrix, unsigned pitch, int first, int lines, bool along_memory);
-void check_matrix(const void *matrix, size_t pitch_bytes);
-void multiply_lines(float *out, const float *rows, const float *columns, const float *sums);
 
 } // namespace stand_in

@@ -1,99 +1,53 @@
-/* Blocks, warps and their barriers. Each thread is a fiber. */
-#include "kernels/dtype.h"
+/* Blocks, warps and their barriers. Each thread is a fiber.
+ *
+ * A warp runs in rounds, in which each of its lanes goes on, in a shuffled order, until it has to wait or exits. The
+ * warp goes as far as it can before another one starts, which is as far ahead as a GPU could let it get. */
+#include "tests/cuda/threads.h"
 
-#include <algorithm>
-#include <cstdio>
-#include <cuda_runtime.h>
+#include <cstdlib>
+#include <cstring>
 #include <sanitizer/asan_interface.h>
 
-#define UNCHECKED __attribute__((no_sanitize("address", "undefined")))
+using namespace stand_in;
 
-constexpr size_t MOST_THREADS = 1024, STACK_SIZE = 64 << 10, SHARED_SIZE = 99 << 10;
+constexpr size_t MOST_SHARED = 99 << 10;
+constexpr size_t STACK_SIZE = (128 << 10) + 7 * 64; /* not a power of two, or all stacks would share cache sets */
 
-stand_in_index threadIdx, blockIdx, gridDim;
-alignas(128) char shared_memory[SHARED_SIZE];
+stand_in_index threadIdx, blockIdx, blockDim, gridDim;
+alignas(128) char shared_memory[MOST_SHARED];
+char *const stand_in::shared_start = shared_memory;
+size_t stand_in::shared_size;
 
-/* Saves the registers that a call preserves on this stack, and takes them from the other. */
-extern "C" void switch_stack(void **from, void *to);
+/* Saves the registers that a call preserves on this stack, takes them from the other, and returns *result there. It
+ * returns by a jump, which the processor predicts far better than a return to another caller. AddressSanitizer is not
+ * told, since that would cost more than the switch, and it only needs to know where frames are left without returning.
+ */
+extern "C" words switch_stack(void **from, void *const *to, const words *result);
 asm(".text\n.type switch_stack, @function\nswitch_stack:\n"
     "push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15\n"
-    "mov %rsp, (%rdi); mov %rsi, %rsp\n"
-    "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; ret\n");
+    "mov %rsp, (%rdi); mov (%rsi), %rsp; movaps (%rdx), %xmm0\n"
+    "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbx; pop %rbp; pop %rcx; jmp *%rcx\n");
 
 namespace
 {
 
-struct gathering {
-    unsigned expected, count, waiting[MOST_THREADS];
-    int line;
-};
-
+/* The masks have a bit for each lane. */
 struct warp {
-    gathering barrier;
-    unsigned long long values[2][32]; /* a lane may be one exchange ahead of another */
+    unsigned present, ready;
+    unsigned turn, order; /* lane turn ^ order is running */
+    unsigned gathered;    /* those that wait for `instruction` */
+    warp_instruction *instruction;
+    int line;
+    operands lanes[LANES];
+    words results[LANES];
 };
 
-struct {
-    void *stack;
-    unsigned exchanges;
-} fibers[MOST_THREADS];
-
-alignas(16) char stacks[MOST_THREADS][STACK_SIZE];
-unsigned runnable[MOST_THREADS], runnable_count, unfinished;
-gathering block;
-warp warps[MOST_THREADS / 32];
+alignas(64) char stacks[MOST_THREADS][STACK_SIZE];
+void *fibers[MOST_THREADS], *scheduler;
+warp warps[MOST_THREADS / LANES];
+int block_line; /* of the barrier at which threads wait, or 0 */
 const std::function<void()> *body;
-void *scheduler;
-const void *scheduler_bottom;
-size_t scheduler_size;
 uint64_t seed = 1;
-
-UNCHECKED void yield()
-{
-    void *fake_stack;
-    __sanitizer_start_switch_fiber(&fake_stack, scheduler_bottom, scheduler_size);
-    switch_stack(&fibers[threadIdx.x].stack, scheduler);
-    __sanitizer_finish_switch_fiber(fake_stack, &scheduler_bottom, &scheduler_size);
-}
-
-UNCHECKED void release_if_complete(gathering &barrier)
-{
-    for (bool complete = barrier.count == barrier.expected; complete && barrier.count > 0;)
-        runnable[runnable_count++] = barrier.waiting[--barrier.count];
-}
-
-UNCHECKED void wait_at(gathering &barrier, int line)
-{
-    if (barrier.count > 0 && barrier.line != line)
-        stand_in::refuse("threads wait at different barriers");
-    barrier.line = line;
-    barrier.waiting[barrier.count++] = threadIdx.x;
-    release_if_complete(barrier);
-    yield();
-}
-
-UNCHECKED void live()
-{
-    __sanitizer_finish_switch_fiber(nullptr, &scheduler_bottom, &scheduler_size);
-    for (;; yield()) {
-        (*body)();
-        unfinished--;
-    }
-}
-
-UNCHECKED void resume(unsigned thread)
-{
-    if (!fibers[thread].stack) {
-        void **top = (void **)(stacks[thread] + STACK_SIZE);
-        top[-2] = (void *)live;
-        fibers[thread].stack = top - 8;
-    }
-    void *fake_stack;
-    threadIdx.x = thread;
-    __sanitizer_start_switch_fiber(&fake_stack, stacks[thread], STACK_SIZE);
-    switch_stack(&scheduler, fibers[thread].stack);
-    __sanitizer_finish_switch_fiber(fake_stack, nullptr, nullptr);
-}
 
 UNCHECKED unsigned random_below(unsigned count)
 {
@@ -101,95 +55,147 @@ UNCHECKED unsigned random_below(unsigned count)
     return (unsigned)((seed >> 32) * count >> 32);
 }
 
-/* In half of the blocks, whichever threads were let go last go first, so that one warp gets far ahead. */
-UNCHECKED void run_block(unsigned threads)
+UNCHECKED void start_round(warp &own)
 {
-    unsigned choice = random_below(2) ? 32 : threads, shift = 32 * random_below(threads / 32);
-    block.expected = unfinished = threads;
-    for (runnable_count = 0; runnable_count < threads; runnable_count++) {
-        runnable[runnable_count] = (runnable_count + shift) % threads;
-        fibers[runnable_count].exchanges = 0;
-        warps[runnable_count / 32].barrier.expected = 32;
-    }
-    while (runnable_count > 0) {
-        unsigned index = runnable_count - 1 - random_below(std::min(runnable_count, choice)), thread = runnable[index];
-        runnable[index] = runnable[--runnable_count];
-        resume(thread);
-    }
-    if (unfinished > 0)
-        stand_in::refuse("some threads wait at a barrier that others never reach");
+    own.ready = own.present;
+    own.gathered = 0;
+    own.turn = 0;
+    own.order = random_below(LANES);
 }
 
-bool skips_barrier(const char *file, int line)
+UNCHECKED inline words switch_to_ready_lane(warp &own, unsigned first_thread, void **from)
 {
-    static const bool skips_any = getenv("STAND_IN_SKIP");
-    char name[256];
-    return skips_any && snprintf(name, sizeof name, "%s:%d", basename(file), line) > 0 && stand_in::skips(name);
+    while (!(own.ready >> (own.turn ^ own.order) & 1))
+        own.turn++;
+    unsigned lane = own.turn ^ own.order;
+    own.turn++;
+    own.ready &= ~(1U << lane);
+    threadIdx.x = first_thread + lane;
+    return switch_stack(from, &fibers[first_thread + lane], &own.results[lane]);
 }
+
+UNCHECKED __attribute__((noinline)) words end_round(warp &own, unsigned thread)
+{
+    if (!own.gathered)
+        return switch_stack(&fibers[thread], &scheduler, own.results);
+    if (own.gathered != own.present)
+        refuse("some lanes wait for their warp, while others wait for the block");
+    own.instruction(own.lanes, own.present, own.results);
+    start_round(own);
+    return switch_to_ready_lane(own, thread - thread % LANES, &fibers[thread]);
+}
+
+UNCHECKED inline words yield()
+{
+    unsigned thread = threadIdx.x;
+    warp &own = warps[thread / LANES];
+    return own.ready ? switch_to_ready_lane(own, thread - thread % LANES, &fibers[thread]) : end_round(own, thread);
+}
+
+UNCHECKED void live()
+{
+    for (;; yield()) {
+        forget_copies(threadIdx.x);
+        (*body)();
+        warps[threadIdx.x / LANES].present &= ~(1U << threadIdx.x % LANES);
+    }
+}
+
+UNCHECKED void create_fiber(unsigned thread)
+{
+    void **top = (void **)(stacks[thread] + STACK_SIZE);
+    top[-2] = (void *)live;
+    fibers[thread] = top - 8;
+}
+
+/* Threads that have exited count as having come to every barrier. */
+UNCHECKED void run_block(unsigned warp_count)
+{
+    unsigned order[MOST_THREADS / LANES];
+    for (unsigned i = 0; i < warp_count; i++) {
+        warps[i].present = ~0U;
+        order[i] = i;
+    }
+    do {
+        block_line = 0;
+        for (unsigned left = warp_count; left > 0; left--) {
+            unsigned index = random_below(left), chosen = order[index];
+            order[index] = order[left - 1];
+            order[left - 1] = chosen;
+            if (!warps[chosen].present)
+                continue;
+            start_round(warps[chosen]);
+            switch_to_ready_lane(warps[chosen], chosen * LANES, &scheduler);
+        }
+    } while (block_line != 0);
+}
+
+UNCHECKED void do_nothing(const operands *, unsigned, words *)
+{
+}
+
+const char *const skipped = getenv("STAND_IN_SKIP");
+const char *const skipped_colon = skipped ? strchr(skipped, ':') : nullptr;
+const int skipped_line = skipped_colon ? atoi(skipped_colon + 1) : 0;
 
 } // namespace
 
-void stand_in::run_grid(unsigned blocks, unsigned threads, size_t shared_size, const std::function<void()> &thread)
+void stand_in::run_grid(unsigned blocks, unsigned threads, size_t shared_bytes, const std::function<void()> &thread)
 {
     body = &thread;
     gridDim.x = blocks;
-    ASAN_POISON_MEMORY_REGION(shared_memory, SHARED_SIZE);
-    ASAN_UNPOISON_MEMORY_REGION(shared_memory, shared_size);
+    blockDim.x = threads;
+    ASAN_POISON_MEMORY_REGION(shared_memory, MOST_SHARED);
+    ASAN_UNPOISON_MEMORY_REGION(shared_memory, shared_bytes);
+    shared_size = shared_bytes;
+    for (unsigned i = 0; i < threads; i++)
+        if (!fibers[i])
+            create_fiber(i);
     for (unsigned i = 0, first = random_below(blocks); i < blocks; i++) {
         blockIdx.x = (first + blocks - i) % blocks;
         memset(shared_memory, 0xff, shared_size);
-        run_block(threads);
+        run_block(threads / LANES);
     }
 }
 
-void stand_in::block_barrier(const char *file, int line)
+UNCHECKED words stand_in::warp_execute(words a, words b, words c, warp_instruction *instruction, int line)
 {
-    if (!skips_barrier(file, line))
-        wait_at(block, line);
-}
-
-void stand_in::warp_barrier(const char *file, int line)
-{
-    if (!skips_barrier(file, line))
-        wait_at(warps[threadIdx.x / 32].barrier, line);
-}
-
-UNCHECKED const unsigned long long *stand_in::warp_exchange(unsigned mask, unsigned long long value)
-{
-    if (mask != 0xffffffff)
-        refuse("only whole warps are supported");
-    warp &own = warps[threadIdx.x / 32];
-    unsigned long long *values = own.values[fibers[threadIdx.x].exchanges++ % 2];
-    values[threadIdx.x % 32] = value;
-    wait_at(own.barrier, 0);
-    return values;
-}
-
-UNCHECKED void stand_in::check_matrix(const void *matrix, size_t pitch_bytes)
-{
-    if ((uintptr_t)matrix % 32 != 0 || pitch_bytes % 16 != 0)
-        refuse("a fragment's matrix must be aligned to 32 bytes, and its rows to 16");
-}
-
-UNCHECKED void stand_in::load_lines(float *to, const void *matrix, unsigned pitch, int first, int lines,
-                                    bool along_memory)
-{
-    const uint16_t *items = (const uint16_t *)matrix;
-    check_matrix(matrix, pitch * sizeof *items);
-    if (__asan_address_is_poisoned(items) || __asan_address_is_poisoned(items + 15 * pitch + 15))
-        refuse("a fragment is loaded from outside its memory");
-    for (int line = first; line < first + lines; line++)
-        for (int k = 0; k < 16; k++)
-            *to++ =
-                __builtin_bit_cast(float, (uint32_t)items[along_memory ? line * pitch + k : k * pitch + line] << 16);
-}
-
-UNCHECKED void stand_in::multiply_lines(float *out, const float *rows, const float *columns, const float *sums)
-{
-    for (int i = 0; i < 8; i++) {
-        float sum = sums[i];
-        for (int k = 0; k < 16; k++)
-            sum += rows[i % 2 * 16 + k] * columns[i / 2 * 16 + k];
-        out[i] = sum;
+    warp &own = warps[threadIdx.x / LANES];
+    unsigned lane = threadIdx.x % LANES;
+    if (!own.gathered) {
+        own.instruction = instruction;
+        own.line = line;
+    } else if (own.instruction != instruction || own.line != line) {
+        refuse("the lanes of a warp wait at different instructions");
     }
+    own.gathered |= 1U << lane;
+    own.lanes[lane].a = a;
+    own.lanes[lane].b = b;
+    own.lanes[lane].c = c;
+    return yield();
+}
+
+UNCHECKED bool stand_in::skips_line(const char *file, int line)
+{
+    if (line != skipped_line)
+        return false;
+    const char *name = basename(file);
+    size_t length = (size_t)(skipped_colon - skipped);
+    return strlen(name) == length && memcmp(name, skipped, length) == 0;
+}
+
+UNCHECKED void stand_in::block_barrier(const char *file, int line)
+{
+    if (skips_line(file, line))
+        return;
+    if (block_line != 0 && block_line != line)
+        refuse("threads wait at different barriers");
+    block_line = line;
+    yield();
+}
+
+UNCHECKED void stand_in::warp_barrier(const char *file, int line)
+{
+    if (!skips_line(file, line))
+        warp_execute(0, 0, 0, do_nothing, line);
 }
