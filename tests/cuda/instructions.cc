@@ -90,6 +90,8 @@ UNCHECKED __attribute__((target("avx2,fma"))) void multiply_warp(const operands 
 {
     typedef unsigned row_bits __attribute__((ext_vector_type(8)));
     require_all_lanes(present);
+    if (counting)
+        count_mma();
     __m256 b[16]; /* by row */
     for (unsigned half = 0; half < 2; half++)
         for (unsigned t = 0; t < 4; t++) {
@@ -140,6 +142,8 @@ UNCHECKED words stand_in::multiply_matrices(words a, words b, words sums, int li
 UNCHECKED words stand_in::load_matrices(const void *row, bool transposed, int line)
 {
     require_shared_chunk(row);
+    if (counting)
+        count_access(__builtin_return_address(0), LOAD, row, sizeof(words));
     return warp_execute(*(const words *)row, 0, 0, transposed ? distribute_columns : distribute_rows, line);
 }
 
@@ -152,6 +156,10 @@ UNCHECKED void stand_in::start_copy(void *to, const void *from, int size)
     require_device_memory(from, (size_t)size);
     if (own.started - own.finished == MOST_COPIES)
         refuse("a thread has too many asynchronous copies under way");
+    if (counting) {
+        count_access(__builtin_return_address(0), LOAD, from, (size_t)size);
+        count_access(__builtin_return_address(0), STORE, to, sizeof(words));
+    }
     copy &added = own.ring[own.started++ % MOST_COPIES];
     added.to = (words *)to;
     added.from = (const char *)from;

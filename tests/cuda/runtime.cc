@@ -52,6 +52,7 @@ CUstream_st *the_stream;
 char *memory;
 std::map<char *, size_t> allocations;
 std::map<const void *, int> shared_limits;
+size_t declared_bytes; /* for the next launch */
 
 /* Device memory can be reached only while one of these exists. */
 struct opening {
@@ -152,6 +153,11 @@ UNCHECKED void stand_in::require_device_memory(const void *pointer, size_t size)
         refuse("a range is not all in allocated device memory");
 }
 
+extern "C" void cuda_observe_launch(size_t bytes)
+{
+    declared_bytes = bytes;
+}
+
 cudaError_t stand_in::launch(const cudaLaunchConfig_t *config, const void *kernel, std::function<void()> thread)
 {
     dim3 grid = config->gridDim, block = config->blockDim;
@@ -161,7 +167,11 @@ cudaError_t stand_in::launch(const cudaLaunchConfig_t *config, const void *kerne
         return cudaErrorInvalidConfiguration;
     if (shared_bytes > (size_t)std::max(shared_limits[kernel], 48 << 10))
         return cudaErrorInvalidValue;
-    enqueue(config->stream, [=] { run_grid(grid.x, block.x, shared_bytes, thread); });
+    enqueue(config->stream, [=, declared = std::exchange(declared_bytes, 0)] {
+        run_grid(grid.x, block.x, shared_bytes, thread);
+        if (counting)
+            count_launch(kernel, declared);
+    });
     return cudaSuccess;
 }
 
@@ -223,6 +233,8 @@ cudaError_t cudaSetDevice(int)
 {
     memory = (char *)mmap(nullptr, memory_size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     ASAN_POISON_MEMORY_REGION(memory, memory_size);
+    if (stand_in::counting)
+        stand_in::start_counts(memory, memory_size);
     return cudaSuccess;
 }
 
@@ -310,6 +322,8 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream)
     stream->closing = true;
     queue_lock.unlock();
     stream->thread.join();
+    if (stand_in::counting)
+        stand_in::write_counts();
     delete stream;
     the_stream = nullptr;
     return cudaSuccess;

@@ -76,6 +76,8 @@ UNCHECKED inline words switch_to_ready_lane(warp &own, unsigned first_thread, vo
 
 UNCHECKED __attribute__((noinline)) words end_round(warp &own, unsigned thread)
 {
+    if (counting)
+        count_round();
     if (!own.gathered)
         return switch_stack(&fibers[thread], &scheduler, own.results);
     if (own.gathered != own.present)
@@ -177,6 +179,8 @@ UNCHECKED words stand_in::warp_execute(words a, words b, words c, warp_instructi
 
 UNCHECKED bool stand_in::skips_line(const char *file, int line)
 {
+    if (counting)
+        count_barrier(file, line);
     if (line != skipped_line)
         return false;
     const char *name = basename(file);

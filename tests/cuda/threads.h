@@ -1,6 +1,7 @@
 /* How the stand-in runs device code. */
 #pragma once
 
+#include "tests/cuda/counts.h"
 #include "tests/cuda/stand_in.h"
 
 /* For the stand-in's own hot code, which checks a kernel's addresses itself. */

@@ -7,6 +7,14 @@
 #include <cstring>
 #include <type_traits>
 
+/* AddressSanitizer turns copies of structures into calls, which the counts must see too. These names are local. */
+asm(".pushsection .text\n"
+    "__asan_memcpy: __asan_memmove: jmp stand_in_memmove@PLT\n"
+    "__asan_memset: jmp stand_in_memset@PLT\n"
+    ".popsection");
+#define memcpy __builtin_memcpy
+#define memset __builtin_memset
+
 #undef __shared__
 #undef __device__
 #undef __global__

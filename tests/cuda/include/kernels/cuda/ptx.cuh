@@ -3,7 +3,7 @@
 
 #include <cuda_runtime.h>
 
-#define MAIN_LOOP
+#define MAIN_LOOP stand_in::main_loop counted_scope;
 
 __forceinline__ void mma(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1,
                          int line = __builtin_LINE())
