@@ -9,64 +9,49 @@ enum { GATE, UP, DOWN }; /* after the first of a network's projections */
 struct network {
     const struct mlp_tensors *t;
     enum projection first;
-    struct gate scaling; /* its gates are NULL if there is none */
+    struct swiglu activation;
+    bool accumulates; /* another block has set the branch, or its gradient */
 };
+
+static int backward_rows(const struct layer *layer, int rows)
+{
+    return layer->pass->batch->deep_backward ? rows : 0;
+}
 
 static void carve_network(const struct layer *layer, struct mlp_tensors *t, int rows, enum projection first,
                           struct carver *kept, struct carver *scratch)
 {
-    int width = pass_outputs_of(layer->pass, first), backward = layer->pass->batch->deep_backward;
-    bool scaled = first != PROJECTION_GATE;
-    t->gate = carve_rows(kept, rows, width);
-    t->up = carve_rows(kept, rows, width);
-    t->openness = scaled ? carve_rows(kept, rows, 1) : NULL;
-
-    t->hidden = carve_rows(scratch, rows, width);
-    t->gated = scaled && backward ? carve_rows(scratch, rows, width) : t->hidden;
-    t->dhidden = carve_rows(scratch, rows * backward, width);
-    t->dopenness = carve_rows(scratch, rows * backward * scaled, 1);
+    enum dtype dtype = layer->device->activations;
+    int width = pass_outputs_of(layer->pass, first);
+    t->gate_up = carve_tensor(kept, dtype, rows, 2 * width);
+    t->hidden = carve_tensor(scratch, dtype, rows, width);
+    t->dhidden = carve_tensor(scratch, dtype, backward_rows(layer, rows), width);
 }
 
-static struct network network_of(const struct layer *layer, const struct mlp_tensors *t, int rows,
-                                 enum projection first)
+static void network_forward(const struct layer *layer, struct network network)
 {
-    return (struct network){
-        t,
-        first,
-        {t->hidden, t->openness, (size_t)rows, pass_outputs_of(layer->pass, first), first == PROJECTION_SHARED_GATE}};
+    struct device *device = layer->device;
+    struct linear gate_up = layer_linear(layer, network.first + GATE, layer->pass->normed, network.t->gate_up);
+    gate_up.activation = network.activation;
+    gate_up.keeps_y = layer->pass->batch->deep_backward;
+    device->linear.forward(device, &gate_up);
+
+    struct linear down = layer_linear(layer, network.first + DOWN, network.t->hidden, layer->pass->branch);
+    down.accumulates = network.accumulates;
+    device->linear.forward(device, &down);
 }
 
-/* Returns the number of hidden values. */
-static size_t activate(const struct layer *layer, const struct network *network)
+/* The input of the down projection is not kept, and comes back with the gradient of the activation. */
+static void network_backward(const struct layer *layer, struct network network, struct tensor dnormed)
 {
-    const struct mlp_tensors *t = network->t;
-    size_t count = network->scaling.rows * (size_t)network->scaling.width;
-    layer->device->swiglu(layer->device, t->gate, t->up, count, t->hidden);
-    if (network->scaling.gates)
-        layer->device->gate(layer->device, &network->scaling, t->gated);
-    return count;
-}
-
-static void network_forward(const struct layer *layer, struct network network, const float *x, float *y)
-{
-    layer_project(layer, network.first + GATE, x, network.t->gate);
-    layer_project(layer, network.first + UP, x, network.t->up);
-    activate(layer, &network);
-    layer_project(layer, network.first + DOWN, network.t->gated, y);
-}
-
-/* dx may be dy. */
-static void network_backward(const struct layer *layer, struct network network, const float *x, const float *dy,
-                             float *dx)
-{
+    struct device *device = layer->device;
     const struct mlp_tensors *t = network.t;
-    size_t count = activate(layer, &network);
-    layer_project_backward(layer, network.first + DOWN, t->gated, dy, SET, t->dhidden);
-    if (network.scaling.gates)
-        layer->device->gate_backward(layer->device, &network.scaling, t->dhidden, t->dopenness);
-    layer->device->swiglu_backward(layer->device, t->gate, t->up, t->dhidden, count);
-    layer_project_backward(layer, network.first + GATE, x, t->gate, SET, dx);
-    layer_project_backward(layer, network.first + UP, x, t->up, ADD, dx);
+    struct linear down = layer_linear(layer, network.first + DOWN, t->hidden, layer->pass->branch);
+    struct linear_gradients d = layer_gradients(layer, &down, layer->pass->dbranch, SET, t->dhidden);
+    device->linear.backward(device, &down, &d);
+    device->linear.swiglu_backward(device, &network.activation, t->gate_up, t->dhidden, t->dscales);
+    device->linear.lora_gradients(device, &down, &d);
+    layer_project_backward(layer, network.first + GATE, layer->pass->normed, t->gate_up, network.accumulates, dnormed);
 }
 
 static void mlp_carve(struct layer *layer, struct carver *kept, struct carver *scratch)
@@ -74,15 +59,19 @@ static void mlp_carve(struct layer *layer, struct carver *kept, struct carver *s
     carve_network(layer, &layer->mlp, layer->rows, PROJECTION_GATE, kept, scratch);
 }
 
-static void mlp_forward(const struct layer *layer, const float *normed)
+static struct network mlp_of(const struct layer *layer)
 {
-    network_forward(layer, network_of(layer, &layer->mlp, layer->rows, PROJECTION_GATE), normed, layer->pass->branch);
+    return (struct network){&layer->mlp, PROJECTION_GATE, {layer->mlp.hidden}};
 }
 
-static void mlp_backward(const struct layer *layer, const float *normed, float *dnormed)
+static void mlp_forward(const struct layer *layer)
 {
-    network_backward(layer, network_of(layer, &layer->mlp, layer->rows, PROJECTION_GATE), normed, layer->pass->dstream,
-                     dnormed);
+    network_forward(layer, mlp_of(layer));
+}
+
+static void mlp_backward(const struct layer *layer, struct tensor dnormed)
+{
+    network_backward(layer, mlp_of(layer), dnormed);
 }
 
 const struct block_kind mlp_block = {mlp_carve, mlp_forward, mlp_backward};
@@ -90,77 +79,87 @@ const struct block_kind mlp_block = {mlp_carve, mlp_forward, mlp_backward};
 static void shared_carve(struct layer *layer, struct carver *kept, struct carver *scratch)
 {
     carve_network(layer, &layer->mlp, layer->rows, PROJECTION_SHARED_GATE, kept, scratch);
+    layer->mlp.scales = carve_tensor(kept, DTYPE_F32, layer->rows, 1);
+    layer->mlp.dscales = carve_tensor(scratch, layer->device->activations, backward_rows(layer, layer->rows), 1);
 }
 
-static void shared_forward(const struct layer *layer, const float *normed)
+static struct network shared_of(const struct layer *layer)
 {
-    layer_project(layer, PROJECTION_SHARED_SWITCH, normed, layer->mlp.openness);
-    network_forward(layer, network_of(layer, &layer->mlp, layer->rows, PROJECTION_SHARED_GATE), normed,
-                    layer->pass->branch);
+    const struct mlp_tensors *t = &layer->mlp;
+    return (struct network){t, PROJECTION_SHARED_GATE, {t->hidden, t->scales, .sigmoid = true}};
 }
 
-static void shared_backward(const struct layer *layer, const float *normed, float *dnormed)
+static void shared_forward(const struct layer *layer)
 {
-    network_backward(layer, network_of(layer, &layer->mlp, layer->rows, PROJECTION_SHARED_GATE), normed,
-                     layer->pass->dstream, dnormed);
-    layer_project_backward(layer, PROJECTION_SHARED_SWITCH, normed, layer->mlp.dopenness, ADD, dnormed);
+    layer_project(layer, PROJECTION_SHARED_SWITCH, layer->pass->normed, layer->mlp.scales);
+    network_forward(layer, shared_of(layer));
+}
+
+static void shared_backward(const struct layer *layer, struct tensor dnormed)
+{
+    network_backward(layer, shared_of(layer), dnormed);
+    layer_project_backward(layer, PROJECTION_SHARED_SWITCH, layer->pass->normed, layer->mlp.dscales, ADD, dnormed);
 }
 
 const struct block_kind shared_expert_block = {shared_carve, shared_forward, shared_backward};
+
+/* A list of floats, as a tensor with one in each row. */
+static struct tensor carve_column(struct carver *carver, int rows)
+{
+    return (struct tensor){carve(carver, (size_t)rows, sizeof(float)), DTYPE_F32, rows, 1, 1};
+}
 
 static void experts_carve(struct layer *layer, struct carver *kept, struct carver *scratch)
 {
     const struct model_config *config = layer->config;
     struct expert_tensors *t = &layer->experts;
+    struct routing *routing = &t->routing;
     struct range held = layer->pass->model->slice.experts;
-    size_t rows = (size_t)layer->rows, pairs = rows * (size_t)config->chosen_experts;
-    t->routing = (struct routing){layer->rows, config->experts, config->chosen_experts,
-                                  held.first,  held.count,      config->normalized_routing};
-    int places = routing_places(&t->routing);
+    *routing = (struct routing){
+        .batch = &layer->pass->description,
+        .experts = config->experts,
+        .chosen = config->chosen_experts,
+        .first = held.first,
+        .count = held.count,
+        .normalizes = config->normalized_routing,
+    };
+    int places = routing_places(routing);
     carve_network(layer, &t->mlp, places, PROJECTION_EXPERT_GATE, kept, scratch);
-    t->routing.scores = carve_rows(kept, layer->rows, config->experts);
-    t->routing.picks = carve(kept, pairs, sizeof(int));
-    t->routing.places = carve(kept, pairs, sizeof(int));
-    t->routing.starts = carve(kept, (size_t)held.count * (rows + 1), sizeof(int));
-    t->routing.weights = t->mlp.openness;
+    t->mlp.scales = carve_column(kept, places);
+    t->mlp.dscales = carve_column(scratch, backward_rows(layer, places));
+    t->dlogits = carve_tensor(scratch, layer->device->activations, backward_rows(layer, layer->rows), config->experts);
 
-    t->grouped = carve_rows(scratch, places, config->hidden_size);
-    t->dgrouped = carve_rows(scratch, places * layer->pass->batch->deep_backward, config->hidden_size);
+    size_t pairs = (size_t)layer->rows * (size_t)config->chosen_experts;
+    routing->scores = carve_tensor(kept, DTYPE_F32, layer->rows, config->experts);
+    routing->picks = carve(kept, pairs, sizeof(int));
+    routing->places = carve(kept, pairs, sizeof(int));
+    routing->starts = carve(kept, (size_t)held.count + 1, sizeof(int));
+    routing->sources = carve(kept, (size_t)places, sizeof(int));
+    routing->weights = t->mlp.scales.data;
+    routing->tiles = carve(kept, (size_t)routing_tiles(routing, SHORTEST_EXPERT_TILE), sizeof *routing->tiles);
 }
 
 static struct network experts_of(const struct layer *layer)
 {
-    return network_of(layer, &layer->experts.mlp, routing_places(&layer->experts.routing), PROJECTION_EXPERT_GATE);
+    const struct expert_tensors *t = &layer->experts;
+    struct swiglu activation = {t->mlp.hidden, t->mlp.scales, .used_rows = &t->routing.starts[t->routing.count]};
+    return (struct network){&t->mlp, PROJECTION_EXPERT_GATE, activation,
+                            config_has(layer->config, layer->index, BLOCK_SHARED_EXPERT)};
 }
 
-static void combine(const struct layer *layer, const float *grouped, float *x)
+static void experts_forward(const struct layer *layer)
 {
-    int width = layer->config->hidden_size;
-    if (!config_has(layer->config, layer->index, BLOCK_SHARED_EXPERT))
-        layer->device->zero(layer->device, x, (size_t)layer->rows * (size_t)width * sizeof *x);
-    layer->device->combine(layer->device, &layer->experts.routing, grouped, width, x);
+    layer_project(layer, PROJECTION_ROUTER, layer->pass->normed, layer->experts.routing.scores);
+    layer->device->linear.route(layer->device, &layer->experts.routing);
+    network_forward(layer, experts_of(layer));
 }
 
-static void experts_forward(const struct layer *layer, const float *normed)
+static void experts_backward(const struct layer *layer, struct tensor dnormed)
 {
     const struct expert_tensors *t = &layer->experts;
-    layer_project(layer, PROJECTION_ROUTER, normed, t->routing.scores);
-    layer->device->route(layer->device, &t->routing);
-    layer->device->dispatch(layer->device, &t->routing, normed, layer->config->hidden_size, t->grouped);
-    network_forward(layer, experts_of(layer), t->grouped, t->grouped);
-    combine(layer, t->grouped, layer->pass->branch);
-}
-
-static void experts_backward(const struct layer *layer, const float *normed, float *dnormed)
-{
-    struct device *device = layer->device;
-    const struct expert_tensors *t = &layer->experts;
-    device->dispatch(device, &t->routing, normed, layer->config->hidden_size, t->grouped);
-    device->dispatch(device, &t->routing, layer->pass->dstream, layer->config->hidden_size, t->dgrouped);
-    network_backward(layer, experts_of(layer), t->grouped, t->dgrouped, t->dgrouped);
-    combine(layer, t->dgrouped, dnormed);
-    device->route_backward(device, &t->routing, t->mlp.dopenness);
-    layer_project_backward(layer, PROJECTION_ROUTER, normed, t->routing.scores, ADD, dnormed);
+    network_backward(layer, experts_of(layer), dnormed);
+    layer->device->linear.route_backward(layer->device, &t->routing, t->mlp.dscales.data, t->dlogits);
+    layer_project_backward(layer, PROJECTION_ROUTER, layer->pass->normed, t->dlogits, ADD, dnormed);
 }
 
 const struct block_kind experts_block = {experts_carve, experts_forward, experts_backward};

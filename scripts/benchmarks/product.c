@@ -25,10 +25,16 @@ struct contender {
     cblas_sgemm *cblas;
 };
 
-static void multiply(const struct contender *contender, const struct matrix *w, int rows, const float *x, float *y)
+static void multiply(const struct contender *contender, const struct matrix *w, int rows, float *x, float *y)
 {
+    struct linear op = {
+        .parts = {{*w, NULL, -1}},
+        .part_count = 1,
+        .x = {x, DTYPE_F32, rows, w->inputs, (size_t)w->inputs},
+        .y = {y, DTYPE_F32, rows, w->outputs, (size_t)w->outputs},
+    };
     if (contender->device)
-        contender->device->linear(contender->device, &(struct linear){.weight = w, .rows = rows, .x = x}, y);
+        contender->device->linear.forward(contender->device, &op);
     else if (contender->dnnl)
         contender->dnnl('N', 'T', rows, w->outputs, w->inputs, 1, x, w->inputs, w->data, w->inputs, 0, y, w->outputs);
     else

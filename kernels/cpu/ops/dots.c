@@ -33,9 +33,9 @@ INLINE void tile(const size_t rows, const struct dots *dots, const float *a, siz
     }
     size_t k = 0;
     for (; k + LANES <= dots->depth; k += LANES)
-        add_terms(rows, sums, a, dots->depth, b, k, LANES);
+        add_terms(rows, sums, a, dots->a_stride, b, k, LANES);
     if (k < dots->depth)
-        add_terms(rows, sums, a, dots->depth, b, k, dots->depth - k);
+        add_terms(rows, sums, a, dots->a_stride, b, k, dots->depth - k);
     UNROLLED
     for (size_t r = 0; r < rows; r++) {
         UNROLLED
@@ -52,7 +52,7 @@ INLINE void strip(const size_t rows, const struct dots *dots, size_t first_row, 
     if (columns < LANES)
         memset(chains, 0, rows * sizeof(square));
     for (size_t column = 0; column < columns; column += TILE_COLUMNS)
-        tile(rows, dots, dots->a + first_row * dots->depth, first_column + column, chains);
+        tile(rows, dots, dots->a + first_row * dots->a_stride, first_column + column, chains);
     for (size_t r = 0; r < rows; r++) {
         transpose_square(chains[r][0], LANES, turned[0], LANES);
         vec sum = vec_load(turned[0]);

@@ -7,8 +7,8 @@
 
 struct dots {
     size_t rows, columns, depth;
-    const float *a, *b; /* [rows][depth] and [columns][b_stride] */
-    size_t b_stride;
+    const float *a, *b; /* [rows][a_stride] and [columns][b_stride] */
+    size_t a_stride, b_stride;
     float scale;
     float *c;
     size_t c_stride;

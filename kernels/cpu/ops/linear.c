@@ -1,231 +1,277 @@
-/* Projections: a frozen matrix, and LoRA factors for spans of rows. */
+/* Projections: a frozen matrix, and LoRA factors for spans of rows. A group is computed one part and one expert at a
+ * time. With a routing, the side that has the batch's rows is copied to its places in the workspace, or added up from
+ * there. */
+#include "kernels/cpu/ops/linear.h"
+
 #include "kernels/cpu/ops/dots.h"
 #include "kernels/cpu/ops/product.h"
+
+/* The rows of a projection that share an adapter. */
+struct span {
+    size_t first_row, rows, rank;
+    float scale;
+    struct lora lora;
+};
+
+/* One part for one expert, with the rows and columns that are its own. Tensors that are not needed are left out. */
+struct projection {
+    struct cpu *cpu;
+    struct matrix weight;
+    const float *bias;
+    const struct span *spans;
+    size_t span_count;
+    struct tensor x, y, low;
+    struct linear_gradients d;
+};
+
+/* low = scale wide factor' */
+static void shrink(struct cpu *cpu, const struct span *span, const struct factor *factor, struct tensor wide,
+                   struct tensor low)
+{
+    dots_run(cpu, &(struct dots){
+                      .rows = span->rows,
+                      .columns = span->rank,
+                      .depth = (size_t)wide.width,
+                      .a = tensor_floats(wide, span->first_row),
+                      .a_stride = wide.stride,
+                      .b = factor->values,
+                      .b_stride = factor->stride,
+                      .scale = span->scale,
+                      .c = tensor_floats(low, span->first_row),
+                      .c_stride = low.stride,
+                  });
+}
+
+/* low factor, to be added to the span's rows */
+static struct addend expansion(const struct span *span, const struct factor *factor, struct tensor low)
+{
+    return (struct addend){span->first_row, span->rows, span->rank,
+                           left_rows(tensor_floats(low, span->first_row), low.stride),
+                           right_rows(factor->values, factor->stride)};
+}
+
+/* factor's gradient += low' wide */
+static void add_gradient(struct cpu *cpu, const struct span *span, const struct factor *factor, struct tensor low,
+                         struct tensor wide)
+{
+    if (factor->gradient)
+        product_run(cpu, &(struct product){
+                             .rows = span->rank,
+                             .columns = (size_t)wide.width,
+                             .depth = span->rows,
+                             .a = left_transposed(tensor_floats(low, span->first_row), low.stride),
+                             .b = right_rows(tensor_floats(wide, span->first_row), wide.stride),
+                             .c = factor->gradient,
+                             .c_stride = factor->stride,
+                             .mode = PRODUCT_ADD,
+                         });
+}
+
+static void bias_task(const void *context, size_t begin, size_t end, int thread)
+{
+    (void)thread;
+    const struct projection *p = context;
+    for (size_t row = begin; row < end; row++)
+        row_add(tensor_floats(p->y, row), p->bias, (size_t)p->y.width, tensor_floats(p->y, row));
+}
 
 static struct right right_weight(const struct matrix *weight)
 {
     return right_panels(weight->data, weight->dtype, (size_t)weight->inputs);
 }
 
-/* The three products that a factor takes part in. `wide` is [rows][width] and `low` is [rows][low_stride], both
- * for the whole batch. */
-struct span_view {
-    struct cpu *cpu;
-    size_t first_row, rows, rank, low_stride;
-    float scale;
-};
-
-static struct span_view view_span(struct device *device, const struct linear *op, const struct lora_span *span)
+static void project(const struct projection *p)
 {
-    return (struct span_view){cpu_of(device),     (size_t)span->first_row, (size_t)span->rows,
-                              (size_t)span->rank, (size_t)op->low_stride,  span->scale};
-}
-
-/* low = scale wide factor' */
-static void narrow(const struct span_view *span, const struct factor *factor, const float *wide, size_t width,
-                   float *low)
-{
-    dots_run(span->cpu, &(struct dots){
-                            .rows = span->rows,
-                            .columns = span->rank,
-                            .depth = width,
-                            .a = wide + span->first_row * width,
-                            .b = factor->values,
-                            .b_stride = factor->stride,
-                            .scale = span->scale,
-                            .c = low + span->first_row * span->low_stride,
-                            .c_stride = span->low_stride,
+    struct addend addends[p->span_count + 1];
+    for (size_t i = 0; i < p->span_count; i++) {
+        shrink(p->cpu, &p->spans[i], &p->spans[i].lora.a, p->x, p->low);
+        addends[i] = expansion(&p->spans[i], &p->spans[i].lora.b, p->low);
+    }
+    product_run(p->cpu, &(struct product){
+                            .rows = (size_t)p->x.rows,
+                            .columns = (size_t)p->weight.outputs,
+                            .depth = (size_t)p->weight.inputs,
+                            .a = left_rows(p->x.data, p->x.stride),
+                            .b = right_weight(&p->weight),
+                            .c = p->y.data,
+                            .c_stride = p->y.stride,
+                            .addends = addends,
+                            .addend_count = p->span_count,
                         });
+    if (p->bias)
+        pool_run(p->cpu->pool, (size_t)p->y.rows, rows_per_task((size_t)p->y.width), bias_task, p);
 }
 
-/* low factor, to be added to the span's rows */
-static struct addend widening(const struct span_view *span, const struct factor *factor, const float *low)
+static void project_backward(const struct projection *p)
 {
-    return (struct addend){span->first_row, span->rows, span->rank,
-                           left_rows(low + span->first_row * span->low_stride, span->low_stride),
-                           right_rows(factor->values, factor->stride)};
-}
-
-/* factor's gradient += low' wide */
-static void add_gradient(const struct span_view *span, const struct factor *factor, const float *low, const float *wide,
-                         size_t width)
-{
-    product_run(span->cpu, &(struct product){
-                               .rows = span->rank,
-                               .columns = width,
-                               .depth = span->rows,
-                               .a = left_transposed(low + span->first_row * span->low_stride, span->low_stride),
-                               .b = right_rows(wide + span->first_row * width, width),
-                               .c = factor->gradient,
-                               .c_stride = factor->stride,
-                               .mode = PRODUCT_ADD,
-                           });
-}
-
-struct bias_job {
-    const float *bias;
-    float *y;
-    size_t width;
-};
-
-static void bias_task(const void *context, size_t begin, size_t end, int thread)
-{
-    (void)thread;
-    const struct bias_job *job = context;
-    for (size_t row = begin; row < end; row++)
-        row_add(job->y + row * job->width, job->bias, job->width, job->y + row * job->width);
-}
-
-static void project(struct device *device, const struct linear *op, float *y)
-{
-    size_t rows = (size_t)op->rows, inputs = (size_t)op->weight->inputs, outputs = (size_t)op->weight->outputs;
-    struct addend addends[op->span_count + 1];
-    for (int i = 0; i < op->span_count; i++) {
-        struct span_view span = view_span(device, op, &op->spans[i]);
-        narrow(&span, &op->spans[i].a, op->x, inputs, op->low);
-        addends[i] = widening(&span, &op->spans[i].b, op->low);
+    struct addend addends[p->span_count + 1];
+    for (size_t i = 0; i < p->span_count; i++) {
+        shrink(p->cpu, &p->spans[i], &p->spans[i].lora.b, p->d.y, p->d.low);
+        addends[i] = expansion(&p->spans[i], &p->spans[i].lora.a, p->d.low);
     }
-    product_run(cpu_of(device), &(struct product){
-                                    .rows = rows,
-                                    .columns = outputs,
-                                    .depth = inputs,
-                                    .a = left_rows(op->x, inputs),
-                                    .b = right_weight(op->weight),
-                                    .c = y,
-                                    .c_stride = outputs,
-                                    .addends = addends,
-                                    .addend_count = (size_t)op->span_count,
-                                });
-    if (op->bias)
-        pool_run(cpu_of(device)->pool, rows, rows_per_task(outputs), bias_task,
-                 &(struct bias_job){op->bias, y, outputs});
+    if (p->d.x.data)
+        product_run(p->cpu, &(struct product){
+                                .rows = (size_t)p->d.y.rows,
+                                .columns = (size_t)p->weight.inputs,
+                                .depth = (size_t)p->weight.outputs,
+                                .a = left_rows(p->d.y.data, p->d.y.stride),
+                                .b = right_transposed(right_weight(&p->weight)),
+                                .c = p->d.x.data,
+                                .c_stride = p->d.x.stride,
+                                .mode = p->d.accumulates ? PRODUCT_ADD : PRODUCT_SET,
+                                .addends = addends,
+                                .addend_count = p->span_count,
+                            });
 }
 
-static void project_backward(struct device *device, const struct linear *op, const float *dy, float *dlow, float *dx,
-                             bool accumulate)
+static void add_gradients(const struct projection *p)
 {
-    size_t inputs = (size_t)op->weight->inputs, outputs = (size_t)op->weight->outputs;
-    struct addend addends[op->span_count + 1];
-    for (int i = 0; i < op->span_count; i++) {
-        struct span_view span = view_span(device, op, &op->spans[i]);
-        narrow(&span, &op->spans[i].b, dy, outputs, dlow);
-        add_gradient(&span, &op->spans[i].b, op->low, dy, outputs);
-        add_gradient(&span, &op->spans[i].a, dlow, op->x, inputs);
-        addends[i] = widening(&span, &op->spans[i].a, dlow);
+    for (const struct span *span = p->spans; span < p->spans + p->span_count; span++) {
+        add_gradient(p->cpu, span, &span->lora.b, p->low, p->d.y);
+        add_gradient(p->cpu, span, &span->lora.a, p->d.low, p->x);
     }
-    if (dx)
-        product_run(cpu_of(device), &(struct product){
-                                        .rows = (size_t)op->rows,
-                                        .columns = inputs,
-                                        .depth = outputs,
-                                        .a = left_rows(dy, outputs),
-                                        .b = right_transposed(right_weight(op->weight)),
-                                        .c = dx,
-                                        .c_stride = inputs,
-                                        .mode = accumulate ? PRODUCT_ADD : PRODUCT_SET,
-                                        .addends = addends,
-                                        .addend_count = (size_t)op->span_count,
-                                    });
 }
 
-/* One expert's part of a grouped projection, as a projection of its own. */
-struct expert_view {
-    struct linear op;
-    struct matrix weight;
-    size_t first_place;
-};
-
-static struct factor factor_of_expert(struct factor factor, size_t expert)
+static struct factor factor_of_expert(struct factor factor, int expert)
 {
-    factor.values += expert * factor.expert_stride;
-    factor.gradient = factor.gradient ? factor.gradient + expert * factor.expert_stride : NULL;
+    size_t offset = (size_t)expert * factor.expert_stride;
+    factor.values = (const float *)factor.values + offset;
+    factor.gradient = factor.gradient ? factor.gradient + offset : NULL;
     return factor;
 }
 
-static void view_expert(const struct linear *op, size_t expert, struct lora_span *spans, struct expert_view *view)
+/* Where a row of the batch, or else the next that the expert has, comes among the expert's rows. */
+static size_t expert_row(const struct linear *op, int expert, int row)
 {
-    const int *starts = op->routing->starts + expert * ((size_t)op->rows + 1);
-    *view = (struct expert_view){*op, *op->weight, (size_t)starts[0]};
-    view->weight.data = (const char *)op->weight->data + expert * op->weight->expert_stride;
-    view->op.weight = &view->weight;
-    view->op.rows = starts[op->rows] - starts[0];
-    view->op.x += view->first_place * (size_t)op->weight->inputs;
-    view->op.low += view->first_place * (size_t)op->low_stride;
-    view->op.spans = spans;
-    view->op.span_count = 0;
-    for (const struct lora_span *span = op->spans; span < op->spans + op->span_count; span++) {
-        int first = starts[span->first_row], rows = starts[span->first_row + span->rows] - first;
-        if (rows > 0)
-            spans[view->op.span_count++] = (struct lora_span){first - starts[0],
-                                                              rows,
-                                                              span->rank,
-                                                              span->scale,
-                                                              factor_of_expert(span->a, expert),
-                                                              factor_of_expert(span->b, expert)};
-    }
+    return (size_t)(op->routing ? routing_find(op->routing, expert, row) - op->routing->starts[expert] : row);
 }
 
-static void linear(struct device *device, const struct linear *op, float *y)
+/* Lists the spans that have rows for this expert and factors for this part, and returns their number. */
+static size_t list_spans(const struct linear *op, const struct linear_part *part, int expert, struct span *out)
 {
-    if (!op->routing)
-        project(device, op, y);
-    for (int expert = 0; op->routing && expert < op->routing->count; expert++) {
-        struct lora_span spans[op->span_count + 1];
-        struct expert_view view;
-        view_expert(op, (size_t)expert, spans, &view);
-        project(device, &view.op, y + view.first_place * (size_t)op->weight->outputs);
-    }
-}
-
-static void linear_backward(struct device *device, const struct linear *op, const float *dy, float *dlow, float *dx,
-                            bool accumulate)
-{
-    if (!op->routing)
-        project_backward(device, op, dy, dlow, dx, accumulate);
-    for (int expert = 0; op->routing && expert < op->routing->count; expert++) {
-        struct lora_span spans[op->span_count + 1];
-        struct expert_view view;
-        view_expert(op, (size_t)expert, spans, &view);
-        project_backward(device, &view.op, dy + view.first_place * (size_t)op->weight->outputs, dlow,
-                         dx ? dx + view.first_place * (size_t)op->weight->inputs : NULL, accumulate);
-    }
-}
-
-struct embed_job {
-    const struct matrix *table;
-    const int32_t *tokens;
-    int first;
-    float *out;
-};
-
-static void embed_task(const void *context, size_t begin, size_t end, int thread)
-{
-    (void)thread;
-    const struct embed_job *job = context;
-    const struct matrix *table = job->table;
-    size_t width = (size_t)table->inputs;
-    for (size_t i = begin; i < end; i++) {
-        float *out = job->out + i * width;
-        int row = job->tokens[i] - job->first;
-        if (row < 0 || row >= table->outputs) {
-            memset(out, 0, width * sizeof *out);
+    size_t count = 0;
+    for (int i = 0; part->lora >= 0 && i < op->spans.count; i++) {
+        const struct lora_span *span = &op->spans.each[i];
+        size_t first = expert_row(op, expert, span->first_row);
+        size_t rows = expert_row(op, expert, span->first_row + span->rows) - first;
+        if (rows == 0 || !span->loras[part->lora].a.values)
             continue;
+        struct lora lora = span->loras[part->lora];
+        lora = (struct lora){factor_of_expert(lora.a, expert), factor_of_expert(lora.b, expert)};
+        out[count++] = (struct span){first, rows, (size_t)span->rank, span->scale, lora};
+    }
+    return count;
+}
+
+static struct tensor window(struct tensor tensor, int first_row, int rows, int first_column, int columns)
+{
+    return tensor_columns(tensor_rows(tensor, first_row, rows), first_column, columns);
+}
+
+/* With a routing, the tensors that `step` uses have a row for each place. */
+static void for_projections(struct cpu *cpu, const struct linear *op, const struct linear_gradients *d, int batch_rows,
+                            void (*step)(const struct projection *p))
+{
+    const struct routing *routing = op->routing;
+    struct span spans[op->spans.count + 1];
+    for (int i = 0, column = 0, rank = op->spans.rank; i < op->part_count; column += op->parts[i++].weight.outputs) {
+        const struct linear_part *part = &op->parts[i];
+        for (int expert = 0; expert < (routing ? routing->count : 1); expert++) {
+            int first = routing ? routing->starts[expert] : 0;
+            int rows = routing ? routing->starts[expert + 1] - first : batch_rows;
+            if (rows == 0)
+                continue;
+            struct projection p = {
+                .cpu = cpu,
+                .weight = part->weight,
+                .bias = part->bias,
+                .spans = spans,
+                .span_count = list_spans(op, part, expert, spans),
+                .x = tensor_rows(op->x, first, rows),
+                .y = window(op->y, first, rows, column, part->weight.outputs),
+                .low = window(op->low, first, rows, i * rank, rank),
+                .d.y = window(d->y, first, rows, column, part->weight.outputs),
+                .d.low = window(d->low, first, rows, i * rank, rank),
+                .d.x = tensor_rows(d->x, first, rows),
+                .d.accumulates = d->accumulates || i > 0,
+            };
+            p.weight.data = (const char *)p.weight.data + (size_t)expert * p.weight.expert_stride;
+            step(&p);
         }
-        size_t start = (size_t)row / LANES * width * LANES + (size_t)row % LANES;
-        for (size_t k = 0; k < width; k++)
-            out[k] = dtype_read(table->dtype, table->data, start + k * LANES);
     }
 }
 
-static void embed(struct device *device, const struct matrix *table, const int32_t *tokens, int rows, int first,
-                  float *out)
+/* The workspace, as a row for each place on the side that has the batch's rows. */
+static struct tensor grouped_of(const struct linear *op)
 {
-    pool_run(cpu_of(device)->pool, (size_t)rows, 4, embed_task, &(struct embed_job){table, tokens, first, out});
+    int outputs = 0;
+    for (int i = 0; i < op->part_count; i++)
+        outputs += op->parts[i].weight.outputs;
+    int width = op->combines ? outputs : op->parts[0].weight.inputs;
+    return (struct tensor){op->workspace, DTYPE_F32, routing_places(op->routing), width, (size_t)width};
+}
+
+static size_t workspace(const struct device *device, const struct linear *op, bool backward)
+{
+    (void)device, (void)backward;
+    return op->routing ? tensor_extent(grouped_of(op)) : 0;
+}
+
+static struct tensor dispatched(struct cpu *cpu, const struct linear *op, struct tensor rows)
+{
+    routing_dispatch(cpu, op->routing, rows, grouped_of(op));
+    return grouped_of(op);
+}
+
+static void forward(struct device *device, const struct linear *op)
+{
+    struct cpu *cpu = cpu_of(device);
+    struct linear grouped = *op;
+    if (op->combines)
+        grouped.y = grouped_of(op);
+    else if (op->routing)
+        grouped.x = dispatched(cpu, op, op->x);
+    for_projections(cpu, &grouped, &(struct linear_gradients){0}, op->x.rows, project);
+    if (op->combines)
+        routing_combine(cpu, op->routing, grouped.y, op->accumulates, op->y);
+    if (op->activation.hidden.data)
+        swiglu_forward(cpu, &op->activation, op->y);
+}
+
+static void backward(struct device *device, const struct linear *op, const struct linear_gradients *d)
+{
+    struct cpu *cpu = cpu_of(device);
+    struct linear_gradients grouped = *d;
+    bool combines_dx = op->routing && !op->combines && d->x.data;
+    if (op->combines)
+        grouped.y = dispatched(cpu, op, d->y);
+    if (combines_dx)
+        grouped = (struct linear_gradients){d->y, d->low, grouped_of(op)};
+    for_projections(cpu, op, &grouped, d->y.rows, project_backward);
+    if (combines_dx)
+        routing_combine(cpu, op->routing, grouped.x, d->accumulates, d->x);
+}
+
+static void lora_gradients(struct device *device, const struct linear *op, const struct linear_gradients *d)
+{
+    struct cpu *cpu = cpu_of(device);
+    struct linear grouped = *op;
+    struct linear_gradients dgrouped = *d;
+    if (op->spans.count == 0)
+        return;
+    if (op->combines)
+        dgrouped.y = dispatched(cpu, op, d->y);
+    else if (op->routing)
+        grouped.x = dispatched(cpu, op, op->x);
+    for_projections(cpu, &grouped, &dgrouped, d->y.rows, add_gradients);
 }
 
 void linear_install(struct device *device)
 {
-    device->embed = embed;
-    device->linear = linear;
-    device->linear_backward = linear_backward;
+    device->linear.workspace = workspace;
+    device->linear.forward = forward;
+    device->linear.backward = backward;
+    device->linear.lora_gradients = lora_gradients;
+    routing_install(device);
+    swiglu_install(device);
 }

@@ -1,12 +1,5 @@
 /* Choosing experts, and moving rows to their places and back. */
-#include "kernels/cpu/ops/ops.h"
-
-struct job {
-    const struct routing *routing;
-    const float *from;
-    float *to;
-    size_t width;
-};
+#include "kernels/cpu/ops/linear.h"
 
 static void choose_task(const void *context, size_t begin, size_t end, int thread)
 {
@@ -14,7 +7,7 @@ static void choose_task(const void *context, size_t begin, size_t end, int threa
     const struct routing *routing = context;
     size_t experts = (size_t)routing->experts, chosen = (size_t)routing->chosen;
     for (size_t row = begin; row < end; row++) {
-        float *scores = routing->scores + row * experts, kept[chosen];
+        float *scores = tensor_floats(routing->scores, row), kept[chosen];
         int *picks = routing->picks + row * chosen;
         row_rank(scores, routing->experts, routing->chosen, picks);
         float sum = row_exp(scores, experts, scores[picks[0]], 1, scores);
@@ -30,48 +23,69 @@ static void choose_task(const void *context, size_t begin, size_t end, int threa
     }
 }
 
-static int *starts_of(const struct routing *routing, int expert)
+/* Returns the index of a pair's expert among those held here, or -1 if the pair gets no place. */
+static int holder_of(const struct routing *routing, size_t pair)
 {
-    bool is_here = expert >= routing->first && expert < routing->first + routing->count;
-    return is_here ? routing->starts + (size_t)(expert - routing->first) * ((size_t)routing->rows + 1) : NULL;
+    int expert = routing->picks[pair] - routing->first;
+    bool is_padding = routing->batch->row_segments[pair / (size_t)routing->chosen] < 0;
+    return !is_padding && expert >= 0 && expert < routing->count ? expert : -1;
 }
 
+/* A counting sort. Each expert's places are filled from its end, which leaves its counter at its start. */
 static void route(struct device *device, const struct routing *routing)
 {
-    size_t rows = (size_t)routing->rows, pairs = rows * (size_t)routing->chosen,
-           count = (size_t)routing->count * (rows + 1);
+    size_t rows = (size_t)routing->batch->rows, chosen = (size_t)routing->chosen;
     pool_run(cpu_of(device)->pool, rows, rows_per_task((size_t)routing->experts * LANES), choose_task, routing);
-    memset(routing->starts, 0, count * sizeof(int));
-    for (size_t pair = 0; pair < pairs; pair++)
-        if (starts_of(routing, routing->picks[pair]))
-            starts_of(routing, routing->picks[pair])[pair / (size_t)routing->chosen + 1] = 1;
-    for (size_t i = 1; i < count; i++)
-        routing->starts[i] += routing->starts[i - 1];
-    memset(routing->weights, 0, (size_t)routing_places(routing) * sizeof(float));
-    for (size_t pair = 0; pair < pairs; pair++) {
-        const int *starts = starts_of(routing, routing->picks[pair]);
-        size_t row = pair / (size_t)routing->chosen;
-        routing->places[pair] = starts ? starts[row] : -1;
-        if (starts)
-            routing->weights[starts[row]] =
-                routing->scores[row * (size_t)routing->experts + (size_t)routing->picks[pair]];
+    memset(routing->starts, 0, ((size_t)routing->count + 1) * sizeof(int));
+    for (size_t pair = 0; pair < rows * chosen; pair++)
+        if (holder_of(routing, pair) >= 0)
+            routing->starts[holder_of(routing, pair)]++;
+    for (int expert = 0; expert < routing->count; expert++)
+        routing->starts[expert + 1] += routing->starts[expert];
+    for (size_t pair = rows * chosen; pair-- > 0;) {
+        int expert = holder_of(routing, pair);
+        int place = routing->places[pair] = expert >= 0 ? --routing->starts[expert] : -1;
+        if (place < 0)
+            continue;
+        routing->sources[place] = (int)(pair / chosen);
+        routing->weights[place] = tensor_floats(routing->scores, pair / chosen)[routing->picks[pair]];
     }
 }
 
-static void route_backward(struct device *device, const struct routing *routing, const float *dweights)
+static void route_backward(struct device *device, const struct routing *routing, const float *dweights,
+                           struct tensor dlogits)
 {
     (void)device;
-    size_t experts = (size_t)routing->experts, chosen = (size_t)routing->chosen;
-    for (size_t row = 0; row < (size_t)routing->rows; row++) {
+    size_t chosen = (size_t)routing->chosen;
+    for (size_t row = 0; row < (size_t)routing->batch->rows; row++) {
         const int *picks = routing->picks + row * chosen, *places = routing->places + row * chosen;
-        float *scores = routing->scores + row * experts, mean = 0;
+        float *out = tensor_floats(dlogits, row), mean = 0;
         for (size_t i = 0; i < chosen; i++)
             mean += places[i] >= 0 ? routing->weights[places[i]] * dweights[places[i]] : 0;
-        row_scale(scores, experts, -mean, scores);
+        row_scale(tensor_floats(routing->scores, row), (size_t)routing->experts, -mean, out);
         for (size_t i = 0; i < chosen; i++)
-            scores[picks[i]] += places[i] >= 0 ? routing->weights[places[i]] * dweights[places[i]] : 0;
+            out[picks[i]] += places[i] >= 0 ? routing->weights[places[i]] * dweights[places[i]] : 0;
     }
 }
+
+int routing_find(const struct routing *routing, int expert, int row)
+{
+    int first = routing->starts[expert], end = routing->starts[expert + 1];
+    while (first < end) {
+        int middle = first + (end - first) / 2;
+        if (routing->sources[middle] < row)
+            first = middle + 1;
+        else
+            end = middle;
+    }
+    return first;
+}
+
+struct job {
+    const struct routing *routing;
+    struct tensor rows, grouped;
+    bool accumulates;
+};
 
 static void dispatch_task(const void *context, size_t begin, size_t end, int thread)
 {
@@ -80,42 +94,45 @@ static void dispatch_task(const void *context, size_t begin, size_t end, int thr
     size_t chosen = (size_t)job->routing->chosen;
     for (size_t pair = begin * chosen; pair < end * chosen; pair++)
         if (job->routing->places[pair] >= 0)
-            memcpy(job->to + (size_t)job->routing->places[pair] * job->width, job->from + pair / chosen * job->width,
-                   job->width * sizeof(float));
+            memcpy(tensor_floats(job->grouped, (size_t)job->routing->places[pair]),
+                   tensor_floats(job->rows, pair / chosen), (size_t)job->rows.width * sizeof(float));
 }
 
 static void combine_task(const void *context, size_t begin, size_t end, int thread)
 {
     (void)thread;
     const struct job *job = context;
-    size_t chosen = (size_t)job->routing->chosen;
-    for (size_t pair = begin * chosen; pair < end * chosen; pair++) {
-        float *row = job->to + pair / chosen * job->width;
-        if (job->routing->places[pair] >= 0)
-            row_add(row, job->from + (size_t)job->routing->places[pair] * job->width, job->width, row);
+    size_t chosen = (size_t)job->routing->chosen, width = (size_t)job->rows.width;
+    for (size_t row = begin; row < end; row++) {
+        const int *places = job->routing->places + row * chosen;
+        float *sum = tensor_floats(job->rows, row);
+        if (!job->accumulates)
+            memset(sum, 0, width * sizeof *sum);
+        for (size_t i = 0; i < chosen; i++)
+            if (places[i] >= 0)
+                row_add(sum, tensor_floats(job->grouped, (size_t)places[i]), width, sum);
     }
 }
 
-static void for_rows(struct device *device, pool_task *task, const struct job *job)
+static void for_rows(struct cpu *cpu, pool_task *task, const struct job *job)
 {
-    pool_run(cpu_of(device)->pool, (size_t)job->routing->rows, rows_per_task(job->width * (size_t)job->routing->chosen),
-             task, job);
+    pool_run(cpu->pool, (size_t)job->routing->batch->rows,
+             rows_per_task((size_t)job->rows.width * (size_t)job->routing->chosen), task, job);
 }
 
-static void dispatch(struct device *device, const struct routing *routing, const float *x, int width, float *grouped)
+void routing_dispatch(struct cpu *cpu, const struct routing *routing, struct tensor x, struct tensor grouped)
 {
-    for_rows(device, dispatch_task, &(struct job){routing, x, grouped, (size_t)width});
+    for_rows(cpu, dispatch_task, &(struct job){routing, x, grouped});
 }
 
-static void combine(struct device *device, const struct routing *routing, const float *grouped, int width, float *x)
+void routing_combine(struct cpu *cpu, const struct routing *routing, struct tensor grouped, bool accumulates,
+                     struct tensor y)
 {
-    for_rows(device, combine_task, &(struct job){routing, grouped, x, (size_t)width});
+    for_rows(cpu, combine_task, &(struct job){routing, y, grouped, accumulates});
 }
 
 void routing_install(struct device *device)
 {
-    device->route = route;
-    device->route_backward = route_backward;
-    device->dispatch = dispatch;
-    device->combine = combine;
+    device->linear.route = route;
+    device->linear.route_backward = route_backward;
 }

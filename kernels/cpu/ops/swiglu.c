@@ -1,0 +1,87 @@
+/* The activation between the projections of an MLP, with a scale for each row. */
+#include "kernels/cpu/ops/linear.h"
+
+struct job {
+    const struct swiglu *op;
+    struct tensor gate_up, dhidden, dscales;
+};
+
+static float scale_of(const struct swiglu *op, size_t row)
+{
+    float given = op->scales.data ? *tensor_floats(op->scales, row) : 1;
+    return op->sigmoid ? sigmoid(given) : given;
+}
+
+static void forward_task(const void *context, size_t begin, size_t end, int thread)
+{
+    (void)thread;
+    const struct job *job = context;
+    size_t width = (size_t)job->op->hidden.width;
+    for (size_t row = begin; row < end; row++) {
+        const float *gates = tensor_floats(job->gate_up, row), *ups = gates + width;
+        float *hidden = tensor_floats(job->op->hidden, row);
+        vec scale = vec_splat(scale_of(job->op, row));
+        for (size_t i = 0, left = width; i < width; i += LANES, left -= LANES) {
+            vec gate = vec_load_some(gates + i, left), up = vec_load_some(ups + i, left);
+            vec_store_some(hidden + i, left, vec_mul(vec_mul(vec_mul(gate, vec_sigmoid(gate)), up), scale));
+        }
+    }
+}
+
+/* Returns the gradient of the factor by which the row is scaled. */
+static float row_backward(const struct job *job, size_t row)
+{
+    size_t width = (size_t)job->op->hidden.width;
+    const float *dhidden = tensor_floats(job->dhidden, row);
+    float *gates = tensor_floats(job->gate_up, row), *ups = gates + width;
+    float *hidden = tensor_floats(job->op->hidden, row);
+    vec scale = vec_splat(scale_of(job->op, row)), dscale = vec_zero();
+    for (size_t i = 0, left = width; i < width; i += LANES, left -= LANES) {
+        vec gate = vec_load_some(gates + i, left), up = vec_load_some(ups + i, left);
+        vec s = vec_sigmoid(gate), silu = vec_mul(gate, s), unscaled = vec_mul(silu, up);
+        vec dscaled = vec_load_some(dhidden + i, left), dunscaled = vec_mul(dscaled, scale);
+        dscale = vec_fma(dscaled, unscaled, dscale);
+        vec_store_some(hidden + i, left, vec_mul(unscaled, scale));
+        vec_store_some(gates + i, left, vec_mul(vec_mul(dunscaled, up), vec_silu_slope(gate, s)));
+        vec_store_some(ups + i, left, vec_mul(dunscaled, silu));
+    }
+    return vec_sum(dscale);
+}
+
+static void backward_task(const void *context, size_t begin, size_t end, int thread)
+{
+    (void)thread;
+    const struct job *job = context;
+    for (size_t row = begin; row < end; row++) {
+        vec dscale = vec_splat(row_backward(job, row));
+        if (job->op->sigmoid) {
+            vec s = vec_sigmoid(vec_splat(*tensor_floats(job->op->scales, row)));
+            dscale = vec_mul(dscale, vec_mul(s, vec_sub(vec_splat(1), s)));
+        }
+        if (job->dscales.data)
+            vec_store_some(tensor_floats(job->dscales, row), 1, dscale);
+    }
+}
+
+static void for_rows(struct cpu *cpu, pool_task *task, const struct job *job)
+{
+    const struct swiglu *op = job->op;
+    pool_run(cpu->pool, (size_t)(op->used_rows ? *op->used_rows : op->hidden.rows),
+             rows_per_task((size_t)op->hidden.width), task, job);
+}
+
+void swiglu_forward(struct cpu *cpu, const struct swiglu *op, struct tensor gate_up)
+{
+    for_rows(cpu, forward_task, &(struct job){op, gate_up});
+}
+
+static void swiglu_backward(struct device *device, const struct swiglu *op, struct tensor gate_up,
+                            struct tensor dhidden, struct tensor dscales)
+{
+    for_rows(cpu_of(device), backward_task, &(struct job){op, gate_up, dhidden, dscales});
+}
+
+void swiglu_install(struct device *device)
+{
+    device->linear.swiglu_backward = swiglu_backward;
+}
