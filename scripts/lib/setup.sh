@@ -43,7 +43,8 @@ install_packages() (
     "${as_root[@]}" apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null 9>&-
 )
 
-# install_python NAME [FOLDER]: puts scripts/requirements/NAME.txt in an environment, by default the one on the PATH.
+# install_python NAME [FOLDER [PIP OPTION...]]: puts scripts/requirements/NAME.txt in an environment, by default the
+# one on the PATH.
 install_python() (
     take_turn python
     local venv=${2:-$VENV} wanted
@@ -54,7 +55,8 @@ install_python() (
     fi
     if [[ $(cat "$venv/.$1-installed" 2>/dev/null) != "$wanted" ]]; then
         say "Installing Python packages in $venv"
-        "$venv/bin/pip" install --quiet --disable-pip-version-check --upgrade -r "$ROOT/scripts/requirements/$1.txt"
+        "$venv/bin/pip" install --quiet --disable-pip-version-check --upgrade "${@:3}" \
+            -r "$ROOT/scripts/requirements/$1.txt"
         echo "$wanted" >"$venv/.$1-installed"
     fi
 )

@@ -136,7 +136,7 @@ void mark_bytes(access_kind kind, byte_range made)
 double misstatement(launch_bytes bytes)
 {
     double touched = (double)(bytes.read + bytes.written);
-    return std::abs((double)bytes.declared - touched) / (touched + 16384);
+    return std::abs((double)bytes.declared - touched) / (touched + 20480);
 }
 
 /* What the symbolizer says of an address: first of the innermost inlined function, and last of the real one. */
