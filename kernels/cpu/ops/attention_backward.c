@@ -8,9 +8,8 @@
 
 struct job {
     const struct attention *op;
-    const float *dout;
-    float *dq;
-    float *head_dk, *head_dv; /* shaped like q */
+    struct tensor dout, dqkv;
+    float *head_dk, *head_dv; /* [rows][query heads][size] */
     float *scratch;
     size_t context;
 };
@@ -133,7 +132,7 @@ static void segment_backward(const struct job *job, const struct segment *segmen
     size_t key_head = (head + (size_t)op->heads.group_offset) / (size_t)op->heads.group, end = segment_end(segment);
     float scale = 1 / sqrtf((float)size);
     attention_collect(op, segment, op->k, key_head, end, HEAD_PANELS, scratch->key_panels);
-    attention_collect(op, segment, op->v, key_head, end, HEAD_PANELS, scratch->value_panels);
+    attention_collect(op, segment, attention_values(op, op->qkv), key_head, end, HEAD_PANELS, scratch->value_panels);
     attention_collect(op, segment, op->k, key_head, end, HEAD_ROWS, scratch->key_rows);
     memset(scratch->dk, 0, end * padded * sizeof(float));
     memset(scratch->dv, 0, end * padded * sizeof(float));
@@ -141,21 +140,22 @@ static void segment_backward(const struct job *job, const struct segment *segmen
     struct block block = {.first_position = (size_t)segment->position, .size = size, .padded = padded};
     for (; block.first_position < end; block.first_position += block.rows) {
         block.rows = MIN(end - block.first_position, QUERY_BLOCK);
-        size_t first_query = row_at(op, segment, block.first_position) * heads + head;
-        for (size_t row = 0, query = first_query; row < block.rows; row++, query += heads) {
-            const float *q = op->q + query * size, *dout = job->dout + query * size;
+        size_t first_row = row_at(op, segment, block.first_position);
+        for (size_t row = 0; row < block.rows; row++) {
+            const float *q = head_at(op, op->q, first_row + row, head);
+            const float *dout = head_at(op, job->dout, first_row + row, head);
             for (size_t i = 0; i < size; i += LANES) {
                 vec_store(scratch->q + row * padded + i, vec_mul(vec_load_some(q + i, size - i), vec_splat(scale)));
                 vec_store(scratch->dout + row * padded + i, vec_load_some(dout + i, size - i));
             }
-            block.log_sums[row] = op->log_sums[query];
-            block.expected[row] = row_dot(dout, op->out + query * size, size);
+            block.log_sums[row] = op->log_sums[(first_row + row) * heads + head];
+            block.expected[row] = row_dot(dout, head_at(op, op->out, first_row + row, head), size);
         }
         size_t visible = block.first_position + block.rows;
         for (size_t first = 0; first < visible; first += KEY_BLOCK)
             meet_keys(&block, scratch, first, MIN(visible - first, KEY_BLOCK));
-        for (size_t row = 0, query = first_query; row < block.rows; row++, query += heads)
-            row_scale(scratch->dq + row * padded, size, scale, job->dq + query * size);
+        for (size_t row = 0; row < block.rows; row++)
+            row_scale(scratch->dq + row * padded, size, scale, query_at(op, job->dqkv, first_row + row, head));
     }
 
     /* A segment comes before its descendants, so it sets its own rows and they add to them. */
@@ -172,30 +172,22 @@ static void segment_backward(const struct job *job, const struct segment *segmen
     }
 }
 
-static int root_of(const struct attention *op, int index)
-{
-    while (op->segments[index].parent >= 0)
-        index = op->segments[index].parent;
-    return index;
-}
-
 static void tree_task(const void *context, size_t begin, size_t end, int thread)
 {
     const struct job *job = context;
     const struct attention *op = job->op;
     struct scratch scratch = scratch_for(job, thread);
     for (size_t task = begin; task < end; task++) {
-        int root = (int)(task / (size_t)op->heads.queries);
-        for (int i = root; i < op->segment_count && op->segments[root].parent < 0; i++)
-            if (root_of(op, i) == root)
-                segment_backward(job, &op->segments[i], task % (size_t)op->heads.queries, &scratch);
+        const struct segment *root = &op->batch->segments[task / (size_t)op->heads.queries];
+        for (int i = 0; root->parent < 0 && root->rows > 0 && i <= root->descendants; i++)
+            segment_backward(job, root + i, task % (size_t)op->heads.queries, &scratch);
     }
 }
 
 struct group_job {
     const struct head_shape *heads;
     const float *per_query;
-    float *per_key;
+    struct tensor per_key;
 };
 
 static void group_task(const void *context, size_t begin, size_t end, int thread)
@@ -206,27 +198,26 @@ static void group_task(const void *context, size_t begin, size_t end, int thread
     size_t size = (size_t)heads->size;
     for (size_t index = begin; index < end; index++) {
         size_t row = index / (size_t)heads->keys, key_head = index % (size_t)heads->keys;
-        float *sum = memset(job->per_key + index * size, 0, size * sizeof *sum);
+        float *sum = memset(tensor_floats(job->per_key, row) + key_head * size, 0, size * sizeof *sum);
         for (size_t head = first_query_head(heads, key_head); head < first_query_head(heads, key_head + 1); head++)
             row_add(sum, job->per_query + (row * (size_t)heads->queries + head) * size, size, sum);
     }
 }
 
-void attention_sum_groups(struct device *device, const struct head_shape *heads, size_t rows, const float *per_query,
-                          float *per_key)
+void attention_sum_groups(struct device *device, const struct head_shape *heads, const float *per_query,
+                          struct tensor per_key)
 {
-    pool_run(cpu_of(device)->pool, rows * (size_t)heads->keys, rows_per_task((size_t)heads->size), group_task,
-             &(struct group_job){heads, per_query, per_key});
+    pool_run(cpu_of(device)->pool, (size_t)per_key.rows * (size_t)heads->keys, rows_per_task((size_t)heads->size),
+             group_task, &(struct group_job){heads, per_query, per_key});
 }
 
-void attention_backward(struct device *device, const struct attention *op, const float *dout, float *dq, float *dk,
-                        float *dv)
+void attention_backward(struct device *device, const struct attention *op, struct tensor dout, struct tensor dqkv)
 {
-    struct pool *pool = cpu_of(device)->pool;
-    size_t rows = (size_t)op->rows, per_head = per_head_floats(&op->heads, rows);
+    const struct batch_description *batch = op->batch;
+    size_t per_head = per_head_floats(&op->heads, (size_t)batch->rows);
     float *workspace = op->workspace;
-    struct job job = {op, dout, dq, workspace, workspace + per_head, workspace + 2 * per_head, padded_context(op)};
-    pool_run(pool, (size_t)op->segment_count * (size_t)op->heads.queries, 1, tree_task, &job);
-    attention_sum_groups(device, &op->heads, rows, job.head_dk, dk);
-    attention_sum_groups(device, &op->heads, rows, job.head_dv, dv);
+    struct job job = {op, dout, dqkv, workspace, workspace + per_head, workspace + 2 * per_head, padded_context(batch)};
+    pool_run(cpu_of(device)->pool, (size_t)batch->segment_count * (size_t)op->heads.queries, 1, tree_task, &job);
+    attention_sum_groups(device, &op->heads, job.head_dk, attention_keys(op, dqkv));
+    attention_sum_groups(device, &op->heads, job.head_dv, attention_values(op, dqkv));
 }

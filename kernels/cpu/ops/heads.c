@@ -1,0 +1,172 @@
+/* The operations around attention that take each head on its own: the head norms, RoPE and the output gate. */
+#include "kernels/cpu/ops/attention.h"
+
+/* The angle is rounded to fp32 before its cosine is taken, as in the code that the models were trained with. */
+static void rope_angles(struct device *device, const int32_t *positions, const float *frequencies, struct tensor angles)
+{
+    (void)device;
+    for (int row = 0, half = angles.width / 2; row < angles.rows; row++) {
+        float *out = tensor_floats(angles, (size_t)row);
+        for (int i = 0; i < half; i++) {
+            float angle = (float)positions[row] * frequencies[i];
+            out[i] = cosf(angle);
+            out[half + i] = sinf(angle);
+        }
+    }
+}
+
+/* One head of a row, in place. The backward pass has a `direction` of -1. */
+static void rotate(const struct attention *op, size_t row, float direction, float *x)
+{
+    const float *angles = tensor_floats(op->angles, row);
+    size_t half = (size_t)op->angles.width / 2;
+    for (size_t i = 0, left = half; i < half; i += LANES, left -= LANES) {
+        vec cosine = vec_load_some(angles + i, left);
+        vec sine = vec_mul(vec_load_some(angles + half + i, left), vec_splat(direction));
+        vec first = vec_load_some(x + i, left), second = vec_load_some(x + half + i, left);
+        vec_store_some(x + i, left, vec_sub(vec_mul(first, cosine), vec_mul(second, sine)));
+        vec_store_some(x + half + i, left, vec_add(vec_mul(second, cosine), vec_mul(first, sine)));
+    }
+}
+
+static float inverse_rms(const struct attention *op, const float *x)
+{
+    return 1 / sqrtf(row_dot(x, x, (size_t)op->heads.size) / (float)op->heads.size + op->epsilon);
+}
+
+static void prepare_head(const struct attention *op, size_t row, const float *weight, const float *x, float *y)
+{
+    size_t size = (size_t)op->heads.size;
+    if (weight) {
+        vec scale = vec_splat(inverse_rms(op, x));
+        for (size_t i = 0, left = size; i < size; i += LANES, left -= LANES) {
+            vec normed = vec_mul(vec_load_some(x + i, left), scale);
+            vec_store_some(y + i, left, vec_mul(normed, vec_load_some(weight + i, left)));
+        }
+    } else if (y != x) {
+        memcpy(y, x, size * sizeof *y);
+    }
+    rotate(op, row, 1, y);
+}
+
+/* With g = weight * dy and s = 1 / rms(x), the norm has dx = s g - x s^3 mean(g x). */
+static void prepare_head_backward(const struct attention *op, size_t row, const float *weight, const float *x,
+                                  float *dx)
+{
+    size_t size = (size_t)op->heads.size;
+    rotate(op, row, -1, dx);
+    if (!weight)
+        return;
+    for (size_t i = 0, left = size; i < size; i += LANES, left -= LANES)
+        vec_store_some(dx + i, left, vec_mul(vec_load_some(dx + i, left), vec_load_some(weight + i, left)));
+    float s = inverse_rms(op, x);
+    vec pull = vec_splat(-s * s * s * row_dot(dx, x, size) / (float)size);
+    for (size_t i = 0, left = size; i < size; i += LANES, left -= LANES) {
+        vec scaled = vec_mul(vec_load_some(dx + i, left), vec_splat(s));
+        vec_store_some(dx + i, left, vec_fma(vec_load_some(x + i, left), pull, scaled));
+    }
+}
+
+struct job {
+    const struct attention *op;
+    void (*row)(const struct job *job, size_t row);
+    struct tensor gated; /* the gated output, or its gradient */
+    struct tensor dqkv;
+};
+
+static void rows_task(const void *context, size_t begin, size_t end, int thread)
+{
+    (void)thread;
+    const struct job *job = context;
+    for (size_t row = begin; row < end; row++)
+        if (job->op->batch->row_segments[row] >= 0)
+            job->row(job, row);
+}
+
+static void run(struct device *device, struct job job)
+{
+    pool_run(cpu_of(device)->pool, (size_t)job.op->batch->rows, rows_per_task((size_t)job.op->q.width), rows_task,
+             &job);
+}
+
+static void prepare_row(const struct job *job, size_t row)
+{
+    const struct attention *op = job->op;
+    struct tensor keys = attention_keys(op, op->qkv);
+    for (size_t head = 0; head < (size_t)op->heads.queries; head++)
+        prepare_head(op, row, op->query_norm, query_at(op, op->qkv, row, head), head_at(op, op->q, row, head));
+    for (size_t head = 0; head < (size_t)op->heads.keys; head++)
+        prepare_head(op, row, op->key_norm, head_at(op, keys, row, head), head_at(op, op->k, row, head));
+}
+
+static void prepare(struct device *device, const struct attention *op)
+{
+    run(device, (struct job){op, prepare_row});
+    if (op->batch->paged)
+        attention_store(device, op);
+}
+
+static void prepare_row_backward(const struct job *job, size_t row)
+{
+    const struct attention *op = job->op;
+    struct tensor keys = attention_keys(op, op->qkv), dkeys = attention_keys(op, job->dqkv);
+    for (size_t head = 0; head < (size_t)op->heads.queries; head++)
+        prepare_head_backward(op, row, op->query_norm, query_at(op, op->qkv, row, head),
+                              query_at(op, job->dqkv, row, head));
+    for (size_t head = 0; head < (size_t)op->heads.keys; head++)
+        prepare_head_backward(op, row, op->key_norm, head_at(op, keys, row, head), head_at(op, dkeys, row, head));
+}
+
+static void prepare_backward(struct device *device, const struct attention *op, struct tensor dqkv)
+{
+    run(device, (struct job){op, prepare_row_backward, .dqkv = dqkv});
+}
+
+static void gate_row(const struct job *job, size_t row)
+{
+    const struct attention *op = job->op;
+    size_t size = (size_t)op->heads.size;
+    for (size_t head = 0; head < (size_t)op->heads.queries; head++) {
+        const float *out = head_at(op, op->out, row, head), *gates = query_at(op, op->qkv, row, head) + size;
+        float *gated = head_at(op, job->gated, row, head);
+        for (size_t i = 0, left = size; i < size; i += LANES, left -= LANES) {
+            vec gate = vec_sigmoid(vec_load_some(gates + i, left));
+            vec_store_some(gated + i, left, vec_mul(vec_load_some(out + i, left), gate));
+        }
+    }
+}
+
+static void gate(struct device *device, const struct attention *op, struct tensor gated)
+{
+    run(device, (struct job){op, gate_row, gated});
+}
+
+static void gate_row_backward(const struct job *job, size_t row)
+{
+    const struct attention *op = job->op;
+    size_t size = (size_t)op->heads.size;
+    for (size_t head = 0; head < (size_t)op->heads.queries; head++) {
+        const float *out = head_at(op, op->out, row, head), *gates = query_at(op, op->qkv, row, head) + size;
+        float *dout = head_at(op, job->gated, row, head), *dgates = query_at(op, job->dqkv, row, head) + size;
+        for (size_t i = 0, left = size; i < size; i += LANES, left -= LANES) {
+            vec gate = vec_sigmoid(vec_load_some(gates + i, left)), dy = vec_load_some(dout + i, left);
+            vec derivative = vec_mul(gate, vec_sub(vec_splat(1), gate));
+            vec_store_some(dgates + i, left, vec_mul(vec_mul(dy, vec_load_some(out + i, left)), derivative));
+            vec_store_some(dout + i, left, vec_mul(dy, gate));
+        }
+    }
+}
+
+static void gate_backward(struct device *device, const struct attention *op, struct tensor dout, struct tensor dqkv)
+{
+    run(device, (struct job){op, gate_row_backward, dout, dqkv});
+}
+
+void heads_install(struct device *device)
+{
+    device->attention.rope_angles = rope_angles;
+    device->attention.prepare = prepare;
+    device->attention.prepare_backward = prepare_backward;
+    device->attention.gate = gate;
+    device->attention.gate_backward = gate_backward;
+}

@@ -1,0 +1,12 @@
+/* The tensors of an attention block. `struct attention` says what most of them hold. */
+#pragma once
+
+#include "kernels/device.h"
+
+struct attention_tensors {
+    struct tensor qkv, out; /* kept for the backward pass, with `log_sums` */
+    float *log_sums;
+    struct tensor q, k;  /* scratch, unless they are columns of qkv */
+    struct tensor gated; /* what the output projection reads: scratch, unless it is `out` */
+    struct tensor dout, dqkv;
+};
