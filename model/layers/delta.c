@@ -1,166 +1,152 @@
 /* Gated DeltaNet: short convolutions of q, k and v, the delta rule, and a gated norm of its output. */
 #include "model/layers/layer.h"
 
-enum { Q, K, V, RULE }; /* the parts of a slot; the first three are in the order of their projections */
-
 #define UNIT_EPSILON 1e-6F /* under the root of the length of q and of k */
 
-static size_t part_floats(const struct model *model, int part)
+static struct delta_shape shape_of(const struct model *model)
 {
-    if (part == RULE)
-        return delta_state_floats(&model->slice.delta_heads, model->config.delta_value_size);
-    return ROUND_UP((CONVOLUTION_TAPS - 1) * (size_t)model->slice.projections[PROJECTION_DELTA_Q + part].outputs.count,
-                    16);
+    return (struct delta_shape){model->slice.delta_heads, model->config.delta_value_size};
 }
 
+/* The convolution's state comes first, and then the delta rule's. */
 size_t delta_slot_floats(const struct model *model)
 {
-    return part_floats(model, Q) + part_floats(model, K) + part_floats(model, V) + part_floats(model, RULE);
+    return convolution_state_floats(shape_of(model)) + delta_state_floats(shape_of(model));
+}
+
+/* The columns of one projection in a tensor that is laid out like the outputs of its group. */
+static struct tensor part_of(const struct layer *layer, struct tensor tensor, enum projection part)
+{
+    int first = 0;
+    for (enum projection p = part; projection_kinds[p].grouped; p--)
+        first += pass_outputs_of(layer->pass, p - 1);
+    return tensor_columns(tensor, first, pass_outputs_of(layer->pass, part));
+}
+
+/* While a pass is planned there may be no weights, and only the shapes of these operations are looked at. */
+static struct convolution convolution_of(const struct layer *layer)
+{
+    const struct model *model = layer->pass->model;
+    const struct delta_tensors *t = &layer->delta;
+    struct convolution op = {
+        .recurrence = layer->pass->recurrence,
+        .shape = shape_of(model),
+        .epsilon = UNIT_EPSILON / (float)model->slice.delta_heads.size,
+        .x = tensor_columns(t->qkvz, 0, t->qkv.width),
+        .y = t->qkv,
+        .state_offset = (size_t)config_count(layer->config, BLOCK_DELTA, layer->index) * delta_slot_floats(model),
+        .workspace = layer->pass->workspace,
+    };
+    if (layer->weights)
+        memcpy(op.weights, layer->weights->convolutions, sizeof op.weights);
+    return op;
+}
+
+static struct delta_rule rule_of(const struct layer *layer, const struct convolution *convolution)
+{
+    const struct delta_tensors *t = &layer->delta;
+    return (struct delta_rule){
+        .recurrence = convolution->recurrence,
+        .shape = convolution->shape,
+        .rates = layer->weights ? layer->weights->delta_rates : NULL,
+        .biases = layer->weights ? layer->weights->delta_biases : NULL,
+        .q = part_of(layer, t->qkv, PROJECTION_DELTA_Q),
+        .k = part_of(layer, t->qkv, PROJECTION_DELTA_K),
+        .v = part_of(layer, t->qkv, PROJECTION_DELTA_V),
+        .a = part_of(layer, t->ab, PROJECTION_DELTA_A),
+        .b = part_of(layer, t->ab, PROJECTION_DELTA_B),
+        .out = t->out,
+        .deltas = t->deltas,
+        .state_offset = convolution->state_offset + convolution_state_floats(convolution->shape),
+        .workspace = convolution->workspace,
+    };
+}
+
+static struct gated_norm norm_of(const struct layer *layer)
+{
+    const struct delta_tensors *t = &layer->delta;
+    return (struct gated_norm){
+        .x = t->out,
+        .z = part_of(layer, t->qkvz, PROJECTION_DELTA_Z),
+        .y = t->gated,
+        .size = layer->config->delta_value_size,
+        .weight = layer->weights->delta_norm,
+        .epsilon = layer->config->norm_epsilon,
+    };
 }
 
 static void carve_tensors(struct layer *layer, struct carver *kept, struct carver *scratch)
 {
-    const struct pass *pass = layer->pass;
-    const struct head_shape *heads = &pass->model->slice.delta_heads;
+    struct pass *pass = layer->pass;
     struct delta_tensors *t = &layer->delta;
-    for (int part = Q; part <= V; part++) {
-        t->sums[part] = layer_carve_like(layer, kept, PROJECTION_DELTA_Q + part);
-        t->mixed[part] = layer_carve_like(layer, kept, PROJECTION_DELTA_Q + part);
+    int channels = delta_channels(shape_of(pass->model)), values = pass_outputs_of(pass, PROJECTION_DELTA_V);
+    int gates = pass_group_outputs(pass, PROJECTION_DELTA_A);
+    bool backward = pass->batch->deep_backward;
+    *t = (struct delta_tensors){0};
+    t->qkvz = layer_carve_rows(layer, kept, channels + values);
+    t->ab = carve_tensor(kept, DTYPE_F32, layer->rows, gates);
+    t->qkv = layer_carve_rows(layer, kept, channels);
+    t->out = layer_carve_rows(layer, kept, values);
+    t->gated = layer_carve_rows(layer, scratch, values);
+    if (backward) {
+        t->deltas = layer_carve_rows(layer, kept, values);
+        t->dout = layer_carve_rows(layer, scratch, values);
+        t->dqkv = layer_carve_rows(layer, scratch, channels);
+        t->dab = layer_carve_rows(layer, scratch, gates);
     }
-    t->z = layer_carve_like(layer, kept, PROJECTION_DELTA_V);
-    t->surprises = layer_carve_like(layer, kept, PROJECTION_DELTA_V);
-    t->out = layer_carve_like(layer, kept, PROJECTION_DELTA_V);
-    t->a = carve_rows(kept, layer->rows, heads->queries);
-    t->b = carve_rows(kept, layer->rows, heads->queries);
-    t->decays = carve_rows(kept, layer->rows, heads->queries);
-    t->strengths = carve_rows(kept, layer->rows, heads->queries);
 
-    t->raw = carve_rows(scratch, layer->rows, heads->queries * MAX(heads->size, layer->config->delta_value_size));
-    t->q = layer_carve_like(layer, scratch, PROJECTION_DELTA_Q);
-    t->k = layer_carve_like(layer, scratch, PROJECTION_DELTA_K);
-    t->normed = layer_carve_like(layer, scratch, PROJECTION_DELTA_V);
-    t->gated = layer_carve_like(layer, scratch, PROJECTION_DELTA_V);
-    t->slots = carve(scratch, (size_t)pass->recurrence.slot_count * delta_slot_floats(pass->model), sizeof(float));
-    if (!pass->batch->deep_backward)
-        return;
-    t->d.q = layer_carve_like(layer, scratch, PROJECTION_DELTA_Q);
-    t->d.k = layer_carve_like(layer, scratch, PROJECTION_DELTA_K);
-    t->d.v = layer_carve_like(layer, scratch, PROJECTION_DELTA_V);
-    t->d.a = carve_rows(scratch, layer->rows, heads->queries);
-    t->d.b = carve_rows(scratch, layer->rows, heads->queries);
-    t->d.head_q = carve_rows(scratch, layer->rows, heads->queries * heads->size);
-    t->d.head_k = carve_rows(scratch, layer->rows, heads->queries * heads->size);
-    t->d.out = t->normed;
+    const struct recurrence_ops *ops = &layer->device->recurrence;
+    struct convolution convolution = convolution_of(layer);
+    struct delta_rule rule = rule_of(layer, &convolution);
+    pass_need_workspace(pass, ops->convolution_workspace(layer->device, &convolution, backward));
+    pass_need_workspace(pass, ops->delta_workspace(layer->device, &rule, backward));
 }
 
-/* A decoded sequence's states last in the cache. In training they are needed only within one operation. */
-static struct recurrence recurrence_of(const struct layer *layer, int part)
-{
-    const struct model *model = layer->pass->model;
-    const struct state_cache *cache = layer->pass->batch->states;
-    struct recurrence recurrence = layer->pass->recurrence;
-    recurrence.slots = layer->delta.slots;
-    recurrence.slot_stride = part_floats(model, part);
-    if (!cache)
-        return recurrence;
-    recurrence.slots =
-        cache->data + (size_t)config_count(layer->config, BLOCK_DELTA, layer->index) * delta_slot_floats(model);
-    recurrence.slot_stride = cache->slot_floats;
-    while (part-- > 0)
-        recurrence.slots += part_floats(model, part);
-    return recurrence;
-}
-
-static struct convolution convolution_of(const struct layer *layer, int part)
-{
-    return (struct convolution){recurrence_of(layer, part), pass_outputs_of(layer->pass, PROJECTION_DELTA_Q + part),
-                                layer->weights->convolutions[part], layer->delta.sums[part]};
-}
-
-static struct norm unit_norm_of(const struct layer *layer, int part)
-{
-    const struct head_shape *heads = &layer->pass->model->slice.delta_heads;
-    return (struct norm){layer->delta.mixed[part], NULL, (size_t)layer->rows * (size_t)heads->keys, heads->size,
-                         UNIT_EPSILON / (float)heads->size};
-}
-
-/* Also normalizes q and k, which are cheaper to compute again than to keep. */
-static struct delta_rule prepare_rule(const struct layer *layer)
-{
-    const struct delta_tensors *t = &layer->delta;
-    for (int part = Q; part <= K; part++) {
-        struct norm norm = unit_norm_of(layer, part);
-        layer->device->norm(layer->device, &norm, part == Q ? t->q : t->k);
-    }
-    return (struct delta_rule){
-        .recurrence = recurrence_of(layer, RULE),
-        .heads = layer->pass->model->slice.delta_heads,
-        .value_size = layer->config->delta_value_size,
-        .rates = layer->weights->delta_rates,
-        .biases = layer->weights->delta_biases,
-        .q = t->q,
-        .k = t->k,
-        .v = t->mixed[V],
-        .a = t->a,
-        .b = t->b,
-        .out = t->out,
-        .surprises = t->surprises,
-        .decays = t->decays,
-        .strengths = t->strengths,
-    };
-}
-
-/* Returns the norm. */
-static struct norm gate_output(const struct layer *layer)
-{
-    const struct delta_tensors *t = &layer->delta;
-    size_t heads = (size_t)layer->rows * (size_t)layer->pass->model->slice.delta_heads.queries;
-    struct norm norm =
-        pass_norm(layer->pass, t->out, layer->weights->delta_norm, heads, layer->config->delta_value_size);
-    layer->device->norm(layer->device, &norm, t->normed);
-    layer->device->swiglu(layer->device, t->z, t->normed, heads * (size_t)norm.width, t->gated);
-    return norm;
-}
-
-static void forward(const struct layer *layer, const float *normed)
-{
-    const struct delta_tensors *t = &layer->delta;
-    for (int part = Q; part <= V; part++) {
-        struct convolution convolution = convolution_of(layer, part);
-        layer_project(layer, PROJECTION_DELTA_Q + part, normed, t->raw);
-        layer->device->convolve(layer->device, &convolution, t->raw, t->mixed[part]);
-    }
-    layer_project(layer, PROJECTION_DELTA_Z, normed, t->z);
-    layer_project(layer, PROJECTION_DELTA_A, normed, t->a);
-    layer_project(layer, PROJECTION_DELTA_B, normed, t->b);
-    struct delta_rule rule = prepare_rule(layer);
-    layer->device->delta_rule(layer->device, &rule);
-    gate_output(layer);
-    layer_project(layer, PROJECTION_DELTA_OUT, t->gated, layer->pass->branch);
-}
-
-static void backward(const struct layer *layer, const float *normed, float *dnormed)
+static void forward(const struct layer *layer)
 {
     struct device *device = layer->device;
+    const struct pass *pass = layer->pass;
     const struct delta_tensors *t = &layer->delta;
-    struct norm norm = gate_output(layer);
-    layer_project_backward(layer, PROJECTION_DELTA_OUT, t->gated, layer->pass->dstream, SET, t->raw);
-    device->swiglu_backward(device, t->z, t->normed, t->raw, norm.rows * (size_t)norm.width);
-    device->norm_backward(device, &norm, t->normed, t->normed);
-    struct delta_rule rule = prepare_rule(layer);
-    device->delta_rule_backward(device, &rule, &t->d);
-    layer_project_backward(layer, PROJECTION_DELTA_Z, normed, t->z, SET, dnormed);
-    layer_project_backward(layer, PROJECTION_DELTA_A, normed, t->d.a, ADD, dnormed);
-    layer_project_backward(layer, PROJECTION_DELTA_B, normed, t->d.b, ADD, dnormed);
-    for (int part = Q; part <= V; part++) {
-        float *dmixed = (float *[]){t->d.q, t->d.k, t->d.v}[part];
-        struct convolution convolution = convolution_of(layer, part);
-        norm = unit_norm_of(layer, part);
-        if (part != V)
-            device->norm_backward(device, &norm, dmixed, dmixed);
-        device->convolve_backward(device, &convolution, dmixed, t->raw);
-        layer_project_backward(layer, PROJECTION_DELTA_Q + part, normed, t->raw, ADD, dnormed);
-    }
+    struct convolution convolution = convolution_of(layer);
+    struct delta_rule rule = rule_of(layer, &convolution);
+    struct gated_norm norm = norm_of(layer);
+
+    layer_project(layer, PROJECTION_DELTA_Q, pass->normed, t->qkvz);
+    layer_project(layer, PROJECTION_DELTA_A, pass->normed, t->ab);
+    device->recurrence.convolve(device, &convolution);
+    device->recurrence.delta_rule(device, &rule);
+    device->recurrence.gated_norm(device, &norm);
+    layer_project(layer, PROJECTION_DELTA_OUT, t->gated, pass->branch);
+}
+
+static void backward(const struct layer *layer, struct tensor dnormed)
+{
+    struct device *device = layer->device;
+    const struct pass *pass = layer->pass;
+    const struct delta_tensors *t = &layer->delta;
+    struct convolution convolution = convolution_of(layer);
+    struct delta_rule rule = rule_of(layer, &convolution);
+    struct gated_norm norm = norm_of(layer);
+    struct delta_gradients d = {
+        .out = t->dout,
+        .q = part_of(layer, t->dqkv, PROJECTION_DELTA_Q),
+        .k = part_of(layer, t->dqkv, PROJECTION_DELTA_K),
+        .v = part_of(layer, t->dqkv, PROJECTION_DELTA_V),
+        .a = part_of(layer, t->dab, PROJECTION_DELTA_A),
+        .b = part_of(layer, t->dab, PROJECTION_DELTA_B),
+    };
+
+    /* The input of the last projection is not kept: the norm's backward pass computes it again. */
+    struct linear last = layer_linear(layer, PROJECTION_DELTA_OUT, t->gated, pass->branch);
+    struct linear_gradients dlast = layer_gradients(layer, &last, pass->dbranch, SET, t->dout);
+    device->linear.backward(device, &last, &dlast);
+    device->recurrence.gated_norm_backward(device, &norm, t->dout);
+    device->linear.lora_gradients(device, &last, &dlast);
+
+    device->recurrence.delta_rule_backward(device, &rule, &d);
+    device->recurrence.convolve_backward(device, &convolution, t->dqkv);
+    layer_project_backward(layer, PROJECTION_DELTA_Q, pass->normed, t->qkvz, SET, dnormed);
+    layer_project_backward(layer, PROJECTION_DELTA_A, pass->normed, t->dab, ADD, dnormed);
 }
 
 const struct block_kind delta_block = {carve_tensors, forward, backward};

@@ -1,49 +1,116 @@
 #include "model/pass/stretches.h"
 
-/* The row after which a child starts. */
-static int fork_of(const struct batch *batch, const struct segment *child)
+/* The lists on the host, which are NULL while things are only counted. */
+struct builder {
+    struct recurrence counts;
+    struct scan_range *ranges;
+    struct scan_chunk *chunks;
+    int *trees;
+};
+
+/* Returns the first position after `position` at which a child of the segment starts, or INT32_MAX. */
+static int next_fork(const struct batch *batch, int segment, int position)
 {
-    const struct segment *parent = &batch->segments[child->parent];
-    return parent->first_row + child->position - 1 - parent->position;
+    int fork = INT32_MAX;
+    for (int i = segment + 1; i < batch->segment_count && batch->segments[i].parent >= segment; i++)
+        if (batch->segments[i].parent == segment && batch->segments[i].position > position)
+            fork = MIN(fork, batch->segments[i].position);
+    return fork;
 }
 
-struct recurrence stretches_make(const struct batch *batch, struct carver *host)
+/* Returns the index of the range that holds a row, among those that have been listed. */
+static int range_of_row(const struct builder *builder, int row)
 {
-    const struct segment *segments = batch->segments, *end = segments + batch->segment_count;
-    struct stretch *stretches = carve(host, 2 * (size_t)batch->segment_count, sizeof *stretches);
-    int *trees = carve(host, (size_t)batch->segment_count + 1, sizeof *trees);
-    int *slot_after = carve(host, (size_t)batch->rows, sizeof *slot_after), count = 0;
-    struct recurrence out = {stretches, trees, .rows = batch->rows};
-    for (int row = 0; slot_after && row < batch->rows; row++)
-        slot_after[row] = -1;
-    /* Children of one fork follow each other, but for their own descendants, which fork later. */
-    for (const struct segment *segment = segments; segment < end; segment++) {
-        const struct segment *before = segment - (segment > segments);
-        while (before->position > segment->position && before->parent >= 0)
-            before = &segments[before->parent];
-        if (segment->parent < 0 || (before->parent == segment->parent && before->position == segment->position))
-            continue;
-        if (slot_after)
-            slot_after[fork_of(batch, segment)] = out.slot_count;
-        out.slot_count++;
+    int first = 0;
+    for (int end = builder->counts.range_count; end - first > 1;) {
+        int middle = first + (end - first) / 2;
+        if (builder->ranges[middle].first_row <= row)
+            first = middle;
+        else
+            end = middle;
     }
-    if (!stretches || !trees || !slot_after)
-        return out;
+    return first;
+}
 
-    for (const struct segment *segment = segments; segment < end; segment++) {
-        int from = segment->position == 0 ? -1 : segment->pages ? segment->state : slot_after[fork_of(batch, segment)];
-        int last = segment->first_row + segment->rows - 1;
-        if (segment->parent < 0)
-            trees[out.tree_count++] = count;
-        for (int first = segment->first_row, row = first; row <= last; row++) {
-            if (row < last && slot_after[row] < 0)
-                continue;
-            stretches[count++] =
-                (struct stretch){first, row + 1 - first, from, segment->pages ? segment->state : slot_after[row]};
-            from = slot_after[row];
-            first = row + 1;
-        }
+/* The range continues from `row_before`, which is -1 for a root. */
+static void add_range(struct builder *builder, struct scan_range range, int row_before, bool inner)
+{
+    struct recurrence *counts = &builder->counts;
+    int index = counts->range_count, chunks = MAX(CEIL_DIV(range.rows, SCAN_CHUNK), 1);
+    bool root = row_before < 0;
+    if (builder->ranges) {
+        range.parent = root ? -1 : range_of_row(builder, row_before);
+        range.first_child = -1;
+        range.next_sibling = root ? -1 : builder->ranges[range.parent].first_child;
+        range.slot = inner ? counts->slot_count : -1;
+        range.branch = root ? -1 : index - counts->tree_count;
+        range.first_chunk = counts->chunk_count;
+        builder->ranges[index] = range;
+        if (!root)
+            builder->ranges[range.parent].first_child = index;
+        builder->trees[counts->tree_count + root] = index + 1;
+        for (int i = 0; i < chunks; i++)
+            builder->chunks[range.first_chunk + i] = (struct scan_chunk){
+                range.first_row + i * SCAN_CHUNK, MIN(range.rows - i * SCAN_CHUNK, SCAN_CHUNK), index};
     }
-    trees[out.tree_count] = count;
+    counts->range_count++;
+    counts->chunk_count += chunks;
+    counts->tree_count += root;
+    if (inner) {
+        counts->slot_count++;
+        counts->inner_rows += range.rows;
+        counts->inner_chunks += chunks;
+        counts->inner_branches += !root;
+    }
+}
+
+static void add_segment(struct builder *builder, const struct batch *batch, int index)
+{
+    const struct segment *segment = &batch->segments[index];
+    int row_before = -1, end = segment->position + segment->rows;
+    if (segment->parent >= 0) {
+        const struct segment *parent = &batch->segments[segment->parent];
+        row_before = parent->first_row + segment->position - 1 - parent->position;
+    }
+    int position = segment->position;
+    do {
+        int fork = next_fork(batch, index, position);
+        struct scan_range range = {
+            .first_row = segment->first_row + position - segment->position,
+            .rows = MIN(fork, end) - position,
+            .states = batch->paged ? segment->state : NULL,
+            .resumes = batch->paged && position > 0,
+        };
+        add_range(builder, range, row_before, fork <= end);
+        row_before = range.first_row + range.rows - 1;
+        position += range.rows;
+    } while (position < end);
+}
+
+static struct recurrence build(struct builder builder, const struct batch *batch, int padded_segments)
+{
+    for (int i = 0; i < batch->segment_count; i++)
+        add_segment(&builder, batch, i);
+    for (int i = batch->segment_count; i < padded_segments; i++)
+        add_range(&builder, (struct scan_range){.first_row = batch->rows}, -1, false);
+    return builder.counts;
+}
+
+struct recurrence stretches_describe(const struct batch *batch, const struct batch_description *description,
+                                     struct list_writer *lists)
+{
+    struct recurrence out = build((struct builder){0}, batch, description->segment_count);
+    struct list ranges = list_add(lists, (size_t)out.range_count, sizeof *out.ranges);
+    struct list chunks = list_add(lists, (size_t)out.chunk_count, sizeof *out.chunks);
+    struct list trees = list_add(lists, (size_t)out.tree_count + 1, sizeof *out.trees);
+    if (ranges.host && chunks.host && trees.host) {
+        *(int *)trees.host = 0;
+        build((struct builder){.ranges = ranges.host, .chunks = chunks.host, .trees = trees.host}, batch,
+              description->segment_count);
+    }
+    out.ranges = ranges.device;
+    out.chunks = chunks.device;
+    out.trees = trees.device;
+    out.paged = batch->paged;
     return out;
 }

@@ -1,8 +1,10 @@
-/* A batch's segments as a recurrence sees them: cut where a child branches off, which is where a state must be kept. */
+/* A batch's segments as a recurrence sees them: cut into scan ranges where children branch off, since the state must be
+ * kept there. */
 #pragma once
 
+#include "model/pass/batch.h"
 #include "model/pass/carver.h"
-#include "model/pass/pass.h"
 
-/* Without memory to carve, only the number of slots is filled in. */
-struct recurrence stretches_make(const struct batch *batch, struct carver *host);
+/* The counts are valid even if the lists have no memory. Only the batch's segments are read. */
+struct recurrence stretches_describe(const struct batch *batch, const struct batch_description *description,
+                                     struct list_writer *lists);

@@ -1,120 +1,188 @@
-/* The short causal convolution before a delta rule. A task takes a vector of channels through one tree. */
-#include "kernels/cpu/ops/ops.h"
+/* The short causal convolution before a delta rule, with its norms. A task takes one head through one tree. */
+#include "kernels/cpu/ops/recurrence.h"
 
 #define EARLIER (CONVOLUTION_TAPS - 1)
 
 struct job {
     const struct convolution *op;
-    const float *from;
-    float *to;
+    struct tensor dy; /* left out going forward */
 };
 
-struct lanes {
-    const struct stretch *first, *end;
-    size_t channels, channel, left;
-    vec weights[CONVOLUTION_TAPS];
+/* One head's channels. Its arrays are on the task's stack, and `padded` floats long or that far apart. */
+struct head {
+    const struct convolution *op;
+    size_t first, size, padded;
+    bool normalized;
+    float *weights; /* [CONVOLUTION_TAPS][padded] */
+    const float *zeros;
 };
 
-static struct lanes lanes_of(const struct convolution *op, size_t task)
+static void head_select(struct head *head, int index)
 {
-    size_t channels = (size_t)op->channels, tree = task / CEIL_DIV(channels, LANES),
-           channel = task % CEIL_DIV(channels, LANES) * LANES;
-    const struct recurrence *recurrence = &op->recurrence;
-    struct lanes lanes = {recurrence->stretches + recurrence->trees[tree],
-                          recurrence->stretches + recurrence->trees[tree + 1], channels, channel, channels - channel};
-    for (size_t tap = 0; tap < CONVOLUTION_TAPS; tap++) {
-        float weights[LANES];
-        for (size_t i = 0; i < LANES; i++)
-            weights[i] = i < lanes.left ? op->weights[(channel + i) * CONVOLUTION_TAPS + tap] : 0;
-        lanes.weights[tap] = vec_load(weights);
+    struct convolved_head chosen = convolved_head_at(head->op, index);
+    head->first = (size_t)chosen.first_channel;
+    head->size = (size_t)chosen.size;
+    head->normalized = chosen.normalized;
+    for (size_t tap = 0; tap < CONVOLUTION_TAPS; tap++)
+        for (size_t i = 0; i < head->padded; i++)
+            head->weights[tap * head->padded + i] = i < head->size ? chosen.weights[i * CONVOLUTION_TAPS + tap] : 0;
+}
+
+/* The head's part of a row of [EARLIER][channels], which is how a state and its gradient are laid out. */
+static float *in_state(const struct head *head, float *state, size_t row)
+{
+    return state + row * (size_t)head->op->x.width + head->first;
+}
+
+/* Points `inputs` at what each tap of a row reads. */
+INLINE void find_inputs(const struct head *head, int index, int row, const float *inputs[CONVOLUTION_TAPS])
+{
+    const struct convolution *op = head->op;
+    const struct scan_range *range = &op->recurrence.ranges[index];
+    for (int tap = 0; tap < CONVOLUTION_TAPS; tap++) {
+        int source = scan_row_before(op->recurrence.ranges, index, row, EARLIER - tap), in_window = EARLIER + source;
+        if (source >= 0)
+            inputs[tap] = tensor_floats(op->x, (size_t)source) + head->first;
+        else if (range->resumes)
+            inputs[tap] = in_state(head, range->states + op->state_offset, (size_t)in_window);
+        else
+            inputs[tap] = head->zeros;
     }
-    return lanes;
 }
 
-static float *in_slot(const struct convolution *op, const struct lanes *lanes, int slot, size_t row)
+INLINE vec weighted_sum(const struct head *head, const float *const inputs[CONVOLUTION_TAPS], size_t i)
 {
-    return op->recurrence.slots + (size_t)slot * op->recurrence.slot_stride + row * lanes->channels + lanes->channel;
+    vec sum = vec_zero();
+    UNROLLED
+    for (size_t tap = 0; tap < CONVOLUTION_TAPS; tap++)
+        sum = vec_fma(vec_load(head->weights + tap * head->padded + i), vec_load_some(inputs[tap] + i, head->size - i),
+                      sum);
+    return sum;
 }
 
-INLINE void load_window(const struct convolution *op, const struct lanes *lanes, int slot, vec window[CONVOLUTION_TAPS])
+static void forward_range(struct head head, int index)
 {
-    for (size_t i = 0; i < EARLIER; i++)
-        window[i] = slot < 0 ? vec_zero() : vec_load_some(in_slot(op, lanes, slot, i), lanes->left);
+    const struct convolution *op = head.op;
+    const struct scan_range *range = &op->recurrence.ranges[index];
+    for (int row = range->first_row, last = row + range->rows - 1; row <= last; row++) {
+        const float *inputs[CONVOLUTION_TAPS];
+        float *y = tensor_floats(op->y, (size_t)row) + head.first;
+        find_inputs(&head, index, row, inputs);
+        for (size_t i = 0; i < head.size; i += LANES) {
+            vec sum = weighted_sum(&head, inputs, i);
+            vec_store_some(y + i, head.size - i, vec_mul(sum, vec_sigmoid(sum)));
+        }
+        if (head.normalized)
+            row_scale(y, head.size, head_inverse_rms(y, head.size, op->epsilon), y);
+        for (size_t i = 0; row == last && range->states && i < EARLIER; i++)
+            memcpy(in_state(&head, range->states + op->state_offset, i), inputs[i + 1], head.size * sizeof(float));
+    }
 }
 
-static void forward_task(const void *context, size_t begin, size_t end, int thread)
+/* Takes `dy` from the gradient of a row's output to that of its weighted sums. */
+INLINE void activation_backward(const struct head *head, int index, int row, float *dy)
+{
+    const float *inputs[CONVOLUTION_TAPS];
+    float silus[head->padded], derivatives[head->padded];
+    find_inputs(head, index, row, inputs);
+    for (size_t i = 0; i < head->size; i += LANES) {
+        vec sum = weighted_sum(head, inputs, i), open = vec_sigmoid(sum);
+        vec_store(silus + i, vec_mul(sum, open));
+        vec_store(derivatives + i, vec_silu_slope(sum, open));
+    }
+    if (head->normalized)
+        head_norm_backward(silus, head->size, head_inverse_rms(silus, head->size, head->op->epsilon), dy);
+    for (size_t i = 0, left = head->size; i < head->size; i += LANES, left -= LANES)
+        vec_store_some(dy + i, left, vec_mul(vec_load_some(dy + i, left), vec_load(derivatives + i)));
+}
+
+static float *slot_at(const struct convolution *op, int slot)
+{
+    return (float *)op->workspace + (size_t)slot * convolution_state_floats(op->shape);
+}
+
+/* The window holds what later rows have added to the gradients of the rows in it. An inner range takes it from its
+ * slot, where its children have added up theirs. A row of x is replaced only after all the rows that read it. */
+static void backward_range(struct head head, int index, struct tensor dy)
+{
+    const struct convolution *op = head.op;
+    const struct scan_range *range = &op->recurrence.ranges[index];
+    _Alignas(64) float window[EARLIER][head.padded];
+    memset(window, 0, sizeof window);
+    for (size_t i = 0; range->slot >= 0 && i < EARLIER; i++)
+        memcpy(window[i], in_state(&head, slot_at(op, range->slot), i), head.size * sizeof(float));
+    for (int row = range->first_row + range->rows - 1; row >= range->first_row; row--) {
+        float *dsums = tensor_floats(dy, (size_t)row) + head.first,
+              *dx = tensor_floats(op->x, (size_t)row) + head.first;
+        activation_backward(&head, index, row, dsums);
+        for (size_t i = 0, left = head.size; i < head.size; i += LANES, left -= LANES) {
+            vec dsum = vec_load_some(dsums + i, left), later = vec_zero();
+            UNROLLED
+            for (size_t tap = 0; tap < EARLIER; tap++) {
+                vec total = vec_fma(vec_load(head.weights + tap * head.padded + i), dsum, later);
+                later = vec_load(window[tap] + i);
+                vec_store(window[tap] + i, total);
+            }
+            vec_store_some(dx + i, left, vec_fma(vec_load(head.weights + EARLIER * head.padded + i), dsum, later));
+        }
+    }
+    for (size_t i = 0; range->parent >= 0 && i < EARLIER; i++) {
+        float *total = in_state(&head, slot_at(op, op->recurrence.ranges[range->parent].slot), i);
+        row_add(total, window[i], head.size, total);
+    }
+}
+
+static void heads_task(const void *context, size_t begin, size_t end, int thread)
 {
     (void)thread;
     const struct job *job = context;
-    for (size_t task = begin; task < end; task++) {
-        struct lanes lanes = lanes_of(job->op, task);
-        for (const struct stretch *stretch = lanes.first; stretch < lanes.end; stretch++) {
-            vec window[CONVOLUTION_TAPS];
-            load_window(job->op, &lanes, stretch->from, window);
-            for (int row = stretch->first_row; row < stretch->first_row + stretch->rows; row++) {
-                size_t index = (size_t)row * lanes.channels + lanes.channel;
-                vec sum = vec_zero();
-                window[EARLIER] = vec_load_some(job->from + index, lanes.left);
-                for (size_t tap = 0; tap < CONVOLUTION_TAPS; tap++)
-                    sum = vec_fma(lanes.weights[tap], window[tap], sum);
-                for (size_t i = 0; i < EARLIER; i++)
-                    window[i] = window[i + 1];
-                vec_store_some(job->op->sums + index, lanes.left, sum);
-                vec_store_some(job->to + index, lanes.left, vec_mul(sum, vec_sigmoid(sum)));
-            }
-            for (size_t i = 0; stretch->to >= 0 && i < EARLIER; i++)
-                vec_store_some(in_slot(job->op, &lanes, stretch->to, i), lanes.left, window[i]);
-        }
-    }
-}
-
-/* The window holds what later rows have added to the gradients of the rows in it. */
-static void backward_task(const void *context, size_t begin, size_t end, int thread)
-{
-    (void)thread;
-    const struct job *job = context;
-    for (size_t task = begin; task < end; task++) {
-        struct lanes lanes = lanes_of(job->op, task);
-        while (lanes.end > lanes.first) {
-            const struct stretch *stretch = --lanes.end;
-            vec window[CONVOLUTION_TAPS], others[CONVOLUTION_TAPS];
-            load_window(job->op, &lanes, stretch->to, window);
-            for (int row = stretch->first_row + stretch->rows - 1; row >= stretch->first_row; row--) {
-                size_t index = (size_t)row * lanes.channels + lanes.channel;
-                vec sum = vec_load_some(job->op->sums + index, lanes.left);
-                vec dsum = vec_mul(vec_load_some(job->from + index, lanes.left), vec_silu_slope(sum, vec_sigmoid(sum)));
-                for (int tap = EARLIER; tap >= 0; tap--)
-                    window[tap] = vec_fma(lanes.weights[tap], dsum, tap > 0 ? window[tap - 1] : vec_zero());
-                vec_store_some(job->to + index, lanes.left, window[EARLIER]);
-            }
-            load_window(job->op, &lanes, stretch->from, others);
-            for (size_t i = 0; stretch->from >= 0 && i < EARLIER; i++)
-                vec_store_some(in_slot(job->op, &lanes, stretch->from, i), lanes.left, vec_add(others[i], window[i]));
-        }
-    }
-}
-
-static void for_lanes(struct device *device, pool_task *task, const struct job *job)
-{
     const struct recurrence *recurrence = &job->op->recurrence;
-    size_t count = (size_t)recurrence->tree_count * CEIL_DIV((size_t)job->op->channels, LANES);
-    size_t mean_rows = CEIL_DIV((size_t)recurrence->rows, (size_t)recurrence->tree_count);
-    pool_run(cpu_of(device)->pool, count, MAX(rows_per_task((mean_rows + LANES) * LANES), 16), task, job);
+    size_t padded = ROUND_UP((size_t)MAX(job->op->shape.heads.size, job->op->shape.value_size), LANES);
+    size_t trees = (size_t)recurrence->tree_count;
+    _Alignas(64) float weights[CONVOLUTION_TAPS * padded], zeros[padded];
+    memset(zeros, 0, sizeof zeros);
+    struct head head = {job->op, .padded = padded, .weights = weights, .zeros = zeros};
+    for (size_t task = begin; task < end; task++) {
+        if (task == begin || task % trees == 0)
+            head_select(&head, (int)(task / trees));
+        int first = recurrence->trees[task % trees], count = recurrence->trees[task % trees + 1] - first;
+        for (int i = 0; i < count; i++) {
+            if (job->dy.data)
+                backward_range(head, first + count - 1 - i, job->dy);
+            else
+                forward_range(head, first + i);
+        }
+    }
 }
 
-static void convolve(struct device *device, const struct convolution *op, const float *x, float *y)
+static void run_heads(struct device *device, const struct convolution *op, struct tensor dy)
 {
-    for_lanes(device, forward_task, &(struct job){op, x, y});
+    size_t trees = (size_t)op->recurrence.tree_count, mean_rows = CEIL_DIV((size_t)op->x.rows, trees);
+    pool_run(cpu_of(device)->pool, trees * (size_t)convolved_head_count(op->shape),
+             rows_per_task((mean_rows + LANES) * (size_t)op->shape.value_size), heads_task, &(struct job){op, dy});
 }
 
-static void convolve_backward(struct device *device, const struct convolution *op, const float *dy, float *dx)
+static size_t convolution_workspace(const struct device *device, const struct convolution *op, bool backward)
 {
-    recurrence_clear(device, &op->recurrence);
-    for_lanes(device, backward_task, &(struct job){op, dy, dx});
+    (void)device;
+    return backward ? (size_t)op->recurrence.slot_count * convolution_state_floats(op->shape) * sizeof(float) : 0;
 }
 
-void convolution_install(struct device *device)
+static void convolve(struct device *device, const struct convolution *op)
 {
-    device->convolve = convolve;
-    device->convolve_backward = convolve_backward;
+    run_heads(device, op, (struct tensor){0});
+}
+
+static void convolve_backward(struct device *device, const struct convolution *op, struct tensor dy)
+{
+    if (op->recurrence.slot_count > 0)
+        memset(op->workspace, 0, convolution_workspace(device, op, true));
+    run_heads(device, op, dy);
+}
+
+void convolution_install(struct recurrence_ops *ops)
+{
+    ops->convolution_workspace = convolution_workspace;
+    ops->convolve = convolve;
+    ops->convolve_backward = convolve_backward;
 }

@@ -3,11 +3,12 @@
  * A state's columns do not mix, so a task takes a strip of LANES of them through one tree, in the level 1 cache.
  *
  * The backward pass keeps no states. With G the gradient of S, and do, dq and so on those of the rest:
- *   1. backward in time,  G += q do',  dv = strength G'k,  G = decay (G - k dv');
- *   2. the same again on strips of G's rows, now that dv is known, for  dk = strength G surprise;
- *   3. forward in time on strips of S's rows, now that the surprises are known, for  dk -= decay S dv  and  dq = S do;
+ *   1. backward in time,  G += q do',  dv = beta G'k,  G = decay (G - k dv');
+ *   2. the same again on strips of G's rows, now that dv is known, for  dk = beta G delta;
+ *   3. forward in time on strips of S's rows, now that the deltas are known, for  dk -= decay S dv  and  dq = S do;
  *   4. the gradient of log(decay) is the sum of do . out - dv . v over this row and all that descend from it. */
 #include "kernels/cpu/ops/attention.h"
+#include "kernels/cpu/ops/recurrence.h"
 
 #define CHAINS 4 /* of a dot product, to keep the multipliers busy */
 
@@ -67,145 +68,208 @@ INLINE vec scaled(vec x, float factor)
     return vec_mul(x, vec_splat(factor));
 }
 
+/* The parts of the workspace. */
+struct scratch {
+    float *slots;           /* a state, or its gradient, for each inner range */
+    float *decays, *betas;  /* [rows][heads] */
+    float *head_q, *head_k; /* going backward, the gradients for each value head: [rows][heads][key size] */
+};
+
+static size_t slot_floats(const struct delta_rule *op)
+{
+    return (size_t)op->recurrence.slot_count * delta_state_floats(op->shape);
+}
+
+static size_t gate_floats(const struct delta_rule *op)
+{
+    return ROUND_UP((size_t)op->a.rows * (size_t)op->a.width, LANES);
+}
+
+static size_t delta_workspace(const struct device *device, const struct delta_rule *op, bool backward)
+{
+    (void)device;
+    size_t per_gate = backward ? 2 + 2 * (size_t)op->shape.heads.size : 2;
+    return (slot_floats(op) + per_gate * gate_floats(op)) * sizeof(float);
+}
+
+static struct scratch scratch_of(const struct delta_rule *op, bool backward)
+{
+    struct scratch scratch = {op->workspace};
+    scratch.decays = scratch.slots + slot_floats(op);
+    scratch.betas = scratch.decays + gate_floats(op);
+    if (backward) {
+        scratch.head_q = scratch.betas + gate_floats(op);
+        scratch.head_k = scratch.head_q + gate_floats(op) * (size_t)op->shape.heads.size;
+    }
+    return scratch;
+}
+
 /* One head of one row, and the lanes that a strip has of it. */
 struct token {
     const struct delta_rule *op;
     const struct delta_gradients *d;
-    size_t key, value, head_key; /* where it starts in q and k, in v, and in the gradients for each head */
+    const struct scratch *scratch;
+    size_t row, key, value; /* the columns at which the head starts in q and k, and in v */
+    size_t head_key;        /* where it starts in the gradients for each head */
     size_t lane, left;
-    float decay, strength, key_scale, query_scale;
+    float decay, beta, key_scale, query_scale;
 };
 
 typedef void token_step(const struct token *token, const struct strip *strip);
 
-INLINE vec lanes_at(const struct token *t, const float *head)
+INLINE float *keys_in(const struct token *t, const struct tensor *tensor)
+{
+    return tensor_floats(*tensor, t->row) + t->key;
+}
+
+INLINE float *values_in(const struct token *t, const struct tensor *tensor)
+{
+    return tensor_floats(*tensor, t->row) + t->value;
+}
+
+INLINE vec load_lanes(const struct token *t, const float *head)
 {
     return vec_load_some(head + t->lane, t->left);
+}
+
+INLINE void store_lanes(const struct token *t, float *head, vec value)
+{
+    vec_store_some(head + t->lane, t->left, value);
 }
 
 static void forward_step(const struct token *t, const struct strip *state)
 {
     const struct delta_rule *op = t->op;
-    vec expected = scaled(read_out(state, op->k + t->key), t->decay * t->key_scale);
-    vec surprise = vec_sub(lanes_at(t, op->v + t->value), expected);
-    vec out =
-        update_and_read(state, t->decay, op->k + t->key, scaled(surprise, t->strength * t->key_scale), op->q + t->key);
-    vec_store_some(op->surprises + t->value + t->lane, t->left, surprise);
-    vec_store_some(op->out + t->value + t->lane, t->left, scaled(out, t->query_scale));
+    const float *k = keys_in(t, &op->k);
+    vec expected = scaled(read_out(state, k), t->decay * t->key_scale);
+    vec delta = vec_sub(load_lanes(t, values_in(t, &op->v)), expected);
+    vec out = update_and_read(state, t->decay, k, scaled(delta, t->beta * t->key_scale), keys_in(t, &op->q));
+    if (op->deltas.data)
+        store_lanes(t, values_in(t, &op->deltas), delta);
+    store_lanes(t, values_in(t, &op->out), scaled(out, t->query_scale));
 }
 
 static void value_step(const struct token *t, const struct strip *gradient)
 {
-    const struct delta_rule *op = t->op;
-    vec dout = scaled(lanes_at(t, t->d->out + t->value), t->query_scale);
-    vec dv = scaled(update_and_read(gradient, 1, op->q + t->key, dout, op->k + t->key), t->strength * t->key_scale);
-    update(gradient, t->decay, op->k + t->key, scaled(dv, -t->decay * t->key_scale));
-    vec_store_some(t->d->v + t->value + t->lane, t->left, dv);
+    const float *k = keys_in(t, &t->op->k);
+    vec dout = scaled(load_lanes(t, values_in(t, &t->d->out)), t->query_scale);
+    vec dv = scaled(update_and_read(gradient, 1, keys_in(t, &t->op->q), dout, k), t->beta * t->key_scale);
+    update(gradient, t->decay, k, scaled(dv, -t->decay * t->key_scale));
+    store_lanes(t, values_in(t, &t->d->v), dv);
 }
 
 static void key_step(const struct token *t, const struct strip *gradient)
 {
     const struct delta_rule *op = t->op;
-    vec q = scaled(lanes_at(t, op->q + t->key), t->query_scale);
-    vec dk = update_and_read(gradient, 1, t->d->out + t->value, q, op->surprises + t->value);
-    update(gradient, t->decay, t->d->v + t->value, scaled(lanes_at(t, op->k + t->key), -t->decay * t->key_scale));
-    vec_store_some(t->d->head_k + t->head_key + t->lane, t->left, scaled(dk, t->strength * t->key_scale));
+    vec q = scaled(load_lanes(t, keys_in(t, &op->q)), t->query_scale);
+    vec dk = update_and_read(gradient, 1, values_in(t, &t->d->out), q, values_in(t, &op->deltas));
+    vec k = scaled(load_lanes(t, keys_in(t, &op->k)), -t->decay * t->key_scale);
+    update(gradient, t->decay, values_in(t, &t->d->v), k);
+    store_lanes(t, t->scratch->head_k + t->head_key, scaled(dk, t->beta * t->key_scale));
 }
 
 static void query_step(const struct token *t, const struct strip *state)
 {
     const struct delta_rule *op = t->op;
-    vec dk = vec_fma(read_out(state, t->d->v + t->value), vec_splat(-t->decay * t->key_scale),
-                     lanes_at(t, t->d->head_k + t->head_key));
-    vec k = scaled(lanes_at(t, op->k + t->key), t->strength * t->key_scale);
-    vec dq = update_and_read(state, t->decay, op->surprises + t->value, k, t->d->out + t->value);
-    vec_store_some(t->d->head_k + t->head_key + t->lane, t->left, dk);
-    vec_store_some(t->d->head_q + t->head_key + t->lane, t->left, scaled(dq, t->query_scale));
+    float *head_k = t->scratch->head_k + t->head_key;
+    vec dk =
+        vec_fma(read_out(state, values_in(t, &t->d->v)), vec_splat(-t->decay * t->key_scale), load_lanes(t, head_k));
+    vec k = scaled(load_lanes(t, keys_in(t, &op->k)), t->beta * t->key_scale);
+    vec dq = update_and_read(state, t->decay, values_in(t, &op->deltas), k, values_in(t, &t->d->out));
+    store_lanes(t, head_k, dk);
+    store_lanes(t, t->scratch->head_q + t->head_key, scaled(dq, t->query_scale));
 }
 
 struct job {
     const struct delta_rule *op;
     const struct delta_gradients *d;
+    struct scratch scratch;
     token_step *step;
-    bool backward;
+    bool backward;         /* in time */
     size_t length, across; /* of the strips, and of the side that is cut into them */
 };
 
-static void run_stretch(const struct job *job, const struct stretch *stretch, size_t head, size_t lane,
-                        const struct strip *strip)
+static void run_range(const struct job *job, const struct scan_range *range, size_t head, size_t lane,
+                      const struct strip *strip)
 {
-    const struct delta_rule *op = job->op;
-    size_t heads = (size_t)op->heads.queries, size = (size_t)op->heads.size;
-    size_t key_head = (head + (size_t)op->heads.group_offset) / (size_t)op->heads.group;
-    struct token token = {op,
-                          job->d,
-                          .lane = lane,
-                          .left = job->across - lane,
-                          .key_scale = 1 / sqrtf((float)size),
-                          .query_scale = 1 / (float)size};
-    for (int i = 0; i < stretch->rows; i++) {
-        size_t row = (size_t)stretch->first_row + (size_t)(job->backward ? stretch->rows - 1 - i : i),
-               index = row * heads + head;
-        token.key = (row * (size_t)op->heads.keys + key_head) * size;
-        token.value = index * (size_t)op->value_size;
+    const struct head_shape *heads = &job->op->shape.heads;
+    size_t size = (size_t)heads->size;
+    struct token token = {
+        .op = job->op,
+        .d = job->d,
+        .scratch = &job->scratch,
+        .key = (head + (size_t)heads->group_offset) / (size_t)heads->group * size,
+        .value = head * (size_t)job->op->shape.value_size,
+        .lane = lane,
+        .left = job->across - lane,
+        .key_scale = 1 / sqrtf((float)size),
+        .query_scale = 1 / (float)size,
+    };
+    for (int i = 0; i < range->rows; i++) {
+        token.row = (size_t)range->first_row + (size_t)(job->backward ? range->rows - 1 - i : i);
+        size_t index = token.row * (size_t)heads->queries + head;
         token.head_key = index * size;
-        token.decay = op->decays[index];
-        token.strength = op->strengths[index];
+        token.decay = job->scratch.decays[index];
+        token.beta = job->scratch.betas[index];
         job->step(&token, strip);
     }
 }
 
-/* Going forward a stretch sets its slot, and going backward it adds to what its siblings have left there. */
+/* Where the state before a range's first row is kept, or its gradient; NULL if nowhere. */
+static float *state_before(const struct job *job, const struct scan_range *range)
+{
+    const struct delta_rule *op = job->op;
+    if (range->parent >= 0)
+        return job->scratch.slots + (size_t)op->recurrence.ranges[range->parent].slot * delta_state_floats(op->shape);
+    return range->resumes ? range->states + op->state_offset : NULL;
+}
+
+/* The same for the state after its last row. */
+static float *state_after(const struct job *job, const struct scan_range *range)
+{
+    if (range->slot >= 0)
+        return job->scratch.slots + (size_t)range->slot * delta_state_floats(job->op->shape);
+    return range->states ? range->states + job->op->state_offset : NULL;
+}
+
+/* Going forward a range sets its slot, and going backward it adds to what its siblings have left in its parent's. */
 static void strip_task(const void *context, size_t begin, size_t end, int thread)
 {
     (void)thread;
     const struct job *job = context;
     const struct recurrence *recurrence = &job->op->recurrence;
-    size_t strips = CEIL_DIV(job->across, LANES), per_tree = strips * (size_t)job->op->heads.queries,
+    size_t strips = CEIL_DIV(job->across, LANES), per_tree = strips * (size_t)job->op->shape.heads.queries,
            floats = job->length * LANES;
     _Alignas(64) float values[job->length][LANES];
     for (size_t task = begin; task < end; task++) {
         int first = recurrence->trees[task / per_tree], count = recurrence->trees[task / per_tree + 1] - first;
-        float *slots = recurrence->slots + task % per_tree * floats;
+        size_t offset = task % per_tree * floats;
         for (int i = 0; i < count; i++) {
-            const struct stretch *stretch = &recurrence->stretches[first + (job->backward ? count - 1 - i : i)];
-            int from = job->backward ? stretch->to : stretch->from, to = job->backward ? stretch->from : stretch->to;
-            if (from < 0)
+            const struct scan_range *range = &recurrence->ranges[first + (job->backward ? count - 1 - i : i)];
+            const float *from = job->backward ? state_after(job, range) : state_before(job, range);
+            float *to = job->backward ? state_before(job, range) : state_after(job, range);
+            if (from)
+                memcpy(values, from + offset, sizeof values);
+            else
                 memset(values, 0, sizeof values);
-            else
-                memcpy(values, slots + (size_t)from * recurrence->slot_stride, sizeof values);
-            run_stretch(job, stretch, task % per_tree / strips, task % strips * LANES,
-                        &(struct strip){values, job->length});
-            if (to < 0)
-                continue;
-            float *slot = slots + (size_t)to * recurrence->slot_stride;
-            if (job->backward)
-                row_add(slot, (float *)values, floats, slot);
-            else
-                memcpy(slot, values, sizeof values);
+            run_range(job, range, task % per_tree / strips, task % strips * LANES,
+                      &(struct strip){values, job->length});
+            if (to && job->backward)
+                row_add(to + offset, (float *)values, floats, to + offset);
+            else if (to)
+                memcpy(to + offset, values, sizeof values);
         }
     }
 }
 
 static void run_strips(struct device *device, const struct job *job)
 {
+    const struct delta_rule *op = job->op;
     size_t strips = CEIL_DIV(job->across, LANES);
     if (job->backward)
-        recurrence_clear(device, &job->op->recurrence);
-    pool_run(cpu_of(device)->pool, (size_t)job->op->recurrence.tree_count * (size_t)job->op->heads.queries * strips,
-             strips, strip_task, job);
-}
-
-static void delta_rule(struct device *device, const struct delta_rule *op)
-{
-    size_t heads = (size_t)op->heads.queries;
-    for (size_t i = 0; i < (size_t)op->recurrence.rows * heads; i++) {
-        float x = op->a[i] + op->biases[i % heads], softplus = x > 20 ? x : log1pf(expf(x));
-        float log_decay = -expf(op->rates[i % heads]) * softplus;
-        op->decays[i] = log_decay < -40 ? 0 : expf(log_decay); /* keeps slow subnormals out of the state */
-        op->strengths[i] = sigmoid(op->b[i]);
-    }
-    run_strips(device, &(struct job){op, NULL, forward_step, false, (size_t)op->heads.size, (size_t)op->value_size});
+        memset(job->scratch.slots, 0, slot_floats(op) * sizeof(float));
+    pool_run(cpu_of(device)->pool, (size_t)op->recurrence.tree_count * (size_t)op->shape.heads.queries * strips, strips,
+             strip_task, job);
 }
 
 static void gates_task(const void *context, size_t begin, size_t end, int thread)
@@ -213,39 +277,79 @@ static void gates_task(const void *context, size_t begin, size_t end, int thread
     (void)thread;
     const struct job *job = context;
     const struct delta_rule *op = job->op;
-    const struct recurrence *recurrence = &op->recurrence;
-    size_t heads = (size_t)op->heads.queries, size = (size_t)op->value_size;
+    size_t heads = (size_t)op->shape.heads.queries;
+    for (size_t row = begin; row < end; row++) {
+        for (size_t head = 0; head < heads; head++) {
+            float x = tensor_floats(op->a, row)[head] + op->biases[head], softplus = x > 20 ? x : log1pf(expf(x));
+            float log_decay = -expf(op->rates[head]) * softplus;
+            /* The limit keeps slow subnormals out of the state. */
+            job->scratch.decays[row * heads + head] = log_decay < -40 ? 0 : expf(log_decay);
+            job->scratch.betas[row * heads + head] = sigmoid(tensor_floats(op->b, row)[head]);
+        }
+    }
+}
+
+/* Lays out the workspace, and fills in the decays and betas. */
+static struct scratch prepare(struct device *device, const struct delta_rule *op, bool backward)
+{
+    struct job job = {op, .scratch = scratch_of(op, backward)};
+    pool_run(cpu_of(device)->pool, (size_t)op->a.rows, rows_per_task((size_t)op->a.width * LANES), gates_task, &job);
+    return job.scratch;
+}
+
+static void delta_rule(struct device *device, const struct delta_rule *op)
+{
+    size_t keys = (size_t)op->shape.heads.size, values = (size_t)op->shape.value_size;
+    run_strips(device, &(struct job){op, NULL, prepare(device, op, false), forward_step, false, keys, values});
+}
+
+static void gates_backward_task(const void *context, size_t begin, size_t end, int thread)
+{
+    (void)thread;
+    const struct job *job = context;
+    const struct delta_rule *op = job->op;
+    const struct delta_gradients *d = job->d;
+    size_t heads = (size_t)op->shape.heads.queries, size = (size_t)op->shape.value_size;
     for (size_t head = begin; head < end; head++) {
-        for (int i = recurrence->trees[recurrence->tree_count] - 1; i >= 0; i--) {
-            const struct stretch *stretch = &recurrence->stretches[i];
-            double sum = stretch->to < 0 ? 0 : recurrence->slots[(size_t)stretch->to * recurrence->slot_stride + head];
-            for (int row = stretch->first_row + stretch->rows - 1; row >= stretch->first_row; row--) {
-                size_t index = (size_t)row * heads + head, value = index * size;
-                sum += (double)row_dot(job->d->out + value, op->out + value, size) -
-                       row_dot(job->d->v + value, op->v + value, size);
-                job->d->a[index] = (float)-sum * expf(op->rates[head]) * sigmoid(op->a[index] + op->biases[head]);
-                job->d->b[index] = row_dot(job->d->v + value, op->surprises + value, size) * (1 - op->strengths[index]);
+        for (int i = op->recurrence.range_count - 1; i >= 0; i--) {
+            const struct scan_range *range = &op->recurrence.ranges[i];
+            float *before = state_before(job, range), *after = state_after(job, range);
+            double sum = after ? after[head] : 0;
+            for (int row = range->first_row + range->rows - 1; row >= range->first_row; row--) {
+                const struct token t = {.row = (size_t)row, .value = head * size};
+                const float *dv = values_in(&t, &d->v);
+                sum += (double)row_dot(values_in(&t, &d->out), values_in(&t, &op->out), size) -
+                       row_dot(dv, values_in(&t, &op->v), size);
+                tensor_floats(d->a, t.row)[head] =
+                    (float)-sum * expf(op->rates[head]) * sigmoid(tensor_floats(op->a, t.row)[head] + op->biases[head]);
+                tensor_floats(d->b, t.row)[head] =
+                    row_dot(dv, values_in(&t, &op->deltas), size) * (1 - job->scratch.betas[t.row * heads + head]);
             }
-            if (stretch->from >= 0)
-                recurrence->slots[(size_t)stretch->from * recurrence->slot_stride + head] += (float)sum;
+            if (before)
+                before[head] += (float)sum;
         }
     }
 }
 
 static void delta_rule_backward(struct device *device, const struct delta_rule *op, const struct delta_gradients *d)
 {
-    size_t keys = (size_t)op->heads.size, values = (size_t)op->value_size, rows = (size_t)op->recurrence.rows;
-    run_strips(device, &(struct job){op, d, value_step, true, keys, values});
-    run_strips(device, &(struct job){op, d, key_step, true, values, keys});
-    run_strips(device, &(struct job){op, d, query_step, false, values, keys});
-    recurrence_clear(device, &op->recurrence);
-    pool_run(cpu_of(device)->pool, (size_t)op->heads.queries, 1, gates_task, &(struct job){op, d});
-    attention_sum_groups(device, &op->heads, rows, d->head_q, d->q);
-    attention_sum_groups(device, &op->heads, rows, d->head_k, d->k);
+    size_t keys = (size_t)op->shape.heads.size, values = (size_t)op->shape.value_size;
+    struct scratch scratch = prepare(device, op, true);
+    run_strips(device, &(struct job){op, d, scratch, value_step, true, keys, values});
+    run_strips(device, &(struct job){op, d, scratch, key_step, true, values, keys});
+    run_strips(device, &(struct job){op, d, scratch, query_step, false, values, keys});
+    memset(scratch.slots, 0, slot_floats(op) * sizeof(float));
+    pool_run(cpu_of(device)->pool, (size_t)op->shape.heads.queries, 1, gates_backward_task,
+             &(struct job){op, d, scratch});
+    attention_sum_groups(device, &op->shape.heads, scratch.head_q, d->q);
+    attention_sum_groups(device, &op->shape.heads, scratch.head_k, d->k);
 }
 
-void delta_rule_install(struct device *device)
+void recurrence_install(struct device *device)
 {
-    device->delta_rule = delta_rule;
-    device->delta_rule_backward = delta_rule_backward;
+    convolution_install(&device->recurrence);
+    gated_norm_install(&device->recurrence);
+    device->recurrence.delta_workspace = delta_workspace;
+    device->recurrence.delta_rule = delta_rule;
+    device->recurrence.delta_rule_backward = delta_rule_backward;
 }

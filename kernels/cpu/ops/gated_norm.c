@@ -1,0 +1,60 @@
+/* The gated norm after a delta rule. Every head of every row is on its own. */
+#include "kernels/cpu/ops/recurrence.h"
+
+struct job {
+    const struct gated_norm *op;
+    struct tensor dy; /* left out going forward */
+};
+
+INLINE void run_head(const struct job *job, size_t row, size_t first, bool backward)
+{
+    const struct gated_norm *op = job->op;
+    const float *x = tensor_floats(op->x, row) + first, *weights = op->weight;
+    float *z = tensor_floats(op->z, row) + first, *y = tensor_floats(op->y, row) + first;
+    float *dy = backward ? tensor_floats(job->dy, row) + first : NULL;
+    size_t size = (size_t)op->size;
+    float scale = head_inverse_rms(x, size, op->epsilon);
+    for (size_t i = 0, left = size; i < size; i += LANES, left -= LANES) {
+        vec weight = vec_load_some(weights + i, left), gate = vec_load_some(z + i, left);
+        vec normed = vec_mul(vec_mul(vec_load_some(x + i, left), vec_splat(scale)), weight);
+        vec open = vec_sigmoid(gate), silu = vec_mul(gate, open);
+        vec_store_some(y + i, left, vec_mul(silu, normed));
+        if (backward) {
+            vec given = vec_load_some(dy + i, left);
+            vec_store_some(z + i, left, vec_mul(vec_mul(given, normed), vec_silu_slope(gate, open)));
+            vec_store_some(dy + i, left, vec_mul(vec_mul(given, silu), weight));
+        }
+    }
+    if (backward)
+        head_norm_backward(x, size, scale, dy);
+}
+
+static void heads_task(const void *context, size_t begin, size_t end, int thread)
+{
+    (void)thread;
+    const struct job *job = context;
+    size_t size = (size_t)job->op->size, heads = (size_t)job->op->x.width / size;
+    for (size_t i = begin; i < end; i++) {
+        if (job->dy.data)
+            run_head(job, i / heads, i % heads * size, true);
+        else
+            run_head(job, i / heads, i % heads * size, false);
+    }
+}
+
+static void run_heads(struct device *device, const struct gated_norm *op, struct tensor dy)
+{
+    pool_run(cpu_of(device)->pool, (size_t)op->x.rows * (size_t)(op->x.width / op->size),
+             rows_per_task((size_t)op->size), heads_task, &(struct job){op, dy});
+}
+
+static void gated_norm(struct device *device, const struct gated_norm *op)
+{
+    run_heads(device, op, (struct tensor){0});
+}
+
+void gated_norm_install(struct recurrence_ops *ops)
+{
+    ops->gated_norm = gated_norm;
+    ops->gated_norm_backward = run_heads;
+}

@@ -1,0 +1,23 @@
+/* What the operations of Gated DeltaNet share. */
+#pragma once
+
+#include "kernels/cpu/ops/ops.h"
+
+/* Each fills in its part of the table, for recurrence_install. */
+void convolution_install(struct recurrence_ops *ops) PER_TARGET(convolution_install);
+void gated_norm_install(struct recurrence_ops *ops) PER_TARGET(gated_norm_install);
+
+INLINE float head_inverse_rms(const float *x, size_t size, float epsilon)
+{
+    return 1 / sqrtf(row_dot(x, x, size) / (float)size + epsilon);
+}
+
+/* Replaces g, the gradient of s x for s = 1 / rms(x), with that of x, which is s g - x s^3 mean(g x). */
+INLINE void head_norm_backward(const float *x, size_t size, float s, float *g)
+{
+    vec pull = vec_splat(-s * s * s * row_dot(g, x, size) / (float)size);
+    for (size_t i = 0, left = size; i < size; i += LANES, left -= LANES) {
+        vec scaled = vec_mul(vec_load_some(g + i, left), vec_splat(s));
+        vec_store_some(g + i, left, vec_fma(vec_load_some(x + i, left), pull, scaled));
+    }
+}
