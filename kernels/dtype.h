@@ -1,4 +1,4 @@
-/* The precisions in which weights are stored. Arithmetic is always fp32. */
+/* The precisions in which weights and activations are stored. Sums are always fp32. */
 #pragma once
 
 #include <stdbool.h>
@@ -6,9 +6,16 @@
 #include <stdint.h>
 #include <string.h>
 
+/* Marks a function that a GPU's kernels call too. */
+#ifdef __CUDACC__
+#define ON_DEVICE __host__ __device__
+#else
+#define ON_DEVICE
+#endif
+
 enum dtype { DTYPE_F32, DTYPE_BF16, DTYPE_F16 };
 
-static inline size_t dtype_size(enum dtype dtype)
+static inline ON_DEVICE size_t dtype_size(enum dtype dtype)
 {
     return dtype == DTYPE_F32 ? 4 : 2;
 }

@@ -5,14 +5,9 @@
  * Outside [low, high] the ratio counts as the nearer bound if it clamps, and otherwise as zero. */
 #pragma once
 
-#include <math.h>
-#include <stdbool.h>
+#include "kernels/dtype.h"
 
-#ifdef __CUDACC__
-#define ON_DEVICE __device__
-#else
-#define ON_DEVICE
-#endif
+#include <math.h>
 
 struct slope {
     float constant, linear, weight, reference, low, high;

@@ -7,30 +7,39 @@
 
 const struct projection_kind projection_kinds[PROJECTION_COUNT] = {
     [PROJECTION_Q] = {"self_attn.q_proj", BLOCK_ATTENTION},
-    [PROJECTION_K] = {"self_attn.k_proj", BLOCK_ATTENTION},
-    [PROJECTION_V] = {"self_attn.v_proj", BLOCK_ATTENTION},
+    [PROJECTION_K] = {"self_attn.k_proj", BLOCK_ATTENTION, .grouped = true},
+    [PROJECTION_V] = {"self_attn.v_proj", BLOCK_ATTENTION, .grouped = true},
     [PROJECTION_O] = {"self_attn.o_proj", BLOCK_ATTENTION, .closes = true},
     [PROJECTION_DELTA_Q] = {"linear_attn.in_proj_q", BLOCK_DELTA, .tensor = FUSED_QKV},
-    [PROJECTION_DELTA_K] = {"linear_attn.in_proj_k", BLOCK_DELTA, .tensor = FUSED_QKV},
-    [PROJECTION_DELTA_V] = {"linear_attn.in_proj_v", BLOCK_DELTA, .tensor = FUSED_QKV},
-    [PROJECTION_DELTA_Z] = {"linear_attn.in_proj_z", BLOCK_DELTA},
+    [PROJECTION_DELTA_K] = {"linear_attn.in_proj_k", BLOCK_DELTA, .tensor = FUSED_QKV, .grouped = true},
+    [PROJECTION_DELTA_V] = {"linear_attn.in_proj_v", BLOCK_DELTA, .tensor = FUSED_QKV, .grouped = true},
+    [PROJECTION_DELTA_Z] = {"linear_attn.in_proj_z", BLOCK_DELTA, .grouped = true},
     [PROJECTION_DELTA_OUT] = {"linear_attn.out_proj", BLOCK_DELTA, .closes = true},
-    [PROJECTION_DELTA_A] = {"linear_attn.in_proj_a", BLOCK_DELTA, .frozen = true},
-    [PROJECTION_DELTA_B] = {"linear_attn.in_proj_b", BLOCK_DELTA, .frozen = true},
+    [PROJECTION_DELTA_A] = {"linear_attn.in_proj_a", BLOCK_DELTA, .frozen = true, .precise = true},
+    [PROJECTION_DELTA_B] = {"linear_attn.in_proj_b", BLOCK_DELTA, .frozen = true, .grouped = true, .precise = true},
     [PROJECTION_GATE] = {"mlp.gate_proj", BLOCK_MLP},
-    [PROJECTION_UP] = {"mlp.up_proj", BLOCK_MLP},
+    [PROJECTION_UP] = {"mlp.up_proj", BLOCK_MLP, .grouped = true},
     [PROJECTION_DOWN] = {"mlp.down_proj", BLOCK_MLP, .closes = true},
     [PROJECTION_SHARED_GATE] = {"mlp.shared_expert.gate_proj", BLOCK_SHARED_EXPERT},
-    [PROJECTION_SHARED_UP] = {"mlp.shared_expert.up_proj", BLOCK_SHARED_EXPERT},
+    [PROJECTION_SHARED_UP] = {"mlp.shared_expert.up_proj", BLOCK_SHARED_EXPERT, .grouped = true},
     [PROJECTION_SHARED_DOWN] = {"mlp.shared_expert.down_proj", BLOCK_SHARED_EXPERT, .closes = true},
-    [PROJECTION_SHARED_SWITCH] = {"mlp.shared_expert_gate", BLOCK_SHARED_EXPERT, .frozen = true},
+    [PROJECTION_SHARED_SWITCH] = {"mlp.shared_expert_gate", BLOCK_SHARED_EXPERT, .frozen = true, .precise = true},
     [PROJECTION_EXPERT_GATE] = {"mlp.experts.w1", BLOCK_EXPERTS, .per_expert = true, .tensor = FUSED_GATE_UP},
-    [PROJECTION_EXPERT_UP] = {"mlp.experts.w3", BLOCK_EXPERTS, .per_expert = true, .tensor = FUSED_GATE_UP},
+    [PROJECTION_EXPERT_UP] = {"mlp.experts.w3", BLOCK_EXPERTS, .per_expert = true, .tensor = FUSED_GATE_UP,
+                              .grouped = true},
     [PROJECTION_EXPERT_DOWN] = {"mlp.experts.w2", BLOCK_EXPERTS, .closes = true, .per_expert = true,
                                 .tensor = "mlp.experts.down_proj"},
-    [PROJECTION_ROUTER] = {"mlp.gate", BLOCK_EXPERTS, .frozen = true},
-    [PROJECTION_UNEMBED] = {"lm_head", BLOCK_OUTPUT},
+    [PROJECTION_ROUTER] = {"mlp.gate", BLOCK_EXPERTS, .frozen = true, .precise = true},
+    [PROJECTION_UNEMBED] = {"lm_head", BLOCK_OUTPUT, .precise = true},
 };
+
+int projection_group_size(enum projection first)
+{
+    int size = 1;
+    while (first + size < PROJECTION_COUNT && projection_kinds[first + size].grouped)
+        size++;
+    return size;
+}
 
 /* A config is zeroed before it is filled in, padding included. */
 bool config_equal(const struct model_config *a, const struct model_config *b)
@@ -46,10 +55,15 @@ int config_count(const struct model_config *config, enum block block, int end)
     return count;
 }
 
+int config_first_like(const struct model_config *config, int layer)
+{
+    return (int)((const uint8_t *)memchr(config->blocks, config->blocks[layer], (size_t)layer + 1) - config->blocks);
+}
+
 static struct range deal(int total, int rank, int ranks)
 {
-    int first = (int)((int64_t)total * rank / ranks), end = (int)((int64_t)total * (rank + 1) / ranks);
-    return (struct range){first, end - first};
+    int first = part_start(total, rank, ranks);
+    return (struct range){first, part_start(total, rank + 1, ranks) - first};
 }
 
 static struct range times(struct range range, int size)
@@ -77,6 +91,7 @@ struct slice config_slice(const struct model_config *config, int rank, int ranks
     struct range attended = times(queries, config->head_size), delta_values = times(values, config->delta_value_size);
     return (struct slice){
         .rank = rank,
+        .ranks = ranks,
         .heads = heads,
         .delta_heads = delta_heads,
 

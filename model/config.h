@@ -52,8 +52,13 @@ extern const struct projection_kind {
     bool frozen; /* LoRA leaves it alone */
     bool closes; /* its output joins the residual stream, as one term of a sum over the replica */
     bool per_expert;
+    bool grouped;       /* it has the input of the one before it, and they are computed in one call */
+    bool precise;       /* its output is fp32 on every device */
     const char *tensor; /* where the model's files have it, after any earlier ones there; if NULL, MODULE.weight */
 } projection_kinds[PROJECTION_COUNT];
+
+/* How many projections the group that begins with this one has. */
+int projection_group_size(enum projection first);
 
 /* Plain data: it may be copied and sent between ranks. */
 struct model_config { /* NOLINT(clang-analyzer-optin.performance.Padding): there are few, so meaning orders it */
@@ -89,6 +94,9 @@ static inline bool config_has(const struct model_config *config, int layer, enum
 /* How many layers before `end` have the block. */
 int config_count(const struct model_config *config, enum block block, int end);
 
+/* The first layer that is made of the same blocks as this one. */
+int config_first_like(const struct model_config *config, int layer);
+
 bool config_equal(const struct model_config *a, const struct model_config *b);
 
 struct range {
@@ -101,7 +109,7 @@ struct matrix_slice {
 };
 
 struct slice {
-    int rank;
+    int rank, ranks;
     struct head_shape heads, delta_heads;
     struct range experts;
     struct matrix_slice projections[PROJECTION_COUNT];

@@ -2,8 +2,37 @@
 
 #include "base/memory.h"
 #include "model/files/config_file.h"
+#include "model/pass/pass.h"
 
 #include <stdlib.h>
+
+static bool check_heads(const struct model_config *config, const struct device *device, struct error *err)
+{
+    return (config->head_size <= device->largest_head &&
+            MAX(config->delta_key_size, config->delta_value_size) <= device->largest_state) ||
+           fail(err, ERROR_USER, "on a GPU, head_dim may be %d at most, and a linear attention's %d: use --device cpu",
+                device->largest_head, device->largest_state);
+}
+
+/* Shows the device each group of projections, in the first layer that has it. */
+static bool prepare_projections(struct model *model, struct error *err)
+{
+    struct device *device = model->device;
+    struct pass pass = {.model = model};
+    for (enum projection group = 0; device->linear.prepare && group < PROJECTION_COUNT;
+         group += projection_group_size(group)) {
+        const struct projection_kind *kind = &projection_kinds[group];
+        int layer = 0;
+        while (layer <= model->config.layers && !config_has(&model->config, layer, kind->block))
+            layer++;
+        if (layer > model->config.layers || kind->per_expert)
+            continue;
+        struct linear op = pass_linear(&pass, layer, group, 0);
+        if (!device->linear.prepare(device, &op, err))
+            return false;
+    }
+    return true;
+}
 
 struct model *model_load(const struct model_options *options, struct error *err)
 {
@@ -12,27 +41,30 @@ struct model *model_load(const struct model_options *options, struct error *err)
         return NULL;
     model->device = options->device;
     model->replica = options->replica;
-    model->activation_budget = options->activation_budget;
-    if (config_file_read(options->directory, &model->config, err)) {
+    model->limits = options->limits;
+    model->uses_graphs = model->device->graphs.begin && !options->no_graphs;
+    if (config_file_read(options->directory, &model->config, err) && check_heads(&model->config, model->device, err)) {
         model->slice =
             config_slice(&model->config, communicator_rank(model->replica), communicator_size(model->replica));
         struct weights_source source = {options->directory, options->cache_directory, &model->config, &model->slice};
-        struct demand demand = {.head_size = model->config.head_size,
-                                .state_size = MAX(model->config.delta_key_size, model->config.delta_value_size)};
-        if (model->device->reserve(model->device, &demand, err) &&
-            weights_load(&model->weights, &source, model->device, err))
+        if (weights_load(&model->weights, &source, model->device, err) && prepare_projections(model, err))
             return model;
     }
-    free(model);
+    model_destroy(model);
     return NULL;
+}
+
+void model_start(struct model *model)
+{
+    memory_pool_init(&model->pool, model->device, model->replica, model->limits.pool);
 }
 
 void model_destroy(struct model *model)
 {
     if (!model)
         return;
-    model->device->release(model->device, model->on_device.memory);
-    free(model->on_host.memory);
+    memory_pool_destroy(&model->pool);
+    free(model->host_workspace);
     weights_free(&model->weights);
     free(model);
 }

@@ -3,12 +3,8 @@
 
 #include "collectives/tensors.h"
 #include "model/files/weights.h"
-
-/* Memory that is kept from pass to pass, and replaced when one needs more. */
-struct workspace {
-    void *memory;
-    size_t size;
-};
+#include "model/memory/plan.h"
+#include "model/memory/pool.h"
 
 struct model {
     struct model_config config;
@@ -16,17 +12,27 @@ struct model {
     struct weights weights;
     struct device *device;
     struct communicator *replica;
-    size_t activation_budget; /* bytes kept for the backward pass; layers that do not fit are recomputed */
-    struct workspace on_device, on_host;
+    struct memory_limits limits;
+    struct memory_pool pool;
+    bool uses_graphs;
+
+    /* The host's memory for a pass. It is kept from one to the next, and replaced when one needs more. */
+    void *host_workspace;
+    size_t host_workspace_size;
 };
 
 struct model_options {
     const char *directory, *cache_directory;
     struct device *device;
     struct communicator *replica;
-    size_t activation_budget;
+    struct memory_limits limits;
+    bool no_graphs;
 };
 
 /* Not collective. The device and the communicator must outlive the model. */
 struct model *model_load(const struct model_options *options, struct error *err);
+
+/* Collective, once every rank of the replica has loaded its part: opens the pool that all further memory comes from. */
+void model_start(struct model *model);
+
 void model_destroy(struct model *model);

@@ -13,12 +13,13 @@ struct shelved {
     struct adapter *adapter;
 };
 
-struct adapter *shelf_add(struct shelf *shelf, const struct model *model, uint64_t handle,
-                          const struct lora_config *lora, bool trainable, struct error *err)
+struct adapter *shelf_add(struct shelf *shelf, struct model *model, uint64_t handle, const struct lora_config *lora,
+                          bool trainable, struct error *err)
 {
     struct shelved *item = memory_new(1, sizeof *item, err);
-    struct adapter *adapter = item ? adapter_create(model->device, &model->config, lora, trainable, err) : NULL;
-    if (!adapter) {
+    bool ok = collective_agree(model->replica, item != NULL, err);
+    struct adapter *adapter = ok ? adapter_create(model, lora, trainable, err) : NULL;
+    if (!adapter || !item) {
         free(item);
         return NULL;
     }
@@ -65,7 +66,7 @@ void shelf_clear(struct shelf *shelf)
     }
 }
 
-void shelf_share(struct shelf *shelf, const struct model *model, struct communicator *ranks)
+void shelf_share(struct shelf *shelf, struct model *model, struct communicator *ranks)
 {
     struct error err;
 
@@ -88,6 +89,7 @@ void shelf_share(struct shelf *shelf, const struct model *model, struct communic
         if (!adapter)
             world_fail("a waking replica cannot take the adapters: %s", err.message);
         tensors_broadcast(ranks, adapter->arrays, (adapter->trainable ? ADAPTER_GRADIENT : 1) * adapter->count);
+        adapter_refresh(adapter);
     }
     tensors_settle(ranks);
 }

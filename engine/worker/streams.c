@@ -81,6 +81,7 @@ void streams_import(struct communicator *world, struct adapter *adapter, const s
         device->upload(device, (char *)adapter->arrays + done, chunk.data, chunk.size);
     }
     buffer_free(&chunk);
+    adapter_refresh(adapter);
     if (adapter->trainable)
         device->zero(device, (char *)adapter->arrays + size, ADAPTER_ARRAYS * array_size - size);
 }

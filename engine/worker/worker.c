@@ -31,7 +31,7 @@ static bool create(struct worker *worker, const struct command *command, struct 
     struct adapter *adapter = shelf_add(&worker->shelf, worker->model, command->adapter, &command->create.lora,
                                         command->create.trainable, &reply->error);
     if (adapter && adapter->trainable)
-        adapter_randomize(adapter, &worker->model->config, command->create.seed);
+        adapter_randomize(adapter, command->create.seed);
     return adapter != NULL;
 }
 
@@ -40,9 +40,11 @@ static bool freeze(struct worker *worker, const struct command *command, struct 
     const struct adapter *source = shelf_get(&worker->shelf, command->source);
     struct adapter *copy =
         shelf_add(&worker->shelf, worker->model, command->adapter, &source->config, false, &reply->error);
-    if (copy)
-        copy->device->copy(copy->device, copy->arrays, source->arrays, copy->count * sizeof(float));
-    return copy != NULL;
+    if (!copy)
+        return false;
+    copy->device->copy(copy->device, copy->arrays, source->arrays, copy->count * sizeof(float));
+    adapter_refresh(copy);
+    return true;
 }
 
 static bool drop(struct worker *worker, const struct command *command, struct reply *reply)
@@ -188,8 +190,8 @@ static void unload(struct worker *worker)
 static bool load(struct worker *worker, struct error *err)
 {
     const struct worker_options *options = worker->options;
-    struct model_options model = {options->model_directory, options->cache_directory, options->device, options->replica,
-                                  options->activation_budget};
+    struct model_options model = {options->model_directory, options->cache_directory, options->device,
+                                  options->replica,         options->limits,          options->no_graphs};
     *err = options->failure;
     worker->model = options->device ? model_load(&model, err) : NULL;
     bool ok = worker->model &&
@@ -197,7 +199,8 @@ static bool load(struct worker *worker, struct error *err)
                fail(err, ERROR_SERVER, "the weights in %s have changed since the job began", options->model_directory));
     if (collective_agree(options->replica, ok, err) && ok) {
         worker->fingerprint = worker->model->weights.fingerprint;
-        worker->decoder = decoder_create(worker->model, options->model_directory, options->kv_cache_budget, err);
+        model_start(worker->model);
+        worker->decoder = decoder_create(worker->model, options->model_directory, err);
     }
     if (!worker->decoder)
         unload(worker);
@@ -273,7 +276,7 @@ static void start(struct worker *worker, struct report *report)
         return;
     memcpy(&report->config, &worker->model->config, sizeof report->config);
     report->fingerprint = worker->fingerprint;
-    report->spare_memory = worker->options->spare_memory;
+    report->spare_memory = worker->options->limits.pool;
     report->on_gpu = worker->model->device->memory > 0;
     text_copy(report->device_reason, sizeof report->device_reason, worker->options->device_reason);
     report->weight_bytes = worker->model->weights.packed.size;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "engine/command.h"
+#include "model/memory/plan.h"
 
 struct worker_options {
     struct communicator *world, *replica;
@@ -10,7 +11,8 @@ struct worker_options {
     struct error failure;       /* for this reason */
     const char *device_reason;
     const char *model_directory, *cache_directory;
-    size_t spare_memory, activation_budget, kv_cache_budget;
+    struct memory_limits limits;
+    bool no_graphs;
 };
 
 /* Returns when the head says so. A failure to start is the head's to announce. */

@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "kernels/cpu/state.h"
 
+#include <limits.h>
 #include <stdlib.h>
 #include <sys/mman.h>
 
@@ -110,12 +111,6 @@ static void wait_for_nothing(struct device *device)
     (void)device;
 }
 
-static bool reserve(struct device *device, const struct demand *demand, struct error *err)
-{
-    (void)device, (void)demand, (void)err;
-    return true;
-}
-
 static void destroy(struct device *device)
 {
     struct cpu *cpu = cpu_of(device);
@@ -139,6 +134,38 @@ static bool install(struct device *device, const char *wanted, struct error *err
     return fail(err, ERROR_USER, "this processor cannot run the %s kernels", wanted);
 }
 
+/* All but the operations and the state. */
+static struct device describe_cpu(int threads)
+{
+    return (struct device){
+        .activations = DTYPE_F32,
+        .chunk_logits = 12 * MIB,
+        .threads = threads,
+        .largest_head = INT_MAX,
+        .largest_state = INT_MAX,
+        .destroy = destroy,
+        .allocate = allocate,
+        .release = release,
+        .upload = copy,
+        .download = copy,
+        .copy = copy,
+        .zero = zero,
+        .wait = wait_for_nothing,
+        .packing = "cpu-panels-1",
+        .packed_size = packed_size,
+        .pack = pack,
+        .share = share,
+        .unshare = forget_view,
+    };
+}
+
+struct device cpu_for_planning(int threads)
+{
+    struct device device = describe_cpu(threads);
+    cpu_install_portable(&device);
+    return device;
+}
+
 struct device *cpu_create(const struct cpu_options *options, struct error *err)
 {
     struct {
@@ -149,24 +176,8 @@ struct device *cpu_create(const struct cpu_options *options, struct error *err)
         return NULL;
     struct device *device = &both->device;
     struct cpu *cpu = &both->cpu;
-    *device = (struct device){
-        .chunk_logits = 12 * MIB,
-        .state = cpu,
-        .destroy = destroy,
-        .allocate = allocate,
-        .release = release,
-        .upload = copy,
-        .download = copy,
-        .copy = copy,
-        .zero = zero,
-        .wait = wait_for_nothing,
-        .reserve = reserve,
-        .packing = "cpu-panels-1",
-        .packed_size = packed_size,
-        .pack = pack,
-        .share = share,
-        .unshare = forget_view,
-    };
+    *device = describe_cpu(options->threads);
+    device->state = cpu;
     /* Half of the cache holds the block, and the rest the rows that stream past it. */
     size_t cache_size = options->cache_size ? options->cache_size : ASSUMED_CACHE_SIZE;
     cpu->block_floats = ROUND_UP(MIN(MAX(cache_size, 256 * KIB), 2 * MIB) / 2 / sizeof(float), LANES);

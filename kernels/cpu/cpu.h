@@ -15,3 +15,6 @@ const char *const *cpu_targets(void);
 
 /* The calling thread becomes one of the device's threads, and is the only one that may use the device. */
 struct device *cpu_create(const struct cpu_options *options, struct error *err);
+
+/* A CPU that cannot compute, and only tells how much memory it would need. It is not destroyed. */
+struct device cpu_for_planning(int threads);

@@ -1,4 +1,4 @@
-/* The GPU's memory, its one stream, and its weight layout. */
+/* The GPU's memory, its one stream and the graphs recorded from it, and its weight layout. */
 #include "kernels/cuda/cuda.h"
 
 #include "base/text.h"
@@ -8,8 +8,6 @@
 
 #define STAGING_HALF (8 * MIB)
 #define ALIGNMENT 256
-#define LEAST_DESCRIPTION (64 * KIB)
-#define OPERAND_SHARE 128 /* one part in so many of the memory */
 
 const char cuda_module_version[] = PACKAGE_VERSION;
 
@@ -30,6 +28,7 @@ void *cuda_stream(struct device *device)
 static void drain(struct device *device)
 {
     CHECK(cuda_of(device), cudaStreamSynchronize(cuda_of(device)->stream));
+    cuda_of(device)->staged = 0;
 }
 
 static void zero(struct device *device, void *memory, size_t size)
@@ -38,16 +37,23 @@ static void zero(struct device *device, void *memory, size_t size)
         CHECK(cuda_of(device), cudaMemsetAsync(memory, 0, size, cuda_of(device)->stream));
 }
 
+/* Any other failure is fatal. */
+static bool is_out_of_memory(const struct cuda *cuda, cudaError_t status, const char *call)
+{
+    if (status == cudaErrorMemoryAllocation)
+        (void)cudaGetLastError(); /* or the next library to look would take it for its own */
+    else
+        cuda_check(cuda, status, call);
+    return status == cudaErrorMemoryAllocation;
+}
+
 static void *allocate(struct device *device, size_t size, struct error *err)
 {
     void *memory = NULL;
-    cudaError_t status = cudaMalloc(&memory, MAX(size, 1));
-    if (status == cudaErrorMemoryAllocation) {
-        (void)cudaGetLastError(); /* or the next library to look would take it for its own */
+    if (is_out_of_memory(cuda_of(device), cudaMalloc(&memory, MAX(size, 1)), "cudaMalloc")) {
         error_set(err, ERROR_SERVER, "out of GPU memory: cannot allocate %s", text_size((double)size).text);
         return NULL;
     }
-    cuda_check(cuda_of(device), status, "cudaMalloc");
     zero(device, memory, size);
     return memory;
 }
@@ -90,60 +96,37 @@ static void copy(struct device *device, void *to, const void *from, size_t size)
     CHECK(cuda_of(device), cudaMemcpyAsync(to, from, size, cudaMemcpyDeviceToDevice, cuda_of(device)->stream));
 }
 
-void *cuda_borrow(struct device *device, size_t size)
+static void begin_graph(struct device *device)
 {
-    struct cuda *cuda = cuda_of(device);
-    if (size > cuda->descriptions.size / 2)
-        cuda->fatal("an operation has exceeded the demand that was reserved for it");
-    if (cuda->described + size > cuda->descriptions.size)
-        cuda->described = 0;
-    void *memory = cuda->descriptions.memory + cuda->described;
-    cuda->described += ROUND_UP(size, ALIGNMENT);
-    return memory;
+    CHECK(cuda_of(device), cudaStreamBeginCapture(cuda_of(device)->stream, cudaStreamCaptureModeThreadLocal));
 }
 
-const void *cuda_describe(struct device *device, const void *host, size_t size)
+static struct graph *end_graph(struct device *device)
 {
-    void *memory = cuda_borrow(device, size);
-    upload(device, memory, host, size);
-    return memory;
+    const struct cuda *cuda = cuda_of(device);
+    cudaGraph_t recorded = NULL;
+    cudaGraphExec_t graph = NULL;
+    CHECK(cuda, cudaStreamEndCapture(cuda->stream, &recorded));
+    cudaError_t status = cudaGraphInstantiateWithFlags(&graph, recorded, 0);
+    bool fits = !is_out_of_memory(cuda, status, "cudaGraphInstantiateWithFlags");
+    CHECK(cuda, cudaGraphDestroy(recorded));
+    return fits ? (struct graph *)graph : NULL;
 }
 
-/* What there was stays if there is no room for more. */
-static bool grow(struct device *device, struct area *area, size_t size, struct error *err)
+static void launch_graph(struct device *device, struct graph *graph)
 {
-    char *memory = size > area->size ? allocate(device, size, err) : NULL;
-    if (memory) {
-        release(device, area->memory);
-        *area = (struct area){memory, size};
-    }
-    return size <= area->size;
+    CHECK(cuda_of(device), cudaGraphLaunch((cudaGraphExec_t)graph, cuda_of(device)->stream));
 }
 
-static bool reserve(struct device *device, const struct demand *demand, struct error *err)
+static void destroy_graph(struct device *device, struct graph *graph)
 {
-    struct cuda *cuda = cuda_of(device);
-    if (demand->head_size > LARGEST_HEAD || demand->state_size > LARGEST_STATE)
-        return fail(err, ERROR_USER,
-                    "on a GPU, head_dim may be %d at most, and a linear attention's %d: use --device cpu", LARGEST_HEAD,
-                    LARGEST_STATE);
-    size_t description = ROUND_UP(LEAST_DESCRIPTION + demand->entries * ENTRY_SIZE, MIB);
-    if (2 * description > cuda->descriptions.size) {
-        void *notes = memory_new(description, 1, err);
-        if (!notes)
-            return false;
-        free(cuda->notes);
-        cuda->notes = notes;
-    }
-    size_t one_tile = ROW_TILE * ((size_t)demand->width + (size_t)2 * PADDING) * sizeof(float);
-    return grow(device, &cuda->descriptions, 2 * description, err) &&
-           grow(device, &cuda->operands, MAX(one_tile, device->memory / OPERAND_SHARE), err) &&
-           grow(device, &cuda->slices, ROUND_UP(MOST_SLICES * demand->lows * sizeof(float) + 1, MIB), err);
+    drain(device);
+    CHECK(cuda_of(device), cudaGraphExecDestroy((cudaGraphExec_t)graph));
 }
 
 static size_t packed_size(const struct matrix *shape)
 {
-    return ROUND_UP((size_t)shape->outputs, PADDING) * ROUND_UP((size_t)shape->inputs, PADDING) * sizeof(uint16_t);
+    return (size_t)shape->outputs * packed_stride(shape->inputs) * sizeof(uint16_t);
 }
 
 /* Row-major bf16, rounded to the nearest, and padded with zeros. */
@@ -151,7 +134,7 @@ static void pack(const struct matrix *source, size_t stride, void *host)
 {
     size_t inputs = (size_t)source->inputs;
     uint16_t *to = memset(host, 0, packed_size(source));
-    for (size_t row = 0; row < (size_t)source->outputs; row++, to += ROUND_UP(inputs, PADDING)) {
+    for (size_t row = 0; row < (size_t)source->outputs; row++, to += packed_stride(source->inputs)) {
         if (source->dtype == DTYPE_BF16)
             memcpy(to, (const char *)source->data + row * stride * sizeof *to, inputs * sizeof *to);
         for (size_t i = 0; source->dtype != DTYPE_BF16 && i < inputs; i++)
@@ -178,16 +161,13 @@ static void destroy(struct device *device)
     if (cuda->stream)
         drain(device);
     blas_destroy(device, cuda->blas);
-    release(device, cuda->descriptions.memory);
-    release(device, cuda->operands.memory);
-    release(device, cuda->slices.memory);
+    release(device, cuda->partial_sums);
     for (int half = 0; half < 2 && cuda->drained[half]; half++)
         CHECK(cuda, cudaEventDestroy(cuda->drained[half]));
     if (cuda->staging)
         CHECK(cuda, cudaFreeHost(cuda->staging));
     if (cuda->stream)
         CHECK(cuda, cudaStreamDestroy(cuda->stream));
-    free(cuda->notes);
     free(device);
 }
 
@@ -196,8 +176,9 @@ static bool succeeds(cudaError_t status, const char *what, struct error *err)
     return status == cudaSuccess || fail(err, ERROR_USER, "%s: %s", what, cudaGetErrorString(status));
 }
 
-static bool choose_gpu(struct cuda *cuda, const struct cuda_options *options, struct error *err)
+static bool choose_gpu(struct device *device, const struct cuda_options *options, struct error *err)
 {
+    struct cuda *cuda = cuda_of(device);
     int count = 0; /* without a driver it is left unwritten */
     if (!succeeds(cudaGetDeviceCount(&count), "CUDA finds no GPU", err))
         return false;
@@ -208,7 +189,7 @@ static bool choose_gpu(struct cuda *cuda, const struct cuda_options *options, st
     if (!succeeds(cudaGetDeviceProperties(&properties, ordinal), "cannot ask the GPU what it is", err))
         return false;
     text_format(cuda->name, sizeof cuda->name, "CUDA (%s)", properties.name);
-    cuda->processors = properties.multiProcessorCount;
+    device->threads = properties.multiProcessorCount;
     if (properties.major < 8)
         return fail(err, ERROR_USER, "%s has compute capability %d.%d, and bf16 needs 8.0", properties.name,
                     properties.major, properties.minor);
@@ -228,8 +209,9 @@ static bool open_gpu(struct device *device, struct error *err)
                       err))
             return false;
     cuda->blas = blas_create(device, err);
-    return cuda->blas && succeeds(cudaMemGetInfo(&device->memory, &total), "cannot ask for the GPU's memory", err) &&
-           reserve(device, &(struct demand){0}, err);
+    cuda->partial_sums = cuda->blas ? allocate(device, SUM_PARTS * sizeof(double), err) : NULL;
+    return cuda->partial_sums &&
+           succeeds(cudaMemGetInfo(&device->memory, &total), "cannot ask for the GPU's memory", err);
 }
 
 struct device *cuda_create(const struct cuda_options *options, struct error *err)
@@ -244,8 +226,10 @@ struct device *cuda_create(const struct cuda_options *options, struct error *err
     both->cuda.fatal = options->fatal;
     *device = (struct device){
         .name = both->cuda.name,
-        .operands = DTYPE_BF16,
-        .chunk_logits = 128 * MIB,
+        .activations = DTYPE_BF16,
+        .chunk_logits = 256 * MIB,
+        .largest_head = LARGEST_HEAD,
+        .largest_state = LARGEST_STATE,
         .state = &both->cuda,
         .destroy = destroy,
         .allocate = allocate,
@@ -255,20 +239,19 @@ struct device *cuda_create(const struct cuda_options *options, struct error *err
         .copy = copy,
         .zero = zero,
         .wait = drain,
-        .reserve = reserve,
-        .packing = "bf16-rows-1",
+        .packing = "bf16-rows-2",
         .packed_size = packed_size,
         .pack = pack,
         .share = share,
         .unshare = forget_view,
+        .graphs = {begin_graph, end_graph, launch_graph, destroy_graph},
     };
     cuda_install_linear(device);
     cuda_install_attention(device);
     cuda_install_recurrence(device);
-    cuda_install_routing(device);
-    cuda_install_rowwise(device);
-    cuda_install_softmax(device);
-    if (choose_gpu(&both->cuda, options, err) && open_gpu(device, err))
+    cuda_install_rows(device);
+    cuda_install_logits(device);
+    if (choose_gpu(device, options, err) && open_gpu(device, err))
         return device;
     destroy(device);
     return NULL;

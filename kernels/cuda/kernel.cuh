@@ -1,13 +1,12 @@
 /* What the kernels share. They are C with a few templates and lambdas.
  *
- * No kernel uses atomics, and every sum has one order that follows the shape of a row alone. */
+ * No kernel uses atomics, and every forward sum has one order that follows the shape of a row alone. The compiler is
+ * told not to fuse multiplications with additions, since it might do so in one kernel and not in its twin: fmaf says
+ * where. */
 #pragma once
 
+#include "kernels/cuda/ptx.cuh"
 #include "kernels/cuda/state.h"
-
-#include <cuda_bf16.h>
-#include <cuda_runtime.h>
-#include <mma.h>
 
 #define INLINE __device__ __forceinline__
 #define UNROLLED _Pragma("unroll")
@@ -16,20 +15,11 @@
 /* Without a least number of blocks, the compiler spills registers to fit in one more. */
 #define THREADS_IN_BLOCK(threads) __launch_bounds__(threads, 1)
 
-namespace wmma = nvcuda::wmma;
-typedef __nv_bfloat16 bf16;
-
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffff;
-constexpr int FRAGMENT = 16; /* every side of a tensor core's product */
+constexpr float LOG2_E = 1.4426950408889634F;
 
-typedef wmma::fragment<wmma::accumulator, FRAGMENT, FRAGMENT, FRAGMENT, float> sum_fragment;
-template <class Layout>
-using left_fragment = wmma::fragment<wmma::matrix_a, FRAGMENT, FRAGMENT, FRAGMENT, bf16, Layout>;
-template <class Layout>
-using right_fragment = wmma::fragment<wmma::matrix_b, FRAGMENT, FRAGMENT, FRAGMENT, bf16, Layout>;
-
-/* A kernel's shared memory is one structure, whose size its launch gives. */
+/* A kernel's shared memory is one structure, whose size its launch gives: 99 KiB at most, which every GPU has. */
 extern __shared__ __align__(128) char shared_memory[];
 
 template <class Shared> INLINE Shared &shared()
@@ -37,21 +27,30 @@ template <class Shared> INLINE Shared &shared()
     return *reinterpret_cast<Shared *>(shared_memory);
 }
 
+/* One-dimensional, and of whole warps. */
+struct grid {
+    size_t blocks;
+    int threads;
+    size_t shared_size;
+};
+
+/* `bytes` is what the kernel must read and write in global memory, each byte once; short lists may be left out. */
 template <class... Parameters, class... Arguments>
-void launch(struct device *device, void (*kernel)(Parameters...), size_t blocks, int threads, size_t shared_size,
-            Arguments... arguments)
+void launch(struct device *device, void (*kernel)(Parameters...), grid shape, size_t bytes, Arguments... arguments)
 {
     const struct cuda *cuda = cuda_of(device);
-    if (blocks == 0)
+    if (shape.blocks == 0)
         return;
-    if (shared_size > 48 * KIB)
+    if (shape.shared_size > 48 * KIB)
         CHECK(cuda, cudaFuncSetAttribute((const void *)kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                                         (int)shared_size));
+                                         (int)shape.shared_size));
     cudaLaunchConfig_t config = {};
-    config.gridDim = dim3((unsigned)MIN(blocks, (size_t)UINT32_MAX)); /* too many are refused, never wrapped round */
-    config.blockDim = dim3((unsigned)threads);
-    config.dynamicSmemBytes = shared_size;
+    config.gridDim = dim3((unsigned)MIN(shape.blocks, (size_t)UINT32_MAX)); /* too many are refused, never wrapped */
+    config.blockDim = dim3((unsigned)shape.threads);
+    config.dynamicSmemBytes = shape.shared_size;
     config.stream = cuda->stream;
+    if (cuda_observe_launch)
+        cuda_observe_launch(bytes);
     CHECK(cuda, cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
@@ -69,16 +68,11 @@ template <int TEAM, class Body> __global__ void THREADS_IN_BLOCK(LOOP_THREADS) l
     }
 }
 
-/* Calls body(item), or for a team body(item, lane). */
-template <int TEAM = 1, class Body> void for_each(struct device *device, size_t count, Body body)
+/* Calls body(item), or for a team body(item, lane). `bytes` is as for `launch`. */
+template <int TEAM = 1, class Body> void for_each(struct device *device, size_t count, size_t bytes, Body body)
 {
-    size_t blocks = MIN(CEIL_DIV(count * TEAM, LOOP_THREADS), (size_t)cuda_of(device)->processors * 16);
-    launch(device, loop<TEAM, Body>, blocks, LOOP_THREADS, 0, count, body);
-}
-
-template <class Item> const Item *describe(struct device *device, const Item *host, int count)
-{
-    return (const Item *)cuda_describe(device, host, (size_t)count * sizeof *host);
+    size_t blocks = MIN(CEIL_DIV(count * TEAM, LOOP_THREADS), (size_t)device->threads * 64);
+    launch(device, loop<TEAM, Body>, {blocks, LOOP_THREADS}, bytes, count, body);
 }
 
 /* Over each `TEAM` consecutive lanes, all of which get the result. The whole warp must take part. */
@@ -100,35 +94,134 @@ template <int TEAM = WARP, class Value> INLINE Value team_max(Value value)
     return value;
 }
 
-INLINE float warp_dot(const float *a, const float *b, int count, int lane)
+/* The bits of a bf16 number. */
+typedef uint16_t bf16;
+
+INLINE bf16 *bf16_row(struct tensor tensor, size_t row)
 {
-    float sum = 0;
-    for (int i = lane; i < count; i += WARP)
-        sum = fmaf(a[i], b[i], sum);
-    return team_sum(sum);
+    return (bf16 *)tensor.data + row * tensor.stride;
+}
+
+INLINE float low_half(unsigned pair)
+{
+    return __uint_as_float(pair << 16);
+}
+
+INLINE float high_half(unsigned pair)
+{
+    return __uint_as_float(pair & 0xffff0000);
+}
+
+/* What x is once it has been stored as bf16. */
+INLINE float rounded(float x)
+{
+    return low_half(pack_bf16(x, 0));
+}
+
+/* Kernels move rows in chunks of this many items: 16 bytes of bf16, or twice that of fp32. The functions below take the
+ * number of items that are `left` in the row, which may be more, fewer or none. Items past the end are read as zeros
+ * and not written. A chunk that is cut short or not aligned, which real models hardly have, goes item by item. */
+constexpr int CHUNK = 8;
+
+INLINE bool is_aligned(const void *address)
+{
+    return (uintptr_t)address % 16 == 0;
+}
+
+INLINE uint4 load_bits(const bf16 *from, int left)
+{
+    if (left >= CHUNK && is_aligned(from))
+        return *(const uint4 *)from;
+    unsigned pairs[CHUNK / 2] = {};
+    UNROLLED
+    for (int i = 0; i < CHUNK; i++)
+        pairs[i / 2] |= i < left ? (unsigned)from[i] << i % 2 * 16 : 0;
+    return {pairs[0], pairs[1], pairs[2], pairs[3]};
+}
+
+INLINE void store_bits(bf16 *to, int left, uint4 bits)
+{
+    if (left >= CHUNK && is_aligned(to)) {
+        *(uint4 *)to = bits;
+        return;
+    }
+    const unsigned pairs[] = {bits.x, bits.y, bits.z, bits.w};
+    UNROLLED
+    for (int i = 0; i < CHUNK; i++)
+        if (i < left)
+            to[i] = (bf16)(pairs[i / 2] >> i % 2 * 16);
+}
+
+INLINE void load_chunk(float (&x)[CHUNK], const bf16 *from, int left)
+{
+    uint4 bits = load_bits(from, left);
+    const unsigned pairs[] = {bits.x, bits.y, bits.z, bits.w};
+    UNROLLED
+    for (int i = 0; i < CHUNK; i++)
+        x[i] = i % 2 ? high_half(pairs[i / 2]) : low_half(pairs[i / 2]);
+}
+
+INLINE void store_chunk(bf16 *to, int left, const float (&x)[CHUNK])
+{
+    store_bits(to, left, {pack_bf16(x[0], x[1]), pack_bf16(x[2], x[3]), pack_bf16(x[4], x[5]), pack_bf16(x[6], x[7])});
+}
+
+INLINE void load_chunk(float (&x)[CHUNK], const float *from, int left)
+{
+    if (left >= CHUNK && is_aligned(from)) {
+        float4 a = ((const float4 *)from)[0], b = ((const float4 *)from)[1];
+        x[0] = a.x, x[1] = a.y, x[2] = a.z, x[3] = a.w, x[4] = b.x, x[5] = b.y, x[6] = b.z, x[7] = b.w;
+        return;
+    }
+    UNROLLED
+    for (int i = 0; i < CHUNK; i++)
+        x[i] = i < left ? from[i] : 0;
+}
+
+INLINE void store_chunk(float *to, int left, const float (&x)[CHUNK])
+{
+    if (left >= CHUNK && is_aligned(to)) {
+        ((float4 *)to)[0] = {x[0], x[1], x[2], x[3]};
+        ((float4 *)to)[1] = {x[4], x[5], x[6], x[7]};
+        return;
+    }
+    UNROLLED
+    for (int i = 0; i < CHUNK; i++)
+        if (i < left)
+            to[i] = x[i];
+}
+
+/* A chunk into 16 aligned bytes of shared memory. It is there after cp_async_commit, cp_async_wait and a barrier. Even
+ * with nothing left, `from` must point into global memory. */
+INLINE void copy_chunk_async(bf16 *to, const bf16 *from, int left)
+{
+    if (is_aligned(from))
+        cp_async(to, from, MAX(MIN(left, CHUNK), 0) * (int)sizeof(bf16));
+    else
+        *(uint4 *)to = load_bits(from, left);
 }
 
 INLINE float sigmoid(float x)
 {
-    return 1 / (1 + expf(-x));
+    return __fdividef(1, 1 + fast_exp2(-LOG2_E * x));
 }
 
-INLINE float silu_slope(float x)
+INLINE float silu_derivative(float x)
 {
     float open = sigmoid(x);
-    return open + x * open * (1 - open);
+    return fmaf(x * open, 1 - open, open);
 }
 
 /* Higher for a higher value, and of equal values for the earlier column. No two columns tie, not even with NaNs. */
-typedef unsigned long long merit;
+typedef unsigned long long sort_key;
 
-INLINE merit merit_of(const float *x, int column)
+INLINE sort_key sort_key_of(float value, int column)
 {
-    unsigned bits = __float_as_uint(x[column] + 0);
-    return (merit)(bits >> 31 ? ~bits : bits | 0x80000000) << 32 | (unsigned)(INT32_MAX - column);
+    unsigned bits = __float_as_uint(value + 0);
+    return (sort_key)(bits >> 31 ? ~bits : bits | 0x80000000) << 32 | (unsigned)(INT32_MAX - column);
 }
 
-INLINE int column_of(merit value)
+INLINE int column_of(sort_key key)
 {
-    return INT32_MAX - (int)(value & INT32_MAX);
+    return INT32_MAX - (int)(key & INT32_MAX);
 }

@@ -11,22 +11,19 @@ extern "C" {
 #include "base/memory.h"
 #include "kernels/device.h"
 
-#define PADDING 16     /* both sides of a packed matrix are multiples of this */
-#define ROW_TILE 128   /* rows that cuBLAS is given at a time, however many there are */
-#define ENTRY_SIZE 128 /* bytes of description that an entry of a demand may take */
-#define MOST_SLICES 16 /* of the depth of a product with few columns */
 #define LARGEST_HEAD 256
 #define LARGEST_STATE 128
+#define SUM_PARTS 4096 /* into which a sum of squares is cut, whichever GPU shares them out */
 
-struct area {
-    char *memory;
-    size_t size;
-};
+/* A packed matrix is bf16, row-major, with rows this many items apart and zeros between them. */
+static inline ON_DEVICE size_t packed_stride(int inputs)
+{
+    return tensor_stride(inputs);
+}
 
 struct cuda {
     cudaStream_t stream;
     void (*fatal)(const char *message);
-    int processors;
     char name[128];
     struct blas *blas;
 
@@ -36,14 +33,10 @@ struct cuda {
     int half;
     cudaEvent_t drained[2];
 
-    void *notes;              /* on the host, for drawing up a description */
-    struct area descriptions; /* a ring, of which no operation needs more than half */
-    size_t described;
-    struct area operands; /* of cuBLAS */
-    struct area slices;
+    double *partial_sums; /* [SUM_PARTS], on the device */
 };
 
-static inline struct cuda *cuda_of(struct device *device)
+static inline struct cuda *cuda_of(const struct device *device)
 {
     return (struct cuda *)device->state;
 }
@@ -51,26 +44,21 @@ static inline struct cuda *cuda_of(struct device *device)
 void cuda_check(const struct cuda *cuda, cudaError_t status, const char *call);
 #define CHECK(cuda, call) cuda_check(cuda, call, #call)
 
-/* Device memory that lasts for the current operation. */
-void *cuda_borrow(struct device *device, size_t size);
-
-/* The same, with a copy of a list of the host's. */
-const void *cuda_describe(struct device *device, const void *host, size_t size);
+/* Only the runtimes of tests/cuda define this. It tells them how many bytes the next kernel says that it moves. */
+__attribute__((weak)) void cuda_observe_launch(size_t bytes);
 
 struct blas *blas_create(struct device *device, struct error *err);
 void blas_destroy(struct device *device, struct blas *blas);
 
-/* out = in W', or in W going backward, for tiles of ROW_TILE rows as wide as the padded matrix. `in` is bf16. */
-void blas_multiply(struct cuda *cuda, const struct matrix *weight, bool backward, const void *in, int tiles,
-                   float *out);
+/* cuBLASLt's version, how the shapes that have been prepared are served, and a hash of what decides their bits. */
+void blas_describe(const struct cuda *cuda, char *text, size_t size);
 
-/* Each file fills in its operations. */
+/* Each fills in one of the device's tables. */
 void cuda_install_linear(struct device *device);
 void cuda_install_attention(struct device *device);
 void cuda_install_recurrence(struct device *device);
-void cuda_install_routing(struct device *device);
-void cuda_install_rowwise(struct device *device);
-void cuda_install_softmax(struct device *device);
+void cuda_install_rows(struct device *device);
+void cuda_install_logits(struct device *device);
 
 #ifdef __cplusplus
 }

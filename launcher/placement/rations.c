@@ -9,9 +9,12 @@ static bool share_host_memory(struct seating *seating, int host, const struct op
 {
     struct host_load loads[MAX_GROUPS] = {0};
     double left = (double)seating->hosts[host].memory, wanted = 0, needs[MAX_GROUPS];
-    for (const struct seat *seat = seating->seats; seat < seating->seats + seating->rank_count; seat++)
-        if (seat->host == host && seat->group >= 0)
-            loads[seat->group].workers++;
+    for (const struct seat *seat = seating->seats; seat < seating->seats + seating->rank_count; seat++) {
+        if (seat->host != host || seat->group < 0)
+            continue;
+        loads[seat->group].workers++;
+        loads[seat->group].threads = MAX(loads[seat->group].threads, seat->threads);
+    }
     for (int i = 0; i < options->group_count; i++) {
         const struct group_settings *group = &options->groups[i];
         loads[i].name = seating->hosts[host].name;
@@ -32,8 +35,9 @@ static bool share_host_memory(struct seating *seating, int host, const struct op
         if (seat->host != host || seat->group < 0)
             continue;
         int size = options->groups[seat->group].ranks_per_replica;
-        seat->needed_memory = sizing_needed(&configs[seat->group], &(struct host_load){.workers = 1}, size,
-                                            options_token_budget(options, false));
+        seat->needed_memory =
+            sizing_needed(&configs[seat->group], &(struct host_load){.workers = 1, .threads = seat->threads}, size,
+                          options_token_budget(options, false));
         seat->spare_memory = sizing_spare_memory(&configs[seat->group], &loads[seat->group], size);
     }
     return true;

@@ -1,9 +1,8 @@
 #include "launcher/placement/sizing.h"
 
 #include "base/text.h"
-#include "model/files/weights.h"
-
-#define TYPICAL_LORA_RANK 32
+#include "kernels/cpu/cpu.h"
+#include "model/memory/plan.h"
 
 static bool deal_replicas(const struct options *options, int ranks, int *replicas)
 {
@@ -98,35 +97,25 @@ bool sizing_ranks(const struct options *options, struct hostlist *hosts, int *ra
     return true;
 }
 
-/* The last rank's slice is the largest. */
-static size_t slice_bytes(const struct model_config *config, int ranks_per_replica)
+static struct memory_plan plan_for(const struct model_config *config, const struct host_load *host,
+                                   int ranks_per_replica, int token_budget)
 {
-    struct slice slice = config_slice(config, ranks_per_replica - 1, ranks_per_replica);
-    return weights_estimate(config, &slice);
+    struct device cpu = cpu_for_planning(MAX(host->threads, 1));
+    return memory_plan_make(&(struct memory_job){config, host->gpu ? host->gpu : &cpu, ranks_per_replica,
+                                                 MAX(host->group_ranks, ranks_per_replica), token_budget});
 }
 
 /* Workers of a host that have the same slice map the same file. */
-static size_t weight_bytes(const struct model_config *config, const struct host_load *host, int ranks_per_replica)
+static size_t fixed_bytes(const struct memory_plan *plan, const struct host_load *host, int ranks_per_replica)
 {
-    return (size_t)MIN(host->workers, ranks_per_replica) * slice_bytes(config, ranks_per_replica);
-}
-
-/* The least that training takes: one typical adapter, and a micro-batch with every layer recomputed. */
-static size_t working_bytes(const struct model_config *config, int ranks_per_replica, int token_budget)
-{
-    size_t adapter =
-        ADAPTER_ARRAYS * lora_parameter_count(config, &(struct lora_config){TYPICAL_LORA_RANK, true, true, true});
-    size_t sliced = 4 * (size_t)config->mlp_size + 8 * (size_t)config->query_heads * (size_t)config->head_size +
-                    (size_t)config->chosen_experts * (4 * (size_t)config->expert_size + (size_t)config->hidden_size);
-    size_t row = (size_t)(config->layers + 6) * (size_t)config->hidden_size + sliced / (size_t)ranks_per_replica;
-    return (adapter + (size_t)token_budget * row) * sizeof(float);
+    return (size_t)MIN(host->workers, ranks_per_replica) * plan->weights + (size_t)host->workers * plan->libraries;
 }
 
 size_t sizing_needed(const struct model_config *config, const struct host_load *host, int ranks_per_replica,
                      int token_budget)
 {
-    return weight_bytes(config, host, ranks_per_replica) +
-           (size_t)host->workers * working_bytes(config, ranks_per_replica, token_budget);
+    struct memory_plan plan = plan_for(config, host, ranks_per_replica, token_budget);
+    return fixed_bytes(&plan, host, ranks_per_replica) + (size_t)host->workers * (plan.adapter + plan.workspace);
 }
 
 bool sizing_check(const struct model_config *config, const struct host_load *host, int ranks_per_replica,
@@ -152,12 +141,13 @@ bool sizing_check(const struct model_config *config, const struct host_load *hos
                 "the model does not fit on %s: its %d worker(s) would need about %s, with %s of weights each, and it "
                 "has %s; %s",
                 host->name, host->workers, text_size((double)needed).text,
-                text_size((double)slice_bytes(config, ranks_per_replica)).text, text_size((double)host->memory).text,
-                advice);
+                text_size((double)plan_for(config, host, ranks_per_replica, token_budget).weights).text,
+                text_size((double)host->memory).text, advice);
 }
 
 size_t sizing_spare_memory(const struct model_config *config, const struct host_load *host, int ranks_per_replica)
 {
-    return (host->memory - MIN(weight_bytes(config, host, ranks_per_replica), host->memory)) /
+    struct memory_plan plan = plan_for(config, host, ranks_per_replica, 1);
+    return (host->memory - MIN(fixed_bytes(&plan, host, ranks_per_replica), host->memory)) /
            (size_t)MAX(host->workers, 1);
 }

@@ -13,10 +13,14 @@ bool sizing_replicas(const struct options *options, int ranks, int replicas[MAX_
  * number of ranks are given one. */
 bool sizing_ranks(const struct options *options, struct hostlist *hosts, int *ranks, struct error *err);
 
+/* A host and the workers of one group on it, or a GPU and its worker. */
 struct host_load {
     const char *name;
     size_t memory;
     int workers;
+    int threads;        /* of each, on a CPU */
+    struct device *gpu; /* or NULL */
+    int group_ranks;    /* with a GPU: in the whole group */
 };
 
 /* Refuses a model that cannot be cut into that many slices, or that cannot fit on the host; then it names the smallest
@@ -28,5 +32,5 @@ bool sizing_check(const struct model_config *config, const struct host_load *hos
 size_t sizing_needed(const struct model_config *config, const struct host_load *host, int ranks_per_replica,
                      int token_budget);
 
-/* What is left for each of the host's workers once the weights are in. */
+/* What is left for each of the host's workers once the weights and the libraries are in. */
 size_t sizing_spare_memory(const struct model_config *config, const struct host_load *host, int ranks_per_replica);

@@ -14,21 +14,15 @@ struct selftest {
     int done, failed;
 };
 
-static void run_trial(struct trial *trial, const struct check *check)
-{
-    trial_begin(trial);
-    check->run(trial);
-}
-
 static void run_check(struct selftest *test, const struct check *check)
 {
     int ranks = communicator_size(test->world);
     struct trial expected = {test->reference, NULL, ranks}, actual = {test->device, test->world, ranks};
     struct trial timed = {test->device, test->world, ranks, test->device->memory ? 4096 : 1024};
-    run_trial(&expected, check);
-    run_trial(&actual, check);
+    check->run(&expected);
+    check->run(&actual);
     if (!test->options->quick)
-        run_trial(&timed, check);
+        check->run(&timed);
     int used = -collective_minimum(test->world, -(int)ceil(fmin(100 * trial_error(&actual, &expected), 1e6)));
     bool invariant = collective_minimum(test->world, !actual.bits_differ && !timed.bits_differ);
     char rate[64] = "";
@@ -48,9 +42,10 @@ static void run_check(struct selftest *test, const struct check *check)
 
 static bool run_checks(struct selftest *test, struct error *err)
 {
-    const struct check *const lists[] = {product_checks, sequence_checks, rowwise_checks, transfer_checks};
+    const struct check *const lists[] = {linear_checks, attention_checks, recurrence_checks,
+                                         row_checks,    logit_checks,     transfer_checks};
     const char *wanted = test->options->operands[0];
-    char known[256] = "";
+    char known[512] = "";
     for (size_t i = 0; i < COUNT_OF(lists); i++) {
         for (const struct check *check = lists[i]; check->name; check++) {
             if (text_equal(check->name, "collectives") && communicator_size(test->world) == 1)

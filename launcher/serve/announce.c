@@ -17,7 +17,7 @@ static void announce_group(const struct rank *rank, int index, const struct repo
     const struct model_config *config = &rank->configs[index];
     const struct seated_group *group = &rank->seating.groups[index];
     const struct report *first = &reports[group->layout.ranks[0]];
-    struct budgets budgets = budgets_of(&rank->options, first->spare_memory);
+    struct memory_limits limits = limits_of(&rank->options, first->spare_memory, first->on_gpu);
     log_info("model %s: %s, %d layers, context length %d", settings->model, config->family, config->layers,
              config->context_length);
     log_info("group %s: %d replica(s) of %d rank(s)", settings->name, group->layout.replicas,
@@ -25,9 +25,10 @@ static void announce_group(const struct rank *rank, int index, const struct repo
     if (text_equal(settings->device, "auto"))
         log_info("group %s: --device auto chose %s: %s", settings->name, first->on_gpu ? "cuda" : "cpu",
                  first->device_reason);
-    log_info("group %s: a worker may use %s for activations, %s for sampling, %s for adapters", settings->name,
-             text_size((double)budgets.activations).text, text_size((double)budgets.kv_cache).text,
-             text_size((double)budgets.adapters).text);
+    log_info("group %s: a worker has %s beside its weights, and may use %s for activations, %s for sampling, %s for "
+             "adapters",
+             settings->name, text_size((double)limits.pool).text, text_size((double)limits.activations).text,
+             text_size((double)limits.kv_cache).text, text_size((double)limits.adapters).text);
     if (!bundle_is_empty(&group->offer))
         log_info("group %s: each replica offers %s", settings->name, bundle_text(&group->offer, NULL).text);
 }

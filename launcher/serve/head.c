@@ -135,7 +135,7 @@ static void describe_group(struct head *head, int index)
                   rank->configs[index],
                   head->reports[seated->layout.ranks[0]].fingerprint},
         .offer = seated->offer,
-        .adapter_memory = budgets_of(&rank->options, spare).adapters,
+        .adapter_memory = limits_of(&rank->options, spare, head->reports[seated->layout.ranks[0]].on_gpu).adapters,
         .first_replica = seated->first_replica,
         .least = settings->least < 0 ? 1 : settings->least,
         .ceiling = seated->ceiling,

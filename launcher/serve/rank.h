@@ -5,17 +5,13 @@
 #include "launcher/placement/inventory.h"
 #include "launcher/placement/seating.h"
 #include "model/files/hub.h"
+#include "model/memory/plan.h"
 
-/* How a worker's spare memory is divided. The rest is for samplers, and for what is not ours. */
-struct budgets {
-    size_t activations, kv_cache, adapters;
-};
-
-static inline struct budgets budgets_of(const struct options *options, size_t spare)
+/* For a worker that has so much memory beside its weights. */
+static inline struct memory_limits limits_of(const struct options *options, size_t spare, bool on_gpu)
 {
-    return (struct budgets){options->activation_memory ? options->activation_memory : spare / 3,
-                            options->kv_cache_memory ? options->kv_cache_memory : spare / 4,
-                            options->adapter_memory ? options->adapter_memory : spare / 4};
+    struct memory_limits given = {0, options->activation_memory, options->kv_cache_memory, options->adapter_memory};
+    return memory_limits_make(spare, on_gpu, given);
 }
 
 struct rank {

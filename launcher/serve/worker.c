@@ -42,16 +42,16 @@ static bool make_device(const struct rank *rank, struct chosen_device *out, stru
 }
 
 /* The head has shared out the hosts' memory, but only a GPU's worker can tell how much it has. */
-static bool find_spare_memory(const struct rank *rank, const struct device *device, size_t *spare, struct error *err)
+static bool find_spare_memory(const struct rank *rank, struct device *device, size_t *spare, struct error *err)
 {
     const struct group_settings *group = &rank->options.groups[rank->seat.group];
     double share = group->bundle.gpu > 0 && group->bundle.gpu < AMOUNT_ONE ? (double)group->bundle.gpu / AMOUNT_ONE : 1;
-    struct host_load gpu = {device->name, (size_t)((double)device->memory * share), 1};
-    struct model_config config = rank->configs[rank->seat.group];
-    config.dtype = device->operands;
-    *spare = device->memory ? sizing_spare_memory(&config, &gpu, group->ranks_per_replica) : rank->seat.spare_memory;
+    struct host_load gpu = {device->name, (size_t)((double)device->memory * share), 1, .gpu = device,
+                            .group_ranks = communicator_size(rank->group)};
+    const struct model_config *config = &rank->configs[rank->seat.group];
+    *spare = device->memory ? sizing_spare_memory(config, &gpu, group->ranks_per_replica) : rank->seat.spare_memory;
     return !device->memory ||
-           sizing_check(&config, &gpu, group->ranks_per_replica, options_token_budget(&rank->options, true), err);
+           sizing_check(config, &gpu, group->ranks_per_replica, options_token_budget(&rank->options, true), err);
 }
 
 void *worker_serve(void *argument)
@@ -69,16 +69,16 @@ void *worker_serve(void *argument)
         .device_reason = chosen.reason.message,
         .model_directory = location.directory,
         .cache_directory = cache_directory,
+        .no_graphs = options->no_graphs,
     };
     struct error *err = &worker.failure;
+    size_t spare = 0;
     bool is_folder = !location.commit[0];
-    if (make_device(rank, &chosen, err) && find_spare_memory(rank, chosen.device, &worker.spare_memory, err) &&
+    if (make_device(rank, &chosen, err) && find_spare_memory(rank, chosen.device, &spare, err) &&
         choose_cache_directory(options, cache_directory, err) &&
         (is_folder || hub_locate(&rank->hub, group->model, HUB_EVERYTHING, &location, err)))
         worker.device = chosen.device;
-    struct budgets budgets = budgets_of(options, worker.spare_memory);
-    worker.activation_budget = budgets.activations;
-    worker.kv_cache_budget = budgets.kv_cache;
+    worker.limits = limits_of(options, spare, worker.device && worker.device->memory);
     worker_run(&worker);
     tensors_detach(rank->replica);
     tensors_detach(rank->group);

@@ -13,12 +13,25 @@ static const struct {
     [BLOCK_EXPERTS] = {&experts_block, 1},
 };
 
+/* Its tensors have their shapes, and no data. */
+static struct linear linear_of(const struct layer *layer, enum projection group)
+{
+    struct linear op = pass_linear(layer->pass, layer->index, group, layer->rows);
+    if (!projection_kinds[group].per_expert)
+        return op;
+    op.routing = &layer->experts.routing;
+    op.combines = projection_kinds[group].closes;
+    op.low.rows = (op.combines ? &op.x : &op.y)->rows = routing_places(op.routing);
+    return op;
+}
+
 size_t layer_carve(struct layer *layer, struct pass *pass, int index, struct carver *kept, char *scratch)
 {
     const struct model *model = pass->model;
-    *layer =
-        (struct layer){pass, model->device, &model->config, &model->weights.layers[index], index, pass->batch->rows};
-    layer->middle = carve_rows(kept, layer->rows, model->config.hidden_size);
+    const struct layer_weights *weights = model->weights.layers ? &model->weights.layers[index] : NULL;
+    bool backward = pass->batch->deep_backward;
+    *layer = (struct layer){pass, model->device, &model->config, weights, index, pass->description.rows};
+    layer->middle = carve_tensor(kept, DTYPE_F32, backward ? layer->rows : 0, model->config.hidden_size);
     size_t scratch_size = 0;
     for (enum block block = 0; block < BLOCK_OUTPUT; block++) {
         struct carver own = {scratch};
@@ -26,82 +39,105 @@ size_t layer_carve(struct layer *layer, struct pass *pass, int index, struct car
             blocks[block].kind->carve(layer, kept, &own);
         scratch_size = MAX(scratch_size, own.used);
     }
-    for (enum projection p = 0; p < PROJECTION_COUNT; p++) {
-        const struct projection_kind *kind = &projection_kinds[p];
-        if (config_has(layer->config, index, kind->block) && !kind->frozen)
-            layer->low[p] = carve_rows(kept, kind->per_expert ? routing_places(&layer->experts.routing) : layer->rows,
-                                       pass->low_stride);
-    }
+    for (enum projection group = 0; group < PROJECTION_COUNT; group += projection_group_size(group))
+        if (config_has(layer->config, index, projection_kinds[group].block))
+            layer->low[group] = pass_carve_low(pass, linear_of(layer, group), backward, kept);
     return scratch_size;
 }
 
-static struct linear linear_of(const struct layer *layer, enum projection projection, const float *x)
+struct linear layer_linear(const struct layer *layer, enum projection group, struct tensor x, struct tensor y)
 {
-    struct linear op = pass_linear(layer->pass, layer->index, projection, NULL, layer->rows, x, layer->low[projection]);
-    op.routing = projection_kinds[projection].per_expert ? &layer->experts.routing : NULL;
+    struct linear op = linear_of(layer, group);
+    op.x = x;
+    op.y = y;
+    op.low = layer->low[group];
     return op;
 }
 
-void layer_project(const struct layer *layer, enum projection projection, const float *x, float *y)
+struct linear_gradients layer_gradients(const struct layer *layer, const struct linear *op, struct tensor dy,
+                                        bool accumulates, struct tensor dx)
 {
-    struct linear op = linear_of(layer, projection, x);
-    layer->device->linear(layer->device, &op, y);
+    struct linear_gradients d = {.y = dy, .low = op->low, .x = dx, .accumulates = accumulates};
+    d.low.data = layer->pass->dlow;
+    return d;
 }
 
-void layer_project_backward(const struct layer *layer, enum projection projection, const float *x, const float *dy,
-                            bool accumulate, float *dx)
+void layer_project(const struct layer *layer, enum projection group, struct tensor x, struct tensor y)
 {
-    struct linear op = linear_of(layer, projection, x);
-    layer->device->linear_backward(layer->device, &op, dy, layer->pass->dlow, dx, accumulate);
+    struct linear op = layer_linear(layer, group, x, y);
+    layer->device->linear.forward(layer->device, &op);
 }
 
-static size_t stream_floats(const struct layer *layer)
+void layer_project_backward(const struct layer *layer, enum projection group, struct tensor x, struct tensor dy,
+                            bool accumulates, struct tensor dx)
 {
-    return (size_t)layer->rows * (size_t)layer->config->hidden_size;
+    struct linear op = layer_linear(layer, group, x, dy);
+    struct linear_gradients d = layer_gradients(layer, &op, dy, accumulates, dx);
+    layer->device->linear.backward(layer->device, &op, &d);
+    layer->device->linear.lora_gradients(layer->device, &op, &d);
 }
 
-static struct norm norm_of(const struct layer *layer, int half, const float *stream)
+/* Of the stream before one half, as it is. */
+static struct norm norm_of(const struct layer *layer, int half)
 {
-    return pass_norm(layer->pass, stream, layer->weights->norms[half], (size_t)layer->rows, layer->config->hidden_size);
+    return (struct norm){half ? layer->middle : layer->input, .y = layer->pass->normed,
+                         .weight = layer->weights->norms[half], .epsilon = layer->config->norm_epsilon};
 }
 
-static void half_forward(const struct layer *layer, int half, const float *stream, float *out)
+static void add_and_normalize(const struct layer *layer, int half, struct tensor before)
 {
-    const struct pass *pass = layer->pass;
-    struct norm norm = norm_of(layer, half, stream);
-    layer->device->norm(layer->device, &norm, pass->normed);
+    struct norm norm = norm_of(layer, half);
+    norm.sum = norm.x;
+    norm.x = before;
+    norm.branch = layer->pass->branch;
+    layer->device->rows.norm(layer->device, &norm);
+}
+
+void layer_enter(const struct layer *layer, struct tensor before)
+{
+    add_and_normalize(layer, 0, before);
+}
+
+void layer_reenter(const struct layer *layer)
+{
+    struct norm norm = norm_of(layer, 0);
+    layer->device->rows.norm(layer->device, &norm);
+}
+
+static void half_forward(const struct layer *layer, int half)
+{
     for (enum block block = 0; block < BLOCK_OUTPUT; block++)
         if (blocks[block].half == half && config_has(layer->config, layer->index, block))
-            blocks[block].kind->forward(layer, pass->normed);
-    tensors_sum(pass->model->replica, pass->branch, stream_floats(layer));
-    layer->device->add(layer->device, stream, pass->branch, stream_floats(layer), out);
+            blocks[block].kind->forward(layer);
+    if (half == 0 || !layer->pass->recomputing)
+        pass_sum(layer->pass, layer->pass->branch);
 }
 
 /* The normalized stream is cheaper to compute again than to keep. */
-static void half_backward(const struct layer *layer, int half, const float *stream)
+static void half_backward(const struct layer *layer, int half)
 {
     const struct pass *pass = layer->pass;
-    float *dnormed = layer->index > 0 || half > 0 ? pass->branch : NULL; /* nothing before the first layer is trained */
-    struct norm norm = norm_of(layer, half, stream);
-    layer->device->norm(layer->device, &norm, pass->normed);
+    bool is_first = layer->index == 0 && half == 0; /* nothing before it is trained */
+    struct norm norm = norm_of(layer, half);
+    layer->device->rows.norm(layer->device, &norm);
     for (enum block block = 0; block < BLOCK_OUTPUT; block++)
         if (blocks[block].half == half && config_has(layer->config, layer->index, block))
-            blocks[block].kind->backward(layer, pass->normed, dnormed);
-    if (!dnormed)
+            blocks[block].kind->backward(layer, is_first ? (struct tensor){0} : pass->branch);
+    if (is_first)
         return;
-    tensors_sum(pass->model->replica, dnormed, stream_floats(layer));
-    layer->device->norm_backward(layer->device, &norm, dnormed, dnormed);
-    layer->device->add(layer->device, pass->dstream, dnormed, stream_floats(layer), pass->dstream);
+    pass_sum(pass, pass->branch);
+    layer->device->rows.norm_backward(layer->device, &norm, pass->branch, pass->dstream, pass->dbranch);
 }
 
 void layer_forward(const struct layer *layer)
 {
-    half_forward(layer, 0, layer->pass->stream[layer->index], layer->middle);
-    half_forward(layer, 1, layer->middle, layer->pass->stream[layer->index + 1]);
+    half_forward(layer, 0);
+    add_and_normalize(layer, 1, layer->input);
+    half_forward(layer, 1);
 }
 
 void layer_backward(const struct layer *layer)
 {
-    half_backward(layer, 1, layer->middle);
-    half_backward(layer, 0, layer->pass->stream[layer->index]);
+    half_backward(layer, 1);
+    half_backward(layer, 0);
 }

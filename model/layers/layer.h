@@ -1,64 +1,35 @@
 /* The blocks that layers are made of, and what they share.
  *
- * A block reads the normalized stream and contributes to the pass's `branch`: its rank's term of a sum over the
- * replica. Going backward it reads `dstream`, and contributes in the same way to the gradient of the normalized stream.
- */
+ * A block reads the pass's `normed` stream and contributes to its `branch`: this rank's term of a sum over the replica.
+ * Going backward it reads `normed` and `dbranch`, and contributes in the same way to the gradient of `normed`. */
 #pragma once
 
-#include "model/pass/carver.h"
+#include "model/layers/attention.h"
+#include "model/layers/delta.h"
+#include "model/layers/mlp.h"
 #include "model/pass/pass.h"
-
-/* Each block's tensors, [rows][width]: first those that are kept for the backward pass, and then its scratch. */
-struct attention_tensors {
-    float *raw_q, *raw_k; /* before the head norms; without those, the same memory as q and k */
-    float *q, *k, *v, *gates, *attended, *log_sums;
-
-    float *with_gates, *gated; /* without gates, the same memory as raw_q and attended */
-    float *dq, *dk, *dv, *dattended, *dgates;
-    void *workspace;
-};
-
-struct delta_tensors {
-    float *sums[3], *mixed[3]; /* of q, k and v, in their convolutions and after them */
-    float *z, *a, *b, *decays, *strengths, *surprises, *out;
-
-    float *raw, *q, *k, *normed, *gated, *slots;
-    struct delta_gradients d;
-};
-
-struct mlp_tensors {
-    float *gate, *up;
-    float *openness; /* of a shared expert's switch, or the weights of routed ones */
-
-    float *hidden, *gated, *dhidden, *dopenness;
-};
-
-struct expert_tensors {
-    struct routing routing;
-    struct mlp_tensors mlp;
-
-    float *grouped, *dgrouped;
-};
 
 struct layer {
     struct pass *pass;
     struct device *device;
     const struct model_config *config;
-    const struct layer_weights *weights;
+    const struct layer_weights *weights; /* NULL while a pass is planned for a model that is not loaded */
     int index, rows;
-    float *middle; /* the residual stream between its halves */
-    float *low[PROJECTION_COUNT];
+    struct tensor input, middle;         /* the residual stream before the layer, and between its halves */
+    struct tensor low[PROJECTION_COUNT]; /* the LoRA intermediates of each group, under its first projection */
     struct attention_tensors attention;
     struct delta_tensors delta;
     struct mlp_tensors mlp;
     struct expert_tensors experts;
 };
 
-/* The first block of a half sets its result, and a later one adds to it. `dnormed` is NULL if nothing needs it. */
+/* `carve` lays out what the block keeps for the backward pass and what is mere scratch, and tells pass_need_workspace
+ * what its operations need, projections apart. The first block of a half sets its result, and a later one adds to it.
+ * `dnormed` is left out if nothing needs it. */
 struct block_kind {
     void (*carve)(struct layer *layer, struct carver *kept, struct carver *scratch);
-    void (*forward)(const struct layer *layer, const float *normed);
-    void (*backward)(const struct layer *layer, const float *normed, float *dnormed);
+    void (*forward)(const struct layer *layer);
+    void (*backward)(const struct layer *layer, struct tensor dnormed);
 };
 
 extern const struct block_kind attention_block, delta_block, mlp_block, shared_expert_block, experts_block;
@@ -66,22 +37,35 @@ extern const struct block_kind attention_block, delta_block, mlp_block, shared_e
 /* Returns how much scratch it needs, which may be NULL while sizes are added up. */
 size_t layer_carve(struct layer *layer, struct pass *pass, int index, struct carver *kept, char *scratch);
 
+/* Sets the layer's input to `before`, which may be left out, plus the pass's branch; and normalizes it. */
+void layer_enter(const struct layer *layer, struct tensor before);
+
+/* The same for a layer whose input is already there. */
+void layer_reenter(const struct layer *layer);
+
+/* After either of those. The layer's output is then its `middle` plus the pass's branch. */
 void layer_forward(const struct layer *layer);
+
+/* Takes the pass's `dstream` and `dbranch` from the gradient of the layer's output to that of its input. */
 void layer_backward(const struct layer *layer);
 
-/* For the blocks. */
+/* For the blocks. A projection stands for the whole group that it is the first of: see projection_kinds. */
 
 enum { SET = false, ADD = true };
 
-void layer_project(const struct layer *layer, enum projection projection, const float *x, float *y);
-void layer_project_backward(const struct layer *layer, enum projection projection, const float *x, const float *dy,
-                            bool accumulate, float *dx);
+/* The group as an operation, with its routing if it is the experts'. The caller may fill in more. */
+struct linear layer_linear(const struct layer *layer, enum projection group, struct tensor x, struct tensor y);
+struct linear_gradients layer_gradients(const struct layer *layer, const struct linear *op, struct tensor dy,
+                                        bool accumulates, struct tensor dx);
 
-/* As wide as the projection's output. */
-static inline float *layer_carve_like(const struct layer *layer, struct carver *carver, enum projection projection)
+void layer_project(const struct layer *layer, enum projection group, struct tensor x, struct tensor y);
+
+/* Both halves of the backward pass. `dx` may be left out. */
+void layer_project_backward(const struct layer *layer, enum projection group, struct tensor x, struct tensor dy,
+                            bool accumulates, struct tensor dx);
+
+/* Activations with the layer's rows. */
+static inline struct tensor layer_carve_rows(const struct layer *layer, struct carver *carver, int width)
 {
-    return carve_rows(carver, layer->rows, pass_outputs_of(layer->pass, projection));
+    return carve_tensor(carver, layer->device->activations, layer->rows, width);
 }
-
-/* One slot of the state cache has this many for each delta layer. */
-size_t delta_slot_floats(const struct model *model);

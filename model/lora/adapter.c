@@ -2,6 +2,8 @@
 
 #include "base/memory.h"
 #include "base/random.h"
+#include "model/model.h"
+#include "model/pass/carver.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -64,31 +66,91 @@ size_t lora_parameter_count(const struct model_config *model, const struct lora_
     return lay_out(model, config, NULL);
 }
 
-struct adapter *adapter_create(struct device *device, const struct model_config *model,
-                               const struct lora_config *config, bool trainable, struct error *err)
+size_t adapter_memory(const struct model_config *model, const struct lora_config *config, bool trainable,
+                      enum dtype activations)
+{
+    size_t rounded = activations == DTYPE_F32 ? 0 : dtype_size(activations);
+    return lora_parameter_count(model, config) * ((trainable ? ADAPTER_ARRAYS : 1) * sizeof(float) + rounded);
+}
+
+/* The part of a factor that starts at parameter `start`, for some of its columns and this rank's experts. */
+static struct factor factor_at(const struct adapter *adapter, size_t start, struct factor_shape shape,
+                               struct range columns)
+{
+    size_t expert_stride = shape.copies > 1 ? (size_t)adapter->config.rank * shape.width : 0;
+    start += (size_t)adapter->model->slice.experts.first * expert_stride + (size_t)columns.first;
+    return (struct factor){(const char *)adapter->operands + start * dtype_size(adapter->device->activations),
+                           adapter->trainable ? adapter_array(adapter, ADAPTER_GRADIENT) + start : NULL, shape.width,
+                           expert_stride};
+}
+
+static void upload_loras(const struct adapter *adapter)
+{
+    const struct model *model = adapter->model;
+    for (int layer = 0; layer <= model->config.layers; layer++) {
+        struct lora loras[PROJECTION_COUNT] = {0};
+        for (enum projection p = 0; p < PROJECTION_COUNT; p++) {
+            const struct factor_shape *shapes = adapter->shapes[p];
+            const struct matrix_slice *part = &model->slice.projections[p];
+            size_t start = adapter->starts[layer][p], b_start = start + factor_floats(&adapter->config, shapes[0]);
+            if (lora_covers(&model->config, &adapter->config, layer, p))
+                loras[p] = (struct lora){factor_at(adapter, start, shapes[0], part->inputs),
+                                         factor_at(adapter, b_start, shapes[1], part->outputs)};
+        }
+        adapter->device->upload(adapter->device, adapter->loras + adapter_lora_index(layer, 0), loras, sizeof loras);
+    }
+}
+
+/* Returns the size. Without memory, it only adds up. */
+static size_t place_arrays(struct adapter *adapter, char *memory)
+{
+    struct carver carver = {memory};
+    enum dtype activations = adapter->device->activations;
+    adapter->arrays = carve(&carver, (adapter->trainable ? ADAPTER_ARRAYS : 1) * adapter->count, sizeof(float));
+    adapter->operands =
+        activations == DTYPE_F32 ? adapter->arrays : carve(&carver, adapter->count, dtype_size(activations));
+    adapter->loras =
+        carve(&carver, (size_t)adapter_lora_index(adapter->model->config.layers + 1, 0), sizeof(struct lora));
+    return carver.used;
+}
+
+struct adapter *adapter_create(struct model *model, const struct lora_config *config, bool trainable, struct error *err)
 {
     struct adapter *adapter =
-        memory_new(1, sizeof *adapter + ((size_t)model->layers + 1) * sizeof adapter->starts[0], err);
-    if (!adapter)
+        memory_new(1, sizeof *adapter + ((size_t)model->config.layers + 1) * sizeof adapter->starts[0], err);
+    if (!collective_agree(model->replica, adapter != NULL, err) || !adapter) {
+        free(adapter);
         return NULL;
-    struct slice whole = config_whole(model);
-    *adapter = (struct adapter){*config, device, trainable};
+    }
+    struct slice whole = config_whole(&model->config);
+    *adapter = (struct adapter){*config, model, model->device, trainable};
     for (enum projection p = 0; p < PROJECTION_COUNT; p++)
         for (int is_b = 0; is_b < 2; is_b++)
             adapter->shapes[p][is_b] = lora_shape(&whole, p, is_b);
-    adapter->count = lay_out(model, config, adapter->starts);
-    adapter->arrays = device->allocate(device, (trainable ? ADAPTER_ARRAYS : 1) * adapter->count * sizeof(float), err);
-    if (adapter->arrays)
-        return adapter;
-    free(adapter);
-    return NULL;
+    adapter->count = lay_out(&model->config, config, adapter->starts);
+    adapter->size = place_arrays(adapter, NULL);
+    char *memory = memory_pool_add_adapter(&model->pool, adapter->size, err);
+    if (!memory) {
+        free(adapter);
+        error_wrap(err, "%s of LoRA rank %d", trainable ? "a run" : "a sampler", config->rank);
+        return NULL;
+    }
+    place_arrays(adapter, memory);
+    upload_loras(adapter);
+    return adapter;
 }
 
 void adapter_destroy(struct adapter *adapter)
 {
     if (adapter)
-        adapter->device->release(adapter->device, adapter->arrays);
+        memory_pool_remove_adapter(&adapter->model->pool, adapter->arrays, adapter->size);
     free(adapter);
+}
+
+void adapter_refresh(struct adapter *adapter)
+{
+    if (adapter->operands != adapter->arrays)
+        adapter->device->rows.round(adapter->device, adapter->operands, adapter->arrays, adapter->count);
 }
 
 static void randomize_factor(struct adapter *adapter, int layer, enum projection projection, uint64_t seed)
@@ -106,35 +168,12 @@ static void randomize_factor(struct adapter *adapter, int layer, enum projection
     }
 }
 
-void adapter_randomize(struct adapter *adapter, const struct model_config *model, uint64_t seed)
+void adapter_randomize(struct adapter *adapter, uint64_t seed)
 {
+    const struct model_config *model = &adapter->model->config;
     for (int layer = 0; layer <= model->layers; layer++)
         for (enum projection p = 0; p < PROJECTION_COUNT; p++)
             if (lora_covers(model, &adapter->config, layer, p))
                 randomize_factor(adapter, layer, p, seed);
-}
-
-static struct factor factor_at(const struct adapter *adapter, size_t start, struct factor_shape shape,
-                               struct range columns, struct range experts)
-{
-    size_t expert_stride = shape.copies > 1 ? (size_t)adapter->config.rank * shape.width : 0;
-    start += (size_t)experts.first * expert_stride + (size_t)columns.first;
-    return (struct factor){adapter->arrays + start,
-                           adapter->trainable ? adapter_array(adapter, ADAPTER_GRADIENT) + start : NULL, shape.width,
-                           expert_stride};
-}
-
-struct lora_span adapter_span(const struct adapter *adapter, const struct slice *slice, int layer,
-                              enum projection projection)
-{
-    const struct factor_shape *shapes = adapter->shapes[projection];
-    const struct matrix_slice *part = &slice->projections[projection];
-    size_t start = adapter->starts[layer][projection];
-    return (struct lora_span){
-        .rank = adapter->config.rank,
-        .scale = (float)LORA_ALPHA / (float)adapter->config.rank,
-        .a = factor_at(adapter, start, shapes[0], part->inputs, slice->experts),
-        .b = factor_at(adapter, start + factor_floats(&adapter->config, shapes[0]), shapes[1], part->outputs,
-                       slice->experts),
-    };
+    adapter_refresh(adapter);
 }

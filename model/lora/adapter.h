@@ -8,6 +8,8 @@
 
 #include "model/config.h"
 
+struct model;
+
 #define LORA_ALPHA 32
 #define LORA_MAX_RANK 1024
 
@@ -26,10 +28,17 @@ enum adapter_array { ADAPTER_WEIGHTS, ADAPTER_FIRST_MOMENT, ADAPTER_SECOND_MOMEN
 
 struct adapter {
     struct lora_config config;
+    struct model *model;
     struct device *device;
     bool trainable; /* if not, it has only its weights */
-    float *arrays;
     size_t count;
+
+    /* One allocation of `size` bytes on the device. */
+    float *arrays;
+    void *operands;     /* the weights as operations read them: a rounded copy, or on a CPU the weights themselves */
+    struct lora *loras; /* where the factors of this rank's slice lie in those, by adapter_lora_index */
+    size_t size;
+
     struct factor_shape shapes[PROJECTION_COUNT][2]; /* of A and B */
     size_t starts[][PROJECTION_COUNT];               /* of each layer's As */
 };
@@ -45,19 +54,33 @@ bool lora_covers(const struct model_config *model, const struct lora_config *con
 struct factor_shape lora_shape(const struct slice *whole, enum projection projection, bool is_b);
 size_t lora_parameter_count(const struct model_config *model, const struct lora_config *config);
 
-/* All zeros. */
-struct adapter *adapter_create(struct device *device, const struct model_config *model,
-                               const struct lora_config *config, bool trainable, struct error *err);
+/* The bytes that an adapter's parameters take on a device with that type of activations. */
+size_t adapter_memory(const struct model_config *model, const struct lora_config *config, bool trainable,
+                      enum dtype activations);
+
+/* All zeros. Collective over the model's replica, and all its ranks fail if one does. */
+struct adapter *adapter_create(struct model *model, const struct lora_config *config, bool trainable,
+                               struct error *err);
 void adapter_destroy(struct adapter *adapter);
 
 /* Makes each A uniform within 1 / sqrt(inputs) of zero, as a function of the seed alone. */
-void adapter_randomize(struct adapter *adapter, const struct model_config *model, uint64_t seed);
+void adapter_randomize(struct adapter *adapter, uint64_t seed);
+
+/* Call after changing the weights, so that operations see them. */
+void adapter_refresh(struct adapter *adapter);
 
 static inline float *adapter_array(const struct adapter *adapter, enum adapter_array array)
 {
     return adapter->arrays + array * adapter->count;
 }
 
-/* The factors of a trained projection, cut to a slice. The caller fills in the rows. */
-struct lora_span adapter_span(const struct adapter *adapter, const struct slice *slice, int layer,
-                              enum projection projection);
+static inline int adapter_lora_index(int layer, enum projection projection)
+{
+    return layer * PROJECTION_COUNT + (int)projection;
+}
+
+static inline struct lora_span adapter_span(const struct adapter *adapter, int first_row, int rows)
+{
+    return (struct lora_span){first_row, rows, adapter->config.rank, (float)LORA_ALPHA / (float)adapter->config.rank,
+                              adapter->loras};
+}

@@ -35,7 +35,7 @@ void optimizer_discard_gradient(struct adapter *adapter)
 
 void optimizer_fold_gradient(struct adapter *adapter, struct communicator *workers, bool keeps)
 {
-    tensors_sum(workers, adapter_array(adapter, ADAPTER_GRADIENT), adapter->count);
+    tensors_sum(workers, adapter_array(adapter, ADAPTER_GRADIENT), DTYPE_F32, adapter->count);
     tensors_settle(workers);
     if (!keeps)
         optimizer_discard_gradient(adapter);
@@ -46,13 +46,13 @@ double optimizer_step(struct adapter *adapter, const struct adam_settings *setti
 {
     struct device *device = adapter->device;
     float *gradient = adapter_array(adapter, ADAPTER_GRADIENT);
-    tensors_sum(workers, gradient, adapter->count);
-    double norm = sqrt(device->sum_of_squares(device, gradient, adapter->count));
+    tensors_sum(workers, gradient, DTYPE_F32, adapter->count);
+    double norm = sqrt(device->rows.sum_of_squares(device, gradient, adapter->count));
     if (!isfinite(norm)) {
         optimizer_discard_gradient(adapter);
         return norm;
     }
-    device->adamw(
+    device->rows.adamw(
         device, &(struct adamw){
                     .weights = adapter_array(adapter, ADAPTER_WEIGHTS),
                     .gradient = gradient,
@@ -69,5 +69,6 @@ double optimizer_step(struct adapter *adapter, const struct adam_settings *setti
                     .step_size = (float)(settings->learning_rate / (1 - pow(settings->beta1, (double)step))),
                     .root_correction = (float)sqrt(1 - pow(settings->beta2, (double)step)),
                 });
+    adapter_refresh(adapter);
     return norm;
 }

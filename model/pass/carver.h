@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/memory.h"
+#include "kernels/tensor.h"
 
 struct carver {
     char *base;
@@ -15,7 +16,26 @@ static inline void *carve(struct carver *carver, size_t count, size_t size)
     return carver->base ? carver->base + start : NULL;
 }
 
-static inline float *carve_rows(struct carver *carver, int rows, int width)
+static inline struct tensor carve_tensor(struct carver *carver, enum dtype dtype, int rows, int width)
 {
-    return carve(carver, (size_t)rows * (size_t)width, sizeof(float));
+    struct tensor tensor = {NULL, dtype, rows, width, tensor_stride(width)};
+    tensor.data = carve(carver, tensor_extent(tensor), 1);
+    return tensor;
+}
+
+/* Lays out lists in host memory that will be uploaded, as one block, to `device`. */
+struct list_writer {
+    struct carver host;
+    char *device;
+};
+
+struct list {
+    void *host; /* where to write the items, or NULL while sizes are being added up */
+    void *device;
+};
+
+static inline struct list list_add(struct list_writer *writer, size_t count, size_t size)
+{
+    char *host = carve(&writer->host, count, size);
+    return (struct list){host, host ? writer->device + (host - writer->host.base) : NULL};
 }

@@ -1,175 +1,111 @@
 #include "model/pass/pass.h"
 
-#include "model/layers/layer.h"
-#include "model/pass/stretches.h"
+#include "model/pass/description.h"
+#include "model/pass/layout.h"
 
 #include <stdlib.h>
 
-#define SMALLEST_CHUNK 64 /* rows; with fewer, reading the weights would cost more than using them */
+int pass_group_outputs(const struct pass *pass, enum projection group)
+{
+    int outputs = 0;
+    for (int part = 0; part < projection_group_size(group); part++)
+        outputs += pass_outputs_of(pass, group + part);
+    return outputs;
+}
 
-static void carve_chunk(struct pass *pass, struct carver *device, struct carver *host)
+static struct tensor shape_of(enum dtype dtype, int rows, int width)
+{
+    return carve_tensor(&(struct carver){0}, dtype, rows, width);
+}
+
+struct linear pass_linear(const struct pass *pass, int layer, enum projection group, int rows)
 {
     const struct model *model = pass->model;
-    const struct batch *batch = pass->batch;
-    struct chunk *chunk = &pass->chunk;
-    int ranks = communicator_size(model->replica), vocabulary = model->config.vocab_size;
-    size_t cells = (size_t)batch->output_cells;
-    /* The cuts of a chunk decide the order of a gradient's sums, so they follow the shape and never free memory. */
-    int rows = MAX((int)(model->device->chunk_logits / (size_t)CEIL_DIV(vocabulary, batch->draws ? 1 : ranks)),
-                   SMALLEST_CHUNK);
-    rows = chunk->capacity = MAX(MIN(rows, batch->output_rows), 1);
-    chunk->hidden = carve_rows(device, rows, model->config.hidden_size);
-    chunk->normed = carve_rows(device, rows, model->config.hidden_size);
-    chunk->low = carve_rows(device, rows, pass->low_stride);
-    chunk->logits = carve_rows(device, rows, pass_outputs_of(pass, PROJECTION_UNEMBED));
-    chunk->all_logits = batch->draws && ranks > 1 ? carve_rows(device, rows, vocabulary) : chunk->logits;
-    chunk->draw_scratch = carve_rows(device, batch->draws ? rows : 0, vocabulary);
-    chunk->totals = carve(device, 2 * (size_t)rows * (size_t)ranks + cells, sizeof(float));
-    chunk->log_sums = carve_rows(device, rows, 1);
-    chunk->logprobs = carve(device, cells, sizeof(float));
-    chunk->asked = carve(host, cells, sizeof *chunk->asked);
-    chunk->slopes = carve(host, batch->backward ? cells : 0, sizeof *chunk->slopes);
-    chunk->fetched = carve(host, cells, sizeof *chunk->fetched);
-    chunk->tokens = carve(host, cells, sizeof *chunk->tokens);
-}
-
-/* Every block's scratch starts at the same place, and so do the activations of the layers that are recomputed. */
-static void carve_layers(struct pass *pass, struct carver *device, struct carver *host)
-{
-    int count = pass->model->config.layers;
-    struct layer unused;
-    pass->layers = carve(host, (size_t)count, sizeof *pass->layers);
-    size_t scratch_size = 0;
-    for (int i = 0; i < count; i++)
-        if (i == 0 || pass->model->config.blocks[i] != pass->model->config.blocks[i - 1])
-            scratch_size = MAX(scratch_size, layer_carve(&unused, pass, i, &(struct carver){0}, NULL));
-    char *scratch = carve(device, scratch_size, 1);
-    for (size_t shared = device->used, i = 0; i < (size_t)count; i++) {
-        struct carver kept = {device->base, (int)i <= count - pass->kept ? shared : device->used};
-        layer_carve(pass->layers ? &pass->layers[i] : &unused, pass, (int)i, &kept, scratch);
-        device->used = MAX(device->used, kept.used);
-    }
-}
-
-/* Rows, or places of experts. */
-static size_t low_floats(const struct pass *pass)
-{
-    return (size_t)pass->batch->rows * (size_t)MAX(pass->model->config.chosen_experts, 1) * (size_t)pass->low_stride;
-}
-
-static void carve_pass(struct pass *pass, struct carver *device, struct carver *host)
-{
-    const struct model_config *config = &pass->model->config;
-    const struct batch *batch = pass->batch;
-    pass->spans = carve(host, (size_t)batch->rows, sizeof *pass->spans);
-    pass->recurrence = config->delta_heads ? stretches_make(batch, host) : (struct recurrence){0};
-    pass->stream = carve(host, (size_t)config->layers + 1, sizeof *pass->stream);
-    float *stream = NULL;
-    for (int i = 0; i <= config->layers; i++) {
-        if (i == 0 || batch->deep_backward)
-            stream = carve_rows(device, batch->rows, config->hidden_size);
-        if (pass->stream)
-            pass->stream[i] = stream;
-    }
-    pass->angles = carve_rows(device, batch->rows, config->rope_size);
-    pass->normed = carve_rows(device, batch->rows, config->hidden_size);
-    pass->branch = carve_rows(device, batch->rows, config->hidden_size);
-    pass->dstream = carve_rows(device, batch->backward ? batch->rows : 0, config->hidden_size);
-    pass->dlow = carve(device, batch->backward ? low_floats(pass) : 0, sizeof(float));
-    carve_layers(pass, device, host);
-    carve_chunk(pass, device, host);
-}
-
-/* Recomputing a layer gives the same bits as keeping it, so this may follow each host's memory. */
-static int layers_to_keep(struct pass *pass)
-{
-    const struct model *model = pass->model;
-    if (!pass->batch->deep_backward)
-        return 1;
-    struct carver kept = {0};
-    struct layer unused;
-    int count = 0;
-    for (; count < model->config.layers; count++) {
-        layer_carve(&unused, pass, model->config.layers - 1 - count, &kept, NULL);
-        if (kept.used > model->activation_budget)
-            break;
-    }
-    return collective_minimum(model->replica, MAX(count, 1));
-}
-
-static struct demand demand_of(const struct pass *pass)
-{
-    const struct model *model = pass->model;
-    const struct batch *batch = pass->batch;
-    size_t pages = batch->cache ? CEIL_DIV((size_t)pass->context, KV_PAGE) : 0;
-    struct demand demand = {
-        .entries = (size_t)batch->rows + (size_t)batch->output_cells + (size_t)batch->segment_count * (1 + pages),
-        .lows = low_floats(pass),
+    const struct projection_kind *kind = &projection_kinds[group];
+    enum dtype activations = model->device->activations;
+    struct linear op = {
+        .part_count = projection_group_size(group),
+        .spans = kind->frozen ? (struct lora_spans){0} : pass->spans,
+        .x = shape_of(activations, rows, model->slice.projections[group].inputs.count),
+        .y = shape_of(kind->precise ? DTYPE_F32 : activations, rows, pass_group_outputs(pass, group)),
+        .workspace = pass->workspace,
     };
-    for (enum projection p = 0; p < PROJECTION_COUNT; p++)
-        demand.width = MAX(demand.width, pass_outputs_of(pass, p) + model->slice.projections[p].inputs.count);
-    return demand;
+    op.low = shape_of(activations, rows, op.part_count * op.spans.rank);
+    for (int part = 0; part < op.part_count; part++) {
+        enum projection projection = group + part;
+        op.parts[part] = (struct linear_part){{NULL, activations, pass_outputs_of(pass, projection), op.x.width},
+                                              .lora = kind->frozen ? -1 : adapter_lora_index(layer, projection)};
+        if (model->weights.layers) {
+            op.parts[part].weight = model->weights.layers[layer].matrices[projection];
+            op.parts[part].bias = model->weights.layers[layer].biases[projection];
+        }
+    }
+    return op;
 }
 
-static bool reserve(struct model *model, size_t device_size, size_t host_size, struct error *err)
+struct tensor pass_carve_low(struct pass *pass, struct linear op, bool backward, struct carver *carver)
 {
-    if (model->on_device.size < device_size) {
-        model->device->release(model->device, model->on_device.memory);
-        model->on_device.memory = model->device->allocate(model->device, device_size, err);
-        model->on_device.size = model->on_device.memory ? device_size : 0;
+    struct device *device = pass->model->device;
+    pass_need_workspace(pass, device->linear.workspace(device, &op, false));
+    if (backward) {
+        pass_need_workspace(pass, device->linear.workspace(device, &op, true));
+        pass->dlow_size = MAX(pass->dlow_size, tensor_extent(op.low));
     }
-    if (model->on_host.size < host_size) {
-        free(model->on_host.memory);
-        model->on_host.memory = memory_new(host_size, 1, err);
-        model->on_host.size = model->on_host.memory ? host_size : 0;
+    return carve_tensor(carver, op.low.dtype, op.low.rows, op.low.width);
+}
+
+static bool reserve_on_host(struct model *model, size_t size, struct error *err)
+{
+    if (model->host_workspace_size < size) {
+        free(model->host_workspace);
+        model->host_workspace = memory_new(size, 1, err);
+        model->host_workspace_size = model->host_workspace ? size : 0;
     }
-    return model->on_device.memory && model->on_host.memory;
+    return collective_agree(model->replica, model->host_workspace != NULL, err);
+}
+
+/* A pass with nothing to choose between. */
+static bool reserve_fixed(struct pass *pass, struct error *err)
+{
+    struct memory_pool *pool = &pass->model->pool;
+    size_t size = memory_pool_agree_size(pool, layout_measure(pass).device);
+    if (!memory_pool_reserve_workspace(pool, size, err))
+        return false;
+    if (pass->batch->paged)
+        pool->step_reserve = MAX(pool->step_reserve, size);
+    else
+        pool->training_reserve = size;
+    return true;
+}
+
+/* Recomputes as little as the room allows, and more if the device then proves to have less. */
+static bool reserve_for_training(struct pass *pass, struct error *err)
+{
+    struct memory_pool *pool = &pass->model->pool;
+    int most = layout_most_recomputation(&pass->model->config);
+    for (size_t room = memory_pool_workspace_room(pool);;) {
+        int level = -collective_minimum(pool->replica, -layout_least_recomputation(pass, room));
+        pass->recomputation = layout_recomputation(&pass->model->config, most);
+        size_t least = memory_pool_agree_size(pool, layout_measure(pass).device);
+        pass->recomputation = layout_recomputation(&pass->model->config, level);
+        size_t size = memory_pool_agree_size(pool, layout_measure(pass).device);
+        if (memory_pool_reserve_workspace(pool, size, err)) {
+            pool->training_reserve = least;
+            return true;
+        }
+        if (level == most)
+            return false;
+        room = MIN(room, size) / 4 * 3;
+    }
 }
 
 bool pass_begin(struct pass *pass, struct model *model, const struct batch *batch, struct error *err)
 {
-    *pass = (struct pass){.model = model, .batch = batch};
-    for (int row = 0; row < batch->rows; row++)
-        if (batch->adapters[row])
-            pass->low_stride = MAX(pass->low_stride, batch->adapters[row]->config.rank);
-    for (int i = 0; i < batch->segment_count; i++)
-        pass->context = MAX(pass->context, batch->segments[i].position + batch->segments[i].rows);
-    pass->kept = layers_to_keep(pass);
-
-    struct carver device = {0}, host = {0};
-    carve_pass(pass, &device, &host);
-    struct demand demand = demand_of(pass);
-    bool ok = model->device->reserve(model->device, &demand, err) && reserve(model, device.used, host.used, err);
-    if (!collective_agree(model->replica, ok, err))
+    *pass = (struct pass){.model = model, .batch = batch, .recomputation = {1, 1}};
+    description_count(pass);
+    if (!reserve_on_host(model, layout_measure(pass).host, err) ||
+        !(batch->deep_backward ? reserve_for_training : reserve_fixed)(pass, err))
         return fail_within(err, "a pass over %d tokens", batch->rows);
-    carve_pass(pass, &(struct carver){.base = model->on_device.memory},
-               &(struct carver){.base = model->on_host.memory});
+    layout_place(pass);
     return true;
-}
-
-struct linear pass_linear(struct pass *pass, int layer, enum projection projection, const int *index, int rows,
-                          const float *x, float *low)
-{
-    const struct layer_weights *weights = &pass->model->weights.layers[layer];
-    struct linear op = {
-        .weight = &weights->matrices[projection],
-        .bias = weights->biases[projection],
-        .spans = pass->spans,
-        .rows = rows,
-        .x = x,
-        .low = low,
-        .low_stride = pass->low_stride,
-    };
-    for (int first = 0, end; first < rows; first = end) {
-        const struct adapter *adapter = pass->batch->adapters[index ? index[first] : first];
-        for (end = first + 1; end < rows && pass->batch->adapters[index ? index[end] : end] == adapter;)
-            end++;
-        if (!adapter || !lora_trains(&adapter->config, projection))
-            continue;
-        struct lora_span *span = &pass->spans[op.span_count++];
-        *span = adapter_span(adapter, &pass->model->slice, layer, projection);
-        span->first_row = first;
-        span->rows = end - first;
-    }
-    return op;
 }

@@ -1,74 +1,70 @@
 /* One batch on its way through the model, and the memory planned for it. */
 #pragma once
 
-#include "model/lora/adapter.h"
 #include "model/model.h"
+#include "model/pass/batch.h"
+#include "model/pass/carver.h"
 
-/* The recurrent states of the sequences that are being decoded. */
-struct state_cache {
-    float *data;
-    size_t slot_floats; /* all layers', end to end */
+/* What a training pass computes again on its way back, to save memory. That gives the same bits as keeping it. */
+struct recomputation {
+    int kept; /* the last so many layers keep their activations; the others share the memory of the first of those */
+    int interval; /* of the others, only every so many keep their input */
 };
 
-/* A forest of segments, each tree's together and parents first. The same structure serves training, prefill and
- * decoding. All of it is host memory. */
-struct batch {
-    int rows, segment_count;
-    const struct segment *segments;
-    const int32_t *tokens, *positions;     /* [rows] */
-    const struct adapter *const *adapters; /* [rows]; NULL for the base model */
-    const struct kv_cache *cache;          /* if the segments have pages */
-    const struct state_cache *states;      /* likewise */
-
-    int output_rows;    /* at most this many rows need logits, */
-    int output_cells;   /* and at most this many logprobs are asked of them */
-    bool draws;         /* tokens will be drawn or ranked */
-    bool backward;      /* the unembedding will be run backward, */
-    bool deep_backward; /* and so will the layers */
+/* A chunk of the batch's outputs, as the device sees it. */
+struct described_chunk {
+    int first, rows; /* among the outputs, padding included */
+    int cell_count;
+    struct lora_spans spans;
 };
 
-/* Some rows on their way to logprobs. There is never a whole tokens x vocabulary matrix. */
-struct chunk {
-    int capacity, rows;
-    const int *index;                 /* the batch row of each */
-    float *hidden, *normed, *low;     /* [capacity][width] */
-    float *logits;                    /* [capacity][the slice's vocabulary] */
-    float *all_logits, *draw_scratch; /* [capacity][the whole vocabulary], for draws */
-
-    float *totals, *log_sums;
-    float *logprobs; /* [output_cells] */
-    struct logits scored;
-
-    /* On the host, for the caller: [output_cells] each. */
-    struct cell *asked;
+/* The output end of the model. The lists are on the device, and the tensors hold one chunk at a time. */
+struct unembedding {
+    struct described_chunk *chunks; /* on the host */
+    int output_count, cell_count;   /* padding included */
+    const int32_t *outputs, *first_cells;
+    struct cell *cells;
+    const struct choice *choices;
     struct slope *slopes;
-    float *fetched;
-    int32_t *tokens;
+    struct cell *fetched; /* on the host: [cell_count] */
+
+    struct tensor normed, low, logits, dlogits;
+    struct tensor all_logits; /* for choosing tokens, on the first rank */
+    char *parts;              /* every rank's logits, end to end, on their way there */
+    float *totals, *log_sums;
 };
 
 struct pass {
     struct model *model;
     const struct batch *batch;
-    int low_stride; /* the highest LoRA rank of the batch */
 
-    int context;                  /* the end of the segment that reaches furthest */
-    struct recurrence recurrence; /* its slots are each block's own */
+    /* The batch as the device sees it. */
+    struct batch_description description;
+    struct lora_spans spans;
+    struct recurrence recurrence;
+    const float *rope_frequencies;
 
-    /* The last `kept` layers have activations of their own. Earlier ones share memory with the first of those, and are
-     * recomputed. */
-    int kept;
+    struct recomputation recomputation;
+    bool recomputing; /* the layer that is being run forward is needed for its activations, and not for its output */
     struct layer *layers;
-    float **stream; /* [layers + 1]: each layer's input, and the last one's output */
-    float *angles, *normed, *branch;
-    struct lora_span *spans; /* [rows], on the host */
-    struct chunk chunk;
+    struct tensor output;         /* the residual stream after the last layer */
+    struct tensor angles;         /* fp32 [rows][rope size]: the cosines of each row's rotary angles, then the sines */
+    struct tensor normed, branch; /* activations */
+    struct unembedding unembedding;
 
-    /* For the backward pass. */
-    float *dstream, *dlow;
+    /* Scratch memory for whichever operation is running. */
+    void *workspace;
+    size_t workspace_size;
+
+    /* For the backward pass: the gradient of the residual stream in fp32 and as activations, and scratch for that of a
+     * LoRA intermediate. */
+    struct tensor dstream, dbranch;
+    void *dlow;
+    size_t dlow_size;
 };
 
-/* Lays the pass out in the model's workspace, which it holds until the next pass begins. Either every rank of the
- * replica succeeds or none does, and nothing after this can fail. */
+/* Lays the pass out in the model's workspace, which it holds until the model is next used, and uploads the description
+ * of the batch. Either every rank of the replica succeeds or none does, and nothing after this can fail. */
 bool pass_begin(struct pass *pass, struct model *model, const struct batch *batch, struct error *err);
 
 static inline int pass_outputs_of(const struct pass *pass, enum projection projection)
@@ -76,13 +72,24 @@ static inline int pass_outputs_of(const struct pass *pass, enum projection proje
     return pass->model->slice.projections[projection].outputs.count;
 }
 
-/* A projection of `rows` rows of x, with the adapters of the batch rows in `index`, or of all rows for NULL. It is
- * valid until the next call. */
-struct linear pass_linear(struct pass *pass, int layer, enum projection projection, const int *index, int rows,
-                          const float *x, float *low);
+/* The outputs of the group of projections that begins with this one, side by side. */
+int pass_group_outputs(const struct pass *pass, enum projection group);
 
-static inline struct norm pass_norm(const struct pass *pass, const float *x, const float *weight, size_t rows,
-                                    int width)
+/* A layer's group of projections as an operation on so many rows, with the pass's adapters. Its tensors have their
+ * types and shapes, and no data. */
+struct linear pass_linear(const struct pass *pass, int layer, enum projection group, int rows);
+
+/* Gives the operation memory for its LoRA intermediate, and the pass what it needs to run it. */
+struct tensor pass_carve_low(struct pass *pass, struct linear op, bool backward, struct carver *carver);
+
+/* While the pass is being laid out. */
+static inline void pass_need_workspace(struct pass *pass, size_t size)
 {
-    return (struct norm){x, weight, rows, width, pass->model->config.norm_epsilon};
+    pass->workspace_size = MAX(pass->workspace_size, size);
+}
+
+/* Replaces a whole tensor with its sum over the replica. */
+static inline void pass_sum(const struct pass *pass, struct tensor tensor)
+{
+    tensors_sum(pass->model->replica, tensor.data, tensor.dtype, (size_t)tensor.rows * tensor.stride);
 }

@@ -2,26 +2,52 @@
 
 #include "model/layers/layer.h"
 
+/* From the normalized input of the first of them. */
+static void run_layers(const struct pass *pass, int first, int end)
+{
+    for (int index = first; index < end; index++) {
+        if (index > first)
+            layer_enter(&pass->layers[index], pass->layers[index - 1].middle);
+        layer_forward(&pass->layers[index]);
+    }
+}
+
 void transformer_forward(struct pass *pass)
 {
     const struct model *model = pass->model;
-    const struct batch *batch = pass->batch;
     struct device *device = model->device;
-    int first_token = model->slice.projections[PROJECTION_UNEMBED].outputs.first;
-    device->embed(device, &model->weights.embedding, batch->tokens, batch->rows, first_token, pass->stream[0]);
-    tensors_sum(model->replica, pass->stream[0], (size_t)batch->rows * (size_t)model->config.hidden_size);
-    device->rope_angles(device, batch->positions, batch->rows, model->config.rope_frequencies, model->config.rope_size,
-                        pass->angles);
-    for (int index = 0; index < model->config.layers; index++)
-        layer_forward(&pass->layers[index]);
+    int count = model->config.layers, first_token = model->slice.projections[PROJECTION_UNEMBED].outputs.first;
+    device->attention.rope_angles(device, pass->description.positions, pass->rope_frequencies, pass->angles);
+    device->rows.embed(device, &model->weights.embedding, pass->description.tokens, first_token, pass->branch);
+    pass_sum(pass, pass->branch);
+    layer_enter(&pass->layers[0], (struct tensor){0});
+    run_layers(pass, 0, count);
+    device->rows.norm(device, &(struct norm){pass->layers[count - 1].middle, pass->branch, pass->output});
+}
+
+/* Restores a layer's activations. The last layer of an interval first restores the inputs of that interval, unless it
+ * is the last interval, whose inputs are still there. */
+static void recompute(struct pass *pass, int index)
+{
+    const struct recomputation *plan = &pass->recomputation;
+    bool ends_interval = (index + 1) % plan->interval == 0 && index + 1 < pass->model->config.layers - plan->kept;
+    int first = ends_interval ? index + 1 - plan->interval : index;
+    layer_reenter(&pass->layers[first]);
+    if (first < index) {
+        run_layers(pass, first, index);
+        layer_enter(&pass->layers[index], pass->layers[index - 1].middle);
+    }
+    pass->recomputing = true;
+    layer_forward(&pass->layers[index]);
+    pass->recomputing = false;
 }
 
 void transformer_backward(struct pass *pass)
 {
     int count = pass->model->config.layers;
     for (int index = count - 1; index >= 0; index--) {
-        if (index < count - pass->kept)
-            layer_forward(&pass->layers[index]);
+        if (index < count - pass->recomputation.kept)
+            recompute(pass, index);
         layer_backward(&pass->layers[index]);
     }
 }

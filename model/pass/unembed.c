@@ -1,116 +1,188 @@
 #include "model/pass/unembed.h"
 
-static struct range vocabulary_of(const struct pass *pass)
+#define SMALLEST_CHUNK 64 /* rows; with fewer, reading the weights would cost more than using them */
+
+int unembed_chunk_rows(const struct model *model, bool chooses)
 {
-    return pass->model->slice.projections[PROJECTION_UNEMBED].outputs;
+    int columns = CEIL_DIV(model->config.vocab_size, chooses ? 1 : model->slice.ranks);
+    return MAX((int)(model->device->chunk_logits / (size_t)columns), SMALLEST_CHUNK);
 }
 
-static struct norm norm_of(const struct pass *pass)
+/* Tokens are chosen on the first rank, from the logits of all. */
+static bool gathers(const struct pass *pass)
+{
+    return pass->batch->choices && pass->model->slice.ranks > 1;
+}
+
+static void carve_logits(struct pass *pass, int rows, struct carver *scratch)
 {
     const struct model *model = pass->model;
-    return pass_norm(pass, pass->chunk.hidden, model->weights.layers[model->config.layers].norms[0],
-                     (size_t)pass->chunk.rows, model->config.hidden_size);
+    struct unembedding *out = &pass->unembedding;
+    int vocabulary = model->config.vocab_size, ranks = model->slice.ranks;
+    out->logits = carve_tensor(&(struct carver){0}, DTYPE_F32, rows, CEIL_DIV(vocabulary, ranks));
+    out->parts = carve(scratch, gathers(pass) ? (size_t)ranks : 1, tensor_extent(out->logits));
+    out->logits.width = pass_outputs_of(pass, PROJECTION_UNEMBED);
+    out->all_logits = carve_tensor(scratch, DTYPE_F32, gathers(pass) ? rows : 0, vocabulary);
+    bool rounds = pass->batch->slopes && model->device->activations != DTYPE_F32;
+    out->dlogits = carve_tensor(scratch, model->device->activations, rounds ? rows : 0, out->logits.width);
 }
 
-static struct linear linear_of(struct pass *pass)
-{
-    const struct chunk *chunk = &pass->chunk;
-    return pass_linear(pass, pass->model->config.layers, PROJECTION_UNEMBED, chunk->index, chunk->rows, chunk->normed,
-                       chunk->low);
-}
-
-void unembed_forward(struct pass *pass, const int *rows, int count)
+void unembed_carve(struct pass *pass, struct carver *scratch)
 {
     const struct model *model = pass->model;
+    const struct batch *batch = pass->batch;
     struct device *device = model->device;
-    struct chunk *chunk = &pass->chunk;
-    chunk->index = rows;
-    chunk->rows = count;
-    struct norm norm = norm_of(pass);
-    struct linear linear = linear_of(pass);
-    device->gather(device, pass->stream[model->config.layers], rows, count, model->config.hidden_size, chunk->hidden);
-    device->norm(device, &norm, chunk->normed);
-    device->linear(device, &linear, chunk->logits);
+    struct unembedding *out = &pass->unembedding;
+    int rows = MIN(unembed_chunk_rows(model, batch->choices != NULL), out->output_count);
+    carve_logits(pass, rows, scratch);
+    out->normed = carve_tensor(scratch, device->activations, rows, model->config.hidden_size);
+    out->low = pass_carve_low(pass, pass_linear(pass, model->config.layers, PROJECTION_UNEMBED, rows),
+                              batch->slopes != NULL, scratch);
+    /* A smaller chunk may be computed in another way, which needs more. */
+    for (int i = 0; i < batch->chunk_count && !batch->replayable; i++)
+        pass_carve_low(pass, pass_linear(pass, model->config.layers, PROJECTION_UNEMBED, batch->chunks[i].count),
+                       batch->slopes != NULL, &(struct carver){0});
+    out->totals =
+        carve(scratch, 2 * (size_t)rows * (size_t)model->slice.ranks + (size_t)out->cell_count, sizeof(float));
+    out->log_sums = carve(scratch, (size_t)rows, sizeof(float));
+    if (batch->choices)
+        pass_need_workspace(pass, device->logits.sample_workspace(device, model->config.vocab_size));
 }
 
-void unembed_score(struct pass *pass, int count, int first)
+/* One rank's logits for a chunk of so many rows. If they are gathered, all ranks' lie end to end. */
+static struct tensor part_of(const struct pass *pass, int rank, int rows)
 {
     const struct model *model = pass->model;
-    struct chunk *chunk = &pass->chunk;
-    for (int i = 0; i < count; i++)
-        chunk->asked[i].column -= vocabulary_of(pass).first;
-    chunk->scored = (struct logits){
-        .values = chunk->logits,
-        .rows = chunk->rows,
-        .width = vocabulary_of(pass).count,
-        .cells = chunk->asked,
-        .cell_count = count,
-        .part = model->slice.rank,
-        .parts = communicator_size(model->replica),
-        .totals = chunk->totals,
-        .log_sums = chunk->log_sums,
-        .logprobs = chunk->logprobs + first,
-    };
-    model->device->softmax(model->device, &chunk->scored);
-    tensors_sum(model->replica, chunk->totals, logits_total_count(&chunk->scored));
-    model->device->logprobs(model->device, &chunk->scored);
+    struct tensor part = tensor_rows(pass->unembedding.logits, 0, rows);
+    int vocabulary = model->config.vocab_size, ranks = model->slice.ranks;
+    part.data = pass->unembedding.parts + (gathers(pass) ? (size_t)rank * tensor_extent(part) : 0);
+    part.width = part_start(vocabulary, rank + 1, ranks) - part_start(vocabulary, rank, ranks);
+    return part;
 }
 
-const float *unembed_fetch(struct pass *pass, int first, int count)
+static struct norm norm_of(const struct pass *pass, const struct described_chunk *chunk)
+{
+    const struct model *model = pass->model;
+    return (struct norm){pass->output, .y = tensor_rows(pass->unembedding.normed, 0, chunk->rows),
+                         .index = pass->unembedding.outputs + chunk->first,
+                         .weight = model->weights.layers[model->config.layers].norms[0],
+                         .epsilon = model->config.norm_epsilon};
+}
+
+static struct linear linear_of(const struct pass *pass, const struct described_chunk *chunk)
+{
+    struct linear op = pass_linear(pass, pass->model->config.layers, PROJECTION_UNEMBED, chunk->rows);
+    op.spans = chunk->spans;
+    op.x = tensor_rows(pass->unembedding.normed, 0, chunk->rows);
+    op.y = part_of(pass, pass->model->slice.rank, chunk->rows);
+    op.low = tensor_rows(pass->unembedding.low, 0, chunk->rows);
+    return op;
+}
+
+static struct logits logits_of(const struct pass *pass, const struct described_chunk *chunk)
+{
+    const struct slice *slice = &pass->model->slice;
+    const struct unembedding *out = &pass->unembedding;
+    return (struct logits){
+        .values = part_of(pass, slice->rank, chunk->rows),
+        .first_token = slice->projections[PROJECTION_UNEMBED].outputs.first,
+        .part = slice->rank,
+        .parts = slice->ranks,
+        .cells = out->cells,
+        .first_cells = out->first_cells + chunk->first,
+        .cell_count = chunk->cell_count,
+        .totals = out->totals,
+        .log_sums = out->log_sums,
+    };
+}
+
+static void score(const struct pass *pass, const struct logits *logits)
 {
     struct device *device = pass->model->device;
-    device->download(device, pass->chunk.fetched, pass->chunk.logprobs + first, (size_t)count * sizeof(float));
-    return pass->chunk.fetched;
+    device->logits.totals(device, logits);
+    tensors_sum(pass->model->replica, logits->totals, DTYPE_F32, logits_total_count(logits));
+    device->logits.logprobs(device, logits);
 }
 
-static struct logits all_logits_of(const struct pass *pass)
-{
-    return (struct logits){
-        .values = pass->chunk.all_logits, .rows = pass->chunk.rows, .width = pass->model->config.vocab_size};
-}
-
-void unembed_gather(struct pass *pass)
+static void sample(const struct pass *pass, struct logits logits)
 {
     const struct model *model = pass->model;
-    const struct chunk *chunk = &pass->chunk;
-    if (communicator_size(model->replica) == 1)
+    const struct unembedding *out = &pass->unembedding;
+    int rows = logits.values.rows;
+    if (gathers(pass)) {
+        tensors_gather(model->replica, out->parts, tensor_extent(logits.values));
+        logits.values = tensor_rows(out->all_logits, 0, rows);
+    }
+    if (model->slice.rank > 0)
         return;
-    size_t rows = (size_t)chunk->rows, width = (size_t)model->config.vocab_size;
-    size_t first = (size_t)vocabulary_of(pass).first, count = (size_t)vocabulary_of(pass).count;
-    model->device->zero(model->device, chunk->all_logits, rows * width * sizeof(float));
-    model->device->copy_rows(model->device, chunk->all_logits + first, width, chunk->logits, count, rows, (int)count);
-    tensors_sum(model->replica, chunk->all_logits, rows * width);
+    for (int rank = 0, first = 0; gathers(pass) && rank < model->slice.ranks; rank++) {
+        struct tensor part = part_of(pass, rank, rows);
+        model->device->rows.copy(model->device, tensor_columns(logits.values, first, part.width), part);
+        first += part.width;
+    }
+    model->device->logits.sample(model->device, &logits, out->choices, pass->workspace);
 }
 
-void unembed_draw(struct pass *pass, const struct draw *draws, int32_t *tokens)
+void unembed_forward(struct pass *pass, int chunk)
 {
-    const struct model *model = pass->model;
-    struct logits logits = all_logits_of(pass);
-    if (model->slice.rank == 0)
-        model->device->draw(model->device, &logits, draws, pass->chunk.draw_scratch, tokens);
-    collective_broadcast(model->replica, tokens, (size_t)logits.rows * sizeof *tokens);
+    struct device *device = pass->model->device;
+    const struct described_chunk *described = &pass->unembedding.chunks[chunk];
+    struct norm norm = norm_of(pass, described);
+    struct linear linear = linear_of(pass, described);
+    struct logits logits = logits_of(pass, described);
+    device->rows.norm(device, &norm);
+    device->linear.forward(device, &linear);
+    if (pass->batch->choices)
+        sample(pass, logits);
+    else
+        score(pass, &logits);
 }
 
-void unembed_rank(struct pass *pass, int count, int32_t *tokens)
+void unembed_backward(struct pass *pass, int chunk)
 {
-    struct logits logits = all_logits_of(pass);
-    pass->model->device->rank(pass->model->device, &logits, count, tokens);
-}
-
-void unembed_backward(struct pass *pass)
-{
-    const struct model *model = pass->model;
-    struct device *device = model->device;
-    const struct chunk *chunk = &pass->chunk;
-    device->softmax_backward(device, &chunk->scored, chunk->slopes);
-
-    float *dhidden = pass->batch->deep_backward ? pass->branch : NULL;
-    struct linear linear = linear_of(pass);
-    device->linear_backward(device, &linear, chunk->logits, pass->dlow, dhidden, false);
-    if (!dhidden)
+    struct device *device = pass->model->device;
+    const struct unembedding *out = &pass->unembedding;
+    const struct described_chunk *described = &out->chunks[chunk];
+    struct norm norm = norm_of(pass, described);
+    struct linear linear = linear_of(pass, described);
+    struct logits logits = logits_of(pass, described);
+    struct linear_gradients d = {
+        .y = device->activations == DTYPE_F32 ? logits.values : tensor_rows(out->dlogits, 0, described->rows),
+        .low = linear.low,
+        .x = pass->batch->deep_backward ? tensor_rows(pass->branch, 0, described->rows) : (struct tensor){0},
+    };
+    d.low.data = pass->dlow;
+    device->logits.backward(device, &logits, out->slopes, d.y);
+    device->linear.backward(device, &linear, &d);
+    device->linear.lora_gradients(device, &linear, &d);
+    if (!pass->batch->deep_backward)
         return;
-    struct norm norm = norm_of(pass);
-    tensors_sum(model->replica, dhidden, (size_t)chunk->rows * (size_t)model->config.hidden_size);
-    device->norm_backward(device, &norm, dhidden, dhidden);
-    device->scatter(device, dhidden, chunk->index, chunk->rows, model->config.hidden_size, pass->dstream);
+    pass_sum(pass, d.x);
+    device->rows.norm_backward(device, &norm, d.x, pass->dstream, pass->dbranch);
+}
+
+void unembed_clear_gradient(struct pass *pass)
+{
+    struct device *device = pass->model->device;
+    device->zero(device, pass->dstream.data, tensor_extent(pass->dstream));
+    if (pass->dbranch.data != pass->dstream.data)
+        device->zero(device, pass->dbranch.data, tensor_extent(pass->dbranch));
+}
+
+void unembed_update_slopes(struct pass *pass)
+{
+    const struct unembedding *out = &pass->unembedding;
+    pass->model->device->upload(pass->model->device, out->slopes, pass->batch->slopes,
+                                (size_t)out->cell_count * sizeof *out->slopes);
+}
+
+const struct cell *unembed_fetch(struct pass *pass)
+{
+    const struct model *model = pass->model;
+    const struct unembedding *out = &pass->unembedding;
+    size_t size = (size_t)pass->batch->first_cells[pass->batch->output_count] * sizeof *out->cells;
+    model->device->download(model->device, out->fetched, out->cells, size);
+    if (gathers(pass))
+        collective_broadcast(model->replica, out->fetched, size);
+    return out->fetched;
 }

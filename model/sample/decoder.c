@@ -1,8 +1,10 @@
 #include "model/sample/decoder.h"
 
-#include "model/pass/transformer.h"
+#include "base/text.h"
+#include "model/pass/unembed.h"
+#include "model/sample/cache.h"
+#include "model/sample/graphs.h"
 #include "model/sample/outputs.h"
-#include "model/sample/pages.h"
 
 #include <stdlib.h>
 
@@ -21,22 +23,56 @@ struct decoder {
     struct model *model;
     struct detokenizer *detokenizer;
     struct error why_no_detokenizer;
-    struct pages pages;
+    struct cache cache;
+    uint64_t shrinks; /* how often the cache has given memory back */
+    struct graphs graphs;
     struct job_list jobs;
     struct step step;
 };
 
-struct decoder *decoder_create(struct model *model, const char *directory, size_t cache_budget, struct error *err)
+/* The next sequence towards the oldest, or NULL. Within a job the prompt's is the oldest. */
+static struct sequence *next_older(struct sequence *sequence)
+{
+    if (!sequence_is_prompt(sequence))
+        return sequence - 1;
+    struct job *job = TAILQ_PREV(sequence->job, job_list, link);
+    return job ? job->sequences + job->sampling.sample_count : NULL;
+}
+
+static struct sequence *youngest(struct decoder *decoder)
+{
+    struct job *job = TAILQ_LAST(&decoder->jobs, job_list);
+    return job ? job->sequences + job->sampling.sample_count : NULL;
+}
+
+static size_t memory_needed(const void *context)
+{
+    return cache_needed(&((const struct decoder *)context)->cache);
+}
+
+static void give_memory_back(void *context, size_t limit)
+{
+    struct decoder *decoder = context;
+    for (struct sequence *victim = youngest(decoder); victim && cache_needed(&decoder->cache) > limit;
+         victim = next_older(victim))
+        pages_release(&decoder->cache.pages, victim);
+    cache_shrink(&decoder->cache, limit);
+    decoder->shrinks++;
+}
+
+struct decoder *decoder_create(struct model *model, const char *directory, struct error *err)
 {
     struct decoder *decoder = memory_new(1, sizeof *decoder, err);
-    if (decoder)
+    if (decoder) {
+        decoder->model = model;
         TAILQ_INIT(&decoder->jobs);
+    }
     if (!collective_agree(model->replica, decoder != NULL, err) || !decoder ||
-        !pages_create(&decoder->pages, model, cache_budget, err)) {
+        !cache_create(&decoder->cache, model, err)) {
         decoder_destroy(decoder);
         return NULL;
     }
-    decoder->model = model;
+    model->pool.cache_owner = (struct cache_owner){decoder, memory_needed, give_memory_back};
     decoder->detokenizer = detokenizer_load(directory, model->config.vocab_size, &decoder->why_no_detokenizer);
     return decoder;
 }
@@ -45,8 +81,12 @@ void decoder_destroy(struct decoder *decoder)
 {
     if (!decoder)
         return;
+    graphs_clear(&decoder->graphs, decoder->model->device);
+    for (struct sequence *sequence = youngest(decoder); sequence; sequence = next_older(sequence))
+        pages_release(&decoder->cache.pages, sequence);
     job_list_destroy(&decoder->jobs);
-    pages_destroy(&decoder->pages);
+    cache_destroy(&decoder->cache);
+    decoder->model->pool.cache_owner = (struct cache_owner){0};
     detokenizer_destroy(decoder->detokenizer);
     free(decoder);
 }
@@ -64,6 +104,8 @@ bool decoder_add(struct decoder *decoder, const struct job_order *order, const s
         job_destroy(job);
         return false;
     }
+    if (TAILQ_EMPTY(&decoder->jobs))
+        decoder->model->pool.step_reserve = decoder->model->pool.training_reserve = 0;
     if (order->urgent)
         TAILQ_INSERT_HEAD(&decoder->jobs, job, link);
     else
@@ -84,24 +126,32 @@ void decoder_cancel(struct decoder *decoder, uint64_t id)
 
 void decoder_forget(struct decoder *decoder, uint64_t cache_key)
 {
-    pages_forget(&decoder->pages, cache_key);
+    pages_forget(&decoder->cache.pages, cache_key);
 }
 
 /* Frees the pages of sequences younger than `elder`, youngest first, until there are enough for it. */
 static bool evict_for(struct decoder *decoder, const struct sequence *elder)
 {
-    struct job *job = TAILQ_LAST(&decoder->jobs, job_list);
-    struct sequence *victim = job->sequences + job->sampling.sample_count;
-    while (!pages_suffice(&decoder->pages, elder, 0) && victim != elder) {
-        pages_release(&decoder->pages, victim);
-        if (sequence_is_prompt(victim)) {
-            job = TAILQ_PREV(job, job_list, link);
-            victim = job->sequences + job->sampling.sample_count;
-        } else {
-            victim--;
-        }
+    for (struct sequence *victim = youngest(decoder); !cache_provide(&decoder->cache, elder, 0);
+         victim = next_older(victim)) {
+        if (victim == elder)
+            return false;
+        pages_release(&decoder->cache.pages, victim);
     }
-    return pages_suffice(&decoder->pages, elder, 0);
+    return true;
+}
+
+static void fail_for_room(const struct decoder *decoder, struct sequence *sequence)
+{
+    const struct cache *cache = &decoder->cache;
+    size_t needed = cache_needed_alone(cache, sequence), limit = cache_limit(cache);
+    const char *advice = limit == cache->budget ? "raise --kv-cache-memory"
+                         : needed <= limit      ? "see whether another program is using the memory"
+                                                : "raise --ranks-per-replica, or lower --adapter-memory";
+    sequence->job->failed = true;
+    error_set(&sequence->job->error, ERROR_SERVER,
+              "a sequence of %d tokens does not fit in the KV cache: it needs %s, and the cache may have %s; %s",
+              sequence->length + 1, text_size((double)needed).text, text_size((double)limit).text, advice);
 }
 
 static bool find_pages(struct decoder *decoder, struct sequence *sequence)
@@ -109,17 +159,21 @@ static bool find_pages(struct decoder *decoder, struct sequence *sequence)
     int missing = pages_missing(sequence), running = decoder->step.batch.segment_count;
     /* A newcomer leaves a page for each of its elders, or it would soon be evicted again. */
     bool waits = (sequence->page_count == 0 || sequence_is_prompt(sequence)) && missing > 0 && running > 0;
-    if (waits ? !pages_suffice(&decoder->pages, sequence, running) : !evict_for(decoder, sequence)) {
-        if (running == 0) {
-            sequence->job->failed = true;
-            error_set(&sequence->job->error, ERROR_SERVER,
-                      "a sequence of %d tokens does not fit in the KV cache, which holds %d: raise --kv-cache-memory",
-                      sequence->length + 1, decoder->pages.cache.pages * KV_PAGE);
-        }
-        return false;
+    bool found = waits ? cache_provide(&decoder->cache, sequence, running) : evict_for(decoder, sequence);
+    if (!found && running == 0) {
+        decoder->model->pool.training_reserve = 0; /* it would rather take turns with training than fail */
+        found = cache_provide(&decoder->cache, sequence, 0);
     }
-    pages_grow(&decoder->pages, sequence);
-    return true;
+    if (found)
+        pages_grow(&decoder->cache.pages, sequence);
+    else if (running == 0)
+        fail_for_room(decoder, sequence);
+    return found;
+}
+
+static bool has_room_for_a_row(const struct step *step)
+{
+    return step->batch.rows < STEP_ROWS && outputs_have_room(&step->outputs);
 }
 
 /* Returns false if the step can take no more. */
@@ -127,14 +181,18 @@ static bool enlist(struct decoder *decoder, struct sequence *sequence)
 {
     struct step *step = &decoder->step;
     struct batch *batch = &step->batch;
-    if (batch->rows == STEP_ROWS || batch->segment_count == DECODER_STEP_SEQUENCES || !find_pages(decoder, sequence))
+    if (!has_room_for_a_row(step) || batch->segment_count == DECODER_STEP_SEQUENCES || !find_pages(decoder, sequence))
         return false;
-    int count = MIN(pages_next_stop(&decoder->pages, sequence) - sequence->cached, STEP_ROWS - batch->rows);
-    step->members[batch->segment_count] = sequence;
-    step->segments[batch->segment_count++] =
-        (struct segment){batch->rows, count,           sequence->cached,
-                         -1,          sequence->pages, states_slot(&decoder->pages.states, sequence->state)};
-    for (int position = sequence->cached; position < sequence->cached + count; position++) {
+    struct segment *segment = &step->segments[batch->segment_count];
+    *segment = (struct segment){batch->rows,
+                                0,
+                                sequence->cached,
+                                -1,
+                                .pages = sequence->addresses,
+                                .state = sequence->state ? sequence->state->data : NULL};
+    step->members[batch->segment_count++] = sequence;
+    int stop = pages_next_stop(&decoder->cache.pages, sequence);
+    for (int position = sequence->cached; position < stop && has_room_for_a_row(step); position++, segment->rows++) {
         int row = batch->rows++;
         step->tokens[row] = sequence_token(sequence, position);
         step->positions[row] = position;
@@ -148,7 +206,9 @@ static bool enlist_job(struct decoder *decoder, struct job *job)
 {
     struct sequence *prompt = job->sequences;
     if (prompt->page_count == 0) {
-        pages_recall(&decoder->pages, prompt, MIN(prompt->length, job->first_output));
+        if (prompt->length >= KV_PAGE)
+            cache_provide_state(&decoder->cache);
+        pages_recall(&decoder->cache.pages, prompt, MIN(prompt->length, job->first_output));
         job->answer.cached_tokens = prompt->cached;
     }
     if (prompt->cached < prompt->length)
@@ -162,19 +222,29 @@ static bool enlist_job(struct decoder *decoder, struct job *job)
 static void plan_step(struct decoder *decoder)
 {
     struct step *step = &decoder->step;
-    step->outputs.count = step->outputs.widest = 0;
-    step->outputs.draws = false;
+    outputs_clear(&step->outputs);
     step->batch = (struct batch){.segments = step->segments,
                                  .tokens = step->tokens,
                                  .positions = step->positions,
                                  .adapters = step->adapters,
-                                 .cache = &decoder->pages.cache,
-                                 .states = &decoder->pages.states.cache};
+                                 .paged = true,
+                                 .kv_plane_stride = pages_plane_stride(&decoder->cache.pages)};
     for (struct job *job = TAILQ_FIRST(&decoder->jobs); job && enlist_job(decoder, job);)
         job = TAILQ_NEXT(job, link);
-    step->batch.output_rows = step->outputs.count;
-    step->batch.output_cells = step->outputs.count * step->outputs.widest;
-    step->batch.draws = step->outputs.draws;
+    for (int i = 0; i < step->batch.segment_count; i++)
+        pages_locate(&decoder->cache.pages, step->members[i]);
+    outputs_attach(&step->outputs, &step->batch, unembed_chunk_rows(decoder->model, step->outputs.chooses));
+    step->batch.replayable = graphs_suit(decoder->model, &step->batch);
+}
+
+static void advance(struct decoder *decoder, struct sequence *sequence, const struct segment *segment)
+{
+    sequence->cached += segment->rows;
+    if (sequence_is_prompt(sequence) && sequence->cached % KV_PAGE == 0)
+        cache_provide_state(&decoder->cache); /* for a checkpoint */
+    pages_remember(&decoder->cache.pages, sequence, segment->position);
+    if (sequence->finished)
+        pages_release(&decoder->cache.pages, sequence);
 }
 
 static void run_step(struct decoder *decoder)
@@ -182,23 +252,22 @@ static void run_step(struct decoder *decoder)
     const struct step *step = &decoder->step;
     struct pass pass;
     struct error err;
-    bool ok = pass_begin(&pass, decoder->model, &step->batch, &err);
-    for (int i = 0; i < step->batch.segment_count; i++) {
-        step->members[i]->cached += step->segments[i].rows;
-        if (!ok) {
+    uint64_t shrinks = decoder->shrinks;
+    if (!pass_begin(&pass, decoder->model, &step->batch, &err)) {
+        for (int i = 0; i < step->batch.segment_count; i++) {
             step->members[i]->job->failed = true;
             step->members[i]->job->error = err;
         }
-    }
-    if (!ok)
         return;
-    transformer_forward(&pass);
-    outputs_compute(&step->outputs, &pass, decoder->detokenizer);
-    for (int i = 0; i < step->batch.segment_count; i++) {
-        pages_remember(&decoder->pages, step->members[i], step->segments[i].position);
-        if (step->members[i]->finished)
-            pages_release(&decoder->pages, step->members[i]);
     }
+    if (decoder->shrinks != shrinks)
+        return; /* its workspace has taken memory from the cache, so the step has to be planned again */
+    graphs_run(&decoder->graphs, &pass);
+    if (step->outputs.count > 0)
+        outputs_deliver(&step->outputs, &step->batch, unembed_fetch(&pass), &decoder->model->config,
+                        decoder->detokenizer);
+    for (int i = 0; i < step->batch.segment_count; i++)
+        advance(decoder, step->members[i], &step->segments[i]);
 }
 
 static void retire_jobs(struct decoder *decoder, struct job_list *finished)
@@ -208,7 +277,7 @@ static void retire_jobs(struct decoder *decoder, struct job_list *finished)
         if (job->unfinished > 0 && !job->failed)
             continue;
         for (int i = job->sampling.sample_count; i >= 0; i--)
-            pages_release(&decoder->pages, &job->sequences[i]);
+            pages_release(&decoder->cache.pages, &job->sequences[i]);
         TAILQ_REMOVE(&decoder->jobs, job, link);
         TAILQ_INSERT_TAIL(finished, job, link);
     }

@@ -1,8 +1,8 @@
 /* Continuous batching: every step feeds the next tokens of as many jobs as fit, whatever their adapters.
  *
- * Older jobs come first. When the cache is full, the youngest sequences lose their pages and are computed again later,
- * which by batch invariance changes nothing. No decision looks at a clock or at a rank's own state, so the ranks of a
- * replica stay in step by making the same calls. */
+ * Older jobs come first. When the cache is full, or training needs its memory, the youngest sequences lose their pages
+ * and are computed again later, which by batch invariance changes nothing. No decision looks at a clock or at a rank's
+ * own state, so the ranks of a replica stay in step by making the same calls. */
 #pragma once
 
 #include "model/model.h"
@@ -13,7 +13,7 @@
 struct decoder;
 
 /* Collective. Without a usable tokenizer in `directory`, jobs with stop strings are refused. */
-struct decoder *decoder_create(struct model *model, const char *directory, size_t cache_budget, struct error *err);
+struct decoder *decoder_create(struct model *model, const char *directory, struct error *err);
 void decoder_destroy(struct decoder *decoder);
 
 /* Collective. The sampling must have been resolved. */

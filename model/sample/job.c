@@ -28,6 +28,7 @@ static bool make_sequences(struct job *job, struct error *err)
     size_t samples = (size_t)sampling->sample_count, room = (size_t)sampling->max_tokens;
     size_t table_size = CEIL_DIV((size_t)sampling->prompt_length + room, KV_PAGE);
     int *pages = arena_new(&job->arena, (1 + samples) * table_size, sizeof *pages, err);
+    void **addresses = arena_new(&job->arena, (1 + samples) * table_size, sizeof *addresses, err);
     int32_t *tokens = arena_new(&job->arena, samples * room, sizeof *tokens, err);
     float *logprobs = arena_new(&job->arena, samples * room, sizeof *logprobs, err);
     job->sequences = arena_new(&job->arena, 1 + samples, sizeof *job->sequences, err);
@@ -36,13 +37,19 @@ static bool make_sequences(struct job *job, struct error *err)
         .prompt_length = sampling->prompt_length,
         .samples = arena_new(&job->arena, samples, sizeof(struct sample), err),
     };
-    if (!pages || !tokens || !logprobs || !job->sequences || !job->answer.samples)
+    if (!pages || !addresses || !tokens || !logprobs || !job->sequences || !job->answer.samples)
         return false;
-    job->sequences[0] = (struct sequence){.job = job, .length = sampling->prompt_length - 1, .pages = pages};
+    job->sequences[0] =
+        (struct sequence){.job = job, .length = sampling->prompt_length - 1, .pages = pages, .addresses = addresses};
     for (size_t i = 0; i < samples; i++, tokens += room, logprobs += room) {
         pages += table_size;
-        job->sequences[1 + i] = (struct sequence){
-            .job = job, .length = sampling->prompt_length, .pages = pages, .tokens = tokens, .logprobs = logprobs};
+        addresses += table_size;
+        job->sequences[1 + i] = (struct sequence){.job = job,
+                                                  .length = sampling->prompt_length,
+                                                  .pages = pages,
+                                                  .addresses = addresses,
+                                                  .tokens = tokens,
+                                                  .logprobs = logprobs};
         job->answer.samples[i] = (struct sample){.tokens = tokens, .logprobs = logprobs};
     }
     job->unfinished = sampling->sample_count;
@@ -141,11 +148,11 @@ static size_t sample_index(const struct sequence *sequence)
     return (size_t)(sequence - sequence->job->sequences) - 1;
 }
 
-struct draw sequence_next_draw(const struct sequence *sequence)
+struct choice sequence_next_draw(const struct sequence *sequence)
 {
     const struct sampling *sampling = &sequence->job->sampling;
     double uniform = random_unit(random_at(sampling->seed, sample_index(sequence)), (uint64_t)sequence->length);
-    return (struct draw){sampling->temperature, sampling->top_k, sampling->top_p, uniform};
+    return (struct choice){CHOICE_DRAW, sampling->temperature, sampling->top_k, sampling->top_p, uniform};
 }
 
 static bool is_among(int32_t token, const int32_t *tokens, int count)

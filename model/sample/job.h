@@ -31,6 +31,7 @@ struct sequence {
     int length; /* tokens known so far, the prompt's included */
     int cached; /* how many of them have their keys and values in the pages */
     int *pages;
+    void **addresses; /* of those pages, as they were when its last step began */
     int page_count;
     struct state *state; /* in a recurrent model, while it has pages */
     int branch;          /* of a prompt: where it leaves those that the prefix cache knows */
@@ -74,7 +75,7 @@ static inline bool sequence_is_prompt(const struct sequence *sequence)
 int32_t sequence_token(const struct sequence *sequence, int position);
 
 /* How the sample's next token is to be drawn. */
-struct draw sequence_next_draw(const struct sequence *sequence);
+struct choice sequence_next_draw(const struct sequence *sequence);
 
 /* Adds a drawn token, and finishes the sample if that stops it. */
 void sequence_extend(struct sequence *sequence, int32_t token, float logprob, const struct model_config *config,

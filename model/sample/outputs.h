@@ -1,22 +1,34 @@
 /* What a step of decoding takes from the logits: drawn tokens, and every logprob that was asked for. */
 #pragma once
 
-#include "model/pass/pass.h"
+#include "model/pass/batch.h"
 #include "model/sample/job.h"
 
 #define STEP_ROWS 512
+#define STEP_CELLS 65536
 
-/* The rows of a step that need logits. Zeroed is empty. */
+/* The rows of a step that need logits, with their cells. */
 struct outputs {
     int count;
-    int rows[STEP_ROWS];
+    int32_t rows[STEP_ROWS], first_cells[STEP_ROWS + 1];
     struct sequence *sequences[STEP_ROWS];
-    int widest; /* the most cells that a row asks for */
-    bool draws;
+    struct chunk chunks[STEP_ROWS];
+    struct cell cells[STEP_CELLS];
+    struct choice choices[STEP_CELLS];
+    bool chooses; /* some token is to be drawn or ranked */
 };
+
+void outputs_clear(struct outputs *outputs);
+
+/* Whether any row at all could still be added. */
+bool outputs_have_room(const struct outputs *outputs);
 
 /* Adds the row if the token at that position needs it. */
 void outputs_consider(struct outputs *outputs, int row, struct sequence *sequence, int position);
 
-/* After the pass has gone through the layers. It extends the samples, and fills in their jobs' answers. */
-void outputs_compute(const struct outputs *outputs, struct pass *pass, const struct detokenizer *detokenizer);
+/* Makes them the batch's, in chunks of that many rows at most. */
+void outputs_attach(struct outputs *outputs, struct batch *batch, int chunk_rows);
+
+/* Given the cells after the pass, extends the samples and fills in their jobs' answers. */
+void outputs_deliver(const struct outputs *outputs, const struct batch *batch, const struct cell *cells,
+                     const struct model_config *config, const struct detokenizer *detokenizer);

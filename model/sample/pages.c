@@ -8,6 +8,8 @@
 #include <sys/param.h>
 
 #define MOST_PAGES ((size_t)1 << 22)
+#define MOST_SLAB_PAGES 64
+#define LEAST_SLABS 64 /* in a full cache, so that it can grow and shrink in small steps */
 #define BUCKETS 8192
 #define CHECKPOINT_INTERVAL 1024 /* tokens of a prompt */
 #define REMEMBERED_SHARE 4       /* one page in so many may be kept for nobody */
@@ -19,6 +21,7 @@ struct lineage {
 };
 
 struct page {
+    int place; /* among the pages of all the slabs */
     int holders;
     uint64_t serial; /* never reused; 0 unless it is remembered */
     struct lineage lineage;
@@ -27,36 +30,92 @@ struct page {
     TAILQ_ENTRY(page) link;
 };
 
-bool pages_create(struct pages *pages, const struct model *model, size_t budget, struct error *err)
+bool pages_create(struct pages *pages, struct model *model, size_t budget, struct error *err)
 {
-    struct device *device = model->device;
+    const struct model_config *config = &model->config;
     *pages = (struct pages){
-        .device = device,
-        .cache = {.layers = MAX(config_count(&model->config, BLOCK_ATTENTION, model->config.layers), 1),
-                  .heads = model->slice.heads.keys,
-                  .head_size = model->config.head_size},
+        .pool = &model->pool,
+        .plane_size = kv_plane_size(model->device->activations, config->head_size),
+        .planes = 2 * MAX(config_count(config, BLOCK_ATTENTION, config->layers), 1) * model->slice.heads.keys,
         .unused = TAILQ_HEAD_INITIALIZER(pages->unused),
         .remembered = TAILQ_HEAD_INITIALIZER(pages->remembered),
+        .retired = TAILQ_HEAD_INITIALIZER(pages->retired),
     };
-    bool has_states = states_create(&pages->states, model, budget / 2, err);
-    budget /= pages->states.count > 0 ? 2 : 1;
-    size_t page_size = device->kv_page_size(&pages->cache);
-    pages->free_count = pages->cache.pages =
-        collective_minimum(model->replica, (int)MIN(budget / page_size, MOST_PAGES));
-    pages->cache.data = device->allocate(device, (size_t)pages->cache.pages * page_size, err);
-    pages->all = memory_new((size_t)pages->cache.pages, sizeof *pages->all, err);
+    pages->page_size = (size_t)-collective_minimum(model->replica, -pages->planes) * pages->plane_size;
+    int most = (int)MIN(budget / pages->page_size, MOST_PAGES);
+    pages->slab_pages = MAX(MIN(most / LEAST_SLABS, MOST_SLAB_PAGES), 1);
+    pages->most = most / pages->slab_pages * pages->slab_pages;
+    pages->all = memory_new((size_t)pages->most, sizeof *pages->all, err);
+    pages->slabs = memory_new((size_t)(pages->most / pages->slab_pages), sizeof *pages->slabs, err);
     pages->buckets = memory_new(BUCKETS, sizeof(struct page *), err);
-    return collective_agree(model->replica, has_states && pages->cache.data && pages->all && pages->buckets, err) ||
-           fail_within(err, "the KV cache (see --kv-cache-memory)");
+    return pages->all && pages->slabs && pages->buckets;
+}
+
+size_t pages_size_of(const struct pages *pages, int count)
+{
+    return (size_t)ROUND_UP(count, pages->slab_pages) * pages->page_size;
+}
+
+static void release_slabs(struct pages *pages, int kept_pages)
+{
+    for (; pages->count > kept_pages; pages->count -= pages->slab_pages)
+        memory_pool_remove_cache(pages->pool, pages->slabs[pages->count / pages->slab_pages - 1],
+                                 pages_size_of(pages, 1));
 }
 
 void pages_destroy(struct pages *pages)
 {
-    if (pages->device)
-        pages->device->release(pages->device, pages->cache.data);
-    states_destroy(&pages->states);
+    release_slabs(pages, 0);
     free(pages->all);
+    free(pages->slabs);
     free(pages->buckets);
+}
+
+bool pages_add_slab(struct pages *pages)
+{
+    void *slab = pages->count < pages->most ? memory_pool_add_cache(pages->pool, pages_size_of(pages, 1)) : NULL;
+    if (!slab)
+        return false;
+    pages->slabs[pages->count / pages->slab_pages] = slab;
+    for (int i = 0; i < pages->slab_pages; i++) {
+        struct page *page = TAILQ_FIRST(&pages->retired);
+        if (page)
+            TAILQ_REMOVE(&pages->retired, page, link);
+        else
+            page = &pages->all[pages->touched++];
+        page->place = pages->count++;
+        TAILQ_INSERT_TAIL(&pages->unused, page, link);
+    }
+    return true;
+}
+
+size_t pages_plane_stride(const struct pages *pages)
+{
+    return (size_t)pages->slab_pages * pages->plane_size;
+}
+
+static void *address_of(const struct pages *pages, const struct page *page)
+{
+    return (char *)pages->slabs[page->place / pages->slab_pages] +
+           (size_t)(page->place % pages->slab_pages) * pages->plane_size;
+}
+
+void pages_locate(const struct pages *pages, struct sequence *sequence)
+{
+    for (int i = 0; i < sequence->page_count; i++)
+        sequence->addresses[i] = address_of(pages, &pages->all[sequence->pages[i]]);
+}
+
+/* A row for each of its planes. */
+static struct tensor as_tensor(const struct pages *pages, const struct page *page)
+{
+    return (struct tensor){address_of(pages, page), DTYPE_F32, pages->planes, (int)(pages->plane_size / sizeof(float)),
+                           pages_plane_stride(pages) / sizeof(float)};
+}
+
+static void copy_page(const struct pages *pages, const struct page *to, const struct page *from)
+{
+    pages->pool->device->rows.copy(pages->pool->device, as_tensor(pages, to), as_tensor(pages, from));
 }
 
 /* Where the page of that lineage is linked, or would be. */
@@ -90,20 +149,48 @@ static void forget(struct pages *pages, struct page *page)
     pages->remembered_count--;
 }
 
+static void retire(struct pages *pages, struct page *page)
+{
+    TAILQ_REMOVE(&pages->unused, page, link);
+    TAILQ_INSERT_HEAD(&pages->retired, page, link);
+}
+
+/* The pages in the slabs that go change places with unused ones in those that stay. */
+void pages_shrink(struct pages *pages, int count)
+{
+    count = ROUND_UP(count, pages->slab_pages);
+    if (count >= pages->count)
+        return;
+    while (pages->held + pages->remembered_count > count)
+        forget(pages, TAILQ_FIRST(&pages->remembered));
+    for (struct page *page = TAILQ_FIRST(&pages->unused), *next; page; page = next) {
+        next = TAILQ_NEXT(page, link);
+        if (page->place >= count)
+            retire(pages, page);
+    }
+    for (struct page *page = pages->all; page < pages->all + pages->touched; page++) {
+        if (page->place < count || (page->holders == 0 && !page->serial))
+            continue;
+        struct page *room = TAILQ_FIRST(&pages->unused);
+        copy_page(pages, room, page);
+        page->place = room->place;
+        retire(pages, room);
+    }
+    release_slabs(pages, count);
+}
+
 static void hold(struct pages *pages, struct sequence *sequence, struct page *page)
 {
     if (page->holders == 0 && page->serial) {
         TAILQ_REMOVE(&pages->remembered, page, link);
         pages->remembered_count--;
     }
-    pages->free_count -= page->holders++ == 0;
+    pages->held += page->holders++ == 0;
     sequence->pages[sequence->page_count++] = (int)(page - pages->all);
 }
 
 static struct page *take_empty(struct pages *pages)
 {
-    if (TAILQ_EMPTY(&pages->unused) && pages->touched < pages->cache.pages)
-        return &pages->all[pages->touched++];
     if (TAILQ_EMPTY(&pages->unused))
         forget(pages, TAILQ_FIRST(&pages->remembered));
     struct page *page = TAILQ_FIRST(&pages->unused);
@@ -121,23 +208,16 @@ int pages_missing(const struct sequence *sequence)
     return CEIL_DIV(sequence->length, KV_PAGE) - MAX(sequence->page_count, pages_to_share(sequence));
 }
 
-static bool lacks_state(const struct pages *pages, const struct sequence *sequence)
+bool pages_lacks_state(const struct pages *pages, const struct sequence *sequence)
 {
-    return pages->states.count > 0 && !sequence->state;
-}
-
-/* A prompt leaves a state for its first sample. */
-bool pages_suffice(const struct pages *pages, const struct sequence *sequence, int spare)
-{
-    return pages->free_count >= pages_missing(sequence) + spare &&
-           (!lacks_state(pages, sequence) || pages->states.free_count > sequence_is_prompt(sequence));
+    return pages->states.size > 0 && !sequence->state;
 }
 
 int pages_next_stop(const struct pages *pages, const struct sequence *sequence)
 {
     int stop = sequence->length;
     const int due[] = {sequence->branch, ROUND_UP(sequence->cached + 1, CHECKPOINT_INTERVAL), stop / KV_PAGE * KV_PAGE};
-    for (size_t i = 0; pages->states.count > 0 && sequence_is_prompt(sequence) && i < COUNT_OF(due); i++)
+    for (size_t i = 0; pages->states.size > 0 && sequence_is_prompt(sequence) && i < COUNT_OF(due); i++)
         stop = due[i] > sequence->cached ? MIN(stop, due[i]) : stop;
     return stop;
 }
@@ -151,12 +231,12 @@ void pages_grow(struct pages *pages, struct sequence *sequence)
         hold(pages, sequence, &pages->all[prompt->pages[sequence->page_count]]);
     while (sequence->page_count < CEIL_DIV(sequence->length, KV_PAGE))
         hold(pages, sequence, take_empty(pages));
-    if (lacks_state(pages, sequence))
+    if (pages_lacks_state(pages, sequence))
         sequence->state = states_take(&pages->states, forks ? prompt->state : NULL);
     if (forks)
         sequence->cached = prompt->length;
     if (forks && prompt->page_count > shared)
-        pages->device->kv_copy_page(pages->device, &pages->cache, sequence->pages[shared], prompt->pages[shared]);
+        copy_page(pages, &pages->all[sequence->pages[shared]], &pages->all[prompt->pages[shared]]);
 }
 
 /* From the end, so that a prefix outlasts what follows it. */
@@ -166,13 +246,13 @@ void pages_release(struct pages *pages, struct sequence *sequence)
         struct page *page = &pages->all[sequence->pages[--sequence->page_count]];
         if (--page->holders > 0)
             continue;
-        pages->free_count++;
+        pages->held--;
         if (!page->serial) {
             TAILQ_INSERT_HEAD(&pages->unused, page, link);
             continue;
         }
         TAILQ_INSERT_TAIL(&pages->remembered, page, link);
-        if (++pages->remembered_count > pages->cache.pages / REMEMBERED_SHARE)
+        if (++pages->remembered_count > pages->most / REMEMBERED_SHARE)
             forget(pages, TAILQ_FIRST(&pages->remembered));
     }
     if (sequence->state)
@@ -192,7 +272,7 @@ void pages_recall(struct pages *pages, struct sequence *prompt, int length)
             break;
         hold(pages, prompt, page);
         prompt->branch += KV_PAGE;
-        if (pages->states.count == 0 || (page->checkpoint && pages->states.free_count > 1)) {
+        if (pages->states.size == 0 || (page->checkpoint && pages->states.count - pages->states.held > 1)) {
             prompt->cached = prompt->branch;
             checkpoint = page->checkpoint;
         }

@@ -9,32 +9,53 @@
 #include "model/sample/states.h"
 
 struct pages {
-    struct device *device;
-    struct kv_cache cache;
+    struct memory_pool *pool;
     struct states states;
-    struct page *all;
+    size_t plane_size, page_size; /* the latter as the pool counts it */
+    int planes;                   /* of a page: see struct kv_layout */
+
+    void **slabs;   /* the allocations that hold the pages */
+    int slab_pages; /* in each */
+    int count, most, held;
+
+    struct page *all; /* [most], of which the first `touched` have ever been used */
+    int touched;
     TAILQ_HEAD(, page) unused, remembered; /* held by nobody; the latter with the least recently used first */
+    TAILQ_HEAD(, page) retired;            /* without memory */
+    int remembered_count;
     struct page **buckets;
-    int touched; /* pages that have ever been used; they go first, so that a light load stays in the same memory */
-    int remembered_count; /* that nobody holds */
-    int free_count;       /* the same, with those that are empty */
     uint64_t serials;
 };
 
-/* As many pages as fit in `budget` bytes on every rank of the replica. Collective. */
-bool pages_create(struct pages *pages, const struct model *model, size_t budget, struct error *err);
+/* It starts without pages, and may have `budget` bytes of them. Collective, but it does not agree on success. The
+ * caller makes the states. */
+bool pages_create(struct pages *pages, struct model *model, size_t budget, struct error *err);
 void pages_destroy(struct pages *pages);
 
-/* Whether the sequence can be given what it needs to hold its tokens, with so many pages to spare. */
-bool pages_suffice(const struct pages *pages, const struct sequence *sequence, int spare);
+/* The bytes of the slabs that hold so many pages. */
+size_t pages_size_of(const struct pages *pages, int count);
 
-/* How many more pages that takes. */
+/* Collective. */
+bool pages_add_slab(struct pages *pages);
+
+/* Keeps the slabs for `count` pages, which must be no fewer than are held. Pages may move. */
+void pages_shrink(struct pages *pages, int count);
+
+size_t pages_plane_stride(const struct pages *pages);
+
+/* Sets the sequence's addresses, which are good until pages are next added or removed. */
+void pages_locate(const struct pages *pages, struct sequence *sequence);
+
+bool pages_lacks_state(const struct pages *pages, const struct sequence *sequence);
+
+/* How many more pages it needs to hold its tokens. */
 int pages_missing(const struct sequence *sequence);
 
 /* How far a step may take it. In a recurrent model, a prompt pauses wherever a checkpoint is due. */
 int pages_next_stop(const struct pages *pages, const struct sequence *sequence);
 
-/* Gives it those, which must be free. A sample that has none yet starts from its prompt's, which must be complete. */
+/* Gives it those and its state, which must be free. A sample that has none yet starts from its prompt's, which must be
+ * complete. */
 void pages_grow(struct pages *pages, struct sequence *sequence);
 
 void pages_release(struct pages *pages, struct sequence *sequence);

@@ -1,64 +1,64 @@
 #include "model/sample/states.h"
 
-#include "model/layers/layer.h"
+#include "base/memory.h"
+#include "model/layers/delta.h"
 
 #include <stdlib.h>
 
-#define MOST_STATES ((size_t)4096)
-#define CHECKPOINT_SHARE 4 /* checkpoints alone touch one slot in so many */
-
-struct state {
-    TAILQ_ENTRY(state) link;
-    struct state **owner; /* of a checkpoint */
-};
-
-bool states_create(struct states *states, const struct model *model, size_t budget, struct error *err)
+void states_create(struct states *states, struct model *model)
 {
-    *states = (struct states){model->device, .idle = TAILQ_HEAD_INITIALIZER(states->idle)};
-    states->cache.slot_floats =
-        (size_t)config_count(&model->config, BLOCK_DELTA, model->config.layers) * delta_slot_floats(model);
-    size_t size = states->cache.slot_floats * sizeof(float);
-    if (size == 0)
-        return true;
-    /* A job needs one for its prompt and one for a sample. */
-    states->count = states->free_count =
-        collective_minimum(model->replica, (int)MAX(MIN(budget / size, MOST_STATES), 2));
-    states->cache.data = model->device->allocate(model->device, (size_t)states->count * size, err);
-    states->all = memory_new((size_t)states->count, sizeof *states->all, err);
-    return states->cache.data && states->all;
+    size_t layers = (size_t)config_count(&model->config, BLOCK_DELTA, model->config.layers);
+    size_t size = layers > 0 ? layers * delta_slot_floats(model) * sizeof(float) : 0;
+    *states =
+        (struct states){&model->pool, memory_pool_agree_size(&model->pool, size), TAILQ_HEAD_INITIALIZER(states->idle)};
 }
 
-void states_destroy(struct states *states)
+bool states_add(struct states *states)
 {
-    if (states->device)
-        states->device->release(states->device, states->cache.data);
-    free(states->all);
+    struct error ignored; /* the cache makes do with what it has */
+    struct state *state = memory_new(1, sizeof *state, &ignored);
+    bool ok = collective_agree(states->pool->replica, state != NULL, &ignored);
+    float *data = ok ? memory_pool_add_cache(states->pool, states->size) : NULL;
+    if (!data || !state) {
+        free(state);
+        return false;
+    }
+    state->data = data;
+    TAILQ_INSERT_HEAD(&states->idle, state, link);
+    states->count++;
+    return true;
 }
 
-int states_slot(const struct states *states, const struct state *state)
-{
-    return state ? (int)(state - states->all) : -1;
-}
-
-static float *data_of(const struct states *states, const struct state *state)
-{
-    return states->cache.data + (size_t)states_slot(states, state) * states->cache.slot_floats;
-}
-
-static struct state *take(struct states *states, const struct state *source, int most_touched)
+/* The emptiest or the oldest. */
+static struct state *take_idle(struct states *states)
 {
     struct state *state = TAILQ_FIRST(&states->idle);
-    if (!state || (state->owner && states->touched < most_touched)) {
-        state = &states->all[states->touched++];
-    } else {
-        TAILQ_REMOVE(&states->idle, state, link);
-        if (state->owner)
-            *state->owner = NULL;
-        state->owner = NULL;
+    TAILQ_REMOVE(&states->idle, state, link);
+    if (state->owner)
+        *state->owner = NULL;
+    state->owner = NULL;
+    return state;
+}
+
+void states_shrink(struct states *states, int count)
+{
+    for (; states->count > count; states->count--) {
+        struct state *state = take_idle(states);
+        memory_pool_remove_cache(states->pool, state->data, states->size);
+        free(state);
     }
+}
+
+bool states_has_empty(const struct states *states)
+{
+    return !TAILQ_EMPTY(&states->idle) && !TAILQ_FIRST(&states->idle)->owner;
+}
+
+static struct state *take_copy(struct states *states, const struct state *source)
+{
+    struct state *state = take_idle(states);
     if (source && source != state)
-        states->device->copy(states->device, data_of(states, state), data_of(states, source),
-                             states->cache.slot_floats * sizeof(float));
+        states->pool->device->copy(states->pool->device, state->data, source->data, states->size);
     return state;
 }
 
@@ -69,23 +69,21 @@ struct state *states_take(struct states *states, const struct state *source)
         TAILQ_REMOVE(&states->idle, used, link);
         TAILQ_INSERT_TAIL(&states->idle, used, link);
     }
-    states->free_count--;
-    return take(states, source, states->count);
+    states->held++;
+    return take_copy(states, source);
 }
 
 void states_release(struct states *states, struct state *state)
 {
-    states->free_count++;
+    states->held--;
     TAILQ_INSERT_HEAD(&states->idle, state, link);
 }
 
 void states_checkpoint(struct states *states, const struct state *source, struct state **owner)
 {
-    if (states->free_count == 0)
+    if (states->held == states->count)
         return;
-    struct state *state =
-        take(states, source,
-             MIN(states->count - states->free_count + CEIL_DIV(states->count, CHECKPOINT_SHARE), states->count));
+    struct state *state = take_copy(states, source);
     state->owner = owner;
     *owner = state;
     TAILQ_INSERT_TAIL(&states->idle, state, link);

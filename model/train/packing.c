@@ -22,7 +22,7 @@ static void grow_forest(struct forest *forest, const struct share *share)
             tip = forest->segments[tip].parent;
         if (shared < datum->length) {
             forest->segments[forest->segment_count] =
-                (struct segment){forest->row_count, datum->length - shared, shared, tip, NULL};
+                (struct segment){forest->row_count, datum->length - shared, shared, tip};
             tip = forest->segment_count++;
         }
         for (int position = shared; position < datum->length; position++) {
@@ -39,7 +39,7 @@ static void grow_forest(struct forest *forest, const struct share *share)
 struct row_tally {
     int targets;
     bool learns;
-    int output, next_cell;
+    int next_cell;
 };
 
 static void tally_rows(const struct training *training, const int *rows, struct row_tally *tallies)
@@ -67,7 +67,6 @@ static void order_outputs(struct packing *packing, struct row_tally *tallies, co
             packing->outputs[next++] = row;
     for (int i = 0; i < row_count; i++) {
         struct row_tally *tally = &tallies[packing->outputs[i]];
-        tally->output = i;
         tally->next_cell = packing->first_cell[i];
         packing->first_cell[i + 1] = packing->first_cell[i] + tally->targets;
     }
@@ -83,7 +82,7 @@ static void place_cells(struct packing *packing, const struct share *shares, int
              rows += datum++->length) {
             for (size_t target = 0; target < datum_target_count(datum); target++) {
                 struct row_tally *tally = &tallies[rows[target / datum_row_size(datum)]];
-                packing->cells[tally->next_cell] = (struct cell){tally->output, datum->targets[target]};
+                packing->cells[tally->next_cell] = (struct cell){datum->targets[target]};
                 packing->origins[tally->next_cell++] =
                     (struct origin){&training->loss, datum, packing->datum_count, (int)target, place++};
             }
@@ -140,9 +139,10 @@ bool packing_make(const struct share *shares, int count, struct arena *arena, st
         .tokens = forest.tokens,
         .positions = forest.positions,
         .adapters = forest.adapters,
-        .output_rows = forest.row_count,
-        .output_cells = (int)targets,
-        .backward = out->learning_rows[count] > 0,
+        .output_count = forest.row_count,
+        .outputs = out->outputs,
+        .first_cells = out->first_cell,
+        .cells = out->cells,
         .deep_backward = deep,
     };
     return true;

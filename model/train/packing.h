@@ -3,7 +3,7 @@
 #pragma once
 
 #include "base/memory.h"
-#include "model/pass/pass.h"
+#include "model/pass/batch.h"
 #include "model/train/loss.h"
 
 /* One run's datums in a pass, which other runs may share. */
@@ -21,7 +21,7 @@ struct origin {
 };
 
 struct packing {
-    struct batch batch;
+    struct batch batch; /* as yet without chunks or slopes */
 
     /* The batch's rows in the order in which they get their logits. First come those with a target that counts for the
      * loss, share by share; the rest need no backward pass. */
@@ -29,7 +29,7 @@ struct packing {
     int *learning_rows; /* [shares + 1]: where each share's begin, and where they end */
     int datum_count;
 
-    /* The targets of outputs[i] are [first_cell[i], first_cell[i + 1]). A cell's row is that i. */
+    /* The targets of outputs[i] are [first_cell[i], first_cell[i + 1]). */
     int *first_cell;
     struct cell *cells;
     struct origin *origins;

@@ -7,102 +7,133 @@
 struct trainer {
     struct packing packing;
     struct pass pass;
+    struct chunk *chunks;
+    int learning_chunks; /* the first so many have a loss */
+    struct slope *slopes;
     float *logprobs; /* in the caller's order */
     double *datum_gaps;
 };
 
-static void run_chunk(struct trainer *trainer, int first, int end, bool backward)
+/* The outputs [first, end), in as few chunks as will do, of nearly equal size. */
+static void add_chunks(struct trainer *trainer, int first, int end, int capacity)
 {
-    const struct packing *packing = &trainer->packing;
-    const struct chunk *chunk = &trainer->pass.chunk;
-    int first_cell = packing->first_cell[first], count = packing->first_cell[end] - first_cell;
-    for (int i = 0; i < count; i++) {
-        const struct origin *origin = &packing->origins[first_cell + i];
-        chunk->asked[i] =
-            (struct cell){packing->cells[first_cell + i].row - first, packing->cells[first_cell + i].column};
-        if (backward)
-            chunk->slopes[i] = loss_slope(origin->loss, origin->datum, (size_t)origin->target,
-                                          trainer->datum_gaps[origin->datum_index]);
-    }
-    unembed_forward(&trainer->pass, packing->outputs + first, end - first);
-    unembed_score(&trainer->pass, count, first_cell);
-    if (backward)
-        unembed_backward(&trainer->pass);
-}
-
-/* Those of the outputs [first, end). This is where the host waits for the device. */
-static void fetch_logprobs(struct trainer *trainer, int first, int end)
-{
-    const struct packing *packing = &trainer->packing;
-    int first_cell = packing->first_cell[first], count = packing->first_cell[end] - first_cell;
-    const float *values = unembed_fetch(&trainer->pass, first_cell, count);
-    for (int i = 0; i < count; i++)
-        trainer->logprobs[packing->origins[first_cell + i].place] = values[i];
-}
-
-/* In as few chunks as will do, of nearly equal size. */
-static void run_outputs(struct trainer *trainer, int first, int end, bool backward)
-{
-    for (int left = CEIL_DIV(end - first, trainer->pass.chunk.capacity); left > 0; left--) {
+    for (int left = CEIL_DIV(end - first, capacity); left > 0; left--) {
         int rows = CEIL_DIV(end - first, left);
-        run_chunk(trainer, first, first + rows, backward);
+        trainer->chunks[trainer->packing.batch.chunk_count++] = (struct chunk){first, rows};
         first += rows;
     }
 }
 
 /* Shares go into one chunk only whole, so each is cut as it would be alone. */
-static void learn(struct trainer *trainer, int shares)
+static void cut_chunks(struct trainer *trainer, int shares, int capacity)
 {
     const int *starts = trainer->packing.learning_rows;
     for (int first = 0, end; first < shares; first = end) {
-        for (end = first + 1; end < shares && starts[end + 1] - starts[first] <= trainer->pass.chunk.capacity;)
+        for (end = first + 1; end < shares && starts[end + 1] - starts[first] <= capacity;)
             end++;
-        run_outputs(trainer, starts[first], starts[end], true);
+        add_chunks(trainer, starts[first], starts[end], capacity);
+    }
+    trainer->learning_chunks = trainer->packing.batch.chunk_count;
+    add_chunks(trainer, starts[shares], trainer->packing.batch.output_count, capacity);
+}
+
+static void find_slopes(struct trainer *trainer, int shares)
+{
+    const struct packing *packing = &trainer->packing;
+    for (int cell = 0; cell < packing->first_cell[packing->learning_rows[shares]]; cell++) {
+        const struct origin *origin = &packing->origins[cell];
+        trainer->slopes[cell] =
+            loss_slope(origin->loss, origin->datum, (size_t)origin->target, trainer->datum_gaps[origin->datum_index]);
     }
 }
 
-/* A loss that looks at whole datums needs all their logprobs before any gradient. */
+static int cell_count(const struct trainer *trainer)
+{
+    return trainer->packing.first_cell[trainer->packing.batch.output_count];
+}
+
+static bool prepare(struct trainer *trainer, const struct model *model, const struct share *shares, int count,
+                    struct arena *arena, struct error *err)
+{
+    struct batch *batch = &trainer->packing.batch;
+    int capacity = unembed_chunk_rows(model, false);
+    if (!packing_make(shares, count, arena, &trainer->packing, err))
+        return false;
+    size_t cells = (size_t)cell_count(trainer);
+    bool learns = trainer->packing.learning_rows[count] > 0;
+    trainer->chunks = arena_new(arena, (size_t)(batch->rows / capacity) + (size_t)count + 1, sizeof(struct chunk), err);
+    trainer->slopes = arena_new(arena, learns ? cells : 0, sizeof *trainer->slopes, err);
+    trainer->logprobs = arena_new(arena, cells, sizeof(float), err);
+    trainer->datum_gaps = arena_new(arena, (size_t)trainer->packing.datum_count, sizeof(double), err);
+    if (!trainer->chunks || !trainer->slopes || !trainer->logprobs || !trainer->datum_gaps)
+        return false;
+    cut_chunks(trainer, count, capacity);
+    find_slopes(trainer, count);
+    batch->chunks = trainer->chunks;
+    batch->slopes = learns ? trainer->slopes : NULL;
+    return true;
+}
+
+/* This is where the host waits for the device. */
+static void fetch_logprobs(struct trainer *trainer)
+{
+    const struct cell *cells = unembed_fetch(&trainer->pass);
+    for (int cell = 0; cell < cell_count(trainer); cell++)
+        trainer->logprobs[trainer->packing.origins[cell].place] = cells[cell].logprob;
+}
+
+/* A loss that looks at whole datums needs all their logprobs before any slope. */
 static void find_datum_gaps(struct trainer *trainer, const struct share *shares, int count)
 {
+    const int *starts = trainer->packing.learning_rows;
+    bool needed = false;
+    for (int i = 0; i < trainer->learning_chunks; i++) {
+        const struct chunk *chunk = &trainer->chunks[i];
+        bool wanted = false;
+        for (int share = 0; share < count; share++)
+            wanted = wanted || (loss_needs_datum_gap(&shares[share].training->loss) &&
+                                starts[share] < chunk->first + chunk->count && starts[share + 1] > chunk->first);
+        if (wanted)
+            unembed_forward(&trainer->pass, i);
+        needed = needed || wanted;
+    }
+    if (!needed)
+        return;
+    fetch_logprobs(trainer);
     const float *logprobs = trainer->logprobs;
     double *gap = trainer->datum_gaps;
-    for (int i = 0; i < count; i++) {
-        const struct training *training = shares[i].training;
-        const int *starts = trainer->packing.learning_rows;
-        if (loss_needs_datum_gap(&training->loss)) {
-            run_outputs(trainer, starts[i], starts[i + 1], false);
-            fetch_logprobs(trainer, starts[i], starts[i + 1]);
-            fetch_logprobs(trainer, starts[count], trainer->packing.batch.rows);
-        }
+    for (const struct share *share = shares; share < shares + count; share++) {
+        const struct training *training = share->training;
         for (const struct datum *datum = training->datums; datum < training->datums + training->datum_count;
              logprobs += datum_target_count(datum++))
             *gap++ = loss_datum_gap(&training->loss, datum, logprobs);
     }
+    find_slopes(trainer, count);
+    unembed_update_slopes(&trainer->pass);
 }
 
 const float *trainer_run(struct model *model, const struct share *shares, int count, struct arena *arena,
                          struct error *err)
 {
     struct trainer trainer = {0};
+    struct pass *pass = &trainer.pass;
     const struct batch *batch = &trainer.packing.batch;
-    bool ok = packing_make(shares, count, arena, &trainer.packing, err);
-    if (ok) {
-        trainer.logprobs = arena_new(arena, (size_t)batch->output_cells, sizeof(float), err);
-        trainer.datum_gaps = arena_new(arena, (size_t)trainer.packing.datum_count, sizeof(double), err);
-        ok = trainer.logprobs && trainer.datum_gaps;
-    }
-    if (!collective_agree(model->replica, ok, err) || !ok || !pass_begin(&trainer.pass, model, batch, err))
+    bool ok = prepare(&trainer, model, shares, count, arena, err);
+    if (!collective_agree(model->replica, ok, err) || !ok || !pass_begin(pass, model, batch, err))
         return NULL;
 
-    transformer_forward(&trainer.pass);
-    if (batch->deep_backward)
-        model->device->zero(model->device, trainer.pass.dstream,
-                            (size_t)batch->rows * (size_t)model->config.hidden_size * sizeof(float));
-    run_outputs(&trainer, trainer.packing.learning_rows[count], batch->rows, false);
+    transformer_forward(pass);
+    for (int chunk = trainer.learning_chunks; chunk < batch->chunk_count; chunk++)
+        unembed_forward(pass, chunk);
     find_datum_gaps(&trainer, shares, count);
-    learn(&trainer, count);
     if (batch->deep_backward)
-        transformer_backward(&trainer.pass);
-    fetch_logprobs(&trainer, 0, batch->rows);
+        unembed_clear_gradient(pass);
+    for (int chunk = 0; chunk < trainer.learning_chunks; chunk++) {
+        unembed_forward(pass, chunk);
+        unembed_backward(pass, chunk);
+    }
+    if (batch->deep_backward)
+        transformer_backward(pass);
+    fetch_logprobs(&trainer);
     return trainer.logprobs;
 }

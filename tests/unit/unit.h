@@ -21,7 +21,8 @@
 #define TEST(name) static void name(void **state __attribute__((unused)))
 #define CASE(name) cmocka_unit_test_setup_teardown(name, unit_begin, unit_end)
 
-int linear_suite(void), attention_suite(void), recurrence_suite(void), routing_suite(void), rowwise_suite(void);
+int linear_suite(void), attention_suite(void), recurrence_suite(void), routing_suite(void), rows_suite(void),
+    logits_suite(void);
 int codec_suite(void), table_suite(void), plan_suite(void), sizing_suite(void), database_suite(void);
 int placement_suite(void), scaling_suite(void), meters_suite(void);
 

@@ -64,6 +64,6 @@ static void adamw(struct device *device, const struct adamw *op)
 
 void adamw_install(struct device *device)
 {
-    device->sum_of_squares = sum_of_squares;
-    device->adamw = adamw;
+    device->rows.sum_of_squares = sum_of_squares;
+    device->rows.adamw = adamw;
 }

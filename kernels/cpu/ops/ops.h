@@ -19,9 +19,7 @@ static inline size_t rows_per_task(size_t width)
 void cpu_install(struct device *device) PER_TARGET(cpu_install);
 void linear_install(struct device *device) PER_TARGET(linear_install);
 void attention_install(struct device *device) PER_TARGET(attention_install);
-void convolution_install(struct device *device) PER_TARGET(convolution_install);
-void delta_rule_install(struct device *device) PER_TARGET(delta_rule_install);
-void routing_install(struct device *device) PER_TARGET(routing_install);
-void rowwise_install(struct device *device) PER_TARGET(rowwise_install);
-void softmax_install(struct device *device) PER_TARGET(softmax_install);
+void recurrence_install(struct device *device) PER_TARGET(recurrence_install);
+void rows_install(struct device *device) PER_TARGET(rows_install);
+void logits_install(struct device *device) PER_TARGET(logits_install);
 void adamw_install(struct device *device) PER_TARGET(adamw_install);

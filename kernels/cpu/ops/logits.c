@@ -1,0 +1,232 @@
+/* Rows of logits: their softmax, its gradient, and draws from it. */
+#include "kernels/cpu/ops/ops.h"
+
+#include <float.h>
+
+/* NULL if the token belongs to another part. */
+static float *logit_of(const struct logits *logits, size_t row, int cell)
+{
+    int column = logits->cells[cell].token - logits->first_token;
+    return column >= 0 && column < logits->values.width ? tensor_floats(logits->values, row) + column : NULL;
+}
+
+static void for_rows(struct device *device, const struct logits *logits, pool_task *task, const void *job)
+{
+    pool_run(cpu_of(device)->pool, (size_t)logits->values.rows, rows_per_task((size_t)logits->values.width), task, job);
+}
+
+static float *pair_of(const struct logits *logits, int part, size_t row)
+{
+    return logits->totals + 2 * ((size_t)part * (size_t)logits->values.rows + row);
+}
+
+static float *cell_totals(const struct logits *logits)
+{
+    return pair_of(logits, logits->parts, 0);
+}
+
+static void sum_part(const float *x, size_t width, float pair[2])
+{
+    pair[0] = row_max(x, width);
+    /* One fp32 sum over a whole vocabulary would drop the many small terms that follow a large one. */
+    double sum = 0;
+    for (size_t i = 0; i < width; i += KIB)
+        sum += row_exp(x + i, MIN(width - i, KIB), pair[0], 1, NULL);
+    pair[1] = (float)sum;
+}
+
+static double log_sum_of(const struct logits *logits, size_t row)
+{
+    double maximum = -INFINITY, sum = 0;
+    for (int part = 0; part < logits->parts; part++) /* with fmax, gcc 12 for arm64 crashes */
+        maximum = MAX(pair_of(logits, part, row)[0], maximum);
+    for (int part = 0; part < logits->parts; part++)
+        sum += pair_of(logits, part, row)[1] * exp(pair_of(logits, part, row)[0] - maximum);
+    return maximum + log(sum);
+}
+
+static void totals_task(const void *context, size_t begin, size_t end, int thread)
+{
+    (void)thread;
+    const struct logits *logits = context;
+    for (size_t row = begin; row < end; row++) {
+        sum_part(tensor_floats(logits->values, row), (size_t)logits->values.width, pair_of(logits, logits->part, row));
+        for (int cell = logits->first_cells[row]; cell < logits->first_cells[row + 1]; cell++)
+            if (logit_of(logits, row, cell))
+                cell_totals(logits)[cell - logits->first_cells[0]] = *logit_of(logits, row, cell);
+    }
+}
+
+static void totals(struct device *device, const struct logits *logits)
+{
+    memset(logits->totals, 0, logits_total_count(logits) * sizeof(float));
+    for_rows(device, logits, totals_task, logits);
+}
+
+static void logprobs(struct device *device, const struct logits *logits)
+{
+    (void)device;
+    for (size_t row = 0; row < (size_t)logits->values.rows; row++) {
+        double log_sum = log_sum_of(logits, row);
+        logits->log_sums[row] = (float)log_sum;
+        for (int cell = logits->first_cells[row]; cell < logits->first_cells[row + 1]; cell++)
+            logits->cells[cell].logprob = (float)(cell_totals(logits)[cell - logits->first_cells[0]] - log_sum);
+    }
+}
+
+struct backward_job {
+    const struct logits *logits;
+    const struct slope *slopes;
+};
+
+static void backward_task(const void *context, size_t begin, size_t end, int thread)
+{
+    (void)thread;
+    const struct backward_job *job = context;
+    const struct logits *logits = job->logits;
+    size_t width = (size_t)logits->values.width;
+    for (size_t row = begin; row < end; row++) {
+        int first = logits->first_cells[row], last = logits->first_cells[row + 1];
+        float *x = tensor_floats(logits->values, row), total = 0;
+        for (int i = first; i < last; i++)
+            total += slope_at(&job->slopes[i], logits->cells[i].logprob);
+        vec log_sum = vec_splat(logits->log_sums[row]), scale = vec_splat(-total);
+        for (size_t i = 0, left = width; i < width; i += LANES, left -= LANES)
+            vec_store_some(x + i, left, vec_mul(vec_exp(vec_sub(vec_load_some(x + i, left), log_sum)), scale));
+        for (int i = first; i < last; i++)
+            if (logit_of(logits, row, i))
+                *logit_of(logits, row, i) += slope_at(&job->slopes[i], logits->cells[i].logprob);
+    }
+}
+
+static void backward(struct device *device, const struct logits *logits, const struct slope *slopes,
+                     struct tensor dlogits)
+{
+    (void)dlogits; /* they are the logits */
+    for_rows(device, logits, backward_task, &(struct backward_job){logits, slopes});
+}
+
+/* The total weight of the logits at or above `limit`. Without weights, their number. */
+static double mass_above(const float *x, const float *weights, size_t width, float limit)
+{
+    double mass = 0;
+    for (size_t start = 0; start < width; start += KIB) {
+        vec sum = vec_zero();
+        for (size_t i = start; i < MIN(start + KIB, width); i += LANES) {
+            vec weight = weights ? vec_load_some(weights + i, width - i) : vec_splat(1);
+            sum = vec_add(sum, vec_unless_below(vec_load_or(x + i, width - i, -INFINITY), vec_splat(limit), weight));
+        }
+        mass += vec_sum(sum);
+    }
+    return mass;
+}
+
+/* The highest limit that leaves `wanted` mass at or above it. It is found bit by bit, which needs no sorting. */
+static float limit_for(const float *x, const float *weights, size_t width, double wanted)
+{
+    const uint32_t sign = 0x80000000;
+    uint32_t rank = 0; /* floats in increasing order, numbered from 0 */
+    float limit = -FLT_MAX;
+    for (uint32_t bit = sign; bit != 0; bit >>= 1) {
+        uint32_t trial = rank | bit;
+        float candidate = float_from_bits(trial & sign ? trial ^ sign : ~trial);
+        if (isfinite(candidate) && mass_above(x, weights, width, candidate) >= wanted) {
+            rank = trial;
+            limit = candidate;
+        }
+    }
+    return limit;
+}
+
+static int32_t draw_row(const float *x, size_t width, const struct choice *draw, float *weights)
+{
+    float maximum = row_max(x, width);
+    size_t best = 0;
+    while (best + 1 < width && x[best] != maximum)
+        best++;
+    if (draw->temperature < FLT_MIN || draw->top_k == 1)
+        return (int32_t)best;
+
+    row_exp(x, width, maximum, 1 / draw->temperature, weights);
+    float limit = -FLT_MAX;
+    if (draw->top_k > 0 && (size_t)draw->top_k < width)
+        limit = limit_for(x, NULL, width, draw->top_k);
+    if (draw->top_p < 1)
+        limit = fmaxf(limit, limit_for(x, weights, width, draw->top_p * mass_above(x, weights, width, limit)));
+
+    double left = draw->uniform * mass_above(x, weights, width, limit);
+    for (size_t start = 0; start < width; start += KIB) {
+        size_t count = MIN(width - start, KIB);
+        double mass = mass_above(x + start, weights + start, count, limit);
+        if (!(left < mass)) {
+            left -= mass;
+            continue;
+        }
+        /* Should rounding leave a little over, the block's last candidate takes it. */
+        for (size_t i = start; i < start + count && left >= 0; i++) {
+            if (x[i] >= limit && weights[i] > 0) {
+                best = i;
+                left -= weights[i];
+            }
+        }
+        break;
+    }
+    return (int32_t)best;
+}
+
+struct sample_job {
+    const struct logits *logits;
+    const struct choice *choices;
+    float *workspace; /* a row for each thread */
+};
+
+static void choose_tokens(const struct sample_job *job, size_t row, void *scratch)
+{
+    const struct logits *logits = job->logits;
+    const float *x = tensor_floats(logits->values, row);
+    for (int cell = logits->first_cells[row], end = logits->first_cells[row + 1]; cell < end; cell++) {
+        if (job->choices[cell].kind == CHOICE_DRAW)
+            logits->cells[cell].token = draw_row(x, (size_t)logits->values.width, &job->choices[cell], scratch);
+        if (job->choices[cell].kind != CHOICE_BEST)
+            continue;
+        int count = 1;
+        while (cell + count < end && job->choices[cell + count].kind == CHOICE_NEXT_BEST)
+            count++;
+        row_rank(x, logits->values.width, count, scratch);
+        for (int i = 0; i < count; i++)
+            logits->cells[cell + i].token = ((const int32_t *)scratch)[i];
+    }
+}
+
+static void sample_task(const void *context, size_t begin, size_t end, int thread)
+{
+    const struct sample_job *job = context;
+    const struct logits *logits = job->logits;
+    int width = logits->values.width;
+    for (size_t row = begin; row < end; row++) {
+        choose_tokens(job, row, job->workspace + (size_t)thread * (size_t)width);
+        for (int part = 0; part < logits->parts; part++) {
+            int first = part_start(width, part, logits->parts), next = part_start(width, part + 1, logits->parts);
+            sum_part(tensor_floats(logits->values, row) + first, (size_t)(next - first), pair_of(logits, part, row));
+        }
+        double log_sum = log_sum_of(logits, row);
+        for (int cell = logits->first_cells[row]; cell < logits->first_cells[row + 1]; cell++)
+            if (logit_of(logits, row, cell))
+                logits->cells[cell].logprob = (float)(*logit_of(logits, row, cell) - log_sum);
+    }
+}
+
+static size_t sample_workspace(const struct device *device, int vocabulary)
+{
+    return (size_t)device->threads * (size_t)vocabulary * sizeof(float);
+}
+
+static void sample(struct device *device, const struct logits *logits, const struct choice *choices, void *workspace)
+{
+    for_rows(device, logits, sample_task, &(struct sample_job){logits, choices, workspace});
+}
+
+void logits_install(struct device *device)
+{
+    device->logits = (struct logit_ops){totals, logprobs, backward, sample_workspace, sample};
+}

@@ -1,0 +1,44 @@
+#include "model/memory/plan.h"
+
+#include "model/pass/layout.h"
+
+#define TYPICAL_LORA_RANK 32
+
+/* Kernels that are loaded when first used, graphs, and the rounding of allocations. It is an allowance, since CUDA does
+ * not tell: so much of the memory, up to a limit. */
+#define RUNTIME_SHARE 32
+#define RUNTIME_MOST GIB
+
+/* A worker is in its replica's communicator and that of the awake ranks, and for a moment in one that wakes a replica.
+ */
+static size_t library_bytes(const struct memory_job *job)
+{
+    int waking_ranks = job->group_ranks > job->ranks_per_replica ? job->ranks_per_replica + 1 : 1;
+    return MIN(job->device->memory / RUNTIME_SHARE, RUNTIME_MOST) + tensors_fabric_memory(job->ranks_per_replica) +
+           tensors_fabric_memory(job->group_ranks) + tensors_fabric_memory(waking_ranks);
+}
+
+struct memory_plan memory_plan_make(const struct memory_job *job)
+{
+    bool on_gpu = job->device->memory > 0;
+    int ranks = MIN(job->ranks_per_replica, config_most_ranks(job->config));
+    struct model model = {*job->config, config_slice(job->config, ranks - 1, ranks), .device = job->device};
+    model.config.dtype = on_gpu ? job->device->activations : model.config.dtype;
+    struct lora_config lora = {TYPICAL_LORA_RANK, true, true, true};
+    return (struct memory_plan){
+        .weights = weights_estimate(&model.config, &model.slice),
+        .libraries = on_gpu ? library_bytes(job) : 0,
+        .adapter = adapter_memory(job->config, &lora, true, job->device->activations),
+        .workspace = layout_least_workspace(&model, job->token_budget, TYPICAL_LORA_RANK),
+    };
+}
+
+/* A GPU's memory is the worker's alone. A host's is shared with the head and whatever else runs there, so what can be
+ * done without is held to a part of it. */
+struct memory_limits memory_limits_make(size_t spare, bool on_gpu, struct memory_limits given)
+{
+    struct memory_limits usual = {spare, on_gpu ? spare : spare / 3, on_gpu ? spare : spare / 4, spare / 4};
+    return (struct memory_limits){spare, given.activations ? given.activations : usual.activations,
+                                  given.kv_cache ? given.kv_cache : usual.kv_cache,
+                                  given.adapters ? given.adapters : usual.adapters};
+}

@@ -1,0 +1,158 @@
+#include "model/memory/pool.h"
+
+#include "base/memory.h"
+#include "base/text.h"
+
+#include <limits.h>
+
+#define SIZE_UNIT (4 * KIB) /* in which the ranks compare sizes, as ints */
+
+static int in_units(size_t size)
+{
+    return (int)MIN(size / SIZE_UNIT, (size_t)INT_MAX);
+}
+
+void memory_pool_init(struct memory_pool *pool, struct device *device, struct communicator *replica, size_t capacity)
+{
+    *pool = (struct memory_pool){device, replica};
+    pool->capacity = memory_pool_agree_limit(pool, capacity);
+}
+
+size_t memory_pool_agree_limit(struct memory_pool *pool, size_t limit)
+{
+    return (size_t)collective_minimum(pool->replica, in_units(limit)) * SIZE_UNIT;
+}
+
+size_t memory_pool_agree_size(struct memory_pool *pool, size_t size)
+{
+    return (size_t)-collective_minimum(pool->replica, -in_units(ROUND_UP(size, SIZE_UNIT))) * SIZE_UNIT;
+}
+
+static void release_workspace(struct memory_pool *pool)
+{
+    if (!pool->workspace)
+        return;
+    pool->device->release(pool->device, pool->workspace);
+    pool->workspace = NULL;
+    pool->workspace_size = 0;
+    pool->workspace_serial++;
+}
+
+void memory_pool_destroy(struct memory_pool *pool)
+{
+    release_workspace(pool);
+}
+
+static size_t less(size_t size, size_t taken)
+{
+    return size - MIN(size, taken);
+}
+
+static size_t unused(const struct memory_pool *pool)
+{
+    return less(pool->capacity, pool->adapters + pool->cache + pool->workspace_size);
+}
+
+static size_t cache_needed(const struct memory_pool *pool)
+{
+    return pool->cache > 0 ? pool->cache_owner.needed(pool->cache_owner.context) : 0;
+}
+
+static void shrink_cache(struct memory_pool *pool, size_t limit)
+{
+    if (pool->cache > limit)
+        pool->cache_owner.shrink(pool->cache_owner.context, limit);
+}
+
+static void *try_to_allocate(struct memory_pool *pool, size_t size, struct error *err)
+{
+    void *memory = pool->device->allocate(pool->device, size, err);
+    if (collective_agree(pool->replica, memory != NULL, err))
+        return memory;
+    pool->device->release(pool->device, memory);
+    return NULL;
+}
+
+/* For what comes before the cache. The device may have less than was planned, if another program has taken some. */
+static void *allocate_before_cache(struct memory_pool *pool, size_t size, struct error *err)
+{
+    if (size > unused(pool))
+        release_workspace(pool);
+    shrink_cache(pool, less(pool->capacity, pool->adapters + pool->workspace_size + size));
+    void *memory = try_to_allocate(pool, size, err);
+    if (memory)
+        return memory;
+    release_workspace(pool);
+    shrink_cache(pool, cache_needed(pool));
+    memory = try_to_allocate(pool, size, err);
+    if (!memory) {
+        struct error cause = *err;
+        error_set(err, ERROR_SERVER,
+                  "%.300s, though %s should be free: see whether another program is using the memory", cause.message,
+                  text_size((double)unused(pool)).text);
+    }
+    return memory;
+}
+
+static bool check_fit(const struct memory_pool *pool, size_t size, const char *advice, struct error *err)
+{
+    return size <= less(pool->capacity, pool->adapters) ||
+           fail(err, ERROR_SERVER, "out of %s: it needs %s, and there is %s beside the weights and %s of adapters; %s",
+                pool->device->memory ? "GPU memory" : "memory", text_size((double)size).text,
+                text_size((double)less(pool->capacity, pool->adapters)).text, text_size((double)pool->adapters).text,
+                advice);
+}
+
+void *memory_pool_add_adapter(struct memory_pool *pool, size_t size, struct error *err)
+{
+    const char *advice = "use a lower LoRA rank, or lower --adapter-memory so that runs take turns";
+    void *memory = check_fit(pool, size, advice, err) ? allocate_before_cache(pool, size, err) : NULL;
+    pool->adapters += memory ? size : 0;
+    return memory;
+}
+
+void memory_pool_remove_adapter(struct memory_pool *pool, void *memory, size_t size)
+{
+    pool->device->release(pool->device, memory);
+    pool->adapters -= size;
+}
+
+size_t memory_pool_cache_limit(const struct memory_pool *pool)
+{
+    return less(pool->capacity, pool->adapters + MAX(pool->step_reserve, pool->training_reserve));
+}
+
+void *memory_pool_add_cache(struct memory_pool *pool, size_t size)
+{
+    struct error ignored; /* the cache makes do with what it has */
+    if (size > unused(pool))
+        release_workspace(pool);
+    void *memory = try_to_allocate(pool, size, &ignored);
+    pool->cache += memory ? size : 0;
+    return memory;
+}
+
+void memory_pool_remove_cache(struct memory_pool *pool, void *memory, size_t size)
+{
+    pool->device->release(pool->device, memory);
+    pool->cache -= size;
+}
+
+size_t memory_pool_workspace_room(const struct memory_pool *pool)
+{
+    return less(pool->capacity, pool->adapters + cache_needed(pool));
+}
+
+bool memory_pool_reserve_workspace(struct memory_pool *pool, size_t size, struct error *err)
+{
+    if (size <= pool->workspace_size)
+        return true;
+    const char *advice = "use shorter sequences or a lower --token-budget, raise --ranks-per-replica, or lower "
+                         "--adapter-memory so that runs take turns";
+    if (!check_fit(pool, size, advice, err))
+        return false;
+    release_workspace(pool);
+    pool->workspace = allocate_before_cache(pool, size, err);
+    pool->workspace_size = pool->workspace ? size : 0;
+    return pool->workspace != NULL;
+}

@@ -1,0 +1,159 @@
+#include "model/pass/description.h"
+
+#include "model/pass/stretches.h"
+
+#define ROW_STEP 16       /* a replayable batch has a power of two of rows, or a multiple of this */
+#define LEAST_CONTEXT 256 /* and a power of two of positions, from this on */
+
+static int power_of_two(int least)
+{
+    int power = least > 0;
+    while (power < least)
+        power *= 2;
+    return power;
+}
+
+/* Finds the spans of some of the batch's rows, or of the first so many for NULL. `out` may be NULL. */
+static struct lora_spans find_spans(const struct batch *batch, const int32_t *rows, int count, struct lora_span *out)
+{
+    struct lora_spans spans = {0};
+    for (int first = 0, end; first < count; first = end) {
+        const struct adapter *adapter = batch->adapters[rows ? rows[first] : first];
+        for (end = first + 1; end < count && batch->adapters[rows ? rows[end] : end] == adapter;)
+            end++;
+        if (!adapter)
+            continue;
+        if (out)
+            out[spans.count] = adapter_span(adapter, first, end - first);
+        spans.count++;
+        spans.rank = MAX(spans.rank, ROUND_UP(adapter->config.rank, ROW_ALIGNMENT));
+    }
+    return spans;
+}
+
+void description_count(struct pass *pass)
+{
+    const struct batch *batch = pass->batch;
+    struct batch_description *description = &pass->description;
+    struct unembedding *unembedding = &pass->unembedding;
+    *description = (struct batch_description){batch->rows, batch->segment_count, .paged = batch->paged};
+    for (const struct segment *segment = batch->segments; segment < batch->segments + batch->segment_count; segment++) {
+        description->longest = MAX(description->longest, segment->rows);
+        description->context = MAX(description->context, segment->position + segment->rows);
+        description->attended += (size_t)segment->position + (size_t)segment->rows;
+    }
+    pass->spans = find_spans(batch, NULL, batch->rows, NULL);
+    unembedding->output_count = batch->output_count;
+    unembedding->cell_count = batch->first_cells[batch->output_count];
+    if (!batch->replayable)
+        return;
+    description->rows = batch->rows <= ROW_STEP ? power_of_two(batch->rows) : ROUND_UP(batch->rows, ROW_STEP);
+    description->segment_count = unembedding->output_count = description->rows;
+    description->context = power_of_two(MAX(description->context, LEAST_CONTEXT));
+    pass->spans.count = power_of_two(pass->spans.count);
+    unembedding->cell_count = description->rows * power_of_two(CEIL_DIV(unembedding->cell_count, description->rows));
+}
+
+/* A list of `room` items, of which those after the `count` that are given are zeros. */
+static struct list add_copy(struct list_writer *lists, const void *items, int count, int room, size_t size)
+{
+    struct list list = list_add(lists, (size_t)room, size);
+    if (list.host && count > 0)
+        memcpy(list.host, items, (size_t)count * size);
+    if (list.host)
+        memset((char *)list.host + (size_t)count * size, 0, (size_t)(room - count) * size);
+    return list;
+}
+
+/* Padding spans have no rows, and the last one's adapter. */
+static struct lora_spans add_spans(const struct pass *pass, const int32_t *rows, int count, struct list_writer *lists)
+{
+    struct lora_spans spans = pass->spans;
+    if (rows && !pass->batch->replayable)
+        spans.count = find_spans(pass->batch, rows, count, NULL).count;
+    struct list list = list_add(lists, (size_t)spans.count, sizeof *spans.each);
+    struct lora_span *each = list.host;
+    for (int i = each ? find_spans(pass->batch, rows, count, each).count : spans.count; i < spans.count; i++) {
+        each[i] = i > 0 ? each[i - 1] : (struct lora_span){0};
+        each[i].first_row = count;
+        each[i].rows = 0;
+    }
+    spans.each = list.device;
+    return spans;
+}
+
+static void add_outputs(struct pass *pass, struct list_writer *lists)
+{
+    const struct batch *batch = pass->batch;
+    struct unembedding *out = &pass->unembedding;
+    int cells = lists->host.base ? batch->first_cells[batch->output_count] : 0;
+    struct list firsts =
+        add_copy(lists, batch->first_cells, batch->output_count, out->output_count + 1, sizeof(int32_t));
+    for (int i = batch->output_count; firsts.host && i <= out->output_count; i++)
+        ((int32_t *)firsts.host)[i] = cells;
+    out->first_cells = firsts.device;
+    out->outputs = add_copy(lists, batch->outputs, batch->output_count, out->output_count, sizeof(int32_t)).device;
+    out->cells = add_copy(lists, batch->cells, cells, out->cell_count, sizeof *out->cells).device;
+    if (batch->choices)
+        out->choices = add_copy(lists, batch->choices, cells, out->cell_count, sizeof *out->choices).device;
+    if (batch->slopes)
+        out->slopes = add_copy(lists, batch->slopes, cells, out->cell_count, sizeof *out->slopes).device;
+    for (int i = 0; i < batch->chunk_count; i++) {
+        struct chunk chunk = batch->chunks[i];
+        struct described_chunk described = {chunk.first, batch->replayable ? out->output_count : chunk.count,
+                                            batch->replayable ? out->cell_count
+                                                              : batch->first_cells[chunk.first + chunk.count] -
+                                                                    batch->first_cells[chunk.first],
+                                            add_spans(pass, batch->outputs + chunk.first, chunk.count, lists)};
+        if (out->chunks)
+            out->chunks[i] = described;
+    }
+}
+
+/* The lists of pages come last of all, since only the segments point at them. */
+static void add_segments(struct pass *pass, struct list_writer *lists)
+{
+    const struct batch *batch = pass->batch;
+    struct batch_description *description = &pass->description;
+    struct list owners = list_add(lists, (size_t)description->rows, sizeof(int32_t));
+    struct list list =
+        add_copy(lists, batch->segments, batch->segment_count, description->segment_count, sizeof(struct segment));
+    struct segment *segments = list.host;
+    description->row_segments = owners.device;
+    description->segments = list.device;
+    for (int i = 0; batch->paged && i < batch->segment_count; i++) {
+        int count = CEIL_DIV(batch->segments[i].position + batch->segments[i].rows, KV_PAGE);
+        struct list pages = add_copy(lists, batch->segments[i].pages, count, count, sizeof(void *));
+        if (segments)
+            segments[i].pages = pages.device;
+    }
+    if (!segments)
+        return;
+    for (int i = description->segment_count - 1; i >= 0; i--) {
+        if (i >= batch->segment_count)
+            segments[i] = (struct segment){batch->rows, .parent = -1};
+        if (segments[i].parent >= 0)
+            segments[segments[i].parent].descendants += 1 + segments[i].descendants;
+        for (int row = 0; row < segments[i].rows; row++)
+            ((int32_t *)owners.host)[segments[i].first_row + row] = i;
+    }
+    for (int row = batch->rows; row < description->rows; row++)
+        ((int32_t *)owners.host)[row] = -1;
+}
+
+size_t description_write(struct pass *pass, struct list_writer *lists)
+{
+    const struct model_config *config = &pass->model->config;
+    const struct batch *batch = pass->batch;
+    struct batch_description *description = &pass->description;
+    int frequencies = config->rope_size / 2;
+    pass->rope_frequencies = add_copy(lists, config->rope_frequencies, frequencies, frequencies, sizeof(float)).device;
+    description->tokens = add_copy(lists, batch->tokens, batch->rows, description->rows, sizeof(int32_t)).device;
+    description->positions = add_copy(lists, batch->positions, batch->rows, description->rows, sizeof(int32_t)).device;
+    pass->spans = add_spans(pass, NULL, batch->rows, lists);
+    if (config->delta_heads)
+        pass->recurrence = stretches_describe(batch, description, lists);
+    add_outputs(pass, lists);
+    add_segments(pass, lists);
+    return lists->host.used;
+}

@@ -1,0 +1,80 @@
+#include "model/sample/graphs.h"
+
+#include "model/pass/transformer.h"
+#include "model/pass/unembed.h"
+
+bool graphs_suit(const struct model *model, const struct batch *batch)
+{
+    return model->uses_graphs && batch->rows == batch->segment_count && batch->choices &&
+           2 * batch->rows <= unembed_chunk_rows(model, true); /* one chunk holds them, with any padding */
+}
+
+static void run_operations(struct pass *pass)
+{
+    transformer_forward(pass);
+    for (int chunk = 0; chunk < pass->batch->chunk_count; chunk++)
+        unembed_forward(pass, chunk);
+}
+
+static void clear_entry(struct graph_entry *entry, struct device *device)
+{
+    if (entry->graph)
+        device->graphs.destroy(device, entry->graph);
+    *entry = (struct graph_entry){0};
+}
+
+void graphs_clear(struct graphs *graphs, struct device *device)
+{
+    for (int i = 0; i < MOST_GRAPHS; i++)
+        clear_entry(&graphs->entries[i], device);
+}
+
+/* A new one replaces the least recently used. */
+static struct graph_entry *find_entry(struct graphs *graphs, const struct pass *pass)
+{
+    struct graph_key key = {pass->description.rows, pass->description.context, pass->spans.count, pass->spans.rank,
+                            pass->unembedding.cell_count};
+    struct graph_entry *oldest = graphs->entries;
+    for (struct graph_entry *entry = graphs->entries; entry < graphs->entries + MOST_GRAPHS; entry++) {
+        if (memcmp(&entry->key, &key, sizeof key) == 0)
+            return entry;
+        oldest = entry->last_used < oldest->last_used ? entry : oldest;
+    }
+    clear_entry(oldest, pass->model->device);
+    oldest->key = key;
+    return oldest;
+}
+
+static struct graph *record(struct pass *pass)
+{
+    struct device *device = pass->model->device;
+    device->graphs.begin(device);
+    run_operations(pass);
+    struct graph *graph = device->graphs.end(device);
+    if (collective_minimum(pass->model->replica, graph != NULL))
+        return graph;
+    if (graph)
+        device->graphs.destroy(device, graph);
+    return NULL;
+}
+
+void graphs_run(struct graphs *graphs, struct pass *pass)
+{
+    struct device *device = pass->model->device;
+    if (!pass->batch->replayable) {
+        run_operations(pass);
+        return;
+    }
+    if (graphs->workspace_serial != pass->model->pool.workspace_serial)
+        graphs_clear(graphs, device);
+    graphs->workspace_serial = pass->model->pool.workspace_serial;
+    struct graph_entry *entry = find_entry(graphs, pass);
+    entry->last_used = ++graphs->clock;
+    if (entry->steps == 1)
+        entry->graph = record(pass);
+    entry->steps = MIN(entry->steps + 1, 2);
+    if (entry->graph)
+        device->graphs.launch(device, entry->graph);
+    else
+        run_operations(pass);
+}
