@@ -73,9 +73,10 @@ static void zero(struct device *device, void *memory, size_t size)
     memset(memory, 0, size);
 }
 
+/* It is rounded up so that a matrix that follows this one is aligned too. */
 static size_t packed_size(const struct matrix *shape)
 {
-    return ROUND_UP((size_t)shape->outputs, LANES) * (size_t)shape->inputs * dtype_size(shape->dtype);
+    return ROUND_UP(ROUND_UP((size_t)shape->outputs, LANES) * (size_t)shape->inputs * dtype_size(shape->dtype), 256);
 }
 
 /* The layout is [outputs / LANES][inputs][LANES], padded with zeros: a product reads each panel front to back. */

@@ -5,6 +5,7 @@
 #include "base/text.h"
 
 #define ALIGNMENT 256
+#define LAYOUT_VERSION 2      /* it goes into the key, so that a file in an older layout is never found */
 #define FINGERPRINT_WINDOW 64 /* items */
 
 struct name {
@@ -43,16 +44,30 @@ static bool add_entry(struct listing *listing, struct entry entry, const struct 
 {
     entry.stride = (size_t)entry.source.inputs;
     entry.source = cut(entry.source, part);
-    entry.offset = listing->size;
     size_t items = (size_t)part->outputs.count * (size_t)part->inputs.count;
-    entry.size =
-        ROUND_UP(entry.is_vector ? items * sizeof(float) : listing->device->packed_size(&entry.source), ALIGNMENT);
-    listing->size += entry.size;
-    const uint64_t facts[] = {(uint64_t)part->outputs.first, (uint64_t)part->inputs.first, items, entry.size,
-                              entry.shift != 0};
+    entry.size = entry.is_vector ? items * sizeof(float) : listing->device->packed_size(&entry.source);
+    const uint64_t facts[] = {(uint64_t)part->outputs.first,
+                              (uint64_t)part->inputs.first,
+                              items,
+                              entry.size,
+                              entry.shift != 0,
+                              entry.adjoins};
     for (size_t i = 0; i < COUNT_OF(facts); i++)
         listing->key = random_at(listing->key, facts[i]);
-    return buffer_append(&listing->entries, &entry, sizeof entry, err);
+    return buffer_append(entry.is_vector ? &listing->vectors : &listing->entries, &entry, sizeof entry, err);
+}
+
+/* The vectors go after all the matrices, so that no bias parts a group. */
+static bool assign_offsets(struct listing *listing, struct error *err)
+{
+    if (!buffer_append(&listing->entries, listing->vectors.data, listing->vectors.size, err))
+        return false;
+    for (struct entry *entry = (struct entry *)listing->entries.data; entry < listing_end(listing); entry++) {
+        entry->offset = entry->adjoins ? listing->size : ROUND_UP(listing->size, ALIGNMENT);
+        listing->size = entry->offset + entry->size;
+    }
+    listing->size = ROUND_UP(listing->size, ALIGNMENT);
+    return true;
 }
 
 /* A vector of which the rank has no part still counts for the fingerprint. */
@@ -125,7 +140,8 @@ static bool add_projection(struct listing *listing, const struct slice *whole, i
     add_to_fingerprint(listing, &first);
     listing->key = random_at(listing->key, (uint64_t)experts.first);
     for (int i = 0; i < experts.count; i++) {
-        struct entry entry = {.matrix = i == 0 ? &weights->matrices[projection] : NULL};
+        struct entry entry = {.matrix = i == 0 ? &weights->matrices[projection] : NULL,
+                              .adjoins = i > 0 || kind->grouped};
         if (!find_projection(listing, whole, layer, projection, experts.first + i, &entry.source, err) ||
             !add_entry(listing, entry, part, err))
             return false;
@@ -197,6 +213,7 @@ bool listing_make(struct listing *listing, struct weights *weights, struct error
     struct layer_weights *output = &weights->layers[config->layers];
     const char *unembedding = "lm_head.weight";
     struct name embedding, norm;
+    listing->key = LAYOUT_VERSION;
     listing->prefix =
         safetensors_has(listing->files, "model.language_model.norm.weight") ? "model.language_model." : "model.";
     text_format(embedding.text, sizeof embedding.text, "%sembed_tokens.weight", listing->prefix);
@@ -210,5 +227,12 @@ bool listing_make(struct listing *listing, struct weights *weights, struct error
            add_vector(listing, norm.text, config->hidden_size, (struct range){0, config->hidden_size},
                       config->centred_norms, &output->norms[0], err) &&
            (config->tied_embeddings ||
-            add_vocabulary(listing, unembedding, &output->matrices[PROJECTION_UNEMBED], err));
+            add_vocabulary(listing, unembedding, &output->matrices[PROJECTION_UNEMBED], err)) &&
+           assign_offsets(listing, err);
+}
+
+void listing_free(struct listing *listing)
+{
+    buffer_free(&listing->entries);
+    buffer_free(&listing->vectors);
 }

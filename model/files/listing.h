@@ -10,6 +10,7 @@ struct entry {
     struct matrix source; /* already cut to the slice */
     size_t stride, offset, size;
     bool is_vector;
+    bool adjoins;          /* it starts where the entry before it ends, aligned or not */
     float shift;           /* to be added to a vector's items */
     struct matrix *matrix; /* NULL for a vector, and for an expert after the first */
     const float **vector;
@@ -21,14 +22,16 @@ struct listing {
     const struct weights_source *source;
     struct device *device;
 
-    const char *prefix; /* of the text model's tensors */
-    struct buffer entries;
+    const char *prefix;    /* of the text model's tensors */
+    struct buffer entries; /* in the order of the file */
+    struct buffer vectors; /* their entries, until all the matrices have been listed */
     size_t size;
     uint64_t fingerprint, key; /* of the model, and of the slice */
 };
 
-/* The entries point into `weights`. The caller frees them in any case. */
+/* The entries point into `weights`. The caller frees the listing in any case. */
 bool listing_make(struct listing *listing, struct weights *weights, struct error *err);
+void listing_free(struct listing *listing);
 
 static inline const struct entry *listing_begin(const struct listing *listing)
 {

@@ -27,10 +27,11 @@ static bool pack_file(const struct listing *listing, const char *path, struct er
         return false;
     bool ok = true;
     for (const struct entry *entry = listing_begin(listing); ok && entry < listing_end(listing); entry++) {
-        void *packed = memory_new(entry->size, 1, err);
+        size_t padded = (entry + 1 < listing_end(listing) ? entry[1].offset : listing->size) - entry->offset;
+        void *packed = memory_new(padded, 1, err);
         if (packed)
             pack_entry(listing, entry, packed);
-        ok = packed && draft_write(&draft, packed, entry->size, err);
+        ok = packed && draft_write(&draft, packed, padded, err);
         free(packed);
     }
     if (!ok)
@@ -113,7 +114,7 @@ bool weights_load(struct weights *weights, const struct weights_source *source, 
     struct listing listing = {files, source, device};
     *weights = (struct weights){.layers = memory_new(layers + 1, sizeof *weights->layers, err), .device = device};
     bool ok = weights->layers && listing_make(&listing, weights, err) && place(weights, &listing, source, err);
-    buffer_free(&listing.entries);
+    listing_free(&listing);
     safetensors_close(files);
     if (!ok)
         weights_free(weights);

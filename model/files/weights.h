@@ -1,8 +1,10 @@
 /* One rank's slice of the frozen weights, on its device.
  *
  * The slice is packed once into a file of the cache directory, which every rank that needs it then maps, so a host
- * holds one copy. The file is its tensors in order, each on a multiple of 256 bytes: matrices in the device's packing,
- * vectors as fp32. Its name is a hash of all that decides its content, so it is either right or absent. */
+ * holds one copy. The file has the matrices in the device's packing, and then the vectors as fp32. The matrices of a
+ * group of projections lie end to end, each projection with all its experts, so that a device can take them for one.
+ * Every group and every vector starts on a multiple of 256 bytes. The file's name is a hash of all that decides its
+ * content, so it is either right or absent. */
 #pragma once
 
 #include "base/file.h"
