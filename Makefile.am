@@ -55,8 +55,8 @@ libtinkerd_a_SOURCES = \
 	engine/store/records.c engine/store/records.h engine/store/schema.c engine/store/store.c engine/store/store.h \
 	engine/worker/shelf.c engine/worker/shelf.h engine/worker/streams.c engine/worker/streams.h \
 	engine/worker/worker.c engine/worker/worker.h \
-	kernels/device.h kernels/dtype.h kernels/slope.h \
-	kernels/cpu/cpu.c kernels/cpu/cpu.h kernels/cpu/state.h \
+	kernels/device.h kernels/dtype.h kernels/random_matrix.h kernels/slope.h \
+	kernels/cpu/cpu.c kernels/cpu/cpu.h kernels/cpu/state.h kernels/cpu/weights.c \
 	launcher/devices.c launcher/devices.h launcher/notices.c launcher/notices.h launcher/plan.c launcher/print.c \
 	launcher/print.h launcher/slurm.c launcher/slurm.h launcher/subcommands.h \
 	launcher/admin/ask.c launcher/admin/ask.h launcher/admin/control.c launcher/admin/key.c \

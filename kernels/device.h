@@ -18,6 +18,7 @@
 #include "kernels/ops/logits.h"
 #include "kernels/ops/recurrence.h"
 #include "kernels/ops/rows.h"
+#include "kernels/random_matrix.h"
 
 /* Operations that were recorded once, to be launched together any number of times. */
 struct graph;
@@ -58,6 +59,9 @@ struct device {
     void (*pack)(const struct matrix *source, size_t stride, void *host);
     const void *(*share)(struct device *device, const void *host, size_t size, struct error *err);
     void (*unshare)(struct device *device, const void *view);
+
+    /* Fills a packed bf16 matrix, which lies in fresh memory from `allocate`, with random weights. */
+    void (*randomize)(struct device *device, const struct matrix *packed, const struct random_matrix *random);
 
     struct linear_ops linear;
     struct attention_ops attention;

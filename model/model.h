@@ -26,7 +26,7 @@ struct model_options {
     struct device *device;
     struct communicator *replica;
     struct memory_limits limits;
-    bool no_graphs;
+    bool no_graphs, random_weights;
 };
 
 /* Not collective. The device and the communicator must outlive the model. */

@@ -190,17 +190,15 @@ static void unload(struct worker *worker)
 static bool load(struct worker *worker, struct error *err)
 {
     const struct worker_options *options = worker->options;
-    struct model_options model = {options->model_directory, options->cache_directory, options->device,
-                                  options->replica,         options->limits,          options->no_graphs};
     *err = options->failure;
-    worker->model = options->device ? model_load(&model, err) : NULL;
+    worker->model = options->model.device ? model_load(&options->model, err) : NULL;
     bool ok = worker->model &&
               (!worker->fingerprint || worker->fingerprint == worker->model->weights.fingerprint ||
-               fail(err, ERROR_SERVER, "the weights in %s have changed since the job began", options->model_directory));
+               fail(err, ERROR_SERVER, "the weights in %s have changed since the job began", options->model.directory));
     if (collective_agree(options->replica, ok, err) && ok) {
         worker->fingerprint = worker->model->weights.fingerprint;
         model_start(worker->model);
-        worker->decoder = decoder_create(worker->model, options->model_directory, err);
+        worker->decoder = decoder_create(worker->model, options->model.directory, err);
     }
     if (!worker->decoder)
         unload(worker);
@@ -276,10 +274,10 @@ static void start(struct worker *worker, struct report *report)
         return;
     memcpy(&report->config, &worker->model->config, sizeof report->config);
     report->fingerprint = worker->fingerprint;
-    report->spare_memory = worker->options->limits.pool;
+    report->spare_memory = worker->model->limits.pool;
     report->on_gpu = worker->model->device->memory > 0;
     text_copy(report->device_reason, sizeof report->device_reason, worker->options->device_reason);
-    report->weight_bytes = worker->model->weights.packed.size;
+    report->weight_bytes = worker->model->weights.size;
     text_copy(report->device, sizeof report->device, worker->model->device->name);
 }
 

@@ -2,17 +2,14 @@
 #pragma once
 
 #include "engine/command.h"
-#include "model/memory/plan.h"
+#include "model/model.h"
 
 struct worker_options {
     struct communicator *world, *replica;
     struct communicator *group; /* replica after replica */
-    struct device *device;      /* NULL if this rank has already failed, */
+    struct model_options model; /* its device is NULL if this rank has already failed, */
     struct error failure;       /* for this reason */
     const char *device_reason;
-    const char *model_directory, *cache_directory;
-    struct memory_limits limits;
-    bool no_graphs;
 };
 
 /* Returns when the head says so. A failure to start is the head's to announce. */

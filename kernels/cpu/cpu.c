@@ -157,6 +157,7 @@ static struct device describe_cpu(int threads)
         .pack = pack,
         .share = share,
         .unshare = forget_view,
+        .randomize = cpu_randomize,
     };
 }
 

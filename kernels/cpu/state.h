@@ -18,6 +18,8 @@ static inline struct cpu *cpu_of(struct device *device)
     return device->state;
 }
 
+void cpu_randomize(struct device *device, const struct matrix *packed, const struct random_matrix *random);
+
 /* Each fills in the operations of one instruction set. */
 void cpu_install_portable(struct device *device);
 void cpu_install_avx2(struct device *device);

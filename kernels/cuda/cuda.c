@@ -244,6 +244,7 @@ struct device *cuda_create(const struct cuda_options *options, struct error *err
         .pack = pack,
         .share = share,
         .unshare = forget_view,
+        .randomize = cuda_randomize,
         .graphs = {begin_graph, end_graph, launch_graph, destroy_graph},
     };
     cuda_install_linear(device);

@@ -53,6 +53,8 @@ void blas_destroy(struct device *device, struct blas *blas);
 /* cuBLASLt's version, how the shapes that have been prepared are served, and a hash of what decides their bits. */
 void blas_describe(const struct cuda *cuda, char *text, size_t size);
 
+void cuda_randomize(struct device *device, const struct matrix *packed, const struct random_matrix *random);
+
 /* Each fills in one of the device's tables. */
 void cuda_install_linear(struct device *device);
 void cuda_install_attention(struct device *device);

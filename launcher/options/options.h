@@ -44,7 +44,7 @@ struct group_settings {
 /* Plain data: the head parses it once and broadcasts it. A size, count or time of 0 is to be worked out. */
 struct options {
     bool help, version, json; /* these three are no keys of the configuration file */
-    bool requeue, quick, no_graphs;
+    bool requeue, quick, no_graphs, random_weights;
     enum log_level log_level;
     char config[PATH_MAX], state_directory[PATH_MAX], cache_directory[PATH_MAX];
     char host[256], kernels[16];

@@ -187,6 +187,8 @@ const struct option_row option_rows[] = {
     {"--unnamed-samplers", "N", SERVING, parse_count, FIELD(unnamed_samplers), "32", "that a run keeps", 1, 1 << 20},
     {"--cache-dir", "DIR", SERVING, parse_text, FIELD(cache_directory), NULL,
      "packed weights (default: ~/.cache/tinkerd/weights)"},
+    {"--random-weights", NULL, SERVING, parse_switch, FIELD(random_weights), NULL,
+     "for measurements: only config.json is read"},
     {"--snapshot-interval", "TIME", SERVING, parse_duration, FIELD(snapshot_interval), "60s",
      "of a run's work between snapshots"},
     {"--session-timeout", "TIME", SERVING, parse_duration, FIELD(session_timeout), "5m",

@@ -59,6 +59,8 @@ void announce_start(const struct rank *rank, const struct report *reports)
     for (int i = 0; i < options->group_count; i++)
         announce_group(rank, i, reports);
     announce_workers(rank, reports);
+    if (options->random_weights)
+        log_warning("the weights are random (--random-weights): this server is good only for tests and measurements");
     if (slurm_job() && text_starts_with(options->host, "127."))
         log_warning("only this node can reach %s: give --host 0.0.0.0", options->host);
     slurm_log_tunnel(rank->seating.hosts[0].name, rank->listener.port);

@@ -42,3 +42,9 @@ bool head_serve(struct rank *rank, struct error *err);
 
 /* A thread's function, whose argument is the rank. It returns when the head dismisses it. */
 void *worker_serve(void *argument);
+
+/* Which of a model's files must be had from the hub. */
+static inline enum hub_files rank_needed_files(const struct rank *rank)
+{
+    return rank->options.random_weights ? HUB_CONFIG : HUB_EVERYTHING;
+}

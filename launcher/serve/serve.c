@@ -42,7 +42,8 @@ static bool fetch_models(struct rank *rank, enum hub_files files, struct error *
 static bool make_plan(struct rank *rank, struct error *err)
 {
     return seating_place(&rank->seating, &rank->options, err) && fetch_models(rank, HUB_CONFIG, err) &&
-           rations_deal(&rank->seating, &rank->options, rank->configs, err) && fetch_models(rank, HUB_EVERYTHING, err);
+           rations_deal(&rank->seating, &rank->options, rank->configs, err) &&
+           fetch_models(rank, rank_needed_files(rank), err);
 }
 
 static bool take_seats(struct rank *rank, struct error *err)

@@ -67,18 +67,17 @@ void *worker_serve(void *argument)
         .group = rank->group,
         .replica = rank->replica,
         .device_reason = chosen.reason.message,
-        .model_directory = location.directory,
-        .cache_directory = cache_directory,
-        .no_graphs = options->no_graphs,
+        .model = {location.directory, cache_directory, .replica = rank->replica, .no_graphs = options->no_graphs,
+                  .random_weights = options->random_weights},
     };
     struct error *err = &worker.failure;
     size_t spare = 0;
     bool is_folder = !location.commit[0];
     if (make_device(rank, &chosen, err) && find_spare_memory(rank, chosen.device, &spare, err) &&
         choose_cache_directory(options, cache_directory, err) &&
-        (is_folder || hub_locate(&rank->hub, group->model, HUB_EVERYTHING, &location, err)))
-        worker.device = chosen.device;
-    worker.limits = limits_of(options, spare, worker.device && worker.device->memory);
+        (is_folder || hub_locate(&rank->hub, group->model, rank_needed_files(rank), &location, err)))
+        worker.model.device = chosen.device;
+    worker.model.limits = limits_of(options, spare, chosen.device && chosen.device->memory);
     worker_run(&worker);
     tensors_detach(rank->replica);
     tensors_detach(rank->group);

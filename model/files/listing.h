@@ -7,7 +7,8 @@
 
 /* One tensor's way to the packed file, and to the field that will point at it. */
 struct entry {
-    struct matrix source; /* already cut to the slice */
+    struct matrix source; /* already cut to the slice; random weights have no data */
+    struct random_matrix random;
     size_t stride, offset, size;
     bool is_vector;
     bool adjoins;          /* it starts where the entry before it ends, aligned or not */
@@ -18,7 +19,7 @@ struct entry {
 
 struct listing {
     /* Given. */
-    const struct safetensors *files;
+    const struct safetensors *files; /* NULL for random weights */
     const struct weights_source *source;
     struct device *device;
 
@@ -28,6 +29,9 @@ struct listing {
     size_t size;
     uint64_t fingerprint, key; /* of the model, and of the slice */
 };
+
+/* The stored item at a row and a column of the entry's source. */
+float entry_read(const struct entry *entry, size_t row, size_t column);
 
 /* The entries point into `weights`. The caller frees the listing in any case. */
 bool listing_make(struct listing *listing, struct weights *weights, struct error *err);

@@ -14,10 +14,14 @@
 
 static void pack_entry(const struct listing *listing, const struct entry *entry, void *to)
 {
-    if (!entry->is_vector)
+    if (!entry->is_vector) {
         listing->device->pack(&entry->source, entry->stride, to);
-    for (size_t i = 0; entry->is_vector && i < (size_t)entry->source.outputs * (size_t)entry->source.inputs; i++)
-        ((float *)to)[i] = dtype_read(entry->source.dtype, entry->source.data, i) + entry->shift;
+        return;
+    }
+    float *item = to;
+    for (size_t row = 0; row < (size_t)entry->source.outputs; row++)
+        for (size_t column = 0; column < (size_t)entry->source.inputs; column++)
+            *item++ = entry_read(entry, row, column) + entry->shift;
 }
 
 static bool pack_file(const struct listing *listing, const char *path, struct error *err)
@@ -79,41 +83,76 @@ static bool pack_privately(const struct listing *listing, struct mapping *out, s
     return true;
 }
 
-static bool place(struct weights *weights, const struct listing *listing, const struct weights_source *source,
-                  struct error *err)
+/* The entry's matrix, if the packed weights begin at `base`. */
+static struct matrix packed_matrix(const struct entry *entry, const char *base)
 {
-    if (!map_cached(listing, source->cache_directory, &weights->packed, err)) {
+    return (struct matrix){base + entry->offset, entry->source.dtype, entry->source.outputs, entry->source.inputs,
+                           entry->size};
+}
+
+static bool share_packed(struct weights *weights, const struct listing *listing, struct error *err)
+{
+    if (!map_cached(listing, listing->source->cache_directory, &weights->packed, err)) {
         log_warning("%s; this rank keeps its own copy of the weights (see --cache-dir)", err->message);
         if (!pack_privately(listing, &weights->packed, err))
             return false;
     }
-    const char *base = weights->view =
-        listing->device->share(listing->device, weights->packed.data, weights->packed.size, err);
+    weights->view = listing->device->share(listing->device, weights->packed.data, weights->packed.size, err);
+    return weights->view || fail_within(err, "the weights");
+}
+
+/* The device makes the matrices. The vectors are small, and are made here. */
+static bool make_random(struct weights *weights, const struct listing *listing, struct error *err)
+{
+    struct device *device = listing->device;
+    char *base = weights->random = device->allocate(device, listing->size, err);
     if (!base)
         return fail_within(err, "the weights");
     for (const struct entry *entry = listing_begin(listing); entry < listing_end(listing); entry++) {
+        if (!entry->is_vector) {
+            struct matrix packed = packed_matrix(entry, base);
+            device->randomize(device, &packed, &entry->random);
+            continue;
+        }
+        void *vector = memory_new(entry->size, 1, err);
+        if (!vector)
+            return false;
+        pack_entry(listing, entry, vector);
+        device->upload(device, base + entry->offset, vector, entry->size);
+        free(vector);
+    }
+    return true;
+}
+
+static void point_at_tensors(struct weights *weights, const struct listing *listing)
+{
+    const struct model_config *config = listing->source->config;
+    const char *base = weights->random ? weights->random : weights->view;
+    for (const struct entry *entry = listing_begin(listing); entry < listing_end(listing); entry++) {
         if (entry->matrix)
-            *entry->matrix = (struct matrix){base + entry->offset, entry->source.dtype, entry->source.outputs,
-                                             entry->source.inputs, entry->size};
+            *entry->matrix = packed_matrix(entry, base);
         if (entry->vector)
             *entry->vector = (const float *)(base + entry->offset);
     }
-    if (source->config->tied_embeddings)
-        weights->layers[source->config->layers].matrices[PROJECTION_UNEMBED] = weights->embedding;
+    if (config->tied_embeddings)
+        weights->layers[config->layers].matrices[PROJECTION_UNEMBED] = weights->embedding;
+    weights->size = listing->size;
     weights->fingerprint = listing->fingerprint;
-    return true;
 }
 
 bool weights_load(struct weights *weights, const struct weights_source *source, struct device *device,
                   struct error *err)
 {
     size_t layers = (size_t)source->config->layers;
-    struct safetensors *files = safetensors_open(source->directory, err);
-    if (!files)
+    struct safetensors *files = source->random_weights ? NULL : safetensors_open(source->directory, err);
+    if (!files && !source->random_weights)
         return false;
     struct listing listing = {files, source, device};
     *weights = (struct weights){.layers = memory_new(layers + 1, sizeof *weights->layers, err), .device = device};
-    bool ok = weights->layers && listing_make(&listing, weights, err) && place(weights, &listing, source, err);
+    bool ok = weights->layers && listing_make(&listing, weights, err) &&
+              (files ? share_packed(weights, &listing, err) : make_random(weights, &listing, err));
+    if (ok)
+        point_at_tensors(weights, &listing);
     listing_free(&listing);
     safetensors_close(files);
     if (!ok)
@@ -125,6 +164,8 @@ void weights_free(struct weights *weights)
 {
     if (weights->view)
         weights->device->unshare(weights->device, weights->view);
+    if (weights->random)
+        weights->device->release(weights->device, weights->random);
     file_unmap(&weights->packed);
     free(weights->layers);
     *weights = (struct weights){0};

@@ -1,0 +1,58 @@
+"""The weights of `tinkerd --random-weights`, made in PyTorch: see kernels/random_matrix.h and model/files/listing.c."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+import transformers
+
+MASK = 2**32 - 1
+ITEMS_AT_A_TIME = 2**24
+VECTOR_AMPLITUDE = 0.25
+
+
+def hashed(bits: Any) -> Any:
+    """Takes an int, or a tensor of int64."""
+    bits = bits & MASK
+    bits = (bits ^ bits >> 16) * 0x21F0AAAD & MASK
+    bits = (bits ^ bits >> 15) * 0x735A2D97 & MASK
+    return bits ^ bits >> 15
+
+
+def distribution(name: str, shape: torch.Size, config: transformers.PreTrainedConfig) -> tuple[float, float]:
+    """Returns the centre and the amplitude of a tensor's items."""
+    if "A_log" in name:
+        return -1.5, 2.5
+    if len(shape) == 1:
+        centred = config.model_type.startswith("qwen3_5") and "linear_attn" not in name
+        return float("norm" in name and not centred), VECTOR_AMPLITUDE
+    terms = shape[-1]
+    if any(part in name for part in ("o_proj", "out_proj", "down_proj")):
+        terms *= config.num_hidden_layers
+    if "embed_tokens" in name and not config.tie_word_embeddings:
+        terms = 1
+    return 0, math.sqrt(3 / terms)
+
+
+def fill(name: str, tensor: torch.Tensor, config: transformers.PreTrainedConfig) -> None:
+    seed = 0
+    for letter in name.encode():
+        seed = hashed(seed + letter)
+    centre, amplitude = distribution(name, tensor.shape, config)
+    matrix = tensor.detach().view(-1, tensor.shape[-1])
+    rows, columns = (torch.arange(size, device=tensor.device) for size in matrix.shape)
+    step = max(ITEMS_AT_A_TIME // len(columns), 1)
+    for part, row_seeds in zip(matrix.split(step), hashed(seed + rows).split(step), strict=True):
+        unit = (hashed(row_seeds[:, None] + columns) >> 8).float() * 2**-23 - 1
+        part.copy_((unit * amplitude + centre).bfloat16())
+
+
+def random_model(config: transformers.PreTrainedConfig, dtype: torch.dtype, device: str, **options: object) -> Any:
+    """The options go to transformers. Nothing passes through the host's memory or the disk."""
+    with torch.device(device):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **options)  # type: ignore[no-untyped-call]
+    for name, parameter in model.named_parameters():
+        fill(name, parameter, config)
+    return model
