@@ -3,7 +3,6 @@
 #pragma once
 
 #include "kernels/dtype.h"
-#include "kernels/slope.h"
 
 /* Part of a tensor whose items are uniform between centre - amplitude and centre + amplitude. */
 struct random_matrix {
