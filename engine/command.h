@@ -32,7 +32,7 @@ enum command_kind {
     COMMAND_STEP,
     COMMAND_DISCARD, /* clears the gradient */
     COMMAND_FOLD,    /* moves the whole gradient to one replica */
-    COMMAND_REGROUP, /* says which replicas these commands will go to from now on */
+    COMMAND_REGROUP, /* says which replicas these commands will go to from now on; one that leaves gets it too */
     COMMAND_EXIT,    /* parked workers get this too */
 
     /* For the ranks of one replica, and its first rank replies. */

@@ -17,7 +17,7 @@ struct worker {
     struct model *model; /* NULL while it is parked */
     struct decoder *decoder;
     struct shelf shelf;
-    struct communicator *awake; /* the ranks of the group that are not parked */
+    struct communicator *awake; /* the group's ranks that are not parked; they all end it in the same command */
     uint64_t fingerprint;
     struct exports exports;
 
@@ -160,8 +160,11 @@ static bool regroup(struct worker *worker, const struct command *command, struct
 {
     (void)reply;
     const int *replicas = command->regroup.replicas, newcomer = command->regroup.newcomer;
+    bool stays = false;
+    for (int i = 0; i < command->regroup.count; i++)
+        stays = stays || replicas[i] == own_replica(worker);
     communicator_destroy(worker->awake);
-    worker->awake = join_replicas(worker, -1, replicas, command->regroup.count);
+    worker->awake = stays ? join_replicas(worker, -1, replicas, command->regroup.count) : NULL;
     if (newcomer < 0 || command->regroup.count == 1)
         return true;
     int giver = replicas[replicas[0] == newcomer];
@@ -179,10 +182,8 @@ static void unload(struct worker *worker)
     decoder_destroy(worker->decoder);
     shelf_clear(&worker->shelf);
     model_destroy(worker->model);
-    communicator_destroy(worker->awake);
     worker->decoder = NULL;
     worker->model = NULL;
-    worker->awake = NULL;
     malloc_trim(0);
 }
 
@@ -267,9 +268,8 @@ static enum command_kind serve_one_command(struct worker *worker)
 static void start(struct worker *worker, struct report *report)
 {
     gethostname(report->host, sizeof report->host - 1);
-    struct communicator *everyone = communicator_split(worker->options->group, 0, 0);
+    worker->awake = communicator_split(worker->options->group, 0, 0);
     report->ok = load(worker, &report->error);
-    worker->awake = everyone;
     if (!report->ok)
         return;
     memcpy(&report->config, &worker->model->config, sizeof report->config);
@@ -290,4 +290,5 @@ void worker_run(const struct worker_options *options)
     while (serve_one_command(&worker) != COMMAND_EXIT)
         continue;
     unload(&worker);
+    communicator_destroy(worker.awake);
 }

@@ -175,25 +175,32 @@ static bool call_replica(struct workers *workers, int replica, enum command_kind
            workers_collect(workers, &call, 1, NULL, err);
 }
 
+static void set_awake(struct workers *workers, const int *replicas, int count)
+{
+    memcpy(workers->awake, replicas, (size_t)count * sizeof *replicas);
+    workers->awake_count = count;
+}
+
 /* The change has its place in the order of commands: earlier ones are carried out by the old set, and later ones by the
- * new. So nothing has to pause for it. */
+ * new. So nothing has to pause for it. Both sets get the command, because the old one has to end its communicator
+ * together. */
 static void regroup(struct workers *workers, int replica, bool joins)
 {
     struct error err;
     struct call call;
+    int after[workers->layout.replicas], count = 0;
     pthread_mutex_lock(&workers->order);
-    int *place = workers->awake, *end = place + workers->awake_count;
-    while (place < end && *place < replica)
-        place++;
-    if (joins) {
-        memmove(place + 1, place, (size_t)(end - place) * sizeof *place);
-        *place = replica;
-    } else {
-        memmove(place, place + 1, (size_t)(end - place - 1) * sizeof *place);
+    for (int each = 0, place = 0; each < workers->layout.replicas; each++) {
+        bool is_awake = place < workers->awake_count && workers->awake[place] == each;
+        place += is_awake;
+        if (each == replica ? joins : is_awake)
+            after[count++] = each;
     }
-    workers->awake_count += joins ? 1 : -1;
-    struct command command = {COMMAND_REGROUP, .regroup = {workers->awake_count, workers->awake, joins ? replica : -1}};
+    struct command command = {COMMAND_REGROUP, .regroup = {count, after, joins ? replica : -1}};
+    if (joins)
+        set_awake(workers, after, count);
     bool ok = post(workers, AWAKE_WORKERS, &command, &call, &err);
+    set_awake(workers, after, count);
     pthread_mutex_unlock(&workers->order);
     if (!ok || !workers_collect(workers, &call, call.count, NULL, &err))
         world_fail("cannot regroup the workers: %s", err.message);
