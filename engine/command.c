@@ -1,5 +1,32 @@
 #include "engine/command.h"
 
+#include "base/text.h"
+
+#include <string.h>
+
+static void copy_item(char *out, size_t size, const char *item)
+{
+    if (item[0])
+        text_format(out, size, "%.*s", (int)strcspn(item, ";"), item);
+    else
+        text_copy(out, size, "nothing more");
+}
+
+bool descriptions_differ(const struct description *one, const struct description *other, struct difference *out)
+{
+    for (const char *a = one->text, *b = other->text; *a || *b; a += strspn(a, "; "), b += strspn(b, "; ")) {
+        size_t length = strcspn(a, ";");
+        if (length != strcspn(b, ";") || memcmp(a, b, length) != 0) {
+            copy_item(out->one, sizeof out->one, a);
+            copy_item(out->other, sizeof out->other, b);
+            return true;
+        }
+        a += length;
+        b += length;
+    }
+    return false;
+}
+
 /* Every rank runs the same program, so plain structures travel as they lie in memory. */
 bool command_codec(struct codec *codec, struct command *command)
 {

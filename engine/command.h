@@ -12,12 +12,25 @@ enum { TAG_COMMAND, TAG_REPORT, FIRST_TICKET };
 /* An adapter's arrays travel under the ticket in messages of this many bytes. An empty one breaks the stream off. */
 #define STREAM_CHUNK (4 * MIB)
 
+/* What decides the bits of a device's results, in its own words. A CPU's is empty. */
+struct description {
+    char text[4096];
+};
+
+/* The first item in which two descriptions differ, as each has it. */
+struct difference {
+    char one[256], other[256];
+};
+
+bool descriptions_differ(const struct description *one, const struct description *other, struct difference *out);
+
 /* A worker's first message. */
 struct report {
     bool ok;
     struct error error;
     char host[256], device[128], device_reason[256];
     bool on_gpu;
+    struct description bare, loaded; /* its device before and after it has loaded its slice of the model */
     struct model_config config;
     uint64_t fingerprint;
     size_t weight_bytes, spare_memory;

@@ -43,6 +43,10 @@ struct device {
     void *state;
     void (*destroy)(struct device *device);
 
+    /* Writes all that decides the bits of its results, as items with "; " between them. Once a model is loaded, that
+     * includes what was chosen for its shapes. NULL on a CPU. */
+    void (*describe)(const struct device *device, char *text, size_t size);
+
     /* Zeroed memory. On a GPU all of it counts at once, touched or not. */
     void *(*allocate)(struct device *device, size_t size, struct error *err);
     void (*release)(struct device *device, void *memory);

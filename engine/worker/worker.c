@@ -20,6 +20,7 @@ struct worker {
     struct communicator *awake; /* the group's ranks that are not parked; they all end it in the same command */
     uint64_t fingerprint;
     struct exports exports;
+    const struct report *report; /* that it began with */
 
     /* What the current command and its reply point into. */
     struct arena arena;
@@ -216,10 +217,32 @@ static bool park(struct worker *worker, const struct command *command, struct re
     return collective_agree(worker->options->replica, true, &reply->error);
 }
 
+static void describe_device(const struct device *device, struct description *out)
+{
+    out->text[0] = '\0';
+    if (device && device->describe)
+        device->describe(device, out->text, sizeof out->text);
+}
+
+/* The head has held the first description against those of the other replicas. */
+static bool check_device(const struct worker *worker, struct error *err)
+{
+    struct description now;
+    struct difference difference;
+    describe_device(worker->options->device, &now);
+    return !descriptions_differ(&now, &worker->report->loaded, &difference) ||
+           fail(err, ERROR_SERVER, "rank %d on %s now has %s where its group has %s, so its results would differ",
+                communicator_rank(worker->options->world), worker->report->host, difference.one, difference.other);
+}
+
 static bool wake(struct worker *worker, const struct command *command, struct reply *reply)
 {
     (void)command;
-    return load(worker, &reply->error);
+    bool ok = load(worker, &reply->error) && check_device(worker, &reply->error);
+    if (collective_agree(worker->options->replica, ok, &reply->error))
+        return true;
+    unload(worker);
+    return false;
 }
 
 static const struct {
@@ -269,9 +292,12 @@ static void start(struct worker *worker, struct report *report)
 {
     gethostname(report->host, sizeof report->host - 1);
     worker->awake = communicator_split(worker->options->group, 0, 0);
+    worker->report = report;
+    describe_device(worker->options->device, &report->bare);
     report->ok = load(worker, &report->error);
     if (!report->ok)
         return;
+    describe_device(worker->options->device, &report->loaded);
     memcpy(&report->config, &worker->model->config, sizeof report->config);
     report->fingerprint = worker->fingerprint;
     report->spare_memory = worker->model->limits.pool;

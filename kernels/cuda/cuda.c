@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "kernels/cuda/state.h"
 
+#include <cublasLt.h>
 #include <stdlib.h>
 
 #define STAGING_HALF (8 * MIB)
@@ -171,6 +172,14 @@ static void destroy(struct device *device)
     free(device);
 }
 
+static void describe(const struct device *device, char *text, size_t size)
+{
+    const struct cuda *cuda = device->state;
+    size_t version = cublasLtGetVersion();
+    text_format(text, size, "%s; cuBLAS %zu.%zu.%zu", cuda->hardware, version / 10000, version / 100 % 100,
+                version % 100);
+}
+
 static bool succeeds(cudaError_t status, const char *what, struct error *err)
 {
     return status == cudaSuccess || fail(err, ERROR_USER, "%s: %s", what, cudaGetErrorString(status));
@@ -190,6 +199,8 @@ static bool choose_gpu(struct device *device, const struct cuda_options *options
         return false;
     text_format(cuda->name, sizeof cuda->name, "CUDA (%s)", properties.name);
     device->threads = properties.multiProcessorCount;
+    text_format(cuda->hardware, sizeof cuda->hardware, "%s; compute capability %d.%d; %d multiprocessors",
+                properties.name, properties.major, properties.minor, properties.multiProcessorCount);
     if (properties.major < 8)
         return fail(err, ERROR_USER, "%s has compute capability %d.%d, and bf16 needs 8.0", properties.name,
                     properties.major, properties.minor);
@@ -232,6 +243,7 @@ struct device *cuda_create(const struct cuda_options *options, struct error *err
         .largest_state = LARGEST_STATE,
         .state = &both->cuda,
         .destroy = destroy,
+        .describe = describe,
         .allocate = allocate,
         .release = release,
         .upload = upload,

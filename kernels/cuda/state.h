@@ -24,7 +24,7 @@ static inline ON_DEVICE size_t packed_stride(int inputs)
 struct cuda {
     cudaStream_t stream;
     void (*fatal)(const char *message);
-    char name[128];
+    char name[128], hardware[320];
     struct blas *blas;
 
     /* Uploads pass through pinned memory, so that the host need not wait. It fills one half while the other drains. */

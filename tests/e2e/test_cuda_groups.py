@@ -1,13 +1,14 @@
 """Groups of workers on GPUs, which here are the stand-in of tests/cuda."""
 
 import os
+import re
 
 import pytest
 
 from lib.server import BINARY
 from support.data import random_data, same_bits
 from support.runs import Run
-from support.servers import replica_states
+from support.servers import assert_refuses, replica_states
 from support.waiting import wait_for
 
 STAND_IN = BINARY.parents[2] / "build/sanitized/stand-in/tinkerd"
@@ -45,3 +46,23 @@ def test_ranks_end_their_communicators_together_as_replicas_park_wake_and_stop(o
     assert same_bits(run.forward(data[:1]), expected)
     server.stop()
     assert server.process.returncode == 0, server.log()
+
+
+@pytest.mark.parametrize("ranks_per_replica", [1, 2])
+def test_workers_on_different_gpus_are_refused(on_stand_in, ranks_per_replica):
+    wrapper = ["sh", "-c", 'STAND_IN_GPU="H${OMPI_COMM_WORLD_RANK}00" exec "$@"', "sh"]
+    server = on_stand_in("--device", "cuda", "--ranks-per-replica", ranks_per_replica, mpirun_arguments=wrapper)
+    assert_refuses(server, r"rank 2 on \S+ has H200 where rank 1 on \S+ has H100, so their results would differ")
+
+
+def test_a_replica_whose_arithmetic_has_changed_does_not_wake(on_stand_in, tmp_path):
+    upgrade = tmp_path / "upgrade"
+    with on_stand_in("--device", "cuda", env={"STAND_IN_CUBLAS_UPGRADE": str(upgrade)}) as server:
+        assert re.search(r"computes on stand-in; compute capability .*; \d+ multiprocessors; cuBLAS \d", server.log())
+        scale(server, 1)
+        upgrade.touch()
+        server.ask("scale", 2).check_returncode()
+        server.await_log("cannot wake")
+        assert re.search(r"rank \d on \S+ now has cuBLAS [\d.]+ where its group has cuBLAS [\d.]+", server.log())
+        upgrade.unlink()
+        scale(server, 2)

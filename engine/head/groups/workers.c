@@ -38,6 +38,25 @@ const struct layout *workers_layout(const struct workers *workers)
     return &workers->layout;
 }
 
+/* Which replica a request goes to must not show in its bits. Slices may differ in shape, and so in the algorithms that
+ * were chosen for them: those are compared between the ranks that hold the same slice. */
+static bool check_devices(const struct layout *layout, const struct report *reports, struct error *err)
+{
+    for (int i = 1; i < layout_workers(layout); i++) {
+        int rank = layout->ranks[i], first = layout->ranks[0], twin = layout->ranks[i % layout->ranks_per_replica];
+        struct difference difference;
+        int other = descriptions_differ(&reports[rank].bare, &reports[first].bare, &difference)      ? first
+                    : descriptions_differ(&reports[rank].loaded, &reports[twin].loaded, &difference) ? twin
+                                                                                                     : -1;
+        if (other >= 0)
+            return fail(err, ERROR_USER,
+                        "rank %d on %s has %s where rank %d on %s has %s, so their results would differ: the workers "
+                        "of a group need the same GPU model, cuBLAS version and algorithms",
+                        rank, reports[rank].host, difference.one, other, reports[other].host, difference.other);
+    }
+    return true;
+}
+
 bool workers_await_reports(struct workers *workers, const struct model_config *config, struct report *reports,
                            struct error *err)
 {
@@ -69,7 +88,7 @@ bool workers_await_reports(struct workers *workers, const struct model_config *c
                 "rank %d on %s has other weights for this model than rank %d on %s: every host needs the same files",
                 *rank, report->host, *first, reports[*first].host);
     }
-    return true;
+    return check_devices(&workers->layout, reports, err);
 }
 
 int workers_new_ticket(void)

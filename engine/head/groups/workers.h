@@ -25,7 +25,7 @@ void workers_dismiss(struct workers *workers);
 const struct layout *workers_layout(const struct workers *workers);
 
 /* Waits for every worker's report, and puts it in `reports` under its rank. Fails with the first failure among them,
- * or unless all have loaded the model that `config` describes, from the same weights. */
+ * or unless all have loaded the model that `config` describes, from the same weights, on like devices. */
 bool workers_await_reports(struct workers *workers, const struct model_config *config, struct report *reports,
                            struct error *err);
 
