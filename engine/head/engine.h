@@ -25,6 +25,7 @@ struct group_options {
     struct served_model model;
     struct bundle offer;    /* of each replica, to runs */
     size_t adapter_memory;  /* that runs may take on each worker; the rest wait on disk */
+    int token_budget;       /* for new runs */
     int first_replica;      /* replicas are numbered through the whole job */
     int least;              /* replicas that never park */
     int ceiling;            /* replicas that the job may be resized to when work queues up */
@@ -42,7 +43,6 @@ struct engine_options {
     void (*resize)(void *context, int group, int replicas, int ceiling);
     void *context;
 
-    int token_budget;         /* for new runs */
     double snapshot_interval; /* seconds of a run's work that a restart should have to repeat at most */
     double session_timeout;   /* seconds of silence after which a session's adapters leave the workers */
     double session_lifetime;  /* and after which it is finished */

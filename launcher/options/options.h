@@ -84,9 +84,12 @@ bool options_parse(enum subcommand subcommand, char **words, struct options *out
                    struct error *err);
 
 /* A GPU needs a larger micro-batch than a CPU to be kept busy. */
+#define CPU_TOKEN_BUDGET 512
+#define GPU_TOKEN_BUDGET 8192
+
 static inline int options_token_budget(const struct options *options, bool on_gpus)
 {
-    return options->token_budget ? options->token_budget : on_gpus ? 4096 : 512;
+    return options->token_budget ? options->token_budget : on_gpus ? GPU_TOKEN_BUDGET : CPU_TOKEN_BUDGET;
 }
 
 /* NULL for the best. */

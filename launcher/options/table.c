@@ -174,7 +174,7 @@ const struct option_row option_rows[] = {
     {"--kernels", "TARGET", SERVING | SUBCOMMAND_SELFTEST, parse_text, FIELD(kernels), "auto",
      "auto, avx512, avx2 or portable"},
     {"--token-budget", "N", PLACING, parse_count, FIELD(token_budget), NULL,
-     "in a new run's micro-batch (default: 512; GPUs: 4096)", 1, 1 << 20},
+     "in a new run's micro-batch (default: 512; GPUs: 8192)", 1, 1 << 20},
     {"--host-memory", "SIZE", PLACING, parse_size, FIELD(host_memory), NULL,
      "what the job may use on each host (default: all)"},
     {"--activation-memory", "SIZE", SERVING, parse_size, FIELD(activation_memory), NULL,

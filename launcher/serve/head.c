@@ -77,16 +77,13 @@ static bool run_engine(struct head *head, struct error *err)
 {
     struct rank *rank = head->rank;
     const struct options *options = &rank->options;
-    bool supervised = options->sizes[0], on_gpus = true;
-    for (int i = 0; i < options->group_count; i++)
-        on_gpus = on_gpus && head->reports[rank->seating.groups[i].layout.ranks[0]].on_gpu;
+    bool supervised = options->sizes[0];
     struct engine_options setup = {
         .store = rank->store,
         .groups = head->groups,
         .group_count = options->group_count,
         .resize = supervised ? resize : NULL,
         .context = head,
-        .token_budget = options_token_budget(options, on_gpus),
         .snapshot_interval = options->snapshot_interval,
         .session_timeout = options->session_timeout,
         .session_lifetime = options->session_lifetime,
@@ -123,6 +120,7 @@ static void describe_group(struct head *head, int index)
     const struct seated_group *seated = &rank->seating.groups[index];
     bool is_folder =
         !rank->locations[index].commit[0] && realpath(rank->locations[index].directory, head->folders[index]);
+    const struct report *first = &head->reports[seated->layout.ranks[0]];
     size_t spare = SIZE_MAX;
     for (int i = 0; i < layout_workers(&seated->layout); i++)
         spare = MIN(spare, head->reports[seated->layout.ranks[i]].spare_memory);
@@ -133,9 +131,10 @@ static void describe_group(struct head *head, int index)
         .model = {{settings->model},
                   is_folder ? head->folders[index] : settings->model,
                   rank->configs[index],
-                  head->reports[seated->layout.ranks[0]].fingerprint},
+                  first->fingerprint},
         .offer = seated->offer,
-        .adapter_memory = limits_of(&rank->options, spare, head->reports[seated->layout.ranks[0]].on_gpu).adapters,
+        .adapter_memory = limits_of(&rank->options, spare, first->on_gpu).adapters,
+        .token_budget = options_token_budget(&rank->options, first->on_gpu),
         .first_replica = seated->first_replica,
         .least = settings->least < 0 ? 1 : settings->least,
         .ceiling = seated->ceiling,

@@ -1,5 +1,6 @@
 """Groups of workers on GPUs, which here are the stand-in of tests/cuda."""
 
+import json
 import os
 import re
 
@@ -66,3 +67,15 @@ def test_a_replica_whose_arithmetic_has_changed_does_not_wake(on_stand_in, tmp_p
         assert re.search(r"rank \d on \S+ now has cuBLAS [\d.]+ where its group has cuBLAS [\d.]+", server.log())
         upgrade.unlink()
         scale(server, 2)
+
+
+def test_each_group_has_the_token_budget_of_its_own_device(on_stand_in, model, tmp_path):
+    groups = [
+        {"name": device, "model": str(model()), "aliases": [f"on-{device}"], "device": device, "replicas": 1}
+        for device in ("cpu", "cuda")
+    ]
+    (tmp_path / "job.yaml").write_text(json.dumps({"groups": groups}))
+    with on_stand_in("--config", tmp_path / "job.yaml") as server:
+        for device, budget in (("cpu", 512), ("cuda", 8192)):
+            server.client().create_lora_training_client(f"on-{device}", rank=1).result()
+            assert f"in group {device}, with a token budget of {budget}\n" in server.log()

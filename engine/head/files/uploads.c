@@ -130,7 +130,7 @@ static bool take_in(struct engine *engine, const struct tenant *tenant, const ch
         return false;
     run->lora = (struct lora_config){run->lora.rank, trains[0], trains[1], trains[2]};
     run->fingerprint = group->model->fingerprint;
-    run->token_budget = engine->options.token_budget;
+    run->token_budget = group->options->token_budget;
     text_copy(run->tenant, sizeof run->tenant, owner);
     text_copy(run->base_model, sizeof run->base_model, base_model);
     bool ok = convert(group, id, run, checkpoint, err) &&

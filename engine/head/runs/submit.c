@@ -57,7 +57,7 @@ static struct group *describe_new_run(struct engine *engine, const struct sessio
     /* The seed and the budget also decide a request's plan, so a resumed run keeps them and rounds as the old one did.
      */
     record->seed = request->from.path ? source.seed : request->seed;
-    record->token_budget = request->from.path ? source.token_budget : engine->options.token_budget;
+    record->token_budget = request->from.path ? source.token_budget : group->options->token_budget;
     return group;
 }
 
@@ -86,8 +86,8 @@ bool engine_create_run(struct engine *engine, struct tenant *tenant, const struc
     run = ok ? run_add(engine, &record, group, err) : NULL;
     if (run) {
         activity_count_queued(run, bytes.size);
-        log_info("run %s: LoRA rank %d on %s, in group %s", record.id, record.lora.rank, record.base_model,
-                 record.group);
+        log_info("run %s: LoRA rank %d on %s, in group %s, with a token budget of %d", record.id, record.lora.rank,
+                 record.base_model, record.group, record.token_budget);
     }
     buffer_free(&bytes);
     return run && announce(run, entry, out, err);
