@@ -1,6 +1,7 @@
 #include "launcher/devices.h"
 
 #include "base/file.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "kernels/cuda/cuda.h"
 
@@ -10,29 +11,61 @@
 
 #define MODULE "tinkerd-cuda.so"
 
+#define NO_MODULE "this tinkerd was built without CUDA: there is no " MODULE
+
 /* Beside the program, as in a build directory; in an installation, wherever that has been moved; or where configure
- * was told. It is never closed, since CUDA leaves threads behind. */
+ * was told. */
+static bool find_module(char path[PATH_MAX])
+{
+    char program[PATH_MAX] = "";
+    const char *folder = readlink("/proc/self/exe", program, sizeof program - 1) > 0 ? dirname(program) : PKGLIBDIR;
+    return (text_format(path, PATH_MAX, "%s/" MODULE, folder) && file_exists(path)) ||
+           (text_format(path, PATH_MAX, "%s/../lib/" PACKAGE_NAME "/" MODULE, folder) && file_exists(path)) ||
+           (text_copy(path, PATH_MAX, PKGLIBDIR "/" MODULE) && file_exists(path));
+}
+
+/* It is never closed, since CUDA leaves threads behind. */
 static void *open_module(struct error *err)
 {
-    char program[PATH_MAX] = "", paths[3][PATH_MAX];
-    const char *folder = readlink("/proc/self/exe", program, sizeof program - 1) > 0 ? dirname(program) : PKGLIBDIR;
-    text_format(paths[0], PATH_MAX, "%s/" MODULE, folder);
-    text_format(paths[1], PATH_MAX, "%s/../lib/" PACKAGE_NAME "/" MODULE, folder);
-    text_copy(paths[2], PATH_MAX, PKGLIBDIR "/" MODULE);
-    for (int i = 0; i < 3; i++) {
-        if (!file_exists(paths[i]))
-            continue;
-        void *module = dlopen(paths[i], RTLD_NOW | RTLD_LOCAL);
-        if (!module)
-            error_set(err, ERROR_USER, "the CUDA module does not load: %s", dlerror());
-        else if (!text_equal(dlsym(module, "cuda_module_version"), PACKAGE_VERSION))
-            error_set(err, ERROR_USER, "%s belongs to another version of tinkerd", paths[i]);
-        else
-            return module;
+    char path[PATH_MAX];
+    if (!find_module(path)) {
+        error_set(err, ERROR_USER, NO_MODULE);
         return NULL;
     }
-    error_set(err, ERROR_USER, "this tinkerd was built without CUDA: there is no " MODULE);
+    void *module = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    if (!module)
+        error_set(err, ERROR_USER, "the CUDA module does not load: %s", dlerror());
+    else if (!text_equal(dlsym(module, "cuda_module_version"), PACKAGE_VERSION))
+        error_set(err, ERROR_USER, "%s belongs to another version of tinkerd", path);
+    else
+        return module;
     return NULL;
+}
+
+/* The driver is asked, and not the module, so that the answer holds when the module is what fails. */
+static int count_gpus(void)
+{
+    void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
+    int (*initialize)(unsigned flags) = driver ? (int (*)(unsigned))dlsym(driver, "cuInit") : NULL;
+    int (*get_count)(int *count) = driver ? (int (*)(int *))dlsym(driver, "cuDeviceGetCount") : NULL;
+    int count = 0;
+    return initialize && get_count && initialize(0) == 0 && get_count(&count) == 0 ? count : 0;
+}
+
+/* For --device auto. Collective. */
+static bool wants_gpus(const struct device_wish *wish, struct communicator *peers, struct error *reason)
+{
+    char path[PATH_MAX];
+    bool has_gpu = wish->gpu ? wish->gpu[0] != '\0' : wish->turn < count_gpus();
+    if (!collective_minimum(peers, has_gpu))
+        return fail(reason, ERROR_USER, "there is not a GPU for each worker");
+    if (collective_minimum(peers, !find_module(path))) {
+        if (communicator_rank(peers) == 0)
+            log_warning("the workers' GPUs stay idle, because " NO_MODULE);
+        return fail(reason, ERROR_USER, NO_MODULE);
+    }
+    error_set(reason, ERROR_USER, "each worker has a GPU");
+    return true;
 }
 
 static void end_job(const char *message)
@@ -42,8 +75,6 @@ static void end_job(const char *message)
 
 static bool open_gpu(const struct device_wish *wish, struct chosen_device *out, struct error *err)
 {
-    if (text_equal(wish->kind, "auto") && wish->gpu && !wish->gpu[0])
-        return fail(err, ERROR_USER, "there is not a GPU for each worker");
     void *module = open_module(err);
     if (!module)
         return false;
@@ -68,15 +99,17 @@ bool devices_choose(const struct device_wish *wish, struct communicator *peers, 
                     struct error *err)
 {
     *out = (struct chosen_device){0};
-    if (!text_equal(wish->kind, "cpu")) {
-        (void)open_gpu(wish, out, &out->reason);
-        if (settle(peers, out, &out->reason)) {
-            error_set(&out->reason, ERROR_USER, "each worker has a GPU");
-            return true;
-        }
-        if (text_equal(wish->kind, "cuda"))
-            return fail(err, ERROR_USER, "--device cuda: %s", out->reason.message);
+    bool automatic = text_equal(wish->kind, "auto");
+    if (automatic ? !wants_gpus(wish, peers, &out->reason) : text_equal(wish->kind, "cpu")) {
+        out->device = cpu_create(&wish->cpu, err);
+        return settle(peers, out, err);
     }
-    out->device = cpu_create(&wish->cpu, err);
-    return settle(peers, out, err);
+    struct error cause;
+    (void)open_gpu(wish, out, &cause);
+    if (settle(peers, out, &cause))
+        return true;
+    if (!automatic)
+        return fail(err, ERROR_USER, "--device cuda: %s", cause.message);
+    return fail(err, ERROR_USER, "there is a GPU, but it cannot be used: %.800s; to do without it, give --device cpu",
+                cause.message);
 }

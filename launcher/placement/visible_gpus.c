@@ -47,9 +47,9 @@ static uint64_t driven_gpus(const struct host *host)
     for (int i = 0; i < host->gpu_count; i++) {
         char path[PATH_MAX];
         text_format(path, sizeof path, DRIVER_GPUS "/%s", host->gpus[i].address);
-        driven |= (uint64_t)file_exists(path) << i;
+        driven |= (uint64_t)(file_exists(path) || !file_exists(DRIVER_GPUS)) << i;
     }
-    return file_exists(DRIVER_GPUS) ? driven : UINT64_MAX;
+    return driven;
 }
 
 uint64_t visible_gpus_find(const struct host *host)

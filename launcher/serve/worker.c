@@ -34,7 +34,8 @@ static bool make_device(const struct rank *rank, struct chosen_device *out, stru
     struct device_wish wish = {
         .kind = rank->options.groups[seat->group].device,
         .cpu = {seat->threads, cpus, binding_cache_size(rank->topology, cpus[0]), options_kernels(&rank->options)},
-        .gpu = seat->gpu_address,
+        /* WSL and some sandboxes have GPUs that do not show on the bus, and so not in the placement. */
+        .gpu = seat->visible_gpus || rank->options.groups[seat->group].has_bundle ? seat->gpu_address : NULL,
         .turn = seat->turn,
     };
     return devices_choose(&wish, rank->group, out, err) && tensors_attach(rank->group, out->device, out->fabric, err) &&

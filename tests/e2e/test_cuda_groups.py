@@ -3,6 +3,8 @@
 import json
 import os
 import re
+import shutil
+import subprocess
 
 import pytest
 
@@ -10,10 +12,12 @@ from lib.server import BINARY
 from support.data import random_data, same_bits
 from support.runs import Run
 from support.servers import assert_refuses, replica_states
+from support.topology import write_topology
 from support.waiting import wait_for
 
 STAND_IN = BINARY.parents[2] / "build/sanitized/stand-in/tinkerd"
 ASAN = {"ASAN_OPTIONS": "detect_leaks=0"}  # Open MPI leaks
+NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 pytestmark = pytest.mark.skipif(
     not (BINARY.with_name("tinkerd-cuda.so").exists() or os.environ.get("CI")), reason="the CUDA toolkit is missing"
@@ -79,3 +83,39 @@ def test_each_group_has_the_token_budget_of_its_own_device(on_stand_in, model, t
         for device, budget in (("cpu", 512), ("cuda", 8192)):
             server.client().create_lora_training_client(f"on-{device}", rank=1).result()
             assert f"in group {device}, with a token budget of {budget}\n" in server.log()
+
+
+def gpus_on_the_bus(tmp_path):
+    return {"HWLOC_XMLFILE": str(write_topology(tmp_path / "host.xml", cores=1, threads=1, gpus=1))}
+
+
+def gpu_that_only_the_driver_sees(tmp_path):
+    source = "int cuInit(unsigned flags) { return 0; } int cuDeviceGetCount(int *count) { *count = 1; return 0; }"
+    command = ["cc", "-shared", "-fPIC", "-x", "c", "-o", tmp_path / "libcuda.so.1", "-"]
+    subprocess.run(command, input=source, text=True, check=True)
+    topology = write_topology(tmp_path / "host.xml", cores=1, threads=1, gpus=0)
+    return {"LD_LIBRARY_PATH": str(tmp_path), "HWLOC_XMLFILE": str(topology)}
+
+
+@pytest.mark.parametrize("machine", [gpus_on_the_bus, gpu_that_only_the_driver_sees])
+def test_auto_takes_a_gpu_that_works_and_refuses_one_that_does_not(private, on_stand_in, tmp_path, machine):
+    env, options = machine(tmp_path), ("--host-memory", "1G")
+    with on_stand_in(*options, ranks=2, env=env) as server:
+        assert "--device auto chose cuda" in server.log()
+    assert_refuses(private(*options, env=env), "there is a GPU, but it cannot be used: CUDA .*give --device cpu")
+
+    (tmp_path / "tinkerd-cuda.so").write_text("broken")
+    server = private(*options, env=env, binary=shutil.copy(BINARY, tmp_path))
+    assert_refuses(server, "the CUDA module does not load: .*give --device cpu")
+    with private(*options, "--device", "cpu", env=env):
+        pass
+
+
+@pytest.mark.parametrize(
+    ("machine", "workers", "hiding"),
+    [(gpus_on_the_bus, 1, NO_GPU), (gpus_on_the_bus, 3, {}), (gpu_that_only_the_driver_sees, 2, {})],
+    ids=["hidden", "too few on the bus", "too few by the driver"],
+)
+def test_auto_takes_the_cpu_unless_there_is_a_gpu_for_each_worker(private, tmp_path, machine, workers, hiding):
+    with private("--host-memory", "1G", ranks=1 + workers, env=machine(tmp_path) | hiding) as server:
+        assert "--device auto chose cpu: there is not a GPU for each worker" in server.log()

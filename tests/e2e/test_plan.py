@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import shutil
 import subprocess
 
 import pytest
@@ -197,7 +198,9 @@ def test_a_binding_that_was_asked_for_is_kept_and_the_report_says_how_to_lift_it
 def test_every_worker_gets_its_own_gpu(private, tmp_path, visible, expected):
     topology = write_topology(tmp_path / "host.xml", cores=1, threads=1, gpus=2)
     wrapper = ["sh", "-c", f'HWLOC_XMLFILE={topology} CUDA_VISIBLE_DEVICES={visible} exec "$@"', "sh"]
-    with private("--host-memory", "1G", ranks=4, mpirun_arguments=wrapper) as server:
+    without_module = shutil.copy(BINARY, tmp_path)  # which would refuse GPUs that are not really there
+    with private("--host-memory", "1G", ranks=4, mpirun_arguments=wrapper, binary=without_module) as server:
+        assert "warning: the workers' GPUs stay idle, because this tinkerd was built without CUDA" in server.log()
         gpus = [rank["gpus"][0][:7] for rank in server.status()["ranks"][1:]]
     assert len(set(gpus)) == 3
     assert expected in (None, gpus)
