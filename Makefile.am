@@ -42,6 +42,7 @@ libtinkerd_a_SOURCES = \
 	engine/head/runs/coaches.c engine/head/runs/coaches.h engine/head/runs/dispatch.c engine/head/runs/dispatch.h \
 	engine/head/runs/perform.c engine/head/runs/perform.h engine/head/runs/run.c engine/head/runs/run.h \
 	engine/head/runs/snapshots.c engine/head/runs/snapshots.h engine/head/runs/submit.c \
+	engine/head/sampling/eviction.c engine/head/sampling/eviction.h \
 	engine/head/sampling/feeders.c engine/head/sampling/feeders.h engine/head/sampling/orders.c \
 	engine/head/sampling/orders.h engine/head/sampling/samplers.c engine/head/sampling/samplers.h \
 	engine/head/sampling/unnamed.c engine/head/sampling/unnamed.h \

@@ -30,6 +30,7 @@ struct report {
     struct error error;
     char host[256], device[128], device_reason[256];
     bool on_gpu;
+    enum dtype activations;
     struct description bare, loaded; /* its device before and after it has loaded its slice of the model */
     struct model_config config;
     uint64_t fingerprint;

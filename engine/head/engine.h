@@ -24,7 +24,8 @@ struct group_options {
     struct workers *workers;
     struct served_model model;
     struct bundle offer;    /* of each replica, to runs */
-    size_t adapter_memory;  /* that runs may take on each worker; the rest wait on disk */
+    size_t adapter_memory;  /* that runs and samplers may take on each worker; the rest wait on disk */
+    enum dtype activations; /* of the workers' device, on which an adapter's size depends */
     int token_budget;       /* for new runs */
     int first_replica;      /* replicas are numbered through the whole job */
     int least;              /* replicas that never park */

@@ -2,7 +2,7 @@
 
 #include "base/clock.h"
 #include "engine/head/files/uploads.h"
-#include "engine/head/sampling/samplers.h"
+#include "engine/head/sampling/eviction.h"
 #include "engine/store/journal.h"
 
 #include <math.h>
@@ -81,7 +81,7 @@ void *keeper_run(void *argument)
     for (double swept_at = clock_now(); !engine->stopping;) {
         finish_abandoned_sessions(engine);
         engine_poke_runs(engine);
-        samplers_evict(engine);
+        eviction_sweep(engine);
         forget_delivered_results(engine);
         if (clock_now() - swept_at > fmin(SWEEP_SECONDS, engine->options.session_timeout)) {
             store_sweep(engine->store);

@@ -53,9 +53,10 @@ struct run {
     bool queued;                 /* one of the two is waiting; under the engine's lock */
     atomic_bool yields;          /* its room is wanted by another run */
     _Atomic double last_used;
-    int64_t newest_sampler;   /* its entry; under the engine's lock */
-    struct sampler *inflight; /* the newest of its inflight samplers; under the engine's lock */
-    int users;                /* samplers, as the keeper last counted them */
+    int64_t newest_sampler;     /* its entry; under the engine's lock */
+    _Atomic int64_t publishing; /* the entry of a sampler whose row may not have been written yet, or 0 */
+    struct sampler *inflight;   /* the newest of its inflight samplers; under the engine's lock */
+    int users;                  /* samplers, as the keeper last counted them */
     struct task task;
     struct residence residence;
     struct tally tally;
@@ -103,7 +104,9 @@ struct sampler {
     struct group *group; /* NULL if none has its weights */
     struct run *run;     /* that published it, if it is unnamed */
     uint64_t adapter;    /* 0 if the workers do not hold it */
+    size_t size;         /* that it takes on each of them */
     int users;           /* orders and saves that need it to stay there */
+    bool saving;         /* one of those is writing its file */
     double last_used;
     bool collected; /* it is one unnamed sampler too many, and is on its way out */
     TAILQ_ENTRY(sampler) by_use;

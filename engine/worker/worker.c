@@ -302,6 +302,7 @@ static void start(struct worker *worker, struct report *report)
     report->fingerprint = worker->fingerprint;
     report->spare_memory = worker->model->limits.pool;
     report->on_gpu = worker->model->device->memory > 0;
+    report->activations = worker->model->device->activations;
     text_copy(report->device_reason, sizeof report->device_reason, worker->options->device_reason);
     report->weight_bytes = worker->model->weights.size;
     text_copy(report->device, sizeof report->device, worker->model->device->name);

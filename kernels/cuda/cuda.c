@@ -4,7 +4,6 @@
 #include "base/text.h"
 #include "kernels/cuda/state.h"
 
-#include <cublasLt.h>
 #include <stdlib.h>
 
 #define STAGING_HALF (8 * MIB)
@@ -175,9 +174,9 @@ static void destroy(struct device *device)
 static void describe(const struct device *device, char *text, size_t size)
 {
     const struct cuda *cuda = device->state;
-    size_t version = cublasLtGetVersion();
-    text_format(text, size, "%s; cuBLAS %zu.%zu.%zu", cuda->hardware, version / 10000, version / 100 % 100,
-                version % 100);
+    char products[256];
+    blas_describe(cuda, products, sizeof products);
+    text_format(text, size, "%s; %s", cuda->hardware, products);
 }
 
 static bool succeeds(cudaError_t status, const char *what, struct error *err)

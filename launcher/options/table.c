@@ -181,7 +181,7 @@ const struct option_row option_rows[] = {
      "per worker; layers beyond it are recomputed"},
     {"--kv-cache-memory", "SIZE", SERVING, parse_size, FIELD(kv_cache_memory), NULL, "per worker, for sampling"},
     {"--adapter-memory", "SIZE", SERVING, parse_size, FIELD(adapter_memory), NULL,
-     "per worker; runs beyond it take turns from disk"},
+     "per worker, for runs and samplers; the rest wait on disk"},
     {"--no-graphs", NULL, SERVING, parse_switch, FIELD(no_graphs), NULL, "on GPUs, decode without CUDA graphs"},
     {"--queue-limit", "SIZE", SERVING, parse_size, FIELD(queue_limit), "8G", "of each key's waiting requests"},
     {"--unnamed-samplers", "N", SERVING, parse_count, FIELD(unnamed_samplers), "32", "that a run keeps", 1, 1 << 20},

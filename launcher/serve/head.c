@@ -134,6 +134,7 @@ static void describe_group(struct head *head, int index)
                   first->fingerprint},
         .offer = seated->offer,
         .adapter_memory = limits_of(&rank->options, spare, first->on_gpu).adapters,
+        .activations = first->activations,
         .token_budget = options_token_budget(&rank->options, first->on_gpu),
         .first_replica = seated->first_replica,
         .least = settings->least < 0 ? 1 : settings->least,

@@ -12,7 +12,7 @@ import zstandard
 
 from support.data import datum, random_data, same_bits
 from support.raw import PROTOBUF, Raw, training_message
-from support.runs import Run, adapter_files, sample
+from support.runs import Run, adapter_files, draw, read_checkpoint, sample
 from support.waiting import wait_for
 
 MIB = 2**20
@@ -90,6 +90,37 @@ def test_more_runs_than_fit_in_memory_take_turns_from_disk_with_the_same_bits(sh
         together = list(threads.map(lambda seed: tenant(server, seed), range(5)))
         assert server.log().count("has left the workers' memory") >= 3
     assert all(same_bits(told, tenant(shared(), seed)) for seed, told in enumerate(together))
+
+
+def test_an_rl_loop_keeps_to_the_adapter_memory_and_its_older_samplers_still_answer(private):
+    """At this LoRA rank a sampler shows in the worker's memory. However small the budget, the run and one stay."""
+    with private("--adapter-memory", "1K", "--snapshot-interval", "1h") as server:
+        run, worker = Run(server, rank=1024), server.rank_processes()[1]
+        samplers, draws, sizes = [], [], []
+        for step in range(7):
+            samplers.append(run.train(0).sampler())
+            assert len(adapter_files(server)) == step  # the last one left before this one came
+            draws.append(draw(samplers[-1]))
+            sizes.append(worker.memory_info().rss)
+        assert max(sizes) - sizes[1] < 2 * next(iter(adapter_files(server))).stat().st_size
+        assert [draw(each) for each in samplers] == draws
+        server.kill()
+        server.start()
+        with ThreadPoolExecutor(7) as threads:
+            assert list(threads.map(draw, samplers)) == draws
+
+
+def test_samplers_stay_while_they_fit_and_the_least_recently_used_make_room_for_a_run(private):
+    with private() as server:
+        second_weights = Run(server).train(0, 1).checkpoint().weights
+    with private("--adapter-memory", 10 * second_weights.nbytes) as server:  # a run takes four samplers' room
+        run = Run(server)
+        first, *_ = [run.train(step).sampler() for step in range(3)]
+        draw(first)
+        assert not adapter_files(server)
+        Run(server)
+        (file,) = adapter_files(server)
+        assert same_bits([read_checkpoint(file).weights], [second_weights])
 
 
 def test_a_run_keeps_the_unnamed_samplers_that_were_used_last(private):

@@ -113,7 +113,7 @@ static void make_room(struct group *group)
 bool admission_enter(struct run *run, bool *admitted, struct error *err)
 {
     struct group *group = run->group;
-    size_t size = ADAPTER_ARRAYS * lora_parameter_count(&group->model->config, &run->record.lora) * sizeof(float);
+    size_t size = group_adapter_memory(group, &run->record.lora, true);
     struct bundle room = {.memory =
                               MIN((int64_t)size, group->room.total.memory)}; /* one that is too large may try alone */
     if (!admission_claim(run, err))

@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "engine/head/groups/admission.h"
 #include "engine/head/runs/coaches.h"
+#include "engine/head/sampling/eviction.h"
 #include "engine/head/sampling/feeders.h"
 #include "engine/head/state.h"
 
@@ -96,6 +97,11 @@ void group_release_crew(struct group *group, struct crew *crew)
     *crew = (struct crew){0};
     pthread_mutex_unlock(&group->engine->lock);
     free(released.replicas);
+}
+
+size_t group_adapter_memory(const struct group *group, const struct lora_config *lora, bool trainable)
+{
+    return adapter_memory(&group->model->config, lora, trainable, group->options->activations);
 }
 
 uint64_t group_create_adapter(struct group *group, struct command command, struct error *err)
@@ -221,6 +227,7 @@ bool group_start(struct group *group, struct engine *engine, const struct group_
         .workers = options->workers,
         .scaling = {memory_new((size_t)count, sizeof(struct replica), err), count, options->least, count,
                     .idle_timeout = options->idle_timeout},
+        .samplers = {.changed = PTHREAD_COND_INITIALIZER, .trimming = {.perform = eviction_trim, .owner = group}},
         .changed = PTHREAD_COND_INITIALIZER,
     };
     struct bundle total = offer_of(group, MAX(count, options->ceiling)), open = offer_of(group, count);

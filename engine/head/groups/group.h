@@ -4,6 +4,7 @@
 #include "base/thread.h"
 #include "engine/head/engine.h"
 #include "engine/head/groups/scaling.h"
+#include "engine/head/tasks.h"
 #include "engine/resources/budget.h"
 
 #include <stdatomic.h>
@@ -18,6 +19,13 @@ struct group {
     struct scaling scaling;
     struct budget budget; /* of the resources that runs ask for */
     struct budget room;   /* of memory for their adapters */
+    struct {
+        size_t memory;          /* of those that the workers hold, or are about to */
+        int leaving;            /* which that no longer counts, and the workers have yet to drop */
+        double next_save;       /* after one has failed, none is saved to make room before this time */
+        pthread_cond_t changed; /* one has been saved, or dropped */
+        struct task trimming;
+    } samplers;
     struct coaches *coaches;
     atomic_bool emptying; /* its last replica is draining, so every adapter has to leave */
 
@@ -41,6 +49,9 @@ void group_free(struct group *group);
  * many if they can be had, and takes no more. Fails if the engine is stopping. */
 bool group_take_crew(struct group *group, int wanted, bool exactly, struct crew *out, struct error *err);
 void group_release_crew(struct group *group, struct crew *crew);
+
+/* The bytes that an adapter takes on each worker. */
+size_t group_adapter_memory(const struct group *group, const struct lora_config *lora, bool trainable);
 
 /* Makes an adapter on every worker or on none, and returns its handle or 0. It wakes a replica if need be. */
 uint64_t group_create_adapter(struct group *group, struct command command, struct error *err);

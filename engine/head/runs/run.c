@@ -6,6 +6,7 @@
 #include "engine/head/runs/dispatch.h"
 #include "engine/head/runs/perform.h"
 #include "engine/head/runs/snapshots.h"
+#include "engine/head/sampling/eviction.h"
 #include "engine/head/sampling/unnamed.h"
 #include "engine/head/sessions.h"
 
@@ -48,6 +49,7 @@ static bool enter_workers(struct run *run, struct error *err)
         log_info("run %s: restoring it from %s", run->record.id,
                  snapshot.file[0] ? "its snapshot and journal" : "its journal");
     run->has_history = true;
+    eviction_make_room(run->group);
     residence->adapter = group_create_adapter(
         run->group, (struct command){COMMAND_CREATE, .create = {run->record.lora, true, run->record.seed}}, err);
     return residence->adapter && (!snapshot.file[0] || load_snapshot(run, snapshot.file, err));
@@ -112,6 +114,7 @@ static bool decode_request(struct turn *turn, struct error *err)
 static void free_turn(struct turn *turn)
 {
     perform_settle(turn);
+    turn->run->publishing = 0;
     buffer_free(&turn->entry.request);
     buffer_free(&turn->answer.result);
     arena_free(&turn->arena);

@@ -4,14 +4,13 @@
 #include "base/text.h"
 #include "engine/head/groups/admission.h"
 #include "engine/head/runs/run.h"
+#include "engine/head/sampling/eviction.h"
 #include "engine/head/sampling/feeders.h"
 #include "engine/head/sampling/orders.h"
 #include "engine/head/sessions.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
-
-#define MOST_IDLE 4 /* of those with a file, that stay on the workers without being used */
 
 static bool fail_gone(const struct engine *engine, const char *id, struct error *err)
 {
@@ -26,10 +25,11 @@ static bool is_base_model(const struct sampler *sampler)
     return !sampler->record.run[0];
 }
 
-void samplers_take_in(struct sampler *sampler, uint64_t adapter)
+void samplers_take_in(struct sampler *sampler, uint64_t adapter, size_t size)
 {
     struct engine *engine = sampler->engine;
     sampler->adapter = adapter;
+    sampler->size = size;
     TAILQ_INSERT_TAIL(&engine->held_samplers, sampler, by_use);
     for (struct order *order; (order = TAILQ_FIRST(&sampler->waiting));) {
         TAILQ_REMOVE(&sampler->waiting, order, link);
@@ -47,15 +47,17 @@ void samplers_fail_waiting(struct sampler *sampler, const struct error *cause)
     }
 }
 
-static uint64_t load_file(struct group *group, const char *file, struct error *err)
+static uint64_t load_file(struct group *group, const char *file, size_t *size, struct error *err)
 {
     struct adapter_reader reader;
-    uint64_t adapter =
-        transfer_open(group, file, &reader, err)
-            ? group_create_adapter(group, (struct command){COMMAND_CREATE, .create.lora = reader.header.lora}, err)
-            : 0;
+    uint64_t adapter = 0;
+    if (transfer_open(group, file, &reader, err)) {
+        *size = group_adapter_memory(group, &reader.header.lora, false);
+        adapter = eviction_create_adapter(group, (struct command){COMMAND_CREATE, .create.lora = reader.header.lora},
+                                          *size, err);
+    }
     if (adapter && !transfer_import(group, &reader, false, adapter, err)) {
-        group_drop_adapter(group, adapter);
+        eviction_drop_adapter(group, adapter, *size);
         adapter = 0;
     }
     adapter_reader_close(&reader);
@@ -73,14 +75,15 @@ static void bring_back(void *owner)
     if (!needed)
         return;
     struct error err;
-    uint64_t adapter = load_file(sampler->group, sampler->record.file, &err);
+    size_t size = 0;
+    uint64_t adapter = load_file(sampler->group, sampler->record.file, &size, &err);
     pthread_mutex_lock(&engine->lock);
     if (adapter)
-        samplers_take_in(sampler, adapter);
+        samplers_take_in(sampler, adapter, size);
     else if (!engine->stopping)
         samplers_fail_waiting(sampler, &err);
     pthread_mutex_unlock(&engine->lock);
-    samplers_evict(engine);
+    eviction_sweep(engine);
 }
 
 static struct group *find_group(const struct sampler *sampler, struct error *err)
@@ -160,41 +163,6 @@ bool engine_describe_sampler(struct engine *engine, struct tenant *tenant, const
         *out = sampler->record;
     pthread_mutex_unlock(&engine->lock);
     return sampler || fail_gone(engine, id, err);
-}
-
-/* With the lock held, which it gives up for a while. */
-static void evict(struct sampler *sampler)
-{
-    struct engine *engine = sampler->engine;
-    struct group *group = sampler->group;
-    uint64_t adapter = sampler->adapter;
-    sampler->adapter = 0;
-    TAILQ_REMOVE(&engine->held_samplers, sampler, by_use);
-    pthread_mutex_unlock(&engine->lock);
-    group_drop_adapter(group, adapter);
-    pthread_mutex_lock(&engine->lock);
-}
-
-static struct sampler *find_surplus(struct engine *engine)
-{
-    struct sampler *sampler, *oldest = NULL;
-    int idle = 0;
-    TAILQ_FOREACH (sampler, &engine->held_samplers, by_use) {
-        if (sampler->users > 0 || (!sampler->record.file[0] && !sampler->session->finished && !sampler->collected))
-            continue;
-        if (session_is_away(engine, sampler->session) || sampler->group->emptying || sampler->collected)
-            return sampler;
-        oldest = idle++ == 0 ? sampler : oldest;
-    }
-    return idle > MOST_IDLE ? oldest : NULL;
-}
-
-void samplers_evict(struct engine *engine)
-{
-    pthread_mutex_lock(&engine->lock);
-    for (struct sampler *sampler; (sampler = find_surplus(engine));)
-        evict(sampler);
-    pthread_mutex_unlock(&engine->lock);
 }
 
 void samplers_destroy_orders(struct engine *engine)

@@ -8,9 +8,6 @@
 
 struct sampler *samplers_add(struct engine *engine, const struct sampler_record *record, struct error *err);
 
-/* Takes samplers off the workers that have a file and are surplus, or whose session is away. */
-void samplers_evict(struct engine *engine);
-
 void samplers_destroy_orders(struct engine *engine);
 
 /* One that the tenant can sample from. */
@@ -21,6 +18,6 @@ struct sampler *samplers_find(struct engine *engine, const struct tenant *tenant
 /* Takes over the order unless it fails, and has the sampler brought back if need be. */
 bool samplers_place_order(struct sampler *sampler, struct order *order, struct error *err);
 /* The workers now hold it, so the orders that waited for that go to work. */
-void samplers_take_in(struct sampler *sampler, uint64_t adapter);
+void samplers_take_in(struct sampler *sampler, uint64_t adapter, size_t size);
 /* They never will. Without a cause, the orders are dropped unanswered. */
 void samplers_fail_waiting(struct sampler *sampler, const struct error *cause);

@@ -1,6 +1,7 @@
 #include "engine/head/sampling/unnamed.h"
 
 #include "base/text.h"
+#include "engine/head/sampling/eviction.h"
 #include "engine/head/sampling/samplers.h"
 
 #define MOST_UNSAVED 4 /* of each run; an RL loop's samplers are written only once they are this many steps old */
@@ -16,16 +17,18 @@ bool unnamed_publish(struct run *run, const struct sampler_record *record, bool 
     pthread_mutex_unlock(&engine->lock);
     if (needless)
         return true;
-    uint64_t adapter =
-        group_create_adapter(run->group, (struct command){COMMAND_FREEZE, .source = run->residence.adapter}, err);
+    run->publishing = record->entry;
+    struct command freeze = {COMMAND_FREEZE, .source = run->residence.adapter};
+    size_t size = group_adapter_memory(run->group, &run->record.lora, false);
+    uint64_t adapter = eviction_create_adapter(run->group, freeze, size, err);
     struct sampler *known = sampler;
     if (adapter && !known && !(sampler = samplers_add(engine, record, err)))
-        group_drop_adapter(run->group, adapter);
+        eviction_drop_adapter(run->group, adapter, size);
     pthread_mutex_lock(&engine->lock);
     if (known)
         known->users--;
     if (adapter && sampler)
-        samplers_take_in(sampler, adapter);
+        samplers_take_in(sampler, adapter, size);
     pthread_mutex_unlock(&engine->lock);
     tasks_poke(engine->tasks, &run->saving_task);
     return adapter && sampler;
@@ -63,50 +66,41 @@ void unnamed_collect(struct run *run)
         struct error ignored; /* it then comes back with the next start */
         if (!sampler || !records_remove_sampler(engine->store, id, &ignored))
             return;
-        samplers_evict(engine);
+        eviction_sweep(engine);
     }
 }
 
-/* The run's oldest sampler that should have a file and has none, which the caller then uses. */
-static struct sampler *take_unsaved(struct run *run, int64_t through)
+/* With the lock held. The run's oldest sampler that should have a file and has none. */
+static struct sampler *find_unsaved(const struct run *run, int64_t through)
 {
-    struct engine *engine = run->engine;
     struct sampler *sampler, *oldest = NULL;
     int count = 0;
-    pthread_mutex_lock(&engine->lock);
-    TAILQ_FOREACH (sampler, &engine->held_samplers, by_use) {
+    TAILQ_FOREACH (sampler, &run->engine->held_samplers, by_use) {
         if (sampler->run != run || sampler->record.file[0] || sampler->collected)
             continue;
         count++;
         if (!oldest || sampler->record.entry < oldest->record.entry)
             oldest = sampler;
     }
-    if (oldest && count <= MOST_UNSAVED && oldest->record.entry > through)
-        oldest = NULL;
-    if (oldest)
-        oldest->users++;
-    pthread_mutex_unlock(&engine->lock);
-    return oldest;
+    return oldest && (count > MOST_UNSAVED || oldest->record.entry <= through) ? oldest : NULL;
 }
 
 bool unnamed_save(struct run *run, int64_t through, struct error *err)
 {
     struct engine *engine = run->engine;
     bool ok = true;
-    for (struct sampler *sampler; ok && !run->session->finished && (sampler = take_unsaved(run, through));) {
-        char file[STORE_FILE_NAME_SIZE] = "";
-        struct export export;
-        ok = transfer_begin_export(run->group, sampler->adapter, &run->record.lora, -1, &export, err) &&
-             transfer_write_export(run->group, &export, file, err) &&
-             records_set_sampler_file(engine->store, sampler->record.id, file, err);
-        store_settle_file(engine->store, file);
-        pthread_mutex_lock(&engine->lock);
-        if (ok)
-            text_copy(sampler->record.file, sizeof sampler->record.file, file);
-        sampler->users--;
+    pthread_mutex_lock(&engine->lock);
+    for (struct sampler *sampler; ok && !run->session->finished && (sampler = find_unsaved(run, through));) {
+        if (sampler->saving) { /* by another thread, which may fail */
+            pthread_cond_wait(&run->group->samplers.changed, &engine->lock);
+            continue;
+        }
+        ok = eviction_save(sampler, err);
         pthread_mutex_unlock(&engine->lock);
-        samplers_evict(engine);
+        eviction_sweep(engine);
+        pthread_mutex_lock(&engine->lock);
     }
+    pthread_mutex_unlock(&engine->lock);
     return ok;
 }
 
@@ -130,8 +124,9 @@ bool unnamed_release_unsaved(struct run *run)
         TAILQ_REMOVE(&engine->held_samplers, sampler, by_use);
     }
     pthread_mutex_unlock(&engine->lock);
+    size_t size = group_adapter_memory(run->group, &run->record.lora, false);
     for (size_t i = 0; i < adapters.size / sizeof(uint64_t); i++)
-        group_drop_adapter(run->group, ((const uint64_t *)adapters.data)[i]);
+        eviction_drop_adapter(run->group, ((const uint64_t *)adapters.data)[i], size);
     buffer_free(&adapters);
     return !in_use;
 }

@@ -1,0 +1,159 @@
+#include "engine/head/sampling/eviction.h"
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "base/text.h"
+#include "engine/head/sessions.h"
+
+#define MOST_IDLE 4 /* of those with a file, that stay on the workers without being used */
+#define SECONDS_AFTER_FAILURE 30
+
+/* The static functions are called with the engine's lock held. Those that wait give it up meanwhile. */
+
+static void drop(struct group *group, uint64_t adapter, size_t size)
+{
+    group->samplers.memory -= size;
+    group->samplers.leaving++;
+    pthread_mutex_unlock(&group->engine->lock);
+    group_drop_adapter(group, adapter);
+    pthread_mutex_lock(&group->engine->lock);
+    group->samplers.leaving--;
+    pthread_cond_broadcast(&group->samplers.changed);
+}
+
+static void evict(struct sampler *sampler)
+{
+    uint64_t adapter = sampler->adapter;
+    sampler->adapter = 0;
+    TAILQ_REMOVE(&sampler->engine->held_samplers, sampler, by_use);
+    drop(sampler->group, adapter, sampler->size);
+}
+
+bool eviction_save(struct sampler *sampler, struct error *err)
+{
+    struct engine *engine = sampler->engine;
+    struct group *group = sampler->group;
+    char file[STORE_FILE_NAME_SIZE] = "";
+    struct export export;
+    sampler->users++;
+    sampler->saving = true;
+    pthread_mutex_unlock(&engine->lock);
+    bool ok = transfer_begin_export(group, sampler->adapter, &sampler->run->record.lora, -1, &export, err) &&
+              transfer_write_export(group, &export, file, err) &&
+              records_set_sampler_file(engine->store, sampler->record.id, file, err);
+    store_settle_file(engine->store, file);
+    pthread_mutex_lock(&engine->lock);
+    if (ok)
+        text_copy(sampler->record.file, sizeof sampler->record.file, file);
+    else
+        group->samplers.next_save = clock_now() + SECONDS_AFTER_FAILURE;
+    sampler->saving = false;
+    sampler->users--;
+    pthread_cond_broadcast(&group->samplers.changed);
+    return ok;
+}
+
+static bool needs_file(const struct sampler *sampler)
+{
+    return !sampler->record.file[0] && !sampler->session->finished && !sampler->collected;
+}
+
+/* A file is entered in its sampler's row, which is written with the answer to the request that publishes it. */
+static bool can_be_saved(const struct sampler *sampler)
+{
+    return sampler->record.entry != sampler->run->publishing && clock_now() >= sampler->group->samplers.next_save &&
+           !sampler->engine->stopping;
+}
+
+/* The sampler that should leave next for the group to keep to its budget, or NULL. It may be in the middle of a save.
+ */
+static struct sampler *find_victim(const struct group *group, bool spares_last)
+{
+    if ((size_t)group->room.used.memory + group->samplers.memory <= group->options->adapter_memory)
+        return NULL;
+    struct sampler *sampler, *victim = NULL, *last = NULL;
+    TAILQ_FOREACH (sampler, &group->engine->held_samplers, by_use) {
+        if (sampler->group != group)
+            continue;
+        last = sampler;
+        bool idle = sampler->users == (sampler->saving ? 1 : 0);
+        if (!victim && idle && (sampler->saving || !needs_file(sampler) || can_be_saved(sampler)))
+            victim = sampler;
+    }
+    return spares_last && victim == last ? NULL : victim;
+}
+
+/* Returns once the workers have let go of the memory, also where another thread made them. */
+static void shrink(struct group *group, bool spares_last)
+{
+    for (struct sampler *victim; (victim = find_victim(group, spares_last)) || group->samplers.leaving > 0;) {
+        struct error err;
+        if (!victim || victim->saving)
+            pthread_cond_wait(&group->samplers.changed, &group->engine->lock);
+        else if (!needs_file(victim))
+            evict(victim);
+        else if (!eviction_save(victim, &err))
+            log_warning("run %s keeps its unnamed samplers in memory: %s", victim->record.run, err.message);
+    }
+}
+
+uint64_t eviction_create_adapter(struct group *group, struct command command, size_t size, struct error *err)
+{
+    pthread_mutex_lock(&group->engine->lock);
+    group->samplers.memory += size;
+    shrink(group, false);
+    pthread_mutex_unlock(&group->engine->lock);
+    uint64_t adapter = group_create_adapter(group, command, err);
+    pthread_mutex_lock(&group->engine->lock);
+    if (!adapter)
+        group->samplers.memory -= size;
+    pthread_mutex_unlock(&group->engine->lock);
+    return adapter;
+}
+
+void eviction_drop_adapter(struct group *group, uint64_t adapter, size_t size)
+{
+    pthread_mutex_lock(&group->engine->lock);
+    drop(group, adapter, size);
+    pthread_mutex_unlock(&group->engine->lock);
+}
+
+void eviction_make_room(struct group *group)
+{
+    pthread_mutex_lock(&group->engine->lock);
+    shrink(group, false);
+    pthread_mutex_unlock(&group->engine->lock);
+}
+
+void eviction_trim(void *argument)
+{
+    struct group *group = argument;
+    pthread_mutex_lock(&group->engine->lock);
+    shrink(group, true);
+    pthread_mutex_unlock(&group->engine->lock);
+}
+
+static struct sampler *find_surplus(struct engine *engine)
+{
+    struct sampler *sampler, *oldest = NULL;
+    int idle = 0;
+    TAILQ_FOREACH (sampler, &engine->held_samplers, by_use) {
+        if (sampler->users > 0 || needs_file(sampler))
+            continue;
+        if (session_is_away(engine, sampler->session) || sampler->group->emptying || sampler->collected)
+            return sampler;
+        oldest = idle++ == 0 ? sampler : oldest;
+    }
+    return idle > MOST_IDLE ? oldest : NULL;
+}
+
+void eviction_sweep(struct engine *engine)
+{
+    pthread_mutex_lock(&engine->lock);
+    for (struct sampler *sampler; (sampler = find_surplus(engine));)
+        evict(sampler);
+    for (struct group *group = engine->groups; group < engine->groups + engine->group_count; group++)
+        if (find_victim(group, true))
+            tasks_poke(engine->tasks, &group->samplers.trimming);
+    pthread_mutex_unlock(&engine->lock);
+}
