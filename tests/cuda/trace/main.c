@@ -1,0 +1,154 @@
+/* gpu-trace MODELS [OPTION...] [WORKLOAD...], which scripts/gpu-trace builds and runs. */
+#include "base/memory.h"
+#include "base/text.h"
+#include "tests/cuda/trace/workloads.h"
+
+#include <jansson.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+static const struct workload workloads[] = {
+    {"train-8b", "Qwen3-8B", false, 8, 2048},        {"decode-8b-1", "Qwen3-8B", true, 1, 1024},
+    {"decode-8b-256", "Qwen3-8B", true, 256, 1024},  {"train-30b", "Qwen3-30B-A3B", false, 8, 2048},
+    {"train-9b-32k", "Qwen3.5-9B", false, 1, 32768},
+};
+
+struct request {
+    bool json, lists_kernels;
+    bool some_named, named[COUNT_OF(workloads)];
+};
+
+static void print_usage(FILE *to)
+{
+    fputs("Usage: scripts/gpu-trace [--json] [--kernels] [WORKLOAD...]\n\n"
+          "Counts what one step asks of a GPU with 78 GiB, at LoRA rank 32 and with default settings. It needs no "
+          "GPU.\n\n"
+          "  --json      print an object keyed by workload\n"
+          "  --kernels   also list each kernel's count and bytes\n\n"
+          "The workloads, all of which run unless some are named:\n\n",
+          to);
+    for (const struct workload *each = workloads; each < workloads + COUNT_OF(workloads); each++)
+        fprintf(to, "  %-15s %s, %s %d x %d tokens\n", each->name, each->model,
+                each->decodes ? "one step of decoding at" : "forward_backward and optim_step on", each->sequences,
+                each->length);
+}
+
+static bool parse_word(const char *word, struct request *request)
+{
+    if (text_equal(word, "--json"))
+        return request->json = true;
+    if (text_equal(word, "--kernels"))
+        return request->lists_kernels = true;
+    for (size_t i = 0; i < COUNT_OF(workloads); i++)
+        if (text_equal(word, workloads[i].name))
+            return request->some_named = request->named[i] = true;
+    return false;
+}
+
+static void set_count(json_t *object, const char *key, size_t count)
+{
+    json_object_set_new(object, key, json_integer((json_int_t)count));
+}
+
+static json_t *kernels_as_json(void)
+{
+    json_t *all = json_object();
+    struct recorded_kernel kernel;
+    for (size_t i = 0; (kernel = recorder_kernel(i)).name; i++) {
+        json_t *one = json_object();
+        set_count(one, "count", kernel.count);
+        set_count(one, "bytes", kernel.bytes);
+        json_object_set_new(all, kernel.name, one);
+    }
+    return all;
+}
+
+static json_t *trace_as_json(const struct trace *trace, bool lists_kernels)
+{
+    json_t *object = json_object();
+    set_count(object, "kernels", trace->step.kernels);
+    set_count(object, "launches", trace->step.launches);
+    set_count(object, "uploads", trace->step.uploads);
+    set_count(object, "waits", trace->step.waits);
+    set_count(object, "bytes", trace->step.bytes);
+    set_count(object, "peak_memory", trace->peak_memory);
+    set_count(object, "sequences", (size_t)trace->sequences);
+    if (trace->weights_and_kv > 0)
+        set_count(object, "weights_and_kv", trace->weights_and_kv);
+    if (lists_kernels)
+        json_object_set_new(object, "by_kernel", kernels_as_json());
+    return object;
+}
+
+static void print_heading(void)
+{
+    printf("%-15s %8s %9s %8s %6s %10s %12s %10s %15s\n", "workload", "kernels", "launches", "uploads", "waits",
+           "bytes", "peak_memory", "sequences", "weights_and_kv");
+}
+
+static void print_trace(const char *name, const struct trace *trace, bool lists_kernels)
+{
+    const struct recorded *step = &trace->step;
+    printf("%-15s %8zu %9zu %8zu %6zu %7.1f GB %8.1f GiB %10d", name, step->kernels, step->launches, step->uploads,
+           step->waits, (double)step->bytes / 1e9, (double)trace->peak_memory / GIB, trace->sequences);
+    if (trace->weights_and_kv > 0)
+        printf(" %12.1f GB", (double)trace->weights_and_kv / 1e9);
+    putchar('\n');
+    struct recorded_kernel kernel;
+    for (size_t i = 0; lists_kernels && (kernel = recorder_kernel(i)).name; i++)
+        printf("%24zu %33.3f GB  %s\n", kernel.count, (double)kernel.bytes / 1e9, kernel.name);
+}
+
+/* A workload that fails does not stop the others. */
+static bool run_workloads(const struct request *request, const char *models, struct communicator *world)
+{
+    json_t *report = json_object();
+    bool all_fit = true;
+    if (!request->json)
+        print_heading();
+    for (size_t i = 0; i < COUNT_OF(workloads); i++) {
+        struct trace trace;
+        struct error err;
+        if (request->some_named && !request->named[i])
+            continue;
+        if (!workload_trace(&workloads[i], models, world, &trace, &err)) {
+            fprintf(stderr, "gpu-trace: %s: %s\n", workloads[i].name, err.message);
+            all_fit = false;
+        } else if (request->json) {
+            json_object_set_new(report, workloads[i].name, trace_as_json(&trace, request->lists_kernels));
+        } else {
+            print_trace(workloads[i].name, &trace, request->lists_kernels);
+        }
+    }
+    if (request->json) {
+        json_dumpf(report, stdout, JSON_INDENT(2));
+        putchar('\n');
+    }
+    json_decref(report);
+    return all_fit;
+}
+
+int main(int count, char **words)
+{
+    struct request request = {0};
+    for (int i = 2; i < count; i++) {
+        if (parse_word(words[i], &request))
+            continue;
+        bool asked = text_equal(words[i], "--help");
+        if (!asked)
+            fprintf(stderr, "gpu-trace: %s is neither an option nor a workload\n\n", words[i]);
+        print_usage(asked ? stdout : stderr);
+        return asked ? EXIT_SUCCESS : 2;
+    }
+    if (count < 2) {
+        print_usage(stderr);
+        return 2;
+    }
+    struct error err;
+    struct communicator *world = world_join(&err);
+    if (!world)
+        world_fail("%s", err.message);
+    bool ok = run_workloads(&request, words[1], world);
+    world_leave(world);
+    return ok ? EXIT_SUCCESS : EXIT_FAILURE;
+}

@@ -1,0 +1,330 @@
+/* The runtime's API, and the entry points through which nvcc's objects register their kernels. */
+#include "tests/cuda/trace/recorder.h"
+
+#include "tests/cuda/names.h"
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <cuda_runtime_api.h>
+#include <cxxabi.h>
+#include <map>
+#include <utility>
+#include <vector>
+
+struct CUgraph_st {
+    std::vector<std::pair<std::string, size_t>> kernels; /* names and bytes */
+};
+
+namespace
+{
+
+constexpr size_t MEMORY = (size_t)78 << 30, GRANULE = 2 << 20;
+constexpr int PROCESSORS = 132;
+
+/* No process can map these addresses, so the host faults if it touches one. They are never used twice. */
+constexpr uintptr_t FIRST_ADDRESS = (uintptr_t)1 << 62;
+
+struct kernel_entry {
+    std::string name;
+    size_t shared_limit = 48 << 10;
+};
+
+recorded totals;
+std::map<std::string, recorded_kernel> by_name;
+std::vector<recorded_kernel> counted; /* as they were at the stop */
+CUgraph_st *capture;
+size_t declared_bytes; /* for the next launch */
+
+std::map<uintptr_t, size_t> allocations;
+uintptr_t next_address = FIRST_ADDRESS;
+size_t used_memory, peak_memory;
+
+/* Kernels are registered before main, and so perhaps before this file's variables are made. */
+std::map<const void *, kernel_entry> &registry()
+{
+    static std::map<const void *, kernel_entry> kernels;
+    return kernels;
+}
+
+void require(bool condition, const char *otherwise)
+{
+    if (condition)
+        return;
+    fprintf(stderr, "gpu-trace: %s\n", otherwise);
+    abort();
+}
+
+void require_no_capture()
+{
+    require(!capture, "only kernels, fills and copies within the device may be captured in a graph");
+}
+
+size_t in_granules(size_t size)
+{
+    return (size + GRANULE - 1) / GRANULE * GRANULE;
+}
+
+void count_kernel(const std::string &name, size_t bytes)
+{
+    totals.kernels++;
+    totals.bytes += bytes;
+    by_name[name].count++;
+    by_name[name].bytes += bytes;
+}
+
+cudaError_t count_wait()
+{
+    require_no_capture();
+    totals.waits++;
+    return cudaSuccess;
+}
+
+} // namespace
+
+void recorder_start()
+{
+    totals = {};
+    by_name.clear();
+    counted.clear();
+}
+
+recorded recorder_stop()
+{
+    counted.clear();
+    for (const auto &[name, sums] : by_name)
+        counted.push_back({name.c_str(), sums.count, sums.bytes});
+    std::stable_sort(counted.begin(), counted.end(), [](auto &a, auto &b) { return a.bytes > b.bytes; });
+    return totals;
+}
+
+recorded_kernel recorder_kernel(size_t index)
+{
+    return index < counted.size() ? counted[index] : recorded_kernel{};
+}
+
+size_t recorder_peak_memory()
+{
+    return peak_memory;
+}
+
+void recorder_add_kernel(const char *name, size_t bytes)
+{
+    if (capture) {
+        capture->kernels.emplace_back(name, bytes);
+        return;
+    }
+    totals.launches++;
+    count_kernel(name, bytes);
+}
+
+void recorder_require_memory(const void *start, size_t size)
+{
+    auto next = allocations.upper_bound((uintptr_t)start);
+    require(next != allocations.begin() && (uintptr_t)start + size <= std::prev(next)->first + std::prev(next)->second,
+            "a range is not all in allocated device memory");
+}
+
+extern "C" void cuda_observe_launch(size_t bytes)
+{
+    declared_bytes = bytes;
+}
+
+extern "C" void __cudaRegisterFunction(void **, const char *kernel, char *, const char *mangled, int, uint3 *, uint3 *,
+                                       dim3 *, dim3 *, int *)
+{
+    char *demangled = abi::__cxa_demangle(mangled, nullptr, nullptr, nullptr);
+    registry()[kernel].name = demangled ? short_kernel_name(demangled) : mangled;
+    free(demangled);
+}
+
+/* nvcc's objects also refer to these, whose results they do not need unless a kernel is launched with <<< >>>. */
+#define IGNORED(name)       \
+    extern "C" void *name() \
+    {                       \
+        return nullptr;     \
+    }
+IGNORED(__cudaRegisterFatBinary)
+IGNORED(__cudaRegisterFatBinaryEnd)
+IGNORED(__cudaUnregisterFatBinary)
+IGNORED(__cudaRegisterVar)
+IGNORED(__cudaPopCallConfiguration)
+IGNORED(__cudaGetKernel)
+IGNORED(__cudaLaunchKernel)
+
+cudaError_t cudaLaunchKernel(const void *, dim3, dim3, void **, size_t, cudaStream_t)
+{
+    return cudaErrorNotSupported;
+}
+
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t *config, const void *kernel, void **)
+{
+    const kernel_entry &entry = registry().at(kernel);
+    if (config->gridDim.x == 0 || config->gridDim.x > INT32_MAX || config->blockDim.x == 0 ||
+        config->blockDim.x > 1024 || config->dynamicSmemBytes > entry.shared_limit)
+        return cudaErrorInvalidValue;
+    recorder_add_kernel(entry.name.c_str(), std::exchange(declared_bytes, 0));
+    return cudaSuccess;
+}
+
+cudaError_t cudaFuncSetAttribute(const void *kernel, cudaFuncAttribute attribute, int value)
+{
+    if (attribute == cudaFuncAttributeMaxDynamicSharedMemorySize)
+        registry().at(kernel).shared_limit = (size_t)value;
+    return cudaSuccess;
+}
+
+cudaError_t cudaMalloc(void **out, size_t size)
+{
+    require_no_capture();
+    if (size > MEMORY - used_memory)
+        return cudaErrorMemoryAllocation;
+    allocations[next_address] = size;
+    *out = (void *)next_address;
+    next_address += in_granules(size) + GRANULE;
+    used_memory += in_granules(size);
+    peak_memory = std::max(peak_memory, used_memory);
+    return cudaSuccess;
+}
+
+cudaError_t cudaFree(void *start)
+{
+    require_no_capture();
+    auto freed = allocations.extract((uintptr_t)start);
+    used_memory -= freed ? in_granules(freed.mapped()) : 0;
+    return freed ? cudaSuccess : cudaErrorInvalidValue;
+}
+
+cudaError_t cudaMemGetInfo(size_t *available, size_t *total)
+{
+    *available = MEMORY - used_memory;
+    *total = MEMORY;
+    return cudaSuccess;
+}
+
+cudaError_t cudaHostAlloc(void **out, size_t size, unsigned)
+{
+    *out = malloc(size);
+    return *out ? cudaSuccess : cudaErrorMemoryAllocation;
+}
+
+cudaError_t cudaFreeHost(void *start)
+{
+    free(start);
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, cudaMemcpyKind kind, cudaStream_t)
+{
+    if (kind != cudaMemcpyDeviceToHost)
+        recorder_require_memory(to, size);
+    if (kind != cudaMemcpyHostToDevice)
+        recorder_require_memory(from, size);
+    if (kind == cudaMemcpyDeviceToDevice) {
+        recorder_add_kernel("cudaMemcpyAsync", 2 * size);
+        return cudaSuccess;
+    }
+    require_no_capture();
+    if (kind == cudaMemcpyHostToDevice)
+        totals.uploads++;
+    else
+        memset(to, 0, size);
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemsetAsync(void *to, int, size_t size, cudaStream_t)
+{
+    recorder_require_memory(to, size);
+    recorder_add_kernel("cudaMemsetAsync", size);
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamSynchronize(cudaStream_t)
+{
+    return count_wait();
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t)
+{
+    return count_wait();
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t, cudaStreamCaptureMode)
+{
+    require_no_capture();
+    capture = new CUgraph_st;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t, cudaGraph_t *graph)
+{
+    *graph = std::exchange(capture, nullptr);
+    return cudaSuccess;
+}
+
+/* An executable graph is a copy of the graph. */
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *out, cudaGraph_t graph, unsigned long long)
+{
+    *out = (cudaGraphExec_t) new CUgraph_st(*graph);
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t executable, cudaStream_t)
+{
+    require_no_capture();
+    totals.launches++;
+    for (const auto &[name, bytes] : ((cudaGraph_t)executable)->kernels)
+        count_kernel(name, bytes);
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphDestroy(cudaGraph_t graph)
+{
+    delete graph;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable)
+{
+    return cudaGraphDestroy((cudaGraph_t)executable);
+}
+
+cudaError_t cudaSetDevice(int)
+{
+    require(allocations.empty(), "the last device has left memory allocated");
+    peak_memory = 0;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int)
+{
+    *properties = {};
+    strcpy(properties->name, "recorder");
+    properties->major = 9;
+    properties->multiProcessorCount = PROCESSORS;
+    properties->totalGlobalMem = MEMORY;
+    return cudaSuccess;
+}
+
+const char *cudaGetErrorString(cudaError_t)
+{
+    return "a GPU would not accept this";
+}
+
+/* The calls that have nothing to record. Handles only have to differ from NULL. */
+#define SUCCEEDS(call, ...) \
+    cudaError_t call        \
+    {                       \
+        __VA_ARGS__;        \
+        return cudaSuccess; \
+    }
+SUCCEEDS(cudaGetLastError())
+SUCCEEDS(cudaGetDeviceCount(int *count), *count = 1)
+SUCCEEDS(cudaDeviceGetByPCIBusId(int *device, const char *), *device = 0)
+SUCCEEDS(cudaRuntimeGetVersion(int *version), *version = CUDART_VERSION)
+SUCCEEDS(cudaDriverGetVersion(int *version), *version = CUDART_VERSION)
+SUCCEEDS(cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned), *stream = (cudaStream_t)stream)
+SUCCEEDS(cudaStreamDestroy(cudaStream_t))
+SUCCEEDS(cudaEventCreateWithFlags(cudaEvent_t *event, unsigned), *event = (cudaEvent_t)event)
+SUCCEEDS(cudaEventRecord(cudaEvent_t, cudaStream_t), require_no_capture())
+SUCCEEDS(cudaEventDestroy(cudaEvent_t))

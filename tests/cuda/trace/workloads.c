@@ -1,0 +1,208 @@
+#include "tests/cuda/trace/workloads.h"
+
+#include "base/file.h"
+#include "base/random.h"
+#include "kernels/cuda/cuda.h"
+#include "launcher/placement/sizing.h"
+#include "launcher/serve/rank.h"
+#include "model/files/config_file.h"
+#include "model/lora/optimizer.h"
+#include "model/sample/decoder.h"
+#include "model/train/plan.h"
+#include "model/train/trainer.h"
+
+static const struct options defaults;
+static const struct lora_config lora = {32, true, true, true};
+
+/* What a worker holds while it has one run. */
+struct worker {
+    const struct workload *workload;
+    struct communicator *world;
+    struct device *device;
+    struct model *model;
+    struct decoder *decoder;
+    struct adapter *run, *sampler;
+    struct arena arena;
+};
+
+static void end_process(const char *message)
+{
+    world_fail("%s", message);
+}
+
+static bool start_worker(struct worker *worker, const char *directory, struct error *err)
+{
+    struct model_config config;
+    struct device *device = worker->device = cuda_create(&(struct cuda_options){"", 0, end_process}, err);
+    if (!device || !config_file_read(directory, &config, err) || !tensors_attach(worker->world, device, NULL, err))
+        return false;
+    struct host_load gpu = {device->name, device->memory, 1, .gpu = device, .group_ranks = 1};
+    if (!sizing_check(&config, &gpu, 1, options_token_budget(&defaults, true), err))
+        return false;
+    struct model_options options = {
+        .directory = directory,
+        .device = device,
+        .replica = worker->world,
+        .limits = limits_of(&defaults, sizing_spare_memory(&config, &gpu, 1), true),
+        .random_weights = true,
+    };
+    worker->model = model_load(&options, err);
+    if (!worker->model)
+        return false;
+    model_start(worker->model);
+    worker->decoder = decoder_create(worker->model, directory, err);
+    worker->run = worker->decoder ? adapter_create(worker->model, &lora, true, err) : NULL;
+    return worker->run != NULL;
+}
+
+static void stop_worker(struct worker *worker)
+{
+    decoder_destroy(worker->decoder);
+    adapter_destroy(worker->sampler);
+    adapter_destroy(worker->run);
+    model_destroy(worker->model);
+    tensors_detach(worker->world);
+    if (worker->device)
+        worker->device->destroy(worker->device);
+    arena_free(&worker->arena);
+}
+
+/* Random, but for the first, which keeps the sequences from sharing a prefix. */
+static const int32_t *make_tokens(struct worker *worker, int sequence, int count, struct error *err)
+{
+    int32_t *tokens = arena_new(&worker->arena, (size_t)count, sizeof *tokens, err);
+    uint64_t vocabulary = (uint64_t)worker->model->config.vocab_size;
+    for (int i = 0; tokens && i < count; i++)
+        tokens[i] = i == 0 ? sequence : (int32_t)(random_at((uint64_t)sequence, (uint64_t)i) % vocabulary);
+    return tokens;
+}
+
+static bool make_training(struct worker *worker, struct training *out, struct error *err)
+{
+    int count = worker->workload->sequences, length = worker->workload->length;
+    float *weights = arena_new(&worker->arena, (size_t)length, sizeof *weights, err);
+    *out = (struct training){.datum_count = count};
+    out->datums = arena_new(&worker->arena, (size_t)count, sizeof *out->datums, err);
+    if (!weights || !out->datums)
+        return false;
+    for (int i = 0; i < length; i++)
+        weights[i] = 1;
+    for (int i = 0; i < count; i++) {
+        const int32_t *tokens = make_tokens(worker, i, length + 1, err);
+        if (!tokens)
+            return false;
+        out->datums[i] = (struct datum){length, 0, tokens, tokens + 1, {[INPUT_WEIGHTS] = weights}};
+    }
+    return loss_find("cross_entropy", &out->loss, err) && training_check(out, &worker->model->config, err);
+}
+
+/* A forward_backward, cut into micro-batches as the head does it, and an optim_step. */
+static bool train_step(struct worker *worker, const struct training *training, int64_t step, struct error *err)
+{
+    struct plan plan;
+    struct plan_limits limits = {options_token_budget(&defaults, true), 1, 0};
+    struct datum *ordered = arena_new(&worker->arena, (size_t)training->datum_count, sizeof *ordered, err);
+    if (!ordered || !plan_make(training->datums, training->datum_count, &limits, &worker->arena, &plan, err))
+        return false;
+    for (int i = 0; i < training->datum_count; i++)
+        ordered[i] = training->datums[plan.order[i]];
+    for (const struct piece *piece = plan.pieces; piece < plan.pieces + plan.piece_count; piece++) {
+        struct training part = {training->loss, false, piece->count, ordered + piece->first};
+        if (!trainer_run(worker->model, &(struct share){worker->run, &part}, 1, &worker->arena, err))
+            return false;
+    }
+    optimizer_step(worker->run, &adam_defaults, step, worker->world);
+    return true;
+}
+
+/* The second step is measured, since the first one allocates. */
+static bool trace_training(struct worker *worker, struct trace *out, struct error *err)
+{
+    struct training training;
+    if (!make_training(worker, &training, err) || !train_step(worker, &training, 1, err))
+        return false;
+    recorder_start();
+    out->sequences = training.datum_count;
+    return train_step(worker, &training, 2, err);
+}
+
+/* One for each sequence. Its prompt leaves the last page of the context to be sampled. */
+static bool add_jobs(struct worker *worker, int max_tokens, struct error *err)
+{
+    int length = worker->workload->length - KV_PAGE + 1;
+    for (int i = 0; i < worker->workload->sequences; i++) {
+        struct job_order order = {.id = (uint64_t)i + 1, .cache_key = 1};
+        order.sampling = (struct sampling){make_tokens(worker, i, length, err),
+                                           length,
+                                           .sample_count = 1,
+                                           .max_tokens = max_tokens,
+                                           .temperature = 1,
+                                           .top_p = 1};
+        if (!order.sampling.prompt || !sampling_resolve(&order.sampling, &worker->model->config, err) ||
+            !decoder_add(worker->decoder, &order, worker->sampler, err))
+            return false;
+    }
+    return true;
+}
+
+/* Adds the jobs that the step finishes to `finished`, and fails if one of them has. */
+static bool decode_step(struct worker *worker, int *finished, struct error *err)
+{
+    struct job_list jobs = TAILQ_HEAD_INITIALIZER(jobs);
+    bool ok = true;
+    decoder_step(worker->decoder, &jobs);
+    struct job *job;
+    TAILQ_FOREACH (job, &jobs, link) {
+        ++*finished;
+        if (job->failed)
+            *err = job->error;
+        ok = ok && !job->failed;
+    }
+    job_list_destroy(&jobs);
+    return ok;
+}
+
+/* Of a dense model with attention in every layer. Of the embedding, a step reads next to nothing. */
+static size_t weights_and_kv(const struct model *model, int sequences, int context)
+{
+    const struct model_config *config = &model->config;
+    size_t embedding = config->tied_embeddings ? 0 : model->device->packed_size(&model->weights.embedding);
+    size_t token = (size_t)config->layers * 2 * (size_t)config->key_heads * (size_t)config->head_size *
+                   dtype_size(model->device->activations);
+    return model->weights.size - embedding + (size_t)sequences * (size_t)context * token;
+}
+
+/* The prompts go into the prefix cache first, so that afterwards all sequences start in one step and stay level. The
+ * step that is measured is the one that ends them all, at the workload's length. */
+static bool trace_decoding(struct worker *worker, struct trace *out, struct error *err)
+{
+    const struct workload *workload = worker->workload;
+    worker->sampler = adapter_create(worker->model, &lora, false, err);
+    bool ok = worker->sampler && add_jobs(worker, 1, err);
+    for (int finished = 0; ok && finished < workload->sequences;)
+        ok = decode_step(worker, &finished, err);
+    ok = ok && add_jobs(worker, KV_PAGE, err);
+    for (int step = 1; ok && step <= KV_PAGE; step++) {
+        if (step == KV_PAGE)
+            recorder_start();
+        ok = decode_step(worker, &out->sequences, err);
+    }
+    out->weights_and_kv = weights_and_kv(worker->model, out->sequences, workload->length);
+    return ok && (out->sequences == workload->sequences ||
+                  fail(err, ERROR_SERVER, "the KV cache holds only %d of the %d sequences at once", out->sequences,
+                       workload->sequences));
+}
+
+bool workload_trace(const struct workload *workload, const char *models, struct communicator *world, struct trace *out,
+                    struct error *err)
+{
+    char directory[PATH_MAX];
+    struct worker worker = {workload, world};
+    *out = (struct trace){0};
+    bool ok = file_path(directory, err, "%s/%s", models, workload->model) && start_worker(&worker, directory, err) &&
+              (workload->decodes ? trace_decoding : trace_training)(&worker, out, err);
+    out->step = recorder_stop();
+    out->peak_memory = recorder_peak_memory();
+    stop_worker(&worker);
+    return ok;
+}

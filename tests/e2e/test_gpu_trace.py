@@ -1,0 +1,86 @@
+"""What real models ask of a GPU, as scripts/gpu-trace counts it. The counts are exact, so any change shows."""
+
+import json
+import os
+import subprocess
+
+import pytest
+
+from lib.mpi import LOCAL_MPI
+from support.stand_in import ROOT, needs_cuda_toolkit
+
+pytestmark = needs_cuda_toolkit
+
+COUNTS = ROOT / "tests/cuda/trace/counts.json"
+GB = 10**9
+
+
+def gpu_trace(*words):
+    return subprocess.run([ROOT / "scripts/gpu-trace", *words], capture_output=True, text=True, check=False)
+
+
+@pytest.fixture(scope="module")
+def traces():
+    result = gpu_trace("--json")
+    assert result.returncode == 0, result.stderr
+    return json.loads(result.stdout)
+
+
+def test_every_workload_fits_in_78_gib(traces):
+    sequences = {"train-8b": 8, "decode-8b-1": 1, "decode-8b-256": 256, "train-30b": 8, "train-9b-32k": 1}
+    assert {name: trace["sequences"] for name, trace in traces.items()} == sequences
+    assert all(trace["peak_memory"] <= 78 << 30 for trace in traces.values())
+
+
+@pytest.mark.parametrize(
+    ("workload", "most"),
+    [
+        ("train-8b", {"kernels": 7000, "uploads": 100, "bytes": 1000 * GB}),
+        ("decode-8b-1", {"launches": 1, "uploads": 1, "waits": 1, "bytes": 16.5 * GB}),
+        ("train-30b", {"kernels": 15000, "bytes": 2200 * GB}),
+    ],
+)
+def test_a_workload_meets_its_targets(traces, workload, most):
+    assert {key: traces[workload][key] for key in most if traces[workload][key] > most[key]} == {}
+
+
+def test_a_full_step_of_decoding_moves_little_more_than_the_weights_and_the_kv_cache(traces):
+    """Qwen3-8B has 8.19 billion parameters, of which the embedding is not read."""
+    trace = traces["decode-8b-256"]
+    weights, kv = 2 * (8.19e9 - 151936 * 4096), 256 * 1024 * 36 * 2 * 8 * 128 * 2
+    assert trace["weights_and_kv"] == pytest.approx(weights + kv, rel=1e-3)
+    assert trace["weights_and_kv"] <= trace["bytes"] <= 1.1 * trace["weights_and_kv"]
+
+
+def test_the_counts_are_those_on_record(traces):
+    advice = f"if the change is meant: scripts/gpu-trace --json >{COUNTS.relative_to(ROOT)}"
+    assert traces == json.loads(COUNTS.read_text()), advice
+
+
+def test_the_kernels_of_a_named_workload_add_up_to_its_totals(traces):
+    report = json.loads(gpu_trace("--json", "--kernels", "decode-8b-1").stdout)
+    kernels = report["decode-8b-1"].pop("by_kernel").values()
+    assert report == {"decode-8b-1": traces["decode-8b-1"]}
+    assert sum(each["count"] for each in kernels) == traces["decode-8b-1"]["kernels"]
+    assert sum(each["bytes"] for each in kernels) == traces["decode-8b-1"]["bytes"]
+
+
+def test_the_table_has_the_same_counts(traces):
+    heading, row = (line.split() for line in gpu_trace("train-8b").stdout.splitlines())
+    assert row[:5] == ["train-8b", *(str(traces["train-8b"][key]) for key in heading[1:5])]
+
+
+def test_an_unknown_workload_is_refused():
+    result = gpu_trace("train-1t")
+    assert result.returncode == 2
+    assert "train-1t is neither an option nor a workload" in result.stderr
+
+
+def test_a_model_that_does_not_fit_fails_with_the_servers_message(traces, tmp_path):
+    config = json.loads((COUNTS.parent / "models/Qwen3-8B/config.json").read_text())
+    (tmp_path / "Qwen3-8B").mkdir()
+    (tmp_path / "Qwen3-8B/config.json").write_text(json.dumps(config | {"num_hidden_layers": 360}))
+    command = [ROOT / "build/release/gpu-trace", tmp_path, "train-8b"]
+    result = subprocess.run(command, env=os.environ | LOCAL_MPI, capture_output=True, text=True, check=False)
+    assert result.returncode == 1
+    assert "train-8b: the model does not fit" in result.stderr
