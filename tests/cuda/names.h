@@ -1,9 +1,10 @@
 /* Kernels' names, as the counts and the trace print them. */
 #pragma once
 
+#include <cstring>
 #include <string>
 
-/* Takes the result, the namespace and all lists of parameters out of a demangled name. */
+/* Takes results of void, anonymous namespaces and lists of parameters out of a demangled name. */
 inline std::string short_kernel_name(const std::string &demangled)
 {
     std::string name;
@@ -15,5 +16,7 @@ inline std::string short_kernel_name(const std::string &demangled)
             name += each;
         depth -= each == ')';
     }
-    return name.starts_with("void ") ? name.substr(5) : name;
+    for (size_t at; (at = name.find("void ")) != std::string::npos;)
+        name.erase(at, strlen("void "));
+    return name;
 }

@@ -232,6 +232,7 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int)
 cudaError_t cudaSetDevice(int)
 {
     memory = (char *)mmap(nullptr, memory_size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    madvise(memory, memory_size, MADV_HUGEPAGE); /* it is opened and closed at every wait, page by page */
     ASAN_POISON_MEMORY_REGION(memory, memory_size);
     if (stand_in::counting)
         stand_in::start_counts(memory, memory_size);
