@@ -42,10 +42,10 @@ libtinkerd_a_SOURCES = \
 	engine/head/runs/coaches.c engine/head/runs/coaches.h engine/head/runs/dispatch.c engine/head/runs/dispatch.h \
 	engine/head/runs/perform.c engine/head/runs/perform.h engine/head/runs/run.c engine/head/runs/run.h \
 	engine/head/runs/snapshots.c engine/head/runs/snapshots.h engine/head/runs/submit.c \
-	engine/head/sampling/eviction.c engine/head/sampling/eviction.h \
-	engine/head/sampling/feeders.c engine/head/sampling/feeders.h engine/head/sampling/orders.c \
-	engine/head/sampling/orders.h engine/head/sampling/samplers.c engine/head/sampling/samplers.h \
-	engine/head/sampling/unnamed.c engine/head/sampling/unnamed.h \
+	engine/head/sampling/eviction.c engine/head/sampling/eviction.h engine/head/sampling/feeders.c \
+	engine/head/sampling/feeders.h engine/head/sampling/orders.c engine/head/sampling/orders.h \
+	engine/head/sampling/samplers.c engine/head/sampling/samplers.h engine/head/sampling/unnamed.c \
+	engine/head/sampling/unnamed.h \
 	engine/head/watching/activity.c engine/head/watching/activity.h engine/head/watching/meters.c \
 	engine/head/watching/meters.h \
 	engine/resources/budget.c engine/resources/budget.h engine/resources/bundle.c engine/resources/bundle.h \
@@ -56,8 +56,9 @@ libtinkerd_a_SOURCES = \
 	engine/store/records.c engine/store/records.h engine/store/schema.c engine/store/store.c engine/store/store.h \
 	engine/worker/shelf.c engine/worker/shelf.h engine/worker/streams.c engine/worker/streams.h \
 	engine/worker/worker.c engine/worker/worker.h \
-	kernels/device.h kernels/dtype.h kernels/random_matrix.h kernels/slope.h \
+	kernels/batch.h kernels/device.h kernels/dtype.h kernels/random_matrix.h kernels/slope.h kernels/tensor.h \
 	kernels/cpu/cpu.c kernels/cpu/cpu.h kernels/cpu/state.h kernels/cpu/weights.c \
+	kernels/ops/attention.h kernels/ops/linear.h kernels/ops/logits.h kernels/ops/recurrence.h kernels/ops/rows.h \
 	launcher/devices.c launcher/devices.h launcher/notices.c launcher/notices.h launcher/plan.c launcher/print.c \
 	launcher/print.h launcher/slurm.c launcher/slurm.h launcher/subcommands.h \
 	launcher/admin/ask.c launcher/admin/ask.h launcher/admin/control.c launcher/admin/key.c \
@@ -69,32 +70,34 @@ libtinkerd_a_SOURCES = \
 	launcher/placement/inventory.c launcher/placement/inventory.h launcher/placement/placement.c \
 	launcher/placement/placement.h launcher/placement/rations.c launcher/placement/rations.h \
 	launcher/placement/report.c launcher/placement/report.h launcher/placement/seating.c \
-	launcher/placement/seating.h launcher/placement/sizing.c launcher/placement/sizing.h \
-	launcher/placement/units.c launcher/placement/units.h launcher/placement/visible_gpus.c \
-	launcher/placement/visible_gpus.h \
-	launcher/selftest/products.c launcher/selftest/rowwise.c launcher/selftest/selftest.c \
-	launcher/selftest/sequences.c launcher/selftest/transfers.c launcher/selftest/trial.c \
-	launcher/selftest/trial.h \
+	launcher/placement/seating.h launcher/placement/sizing.c launcher/placement/sizing.h launcher/placement/units.c \
+	launcher/placement/units.h launcher/placement/visible_gpus.c launcher/placement/visible_gpus.h \
+	launcher/selftest/attention.c launcher/selftest/linear_example.h launcher/selftest/logits.c \
+	launcher/selftest/recurrence.c launcher/selftest/rows.c launcher/selftest/selftest.c \
+	launcher/selftest/transfers.c launcher/selftest/trial.c launcher/selftest/trial.h \
 	launcher/serve/announce.c launcher/serve/announce.h launcher/serve/binding.c launcher/serve/binding.h \
 	launcher/serve/head.c launcher/serve/rank.h launcher/serve/serve.c launcher/serve/stop_signal.c \
 	launcher/serve/stop_signal.h launcher/serve/survey.c launcher/serve/worker.c \
-	launcher/supervise/launch.c launcher/supervise/mpirun.c launcher/supervise/mpirun.h \
-	launcher/supervise/roster.c launcher/supervise/roster.h launcher/supervise/scratch.c \
-	launcher/supervise/scratch.h \
+	launcher/supervise/launch.c launcher/supervise/mpirun.c launcher/supervise/mpirun.h launcher/supervise/roster.c \
+	launcher/supervise/roster.h launcher/supervise/scratch.c launcher/supervise/scratch.h \
 	model/config.c model/config.h model/model.c model/model.h \
 	model/files/config_file.c model/files/config_file.h model/files/detokenizer.c model/files/detokenizer.h \
 	model/files/download.c model/files/download.h model/files/families.c model/files/families.h model/files/hub.c \
 	model/files/hub.h model/files/json_file.c model/files/json_file.h model/files/listing.c model/files/listing.h \
-	model/files/rope.c model/files/rope.h model/files/safetensors.c model/files/safetensors.h \
-	model/files/weights.c model/files/weights.h \
-	model/layers/attention.c model/layers/delta.c model/layers/layer.c model/layers/layer.h model/layers/mlp.c \
+	model/files/rope.c model/files/rope.h model/files/safetensors.c model/files/safetensors.h model/files/weights.c \
+	model/files/weights.h \
+	model/layers/attention.c model/layers/attention.h model/layers/delta.c model/layers/delta.h model/layers/layer.c \
+	model/layers/layer.h model/layers/mlp.c model/layers/mlp.h \
 	model/lora/adapter.c model/lora/adapter.h model/lora/optimizer.c model/lora/optimizer.h model/lora/peft.c \
 	model/lora/peft.h \
-	model/pass/carver.h model/pass/pass.c model/pass/pass.h model/pass/stretches.c model/pass/stretches.h \
+	model/memory/plan.c model/memory/plan.h model/memory/pool.c model/memory/pool.h \
+	model/pass/batch.h model/pass/carver.h model/pass/description.c model/pass/description.h model/pass/layout.c \
+	model/pass/layout.h model/pass/pass.c model/pass/pass.h model/pass/stretches.c model/pass/stretches.h \
 	model/pass/transformer.c model/pass/transformer.h model/pass/unembed.c model/pass/unembed.h \
-	model/sample/decoder.c model/sample/decoder.h model/sample/job.c model/sample/job.h model/sample/outputs.c \
-	model/sample/outputs.h model/sample/pages.c model/sample/pages.h model/sample/sampling.c \
-	model/sample/sampling.h model/sample/states.c model/sample/states.h \
+	model/sample/cache.c model/sample/cache.h model/sample/decoder.c model/sample/decoder.h model/sample/graphs.c \
+	model/sample/graphs.h model/sample/job.c model/sample/job.h model/sample/outputs.c model/sample/outputs.h \
+	model/sample/pages.c model/sample/pages.h model/sample/sampling.c model/sample/sampling.h model/sample/states.c \
+	model/sample/states.h \
 	model/train/datum.c model/train/datum.h model/train/loss.c model/train/loss.h model/train/packing.c \
 	model/train/packing.h model/train/plan.c model/train/plan.h model/train/trainer.c model/train/trainer.h
 
@@ -102,10 +105,12 @@ libtinkerd_a_SOURCES = \
 CPU_OPS = \
 	kernels/cpu/ops/adamw.c kernels/cpu/ops/attention.c kernels/cpu/ops/attention.h \
 	kernels/cpu/ops/attention_backward.c kernels/cpu/ops/convolution.c kernels/cpu/ops/delta_rule.c \
-	kernels/cpu/ops/dots.c kernels/cpu/ops/dots.h kernels/cpu/ops/linear.c kernels/cpu/ops/ops.c \
-	kernels/cpu/ops/ops.h kernels/cpu/ops/product.c kernels/cpu/ops/product.h kernels/cpu/ops/routing.c \
-	kernels/cpu/ops/rowwise.c kernels/cpu/ops/simd.h kernels/cpu/ops/simd_avx2.h kernels/cpu/ops/simd_avx512.h \
-	kernels/cpu/ops/simd_portable.h kernels/cpu/ops/simd_x86.h kernels/cpu/ops/softmax.c
+	kernels/cpu/ops/dots.c kernels/cpu/ops/dots.h kernels/cpu/ops/gated_norm.c kernels/cpu/ops/heads.c \
+	kernels/cpu/ops/linear.c kernels/cpu/ops/linear.h kernels/cpu/ops/logits.c kernels/cpu/ops/ops.c \
+	kernels/cpu/ops/ops.h kernels/cpu/ops/product.c kernels/cpu/ops/product.h kernels/cpu/ops/recurrence.h \
+	kernels/cpu/ops/routing.c kernels/cpu/ops/rows.c kernels/cpu/ops/simd.h kernels/cpu/ops/simd_avx2.h \
+	kernels/cpu/ops/simd_avx512.h kernels/cpu/ops/simd_portable.h kernels/cpu/ops/simd_x86.h \
+	kernels/cpu/ops/swiglu.c
 libportable_a_SOURCES = $(CPU_OPS)
 libportable_a_CFLAGS = $(AM_CFLAGS)
 if X86_64
@@ -126,13 +131,14 @@ unit_tests_SOURCES = \
 	tests/unit/test_placement.c tests/unit/test_plan.c tests/unit/test_scaling.c tests/unit/test_sizing.c \
 	tests/unit/test_table.c tests/unit/unit.h \
 	tests/unit/kernels/tensors.c tests/unit/kernels/tensors.h tests/unit/kernels/test_attention.c \
-	tests/unit/kernels/test_linear.c tests/unit/kernels/test_recurrence.c tests/unit/kernels/test_routing.c \
-	tests/unit/kernels/test_rowwise.c
+	tests/unit/kernels/test_linear.c tests/unit/kernels/test_logits.c tests/unit/kernels/test_recurrence.c \
+	tests/unit/kernels/test_routing.c tests/unit/kernels/test_rows.c
 unit_tests_CFLAGS = $(AM_CFLAGS) $(CMOCKA_CFLAGS)
 unit_tests_LDADD = $(LDADD) $(CMOCKA_LIBS)
 
 EXTRA_PROGRAMS = bench-product $(FUZZERS)
 bench_product_SOURCES = scripts/benchmarks/product.c
+include tests/cuda/trace/trace.am
 
 # These need clang: see scripts/test.
 FUZZERS = fuzz-body fuzz-config fuzz-safetensors fuzz-tokenizer
@@ -149,7 +155,8 @@ fuzzers: $(FUZZERS) unit-tests
 
 nodist_libtinkerd_a_SOURCES = api/codec/wire.pb-c.c api/page/files.c
 BUILT_SOURCES = api/codec/wire.pb-c.h
-CLEANFILES = $(nodist_libtinkerd_a_SOURCES) $(BUILT_SOURCES) tinkerd.1 $(EXTRA_PROGRAMS) $(CUDA_PRODUCTS) $(STAND_IN_PRODUCTS)
+CLEANFILES = $(nodist_libtinkerd_a_SOURCES) $(BUILT_SOURCES) tinkerd.1 $(EXTRA_PROGRAMS) $(CUDA_PRODUCTS) $(STAND_IN_PRODUCTS) \
+	$(TRACE_PRODUCTS)
 api/codec/wire.pb-c.c: api/codec/wire.pb-c.h
 api/codec/wire.pb-c.h: api/codec/wire.proto
 	$(AM_V_GEN)$(PROTOC_C) --proto_path=$(srcdir) --c_out=. $(srcdir)/api/codec/wire.proto
@@ -179,5 +186,5 @@ dist_examples_DATA = \
 	scripts/slurm/cpu-head-gpu-workers.sbatch scripts/slurm/many-nodes.sbatch scripts/slurm/one-node.sbatch
 
 EXTRA_DIST = \
-	$(PAGE) $(KERNELS) $(KERNEL_INCLUDES) $(STAND_IN) $(STAND_IN_INCLUDES) \
+	$(PAGE) $(KERNELS) $(KERNEL_INCLUDES) $(STAND_IN) $(STAND_IN_INCLUDES) $(TRACE) \
 	.ci .clang-format .clang-tidy api/codec/wire.proto docs/tinkerd.1.in pyproject.toml scripts tests/e2e

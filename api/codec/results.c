@@ -100,16 +100,16 @@ static Wire__Top *make_top(const struct scores *scores, Wire__Top *top)
     return scores->width > 0 ? top : NULL;
 }
 
-struct tensor {
+struct wire_tensor {
     Wire__Tensor message;
     Wire__Sparse sparse;
     int64_t shape[2];
 };
 
 static Wire__Tensor *make_dense(const struct scores *scores, const void *values, Wire__Dtype dtype,
-                                struct tensor *tensor)
+                                struct wire_tensor *tensor)
 {
-    *tensor = (struct tensor){WIRE__TENSOR__INIT, WIRE__SPARSE__INIT, {scores->rows, scores->width}};
+    *tensor = (struct wire_tensor){WIRE__TENSOR__INIT, WIRE__SPARSE__INIT, {scores->rows, scores->width}};
     tensor->message.layout_case = WIRE__TENSOR__LAYOUT_DENSE;
     tensor->message.dense =
         bytes_of(values, cells_of(scores), dtype == WIRE__DTYPE__INT64 ? sizeof(int64_t) : sizeof(float));
@@ -120,7 +120,7 @@ static Wire__Tensor *make_dense(const struct scores *scores, const void *values,
 }
 
 /* Keeps only the cells that named a token. */
-static bool make_sparse(const struct scores *scores, struct tensor *tensor, struct arena *arena, struct error *err)
+static bool make_sparse(const struct scores *scores, struct wire_tensor *tensor, struct arena *arena, struct error *err)
 {
     int64_t *starts = arena_new(arena, (size_t)scores->rows + 1, sizeof *starts, err),
             *columns = arena_new(arena, cells_of(scores), sizeof *columns, err);
@@ -165,7 +165,7 @@ static bool pack_samples(const struct samples *samples, struct arena *arena, str
     message.top = make_top(&samples->top, &tops[samples->count]);
     message.cached_tokens = samples->cached_tokens;
 
-    struct tensor targets, tokens, logprobs;
+    struct wire_tensor targets, tokens, logprobs;
     Wire__Alternatives alternatives = WIRE__ALTERNATIVES__INIT;
     for (size_t i = 0; i < cells_of(&samples->alternatives); i++)
         drawn[i] = samples->alternatives.tokens[i];

@@ -229,7 +229,7 @@ static bool check_device(const struct worker *worker, struct error *err)
 {
     struct description now;
     struct difference difference;
-    describe_device(worker->options->device, &now);
+    describe_device(worker->options->model.device, &now);
     return !descriptions_differ(&now, &worker->report->loaded, &difference) ||
            fail(err, ERROR_SERVER, "rank %d on %s now has %s where its group has %s, so its results would differ",
                 communicator_rank(worker->options->world), worker->report->host, difference.one, difference.other);
@@ -293,11 +293,11 @@ static void start(struct worker *worker, struct report *report)
     gethostname(report->host, sizeof report->host - 1);
     worker->awake = communicator_split(worker->options->group, 0, 0);
     worker->report = report;
-    describe_device(worker->options->device, &report->bare);
+    describe_device(worker->options->model.device, &report->bare);
     report->ok = load(worker, &report->error);
     if (!report->ok)
         return;
-    describe_device(worker->options->device, &report->loaded);
+    describe_device(worker->options->model.device, &report->loaded);
     memcpy(&report->config, &worker->model->config, sizeof report->config);
     report->fingerprint = worker->fingerprint;
     report->spare_memory = worker->model->limits.pool;
