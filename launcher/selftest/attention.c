@@ -1,13 +1,16 @@
 /* Checks of attention, of its pages, and of the operations on heads around it. */
 #include "launcher/selftest/trial.h"
 
-/* The second starts inside a group, as a rank's slice may. */
-static const struct head_shape wide_heads = {2, 1, 256, 2}, awkward_heads = {3, 2, 22, 3, 2};
+static const struct head_shape wide_heads = {2, 1, 256, 2};
 
-/* Those of Qwen3-8B on a GPU. */
-static struct head_shape large_heads(const struct trial *trial)
+/* They start inside a group, as a rank's slice may. */
+static const struct head_shape awkward_heads = {3, 2, 22, 3, 2};
+
+/* On a GPU, those of Qwen3-8B for a size of 128, and of Qwen3.5-9B for 256. */
+static struct head_shape large_heads(const struct trial *trial, int size)
 {
-    return (struct head_shape){CEIL_DIV(trial->large, 512) * 4, CEIL_DIV(trial->large, 512), 128, 4};
+    int keys = CEIL_DIV(trial->large, 4 * size);
+    return (struct head_shape){4 * keys, keys, size, 4};
 }
 
 /* Full of NaNs. */
@@ -34,7 +37,8 @@ static struct attention plain_attention(struct trial *trial, struct head_shape h
     op.k = attention_keys(&op, qkv);
     op.out = undefined_activations(trial, batch->rows, op.q.width);
     op.log_sums = trial_workspace(trial, (size_t)batch->rows * (size_t)heads.queries * sizeof(float));
-    op.workspace = trial_workspace(trial, trial->device->attention.workspace(trial->device, &heads, batch, !batch->paged));
+    op.workspace =
+        trial_workspace(trial, trial->device->attention.workspace(trial->device, &heads, batch, !batch->paged));
     return op;
 }
 
@@ -78,9 +82,9 @@ static void check_forest(struct trial *trial, struct head_shape heads, const str
     trial_keep(trial, tensor_columns(all.dqkv, queries + keys, keys), ACTIVATIONS);
     if (count == 1 || last.parent >= 0)
         return;
-    struct results alone = train(trial, heads, trial_batch(trial, &(struct segment){0, last.rows, 0, -1}, 1, 0),
-                                 tensor_rows(qkv, last.first_row, last.rows),
-                                 tensor_rows(dout, last.first_row, last.rows), 0);
+    struct results alone =
+        train(trial, heads, trial_batch(trial, &(struct segment){0, last.rows, 0, -1}, 1, 0),
+              tensor_rows(qkv, last.first_row, last.rows), tensor_rows(dout, last.first_row, last.rows), 0);
     trial_same_bits(trial, alone.out, tensor_rows(all.out, last.first_row, last.rows));
     trial_same_bits(trial, alone.dqkv, tensor_rows(all.dqkv, last.first_row, last.rows));
 }
@@ -94,11 +98,11 @@ static void check_long_sequences(struct trial *trial, struct head_shape heads)
 static void check_attention(struct trial *trial)
 {
     /* A root, a branch from its middle, a branch from the end of that, two more of the root, and two more trees. */
-    static const struct segment forest[] = {{0, 70, 0, -1},  {70, 35, 50, 0}, {105, 3, 85, 1}, {108, 2, 9, 0},
+    static const struct segment forest[] = {{0, 70, 0, -1},   {70, 35, 50, 0}, {105, 3, 85, 1}, {108, 2, 9, 0},
                                             {110, 40, 70, 0}, {150, 1, 0, -1}, {151, 45, 0, -1}};
     static const struct segment single = {0, 37, 0, -1}, tokens[] = {{0, 1, 0, -1}, {1, 2, 1, 0}};
     if (trial->large) {
-        check_long_sequences(trial, large_heads(trial));
+        check_long_sequences(trial, large_heads(trial, 128));
         return;
     }
     check_forest(trial, awkward_heads, forest, COUNT_OF(forest), 3);
@@ -112,7 +116,7 @@ static void check_attention_aligned(struct trial *trial)
 {
     static const struct segment tree[] = {{0, 250, 0, -1}, {250, 50, 240, 0}};
     if (trial->large) {
-        check_long_sequences(trial, (struct head_shape){large_heads(trial).queries, large_heads(trial).keys, 64, 4});
+        check_long_sequences(trial, large_heads(trial, 64));
         return;
     }
     check_forest(trial, (struct head_shape){1, 1, 64, 1}, tree, COUNT_OF(tree), 0);
@@ -123,7 +127,7 @@ static void check_attention_wide(struct trial *trial)
 {
     static const struct segment tree[] = {{0, 80, 0, -1}, {80, 20, 40, 0}};
     if (trial->large)
-        check_long_sequences(trial, (struct head_shape){CEIL_DIV(trial->large, 1024) * 4, CEIL_DIV(trial->large, 1024), 256, 4});
+        check_long_sequences(trial, large_heads(trial, 256));
     else
         check_forest(trial, wide_heads, tree, COUNT_OF(tree), 0);
 }
@@ -173,7 +177,8 @@ static struct attention store_steps(struct trial *trial, const struct sequences 
         segments[i] = (struct segment){row, steps[i].rows, steps[i].position, -1,
                                        .pages = s->pages + (ptrdiff_t)steps[i].sequence * s->pages_each};
     const struct batch_description *batch = trial_batch(trial, segments, count, padding);
-    struct attention op = plain_attention(trial, s->heads, undefined_activations(trial, batch->rows, s->qkv.width), batch);
+    struct attention op =
+        plain_attention(trial, s->heads, undefined_activations(trial, batch->rows, s->qkv.width), batch);
     op.cache = s->layout;
     op.angles = trial_tensor(trial, DTYPE_F32, batch->rows, 0);
     for (int i = 0; i < count; i++) {
@@ -211,7 +216,7 @@ static struct attention run_trainer(struct trial *trial, const struct sequences 
 /* With so many empty segments, a GPU counts itself busy, and leaves all of a query's keys to one block. */
 static int crowd(const struct trial *trial)
 {
-    return 4 * trial->device->threads;
+    return 3 * trial->device->threads + 32;
 }
 
 /* Pages that lie anywhere and are filled in any steps give the trainer's bits, in a small batch and in a large one. */
@@ -236,19 +241,23 @@ static void check_steps(struct trial *trial, struct head_shape heads, int length
 static void check_pages(struct trial *trial)
 {
     if (trial->large) {
-        check_steps(trial, large_heads(trial), trial->large * 3 / 4);
+        check_steps(trial, large_heads(trial, 128), trial->large * 3 / 4);
         check_steps(trial, (struct head_shape){8, 2, 256, 4}, trial->large * 3 / 4);
     } else {
         check_steps(trial, awkward_heads, 515);
+        check_steps(trial, (struct head_shape){1, 1, 128, 1}, 260);
+        check_steps(trial, (struct head_shape){1, 1, 256, 1}, 260);
     }
 }
 
-/* Prefill beside decoding. Later positions are in the pages already, and must stay hidden. */
+/* Prefill beside decoding, in a small batch and in a large one. Later positions are in the pages already, and must stay
+ * hidden. */
 static void check_pages_mixed(struct trial *trial)
 {
     static const struct step whole[] = {{0, 0, 270}, {1, 0, 270}, {2, 0, 270}},
                              steps[] = {{0, 269, 1}, {1, 230, 35}, {2, 4, 1}};
-    struct sequences s = make_sequences(trial, trial->large ? large_heads(trial) : (struct head_shape){2, 1, 16, 2}, 3, 270);
+    struct sequences s =
+        make_sequences(trial, trial->large ? large_heads(trial, 128) : (struct head_shape){2, 1, 16, 2}, 3, 270);
     struct attention trainer = run_trainer(trial, &s);
     store_steps(trial, &s, whole, COUNT_OF(whole), 0);
     for (int crowded = 0; crowded < 2; crowded++) {
@@ -258,7 +267,7 @@ static void check_pages_mixed(struct trial *trial)
 }
 
 /* The last step of `count` sequences. */
-static void decode(struct trial *trial, struct head_shape heads, int count, int length, bool timed)
+static void decode(struct trial *trial, struct head_shape heads, int count, int length)
 {
     struct sequences s = make_sequences(trial, heads, count, length);
     struct step *steps = trial_host(trial, (size_t)count, sizeof *steps);
@@ -268,7 +277,7 @@ static void decode(struct trial *trial, struct head_shape heads, int count, int 
     }
     struct attention op = store_steps(trial, &s, steps, count, 0);
     double bytes = 2.0 * count * length * op.k.width * (double)dtype_size(op.k.dtype);
-    for (bool first = true; timed ? trial_repeats(trial, bytes) : first; first = false)
+    while (trial_repeats(trial, bytes))
         trial->device->attention.forward(trial->device, &op);
     trial_keep(trial, op.out, ACTIVATIONS);
 }
@@ -276,12 +285,13 @@ static void decode(struct trial *trial, struct head_shape heads, int count, int 
 static void check_pages_aligned(struct trial *trial)
 {
     if (trial->large) {
-        decode(trial, (struct head_shape){large_heads(trial).keys, large_heads(trial).keys, 128, 1}, trial->large / 64, 512, true);
+        int keys = large_heads(trial, 128).keys; /* with one query each, which keeps the inputs small */
+        decode(trial, (struct head_shape){keys, keys, 128, 1}, trial->large / 64, 512);
         return;
     }
-    decode(trial, (struct head_shape){4, 1, 128, 4}, 1, 300, false);
-    decode(trial, wide_heads, 1, 290, false);
-    decode(trial, (struct head_shape){8, 2, 64, 4}, 3, 100, false);
+    decode(trial, (struct head_shape){4, 1, 128, 4}, 1, 300);
+    decode(trial, wide_heads, 1, 290);
+    decode(trial, (struct head_shape){8, 2, 64, 4}, 3, 100);
 }
 
 /* The norms, RoPE and the gates, both ways. */
@@ -327,7 +337,8 @@ static void check_prepared_pages(struct trial *trial)
     for (int paged = 0; paged < 2; paged++) {
         struct segment segment = {0, s.length, 0, -1, .pages = paged ? s.pages : NULL};
         struct attention *op = &ops[paged];
-        *op = plain_attention(trial, s.heads, padded_copy(trial, s.qkv, s.length + 1), trial_batch(trial, &segment, 1, 1));
+        *op = plain_attention(trial, s.heads, padded_copy(trial, s.qkv, s.length + 1),
+                              trial_batch(trial, &segment, 1, 1));
         op->cache = s.layout;
         op->query_norm = op->key_norm = weights;
         op->angles = angles;
@@ -345,7 +356,8 @@ static void check_angles(struct trial *trial)
     for (int32_t row = 0; row < (int32_t)COUNT_OF(positions); row++)
         positions[row] = row * row * row * row % 65536 * 99;
     struct tensor angles = trial_tensor(trial, DTYPE_F32, COUNT_OF(positions), 2 * COUNT_OF(frequencies));
-    trial->device->attention.rope_angles(trial->device, trial_list(trial, positions, COUNT_OF(positions), sizeof *positions),
+    trial->device->attention.rope_angles(trial->device,
+                                         trial_list(trial, positions, COUNT_OF(positions), sizeof *positions),
                                          trial_copy(trial, frequencies, COUNT_OF(frequencies)), angles);
     trial_keep(trial, angles, FP32);
 }
@@ -353,7 +365,7 @@ static void check_angles(struct trial *trial)
 static void check_heads(struct trial *trial)
 {
     if (trial->large) {
-        check_head_ops(trial, large_heads(trial), 128, true, false);
+        check_head_ops(trial, large_heads(trial, 128), 128, true, false);
         return;
     }
     check_angles(trial);

@@ -3,6 +3,12 @@
 
 #include "kernels/cuda/kernel.cuh"
 
+/* With every access instrumented, the stand-in's compiler would take minutes over these kernels unrolled. */
+#ifndef __CUDACC__
+#undef UNROLLED
+#define UNROLLED
+#endif
+
 constexpr int ATTENTION_THREADS = 4 * WARP;
 constexpr int WARP_ROWS = 16;             /* queries, or keys, that one warp works for */
 constexpr int QUERY_TILE = 4 * WARP_ROWS; /* queries that one block works for */
@@ -15,17 +21,26 @@ struct attention_params {
     struct tensor v;
     int group;               /* the most query heads that any key head has here */
     float scale, scale_log2; /* of the scores, for powers of e and of 2 */
+    bool aligned;            /* every head that is read starts on a multiple of 16 bytes */
 };
 
-static inline int widest_group(const struct head_shape *heads)
+static inline bool has_aligned_rows(struct tensor tensor)
 {
-    return MIN(heads->group, heads->queries);
+    return (uintptr_t)tensor.data % 16 == 0 && tensor.stride % CHUNK == 0;
 }
 
 static inline attention_params params_of(const struct attention *op)
 {
     float scale = 1 / sqrtf((float)op->heads.size);
-    return {*op, *op->batch, attention_values(op, op->qkv), widest_group(&op->heads), scale, scale * LOG2_E};
+    bool aligned =
+        op->heads.size % CHUNK == 0 && has_aligned_rows(op->qkv) && has_aligned_rows(op->q) && has_aligned_rows(op->k);
+    return {*op,
+            *op->batch,
+            attention_values(op, op->qkv),
+            MIN(op->heads.group, op->heads.queries),
+            scale,
+            scale * LOG2_E,
+            aligned};
 }
 
 void heads_install(struct device *device);
@@ -39,10 +54,10 @@ static inline int compiled_size(int size)
 }
 
 /* The instance of a function template for a head's size. */
-#define FOR_SIZE(size, function)                    \
-    (compiled_size(size) == 32    ? function<32>    \
-     : compiled_size(size) == 64  ? function<64>    \
-     : compiled_size(size) == 128 ? function<128>   \
+#define FOR_SIZE(size, function)                  \
+    (compiled_size(size) == 32    ? function<32>  \
+     : compiled_size(size) == 64  ? function<64>  \
+     : compiled_size(size) == 128 ? function<128> \
                                   : function<LARGEST_HEAD>)
 
 INLINE bf16 *head_at(const attention_params &p, struct tensor tensor, int row, int head)
@@ -56,11 +71,15 @@ INLINE bf16 *query_at(const attention_params &p, struct tensor qkv, int row, int
     return bf16_row(qkv, row) + head * attention_query_pitch(&p.op);
 }
 
-/* A plane is [KV_PAGE][the head's size, padded]. */
-INLINE bf16 *in_page(const attention_params &p, void *page, bool values, int head, int position)
+/* A plane has a row of this many items for each position of its page. */
+INLINE int plane_row_size(const attention_params &p)
 {
-    return (bf16 *)((char *)page + attention_plane_offset(&p.op, values, head)) +
-           (unsigned)position % KV_PAGE * ((p.op.heads.size + 15) & ~15);
+    return (p.op.heads.size + 15) & ~15;
+}
+
+INLINE bf16 *plane_at(const attention_params &p, void *page, bool values, int head)
+{
+    return (bf16 *)((char *)page + attention_plane_offset(&p.op, values, head));
 }
 
 /* How the segments are cut into tiles of `size` items, when each row has `per_row` items. Segment i owns the slots from
@@ -76,7 +95,8 @@ static inline ON_DEVICE bool tiles_are_segments(const struct batch_description &
 
 static inline ON_DEVICE int tile_slots(const struct batch_description &batch, tiling cut)
 {
-    return batch.segment_count + (tiles_are_segments(batch, cut) ? 0 : (int)((size_t)batch.rows * cut.per_row / cut.size));
+    return batch.segment_count +
+           (tiles_are_segments(batch, cut) ? 0 : (int)((size_t)batch.rows * cut.per_row / cut.size));
 }
 
 struct tile_start {
@@ -100,7 +120,8 @@ INLINE tile_start find_tile(const struct batch_description &batch, tiling cut, i
     return {low, (slot - low_slot) * cut.size};
 }
 
-/* A segment's queries that use one key head. They are numbered [token][head], so that a tile of them shares its keys. */
+/* A segment's queries that use one key head. They are numbered [token][head], so that a tile of them shares its keys.
+ */
 struct query_list {
     int first_row, position;
     int first_head, heads;
@@ -132,21 +153,18 @@ INLINE int positions_seen(const query_list &list, int index)
     return list.position + (int)((unsigned)MIN(index, list.count - 1) / (unsigned)list.heads) + 1;
 }
 
-/* Finds the batch's row for a position of a segment without pages. It remembers the positions [first, end) that one
- * ancestor holds, so it seldom has to climb the tree. */
-struct row_finder {
-    int segment;
-    int first, end, offset;
+/* Some of the positions that a segment without pages sees, which lie in consecutive rows of the batch. */
+struct position_run {
+    int end;
+    int offset; /* from a position to its row */
 };
 
-INLINE int row_at(const attention_params &p, row_finder &finder, int position)
+/* The run that holds a position, in the segment itself or in an ancestor. */
+INLINE position_run run_at(const attention_params &p, int segment, int position)
 {
-    if (position < finder.first || position >= finder.end) {
-        const struct segment *holder = &p.batch.segments[finder.segment];
-        for (finder.end = INT32_MAX; position < holder->position; holder = &p.batch.segments[holder->parent])
-            finder.end = MIN(finder.end, holder->position);
-        finder.first = holder->position;
-        finder.offset = holder->first_row - holder->position;
-    }
-    return position + finder.offset;
+    const struct segment *holder = &p.batch.segments[segment];
+    int end = INT32_MAX;
+    for (; position < holder->position; holder = &p.batch.segments[holder->parent])
+        end = MIN(end, holder->position);
+    return {end, holder->first_row - holder->position};
 }

@@ -4,12 +4,13 @@
  *     dq = scale dS k                   dk = scale dS' q                      dv = P' dout
  *
  * The first streams keys past a tile of queries, like the forward pass. The second streams queries past a tile of keys.
- * Tiles are counted from the start of a segment or from position 0, so a tree's gradients have the same bits wherever it
- * lies in the batch. */
+ * Tiles are counted from the start of a segment or from position 0, so a tree's gradients have the same bits wherever
+ * it lies in the batch. */
 #include "kernels/cuda/attention/head_tiles.cuh"
 
 /* What the first kernel leaves in the workspace for the second. One that is all zeros hides every key. */
-struct __align__(16) query_summary {
+struct __align__(16) query_summary
+{
     float log2_sum;
     int seen; /* positions */
     float delta, unused;
@@ -20,11 +21,10 @@ size_t attention_backward_workspace(const struct head_shape *heads, int rows)
     return (size_t)rows * heads->queries * sizeof(query_summary);
 }
 
-/* The workspace is [key head][row][its query heads], so that those of a list are consecutive. */
-INLINE query_summary *summaries_of(const attention_params &p, const query_list &queries)
+/* The workspace is [query heads][rows]. */
+INLINE query_summary *summary_at(const attention_params &p, int row, int head)
 {
-    return (query_summary *)p.op.workspace + (size_t)queries.first_head * p.batch.rows +
-           (size_t)queries.first_row * queries.heads;
+    return (query_summary *)p.op.workspace + (size_t)head * p.batch.rows + row;
 }
 
 /* By a quad, which has the query's row of dout in shared memory. */
@@ -47,7 +47,7 @@ INLINE query_summary summarize(const attention_params &p, const query_list &quer
     float log_sum = q.exists ? p.op.log_sums[(size_t)q.row * p.op.heads.queries + q.head] : 0;
     query_summary summary = {log_sum * LOG2_E, positions_seen(queries, index), team_sum<QUAD>(delta)};
     if (q.exists && threadIdx.x % QUAD == 0)
-        summaries_of(p, queries)[index] = summary;
+        *summary_at(p, q.row, q.head) = summary;
     return summary;
 }
 
@@ -73,12 +73,12 @@ __global__ void THREADS_IN_BLOCK(ATTENTION_THREADS)
     if (tile.first >= queries.count)
         return;
     int end = positions_seen(queries, tile.first + QUERY_TILE - 1);
-    row_finder finder = {tile.segment};
+    key_reader reader = {tile.segment, head, end};
     auto load = [&](tile_row<SIZE> *to, int first, bool keys) {
-        load_keys_async<SIZE>(to, p, keys ? p.op.k : p.v, finder, head, first, end);
+        load_keys_async<SIZE>(to, p, keys ? p.op.k : p.v, reader, first);
     };
-    load_queries_async<SIZE, QUERY_TILE>(memory.q, p, p.op.q, queries, tile.first);
-    load_queries_async<SIZE, QUERY_TILE>(memory.dout, p, dout, queries, tile.first);
+    load_queries_async<SIZE>(memory.q, p, p.op.q, queries, tile.first);
+    load_queries_async<SIZE>(memory.dout, p, dout, queries, tile.first);
     ring_start(memory.ring, 0, end, load);
 
     int top = warp_index() * WARP_ROWS, first_query = tile.first + top;
@@ -123,12 +123,12 @@ __global__ void THREADS_IN_BLOCK(ATTENTION_THREADS)
 }
 
 /* One warp has too few registers for both dk and dv of a wide head, so two warps share each 16 keys. The first holds k,
- * works out P' from q, and sums dv. The second holds v, works out dP' from dout, is handed P', and sums dk. Both run the
- * same products, with q and dout changing places. */
+ * works out P' from q, and sums dv. The second holds v, works out dP' from dout, is handed P', and sums dk. Both run
+ * the same products, with q and dout changing places. */
 enum key_warp { SUMS_DV, SUMS_DK };
 
 template <int SIZE> struct query_stage {
-    tile_row<SIZE> rows[2][TILE]; /* q and dout, which each kind of warp multiplies first */
+    tile_row<SIZE> rows[2][TILE]; /* q and dout, each under the kind of warp that multiplies it first */
     query_summary summaries[TILE];
 };
 
@@ -137,18 +137,25 @@ template <int SIZE> struct dkv_memory {
     uint4 probabilities[TILE / 16][ATTENTION_THREADS / 2]; /* as operands, lane for lane */
 };
 
+/* Goes through a segment's queries of one key head: TILE rows at a time, and for those one query head after another. */
+struct query_cursor {
+    int row, end_row, head;
+};
+
+/* Starts to fill a stage, and moves the cursor on. */
 template <int SIZE>
-INLINE void load_stage_async(query_stage<SIZE> &stage, const attention_params &p, struct tensor dout,
-                             const query_list &queries, int first)
+INLINE void load_stage_async(query_stage<SIZE> &stage, const attention_params &p, struct tensor dout, int key_head,
+                             query_cursor &next)
 {
-    load_queries_async<SIZE, TILE>(stage.rows[SUMS_DV], p, p.op.q, queries, first);
-    load_queries_async<SIZE, TILE>(stage.rows[SUMS_DK], p, dout, queries, first);
-    if (threadIdx.x < TILE) {
-        int index = first + (int)threadIdx.x;
-        cp_async(&stage.summaries[threadIdx.x], summaries_of(p, queries) + MIN(index, queries.count - 1),
-                 index < queries.count ? (int)sizeof(query_summary) : 0);
-    }
+    int rows = next.end_row - next.row, own = (int)threadIdx.x;
+    load_tile_async<SIZE>(stage.rows[SUMS_DV], p, head_at(p, p.op.q, next.row, next.head), p.op.q.stride, rows);
+    load_tile_async<SIZE>(stage.rows[SUMS_DK], p, head_at(p, dout, next.row, next.head), dout.stride, rows);
+    if (own < TILE)
+        cp_async(&stage.summaries[own], summary_at(p, next.row + MIN(own, rows - 1), next.head),
+                 own < rows ? (int)sizeof(query_summary) : 0);
     cp_async_commit();
+    if (++next.head == heads_first_query(&p.op.heads, key_head + 1))
+        next = {next.row + TILE, next.end_row, heads_first_query(&p.op.heads, key_head)};
 }
 
 /* The position at which the path to a descendant leaves a segment. A segment never leaves itself. */
@@ -186,7 +193,8 @@ INLINE void to_score_gradients(float (&scores)[TILE / 8][4], const unsigned (&pr
     }
 }
 
-/* The grid is [slot][key head]. A tile of keys meets the later queries of its segment, then those of each descendant. */
+/* The grid is [slot][key head]. A tile of keys meets the later queries of its segment, then those of each descendant.
+ */
 template <int SIZE>
 __global__ void __launch_bounds__(ATTENTION_THREADS, SIZE <= 128 ? 3 : 1)
     attention_dkv_kernel(attention_params p, struct tensor dout, struct tensor dk, struct tensor dv)
@@ -199,10 +207,8 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, SIZE <= 128 ? 3 : 1)
     int keys = segment.rows - tile.first, last_segment = tile.segment + segment.descendants;
     if (keys <= 0)
         return;
-    load_tile_async<SIZE, TILE>(memory.stages[1].rows[SUMS_DV], p.op.heads.size,
-                                [&](int row) { return row < keys ? head_at(p, p.op.k, first_row + row, head) : NULL; });
-    load_tile_async<SIZE, TILE>(memory.stages[1].rows[SUMS_DK], p.op.heads.size,
-                                [&](int row) { return row < keys ? head_at(p, p.v, first_row + row, head) : NULL; });
+    load_tile_async<SIZE>(memory.stages[1].rows[SUMS_DV], p, head_at(p, p.op.k, first_row, head), p.op.k.stride, keys);
+    load_tile_async<SIZE>(memory.stages[1].rows[SUMS_DK], p, head_at(p, p.v, first_row, head), p.v.stride, keys);
     cp_async_commit();
     cp_async_wait<0>();
     __syncthreads();
@@ -217,17 +223,19 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, SIZE <= 128 ? 3 : 1)
     for (int reader = tile.segment; reader <= last_segment; reader++) {
         const query_list queries = queries_of(p, reader, head);
         int branch = branch_position(p, tile.segment, reader);
-        int first = reader == tile.segment ? tile.first * queries.heads : 0;
-        if (branch <= position || first >= queries.count)
+        query_cursor next = {reader == tile.segment ? first_row : queries.first_row,
+                             queries.first_row + p.batch.segments[reader].rows, queries.first_head};
+        if (branch <= position || queries.count == 0)
             continue;
-        load_stage_async(memory.stages[current], p, dout, queries, first);
-        for (; first < queries.count; first += TILE, current ^= 1) {
+        load_stage_async(memory.stages[current], p, dout, head, next);
+        for (bool more = true; more; current ^= 1) {
             MAIN_LOOP
             const query_stage<SIZE> &stage = memory.stages[current];
             cp_async_wait<0>();
             __syncthreads();
-            if (first + TILE < queries.count)
-                load_stage_async(memory.stages[current ^ 1], p, dout, queries, first + TILE);
+            more = next.row < next.end_row;
+            if (more)
+                load_stage_async(memory.stages[current ^ 1], p, dout, head, next);
             float scores[TILE / 8][4];
             unsigned weights[TILE / 16][4];
             if (has_keys)
@@ -257,7 +265,8 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, SIZE <= 128 ? 3 : 1)
     store_sums<SIZE>(sums, {factor, factor}, memory.stages[current].rows[kind] + top, p.op.heads.size, [&](int row) {
         if (top + row >= keys)
             return (bf16 *)NULL;
-        return kind == SUMS_DK ? head_at(p, dk, first_row + top + row, head) : head_at(p, dv, first_row + top + row, head);
+        return kind == SUMS_DK ? head_at(p, dk, first_row + top + row, head)
+                               : head_at(p, dv, first_row + top + row, head);
     });
 }
 
@@ -265,7 +274,8 @@ template <int SIZE>
 static void launch_backward(struct device *device, const struct attention *op, struct tensor dout, struct tensor dqkv)
 {
     static_assert(sizeof(dq_memory<SIZE>) <= 99 * KIB && sizeof(dkv_memory<SIZE>) <= 99 * KIB);
-    const attention_params p = params_of(op);
+    attention_params p = params_of(op);
+    p.aligned = p.aligned && has_aligned_rows(dout);
     size_t queries = tensor_bytes(op->q), keys = tensor_bytes(op->k), key_heads = op->heads.keys;
     size_t log_sums = (size_t)p.batch.rows * op->heads.queries * sizeof(float);
     size_t summaries = attention_backward_workspace(&op->heads, p.batch.rows);

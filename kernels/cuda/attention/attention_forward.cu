@@ -3,11 +3,11 @@
  * A block has a tile of queries that share a key head, 16 to a warp, and streams the keys and values past them. In
  * decoding only one warp has queries, and the others just keep the loads in flight.
  *
- * The positions are cut into parts of PART, and those into steps of TILE, both counted from position 0. Each part has an
- * online softmax of its own, and the parts are merged in order. A block usually does all its parts in turn. When that
- * would leave the GPU idle, each part gets a block and a second kernel merges them, with the same arithmetic. A step or
- * a part that is hidden from a query multiplies its sums by 1 and adds 0. So a query's bits depend neither on its
- * neighbours, nor on where its keys lie, nor on which way the parts were run. */
+ * The positions are cut into parts of PART, and those into steps of TILE, both counted from position 0. Each part has
+ * an online softmax of its own, and the parts are merged in order. A block usually does all its parts in turn. When
+ * that would leave the GPU idle, each part gets a block and a second kernel merges them, with the same arithmetic. A
+ * step or a part that is hidden from a query multiplies its sums by 1 and adds 0. So a query's bits depend neither on
+ * its neighbours, nor on where its keys lie, nor on which way the parts were run. */
 #include "kernels/cuda/attention/head_tiles.cuh"
 
 constexpr int PART = 256;
@@ -18,7 +18,8 @@ constexpr int BLOCKS_PER_SM = 3; /* that fit, with heads of up to 128 */
 constexpr float NO_SCORE = -1e30F;
 
 /* The highest scaled score so far, and the sum of 2 to the power of each score less that. */
-struct __align__(8) softmax_state {
+struct __align__(8) softmax_state
+{
     float maximum, total;
 };
 
@@ -63,7 +64,8 @@ INLINE size_t split_index(const attention_params &p, int part, int row, int head
     return ((size_t)part * p.batch.rows + row) * p.op.heads.queries + head;
 }
 
-/* A lane's share of the part that its warp is working on. Until the part ends, a total is over the lane's own columns. */
+/* A lane's share of the part that its warp is working on. Until the part ends, a total is over the lane's own columns.
+ */
 template <int SIZE> struct partial {
     float sums[SIZE / 8][4];
     softmax_state states[2];
@@ -116,19 +118,24 @@ template <int SIZE> INLINE void keep_as_earlier(const partial<SIZE> &part, forwa
         memory.earlier.sums[j][threadIdx.x] = {part.sums[j][0], part.sums[j][1], part.sums[j][2], part.sums[j][3]};
 }
 
-/* One step of the online softmax for the lane's row `r`, which sees the step's first `visible` positions. The scores
- * become weights, and the sums shrink to match. */
-template <int SIZE>
-INLINE void softmax_step(partial<SIZE> &part, float (&scores)[TILE / 8][4], int r, int visible, float scale)
+/* Hides from the lane's two rows all but the first so many of a step's positions. */
+INLINE void mask(float (&scores)[TILE / 8][4], int upper_visible, int lower_visible)
+{
+    UNROLLED
+    for (int n = 0; n < TILE / 2; n++) {
+        int j = n / 4, i = n % 4;
+        scores[j][i] = lane_column(j, i) < (i < 2 ? upper_visible : lower_visible) ? scores[j][i] : -INFINITY;
+    }
+}
+
+/* One step of the online softmax for the lane's row `r`. The scores become weights, and the sums shrink to match. */
+template <int SIZE> INLINE void softmax_step(partial<SIZE> &part, float (&scores)[TILE / 8][4], int r, float scale)
 {
     softmax_state &state = part.states[r];
     float highest = -INFINITY, total = 0;
     UNROLLED
-    for (int i = 0; i < TILE / QUAD; i++) {
-        float &score = scores[i / 2][2 * r + i % 2];
-        score = lane_column(i / 2, i) < visible ? score : -INFINITY;
-        highest = fmaxf(highest, score);
-    }
+    for (int i = 0; i < TILE / QUAD; i++)
+        highest = fmaxf(highest, scores[i / 2][2 * r + i % 2]);
     float maximum = fmaxf(state.maximum, team_max<QUAD>(highest) * scale), factor = fast_exp2(state.maximum - maximum);
     UNROLLED
     for (int i = 0; i < TILE / QUAD; i++) {
@@ -201,19 +208,17 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, SIZE <= 128 ? BLOCKS_PER_SM
     /* A page's address is fetched a half step before it is needed. */
     void *const *pages = PAGED ? p.batch.segments[tile.segment].pages : NULL;
     void *page = PAGED ? pages[begin / KV_PAGE] : NULL;
-    row_finder finder = {tile.segment};
+    key_reader reader = {tile.segment, head, end};
     auto load = [&](tile_row<SIZE> *to, int first, bool values) {
         if constexpr (PAGED) {
-            load_tile_async<SIZE, TILE>(to, p.op.heads.size, [&](int row) {
-                return first + row < end ? in_page(p, page, values, head, row) : NULL;
-            });
+            load_tile_async<SIZE>(to, p, plane_at(p, page, values, head), plane_row_size(p), end - first);
             if (values && first + TILE < end)
                 page = pages[first / KV_PAGE + 1];
         } else {
-            load_keys_async<SIZE>(to, p, values ? p.v : p.op.k, finder, head, first, end);
+            load_keys_async<SIZE>(to, p, values ? p.v : p.op.k, reader, first);
         }
     };
-    load_queries_async<SIZE, QUERY_TILE>(memory.queries, p, p.op.q, queries, tile.first);
+    load_queries_async<SIZE>(memory.queries, p, p.op.q, queries, tile.first);
     ring_start(memory.ring, begin, end, load);
 
     int first_query = tile.first + warp_index() * WARP_ROWS;
@@ -236,8 +241,10 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, SIZE <= 128 ? BLOCKS_PER_SM
             }
             float scores[TILE / 8][4];
             multiply_transposed(scores, q, ring_tile(memory.ring, first, 0));
-            softmax_step(part, scores, 0, seen[0] - first, p.scale_log2);
-            softmax_step(part, scores, 1, seen[1] - first, p.scale_log2);
+            if (first + TILE > seen[0])
+                mask(scores, seen[0] - first, seen[1] - first);
+            softmax_step(part, scores, 0, p.scale_log2);
+            softmax_step(part, scores, 1, p.scale_log2);
             round_weights(weights, scores);
         }
         ring_advance(memory.ring, first, 1, end, load);
@@ -297,10 +304,10 @@ static void merge_parts(struct device *device, const attention_params &p, const 
     });
 }
 
-/* With fewer warps that have queries, the parts run side by side. */
+/* With fewer warps that have queries, the parts run side by side. That pays for a few sequences on any GPU. */
 static size_t enough_warps(const struct device *device)
 {
-    return (size_t)BLOCKS_PER_SM * device->threads;
+    return MAX((size_t)BLOCKS_PER_SM * device->threads, (size_t)32);
 }
 
 static split plan_split(const struct device *device, const attention_params &p)

@@ -8,6 +8,7 @@
 
 constexpr int QUAD = 4;
 constexpr int COPY_TEAM = 8; /* lanes that move one row, 128 bytes at a time */
+constexpr int COPY_TEAMS = ATTENTION_THREADS / COPY_TEAM;
 
 /* The padding puts eight consecutive rows in different banks. */
 template <int SIZE> using tile_row = bf16[SIZE + CHUNK];
@@ -34,53 +35,84 @@ INLINE int lane_column(int j, int i)
     return 8 * j + 2 * (int)(threadIdx.x % QUAD) + i % 2;
 }
 
-/* By a team of lanes. The row is all zeros without a source. */
-template <int SIZE> INLINE void load_row_async(bf16 *to, const bf16 *from, int size)
+/* Any rows, by the whole block. source(row) is a row's address, or NULL for zeros. */
+template <int SIZE, class Source> INLINE void gather_async(tile_row<SIZE> *tile, int rows, int size, Source source)
 {
-    int first = (int)(threadIdx.x % COPY_TEAM) * CHUNK;
-    if (SIZE >= COPY_TEAM * CHUNK && from && size == SIZE && is_aligned(from)) {
+    ROLLED
+    for (int row = (int)(threadIdx.x / COPY_TEAM); row < rows; row += COPY_TEAMS) {
+        const bf16 *from = source(row);
+        ROLLED
+        for (int i = (int)(threadIdx.x % COPY_TEAM) * CHUNK; i < SIZE; i += COPY_TEAM * CHUNK) {
+            if (from && i < size)
+                copy_chunk_async(&tile[row][i], from + i, size - i);
+            else
+                *(uint4 *)&tile[row][i] = {};
+        }
+    }
+}
+
+/* Whether a tile's rows can be copied with no test of each chunk, as all but the last of a real model's are. */
+template <int SIZE> INLINE bool is_whole_tile(const attention_params &p, int rows)
+{
+    return SIZE >= COPY_TEAM * CHUNK && p.aligned && p.op.heads.size == SIZE && rows >= TILE;
+}
+
+/* Such a tile, whose rows are `stride` items apart. */
+template <int SIZE> INLINE void copy_tile_async(tile_row<SIZE> *tile, const bf16 *from, unsigned stride)
+{
+    unsigned top = threadIdx.x / COPY_TEAM, left = threadIdx.x % COPY_TEAM * CHUNK;
+    UNROLLED
+    for (int down = 0; down < TILE; down += COPY_TEAMS) {
+        const bf16 *row = from + ((top + down) * stride + left);
         UNROLLED
         for (int i = 0; i < SIZE; i += COPY_TEAM * CHUNK)
-            cp_async(to + first + i, from + first + i, sizeof(uint4));
-        return;
-    }
-    ROLLED
-    for (int i = first; i < SIZE; i += COPY_TEAM * CHUNK) {
-        if (from && i < size)
-            copy_chunk_async(to + i, from + i, size - i);
-        else
-            *(uint4 *)(to + i) = {};
+            cp_async(&tile[top + down][left + i], row + i, sizeof(uint4));
     }
 }
 
-/* By the whole block. source(row) is a row's address, or NULL for zeros. */
-template <int SIZE, int ROWS, class Source> INLINE void load_tile_async(tile_row<SIZE> *tile, int size, Source source)
+/* A tile of up to TILE rows that are `stride` items apart, and then zeros. */
+template <int SIZE>
+INLINE void load_tile_async(tile_row<SIZE> *tile, const attention_params &p, const bf16 *from, size_t stride, int rows)
 {
-    UNROLLED
-    for (int i = 0; i < ROWS; i += ATTENTION_THREADS / COPY_TEAM) {
-        int row = i + (int)(threadIdx.x / COPY_TEAM);
-        load_row_async<SIZE>(tile[row], source(row), size);
-    }
+    if (is_whole_tile<SIZE>(p, rows))
+        copy_tile_async<SIZE>(tile, from, (unsigned)stride);
+    else
+        gather_async<SIZE>(tile, TILE, p.op.heads.size,
+                           [&](int row) { return row < rows ? from + row * stride : NULL; });
 }
 
-/* ROWS queries from `first` on, of q or a tensor like it. */
-template <int SIZE, int ROWS>
+/* A tile of queries from `first` on, of q or a tensor like it. */
+template <int SIZE>
 INLINE void load_queries_async(tile_row<SIZE> *tile, const attention_params &p, struct tensor from,
                                const query_list &queries, int first)
 {
-    load_tile_async<SIZE, ROWS>(tile, p.op.heads.size, [&](int row) {
+    gather_async<SIZE>(tile, QUERY_TILE, p.op.heads.size, [&](int row) {
         query q = query_in(queries, first + row);
         return q.exists ? head_at(p, from, q.row, q.head) : NULL;
     });
 }
 
-/* The positions from `first` on of k or v, in a batch without pages. Those from `end` on are zeros. */
+/* Reads one head's keys and values at rising positions, for a segment without pages. */
+struct key_reader {
+    int segment, head;
+    int end;          /* positions from here on are read as zeros */
+    position_run run; /* the latest, so that it seldom has to climb the tree */
+};
+
 template <int SIZE>
-INLINE void load_keys_async(tile_row<SIZE> *tile, const attention_params &p, struct tensor from, row_finder &finder,
-                            int head, int first, int end)
+INLINE void load_keys_async(tile_row<SIZE> *tile, const attention_params &p, struct tensor from, key_reader &reader,
+                            int first)
 {
-    load_tile_async<SIZE, TILE>(tile, p.op.heads.size, [&](int row) {
-        return first + row < end ? head_at(p, from, row_at(p, finder, first + row), head) : NULL;
+    if (first >= reader.run.end)
+        reader.run = run_at(p, reader.segment, first);
+    if (is_whole_tile<SIZE>(p, MIN(reader.run.end, reader.end) - first)) {
+        copy_tile_async<SIZE>(tile, head_at(p, from, first + reader.run.offset, reader.head), (unsigned)from.stride);
+        return;
+    }
+    gather_async<SIZE>(tile, TILE, p.op.heads.size, [&](int row) {
+        int position = first + row;
+        int offset = position < reader.run.end ? reader.run.offset : run_at(p, reader.segment, position).offset;
+        return position < reader.end ? head_at(p, from, position + offset, reader.head) : NULL;
     });
 }
 
@@ -98,7 +130,8 @@ template <int SIZE> INLINE tile_row<SIZE> *ring_tile(key_ring<SIZE> &ring, int f
 }
 
 /* Starts on the tile that comes `halves` after the first of the step at `first`. */
-template <int SIZE, class Load> INLINE void ring_request(key_ring<SIZE> &ring, int first, int halves, int end, Load load)
+template <int SIZE, class Load>
+INLINE void ring_request(key_ring<SIZE> &ring, int first, int halves, int end, Load load)
 {
     first += halves / 2 * TILE;
     if (first < end)
@@ -123,7 +156,8 @@ template <int SIZE, class Load> INLINE void ring_start(key_ring<SIZE> &ring, int
     ring_advance(ring, first, 0, end, load);
 }
 
-/* A warp's rows of a tile as the left operand of products. They are held in registers, or else read for each product. */
+/* A warp's rows of a tile as the left operand of products. They are held in registers, or else read for each product.
+ */
 template <int SIZE, bool HELD = true> struct left_operand {
     const bf16 *address; /* this lane's for `ldmatrix` */
     unsigned fragments[HELD ? SIZE / 16 : 1][4];
@@ -148,7 +182,8 @@ template <int COUNT> INLINE void clear(float (&sums)[COUNT][4])
 
 /* scores = left tile' */
 template <int SIZE, bool HELD>
-INLINE void multiply_transposed(float (&scores)[TILE / 8][4], left_operand<SIZE, HELD> &left, const tile_row<SIZE> *tile)
+INLINE void multiply_transposed(float (&scores)[TILE / 8][4], left_operand<SIZE, HELD> &left,
+                                const tile_row<SIZE> *tile)
 {
     tile += lane_index() / 16 * 8 + lane_index() % 8;
     clear(scores);
@@ -199,8 +234,8 @@ INLINE unsigned scaled_pair(float low, float high, float factor)
     return pack_bf16(fmaf(low, factor, 0), fmaf(high, factor, 0));
 }
 
-/* Writes a warp's sums, times a factor for each of the lane's rows, to target(row) unless that is NULL. They pass through
- * 16 rows of shared memory that nothing else is using, so as to leave in whole chunks. */
+/* Writes a warp's sums, times a factor for each of the lane's rows, to target(row) unless that is NULL. They pass
+ * through 16 rows of shared memory that nothing else is using, so as to leave in whole chunks. */
 template <int SIZE, class Target>
 INLINE void store_sums(const float (&sums)[SIZE / 8][4], const float (&factors)[2], tile_row<SIZE> *staging, int size,
                        Target target)

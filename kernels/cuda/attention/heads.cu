@@ -108,7 +108,8 @@ INLINE void rotate(const attention_params &p, float (&x)[2][CHUNK], int row, con
     }
 }
 
-/* Calls body(row, head, chunks) by a team for so many heads of each row, counting the queries, the keys and the values. */
+/* Calls body(row, head, chunks) by a team for so many heads of each row, counting the queries, the keys and the values.
+ */
 template <int TEAM, class Body>
 static void for_each_head(struct device *device, const attention_params &p, unsigned heads, size_t bytes, Body body)
 {
@@ -136,7 +137,7 @@ INLINE bf16 *prepared_head(const attention_params &p, int row, int head)
         return head_at(p, p.op.k, row, key_head);
     int position = p.batch.positions[row];
     void *page = p.batch.segments[p.batch.row_segments[row]].pages[position / KV_PAGE];
-    return in_page(p, page, key_head >= keys, key_head % keys, position);
+    return plane_at(p, page, key_head >= keys, key_head % keys) + position % KV_PAGE * plane_row_size(p);
 }
 
 /* Of the angles and the norms' weights. */
@@ -152,20 +153,21 @@ template <int TEAM> static void launch_prepare(struct device *device, const atte
     size_t moved = tensor_bytes(op.q) + tensor_bytes(op.k) + (values ? tensor_bytes(params.v) : 0);
     for_each_head<TEAM>(device, params, op.heads.queries + op.heads.keys + values, 2 * moved + table_bytes(op),
                         [] __device__(const attention_params &p, int row, int head, lane_chunks own) {
-        bool is_value = head >= p.op.heads.queries + p.op.heads.keys;
-        float x[2][CHUNK];
-        load_chunks(x, projected_head(p, p.op.qkv, row, head), own);
-        bf16 *to = own.left[0] > 0 ? prepared_head(p, row, head) : NULL;
-        if (p.op.query_norm) {
-            float scale = inverse_rms<TEAM>(p, x);
-            if (!is_value)
-                apply_weights(x, scale, head < p.op.heads.queries ? p.op.query_norm : p.op.key_norm, own);
-        }
-        if (!is_value)
-            rotate(p, x, row, own, 1);
-        if (to)
-            store_chunks(to, own, x);
-    });
+                            bool is_value = head >= p.op.heads.queries + p.op.heads.keys;
+                            float x[2][CHUNK];
+                            load_chunks(x, projected_head(p, p.op.qkv, row, head), own);
+                            bf16 *to = own.left[0] > 0 ? prepared_head(p, row, head) : NULL;
+                            if (p.op.query_norm) {
+                                float scale = inverse_rms<TEAM>(p, x);
+                                if (!is_value)
+                                    apply_weights(x, scale, head < p.op.heads.queries ? p.op.query_norm : p.op.key_norm,
+                                                  own);
+                            }
+                            if (!is_value)
+                                rotate(p, x, row, own, 1);
+                            if (to)
+                                store_chunks(to, own, x);
+                        });
 }
 
 /* With g = weight * dy and s = 1 / rms(x), the norm has dx = s g - x s^3 mean(g x). */
@@ -176,22 +178,23 @@ static void launch_prepare_backward(struct device *device, const attention_param
     size_t bytes = (op.query_norm ? 3 : 2) * (tensor_bytes(op.q) + tensor_bytes(op.k)) + table_bytes(op);
     for_each_head<TEAM>(device, params, op.heads.queries + op.heads.keys, bytes,
                         [=] __device__(const attention_params &p, int row, int head, lane_chunks own) {
-        bf16 *gradient = projected_head(p, dqkv, row, head);
-        float x[2][CHUNK], dx[2][CHUNK];
-        load_chunks(dx, gradient, own);
-        if (p.op.query_norm)
-            load_chunks(x, projected_head(p, p.op.qkv, row, head), own);
-        rotate(p, dx, row, own, -1);
-        if (p.op.query_norm) {
-            float s = inverse_rms<TEAM>(p, x);
-            apply_weights(dx, s, head < p.op.heads.queries ? p.op.query_norm : p.op.key_norm, own);
-            float along_x = -s * s * head_mean<TEAM>(p, dx, x);
-            UNROLLED
-            for (int i = 0; i < 2 * CHUNK; i++)
-                dx[i / CHUNK][i % CHUNK] = fmaf(x[i / CHUNK][i % CHUNK], along_x, dx[i / CHUNK][i % CHUNK]);
-        }
-        store_chunks(gradient, own, dx);
-    });
+                            bf16 *gradient = projected_head(p, dqkv, row, head);
+                            float x[2][CHUNK], dx[2][CHUNK];
+                            load_chunks(dx, gradient, own);
+                            if (p.op.query_norm)
+                                load_chunks(x, projected_head(p, p.op.qkv, row, head), own);
+                            rotate(p, dx, row, own, -1);
+                            if (p.op.query_norm) {
+                                float s = inverse_rms<TEAM>(p, x);
+                                apply_weights(dx, s, head < p.op.heads.queries ? p.op.query_norm : p.op.key_norm, own);
+                                float along_x = -s * s * head_mean<TEAM>(p, dx, x);
+                                UNROLLED
+                                for (int i = 0; i < 2 * CHUNK; i++)
+                                    dx[i / CHUNK][i % CHUNK] =
+                                        fmaf(x[i / CHUNK][i % CHUNK], along_x, dx[i / CHUNK][i % CHUNK]);
+                            }
+                            store_chunks(gradient, own, dx);
+                        });
 }
 
 /* The instance of a function template with the smallest team that has so many lanes. */
