@@ -72,9 +72,10 @@ libtinkerd_a_SOURCES = \
 	launcher/placement/report.c launcher/placement/report.h launcher/placement/seating.c \
 	launcher/placement/seating.h launcher/placement/sizing.c launcher/placement/sizing.h launcher/placement/units.c \
 	launcher/placement/units.h launcher/placement/visible_gpus.c launcher/placement/visible_gpus.h \
-	launcher/selftest/attention.c launcher/selftest/linear_example.h launcher/selftest/logits.c \
-	launcher/selftest/recurrence.c launcher/selftest/rows.c launcher/selftest/selftest.c \
-	launcher/selftest/transfers.c launcher/selftest/trial.c launcher/selftest/trial.h \
+	launcher/selftest/attention.c launcher/selftest/linear.c launcher/selftest/linear_example.c \
+	launcher/selftest/linear_example.h launcher/selftest/logits.c launcher/selftest/recurrence.c \
+	launcher/selftest/rows.c launcher/selftest/selftest.c launcher/selftest/transfers.c launcher/selftest/trial.c \
+	launcher/selftest/trial.h \
 	launcher/serve/announce.c launcher/serve/announce.h launcher/serve/binding.c launcher/serve/binding.h \
 	launcher/serve/head.c launcher/serve/rank.h launcher/serve/serve.c launcher/serve/stop_signal.c \
 	launcher/serve/stop_signal.h launcher/serve/survey.c launcher/serve/worker.c \

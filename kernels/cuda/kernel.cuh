@@ -120,23 +120,25 @@ INLINE float rounded(float x)
 
 /* Kernels move rows in chunks of this many items: 16 bytes of bf16, or twice that of fp32. The functions below take the
  * number of items that are `left` in the row, which may be more, fewer or none. Items past the end are read as zeros
- * and not written. A chunk that is cut short or not aligned, which real models hardly have, goes item by item. */
+ * and not written. A chunk that is cut short or not aligned, which real models hardly have, goes item by item, in a
+ * loop that takes few registers. */
 constexpr int CHUNK = 8;
 
-INLINE bool is_aligned(const void *address)
+INLINE bool is_aligned(const void *address, size_t bytes = 16)
 {
-    return (uintptr_t)address % 16 == 0;
+    return (uintptr_t)address % bytes == 0;
 }
 
 INLINE uint4 load_bits(const bf16 *from, int left)
 {
     if (left >= CHUNK && is_aligned(from))
         return *(const uint4 *)from;
-    unsigned pairs[CHUNK / 2] = {};
-    UNROLLED
-    for (int i = 0; i < CHUNK; i++)
-        pairs[i / 2] |= i < left ? (unsigned)from[i] << i % 2 * 16 : 0;
-    return {pairs[0], pairs[1], pairs[2], pairs[3]};
+    uint4 bits = {};
+    ROLLED
+    for (int i = MIN(left, CHUNK) - 1; i >= 0; i--)
+        bits = {bits.x << 16 | from[i], bits.y << 16 | bits.x >> 16, bits.z << 16 | bits.y >> 16,
+                bits.w << 16 | bits.z >> 16};
+    return bits;
 }
 
 INLINE void store_bits(bf16 *to, int left, uint4 bits)
@@ -145,11 +147,11 @@ INLINE void store_bits(bf16 *to, int left, uint4 bits)
         *(uint4 *)to = bits;
         return;
     }
-    const unsigned pairs[] = {bits.x, bits.y, bits.z, bits.w};
-    UNROLLED
-    for (int i = 0; i < CHUNK; i++)
-        if (i < left)
-            to[i] = (bf16)(pairs[i / 2] >> i % 2 * 16);
+    ROLLED
+    for (int i = 0; i < MIN(left, CHUNK); i++) {
+        to[i] = (bf16)bits.x;
+        bits = {bits.x >> 16 | bits.y << 16, bits.y >> 16 | bits.z << 16, bits.z >> 16 | bits.w << 16, bits.w >> 16};
+    }
 }
 
 INLINE void load_chunk(float (&x)[CHUNK], const bf16 *from, int left)
@@ -166,29 +168,64 @@ INLINE void store_chunk(bf16 *to, int left, const float (&x)[CHUNK])
     store_bits(to, left, {pack_bf16(x[0], x[1]), pack_bf16(x[2], x[3]), pack_bf16(x[4], x[5]), pack_bf16(x[6], x[7])});
 }
 
-INLINE void load_chunk(float (&x)[CHUNK], const float *from, int left)
+/* Kernels that mostly move fp32 take half a chunk at a time, so that a warp's 16-byte accesses lie end to end. */
+constexpr int HALF_CHUNK = CHUNK / 2;
+
+INLINE void load_half_chunk(float *x, const float *from, int left)
 {
-    if (left >= CHUNK && is_aligned(from)) {
-        float4 a = ((const float4 *)from)[0], b = ((const float4 *)from)[1];
-        x[0] = a.x, x[1] = a.y, x[2] = a.z, x[3] = a.w, x[4] = b.x, x[5] = b.y, x[6] = b.z, x[7] = b.w;
+    if (left >= HALF_CHUNK && is_aligned(from)) {
+        float4 four = *(const float4 *)from;
+        x[0] = four.x, x[1] = four.y, x[2] = four.z, x[3] = four.w;
         return;
     }
     UNROLLED
-    for (int i = 0; i < CHUNK; i++)
+    for (int i = 0; i < HALF_CHUNK; i++)
         x[i] = i < left ? from[i] : 0;
+}
+
+INLINE void store_half_chunk(float *to, int left, const float *x)
+{
+    if (left >= HALF_CHUNK && is_aligned(to)) {
+        *(float4 *)to = {x[0], x[1], x[2], x[3]};
+        return;
+    }
+    UNROLLED
+    for (int i = 0; i < HALF_CHUNK; i++)
+        if (i < left)
+            to[i] = x[i];
+}
+
+INLINE void load_half_chunk(float *x, const bf16 *from, int left)
+{
+    uint2 bits;
+    if (left >= HALF_CHUNK && is_aligned(from, sizeof bits)) {
+        bits = *(const uint2 *)from;
+    } else {
+        uint4 some = load_bits(from, MIN(left, HALF_CHUNK));
+        bits = {some.x, some.y};
+    }
+    x[0] = low_half(bits.x), x[1] = high_half(bits.x), x[2] = low_half(bits.y), x[3] = high_half(bits.y);
+}
+
+INLINE void store_half_chunk(bf16 *to, int left, const float *x)
+{
+    const uint2 bits = {pack_bf16(x[0], x[1]), pack_bf16(x[2], x[3])};
+    if (left >= HALF_CHUNK && is_aligned(to, sizeof bits))
+        *(uint2 *)to = bits;
+    else
+        store_bits(to, MIN(left, HALF_CHUNK), {bits.x, bits.y, 0, 0});
+}
+
+INLINE void load_chunk(float (&x)[CHUNK], const float *from, int left)
+{
+    load_half_chunk(x, from, left);
+    load_half_chunk(x + HALF_CHUNK, from + HALF_CHUNK, left - HALF_CHUNK);
 }
 
 INLINE void store_chunk(float *to, int left, const float (&x)[CHUNK])
 {
-    if (left >= CHUNK && is_aligned(to)) {
-        ((float4 *)to)[0] = {x[0], x[1], x[2], x[3]};
-        ((float4 *)to)[1] = {x[4], x[5], x[6], x[7]};
-        return;
-    }
-    UNROLLED
-    for (int i = 0; i < CHUNK; i++)
-        if (i < left)
-            to[i] = x[i];
+    store_half_chunk(to, left, x);
+    store_half_chunk(to + HALF_CHUNK, left - HALF_CHUNK, x + HALF_CHUNK);
 }
 
 /* A chunk into 16 aligned bytes of shared memory. It is there after cp_async_commit, cp_async_wait and a barrier. Even
