@@ -44,17 +44,31 @@ template <class Value> INLINE Value block_max(Value *room, Value value)
     return value;
 }
 
-/* Calls visit(column, logit) for this thread's share of the columns [first, end), which `team` threads read together.
- */
+/* When `team` threads read a row together, each takes two half chunks at a time, a team's worth apart. This is the
+ * column of item k of those that begin at column i. */
+INLINE int column_at(int i, int k, int team)
+{
+    return i + k / HALF_CHUNK * team * HALF_CHUNK + k % HALF_CHUNK;
+}
+
+INLINE void load_logits(float (&values)[CHUNK], const float *x, int i, int end, int team)
+{
+    MAIN_LOOP
+    UNROLLED
+    for (int k = 0; k < CHUNK; k += HALF_CHUNK)
+        load_half_chunk(values + k, x + column_at(i, k, team), end - column_at(i, k, team));
+}
+
+/* Calls visit(column, logit) for this thread's share of the columns [first, end). */
 template <class Visit> INLINE void visit_columns(const float *x, int first, int end, int team, Visit visit)
 {
-    for (int i = first + (int)threadIdx.x % team * CHUNK; i < end; i += team * CHUNK) {
+    for (int i = first + (int)threadIdx.x % team * HALF_CHUNK; i < end; i += team * CHUNK) {
         float values[CHUNK];
-        load_chunk(values, x + i, end - i);
+        load_logits(values, x, i, end, team);
         UNROLLED
         for (int k = 0; k < CHUNK; k++)
-            if (i + k < end)
-                visit(i + k, values[k]);
+            if (column_at(i, k, team) < end)
+                visit(column_at(i, k, team), values[k]);
     }
 }
 
@@ -67,13 +81,12 @@ INLINE float exponential(float x)
 INLINE float2 sum_part(const float *x, int width)
 {
     float own_maximum = -FLT_MAX, own_sum = 0;
-    for (int i = threadIdx.x * CHUNK; i < width; i += THREADS * CHUNK) {
-        MAIN_LOOP;
+    for (int i = threadIdx.x * HALF_CHUNK; i < width; i += THREADS * CHUNK) {
         float values[CHUNK], maximum = own_maximum, sum = 0;
-        load_chunk(values, x + i, width - i);
+        load_logits(values, x, i, width, THREADS);
         UNROLLED
         for (int k = 0; k < CHUNK; k++) {
-            values[k] = i + k < width ? values[k] : -INFINITY;
+            values[k] = column_at(i, k, THREADS) < width ? values[k] : -INFINITY;
             maximum = fmaxf(maximum, values[k]);
         }
         UNROLLED
@@ -164,19 +177,21 @@ __global__ void THREADS_IN_BLOCK(THREADS)
     float total = 0, log_sum = logits.log_sums[row];
     for (int cell = first; cell < end; cell++)
         total += slope_at(&slopes[cell], logits.cells[cell].logprob);
-    for (int i = threadIdx.x * CHUNK; i < width; i += THREADS * CHUNK) {
-        MAIN_LOOP;
+    for (int i = threadIdx.x * HALF_CHUNK; i < width; i += THREADS * CHUNK) {
         float values[CHUNK];
-        load_chunk(values, x + i, width - i);
+        load_logits(values, x, i, width, THREADS);
         UNROLLED
         for (int k = 0; k < CHUNK; k++)
             values[k] = -total * exponential(values[k] - log_sum);
-        store_chunk(bf16_row(dlogits, row) + i, width - i, values);
+        UNROLLED
+        for (int k = 0; k < CHUNK; k += HALF_CHUNK)
+            store_half_chunk(bf16_row(dlogits, row) + column_at(i, k, THREADS), width - column_at(i, k, THREADS),
+                             values + k);
     }
     /* A column's cells go to the thread that has just written it. */
     for (int cell = first; cell < end; cell++) {
         int column = column_of_cell(logits, cell);
-        if (column < 0 || column / CHUNK % THREADS != (int)threadIdx.x)
+        if (column < 0 || column / HALF_CHUNK % THREADS != (int)threadIdx.x)
             continue;
         int other = cell - 1;
         while (other >= first && column_of_cell(logits, other) != column)

@@ -1,7 +1,7 @@
 /* Operations on the residual stream and on flat arrays. */
 #include "kernels/cuda/kernel.cuh"
 
-constexpr int NORM_THREADS = 256; /* at most: a block takes a row, and has no more warps than that can use */
+constexpr int NORM_THREADS = 512; /* at most: a block takes a row, and has no more warps than that can use */
 
 /* Calls body(row, column, items left in the row) for every chunk of a matrix. */
 template <class Body> static void for_chunks(struct device *device, size_t rows, size_t width, size_t bytes, Body body)
@@ -69,19 +69,19 @@ INLINE size_t source_row(const struct norm &op)
 __global__ void THREADS_IN_BLOCK(NORM_THREADS) add_and_normalize(struct norm op, int width)
 {
     size_t row = source_row(op);
-    float x[CHUNK], other[CHUNK], squares = 0, unused = 0;
-    for (int i = threadIdx.x * CHUNK; i < width; i += blockDim.x * CHUNK) {
-        MAIN_LOOP;
-        load_chunk(x, op.x.data ? tensor_floats(op.x, row) + i : NULL, op.x.data ? width - i : 0);
+    float x[HALF_CHUNK], other[HALF_CHUNK], squares = 0, unused = 0;
+    for (int i = threadIdx.x * HALF_CHUNK; i < width; i += blockDim.x * HALF_CHUNK) {
+        MAIN_LOOP
+        load_half_chunk(x, op.x.data ? tensor_floats(op.x, row) + i : NULL, op.x.data ? width - i : 0);
         if (op.branch.data) {
-            load_chunk(other, bf16_row(op.branch, row) + i, width - i);
+            load_half_chunk(other, bf16_row(op.branch, row) + i, width - i);
             UNROLLED
-            for (int k = 0; k < CHUNK; k++)
+            for (int k = 0; k < HALF_CHUNK; k++)
                 x[k] += other[k];
-            store_chunk(tensor_floats(op.sum, row) + i, width - i, x);
+            store_half_chunk(tensor_floats(op.sum, row) + i, width - i, x);
         }
         UNROLLED
-        for (int k = 0; k < CHUNK; k++)
+        for (int k = 0; k < HALF_CHUNK; k++)
             squares = fmaf(x[k], x[k], squares);
     }
     if (!op.y.data)
@@ -89,19 +89,20 @@ __global__ void THREADS_IN_BLOCK(NORM_THREADS) add_and_normalize(struct norm op,
     sum_in_block(squares, unused);
     float scale = inverse_rms(squares, width, op.epsilon);
     const float *sum = op.branch.data ? tensor_floats(op.sum, row) : tensor_floats(op.x, row);
-    for (int i = threadIdx.x * CHUNK; i < width; i += blockDim.x * CHUNK) {
-        load_chunk(x, sum + i, width - i);
-        load_chunk(other, op.weight + i, width - i);
+    for (int i = threadIdx.x * HALF_CHUNK; i < width; i += blockDim.x * HALF_CHUNK) {
+        load_half_chunk(x, sum + i, width - i);
+        load_half_chunk(other, op.weight + i, width - i);
         UNROLLED
-        for (int k = 0; k < CHUNK; k++)
+        for (int k = 0; k < HALF_CHUNK; k++)
             x[k] = x[k] * scale * other[k];
-        store_chunk(bf16_row(op.y, blockIdx.x) + i, width - i, x);
+        store_half_chunk(bf16_row(op.y, blockIdx.x) + i, width - i, x);
     }
 }
 
 static grid block_for_each_row(struct tensor tensor)
 {
-    return {(size_t)tensor.rows, MIN(ROUND_UP(CEIL_DIV(tensor.width, CHUNK), WARP), NORM_THREADS), sizeof(warp_sums)};
+    return {(size_t)tensor.rows, MIN(ROUND_UP(CEIL_DIV(tensor.width, HALF_CHUNK), WARP), NORM_THREADS),
+            sizeof(warp_sums)};
 }
 
 static size_t stream_bytes(struct tensor shape)
@@ -123,34 +124,34 @@ __global__ void THREADS_IN_BLOCK(NORM_THREADS)
 {
     size_t row = source_row(op);
     int width = dy.width;
-    float x[CHUNK], g[CHUNK], other[CHUNK], squares = 0, products = 0;
+    float x[HALF_CHUNK], g[HALF_CHUNK], other[HALF_CHUNK], squares = 0, products = 0;
     auto load = [&](int i) {
-        load_chunk(x, tensor_floats(op.x, row) + i, width - i);
-        load_chunk(g, bf16_row(dy, blockIdx.x) + i, width - i);
-        load_chunk(other, op.weight + i, width - i);
+        load_half_chunk(x, tensor_floats(op.x, row) + i, width - i);
+        load_half_chunk(g, bf16_row(dy, blockIdx.x) + i, width - i);
+        load_half_chunk(other, op.weight + i, width - i);
         UNROLLED
-        for (int k = 0; k < CHUNK; k++)
+        for (int k = 0; k < HALF_CHUNK; k++)
             g[k] *= other[k];
     };
-    for (int i = threadIdx.x * CHUNK; i < width; i += blockDim.x * CHUNK) {
-        MAIN_LOOP;
+    for (int i = threadIdx.x * HALF_CHUNK; i < width; i += blockDim.x * HALF_CHUNK) {
+        MAIN_LOOP
         load(i);
         UNROLLED
-        for (int k = 0; k < CHUNK; k++) {
+        for (int k = 0; k < HALF_CHUNK; k++) {
             squares = fmaf(x[k], x[k], squares);
             products = fmaf(g[k], x[k], products);
         }
     }
     sum_in_block(squares, products);
     float s = inverse_rms(squares, width, op.epsilon), pull = -s * s * s * products / (float)width;
-    for (int i = threadIdx.x * CHUNK; i < width; i += blockDim.x * CHUNK) {
+    for (int i = threadIdx.x * HALF_CHUNK; i < width; i += blockDim.x * HALF_CHUNK) {
         load(i);
-        load_chunk(other, tensor_floats(dx, row) + i, width - i);
+        load_half_chunk(other, tensor_floats(dx, row) + i, width - i);
         UNROLLED
-        for (int k = 0; k < CHUNK; k++)
+        for (int k = 0; k < HALF_CHUNK; k++)
             other[k] += fmaf(x[k], pull, s * g[k]);
-        store_chunk(tensor_floats(dx, row) + i, width - i, other);
-        store_chunk(bf16_row(dbranch, row) + i, width - i, other);
+        store_half_chunk(tensor_floats(dx, row) + i, width - i, other);
+        store_half_chunk(bf16_row(dbranch, row) + i, width - i, other);
     }
 }
 

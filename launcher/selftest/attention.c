@@ -392,7 +392,7 @@ const struct check attention_checks[] = {
     {"pages", NULL, check_pages},
     {"pages-mixed", NULL, check_pages_mixed},
     {"pages-aligned", "B", check_pages_aligned},
-    {"heads", "B", check_heads},
-    {"heads-aligned", "B", check_heads_aligned},
+    {"rope", "B", check_heads},
+    {"rope-aligned", "B", check_heads_aligned},
     {0},
 };

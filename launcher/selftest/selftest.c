@@ -29,7 +29,7 @@ static void run_check(struct selftest *test, const struct check *check)
     if (timed.work > 0)
         text_format(rate, sizeof rate, "%10.1f G%s/s", timed.work / timed.seconds / 1e9, check->unit);
     if (communicator_rank(test->world) == 0)
-        printf("%-12s %-7s %7d%% of the tolerance%s%s\n", check->name, used <= 100 && invariant ? "ok" : "FAILED", used,
+        printf("%-22s %-7s %7d%% of the tolerance%s%s\n", check->name, used <= 100 && invariant ? "ok" : "FAILED", used,
                rate, invariant ? "" : "; the bits depend on the batch");
     fflush(stdout);
     test->done++;
@@ -45,7 +45,7 @@ static bool run_checks(struct selftest *test, struct error *err)
     const struct check *const lists[] = {linear_checks, attention_checks, recurrence_checks,
                                          row_checks,    logit_checks,     transfer_checks};
     const char *wanted = test->options->operands[0];
-    char known[512] = "";
+    char known[768] = "";
     for (size_t i = 0; i < COUNT_OF(lists); i++) {
         for (const struct check *check = lists[i]; check->name; check++) {
             if (text_equal(check->name, "collectives") && communicator_size(test->world) == 1)

@@ -128,7 +128,10 @@ void mark_bytes(access_kind kind, byte_range made)
         sector_use &use = sectors[sector];
         if (!use.read && !use.written)
             used_sectors.push_back(&use);
-        (kind == LOAD ? use.read : use.written) |= bytes;
+        if (kind == LOAD)
+            use.read |= bytes & ~use.written; /* what the launch has made itself is no input */
+        else
+            use.written |= bytes;
     });
 }
 

@@ -116,13 +116,16 @@ def is_noticed(name, skipped):
 
 
 def test_leaving_out_any_barrier_or_cp_async_wait_is_noticed(checks):
-    """Each is left out of the checks that reach it, quickest first, until one of them fails."""
+    """Each is left out of the checks that reach it, quickest first, until one of them fails.
+
+    One that is only "for the memory model" follows an instruction that already makes the warp's lanes meet.
+    """
     assert len({path.name for path in SOURCES}) == len(SOURCES), "STAND_IN_SKIP needs the files' names to differ"
     barriers = [
         f"{path.name}:{number}"
         for path in SOURCES
         for number, line in enumerate(path.read_text().splitlines(), 1)
-        if re.search(r"(__syncthreads|__syncwarp|cp_async_wait<.*>)\(\);", line)
+        if re.search(r"(__syncthreads|__syncwarp|cp_async_wait<.*>)\(\);(?! /\* for the memory model)", line)
     ]
     passing = [name for name, check in checks.items() if check.result.returncode == 0]
     passing.sort(key=lambda name: checks[name].seconds)

@@ -175,9 +175,10 @@ INLINE void to_probabilities(const attention_params &p, float (&scores)[TILE / 8
     for (int n = 0; n < TILE / QUAD; n++) {
         int j = n / 2, i = n % 2;
         const query_summary &query = summaries[lane_column(j, i)];
-        int visible = MIN(query.seen, branch) - position;
-        scores[j][i] = probability(p, scores[j][i], query.log2_sum, lane_row(0) < visible);
-        scores[j][i + 2] = probability(p, scores[j][i + 2], query.log2_sum, lane_row(1) < visible);
+        const int visible = MIN(query.seen, branch) - position;
+        const float log2_sum = query.log2_sum;
+        scores[j][i] = probability(p, scores[j][i], log2_sum, lane_row(0) < visible);
+        scores[j][i + 2] = probability(p, scores[j][i + 2], log2_sum, lane_row(1) < visible);
     }
 }
 
@@ -204,7 +205,7 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, SIZE <= 128 ? 3 : 1)
     const tile_start tile = find_tile(p.batch, {1, TILE}, blockIdx.x / p.op.heads.keys);
     const struct segment &segment = p.batch.segments[tile.segment];
     int first_row = segment.first_row + tile.first, position = segment.position + tile.first;
-    int keys = segment.rows - tile.first, last_segment = tile.segment + segment.descendants;
+    int keys = segment.rows - tile.first;
     if (keys <= 0)
         return;
     load_tile_async<SIZE>(memory.stages[1].rows[SUMS_DV], p, head_at(p, p.op.k, first_row, head), p.op.k.stride, keys);
@@ -220,7 +221,7 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, SIZE <= 128 ? 3 : 1)
     float sums[SIZE / 8][4];
     clear(sums);
     int current = 0; /* the stage for the next queries; no warp is still reading it */
-    for (int reader = tile.segment; reader <= last_segment; reader++) {
+    for (int reader = tile.segment; reader <= tile.segment + segment.descendants; reader++) {
         const query_list queries = queries_of(p, reader, head);
         int branch = branch_position(p, tile.segment, reader);
         query_cursor next = {reader == tile.segment ? first_row : queries.first_row,
@@ -263,7 +264,7 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, SIZE <= 128 ? 3 : 1)
     }
     float factor = kind == SUMS_DK ? p.scale : 1;
     store_sums<SIZE>(sums, {factor, factor}, memory.stages[current].rows[kind] + top, p.op.heads.size, [&](int row) {
-        if (top + row >= keys)
+        if (tile.first + top + row >= segment.rows)
             return (bf16 *)NULL;
         return kind == SUMS_DK ? head_at(p, dk, first_row + top + row, head)
                                : head_at(p, dv, first_row + top + row, head);

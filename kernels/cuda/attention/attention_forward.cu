@@ -206,14 +206,14 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, SIZE <= 128 ? BLOCKS_PER_SM
         return;
 
     /* A page's address is fetched a half step before it is needed. */
-    void *const *pages = PAGED ? p.batch.segments[tile.segment].pages : NULL;
-    void *page = PAGED ? pages[begin / KV_PAGE] : NULL;
+    auto page_of = [&](int position) { return p.batch.segments[tile.segment].pages[position / KV_PAGE]; };
+    void *page = PAGED ? page_of(begin) : NULL;
     key_reader reader = {tile.segment, head, end};
     auto load = [&](tile_row<SIZE> *to, int first, bool values) {
         if constexpr (PAGED) {
             load_tile_async<SIZE>(to, p, plane_at(p, page, values, head), plane_row_size(p), end - first);
             if (values && first + TILE < end)
-                page = pages[first / KV_PAGE + 1];
+                page = page_of(first + TILE);
         } else {
             load_keys_async<SIZE>(to, p, values ? p.v : p.op.k, reader, first);
         }
@@ -255,10 +255,11 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, SIZE <= 128 ? BLOCKS_PER_SM
     if (warp_end <= begin)
         return;
     end_part(part, memory, MIN(warp_end, end) > begin + PART);
+    const query_list stored = queries_of(p, tile.segment, head); /* read again, to leave the loop its registers */
     if (PAGED && split.parts > 1)
-        store_part(p, split, begin / PART, part, queries, first_query);
+        store_part(p, split, begin / PART, part, stored, first_query);
     else
-        store_output(p, part, queries, first_query, memory.ring.rows + warp_index() * WARP_ROWS);
+        store_output(p, part, stored, first_query, memory.ring.rows + warp_index() * WARP_ROWS);
 }
 
 /* Of the parts' results for so many queries. */
