@@ -76,7 +76,7 @@ struct linear {
     int part_count;
     struct lora_spans spans;
     struct tensor x;   /* activations */
-    struct tensor y;   /* activations, or fp32 for logits and gates */
+    struct tensor y;   /* activations, or fp32 for logits and gates; left out if only `low` is wanted */
     struct tensor low; /* whole activations, [.][part_count * spans.rank]: written forward, and read backward */
 
     /* If `activation.hidden` is given, the two parts are a gate and an up projection, and it gets their SwiGLU. */

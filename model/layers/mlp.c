@@ -36,7 +36,9 @@ static void network_forward(const struct layer *layer, struct network network)
     gate_up.keeps_y = layer->pass->batch->deep_backward;
     device->linear.forward(device, &gate_up);
 
-    struct linear down = layer_linear(layer, network.first + DOWN, network.t->hidden, layer->pass->branch);
+    /* The backward pass needs the down projection's LoRA intermediate, but not its output. */
+    struct tensor out = layer->pass->recomputing ? (struct tensor){0} : layer->pass->branch;
+    struct linear down = layer_linear(layer, network.first + DOWN, network.t->hidden, out);
     down.accumulates = network.accumulates;
     device->linear.forward(device, &down);
 }

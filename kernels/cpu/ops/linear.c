@@ -87,6 +87,8 @@ static void project(const struct projection *p)
         shrink(p->cpu, &p->spans[i], &p->spans[i].lora.a, p->x, p->low);
         addends[i] = expansion(&p->spans[i], &p->spans[i].lora.b, p->low);
     }
+    if (!p->y.data)
+        return;
     product_run(p->cpu, &(struct product){
                             .rows = (size_t)p->x.rows,
                             .columns = (size_t)p->weight.outputs,
@@ -227,12 +229,13 @@ static void forward(struct device *device, const struct linear *op)
 {
     struct cpu *cpu = cpu_of(device);
     struct linear grouped = *op;
-    if (op->combines)
+    bool combines_y = op->combines && op->y.data;
+    if (combines_y)
         grouped.y = grouped_of(op);
-    else if (op->routing)
+    if (op->routing && !op->combines)
         grouped.x = dispatched(cpu, op, op->x);
     for_projections(cpu, &grouped, &(struct linear_gradients){0}, op->x.rows, project);
-    if (op->combines)
+    if (combines_y)
         routing_combine(cpu, op->routing, grouped.y, op->accumulates, op->y);
     if (op->activation.hidden.data)
         swiglu_forward(cpu, &op->activation, op->y);
