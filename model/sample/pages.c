@@ -9,10 +9,11 @@
 
 #define MOST_PAGES ((size_t)1 << 22)
 #define MOST_SLAB_PAGES 64
-#define LEAST_SLABS 64 /* in a full cache, so that it can grow and shrink in small steps */
-#define BUCKETS 8192
+#define LEAST_SLABS 64           /* in a full cache, so that it can grow and shrink in small steps */
 #define CHECKPOINT_INTERVAL 1024 /* tokens of a prompt */
-#define REMEMBERED_SHARE 4       /* one page in so many may be kept for nobody */
+
+/* In a host's memory, which other programs could use, only one page in so many may be kept for nobody. */
+#define REMEMBERED_SHARE_ON_HOST 4
 
 /* All that a full page's content depends on. */
 struct lineage {
@@ -45,9 +46,11 @@ bool pages_create(struct pages *pages, struct model *model, size_t budget, struc
     int most = (int)MIN(budget / pages->page_size, MOST_PAGES);
     pages->slab_pages = MAX(MIN(most / LEAST_SLABS, MOST_SLAB_PAGES), 1);
     pages->most = most / pages->slab_pages * pages->slab_pages;
+    pages->most_remembered = model->device->memory ? pages->most : pages->most / REMEMBERED_SHARE_ON_HOST;
+    pages->bucket_count = (size_t)pages->most_remembered + 1;
     pages->all = memory_new((size_t)pages->most, sizeof *pages->all, err);
     pages->slabs = memory_new((size_t)(pages->most / pages->slab_pages), sizeof *pages->slabs, err);
-    pages->buckets = memory_new(BUCKETS, sizeof(struct page *), err);
+    pages->buckets = memory_new(pages->bucket_count, sizeof(struct page *), err);
     return pages->all && pages->slabs && pages->buckets;
 }
 
@@ -124,7 +127,7 @@ static struct page **find(const struct pages *pages, const struct lineage *linea
     uint64_t hash = random_at(lineage->cache_key, lineage->previous_serial);
     for (int i = 0; i < KV_PAGE; i++)
         hash = random_at(hash, (uint64_t)lineage->tokens[i]);
-    struct page **place = &pages->buckets[hash % BUCKETS];
+    struct page **place = &pages->buckets[hash % pages->bucket_count];
     while (*place && memcmp(&(*place)->lineage, lineage, sizeof *lineage) != 0)
         place = &(*place)->next_in_bucket;
     return place;
@@ -252,7 +255,7 @@ void pages_release(struct pages *pages, struct sequence *sequence)
             continue;
         }
         TAILQ_INSERT_TAIL(&pages->remembered, page, link);
-        if (++pages->remembered_count > pages->most / REMEMBERED_SHARE)
+        if (++pages->remembered_count > pages->most_remembered)
             forget(pages, TAILQ_FIRST(&pages->remembered));
     }
     if (sequence->state)

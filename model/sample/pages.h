@@ -22,8 +22,9 @@ struct pages {
     int touched;
     TAILQ_HEAD(, page) unused, remembered; /* held by nobody; the latter with the least recently used first */
     TAILQ_HEAD(, page) retired;            /* without memory */
-    int remembered_count;
+    int remembered_count, most_remembered;
     struct page **buckets;
+    size_t bucket_count;
     uint64_t serials;
 };
 
