@@ -9,12 +9,12 @@
 #define DRIVER_GPUS "/proc/driver/nvidia/gpus"
 
 /* CUDA and Slurm count GPUs in the order of their addresses. The driver tells which has which UUID. */
-static bool gpu_is_called(const struct host *host, const struct gpu *gpu, const char *name)
+static bool gpu_is_called(const struct host *host, uint64_t counted, const struct gpu *gpu, const char *name)
 {
     if (!text_starts_with(name, "GPU-")) {
         int before = 0;
         for (int i = 0; i < host->gpu_count; i++)
-            before += strcmp(host->gpus[i].address, gpu->address) < 0;
+            before += (counted >> i & 1) && strcmp(host->gpus[i].address, gpu->address) < 0;
         char *end;
         return strtol(name, &end, 10) == before && end != name;
     }
@@ -27,7 +27,7 @@ static bool gpu_is_called(const struct host *host, const struct gpu *gpu, const 
     return found;
 }
 
-static uint64_t listed_gpus(const struct host *host, const char *list)
+static uint64_t listed_gpus(const struct host *host, uint64_t counted, const char *list)
 {
     uint64_t listed = 0;
     for (size_t length; list && *list; list += length + (list[length] == ',')) {
@@ -35,9 +35,9 @@ static uint64_t listed_gpus(const struct host *host, const char *list)
         length = strcspn(list, ",");
         text_format(name, sizeof name, "%.*s", (int)length, list);
         for (int i = 0; i < host->gpu_count; i++)
-            listed |= (uint64_t)gpu_is_called(host, &host->gpus[i], name) << i;
+            listed |= (uint64_t)gpu_is_called(host, counted, &host->gpus[i], name) << i;
     }
-    return listed;
+    return listed & counted;
 }
 
 /* A container sees every GPU on the bus, but the driver tells it only of its own. */
@@ -54,11 +54,13 @@ static uint64_t driven_gpus(const struct host *host)
 
 uint64_t visible_gpus_find(const struct host *host)
 {
+    uint64_t driven = driven_gpus(host);
     if (!getenv("CUDA_VISIBLE_DEVICES"))
-        return driven_gpus(host);
+        return driven;
     /* Where Slurm hides the other GPUs with a control group, CUDA's numbers start from 0 in each, and only Slurm's are
      * the host's. */
-    uint64_t visible = listed_gpus(host, getenv("CUDA_VISIBLE_DEVICES"));
-    uint64_t granted = listed_gpus(host, getenv(getenv("SLURM_STEP_GPUS") ? "SLURM_STEP_GPUS" : "SLURM_JOB_GPUS"));
+    uint64_t visible = listed_gpus(host, driven, getenv("CUDA_VISIBLE_DEVICES"));
+    uint64_t granted =
+        listed_gpus(host, UINT64_MAX, getenv(getenv("SLURM_STEP_GPUS") ? "SLURM_STEP_GPUS" : "SLURM_JOB_GPUS"));
     return __builtin_popcountll(granted) == __builtin_popcountll(visible) ? granted : visible;
 }
