@@ -88,6 +88,9 @@ struct communicator *world_join(struct error *err)
 {
     /* On its own, Open MPI 4 would start a helper daemon, and fail where there is no ssh. */
     setenv("OMPI_MCA_ess_singleton_isolated", "1", 0);
+    /* NCCL would register a graph's buffers for as long as the graph lives, but the pool may free them before that. The
+     * environment can be changed safely only here, before there are threads. */
+    setenv("NCCL_GRAPH_REGISTER", "0", 0);
     /* Under srun without PMIx it would abort, with a page of advice from each rank. */
     if (!getenv("PMIX_RANK") && !getenv("PMI_FD") && !check_launcher(1, err))
         return NULL;
