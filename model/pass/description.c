@@ -50,6 +50,7 @@ void description_count(struct pass *pass)
     description->rows = batch->rows <= ROW_STEP ? power_of_two(batch->rows) : ROUND_UP(batch->rows, ROW_STEP);
     description->segment_count = unembedding->output_count = description->rows;
     description->context = power_of_two(MAX(description->context, LEAST_CONTEXT));
+    description->attended = (size_t)description->rows * (size_t)description->context; /* the most in any replay */
     pass->spans.count = power_of_two(pass->spans.count);
     unembedding->cell_count = description->rows * power_of_two(CEIL_DIV(unembedding->cell_count, description->rows));
 }

@@ -1,5 +1,7 @@
 #include "model/pass/pass.h"
 
+#include "base/log.h"
+#include "base/text.h"
 #include "model/pass/description.h"
 #include "model/pass/layout.h"
 
@@ -90,6 +92,9 @@ static bool reserve_for_training(struct pass *pass, struct error *err)
         pass->recomputation = layout_recomputation(&pass->model->config, level);
         size_t size = memory_pool_agree_size(pool, layout_measure(pass).device);
         if (memory_pool_reserve_workspace(pool, size, err)) {
+            log_debug("a pass over %d tokens takes %s, keeping the activations of %d layer(s) and one input in %d",
+                      pass->batch->rows, text_size((double)size).text, pass->recomputation.kept,
+                      pass->recomputation.interval);
             pool->training_reserve = least;
             return true;
         }

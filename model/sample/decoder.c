@@ -1,5 +1,6 @@
 #include "model/sample/decoder.h"
 
+#include "base/log.h"
 #include "base/text.h"
 #include "model/pass/unembed.h"
 #include "model/sample/cache.h"
@@ -53,6 +54,8 @@ static size_t memory_needed(const void *context)
 static void give_memory_back(void *context, size_t limit)
 {
     struct decoder *decoder = context;
+    log_debug("the KV cache shrinks to %s, and its sequences hold %s", text_size((double)limit).text,
+              text_size((double)cache_needed(&decoder->cache)).text);
     for (struct sequence *victim = youngest(decoder); victim && cache_needed(&decoder->cache) > limit;
          victim = next_older(victim))
         pages_release(&decoder->cache.pages, victim);
@@ -283,15 +286,19 @@ static void retire_jobs(struct decoder *decoder, struct job_list *finished)
     }
 }
 
+int decoder_step(struct decoder *decoder, struct job_list *finished)
+{
+    plan_step(decoder);
+    if (decoder->step.batch.rows > 0)
+        run_step(decoder);
+    retire_jobs(decoder, finished);
+    return decoder->step.batch.rows;
+}
+
 void decoder_run(struct decoder *decoder, struct job_list *finished)
 {
     retire_jobs(decoder, finished);
     for (int steps = 0, rows = 0;
-         steps < SLICE_STEPS && rows < STEP_ROWS && !TAILQ_EMPTY(&decoder->jobs) && TAILQ_EMPTY(finished); steps++) {
-        plan_step(decoder);
-        rows += decoder->step.batch.rows;
-        if (decoder->step.batch.rows > 0)
-            run_step(decoder);
-        retire_jobs(decoder, finished);
-    }
+         steps < SLICE_STEPS && rows < STEP_ROWS && !TAILQ_EMPTY(&decoder->jobs) && TAILQ_EMPTY(finished); steps++)
+        rows += decoder_step(decoder, finished);
 }

@@ -23,6 +23,9 @@ bool decoder_add(struct decoder *decoder, const struct job_order *order, const s
 /* Collective. Decodes until some job is finished or a slice of work is done, and moves finished jobs to `finished`. */
 void decoder_run(struct decoder *decoder, struct job_list *finished);
 
+/* Collective. One of those steps, for a tool that measures it. Returns how many rows it had. */
+int decoder_step(struct decoder *decoder, struct job_list *finished);
+
 /* Fails the job, if it is still there. */
 void decoder_cancel(struct decoder *decoder, uint64_t id);
 

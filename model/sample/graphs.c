@@ -1,5 +1,6 @@
 #include "model/sample/graphs.h"
 
+#include "base/log.h"
 #include "model/pass/transformer.h"
 #include "model/pass/unembed.h"
 
@@ -51,7 +52,10 @@ static struct graph *record(struct pass *pass)
     device->graphs.begin(device);
     run_operations(pass);
     struct graph *graph = device->graphs.end(device);
-    if (collective_minimum(pass->model->replica, graph != NULL))
+    bool everywhere = collective_minimum(pass->model->replica, graph != NULL);
+    log_debug("%s a graph for steps of %d rows and %d positions", everywhere ? "recorded" : "there is no memory for",
+              pass->description.rows, pass->description.context);
+    if (everywhere)
         return graph;
     if (graph)
         device->graphs.destroy(device, graph);

@@ -4,7 +4,7 @@
 #include <cstring>
 #include <string>
 
-/* Takes results of void, anonymous namespaces and lists of parameters out of a demangled name. */
+/* Takes results of void, namespaces without a name and lists of parameters out of a demangled name. */
 inline std::string short_kernel_name(const std::string &demangled)
 {
     std::string name;
@@ -18,5 +18,7 @@ inline std::string short_kernel_name(const std::string &demangled)
     }
     for (size_t at; (at = name.find("void ")) != std::string::npos;)
         name.erase(at, strlen("void "));
+    for (size_t at; (at = name.find("_INTERNAL_")) != std::string::npos;) /* nvcc's for a file's static functions */
+        name.erase(at, name.find("::", at) + strlen("::") - at);
     return name;
 }

@@ -13,14 +13,16 @@
  * STAND_IN_SKIP=FILE:LINE leaves out that barrier or cp_async_wait, and STAND_IN_SKIP=FUNCTION that kind of wait.
  * STAND_IN_MEMORY=BYTES, STAND_IN_PROCESSORS=COUNT and STAND_IN_GPU=NAME describe the device.
  * STAND_IN_NO_GRAPH_MEMORY=1 leaves no memory for instantiating graphs.
+ * STAND_IN_CUBLAS=MODE chooses the algorithms that cuBLAS proposes: see cublas.cc.
+ * STAND_IN_CUBLAS_UPGRADE=PATH makes cuBLAS report a newer version while that file exists.
  * STAND_IN_NCCL_FAULT=PATH makes NCCL report an error once that file exists.
  *
  * STAND_IN_COUNTS=PATH writes a line of JSON there for each kernel, when the stream is destroyed:
  *
  *     kernel, launches, mma     its name, how often it ran, and how many mma instructions its warps ran
- *     shared_instructions       the warps' loads, stores, ldmatrix and cp.async in shared memory, within MAIN_LOOP
- * scopes bank_conflicts            the wavefronts that those need beyond one for each 128 bytes' worth of lanes
- *     global_loads              the warps' loads and cp.async from global memory, within MAIN_LOOP scopes
+ *     shared_instructions       the warps' loads, stores, ldmatrix and cp.async in shared memory, in MAIN_LOOP scopes
+ *     bank_conflicts            the wavefronts that those need beyond one for each 128 bytes' worth of lanes
+ *     global_loads              the warps' loads and cp.async from global memory, in MAIN_LOOP scopes
  *     excess_sectors            the 32-byte sectors that those touch beyond what their distinct bytes would fill
  *     offenders                 the same four for each source line that has conflicts or excess sectors
  *     bytes                     summed over launches: those `declared`, and the distinct ones `read` and `written`

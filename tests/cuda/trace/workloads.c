@@ -126,18 +126,19 @@ static bool trace_training(struct worker *worker, struct trace *out, struct erro
     return train_step(worker, &training, 2, err);
 }
 
-/* One for each sequence. Its prompt leaves the last page of the context to be sampled. */
-static bool add_jobs(struct worker *worker, int max_tokens, struct error *err)
+/* One for each sequence. Their prompts are one token long, so that they all start in one step and stay level. */
+static bool add_jobs(struct worker *worker, struct error *err)
 {
-    int length = worker->workload->length - KV_PAGE + 1;
     for (int i = 0; i < worker->workload->sequences; i++) {
         struct job_order order = {.id = (uint64_t)i + 1, .cache_key = 1};
-        order.sampling = (struct sampling){make_tokens(worker, i, length, err),
-                                           length,
-                                           .sample_count = 1,
-                                           .max_tokens = max_tokens,
-                                           .temperature = 1,
-                                           .top_p = 1};
+        order.sampling = (struct sampling){
+            .prompt = make_tokens(worker, i, 1, err),
+            .prompt_length = 1,
+            .sample_count = 1,
+            .max_tokens = worker->workload->length,
+            .temperature = 1,
+            .top_p = 1,
+        };
         if (!order.sampling.prompt || !sampling_resolve(&order.sampling, &worker->model->config, err) ||
             !decoder_add(worker->decoder, &order, worker->sampler, err))
             return false;
@@ -172,18 +173,14 @@ static size_t weights_and_kv(const struct model *model, int sequences, int conte
     return model->weights.size - embedding + (size_t)sequences * (size_t)context * token;
 }
 
-/* The prompts go into the prefix cache first, so that afterwards all sequences start in one step and stay level. The
- * step that is measured is the one that ends them all, at the workload's length. */
+/* The step that is measured is the one that ends all the sequences, at the workload's length. */
 static bool trace_decoding(struct worker *worker, struct trace *out, struct error *err)
 {
     const struct workload *workload = worker->workload;
     worker->sampler = adapter_create(worker->model, &lora, false, err);
-    bool ok = worker->sampler && add_jobs(worker, 1, err);
-    for (int finished = 0; ok && finished < workload->sequences;)
-        ok = decode_step(worker, &finished, err);
-    ok = ok && add_jobs(worker, KV_PAGE, err);
-    for (int step = 1; ok && step <= KV_PAGE; step++) {
-        if (step == KV_PAGE)
+    bool ok = worker->sampler && add_jobs(worker, err);
+    for (int step = 1; ok && step <= workload->length; step++) {
+        if (step == workload->length)
             recorder_start();
         ok = decode_step(worker, &out->sequences, err);
     }
