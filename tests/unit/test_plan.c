@@ -53,11 +53,13 @@ static void check_piece(const struct plan *plan, const struct piece *piece, cons
     assert_ok(packing_make(&(struct share){unit_new(1, sizeof(struct adapter)), &training}, 1, &unit_arena, &packing,
                            &unit_error));
     assert_int_equal(packing.batch.rows, piece->rows);
-    for (int i = 0; i < packing.batch.output_cells; i++) {
-        const struct origin *origin = &packing.origins[i];
-        assert_spells(&packing.batch, packing.outputs[packing.cells[i].row], origin);
-        assert_true(packing.cells[i].row < packing.learning_rows[1] ||
-                    origin->datum->inputs[INPUT_WEIGHTS][origin->target] == 0);
+    const struct batch *batch = &packing.batch;
+    for (int output = 0; output < batch->output_count; output++) {
+        for (int cell = batch->first_cells[output]; cell < batch->first_cells[output + 1]; cell++) {
+            const struct origin *origin = &packing.origins[cell];
+            assert_spells(batch, batch->outputs[output], origin);
+            assert_true(output < packing.learning_rows[1] || origin->datum->inputs[INPUT_WEIGHTS][origin->target] == 0);
+        }
     }
 }
 

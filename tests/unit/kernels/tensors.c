@@ -41,6 +41,44 @@ double logistic(double x)
     return 1 / (1 + exp(-x));
 }
 
+double dot(const double *a, const double *b, size_t count)
+{
+    double sum = 0;
+    for (size_t i = 0; i < count; i++)
+        sum += a[i] * b[i];
+    return sum;
+}
+
+struct tensor random_tensor(size_t rows, size_t width)
+{
+    return (struct tensor){random_floats(rows * width), DTYPE_F32, (int)rows, (int)width, width};
+}
+
+static const void *random_items(enum dtype dtype, size_t count)
+{
+    if (dtype == DTYPE_F32)
+        return random_floats(count);
+    uint16_t *halves = unit_new(count, sizeof *halves);
+    for (size_t i = 0; i < count; i++)
+        halves[i] = (uint16_t)((dtype == DTYPE_BF16 ? unit_between(0x3e00, 0x3f80) : unit_between(0x3000, 0x3c00)) |
+                               unit_between(0, 1) << 15);
+    return halves;
+}
+
+struct matrix random_weight(struct device *device, struct matrix shape, int experts, double **plain)
+{
+    size_t count = (size_t)shape.inputs * (size_t)shape.outputs, size = device->packed_size(&shape);
+    char *packed = unit_new(experts, size);
+    *plain = unit_new(experts * count, sizeof(double));
+    for (int expert = 0; expert < experts; expert++) {
+        shape.data = random_items(shape.dtype, count);
+        for (size_t i = 0; i < count; i++)
+            (*plain)[expert * count + i] = dtype_read(shape.dtype, shape.data, i);
+        device->pack(&shape, shape.inputs, packed + expert * size);
+    }
+    return (struct matrix){packed, shape.dtype, shape.outputs, shape.inputs, size};
+}
+
 static void compare(double actual, double expected, double scale, const char *file, int line)
 {
     if (fabs(actual - expected) <= TOLERANCE * scale)

@@ -10,6 +10,13 @@ void on_every_device(void (*check)(struct device *device));
 float *random_floats(size_t count);
 double *as_doubles(const float *values, size_t count);
 double logistic(double x);
+double dot(const double *a, const double *b, size_t count);
+
+/* Of random floats, with no gaps between the rows, so that it is a formula's array too. */
+struct tensor random_tensor(size_t rows, size_t width);
+
+/* Packed, and `experts` times over. `plain` gets its values, row-major. */
+struct matrix random_weight(struct device *device, struct matrix shape, int experts, double **plain);
 
 /* The tolerance is a share of the largest expected value. */
 #define assert_close(actual, expected, count) tensors_compare(actual, expected, count, __FILE__, __LINE__)

@@ -4,12 +4,6 @@
 
 #define CONTEXT 200
 
-/* Tensors have no gaps between their rows here, so that they are the formulas' arrays too. */
-static struct tensor random_tensor(int rows, int width)
-{
-    return (struct tensor){random_floats((size_t)rows * width), DTYPE_F32, rows, width, width};
-}
-
 static size_t items(struct tensor tensor)
 {
     return (size_t)tensor.rows * tensor.width;

@@ -1,35 +1,15 @@
 #include "tests/unit/kernels/tensors.h"
 
-#include <string.h>
+#define PARTS 2
 
-/* A projection whose later rows have an adapter. */
+/* A group of two projections of one size, whose later rows have an adapter. */
 struct example {
-    struct matrix weight;
+    struct lora loras[PARTS];
     struct lora_span span;
     struct linear op;
-    size_t rows, inputs, outputs, rank;
-    double *plain_weight, *x, *a, *b;
+    size_t rows, inputs, outputs, rank; /* the outputs are one part's */
+    double *x, *weights[PARTS], *a[PARTS], *b[PARTS];
 };
-
-static void make_weight(struct example *example, struct device *device, enum dtype dtype)
-{
-    size_t count = example->inputs * example->outputs;
-    float *values = random_floats(count);
-    uint16_t *halves = unit_new(count, sizeof *halves);
-    for (size_t i = 0; i < count; i++)
-        halves[i] = (uint16_t)((dtype == DTYPE_BF16 ? unit_between(0x3e00, 0x3f80) : unit_between(0x3000, 0x3c00)) |
-                               unit_between(0, 1) << 15);
-    struct matrix source = {dtype == DTYPE_F32 ? (void *)values : halves, dtype, (int)example->outputs,
-                            (int)example->inputs};
-    example->plain_weight = unit_new(count, sizeof(double));
-    for (size_t i = 0; i < count; i++)
-        example->plain_weight[i] = dtype_read(dtype, source.data, i);
-
-    void *packed = unit_new(device->packed_size(&source), 1);
-    device->pack(&source, example->inputs, packed);
-    example->weight = source;
-    example->weight.data = packed;
-}
 
 static struct factor make_factor(size_t rank, size_t width, double **plain)
 {
@@ -40,48 +20,46 @@ static struct factor make_factor(size_t rank, size_t width, double **plain)
 
 static struct example *make_example(struct device *device, enum dtype dtype, const int shape[4])
 {
-    struct example *example = unit_new(1, sizeof *example);
-    int rows = shape[0], rank = shape[3];
-    *example = (struct example){.rows = rows, .inputs = shape[1], .outputs = shape[2], .rank = rank};
-    make_weight(example, device, dtype);
-    example->span = (struct lora_span){rows / 3, rows - rows / 3, rank, 0.25F};
-    example->span.a = make_factor(rank, example->inputs, &example->a);
-    example->span.b = make_factor(rank, example->outputs, &example->b);
-    example->op = (struct linear){
-        .weight = &example->weight,
-        .bias = random_floats(example->outputs),
-        .spans = &example->span,
-        .span_count = 1,
-        .rows = rows,
-        .x = random_floats(example->rows * example->inputs),
-        .low = unit_new(example->rows * (rank + 1), sizeof(float)),
-        .low_stride = rank + 1,
+    struct example *e = unit_new(1, sizeof *e);
+    int rows = shape[0], rank = shape[3], padded_rank = ROUND_UP(rank, ROW_ALIGNMENT);
+    *e = (struct example){.rows = rows, .inputs = shape[1], .outputs = shape[2], .rank = rank};
+    e->span = (struct lora_span){rows / 3, rows - rows / 3, rank, 0.25F, e->loras};
+    e->op = (struct linear){
+        .part_count = PARTS,
+        .spans = {&e->span, 1, padded_rank},
+        .x = random_tensor(e->rows, e->inputs),
+        .y = random_tensor(e->rows, PARTS * e->outputs),
+        .low = random_tensor(e->rows, PARTS * (size_t)padded_rank),
     };
-    example->x = as_doubles(example->op.x, example->rows * example->inputs);
-    return example;
+    for (int part = 0; part < PARTS; part++) {
+        struct matrix weight =
+            random_weight(device, (struct matrix){NULL, dtype, shape[2], shape[1]}, 1, &e->weights[part]);
+        e->op.parts[part] = (struct linear_part){weight, random_floats(e->outputs), part};
+        e->loras[part].a = make_factor(rank, e->inputs, &e->a[part]);
+        e->loras[part].b = make_factor(rank, e->outputs, &e->b[part]);
+    }
+    e->x = as_doubles(e->op.x.data, e->rows * e->inputs);
+    return e;
 }
 
-static double dot(const double *a, const double *b, size_t count)
+static void project_row(const struct example *e, size_t row, int part, double *y)
 {
-    double sum = 0;
-    for (size_t i = 0; i < count; i++)
-        sum += a[i] * b[i];
-    return sum;
+    const double *x = e->x + row * e->inputs;
+    for (size_t out = 0; out < e->outputs; out++)
+        y[out] = dot(x, e->weights[part] + out * e->inputs, e->inputs) + e->op.parts[part].bias[out];
+    for (size_t r = 0; r < e->rank && row >= (size_t)e->span.first_row; r++) {
+        double low = e->span.scale * dot(x, e->a[part] + r * e->inputs, e->inputs);
+        for (size_t out = 0; out < e->outputs; out++)
+            y[out] += low * e->b[part][r * e->outputs + out];
+    }
 }
 
 static void project(const void *context, double *y)
 {
     const struct example *e = context;
-    for (size_t row = 0; row < e->rows; row++, y += e->outputs) {
-        const double *x = e->x + row * e->inputs;
-        for (size_t out = 0; out < e->outputs; out++)
-            y[out] = dot(x, e->plain_weight + out * e->inputs, e->inputs) + e->op.bias[out];
-        for (size_t r = 0; r < e->rank && row >= (size_t)e->span.first_row; r++) {
-            double low = e->span.scale * dot(x, e->a + r * e->inputs, e->inputs);
-            for (size_t out = 0; out < e->outputs; out++)
-                y[out] += low * e->b[r * e->outputs + out];
-        }
-    }
+    for (size_t row = 0; row < e->rows; row++)
+        for (int part = 0; part < PARTS; part++, y += e->outputs)
+            project_row(e, row, part, y);
 }
 
 /* Rows, inputs, outputs and rank, on both sides of every tile and block. */
@@ -92,37 +70,82 @@ static void check_formula(struct device *device)
 {
     for (size_t i = 0; i < COUNT_OF(shapes); i++) {
         struct example *e = make_example(device, i % 3, shapes[i]);
-        struct formula formula = {project, e, e->rows * e->outputs};
-        float *y = random_floats(formula.outputs), *dy = random_floats(formula.outputs),
-              *dx = random_floats(e->rows * e->inputs);
-        device->linear(device, &e->op, y);
-        assert_close(y, formula_value(&formula), formula.outputs);
+        struct formula formula = {project, e, e->rows * PARTS * e->outputs};
+        device->linear.forward(device, &e->op);
+        assert_close(e->op.y.data, formula_value(&formula), formula.outputs);
 
-        device->linear_backward(device, &e->op, dy, random_floats(e->rows * e->op.low_stride), dx, false);
-        assert_gradient(&formula, dy, e->x, dx, e->rows * e->inputs);
-        assert_gradient(&formula, dy, e->a, e->span.a.gradient, e->rank * e->inputs);
-        assert_gradient(&formula, dy, e->b, e->span.b.gradient, e->rank * e->outputs);
+        struct linear_gradients d = {random_tensor(e->rows, e->op.y.width), random_tensor(e->rows, e->op.low.width),
+                                     random_tensor(e->rows, e->inputs)};
+        device->linear.backward(device, &e->op, &d);
+        device->linear.lora_gradients(device, &e->op, &d);
+        int part = (int)i % PARTS;
+        assert_gradient(&formula, d.y.data, e->x, d.x.data, e->rows * e->inputs);
+        assert_gradient(&formula, d.y.data, e->a[part], e->loras[part].a.gradient, e->rank * e->inputs);
+        assert_gradient(&formula, d.y.data, e->b[part], e->loras[part].b.gradient, e->rank * e->outputs);
     }
 }
 
-TEST(a_projection_and_its_gradients_follow_the_formula)
+TEST(a_group_of_projections_and_its_gradients_follow_the_formula)
 {
     on_every_device(check_formula);
+}
+
+/* From the gate and up projections as they were stored. */
+struct activation {
+    size_t rows, width;
+    double *gate_up, *switches;
+};
+
+static void activate(const void *context, double *hidden)
+{
+    const struct activation *a = context;
+    for (size_t row = 0; row < a->rows; row++) {
+        const double *gates = a->gate_up + 2 * row * a->width, *ups = gates + a->width;
+        for (size_t i = 0; i < a->width; i++)
+            *hidden++ = gates[i] * logistic(gates[i]) * ups[i] * logistic(a->switches[row]);
+    }
+}
+
+static void check_swiglu(struct device *device)
+{
+    struct example *e = make_example(device, DTYPE_BF16, (int[]){7, 9, 37, 3});
+    struct swiglu *op = &e->op.activation;
+    *op = (struct swiglu){random_tensor(e->rows, e->outputs), random_tensor(e->rows, 1), .sigmoid = true};
+    e->op.keeps_y = true;
+    device->linear.forward(device, &e->op);
+    size_t count = e->rows * e->outputs;
+    struct activation plain = {e->rows, e->outputs, as_doubles(e->op.y.data, 2 * count),
+                               as_doubles(op->scales.data, e->rows)};
+    struct formula formula = {activate, &plain, count};
+    assert_close(op->hidden.data, formula_value(&formula), count);
+
+    struct tensor dhidden = random_tensor(e->rows, e->outputs), dscales = random_tensor(e->rows, 1);
+    op->hidden = random_tensor(e->rows, e->outputs);
+    device->linear.swiglu_backward(device, op, e->op.y, dhidden, dscales);
+    assert_close(op->hidden.data, formula_value(&formula), count);
+    assert_gradient(&formula, dhidden.data, plain.gate_up, e->op.y.data, 2 * count);
+    assert_gradient(&formula, dhidden.data, plain.switches, dscales.data, e->rows);
+}
+
+TEST(swiglu_and_its_gradients_follow_the_formula)
+{
+    on_every_device(check_swiglu);
 }
 
 static void check_invariance(struct device *device)
 {
     for (enum dtype dtype = DTYPE_F32; dtype <= DTYPE_F16; dtype++) {
         struct example *e = make_example(device, dtype, (int[]){61, 790, 83, 7});
-        float *whole = random_floats(e->rows * e->outputs), *part = random_floats(e->rows * e->outputs);
-        device->linear(device, &e->op, whole);
+        struct linear part = e->op;
+        device->linear.forward(device, &e->op);
         int first = e->span.first_row;
-        e->op.x += first * e->inputs;
         e->span.first_row = 0;
         for (int rows = 1; rows < 40; rows += 1 + rows / 3) {
-            e->op.rows = e->span.rows = rows;
-            device->linear(device, &e->op, part);
-            assert_memory_equal(part, whole + first * e->outputs, rows * e->outputs * sizeof *part);
+            e->span.rows = rows;
+            part.x = tensor_rows(e->op.x, first, rows);
+            part.y = random_tensor(rows, e->op.y.width);
+            device->linear.forward(device, &part);
+            assert_memory_equal(part.y.data, tensor_floats(e->op.y, first), tensor_bytes(part.y));
         }
     }
 }
@@ -134,13 +157,14 @@ TEST(a_rows_bits_do_not_depend_on_the_number_of_rows)
 
 static void check_embedding(struct device *device)
 {
-    struct example *e = make_example(device, DTYPE_BF16, (int[]){3, 21, 37, 1});
-    float *out = random_floats(3 * e->inputs);
-    double *zeros = unit_new(e->inputs, sizeof *zeros);
-    device->embed(device, &e->weight, (int32_t[]){99, 136, 137}, 3, 100, out);
-    assert_close(out, zeros, e->inputs);
-    assert_close(out + e->inputs, e->plain_weight + 36 * e->inputs, e->inputs);
-    assert_close(out + 2 * e->inputs, zeros, e->inputs);
+    const size_t width = 21;
+    double *plain, *zeros = unit_new(width, sizeof *zeros);
+    struct matrix table = random_weight(device, (struct matrix){NULL, DTYPE_BF16, 37, (int)width}, 1, &plain);
+    struct tensor out = random_tensor(3, width);
+    device->rows.embed(device, &table, (int32_t[]){99, 136, 137}, 100, out);
+    assert_close(tensor_floats(out, 0), zeros, width);
+    assert_close(tensor_floats(out, 1), plain + 36 * width, width);
+    assert_close(tensor_floats(out, 2), zeros, width);
 }
 
 TEST(a_token_outside_the_slice_embeds_as_zeros)
@@ -148,5 +172,6 @@ TEST(a_token_outside_the_slice_embeds_as_zeros)
     on_every_device(check_embedding);
 }
 
-SUITE(linear, CASE(a_projection_and_its_gradients_follow_the_formula),
-      CASE(a_rows_bits_do_not_depend_on_the_number_of_rows), CASE(a_token_outside_the_slice_embeds_as_zeros))
+SUITE(linear, CASE(a_group_of_projections_and_its_gradients_follow_the_formula),
+      CASE(swiglu_and_its_gradients_follow_the_formula), CASE(a_rows_bits_do_not_depend_on_the_number_of_rows),
+      CASE(a_token_outside_the_slice_embeds_as_zeros))

@@ -1,6 +1,7 @@
 #include "tests/unit/kernels/tensors.h"
 
 #include <math.h>
+#include <string.h>
 
 #define ROWS ((size_t)9)
 #define EXPERTS ((size_t)19)
@@ -8,6 +9,7 @@
 #define WIDTH ((size_t)21)
 
 struct example {
+    struct batch_description batch;
     struct routing routing;
     double *logits;
     int places;
@@ -26,20 +28,22 @@ static bool is_chosen(const double *logits, size_t expert)
 static struct example *make_example(struct device *device, bool normalizes)
 {
     struct example *e = unit_new(1, sizeof *e);
+    e->batch = (struct batch_description){.rows = ROWS, .row_segments = unit_new(ROWS, sizeof(int32_t))};
     e->routing = (struct routing){
-        .rows = ROWS,
+        .batch = &e->batch,
         .experts = EXPERTS,
         .chosen = CHOSEN,
         .first = 5,
         .count = 8,
         .normalizes = normalizes,
-        .scores = random_floats(ROWS * EXPERTS),
+        .scores = random_tensor(ROWS, EXPERTS),
         .picks = unit_new(ROWS * CHOSEN, sizeof(int)),
         .places = unit_new(ROWS * CHOSEN, sizeof(int)),
-        .starts = unit_new(8 * (ROWS + 1), sizeof(int)),
+        .starts = unit_new(8 + 1, sizeof(int)),
+        .sources = unit_new(ROWS * CHOSEN, sizeof(int)),
         .weights = random_floats(ROWS * CHOSEN),
     };
-    e->logits = as_doubles(e->routing.scores, ROWS * EXPERTS);
+    e->logits = as_doubles(e->routing.scores.data, ROWS * EXPERTS);
     for (int expert = e->routing.first; expert < e->routing.first + e->routing.count; expert++) {
         for (size_t row = 0; row < ROWS; row++) {
             if (is_chosen(e->logits + row * EXPERTS, expert)) {
@@ -49,7 +53,7 @@ static struct example *make_example(struct device *device, bool normalizes)
         }
     }
     assert_in_range(e->places, ROWS, ROWS * CHOSEN - 1);
-    device->route(device, &e->routing);
+    device->linear.route(device, &e->routing);
     return e;
 }
 
@@ -73,8 +77,9 @@ static void check_weights(struct device *device)
         assert_close(e->routing.weights, formula_value(&formula), e->places);
 
         float *dweights = random_floats(e->places);
-        device->route_backward(device, &e->routing, dweights);
-        assert_gradient(&formula, dweights, e->logits, e->routing.scores, ROWS * EXPERTS);
+        struct tensor dlogits = random_tensor(ROWS, EXPERTS);
+        device->linear.route_backward(device, &e->routing, dweights, dlogits);
+        assert_gradient(&formula, dweights, e->logits, dlogits.data, ROWS * EXPERTS);
     }
 }
 
@@ -83,26 +88,79 @@ TEST(the_weights_of_chosen_experts_and_their_gradient_follow_the_formula)
     on_every_device(check_weights);
 }
 
-static void check_moves(struct device *device)
+/* A square projection through the experts, from the batch's rows to their places, or back if it combines. */
+struct projection {
+    const struct example *routed;
+    struct linear op;
+    double *weights, *x, *a, *b;
+};
+
+static void project(const void *context, double *y)
 {
-    struct example *e = make_example(device, true);
-    float *x = random_floats(ROWS * WIDTH), *grouped = random_floats(e->places * WIDTH),
-          *outputs = random_floats(e->places * WIDTH);
-    double *expected = as_doubles(x, ROWS * WIDTH);
-    device->dispatch(device, &e->routing, x, WIDTH, grouped);
-    for (int place = 0; place < e->places; place++) {
-        assert_memory_equal(grouped + place * WIDTH, x + e->rows[place] * WIDTH, WIDTH * sizeof *x);
+    const struct projection *p = context;
+    const struct example *e = p->routed;
+    bool combines = p->op.combines;
+    memset(y, 0, (combines ? ROWS : (size_t)e->places) * WIDTH * sizeof *y);
+    for (size_t place = 0; place < (size_t)e->places; place++) {
+        size_t expert = e->experts[place] - e->routing.first;
+        const double *x = p->x + (combines ? place : e->rows[place]) * WIDTH;
+        const double *a = p->a + (combines ? expert * WIDTH : 0), *b = p->b + (combines ? 0 : expert * WIDTH);
+        double *out = y + (combines ? e->rows[place] : place) * WIDTH;
         for (size_t i = 0; i < WIDTH; i++)
-            expected[e->rows[place] * WIDTH + i] += outputs[place * WIDTH + i];
+            out[i] += dot(x, p->weights + (expert * WIDTH + i) * WIDTH, WIDTH) + 0.5 * dot(x, a, WIDTH) * b[i];
     }
-    device->combine(device, &e->routing, outputs, WIDTH, x);
-    assert_close(x, expected, ROWS * WIDTH);
 }
 
-TEST(rows_go_to_their_places_and_what_is_there_comes_back)
+/* Of LoRA rank 1. The factor on the side of the batch's rows is shared, and uses only the first expert's room. */
+static struct factor make_factor(const struct routing *routing, bool shared, double **plain)
 {
-    on_every_device(check_moves);
+    size_t count = routing->count * WIDTH;
+    struct factor factor = {random_floats(count), unit_new(count, sizeof(float)), WIDTH, shared ? 0 : WIDTH};
+    *plain = as_doubles(factor.values, count);
+    return factor;
+}
+
+static void check_projection(struct device *device, bool combines)
+{
+    struct example *e = make_example(device, true);
+    struct projection p = {e};
+    size_t places = routing_places(&e->routing), factors = e->routing.count * WIDTH;
+    struct lora lora = {make_factor(&e->routing, !combines, &p.a), make_factor(&e->routing, combines, &p.b)};
+    p.op = (struct linear){
+        .parts = {{random_weight(device, (struct matrix){NULL, DTYPE_BF16, WIDTH, WIDTH}, 8, &p.weights)}},
+        .part_count = 1,
+        .spans = {&(struct lora_span){0, ROWS, 1, 0.5F, &lora}, 1, ROW_ALIGNMENT},
+        .x = random_tensor(combines ? places : ROWS, WIDTH),
+        .y = random_tensor(combines ? ROWS : places, WIDTH),
+        .low = random_tensor(places, ROW_ALIGNMENT),
+        .routing = &e->routing,
+        .combines = combines,
+    };
+    p.op.workspace = unit_new(device->linear.workspace(device, &p.op, true), 1);
+    p.x = as_doubles(p.op.x.data, p.op.x.rows * WIDTH);
+    struct formula formula = {project, &p, (combines ? ROWS : (size_t)e->places) * WIDTH};
+    device->linear.forward(device, &p.op);
+    assert_close(p.op.y.data, formula_value(&formula), formula.outputs);
+
+    struct linear_gradients d = {random_tensor(p.op.y.rows, WIDTH), random_tensor(places, ROW_ALIGNMENT),
+                                 random_tensor(p.op.x.rows, WIDTH)};
+    device->linear.backward(device, &p.op, &d);
+    device->linear.lora_gradients(device, &p.op, &d);
+    assert_gradient(&formula, d.y.data, p.x, d.x.data, (combines ? (size_t)e->places : ROWS) * WIDTH);
+    assert_gradient(&formula, d.y.data, p.a, lora.a.gradient, factors);
+    assert_gradient(&formula, d.y.data, p.b, lora.b.gradient, factors);
+}
+
+static void check_projections(struct device *device)
+{
+    check_projection(device, false);
+    check_projection(device, true);
+}
+
+TEST(rows_go_through_their_experts_and_come_back_as_the_formula_says)
+{
+    on_every_device(check_projections);
 }
 
 SUITE(routing, CASE(the_weights_of_chosen_experts_and_their_gradient_follow_the_formula),
-      CASE(rows_go_to_their_places_and_what_is_there_comes_back))
+      CASE(rows_go_through_their_experts_and_come_back_as_the_formula_says))
