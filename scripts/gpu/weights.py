@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from typing import Any
 
 import torch
 import transformers
+
+from gpu.client import CheckError
+from gpu.node import Node
+from gpu.shapes import Config
 
 MASK = 2**32 - 1
 ITEMS_AT_A_TIME = 2**24
@@ -44,7 +49,7 @@ def fill(name: str, tensor: torch.Tensor, config: transformers.PreTrainedConfig)
     matrix = tensor.detach().view(-1, tensor.shape[-1])
     rows, columns = (torch.arange(size, device=tensor.device) for size in matrix.shape)
     step = max(ITEMS_AT_A_TIME // len(columns), 1)
-    for part, row_seeds in zip(matrix.split(step), hashed(seed + rows).split(step), strict=True):
+    for part, row_seeds in zip(torch.split(matrix, step), torch.split(hashed(seed + rows), step), strict=True):
         unit = (hashed(row_seeds[:, None] + columns) >> 8).float() * 2**-23 - 1
         part.copy_((unit * amplitude + centre).bfloat16())
 
@@ -52,7 +57,20 @@ def fill(name: str, tensor: torch.Tensor, config: transformers.PreTrainedConfig)
 def random_model(config: transformers.PreTrainedConfig, dtype: torch.dtype, device: str, **options: object) -> Any:
     """The options go to transformers. Nothing passes through the host's memory or the disk."""
     with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **options)  # type: ignore[no-untyped-call]
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **options)
     for name, parameter in model.named_parameters():
         fill(name, parameter, config)
     return model
+
+
+def transformers_config(config: Config) -> transformers.PreTrainedConfig:
+    return transformers.AutoConfig.for_model(**copy.deepcopy(config))
+
+
+def torch_device(node: Node) -> str:
+    """A toy may be run on the stand-in for a GPU, which PyTorch cannot use."""
+    if node.device == "cuda" and torch.cuda.is_available():
+        return "cuda"
+    if node.device == "cuda" and not node.toy:
+        raise CheckError(f"PyTorch {torch.__version__} finds no GPU")
+    return "cpu"
