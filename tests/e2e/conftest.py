@@ -10,6 +10,7 @@ import transformers
 from lib.server import Server
 from support.models import write_model
 from support.network import Network
+from support.stand_in import ASAN, STAND_IN
 
 # The SDK's default address is a public host. Every client here is given ours, and this catches one that is not.
 os.environ["TINKER_BASE_URL"] = "http://127.0.0.1:9"
@@ -60,6 +61,18 @@ def private(model, new_server, tmp_path):
     for server in servers:
         with contextlib.suppress(RuntimeError):  # it was never started
             server.kill()
+
+
+@pytest.fixture
+def on_stand_in(private):
+    """Like `private`, for a server whose workers run on the stand-in for a GPU."""
+
+    def make(*options, device="cuda", ranks=3, env=None, **how):
+        options = ("--device", device, *options) if device else options
+        room_for_nccl = {"STAND_IN_MEMORY": "4e9"} if ranks > 2 else {}
+        return private(*options, ranks=ranks, binary=STAND_IN, env=ASAN | room_for_nccl | (env or {}), **how)
+
+    return make
 
 
 @pytest.fixture

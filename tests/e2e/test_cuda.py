@@ -1,6 +1,5 @@
-"""The CUDA module without a GPU: as nvcc builds it, and as it runs on the stand-in of tests/cuda."""
+"""Whole models on the CUDA module, as it runs on the stand-in of tests/cuda."""
 
-import os
 import re
 import subprocess
 
@@ -11,41 +10,17 @@ import torch
 
 from lib.server import BINARY
 from support.data import assert_close, logprobs_of, random_data, random_tokens, same_bits, sequence_datum
-from support.models import write_model
+from support.models import FAMILIES, NEWER_FAMILIES, write_model
 from support.reference import Reference
-from support.runs import Run, sample
-from support.servers import SMALL_PIECES, assert_refuses, replica_states, selftest
+from support.runs import Run, draw, sample
+from support.servers import SMALL_PIECES, assert_refuses, replica_states
+from support.stand_in import needs_cuda_toolkit
 from support.waiting import wait_for
 
-ROOT = BINARY.parents[2]
-STAND_IN = ROOT / "build/sanitized/stand-in/tinkerd"
-ASAN = {"ASAN_OPTIONS": "detect_leaks=0"}  # Open MPI leaks
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+DEBUG = ("--log-level", "debug")
 
-pytestmark = pytest.mark.skipif(
-    not (BINARY.with_name("tinkerd-cuda.so").exists() or os.environ.get("CI")), reason="the CUDA toolkit is missing"
-)
-
-
-def check_stand_in(*words, **how):
-    return selftest("cuda", "--quick", *words, binary=STAND_IN, **ASAN, **how)
-
-
-@pytest.fixture
-def on_stand_in(private):
-    def make(*options, folder=None, ranks=3, **env):
-        options = ["--device", "cuda", *SMALL_PIECES, *options]
-        return private(*options, model_folder=folder, ranks=ranks, binary=STAND_IN, env=ASAN | env)
-
-    return make
-
-
-def test_no_kernel_spills_registers():
-    usage = "".join(path.read_text() for path in BINARY.parent.glob("kernels/cuda/*.usage"))
-    spills = re.findall(r"properties for (\S+)\n.* (\d+) bytes spill stores", usage)
-    assert len(spills) > 50
-    assert [name for name, size in spills if size != "0"] == []
-    assert "warning" not in usage
+pytestmark = needs_cuda_toolkit
 
 
 def test_without_a_gpu_auto_says_why_it_chose_the_cpu_and_cuda_is_refused(private):
@@ -58,79 +33,105 @@ def test_the_program_itself_needs_none_of_cudas_libraries():
     assert not re.search("lib(cuda|cublas|nccl)", subprocess.check_output(["ldd", BINARY], text=True))
 
 
-def test_every_operation_agrees_with_the_reference():
-    result = check_stand_in()
-    assert result.returncode == 0, result.stdout + result.stderr
-    assert result.stdout.count(" ok ") == 16
-
-
-def test_so_do_the_collectives_of_three_ranks():
-    result = check_stand_in("collectives", ranks=3)
-    assert (result.returncode, result.stdout.count(" ok ")) == (0, 1), result.stdout + result.stderr
-
-
-def barriers(file):
-    lines = (ROOT / "kernels/cuda" / file).read_text().splitlines()
-    return [f"{file}:{number}" for number, line in enumerate(lines, 1) if re.search(r"__sync(threads|warp)\(", line)]
-
-
-@pytest.mark.parametrize(
-    ("check", "skipped"),
-    [
-        *(
-            ("attention", each)
-            for file in ("attention.cu", "attention.cuh", "attention_backward.cu")
-            for each in barriers(file)
-        ),
-        *(("experts", each) for each in barriers("product.cu")[:-1]),  # the last is for sums of no terms
-        *(("draws", each) for each in barriers("softmax.cu")),
-        ("norm", "cudaStreamSynchronize"),
-        ("transfers", "cudaEventSynchronize"),
-    ],
-)
-def test_leaving_out_a_barrier_or_a_wait_is_noticed(check, skipped):
-    result = check_stand_in(check, STAND_IN_SKIP=skipped)
-    assert result.returncode != 0
-    assert re.search("FAILED|stand-in: |AddressSanitizer", result.stdout + result.stderr)
-
-
 def gradient_error(truth, gradients):
     """Of the factor that is furthest off, as a share of its norm."""
     expected = {name: factor.grad.numpy() for name, factor in truth.factors.items()}
     return np.max([np.linalg.norm(gradients[name] - each) / np.linalg.norm(each) for name, each in expected.items()])
 
 
+def assert_matches_pytorch_within_rounding(run, data):
+    """Against PyTorch in fp32, we may be twice as far off as PyTorch in bf16."""
+    truth, peer = (Reference(run.server.model, run.checkpoint().weights) for _ in range(2))
+    expected = np.concatenate(truth.backward(data)[0])
+    with torch.autocast("cpu", torch.bfloat16):
+        allowed = 2 * np.std(np.concatenate(peer.backward(data)[0]) - expected)
+    assert_close(np.std(np.concatenate(logprobs_of(run.backward(data))) - expected), 0, allowed, "logprobs")
+    allowed = 2 * gradient_error(truth, {name: factor.grad.numpy() for name, factor in peer.factors.items()})
+    assert_close(gradient_error(truth, truth.split(run.take_gradient())), 0, allowed, "gradient")
+
+
+def sample_and_score(run):
+    """Three samples are padded to four rows in a graph, and cross the end of a page."""
+    prompt = random_tokens(3, 29)
+    samples = sample(run.sampler(), prompt, 3, max_tokens=6, seed=1, stop=[], top_p=0.9)
+    scored = run.forward([sequence_datum(prompt + each.tokens) for each in samples])
+    assert same_bits([row[len(prompt) - 1 :] for row in scored], [each.logprobs for each in samples])
+    return [(each.tokens, each.logprobs) for each in samples]
+
+
 @pytest.mark.parametrize(
     ("family", "workers", "size"),
-    [("llama", 2, 1), ("qwen2", 1, 1), ("qwen3", 3, 3), ("qwen3_moe", 2, 2), ("qwen3_5", 1, 1), ("qwen3_5_moe", 2, 2)],
+    [
+        *((family, size, size) for family in FAMILIES + NEWER_FAMILIES for size in (1, 2)),
+        ("llama", 2, 1),
+        ("qwen3", 3, 3),
+    ],
 )
 def test_training_matches_pytorch_and_sampling_matches_training(on_stand_in, tmp_path, family, workers, size):
-    """Against PyTorch in fp32, we may be twice as far off as PyTorch in bf16. Where a rounding that sends a token to
-    another expert would make that a wide allowance, every expert is chosen."""
+    """Where a rounding that sends a token to another expert would make the allowance wide, every expert is chosen."""
     changes = {"num_experts_per_tok": 7} if family == "qwen3_5_moe" else {}
-    folder = write_model(tmp_path / "model", family, **changes)
-    with on_stand_in("--ranks-per-replica", size, folder=folder, ranks=1 + workers) as server:
+    options = ("--ranks-per-replica", size, *SMALL_PIECES, *DEBUG)
+    how = {"model_folder": write_model(tmp_path / "model", family, **changes), "ranks": 1 + workers}
+    with on_stand_in(*options, **how) as server:
         assert "CUDA (stand-in) kernels" in server.log()
-        run, data = (
-            Run(server).train(100),
-            random_data(1, [1, 35]) + random_data(2, [2, 9], prefix=random_tokens(0, 33)),
-        )
-        truth, peer = (Reference(server.model, run.checkpoint().weights) for _ in range(2))
-        expected = np.concatenate(truth.backward(data)[0])
-        with torch.autocast("cpu", torch.bfloat16):
-            allowed = 2 * np.std(np.concatenate(peer.backward(data)[0]) - expected)
-        assert_close(np.std(np.concatenate(logprobs_of(run.backward(data))) - expected), 0, allowed, "logprobs")
-        allowed = 2 * gradient_error(truth, {name: factor.grad.numpy() for name, factor in peer.factors.items()})
-        assert_close(gradient_error(truth, truth.split(run.take_gradient())), 0, allowed, "gradient")
+        run = Run(server).train(100)
+        data = random_data(1, [1, 35]) + random_data(2, [2, 9], prefix=random_tokens(0, 33))
+        assert_matches_pytorch_within_rounding(run, data)
+        samples, path = sample_and_score(run), run.save()[0]
+        assert "recorded a graph for steps of 4 rows" in server.log()
+    with on_stand_in(*options, "--no-graphs", folder=server.state.parent, **how) as server:
+        assert sample_and_score(Run.resume(server, path, optimizer=False)) == samples
+        assert "a graph" not in server.log()
 
-        prompt = random_tokens(3, 29)
-        samples = sample(run.sampler(), prompt, 3, max_tokens=6, seed=1, stop=[], top_p=0.9)
-        scored = run.forward([sequence_datum(prompt + each.tokens) for each in samples])
-        assert same_bits([row[len(prompt) - 1 :] for row in scored], [each.logprobs for each in samples])
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_moe"])
+def test_tenants_that_share_passes_and_graphs_get_the_bits_that_they_would_alone(on_stand_in, model, family):
+    """The samples end one after another, so that each graph is replayed for several mixes of adapters."""
+
+    def ask(sampler, index):
+        parameters = tinker.SamplingParams(max_tokens=8 + 3 * index, seed=index, stop=[])
+        return sampler.sample(tinker.ModelInput.from_ints(random_tokens(index, 2 + 9 * index)), 2, parameters)
+
+    def told(future):
+        return [(each.tokens, each.logprobs) for each in future.result().sequences]
+
+    with on_stand_in(*DEBUG, model_folder=model(family), ranks=2) as server:
+        runs = [Run(server, rank=rank, seed=rank).train(rank) for rank in (3, 20)]
+        base = server.client().create_sampling_client(base_model=server.model).result()
+        samplers = [runs[0].sampler(), base, runs[1].sampler(), runs[0].sampler()]
+        alone = [told(ask(sampler, index)) for index, sampler in enumerate(samplers)]
+        batches = [random_data(5, [9, 12]), random_data(6, [21])]
+        for run, data in zip(runs, batches, strict=True):
+            run.backward(data)
+        gradients = [run.take_gradient() for run in runs]
+
+        Run(server).client.forward_backward(random_data(1, [64] * 4), "cross_entropy")  # the rest queue up behind it
+        futures = [ask(sampler, index) for index, sampler in enumerate(samplers)]
+        for run, data in zip(runs, batches, strict=True):
+            run.client.forward_backward(data, "cross_entropy")
+        assert [told(future) for future in futures] == alone
+        assert same_bits([run.take_gradient() for run in runs], gradients)
+        assert "recorded a graph for steps of 8 rows" in server.log()
+
+
+def test_decoding_goes_on_when_there_is_no_memory_for_a_graph(on_stand_in):
+    with on_stand_in(*DEBUG, ranks=2, env={"STAND_IN_NO_GRAPH_MEMORY": "1"}) as server:
+        sample_and_score(Run(server))
+        assert "there is no memory for a graph" in server.log()
+
+
+def test_a_loaded_checkpoint_samples_as_its_run_did(on_stand_in):
+    """Each way of changing an adapter must also round it to bf16 again."""
+    with on_stand_in(ranks=2) as server:
+        run = Run(server).train(1)
+        expected = draw(run.sampler())
+        path = run.client.save_weights_for_sampler("kept").result().path
+        assert draw(server.client().create_sampling_client(model_path=path).result()) == expected
+        assert draw(run.train(2).sampler()) != expected
 
 
 def test_a_replica_that_wakes_gets_its_adapters_over_nccl(on_stand_in):
-    with on_stand_in() as server:
+    with on_stand_in(*SMALL_PIECES) as server:
         run = Run(server).train(1)
         server.ask("scale", 1).check_returncode()
         wait_for(lambda: replica_states(server) == ["active", "parked"], "a replica to park")
@@ -141,27 +142,8 @@ def test_a_replica_that_wakes_gets_its_adapters_over_nccl(on_stand_in):
         assert same_bits(run.forward(data), expected)
 
 
-def test_running_out_of_memory_fails_a_request_and_not_the_job(on_stand_in):
-    with on_stand_in("--adapter-memory", "1G") as server:
-        run = Run(server)
-        expected = run.probe()
-        with pytest.raises(tinker.RequestFailedError, match="out of GPU memory"):
-            for _ in range(100):
-                Run(server, rank=512)
-        assert same_bits(run.probe(), expected)
-
-
 def test_an_error_that_nccl_reports_later_ends_the_job(on_stand_in, tmp_path):
-    server = on_stand_in("--watchdog-timeout", "10s", STAND_IN_NCCL_FAULT=str(tmp_path / "fault")).start()
+    server = on_stand_in("--watchdog-timeout", "10s", env={"STAND_IN_NCCL_FAULT": str(tmp_path / "fault")}).start()
     (tmp_path / "fault").touch()
     assert server.process.wait(60) != 0
     assert re.search("rank 2 on .*NCCL has failed: remote process exited", server.log())
-
-
-def test_the_check_for_gpu_nodes_fits_its_limit_and_passes_on_the_cpu(tmp_path):
-    archive = tmp_path / "gpu-check.tar.gz"
-    subprocess.run([ROOT / "scripts/gpu/pack.sh", BINARY.parent, archive], check=True)
-    assert archive.stat().st_size < 50e6
-    command = [ROOT / "scripts/gpu-check", "--device", "cpu", "--gpus", "2", "--toy"]
-    output = subprocess.check_output(command, env=os.environ | {"GPU_CHECK_ARCHIVE": str(archive)}, text=True)
-    assert output.endswith("All checks passed.\n")

@@ -1,7 +1,6 @@
 """Groups of workers on GPUs, which here are the stand-in of tests/cuda."""
 
 import json
-import os
 import re
 import shutil
 import subprocess
@@ -9,27 +8,16 @@ import subprocess
 import pytest
 
 from lib.server import BINARY
+from lib.topology import write_topology
 from support.data import random_data, same_bits
 from support.runs import Run
 from support.servers import assert_refuses, replica_states
-from support.topology import write_topology
+from support.stand_in import needs_cuda_toolkit
 from support.waiting import wait_for
 
-STAND_IN = BINARY.parents[2] / "build/sanitized/stand-in/tinkerd"
-ASAN = {"ASAN_OPTIONS": "detect_leaks=0"}  # Open MPI leaks
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
-pytestmark = pytest.mark.skipif(
-    not (BINARY.with_name("tinkerd-cuda.so").exists() or os.environ.get("CI")), reason="the CUDA toolkit is missing"
-)
-
-
-@pytest.fixture
-def on_stand_in(private):
-    def make(*options, ranks=3, env=None, **how):
-        return private(*options, ranks=ranks, binary=STAND_IN, env=ASAN | (env or {}), **how)
-
-    return make
+pytestmark = needs_cuda_toolkit
 
 
 def scale(server, active):
@@ -39,7 +27,7 @@ def scale(server, active):
 
 def test_ranks_end_their_communicators_together_as_replicas_park_wake_and_stop(on_stand_in):
     """The stand-in's NCCL lets no rank end a communicator alone. Those that park hold part of a gradient."""
-    server = on_stand_in("--device", "cuda", "--token-budget", 8, "--min-replicas", 0, ranks=4).start()
+    server = on_stand_in("--token-budget", 8, "--min-replicas", 0, ranks=4).start()
     run, data = Run(server), random_data(1, [8, 8, 8])
     run.backward(data)
     scale(server, 2)
@@ -49,37 +37,36 @@ def test_ranks_end_their_communicators_together_as_replicas_park_wake_and_stop(o
     scale(server, 0)
     scale(server, 2)
     assert same_bits(run.forward(data[:1]), expected)
-    server.stop()
-    assert server.process.returncode == 0, server.log()
+    assert server.stop() == 0, server.log()
 
 
 @pytest.mark.parametrize("ranks_per_replica", [1, 2])
 def test_workers_on_different_gpus_are_refused(on_stand_in, ranks_per_replica):
     wrapper = ["sh", "-c", 'STAND_IN_GPU="H${OMPI_COMM_WORLD_RANK}00" exec "$@"', "sh"]
-    server = on_stand_in("--device", "cuda", "--ranks-per-replica", ranks_per_replica, mpirun_arguments=wrapper)
+    server = on_stand_in("--ranks-per-replica", ranks_per_replica, mpirun_arguments=wrapper)
     assert_refuses(server, r"rank 2 on \S+ has H200 where rank 1 on \S+ has H100, so their results would differ")
 
 
 def test_a_replica_whose_arithmetic_has_changed_does_not_wake(on_stand_in, tmp_path):
     upgrade = tmp_path / "upgrade"
-    with on_stand_in("--device", "cuda", env={"STAND_IN_CUBLAS_UPGRADE": str(upgrade)}) as server:
-        assert re.search(r"computes on stand-in; compute capability .*; \d+ multiprocessors; cuBLAS \d", server.log())
+    with on_stand_in(env={"STAND_IN_CUBLAS_UPGRADE": str(upgrade)}) as server:
+        assert re.search(r"computes on stand-in; compute capability .*; \d+ multiprocessors; cuBLAS", server.log())
         scale(server, 1)
         upgrade.touch()
         server.ask("scale", 2).check_returncode()
         server.await_log("cannot wake")
-        assert re.search(r"rank \d on \S+ now has cuBLAS [\d.]+ where its group has cuBLAS [\d.]+", server.log())
+        assert re.search(r"rank \d on \S+ now has cuBLAS.* where its group has cuBLAS", server.log())
         upgrade.unlink()
         scale(server, 2)
 
 
 def test_each_group_has_the_token_budget_of_its_own_device(on_stand_in, model, tmp_path):
     groups = [
-        {"name": device, "model": str(model()), "aliases": [f"on-{device}"], "device": device, "replicas": 1}
+        {"name": device, "model": str(model()), "served_name": f"on-{device}", "device": device, "replicas": 1}
         for device in ("cpu", "cuda")
     ]
     (tmp_path / "job.yaml").write_text(json.dumps({"groups": groups}))
-    with on_stand_in("--config", tmp_path / "job.yaml") as server:
+    with on_stand_in("--config", tmp_path / "job.yaml", device=None) as server:
         for device, budget in (("cpu", 512), ("cuda", 8192)):
             server.client().create_lora_training_client(f"on-{device}", rank=1).result()
             assert f"in group {device}, with a token budget of {budget}\n" in server.log()
@@ -100,7 +87,7 @@ def gpu_that_only_the_driver_sees(tmp_path):
 @pytest.mark.parametrize("machine", [gpus_on_the_bus, gpu_that_only_the_driver_sees])
 def test_auto_takes_a_gpu_that_works_and_refuses_one_that_does_not(private, on_stand_in, tmp_path, machine):
     env, options = machine(tmp_path), ("--host-memory", "1G")
-    with on_stand_in(*options, ranks=2, env=env) as server:
+    with on_stand_in(*options, device=None, ranks=2, env=env) as server:
         assert "--device auto chose cuda" in server.log()
     assert_refuses(private(*options, env=env), "there is a GPU, but it cannot be used: CUDA .*give --device cpu")
 

@@ -116,7 +116,8 @@ def test_what_cannot_fit_is_refused_with_what_was_asked_and_what_is_there(plan, 
 def test_with_a_model_it_shows_each_ranks_memory_from_the_config_alone(plan, model, tmp_path):
     (tmp_path / "config.json").write_bytes((model("wide") / "config.json").read_bytes())
     whole, half = (plan("-n", 3, "--model", tmp_path, "--ranks-per-replica", size)[1]["memory"] for size in (1, 2))
-    assert 40e6 < half < whole < 200e6
+    logits = 50e6  # a tile of them, which no rank can do without
+    assert 40e6 < half - logits < whole - logits < 200e6
     table = subprocess.check_output([BINARY, "plan", "-n", "2", "--model", tmp_path], text=True).splitlines()
     assert table[0].split() == ["rank", "role", "host", "replica", "cpus", "numa_nodes", "memory"]
 
@@ -207,7 +208,9 @@ def test_every_worker_gets_its_own_gpu(private, tmp_path, visible, expected):
 
 
 @pytest.mark.parametrize(
-    ("visible", "expected"), [(None, ["0000:04", "0001:03"]), ("GPU-b", ["0001:03"])], ids=["by the driver", "by UUID"]
+    ("visible", "expected"),
+    [(None, ["0000:04", "0001:03"]), ("GPU-b", ["0001:03"]), ("0", ["0000:04"]), ("1", ["0001:03"])],
+    ids=["by the driver", "by UUID", "by number", "by a later number"],
 )
 def test_a_container_gets_only_the_gpus_that_it_was_given(tmp_path, visible, expected):
     require_root()

@@ -1,0 +1,125 @@
+"""A worker's one pool of memory: training recomputes more, and sampling gives way, before anything fails."""
+
+import re
+
+import pytest
+import tinker
+
+from support.data import random_data, random_tokens, same_bits
+from support.models import write_model
+from support.runs import Run, draw
+from support.stand_in import needs_cuda_toolkit
+
+UNITS = {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
+SMALL_GPU = 64 * 2**20
+OPTIONS = ("--token-budget", 16, "--threads", 1, "--snapshot-interval", "1h", "--log-level", "debug")
+
+
+def size_in(log, pattern):
+    number, unit = re.findall(pattern.replace("SIZE", r"([\d.]+) (\w+)"), log)[-1]
+    return int(float(number) * UNITS[unit])
+
+
+def last_recomputation(server):
+    return tuple(map(int, re.findall(r"activations of (\d+) layer\(s\) and one input in (\d+)", server.log())[-1]))
+
+
+def with_pool(private, size, *options, workers=1, **how):
+    """A server whose workers have about that many bytes beside their weights."""
+    options = (*OPTIONS, "--ranks-per-replica", workers, *options)
+    with private(*options, "--host-memory", "64M", ranks=1 + workers, **how) as server:
+        fixed = 2**26 - workers * size_in(server.log(), "a worker has SIZE beside its weights")
+    return private(*options, "--host-memory", f"{int(fixed + workers * size) // 1024}K", ranks=1 + workers, **how)
+
+
+@pytest.fixture(scope="module")
+def deep(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("deep"), "llama", num_hidden_layers=27, max_position_embeddings=4096)
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_longer_datums_are_recomputed_more_with_the_same_bits_and_only_then_refused(private, deep, workers):
+    def gradient(run, length):
+        run.backward(random_data(length, [length]))
+        return run.take_gradient()
+
+    lengths, plans, gradients = [], [], []
+    with with_pool(private, 15 * 2**20, "--activation-memory", "1G", model_folder=deep, workers=workers) as server:
+        run = Run(server).train(1)
+        expected = run.probe()
+        advice = (
+            r"a pass over \d+ tokens: out of memory: it needs [\d.]+ MiB, and there is [\d.]+ MiB.*--ranks-per-replica"
+        )
+        with pytest.raises(tinker.RequestFailedError, match=advice):
+            for length in [10, 300, *range(800, 4096, 400)]:
+                gradients.append(gradient(run, length))
+                lengths.append(length)
+                plans.append(last_recomputation(server))
+        with pytest.raises(tinker.RequestFailedError, match="the weights are unchanged"):
+            run.step()
+        assert same_bits(run.probe(), expected)
+        assert same_bits([gradient(run, 10)], gradients[:1])
+    assert plans[0] == (27, 1)
+    assert 1 < plans[1][0] < 27
+    assert plans[-1][0] == 1
+    assert plans[-1][1] > 1
+
+    with private(*OPTIONS, "--ranks-per-replica", workers, model_folder=deep, ranks=1 + workers) as server:
+        run = Run(server).train(1)
+        for index in (1, -1):
+            assert same_bits([gradient(run, lengths[index])], [gradients[index]])
+            assert last_recomputation(server) == (27, 1)
+
+
+@pytest.mark.parametrize(("family", "workers"), [("llama", 1), ("qwen3_5", 2)])
+def test_training_takes_memory_from_samples_under_way_and_changes_none(private, model, family, workers):
+    def ask(sampler):
+        return [
+            sampler.sample(
+                tinker.ModelInput.from_ints(random_tokens(seed, 200)),
+                12,
+                tinker.SamplingParams(max_tokens=250 if seed else 40, seed=1, stop=[]),
+            )
+            for seed in range(6)
+        ]
+
+    def told(futures):
+        return [(each.tokens, each.logprobs) for future in futures for each in future.result().sequences]
+
+    with with_pool(
+        private, 5.5 * 2**20, "--kv-cache-memory", "1G", model_folder=model(family), workers=workers
+    ) as server:
+        run = Run(server).train(1)
+        sampler, data = run.sampler(), random_data(2, [620])
+        expected = told(ask(sampler)), run.forward(data)
+        futures = ask(sampler)
+        futures[0].result()  # the others have far to go
+        run.backward(data)
+        assert told(futures) == expected[0]
+        assert same_bits(run.forward(data), expected[1])
+        log = server.log()
+    shrinks = [line for line in log.splitlines() if "the KV cache shrinks" in line]
+    assert any(size_in(line, "shrinks to SIZE") < size_in(line, "sequences hold SIZE") for line in shrinks)
+
+
+@needs_cuda_toolkit
+def test_a_long_pass_leaves_room_for_as_many_runs_and_one_more_fails_alone(on_stand_in):
+    def fill(server):
+        runs = []
+        with pytest.raises(
+            tinker.RequestFailedError, match=r"LoRA rank 64: out of GPU memory: it needs.*--adapter-memory"
+        ):
+            while len(runs) < 100:
+                runs.append(Run(server, rank=64))
+        return len(runs)
+
+    counts = []
+    for length in (2, 600):
+        with on_stand_in("--adapter-memory", "1G", ranks=2, env={"STAND_IN_MEMORY": str(SMALL_GPU)}) as server:
+            run = Run(server)
+            run.backward(random_data(1, [length]))
+            sampler = run.sampler()
+            expected = draw(sampler)
+            counts.append(fill(server))
+            assert draw(sampler) == expected
+    assert counts[0] == counts[1] > 1
