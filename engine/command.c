@@ -48,6 +48,7 @@ bool command_codec(struct codec *codec, struct command *command)
         codec_value(codec, command->step);
         break;
     case COMMAND_TRAIN:
+        codec_value(codec, command->train.may_overdraw);
         codec_list(codec, command->train.orders, command->train.count);
         for (int i = 0; i < command->train.count; i++) {
             codec_value(codec, command->train.orders[i].adapter);
@@ -87,8 +88,10 @@ bool command_codec(struct codec *codec, struct command *command)
 bool reply_codec(struct codec *codec, struct reply *reply)
 {
     codec_value(codec, reply->failed);
-    if (reply->failed)
+    if (reply->failed) {
+        codec_value(codec, reply->shortage);
         return error_codec(codec, &reply->error);
+    }
     codec_value(codec, reply->gradient_norm);
     codec_value(codec, reply->logprob_count);
     codec_array(codec, reply->logprobs, reply->logprob_count);

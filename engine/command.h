@@ -95,6 +95,7 @@ struct command {
         struct {
             int count;
             struct train_order *orders; /* for one pass; their logprobs come back end to end */
+            bool may_overdraw;          /* see memory_pool_allow_overdraft */
         } train;
         struct {
             int count;
@@ -108,9 +109,16 @@ struct decode_outcome {
     struct result result;
 };
 
+/* Whether a pass was refused for want of memory, and if so, how much the worker's adapters may take for it to fit. */
+struct shortage {
+    bool occurred;
+    size_t adapter_limit;
+};
+
 struct reply {
     bool failed;
     struct error error;
+    struct shortage shortage; /* of a training pass that failed */
     double gradient_norm;
     uint64_t logprob_count;
     const float *logprobs;

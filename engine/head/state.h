@@ -28,6 +28,7 @@ struct residence {
     int64_t snapshot_entry;
     _Atomic int64_t steps; /* others may look at this too */
     bool has_gradient, spoiled;
+    bool needs_more_room;          /* its last pass was refused, and may fit once other adapters have left */
     struct crew crew;              /* the replicas that have its gradient; it changes under the engine's lock */
     bool folded;                   /* onto one of them since its last training, to let another park */
     int unsaved_entries, answered; /* since the last snapshot; since it came to the workers */
@@ -50,6 +51,7 @@ struct run {
     struct group *group;         /* NULL if none can take it: its requests then stay in the journal */
     struct claim *_Atomic claim; /* on the group's budget */
     struct claim *_Atomic room;  /* for its adapter, in the workers' memory */
+    struct shortage shortage;    /* the worst that its passes have met, for which it claims a larger room */
     bool queued;                 /* one of the two is waiting; under the engine's lock */
     atomic_bool yields;          /* its room is wanted by another run */
     _Atomic double last_used;

@@ -99,7 +99,12 @@ static bool train(struct worker *worker, const struct command *command, struct r
         for (int j = 0; j < order->training.datum_count; j++)
             reply->logprob_count += datum_target_count(&order->training.datums[j]);
     }
+    struct memory_pool *pool = &worker->model->pool;
+    pool->refused = 0;
+    memory_pool_allow_overdraft(pool, command->train.may_overdraw);
     reply->logprobs = trainer_run(worker->model, shares, command->train.count, &worker->arena, &reply->error);
+    memory_pool_allow_overdraft(pool, false);
+    reply->shortage = (struct shortage){pool->refused > 0, pool->capacity - MIN(pool->refused, pool->capacity)};
     return reply->logprobs != NULL;
 }
 

@@ -66,11 +66,22 @@ size_t lora_parameter_count(const struct model_config *model, const struct lora_
     return lay_out(model, config, NULL);
 }
 
+/* Returns the size. Without memory, it only adds up. */
+static size_t place_arrays(struct adapter *adapter, int layers, enum dtype activations, char *memory)
+{
+    struct carver carver = {memory};
+    adapter->arrays = carve(&carver, (adapter->trainable ? ADAPTER_ARRAYS : 1) * adapter->count, sizeof(float));
+    adapter->operands =
+        activations == DTYPE_F32 ? adapter->arrays : carve(&carver, adapter->count, dtype_size(activations));
+    adapter->loras = carve(&carver, (size_t)adapter_lora_index(layers + 1, 0), sizeof(struct lora));
+    return carver.used;
+}
+
 size_t adapter_memory(const struct model_config *model, const struct lora_config *config, bool trainable,
                       enum dtype activations)
 {
-    size_t rounded = activations == DTYPE_F32 ? 0 : dtype_size(activations);
-    return lora_parameter_count(model, config) * ((trainable ? ADAPTER_ARRAYS : 1) * sizeof(float) + rounded);
+    struct adapter measured = {.trainable = trainable, .count = lora_parameter_count(model, config)};
+    return place_arrays(&measured, model->layers, activations, NULL);
 }
 
 /* The part of a factor that starts at parameter `start`, for some of its columns and this rank's experts. */
@@ -101,19 +112,6 @@ static void upload_loras(const struct adapter *adapter)
     }
 }
 
-/* Returns the size. Without memory, it only adds up. */
-static size_t place_arrays(struct adapter *adapter, char *memory)
-{
-    struct carver carver = {memory};
-    enum dtype activations = adapter->device->activations;
-    adapter->arrays = carve(&carver, (adapter->trainable ? ADAPTER_ARRAYS : 1) * adapter->count, sizeof(float));
-    adapter->operands =
-        activations == DTYPE_F32 ? adapter->arrays : carve(&carver, adapter->count, dtype_size(activations));
-    adapter->loras =
-        carve(&carver, (size_t)adapter_lora_index(adapter->model->config.layers + 1, 0), sizeof(struct lora));
-    return carver.used;
-}
-
 struct adapter *adapter_create(struct model *model, const struct lora_config *config, bool trainable, struct error *err)
 {
     struct adapter *adapter =
@@ -128,14 +126,14 @@ struct adapter *adapter_create(struct model *model, const struct lora_config *co
         for (int is_b = 0; is_b < 2; is_b++)
             adapter->shapes[p][is_b] = lora_shape(&whole, p, is_b);
     adapter->count = lay_out(&model->config, config, adapter->starts);
-    adapter->size = place_arrays(adapter, NULL);
+    adapter->size = adapter_memory(&model->config, config, trainable, model->device->activations);
     char *memory = memory_pool_add_adapter(&model->pool, adapter->size, err);
     if (!memory) {
         free(adapter);
         error_wrap(err, "%s of LoRA rank %d", trainable ? "a run" : "a sampler", config->rank);
         return NULL;
     }
-    place_arrays(adapter, memory);
+    place_arrays(adapter, model->config.layers, model->device->activations, memory);
     upload_loras(adapter);
     return adapter;
 }

@@ -54,7 +54,7 @@ bool lora_covers(const struct model_config *model, const struct lora_config *con
 struct factor_shape lora_shape(const struct slice *whole, enum projection projection, bool is_b);
 size_t lora_parameter_count(const struct model_config *model, const struct lora_config *config);
 
-/* The bytes that an adapter's parameters take on a device with that type of activations. */
+/* The bytes that an adapter takes on a device with that type of activations. */
 size_t adapter_memory(const struct model_config *model, const struct lora_config *config, bool trainable,
                       enum dtype activations);
 

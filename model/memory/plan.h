@@ -20,13 +20,12 @@ struct memory_job {
 
 struct memory_plan memory_plan_make(const struct memory_job *job);
 
-/* Adapters, the workspace of passes and the KV cache all borrow from one pool. Each of the others caps one use of it.
- */
+/* Adapters, the workspace of passes and the KV cache all borrow from one pool. In bytes. */
 struct memory_limits {
-    size_t pool;
+    size_t pool;        /* its size; each field below caps one use of it */
     size_t activations; /* kept for the backward pass; the layers beyond it are recomputed */
     size_t kv_cache;    /* with the states of recurrent layers */
-    size_t adapters;    /* the head has runs beyond it take turns */
+    size_t adapters;    /* of runs and samplers; beyond it, the head makes them take turns */
 };
 
 /* For a worker that has `spare` bytes beside its weights and libraries. What is 0 in `given` gets its default. */

@@ -105,7 +105,9 @@ static bool check_fit(const struct memory_pool *pool, size_t size, const char *a
 
 void *memory_pool_add_adapter(struct memory_pool *pool, size_t size, struct error *err)
 {
-    const char *advice = "use a lower LoRA rank, or lower --adapter-memory so that runs take turns";
+    const char *advice = size > pool->capacity
+                             ? "use a lower LoRA rank"
+                             : "use a lower LoRA rank, or lower --adapter-memory so that runs take turns";
     void *memory = check_fit(pool, size, advice, err) ? allocate_before_cache(pool, size, err) : NULL;
     pool->adapters += memory ? size : 0;
     return memory;
@@ -147,12 +149,24 @@ bool memory_pool_reserve_workspace(struct memory_pool *pool, size_t size, struct
 {
     if (size <= pool->workspace_size)
         return true;
-    const char *advice = "use shorter sequences or a lower --token-budget, raise --ranks-per-replica, or lower "
-                         "--adapter-memory so that runs take turns";
-    if (!check_fit(pool, size, advice, err))
+    const char *advice =
+        pool->device->memory
+            ? "raise --ranks-per-replica, or use shorter sequences, a lower LoRA rank or a lower --token-budget"
+            : "raise --host-memory or --ranks-per-replica, or use shorter sequences, a lower LoRA rank or a lower "
+              "--token-budget";
+    if (!pool->overdraws && !check_fit(pool, size, advice, err)) {
+        pool->refused = size;
         return false;
+    }
     release_workspace(pool);
     pool->workspace = allocate_before_cache(pool, size, err);
     pool->workspace_size = pool->workspace ? size : 0;
     return pool->workspace != NULL;
+}
+
+void memory_pool_allow_overdraft(struct memory_pool *pool, bool allowed)
+{
+    pool->overdraws = allowed && !pool->device->memory;
+    if (pool->adapters + pool->workspace_size > pool->capacity)
+        release_workspace(pool);
 }

@@ -2,7 +2,7 @@
  *
  * There are three users. When they want more than there is, it goes to them in this order:
  *
- *   1. adapters, which only the head can send away;
+ *   1. adapters, which only the head can send away, as it does when a training pass is refused for them;
  *   2. the least workspace with which the pass at hand can run;
  *   3. the KV cache of the sequences that are being decoded, which otherwise are computed again later;
  *   4. more workspace, with which a training pass keeps activations instead of computing them again;
@@ -36,6 +36,9 @@ struct memory_pool {
     /* The cache leaves this much for the workspace, so that it is not made to shrink again at every pass: the most that
      * a step of decoding has needed, and the least that the last training pass did. The decoder clears them. */
     size_t step_reserve, training_reserve;
+
+    size_t refused; /* the size of the last workspace that did not fit beside the adapters */
+    bool overdraws; /* see memory_pool_allow_overdraft */
 };
 
 /* Collective. */
@@ -63,3 +66,7 @@ size_t memory_pool_workspace_room(const struct memory_pool *pool);
 
 /* Makes `workspace` at least that large, evicting sequences if it must. What it held is then undefined. */
 bool memory_pool_reserve_workspace(struct memory_pool *pool, size_t size, struct error *err);
+
+/* While this is allowed, a workspace on a host may exceed the pool, whose size there is only a worker's share of the
+ * memory. It is for replays, which cannot be refused without losing a run. */
+void memory_pool_allow_overdraft(struct memory_pool *pool, bool allowed);

@@ -113,7 +113,8 @@ def test_an_rl_loop_keeps_to_the_adapter_memory_and_its_older_samplers_still_ans
 def test_samplers_stay_while_they_fit_and_the_least_recently_used_make_room_for_a_run(private):
     with private() as server:
         second_weights = Run(server).train(0, 1).checkpoint().weights
-    with private("--adapter-memory", 10 * second_weights.nbytes) as server:  # a run takes four samplers' room
+    # Room for ten samplers, with their small tables of addresses, and not for eleven. A run takes that of four.
+    with private("--adapter-memory", int(10.5 * second_weights.nbytes)) as server:
         run = Run(server)
         first, *_ = [run.train(step).sampler() for step in range(3)]
         draw(first)

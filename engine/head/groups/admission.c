@@ -110,12 +110,30 @@ static void make_room(struct group *group)
     }
 }
 
+bool admission_note_shortage(struct run *run, struct shortage shortage, bool replays)
+{
+    bool is_worse =
+        shortage.occurred && (!run->shortage.occurred || shortage.adapter_limit < run->shortage.adapter_limit);
+    bool fits_alone = shortage.adapter_limit >= group_adapter_memory(run->group, &run->record.lora, true);
+    if (!is_worse || !(fits_alone || replays))
+        return false;
+    run->shortage = shortage;
+    return true;
+}
+
+/* Its adapter, and the part of the adapters' budget that its passes need to stay empty. One that is too large for the
+ * budget claims all of it, and so may try alone. */
+static size_t room_needed(const struct run *run)
+{
+    size_t budget = run->group->options->adapter_memory;
+    size_t kept_empty = run->shortage.occurred ? budget - MIN(run->shortage.adapter_limit, budget) : 0;
+    return MIN(group_adapter_memory(run->group, &run->record.lora, true) + kept_empty, budget);
+}
+
 bool admission_enter(struct run *run, bool *admitted, struct error *err)
 {
     struct group *group = run->group;
-    size_t size = group_adapter_memory(group, &run->record.lora, true);
-    struct bundle room = {.memory =
-                              MIN((int64_t)size, group->room.total.memory)}; /* one that is too large may try alone */
+    struct bundle room = {.memory = (int64_t)room_needed(run)};
     if (!admission_claim(run, err))
         return false;
     pthread_mutex_lock(&run->engine->lock);

@@ -24,5 +24,9 @@ void admission_leave(struct run *run);
 bool admission_enter(struct run *run, bool *admitted, struct error *err);
 void admission_free_room(struct run *run);
 
+/* After a pass of the run has failed. If it might succeed with fewer adapters beside it, the run claims a larger room
+ * from its next admission on, and this returns true. */
+bool admission_note_shortage(struct run *run, struct shortage shortage, bool replays);
+
 /* With the engine's lock held, after a group's budget has changed. */
 void admission_notify(struct group *group);

@@ -6,7 +6,7 @@
 #define MOST_SHARES 64 /* of a pass */
 
 struct progress {
-    const struct lesson *lesson;
+    struct lesson *lesson;
     int unfinished; /* assignments */
     bool failed;
     struct error *err;
@@ -45,7 +45,8 @@ static bool may_share(const struct assignment *first, const struct assignment *o
 {
     const struct lesson *lesson = first->progress->lesson;
     return rows + other->piece->rows <= lesson->run->record.token_budget &&
-           other->progress->lesson->training->forward_only == lesson->training->forward_only;
+           other->progress->lesson->training->forward_only == lesson->training->forward_only &&
+           other->progress->lesson->may_overdraw == lesson->may_overdraw;
 }
 
 /* Takes the assignments of the next pass off the queue. */
@@ -79,7 +80,8 @@ static const float *keep_logprobs(const struct assignment *assignment, const flo
     return logprobs;
 }
 
-static bool run_pass(const struct coach *coach, struct assignment *const *chosen, int count, struct error *err)
+static bool run_pass(const struct coach *coach, struct assignment *const *chosen, int count, struct shortage *shortage,
+                     struct error *err)
 {
     const struct group *group = coach->coaches->group;
     struct train_order orders[MOST_SHARES];
@@ -89,11 +91,11 @@ static bool run_pass(const struct coach *coach, struct assignment *const *chosen
         orders[i].training.datums = lesson->ordered + chosen[i]->piece->first;
         orders[i].training.datum_count = chosen[i]->piece->count;
     }
+    struct command command = {COMMAND_TRAIN, .train = {count, orders, chosen[0]->progress->lesson->may_overdraw}};
     struct call call;
     if (group->engine->stopping)
         return fail(err, ERROR_SERVER, "the server is stopping");
-    if (!workers_begin_call(group->workers, coach->replica, &(struct command){COMMAND_TRAIN, .train = {count, orders}},
-                            &call, err))
+    if (!workers_begin_call(group->workers, coach->replica, &command, &call, err))
         return false;
     struct received received;
     workers_receive(group->workers, call.ticket, &received);
@@ -103,6 +105,7 @@ static bool run_pass(const struct coach *coach, struct assignment *const *chosen
     for (int i = 0; ok && i < count; i++)
         logprobs = keep_logprobs(chosen[i], logprobs);
     *err = received.reply.error;
+    *shortage = received.reply.shortage;
     received_free(&received);
     return ok;
 }
@@ -115,12 +118,14 @@ static const struct piece *find_piece(const struct plan *plan, const struct piec
     return piece < plan->pieces + plan->piece_count ? piece : NULL;
 }
 
-static void move_on(struct coach *coach, struct assignment *assignment, const struct error *failure)
+static void move_on(struct coach *coach, struct assignment *assignment, const struct error *failure,
+                    struct shortage shortage)
 {
     struct progress *progress = assignment->progress;
     if (failure && !progress->failed) {
         progress->failed = true;
         *progress->err = *failure;
+        progress->lesson->shortage = shortage;
     }
     assignment->piece = find_piece(&progress->lesson->plan, assignment->piece + 1, assignment->piece->replica);
     if (assignment->piece && !progress->failed) {
@@ -145,17 +150,18 @@ static void *coach_replica(void *argument)
             continue;
         }
         struct error err;
+        struct shortage shortage = {0};
         pthread_mutex_unlock(lock);
-        bool ok = run_pass(coach, chosen, count, &err);
+        bool ok = run_pass(coach, chosen, count, &shortage, &err);
         pthread_mutex_lock(lock);
         for (int i = 0; i < count; i++)
-            move_on(coach, chosen[i], ok ? NULL : &err);
+            move_on(coach, chosen[i], ok ? NULL : &err, shortage);
     }
     pthread_mutex_unlock(lock);
     return NULL;
 }
 
-bool coaches_teach(struct coaches *coaches, const struct lesson *lesson, struct arena *arena, struct error *err)
+bool coaches_teach(struct coaches *coaches, struct lesson *lesson, struct arena *arena, struct error *err)
 {
     struct progress progress = {lesson, .err = err, .finished = PTHREAD_COND_INITIALIZER};
     struct assignment *assignments = arena_new(arena, (size_t)lesson->crew->count, sizeof *assignments, err);

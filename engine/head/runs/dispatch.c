@@ -1,12 +1,14 @@
 #include "engine/head/runs/dispatch.h"
 
+#include "engine/head/groups/admission.h"
 #include "engine/head/runs/coaches.h"
+#include "engine/head/sampling/eviction.h"
 #include "model/train/plan.h"
 
 #include <sys/param.h>
 
-static bool train_on(struct run *run, const struct crew *crew, const struct training *training, struct arena *arena,
-                     struct trained *out, struct error *err)
+static bool train_on(struct run *run, const struct crew *crew, const struct training *training, bool replays,
+                     struct arena *arena, struct trained *out, struct error *err)
 {
     int replicas = crew->count;
     size_t count = (size_t)training->datum_count;
@@ -18,6 +20,7 @@ static bool train_on(struct run *run, const struct crew *crew, const struct trai
         .training = training,
         .ordered = arena_new(arena, count, sizeof *lesson.ordered, err),
         .starts = arena_new(arena, count + 1, sizeof *lesson.starts, err),
+        .may_overdraw = replays && run->shortage.occurred,
     };
     if (!shapes || !lesson.ordered || !lesson.starts ||
         !plan_make(training->datums, training->datum_count, &limits, arena, &lesson.plan, err))
@@ -28,8 +31,12 @@ static bool train_on(struct run *run, const struct crew *crew, const struct trai
         shapes[i] = (struct output_shape){training->datums[i].length, training->datums[i].width};
     }
     lesson.logprobs = arena_new(arena, lesson.starts[count], sizeof(float), err);
-    if (!lesson.logprobs || !coaches_teach(run->group->coaches, &lesson, arena, err))
+    if (run->shortage.occurred)
+        eviction_make_room(run->group);
+    if (!lesson.logprobs || !coaches_teach(run->group->coaches, &lesson, arena, err)) {
+        run->residence.needs_more_room = admission_note_shortage(run, lesson.shortage, replays);
         return false;
+    }
     *out = (struct trained){training->datum_count, shapes, lesson.starts[count], lesson.logprobs,
                             loss_summarize(training, lesson.logprobs)};
     return true;
@@ -86,8 +93,8 @@ bool dispatch_training(struct run *run, const struct training *training, struct 
     int wanted = replays ? sharing->replicas : replicas_wanted(run, training);
     if (training->forward_only) {
         struct crew crew;
-        bool ok =
-            group_take_crew(run->group, wanted, false, &crew, err) && train_on(run, &crew, training, arena, out, err);
+        bool ok = group_take_crew(run->group, wanted, false, &crew, err) &&
+                  train_on(run, &crew, training, false, arena, out, err);
         group_release_crew(run->group, &crew);
         return ok;
     }
@@ -96,5 +103,5 @@ bool dispatch_training(struct run *run, const struct training *training, struct 
         return false;
     residence->folded = false;
     *sharing = (struct sharing){residence->crew.count, folds};
-    return train_on(run, &residence->crew, training, arena, out, err);
+    return train_on(run, &residence->crew, training, replays, arena, out, err);
 }

@@ -4,7 +4,9 @@
 #include "engine/head/state.h"
 #include "engine/store/journal.h"
 
-/* After a failure, or if the server is stopping, some pieces may have added to the gradient.
+/* After a failure, or if the server is stopping, some pieces may have added to the gradient. If other adapters were in
+ * the way, it sets the residence's `needs_more_room`: the request can be tried again once the run has been admitted
+ * anew.
  *
  * A step's training stays on the replicas that it began on. `sharing` notes them for the journal; if it has a count
  * already, this is a replay, which follows it and so gives the same bits. */

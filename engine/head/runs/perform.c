@@ -29,7 +29,7 @@ static bool train(struct turn *turn, struct error *err)
     if (!dispatch_training(run, &turn->request.training, &turn->answer.sharing, &turn->arena, &turn->result.trained,
                            err)) {
         /* What its other pieces added does no harm: the step that follows a failed request discards the gradient. */
-        turn->abandoned = run->engine->stopping;
+        turn->abandoned = run->engine->stopping || run->residence.needs_more_room;
         return false;
     }
     if (request_adds_gradient(&turn->request)) {

@@ -14,7 +14,7 @@ struct turn {
 
     struct result result;
     struct answer answer; /* its state starts as ENTRY_INERT */
-    bool abandoned;       /* the server is stopping, and the entry stays as it is */
+    bool abandoned;       /* the entry stays as it is, because the server is stopping or the run needs more room */
 
     /* What the answer may point at. */
     struct checkpoint_record checkpoint;

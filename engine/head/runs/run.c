@@ -142,6 +142,16 @@ static bool attempt(struct turn *turn, struct error *err)
     return ok;
 }
 
+/* The run waits for the larger room without holding any, or two such runs would wait for each other. The journal then
+ * brings it back to where the request began. */
+static void leave_for_more_room(struct run *run)
+{
+    log_info("run %s: a pass needs memory that other adapters hold, so they are asked to leave", run->record.id);
+    run->residence.needs_more_room = false;
+    run->wanted = true; /* it may be replaying for a sampler, with no request pending */
+    run_leave_workers(run);
+}
+
 /* Fails if the entry was answered before and cannot be replayed. */
 static bool take_entry(struct turn *turn, struct error *err)
 {
@@ -152,6 +162,8 @@ static bool take_entry(struct turn *turn, struct error *err)
         return true;
     }
     bool ok = decode_request(turn, err) && attempt(turn, err);
+    if (residence->needs_more_room)
+        leave_for_more_room(turn->run);
     if (turn->abandoned)
         return true;
     if (turn->entry.state == ENTRY_APPLIED)
@@ -163,9 +175,10 @@ static bool take_entry(struct turn *turn, struct error *err)
 }
 
 /* Everything that waits for the run fails. A later request will try again, in case the cause has passed. */
-static void give_up_restoring(struct run *run, struct error *cause)
+static void give_up_restoring(struct run *run, bool is_new, struct error *cause)
 {
-    error_wrap(cause, "the run cannot be restored");
+    if (!is_new)
+        error_wrap(cause, "the run cannot be restored");
     run_leave_workers(run);
     if (!run->engine->stopping)
         unnamed_fail_unrestorable(run, cause);
@@ -231,12 +244,12 @@ bool run_has_chores(const struct run *run)
 static bool bring_back(struct run *run)
 {
     struct error err;
-    bool admitted = false, ok = admission_enter(run, &admitted, &err);
+    bool is_new = !run->has_history, admitted = false, ok = admission_enter(run, &admitted, &err);
     if (ok && !admitted && !run->session->finished)
         return false;
     run->wanted = false;
     if (!ok || !(admitted ? enter_workers(run, &err) : fail(&err, ERROR_USER, "its session has finished")))
-        give_up_restoring(run, &err);
+        give_up_restoring(run, is_new, &err);
     return true;
 }
 
@@ -275,7 +288,7 @@ static void take_turn(void *owner)
     } else if (take_entry(&turn, &err)) {
         snapshots_begin(run, false);
     } else {
-        give_up_restoring(run, &err);
+        give_up_restoring(run, false, &err);
     }
 
     free_turn(&turn);

@@ -11,7 +11,7 @@
 uint64_t eviction_create_adapter(struct group *group, struct command command, size_t size, struct error *err);
 void eviction_drop_adapter(struct group *group, uint64_t adapter, size_t size);
 
-/* For a run that has been admitted, before its adapter is made. */
+/* For a run that has been admitted, before its adapter is made, and before a pass that is short of memory. */
 void eviction_make_room(struct group *group);
 
 /* Takes samplers off the workers that are surplus, or whose session is away. It does not wait for the disk. */
