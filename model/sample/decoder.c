@@ -25,6 +25,7 @@ struct decoder {
     struct detokenizer *detokenizer;
     struct error why_no_detokenizer;
     struct cache cache;
+    int most_rows;    /* of a step: fewer than STEP_ROWS while memory is short */
     uint64_t shrinks; /* how often the cache has given memory back */
     struct graphs graphs;
     struct job_list jobs;
@@ -68,6 +69,7 @@ struct decoder *decoder_create(struct model *model, const char *directory, struc
     struct decoder *decoder = memory_new(1, sizeof *decoder, err);
     if (decoder) {
         decoder->model = model;
+        decoder->most_rows = STEP_ROWS;
         TAILQ_INIT(&decoder->jobs);
     }
     if (!collective_agree(model->replica, decoder != NULL, err) || !decoder ||
@@ -150,11 +152,39 @@ static void fail_for_room(const struct decoder *decoder, struct sequence *sequen
     size_t needed = cache_needed_alone(cache, sequence), limit = cache_limit(cache);
     const char *advice = limit == cache->budget ? "raise --kv-cache-memory"
                          : needed <= limit      ? "see whether another program is using the memory"
-                                                : "raise --ranks-per-replica, or lower --adapter-memory";
+                         : decoder->model->device->memory
+                             ? "raise --ranks-per-replica, or lower --adapter-memory"
+                             : "raise --host-memory or --ranks-per-replica, or lower --adapter-memory";
     sequence->job->failed = true;
     error_set(&sequence->job->error, ERROR_SERVER,
               "a sequence of %d tokens does not fit in the KV cache: it needs %s, and the cache may have %s; %s",
               sequence->length + 1, text_size((double)needed).text, text_size((double)limit).text, advice);
+}
+
+static void halve_steps(struct decoder *decoder, int rows)
+{
+    decoder->most_rows = rows / 2;
+    log_debug("memory is short, so a step of decoding has %d rows at most", decoder->most_rows);
+}
+
+/* For a sequence that is alone and still lacks room, the cache takes what it has been leaving for workspaces. Sampling
+ * then takes turns with training, and if need be goes in smaller steps. */
+static bool provide_from_reserves(struct decoder *decoder, const struct sequence *sequence)
+{
+    struct memory_pool *pool = &decoder->model->pool;
+    pool->training_reserve = 0;
+    if (cache_provide(&decoder->cache, sequence, 0))
+        return true;
+    if (decoder->most_rows == 1)
+        return false;
+    size_t step_reserve = pool->step_reserve;
+    pool->step_reserve = 0;
+    bool found = cache_provide(&decoder->cache, sequence, 0);
+    if (found)
+        halve_steps(decoder, decoder->most_rows);
+    else
+        pool->step_reserve = step_reserve;
+    return found;
 }
 
 static bool find_pages(struct decoder *decoder, struct sequence *sequence)
@@ -163,10 +193,7 @@ static bool find_pages(struct decoder *decoder, struct sequence *sequence)
     /* A newcomer leaves a page for each of its elders, or it would soon be evicted again. */
     bool waits = (sequence->page_count == 0 || sequence_is_prompt(sequence)) && missing > 0 && running > 0;
     bool found = waits ? cache_provide(&decoder->cache, sequence, running) : evict_for(decoder, sequence);
-    if (!found && running == 0) {
-        decoder->model->pool.training_reserve = 0; /* it would rather take turns with training than fail */
-        found = cache_provide(&decoder->cache, sequence, 0);
-    }
+    found = found || (running == 0 && provide_from_reserves(decoder, sequence));
     if (found)
         pages_grow(&decoder->cache.pages, sequence);
     else if (running == 0)
@@ -174,9 +201,9 @@ static bool find_pages(struct decoder *decoder, struct sequence *sequence)
     return found;
 }
 
-static bool has_room_for_a_row(const struct step *step)
+static bool has_room_for_a_row(const struct decoder *decoder)
 {
-    return step->batch.rows < STEP_ROWS && outputs_have_room(&step->outputs);
+    return decoder->step.batch.rows < decoder->most_rows && outputs_have_room(&decoder->step.outputs);
 }
 
 /* Returns false if the step can take no more. */
@@ -184,7 +211,8 @@ static bool enlist(struct decoder *decoder, struct sequence *sequence)
 {
     struct step *step = &decoder->step;
     struct batch *batch = &step->batch;
-    if (!has_room_for_a_row(step) || batch->segment_count == DECODER_STEP_SEQUENCES || !find_pages(decoder, sequence))
+    if (!has_room_for_a_row(decoder) || batch->segment_count == DECODER_STEP_SEQUENCES ||
+        !find_pages(decoder, sequence))
         return false;
     struct segment *segment = &step->segments[batch->segment_count];
     *segment = (struct segment){batch->rows,
@@ -195,7 +223,7 @@ static bool enlist(struct decoder *decoder, struct sequence *sequence)
                                 .state = sequence->state ? sequence->state->data : NULL};
     step->members[batch->segment_count++] = sequence;
     int stop = pages_next_stop(&decoder->cache.pages, sequence);
-    for (int position = sequence->cached; position < stop && has_room_for_a_row(step); position++, segment->rows++) {
+    for (int position = sequence->cached; position < stop && has_room_for_a_row(decoder); position++, segment->rows++) {
         int row = batch->rows++;
         step->tokens[row] = sequence_token(sequence, position);
         step->positions[row] = position;
@@ -257,9 +285,11 @@ static void run_step(struct decoder *decoder)
     struct error err;
     uint64_t shrinks = decoder->shrinks;
     if (!pass_begin(&pass, decoder->model, &step->batch, &err)) {
-        for (int i = 0; i < step->batch.segment_count; i++) {
-            step->members[i]->job->failed = true;
-            step->members[i]->job->error = err;
+        if (step->batch.rows > 1) {
+            halve_steps(decoder, step->batch.rows);
+        } else {
+            step->members[0]->job->failed = true;
+            step->members[0]->job->error = err;
         }
         return;
     }
@@ -283,6 +313,7 @@ static void retire_jobs(struct decoder *decoder, struct job_list *finished)
             pages_release(&decoder->cache.pages, &job->sequences[i]);
         TAILQ_REMOVE(&decoder->jobs, job, link);
         TAILQ_INSERT_TAIL(finished, job, link);
+        decoder->most_rows = STEP_ROWS;
     }
 }
 

@@ -1,6 +1,7 @@
 """A worker's one pool of memory: training recomputes more, and sampling gives way, before anything fails."""
 
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import tinker
@@ -12,6 +13,7 @@ from support.stand_in import needs_cuda_toolkit
 
 UNITS = {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 SMALL_GPU = 64 * 2**20
+SHORTAGE = "a pass needs memory that other adapters hold"
 OPTIONS = ("--token-budget", 16, "--threads", 1, "--snapshot-interval", "1h", "--log-level", "debug")
 
 
@@ -69,6 +71,73 @@ def test_longer_datums_are_recomputed_more_with_the_same_bits_and_only_then_refu
         for index in (1, -1):
             assert same_bits([gradient(run, lengths[index])], [gradients[index]])
             assert last_recomputation(server) == (27, 1)
+
+
+def test_other_runs_and_samplers_make_way_for_a_pass_that_needs_their_memory(private, deep):
+    def long_step(run):
+        run.backward(random_data(1, [5]))
+        run.backward(random_data(2, [9, 1100]))
+        run.step()
+
+    def work(server):
+        first, second, *others = (Run(server, rank=rank).train(1) for rank in (2, 2, 6, 6))
+        first.backward(random_data(3, [5]))
+        sampler = others[0].sampler()
+        with ThreadPoolExecutor() as threads:
+            list(threads.map(long_step, [first, second]))
+        later = first.sampler()
+        long_step(first)
+        shortages = [server.log().count(SHORTAGE)]
+        server.kill()
+        server.start()
+        results = [run.probe() for run in (*others, second, first)], draw(sampler), draw(later)
+        return [*shortages, server.log().count(SHORTAGE)], *results
+
+    with with_pool(private, 14 * 2**20, "--adapter-memory", "10M", model_folder=deep) as server:
+        (while_training, while_replaying), probes, *draws = work(server)
+        assert while_training >= 1
+        assert while_replaying >= 1
+    with private(*OPTIONS, model_folder=deep, ranks=2) as server:
+        _, expected_probes, *expected_draws = work(server)
+    assert all(map(same_bits, probes, expected_probes))
+    assert draws == expected_draws
+
+
+def test_a_step_that_was_answered_is_replayed_on_a_cpu_even_beyond_the_pool(private, deep, tmp_path):
+    data = random_data(1, [1700])
+    server = private(*OPTIONS, model_folder=deep, folder=tmp_path / "kept", ranks=2).start()
+    run = Run(server)
+    run.backward(data)
+    run.step()
+    expected = run.probe()
+    server.kill()
+    with private(*OPTIONS, "--host-memory", "16M", model_folder=deep, folder=tmp_path / "kept", ranks=2):
+        assert same_bits(run.probe(), expected)
+        with pytest.raises(tinker.RequestFailedError, match=r"a pass over 1700 tokens: out of memory.*--host-memory"):
+            run.backward(data)
+
+
+@pytest.mark.parametrize(("family", "pool"), [("llama", 2), ("qwen3_5", 2.5)])
+def test_sampling_takes_smaller_steps_when_memory_is_short(private, model, family, pool):
+    def ask(server):
+        sampler = Run(server, rank=8).sampler()
+        futures = [
+            sampler.sample(
+                tinker.ModelInput.from_ints(random_tokens(seed, length)),
+                2,
+                tinker.SamplingParams(max_tokens=20, seed=1, stop=[]),
+                include_prompt_logprobs=True,
+            )
+            for seed, length in enumerate([500, 2, 200, 200, 200, 1, 500, 200])
+        ]
+        results = [future.result() for future in futures]
+        return [(each.prompt_logprobs, [(one.tokens, one.logprobs) for one in each.sequences]) for each in results]
+
+    with with_pool(private, pool * 2**20, "--kv-cache-memory", "1G", model_folder=model(family)) as server:
+        told = ask(server)
+        assert "memory is short" in server.log()
+    with private(*OPTIONS, model_folder=model(family), ranks=2) as server:
+        assert told == ask(server)
 
 
 @pytest.mark.parametrize(("family", "workers"), [("llama", 1), ("qwen3_5", 2)])
