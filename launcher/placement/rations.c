@@ -1,5 +1,6 @@
 #include "launcher/placement/rations.h"
 
+#include "base/text.h"
 #include "launcher/placement/sizing.h"
 #include "model/lora/adapter.h"
 
@@ -27,8 +28,11 @@ static bool share_host_memory(struct seating *seating, int host, const struct op
     for (int i = 0; i < options->group_count; i++) {
         if (loads[i].workers > 0 && !loads[i].memory)
             loads[i].memory = (size_t)(left * needs[i] / wanted);
-        if (loads[i].workers > 0 && !sizing_check(&configs[i], &loads[i], options->groups[i].ranks_per_replica,
-                                                  options_token_budget(options, false), err))
+        struct host_load checked = loads[i];
+        if (text_equal(options->groups[i].device, "cuda"))
+            checked.memory = SIZE_MAX; /* the model will be on the GPUs, and each worker checks its own */
+        if (checked.workers > 0 && !sizing_check(&configs[i], &checked, options->groups[i].ranks_per_replica,
+                                                 options_token_budget(options, false), err))
             return options->group_count > 1 && fail_within(err, "group %s", options->groups[i].name);
     }
     for (struct seat *seat = seating->seats; seat < seating->seats + seating->rank_count; seat++) {

@@ -4,6 +4,8 @@
 #include "kernels/cpu/cpu.h"
 #include "model/memory/plan.h"
 
+#define LEAST_ADVISED_BUDGET 128 /* a smaller micro-batch would waste the device */
+
 static bool deal_replicas(const struct options *options, int ranks, int *replicas)
 {
     int left = MAX(ranks - 1, 1);
@@ -118,6 +120,25 @@ size_t sizing_needed(const struct model_config *config, const struct host_load *
     return fixed_bytes(&plan, host, ranks_per_replica) + (size_t)host->workers * (plan.adapter + plan.workspace);
 }
 
+/* What would make the model fit. */
+static void advise(const struct model_config *config, const struct host_load *host, int ranks_per_replica,
+                   int token_budget, char *out, size_t size)
+{
+    int ranks = ranks_per_replica + 1, most = config_most_ranks(config), budget = token_budget / 2;
+    while (ranks <= most && sizing_needed(config, host, ranks, token_budget) > host->memory)
+        ranks++;
+    while (budget >= LEAST_ADVISED_BUDGET && sizing_needed(config, host, ranks_per_replica, budget) > host->memory)
+        budget /= 2;
+    if (ranks <= most)
+        text_format(out, size, "the smallest replica that fits%s is --ranks-per-replica %d",
+                    host->gpu ? "" : ", with as many workers to a host,", ranks);
+    else
+        text_format(out, size, "no replica size would make it fit: %s",
+                    host->gpu ? "find larger GPUs" : "put fewer workers on each host, or find larger hosts");
+    if (budget >= LEAST_ADVISED_BUDGET)
+        text_append(out, size, "; or else give --token-budget %d", budget);
+}
+
 bool sizing_check(const struct model_config *config, const struct host_load *host, int ranks_per_replica,
                   int token_budget, struct error *err)
 {
@@ -131,12 +152,8 @@ bool sizing_check(const struct model_config *config, const struct host_load *hos
     if (needed <= host->memory)
         return true;
 
-    char advice[160] = "no replica size would make it fit: put fewer workers on each host, or find larger hosts";
-    for (int size = most; size > ranks_per_replica; size--)
-        if (sizing_needed(config, host, size, token_budget) <= host->memory)
-            text_format(advice, sizeof advice,
-                        "the smallest replica that fits, with as many workers to a host, is --ranks-per-replica %d",
-                        size);
+    char advice[200];
+    advise(config, host, ranks_per_replica, token_budget, advice, sizeof advice);
     return fail(err, ERROR_USER,
                 "the model does not fit on %s: its %d worker(s) would need about %s, with %s of weights each, and it "
                 "has %s; %s",

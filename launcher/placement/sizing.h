@@ -24,7 +24,7 @@ struct host_load {
 };
 
 /* Refuses a model that cannot be cut into that many slices, or that cannot fit on the host; then it names the smallest
- * replica with which it would. */
+ * replica with which it would, and a token budget that would do instead. */
 bool sizing_check(const struct model_config *config, const struct host_load *host, int ranks_per_replica,
                   int token_budget, struct error *err);
 

@@ -86,8 +86,6 @@ class Node:
         (model / "config.json").write_text(json.dumps(config))
         options += ("--model", model, "--random-weights", "--ranks-per-replica", ranks, "--port", 0)
         options += ("--state-dir", state, "--snapshot-interval", "1h", "--session-timeout", "1h")
-        if self.device == "cuda":
-            options += ("--host-memory", "1T")  # the weights never pass through it, so its size must not matter
         log = self.folder / "server.log"
         server = self.start(1 + replicas * ranks, self.binary, *options, log=log)
         while b"ready at" not in log.read_bytes():

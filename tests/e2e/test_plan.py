@@ -122,6 +122,12 @@ def test_with_a_model_it_shows_each_ranks_memory_from_the_config_alone(plan, mod
     assert table[0].split() == ["rank", "role", "host", "replica", "cpus", "numa_nodes", "memory"]
 
 
+def test_a_model_for_gpus_need_not_fit_in_the_hosts_memory(model):
+    command = [BINARY, "plan", "-n", "2", "--model", model("wide"), "--host-memory", "10M", "--device"]
+    assert "does not fit" in subprocess.run([*command, "cpu"], capture_output=True, text=True, check=False).stderr
+    assert "worker" in subprocess.check_output([*command, "cuda"], text=True)
+
+
 @pytest.mark.parametrize(
     "saved",
     [

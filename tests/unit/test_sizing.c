@@ -22,6 +22,11 @@ TEST(a_model_that_does_not_fit_is_refused_with_the_smallest_replica_that_does)
     assert_non_null(strstr(unit_error.message, "--ranks-per-replica 4"));
     assert_false(sizing_check(&large, &host, 3, 512, &unit_error));
     assert_ok(sizing_check(&large, &host, 4, 512, &unit_error));
+    assert_null(strstr(unit_error.message, "--token-budget"));
+
+    host.memory = sizing_needed(&large, &host, 4, 2048);
+    assert_false(sizing_check(&large, &host, 4, 8192, &unit_error));
+    assert_non_null(strstr(unit_error.message, "--token-budget 2048"));
 }
 
 TEST(slices_cover_every_head_and_column_once)
