@@ -45,8 +45,10 @@ def parse_arguments() -> argparse.Namespace:
         matching = [name for name in PHASES if word in (name, name.split("-")[0])]
         chosen += matching or parser.error(f"there is no phase called {word}; these are: {', '.join(PHASES)}")
     arguments.phases = [*dict.fromkeys(chosen or PHASES)]
-    if arguments.gpus < 1 or not 0 < arguments.time_limit < 1e6:
-        parser.error("--gpus and --time-limit must be positive")
+    if arguments.gpus < 1:
+        parser.error("--gpus must be positive")
+    if not 0 < arguments.time_limit < 1e6:
+        parser.error("--time-limit must be positive, and less than a million seconds")
     if arguments.binary and not (arguments.binary.is_file() and os.access(arguments.binary, os.X_OK)):
         parser.error(f"--binary: {arguments.binary} is not a program")
     return arguments
@@ -92,7 +94,7 @@ def main() -> None:
         verdicts = run_phases(arguments, report, Path(folder))
     counts = ", ".join(f"{verdicts[each]} {each.value}" for each in Verdict if verdicts[each])
     print(f"{report.summary()}\nOf this call's phases, {counts}. The report is in {arguments.report}.")
-    sys.exit(verdicts[Verdict.FAILED] > 0)
+    sys.exit(verdicts[Verdict.FAILED] > 0 or verdicts[Verdict.PASSED] == 0)
 
 
 if __name__ == "__main__":

@@ -89,7 +89,8 @@ def test_a_file_that_is_not_a_report_is_left_alone(tmp_path):
 def test_only_a_clean_summary_from_the_sanitizer_passes(tmp_path, output, status, verdict):
     (tmp_path / "compute-sanitizer").write_text(f"#!/bin/sh\necho '========= {output}'\nexit {status}\n")
     (tmp_path / "compute-sanitizer").chmod(0o755)
-    gpu_check(tmp_path, "--toy", "--binary", BINARY, "memcheck", PATH=f"{tmp_path}:{os.environ['PATH']}")
+    result = gpu_check(tmp_path, "--toy", "--binary", BINARY, "memcheck", PATH=f"{tmp_path}:{os.environ['PATH']}")
+    assert result.returncode == (verdict != "passed")
     assert verdicts_in(tmp_path) == {"memcheck": verdict}
 
 
