@@ -37,7 +37,7 @@ struct device {
     const char *name;
     size_t memory;                   /* bytes that were free when it was made, or 0 if its memory is the host's */
     enum dtype activations;          /* also the type of the KV cache, and of the LoRA factors that operations read */
-    size_t chunk_logits;             /* how many it is best given at a time */
+    size_t chunk_logits;             /* how many logits (rows times vocabulary) to compute at a time */
     int threads;                     /* of a CPU, or a GPU's multiprocessors */
     int largest_head, largest_state; /* of attention, and of either side of a delta rule's state */
     void *state;

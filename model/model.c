@@ -10,7 +10,9 @@ static bool check_heads(const struct model_config *config, const struct device *
 {
     return (config->head_size <= device->largest_head &&
             MAX(config->delta_key_size, config->delta_value_size) <= device->largest_state) ||
-           fail(err, ERROR_USER, "on a GPU, head_dim may be %d at most, and a linear attention's %d: use --device cpu",
+           fail(err, ERROR_USER,
+                "on a GPU, head_dim may be %d at most, and linear_key_head_dim and linear_value_head_dim %d: use "
+                "--device cpu",
                 device->largest_head, device->largest_state);
 }
 

@@ -53,7 +53,8 @@ static inline int routing_tiles(const struct routing *routing, int height)
     return places / height + (routing->count < places ? routing->count : places);
 }
 
-/* hidden = silu(gate) * up * scale, with one scale for each row. Gate and up are taken as they would be stored. */
+/* hidden = silu(gate) * up * scale, with one scale for each row. Gate and up are first rounded to the activations'
+ * type. */
 struct swiglu {
     struct tensor hidden; /* activations */
     struct tensor scales; /* fp32 [rows][1], or left out for ones */
@@ -75,9 +76,11 @@ struct linear {
     struct linear_part parts[LINEAR_MOST_PARTS];
     int part_count;
     struct lora_spans spans;
-    struct tensor x;   /* activations */
-    struct tensor y;   /* activations, or fp32 for logits and gates; left out if only `low` is wanted */
-    struct tensor low; /* whole activations, [.][part_count * spans.rank]: written forward, and read backward */
+    struct tensor x; /* activations */
+    struct tensor y; /* activations, or fp32 for logits and gates; left out if only `low` is wanted */
+    /* The LoRA intermediate: activations with no gap between rows, each of part_count * spans.rank columns. The forward
+     * pass writes it, and the backward pass reads it. */
+    struct tensor low;
 
     /* If `activation.hidden` is given, the two parts are a gate and an up projection, and it gets their SwiGLU. */
     struct swiglu activation;
@@ -90,13 +93,13 @@ struct linear {
     bool combines;
     bool accumulates; /* only if it combines: the sum is added to y */
 
-    void *workspace; /* linear_workspace() bytes */
+    void *workspace; /* as many bytes as `linear_ops.workspace` asks for */
 };
 
 /* The gradients around a `struct linear`. All are activations. */
 struct linear_gradients {
     struct tensor y;
-    struct tensor low; /* written by `linear_backward`, and read by `lora_gradients` */
+    struct tensor low; /* written by `backward`, and read by `lora_gradients` */
     struct tensor x;   /* left out if nothing needs it; it does not overlap y */
     bool accumulates;  /* the gradient of x is added to what is there */
 };

@@ -14,11 +14,12 @@ struct example_shape {
     int rows, inputs, outputs[LINEAR_MOST_PARTS], rank;
     enum dtype weights;
     bool biased, precise, accumulates;
-    struct routing routing; /* of experts: its numbers alone */
 
     /* Like a real model's: the adapters have one LoRA rank, and cover every row and every part. Otherwise there are
      * rows without one, the second has a lower LoRA rank and leaves the second part alone, and batches are padded. */
     bool regular;
+
+    struct routing routing; /* of experts: its numbers alone */
 };
 
 struct example {

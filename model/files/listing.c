@@ -134,7 +134,8 @@ static bool add_norm(struct listing *listing, const char *name, int size, bool c
                      struct error *err)
 {
     struct entry entry = {.is_vector = true, .shift = centred, .vector = field};
-    if (!find_tensor(listing, name, 0, size, (struct distribution){!centred, VECTOR_AMPLITUDE}, &entry, err))
+    if (!find_tensor(listing, name, 0, size, (struct distribution){centred ? 0.0F : 1.0F, VECTOR_AMPLITUDE}, &entry,
+                     err))
         return false;
     add_to_fingerprint(listing, &entry);
     return add_entry(listing, entry, &(struct matrix_slice){{0, 1}, {0, size}}, err);

@@ -7,7 +7,7 @@
 
 static int power_of_two(int least)
 {
-    int power = least > 0;
+    int power = 1;
     while (power < least)
         power *= 2;
     return power;
@@ -51,7 +51,7 @@ void description_count(struct pass *pass)
     description->segment_count = unembedding->output_count = description->rows;
     description->context = power_of_two(MAX(description->context, LEAST_CONTEXT));
     description->attended = (size_t)description->rows * (size_t)description->context; /* the most in any replay */
-    pass->spans.count = power_of_two(pass->spans.count);
+    pass->spans.count = pass->spans.count > 0 ? power_of_two(pass->spans.count) : 0;
     unembedding->cell_count = description->rows * power_of_two(CEIL_DIV(unembedding->cell_count, description->rows));
 }
 

@@ -62,7 +62,7 @@ static size_t carve_layers(struct pass *pass, struct carver *device, char *scrat
 
 /* With NULL for the memory, it only adds up. The description comes last, since its size alone follows the contents of a
  * batch, and no address that a graph holds may. */
-static struct layout lay_out(struct pass *pass, char *device_memory, char *host_memory)
+static struct layout_size lay_out(struct pass *pass, char *device_memory, char *host_memory)
 {
     const struct model *model = pass->model;
     enum dtype activations = model->device->activations;
@@ -86,10 +86,10 @@ static struct layout lay_out(struct pass *pass, char *device_memory, char *host_
     struct list_writer lists = {{carve(&host, lists_size, 1)}, carve(&device, lists_size, 1)};
     if (device_memory)
         model->device->upload(model->device, lists.device, lists.host.base, description_write(pass, &lists));
-    return (struct layout){device.used, host.used, kept};
+    return (struct layout_size){device.used, host.used, kept};
 }
 
-struct layout layout_measure(struct pass *pass)
+struct layout_size layout_measure(struct pass *pass)
 {
     return lay_out(pass, NULL, NULL);
 }
@@ -117,8 +117,8 @@ int layout_least_recomputation(struct pass *pass, size_t room)
     for (int high = layout_most_recomputation(&model->config); low < high;) {
         int middle = (low + high) / 2;
         pass->recomputation = layout_recomputation(&model->config, middle);
-        struct layout layout = layout_measure(pass);
-        if (layout.device <= room && (layout.kept <= model->limits.activations || pass->recomputation.kept == 1))
+        struct layout_size size = layout_measure(pass);
+        if (size.device <= room && (size.kept <= model->limits.activations || pass->recomputation.kept == 1))
             high = middle;
         else
             low = middle + 1;

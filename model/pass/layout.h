@@ -4,13 +4,13 @@
 #include "model/pass/pass.h"
 
 /* In bytes. */
-struct layout {
+struct layout_size {
     size_t device, host;
     size_t kept; /* the part of the device's that holds layers' activations */
 };
 
 /* For a pass whose batch has been counted, with its present recomputation. */
-struct layout layout_measure(struct pass *pass);
+struct layout_size layout_measure(struct pass *pass);
 
 /* After the model has been given that much memory: places the tensors, and writes and uploads the description. */
 void layout_place(struct pass *pass);

@@ -5,10 +5,13 @@
 #include "model/pass/batch.h"
 #include "model/pass/carver.h"
 
-/* What a training pass computes again on its way back, to save memory. That gives the same bits as keeping it. */
+/* What a training pass computes again on its way back, to save memory. That gives the same bits as keeping it.
+ *
+ * With 12 layers, {4, 1} keeps the activations of layers 8 to 11, and computes each earlier layer again from its saved
+ * input. {1, 3} keeps those of layer 11 alone, and of the others saves the inputs of layers 0, 3, 6 and 9. */
 struct recomputation {
-    int kept; /* the last so many layers keep their activations; the others share the memory of the first of those */
-    int interval; /* of the others, only every so many keep their input */
+    int kept;     /* how many of the last layers keep their activations */
+    int interval; /* between the saved inputs of the other layers */
 };
 
 /* A chunk of the batch's outputs, as the device sees it. */

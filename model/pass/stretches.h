@@ -1,5 +1,5 @@
-/* A batch's segments as a recurrence sees them: cut into scan ranges where children branch off, since the state must be
- * kept there. */
+/* Cuts a batch's segments into stretches: runs of rows that a recurrent layer scans without a stop. A stretch ends
+ * where another segment branches off, since the state must be kept there. */
 #pragma once
 
 #include "model/pass/batch.h"
