@@ -1,7 +1,7 @@
 """A worker's one pool of memory: training recomputes more, and sampling gives way, before anything fails."""
 
 import re
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import pytest
 import tinker
@@ -26,9 +26,9 @@ def last_recomputation(server):
     return tuple(map(int, re.findall(r"activations of (\d+) layer\(s\) and one input in (\d+)", server.log())[-1]))
 
 
-def with_pool(private, size, *options, workers=1, **how):
+def with_pool(private, size, *options, workers=1, replicas=1, **how):
     """A server whose workers have about that many bytes beside their weights."""
-    options = (*OPTIONS, "--ranks-per-replica", workers, *options)
+    options = (*OPTIONS, "--ranks-per-replica", workers // replicas, *options)
     with private(*options, "--host-memory", "64M", ranks=1 + workers, **how) as server:
         fixed = 2**26 - workers * size_in(server.log(), "a worker has SIZE beside its weights")
     return private(*options, "--host-memory", f"{int(fixed + workers * size) // 1024}K", ranks=1 + workers, **how)
@@ -101,6 +101,29 @@ def test_other_runs_and_samplers_make_way_for_a_pass_that_needs_their_memory(pri
         _, expected_probes, *expected_draws = work(server)
     assert all(map(same_bits, probes, expected_probes))
     assert draws == expected_draws
+
+
+def test_a_pass_waits_for_a_sampler_that_is_in_use_and_repeats_none_of_its_request(private, deep):
+    """One replica is refused the long datum, while the other computes short ones."""
+
+    def work(server):
+        path = Run(server, rank=20).client.save_weights_for_sampler("large").result().path
+        run, sampler = Run(server, rank=2).train(1), server.client().create_sampling_client(model_path=path).result()
+        data = random_data(2, [9, 14, 1400, 12, 15])
+        run.backward(data)
+        prompt = tinker.ModelInput.from_ints([1])
+        futures = [sampler.sample(prompt, 64, tinker.SamplingParams(max_tokens=60, stop=[])) for _ in range(6)]
+        with ThreadPoolExecutor(len(futures)) as threads:
+            next(as_completed(threads.submit(future.result) for future in futures))  # the others have far to go
+            run.backward(data)
+        assert [len(future.result().sequences) for future in futures] == [64] * 6
+        return run.take_gradient()
+
+    with with_pool(private, 14 * 2**20, "--adapter-memory", "10M", model_folder=deep, workers=2, replicas=2) as server:
+        gradient = work(server)
+        assert "waits for samplers" in server.log()
+    with private(*OPTIONS, model_folder=deep, ranks=3) as server:
+        assert same_bits([gradient], [work(server)])
 
 
 def test_a_step_that_was_answered_is_replayed_on_a_cpu_even_beyond_the_pool(private, deep, tmp_path):

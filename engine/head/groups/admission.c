@@ -110,12 +110,9 @@ static void make_room(struct group *group)
     }
 }
 
-bool admission_note_shortage(struct run *run, struct shortage shortage, bool replays)
+bool admission_widen_room(struct run *run, struct shortage shortage)
 {
-    bool is_worse =
-        shortage.occurred && (!run->shortage.occurred || shortage.adapter_limit < run->shortage.adapter_limit);
-    bool fits_alone = shortage.adapter_limit >= group_adapter_memory(run->group, &run->record.lora, true);
-    if (!is_worse || !(fits_alone || replays))
+    if (run->shortage.occurred && run->shortage.adapter_limit <= shortage.adapter_limit)
         return false;
     run->shortage = shortage;
     return true;

@@ -24,9 +24,9 @@ void admission_leave(struct run *run);
 bool admission_enter(struct run *run, bool *admitted, struct error *err);
 void admission_free_room(struct run *run);
 
-/* After a pass of the run has failed. If it might succeed with fewer adapters beside it, the run claims a larger room
- * from its next admission on, and this returns true. */
-bool admission_note_shortage(struct run *run, struct shortage shortage, bool replays);
+/* From its next admission on, the run claims a room that keeps all adapters within the shortage's limit. Returns false
+ * if its present room does that already. */
+bool admission_widen_room(struct run *run, struct shortage shortage);
 
 /* With the engine's lock held, after a group's budget has changed. */
 void admission_notify(struct group *group);

@@ -110,12 +110,13 @@ static bool run_pass(const struct coach *coach, struct assignment *const *chosen
     return ok;
 }
 
-/* The first piece from `piece` on that falls to a replica of the crew, or NULL. */
-static const struct piece *find_piece(const struct plan *plan, const struct piece *piece, int replica)
+/* The first piece from `piece` on that falls to a replica of the crew and is still to be computed, or NULL. */
+static const struct piece *find_piece(const struct lesson *lesson, const struct piece *piece, int replica)
 {
-    while (piece < plan->pieces + plan->piece_count && piece->replica != replica)
+    const struct piece *first = lesson->plan.pieces, *end = first + lesson->plan.piece_count;
+    while (piece < end && (piece->replica != replica || lesson->computed[piece - first]))
         piece++;
-    return piece < plan->pieces + plan->piece_count ? piece : NULL;
+    return piece < end ? piece : NULL;
 }
 
 static void move_on(struct coach *coach, struct assignment *assignment, const struct error *failure,
@@ -127,7 +128,8 @@ static void move_on(struct coach *coach, struct assignment *assignment, const st
         *progress->err = *failure;
         progress->lesson->shortage = shortage;
     }
-    assignment->piece = find_piece(&progress->lesson->plan, assignment->piece + 1, assignment->piece->replica);
+    progress->lesson->computed[assignment->piece - progress->lesson->plan.pieces] = !failure;
+    assignment->piece = find_piece(progress->lesson, assignment->piece + 1, assignment->piece->replica);
     if (assignment->piece && !progress->failed) {
         TAILQ_INSERT_TAIL(&coach->queue, assignment, link);
         return;
@@ -165,13 +167,14 @@ bool coaches_teach(struct coaches *coaches, struct lesson *lesson, struct arena 
 {
     struct progress progress = {lesson, .err = err, .finished = PTHREAD_COND_INITIALIZER};
     struct assignment *assignments = arena_new(arena, (size_t)lesson->crew->count, sizeof *assignments, err);
+    lesson->shortage = (struct shortage){0};
     if (!assignments)
         return false;
     pthread_mutex_lock(&coaches->group->engine->lock);
     for (int i = 0; i < lesson->crew->count; i++) {
         struct coach *coach = &coaches->each[lesson->crew->replicas[i]];
         assignments[i] =
-            (struct assignment){.progress = &progress, .piece = find_piece(&lesson->plan, lesson->plan.pieces, i)};
+            (struct assignment){.progress = &progress, .piece = find_piece(lesson, lesson->plan.pieces, i)};
         if (!assignments[i].piece)
             continue;
         progress.unfinished++;

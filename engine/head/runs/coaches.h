@@ -16,6 +16,7 @@ struct lesson {
     struct datum *ordered; /* in the plan's order */
     size_t *starts;        /* of each datum's logprobs, in the request's order */
     float *logprobs;
+    bool *computed;           /* for each of the plan's pieces */
     bool may_overdraw;        /* see memory_pool_allow_overdraft */
     struct shortage shortage; /* set if it fails */
 };
@@ -26,5 +27,5 @@ struct coaches *coaches_create(struct group *group, struct error *err);
 void coaches_destroy(struct coaches *coaches);
 
 /* Waits until every piece has been computed, and its logprobs are in. After a failure, or if the server is stopping,
- * some may have added to the gradient. */
+ * some may have added to the gradient; a second call goes on with the rest. */
 bool coaches_teach(struct coaches *coaches, struct lesson *lesson, struct arena *arena, struct error *err);

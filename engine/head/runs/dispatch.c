@@ -1,11 +1,41 @@
 #include "engine/head/runs/dispatch.h"
 
+#include "base/clock.h"
+#include "base/log.h"
 #include "engine/head/groups/admission.h"
 #include "engine/head/runs/coaches.h"
 #include "engine/head/sampling/eviction.h"
 #include "model/train/plan.h"
 
 #include <sys/param.h>
+
+#define MOST_SECONDS_FOR_SAMPLERS 120 /* that a pass waits for their memory */
+#define RETRY_SECONDS 0.1
+
+/* A pass may be refused for the memory that other adapters hold. Other runs are kept out by a larger room, which the
+ * run can only get by being admitted again. Samplers come and go regardless, so those are waited for. */
+static bool teach(struct lesson *lesson, bool replays, struct arena *arena, struct error *err)
+{
+    struct run *run = lesson->run;
+    size_t own_adapter = group_adapter_memory(run->group, &run->record.lora, true);
+    lesson->may_overdraw = replays && run->shortage.occurred;
+    for (int retries = 0;; retries++) {
+        if (run->shortage.occurred)
+            eviction_make_room(run->group);
+        if (coaches_teach(run->group->coaches, lesson, arena, err))
+            return true;
+        struct shortage shortage = lesson->shortage;
+        bool fits_alone = shortage.adapter_limit >= own_adapter;
+        if (!shortage.occurred || !(fits_alone || replays))
+            return false;
+        run->residence.needs_more_room = admission_widen_room(run, shortage);
+        if (run->residence.needs_more_room || !fits_alone || retries * RETRY_SECONDS >= MOST_SECONDS_FOR_SAMPLERS)
+            return false;
+        if (retries == 0)
+            log_info("run %s: a pass waits for samplers to leave the memory that it needs", run->record.id);
+        clock_sleep(RETRY_SECONDS);
+    }
+}
 
 static bool train_on(struct run *run, const struct crew *crew, const struct training *training, bool replays,
                      struct arena *arena, struct trained *out, struct error *err)
@@ -20,7 +50,6 @@ static bool train_on(struct run *run, const struct crew *crew, const struct trai
         .training = training,
         .ordered = arena_new(arena, count, sizeof *lesson.ordered, err),
         .starts = arena_new(arena, count + 1, sizeof *lesson.starts, err),
-        .may_overdraw = replays && run->shortage.occurred,
     };
     if (!shapes || !lesson.ordered || !lesson.starts ||
         !plan_make(training->datums, training->datum_count, &limits, arena, &lesson.plan, err))
@@ -31,12 +60,9 @@ static bool train_on(struct run *run, const struct crew *crew, const struct trai
         shapes[i] = (struct output_shape){training->datums[i].length, training->datums[i].width};
     }
     lesson.logprobs = arena_new(arena, lesson.starts[count], sizeof(float), err);
-    if (run->shortage.occurred)
-        eviction_make_room(run->group);
-    if (!lesson.logprobs || !coaches_teach(run->group->coaches, &lesson, arena, err)) {
-        run->residence.needs_more_room = admission_note_shortage(run, lesson.shortage, replays);
+    lesson.computed = arena_new(arena, (size_t)lesson.plan.piece_count, sizeof *lesson.computed, err);
+    if (!lesson.logprobs || !lesson.computed || !teach(&lesson, replays, arena, err))
         return false;
-    }
     *out = (struct trained){training->datum_count, shapes, lesson.starts[count], lesson.logprobs,
                             loss_summarize(training, lesson.logprobs)};
     return true;
