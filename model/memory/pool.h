@@ -2,7 +2,7 @@
  *
  * There are three users. When they want more than there is, it goes to them in this order:
  *
- *   1. adapters, which only the head can send away, as it does when a training pass is refused for them;
+ *   1. adapters, which only the head can evict; it does so when they leave a training pass too little;
  *   2. the least workspace with which the pass at hand can run;
  *   3. the KV cache of the sequences that are being decoded, which otherwise are computed again later;
  *   4. more workspace, with which a training pass keeps activations instead of computing them again;

@@ -161,6 +161,7 @@ static void fail_for_room(const struct decoder *decoder, struct sequence *sequen
               sequence->length + 1, text_size((double)needed).text, text_size((double)limit).text, advice);
 }
 
+/* Until the next job finishes, a step has at most half that many rows, and so needs less workspace. */
 static void halve_steps(struct decoder *decoder, int rows)
 {
     decoder->most_rows = rows / 2;

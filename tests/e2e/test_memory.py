@@ -199,7 +199,8 @@ def test_a_long_pass_leaves_room_for_as_many_runs_and_one_more_fails_alone(on_st
     def fill(server):
         runs = []
         with pytest.raises(
-            tinker.RequestFailedError, match=r"LoRA rank 64: out of GPU memory: it needs.*--adapter-memory"
+            tinker.RequestFailedError,
+            match=r"failed: a run of LoRA rank 64: out of GPU memory: it needs.*--adapter-memory",
         ):
             while len(runs) < 100:
                 runs.append(Run(server, rank=64))

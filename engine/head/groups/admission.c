@@ -118,8 +118,8 @@ bool admission_widen_room(struct run *run, struct shortage shortage)
     return true;
 }
 
-/* Its adapter, and the part of the adapters' budget that its passes need to stay empty. One that is too large for the
- * budget claims all of it, and so may try alone. */
+/* What a run claims of the adapters' budget: enough for its own adapter, and any part that must stay empty for its
+ * passes to fit. A run that needs more than the budget claims all of it, and so may try alone. */
 static size_t room_needed(const struct run *run)
 {
     size_t budget = run->group->options->adapter_memory;

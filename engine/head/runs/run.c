@@ -174,7 +174,8 @@ static bool take_entry(struct turn *turn, struct error *err)
     return true;
 }
 
-/* Everything that waits for the run fails. A later request will try again, in case the cause has passed. */
+/* Everything that waits for the run fails. A run that `is_new` had nothing to restore, so its error is the cause alone.
+ * A later request will try again, in case the cause has passed. */
 static void give_up_restoring(struct run *run, bool is_new, struct error *cause)
 {
     if (!is_new)
