@@ -56,7 +56,7 @@ libtinkerd_a_SOURCES = \
 	engine/store/records.c engine/store/records.h engine/store/schema.c engine/store/store.c engine/store/store.h \
 	engine/worker/shelf.c engine/worker/shelf.h engine/worker/streams.c engine/worker/streams.h \
 	engine/worker/worker.c engine/worker/worker.h \
-	kernels/batch.h kernels/device.h kernels/dtype.h kernels/random_matrix.h kernels/slope.h kernels/tensor.h \
+	kernels/batch.h kernels/device.h kernels/dtype.h kernels/random_matrix.h kernels/loss_gradient.h kernels/tensor.h \
 	kernels/cpu/cpu.c kernels/cpu/cpu.h kernels/cpu/state.h kernels/cpu/weights.c \
 	kernels/ops/attention.h kernels/ops/linear.h kernels/ops/logits.h kernels/ops/recurrence.h kernels/ops/rows.h \
 	launcher/devices.c launcher/devices.h launcher/notices.c launcher/notices.h launcher/plan.c launcher/print.c \

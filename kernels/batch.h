@@ -26,10 +26,11 @@ struct batch_description {
     const int32_t *tokens, *positions; /* [rows] */
     const int32_t *row_segments;       /* [rows]: the index of each row's segment, or -1 for padding */
     const struct segment *segments;
-    bool paged;      /* every segment has pages and none has a parent; otherwise none has pages */
-    int longest;     /* no segment has more rows */
-    int context;     /* no segment reaches further: position + rows is at most this */
-    size_t attended; /* position + rows, summed over the segments; only for counting the bytes that attention reads */
+    bool paged;                /* every segment has pages and none has a parent; otherwise none has pages */
+    int max_segment_rows;      /* no segment has more rows */
+    int max_context;           /* no segment reaches further: position + rows is at most this */
+    size_t attended_positions; /* position + rows, summed over the segments; only for counting the bytes that attention
+                                  reads */
 };
 
 /* One LoRA factor: [rank][width], with `stride` items from one row to the next. It need not be aligned. */

@@ -57,12 +57,12 @@ struct device {
     void (*wait)(struct device *device); /* until all that it has been given is done */
 
     /* Weights are packed once on the host, from rows that are `stride` items apart, and then shared with the device.
-     * `share` returns the device's read-only view of host memory that outlives it. */
-    const char *packing; /* names the layout, for caches */
+     * `map_weights` returns the device's read-only view of host memory that outlives it. */
+    const char *weight_layout; /* names the layout, for caches */
     size_t (*packed_size)(const struct matrix *shape);
     void (*pack)(const struct matrix *source, size_t stride, void *host);
-    const void *(*share)(struct device *device, const void *host, size_t size, struct error *err);
-    void (*unshare)(struct device *device, const void *view);
+    const void *(*map_weights)(struct device *device, const void *host, size_t size, struct error *err);
+    void (*unmap_weights)(struct device *device, const void *view);
 
     /* Fills a packed bf16 matrix, which lies in fresh memory from `allocate`, with random weights. */
     void (*randomize)(struct device *device, const struct matrix *packed, const struct random_matrix *random);

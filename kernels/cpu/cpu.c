@@ -96,7 +96,7 @@ static void pack(const struct matrix *source, size_t stride, void *host)
     }
 }
 
-static const void *share(struct device *device, const void *host, size_t size, struct error *err)
+static const void *map_weights(struct device *device, const void *host, size_t size, struct error *err)
 {
     (void)device, (void)size, (void)err;
     return host;
@@ -152,11 +152,11 @@ static struct device describe_cpu(int threads)
         .copy = copy,
         .zero = zero,
         .wait = wait_for_nothing,
-        .packing = "cpu-panels-1",
+        .weight_layout = "cpu-panels-1",
         .packed_size = packed_size,
         .pack = pack,
-        .share = share,
-        .unshare = forget_view,
+        .map_weights = map_weights,
+        .unmap_weights = forget_view,
         .randomize = cpu_randomize,
     };
 }

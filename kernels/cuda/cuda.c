@@ -142,7 +142,7 @@ static void pack(const struct matrix *source, size_t stride, void *host)
     }
 }
 
-static const void *share(struct device *device, const void *host, size_t size, struct error *err)
+static const void *map_weights(struct device *device, const void *host, size_t size, struct error *err)
 {
     void *view = allocate(device, size, err);
     if (view)
@@ -250,11 +250,11 @@ struct device *cuda_create(const struct cuda_options *options, struct error *err
         .copy = copy,
         .zero = zero,
         .wait = drain,
-        .packing = "bf16-rows-2",
+        .weight_layout = "bf16-rows-2",
         .packed_size = packed_size,
         .pack = pack,
-        .share = share,
-        .unshare = forget_view,
+        .map_weights = map_weights,
+        .unmap_weights = forget_view,
         .randomize = cuda_randomize,
         .graphs = {begin_graph, end_graph, launch_graph, destroy_graph},
     };

@@ -100,13 +100,13 @@ INLINE float2 sum_part(const float *x, int width)
 }
 
 /* The logarithm of a sum of exponentials, gathered part by part. */
-struct log_sum {
+struct logsumexp {
     double maximum = -INFINITY, sum = 0;
 
-    INLINE void add(float2 part)
+    INLINE void add(float2 shard)
     {
-        double higher = fmax(maximum, (double)part.x);
-        sum = sum * exp(maximum - higher) + part.y * exp(part.x - higher);
+        double higher = fmax(maximum, (double)shard.x);
+        sum = sum * exp(maximum - higher) + shard.y * exp(shard.x - higher);
         maximum = higher;
     }
 
@@ -123,14 +123,14 @@ INLINE int column_of_cell(const struct logits &logits, int cell)
     return column < logits.values.width ? column : -1;
 }
 
-INLINE float *pair_of(const struct logits &logits, size_t part, size_t row)
+INLINE float *pair_of(const struct logits &logits, size_t shard, size_t row)
 {
-    return logits.totals + 2 * (part * logits.values.rows + row);
+    return logits.partial_sums + 2 * (shard * logits.values.rows + row);
 }
 
 INLINE float &total_of_cell(const struct logits &logits, int cell)
 {
-    return pair_of(logits, logits.parts, 0)[cell - logits.first_cells[0]];
+    return pair_of(logits, logits.shards, 0)[cell - logits.first_cells[0]];
 }
 
 __global__ void THREADS_IN_BLOCK(THREADS) total_rows(struct logits logits)
@@ -138,15 +138,15 @@ __global__ void THREADS_IN_BLOCK(THREADS) total_rows(struct logits logits)
     int row = blockIdx.x;
     const float *x = tensor_floats(logits.values, row);
     float2 own = sum_part(x, logits.values.width);
-    for (int part = threadIdx.x; part < logits.parts; part += THREADS) {
-        pair_of(logits, part, row)[0] = part == logits.part ? own.x : 0;
-        pair_of(logits, part, row)[1] = part == logits.part ? own.y : 0;
+    for (int shard = threadIdx.x; shard < logits.shards; shard += THREADS) {
+        pair_of(logits, shard, row)[0] = shard == logits.shard ? own.x : 0;
+        pair_of(logits, shard, row)[1] = shard == logits.shard ? own.y : 0;
     }
     for (int cell = logits.first_cells[row] + threadIdx.x; cell < logits.first_cells[row + 1]; cell += THREADS)
         total_of_cell(logits, cell) = column_of_cell(logits, cell) >= 0 ? x[column_of_cell(logits, cell)] : 0;
 }
 
-static void totals(struct device *device, const struct logits *logits)
+static void partial_sums(struct device *device, const struct logits *logits)
 {
     launch(device, total_rows, {(size_t)logits->values.rows, THREADS, sizeof(warp_values)},
            tensor_bytes(logits->values), *logits);
@@ -155,14 +155,14 @@ static void totals(struct device *device, const struct logits *logits)
 static void logprobs(struct device *device, const struct logits *given)
 {
     const struct logits logits = *given;
-    size_t bytes = (logits_total_count(given) + logits.values.rows + logits.cell_count) * sizeof(float);
+    size_t bytes = (logits_partial_sum_count(given) + logits.values.rows + logits.cell_count) * sizeof(float);
     for_each<WARP>(device, logits.values.rows, bytes, [=] __device__(size_t row, int lane) {
-        log_sum whole;
-        for (int part = 0; part < logits.parts; part++)
-            whole.add({pair_of(logits, part, row)[0], pair_of(logits, part, row)[1]});
+        logsumexp whole;
+        for (int shard = 0; shard < logits.shards; shard++)
+            whole.add({pair_of(logits, shard, row)[0], pair_of(logits, shard, row)[1]});
         double value = whole.value();
         if (lane == 0)
-            logits.log_sums[row] = (float)value;
+            logits.logsumexps[row] = (float)value;
         for (int cell = logits.first_cells[row] + lane; cell < logits.first_cells[row + 1]; cell += WARP)
             logits.cells[cell].logprob = (float)(total_of_cell(logits, cell) - value);
     });
@@ -170,19 +170,19 @@ static void logprobs(struct device *device, const struct logits *given)
 
 /* A target's two terms nearly cancel when it is likely, so they are added before anything is rounded. */
 __global__ void THREADS_IN_BLOCK(THREADS)
-    differentiate_rows(struct logits logits, const struct slope *slopes, struct tensor dlogits)
+    differentiate_rows(struct logits logits, const struct loss_gradient *loss_gradients, struct tensor dlogits)
 {
     int row = blockIdx.x, first = logits.first_cells[row], end = logits.first_cells[row + 1], width = dlogits.width;
     const float *x = tensor_floats(logits.values, row);
-    float total = 0, log_sum = logits.log_sums[row];
+    float total = 0, logsumexp = logits.logsumexps[row];
     for (int cell = first; cell < end; cell++)
-        total += slope_at(&slopes[cell], logits.cells[cell].logprob);
+        total += loss_gradient_at(&loss_gradients[cell], logits.cells[cell].logprob);
     for (int i = threadIdx.x * HALF_CHUNK; i < width; i += THREADS * CHUNK) {
         float values[CHUNK];
         load_logits(values, x, i, width, THREADS);
         UNROLLED
         for (int k = 0; k < CHUNK; k++)
-            values[k] = -total * exponential(values[k] - log_sum);
+            values[k] = -total * exponential(values[k] - logsumexp);
         UNROLLED
         for (int k = 0; k < CHUNK; k += HALF_CHUNK)
             store_half_chunk(bf16_row(dlogits, row) + column_at(i, k, THREADS), width - column_at(i, k, THREADS),
@@ -200,17 +200,18 @@ __global__ void THREADS_IN_BLOCK(THREADS)
             continue; /* it was counted with the first cell of its column */
         float value = -total * expf(logits.cells[cell].logprob);
         for (other = cell; other < end; other++)
-            value +=
-                column_of_cell(logits, other) == column ? slope_at(&slopes[other], logits.cells[other].logprob) : 0;
+            value += column_of_cell(logits, other) == column
+                         ? loss_gradient_at(&loss_gradients[other], logits.cells[other].logprob)
+                         : 0;
         bf16_row(dlogits, row)[column] = (bf16)pack_bf16(value, 0);
     }
 }
 
-static void differentiate(struct device *device, const struct logits *logits, const struct slope *slopes,
-                          struct tensor dlogits)
+static void differentiate(struct device *device, const struct logits *logits,
+                          const struct loss_gradient *loss_gradients, struct tensor dlogits)
 {
     launch(device, differentiate_rows, {(size_t)dlogits.rows, THREADS},
-           tensor_bytes(logits->values) + tensor_bytes(dlogits), *logits, slopes, dlogits);
+           tensor_bytes(logits->values) + tensor_bytes(dlogits), *logits, loss_gradients, dlogits);
 }
 
 /* The best of the columns that come after `limit`. */
@@ -328,11 +329,11 @@ __global__ void THREADS_IN_BLOCK(THREADS) sample_rows(struct logits logits, cons
     const float *x = tensor_floats(logits.values, row);
     if (first == end)
         return;
-    log_sum whole;
+    logsumexp whole;
     ROLLED
-    for (int part = 0; part < logits.parts; part++) {
-        int start = part_start(width, part, logits.parts);
-        whole.add(sum_part(x + start, part_start(width, part + 1, logits.parts) - start));
+    for (int shard = 0; shard < logits.shards; shard++) {
+        int start = part_start(width, shard, logits.shards);
+        whole.add(sum_part(x + start, part_start(width, shard + 1, logits.shards) - start));
     }
     double value = whole.value();
     sort_key ranked = 0;
@@ -364,5 +365,5 @@ static void sample(struct device *device, const struct logits *logits, const str
 
 void cuda_install_logits(struct device *device)
 {
-    device->logits = {totals, logprobs, differentiate, sample_workspace, sample};
+    device->logits = {partial_sums, logprobs, differentiate, sample_workspace, sample};
 }

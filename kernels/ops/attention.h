@@ -54,7 +54,7 @@ struct attention {
     struct tensor q, k;
 
     struct tensor out; /* shaped like q, and not gated */
-    float *log_sums;   /* [rows][query heads]: the log of each softmax's denominator; NULL without a backward pass */
+    float *logsumexps; /* [rows][query heads]: the log of each softmax's denominator; NULL without a backward pass */
     void *workspace;
 };
 
@@ -96,7 +96,7 @@ struct attention_ops {
     /* Sets q and k. In a paged batch it adds the keys and the values to the pages. */
     void (*prepare)(struct device *device, const struct attention *op);
 
-    /* Sets `out` and `log_sums`. */
+    /* Sets `out` and `logsumexps`. */
     void (*forward)(struct device *device, const struct attention *op);
 
     /* gated = out * sigmoid(gates). It may be `out` itself. */

@@ -26,31 +26,31 @@ struct expert_tile {
 struct routing {
     const struct batch_description *batch; /* its padding rows get no places */
     int experts;
-    int chosen;       /* experts for each row: those with the highest scores, and of equal ones the first */
+    int top_k;        /* experts for each row: those with the highest scores, and of equal ones the first */
     int first, count; /* the experts that are held here */
     bool normalizes;  /* the softmax is over the chosen alone */
 
     /* Given the router's logits in `scores`, `route` fills in the rest. */
-    struct tensor scores; /* fp32 [rows][experts]: they become the softmax */
-    int *picks, *places;  /* [rows][chosen]: the experts, best first, and their places or -1 */
-    int *starts;          /* [count + 1]: each expert's first place, and then the number of places */
-    int *sources;         /* [places]: the row of each */
-    float *weights;       /* [places] */
+    struct tensor scores;             /* fp32 [rows][experts]: they become the softmax */
+    int *top_experts, *permuted_rows; /* [rows][chosen]: the experts, best first, and their places or -1 */
+    int *starts;                      /* [count + 1]: each expert's first place, and then the number of places */
+    int *sources;                     /* [places]: the row of each */
+    float *weights;                   /* [places] */
 
     /* [routing_tiles(SHORTEST_EXPERT_TILE)]: the places as a GPU shares them out. Other devices leave it alone. */
     struct expert_tile *tiles;
 };
 
-static inline int routing_places(const struct routing *routing)
+static inline int routing_permuted_rows(const struct routing *routing)
 {
-    return routing->batch->rows * (routing->chosen < routing->count ? routing->chosen : routing->count);
+    return routing->batch->rows * (routing->top_k < routing->count ? routing->top_k : routing->count);
 }
 
 /* How many tiles of this height are enough, whichever experts are chosen. */
 static inline int routing_tiles(const struct routing *routing, int height)
 {
-    int places = routing_places(routing);
-    return places / height + (routing->count < places ? routing->count : places);
+    int permuted_rows = routing_permuted_rows(routing);
+    return permuted_rows / height + (routing->count < permuted_rows ? routing->count : permuted_rows);
 }
 
 /* hidden = silu(gate) * up * scale, with one scale for each row. Gate and up are first rounded to the activations'
@@ -77,18 +77,19 @@ struct linear {
     int part_count;
     struct lora_spans spans;
     struct tensor x; /* activations */
-    struct tensor y; /* activations, or fp32 for logits and gates; left out if only `low` is wanted */
+    struct tensor y; /* activations, or fp32 for logits and gates; left out if only `intermediate` is wanted */
     /* The LoRA intermediate: activations with no gap between rows, each of part_count * spans.rank columns. The forward
      * pass writes it, and the backward pass reads it. */
-    struct tensor low;
+    struct tensor intermediate;
 
     /* If `activation.hidden` is given, the two parts are a gate and an up projection, and it gets their SwiGLU. */
     struct swiglu activation;
     bool keeps_y; /* with an activation: y is needed afterwards, and is not mere scratch */
 
-    /* With a routing there is a weight for each expert, and `low` has a row for each place. So has y, while x has the
-     * batch's rows. If the projection `combines`, it is the other way round: a row of y is the sum of its places.
-     * All experts share the LoRA factor on the side of the batch's rows, so a device may use fewer rows of `low`. */
+    /* With a routing there is a weight for each expert, and `intermediate` has a row for each place. So has y, while x
+     * has the batch's rows. If the projection `combines`, it is the other way round: a row of y is the sum of its
+     * places. All experts share the LoRA factor on the side of the batch's rows, so a device may use fewer rows of
+     * `intermediate`. */
     const struct routing *routing;
     bool combines;
     bool accumulates; /* only if it combines: the sum is added to y */
@@ -99,9 +100,9 @@ struct linear {
 /* The gradients around a `struct linear`. All are activations. */
 struct linear_gradients {
     struct tensor y;
-    struct tensor low; /* written by `backward`, and read by `lora_gradients` */
-    struct tensor x;   /* left out if nothing needs it; it does not overlap y */
-    bool accumulates;  /* the gradient of x is added to what is there */
+    struct tensor intermediate; /* written by `backward`, and read by `lora_gradients` */
+    struct tensor x;            /* left out if nothing needs it; it does not overlap y */
+    bool accumulates;           /* the gradient of x is added to what is there */
 };
 
 struct linear_ops {

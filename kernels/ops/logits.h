@@ -1,7 +1,7 @@
 /* Rows of logits: logprobs, the gradient of a loss, and draws. All the lists are in device memory. */
 #pragma once
 
-#include "kernels/slope.h"
+#include "kernels/loss_gradient.h"
 #include "kernels/tensor.h"
 
 struct device;
@@ -15,7 +15,7 @@ struct cell {
 /* The logits of the tokens from `first_token` on: all of them, or one of the parts into which a replica cuts them. */
 struct logits {
     struct tensor values; /* fp32 */
-    int first_token, part, parts;
+    int first_token, shard, shards;
 
     /* Row i has cells [first_cells[i], first_cells[i + 1]), and all the rows together at most `cell_count`.
      * The lists that go with the cells, such as slopes and choices, are indexed in the same way. */
@@ -25,19 +25,19 @@ struct logits {
 
     /* What the parts have to add up: [parts][rows] pairs of a maximum and the sum of exp(x - maximum), and then the
      * cells' logits. Each part has zeros where another has its own. */
-    float *totals;
-    float *log_sums; /* [rows] */
+    float *partial_sums;
+    float *logsumexps; /* [rows] */
 };
 
-static inline size_t logits_total_count(const struct logits *logits)
+static inline size_t logits_partial_sum_count(const struct logits *logits)
 {
-    return 2 * (size_t)logits->parts * (size_t)logits->values.rows + (size_t)logits->cell_count;
+    return 2 * (size_t)logits->shards * (size_t)logits->values.rows + (size_t)logits->cell_count;
 }
 
 /* Where a part begins, when `count` things are dealt out as evenly as they go. */
-static inline ON_DEVICE int part_start(int count, int part, int parts)
+static inline ON_DEVICE int part_start(int count, int shard, int shards)
 {
-    return (int)((int64_t)count * part / parts);
+    return (int)((int64_t)count * shard / shards);
 }
 
 enum choice_kind {
@@ -59,16 +59,16 @@ struct choice {
 
 struct logit_ops {
     /* The first sets the totals. Once those of all parts have been added up, the second sets the logprobs. */
-    void (*totals)(struct device *device, const struct logits *logits);
+    void (*partial_sums)(struct device *device, const struct logits *logits);
     void (*logprobs)(struct device *device, const struct logits *logits);
 
     /* After those, given a loss's slope for each cell. `dlogits` is activations; if those are fp32, it is the logits.
      */
-    void (*backward)(struct device *device, const struct logits *logits, const struct slope *slopes,
+    void (*backward)(struct device *device, const struct logits *logits, const struct loss_gradient *loss_gradients,
                      struct tensor dlogits);
 
     /* For the logits of the whole vocabulary. Chooses each cell's token, and gives it the very logprob that it would
-     * get from the logits' `parts` on their own. */
+     * get from the logits' `shards` on their own. */
     size_t (*sample_workspace)(const struct device *device, int vocabulary);
     void (*sample)(struct device *device, const struct logits *logits, const struct choice *choices, void *workspace);
 };

@@ -33,7 +33,7 @@ struct scan_chunk {
 struct recurrence {
     const struct scan_range *ranges;
     const struct scan_chunk *chunks;
-    const int *trees; /* [tree_count + 1]: where each one's ranges begin */
+    const int *tree_starts; /* [tree_count + 1]: where each one's ranges begin */
     int range_count, chunk_count, tree_count, slot_count;
     bool paged;
 

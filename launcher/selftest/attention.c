@@ -36,7 +36,7 @@ static struct attention plain_attention(struct trial *trial, struct head_shape h
     struct attention op = {heads, batch, .qkv = qkv, .q = tensor_columns(qkv, 0, heads.queries * heads.size)};
     op.k = attention_keys(&op, qkv);
     op.out = undefined_activations(trial, batch->rows, op.q.width);
-    op.log_sums = trial_workspace(trial, (size_t)batch->rows * (size_t)heads.queries * sizeof(float));
+    op.logsumexps = trial_workspace(trial, (size_t)batch->rows * (size_t)heads.queries * sizeof(float));
     op.workspace =
         trial_workspace(trial, trial->device->attention.workspace(trial->device, &heads, batch, !batch->paged));
     return op;
@@ -48,7 +48,7 @@ static struct tensor random_qkv(struct trial *trial, struct head_shape heads, in
 }
 
 struct results {
-    struct tensor out, log_sums, dqkv;
+    struct tensor out, logsumexps, dqkv;
 };
 
 /* Runs both passes. `work` is 0 unless they are to be timed. The results leave out the padding. */
@@ -62,7 +62,7 @@ static struct results train(struct trial *trial, struct head_shape heads, const 
         trial->device->attention.forward(trial->device, &op);
         trial->device->attention.backward(trial->device, &op, dout, dqkv);
     }
-    return (struct results){tensor_rows(op.out, 0, qkv.rows), tensor_of_floats(op.log_sums, qkv.rows * heads.queries),
+    return (struct results){tensor_rows(op.out, 0, qkv.rows), tensor_of_floats(op.logsumexps, qkv.rows * heads.queries),
                             tensor_rows(dqkv, 0, qkv.rows)};
 }
 
@@ -76,7 +76,7 @@ static void check_forest(struct trial *trial, struct head_shape heads, const str
     double work = 7.0 * queries * last.rows * rows; /* as it is usually counted, for sequences of one length */
     struct results all = train(trial, heads, trial_batch(trial, segments, count, padding), qkv, dout, work);
     trial_keep(trial, all.out, ACTIVATIONS);
-    trial_keep(trial, all.log_sums, FP32);
+    trial_keep(trial, all.logsumexps, FP32);
     trial_keep(trial, tensor_columns(all.dqkv, 0, queries), ACTIVATIONS);
     trial_keep(trial, tensor_columns(all.dqkv, queries, keys), ACTIVATIONS);
     trial_keep(trial, tensor_columns(all.dqkv, queries + keys, keys), ACTIVATIONS);
@@ -197,8 +197,8 @@ static void compare_with_trainer(struct trial *trial, const struct sequences *s,
     for (int i = 0, row = 0, heads = s->heads.queries; i < count; row += steps[i++].rows) {
         int first = steps[i].sequence * s->length + steps[i].position, rows = steps[i].rows;
         trial_same_bits(trial, tensor_rows(sampler->out, row, rows), tensor_rows(trainer->out, first, rows));
-        trial_same_bits(trial, tensor_of_floats(sampler->log_sums + (ptrdiff_t)row * heads, rows * heads),
-                        tensor_of_floats(trainer->log_sums + (ptrdiff_t)first * heads, rows * heads));
+        trial_same_bits(trial, tensor_of_floats(sampler->logsumexps + (ptrdiff_t)row * heads, rows * heads),
+                        tensor_of_floats(trainer->logsumexps + (ptrdiff_t)first * heads, rows * heads));
     }
 }
 

@@ -183,15 +183,15 @@ static void check_one_routing(struct trial *trial, struct routing numbers, int r
         device->copy(device, routing->scores.data, logits.data, tensor_extent(logits));
         device->linear.route(device, routing);
     }
-    int places = keep_list(trial, routing->starts, routing->count + 1);
-    keep_list(trial, routing->picks, rows * routing->chosen);
-    keep_list(trial, routing->places, (rows + padding) * routing->chosen);
-    keep_list(trial, routing->sources, places);
-    trial_keep(trial, tensor_of_floats(routing->weights, places), FP32);
+    int permuted_rows = keep_list(trial, routing->starts, routing->count + 1);
+    keep_list(trial, routing->top_experts, rows * routing->top_k);
+    keep_list(trial, routing->permuted_rows, (rows + padding) * routing->top_k);
+    keep_list(trial, routing->sources, permuted_rows);
+    trial_keep(trial, tensor_of_floats(routing->weights, permuted_rows), FP32);
     trial_keep(trial, tensor_rows(routing->scores, 0, rows), FP32);
 
     struct tensor dlogits = example_blank(trial, device->activations, rows + padding, routing->experts);
-    device->linear.route_backward(device, routing, trial_random(trial, (size_t)places), dlogits);
+    device->linear.route_backward(device, routing, trial_random(trial, (size_t)permuted_rows), dlogits);
     trial_keep(trial, tensor_rows(dlogits, 0, rows), ACTIVATIONS);
 }
 

@@ -29,11 +29,11 @@ struct routing *example_routing(struct trial *trial, const struct routing *numbe
     struct routing *routing = memcpy(trial_host(trial, 1, sizeof *routing), numbers, sizeof *routing);
     routing->batch = trial_batch(trial, &(struct segment){.rows = logits.rows, .parent = -1}, 1, padding);
     routing->scores = copy_rows(trial, logits, 0, logits.rows, padding);
-    routing->picks = blank_list(trial, routing->batch->rows * routing->chosen);
-    routing->places = blank_list(trial, routing->batch->rows * routing->chosen);
+    routing->top_experts = blank_list(trial, routing->batch->rows * routing->top_k);
+    routing->permuted_rows = blank_list(trial, routing->batch->rows * routing->top_k);
     routing->starts = blank_list(trial, routing->count + 1);
-    routing->sources = blank_list(trial, routing_places(routing));
-    routing->weights = trial_workspace(trial, (size_t)routing_places(routing) * sizeof(float));
+    routing->sources = blank_list(trial, routing_permuted_rows(routing));
+    routing->weights = trial_workspace(trial, (size_t)routing_permuted_rows(routing) * sizeof(float));
     routing->tiles =
         trial_workspace(trial, (size_t)routing_tiles(routing, SHORTEST_EXPERT_TILE) * sizeof *routing->tiles);
     return routing;
@@ -177,11 +177,11 @@ static struct lora_spans use_spans(const struct example *example, struct example
 }
 
 /* Gives an operation that has its x what else it needs. */
-static void complete(struct trial *trial, struct linear *op, struct linear_gradients *d, int places)
+static void complete(struct trial *trial, struct linear *op, struct linear_gradients *d, int permuted_rows)
 {
     struct device *device = trial->device;
-    op->low = example_blank(trial, device->activations, places, op->part_count * op->spans.rank);
-    d->low = example_blank(trial, device->activations, places, op->low.width);
+    op->intermediate = example_blank(trial, device->activations, permuted_rows, op->part_count * op->spans.rank);
+    d->intermediate = example_blank(trial, device->activations, permuted_rows, op->intermediate.width);
     op->workspace = trial_workspace(
         trial, MAX(device->linear.workspace(device, op, false), device->linear.workspace(device, op, true)));
 }
@@ -192,30 +192,30 @@ static void add_network(const struct example *example, struct run *run, struct t
     struct trial *trial = example->trial;
     enum dtype dtype = trial->device->activations;
     struct swiglu *activation = &run->up.activation;
-    int places = run->up.x.rows, width = example->shape.outputs[0];
+    int permuted_rows = run->up.x.rows, width = example->shape.outputs[0];
     if (example->shape.kind == EXAMPLE_EXPERTS) {
         struct routing *routing = example_routing(trial, &example->shape.routing, gates, padding);
         trial->device->linear.route(trial->device, routing);
-        places = routing_places(routing);
+        permuted_rows = routing_permuted_rows(routing);
         run->up.routing = run->down.routing = routing;
         run->down.combines = true;
         run->down.accumulates = example->shape.accumulates;
-        activation->scales = (struct tensor){routing->weights, DTYPE_F32, places, 1, 1};
+        activation->scales = (struct tensor){routing->weights, DTYPE_F32, permuted_rows, 1, 1};
         activation->used_rows = &routing->starts[routing->count];
-        run->dscales = (struct tensor){trial_zeros(trial, (size_t)places), DTYPE_F32, places, 1, 1};
+        run->dscales = (struct tensor){trial_zeros(trial, (size_t)permuted_rows), DTYPE_F32, permuted_rows, 1, 1};
         run->results.dgates = example_blank(trial, dtype, run->up.x.rows, routing->experts);
     } else if (example->shape.kind == EXAMPLE_SHARED_EXPERT) {
         activation->scales = copy_rows(trial, gates, 0, gates.rows, padding);
         activation->sigmoid = true;
-        run->results.dgates = run->dscales = example_blank(trial, dtype, places, 1);
+        run->results.dgates = run->dscales = example_blank(trial, dtype, permuted_rows, 1);
     }
     run->down.spans = run->up.spans;
-    run->down.x = activation->hidden = example_blank(trial, dtype, places, width);
+    run->down.x = activation->hidden = example_blank(trial, dtype, permuted_rows, width);
     run->down.y = run->up.y;
-    run->ddown = (struct linear_gradients){run->dup.y, .x = example_blank(trial, dtype, places, width)};
-    run->up.y = run->dup.y = example_blank(trial, dtype, places, 2 * width);
+    run->ddown = (struct linear_gradients){run->dup.y, .x = example_blank(trial, dtype, permuted_rows, width)};
+    run->up.y = run->dup.y = example_blank(trial, dtype, permuted_rows, 2 * width);
     run->up.keeps_y = true;
-    complete(trial, &run->down, &run->ddown, places);
+    complete(trial, &run->down, &run->ddown, permuted_rows);
 }
 
 static void forward_and_backward(const struct run *run)

@@ -5,16 +5,16 @@
 
 /* The first of the cells belongs to no row, as in any chunk but a batch's first. */
 static struct logits make_logits(struct trial *trial, struct tensor values, const int32_t first_cells[ROWS + 1],
-                                 const struct cell *cells, int parts)
+                                 const struct cell *cells, int shards)
 {
     int32_t *firsts = trial_host(trial, (size_t)values.rows + 1, sizeof *firsts);
     for (int row = 0; row <= values.rows; row++)
         firsts[row] = first_cells[MIN(row, ROWS)];
-    struct logits logits = {values, .parts = parts, .cell_count = first_cells[ROWS] - 1};
+    struct logits logits = {values, .shards = shards, .cell_count = first_cells[ROWS] - 1};
     logits.cells = trial_list(trial, cells, (size_t)first_cells[ROWS], sizeof *cells);
     logits.first_cells = trial_list(trial, firsts, (size_t)values.rows + 1, sizeof *firsts);
-    logits.totals = trial_workspace(trial, logits_total_count(&logits) * sizeof(float));
-    logits.log_sums = trial_workspace(trial, (size_t)values.rows * sizeof(float));
+    logits.partial_sums = trial_workspace(trial, logits_partial_sum_count(&logits) * sizeof(float));
+    logits.logsumexps = trial_workspace(trial, (size_t)values.rows * sizeof(float));
     return logits;
 }
 
@@ -28,26 +28,27 @@ static void score(struct trial *trial, int width)
 {
     static const int32_t first_cells[] = {1, 2, 2, 5, 6, 7};
     static const struct cell cells[] = {{0}, {103}, {800}, {95}, {800}, {100}, {4356}};
-    static const struct slope slopes[] = {{0},
-                                          {1},
-                                          {0, 0.5F},
-                                          {0, 0, 1, -9, 0, INFINITY},
-                                          {0, 0, 2, -11, 0, 1.2F},
-                                          {0, 0, 2, -11, 0, 1.2F, true},
-                                          {0, 0, -1, 0, 0.8F, 4, true}};
+    static const struct loss_gradient loss_gradients[] = {{0},
+                                                          {1},
+                                                          {0, 0.5F},
+                                                          {0, 0, 1, -9, 0, INFINITY},
+                                                          {0, 0, 2, -11, 0, 1.2F},
+                                                          {0, 0, 2, -11, 0, 1.2F, true},
+                                                          {0, 0, -1, 0, 0.8F, 4, true}};
     struct device *device = trial->device;
     int rows = trial->large ? trial->large / 16 : ROWS;
     struct logits logits = make_logits(trial, trial_tensor(trial, DTYPE_F32, rows, width), first_cells, cells, 2);
     struct tensor dlogits = trial_activations(trial, rows, width);
     dlogits = device->activations == DTYPE_F32 ? logits.values : dlogits;
-    logits.part = 1;
+    logits.shard = 1;
     logits.first_token = 100;
     while (trial_repeats(trial, (double)tensor_bytes(logits.values)))
-        device->logits.totals(device, &logits);
-    trial_keep(trial, tensor_of_floats(logits.totals, (int)logits_total_count(&logits)), FP32);
-    device->copy(device, logits.totals, logits.totals + 2 * (size_t)rows, 2 * (size_t)rows * sizeof(float));
+        device->logits.partial_sums(device, &logits);
+    trial_keep(trial, tensor_of_floats(logits.partial_sums, (int)logits_partial_sum_count(&logits)), FP32);
+    device->copy(device, logits.partial_sums, logits.partial_sums + 2 * (size_t)rows, 2 * (size_t)rows * sizeof(float));
     device->logits.logprobs(device, &logits);
-    device->logits.backward(device, &logits, trial_list(trial, slopes, COUNT_OF(slopes), sizeof *slopes), dlogits);
+    device->logits.backward(
+        device, &logits, trial_list(trial, loss_gradients, COUNT_OF(loss_gradients), sizeof *loss_gradients), dlogits);
     trial_keep(trial, logprobs_of(&logits), FP32);
     trial_keep(trial, dlogits, ACTIVATIONS);
     trial_keep(trial, tensor_columns(dlogits, 4, 600), ACTIVATIONS); /* the small ones, away from every target */
@@ -67,20 +68,21 @@ static void check_aligned_softmax(struct trial *trial)
 static void score_in_parts(struct trial *trial, const struct logits *whole)
 {
     struct device *device = trial->device;
-    size_t count = logits_total_count(whole);
+    size_t count = logits_partial_sum_count(whole);
     float *sums = trial_host(trial, count, sizeof *sums), *terms = trial_host(trial, count, sizeof *terms);
-    struct logits part = *whole;
-    for (part.part = 0; part.part < part.parts; part.part++) {
-        part.first_token = part_start(whole->values.width, part.part, part.parts);
-        part.values = tensor_columns(whole->values, part.first_token,
-                                     part_start(whole->values.width, part.part + 1, part.parts) - part.first_token);
-        device->logits.totals(device, &part);
-        device->download(device, terms, part.totals, count * sizeof *terms);
+    struct logits shard = *whole;
+    for (shard.shard = 0; shard.shard < shard.shards; shard.shard++) {
+        shard.first_token = part_start(whole->values.width, shard.shard, shard.shards);
+        shard.values =
+            tensor_columns(whole->values, shard.first_token,
+                           part_start(whole->values.width, shard.shard + 1, shard.shards) - shard.first_token);
+        device->logits.partial_sums(device, &shard);
+        device->download(device, terms, shard.partial_sums, count * sizeof *terms);
         for (size_t i = 0; i < count; i++)
             sums[i] += terms[i];
     }
-    device->upload(device, part.totals, sums, count * sizeof *sums);
-    device->logits.logprobs(device, &part);
+    device->upload(device, shard.partial_sums, sums, count * sizeof *sums);
+    device->logits.logprobs(device, &shard);
 }
 
 static void check_draws(struct trial *trial)
@@ -113,7 +115,7 @@ static void check_draws(struct trial *trial)
     trial_keep_integers(trial, tokens, COUNT_OF(tokens));
     trial_keep(trial, logprobs_of(&logits), FP32);
 
-    struct logits scored = make_logits(trial, logits.values, first_cells, cells, logits.parts);
+    struct logits scored = make_logits(trial, logits.values, first_cells, cells, logits.shards);
     score_in_parts(trial, &scored);
     trial_same_bits(trial, logprobs_of(&scored), logprobs_of(&logits));
 }

@@ -96,9 +96,9 @@ struct batch_description *trial_batch(struct trial *trial, const struct segment 
         }
         if (batch->paged)
             segment->pages = trial_list(trial, segment->pages, (size_t)CEIL_DIV(reach, KV_PAGE), sizeof(void *));
-        batch->longest = MAX(batch->longest, segment->rows);
-        batch->context = MAX(batch->context, reach);
-        batch->attended += (size_t)reach;
+        batch->max_segment_rows = MAX(batch->max_segment_rows, segment->rows);
+        batch->max_context = MAX(batch->max_context, reach);
+        batch->attended_positions += (size_t)reach;
     }
     for (int i = 0; i < padding; i++) {
         listed[count + i] = (struct segment){end, .parent = -1};

@@ -58,7 +58,7 @@ static bool map_cached(const struct listing *listing, const char *cache_director
 {
     uint64_t key = random_at(random_at(listing->key, listing->fingerprint), safetensors_version(listing->files));
     char path[PATH_MAX], lock_path[PATH_MAX];
-    if (!file_path(path, err, "%s/%016" PRIx64 ".%s", cache_directory, key, listing->device->packing) ||
+    if (!file_path(path, err, "%s/%016" PRIx64 ".%s", cache_directory, key, listing->device->weight_layout) ||
         !file_path(lock_path, err, "%s.lock", path))
         return false;
     if (map_whole(path, listing->size, out, err))
@@ -97,7 +97,7 @@ static bool share_packed(struct weights *weights, const struct listing *listing,
         if (!pack_privately(listing, &weights->packed, err))
             return false;
     }
-    weights->view = listing->device->share(listing->device, weights->packed.data, weights->packed.size, err);
+    weights->view = listing->device->map_weights(listing->device, weights->packed.data, weights->packed.size, err);
     return weights->view || fail_within(err, "the weights");
 }
 
@@ -163,7 +163,7 @@ bool weights_load(struct weights *weights, const struct weights_source *source, 
 void weights_free(struct weights *weights)
 {
     if (weights->view)
-        weights->device->unshare(weights->device, weights->view);
+        weights->device->unmap_weights(weights->device, weights->view);
     if (weights->random)
         weights->device->release(weights->device, weights->random);
     file_unmap(&weights->packed);

@@ -22,7 +22,7 @@ static void carve_tensors(struct layer *layer, struct carver *kept, struct carve
     pass_need_workspace(pass, layer->device->attention.workspace(layer->device, heads, &pass->description, backward));
     if (!backward)
         return;
-    t->log_sums = carve(kept, (size_t)layer->rows * (size_t)heads->queries, sizeof *t->log_sums);
+    t->logsumexps = carve(kept, (size_t)layer->rows * (size_t)heads->queries, sizeof *t->logsumexps);
     if (layer->config->gated_attention)
         t->gated = layer_carve_rows(layer, scratch, queries);
     t->dout = layer_carve_rows(layer, scratch, queries);
@@ -46,7 +46,7 @@ static struct attention attention_of(const struct layer *layer)
         .q = t->q,
         .k = t->k,
         .out = t->out,
-        .log_sums = t->log_sums,
+        .logsumexps = t->logsumexps,
         .workspace = pass->workspace,
     };
 }

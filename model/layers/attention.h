@@ -4,8 +4,8 @@
 #include "kernels/device.h"
 
 struct attention_tensors {
-    struct tensor qkv, out; /* kept for the backward pass, with `log_sums` */
-    float *log_sums;
+    struct tensor qkv, out; /* kept for the backward pass, with `logsumexps` */
+    float *logsumexps;
     struct tensor q, k;  /* scratch, unless they are columns of qkv */
     struct tensor gated; /* what the output projection reads: scratch, unless it is `out` */
     struct tensor dout, dqkv;

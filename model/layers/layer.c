@@ -21,7 +21,7 @@ static struct linear linear_of(const struct layer *layer, enum projection group)
         return op;
     op.routing = &layer->experts.routing;
     op.combines = projection_kinds[group].closes;
-    op.low.rows = (op.combines ? &op.x : &op.y)->rows = routing_places(op.routing);
+    op.intermediate.rows = (op.combines ? &op.x : &op.y)->rows = routing_permuted_rows(op.routing);
     return op;
 }
 
@@ -41,7 +41,7 @@ size_t layer_carve(struct layer *layer, struct pass *pass, int index, struct car
     }
     for (enum projection group = 0; group < PROJECTION_COUNT; group += projection_group_size(group))
         if (config_has(layer->config, index, projection_kinds[group].block))
-            layer->low[group] = pass_carve_low(pass, linear_of(layer, group), backward, kept);
+            layer->intermediate[group] = pass_alloc_intermediate(pass, linear_of(layer, group), backward, kept);
     return scratch_size;
 }
 
@@ -50,15 +50,15 @@ struct linear layer_linear(const struct layer *layer, enum projection group, str
     struct linear op = linear_of(layer, group);
     op.x = x;
     op.y = y;
-    op.low = layer->low[group];
+    op.intermediate = layer->intermediate[group];
     return op;
 }
 
 struct linear_gradients layer_gradients(const struct layer *layer, const struct linear *op, struct tensor dy,
                                         bool accumulates, struct tensor dx)
 {
-    struct linear_gradients d = {.y = dy, .low = op->low, .x = dx, .accumulates = accumulates};
-    d.low.data = layer->pass->dlow;
+    struct linear_gradients d = {.y = dy, .intermediate = op->intermediate, .x = dx, .accumulates = accumulates};
+    d.intermediate.data = layer->pass->dintermediate;
     return d;
 }
 

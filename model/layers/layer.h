@@ -15,8 +15,8 @@ struct layer {
     const struct model_config *config;
     const struct layer_weights *weights; /* NULL while a pass is planned for a model that is not loaded */
     int index, rows;
-    struct tensor input, middle;         /* the residual stream before the layer, and between its halves */
-    struct tensor low[PROJECTION_COUNT]; /* the LoRA intermediates of each group, under its first projection */
+    struct tensor input, middle;                  /* the residual stream before the layer, and between its halves */
+    struct tensor intermediate[PROJECTION_COUNT]; /* the LoRA intermediates of each group, under its first projection */
     struct attention_tensors attention;
     struct delta_tensors delta;
     struct mlp_tensors mlp;

@@ -120,23 +120,23 @@ static void experts_carve(struct layer *layer, struct carver *kept, struct carve
     *routing = (struct routing){
         .batch = &layer->pass->description,
         .experts = config->experts,
-        .chosen = config->chosen_experts,
+        .top_k = config->chosen_experts,
         .first = held.first,
         .count = held.count,
         .normalizes = config->normalized_routing,
     };
-    int places = routing_places(routing);
-    carve_network(layer, &t->mlp, places, PROJECTION_EXPERT_GATE, kept, scratch);
-    t->mlp.scales = carve_column(kept, places);
-    t->mlp.dscales = carve_column(scratch, backward_rows(layer, places));
+    int permuted_rows = routing_permuted_rows(routing);
+    carve_network(layer, &t->mlp, permuted_rows, PROJECTION_EXPERT_GATE, kept, scratch);
+    t->mlp.scales = carve_column(kept, permuted_rows);
+    t->mlp.dscales = carve_column(scratch, backward_rows(layer, permuted_rows));
     t->dlogits = carve_tensor(scratch, layer->device->activations, backward_rows(layer, layer->rows), config->experts);
 
     size_t pairs = (size_t)layer->rows * (size_t)config->chosen_experts;
     routing->scores = carve_tensor(kept, DTYPE_F32, layer->rows, config->experts);
-    routing->picks = carve(kept, pairs, sizeof(int));
-    routing->places = carve(kept, pairs, sizeof(int));
+    routing->top_experts = carve(kept, pairs, sizeof(int));
+    routing->permuted_rows = carve(kept, pairs, sizeof(int));
     routing->starts = carve(kept, (size_t)held.count + 1, sizeof(int));
-    routing->sources = carve(kept, (size_t)places, sizeof(int));
+    routing->sources = carve(kept, (size_t)permuted_rows, sizeof(int));
     routing->weights = t->mlp.scales.data;
     routing->tiles = carve(kept, (size_t)routing_tiles(routing, SHORTEST_EXPERT_TILE), sizeof *routing->tiles);
 }

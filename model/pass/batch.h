@@ -23,8 +23,8 @@ struct batch {
     const int32_t *outputs, *first_cells;
     const struct chunk *chunks;
     const struct cell *cells;
-    const struct choice *choices; /* for each cell; NULL if all the tokens are given */
-    const struct slope *slopes;   /* for each cell; NULL unless some chunk is run backward */
+    const struct choice *choices;               /* for each cell; NULL if all the tokens are given */
+    const struct loss_gradient *loss_gradients; /* for each cell; NULL unless some chunk is run backward */
 
     bool deep_backward; /* the layers will be run backward too */
 

@@ -38,9 +38,9 @@ void description_count(struct pass *pass)
     struct unembedding *unembedding = &pass->unembedding;
     *description = (struct batch_description){batch->rows, batch->segment_count, .paged = batch->paged};
     for (const struct segment *segment = batch->segments; segment < batch->segments + batch->segment_count; segment++) {
-        description->longest = MAX(description->longest, segment->rows);
-        description->context = MAX(description->context, segment->position + segment->rows);
-        description->attended += (size_t)segment->position + (size_t)segment->rows;
+        description->max_segment_rows = MAX(description->max_segment_rows, segment->rows);
+        description->max_context = MAX(description->max_context, segment->position + segment->rows);
+        description->attended_positions += (size_t)segment->position + (size_t)segment->rows;
     }
     pass->spans = find_spans(batch, NULL, batch->rows, NULL);
     unembedding->output_count = batch->output_count;
@@ -49,8 +49,9 @@ void description_count(struct pass *pass)
         return;
     description->rows = batch->rows <= ROW_STEP ? power_of_two(batch->rows) : ROUND_UP(batch->rows, ROW_STEP);
     description->segment_count = unembedding->output_count = description->rows;
-    description->context = power_of_two(MAX(description->context, LEAST_CONTEXT));
-    description->attended = (size_t)description->rows * (size_t)description->context; /* the most in any replay */
+    description->max_context = power_of_two(MAX(description->max_context, LEAST_CONTEXT));
+    description->attended_positions =
+        (size_t)description->rows * (size_t)description->max_context; /* the most in any replay */
     pass->spans.count = pass->spans.count > 0 ? power_of_two(pass->spans.count) : 0;
     unembedding->cell_count = description->rows * power_of_two(CEIL_DIV(unembedding->cell_count, description->rows));
 }
@@ -97,8 +98,9 @@ static void add_outputs(struct pass *pass, struct list_writer *lists)
     out->cells = add_copy(lists, batch->cells, cells, out->cell_count, sizeof *out->cells).device;
     if (batch->choices)
         out->choices = add_copy(lists, batch->choices, cells, out->cell_count, sizeof *out->choices).device;
-    if (batch->slopes)
-        out->slopes = add_copy(lists, batch->slopes, cells, out->cell_count, sizeof *out->slopes).device;
+    if (batch->loss_gradients)
+        out->loss_gradients =
+            add_copy(lists, batch->loss_gradients, cells, out->cell_count, sizeof *out->loss_gradients).device;
     for (int i = 0; i < batch->chunk_count; i++) {
         struct chunk chunk = batch->chunks[i];
         struct described_chunk described = {chunk.first, batch->replayable ? out->output_count : chunk.count,

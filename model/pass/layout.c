@@ -80,7 +80,7 @@ static struct layout_size lay_out(struct pass *pass, char *device_memory, char *
     pass->dbranch = activations == DTYPE_F32 ? pass->dstream : carve_stream(pass, &device, activations, deep);
     size_t kept = carve_layers(pass, &device, carve_scratch(pass, &device));
     carve_inputs(pass, &device);
-    pass->dlow = carve(&device, pass->dlow_size, 1);
+    pass->dintermediate = carve(&device, pass->dintermediate_size, 1);
     pass->workspace = carve(&device, pass->workspace_size, 1);
 
     struct list_writer lists = {{carve(&host, lists_size, 1)}, carve(&device, lists_size, 1)};
@@ -133,13 +133,13 @@ size_t layout_least_workspace(struct model *model, int rows, int lora_rank)
         .segment_count = 1,
         .segments = &(struct segment){0, rows, 0, -1},
         .output_count = rows,
-        .slopes = &(struct slope){0},
+        .loss_gradients = &(struct loss_gradient){0},
         .deep_backward = true,
     };
     struct pass pass = {
         .model = model,
         .batch = &batch,
-        .description = {rows, 1, .longest = rows, .context = rows},
+        .description = {rows, 1, .max_segment_rows = rows, .max_context = rows},
         .spans = {.count = 1, .rank = ROUND_UP(lora_rank, ROW_ALIGNMENT)},
         .recomputation = layout_recomputation(&model->config, layout_most_recomputation(&model->config)),
         .unembedding = {.output_count = rows, .cell_count = rows},

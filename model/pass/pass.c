@@ -32,7 +32,7 @@ struct linear pass_linear(const struct pass *pass, int layer, enum projection gr
         .y = shape_of(kind->precise ? DTYPE_F32 : activations, rows, pass_group_outputs(pass, group)),
         .workspace = pass->workspace,
     };
-    op.low = shape_of(activations, rows, op.part_count * op.spans.rank);
+    op.intermediate = shape_of(activations, rows, op.part_count * op.spans.rank);
     for (int part = 0; part < op.part_count; part++) {
         enum projection projection = group + part;
         op.parts[part] = (struct linear_part){{NULL, activations, pass_outputs_of(pass, projection), op.x.width},
@@ -45,15 +45,15 @@ struct linear pass_linear(const struct pass *pass, int layer, enum projection gr
     return op;
 }
 
-struct tensor pass_carve_low(struct pass *pass, struct linear op, bool backward, struct carver *carver)
+struct tensor pass_alloc_intermediate(struct pass *pass, struct linear op, bool backward, struct carver *carver)
 {
     struct device *device = pass->model->device;
     pass_need_workspace(pass, device->linear.workspace(device, &op, false));
     if (backward) {
         pass_need_workspace(pass, device->linear.workspace(device, &op, true));
-        pass->dlow_size = MAX(pass->dlow_size, tensor_extent(op.low));
+        pass->dintermediate_size = MAX(pass->dintermediate_size, tensor_extent(op.intermediate));
     }
-    return carve_tensor(carver, op.low.dtype, op.low.rows, op.low.width);
+    return carve_tensor(carver, op.intermediate.dtype, op.intermediate.rows, op.intermediate.width);
 }
 
 static bool reserve_on_host(struct model *model, size_t size, struct error *err)

@@ -28,13 +28,13 @@ struct unembedding {
     const int32_t *outputs, *first_cells;
     struct cell *cells;
     const struct choice *choices;
-    struct slope *slopes;
+    struct loss_gradient *loss_gradients;
     struct cell *fetched; /* on the host: [cell_count] */
 
-    struct tensor normed, low, logits, dlogits;
+    struct tensor normed, intermediate, logits, dlogits;
     struct tensor all_logits; /* for choosing tokens, on the first rank */
-    char *parts;              /* every rank's logits, end to end, on their way there */
-    float *totals, *log_sums;
+    char *shards;             /* every rank's logits, end to end, on their way there */
+    float *partial_sums, *logsumexps;
 };
 
 struct pass {
@@ -62,8 +62,8 @@ struct pass {
     /* For the backward pass: the gradient of the residual stream in fp32 and as activations, and scratch for that of a
      * LoRA intermediate. */
     struct tensor dstream, dbranch;
-    void *dlow;
-    size_t dlow_size;
+    void *dintermediate;
+    size_t dintermediate_size;
 };
 
 /* Lays the pass out in the model's workspace, which it holds until the model is next used, and uploads the description
@@ -83,7 +83,7 @@ int pass_group_outputs(const struct pass *pass, enum projection group);
 struct linear pass_linear(const struct pass *pass, int layer, enum projection group, int rows);
 
 /* Gives the operation memory for its LoRA intermediate, and the pass what it needs to run it. */
-struct tensor pass_carve_low(struct pass *pass, struct linear op, bool backward, struct carver *carver);
+struct tensor pass_alloc_intermediate(struct pass *pass, struct linear op, bool backward, struct carver *carver);
 
 /* While the pass is being laid out. */
 static inline void pass_need_workspace(struct pass *pass, size_t size)

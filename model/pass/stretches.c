@@ -48,7 +48,7 @@ static void add_range(struct builder *builder, struct scan_range range, int row_
         builder->ranges[index] = range;
         if (!root)
             builder->ranges[range.parent].first_child = index;
-        builder->trees[counts->tree_count + root] = index + 1;
+        builder->tree_starts[counts->tree_count + root] = index + 1;
         for (int i = 0; i < chunks; i++)
             builder->chunks[range.first_chunk + i] = (struct scan_chunk){
                 range.first_row + i * SCAN_CHUNK, MIN(range.rows - i * SCAN_CHUNK, SCAN_CHUNK), index};
@@ -102,15 +102,15 @@ struct recurrence stretches_describe(const struct batch *batch, const struct bat
     struct recurrence out = build((struct builder){0}, batch, description->segment_count);
     struct list ranges = list_add(lists, (size_t)out.range_count, sizeof *out.ranges);
     struct list chunks = list_add(lists, (size_t)out.chunk_count, sizeof *out.chunks);
-    struct list trees = list_add(lists, (size_t)out.tree_count + 1, sizeof *out.trees);
+    struct list trees = list_add(lists, (size_t)out.tree_count + 1, sizeof *out.tree_starts);
     if (ranges.host && chunks.host && trees.host) {
         *(int *)trees.host = 0;
-        build((struct builder){.ranges = ranges.host, .chunks = chunks.host, .trees = trees.host}, batch,
+        build((struct builder){.ranges = ranges.host, .chunks = chunks.host, .tree_starts = trees.host}, batch,
               description->segment_count);
     }
     out.ranges = ranges.device;
     out.chunks = chunks.device;
-    out.trees = trees.device;
+    out.tree_starts = trees.device;
     out.paged = batch->paged;
     return out;
 }

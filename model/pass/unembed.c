@@ -20,10 +20,10 @@ static void carve_logits(struct pass *pass, int rows, struct carver *scratch)
     struct unembedding *out = &pass->unembedding;
     int vocabulary = model->config.vocab_size, ranks = model->slice.ranks;
     out->logits = carve_tensor(&(struct carver){0}, DTYPE_F32, rows, CEIL_DIV(vocabulary, ranks));
-    out->parts = carve(scratch, gathers(pass) ? (size_t)ranks : 1, tensor_extent(out->logits));
+    out->shards = carve(scratch, gathers(pass) ? (size_t)ranks : 1, tensor_extent(out->logits));
     out->logits.width = pass_outputs_of(pass, PROJECTION_UNEMBED);
     out->all_logits = carve_tensor(scratch, DTYPE_F32, gathers(pass) ? rows : 0, vocabulary);
-    bool rounds = pass->batch->slopes && model->device->activations != DTYPE_F32;
+    bool rounds = pass->batch->loss_gradients && model->device->activations != DTYPE_F32;
     out->dlogits = carve_tensor(scratch, model->device->activations, rounds ? rows : 0, out->logits.width);
 }
 
@@ -36,15 +36,16 @@ void unembed_carve(struct pass *pass, struct carver *scratch)
     int rows = MIN(unembed_chunk_rows(model, batch->choices != NULL), out->output_count);
     carve_logits(pass, rows, scratch);
     out->normed = carve_tensor(scratch, device->activations, rows, model->config.hidden_size);
-    out->low = pass_carve_low(pass, pass_linear(pass, model->config.layers, PROJECTION_UNEMBED, rows),
-                              batch->slopes != NULL, scratch);
+    out->intermediate = pass_alloc_intermediate(pass, pass_linear(pass, model->config.layers, PROJECTION_UNEMBED, rows),
+                                                batch->loss_gradients != NULL, scratch);
     /* A smaller chunk may be computed in another way, which needs more. */
     for (int i = 0; i < batch->chunk_count && !batch->replayable; i++)
-        pass_carve_low(pass, pass_linear(pass, model->config.layers, PROJECTION_UNEMBED, batch->chunks[i].count),
-                       batch->slopes != NULL, &(struct carver){0});
-    out->totals =
+        pass_alloc_intermediate(pass,
+                                pass_linear(pass, model->config.layers, PROJECTION_UNEMBED, batch->chunks[i].count),
+                                batch->loss_gradients != NULL, &(struct carver){0});
+    out->partial_sums =
         carve(scratch, 2 * (size_t)rows * (size_t)model->slice.ranks + (size_t)out->cell_count, sizeof(float));
-    out->log_sums = carve(scratch, (size_t)rows, sizeof(float));
+    out->logsumexps = carve(scratch, (size_t)rows, sizeof(float));
     if (batch->choices)
         pass_need_workspace(pass, device->logits.sample_workspace(device, model->config.vocab_size));
 }
@@ -53,11 +54,11 @@ void unembed_carve(struct pass *pass, struct carver *scratch)
 static struct tensor part_of(const struct pass *pass, int rank, int rows)
 {
     const struct model *model = pass->model;
-    struct tensor part = tensor_rows(pass->unembedding.logits, 0, rows);
+    struct tensor shard = tensor_rows(pass->unembedding.logits, 0, rows);
     int vocabulary = model->config.vocab_size, ranks = model->slice.ranks;
-    part.data = pass->unembedding.parts + (gathers(pass) ? (size_t)rank * tensor_extent(part) : 0);
-    part.width = part_start(vocabulary, rank + 1, ranks) - part_start(vocabulary, rank, ranks);
-    return part;
+    shard.data = pass->unembedding.shards + (gathers(pass) ? (size_t)rank * tensor_extent(shard) : 0);
+    shard.width = part_start(vocabulary, rank + 1, ranks) - part_start(vocabulary, rank, ranks);
+    return shard;
 }
 
 static struct norm norm_of(const struct pass *pass, const struct described_chunk *chunk)
@@ -75,7 +76,7 @@ static struct linear linear_of(const struct pass *pass, const struct described_c
     op.spans = chunk->spans;
     op.x = tensor_rows(pass->unembedding.normed, 0, chunk->rows);
     op.y = part_of(pass, pass->model->slice.rank, chunk->rows);
-    op.low = tensor_rows(pass->unembedding.low, 0, chunk->rows);
+    op.intermediate = tensor_rows(pass->unembedding.intermediate, 0, chunk->rows);
     return op;
 }
 
@@ -86,21 +87,21 @@ static struct logits logits_of(const struct pass *pass, const struct described_c
     return (struct logits){
         .values = part_of(pass, slice->rank, chunk->rows),
         .first_token = slice->projections[PROJECTION_UNEMBED].outputs.first,
-        .part = slice->rank,
-        .parts = slice->ranks,
+        .shard = slice->rank,
+        .shards = slice->ranks,
         .cells = out->cells,
         .first_cells = out->first_cells + chunk->first,
         .cell_count = chunk->cell_count,
-        .totals = out->totals,
-        .log_sums = out->log_sums,
+        .partial_sums = out->partial_sums,
+        .logsumexps = out->logsumexps,
     };
 }
 
 static void score(const struct pass *pass, const struct logits *logits)
 {
     struct device *device = pass->model->device;
-    device->logits.totals(device, logits);
-    tensors_sum(pass->model->replica, logits->totals, DTYPE_F32, logits_total_count(logits));
+    device->logits.partial_sums(device, logits);
+    tensors_sum(pass->model->replica, logits->partial_sums, DTYPE_F32, logits_partial_sum_count(logits));
     device->logits.logprobs(device, logits);
 }
 
@@ -110,15 +111,15 @@ static void sample(const struct pass *pass, struct logits logits)
     const struct unembedding *out = &pass->unembedding;
     int rows = logits.values.rows;
     if (gathers(pass)) {
-        tensors_gather(model->replica, out->parts, tensor_extent(logits.values));
+        tensors_gather(model->replica, out->shards, tensor_extent(logits.values));
         logits.values = tensor_rows(out->all_logits, 0, rows);
     }
     if (model->slice.rank > 0)
         return;
     for (int rank = 0, first = 0; gathers(pass) && rank < model->slice.ranks; rank++) {
-        struct tensor part = part_of(pass, rank, rows);
-        model->device->rows.copy(model->device, tensor_columns(logits.values, first, part.width), part);
-        first += part.width;
+        struct tensor shard = part_of(pass, rank, rows);
+        model->device->rows.copy(model->device, tensor_columns(logits.values, first, shard.width), shard);
+        first += shard.width;
     }
     model->device->logits.sample(model->device, &logits, out->choices, pass->workspace);
 }
@@ -148,11 +149,11 @@ void unembed_backward(struct pass *pass, int chunk)
     struct logits logits = logits_of(pass, described);
     struct linear_gradients d = {
         .y = device->activations == DTYPE_F32 ? logits.values : tensor_rows(out->dlogits, 0, described->rows),
-        .low = linear.low,
+        .intermediate = linear.intermediate,
         .x = pass->batch->deep_backward ? tensor_rows(pass->branch, 0, described->rows) : (struct tensor){0},
     };
-    d.low.data = pass->dlow;
-    device->logits.backward(device, &logits, out->slopes, d.y);
+    d.intermediate.data = pass->dintermediate;
+    device->logits.backward(device, &logits, out->loss_gradients, d.y);
     device->linear.backward(device, &linear, &d);
     device->linear.lora_gradients(device, &linear, &d);
     if (!pass->batch->deep_backward)
@@ -169,11 +170,11 @@ void unembed_clear_gradient(struct pass *pass)
         device->zero(device, pass->dbranch.data, tensor_extent(pass->dbranch));
 }
 
-void unembed_update_slopes(struct pass *pass)
+void unembed_update_loss_gradients(struct pass *pass)
 {
     const struct unembedding *out = &pass->unembedding;
-    pass->model->device->upload(pass->model->device, out->slopes, pass->batch->slopes,
-                                (size_t)out->cell_count * sizeof *out->slopes);
+    pass->model->device->upload(pass->model->device, out->loss_gradients, pass->batch->loss_gradients,
+                                (size_t)out->cell_count * sizeof *out->loss_gradients);
 }
 
 const struct cell *unembed_fetch(struct pass *pass)

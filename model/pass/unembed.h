@@ -20,7 +20,7 @@ void unembed_backward(struct pass *pass, int chunk);
 void unembed_clear_gradient(struct pass *pass);
 
 /* Uploads the batch's slopes again, after they have been changed. */
-void unembed_update_slopes(struct pass *pass);
+void unembed_update_loss_gradients(struct pass *pass);
 
 /* Waits for the device, and gives every rank of the replica the batch's cells as they now are. */
 const struct cell *unembed_fetch(struct pass *pass);

@@ -30,10 +30,10 @@ static double cross_entropy(const struct target *target)
     return -target->p;
 }
 
-static struct slope cross_entropy_slope(const struct target *target)
+static struct loss_gradient cross_entropy_loss_gradient(const struct target *target)
 {
     (void)target;
-    return (struct slope){.constant = -1};
+    return (struct loss_gradient){.constant = -1};
 }
 
 static double importance_sampling(const struct target *target)
@@ -41,9 +41,10 @@ static double importance_sampling(const struct target *target)
     return -exp(target->p - target->q) * target->advantage;
 }
 
-static struct slope importance_sampling_slope(const struct target *target)
+static struct loss_gradient importance_sampling_loss_gradient(const struct target *target)
 {
-    return (struct slope){.weight = (float)-target->advantage, .reference = (float)target->q, .high = INFINITY};
+    return (struct loss_gradient){
+        .weight = (float)-target->advantage, .reference = (float)target->q, .clip_high = INFINITY};
 }
 
 static double pessimistic(const struct target *target, double ratio)
@@ -57,14 +58,14 @@ static double ppo(const struct target *target)
 }
 
 /* Only the bound on the side that the advantage pushes toward holds it back. */
-static struct slope ppo_slope(const struct target *target)
+static struct loss_gradient ppo_loss_gradient(const struct target *target)
 {
-    struct slope slope = importance_sampling_slope(target);
+    struct loss_gradient loss_gradient = importance_sampling_loss_gradient(target);
     if (target->advantage > 0)
-        slope.high = (float)target->settings[CLIP_HIGH];
+        loss_gradient.clip_high = (float)target->settings[CLIP_HIGH];
     else
-        slope.low = (float)clipped(target, 0);
-    return slope;
+        loss_gradient.clip_low = (float)clipped(target, 0);
+    return loss_gradient;
 }
 
 /* Each token's ratio has the value of its sequence's, and the gradient of its own. */
@@ -73,10 +74,10 @@ static double gspo(const struct target *target)
     return pessimistic(target, exp(target->datum_gap));
 }
 
-static struct slope gspo_slope(const struct target *target)
+static struct loss_gradient gspo_loss_gradient(const struct target *target)
 {
     double plain = -exp(target->datum_gap) * target->advantage;
-    return (struct slope){.constant = gspo(target) > plain ? 0 : (float)plain};
+    return (struct loss_gradient){.constant = gspo(target) > plain ? 0 : (float)plain};
 }
 
 static double cispo(const struct target *target)
@@ -84,13 +85,13 @@ static double cispo(const struct target *target)
     return -clipped(target, exp(target->p - target->q)) * target->advantage * target->p;
 }
 
-static struct slope cispo_slope(const struct target *target)
+static struct loss_gradient cispo_loss_gradient(const struct target *target)
 {
-    struct slope slope = importance_sampling_slope(target);
-    slope.low = (float)target->settings[CLIP_LOW];
-    slope.high = (float)target->settings[CLIP_HIGH];
-    slope.clamps = true;
-    return slope;
+    struct loss_gradient loss_gradient = importance_sampling_loss_gradient(target);
+    loss_gradient.clip_low = (float)target->settings[CLIP_LOW];
+    loss_gradient.clip_high = (float)target->settings[CLIP_HIGH];
+    loss_gradient.clamps = true;
+    return loss_gradient;
 }
 
 static double dro(const struct target *target)
@@ -99,9 +100,9 @@ static double dro(const struct target *target)
     return -target->advantage * target->p + target->settings[BETA] * gap * gap / 2;
 }
 
-static struct slope dro_slope(const struct target *target)
+static struct loss_gradient dro_loss_gradient(const struct target *target)
 {
-    return (struct slope){
+    return (struct loss_gradient){
         .constant = (float)-target->advantage, .linear = (float)target->settings[BETA], .reference = (float)target->q};
 }
 
@@ -109,7 +110,7 @@ static struct slope dro_slope(const struct target *target)
 static const struct loss_kind {
     const char *name;
     double (*term)(const struct target *target);
-    struct slope (*slope)(const struct target *target);
+    struct loss_gradient (*loss_gradient)(const struct target *target);
     unsigned inputs;
     bool masked_by_advantage, takes_rows;
     struct {
@@ -117,14 +118,15 @@ static const struct loss_kind {
         double fallback;
     } settings[LOSS_SETTINGS];
 } kinds[] = {
-    {"cross_entropy", cross_entropy, cross_entropy_slope, NEEDS(INPUT_WEIGHTS), .takes_rows = true},
-    {"importance_sampling", importance_sampling, importance_sampling_slope, POLICY_INPUTS, .masked_by_advantage = true},
-    {"ppo", ppo, ppo_slope, POLICY_INPUTS, .masked_by_advantage = true,
+    {"cross_entropy", cross_entropy, cross_entropy_loss_gradient, NEEDS(INPUT_WEIGHTS), .takes_rows = true},
+    {"importance_sampling", importance_sampling, importance_sampling_loss_gradient, POLICY_INPUTS,
+     .masked_by_advantage = true},
+    {"ppo", ppo, ppo_loss_gradient, POLICY_INPUTS, .masked_by_advantage = true,
      .settings = {{"clip_low_threshold", 0.8}, {"clip_high_threshold", 1.2}}},
-    {"cispo", cispo, cispo_slope, POLICY_INPUTS, .masked_by_advantage = true,
+    {"cispo", cispo, cispo_loss_gradient, POLICY_INPUTS, .masked_by_advantage = true,
      .settings = {{"clip_low_threshold", 0}, {"clip_high_threshold", 4}}},
-    {"dro", dro, dro_slope, POLICY_INPUTS, .settings = {{"beta", 0.05}}},
-    {"gspo", gspo, gspo_slope, POLICY_INPUTS | NEEDS(INPUT_RATIO_MASK), .masked_by_advantage = true,
+    {"dro", dro, dro_loss_gradient, POLICY_INPUTS, .settings = {{"beta", 0.05}}},
+    {"gspo", gspo, gspo_loss_gradient, POLICY_INPUTS | NEEDS(INPUT_RATIO_MASK), .masked_by_advantage = true,
      .settings = {{"clip_low_threshold", 1 - 3e-4}, {"clip_high_threshold", 1 + 4e-4}}},
 };
 
@@ -221,17 +223,18 @@ static struct target target_of(const struct loss *loss, const struct datum *datu
                            input_at(datum, INPUT_ADVANTAGES, target, 0), datum_gap, loss->settings};
 }
 
-struct slope loss_slope(const struct loss *loss, const struct datum *datum, size_t target, double datum_gap)
+struct loss_gradient loss_gradient_rule(const struct loss *loss, const struct datum *datum, size_t target,
+                                        double datum_gap)
 {
     if (!loss_counts(loss, datum, target))
-        return (struct slope){0};
+        return (struct loss_gradient){0};
     struct target seen = target_of(loss, datum, target, NAN, datum_gap);
-    struct slope slope = kinds[loss->kind].slope(&seen);
+    struct loss_gradient loss_gradient = kinds[loss->kind].loss_gradient(&seen);
     float weight = (float)input_at(datum, INPUT_WEIGHTS, target, 1);
-    slope.constant *= weight;
-    slope.linear *= weight;
-    slope.weight *= weight;
-    return slope;
+    loss_gradient.constant *= weight;
+    loss_gradient.linear *= weight;
+    loss_gradient.weight *= weight;
+    return loss_gradient;
 }
 
 static double term_of(const struct loss *loss, const struct datum *datum, size_t target, float logprob,

@@ -34,7 +34,8 @@ bool loss_set(struct loss *loss, const char *setting, double value, struct error
 /* Checks the whole request, and names the datum at fault. */
 bool training_check(const struct training *training, const struct model_config *config, struct error *err);
 
-struct slope loss_slope(const struct loss *loss, const struct datum *datum, size_t target, double datum_gap);
+struct loss_gradient loss_gradient_rule(const struct loss *loss, const struct datum *datum, size_t target,
+                                        double datum_gap);
 
 /* Some losses look at a datum as a whole: at the mean of our logprob less the sampler's, over its masked-in targets. */
 bool loss_needs_datum_gap(const struct loss *loss);

@@ -9,7 +9,7 @@ struct trainer {
     struct pass pass;
     struct chunk *chunks;
     int learning_chunks; /* the first so many have a loss */
-    struct slope *slopes;
+    struct loss_gradient *loss_gradients;
     float *logprobs; /* in the caller's order */
     double *datum_gaps;
 };
@@ -37,13 +37,13 @@ static void cut_chunks(struct trainer *trainer, int shares, int capacity)
     add_chunks(trainer, starts[shares], trainer->packing.batch.output_count, capacity);
 }
 
-static void find_slopes(struct trainer *trainer, int shares)
+static void find_loss_gradients(struct trainer *trainer, int shares)
 {
     const struct packing *packing = &trainer->packing;
     for (int cell = 0; cell < packing->first_cell[packing->learning_rows[shares]]; cell++) {
         const struct origin *origin = &packing->origins[cell];
-        trainer->slopes[cell] =
-            loss_slope(origin->loss, origin->datum, (size_t)origin->target, trainer->datum_gaps[origin->datum_index]);
+        trainer->loss_gradients[cell] = loss_gradient_rule(origin->loss, origin->datum, (size_t)origin->target,
+                                                           trainer->datum_gaps[origin->datum_index]);
     }
 }
 
@@ -62,15 +62,15 @@ static bool prepare(struct trainer *trainer, const struct model *model, const st
     size_t cells = (size_t)cell_count(trainer);
     bool learns = trainer->packing.learning_rows[count] > 0;
     trainer->chunks = arena_new(arena, (size_t)(batch->rows / capacity) + (size_t)count + 1, sizeof(struct chunk), err);
-    trainer->slopes = arena_new(arena, learns ? cells : 0, sizeof *trainer->slopes, err);
+    trainer->loss_gradients = arena_new(arena, learns ? cells : 0, sizeof *trainer->loss_gradients, err);
     trainer->logprobs = arena_new(arena, cells, sizeof(float), err);
     trainer->datum_gaps = arena_new(arena, (size_t)trainer->packing.datum_count, sizeof(double), err);
-    if (!trainer->chunks || !trainer->slopes || !trainer->logprobs || !trainer->datum_gaps)
+    if (!trainer->chunks || !trainer->loss_gradients || !trainer->logprobs || !trainer->datum_gaps)
         return false;
     cut_chunks(trainer, count, capacity);
-    find_slopes(trainer, count);
+    find_loss_gradients(trainer, count);
     batch->chunks = trainer->chunks;
-    batch->slopes = learns ? trainer->slopes : NULL;
+    batch->loss_gradients = learns ? trainer->loss_gradients : NULL;
     return true;
 }
 
@@ -108,8 +108,8 @@ static void find_datum_gaps(struct trainer *trainer, const struct share *shares,
              logprobs += datum_target_count(datum++))
             *gap++ = loss_datum_gap(&training->loss, datum, logprobs);
     }
-    find_slopes(trainer, count);
-    unembed_update_slopes(&trainer->pass);
+    find_loss_gradients(trainer, count);
+    unembed_update_loss_gradients(&trainer->pass);
 }
 
 const float *trainer_run(struct model *model, const struct share *shares, int count, struct arena *arena,

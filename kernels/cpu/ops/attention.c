@@ -159,8 +159,8 @@ static void attend(const struct attention *op, const struct block *block, const 
         for (size_t i = visible; i < MAX(whole, end); i++)
             scores[i] = i < whole ? -INFINITY : 0;
         float maximum = row_max(scores, whole), sum = row_exp(scores, whole, maximum, 1, scores);
-        if (op->log_sums)
-            op->log_sums[query] = maximum + logf(sum);
+        if (op->logsumexps)
+            op->logsumexps[query] = maximum + logf(sum);
         scratch->queries[row] = 1 / sum; /* the queries are no longer needed */
     }
     for (size_t first = 0; first < end; first += run.count) {
@@ -191,7 +191,7 @@ static void attention_task(const void *context, size_t begin, size_t end, int th
 {
     const struct job *job = context;
     const struct attention *op = job->op;
-    struct scratch scratch = scratch_for(op, job->context, thread);
+    struct scratch scratch = scratch_for(op, job->max_context, thread);
     size_t key_heads = (size_t)op->heads.keys, per_part = key_heads * (size_t)op->batch->segment_count;
     for (size_t task = begin; task < end; task++) {
         /* Late tokens cost the most, so they go first. */
@@ -216,7 +216,7 @@ static void attention_task(const void *context, size_t begin, size_t end, int th
 
 static void attention_forward(struct device *device, const struct attention *op)
 {
-    struct job job = {op, padded_context(op->batch), CEIL_DIV((size_t)op->batch->longest, TASK_TOKENS)};
+    struct job job = {op, padded_context(op->batch), CEIL_DIV((size_t)op->batch->max_segment_rows, TASK_TOKENS)};
     size_t per_part = (size_t)op->batch->segment_count * (size_t)op->heads.keys;
     pool_run(cpu_of(device)->pool, job.parts * per_part, 1, attention_task, &job);
 }

@@ -25,7 +25,7 @@ static inline size_t segment_end(const struct segment *segment)
 /* The workspace of a batch is cut by its furthest position, with whole blocks of keys. */
 static inline size_t padded_context(const struct batch_description *batch)
 {
-    return ROUND_UP((size_t)batch->context, KEY_BLOCK);
+    return ROUND_UP((size_t)batch->max_context, KEY_BLOCK);
 }
 
 /* One head of a row of q, k, the values or the like. */

@@ -37,9 +37,10 @@ size_t attention_backward_floats(const struct head_shape *heads, size_t threads,
 
 static struct scratch scratch_for(const struct job *job, int thread)
 {
-    size_t padded = padded_size(job->op->heads.size), positions = job->context * padded, block = QUERY_BLOCK * padded;
+    size_t padded = padded_size(job->op->heads.size), positions = job->max_context * padded,
+           block = QUERY_BLOCK * padded;
     struct scratch scratch;
-    scratch.key_panels = job->scratch + (size_t)thread * scratch_floats(&job->op->heads, job->context);
+    scratch.key_panels = job->scratch + (size_t)thread * scratch_floats(&job->op->heads, job->max_context);
     scratch.value_panels = scratch.key_panels + positions;
     scratch.key_rows = scratch.value_panels + positions;
     scratch.dk = scratch.key_rows + positions;
@@ -55,7 +56,7 @@ static struct scratch scratch_for(const struct job *job, int thread)
 /* Consecutive queries of one head. */
 struct block {
     size_t rows, first_position, size, padded;
-    float log_sums[QUERY_BLOCK];
+    float logsumexps[QUERY_BLOCK];
     float expected[QUERY_BLOCK]; /* dout . out, the mean of the probabilities' gradients */
 };
 
@@ -87,7 +88,7 @@ static void meet_keys(const struct block *block, const struct scratch *scratch, 
         for (size_t hidden = MAX(block->first_position + row + 1, first); hidden < first + columns; hidden++)
             probabilities[hidden - first] = -INFINITY;
         for (size_t i = 0; i < columns; i += LANES) {
-            vec p = vec_exp(vec_sub(vec_load(probabilities + i), vec_splat(block->log_sums[row])));
+            vec p = vec_exp(vec_sub(vec_load(probabilities + i), vec_splat(block->logsumexps[row])));
             vec_store(probabilities + i, p);
             vec_store(dscores + i, vec_mul(p, vec_sub(vec_load(dscores + i), vec_splat(block->expected[row]))));
         }
@@ -148,7 +149,7 @@ static void segment_backward(const struct job *job, const struct segment *segmen
                 vec_store(scratch->q + row * padded + i, vec_mul(vec_load_some(q + i, size - i), vec_splat(scale)));
                 vec_store(scratch->dout + row * padded + i, vec_load_some(dout + i, size - i));
             }
-            block.log_sums[row] = op->log_sums[(first_row + row) * heads + head];
+            block.logsumexps[row] = op->logsumexps[(first_row + row) * heads + head];
             block.expected[row] = row_dot(dout, head_at(op, op->out, first_row + row, head), size);
         }
         size_t visible = block.first_position + block.rows;

@@ -88,7 +88,7 @@ INLINE void activation_backward(const struct head *head, int index, int row, flo
     for (size_t i = 0; i < head->size; i += LANES) {
         vec sum = weighted_sum(head, inputs, i), open = vec_sigmoid(sum);
         vec_store(silus + i, vec_mul(sum, open));
-        vec_store(derivatives + i, vec_silu_slope(sum, open));
+        vec_store(derivatives + i, vec_silu_derivative(sum, open));
     }
     if (head->normalized)
         head_norm_backward(silus, head->size, head_inverse_rms(silus, head->size, head->op->epsilon), dy);
@@ -145,7 +145,7 @@ static void heads_task(const void *context, size_t begin, size_t end, int thread
     for (size_t task = begin; task < end; task++) {
         if (task == begin || task % trees == 0)
             head_select(&head, (int)(task / trees));
-        int first = recurrence->trees[task % trees], count = recurrence->trees[task % trees + 1] - first;
+        int first = recurrence->tree_starts[task % trees], count = recurrence->tree_starts[task % trees + 1] - first;
         for (int i = 0; i < count; i++) {
             if (job->dy.data)
                 backward_range(head, first + count - 1 - i, job->dy);

@@ -242,7 +242,8 @@ static void strip_task(const void *context, size_t begin, size_t end, int thread
            floats = job->length * LANES;
     _Alignas(64) float values[job->length][LANES];
     for (size_t task = begin; task < end; task++) {
-        int first = recurrence->trees[task / per_tree], count = recurrence->trees[task / per_tree + 1] - first;
+        int first = recurrence->tree_starts[task / per_tree],
+            count = recurrence->tree_starts[task / per_tree + 1] - first;
         size_t offset = task % per_tree * floats;
         for (int i = 0; i < count; i++) {
             const struct scan_range *range = &recurrence->ranges[first + (job->backward ? count - 1 - i : i)];

@@ -21,7 +21,7 @@ INLINE void run_head(const struct job *job, size_t row, size_t first, bool backw
         vec_store_some(y + i, left, vec_mul(silu, normed));
         if (backward) {
             vec given = vec_load_some(dy + i, left);
-            vec_store_some(z + i, left, vec_mul(vec_mul(given, normed), vec_silu_slope(gate, open)));
+            vec_store_some(z + i, left, vec_mul(vec_mul(given, normed), vec_silu_derivative(gate, open)));
             vec_store_some(dy + i, left, vec_mul(vec_mul(given, silu), weight));
         }
     }

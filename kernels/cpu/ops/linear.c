@@ -20,13 +20,13 @@ struct projection {
     const float *bias;
     const struct span *spans;
     size_t span_count;
-    struct tensor x, y, low;
+    struct tensor x, y, intermediate;
     struct linear_gradients d;
 };
 
 /* low = scale wide factor' */
 static void shrink(struct cpu *cpu, const struct span *span, const struct factor *factor, struct tensor wide,
-                   struct tensor low)
+                   struct tensor intermediate)
 {
     dots_run(cpu, &(struct dots){
                       .rows = span->rows,
@@ -37,29 +37,29 @@ static void shrink(struct cpu *cpu, const struct span *span, const struct factor
                       .b = factor->values,
                       .b_stride = factor->stride,
                       .scale = span->scale,
-                      .c = tensor_floats(low, span->first_row),
-                      .c_stride = low.stride,
+                      .c = tensor_floats(intermediate, span->first_row),
+                      .c_stride = intermediate.stride,
                   });
 }
 
 /* low factor, to be added to the span's rows */
-static struct addend expansion(const struct span *span, const struct factor *factor, struct tensor low)
+static struct addend expansion(const struct span *span, const struct factor *factor, struct tensor intermediate)
 {
     return (struct addend){span->first_row, span->rows, span->rank,
-                           left_rows(tensor_floats(low, span->first_row), low.stride),
+                           left_rows(tensor_floats(intermediate, span->first_row), intermediate.stride),
                            right_rows(factor->values, factor->stride)};
 }
 
 /* factor's gradient += low' wide */
-static void add_gradient(struct cpu *cpu, const struct span *span, const struct factor *factor, struct tensor low,
-                         struct tensor wide)
+static void add_gradient(struct cpu *cpu, const struct span *span, const struct factor *factor,
+                         struct tensor intermediate, struct tensor wide)
 {
     if (factor->gradient)
         product_run(cpu, &(struct product){
                              .rows = span->rank,
                              .columns = (size_t)wide.width,
                              .depth = span->rows,
-                             .a = left_transposed(tensor_floats(low, span->first_row), low.stride),
+                             .a = left_transposed(tensor_floats(intermediate, span->first_row), intermediate.stride),
                              .b = right_rows(tensor_floats(wide, span->first_row), wide.stride),
                              .c = factor->gradient,
                              .c_stride = factor->stride,
@@ -84,8 +84,8 @@ static void project(const struct projection *p)
 {
     struct addend addends[p->span_count + 1];
     for (size_t i = 0; i < p->span_count; i++) {
-        shrink(p->cpu, &p->spans[i], &p->spans[i].lora.a, p->x, p->low);
-        addends[i] = expansion(&p->spans[i], &p->spans[i].lora.b, p->low);
+        shrink(p->cpu, &p->spans[i], &p->spans[i].lora.a, p->x, p->intermediate);
+        addends[i] = expansion(&p->spans[i], &p->spans[i].lora.b, p->intermediate);
     }
     if (!p->y.data)
         return;
@@ -108,8 +108,8 @@ static void project_backward(const struct projection *p)
 {
     struct addend addends[p->span_count + 1];
     for (size_t i = 0; i < p->span_count; i++) {
-        shrink(p->cpu, &p->spans[i], &p->spans[i].lora.b, p->d.y, p->d.low);
-        addends[i] = expansion(&p->spans[i], &p->spans[i].lora.a, p->d.low);
+        shrink(p->cpu, &p->spans[i], &p->spans[i].lora.b, p->d.y, p->d.intermediate);
+        addends[i] = expansion(&p->spans[i], &p->spans[i].lora.a, p->d.intermediate);
     }
     if (p->d.x.data)
         product_run(p->cpu, &(struct product){
@@ -129,8 +129,8 @@ static void project_backward(const struct projection *p)
 static void add_gradients(const struct projection *p)
 {
     for (const struct span *span = p->spans; span < p->spans + p->span_count; span++) {
-        add_gradient(p->cpu, span, &span->lora.b, p->low, p->d.y);
-        add_gradient(p->cpu, span, &span->lora.a, p->d.low, p->x);
+        add_gradient(p->cpu, span, &span->lora.b, p->intermediate, p->d.y);
+        add_gradient(p->cpu, span, &span->lora.a, p->d.intermediate, p->x);
     }
 }
 
@@ -191,9 +191,9 @@ static void for_projections(struct cpu *cpu, const struct linear *op, const stru
                 .span_count = list_spans(op, part, expert, spans),
                 .x = tensor_rows(op->x, first, rows),
                 .y = window(op->y, first, rows, column, part->weight.outputs),
-                .low = window(op->low, first, rows, i * rank, rank),
+                .intermediate = window(op->intermediate, first, rows, i * rank, rank),
                 .d.y = window(d->y, first, rows, column, part->weight.outputs),
-                .d.low = window(d->low, first, rows, i * rank, rank),
+                .d.intermediate = window(d->intermediate, first, rows, i * rank, rank),
                 .d.x = tensor_rows(d->x, first, rows),
                 .d.accumulates = d->accumulates || i > 0,
             };
@@ -210,7 +210,7 @@ static struct tensor grouped_of(const struct linear *op)
     for (int i = 0; i < op->part_count; i++)
         outputs += op->parts[i].weight.outputs;
     int width = op->combines ? outputs : op->parts[0].weight.inputs;
-    return (struct tensor){op->workspace, DTYPE_F32, routing_places(op->routing), width, (size_t)width};
+    return (struct tensor){op->workspace, DTYPE_F32, routing_permuted_rows(op->routing), width, (size_t)width};
 }
 
 static size_t workspace(const struct device *device, const struct linear *op, bool backward)
@@ -249,7 +249,7 @@ static void backward(struct device *device, const struct linear *op, const struc
     if (op->combines)
         grouped.y = dispatched(cpu, op, d->y);
     if (combines_dx)
-        grouped = (struct linear_gradients){d->y, d->low, grouped_of(op)};
+        grouped = (struct linear_gradients){d->y, d->intermediate, grouped_of(op)};
     for_projections(cpu, op, &grouped, d->y.rows, project_backward);
     if (combines_dx)
         routing_combine(cpu, op->routing, grouped.x, d->accumulates, d->x);

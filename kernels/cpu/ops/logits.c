@@ -15,14 +15,14 @@ static void for_rows(struct device *device, const struct logits *logits, pool_ta
     pool_run(cpu_of(device)->pool, (size_t)logits->values.rows, rows_per_task((size_t)logits->values.width), task, job);
 }
 
-static float *pair_of(const struct logits *logits, int part, size_t row)
+static float *pair_of(const struct logits *logits, int shard, size_t row)
 {
-    return logits->totals + 2 * ((size_t)part * (size_t)logits->values.rows + row);
+    return logits->partial_sums + 2 * ((size_t)shard * (size_t)logits->values.rows + row);
 }
 
 static float *cell_totals(const struct logits *logits)
 {
-    return pair_of(logits, logits->parts, 0);
+    return pair_of(logits, logits->shards, 0);
 }
 
 static void sum_part(const float *x, size_t width, float pair[2])
@@ -35,13 +35,13 @@ static void sum_part(const float *x, size_t width, float pair[2])
     pair[1] = (float)sum;
 }
 
-static double log_sum_of(const struct logits *logits, size_t row)
+static double logsumexp_of(const struct logits *logits, size_t row)
 {
     double maximum = -INFINITY, sum = 0;
-    for (int part = 0; part < logits->parts; part++) /* with fmax, gcc 12 for arm64 crashes */
-        maximum = MAX(pair_of(logits, part, row)[0], maximum);
-    for (int part = 0; part < logits->parts; part++)
-        sum += pair_of(logits, part, row)[1] * exp(pair_of(logits, part, row)[0] - maximum);
+    for (int shard = 0; shard < logits->shards; shard++) /* with fmax, gcc 12 for arm64 crashes */
+        maximum = MAX(pair_of(logits, shard, row)[0], maximum);
+    for (int shard = 0; shard < logits->shards; shard++)
+        sum += pair_of(logits, shard, row)[1] * exp(pair_of(logits, shard, row)[0] - maximum);
     return maximum + log(sum);
 }
 
@@ -50,16 +50,16 @@ static void totals_task(const void *context, size_t begin, size_t end, int threa
     (void)thread;
     const struct logits *logits = context;
     for (size_t row = begin; row < end; row++) {
-        sum_part(tensor_floats(logits->values, row), (size_t)logits->values.width, pair_of(logits, logits->part, row));
+        sum_part(tensor_floats(logits->values, row), (size_t)logits->values.width, pair_of(logits, logits->shard, row));
         for (int cell = logits->first_cells[row]; cell < logits->first_cells[row + 1]; cell++)
             if (logit_of(logits, row, cell))
                 cell_totals(logits)[cell - logits->first_cells[0]] = *logit_of(logits, row, cell);
     }
 }
 
-static void totals(struct device *device, const struct logits *logits)
+static void partial_sums(struct device *device, const struct logits *logits)
 {
-    memset(logits->totals, 0, logits_total_count(logits) * sizeof(float));
+    memset(logits->partial_sums, 0, logits_partial_sum_count(logits) * sizeof(float));
     for_rows(device, logits, totals_task, logits);
 }
 
@@ -67,16 +67,16 @@ static void logprobs(struct device *device, const struct logits *logits)
 {
     (void)device;
     for (size_t row = 0; row < (size_t)logits->values.rows; row++) {
-        double log_sum = log_sum_of(logits, row);
-        logits->log_sums[row] = (float)log_sum;
+        double logsumexp = logsumexp_of(logits, row);
+        logits->logsumexps[row] = (float)logsumexp;
         for (int cell = logits->first_cells[row]; cell < logits->first_cells[row + 1]; cell++)
-            logits->cells[cell].logprob = (float)(cell_totals(logits)[cell - logits->first_cells[0]] - log_sum);
+            logits->cells[cell].logprob = (float)(cell_totals(logits)[cell - logits->first_cells[0]] - logsumexp);
     }
 }
 
 struct backward_job {
     const struct logits *logits;
-    const struct slope *slopes;
+    const struct loss_gradient *loss_gradients;
 };
 
 static void backward_task(const void *context, size_t begin, size_t end, int thread)
@@ -89,21 +89,21 @@ static void backward_task(const void *context, size_t begin, size_t end, int thr
         int first = logits->first_cells[row], last = logits->first_cells[row + 1];
         float *x = tensor_floats(logits->values, row), total = 0;
         for (int i = first; i < last; i++)
-            total += slope_at(&job->slopes[i], logits->cells[i].logprob);
-        vec log_sum = vec_splat(logits->log_sums[row]), scale = vec_splat(-total);
+            total += loss_gradient_at(&job->loss_gradients[i], logits->cells[i].logprob);
+        vec logsumexp = vec_splat(logits->logsumexps[row]), scale = vec_splat(-total);
         for (size_t i = 0, left = width; i < width; i += LANES, left -= LANES)
-            vec_store_some(x + i, left, vec_mul(vec_exp(vec_sub(vec_load_some(x + i, left), log_sum)), scale));
+            vec_store_some(x + i, left, vec_mul(vec_exp(vec_sub(vec_load_some(x + i, left), logsumexp)), scale));
         for (int i = first; i < last; i++)
             if (logit_of(logits, row, i))
-                *logit_of(logits, row, i) += slope_at(&job->slopes[i], logits->cells[i].logprob);
+                *logit_of(logits, row, i) += loss_gradient_at(&job->loss_gradients[i], logits->cells[i].logprob);
     }
 }
 
-static void backward(struct device *device, const struct logits *logits, const struct slope *slopes,
+static void backward(struct device *device, const struct logits *logits, const struct loss_gradient *loss_gradients,
                      struct tensor dlogits)
 {
     (void)dlogits; /* they are the logits */
-    for_rows(device, logits, backward_task, &(struct backward_job){logits, slopes});
+    for_rows(device, logits, backward_task, &(struct backward_job){logits, loss_gradients});
 }
 
 /* The total weight of the logits at or above `limit`. Without weights, their number. */
@@ -205,14 +205,14 @@ static void sample_task(const void *context, size_t begin, size_t end, int threa
     int width = logits->values.width;
     for (size_t row = begin; row < end; row++) {
         choose_tokens(job, row, job->workspace + (size_t)thread * (size_t)width);
-        for (int part = 0; part < logits->parts; part++) {
-            int first = part_start(width, part, logits->parts), next = part_start(width, part + 1, logits->parts);
-            sum_part(tensor_floats(logits->values, row) + first, (size_t)(next - first), pair_of(logits, part, row));
+        for (int shard = 0; shard < logits->shards; shard++) {
+            int first = part_start(width, shard, logits->shards), next = part_start(width, shard + 1, logits->shards);
+            sum_part(tensor_floats(logits->values, row) + first, (size_t)(next - first), pair_of(logits, shard, row));
         }
-        double log_sum = log_sum_of(logits, row);
+        double logsumexp = logsumexp_of(logits, row);
         for (int cell = logits->first_cells[row]; cell < logits->first_cells[row + 1]; cell++)
             if (logit_of(logits, row, cell))
-                logits->cells[cell].logprob = (float)(*logit_of(logits, row, cell) - log_sum);
+                logits->cells[cell].logprob = (float)(*logit_of(logits, row, cell) - logsumexp);
     }
 }
 
@@ -228,5 +228,5 @@ static void sample(struct device *device, const struct logits *logits, const str
 
 void logits_install(struct device *device)
 {
-    device->logits = (struct logit_ops){totals, logprobs, backward, sample_workspace, sample};
+    device->logits = (struct logit_ops){partial_sums, logprobs, backward, sample_workspace, sample};
 }

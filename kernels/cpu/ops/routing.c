@@ -5,19 +5,19 @@ static void choose_task(const void *context, size_t begin, size_t end, int threa
 {
     (void)thread;
     const struct routing *routing = context;
-    size_t experts = (size_t)routing->experts, chosen = (size_t)routing->chosen;
+    size_t experts = (size_t)routing->experts, chosen = (size_t)routing->top_k;
     for (size_t row = begin; row < end; row++) {
         float *scores = tensor_floats(routing->scores, row), kept[chosen];
-        int *picks = routing->picks + row * chosen;
-        row_rank(scores, routing->experts, routing->chosen, picks);
-        float sum = row_exp(scores, experts, scores[picks[0]], 1, scores);
+        int *top_experts = routing->top_experts + row * chosen;
+        row_rank(scores, routing->experts, routing->top_k, top_experts);
+        float sum = row_exp(scores, experts, scores[top_experts[0]], 1, scores);
         if (routing->normalizes) {
             sum = 0;
             for (size_t i = 0; i < chosen; i++)
-                sum += kept[i] = scores[picks[i]];
+                sum += kept[i] = scores[top_experts[i]];
             memset(scores, 0, experts * sizeof *scores);
             for (size_t i = 0; i < chosen; i++)
-                scores[picks[i]] = kept[i];
+                scores[top_experts[i]] = kept[i];
         }
         row_scale(scores, experts, 1 / sum, scores);
     }
@@ -26,15 +26,15 @@ static void choose_task(const void *context, size_t begin, size_t end, int threa
 /* Returns the index of a pair's expert among those held here, or -1 if the pair gets no place. */
 static int holder_of(const struct routing *routing, size_t pair)
 {
-    int expert = routing->picks[pair] - routing->first;
-    bool is_padding = routing->batch->row_segments[pair / (size_t)routing->chosen] < 0;
+    int expert = routing->top_experts[pair] - routing->first;
+    bool is_padding = routing->batch->row_segments[pair / (size_t)routing->top_k] < 0;
     return !is_padding && expert >= 0 && expert < routing->count ? expert : -1;
 }
 
 /* A counting sort. Each expert's places are filled from its end, which leaves its counter at its start. */
 static void route(struct device *device, const struct routing *routing)
 {
-    size_t rows = (size_t)routing->batch->rows, chosen = (size_t)routing->chosen;
+    size_t rows = (size_t)routing->batch->rows, chosen = (size_t)routing->top_k;
     pool_run(cpu_of(device)->pool, rows, rows_per_task((size_t)routing->experts * LANES), choose_task, routing);
     memset(routing->starts, 0, ((size_t)routing->count + 1) * sizeof(int));
     for (size_t pair = 0; pair < rows * chosen; pair++)
@@ -44,11 +44,11 @@ static void route(struct device *device, const struct routing *routing)
         routing->starts[expert + 1] += routing->starts[expert];
     for (size_t pair = rows * chosen; pair-- > 0;) {
         int expert = holder_of(routing, pair);
-        int place = routing->places[pair] = expert >= 0 ? --routing->starts[expert] : -1;
-        if (place < 0)
+        int permuted_row = routing->permuted_rows[pair] = expert >= 0 ? --routing->starts[expert] : -1;
+        if (permuted_row < 0)
             continue;
-        routing->sources[place] = (int)(pair / chosen);
-        routing->weights[place] = tensor_floats(routing->scores, pair / chosen)[routing->picks[pair]];
+        routing->sources[permuted_row] = (int)(pair / chosen);
+        routing->weights[permuted_row] = tensor_floats(routing->scores, pair / chosen)[routing->top_experts[pair]];
     }
 }
 
@@ -56,15 +56,17 @@ static void route_backward(struct device *device, const struct routing *routing,
                            struct tensor dlogits)
 {
     (void)device;
-    size_t chosen = (size_t)routing->chosen;
+    size_t chosen = (size_t)routing->top_k;
     for (size_t row = 0; row < (size_t)routing->batch->rows; row++) {
-        const int *picks = routing->picks + row * chosen, *places = routing->places + row * chosen;
+        const int *top_experts = routing->top_experts + row * chosen,
+                  *permuted_rows = routing->permuted_rows + row * chosen;
         float *out = tensor_floats(dlogits, row), mean = 0;
         for (size_t i = 0; i < chosen; i++)
-            mean += places[i] >= 0 ? routing->weights[places[i]] * dweights[places[i]] : 0;
+            mean += permuted_rows[i] >= 0 ? routing->weights[permuted_rows[i]] * dweights[permuted_rows[i]] : 0;
         row_scale(tensor_floats(routing->scores, row), (size_t)routing->experts, -mean, out);
         for (size_t i = 0; i < chosen; i++)
-            out[picks[i]] += places[i] >= 0 ? routing->weights[places[i]] * dweights[places[i]] : 0;
+            out[top_experts[i]] +=
+                permuted_rows[i] >= 0 ? routing->weights[permuted_rows[i]] * dweights[permuted_rows[i]] : 0;
     }
 }
 
@@ -91,10 +93,10 @@ static void dispatch_task(const void *context, size_t begin, size_t end, int thr
 {
     (void)thread;
     const struct job *job = context;
-    size_t chosen = (size_t)job->routing->chosen;
+    size_t chosen = (size_t)job->routing->top_k;
     for (size_t pair = begin * chosen; pair < end * chosen; pair++)
-        if (job->routing->places[pair] >= 0)
-            memcpy(tensor_floats(job->grouped, (size_t)job->routing->places[pair]),
+        if (job->routing->permuted_rows[pair] >= 0)
+            memcpy(tensor_floats(job->grouped, (size_t)job->routing->permuted_rows[pair]),
                    tensor_floats(job->rows, pair / chosen), (size_t)job->rows.width * sizeof(float));
 }
 
@@ -102,22 +104,22 @@ static void combine_task(const void *context, size_t begin, size_t end, int thre
 {
     (void)thread;
     const struct job *job = context;
-    size_t chosen = (size_t)job->routing->chosen, width = (size_t)job->rows.width;
+    size_t chosen = (size_t)job->routing->top_k, width = (size_t)job->rows.width;
     for (size_t row = begin; row < end; row++) {
-        const int *places = job->routing->places + row * chosen;
+        const int *permuted_rows = job->routing->permuted_rows + row * chosen;
         float *sum = tensor_floats(job->rows, row);
         if (!job->accumulates)
             memset(sum, 0, width * sizeof *sum);
         for (size_t i = 0; i < chosen; i++)
-            if (places[i] >= 0)
-                row_add(sum, tensor_floats(job->grouped, (size_t)places[i]), width, sum);
+            if (permuted_rows[i] >= 0)
+                row_add(sum, tensor_floats(job->grouped, (size_t)permuted_rows[i]), width, sum);
     }
 }
 
 static void for_rows(struct cpu *cpu, pool_task *task, const struct job *job)
 {
     pool_run(cpu->pool, (size_t)job->routing->batch->rows,
-             rows_per_task((size_t)job->rows.width * (size_t)job->routing->chosen), task, job);
+             rows_per_task((size_t)job->rows.width * (size_t)job->routing->top_k), task, job);
 }
 
 void routing_dispatch(struct cpu *cpu, const struct routing *routing, struct tensor x, struct tensor grouped)

@@ -105,7 +105,7 @@ INLINE vec vec_sigmoid(vec x)
 }
 
 /* The derivative of silu(x), given sigmoid(x). */
-INLINE vec vec_silu_slope(vec x, vec sigmoid)
+INLINE vec vec_silu_derivative(vec x, vec sigmoid)
 {
     return vec_fma(vec_mul(x, sigmoid), vec_sub(vec_splat(1), sigmoid), sigmoid);
 }

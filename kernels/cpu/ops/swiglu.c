@@ -42,7 +42,7 @@ static float row_backward(const struct job *job, size_t row)
         vec dscaled = vec_load_some(dhidden + i, left), dunscaled = vec_mul(dscaled, scale);
         dscale = vec_fma(dscaled, unscaled, dscale);
         vec_store_some(hidden + i, left, vec_mul(unscaled, scale));
-        vec_store_some(gates + i, left, vec_mul(vec_mul(dunscaled, up), vec_silu_slope(gate, s)));
+        vec_store_some(gates + i, left, vec_mul(vec_mul(dunscaled, up), vec_silu_derivative(gate, s)));
         vec_store_some(ups + i, left, vec_mul(dunscaled, silu));
     }
     return vec_sum(dscale);

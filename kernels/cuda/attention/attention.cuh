@@ -90,7 +90,7 @@ struct tiling {
 
 static inline ON_DEVICE bool tiles_are_segments(const struct batch_description &batch, tiling cut)
 {
-    return (size_t)batch.longest * cut.per_row <= (size_t)cut.size;
+    return (size_t)batch.max_segment_rows * cut.per_row <= (size_t)cut.size;
 }
 
 static inline ON_DEVICE int tile_slots(const struct batch_description &batch, tiling cut)

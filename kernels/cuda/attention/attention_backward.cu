@@ -1,6 +1,6 @@
 /* Attention's backward pass, in two kernels that each own what they write, so that no sum needs atomics.
  *
- *     P = exp(scale q k' - log_sum)     dP = dout v'     dS = P (dP - delta), where delta = dout . out
+ *     P = exp(scale q k' - logsumexp)     dP = dout v'     dS = P (dP - delta), where delta = dout . out
  *     dq = scale dS k                   dk = scale dS' q                      dv = P' dout
  *
  * The first streams keys past a tile of queries, like the forward pass. The second streams queries past a tile of keys.
@@ -44,8 +44,8 @@ INLINE query_summary summarize(const attention_params &p, const query_list &quer
         for (int k = 0; k < CHUNK; k++)
             delta = fmaf(x[k], dx[k], delta);
     }
-    float log_sum = q.exists ? p.op.log_sums[(size_t)q.row * p.op.heads.queries + q.head] : 0;
-    query_summary summary = {log_sum * LOG2_E, positions_seen(queries, index), team_sum<QUAD>(delta)};
+    float logsumexp = q.exists ? p.op.logsumexps[(size_t)q.row * p.op.heads.queries + q.head] : 0;
+    query_summary summary = {logsumexp * LOG2_E, positions_seen(queries, index), team_sum<QUAD>(delta)};
     if (q.exists && threadIdx.x % QUAD == 0)
         *summary_at(p, q.row, q.head) = summary;
     return summary;
@@ -278,11 +278,11 @@ static void launch_backward(struct device *device, const struct attention *op, s
     attention_params p = params_of(op);
     p.aligned = p.aligned && has_aligned_rows(dout);
     size_t queries = tensor_bytes(op->q), keys = tensor_bytes(op->k), key_heads = op->heads.keys;
-    size_t log_sums = (size_t)p.batch.rows * op->heads.queries * sizeof(float);
+    size_t logsumexps = (size_t)p.batch.rows * op->heads.queries * sizeof(float);
     size_t summaries = attention_backward_workspace(&op->heads, p.batch.rows);
     launch(device, attention_dq_kernel<SIZE>,
            {tile_slots(p.batch, {p.group, QUERY_TILE}) * key_heads, ATTENTION_THREADS, sizeof(dq_memory<SIZE>)},
-           4 * queries + 2 * keys + log_sums + summaries, p, dout, dqkv);
+           4 * queries + 2 * keys + logsumexps + summaries, p, dout, dqkv);
     launch(device, attention_dkv_kernel<SIZE>,
            {tile_slots(p.batch, {1, TILE}) * key_heads, ATTENTION_THREADS, sizeof(dkv_memory<SIZE>)},
            2 * queries + 4 * keys + summaries, p, dout, attention_keys(op, dqkv), attention_values(op, dqkv));

@@ -47,7 +47,7 @@ INLINE float output_factor(softmax_state state)
     return __fdividef(1, state.total);
 }
 
-INLINE float log_sum(softmax_state state)
+INLINE float logsumexp(softmax_state state)
 {
     return fmaf(state.maximum, (float)M_LN2, logf(state.total));
 }
@@ -177,8 +177,8 @@ INLINE void store_output(const attention_params &p, const partial<SIZE> &whole, 
     UNROLLED
     for (int r = 0; r < 2; r++) {
         query q = query_in(queries, first_query + lane_row(r));
-        if (p.op.log_sums && q.exists && threadIdx.x % QUAD == 0)
-            p.op.log_sums[(size_t)q.row * p.op.heads.queries + q.head] = log_sum(whole.states[r]);
+        if (p.op.logsumexps && q.exists && threadIdx.x % QUAD == 0)
+            p.op.logsumexps[(size_t)q.row * p.op.heads.queries + q.head] = logsumexp(whole.states[r]);
         factors[r] = output_factor(whole.states[r]);
     }
     store_sums<SIZE>(whole.sums, factors, staging, p.op.heads.size, [&](int row) {
@@ -300,8 +300,8 @@ static void merge_parts(struct device *device, const attention_params &p, const 
             }
         }
         *(unsigned *)(head_at(p, p.op.out, row, head) + column) = scaled_pair(sum.x, sum.y, output_factor(whole));
-        if (p.op.log_sums && column == 0)
-            p.op.log_sums[query] = log_sum(whole);
+        if (p.op.logsumexps && column == 0)
+            p.op.logsumexps[query] = logsumexp(whole);
     });
 }
 
@@ -315,7 +315,7 @@ static split plan_split(const struct device *device, const attention_params &p)
 {
     const struct batch_description &batch = p.batch;
     size_t warps = (size_t)tile_slots(batch, {p.group, WARP_ROWS}) * p.op.heads.keys;
-    size_t parts = CEIL_DIV(batch.context, PART), queries = (size_t)batch.rows * p.op.heads.queries;
+    size_t parts = CEIL_DIV(batch.max_context, PART), queries = (size_t)batch.rows * p.op.heads.queries;
     if (!batch.paged || parts < 2 || warps >= enough_warps(device) || queries > enough_warps(device) * WARP_ROWS ||
         split_bytes(parts, queries, p.op.heads.size) > MOST_SPLIT_BYTES)
         return {1};
@@ -329,7 +329,7 @@ static size_t attention_workspace(const struct device *device, const struct head
     if (!batch->paged)
         return backward ? attention_backward_workspace(heads, batch->rows) : 0;
     size_t queries = MIN((size_t)batch->rows * heads->queries, enough_warps(device) * WARP_ROWS);
-    return MIN(split_bytes(CEIL_DIV(batch->context, PART), queries, heads->size), MOST_SPLIT_BYTES);
+    return MIN(split_bytes(CEIL_DIV(batch->max_context, PART), queries, heads->size), MOST_SPLIT_BYTES);
 }
 
 template <int SIZE>
@@ -346,9 +346,9 @@ static void attention_forward(struct device *device, const struct attention *op)
     const attention_params p = params_of(op);
     const split split = plan_split(device, p);
     size_t queries = (size_t)p.batch.rows * op->heads.queries;
-    size_t positions = p.batch.paged ? p.batch.attended : (size_t)p.batch.rows;
+    size_t positions = p.batch.paged ? p.batch.attended_positions : (size_t)p.batch.rows;
     size_t read = tensor_bytes(op->q) + 2 * positions * p.v.width * sizeof(bf16);
-    size_t written = tensor_bytes(op->out) + (op->log_sums ? queries * sizeof(float) : 0);
+    size_t written = tensor_bytes(op->out) + (op->logsumexps ? queries * sizeof(float) : 0);
     size_t partials = split_bytes(split.parts, queries, op->heads.size);
     FOR_SIZE(op->heads.size, launch_forward)(device, p, split, read + (split.parts > 1 ? partials : written));
     if (split.parts > 1)

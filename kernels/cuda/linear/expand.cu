@@ -55,7 +55,7 @@ void launch_expand(struct device *device, const projection &op)
         return;
     int panels = panel_count(op);
     size_t bytes = (1 + op.stores_out) * tensor_bytes(op.out) + tensor_bytes(op.activation.hidden) +
-                   tensor_bytes(op.low) + factor_bytes(op, !op.backward);
+                   tensor_bytes(op.intermediate) + factor_bytes(op, !op.backward);
     launch(device, lora_expand, {span_tile_count(op, HEIGHT) * CEIL_DIV(panels, WARPS), WARPS * WARP}, bytes, op,
            panels, every_row);
 }

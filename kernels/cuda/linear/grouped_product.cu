@@ -53,8 +53,8 @@ template <class Shape> INLINE copier<Shape> start_copying(const projection &op, 
     copier<Shape> from = {};
     UNROLLED
     for (int i = 0; i < Shape::COPIED_ROWS / ROWS_AT_ONCE; i++) {
-        int place = tile.first + first + i * ROWS_AT_ONCE;
-        from.rows[i] = place < tile.end ? input_row(op, place) : -1;
+        int permuted_row = tile.first + first + i * ROWS_AT_ONCE;
+        from.rows[i] = permuted_row < tile.end ? input_row(op, permuted_row) : -1;
     }
     UNROLLED
     for (int s = 0; s < Shape::COPIED_STRIPS; s++) {
@@ -232,8 +232,8 @@ size_t bytes_of(const projection &op, const struct routing *routing)
 {
     size_t weights = all_outputs(op) * packed_stride(op.inputs) * sizeof(bf16) * usual_experts(routing);
     size_t factors = factor_bytes(op, !op.backward) * (op.gathers ? usual_experts(routing) : 1);
-    size_t in = op.gathers ? tensor_bytes(op.in) + tensor_bytes(op.low)
-                           : placed_bytes(op.in, routing) + placed_bytes(op.low, routing);
+    size_t in = op.gathers ? tensor_bytes(op.in) + tensor_bytes(op.intermediate)
+                           : placed_bytes(op.in, routing) + placed_bytes(op.intermediate, routing);
     return weights + factors + in + (op.stores_out + op.accumulates) * placed_bytes(op.out, routing) +
            placed_bytes(op.activation.hidden, routing);
 }

@@ -158,20 +158,21 @@ size_t bytes_of(const projection &op, const operands &side, bool is_b, const str
 
 } // namespace
 
-/* With a routing, the narrow operand of the shared factor is first added up over each row's places, into `summed_low`.
+/* With a routing, the narrow operand of the shared factor is first added up over each row's places, into
+ * `summed_intermediate`.
  */
 void launch_gradients(struct device *device, const projection &forward, const projection &backward,
-                      const struct routing *routing, struct tensor summed_low)
+                      const struct routing *routing, struct tensor summed_intermediate)
 {
     projection op = forward;
     op.activation = {};
-    job all = {{forward.in, backward.low, op.part_count * CEIL_DIV(op.inputs, PANEL)},
-               {backward.in, forward.low, panel_count(op)},
+    job all = {{forward.in, backward.intermediate, op.part_count * CEIL_DIV(op.inputs, PANEL)},
+               {backward.in, forward.intermediate, panel_count(op)},
                routing ? routing->starts : NULL};
     if (routing) {
         operands &common = forward.gathers ? all.a : all.b, &separate = forward.gathers ? all.b : all.a;
-        launch_combine(device, routing, common.narrow, false, summed_low);
-        common.narrow = summed_low;
+        launch_combine(device, routing, common.narrow, false, summed_intermediate);
+        common.narrow = summed_intermediate;
         separate.experts = routing->count;
     }
     size_t blocks = (size_t)(blocks_of(all.a) + blocks_of(all.b)) * CEIL_DIV(op.spans.rank, RANK_STEP) * op.spans.count;

@@ -113,10 +113,11 @@ template <int COUNT> INLINE void store_rows(bf16 *to, size_t stride, int rows, i
 
 /* Adds RANK_STEP terms to the rows of one tile that are `covered`. The others keep their sums even if the factor holds
  * infinities, which multiplying by zero would not ensure. */
-INLINE void add_ranks(float (&sums)[CHUNK][4], const uint4 *low, const uint4 (&factor)[CHUNK], const bool *covered)
+INLINE void add_ranks(float (&sums)[CHUNK][4], const uint4 *intermediate, const uint4 (&factor)[CHUNK],
+                      const bool *covered)
 {
-    const unsigned first[] = {low[0].x, low[1].x, low[0].y, low[1].y};
-    const unsigned second[] = {low[0].z, low[1].z, low[0].w, low[1].w};
+    const unsigned first[] = {intermediate[0].x, intermediate[1].x, intermediate[0].y, intermediate[1].y};
+    const unsigned second[] = {intermediate[0].z, intermediate[1].z, intermediate[0].w, intermediate[1].w};
     UNROLLED
     for (int i = 0; i < CHUNK; i++) {
         float added[] = {sums[i][0], sums[i][1], sums[i][2], sums[i][3]};
@@ -128,12 +129,13 @@ INLINE void add_ranks(float (&sums)[CHUNK][4], const uint4 *low, const uint4 (&f
     }
 }
 
-/* For each of a tile's places, its row of `low`, or -1 if it is left alone. Lane i has places i, i + WARP and so on. */
+/* For each of a tile's places, its row of `intermediate`, or -1 if it is left alone. Lane i has places i, i + WARP and
+ * so on. */
 template <int TILES> using lane_rows = int[CEIL_DIV(16 * TILES, WARP)];
 
-/* RANK_STEP terms. `low` is the lane's chunk of row 0, or NULL for zeros. */
+/* RANK_STEP terms. `intermediate` is the lane's chunk of row 0, or NULL for zeros. */
 template <int TILES>
-INLINE void add_step(panel_sums<TILES> &sums, const lane_rows<TILES> &rows, const bf16 *low, size_t stride,
+INLINE void add_step(panel_sums<TILES> &sums, const lane_rows<TILES> &rows, const bf16 *intermediate, size_t stride,
                      const uint4 (&factor_rows)[CHUNK])
 {
     uint4 factor[CHUNK];
@@ -150,8 +152,8 @@ INLINE void add_step(panel_sums<TILES> &sums, const lane_rows<TILES> &rows, cons
         for (int h = 0; h < 2; h++) {
             const int row = __shfl_sync(ALL_LANES, rows[m / 2], m % 2 * 16 + 8 * h + threadIdx.x % WARP / 4);
             covered[h] = row >= 0;
-            if (low && covered[h])
-                bits[h] = *(const uint4 *)(low + row * stride);
+            if (intermediate && covered[h])
+                bits[h] = *(const uint4 *)(intermediate + row * stride);
         }
         if (__any_sync(ALL_LANES, covered[0] || covered[1]))
             add_ranks(sums[m], bits, factor, covered);
@@ -167,8 +169,8 @@ INLINE void add_span(panel_sums<TILES> &sums, const projection &op, expert_tile 
     lane_rows<TILES> rows;
     UNROLLED
     for (int i = 0; i * WARP < 16 * TILES; i++) {
-        const int place = tile.first + i * WARP + threadIdx.x % WARP;
-        rows[i] = place >= first && place < end ? input_row(op, place) : -1;
+        const int permuted_row = tile.first + i * WARP + threadIdx.x % WARP;
+        rows[i] = permuted_row >= first && permuted_row < end ? input_row(op, permuted_row) : -1;
     }
     const int last_part = op.backward ? op.part_count - 1 : find_strip(op, panel, 1).part;
     for (int part = find_strip(op, panel, 0).part; part <= last_part; part++) {
@@ -184,8 +186,9 @@ INLINE void add_span(panel_sums<TILES> &sums, const projection &op, expert_tile 
             const int rank = step + t * CHUNK;
             uint4 right[CHUNK];
             load_rows(right, from + rank * factor.stride, factor.stride, span.rank - rank, left);
-            const bf16 *low = rank < span.rank ? bf16_row(op.low, 0) + part * op.spans.rank + rank : NULL;
-            add_step<TILES>(sums, rows, low, op.low.stride, right);
+            const bf16 *intermediate =
+                rank < span.rank ? bf16_row(op.intermediate, 0) + part * op.spans.rank + rank : NULL;
+            add_step<TILES>(sums, rows, intermediate, op.intermediate.stride, right);
         }
     }
 }

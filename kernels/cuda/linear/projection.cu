@@ -7,7 +7,7 @@
 #include "kernels/cuda/linear/blas.h"
 #include "kernels/cuda/linear/projection.cuh"
 
-static projection describe(const struct linear *op, bool backward, struct tensor in, struct tensor low,
+static projection describe(const struct linear *op, bool backward, struct tensor in, struct tensor intermediate,
                            struct tensor out)
 {
     projection p = {};
@@ -29,7 +29,7 @@ static projection describe(const struct linear *op, bool backward, struct tensor
     p.out = out;
     p.stores_out = true;
     if (p.spans.count > 0)
-        p.low = tensor_columns(tensor_rows(low, 0, in.rows), 0, op->part_count * op->spans.rank);
+        p.intermediate = tensor_columns(tensor_rows(intermediate, 0, in.rows), 0, op->part_count * op->spans.rank);
     if (op->routing) {
         p.sources = op->routing->sources;
         p.tiles = op->routing->tiles;
@@ -47,10 +47,10 @@ static struct tensor in_workspace(const struct linear *op, int rows, int width)
 static struct tensor grouped_of(const struct linear *op)
 {
     struct matrix all = blas_matrix_of(op);
-    return in_workspace(op, routing_places(op->routing), op->combines ? all.outputs : all.inputs);
+    return in_workspace(op, routing_permuted_rows(op->routing), op->combines ? all.outputs : all.inputs);
 }
 
-static struct tensor summed_low_of(const struct linear *op)
+static struct tensor summed_intermediate_of(const struct linear *op)
 {
     return op->routing ? in_workspace(op, op->routing->batch->rows, op->part_count * op->spans.rank) : tensor{};
 }
@@ -60,7 +60,7 @@ static size_t workspace(const struct device *, const struct linear *op, bool bac
     if (!op->routing)
         return 0;
     size_t grouped = op->combines || backward ? tensor_extent(grouped_of(op)) : 0;
-    return MAX(grouped, backward ? tensor_extent(summed_low_of(op)) : 0);
+    return MAX(grouped, backward ? tensor_extent(summed_intermediate_of(op)) : 0);
 }
 
 static void project(struct device *device, const struct linear *op, projection p)
@@ -87,7 +87,7 @@ static void project(struct device *device, const struct linear *op, projection p
 
 static void forward(struct device *device, const struct linear *op)
 {
-    projection p = describe(op, false, op->x, op->low, op->y);
+    projection p = describe(op, false, op->x, op->intermediate, op->y);
     p.activation = op->activation;
     p.stores_out = !op->activation.hidden.data || op->keeps_y;
     p.accumulates = op->combines && op->accumulates;
@@ -96,16 +96,17 @@ static void forward(struct device *device, const struct linear *op)
 
 static void backward(struct device *device, const struct linear *op, const struct linear_gradients *d)
 {
-    projection p = describe(op, true, d->y, d->low, d->x);
+    projection p = describe(op, true, d->y, d->intermediate, d->x);
     p.accumulates = d->accumulates;
     project(device, op, p);
 }
 
 static void lora_gradients(struct device *device, const struct linear *op, const struct linear_gradients *d)
 {
-    projection p = describe(op, false, op->x, op->low, {});
+    projection p = describe(op, false, op->x, op->intermediate, {});
     if (p.spans.count > 0)
-        launch_gradients(device, p, describe(op, true, d->y, d->low, {}), op->routing, summed_low_of(op));
+        launch_gradients(device, p, describe(op, true, d->y, d->intermediate, {}), op->routing,
+                         summed_intermediate_of(op));
 }
 
 static bool prepare(struct device *device, const struct linear *op, struct error *err)

@@ -2,8 +2,9 @@
  *
  *     forward:   out = in W' + (scale in a') b        backward:   out = in W + (scale in b') a
  *
- * The product in parentheses is LoRA's shrink, which gives `low`, and the one after it is LoRA's expand. Going forward
- * the parts lie side by side in `out`, and going backward in `in`. Without a routing, a place is the same as a row. */
+ * The product in parentheses is LoRA's shrink, which gives `intermediate`, and the one after it is LoRA's expand. Going
+ * forward the parts lie side by side in `out`, and going backward in `in`. Without a routing, a place is the same as a
+ * row. */
 #pragma once
 
 #include "kernels/cuda/kernel.cuh"
@@ -21,11 +22,12 @@ struct projection {
     int part_count, inputs;
     bool backward;
     struct lora_spans spans; /* none if no part is ever trained */
-    struct tensor in, low, out;
+    struct tensor in, intermediate, out;
     struct swiglu activation;
     bool stores_out, accumulates;
 
-    /* NULL without a routing. With one, `out` has a row for each place, and so have `in` and `low` unless it gathers.
+    /* NULL without a routing. With one, `out` has a row for each place, and so have `in` and `intermediate` unless it
+     * gathers.
      */
     const int *sources;
     const expert_tile *tiles;
@@ -37,7 +39,7 @@ void launch_shrink(struct device *device, const projection &op, const struct rou
 void launch_expand(struct device *device, const projection &op);
 void launch_product(struct device *device, const projection &op, const struct routing *routing);
 void launch_gradients(struct device *device, const projection &forward, const projection &backward,
-                      const struct routing *routing, struct tensor summed_low);
+                      const struct routing *routing, struct tensor summed_intermediate);
 
 /* Adds up each row's places, best expert first. `grouped` is a whole tensor. */
 void launch_combine(struct device *device, const struct routing *routing, struct tensor grouped, bool accumulates,
@@ -50,15 +52,15 @@ void install_swiglu(struct device *device);
  * short tiles give more blocks to read them with. */
 constexpr int SHORT_TILE = SHORTEST_EXPERT_TILE, TALL_TILE = 128;
 
-static inline int tile_height(int places, int experts)
+static inline int tile_height(int permuted_rows, int experts)
 {
-    return places / experts > 48 ? TALL_TILE : SHORT_TILE;
+    return permuted_rows / experts > 48 ? TALL_TILE : SHORT_TILE;
 }
 
 /* How many places there are on average. Only the device knows how many there are in this batch. */
 static inline int usual_places(const struct routing *routing)
 {
-    return (int)CEIL_DIV((int64_t)routing->batch->rows * routing->chosen * routing->count, routing->experts);
+    return (int)CEIL_DIV((int64_t)routing->batch->rows * routing->top_k * routing->count, routing->experts);
 }
 
 static inline int expert_tile_height(const struct routing *routing)
@@ -135,7 +137,8 @@ INLINE int find_place(const int *sources, int first, int end, int row)
         return MAX(first, MIN(row, end));
     if (first == end || sources[end - 1] < row)
         return end;
-    return sources[first] >= row ? first : search(first, end, [&](int place) { return sources[place] >= row; });
+    return sources[first] >= row ? first
+                                 : search(first, end, [&](int permuted_row) { return sources[permuted_row] >= row; });
 }
 
 /* Calls visit(span, first, end) for each span that has some of the tile's places. */
@@ -167,8 +170,8 @@ INLINE struct factor find_factor(const projection &op, const lora_span &span, in
             found.stride};
 }
 
-/* The row of `in` and `low` for a place. */
-INLINE int input_row(const projection &op, int place)
+/* The row of `in` and `intermediate` for a place. */
+INLINE int input_row(const projection &op, int permuted_row)
 {
-    return op.gathers ? op.sources[place] : place;
+    return op.gathers ? op.sources[permuted_row] : permuted_row;
 }

@@ -100,8 +100,9 @@ INLINE void sum_slices(const bf16 *in, size_t in_stride, int rows, const bf16 *f
     }
 }
 
-/* A thread adds up one chunk. The last is filled up with zeros, so that `low` can be read in whole chunks. */
-template <class Shape> INLINE void store_low(bf16 *low, size_t stride, int rows, int ranks, float scale)
+/* A thread adds up one chunk. The last is filled up with zeros, so that `intermediate` can be read in whole chunks. */
+template <class Shape>
+INLINE void store_intermediate(bf16 *intermediate, size_t stride, int rows, int ranks, float scale)
 {
     const int row = threadIdx.x / Shape::ACROSS, first = threadIdx.x % Shape::ACROSS * CHUNK;
     if (row >= rows || first >= ranks)
@@ -118,7 +119,7 @@ template <class Shape> INLINE void store_low(bf16 *low, size_t stride, int rows,
     UNROLLED
     for (int i = 0; i < CHUNK; i++)
         sum[i] = first + i < ranks ? sum[i] * scale : 0;
-    *(uint4 *)(low + row * stride + first) = pack_chunk(sum);
+    *(uint4 *)(intermediate + row * stride + first) = pack_chunk(sum);
 }
 
 /* Each of the experts' tiles is cut into so many `pieces`. */
@@ -143,8 +144,8 @@ template <class Shape> __global__ void THREADS_IN_BLOCK(THREADS) lora_shrink(con
                           (const bf16 *)factor.values + first_rank * factor.stride, factor.stride, ranks,
                           op.backward ? op.parts[part].outputs : op.inputs);
         __syncthreads();
-        store_low<Shape>(bf16_row(op.low, first) + part * op.spans.rank + first_rank, op.low.stride, end - first, ranks,
-                         span.scale);
+        store_intermediate<Shape>(bf16_row(op.intermediate, first) + part * op.spans.rank + first_rank,
+                                  op.intermediate.stride, end - first, ranks, span.scale);
         __syncthreads();
     });
 }
@@ -154,7 +155,7 @@ template <class Shape> void launch_shape(struct device *device, const projection
     int height = routing ? expert_tile_height(routing) : Shape::HEIGHT, pieces = height / Shape::HEIGHT;
     size_t tiles = routing ? (size_t)routing_tiles(routing, height) * pieces : span_tile_count(op, height);
     size_t blocks = tiles * op.part_count * CEIL_DIV(op.spans.rank, Shape::RANKS);
-    size_t bytes = placed_bytes(op.in, routing) + placed_bytes(op.low, routing) +
+    size_t bytes = placed_bytes(op.in, routing) + placed_bytes(op.intermediate, routing) +
                    usual_experts(routing) * factor_bytes(op, op.backward);
     launch(device, lora_shrink<Shape>, {blocks, THREADS, sizeof(Shape)}, bytes, op, pieces);
 }

@@ -92,7 +92,8 @@ static inline scan_phase phase_of(const struct delta_rule &op, bool inner)
 template <bool REVERSED, class Body>
 INLINE void for_ranges(const struct recurrence &recurrence, bool inner, int task, Body body)
 {
-    int first = inner ? recurrence.trees[task] : task, count = inner ? recurrence.trees[task + 1] - first : 1;
+    int first = inner ? recurrence.tree_starts[task] : task,
+        count = inner ? recurrence.tree_starts[task + 1] - first : 1;
     ROLLED
     for (int i = 0; i < count; i++) {
         const struct scan_range range = recurrence.ranges[first + (REVERSED ? count - 1 - i : i)];

@@ -100,7 +100,7 @@ void tensors_compare(const float *actual, const double *expected, size_t count, 
 double *formula_value(const struct formula *formula)
 {
     double *out = unit_new(formula->outputs, sizeof *out);
-    formula->evaluate(formula->context, out);
+    formula->evaluate(formula->max_context, out);
     return out;
 }
 
@@ -115,8 +115,8 @@ static const double *value_after(const struct formula *formula, double *input, c
     return value;
 }
 
-void tensors_compare_slope(const struct formula *formula, const float *dout, double *input, const float *gradient,
-                           size_t count, const char *file, int line)
+void tensors_compare_derivative(const struct formula *formula, const float *dout, double *input, const float *gradient,
+                                size_t count, const char *file, int line)
 {
     const float *direction = random_floats(count);
     const double *ahead = value_after(formula, input, direction, count, NUDGE),

@@ -32,6 +32,6 @@ struct formula {
 double *formula_value(const struct formula *formula);
 /* Checks `gradient`, of the sum of `dout` times the outputs, by nudging the input in random directions. */
 #define assert_gradient(formula, dout, input, gradient, count) \
-    tensors_compare_slope(formula, dout, input, gradient, count, __FILE__, __LINE__)
-void tensors_compare_slope(const struct formula *formula, const float *dout, double *input, const float *gradient,
-                           size_t count, const char *file, int line);
+    tensors_compare_derivative(formula, dout, input, gradient, count, __FILE__, __LINE__)
+void tensors_compare_derivative(const struct formula *formula, const float *dout, double *input, const float *gradient,
+                                size_t count, const char *file, int line);

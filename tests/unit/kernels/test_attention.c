@@ -26,8 +26,8 @@ static struct batch_description *describe(const struct segment *segments, int co
             positions[segments[i].first_row + row] = segments[i].position + row;
             owners[segments[i].first_row + row] = i;
         }
-        batch->longest = MAX(batch->longest, segments[i].rows);
-        batch->context = MAX(batch->context, segments[i].position + segments[i].rows);
+        batch->max_segment_rows = MAX(batch->max_segment_rows, segments[i].rows);
+        batch->max_context = MAX(batch->max_context, segments[i].position + segments[i].rows);
     }
     if (padded) {
         listed[count] = (struct segment){end, .parent = -1};
@@ -79,7 +79,7 @@ static struct example make_example(struct device *device, const struct variant *
         .epsilon = 0.5F,
         .angles = {.width = variant->rope_size},
         .out = random_tensor(batch->rows, queries),
-        .log_sums = random_floats((size_t)batch->rows * variant->heads.queries),
+        .logsumexps = random_floats((size_t)batch->rows * variant->heads.queries),
     };
     op.q = in_place ? tensor_columns(op.qkv, 0, queries) : random_tensor(batch->rows, queries);
     op.k = in_place ? attention_keys(&op, op.qkv) : random_tensor(batch->rows, keys);
@@ -252,7 +252,7 @@ static void check_pages(struct device *device)
         pages[i] = memory + order[i] * plane;
     op.cache = (struct kv_layout){page_count * plane, 1};
     op.out = random_tensor(CONTEXT + 1, op.out.width);
-    op.log_sums = NULL;
+    op.logsumexps = NULL;
     for (struct segment part = {.parent = -1, .pages = pages}; part.position < CONTEXT; part.position += part.rows) {
         int wanted = unit_between(0, 1) ? 1 : unit_between(2, 70);
         part.rows = MIN(wanted, CONTEXT - part.position);

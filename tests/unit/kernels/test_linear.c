@@ -29,7 +29,7 @@ static struct example *make_example(struct device *device, enum dtype dtype, con
         .spans = {&e->span, 1, padded_rank},
         .x = random_tensor(e->rows, e->inputs),
         .y = random_tensor(e->rows, PARTS * e->outputs),
-        .low = random_tensor(e->rows, PARTS * (size_t)padded_rank),
+        .intermediate = random_tensor(e->rows, PARTS * (size_t)padded_rank),
     };
     for (int part = 0; part < PARTS; part++) {
         struct matrix weight =
@@ -48,9 +48,9 @@ static void project_row(const struct example *e, size_t row, int part, double *y
     for (size_t out = 0; out < e->outputs; out++)
         y[out] = dot(x, e->weights[part] + out * e->inputs, e->inputs) + e->op.parts[part].bias[out];
     for (size_t r = 0; r < e->rank && row >= (size_t)e->span.first_row; r++) {
-        double low = e->span.scale * dot(x, e->a[part] + r * e->inputs, e->inputs);
+        double intermediate = e->span.scale * dot(x, e->a[part] + r * e->inputs, e->inputs);
         for (size_t out = 0; out < e->outputs; out++)
-            y[out] += low * e->b[part][r * e->outputs + out];
+            y[out] += intermediate * e->b[part][r * e->outputs + out];
     }
 }
 
@@ -74,7 +74,8 @@ static void check_formula(struct device *device)
         device->linear.forward(device, &e->op);
         assert_close(e->op.y.data, formula_value(&formula), formula.outputs);
 
-        struct linear_gradients d = {random_tensor(e->rows, e->op.y.width), random_tensor(e->rows, e->op.low.width),
+        struct linear_gradients d = {random_tensor(e->rows, e->op.y.width),
+                                     random_tensor(e->rows, e->op.intermediate.width),
                                      random_tensor(e->rows, e->inputs)};
         device->linear.backward(device, &e->op, &d);
         device->linear.lora_gradients(device, &e->op, &d);

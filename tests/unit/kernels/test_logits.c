@@ -23,9 +23,9 @@ static void score(const void *context, double *out)
 
 static struct logits make_logits(struct tensor values, struct cell *cells, const int32_t *first_cells)
 {
-    struct logits logits = {values, .parts = 1, cells, first_cells, first_cells[values.rows]};
-    logits.totals = random_floats(logits_total_count(&logits));
-    logits.log_sums = random_floats((size_t)values.rows);
+    struct logits logits = {values, .shards = 1, cells, first_cells, first_cells[values.rows]};
+    logits.partial_sums = random_floats(logits_partial_sum_count(&logits));
+    logits.logsumexps = random_floats((size_t)values.rows);
     return logits;
 }
 
@@ -39,19 +39,19 @@ static void check_softmax(struct device *device)
         struct example e = {*width, as_doubles(values, ROWS * *width)};
         struct formula formula = {score, &e, ROWS};
         struct cell cells[ROWS];
-        struct slope slopes[ROWS];
+        struct loss_gradient loss_gradients[ROWS];
         for (size_t row = 0; row < ROWS; row++) {
             cells[row] = (struct cell){(int)*width - 1};
-            slopes[row] = (struct slope){.constant = dout[row]};
+            loss_gradients[row] = (struct loss_gradient){.constant = dout[row]};
         }
         struct logits logits = make_logits((struct tensor){values, DTYPE_F32, ROWS, (int)*width, *width}, cells,
                                            (int32_t[]){0, 1, 2, 3, 4, 5});
-        device->logits.totals(device, &logits);
+        device->logits.partial_sums(device, &logits);
         device->logits.logprobs(device, &logits);
         for (size_t row = 0; row < ROWS; row++)
             logprobs[row] = cells[row].logprob;
         assert_close(logprobs, formula_value(&formula), ROWS);
-        device->logits.backward(device, &logits, slopes, logits.values);
+        device->logits.backward(device, &logits, loss_gradients, logits.values);
         assert_gradient(&formula, dout, e.logits, values, ROWS * *width);
     }
 }

@@ -82,7 +82,7 @@ TEST(segments_are_cut_where_children_branch_off_and_into_chunks_from_there)
     for (size_t i = 0; i < COUNT_OF(expected); i++)
         assert_memory_equal(&recurrence.ranges[i], &expected[i], offsetof(struct scan_range, states));
     assert_int_equal(recurrence.tree_count, 2);
-    assert_memory_equal(recurrence.trees, ((int[]){0, 6, 7}), 3 * sizeof(int));
+    assert_memory_equal(recurrence.tree_starts, ((int[]){0, 6, 7}), 3 * sizeof(int));
     assert_int_equal(recurrence.chunk_count, 10);
     assert_memory_equal(&recurrence.chunks[3], (&(struct scan_chunk){138, 62, 1}), sizeof(struct scan_chunk));
     assert_int_equal(recurrence.chunks[9].rows, 0);

@@ -12,7 +12,7 @@ struct example {
     struct batch_description batch;
     struct routing routing;
     double *logits;
-    int places;
+    int permuted_rows;
     size_t rows[ROWS * CHOSEN], experts[ROWS * CHOSEN]; /* of each place */
 };
 
@@ -32,13 +32,13 @@ static struct example *make_example(struct device *device, bool normalizes)
     e->routing = (struct routing){
         .batch = &e->batch,
         .experts = EXPERTS,
-        .chosen = CHOSEN,
+        .top_k = CHOSEN,
         .first = 5,
         .count = 8,
         .normalizes = normalizes,
         .scores = random_tensor(ROWS, EXPERTS),
-        .picks = unit_new(ROWS * CHOSEN, sizeof(int)),
-        .places = unit_new(ROWS * CHOSEN, sizeof(int)),
+        .top_experts = unit_new(ROWS * CHOSEN, sizeof(int)),
+        .permuted_rows = unit_new(ROWS * CHOSEN, sizeof(int)),
         .starts = unit_new(8 + 1, sizeof(int)),
         .sources = unit_new(ROWS * CHOSEN, sizeof(int)),
         .weights = random_floats(ROWS * CHOSEN),
@@ -47,12 +47,12 @@ static struct example *make_example(struct device *device, bool normalizes)
     for (int expert = e->routing.first; expert < e->routing.first + e->routing.count; expert++) {
         for (size_t row = 0; row < ROWS; row++) {
             if (is_chosen(e->logits + row * EXPERTS, expert)) {
-                e->rows[e->places] = row;
-                e->experts[e->places++] = expert;
+                e->rows[e->permuted_rows] = row;
+                e->experts[e->permuted_rows++] = expert;
             }
         }
     }
-    assert_in_range(e->places, ROWS, ROWS * CHOSEN - 1);
+    assert_in_range(e->permuted_rows, ROWS, ROWS * CHOSEN - 1);
     device->linear.route(device, &e->routing);
     return e;
 }
@@ -60,12 +60,12 @@ static struct example *make_example(struct device *device, bool normalizes)
 static void weigh(const void *context, double *weights)
 {
     const struct example *e = context;
-    for (int place = 0; place < e->places; place++) {
-        const double *logits = e->logits + e->rows[place] * EXPERTS;
+    for (int permuted_row = 0; permuted_row < e->permuted_rows; permuted_row++) {
+        const double *logits = e->logits + e->rows[permuted_row] * EXPERTS;
         double sum = 0;
         for (size_t expert = 0; expert < EXPERTS; expert++)
             sum += !e->routing.normalizes || is_chosen(logits, expert) ? exp(logits[expert]) : 0;
-        weights[place] = exp(logits[e->experts[place]]) / sum;
+        weights[permuted_row] = exp(logits[e->experts[permuted_row]]) / sum;
     }
 }
 
@@ -73,10 +73,10 @@ static void check_weights(struct device *device)
 {
     for (int normalizes = 0; normalizes < 2; normalizes++) {
         struct example *e = make_example(device, normalizes);
-        struct formula formula = {weigh, e, e->places};
-        assert_close(e->routing.weights, formula_value(&formula), e->places);
+        struct formula formula = {weigh, e, e->permuted_rows};
+        assert_close(e->routing.weights, formula_value(&formula), e->permuted_rows);
 
-        float *dweights = random_floats(e->places);
+        float *dweights = random_floats(e->permuted_rows);
         struct tensor dlogits = random_tensor(ROWS, EXPERTS);
         device->linear.route_backward(device, &e->routing, dweights, dlogits);
         assert_gradient(&formula, dweights, e->logits, dlogits.data, ROWS * EXPERTS);
@@ -100,12 +100,12 @@ static void project(const void *context, double *y)
     const struct projection *p = context;
     const struct example *e = p->routed;
     bool combines = p->op.combines;
-    memset(y, 0, (combines ? ROWS : (size_t)e->places) * WIDTH * sizeof *y);
-    for (size_t place = 0; place < (size_t)e->places; place++) {
-        size_t expert = e->experts[place] - e->routing.first;
-        const double *x = p->x + (combines ? place : e->rows[place]) * WIDTH;
+    memset(y, 0, (combines ? ROWS : (size_t)e->permuted_rows) * WIDTH * sizeof *y);
+    for (size_t permuted_row = 0; permuted_row < (size_t)e->permuted_rows; permuted_row++) {
+        size_t expert = e->experts[permuted_row] - e->routing.first;
+        const double *x = p->x + (combines ? permuted_row : e->rows[permuted_row]) * WIDTH;
         const double *a = p->a + (combines ? expert * WIDTH : 0), *b = p->b + (combines ? 0 : expert * WIDTH);
-        double *out = y + (combines ? e->rows[place] : place) * WIDTH;
+        double *out = y + (combines ? e->rows[permuted_row] : permuted_row) * WIDTH;
         for (size_t i = 0; i < WIDTH; i++)
             out[i] += dot(x, p->weights + (expert * WIDTH + i) * WIDTH, WIDTH) + 0.5 * dot(x, a, WIDTH) * b[i];
     }
@@ -124,29 +124,29 @@ static void check_projection(struct device *device, bool combines)
 {
     struct example *e = make_example(device, true);
     struct projection p = {e};
-    size_t places = routing_places(&e->routing), factors = e->routing.count * WIDTH;
+    size_t permuted_rows = routing_permuted_rows(&e->routing), factors = e->routing.count * WIDTH;
     struct lora lora = {make_factor(&e->routing, !combines, &p.a), make_factor(&e->routing, combines, &p.b)};
     p.op = (struct linear){
         .parts = {{random_weight(device, (struct matrix){NULL, DTYPE_BF16, WIDTH, WIDTH}, 8, &p.weights)}},
         .part_count = 1,
         .spans = {&(struct lora_span){0, ROWS, 1, 0.5F, &lora}, 1, ROW_ALIGNMENT},
-        .x = random_tensor(combines ? places : ROWS, WIDTH),
-        .y = random_tensor(combines ? ROWS : places, WIDTH),
-        .low = random_tensor(places, ROW_ALIGNMENT),
+        .x = random_tensor(combines ? permuted_rows : ROWS, WIDTH),
+        .y = random_tensor(combines ? ROWS : permuted_rows, WIDTH),
+        .intermediate = random_tensor(permuted_rows, ROW_ALIGNMENT),
         .routing = &e->routing,
         .combines = combines,
     };
     p.op.workspace = unit_new(device->linear.workspace(device, &p.op, true), 1);
     p.x = as_doubles(p.op.x.data, p.op.x.rows * WIDTH);
-    struct formula formula = {project, &p, (combines ? ROWS : (size_t)e->places) * WIDTH};
+    struct formula formula = {project, &p, (combines ? ROWS : (size_t)e->permuted_rows) * WIDTH};
     device->linear.forward(device, &p.op);
     assert_close(p.op.y.data, formula_value(&formula), formula.outputs);
 
-    struct linear_gradients d = {random_tensor(p.op.y.rows, WIDTH), random_tensor(places, ROW_ALIGNMENT),
+    struct linear_gradients d = {random_tensor(p.op.y.rows, WIDTH), random_tensor(permuted_rows, ROW_ALIGNMENT),
                                  random_tensor(p.op.x.rows, WIDTH)};
     device->linear.backward(device, &p.op, &d);
     device->linear.lora_gradients(device, &p.op, &d);
-    assert_gradient(&formula, d.y.data, p.x, d.x.data, (combines ? (size_t)e->places : ROWS) * WIDTH);
+    assert_gradient(&formula, d.y.data, p.x, d.x.data, (combines ? (size_t)e->permuted_rows : ROWS) * WIDTH);
     assert_gradient(&formula, d.y.data, p.a, lora.a.gradient, factors);
     assert_gradient(&formula, d.y.data, p.b, lora.b.gradient, factors);
 }

@@ -11,17 +11,17 @@ constexpr int AHEAD = 8; /* loads that a lane has on their way at a time */
  * than those that it will overwrite. */
 INLINE void choose(const struct routing &routing, size_t row, bool is_padding, int lane)
 {
-    int *picks = routing.picks + row * routing.chosen;
-    for (int i = lane; i < routing.chosen; i += WARP) {
-        routing.places[row * routing.chosen + i] = -1;
+    int *top_experts = routing.top_experts + row * routing.top_k;
+    for (int i = lane; i < routing.top_k; i += WARP) {
+        routing.permuted_rows[row * routing.top_k + i] = -1;
         if (is_padding)
-            picks[i] = -1;
+            top_experts[i] = -1;
     }
     if (is_padding)
         return;
     float *scores = tensor_floats(routing.scores, row), maximum = -INFINITY, sum = 0;
     sort_key last = ~(sort_key)0;
-    for (int i = 0; i < routing.chosen; i++) {
+    for (int i = 0; i < routing.top_k; i++) {
         sort_key best = 0;
         for (int expert = lane; expert < routing.experts; expert += WARP) {
             MAIN_LOOP
@@ -32,7 +32,7 @@ INLINE void choose(const struct routing &routing, size_t row, bool is_padding, i
         }
         last = team_max(best);
         if (lane == 0)
-            picks[i] = column_of(last);
+            top_experts[i] = column_of(last);
     }
     maximum = team_max(maximum);
     for (int expert = lane; expert < routing.experts; expert += WARP) {
@@ -51,16 +51,16 @@ template <class Visit> INLINE void for_pairs(const struct routing &routing, int 
     const int share = ROUND_UP(CEIL_DIV(pairs, WARPS), WARP), lane = threadIdx.x % WARP;
     const int first = threadIdx.x / WARP * share, end = MIN(first + share, pairs);
     for (int start = first; start < end; start += AHEAD * WARP) {
-        int picks[AHEAD];
+        int top_experts[AHEAD];
         UNROLLED
         for (int i = 0; i < AHEAD; i++) {
             MAIN_LOOP
-            picks[i] = start + i * WARP + lane < end ? routing.picks[start + i * WARP + lane] : -1;
+            top_experts[i] = start + i * WARP + lane < end ? routing.top_experts[start + i * WARP + lane] : -1;
         }
         UNROLLED
         for (int i = 0; i < AHEAD; i++)
             if (start + i * WARP < end)
-                visit(start + i * WARP + lane, picks[i] - routing.first);
+                visit(start + i * WARP + lane, top_experts[i] - routing.first);
     }
 }
 
@@ -97,17 +97,18 @@ __global__ void THREADS_IN_BLOCK(THREADS) give_places(const struct routing routi
     }
     for_pairs(routing, own > 0 ? pairs : 0, [&](int pair, int picked) {
         const unsigned lanes = __ballot_sync(ALL_LANES, picked == expert);
-        const int place = next + __popc(lanes & ((1U << lane) - 1));
+        const int permuted_row = next + __popc(lanes & ((1U << lane) - 1));
         if (picked == expert) {
-            routing.places[pair] = place;
-            routing.sources[place] = pair / routing.chosen;
+            routing.permuted_rows[pair] = permuted_row;
+            routing.sources[permuted_row] = pair / routing.top_k;
         }
         next += __popc(lanes);
     });
     __syncthreads();
 
-    for (int place = start + threadIdx.x; place < end; place += THREADS)
-        routing.weights[place] = tensor_floats(routing.scores, routing.sources[place])[routing.first + expert];
+    for (int permuted_row = start + threadIdx.x; permuted_row < end; permuted_row += THREADS)
+        routing.weights[permuted_row] =
+            tensor_floats(routing.scores, routing.sources[permuted_row])[routing.first + expert];
     const bool is_last = expert == routing.count - 1;
     const int tile = first_tile(expert, start, height);
     for (int i = threadIdx.x; tile + i < (is_last ? tiles : first_tile(expert + 1, end, height)); i += THREADS)
@@ -124,7 +125,7 @@ static void route(struct device *device, const struct routing *given)
 {
     const struct routing routing = *given;
     const int32_t *row_segments = routing.batch->row_segments;
-    const int rows = routing.batch->rows, pairs = rows * routing.chosen, height = expert_tile_height(given);
+    const int rows = routing.batch->rows, pairs = rows * routing.top_k, height = expert_tile_height(given);
     for_each<WARP>(device, rows, 2 * tensor_bytes(routing.scores) + 2 * (size_t)pairs * sizeof(int),
                    [=] __device__(size_t row, int lane) { choose(routing, row, row_segments[row] < 0, lane); });
     launch(device, give_places, {(size_t)routing.count, THREADS, sizeof(pair_counts)},
@@ -137,17 +138,17 @@ static void route_backward(struct device *device, const struct routing *given, c
 {
     const struct routing routing = *given;
     const size_t rows = routing.batch->rows, chunks = CEIL_DIV(routing.experts, CHUNK);
-    size_t lists = 2 * (rows * routing.chosen + usual_places(given)) * sizeof(int);
+    size_t lists = 2 * (rows * routing.top_k + usual_places(given)) * sizeof(int);
     for_each(device, rows * chunks, tensor_bytes(routing.scores) + tensor_bytes(dlogits) + lists,
              [=] __device__(size_t item) {
                  const size_t row = item / chunks;
                  const int first = (int)(item - row * chunks) * CHUNK;
                  float scores[CHUNK], own[CHUNK] = {}, mean = 0;
                  load_chunk(scores, tensor_floats(routing.scores, row) + first, routing.experts - first);
-                 for (size_t pair = row * routing.chosen; pair < (row + 1) * routing.chosen; pair++) {
-                     const int place = routing.places[pair], pick = routing.picks[pair];
-                     const float dweight = place >= 0 ? dweights[place] : 0;
-                     mean = place >= 0 ? fmaf(routing.weights[place], dweight, mean) : mean;
+                 for (size_t pair = row * routing.top_k; pair < (row + 1) * routing.top_k; pair++) {
+                     const int permuted_row = routing.permuted_rows[pair], pick = routing.top_experts[pair];
+                     const float dweight = permuted_row >= 0 ? dweights[permuted_row] : 0;
+                     mean = permuted_row >= 0 ? fmaf(routing.weights[permuted_row], dweight, mean) : mean;
                      UNROLLED
                      for (int i = 0; i < CHUNK; i++)
                          own[i] = pick == first + i ? dweight : own[i];
@@ -160,13 +161,13 @@ static void route_backward(struct device *device, const struct routing *given, c
 }
 
 /* Adds a chunk from each of `count` places, which may be -1. */
-INLINE void add_places(float (&sum)[CHUNK], const int *places, int count, const bf16 *from, size_t stride)
+INLINE void add_places(float (&sum)[CHUNK], const int *permuted_rows, int count, const bf16 *from, size_t stride)
 {
     int rows[AHEAD];
     uint4 bits[AHEAD];
     UNROLLED
     for (int j = 0; j < AHEAD; j++)
-        rows[j] = j < count ? places[j] : -1;
+        rows[j] = j < count ? permuted_rows[j] : -1;
     MAIN_LOOP
     UNROLLED
     for (int j = 0; j < AHEAD; j++) {
@@ -185,8 +186,8 @@ INLINE void add_places(float (&sum)[CHUNK], const int *places, int count, const 
 void launch_combine(struct device *device, const struct routing *routing, struct tensor grouped, bool accumulates,
                     struct tensor out)
 {
-    const int *places = routing->places;
-    const int chosen = routing->chosen;
+    const int *permuted_rows = routing->permuted_rows;
+    const int chosen = routing->top_k;
     const size_t rows = routing->batch->rows, chunks = CEIL_DIV(out.width, CHUNK);
     size_t bytes = placed_bytes(grouped, routing) + (1 + accumulates) * tensor_bytes(out) + rows * chosen * sizeof(int);
     for_each(device, rows * chunks, bytes, [=] __device__(size_t item) {
@@ -196,7 +197,7 @@ void launch_combine(struct device *device, const struct routing *routing, struct
         if (accumulates)
             load_chunk(sum, bf16_row(out, row) + first, out.width - first);
         for (int pick = 0; pick < chosen; pick += AHEAD)
-            add_places(sum, places + row * chosen + pick, chosen - pick, (const bf16 *)grouped.data + first,
+            add_places(sum, permuted_rows + row * chosen + pick, chosen - pick, (const bf16 *)grouped.data + first,
                        grouped.stride);
         store_chunk(bf16_row(out, row) + first, out.width - first, sum);
     });
