@@ -23,10 +23,10 @@ libtinkerd_a_SOURCES = \
 	api/routes/training.c api/routes/watching.c \
 	base/age.c base/age.h base/buffer.c base/buffer.h base/clock.c base/clock.h base/codec.c base/codec.h \
 	base/error.c base/error.h base/file.c base/file.h base/json.c base/json.h base/log.c base/log.h base/memory.c \
-	base/memory.h base/pool.c base/pool.h base/process.c base/process.h base/random.h base/secret.c base/secret.h \
-	base/source.c base/source.h base/table.c base/table.h base/tar.c base/tar.h base/text.c base/text.h \
+	base/memory.h base/thread_pool.c base/thread_pool.h base/process.c base/process.h base/random.h base/secret.c base/secret.h \
+	base/stream.c base/stream.h base/table.c base/table.h base/tar.c base/tar.h base/text.c base/text.h \
 	base/thread.c base/thread.h \
-	collectives/collective.c collectives/collective.h collectives/fabric.h collectives/internal.h \
+	collectives/collective.c collectives/collective.h collectives/transport.h collectives/internal.h \
 	collectives/message.c collectives/message.h collectives/tensors.c collectives/tensors.h collectives/world.c \
 	collectives/world.h \
 	engine/command.c engine/command.h engine/request.c engine/request.h engine/watchdog.c engine/watchdog.h \

@@ -3,7 +3,7 @@
 
 #include "base/file.h"
 #include "base/memory.h"
-#include "base/source.h"
+#include "base/stream.h"
 #include "engine/head/engine.h"
 
 #include <jansson.h>
@@ -33,13 +33,13 @@ struct exchange {
     struct arena arena; /* lasts as long as the exchange */
 
     /* A route that begins before its body has come may have that written to a file. */
-    struct draft *upload;
+    struct atomic_file *upload;
     size_t largest_body;
 
     unsigned status; /* 0 until there is a response */
     const char *content_type;
     struct buffer response;
-    struct source *download; /* instead of that */
+    struct stream *download; /* instead of that */
     const char *location;
 
     /* Instead of responding, a handler may ask to be called again: on the thread that may wait for the disk, or when a

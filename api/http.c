@@ -117,7 +117,7 @@ static ssize_t read_download(void *context, uint64_t position, char *out, size_t
     (void)position;
     struct transaction *transaction = context;
     struct buffer *part = &transaction->exchange.response;
-    struct source *download = transaction->exchange.download;
+    struct stream *download = transaction->exchange.download;
     while (transaction->downloaded == part->size) {
         struct error err;
         transaction->downloaded = part->size = 0;
@@ -240,8 +240,8 @@ static void on_completed(void *context, struct MHD_Connection *connection, void 
         return;
     struct exchange *exchange = &transaction->exchange;
     if (exchange->upload)
-        draft_discard(exchange->upload);
-    source_destroy(exchange->download);
+        atomic_file_discard(exchange->upload);
+    stream_destroy(exchange->download);
     json_decref(transaction->json);
     buffer_free(&exchange->body);
     buffer_free(&exchange->response);

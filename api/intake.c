@@ -95,7 +95,7 @@ void intake_add(struct exchange *exchange, const char *data, size_t size)
     if (exchange->status)
         return;
     bool fits = exchange->body.size + size <= exchange->largest_body || fail_too_large(exchange, &err);
-    if (fits && (exchange->upload ? draft_write(exchange->upload, data, size, &err)
+    if (fits && (exchange->upload ? atomic_file_write(exchange->upload, data, size, &err)
                                   : buffer_append(&exchange->body, data, size, &err))) {
         exchange->body.size += exchange->upload ? size : 0;
         return;

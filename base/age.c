@@ -96,7 +96,7 @@ static bool append_stanza(struct buffer *header, const char *recipient, const ui
 }
 
 struct encryption {
-    struct source source, *plain;
+    struct stream source, *plain;
     struct buffer header, pending; /* the header until it has been given out; plain bytes short of a chunk */
     size_t left;                   /* plain bytes that have not been encrypted */
     uint64_t chunks;
@@ -121,7 +121,7 @@ static bool make_header(struct encryption *encryption, const char *recipients, s
     return append_line(header, " ", mac, err) && buffer_append(header, nonce, sizeof nonce, err);
 }
 
-static bool more(struct source *source, struct buffer *out, struct error *err)
+static bool more(struct stream *source, struct buffer *out, struct error *err)
 {
     struct encryption *encryption = (struct encryption *)source;
     struct buffer *pending = &encryption->pending;
@@ -147,20 +147,20 @@ static bool more(struct source *source, struct buffer *out, struct error *err)
     return ok;
 }
 
-static void destroy(struct source *source)
+static void destroy(struct stream *source)
 {
     struct encryption *encryption = (struct encryption *)source;
-    source_destroy(encryption->plain);
+    stream_destroy(encryption->plain);
     buffer_free(&encryption->header);
     buffer_free(&encryption->pending);
     free(encryption);
 }
 
-struct source *age_encrypt(struct source *plain, const char *recipients, struct error *err)
+struct stream *age_encrypt(struct stream *plain, const char *recipients, struct error *err)
 {
     struct encryption *encryption = plain ? memory_new(1, sizeof *encryption, err) : NULL;
     if (!encryption) {
-        source_destroy(plain);
+        stream_destroy(plain);
         return NULL;
     }
     *encryption = (struct encryption){{0, more, destroy}, plain, .left = plain->size};

@@ -2,7 +2,7 @@
  */
 #pragma once
 
-#include "base/source.h"
+#include "base/stream.h"
 
 #define AGE_MAX_RECIPIENTS 10
 #define AGE_RECIPIENTS_SIZE (AGE_MAX_RECIPIENTS * 63 + 1)
@@ -10,4 +10,4 @@
 bool age_check_recipient(const char *recipient, struct error *err);
 
 /* Takes over `plain`, also when it fails, as it does if that is NULL. It must not be empty. */
-struct source *age_encrypt(struct source *plain, const char *recipients, struct error *err);
+struct stream *age_encrypt(struct stream *plain, const char *recipients, struct error *err);

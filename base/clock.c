@@ -44,7 +44,7 @@ void clock_back_off(double since)
         clock_sleep(fmin(waited * SLEEP_SHARE, LONGEST_SLEEP_SECONDS));
 }
 
-void clock_back_off_in_step(double since)
+void clock_back_off_lockstep(double since)
 {
     clock_back_off(since + IN_STEP_SPIN_SECONDS);
 }

@@ -16,4 +16,4 @@ void clock_wait(pthread_cond_t *condition, pthread_mutex_t *mutex, double second
 void clock_back_off(double since);
 
 /* The same with a longer spin, for ranks that compute in step: there every late wake-up delays them all. */
-void clock_back_off_in_step(double since);
+void clock_back_off_lockstep(double since);

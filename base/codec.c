@@ -68,7 +68,7 @@ const void *codec_items(struct codec *codec, const void *items, size_t count, si
     return transfer(codec, items, count * size);
 }
 
-void *codec_room(struct codec *codec, void *items, int *count, size_t size)
+void *codec_alloc(struct codec *codec, void *items, int *count, size_t size)
 {
     codec_value(codec, *count);
     if (!codec->arena)

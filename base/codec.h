@@ -26,7 +26,7 @@ struct codec codec_reader(struct buffer *in, struct arena *arena, struct error *
 void codec_bytes(struct codec *codec, void *value, size_t size);
 void codec_text(struct codec *codec, const char **text);
 const void *codec_items(struct codec *codec, const void *items, size_t count, size_t size);
-void *codec_room(struct codec *codec, void *items, int *count, size_t size);
+void *codec_alloc(struct codec *codec, void *items, int *count, size_t size);
 
 /* Marks the bytes as malformed unless `condition` holds. Returns whether all is still well. */
 bool codec_require(struct codec *codec, bool condition);
@@ -37,4 +37,4 @@ bool codec_require(struct codec *codec, bool condition);
 #define codec_array(codec, field, count) ((field) = codec_items(codec, field, count, sizeof *(field)))
 
 /* The count of an array of structures, and room for them when reading. The caller then describes each one. */
-#define codec_list(codec, field, count) ((field) = codec_room(codec, field, &(count), sizeof *(field)))
+#define codec_list(codec, field, count) ((field) = codec_alloc(codec, field, &(count), sizeof *(field)))

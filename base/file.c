@@ -122,7 +122,7 @@ void file_unmap(struct mapping *mapping)
     *mapping = (struct mapping){0};
 }
 
-bool draft_open(struct draft *draft, const char *path, mode_t mode, struct error *err)
+bool atomic_file_open(struct atomic_file *draft, const char *path, mode_t mode, struct error *err)
 {
     if (!file_path(draft->path, err, "%s", path) || !file_path(draft->temporary, err, "%s.draft", path))
         return false;
@@ -131,7 +131,7 @@ bool draft_open(struct draft *draft, const char *path, mode_t mode, struct error
     return draft->descriptor >= 0 || fail_errno(err, "cannot create %s", path);
 }
 
-bool draft_write(struct draft *draft, const void *data, size_t size, struct error *err)
+bool atomic_file_write(struct atomic_file *draft, const void *data, size_t size, struct error *err)
 {
     for (size_t done = 0; done < size;) {
         ssize_t written = write(draft->descriptor, (const char *)data + done, size - done);
@@ -155,7 +155,7 @@ static bool sync_directory_of(const char *path, struct error *err)
     return ok;
 }
 
-bool draft_commit(struct draft *draft, struct error *err)
+bool atomic_file_commit(struct atomic_file *draft, struct error *err)
 {
     bool ok = fsync(draft->descriptor) == 0 || fail_errno(err, "cannot sync %s", draft->path);
     if (close(draft->descriptor) != 0 && ok)
@@ -166,7 +166,7 @@ bool draft_commit(struct draft *draft, struct error *err)
     return ok && sync_directory_of(draft->path, err);
 }
 
-void draft_discard(struct draft *draft)
+void atomic_file_discard(struct atomic_file *draft)
 {
     close(draft->descriptor);
     (void)unlink(draft->temporary);
@@ -174,11 +174,11 @@ void draft_discard(struct draft *draft)
 
 bool file_write(const char *path, const char *text, mode_t mode, struct error *err)
 {
-    struct draft draft;
-    if (!draft_open(&draft, path, mode, err))
+    struct atomic_file draft;
+    if (!atomic_file_open(&draft, path, mode, err))
         return false;
-    if (draft_write(&draft, text, strlen(text), err))
-        return draft_commit(&draft, err);
-    draft_discard(&draft);
+    if (atomic_file_write(&draft, text, strlen(text), err))
+        return atomic_file_commit(&draft, err);
+    atomic_file_discard(&draft);
     return false;
 }

@@ -31,17 +31,17 @@ bool file_map(const char *path, struct mapping *out, struct error *err);
 void file_unmap(struct mapping *mapping);
 
 /* A file being written under a temporary name. Commit syncs it, renames it, and syncs its directory, in that order. */
-struct draft {
+struct atomic_file {
     int descriptor;
     char path[PATH_MAX], temporary[PATH_MAX];
 };
 
-bool draft_open(struct draft *draft, const char *path, mode_t mode, struct error *err);
-bool draft_write(struct draft *draft, const void *data, size_t size, struct error *err);
+bool atomic_file_open(struct atomic_file *draft, const char *path, mode_t mode, struct error *err);
+bool atomic_file_write(struct atomic_file *draft, const void *data, size_t size, struct error *err);
 
 /* Either of these ends the draft, also when it fails. */
-bool draft_commit(struct draft *draft, struct error *err);
-void draft_discard(struct draft *draft);
+bool atomic_file_commit(struct atomic_file *draft, struct error *err);
+void atomic_file_discard(struct atomic_file *draft);
 
 /* Replaces a file with `text`, through a draft. */
 bool file_write(const char *path, const char *text, mode_t mode, struct error *err);

@@ -43,7 +43,7 @@ static bool read_to_end(int input, double deadline, struct buffer *out, struct e
     return fail(err, ERROR_SERVER, "it did not finish in time");
 }
 
-bool process_ask(const char *const *words, double seconds, struct buffer *out, struct error *err)
+bool process_capture(const char *const *words, double seconds, struct buffer *out, struct error *err)
 {
     int ends[2], status = 0;
     if (pipe2(ends, O_CLOEXEC) != 0)

@@ -10,14 +10,14 @@
 #define TAR_BLOCK ((size_t)512)
 
 struct tar {
-    struct source source;
+    struct stream source;
     struct archive *archive;
     struct buffer *out, piece;
     int count, begun;
     size_t left; /* of the file that was begun last */
     struct {
         const char *name;
-        struct source *source;
+        struct stream *source;
     } files[];
 };
 
@@ -44,7 +44,7 @@ static bool begin_file(struct tar *tar)
     return ok;
 }
 
-static bool more_tar(struct source *source, struct buffer *out, struct error *err)
+static bool more_tar(struct stream *source, struct buffer *out, struct error *err)
 {
     struct tar *tar = (struct tar *)source;
     tar->piece.size = 0;
@@ -59,24 +59,24 @@ static bool more_tar(struct source *source, struct buffer *out, struct error *er
     return ok || fail(err, ERROR_SERVER, "out of memory: cannot make the archive");
 }
 
-static void destroy_tar(struct source *source)
+static void destroy_tar(struct stream *source)
 {
     struct tar *tar = (struct tar *)source;
     archive_write_free(tar->archive);
     for (int i = 0; i < tar->count; i++)
-        source_destroy(tar->files[i].source);
+        stream_destroy(tar->files[i].source);
     buffer_free(&tar->piece);
     free(tar);
 }
 
-struct source *tar_source(const char *const *names, struct source **files, int count, struct error *err)
+struct stream *tar_stream(const char *const *names, struct stream **files, int count, struct error *err)
 {
     struct tar *tar = memory_new(1, sizeof *tar + (size_t)count * sizeof tar->files[0], err);
     bool ok = tar != NULL;
     for (int i = 0; i < count; i++)
         ok = ok && files[i];
     for (int i = 0; i < count && !ok; i++)
-        source_destroy(files[i]);
+        stream_destroy(files[i]);
     if (!ok) {
         free(tar);
         return NULL;

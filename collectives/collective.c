@@ -23,7 +23,7 @@ void collective_scatter(struct communicator *communicator, const void *all, size
     mpi_wait(&request);
 }
 
-void collective_gather(struct communicator *communicator, const void *mine, size_t size, void *all)
+void collective_all_gather(struct communicator *communicator, const void *mine, size_t size, void *all)
 {
     MPI_Request request;
     MPI_Iallgather(mine, mpi_count(size), MPI_BYTE, all, mpi_count(size), MPI_BYTE, communicator->mpi, &request);
@@ -40,7 +40,7 @@ int collective_minimum(struct communicator *communicator, int value)
     return value;
 }
 
-void collective_union(struct communicator *communicator, const void *mine, void *all, size_t size)
+void collective_bitwise_or(struct communicator *communicator, const void *mine, void *all, size_t size)
 {
     MPI_Request request;
     MPI_Iallreduce(mine, all, mpi_count(size), MPI_BYTE, MPI_BOR, communicator->mpi, &request);

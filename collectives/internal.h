@@ -16,7 +16,7 @@ struct communicator {
     struct attachment *attachment; /* to a fabric, or NULL */
 
     /* What the communicators that are made from this one are attached to, or NULL. */
-    const struct fabric *fabric;
+    const struct transport *transport;
     struct device *device;
 };
 

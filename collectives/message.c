@@ -5,7 +5,7 @@
 
 #include <stdlib.h>
 
-struct posting {
+struct pending_send {
     int count;
     MPI_Request requests[];
 };
@@ -17,37 +17,37 @@ int message_largest_tag(void)
     return found ? *largest : 32767; /* the least that the standard allows */
 }
 
-struct posting *message_post(struct communicator *communicator, const int *ranks, int count, int tag, const void *data,
-                             size_t size)
+struct pending_send *message_start_send(struct communicator *communicator, const int *ranks, int count, int tag,
+                                        const void *data, size_t size)
 {
     struct error err;
-    struct posting *posting = memory_new(1, sizeof *posting + (size_t)count * sizeof(MPI_Request), &err);
-    if (!posting)
-        world_fail("cannot send a message: %s", err.message);
-    posting->count = count;
+    struct pending_send *pending_send = memory_new(1, sizeof *pending_send + (size_t)count * sizeof(MPI_Request), &err);
+    if (!pending_send)
+        world_abort("cannot send a message: %s", err.message);
+    pending_send->count = count;
     for (int i = 0; i < count; i++)
-        MPI_Isend(data, mpi_count(size), MPI_BYTE, ranks[i], tag, communicator->mpi, &posting->requests[i]);
-    return posting;
+        MPI_Isend(data, mpi_count(size), MPI_BYTE, ranks[i], tag, communicator->mpi, &pending_send->requests[i]);
+    return pending_send;
 }
 
-bool message_test(struct posting *posting)
+bool message_test(struct pending_send *pending_send)
 {
     int done = 0;
-    MPI_Testall(posting->count, posting->requests, &done, MPI_STATUSES_IGNORE);
+    MPI_Testall(pending_send->count, pending_send->requests, &done, MPI_STATUSES_IGNORE);
     if (done)
-        free(posting);
+        free(pending_send);
     return done;
 }
 
-void message_wait(struct posting *posting)
+void message_wait(struct pending_send *pending_send)
 {
-    for (double start = clock_now(); !message_test(posting);)
+    for (double start = clock_now(); !message_test(pending_send);)
         clock_back_off(start);
 }
 
 void message_send(struct communicator *communicator, int rank, int tag, const void *data, size_t size)
 {
-    message_wait(message_post(communicator, &rank, 1, tag, data, size));
+    message_wait(message_start_send(communicator, &rank, 1, tag, data, size));
 }
 
 int message_poll(struct communicator *communicator, int rank, int tag, struct buffer *out)
@@ -65,7 +65,7 @@ int message_poll(struct communicator *communicator, int rank, int tag, struct bu
     struct error err;
     out->size = 0;
     if (!buffer_extend(out, (size_t)size, &err))
-        world_fail("cannot receive a message: %s", err.message);
+        world_abort("cannot receive a message: %s", err.message);
     MPI_Request request;
     MPI_Imrecv(out->data, size, MPI_BYTE, &message, &request);
     mpi_wait(&request);

@@ -10,14 +10,14 @@
 int message_largest_tag(void);
 
 /* The same bytes on their way to some ranks. They must stay unchanged until the posting has ended. */
-struct posting;
+struct pending_send;
 
-struct posting *message_post(struct communicator *communicator, const int *ranks, int count, int tag, const void *data,
-                             size_t size);
+struct pending_send *message_start_send(struct communicator *communicator, const int *ranks, int count, int tag,
+                                        const void *data, size_t size);
 
 /* Whether the posting has ended, which frees it. */
-bool message_test(struct posting *posting);
-void message_wait(struct posting *posting);
+bool message_test(struct pending_send *pending_send);
+void message_wait(struct pending_send *pending_send);
 
 void message_send(struct communicator *communicator, int rank, int tag, const void *data, size_t size);
 

@@ -1,10 +1,10 @@
 /* NCCL as a fabric. This file is built into the CUDA module. */
-#include "collectives/fabric.h"
+#include "collectives/transport.h"
 #include "kernels/cuda/cuda.h"
 
 #include <nccl.h>
 
-_Static_assert(sizeof(ncclUniqueId) == sizeof(struct fabric_id), "an id must hold NCCL's");
+_Static_assert(sizeof(ncclUniqueId) == sizeof(struct transport_id), "an id must hold NCCL's");
 
 static bool succeeds(ncclResult_t result, struct error *err)
 {
@@ -12,12 +12,12 @@ static bool succeeds(ncclResult_t result, struct error *err)
            fail(err, ERROR_SERVER, "NCCL has failed: %s (NCCL_DEBUG=WARN tells more)", ncclGetErrorString(result));
 }
 
-static bool make_id(struct fabric_id *id, struct error *err)
+static bool make_id(struct transport_id *id, struct error *err)
 {
     return succeeds(ncclGetUniqueId((ncclUniqueId *)id), err);
 }
 
-static void *join(const struct fabric_id *id, int rank, int size, struct error *err)
+static void *join(const struct transport_id *id, int rank, int size, struct error *err)
 {
     ncclComm_t link = NULL;
     return succeeds(ncclCommInitRank(&link, size, *(const ncclUniqueId *)id, rank), err) ? link : NULL;
@@ -47,10 +47,10 @@ static bool broadcast(void *link, struct device *device, void *data, size_t size
     return succeeds(ncclBroadcast(data, data, size, ncclUint8, 0, link, cuda_stream(device)), err);
 }
 
-static bool is_sound(void *link, struct error *err)
+static bool is_healthy(void *link, struct error *err)
 {
     ncclResult_t state = ncclSuccess;
     return succeeds(ncclCommGetAsyncError(link, &state), err) && (state == ncclInProgress || succeeds(state, err));
 }
 
-const struct fabric nccl_fabric = {make_id, join, leave, exchange, broadcast, is_sound};
+const struct transport nccl_transport = {make_id, join, leave, exchange, broadcast, is_healthy};

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <sys/queue.h>
 
-#define FABRIC_CHUNK (32 * MIB) /* bytes that a sum exchanges at a time */
+#define TRANSPORT_CHUNK (32 * MIB) /* bytes that a sum exchanges at a time */
 #define SMALL_SUM (4 * MIB) /* bytes of all terms together, up to which a second exchange costs more than it saves */
 #define TERM_ALIGNMENT 256  /* bytes */
 
@@ -19,7 +19,7 @@
 
 struct attachment {
     LIST_ENTRY(attachment) link;
-    const struct fabric *fabric;
+    const struct transport *transport;
     struct device *device;
     void *end;
     char *terms; /* on the device: the other ranks' terms of what this rank adds up */
@@ -31,10 +31,10 @@ static pthread_mutex_t attachments_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static size_t terms_size(int ranks)
 {
-    return FABRIC_CHUNK + (size_t)ranks * TERM_ALIGNMENT;
+    return TRANSPORT_CHUNK + (size_t)ranks * TERM_ALIGNMENT;
 }
 
-size_t tensors_fabric_memory(int ranks)
+size_t tensors_transport_memory(int ranks)
 {
     size_t peers = (size_t)MIN(ranks - 1, MOST_LOCAL_PEERS);
     return ranks > 1 ? terms_size(ranks) + NCCL_FIXED_MEMORY + peers * NCCL_PEER_MEMORY : 0;
@@ -44,9 +44,9 @@ static void exchange(const struct communicator *communicator)
 {
     const struct attachment *attachment = communicator->attachment;
     struct error err;
-    if (!attachment->fabric->exchange(attachment->end, attachment->device, attachment->transfers, communicator->size,
-                                      communicator->rank, &err))
-        world_fail("%s", err.message);
+    if (!attachment->transport->exchange(attachment->end, attachment->device, attachment->transfers, communicator->size,
+                                         communicator->rank, &err))
+        world_abort("%s", err.message);
 }
 
 /* Makes every pair of ranks connect now, and not in the middle of a pass or while a graph is being recorded. */
@@ -67,34 +67,35 @@ static void dispose(struct attachment *attachment)
     free(attachment);
 }
 
-void tensors_attach_children(struct communicator *communicator, struct device *device, const struct fabric *fabric)
+void tensors_attach_children(struct communicator *communicator, struct device *device,
+                             const struct transport *transport)
 {
-    communicator->fabric = fabric;
+    communicator->transport = transport;
     communicator->device = device;
 }
 
 /* If only some ranks could join, they do not leave, since that would wait for the others. The job is about to end. */
-bool tensors_attach(struct communicator *communicator, struct device *device, const struct fabric *fabric,
+bool tensors_attach(struct communicator *communicator, struct device *device, const struct transport *transport,
                     struct error *err)
 {
     int size = communicator->size;
-    if (!fabric || size == 1)
+    if (!transport || size == 1)
         return true;
-    struct fabric_id id;
+    struct transport_id id;
     struct attachment *attachment = memory_new(1, sizeof *attachment + (size_t)size * sizeof(struct transfer), err);
     if (attachment)
         *attachment = (struct attachment){
-            .fabric = fabric, .device = device, .terms = device->allocate(device, terms_size(size), err)};
-    bool ok = attachment && attachment->terms && (communicator->rank > 0 || fabric->make_id(&id, err));
+            .transport = transport, .device = device, .terms = device->allocate(device, terms_size(size), err)};
+    bool ok = attachment && attachment->terms && (communicator->rank > 0 || transport->make_id(&id, err));
     if (collective_agree(communicator, ok, err) && ok) {
         collective_broadcast(communicator, &id, sizeof id);
-        attachment->end = fabric->join(&id, communicator->rank, size, err);
+        attachment->end = transport->join(&id, communicator->rank, size, err);
         if (collective_agree(communicator, attachment->end != NULL, err)) {
             pthread_mutex_lock(&attachments_lock);
             LIST_INSERT_HEAD(&attachments, attachment, link);
             pthread_mutex_unlock(&attachments_lock);
             communicator->attachment = attachment;
-            tensors_attach_children(communicator, device, fabric);
+            tensors_attach_children(communicator, device, transport);
             connect_ranks(communicator);
             return true;
         }
@@ -106,8 +107,8 @@ bool tensors_attach(struct communicator *communicator, struct device *device, co
 struct communicator *tensors_inherit(struct communicator *child, const struct communicator *parent)
 {
     struct error err;
-    if (child && !tensors_attach(child, parent->device, parent->fabric, &err))
-        world_fail("%s", err.message);
+    if (child && !tensors_attach(child, parent->device, parent->transport, &err))
+        world_abort("%s", err.message);
     return child;
 }
 
@@ -117,26 +118,26 @@ void tensors_detach(struct communicator *communicator)
     tensors_attach_children(communicator, NULL, NULL);
     if (!attachment)
         return;
-    tensors_settle(communicator);
+    tensors_barrier(communicator);
     pthread_mutex_lock(&attachments_lock);
     LIST_REMOVE(attachment, link);
     pthread_mutex_unlock(&attachments_lock);
-    attachment->fabric->leave(attachment->end);
+    attachment->transport->leave(attachment->end);
     dispose(attachment);
     communicator->attachment = NULL;
 }
 
-bool tensors_are_sound(struct error *err)
+bool tensors_are_healthy(struct error *err)
 {
     bool ok = true;
     pthread_mutex_lock(&attachments_lock);
     for (struct attachment *each = LIST_FIRST(&attachments); ok && each; each = LIST_NEXT(each, link))
-        ok = each->fabric->is_sound(each->end, err);
+        ok = each->transport->is_healthy(each->end, err);
     pthread_mutex_unlock(&attachments_lock);
     return ok;
 }
 
-void tensors_settle(struct communicator *communicator)
+void tensors_barrier(struct communicator *communicator)
 {
     if (!communicator->attachment)
         return;
@@ -231,9 +232,9 @@ void tensors_sum(struct communicator *communicator, void *data, enum dtype dtype
     if (communicator->size == 1)
         return;
     if (!communicator->attachment && dtype != DTYPE_F32)
-        world_fail("only fp32 tensors can be summed over MPI");
+        world_abort("only fp32 tensors can be summed over MPI");
     size_t size = count * dtype_size(dtype);
-    size_t step = communicator->attachment ? FABRIC_CHUNK : SUM_CHUNK * sizeof(float);
+    size_t step = communicator->attachment ? TRANSPORT_CHUNK : SUM_CHUNK * sizeof(float);
     for (size_t done = 0; done < size; done += step) {
         struct range chunk = {(char *)data + done, MIN(size - done, step)};
         if (communicator->attachment)
@@ -273,8 +274,8 @@ void tensors_broadcast(struct communicator *communicator, float *data, size_t co
     const struct attachment *attachment = communicator->attachment;
     struct error err;
     if (attachment &&
-        !attachment->fabric->broadcast(attachment->end, attachment->device, data, count * sizeof *data, &err))
-        world_fail("%s", err.message);
+        !attachment->transport->broadcast(attachment->end, attachment->device, data, count * sizeof *data, &err))
+        world_abort("%s", err.message);
     for (size_t done = 0; !attachment && done < count; done += SUM_CHUNK)
         collective_broadcast(communicator, data + done, MIN(count - done, SUM_CHUNK) * sizeof *data);
 }

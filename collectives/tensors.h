@@ -3,22 +3,23 @@
 #pragma once
 
 #include "collectives/collective.h"
-#include "collectives/fabric.h"
+#include "collectives/transport.h"
 
 /* Collective. Communicators that are made from this one are attached too. It must be detached, or they destroyed,
  * before the device is. */
-bool tensors_attach(struct communicator *communicator, struct device *device, const struct fabric *fabric,
+bool tensors_attach(struct communicator *communicator, struct device *device, const struct transport *transport,
                     struct error *err);
 
 /* Has only the communicators that are made from this one attached. It carries no tensors itself, and takes no memory.
  */
-void tensors_attach_children(struct communicator *communicator, struct device *device, const struct fabric *fabric);
+void tensors_attach_children(struct communicator *communicator, struct device *device,
+                             const struct transport *transport);
 
 /* Collective, as destroying an attached communicator therefore is. Graphs that recorded its transfers must be gone. */
 void tensors_detach(struct communicator *communicator);
 
 /* The bytes of each rank's device that one attached communicator of so many ranks takes. */
-size_t tensors_fabric_memory(int ranks);
+size_t tensors_transport_memory(int ranks);
 
 /* Replaces `data` with its sum over the ranks, added in fp32 in rank order and rounded once. The all-reduces of MPI and
  * NCCL pick an order by the size of the message, which would make a token's bits depend on its batch. Only a fabric
@@ -32,7 +33,7 @@ void tensors_gather(struct communicator *communicator, void *data, size_t size);
 void tensors_broadcast(struct communicator *communicator, float *data, size_t count);
 
 /* Collective. Returns when all ranks' transfers are over. */
-void tensors_settle(struct communicator *communicator);
+void tensors_barrier(struct communicator *communicator);
 
 /* Whether no transfer of this process has failed on the way. Any thread may ask. */
-bool tensors_are_sound(struct error *err);
+bool tensors_are_healthy(struct error *err);

@@ -11,7 +11,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-void world_fail(const char *format, ...)
+void world_abort(const char *format, ...)
 {
     char text[1024];
     va_list arguments;
@@ -27,13 +27,13 @@ void mpi_wait(MPI_Request *request)
     double start = clock_now();
     int done = 0;
     for (MPI_Test(request, &done, MPI_STATUS_IGNORE); !done; MPI_Test(request, &done, MPI_STATUS_IGNORE))
-        clock_back_off_in_step(start);
+        clock_back_off_lockstep(start);
 }
 
 int mpi_count(size_t size)
 {
     if (size > INT_MAX)
-        world_fail("a message of %zu bytes is too large for MPI", size);
+        world_abort("a message of %zu bytes is too large for MPI", size);
     return (int)size;
 }
 
@@ -51,7 +51,7 @@ static struct communicator *wrap(MPI_Comm mpi)
     made.counts = memory_new(2 * size, sizeof *made.counts, &err);
     made.offsets = memory_new(2 * size, sizeof *made.offsets, &err);
     if (!communicator || !made.parts || !made.counts || !made.offsets)
-        world_fail("%s", err.message);
+        world_abort("%s", err.message);
     *communicator = made;
     return communicator;
 }

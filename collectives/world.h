@@ -14,7 +14,7 @@ struct communicator *world_join(struct error *err);
 void world_leave(struct communicator *world);
 
 /* Ends this process at once with a message, and with it the job. It does not wait for ranks that may be gone. */
-_Noreturn void world_fail(const char *format, ...) PRINTF_LIKE(1, 2);
+_Noreturn void world_abort(const char *format, ...) PRINTF_LIKE(1, 2);
 
 int communicator_rank(const struct communicator *communicator);
 int communicator_size(const struct communicator *communicator);

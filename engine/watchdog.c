@@ -54,15 +54,15 @@ static void *watch(void *argument)
     int first = is_head ? 1 : 0, count = is_head ? communicator_size(watchdog->communicator) - 1 : 1;
     double tick = fmin(watchdog->timeout / FEWEST_TICKS, LONGEST_TICK),
            limit = watchdog->timeout * (is_head ? 1 : WORKER_PATIENCE);
-    struct posting *beat = NULL;
+    struct pending_send *beat = NULL;
     struct buffer received = {0};
     while (sleep_one_tick(watchdog, tick)) {
         struct error err;
         int own = communicator_rank(watchdog->communicator);
-        if (!tensors_are_sound(&err))
-            world_fail("rank %d on %s: %s; ending the job", own, watchdog->hosts[own].text, err.message);
+        if (!tensors_are_healthy(&err))
+            world_abort("rank %d on %s: %s; ending the job", own, watchdog->hosts[own].text, err.message);
         if (!beat || message_test(beat))
-            beat = message_post(watchdog->communicator, watchdog->ranks + first, count, 0, "", 0);
+            beat = message_start_send(watchdog->communicator, watchdog->ranks + first, count, 0, "", 0);
         for (int rank; (rank = message_poll(watchdog->communicator, ANY_RANK, 0, &received)) >= 0;)
             watchdog->silent_ticks[rank] = 0;
         for (int rank = first; rank < first + count; rank++) {
@@ -70,7 +70,7 @@ static void *watch(void *argument)
                 continue;
             if (is_head)
                 watchdog->last_words(watchdog->context);
-            world_fail(
+            world_abort(
                 "rank %d on %s has been silent for %g s: it is stopped, or the link to it is cut; ending the job", rank,
                 watchdog->hosts[rank].text, limit);
         }
@@ -105,7 +105,7 @@ struct watchdog *watchdog_start(struct communicator *world, double timeout, void
         struct host_name host = {0};
         gethostname(host.text, sizeof host.text - 1);
         watchdog->communicator = communicator_split(world, 0, 0);
-        collective_gather(watchdog->communicator, &host, sizeof host, watchdog->hosts);
+        collective_all_gather(watchdog->communicator, &host, sizeof host, watchdog->hosts);
         if (collective_agree(world, ranks == 1 || thread_start(&watchdog->thread, "watchdog", watch, watchdog, err),
                              err))
             return watchdog;

@@ -70,7 +70,7 @@ static bool wants_gpus(const struct device_wish *wish, struct communicator *peer
 
 static void end_job(const char *message)
 {
-    world_fail("%s; ending the job", message);
+    world_abort("%s; ending the job", message);
 }
 
 static bool open_gpu(const struct device_wish *wish, struct chosen_device *out, struct error *err)
@@ -79,7 +79,7 @@ static bool open_gpu(const struct device_wish *wish, struct chosen_device *out, 
     if (!module)
         return false;
     cuda_creator *create = (cuda_creator *)dlsym(module, "cuda_create");
-    out->fabric = dlsym(module, "nccl_fabric");
+    out->transport = dlsym(module, "nccl_fabric");
     out->device = create(&(struct cuda_options){wish->gpu ? wish->gpu : "", wish->turn, end_job}, err);
     return out->device != NULL;
 }
@@ -91,7 +91,7 @@ static bool settle(struct communicator *peers, struct chosen_device *out, struct
     if (out->device)
         out->device->destroy(out->device);
     out->device = NULL;
-    out->fabric = NULL;
+    out->transport = NULL;
     return false;
 }
 

@@ -13,8 +13,8 @@ struct device_wish {
 
 struct chosen_device {
     struct device *device;
-    const struct fabric *fabric; /* NULL if MPI reaches its memory */
-    struct error reason;         /* why auto chose it */
+    const struct transport *transport; /* NULL if MPI reaches its memory */
+    struct error reason;               /* why auto chose it */
 };
 
 /* Collective: all of `peers` get the same kind of device, and all fail if one does. Where each has a GPU and

@@ -23,7 +23,7 @@ static char *scontrol(const char *first, const char *second, const char *third, 
 {
     struct buffer output = {0};
     struct error err;
-    if (process_ask((const char *[]){"scontrol", first, second, third, fourth, NULL}, PATIENCE, &output, &err))
+    if (process_capture((const char *[]){"scontrol", first, second, third, fourth, NULL}, PATIENCE, &output, &err))
         return (char *)output.data;
     log_warning("%s", err.message);
     buffer_free(&output);

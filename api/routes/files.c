@@ -107,19 +107,19 @@ bool route_begin_upload_file(struct exchange *exchange, struct error *err)
         exchange->largest_body = largest;
     else if (!text_equal(name, PEFT_CONFIG))
         return fail(err, ERROR_NOT_FOUND, "an upload has only " PEFT_CONFIG " and " PEFT_WEIGHTS);
-    struct draft *draft = arena_new(&exchange->arena, 1, sizeof *draft, err);
-    exchange->upload =
-        draft && uploads_file_path(exchange->engine, id + 1, name, path, err) && draft_open(draft, path, 0600, err)
-            ? draft
-            : NULL;
+    struct atomic_file *draft = arena_new(&exchange->arena, 1, sizeof *draft, err);
+    exchange->upload = draft && uploads_file_path(exchange->engine, id + 1, name, path, err) &&
+                               atomic_file_open(draft, path, 0600, err)
+                           ? draft
+                           : NULL;
     return exchange->upload != NULL;
 }
 
 bool route_upload_file(struct exchange *exchange, struct error *err)
 {
-    struct draft *draft = exchange->upload;
+    struct atomic_file *draft = exchange->upload;
     exchange->upload = NULL;
-    return draft_commit(draft, err) && route_nothing(exchange, err);
+    return atomic_file_commit(draft, err) && route_nothing(exchange, err);
 }
 
 bool route_finish_upload(struct exchange *exchange, struct error *err)

@@ -31,8 +31,8 @@ size_t adapter_file_size(const struct adapter_header *header)
 
 static void write_bytes(struct adapter_writer *writer, const void *data, size_t size)
 {
-    if (writer->open && !draft_write(&writer->draft, data, size, writer->err)) {
-        draft_discard(&writer->draft);
+    if (writer->open && !atomic_file_write(&writer->draft, data, size, writer->err)) {
+        atomic_file_discard(&writer->draft);
         writer->open = false;
     }
 }
@@ -55,7 +55,7 @@ void adapter_writer_open(struct adapter_writer *writer, const char *path, const 
     hash_header(&stored, stored.hash);
     crypto_generichash_init(&writer->hash, NULL, 0, HASH_SIZE);
     writer->err = err;
-    writer->open = draft_open(&writer->draft, path, 0600, err);
+    writer->open = atomic_file_open(&writer->draft, path, 0600, err);
     write_bytes(writer, &stored, sizeof stored);
 }
 
@@ -72,7 +72,7 @@ bool adapter_writer_commit(struct adapter_writer *writer)
     if (writer->open)
         crypto_generichash_final(&writer->hash, hash, sizeof hash);
     write_bytes(writer, hash, sizeof hash);
-    return writer->open && draft_commit(&writer->draft, writer->err);
+    return writer->open && atomic_file_commit(&writer->draft, writer->err);
 }
 
 static bool fail_damaged(const struct adapter_reader *reader, const char *how, struct error *err)

@@ -40,7 +40,7 @@ size_t adapter_file_size(const struct adapter_header *header);
 /* After the first failure a writer ignores what it is given, and its commit fails. */
 struct adapter_writer {
     crypto_generichash_state hash;
-    struct draft draft;
+    struct atomic_file draft;
     bool open;
     struct error *err;
 };

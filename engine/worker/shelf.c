@@ -40,7 +40,7 @@ struct adapter *shelf_get(const struct shelf *shelf, uint64_t handle)
 {
     struct shelved *item = find(shelf, handle);
     if (!item)
-        world_fail("the head named adapter %" PRIu64 ", which this worker does not hold", handle);
+        world_abort("the head named adapter %" PRIu64 ", which this worker does not hold", handle);
     return item->adapter;
 }
 
@@ -87,9 +87,9 @@ void shelf_share(struct shelf *shelf, struct model *model, struct communicator *
         struct adapter *adapter =
             item ? item->adapter : shelf_add(shelf, model, label.handle, &label.lora, label.trainable, &err);
         if (!adapter)
-            world_fail("a waking replica cannot take the adapters: %s", err.message);
+            world_abort("a waking replica cannot take the adapters: %s", err.message);
         tensors_broadcast(ranks, adapter->arrays, (adapter->trainable ? ADAPTER_GRADIENT : 1) * adapter->count);
         adapter_refresh(adapter);
     }
-    tensors_settle(ranks);
+    tensors_barrier(ranks);
 }

@@ -114,7 +114,7 @@ static bool decode(struct worker *worker, const struct command *command, struct 
     reply->outcomes = arena_new(&worker->arena, (size_t)command->decode.count + DECODER_STEP_SEQUENCES,
                                 sizeof *reply->outcomes, &reply->error);
     if (!reply->outcomes)
-        world_fail("%s", reply->error.message);
+        world_abort("%s", reply->error.message);
     for (const struct decode_order *order = command->decode.orders;
          order < command->decode.orders + command->decode.count; order++) {
         struct decode_outcome refusal = {.id = order->job.id, .result.kind = RESULT_FAILED};
@@ -154,7 +154,7 @@ static struct communicator *join_replicas(struct worker *worker, int leader, con
     struct error err;
     int *ranks = arena_new(&worker->arena, 1 + (size_t)count * (size_t)size, sizeof *ranks, &err);
     if (!ranks)
-        world_fail("%s", err.message);
+        world_abort("%s", err.message);
     if (leader >= 0)
         ranks[listed++] = leader * size;
     for (int i = 0; i < count * size; i++)
@@ -267,7 +267,7 @@ static void send_reply(const struct worker *worker, int ticket, struct reply *re
     struct error err;
     struct codec writer = codec_writer(&bytes, &err);
     if (!reply_codec(&writer, reply))
-        world_fail("cannot reply to the head: %s", err.message);
+        world_abort("cannot reply to the head: %s", err.message);
     message_send(worker->options->world, 0, ticket, bytes.data, bytes.size);
     buffer_free(&bytes);
 }
@@ -280,7 +280,7 @@ static enum command_kind serve_one_command(struct worker *worker)
     message_receive(worker->options->world, 0, TAG_COMMAND, &bytes);
     struct codec reader = codec_reader(&bytes, &worker->arena, &reply.error);
     if (!command_codec(&reader, &command))
-        world_fail("cannot read a command: %s", reply.error.message);
+        world_abort("cannot read a command: %s", reply.error.message);
 
     reply.failed = !handlers[command.kind].perform(worker, &command, &reply);
     if (!handlers[command.kind].one_reply_for_replica || communicator_rank(worker->options->replica) == 0)

@@ -1,14 +1,14 @@
 /* What the CPU's operations share, whichever instruction set they are built for. */
 #pragma once
 
-#include "base/pool.h"
+#include "base/thread_pool.h"
 #include "kernels/device.h"
 
 /* Columns in a panel of a packed matrix, and floats in a vector on every target. */
 #define LANES 16
 
 struct cpu {
-    struct pool *pool;
+    struct thread_pool *pool;
     float *blocks;       /* [threads][block_floats]: where a product lays out its right operand */
     size_t block_floats; /* a multiple of LANES */
 };

@@ -22,5 +22,5 @@ static void fill_panels(const void *argument, size_t begin, size_t end, int thre
 void cpu_randomize(struct device *device, const struct matrix *packed, const struct random_matrix *random)
 {
     size_t panels = CEIL_DIV((size_t)packed->outputs, LANES);
-    pool_run(cpu_of(device)->pool, panels, 1, fill_panels, &(struct job){packed, random});
+    thread_pool_run(cpu_of(device)->pool, panels, 1, fill_panels, &(struct job){packed, random});
 }

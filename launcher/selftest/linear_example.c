@@ -93,7 +93,7 @@ static void make_parts(struct example *example, struct linear *op, int inputs, c
                               tensor_stride(outputs_of(op))};
     unrun.routing = shape->kind == EXAMPLE_EXPERTS ? &shape->routing : NULL;
     if (trial->device->linear.prepare && !trial->device->linear.prepare(trial->device, &unrun, &err))
-        world_fail("%s", err.message);
+        world_abort("%s", err.message);
 }
 
 struct example *example_make(struct trial *trial, const struct example_shape *shape)

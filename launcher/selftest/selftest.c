@@ -34,7 +34,7 @@ static void run_check(struct selftest *test, const struct check *check)
     fflush(stdout);
     test->done++;
     test->failed += used > 100 || !invariant;
-    tensors_settle(test->world);
+    tensors_barrier(test->world);
     trial_end(&expected);
     trial_end(&actual);
     trial_end(&timed);
@@ -77,7 +77,7 @@ static bool choose_device(const struct selftest *test, struct chosen_device *out
     if (communicator_rank(test->world) == 0)
         printf("%d rank(s), %s kernels%s%s\n", communicator_size(test->world), out->device->name,
                text_equal(wish.kind, "auto") ? ": " : "", text_equal(wish.kind, "auto") ? out->reason.message : "");
-    return tensors_attach(test->world, out->device, out->fabric, err);
+    return tensors_attach(test->world, out->device, out->transport, err);
 }
 
 bool subcommand_selftest(const struct options *options, struct error *err)

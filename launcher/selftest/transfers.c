@@ -68,7 +68,7 @@ static void check_sum_of_activations(struct trial *trial, int count, bool in_gra
     if (in_graph) {
         struct graph *graph = device->graphs.end(device);
         if (!graph)
-            world_fail("there is no memory for a graph");
+            world_abort("there is no memory for a graph");
         device->graphs.launch(device, graph);
         device->wait(device);
         device->graphs.destroy(device, graph);

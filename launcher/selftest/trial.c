@@ -16,7 +16,7 @@ static struct error failure;
 static void *needed(void *memory)
 {
     if (!memory)
-        world_fail("%s", failure.message);
+        world_abort("%s", failure.message);
     return memory;
 }
 

@@ -172,7 +172,7 @@ bool head_serve(struct rank *rank, struct error *err)
         struct error later;
         head.groups[i].workers = workers_create(rank->world, &rank->seating.groups[i].layout, err);
         if (!head.groups[i].workers || !head.reports)
-            world_fail("%s", err->message);
+            world_abort("%s", err->message);
         ok = workers_await_reports(head.groups[i].workers, &rank->configs[i], head.reports, ok ? err : &later) && ok;
         describe_group(&head, i);
     }

@@ -21,7 +21,7 @@ static void describe_host(struct rank *rank, struct host *host, struct presence 
     struct communicator *neighbours = communicator_split_by_host(rank->world);
     struct mask own, job = {0};
     inventory_own_processors(rank->topology, &own, &host->bound_by_mpirun);
-    collective_union(neighbours, own.words, job.words, sizeof own.words);
+    collective_bitwise_or(neighbours, own.words, job.words, sizeof own.words);
     *presence = (struct presence){collective_minimum(neighbours, communicator_rank(rank->world)), getpid()};
     communicator_destroy(neighbours);
 
@@ -41,7 +41,7 @@ static void collect_hosts(struct rank *rank, const struct host *own, const struc
         int host = speaks ? hosts++ : seating->seats[presences[i].speaker].host;
         seating->seats[i] = (struct seat){host, presences[i].pid, presences[i].visible_gpus};
         if (speaks && i > 0 && (message_receive(rank->world, i, TAG_REPORT, &bytes) != i || bytes.size != sizeof *own))
-            world_fail("rank %d runs another build of tinkerd than the head", i);
+            world_abort("rank %d runs another build of tinkerd than the head", i);
         if (speaks)
             memcpy(&seating->hosts[host], bytes.data ? bytes.data : (const void *)own, sizeof *own);
     }
@@ -59,7 +59,7 @@ bool survey_hosts(struct rank *rank, struct error *err)
     ok = collective_agree(rank->world, ok, err) && ok;
     if (ok) {
         describe_host(rank, host, &own);
-        collective_gather(rank->world, &own, sizeof own, presences);
+        collective_all_gather(rank->world, &own, sizeof own, presences);
         for (int i = 0; i < ranks; i++)
             hosts += presences[i].speaker == i;
         ok = collective_agree(rank->world, me > 0 || seating_init(&rank->seating, hosts, ranks, err), err);

@@ -38,8 +38,9 @@ static bool make_device(const struct rank *rank, struct chosen_device *out, stru
         .gpu = seat->visible_gpus || rank->options.groups[seat->group].has_bundle ? seat->gpu_address : NULL,
         .turn = seat->turn,
     };
-    return devices_choose(&wish, rank->group, out, err) && tensors_attach(rank->group, out->device, out->fabric, err) &&
-           tensors_attach(rank->replica, out->device, out->fabric, err);
+    return devices_choose(&wish, rank->group, out, err) &&
+           tensors_attach(rank->group, out->device, out->transport, err) &&
+           tensors_attach(rank->replica, out->device, out->transport, err);
 }
 
 /* The head has shared out the hosts' memory, but only a GPU's worker can tell how much it has. */

@@ -43,7 +43,7 @@ static bool read_version(struct mpirun *mpirun, struct error *err)
 {
     struct buffer output = {0};
     bool answered =
-        process_ask((const char *[]){mpirun->options->mpirun, "--version", NULL}, ANSWER_PATIENCE, &output, err);
+        process_capture((const char *[]){mpirun->options->mpirun, "--version", NULL}, ANSWER_PATIENCE, &output, err);
     const char *text = answered ? (char *)output.data : ""; /* such as "mpirun (Open MPI) 4.1.4" */
     const char *version = strstr(text, "(Open") ? strstr(text, ") ") : NULL;
     mpirun->major_version = version ? (int)strtol(version + 2, NULL, 10) : 0;
@@ -178,7 +178,7 @@ bool mpirun_reaches(const struct mpirun *mpirun, const struct listed_host *hosts
     if (words)
         memcpy(next, (const char *[]){"echo", "reached"}, 2 * sizeof *words);
     int answers = 0;
-    if (words && process_ask(words, ANSWER_PATIENCE, &output, &ignored))
+    if (words && process_capture(words, ANSWER_PATIENCE, &output, &ignored))
         for (const char *rest = (char *)output.data; (rest = strstr(rest, "reached\n")); rest++)
             answers++;
     mpirun_kill_all();

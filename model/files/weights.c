@@ -26,8 +26,8 @@ static void pack_entry(const struct listing *listing, const struct entry *entry,
 
 static bool pack_file(const struct listing *listing, const char *path, struct error *err)
 {
-    struct draft draft;
-    if (!draft_open(&draft, path, 0600, err))
+    struct atomic_file draft;
+    if (!atomic_file_open(&draft, path, 0600, err))
         return false;
     bool ok = true;
     for (const struct entry *entry = listing_begin(listing); ok && entry < listing_end(listing); entry++) {
@@ -35,12 +35,12 @@ static bool pack_file(const struct listing *listing, const char *path, struct er
         void *packed = memory_new(padded, 1, err);
         if (packed)
             pack_entry(listing, entry, packed);
-        ok = packed && draft_write(&draft, packed, padded, err);
+        ok = packed && atomic_file_write(&draft, packed, padded, err);
         free(packed);
     }
     if (!ok)
-        draft_discard(&draft);
-    return ok && draft_commit(&draft, err);
+        atomic_file_discard(&draft);
+    return ok && atomic_file_commit(&draft, err);
 }
 
 static bool map_whole(const char *path, size_t size, struct mapping *out, struct error *err)

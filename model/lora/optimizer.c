@@ -36,7 +36,7 @@ void optimizer_discard_gradient(struct adapter *adapter)
 void optimizer_fold_gradient(struct adapter *adapter, struct communicator *workers, bool keeps)
 {
     tensors_sum(workers, adapter_array(adapter, ADAPTER_GRADIENT), DTYPE_F32, adapter->count);
-    tensors_settle(workers);
+    tensors_barrier(workers);
     if (!keeps)
         optimizer_discard_gradient(adapter);
 }

@@ -14,8 +14,8 @@
 static size_t library_bytes(const struct memory_job *job)
 {
     int waking_ranks = job->group_ranks > job->ranks_per_replica ? job->ranks_per_replica + 1 : 1;
-    return MIN(job->device->memory / RUNTIME_SHARE, RUNTIME_MOST) + tensors_fabric_memory(job->ranks_per_replica) +
-           tensors_fabric_memory(job->group_ranks) + tensors_fabric_memory(waking_ranks);
+    return MIN(job->device->memory / RUNTIME_SHARE, RUNTIME_MOST) + tensors_transport_memory(job->ranks_per_replica) +
+           tensors_transport_memory(job->group_ranks) + tensors_transport_memory(waking_ranks);
 }
 
 struct memory_plan memory_plan_make(const struct memory_job *job)

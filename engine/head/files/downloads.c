@@ -8,14 +8,14 @@
 #include <string.h>
 
 struct outgoing { /* NOLINT(clang-analyzer-optin.performance.Padding): the source has to come first */
-    struct source source;
+    struct stream source;
     const struct model_config *model;
     struct adapter_reader reader;
     struct buffer header, held;
     struct peft_factor factor;
 };
 
-static bool more_weights(struct source *source, struct buffer *out, struct error *err)
+static bool more_weights(struct stream *source, struct buffer *out, struct error *err)
 {
     struct outgoing *weights = (struct outgoing *)source;
     struct peft_factor factor = weights->factor;
@@ -35,7 +35,7 @@ static bool more_weights(struct source *source, struct buffer *out, struct error
     return place != NULL;
 }
 
-static void destroy_weights(struct source *source)
+static void destroy_weights(struct stream *source)
 {
     struct outgoing *weights = (struct outgoing *)source;
     adapter_reader_close(&weights->reader);
@@ -49,7 +49,7 @@ static struct group *group_of(struct engine *engine, const struct run_record *ru
     return admission_choose(engine, &(struct wish){NULL, run->fingerprint, "the checkpoint", run->base_model}, err);
 }
 
-static struct source *open_weights(struct engine *engine, const struct checkpoint_record *checkpoint,
+static struct stream *open_weights(struct engine *engine, const struct checkpoint_record *checkpoint,
                                    const struct run_record *run, struct error *err)
 {
     struct group *group = group_of(engine, run, err);
@@ -70,30 +70,30 @@ static struct source *open_weights(struct engine *engine, const struct checkpoin
     return &weights->source;
 }
 
-static struct source *open_config(struct engine *engine, const struct run_record *run, struct error *err)
+static struct stream *open_config(struct engine *engine, const struct run_record *run, struct error *err)
 {
     const struct group *group = group_of(engine, run, err);
     char *text = group ? peft_config_text(&group->model->config, &run->lora, run->base_model, err) : NULL;
-    struct source *source = text ? source_of_text(text, err) : NULL;
+    struct stream *source = text ? stream_of_text(text, err) : NULL;
     free(text);
     return source;
 }
 
-struct source *downloads_open(struct engine *engine, const struct checkpoint_record *checkpoint,
+struct stream *downloads_open(struct engine *engine, const struct checkpoint_record *checkpoint,
                               const struct run_record *run, const char *name, struct error *err)
 {
     static const char *const names[] = {PEFT_CONFIG, PEFT_WEIGHTS, "checkpoint_complete"};
     bool encrypted = checkpoint->recipients[0];
     if (text_equal(name, ARCHIVE_NAME) && !encrypted)
-        return tar_source(names,
-                          (struct source *[]){open_config(engine, run, err), open_weights(engine, checkpoint, run, err),
-                                              source_of_text("", err)},
+        return tar_stream(names,
+                          (struct stream *[]){open_config(engine, run, err), open_weights(engine, checkpoint, run, err),
+                                              stream_of_text("", err)},
                           COUNT_OF(names), err);
     bool is_config = text_equal(name, encrypted ? PEFT_CONFIG ENCRYPTED_SUFFIX : PEFT_CONFIG);
     if (!is_config && !text_equal(name, encrypted ? PEFT_WEIGHTS ENCRYPTED_SUFFIX : PEFT_WEIGHTS)) {
         error_set(err, ERROR_NOT_FOUND, "the checkpoint has no file %.100s", name);
         return NULL;
     }
-    struct source *plain = is_config ? open_config(engine, run, err) : open_weights(engine, checkpoint, run, err);
+    struct stream *plain = is_config ? open_config(engine, run, err) : open_weights(engine, checkpoint, run, err);
     return encrypted ? age_encrypt(plain, checkpoint->recipients, err) : plain;
 }

@@ -2,7 +2,7 @@
  */
 #pragma once
 
-#include "base/source.h"
+#include "base/stream.h"
 #include "engine/head/engine.h"
 #include "model/lora/peft.h"
 
@@ -11,5 +11,5 @@
 
 /* A file of a checkpoint: PEFT_CONFIG or PEFT_WEIGHTS, with ENCRYPTED_SUFFIX if it has recipients, or else ARCHIVE_NAME
  * for both. A damaged checkpoint makes it fail before its last bytes. */
-struct source *downloads_open(struct engine *engine, const struct checkpoint_record *checkpoint,
+struct stream *downloads_open(struct engine *engine, const struct checkpoint_record *checkpoint,
                               const struct run_record *run, const char *name, struct error *err);

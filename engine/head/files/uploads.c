@@ -108,7 +108,7 @@ static bool convert(const struct group *group, const char *id, const struct run_
         adapter_writer_open(&writer, path, &header, err);
         ok = write_factors(file, &group->model->config, &run->lora, scale, &writer, err);
         if (!ok && writer.open)
-            draft_discard(&writer.draft);
+            atomic_file_discard(&writer.draft);
         ok = ok && adapter_writer_commit(&writer);
         checkpoint->size = (int64_t)adapter_file_size(&header);
     }

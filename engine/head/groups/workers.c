@@ -29,7 +29,7 @@ void workers_dismiss(struct workers *workers)
     struct call call;
     if (!workers_begin_call(workers, ALL_WORKERS, &(struct command){.kind = COMMAND_EXIT}, &call, &err) ||
         !workers_collect(workers, &call, call.count, NULL, &err))
-        world_fail("cannot stop the workers: %s", err.message);
+        world_abort("cannot stop the workers: %s", err.message);
     free(workers);
 }
 
@@ -65,7 +65,7 @@ bool workers_await_reports(struct workers *workers, const struct model_config *c
     for (const int *rank = first; rank < end; rank++) {
         message_receive(workers->world, *rank, TAG_REPORT, &bytes);
         if (bytes.size != sizeof *reports)
-            world_fail("rank %d runs another build of tinkerd than the head", *rank);
+            world_abort("rank %d runs another build of tinkerd than the head", *rank);
         memcpy(&reports[*rank], bytes.data, sizeof *reports);
     }
     buffer_free(&bytes);
@@ -125,7 +125,8 @@ static bool post(struct workers *workers, int target, struct command *command, s
         int replica = target >= 0 ? target : target == ALL_WORKERS ? i / size : workers->awake[i / size];
         call->ranks[i] = layout->ranks[replica * size + i % size];
     }
-    call->posting = message_post(workers->world, call->ranks, count, TAG_COMMAND, call->bytes.data, call->bytes.size);
+    call->pending_send =
+        message_start_send(workers->world, call->ranks, count, TAG_COMMAND, call->bytes.data, call->bytes.size);
     return true;
 }
 
@@ -140,7 +141,7 @@ bool workers_begin_call(struct workers *workers, int target, struct command *com
 
 void workers_end_call(struct call *call)
 {
-    message_wait(call->posting);
+    message_wait(call->pending_send);
     buffer_free(&call->bytes);
     free(call->ranks);
     *call = (struct call){0};
@@ -153,7 +154,7 @@ void workers_receive(struct workers *workers, int ticket, struct received *out)
     struct error err;
     struct codec reader = codec_reader(&out->bytes, &out->arena, &err);
     if (!reply_codec(&reader, &out->reply))
-        world_fail("cannot read a reply of rank %d: %s", out->rank, err.message);
+        world_abort("cannot read a reply of rank %d: %s", out->rank, err.message);
 }
 
 void received_free(struct received *received)
@@ -222,7 +223,7 @@ static void regroup(struct workers *workers, int replica, bool joins)
     set_awake(workers, after, count);
     pthread_mutex_unlock(&workers->order);
     if (!ok || !workers_collect(workers, &call, call.count, NULL, &err))
-        world_fail("cannot regroup the workers: %s", err.message);
+        world_abort("cannot regroup the workers: %s", err.message);
 }
 
 bool workers_wake(struct workers *workers, int replica, struct error *err)
@@ -238,12 +239,12 @@ void workers_park(struct workers *workers, int replica)
     struct error err;
     regroup(workers, replica, false);
     if (!call_replica(workers, replica, COMMAND_PARK, &err))
-        world_fail("cannot park a replica: %s", err.message);
+        world_abort("cannot park a replica: %s", err.message);
 }
 
 void workers_send_chunk(struct workers *workers, const struct call *call, const void *data, size_t size)
 {
-    message_wait(message_post(workers->world, call->ranks, call->count, call->ticket, data, size));
+    message_wait(message_start_send(workers->world, call->ranks, call->count, call->ticket, data, size));
 }
 
 void workers_receive_chunk(struct workers *workers, int ticket, struct buffer *out)

@@ -39,7 +39,7 @@ struct call {
     int ticket;
     int *ranks, count; /* that it went to */
     struct buffer bytes;
-    struct posting *posting;
+    struct pending_send *pending_send;
 };
 
 enum { AWAKE_WORKERS = -1, ONE_AWAKE_WORKER = -2, ALL_WORKERS = -3 }; /* or a replica's index */

@@ -31,7 +31,7 @@ static double sum_of_squares(struct device *device, const float *x, size_t count
 {
     double parts[SUM_PARTS] = {0}, total = 0;
     struct squares_job job = {x, MAX(CEIL_DIV(count, SUM_PARTS), TASK_FLOATS), parts};
-    pool_run(cpu_of(device)->pool, count, job.grain, squares_task, &job);
+    thread_pool_run(cpu_of(device)->pool, count, job.grain, squares_task, &job);
     for (int i = 0; i < SUM_PARTS; i++)
         total += parts[i];
     return total;
@@ -59,7 +59,7 @@ static void adamw_task(const void *context, size_t begin, size_t end, int thread
 
 static void adamw(struct device *device, const struct adamw *op)
 {
-    pool_run(cpu_of(device)->pool, op->count, TASK_FLOATS, adamw_task, op);
+    thread_pool_run(cpu_of(device)->pool, op->count, TASK_FLOATS, adamw_task, op);
 }
 
 void adamw_install(struct device *device)

@@ -39,7 +39,7 @@ static void store_task(const void *context, size_t begin, size_t end, int thread
 void attention_store(struct device *device, const struct attention *op)
 {
     size_t heads = (size_t)op->heads.keys;
-    pool_run(cpu_of(device)->pool, (size_t)op->batch->segment_count * heads, heads, store_task, op);
+    thread_pool_run(cpu_of(device)->pool, (size_t)op->batch->segment_count * heads, heads, store_task, op);
 }
 
 void attention_collect(const struct attention *op, const struct segment *segment, struct tensor source, size_t head,
@@ -218,7 +218,7 @@ static void attention_forward(struct device *device, const struct attention *op)
 {
     struct job job = {op, padded_context(op->batch), CEIL_DIV((size_t)op->batch->max_segment_rows, TASK_TOKENS)};
     size_t per_part = (size_t)op->batch->segment_count * (size_t)op->heads.keys;
-    pool_run(cpu_of(device)->pool, job.parts * per_part, 1, attention_task, &job);
+    thread_pool_run(cpu_of(device)->pool, job.parts * per_part, 1, attention_task, &job);
 }
 
 void attention_install(struct device *device)

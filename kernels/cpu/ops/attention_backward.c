@@ -208,8 +208,8 @@ static void group_task(const void *context, size_t begin, size_t end, int thread
 void attention_sum_groups(struct device *device, const struct head_shape *heads, const float *per_query,
                           struct tensor per_key)
 {
-    pool_run(cpu_of(device)->pool, (size_t)per_key.rows * (size_t)heads->keys, rows_per_task((size_t)heads->size),
-             group_task, &(struct group_job){heads, per_query, per_key});
+    thread_pool_run(cpu_of(device)->pool, (size_t)per_key.rows * (size_t)heads->keys,
+                    rows_per_task((size_t)heads->size), group_task, &(struct group_job){heads, per_query, per_key});
 }
 
 void attention_backward(struct device *device, const struct attention *op, struct tensor dout, struct tensor dqkv)
@@ -218,7 +218,7 @@ void attention_backward(struct device *device, const struct attention *op, struc
     size_t per_head = per_head_floats(&op->heads, (size_t)batch->rows);
     float *workspace = op->workspace;
     struct job job = {op, dout, dqkv, workspace, workspace + per_head, workspace + 2 * per_head, padded_context(batch)};
-    pool_run(cpu_of(device)->pool, (size_t)batch->segment_count * (size_t)op->heads.queries, 1, tree_task, &job);
+    thread_pool_run(cpu_of(device)->pool, (size_t)batch->segment_count * (size_t)op->heads.queries, 1, tree_task, &job);
     attention_sum_groups(device, &op->heads, job.head_dk, attention_keys(op, dqkv));
     attention_sum_groups(device, &op->heads, job.head_dv, attention_values(op, dqkv));
 }

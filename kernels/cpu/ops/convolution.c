@@ -158,8 +158,9 @@ static void heads_task(const void *context, size_t begin, size_t end, int thread
 static void run_heads(struct device *device, const struct convolution *op, struct tensor dy)
 {
     size_t trees = (size_t)op->recurrence.tree_count, mean_rows = CEIL_DIV((size_t)op->x.rows, trees);
-    pool_run(cpu_of(device)->pool, trees * (size_t)convolved_head_count(op->shape),
-             rows_per_task((mean_rows + LANES) * (size_t)op->shape.value_size), heads_task, &(struct job){op, dy});
+    thread_pool_run(cpu_of(device)->pool, trees * (size_t)convolved_head_count(op->shape),
+                    rows_per_task((mean_rows + LANES) * (size_t)op->shape.value_size), heads_task,
+                    &(struct job){op, dy});
 }
 
 static size_t convolution_workspace(const struct device *device, const struct convolution *op, bool backward)

@@ -269,8 +269,8 @@ static void run_strips(struct device *device, const struct job *job)
     size_t strips = CEIL_DIV(job->across, LANES);
     if (job->backward)
         memset(job->scratch.slots, 0, slot_floats(op) * sizeof(float));
-    pool_run(cpu_of(device)->pool, (size_t)op->recurrence.tree_count * (size_t)op->shape.heads.queries * strips, strips,
-             strip_task, job);
+    thread_pool_run(cpu_of(device)->pool, (size_t)op->recurrence.tree_count * (size_t)op->shape.heads.queries * strips,
+                    strips, strip_task, job);
 }
 
 static void gates_task(const void *context, size_t begin, size_t end, int thread)
@@ -294,7 +294,8 @@ static void gates_task(const void *context, size_t begin, size_t end, int thread
 static struct scratch prepare(struct device *device, const struct delta_rule *op, bool backward)
 {
     struct job job = {op, .scratch = scratch_of(op, backward)};
-    pool_run(cpu_of(device)->pool, (size_t)op->a.rows, rows_per_task((size_t)op->a.width * LANES), gates_task, &job);
+    thread_pool_run(cpu_of(device)->pool, (size_t)op->a.rows, rows_per_task((size_t)op->a.width * LANES), gates_task,
+                    &job);
     return job.scratch;
 }
 
@@ -340,8 +341,8 @@ static void delta_rule_backward(struct device *device, const struct delta_rule *
     run_strips(device, &(struct job){op, d, scratch, key_step, true, values, keys});
     run_strips(device, &(struct job){op, d, scratch, query_step, false, values, keys});
     memset(scratch.slots, 0, slot_floats(op) * sizeof(float));
-    pool_run(cpu_of(device)->pool, (size_t)op->shape.heads.queries, 1, gates_backward_task,
-             &(struct job){op, d, scratch});
+    thread_pool_run(cpu_of(device)->pool, (size_t)op->shape.heads.queries, 1, gates_backward_task,
+                    &(struct job){op, d, scratch});
     attention_sum_groups(device, &op->shape.heads, scratch.head_q, d->q);
     attention_sum_groups(device, &op->shape.heads, scratch.head_k, d->k);
 }

@@ -81,5 +81,5 @@ static void dots_task(const void *context, size_t begin, size_t end, int thread)
 void dots_run(struct cpu *cpu, const struct dots *dots)
 {
     size_t count = CEIL_DIV(dots->rows, TILE_ROWS) * CEIL_DIV(dots->columns, LANES);
-    pool_run(cpu->pool, count, CEIL_DIV(count, (size_t)pool_threads(cpu->pool)), dots_task, dots);
+    thread_pool_run(cpu->pool, count, CEIL_DIV(count, (size_t)thread_pool_threads(cpu->pool)), dots_task, dots);
 }

@@ -44,8 +44,8 @@ static void heads_task(const void *context, size_t begin, size_t end, int thread
 
 static void run_heads(struct device *device, const struct gated_norm *op, struct tensor dy)
 {
-    pool_run(cpu_of(device)->pool, (size_t)op->x.rows * (size_t)(op->x.width / op->size),
-             rows_per_task((size_t)op->size), heads_task, &(struct job){op, dy});
+    thread_pool_run(cpu_of(device)->pool, (size_t)op->x.rows * (size_t)(op->x.width / op->size),
+                    rows_per_task((size_t)op->size), heads_task, &(struct job){op, dy});
 }
 
 static void gated_norm(struct device *device, const struct gated_norm *op)

@@ -85,8 +85,8 @@ static void rows_task(const void *context, size_t begin, size_t end, int thread)
 
 static void run(struct device *device, struct job job)
 {
-    pool_run(cpu_of(device)->pool, (size_t)job.op->batch->rows, rows_per_task((size_t)job.op->q.width), rows_task,
-             &job);
+    thread_pool_run(cpu_of(device)->pool, (size_t)job.op->batch->rows, rows_per_task((size_t)job.op->q.width),
+                    rows_task, &job);
 }
 
 static void prepare_row(const struct job *job, size_t row)

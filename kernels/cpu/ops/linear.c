@@ -101,7 +101,7 @@ static void project(const struct projection *p)
                             .addend_count = p->span_count,
                         });
     if (p->bias)
-        pool_run(p->cpu->pool, (size_t)p->y.rows, rows_per_task((size_t)p->y.width), bias_task, p);
+        thread_pool_run(p->cpu->pool, (size_t)p->y.rows, rows_per_task((size_t)p->y.width), bias_task, p);
 }
 
 static void project_backward(const struct projection *p)

@@ -10,9 +10,10 @@ static float *logit_of(const struct logits *logits, size_t row, int cell)
     return column >= 0 && column < logits->values.width ? tensor_floats(logits->values, row) + column : NULL;
 }
 
-static void for_rows(struct device *device, const struct logits *logits, pool_task *task, const void *job)
+static void for_rows(struct device *device, const struct logits *logits, thread_pool_task *task, const void *job)
 {
-    pool_run(cpu_of(device)->pool, (size_t)logits->values.rows, rows_per_task((size_t)logits->values.width), task, job);
+    thread_pool_run(cpu_of(device)->pool, (size_t)logits->values.rows, rows_per_task((size_t)logits->values.width),
+                    task, job);
 }
 
 static float *pair_of(const struct logits *logits, int shard, size_t row)

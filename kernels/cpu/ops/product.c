@@ -301,7 +301,8 @@ static void run_streamed(struct cpu *cpu, const struct product *product, size_t 
 {
     struct job job = {
         cpu, product, product->rows, product->depth, CEIL_DIV(product->columns, STREAMED_COLUMNS), STREAMED_COLUMNS};
-    pool_run(cpu->pool, job.across, threads == 1 ? job.across : CEIL_DIV(job.across, 8 * threads), streamed_task, &job);
+    thread_pool_run(cpu->pool, job.across, threads == 1 ? job.across : CEIL_DIV(job.across, 8 * threads), streamed_task,
+                    &job);
 }
 
 static void run_blocked(struct cpu *cpu, const struct product *product, size_t threads)
@@ -329,7 +330,7 @@ static void run_blocked(struct cpu *cpu, const struct product *product, size_t t
     job.rows = ROUND_UP(CEIL_DIV(product->rows, down), TILE_ROWS);
     job.across = across;
     size_t count = job.across * CEIL_DIV(product->rows, job.rows);
-    pool_run(cpu->pool, count, threads == 1 ? count : 1, blocked_task, &job);
+    thread_pool_run(cpu->pool, count, threads == 1 ? count : 1, blocked_task, &job);
 }
 
 static void run_whole(struct cpu *cpu, const struct product *product)
@@ -337,7 +338,7 @@ static void run_whole(struct cpu *cpu, const struct product *product)
     size_t work = product->rows * product->columns * product->depth;
     if (work == 0)
         return;
-    size_t threads = MIN((size_t)pool_threads(cpu->pool), CEIL_DIV(work, TASK_MULTIPLY_ADDS));
+    size_t threads = MIN((size_t)thread_pool_threads(cpu->pool), CEIL_DIV(work, TASK_MULTIPLY_ADDS));
     bool whole_panels = product->b.padded || product->columns % LANES == 0;
     if (product->rows <= FEW_ROWS && whole_panels && !product->b.transposed)
         run_streamed(cpu, product, threads);

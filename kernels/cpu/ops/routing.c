@@ -35,7 +35,7 @@ static int holder_of(const struct routing *routing, size_t pair)
 static void route(struct device *device, const struct routing *routing)
 {
     size_t rows = (size_t)routing->batch->rows, chosen = (size_t)routing->top_k;
-    pool_run(cpu_of(device)->pool, rows, rows_per_task((size_t)routing->experts * LANES), choose_task, routing);
+    thread_pool_run(cpu_of(device)->pool, rows, rows_per_task((size_t)routing->experts * LANES), choose_task, routing);
     memset(routing->starts, 0, ((size_t)routing->count + 1) * sizeof(int));
     for (size_t pair = 0; pair < rows * chosen; pair++)
         if (holder_of(routing, pair) >= 0)
@@ -116,10 +116,10 @@ static void combine_task(const void *context, size_t begin, size_t end, int thre
     }
 }
 
-static void for_rows(struct cpu *cpu, pool_task *task, const struct job *job)
+static void for_rows(struct cpu *cpu, thread_pool_task *task, const struct job *job)
 {
-    pool_run(cpu->pool, (size_t)job->routing->batch->rows,
-             rows_per_task((size_t)job->rows.width * (size_t)job->routing->top_k), task, job);
+    thread_pool_run(cpu->pool, (size_t)job->routing->batch->rows,
+                    rows_per_task((size_t)job->rows.width * (size_t)job->routing->top_k), task, job);
 }
 
 void routing_dispatch(struct cpu *cpu, const struct routing *routing, struct tensor x, struct tensor grouped)

@@ -30,7 +30,8 @@ static void embed_task(const void *context, size_t begin, size_t end, int thread
 static void embed(struct device *device, const struct matrix *table, const int32_t *tokens, int first,
                   struct tensor out)
 {
-    pool_run(cpu_of(device)->pool, (size_t)out.rows, 4, embed_task, &(struct embed_job){table, tokens, first, out});
+    thread_pool_run(cpu_of(device)->pool, (size_t)out.rows, 4, embed_task,
+                    &(struct embed_job){table, tokens, first, out});
 }
 
 static size_t source_row(const struct norm *op, size_t row)
@@ -77,7 +78,7 @@ static void norm_task(const void *context, size_t begin, size_t end, int thread)
 static void norm(struct device *device, const struct norm *op)
 {
     struct tensor shape = op->y.data ? op->y : op->sum;
-    pool_run(cpu_of(device)->pool, (size_t)shape.rows, rows_per_task((size_t)shape.width), norm_task, op);
+    thread_pool_run(cpu_of(device)->pool, (size_t)shape.rows, rows_per_task((size_t)shape.width), norm_task, op);
 }
 
 struct norm_backward_job {
@@ -111,8 +112,8 @@ static void norm_backward(struct device *device, const struct norm *op, struct t
                           struct tensor dbranch)
 {
     (void)dbranch; /* it is dx */
-    pool_run(cpu_of(device)->pool, (size_t)dy.rows, rows_per_task((size_t)dy.width), norm_backward_task,
-             &(struct norm_backward_job){op, dy, dx});
+    thread_pool_run(cpu_of(device)->pool, (size_t)dy.rows, rows_per_task((size_t)dy.width), norm_backward_task,
+                    &(struct norm_backward_job){op, dy, dx});
 }
 
 static void copy(struct device *device, struct tensor to, struct tensor from)

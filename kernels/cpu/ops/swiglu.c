@@ -63,11 +63,11 @@ static void backward_task(const void *context, size_t begin, size_t end, int thr
     }
 }
 
-static void for_rows(struct cpu *cpu, pool_task *task, const struct job *job)
+static void for_rows(struct cpu *cpu, thread_pool_task *task, const struct job *job)
 {
     const struct swiglu *op = job->op;
-    pool_run(cpu->pool, (size_t)(op->used_rows ? *op->used_rows : op->hidden.rows),
-             rows_per_task((size_t)op->hidden.width), task, job);
+    thread_pool_run(cpu->pool, (size_t)(op->used_rows ? *op->used_rows : op->hidden.rows),
+                    rows_per_task((size_t)op->hidden.width), task, job);
 }
 
 void swiglu_forward(struct cpu *cpu, const struct swiglu *op, struct tensor gate_up)

@@ -147,7 +147,7 @@ int main(int count, char **words)
     struct error err;
     struct communicator *world = world_join(&err);
     if (!world)
-        world_fail("%s", err.message);
+        world_abort("%s", err.message);
     bool ok = run_workloads(&request, words[1], world);
     world_leave(world);
     return ok ? EXIT_SUCCESS : EXIT_FAILURE;

@@ -27,7 +27,7 @@ struct worker {
 
 static void end_process(const char *message)
 {
-    world_fail("%s", message);
+    world_abort("%s", message);
 }
 
 static bool start_worker(struct worker *worker, const char *directory, struct error *err)

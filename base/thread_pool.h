@@ -5,15 +5,15 @@
 
 #include <stddef.h>
 
-struct pool;
+struct thread_pool;
 
 /* Does items [begin, end) of a loop. Which thread gets which items is not fixed, so results must not depend on it. */
-typedef void pool_task(const void *job, size_t begin, size_t end, int thread);
+typedef void thread_pool_task(const void *job, size_t begin, size_t end, int thread);
 
 /* Pins thread i, the caller included, to the processor with OS index cpus[i]. With NULL, nothing is pinned. */
-struct pool *pool_create(int threads, const int *cpus, struct error *err);
-void pool_destroy(struct pool *pool);
-int pool_threads(const struct pool *pool);
+struct thread_pool *thread_pool_create(int threads, const int *cpus, struct error *err);
+void thread_pool_destroy(struct thread_pool *pool);
+int thread_pool_threads(const struct thread_pool *pool);
 
 /* Does items [0, count) in runs of `grain`, and returns when all are done. */
-void pool_run(struct pool *pool, size_t count, size_t grain, pool_task *task, const void *job);
+void thread_pool_run(struct thread_pool *pool, size_t count, size_t grain, thread_pool_task *task, const void *job);

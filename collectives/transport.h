@@ -5,7 +5,7 @@
 
 #include "kernels/device.h"
 
-struct fabric_id {
+struct transport_id {
     char bytes[128];
 };
 
@@ -17,9 +17,9 @@ struct transfer {
 };
 
 /* A link is one rank's end of a communicator. */
-struct fabric {
-    bool (*make_id)(struct fabric_id *id, struct error *err);
-    void *(*join)(const struct fabric_id *id, int rank, int size, struct error *err);
+struct transport {
+    bool (*make_id)(struct transport_id *id, struct error *err);
+    void *(*join)(const struct transport_id *id, int rank, int size, struct error *err);
     void (*leave)(void *link); /* collective, once no transfer or graph uses it */
 
     /* There is a transfer for each rank, and one's own is ignored. The first transfer between two ranks connects them,
@@ -29,7 +29,7 @@ struct fabric {
     bool (*broadcast)(void *link, struct device *device, void *data, size_t size, struct error *err);
 
     /* Whether no transfer has failed on the way. Any thread may ask. */
-    bool (*is_sound)(void *link, struct error *err);
+    bool (*is_healthy)(void *link, struct error *err);
 };
 
-__attribute__((visibility("default"))) extern const struct fabric nccl_fabric;
+__attribute__((visibility("default"))) extern const struct transport nccl_transport;

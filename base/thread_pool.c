@@ -1,4 +1,4 @@
-#include "base/pool.h"
+#include "base/thread_pool.h"
 
 #include "base/clock.h"
 #include "base/memory.h"
@@ -13,14 +13,14 @@
 #define SPINS_PER_YIELD 64
 
 struct member {
-    struct pool *pool;
+    struct thread_pool *pool;
     struct thread thread;
     int index, cpu;
 };
 
-struct pool {
+struct thread_pool {
     /* The current loop. It is written while `unfinished` is zero, and read only after claiming a run. */
-    pool_task *task;
+    thread_pool_task *task;
     const void *job;
     size_t count, grain, runs;
     atomic_size_t unclaimed, unfinished;
@@ -55,17 +55,17 @@ static void relax(void)
 #endif
 }
 
-static bool has_work(struct pool *pool)
+static bool has_work(struct thread_pool *pool)
 {
     return atomic_load(&pool->unclaimed) > 0 || atomic_load(&pool->closing);
 }
 
-static bool is_finished(struct pool *pool)
+static bool is_finished(struct thread_pool *pool)
 {
     return atomic_load(&pool->unfinished) == 0;
 }
 
-static void wait_until(struct pool *pool, bool (*ready)(struct pool *))
+static void wait_until(struct thread_pool *pool, bool (*ready)(struct thread_pool *))
 {
     for (double start = clock_now(); clock_now() - start < SPIN_SECONDS; sched_yield())
         for (int i = 0; i < SPINS_PER_YIELD; i++, relax())
@@ -79,7 +79,7 @@ static void wait_until(struct pool *pool, bool (*ready)(struct pool *))
     pthread_mutex_unlock(&pool->lock);
 }
 
-static void wake(struct pool *pool)
+static void wake(struct thread_pool *pool)
 {
     if (atomic_load(&pool->sleepers) > 0) {
         pthread_mutex_lock(&pool->lock);
@@ -88,7 +88,7 @@ static void wake(struct pool *pool)
     }
 }
 
-static void work(struct pool *pool, int thread)
+static void work(struct thread_pool *pool, int thread)
 {
     size_t left = atomic_load(&pool->unclaimed);
     while (left > 0) {
@@ -113,9 +113,9 @@ static void *serve(void *argument)
     return NULL;
 }
 
-struct pool *pool_create(int threads, const int *cpus, struct error *err)
+struct thread_pool *thread_pool_create(int threads, const int *cpus, struct error *err)
 {
-    struct pool *pool = memory_new(1, sizeof *pool + (size_t)threads * sizeof pool->members[0], err);
+    struct thread_pool *pool = memory_new(1, sizeof *pool + (size_t)threads * sizeof pool->members[0], err);
     if (!pool)
         return NULL;
     pool->threads = threads;
@@ -125,7 +125,7 @@ struct pool *pool_create(int threads, const int *cpus, struct error *err)
         struct member *member = &pool->members[i];
         *member = (struct member){.pool = pool, .index = i, .cpu = cpus ? cpus[i] : -1};
         if (!thread_start(&member->thread, "compute", serve, member, err)) {
-            pool_destroy(pool);
+            thread_pool_destroy(pool);
             return NULL;
         }
     }
@@ -133,7 +133,7 @@ struct pool *pool_create(int threads, const int *cpus, struct error *err)
     return pool;
 }
 
-void pool_destroy(struct pool *pool)
+void thread_pool_destroy(struct thread_pool *pool)
 {
     if (!pool)
         return;
@@ -144,12 +144,12 @@ void pool_destroy(struct pool *pool)
     free(pool);
 }
 
-int pool_threads(const struct pool *pool)
+int thread_pool_threads(const struct thread_pool *pool)
 {
     return pool->threads;
 }
 
-void pool_run(struct pool *pool, size_t count, size_t grain, pool_task *task, const void *job)
+void thread_pool_run(struct thread_pool *pool, size_t count, size_t grain, thread_pool_task *task, const void *job)
 {
     if (count <= grain) {
         if (count > 0)
