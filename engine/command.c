@@ -52,7 +52,7 @@ bool command_codec(struct codec *codec, struct command *command)
         codec_list(codec, command->train.orders, command->train.count);
         for (int i = 0; i < command->train.count; i++) {
             codec_value(codec, command->train.orders[i].adapter);
-            training_codec(codec, &command->train.orders[i].training);
+            train_request_codec(codec, &command->train.orders[i].training);
         }
         break;
     case COMMAND_DECODE:
@@ -64,7 +64,7 @@ bool command_codec(struct codec *codec, struct command *command)
             codec_value(codec, order->job.id);
             codec_value(codec, order->job.cache_key);
             codec_value(codec, order->job.urgent);
-            sampling_codec(codec, &order->job.sampling);
+            sampling_params_codec(codec, &order->job.sampling);
         }
         break;
     case COMMAND_FOLD:

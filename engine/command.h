@@ -5,7 +5,7 @@
 #pragma once
 
 #include "engine/request.h"
-#include "model/sample/job.h"
+#include "model/sample/decode_job.h"
 
 enum { TAG_COMMAND, TAG_REPORT, FIRST_TICKET };
 
@@ -62,12 +62,12 @@ enum command_kind {
 struct decode_order {
     uint64_t adapter; /* 0 for the base model */
     bool cancels;     /* the earlier one that had its id */
-    struct job_order job;
+    struct decode_request job;
 };
 
 struct train_order {
     uint64_t adapter;
-    struct training training;
+    struct train_request training;
 };
 
 struct command {

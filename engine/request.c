@@ -27,7 +27,7 @@ static void datum_codec(struct codec *codec, struct datum *datum)
         codec_array(codec, datum->inputs[input], datum_target_count(datum));
 }
 
-bool training_codec(struct codec *codec, struct training *training)
+bool train_request_codec(struct codec *codec, struct train_request *training)
 {
     codec_value(codec, training->loss.kind);
     codec_value(codec, training->loss.settings);
@@ -58,7 +58,7 @@ bool request_codec(struct codec *codec, struct request *request)
         codec_value(codec, request->inflight);
         break;
     case REQUEST_TRAIN:
-        return training_codec(codec, &request->training);
+        return train_request_codec(codec, &request->training);
     case REQUEST_STEP:
         adam_codec(codec, &request->adam);
         break;
@@ -80,7 +80,7 @@ bool request_codec(struct codec *codec, struct request *request)
     return codec_require(codec, request->kind <= REQUEST_REFUSED);
 }
 
-static void scores_codec(struct codec *codec, struct scores *scores)
+static void scores_codec(struct codec *codec, struct logprob_table *scores)
 {
     codec_value(codec, scores->rows);
     codec_value(codec, scores->width);
@@ -88,7 +88,7 @@ static void scores_codec(struct codec *codec, struct scores *scores)
     codec_array(codec, scores->logprobs, (size_t)scores->rows * (size_t)scores->width);
 }
 
-bool sampling_codec(struct codec *codec, struct sampling *sampling)
+bool sampling_params_codec(struct codec *codec, struct sampling_params *sampling)
 {
     codec_value(codec, sampling->prompt_length);
     codec_array(codec, sampling->prompt, (size_t)sampling->prompt_length);
@@ -114,7 +114,7 @@ bool sampling_codec(struct codec *codec, struct sampling *sampling)
     return !codec->failed;
 }
 
-static void trained_codec(struct codec *codec, struct trained *trained)
+static void trained_codec(struct codec *codec, struct train_result *trained)
 {
     codec_value(codec, trained->datum_count);
     codec_array(codec, trained->shapes, (size_t)trained->datum_count);
@@ -126,7 +126,7 @@ static void trained_codec(struct codec *codec, struct trained *trained)
     codec_value(codec, trained->summary.largest_gap);
 }
 
-static void samples_codec(struct codec *codec, struct samples *samples)
+static void samples_codec(struct codec *codec, struct sample_result *samples)
 {
     codec_list(codec, samples->samples, samples->count);
     for (int i = 0; i < samples->count; i++) {

@@ -52,7 +52,7 @@ enum request_kind {
 struct request {
     enum request_kind kind;
     union {
-        struct training training;
+        struct train_request training;
         struct adam_settings adam;
         struct save save;
         struct load load;
@@ -70,7 +70,7 @@ struct output_shape {
     int length, width; /* as in its datum */
 };
 
-struct trained {
+struct train_result {
     int datum_count;
     const struct output_shape *shapes;
     uint64_t logprob_count;
@@ -95,10 +95,10 @@ struct result {
         struct {
             const char *run, *path; /* the path is that of the checkpoint loaded or saved, if any */
         };
-        struct trained trained;
+        struct train_result trained;
         double gradient_norm;
         const char *sampler;
-        struct samples samples;
+        struct sample_result samples;
     };
 };
 
@@ -106,5 +106,5 @@ struct result {
 bool request_codec(struct codec *codec, struct request *request);
 bool result_codec(struct codec *codec, struct result *result);
 bool error_codec(struct codec *codec, struct error *error);
-bool training_codec(struct codec *codec, struct training *training);
-bool sampling_codec(struct codec *codec, struct sampling *sampling);
+bool train_request_codec(struct codec *codec, struct train_request *training);
+bool sampling_params_codec(struct codec *codec, struct sampling_params *sampling);

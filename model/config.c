@@ -79,7 +79,7 @@ static struct head_shape share_keys(struct range heads, int group, int size, str
     return (struct head_shape){heads.count, keys.count, size, group, heads.first % group};
 }
 
-struct slice config_slice(const struct model_config *config, int rank, int ranks)
+struct shard config_shard(const struct model_config *config, int rank, int ranks)
 {
     struct range queries = deal(config->query_heads, rank, ranks), values = deal(config->delta_heads, rank, ranks),
                  keys, delta_keys;
@@ -89,7 +89,7 @@ struct slice config_slice(const struct model_config *config, int rank, int ranks
     struct range hidden = {0, config->hidden_size}, mlp = deal(config->mlp_size, rank, ranks),
                  expert = {0, config->expert_size};
     struct range attended = times(queries, config->head_size), delta_values = times(values, config->delta_value_size);
-    return (struct slice){
+    return (struct shard){
         .rank = rank,
         .ranks = ranks,
         .heads = heads,

@@ -104,26 +104,26 @@ struct range {
 };
 
 /* Part of a projection's matrix. */
-struct matrix_slice {
+struct matrix_shard {
     struct range outputs, inputs;
 };
 
-struct slice {
+struct shard {
     int rank, ranks;
     struct head_shape heads, delta_heads;
     struct range experts;
-    struct matrix_slice projections[PROJECTION_COUNT];
+    struct matrix_shard projections[PROJECTION_COUNT];
 };
 
 /* Heads, MLP columns, experts and the vocabulary are dealt out as evenly as they go. A key head whose queries fall on
  * several ranks is held by each of them. */
-struct slice config_slice(const struct model_config *config, int rank, int ranks);
+struct shard config_shard(const struct model_config *config, int rank, int ranks);
 
 /* The most ranks that still leave each something of every kind. */
 int config_most_ranks(const struct model_config *config);
 
 /* The one slice of a replica that has a single rank. */
-static inline struct slice config_whole(const struct model_config *config)
+static inline struct shard config_whole(const struct model_config *config)
 {
-    return config_slice(config, 0, 1);
+    return config_shard(config, 0, 1);
 }

@@ -46,9 +46,9 @@ struct model *model_load(const struct model_options *options, struct error *err)
     model->limits = options->limits;
     model->uses_graphs = model->device->graphs.begin && !options->no_graphs;
     if (config_file_read(options->directory, &model->config, err) && check_heads(&model->config, model->device, err)) {
-        model->slice =
-            config_slice(&model->config, communicator_rank(model->replica), communicator_size(model->replica));
-        struct weights_source source = {options->directory, options->cache_directory, &model->config, &model->slice,
+        model->shard =
+            config_shard(&model->config, communicator_rank(model->replica), communicator_size(model->replica));
+        struct weights_source source = {options->directory, options->cache_directory, &model->config, &model->shard,
                                         options->random_weights};
         if (weights_load(&model->weights, &source, model->device, err) && prepare_projections(model, err))
             return model;

@@ -8,7 +8,7 @@
 
 struct model {
     struct model_config config;
-    struct slice slice;
+    struct shard shard;
     struct weights weights;
     struct device *device;
     struct communicator *replica;

@@ -57,7 +57,7 @@ static Wire__Number metric(char *name, double value)
     return number;
 }
 
-static bool pack_trained(const struct trained *trained, struct arena *arena, struct buffer *out, struct error *err)
+static bool pack_trained(const struct train_result *trained, struct arena *arena, struct buffer *out, struct error *err)
 {
     Wire__Trained message = WIRE__TRAINED__INIT;
     size_t count = (size_t)trained->datum_count;
@@ -85,12 +85,12 @@ static bool pack_trained(const struct trained *trained, struct arena *arena, str
     return pack(&message.base, out, err);
 }
 
-static size_t cells_of(const struct scores *scores)
+static size_t cells_of(const struct logprob_table *scores)
 {
     return (size_t)scores->rows * (size_t)scores->width;
 }
 
-static Wire__Top *make_top(const struct scores *scores, Wire__Top *top)
+static Wire__Top *make_top(const struct logprob_table *scores, Wire__Top *top)
 {
     wire__top__init(top);
     top->tokens = bytes_of(scores->tokens, cells_of(scores), sizeof *scores->tokens);
@@ -106,7 +106,7 @@ struct wire_tensor {
     int64_t shape[2];
 };
 
-static Wire__Tensor *make_dense(const struct scores *scores, const void *values, Wire__Dtype dtype,
+static Wire__Tensor *make_dense(const struct logprob_table *scores, const void *values, Wire__Dtype dtype,
                                 struct wire_tensor *tensor)
 {
     *tensor = (struct wire_tensor){WIRE__TENSOR__INIT, WIRE__SPARSE__INIT, {scores->rows, scores->width}};
@@ -120,7 +120,8 @@ static Wire__Tensor *make_dense(const struct scores *scores, const void *values,
 }
 
 /* Keeps only the cells that named a token. */
-static bool make_sparse(const struct scores *scores, struct wire_tensor *tensor, struct arena *arena, struct error *err)
+static bool make_sparse(const struct logprob_table *scores, struct wire_tensor *tensor, struct arena *arena,
+                        struct error *err)
 {
     int64_t *starts = arena_new(arena, (size_t)scores->rows + 1, sizeof *starts, err),
             *columns = arena_new(arena, cells_of(scores), sizeof *columns, err);
@@ -142,7 +143,8 @@ static bool make_sparse(const struct scores *scores, struct wire_tensor *tensor,
     return true;
 }
 
-static bool pack_samples(const struct samples *samples, struct arena *arena, struct buffer *out, struct error *err)
+static bool pack_samples(const struct sample_result *samples, struct arena *arena, struct buffer *out,
+                         struct error *err)
 {
     Wire__Sampled message = WIRE__SAMPLED__INIT;
     message.n_sequences = (size_t)samples->count;

@@ -20,7 +20,7 @@ static json_t *numbers(const float *values, size_t count, bool may_lack)
     return list;
 }
 
-static json_t *trained_to_json(const struct trained *trained)
+static json_t *trained_to_json(const struct train_result *trained)
 {
     json_t *outputs = json_array();
     const float *logprobs = trained->logprobs;
@@ -38,7 +38,7 @@ static json_t *trained_to_json(const struct trained *trained)
                      summary->has_gap ? number(summary->largest_gap) : NULL);
 }
 
-static json_t *top_to_json(const struct scores *top)
+static json_t *top_to_json(const struct logprob_table *top)
 {
     json_t *rows = top->width ? json_array() : json_null();
     for (size_t first = 0; first < (size_t)top->rows * (size_t)top->width; first += (size_t)top->width) {
@@ -50,7 +50,7 @@ static json_t *top_to_json(const struct scores *top)
     return rows;
 }
 
-static json_t *samples_to_json(const struct samples *samples)
+static json_t *samples_to_json(const struct sample_result *samples)
 {
     if (samples->targets.width || samples->alternatives.width || samples->samples[0].top.width)
         return json_pack("{ss ss}", "error", "these tables of logprobs are served only as protobuf", "category",

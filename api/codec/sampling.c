@@ -22,7 +22,7 @@ static bool read_tokens(const json_t *list, int32_t *tokens, int *count, struct 
     return true;
 }
 
-static bool read_prompt(const json_t *prompt, struct arena *arena, struct sampling *out, struct error *err)
+static bool read_prompt(const json_t *prompt, struct arena *arena, struct sampling_params *out, struct error *err)
 {
     const json_t *chunks = json_member(prompt, "chunks"), *chunk;
     size_t index, length = 0;
@@ -42,7 +42,7 @@ static bool read_prompt(const json_t *prompt, struct arena *arena, struct sampli
 }
 
 /* Absent, only the model's end tokens stop a sample. An empty list turns even those off. */
-static bool read_stop(const json_t *stop, struct arena *arena, struct sampling *out, struct error *err)
+static bool read_stop(const json_t *stop, struct arena *arena, struct sampling_params *out, struct error *err)
 {
     size_t count = json_is_string(stop) ? 1 : json_array_size(stop);
     out->stops_at_end_token = !stop || count > 0;
@@ -64,7 +64,8 @@ static bool read_stop(const json_t *stop, struct arena *arena, struct sampling *
     return out->stop_strings != NULL;
 }
 
-static bool read_parameters(const json_t *parameters, struct arena *arena, struct sampling *out, struct error *err)
+static bool read_parameters(const json_t *parameters, struct arena *arena, struct sampling_params *out,
+                            struct error *err)
 {
     double temperature = 1, top_p = 1;
     out->max_tokens = SAMPLING_TO_CONTEXT_END;
@@ -88,7 +89,7 @@ static json_int_t integer_at(const json_t *list, size_t index)
 
 /* Moves the listed tokens to their cells. Within a row the columns must rise, which is how the answer has them. */
 static bool spread_targets(const json_t *tensor, const int32_t *listed, int count, int32_t *cells,
-                           const struct scores *shape)
+                           const struct logprob_table *shape)
 {
     const json_t *starts = json_member(tensor, "sparse_crow_indices"),
                  *columns = json_member(tensor, "sparse_col_indices");
@@ -108,7 +109,7 @@ static bool spread_targets(const json_t *tensor, const int32_t *listed, int coun
     return next == count;
 }
 
-static bool read_targets(const json_t *tensor, struct arena *arena, struct sampling *out, struct error *err)
+static bool read_targets(const json_t *tensor, struct arena *arena, struct sampling_params *out, struct error *err)
 {
     const json_t *data = json_member(tensor, "data");
     json_int_t rows = integer_at(json_member(tensor, "shape"), 0), width = integer_at(json_member(tensor, "shape"), 1);
@@ -122,13 +123,13 @@ static bool read_targets(const json_t *tensor, struct arena *arena, struct sampl
         return false;
     out->sparse_targets = json_member(tensor, "sparse_crow_indices");
     int32_t *cells = out->sparse_targets ? arena_new(arena, (size_t)(rows * width), sizeof *cells, err) : listed;
-    out->targets = (struct scores){(int)rows, (int)width, cells};
+    out->targets = (struct logprob_table){(int)rows, (int)width, cells};
     return cells && ((out->sparse_targets ? spread_targets(tensor, listed, count, cells, &out->targets)
                                           : count == rows * width) ||
                      fail(err, ERROR_USER, "its data and indexes do not fit its shape"));
 }
 
-bool sampling_decode(const json_t *body, struct arena *arena, struct sampling *out, struct error *err)
+bool sampling_decode(const json_t *body, struct arena *arena, struct sampling_params *out, struct error *err)
 {
     if (!read_prompt(json_member(body, "prompt"), arena, out, err))
         return fail_within(err, "prompt");

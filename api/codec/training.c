@@ -205,12 +205,12 @@ static bool read_loss(const Wire__Training *wire, struct loss *loss, struct erro
     return ok;
 }
 
-static bool read_training(struct decoding *decoding, const Wire__Training *wire, struct training *training,
+static bool read_training(struct decoding *decoding, const Wire__Training *wire, struct train_request *training,
                           struct error *err)
 {
     if (wire->n_data > TRAINING_MAX_DATUMS)
         return fail(err, ERROR_USER, "one request may have %d datums at most", TRAINING_MAX_DATUMS);
-    *training = (struct training){
+    *training = (struct train_request){
         .forward_only = wire->forward_only,
         .datum_count = (int)wire->n_data,
         .datums = arena_new(decoding->arena, wire->n_data, sizeof *training->datums, err),

@@ -95,7 +95,7 @@ struct sample_request {
     bool has_seq_id;
     uint64_t seq_id;             /* a repeated one returns the first request's future */
     const struct error *refusal; /* if the request could not be read, which fails its future */
-    struct sampling sampling;
+    struct sampling_params sampling;
 };
 
 bool engine_sample(struct engine *engine, struct tenant *tenant, const struct sample_request *request,

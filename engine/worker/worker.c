@@ -24,7 +24,7 @@ struct worker {
 
     /* What the current command and its reply point into. */
     struct arena arena;
-    struct job_list finished;
+    struct decode_job_list finished;
 };
 
 static bool create(struct worker *worker, const struct command *command, struct reply *reply)
@@ -92,17 +92,17 @@ static bool finish(struct worker *worker, const struct command *command, struct 
 
 static bool train(struct worker *worker, const struct command *command, struct reply *reply)
 {
-    struct share shares[command->train.count];
+    struct adapter_datums inputs[command->train.count];
     for (int i = 0; i < command->train.count; i++) {
         const struct train_order *order = &command->train.orders[i];
-        shares[i] = (struct share){shelf_get(&worker->shelf, order->adapter), &order->training};
+        inputs[i] = (struct adapter_datums){shelf_get(&worker->shelf, order->adapter), &order->training};
         for (int j = 0; j < order->training.datum_count; j++)
             reply->logprob_count += datum_target_count(&order->training.datums[j]);
     }
     struct memory_pool *pool = &worker->model->pool;
     pool->refused = 0;
     memory_pool_allow_overdraft(pool, command->train.may_overdraw);
-    reply->logprobs = trainer_run(worker->model, shares, command->train.count, &worker->arena, &reply->error);
+    reply->logprobs = trainer_run(worker->model, inputs, command->train.count, &worker->arena, &reply->error);
     memory_pool_allow_overdraft(pool, false);
     reply->shortage = (struct shortage){pool->refused > 0, pool->capacity - MIN(pool->refused, pool->capacity)};
     return reply->logprobs != NULL;
@@ -125,7 +125,7 @@ static bool decode(struct worker *worker, const struct command *command, struct 
             reply->outcomes[reply->outcome_count++] = refusal;
     }
     decoder_run(worker->decoder, &worker->finished);
-    struct job *job;
+    struct decode_job *job;
     TAILQ_FOREACH (job, &worker->finished, link) {
         struct result result = job->failed ? (struct result){RESULT_FAILED, .error = job->error}
                                            : (struct result){RESULT_SAMPLED, .samples = job->answer};
@@ -143,7 +143,7 @@ static bool fold(struct worker *worker, const struct command *command, struct re
 {
     (void)reply;
     bool keeps = own_replica(worker) == command->keeper && communicator_rank(worker->options->replica) == 0;
-    optimizer_fold_gradient(shelf_get(&worker->shelf, command->adapter), worker->awake, keeps);
+    optimizer_reduce_gradient(shelf_get(&worker->shelf, command->adapter), worker->awake, keeps);
     return true;
 }
 
@@ -287,7 +287,7 @@ static enum command_kind serve_one_command(struct worker *worker)
         send_reply(worker, command.ticket, &reply);
     streams_send_exports(&worker->exports);
 
-    job_list_destroy(&worker->finished);
+    decode_job_list_destroy(&worker->finished);
     arena_free(&worker->arena);
     buffer_free(&bytes);
     return command.kind;

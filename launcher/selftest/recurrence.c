@@ -1,6 +1,6 @@
 /* Checks of the operations of Gated DeltaNet. */
 #include "launcher/selftest/trial.h"
-#include "model/pass/stretches.h"
+#include "model/pass/scan_ranges.h"
 
 #define EPSILON 1e-4F
 #define STATE_OFFSET 16
@@ -48,10 +48,10 @@ static struct recurrence describe(struct trial *trial, const struct forest *fore
     struct batch batch = {rows_of(forest), forest->count, forest->segments, .paged = forest->segments[0].state != NULL};
     struct batch_description description = {batch.rows + forest->padding, forest->count + forest->padding};
     struct list_writer lists = {0};
-    stretches_describe(&batch, &description, &lists);
+    scan_ranges_describe(&batch, &description, &lists);
     size_t size = lists.host.used;
     lists = (struct list_writer){{trial_host(trial, size, 1)}, trial_workspace(trial, size)};
-    struct recurrence recurrence = stretches_describe(&batch, &description, &lists);
+    struct recurrence recurrence = scan_ranges_describe(&batch, &description, &lists);
     trial->device->upload(trial->device, lists.device, lists.host.base, size);
     return recurrence;
 }

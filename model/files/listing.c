@@ -78,7 +78,7 @@ static void add_to_fingerprint(struct listing *listing, const struct entry *entr
     }
 }
 
-static void cut(struct entry *entry, const struct matrix_slice *part)
+static void cut(struct entry *entry, const struct matrix_shard *part)
 {
     struct matrix *source = &entry->source;
     size_t first = (size_t)part->outputs.first * entry->stride + (size_t)part->inputs.first;
@@ -89,7 +89,7 @@ static void cut(struct entry *entry, const struct matrix_slice *part)
     entry->random.first_column += (uint32_t)part->inputs.first;
 }
 
-static bool add_entry(struct listing *listing, struct entry entry, const struct matrix_slice *part, struct error *err)
+static bool add_entry(struct listing *listing, struct entry entry, const struct matrix_shard *part, struct error *err)
 {
     cut(&entry, part);
     size_t items = (size_t)part->outputs.count * (size_t)part->inputs.count;
@@ -126,7 +126,7 @@ static bool add_vector(struct listing *listing, const char *name, int size, stru
     if (!find_tensor(listing, name, 0, size, distribution, &entry, err))
         return false;
     add_to_fingerprint(listing, &entry);
-    return part.count == 0 || add_entry(listing, entry, &(struct matrix_slice){{0, 1}, part}, err);
+    return part.count == 0 || add_entry(listing, entry, &(struct matrix_shard){{0, 1}, part}, err);
 }
 
 /* The weights of a `centred` norm are stored less 1. */
@@ -138,7 +138,7 @@ static bool add_norm(struct listing *listing, const char *name, int size, bool c
                      err))
         return false;
     add_to_fingerprint(listing, &entry);
-    return add_entry(listing, entry, &(struct matrix_slice){{0, 1}, {0, size}}, err);
+    return add_entry(listing, entry, &(struct matrix_shard){{0, 1}, {0, size}}, err);
 }
 
 static bool add_layer_norm(struct listing *listing, int layer, const char *module, int size, const float **field,
@@ -149,7 +149,7 @@ static bool add_layer_norm(struct listing *listing, int layer, const char *modul
 }
 
 /* A projection's rows among those of the tensor that it shares with others, which are `all`. */
-static struct range rows_in_tensor(const struct slice *whole, enum projection projection, int *all)
+static struct range rows_in_tensor(const struct shard *whole, enum projection projection, int *all)
 {
     struct range rows = {0};
     *all = 0;
@@ -163,14 +163,14 @@ static struct range rows_in_tensor(const struct slice *whole, enum projection pr
 }
 
 /* Experts are stacked in one tensor, or have one each. */
-static bool find_projection(const struct listing *listing, const struct slice *whole, int layer,
+static bool find_projection(const struct listing *listing, const struct shard *whole, int layer,
                             enum projection projection, int expert, struct entry *entry, struct error *err)
 {
     static const char *const apart[PROJECTION_COUNT] = {[PROJECTION_EXPERT_GATE] = "gate_proj",
                                                         [PROJECTION_EXPERT_UP] = "up_proj",
                                                         [PROJECTION_EXPERT_DOWN] = "down_proj"};
     const struct projection_kind *kind = &projection_kinds[projection];
-    const struct matrix_slice *shape = &whole->projections[projection];
+    const struct matrix_shard *shape = &whole->projections[projection];
     struct name name =
         in_layer(listing, layer, kind->tensor ? kind->tensor : kind->module, kind->tensor ? "" : ".weight");
     /* If each layer added a variance of 1 to the residual stream, attention would soon make all its rows alike. */
@@ -186,17 +186,17 @@ static bool find_projection(const struct listing *listing, const struct slice *w
     int64_t stacked = (int64_t)all * (kind->per_expert ? whole->experts.count : 1);
     if (!find_tensor(listing, name.text, (int)MIN(stacked, INT32_MAX), shape->inputs.count, distribution, entry, err))
         return false;
-    cut(entry, &(struct matrix_slice){{expert * all + rows.first, rows.count}, shape->inputs});
+    cut(entry, &(struct matrix_shard){{expert * all + rows.first, rows.count}, shape->inputs});
     return true;
 }
 
-static bool add_projection(struct listing *listing, const struct slice *whole, int layer, enum projection projection,
+static bool add_projection(struct listing *listing, const struct shard *whole, int layer, enum projection projection,
                            struct layer_weights *weights, struct error *err)
 {
     const struct projection_kind *kind = &projection_kinds[projection];
-    const struct slice *slice = listing->source->slice;
-    const struct matrix_slice *part = &slice->projections[projection];
-    struct range experts = kind->per_expert ? slice->experts : (struct range){0, 1};
+    const struct shard *shard = listing->source->shard;
+    const struct matrix_shard *part = &shard->projections[projection];
+    struct range experts = kind->per_expert ? shard->experts : (struct range){0, 1};
     struct entry first = {0};
     if (!find_projection(listing, whole, layer, projection, 0, &first, err))
         return false;
@@ -212,23 +212,23 @@ static bool add_projection(struct listing *listing, const struct slice *whole, i
             return fail(err, ERROR_USER, "the experts of layer %d are stored in different precisions", layer);
     }
     /* The bias of a sum over the replica must be added only once. */
-    struct range bias = kind->closes && slice->rank > 0 ? (struct range){0} : part->outputs;
+    struct range bias = kind->closes && shard->rank > 0 ? (struct range){0} : part->outputs;
     return !listing->source->config->has_bias[projection] ||
            add_vector(listing, in_layer(listing, layer, kind->module, ".bias").text,
                       whole->projections[projection].outputs.count, bias, BIASES, &weights->biases[projection], err);
 }
 
-static bool list_delta(struct listing *listing, const struct slice *whole, int layer, struct layer_weights *weights,
+static bool list_delta(struct listing *listing, const struct shard *whole, int layer, struct layer_weights *weights,
                        struct error *err)
 {
     const struct model_config *config = listing->source->config;
-    const struct matrix_slice *parts = listing->source->slice->projections;
+    const struct matrix_shard *parts = listing->source->shard->projections;
     for (enum projection p = PROJECTION_DELTA_Q; p <= PROJECTION_DELTA_V; p++) {
         struct entry entry = {.is_vector = true, .vector = &weights->convolutions[p - PROJECTION_DELTA_Q]};
         int all, first = rows_in_tensor(whole, p, &all).first + parts[p].outputs.first;
         if (!find_tensor(listing, in_layer(listing, layer, "linear_attn.conv1d", ".weight").text, all, CONVOLUTION_TAPS,
                          for_sum_of(CONVOLUTION_TAPS), &entry, err) ||
-            !add_entry(listing, entry, &(struct matrix_slice){{first, parts[p].outputs.count}, {0, CONVOLUTION_TAPS}},
+            !add_entry(listing, entry, &(struct matrix_shard){{first, parts[p].outputs.count}, {0, CONVOLUTION_TAPS}},
                        err))
             return false;
     }
@@ -244,7 +244,7 @@ static bool list_delta(struct listing *listing, const struct slice *whole, int l
 static bool list_layer(struct listing *listing, int layer, struct layer_weights *weights, struct error *err)
 {
     const struct model_config *config = listing->source->config;
-    struct slice whole = config_whole(config);
+    struct shard whole = config_whole(config);
     for (enum projection p = 0; p < PROJECTION_COUNT; p++)
         if (config_has(config, layer, projection_kinds[p].block) &&
             !add_projection(listing, &whole, layer, p, weights, err))
@@ -267,7 +267,7 @@ static bool add_vocabulary(struct listing *listing, const char *name, struct dis
     if (!find_tensor(listing, name, source->config->vocab_size, source->config->hidden_size, distribution, &entry, err))
         return false;
     add_to_fingerprint(listing, &entry);
-    return add_entry(listing, entry, &source->slice->projections[PROJECTION_UNEMBED], err);
+    return add_entry(listing, entry, &source->shard->projections[PROJECTION_UNEMBED], err);
 }
 
 bool listing_make(struct listing *listing, struct weights *weights, struct error *err)

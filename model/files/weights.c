@@ -171,14 +171,14 @@ void weights_free(struct weights *weights)
     *weights = (struct weights){0};
 }
 
-size_t weights_estimate(const struct model_config *config, const struct slice *slice)
+size_t weights_estimate(const struct model_config *config, const struct shard *shard)
 {
     size_t items = 0;
     for (enum projection p = 0; p < PROJECTION_COUNT; p++) {
         size_t copies = (size_t)config_count(config, projection_kinds[p].block, config->layers + 1);
-        copies *= projection_kinds[p].per_expert ? (size_t)slice->experts.count : 1;
+        copies *= projection_kinds[p].per_expert ? (size_t)shard->experts.count : 1;
         copies += p == PROJECTION_UNEMBED && !config->tied_embeddings;
-        items += copies * (size_t)slice->projections[p].outputs.count * (size_t)slice->projections[p].inputs.count;
+        items += copies * (size_t)shard->projections[p].outputs.count * (size_t)shard->projections[p].inputs.count;
     }
     return items * dtype_size(config->dtype);
 }

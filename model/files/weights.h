@@ -40,7 +40,7 @@ struct weights_source {
     const char *directory;
     const char *cache_directory; /* if it cannot be written, the rank packs a copy of its own in memory */
     const struct model_config *config;
-    const struct slice *slice;
+    const struct shard *shard;
     bool random_weights; /* neither directory is used */
 };
 
@@ -49,4 +49,4 @@ bool weights_load(struct weights *weights, const struct weights_source *source, 
 void weights_free(struct weights *weights);
 
 /* Roughly what a slice takes, from the config alone. */
-size_t weights_estimate(const struct model_config *config, const struct slice *slice);
+size_t weights_estimate(const struct model_config *config, const struct shard *shard);

@@ -8,10 +8,10 @@ static bool prepares_in_place(const struct layer *layer)
     return !layer->config->gated_attention && !(layer->config->head_norms && layer->pass->batch->deep_backward);
 }
 
-static void carve_tensors(struct layer *layer, struct carver *kept, struct carver *scratch)
+static void carve_tensors(struct layer *layer, struct bump_allocator *kept, struct bump_allocator *scratch)
 {
     struct pass *pass = layer->pass;
-    const struct head_shape *heads = &pass->model->slice.heads;
+    const struct head_shape *heads = &pass->model->shard.heads;
     struct attention_tensors *t = &layer->attention;
     bool backward = pass->batch->deep_backward, in_place = prepares_in_place(layer);
     int queries = heads->queries * heads->size, keys = heads->keys * heads->size;
@@ -34,7 +34,7 @@ static struct attention attention_of(const struct layer *layer)
     const struct pass *pass = layer->pass;
     const struct attention_tensors *t = &layer->attention;
     return (struct attention){
-        .heads = pass->model->slice.heads,
+        .heads = pass->model->shard.heads,
         .batch = &pass->description,
         .cache = {pass->batch->kv_plane_stride, config_count(layer->config, BLOCK_ATTENTION, layer->index)},
         .qkv = t->qkv,

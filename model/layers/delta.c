@@ -5,7 +5,7 @@
 
 static struct delta_shape shape_of(const struct model *model)
 {
-    return (struct delta_shape){model->slice.delta_heads, model->config.delta_value_size};
+    return (struct delta_shape){model->shard.delta_heads, model->config.delta_value_size};
 }
 
 /* The convolution's state comes first, and then the delta rule's. */
@@ -31,7 +31,7 @@ static struct convolution convolution_of(const struct layer *layer)
     struct convolution op = {
         .recurrence = layer->pass->recurrence,
         .shape = shape_of(model),
-        .epsilon = UNIT_EPSILON / (float)model->slice.delta_heads.size,
+        .epsilon = UNIT_EPSILON / (float)model->shard.delta_heads.size,
         .x = tensor_columns(t->qkvz, 0, t->qkv.width),
         .y = t->qkv,
         .state_offset = (size_t)config_count(layer->config, BLOCK_DELTA, layer->index) * delta_slot_floats(model),
@@ -75,7 +75,7 @@ static struct gated_norm norm_of(const struct layer *layer)
     };
 }
 
-static void carve_tensors(struct layer *layer, struct carver *kept, struct carver *scratch)
+static void carve_tensors(struct layer *layer, struct bump_allocator *kept, struct bump_allocator *scratch)
 {
     struct pass *pass = layer->pass;
     struct delta_tensors *t = &layer->delta;
@@ -84,7 +84,7 @@ static void carve_tensors(struct layer *layer, struct carver *kept, struct carve
     bool backward = pass->batch->deep_backward;
     *t = (struct delta_tensors){0};
     t->qkvz = layer_carve_rows(layer, kept, channels + values);
-    t->ab = carve_tensor(kept, DTYPE_F32, layer->rows, gates);
+    t->ab = bump_alloc_tensor(kept, DTYPE_F32, layer->rows, gates);
     t->qkv = layer_carve_rows(layer, kept, channels);
     t->out = layer_carve_rows(layer, kept, values);
     t->gated = layer_carve_rows(layer, scratch, values);

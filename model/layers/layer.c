@@ -25,16 +25,16 @@ static struct linear linear_of(const struct layer *layer, enum projection group)
     return op;
 }
 
-size_t layer_carve(struct layer *layer, struct pass *pass, int index, struct carver *kept, char *scratch)
+size_t layer_carve(struct layer *layer, struct pass *pass, int index, struct bump_allocator *kept, char *scratch)
 {
     const struct model *model = pass->model;
     const struct layer_weights *weights = model->weights.layers ? &model->weights.layers[index] : NULL;
     bool backward = pass->batch->deep_backward;
     *layer = (struct layer){pass, model->device, &model->config, weights, index, pass->description.rows};
-    layer->middle = carve_tensor(kept, DTYPE_F32, backward ? layer->rows : 0, model->config.hidden_size);
+    layer->middle = bump_alloc_tensor(kept, DTYPE_F32, backward ? layer->rows : 0, model->config.hidden_size);
     size_t scratch_size = 0;
     for (enum block block = 0; block < BLOCK_OUTPUT; block++) {
-        struct carver own = {scratch};
+        struct bump_allocator own = {scratch};
         if (config_has(layer->config, index, block))
             blocks[block].kind->carve(layer, kept, &own);
         scratch_size = MAX(scratch_size, own.used);

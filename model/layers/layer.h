@@ -27,7 +27,7 @@ struct layer {
  * what its operations need, projections apart. The first block of a half sets its result, and a later one adds to it.
  * `dnormed` is left out if nothing needs it. */
 struct block_kind {
-    void (*carve)(struct layer *layer, struct carver *kept, struct carver *scratch);
+    void (*carve)(struct layer *layer, struct bump_allocator *kept, struct bump_allocator *scratch);
     void (*forward)(const struct layer *layer);
     void (*backward)(const struct layer *layer, struct tensor dnormed);
 };
@@ -35,7 +35,7 @@ struct block_kind {
 extern const struct block_kind attention_block, delta_block, mlp_block, shared_expert_block, experts_block;
 
 /* Returns how much scratch it needs, which may be NULL while sizes are added up. */
-size_t layer_carve(struct layer *layer, struct pass *pass, int index, struct carver *kept, char *scratch);
+size_t layer_carve(struct layer *layer, struct pass *pass, int index, struct bump_allocator *kept, char *scratch);
 
 /* Sets the layer's input to `before`, which may be left out, plus the pass's branch; and normalizes it. */
 void layer_enter(const struct layer *layer, struct tensor before);
@@ -65,7 +65,7 @@ void layer_project_backward(const struct layer *layer, enum projection group, st
                             bool accumulates, struct tensor dx);
 
 /* Activations with the layer's rows. */
-static inline struct tensor layer_carve_rows(const struct layer *layer, struct carver *carver, int width)
+static inline struct tensor layer_carve_rows(const struct layer *layer, struct bump_allocator *allocator, int width)
 {
-    return carve_tensor(carver, layer->device->activations, layer->rows, width);
+    return bump_alloc_tensor(allocator, layer->device->activations, layer->rows, width);
 }

@@ -19,13 +19,13 @@ static int backward_rows(const struct layer *layer, int rows)
 }
 
 static void carve_network(const struct layer *layer, struct mlp_tensors *t, int rows, enum projection first,
-                          struct carver *kept, struct carver *scratch)
+                          struct bump_allocator *kept, struct bump_allocator *scratch)
 {
     enum dtype dtype = layer->device->activations;
     int width = pass_outputs_of(layer->pass, first);
-    t->gate_up = carve_tensor(kept, dtype, rows, 2 * width);
-    t->hidden = carve_tensor(scratch, dtype, rows, width);
-    t->dhidden = carve_tensor(scratch, dtype, backward_rows(layer, rows), width);
+    t->gate_up = bump_alloc_tensor(kept, dtype, rows, 2 * width);
+    t->hidden = bump_alloc_tensor(scratch, dtype, rows, width);
+    t->dhidden = bump_alloc_tensor(scratch, dtype, backward_rows(layer, rows), width);
 }
 
 static void network_forward(const struct layer *layer, struct network network)
@@ -56,7 +56,7 @@ static void network_backward(const struct layer *layer, struct network network, 
     layer_project_backward(layer, network.first + GATE, layer->pass->normed, t->gate_up, network.accumulates, dnormed);
 }
 
-static void mlp_carve(struct layer *layer, struct carver *kept, struct carver *scratch)
+static void mlp_carve(struct layer *layer, struct bump_allocator *kept, struct bump_allocator *scratch)
 {
     carve_network(layer, &layer->mlp, layer->rows, PROJECTION_GATE, kept, scratch);
 }
@@ -78,11 +78,11 @@ static void mlp_backward(const struct layer *layer, struct tensor dnormed)
 
 const struct block_kind mlp_block = {mlp_carve, mlp_forward, mlp_backward};
 
-static void shared_carve(struct layer *layer, struct carver *kept, struct carver *scratch)
+static void shared_carve(struct layer *layer, struct bump_allocator *kept, struct bump_allocator *scratch)
 {
     carve_network(layer, &layer->mlp, layer->rows, PROJECTION_SHARED_GATE, kept, scratch);
-    layer->mlp.scales = carve_tensor(kept, DTYPE_F32, layer->rows, 1);
-    layer->mlp.dscales = carve_tensor(scratch, layer->device->activations, backward_rows(layer, layer->rows), 1);
+    layer->mlp.scales = bump_alloc_tensor(kept, DTYPE_F32, layer->rows, 1);
+    layer->mlp.dscales = bump_alloc_tensor(scratch, layer->device->activations, backward_rows(layer, layer->rows), 1);
 }
 
 static struct network shared_of(const struct layer *layer)
@@ -106,17 +106,17 @@ static void shared_backward(const struct layer *layer, struct tensor dnormed)
 const struct block_kind shared_expert_block = {shared_carve, shared_forward, shared_backward};
 
 /* A list of floats, as a tensor with one in each row. */
-static struct tensor carve_column(struct carver *carver, int rows)
+static struct tensor carve_column(struct bump_allocator *allocator, int rows)
 {
-    return (struct tensor){carve(carver, (size_t)rows, sizeof(float)), DTYPE_F32, rows, 1, 1};
+    return (struct tensor){carve(allocator, (size_t)rows, sizeof(float)), DTYPE_F32, rows, 1, 1};
 }
 
-static void experts_carve(struct layer *layer, struct carver *kept, struct carver *scratch)
+static void experts_carve(struct layer *layer, struct bump_allocator *kept, struct bump_allocator *scratch)
 {
     const struct model_config *config = layer->config;
     struct expert_tensors *t = &layer->experts;
     struct routing *routing = &t->routing;
-    struct range held = layer->pass->model->slice.experts;
+    struct range held = layer->pass->model->shard.experts;
     *routing = (struct routing){
         .batch = &layer->pass->description,
         .experts = config->experts,
@@ -129,10 +129,11 @@ static void experts_carve(struct layer *layer, struct carver *kept, struct carve
     carve_network(layer, &t->mlp, permuted_rows, PROJECTION_EXPERT_GATE, kept, scratch);
     t->mlp.scales = carve_column(kept, permuted_rows);
     t->mlp.dscales = carve_column(scratch, backward_rows(layer, permuted_rows));
-    t->dlogits = carve_tensor(scratch, layer->device->activations, backward_rows(layer, layer->rows), config->experts);
+    t->dlogits =
+        bump_alloc_tensor(scratch, layer->device->activations, backward_rows(layer, layer->rows), config->experts);
 
     size_t pairs = (size_t)layer->rows * (size_t)config->chosen_experts;
-    routing->scores = carve_tensor(kept, DTYPE_F32, layer->rows, config->experts);
+    routing->scores = bump_alloc_tensor(kept, DTYPE_F32, layer->rows, config->experts);
     routing->top_experts = carve(kept, pairs, sizeof(int));
     routing->permuted_rows = carve(kept, pairs, sizeof(int));
     routing->starts = carve(kept, (size_t)held.count + 1, sizeof(int));

@@ -3,7 +3,7 @@
 #include "base/memory.h"
 #include "base/random.h"
 #include "model/model.h"
-#include "model/pass/carver.h"
+#include "model/pass/bump_allocator.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -30,10 +30,10 @@ bool lora_covers(const struct model_config *model, const struct lora_config *con
     return config_has(model, layer, projection_kinds[projection].block) && lora_trains(config, projection);
 }
 
-struct factor_shape lora_shape(const struct slice *whole, enum projection projection, bool is_b)
+struct factor_shape lora_shape(const struct shard *whole, enum projection projection, bool is_b)
 {
     const struct projection_kind *kind = &projection_kinds[projection];
-    const struct matrix_slice *shape = &whole->projections[projection];
+    const struct matrix_shard *shape = &whole->projections[projection];
     return (struct factor_shape){kind->per_expert && is_b != kind->closes ? (size_t)whole->experts.count : 1,
                                  (size_t)(is_b ? shape->outputs.count : shape->inputs.count)};
 }
@@ -47,7 +47,7 @@ static size_t factor_floats(const struct lora_config *config, struct factor_shap
 static size_t lay_out(const struct model_config *model, const struct lora_config *config,
                       size_t starts[][PROJECTION_COUNT])
 {
-    struct slice whole = config_whole(model);
+    struct shard whole = config_whole(model);
     size_t count = 0;
     for (int layer = 0; layer <= model->layers; layer++) {
         for (enum projection p = 0; p < PROJECTION_COUNT; p++) {
@@ -69,12 +69,12 @@ size_t lora_parameter_count(const struct model_config *model, const struct lora_
 /* Returns the size. Without memory, it only adds up. */
 static size_t place_arrays(struct adapter *adapter, int layers, enum dtype activations, char *memory)
 {
-    struct carver carver = {memory};
-    adapter->arrays = carve(&carver, (adapter->trainable ? ADAPTER_ARRAYS : 1) * adapter->count, sizeof(float));
+    struct bump_allocator allocator = {memory};
+    adapter->arrays = carve(&allocator, (adapter->trainable ? ADAPTER_ARRAYS : 1) * adapter->count, sizeof(float));
     adapter->operands =
-        activations == DTYPE_F32 ? adapter->arrays : carve(&carver, adapter->count, dtype_size(activations));
-    adapter->loras = carve(&carver, (size_t)adapter_lora_index(layers + 1, 0), sizeof(struct lora));
-    return carver.used;
+        activations == DTYPE_F32 ? adapter->arrays : carve(&allocator, adapter->count, dtype_size(activations));
+    adapter->loras = carve(&allocator, (size_t)adapter_lora_index(layers + 1, 0), sizeof(struct lora));
+    return allocator.used;
 }
 
 size_t adapter_memory(const struct model_config *model, const struct lora_config *config, bool trainable,
@@ -89,7 +89,7 @@ static struct factor factor_at(const struct adapter *adapter, size_t start, stru
                                struct range columns)
 {
     size_t expert_stride = shape.copies > 1 ? (size_t)adapter->config.rank * shape.width : 0;
-    start += (size_t)adapter->model->slice.experts.first * expert_stride + (size_t)columns.first;
+    start += (size_t)adapter->model->shard.experts.first * expert_stride + (size_t)columns.first;
     return (struct factor){(const char *)adapter->operands + start * dtype_size(adapter->device->activations),
                            adapter->trainable ? adapter_array(adapter, ADAPTER_GRADIENT) + start : NULL, shape.width,
                            expert_stride};
@@ -102,7 +102,7 @@ static void upload_loras(const struct adapter *adapter)
         struct lora loras[PROJECTION_COUNT] = {0};
         for (enum projection p = 0; p < PROJECTION_COUNT; p++) {
             const struct factor_shape *shapes = adapter->shapes[p];
-            const struct matrix_slice *part = &model->slice.projections[p];
+            const struct matrix_shard *part = &model->shard.projections[p];
             size_t start = adapter->starts[layer][p], b_start = start + factor_floats(&adapter->config, shapes[0]);
             if (lora_covers(&model->config, &adapter->config, layer, p))
                 loras[p] = (struct lora){factor_at(adapter, start, shapes[0], part->inputs),
@@ -120,7 +120,7 @@ struct adapter *adapter_create(struct model *model, const struct lora_config *co
         free(adapter);
         return NULL;
     }
-    struct slice whole = config_whole(&model->config);
+    struct shard whole = config_whole(&model->config);
     *adapter = (struct adapter){*config, model, model->device, trainable};
     for (enum projection p = 0; p < PROJECTION_COUNT; p++)
         for (int is_b = 0; is_b < 2; is_b++)

@@ -33,7 +33,7 @@ void optimizer_discard_gradient(struct adapter *adapter)
     adapter->device->zero(adapter->device, adapter_array(adapter, ADAPTER_GRADIENT), adapter->count * sizeof(float));
 }
 
-void optimizer_fold_gradient(struct adapter *adapter, struct communicator *workers, bool keeps)
+void optimizer_reduce_gradient(struct adapter *adapter, struct communicator *workers, bool keeps)
 {
     tensors_sum(workers, adapter_array(adapter, ADAPTER_GRADIENT), DTYPE_F32, adapter->count);
     tensors_barrier(workers);

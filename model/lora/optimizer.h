@@ -21,4 +21,4 @@ double optimizer_step(struct adapter *adapter, const struct adam_settings *setti
 void optimizer_discard_gradient(struct adapter *adapter);
 
 /* Sums the gradient over `workers`, and leaves it on the one that `keeps` it. */
-void optimizer_fold_gradient(struct adapter *adapter, struct communicator *workers, bool keeps);
+void optimizer_reduce_gradient(struct adapter *adapter, struct communicator *workers, bool keeps);

@@ -13,7 +13,7 @@
 
 bool peft_next_factor(const struct model_config *model, const struct lora_config *lora, struct peft_factor *factor)
 {
-    struct slice whole = config_whole(model);
+    struct shard whole = config_whole(model);
     for (; factor->index / 2 / PROJECTION_COUNT <= model->layers; factor->index += 2) {
         int layer = factor->index / 2 / PROJECTION_COUNT;
         enum projection projection = factor->index / 2 % PROJECTION_COUNT;

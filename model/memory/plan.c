@@ -22,11 +22,11 @@ struct memory_plan memory_plan_make(const struct memory_job *job)
 {
     bool on_gpu = job->device->memory > 0;
     int ranks = MIN(job->ranks_per_replica, config_most_ranks(job->config));
-    struct model model = {*job->config, config_slice(job->config, ranks - 1, ranks), .device = job->device};
+    struct model model = {*job->config, config_shard(job->config, ranks - 1, ranks), .device = job->device};
     model.config.dtype = on_gpu ? job->device->activations : model.config.dtype;
     struct lora_config lora = {TYPICAL_LORA_RANK, true, true, true};
     return (struct memory_plan){
-        .weights = weights_estimate(&model.config, &model.slice),
+        .weights = weights_estimate(&model.config, &model.shard),
         .libraries = on_gpu ? library_bytes(job) : 0,
         .adapter = adapter_memory(job->config, &lora, true, job->device->activations),
         .workspace = layout_least_workspace(&model, job->token_budget, TYPICAL_LORA_RANK),

@@ -1,6 +1,6 @@
 #include "model/pass/description.h"
 
-#include "model/pass/stretches.h"
+#include "model/pass/scan_ranges.h"
 
 #define ROW_STEP 16       /* a replayable batch has a power of two of rows, or a multiple of this */
 #define LEAST_CONTEXT 256 /* and a power of two of positions, from this on */
@@ -155,7 +155,7 @@ size_t description_write(struct pass *pass, struct list_writer *lists)
     description->positions = add_copy(lists, batch->positions, batch->rows, description->rows, sizeof(int32_t)).device;
     pass->spans = add_spans(pass, NULL, batch->rows, lists);
     if (config->delta_heads)
-        pass->recurrence = stretches_describe(batch, description, lists);
+        pass->recurrence = scan_ranges_describe(batch, description, lists);
     add_outputs(pass, lists);
     add_segments(pass, lists);
     return lists->host.used;

@@ -6,30 +6,30 @@
 
 #include <math.h>
 
-static struct tensor carve_stream(const struct pass *pass, struct carver *device, enum dtype dtype, bool needed)
+static struct tensor carve_stream(const struct pass *pass, struct bump_allocator *device, enum dtype dtype, bool needed)
 {
     struct tensor tensor =
-        carve_tensor(device, dtype, needed ? pass->description.rows : 0, pass->model->config.hidden_size);
+        bump_alloc_tensor(device, dtype, needed ? pass->description.rows : 0, pass->model->config.hidden_size);
     return needed ? tensor : (struct tensor){0};
 }
 
 /* Only one block or one chunk of outputs is at work at a time, so all their scratch starts at the same place. */
-static char *carve_scratch(struct pass *pass, struct carver *device)
+static char *carve_scratch(struct pass *pass, struct bump_allocator *device)
 {
     const struct model_config *config = &pass->model->config;
     char *scratch = carve(device, 0, 1);
-    struct carver outputs = {scratch};
+    struct bump_allocator outputs = {scratch};
     struct layer unused;
     unembed_carve(pass, &outputs);
     size_t size = outputs.used;
     for (int i = 0; i < config->layers; i++)
         if (config_first_like(config, i) == i)
-            size = MAX(size, layer_carve(&unused, pass, i, &(struct carver){0}, NULL));
+            size = MAX(size, layer_carve(&unused, pass, i, &(struct bump_allocator){0}, NULL));
     return carve(device, size, 1);
 }
 
 /* Without a backward pass there is one residual stream, which every layer updates in place. */
-static void carve_inputs(struct pass *pass, struct carver *device)
+static void carve_inputs(struct pass *pass, struct bump_allocator *device)
 {
     const struct recomputation *plan = &pass->recomputation;
     int count = pass->model->config.layers;
@@ -47,13 +47,13 @@ static void carve_inputs(struct pass *pass, struct carver *device)
 }
 
 /* Returns the bytes of their activations. */
-static size_t carve_layers(struct pass *pass, struct carver *device, char *scratch)
+static size_t carve_layers(struct pass *pass, struct bump_allocator *device, char *scratch)
 {
     int count = pass->model->config.layers;
     size_t shared = device->used;
     struct layer unused;
     for (int i = 0; i < count; i++) {
-        struct carver kept = {device->base, i <= count - pass->recomputation.kept ? shared : device->used};
+        struct bump_allocator kept = {device->base, i <= count - pass->recomputation.kept ? shared : device->used};
         layer_carve(pass->layers ? &pass->layers[i] : &unused, pass, i, &kept, scratch);
         device->used = MAX(device->used, kept.used);
     }
@@ -67,13 +67,13 @@ static struct layout_size lay_out(struct pass *pass, char *device_memory, char *
     const struct model *model = pass->model;
     enum dtype activations = model->device->activations;
     bool deep = pass->batch->deep_backward;
-    struct carver device = {device_memory}, host = {host_memory};
+    struct bump_allocator device = {device_memory}, host = {host_memory};
     pass->layers = carve(&host, (size_t)model->config.layers, sizeof *pass->layers);
     pass->unembedding.chunks = carve(&host, (size_t)pass->batch->chunk_count, sizeof *pass->unembedding.chunks);
     pass->unembedding.fetched = carve(&host, (size_t)pass->unembedding.cell_count, sizeof *pass->unembedding.fetched);
     size_t lists_size = description_write(pass, &(struct list_writer){0});
 
-    pass->angles = carve_tensor(&device, DTYPE_F32, pass->description.rows, model->config.rope_size);
+    pass->angles = bump_alloc_tensor(&device, DTYPE_F32, pass->description.rows, model->config.rope_size);
     pass->normed = carve_stream(pass, &device, activations, true);
     pass->branch = carve_stream(pass, &device, activations, true);
     pass->dstream = carve_stream(pass, &device, DTYPE_F32, deep);

@@ -17,7 +17,7 @@ int pass_group_outputs(const struct pass *pass, enum projection group)
 
 static struct tensor shape_of(enum dtype dtype, int rows, int width)
 {
-    return carve_tensor(&(struct carver){0}, dtype, rows, width);
+    return bump_alloc_tensor(&(struct bump_allocator){0}, dtype, rows, width);
 }
 
 struct linear pass_linear(const struct pass *pass, int layer, enum projection group, int rows)
@@ -28,7 +28,7 @@ struct linear pass_linear(const struct pass *pass, int layer, enum projection gr
     struct linear op = {
         .part_count = projection_group_size(group),
         .spans = kind->frozen ? (struct lora_spans){0} : pass->spans,
-        .x = shape_of(activations, rows, model->slice.projections[group].inputs.count),
+        .x = shape_of(activations, rows, model->shard.projections[group].inputs.count),
         .y = shape_of(kind->precise ? DTYPE_F32 : activations, rows, pass_group_outputs(pass, group)),
         .workspace = pass->workspace,
     };
@@ -45,7 +45,8 @@ struct linear pass_linear(const struct pass *pass, int layer, enum projection gr
     return op;
 }
 
-struct tensor pass_alloc_intermediate(struct pass *pass, struct linear op, bool backward, struct carver *carver)
+struct tensor pass_alloc_intermediate(struct pass *pass, struct linear op, bool backward,
+                                      struct bump_allocator *allocator)
 {
     struct device *device = pass->model->device;
     pass_need_workspace(pass, device->linear.workspace(device, &op, false));
@@ -53,7 +54,7 @@ struct tensor pass_alloc_intermediate(struct pass *pass, struct linear op, bool 
         pass_need_workspace(pass, device->linear.workspace(device, &op, true));
         pass->dintermediate_size = MAX(pass->dintermediate_size, tensor_extent(op.intermediate));
     }
-    return carve_tensor(carver, op.intermediate.dtype, op.intermediate.rows, op.intermediate.width);
+    return bump_alloc_tensor(allocator, op.intermediate.dtype, op.intermediate.rows, op.intermediate.width);
 }
 
 static bool reserve_on_host(struct model *model, size_t size, struct error *err)

@@ -3,7 +3,7 @@
 
 #include "model/model.h"
 #include "model/pass/batch.h"
-#include "model/pass/carver.h"
+#include "model/pass/bump_allocator.h"
 
 /* What a training pass computes again on its way back, to save memory. That gives the same bits as keeping it.
  *
@@ -72,7 +72,7 @@ bool pass_begin(struct pass *pass, struct model *model, const struct batch *batc
 
 static inline int pass_outputs_of(const struct pass *pass, enum projection projection)
 {
-    return pass->model->slice.projections[projection].outputs.count;
+    return pass->model->shard.projections[projection].outputs.count;
 }
 
 /* The outputs of the group of projections that begins with this one, side by side. */
@@ -83,7 +83,8 @@ int pass_group_outputs(const struct pass *pass, enum projection group);
 struct linear pass_linear(const struct pass *pass, int layer, enum projection group, int rows);
 
 /* Gives the operation memory for its LoRA intermediate, and the pass what it needs to run it. */
-struct tensor pass_alloc_intermediate(struct pass *pass, struct linear op, bool backward, struct carver *carver);
+struct tensor pass_alloc_intermediate(struct pass *pass, struct linear op, bool backward,
+                                      struct bump_allocator *allocator);
 
 /* While the pass is being laid out. */
 static inline void pass_need_workspace(struct pass *pass, size_t size)

@@ -16,7 +16,7 @@ void transformer_forward(struct pass *pass)
 {
     const struct model *model = pass->model;
     struct device *device = model->device;
-    int count = model->config.layers, first_token = model->slice.projections[PROJECTION_UNEMBED].outputs.first;
+    int count = model->config.layers, first_token = model->shard.projections[PROJECTION_UNEMBED].outputs.first;
     device->attention.rope_angles(device, pass->description.positions, pass->rope_frequencies, pass->angles);
     device->rows.embed(device, &model->weights.embedding, pass->description.tokens, first_token, pass->branch);
     pass_sum(pass, pass->branch);

@@ -4,30 +4,30 @@
 
 int unembed_chunk_rows(const struct model *model, bool chooses)
 {
-    int columns = CEIL_DIV(model->config.vocab_size, chooses ? 1 : model->slice.ranks);
+    int columns = CEIL_DIV(model->config.vocab_size, chooses ? 1 : model->shard.ranks);
     return MAX((int)(model->device->chunk_logits / (size_t)columns), SMALLEST_CHUNK);
 }
 
 /* Tokens are chosen on the first rank, from the logits of all. */
 static bool gathers(const struct pass *pass)
 {
-    return pass->batch->choices && pass->model->slice.ranks > 1;
+    return pass->batch->choices && pass->model->shard.ranks > 1;
 }
 
-static void carve_logits(struct pass *pass, int rows, struct carver *scratch)
+static void carve_logits(struct pass *pass, int rows, struct bump_allocator *scratch)
 {
     const struct model *model = pass->model;
     struct unembedding *out = &pass->unembedding;
-    int vocabulary = model->config.vocab_size, ranks = model->slice.ranks;
-    out->logits = carve_tensor(&(struct carver){0}, DTYPE_F32, rows, CEIL_DIV(vocabulary, ranks));
+    int vocabulary = model->config.vocab_size, ranks = model->shard.ranks;
+    out->logits = bump_alloc_tensor(&(struct bump_allocator){0}, DTYPE_F32, rows, CEIL_DIV(vocabulary, ranks));
     out->shards = carve(scratch, gathers(pass) ? (size_t)ranks : 1, tensor_extent(out->logits));
     out->logits.width = pass_outputs_of(pass, PROJECTION_UNEMBED);
-    out->all_logits = carve_tensor(scratch, DTYPE_F32, gathers(pass) ? rows : 0, vocabulary);
+    out->all_logits = bump_alloc_tensor(scratch, DTYPE_F32, gathers(pass) ? rows : 0, vocabulary);
     bool rounds = pass->batch->loss_gradients && model->device->activations != DTYPE_F32;
-    out->dlogits = carve_tensor(scratch, model->device->activations, rounds ? rows : 0, out->logits.width);
+    out->dlogits = bump_alloc_tensor(scratch, model->device->activations, rounds ? rows : 0, out->logits.width);
 }
 
-void unembed_carve(struct pass *pass, struct carver *scratch)
+void unembed_carve(struct pass *pass, struct bump_allocator *scratch)
 {
     const struct model *model = pass->model;
     const struct batch *batch = pass->batch;
@@ -35,16 +35,16 @@ void unembed_carve(struct pass *pass, struct carver *scratch)
     struct unembedding *out = &pass->unembedding;
     int rows = MIN(unembed_chunk_rows(model, batch->choices != NULL), out->output_count);
     carve_logits(pass, rows, scratch);
-    out->normed = carve_tensor(scratch, device->activations, rows, model->config.hidden_size);
+    out->normed = bump_alloc_tensor(scratch, device->activations, rows, model->config.hidden_size);
     out->intermediate = pass_alloc_intermediate(pass, pass_linear(pass, model->config.layers, PROJECTION_UNEMBED, rows),
                                                 batch->loss_gradients != NULL, scratch);
     /* A smaller chunk may be computed in another way, which needs more. */
     for (int i = 0; i < batch->chunk_count && !batch->replayable; i++)
         pass_alloc_intermediate(pass,
                                 pass_linear(pass, model->config.layers, PROJECTION_UNEMBED, batch->chunks[i].count),
-                                batch->loss_gradients != NULL, &(struct carver){0});
+                                batch->loss_gradients != NULL, &(struct bump_allocator){0});
     out->partial_sums =
-        carve(scratch, 2 * (size_t)rows * (size_t)model->slice.ranks + (size_t)out->cell_count, sizeof(float));
+        carve(scratch, 2 * (size_t)rows * (size_t)model->shard.ranks + (size_t)out->cell_count, sizeof(float));
     out->logsumexps = carve(scratch, (size_t)rows, sizeof(float));
     if (batch->choices)
         pass_need_workspace(pass, device->logits.sample_workspace(device, model->config.vocab_size));
@@ -55,7 +55,7 @@ static struct tensor part_of(const struct pass *pass, int rank, int rows)
 {
     const struct model *model = pass->model;
     struct tensor shard = tensor_rows(pass->unembedding.logits, 0, rows);
-    int vocabulary = model->config.vocab_size, ranks = model->slice.ranks;
+    int vocabulary = model->config.vocab_size, ranks = model->shard.ranks;
     shard.data = pass->unembedding.shards + (gathers(pass) ? (size_t)rank * tensor_extent(shard) : 0);
     shard.width = part_start(vocabulary, rank + 1, ranks) - part_start(vocabulary, rank, ranks);
     return shard;
@@ -75,20 +75,20 @@ static struct linear linear_of(const struct pass *pass, const struct described_c
     struct linear op = pass_linear(pass, pass->model->config.layers, PROJECTION_UNEMBED, chunk->rows);
     op.spans = chunk->spans;
     op.x = tensor_rows(pass->unembedding.normed, 0, chunk->rows);
-    op.y = part_of(pass, pass->model->slice.rank, chunk->rows);
+    op.y = part_of(pass, pass->model->shard.rank, chunk->rows);
     op.intermediate = tensor_rows(pass->unembedding.intermediate, 0, chunk->rows);
     return op;
 }
 
 static struct logits logits_of(const struct pass *pass, const struct described_chunk *chunk)
 {
-    const struct slice *slice = &pass->model->slice;
+    const struct shard *shard = &pass->model->shard;
     const struct unembedding *out = &pass->unembedding;
     return (struct logits){
-        .values = part_of(pass, slice->rank, chunk->rows),
-        .first_token = slice->projections[PROJECTION_UNEMBED].outputs.first,
-        .shard = slice->rank,
-        .shards = slice->ranks,
+        .values = part_of(pass, shard->rank, chunk->rows),
+        .first_token = shard->projections[PROJECTION_UNEMBED].outputs.first,
+        .shard = shard->rank,
+        .shards = shard->ranks,
         .cells = out->cells,
         .first_cells = out->first_cells + chunk->first,
         .cell_count = chunk->cell_count,
@@ -114,9 +114,9 @@ static void sample(const struct pass *pass, struct logits logits)
         tensors_gather(model->replica, out->shards, tensor_extent(logits.values));
         logits.values = tensor_rows(out->all_logits, 0, rows);
     }
-    if (model->slice.rank > 0)
+    if (model->shard.rank > 0)
         return;
-    for (int rank = 0, first = 0; gathers(pass) && rank < model->slice.ranks; rank++) {
+    for (int rank = 0, first = 0; gathers(pass) && rank < model->shard.ranks; rank++) {
         struct tensor shard = part_of(pass, rank, rows);
         model->device->rows.copy(model->device, tensor_columns(logits.values, first, shard.width), shard);
         first += shard.width;

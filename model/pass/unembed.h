@@ -8,7 +8,7 @@
  * shape and never the free memory. */
 int unembed_chunk_rows(const struct model *model, bool chooses);
 
-void unembed_carve(struct pass *pass, struct carver *scratch);
+void unembed_carve(struct pass *pass, struct bump_allocator *scratch);
 
 /* Chooses the tokens of the chunk's cells, if the batch has choices, and works out their logprobs. */
 void unembed_forward(struct pass *pass, int chunk);

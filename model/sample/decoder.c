@@ -28,7 +28,7 @@ struct decoder {
     int most_rows;    /* of a step: fewer than STEP_ROWS while memory is short */
     uint64_t shrinks; /* how often the cache has given memory back */
     struct graphs graphs;
-    struct job_list jobs;
+    struct decode_job_list jobs;
     struct step step;
 };
 
@@ -37,13 +37,13 @@ static struct sequence *next_older(struct sequence *sequence)
 {
     if (!sequence_is_prompt(sequence))
         return sequence - 1;
-    struct job *job = TAILQ_PREV(sequence->job, job_list, link);
+    struct decode_job *job = TAILQ_PREV(sequence->job, decode_job_list, link);
     return job ? job->sequences + job->sampling.sample_count : NULL;
 }
 
 static struct sequence *youngest(struct decoder *decoder)
 {
-    struct job *job = TAILQ_LAST(&decoder->jobs, job_list);
+    struct decode_job *job = TAILQ_LAST(&decoder->jobs, decode_job_list);
     return job ? job->sequences + job->sampling.sample_count : NULL;
 }
 
@@ -89,24 +89,24 @@ void decoder_destroy(struct decoder *decoder)
     graphs_clear(&decoder->graphs, decoder->model->device);
     for (struct sequence *sequence = youngest(decoder); sequence; sequence = next_older(sequence))
         pages_release(&decoder->cache.pages, sequence);
-    job_list_destroy(&decoder->jobs);
+    decode_job_list_destroy(&decoder->jobs);
     cache_destroy(&decoder->cache);
     decoder->model->pool.cache_owner = (struct cache_owner){0};
     detokenizer_destroy(decoder->detokenizer);
     free(decoder);
 }
 
-bool decoder_add(struct decoder *decoder, const struct job_order *order, const struct adapter *adapter,
+bool decoder_add(struct decoder *decoder, const struct decode_request *order, const struct adapter *adapter,
                  struct error *err)
 {
-    struct job *job = NULL;
+    struct decode_job *job = NULL;
     if (order->sampling.stop_string_count > 0 && !decoder->detokenizer)
         error_set(err, ERROR_USER, "stop strings need the model's tokenizer, so give stop tokens instead: %s",
                   decoder->why_no_detokenizer.message);
     else
-        job = job_create(order, adapter, err);
+        job = decode_job_create(order, adapter, err);
     if (!collective_agree(decoder->model->replica, job != NULL, err) || !job) {
-        job_destroy(job);
+        decode_job_destroy(job);
         return false;
     }
     if (TAILQ_EMPTY(&decoder->jobs))
@@ -120,7 +120,7 @@ bool decoder_add(struct decoder *decoder, const struct job_order *order, const s
 
 void decoder_cancel(struct decoder *decoder, uint64_t id)
 {
-    struct job *job;
+    struct decode_job *job;
     TAILQ_FOREACH (job, &decoder->jobs, link) {
         if (job->id == id) {
             job->failed = true;
@@ -234,7 +234,7 @@ static bool enlist(struct decoder *decoder, struct sequence *sequence)
     return true;
 }
 
-static bool enlist_job(struct decoder *decoder, struct job *job)
+static bool enlist_job(struct decoder *decoder, struct decode_job *job)
 {
     struct sequence *prompt = job->sequences;
     if (prompt->page_count == 0) {
@@ -261,7 +261,7 @@ static void plan_step(struct decoder *decoder)
                                  .adapters = step->adapters,
                                  .paged = true,
                                  .kv_plane_stride = pages_plane_stride(&decoder->cache.pages)};
-    for (struct job *job = TAILQ_FIRST(&decoder->jobs); job && enlist_job(decoder, job);)
+    for (struct decode_job *job = TAILQ_FIRST(&decoder->jobs); job && enlist_job(decoder, job);)
         job = TAILQ_NEXT(job, link);
     for (int i = 0; i < step->batch.segment_count; i++)
         pages_locate(&decoder->cache.pages, step->members[i]);
@@ -304,9 +304,9 @@ static void run_step(struct decoder *decoder)
         advance(decoder, step->members[i], &step->segments[i]);
 }
 
-static void retire_jobs(struct decoder *decoder, struct job_list *finished)
+static void retire_jobs(struct decoder *decoder, struct decode_job_list *finished)
 {
-    for (struct job *job = TAILQ_FIRST(&decoder->jobs), *next; job; job = next) {
+    for (struct decode_job *job = TAILQ_FIRST(&decoder->jobs), *next; job; job = next) {
         next = TAILQ_NEXT(job, link);
         if (job->unfinished > 0 && !job->failed)
             continue;
@@ -318,7 +318,7 @@ static void retire_jobs(struct decoder *decoder, struct job_list *finished)
     }
 }
 
-int decoder_step(struct decoder *decoder, struct job_list *finished)
+int decoder_step(struct decoder *decoder, struct decode_job_list *finished)
 {
     plan_step(decoder);
     if (decoder->step.batch.rows > 0)
@@ -327,7 +327,7 @@ int decoder_step(struct decoder *decoder, struct job_list *finished)
     return decoder->step.batch.rows;
 }
 
-void decoder_run(struct decoder *decoder, struct job_list *finished)
+void decoder_run(struct decoder *decoder, struct decode_job_list *finished)
 {
     retire_jobs(decoder, finished);
     for (int steps = 0, rows = 0;

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "model/model.h"
-#include "model/sample/job.h"
+#include "model/sample/decode_job.h"
 
 #define DECODER_STEP_SEQUENCES 256
 
@@ -17,14 +17,14 @@ struct decoder *decoder_create(struct model *model, const char *directory, struc
 void decoder_destroy(struct decoder *decoder);
 
 /* Collective. The sampling must have been resolved. */
-bool decoder_add(struct decoder *decoder, const struct job_order *order, const struct adapter *adapter,
+bool decoder_add(struct decoder *decoder, const struct decode_request *order, const struct adapter *adapter,
                  struct error *err);
 
 /* Collective. Decodes until some job is finished or a slice of work is done, and moves finished jobs to `finished`. */
-void decoder_run(struct decoder *decoder, struct job_list *finished);
+void decoder_run(struct decoder *decoder, struct decode_job_list *finished);
 
 /* Collective. One of those steps, for a tool that measures it. Returns how many rows it had. */
-int decoder_step(struct decoder *decoder, struct job_list *finished);
+int decoder_step(struct decoder *decoder, struct decode_job_list *finished);
 
 /* Fails the job, if it is still there. */
 void decoder_cancel(struct decoder *decoder, uint64_t id);

@@ -33,7 +33,7 @@ void graphs_clear(struct graphs *graphs, struct device *device)
 /* A new one replaces the least recently used. */
 static struct graph_entry *find_entry(struct graphs *graphs, const struct pass *pass)
 {
-    struct graph_key key = {pass->description.rows, pass->description.context, pass->spans.count, pass->spans.rank,
+    struct graph_key key = {pass->description.rows, pass->description.max_context, pass->spans.count, pass->spans.rank,
                             pass->unembedding.cell_count};
     struct graph_entry *oldest = graphs->entries;
     for (struct graph_entry *entry = graphs->entries; entry < graphs->entries + MOST_GRAPHS; entry++) {
@@ -54,7 +54,7 @@ static struct graph *record(struct pass *pass)
     struct graph *graph = device->graphs.end(device);
     bool everywhere = collective_minimum(pass->model->replica, graph != NULL);
     log_debug("%s a graph for steps of %d rows and %d positions", everywhere ? "recorded" : "there is no memory for",
-              pass->description.rows, pass->description.context);
+              pass->description.rows, pass->description.max_context);
     if (everywhere)
         return graph;
     if (graph)

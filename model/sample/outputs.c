@@ -25,8 +25,8 @@ static struct entries row_of(const struct score_table *table, int row, int width
 
 static struct tables tables_of(const struct sequence *sequence, int position)
 {
-    const struct job *job = sequence->job;
-    const struct sampling *sampling = &job->sampling;
+    const struct decode_job *job = sequence->job;
+    const struct sampling_params *sampling = &job->sampling;
     if (!sequence_is_prompt(sequence))
         return (struct tables){
             {[TOP] = row_of(&sequence->top, sequence->length - sampling->prompt_length, sampling->sample_top)}};
@@ -49,7 +49,7 @@ bool outputs_have_room(const struct outputs *outputs)
 }
 
 /* How an entry of one of a row's tables gets its token. */
-static struct choice choice_for(const struct sampling *sampling, int table, int entry, int position)
+static struct choice choice_for(const struct sampling_params *sampling, int table, int entry, int position)
 {
     if (table == ALTERNATIVES)
         return (struct choice){CHOICE_DRAW, sampling->temperature, 0, 1,
@@ -68,7 +68,7 @@ static void add_cell(struct outputs *outputs, int32_t token, struct choice choic
 /* A row's first cell is for the token that follows it, and those of its tables come after that. */
 void outputs_consider(struct outputs *outputs, int row, struct sequence *sequence, int position)
 {
-    const struct sampling *sampling = &sequence->job->sampling;
+    const struct sampling_params *sampling = &sequence->job->sampling;
     bool is_prompt = sequence_is_prompt(sequence);
     if (is_prompt ? position < sequence->job->first_output : position + 1 < sequence->length)
         return;
@@ -102,7 +102,7 @@ void outputs_deliver(const struct outputs *outputs, const struct batch *batch, c
 {
     for (int output = 0; output < outputs->count; output++) {
         struct sequence *sequence = outputs->sequences[output];
-        const struct job *job = sequence->job;
+        const struct decode_job *job = sequence->job;
         const struct cell *next = &cells[outputs->first_cells[output]], *cell = next + 1;
         int position = batch->positions[outputs->rows[output]];
         struct tables tables = tables_of(sequence, position);

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "model/pass/batch.h"
-#include "model/sample/job.h"
+#include "model/sample/decode_job.h"
 
 #define STEP_ROWS 512
 #define STEP_CELLS 65536

@@ -37,7 +37,7 @@ bool pages_create(struct pages *pages, struct model *model, size_t budget, struc
     *pages = (struct pages){
         .pool = &model->pool,
         .plane_size = kv_plane_size(model->device->activations, config->head_size),
-        .planes = 2 * MAX(config_count(config, BLOCK_ATTENTION, config->layers), 1) * model->slice.heads.keys,
+        .planes = 2 * MAX(config_count(config, BLOCK_ATTENTION, config->layers), 1) * model->shard.heads.keys,
         .unused = TAILQ_HEAD_INITIALIZER(pages->unused),
         .remembered = TAILQ_HEAD_INITIALIZER(pages->remembered),
         .retired = TAILQ_HEAD_INITIALIZER(pages->retired),

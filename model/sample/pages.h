@@ -5,7 +5,7 @@
 #pragma once
 
 #include "model/model.h"
-#include "model/sample/job.h"
+#include "model/sample/decode_job.h"
 #include "model/sample/states.h"
 
 struct pages {

@@ -5,7 +5,7 @@
 
 #include <math.h>
 
-static bool resolve_length(struct sampling *sampling, int context_length, struct error *err)
+static bool resolve_length(struct sampling_params *sampling, int context_length, struct error *err)
 {
     if (sampling->prompt_length == 0)
         return fail(err, ERROR_USER, "the prompt is empty");
@@ -23,9 +23,9 @@ static bool resolve_length(struct sampling *sampling, int context_length, struct
            fail(err, ERROR_USER, "num_samples times max_tokens may be %d at most", SAMPLING_MAX_TOTAL_TOKENS);
 }
 
-static bool check_tables(const struct sampling *sampling, const struct model_config *config, struct error *err)
+static bool check_tables(const struct sampling_params *sampling, const struct model_config *config, struct error *err)
 {
-    const struct scores *targets = &sampling->targets;
+    const struct logprob_table *targets = &sampling->targets;
     if (MAX(sampling->prompt_top, sampling->sample_top) > config->vocab_size)
         return fail(err, ERROR_USER, "top-k logprobs: the vocabulary has only %d tokens", config->vocab_size);
     for (size_t i = 0; i < (size_t)targets->rows * (size_t)targets->width; i++)
@@ -40,7 +40,7 @@ static bool check_tables(const struct sampling *sampling, const struct model_con
                 SAMPLING_MAX_CELLS);
 }
 
-bool sampling_resolve(struct sampling *sampling, const struct model_config *config, struct error *err)
+bool sampling_params_resolve(struct sampling_params *sampling, const struct model_config *config, struct error *err)
 {
     if (!(sampling->temperature >= 0) || isinf(sampling->temperature))
         return fail(err, ERROR_USER, "temperature must be finite and not negative, not %g", sampling->temperature);

@@ -170,7 +170,7 @@ static bool check_inputs(const struct loss_kind *kind, const struct datum *datum
            fail(err, ERROR_USER, "%s takes one target for each position, not a row of them", kind->name);
 }
 
-bool training_check(const struct training *training, const struct model_config *config, struct error *err)
+bool train_request_check(const struct train_request *training, const struct model_config *config, struct error *err)
 {
     const struct loss_kind *kind = &kinds[training->loss.kind];
     const double *settings = training->loss.settings;
@@ -245,7 +245,7 @@ static double term_of(const struct loss *loss, const struct datum *datum, size_t
                                             : 0;
 }
 
-double loss_total_weight(const struct training *training)
+double loss_total_weight(const struct train_request *training)
 {
     double total = 0;
     for (const struct datum *datum = training->datums; datum < training->datums + training->datum_count; datum++)
@@ -255,7 +255,7 @@ double loss_total_weight(const struct training *training)
     return total;
 }
 
-struct loss_summary loss_summarize(const struct training *training, const float *logprobs)
+struct loss_summary loss_summarize(const struct train_request *training, const float *logprobs)
 {
     struct loss_summary summary = {.has_gap = kinds[training->loss.kind].inputs & NEEDS(INPUT_LOGPROBS)};
     double compared = 0;

@@ -11,7 +11,7 @@ struct loss {
 };
 
 /* What a request says about one loss, of its datums. */
-struct training {
+struct train_request {
     struct loss loss;
     bool forward_only;
     int datum_count;
@@ -19,7 +19,7 @@ struct training {
 };
 
 /* As submitted, shared or not. */
-static inline int64_t training_token_count(const struct training *training)
+static inline int64_t train_request_token_count(const struct train_request *training)
 {
     int64_t tokens = 0;
     for (int i = 0; i < training->datum_count; i++)
@@ -32,7 +32,7 @@ bool loss_find(const char *name, struct loss *out, struct error *err);
 bool loss_set(struct loss *loss, const char *setting, double value, struct error *err);
 
 /* Checks the whole request, and names the datum at fault. */
-bool training_check(const struct training *training, const struct model_config *config, struct error *err);
+bool train_request_check(const struct train_request *training, const struct model_config *config, struct error *err);
 
 struct loss_gradient loss_gradient_rule(const struct loss *loss, const struct datum *datum, size_t target,
                                         double datum_gap);
@@ -45,7 +45,7 @@ double loss_datum_gap(const struct loss *loss, const struct datum *datum, const 
 bool loss_counts(const struct loss *loss, const struct datum *datum, size_t target);
 
 /* What a request's loss is divided by to give a mean: the sizes of the weights of the targets that count. */
-double loss_total_weight(const struct training *training);
+double loss_total_weight(const struct train_request *training);
 
 struct loss_summary {
     double sum;
@@ -55,4 +55,4 @@ struct loss_summary {
 };
 
 /* `logprobs` holds those of every datum, end to end. */
-struct loss_summary loss_summarize(const struct training *training, const float *logprobs);
+struct loss_summary loss_summarize(const struct train_request *training, const float *logprobs);

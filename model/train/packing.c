@@ -9,9 +9,9 @@ struct forest {
     int segment_count, row_count, token_count;
 };
 
-static void grow_forest(struct forest *forest, const struct share *share)
+static void grow_forest(struct forest *forest, const struct adapter_datums *input)
 {
-    const struct training *training = share->training;
+    const struct train_request *training = input->training;
     int *rows = forest->rows + forest->token_count, tip = -1; /* the segment in which the previous datum ends */
     for (int i = 0; i < training->datum_count; i++) {
         const struct datum *datum = &training->datums[i];
@@ -29,7 +29,7 @@ static void grow_forest(struct forest *forest, const struct share *share)
             rows[position] = forest->row_count++;
             forest->tokens[rows[position]] = datum->tokens[position];
             forest->positions[rows[position]] = position;
-            forest->adapters[rows[position]] = share->adapter;
+            forest->adapters[rows[position]] = input->adapter;
         }
         rows += datum->length;
         forest->token_count += datum->length;
@@ -42,7 +42,7 @@ struct row_tally {
     int next_cell;
 };
 
-static void tally_rows(const struct training *training, const int *rows, struct row_tally *tallies)
+static void tally_rows(const struct train_request *training, const int *rows, struct row_tally *tallies)
 {
     for (const struct datum *datum = training->datums; datum < training->datums + training->datum_count;
          rows += datum++->length) {
@@ -55,49 +55,50 @@ static void tally_rows(const struct training *training, const int *rows, struct 
 }
 
 /* `ends` are where each share's rows end. */
-static void order_outputs(struct packing *packing, struct row_tally *tallies, const int *ends, int shares)
+static void order_outputs(struct packed_batch *packed, struct row_tally *tallies, const int *ends, int inputs)
 {
-    int row_count = ends[shares - 1], next = 0;
-    for (int share = 0, row = 0; share < shares; packing->learning_rows[++share] = next)
-        for (; row < ends[share]; row++)
+    int row_count = ends[inputs - 1], next = 0;
+    for (int input = 0, row = 0; input < inputs; packed->learning_rows[++input] = next)
+        for (; row < ends[input]; row++)
             if (tallies[row].learns)
-                packing->outputs[next++] = row;
+                packed->outputs[next++] = row;
     for (int row = 0; row < row_count; row++)
         if (!tallies[row].learns)
-            packing->outputs[next++] = row;
+            packed->outputs[next++] = row;
     for (int i = 0; i < row_count; i++) {
-        struct row_tally *tally = &tallies[packing->outputs[i]];
-        tally->next_cell = packing->first_cell[i];
-        packing->first_cell[i + 1] = packing->first_cell[i] + tally->targets;
+        struct row_tally *tally = &tallies[packed->outputs[i]];
+        tally->next_cell = packed->first_cell[i];
+        packed->first_cell[i + 1] = packed->first_cell[i] + tally->targets;
     }
 }
 
-static void place_cells(struct packing *packing, const struct share *shares, int count, const int *rows,
+static void place_cells(struct packed_batch *packed, const struct adapter_datums *inputs, int count, const int *rows,
                         struct row_tally *tallies)
 {
     int place = 0;
-    for (const struct share *share = shares; share < shares + count; share++) {
-        const struct training *training = share->training;
+    for (const struct adapter_datums *input = inputs; input < inputs + count; input++) {
+        const struct train_request *training = input->training;
         for (const struct datum *datum = training->datums; datum < training->datums + training->datum_count;
              rows += datum++->length) {
             for (size_t target = 0; target < datum_target_count(datum); target++) {
                 struct row_tally *tally = &tallies[rows[target / datum_row_size(datum)]];
-                packing->cells[tally->next_cell] = (struct cell){datum->targets[target]};
-                packing->origins[tally->next_cell++] =
-                    (struct origin){&training->loss, datum, packing->datum_count, (int)target, place++};
+                packed->cells[tally->next_cell] = (struct cell){datum->targets[target]};
+                packed->origins[tally->next_cell++] =
+                    (struct target_origin){&training->loss, datum, packed->datum_count, (int)target, place++};
             }
-            packing->datum_count++;
+            packed->datum_count++;
         }
     }
 }
 
-bool packing_make(const struct share *shares, int count, struct arena *arena, struct packing *out, struct error *err)
+bool packing_make(const struct adapter_datums *inputs, int count, struct arena *arena, struct packed_batch *out,
+                  struct error *err)
 {
     size_t datums = 0, tokens = 0, targets = 0;
-    for (const struct share *share = shares; share < shares + count; share++) {
-        for (int i = 0; i < share->training->datum_count; i++, datums++) {
-            tokens += (size_t)share->training->datums[i].length;
-            targets += datum_target_count(&share->training->datums[i]);
+    for (const struct adapter_datums *input = inputs; input < inputs + count; input++) {
+        for (int i = 0; i < input->training->datum_count; i++, datums++) {
+            tokens += (size_t)input->training->datums[i].length;
+            targets += datum_target_count(&input->training->datums[i]);
         }
     }
     struct forest forest = {
@@ -107,7 +108,7 @@ bool packing_make(const struct share *shares, int count, struct arena *arena, st
         .rows = arena_new(arena, tokens, sizeof *forest.rows, err),
         .adapters = arena_new(arena, tokens, sizeof(const struct adapter *), err),
     };
-    *out = (struct packing){
+    *out = (struct packed_batch){
         .outputs = arena_new(arena, tokens, sizeof *out->outputs, err),
         .learning_rows = arena_new(arena, (size_t)count + 1, sizeof *out->learning_rows, err),
         .first_cell = arena_new(arena, tokens + 1, sizeof *out->first_cell, err),
@@ -122,16 +123,16 @@ bool packing_make(const struct share *shares, int count, struct arena *arena, st
 
     for (int i = 0; i < count; i++) {
         const int *rows = forest.rows + forest.token_count;
-        grow_forest(&forest, &shares[i]);
-        tally_rows(shares[i].training, rows, tallies);
+        grow_forest(&forest, &inputs[i]);
+        tally_rows(inputs[i].training, rows, tallies);
         ends[i] = forest.row_count;
     }
     order_outputs(out, tallies, ends, count);
-    place_cells(out, shares, count, forest.rows, tallies);
+    place_cells(out, inputs, count, forest.rows, tallies);
     bool deep = false;
     for (int i = 0; i < count; i++)
         deep = deep || (out->learning_rows[i + 1] > out->learning_rows[i] &&
-                        (shares[i].adapter->config.train_attention || shares[i].adapter->config.train_mlp));
+                        (inputs[i].adapter->config.train_attention || inputs[i].adapter->config.train_mlp));
     out->batch = (struct batch){
         .rows = forest.row_count,
         .segment_count = forest.segment_count,

@@ -7,20 +7,20 @@
 #include "model/train/loss.h"
 
 /* One run's datums in a pass, which other runs may share. */
-struct share {
+struct adapter_datums {
     const struct adapter *adapter;
-    const struct training *training;
+    const struct train_request *training;
 };
 
 /* Where a target came from. */
-struct origin {
+struct target_origin {
     const struct loss *loss;
     const struct datum *datum;
     int datum_index, target;
     int place; /* among the targets of all the datums, end to end */
 };
 
-struct packing {
+struct packed_batch {
     struct batch batch; /* as yet without chunks or slopes */
 
     /* The batch's rows in the order in which they get their logits. First come those with a target that counts for the
@@ -32,7 +32,8 @@ struct packing {
     /* The targets of outputs[i] are [first_cell[i], first_cell[i + 1]). */
     int *first_cell;
     struct cell *cells;
-    struct origin *origins;
+    struct target_origin *origins;
 };
 
-bool packing_make(const struct share *shares, int count, struct arena *arena, struct packing *out, struct error *err);
+bool packing_make(const struct adapter_datums *inputs, int count, struct arena *arena, struct packed_batch *out,
+                  struct error *err);

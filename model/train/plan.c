@@ -12,64 +12,65 @@ static int compare_tokens(const void *left, const void *right, void *datums)
     return a->length != b->length ? a->length - b->length : i - j;
 }
 
-static int shared_at(const struct plan *plan, const struct datum *datums, int place)
+static int shared_at(const struct train_plan *plan, const struct datum *datums, int place)
 {
     return place > 0 ? datum_shared_prefix(&datums[plan->order[place - 1]], &datums[plan->order[place]]) : 0;
 }
 
-static void cut(struct plan *plan, const struct datum *datums, int count, const struct plan_limits *limits)
+static void cut(struct train_plan *plan, const struct datum *datums, int count, const struct train_plan_limits *limits)
 {
     int64_t total = 0, budget = limits->token_budget;
     for (int place = 0; place < count; place++)
         total += datums[plan->order[place]].length - shared_at(plan, datums, place);
     /* Aim for equal pieces, and equally many for each replica. */
-    int64_t share = CEIL_DIV(total, limits->replicas), ideal = CEIL_DIV(share, MAX(CEIL_DIV(share, budget), 1));
+    int64_t input = CEIL_DIV(total, limits->replicas), ideal = CEIL_DIV(input, MAX(CEIL_DIV(input, budget), 1));
 
-    struct piece *piece = NULL;
+    struct micro_batch *micro_batch = NULL;
     for (int place = 0; place < count; place++) {
         int length = datums[plan->order[place]].length, shared = shared_at(plan, datums, place),
             fresh = length - shared;
-        int64_t joined = piece ? piece->rows + fresh : 0;
+        int64_t joined = micro_batch ? micro_batch->rows + fresh : 0;
         bool fits = joined <= budget && joined - fresh / 2 <= ideal;
-        bool stays_with_its_prefix = shared >= fresh && joined <= MIN(2 * MAX(budget, shared), share + shared);
-        if (piece && (fits || stays_with_its_prefix)) {
-            piece->rows += fresh;
-            piece->count++;
+        bool stays_with_its_prefix = shared >= fresh && joined <= MIN(2 * MAX(budget, shared), input + shared);
+        if (micro_batch && (fits || stays_with_its_prefix)) {
+            micro_batch->rows += fresh;
+            micro_batch->count++;
         } else {
-            piece = &plan->pieces[plan->piece_count++];
-            *piece = (struct piece){.first = place, .count = 1, .rows = length};
+            micro_batch = &plan->micro_batches[plan->micro_batch_count++];
+            *micro_batch = (struct micro_batch){.first = place, .count = 1, .rows = length};
         }
     }
 }
 
 static int compare_sizes(const void *left, const void *right)
 {
-    const struct piece *a = left, *b = right;
+    const struct micro_batch *a = left, *b = right;
     return a->rows != b->rows ? b->rows - a->rows : a->first - b->first;
 }
 
 /* The largest piece first, each to the replica that has the least so far. */
-static void deal(struct plan *plan, const struct plan_limits *limits, int64_t *loads)
+static void deal(struct train_plan *plan, const struct train_plan_limits *limits, int64_t *loads)
 {
-    qsort(plan->pieces, (size_t)plan->piece_count, sizeof *plan->pieces, compare_sizes);
-    for (struct piece *piece = plan->pieces; piece < plan->pieces + plan->piece_count; piece++) {
+    qsort(plan->micro_batches, (size_t)plan->micro_batch_count, sizeof *plan->micro_batches, compare_sizes);
+    for (struct micro_batch *micro_batch = plan->micro_batches;
+         micro_batch < plan->micro_batches + plan->micro_batch_count; micro_batch++) {
         int least = 0;
         for (int i = 1; i < limits->replicas; i++)
             least = loads[i] < loads[least] ? i : least;
-        loads[least] += piece->rows;
-        piece->replica = (limits->first_replica + least) % limits->replicas;
+        loads[least] += micro_batch->rows;
+        micro_batch->replica = (limits->first_replica + least) % limits->replicas;
     }
 }
 
-bool plan_make(const struct datum *datums, int count, const struct plan_limits *limits, struct arena *arena,
-               struct plan *out, struct error *err)
+bool train_plan_make(const struct datum *datums, int count, const struct train_plan_limits *limits, struct arena *arena,
+                     struct train_plan *out, struct error *err)
 {
-    *out = (struct plan){
+    *out = (struct train_plan){
         .order = arena_new(arena, (size_t)count, sizeof *out->order, err),
-        .pieces = arena_new(arena, (size_t)count, sizeof *out->pieces, err),
+        .micro_batches = arena_new(arena, (size_t)count, sizeof *out->micro_batches, err),
     };
     int64_t *loads = arena_new(arena, (size_t)limits->replicas, sizeof *loads, err);
-    if (!out->order || !out->pieces || !loads)
+    if (!out->order || !out->micro_batches || !loads)
         return false;
     for (int i = 0; i < count; i++)
         out->order[i] = i;

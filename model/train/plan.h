@@ -8,23 +8,23 @@
 #include "model/train/datum.h"
 
 /* A micro-batch: the datums order[first .. first + count). */
-struct piece {
+struct micro_batch {
     int first, count;
     int rows; /* tokens to compute, with shared prefixes counted once */
     int replica;
 };
 
-struct plan {
+struct train_plan {
     int *order; /* sorted by tokens, which puts datums with a common prefix side by side */
-    struct piece *pieces;
-    int piece_count;
+    struct micro_batch *micro_batches;
+    int micro_batch_count;
 };
 
-struct plan_limits {
+struct train_plan_limits {
     int token_budget; /* rows in a piece; a longer datum gets one to itself, and a shared prefix may double it */
     int replicas;
     int first_replica; /* the one that a request of a single piece goes to */
 };
 
-bool plan_make(const struct datum *datums, int count, const struct plan_limits *limits, struct arena *arena,
-               struct plan *out, struct error *err);
+bool train_plan_make(const struct datum *datums, int count, const struct train_plan_limits *limits, struct arena *arena,
+                     struct train_plan *out, struct error *err);

@@ -7,5 +7,5 @@
  * would alone. The shares must have different adapters, and be all forward only or none.
  *
  * Collective over the replica. On failure it returns NULL and has added nothing. */
-const float *trainer_run(struct model *model, const struct share *shares, int count, struct arena *arena,
+const float *trainer_run(struct model *model, const struct adapter_datums *inputs, int count, struct arena *arena,
                          struct error *err);

@@ -17,14 +17,15 @@ static void follow_training(struct request *request, struct arena *arena)
     struct buffer bytes = {0};
     struct request again = {0};
     struct codec writer = codec_writer(&bytes, &err), reader = codec_reader(&bytes, arena, &err);
-    if (request->kind != REQUEST_TRAIN || !training_check(&request->training, &config, &err))
+    if (request->kind != REQUEST_TRAIN || !train_request_check(&request->training, &config, &err))
         return;
-    struct plan plan;
-    struct packing packing;
+    struct train_plan plan;
+    struct packed_batch packed;
     if (!request_codec(&writer, request) || !request_codec(&reader, &again) ||
-        !plan_make(again.training.datums, again.training.datum_count, &(struct plan_limits){64, 3, 0}, arena, &plan,
-                   &err) ||
-        !packing_make(&(struct share){&(struct adapter){.trainable = true}, &again.training}, 1, arena, &packing, &err))
+        !train_plan_make(again.training.datums, again.training.datum_count, &(struct train_plan_limits){64, 3, 0},
+                         arena, &plan, &err) ||
+        !packing_make(&(struct adapter_datums){&(struct adapter){.trainable = true}, &again.training}, 1, arena,
+                      &packed, &err))
         abort();
     buffer_free(&bytes);
 }
@@ -39,12 +40,12 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         follow_training(&body.request, &arena);
 
     json_t *json = fields_parse(&bytes, &err);
-    struct sampling sampling = {.sample_count = 1};
+    struct sampling_params sampling = {.sample_count = 1};
     const char *text = "";
     if (json && training_decode_json(json, false, &arena, &body, &err))
         follow_training(&body.request, &arena);
     if (json && sampling_decode(json, &arena, &sampling, &err))
-        (void)sampling_resolve(&sampling, &config, &err);
+        (void)sampling_params_resolve(&sampling, &config, &err);
     (void)search_decode(json, &arena, &(struct search){.kind = -1}, &err);
     if (field_text(json, "text", &text, &err) && !age_check_recipient(text, &err))
         (void)bundle_parse(&(struct bundle){0}, text, &err);

@@ -29,7 +29,7 @@ TEST(a_request_comes_back_as_it_was)
     struct buffer bytes = encoded_training();
     struct request request;
     assert_ok(decode(&bytes, bytes.size, &request));
-    const struct training *training = &request.training;
+    const struct train_request *training = &request.training;
     assert_true(training->forward_only && training->loss.settings[1] == 2 && training->datum_count == 2);
     assert_memory_equal(training->datums[0].targets, targets, sizeof targets);
     assert_memory_equal(training->datums[0].inputs[INPUT_WEIGHTS], weights, sizeof weights);

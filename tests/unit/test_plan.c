@@ -27,7 +27,7 @@ static struct datum *random_trees(int count)
 }
 
 /* Following a target's row back through its segments must spell the start of its datum. */
-static void assert_spells(const struct batch *batch, int row, const struct origin *origin)
+static void assert_spells(const struct batch *batch, int row, const struct target_origin *origin)
 {
     const struct segment *segment = batch->segments;
     while (row >= segment->first_row + segment->rows)
@@ -42,23 +42,25 @@ static void assert_spells(const struct batch *batch, int row, const struct origi
     }
 }
 
-static void check_piece(const struct plan *plan, const struct piece *piece, const struct datum *datums, int *uses)
+static void check_micro_batch(const struct train_plan *plan, const struct micro_batch *micro_batch,
+                              const struct datum *datums, int *uses)
 {
-    struct training training = {.datum_count = piece->count, .datums = unit_new(piece->count, sizeof *datums)};
-    for (int i = 0; i < piece->count; i++) {
-        training.datums[i] = datums[plan->order[piece->first + i]];
-        uses[plan->order[piece->first + i]]++;
+    struct train_request training = {.datum_count = micro_batch->count,
+                                     .datums = unit_new(micro_batch->count, sizeof *datums)};
+    for (int i = 0; i < micro_batch->count; i++) {
+        training.datums[i] = datums[plan->order[micro_batch->first + i]];
+        uses[plan->order[micro_batch->first + i]]++;
     }
-    struct packing packing;
-    assert_ok(packing_make(&(struct share){unit_new(1, sizeof(struct adapter)), &training}, 1, &unit_arena, &packing,
-                           &unit_error));
-    assert_int_equal(packing.batch.rows, piece->rows);
-    const struct batch *batch = &packing.batch;
+    struct packed_batch packed;
+    assert_ok(packing_make(&(struct adapter_datums){unit_new(1, sizeof(struct adapter)), &training}, 1, &unit_arena,
+                           &packed, &unit_error));
+    assert_int_equal(packed.batch.rows, micro_batch->rows);
+    const struct batch *batch = &packed.batch;
     for (int output = 0; output < batch->output_count; output++) {
         for (int cell = batch->first_cells[output]; cell < batch->first_cells[output + 1]; cell++) {
-            const struct origin *origin = &packing.origins[cell];
+            const struct target_origin *origin = &packed.origins[cell];
             assert_spells(batch, batch->outputs[output], origin);
-            assert_true(output < packing.learning_rows[1] || origin->datum->inputs[INPUT_WEIGHTS][origin->target] == 0);
+            assert_true(output < packed.learning_rows[1] || origin->datum->inputs[INPUT_WEIGHTS][origin->target] == 0);
         }
     }
 }
@@ -68,12 +70,13 @@ TEST(every_datum_is_computed_once_and_sees_only_its_own_tokens)
     for (int round = 0; round < 100; round++) {
         int count = unit_between(1, 30), *uses = unit_new(count, sizeof *uses);
         struct datum *datums = random_trees(count);
-        struct plan_limits limits = {unit_between(1, 300), unit_between(1, 4), 0};
-        struct plan plan;
-        assert_ok(plan_make(datums, count, &limits, &unit_arena, &plan, &unit_error));
-        for (const struct piece *piece = plan.pieces; piece < plan.pieces + plan.piece_count; piece++) {
-            assert_in_range(piece->replica, 0, limits.replicas - 1);
-            check_piece(&plan, piece, datums, uses);
+        struct train_plan_limits limits = {unit_between(1, 300), unit_between(1, 4), 0};
+        struct train_plan plan;
+        assert_ok(train_plan_make(datums, count, &limits, &unit_arena, &plan, &unit_error));
+        for (const struct micro_batch *micro_batch = plan.micro_batches;
+             micro_batch < plan.micro_batches + plan.micro_batch_count; micro_batch++) {
+            assert_in_range(micro_batch->replica, 0, limits.replicas - 1);
+            check_micro_batch(&plan, micro_batch, datums, uses);
         }
         for (int i = 0; i < count; i++)
             assert_int_equal(uses[i], 1);
@@ -85,11 +88,11 @@ TEST(each_group_stays_on_one_replica_and_computes_its_prompt_once)
     struct datum prompts[] = {random_datum(192, NULL, 0), random_datum(192, NULL, 0)}, datums[16];
     for (int i = 0; i < 16; i++)
         datums[i] = random_datum(256, &prompts[i % 2], 192);
-    struct plan plan;
-    assert_ok(plan_make(datums, 16, &(struct plan_limits){512, 2, 0}, &unit_arena, &plan, &unit_error));
-    assert_int_equal(plan.piece_count, 2);
-    assert_int_equal(plan.pieces[0].rows + plan.pieces[1].rows, 2 * (192 + 8 * 64));
-    assert_int_not_equal(plan.pieces[0].replica, plan.pieces[1].replica);
+    struct train_plan plan;
+    assert_ok(train_plan_make(datums, 16, &(struct train_plan_limits){512, 2, 0}, &unit_arena, &plan, &unit_error));
+    assert_int_equal(plan.micro_batch_count, 2);
+    assert_int_equal(plan.micro_batches[0].rows + plan.micro_batches[1].rows, 2 * (192 + 8 * 64));
+    assert_int_not_equal(plan.micro_batches[0].replica, plan.micro_batches[1].replica);
 }
 
 SUITE(plan, CASE(every_datum_is_computed_once_and_sees_only_its_own_tokens),

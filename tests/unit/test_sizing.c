@@ -29,23 +29,23 @@ TEST(a_model_that_does_not_fit_is_refused_with_the_smallest_replica_that_does)
     assert_non_null(strstr(unit_error.message, "--token-budget 2048"));
 }
 
-TEST(slices_cover_every_head_and_column_once)
+TEST(shards_cover_every_head_and_column_once)
 {
     for (int ranks = 1; ranks <= config_most_ranks(&large); ranks++) {
         int ends[PROJECTION_COUNT] = {0};
         for (int rank = 0; rank < ranks; rank++) {
-            struct slice slice = config_slice(&large, rank, ranks);
+            struct shard shard = config_shard(&large, rank, ranks);
             static const enum projection dealt[] = {PROJECTION_Q, PROJECTION_UP, PROJECTION_UNEMBED};
             for (size_t i = 0; i < COUNT_OF(dealt); i++) {
-                assert_int_equal(slice.projections[dealt[i]].outputs.first, ends[dealt[i]]);
-                ends[dealt[i]] += slice.projections[dealt[i]].outputs.count;
+                assert_int_equal(shard.projections[dealt[i]].outputs.first, ends[dealt[i]]);
+                ends[dealt[i]] += shard.projections[dealt[i]].outputs.count;
             }
-            int last_key = (slice.heads.group_offset + slice.heads.queries - 1) / slice.heads.group;
-            assert_int_equal(slice.heads.keys, last_key + 1);
+            int last_key = (shard.heads.group_offset + shard.heads.queries - 1) / shard.heads.group;
+            assert_int_equal(shard.heads.keys, last_key + 1);
         }
         assert_true(ends[PROJECTION_Q] == 8192 && ends[PROJECTION_UP] == 28672 && ends[PROJECTION_UNEMBED] == 128256);
     }
 }
 
 SUITE(sizing, CASE(a_model_that_does_not_fit_is_refused_with_the_smallest_replica_that_does),
-      CASE(slices_cover_every_head_and_column_once))
+      CASE(shards_cover_every_head_and_column_once))

@@ -17,7 +17,7 @@ struct progress {
 struct assignment {
     TAILQ_ENTRY(assignment) link;
     struct progress *progress;
-    const struct piece *piece; /* the next */
+    const struct micro_batch *micro_batch; /* the next */
 };
 
 /* Under the engine's lock. */
@@ -44,7 +44,7 @@ static struct tenant *tenant_of(const struct assignment *assignment)
 static bool may_share(const struct assignment *first, const struct assignment *other, int rows)
 {
     const struct lesson *lesson = first->progress->lesson;
-    return rows + other->piece->rows <= lesson->run->record.token_budget &&
+    return rows + other->micro_batch->rows <= lesson->run->record.token_budget &&
            other->progress->lesson->training->forward_only == lesson->training->forward_only &&
            other->progress->lesson->may_overdraw == lesson->may_overdraw;
 }
@@ -54,7 +54,7 @@ static int choose(struct coach *coach, struct assignment **chosen)
 {
     struct engine *engine = coach->coaches->group->engine;
     int count = 0;
-    for (int rows = 0; count < MOST_SHARES; rows += chosen[count++]->piece->rows) {
+    for (int rows = 0; count < MOST_SHARES; rows += chosen[count++]->micro_batch->rows) {
         struct assignment *each, *best = NULL;
         TAILQ_FOREACH (each, &coach->queue, link)
             if ((count == 0 || may_share(chosen[0], each, rows)) &&
@@ -72,7 +72,8 @@ static int choose(struct coach *coach, struct assignment **chosen)
 static const float *keep_logprobs(const struct assignment *assignment, const float *logprobs)
 {
     const struct lesson *lesson = assignment->progress->lesson;
-    for (int place = assignment->piece->first; place < assignment->piece->first + assignment->piece->count; place++) {
+    for (int place = assignment->micro_batch->first;
+         place < assignment->micro_batch->first + assignment->micro_batch->count; place++) {
         size_t count = datum_target_count(&lesson->ordered[place]);
         memcpy(lesson->logprobs + lesson->starts[lesson->plan.order[place]], logprobs, count * sizeof *logprobs);
         logprobs += count;
@@ -88,8 +89,8 @@ static bool run_pass(const struct coach *coach, struct assignment *const *chosen
     for (int i = 0; i < count; i++) {
         const struct lesson *lesson = chosen[i]->progress->lesson;
         orders[i] = (struct train_order){lesson->run->residence.adapter, *lesson->training};
-        orders[i].training.datums = lesson->ordered + chosen[i]->piece->first;
-        orders[i].training.datum_count = chosen[i]->piece->count;
+        orders[i].training.datums = lesson->ordered + chosen[i]->micro_batch->first;
+        orders[i].training.datum_count = chosen[i]->micro_batch->count;
     }
     struct command command = {COMMAND_TRAIN, .train = {count, orders, chosen[0]->progress->lesson->may_overdraw}};
     struct call call;
@@ -110,13 +111,14 @@ static bool run_pass(const struct coach *coach, struct assignment *const *chosen
     return ok;
 }
 
-/* The first piece from `piece` on that falls to a replica of the crew and is still to be computed, or NULL. */
-static const struct piece *find_piece(const struct lesson *lesson, const struct piece *piece, int replica)
+/* The first piece from `micro_batch` on that falls to a replica of the crew and is still to be computed, or NULL. */
+static const struct micro_batch *find_micro_batch(const struct lesson *lesson, const struct micro_batch *micro_batch,
+                                                  int replica)
 {
-    const struct piece *first = lesson->plan.pieces, *end = first + lesson->plan.piece_count;
-    while (piece < end && (piece->replica != replica || lesson->computed[piece - first]))
-        piece++;
-    return piece < end ? piece : NULL;
+    const struct micro_batch *first = lesson->plan.micro_batches, *end = first + lesson->plan.micro_batch_count;
+    while (micro_batch < end && (micro_batch->replica != replica || lesson->computed[micro_batch - first]))
+        micro_batch++;
+    return micro_batch < end ? micro_batch : NULL;
 }
 
 static void move_on(struct coach *coach, struct assignment *assignment, const struct error *failure,
@@ -128,9 +130,10 @@ static void move_on(struct coach *coach, struct assignment *assignment, const st
         *progress->err = *failure;
         progress->lesson->shortage = shortage;
     }
-    progress->lesson->computed[assignment->piece - progress->lesson->plan.pieces] = !failure;
-    assignment->piece = find_piece(progress->lesson, assignment->piece + 1, assignment->piece->replica);
-    if (assignment->piece && !progress->failed) {
+    progress->lesson->computed[assignment->micro_batch - progress->lesson->plan.micro_batches] = !failure;
+    assignment->micro_batch =
+        find_micro_batch(progress->lesson, assignment->micro_batch + 1, assignment->micro_batch->replica);
+    if (assignment->micro_batch && !progress->failed) {
         TAILQ_INSERT_TAIL(&coach->queue, assignment, link);
         return;
     }
@@ -173,9 +176,9 @@ bool coaches_teach(struct coaches *coaches, struct lesson *lesson, struct arena 
     pthread_mutex_lock(&coaches->group->engine->lock);
     for (int i = 0; i < lesson->crew->count; i++) {
         struct coach *coach = &coaches->each[lesson->crew->replicas[i]];
-        assignments[i] =
-            (struct assignment){.progress = &progress, .piece = find_piece(lesson, lesson->plan.pieces, i)};
-        if (!assignments[i].piece)
+        assignments[i] = (struct assignment){.progress = &progress,
+                                             .micro_batch = find_micro_batch(lesson, lesson->plan.micro_batches, i)};
+        if (!assignments[i].micro_batch)
             continue;
         progress.unfinished++;
         group_set_busy(coaches->group, coach->replica, true);

@@ -11,8 +11,8 @@
 struct lesson {
     struct run *run;
     const struct crew *crew; /* the plan counts replicas within it */
-    const struct training *training;
-    struct plan plan;
+    const struct train_request *training;
+    struct train_plan plan;
     struct datum *ordered; /* in the plan's order */
     size_t *starts;        /* of each datum's logprobs, in the request's order */
     float *logprobs;

@@ -37,12 +37,13 @@ static bool teach(struct lesson *lesson, bool replays, struct arena *arena, stru
     }
 }
 
-static bool train_on(struct run *run, const struct crew *crew, const struct training *training, bool replays,
-                     struct arena *arena, struct trained *out, struct error *err)
+static bool train_on(struct run *run, const struct crew *crew, const struct train_request *training, bool replays,
+                     struct arena *arena, struct train_result *out, struct error *err)
 {
     int replicas = crew->count;
     size_t count = (size_t)training->datum_count;
-    struct plan_limits limits = {run->record.token_budget, replicas, (int)(run->record.seed % (uint64_t)replicas)};
+    struct train_plan_limits limits = {run->record.token_budget, replicas,
+                                       (int)(run->record.seed % (uint64_t)replicas)};
     struct output_shape *shapes = arena_new(arena, count, sizeof *shapes, err);
     struct lesson lesson = {
         .run = run,
@@ -52,7 +53,7 @@ static bool train_on(struct run *run, const struct crew *crew, const struct trai
         .starts = arena_new(arena, count + 1, sizeof *lesson.starts, err),
     };
     if (!shapes || !lesson.ordered || !lesson.starts ||
-        !plan_make(training->datums, training->datum_count, &limits, arena, &lesson.plan, err))
+        !train_plan_make(training->datums, training->datum_count, &limits, arena, &lesson.plan, err))
         return false;
     for (size_t i = 0; i < count; i++) {
         lesson.ordered[i] = training->datums[lesson.plan.order[i]];
@@ -60,11 +61,11 @@ static bool train_on(struct run *run, const struct crew *crew, const struct trai
         shapes[i] = (struct output_shape){training->datums[i].length, training->datums[i].width};
     }
     lesson.logprobs = arena_new(arena, lesson.starts[count], sizeof(float), err);
-    lesson.computed = arena_new(arena, (size_t)lesson.plan.piece_count, sizeof *lesson.computed, err);
+    lesson.computed = arena_new(arena, (size_t)lesson.plan.micro_batch_count, sizeof *lesson.computed, err);
     if (!lesson.logprobs || !lesson.computed || !teach(&lesson, replays, arena, err))
         return false;
-    *out = (struct trained){training->datum_count, shapes, lesson.starts[count], lesson.logprobs,
-                            loss_summarize(training, lesson.logprobs)};
+    *out = (struct train_result){training->datum_count, shapes, lesson.starts[count], lesson.logprobs,
+                                 loss_summarize(training, lesson.logprobs)};
     return true;
 }
 
@@ -106,13 +107,13 @@ void dispatch_leave_draining(struct run *run)
 }
 
 /* As many as would each have a micro-batch. */
-static int replicas_wanted(const struct run *run, const struct training *training)
+static int replicas_wanted(const struct run *run, const struct train_request *training)
 {
-    return (int)MIN(CEIL_DIV(training_token_count(training), run->record.token_budget), training->datum_count);
+    return (int)MIN(CEIL_DIV(train_request_token_count(training), run->record.token_budget), training->datum_count);
 }
 
-bool dispatch_training(struct run *run, const struct training *training, struct sharing *sharing, struct arena *arena,
-                       struct trained *out, struct error *err)
+bool dispatch_training(struct run *run, const struct train_request *training, struct sharing *sharing,
+                       struct arena *arena, struct train_result *out, struct error *err)
 {
     struct residence *residence = &run->residence;
     bool replays = sharing->replicas > 0;

@@ -10,8 +10,8 @@
  *
  * A step's training stays on the replicas that it began on. `sharing` notes them for the journal; if it has a count
  * already, this is a replay, which follows it and so gives the same bits. */
-bool dispatch_training(struct run *run, const struct training *training, struct sharing *sharing, struct arena *arena,
-                       struct trained *out, struct error *err);
+bool dispatch_training(struct run *run, const struct train_request *training, struct sharing *sharing,
+                       struct arena *arena, struct train_result *out, struct error *err);
 
 /* Once the gradient has been used or is gone. */
 void dispatch_end_step(struct run *run);

@@ -129,7 +129,7 @@ static bool check_name(const char *name, struct error *err)
 static bool check_request(const struct run *run, const struct request *request, struct error *err)
 {
     if (request->kind == REQUEST_TRAIN)
-        return training_check(&request->training, &run->group->model->config, err);
+        return train_request_check(&request->training, &run->group->model->config, err);
     if (request->kind == REQUEST_STEP)
         return adam_check(&request->adam, err);
     return request->kind != REQUEST_SAVE || check_name(request->save.name, err);

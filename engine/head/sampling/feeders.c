@@ -30,7 +30,7 @@ struct feeders {
 
 static int64_t load_of(const struct order *order)
 {
-    const struct sampling *sampling = &order->decode.job.sampling;
+    const struct sampling_params *sampling = &order->decode.job.sampling;
     return sampling->prompt_length + (int64_t)sampling->sample_count * sampling->max_tokens;
 }
 

@@ -26,8 +26,8 @@ void order_destroy(struct order *order)
 }
 
 /* Copies the sampling. */
-static struct order *order_create(struct tenant *tenant, const struct future_id *future, struct sampling *sampling,
-                                  struct error *err)
+static struct order *order_create(struct tenant *tenant, const struct future_id *future,
+                                  struct sampling_params *sampling, struct error *err)
 {
     struct order *order = memory_new(1, sizeof *order, err);
     if (!order)
@@ -35,7 +35,7 @@ static struct order *order_create(struct tenant *tenant, const struct future_id 
     order->future = *future;
     order->tenant = tenant;
     struct codec writer = codec_writer(&order->bytes, err), reader = codec_reader(&order->bytes, &order->arena, err);
-    if (sampling_codec(&writer, sampling) && sampling_codec(&reader, &order->decode.job.sampling))
+    if (sampling_params_codec(&writer, sampling) && sampling_params_codec(&reader, &order->decode.job.sampling))
         return order;
     order_destroy(order);
     return NULL;
@@ -55,8 +55,8 @@ static bool place(struct group *group, struct sampler *sampler, struct tenant *t
                   const struct sample_request *request, const struct future_id *future, struct error *err)
 {
     struct engine *engine = group->engine;
-    struct sampling sampling = request->sampling;
-    if (!sampling_resolve(&sampling, &group->model->config, err))
+    struct sampling_params sampling = request->sampling;
+    if (!sampling_params_resolve(&sampling, &group->model->config, err))
         return false;
     uint64_t key = key_of(request);
     int crashes = marks_crashes(engine->marks, key);

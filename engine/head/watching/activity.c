@@ -37,8 +37,8 @@ void activity_count_unstored(struct run *run, size_t size)
 static void count_training(const struct turn *turn, double weight, double now)
 {
     struct tally *tally = &turn->run->tally;
-    const struct training *training = &turn->request.training;
-    uint64_t tokens = (uint64_t)training_token_count(training);
+    const struct train_request *training = &turn->request.training;
+    uint64_t tokens = (uint64_t)train_request_token_count(training);
     meter_add(&turn->run->session->tenant->trained, tokens, turn->began, now);
     if (training->forward_only)
         return;

@@ -191,7 +191,7 @@ static void attention_task(const void *context, size_t begin, size_t end, int th
 {
     const struct job *job = context;
     const struct attention *op = job->op;
-    struct scratch scratch = scratch_for(op, job->max_context, thread);
+    struct scratch scratch = scratch_for(op, job->context, thread);
     size_t key_heads = (size_t)op->heads.keys, per_part = key_heads * (size_t)op->batch->segment_count;
     for (size_t task = begin; task < end; task++) {
         /* Late tokens cost the most, so they go first. */

@@ -37,10 +37,9 @@ size_t attention_backward_floats(const struct head_shape *heads, size_t threads,
 
 static struct scratch scratch_for(const struct job *job, int thread)
 {
-    size_t padded = padded_size(job->op->heads.size), positions = job->max_context * padded,
-           block = QUERY_BLOCK * padded;
+    size_t padded = padded_size(job->op->heads.size), positions = job->context * padded, block = QUERY_BLOCK * padded;
     struct scratch scratch;
-    scratch.key_panels = job->scratch + (size_t)thread * scratch_floats(&job->op->heads, job->max_context);
+    scratch.key_panels = job->scratch + (size_t)thread * scratch_floats(&job->op->heads, job->context);
     scratch.value_panels = scratch.key_panels + positions;
     scratch.key_rows = scratch.value_panels + positions;
     scratch.dk = scratch.key_rows + positions;

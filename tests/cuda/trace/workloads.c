@@ -77,11 +77,11 @@ static const int32_t *make_tokens(struct worker *worker, int sequence, int count
     return tokens;
 }
 
-static bool make_training(struct worker *worker, struct training *out, struct error *err)
+static bool make_training(struct worker *worker, struct train_request *out, struct error *err)
 {
     int count = worker->workload->sequences, length = worker->workload->length;
     float *weights = arena_new(&worker->arena, (size_t)length, sizeof *weights, err);
-    *out = (struct training){.datum_count = count};
+    *out = (struct train_request){.datum_count = count};
     out->datums = arena_new(&worker->arena, (size_t)count, sizeof *out->datums, err);
     if (!weights || !out->datums)
         return false;
@@ -93,22 +93,23 @@ static bool make_training(struct worker *worker, struct training *out, struct er
             return false;
         out->datums[i] = (struct datum){length, 0, tokens, tokens + 1, {[INPUT_WEIGHTS] = weights}};
     }
-    return loss_find("cross_entropy", &out->loss, err) && training_check(out, &worker->model->config, err);
+    return loss_find("cross_entropy", &out->loss, err) && train_request_check(out, &worker->model->config, err);
 }
 
 /* A forward_backward, cut into micro-batches as the head does it, and an optim_step. */
-static bool train_step(struct worker *worker, const struct training *training, int64_t step, struct error *err)
+static bool train_step(struct worker *worker, const struct train_request *training, int64_t step, struct error *err)
 {
-    struct plan plan;
-    struct plan_limits limits = {options_token_budget(&defaults, true), 1, 0};
+    struct train_plan plan;
+    struct train_plan_limits limits = {options_token_budget(&defaults, true), 1, 0};
     struct datum *ordered = arena_new(&worker->arena, (size_t)training->datum_count, sizeof *ordered, err);
-    if (!ordered || !plan_make(training->datums, training->datum_count, &limits, &worker->arena, &plan, err))
+    if (!ordered || !train_plan_make(training->datums, training->datum_count, &limits, &worker->arena, &plan, err))
         return false;
     for (int i = 0; i < training->datum_count; i++)
         ordered[i] = training->datums[plan.order[i]];
-    for (const struct piece *piece = plan.pieces; piece < plan.pieces + plan.piece_count; piece++) {
-        struct training part = {training->loss, false, piece->count, ordered + piece->first};
-        if (!trainer_run(worker->model, &(struct share){worker->run, &part}, 1, &worker->arena, err))
+    for (const struct micro_batch *micro_batch = plan.micro_batches;
+         micro_batch < plan.micro_batches + plan.micro_batch_count; micro_batch++) {
+        struct train_request part = {training->loss, false, micro_batch->count, ordered + micro_batch->first};
+        if (!trainer_run(worker->model, &(struct adapter_datums){worker->run, &part}, 1, &worker->arena, err))
             return false;
     }
     optimizer_step(worker->run, &adam_defaults, step, worker->world);
@@ -118,7 +119,7 @@ static bool train_step(struct worker *worker, const struct training *training, i
 /* The second step is measured, since the first one allocates. */
 static bool trace_training(struct worker *worker, struct trace *out, struct error *err)
 {
-    struct training training;
+    struct train_request training;
     if (!make_training(worker, &training, err) || !train_step(worker, &training, 1, err))
         return false;
     recorder_start();
@@ -130,8 +131,8 @@ static bool trace_training(struct worker *worker, struct trace *out, struct erro
 static bool add_jobs(struct worker *worker, struct error *err)
 {
     for (int i = 0; i < worker->workload->sequences; i++) {
-        struct job_order order = {.id = (uint64_t)i + 1, .cache_key = 1};
-        order.sampling = (struct sampling){
+        struct decode_request order = {.id = (uint64_t)i + 1, .cache_key = 1};
+        order.sampling = (struct sampling_params){
             .prompt = make_tokens(worker, i, 1, err),
             .prompt_length = 1,
             .sample_count = 1,
@@ -139,7 +140,7 @@ static bool add_jobs(struct worker *worker, struct error *err)
             .temperature = 1,
             .top_p = 1,
         };
-        if (!order.sampling.prompt || !sampling_resolve(&order.sampling, &worker->model->config, err) ||
+        if (!order.sampling.prompt || !sampling_params_resolve(&order.sampling, &worker->model->config, err) ||
             !decoder_add(worker->decoder, &order, worker->sampler, err))
             return false;
     }
@@ -149,17 +150,17 @@ static bool add_jobs(struct worker *worker, struct error *err)
 /* Adds the jobs that the step finishes to `finished`, and fails if one of them has. */
 static bool decode_step(struct worker *worker, int *finished, struct error *err)
 {
-    struct job_list jobs = TAILQ_HEAD_INITIALIZER(jobs);
+    struct decode_job_list jobs = TAILQ_HEAD_INITIALIZER(jobs);
     bool ok = true;
     decoder_step(worker->decoder, &jobs);
-    struct job *job;
+    struct decode_job *job;
     TAILQ_FOREACH (job, &jobs, link) {
         ++*finished;
         if (job->failed)
             *err = job->error;
         ok = ok && !job->failed;
     }
-    job_list_destroy(&jobs);
+    decode_job_list_destroy(&jobs);
     return ok;
 }
 

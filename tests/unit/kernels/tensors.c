@@ -100,7 +100,7 @@ void tensors_compare(const float *actual, const double *expected, size_t count, 
 double *formula_value(const struct formula *formula)
 {
     double *out = unit_new(formula->outputs, sizeof *out);
-    formula->evaluate(formula->max_context, out);
+    formula->evaluate(formula->context, out);
     return out;
 }
 

@@ -1,4 +1,4 @@
-#include "model/pass/stretches.h"
+#include "model/pass/scan_ranges.h"
 #include "tests/unit/kernels/tensors.h"
 
 #include <math.h>
@@ -32,10 +32,10 @@ static struct recurrence describe(const struct segment *segments, int count, int
                           .paged = segments[0].state != NULL};
     struct batch_description description = {batch.rows + padding, count + padding};
     struct list_writer lists = {0};
-    struct recurrence counted = stretches_describe(&batch, &description, &lists);
+    struct recurrence counted = scan_ranges_describe(&batch, &description, &lists);
     char *memory = random_bytes(lists.host.used);
     lists = (struct list_writer){{memory}, memory};
-    struct recurrence listed = stretches_describe(&batch, &description, &lists);
+    struct recurrence listed = scan_ranges_describe(&batch, &description, &lists);
     assert_int_equal(counted.chunk_count, listed.chunk_count);
     assert_int_equal(counted.slot_count, listed.slot_count);
     return listed;

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "model/pass/batch.h"
-#include "model/pass/carver.h"
+#include "model/pass/bump_allocator.h"
 
 /* The counts are valid even if the lists have no memory. Only the batch's segments are read. */
-struct recurrence stretches_describe(const struct batch *batch, const struct batch_description *description,
-                                     struct list_writer *lists);
+struct recurrence scan_ranges_describe(const struct batch *batch, const struct batch_description *description,
+                                       struct list_writer *lists);

@@ -4,28 +4,28 @@
 #include "base/memory.h"
 #include "kernels/tensor.h"
 
-struct carver {
+struct bump_allocator {
     char *base;
     size_t used;
 };
 
-static inline void *carve(struct carver *carver, size_t count, size_t size)
+static inline void *carve(struct bump_allocator *allocator, size_t count, size_t size)
 {
-    size_t start = carver->used;
-    carver->used += ROUND_UP(count * size, 256);
-    return carver->base ? carver->base + start : NULL;
+    size_t start = allocator->used;
+    allocator->used += ROUND_UP(count * size, 256);
+    return allocator->base ? allocator->base + start : NULL;
 }
 
-static inline struct tensor carve_tensor(struct carver *carver, enum dtype dtype, int rows, int width)
+static inline struct tensor bump_alloc_tensor(struct bump_allocator *allocator, enum dtype dtype, int rows, int width)
 {
     struct tensor tensor = {NULL, dtype, rows, width, tensor_stride(width)};
-    tensor.data = carve(carver, tensor_extent(tensor), 1);
+    tensor.data = carve(allocator, tensor_extent(tensor), 1);
     return tensor;
 }
 
 /* Lays out lists in host memory that will be uploaded, as one block, to `device`. */
 struct list_writer {
-    struct carver host;
+    struct bump_allocator host;
     char *device;
 };
 

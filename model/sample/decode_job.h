@@ -8,18 +8,18 @@
 
 #include <sys/queue.h>
 
-/* What a `struct scores` of the answer shows, while it is being filled. */
+/* What a `struct logprob_table` of the answer shows, while it is being filled. */
 struct score_table {
     int32_t *tokens;
     float *logprobs;
 };
 
 /* What a job is to compute, and with what. */
-struct job_order {
+struct decode_request {
     uint64_t id;
     uint64_t cache_key; /* jobs that have the same one have the same weights, and may share prefixes */
     bool urgent;        /* it goes before the jobs that are there */
-    struct sampling sampling;
+    struct sampling_params sampling;
 };
 
 /* Tokens that pass through the KV cache. A job has one for each sample, after one for its prompt.
@@ -27,7 +27,7 @@ struct job_order {
  * The prompt's sequence holds all of the prompt but its last token. Each sample shares its full pages, copies the
  * rest, and starts by feeding that last token. So the prompt is computed once, and every draw is made the same way. */
 struct sequence {
-    struct job *job;
+    struct decode_job *job;
     int length; /* tokens known so far, the prompt's included */
     int cached; /* how many of them have their keys and values in the pages */
     int *pages;
@@ -41,11 +41,11 @@ struct sequence {
     struct score_table top;
 };
 
-struct job {
-    TAILQ_ENTRY(job) link;
+struct decode_job {
+    TAILQ_ENTRY(decode_job) link;
     uint64_t id, cache_key;
     const struct adapter *adapter;
-    struct sampling sampling;
+    struct sampling_params sampling;
     struct sequence *sequences; /* [1 + sample_count] */
     float *prompt_logprobs;
     struct score_table top, targets, alternatives;
@@ -53,19 +53,20 @@ struct job {
     int unfinished;
 
     /* Once it is finished, one or the other. */
-    struct samples answer;
+    struct sample_result answer;
     bool failed;
     struct error error;
 
     struct arena arena;
 };
 
-TAILQ_HEAD(job_list, job);
+TAILQ_HEAD(decode_job_list, decode_job);
 
 /* Copies the sampling. The adapter, NULL for the base model, must outlive the job. */
-struct job *job_create(const struct job_order *order, const struct adapter *adapter, struct error *err);
-void job_destroy(struct job *job);
-void job_list_destroy(struct job_list *jobs); /* leaves it empty */
+struct decode_job *decode_job_create(const struct decode_request *order, const struct adapter *adapter,
+                                     struct error *err);
+void decode_job_destroy(struct decode_job *job);
+void decode_job_list_destroy(struct decode_job_list *jobs); /* leaves it empty */
 
 static inline bool sequence_is_prompt(const struct sequence *sequence)
 {

@@ -1,4 +1,4 @@
-#include "model/sample/job.h"
+#include "model/sample/decode_job.h"
 
 #include "base/random.h"
 
@@ -6,9 +6,9 @@
 #include <stdlib.h>
 #include <sys/param.h>
 
-static bool copy_sampling(struct job *job, const struct sampling *given, struct error *err)
+static bool copy_sampling(struct decode_job *job, const struct sampling_params *given, struct error *err)
 {
-    struct sampling *copy = &job->sampling;
+    struct sampling_params *copy = &job->sampling;
     *copy = *given;
     copy->prompt = arena_copy(&job->arena, given->prompt, (size_t)given->prompt_length, sizeof *given->prompt, err);
     copy->stop_tokens =
@@ -22,9 +22,9 @@ static bool copy_sampling(struct job *job, const struct sampling *given, struct 
     return ok;
 }
 
-static bool make_sequences(struct job *job, struct error *err)
+static bool make_sequences(struct decode_job *job, struct error *err)
 {
-    const struct sampling *sampling = &job->sampling;
+    const struct sampling_params *sampling = &job->sampling;
     size_t samples = (size_t)sampling->sample_count, room = (size_t)sampling->max_tokens;
     size_t table_size = CEIL_DIV((size_t)sampling->prompt_length + room, KV_PAGE);
     int *pages = arena_new(&job->arena, (1 + samples) * table_size, sizeof *pages, err);
@@ -32,7 +32,7 @@ static bool make_sequences(struct job *job, struct error *err)
     int32_t *tokens = arena_new(&job->arena, samples * room, sizeof *tokens, err);
     float *logprobs = arena_new(&job->arena, samples * room, sizeof *logprobs, err);
     job->sequences = arena_new(&job->arena, 1 + samples, sizeof *job->sequences, err);
-    job->answer = (struct samples){
+    job->answer = (struct sample_result){
         .count = sampling->sample_count,
         .prompt_length = sampling->prompt_length,
         .samples = arena_new(&job->arena, samples, sizeof(struct sample), err),
@@ -56,7 +56,7 @@ static bool make_sequences(struct job *job, struct error *err)
     return true;
 }
 
-static bool make_prompt_logprobs(struct job *job, struct error *err)
+static bool make_prompt_logprobs(struct decode_job *job, struct error *err)
 {
     if (!job->sampling.scores_prompt)
         return true;
@@ -67,24 +67,24 @@ static bool make_prompt_logprobs(struct job *job, struct error *err)
     return job->prompt_logprobs != NULL;
 }
 
-static bool make_table(struct job *job, int rows, int width, float filler, struct score_table *table,
-                       struct scores *shown, struct error *err)
+static bool make_table(struct decode_job *job, int rows, int width, float filler, struct score_table *table,
+                       struct logprob_table *shown, struct error *err)
 {
     size_t cells = (size_t)rows * (size_t)width;
     if (width == 0)
         return true;
     *table = (struct score_table){arena_new(&job->arena, cells, sizeof(int32_t), err),
                                   arena_new(&job->arena, cells, sizeof(float), err)};
-    *shown = (struct scores){rows, width, table->tokens, table->logprobs};
+    *shown = (struct logprob_table){rows, width, table->tokens, table->logprobs};
     for (size_t i = 0; table->logprobs && i < cells; i++)
         table->logprobs[i] = filler;
     return table->tokens && table->logprobs;
 }
 
-static bool make_tables(struct job *job, struct error *err)
+static bool make_tables(struct decode_job *job, struct error *err)
 {
-    struct sampling *sampling = &job->sampling;
-    struct samples *answer = &job->answer;
+    struct sampling_params *sampling = &job->sampling;
+    struct sample_result *answer = &job->answer;
     int length = sampling->prompt_length, width = sampling->targets.width;
     bool ok = make_table(job, length, sampling->prompt_top, UNSCORED_LOGPROB, &job->top, &answer->top, err) &&
               make_table(job, length - 1, width, 0, &job->targets, &answer->targets, err) &&
@@ -105,9 +105,10 @@ static bool make_tables(struct job *job, struct error *err)
     return ok;
 }
 
-struct job *job_create(const struct job_order *order, const struct adapter *adapter, struct error *err)
+struct decode_job *decode_job_create(const struct decode_request *order, const struct adapter *adapter,
+                                     struct error *err)
 {
-    struct job *job = memory_new(1, sizeof *job, err);
+    struct decode_job *job = memory_new(1, sizeof *job, err);
     if (!job)
         return NULL;
     job->id = order->id;
@@ -116,29 +117,29 @@ struct job *job_create(const struct job_order *order, const struct adapter *adap
     if (copy_sampling(job, &order->sampling, err) && make_sequences(job, err) && make_prompt_logprobs(job, err) &&
         make_tables(job, err))
         return job;
-    job_destroy(job);
+    decode_job_destroy(job);
     return NULL;
 }
 
-void job_destroy(struct job *job)
+void decode_job_destroy(struct decode_job *job)
 {
     if (job)
         arena_free(&job->arena);
     free(job);
 }
 
-void job_list_destroy(struct job_list *jobs)
+void decode_job_list_destroy(struct decode_job_list *jobs)
 {
-    for (struct job *job = TAILQ_FIRST(jobs), *next; job; job = next) {
+    for (struct decode_job *job = TAILQ_FIRST(jobs), *next; job; job = next) {
         next = TAILQ_NEXT(job, link);
-        job_destroy(job);
+        decode_job_destroy(job);
     }
     TAILQ_INIT(jobs);
 }
 
 int32_t sequence_token(const struct sequence *sequence, int position)
 {
-    const struct sampling *sampling = &sequence->job->sampling;
+    const struct sampling_params *sampling = &sequence->job->sampling;
     return position < sampling->prompt_length ? sampling->prompt[position]
                                               : sequence->tokens[position - sampling->prompt_length];
 }
@@ -150,7 +151,7 @@ static size_t sample_index(const struct sequence *sequence)
 
 struct choice sequence_next_draw(const struct sequence *sequence)
 {
-    const struct sampling *sampling = &sequence->job->sampling;
+    const struct sampling_params *sampling = &sequence->job->sampling;
     double uniform = random_unit(random_at(sampling->seed, sample_index(sequence)), (uint64_t)sequence->length);
     return (struct choice){CHOICE_DRAW, sampling->temperature, sampling->top_k, sampling->top_p, uniform};
 }
@@ -166,8 +167,8 @@ static bool is_among(int32_t token, const int32_t *tokens, int count)
 void sequence_extend(struct sequence *sequence, int32_t token, float logprob, const struct model_config *config,
                      const struct detokenizer *detokenizer)
 {
-    struct job *job = sequence->job;
-    const struct sampling *sampling = &job->sampling;
+    struct decode_job *job = sequence->job;
+    const struct sampling_params *sampling = &job->sampling;
     struct sample *sample = &job->answer.samples[sample_index(sequence)];
     sequence->tokens[sample->length] = token;
     sequence->logprobs[sample->length++] = logprob;

@@ -1,11 +1,11 @@
-#include "model/pass/stretches.h"
+#include "model/pass/scan_ranges.h"
 
 /* The lists on the host, which are NULL while things are only counted. */
 struct builder {
     struct recurrence counts;
     struct scan_range *ranges;
     struct scan_chunk *chunks;
-    int *trees;
+    int *tree_starts;
 };
 
 /* Returns the first position after `position` at which a child of the segment starts, or INT32_MAX. */
@@ -96,21 +96,21 @@ static struct recurrence build(struct builder builder, const struct batch *batch
     return builder.counts;
 }
 
-struct recurrence stretches_describe(const struct batch *batch, const struct batch_description *description,
-                                     struct list_writer *lists)
+struct recurrence scan_ranges_describe(const struct batch *batch, const struct batch_description *description,
+                                       struct list_writer *lists)
 {
     struct recurrence out = build((struct builder){0}, batch, description->segment_count);
     struct list ranges = list_add(lists, (size_t)out.range_count, sizeof *out.ranges);
     struct list chunks = list_add(lists, (size_t)out.chunk_count, sizeof *out.chunks);
-    struct list trees = list_add(lists, (size_t)out.tree_count + 1, sizeof *out.tree_starts);
-    if (ranges.host && chunks.host && trees.host) {
-        *(int *)trees.host = 0;
-        build((struct builder){.ranges = ranges.host, .chunks = chunks.host, .tree_starts = trees.host}, batch,
+    struct list tree_starts = list_add(lists, (size_t)out.tree_count + 1, sizeof *out.tree_starts);
+    if (ranges.host && chunks.host && tree_starts.host) {
+        *(int *)tree_starts.host = 0;
+        build((struct builder){.ranges = ranges.host, .chunks = chunks.host, .tree_starts = tree_starts.host}, batch,
               description->segment_count);
     }
     out.ranges = ranges.device;
     out.chunks = chunks.device;
-    out.tree_starts = trees.device;
+    out.tree_starts = tree_starts.device;
     out.paged = batch->paged;
     return out;
 }
