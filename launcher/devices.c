@@ -79,7 +79,7 @@ static bool open_gpu(const struct device_wish *wish, struct chosen_device *out, 
     if (!module)
         return false;
     cuda_creator *create = (cuda_creator *)dlsym(module, "cuda_create");
-    out->transport = dlsym(module, "nccl_fabric");
+    out->transport = dlsym(module, "nccl_transport");
     out->device = create(&(struct cuda_options){wish->gpu ? wish->gpu : "", wish->turn, end_job}, err);
     return out->device != NULL;
 }
