@@ -1,16 +1,23 @@
-/* A device: tables of operations on tensors. It knows nothing of models or requests.
+/* The device interface. A device (the CPU, or one GPU) is a table of functions that manage its memory and compute on
+ * tensors. It knows nothing of models or requests. kernels/ops/ declares the operations, kernels/batch.h describes the
+ * batch that they work on, and kernels/cpu/ and kernels/cuda/ implement them.
  *
  * Memory. Tensors, weights and lists are in device memory, which only the device may touch, unless a comment says
- * "host". The structure that describes an operation is the host's, and is read before the call returns. Operations take
- * effect in the order of the calls. None allocates, fails, uploads or waits, unless its comment says so.
+ * "host". The structure that describes an operation is in host memory, and is read before the call returns. Operations
+ * take effect in the order of the calls, as on a CUDA stream. An operation does not allocate, fail, upload or wait for
+ * the device, unless its comment says so. One that needs scratch memory gets a "workspace" from its caller, and has a
+ * companion function that returns the workspace's size in bytes.
  *
- * Types. "Activations" are tensors of the device's own type. The residual stream, logits, recurrent states, every sum,
- * the gradients of adapters and the optimizer's state are fp32 on every device.
+ * Types. A tensor described as "activations" has the device's activation type: fp32 on the CPU, and bf16 on a GPU. The
+ * residual stream, logits, recurrent states, all sums, adapter gradients and the optimizer's state are fp32 on every
+ * device.
  *
- * Batch invariance. In every forward operation, the bits of an output row depend on that row's inputs alone: not on
- * the number of rows, the thread count, or where segments and pages are cut. Backward operations give the same bits
- * whenever they are given the same arguments, and an adapter gets the same gradient whichever others share its batch.
- */
+ * Notation. In formulas, x' is the transpose of x. The name dx means the gradient of the loss with respect to x.
+ *
+ * Batch invariance. In every forward operation, the bits of an output row depend only on that row's inputs: not on the
+ * number of rows, on the thread count, or on where segments and pages begin. A backward operation gives the same bits
+ * whenever it gets the same arguments, and an adapter's gradient does not depend on which other adapters share the
+ * batch. */
 #pragma once
 
 #include "kernels/ops/attention.h"
@@ -20,12 +27,12 @@
 #include "kernels/ops/rows.h"
 #include "kernels/random_matrix.h"
 
-/* Operations that were recorded once, to be launched together any number of times. */
+/* A sequence of operations that was recorded once and can be launched any number of times, such as a CUDA graph. */
 struct graph;
 
 struct graph_ops {
-    /* Between these two, operations are recorded and not carried out. None of them may allocate, upload or wait. If
-     * there is no memory for the graph, `end` returns NULL. */
+    /* Between `begin` and `end`, operations are recorded instead of executed, and must not allocate, upload or wait.
+     * `end` returns NULL if there is no memory for the graph. */
     void (*begin)(struct device *device);
     struct graph *(*end)(struct device *device);
 
@@ -35,36 +42,39 @@ struct graph_ops {
 
 struct device {
     const char *name;
-    size_t memory;                   /* bytes that were free when it was made, or 0 if its memory is the host's */
+    size_t memory;                   /* bytes that were free at creation, or 0 if the device uses host memory */
     enum dtype activations;          /* also the type of the KV cache, and of the LoRA factors that operations read */
     size_t chunk_logits;             /* how many logits (rows times vocabulary) to compute at a time */
-    int threads;                     /* of a CPU, or a GPU's multiprocessors */
-    int largest_head, largest_state; /* of attention, and of either side of a delta rule's state */
-    void *state;
+    int threads;                     /* the CPU's threads, or a GPU's multiprocessors */
+    int largest_head, largest_state; /* limits on attention's head size, and the delta rule's key and value sizes */
+    void *state;                     /* private to the implementation */
     void (*destroy)(struct device *device);
 
-    /* Writes all that decides the bits of its results, as items with "; " between them. Once a model is loaded, that
-     * includes what was chosen for its shapes. NULL on a CPU. */
+    /* Writes a description of everything that determines the bits of the device's results, as entries separated by ";
+     * ". Once a model is loaded, it includes the kernels that were chosen for the model's shapes. NULL on the CPU. */
     void (*describe)(const struct device *device, char *text, size_t size);
 
-    /* Zeroed memory. On a GPU all of it counts at once, touched or not. */
+    /* `allocate` returns zeroed device memory, or NULL with an error. A GPU commits all of it at once, even if it is
+     * never touched. */
     void *(*allocate)(struct device *device, size_t size, struct error *err);
     void (*release)(struct device *device, void *memory);
     void (*upload)(struct device *device, void *to, const void *host, size_t size);
-    void (*download)(struct device *device, void *host, const void *from, size_t size); /* it waits */
+    void (*download)(struct device *device, void *host, const void *from, size_t size); /* waits for the device */
     void (*copy)(struct device *device, void *to, const void *from, size_t size);
     void (*zero)(struct device *device, void *memory, size_t size);
-    void (*wait)(struct device *device); /* until all that it has been given is done */
+    void (*wait)(struct device *device); /* returns when all earlier operations have finished */
 
-    /* Weights are packed once on the host, from rows that are `stride` items apart, and then shared with the device.
-     * `map_weights` returns the device's read-only view of host memory that outlives it. */
-    const char *weight_layout; /* names the layout, for caches */
+    /* Frozen weights are packed once, on the host, into the layout that the device's kernels read. `pack` reads a
+     * row-major `source` whose rows are `stride` elements apart, and writes `packed_size` bytes to `host`.
+     * `map_weights` makes packed weights readable by the device, and returns their device address or NULL with an
+     * error. The host memory must outlive that view. */
+    const char *weight_layout; /* names the packed layout, for caches of packed weights */
     size_t (*packed_size)(const struct matrix *shape);
     void (*pack)(const struct matrix *source, size_t stride, void *host);
     const void *(*map_weights)(struct device *device, const void *host, size_t size, struct error *err);
     void (*unmap_weights)(struct device *device, const void *view);
 
-    /* Fills a packed bf16 matrix, which lies in fresh memory from `allocate`, with random weights. */
+    /* Fills a packed bf16 matrix with random weights. Its memory must be fresh from `allocate`, and so still zero. */
     void (*randomize)(struct device *device, const struct matrix *packed, const struct random_matrix *random);
 
     struct linear_ops linear;
@@ -72,5 +82,5 @@ struct device {
     struct recurrence_ops recurrence;
     struct row_ops rows;
     struct logit_ops logits;
-    struct graph_ops graphs; /* all NULL on a device that gains nothing by them */
+    struct graph_ops graphs; /* all NULL on a device that does not benefit from graphs */
 };

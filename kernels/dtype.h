@@ -1,4 +1,4 @@
-/* The precisions in which weights and activations are stored. Sums are always fp32. */
+/* The floating-point types in which weights and activations are stored. Kernels always accumulate in fp32. */
 #pragma once
 
 #include <stdbool.h>
@@ -6,7 +6,7 @@
 #include <stdint.h>
 #include <string.h>
 
-/* Marks a function that a GPU's kernels call too. */
+/* Marks a function that is compiled both for the host and for GPU kernels. */
 #ifdef __CUDACC__
 #define ON_DEVICE __host__ __device__
 #else
@@ -27,7 +27,7 @@ static inline float float_from_bits(uint32_t bits)
     return value;
 }
 
-/* To the nearest, and of two the even one. */
+/* Rounds to the nearest bf16 value, with ties to even, and returns its bits. */
 static inline uint16_t bf16_from_float(float value)
 {
     uint32_t bits;
@@ -40,12 +40,12 @@ static inline float float_from_f16(uint16_t half)
 {
     uint32_t magnitude = (uint32_t)(half & 0x7fff) << 13;
     bool special = (half & 0x7c00) == 0x7c00; /* infinity or NaN */
-    /* Multiplying corrects the exponent's bias, and normalizes a subnormal on the way. */
+    /* The multiplication corrects the exponent's bias, and also normalizes a subnormal. */
     float value = special ? float_from_bits(magnitude | 0x7f800000) : float_from_bits(magnitude) * 0x1p112F;
     return half & 0x8000 ? -value : value;
 }
 
-/* Item `index` of an array that need not be aligned. */
+/* Returns element `index` of an array as a float. The array need not be aligned. */
 static inline float dtype_read(enum dtype dtype, const void *data, size_t index)
 {
     uint32_t bits = 0;

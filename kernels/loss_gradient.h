@@ -1,8 +1,18 @@
-/* A loss's derivative by one logprob p, as a rule that a device can apply without asking the host:
+/* A loss gradient rule: the derivative of the loss with respect to one token's logprob p, as a formula in p.
  *
- *     constant + linear (p - reference) + weight ratio,     ratio = exp(p - reference)
+ * The host fills in the coefficients before the forward pass, when p is not yet known, and the device evaluates the
+ * formula once it has p. The backward pass can thus start without waiting for the logprobs to reach the host.
  *
- * Outside [low, high] the ratio counts as the nearer bound if it clamps, and otherwise as zero. */
+ *     dloss/dp = constant + linear * (p - reference) + weight * ratio,     where ratio = exp(p - reference)
+ *
+ * A ratio outside [clip_low, clip_high] is replaced by the nearer bound if `clamps` is set (as in CISPO), and by zero
+ * if not (as in PPO). For example, with q the logprob under the sampling policy:
+ *
+ *     cross entropy,        loss = -p:                       {.constant = -1}
+ *     importance sampling,  loss = -advantage * exp(p - q):  {.weight = -advantage, .reference = q,
+ *                                                             .clip_high = INFINITY}
+ *
+ * model/train/loss.c makes the rule for each loss. */
 #pragma once
 
 #include "kernels/dtype.h"
@@ -14,11 +24,10 @@ struct loss_gradient {
     bool clamps;
 };
 
-static inline ON_DEVICE float loss_gradient_at(const struct loss_gradient *loss_gradient, float logprob)
+static inline ON_DEVICE float loss_gradient_at(const struct loss_gradient *rule, float logprob)
 {
-    float gap = logprob - loss_gradient->reference, ratio = expf(gap);
-    if (ratio < loss_gradient->clip_low || ratio > loss_gradient->clip_high)
-        ratio = loss_gradient->clamps ? fminf(fmaxf(ratio, loss_gradient->clip_low), loss_gradient->clip_high) : 0;
-    return loss_gradient->constant + loss_gradient->linear * gap +
-           (loss_gradient->weight != 0 ? loss_gradient->weight * ratio : 0);
+    float log_ratio = logprob - rule->reference, ratio = expf(log_ratio);
+    if (ratio < rule->clip_low || ratio > rule->clip_high)
+        ratio = rule->clamps ? fminf(fmaxf(ratio, rule->clip_low), rule->clip_high) : 0;
+    return rule->constant + rule->linear * log_ratio + (rule->weight != 0 ? rule->weight * ratio : 0);
 }

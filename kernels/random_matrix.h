@@ -1,17 +1,18 @@
-/* Weights that are computed instead of read. An item depends on its place in the whole tensor and on nothing else, so
- * every device and every slice has the same ones. scripts/gpu/weights.py has the same formula for PyTorch. */
+/* Random weights, for running a model without reading its weight files. An element depends only on the seed and on its
+ * row and column in the whole tensor, so every device and every way of sharding gives the same weights.
+ * scripts/gpu/weights.py has the same formula for PyTorch. */
 #pragma once
 
 #include "kernels/dtype.h"
 
-/* Part of a tensor whose items are uniform between centre - amplitude and centre + amplitude. */
+/* A shard of a tensor whose elements are uniformly distributed between centre - amplitude and centre + amplitude. */
 struct random_matrix {
     uint32_t seed;
-    uint32_t first_row, first_column; /* of this part, in the whole tensor */
+    uint32_t first_row, first_column; /* where the shard starts in the whole tensor */
     float centre, amplitude;
 };
 
-/* The factors are below 2^31, so that a language with only signed 64-bit integers can do the same. */
+/* The multipliers are below 2^31, so that PyTorch can compute the same hash in signed 64-bit integers. */
 static inline ON_DEVICE uint32_t random_matrix_hash(uint32_t bits)
 {
     bits = (bits ^ bits >> 16) * 0x21f0aaad;
@@ -19,12 +20,12 @@ static inline ON_DEVICE uint32_t random_matrix_hash(uint32_t bits)
     return bits ^ bits >> 15;
 }
 
-/* Returns the bits of a bf16 number. The row and the column count from the start of the part. */
-static inline ON_DEVICE uint16_t random_matrix_item(const struct random_matrix *part, uint32_t row, uint32_t column)
+/* Returns the bf16 bits of one element. `row` and `column` count from the start of the shard. */
+static inline ON_DEVICE uint16_t random_matrix_item(const struct random_matrix *shard, uint32_t row, uint32_t column)
 {
-    uint32_t row_seed = random_matrix_hash(part->seed + part->first_row + row);
-    uint32_t bits = random_matrix_hash(row_seed + part->first_column + column);
-    float value = ((float)(bits >> 8) * 0x1p-23F - 1) * part->amplitude + part->centre;
+    uint32_t row_seed = random_matrix_hash(shard->seed + shard->first_row + row);
+    uint32_t bits = random_matrix_hash(row_seed + shard->first_column + column);
+    float value = ((float)(bits >> 8) * 0x1p-23F - 1) * shard->amplitude + shard->centre;
     memcpy(&bits, &value, sizeof bits);
-    return (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16); /* to the nearest, and of two the even one */
+    return (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16); /* rounds to nearest, ties to even */
 }

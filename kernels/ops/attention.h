@@ -1,113 +1,124 @@
-/* Grouped-query attention, with its head norms, rotary positions, KV cache and output gate. */
+/* Causal grouped-query attention, with its per-head RMS norms, rotary position embedding (RoPE), paged KV cache and
+ * output gate. */
 #pragma once
 
 #include "kernels/batch.h"
 
 struct device;
 
-/* Query head h uses key head (group_offset + h) / group. The offset is for a slice that starts inside a group. */
+/* The attention heads that one device computes: `queries` query heads and `keys` key/value heads, of `size` elements
+ * each. Every `group` query heads share a key head: query head h uses key head (group_offset + h) / group.
+ * `group_offset` is not zero when the device's shard of the query heads starts in the middle of a group. */
 struct head_shape {
     int queries, keys, size;
     int group, group_offset;
 };
 
-#define KV_PAGE 32 /* positions in a page of the cache */
+#define KV_PAGE 32 /* positions in a page of the KV cache */
 
-/* A page has a plane for each of [layer][keys or values][key head], and its address is that of its first. The planes of
- * the pages that were allocated together are interleaved, so that one head's keys run on from page to page. The layout
- * within a plane is the device's own. What lies past a sequence's end is undefined, and may be NaN. */
+/* A page of the KV cache holds KV_PAGE positions of one sequence. It consists of "planes", indexed by [layer][keys or
+ * values][key head], and its address is that of its first plane. Pages that were allocated together are interleaved
+ * plane by plane, so that one head's keys are contiguous from one page to the next:
+ *
+ *     plane 0 of page 0, plane 0 of page 1, ..., plane 1 of page 0, plane 1 of page 1, ...
+ *
+ * Each device chooses the layout within a plane. Positions past a sequence's end are undefined, and may be NaN. */
 struct kv_layout {
     size_t plane_stride; /* bytes from one of a page's planes to the next */
-    int layer;           /* which of the model's attention layers an operation is for */
+    int layer;           /* the operation's layer, counting only the model's attention layers */
 };
 
+/* Returns the bytes in one plane. The head size is padded to a multiple of 16. */
 static inline size_t kv_plane_size(enum dtype activations, int head_size)
 {
     return KV_PAGE * (size_t)((head_size + 15) & ~15) * dtype_size(activations);
 }
 
-/* The first of the query heads that use a key head. They end where the next key head's begin. */
+/* Returns the first query head that uses `key_head`. The result for key_head + 1 is one past the last. */
 static inline ON_DEVICE int heads_first_query(const struct head_shape *heads, int key_head)
 {
     int first = key_head * heads->group - heads->group_offset;
     return first < 0 ? 0 : first > heads->queries ? heads->queries : first;
 }
 
-/* One layer's attention. Its tensors are activations with the batch's rows, in which the heads lie side by side. */
+/* The arguments of one layer's attention. Unless noted, each tensor is activations with one row for each row of the
+ * batch, in which the heads lie side by side. */
 struct attention {
     struct head_shape heads;
     const struct batch_description *batch;
-    struct kv_layout cache; /* for a paged batch */
+    struct kv_layout cache; /* used only in a paged batch */
 
-    struct tensor qkv; /* as projected: the queries, then the keys, then the values */
-    bool gated;        /* each query head is followed by a gate for its output, of the same size */
+    struct tensor qkv; /* the projection's output: the queries, then the keys, then the values */
+    bool gated;        /* in `qkv`, each query head is followed by an output gate of the same size */
 
-    const float *query_norm, *key_norm; /* [head size]: the weights of the head norms, or both NULL */
+    const float *query_norm, *key_norm; /* [head size]: the weights of the per-head RMS norms, or both NULL */
     float epsilon;
 
-    /* From `rope_angles`. With a width of R, RoPE rotates the pairs (i, i + R / 2) of a head, and leaves what follows.
-     */
+    /* The output of `rope_angles`. Its width R is the rotary dimension: RoPE rotates the pairs (i, i + R / 2) of a
+     * head, and leaves the elements from R on unchanged. */
     struct tensor angles;
 
-    /* After the norms and RoPE. They may be the same columns of `qkv`, unless there are gates, or there are norms and a
-     * backward pass. In a paged batch, `k` is scratch. */
+    /* The queries and keys after the norms and RoPE. They may alias their columns of `qkv`, except when there are
+     * gates, or when there are both norms and a backward pass. In a paged batch, `k` is only scratch memory. */
     struct tensor q, k;
 
-    struct tensor out; /* shaped like q, and not gated */
+    struct tensor out; /* shaped like q: the output before the gate */
     float *logsumexps; /* [rows][query heads]: the log of each softmax's denominator; NULL without a backward pass */
     void *workspace;
 };
 
-/* Items from one query head to the next in `qkv`, or in its gradient. */
+/* Returns the number of elements from one query head to the next in `qkv`, or in its gradient. */
 static inline ON_DEVICE int attention_query_pitch(const struct attention *op)
 {
     return op->gated ? 2 * op->heads.size : op->heads.size;
 }
 
-/* The keys' columns of `qkv`, or of its gradient. */
+/* Returns the keys' columns of `qkv`, or of its gradient. */
 static inline struct tensor attention_keys(const struct attention *op, struct tensor qkv)
 {
     return tensor_columns(qkv, op->heads.queries * attention_query_pitch(op), op->heads.keys * op->heads.size);
 }
 
+/* Returns the values' columns of `qkv`, or of its gradient. */
 static inline struct tensor attention_values(const struct attention *op, struct tensor qkv)
 {
     struct tensor keys = attention_keys(op, qkv);
     return tensor_columns(keys, keys.width, keys.width);
 }
 
-/* Bytes from a page's address to its plane for one head of the op's layer. */
+/* Returns the offset in bytes from a page's address to the plane with one head's keys or values in the op's layer. */
 static inline ON_DEVICE size_t attention_plane_offset(const struct attention *op, bool values, int head)
 {
     return ((2 * (size_t)op->cache.layer + values) * (size_t)op->heads.keys + (size_t)head) * op->cache.plane_stride;
 }
 
-/* The forward pass is `prepare`, `forward` and, with gates, `gate`. The backward pass is their mirror, which fills in
- * `dqkv` part by part. It is for batches without pages. */
+/* The forward pass calls `prepare`, `forward` and, if there are gates, `gate`. The backward pass calls their
+ * counterparts in reverse order, and each fills in its part of `dqkv`. There is no backward pass for a paged batch. */
 struct attention_ops {
-    /* Row i of the fp32 `angles` is the cosines of positions[i] * frequencies, and then the sines. */
+    /* Sets row i of the fp32 `angles` to the cosines of positions[i] * frequencies, followed by the sines. */
     void (*rope_angles)(struct device *device, const int32_t *positions, const float *frequencies,
                         struct tensor angles);
 
-    /* In bytes. It reads only the batch's numbers, and never falls when one of them rises. */
+    /* Returns the workspace's size in bytes. It depends only on the batch's counts and bounds, and never decreases when
+     * one of them increases. */
     size_t (*workspace)(const struct device *device, const struct head_shape *heads,
                         const struct batch_description *batch, bool backward);
 
-    /* Sets q and k. In a paged batch it adds the keys and the values to the pages. */
+    /* Applies the norms and RoPE to set q and k. In a paged batch, it also stores the keys and values in the pages. */
     void (*prepare)(struct device *device, const struct attention *op);
 
-    /* Sets `out` and `logsumexps`. */
+    /* Computes out = softmax(q k' / sqrt(head size)) v over each row's visible positions, and sets `logsumexps`. */
     void (*forward)(struct device *device, const struct attention *op);
 
-    /* gated = out * sigmoid(gates). It may be `out` itself. */
+    /* Computes gated = out * sigmoid(gates). `gated` may alias `out`. */
     void (*gate)(struct device *device, const struct attention *op, struct tensor gated);
 
-    /* Replaces the gradient of `gated` with that of `out`, and sets the gates' columns of `dqkv`. */
+    /* Turns `dout` in place from the gradient of `gated` into that of `out`, and sets the gates' columns of `dqkv`. */
     void (*gate_backward)(struct device *device, const struct attention *op, struct tensor dout, struct tensor dqkv);
 
-    /* Sets the other columns of `dqkv` to the gradients of q, k and the values. */
+    /* Sets the query, key and value columns of `dqkv` to the gradients of q, k and the values. */
     void (*backward)(struct device *device, const struct attention *op, struct tensor dout, struct tensor dqkv);
 
-    /* Takes the gradients of q and k back through RoPE and the norms, in place. */
+    /* Backpropagates the query and key columns of `dqkv` through RoPE and the norms, in place. */
     void (*prepare_backward)(struct device *device, const struct attention *op, struct tensor dqkv);
 };

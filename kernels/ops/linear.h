@@ -1,4 +1,4 @@
-/* Projections by frozen matrices with LoRA, dense or through routed experts. */
+/* Linear layers ("projections"): a frozen weight plus LoRA, either dense or as a mixture of experts. */
 #pragma once
 
 #include "base/error.h"
@@ -6,128 +6,154 @@
 
 struct device;
 
-/* A frozen weight, [outputs][inputs] in whatever layout the device's `pack` gave it. */
+/* A frozen weight matrix of [outputs][inputs], in the layout that the device's `pack` gave it. */
 struct matrix {
     const void *data;
     enum dtype dtype;
     int outputs, inputs;
-    size_t expert_stride; /* bytes to the next expert's, if it is the first of several */
+    size_t expert_stride; /* for a mixture of experts: bytes from one expert's matrix to the next */
 };
 
-/* Places [first, end), which belong to one of the experts that are held here. It may be empty. */
+/* A GPU's unit of work in a mixture of experts: the permuted rows [first, end), all of one local expert (see `struct
+ * routing`). A tile may be empty. */
 struct expert_tile {
     int expert, first, end;
 };
 
 #define SHORTEST_EXPERT_TILE 16
 
-/* Which rows go to which experts. A pair of a row and an expert that is held here has a place, in order of experts and
- * then of rows. Tensors that are grouped by expert have a row for each place, and those past the last mean nothing. */
+/* A routing says which rows of a batch go to which experts of a mixture of experts.
+ *
+ * The "local" experts are those whose weights this device holds. Each pair of a row and a local expert that it chose
+ * gets one "permuted row". Permuted rows are sorted by expert and then by batch row, so each expert's inputs are
+ * contiguous. For example, with top_k = 2, and experts 0 and 1 of three being local:
+ *
+ *     top_experts    = {{1, 0}, {2, 1}}      row 0 chose experts 1 and 0, and row 1 experts 2 and 1
+ *     permuted_rows  = {{1, 0}, {-1, 2}}     expert 2 is not local
+ *     starts         = {0, 1, 3}             expert 0 has permuted row 0, and expert 1 has 1 and 2
+ *     sources        = {0, 0, 1}
+ *
+ * A tensor of permuted rows is allocated for the worst case, and its rows from starts[count] on are undefined. */
 struct routing {
-    const struct batch_description *batch; /* its padding rows get no places */
-    int experts;
-    int top_k;        /* experts for each row: those with the highest scores, and of equal ones the first */
-    int first, count; /* the experts that are held here */
-    bool normalizes;  /* the softmax is over the chosen alone */
+    const struct batch_description *batch; /* its padding rows go to no expert */
+    int experts;                           /* the number of experts in the layer, local or not */
+    int top_k;        /* how many experts a row chooses: the highest scores win, and then the lowest index */
+    int first, count; /* the local experts are [first, first + count); local indexes count from `first` */
+    bool normalizes;  /* the softmax is over the chosen experts only */
 
-    /* Given the router's logits in `scores`, `route` fills in the rest. */
-    struct tensor scores;             /* fp32 [rows][experts]: they become the softmax */
-    int *top_experts, *permuted_rows; /* [rows][chosen]: the experts, best first, and their places or -1 */
-    int *starts;                      /* [count + 1]: each expert's first place, and then the number of places */
-    int *sources;                     /* [places]: the row of each */
-    float *weights;                   /* [places] */
+    /* The caller puts the router's logits in `scores`. `route` replaces them, and fills in the lists below. */
+    struct tensor scores;             /* fp32 [rows][experts]: the logits, and then their softmax */
+    int *top_experts, *permuted_rows; /* [rows][top_k]: the experts, best first; their permuted rows, or -1 */
+    int *starts;                      /* [count + 1]: each local expert's first permuted row, and then the total */
+    int *sources;                     /* [permuted rows]: the batch row that each one comes from */
+    float *weights;                   /* [permuted rows]: that batch row's softmax score for the expert */
 
-    /* [routing_tiles(SHORTEST_EXPERT_TILE)]: the places as a GPU shares them out. Other devices leave it alone. */
+    /* [routing_tiles(SHORTEST_EXPERT_TILE)]: how a GPU divides the permuted rows. The CPU does not use it. */
     struct expert_tile *tiles;
 };
 
+/* Returns an upper bound on the number of permuted rows, whichever experts are chosen. */
 static inline int routing_permuted_rows(const struct routing *routing)
 {
     return routing->batch->rows * (routing->top_k < routing->count ? routing->top_k : routing->count);
 }
 
-/* How many tiles of this height are enough, whichever experts are chosen. */
+/* Returns an upper bound on the number of tiles of `height` rows, whichever experts are chosen. */
 static inline int routing_tiles(const struct routing *routing, int height)
 {
     int permuted_rows = routing_permuted_rows(routing);
     return permuted_rows / height + (routing->count < permuted_rows ? routing->count : permuted_rows);
 }
 
-/* hidden = silu(gate) * up * scale, with one scale for each row. Gate and up are first rounded to the activations'
- * type. */
+/* The SwiGLU activation: hidden = silu(gate) * up * scale. Each row has one scale, which is how an expert's output gets
+ * its routing weight. Gate and up are first rounded to the activation type. */
 struct swiglu {
     struct tensor hidden; /* activations */
-    struct tensor scales; /* fp32 [rows][1], or left out for ones */
-    bool sigmoid;         /* a row's scale is the sigmoid of what is given */
-    const int *used_rows; /* if not NULL, the rows from this number on mean nothing, and may be skipped */
+    struct tensor scales; /* fp32 [rows][1]; all ones if omitted */
+    bool sigmoid;         /* a row's scale is the sigmoid of its entry in `scales` */
+    const int *used_rows; /* if not NULL, rows from *used_rows on are undefined, and may be skipped */
 };
 
 #define LINEAR_MOST_PARTS 4
 
+/* One of the projections of a `struct linear`. */
 struct linear_part {
     struct matrix weight;
     const float *bias; /* [outputs], or NULL; experts have none */
-    int lora;          /* its entry in the adapters' tables, or -1 if it is never trained */
+    int lora;          /* the projection's index in each span's `loras`, or -1 if it never has LoRA */
 };
 
-/* Projections that share an input. For each part, y = x W' + bias + low b, where low = scale x a' for the rows that a
- * span covers. The parts' columns lie side by side in y. Without a routing, their packed weights lie end to end. */
+/* Projections ("parts") that share an input, such as q, k and v, computed by one call. With W a part's weight, and A
+ * and B the LoRA factors of a row's span, each part computes
+ *
+ *     intermediate = scale * x A'                  the LoRA "shrink", to [rows][LoRA rank]
+ *     y            = x W' + bias + intermediate B  whose last term is the LoRA "expand"
+ *
+ * A row outside all spans has no LoRA term. The parts' outputs lie side by side in y. Without a routing, their packed
+ * weights must lie end to end in memory. */
 struct linear {
     struct linear_part parts[LINEAR_MOST_PARTS];
     int part_count;
     struct lora_spans spans;
     struct tensor x; /* activations */
-    struct tensor y; /* activations, or fp32 for logits and gates; left out if only `intermediate` is wanted */
-    /* The LoRA intermediate: activations with no gap between rows, each of part_count * spans.rank columns. The forward
+    struct tensor y; /* activations, or fp32 for logits and gates; omitted if only `intermediate` is wanted */
+    /* The LoRA intermediate: activations of part_count * spans.rank columns, with no padding between rows. The forward
      * pass writes it, and the backward pass reads it. */
     struct tensor intermediate;
 
-    /* If `activation.hidden` is given, the two parts are a gate and an up projection, and it gets their SwiGLU. */
+    /* If `activation.hidden` is given, the two parts are a gate and an up projection, and their SwiGLU is written to
+     * `activation.hidden`. */
     struct swiglu activation;
-    bool keeps_y; /* with an activation: y is needed afterwards, and is not mere scratch */
+    bool keeps_y; /* with an activation: the caller needs y afterwards; if false, y is only scratch memory */
 
-    /* With a routing there is a weight for each expert, and `intermediate` has a row for each place. So has y, while x
-     * has the batch's rows. If the projection `combines`, it is the other way round: a row of y is the sum of its
-     * places. All experts share the LoRA factor on the side of the batch's rows, so a device may use fewer rows of
-     * `intermediate`. */
+    /* With a routing, each part has one weight for each local expert, and `intermediate` has permuted rows. Without
+     * `combines` (gate and up), x has the batch's rows and y has permuted rows. With `combines` (down), x has permuted
+     * rows, and each batch row of y is the sum of the results for its permuted rows.
+     *
+     * All experts share the LoRA factor on the side that has the batch's rows: A without `combines`, and B with it. A
+     * device may therefore use fewer rows of `intermediate`. */
     const struct routing *routing;
     bool combines;
-    bool accumulates; /* only if it combines: the sum is added to y */
+    bool accumulates; /* only with `combines`: the sum is added to y instead of replacing it */
 
     void *workspace; /* as many bytes as `linear_ops.workspace` asks for */
 };
 
-/* The gradients around a `struct linear`. All are activations. */
+/* The gradients of a `struct linear`'s tensors, under the same names. All are activations. The caller gives y. */
 struct linear_gradients {
     struct tensor y;
     struct tensor intermediate; /* written by `backward`, and read by `lora_gradients` */
-    struct tensor x;            /* left out if nothing needs it; it does not overlap y */
-    bool accumulates;           /* the gradient of x is added to what is there */
+    struct tensor x;            /* omitted if the caller does not need it; must not overlap y */
+    bool accumulates;           /* the gradient is added to x instead of replacing it */
 };
 
 struct linear_ops {
-    /* Called once for each shape of projection before any is computed, and free to allocate, compute and wait. Only the
-     * op's weights, the types and strides of x and y, and whether it has a routing are given. NULL if not needed. */
+    /* Lets the device choose kernels for a shape of projection. It is called once for each shape before any projection
+     * is computed, and may allocate, compute and wait. The op has only its weights, the types and strides of x and y,
+     * and whether there is a routing. NULL on a device that needs no preparation. */
     bool (*prepare)(struct device *device, const struct linear *op, struct error *err);
 
-    /* Looks at shapes alone, so any pointer to device memory may be NULL. The workspace holds nothing between calls. */
+    /* Returns the workspace's size in bytes. It reads only shapes, so the op's device pointers may be NULL. A workspace
+     * need not keep its contents from one call to the next. */
     size_t (*workspace)(const struct device *device, const struct linear *op, bool backward);
 
     void (*forward)(struct device *device, const struct linear *op);
 
-    /* The backward pass comes in two halves, so that x can be computed again between them: the first sets the gradients
-     * of low and x without reading x, and the second adds to the gradients of the factors. Neither reads y. */
+    /* The backward pass is two calls, so that the caller can recompute op->x between them. `backward` sets
+     * d->intermediate and d->x without reading op->x. `lora_gradients` then adds to the gradients of the LoRA factors.
+     * Neither reads op->y. */
     void (*backward)(struct device *device, const struct linear *op, const struct linear_gradients *d);
     void (*lora_gradients)(struct device *device, const struct linear *op, const struct linear_gradients *d);
 
+    /* Chooses each row's experts from routing->scores, and fills in the routing's lists. */
     void (*route)(struct device *device, const struct routing *routing);
 
-    /* From the gradient of the weights to that of the router's logits, which are activations. */
+    /* Given the gradient of routing->weights, sets `dlogits` (activations) to the gradient of the router's logits. */
     void (*route_backward)(struct device *device, const struct routing *routing, const float *dweights,
                            struct tensor dlogits);
 
-    /* Computes `hidden` again, and replaces gate and up with their gradients. `dscales` is given if the scales are,
-     * as fp32 or as activations. */
+    /* Recomputes op->hidden, and replaces `gate_up` with its gradient. If the op has scales, `dscales` must be given,
+     * as fp32 or activations, and gets their gradient. */
     void (*swiglu_backward)(struct device *device, const struct swiglu *op, struct tensor gate_up,
                             struct tensor dhidden, struct tensor dscales);
 };

@@ -1,4 +1,4 @@
-/* Rows of logits: logprobs, the gradient of a loss, and draws. All the lists are in device memory. */
+/* Operations on rows of logits: logprobs, the gradient of a loss, and sampling. All lists are in device memory. */
 #pragma once
 
 #include "kernels/loss_gradient.h"
@@ -6,69 +6,76 @@
 
 struct device;
 
-/* A token whose logprob is wanted for some row. A negative token gets an undefined one. */
+/* A cell is a token and its logprob under the softmax of one row of logits. Cells are what a pass returns to the host,
+ * instead of the logits. A row has one cell for each token of interest: for example, one for its training target, or
+ * one for the sampled token and five more for the top-5 logprobs. If the token is negative, the logprob is
+ * undefined. */
 struct cell {
     int32_t token;
     float logprob;
 };
 
-/* The logits of the tokens from `first_token` on: all of them, or one of the parts into which a replica cuts them. */
+/* The logits of some rows. A replica of several ranks splits the vocabulary into `shards` ranges, and `values` has the
+ * columns of shard number `shard`, which starts at `first_token`. With one shard, that is the whole vocabulary. */
 struct logits {
     struct tensor values; /* fp32 */
     int first_token, shard, shards;
 
-    /* Row i has cells [first_cells[i], first_cells[i + 1]), and all the rows together at most `cell_count`.
-     * The lists that go with the cells, such as slopes and choices, are indexed in the same way. */
+    /* Row i has the cells [first_cells[i], first_cells[i + 1]), and all rows together have at most `cell_count`. Lists
+     * with an entry for each cell, such as the loss gradient rules and the choices, use the same indexes. */
     struct cell *cells;
     const int32_t *first_cells;
     int cell_count;
 
-    /* What the parts have to add up: [parts][rows] pairs of a maximum and the sum of exp(x - maximum), and then the
-     * cells' logits. Each part has zeros where another has its own. */
+    /* What the shards exchange to normalize the softmax. First come [shards][rows] pairs of a row's maximum and its sum
+     * of exp(logit - maximum), and then each cell's logit. A shard writes its own entries and zeros elsewhere, so an
+     * elementwise sum across the ranks gives each of them every entry. */
     float *partial_sums;
-    float *logsumexps; /* [rows] */
+    float *logsumexps; /* [rows]: the log of each softmax's denominator, set by `logprobs` */
 };
 
+/* Returns the number of floats in logits->partial_sums. */
 static inline size_t logits_partial_sum_count(const struct logits *logits)
 {
     return 2 * (size_t)logits->shards * (size_t)logits->values.rows + (size_t)logits->cell_count;
 }
 
-/* Where a part begins, when `count` things are dealt out as evenly as they go. */
+/* Returns the index at which a shard starts, when `count` elements are split into `shards` as evenly as possible. */
 static inline ON_DEVICE int part_start(int count, int shard, int shards)
 {
     return (int)((int64_t)count * shard / shards);
 }
 
 enum choice_kind {
-    CHOICE_GIVEN,
-    CHOICE_DRAW,
-    CHOICE_BEST,      /* the likeliest token, and of equal ones the first */
-    CHOICE_NEXT_BEST, /* the one after that of the cell before */
+    CHOICE_GIVEN,     /* the cell already has its token */
+    CHOICE_DRAW,      /* a token sampled from the softmax */
+    CHOICE_BEST,      /* the likeliest token; a tie goes to the lowest id */
+    CHOICE_NEXT_BEST, /* the next likeliest after the previous cell's token; for top-k logprobs */
 };
 
-/* How the token of a cell is chosen. A draw applies the temperature first, then top-k, then top-p, and keeps all ties
- * at a cut. The token is always in range, even if the logits are NaN. */
+/* A choice says how the token of a cell is picked. A draw applies the temperature, then top-k, then top-p, and keeps
+ * all tokens that tie at a cutoff. The token is always within the vocabulary, even if the logits are NaN. */
 struct choice {
     enum choice_kind kind;
-    float temperature; /* 0 takes the likeliest */
+    float temperature; /* 0 means greedy */
     int top_k;         /* 0 for no limit */
     float top_p;
-    double uniform; /* in [0, 1) */
+    double uniform; /* the draw's random number, in [0, 1) */
 };
 
 struct logit_ops {
-    /* The first sets the totals. Once those of all parts have been added up, the second sets the logprobs. */
+    /* Logprobs take three steps. `partial_sums` writes this shard's entries of logits->partial_sums. The caller sums
+     * that array across the shards. `logprobs` then sets the cells' logprobs and `logsumexps`. */
     void (*partial_sums)(struct device *device, const struct logits *logits);
     void (*logprobs)(struct device *device, const struct logits *logits);
 
-    /* After those, given a loss's slope for each cell. `dlogits` is activations; if those are fp32, it is the logits.
-     */
+    /* Sets `dlogits` (activations) to the gradient of the logits, given a loss gradient rule for each cell. It must
+     * follow `logprobs`. If activations are fp32, `dlogits` must be logits->values itself. */
     void (*backward)(struct device *device, const struct logits *logits, const struct loss_gradient *loss_gradients,
                      struct tensor dlogits);
 
-    /* For the logits of the whole vocabulary. Chooses each cell's token, and gives it the very logprob that it would
-     * get from the logits' `shards` on their own. */
+    /* `sample` needs the logits of the whole vocabulary. It picks each cell's token by its choice, and sets the
+     * logprob. It sums the softmax in `shards` ranges, so that the logprob has the same bits as `logprobs` gives. */
     size_t (*sample_workspace)(const struct device *device, int vocabulary);
     void (*sample)(struct device *device, const struct logits *logits, const struct choice *choices, void *workspace);
 };

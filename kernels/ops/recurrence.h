@@ -1,48 +1,55 @@
-/* The operations of Gated DeltaNet: a short convolution, the gated delta rule, and a gated norm.
+/* The operations of a Gated DeltaNet layer, the recurrent ("linear attention") layer of hybrid models: a short causal
+ * convolution, the gated delta rule, and a gated norm.
  *
- * The backward operations are for batches without pages. */
+ * There are no backward operations for a paged batch. */
 #pragma once
 
 #include "kernels/ops/attention.h"
 
 #define CONVOLUTION_TAPS 4
-#define SCAN_CHUNK 64 /* the most rows in a chunk */
+#define SCAN_CHUNK 64 /* the maximum number of rows in a scan chunk */
 
-/* Consecutive rows through which a recurrence runs: a segment, or a part of one that is cut where children branch off.
- * Children thus always continue from a range's last row. A range with children is "inner", and one without is a leaf.
- */
+/* A scan range is consecutive rows through which a recurrent state is carried without a fork. A child segment needs the
+ * state at the position where it starts, so each segment is cut into ranges at those positions, and a range always
+ * continues from the last row of its parent range. For example, the sequences "a b c d" and "a b x" are the two
+ * segments "a b c d" and "x", but three ranges: "a b", and its children "c d" and "x".
+ *
+ * A range with children is "inner", and one without is a leaf. */
 struct scan_range {
     int first_row, rows;
     int parent, first_child, next_sibling; /* indexes of ranges, or -1 */
-    int slot;                              /* numbers the inner ranges, whose last states are needed; -1 for a leaf */
-    int branch;                            /* numbers the ranges that have parents; -1 for a root */
-    int first_chunk;
+    int slot;        /* the index among inner ranges, whose last states are saved; -1 for a leaf */
+    int branch;      /* the index among ranges that have a parent; -1 for a root */
+    int first_chunk; /* the index of the range's first scan chunk */
 
-    /* In a paged batch, the sequence's states. A range starts from them if it `resumes`, and leaves its own there. */
+    /* In a paged batch, `states` are the sequence's recurrent states. The range starts from them if it `resumes`, and
+     * from zeros if not. Either way it stores its last states there. */
     float *states;
     bool resumes;
 };
 
-/* Each range is cut into chunks from its own start, so that they do not depend on its place in the batch. */
+/* A scan chunk is up to SCAN_CHUNK rows of one range, and is a GPU's unit of work. Chunks are counted from the start of
+ * their range, so they do not depend on where the range lies in the batch. */
 struct scan_chunk {
     int first_row, rows, range;
 };
 
-/* Part of a batch's description. Ranges and chunks are in order of rows. A padding segment is a tree of one range and
- * one chunk, which have no rows. */
+/* The part of a batch's description that recurrent layers use. Ranges and chunks are in row order. A padding segment is
+ * a tree of one range and one chunk, both without rows. */
 struct recurrence {
     const struct scan_range *ranges;
     const struct scan_chunk *chunks;
-    const int *tree_starts; /* [tree_count + 1]: where each one's ranges begin */
-    int range_count, chunk_count, tree_count, slot_count;
+    const int *tree_starts; /* [tree_count + 1]: the index of each tree's first range, and then range_count */
+    int range_count, chunk_count, tree_count, slot_count; /* slot_count is the number of inner ranges */
     bool paged;
 
-    /* What the inner ranges have together, and how many of them have parents; only for counting the bytes moved. */
+    /* The inner ranges' total rows and chunks, and how many of them have a parent. These serve only for statistics of
+     * the bytes that kernels move. */
     int inner_rows, inner_chunks, inner_branches;
 };
 
-/* The row that comes `distance` before a row of a range. If the tree's root starts too late for that, the result is
- * negative: -1 for the position just before the root, and so on. */
+/* Returns the batch row that is `distance` positions before `row`, which lies in `range`. If that position is before
+ * the root of the tree, the result is negative: -1 for the position just before the root, and so on. */
 static inline ON_DEVICE int scan_row_before(const struct scan_range *ranges, int range, int row, int distance)
 {
     int offset = row - distance - ranges[range].first_row;
@@ -53,47 +60,51 @@ static inline ON_DEVICE int scan_row_before(const struct scan_range *ranges, int
     return offset < 0 ? offset : ranges[range].first_row + offset;
 }
 
-/* The "queries" are the value heads, which share both q and k in groups. */
+/* The heads of a delta rule. Several value heads share one head of q and k, just as query heads share a key head in
+ * attention. So heads.queries counts the value heads, heads.keys counts the heads of q and of k, and heads.size is the
+ * key size. */
 struct delta_shape {
     struct head_shape heads;
     int value_size;
 };
 
-/* Of q, k and v side by side. */
+/* Returns the width of q, k and v side by side, which is the number of the convolution's channels. */
 static inline ON_DEVICE int delta_channels(struct delta_shape shape)
 {
     return 2 * shape.heads.keys * shape.heads.size + shape.heads.queries * shape.value_size;
 }
 
-/* The convolution's state is its last inputs, [CONVOLUTION_TAPS - 1][channels]. */
+/* Returns the size of the convolution's state, which is its last inputs, [CONVOLUTION_TAPS - 1][channels], rounded up
+ * to a multiple of 16 floats. */
 static inline size_t convolution_state_floats(struct delta_shape shape)
 {
     return ((CONVOLUTION_TAPS - 1) * (size_t)delta_channels(shape) + 15) & ~(size_t)15;
 }
 
-/* Of all the heads. Both sizes are padded, and the layout is the device's own. */
+/* Returns the size of the delta rule's states for all heads. The key and value sizes are padded to multiples of 16, and
+ * each device chooses the layout. */
 static inline ON_DEVICE size_t delta_state_floats(struct delta_shape shape)
 {
     return (size_t)shape.heads.queries * (size_t)((shape.heads.size + 15) & ~15) *
            (size_t)((shape.value_size + 15) & ~15);
 }
 
-/* y = silu(a weighted sum of each channel's last few rows), after which each head of q and k is scaled to an rms of 1.
- */
+/* A causal depthwise convolution: y = silu(the weighted sum of a channel's last CONVOLUTION_TAPS inputs). Each head of
+ * q and k is then scaled to an rms of 1. */
 struct convolution {
     struct recurrence recurrence;
     struct delta_shape shape;
-    const float *weights[3]; /* of q, k and v: [channels][CONVOLUTION_TAPS], the last for the row itself */
-    float epsilon;           /* is added to a head's mean square */
+    const float *weights[3]; /* for q, k and v: [channels][CONVOLUTION_TAPS]; the last tap is the current row's */
+    float epsilon;           /* added to a head's mean square */
     struct tensor x, y;      /* activations: q, k and v side by side */
-    size_t state_offset;     /* floats from a sequence's states to this operation's; a multiple of 16 */
+    size_t state_offset;     /* where this op's state starts in a range's `states`, in floats; a multiple of 16 */
     void *workspace;
 };
 
-/* One head of q, k or v among the channels of a convolution. */
+/* The channels of a convolution that belong to one head of q, k or v. */
 struct convolved_head {
     int first_channel, size;
-    bool normalized;
+    bool normalized; /* true for q and k */
     const float *weights;
 };
 
@@ -102,6 +113,7 @@ static inline ON_DEVICE int convolved_head_count(struct delta_shape shape)
     return 2 * shape.heads.keys + shape.heads.queries;
 }
 
+/* Returns head `index`, counting the heads of q, then of k, then of v. */
 static inline ON_DEVICE struct convolved_head convolved_head_at(const struct convolution *op, int index)
 {
     int keys = op->shape.heads.keys, key_size = op->shape.heads.size;
@@ -113,30 +125,33 @@ static inline ON_DEVICE struct convolved_head convolved_head_at(const struct con
     return head;
 }
 
-/* The gated delta rule. A head's state S is [key size][value size], and with each row
+/* The gated delta rule. Each value head has a state S of [key size][value size], which each row updates:
  *
- *     decay = exp(-exp(rate) softplus(a + bias))     beta = sigmoid(b)
- *     delta = v - decay S'k     S = decay S + beta k delta'     out = S'q
+ *     decay = exp(-exp(rate) * softplus(a + bias))
+ *     beta  = sigmoid(b)
+ *     delta = v - decay * S'k
+ *     S     = decay * S + beta * k delta'
+ *     out   = S'q
  *
- * where q and k come with an rms of 1, and count as divided by the key size and by its root. */
+ * The tensors q and k have an rms of 1 in each head. The formulas use q / key size and k / sqrt(key size). */
 struct delta_rule {
     struct recurrence recurrence;
     struct delta_shape shape;
-    const float *rates, *biases; /* [heads] */
+    const float *rates, *biases; /* [value heads] */
     struct tensor q, k, v;       /* activations */
-    struct tensor a, b;          /* fp32 [rows][heads] */
-    struct tensor out;           /* like v */
-    struct tensor deltas;        /* like v; left out unless there will be a backward pass */
-    size_t state_offset;         /* as for the convolution */
+    struct tensor a, b;          /* fp32 [rows][value heads] */
+    struct tensor out;           /* shaped like v */
+    struct tensor deltas;        /* shaped like v: each row's delta; omitted unless a backward pass follows */
+    size_t state_offset;         /* as in `struct convolution` */
     void *workspace;
 };
 
-/* All are activations. That of `out` is given, and the others are set. */
+/* The gradients of a `struct delta_rule`'s tensors, all activations. The caller gives `out`, and gets the others. */
 struct delta_gradients {
     struct tensor out, q, k, v, a, b;
 };
 
-/* y = silu(z) * weight * x / rms(x), for each head of `size` columns. All three are activations. */
+/* A gated RMS norm: y = silu(z) * weight * x / rms(x), for each head of `size` columns. x, z and y are activations. */
 struct gated_norm {
     struct tensor x, z, y;
     int size;
@@ -144,12 +159,13 @@ struct gated_norm {
     float epsilon;
 };
 
-/* The workspace functions look at shapes and counts alone. No workspace has to last from one call to the next. */
+/* The workspace functions return bytes, and read only shapes and counts. A workspace need not keep its contents from
+ * one call to the next. */
 struct recurrence_ops {
     size_t (*convolution_workspace)(const struct device *device, const struct convolution *op, bool backward);
     void (*convolve)(struct device *device, const struct convolution *op);
 
-    /* Replaces x with its gradient, and overwrites `dy`. */
+    /* Replaces op->x with its gradient, and uses `dy` as scratch memory. */
     void (*convolve_backward)(struct device *device, const struct convolution *op, struct tensor dy);
 
     size_t (*delta_workspace)(const struct device *device, const struct delta_rule *op, bool backward);
@@ -158,6 +174,6 @@ struct recurrence_ops {
 
     void (*gated_norm)(struct device *device, const struct gated_norm *op);
 
-    /* Computes y again, and replaces z with its gradient and `dy` with that of x. */
+    /* Recomputes op->y, replaces op->z with its gradient, and replaces `dy` with the gradient of x. */
     void (*gated_norm_backward)(struct device *device, const struct gated_norm *op, struct tensor dy);
 };

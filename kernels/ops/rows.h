@@ -1,20 +1,23 @@
-/* Operations on the residual stream and on flat arrays, in which every row or item is on its own. */
+/* Operations that treat each row of the residual stream, or each element of a flat array, independently: the embedding,
+ * the RMS norm, copies, sums across ranks and the optimizer. */
 #pragma once
 
 #include "kernels/ops/linear.h"
 
-/* sum = x + branch, and y = weight * sum / rms(sum), row by row. */
+/* A residual addition fused with an RMS norm. For each row, sum = x + branch and y = weight * sum / rms(sum). x is the
+ * residual stream, and `branch` is the output of the block before, such as attention or an MLP. */
 struct norm {
-    struct tensor x;      /* fp32; left out for zeros */
-    struct tensor branch; /* activations; left out, with `sum`, if x is to be normalized as it is */
-    struct tensor sum;    /* fp32; it may be x */
-    struct tensor y;      /* activations; left out if only the sum is wanted */
-    const int32_t *index; /* without a branch: row i of y is from row index[i] of x; NULL for row i */
+    struct tensor x;      /* fp32; counts as zeros if omitted */
+    struct tensor branch; /* activations; omitted, along with `sum`, to normalize x itself */
+    struct tensor sum;    /* fp32; may alias x */
+    struct tensor y;      /* activations; omitted if only the sum is wanted */
+    const int32_t *index; /* only without a branch: row i of y comes from row index[i] of x; NULL means row i */
     const float *weight;
     float epsilon;
 };
 
-/* One AdamW step in which the gradient counts as multiplied by `gradient_scale`. It leaves the gradient zero. */
+/* One AdamW step on `count` parameters. The gradient is multiplied by `gradient_scale` before use, and is zeroed
+ * afterwards. Below, t is the number of the step, from 1. */
 struct adamw {
     float *weights, *gradient, *first_moment, *second_moment;
     size_t count;
@@ -24,40 +27,42 @@ struct adamw {
     float root_correction; /* sqrt(1 - beta2^t) */
 };
 
-/* Arrays of one type and length that are to be added up. Term `own` lies apart from the others, which have room for it.
- */
+/* The operands of an elementwise sum across ranks: `count` arrays ("terms") of `length` elements each. Term i starts i
+ * * stride elements after `first`, except for term `own`, this rank's, which is in `sum` and whose slot is unused. */
 struct terms {
     enum dtype dtype;
     size_t length;
     const void *first;
-    size_t stride; /* items from one term to the next */
+    size_t stride; /* elements from one term to the next */
     int count, own;
-    void *sum; /* holds term `own`, and gets the sum */
+    void *sum; /* holds term `own` on entry, and the sum on return */
 };
 
 struct row_ops {
-    /* out[i] = row tokens[i] - first of the table, or zeros if it has no such row. `out` is activations. */
+    /* Sets row i of `out` (activations) to row tokens[i] - first of the table. The table may be a shard of the
+     * vocabulary that starts at token `first`; a token outside it gets zeros. */
     void (*embed)(struct device *device, const struct matrix *table, const int32_t *tokens, int first,
                   struct tensor out);
 
     void (*norm)(struct device *device, const struct norm *op);
 
-    /* For an op without a branch. Adds the gradient of x to the fp32 `dx`, and stores those rows of it as activations
-     * in `dbranch`. Where activations are fp32, `dbranch` is `dx` itself. It may overwrite dy. The op's indexes must be
-     * distinct. */
+    /* The backward pass of an op that has no branch. It adds the gradient of x to the fp32 `dx`, and copies the updated
+     * rows of `dx` to `dbranch` as activations. If activations are fp32, `dbranch` must be `dx` itself. It may
+     * overwrite `dy`. The entries of op->index must be distinct. */
     void (*norm_backward)(struct device *device, const struct norm *op, struct tensor dy, struct tensor dx,
                           struct tensor dbranch);
 
-    /* Between tensors of one type and shape. */
+    /* Copies between two tensors of the same type and shape. */
     void (*copy)(struct device *device, struct tensor to, struct tensor from);
 
-    /* Rounds floats to activations. NULL where those are fp32. */
+    /* Rounds floats to the activation type. NULL on a device whose activations are fp32. */
     void (*round)(struct device *device, void *to, const float *from, size_t count);
 
-    /* In fp32, from the first term to the last, rounded once at the end. NULL if the device's memory is the host's. */
+    /* Adds the terms in fp32, from first to last, and rounds once at the end. NULL on a device that uses host
+     * memory. */
     void (*add_terms)(struct device *device, const struct terms *terms);
 
-    /* Waits for the device. */
+    /* Waits for the device, and returns the sum of the squares of x. */
     double (*sum_of_squares)(struct device *device, const float *x, size_t count);
     void (*adamw)(struct device *device, const struct adamw *op);
 };
