@@ -30,8 +30,8 @@ libtinkerd_a_SOURCES = \
 	collectives/message.c collectives/message.h collectives/tensors.c collectives/tensors.h collectives/world.c \
 	collectives/world.h \
 	engine/command.c engine/command.h engine/request.c engine/request.h engine/watchdog.c engine/watchdog.h \
-	engine/head/engine.c engine/head/engine.h engine/head/futures.c engine/head/futures.h engine/head/keeper.c \
-	engine/head/keeper.h engine/head/sessions.c engine/head/sessions.h engine/head/state.h engine/head/tasks.c \
+	engine/head/engine.c engine/head/engine.h engine/head/futures.c engine/head/futures.h engine/head/housekeeping.c \
+	engine/head/housekeeping.h engine/head/sessions.c engine/head/sessions.h engine/head/state.h engine/head/tasks.c \
 	engine/head/tasks.h engine/head/tenants.c engine/head/tenants.h \
 	engine/head/files/copies.c engine/head/files/copies.h engine/head/files/downloads.c \
 	engine/head/files/downloads.h engine/head/files/transfer.c engine/head/files/transfer.h \
@@ -39,22 +39,22 @@ libtinkerd_a_SOURCES = \
 	engine/head/groups/admission.c engine/head/groups/admission.h engine/head/groups/group.c \
 	engine/head/groups/group.h engine/head/groups/scaling.c engine/head/groups/scaling.h \
 	engine/head/groups/workers.c engine/head/groups/workers.h \
-	engine/head/runs/coaches.c engine/head/runs/coaches.h engine/head/runs/dispatch.c engine/head/runs/dispatch.h \
-	engine/head/runs/perform.c engine/head/runs/perform.h engine/head/runs/run.c engine/head/runs/run.h \
+	engine/head/runs/train_scheduler.c engine/head/runs/train_scheduler.h engine/head/runs/training.c engine/head/runs/training.h \
+	engine/head/runs/execute.c engine/head/runs/execute.h engine/head/runs/run.c engine/head/runs/run.h \
 	engine/head/runs/snapshots.c engine/head/runs/snapshots.h engine/head/runs/submit.c \
-	engine/head/sampling/eviction.c engine/head/sampling/eviction.h engine/head/sampling/feeders.c \
-	engine/head/sampling/feeders.h engine/head/sampling/orders.c engine/head/sampling/orders.h \
-	engine/head/sampling/samplers.c engine/head/sampling/samplers.h engine/head/sampling/unnamed.c \
-	engine/head/sampling/unnamed.h \
+	engine/head/sampling/eviction.c engine/head/sampling/eviction.h engine/head/sampling/decode_scheduler.c \
+	engine/head/sampling/decode_scheduler.h engine/head/sampling/requests.c engine/head/sampling/requests.h \
+	engine/head/sampling/samplers.c engine/head/sampling/samplers.h engine/head/sampling/ephemeral.c \
+	engine/head/sampling/ephemeral.h \
 	engine/head/watching/activity.c engine/head/watching/activity.h engine/head/watching/meters.c \
 	engine/head/watching/meters.h \
 	engine/resources/budget.c engine/resources/budget.h engine/resources/bundle.c engine/resources/bundle.h \
 	engine/resources/manager.c engine/resources/manager.h \
 	engine/store/adapter_file.c engine/store/adapter_file.h engine/store/catalog.c engine/store/catalog.h \
 	engine/store/database.c engine/store/database.h engine/store/internal.h engine/store/journal.c \
-	engine/store/journal.h engine/store/keys.c engine/store/keys.h engine/store/marks.c engine/store/marks.h \
+	engine/store/journal.h engine/store/keys.c engine/store/keys.h engine/store/crash_counters.c engine/store/crash_counters.h \
 	engine/store/records.c engine/store/records.h engine/store/schema.c engine/store/store.c engine/store/store.h \
-	engine/worker/shelf.c engine/worker/shelf.h engine/worker/streams.c engine/worker/streams.h \
+	engine/worker/adapter_table.c engine/worker/adapter_table.h engine/worker/transfer.c engine/worker/transfer.h \
 	engine/worker/worker.c engine/worker/worker.h \
 	kernels/batch.h kernels/device.h kernels/dtype.h kernels/random_matrix.h kernels/loss_gradient.h kernels/tensor.h \
 	kernels/cpu/cpu.c kernels/cpu/cpu.h kernels/cpu/state.h kernels/cpu/weights.c \

@@ -12,7 +12,8 @@ static void copy_item(char *out, size_t size, const char *item)
         text_copy(out, size, "nothing more");
 }
 
-bool descriptions_differ(const struct description *one, const struct description *other, struct difference *out)
+bool device_descriptions_differ(const struct device_description *one, const struct device_description *other,
+                                struct device_difference *out)
 {
     for (const char *a = one->text, *b = other->text; *a || *b; a += strspn(a, "; "), b += strspn(b, "; ")) {
         size_t length = strcspn(a, ";");
@@ -31,13 +32,13 @@ bool descriptions_differ(const struct description *one, const struct description
 bool command_codec(struct codec *codec, struct command *command)
 {
     codec_value(codec, command->kind);
-    codec_value(codec, command->ticket);
+    codec_value(codec, command->tag);
     codec_value(codec, command->adapter);
     switch (command->kind) {
     case COMMAND_CREATE:
         codec_value(codec, command->create);
         break;
-    case COMMAND_FREEZE:
+    case COMMAND_COPY:
         codec_value(codec, command->source);
         break;
     case COMMAND_IMPORT:
@@ -49,31 +50,31 @@ bool command_codec(struct codec *codec, struct command *command)
         break;
     case COMMAND_TRAIN:
         codec_value(codec, command->train.may_overdraw);
-        codec_list(codec, command->train.orders, command->train.count);
+        codec_list(codec, command->train.items, command->train.count);
         for (int i = 0; i < command->train.count; i++) {
-            codec_value(codec, command->train.orders[i].adapter);
-            train_request_codec(codec, &command->train.orders[i].training);
+            codec_value(codec, command->train.items[i].adapter);
+            train_request_codec(codec, &command->train.items[i].training);
         }
         break;
     case COMMAND_DECODE:
-        codec_list(codec, command->decode.orders, command->decode.count);
+        codec_list(codec, command->decode.items, command->decode.count);
         for (int i = 0; i < command->decode.count; i++) {
-            struct decode_order *order = &command->decode.orders[i];
-            codec_value(codec, order->adapter);
-            codec_value(codec, order->cancels);
-            codec_value(codec, order->job.id);
-            codec_value(codec, order->job.cache_key);
-            codec_value(codec, order->job.urgent);
-            sampling_params_codec(codec, &order->job.sampling);
+            struct decode_item *item = &command->decode.items[i];
+            codec_value(codec, item->adapter);
+            codec_value(codec, item->cancels);
+            codec_value(codec, item->request.id);
+            codec_value(codec, item->request.cache_key);
+            codec_value(codec, item->request.urgent);
+            sampling_params_codec(codec, &item->request.sampling);
         }
         break;
-    case COMMAND_FOLD:
-        codec_value(codec, command->keeper);
+    case COMMAND_REDUCE:
+        codec_value(codec, command->root);
         break;
-    case COMMAND_REGROUP:
-        codec_value(codec, command->regroup.count);
-        codec_array(codec, command->regroup.replicas, (size_t)command->regroup.count);
-        codec_value(codec, command->regroup.newcomer);
+    case COMMAND_SET_AWAKE:
+        codec_value(codec, command->awake.count);
+        codec_array(codec, command->awake.replicas, (size_t)command->awake.count);
+        codec_value(codec, command->awake.newcomer);
         break;
     case COMMAND_PARK:
     case COMMAND_WAKE:

@@ -7,22 +7,23 @@
 #include "engine/request.h"
 #include "model/sample/decode_job.h"
 
-enum { TAG_COMMAND, TAG_REPORT, FIRST_TICKET };
+enum { TAG_COMMAND, TAG_REPORT, FIRST_REPLY_TAG };
 
 /* An adapter's arrays travel under the ticket in messages of this many bytes. An empty one breaks the stream off. */
-#define STREAM_CHUNK (4 * MIB)
+#define TRANSFER_CHUNK (4 * MIB)
 
 /* What decides the bits of a device's results, in its own words. A CPU's is empty. */
-struct description {
+struct device_description {
     char text[4096];
 };
 
 /* The first item in which two descriptions differ, as each has it. */
-struct difference {
+struct device_difference {
     char one[256], other[256];
 };
 
-bool descriptions_differ(const struct description *one, const struct description *other, struct difference *out);
+bool device_descriptions_differ(const struct device_description *one, const struct device_description *other,
+                                struct device_difference *out);
 
 /* A worker's first message. */
 struct report {
@@ -31,7 +32,7 @@ struct report {
     char host[256], device[128], device_reason[256];
     bool on_gpu;
     enum dtype activations;
-    struct description bare, loaded; /* its device before and after it has loaded its slice of the model */
+    struct device_description bare, loaded; /* its device before and after it has loaded its slice of the model */
     struct model_config config;
     uint64_t fingerprint;
     size_t weight_bytes, spare_memory;
@@ -40,14 +41,14 @@ struct report {
 enum command_kind {
     /* For every worker of the group that is not parked, and each one replies. */
     COMMAND_CREATE,
-    COMMAND_FREEZE, /* makes an adapter that is a copy of another's weights */
+    COMMAND_COPY, /* makes an adapter that is a copy of another's weights */
     COMMAND_DROP,
     COMMAND_IMPORT, /* a stream follows; the arrays that it does not bring are cleared */
     COMMAND_STEP,
-    COMMAND_DISCARD, /* clears the gradient */
-    COMMAND_FOLD,    /* moves the whole gradient to one replica */
-    COMMAND_REGROUP, /* says which replicas these commands will go to from now on; one that leaves gets it too */
-    COMMAND_EXIT,    /* parked workers get this too */
+    COMMAND_DISCARD,   /* clears the gradient */
+    COMMAND_REDUCE,    /* moves the whole gradient to one replica */
+    COMMAND_SET_AWAKE, /* says which replicas these commands will go to from now on; one that leaves gets it too */
+    COMMAND_EXIT,      /* parked workers get this too */
 
     /* For the ranks of one replica, and its first rank replies. */
     COMMAND_TRAIN,
@@ -59,20 +60,20 @@ enum command_kind {
     COMMAND_EXPORT,
 };
 
-struct decode_order {
+struct decode_item {
     uint64_t adapter; /* 0 for the base model */
     bool cancels;     /* the earlier one that had its id */
-    struct decode_request job;
+    struct decode_request request;
 };
 
-struct train_order {
+struct train_item {
     uint64_t adapter;
     struct train_request training;
 };
 
 struct command {
     enum command_kind kind;
-    int ticket;
+    int tag;
     uint64_t adapter; /* a handle that the head chose */
     union {
         struct {
@@ -81,12 +82,12 @@ struct command {
             uint64_t seed;
         } create;
         uint64_t source; /* to freeze */
-        int keeper;      /* the replica to fold into */
+        int root;        /* the replica to fold into */
         struct {
             int count;
             const int *replicas;
             int newcomer; /* one of them that has just woken and is to be given the adapters, or -1 */
-        } regroup;
+        } awake;
         int arrays; /* to import or export: the first so many of enum adapter_array */
         struct {
             struct adam_settings settings;
@@ -94,12 +95,12 @@ struct command {
         } step;
         struct {
             int count;
-            struct train_order *orders; /* for one pass; their logprobs come back end to end */
-            bool may_overdraw;          /* see memory_pool_allow_overdraft */
+            struct train_item *items; /* for one pass; their logprobs come back end to end */
+            bool may_overdraw;        /* see memory_pool_allow_overdraft */
         } train;
         struct {
             int count;
-            struct decode_order *orders; /* new ones; those sent earlier carry on */
+            struct decode_item *items; /* new ones; those sent earlier carry on */
         } decode;
     };
 };
@@ -110,7 +111,7 @@ struct decode_outcome {
 };
 
 /* Whether a pass was refused for want of memory, and if so, how much the worker's adapters may take for it to fit. */
-struct shortage {
+struct memory_shortage {
     bool occurred;
     size_t adapter_limit;
 };
@@ -118,7 +119,7 @@ struct shortage {
 struct reply {
     bool failed;
     struct error error;
-    struct shortage shortage; /* of a training pass that failed */
+    struct memory_shortage shortage; /* of a training pass that failed */
     double gradient_norm;
     uint64_t logprob_count;
     const float *logprobs;

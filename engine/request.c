@@ -80,12 +80,12 @@ bool request_codec(struct codec *codec, struct request *request)
     return codec_require(codec, request->kind <= REQUEST_REFUSED);
 }
 
-static void scores_codec(struct codec *codec, struct logprob_table *scores)
+static void logprob_table_codec(struct codec *codec, struct logprob_table *table)
 {
-    codec_value(codec, scores->rows);
-    codec_value(codec, scores->width);
-    codec_array(codec, scores->tokens, (size_t)scores->rows * (size_t)scores->width);
-    codec_array(codec, scores->logprobs, (size_t)scores->rows * (size_t)scores->width);
+    codec_value(codec, table->rows);
+    codec_value(codec, table->width);
+    codec_array(codec, table->tokens, (size_t)table->rows * (size_t)table->width);
+    codec_array(codec, table->logprobs, (size_t)table->rows * (size_t)table->width);
 }
 
 bool sampling_params_codec(struct codec *codec, struct sampling_params *sampling)
@@ -110,11 +110,11 @@ bool sampling_params_codec(struct codec *codec, struct sampling_params *sampling
     codec_value(codec, sampling->sample_top);
     codec_value(codec, sampling->alternatives);
     codec_value(codec, sampling->sparse_targets);
-    scores_codec(codec, &sampling->targets);
+    logprob_table_codec(codec, &sampling->targets);
     return !codec->failed;
 }
 
-static void trained_codec(struct codec *codec, struct train_result *trained)
+static void train_result_codec(struct codec *codec, struct train_result *trained)
 {
     codec_value(codec, trained->datum_count);
     codec_array(codec, trained->shapes, (size_t)trained->datum_count);
@@ -126,7 +126,7 @@ static void trained_codec(struct codec *codec, struct train_result *trained)
     codec_value(codec, trained->summary.largest_gap);
 }
 
-static void samples_codec(struct codec *codec, struct sample_result *samples)
+static void sample_result_codec(struct codec *codec, struct sample_result *samples)
 {
     codec_list(codec, samples->samples, samples->count);
     for (int i = 0; i < samples->count; i++) {
@@ -135,13 +135,13 @@ static void samples_codec(struct codec *codec, struct sample_result *samples)
         codec_value(codec, sample->stopped);
         codec_array(codec, sample->tokens, (size_t)sample->length);
         codec_array(codec, sample->logprobs, (size_t)sample->length);
-        scores_codec(codec, &sample->top);
+        logprob_table_codec(codec, &sample->top);
     }
     codec_value(codec, samples->prompt_length);
     codec_array(codec, samples->prompt_logprobs, (size_t)samples->prompt_length);
-    scores_codec(codec, &samples->top);
-    scores_codec(codec, &samples->targets);
-    scores_codec(codec, &samples->alternatives);
+    logprob_table_codec(codec, &samples->top);
+    logprob_table_codec(codec, &samples->targets);
+    logprob_table_codec(codec, &samples->alternatives);
     codec_value(codec, samples->sparse_targets);
     codec_value(codec, samples->cached_tokens);
 }
@@ -158,7 +158,7 @@ bool result_codec(struct codec *codec, struct result *result)
         codec_text(codec, &result->path);
         break;
     case RESULT_TRAINED:
-        trained_codec(codec, &result->trained);
+        train_result_codec(codec, &result->trained);
         break;
     case RESULT_STEPPED:
         codec_value(codec, result->gradient_norm);
@@ -167,7 +167,7 @@ bool result_codec(struct codec *codec, struct result *result)
         codec_text(codec, &result->sampler);
         break;
     case RESULT_SAMPLED:
-        samples_codec(codec, &result->samples);
+        sample_result_codec(codec, &result->samples);
         break;
     }
     return codec_require(codec, result->kind <= RESULT_SAMPLED);

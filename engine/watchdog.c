@@ -11,9 +11,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#define LONGEST_TICK 0.5 /* seconds */
-#define FEWEST_TICKS 20
-#define WORKER_PATIENCE 1.5 /* workers wait longer, so that a living head is the one to name the culprit */
+#define MAX_TICK_SECONDS 0.5 /* seconds */
+#define MIN_TICKS 20
+#define WORKER_TIMEOUT_FACTOR 1.5 /* workers wait longer, so that a living head is the one to name the culprit */
 
 struct host_name {
     char text[64];
@@ -22,7 +22,7 @@ struct host_name {
 struct watchdog {
     struct communicator *communicator;
     double timeout;
-    void (*last_words)(void *);
+    void (*on_failure)(void *);
     void *context;
     struct host_name *hosts; /* by rank */
     int *ranks;              /* 0, 1, 2 and so on */
@@ -52,8 +52,8 @@ static void *watch(void *argument)
     struct watchdog *watchdog = argument;
     bool is_head = communicator_rank(watchdog->communicator) == 0;
     int first = is_head ? 1 : 0, count = is_head ? communicator_size(watchdog->communicator) - 1 : 1;
-    double tick = fmin(watchdog->timeout / FEWEST_TICKS, LONGEST_TICK),
-           limit = watchdog->timeout * (is_head ? 1 : WORKER_PATIENCE);
+    double tick = fmin(watchdog->timeout / MIN_TICKS, MAX_TICK_SECONDS),
+           limit = watchdog->timeout * (is_head ? 1 : WORKER_TIMEOUT_FACTOR);
     struct pending_send *beat = NULL;
     struct buffer received = {0};
     while (sleep_one_tick(watchdog, tick)) {
@@ -69,7 +69,7 @@ static void *watch(void *argument)
             if (++watchdog->silent_ticks[rank] * tick <= limit)
                 continue;
             if (is_head)
-                watchdog->last_words(watchdog->context);
+                watchdog->on_failure(watchdog->context);
             world_abort(
                 "rank %d on %s has been silent for %g s: it is stopped, or the link to it is cut; ending the job", rank,
                 watchdog->hosts[rank].text, limit);
@@ -81,7 +81,7 @@ static void *watch(void *argument)
     return NULL;
 }
 
-struct watchdog *watchdog_start(struct communicator *world, double timeout, void (*last_words)(void *), void *context,
+struct watchdog *watchdog_start(struct communicator *world, double timeout, void (*on_failure)(void *), void *context,
                                 struct error *err)
 {
     size_t ranks = (size_t)communicator_size(world);
@@ -89,7 +89,7 @@ struct watchdog *watchdog_start(struct communicator *world, double timeout, void
     if (watchdog) {
         *watchdog = (struct watchdog){
             .timeout = timeout,
-            .last_words = last_words,
+            .on_failure = on_failure,
             .context = context,
             .hosts = memory_new(ranks, sizeof *watchdog->hosts, err),
             .ranks = memory_new(ranks, sizeof *watchdog->ranks, err),

@@ -8,7 +8,7 @@
 
 struct watchdog;
 
-/* Collective over the world. On the head, `last_words` is called just before the process ends. */
-struct watchdog *watchdog_start(struct communicator *world, double timeout, void (*last_words)(void *), void *context,
+/* Collective over the world. On the head, `on_failure` is called just before the process ends. */
+struct watchdog *watchdog_start(struct communicator *world, double timeout, void (*on_failure)(void *), void *context,
                                 struct error *err);
 void watchdog_stop(struct watchdog *watchdog);

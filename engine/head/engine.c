@@ -4,7 +4,7 @@
 #include "base/secret.h"
 #include "base/text.h"
 #include "engine/head/groups/admission.h"
-#include "engine/head/keeper.h"
+#include "engine/head/housekeeping.h"
 #include "engine/head/runs/run.h"
 #include "engine/head/sampling/samplers.h"
 #include "engine/head/sessions.h"
@@ -38,17 +38,17 @@ struct store *engine_store(struct engine *engine)
 
 void engine_enter(struct engine *engine)
 {
-    pthread_rwlock_rdlock(&engine->visits);
+    pthread_rwlock_rdlock(&engine->api_calls);
 }
 
 void engine_leave(struct engine *engine)
 {
-    pthread_rwlock_unlock(&engine->visits);
+    pthread_rwlock_unlock(&engine->api_calls);
 }
 
 bool engine_check_crashes(int crashes, struct error *err)
 {
-    return crashes < MOST_CRASHES ||
+    return crashes < MAX_CRASHES ||
            fail(err, ERROR_SERVER,
                 "the server crashed %d times in a row while carrying out this request, and has given it up", crashes);
 }
@@ -56,23 +56,23 @@ bool engine_check_crashes(int crashes, struct error *err)
 void engine_begin_computing(struct engine *engine, int crashes)
 {
     if (crashes >= SUSPECT_CRASHES)
-        pthread_rwlock_wrlock(&engine->computing);
+        pthread_rwlock_wrlock(&engine->isolation);
     else
-        pthread_rwlock_rdlock(&engine->computing);
+        pthread_rwlock_rdlock(&engine->isolation);
 }
 
 void engine_end_computing(struct engine *engine)
 {
-    pthread_rwlock_unlock(&engine->computing);
+    pthread_rwlock_unlock(&engine->isolation);
 }
 
-void engine_poke_runs(struct engine *engine)
+void engine_wake_runs(struct engine *engine)
 {
     struct run *run;
     pthread_mutex_lock(&engine->lock);
     table_foreach (run, &engine->runs)
-        if (run_has_chores(run))
-            tasks_poke(engine->tasks, &run->task);
+        if (run_needs_housekeeping(run))
+            tasks_wake(engine->tasks, &run->task);
     pthread_mutex_unlock(&engine->lock);
 }
 
@@ -83,8 +83,8 @@ static bool add_run(void *context, const struct run_record *record, struct error
     struct run *run = run_add(context, record, run_find_group(context, record, &ignored), err);
 
     if (run)
-        run->has_history = true;
-    return run && (!run->group || !record->resources[0] || admission_claim(run, err));
+        run->was_loaded = true;
+    return run && (!run->group || !record->resources[0] || admission_claim_resources(run, err));
 }
 
 static bool add_sampler(void *context, const struct sampler_record *record, struct error *err)
@@ -101,7 +101,7 @@ static bool resume_entry(void *context, const char *id, int64_t entry, size_t si
     if (!run || !run->group)
         return true;
     activity_count_queued(run, size);
-    tasks_poke(engine->tasks, &run->task);
+    tasks_wake(engine->tasks, &run->task);
     return futures_add(engine->futures, future_of_entry(entry).text, run->session->tenant, id, &added, err);
 }
 
@@ -114,22 +114,23 @@ struct engine *engine_start(const struct engine_options *options, struct error *
         .options = *options,
         .store = options->store,
         .groups = memory_new((size_t)options->group_count, sizeof *engine->groups, err),
-        .computing = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP,
-        .visits = PTHREAD_RWLOCK_INITIALIZER,
+        .isolation = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP,
+        .api_calls = PTHREAD_RWLOCK_INITIALIZER,
         .lock = PTHREAD_MUTEX_INITIALIZER,
-        .held_samplers = TAILQ_HEAD_INITIALIZER(engine->held_samplers),
-        .keeper_woken = PTHREAD_COND_INITIALIZER,
+        .loaded_samplers = TAILQ_HEAD_INITIALIZER(engine->loaded_samplers),
+        .housekeeping_wake = PTHREAD_COND_INITIALIZER,
     };
     text_copy(engine->start_id, sizeof engine->start_id, secret_hex(8).text);
-    engine->marks = marks_open(engine->store, err);
+    engine->crash_counters = crash_counters_open(engine->store, err);
     engine->futures = futures_create(err);
     engine->tasks = tasks_create(err);
-    bool ok = engine->groups && engine->marks && engine->futures && engine->tasks && tenants_load_keys(engine, err);
+    bool ok =
+        engine->groups && engine->crash_counters && engine->futures && engine->tasks && tenants_load_keys(engine, err);
     for (int i = 0; ok && i < options->group_count; i++)
         ok = group_start(&engine->groups[engine->group_count++], engine, &options->groups[i], err);
     struct record_visitor visitor = {engine, sessions_add, add_run, add_sampler, resume_entry};
     if (ok && records_visit(engine->store, &visitor, err) &&
-        thread_start(&engine->keeper, "keeper", keeper_run, engine, err))
+        thread_start(&engine->housekeeper, "housekeeping", housekeeping_thread, engine, err))
         return engine;
     engine_stop(engine);
     return NULL;
@@ -149,26 +150,26 @@ void engine_stop(struct engine *engine)
         return;
     pthread_mutex_lock(&engine->lock);
     engine->stopping = true;
-    pthread_cond_signal(&engine->keeper_woken);
+    pthread_cond_signal(&engine->housekeeping_wake);
     pthread_mutex_unlock(&engine->lock);
-    thread_join(&engine->keeper);
+    thread_join(&engine->housekeeper);
     for (int i = 0; i < engine->group_count; i++)
         group_stop(&engine->groups[i]);
 
-    engine_poke_runs(engine);
+    engine_wake_runs(engine);
     tasks_destroy(engine->tasks);
     struct run *run;
     table_foreach (run, &engine->runs) {
-        manager_free(run->claim);
-        manager_free(run->room);
-        free(run->residence.crew.replicas);
+        manager_free(run->resource_claim);
+        manager_free(run->memory_claim);
+        free(run->loaded.replica_set.replicas);
     }
     for (int i = 0; i < engine->group_count; i++)
         group_free(&engine->groups[i]);
     free(engine->groups);
-    samplers_destroy_orders(engine);
+    samplers_drop_waiting(engine);
     futures_destroy(engine->futures);
-    marks_close(engine->marks);
+    crash_counters_close(engine->crash_counters);
     free_all(&engine->samplers);
     free_all(&engine->runs);
     free_all(&engine->sessions);

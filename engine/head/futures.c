@@ -26,7 +26,7 @@ struct future {
     struct future_id id;
     const struct tenant *tenant;
     struct reader *reader;
-    uint64_t read_as; /* the how-manieth of its reader's */
+    uint64_t read_number; /* the how-manieth of its reader's */
     bool polled, finished, read;
     double expires;
     struct buffer result;
@@ -58,7 +58,7 @@ int64_t future_entry(const char *id)
 
 static void wake(struct futures *futures, struct waiter *waiter)
 {
-    TAILQ_REMOVE(&futures->waiters, waiter, among_all);
+    TAILQ_REMOVE(&futures->waiters, waiter, link);
     LIST_REMOVE(waiter, by_future);
     waiter->wake(waiter);
 }
@@ -77,14 +77,14 @@ static void remove_future(struct futures *futures, struct future *future)
 static void expire(struct futures *futures, double now)
 {
     for (struct waiter *waiter = TAILQ_FIRST(&futures->waiters), *next; waiter; waiter = next) {
-        next = TAILQ_NEXT(waiter, among_all);
+        next = TAILQ_NEXT(waiter, link);
         if (waiter->deadline <= now)
             wake(futures, waiter);
     }
     struct future *future;
     table_foreach (future, &futures->by_id) {
         if (!future->finished ||
-            (future->expires > now && !(future->read && future->reader->reads - future->read_as > KEEP_READ_COUNT)))
+            (future->expires > now && !(future->read && future->reader->reads - future->read_number > KEEP_READ_COUNT)))
             continue;
         int64_t entry = future_entry(future->id.text);
         struct error ignored; /* the result then stays in the journal until its run ends */
@@ -94,7 +94,7 @@ static void expire(struct futures *futures, double now)
     }
 }
 
-static void *keep_time(void *argument)
+static void *timer_thread(void *argument)
 {
     struct futures *futures = argument;
     pthread_mutex_lock(&futures->lock);
@@ -112,7 +112,7 @@ struct futures *futures_create(struct error *err)
     pthread_mutex_init(&futures->lock, NULL);
     pthread_cond_init(&futures->closed, NULL);
     TAILQ_INIT(&futures->waiters);
-    if (thread_start(&futures->timer, "futures", keep_time, futures, err))
+    if (thread_start(&futures->timer, "futures", timer_thread, futures, err))
         return futures;
     free(futures);
     return NULL;
@@ -224,7 +224,7 @@ bool futures_poll(struct futures *futures, const char *id, const struct tenant *
     bool ok = status->state != FUTURE_FINISHED || buffer_append(result, future->result.data, future->result.size, err);
     if (ok && status->state == FUTURE_FINISHED) {
         future->read = true;
-        future->read_as = ++future->reader->reads;
+        future->read_number = ++future->reader->reads;
         future->expires = clock_now() + KEEP_READ_SECONDS;
     }
     pthread_mutex_unlock(&futures->lock);
@@ -239,7 +239,7 @@ void futures_await(struct futures *futures, const char *id, double seconds, stru
         waiter->wake(waiter);
     } else {
         waiter->deadline = clock_now() + seconds;
-        TAILQ_INSERT_TAIL(&futures->waiters, waiter, among_all);
+        TAILQ_INSERT_TAIL(&futures->waiters, waiter, link);
         LIST_INSERT_HEAD(&future->waiters, waiter, by_future);
     }
     pthread_mutex_unlock(&futures->lock);

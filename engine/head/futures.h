@@ -44,7 +44,7 @@ bool futures_poll(struct futures *futures, const char *id, const struct tenant *
 struct waiter {
     void (*wake)(struct waiter *waiter); /* called once, with a lock held */
     double deadline;
-    TAILQ_ENTRY(waiter) among_all;
+    TAILQ_ENTRY(waiter) link;
     LIST_ENTRY(waiter) by_future;
 };
 

@@ -54,7 +54,7 @@ bool engine_heartbeat(struct engine *engine, struct tenant *tenant, const char *
     return sessions_open(engine, tenant, session, &ignored) != NULL;
 }
 
-bool session_is_away(const struct engine *engine, const struct session *session)
+bool session_is_inactive(const struct engine *engine, const struct session *session)
 {
     return session->finished || clock_now() - session->last_heard > engine->options.session_timeout;
 }
@@ -68,7 +68,7 @@ bool engine_finish_session(struct engine *engine, struct tenant *tenant, const c
     if (!records_finish_session(engine->store, id, reason, detail, err))
         return false;
     session->finished = true;
-    pthread_cond_signal(&engine->keeper_woken);
-    engine_poke_runs(engine);
+    pthread_cond_signal(&engine->housekeeping_wake);
+    engine_wake_runs(engine);
     return true;
 }

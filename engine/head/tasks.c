@@ -5,7 +5,7 @@
 
 #include <stdlib.h>
 
-#define MOST_THREADS 1024
+#define MAX_THREADS 1024
 
 struct tasks {
     pthread_mutex_t lock;
@@ -14,10 +14,10 @@ struct tasks {
     int queued, running;
     bool closing;
     int thread_count;
-    struct thread threads[MOST_THREADS];
+    struct thread threads[MAX_THREADS];
 };
 
-static void *serve(void *argument)
+static void *task_thread(void *argument)
 {
     struct tasks *tasks = argument;
     pthread_mutex_lock(&tasks->lock);
@@ -29,16 +29,16 @@ static void *serve(void *argument)
         }
         TAILQ_REMOVE(&tasks->queue, task, link);
         tasks->queued--;
-        task->poked = false;
+        task->woken = false;
         task->running = true;
         tasks->running++;
         pthread_mutex_unlock(&tasks->lock);
-        task->perform(task->owner);
+        task->function(task->owner);
         pthread_mutex_lock(&tasks->lock);
         tasks->running--;
         task->running = false;
-        tasks->queued += task->poked;
-        if (task->poked)
+        tasks->queued += task->woken;
+        if (task->woken)
             TAILQ_INSERT_TAIL(&tasks->queue, task, link);
     }
     pthread_cond_broadcast(&tasks->changed);
@@ -48,7 +48,7 @@ static void *serve(void *argument)
 
 static bool add_thread(struct tasks *tasks, struct error *err)
 {
-    bool started = thread_start(&tasks->threads[tasks->thread_count], "task", serve, tasks, err);
+    bool started = thread_start(&tasks->threads[tasks->thread_count], "task", task_thread, tasks, err);
     tasks->thread_count += started;
     return started;
 }
@@ -80,25 +80,25 @@ void tasks_destroy(struct tasks *tasks)
     free(tasks);
 }
 
-void tasks_poke(struct tasks *tasks, struct task *task)
+void tasks_wake(struct tasks *tasks, struct task *task)
 {
     pthread_mutex_lock(&tasks->lock);
-    if (!task->poked && !task->running) {
+    if (!task->woken && !task->running) {
         TAILQ_INSERT_TAIL(&tasks->queue, task, link);
         pthread_cond_signal(&tasks->changed);
         struct error ignored; /* it then waits for one of the others */
-        if (++tasks->queued + tasks->running > tasks->thread_count && tasks->thread_count < MOST_THREADS &&
+        if (++tasks->queued + tasks->running > tasks->thread_count && tasks->thread_count < MAX_THREADS &&
             !tasks->closing)
             (void)add_thread(tasks, &ignored);
     }
-    task->poked = true;
+    task->woken = true;
     pthread_mutex_unlock(&tasks->lock);
 }
 
 bool tasks_is_idle(struct tasks *tasks, const struct task *task)
 {
     pthread_mutex_lock(&tasks->lock);
-    bool idle = !task->poked && !task->running;
+    bool idle = !task->woken && !task->running;
     pthread_mutex_unlock(&tasks->lock);
     return idle;
 }

@@ -9,10 +9,10 @@
 #include <sys/queue.h>
 
 struct task {
-    void (*perform)(void *owner);
+    void (*function)(void *owner);
     void *owner;
     TAILQ_ENTRY(task) link;
-    bool poked, running;
+    bool woken, running;
 };
 
 struct tasks;
@@ -23,7 +23,7 @@ struct tasks *tasks_create(struct error *err);
 void tasks_destroy(struct tasks *tasks);
 
 /* Makes the task run at least once more, starting after this call. */
-void tasks_poke(struct tasks *tasks, struct task *task);
+void tasks_wake(struct tasks *tasks, struct task *task);
 
 /* Whether it is neither running nor about to. */
 bool tasks_is_idle(struct tasks *tasks, const struct task *task);

@@ -12,7 +12,7 @@ struct tenant {
     uint64_t cache_key; /* for its samples of a base model: what one tenant has asked stays hidden from the others */
 
     /* Under the engine's lock. */
-    uint64_t last_turn;        /* at training */
+    uint64_t last_scheduled;   /* at training */
     size_t queued_bytes;       /* of its requests that wait in the journal */
     size_t sample_bytes;       /* that its unfinished samples take */
     int sequences;             /* at work on the replica that is choosing */

@@ -31,8 +31,8 @@ size_t adapter_file_size(const struct adapter_header *header)
 
 static void write_bytes(struct adapter_writer *writer, const void *data, size_t size)
 {
-    if (writer->open && !atomic_file_write(&writer->draft, data, size, writer->err)) {
-        atomic_file_discard(&writer->draft);
+    if (writer->open && !atomic_file_write(&writer->file, data, size, writer->err)) {
+        atomic_file_discard(&writer->file);
         writer->open = false;
     }
 }
@@ -55,7 +55,7 @@ void adapter_writer_open(struct adapter_writer *writer, const char *path, const 
     hash_header(&stored, stored.hash);
     crypto_generichash_init(&writer->hash, NULL, 0, HASH_SIZE);
     writer->err = err;
-    writer->open = atomic_file_open(&writer->draft, path, 0600, err);
+    writer->open = atomic_file_open(&writer->file, path, 0600, err);
     write_bytes(writer, &stored, sizeof stored);
 }
 
@@ -72,7 +72,7 @@ bool adapter_writer_commit(struct adapter_writer *writer)
     if (writer->open)
         crypto_generichash_final(&writer->hash, hash, sizeof hash);
     write_bytes(writer, hash, sizeof hash);
-    return writer->open && atomic_file_commit(&writer->draft, writer->err);
+    return writer->open && atomic_file_commit(&writer->file, writer->err);
 }
 
 static bool fail_damaged(const struct adapter_reader *reader, const char *how, struct error *err)
@@ -123,7 +123,7 @@ bool adapter_reader_open(struct adapter_reader *reader, const char *path, struct
            fail_damaged(reader, (size_t)status.st_size < size ? "it is cut short" : "it is too long", err);
 }
 
-bool adapter_reader_take(struct adapter_reader *reader, void *data, size_t size, struct error *err)
+bool adapter_reader_read(struct adapter_reader *reader, void *data, size_t size, struct error *err)
 {
     if (!read_bytes(reader, data, size, err))
         return false;
@@ -136,7 +136,7 @@ bool adapter_reader_verify(struct adapter_reader *reader, struct error *err)
 {
     uint8_t chunk[64 * KIB], computed[HASH_SIZE];
     while (reader->left > 0)
-        if (!adapter_reader_take(reader, chunk, MIN(reader->left, sizeof chunk), err))
+        if (!adapter_reader_read(reader, chunk, MIN(reader->left, sizeof chunk), err))
             return false;
     crypto_generichash_final(&reader->hash, computed, sizeof computed);
     return read_bytes(reader, chunk, HASH_SIZE, err) &&

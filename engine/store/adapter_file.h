@@ -40,7 +40,7 @@ size_t adapter_file_size(const struct adapter_header *header);
 /* After the first failure a writer ignores what it is given, and its commit fails. */
 struct adapter_writer {
     crypto_generichash_state hash;
-    struct atomic_file draft;
+    struct atomic_file file;
     bool open;
     struct error *err;
 };
@@ -60,7 +60,7 @@ struct adapter_reader {
 
 /* Checks the header and the size. Close the reader whether or not this succeeds. */
 bool adapter_reader_open(struct adapter_reader *reader, const char *path, struct error *err);
-bool adapter_reader_take(struct adapter_reader *reader, void *data, size_t size, struct error *err);
+bool adapter_reader_read(struct adapter_reader *reader, void *data, size_t size, struct error *err);
 
 /* Reads the rest. Nothing that was taken may be used unless this succeeds. */
 bool adapter_reader_verify(struct adapter_reader *reader, struct error *err);

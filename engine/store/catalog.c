@@ -53,18 +53,18 @@ bool catalog_sessions(struct store *store, const struct search *search, catalog_
     begin(database, sql, search, err);
     for (*total = 0; next_in_page(database, search, total);) {
         struct listed_session session;
-        session.id = database_peek(database);
-        session.tenant = database_peek(database);
-        session.project = database_peek(database);
-        session.display_name = database_peek(database);
-        session.metadata = database_peek(database);
-        session.finish_reason = database_peek(database);
-        session.finish_detail = database_peek(database);
+        session.id = database_text_view(database);
+        session.tenant = database_text_view(database);
+        session.project = database_text_view(database);
+        session.display_name = database_text_view(database);
+        session.metadata = database_text_view(database);
+        session.finish_reason = database_text_view(database);
+        session.finish_detail = database_text_view(database);
         session.created = database_integer(database);
         session.checkpoints = database_integer(database);
         session.checkpoint_bytes = database_integer(database);
-        session.runs = database_peek(database);
-        session.samplers = database_peek(database);
+        session.runs = database_text_view(database);
+        session.samplers = database_text_view(database);
         visit(context, &session);
     }
     return database_end(database);
@@ -85,10 +85,10 @@ bool catalog_runs(struct store *store, const struct search *search, catalog_visi
     begin(database, sql, search, err);
     for (*total = 0; next_in_page(database, search, total);) {
         struct listed_run run;
-        run.id = database_peek(database);
-        run.tenant = database_peek(database);
-        run.base_model = database_peek(database);
-        run.metadata = database_peek(database);
+        run.id = database_text_view(database);
+        run.tenant = database_text_view(database);
+        run.base_model = database_text_view(database);
+        run.metadata = database_text_view(database);
         run.rank = database_integer(database);
         run.last_request = database_integer(database);
         visit(context, &run);
@@ -112,10 +112,10 @@ bool catalog_checkpoints(struct store *store, const struct search *search, catal
     begin(database, sql, search, err);
     for (*total = 0; next_in_page(database, search, total);) {
         struct listed_checkpoint checkpoint;
-        checkpoint.cursor = database_peek(database);
-        checkpoint.path = database_peek(database);
-        checkpoint.base_model = database_peek(database);
-        checkpoint.metadata = database_peek(database);
+        checkpoint.cursor = database_text_view(database);
+        checkpoint.path = database_text_view(database);
+        checkpoint.base_model = database_text_view(database);
+        checkpoint.metadata = database_text_view(database);
         checkpoint.kind = database_integer(database);
         checkpoint.size = database_integer(database);
         checkpoint.created = database_integer(database);

@@ -121,11 +121,11 @@ int64_t database_integer(struct database *database)
 
 void database_text(struct database *database, char *out, size_t size)
 {
-    const char *text = database_peek(database);
+    const char *text = database_text_view(database);
     text_copy(out, size, text ? text : "");
 }
 
-const char *database_peek(struct database *database)
+const char *database_text_view(struct database *database)
 {
     return (const char *)sqlite3_column_text(database->statement, database->column++);
 }

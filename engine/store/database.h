@@ -61,5 +61,5 @@ int database_changes(const struct database *database);
 bool database_next(struct database *database);
 int64_t database_integer(struct database *database);
 void database_text(struct database *database, char *out, size_t size);
-const char *database_peek(struct database *database); /* a text or NULL, valid until the next row */
+const char *database_text_view(struct database *database); /* a text or NULL, valid until the next row */
 void database_blob(struct database *database, struct buffer *out);

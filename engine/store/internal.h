@@ -13,8 +13,8 @@ struct store {
     struct database *database;
     char admin_key[STORE_KEY_SIZE];
 
-    pthread_mutex_t lock;   /* taken before the database's */
-    struct table unsettled; /* names of files being written; the writer owns each string */
+    pthread_mutex_t lock;           /* taken before the database's */
+    struct table files_in_progress; /* names of files being written; the writer owns each string */
 };
 
 extern const char *const schema_migrations[];

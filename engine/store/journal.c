@@ -38,7 +38,7 @@ bool journal_append(struct store *store, int64_t run, int64_t seq_id, const stru
     database_begin(store->database, SURVIVES_POWER_LOSS, err);
     if (after_loss)
         database_execute(store->database, "INSERT INTO entries (run, created, state) VALUES (?, ?, ?)",
-                         VALUES(INTEGER(run), INTEGER(time(NULL)), INTEGER(ENTRY_SPOILED)));
+                         VALUES(INTEGER(run), INTEGER(time(NULL)), INTEGER(ENTRY_FAILED_STEP)));
     *entry = insert_entry(store->database, run, seq_id, request);
     return database_end(store->database);
 }
@@ -53,13 +53,13 @@ bool journal_next(struct store *store, int64_t run, int64_t after, bool pending_
         database,
         "SELECT number, state, attempts, replicas, folded, file, bytes FROM entries LEFT JOIN requests ON entry = "
         "number WHERE run = ? AND number > ? AND (state = ? OR (state != ? AND NOT ?)) ORDER BY number LIMIT 1",
-        VALUES(INTEGER(run), INTEGER(after), INTEGER(ENTRY_PENDING), INTEGER(ENTRY_INERT), INTEGER(pending_only)));
+        VALUES(INTEGER(run), INTEGER(after), INTEGER(ENTRY_PENDING), INTEGER(ENTRY_NO_OP), INTEGER(pending_only)));
     if (database_next(database)) {
         out->number = database_integer(database);
         out->state = (enum entry_state)database_integer(database);
         out->attempts = (int)database_integer(database);
-        out->sharing.replicas = (int)database_integer(database);
-        out->sharing.folded = database_integer(database);
+        out->replica_usage.replicas = (int)database_integer(database);
+        out->replica_usage.reduced = database_integer(database);
         database_text(database, out->file, sizeof out->file);
         database_blob(database, &out->request);
     }
@@ -85,8 +85,8 @@ bool journal_answer(struct store *store, int64_t entry, const struct answer *ans
     database_execute(database,
                      "UPDATE entries SET state = ?, attempts = 0, replicas = ?, folded = ?, file = iif(?, file, NULL) "
                      "WHERE number = ?",
-                     VALUES(INTEGER(answer->state), INTEGER(answer->sharing.replicas), INTEGER(answer->sharing.folded),
-                            INTEGER(replayable), INTEGER(entry)));
+                     VALUES(INTEGER(answer->state), INTEGER(answer->replica_usage.replicas),
+                            INTEGER(answer->replica_usage.reduced), INTEGER(replayable), INTEGER(entry)));
     if (!replayable)
         database_execute(database, "DELETE FROM requests WHERE entry = ?", VALUES(INTEGER(entry)));
     database_execute(database, "REPLACE INTO results VALUES (?, ?)", VALUES(INTEGER(entry), BLOB(&answer->result)));
@@ -144,7 +144,7 @@ bool journal_write_snapshot(struct store *store, int64_t run, const struct snaps
     database_execute(
         database, "DELETE FROM requests WHERE entry IN (SELECT number FROM entries WHERE " BEHIND_SNAPSHOT ")", range);
     database_execute(database, "UPDATE entries SET state = ?3, file = NULL WHERE " BEHIND_SNAPSHOT,
-                     VALUES(range[0], range[1], INTEGER(ENTRY_INERT)));
+                     VALUES(range[0], range[1], INTEGER(ENTRY_NO_OP)));
     database_execute(database,
                      "DELETE FROM entries WHERE run = ?1 AND number <= ?2 AND seq_id <= (SELECT max(seq_id) - ?3 FROM "
                      "entries WHERE run = ?1) AND number NOT IN (SELECT entry FROM results)",

@@ -9,22 +9,22 @@
 /* The numbers are stored. */
 enum entry_state {
     ENTRY_PENDING = 0,
-    ENTRY_INERT = 1,   /* answered, and left the run as it was: never replayed */
-    ENTRY_APPLIED = 2, /* answered, and changed the run */
-    ENTRY_SPOILED = 3, /* training that the server failed to do, so that the step which follows must fail too */
+    ENTRY_NO_OP = 1,       /* answered, and left the run as it was: never replayed */
+    ENTRY_APPLIED = 2,     /* answered, and changed the run */
+    ENTRY_FAILED_STEP = 3, /* training that the server failed to do, so that the step which follows must fail too */
 };
 
 /* How training was shared out, which decides the order of its gradient's sums. */
-struct sharing {
+struct replica_usage {
     int replicas; /* 0 until it has been done */
-    bool folded;  /* the step's gradient so far was first summed onto one of them */
+    bool reduced; /* the step's gradient so far was first summed onto one of them */
 };
 
 struct entry {
     int64_t number; /* 0 for none */
     enum entry_state state;
     int attempts;
-    struct sharing sharing;
+    struct replica_usage replica_usage;
     char file[STORE_FILE_NAME_SIZE]; /* that it pinned */
     struct buffer request;
 };
@@ -49,7 +49,7 @@ bool journal_set_attempts(struct store *store, int64_t entry, int attempts, stru
 /* An entry's answer, and the rows that come into being with it. */
 struct answer {
     enum entry_state state;
-    struct sharing sharing;
+    struct replica_usage replica_usage;
     struct buffer result;
     const struct checkpoint_record *checkpoint;
     const struct sampler_record *sampler;

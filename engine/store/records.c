@@ -160,7 +160,7 @@ static void find_checkpoint_file(struct database *database, const char *tenant, 
     if (!next_checkpoint(database, path, err))
         return;
     database_text(database, file, STORE_FILE_NAME_SIZE);
-    if (database_peek(database)) {
+    if (database_text_view(database)) {
         error_set(err, ERROR_USER, "%s is encrypted, and can only be downloaded", path);
         database_abort(database);
     }

@@ -33,7 +33,7 @@ const char *const schema_migrations[] = {
     "  state INTEGER NOT NULL DEFAULT 0,"    /* enum entry_state */
     "  attempts INTEGER NOT NULL DEFAULT 0," /* begun and not ended since it last did end */
     "  file TEXT,"                           /* what a load read */
-    "  replicas INTEGER NOT NULL DEFAULT 0, folded INTEGER NOT NULL DEFAULT 0," /* struct sharing */
+    "  replicas INTEGER NOT NULL DEFAULT 0, folded INTEGER NOT NULL DEFAULT 0," /* struct replica_usage */
     "  UNIQUE (run, seq_id)"
     ");"
     "CREATE INDEX entries_in_order ON entries (run, number);"

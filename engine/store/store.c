@@ -13,7 +13,7 @@
 #include <unistd.h>
 
 /* The ranks of a job whose mpirun was killed live on for a second. */
-#define LOCK_PATIENCE 3.0
+#define LOCK_WAIT_SECONDS 3.0
 
 static int lock_within(const char *directory, const char *name, double seconds, struct error *err)
 {
@@ -32,7 +32,7 @@ bool store_lock_is_free(const char *directory, const char *name, double seconds)
 
 int store_lock(const char *directory, const char *name, struct error *err)
 {
-    int lock = file_make_directory(directory, 0700, err) ? lock_within(directory, name, LOCK_PATIENCE, err) : -1;
+    int lock = file_make_directory(directory, 0700, err) ? lock_within(directory, name, LOCK_WAIT_SECONDS, err) : -1;
     if (lock >= 0)
         return lock;
     if (err->kind == ERROR_USER)
@@ -77,7 +77,7 @@ void store_close(struct store *store)
     database_close(store->database);
     if (store->lock_file >= 0)
         close(store->lock_file);
-    table_free(&store->unsettled);
+    table_free(&store->files_in_progress);
     free(store);
 }
 
@@ -111,19 +111,19 @@ bool store_file_path(const struct store *store, const char *name, char out[PATH_
     return file_path(out, err, "%s/adapters/%s", store->directory, name);
 }
 
-bool store_new_file(struct store *store, char name[STORE_FILE_NAME_SIZE], struct error *err)
+bool store_begin_file(struct store *store, char name[STORE_FILE_NAME_SIZE], struct error *err)
 {
     text_copy(name, STORE_FILE_NAME_SIZE, secret_hex(16).text);
     pthread_mutex_lock(&store->lock);
-    bool ok = table_add(&store->unsettled, name, name, err);
+    bool ok = table_add(&store->files_in_progress, name, name, err);
     pthread_mutex_unlock(&store->lock);
     return ok;
 }
 
-void store_settle_file(struct store *store, const char *name)
+void store_end_file(struct store *store, const char *name)
 {
     pthread_mutex_lock(&store->lock);
-    table_remove(&store->unsettled, name);
+    table_remove(&store->files_in_progress, name);
     pthread_mutex_unlock(&store->lock);
     store_sweep(store);
 }
@@ -163,7 +163,7 @@ void store_sweep(struct store *store)
     for (struct dirent *file; folder && (file = readdir(folder));) {
         char name[STORE_FILE_NAME_SIZE]; /* a draft counts as its file */
         text_format(name, sizeof name, "%.*s", (int)strcspn(file->d_name, "."), file->d_name);
-        if (name[0] && !table_get(&named, name) && !table_get(&store->unsettled, name))
+        if (name[0] && !table_get(&named, name) && !table_get(&store->files_in_progress, name))
             (void)unlinkat(dirfd(folder), file->d_name, 0);
     }
     pthread_mutex_unlock(&store->lock);

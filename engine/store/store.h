@@ -35,10 +35,10 @@ const char *store_admin_key(const struct store *store);
 bool store_read_port(struct store *store, int *port, struct error *err);
 bool store_write_port(struct store *store, int port, struct error *err);
 
-/* Names a file that is about to be written, and spares it from sweeping until store_settle_file. By then, a row that
+/* Names a file that is about to be written, and spares it from sweeping until store_end_file. By then, a row that
  * names it has been committed, or else it is swept away with the files that such a row replaced. */
-bool store_new_file(struct store *store, char name[STORE_FILE_NAME_SIZE], struct error *err);
-void store_settle_file(struct store *store, const char *name);
+bool store_begin_file(struct store *store, char name[STORE_FILE_NAME_SIZE], struct error *err);
+void store_end_file(struct store *store, const char *name);
 bool store_file_path(const struct store *store, const char *name, char out[PATH_MAX], struct error *err);
 
 /* Forgets expired checkpoints, and removes the files that no row names. A failure only leaves them for next time. */

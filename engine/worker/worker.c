@@ -2,8 +2,8 @@
 
 #include "base/text.h"
 #include "collectives/message.h"
-#include "engine/worker/shelf.h"
-#include "engine/worker/streams.h"
+#include "engine/worker/adapter_table.h"
+#include "engine/worker/transfer.h"
 #include "model/sample/decoder.h"
 #include "model/train/trainer.h"
 
@@ -16,7 +16,7 @@ struct worker {
     const struct worker_options *options;
     struct model *model; /* NULL while it is parked */
     struct decoder *decoder;
-    struct shelf shelf;
+    struct adapter_table adapters;
     struct communicator *awake; /* the group's ranks that are not parked; they all end it in the same command */
     uint64_t fingerprint;
     struct exports exports;
@@ -29,18 +29,18 @@ struct worker {
 
 static bool create(struct worker *worker, const struct command *command, struct reply *reply)
 {
-    struct adapter *adapter = shelf_add(&worker->shelf, worker->model, command->adapter, &command->create.lora,
-                                        command->create.trainable, &reply->error);
+    struct adapter *adapter = adapter_table_add(&worker->adapters, worker->model, command->adapter,
+                                                &command->create.lora, command->create.trainable, &reply->error);
     if (adapter && adapter->trainable)
         adapter_randomize(adapter, command->create.seed);
     return adapter != NULL;
 }
 
-static bool freeze(struct worker *worker, const struct command *command, struct reply *reply)
+static bool copy_weights(struct worker *worker, const struct command *command, struct reply *reply)
 {
-    const struct adapter *source = shelf_get(&worker->shelf, command->source);
+    const struct adapter *source = adapter_table_get(&worker->adapters, command->source);
     struct adapter *copy =
-        shelf_add(&worker->shelf, worker->model, command->adapter, &source->config, false, &reply->error);
+        adapter_table_add(&worker->adapters, worker->model, command->adapter, &source->config, false, &reply->error);
     if (!copy)
         return false;
     copy->device->copy(copy->device, copy->arrays, source->arrays, copy->count * sizeof(float));
@@ -51,7 +51,7 @@ static bool freeze(struct worker *worker, const struct command *command, struct 
 static bool drop(struct worker *worker, const struct command *command, struct reply *reply)
 {
     (void)reply;
-    shelf_remove(&worker->shelf, command->adapter);
+    adapter_table_remove(&worker->adapters, command->adapter);
     decoder_forget(worker->decoder, command->adapter);
     return true;
 }
@@ -59,34 +59,34 @@ static bool drop(struct worker *worker, const struct command *command, struct re
 static bool import(struct worker *worker, const struct command *command, struct reply *reply)
 {
     (void)reply;
-    streams_import(worker->options->world, shelf_get(&worker->shelf, command->adapter), command);
+    worker_transfer_import(worker->options->world, adapter_table_get(&worker->adapters, command->adapter), command);
     return true;
 }
 
 static bool export(struct worker *worker, const struct command *command, struct reply *reply)
 {
-    return streams_export(&worker->exports, worker->options->world, shelf_get(&worker->shelf, command->adapter),
-                          command, &reply->error);
+    return worker_transfer_export(&worker->exports, worker->options->world,
+                                  adapter_table_get(&worker->adapters, command->adapter), command, &reply->error);
 }
 
 static bool step(struct worker *worker, const struct command *command, struct reply *reply)
 {
-    reply->gradient_norm = optimizer_step(shelf_get(&worker->shelf, command->adapter), &command->step.settings,
-                                          command->step.number, worker->awake);
+    reply->gradient_norm = optimizer_step(adapter_table_get(&worker->adapters, command->adapter),
+                                          &command->step.settings, command->step.number, worker->awake);
     return true;
 }
 
 static bool discard(struct worker *worker, const struct command *command, struct reply *reply)
 {
     (void)reply;
-    optimizer_discard_gradient(shelf_get(&worker->shelf, command->adapter));
+    optimizer_discard_gradient(adapter_table_get(&worker->adapters, command->adapter));
     return true;
 }
 
-static bool finish(struct worker *worker, const struct command *command, struct reply *reply)
+static bool finish_exports(struct worker *worker, const struct command *command, struct reply *reply)
 {
     (void)command, (void)reply;
-    streams_finish_exports(&worker->exports);
+    worker_transfer_finish_exports(&worker->exports);
     return true;
 }
 
@@ -94,17 +94,17 @@ static bool train(struct worker *worker, const struct command *command, struct r
 {
     struct adapter_datums inputs[command->train.count];
     for (int i = 0; i < command->train.count; i++) {
-        const struct train_order *order = &command->train.orders[i];
-        inputs[i] = (struct adapter_datums){shelf_get(&worker->shelf, order->adapter), &order->training};
-        for (int j = 0; j < order->training.datum_count; j++)
-            reply->logprob_count += datum_target_count(&order->training.datums[j]);
+        const struct train_item *item = &command->train.items[i];
+        inputs[i] = (struct adapter_datums){adapter_table_get(&worker->adapters, item->adapter), &item->training};
+        for (int j = 0; j < item->training.datum_count; j++)
+            reply->logprob_count += datum_target_count(&item->training.datums[j]);
     }
     struct memory_pool *pool = &worker->model->pool;
     pool->refused = 0;
     memory_pool_allow_overdraft(pool, command->train.may_overdraw);
     reply->logprobs = trainer_run(worker->model, inputs, command->train.count, &worker->arena, &reply->error);
     memory_pool_allow_overdraft(pool, false);
-    reply->shortage = (struct shortage){pool->refused > 0, pool->capacity - MIN(pool->refused, pool->capacity)};
+    reply->shortage = (struct memory_shortage){pool->refused > 0, pool->capacity - MIN(pool->refused, pool->capacity)};
     return reply->logprobs != NULL;
 }
 
@@ -115,13 +115,14 @@ static bool decode(struct worker *worker, const struct command *command, struct 
                                 sizeof *reply->outcomes, &reply->error);
     if (!reply->outcomes)
         world_abort("%s", reply->error.message);
-    for (const struct decode_order *order = command->decode.orders;
-         order < command->decode.orders + command->decode.count; order++) {
-        struct decode_outcome refusal = {.id = order->job.id, .result.kind = RESULT_FAILED};
-        if (order->cancels)
-            decoder_cancel(worker->decoder, order->job.id);
-        else if (!decoder_add(worker->decoder, &order->job,
-                              order->adapter ? shelf_get(&worker->shelf, order->adapter) : NULL, &refusal.result.error))
+    for (const struct decode_item *item = command->decode.items; item < command->decode.items + command->decode.count;
+         item++) {
+        struct decode_outcome refusal = {.id = item->request.id, .result.kind = RESULT_FAILED};
+        if (item->cancels)
+            decoder_cancel(worker->decoder, item->request.id);
+        else if (!decoder_add(worker->decoder, &item->request,
+                              item->adapter ? adapter_table_get(&worker->adapters, item->adapter) : NULL,
+                              &refusal.result.error))
             reply->outcomes[reply->outcome_count++] = refusal;
     }
     decoder_run(worker->decoder, &worker->finished);
@@ -139,11 +140,11 @@ static int own_replica(const struct worker *worker)
     return communicator_rank(worker->options->group) / communicator_size(worker->options->replica);
 }
 
-static bool fold(struct worker *worker, const struct command *command, struct reply *reply)
+static bool reduce(struct worker *worker, const struct command *command, struct reply *reply)
 {
     (void)reply;
-    bool keeps = own_replica(worker) == command->keeper && communicator_rank(worker->options->replica) == 0;
-    optimizer_reduce_gradient(shelf_get(&worker->shelf, command->adapter), worker->awake, keeps);
+    bool is_root = own_replica(worker) == command->root && communicator_rank(worker->options->replica) == 0;
+    optimizer_reduce_gradient(adapter_table_get(&worker->adapters, command->adapter), worker->awake, is_root);
     return true;
 }
 
@@ -162,22 +163,22 @@ static struct communicator *join_replicas(struct worker *worker, int leader, con
     return communicator_subset(worker->options->group, ranks, listed);
 }
 
-static bool regroup(struct worker *worker, const struct command *command, struct reply *reply)
+static bool set_awake(struct worker *worker, const struct command *command, struct reply *reply)
 {
     (void)reply;
-    const int *replicas = command->regroup.replicas, newcomer = command->regroup.newcomer;
+    const int *replicas = command->awake.replicas, newcomer = command->awake.newcomer;
     bool stays = false;
-    for (int i = 0; i < command->regroup.count; i++)
+    for (int i = 0; i < command->awake.count; i++)
         stays = stays || replicas[i] == own_replica(worker);
     communicator_destroy(worker->awake);
-    worker->awake = stays ? join_replicas(worker, -1, replicas, command->regroup.count) : NULL;
-    if (newcomer < 0 || command->regroup.count == 1)
+    worker->awake = stays ? join_replicas(worker, -1, replicas, command->awake.count) : NULL;
+    if (newcomer < 0 || command->awake.count == 1)
         return true;
-    int giver = replicas[replicas[0] == newcomer];
+    int source = replicas[replicas[0] == newcomer];
     if (own_replica(worker) == newcomer ||
-        (own_replica(worker) == giver && communicator_rank(worker->options->replica) == 0)) {
-        struct communicator *ranks = join_replicas(worker, giver, &newcomer, 1);
-        shelf_share(&worker->shelf, worker->model, ranks);
+        (own_replica(worker) == source && communicator_rank(worker->options->replica) == 0)) {
+        struct communicator *ranks = join_replicas(worker, source, &newcomer, 1);
+        adapter_table_broadcast(&worker->adapters, worker->model, ranks);
         communicator_destroy(ranks);
     }
     return true;
@@ -186,7 +187,7 @@ static bool regroup(struct worker *worker, const struct command *command, struct
 static void unload(struct worker *worker)
 {
     decoder_destroy(worker->decoder);
-    shelf_clear(&worker->shelf);
+    adapter_table_clear(&worker->adapters);
     model_destroy(worker->model);
     worker->decoder = NULL;
     worker->model = NULL;
@@ -222,7 +223,7 @@ static bool park(struct worker *worker, const struct command *command, struct re
     return collective_agree(worker->options->replica, true, &reply->error);
 }
 
-static void describe_device(const struct device *device, struct description *out)
+static void describe_device(const struct device *device, struct device_description *out)
 {
     out->text[0] = '\0';
     if (device && device->describe)
@@ -232,10 +233,10 @@ static void describe_device(const struct device *device, struct description *out
 /* The head has held the first description against those of the other replicas. */
 static bool check_device(const struct worker *worker, struct error *err)
 {
-    struct description now;
-    struct difference difference;
+    struct device_description now;
+    struct device_difference difference;
     describe_device(worker->options->model.device, &now);
-    return !descriptions_differ(&now, &worker->report->loaded, &difference) ||
+    return !device_descriptions_differ(&now, &worker->report->loaded, &difference) ||
            fail(err, ERROR_SERVER, "rank %d on %s now has %s where its group has %s, so its results would differ",
                 communicator_rank(worker->options->world), worker->report->host, difference.one, difference.other);
 }
@@ -254,21 +255,21 @@ static const struct {
     bool (*perform)(struct worker *worker, const struct command *command, struct reply *reply);
     bool one_reply_for_replica;
 } handlers[] = {
-    [COMMAND_CREATE] = {create},   [COMMAND_FREEZE] = {freeze},     [COMMAND_DROP] = {drop},
-    [COMMAND_IMPORT] = {import},   [COMMAND_STEP] = {step},         [COMMAND_DISCARD] = {discard},
-    [COMMAND_EXIT] = {finish},     [COMMAND_TRAIN] = {train, true}, [COMMAND_DECODE] = {decode, true},
-    [COMMAND_EXPORT] = {export},   [COMMAND_FOLD] = {fold},         [COMMAND_REGROUP] = {regroup},
-    [COMMAND_PARK] = {park, true}, [COMMAND_WAKE] = {wake, true},
+    [COMMAND_CREATE] = {create},       [COMMAND_COPY] = {copy_weights}, [COMMAND_DROP] = {drop},
+    [COMMAND_IMPORT] = {import},       [COMMAND_STEP] = {step},         [COMMAND_DISCARD] = {discard},
+    [COMMAND_EXIT] = {finish_exports}, [COMMAND_TRAIN] = {train, true}, [COMMAND_DECODE] = {decode, true},
+    [COMMAND_EXPORT] = {export},       [COMMAND_REDUCE] = {reduce},     [COMMAND_SET_AWAKE] = {set_awake},
+    [COMMAND_PARK] = {park, true},     [COMMAND_WAKE] = {wake, true},
 };
 
-static void send_reply(const struct worker *worker, int ticket, struct reply *reply)
+static void send_reply(const struct worker *worker, int tag, struct reply *reply)
 {
     struct buffer bytes = {0};
     struct error err;
     struct codec writer = codec_writer(&bytes, &err);
     if (!reply_codec(&writer, reply))
         world_abort("cannot reply to the head: %s", err.message);
-    message_send(worker->options->world, 0, ticket, bytes.data, bytes.size);
+    message_send(worker->options->world, 0, tag, bytes.data, bytes.size);
     buffer_free(&bytes);
 }
 
@@ -284,8 +285,8 @@ static enum command_kind serve_one_command(struct worker *worker)
 
     reply.failed = !handlers[command.kind].perform(worker, &command, &reply);
     if (!handlers[command.kind].one_reply_for_replica || communicator_rank(worker->options->replica) == 0)
-        send_reply(worker, command.ticket, &reply);
-    streams_send_exports(&worker->exports);
+        send_reply(worker, command.tag, &reply);
+    worker_transfer_send_exports(&worker->exports);
 
     decode_job_list_destroy(&worker->finished);
     arena_free(&worker->arena);

@@ -5,22 +5,22 @@
 
 #define REPLICAS 4
 
-static bool make_move(struct scaling *scaling, double now)
+static bool apply_action(struct scaling *scaling, double now)
 {
-    struct move move = scaling_next(scaling, now);
-    struct replica *replica = &scaling->replicas[move.replica];
+    struct scaling_action action = scaling_next(scaling, now);
+    struct replica *replica = &scaling->replicas[action.replica];
     int active = scaling_count(scaling, REPLICA_ACTIVE);
-    if (move.kind == MOVE_NONE)
+    if (action.kind == SCALING_NONE)
         return false;
-    if (move.kind == MOVE_PARK)
-        assert_true(replica->state == REPLICA_DRAINING && !replica->busy && !replica->holders &&
+    if (action.kind == SCALING_PARK)
+        assert_true(replica->state == REPLICA_DRAINING && !replica->busy && !replica->runs_with_gradient &&
                     (active > 0 || !scaling->adapters));
-    if (move.kind == MOVE_DRAIN)
-        assert_true(active > MAX(MIN(scaling->least, scaling->most), scaling->admitted) &&
-                    (!replica->busy || active > scaling->most));
-    replica->state = move.kind == MOVE_PARK    ? REPLICA_PARKED
-                     : move.kind == MOVE_DRAIN ? REPLICA_DRAINING
-                                               : REPLICA_ACTIVE;
+    if (action.kind == SCALING_DRAIN)
+        assert_true(active > MAX(MIN(scaling->min_active, scaling->max_active), scaling->admitted) &&
+                    (!replica->busy || active > scaling->max_active));
+    replica->state = action.kind == SCALING_PARK    ? REPLICA_PARKED
+                     : action.kind == SCALING_DRAIN ? REPLICA_DRAINING
+                                                    : REPLICA_ACTIVE;
     replica->since = now;
     return true;
 }
@@ -31,21 +31,21 @@ TEST(nothing_in_use_parks_and_the_replicas_settle_at_what_is_needed)
     struct scaling scaling = {replicas, REPLICAS, .idle_timeout = 10};
     for (int now = 0; now < 20000; now += 5) {
         bool quiet = now % 100 >= 70;
-        scaling.least = quiet ? scaling.least : unit_between(0, 2);
-        scaling.most = quiet ? scaling.most : unit_between(1, REPLICAS);
+        scaling.min_active = quiet ? scaling.min_active : unit_between(0, 2);
+        scaling.max_active = quiet ? scaling.max_active : unit_between(1, REPLICAS);
         scaling.admitted = quiet ? scaling.admitted : unit_between(0, 1) * unit_between(0, REPLICAS);
         scaling.wanted = quiet ? 0 : unit_between(0, 1) * unit_between(0, REPLICAS + 1);
         scaling.adapters = !quiet && scaling_count(&scaling, REPLICA_PARKED) < REPLICAS && unit_between(0, 1);
         for (struct replica *replica = replicas; replica < replicas + REPLICAS; replica++) {
             replica->busy = !quiet && replica->state != REPLICA_PARKED && unit_between(0, 2) == 0;
-            replica->holders = !quiet && replica->state != REPLICA_PARKED && unit_between(0, 2) == 0;
+            replica->runs_with_gradient = !quiet && replica->state != REPLICA_PARKED && unit_between(0, 2) == 0;
         }
-        for (int moves = 0; make_move(&scaling, now); moves++)
-            assert_true(moves < 3 * REPLICAS);
+        for (int actions = 0; apply_action(&scaling, now); actions++)
+            assert_true(actions < 3 * REPLICAS);
         assert_true(scaling_count(&scaling, REPLICA_ACTIVE) > 0 || scaling.wanted == 0);
         if (now % 100 == 95) {
             assert_int_equal(scaling_count(&scaling, REPLICA_ACTIVE),
-                             MAX(MIN(scaling.least, scaling.most), scaling.admitted));
+                             MAX(MIN(scaling.min_active, scaling.max_active), scaling.admitted));
             assert_int_equal(scaling_count(&scaling, REPLICA_DRAINING), 0);
         }
     }

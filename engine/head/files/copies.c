@@ -13,8 +13,8 @@ bool copies_make(struct engine *engine, const struct tenant *tenant, const char 
     struct run_record run;
     if (!records_find_checkpoint(engine->store, tenant->name, source, &checkpoint, &run, err))
         return false;
-    struct secret_text mark = request ? secret_hash(request, secret_hash(source, tenant->name).text) : secret_hex(12);
-    text_format(run.id, sizeof run.id, "%.24s:copy:0", mark.text);
+    struct secret_text unique = request ? secret_hash(request, secret_hash(source, tenant->name).text) : secret_hex(12);
+    text_format(run.id, sizeof run.id, "%.24s:copy:0", unique.text);
     text_copy(run.tenant, sizeof run.tenant, tenant->name);
     run.session[0] = '\0';
     text_format(checkpoint.path, sizeof checkpoint.path, "tinker://%s/%s%s", run.id,

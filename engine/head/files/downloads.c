@@ -7,76 +7,77 @@
 #include <stdlib.h>
 #include <string.h>
 
-struct outgoing { /* NOLINT(clang-analyzer-optin.performance.Padding): the source has to come first */
-    struct stream source;
+struct weights_stream { /* NOLINT(clang-analyzer-optin.performance.Padding): the source has to come first */
+    struct stream stream;
     const struct model_config *model;
     struct adapter_reader reader;
-    struct buffer header, held;
+    struct buffer header, floats;
     struct peft_factor factor;
 };
 
-static bool more_weights(struct stream *source, struct buffer *out, struct error *err)
+static bool more_weights(struct stream *stream, struct buffer *out, struct error *err)
 {
-    struct outgoing *weights = (struct outgoing *)source;
+    struct weights_stream *weights = (struct weights_stream *)stream;
     struct peft_factor factor = weights->factor;
     size_t size = peft_factor_floats(&factor) * sizeof(float);
-    weights->held.size = 0;
+    weights->floats.size = 0;
     if (!buffer_append(out, weights->header.data, weights->header.size, err) ||
-        !buffer_extend(&weights->held, size, err) ||
-        !adapter_reader_take(&weights->reader, weights->held.data, size, err))
+        !buffer_extend(&weights->floats, size, err) ||
+        !adapter_reader_read(&weights->reader, weights->floats.data, size, err))
         return false;
     weights->header.size = 0;
     if (!peft_next_factor(weights->model, &weights->reader.header.lora, &weights->factor) &&
         !adapter_reader_verify(&weights->reader, err))
         return false;
-    void *place = buffer_extend(out, size, err);
-    if (place)
-        peft_export_factor(&factor, (const float *)weights->held.data, place);
-    return place != NULL;
+    void *end = buffer_extend(out, size, err);
+    if (end)
+        peft_export_factor(&factor, (const float *)weights->floats.data, end);
+    return end != NULL;
 }
 
-static void destroy_weights(struct stream *source)
+static void destroy_weights(struct stream *stream)
 {
-    struct outgoing *weights = (struct outgoing *)source;
+    struct weights_stream *weights = (struct weights_stream *)stream;
     adapter_reader_close(&weights->reader);
     buffer_free(&weights->header);
-    buffer_free(&weights->held);
+    buffer_free(&weights->floats);
     free(weights);
 }
 
 static struct group *group_of(struct engine *engine, const struct run_record *run, struct error *err)
 {
-    return admission_choose(engine, &(struct wish){NULL, run->fingerprint, "the checkpoint", run->base_model}, err);
+    return admission_choose_group(
+        engine, &(struct group_constraints){NULL, run->fingerprint, "the checkpoint", run->base_model}, err);
 }
 
 static struct stream *open_weights(struct engine *engine, const struct checkpoint_record *checkpoint,
                                    const struct run_record *run, struct error *err)
 {
     struct group *group = group_of(engine, run, err);
-    struct outgoing *weights = group ? aligned_alloc(_Alignof(struct outgoing), sizeof *weights) : NULL;
+    struct weights_stream *weights = group ? aligned_alloc(_Alignof(struct weights_stream), sizeof *weights) : NULL;
     if (group && !weights)
         error_set(err, ERROR_SERVER, "out of memory");
     if (!weights)
         return NULL;
-    *weights = (struct outgoing){{0, more_weights, destroy_weights}, &group->model->config};
+    *weights = (struct weights_stream){{0, more_weights, destroy_weights}, &group->model->config};
     const struct adapter_header *header = &weights->reader.header;
     if (!transfer_open(group, checkpoint->file, &weights->reader, err) ||
         !peft_header(weights->model, &header->lora, &weights->header, err)) {
-        destroy_weights(&weights->source);
+        destroy_weights(&weights->stream);
         return NULL;
     }
     peft_next_factor(weights->model, &header->lora, &weights->factor);
-    weights->source.size = weights->header.size + header->count * sizeof(float);
-    return &weights->source;
+    weights->stream.size = weights->header.size + header->count * sizeof(float);
+    return &weights->stream;
 }
 
 static struct stream *open_config(struct engine *engine, const struct run_record *run, struct error *err)
 {
     const struct group *group = group_of(engine, run, err);
     char *text = group ? peft_config_text(&group->model->config, &run->lora, run->base_model, err) : NULL;
-    struct stream *source = text ? stream_of_text(text, err) : NULL;
+    struct stream *stream = text ? stream_of_text(text, err) : NULL;
     free(text);
-    return source;
+    return stream;
 }
 
 struct stream *downloads_open(struct engine *engine, const struct checkpoint_record *checkpoint,

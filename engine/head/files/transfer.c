@@ -11,11 +11,11 @@ bool transfer_begin_export(struct group *group, uint64_t adapter, const struct l
 {
     const struct served_model *model = group->model;
     *out = (struct export){
-        .ticket = workers_new_ticket(),
+        .tag = workers_new_tag(),
         .header = {steps < 0 ? 1 : WITH_OPTIMIZER, lora_parameter_count(&model->config, lora), MAX(steps, 0),
                    model->fingerprint, *lora},
     };
-    struct command command = {COMMAND_EXPORT, out->ticket, adapter, .arrays = out->header.arrays};
+    struct command command = {COMMAND_EXPORT, out->tag, adapter, .arrays = out->header.arrays};
     struct call call;
     return workers_begin_call(group->workers, ONE_AWAKE_WORKER, &command, &call, err) &&
            workers_collect(group->workers, &call, 1, NULL, err);
@@ -26,12 +26,12 @@ bool transfer_write_export(struct group *group, const struct export *export, cha
 {
     char path[PATH_MAX];
     struct adapter_writer writer = {0};
-    if (store_new_file(group->engine->store, file, err) && store_file_path(group->engine->store, file, path, err))
+    if (store_begin_file(group->engine->store, file, err) && store_file_path(group->engine->store, file, path, err))
         adapter_writer_open(&writer, path, &export->header, err);
     /* The worker sends it all, whatever becomes of the file. */
     struct buffer chunk = {0};
     for (size_t left = adapter_header_payload(&export->header); left > 0; left -= chunk.size) {
-        workers_receive_chunk(group->workers, export->ticket, &chunk);
+        workers_receive_chunk(group->workers, export->tag, &chunk);
         adapter_writer_add(&writer, chunk.data, chunk.size);
     }
     buffer_free(&chunk);
@@ -54,19 +54,19 @@ bool transfer_open(struct group *group, const char *file, struct adapter_reader 
 bool transfer_import(struct group *group, struct adapter_reader *reader, bool optimizer, uint64_t adapter,
                      struct error *err)
 {
-    struct command command = {COMMAND_IMPORT, workers_new_ticket(), adapter,
+    struct command command = {COMMAND_IMPORT, workers_new_tag(), adapter,
                               .arrays = optimizer ? reader->header.arrays : 1};
     struct call call;
-    void *chunk = memory_new(STREAM_CHUNK, 1, err);
+    void *chunk = memory_new(TRANSFER_CHUNK, 1, err);
     if (!chunk || !workers_begin_call(group->workers, AWAKE_WORKERS, &command, &call, err)) {
         free(chunk);
         return false;
     }
     bool ok = true;
     for (size_t left = (size_t)command.arrays * reader->header.count * sizeof(float); ok && left > 0;
-         left -= MIN(left, STREAM_CHUNK)) {
-        ok = adapter_reader_take(reader, chunk, MIN(left, STREAM_CHUNK), err);
-        workers_send_chunk(group->workers, &call, chunk, ok ? MIN(left, STREAM_CHUNK) : 0);
+         left -= MIN(left, TRANSFER_CHUNK)) {
+        ok = adapter_reader_read(reader, chunk, MIN(left, TRANSFER_CHUNK), err);
+        workers_send_chunk(group->workers, &call, chunk, ok ? MIN(left, TRANSFER_CHUNK) : 0);
     }
     free(chunk);
     ok = workers_collect(group->workers, &call, call.count, NULL, err) && ok;

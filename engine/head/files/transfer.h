@@ -10,7 +10,7 @@ struct group;
 /* An adapter that a worker has copied, and is waiting to send. It may change on the workers meanwhile. */
 struct export
 {
-    int ticket;
+    int tag;
     struct adapter_header header;
 };
 

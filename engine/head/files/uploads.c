@@ -11,9 +11,9 @@
 #include <sys/stat.h>
 #include <time.h>
 
-#define ANNOUNCEMENT "announcement.json"
-#define ANNOUNCEMENT_FORMAT "{ss ss ss si sb sb sb}"
-#define MOST_OPEN 64
+#define MANIFEST "announcement.json"
+#define MANIFEST_FORMAT "{ss ss ss si sb sb sb}"
+#define MAX_OPEN_UPLOADS 64
 
 bool uploads_file_path(struct engine *engine, const char *id, const char *name, char out[PATH_MAX], struct error *err)
 {
@@ -50,21 +50,23 @@ bool uploads_start(struct engine *engine, const struct tenant *tenant, const cha
                    const struct lora_config *lora, const char *project, struct upload *out, struct error *err)
 {
     const struct group *group =
-        lora_check(lora, err) ? admission_choose(engine, &(struct wish){.model = base_model}, err) : NULL;
+        lora_check(lora, err) ? admission_choose_group(engine, &(struct group_constraints){.model = base_model}, err)
+                              : NULL;
     if (!group)
         return false;
-    if (sweep(engine) >= MOST_OPEN)
-        return fail(err, ERROR_USER, "%d uploads have been started and not finished: try again later", MOST_OPEN);
+    if (sweep(engine) >= MAX_OPEN_UPLOADS)
+        return fail(err, ERROR_USER, "%d uploads have been started and not finished: try again later",
+                    MAX_OPEN_UPLOADS);
     text_copy(out->id, sizeof out->id, secret_hex(UPLOAD_ID_SIZE / 2).text);
     out->largest_file = lora_parameter_count(&group->model->config, lora) * sizeof(float) + 16 * MIB;
-    json_t *announcement = json_pack(ANNOUNCEMENT_FORMAT, "tenant", tenant->name, "base_model", base_model, "project",
-                                     project ? project : "", "rank", lora->rank, "attention", lora->train_attention,
-                                     "mlp", lora->train_mlp, "unembed", lora->train_unembed);
-    char path[PATH_MAX], *text = announcement ? json_dumps(announcement, 0) : NULL;
+    json_t *manifest = json_pack(MANIFEST_FORMAT, "tenant", tenant->name, "base_model", base_model, "project",
+                                 project ? project : "", "rank", lora->rank, "attention", lora->train_attention, "mlp",
+                                 lora->train_mlp, "unembed", lora->train_unembed);
+    char path[PATH_MAX], *text = manifest ? json_dumps(manifest, 0) : NULL;
     bool ok = (text || fail(err, ERROR_SERVER, "out of memory")) && uploads_file_path(engine, out->id, "", path, err) &&
-              file_make_directory(path, 0700, err) && uploads_file_path(engine, out->id, ANNOUNCEMENT, path, err) &&
+              file_make_directory(path, 0700, err) && uploads_file_path(engine, out->id, MANIFEST, path, err) &&
               file_write(path, text, 0600, err);
-    json_decref(announcement);
+    json_decref(manifest);
     free(text);
     return ok;
 }
@@ -72,17 +74,17 @@ bool uploads_start(struct engine *engine, const struct tenant *tenant, const cha
 static bool write_factors(const struct safetensors *file, const struct model_config *model,
                           const struct lora_config *lora, float scale, struct adapter_writer *writer, struct error *err)
 {
-    struct buffer held = {0};
+    struct buffer floats = {0};
     size_t count = 0;
     bool ok = true;
     for (struct peft_factor factor = {0}; ok && peft_next_factor(model, lora, &factor); count++) {
-        held.size = 0;
-        ok = buffer_extend(&held, peft_factor_floats(&factor) * sizeof(float), err) &&
-             peft_import_factor(file, &factor, scale, (float *)held.data, err);
+        floats.size = 0;
+        ok = buffer_extend(&floats, peft_factor_floats(&factor) * sizeof(float), err) &&
+             peft_import_factor(file, &factor, scale, (float *)floats.data, err);
         if (ok)
-            adapter_writer_add(writer, held.data, held.size);
+            adapter_writer_add(writer, floats.data, floats.size);
     }
-    buffer_free(&held);
+    buffer_free(&floats);
     return ok && (safetensors_count(file) == count ||
                   fail(err, ERROR_USER, PEFT_WEIGHTS " has %zu tensors, and lora_config accounts for only %zu",
                        safetensors_count(file), count));
@@ -99,7 +101,7 @@ static bool convert(const struct group *group, const char *id, const struct run_
         !peft_read_config(folder, &run->lora, &scale, err))
         return false;
     struct safetensors *file = safetensors_open_file(weights, err);
-    bool ok = file && store_new_file(engine->store, checkpoint->file, err) &&
+    bool ok = file && store_begin_file(engine->store, checkpoint->file, err) &&
               store_file_path(engine->store, checkpoint->file, path, err);
     if (ok) {
         struct adapter_header header = {1, lora_parameter_count(&group->model->config, &run->lora), 0, run->fingerprint,
@@ -108,7 +110,7 @@ static bool convert(const struct group *group, const char *id, const struct run_
         adapter_writer_open(&writer, path, &header, err);
         ok = write_factors(file, &group->model->config, &run->lora, scale, &writer, err);
         if (!ok && writer.open)
-            atomic_file_discard(&writer.draft);
+            atomic_file_discard(&writer.file);
         ok = ok && adapter_writer_commit(&writer);
         checkpoint->size = (int64_t)adapter_file_size(&header);
     }
@@ -116,16 +118,16 @@ static bool convert(const struct group *group, const char *id, const struct run_
     return ok;
 }
 
-static bool take_in(struct engine *engine, const struct tenant *tenant, const char *id, json_t *announcement,
-                    struct run_record *run, struct checkpoint_record *checkpoint, struct error *err)
+static bool import_upload(struct engine *engine, const struct tenant *tenant, const char *id, json_t *manifest,
+                          struct run_record *run, struct checkpoint_record *checkpoint, struct error *err)
 {
     const char *owner, *base_model, *project;
     int trains[3];
-    if (json_unpack(announcement, ANNOUNCEMENT_FORMAT, "tenant", &owner, "base_model", &base_model, "project", &project,
-                    "rank", &run->lora.rank, "attention", &trains[0], "mlp", &trains[1], "unembed", &trains[2]) != 0 ||
+    if (json_unpack(manifest, MANIFEST_FORMAT, "tenant", &owner, "base_model", &base_model, "project", &project, "rank",
+                    &run->lora.rank, "attention", &trains[0], "mlp", &trains[1], "unembed", &trains[2]) != 0 ||
         !text_equal(owner, tenant->name))
         return fail(err, ERROR_NOT_FOUND, "the upload %.40s has expired, or never was", id);
-    const struct group *group = admission_choose(engine, &(struct wish){.model = base_model}, err);
+    const struct group *group = admission_choose_group(engine, &(struct group_constraints){.model = base_model}, err);
     if (!group)
         return false;
     run->lora = (struct lora_config){run->lora.rank, trains[0], trains[1], trains[2]};
@@ -135,7 +137,7 @@ static bool take_in(struct engine *engine, const struct tenant *tenant, const ch
     text_copy(run->base_model, sizeof run->base_model, base_model);
     bool ok = convert(group, id, run, checkpoint, err) &&
               records_add_copy(engine->store, run, project, NULL, checkpoint, err);
-    store_settle_file(engine->store, checkpoint->file);
+    store_end_file(engine->store, checkpoint->file);
     return ok;
 }
 
@@ -151,12 +153,11 @@ bool uploads_finish(struct engine *engine, const struct tenant *tenant, const ch
     if (records_find_checkpoint(engine->store, tenant->name, path, &checkpoint, &run, err))
         return true;
     text_copy(checkpoint.path, sizeof checkpoint.path, path);
-    json_t *announcement = well_formed && uploads_file_path(engine, id, "", folder, err)
-                               ? json_file_read(folder, ANNOUNCEMENT, err)
-                               : NULL;
-    bool ok = take_in(engine, tenant, id, announcement, &run, &checkpoint, err);
+    json_t *manifest =
+        well_formed && uploads_file_path(engine, id, "", folder, err) ? json_file_read(folder, MANIFEST, err) : NULL;
+    bool ok = import_upload(engine, tenant, id, manifest, &run, &checkpoint, err);
     if (ok)
         file_remove_tree(folder);
-    json_decref(announcement);
+    json_decref(manifest);
     return ok;
 }

@@ -29,47 +29,49 @@ bool engine_check_resources(const char *text, struct error *err)
             fail(err, ERROR_USER, "user_metadata[\"resources\"] may have %d bytes at most", RESOURCES_SIZE - 1));
 }
 
-static void explain_refusal(struct engine *engine, const struct wish *wish, const struct bundle *asked,
-                            struct error *err)
+static void explain_refusal(struct engine *engine, const struct group_constraints *constraints,
+                            const struct bundle *asked, struct error *err)
 {
     char models[400] = "", offers[500] = "";
-    bool served = !wish->model;
+    bool served = !constraints->model;
     for (const struct group *group = engine->groups; group < engine->groups + engine->group_count; group++) {
         for (const char *const *name = group->model->names; *name; name++)
             if (!strstr(models, *name))
                 text_append(models, sizeof models, "%s%s", models[0] ? ", " : "", *name);
-        if (wish->model && !serves(group, wish->model))
+        if (constraints->model && !serves(group, constraints->model))
             continue;
         served = true;
-        if (!wish->fingerprint || wish->fingerprint == group->model->fingerprint)
+        if (!constraints->fingerprint || constraints->fingerprint == group->model->fingerprint)
             text_append(offers, sizeof offers, "; group %s has %s", group->options->name,
-                        bundle_text(&group->budget.total, asked).text);
+                        bundle_text(&group->resource_budget.total, asked).text);
     }
     if (!served)
-        error_set(err, ERROR_USER, "the model \"%.200s\" is not served here; this server has: %s", wish->model, models);
+        error_set(err, ERROR_USER, "the model \"%.200s\" is not served here; this server has: %s", constraints->model,
+                  models);
     else if (!offers[0])
         error_set(err, ERROR_USER, "%s belongs to the base model %s, and this server now has other weights (%s)",
-                  wish->owner, wish->made_for, wish->model ? wish->model : models);
+                  constraints->owner, constraints->made_for, constraints->model ? constraints->model : models);
     else
         error_set(err, ERROR_USER, "no group that serves the model can ever provide %s%s",
                   bundle_text(asked, NULL).text, offers);
 }
 
-struct group *admission_choose(struct engine *engine, const struct wish *wish, struct error *err)
+struct group *admission_choose_group(struct engine *engine, const struct group_constraints *constraints,
+                                     struct error *err)
 {
     struct bundle asked;
-    if (!parse_resources(wish->resources, &asked, err))
+    if (!parse_resources(constraints->resources, &asked, err))
         return NULL;
     struct group *best = NULL;
     int best_score = 0;
     pthread_mutex_lock(&engine->lock);
     for (struct group *group = engine->groups; group < engine->groups + engine->group_count; group++) {
-        if ((wish->model && !serves(group, wish->model)) ||
-            (wish->fingerprint && wish->fingerprint != group->model->fingerprint) ||
-            bundle_holds(&group->budget.total, &asked) == 0)
+        if ((constraints->model && !serves(group, constraints->model)) ||
+            (constraints->fingerprint && constraints->fingerprint != group->model->fingerprint) ||
+            bundle_holds(&group->resource_budget.total, &asked) == 0)
             continue;
-        struct bundle left = budget_left(&group->budget);
-        int score = text_equal(wish->group, group->options->name) ? 3 : bundle_holds(&left, &asked) > 0 ? 2 : 1;
+        struct bundle left = budget_left(&group->resource_budget);
+        int score = text_equal(constraints->group, group->options->name) ? 3 : bundle_holds(&left, &asked) > 0 ? 2 : 1;
         if (score > best_score) {
             best = group;
             best_score = score;
@@ -77,40 +79,41 @@ struct group *admission_choose(struct engine *engine, const struct wish *wish, s
     }
     pthread_mutex_unlock(&engine->lock);
     if (!best)
-        explain_refusal(engine, wish, &asked, err);
+        explain_refusal(engine, constraints, &asked, err);
     return best;
 }
 
-bool admission_claim(struct run *run, struct error *err)
+bool admission_claim_resources(struct run *run, struct error *err)
 {
     struct bundle asked;
     if (!parse_resources(run->record.resources, &asked, err))
         return false;
     pthread_mutex_lock(&run->engine->lock);
-    if (!run->claim)
-        run->claim = manager_request(&run->group->budget.manager, &(struct resource_request){&asked, 1}, err);
-    run->queued = run->claim && !manager_acquire(run->claim);
+    if (!run->resource_claim)
+        run->resource_claim =
+            manager_request(&run->group->resource_budget.manager, &(struct resource_request){&asked, 1}, err);
+    run->queued = run->resource_claim && !manager_acquire(run->resource_claim);
     group_count_admitted(run->group);
     pthread_mutex_unlock(&run->engine->lock);
-    return run->claim != NULL;
+    return run->resource_claim != NULL;
 }
 
 /* While a run waits for room, the one that was used least recently is asked to leave. */
-static void make_room(struct group *group)
+static void request_eviction(struct group *group)
 {
     struct run *run, *oldest = NULL;
-    if (TAILQ_EMPTY(&group->room.manager.waiting))
+    if (TAILQ_EMPTY(&group->memory_budget.manager.waiting))
         return;
     table_foreach (run, &group->engine->runs)
-        if (run->group == group && run->room && !run->queued && (!oldest || run->last_used < oldest->last_used))
+        if (run->group == group && run->memory_claim && !run->queued && (!oldest || run->last_used < oldest->last_used))
             oldest = run;
     if (oldest) {
         oldest->yields = true;
-        tasks_poke(group->engine->tasks, &oldest->task);
+        tasks_wake(group->engine->tasks, &oldest->task);
     }
 }
 
-bool admission_widen_room(struct run *run, struct shortage shortage)
+bool admission_enlarge_claim(struct run *run, struct memory_shortage shortage)
 {
     if (run->shortage.occurred && run->shortage.adapter_limit <= shortage.adapter_limit)
         return false;
@@ -120,28 +123,28 @@ bool admission_widen_room(struct run *run, struct shortage shortage)
 
 /* What a run claims of the adapters' budget: enough for its own adapter, and any part that must stay empty for its
  * passes to fit. A run that needs more than the budget claims all of it, and so may try alone. */
-static size_t room_needed(const struct run *run)
+static size_t memory_needed(const struct run *run)
 {
     size_t budget = run->group->options->adapter_memory;
     size_t kept_empty = run->shortage.occurred ? budget - MIN(run->shortage.adapter_limit, budget) : 0;
     return MIN(group_adapter_memory(run->group, &run->record.lora, true) + kept_empty, budget);
 }
 
-bool admission_enter(struct run *run, bool *admitted, struct error *err)
+bool admission_request(struct run *run, bool *admitted, struct error *err)
 {
     struct group *group = run->group;
-    struct bundle room = {.memory = (int64_t)room_needed(run)};
-    if (!admission_claim(run, err))
+    struct bundle memory = {.memory = (int64_t)memory_needed(run)};
+    if (!admission_claim_resources(run, err))
         return false;
     pthread_mutex_lock(&run->engine->lock);
-    bool ready = manager_ready(run->claim);
-    if (ready && !run->room)
-        run->room = manager_request(&group->room.manager, &(struct resource_request){&room, 1}, err);
-    bool ok = !ready || run->room;
-    *admitted = run->room && manager_acquire(run->room);
+    bool ready = manager_ready(run->resource_claim);
+    if (ready && !run->memory_claim)
+        run->memory_claim = manager_request(&group->memory_budget.manager, &(struct resource_request){&memory, 1}, err);
+    bool ok = !ready || run->memory_claim;
+    *admitted = run->memory_claim && manager_acquire(run->memory_claim);
     run->queued = ok && !*admitted;
     run->last_used = clock_now();
-    make_room(group);
+    request_eviction(group);
     pthread_mutex_unlock(&run->engine->lock);
     return ok;
 }
@@ -151,12 +154,13 @@ void admission_notify(struct group *group)
     struct run *run;
     group_count_admitted(group);
     table_foreach (run, &group->engine->runs)
-        if (run->group == group && run->queued && manager_ready(run->room ? run->room : run->claim))
-            tasks_poke(group->engine->tasks, &run->task);
-    make_room(group);
+        if (run->group == group && run->queued &&
+            manager_ready(run->memory_claim ? run->memory_claim : run->resource_claim))
+            tasks_wake(group->engine->tasks, &run->task);
+    request_eviction(group);
 }
 
-static void give_up(struct run *run, struct claim *_Atomic *claim)
+static void release_claim(struct run *run, struct claim *_Atomic *claim)
 {
     if (!*claim)
         return;
@@ -169,15 +173,15 @@ static void give_up(struct run *run, struct claim *_Atomic *claim)
     pthread_mutex_unlock(&run->engine->lock);
 }
 
-void admission_free_room(struct run *run)
+void admission_release_memory(struct run *run)
 {
-    give_up(run, &run->room);
+    release_claim(run, &run->memory_claim);
 }
 
-void admission_leave(struct run *run)
+void admission_release_all(struct run *run)
 {
-    give_up(run, &run->room);
-    give_up(run, &run->claim);
+    release_claim(run, &run->memory_claim);
+    release_claim(run, &run->resource_claim);
 }
 
 bool engine_is_paused(struct engine *engine, const char *id, struct error *reason)
@@ -186,13 +190,13 @@ bool engine_is_paused(struct engine *engine, const char *id, struct error *reaso
     pthread_mutex_lock(&engine->lock);
     const struct run *run = table_get(&engine->runs, id);
     bool placed = run && run->group;
-    bool queued = placed && run->queued && !run->room && parse_resources(run->record.resources, &asked, reason);
-    bool asleep = placed && run->group->emptying;
+    bool queued = placed && run->queued && !run->memory_claim && parse_resources(run->record.resources, &asked, reason);
+    bool asleep = placed && run->group->no_active_replica;
     if (queued)
         error_set(reason, ERROR_USER, "the run asks for %s; of group %s's %s, other runs hold %s",
                   bundle_text(&asked, NULL).text, run->group->options->name,
-                  bundle_text(&run->group->budget.open, &asked).text,
-                  bundle_text(&run->group->budget.used, &asked).text);
+                  bundle_text(&run->group->resource_budget.open, &asked).text,
+                  bundle_text(&run->group->resource_budget.used, &asked).text);
     else if (asleep)
         error_set(reason, ERROR_USER, "a replica of group %s is waking", run->group->options->name);
     pthread_mutex_unlock(&engine->lock);

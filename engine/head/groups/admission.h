@@ -3,7 +3,7 @@
 
 #include "engine/head/state.h"
 
-struct wish {
+struct group_constraints {
     const char *model;     /* a name that the group must serve, or NULL */
     uint64_t fingerprint;  /* of the weights that it must have, or 0; */
     const char *owner;     /* then, for the message, what belongs to those weights */
@@ -13,20 +13,21 @@ struct wish {
 };
 
 /* Among the groups that could ever grant the wish, the first that could at once, or else the first. */
-struct group *admission_choose(struct engine *engine, const struct wish *wish, struct error *err);
+struct group *admission_choose_group(struct engine *engine, const struct group_constraints *constraints,
+                                     struct error *err);
 
 /* Claims the run's resources, if it has not yet. */
-bool admission_claim(struct run *run, struct error *err);
-void admission_leave(struct run *run);
+bool admission_claim_resources(struct run *run, struct error *err);
+void admission_release_all(struct run *run);
 
 /* The same, and then room for its adapter, which other runs are asked to make. Tells whether it may use the workers. If
  * not, its task is poked when it may. */
-bool admission_enter(struct run *run, bool *admitted, struct error *err);
-void admission_free_room(struct run *run);
+bool admission_request(struct run *run, bool *admitted, struct error *err);
+void admission_release_memory(struct run *run);
 
 /* From its next admission on, the run claims a room that keeps all adapters within the shortage's limit. Returns false
  * if its present room does that already. */
-bool admission_widen_room(struct run *run, struct shortage shortage);
+bool admission_enlarge_claim(struct run *run, struct memory_shortage shortage);
 
 /* With the engine's lock held, after a group's budget has changed. */
 void admission_notify(struct group *group);

@@ -4,16 +4,16 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "engine/head/groups/admission.h"
-#include "engine/head/runs/coaches.h"
+#include "engine/head/runs/train_scheduler.h"
+#include "engine/head/sampling/decode_scheduler.h"
 #include "engine/head/sampling/eviction.h"
-#include "engine/head/sampling/feeders.h"
 #include "engine/head/state.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <sys/param.h>
 
-#define LONGEST_TICK 1.0
+#define MAX_TICK_SECONDS 1.0
 #define SECONDS_AFTER_FAILURE 5
 
 static int active_count(const struct group *group)
@@ -35,17 +35,17 @@ void group_set_busy(struct group *group, int replica, bool busy)
     group->scaling.replicas[replica].since = clock_now();
 }
 
-bool group_is_draining(const struct group *group, const struct crew *crew)
+bool group_is_draining(const struct group *group, const struct replica_set *set)
 {
-    for (int i = 0; i < crew->count; i++)
-        if (group->scaling.replicas[crew->replicas[i]].state == REPLICA_DRAINING)
+    for (int i = 0; i < set->count; i++)
+        if (group->scaling.replicas[set->replicas[i]].state == REPLICA_DRAINING)
             return true;
     return false;
 }
 
 void group_count_admitted(struct group *group)
 {
-    group->scaling.admitted = bundle_takes(&group->budget.used, &group->options->offer);
+    group->scaling.admitted = bundle_takes(&group->resource_budget.used, &group->options->offer);
     pthread_cond_broadcast(&group->changed);
 }
 
@@ -54,7 +54,7 @@ static bool await_active(struct group *group, int wanted, struct error *err)
 {
     const struct scaling *scaling = &group->scaling;
     while (active_count(group) == 0 ||
-           (active_count(group) < MIN(wanted, scaling->most) && scaling_count(scaling, REPLICA_PARKED) > 0)) {
+           (active_count(group) < MIN(wanted, scaling->max_active) && scaling_count(scaling, REPLICA_PARKED) > 0)) {
         if (group->engine->stopping)
             return fail(err, ERROR_SERVER, "the server is stopping");
         group_want(group, wanted);
@@ -63,17 +63,17 @@ static bool await_active(struct group *group, int wanted, struct error *err)
     return true;
 }
 
-bool group_take_crew(struct group *group, int wanted, bool exactly, struct crew *out, struct error *err)
+bool group_acquire_replicas(struct group *group, int wanted, bool exactly, struct replica_set *out, struct error *err)
 {
     struct scaling *scaling = &group->scaling;
-    *out = (struct crew){.replicas = memory_new((size_t)scaling->count, sizeof *out->replicas, err)};
+    *out = (struct replica_set){.replicas = memory_new((size_t)scaling->count, sizeof *out->replicas, err)};
     pthread_mutex_lock(&group->engine->lock);
     bool ok = out->replicas && await_active(group, exactly ? wanted : 1, err), all_busy = true;
     for (int i = 0; ok && i < scaling->count && !(exactly && out->count == wanted); i++) {
         if (scaling->replicas[i].state != REPLICA_ACTIVE)
             continue;
         all_busy = all_busy && scaling->replicas[i].busy;
-        scaling->replicas[i].holders++;
+        scaling->replicas[i].runs_with_gradient++;
         out->replicas[out->count++] = i;
     }
     if (ok && !exactly)
@@ -86,15 +86,15 @@ bool group_take_crew(struct group *group, int wanted, bool exactly, struct crew 
     return ok;
 }
 
-void group_release_crew(struct group *group, struct crew *crew)
+void group_release_replicas(struct group *group, struct replica_set *set)
 {
     pthread_mutex_lock(&group->engine->lock);
-    for (int i = 0; i < crew->count; i++)
-        group->scaling.replicas[crew->replicas[i]].holders--;
-    if (group_is_draining(group, crew))
+    for (int i = 0; i < set->count; i++)
+        group->scaling.replicas[set->replicas[i]].runs_with_gradient--;
+    if (group_is_draining(group, set))
         pthread_cond_broadcast(&group->changed);
-    struct crew released = *crew;
-    *crew = (struct crew){0};
+    struct replica_set released = *set;
+    *set = (struct replica_set){0};
     pthread_mutex_unlock(&group->engine->lock);
     free(released.replicas);
 }
@@ -135,47 +135,47 @@ static void set_state(struct group *group, int replica, enum replica_state state
 {
     group->scaling.replicas[replica].state = state;
     group->scaling.replicas[replica].since = clock_now();
-    group->emptying = active_count(group) == 0;
+    group->no_active_replica = active_count(group) == 0;
     log_info("group %s: replica %d is %s", group->options->name, group->options->first_replica + replica,
              replica_state_names[state]);
     pthread_cond_broadcast(&group->changed);
-    pthread_cond_signal(&group->engine->keeper_woken); /* it sees to the runs and samplers that have to move */
-    feeders_reconsider(group->feeders);
+    pthread_cond_signal(&group->engine->housekeeping_wake); /* it sees to the runs and samplers that have to move */
+    decode_scheduler_wake(group->decode_scheduler);
 }
 
 /* It gives up the lock while it waits for the workers. */
-static void make_move(struct group *group, struct move move)
+static void apply_action(struct group *group, struct scaling_action action)
 {
     struct engine *engine = group->engine;
     struct error err;
     bool ok = true;
-    if (move.kind == MOVE_WAKE || move.kind == MOVE_PARK) {
+    if (action.kind == SCALING_WAKE || action.kind == SCALING_PARK) {
         pthread_mutex_unlock(&engine->lock);
-        if (move.kind == MOVE_PARK)
-            workers_park(group->workers, move.replica);
+        if (action.kind == SCALING_PARK)
+            workers_park(group->workers, action.replica);
         else
-            ok = workers_wake(group->workers, move.replica, &err);
+            ok = workers_wake(group->workers, action.replica, &err);
         pthread_mutex_lock(&engine->lock);
     }
     if (ok) {
-        set_state(group, move.replica,
-                  move.kind == MOVE_PARK    ? REPLICA_PARKED
-                  : move.kind == MOVE_DRAIN ? REPLICA_DRAINING
-                                            : REPLICA_ACTIVE);
+        set_state(group, action.replica,
+                  action.kind == SCALING_PARK    ? REPLICA_PARKED
+                  : action.kind == SCALING_DRAIN ? REPLICA_DRAINING
+                                                 : REPLICA_ACTIVE);
         return;
     }
     log_error("group %s: replica %d cannot wake: %s", group->options->name,
-              group->options->first_replica + move.replica, err.message);
+              group->options->first_replica + action.replica, err.message);
     for (double start = clock_now(); !engine->stopping && clock_now() - start < SECONDS_AFTER_FAILURE;)
-        clock_wait(&group->changed, &engine->lock, LONGEST_TICK);
+        clock_wait(&group->changed, &engine->lock, MAX_TICK_SECONDS);
 }
 
 /* How many replicas the job should have: more if work wants those that were released, and fewer once some have been
  * parked for long. One always stays. */
-static int right_size(const struct group *group)
+static int desired_job_size(const struct group *group)
 {
     const struct scaling *scaling = &group->scaling;
-    bool runs_wait = !TAILQ_EMPTY(&group->budget.manager.waiting);
+    bool runs_wait = !TAILQ_EMPTY(&group->resource_budget.manager.waiting);
     if (MAX(scaling->wanted, scaling->count * runs_wait + 1) > scaling->count &&
         group->options->ceiling > scaling->count)
         return group->options->ceiling;
@@ -185,32 +185,32 @@ static int right_size(const struct group *group)
     return MAX(size, 1);
 }
 
-static void *scale(void *argument)
+static void *scaler_thread(void *argument)
 {
     struct group *group = argument;
     struct engine *engine = group->engine;
     const struct engine_options *options = &engine->options;
     pthread_mutex_lock(&engine->lock);
     while (!engine->stopping) {
-        struct move move = scaling_next(&group->scaling, clock_now());
-        if (move.kind != MOVE_NONE) {
-            make_move(group, move);
+        struct scaling_action action = scaling_next(&group->scaling, clock_now());
+        if (action.kind != SCALING_NONE) {
+            apply_action(group, action);
             continue;
         }
-        if (options->resize && right_size(group) != group->scaling.count)
-            options->resize(options->context, (int)(group - engine->groups), right_size(group),
+        if (options->resize && desired_job_size(group) != group->scaling.count)
+            options->resize(options->context, (int)(group - engine->groups), desired_job_size(group),
                             group->options->ceiling);
         if (active_count(group) > 0)
             group->scaling.wanted = 0;
         if (scaling_count(&group->scaling, REPLICA_DRAINING) > 0)
-            pthread_cond_signal(&engine->keeper_woken);
-        clock_wait(&group->changed, &engine->lock, fmin(group->scaling.idle_timeout / 4, LONGEST_TICK));
+            pthread_cond_signal(&engine->housekeeping_wake);
+        clock_wait(&group->changed, &engine->lock, fmin(group->scaling.idle_timeout / 4, MAX_TICK_SECONDS));
     }
     pthread_mutex_unlock(&engine->lock);
     return NULL;
 }
 
-static struct bundle offer_of(const struct group *group, int replicas)
+static struct bundle resources_of(const struct group *group, int replicas)
 {
     struct bundle total = {0};
     (void)bundle_add(&total, &group->options->offer, replicas);
@@ -227,18 +227,19 @@ bool group_start(struct group *group, struct engine *engine, const struct group_
         .workers = options->workers,
         .scaling = {memory_new((size_t)count, sizeof(struct replica), err), count, options->least, count,
                     .idle_timeout = options->idle_timeout},
-        .samplers = {.changed = PTHREAD_COND_INITIALIZER, .trimming = {.perform = eviction_trim, .owner = group}},
+        .samplers = {.changed = PTHREAD_COND_INITIALIZER, .trimming = {.function = eviction_trim, .owner = group}},
         .changed = PTHREAD_COND_INITIALIZER,
     };
-    struct bundle total = offer_of(group, MAX(count, options->ceiling)), open = offer_of(group, count);
-    budget_init(&group->budget, &total);
-    budget_open(&group->budget, &open);
-    budget_init(&group->room, &(struct bundle){.memory = (int64_t)options->adapter_memory});
+    struct bundle total = resources_of(group, MAX(count, options->ceiling)), open = resources_of(group, count);
+    budget_init(&group->resource_budget, &total);
+    budget_open(&group->resource_budget, &open);
+    budget_init(&group->memory_budget, &(struct bundle){.memory = (int64_t)options->adapter_memory});
     for (int i = 0; group->scaling.replicas && i < count; i++)
         group->scaling.replicas[i].since = clock_now();
-    group->feeders = group->scaling.replicas ? feeders_create(group, err) : NULL;
-    group->coaches = coaches_create(group, err);
-    return group->feeders && group->coaches && thread_start(&group->scaler, "scaler", scale, group, err);
+    group->decode_scheduler = group->scaling.replicas ? decode_scheduler_create(group, err) : NULL;
+    group->train_scheduler = train_scheduler_create(group, err);
+    return group->decode_scheduler && group->train_scheduler &&
+           thread_start(&group->scaler, "scaler", scaler_thread, group, err);
 }
 
 void group_stop(struct group *group)
@@ -251,8 +252,8 @@ void group_stop(struct group *group)
 
 void group_free(struct group *group)
 {
-    feeders_destroy(group->feeders);
-    coaches_destroy(group->coaches);
+    decode_scheduler_destroy(group->decode_scheduler);
+    train_scheduler_destroy(group->train_scheduler);
     free(group->scaling.replicas);
 }
 
@@ -292,14 +293,14 @@ bool engine_scale(struct engine *engine, const char *name, int replicas, bool *r
     if (*restarts) {
         engine->options.resize(engine->options.context, (int)(group - engine->groups), size, size);
     } else {
-        scaling->least = MIN(group->options->least, replicas);
-        scaling->most = size;
+        scaling->min_active = MIN(group->options->least, replicas);
+        scaling->max_active = size;
         scaling->wanted = replicas;
         for (int i = 0; replicas == 0 && i < scaling->count; i++)
             if (scaling->replicas[i].state == REPLICA_ACTIVE)
                 scaling->replicas[i].since = -INFINITY; /* idle for long enough, whatever the timeout */
-        struct bundle open = offer_of(group, size);
-        budget_open(&group->budget, &open);
+        struct bundle open = resources_of(group, size);
+        budget_open(&group->resource_budget, &open);
         admission_notify(group);
     }
     pthread_mutex_unlock(&engine->lock);

@@ -15,10 +15,10 @@ struct group {
     const struct group_options *options;
     const struct served_model *model;
     struct workers *workers;
-    struct feeders *feeders;
+    struct decode_scheduler *decode_scheduler;
     struct scaling scaling;
-    struct budget budget; /* of the resources that runs ask for */
-    struct budget room;   /* of memory for their adapters */
+    struct budget resource_budget; /* of the resources that runs ask for */
+    struct budget memory_budget;   /* of memory for their adapters */
     struct {
         size_t memory;          /* of those that the workers hold, or are about to */
         int leaving;            /* which that no longer counts, and the workers have yet to drop */
@@ -26,15 +26,15 @@ struct group {
         pthread_cond_t changed; /* one has been saved, or dropped */
         struct task trimming;
     } samplers;
-    struct coaches *coaches;
-    atomic_bool emptying; /* its last replica is draining, so every adapter has to leave */
+    struct train_scheduler *train_scheduler;
+    atomic_bool no_active_replica; /* its last replica is draining, so every adapter has to leave */
 
     struct thread scaler;
     pthread_cond_t changed;
 };
 
 /* The replicas that share a piece of work, in rising order. */
-struct crew {
+struct replica_set {
     int count;
     int *replicas;
 };
@@ -47,8 +47,8 @@ void group_free(struct group *group);
 
 /* Holds the active replicas, of which it waits for one. It asks for `wanted`; with `exactly`, it also waits for that
  * many if they can be had, and takes no more. Fails if the engine is stopping. */
-bool group_take_crew(struct group *group, int wanted, bool exactly, struct crew *out, struct error *err);
-void group_release_crew(struct group *group, struct crew *crew);
+bool group_acquire_replicas(struct group *group, int wanted, bool exactly, struct replica_set *out, struct error *err);
+void group_release_replicas(struct group *group, struct replica_set *set);
 
 /* The bytes that an adapter takes on each worker. */
 size_t group_adapter_memory(const struct group *group, const struct lora_config *lora, bool trainable);
@@ -61,7 +61,7 @@ void group_drop_adapter(struct group *group, uint64_t adapter);
 
 void group_want(struct group *group, int replicas);
 void group_set_busy(struct group *group, int replica, bool busy);
-bool group_is_draining(const struct group *group, const struct crew *crew);
+bool group_is_draining(const struct group *group, const struct replica_set *set);
 
 /* Call after a claim on the budget has been made or freed. */
 void group_count_admitted(struct group *group);

@@ -20,24 +20,25 @@ static int first_in(const struct scaling *scaling, enum replica_state state)
     return -1;
 }
 
-struct move scaling_next(const struct scaling *scaling, double now)
+struct scaling_action scaling_next(const struct scaling *scaling, double now)
 {
     int active = scaling_count(scaling, REPLICA_ACTIVE), draining = first_in(scaling, REPLICA_DRAINING);
-    int needed = MAX(MIN(MAX(scaling->least, scaling->wanted), scaling->most), scaling->admitted);
+    int needed = MAX(MIN(MAX(scaling->min_active, scaling->wanted), scaling->max_active), scaling->admitted);
     if (active == 0 && draining >= 0 && needed > 0)
-        return (struct move){MOVE_RESUME, draining};
+        return (struct scaling_action){SCALING_RESUME, draining};
     if (active < needed && first_in(scaling, REPLICA_PARKED) >= 0)
-        return (struct move){MOVE_WAKE, first_in(scaling, REPLICA_PARKED)};
+        return (struct scaling_action){SCALING_WAKE, first_in(scaling, REPLICA_PARKED)};
 
     for (int i = scaling->count - 1; i >= 0; i--) {
         const struct replica *replica = &scaling->replicas[i];
-        if (replica->state == REPLICA_DRAINING && !replica->busy && !replica->holders &&
+        if (replica->state == REPLICA_DRAINING && !replica->busy && !replica->runs_with_gradient &&
             (active > 0 || !scaling->adapters))
-            return (struct move){MOVE_PARK, i};
+            return (struct scaling_action){SCALING_PARK, i};
         bool idle = !replica->busy && now - replica->since >= scaling->idle_timeout;
         bool takes_over = active == 1 && draining >= 0; /* the gradients and samples of another */
-        if (replica->state == REPLICA_ACTIVE && active > needed && !takes_over && (idle || active > scaling->most))
-            return (struct move){MOVE_DRAIN, i};
+        if (replica->state == REPLICA_ACTIVE && active > needed && !takes_over &&
+            (idle || active > scaling->max_active))
+            return (struct scaling_action){SCALING_DRAIN, i};
     }
-    return (struct move){MOVE_NONE};
+    return (struct scaling_action){SCALING_NONE};
 }

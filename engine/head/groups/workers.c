@@ -7,7 +7,7 @@
 struct workers {
     struct communicator *world;
     struct layout layout;
-    pthread_mutex_t order; /* held while a command is posted, so that all workers see the same order */
+    pthread_mutex_t send_lock; /* held while a command is posted, so that all workers see the same order */
     int awake_count;
     int awake[]; /* replicas, in rising order */
 };
@@ -43,11 +43,13 @@ const struct layout *workers_layout(const struct workers *workers)
 static bool check_devices(const struct layout *layout, const struct report *reports, struct error *err)
 {
     for (int i = 1; i < layout_workers(layout); i++) {
-        int rank = layout->ranks[i], first = layout->ranks[0], twin = layout->ranks[i % layout->ranks_per_replica];
-        struct difference difference;
-        int other = descriptions_differ(&reports[rank].bare, &reports[first].bare, &difference)      ? first
-                    : descriptions_differ(&reports[rank].loaded, &reports[twin].loaded, &difference) ? twin
-                                                                                                     : -1;
+        int rank = layout->ranks[i], first = layout->ranks[0],
+            same_shard = layout->ranks[i % layout->ranks_per_replica];
+        struct device_difference difference;
+        int other = device_descriptions_differ(&reports[rank].bare, &reports[first].bare, &difference) ? first
+                    : device_descriptions_differ(&reports[rank].loaded, &reports[same_shard].loaded, &difference)
+                        ? same_shard
+                        : -1;
         if (other >= 0)
             return fail(err, ERROR_USER,
                         "rank %d on %s has %s where rank %d on %s has %s, so their results would differ: the workers "
@@ -91,10 +93,10 @@ bool workers_await_reports(struct workers *workers, const struct model_config *c
     return check_devices(&workers->layout, reports, err);
 }
 
-int workers_new_ticket(void)
+int workers_new_tag(void)
 {
-    static atomic_uint_least64_t tickets;
-    return FIRST_TICKET + (int)(atomic_fetch_add(&tickets, 1) % (uint64_t)(message_largest_tag() - FIRST_TICKET));
+    static atomic_uint_least64_t tags;
+    return FIRST_REPLY_TAG + (int)(atomic_fetch_add(&tags, 1) % (uint64_t)(message_largest_tag() - FIRST_REPLY_TAG));
 }
 
 uint64_t workers_new_handle(void)
@@ -104,7 +106,8 @@ uint64_t workers_new_handle(void)
 }
 
 /* With the order held. */
-static bool post(struct workers *workers, int target, struct command *command, struct call *call, struct error *err)
+static bool send_command(struct workers *workers, int target, struct command *command, struct call *call,
+                         struct error *err)
 {
     const struct layout *layout = &workers->layout;
     int size = layout->ranks_per_replica;
@@ -112,9 +115,9 @@ static bool post(struct workers *workers, int target, struct command *command, s
                 : target == ALL_WORKERS   ? layout_workers(layout)
                 : target == AWAKE_WORKERS ? workers->awake_count * size
                                           : 1;
-    if (!command->ticket)
-        command->ticket = workers_new_ticket();
-    *call = (struct call){command->ticket, memory_new((size_t)count, sizeof(int), err), count};
+    if (!command->tag)
+        command->tag = workers_new_tag();
+    *call = (struct call){command->tag, memory_new((size_t)count, sizeof(int), err), count};
     struct codec writer = codec_writer(&call->bytes, err);
     if (!call->ranks || !command_codec(&writer, command)) {
         free(call->ranks);
@@ -133,9 +136,9 @@ static bool post(struct workers *workers, int target, struct command *command, s
 bool workers_begin_call(struct workers *workers, int target, struct command *command, struct call *call,
                         struct error *err)
 {
-    pthread_mutex_lock(&workers->order);
-    bool ok = post(workers, target, command, call, err);
-    pthread_mutex_unlock(&workers->order);
+    pthread_mutex_lock(&workers->send_lock);
+    bool ok = send_command(workers, target, command, call, err);
+    pthread_mutex_unlock(&workers->send_lock);
     return ok;
 }
 
@@ -147,17 +150,17 @@ void workers_end_call(struct call *call)
     *call = (struct call){0};
 }
 
-void workers_receive(struct workers *workers, int ticket, struct received *out)
+void workers_receive(struct workers *workers, int tag, struct received_reply *out)
 {
-    *out = (struct received){0};
-    out->rank = message_receive(workers->world, ANY_RANK, ticket, &out->bytes);
+    *out = (struct received_reply){0};
+    out->rank = message_receive(workers->world, ANY_RANK, tag, &out->bytes);
     struct error err;
     struct codec reader = codec_reader(&out->bytes, &out->arena, &err);
     if (!reply_codec(&reader, &out->reply))
         world_abort("cannot read a reply of rank %d: %s", out->rank, err.message);
 }
 
-void received_free(struct received *received)
+void received_reply_free(struct received_reply *received)
 {
     buffer_free(&received->bytes);
     arena_free(&received->arena);
@@ -167,15 +170,15 @@ bool workers_collect(struct workers *workers, struct call *call, int replies, do
 {
     bool ok = true;
     for (; replies > 0; replies--) {
-        struct received received;
-        workers_receive(workers, call->ticket, &received);
+        struct received_reply received;
+        workers_receive(workers, call->tag, &received);
         if (ok && received.reply.failed) {
             *err = received.reply.error;
             ok = false;
         }
         if (gradient_norm)
             *gradient_norm = received.reply.gradient_norm;
-        received_free(&received);
+        received_reply_free(&received);
     }
     workers_end_call(call);
     return ok;
@@ -195,7 +198,7 @@ static bool call_replica(struct workers *workers, int replica, enum command_kind
            workers_collect(workers, &call, 1, NULL, err);
 }
 
-static void set_awake(struct workers *workers, const int *replicas, int count)
+static void store_awake(struct workers *workers, const int *replicas, int count)
 {
     memcpy(workers->awake, replicas, (size_t)count * sizeof *replicas);
     workers->awake_count = count;
@@ -204,24 +207,24 @@ static void set_awake(struct workers *workers, const int *replicas, int count)
 /* The change has its place in the order of commands: earlier ones are carried out by the old set, and later ones by the
  * new. So nothing has to pause for it. Both sets get the command, because the old one has to end its communicator
  * together. */
-static void regroup(struct workers *workers, int replica, bool joins)
+static void set_awake_replicas(struct workers *workers, int replica, bool joins)
 {
     struct error err;
     struct call call;
     int after[workers->layout.replicas], count = 0;
-    pthread_mutex_lock(&workers->order);
-    for (int each = 0, place = 0; each < workers->layout.replicas; each++) {
-        bool is_awake = place < workers->awake_count && workers->awake[place] == each;
-        place += is_awake;
+    pthread_mutex_lock(&workers->send_lock);
+    for (int each = 0, index = 0; each < workers->layout.replicas; each++) {
+        bool is_awake = index < workers->awake_count && workers->awake[index] == each;
+        index += is_awake;
         if (each == replica ? joins : is_awake)
             after[count++] = each;
     }
-    struct command command = {COMMAND_REGROUP, .regroup = {count, after, joins ? replica : -1}};
+    struct command command = {COMMAND_SET_AWAKE, .awake = {count, after, joins ? replica : -1}};
     if (joins)
-        set_awake(workers, after, count);
-    bool ok = post(workers, AWAKE_WORKERS, &command, &call, &err);
-    set_awake(workers, after, count);
-    pthread_mutex_unlock(&workers->order);
+        store_awake(workers, after, count);
+    bool ok = send_command(workers, AWAKE_WORKERS, &command, &call, &err);
+    store_awake(workers, after, count);
+    pthread_mutex_unlock(&workers->send_lock);
     if (!ok || !workers_collect(workers, &call, call.count, NULL, &err))
         world_abort("cannot regroup the workers: %s", err.message);
 }
@@ -230,24 +233,24 @@ bool workers_wake(struct workers *workers, int replica, struct error *err)
 {
     if (!call_replica(workers, replica, COMMAND_WAKE, err))
         return false;
-    regroup(workers, replica, true);
+    set_awake_replicas(workers, replica, true);
     return true;
 }
 
 void workers_park(struct workers *workers, int replica)
 {
     struct error err;
-    regroup(workers, replica, false);
+    set_awake_replicas(workers, replica, false);
     if (!call_replica(workers, replica, COMMAND_PARK, &err))
         world_abort("cannot park a replica: %s", err.message);
 }
 
 void workers_send_chunk(struct workers *workers, const struct call *call, const void *data, size_t size)
 {
-    message_wait(message_start_send(workers->world, call->ranks, call->count, call->ticket, data, size));
+    message_wait(message_start_send(workers->world, call->ranks, call->count, call->tag, data, size));
 }
 
-void workers_receive_chunk(struct workers *workers, int ticket, struct buffer *out)
+void workers_receive_chunk(struct workers *workers, int tag, struct buffer *out)
 {
-    message_receive(workers->world, ANY_RANK, ticket, out);
+    message_receive(workers->world, ANY_RANK, tag, out);
 }

@@ -30,13 +30,13 @@ bool workers_await_reports(struct workers *workers, const struct model_config *c
                            struct error *err);
 
 /* Unique in the job. */
-int workers_new_ticket(void);
+int workers_new_tag(void);
 uint64_t workers_new_handle(void);
 
 /* A command on its way. A worker may be unable to take it until another one's reply has been received, so end a call
  * only after its replies are in. */
 struct call {
-    int ticket;
+    int tag;
     int *ranks, count; /* that it went to */
     struct buffer bytes;
     struct pending_send *pending_send;
@@ -50,14 +50,14 @@ bool workers_begin_call(struct workers *workers, int target, struct command *com
 void workers_end_call(struct call *call);
 
 /* A reply, and the memory that it points into. */
-struct received {
+struct received_reply {
     struct reply reply;
     int rank;
     struct buffer bytes;
     struct arena arena;
 };
-void workers_receive(struct workers *workers, int ticket, struct received *out);
-void received_free(struct received *received);
+void workers_receive(struct workers *workers, int tag, struct received_reply *out);
+void received_reply_free(struct received_reply *received);
 
 /* Receives so many replies, and ends the call. Gives the first failure, or else the gradient's norm if it is wanted. */
 bool workers_collect(struct workers *workers, struct call *call, int replies, double *gradient_norm, struct error *err);
@@ -71,4 +71,4 @@ void workers_park(struct workers *workers, int replica);
 
 /* The chunks of a stream. */
 void workers_send_chunk(struct workers *workers, const struct call *call, const void *data, size_t size);
-void workers_receive_chunk(struct workers *workers, int ticket, struct buffer *out);
+void workers_receive_chunk(struct workers *workers, int tag, struct buffer *out);

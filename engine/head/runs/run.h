@@ -11,7 +11,7 @@ struct group *run_find_group(struct engine *engine, const struct run_record *rec
 
 /* Whether the run should be poked though it has no new request: to be snapshotted, to leave a replica or the workers,
  * or to end. Ask with the engine's lock held. */
-bool run_has_chores(const struct run *run);
+bool run_needs_housekeeping(const struct run *run);
 
 /* Drops the run's adapter. The next request restores it. Only for the run's task. */
-void run_leave_workers(struct run *run);
+void run_unload(struct run *run);

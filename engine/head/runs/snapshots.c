@@ -2,14 +2,14 @@
 
 #include "base/clock.h"
 #include "base/log.h"
-#include "engine/head/sampling/unnamed.h"
+#include "engine/head/sampling/ephemeral.h"
 #include "engine/store/journal.h"
 
 #include <math.h>
 
 /* However short the interval, a slow disk gets this many times as much work between snapshots as one takes. */
 #define WORK_PER_SNAPSHOT 10
-#define MOST_UNSAVED_ENTRIES 256 /* however quick they were */
+#define MAX_UNSAVED_ENTRIES 256 /* however quick they were */
 #define SECONDS_AFTER_FAILURE 30
 
 static void note_failure(struct run *run, const struct error *err)
@@ -21,30 +21,30 @@ static void note_failure(struct run *run, const struct error *err)
 
 bool snapshots_begin(struct run *run, bool now)
 {
-    struct residence *residence = &run->residence;
+    struct loaded_state *loaded = &run->loaded;
     if (run->snapshotting)
         return true;
     if (!run->snapshot.failed)
-        residence->snapshot_entry = MAX(residence->snapshot_entry, run->snapshot.entry);
-    bool due = residence->cursor == residence->boundary &&
-               residence->unsaved_seconds >= WORK_PER_SNAPSHOT * run->snapshot.seconds &&
-               (residence->unsaved_seconds >= run->engine->options.snapshot_interval ||
-                residence->unsaved_entries >= MOST_UNSAVED_ENTRIES);
+        loaded->snapshot_entry = MAX(loaded->snapshot_entry, run->snapshot.entry);
+    bool due = loaded->cursor == loaded->boundary &&
+               loaded->unsaved_seconds >= WORK_PER_SNAPSHOT * run->snapshot.seconds &&
+               (loaded->unsaved_seconds >= run->engine->options.snapshot_interval ||
+                loaded->unsaved_entries >= MAX_UNSAVED_ENTRIES);
     bool resting = run->snapshot.failed && clock_now() - run->snapshot.ended_at < SECONDS_AFTER_FAILURE;
-    if (!residence->adapter || residence->boundary <= residence->snapshot_entry || run->session->finished || resting ||
+    if (!loaded->adapter || loaded->boundary <= loaded->snapshot_entry || run->session->finished || resting ||
         !(now || due))
         return false;
 
     struct error err;
-    if (!transfer_begin_export(run->group, residence->adapter, &run->record.lora, residence->steps,
-                               &run->snapshot.export, &err)) {
+    if (!transfer_begin_export(run->group, loaded->adapter, &run->record.lora, loaded->steps, &run->snapshot.export,
+                               &err)) {
         note_failure(run, &err);
         return false;
     }
-    residence->unsaved_seconds = residence->unsaved_entries = 0;
-    run->snapshot.entry = residence->boundary;
+    loaded->unsaved_seconds = loaded->unsaved_entries = 0;
+    run->snapshot.entry = loaded->boundary;
     run->snapshotting = true;
-    tasks_poke(run->engine->tasks, &run->saving_task);
+    tasks_wake(run->engine->tasks, &run->saving_task);
     return true;
 }
 
@@ -57,14 +57,14 @@ static void write_snapshot(struct run *run)
     bool ok = transfer_write_export(run->group, &run->snapshot.export, record.file, &err);
     run->snapshot.seconds = clock_now() - start;
     /* A sampler that was published before the snapshot can no longer be had by replay. */
-    ok = ok && unnamed_save(run, record.entry, &err) &&
+    ok = ok && ephemeral_save(run, record.entry, &err) &&
          journal_write_snapshot(engine->store, run->record.number, &record, &err);
-    store_settle_file(engine->store, record.file);
+    store_end_file(engine->store, record.file);
     run->snapshot.failed = false;
     if (!ok)
         note_failure(run, &err);
     run->snapshotting = false;
-    tasks_poke(engine->tasks, &run->task);
+    tasks_wake(engine->tasks, &run->task);
 }
 
 void snapshots_save(void *owner)
@@ -73,7 +73,7 @@ void snapshots_save(void *owner)
     struct error err;
     if (run->snapshotting)
         write_snapshot(run);
-    unnamed_collect(run);
-    if (!run->engine->stopping && !unnamed_save(run, 0, &err))
+    ephemeral_retire_surplus(run);
+    if (!run->engine->stopping && !ephemeral_save(run, 0, &err))
         log_warning("run %s keeps its unnamed samplers in memory: %s", run->record.id, err.message);
 }

@@ -15,12 +15,12 @@ static bool encode(struct request *request, struct buffer *out, struct error *er
     return request_codec(&writer, request);
 }
 
-static bool announce(struct run *run, int64_t entry, struct future_id *out, struct error *err)
+static bool start_entry(struct run *run, int64_t entry, struct future_id *out, struct error *err)
 {
     bool added;
     *out = future_of_entry(entry);
     bool ok = futures_add(run->engine->futures, out->text, run->session->tenant, run->record.id, &added, err);
-    tasks_poke(run->engine->tasks, &run->task);
+    tasks_wake(run->engine->tasks, &run->task);
     return ok;
 }
 
@@ -41,10 +41,11 @@ static struct group *describe_new_run(struct engine *engine, const struct sessio
         return NULL;
     text_copy(record->resources, sizeof record->resources,
               request->resources ? request->resources : session->resources);
-    struct group *group = admission_choose(engine,
-                                           &(struct wish){request->base_model, source.fingerprint, request->from.path,
-                                                          source.base_model, record->resources},
-                                           err);
+    struct group *group =
+        admission_choose_group(engine,
+                               &(struct group_constraints){request->base_model, source.fingerprint, request->from.path,
+                                                           source.base_model, record->resources},
+                               err);
     if (!group)
         return NULL;
     text_copy(record->tenant, sizeof record->tenant, session->tenant->name);
@@ -90,7 +91,7 @@ bool engine_create_run(struct engine *engine, struct tenant *tenant, const struc
                  record.base_model, record.group, record.token_budget);
     }
     buffer_free(&bytes);
-    return run && announce(run, entry, out, err);
+    return run && start_entry(run, entry, out, err);
 }
 
 static struct run *find_run(struct engine *engine, const struct tenant *tenant, const char *id, struct error *err)
@@ -142,7 +143,7 @@ static bool check_queue(struct run *run, const struct request *request, size_t s
     pthread_mutex_lock(&run->engine->lock);
     bool fits = request->kind != REQUEST_TRAIN || run->session->tenant->queued_bytes + size <= limit;
     pthread_mutex_unlock(&run->engine->lock);
-    run->lost_training = run->lost_training || (!fits && request_adds_gradient(request));
+    run->lost_gradient = run->lost_gradient || (!fits && request_adds_gradient(request));
     return fits || fail(err, ERROR_USER,
                         "this key's waiting requests would exceed %s (the server's --queue-limit): wait for some "
                         "results before sending more",
@@ -153,7 +154,7 @@ static bool check_queue(struct run *run, const struct request *request, size_t s
 static bool append(struct run *run, int64_t seq_id, const struct buffer *bytes, int64_t *entry, struct error *err)
 {
     activity_count_queued(run, bytes->size);
-    bool ok = journal_append(run->engine->store, run->record.number, seq_id, bytes, run->lost_training, entry, err);
+    bool ok = journal_append(run->engine->store, run->record.number, seq_id, bytes, run->lost_gradient, entry, err);
     if (!ok)
         activity_count_unstored(run, bytes->size);
     return ok;
@@ -162,7 +163,7 @@ static bool append(struct run *run, int64_t seq_id, const struct buffer *bytes, 
 /* The failure has to live in memory: there is nowhere else to put it. */
 static bool fail_unstored(struct run *run, const struct request *request, struct future_id *out, struct error *cause)
 {
-    run->lost_training = run->lost_training || request_adds_gradient(request);
+    run->lost_gradient = run->lost_gradient || request_adds_gradient(request);
     error_wrap(cause, "the request could not be stored, and was not carried out");
     log_error("run %s: %s", run->record.id, cause->message);
     text_format(out->text, sizeof out->text, "unstored-%s", secret_hex(16).text);
@@ -205,8 +206,8 @@ bool engine_submit(struct engine *engine, struct tenant *tenant, const char *id,
     buffer_free(&bytes);
     if (!stored)
         return fail_unstored(run, request, out, err);
-    run->lost_training = false;
-    return announce(run, entry, out, err);
+    run->lost_gradient = false;
+    return start_entry(run, entry, out, err);
 }
 
 bool engine_recall(struct engine *engine, struct tenant *tenant, const char *future, struct error *err)

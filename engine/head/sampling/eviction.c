@@ -5,7 +5,7 @@
 #include "base/text.h"
 #include "engine/head/sessions.h"
 
-#define MOST_IDLE 4 /* of those with a file, that stay on the workers without being used */
+#define MAX_IDLE 4 /* of those with a file, that stay on the workers without being used */
 #define SECONDS_AFTER_FAILURE 30
 
 /* The static functions are called with the engine's lock held. Those that wait give it up meanwhile. */
@@ -25,7 +25,7 @@ static void evict(struct sampler *sampler)
 {
     uint64_t adapter = sampler->adapter;
     sampler->adapter = 0;
-    TAILQ_REMOVE(&sampler->engine->held_samplers, sampler, by_use);
+    TAILQ_REMOVE(&sampler->engine->loaded_samplers, sampler, lru_link);
     drop(sampler->group, adapter, sampler->size);
 }
 
@@ -41,7 +41,7 @@ bool eviction_save(struct sampler *sampler, struct error *err)
     bool ok = transfer_begin_export(group, sampler->adapter, &sampler->run->record.lora, -1, &export, err) &&
               transfer_write_export(group, &export, file, err) &&
               records_set_sampler_file(engine->store, sampler->record.id, file, err);
-    store_settle_file(engine->store, file);
+    store_end_file(engine->store, file);
     pthread_mutex_lock(&engine->lock);
     if (ok)
         text_copy(sampler->record.file, sizeof sampler->record.file, file);
@@ -55,24 +55,24 @@ bool eviction_save(struct sampler *sampler, struct error *err)
 
 static bool needs_file(const struct sampler *sampler)
 {
-    return !sampler->record.file[0] && !sampler->session->finished && !sampler->collected;
+    return !sampler->record.file[0] && !sampler->session->finished && !sampler->retired;
 }
 
 /* A file is entered in its sampler's row, which is written with the answer to the request that publishes it. */
 static bool can_be_saved(const struct sampler *sampler)
 {
-    return sampler->record.entry != sampler->run->publishing && clock_now() >= sampler->group->samplers.next_save &&
-           !sampler->engine->stopping;
+    return sampler->record.entry != sampler->run->uncommitted_sampler &&
+           clock_now() >= sampler->group->samplers.next_save && !sampler->engine->stopping;
 }
 
 /* The sampler that should leave next for the group to keep to its budget, or NULL. It may be in the middle of a save.
  */
-static struct sampler *find_victim(const struct group *group, bool spares_last)
+static struct sampler *find_victim(const struct group *group, bool keep_most_recent)
 {
-    if ((size_t)group->room.used.memory + group->samplers.memory <= group->options->adapter_memory)
+    if ((size_t)group->memory_budget.used.memory + group->samplers.memory <= group->options->adapter_memory)
         return NULL;
     struct sampler *sampler, *victim = NULL, *last = NULL;
-    TAILQ_FOREACH (sampler, &group->engine->held_samplers, by_use) {
+    TAILQ_FOREACH (sampler, &group->engine->loaded_samplers, lru_link) {
         if (sampler->group != group)
             continue;
         last = sampler;
@@ -80,13 +80,13 @@ static struct sampler *find_victim(const struct group *group, bool spares_last)
         if (!victim && idle && (sampler->saving || !needs_file(sampler) || can_be_saved(sampler)))
             victim = sampler;
     }
-    return spares_last && victim == last ? NULL : victim;
+    return keep_most_recent && victim == last ? NULL : victim;
 }
 
 /* Returns once the workers have let go of the memory, also where another thread made them. */
-static void shrink(struct group *group, bool spares_last)
+static void shrink(struct group *group, bool keep_most_recent)
 {
-    for (struct sampler *victim; (victim = find_victim(group, spares_last)) || group->samplers.leaving > 0;) {
+    for (struct sampler *victim; (victim = find_victim(group, keep_most_recent)) || group->samplers.leaving > 0;) {
         struct error err;
         if (!victim || victim->saving)
             pthread_cond_wait(&group->samplers.changed, &group->engine->lock);
@@ -118,7 +118,7 @@ void eviction_drop_adapter(struct group *group, uint64_t adapter, size_t size)
     pthread_mutex_unlock(&group->engine->lock);
 }
 
-void eviction_make_room(struct group *group)
+void eviction_free_memory(struct group *group)
 {
     pthread_mutex_lock(&group->engine->lock);
     shrink(group, false);
@@ -137,14 +137,14 @@ static struct sampler *find_surplus(struct engine *engine)
 {
     struct sampler *sampler, *oldest = NULL;
     int idle = 0;
-    TAILQ_FOREACH (sampler, &engine->held_samplers, by_use) {
+    TAILQ_FOREACH (sampler, &engine->loaded_samplers, lru_link) {
         if (sampler->users > 0 || needs_file(sampler))
             continue;
-        if (session_is_away(engine, sampler->session) || sampler->group->emptying || sampler->collected)
+        if (session_is_inactive(engine, sampler->session) || sampler->group->no_active_replica || sampler->retired)
             return sampler;
         oldest = idle++ == 0 ? sampler : oldest;
     }
-    return idle > MOST_IDLE ? oldest : NULL;
+    return idle > MAX_IDLE ? oldest : NULL;
 }
 
 void eviction_sweep(struct engine *engine)
@@ -154,6 +154,6 @@ void eviction_sweep(struct engine *engine)
         evict(sampler);
     for (struct group *group = engine->groups; group < engine->groups + engine->group_count; group++)
         if (find_victim(group, true))
-            tasks_poke(engine->tasks, &group->samplers.trimming);
+            tasks_wake(engine->tasks, &group->samplers.trimming);
     pthread_mutex_unlock(&engine->lock);
 }

@@ -12,7 +12,7 @@ uint64_t eviction_create_adapter(struct group *group, struct command command, si
 void eviction_drop_adapter(struct group *group, uint64_t adapter, size_t size);
 
 /* For a run that has been admitted, before its adapter is made, and before a pass that is short of memory. */
-void eviction_make_room(struct group *group);
+void eviction_free_memory(struct group *group);
 
 /* Takes samplers off the workers that are surplus, or whose session is away. It does not wait for the disk. */
 void eviction_sweep(struct engine *engine);

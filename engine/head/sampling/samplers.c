@@ -4,9 +4,9 @@
 #include "base/text.h"
 #include "engine/head/groups/admission.h"
 #include "engine/head/runs/run.h"
+#include "engine/head/sampling/decode_scheduler.h"
 #include "engine/head/sampling/eviction.h"
-#include "engine/head/sampling/feeders.h"
-#include "engine/head/sampling/orders.h"
+#include "engine/head/sampling/requests.h"
 #include "engine/head/sessions.h"
 
 #include <inttypes.h>
@@ -25,25 +25,25 @@ static bool is_base_model(const struct sampler *sampler)
     return !sampler->record.run[0];
 }
 
-void samplers_take_in(struct sampler *sampler, uint64_t adapter, size_t size)
+void samplers_set_loaded(struct sampler *sampler, uint64_t adapter, size_t size)
 {
     struct engine *engine = sampler->engine;
     sampler->adapter = adapter;
     sampler->size = size;
-    TAILQ_INSERT_TAIL(&engine->held_samplers, sampler, by_use);
-    for (struct order *order; (order = TAILQ_FIRST(&sampler->waiting));) {
-        TAILQ_REMOVE(&sampler->waiting, order, link);
-        feeders_add(sampler->group->feeders, order);
+    TAILQ_INSERT_TAIL(&engine->loaded_samplers, sampler, lru_link);
+    for (struct pending_sample *pending; (pending = TAILQ_FIRST(&sampler->waiting));) {
+        TAILQ_REMOVE(&sampler->waiting, pending, link);
+        decode_scheduler_add(sampler->group->decode_scheduler, pending);
     }
 }
 
 void samplers_fail_waiting(struct sampler *sampler, const struct error *cause)
 {
-    for (struct order *order; (order = TAILQ_FIRST(&sampler->waiting));) {
-        TAILQ_REMOVE(&sampler->waiting, order, link);
+    for (struct pending_sample *pending; (pending = TAILQ_FIRST(&sampler->waiting));) {
+        TAILQ_REMOVE(&sampler->waiting, pending, link);
         if (cause)
-            futures_fail(sampler->engine->futures, order->future.text, cause);
-        order_destroy(order);
+            futures_fail(sampler->engine->futures, pending->future.text, cause);
+        pending_sample_destroy(pending);
     }
 }
 
@@ -65,7 +65,7 @@ static uint64_t load_file(struct group *group, const char *file, size_t *size, s
 }
 
 /* The task of a sampler that has a file, which then never changes. */
-static void bring_back(void *owner)
+static void load_task(void *owner)
 {
     struct sampler *sampler = owner;
     struct engine *engine = sampler->engine;
@@ -79,7 +79,7 @@ static void bring_back(void *owner)
     uint64_t adapter = load_file(sampler->group, sampler->record.file, &size, &err);
     pthread_mutex_lock(&engine->lock);
     if (adapter)
-        samplers_take_in(sampler, adapter, size);
+        samplers_set_loaded(sampler, adapter, size);
     else if (!engine->stopping)
         samplers_fail_waiting(sampler, &err);
     pthread_mutex_unlock(&engine->lock);
@@ -91,9 +91,10 @@ static struct group *find_group(const struct sampler *sampler, struct error *err
     const struct sampler_record *record = &sampler->record;
     if (sampler->run)
         return sampler->run->group ? sampler->run->group : run_find_group(sampler->engine, &sampler->run->record, err);
-    return admission_choose(
-        sampler->engine,
-        &(struct wish){NULL, record->fingerprint, record->id, record->base_model, sampler->session->resources}, err);
+    return admission_choose_group(sampler->engine,
+                                  &(struct group_constraints){NULL, record->fingerprint, record->id, record->base_model,
+                                                              sampler->session->resources},
+                                  err);
 }
 
 struct sampler *samplers_add(struct engine *engine, const struct sampler_record *record, struct error *err)
@@ -105,7 +106,7 @@ struct sampler *samplers_add(struct engine *engine, const struct sampler_record 
         .engine = engine,
         .record = *record,
         .waiting = TAILQ_HEAD_INITIALIZER(sampler->waiting),
-        .task = {.perform = bring_back, .owner = sampler},
+        .task = {.function = load_task, .owner = sampler},
     };
     struct error ignored; /* it is worked out again if the sampler is used */
     sampler->session = engine_find(engine, &engine->sessions, record->session);
@@ -137,10 +138,11 @@ bool engine_create_sampler(struct engine *engine, struct tenant *tenant, const s
     struct run_record source = {0};
     if (request->path && !engine_describe_checkpoint(engine, tenant, request->path, &source, err))
         return false;
-    const struct group *group = admission_choose(
-        engine,
-        &(struct wish){request->base_model, source.fingerprint, request->path, source.base_model, session->resources},
-        err);
+    const struct group *group =
+        admission_choose_group(engine,
+                               &(struct group_constraints){request->base_model, source.fingerprint, request->path,
+                                                           source.base_model, session->resources},
+                               err);
     if (!group)
         return false;
     struct sampler_record record = {.fingerprint = group->model->fingerprint};
@@ -165,34 +167,34 @@ bool engine_describe_sampler(struct engine *engine, struct tenant *tenant, const
     return sampler || fail_gone(engine, id, err);
 }
 
-void samplers_destroy_orders(struct engine *engine)
+void samplers_drop_waiting(struct engine *engine)
 {
     struct sampler *sampler;
     table_foreach (sampler, &engine->samplers)
         samplers_fail_waiting(sampler, NULL);
 }
 
-bool samplers_place_order(struct sampler *sampler, struct order *order, struct error *err)
+bool samplers_submit(struct sampler *sampler, struct pending_sample *pending, struct error *err)
 {
     struct engine *engine = sampler->engine;
-    if (sampler->collected)
+    if (sampler->retired)
         return fail_gone(engine, sampler->record.id, err);
     sampler->last_used = clock_now();
     sampler = sampler->record.inflight ? sampler->run->inflight : sampler;
-    order->sampler = is_base_model(sampler) ? NULL : sampler;
+    pending->sampler = is_base_model(sampler) ? NULL : sampler;
     sampler->users += !is_base_model(sampler);
     if (sampler->adapter) {
-        TAILQ_REMOVE(&engine->held_samplers, sampler, by_use);
-        TAILQ_INSERT_TAIL(&engine->held_samplers, sampler, by_use);
+        TAILQ_REMOVE(&engine->loaded_samplers, sampler, lru_link);
+        TAILQ_INSERT_TAIL(&engine->loaded_samplers, sampler, lru_link);
     }
     if (sampler->adapter || is_base_model(sampler)) {
-        feeders_add(sampler->group->feeders, order);
+        decode_scheduler_add(sampler->group->decode_scheduler, pending);
         return true;
     }
-    TAILQ_INSERT_TAIL(&sampler->waiting, order, link);
+    TAILQ_INSERT_TAIL(&sampler->waiting, pending, link);
     if (!sampler->record.file[0])
         sampler->run->wanted = true;
-    tasks_poke(engine->tasks, sampler->record.file[0] ? &sampler->task : &sampler->run->task);
+    tasks_wake(engine->tasks, sampler->record.file[0] ? &sampler->task : &sampler->run->task);
     return true;
 }
 

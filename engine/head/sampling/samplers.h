@@ -8,7 +8,7 @@
 
 struct sampler *samplers_add(struct engine *engine, const struct sampler_record *record, struct error *err);
 
-void samplers_destroy_orders(struct engine *engine);
+void samplers_drop_waiting(struct engine *engine);
 
 /* One that the tenant can sample from. */
 struct sampler *samplers_find(struct engine *engine, const struct tenant *tenant, const char *id, struct error *err);
@@ -16,8 +16,8 @@ struct sampler *samplers_find(struct engine *engine, const struct tenant *tenant
 /* The rest are called with the engine's lock held. */
 
 /* Takes over the order unless it fails, and has the sampler brought back if need be. */
-bool samplers_place_order(struct sampler *sampler, struct order *order, struct error *err);
+bool samplers_submit(struct sampler *sampler, struct pending_sample *pending, struct error *err);
 /* The workers now hold it, so the orders that waited for that go to work. */
-void samplers_take_in(struct sampler *sampler, uint64_t adapter, size_t size);
+void samplers_set_loaded(struct sampler *sampler, uint64_t adapter, size_t size);
 /* They never will. Without a cause, the orders are dropped unanswered. */
 void samplers_fail_waiting(struct sampler *sampler, const struct error *cause);

@@ -2,7 +2,7 @@
 
 #include "base/clock.h"
 #include "base/text.h"
-#include "engine/head/runs/perform.h"
+#include "engine/head/runs/execute.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -14,62 +14,63 @@ void activity_count_queued(struct run *run, size_t size)
     pthread_mutex_lock(&run->engine->lock);
     run->session->tenant->queued_bytes += size;
     run->session->tenant->requests++;
-    run->tally.requests++;
+    run->stats.requests++;
     pthread_mutex_unlock(&run->engine->lock);
 }
 
-static void count_departure(struct run *run, size_t size, bool failed)
+static void count_dequeued(struct run *run, size_t size, bool failed)
 {
     struct tenant *tenant = run->session->tenant;
     tenant->queued_bytes -= size;
     tenant->requests--;
     tenant->failures += failed;
-    run->tally.requests--;
+    run->stats.requests--;
 }
 
 void activity_count_unstored(struct run *run, size_t size)
 {
     pthread_mutex_lock(&run->engine->lock);
-    count_departure(run, size, true);
+    count_dequeued(run, size, true);
     pthread_mutex_unlock(&run->engine->lock);
 }
 
-static void count_training(const struct turn *turn, double weight, double now)
+static void count_training(const struct execution *execution, double weight, double now)
 {
-    struct tally *tally = &turn->run->tally;
-    const struct train_request *training = &turn->request.training;
+    struct run_stats *stats = &execution->run->stats;
+    const struct train_request *training = &execution->request.training;
     uint64_t tokens = (uint64_t)train_request_token_count(training);
-    meter_add(&turn->run->session->tenant->trained, tokens, turn->began, now);
+    meter_add(&execution->run->session->tenant->trained, tokens, execution->began, now);
     if (training->forward_only)
         return;
-    tally->step.tokens += (double)tokens;
-    tally->step.seconds += now - turn->began;
-    tally->step.loss += turn->result.trained.summary.sum;
-    tally->step.weight += weight;
+    stats->step.tokens += (double)tokens;
+    stats->step.seconds += now - execution->began;
+    stats->step.loss += execution->result.trained.summary.sum;
+    stats->step.weight += weight;
 }
 
-static void count_step(const struct turn *turn, double now)
+static void count_step(const struct execution *execution, double now)
 {
-    struct tally *tally = &turn->run->tally;
-    turn->run->session->tenant->steps++;
-    curve_add(&tally->curve, (struct point){turn->run->residence.steps, (float)(tally->step.loss / tally->step.weight),
-                                            (float)turn->result.gradient_norm,
-                                            (float)(tally->step.tokens / (tally->step.seconds + now - turn->began))});
+    struct run_stats *stats = &execution->run->stats;
+    execution->run->session->tenant->steps++;
+    curve_add(&stats->curve,
+              (struct point){execution->run->loaded.steps, (float)(stats->step.loss / stats->step.weight),
+                             (float)execution->result.gradient_norm,
+                             (float)(stats->step.tokens / (stats->step.seconds + now - execution->began))});
 }
 
-void activity_count_answer(const struct turn *turn)
+void activity_count_answer(const struct execution *execution)
 {
-    struct run *run = turn->run;
-    enum result_kind kind = turn->result.kind;
-    double now = clock_now(), weight = kind == RESULT_TRAINED ? loss_total_weight(&turn->request.training) : 0;
+    struct run *run = execution->run;
+    enum result_kind kind = execution->result.kind;
+    double now = clock_now(), weight = kind == RESULT_TRAINED ? loss_total_weight(&execution->request.training) : 0;
     pthread_mutex_lock(&run->engine->lock);
-    count_departure(run, turn->entry.request.size, kind == RESULT_FAILED);
+    count_dequeued(run, execution->entry.request.size, kind == RESULT_FAILED);
     if (kind == RESULT_TRAINED)
-        count_training(turn, weight, now);
-    if (kind == RESULT_STEPPED && turn->answer.state == ENTRY_APPLIED)
-        count_step(turn, now);
-    if (!run->residence.has_gradient)
-        memset(&run->tally.step, 0, sizeof run->tally.step);
+        count_training(execution, weight, now);
+    if (kind == RESULT_STEPPED && execution->answer.state == ENTRY_APPLIED)
+        count_step(execution, now);
+    if (!run->loaded.has_gradient)
+        memset(&run->stats.step, 0, sizeof run->stats.step);
     pthread_mutex_unlock(&run->engine->lock);
 }
 
@@ -86,9 +87,9 @@ static enum run_state state_of(const struct run *run)
 {
     if (run->ended)
         return RUN_ENDED;
-    if (run->tally.requests > 0)
+    if (run->stats.requests > 0)
         return run->queued || !run->group ? RUN_WAITING : RUN_BUSY;
-    return run->residence.adapter ? RUN_IDLE : RUN_ON_DISK;
+    return run->loaded.adapter ? RUN_IDLE : RUN_ON_DISK;
 }
 
 static void describe(const struct run *run, struct run_view *out)
@@ -96,9 +97,9 @@ static void describe(const struct run *run, struct run_view *out)
     *out = (struct run_view){.tenant = run->session->tenant,
                              state_of(run),
                              run->record.lora.rank,
-                             run->tally.requests,
-                             run->residence.steps,
-                             run->tally.curve};
+                             run->stats.requests,
+                             run->loaded.steps,
+                             run->stats.curve};
     text_copy(out->id, sizeof out->id, run->record.id);
     text_copy(out->base_model, sizeof out->base_model, run->record.base_model);
     text_copy(out->group, sizeof out->group, run->group ? run->group->options->name : run->record.group);
@@ -106,7 +107,7 @@ static void describe(const struct run *run, struct run_view *out)
 
 void activity_remember(struct run *run)
 {
-    if (run->tally.curve.count > 0)
+    if (run->stats.curve.count > 0)
         describe(run, &run->engine->ended[run->engine->ended_count++ % REMEMBERED_RUNS]);
 }
 

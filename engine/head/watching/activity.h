@@ -28,13 +28,13 @@ bool activity_look(struct engine *engine, const struct tenant *viewer, struct ar
 
 /* The rest are for the engine. */
 struct run;
-struct turn;
+struct execution;
 /* An entry of that size is joining the run's queue. */
 void activity_count_queued(struct run *run, size_t size);
 /* It could not be stored after all. */
 void activity_count_unstored(struct run *run, size_t size);
 /* It is about to be answered. */
-void activity_count_answer(const struct turn *turn);
+void activity_count_answer(const struct execution *execution);
 /* With the engine's lock held. */
 void activity_count_samples(struct tenant *tenant, const struct result *result, double began);
 void activity_remember(struct run *run);

@@ -7,13 +7,13 @@
 
 #include <stdint.h>
 
-struct marks;
+struct crash_counters;
 
 /* Every mark that is still set counts as one more crash for its key. */
-struct marks *marks_open(struct store *store, struct error *err);
-void marks_close(struct marks *marks);
+struct crash_counters *crash_counters_open(struct store *store, struct error *err);
+void crash_counters_close(struct crash_counters *counters);
 
 /* How many jobs in a row have died with this key marked. */
-int marks_crashes(struct marks *marks, uint64_t key);
-void marks_set(struct marks *marks, uint64_t key);
-void marks_clear(struct marks *marks, uint64_t key);
+int crash_counters_get(struct crash_counters *counters, uint64_t key);
+void crash_counters_begin(struct crash_counters *counters, uint64_t key);
+void crash_counters_end(struct crash_counters *counters, uint64_t key);

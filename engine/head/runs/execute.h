@@ -5,7 +5,7 @@
 #include "engine/store/journal.h"
 
 /* One entry of a run, from the journal to its answer. */
-struct turn {
+struct execution {
     struct run *run;
     struct entry entry;
     struct request request;
@@ -13,7 +13,7 @@ struct turn {
     double began;
 
     struct result result;
-    struct answer answer; /* its state starts as ENTRY_INERT */
+    struct answer answer; /* its state starts as ENTRY_NO_OP */
     bool abandoned;       /* the entry stays as it is, because the server is stopping or the run needs more room */
 
     /* What the answer may point at. */
@@ -23,7 +23,7 @@ struct turn {
 
 /* Carries out the request on the workers, which hold the run. Even a request that fails may have had an effect: the
  * answer's state tells. One that fails half-way takes the run off the workers, so that it is restored without it. */
-bool perform(struct turn *turn, struct error *err);
+bool execute_request(struct execution *execution, struct error *err);
 
 /* Call once the answer has been stored, or will not be. */
-void perform_settle(struct turn *turn);
+void execute_end_file(struct execution *execution);

@@ -1,26 +1,26 @@
-#include "engine/head/sampling/unnamed.h"
+#include "engine/head/sampling/ephemeral.h"
 
 #include "base/text.h"
 #include "engine/head/sampling/eviction.h"
 #include "engine/head/sampling/samplers.h"
 
-#define MOST_UNSAVED 4 /* of each run; an RL loop's samplers are written only once they are this many steps old */
+#define MAX_UNSAVED 4 /* of each run; an RL loop's samplers are written only once they are this many steps old */
 
-bool unnamed_publish(struct run *run, const struct sampler_record *record, bool replays, struct error *err)
+bool ephemeral_create(struct run *run, const struct sampler_record *record, bool replays, struct error *err)
 {
     struct engine *engine = run->engine;
     pthread_mutex_lock(&engine->lock);
     struct sampler *sampler = table_get(&engine->samplers, record->id);
-    bool needless = sampler ? sampler->adapter || sampler->record.file[0] || sampler->collected : replays;
+    bool needless = sampler ? sampler->adapter || sampler->record.file[0] || sampler->retired : replays;
     if (sampler && !needless)
         sampler->users++;
     pthread_mutex_unlock(&engine->lock);
     if (needless)
         return true;
-    run->publishing = record->entry;
-    struct command freeze = {COMMAND_FREEZE, .source = run->residence.adapter};
+    run->uncommitted_sampler = record->entry;
+    struct command copy = {COMMAND_COPY, .source = run->loaded.adapter};
     size_t size = group_adapter_memory(run->group, &run->record.lora, false);
-    uint64_t adapter = eviction_create_adapter(run->group, freeze, size, err);
+    uint64_t adapter = eviction_create_adapter(run->group, copy, size, err);
     struct sampler *known = sampler;
     if (adapter && !known && !(sampler = samplers_add(engine, record, err)))
         eviction_drop_adapter(run->group, adapter, size);
@@ -28,19 +28,19 @@ bool unnamed_publish(struct run *run, const struct sampler_record *record, bool 
     if (known)
         known->users--;
     if (adapter && sampler)
-        samplers_take_in(sampler, adapter, size);
+        samplers_set_loaded(sampler, adapter, size);
     pthread_mutex_unlock(&engine->lock);
-    tasks_poke(engine->tasks, &run->saving_task);
+    tasks_wake(engine->tasks, &run->saving_task);
     return adapter && sampler;
 }
 
 /* With the lock held. The newest stays: its row may not have been written yet. */
-static struct sampler *find_one_too_many(const struct run *run)
+static struct sampler *find_surplus(const struct run *run)
 {
     struct sampler *sampler, *oldest = NULL;
     int count = 0;
     table_foreach (sampler, &run->engine->samplers) {
-        if (sampler->run != run || sampler->collected || sampler == run->inflight)
+        if (sampler->run != run || sampler->retired || sampler == run->inflight)
             continue;
         count++;
         if (sampler->users == 0 && (!oldest || sampler->last_used < oldest->last_used))
@@ -51,15 +51,15 @@ static struct sampler *find_one_too_many(const struct run *run)
                : NULL;
 }
 
-void unnamed_collect(struct run *run)
+void ephemeral_retire_surplus(struct run *run)
 {
     struct engine *engine = run->engine;
     for (;;) {
         char id[ID_SIZE] = "";
         pthread_mutex_lock(&engine->lock);
-        struct sampler *sampler = find_one_too_many(run);
+        struct sampler *sampler = find_surplus(run);
         if (sampler) {
-            sampler->collected = true;
+            sampler->retired = true;
             text_copy(id, sizeof id, sampler->record.id);
         }
         pthread_mutex_unlock(&engine->lock);
@@ -75,17 +75,17 @@ static struct sampler *find_unsaved(const struct run *run, int64_t through)
 {
     struct sampler *sampler, *oldest = NULL;
     int count = 0;
-    TAILQ_FOREACH (sampler, &run->engine->held_samplers, by_use) {
-        if (sampler->run != run || sampler->record.file[0] || sampler->collected)
+    TAILQ_FOREACH (sampler, &run->engine->loaded_samplers, lru_link) {
+        if (sampler->run != run || sampler->record.file[0] || sampler->retired)
             continue;
         count++;
         if (!oldest || sampler->record.entry < oldest->record.entry)
             oldest = sampler;
     }
-    return oldest && (count > MOST_UNSAVED || oldest->record.entry <= through) ? oldest : NULL;
+    return oldest && (count > MAX_UNSAVED || oldest->record.entry <= through) ? oldest : NULL;
 }
 
-bool unnamed_save(struct run *run, int64_t through, struct error *err)
+bool ephemeral_save(struct run *run, int64_t through, struct error *err)
 {
     struct engine *engine = run->engine;
     bool ok = true;
@@ -105,7 +105,7 @@ bool unnamed_save(struct run *run, int64_t through, struct error *err)
 }
 
 /* While the run stays on the workers, nothing would bring a dropped one back. So they all go at once, or none does. */
-bool unnamed_release_unsaved(struct run *run)
+bool ephemeral_release_unsaved(struct run *run)
 {
     struct engine *engine = run->engine;
     struct buffer adapters = {0};
@@ -113,15 +113,15 @@ bool unnamed_release_unsaved(struct run *run)
     struct sampler *sampler;
     bool in_use = false;
     pthread_mutex_lock(&engine->lock);
-    TAILQ_FOREACH (sampler, &engine->held_samplers, by_use)
+    TAILQ_FOREACH (sampler, &engine->loaded_samplers, lru_link)
         in_use = in_use || (sampler->run == run && !sampler->record.file[0] && sampler->users > 0);
-    for (struct sampler *next = TAILQ_FIRST(&engine->held_samplers); !in_use && (sampler = next);) {
-        next = TAILQ_NEXT(sampler, by_use);
+    for (struct sampler *next = TAILQ_FIRST(&engine->loaded_samplers); !in_use && (sampler = next);) {
+        next = TAILQ_NEXT(sampler, lru_link);
         if (sampler->run != run || sampler->record.file[0])
             continue;
         (void)buffer_append(&adapters, &sampler->adapter, sizeof sampler->adapter, &ignored);
         sampler->adapter = 0;
-        TAILQ_REMOVE(&engine->held_samplers, sampler, by_use);
+        TAILQ_REMOVE(&engine->loaded_samplers, sampler, lru_link);
     }
     pthread_mutex_unlock(&engine->lock);
     size_t size = group_adapter_memory(run->group, &run->record.lora, false);
@@ -131,7 +131,7 @@ bool unnamed_release_unsaved(struct run *run)
     return !in_use;
 }
 
-void unnamed_fail_unrestorable(struct run *run, const struct error *cause)
+void ephemeral_fail_unrestorable(struct run *run, const struct error *cause)
 {
     struct sampler *sampler;
     pthread_mutex_lock(&run->engine->lock);

@@ -2,4 +2,4 @@
 #pragma once
 
 /* A thread's function, whose argument is the engine. It returns once that is stopping. */
-void *keeper_run(void *argument);
+void *housekeeping_thread(void *argument);

@@ -1,47 +1,48 @@
-#include "engine/head/sampling/orders.h"
+#include "engine/head/sampling/requests.h"
 
 #include "base/clock.h"
 #include "base/random.h"
 #include "base/text.h"
 #include "engine/head/groups/admission.h"
-#include "engine/head/sampling/feeders.h"
+#include "engine/head/sampling/decode_scheduler.h"
 #include "engine/head/sampling/samplers.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 
 /* Of a tenant's unfinished samples. Past this it is told to wait. */
-#define MOST_SAMPLE_BYTES (256 * MIB)
-#define ORDER_OVERHEAD (8 * KIB)
+#define MAX_SAMPLE_BYTES (256 * MIB)
+#define REQUEST_OVERHEAD (8 * KIB)
 
-void order_destroy(struct order *order)
+void pending_sample_destroy(struct pending_sample *pending)
 {
-    if (order->sampler)
-        order->sampler->users--;
-    order->tenant->sample_bytes -= order->size;
-    order->tenant->samples -= order->size > 0;
-    buffer_free(&order->bytes);
-    arena_free(&order->arena);
-    free(order);
+    if (pending->sampler)
+        pending->sampler->users--;
+    pending->tenant->sample_bytes -= pending->size;
+    pending->tenant->samples -= pending->size > 0;
+    buffer_free(&pending->bytes);
+    arena_free(&pending->arena);
+    free(pending);
 }
 
 /* Copies the sampling. */
-static struct order *order_create(struct tenant *tenant, const struct future_id *future,
-                                  struct sampling_params *sampling, struct error *err)
+static struct pending_sample *pending_sample_create(struct tenant *tenant, const struct future_id *future,
+                                                    struct sampling_params *sampling, struct error *err)
 {
-    struct order *order = memory_new(1, sizeof *order, err);
-    if (!order)
+    struct pending_sample *pending = memory_new(1, sizeof *pending, err);
+    if (!pending)
         return NULL;
-    order->future = *future;
-    order->tenant = tenant;
-    struct codec writer = codec_writer(&order->bytes, err), reader = codec_reader(&order->bytes, &order->arena, err);
-    if (sampling_params_codec(&writer, sampling) && sampling_params_codec(&reader, &order->decode.job.sampling))
-        return order;
-    order_destroy(order);
+    pending->future = *future;
+    pending->tenant = tenant;
+    struct codec writer = codec_writer(&pending->bytes, err),
+                 reader = codec_reader(&pending->bytes, &pending->arena, err);
+    if (sampling_params_codec(&writer, sampling) && sampling_params_codec(&reader, &pending->item.request.sampling))
+        return pending;
+    pending_sample_destroy(pending);
     return NULL;
 }
 
-static uint64_t key_of(const struct sample_request *request)
+static uint64_t crash_key_of(const struct sample_request *request)
 {
     uint64_t key = (uint64_t)request->sampling.prompt_length;
     for (const char *letter = request->sampler; letter && *letter; letter++)
@@ -51,30 +52,31 @@ static uint64_t key_of(const struct sample_request *request)
     return key;
 }
 
-static bool place(struct group *group, struct sampler *sampler, struct tenant *tenant,
-                  const struct sample_request *request, const struct future_id *future, struct error *err)
+static bool submit(struct group *group, struct sampler *sampler, struct tenant *tenant,
+                   const struct sample_request *request, const struct future_id *future, struct error *err)
 {
     struct engine *engine = group->engine;
     struct sampling_params sampling = request->sampling;
     if (!sampling_params_resolve(&sampling, &group->model->config, err))
         return false;
-    uint64_t key = key_of(request);
-    int crashes = marks_crashes(engine->marks, key);
-    struct order *order = engine_check_crashes(crashes, err) ? order_create(tenant, future, &sampling, err) : NULL;
-    if (!order)
+    uint64_t key = crash_key_of(request);
+    int crashes = crash_counters_get(engine->crash_counters, key);
+    struct pending_sample *pending =
+        engine_check_crashes(crashes, err) ? pending_sample_create(tenant, future, &sampling, err) : NULL;
+    if (!pending)
         return false;
-    order->key = key;
-    order->placed_at = clock_now();
-    order->crashes = crashes;
-    order->size = order->bytes.size + ORDER_OVERHEAD;
+    pending->crash_key = key;
+    pending->submitted_at = clock_now();
+    pending->crashes = crashes;
+    pending->size = pending->bytes.size + REQUEST_OVERHEAD;
     pthread_mutex_lock(&engine->lock);
-    tenant->sample_bytes += order->size;
+    tenant->sample_bytes += pending->size;
     tenant->samples++;
-    bool ok = !sampler || samplers_place_order(sampler, order, err);
+    bool ok = !sampler || samplers_submit(sampler, pending, err);
     if (!sampler)
-        feeders_add(group->feeders, order);
+        decode_scheduler_add(group->decode_scheduler, pending);
     if (!ok)
-        order_destroy(order);
+        pending_sample_destroy(pending);
     pthread_mutex_unlock(&engine->lock);
     return ok;
 }
@@ -82,7 +84,7 @@ static bool place(struct group *group, struct sampler *sampler, struct tenant *t
 static bool check_backlog(struct engine *engine, const struct tenant *tenant, struct error *err)
 {
     pthread_mutex_lock(&engine->lock);
-    bool fits = tenant->sample_bytes < MOST_SAMPLE_BYTES;
+    bool fits = tenant->sample_bytes < MAX_SAMPLE_BYTES;
     pthread_mutex_unlock(&engine->lock);
     return fits || fail(err, ERROR_BUSY, "this key has too many unfinished samples");
 }
@@ -91,10 +93,11 @@ bool engine_sample(struct engine *engine, struct tenant *tenant, const struct sa
                    struct future_id *out, struct error *err)
 {
     struct sampler *sampler = request->sampler ? samplers_find(engine, tenant, request->sampler, err) : NULL;
-    struct group *group = sampler ? sampler->group
-                          : request->sampler
-                              ? NULL
-                              : admission_choose(engine, &(struct wish){.model = request->base_model}, err);
+    struct group *group =
+        sampler ? sampler->group
+        : request->sampler
+            ? NULL
+            : admission_choose_group(engine, &(struct group_constraints){.model = request->base_model}, err);
     if (!group || !check_backlog(engine, tenant, err))
         return false;
     if (sampler && request->has_seq_id)
@@ -106,7 +109,7 @@ bool engine_sample(struct engine *engine, struct tenant *tenant, const struct sa
     if (!futures_add(engine->futures, out->text, tenant, "", &added, err))
         return false;
     struct error problem;
-    if (added && (request->refusal || !place(group, sampler, tenant, request, out, &problem)))
+    if (added && (request->refusal || !submit(group, sampler, tenant, request, out, &problem)))
         futures_fail(engine->futures, out->text, request->refusal ? request->refusal : &problem);
     return true;
 }
@@ -125,6 +128,6 @@ void engine_cancel(struct engine *engine, struct tenant *tenant, const char *fut
     futures_fail(engine->futures, future, &err);
     pthread_mutex_lock(&engine->lock);
     for (int i = 0; i < engine->group_count; i++)
-        feeders_cancel(engine->groups[i].feeders, tenant, future);
+        decode_scheduler_cancel(engine->groups[i].decode_scheduler, tenant, future);
     pthread_mutex_unlock(&engine->lock);
 }

@@ -1,4 +1,4 @@
-#include "engine/worker/streams.h"
+#include "engine/worker/transfer.h"
 
 #include "base/thread.h"
 #include "collectives/message.h"
@@ -10,15 +10,15 @@ struct export
 {
     LIST_ENTRY(export) link;
     struct communicator *world;
-    int ticket;
+    int tag;
     char *bytes;
     size_t size;
     struct thread thread;
     atomic_bool sent;
 };
 
-bool streams_export(struct exports *exports, struct communicator *world, const struct adapter *adapter,
-                    const struct command *command, struct error *err)
+bool worker_transfer_export(struct exports *exports, struct communicator *world, const struct adapter *adapter,
+                            const struct command *command, struct error *err)
 {
     size_t size = (size_t)command->arrays * adapter->count * sizeof(float);
     struct export *export = memory_new(1, sizeof *export, err);
@@ -28,7 +28,7 @@ bool streams_export(struct exports *exports, struct communicator *world, const s
         return false;
     }
     adapter->device->download(adapter->device, bytes, adapter->arrays, size);
-    *export = (struct export){.world = world, .ticket = command->ticket, .bytes = bytes, .size = size};
+    *export = (struct export){.world = world, .tag = command->tag, .bytes = bytes, .size = size};
     LIST_INSERT_HEAD(exports, export, link);
     return true;
 }
@@ -36,8 +36,8 @@ bool streams_export(struct exports *exports, struct communicator *world, const s
 static void *send_export(void *argument)
 {
     struct export *export = argument;
-    for (size_t done = 0; done < export->size; done += STREAM_CHUNK)
-        message_send(export->world, 0, export->ticket, export->bytes + done, MIN(export->size - done, STREAM_CHUNK));
+    for (size_t done = 0; done < export->size; done += TRANSFER_CHUNK)
+        message_send(export->world, 0, export->tag, export->bytes + done, MIN(export->size - done, TRANSFER_CHUNK));
     free(export->bytes);
     atomic_store(&export->sent, true);
     return NULL;
@@ -55,7 +55,7 @@ static void reap(struct exports *exports, bool wait)
     }
 }
 
-void streams_send_exports(struct exports *exports)
+void worker_transfer_send_exports(struct exports *exports)
 {
     struct export *newest = LIST_FIRST(exports);
     struct error ignored;
@@ -64,18 +64,18 @@ void streams_send_exports(struct exports *exports)
     reap(exports, false);
 }
 
-void streams_finish_exports(struct exports *exports)
+void worker_transfer_finish_exports(struct exports *exports)
 {
     reap(exports, true);
 }
 
-void streams_import(struct communicator *world, struct adapter *adapter, const struct command *command)
+void worker_transfer_import(struct communicator *world, struct adapter *adapter, const struct command *command)
 {
     struct device *device = adapter->device;
     size_t array_size = adapter->count * sizeof(float), size = (size_t)command->arrays * array_size;
     struct buffer chunk = {0};
     for (size_t done = 0; done < size; done += chunk.size) {
-        message_receive(world, 0, command->ticket, &chunk);
+        message_receive(world, 0, command->tag, &chunk);
         if (chunk.size == 0)
             break;
         device->upload(device, (char *)adapter->arrays + done, chunk.data, chunk.size);

@@ -8,24 +8,25 @@
 #include "model/train/plan.h"
 
 /* A request that has been planned. */
-struct lesson {
+struct train_job {
     struct run *run;
-    const struct crew *crew; /* the plan counts replicas within it */
+    const struct replica_set *replica_set; /* the plan counts replicas within it */
     const struct train_request *training;
     struct train_plan plan;
     struct datum *ordered; /* in the plan's order */
     size_t *starts;        /* of each datum's logprobs, in the request's order */
     float *logprobs;
-    bool *computed;           /* for each of the plan's pieces */
-    bool may_overdraw;        /* see memory_pool_allow_overdraft */
-    struct shortage shortage; /* set if it fails */
+    bool *computed;                  /* for each of the plan's pieces */
+    bool may_overdraw;               /* see memory_pool_allow_overdraft */
+    struct memory_shortage shortage; /* set if it fails */
 };
 
-struct coaches *coaches_create(struct group *group, struct error *err);
+struct train_scheduler *train_scheduler_create(struct group *group, struct error *err);
 
 /* Once no lesson is in progress. */
-void coaches_destroy(struct coaches *coaches);
+void train_scheduler_destroy(struct train_scheduler *scheduler);
 
 /* Waits until every piece has been computed, and its logprobs are in. After a failure, or if the server is stopping,
  * some may have added to the gradient; a second call goes on with the rest. */
-bool coaches_teach(struct coaches *coaches, struct lesson *lesson, struct arena *arena, struct error *err);
+bool train_scheduler_run(struct train_scheduler *scheduler, struct train_job *job, struct arena *arena,
+                         struct error *err);

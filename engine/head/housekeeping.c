@@ -1,4 +1,4 @@
-#include "engine/head/keeper.h"
+#include "engine/head/housekeeping.h"
 
 #include "base/clock.h"
 #include "engine/head/files/uploads.h"
@@ -8,7 +8,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-#define LONGEST_TICK 1.0
+#define MAX_TICK_SECONDS 1.0
 #define SWEEP_SECONDS 60
 
 static void forget_delivered_results(struct engine *engine)
@@ -46,7 +46,7 @@ static void free_unreferenced(struct engine *engine)
     table_foreach (run, &engine->runs)
         run->users = 0;
     table_foreach (sampler, &engine->samplers) {
-        if ((sampler->collected || sampler->session->finished) && !sampler->adapter && !sampler->users &&
+        if ((sampler->retired || sampler->session->finished) && !sampler->adapter && !sampler->users &&
             tasks_is_idle(engine->tasks, &sampler->task) &&
             (!sampler->run || !sampler->session->finished || sampler->run->ended)) {
             table_remove(&engine->samplers, sampler->record.id);
@@ -75,12 +75,12 @@ static void free_unreferenced(struct engine *engine)
     }
 }
 
-void *keeper_run(void *argument)
+void *housekeeping_thread(void *argument)
 {
     struct engine *engine = argument;
     for (double swept_at = clock_now(); !engine->stopping;) {
         finish_abandoned_sessions(engine);
-        engine_poke_runs(engine);
+        engine_wake_runs(engine);
         eviction_sweep(engine);
         forget_delivered_results(engine);
         if (clock_now() - swept_at > fmin(SWEEP_SECONDS, engine->options.session_timeout)) {
@@ -89,12 +89,13 @@ void *keeper_run(void *argument)
             swept_at = clock_now();
         }
         pthread_mutex_lock(&engine->lock);
-        if (pthread_rwlock_trywrlock(&engine->visits) == 0) {
+        if (pthread_rwlock_trywrlock(&engine->api_calls) == 0) {
             free_unreferenced(engine);
-            pthread_rwlock_unlock(&engine->visits);
+            pthread_rwlock_unlock(&engine->api_calls);
         }
         if (!engine->stopping)
-            clock_wait(&engine->keeper_woken, &engine->lock, fmin(engine->options.session_timeout / 4, LONGEST_TICK));
+            clock_wait(&engine->housekeeping_wake, &engine->lock,
+                       fmin(engine->options.session_timeout / 4, MAX_TICK_SECONDS));
         pthread_mutex_unlock(&engine->lock);
     }
     return NULL;

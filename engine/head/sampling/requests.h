@@ -4,4 +4,4 @@
 #include "engine/head/state.h"
 
 /* With the engine's lock held. The order stops using its sampler. */
-void order_destroy(struct order *order);
+void pending_sample_destroy(struct pending_sample *pending);

@@ -1,0 +1,176 @@
+#include "engine/head/runs/execute.h"
+
+#include "base/text.h"
+#include "engine/head/runs/run.h"
+#include "engine/head/runs/training.h"
+#include "engine/head/sampling/ephemeral.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+static bool create(struct execution *execution, struct error *err)
+{
+    (void)err;
+    execution->result = (struct result){RESULT_READY, .run = execution->run->record.id};
+    return true;
+}
+
+static bool refuse(struct execution *execution, struct error *err)
+{
+    *err = execution->request.refusal;
+    return false;
+}
+
+static bool train(struct execution *execution, struct error *err)
+{
+    struct run *run = execution->run;
+    execution->result.kind = RESULT_TRAINED;
+    execution->answer.replica_usage = execution->entry.replica_usage;
+    if (!training_run(run, &execution->request.training, &execution->answer.replica_usage, &execution->arena,
+                      &execution->result.trained, err)) {
+        /* What its other pieces added does no harm: the step that follows a failed request discards the gradient. */
+        execution->abandoned = run->engine->stopping || run->loaded.needs_more_memory;
+        return false;
+    }
+    if (request_adds_gradient(&execution->request)) {
+        run->loaded.has_gradient = true;
+        execution->answer.state = ENTRY_APPLIED;
+    }
+    return true;
+}
+
+static void end_step(struct execution *execution)
+{
+    struct loaded_state *loaded = &execution->run->loaded;
+    loaded->has_gradient = loaded->step_failed = false;
+    loaded->boundary = execution->entry.number;
+    training_end_step(execution->run);
+    execution->answer.state = ENTRY_APPLIED;
+}
+
+static bool step(struct execution *execution, struct error *err)
+{
+    struct loaded_state *loaded = &execution->run->loaded;
+    bool step_failed = loaded->step_failed;
+    execution->result = (struct result){RESULT_STEPPED, .gradient_norm = 0};
+    if (!loaded->has_gradient && !step_failed)
+        return true;
+    struct command command = {step_failed ? COMMAND_DISCARD : COMMAND_STEP, .adapter = loaded->adapter,
+                              .step = {execution->request.adam, loaded->steps + 1}};
+    if (!workers_call(execution->run->group->workers, command, &execution->result.gradient_norm, err))
+        return false;
+    end_step(execution);
+    if (step_failed)
+        return fail(err, ERROR_SERVER,
+                    "the server failed a forward_backward of this step, so the step's gradient was discarded; the "
+                    "weights are unchanged");
+    if (!isfinite(execution->result.gradient_norm))
+        return fail(err, ERROR_USER, "the gradient is not finite, and was discarded; the weights are unchanged");
+    loaded->steps++;
+    return true;
+}
+
+static bool check_name_is_free(const struct execution *execution, struct error *err)
+{
+    struct run_record owner;
+    if (engine_describe_checkpoint(execution->run->engine, execution->run->session->tenant, execution->checkpoint.path,
+                                   &owner, err))
+        return fail(err, ERROR_USER, "%s exists already: choose another name%s", execution->checkpoint.path,
+                    execution->checkpoint.kind == CHECKPOINT_STATE ? ", or pass overwrite=True" : "");
+    return err->kind == ERROR_NOT_FOUND;
+}
+
+static bool save(struct execution *execution, struct error *err)
+{
+    const struct run *run = execution->run;
+    const struct save *request = &execution->request.save;
+    struct checkpoint_record *checkpoint = &execution->checkpoint;
+    bool with_optimizer = request->kind == CHECKPOINT_STATE;
+    *checkpoint = (struct checkpoint_record){
+        .run = run->record.number, .kind = request->kind, .lifetime = request->lifetime, .metadata = request->metadata};
+    text_format(checkpoint->path, sizeof checkpoint->path, "tinker://%s/%s/%s", run->record.id,
+                checkpoint_folders[request->kind], request->name);
+    text_copy(checkpoint->recipients, sizeof checkpoint->recipients, request->recipients ? request->recipients : "");
+    struct export export;
+    if ((!request->overwrite && !check_name_is_free(execution, err)) ||
+        !transfer_begin_export(run->group, run->loaded.adapter, &run->record.lora,
+                               with_optimizer ? run->loaded.steps : -1, &export, err))
+        return false;
+    if (!transfer_write_export(run->group, &export, checkpoint->file, err))
+        return fail_within(err, "saving %s", checkpoint->path);
+    checkpoint->size = (int64_t)adapter_file_size(&export.header);
+    execution->answer.checkpoint = checkpoint;
+    execution->result = (struct result){RESULT_SAVED, .run = run->record.id, .path = checkpoint->path};
+    return true;
+}
+
+void execute_end_file(struct execution *execution)
+{
+    if (execution->checkpoint.file[0])
+        store_end_file(execution->run->engine->store, execution->checkpoint.file);
+    execution->checkpoint.file[0] = '\0';
+}
+
+static bool make_sampler(struct execution *execution, struct error *err)
+{
+    const struct run_record *run = &execution->run->record;
+    struct sampler_record *sampler = &execution->sampler;
+    *sampler = (struct sampler_record){
+        .fingerprint = run->fingerprint, .entry = execution->entry.number, .inflight = execution->request.inflight};
+    text_format(sampler->id, sizeof sampler->id, "%s:sample:entry-%" PRId64, run->session, sampler->entry);
+    text_copy(sampler->session, sizeof sampler->session, run->session);
+    text_copy(sampler->base_model, sizeof sampler->base_model, run->base_model);
+    text_copy(sampler->run, sizeof sampler->run, run->id);
+    if (!ephemeral_create(execution->run, sampler, execution->entry.state == ENTRY_APPLIED, err)) {
+        execution->abandoned = execution->run->engine->stopping;
+        return false;
+    }
+    execution->answer.state = ENTRY_APPLIED;
+    execution->answer.sampler = sampler;
+    execution->result = (struct result){RESULT_PUBLISHED, .sampler = sampler->id};
+    return true;
+}
+
+static bool check_loadable(const struct adapter_header *header, const struct lora_config *lora, bool optimizer,
+                           struct error *err)
+{
+    if (header->lora.rank != lora->rank)
+        return fail(err, ERROR_USER, "it has LoRA rank %d, and this run has %d", header->lora.rank, lora->rank);
+    for (enum projection p = 0; p < PROJECTION_COUNT; p++)
+        if (lora_trains(&header->lora, p) != lora_trains(lora, p))
+            return fail(err, ERROR_USER, "its train_attn, train_mlp and train_unembed differ from this run's");
+    return !optimizer || header->arrays > 1 || fail(err, ERROR_USER, "it has only weights, and no optimizer state");
+}
+
+static bool load(struct execution *execution, struct error *err)
+{
+    struct run *run = execution->run;
+    const struct load *request = &execution->request.load;
+    char *file = execution->entry.file;
+    if (!file[0] && !records_pin_checkpoint(run->engine->store, run->record.tenant, request->path,
+                                            execution->entry.number, file, err))
+        return false;
+    struct adapter_reader reader;
+    bool ok = transfer_open(run->group, file, &reader, err) &&
+              check_loadable(&reader.header, &run->record.lora, request->optimizer, err);
+    if (ok && !transfer_import(run->group, &reader, request->optimizer, run->loaded.adapter, err)) {
+        run_unload(run);
+        ok = false;
+    }
+    adapter_reader_close(&reader);
+    if (!ok)
+        return fail_within(err, "loading %s", request->path);
+    run->loaded.steps = request->optimizer ? reader.header.steps : 0;
+    end_step(execution);
+    execution->result = (struct result){RESULT_READY, .run = run->record.id, .path = request->path};
+    return true;
+}
+
+bool execute_request(struct execution *execution, struct error *err)
+{
+    static bool (*const actions[])(struct execution *, struct error *) = {
+        [REQUEST_CREATE] = create,        [REQUEST_TRAIN] = train, [REQUEST_STEP] = step,      [REQUEST_SAVE] = save,
+        [REQUEST_PUBLISH] = make_sampler, [REQUEST_LOAD] = load,   [REQUEST_REFUSED] = refuse,
+    };
+    return actions[execution->request.kind](execution, err);
+}

@@ -1,0 +1,134 @@
+#include "engine/head/runs/training.h"
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "engine/head/groups/admission.h"
+#include "engine/head/runs/train_scheduler.h"
+#include "engine/head/sampling/eviction.h"
+#include "model/train/plan.h"
+
+#include <sys/param.h>
+
+#define MAX_SECONDS_FOR_SAMPLERS 120 /* that a pass waits for their memory */
+#define RETRY_SECONDS 0.1
+
+/* A pass may be refused for the memory that other adapters hold. Other runs are kept out by a larger room, which the
+ * run can only get by being admitted again. Samplers come and go regardless, so those are waited for. */
+static bool run_job(struct train_job *job, bool replays, struct arena *arena, struct error *err)
+{
+    struct run *run = job->run;
+    size_t own_adapter = group_adapter_memory(run->group, &run->record.lora, true);
+    job->may_overdraw = replays && run->shortage.occurred;
+    for (int retries = 0;; retries++) {
+        if (run->shortage.occurred)
+            eviction_free_memory(run->group);
+        if (train_scheduler_run(run->group->train_scheduler, job, arena, err))
+            return true;
+        struct memory_shortage shortage = job->shortage;
+        bool fits_alone = shortage.adapter_limit >= own_adapter;
+        if (!shortage.occurred || !(fits_alone || replays))
+            return false;
+        run->loaded.needs_more_memory = admission_enlarge_claim(run, shortage);
+        if (run->loaded.needs_more_memory || !fits_alone || retries * RETRY_SECONDS >= MAX_SECONDS_FOR_SAMPLERS)
+            return false;
+        if (retries == 0)
+            log_info("run %s: a pass waits for samplers to leave the memory that it needs", run->record.id);
+        clock_sleep(RETRY_SECONDS);
+    }
+}
+
+static bool train_on(struct run *run, const struct replica_set *set, const struct train_request *training, bool replays,
+                     struct arena *arena, struct train_result *out, struct error *err)
+{
+    int replicas = set->count;
+    size_t count = (size_t)training->datum_count;
+    struct train_plan_limits limits = {run->record.token_budget, replicas,
+                                       (int)(run->record.seed % (uint64_t)replicas)};
+    struct output_shape *shapes = arena_new(arena, count, sizeof *shapes, err);
+    struct train_job job = {
+        .run = run,
+        .replica_set = set,
+        .training = training,
+        .ordered = arena_new(arena, count, sizeof *job.ordered, err),
+        .starts = arena_new(arena, count + 1, sizeof *job.starts, err),
+    };
+    if (!shapes || !job.ordered || !job.starts ||
+        !train_plan_make(training->datums, training->datum_count, &limits, arena, &job.plan, err))
+        return false;
+    for (size_t i = 0; i < count; i++) {
+        job.ordered[i] = training->datums[job.plan.order[i]];
+        job.starts[i + 1] = job.starts[i] + datum_target_count(&training->datums[i]);
+        shapes[i] = (struct output_shape){training->datums[i].length, training->datums[i].width};
+    }
+    job.logprobs = arena_new(arena, job.starts[count], sizeof(float), err);
+    job.computed = arena_new(arena, (size_t)job.plan.micro_batch_count, sizeof *job.computed, err);
+    if (!job.logprobs || !job.computed || !run_job(&job, replays, arena, err))
+        return false;
+    *out = (struct train_result){training->datum_count, shapes, job.starts[count], job.logprobs,
+                                 loss_summarize(training, job.logprobs)};
+    return true;
+}
+
+void training_end_step(struct run *run)
+{
+    if (run->loaded.replica_set.count > 0)
+        group_release_replicas(run->group, &run->loaded.replica_set);
+    run->loaded.reduced = false;
+}
+
+/* What gradient there is goes to the first of the new replicas. */
+static bool change_replicas(struct run *run, int wanted, bool exactly, struct error *err)
+{
+    struct loaded_state *loaded = &run->loaded;
+    struct replica_set set;
+    if (!group_acquire_replicas(run->group, wanted, exactly, &set, err))
+        return false;
+    struct command reduce = {COMMAND_REDUCE, .adapter = loaded->adapter, .root = set.replicas[0]};
+    bool ok = loaded->replica_set.count == 0 || workers_call(run->group->workers, reduce, NULL, err);
+    if (ok) {
+        pthread_mutex_lock(&run->engine->lock);
+        struct replica_set old = loaded->replica_set;
+        loaded->replica_set = set;
+        set = old;
+        pthread_mutex_unlock(&run->engine->lock);
+    }
+    group_release_replicas(run->group, &set);
+    return ok;
+}
+
+void training_leave_draining(struct run *run)
+{
+    pthread_mutex_lock(&run->engine->lock);
+    bool draining = group_is_draining(run->group, &run->loaded.replica_set);
+    pthread_mutex_unlock(&run->engine->lock);
+    struct error ignored; /* it is asked again */
+    if (draining && change_replicas(run, 1, true, &ignored))
+        run->loaded.reduced = true;
+}
+
+/* As many as would each have a micro-batch. */
+static int replicas_wanted(const struct run *run, const struct train_request *training)
+{
+    return (int)MIN(CEIL_DIV(train_request_token_count(training), run->record.token_budget), training->datum_count);
+}
+
+bool training_run(struct run *run, const struct train_request *training, struct replica_usage *usage,
+                  struct arena *arena, struct train_result *out, struct error *err)
+{
+    struct loaded_state *loaded = &run->loaded;
+    bool replays = usage->replicas > 0;
+    int wanted = replays ? usage->replicas : replicas_wanted(run, training);
+    if (training->forward_only) {
+        struct replica_set set;
+        bool ok = group_acquire_replicas(run->group, wanted, false, &set, err) &&
+                  train_on(run, &set, training, false, arena, out, err);
+        group_release_replicas(run->group, &set);
+        return ok;
+    }
+    bool reduces = replays ? usage->reduced : loaded->reduced;
+    if ((loaded->replica_set.count == 0 || reduces) && !change_replicas(run, wanted, replays, err))
+        return false;
+    loaded->reduced = false;
+    *usage = (struct replica_usage){loaded->replica_set.count, reduces};
+    return train_on(run, &loaded->replica_set, training, replays, arena, out, err);
+}

@@ -1,0 +1,264 @@
+#include "engine/head/sampling/decode_scheduler.h"
+
+#include "base/text.h"
+#include "engine/head/sampling/requests.h"
+#include "model/sample/decoder.h"
+
+#include <stdlib.h>
+#include <sys/param.h>
+
+#define MAX_RUNNING 512 /* on one replica; the rest wait here */
+#define FULL_BATCH DECODER_STEP_SEQUENCES
+
+/* Under the engine's lock. */
+struct replica_queue {
+    struct engine *engine;
+    struct group *group;
+    int replica;
+    struct pending_sample_list waiting, running;
+    int running_count;
+    int64_t load; /* tokens that its orders may still need */
+    pthread_cond_t wake;
+    struct thread thread;
+};
+
+struct decode_scheduler {
+    struct engine *engine;
+    int count;
+    struct replica_queue queues[];
+};
+
+static int64_t load_of(const struct pending_sample *pending)
+{
+    const struct sampling_params *sampling = &pending->item.request.sampling;
+    return sampling->prompt_length + (int64_t)sampling->sample_count * sampling->max_tokens;
+}
+
+static bool is_active(const struct replica_queue *queue)
+{
+    return queue->group->scaling.replicas[queue->replica].state == REPLICA_ACTIVE;
+}
+
+void decode_scheduler_add(struct decode_scheduler *scheduler, struct pending_sample *pending)
+{
+    struct replica_queue *least_loaded = scheduler->queues;
+    for (struct replica_queue *queue = scheduler->queues; queue < scheduler->queues + scheduler->count; queue++)
+        if (is_active(queue) && (!is_active(least_loaded) || queue->load < least_loaded->load))
+            least_loaded = queue;
+    if (!is_active(least_loaded) || least_loaded->load > 0)
+        group_want(least_loaded->group, scaling_count(&least_loaded->group->scaling, REPLICA_ACTIVE) + 1);
+    pending->item.request.id = workers_new_handle();
+    pending->item.adapter = pending->sampler ? pending->sampler->adapter : 0;
+    pending->item.request.cache_key = pending->sampler ? pending->sampler->adapter : pending->tenant->cache_key;
+    least_loaded->load += load_of(pending);
+    TAILQ_INSERT_TAIL(&least_loaded->waiting, pending, link);
+    pthread_cond_signal(&least_loaded->wake);
+}
+
+void decode_scheduler_wake(struct decode_scheduler *scheduler)
+{
+    for (int i = 0; i < scheduler->count; i++)
+        pthread_cond_signal(&scheduler->queues[i].wake);
+}
+
+/* Orders that were at work start over on their new replica, and come out the same. */
+static void move_to_other_replicas(struct replica_queue *queue)
+{
+    if (queue->running_count > 0)
+        group_set_busy(queue->group, queue->replica, false);
+    TAILQ_CONCAT(&queue->running, &queue->waiting, link);
+    for (struct pending_sample *pending; (pending = TAILQ_FIRST(&queue->running));) {
+        TAILQ_REMOVE(&queue->running, pending, link);
+        decode_scheduler_add(queue->group->decode_scheduler, pending);
+    }
+    queue->running_count = 0;
+    queue->load = 0;
+}
+
+static bool has_work(struct replica_queue *queue)
+{
+    if (!is_active(queue) && !queue->group->no_active_replica)
+        move_to_other_replicas(queue);
+    else if (!is_active(queue) && queue->load > 0)
+        group_want(queue->group, 1);
+    return is_active(queue) && queue->load > 0;
+}
+
+static int sequences_of(const struct pending_sample *pending)
+{
+    return pending->item.request.sampling.sample_count;
+}
+
+/* The next order to go to work, or NULL: the oldest of the tenant that has least there. When the replica is full, one
+ * may still join, and go first, if its tenant stays within an equal share. One that is suspected of killing the workers
+ * has the replica to itself. */
+static struct pending_sample *choose_next(struct replica_queue *queue)
+{
+    struct pending_sample *pending, *best = NULL, *first = TAILQ_FIRST(&queue->running);
+    int total = 0, tenants = 1;
+    TAILQ_FOREACH (pending, &queue->waiting, link)
+        pending->tenant->sequences = 0;
+    TAILQ_FOREACH (pending, &queue->running, link)
+        pending->tenant->sequences = 0;
+    TAILQ_FOREACH (pending, &queue->running, link) {
+        tenants += pending->tenant->sequences == 0;
+        pending->tenant->sequences += sequences_of(pending);
+        total += sequences_of(pending);
+    }
+    TAILQ_FOREACH (pending, &queue->waiting, link)
+        if (!best || pending->tenant->sequences < best->tenant->sequences)
+            best = pending;
+    if (!best || (first && MAX(first->crashes, best->crashes) >= SUSPECT_CRASHES) ||
+        queue->running_count == MAX_RUNNING)
+        return NULL;
+    best->item.request.urgent =
+        total + sequences_of(best) > FULL_BATCH && best->tenant->sequences + sequences_of(best) <= FULL_BATCH / tenants;
+    return total < FULL_BATCH || best->item.request.urgent ? best : NULL;
+}
+
+void decode_scheduler_cancel(struct decode_scheduler *scheduler, const struct tenant *tenant, const char *future)
+{
+    for (struct replica_queue *queue = scheduler->queues; queue < scheduler->queues + scheduler->count; queue++) {
+        struct pending_sample *pending;
+        TAILQ_FOREACH (pending, &queue->running, link)
+            pending->cancelled =
+                pending->cancelled || (pending->tenant == tenant && text_equal(pending->future.text, future));
+        TAILQ_FOREACH (pending, &queue->waiting, link)
+            if (pending->tenant == tenant && text_equal(pending->future.text, future))
+                break;
+        if (pending) {
+            TAILQ_REMOVE(&queue->waiting, pending, link);
+            queue->load -= load_of(pending);
+            pending_sample_destroy(pending);
+        }
+    }
+}
+
+/* Waits for something to do, and lists the orders that now go to work. Returns how many, or -1 to stop. */
+static int await_work(struct replica_queue *queue, struct decode_item *items)
+{
+    struct engine *engine = queue->engine;
+    int count = 0;
+    pthread_mutex_lock(&engine->lock);
+    while (!engine->stopping && !has_work(queue))
+        pthread_cond_wait(&queue->wake, &engine->lock);
+    if (queue->running_count == 0)
+        group_set_busy(queue->group, queue->replica, true);
+    for (struct pending_sample *pending = TAILQ_FIRST(&queue->running); pending; pending = TAILQ_NEXT(pending, link))
+        if (pending->cancelled)
+            items[count++] = (struct decode_item){.cancels = true, .request.id = pending->item.request.id};
+    for (struct pending_sample *pending; (pending = choose_next(queue)); queue->running_count++) {
+        TAILQ_REMOVE(&queue->waiting, pending, link);
+        TAILQ_INSERT_TAIL(&queue->running, pending, link);
+        items[count++] = pending->item;
+        pending->fresh = true;
+    }
+    pthread_mutex_unlock(&engine->lock);
+    return engine->stopping ? -1 : count;
+}
+
+/* Only the feeder's own thread changes `running`, so it may read that without the lock. */
+static void finish_sample(struct replica_queue *queue, struct pending_sample *pending, struct result *result)
+{
+    struct engine *engine = queue->engine;
+    crash_counters_end(engine->crash_counters, pending->crash_key);
+    futures_finish_with(engine->futures, pending->future.text, result);
+    pthread_mutex_lock(&engine->lock);
+    activity_count_samples(pending->tenant, result, pending->submitted_at);
+    TAILQ_REMOVE(&queue->running, pending, link);
+    if (--queue->running_count == 0)
+        group_set_busy(queue->group, queue->replica, false);
+    queue->load -= load_of(pending);
+    pending_sample_destroy(pending);
+    pthread_mutex_unlock(&engine->lock);
+}
+
+static void call_replica(struct replica_queue *queue, struct decode_item *items, int count)
+{
+    struct workers *workers = queue->group->workers;
+    struct command command = {COMMAND_DECODE, .decode = {count, items}};
+    struct result failure = {.kind = RESULT_FAILED};
+    struct received_reply received = {0};
+    struct call call;
+    bool sent = workers_begin_call(workers, queue->replica, &command, &call, &failure.error);
+    if (sent) {
+        workers_receive(workers, command.tag, &received);
+        workers_end_call(&call);
+    }
+    for (struct pending_sample *pending = TAILQ_FIRST(&queue->running), *next; pending; pending = next) {
+        next = TAILQ_NEXT(pending, link);
+        struct result *result = !sent && pending->fresh ? &failure : NULL;
+        pending->fresh = false;
+        for (int i = 0; i < received.reply.outcome_count; i++)
+            if (received.reply.outcomes[i].id == pending->item.request.id)
+                result = &received.reply.outcomes[i].result;
+        if (result)
+            finish_sample(queue, pending, result);
+    }
+    received_reply_free(&received);
+}
+
+static void *replica_thread(void *argument)
+{
+    struct replica_queue *queue = argument;
+    struct decode_item items[MAX_RUNNING];
+    for (int count; (count = await_work(queue, items)) >= 0;) {
+        engine_begin_computing(queue->engine, TAILQ_FIRST(&queue->running)->crashes);
+        for (const struct pending_sample *pending = TAILQ_FIRST(&queue->running); pending;
+             pending = TAILQ_NEXT(pending, link))
+            if (pending->fresh)
+                crash_counters_begin(queue->engine->crash_counters, pending->crash_key);
+        call_replica(queue, items, count);
+        engine_end_computing(queue->engine);
+    }
+    return NULL;
+}
+
+struct decode_scheduler *decode_scheduler_create(struct group *group, struct error *err)
+{
+    struct engine *engine = group->engine;
+    int replicas = group->scaling.count;
+    struct decode_scheduler *scheduler =
+        memory_new(1, sizeof *scheduler + (size_t)replicas * sizeof(struct replica_queue), err);
+    if (!scheduler)
+        return NULL;
+    scheduler->engine = engine;
+    while (scheduler->count < replicas) {
+        struct replica_queue *queue = &scheduler->queues[scheduler->count];
+        *queue = (struct replica_queue){
+            .engine = engine,
+            .group = group,
+            .replica = scheduler->count++,
+            .waiting = TAILQ_HEAD_INITIALIZER(queue->waiting),
+            .running = TAILQ_HEAD_INITIALIZER(queue->running),
+            .wake = PTHREAD_COND_INITIALIZER,
+        };
+        if (!thread_start(&queue->thread, "decode-sched", replica_thread, queue, err)) {
+            engine->stopping = true;
+            decode_scheduler_destroy(scheduler);
+            return NULL;
+        }
+    }
+    return scheduler;
+}
+
+void decode_scheduler_destroy(struct decode_scheduler *scheduler)
+{
+    if (!scheduler)
+        return;
+    for (struct replica_queue *queue = scheduler->queues; queue < scheduler->queues + scheduler->count; queue++) {
+        pthread_mutex_lock(&scheduler->engine->lock);
+        pthread_cond_signal(&queue->wake);
+        pthread_mutex_unlock(&scheduler->engine->lock);
+        thread_join(&queue->thread);
+    }
+    for (struct replica_queue *queue = scheduler->queues; queue < scheduler->queues + scheduler->count; queue++) {
+        TAILQ_CONCAT(&queue->waiting, &queue->running, link);
+        for (struct pending_sample *pending = TAILQ_FIRST(&queue->waiting), *next; pending; pending = next) {
+            next = TAILQ_NEXT(pending, link);
+            crash_counters_end(scheduler->engine->crash_counters, pending->crash_key);
+            pending_sample_destroy(pending);
+        }
+    }
+    free(scheduler);
+}
