@@ -59,28 +59,30 @@ libtinkerd_a_SOURCES = \
 	kernels/batch.h kernels/device.h kernels/dtype.h kernels/random_matrix.h kernels/loss_gradient.h kernels/tensor.h \
 	kernels/cpu/cpu.c kernels/cpu/cpu.h kernels/cpu/state.h kernels/cpu/weights.c \
 	kernels/ops/attention.h kernels/ops/linear.h kernels/ops/logits.h kernels/ops/recurrence.h kernels/ops/rows.h \
-	launcher/devices.c launcher/devices.h launcher/notices.c launcher/notices.h launcher/plan.c launcher/print.c \
-	launcher/print.h launcher/slurm.c launcher/slurm.h launcher/subcommands.h \
-	launcher/admin/ask.c launcher/admin/ask.h launcher/admin/control.c launcher/admin/key.c \
-	launcher/gateway/gateway.c launcher/gateway/relay.c launcher/gateway/relay.h launcher/gateway/waiting.c \
-	launcher/gateway/waiting.h \
+	launcher/devices.c launcher/devices.h launcher/plan.c launcher/print.c launcher/print.h launcher/slurm.c \
+	launcher/slurm.h launcher/status_files.c launcher/status_files.h launcher/subcommands.h \
+	launcher/admin/client.c launcher/admin/client.h launcher/admin/control.c launcher/admin/key.c \
+	launcher/gateway/fallback.c launcher/gateway/fallback.h launcher/gateway/gateway.c launcher/gateway/relay.c \
+	launcher/gateway/relay.h \
 	launcher/options/configuration.c launcher/options/configuration.h launcher/options/options.c \
 	launcher/options/options.h launcher/options/table.c launcher/options/table.h \
-	launcher/placement/host.h launcher/placement/hostlist.c launcher/placement/hostlist.h \
-	launcher/placement/inventory.c launcher/placement/inventory.h launcher/placement/placement.c \
-	launcher/placement/placement.h launcher/placement/rations.c launcher/placement/rations.h \
-	launcher/placement/report.c launcher/placement/report.h launcher/placement/seating.c \
-	launcher/placement/seating.h launcher/placement/sizing.c launcher/placement/sizing.h launcher/placement/units.c \
-	launcher/placement/units.h launcher/placement/visible_gpus.c launcher/placement/visible_gpus.h \
+	launcher/placement/hardware_units.c launcher/placement/hardware_units.h launcher/placement/host.h \
+	launcher/placement/host_allocator.c launcher/placement/host_allocator.h launcher/placement/hostlist.c \
+	launcher/placement/hostlist.h launcher/placement/inventory.c launcher/placement/inventory.h \
+	launcher/placement/memory_budgets.c launcher/placement/memory_budgets.h launcher/placement/rank_placement.c \
+	launcher/placement/rank_placement.h launcher/placement/report.c launcher/placement/report.h \
+	launcher/placement/sizing.c launcher/placement/sizing.h launcher/placement/visible_gpus.c \
+	launcher/placement/visible_gpus.h \
 	launcher/selftest/attention.c launcher/selftest/linear.c launcher/selftest/linear_example.c \
 	launcher/selftest/linear_example.h launcher/selftest/logits.c launcher/selftest/recurrence.c \
 	launcher/selftest/rows.c launcher/selftest/selftest.c launcher/selftest/transfers.c launcher/selftest/trial.c \
 	launcher/selftest/trial.h \
-	launcher/serve/announce.c launcher/serve/announce.h launcher/serve/binding.c launcher/serve/binding.h \
-	launcher/serve/head.c launcher/serve/rank.h launcher/serve/serve.c launcher/serve/stop_signal.c \
-	launcher/serve/stop_signal.h launcher/serve/survey.c launcher/serve/worker.c \
-	launcher/supervise/launch.c launcher/supervise/mpirun.c launcher/supervise/mpirun.h launcher/supervise/roster.c \
-	launcher/supervise/roster.h launcher/supervise/scratch.c launcher/supervise/scratch.h \
+	launcher/serve/binding.c launcher/serve/binding.h launcher/serve/discovery.c launcher/serve/head.c \
+	launcher/serve/rank.h launcher/serve/serve.c launcher/serve/startup_log.c launcher/serve/startup_log.h \
+	launcher/serve/stop_signal.c launcher/serve/stop_signal.h launcher/serve/worker.c \
+	launcher/supervise/job_layout.c launcher/supervise/job_layout.h launcher/supervise/launch.c \
+	launcher/supervise/mpirun.c launcher/supervise/mpirun.h launcher/supervise/temp_dirs.c \
+	launcher/supervise/temp_dirs.h \
 	model/config.c model/config.h model/model.c model/model.h \
 	model/files/config_file.c model/files/config_file.h model/files/detokenizer.c model/files/detokenizer.h \
 	model/files/download.c model/files/download.h model/files/families.c model/files/families.h model/files/hub.c \

@@ -53,10 +53,10 @@ static int count_gpus(void)
 }
 
 /* For --device auto. Collective. */
-static bool wants_gpus(const struct device_wish *wish, struct communicator *peers, struct error *reason)
+static bool wants_gpus(const struct device_wish *request, struct communicator *peers, struct error *reason)
 {
     char path[PATH_MAX];
-    bool has_gpu = wish->gpu ? wish->gpu[0] != '\0' : wish->turn < count_gpus();
+    bool has_gpu = request->gpu ? request->gpu[0] != '\0' : request->local_rank < count_gpus();
     if (!collective_minimum(peers, has_gpu))
         return fail(reason, ERROR_USER, "there is not a GPU for each worker");
     if (collective_minimum(peers, !find_module(path))) {
@@ -68,23 +68,23 @@ static bool wants_gpus(const struct device_wish *wish, struct communicator *peer
     return true;
 }
 
-static void end_job(const char *message)
+static void abort_job(const char *message)
 {
     world_abort("%s; ending the job", message);
 }
 
-static bool open_gpu(const struct device_wish *wish, struct chosen_device *out, struct error *err)
+static bool open_gpu(const struct device_wish *request, struct chosen_device *out, struct error *err)
 {
     void *module = open_module(err);
     if (!module)
         return false;
     cuda_creator *create = (cuda_creator *)dlsym(module, "cuda_create");
     out->transport = dlsym(module, "nccl_transport");
-    out->device = create(&(struct cuda_options){wish->gpu ? wish->gpu : "", wish->turn, end_job}, err);
+    out->device = create(&(struct cuda_options){request->gpu ? request->gpu : "", request->local_rank, abort_job}, err);
     return out->device != NULL;
 }
 
-static bool settle(struct communicator *peers, struct chosen_device *out, struct error *err)
+static bool agree_on_device(struct communicator *peers, struct chosen_device *out, struct error *err)
 {
     if (collective_agree(peers, out->device != NULL, err))
         return true;
@@ -95,18 +95,18 @@ static bool settle(struct communicator *peers, struct chosen_device *out, struct
     return false;
 }
 
-bool devices_choose(const struct device_wish *wish, struct communicator *peers, struct chosen_device *out,
+bool devices_choose(const struct device_wish *request, struct communicator *peers, struct chosen_device *out,
                     struct error *err)
 {
     *out = (struct chosen_device){0};
-    bool automatic = text_equal(wish->kind, "auto");
-    if (automatic ? !wants_gpus(wish, peers, &out->reason) : text_equal(wish->kind, "cpu")) {
-        out->device = cpu_create(&wish->cpu, err);
-        return settle(peers, out, err);
+    bool automatic = text_equal(request->kind, "auto");
+    if (automatic ? !wants_gpus(request, peers, &out->reason) : text_equal(request->kind, "cpu")) {
+        out->device = cpu_create(&request->cpu, err);
+        return agree_on_device(peers, out, err);
     }
     struct error cause;
-    (void)open_gpu(wish, out, &cause);
-    if (settle(peers, out, &cause))
+    (void)open_gpu(request, out, &cause);
+    if (agree_on_device(peers, out, &cause))
         return true;
     if (!automatic)
         return fail(err, ERROR_USER, "--device cuda: %s", cause.message);

@@ -8,7 +8,7 @@ struct device_wish {
     const char *kind; /* auto, cpu or cuda */
     struct cpu_options cpu;
     const char *gpu; /* the PCI address of the one that the rank was given; empty for none, NULL to ask CUDA */
-    int turn;        /* the rank's place among the workers of its host */
+    int local_rank;  /* the rank's place among the workers of its host */
 };
 
 struct chosen_device {
@@ -19,5 +19,5 @@ struct chosen_device {
 
 /* Collective: all of `peers` get the same kind of device, and all fail if one does. Where each has a GPU and
  * tinkerd was built with CUDA, auto fails rather than fall back to the CPU. */
-bool devices_choose(const struct device_wish *wish, struct communicator *peers, struct chosen_device *out,
+bool devices_choose(const struct device_wish *request, struct communicator *peers, struct chosen_device *out,
                     struct error *err);

@@ -18,13 +18,13 @@ static const struct simple_subcommand {
     {"gateway", SUBCOMMAND_GATEWAY, subcommand_gateway},
 };
 
-static enum exit_status run_simple(const struct simple_subcommand *simple, char **words)
+static enum exit_status run_simple(const struct simple_subcommand *simple, char **args)
 {
     static struct options options;
     struct error err;
-    bool ok = options_parse(simple->subcommand, words, &options, NULL, &err) &&
+    bool ok = options_parse(simple->subcommand, args, &options, NULL, &err) &&
               (options_print_if_asked(simple->subcommand, &options) || simple->run(&options, &err));
-    return ok ? EXIT_CLEAN : exit_with(&err);
+    return ok ? EXIT_CLEAN : exit_status_report(&err);
 }
 
 int main(int argc, char **argv)

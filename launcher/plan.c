@@ -1,7 +1,7 @@
 /* tinkerd plan. */
 #include "base/text.h"
 #include "launcher/placement/inventory.h"
-#include "launcher/placement/rations.h"
+#include "launcher/placement/memory_budgets.h"
 #include "launcher/placement/report.h"
 #include "launcher/placement/sizing.h"
 #include "launcher/placement/visible_gpus.h"
@@ -26,15 +26,15 @@ static bool list_hosts(const struct options *options, struct hostlist *hosts, st
     return hosts->count > 0 || hostlist_add(hosts, name, 0, err);
 }
 
-static bool describe_hosts(const struct options *options, const struct hostlist *hosts, struct seating *seating,
-                           struct error *err)
+static bool describe_hosts(const struct options *options, const struct hostlist *hosts,
+                           struct rank_placement *placement, struct error *err)
 {
     bool is_this_machine = !options->topology[0], bound;
     hwloc_topology_t topology = inventory_load(is_this_machine ? NULL : options->topology, err);
     if (!topology)
         return false;
-    struct host *first = seating->hosts;
-    struct mask allowed;
+    struct host *first = placement->hosts;
+    struct bitmask allowed;
     inventory_own_processors(topology, &allowed, &bound);
     inventory_describe(topology, is_this_machine ? &allowed : NULL, first);
     hwloc_topology_destroy(topology);
@@ -42,16 +42,16 @@ static bool describe_hosts(const struct options *options, const struct hostlist 
         first->memory = inventory_own_memory(first->memory);
     uint64_t gpus = is_this_machine ? visible_gpus_find(first) : UINT64_MAX;
     for (int host = 0, rank = 0; host < hosts->count; host++) {
-        seating->hosts[host] = *first;
-        text_copy(seating->hosts[host].name, HOST_NAME_SIZE, hosts->hosts[host].name);
+        placement->hosts[host] = *first;
+        text_copy(placement->hosts[host].name, HOST_NAME_SIZE, hosts->hosts[host].name);
         for (int i = 0; i < hosts->hosts[host].ranks; i++)
-            seating->seats[rank++] = (struct seat){.host = host, .visible_gpus = gpus};
+            placement->ranks[rank++] = (struct placed_rank){.host = host, .visible_gpus = gpus};
     }
     return true;
 }
 
 /* It takes only each model's config.json. */
-static bool plan_memory(struct seating *seating, const struct options *options, struct error *err)
+static bool plan_memory(struct rank_placement *placement, const struct options *options, struct error *err)
 {
     static struct model_config configs[MAX_GROUPS];
     static struct hub hub;
@@ -64,22 +64,23 @@ static bool plan_memory(struct seating *seating, const struct options *options, 
             !config_file_read(location.directory, &configs[i], err))
             return false;
     }
-    return rations_deal(seating, options, configs, err);
+    return memory_budgets_assign(placement, options, configs, err);
 }
 
 bool subcommand_plan(const struct options *options, struct error *err)
 {
-    static struct seating seating;
+    static struct rank_placement placement;
     struct hostlist hosts = {0};
     int ranks;
     bool ok = list_hosts(options, &hosts, err) && sizing_ranks(options, &hosts, &ranks, err) &&
-              seating_init(&seating, hosts.count, ranks, err) && describe_hosts(options, &hosts, &seating, err) &&
-              seating_place(&seating, options, err) && plan_memory(&seating, options, err);
-    json_t *report = ok ? report_make(&seating, options, NULL) : NULL;
+              rank_placement_init(&placement, hosts.count, ranks, err) &&
+              describe_hosts(options, &hosts, &placement, err) && rank_placement_compute(&placement, options, err) &&
+              plan_memory(&placement, options, err);
+    json_t *report = ok ? report_make(&placement, options, NULL) : NULL;
     if (report)
         print_report(report, options->json);
     json_decref(report);
-    seating_free(&seating);
+    rank_placement_free(&placement);
     hostlist_free(&hosts);
     return ok && (report || fail(err, ERROR_SERVER, "out of memory"));
 }

@@ -40,12 +40,12 @@ static struct list_text cell_text(const json_t *row, const char *key)
     return out;
 }
 
-#define MOST_COLUMNS 12
+#define MAX_COLUMNS 12
 
 /* A column that is empty in every row is left out. */
-static void print_table(const json_t *rows, bool follows, const char *const *keys)
+static void print_table(const json_t *rows, bool blank_line_before, const char *const *keys)
 {
-    int widths[MOST_COLUMNS] = {0}, last = 0;
+    int widths[MAX_COLUMNS] = {0}, last = 0;
     for (int column = 0; keys[column]; column++) {
         for (size_t row = 0; row < json_array_size(rows); row++)
             widths[column] = MAX(widths[column], (int)strlen(cell_text(json_array_get(rows, row), keys[column]).text));
@@ -54,7 +54,7 @@ static void print_table(const json_t *rows, bool follows, const char *const *key
             last = column;
         }
     }
-    if (follows && json_array_size(rows) > 0)
+    if (blank_line_before && json_array_size(rows) > 0)
         putchar('\n');
     for (size_t row = 0; json_array_size(rows) > 0 && row <= json_array_size(rows); row++) {
         for (int column = 0; column <= last; column++) {

@@ -10,7 +10,7 @@
 #include <string.h>
 #include <sys/param.h>
 
-#define PATIENCE 60
+#define SCONTROL_TIMEOUT 60
 #define VALUE_SIZE 2048
 
 const char *slurm_job(void)
@@ -23,7 +23,8 @@ static char *scontrol(const char *first, const char *second, const char *third, 
 {
     struct buffer output = {0};
     struct error err;
-    if (process_capture((const char *[]){"scontrol", first, second, third, fourth, NULL}, PATIENCE, &output, &err))
+    if (process_capture((const char *[]){"scontrol", first, second, third, fourth, NULL}, SCONTROL_TIMEOUT, &output,
+                        &err))
         return (char *)output.data;
     log_warning("%s", err.message);
     buffer_free(&output);
@@ -41,7 +42,7 @@ static char *value_of(const char *line, const char *key, char out[VALUE_SIZE])
     return out;
 }
 
-static void advertise(struct host *host, const char *name, int64_t amount)
+static void add_resource(struct host *host, const char *name, int64_t amount)
 {
     struct error ignored; /* gpu is built in, and a name that cannot be held cannot be asked for either */
     (void)bundle_set(&host->custom, name, bundle_get(&host->custom, name) + amount, &ignored);
@@ -62,13 +63,13 @@ static void add_gres(struct host *host, const char *list)
         int64_t amount = 0;
         for (const char *name;
              count && amount_from(strtod(count, NULL), &amount, &ignored) && (name = strsep(&rest, ":"));)
-            advertise(host, name, amount);
+            add_resource(host, name, amount);
         list += whole + strspn(list + whole, "),");
     }
 }
 
 /* Slurm numbers a node's processors as hwloc does. A control group renumbers them, but then there is nothing to do. */
-static void keep_processors(struct host *host, const char *list)
+static void restrict_processors(struct host *host, const char *list)
 {
     hwloc_bitmap_t granted = hwloc_bitmap_alloc();
     int kept = 0;
@@ -93,7 +94,7 @@ static void add_allocation(struct host *hosts, int count)
             if (!hostlist_find(&nodes, host->name))
                 continue;
             add_gres(host, value_of(line, "GRES=", value));
-            keep_processors(host, value_of(line, "CPU_IDs=", value));
+            restrict_processors(host, value_of(line, "CPU_IDs=", value));
             int64_t memory = strtoll(value_of(line, "Mem=", value), NULL, 10) * (int64_t)MIB;
             host->memory = memory > 0 ? MIN(memory, host->memory) : host->memory;
         }
@@ -111,7 +112,7 @@ static void add_features(struct host *hosts, int count)
             char *left = text_equal(host->name, name) ? value_of(line, "ActiveFeatures=", features) : NULL;
             for (const char *feature; (feature = strsep(&left, ","));)
                 if (!text_equal(feature, "(null)") && bundle_get(&host->custom, feature) == 0)
-                    advertise(host, feature, AMOUNT_PLENTY);
+                    add_resource(host, feature, AMOUNT_UNLIMITED);
         }
     }
     free(output);
@@ -138,11 +139,11 @@ static void update_environment(const struct hostlist *kept, const char *nodes)
 {
     static const char *const stale[] = {"SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE", "SLURM_CPUS_PER_TASK"};
     char count[16], tasks[32];
-    int most = 1;
+    int max_ranks = 1;
     for (int i = 0; i < kept->count; i++)
-        most = MAX(most, kept->hosts[i].ranks);
+        max_ranks = MAX(max_ranks, kept->hosts[i].ranks);
     text_format(count, sizeof count, "%d", kept->count);
-    text_format(tasks, sizeof tasks, "%d(x%d)", most, kept->count);
+    text_format(tasks, sizeof tasks, "%d(x%d)", max_ranks, kept->count);
     setenv("SLURM_NODELIST", nodes, 1);
     setenv("SLURM_JOB_NODELIST", nodes, 1);
     setenv("SLURM_NNODES", count, 1);

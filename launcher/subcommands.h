@@ -3,8 +3,8 @@
 #include "launcher/options/options.h"
 
 /* These two take the words after their name, ending with NULL. */
-enum exit_status subcommand_serve(char **words);
-enum exit_status subcommand_launch(char **words);
+enum exit_status subcommand_serve(char **args);
+enum exit_status subcommand_launch(char **args);
 
 bool subcommand_plan(const struct options *options, struct error *err);
 bool subcommand_status(const struct options *options, struct error *err);

@@ -11,18 +11,19 @@ static bool could_fit(struct manager *manager, const struct resource_request *re
 {
     (void)grant;
     const struct budget *budget = (const struct budget *)manager;
-    struct bundle asked;
-    return (request_total(request, &asked) && bundle_holds(&budget->total, &asked) > 0) ||
-           fail(err, ERROR_USER, "it asks for %s, and in all there is %s", bundle_text(&asked, NULL).text,
-                bundle_text(&budget->total, &asked).text);
+    struct bundle requested;
+    return (resource_request_total(request, &requested) && bundle_holds(&budget->total, &requested) > 0) ||
+           fail(err, ERROR_USER, "it asks for %s, and in all there is %s", bundle_text(&requested, NULL).text,
+                bundle_text(&budget->total, &requested).text);
 }
 
 static bool reserve(struct manager *manager, const struct resource_request *request, void *grant)
 {
     (void)grant;
     struct budget *budget = (struct budget *)manager;
-    struct bundle asked, left = budget_left(budget);
-    return request_total(request, &asked) && bundle_holds(&left, &asked) > 0 && bundle_add(&budget->used, &asked, 1);
+    struct bundle requested, left = budget_left(budget);
+    return resource_request_total(request, &requested) && bundle_holds(&left, &requested) > 0 &&
+           bundle_add(&budget->used, &requested, 1);
 }
 
 static void release(struct manager *manager, const struct resource_request *request, const void *grant)
@@ -34,13 +35,13 @@ static void release(struct manager *manager, const struct resource_request *requ
 
 void budget_init(struct budget *budget, const struct bundle *total)
 {
-    static const struct manager_kind kind = {0, could_fit, reserve, release};
+    static const struct manager_ops ops = {0, could_fit, reserve, release};
     *budget = (struct budget){.total = *total, .open = *total};
-    manager_init(&budget->manager, &kind);
+    manager_init(&budget->manager, &ops);
 }
 
 void budget_open(struct budget *budget, const struct bundle *open)
 {
     budget->open = *open;
-    manager_reconsider(&budget->manager);
+    manager_retry_waiting(&budget->manager);
 }

@@ -25,7 +25,7 @@ static int64_t amount_at(const struct bundle *bundle, int index)
 }
 
 /* How much `bundle` has of the resource that `other` has under that number. */
-static int64_t amount_like(const struct bundle *bundle, const struct bundle *other, int index)
+static int64_t matching_amount(const struct bundle *bundle, const struct bundle *other, int index)
 {
     return index < BUILT_IN ? amount_at(bundle, index) : bundle_get(bundle, name_at(other, index));
 }
@@ -38,7 +38,7 @@ bool amount_from(double number, int64_t *out, struct error *err)
     return true;
 }
 
-static int find(const struct bundle *bundle, const char *name)
+static int find_custom(const struct bundle *bundle, const char *name)
 {
     int index = 0;
     while (index < bundle->custom_count && !text_equal(bundle->custom[index].name, name))
@@ -48,13 +48,13 @@ static int find(const struct bundle *bundle, const char *name)
 
 int64_t bundle_get(const struct bundle *bundle, const char *name)
 {
-    int index = find(bundle, name);
+    int index = find_custom(bundle, name);
     return index < bundle->custom_count ? bundle->custom[index].amount : 0;
 }
 
 static int64_t *find_or_add(struct bundle *bundle, const char *name)
 {
-    int index = find(bundle, name);
+    int index = find_custom(bundle, name);
     if (index == MAX_CUSTOM_RESOURCES)
         return NULL;
     if (index == bundle->custom_count)
@@ -70,13 +70,13 @@ bool bundle_set(struct bundle *bundle, const char *name, int64_t amount, struct 
                         name, built_in_names[i]);
     if (!name[0] || strlen(name) >= RESOURCE_NAME_SIZE)
         return fail(err, ERROR_USER, "a resource's name must have 1 to %d bytes", RESOURCE_NAME_SIZE - 1);
-    int64_t *place = find_or_add(bundle, name);
-    if (place)
-        *place = amount;
-    return place || fail(err, ERROR_USER, "there may be %d custom resources at most", MAX_CUSTOM_RESOURCES);
+    int64_t *amount_field = find_or_add(bundle, name);
+    if (amount_field)
+        *amount_field = amount;
+    return amount_field || fail(err, ERROR_USER, "there may be %d custom resources at most", MAX_CUSTOM_RESOURCES);
 }
 
-static json_t *unwrap(const char *text)
+static json_t *parse_quoted_json(const char *text)
 {
     size_t length = strlen(text);
     json_t *json = json_loadb(text, length, JSON_DECODE_ANY | JSON_REJECT_DUPLICATES, NULL);
@@ -87,9 +87,9 @@ static json_t *unwrap(const char *text)
 
 bool bundle_parse(struct bundle *bundle, const char *text, struct error *err)
 {
-    json_t *json = unwrap(text), *value;
+    json_t *json = parse_quoted_json(text), *value;
     while (json_is_string(json)) {
-        json_t *inner = unwrap(json_string_value(json));
+        json_t *inner = parse_quoted_json(json_string_value(json));
         json_decref(json);
         json = inner;
     }
@@ -121,10 +121,10 @@ bool bundle_add(struct bundle *bundle, const struct bundle *other, int64_t times
     bundle->gpu += times * other->gpu;
     bundle->memory += times * other->memory;
     for (const struct resource *each = other->custom; each < other->custom + other->custom_count; each++) {
-        int64_t unused = 0, *place = each->amount ? find_or_add(bundle, each->name) : &unused;
-        if (!place)
+        int64_t unused = 0, *amount_field = each->amount ? find_or_add(bundle, each->name) : &unused;
+        if (!amount_field)
             return false;
-        *place += times * each->amount;
+        *amount_field += times * each->amount;
     }
     return true;
 }
@@ -134,7 +134,7 @@ int bundle_holds(const struct bundle *total, const struct bundle *part)
     int64_t times = INT_MAX;
     for (int i = 0; i < BUILT_IN + part->custom_count; i++)
         if (amount_at(part, i) > 0)
-            times = MIN(times, MAX(amount_like(total, part, i), 0) / amount_at(part, i));
+            times = MIN(times, MAX(matching_amount(total, part, i), 0) / amount_at(part, i));
     return (int)times;
 }
 
@@ -143,7 +143,7 @@ int bundle_takes(const struct bundle *total, const struct bundle *part)
     int64_t times = 0;
     for (int i = 0; i < BUILT_IN + part->custom_count; i++)
         if (amount_at(part, i) > 0)
-            times = MAX(times, CEIL_DIV(amount_like(total, part, i), amount_at(part, i)));
+            times = MAX(times, CEIL_DIV(matching_amount(total, part, i), amount_at(part, i)));
     return (int)MIN(times, INT_MAX);
 }
 
@@ -152,7 +152,7 @@ struct bundle_text bundle_text(const struct bundle *bundle, const struct bundle 
     struct bundle_text out = {""};
     const struct bundle *shown = only ? only : bundle;
     for (int i = 0; i < BUILT_IN + shown->custom_count; i++) {
-        double amount = (double)amount_like(bundle, shown, i);
+        double amount = (double)matching_amount(bundle, shown, i);
         if (amount_at(shown, i) == 0)
             continue;
         text_append(out.text, sizeof out.text, "%s%s ", out.text[0] ? ", " : "", name_at(shown, i));

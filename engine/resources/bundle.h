@@ -8,7 +8,7 @@
 
 /* Amounts are in fixed point, so that giving back what was taken restores a total exactly. Memory is in bytes. */
 #define AMOUNT_ONE INT64_C(10000)
-#define AMOUNT_PLENTY (1000000 * AMOUNT_ONE) /* of something that is there or not, and is not used up */
+#define AMOUNT_UNLIMITED (1000000 * AMOUNT_ONE) /* of something that is there or not, and is not used up */
 
 #define MAX_CUSTOM_RESOURCES 32
 #define RESOURCE_NAME_SIZE 48

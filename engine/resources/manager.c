@@ -16,26 +16,26 @@ struct claim {
     struct bundle bundles[];
 };
 
-void manager_init(struct manager *manager, const struct manager_kind *kind)
+void manager_init(struct manager *manager, const struct manager_ops *ops)
 {
-    manager->kind = kind;
+    manager->ops = ops;
     TAILQ_INIT(&manager->waiting);
 }
 
 struct claim *manager_request(struct manager *manager, const struct resource_request *request, struct error *err)
 {
-    const struct manager_kind *kind = manager->kind;
+    const struct manager_ops *ops = manager->ops;
     size_t count = (size_t)request->count;
-    struct claim *claim = memory_new(1, sizeof *claim + count * (sizeof(struct bundle) + kind->grant_size), err);
+    struct claim *claim = memory_new(1, sizeof *claim + count * (sizeof(struct bundle) + ops->grant_size), err);
     if (!claim)
         return NULL;
     memcpy(claim->bundles, request->bundles, count * sizeof(struct bundle));
     claim->manager = manager;
     claim->request = (struct resource_request){claim->bundles, request->count, request->strategy};
     claim->grant = claim->bundles + count;
-    if (kind->reserve(manager, &claim->request, claim->grant)) {
+    if (ops->reserve(manager, &claim->request, claim->grant)) {
         claim->state = CLAIM_READY;
-    } else if (kind->could_fit(manager, &claim->request, claim->grant, err)) {
+    } else if (ops->could_fit(manager, &claim->request, claim->grant, err)) {
         TAILQ_INSERT_TAIL(&manager->waiting, claim, link);
     } else {
         free(claim);
@@ -71,26 +71,26 @@ void manager_free(struct claim *claim)
         return;
     struct manager *manager = claim->manager;
     if (manager_ready(claim)) {
-        manager->kind->release(manager, &claim->request, claim->grant);
-        manager_reconsider(manager);
+        manager->ops->release(manager, &claim->request, claim->grant);
+        manager_retry_waiting(manager);
     } else {
         TAILQ_REMOVE(&manager->waiting, claim, link);
     }
     free(claim);
 }
 
-void manager_reconsider(struct manager *manager)
+void manager_retry_waiting(struct manager *manager)
 {
     for (struct claim *claim = TAILQ_FIRST(&manager->waiting), *next; claim; claim = next) {
         next = TAILQ_NEXT(claim, link);
-        if (manager->kind->reserve(manager, &claim->request, claim->grant)) {
+        if (manager->ops->reserve(manager, &claim->request, claim->grant)) {
             TAILQ_REMOVE(&manager->waiting, claim, link);
             claim->state = CLAIM_READY;
         }
     }
 }
 
-bool request_total(const struct resource_request *request, struct bundle *out)
+bool resource_request_total(const struct resource_request *request, struct bundle *out)
 {
     *out = (struct bundle){0};
     for (int i = 0; i < request->count; i++)

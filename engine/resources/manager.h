@@ -30,7 +30,7 @@ struct manager;
 struct claim;
 
 /* What makes one kind of manager. A grant is `grant_size` zeroed bytes for each bundle, for it to fill in. */
-struct manager_kind {
+struct manager_ops {
     size_t grant_size;
     /* Whether it would fit if nothing else were granted. If not, it says what is asked and what is there. */
     bool (*could_fit)(struct manager *manager, const struct resource_request *request, void *grant, struct error *err);
@@ -39,11 +39,11 @@ struct manager_kind {
 };
 
 struct manager {
-    const struct manager_kind *kind;
+    const struct manager_ops *ops;
     TAILQ_HEAD(, claim) waiting;
 };
 
-void manager_init(struct manager *manager, const struct manager_kind *kind);
+void manager_init(struct manager *manager, const struct manager_ops *ops);
 
 /* Copies the request. One that can never fit fails at once. */
 struct claim *manager_request(struct manager *manager, const struct resource_request *request, struct error *err);
@@ -59,7 +59,7 @@ bool manager_cancel(struct claim *claim);
 void manager_free(struct claim *claim);
 
 /* For a kind whose totals have grown. */
-void manager_reconsider(struct manager *manager);
+void manager_retry_waiting(struct manager *manager);
 
 /* False if that makes too many names. */
-bool request_total(const struct resource_request *request, struct bundle *out);
+bool resource_request_total(const struct resource_request *request, struct bundle *out);

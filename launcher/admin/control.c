@@ -2,10 +2,10 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "launcher/admin/ask.h"
-#include "launcher/notices.h"
+#include "launcher/admin/client.h"
 #include "launcher/options/table.h"
 #include "launcher/print.h"
+#include "launcher/status_files.h"
 #include "launcher/subcommands.h"
 
 #include <curl/curl.h>
@@ -14,23 +14,23 @@
 #include <sys/param.h>
 #include <time.h>
 
-#define RESIZE_PATIENCE 3600
+#define RESIZE_TIMEOUT 3600
 
 bool subcommand_stop(const struct options *options, struct error *err)
 {
-    json_t *answer = ask_server(options, "admin/stop", json_object(), err);
+    json_t *answer = client_request(options, "admin/stop", json_object(), err);
     if (!answer)
         return false;
     json_decref(answer);
     (void)store_lock_is_free(options->state_directory, STORE_SERVER_LOCK, INFINITY);
-    return notices_read_phase(options->state_directory) == PHASE_STOPPED ||
+    return status_files_read_phase(options->state_directory) == PHASE_STOPPED ||
            fail(err, ERROR_SERVER,
                 "the server ended before it had finished stopping; nothing that it acknowledged is lost");
 }
 
 bool subcommand_status(const struct options *options, struct error *err)
 {
-    json_t *report = ask_server(options, "status", NULL, err);
+    json_t *report = client_request(options, "status", NULL, err);
     if (report)
         print_report(report, options->json);
     json_decref(report);
@@ -38,10 +38,11 @@ bool subcommand_status(const struct options *options, struct error *err)
 }
 
 /* Gives the head's process id, or 0 if no server answers, and how many replicas the group has. */
-static json_int_t look(const struct options *options, int *count, struct error *err)
+static json_int_t query_head(const struct options *options, int *count, struct error *err)
 {
-    json_t *report =
-        notices_read_phase(options->state_directory) == PHASE_SERVING ? ask_server(options, "status", NULL, err) : NULL;
+    json_t *report = status_files_read_phase(options->state_directory) == PHASE_SERVING
+                         ? client_request(options, "status", NULL, err)
+                         : NULL;
     const json_t *replicas = json_object_get(report, "replicas");
     *count = 0;
     for (size_t i = 0; i < json_array_size(replicas); i++)
@@ -57,18 +58,18 @@ bool subcommand_scale(const struct options *options, struct error *err)
     int wanted, count;
     if (!option_parse_count(options->operands[0] ? options->operands[0] : "", 0, 1 << 16, &wanted, err))
         return fail_within(err, "REPLICAS");
-    json_int_t old_head = look(options, &count, err);
-    json_t *answer =
-        ask_server(options, "admin/scale",
-                   json_pack("{si ss*}", "replicas", wanted, "group", options->group[0] ? options->group : NULL), err);
+    json_int_t old_head = query_head(options, &count, err);
+    json_t *answer = client_request(
+        options, "admin/scale",
+        json_pack("{si ss*}", "replicas", wanted, "group", options->group[0] ? options->group : NULL), err);
     bool restarts = answer && !json_is_false(json_object_get(answer, "restarts"));
     json_decref(answer);
     if (!restarts)
         return answer != NULL;
 
     log_info("the job is restarting");
-    for (double start = clock_now(); clock_now() - start < RESIZE_PATIENCE; clock_sleep(0.1)) {
-        json_int_t head = look(options, &count, err);
+    for (double start = clock_now(); clock_now() - start < RESIZE_TIMEOUT; clock_sleep(0.1)) {
+        json_int_t head = query_head(options, &count, err);
         if (head && head != old_head)
             return count == MAX(wanted, 1) ||
                    fail(err, ERROR_SERVER, "the job is back with %d replica(s): its log says why", count);

@@ -2,8 +2,8 @@
 #include "base/clock.h"
 #include "base/text.h"
 #include "engine/store/keys.h"
-#include "launcher/admin/ask.h"
-#include "launcher/notices.h"
+#include "launcher/admin/client.h"
+#include "launcher/status_files.h"
 #include "launcher/subcommands.h"
 
 #include <stdio.h>
@@ -26,15 +26,15 @@ static bool list_keys(const char *directory, struct error *err)
 }
 
 /* A server that is starting may have read the keys already, and cannot be told yet. */
-static bool announce_keys(const struct options *options, struct error *err)
+static bool reload_keys(const struct options *options, struct error *err)
 {
     while (!store_lock_is_free(options->state_directory, STORE_SERVER_LOCK, 0)) {
-        if (notices_read_phase(options->state_directory) == PHASE_SERVING) {
-            json_t *answer = ask_server(options, "admin/reload_keys", json_object(), err);
+        if (status_files_read_phase(options->state_directory) == PHASE_SERVING) {
+            json_t *answer = client_request(options, "admin/reload_keys", json_object(), err);
             json_decref(answer);
             return answer || fail_within(err, "the change is stored, but takes effect only at the next start");
         }
-        if (notices_read_phase(options->state_directory) != PHASE_OPENING)
+        if (status_files_read_phase(options->state_directory) != PHASE_OPENING)
             break;
         clock_sleep(0.05);
     }
@@ -47,9 +47,9 @@ bool subcommand_key(const struct options *options, struct error *err)
     if (text_equal(verb, "list") && !name)
         return list_keys(options->state_directory, err);
     if (text_equal(verb, "revoke") && name)
-        return keys_revoke(options->state_directory, name, err) && announce_keys(options, err);
+        return keys_revoke(options->state_directory, name, err) && reload_keys(options, err);
     if (!text_equal(verb, "add") || !name)
         return fail(err, ERROR_USER, "give one of: key add NAME, key list, key revoke NAME");
     char key[STORE_KEY_SIZE];
-    return keys_add(options->state_directory, name, key, err) && puts(key) >= 0 && announce_keys(options, err);
+    return keys_add(options->state_directory, name, key, err) && puts(key) >= 0 && reload_keys(options, err);
 }

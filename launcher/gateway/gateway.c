@@ -4,7 +4,7 @@
 #include "base/text.h"
 #include "engine/store/keys.h"
 #include "launcher/gateway/relay.h"
-#include "launcher/notices.h"
+#include "launcher/status_files.h"
 #include "launcher/subcommands.h"
 
 #include <signal.h>
@@ -12,7 +12,7 @@
 #include <string.h>
 
 struct server {
-    char url[sizeof(((struct env_notice *)NULL)->url)]; /* empty while there is none */
+    char url[sizeof(((struct server_env *)NULL)->url)]; /* empty while there is none */
     struct addrinfo *address;
 };
 
@@ -34,10 +34,10 @@ static struct addrinfo *resolve(const char *url)
 
 static void find_server(const char *state_directory, struct server *server)
 {
-    struct env_notice env;
+    struct server_env env;
     struct error ignored;
-    if (notices_read_phase(state_directory) != PHASE_SERVING ||
-        !notices_read_env(state_directory, SERVER_ENV, &env, &ignored))
+    if (status_files_read_phase(state_directory) != PHASE_SERVING ||
+        !status_files_read_env(state_directory, SERVER_ENV, &env, &ignored))
         env.url[0] = '\0';
     bool same = text_equal(env.url, server->url);
     if (same && server->address)
@@ -53,10 +53,10 @@ static void find_server(const char *state_directory, struct server *server)
 }
 
 /* With --port 0, clients of an earlier gateway still expect the port that was picked then. */
-static bool listen_again(const struct options *options, struct listener *listener, struct error *err)
+static bool open_listener(const struct options *options, struct listener *listener, struct error *err)
 {
-    struct env_notice old;
-    const char *port = options->port == 0 && notices_read_env(options->state_directory, GATEWAY_ENV, &old, err)
+    struct server_env old;
+    const char *port = options->port == 0 && status_files_read_env(options->state_directory, GATEWAY_ENV, &old, err)
                            ? strrchr(old.url, ':')
                            : NULL;
     return (port && listener_open(listener, options->host, (int)strtol(port + 1, NULL, 10), err)) ||
@@ -65,34 +65,34 @@ static bool listen_again(const struct options *options, struct listener *listene
 
 bool subcommand_gateway(const struct options *options, struct error *err)
 {
-    sigset_t stops;
-    sigemptyset(&stops);
-    sigaddset(&stops, SIGINT);
-    sigaddset(&stops, SIGTERM);
-    sigprocmask(SIG_BLOCK, &stops, NULL);
+    sigset_t stop_signals;
+    sigemptyset(&stop_signals);
+    sigaddset(&stop_signals, SIGINT);
+    sigaddset(&stop_signals, SIGTERM);
+    sigprocmask(SIG_BLOCK, &stop_signals, NULL);
     listener_raise_connection_limit();
 
     char key[STORE_KEY_SIZE];
     struct listener listener = {.socket = -1};
     struct server server = {0};
-    struct waiting_room *room = keys_load_admin(options->state_directory, key, err) &&
-                                        listen_again(options, &listener, err) &&
-                                        listener_secure(&listener, options->tls_certificate, options->tls_key, err)
-                                    ? waiting_room_create(&listener, err)
-                                    : NULL;
-    struct relay *relay = room ? relay_create(listener.socket, room, err) : NULL;
-    bool ok = relay && notices_write_env(options->state_directory, GATEWAY_ENV, listener.url, key, err);
+    struct fallback_server *fallback =
+        keys_load_admin(options->state_directory, key, err) && open_listener(options, &listener, err) &&
+                listener_secure(&listener, options->tls_certificate, options->tls_key, err)
+            ? fallback_server_create(&listener, err)
+            : NULL;
+    struct relay *relay = fallback ? relay_create(listener.socket, fallback, err) : NULL;
+    bool ok = relay && status_files_write_env(options->state_directory, GATEWAY_ENV, listener.url, key, err);
     if (ok)
         log_info("the gateway is ready at %s; to connect: source %s/" GATEWAY_ENV, listener.url,
                  options->state_directory);
-    while (ok && sigtimedwait(&stops, NULL, &(struct timespec){0}) < 0) {
+    while (ok && sigtimedwait(&stop_signals, NULL, &(struct timespec){0}) < 0) {
         find_server(options->state_directory, &server);
         relay_run(relay, server.address);
     }
     if (server.address)
         freeaddrinfo(server.address);
     relay_destroy(relay);
-    waiting_room_destroy(room);
+    fallback_server_destroy(fallback);
     listener_close(&listener);
     return ok;
 }

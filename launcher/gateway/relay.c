@@ -10,45 +10,45 @@
 #include <sys/queue.h>
 #include <unistd.h>
 
-#define TICK 0.25
-#define SILENT_SECONDS 60 /* that a client may take to begin its request */
+#define RUN_SECONDS 0.25
+#define REQUEST_TIMEOUT 60 /* that a client may take to begin its request */
 
-struct end {
-    struct link *link;
+struct endpoint {
+    struct connection *connection;
     int socket;
     size_t start, size; /* of what has been read from it and not yet passed on */
     char bytes[16 * KIB];
 };
 
-struct link {
-    LIST_ENTRY(link) entry;
-    enum { HELD, CONNECTING, JOINED, CLOSED } state;
-    double since;
-    struct end client, server;
+struct connection {
+    LIST_ENTRY(connection) entry;
+    enum { HELD, CONNECTING, FORWARDING, CLOSED } state;
+    double accepted_at;
+    struct endpoint client, server;
 };
 
 struct relay {
     int listener, epoll;
-    struct waiting_room *room;
-    LIST_HEAD(, link) links;
+    struct fallback_server *fallback;
+    LIST_HEAD(, connection) connections;
 };
 
 /* Edge-triggered, so every event is followed by reading and writing until neither can go on. */
-static bool watch(struct relay *relay, int socket, struct end *end)
+static bool watch(struct relay *relay, int socket, struct endpoint *endpoint)
 {
     return epoll_ctl(relay->epoll, EPOLL_CTL_ADD, socket,
-                     &(struct epoll_event){EPOLLIN | EPOLLOUT | EPOLLET, {.ptr = end}}) == 0;
+                     &(struct epoll_event){EPOLLIN | EPOLLOUT | EPOLLET, {.ptr = endpoint}}) == 0;
 }
 
-static void hang_up(struct end *end)
+static void close_endpoint(struct endpoint *endpoint)
 {
-    if (end->socket >= 0)
-        close(end->socket);
-    end->socket = -1;
+    if (endpoint->socket >= 0)
+        close(endpoint->socket);
+    endpoint->socket = -1;
 }
 
 /* A host that vanishes closes nothing, so it has to be found out. */
-static void tune(int socket)
+static void set_socket_options(int socket)
 {
     static const int settings[][3] = {{IPPROTO_TCP, TCP_NODELAY, 1},   {IPPROTO_TCP, TCP_SYNCNT, 2},
                                       {SOL_SOCKET, SO_KEEPALIVE, 1},   {IPPROTO_TCP, TCP_KEEPIDLE, 15},
@@ -57,40 +57,40 @@ static void tune(int socket)
         (void)setsockopt(socket, settings[i][0], settings[i][1], &settings[i][2], sizeof(int));
 }
 
-static void reach_out(struct relay *relay, struct link *link, const struct addrinfo *server)
+static void connect_to_server(struct relay *relay, struct connection *connection, const struct addrinfo *server)
 {
-    int out = link->server.socket = socket(server->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    tune(out);
+    int out = connection->server.socket = socket(server->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    set_socket_options(out);
     if (out >= 0 && (connect(out, server->ai_addr, server->ai_addrlen) == 0 || errno == EINPROGRESS) &&
-        watch(relay, out, &link->server))
-        link->state = CONNECTING;
+        watch(relay, out, &connection->server))
+        connection->state = CONNECTING;
     else
-        hang_up(&link->server);
+        close_endpoint(&connection->server);
 }
 
 static void accept_clients(struct relay *relay, const struct addrinfo *server)
 {
     for (int client; (client = accept4(relay->listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC)) >= 0;) {
         struct error ignored;
-        struct link *link = memory_new(1, sizeof *link, &ignored);
-        if (!link || !watch(relay, client, &link->client)) {
+        struct connection *connection = memory_new(1, sizeof *connection, &ignored);
+        if (!connection || !watch(relay, client, &connection->client)) {
             close(client);
-            free(link);
+            free(connection);
             continue;
         }
-        tune(client);
-        link->since = clock_now();
-        link->client.link = link->server.link = link;
-        link->client.socket = client;
-        link->server.socket = -1;
-        LIST_INSERT_HEAD(&relay->links, link, entry);
+        set_socket_options(client);
+        connection->accepted_at = clock_now();
+        connection->client.connection = connection->server.connection = connection;
+        connection->client.socket = client;
+        connection->server.socket = -1;
+        LIST_INSERT_HEAD(&relay->connections, connection, entry);
         if (server)
-            reach_out(relay, link, server);
+            connect_to_server(relay, connection, server);
     }
 }
 
 /* False once either end has closed. */
-static bool pump(struct end *from, const struct end *to)
+static bool forward(struct endpoint *from, const struct endpoint *to)
 {
     for (;;) {
         ssize_t moved = from->size > 0 ? write(to->socket, from->bytes + from->start, from->size)
@@ -102,79 +102,80 @@ static bool pump(struct end *from, const struct end *to)
     }
 }
 
-static void close_link(struct link *link)
+static void close_connection(struct connection *connection)
 {
-    hang_up(&link->client);
-    hang_up(&link->server);
-    link->state = CLOSED;
+    close_endpoint(&connection->client);
+    close_endpoint(&connection->server);
+    connection->state = CLOSED;
 }
 
-static void handle(struct end *end, uint32_t events)
+static void handle_event(struct endpoint *endpoint, uint32_t events)
 {
-    struct link *link = end->link;
-    if (link->state == CONNECTING && end == &link->server) {
-        link->state = events & (EPOLLERR | EPOLLHUP) ? HELD : JOINED;
-        if (link->state == HELD)
-            hang_up(end);
+    struct connection *connection = endpoint->connection;
+    if (connection->state == CONNECTING && endpoint == &connection->server) {
+        connection->state = events & (EPOLLERR | EPOLLHUP) ? HELD : FORWARDING;
+        if (connection->state == HELD)
+            close_endpoint(endpoint);
     }
-    if (link->state == JOINED && !(pump(&link->server, &link->client) && pump(&link->client, &link->server)))
-        close_link(link);
+    if (connection->state == FORWARDING &&
+        !(forward(&connection->server, &connection->client) && forward(&connection->client, &connection->server)))
+        close_connection(connection);
 }
 
-static void reconsider(struct relay *relay, struct link *link, const struct addrinfo *server)
+static void retry_held(struct relay *relay, struct connection *connection, const struct addrinfo *server)
 {
     char start[128] = "";
-    ssize_t size = recv(link->client.socket, start, sizeof start - 1, MSG_PEEK);
-    double waited = clock_now() - link->since;
-    if (size == 0 || (size < 0 && (errno != EAGAIN || waited > SILENT_SECONDS))) {
-        close_link(link);
-    } else if (size > 0 && waited >= waiting_patience(start)) {
-        (void)epoll_ctl(relay->epoll, EPOLL_CTL_DEL, link->client.socket, NULL);
-        waiting_room_answer(relay->room, link->client.socket);
-        link->client.socket = -1;
-        close_link(link);
+    ssize_t size = recv(connection->client.socket, start, sizeof start - 1, MSG_PEEK);
+    double waited = clock_now() - connection->accepted_at;
+    if (size == 0 || (size < 0 && (errno != EAGAIN || waited > REQUEST_TIMEOUT))) {
+        close_connection(connection);
+    } else if (size > 0 && waited >= fallback_hold_seconds(start)) {
+        (void)epoll_ctl(relay->epoll, EPOLL_CTL_DEL, connection->client.socket, NULL);
+        fallback_server_answer(relay->fallback, connection->client.socket);
+        connection->client.socket = -1;
+        close_connection(connection);
     } else if (server) {
-        reach_out(relay, link, server);
+        connect_to_server(relay, connection, server);
     }
 }
 
-static void tend_links(struct relay *relay, const struct addrinfo *server, bool closing)
+static void sweep_connections(struct relay *relay, const struct addrinfo *server, bool closing)
 {
-    for (struct link *link = LIST_FIRST(&relay->links), *next; link; link = next) {
-        next = LIST_NEXT(link, entry);
+    for (struct connection *connection = LIST_FIRST(&relay->connections), *next; connection; connection = next) {
+        next = LIST_NEXT(connection, entry);
         if (closing)
-            close_link(link);
-        if (link->state == HELD)
-            reconsider(relay, link, server);
-        if (link->state == CLOSED) {
-            LIST_REMOVE(link, entry);
-            free(link);
+            close_connection(connection);
+        if (connection->state == HELD)
+            retry_held(relay, connection, server);
+        if (connection->state == CLOSED) {
+            LIST_REMOVE(connection, entry);
+            free(connection);
         }
     }
 }
 
 void relay_run(struct relay *relay, const struct addrinfo *server)
 {
-    tend_links(relay, server, false);
+    sweep_connections(relay, server, false);
     accept_clients(relay, server); /* in case descriptors had run out */
-    for (double start = clock_now(); clock_now() - start < TICK;) {
+    for (double start = clock_now(); clock_now() - start < RUN_SECONDS;) {
         struct epoll_event events[64];
-        int count = epoll_wait(relay->epoll, events, COUNT_OF(events), (int)(TICK * 1000));
+        int count = epoll_wait(relay->epoll, events, COUNT_OF(events), (int)(RUN_SECONDS * 1000));
         for (int i = 0; i < count; i++) {
             if (events[i].data.ptr)
-                handle(events[i].data.ptr, events[i].events);
+                handle_event(events[i].data.ptr, events[i].events);
             else
                 accept_clients(relay, server);
         }
     }
 }
 
-struct relay *relay_create(int listener, struct waiting_room *room, struct error *err)
+struct relay *relay_create(int listener, struct fallback_server *fallback, struct error *err)
 {
     struct relay *relay = memory_new(1, sizeof *relay, err);
     if (!relay)
         return NULL;
-    *relay = (struct relay){listener, epoll_create1(EPOLL_CLOEXEC), room};
+    *relay = (struct relay){listener, epoll_create1(EPOLL_CLOEXEC), fallback};
     if (relay->epoll >= 0 && watch(relay, listener, NULL))
         return relay;
     error_set_errno(err, "cannot watch for connections");
@@ -186,7 +187,7 @@ void relay_destroy(struct relay *relay)
 {
     if (!relay)
         return;
-    tend_links(relay, NULL, true);
+    sweep_connections(relay, NULL, true);
     if (relay->epoll >= 0)
         close(relay->epoll);
     free(relay);

@@ -4,14 +4,14 @@
  * waiting room. One that the server drops is dropped, and the SDK makes another. */
 #pragma once
 
-#include "launcher/gateway/waiting.h"
+#include "launcher/gateway/fallback.h"
 
 #include <netdb.h>
 
 struct relay;
 
 /* Both must outlive it. */
-struct relay *relay_create(int listener, struct waiting_room *room, struct error *err);
+struct relay *relay_create(int listener, struct fallback_server *fallback, struct error *err);
 void relay_destroy(struct relay *relay);
 
 /* Works for a fraction of a second. `server` is NULL while there is none. */

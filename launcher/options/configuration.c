@@ -15,7 +15,7 @@ struct reader {
     yaml_document_t document;
     struct options *options;
     const bool *given;
-    const yaml_node_t *culprit; /* whose line a failure is reported at */
+    const yaml_node_t *error_node; /* whose line a failure is reported at */
     struct error *err;
 };
 
@@ -40,7 +40,7 @@ static bool is_null(const yaml_node_t *node)
            (!text_of(node)[0] || text_equal(text_of(node), "~") || strcasecmp(text_of(node), "null") == 0);
 }
 
-static bool is_key(struct entry *entry, const char *name)
+static bool match_key(struct entry *entry, const char *name)
 {
     char spelled[sizeof entry->nearest], key[sizeof entry->nearest];
     text_copy(spelled, sizeof spelled, name + strspn(name, "-"));
@@ -55,12 +55,12 @@ static bool is_key(struct entry *entry, const char *name)
 
 static bool read_map(struct reader *reader, const yaml_node_t *map, entry_reader *read, void *target)
 {
-    reader->culprit = map;
+    reader->error_node = map;
     if (map->type != YAML_MAPPING_NODE)
         return is_null(map) || fail(reader->err, ERROR_USER, "it must be a map of keys and values");
     for (const yaml_node_pair_t *pair = map->data.mapping.pairs.start; pair < map->data.mapping.pairs.top; pair++) {
-        reader->culprit = yaml_document_get_node(&reader->document, pair->key);
-        struct entry entry = {text_of(reader->culprit), yaml_document_get_node(&reader->document, pair->value)};
+        reader->error_node = yaml_document_get_node(&reader->document, pair->key);
+        struct entry entry = {text_of(reader->error_node), yaml_document_get_node(&reader->document, pair->value)};
         if (!entry.key)
             return fail(reader->err, ERROR_USER, "a key must be a word");
         for (const yaml_node_pair_t *earlier = map->data.mapping.pairs.start; earlier < pair; earlier++)
@@ -77,7 +77,7 @@ static bool read_map(struct reader *reader, const yaml_node_t *map, entry_reader
 
 static const char *single_value(struct reader *reader, const yaml_node_t *node)
 {
-    reader->culprit = node;
+    reader->error_node = node;
     if (text_of(node) && !is_null(node))
         return text_of(node);
     error_set(reader->err, ERROR_USER, "it needs a single value");
@@ -92,13 +92,13 @@ static bool read_amount(struct reader *reader, const yaml_node_t *node, int64_t 
     return text && amount_from(end != text && !*end ? number : NAN, out, reader->err);
 }
 
-static bool read_count(struct reader *reader, const yaml_node_t *node, int least, int *out)
+static bool read_count(struct reader *reader, const yaml_node_t *node, int min, int *out)
 {
     const char *text = single_value(reader, node);
-    return text && option_parse_count(text, least, 1 << 16, out, reader->err);
+    return text && option_parse_count(text, min, 1 << 16, out, reader->err);
 }
 
-static bool resource_entry(struct reader *reader, struct entry *entry, void *bundle)
+static bool read_resource_entry(struct reader *reader, struct entry *entry, void *bundle)
 {
     int64_t amount = 0;
     entry->known = true;
@@ -109,19 +109,19 @@ static bool resource_entry(struct reader *reader, struct entry *entry, void *bun
 static bool read_resources(struct reader *reader, const yaml_node_t *node, struct bundle *bundle)
 {
     return text_of(node) && !is_null(node) ? bundle_parse(bundle, text_of(node), reader->err)
-                                           : read_map(reader, node, resource_entry, bundle);
+                                           : read_map(reader, node, read_resource_entry, bundle);
 }
 
-static bool bundle_entry(struct reader *reader, struct entry *entry, void *target)
+static bool read_bundle_entry(struct reader *reader, struct entry *entry, void *target)
 {
     struct bundle *bundle = target;
-    if (is_key(entry, "cpu"))
+    if (match_key(entry, "cpu"))
         return read_amount(reader, entry->value, &bundle->cpu);
-    if (is_key(entry, "gpu"))
+    if (match_key(entry, "gpu"))
         return read_amount(reader, entry->value, &bundle->gpu);
-    if (is_key(entry, "resources"))
+    if (match_key(entry, "resources"))
         return read_resources(reader, entry->value, bundle);
-    if (!is_key(entry, "memory"))
+    if (!match_key(entry, "memory"))
         return true;
     size_t size = 0;
     bool ok = single_value(reader, entry->value) && option_parse_size(text_of(entry->value), &size, reader->err);
@@ -129,21 +129,23 @@ static bool bundle_entry(struct reader *reader, struct entry *entry, void *targe
     return ok;
 }
 
-static bool replicas_entry(struct reader *reader, struct entry *entry, void *target)
+static bool read_replicas_entry(struct reader *reader, struct entry *entry, void *target)
 {
     struct group_settings *group = target;
-    if (is_key(entry, "min"))
-        return read_count(reader, entry->value, 0, &group->least);
-    return !is_key(entry, "max") || read_count(reader, entry->value, 1, &group->most);
+    if (match_key(entry, "min"))
+        return read_count(reader, entry->value, 0, &group->min_replicas);
+    return !match_key(entry, "max") || read_count(reader, entry->value, 1, &group->max_replicas);
 }
 
 static bool read_replicas(struct reader *reader, const yaml_node_t *node, struct group_settings *group)
 {
-    if (!(text_of(node) ? read_count(reader, node, 1, &group->most) : read_map(reader, node, replicas_entry, group)))
+    if (!(text_of(node) ? read_count(reader, node, 1, &group->max_replicas)
+                        : read_map(reader, node, read_replicas_entry, group)))
         return false;
     if (text_of(node))
-        group->least = group->most;
-    return group->most < 0 || group->least <= group->most || fail(reader->err, ERROR_USER, "min is above max");
+        group->min_replicas = group->max_replicas;
+    return group->max_replicas < 0 || group->min_replicas <= group->max_replicas ||
+           fail(reader->err, ERROR_USER, "min is above max");
 }
 
 static bool read_option(struct reader *reader, const struct option_row *row, const yaml_node_t *node, void *field)
@@ -162,21 +164,21 @@ static bool read_option(struct reader *reader, const struct option_row *row, con
     return true;
 }
 
-static bool group_entry(struct reader *reader, struct entry *entry, void *target)
+static bool read_group_entry(struct reader *reader, struct entry *entry, void *target)
 {
     struct group_settings *group = target;
-    if (is_key(entry, "name"))
+    if (match_key(entry, "name"))
         return single_value(reader, entry->value) &&
                ((text_of(entry->value)[0] && text_copy(group->name, sizeof group->name, text_of(entry->value))) ||
                 fail(reader->err, ERROR_USER, "it must have 1 to %d characters", GROUP_NAME_SIZE - 1));
-    if (is_key(entry, "replicas"))
+    if (match_key(entry, "replicas"))
         return read_replicas(reader, entry->value, group);
-    if (is_key(entry, "bundle")) {
+    if (match_key(entry, "bundle")) {
         group->has_bundle = true;
-        return read_map(reader, entry->value, bundle_entry, &group->bundle);
+        return read_map(reader, entry->value, read_bundle_entry, &group->bundle);
     }
     for (const struct option_row *row = option_rows; row->name; row++)
-        if (option_is_per_group(row) && is_key(entry, row->name))
+        if (option_is_per_group(row) && match_key(entry, row->name))
             return read_option(reader, row, entry->value,
                                (char *)group + row->offset - offsetof(struct options, defaults));
     return true;
@@ -190,23 +192,24 @@ static bool read_group(struct reader *reader, const yaml_node_t *node)
     struct group_settings *group = &options->groups[options->group_count++];
     *group = options->defaults;
     group->aliases.count = 0;
-    if (!read_map(reader, node, group_entry, group))
+    if (!read_map(reader, node, read_group_entry, group))
         return false;
     if (group->aliases.count == 0 && text_equal(group->model, options->defaults.model))
         group->aliases = options->defaults.aliases;
-    reader->culprit = node;
+    reader->error_node = node;
     for (const struct group_settings *other = options->groups; other < group; other++)
         if (text_equal(other->name, group->name))
             return fail(reader->err, ERROR_USER, "two are called %s: give each its own name", group->name);
     return true;
 }
 
-static bool host_entry(struct reader *reader, struct entry *entry, void *rule)
+static bool read_host_entry(struct reader *reader, struct entry *entry, void *rule)
 {
-    return !is_key(entry, "resources") || read_resources(reader, entry->value, &((struct host_rule *)rule)->resources);
+    return !match_key(entry, "resources") ||
+           read_resources(reader, entry->value, &((struct host_rule *)rule)->resources);
 }
 
-static bool hosts_entry(struct reader *reader, struct entry *entry, void *target)
+static bool read_hosts_entry(struct reader *reader, struct entry *entry, void *target)
 {
     struct options *options = target;
     entry->known = true;
@@ -219,29 +222,29 @@ static bool hosts_entry(struct reader *reader, struct entry *entry, void *target
         (text_copy(rule->hosts, sizeof rule->hosts, entry->key) || fail(reader->err, ERROR_USER, "it is too long")) &&
         hostlist_parse(&list, entry->key, reader->err);
     hostlist_free(&list);
-    return ok && read_map(reader, entry->value, host_entry, rule);
+    return ok && read_map(reader, entry->value, read_host_entry, rule);
 }
 
 /* Groups are read last, since they start from the other keys' values. */
-static bool top_entry(struct reader *reader, struct entry *entry, void *groups)
+static bool read_top_level_entry(struct reader *reader, struct entry *entry, void *groups)
 {
-    if (is_key(entry, "groups")) {
+    if (match_key(entry, "groups")) {
         *(yaml_node_t **)groups = entry->value;
         return true;
     }
-    if (is_key(entry, "hosts") && !text_of(entry->value))
-        return read_map(reader, entry->value, hosts_entry, reader->options);
+    if (match_key(entry, "hosts") && !text_of(entry->value))
+        return read_map(reader, entry->value, read_hosts_entry, reader->options);
     for (const struct option_row *row = option_rows; row->name; row++) {
         bool is_setting =
             row->help && row->subcommands & (SUBCOMMAND_SERVE | SUBCOMMAND_LAUNCH | SUBCOMMAND_PLAN) &&
             (row->placeholder ? !text_equal(row->name, "--config") : row->offset > offsetof(struct options, json));
-        if (!is_setting || !is_key(entry, row->name))
+        if (!is_setting || !match_key(entry, row->name))
             continue;
         if (!reader->given[row - option_rows])
             return read_option(reader, row, entry->value, (char *)reader->options + row->offset);
-        void *overruled = memory_new(1, row->size, reader->err);
-        bool ok = overruled && read_option(reader, row, entry->value, overruled);
-        free(overruled);
+        void *discarded = memory_new(1, row->size, reader->err);
+        bool ok = discarded && read_option(reader, row, entry->value, discarded);
+        free(discarded);
         return ok;
     }
     return true;
@@ -250,11 +253,11 @@ static bool top_entry(struct reader *reader, struct entry *entry, void *groups)
 static bool read_document(struct reader *reader, const yaml_node_t *root)
 {
     yaml_node_t *groups = NULL;
-    if (!read_map(reader, root, top_entry, &groups))
+    if (!read_map(reader, root, read_top_level_entry, &groups))
         return false;
     if (!groups || is_null(groups))
         return true;
-    reader->culprit = groups;
+    reader->error_node = groups;
     if (groups->type != YAML_SEQUENCE_NODE)
         return fail(reader->err, ERROR_USER, "groups: it must be a list, with a dash before each group");
     for (const yaml_node_item_t *item = groups->data.sequence.items.start; item < groups->data.sequence.items.top;
@@ -270,11 +273,11 @@ static bool read_next_document(struct reader *reader, yaml_parser_t *parser, boo
     if (!yaml_parser_load(parser, &reader->document))
         return fail(reader->err, ERROR_USER, "%s:%zu: this is not YAML: %s %s", path, parser->problem_mark.line + 1,
                     parser->problem ? parser->problem : "out of memory", parser->context ? parser->context : "");
-    const yaml_node_t *root = reader->culprit = yaml_document_get_root_node(&reader->document);
+    const yaml_node_t *root = reader->error_node = yaml_document_get_root_node(&reader->document);
     bool ok = !root ||
               (first ? read_document(reader, root)
                      : is_null(root) || fail(reader->err, ERROR_USER, "the file must hold one document")) ||
-              fail_within(reader->err, "%s:%zu", path, reader->culprit->start_mark.line + 1);
+              fail_within(reader->err, "%s:%zu", path, reader->error_node->start_mark.line + 1);
     yaml_document_delete(&reader->document);
     return ok;
 }

@@ -54,30 +54,30 @@ static const struct usage *usage_of(enum subcommand subcommand)
     return usage;
 }
 
-static const struct option_row *find_row(enum subcommand subcommand, const char *word, struct error *err)
+static const struct option_row *find_row(enum subcommand subcommand, const char *arg, struct error *err)
 {
     char name[64];
-    text_format(name, sizeof name, "%.*s", (int)strcspn(word, "="), word);
+    text_format(name, sizeof name, "%.*s", (int)strcspn(arg, "="), arg);
     const char *nearest = "--help";
     for (const struct option_row *row = option_rows; row->name; row++) {
         if (row->subcommands & subcommand &&
-            (text_equal(row->name, name) || (text_equal(word, "-h") && text_equal(row->name, "--help"))))
+            (text_equal(row->name, name) || (text_equal(arg, "-h") && text_equal(row->name, "--help"))))
             return row;
         if (row->subcommands & subcommand && row->help && text_distance(name, row->name) < text_distance(name, nearest))
             nearest = row->name;
     }
-    error_set(err, ERROR_USER, "%.100s is not an option here: %s %s", word,
+    error_set(err, ERROR_USER, "%.100s is not an option here: %s %s", arg,
               text_distance(name, nearest) <= 3 ? "the nearest is" : "see",
               text_distance(name, nearest) <= 3 ? nearest : "--help");
     return NULL;
 }
 
-static bool read_words(enum subcommand subcommand, char **words, struct options *out, bool *given,
-                       struct passed_words *passed, struct error *err)
+static bool parse_args(enum subcommand subcommand, char **args, struct options *out, bool *given,
+                       struct forwarded_args *forwarded, struct error *err)
 {
-    size_t passed_count = 0, operands = 0;
-    while (*words && !(passed && text_equal(*words, "--"))) {
-        char **first = words++;
+    size_t forwarded_count = 0, operands = 0;
+    while (*args && !(forwarded && text_equal(*args, "--"))) {
+        char **first = args++;
         if (**first != '-' && operands < usage_of(subcommand)->operands) {
             out->operands[operands++] = *first;
             continue;
@@ -85,32 +85,32 @@ static bool read_words(enum subcommand subcommand, char **words, struct options 
         const struct option_row *row = find_row(subcommand, *first, err);
         if (!row)
             return false;
-        const char *value = strchr(*first, '=') ? strchr(*first, '=') + 1 : row->placeholder ? *words++ : "";
+        const char *value = strchr(*first, '=') ? strchr(*first, '=') + 1 : row->placeholder ? *args++ : "";
         if (!value)
             return fail(err, ERROR_USER, "%s needs a value: %s", row->name, row->placeholder);
         if (!row->parse(row, value, (char *)out + row->offset, err))
             return fail_within(err, "%s %.100s", row->name, value);
         given[row - option_rows] = true;
-        while (passed && row->subcommands & SUBCOMMAND_SERVE && first < words)
-            passed->to_server[passed_count++] = *first++;
+        while (forwarded && row->subcommands & SUBCOMMAND_SERVE && first < args)
+            forwarded->server_args[forwarded_count++] = *first++;
     }
-    if (passed) {
-        passed->to_server[passed_count] = NULL;
-        passed->to_mpirun = *words ? words + 1 : words;
+    if (forwarded) {
+        forwarded->server_args[forwarded_count] = NULL;
+        forwarded->mpirun_args = *args ? args + 1 : args;
     }
     return true;
 }
 
-bool options_parse(enum subcommand subcommand, char **words, struct options *out, struct passed_words *passed,
+bool options_parse(enum subcommand subcommand, char **args, struct options *out, struct forwarded_args *forwarded,
                    struct error *err)
 {
     memset(out, 0, sizeof *out);
-    out->defaults = (struct group_settings){"default", .least = -1, .most = -1};
+    out->defaults = (struct group_settings){"default", .min_replicas = -1, .max_replicas = -1};
     for (const struct option_row *row = option_rows; row->name; row++)
-        if (row->fallback && !row->parse(row, row->fallback, (char *)out + row->offset, err))
+        if (row->default_value && !row->parse(row, row->default_value, (char *)out + row->offset, err))
             return false;
     bool given[MAX_OPTION_ROWS] = {0};
-    if (!read_words(subcommand, words, out, given, passed, err))
+    if (!parse_args(subcommand, args, out, given, forwarded, err))
         return false;
     if (out->help || out->version)
         return true;
@@ -137,15 +137,15 @@ bool options_print_if_asked(enum subcommand subcommand, const struct options *op
             continue;
         char left[64];
         text_format(left, sizeof left, "%s %s", row->name, row->placeholder ? row->placeholder : "");
-        if (row->fallback)
-            printf("  %-26s  %s (default: %s)\n", left, row->help, row->fallback);
+        if (row->default_value)
+            printf("  %-26s  %s (default: %s)\n", left, row->help, row->default_value);
         else
             printf("  %-26s  %s\n", left, row->help);
     }
     return true;
 }
 
-enum exit_status exit_with(const struct error *error)
+enum exit_status exit_status_report(const struct error *error)
 {
     log_error("%s", error->message);
     return error->kind == ERROR_SERVER ? EXIT_FAILED : EXIT_USAGE;

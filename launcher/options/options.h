@@ -34,7 +34,7 @@ struct group_settings {
     } aliases;
     char device[16];
     int ranks_per_replica, threads;
-    int least, most; /* replicas; -1 if not given */
+    int min_replicas, max_replicas; /* replicas; -1 if not given */
     double idle_timeout, release_timeout;
     enum strategy strategy;
     bool has_bundle;
@@ -74,13 +74,13 @@ struct options {
 };
 
 /* Where the words of a launch command line go. Both lists end with NULL and point into the command line. */
-struct passed_words {
-    char **to_server; /* the caller gives room for all the words */
-    char **to_mpirun; /* those after "--" */
+struct forwarded_args {
+    char **server_args; /* the caller gives room for all the words */
+    char **mpirun_args; /* those after "--" */
 };
 
-/* `words` follow the subcommand's name, and end with NULL. `passed` is for launch. */
-bool options_parse(enum subcommand subcommand, char **words, struct options *out, struct passed_words *passed,
+/* `args` follow the subcommand's name, and end with NULL. `forwarded` is for launch. */
+bool options_parse(enum subcommand subcommand, char **args, struct options *out, struct forwarded_args *forwarded,
                    struct error *err);
 
 /* A GPU needs a larger micro-batch than a CPU to be kept busy. */
@@ -102,4 +102,4 @@ static inline const char *options_kernels(const struct options *options)
 bool options_print_if_asked(enum subcommand subcommand, const struct options *options);
 
 /* Logs the error, and returns the exit status that goes with it. */
-enum exit_status exit_with(const struct error *error);
+enum exit_status exit_status_report(const struct error *error);

@@ -7,12 +7,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define SERVING (SUBCOMMAND_SERVE | SUBCOMMAND_LAUNCH)
-#define PLACING (SERVING | SUBCOMMAND_PLAN)
-#define SIZING (SUBCOMMAND_LAUNCH | SUBCOMMAND_PLAN)
-#define LISTENING (SERVING | SUBCOMMAND_GATEWAY)
-#define EVERYWHERE (~0U)
-#define STATEFUL (EVERYWHERE & ~(SUBCOMMAND_PLAN | SUBCOMMAND_SELFTEST))
+#define FOR_SERVER (SUBCOMMAND_SERVE | SUBCOMMAND_LAUNCH)
+#define FOR_PLACEMENT (FOR_SERVER | SUBCOMMAND_PLAN)
+#define FOR_JOB_SIZE (SUBCOMMAND_LAUNCH | SUBCOMMAND_PLAN)
+#define FOR_LISTENER (FOR_SERVER | SUBCOMMAND_GATEWAY)
+#define FOR_ALL (~0U)
+#define FOR_STATE_DIRECTORY (FOR_ALL & ~(SUBCOMMAND_PLAN | SUBCOMMAND_SELFTEST))
 #define FIELD(name) offsetof(struct options, name), sizeof(((struct options *)NULL)->name)
 
 bool option_is_per_group(const struct option_row *row)
@@ -20,13 +20,13 @@ bool option_is_per_group(const struct option_row *row)
     return row->offset - offsetof(struct options, defaults) < sizeof(struct group_settings);
 }
 
-bool option_parse_count(const char *value, int least, int most, int *out, struct error *err)
+bool option_parse_count(const char *value, int min, int max, int *out, struct error *err)
 {
     char *end;
     long count = strtol(value, &end, 10);
     *out = (int)count;
-    return (end != value && !*end && count >= least && count <= most) ||
-           fail(err, ERROR_USER, "it must be a whole number from %d to %d", least, most);
+    return (end != value && !*end && count >= min && count <= max) ||
+           fail(err, ERROR_USER, "it must be a whole number from %d to %d", min, max);
 }
 
 /* K, M, G and T are powers of 1024, with or without "B" or "iB", as they are to Slurm. */
@@ -73,7 +73,7 @@ static bool parse_alias(const struct option_row *row, const char *value, void *f
 
 static bool parse_count(const struct option_row *row, const char *value, void *field, struct error *err)
 {
-    return option_parse_count(value, row->least, row->most, field, err);
+    return option_parse_count(value, row->min, row->max, field, err);
 }
 
 static bool parse_size(const struct option_row *row, const char *value, void *field, struct error *err)
@@ -131,8 +131,8 @@ static bool parse_resources(const struct option_row *row, const char *value, voi
 
 /* clang-format off */
 const struct option_row option_rows[] = {
-    {"-n", "N", SIZING, parse_count, FIELD(ranks), NULL, "ranks: the head and N - 1 workers", 1, 1 << 20},
-    {"--hosts", "LIST", SIZING, parse_text, FIELD(hosts), NULL, "such as node[01-04], or with ranks: cpu1:1,gpu[1-2]:8"},
+    {"-n", "N", FOR_JOB_SIZE, parse_count, FIELD(ranks), NULL, "ranks: the head and N - 1 workers", 1, 1 << 20},
+    {"--hosts", "LIST", FOR_JOB_SIZE, parse_text, FIELD(hosts), NULL, "such as node[01-04], or with ranks: cpu1:1,gpu[1-2]:8"},
     {"--topology", "FILE.xml", SUBCOMMAND_PLAN, parse_text, FIELD(topology), NULL,
      "each host, as lstopo describes it (default: this one)"},
     {"--max-restarts", "N", SUBCOMMAND_LAUNCH, parse_count, FIELD(max_restarts), "10",
@@ -143,69 +143,69 @@ const struct option_row option_rows[] = {
      "before the job goes on without a lost host"},
     {"--mpirun", "PROGRAM", SUBCOMMAND_LAUNCH, parse_text, FIELD(mpirun), "mpirun",
      "of the MPI that tinkerd was built with"},
-    {"--config", "FILE", PLACING, parse_text, FIELD(config), NULL, "YAML or JSON: these options, groups and hosts"},
-    {"--state-dir", "DIR", STATEFUL, parse_text, FIELD(state_directory), "./tinkerd-state",
+    {"--config", "FILE", FOR_PLACEMENT, parse_text, FIELD(config), NULL, "YAML or JSON: these options, groups and hosts"},
+    {"--state-dir", "DIR", FOR_STATE_DIRECTORY, parse_text, FIELD(state_directory), "./tinkerd-state",
      "the journal, checkpoints and keys"},
-    {"--host", "ADDRESS", LISTENING, parse_text, FIELD(host), "127.0.0.1", "where to listen"},
-    {"--port", "PORT", LISTENING, parse_count, FIELD(port), "8000", "0 picks a free one and keeps it", 0, 65535},
-    {"--tls-cert", "FILE", LISTENING, parse_text, FIELD(tls_certificate), NULL, "serve HTTPS with this certificate"},
-    {"--tls-key", "FILE", LISTENING, parse_text, FIELD(tls_key), NULL, "and this private key, both in PEM"},
+    {"--host", "ADDRESS", FOR_LISTENER, parse_text, FIELD(host), "127.0.0.1", "where to listen"},
+    {"--port", "PORT", FOR_LISTENER, parse_count, FIELD(port), "8000", "0 picks a free one and keeps it", 0, 65535},
+    {"--tls-cert", "FILE", FOR_LISTENER, parse_text, FIELD(tls_certificate), NULL, "serve HTTPS with this certificate"},
+    {"--tls-key", "FILE", FOR_LISTENER, parse_text, FIELD(tls_key), NULL, "and this private key, both in PEM"},
 
-    {"--model", "NAME_OR_DIR", PLACING, parse_text, FIELD(defaults.model), NULL,
+    {"--model", "NAME_OR_DIR", FOR_PLACEMENT, parse_text, FIELD(defaults.model), NULL,
      "a Hugging Face model, by name or as a folder"},
-    {"--served-name", "NAME", SERVING, parse_alias, FIELD(defaults.aliases), NULL,
+    {"--served-name", "NAME", FOR_SERVER, parse_alias, FIELD(defaults.aliases), NULL,
      "another name for the model; may be repeated"},
-    {"--ranks-per-replica", "K", PLACING, parse_count, FIELD(defaults.ranks_per_replica), "1",
+    {"--ranks-per-replica", "K", FOR_PLACEMENT, parse_count, FIELD(defaults.ranks_per_replica), "1",
      "workers that share one copy of the model", 1, 1 << 16},
-    {"--strategy", "NAME", PLACING, parse_strategy, FIELD(defaults.strategy), "pack",
+    {"--strategy", "NAME", FOR_PLACEMENT, parse_strategy, FIELD(defaults.strategy), "pack",
      "or spread, strict_pack, strict_spread"},
-    {"--device", "auto|cpu|cuda", PLACING | SUBCOMMAND_SELFTEST, parse_device, FIELD(defaults.device), "auto",
+    {"--device", "auto|cpu|cuda", FOR_PLACEMENT | SUBCOMMAND_SELFTEST, parse_device, FIELD(defaults.device), "auto",
      "what the workers compute on"},
-    {"--threads", "T", PLACING, parse_count, FIELD(defaults.threads), NULL,
+    {"--threads", "T", FOR_PLACEMENT, parse_count, FIELD(defaults.threads), NULL,
      "per worker (default: one for each of its cores)", 1, 4096},
-    {"--min-replicas", "N", SERVING, parse_count, FIELD(defaults.least), NULL, "that never park (default: 1)", 0,
+    {"--min-replicas", "N", FOR_SERVER, parse_count, FIELD(defaults.min_replicas), NULL, "that never park (default: 1)", 0,
      1 << 16},
-    {"--idle-timeout", "TIME", SERVING, parse_duration, FIELD(defaults.idle_timeout), NULL,
+    {"--idle-timeout", "TIME", FOR_SERVER, parse_duration, FIELD(defaults.idle_timeout), NULL,
      "before a replica parks (default: never)"},
-    {"--release-timeout", "TIME", SERVING, parse_duration, FIELD(defaults.release_timeout), NULL,
+    {"--release-timeout", "TIME", FOR_SERVER, parse_duration, FIELD(defaults.release_timeout), NULL,
      "parked, before launch frees its hosts (default: never)"},
 
-    {"--resources", "JSON", PLACING, parse_resources, FIELD(resources), NULL, "custom resources of every host"},
-    {"--kernels", "TARGET", SERVING | SUBCOMMAND_SELFTEST, parse_text, FIELD(kernels), "auto",
+    {"--resources", "JSON", FOR_PLACEMENT, parse_resources, FIELD(resources), NULL, "custom resources of every host"},
+    {"--kernels", "TARGET", FOR_SERVER | SUBCOMMAND_SELFTEST, parse_text, FIELD(kernels), "auto",
      "auto, avx512, avx2 or portable"},
-    {"--token-budget", "N", PLACING, parse_count, FIELD(token_budget), NULL,
+    {"--token-budget", "N", FOR_PLACEMENT, parse_count, FIELD(token_budget), NULL,
      "in a new run's micro-batch (default: 512; GPUs: 8192)", 1, 1 << 20},
-    {"--host-memory", "SIZE", PLACING, parse_size, FIELD(host_memory), NULL,
+    {"--host-memory", "SIZE", FOR_PLACEMENT, parse_size, FIELD(host_memory), NULL,
      "what the job may use on each host (default: all)"},
-    {"--activation-memory", "SIZE", SERVING, parse_size, FIELD(activation_memory), NULL,
+    {"--activation-memory", "SIZE", FOR_SERVER, parse_size, FIELD(activation_memory), NULL,
      "per worker; layers beyond it are recomputed"},
-    {"--kv-cache-memory", "SIZE", SERVING, parse_size, FIELD(kv_cache_memory), NULL, "per worker, for sampling"},
-    {"--adapter-memory", "SIZE", SERVING, parse_size, FIELD(adapter_memory), NULL,
+    {"--kv-cache-memory", "SIZE", FOR_SERVER, parse_size, FIELD(kv_cache_memory), NULL, "per worker, for sampling"},
+    {"--adapter-memory", "SIZE", FOR_SERVER, parse_size, FIELD(adapter_memory), NULL,
      "per worker, for runs and samplers; the rest wait on disk"},
-    {"--no-graphs", NULL, SERVING, parse_switch, FIELD(no_graphs), NULL, "on GPUs, decode without CUDA graphs"},
-    {"--queue-limit", "SIZE", SERVING, parse_size, FIELD(queue_limit), "8G", "of each key's waiting requests"},
-    {"--unnamed-samplers", "N", SERVING, parse_count, FIELD(unnamed_samplers), "32", "that a run keeps", 1, 1 << 20},
-    {"--cache-dir", "DIR", SERVING, parse_text, FIELD(cache_directory), NULL,
+    {"--no-graphs", NULL, FOR_SERVER, parse_switch, FIELD(no_graphs), NULL, "on GPUs, decode without CUDA graphs"},
+    {"--queue-limit", "SIZE", FOR_SERVER, parse_size, FIELD(queue_limit), "8G", "of each key's waiting requests"},
+    {"--unnamed-samplers", "N", FOR_SERVER, parse_count, FIELD(unnamed_samplers), "32", "that a run keeps", 1, 1 << 20},
+    {"--cache-dir", "DIR", FOR_SERVER, parse_text, FIELD(cache_directory), NULL,
      "packed weights (default: ~/.cache/tinkerd/weights)"},
-    {"--random-weights", NULL, SERVING, parse_switch, FIELD(random_weights), NULL,
+    {"--random-weights", NULL, FOR_SERVER, parse_switch, FIELD(random_weights), NULL,
      "for measurements: only config.json is read"},
-    {"--snapshot-interval", "TIME", SERVING, parse_duration, FIELD(snapshot_interval), "60s",
+    {"--snapshot-interval", "TIME", FOR_SERVER, parse_duration, FIELD(snapshot_interval), "60s",
      "of a run's work between snapshots"},
-    {"--session-timeout", "TIME", SERVING, parse_duration, FIELD(session_timeout), "5m",
+    {"--session-timeout", "TIME", FOR_SERVER, parse_duration, FIELD(session_timeout), "5m",
      "of silence before a run leaves memory"},
-    {"--session-lifetime", "TIME", SERVING, parse_duration, FIELD(session_lifetime), "7d",
+    {"--session-lifetime", "TIME", FOR_SERVER, parse_duration, FIELD(session_lifetime), "7d",
      "of silence before a session is finished"},
-    {"--watchdog-timeout", "TIME", SERVING, parse_duration, FIELD(watchdog_timeout), "60s",
+    {"--watchdog-timeout", "TIME", FOR_SERVER, parse_duration, FIELD(watchdog_timeout), "60s",
      "of a rank's silence before the job ends"},
-    {"--requeue", NULL, SERVING, parse_switch, FIELD(requeue), NULL, "after SIGUSR1, put the Slurm job back in the queue"},
-    {"--log-level", "LEVEL", LISTENING, parse_log_level, FIELD(log_level), "info", "or debug, warning, error"},
+    {"--requeue", NULL, FOR_SERVER, parse_switch, FIELD(requeue), NULL, "after SIGUSR1, put the Slurm job back in the queue"},
+    {"--log-level", "LEVEL", FOR_LISTENER, parse_log_level, FIELD(log_level), "info", "or debug, warning, error"},
     {"--sizes", "LIST", SUBCOMMAND_SERVE, parse_text, FIELD(sizes)},
 
     {"--group", "NAME", SUBCOMMAND_SCALE, parse_text, FIELD(group), NULL, "which group, if there are several"},
     {"--quick", NULL, SUBCOMMAND_SELFTEST, parse_switch, FIELD(quick), NULL, "only the small shapes, and no rates"},
     {"--json", NULL, SUBCOMMAND_PLAN | SUBCOMMAND_STATUS, parse_switch, FIELD(json), NULL, "print JSON"},
-    {"--help", NULL, EVERYWHERE, parse_switch, FIELD(help), NULL, "show this text"},
-    {"--version", NULL, EVERYWHERE, parse_switch, FIELD(version), NULL, "show the version"},
+    {"--help", NULL, FOR_ALL, parse_switch, FIELD(help), NULL, "show this text"},
+    {"--version", NULL, FOR_ALL, parse_switch, FIELD(version), NULL, "show the version"},
     {0},
 };
 /* clang-format on */

@@ -7,9 +7,9 @@ struct option_row {
     const char *name, *placeholder; /* no placeholder: it takes no value */
     unsigned subcommands;
     bool (*parse)(const struct option_row *row, const char *value, void *field, struct error *err);
-    size_t offset, size;         /* in struct options */
-    const char *fallback, *help; /* no help: it is not for people */
-    int least, most;
+    size_t offset, size;              /* in struct options */
+    const char *default_value, *help; /* no help: it is not for people */
+    int min, max;
 };
 
 #define MAX_OPTION_ROWS 96
@@ -19,5 +19,5 @@ extern const struct option_row option_rows[]; /* ends with one that has no name 
 bool option_is_per_group(const struct option_row *row);
 
 /* For values that are not options. */
-bool option_parse_count(const char *value, int least, int most, int *out, struct error *err);
+bool option_parse_count(const char *value, int min, int max, int *out, struct error *err);
 bool option_parse_size(const char *value, size_t *out, struct error *err);

@@ -8,23 +8,23 @@
 #define MAX_GPUS 64
 
 /* Zeroed is empty. It holds OS indexes, which may have gaps, or places in a list. */
-struct mask {
+struct bitmask {
     unsigned long words[2 * MAX_PROCESSORS / 64];
 };
-#define MASK_BITS (2 * MAX_PROCESSORS)
+#define BITMASK_BITS (2 * MAX_PROCESSORS)
 
-static inline bool mask_has(const struct mask *mask, int bit)
+static inline bool bitmask_has(const struct bitmask *mask, int bit)
 {
     return mask->words[bit / 64] >> bit % 64 & 1;
 }
 
-static inline void mask_add(struct mask *mask, int bit)
+static inline void bitmask_add(struct bitmask *mask, int bit)
 {
     mask->words[bit / 64] |= 1UL << bit % 64;
 }
 
 /* Where something is, from the widest level inward. Two things are as close as their paths agree. */
-enum level {
+enum topology_level {
     LEVEL_SOCKET,
     LEVEL_NUMA,
     LEVEL_OUTER, /* a processor's last cache, or the port of the root complex that a GPU is behind */

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define MOST_HOSTS 16384
+#define MAX_HOSTS 16384
 
 struct listed_host *hostlist_find(const struct hostlist *list, const char *name)
 {
@@ -28,8 +28,8 @@ bool hostlist_add(struct hostlist *list, const char *name, int ranks, struct err
         known->ranks += ranks;
         return true;
     }
-    if (!name[0] || !text_copy(added.name, sizeof added.name, name) || list->count == MOST_HOSTS)
-        return fail(err, ERROR_USER, "a list may have %d hosts, with names of 1 to %d characters", MOST_HOSTS,
+    if (!name[0] || !text_copy(added.name, sizeof added.name, name) || list->count == MAX_HOSTS)
+        return fail(err, ERROR_USER, "a list may have %d hosts, with names of 1 to %d characters", MAX_HOSTS,
                     HOST_NAME_SIZE - 1);
     if (!buffer_append(&list->memory, &added, sizeof added, err))
         return false;
@@ -65,7 +65,7 @@ static bool expand(struct hostlist *list, const char *prefix, const char *text, 
     for (char *next = (char *)open; close && isdigit((unsigned char)next[1]);) {
         int digits = (int)strspn(next + 1, "0123456789");
         long first = strtol(next + 1, &next, 10), last = *next == '-' ? strtol(next + 1, &next, 10) : first;
-        if (last < first || last - first > MOST_HOSTS || digits > 9)
+        if (last < first || last - first > MAX_HOSTS || digits > 9)
             break;
         for (long number = first; number <= last; number++) {
             if (!text_format(name, sizeof name, "%s%.*s%0*ld", prefix, (int)(open - text), text, digits, number))

@@ -30,7 +30,7 @@ hwloc_topology_t inventory_load(const char *xml, struct error *err)
     return NULL;
 }
 
-static int16_t index_above(hwloc_topology_t topology, hwloc_obj_type_t type, hwloc_obj_t object, int fallback)
+static int16_t ancestor_index(hwloc_topology_t topology, hwloc_obj_type_t type, hwloc_obj_t object, int fallback)
 {
     hwloc_obj_t above = hwloc_get_ancestor_obj_by_type(topology, type, object);
     return (int16_t)(above ? (int)above->logical_index : fallback);
@@ -39,10 +39,10 @@ static int16_t index_above(hwloc_topology_t topology, hwloc_obj_type_t type, hwl
 static struct locality locate_processor(hwloc_topology_t topology, hwloc_obj_t processor)
 {
     return (struct locality){{
-        index_above(topology, HWLOC_OBJ_PACKAGE, processor, 0),
+        ancestor_index(topology, HWLOC_OBJ_PACKAGE, processor, 0),
         (int16_t)hwloc_bitmap_first(processor->nodeset),
-        index_above(topology, HWLOC_OBJ_L3CACHE, processor, 0),
-        index_above(topology, HWLOC_OBJ_CORE, processor, (int)processor->logical_index),
+        ancestor_index(topology, HWLOC_OBJ_L3CACHE, processor, 0),
+        ancestor_index(topology, HWLOC_OBJ_CORE, processor, (int)processor->logical_index),
     }};
 }
 
@@ -62,14 +62,14 @@ static struct locality locate_gpu(hwloc_topology_t topology, hwloc_obj_t device)
     return locality;
 }
 
-void inventory_describe(hwloc_topology_t topology, const struct mask *allowed, struct host *host)
+void inventory_describe(hwloc_topology_t topology, const struct bitmask *allowed, struct host *host)
 {
     host->memory = (int64_t)hwloc_get_root_obj(topology)->total_memory;
     host->installed_processors = hwloc_get_nbobjs_by_type(topology, HWLOC_OBJ_PU);
     host->processor_count = host->gpu_count = 0;
     for (hwloc_obj_t each = NULL; (each = hwloc_get_next_obj_by_type(topology, HWLOC_OBJ_PU, each));)
-        if (host->processor_count < MAX_PROCESSORS && each->os_index < MASK_BITS &&
-            (!allowed || mask_has(allowed, (int)each->os_index)))
+        if (host->processor_count < MAX_PROCESSORS && each->os_index < BITMASK_BITS &&
+            (!allowed || bitmask_has(allowed, (int)each->os_index)))
             host->processors[host->processor_count++] = (struct processor){
                 locate_processor(topology, each), (int16_t)each->os_index, (int16_t)each->logical_index};
     for (hwloc_obj_t each = NULL; host->gpu_count < MAX_GPUS && (each = hwloc_get_next_pcidev(topology, each));) {
@@ -95,20 +95,20 @@ void inventory_own_name(char name[HOST_NAME_SIZE])
  * the job was really given is then what mpirun itself, or its daemon, may use. */
 static bool is_bound_by_default(void)
 {
-    static const char *const wishes[] = {
+    static const char *const binding_variables[] = {
         "OMPI_MCA_hwloc_base_binding_policy", "OMPI_MCA_hwloc_base_cpu_list",
         "OMPI_MCA_hwloc_base_cpu_set",        "OMPI_MCA_orte_rankfile",
         "OMPI_MCA_rmaps_base_cpus_per_rank",  "PRTE_MCA_hwloc_default_binding_policy",
         "PRTE_MCA_hwloc_default_cpu_list",
     };
-    for (size_t i = 0; i < COUNT_OF(wishes); i++)
-        if (getenv(wishes[i]))
+    for (size_t i = 0; i < COUNT_OF(binding_variables); i++)
+        if (getenv(binding_variables[i]))
             return false;
     const char *mapping = getenv("OMPI_MCA_rmaps_base_mapping_policy");
     return getenv("OMPI_COMM_WORLD_RANK") && !(mapping && strcasestr(mapping, "pe"));
 }
 
-void inventory_own_processors(hwloc_topology_t topology, struct mask *out, bool *bound)
+void inventory_own_processors(hwloc_topology_t topology, struct bitmask *out, bool *bound)
 {
     hwloc_const_cpuset_t allowed = hwloc_topology_get_allowed_cpuset(topology);
     hwloc_cpuset_t own = hwloc_bitmap_alloc();
@@ -124,7 +124,7 @@ void inventory_own_processors(hwloc_topology_t topology, struct mask *out, bool 
 }
 
 /* The least limit on a control group and its ancestors, which is how Slurm and containers grant memory. */
-static size_t least_limit(const char *root, const char *group, const char *file, size_t least)
+static size_t min_cgroup_limit(const char *root, const char *group, const char *file, size_t lowest)
 {
     char path[PATH_MAX];
     for (int length = (int)strcspn(group, "\n"); length >= 0; length--) {
@@ -133,11 +133,11 @@ static size_t least_limit(const char *root, const char *group, const char *file,
         if (strchr("/\n", group[length]) && file_path(path, &ignored, "%s%.*s/%s", root, length, group, file) &&
             file_read(path, &text, &ignored)) {
             size_t limit = strtoull((char *)text.data, NULL, 10); /* "max" gives 0 */
-            least = limit > 0 ? MIN(limit, least) : least;
+            lowest = limit > 0 ? MIN(limit, lowest) : lowest;
         }
         buffer_free(&text);
     }
-    return least;
+    return lowest;
 }
 
 int64_t inventory_own_memory(int64_t installed)
@@ -148,9 +148,9 @@ int64_t inventory_own_memory(int64_t installed)
     if (file_read("/proc/self/cgroup", &groups, &ignored)) {
         const char *unified = strstr((char *)groups.data, "::/"), *legacy = strstr((char *)groups.data, ":memory:/");
         if (unified)
-            memory = least_limit("/sys/fs/cgroup", strchr(unified, '/'), "memory.max", memory);
+            memory = min_cgroup_limit("/sys/fs/cgroup", strchr(unified, '/'), "memory.max", memory);
         if (legacy)
-            memory = least_limit("/sys/fs/cgroup/memory", strchr(legacy, '/'), "memory.limit_in_bytes", memory);
+            memory = min_cgroup_limit("/sys/fs/cgroup/memory", strchr(legacy, '/'), "memory.limit_in_bytes", memory);
     }
     buffer_free(&groups);
     return (int64_t)memory;

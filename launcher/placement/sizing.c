@@ -4,20 +4,20 @@
 #include "kernels/cpu/cpu.h"
 #include "model/memory/plan.h"
 
-#define LEAST_ADVISED_BUDGET 128 /* a smaller micro-batch would waste the device */
+#define MIN_ADVISED_BUDGET 128 /* a smaller micro-batch would waste the device */
 
-static bool deal_replicas(const struct options *options, int ranks, int *replicas)
+static bool distribute_replicas(const struct options *options, int ranks, int *replicas)
 {
     int left = MAX(ranks - 1, 1);
     for (int i = 0; i < options->group_count; i++) {
-        replicas[i] = MAX(options->groups[i].least, 1);
+        replicas[i] = MAX(options->groups[i].min_replicas, 1);
         left -= replicas[i] * options->groups[i].ranks_per_replica;
     }
     for (int before = 0; left != before;) {
         before = left;
         for (int i = 0; i < options->group_count; i++) {
             const struct group_settings *group = &options->groups[i];
-            if (left >= group->ranks_per_replica && replicas[i] != group->most) {
+            if (left >= group->ranks_per_replica && replicas[i] != group->max_replicas) {
                 replicas[i]++;
                 left -= group->ranks_per_replica;
             }
@@ -28,26 +28,26 @@ static bool deal_replicas(const struct options *options, int ranks, int *replica
 
 bool sizing_replicas(const struct options *options, int ranks, int replicas[MAX_GROUPS], struct error *err)
 {
-    if (deal_replicas(options, ranks, replicas))
+    if (distribute_replicas(options, ranks, replicas))
         return true;
     char nearest[64] = "", sizes[512] = "";
-    int fewer = ranks - 1, more = ranks + 1, reach = 0;
+    int fewer = ranks - 1, more = ranks + 1, search_range = 0;
     for (const struct group_settings *group = options->groups; group < options->groups + options->group_count;
          group++) {
-        reach += MAX(group->least, 1) * group->ranks_per_replica;
+        search_range += MAX(group->min_replicas, 1) * group->ranks_per_replica;
         text_append(sizes, sizeof sizes, "%s%d", sizes[0] ? " and " : "", group->ranks_per_replica);
-        if (group->most > 0)
-            text_append(sizes, sizeof sizes, " (%d to %d of them)", MAX(group->least, 1), group->most);
-        else if (group->least > 1)
-            text_append(sizes, sizeof sizes, " (at least %d of them)", group->least);
+        if (group->max_replicas > 0)
+            text_append(sizes, sizeof sizes, " (%d to %d of them)", MAX(group->min_replicas, 1), group->max_replicas);
+        else if (group->min_replicas > 1)
+            text_append(sizes, sizeof sizes, " (at least %d of them)", group->min_replicas);
     }
-    while (fewer > 1 && !deal_replicas(options, fewer, replicas))
+    while (fewer > 1 && !distribute_replicas(options, fewer, replicas))
         fewer--;
-    while (more <= ranks + reach && !deal_replicas(options, more, replicas))
+    while (more <= ranks + search_range && !distribute_replicas(options, more, replicas))
         more++;
     if (fewer > 1)
         text_format(nearest, sizeof nearest, "%d", fewer);
-    if (more <= ranks + reach)
+    if (more <= ranks + search_range)
         text_append(nearest, sizeof nearest, "%s%d", nearest[0] ? " or " : "", more);
     return fail(err, ERROR_USER,
                 "with -n %d, the ranks beside the head do not make whole replicas of %s: start %s ranks", ranks, sizes,
@@ -55,7 +55,7 @@ bool sizing_replicas(const struct options *options, int ranks, int replicas[MAX_
 }
 
 /* The head goes on the first host, and takes nothing from it. Replicas stay whole where each host can have one. */
-static void deal_ranks(const struct options *options, const int *replicas, struct hostlist *hosts)
+static void distribute_ranks(const struct options *options, const int *replicas, struct hostlist *hosts)
 {
     int total = 0;
     for (int i = 0; i < options->group_count; i++)
@@ -63,27 +63,29 @@ static void deal_ranks(const struct options *options, const int *replicas, struc
     for (int i = 0; i < options->group_count; i++) {
         enum strategy strategy = options->groups[i].strategy;
         int size = options->groups[i].ranks_per_replica;
-        int lot = strategy == STRATEGY_STRICT_PACK || (strategy == STRATEGY_PACK && total >= hosts->count) ? size : 1;
-        for (int left = replicas[i] * size; left > 0; left -= lot) {
+        int ranks_together =
+            strategy == STRATEGY_STRICT_PACK || (strategy == STRATEGY_PACK && total >= hosts->count) ? size : 1;
+        for (int left = replicas[i] * size; left > 0; left -= ranks_together) {
             struct listed_host *emptiest = hosts->hosts;
             for (struct listed_host *host = hosts->hosts; host < hosts->hosts + hosts->count; host++)
                 emptiest = host->ranks < emptiest->ranks ? host : emptiest;
-            emptiest->ranks += lot;
+            emptiest->ranks += ranks_together;
         }
     }
 }
 
 bool sizing_ranks(const struct options *options, struct hostlist *hosts, int *ranks, struct error *err)
 {
-    int listed = 0, numbered = 0, bounded = 1, replicas[MAX_GROUPS];
+    int listed = 0, numbered = 0, max_job_ranks = 1, replicas[MAX_GROUPS];
     for (int i = 0; i < hosts->count; i++) {
         listed += hosts->hosts[i].ranks;
         numbered += hosts->hosts[i].ranks > 0;
     }
-    for (int i = 0; i < options->group_count && bounded; i++)
-        bounded =
-            options->groups[i].most > 0 ? bounded + options->groups[i].most * options->groups[i].ranks_per_replica : 0;
-    *ranks = options->ranks ? options->ranks : listed ? listed : bounded;
+    for (int i = 0; i < options->group_count && max_job_ranks; i++)
+        max_job_ranks = options->groups[i].max_replicas > 0
+                            ? max_job_ranks + options->groups[i].max_replicas * options->groups[i].ranks_per_replica
+                            : 0;
+    *ranks = options->ranks ? options->ranks : listed ? listed : max_job_ranks;
     if (*ranks == 0)
         return fail(err, ERROR_USER, "-n is missing: see --help");
     if (numbered > 0 && (numbered < hosts->count || listed != *ranks))
@@ -93,7 +95,7 @@ bool sizing_ranks(const struct options *options, struct hostlist *hosts, int *ra
     if (!sizing_replicas(options, *ranks, replicas, err))
         return false;
     if (hosts->count > 0 && numbered == 0) {
-        deal_ranks(options, replicas, hosts);
+        distribute_ranks(options, replicas, hosts);
         hosts->hosts[0].ranks += *ranks > 1;
     }
     return true;
@@ -121,39 +123,39 @@ size_t sizing_needed(const struct model_config *config, const struct host_load *
 }
 
 /* What would make the model fit. */
-static void advise(const struct model_config *config, const struct host_load *host, int ranks_per_replica,
-                   int token_budget, char *out, size_t size)
+static void format_advice(const struct model_config *config, const struct host_load *host, int ranks_per_replica,
+                          int token_budget, char *out, size_t size)
 {
-    int ranks = ranks_per_replica + 1, most = config_most_ranks(config), budget = token_budget / 2;
-    while (ranks <= most && sizing_needed(config, host, ranks, token_budget) > host->memory)
+    int ranks = ranks_per_replica + 1, max_ranks = config_most_ranks(config), budget = token_budget / 2;
+    while (ranks <= max_ranks && sizing_needed(config, host, ranks, token_budget) > host->memory)
         ranks++;
-    while (budget >= LEAST_ADVISED_BUDGET && sizing_needed(config, host, ranks_per_replica, budget) > host->memory)
+    while (budget >= MIN_ADVISED_BUDGET && sizing_needed(config, host, ranks_per_replica, budget) > host->memory)
         budget /= 2;
-    if (ranks <= most)
+    if (ranks <= max_ranks)
         text_format(out, size, "the smallest replica that fits%s is --ranks-per-replica %d",
                     host->gpu ? "" : ", with as many workers to a host,", ranks);
     else
         text_format(out, size, "no replica size would make it fit: %s",
                     host->gpu ? "find larger GPUs" : "put fewer workers on each host, or find larger hosts");
-    if (budget >= LEAST_ADVISED_BUDGET)
+    if (budget >= MIN_ADVISED_BUDGET)
         text_append(out, size, "; or else give --token-budget %d", budget);
 }
 
 bool sizing_check(const struct model_config *config, const struct host_load *host, int ranks_per_replica,
                   int token_budget, struct error *err)
 {
-    int most = config_most_ranks(config);
-    if (ranks_per_replica > most)
+    int max_ranks = config_most_ranks(config);
+    if (ranks_per_replica > max_ranks)
         return fail(err, ERROR_USER,
                     "--ranks-per-replica is %d, but each rank needs a head, and an expert if there are any, of its "
                     "own, so %d is the most for this model",
-                    ranks_per_replica, most);
+                    ranks_per_replica, max_ranks);
     size_t needed = sizing_needed(config, host, ranks_per_replica, token_budget);
     if (needed <= host->memory)
         return true;
 
     char advice[200];
-    advise(config, host, ranks_per_replica, token_budget, advice, sizeof advice);
+    format_advice(config, host, ranks_per_replica, token_budget, advice, sizeof advice);
     return fail(err, ERROR_USER,
                 "the model does not fit on %s: its %d worker(s) would need about %s, with %s of weights each, and it "
                 "has %s; %s",

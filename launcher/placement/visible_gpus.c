@@ -9,7 +9,7 @@
 #define DRIVER_GPUS "/proc/driver/nvidia/gpus"
 
 /* CUDA and Slurm count GPUs in the order of their addresses. The driver tells which has which UUID. */
-static bool gpu_is_called(const struct host *host, uint64_t counted, const struct gpu *gpu, const char *name)
+static bool gpu_matches_name(const struct host *host, uint64_t counted, const struct gpu *gpu, const char *name)
 {
     if (!text_starts_with(name, "GPU-")) {
         int before = 0;
@@ -35,31 +35,31 @@ static uint64_t listed_gpus(const struct host *host, uint64_t counted, const cha
         length = strcspn(list, ",");
         text_format(name, sizeof name, "%.*s", (int)length, list);
         for (int i = 0; i < host->gpu_count; i++)
-            listed |= (uint64_t)gpu_is_called(host, counted, &host->gpus[i], name) << i;
+            listed |= (uint64_t)gpu_matches_name(host, counted, &host->gpus[i], name) << i;
     }
     return listed & counted;
 }
 
 /* A container sees every GPU on the bus, but the driver tells it only of its own. */
-static uint64_t driven_gpus(const struct host *host)
+static uint64_t driver_gpus(const struct host *host)
 {
-    uint64_t driven = 0;
+    uint64_t in_driver = 0;
     for (int i = 0; i < host->gpu_count; i++) {
         char path[PATH_MAX];
         text_format(path, sizeof path, DRIVER_GPUS "/%s", host->gpus[i].address);
-        driven |= (uint64_t)(file_exists(path) || !file_exists(DRIVER_GPUS)) << i;
+        in_driver |= (uint64_t)(file_exists(path) || !file_exists(DRIVER_GPUS)) << i;
     }
-    return driven;
+    return in_driver;
 }
 
 uint64_t visible_gpus_find(const struct host *host)
 {
-    uint64_t driven = driven_gpus(host);
+    uint64_t in_driver = driver_gpus(host);
     if (!getenv("CUDA_VISIBLE_DEVICES"))
-        return driven;
+        return in_driver;
     /* Where Slurm hides the other GPUs with a control group, CUDA's numbers start from 0 in each, and only Slurm's are
      * the host's. */
-    uint64_t visible = listed_gpus(host, driven, getenv("CUDA_VISIBLE_DEVICES"));
+    uint64_t visible = listed_gpus(host, in_driver, getenv("CUDA_VISIBLE_DEVICES"));
     uint64_t granted =
         listed_gpus(host, UINT64_MAX, getenv(getenv("SLURM_STEP_GPUS") ? "SLURM_STEP_GPUS" : "SLURM_JOB_GPUS"));
     return __builtin_popcountll(granted) == __builtin_popcountll(visible) ? granted : visible;

@@ -2,7 +2,7 @@
 
 #include "base/memory.h"
 
-static hwloc_cpuset_t to_cpuset(const struct mask *cpus)
+static hwloc_cpuset_t to_cpuset(const struct bitmask *cpus)
 {
     hwloc_cpuset_t set = hwloc_bitmap_alloc();
     if (set)
@@ -10,7 +10,7 @@ static hwloc_cpuset_t to_cpuset(const struct mask *cpus)
     return set;
 }
 
-bool binding_confine(hwloc_topology_t topology, const struct mask *cpus, bool whole_process)
+bool binding_set_affinity(hwloc_topology_t topology, const struct bitmask *cpus, bool whole_process)
 {
     hwloc_cpuset_t set = to_cpuset(cpus);
     bool ok =
@@ -19,7 +19,7 @@ bool binding_confine(hwloc_topology_t topology, const struct mask *cpus, bool wh
     return ok;
 }
 
-void binding_prefer_memory(hwloc_topology_t topology, const struct mask *cpus)
+void binding_prefer_memory(hwloc_topology_t topology, const struct bitmask *cpus)
 {
     hwloc_cpuset_t set = to_cpuset(cpus);
     if (set) /* containers often forbid this; memory then comes from the node that first touches it */
@@ -27,7 +27,7 @@ void binding_prefer_memory(hwloc_topology_t topology, const struct mask *cpus)
     hwloc_bitmap_free(set);
 }
 
-void binding_deal_threads(hwloc_topology_t topology, const struct mask *cpus, int threads, int *out)
+void binding_assign_threads(hwloc_topology_t topology, const struct bitmask *cpus, int threads, int *out)
 {
     int placed = 0;
     for (int nth = 0, before = -1; placed < threads && placed > before; nth++) {
@@ -36,7 +36,7 @@ void binding_deal_threads(hwloc_topology_t topology, const struct mask *cpus, in
         int sibling = 0;
         for (hwloc_obj_t each = NULL;
              placed < threads && (each = hwloc_get_next_obj_by_type(topology, HWLOC_OBJ_PU, each));) {
-            if (each->os_index >= MASK_BITS || !mask_has(cpus, (int)each->os_index))
+            if (each->os_index >= BITMASK_BITS || !bitmask_has(cpus, (int)each->os_index))
                 continue;
             sibling = core && each->parent == core && core->type == HWLOC_OBJ_CORE ? sibling + 1 : 0;
             core = each->parent;

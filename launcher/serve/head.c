@@ -3,12 +3,12 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "base/text.h"
-#include "launcher/notices.h"
 #include "launcher/placement/report.h"
-#include "launcher/serve/announce.h"
 #include "launcher/serve/rank.h"
+#include "launcher/serve/startup_log.h"
 #include "launcher/serve/stop_signal.h"
-#include "launcher/supervise/roster.h"
+#include "launcher/status_files.h"
+#include "launcher/supervise/job_layout.h"
 
 #include <math.h>
 #include <stdatomic.h>
@@ -19,24 +19,24 @@
 static bool open_port(struct rank *rank, struct error *err)
 {
     const struct options *options = &rank->options;
-    int kept = 0;
+    int saved_port = 0;
     if (options->port != 0)
         return listener_open(&rank->listener, options->host, options->port, err);
-    if (!store_read_port(rank->store, &kept, err))
+    if (!store_read_port(rank->store, &saved_port, err))
         return false;
-    if (kept != 0 && listener_open(&rank->listener, options->host, kept, err))
+    if (saved_port != 0 && listener_open(&rank->listener, options->host, saved_port, err))
         return true;
-    if (kept != 0)
+    if (saved_port != 0)
         log_warning("%s; picking another, so running clients will not find this server", err->message);
     return listener_open(&rank->listener, options->host, 0, err) &&
            store_write_port(rank->store, rank->listener.port, err);
 }
 
-bool head_claim(struct rank *rank, struct error *err)
+bool head_open(struct rank *rank, struct error *err)
 {
     rank->store = store_open(rank->options.state_directory, err);
     if (rank->store)
-        notices_write_phase(rank->options.state_directory, PHASE_STARTING);
+        status_files_write_phase(rank->options.state_directory, PHASE_STARTING);
     const struct buffer *certificate = &rank->listener.certificate;
     char path[PATH_MAX];
     return rank->store && open_port(rank, err) &&
@@ -53,23 +53,23 @@ struct head {
     struct engine *engine;
 
     /* The first wish to be resized. */
-    atomic_flag has_wish;
-    struct roster_wish wish;
+    atomic_flag has_resize_request;
+    struct resize_request resize_request;
 };
 
 static json_t *describe_job(void *context)
 {
     struct head *head = context;
-    return report_make(&head->rank->seating, &head->rank->options, head->engine);
+    return report_make(&head->rank->placement, &head->rank->options, head->engine);
 }
 
-static void resize(void *context, int group, int replicas, int ceiling)
+static void request_resize(void *context, int group, int replicas, int ceiling)
 {
     struct head *head = context;
-    if (atomic_flag_test_and_set(&head->has_wish))
+    if (atomic_flag_test_and_set(&head->has_resize_request))
         return;
     log_info("group %s is to have %d replica(s)", head->groups[group].name, replicas);
-    head->wish = (struct roster_wish){group, replicas, ceiling};
+    head->resize_request = (struct resize_request){group, replicas, ceiling};
     stop_signal_raise();
 }
 
@@ -82,7 +82,7 @@ static bool run_engine(struct head *head, struct error *err)
         .store = rank->store,
         .groups = head->groups,
         .group_count = options->group_count,
-        .resize = supervised ? resize : NULL,
+        .resize = supervised ? request_resize : NULL,
         .context = head,
         .snapshot_interval = options->snapshot_interval,
         .session_timeout = options->session_timeout,
@@ -90,25 +90,25 @@ static bool run_engine(struct head *head, struct error *err)
         .unnamed_samplers = options->unnamed_samplers,
         .queue_limit = options->queue_limit,
     };
-    notices_write_phase(options->state_directory, PHASE_OPENING);
+    status_files_write_phase(options->state_directory, PHASE_OPENING);
     head->engine = engine_start(&setup, err);
     struct http *http =
         head->engine
             ? http_start(&rank->listener, &(struct service){head->engine, stop_signal_raise, describe_job, head}, err)
             : NULL;
-    stop_signal_widen();
-    bool ok = http && notices_write_env(options->state_directory, SERVER_ENV, rank->listener.url,
-                                        store_admin_key(rank->store), err);
+    stop_signal_catch_termination();
+    bool ok = http && status_files_write_env(options->state_directory, SERVER_ENV, rank->listener.url,
+                                             store_admin_key(rank->store), err);
     if (ok) {
-        notices_write_phase(options->state_directory, PHASE_SERVING);
-        announce_start(rank, head->reports);
+        status_files_write_phase(options->state_directory, PHASE_SERVING);
+        startup_log_write(rank, head->reports);
         stop_signal_wait();
         log_info("stopping");
     }
-    rank->resizing = ok && atomic_flag_test_and_set(&head->has_wish) && !stop_signal_was_warning();
+    rank->resizing = ok && atomic_flag_test_and_set(&head->has_resize_request) && !stop_signal_got_sigusr1();
     http_stop(http);
     if (rank->resizing)
-        roster_write(options, &rank->seating, head->engine, &head->wish);
+        job_layout_write(options, &rank->placement, head->engine, &head->resize_request);
     engine_stop(head->engine);
     return ok;
 }
@@ -117,13 +117,13 @@ static void describe_group(struct head *head, int index)
 {
     const struct rank *rank = head->rank;
     const struct group_settings *settings = &rank->options.groups[index];
-    const struct seated_group *seated = &rank->seating.groups[index];
+    const struct placed_group *placed = &rank->placement.groups[index];
     bool is_folder =
         !rank->locations[index].commit[0] && realpath(rank->locations[index].directory, head->folders[index]);
-    const struct report *first = &head->reports[seated->layout.ranks[0]];
+    const struct report *first = &head->reports[placed->layout.ranks[0]];
     size_t spare = SIZE_MAX;
-    for (int i = 0; i < layout_workers(&seated->layout); i++)
-        spare = MIN(spare, head->reports[seated->layout.ranks[i]].spare_memory);
+    for (int i = 0; i < layout_workers(&placed->layout); i++)
+        spare = MIN(spare, head->reports[placed->layout.ranks[i]].spare_memory);
     struct group_options *group = &head->groups[index];
     *group = (struct group_options){
         .name = settings->name,
@@ -132,13 +132,13 @@ static void describe_group(struct head *head, int index)
                   is_folder ? head->folders[index] : settings->model,
                   rank->configs[index],
                   first->fingerprint},
-        .offer = seated->offer,
+        .offer = placed->offer,
         .adapter_memory = limits_of(&rank->options, spare, first->on_gpu).adapters,
         .activations = first->activations,
         .token_budget = options_token_budget(&rank->options, first->on_gpu),
-        .first_replica = seated->first_replica,
-        .least = settings->least < 0 ? 1 : settings->least,
-        .ceiling = seated->ceiling,
+        .first_replica = placed->first_replica,
+        .least = settings->min_replicas < 0 ? 1 : settings->min_replicas,
+        .ceiling = placed->ceiling,
         .idle_timeout = settings->idle_timeout > 0 ? settings->idle_timeout : INFINITY,
         .release_timeout = settings->release_timeout > 0 ? settings->release_timeout : INFINITY,
     };
@@ -161,16 +161,16 @@ static bool check_names(const struct group_options *groups, int count, struct er
 
 bool head_serve(struct rank *rank, struct error *err)
 {
-    static struct head head = {.has_wish = ATOMIC_FLAG_INIT};
+    static struct head head = {.has_resize_request = ATOMIC_FLAG_INIT};
     int count = rank->options.group_count;
     head.rank = rank;
-    head.reports = memory_new((size_t)rank->seating.rank_count, sizeof *head.reports, err);
+    head.reports = memory_new((size_t)rank->placement.rank_count, sizeof *head.reports, err);
     if (rank->options.sizes[0])
-        roster_write(&rank->options, &rank->seating, NULL, NULL);
+        job_layout_write(&rank->options, &rank->placement, NULL, NULL);
     bool ok = true;
     for (int i = 0; i < count; i++) {
         struct error later;
-        head.groups[i].workers = workers_create(rank->world, &rank->seating.groups[i].layout, err);
+        head.groups[i].workers = workers_create(rank->world, &rank->placement.groups[i].layout, err);
         if (!head.groups[i].workers || !head.reports)
             world_abort("%s", err->message);
         ok = workers_await_reports(head.groups[i].workers, &rank->configs[i], head.reports, ok ? err : &later) && ok;

@@ -3,7 +3,7 @@
 
 #include "api/listener.h"
 #include "launcher/placement/inventory.h"
-#include "launcher/placement/seating.h"
+#include "launcher/placement/rank_placement.h"
 #include "model/files/hub.h"
 #include "model/memory/plan.h"
 
@@ -19,23 +19,23 @@ struct rank {
     struct communicator *world;
     struct communicator *group, *replica; /* NULL on a head that does not compute */
     hwloc_topology_t topology;
-    struct seat seat;
+    struct placed_rank placed;
     struct hub hub;
     struct model_config configs[MAX_GROUPS]; /* as the head read them */
     struct model_location locations[MAX_GROUPS];
 
     /* On the head. */
-    struct seating seating;
+    struct rank_placement placement;
     struct store *store;
     struct listener listener;
     bool resizing;
 };
 
 /* Collective. Gives the head every host and rank of the job, for its seating. */
-bool survey_hosts(struct rank *rank, struct error *err);
+bool rank_discover_hosts(struct rank *rank, struct error *err);
 
 /* Takes the state directory and the port. */
-bool head_claim(struct rank *rank, struct error *err);
+bool head_open(struct rank *rank, struct error *err);
 
 /* Serves until asked to stop, and dismisses the workers in any case. */
 bool head_serve(struct rank *rank, struct error *err);

@@ -3,13 +3,13 @@
 #include "base/thread.h"
 #include "collectives/collective.h"
 #include "engine/watchdog.h"
-#include "launcher/notices.h"
-#include "launcher/placement/rations.h"
+#include "launcher/placement/memory_budgets.h"
 #include "launcher/serve/rank.h"
 #include "launcher/serve/stop_signal.h"
 #include "launcher/slurm.h"
+#include "launcher/status_files.h"
 #include "launcher/subcommands.h"
-#include "launcher/supervise/scratch.h"
+#include "launcher/supervise/temp_dirs.h"
 #include "model/files/config_file.h"
 
 #include <stdlib.h>
@@ -19,10 +19,10 @@ static bool is_head(const struct rank *rank)
     return communicator_rank(rank->world) == 0;
 }
 
-static bool read_options(struct rank *rank, char **words, struct error *err)
+static bool read_options(struct rank *rank, char **args, struct error *err)
 {
     if (!collective_agree(rank->world,
-                          !is_head(rank) || options_parse(SUBCOMMAND_SERVE, words, &rank->options, NULL, err), err))
+                          !is_head(rank) || options_parse(SUBCOMMAND_SERVE, args, &rank->options, NULL, err), err))
         return false;
     collective_broadcast(rank->world, &rank->options, sizeof rank->options);
     log_set_level(rank->options.log_level);
@@ -41,30 +41,30 @@ static bool fetch_models(struct rank *rank, enum hub_files files, struct error *
 /* The configs alone show whether the models are known and will fit, before any weights are downloaded. */
 static bool make_plan(struct rank *rank, struct error *err)
 {
-    return seating_place(&rank->seating, &rank->options, err) && fetch_models(rank, HUB_CONFIG, err) &&
-           rations_deal(&rank->seating, &rank->options, rank->configs, err) &&
+    return rank_placement_compute(&rank->placement, &rank->options, err) && fetch_models(rank, HUB_CONFIG, err) &&
+           memory_budgets_assign(&rank->placement, &rank->options, rank->configs, err) &&
            fetch_models(rank, rank_needed_files(rank), err);
 }
 
-static bool take_seats(struct rank *rank, struct error *err)
+static bool place_ranks(struct rank *rank, struct error *err)
 {
-    if (!survey_hosts(rank, err) ||
+    if (!rank_discover_hosts(rank, err) ||
         !collective_agree(rank->world,
                           hub_from_environment(&rank->hub, err) && (!is_head(rank) || make_plan(rank, err)), err))
         return false;
     size_t groups = (size_t)rank->options.group_count;
     collective_broadcast(rank->world, rank->configs, groups * sizeof rank->configs[0]);
     collective_broadcast(rank->world, rank->locations, groups * sizeof rank->locations[0]);
-    collective_scatter(rank->world, rank->seating.seats, sizeof rank->seat, &rank->seat);
-    const struct seat *seat = &rank->seat;
-    int size = seat->group < 0 ? 0 : rank->options.groups[seat->group].ranks_per_replica;
-    rank->group = communicator_split(rank->world, seat->group, seat->replica * size + seat->member);
-    rank->replica = rank->group ? communicator_split(rank->group, seat->replica, seat->member) : NULL;
+    collective_scatter(rank->world, rank->placement.ranks, sizeof rank->placed, &rank->placed);
+    const struct placed_rank *placed = &rank->placed;
+    int size = placed->group < 0 ? 0 : rank->options.groups[placed->group].ranks_per_replica;
+    rank->group = communicator_split(rank->world, placed->group, placed->replica * size + placed->replica_rank);
+    rank->replica = rank->group ? communicator_split(rank->group, placed->replica, placed->replica_rank) : NULL;
     return true;
 }
 
 /* A head without other ranks runs the same worker on a thread, and talks to it in the same messages. */
-static bool play_role(struct rank *rank, struct error *err)
+static bool run_role(struct rank *rank, struct error *err)
 {
     struct thread worker = {0};
     bool ok = true;
@@ -72,69 +72,69 @@ static bool play_role(struct rank *rank, struct error *err)
         ok = (!rank->group || thread_start(&worker, "worker", worker_serve, rank, err)) && head_serve(rank, err);
         thread_join(&worker);
     } else {
-        stop_signal_widen();
+        stop_signal_catch_termination();
         worker_serve(rank);
     }
     return collective_agree(rank->world, ok, err);
 }
 
-static void note_failure(void *state_directory)
+static void record_failure(void *state_directory)
 {
-    notices_write_phase(state_directory, PHASE_FAILED);
+    status_files_write_phase(state_directory, PHASE_FAILED);
 }
 
 static bool serve(struct rank *rank, struct error *err)
 {
     struct options *options = &rank->options;
-    if (!collective_agree(rank->world, !is_head(rank) || head_claim(rank, err), err))
+    if (!collective_agree(rank->world, !is_head(rank) || head_open(rank, err), err))
         return false;
     struct watchdog *watchdog =
-        watchdog_start(rank->world, options->watchdog_timeout, note_failure, options->state_directory, err);
-    bool ok = watchdog && take_seats(rank, err) && play_role(rank, err);
+        watchdog_start(rank->world, options->watchdog_timeout, record_failure, options->state_directory, err);
+    bool ok = watchdog && place_ranks(rank, err) && run_role(rank, err);
     watchdog_stop(watchdog);
     return ok;
 }
 
-static void release(struct rank *rank, enum exit_status status)
+static void clean_up(struct rank *rank, enum exit_status status)
 {
     static const enum phase phases[] = {
         [EXIT_CLEAN] = PHASE_STOPPED, [EXIT_FAILED] = PHASE_FAILED, [EXIT_USAGE] = PHASE_REFUSED};
     if (rank->store)
-        notices_write_phase(rank->options.state_directory,
-                            status == EXIT_CLEAN && rank->resizing ? PHASE_RESIZING : phases[status]);
+        status_files_write_phase(rank->options.state_directory,
+                                 status == EXIT_CLEAN && rank->resizing ? PHASE_RESIZING : phases[status]);
     listener_close(&rank->listener);
     store_close(rank->store);
     if (rank->topology)
         hwloc_topology_destroy(rank->topology);
-    seating_free(&rank->seating);
+    rank_placement_free(&rank->placement);
     communicator_destroy(rank->replica);
     communicator_destroy(rank->group);
 }
 
-enum exit_status subcommand_serve(char **words)
+enum exit_status subcommand_serve(char **args)
 {
     static struct rank rank = {.listener.socket = -1};
     struct error err;
     /* Given alone, --help and --version are answered even where MPI could not start. */
-    if (words[0] && !words[1] && options_parse(SUBCOMMAND_SERVE, words, &rank.options, NULL, &err) &&
+    if (args[0] && !args[1] && options_parse(SUBCOMMAND_SERVE, args, &rank.options, NULL, &err) &&
         options_print_if_asked(SUBCOMMAND_SERVE, &rank.options))
         return EXIT_CLEAN;
     stop_signal_install();
-    scratch_adopt();
+    temp_dirs_use_in_rank();
     rank.world = world_join(&err);
     if (!rank.world)
-        return exit_with(&err);
+        return exit_status_report(&err);
 
     enum exit_status status = EXIT_CLEAN;
-    bool ok = read_options(&rank, words, &err);
+    bool ok = read_options(&rank, args, &err);
     if (ok && !rank.options.help && !rank.options.version)
         ok = serve(&rank, &err);
     if (is_head(&rank) && ok)
         options_print_if_asked(SUBCOMMAND_SERVE, &rank.options);
     else if (is_head(&rank))
-        status = exit_with(&err);
-    release(&rank, status);
-    if (is_head(&rank) && ok && rank.options.requeue && stop_signal_was_warning())
+        status = exit_status_report(&err);
+    clean_up(&rank, status);
+    if (is_head(&rank) && ok && rank.options.requeue && stop_signal_got_sigusr1())
         slurm_requeue();
     /* The first rank to exit with a failure ends the others, so none may before the head has had its say. */
     collective_broadcast(rank.world, &status, sizeof status);

@@ -6,7 +6,7 @@
 #include <stddef.h>
 
 static sem_t requested;
-static volatile sig_atomic_t warned;
+static volatile sig_atomic_t got_sigusr1;
 
 void stop_signal_raise(void)
 {
@@ -15,13 +15,13 @@ void stop_signal_raise(void)
 
 static void on_signal(int number)
 {
-    warned = warned || number == SIGUSR1;
+    got_sigusr1 = got_sigusr1 || number == SIGUSR1;
     int saved = errno;
     stop_signal_raise();
     errno = saved;
 }
 
-static void handle(int number)
+static void install_handler(int number)
 {
     sigaction(number, &(struct sigaction){.sa_handler = on_signal, .sa_flags = SA_RESTART}, NULL);
 }
@@ -29,14 +29,14 @@ static void handle(int number)
 void stop_signal_install(void)
 {
     sem_init(&requested, 0, 0);
-    handle(SIGUSR1);
-    handle(SIGUSR2);
+    install_handler(SIGUSR1);
+    install_handler(SIGUSR2);
 }
 
-void stop_signal_widen(void)
+void stop_signal_catch_termination(void)
 {
-    handle(SIGINT);
-    handle(SIGTERM);
+    install_handler(SIGINT);
+    install_handler(SIGTERM);
 }
 
 void stop_signal_wait(void)
@@ -45,7 +45,7 @@ void stop_signal_wait(void)
         continue;
 }
 
-bool stop_signal_was_warning(void)
+bool stop_signal_got_sigusr1(void)
 {
-    return warned;
+    return got_sigusr1;
 }

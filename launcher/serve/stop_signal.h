@@ -7,10 +7,10 @@
 void stop_signal_install(void);
 
 /* SIGINT and SIGTERM then do the same. Until there is something to save, they are better left to kill. */
-void stop_signal_widen(void);
+void stop_signal_catch_termination(void);
 
 void stop_signal_raise(void);
 void stop_signal_wait(void);
 
 /* Whether SIGUSR1 has come, which is how Slurm warns of a time limit or of preemption. */
-bool stop_signal_was_warning(void);
+bool stop_signal_got_sigusr1(void);

@@ -23,22 +23,22 @@ static bool choose_cache_directory(const struct options *options, char out[PATH_
 /* Bound first, so that the memory it then touches comes from its own NUMA node. Collective over the group. */
 static bool make_device(const struct rank *rank, struct chosen_device *out, struct error *err)
 {
-    const struct seat *seat = &rank->seat;
-    if (!binding_confine(rank->topology, &seat->cpus, communicator_rank(rank->world) != 0)) {
+    const struct placed_rank *placed = &rank->placed;
+    if (!binding_set_affinity(rank->topology, &placed->cpus, communicator_rank(rank->world) != 0)) {
         error_set_errno(err, "cannot bind rank %d to its processors", communicator_rank(rank->world));
         log_warning("%s", err->message);
     }
-    binding_prefer_memory(rank->topology, &seat->cpus);
-    int cpus[seat->threads];
-    binding_deal_threads(rank->topology, &seat->cpus, seat->threads, cpus);
-    struct device_wish wish = {
-        .kind = rank->options.groups[seat->group].device,
-        .cpu = {seat->threads, cpus, binding_cache_size(rank->topology, cpus[0]), options_kernels(&rank->options)},
+    binding_prefer_memory(rank->topology, &placed->cpus);
+    int cpus[placed->threads];
+    binding_assign_threads(rank->topology, &placed->cpus, placed->threads, cpus);
+    struct device_wish request = {
+        .kind = rank->options.groups[placed->group].device,
+        .cpu = {placed->threads, cpus, binding_cache_size(rank->topology, cpus[0]), options_kernels(&rank->options)},
         /* WSL and some sandboxes have GPUs that do not show on the bus, and so not in the placement. */
-        .gpu = seat->visible_gpus || rank->options.groups[seat->group].has_bundle ? seat->gpu_address : NULL,
-        .turn = seat->turn,
+        .gpu = placed->visible_gpus || rank->options.groups[placed->group].has_bundle ? placed->gpu_address : NULL,
+        .local_rank = placed->local_rank,
     };
-    return devices_choose(&wish, rank->group, out, err) &&
+    return devices_choose(&request, rank->group, out, err) &&
            tensors_attach(rank->group, out->device, out->transport, err) &&
            tensors_attach(rank->replica, out->device, out->transport, err);
 }
@@ -46,12 +46,12 @@ static bool make_device(const struct rank *rank, struct chosen_device *out, stru
 /* The head has shared out the hosts' memory, but only a GPU's worker can tell how much it has. */
 static bool find_spare_memory(const struct rank *rank, struct device *device, size_t *spare, struct error *err)
 {
-    const struct group_settings *group = &rank->options.groups[rank->seat.group];
+    const struct group_settings *group = &rank->options.groups[rank->placed.group];
     double share = group->bundle.gpu > 0 && group->bundle.gpu < AMOUNT_ONE ? (double)group->bundle.gpu / AMOUNT_ONE : 1;
     struct host_load gpu = {device->name, (size_t)((double)device->memory * share), 1, .gpu = device,
                             .group_ranks = communicator_size(rank->group)};
-    const struct model_config *config = &rank->configs[rank->seat.group];
-    *spare = device->memory ? sizing_spare_memory(config, &gpu, group->ranks_per_replica) : rank->seat.spare_memory;
+    const struct model_config *config = &rank->configs[rank->placed.group];
+    *spare = device->memory ? sizing_spare_memory(config, &gpu, group->ranks_per_replica) : rank->placed.spare_memory;
     return !device->memory ||
            sizing_check(config, &gpu, group->ranks_per_replica, options_token_budget(&rank->options, true), err);
 }
@@ -60,8 +60,8 @@ void *worker_serve(void *argument)
 {
     const struct rank *rank = argument;
     const struct options *options = &rank->options;
-    const struct group_settings *group = &options->groups[rank->seat.group];
-    struct model_location location = rank->locations[rank->seat.group];
+    const struct group_settings *group = &options->groups[rank->placed.group];
+    struct model_location location = rank->locations[rank->placed.group];
     struct chosen_device chosen;
     char cache_directory[PATH_MAX];
     struct worker_options worker = {

@@ -4,13 +4,13 @@
 #include "base/clock.h"
 #include "base/log.h"
 #include "engine/store/store.h"
-#include "launcher/notices.h"
 #include "launcher/placement/inventory.h"
 #include "launcher/placement/sizing.h"
 #include "launcher/slurm.h"
+#include "launcher/status_files.h"
 #include "launcher/subcommands.h"
+#include "launcher/supervise/job_layout.h"
 #include "launcher/supervise/mpirun.h"
-#include "launcher/supervise/roster.h"
 
 #include <math.h>
 #include <signal.h>
@@ -29,10 +29,10 @@ struct supervisor {
     sigset_t signals; /* blocked, and taken one at a time */
     int stop_requests;
 
-    bool warned; /* by SIGUSR1, which the job is then passed; other requests reach it as SIGUSR2 */
+    bool got_sigusr1; /* by SIGUSR1, which the job is then passed; other requests reach it as SIGUSR2 */
 
-    struct job_shape first_job; /* as the command line has it */
-    struct roster roster, before_resizing;
+    struct job_spec first_job; /* as the command line has it */
+    struct job_layout layout, before_resizing;
 };
 
 struct outcome {
@@ -42,65 +42,65 @@ struct outcome {
 };
 
 /* Returns after a short while, or as soon as a signal comes. */
-static void doze(struct supervisor *supervisor)
+static void wait_for_signal(struct supervisor *supervisor)
 {
     int number = sigtimedwait(&supervisor->signals, NULL, &(struct timespec){.tv_nsec = POLL_NANOSECONDS});
     supervisor->stop_requests += number > 0 && number != SIGCHLD;
-    supervisor->warned = supervisor->warned || number == SIGUSR1;
+    supervisor->got_sigusr1 = supervisor->got_sigusr1 || number == SIGUSR1;
 }
 
 static struct outcome watch_job(struct supervisor *supervisor, pid_t mpirun)
 {
     struct outcome outcome = {0};
-    double serving_since = INFINITY, over_since = INFINITY;
-    bool asked = false;
-    while (waitpid(mpirun, &outcome.wait_status, WNOHANG) == 0 && clock_now() - over_since < GRACE_SECONDS) {
-        enum phase phase = notices_read_phase(supervisor->state_directory);
+    double serving_since = INFINITY, ended_at = INFINITY;
+    bool stop_sent = false;
+    while (waitpid(mpirun, &outcome.wait_status, WNOHANG) == 0 && clock_now() - ended_at < GRACE_SECONDS) {
+        enum phase phase = status_files_read_phase(supervisor->state_directory);
         if (phase == PHASE_SERVING)
             serving_since = fmin(serving_since, clock_now());
         /* A head that was killed says nothing, but lets go of the state directory. */
         if (phase > PHASE_SERVING ||
             (phase == PHASE_SERVING && store_lock_is_free(supervisor->state_directory, STORE_SERVER_LOCK, 0)))
-            over_since = fmin(over_since, clock_now());
+            ended_at = fmin(ended_at, clock_now());
         if (supervisor->stop_requests > 1 || (supervisor->stop_requests > 0 && phase < PHASE_SERVING)) {
             kill(mpirun, SIGTERM);
-            over_since = fmin(over_since, clock_now());
-        } else if (supervisor->stop_requests > 0 && !asked) {
+            ended_at = fmin(ended_at, clock_now());
+        } else if (supervisor->stop_requests > 0 && !stop_sent) {
             log_info("asking the server to stop; interrupt again to kill it");
-            asked = kill(mpirun, supervisor->warned ? SIGUSR1 : SIGUSR2) == 0;
+            stop_sent = kill(mpirun, supervisor->got_sigusr1 ? SIGUSR1 : SIGUSR2) == 0;
         }
-        doze(supervisor);
+        wait_for_signal(supervisor);
     }
     mpirun_kill_all();
-    outcome.phase = notices_read_phase(supervisor->state_directory);
+    outcome.phase = status_files_read_phase(supervisor->state_directory);
     outcome.served_seconds = fmax(clock_now() - serving_since, 0);
     return outcome;
 }
 
-static bool describe_job(const struct supervisor *supervisor, const struct options *options, struct job_shape *shape,
+static bool describe_job(const struct supervisor *supervisor, const struct options *options, struct job_spec *spec,
                          struct error *err)
 {
-    if (!roster_describe(&supervisor->roster, options, &shape->hosts, shape->sizes, sizeof shape->sizes, err))
+    if (!job_layout_describe(&supervisor->layout, options, &spec->hosts, spec->sizes, sizeof spec->sizes, err))
         return false;
-    for (int i = 0; i < shape->hosts.count; i++)
-        shape->ranks += shape->hosts.hosts[i].ranks;
+    for (int i = 0; i < spec->hosts.count; i++)
+        spec->ranks += spec->hosts.hosts[i].ranks;
     return true;
 }
 
 static bool run_job(struct supervisor *supervisor, const struct mpirun *mpirun, struct outcome *outcome,
                     struct error *err)
 {
-    struct job_shape resized = {0};
-    struct scratch scratch;
+    struct job_spec resized = {0};
+    struct temp_dirs dirs;
     pid_t child = -1;
-    if ((!supervisor->roster.changed || describe_job(supervisor, mpirun->options, &resized, err)) &&
-        scratch_create(&scratch, err)) {
-        notices_write_phase(supervisor->state_directory, PHASE_UNKNOWN);
-        child = mpirun_start(mpirun, supervisor->roster.changed ? &resized : &supervisor->first_job, &scratch, err);
+    if ((!supervisor->layout.changed || describe_job(supervisor, mpirun->options, &resized, err)) &&
+        temp_dirs_create(&dirs, err)) {
+        status_files_write_phase(supervisor->state_directory, PHASE_UNKNOWN);
+        child = mpirun_start(mpirun, supervisor->layout.changed ? &resized : &supervisor->first_job, &dirs, err);
         if (child > 0)
             *outcome = watch_job(supervisor, child);
-        scratch_remove(&scratch);
-        roster_collect(&supervisor->roster, supervisor->state_directory);
+        temp_dirs_remove(&dirs);
+        job_layout_load(&supervisor->layout, supervisor->state_directory);
     }
     hostlist_free(&resized.hosts);
     return child > 0;
@@ -109,33 +109,33 @@ static bool run_job(struct supervisor *supervisor, const struct mpirun *mpirun, 
 /* The launcher's own host stays, because the batch script runs there. */
 static void shrink_allocation(struct supervisor *supervisor, const struct options *options)
 {
-    struct job_shape shape = {0};
+    struct job_spec spec = {0};
     struct error ignored;
     char own_name[HOST_NAME_SIZE] = "";
     inventory_own_name(own_name);
-    if (describe_job(supervisor, options, &shape, &ignored) && hostlist_add(&shape.hosts, own_name, 0, &ignored) &&
-        slurm_shrink(&shape.hosts)) {
-        roster_forget_spares(&supervisor->roster);
-        roster_free(&supervisor->before_resizing);
+    if (describe_job(supervisor, options, &spec, &ignored) && hostlist_add(&spec.hosts, own_name, 0, &ignored) &&
+        slurm_shrink(&spec.hosts)) {
+        job_layout_forget_released(&supervisor->layout);
+        job_layout_free(&supervisor->before_resizing);
         hostlist_free(&supervisor->first_job.hosts);
     }
-    hostlist_free(&shape.hosts);
+    hostlist_free(&spec.hosts);
 }
 
 static void undo_resizing(struct supervisor *supervisor)
 {
     log_warning("the job cannot start at its new size; going back to the old one");
-    roster_free(&supervisor->roster);
-    supervisor->roster = supervisor->before_resizing;
-    supervisor->before_resizing = (struct roster){0};
-    memset(supervisor->roster.ceilings, 0, sizeof supervisor->roster.ceilings); /* or it would try again and again */
+    job_layout_free(&supervisor->layout);
+    supervisor->layout = supervisor->before_resizing;
+    supervisor->before_resizing = (struct job_layout){0};
+    memset(supervisor->layout.ceilings, 0, sizeof supervisor->layout.ceilings); /* or it would try again and again */
 }
 
 static void resize(struct supervisor *supervisor, const struct options *options)
 {
     struct error err;
-    supervisor->before_resizing = roster_copy(&supervisor->roster);
-    if (roster_grant_wish(&supervisor->roster, &supervisor->first_job.hosts, &err)) {
+    supervisor->before_resizing = job_layout_copy(&supervisor->layout);
+    if (job_layout_apply_resize(&supervisor->layout, &supervisor->first_job.hosts, &err)) {
         shrink_allocation(supervisor, options);
     } else {
         log_error("%s", err.message);
@@ -146,25 +146,25 @@ static void resize(struct supervisor *supervisor, const struct options *options)
 /* After a failure, waits for all of the job's hosts to answer, and at last goes on without those that do not. */
 static void look_for_lost_hosts(struct supervisor *supervisor, const struct mpirun *mpirun)
 {
-    struct job_shape shape = {0};
+    struct job_spec spec = {0};
     struct hostlist lost = {0};
     struct error err;
     bool missing =
-        supervisor->roster.job && describe_job(supervisor, mpirun->options, &shape, &err) && shape.hosts.count > 1;
+        supervisor->layout.job && describe_job(supervisor, mpirun->options, &spec, &err) && spec.hosts.count > 1;
     for (double start = clock_now();
          missing && supervisor->stop_requests == 0 && clock_now() - start < mpirun->options->host_timeout;
-         doze(supervisor))
-        missing = !mpirun_reaches(mpirun, shape.hosts.hosts, shape.hosts.count);
-    for (int i = 0; missing && supervisor->stop_requests == 0 && i < shape.hosts.count; i++)
-        if (!mpirun_reaches(mpirun, &shape.hosts.hosts[i], 1) &&
-            hostlist_add(&lost, shape.hosts.hosts[i].name, 0, &err))
-            log_warning("the host %s does not answer", shape.hosts.hosts[i].name);
-    if (lost.count > 0 && roster_lose_hosts(&supervisor->roster, mpirun->options, &lost, &err))
+         wait_for_signal(supervisor))
+        missing = !mpirun_can_reach(mpirun, spec.hosts.hosts, spec.hosts.count);
+    for (int i = 0; missing && supervisor->stop_requests == 0 && i < spec.hosts.count; i++)
+        if (!mpirun_can_reach(mpirun, &spec.hosts.hosts[i], 1) &&
+            hostlist_add(&lost, spec.hosts.hosts[i].name, 0, &err))
+            log_warning("the host %s does not answer", spec.hosts.hosts[i].name);
+    if (lost.count > 0 && job_layout_remove_hosts(&supervisor->layout, mpirun->options, &lost, &err))
         log_warning("going on without every replica that had a rank there; tinkerd scale can bring them back");
     else if (lost.count > 0)
         log_warning("cannot go on without: %s", err.message);
     hostlist_free(&lost);
-    hostlist_free(&shape.hosts);
+    hostlist_free(&spec.hosts);
 }
 
 static enum exit_status supervise(struct supervisor *supervisor, const struct mpirun *mpirun)
@@ -173,13 +173,13 @@ static enum exit_status supervise(struct supervisor *supervisor, const struct mp
         struct outcome outcome;
         struct error err;
         if (!run_job(supervisor, mpirun, &outcome, &err))
-            return exit_with(&err);
+            return exit_status_report(&err);
         if (supervisor->before_resizing.job && outcome.served_seconds == 0 && outcome.phase != PHASE_RESIZING &&
             outcome.phase != PHASE_STOPPED && supervisor->stop_requests == 0) {
             undo_resizing(supervisor);
             continue;
         }
-        roster_free(&supervisor->before_resizing);
+        job_layout_free(&supervisor->before_resizing);
         if (outcome.phase == PHASE_RESIZING && supervisor->stop_requests > 0)
             return EXIT_CLEAN;
         if (outcome.phase == PHASE_RESIZING) {
@@ -203,7 +203,7 @@ static enum exit_status supervise(struct supervisor *supervisor, const struct mp
         log_warning("the job failed; starting it again in %.1f s (restart %d of %d)", pause, failures,
                     mpirun->options->max_restarts);
         for (double start = clock_now(); clock_now() - start < pause && supervisor->stop_requests == 0;)
-            doze(supervisor);
+            wait_for_signal(supervisor);
         look_for_lost_hosts(supervisor, mpirun);
         if (supervisor->stop_requests > 0)
             return EXIT_CLEAN;
@@ -211,42 +211,42 @@ static enum exit_status supervise(struct supervisor *supervisor, const struct mp
 }
 
 /* The launcher's own lock covers the gaps between jobs, and is held until it exits. */
-static bool claim_directory(const char *directory, struct error *err)
+static bool lock_directory(const char *directory, struct error *err)
 {
-    int servers_lock = store_lock(directory, STORE_SERVER_LOCK, err);
-    if (servers_lock >= 0)
-        close(servers_lock);
-    return servers_lock >= 0 && store_lock(directory, STORE_LAUNCH_LOCK, err) >= 0;
+    int server_lock = store_lock(directory, STORE_SERVER_LOCK, err);
+    if (server_lock >= 0)
+        close(server_lock);
+    return server_lock >= 0 && store_lock(directory, STORE_LAUNCH_LOCK, err) >= 0;
 }
 
 /* In a Slurm job, each task that was asked for is a worker. The head reserves nothing. */
-static bool size_first_job(struct options *options, struct job_shape *shape, struct error *err)
+static bool size_first_job(struct options *options, struct job_spec *spec, struct error *err)
 {
     const char *tasks = getenv("SLURM_NTASKS");
     if (!options->ranks && !options->hosts[0] && tasks)
         options->ranks = 1 + (int)strtol(tasks, NULL, 10);
-    if (options->hosts[0] && !hostlist_parse(&shape->hosts, options->hosts, err))
+    if (options->hosts[0] && !hostlist_parse(&spec->hosts, options->hosts, err))
         return fail_within(err, "--hosts");
-    return sizing_ranks(options, &shape->hosts, &shape->ranks, err);
+    return sizing_ranks(options, &spec->hosts, &spec->ranks, err);
 }
 
-enum exit_status subcommand_launch(char **words)
+enum exit_status subcommand_launch(char **args)
 {
     static struct options options;
     struct error err;
     size_t count = 0;
-    while (words[count])
+    while (args[count])
         count++;
-    char *to_server[count + 1];
-    struct passed_words passed = {.to_server = to_server};
-    if (!options_parse(SUBCOMMAND_LAUNCH, words, &options, &passed, &err))
-        return exit_with(&err);
+    char *server_args[count + 1];
+    struct forwarded_args forwarded = {.server_args = server_args};
+    if (!options_parse(SUBCOMMAND_LAUNCH, args, &options, &forwarded, &err))
+        return exit_status_report(&err);
     if (options_print_if_asked(SUBCOMMAND_LAUNCH, &options))
         return EXIT_CLEAN;
 
     struct supervisor supervisor = {.state_directory = options.state_directory, .first_job.sizes = "auto"};
     if (!size_first_job(&options, &supervisor.first_job, &err))
-        return exit_with(&err);
+        return exit_status_report(&err);
     static const int signals[] = {SIGCHLD, SIGINT, SIGTERM, SIGUSR1};
     sigemptyset(&supervisor.signals);
     for (size_t i = 0; i < COUNT_OF(signals); i++)
@@ -257,9 +257,9 @@ enum exit_status subcommand_launch(char **words)
     sigprocmask(SIG_BLOCK, &supervisor.signals, NULL);
 
     struct mpirun mpirun;
-    if (!claim_directory(options.state_directory, &err) || !mpirun_prepare(&mpirun, &options, &passed, &err))
-        return exit_with(&err);
-    roster_collect(&supervisor.roster, options.state_directory); /* one that a killed launcher left is stale */
-    roster_free(&supervisor.roster);
+    if (!lock_directory(options.state_directory, &err) || !mpirun_prepare(&mpirun, &options, &forwarded, &err))
+        return exit_status_report(&err);
+    job_layout_load(&supervisor.layout, options.state_directory); /* one that a killed launcher left is stale */
+    job_layout_free(&supervisor.layout);
     return supervise(&supervisor, &mpirun);
 }

@@ -15,15 +15,15 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define OWN_WORDS 32 /* the most that we add to the command line */
-#define KILL_PATIENCE 30.0
-#define ANSWER_PATIENCE 15.0
+#define MAX_OWN_ARGS 32 /* the most that we add to the command line */
+#define KILL_TIMEOUT 30.0
+#define ANSWER_TIMEOUT 15.0
 
-static pid_t spawn(const char *const *words, const struct scratch *scratch, struct error *err)
+static pid_t spawn(const char *const *args, const struct temp_dirs *dirs, struct error *err)
 {
     pid_t child = fork();
     if (child < 0)
-        error_set_errno(err, "cannot start %s", words[0]);
+        error_set_errno(err, "cannot start %s", args[0]);
     if (child != 0)
         return child;
 
@@ -33,9 +33,9 @@ static pid_t spawn(const char *const *words, const struct scratch *scratch, stru
     setsid();
     prctl(PR_SET_PDEATHSIG, SIGTERM);
     dup2(open("/dev/null", O_RDONLY | O_CLOEXEC), STDIN_FILENO);
-    setenv("TMPDIR", scratch->temporary, 1);
-    setenv(SCRATCH_VARIABLE, scratch->shared_memory, 1);
-    execvp(words[0], (char *const *)words);
+    setenv("TMPDIR", dirs->temporary, 1);
+    setenv(SHARED_MEMORY_VARIABLE, dirs->shared_memory, 1);
+    execvp(args[0], (char *const *)args);
     _exit(127);
 }
 
@@ -43,7 +43,7 @@ static bool read_version(struct mpirun *mpirun, struct error *err)
 {
     struct buffer output = {0};
     bool answered =
-        process_capture((const char *[]){mpirun->options->mpirun, "--version", NULL}, ANSWER_PATIENCE, &output, err);
+        process_capture((const char *[]){mpirun->options->mpirun, "--version", NULL}, ANSWER_TIMEOUT, &output, err);
     const char *text = answered ? (char *)output.data : ""; /* such as "mpirun (Open MPI) 4.1.4" */
     const char *version = strstr(text, "(Open") ? strstr(text, ") ") : NULL;
     mpirun->major_version = version ? (int)strtol(version + 2, NULL, 10) : 0;
@@ -53,10 +53,10 @@ static bool read_version(struct mpirun *mpirun, struct error *err)
                 mpirun->options->mpirun);
 }
 
-bool mpirun_prepare(struct mpirun *mpirun, const struct options *options, const struct passed_words *passed,
+bool mpirun_prepare(struct mpirun *mpirun, const struct options *options, const struct forwarded_args *forwarded,
                     struct error *err)
 {
-    *mpirun = (struct mpirun){.options = options, .passed = passed};
+    *mpirun = (struct mpirun){.options = options, .forwarded = forwarded};
     if (!realpath("/proc/self/exe", mpirun->self) || prctl(PR_SET_CHILD_SUBREAPER, 1) != 0)
         return fail_errno(err, "cannot supervise processes here");
     /* Whoever runs this as root has decided to. */
@@ -65,37 +65,38 @@ bool mpirun_prepare(struct mpirun *mpirun, const struct options *options, const 
     return read_version(mpirun, err);
 }
 
-static size_t count_words(char *const *words)
+static size_t count_args(char *const *args)
 {
     size_t count = 0;
-    while (words[count])
+    while (args[count])
         count++;
     return count;
 }
 
-static bool mentions(char *const *words, const char *part)
+static bool any_arg_contains(char *const *args, const char *part)
 {
-    while (*words && !strstr(*words, part))
-        words++;
-    return *words != NULL;
+    while (*args && !strstr(*args, part))
+        args++;
+    return *args != NULL;
 }
 
 /* mpirun refuses a setting that is given twice, so each of ours gives way to the user's. */
-static const char **add_own_words(const struct mpirun *mpirun, const char **next)
+static const char **add_own_args(const struct mpirun *mpirun, const char **next)
 {
-    char *const *given = mpirun->passed->to_mpirun;
-    if (!mentions(given, "bind-to")) { /* the workers place themselves */
+    char *const *given = mpirun->forwarded->mpirun_args;
+    if (!any_arg_contains(given, "bind-to")) { /* the workers place themselves */
         *next++ = "--bind-to";
         *next++ = "none";
     }
-    if (!mentions(given, "oversubscribe") && !mentions(given, "OVERSUBSCRIBE")) /* the head needs no core */
+    if (!any_arg_contains(given, "oversubscribe") &&
+        !any_arg_contains(given, "OVERSUBSCRIBE")) /* the head needs no core */
         *next++ = "--oversubscribe";
 
     /* Otherwise the daemons on the far side of a cut link linger for eight minutes. */
     static const char *const keepalive[][2] = {
         {"oob_tcp_keepalive_time", "30"}, {"oob_tcp_keepalive_intvl", "10"}, {"oob_tcp_keepalive_probes", "6"}};
     for (size_t i = 0; i < COUNT_OF(keepalive); i++) {
-        if (mentions(given, keepalive[i][0]))
+        if (any_arg_contains(given, keepalive[i][0]))
             continue;
         *next++ = mpirun->major_version >= 5 ? "--prtemca" : "--mca";
         *next++ = keepalive[i][0];
@@ -104,87 +105,87 @@ static const char **add_own_words(const struct mpirun *mpirun, const char **next
     return next;
 }
 
-static bool names_hosts(const char *word)
+static bool is_host_flag(const char *arg)
 {
     static const char *const flags[] = {"H", "host", "hostfile", "machinefile"};
-    for (size_t i = 0; word[0] == '-' && i < COUNT_OF(flags); i++)
-        if (text_equal(word + strspn(word, "-"), flags[i]))
+    for (size_t i = 0; arg[0] == '-' && i < COUNT_OF(flags); i++)
+        if (text_equal(arg + strspn(arg, "-"), flags[i]))
             return true;
     return false;
 }
 
 /* mpirun and its arguments, with room for `more` words after them. */
-static const char **begin_command(const struct mpirun *mpirun, const struct job_shape *shape, size_t more,
+static const char **begin_command(const struct mpirun *mpirun, const struct job_spec *spec, size_t more,
                                   struct arena *arena, const char ***next, struct error *err)
 {
 
     struct buffer hosts = {0};
-    const char **words =
-                   arena_new(arena, OWN_WORDS + count_words(mpirun->passed->to_mpirun) + more, sizeof *words, err),
-               **word = words;
+    const char **args = arena_new(arena, MAX_OWN_ARGS + count_args(mpirun->forwarded->mpirun_args) + more, sizeof *args,
+                                  err),
+               **arg = args;
     char *ranks = arena_new(arena, 16, 1, err);
     const char *list =
-        hostlist_format(&shape->hosts, true, &hosts, err) ? arena_copy_text(arena, (char *)hosts.data, err) : NULL;
+        hostlist_format(&spec->hosts, true, &hosts, err) ? arena_copy_text(arena, (char *)hosts.data, err) : NULL;
     buffer_free(&hosts);
-    if (!words || !ranks || !list)
+    if (!args || !ranks || !list)
         return NULL;
-    text_format(ranks, 16, "%d", shape->ranks);
-    *word++ = mpirun->options->mpirun;
-    *word++ = "-n";
-    *word++ = ranks;
-    word = add_own_words(mpirun, word);
+    text_format(ranks, 16, "%d", spec->ranks);
+    *arg++ = mpirun->options->mpirun;
+    *arg++ = "-n";
+    *arg++ = ranks;
+    arg = add_own_args(mpirun, arg);
     if (list[0]) {
-        *word++ = "-H";
-        *word++ = list;
+        *arg++ = "-H";
+        *arg++ = list;
     }
-    for (char **given = mpirun->passed->to_mpirun; *given; given++) {
-        if (list[0] && names_hosts(*given) && given[1])
+    for (char **given = mpirun->forwarded->mpirun_args; *given; given++) {
+        if (list[0] && is_host_flag(*given) && given[1])
             given++;
         else
-            *word++ = *given;
+            *arg++ = *given;
     }
-    *next = word;
-    return words;
+    *next = arg;
+    return args;
 }
 
-pid_t mpirun_start(const struct mpirun *mpirun, const struct job_shape *shape, const struct scratch *scratch,
+pid_t mpirun_start(const struct mpirun *mpirun, const struct job_spec *spec, const struct temp_dirs *dirs,
                    struct error *err)
 {
     struct arena arena = {0};
-    size_t to_server = count_words(mpirun->passed->to_server);
-    const char **next, **words = begin_command(mpirun, shape, to_server, &arena, &next, err);
+    size_t server_args = count_args(mpirun->forwarded->server_args);
+    const char **next, **args = begin_command(mpirun, spec, server_args, &arena, &next, err);
     pid_t child = -1;
-    if (words) {
+    if (args) {
         *next++ = mpirun->self;
         *next++ = "--sizes";
-        *next++ = shape->sizes;
-        memcpy(next, mpirun->passed->to_server, to_server * sizeof *words);
-        child = spawn(words, scratch, err);
+        *next++ = spec->sizes;
+        memcpy(next, mpirun->forwarded->server_args, server_args * sizeof *args);
+        child = spawn(args, dirs, err);
     }
     arena_free(&arena);
     return child;
 }
 
-bool mpirun_reaches(const struct mpirun *mpirun, const struct listed_host *hosts, int count)
+bool mpirun_can_reach(const struct mpirun *mpirun, const struct listed_host *hosts, int count)
 {
-    struct job_shape shape = {.ranks = count};
+    struct job_spec spec = {.ranks = count};
     struct arena arena = {0};
     struct buffer output = {0};
     struct error ignored;
     bool ok = true;
     for (int i = 0; ok && i < count; i++)
-        ok = hostlist_add(&shape.hosts, hosts[i].name, 1, &ignored);
-    const char **next, **words = ok ? begin_command(mpirun, &shape, 0, &arena, &next, &ignored) : NULL;
-    if (words)
-        memcpy(next, (const char *[]){"echo", "reached"}, 2 * sizeof *words);
+        ok = hostlist_add(&spec.hosts, hosts[i].name, 1, &ignored);
+    const char **next, **args = ok ? begin_command(mpirun, &spec, 0, &arena, &next, &ignored) : NULL;
+    if (args)
+        memcpy(next, (const char *[]){"echo", "reached"}, 2 * sizeof *args);
     int answers = 0;
-    if (words && process_capture(words, ANSWER_PATIENCE, &output, &ignored))
+    if (args && process_capture(args, ANSWER_TIMEOUT, &output, &ignored))
         for (const char *rest = (char *)output.data; (rest = strstr(rest, "reached\n")); rest++)
             answers++;
     mpirun_kill_all();
     buffer_free(&output);
     arena_free(&arena);
-    hostlist_free(&shape.hosts);
+    hostlist_free(&spec.hosts);
     return answers == count;
 }
 
@@ -203,7 +204,7 @@ static bool is_our_child(pid_t process)
 /* Killing a child makes its children ours, so this goes on until there are none. */
 void mpirun_kill_all(void)
 {
-    for (double start = clock_now(); clock_now() - start < KILL_PATIENCE; clock_sleep(0.01)) {
+    for (double start = clock_now(); clock_now() - start < KILL_TIMEOUT; clock_sleep(0.01)) {
         pid_t reaped;
         while ((reaped = waitpid(-1, NULL, WNOHANG)) > 0)
             continue;

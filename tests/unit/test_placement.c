@@ -1,13 +1,13 @@
 /* Properties of the two resource managers, over made-up hosts and requests. */
 #include "engine/resources/budget.h"
-#include "launcher/placement/placement.h"
+#include "launcher/placement/host_allocator.h"
 #include "tests/unit/unit.h"
 
 #include <string.h>
 
-#define MOST_HOSTS 5
-#define MOST_BUNDLES 6
-#define MOST_CLAIMS 24
+#define MAX_HOSTS 5
+#define MAX_BUNDLES 6
+#define MAX_CLAIMS 24
 
 static void make_host(struct host *host)
 {
@@ -28,150 +28,152 @@ static void make_host(struct host *host)
     host->hidden_gpus = (uint64_t)unit_between(0, 1);
 }
 
-static int64_t some_amount(int most)
+static int64_t random_amount(int max)
 {
-    return unit_between(0, 2) == 0 ? unit_between(0, 3 * most) * AMOUNT_ONE / 3 : unit_between(0, most) * AMOUNT_ONE;
+    return unit_between(0, 2) == 0 ? unit_between(0, 3 * max) * AMOUNT_ONE / 3 : unit_between(0, max) * AMOUNT_ONE;
 }
 
-struct held {
+struct test_claim {
     struct claim *claim;
-    struct bundle bundles[MOST_BUNDLES];
+    struct bundle bundles[MAX_BUNDLES];
     struct resource_request request;
 };
 
-static void make_request(struct held *held)
+static void make_request(struct test_claim *entry)
 {
-    held->request =
-        (struct resource_request){held->bundles, unit_between(1, MOST_BUNDLES), unit_between(0, STRATEGY_COUNT - 1)};
+    entry->request =
+        (struct resource_request){entry->bundles, unit_between(1, MAX_BUNDLES), unit_between(0, STRATEGY_COUNT - 1)};
     bool alike = unit_between(0, 1);
-    for (int i = 0; i < held->request.count; i++) {
-        struct bundle *bundle = &held->bundles[i];
+    for (int i = 0; i < entry->request.count; i++) {
+        struct bundle *bundle = &entry->bundles[i];
         *bundle =
-            (struct bundle){some_amount(3), unit_between(0, 1) * some_amount(1), unit_between(0, 4) * (int64_t)GIB};
-        assert_ok(bundle_set(bundle, "special", (unit_between(0, 3) == 0) * some_amount(1), &unit_error));
+            (struct bundle){random_amount(3), unit_between(0, 1) * random_amount(1), unit_between(0, 4) * (int64_t)GIB};
+        assert_ok(bundle_set(bundle, "special", (unit_between(0, 3) == 0) * random_amount(1), &unit_error));
         assert_ok(bundle_set(bundle, RANKS_RESOURCE, AMOUNT_ONE, &unit_error));
         if (alike)
-            *bundle = held->bundles[0];
+            *bundle = entry->bundles[0];
     }
 }
 
 /* Requests, acquires, cancels or frees a claim at random. */
-static void stir(struct manager *manager, struct held *held)
+static void random_step(struct manager *manager, struct test_claim *entry)
 {
-    if (!held->claim) {
-        make_request(held);
-        held->claim = manager_request(manager, &held->request, &unit_error);
-        assert_true(held->claim || strstr(unit_error.message, "it asks for"));
-    } else if (!manager_ready(held->claim)) {
-        assert_null(manager_acquire(held->claim));
-        assert_true(manager_cancel(held->claim));
-        held->claim = NULL;
+    if (!entry->claim) {
+        make_request(entry);
+        entry->claim = manager_request(manager, &entry->request, &unit_error);
+        assert_true(entry->claim || strstr(unit_error.message, "it asks for"));
+    } else if (!manager_ready(entry->claim)) {
+        assert_null(manager_acquire(entry->claim));
+        assert_true(manager_cancel(entry->claim));
+        entry->claim = NULL;
     } else {
-        assert_non_null(manager_acquire(held->claim));
-        assert_false(manager_cancel(held->claim));
-        manager_free(held->claim);
-        held->claim = NULL;
+        assert_non_null(manager_acquire(entry->claim));
+        assert_false(manager_cancel(entry->claim));
+        manager_free(entry->claim);
+        entry->claim = NULL;
     }
 }
 
 /* Adds the portion to a tally of its host's units, and returns its size. */
-static int64_t tally(const struct portion *portion, int64_t *used, const struct units *idle)
+static int64_t add_to_usage(const struct unit_share *share, int64_t *used, const struct hardware_units *initial)
 {
     int64_t size = 0;
-    for (int i = 0; i < idle->count; i++) {
-        int64_t part = mask_has(&portion->whole, i) * AMOUNT_ONE + (i == portion->partial ? portion->fraction : 0);
+    for (int i = 0; i < initial->count; i++) {
+        int64_t part = bitmask_has(&share->whole, i) * AMOUNT_ONE + (i == share->partial ? share->fraction : 0);
         size += part;
         used[i] += part;
-        assert_true(used[i] <= idle->each[i].free);
+        assert_true(used[i] <= initial->items[i].free);
     }
     return size;
 }
 
-static int check_grants(const struct placement *placement, const struct held *claims)
+static int check_grants(const struct host_allocator *allocator, const struct test_claim *claims)
 {
-    int64_t cpus[MOST_HOSTS][128] = {0}, gpus[MOST_HOSTS][MAX_GPUS] = {0};
-    struct bundle used[MOST_HOSTS] = {0};
+    int64_t cpus[MAX_HOSTS][128] = {0}, gpus[MAX_HOSTS][MAX_GPUS] = {0};
+    struct bundle used[MAX_HOSTS] = {0};
     int granted = 0;
-    for (const struct held *held = claims; held < claims + MOST_CLAIMS; held++) {
-        const struct site *sites = held->claim ? manager_acquire(held->claim) : NULL;
-        granted += sites != NULL;
-        for (int i = 0; sites && i < held->request.count; i++) {
-            int host = sites[i].host;
-            assert_int_equal(tally(&sites[i].cpus, cpus[host], &placement->idle[host].cpus), held->bundles[i].cpu);
-            assert_int_equal(tally(&sites[i].gpus, gpus[host], &placement->idle[host].gpus), held->bundles[i].gpu);
-            assert_true(bundle_add(&used[host], &held->bundles[i], 1));
-            assert_true(bundle_holds(&placement->idle[host].amounts, &used[host]) > 0);
-            assert_true(held->request.strategy != STRATEGY_STRICT_PACK || host == sites[0].host);
+    for (const struct test_claim *entry = claims; entry < claims + MAX_CLAIMS; entry++) {
+        const struct slot *slots = entry->claim ? manager_acquire(entry->claim) : NULL;
+        granted += slots != NULL;
+        for (int i = 0; slots && i < entry->request.count; i++) {
+            int host = slots[i].host;
+            assert_int_equal(add_to_usage(&slots[i].cpus, cpus[host], &allocator->initial[host].cpus),
+                             entry->bundles[i].cpu);
+            assert_int_equal(add_to_usage(&slots[i].gpus, gpus[host], &allocator->initial[host].gpus),
+                             entry->bundles[i].gpu);
+            assert_true(bundle_add(&used[host], &entry->bundles[i], 1));
+            assert_true(bundle_holds(&allocator->initial[host].amounts, &used[host]) > 0);
+            assert_true(entry->request.strategy != STRATEGY_STRICT_PACK || host == slots[0].host);
             for (int j = 0; j < i; j++)
-                assert_true(held->request.strategy != STRATEGY_STRICT_SPREAD || host != sites[j].host);
+                assert_true(entry->request.strategy != STRATEGY_STRICT_SPREAD || host != slots[j].host);
         }
     }
     return granted;
 }
 
-static void assert_same_stock(const struct stock *a, const struct stock *b)
+static void assert_same_state(const struct host_state *a, const struct host_state *b)
 {
     struct bundle difference = a->amounts;
     assert_true(bundle_add(&difference, &b->amounts, -1) && bundle_is_empty(&difference));
     for (int i = 0; i < a->cpus.count; i++)
-        assert_int_equal(a->cpus.each[i].free, b->cpus.each[i].free);
+        assert_int_equal(a->cpus.items[i].free, b->cpus.items[i].free);
     for (int i = 0; i < a->gpus.count; i++)
-        assert_int_equal(a->gpus.each[i].free, b->gpus.each[i].free);
+        assert_int_equal(a->gpus.items[i].free, b->gpus.items[i].free);
 }
 
 TEST(grants_are_whole_disjoint_and_true_to_their_strategy_and_freeing_restores_everything)
 {
-    struct host *hosts = unit_new(MOST_HOSTS, sizeof *hosts);
-    struct held *claims = unit_new(MOST_CLAIMS, sizeof *claims);
+    struct host *hosts = unit_new(MAX_HOSTS, sizeof *hosts);
+    struct test_claim *claims = unit_new(MAX_CLAIMS, sizeof *claims);
     int granted = 0;
     for (int round = 0; round < 60; round++) {
-        int count = unit_between(1, MOST_HOSTS);
+        int count = unit_between(1, MAX_HOSTS);
         for (int i = 0; i < count; i++)
             make_host(&hosts[i]);
-        struct placement placement, untouched;
-        assert_ok(placement_init(&placement, hosts, count, round % 2, &unit_error));
-        assert_ok(placement_init(&untouched, hosts, count, round % 2, &unit_error));
+        struct host_allocator allocator, untouched;
+        assert_ok(host_allocator_init(&allocator, hosts, count, round % 2, &unit_error));
+        assert_ok(host_allocator_init(&untouched, hosts, count, round % 2, &unit_error));
         for (int step = 0; step < 80; step++) {
-            stir(&placement.manager, &claims[unit_between(0, MOST_CLAIMS - 1)]);
-            granted += check_grants(&placement, claims);
+            random_step(&allocator.manager, &claims[unit_between(0, MAX_CLAIMS - 1)]);
+            granted += check_grants(&allocator, claims);
         }
-        for (int i = 0; i < MOST_CLAIMS; i++) {
+        for (int i = 0; i < MAX_CLAIMS; i++) {
             manager_free(claims[i].claim);
             claims[i].claim = NULL;
         }
         for (int i = 0; i < count; i++) {
-            assert_same_stock(&placement.now[i], &untouched.now[i]);
-            assert_same_stock(&placement.idle[i], &untouched.now[i]);
+            assert_same_state(&allocator.current[i], &untouched.current[i]);
+            assert_same_state(&allocator.initial[i], &untouched.current[i]);
         }
-        placement_free(&placement);
-        placement_free(&untouched);
+        host_allocator_free(&allocator);
+        host_allocator_free(&untouched);
     }
     assert_true(granted > 5000);
 }
 
 TEST(a_budget_is_never_overdrawn_and_leaves_nobody_waiting_who_would_fit)
 {
-    struct held *claims = unit_new(MOST_CLAIMS, sizeof *claims);
+    struct test_claim *claims = unit_new(MAX_CLAIMS, sizeof *claims);
     struct bundle total = {20 * AMOUNT_ONE, 5 * AMOUNT_ONE, 64 * GIB};
     assert_ok(bundle_parse(&total, "{\"special\": 3.5, \"ranks\": 16}", &unit_error));
     struct budget budget;
     budget_init(&budget, &total);
     int waiting = 0;
     for (int step = 0; step < 2000; step++) {
-        stir(&budget.manager, &claims[unit_between(0, MOST_CLAIMS - 1)]);
-        struct bundle left = total, asked;
+        random_step(&budget.manager, &claims[unit_between(0, MAX_CLAIMS - 1)]);
+        struct bundle left = total, requested;
         for (int pass = 0; pass < 2; pass++) {
-            for (const struct held *held = claims; held < claims + MOST_CLAIMS; held++) {
-                if (!held->claim || manager_ready(held->claim) == pass)
+            for (const struct test_claim *entry = claims; entry < claims + MAX_CLAIMS; entry++) {
+                if (!entry->claim || manager_ready(entry->claim) == pass)
                     continue;
-                assert_true(request_total(&held->request, &asked));
-                assert_true((bundle_holds(&left, &asked) > 0) == !pass);
-                assert_true(bundle_add(&left, &asked, pass - 1));
+                assert_true(resource_request_total(&entry->request, &requested));
+                assert_true((bundle_holds(&left, &requested) > 0) == !pass);
+                assert_true(bundle_add(&left, &requested, pass - 1));
                 waiting += pass;
             }
         }
     }
-    for (int i = 0; i < MOST_CLAIMS; i++)
+    for (int i = 0; i < MAX_CLAIMS; i++)
         manager_free(claims[i].claim);
     assert_true(waiting > 1000 && bundle_is_empty(&budget.used));
 }
@@ -179,12 +181,12 @@ TEST(a_budget_is_never_overdrawn_and_leaves_nobody_waiting_who_would_fit)
 TEST(an_empty_bundle_fits_on_a_host_with_nothing_left)
 {
     struct host *host = unit_new(1, sizeof *host);
-    struct placement placement;
-    assert_ok(placement_init(&placement, host, 1, false, &unit_error));
+    struct host_allocator allocator;
+    assert_ok(host_allocator_init(&allocator, host, 1, false, &unit_error));
     struct claim *claim =
-        manager_request(&placement.manager, &(struct resource_request){&(struct bundle){0}, 1}, &unit_error);
+        manager_request(&allocator.manager, &(struct resource_request){&(struct bundle){0}, 1}, &unit_error);
     assert_true(claim && manager_ready(claim) && manager_cancel(claim));
-    placement_free(&placement);
+    host_allocator_free(&allocator);
 }
 
 TEST(host_lists_are_read_as_slurm_writes_them)

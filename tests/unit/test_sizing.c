@@ -35,10 +35,10 @@ TEST(shards_cover_every_head_and_column_once)
         int ends[PROJECTION_COUNT] = {0};
         for (int rank = 0; rank < ranks; rank++) {
             struct shard shard = config_shard(&large, rank, ranks);
-            static const enum projection dealt[] = {PROJECTION_Q, PROJECTION_UP, PROJECTION_UNEMBED};
-            for (size_t i = 0; i < COUNT_OF(dealt); i++) {
-                assert_int_equal(shard.projections[dealt[i]].outputs.first, ends[dealt[i]]);
-                ends[dealt[i]] += shard.projections[dealt[i]].outputs.count;
+            static const enum projection sharded[] = {PROJECTION_Q, PROJECTION_UP, PROJECTION_UNEMBED};
+            for (size_t i = 0; i < COUNT_OF(sharded); i++) {
+                assert_int_equal(shard.projections[sharded[i]].outputs.first, ends[sharded[i]]);
+                ends[sharded[i]] += shard.projections[sharded[i]].outputs.count;
             }
             int last_key = (shard.heads.group_offset + shard.heads.queries - 1) / shard.heads.group;
             assert_int_equal(shard.heads.keys, last_key + 1);

@@ -4,13 +4,13 @@
 #include "api/listener.h"
 #include "base/error.h"
 
-struct waiting_room;
+struct fallback_server;
 
-struct waiting_room *waiting_room_create(const struct listener *listener, struct error *err);
-void waiting_room_destroy(struct waiting_room *room);
+struct fallback_server *fallback_server_create(const struct listener *listener, struct error *err);
+void fallback_server_destroy(struct fallback_server *fallback);
 
 /* How many seconds a request that starts with these bytes may be held before its client would give up on it. */
-double waiting_patience(const char *start);
+double fallback_hold_seconds(const char *start);
 
 /* Takes over a connection from which nothing has been read, answers one request, and closes it. */
-void waiting_room_answer(struct waiting_room *room, int connection);
+void fallback_server_answer(struct fallback_server *fallback, int connection);

@@ -1,4 +1,4 @@
-#include "launcher/notices.h"
+#include "launcher/status_files.h"
 
 #include "base/file.h"
 #include "base/log.h"
@@ -13,7 +13,7 @@
 static const char phase_words[][10] = {"unknown \n", "starting\n", "opening \n", "serving \n",
                                        "stopped \n", "refused \n", "failed  \n", "resizing\n"};
 
-static bool read_notice(const char *state_directory, const char *name, char *out, size_t size, struct error *err)
+static bool read_status_file(const char *state_directory, const char *name, char *out, size_t size, struct error *err)
 {
     char path[PATH_MAX];
     struct buffer file = {0};
@@ -23,27 +23,27 @@ static bool read_notice(const char *state_directory, const char *name, char *out
     return ok;
 }
 
-bool notices_write_env(const char *state_directory, const char *name, const char *url, const char *key,
-                       struct error *err)
+bool status_files_write_env(const char *state_directory, const char *name, const char *url, const char *key,
+                            struct error *err)
 {
     char path[PATH_MAX], text[1024], old[sizeof text];
     text_format(text, sizeof text, "export TINKER_BASE_URL=%s\nexport TINKER_API_KEY=%s\n", url, key);
     if (file_path(path, err, "%s/%s", state_directory, name) && file_write(path, text, 0600, err))
         return true;
     struct error ignored; /* a full disk need not keep a server from coming back where it was */
-    return read_notice(state_directory, name, old, sizeof old, &ignored) && text_equal(old, text);
+    return read_status_file(state_directory, name, old, sizeof old, &ignored) && text_equal(old, text);
 }
 
-bool notices_read_env(const char *state_directory, const char *name, struct env_notice *out, struct error *err)
+bool status_files_read_env(const char *state_directory, const char *name, struct server_env *out, struct error *err)
 {
     char text[1024];
-    if (!read_notice(state_directory, name, text, sizeof text, err))
+    if (!read_status_file(state_directory, name, text, sizeof text, err))
         return false;
     return sscanf(text, "export TINKER_BASE_URL=%511s export TINKER_API_KEY=%127s", out->url, out->key) == 2 ||
            fail(err, ERROR_USER, "%s/%s is not as tinkerd wrote it", state_directory, name);
 }
 
-void notices_write_phase(const char *state_directory, enum phase phase)
+void status_files_write_phase(const char *state_directory, enum phase phase)
 {
     char path[PATH_MAX];
     struct error err;
@@ -57,12 +57,13 @@ void notices_write_phase(const char *state_directory, enum phase phase)
         close(descriptor);
 }
 
-enum phase notices_read_phase(const char *state_directory)
+enum phase status_files_read_phase(const char *state_directory)
 {
     char word[sizeof phase_words[0]];
     struct error ignored;
-    enum phase phase =
-        read_notice(state_directory, "phase", word, sizeof word, &ignored) ? COUNT_OF(phase_words) - 1 : PHASE_UNKNOWN;
+    enum phase phase = read_status_file(state_directory, "phase", word, sizeof word, &ignored)
+                           ? COUNT_OF(phase_words) - 1
+                           : PHASE_UNKNOWN;
     while (phase > PHASE_UNKNOWN && !text_equal(word, phase_words[phase]))
         phase--;
     return phase;

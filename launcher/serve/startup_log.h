@@ -4,4 +4,4 @@
 #include "launcher/serve/rank.h"
 
 /* `reports` are the workers', by rank. */
-void announce_start(const struct rank *rank, const struct report *reports);
+void startup_log_write(const struct rank *rank, const struct report *reports);

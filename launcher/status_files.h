@@ -10,14 +10,14 @@
 #define SERVER_ENV "env"
 #define GATEWAY_ENV "gateway.env" /* the same, with the gateway's address */
 
-bool notices_write_env(const char *state_directory, const char *name, const char *url, const char *key,
-                       struct error *err);
+bool status_files_write_env(const char *state_directory, const char *name, const char *url, const char *key,
+                            struct error *err);
 
-struct env_notice {
+struct server_env {
     char url[512], key[128];
 };
 
-bool notices_read_env(const char *state_directory, const char *name, struct env_notice *out, struct error *err);
+bool status_files_read_env(const char *state_directory, const char *name, struct server_env *out, struct error *err);
 
 enum phase {
     PHASE_UNKNOWN,
@@ -31,5 +31,5 @@ enum phase {
 };
 
 /* It overwrites the word in place, which works on a full disk too. */
-void notices_write_phase(const char *state_directory, enum phase phase);
-enum phase notices_read_phase(const char *state_directory);
+void status_files_write_phase(const char *state_directory, enum phase phase);
+enum phase status_files_read_phase(const char *state_directory);

@@ -6,15 +6,15 @@
 
 #include <limits.h>
 
-#define SCRATCH_VARIABLE "TINKERD_SHARED_MEMORY"
+#define SHARED_MEMORY_VARIABLE "TINKERD_SHARED_MEMORY"
 
-struct scratch {
+struct temp_dirs {
     char shared_memory[PATH_MAX]; /* empty where there is no /dev/shm */
     char temporary[PATH_MAX];
 };
 
-bool scratch_create(struct scratch *scratch, struct error *err);
-void scratch_remove(const struct scratch *scratch);
+bool temp_dirs_create(struct temp_dirs *dirs, struct error *err);
+void temp_dirs_remove(const struct temp_dirs *dirs);
 
 /* For a rank, before it joins the job: has Open MPI use the launcher's directory, if this host has it. */
-void scratch_adopt(void);
+void temp_dirs_use_in_rank(void);

@@ -1,4 +1,4 @@
-#include "launcher/supervise/scratch.h"
+#include "launcher/supervise/temp_dirs.h"
 
 #include "base/file.h"
 
@@ -13,26 +13,26 @@ static bool make_unique(char out[PATH_MAX], const char *parent, struct error *er
     return ok;
 }
 
-bool scratch_create(struct scratch *scratch, struct error *err)
+bool temp_dirs_create(struct temp_dirs *dirs, struct error *err)
 {
     const char *temporary = getenv("TMPDIR");
     struct error ignored;
-    if (!make_unique(scratch->temporary, temporary && temporary[0] ? temporary : "/tmp", err))
+    if (!make_unique(dirs->temporary, temporary && temporary[0] ? temporary : "/tmp", err))
         return false;
-    (void)make_unique(scratch->shared_memory, "/dev/shm", &ignored);
+    (void)make_unique(dirs->shared_memory, "/dev/shm", &ignored);
     return true;
 }
 
-void scratch_remove(const struct scratch *scratch)
+void temp_dirs_remove(const struct temp_dirs *dirs)
 {
-    file_remove_tree(scratch->temporary);
-    if (scratch->shared_memory[0])
-        file_remove_tree(scratch->shared_memory);
+    file_remove_tree(dirs->temporary);
+    if (dirs->shared_memory[0])
+        file_remove_tree(dirs->shared_memory);
 }
 
-void scratch_adopt(void)
+void temp_dirs_use_in_rank(void)
 {
-    const char *directory = getenv(SCRATCH_VARIABLE);
+    const char *directory = getenv(SHARED_MEMORY_VARIABLE);
     if (directory && file_exists(directory)) {
         setenv("OMPI_MCA_btl_vader_backing_directory", directory, 0); /* Open MPI 4 */
         setenv("OMPI_MCA_btl_sm_backing_directory", directory, 0);    /* Open MPI 5 */

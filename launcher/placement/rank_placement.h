@@ -8,29 +8,29 @@
 #include "launcher/placement/host.h"
 
 /* Plain data. */
-struct seat {
+struct placed_rank {
     /* Given. */
     int host, pid;
     uint64_t visible_gpus;
 
     /* Planned. GPUs are by their place in the host's list. */
-    int group, replica, member; /* -1 for a head that does not compute; replicas are counted within the group */
-    struct mask cpus;
+    int group, replica, replica_rank; /* -1 for a head that does not compute; replicas are counted within the group */
+    struct bitmask cpus;
     uint64_t gpus;
     char gpu_address[16]; /* of the first, on which it computes */
-    int turn;             /* among the workers of its host */
+    int local_rank;       /* among the workers of its host */
     int threads;
     bool shares_cores;
     size_t needed_memory, spare_memory; /* 0 without a model */
 };
 
-struct seating {
+struct rank_placement {
     /* Given. */
     struct host *hosts;
-    struct seat *seats; /* by rank */
+    struct placed_rank *ranks; /* by rank */
     int host_count, rank_count;
 
-    struct seated_group {
+    struct placed_group {
         struct layout layout;
         int first_replica, ceiling;
         size_t lora_sizes[3]; /* an adapter's parameters per unit of rank: attention, MLP, unembedding */
@@ -40,8 +40,8 @@ struct seating {
 };
 
 /* With room for the hosts and seats, which the caller then fills in. Free it in any case. */
-bool seating_init(struct seating *seating, int hosts, int ranks, struct error *err);
-void seating_free(struct seating *seating);
+bool rank_placement_init(struct rank_placement *placement, int hosts, int ranks, struct error *err);
+void rank_placement_free(struct rank_placement *placement);
 
 /* Adds what the options say of the hosts, and places every replica or says what does not fit. */
-bool seating_place(struct seating *seating, const struct options *options, struct error *err);
+bool rank_placement_compute(struct rank_placement *placement, const struct options *options, struct error *err);

@@ -1,4 +1,4 @@
-#include "launcher/gateway/waiting.h"
+#include "launcher/gateway/fallback.h"
 
 #include <microhttpd.h>
 #include <stdlib.h>
@@ -12,7 +12,7 @@
 
 static const struct reply {
     const char *route;
-    double patience;
+    double hold_seconds;
     unsigned status;
     const char *body;
 } replies[] = {
@@ -39,9 +39,9 @@ static const struct reply *find_reply(const char *line)
     return reply;
 }
 
-double waiting_patience(const char *start)
+double fallback_hold_seconds(const char *start)
 {
-    return start[0] == TLS_HANDSHAKE ? 2 : find_reply(start)->patience; /* the SDK gives a handshake five seconds */
+    return start[0] == TLS_HANDSHAKE ? 2 : find_reply(start)->hold_seconds; /* the SDK gives a handshake five seconds */
 }
 
 static enum MHD_Result on_request(void *context, struct MHD_Connection *connection, const char *url, const char *method,
@@ -68,7 +68,7 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
     return result;
 }
 
-struct waiting_room *waiting_room_create(const struct listener *listener, struct error *err)
+struct fallback_server *fallback_server_create(const struct listener *listener, struct error *err)
 {
     bool secure = listener->certificate.data;
     struct MHD_OptionItem tls[] = {{MHD_OPTION_HTTPS_MEM_CERT, 0, listener->certificate.data},
@@ -82,21 +82,21 @@ struct waiting_room *waiting_room_create(const struct listener *listener, struct
         error_set(err, ERROR_USER, LISTENER_TLS_ADVICE);
     else if (!daemon)
         error_set_errno(err, "cannot start the HTTP server");
-    return (struct waiting_room *)daemon;
+    return (struct fallback_server *)daemon;
 }
 
-void waiting_room_destroy(struct waiting_room *room)
+void fallback_server_destroy(struct fallback_server *fallback)
 {
-    if (room)
-        MHD_stop_daemon((struct MHD_Daemon *)room);
+    if (fallback)
+        MHD_stop_daemon((struct MHD_Daemon *)fallback);
 }
 
-void waiting_room_answer(struct waiting_room *room, int connection)
+void fallback_server_answer(struct fallback_server *fallback, int connection)
 {
     struct sockaddr_storage address;
     socklen_t size = sizeof address;
     if (getpeername(connection, (struct sockaddr *)&address, &size) == 0)
-        (void)MHD_add_connection((struct MHD_Daemon *)room, connection, (struct sockaddr *)&address, size);
+        (void)MHD_add_connection((struct MHD_Daemon *)fallback, connection, (struct sockaddr *)&address, size);
     else
         close(connection);
 }

@@ -7,4 +7,4 @@
 
 /* GET, or with a body POST, which it takes ownership of. The answer is for json_decref. A server that a POST makes stop
  * may close the connection before its answer is out: that gives an empty one. */
-json_t *ask_server(const struct options *options, const char *route, json_t *body, struct error *err);
+json_t *client_request(const struct options *options, const char *route, json_t *body, struct error *err);

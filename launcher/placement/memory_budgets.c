@@ -1,33 +1,34 @@
-#include "launcher/placement/rations.h"
+#include "launcher/placement/memory_budgets.h"
 
 #include "base/text.h"
 #include "launcher/placement/sizing.h"
 #include "model/lora/adapter.h"
 
 /* Workers whose bundle has memory get that. The rest divide what is left in proportion to their needs. */
-static bool share_host_memory(struct seating *seating, int host, const struct options *options,
-                              const struct model_config *configs, struct error *err)
+static bool divide_host_memory(struct rank_placement *placement, int host, const struct options *options,
+                               const struct model_config *configs, struct error *err)
 {
     struct host_load loads[MAX_GROUPS] = {0};
-    double left = (double)seating->hosts[host].memory, wanted = 0, needs[MAX_GROUPS];
-    for (const struct seat *seat = seating->seats; seat < seating->seats + seating->rank_count; seat++) {
-        if (seat->host != host || seat->group < 0)
+    double left = (double)placement->hosts[host].memory, total_need = 0, needs[MAX_GROUPS];
+    for (const struct placed_rank *placed = placement->ranks; placed < placement->ranks + placement->rank_count;
+         placed++) {
+        if (placed->host != host || placed->group < 0)
             continue;
-        loads[seat->group].workers++;
-        loads[seat->group].threads = MAX(loads[seat->group].threads, seat->threads);
+        loads[placed->group].workers++;
+        loads[placed->group].threads = MAX(loads[placed->group].threads, placed->threads);
     }
     for (int i = 0; i < options->group_count; i++) {
         const struct group_settings *group = &options->groups[i];
-        loads[i].name = seating->hosts[host].name;
+        loads[i].name = placement->hosts[host].name;
         loads[i].memory = (size_t)group->bundle.memory * (size_t)loads[i].workers;
         needs[i] = (double)sizing_needed(&configs[i], &loads[i], group->ranks_per_replica,
                                          options_token_budget(options, false));
         left -= (double)loads[i].memory;
-        wanted += loads[i].memory ? 0 : needs[i];
+        total_need += loads[i].memory ? 0 : needs[i];
     }
     for (int i = 0; i < options->group_count; i++) {
         if (loads[i].workers > 0 && !loads[i].memory)
-            loads[i].memory = (size_t)(left * needs[i] / wanted);
+            loads[i].memory = (size_t)(left * needs[i] / total_need);
         struct host_load checked = loads[i];
         if (text_equal(options->groups[i].device, "cuda"))
             checked.memory = SIZE_MAX; /* the model will be on the GPUs, and each worker checks its own */
@@ -35,27 +36,27 @@ static bool share_host_memory(struct seating *seating, int host, const struct op
                                                  options_token_budget(options, false), err))
             return options->group_count > 1 && fail_within(err, "group %s", options->groups[i].name);
     }
-    for (struct seat *seat = seating->seats; seat < seating->seats + seating->rank_count; seat++) {
-        if (seat->host != host || seat->group < 0)
+    for (struct placed_rank *placed = placement->ranks; placed < placement->ranks + placement->rank_count; placed++) {
+        if (placed->host != host || placed->group < 0)
             continue;
-        int size = options->groups[seat->group].ranks_per_replica;
-        seat->needed_memory =
-            sizing_needed(&configs[seat->group], &(struct host_load){.workers = 1, .threads = seat->threads}, size,
+        int size = options->groups[placed->group].ranks_per_replica;
+        placed->needed_memory =
+            sizing_needed(&configs[placed->group], &(struct host_load){.workers = 1, .threads = placed->threads}, size,
                           options_token_budget(options, false));
-        seat->spare_memory = sizing_spare_memory(&configs[seat->group], &loads[seat->group], size);
+        placed->spare_memory = sizing_spare_memory(&configs[placed->group], &loads[placed->group], size);
     }
     return true;
 }
 
-bool rations_deal(struct seating *seating, const struct options *options, const struct model_config *configs,
-                  struct error *err)
+bool memory_budgets_assign(struct rank_placement *placement, const struct options *options,
+                           const struct model_config *configs, struct error *err)
 {
     for (int i = 0; i < options->group_count; i++)
         for (int part = 0; part < 3; part++)
-            seating->groups[i].lora_sizes[part] =
+            placement->groups[i].lora_sizes[part] =
                 lora_parameter_count(&configs[i], &(struct lora_config){1, part == 0, part == 1, part == 2});
-    for (int host = 0; host < seating->host_count; host++)
-        if (!share_host_memory(seating, host, options, configs, err))
+    for (int host = 0; host < placement->host_count; host++)
+        if (!divide_host_memory(placement, host, options, configs, err))
             return false;
     return true;
 }

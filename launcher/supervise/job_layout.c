@@ -1,4 +1,4 @@
-#include "launcher/supervise/roster.h"
+#include "launcher/supervise/job_layout.h"
 
 #include "base/file.h"
 #include "base/json.h"
@@ -9,31 +9,31 @@
 #include <sys/param.h>
 #include <unistd.h>
 
-static json_t *describe_replica(const struct seating *seating, int group, int replica)
+static json_t *describe_replica(const struct rank_placement *placement, int group, int replica)
 {
-    const struct layout *layout = &seating->groups[group].layout;
+    const struct layout *layout = &placement->groups[group].layout;
     json_t *hosts = json_array();
     for (int i = 0; i < layout->ranks_per_replica; i++)
         json_list_add(
             &hosts,
             json_string(
-                seating->hosts[seating->seats[layout->ranks[replica * layout->ranks_per_replica + i]].host].name));
+                placement->hosts[placement->ranks[layout->ranks[replica * layout->ranks_per_replica + i]].host].name));
     return json_pack("{si so}", "group", group, "hosts", hosts);
 }
 
-void roster_write(const struct options *options, const struct seating *seating, struct engine *engine,
-                  const struct roster_wish *wish)
+void job_layout_write(const struct options *options, const struct rank_placement *placement, struct engine *engine,
+                      const struct resize_request *request)
 {
     json_t *replicas = json_array();
     for (enum replica_state state = REPLICA_ACTIVE; state <= REPLICA_PARKED; state++)
         for (int group = 0; group < options->group_count; group++)
-            for (int replica = 0; replica < seating->groups[group].layout.replicas; replica++)
+            for (int replica = 0; replica < placement->groups[group].layout.replicas; replica++)
                 if (state == (engine ? engine_replica_state(engine, group, replica) : REPLICA_ACTIVE))
-                    json_list_add(&replicas, describe_replica(seating, group, replica));
-    json_t *job = json_pack(
-        "{ss so so*}", "head", seating->hosts[0].name, "replicas", replicas, "wish",
-        wish ? json_pack("{si si si}", "group", wish->group, "replicas", wish->replicas, "ceiling", wish->ceiling)
-             : NULL);
+                    json_list_add(&replicas, describe_replica(placement, group, replica));
+    json_t *job = json_pack("{ss so so*}", "head", placement->hosts[0].name, "replicas", replicas, "wish",
+                            request ? json_pack("{si si si}", "group", request->group, "replicas", request->replicas,
+                                                "ceiling", request->ceiling)
+                                    : NULL);
     char path[PATH_MAX], *text = job ? json_dumps(job, JSON_COMPACT) : NULL;
     struct error err = {ERROR_SERVER, "out of memory"};
     if (!text || !file_path(path, &err, "%s/roster", options->state_directory) || !file_write(path, text, 0600, &err))
@@ -42,9 +42,9 @@ void roster_write(const struct options *options, const struct seating *seating, 
     json_decref(job);
 }
 
-static json_t *replicas_of(const struct roster *roster)
+static json_t *replicas_of(const struct job_layout *layout)
 {
-    return json_object_get(roster->job, "replicas");
+    return json_object_get(layout->job, "replicas");
 }
 
 static int number_at(const json_t *object, const char *key)
@@ -60,7 +60,7 @@ static int count_in_group(const json_t *replicas, int group)
     return count;
 }
 
-void roster_collect(struct roster *roster, const char *state_directory)
+void job_layout_load(struct job_layout *layout, const char *state_directory)
 {
     char path[PATH_MAX];
     struct error ignored;
@@ -68,29 +68,29 @@ void roster_collect(struct roster *roster, const char *state_directory)
     if (!job)
         return;
     (void)unlink(path);
-    json_decref(roster->job);
-    roster->job = job;
-    if (!roster->spare)
-        roster->spare = json_array();
+    json_decref(layout->job);
+    layout->job = job;
+    if (!layout->released)
+        layout->released = json_array();
 }
 
-struct roster roster_copy(const struct roster *roster)
+struct job_layout job_layout_copy(const struct job_layout *layout)
 {
-    struct roster copy = *roster;
-    copy.job = json_deep_copy(roster->job);
-    copy.spare = json_deep_copy(roster->spare);
+    struct job_layout copy = *layout;
+    copy.job = json_deep_copy(layout->job);
+    copy.released = json_deep_copy(layout->released);
     json_object_del(copy.job, "wish");
     return copy;
 }
 
-void roster_free(struct roster *roster)
+void job_layout_free(struct job_layout *layout)
 {
-    json_decref(roster->job);
-    json_decref(roster->spare);
-    *roster = (struct roster){0};
+    json_decref(layout->job);
+    json_decref(layout->released);
+    *layout = (struct job_layout){0};
 }
 
-static bool move(json_t *from, size_t index, json_t *to, struct error *err)
+static bool move_replica(json_t *from, size_t index, json_t *to, struct error *err)
 {
     return (json_array_append(to, json_array_get(from, index)) == 0 && json_array_remove(from, index) == 0) ||
            fail(err, ERROR_SERVER, "out of memory");
@@ -117,9 +117,9 @@ static bool count_ranks(const json_t *replica, struct hostlist *hosts, struct er
 }
 
 /* It is cut among hosts as the group's last replica is. */
-static bool add_replica(struct roster *roster, int group, const struct hostlist *known, struct error *err)
+static bool add_replica(struct job_layout *layout, int group, const struct hostlist *known, struct error *err)
 {
-    json_t *replicas = replicas_of(roster), *names = json_array();
+    json_t *replicas = replicas_of(layout), *names = json_array();
     struct hostlist loads = {0}, parts = {0};
     bool ok = count_ranks(json_array_get(replicas, last_in_group(replicas, group)), &parts, err);
     for (int i = 0; ok && i < known->count; i++)
@@ -140,26 +140,26 @@ static bool add_replica(struct roster *roster, int group, const struct hostlist 
     return (json_array_append_new(replicas, replica) == 0 || fail(err, ERROR_SERVER, "out of memory")) && ok;
 }
 
-bool roster_grant_wish(struct roster *roster, const struct hostlist *known, struct error *err)
+bool job_layout_apply_resize(struct job_layout *layout, const struct hostlist *known, struct error *err)
 {
-    json_t *wish = json_object_get(roster->job, "wish"), *replicas = replicas_of(roster);
-    int group = number_at(wish, "group"), wanted = number_at(wish, "replicas");
+    json_t *request = json_object_get(layout->job, "wish"), *replicas = replicas_of(layout);
+    int group = number_at(request, "group"), wanted = number_at(request, "replicas");
     if (wanted < 1 || group < 0 || group >= MAX_GROUPS)
         return fail(err, ERROR_SERVER, "the head has not said which size it wants");
-    roster->ceilings[group] = number_at(wish, "ceiling");
-    roster->changed = true;
-    json_object_del(roster->job, "wish");
+    layout->ceilings[group] = number_at(request, "ceiling");
+    layout->changed = true;
+    json_object_del(layout->job, "wish");
     bool ok = true;
     while (ok && count_in_group(replicas, group) > wanted)
-        ok = move(replicas, last_in_group(replicas, group), roster->spare, err);
+        ok = move_replica(replicas, last_in_group(replicas, group), layout->released, err);
     while (ok && count_in_group(replicas, group) < wanted)
-        ok = count_in_group(roster->spare, group) > 0
-                 ? move(roster->spare, last_in_group(roster->spare, group), replicas, err)
-                 : add_replica(roster, group, known, err);
+        ok = count_in_group(layout->released, group) > 0
+                 ? move_replica(layout->released, last_in_group(layout->released, group), replicas, err)
+                 : add_replica(layout, group, known, err);
     return ok;
 }
 
-static bool touches(const json_t *names, const struct hostlist *hosts)
+static bool any_host_in(const json_t *names, const struct hostlist *hosts)
 {
     for (size_t i = 0; i < json_array_size(names); i++)
         if (json_is_string(json_array_get(names, i)) &&
@@ -168,48 +168,48 @@ static bool touches(const json_t *names, const struct hostlist *hosts)
     return false;
 }
 
-bool roster_lose_hosts(struct roster *roster, const struct options *options, const struct hostlist *lost,
-                       struct error *err)
+bool job_layout_remove_hosts(struct job_layout *layout, const struct options *options, const struct hostlist *lost,
+                             struct error *err)
 {
-    struct roster next = roster_copy(roster);
+    struct job_layout next = job_layout_copy(layout);
     json_t *replicas = replicas_of(&next);
     bool ok = replicas || fail(err, ERROR_SERVER, "out of memory");
     for (size_t i = json_array_size(replicas); ok && i-- > 0;)
-        if (touches(json_object_get(json_array_get(replicas, i), "hosts"), lost))
-            ok = move(replicas, i, next.spare, err);
+        if (any_host_in(json_object_get(json_array_get(replicas, i), "hosts"), lost))
+            ok = move_replica(replicas, i, next.released, err);
     for (int group = 0; ok && group < options->group_count; group++) {
         ok = count_in_group(replicas, group) > 0 ||
              fail(err, ERROR_SERVER, "group %s has no replica on the other hosts", options->groups[group].name);
-        if (count_in_group(replicas, group) < count_in_group(replicas_of(roster), group))
+        if (count_in_group(replicas, group) < count_in_group(replicas_of(layout), group))
             next.ceilings[group] = 0;
     }
     const char *head = json_string_value(json_object_get(next.job, "head"));
     if (ok && head && hostlist_find(lost, head))
         json_object_set(next.job, "head", json_array_get(json_object_get(json_array_get(replicas, 0), "hosts"), 0));
     next.changed = true;
-    roster_free(ok ? roster : &next);
+    job_layout_free(ok ? layout : &next);
     if (ok)
-        *roster = next;
+        *layout = next;
     return ok;
 }
 
-void roster_forget_spares(struct roster *roster)
+void job_layout_forget_released(struct job_layout *layout)
 {
-    json_array_clear(roster->spare);
+    json_array_clear(layout->released);
     for (int group = 0; group < MAX_GROUPS; group++)
-        roster->ceilings[group] = 0;
+        layout->ceilings[group] = 0;
 }
 
-bool roster_describe(const struct roster *roster, const struct options *options, struct hostlist *hosts, char *sizes,
-                     size_t size, struct error *err)
+bool job_layout_describe(const struct job_layout *layout, const struct options *options, struct hostlist *hosts,
+                         char *sizes, size_t size, struct error *err)
 {
-    const json_t *replicas = replicas_of(roster);
-    const char *head = json_string_value(json_object_get(roster->job, "head"));
+    const json_t *replicas = replicas_of(layout);
+    const char *head = json_string_value(json_object_get(layout->job, "head"));
     bool ok = hostlist_add(hosts, head ? head : "", 1, err);
     for (size_t i = 0; ok && i < json_array_size(replicas); i++)
         ok = count_ranks(json_array_get(replicas, i), hosts, err);
     sizes[0] = '\0';
     for (int group = 0; group < options->group_count; group++)
-        text_append(sizes, size, "%s%d/%d", group ? "," : "", count_in_group(replicas, group), roster->ceilings[group]);
+        text_append(sizes, size, "%s%d/%d", group ? "," : "", count_in_group(replicas, group), layout->ceilings[group]);
     return ok;
 }

@@ -1,20 +1,20 @@
-#include "launcher/admin/ask.h"
+#include "launcher/admin/client.h"
 
 #include "base/buffer.h"
 #include "base/text.h"
-#include "launcher/notices.h"
+#include "launcher/status_files.h"
 
 #include <curl/curl.h>
 #include <stdlib.h>
 
-static size_t collect(char *data, size_t size, size_t count, void *buffer)
+static size_t append_reply(char *data, size_t size, size_t count, void *buffer)
 {
     struct error ignored;
     return buffer_append(buffer, data, size * count, &ignored) ? size * count : 0;
 }
 
-static CURLcode exchange(const struct env_notice *server, const char *certificate, const char *route, const char *body,
-                         struct buffer *reply, long *status)
+static CURLcode perform_request(const struct server_env *server, const char *certificate, const char *route,
+                                const char *body, struct buffer *reply, long *status)
 {
     char url[sizeof server->url + 32], key[sizeof server->key + 16];
     text_format(url, sizeof url, "%s/%s", server->url, route);
@@ -34,7 +34,7 @@ static CURLcode exchange(const struct env_notice *server, const char *certificat
         if (body)
             curl_easy_setopt(curl, CURLOPT_POSTFIELDS, body);
         curl_easy_setopt(curl, CURLOPT_TIMEOUT, 120L);
-        curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, collect);
+        curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, append_reply);
         curl_easy_setopt(curl, CURLOPT_WRITEDATA, reply);
         code = curl_easy_perform(curl);
         curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, status);
@@ -44,12 +44,12 @@ static CURLcode exchange(const struct env_notice *server, const char *certificat
     return code;
 }
 
-json_t *ask_server(const struct options *options, const char *route, json_t *body, struct error *err)
+json_t *client_request(const struct options *options, const char *route, json_t *body, struct error *err)
 {
-    struct env_notice server;
+    struct server_env server;
     char *text = body ? json_dumps(body, JSON_COMPACT) : NULL;
     json_decref(body);
-    if (!notices_read_env(options->state_directory, SERVER_ENV, &server, err)) {
+    if (!status_files_read_env(options->state_directory, SERVER_ENV, &server, err)) {
         error_wrap(err, "no server has been ready in this --state-dir");
         free(text);
         return NULL;
@@ -58,7 +58,7 @@ json_t *ask_server(const struct options *options, const char *route, json_t *bod
     long status = 0;
     char certificate[PATH_MAX];
     text_format(certificate, sizeof certificate, "%s/" SERVER_CERTIFICATE, options->state_directory);
-    CURLcode code = exchange(&server, certificate, route, text, &reply, &status);
+    CURLcode code = perform_request(&server, certificate, route, text, &reply, &status);
     json_t *answer =
         code == CURLE_GOT_NOTHING && text ? json_object() : json_loadb((char *)reply.data, reply.size, 0, NULL);
     const char *detail = json_string_value(json_object_get(answer, "detail"));

@@ -1,21 +1,21 @@
-#include "launcher/serve/announce.h"
+#include "launcher/serve/startup_log.h"
 
 #include "base/log.h"
 #include "base/text.h"
-#include "launcher/notices.h"
 #include "launcher/placement/report.h"
 #include "launcher/print.h"
 #include "launcher/slurm.h"
+#include "launcher/status_files.h"
 
 #include <sys/param.h>
 
-#define MOST_RANKS_SHOWN 12
+#define MAX_RANKS_SHOWN 12
 
-static void announce_group(const struct rank *rank, int index, const struct report *reports)
+static void log_group(const struct rank *rank, int index, const struct report *reports)
 {
     const struct group_settings *settings = &rank->options.groups[index];
     const struct model_config *config = &rank->configs[index];
-    const struct seated_group *group = &rank->seating.groups[index];
+    const struct placed_group *group = &rank->placement.groups[index];
     const struct report *first = &reports[group->layout.ranks[0]];
     struct memory_limits limits = limits_of(&rank->options, first->spare_memory, first->on_gpu);
     log_info("model %s: %s, %d layers, context length %d", settings->model, config->family, config->layers,
@@ -35,37 +35,37 @@ static void announce_group(const struct rank *rank, int index, const struct repo
         log_info("group %s: each replica offers %s", settings->name, bundle_text(&group->offer, NULL).text);
 }
 
-static void announce_workers(const struct rank *rank, const struct report *reports)
+static void log_workers(const struct rank *rank, const struct report *reports)
 {
-    const struct seating *seating = &rank->seating;
-    json_t *report = report_make(seating, &rank->options, NULL);
-    for (int i = seating->rank_count > 1; i < MIN(seating->rank_count, 1 + MOST_RANKS_SHOWN); i++) {
-        const struct seat *seat = &seating->seats[i];
+    const struct rank_placement *placement = &rank->placement;
+    json_t *report = report_make(placement, &rank->options, NULL);
+    for (int i = placement->rank_count > 1; i < MIN(placement->rank_count, 1 + MAX_RANKS_SHOWN); i++) {
+        const struct placed_rank *placed = &placement->ranks[i];
         const json_t *described = json_array_get(json_object_get(report, "ranks"), (size_t)i);
         log_info("rank %d: replica %d on %s, cpus %s%s%s, %d thread(s), %s kernels, %s of weights", i,
-                 seating->groups[seat->group].first_replica + seat->replica, seating->hosts[seat->host].name,
-                 list_text(json_object_get(described, "cpus")).text, seat->gpus ? ", gpus " : "",
-                 list_text(json_object_get(described, "gpus")).text, seat->threads, reports[i].device,
+                 placement->groups[placed->group].first_replica + placed->replica, placement->hosts[placed->host].name,
+                 list_text(json_object_get(described, "cpus")).text, placed->gpus ? ", gpus " : "",
+                 list_text(json_object_get(described, "gpus")).text, placed->threads, reports[i].device,
                  text_size((double)reports[i].weight_bytes).text);
     }
-    if (seating->rank_count > 1 + MOST_RANKS_SHOWN)
-        log_info("and %d more workers: see tinkerd status", seating->rank_count - 1 - MOST_RANKS_SHOWN);
+    if (placement->rank_count > 1 + MAX_RANKS_SHOWN)
+        log_info("and %d more workers: see tinkerd status", placement->rank_count - 1 - MAX_RANKS_SHOWN);
     for (size_t i = 0; i < json_array_size(json_object_get(report, "warnings")); i++)
         log_warning("%s", json_string_value(json_array_get(json_object_get(report, "warnings"), i)));
     json_decref(report);
 }
 
-void announce_start(const struct rank *rank, const struct report *reports)
+void startup_log_write(const struct rank *rank, const struct report *reports)
 {
     const struct options *options = &rank->options;
     for (int i = 0; i < options->group_count; i++)
-        announce_group(rank, i, reports);
-    announce_workers(rank, reports);
+        log_group(rank, i, reports);
+    log_workers(rank, reports);
     if (options->random_weights)
         log_warning("the weights are random (--random-weights): this server is good only for tests and measurements");
     if (slurm_job() && text_starts_with(options->host, "127."))
         log_warning("only this node can reach %s: give --host 0.0.0.0", options->host);
-    slurm_log_tunnel(rank->seating.hosts[0].name, rank->listener.port);
+    slurm_log_tunnel(rank->placement.hosts[0].name, rank->listener.port);
     log_info("ready at %s, for clients and browsers; to connect: source %s/" SERVER_ENV, rank->listener.url,
              options->state_directory);
 }

@@ -1,0 +1,309 @@
+#include "launcher/placement/host_allocator.h"
+
+#include "base/text.h"
+
+#include <limits.h>
+#include <sys/param.h>
+
+#define MAX_HOSTS_SHOWN 4
+
+/* Where to look for the cores of a site that has a GPU. */
+static bool gpu_locality(const struct host_state *state, const struct slot *slot, struct locality *out)
+{
+    for (int i = 0; i < state->gpus.count; i++) {
+        if (unit_share_has(&slot->gpus, i)) {
+            const int16_t *path = state->gpus.items[i].locality.path;
+            *out = (struct locality){{path[LEVEL_SOCKET], path[LEVEL_NUMA], -1, -1}};
+            return true;
+        }
+    }
+    return false;
+}
+
+static void release_slots(struct host_state *states, const struct bundle *bundles, const struct slot *slots, int count)
+{
+    for (int i = 0; i < count; i++) {
+        struct host_state *state = &states[slots[i].host];
+        (void)bundle_add(&state->amounts, &bundles[i], 1);
+        hardware_units_release(&state->cpus, &slots[i].cpus);
+        hardware_units_release(&state->gpus, &slots[i].gpus);
+    }
+}
+
+/* A free GPU of the socket that has most cores left for it, or else most GPUs. NULL if there is none. */
+static const struct locality *find_gpu_with_most_free_cores(const struct host_state *state)
+{
+    const struct locality *best = NULL;
+    int best_score = -1;
+    for (const struct hardware_unit *gpu = state->gpus.items; gpu < state->gpus.items + state->gpus.count; gpu++) {
+        int score = gpu->free < AMOUNT_ONE ? -1
+                                           : MAX_GPUS * hardware_units_count_free(&state->cpus, &gpu->locality, 1) +
+                                                 hardware_units_count_free(&state->gpus, &gpu->locality, 1);
+        if (score > best_score) {
+            best = &gpu->locality;
+            best_score = score;
+        }
+    }
+    return best;
+}
+
+/* All of them, or none. */
+static bool allocate_on_host(struct host_state *states, int host, const struct bundle *bundles, struct slot *slots,
+                             int count)
+{
+    struct host_state *state = &states[host];
+    struct bundle total;
+    if (!resource_request_total(&(struct resource_request){bundles, count}, &total) ||
+        bundle_holds(&state->amounts, &total) == 0)
+        return false;
+    struct locality for_gpus = hardware_units_choose(
+        &state->gpus, total.gpu, total.gpu >= AMOUNT_ONE ? find_gpu_with_most_free_cores(state) : NULL);
+    struct locality for_cpus = hardware_units_choose(&state->cpus, total.cpu, NULL);
+    for (int i = 0; i < count; i++) {
+        struct slot *slot = &slots[i];
+        *slot = (struct slot){.host = host};
+        (void)bundle_add(&state->amounts, &bundles[i], -1);
+        bool ok = hardware_units_take(&state->gpus, bundles[i].gpu, &for_gpus, &slot->gpus);
+        struct locality target = for_cpus;
+        if (!gpu_locality(state, slot, &target) &&
+            hardware_units_count_free(&state->cpus, &target, LEVEL_OUTER) * AMOUNT_ONE < bundles[i].cpu)
+            target = hardware_units_choose(&state->cpus, bundles[i].cpu, &for_cpus);
+        if (!ok || !hardware_units_take(&state->cpus, bundles[i].cpu, &target, &slot->cpus)) {
+            release_slots(states, bundles, slots, i + 1);
+            return false;
+        }
+    }
+    return true;
+}
+
+/* How many of the bundles, from the first on, the host could take. It only has to beat `count_to_beat`. */
+static int count_fitting(struct host_state *states, int host, const struct bundle *bundles, struct slot *trial_slots,
+                         int count, int count_to_beat)
+{
+    struct bundle total = {0};
+    int covered = 0;
+    while (covered < count && bundle_add(&total, &bundles[covered], 1) &&
+           bundle_holds(&states[host].amounts, &total) > 0)
+        covered++;
+    for (; covered > count_to_beat; covered--) { /* parts of cores and GPUs may be scattered */
+        if (allocate_on_host(states, host, bundles, trial_slots, covered)) {
+            release_slots(states, bundles, trial_slots, covered);
+            return covered;
+        }
+    }
+    return 0;
+}
+
+/* The fullest host that takes all that are left, or else the one that takes most. Returns how many it took. */
+static int pack_on_one_host(struct host_state *states, int hosts, const struct bundle *bundles, struct slot *slots,
+                            int count)
+{
+    int best = 0, best_count = 0, min_capacity = INT_MAX;
+    for (int host = 0; host < hosts; host++) {
+        int spare_capacity = bundle_holds(&states[host].amounts, bundles);
+        if (spare_capacity == 0 || (best_count == count && spare_capacity >= min_capacity))
+            continue;
+        int taken = count_fitting(states, host, bundles, slots, count, MIN(best_count, count - 1));
+        if (taken > 0) {
+            best = host;
+            best_count = taken;
+            min_capacity = spare_capacity;
+        }
+    }
+    return best_count > 0 && allocate_on_host(states, best, bundles, slots, best_count) ? best_count : 0;
+}
+
+/* The emptiest of the hosts that have fewest of this request. */
+static int spread_one(struct host_state *states, int hosts, const struct bundle *bundle, struct slot *slot,
+                      bool strictly)
+{
+    int best = -1, min_used = strictly ? 0 : INT_MAX, max_capacity = 0;
+    for (int host = 0; host < hosts; host++) {
+        int used = states[host].used_by_request, spare_capacity = bundle_holds(&states[host].amounts, bundle);
+        if (spare_capacity > 0 && (used < min_used || (used == min_used && spare_capacity > max_capacity)) &&
+            count_fitting(states, host, bundle, slot, 1, 0)) {
+            best = host;
+            min_used = used;
+            max_capacity = spare_capacity;
+        }
+    }
+    if (best < 0 || !allocate_on_host(states, best, bundle, slot, 1))
+        return 0;
+    states[best].used_by_request++;
+    return 1;
+}
+
+static bool place_request(struct host_state *states, int hosts, const struct resource_request *request,
+                          struct slot *slots)
+{
+    bool packs = request->strategy == STRATEGY_PACK || request->strategy == STRATEGY_STRICT_PACK;
+    for (int host = 0; host < hosts; host++)
+        states[host].used_by_request = 0;
+    for (int placed = 0; placed < request->count;) {
+        const struct bundle *next = request->bundles + placed;
+        int more = packs ? pack_on_one_host(states, hosts, next, slots + placed, request->count - placed)
+                         : spread_one(states, hosts, next, slots + placed, request->strategy == STRATEGY_STRICT_SPREAD);
+        placed += more;
+        if (more == 0 || (request->strategy == STRATEGY_STRICT_PACK && placed < request->count)) {
+            release_slots(states, request->bundles, slots, placed);
+            return false;
+        }
+    }
+    return true;
+}
+
+static void explain(const struct host_allocator *allocator, const struct host_state *states,
+                    const struct resource_request *request, struct error *err)
+{
+    char available[700] = "";
+    const struct bundle *requested = request->bundles;
+    for (int host = 0; host < MIN(allocator->host_count, MAX_HOSTS_SHOWN); host++) {
+        text_append(available, sizeof available, "; %s has %s", allocator->hosts[host].name,
+                    bundle_text(&allocator->initial[host].amounts, requested).text);
+        if (bundle_holds(&states[host].amounts, requested) < bundle_holds(&allocator->initial[host].amounts, requested))
+            text_append(available, sizeof available, " (left: %s)", bundle_text(&states[host].amounts, requested).text);
+    }
+    if (allocator->host_count > MAX_HOSTS_SHOWN)
+        text_append(available, sizeof available, "; and there are %d more hosts",
+                    allocator->host_count - MAX_HOSTS_SHOWN);
+    error_set(err, ERROR_USER, "it asks for %d x (%s), with the strategy %s%s", request->count,
+              bundle_text(requested, NULL).text, strategy_names[request->strategy], available);
+}
+
+void host_allocator_explain(const struct host_allocator *allocator, const struct resource_request *request,
+                            struct error *err)
+{
+    explain(allocator, allocator->current, request, err);
+}
+
+static bool could_fit(struct manager *manager, const struct resource_request *request, void *grant, struct error *err)
+{
+    struct host_allocator *allocator = (struct host_allocator *)manager;
+    bool fits = place_request(allocator->initial, allocator->host_count, request, grant);
+    if (fits)
+        release_slots(allocator->initial, request->bundles, grant, request->count);
+    else
+        explain(allocator, allocator->initial, request, err);
+    return fits;
+}
+
+static bool reserve(struct manager *manager, const struct resource_request *request, void *grant)
+{
+    struct host_allocator *allocator = (struct host_allocator *)manager;
+    return place_request(allocator->current, allocator->host_count, request, grant);
+}
+
+static void release(struct manager *manager, const struct resource_request *request, const void *grant)
+{
+    release_slots(((struct host_allocator *)manager)->current, request->bundles, grant, request->count);
+}
+
+static bool starts_new_cpu(const struct host_allocator *allocator, const struct host *host, int processor)
+{
+    return processor == 0 || allocator->counts_smt_threads ||
+           locality_closeness(&host->processors[processor - 1].locality, &host->processors[processor].locality) <
+               LEVEL_COUNT;
+}
+
+static bool init_host_state(struct host_allocator *allocator, const struct host *host, struct host_state *state,
+                            struct error *err)
+{
+    state->cpus.items = arena_new(&allocator->arena, (size_t)host->processor_count, sizeof(struct hardware_unit), err);
+    state->gpus.items = arena_new(&allocator->arena, (size_t)host->gpu_count, sizeof(struct hardware_unit), err);
+    if (!state->cpus.items || !state->gpus.items)
+        return false;
+    state->amounts = host->custom;
+    state->amounts.memory = host->memory;
+    for (int i = 0; i < host->processor_count; i++)
+        if (starts_new_cpu(allocator, host, i))
+            state->cpus.items[state->cpus.count++] = (struct hardware_unit){host->processors[i].locality, AMOUNT_ONE};
+    state->amounts.cpu = state->cpus.count * AMOUNT_ONE;
+    for (int i = 0; i < host->gpu_count; i++) {
+        state->gpus.items[state->gpus.count++] =
+            (struct hardware_unit){host->gpus[i].locality, host->hidden_gpus >> i & 1 ? 0 : AMOUNT_ONE};
+        state->amounts.gpu += state->gpus.items[i].free;
+    }
+    return bundle_set(&state->amounts, RANKS_RESOURCE, host->ranks * AMOUNT_ONE, err);
+}
+
+bool host_allocator_init(struct host_allocator *allocator, const struct host *hosts, int count, bool counts_smt_threads,
+                         struct error *err)
+{
+    static const struct manager_ops ops = {sizeof(struct slot), could_fit, reserve, release};
+    *allocator = (struct host_allocator){.hosts = hosts, .host_count = count, .counts_smt_threads = counts_smt_threads};
+    manager_init(&allocator->manager, &ops);
+    allocator->current = arena_new(&allocator->arena, (size_t)count, sizeof(struct host_state), err);
+    allocator->initial = arena_new(&allocator->arena, (size_t)count, sizeof(struct host_state), err);
+    bool ok = allocator->current && allocator->initial;
+    for (int i = 0; ok && i < count; i++)
+        ok = init_host_state(allocator, &hosts[i], &allocator->current[i], err) &&
+             init_host_state(allocator, &hosts[i], &allocator->initial[i], err);
+    return ok;
+}
+
+void host_allocator_free(struct host_allocator *allocator)
+{
+    arena_free(&allocator->arena);
+}
+
+void host_allocator_slot_processors(const struct host_allocator *allocator, const struct slot *slot,
+                                    struct bitmask *out)
+{
+    const struct host *host = &allocator->hosts[slot->host];
+    *out = (struct bitmask){0};
+    for (int i = 0, cpu = -1; i < host->processor_count; i++) {
+        cpu += starts_new_cpu(allocator, host, i);
+        if (unit_share_has(&slot->cpus, cpu))
+            bitmask_add(out, host->processors[i].os_index);
+    }
+}
+
+/* One core each, in turn, of those nearest to the GPU. Free ones are preferred. */
+static void share_cores(const struct host_state *state, struct slot *slot, int index)
+{
+    struct locality target = {{-1}};
+    int closeness = gpu_locality(state, slot, &target) ? LEVEL_OUTER : 0;
+    while (closeness > 0 && hardware_units_count_free(&state->cpus, &target, closeness) == 0)
+        closeness--;
+    int candidates = hardware_units_count_free(&state->cpus, &target, closeness);
+    int skipped = index % MAX(candidates ? candidates : state->cpus.count, 1);
+    for (int i = 0; i < state->cpus.count; i++) {
+        const struct hardware_unit *unit = &state->cpus.items[i];
+        if ((!candidates || (unit->free == AMOUNT_ONE && locality_closeness(&unit->locality, &target) >= closeness)) &&
+            skipped-- == 0)
+            bitmask_add(&slot->cpus.whole, i);
+    }
+}
+
+/* A site with a GPU divides that socket's cores with the others there, as long as that leaves enough for the rest. */
+static int fair_share(const struct host_state *state, struct slot *const *slots, int count, struct locality *target)
+{
+    int free = hardware_units_count_free(&state->cpus, target, 0), neighbours = 0;
+    if (!gpu_locality(state, slots[0], target)) {
+        const struct hardware_unit *first = state->cpus.items;
+        while (first->free != AMOUNT_ONE)
+            first++;
+        *target = first->locality;
+        return free / count;
+    }
+    struct locality other;
+    for (int i = 0; i < count; i++)
+        neighbours += gpu_locality(state, slots[i], &other) && locality_closeness(target, &other) > 0;
+    return MAX(MIN(hardware_units_count_free(&state->cpus, target, 1) / MAX(neighbours, 1), free / count), 1);
+}
+
+bool host_allocator_divide_free_cores(struct host_allocator *allocator, struct slot *const *slots, int count)
+{
+    struct host_state *state = &allocator->current[count > 0 ? slots[0]->host : 0];
+    struct locality target = {0};
+    bool enough = hardware_units_count_free(&state->cpus, &target, 0) >= count;
+    for (int i = 0; i < count; i++) {
+        if (!enough) {
+            share_cores(state, slots[i], i);
+            continue;
+        }
+        int cores = fair_share(state, slots + i, count - i, &target);
+        (void)hardware_units_take(&state->cpus, cores * AMOUNT_ONE, &target, &slots[i]->cpus);
+    }
+    return enough;
+}

@@ -1,8 +1,0 @@
-/* The last step of a plan: each host's memory among the ranks that were seated there. */
-#pragma once
-
-#include "launcher/placement/seating.h"
-
-/* Shares out each host's memory, given each group's model, or says what does not fit. */
-bool rations_deal(struct seating *seating, const struct options *options, const struct model_config *configs,
-                  struct error *err);

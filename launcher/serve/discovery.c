@@ -1,0 +1,75 @@
+/* What the job has on each host. The first rank of a host speaks for it. */
+#include "collectives/collective.h"
+#include "collectives/message.h"
+#include "launcher/placement/visible_gpus.h"
+#include "launcher/serve/binding.h"
+#include "launcher/serve/rank.h"
+#include "launcher/slurm.h"
+
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+struct rank_info {
+    int leader, pid;
+    uint64_t visible_gpus;
+};
+
+/* The job has whatever any of its ranks was given. The process is left free to run on all of that. */
+static void describe_host(struct rank *rank, struct host *host, struct rank_info *info)
+{
+    struct communicator *host_ranks = communicator_split_by_host(rank->world);
+    struct bitmask own, job = {0};
+    inventory_own_processors(rank->topology, &own, &host->bound_by_mpirun);
+    collective_bitwise_or(host_ranks, own.words, job.words, sizeof own.words);
+    *info = (struct rank_info){collective_minimum(host_ranks, communicator_rank(rank->world)), getpid()};
+    communicator_destroy(host_ranks);
+
+    inventory_own_name(host->name);
+    inventory_describe(rank->topology, &job, host);
+    host->memory = inventory_own_memory(host->memory);
+    info->visible_gpus = visible_gpus_find(host);
+    (void)binding_set_affinity(rank->topology, &job, true);
+}
+
+static void collect_hosts(struct rank *rank, const struct host *own, const struct rank_info *infos)
+{
+    struct rank_placement *placement = &rank->placement;
+    struct buffer bytes = {0};
+    for (int i = 0, hosts = 0; i < placement->rank_count; i++) {
+        bool is_leader = infos[i].leader == i;
+        int host = is_leader ? hosts++ : placement->ranks[infos[i].leader].host;
+        placement->ranks[i] = (struct placed_rank){host, infos[i].pid, infos[i].visible_gpus};
+        if (is_leader && i > 0 &&
+            (message_receive(rank->world, i, TAG_REPORT, &bytes) != i || bytes.size != sizeof *own))
+            world_abort("rank %d runs another build of tinkerd than the head", i);
+        if (is_leader)
+            memcpy(&placement->hosts[host], bytes.data ? bytes.data : (const void *)own, sizeof *own);
+    }
+    buffer_free(&bytes);
+    slurm_describe_hosts(placement->hosts, placement->host_count);
+}
+
+bool rank_discover_hosts(struct rank *rank, struct error *err)
+{
+    int me = communicator_rank(rank->world), ranks = communicator_size(rank->world), hosts = 0;
+    struct host *host = memory_new(1, sizeof *host, err);
+    struct rank_info own, *infos = memory_new((size_t)ranks, sizeof own, err);
+    rank->topology = inventory_load(NULL, err);
+    bool ok = host && infos && rank->topology;
+    ok = collective_agree(rank->world, ok, err) && ok;
+    if (ok) {
+        describe_host(rank, host, &own);
+        collective_all_gather(rank->world, &own, sizeof own, infos);
+        for (int i = 0; i < ranks; i++)
+            hosts += infos[i].leader == i;
+        ok = collective_agree(rank->world, me > 0 || rank_placement_init(&rank->placement, hosts, ranks, err), err);
+    }
+    if (ok && me == 0)
+        collect_hosts(rank, host, infos);
+    else if (ok && own.leader == me)
+        message_send(rank->world, 0, TAG_REPORT, host, sizeof *host);
+    free(infos);
+    free(host);
+    return ok;
+}
