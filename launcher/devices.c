@@ -13,8 +13,8 @@
 
 #define NO_MODULE "this tinkerd was built without CUDA: there is no " MODULE
 
-/* Beside the program, as in a build directory; in an installation, wherever that has been moved; or where configure
- * was told. */
+/* Looks for the CUDA module beside the program, as in a build directory; then relative to the program, as in an
+ * installation that may have been moved; and last in the directory that configure was given. */
 static bool find_module(char path[PATH_MAX])
 {
     char program[PATH_MAX] = "";
@@ -24,7 +24,7 @@ static bool find_module(char path[PATH_MAX])
            (text_copy(path, PATH_MAX, PKGLIBDIR "/" MODULE) && file_exists(path));
 }
 
-/* It is never closed, since CUDA leaves threads behind. */
+/* Loads the CUDA module. The module is never unloaded, because CUDA leaves threads running. */
 static void *open_module(struct error *err)
 {
     char path[PATH_MAX];
@@ -42,7 +42,7 @@ static void *open_module(struct error *err)
     return NULL;
 }
 
-/* The driver is asked, and not the module, so that the answer holds when the module is what fails. */
+/* Asks the driver rather than the CUDA module, so that the count is right even if the module fails to load. */
 static int count_gpus(void)
 {
     void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
@@ -52,7 +52,7 @@ static int count_gpus(void)
     return initialize && get_count && initialize(0) == 0 && get_count(&count) == 0 ? count : 0;
 }
 
-/* For --device auto. Collective. */
+/* Decides whether --device auto means GPUs, and says why in `reason`. The call is collective. */
 static bool wants_gpus(const struct device_wish *request, struct communicator *peers, struct error *reason)
 {
     char path[PATH_MAX];
@@ -84,6 +84,7 @@ static bool open_gpu(const struct device_wish *request, struct chosen_device *ou
     return out->device != NULL;
 }
 
+/* Returns whether every peer has created its device. If not, destroys this rank's device. */
 static bool agree_on_device(struct communicator *peers, struct chosen_device *out, struct error *err)
 {
     if (collective_agree(peers, out->device != NULL, err))

@@ -1,4 +1,4 @@
-/* Making the device that the options ask for. */
+/* Chooses and creates the device that a rank computes on, as --device asks. */
 #pragma once
 
 #include "collectives/tensors.h"
@@ -7,17 +7,18 @@
 struct device_wish {
     const char *kind; /* auto, cpu or cuda */
     struct cpu_options cpu;
-    const char *gpu; /* the PCI address of the one that the rank was given; empty for none, NULL to ask CUDA */
-    int local_rank;  /* the rank's place among the workers of its host */
+    const char *gpu; /* the PCI address of the rank's GPU; empty if it has none; NULL to choose by local_rank */
+    int local_rank;  /* the rank's index among the workers of its host */
 };
 
 struct chosen_device {
     struct device *device;
-    const struct transport *transport; /* NULL if MPI reaches its memory */
-    struct error reason;               /* why auto chose it */
+    const struct transport *transport; /* NULL if MPI can read and write the device's memory */
+    struct error reason;               /* why --device auto chose this device */
 };
 
-/* Collective: all of `peers` get the same kind of device, and all fail if one does. Where each has a GPU and
- * tinkerd was built with CUDA, auto fails rather than fall back to the CPU. */
+/* Creates the device, which the caller destroys. The call is collective: all of `peers` get the same kind of device,
+ * and all fail if one does. If every peer has a GPU and tinkerd was built with CUDA, "auto" fails rather than fall
+ * back to the CPU. */
 bool devices_choose(const struct device_wish *request, struct communicator *peers, struct chosen_device *out,
                     struct error *err);

@@ -1,3 +1,4 @@
+/* The entry point: sets up the process and runs a subcommand. Without a subcommand, tinkerd serves. */
 #include "base/log.h"
 #include "base/text.h"
 #include "launcher/subcommands.h"
@@ -29,9 +30,10 @@ static enum exit_status run_simple(const struct simple_subcommand *simple, char 
 
 int main(int argc, char **argv)
 {
-    /* Left to itself, malloc raises this limit, and then keeps the memory of large bodies that have been freed. */
+    /* By default malloc raises this threshold, and then keeps the memory of large request bodies after they are
+     * freed. */
     mallopt(M_MMAP_THRESHOLD, MIB);
-    /* A closed socket, or a limit on file size, is an error for whoever is writing and no reason to die. */
+    /* A closed socket or a limit on file size should fail the write, not kill the process. */
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
     if (sodium_init() < 0 || curl_global_init(CURL_GLOBAL_DEFAULT) != CURLE_OK) {

@@ -1,4 +1,4 @@
-/* tinkerd plan. */
+/* tinkerd plan: prints the rank placement and memory budgets of a job, without starting it. */
 #include "base/text.h"
 #include "launcher/placement/inventory.h"
 #include "launcher/placement/memory_budgets.h"
@@ -12,7 +12,7 @@
 
 #include <stdlib.h>
 
-/* Those of --hosts, or else those that the configuration names, or else this one. */
+/* Lists the hosts of --hosts, or else those that the configuration file names, or else a single host. */
 static bool list_hosts(const struct options *options, struct hostlist *hosts, struct error *err)
 {
     if (options->hosts[0])
@@ -26,6 +26,7 @@ static bool list_hosts(const struct options *options, struct hostlist *hosts, st
     return hosts->count > 0 || hostlist_add(hosts, name, 0, err);
 }
 
+/* Gives every host the hardware of --topology, or else that of this machine. */
 static bool describe_hosts(const struct options *options, const struct hostlist *hosts,
                            struct rank_placement *placement, struct error *err)
 {
@@ -50,7 +51,7 @@ static bool describe_hosts(const struct options *options, const struct hostlist 
     return true;
 }
 
-/* It takes only each model's config.json. */
+/* Assigns the memory budgets, if every group has a model. Only each model's config.json is needed. */
 static bool plan_memory(struct rank_placement *placement, const struct options *options, struct error *err)
 {
     static struct model_config configs[MAX_GROUPS];

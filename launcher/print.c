@@ -42,7 +42,7 @@ static struct list_text cell_text(const json_t *row, const char *key)
 
 #define MAX_COLUMNS 12
 
-/* A column that is empty in every row is left out. */
+/* Prints an array of objects with a column for each key. A column that is empty in every row is left out. */
 static void print_table(const json_t *rows, bool blank_line_before, const char *const *keys)
 {
     int widths[MAX_COLUMNS] = {0}, last = 0;

@@ -1,13 +1,13 @@
-/* What tinkerd plan and tinkerd status print. */
+/* Prints the reports of tinkerd plan and tinkerd status. */
 #pragma once
 
 #include <jansson.h>
 #include <stdbool.h>
 
-/* As JSON, or as tables. */
+/* Prints the report to standard output, as JSON or as tables. */
 void print_report(const json_t *report, bool as_json);
 
-/* Such as "0-3,8", for a list of numbers or of strings. */
+/* Formats a JSON array of integers or strings, with consecutive integers as ranges: "0-3,8". */
 struct list_text {
     char text[160];
 };

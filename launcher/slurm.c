@@ -10,7 +10,7 @@
 #include <string.h>
 #include <sys/param.h>
 
-#define SCONTROL_TIMEOUT 60
+#define SCONTROL_TIMEOUT 60 /* seconds */
 #define VALUE_SIZE 2048
 
 const char *slurm_job(void)
@@ -18,7 +18,7 @@ const char *slurm_job(void)
     return getenv("SLURM_JOB_ID");
 }
 
-/* The output is the caller's to free. */
+/* Runs scontrol and returns its output, which the caller frees. On failure, logs a warning and returns NULL. */
 static char *scontrol(const char *first, const char *second, const char *third, const char *fourth)
 {
     struct buffer output = {0};
@@ -31,7 +31,7 @@ static char *scontrol(const char *first, const char *second, const char *third, 
     return NULL;
 }
 
-/* The value of KEY=VALUE in a line, or an empty one. */
+/* Copies the value of KEY=VALUE in a line to `out`, or "" if the key is absent. `key` includes the "=". */
 static char *value_of(const char *line, const char *key, char out[VALUE_SIZE])
 {
     const char *found = line;
@@ -44,11 +44,11 @@ static char *value_of(const char *line, const char *key, char out[VALUE_SIZE])
 
 static void add_resource(struct host *host, const char *name, int64_t amount)
 {
-    struct error ignored; /* gpu is built in, and a name that cannot be held cannot be asked for either */
+    struct error ignored; /* gpu is built in, and a name that no bundle can hold cannot be requested either */
     (void)bundle_set(&host->custom, name, bundle_get(&host->custom, name) + amount, &ignored);
 }
 
-/* Such as "gpu:h100:2(IDX:0,2),fpga(CNT:1)". Both the name and the type become resources. */
+/* Adds a GRES list such as "gpu:h100:2(IDX:0,2),fpga(CNT:1)". Each name and each type becomes a custom resource. */
 static void add_gres(struct host *host, const char *list)
 {
     while (*list) {
@@ -68,7 +68,8 @@ static void add_gres(struct host *host, const char *list)
     }
 }
 
-/* Slurm numbers a node's processors as hwloc does. A control group renumbers them, but then there is nothing to do. */
+/* Keeps only the processors in `list`, whose numbers are hwloc's logical indexes. A cgroup changes those indexes,
+ * but then the host is already restricted and is left as it is. */
 static void restrict_processors(struct host *host, const char *list)
 {
     hwloc_bitmap_t granted = hwloc_bitmap_alloc();
@@ -82,7 +83,7 @@ static void restrict_processors(struct host *host, const char *list)
     hwloc_bitmap_free(granted);
 }
 
-/* The lines of interest read "Nodes=n[1-2] CPU_IDs=0-7 Mem=4096 GRES=gpu:h100:2(IDX:0-1)". */
+/* Applies the job's allocation, from lines such as "Nodes=n[1-2] CPU_IDs=0-7 Mem=4096 GRES=gpu:h100:2(IDX:0-1)". */
 static void add_allocation(struct host *hosts, int count)
 {
     char *output = scontrol("--details", "show", "job", slurm_job()), value[VALUE_SIZE];
@@ -103,6 +104,7 @@ static void add_allocation(struct host *hosts, int count)
     free(output);
 }
 
+/* Every Slurm feature of a node counts as a custom resource with no limit. */
 static void add_features(struct host *hosts, int count)
 {
     char *output = scontrol("--oneliner", "show", "nodes", NULL), name[VALUE_SIZE], features[VALUE_SIZE];
@@ -134,7 +136,7 @@ void slurm_requeue(void)
     free(scontrol("requeue", slurm_job(), NULL, NULL));
 }
 
-/* Open MPI reads the nodes, and the ranks that each may have, from these. */
+/* Open MPI reads the job's nodes, and how many ranks each may have, from these variables. */
 static void update_environment(const struct hostlist *kept, const char *nodes)
 {
     static const char *const stale[] = {"SLURM_NTASKS", "SLURM_NPROCS", "SLURM_NTASKS_PER_NODE", "SLURM_CPUS_PER_TASK"};

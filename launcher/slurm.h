@@ -1,19 +1,22 @@
-/* What tinkerd asks of Slurm, through scontrol. Nothing here is needed to run under it, so failures are only logged. */
+/* Talks to Slurm through scontrol. A job runs under Slurm without any of these calls, so their failures are only
+ * logged. Outside a Slurm job they do nothing. */
 #pragma once
 
 #include "launcher/placement/host.h"
 
-/* NULL outside a job. */
+/* Returns the id of the Slurm job, or NULL outside a job. */
 const char *slurm_job(void);
 
-/* Adds the job's GRES and each node's features to the hosts' custom resources, and keeps them to the processors and the
- * memory that the job was given, which Slurm does not always enforce. */
+/* Adds the job's GRES and each node's features to the hosts' custom resources. Also limits each host to the
+ * processors and memory that the job was given, which Slurm does not always enforce. */
 void slurm_describe_hosts(struct host *hosts, int count);
 
+/* Puts the job back in Slurm's queue. */
 void slurm_requeue(void);
 
-/* Gives up the job's other nodes, and brings this process's environment up to date. Returns whether it did. */
+/* Releases the job's nodes that are not in `kept`, and updates this process's SLURM_* variables to match. Returns
+ * whether the job shrank. */
 bool slurm_shrink(const struct hostlist *kept);
 
-/* How to reach the port from a laptop. */
+/* Logs the ssh command that forwards the server's port to a machine outside the cluster. */
 void slurm_log_tunnel(const char *host, int port);

@@ -10,6 +10,7 @@
 #include <string.h>
 #include <unistd.h>
 
+/* The words are padded to one length, so that each overwrites the previous word completely. */
 static const char phase_words[][10] = {"unknown \n", "starting\n", "opening \n", "serving \n",
                                        "stopped \n", "refused \n", "failed  \n", "resizing\n"};
 
@@ -30,7 +31,7 @@ bool status_files_write_env(const char *state_directory, const char *name, const
     text_format(text, sizeof text, "export TINKER_BASE_URL=%s\nexport TINKER_API_KEY=%s\n", url, key);
     if (file_path(path, err, "%s/%s", state_directory, name) && file_write(path, text, 0600, err))
         return true;
-    struct error ignored; /* a full disk need not keep a server from coming back where it was */
+    struct error ignored; /* a full disk must not stop a server from restarting at the same address */
     return read_status_file(state_directory, name, old, sizeof old, &ignored) && text_equal(old, text);
 }
 

@@ -1,8 +1,9 @@
+/* The entry point of each subcommand. */
 #pragma once
 
 #include "launcher/options/options.h"
 
-/* These two take the words after their name, ending with NULL. */
+/* serve and launch parse their own options. `args` are the arguments after the subcommand's name, and end with NULL. */
 enum exit_status subcommand_serve(char **args);
 enum exit_status subcommand_launch(char **args);
 

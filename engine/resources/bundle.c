@@ -12,7 +12,7 @@
 enum { CPU, GPU, MEMORY, BUILT_IN };
 static const char *const built_in_names[BUILT_IN] = {"cpu", "gpu", "memory"};
 
-/* A bundle's resources are numbered: first the built-in ones, then its own. */
+/* A bundle's resources are indexed with the built-in ones first, and then the custom ones. */
 static const char *name_at(const struct bundle *bundle, int index)
 {
     return index < BUILT_IN ? built_in_names[index] : bundle->custom[index - BUILT_IN].name;
@@ -24,7 +24,7 @@ static int64_t amount_at(const struct bundle *bundle, int index)
                             : bundle->custom[index - BUILT_IN].amount;
 }
 
-/* How much `bundle` has of the resource that `other` has under that number. */
+/* Returns how much `bundle` has of the resource that is at `index` in `other`. */
 static int64_t matching_amount(const struct bundle *bundle, const struct bundle *other, int index)
 {
     return index < BUILT_IN ? amount_at(bundle, index) : bundle_get(bundle, name_at(other, index));
@@ -38,6 +38,7 @@ bool amount_from(double number, int64_t *out, struct error *err)
     return true;
 }
 
+/* Returns the index of the custom resource with this name, or custom_count if there is none. */
 static int find_custom(const struct bundle *bundle, const char *name)
 {
     int index = 0;
@@ -76,6 +77,7 @@ bool bundle_set(struct bundle *bundle, const char *name, int64_t amount, struct 
     return amount_field || fail(err, ERROR_USER, "there may be %d custom resources at most", MAX_CUSTOM_RESOURCES);
 }
 
+/* Parses JSON. Text that is in quotes but is not valid JSON gives the string between the quotes. */
 static json_t *parse_quoted_json(const char *text)
 {
     size_t length = strlen(text);

@@ -1,4 +1,4 @@
-/* Amounts of resources: what one rank needs, what a host has, or what a run asks for. */
+/* A bundle is a set of resource amounts, as in Ray: what one rank needs, what a host has, or what a run asks for. */
 #pragma once
 
 #include "base/error.h"
@@ -6,14 +6,15 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* Amounts are in fixed point, so that giving back what was taken restores a total exactly. Memory is in bytes. */
+/* Amounts are in fixed point, so that releasing what was taken restores a total exactly. Memory is in bytes. */
 #define AMOUNT_ONE INT64_C(10000)
-#define AMOUNT_UNLIMITED (1000000 * AMOUNT_ONE) /* of something that is there or not, and is not used up */
+#define AMOUNT_UNLIMITED (1000000 * AMOUNT_ONE) /* for a feature, which is present or not and is never used up */
 
 #define MAX_CUSTOM_RESOURCES 32
 #define RESOURCE_NAME_SIZE 48
 
-/* Plain data. A zeroed bundle is empty: it fits anywhere and reserves nothing. */
+/* A bundle holds no pointers, so it may be copied or sent to another rank. A zeroed bundle is empty: it fits
+ * anywhere and reserves nothing. */
 struct bundle {
     int64_t cpu, gpu, memory;
     int custom_count;
@@ -23,11 +24,13 @@ struct bundle {
     } custom[MAX_CUSTOM_RESOURCES];
 };
 
+/* Converts a number to fixed point. Fails unless the number is 0, or from 0.0001 to 1e9. */
 bool amount_from(double number, int64_t *out, struct error *err);
 
+/* Returns the amount of a custom resource, or 0 if the bundle lacks it. */
 int64_t bundle_get(const struct bundle *bundle, const char *name);
 
-/* Sets a custom resource. Refuses the names of the built-in ones. */
+/* Sets the amount of a custom resource. Fails if the name is cpu, gpu or memory, or if the bundle cannot hold it. */
 bool bundle_set(struct bundle *bundle, const char *name, int64_t amount, struct error *err);
 
 /* Sets custom resources from a JSON object, which may be wrapped in the extra quotes that Ray's options need. */
@@ -35,16 +38,18 @@ bool bundle_parse(struct bundle *bundle, const char *json, struct error *err);
 
 bool bundle_is_empty(const struct bundle *bundle);
 
-/* Adds `times` times `other`, which may be negative. False if that makes too many names. */
+/* Adds `times` * `other` to the bundle; `times` may be negative. Returns false, with the sum incomplete, if the
+ * bundle would have more than MAX_CUSTOM_RESOURCES names. */
 bool bundle_add(struct bundle *bundle, const struct bundle *other, int64_t times);
 
-/* How many whole `part`s there are in `total`, or INT_MAX for an empty part. */
+/* Returns how many whole copies of `part` fit in `total`, or INT_MAX if `part` is empty. */
 int bundle_holds(const struct bundle *total, const struct bundle *part);
 
-/* How many `part`s it takes to cover `total`, of the resources that the part has. */
+/* Returns how many copies of `part` are needed to cover `total`. Resources that `part` lacks are ignored. */
 int bundle_takes(const struct bundle *total, const struct bundle *part);
 
-/* Such as "cpu 8, memory 64 GiB, h100 0.5". With `only`, just the resources that it has, even if there are none. */
+/* Formats a bundle, such as "cpu 8, memory 64 GiB, h100 0.5". If `only` is not NULL, the text lists exactly the
+ * resources that `only` has, even those of which `bundle` has none. */
 struct bundle_text {
     char text[240];
 };

@@ -1,21 +1,23 @@
-/* A resource manager grants requests whole or not at all. Every claim has the same life:
+/* A resource manager grants a request whole or not at all. A claim tracks one request through these states:
  *
  *     request -> (waiting) -> ready -> acquire -> free
  *                     `---------`----> cancel
  *
- * A claim that is ready has its resources set aside. Waiting ones become ready oldest first as others are freed; one
- * that still does not fit holds up none behind it. A manager has no lock of its own. */
+ * A claim that is ready has its resources reserved. Waiting claims become ready, oldest first, as other claims are
+ * freed; a claim that still does not fit does not block those behind it. A manager has no lock, so callers must
+ * serialize their calls. */
 #pragma once
 
 #include "engine/resources/bundle.h"
 
 #include <sys/queue.h>
 
+/* How the bundles of a request are distributed over hosts. */
 enum strategy {
-    STRATEGY_PACK,          /* on as few hosts as may be */
-    STRATEGY_SPREAD,        /* on as many */
-    STRATEGY_STRICT_PACK,   /* on one */
-    STRATEGY_STRICT_SPREAD, /* no two on one */
+    STRATEGY_PACK,          /* on as few hosts as possible */
+    STRATEGY_SPREAD,        /* on as many hosts as possible */
+    STRATEGY_STRICT_PACK,   /* all on one host */
+    STRATEGY_STRICT_SPREAD, /* no two on the same host */
     STRATEGY_COUNT,
 };
 extern const char *const strategy_names[STRATEGY_COUNT];
@@ -29,11 +31,14 @@ struct resource_request {
 struct manager;
 struct claim;
 
-/* What makes one kind of manager. A grant is `grant_size` zeroed bytes for each bundle, for it to fill in. */
+/* The functions that implement one kind of manager. A grant describes what a request was given: it is `grant_size`
+ * bytes for each bundle, which start zeroed and which `reserve` fills in. */
 struct manager_ops {
     size_t grant_size;
-    /* Whether it would fit if nothing else were granted. If not, it says what is asked and what is there. */
+    /* Returns whether the request would fit if nothing else were granted. If not, `err` says what was asked for and
+     * what exists. */
     bool (*could_fit)(struct manager *manager, const struct resource_request *request, void *grant, struct error *err);
+    /* Reserves the whole request and returns true, or reserves nothing and returns false. */
     bool (*reserve)(struct manager *manager, const struct resource_request *request, void *grant);
     void (*release)(struct manager *manager, const struct resource_request *request, const void *grant);
 };
@@ -45,21 +50,23 @@ struct manager {
 
 void manager_init(struct manager *manager, const struct manager_ops *ops);
 
-/* Copies the request. One that can never fit fails at once. */
+/* Returns a new claim, which is ready or waiting, for a copy of the request. Returns NULL if the request can never
+ * fit, or if memory runs out. */
 struct claim *manager_request(struct manager *manager, const struct resource_request *request, struct error *err);
 bool manager_ready(const struct claim *claim);
 
-/* The grant of a ready claim, valid until it is freed. NULL if it is still waiting. */
+/* Marks a ready claim as acquired and returns its grant, which is valid until the claim is freed. Returns NULL if
+ * the claim is still waiting. */
 const void *manager_acquire(struct claim *claim);
 
-/* Ends a claim that has not been acquired. Otherwise it does nothing, and returns false. */
+/* Frees a claim that has not been acquired. For an acquired claim, does nothing and returns false. */
 bool manager_cancel(struct claim *claim);
 
-/* Ends a claim in any state. */
+/* Frees a claim in any state, and releases its resources to the waiting claims. The claim may be NULL. */
 void manager_free(struct claim *claim);
 
-/* For a kind whose totals have grown. */
+/* Grants the waiting claims that now fit. An implementation calls this when its capacity has grown. */
 void manager_retry_waiting(struct manager *manager);
 
-/* False if that makes too many names. */
+/* Sums the bundles of a request. Returns false if the sum has more than MAX_CUSTOM_RESOURCES names. */
 bool resource_request_total(const struct resource_request *request, struct bundle *out);

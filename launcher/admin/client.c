@@ -24,9 +24,9 @@ static CURLcode perform_request(const struct server_env *server, const char *cer
     CURLcode code = CURLE_OUT_OF_MEMORY;
     if (curl && headers) {
         curl_easy_setopt(curl, CURLOPT_URL, url);
-        curl_easy_setopt(curl, CURLOPT_NOPROXY, "*"); /* the key is for the head's eyes only */
+        curl_easy_setopt(curl, CURLOPT_NOPROXY, "*"); /* no proxy may see the key */
         curl_easy_setopt(curl, CURLOPT_HTTPHEADER, headers);
-        if (text_starts_with(url, "https")) { /* its own certificate vouches for it, under whichever name */
+        if (text_starts_with(url, "https")) { /* trust only the server's certificate, under any host name */
             curl_easy_setopt(curl, CURLOPT_CAINFO, certificate);
             curl_easy_setopt(curl, CURLOPT_CAPATH, NULL);
             curl_easy_setopt(curl, CURLOPT_SSL_VERIFYHOST, 0L);

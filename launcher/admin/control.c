@@ -1,4 +1,4 @@
-/* tinkerd stop, status and scale. */
+/* tinkerd stop, status and scale: the subcommands that control a running server. */
 #include "base/clock.h"
 #include "base/log.h"
 #include "base/text.h"
@@ -14,7 +14,7 @@
 #include <sys/param.h>
 #include <time.h>
 
-#define RESIZE_TIMEOUT 3600
+#define RESIZE_TIMEOUT 3600 /* seconds to wait for a resized job to serve again */
 
 bool subcommand_stop(const struct options *options, struct error *err)
 {
@@ -37,7 +37,8 @@ bool subcommand_status(const struct options *options, struct error *err)
     return report != NULL;
 }
 
-/* Gives the head's process id, or 0 if no server answers, and how many replicas the group has. */
+/* Returns the head's process id, or 0 if no server answers. Sets `count` to the number of replicas in --group, or in
+ * the whole job without that option. */
 static json_int_t query_head(const struct options *options, int *count, struct error *err)
 {
     json_t *report = status_files_read_phase(options->state_directory) == PHASE_SERVING

@@ -1,4 +1,4 @@
-/* tinkerd key. */
+/* tinkerd key: adds, lists and revokes the tenants' API keys. */
 #include "base/clock.h"
 #include "base/text.h"
 #include "engine/store/keys.h"
@@ -25,7 +25,8 @@ static bool list_keys(const char *directory, struct error *err)
     return ok;
 }
 
-/* A server that is starting may have read the keys already, and cannot be told yet. */
+/* Tells a running server to reload the keys. A server in PHASE_OPENING may have read the keys already but does not
+ * take requests yet, so this function waits for it. */
 static bool reload_keys(const struct options *options, struct error *err)
 {
     while (!store_lock_is_free(options->state_directory, STORE_SERVER_LOCK, 0)) {

@@ -7,16 +7,16 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-#define TLS_HANDSHAKE 22
+#define TLS_HANDSHAKE 22 /* the first byte of a TLS connection */
 #define REASON "tinkerd is not running just now: its job is queued, starting or moving"
 
 static const struct reply {
-    const char *route;
+    const char *route; /* a substring of the request line; the first match wins */
     double hold_seconds;
     unsigned status;
     const char *body;
 } replies[] = {
-    /* The SDK polls again at once, for ever, and shows the reason. */
+    /* After this reply the SDK polls again at once, without limit, and shows the reason. */
     {"/retrieve_future", 20, 408,
      "{\"type\":\"try_again\",\"request_id\":\"\",\"queue_state\":\"paused_capacity\",\"queue_state_reason\":\"" REASON
      "\"}"},
@@ -24,10 +24,10 @@ static const struct reply {
     {"/telemetry", 0, 200, "{\"status\":\"accepted\"}"},
     {"/dynamic_config", 0, 200, "{}"},
     {"/healthz", 0, 503, "{\"detail\":\"" REASON "\"}"},
-    /* These get only ten retries, so each is made to last as long as it can. */
+    /* The SDK retries the next two routes only ten times, so each attempt is held as long as possible. */
     {"/create_", 50, 503, "{\"detail\":\"" REASON "\"}"},
     {"/client/config", 50, 503, "{\"detail\":\"" REASON "\"}"},
-    /* After any other status the SDK gives up in five minutes. This one it takes for a pause in billing. */
+    /* The SDK takes 402 for a pause in billing, and waits. After any other status it gives up in five minutes. */
     {"", 20, 402, "{\"detail\":\"nothing is owed; " REASON "\"}"},
 };
 
@@ -48,7 +48,7 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
                                   const char *version, const char *data, size_t *size, void **state)
 {
     (void)context, (void)method, (void)version, (void)data;
-    if (!*state || *size > 0) { /* a client that is cut off while sending would not see the reply */
+    if (!*state || *size > 0) { /* read the whole body first, or the client would not see the reply */
         *state = connection;
         *size = 0;
         return MHD_YES;

@@ -1,4 +1,5 @@
-/* What the gateway says while there is no server: for each route, the reply that the SDK waits longest on. */
+/* The HTTP server that answers the gateway's clients while the real server is down. Each route gets the reply that
+ * keeps the SDK retrying for longest. */
 #pragma once
 
 #include "api/listener.h"
@@ -6,10 +7,11 @@
 
 struct fallback_server;
 
+/* Starts the server on a thread of its own, with TLS if the listener has a certificate. */
 struct fallback_server *fallback_server_create(const struct listener *listener, struct error *err);
 void fallback_server_destroy(struct fallback_server *fallback);
 
-/* How many seconds a request that starts with these bytes may be held before its client would give up on it. */
+/* Returns how many seconds a request that begins with `start` may be held before its client would give up. */
 double fallback_hold_seconds(const char *start);
 
 /* Takes over a connection from which nothing has been read, answers one request, and closes it. */

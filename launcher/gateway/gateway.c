@@ -1,4 +1,5 @@
-/* tinkerd gateway: one address, for as long as the job is queued, runs and moves. */
+/* tinkerd gateway: a proxy that gives clients one fixed address while the job is queued, runs, or moves to other
+ * hosts. */
 #include "api/listener.h"
 #include "base/log.h"
 #include "base/text.h"
@@ -12,10 +13,11 @@
 #include <string.h>
 
 struct server {
-    char url[sizeof(((struct server_env *)NULL)->url)]; /* empty while there is none */
+    char url[sizeof(((struct server_env *)NULL)->url)]; /* empty while no server is serving */
     struct addrinfo *address;
 };
 
+/* Resolves the host and port of a URL, preferring IPv4 for a name. Returns NULL on failure. */
 static struct addrinfo *resolve(const char *url)
 {
     const char *start = strstr(url, "://"), *port = strrchr(url, ':');
@@ -32,6 +34,7 @@ static struct addrinfo *resolve(const char *url)
     return getaddrinfo(host, port + 1, &hints, &address) == 0 ? address : NULL;
 }
 
+/* Updates `server` from the status files, and logs any change. */
 static void find_server(const char *state_directory, struct server *server)
 {
     struct server_env env;
@@ -52,7 +55,7 @@ static void find_server(const char *state_directory, struct server *server)
         log_info("the server has gone; clients will wait");
 }
 
-/* With --port 0, clients of an earlier gateway still expect the port that was picked then. */
+/* With --port 0, tries the previous gateway's port first, because its clients still use that port. */
 static bool open_listener(const struct options *options, struct listener *listener, struct error *err)
 {
     struct server_env old;

@@ -10,13 +10,13 @@
 #include <sys/queue.h>
 #include <unistd.h>
 
-#define RUN_SECONDS 0.25
-#define REQUEST_TIMEOUT 60 /* that a client may take to begin its request */
+#define RUN_SECONDS 0.25   /* how long one call of relay_run lasts */
+#define REQUEST_TIMEOUT 60 /* seconds that a client may take to begin its request */
 
 struct endpoint {
     struct connection *connection;
     int socket;
-    size_t start, size; /* of what has been read from it and not yet passed on */
+    size_t start, size; /* the part of `bytes` that was read from the socket and is not yet forwarded */
     char bytes[16 * KIB];
 };
 
@@ -33,7 +33,8 @@ struct relay {
     LIST_HEAD(, connection) connections;
 };
 
-/* Edge-triggered, so every event is followed by reading and writing until neither can go on. */
+/* Adds a socket to the epoll set. Events are edge-triggered, so each must be followed by reading and writing until
+ * one of them would block. The listening socket has a NULL endpoint. */
 static bool watch(struct relay *relay, int socket, struct endpoint *endpoint)
 {
     return epoll_ctl(relay->epoll, EPOLL_CTL_ADD, socket,
@@ -47,7 +48,7 @@ static void close_endpoint(struct endpoint *endpoint)
     endpoint->socket = -1;
 }
 
-/* A host that vanishes closes nothing, so it has to be found out. */
+/* A host that vanishes does not close its connections, so keepalive and a limit on SYN retries have to detect it. */
 static void set_socket_options(int socket)
 {
     static const int settings[][3] = {{IPPROTO_TCP, TCP_NODELAY, 1},   {IPPROTO_TCP, TCP_SYNCNT, 2},
@@ -89,7 +90,7 @@ static void accept_clients(struct relay *relay, const struct addrinfo *server)
     }
 }
 
-/* False once either end has closed. */
+/* Copies bytes until a read or a write would block. Returns false once either socket has closed or failed. */
 static bool forward(struct endpoint *from, const struct endpoint *to)
 {
     for (;;) {
@@ -122,6 +123,8 @@ static void handle_event(struct endpoint *endpoint, uint32_t events)
         close_connection(connection);
 }
 
+/* Closes a held connection whose client has left or sends nothing, and hands one that has waited long enough to the
+ * fallback server. Otherwise tries to connect to the server again. */
 static void retry_held(struct relay *relay, struct connection *connection, const struct addrinfo *server)
 {
     char start[128] = "";
@@ -139,6 +142,7 @@ static void retry_held(struct relay *relay, struct connection *connection, const
     }
 }
 
+/* Retries the held connections and frees the closed ones. With `closing`, closes every connection first. */
 static void sweep_connections(struct relay *relay, const struct addrinfo *server, bool closing)
 {
     for (struct connection *connection = LIST_FIRST(&relay->connections), *next; connection; connection = next) {
@@ -157,7 +161,7 @@ static void sweep_connections(struct relay *relay, const struct addrinfo *server
 void relay_run(struct relay *relay, const struct addrinfo *server)
 {
     sweep_connections(relay, server, false);
-    accept_clients(relay, server); /* in case descriptors had run out */
+    accept_clients(relay, server); /* an earlier accept may have failed for lack of descriptors */
     for (double start = clock_now(); clock_now() - start < RUN_SECONDS;) {
         struct epoll_event events[64];
         int count = epoll_wait(relay->epoll, events, COUNT_OF(events), (int)(RUN_SECONDS * 1000));

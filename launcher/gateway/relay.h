@@ -1,7 +1,9 @@
-/* Connections on their way through the gateway. Bytes pass unread, so TLS and large downloads do too.
+/* Relays TCP connections between clients and the server. Bytes are forwarded without being parsed, so TLS and large
+ * downloads work too.
  *
- * A new connection is held until the server can be reached, or its client is about to give up; then it goes to the
- * waiting room. One that the server drops is dropped, and the SDK makes another. */
+ * A new connection is held until the server can be reached. If the client is about to time out first, the connection
+ * is handed to the fallback server. When the server closes a connection, the relay closes the client's too, and the
+ * SDK reconnects. */
 #pragma once
 
 #include "launcher/gateway/fallback.h"
@@ -10,9 +12,10 @@
 
 struct relay;
 
-/* Both must outlive it. */
+/* The listening socket and the fallback server must outlive the relay. */
 struct relay *relay_create(int listener, struct fallback_server *fallback, struct error *err);
 void relay_destroy(struct relay *relay);
 
-/* Works for a fraction of a second. `server` is NULL while there is none. */
+/* Accepts and relays connections for a fraction of a second, then returns. `server` is NULL while there is no
+ * server. */
 void relay_run(struct relay *relay, const struct addrinfo *server);

@@ -14,19 +14,20 @@
 struct reader {
     yaml_document_t document;
     struct options *options;
-    const bool *given;
-    const yaml_node_t *error_node; /* whose line a failure is reported at */
+    const bool *given;             /* by index in option_rows: the option was on the command line */
+    const yaml_node_t *error_node; /* the node at whose line a failure is reported */
     struct error *err;
 };
 
-/* A key of a map, and the search for what it means. */
+/* One key and value of a YAML map, with the result of matching the key against the valid names. */
 struct entry {
     const char *key;
     yaml_node_t *value;
-    bool known;
-    char nearest[64];
+    bool known;       /* the key matched a valid name */
+    char nearest[64]; /* the most similar valid name so far, for the error message */
 };
 
+/* Reads one entry of a map into `target`. For an unknown key, returns true and leaves entry->known false. */
 typedef bool entry_reader(struct reader *reader, struct entry *entry, void *target);
 
 static const char *text_of(const yaml_node_t *node)
@@ -40,6 +41,7 @@ static bool is_null(const yaml_node_t *node)
            (!text_of(node)[0] || text_equal(text_of(node), "~") || strcasecmp(text_of(node), "null") == 0);
 }
 
+/* Returns whether the entry's key is `name`, taking - and _ as equal. Updates entry->known and entry->nearest. */
 static bool match_key(struct entry *entry, const char *name)
 {
     char spelled[sizeof entry->nearest], key[sizeof entry->nearest];
@@ -225,7 +227,7 @@ static bool read_hosts_entry(struct reader *reader, struct entry *entry, void *t
     return ok && read_map(reader, entry->value, read_host_entry, rule);
 }
 
-/* Groups are read last, since they start from the other keys' values. */
+/* Only notes where `groups` is. The groups are read last, because the other keys give their defaults. */
 static bool read_top_level_entry(struct reader *reader, struct entry *entry, void *groups)
 {
     if (match_key(entry, "groups")) {

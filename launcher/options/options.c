@@ -54,6 +54,7 @@ static const struct usage *usage_of(enum subcommand subcommand)
     return usage;
 }
 
+/* Returns the option that `arg` names. If there is none, returns NULL, and `err` suggests a similar option. */
 static const struct option_row *find_row(enum subcommand subcommand, const char *arg, struct error *err)
 {
     char name[64];

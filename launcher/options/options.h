@@ -1,4 +1,4 @@
-/* The command line and the configuration file. */
+/* The options of every subcommand, as parsed from the command line and the configuration file. */
 #pragma once
 
 #include "base/log.h"
@@ -10,6 +10,7 @@
 
 enum exit_status { EXIT_CLEAN = 0, EXIT_FAILED = 1, EXIT_USAGE = 2 };
 
+/* Each subcommand is one bit, so that an option can list the subcommands that take it. */
 enum subcommand {
     SUBCOMMAND_SERVE = 1 << 0,
     SUBCOMMAND_LAUNCH = 1 << 1,
@@ -34,16 +35,17 @@ struct group_settings {
     } aliases;
     char device[16];
     int ranks_per_replica, threads;
-    int min_replicas, max_replicas; /* replicas; -1 if not given */
+    int min_replicas, max_replicas; /* -1 if not given */
     double idle_timeout, release_timeout;
     enum strategy strategy;
     bool has_bundle;
-    struct bundle bundle;
+    struct bundle bundle; /* what each rank needs */
 };
 
-/* Plain data: the head parses it once and broadcasts it. A size, count or time of 0 is to be worked out. */
+/* The options hold no pointers that a server uses, so the head parses them once and broadcasts them. A size, count
+ * or time of 0 was not given, and its default is computed later. */
 struct options {
-    bool help, version, json; /* these three are no keys of the configuration file */
+    bool help, version, json; /* these three are not keys of the configuration file */
     bool requeue, quick, no_graphs, random_weights;
     enum log_level log_level;
     char config[PATH_MAX], state_directory[PATH_MAX], cache_directory[PATH_MAX];
@@ -56,30 +58,33 @@ struct options {
     struct group_settings defaults, groups[MAX_GROUPS];
     int group_count;
 
-    struct bundle resources; /* of every host */
+    struct bundle resources; /* the custom resources of every host */
+    /* Each entry of `hosts` in the configuration file: a host list, and the custom resources of those hosts. */
     struct host_rule {
         char hosts[256];
         struct bundle resources;
     } host_rules[MAX_HOST_RULES];
     int host_rule_count;
 
-    /* From tinkerd launch to the job: "auto", or REPLICAS/CEILING for each group, with commas between them. */
+    /* tinkerd launch passes this to the job as --sizes: "auto", or REPLICAS/CEILING for each group, separated by
+     * commas. It is empty in a job that tinkerd launch did not start. */
     char sizes[16 * MAX_GROUPS];
 
-    /* For the other subcommands. */
+    /* The remaining fields are for subcommands other than the server. */
     int ranks, max_restarts;
     double max_restart_pause, host_timeout;
     char mpirun[PATH_MAX], topology[PATH_MAX], hosts[HOST_LIST_SIZE], group[GROUP_NAME_SIZE];
-    const char *operands[2];
+    const char *operands[2]; /* the positional arguments, or NULL */
 };
 
-/* Where the words of a launch command line go. Both lists end with NULL and point into the command line. */
+/* The arguments that tinkerd launch passes on. Both lists end with NULL and point into the command line. */
 struct forwarded_args {
-    char **server_args; /* the caller gives room for all the words */
-    char **mpirun_args; /* those after "--" */
+    char **server_args; /* the caller provides an array with room for every argument */
+    char **mpirun_args; /* the arguments after "--" */
 };
 
-/* `args` follow the subcommand's name, and end with NULL. `forwarded` is for launch. */
+/* Parses the command line, and the configuration file if --config names one. `args` are the arguments after the
+ * subcommand's name, and end with NULL. `forwarded` is NULL except for tinkerd launch. */
 bool options_parse(enum subcommand subcommand, char **args, struct options *out, struct forwarded_args *forwarded,
                    struct error *err);
 
@@ -92,7 +97,7 @@ static inline int options_token_budget(const struct options *options, bool on_gp
     return options->token_budget ? options->token_budget : on_gpus ? GPU_TOKEN_BUDGET : CPU_TOKEN_BUDGET;
 }
 
-/* NULL for the best. */
+/* Returns the CPU kernel target that --kernels names, or NULL for the best that the CPU supports. */
 static inline const char *options_kernels(const struct options *options)
 {
     return strcmp(options->kernels, "auto") == 0 ? NULL : options->kernels;

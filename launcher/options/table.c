@@ -29,7 +29,7 @@ bool option_parse_count(const char *value, int min, int max, int *out, struct er
            fail(err, ERROR_USER, "it must be a whole number from %d to %d", min, max);
 }
 
-/* K, M, G and T are powers of 1024, with or without "B" or "iB", as they are to Slurm. */
+/* K, M, G and T are powers of 1024, as in Slurm, with or without a "B" or "iB" after them. */
 bool option_parse_size(const char *value, size_t *out, struct error *err)
 {
     static const char units[] = "kmgt";

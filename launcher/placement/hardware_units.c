@@ -47,7 +47,8 @@ struct locality hardware_units_choose(const struct hardware_units *units, int64_
     return best;
 }
 
-/* The nearest that has room, and of those the fullest. */
+/* Returns the unit nearest to `target` that has `fraction` free and is not in `taken`, or -1. Ties go to the
+ * fullest. */
 static int find_partial(const struct hardware_units *units, int fraction, const struct locality *target,
                         const struct bitmask *taken)
 {

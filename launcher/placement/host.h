@@ -1,4 +1,4 @@
-/* What a host has to offer, as plain data: it may be sent between ranks, or made up by a test. */
+/* The hardware of a host. The description holds no pointers, so it can be sent between ranks or made up by a test. */
 #pragma once
 
 #include "engine/resources/bundle.h"
@@ -7,7 +7,7 @@
 #define MAX_PROCESSORS 2048
 #define MAX_GPUS 64
 
-/* Zeroed is empty. It holds OS indexes, which may have gaps, or places in a list. */
+/* A set of OS indexes, which may have gaps, or of indexes into an array. A zeroed bitmask is empty. */
 struct bitmask {
     unsigned long words[2 * MAX_PROCESSORS / 64];
 };
@@ -23,35 +23,37 @@ static inline void bitmask_add(struct bitmask *mask, int bit)
     mask->words[bit / 64] |= 1UL << bit % 64;
 }
 
-/* Where something is, from the widest level inward. Two things are as close as their paths agree. */
+/* The levels of the hardware topology, from the outermost inward. */
 enum topology_level {
     LEVEL_SOCKET,
     LEVEL_NUMA,
-    LEVEL_OUTER, /* a processor's last cache, or the port of the root complex that a GPU is behind */
-    LEVEL_INNER, /* its core, or the nearest PCI switch */
+    LEVEL_OUTER, /* a processor's L3 cache, or the PCI root port above a GPU */
+    LEVEL_INNER, /* a processor's core, or the PCI switch nearest to a GPU */
     LEVEL_COUNT,
 };
+
+/* The position of a processor or GPU, as an id at each level. The longer two paths agree, the closer they are. */
 struct locality {
     int16_t path[LEVEL_COUNT];
 };
 
-/* Both lists are in the order of the topology, so that neighbours are next to each other. */
+/* The processors and the GPUs are listed in topology order, so that neighbours in the hardware are adjacent. */
 struct host {
     char name[HOST_NAME_SIZE];
-    int ranks; /* that can be workers */
-    int64_t memory;
+    int ranks;      /* how many of the host's ranks can be workers */
+    int64_t memory; /* bytes that the job may use */
     struct bundle custom;
 
-    int processor_count;
-    bool bound_by_mpirun;
-    int installed_processors; /* those that the job may not use included */
+    int processor_count;      /* hardware threads that the job may use */
+    bool bound_by_mpirun;     /* the user told mpirun to bind the ranks */
+    int installed_processors; /* all hardware threads, including those that the job may not use */
     struct processor {
         struct locality locality;
         int16_t os_index, logical_index;
     } processors[MAX_PROCESSORS];
 
     int gpu_count;
-    uint64_t hidden_gpus; /* by their place in the list */
+    uint64_t hidden_gpus; /* bit i is set if no worker can see gpus[i] */
     struct gpu {
         struct locality locality;
         char address[16]; /* on the PCI bus */

@@ -7,7 +7,7 @@
 
 #define MAX_HOSTS_SHOWN 4
 
-/* Where to look for the cores of a site that has a GPU. */
+/* Gives the socket and NUMA node of the slot's first GPU, where its cores should be. Returns false if it has no GPU. */
 static bool gpu_locality(const struct host_state *state, const struct slot *slot, struct locality *out)
 {
     for (int i = 0; i < state->gpus.count; i++) {
@@ -30,7 +30,8 @@ static void release_slots(struct host_state *states, const struct bundle *bundle
     }
 }
 
-/* A free GPU of the socket that has most cores left for it, or else most GPUs. NULL if there is none. */
+/* Returns the locality of a free GPU on the socket that has the most free cores, with ties going to the socket that
+ * has the most free GPUs. Returns NULL if no GPU is free. */
 static const struct locality *find_gpu_with_most_free_cores(const struct host_state *state)
 {
     const struct locality *best = NULL;
@@ -47,7 +48,7 @@ static const struct locality *find_gpu_with_most_free_cores(const struct host_st
     return best;
 }
 
-/* All of them, or none. */
+/* Allocates all of the bundles on one host, or none of them. */
 static bool allocate_on_host(struct host_state *states, int host, const struct bundle *bundles, struct slot *slots,
                              int count)
 {
@@ -76,7 +77,8 @@ static bool allocate_on_host(struct host_state *states, int host, const struct b
     return true;
 }
 
-/* How many of the bundles, from the first on, the host could take. It only has to beat `count_to_beat`. */
+/* Returns how many of the leading bundles fit on the host, or 0 if that is no more than `count_to_beat`. Nothing
+ * stays allocated, but `trial_slots` is overwritten. */
 static int count_fitting(struct host_state *states, int host, const struct bundle *bundles, struct slot *trial_slots,
                          int count, int count_to_beat)
 {
@@ -85,7 +87,7 @@ static int count_fitting(struct host_state *states, int host, const struct bundl
     while (covered < count && bundle_add(&total, &bundles[covered], 1) &&
            bundle_holds(&states[host].amounts, &total) > 0)
         covered++;
-    for (; covered > count_to_beat; covered--) { /* parts of cores and GPUs may be scattered */
+    for (; covered > count_to_beat; covered--) { /* the totals may suffice while cores and GPUs are too fragmented */
         if (allocate_on_host(states, host, bundles, trial_slots, covered)) {
             release_slots(states, bundles, trial_slots, covered);
             return covered;
@@ -94,7 +96,8 @@ static int count_fitting(struct host_state *states, int host, const struct bundl
     return 0;
 }
 
-/* The fullest host that takes all that are left, or else the one that takes most. Returns how many it took. */
+/* Allocates the bundles on the fullest host that fits them all, or else as many as possible on one host. Returns how
+ * many were allocated. */
 static int pack_on_one_host(struct host_state *states, int hosts, const struct bundle *bundles, struct slot *slots,
                             int count)
 {
@@ -113,7 +116,8 @@ static int pack_on_one_host(struct host_state *states, int hosts, const struct b
     return best_count > 0 && allocate_on_host(states, best, bundles, slots, best_count) ? best_count : 0;
 }
 
-/* The emptiest of the hosts that have fewest of this request. */
+/* Allocates one bundle on the host that has the fewest bundles of this request, with ties going to the emptiest
+ * host. With `strictly`, the host must have none. Returns how many were allocated: 1 or 0. */
 static int spread_one(struct host_state *states, int hosts, const struct bundle *bundle, struct slot *slot,
                       bool strictly)
 {
@@ -198,6 +202,8 @@ static void release(struct manager *manager, const struct resource_request *requ
     release_slots(((struct host_allocator *)manager)->current, request->bundles, grant, request->count);
 }
 
+/* Returns whether the processor begins a new cpu, rather than being an SMT sibling that counts with the previous
+ * one. */
 static bool starts_new_cpu(const struct host_allocator *allocator, const struct host *host, int processor)
 {
     return processor == 0 || allocator->counts_smt_threads ||
@@ -258,7 +264,8 @@ void host_allocator_slot_processors(const struct host_allocator *allocator, cons
     }
 }
 
-/* One core each, in turn, of those nearest to the GPU. Free ones are preferred. */
+/* Gives a slot one core that other slots may have too, chosen round-robin by `index` among the free cores nearest to
+ * the slot's GPU. If no core is free, chooses among all cores. */
 static void share_cores(const struct host_state *state, struct slot *slot, int index)
 {
     struct locality target = {{-1}};
@@ -275,7 +282,9 @@ static void share_cores(const struct host_state *state, struct slot *slot, int i
     }
 }
 
-/* A site with a GPU divides that socket's cores with the others there, as long as that leaves enough for the rest. */
+/* Returns how many cores slots[0] should get, and sets `target` to where. A slot with a GPU divides the cores of the
+ * GPU's socket with the other slots there, but takes no more than an equal share of the host's free cores, so that
+ * enough remain for the later slots. */
 static int fair_share(const struct host_state *state, struct slot *const *slots, int count, struct locality *target)
 {
     int free = hardware_units_count_free(&state->cpus, target, 0), neighbours = 0;

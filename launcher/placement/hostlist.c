@@ -49,8 +49,8 @@ static bool fail_malformed(struct error *err)
     return fail(err, ERROR_USER, "it must be a list of hosts such as cpu1,gpu[01-04,07]");
 }
 
-/* Adds every name that is `prefix` followed by what [text, end) stands for. Each level lengthens the name, whose
- * size thus bounds the depth. */
+/* Adds every name that is `prefix` followed by an expansion of the pattern [text, end). Each level of recursion
+ * lengthens the name, so the limit on a name's length bounds the depth. */
 // NOLINTNEXTLINE(misc-no-recursion)
 static bool expand(struct hostlist *list, const char *prefix, const char *text, const char *end, int ranks,
                    struct error *err)

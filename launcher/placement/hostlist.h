@@ -1,4 +1,4 @@
-/* Hosts as Slurm lists them, each perhaps with a number of ranks as mpirun has it: "cpu1:1,gpu[01-04,07]:8". */
+/* Lists of hosts in Slurm's syntax, each with an optional rank count in mpirun's: "cpu1:1,gpu[01-04,07]:8". */
 #pragma once
 
 #include "base/buffer.h"
@@ -10,20 +10,21 @@ struct listed_host {
     int ranks; /* 0 if not given */
 };
 
-/* Zeroed is empty. */
+/* A zeroed list is empty. */
 struct hostlist {
     struct listed_host *hosts;
     int count;
-    struct buffer memory;
+    struct buffer memory; /* owns `hosts` */
 };
 
-/* Both add to the list. The ranks of a host that is there already are added to its own. */
+/* hostlist_parse and hostlist_add append to the list. A host that is already listed gets the sum of the rank counts. */
 bool hostlist_parse(struct hostlist *list, const char *text, struct error *err);
 bool hostlist_add(struct hostlist *list, const char *name, int ranks, struct error *err);
 void hostlist_free(struct hostlist *list);
 
-/* NULL if it is not there. A name without a domain matches one with. */
+/* Returns the host with this name, or NULL. A name without a domain matches the same name with a domain. */
 struct listed_host *hostlist_find(const struct hostlist *list, const char *name);
 
-/* Appends the names, with commas between them and a terminator that is not counted. */
+/* Appends the names to `out`, separated by commas, and a NUL that out->size does not count. With `with_ranks`, each
+ * is written as NAME:RANKS, and hosts without ranks are left out. */
 bool hostlist_format(const struct hostlist *list, bool with_ranks, struct buffer *out, struct error *err);

@@ -46,7 +46,7 @@ static struct locality locate_processor(hwloc_topology_t topology, hwloc_obj_t p
     }};
 }
 
-/* A switch shows as two bridges: its upstream port, and below that one for each device. */
+/* hwloc shows a PCI switch as two levels of bridges: the upstream port, and below it a port for each device. */
 static struct locality locate_gpu(hwloc_topology_t topology, hwloc_obj_t device)
 {
     hwloc_obj_t near = hwloc_get_non_io_ancestor_obj(topology, device);
@@ -91,8 +91,9 @@ void inventory_own_name(char name[HOST_NAME_SIZE])
         text_copy(name, HOST_NAME_SIZE, "localhost");
 }
 
-/* Unless told otherwise, mpirun confines each rank to one core or socket, which suits programs without threads. What
- * the job was really given is then what mpirun itself, or its daemon, may use. */
+/* Returns whether mpirun has applied its default binding, which confines each rank to one core or socket and suits
+ * only programs without threads. The job's real processors are then those of the parent process: mpirun or its
+ * daemon. */
 static bool is_bound_by_default(void)
 {
     static const char *const binding_variables[] = {
@@ -123,7 +124,8 @@ void inventory_own_processors(hwloc_topology_t topology, struct bitmask *out, bo
     *bound = getenv("OMPI_COMM_WORLD_RANK") && !by_default && !(policy && text_starts_with(policy, "none"));
 }
 
-/* The least limit on a control group and its ancestors, which is how Slurm and containers grant memory. */
+/* Returns the smallest of `lowest` and the memory limits of a cgroup and its ancestors. Slurm and containers grant
+ * memory through these limits. */
 static size_t min_cgroup_limit(const char *root, const char *group, const char *file, size_t lowest)
 {
     char path[PATH_MAX];

@@ -4,7 +4,8 @@
 #include "launcher/placement/sizing.h"
 #include "model/lora/adapter.h"
 
-/* Workers whose bundle has memory get that. The rest divide what is left in proportion to their needs. */
+/* A worker whose bundle specifies memory gets that amount. The other workers divide the remaining memory in
+ * proportion to their needs. */
 static bool divide_host_memory(struct rank_placement *placement, int host, const struct options *options,
                                const struct model_config *configs, struct error *err)
 {
@@ -31,7 +32,7 @@ static bool divide_host_memory(struct rank_placement *placement, int host, const
             loads[i].memory = (size_t)(left * needs[i] / total_need);
         struct host_load checked = loads[i];
         if (text_equal(options->groups[i].device, "cuda"))
-            checked.memory = SIZE_MAX; /* the model will be on the GPUs, and each worker checks its own */
+            checked.memory = SIZE_MAX; /* the model will be on the GPUs, whose memory each worker checks */
         if (checked.workers > 0 && !sizing_check(&configs[i], &checked, options->groups[i].ranks_per_replica,
                                                  options_token_budget(options, false), err))
             return options->group_count > 1 && fail_within(err, "group %s", options->groups[i].name);

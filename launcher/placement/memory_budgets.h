@@ -1,8 +1,9 @@
-/* The last step of a plan: each host's memory among the ranks that were seated there. */
+/* The last step of planning a job: dividing each host's memory among the workers that were placed on it. */
 #pragma once
 
 #include "launcher/placement/rank_placement.h"
 
-/* Shares out each host's memory, given each group's model, or says what does not fit. */
+/* Sets each worker's needed_memory and spare_memory, and each group's lora_sizes. `configs` has each group's model.
+ * Fails, with advice, if a model does not fit. */
 bool memory_budgets_assign(struct rank_placement *placement, const struct options *options,
                            const struct model_config *configs, struct error *err);

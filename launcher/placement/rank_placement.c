@@ -8,13 +8,13 @@
 #include <string.h>
 #include <sys/param.h>
 
-/* One try at placing everything. */
+/* One attempt to place every group. */
 struct attempt {
     struct rank_placement *placement;
     const struct options *options;
-    bool default_gpu; /* one each, to workers without a bundle */
+    bool default_gpu; /* give one GPU to each worker whose group has no bundle */
     struct host_allocator allocator;
-    struct buffer claims;
+    struct buffer claims;           /* struct claim *, one for each placed replica */
     struct slot *slots[MAX_GROUPS]; /* [replicas][ranks_per_replica] */
 };
 
@@ -39,6 +39,7 @@ static bool override_resources(struct bundle *bundle, const struct bundle *overr
     return true;
 }
 
+/* Applies the options to the hosts, counts each host's workers, and hides the GPUs that none of them can see. */
 static bool complete_hosts(struct rank_placement *placement, const struct options *options, struct error *err)
 {
     bool ok = true;
@@ -70,6 +71,7 @@ static bool complete_hosts(struct rank_placement *placement, const struct option
     return ok;
 }
 
+/* Takes each group's number of replicas from --sizes if that gives them, and otherwise from the number of ranks. */
 static bool count_replicas(struct rank_placement *placement, const struct options *options, struct error *err)
 {
     int replicas[MAX_GROUPS], ceilings[MAX_GROUPS] = {0}, workers = 0;
@@ -124,7 +126,7 @@ static bool place_group(struct attempt *attempt, int index, struct error *err)
     return true;
 }
 
-/* The choosier a group, the earlier it is placed. */
+/* Groups with more constraints, and then those with larger replicas, have a higher priority and are placed first. */
 static int64_t placement_priority(const struct group_settings *group)
 {
     bool strict = group->strategy == STRATEGY_STRICT_PACK || group->strategy == STRATEGY_STRICT_SPREAD;
@@ -148,7 +150,8 @@ static bool place_groups(struct attempt *attempt, struct error *err)
     return true;
 }
 
-/* The host's first free rank that sees the GPUs. Of those, one that sees fewest others. */
+/* Returns the host's first unassigned rank that can see all of `gpus`, or NULL. If GPUs are needed, prefers the rank
+ * that sees the fewest. */
 static struct placed_rank *find_free_rank(struct rank_placement *placement, int host, uint64_t gpus)
 {
     struct placed_rank *best = NULL;
@@ -160,6 +163,7 @@ static struct placed_rank *find_free_rank(struct rank_placement *placement, int 
     return best;
 }
 
+/* Assigns a rank to each of the group's slots that has GPUs, or to each that has none. */
 static bool assign_ranks(struct attempt *attempt, int group, bool with_gpus, struct error *err)
 {
     struct rank_placement *placement = attempt->placement;
@@ -196,6 +200,7 @@ static struct slot *slot_of(const struct attempt *attempt, const struct placed_r
                            placed->replica_rank];
 }
 
+/* Sets the processors and the number of threads of each worker on the host. */
 static bool assign_cores(struct attempt *attempt, int host, struct error *err)
 {
     struct rank_placement *placement = attempt->placement;
@@ -231,8 +236,8 @@ static bool is_in_a_bundle(const struct options *options, const char *name)
     return false;
 }
 
-/* A replica offers its bundles, and its ranks' share of what their hosts have and no bundle mentions. A group offers
- * what its poorest replica does. */
+/* A replica offers the custom resources in its bundles, plus its ranks' share of the hosts' custom resources that no
+ * bundle mentions. The group's offer is the minimum over its replicas. */
 static void compute_offer(struct rank_placement *placement, const struct options *options, int group)
 {
     const struct layout *layout = &placement->groups[group].layout;
@@ -256,6 +261,7 @@ static void compute_offer(struct rank_placement *placement, const struct options
     offer->cpu = offer->gpu = offer->memory = 0;
 }
 
+/* Slots with GPUs get their ranks first, because only some ranks may see those GPUs. */
 static bool assign_all(struct attempt *attempt, struct error *err)
 {
     int groups = attempt->options->group_count;
@@ -269,7 +275,8 @@ static bool assign_all(struct attempt *attempt, struct error *err)
     return ok;
 }
 
-/* GPUs before none, and whole cores before SMT siblings. */
+/* Makes up to four attempts: with a default GPU for each worker before without, and in each case counting whole
+ * cores before SMT threads. */
 bool rank_placement_compute(struct rank_placement *placement, const struct options *options, struct error *err)
 {
     if (!complete_hosts(placement, options, err) || !count_replicas(placement, options, err))

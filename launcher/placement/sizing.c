@@ -6,6 +6,7 @@
 
 #define MIN_ADVISED_BUDGET 128 /* a smaller micro-batch would waste the device */
 
+/* Returns whether the replicas use up every worker rank. */
 static bool distribute_replicas(const struct options *options, int ranks, int *replicas)
 {
     int left = MAX(ranks - 1, 1);
@@ -54,7 +55,8 @@ bool sizing_replicas(const struct options *options, int ranks, int replicas[MAX_
                 nearest);
 }
 
-/* The head goes on the first host, and takes nothing from it. Replicas stay whole where each host can have one. */
+/* Distributes the workers evenly over the hosts. The head is not counted, because it reserves nothing. A replica
+ * stays on one host under strict_pack, and under pack if there are enough replicas for every host to have one. */
 static void distribute_ranks(const struct options *options, const int *replicas, struct hostlist *hosts)
 {
     int total = 0;
@@ -109,7 +111,8 @@ static struct memory_plan plan_for(const struct model_config *config, const stru
                                                  MAX(host->group_ranks, ranks_per_replica), token_budget});
 }
 
-/* Workers of a host that have the same slice map the same file. */
+/* Returns the bytes of weights and libraries. Workers of a host that have the same shard map the same file, so each
+ * shard counts once. */
 static size_t fixed_bytes(const struct memory_plan *plan, const struct host_load *host, int ranks_per_replica)
 {
     return (size_t)MIN(host->workers, ranks_per_replica) * plan->weights + (size_t)host->workers * plan->libraries;
@@ -122,7 +125,7 @@ size_t sizing_needed(const struct model_config *config, const struct host_load *
     return fixed_bytes(&plan, host, ranks_per_replica) + (size_t)host->workers * (plan.adapter + plan.workspace);
 }
 
-/* What would make the model fit. */
+/* Writes which change of options would make the model fit. */
 static void format_advice(const struct model_config *config, const struct host_load *host, int ranks_per_replica,
                           int token_budget, char *out, size_t size)
 {

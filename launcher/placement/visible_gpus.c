@@ -8,7 +8,8 @@
 
 #define DRIVER_GPUS "/proc/driver/nvidia/gpus"
 
-/* CUDA and Slurm count GPUs in the order of their addresses. The driver tells which has which UUID. */
+/* Returns whether `name`, an index or a UUID, means this GPU. CUDA and Slurm index the GPUs, here those in
+ * `counted`, in the order of their PCI addresses. The driver's files give each GPU's UUID. */
 static bool gpu_matches_name(const struct host *host, uint64_t counted, const struct gpu *gpu, const char *name)
 {
     if (!text_starts_with(name, "GPU-")) {
@@ -27,6 +28,7 @@ static bool gpu_matches_name(const struct host *host, uint64_t counted, const st
     return found;
 }
 
+/* Returns the GPUs in `counted` that a comma-separated list of indexes or UUIDs names. The list may be NULL. */
 static uint64_t listed_gpus(const struct host *host, uint64_t counted, const char *list)
 {
     uint64_t listed = 0;
@@ -40,7 +42,8 @@ static uint64_t listed_gpus(const struct host *host, uint64_t counted, const cha
     return listed & counted;
 }
 
-/* A container sees every GPU on the bus, but the driver tells it only of its own. */
+/* Returns the GPUs that the driver lists, or all if there is no driver. A container sees every GPU on the bus, but
+ * the driver lists only the container's own. */
 static uint64_t driver_gpus(const struct host *host)
 {
     uint64_t in_driver = 0;
@@ -57,8 +60,8 @@ uint64_t visible_gpus_find(const struct host *host)
     uint64_t in_driver = driver_gpus(host);
     if (!getenv("CUDA_VISIBLE_DEVICES"))
         return in_driver;
-    /* Where Slurm hides the other GPUs with a control group, CUDA's numbers start from 0 in each, and only Slurm's are
-     * the host's. */
+    /* Where Slurm hides the other GPUs with a cgroup, CUDA's indexes start from 0 in each cgroup, and only Slurm's
+     * indexes refer to the whole host. */
     uint64_t visible = listed_gpus(host, in_driver, getenv("CUDA_VISIBLE_DEVICES"));
     uint64_t granted =
         listed_gpus(host, UINT64_MAX, getenv(getenv("SLURM_STEP_GPUS") ? "SLURM_STEP_GPUS" : "SLURM_JOB_GPUS"));

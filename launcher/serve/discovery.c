@@ -1,4 +1,5 @@
-/* What the job has on each host. The first rank of a host speaks for it. */
+/* Finds the job's hardware on each host, and collects it on the head. A host's lowest rank is its leader, and sends
+ * the host's description. */
 #include "collectives/collective.h"
 #include "collectives/message.h"
 #include "launcher/placement/visible_gpus.h"
@@ -11,11 +12,12 @@
 #include <unistd.h>
 
 struct rank_info {
-    int leader, pid;
+    int leader, pid; /* leader is the lowest rank on the same host */
     uint64_t visible_gpus;
 };
 
-/* The job has whatever any of its ranks was given. The process is left free to run on all of that. */
+/* The job's processors on a host are the union of those that its ranks were given. This process is unbound so that
+ * it may run on all of them. The call is collective. */
 static void describe_host(struct rank *rank, struct host *host, struct rank_info *info)
 {
     struct communicator *host_ranks = communicator_split_by_host(rank->world);

@@ -1,4 +1,4 @@
-/* A rank as the head: the store, the engine and the HTTP server. */
+/* Runs a rank as the head: opens the store, and starts and stops the engine and the HTTP server. */
 #include "api/http.h"
 #include "base/file.h"
 #include "base/log.h"
@@ -15,7 +15,7 @@
 #include <stdlib.h>
 #include <sys/param.h>
 
-/* With --port 0, clients of an earlier start still expect the port that was picked then. */
+/* With --port 0, tries the previous server's port first, because its clients still use that port. */
 static bool open_port(struct rank *rank, struct error *err)
 {
     const struct options *options = &rank->options;
@@ -49,10 +49,10 @@ struct head {
     struct rank *rank;
     struct report *reports; /* by rank */
     struct group_options groups[MAX_GROUPS];
-    char folders[MAX_GROUPS][PATH_MAX];
+    char folders[MAX_GROUPS][PATH_MAX]; /* the absolute path of each model that was given as a folder */
     struct engine *engine;
 
-    /* The first wish to be resized. */
+    /* Only the first request to resize the job counts. */
     atomic_flag has_resize_request;
     struct resize_request resize_request;
 };
@@ -113,6 +113,7 @@ static bool run_engine(struct head *head, struct error *err)
     return ok;
 }
 
+/* Fills in the engine's options for a group from its settings, its placement and its workers' reports. */
 static void describe_group(struct head *head, int index)
 {
     const struct rank *rank = head->rank;
@@ -146,7 +147,7 @@ static void describe_group(struct head *head, int index)
         group->model.names[1 + i] = settings->aliases.names[i];
 }
 
-/* A name must mean one model, whichever group a request goes to. */
+/* A model name must mean the same weights in every group, because a request may go to any of them. */
 static bool check_names(const struct group_options *groups, int count, struct error *err)
 {
     for (const struct group_options *group = groups; group < groups + count; group++)

@@ -1,4 +1,4 @@
-/* One rank of a serving job, from start-up to its role. */
+/* The state of one rank of a serving job, and the steps that take it from start-up to being the head or a worker. */
 #pragma once
 
 #include "api/listener.h"
@@ -7,7 +7,7 @@
 #include "model/files/hub.h"
 #include "model/memory/plan.h"
 
-/* For a worker that has so much memory beside its weights. */
+/* Returns the memory limits of a worker that has `spare` bytes beside its weights and libraries. */
 static inline struct memory_limits limits_of(const struct options *options, size_t spare, bool on_gpu)
 {
     struct memory_limits given = {0, options->activation_memory, options->kv_cache_memory, options->adapter_memory};
@@ -19,31 +19,31 @@ struct rank {
     struct communicator *world;
     struct communicator *group, *replica; /* NULL on a head that does not compute */
     hwloc_topology_t topology;
-    struct placed_rank placed;
+    struct placed_rank placed; /* this rank's part of the placement */
     struct hub hub;
-    struct model_config configs[MAX_GROUPS]; /* as the head read them */
+    struct model_config configs[MAX_GROUPS]; /* by group, as the head read them */
     struct model_location locations[MAX_GROUPS];
 
-    /* On the head. */
+    /* Only the head uses the remaining fields. */
     struct rank_placement placement;
     struct store *store;
     struct listener listener;
-    bool resizing;
+    bool resizing; /* the job is stopping in order to restart at another size */
 };
 
-/* Collective. Gives the head every host and rank of the job, for its seating. */
+/* Fills in the hosts and ranks of the head's `placement`, and loads every rank's `topology`. The call is collective. */
 bool rank_discover_hosts(struct rank *rank, struct error *err);
 
-/* Takes the state directory and the port. */
+/* Locks and opens the state directory, and opens the listening port. */
 bool head_open(struct rank *rank, struct error *err);
 
-/* Serves until asked to stop, and dismisses the workers in any case. */
+/* Serves until a stop is requested. Tells the workers to exit, whether or not it succeeds. */
 bool head_serve(struct rank *rank, struct error *err);
 
-/* A thread's function, whose argument is the rank. It returns when the head dismisses it. */
+/* Runs the worker until the head tells it to exit. `argument` is the struct rank, so that a thread can start here. */
 void *worker_serve(void *argument);
 
-/* Which of a model's files must be had from the hub. */
+/* Returns which of a model's files must be fetched from the hub. */
 static inline enum hub_files rank_needed_files(const struct rank *rank)
 {
     return rank->options.random_weights ? HUB_CONFIG : HUB_EVERYTHING;

@@ -1,5 +1,5 @@
-/* The steps that every rank of a serving job takes together. After each, all ranks agree whether to go on, and only the
- * head says why not: so a bad start ends promptly, with one message. */
+/* The steps that every rank of a serving job takes together. After each step, all ranks agree on whether to
+ * continue, and only the head logs a failure. A bad start therefore ends promptly, with one message. */
 #include "base/thread.h"
 #include "collectives/collective.h"
 #include "engine/watchdog.h"
@@ -38,7 +38,8 @@ static bool fetch_models(struct rank *rank, enum hub_files files, struct error *
     return true;
 }
 
-/* The configs alone show whether the models are known and will fit, before any weights are downloaded. */
+/* Each model's config.json is fetched first, to show that the model is supported and will fit before any weights are
+ * downloaded. */
 static bool make_plan(struct rank *rank, struct error *err)
 {
     return rank_placement_compute(&rank->placement, &rank->options, err) && fetch_models(rank, HUB_CONFIG, err) &&
@@ -46,6 +47,8 @@ static bool make_plan(struct rank *rank, struct error *err)
            fetch_models(rank, rank_needed_files(rank), err);
 }
 
+/* The head computes the placement and sends each rank its part. The ranks then create their group and replica
+ * communicators. */
 static bool place_ranks(struct rank *rank, struct error *err)
 {
     if (!rank_discover_hosts(rank, err) ||
@@ -63,7 +66,8 @@ static bool place_ranks(struct rank *rank, struct error *err)
     return true;
 }
 
-/* A head without other ranks runs the same worker on a thread, and talks to it in the same messages. */
+/* Runs the rank as the head or as a worker. In a job of one rank, the head also runs the worker on a thread, and
+ * exchanges the usual messages with it. */
 static bool run_role(struct rank *rank, struct error *err)
 {
     struct thread worker = {0};
@@ -115,7 +119,7 @@ enum exit_status subcommand_serve(char **args)
 {
     static struct rank rank = {.listener.socket = -1};
     struct error err;
-    /* Given alone, --help and --version are answered even where MPI could not start. */
+    /* When --help or --version is the only argument, it is answered without MPI, which might be unable to start. */
     if (args[0] && !args[1] && options_parse(SUBCOMMAND_SERVE, args, &rank.options, NULL, &err) &&
         options_print_if_asked(SUBCOMMAND_SERVE, &rank.options))
         return EXIT_CLEAN;
@@ -136,7 +140,8 @@ enum exit_status subcommand_serve(char **args)
     clean_up(&rank, status);
     if (is_head(&rank) && ok && rank.options.requeue && stop_signal_got_sigusr1())
         slurm_requeue();
-    /* The first rank to exit with a failure ends the others, so none may before the head has had its say. */
+    /* The first rank to exit with a failure makes mpirun kill the others, so no rank may exit before the head has
+     * logged the error and written the phase. */
     collective_broadcast(rank.world, &status, sizeof status);
     world_leave(rank.world);
     return status;

@@ -1,4 +1,4 @@
-/* A rank as a worker: its device, its budgets and its model's files. */
+/* Runs a rank as a worker: sets up its device and memory limits, and locates its model's files. */
 #include "engine/worker/worker.h"
 
 #include "base/file.h"
@@ -20,7 +20,8 @@ static bool choose_cache_directory(const struct options *options, char out[PATH_
     return file_path(out, err, "%s/.cache/tinkerd/weights", home ? home : ".");
 }
 
-/* Bound first, so that the memory it then touches comes from its own NUMA node. Collective over the group. */
+/* Binds the rank before creating the device, so that the device's host memory comes from the rank's own NUMA node.
+ * The call is collective over the group. */
 static bool make_device(const struct rank *rank, struct chosen_device *out, struct error *err)
 {
     const struct placed_rank *placed = &rank->placed;
@@ -34,7 +35,7 @@ static bool make_device(const struct rank *rank, struct chosen_device *out, stru
     struct device_wish request = {
         .kind = rank->options.groups[placed->group].device,
         .cpu = {placed->threads, cpus, binding_cache_size(rank->topology, cpus[0]), options_kernels(&rank->options)},
-        /* WSL and some sandboxes have GPUs that do not show on the bus, and so not in the placement. */
+        /* WSL and some sandboxes have GPUs that do not show on the PCI bus, and so are missing from the placement. */
         .gpu = placed->visible_gpus || rank->options.groups[placed->group].has_bundle ? placed->gpu_address : NULL,
         .local_rank = placed->local_rank,
     };
@@ -43,7 +44,7 @@ static bool make_device(const struct rank *rank, struct chosen_device *out, stru
            tensors_attach(rank->replica, out->device, out->transport, err);
 }
 
-/* The head has shared out the hosts' memory, but only a GPU's worker can tell how much it has. */
+/* The head has divided the hosts' memory, but only the worker can find out how much memory its GPU has. */
 static bool find_spare_memory(const struct rank *rank, struct device *device, size_t *spare, struct error *err)
 {
     const struct group_settings *group = &rank->options.groups[rank->placed.group];

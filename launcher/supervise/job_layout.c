@@ -96,7 +96,7 @@ static bool move_replica(json_t *from, size_t index, json_t *to, struct error *e
            fail(err, ERROR_SERVER, "out of memory");
 }
 
-/* The group's last replica in a list, or SIZE_MAX. */
+/* Returns the index of the group's last replica in a list, or SIZE_MAX if the group has none there. */
 static size_t last_in_group(const json_t *replicas, int group)
 {
     size_t index = json_array_size(replicas);
@@ -105,6 +105,7 @@ static size_t last_in_group(const json_t *replicas, int group)
     return index;
 }
 
+/* Adds each of the replica's ranks to the count of its host in `hosts`. */
 static bool count_ranks(const json_t *replica, struct hostlist *hosts, struct error *err)
 {
     const json_t *names = json_object_get(replica, "hosts");
@@ -116,7 +117,7 @@ static bool count_ranks(const json_t *replica, struct hostlist *hosts, struct er
     return true;
 }
 
-/* It is cut among hosts as the group's last replica is. */
+/* Adds a replica on the hosts with the fewest ranks, split over hosts in the same way as the group's last replica. */
 static bool add_replica(struct job_layout *layout, int group, const struct hostlist *known, struct error *err)
 {
     json_t *replicas = replicas_of(layout), *names = json_array();

@@ -1,45 +1,55 @@
-/* Which hosts each replica is on: what the head tells tinkerd launch, and what that makes of it for the next job.
+/* The job layout records which hosts each replica is on. The head writes it to a file, and tinkerd launch reads it
+ * and edits it to decide the hosts and size of the next job. The file is `roster` in the state directory:
  *
- * The file `layout` of the state directory is JSON: {"head": HOST, "replicas": [{"group": N, "hosts": [HOST, ...]}]},
- * with a host for each rank and the parked replicas last. A head that stops in order to be resized adds "wish":
- * {"group", "replicas", "ceiling"}. */
+ *     {"head": HOST, "replicas": [{"group": N, "hosts": [HOST, ...]}]}
+ *
+ * A replica lists a host for each of its ranks, and the parked replicas come last. A head that stops in order to be
+ * resized adds its resize request, as "wish": {"group", "replicas", "ceiling"}. */
 #pragma once
 
 #include "launcher/placement/rank_placement.h"
 
 #include <jansson.h>
 
+/* Asks for a group to have `replicas` replicas. `ceiling` is how many it may grow back to when work queues up. */
 struct resize_request {
     int group, replicas, ceiling;
 };
 
-/* For the head. The engine and the wish may be NULL. A failure is only logged: the job then comes back as it was. */
+/* Writes the file, on the head. `engine` and `request` may be NULL. A failure is only logged, and the job then
+ * restarts at its old size. */
 void job_layout_write(const struct options *options, const struct rank_placement *placement, struct engine *engine,
                       const struct resize_request *request);
 
-/* For the launcher. Zeroed, it knows of no job. */
+/* The launcher's copy of the layout. A zeroed layout describes no job. */
 struct job_layout {
-    json_t *job;      /* as in the file */
-    json_t *released; /* replicas that have been given up, whose hosts could have them again */
-    int ceilings[MAX_GROUPS];
-    bool changed; /* since the first job, so that the command line no longer describes it */
+    json_t *job;              /* the contents of the file, or NULL */
+    json_t *released;         /* replicas that were removed, whose hosts are tried first when a group grows */
+    int ceilings[MAX_GROUPS]; /* by group, as in struct resize_request; 0 if the group may not grow by itself */
+    bool changed;             /* the layout differs from the first job's, which the command line describes */
 };
 
-/* Takes the file away, if a job has left one. */
+/* Reads the file into the layout and deletes it. Does nothing if no job has left a valid file. */
 void job_layout_load(struct job_layout *layout, const char *state_directory);
+
+/* Returns a deep copy, without the resize request. */
 struct job_layout job_layout_copy(const struct job_layout *layout);
 void job_layout_free(struct job_layout *layout);
 
-/* Gives up the last replicas of the group, or adds some: spare ones, and then on the hosts with the fewest ranks. */
+/* Carries out the head's resize request. Shrinking removes the group's last replicas. Growing restores released
+ * replicas first, and then adds new ones on the hosts with the fewest ranks, among those in `known` or in the
+ * layout. */
 bool job_layout_apply_resize(struct job_layout *layout, const struct hostlist *known, struct error *err);
 
-/* Gives up every replica that has a rank on one of the hosts, unless that would leave a group without any. */
+/* Removes every replica that has a rank on one of the `lost` hosts, and moves the head if its host is lost. Fails,
+ * and changes nothing, if a group would be left without a replica. */
 bool job_layout_remove_hosts(struct job_layout *layout, const struct options *options, const struct hostlist *lost,
                              struct error *err);
 
-/* For hosts that cannot be had again. */
+/* Forgets the released replicas and the ceilings. Call this function when the freed hosts cannot be used again. */
 void job_layout_forget_released(struct job_layout *layout);
 
-/* The hosts with their ranks, the head's first, and the text of --sizes. */
+/* Adds the layout's hosts and their rank counts to `hosts`, with the head's host first, and writes the value of
+ * --sizes to `sizes`. */
 bool job_layout_describe(const struct job_layout *layout, const struct options *options, struct hostlist *hosts,
                          char *sizes, size_t size, struct error *err);

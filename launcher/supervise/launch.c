@@ -1,6 +1,7 @@
-/* tinkerd launch: runs the job, and runs it again until the head says that it stopped on purpose.
+/* tinkerd launch: runs the job, and restarts it until the head reports that it stopped on purpose.
  *
- * mpirun's exit status is not believed: it can be 0 after losing a host, and mpirun may never exit at all. */
+ * The outcome comes from the phase file rather than from mpirun, whose exit status can be 0 after a host is lost,
+ * and which may never exit at all. */
 #include "base/clock.h"
 #include "base/log.h"
 #include "engine/store/store.h"
@@ -20,19 +21,19 @@
 #include <unistd.h>
 
 #define POLL_NANOSECONDS 100000000
-#define GRACE_SECONDS 3.0    /* for mpirun to end a job that is over */
-#define HEALTHY_SECONDS 60.0 /* of serving, after which a failure counts as the first */
-#define FIRST_PAUSE 0.1
+#define GRACE_SECONDS 3.0    /* how long mpirun gets to exit once the job has ended */
+#define HEALTHY_SECONDS 60.0 /* a job that has served this long resets the count of failures */
+#define FIRST_PAUSE 0.1      /* seconds before the first restart */
 
 struct supervisor {
     const char *state_directory;
-    sigset_t signals; /* blocked, and taken one at a time */
-    int stop_requests;
+    sigset_t signals;  /* blocked, and received one at a time by wait_for_signal */
+    int stop_requests; /* the first stops the job gracefully, and the second kills it */
 
-    bool got_sigusr1; /* by SIGUSR1, which the job is then passed; other requests reach it as SIGUSR2 */
+    bool got_sigusr1; /* a stop request is passed to the job as SIGUSR1 if so, and otherwise as SIGUSR2 */
 
-    struct job_spec first_job; /* as the command line has it */
-    struct job_layout layout, before_resizing;
+    struct job_spec first_job;                 /* as the command line describes it */
+    struct job_layout layout, before_resizing; /* before_resizing is restored if the resized job cannot start */
 };
 
 struct outcome {
@@ -41,7 +42,7 @@ struct outcome {
     double served_seconds;
 };
 
-/* Returns after a short while, or as soon as a signal comes. */
+/* Waits until a signal arrives or a short time has passed, and counts the requests to stop. */
 static void wait_for_signal(struct supervisor *supervisor)
 {
     int number = sigtimedwait(&supervisor->signals, NULL, &(struct timespec){.tv_nsec = POLL_NANOSECONDS});
@@ -49,6 +50,7 @@ static void wait_for_signal(struct supervisor *supervisor)
     supervisor->got_sigusr1 = supervisor->got_sigusr1 || number == SIGUSR1;
 }
 
+/* Waits for the job to end, passing on any request to stop, and then kills whatever is left of the job. */
 static struct outcome watch_job(struct supervisor *supervisor, pid_t mpirun)
 {
     struct outcome outcome = {0};
@@ -58,7 +60,7 @@ static struct outcome watch_job(struct supervisor *supervisor, pid_t mpirun)
         enum phase phase = status_files_read_phase(supervisor->state_directory);
         if (phase == PHASE_SERVING)
             serving_since = fmin(serving_since, clock_now());
-        /* A head that was killed says nothing, but lets go of the state directory. */
+        /* A head that was killed writes no phase, but its lock on the state directory is released. */
         if (phase > PHASE_SERVING ||
             (phase == PHASE_SERVING && store_lock_is_free(supervisor->state_directory, STORE_SERVER_LOCK, 0)))
             ended_at = fmin(ended_at, clock_now());
@@ -106,7 +108,8 @@ static bool run_job(struct supervisor *supervisor, const struct mpirun *mpirun, 
     return child > 0;
 }
 
-/* The launcher's own host stays, because the batch script runs there. */
+/* Returns the hosts that the layout does not use to Slurm. The launcher's own host is kept, because the batch script
+ * runs there. */
 static void shrink_allocation(struct supervisor *supervisor, const struct options *options)
 {
     struct job_spec spec = {0};
@@ -128,7 +131,8 @@ static void undo_resizing(struct supervisor *supervisor)
     job_layout_free(&supervisor->layout);
     supervisor->layout = supervisor->before_resizing;
     supervisor->before_resizing = (struct job_layout){0};
-    memset(supervisor->layout.ceilings, 0, sizeof supervisor->layout.ceilings); /* or it would try again and again */
+    memset(supervisor->layout.ceilings, 0,
+           sizeof supervisor->layout.ceilings); /* or the job would ask to grow again at once, and fail again */
 }
 
 static void resize(struct supervisor *supervisor, const struct options *options)
@@ -143,7 +147,8 @@ static void resize(struct supervisor *supervisor, const struct options *options)
     }
 }
 
-/* After a failure, waits for all of the job's hosts to answer, and at last goes on without those that do not. */
+/* After a failure, waits up to --host-timeout for all of the job's hosts to answer, and then removes those that do
+ * not from the layout. */
 static void look_for_lost_hosts(struct supervisor *supervisor, const struct mpirun *mpirun)
 {
     struct job_spec spec = {0};
@@ -186,7 +191,8 @@ static enum exit_status supervise(struct supervisor *supervisor, const struct mp
             resize(supervisor, mpirun->options);
             continue;
         }
-        /* A head that refuses before it has the state directory can only say so through mpirun. */
+        /* A head that finds a usage error before it has locked the state directory cannot write the phase, so only
+         * mpirun's exit status shows the error. */
         bool refused_early = outcome.phase == PHASE_UNKNOWN && WIFEXITED(outcome.wait_status) &&
                              WEXITSTATUS(outcome.wait_status) == EXIT_USAGE;
         if (outcome.phase == PHASE_REFUSED || refused_early)
@@ -210,7 +216,8 @@ static enum exit_status supervise(struct supervisor *supervisor, const struct mp
     }
 }
 
-/* The launcher's own lock covers the gaps between jobs, and is held until it exits. */
+/* Checks that no server has the state directory, and takes the launcher's own lock. That lock covers the gaps
+ * between jobs, and is held until the launcher exits. */
 static bool lock_directory(const char *directory, struct error *err)
 {
     int server_lock = store_lock(directory, STORE_SERVER_LOCK, err);
@@ -219,7 +226,8 @@ static bool lock_directory(const char *directory, struct error *err)
     return server_lock >= 0 && store_lock(directory, STORE_LAUNCH_LOCK, err) >= 0;
 }
 
-/* In a Slurm job, each task that was asked for is a worker. The head reserves nothing. */
+/* In a Slurm job without -n or --hosts, each task is a worker. The head is an extra rank, because it reserves
+ * nothing. */
 static bool size_first_job(struct options *options, struct job_spec *spec, struct error *err)
 {
     const char *tasks = getenv("SLURM_NTASKS");
@@ -259,7 +267,7 @@ enum exit_status subcommand_launch(char **args)
     struct mpirun mpirun;
     if (!lock_directory(options.state_directory, &err) || !mpirun_prepare(&mpirun, &options, &forwarded, &err))
         return exit_status_report(&err);
-    job_layout_load(&supervisor.layout, options.state_directory); /* one that a killed launcher left is stale */
+    job_layout_load(&supervisor.layout, options.state_directory); /* discard a layout that a killed launcher left */
     job_layout_free(&supervisor.layout);
     return supervise(&supervisor, &mpirun);
 }

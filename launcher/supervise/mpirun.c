@@ -15,9 +15,9 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define MAX_OWN_ARGS 32 /* the most that we add to the command line */
-#define KILL_TIMEOUT 30.0
-#define ANSWER_TIMEOUT 15.0
+#define MAX_OWN_ARGS 32     /* the most arguments that tinkerd adds to mpirun's command line */
+#define KILL_TIMEOUT 30.0   /* seconds for killed processes to exit */
+#define ANSWER_TIMEOUT 15.0 /* seconds for mpirun to print its version or to reach the hosts */
 
 static pid_t spawn(const char *const *args, const struct temp_dirs *dirs, struct error *err)
 {
@@ -59,7 +59,7 @@ bool mpirun_prepare(struct mpirun *mpirun, const struct options *options, const 
     *mpirun = (struct mpirun){.options = options, .forwarded = forwarded};
     if (!realpath("/proc/self/exe", mpirun->self) || prctl(PR_SET_CHILD_SUBREAPER, 1) != 0)
         return fail_errno(err, "cannot supervise processes here");
-    /* Whoever runs this as root has decided to. */
+    /* Open MPI refuses to run as root by default, but a user who starts tinkerd as root has chosen to. */
     setenv("OMPI_ALLOW_RUN_AS_ROOT", "1", 0);
     setenv("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1", 0);
     return read_version(mpirun, err);
@@ -80,11 +80,12 @@ static bool any_arg_contains(char *const *args, const char *part)
     return *args != NULL;
 }
 
-/* mpirun refuses a setting that is given twice, so each of ours gives way to the user's. */
+/* Appends tinkerd's default mpirun settings. mpirun refuses a setting that is given twice, so each is left out if
+ * the user gave it. */
 static const char **add_own_args(const struct mpirun *mpirun, const char **next)
 {
     char *const *given = mpirun->forwarded->mpirun_args;
-    if (!any_arg_contains(given, "bind-to")) { /* the workers place themselves */
+    if (!any_arg_contains(given, "bind-to")) { /* the workers bind themselves */
         *next++ = "--bind-to";
         *next++ = "none";
     }
@@ -92,7 +93,7 @@ static const char **add_own_args(const struct mpirun *mpirun, const char **next)
         !any_arg_contains(given, "OVERSUBSCRIBE")) /* the head needs no core */
         *next++ = "--oversubscribe";
 
-    /* Otherwise the daemons on the far side of a cut link linger for eight minutes. */
+    /* Without these settings, the daemons on the far side of a broken network link linger for eight minutes. */
     static const char *const keepalive[][2] = {
         {"oob_tcp_keepalive_time", "30"}, {"oob_tcp_keepalive_intvl", "10"}, {"oob_tcp_keepalive_probes", "6"}};
     for (size_t i = 0; i < COUNT_OF(keepalive); i++) {
@@ -114,11 +115,11 @@ static bool is_host_flag(const char *arg)
     return false;
 }
 
-/* mpirun and its arguments, with room for `more` words after them. */
+/* Builds mpirun's command line up to the program to run, with room for `more` further arguments, and points `next`
+ * at the first of those. The hosts of `spec`, if it has any, replace those in the user's arguments. */
 static const char **begin_command(const struct mpirun *mpirun, const struct job_spec *spec, size_t more,
                                   struct arena *arena, const char ***next, struct error *err)
 {
-
     struct buffer hosts = {0};
     const char **args = arena_new(arena, MAX_OWN_ARGS + count_args(mpirun->forwarded->mpirun_args) + more, sizeof *args,
                                   err),
@@ -201,7 +202,7 @@ static bool is_our_child(pid_t process)
     return ours;
 }
 
-/* Killing a child makes its children ours, so this goes on until there are none. */
+/* The children of a killed child become children of this process, so the loop repeats until there are none. */
 void mpirun_kill_all(void)
 {
     for (double start = clock_now(); clock_now() - start < KILL_TIMEOUT; clock_sleep(0.01)) {

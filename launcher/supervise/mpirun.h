@@ -1,4 +1,4 @@
-/* Running mpirun, and being rid of everything that it started. */
+/* Starts mpirun, and kills every process that it leaves behind. */
 #pragma once
 
 #include "launcher/options/options.h"
@@ -10,26 +10,28 @@
 struct mpirun {
     const struct options *options;
     const struct forwarded_args *forwarded;
-    int major_version; /* of Open MPI */
-    char self[PATH_MAX];
+    int major_version;   /* of Open MPI */
+    char self[PATH_MAX]; /* the path of this program, which every rank runs */
 };
 
-/* Finds out which Open MPI this is, and makes this process the heir of any rank that loses its mpirun. */
+/* Finds the version of Open MPI, and makes this process a subreaper, so that it inherits any rank whose mpirun dies. */
 bool mpirun_prepare(struct mpirun *mpirun, const struct options *options, const struct forwarded_args *forwarded,
                     struct error *err);
 
-/* The shape of one job. */
+/* The ranks, hosts and group sizes with which one job is started. */
 struct job_spec {
     int ranks;
-    struct hostlist hosts; /* with their ranks; if it is empty, mpirun's own arguments decide */
-    char sizes[sizeof(((struct options *)NULL)->sizes)];
+    struct hostlist hosts; /* with rank counts; if empty, the user's mpirun arguments choose the hosts */
+    char sizes[sizeof(((struct options *)NULL)->sizes)]; /* the value of --sizes */
 };
 
-/* In a session of its own, so that Ctrl-C reaches only the launcher. Returns -1 on failure. */
+/* Starts mpirun in a new session, so that Ctrl-C reaches only the launcher. Returns its process id, or -1 on
+ * failure. */
 pid_t mpirun_start(const struct mpirun *mpirun, const struct job_spec *spec, const struct temp_dirs *dirs,
                    struct error *err);
 
-/* Whether a program can be started on each of the hosts. */
+/* Returns whether mpirun can start a program on every one of the hosts. It ends with mpirun_kill_all, so no job may
+ * be running. */
 bool mpirun_can_reach(const struct mpirun *mpirun, const struct listed_host *hosts, int count);
 
 /* Kills and reaps every descendant of this process. */

@@ -1,11 +1,13 @@
-/* Private directories for what Open MPI leaves behind when a job is killed: its shared-memory segments and its session
- * directory. `tinkerd launch` removes them whole after each job. On other hosts, Open MPI's own daemon tidies up. */
+/* Private directories for the files that Open MPI leaves behind when a job is killed: its shared-memory segments and
+ * its session directory. `tinkerd launch` removes the directories after each job. On other hosts, Open MPI's own
+ * daemon cleans up. */
 #pragma once
 
 #include "base/error.h"
 
 #include <limits.h>
 
+/* The environment variable through which the launcher tells the ranks its shared-memory directory. */
 #define SHARED_MEMORY_VARIABLE "TINKERD_SHARED_MEMORY"
 
 struct temp_dirs {
@@ -16,5 +18,6 @@ struct temp_dirs {
 bool temp_dirs_create(struct temp_dirs *dirs, struct error *err);
 void temp_dirs_remove(const struct temp_dirs *dirs);
 
-/* For a rank, before it joins the job: has Open MPI use the launcher's directory, if this host has it. */
+/* Makes Open MPI use the launcher's shared-memory directory, if that exists on this host. A rank calls this function
+ * before it initializes MPI. */
 void temp_dirs_use_in_rank(void);

@@ -1,4 +1,4 @@
-/* Properties of the two resource managers, over made-up hosts and requests. */
+/* Property tests of the two resource managers, the budget and the host allocator, on random hosts and requests. */
 #include "engine/resources/budget.h"
 #include "launcher/placement/host_allocator.h"
 #include "tests/unit/unit.h"
@@ -18,7 +18,7 @@ static void make_host(struct host *host)
     for (int node = 0; node < sockets * nodes; node++) {
         int16_t socket = (int16_t)(node / nodes);
         for (int i = 0; i < cores * threads; i++)
-            if (host->processor_count == 0 || unit_between(0, 9) > 0) /* the job is not given them all */
+            if (host->processor_count == 0 || unit_between(0, 9) > 0) /* the job may not use every processor */
                 host->processors[host->processor_count++] =
                     (struct processor){{{socket, (int16_t)node, 0, (int16_t)(node * cores + i / threads)}},
                                        (int16_t)(3 * (node * cores * threads + i))};
@@ -55,7 +55,7 @@ static void make_request(struct test_claim *entry)
     }
 }
 
-/* Requests, acquires, cancels or frees a claim at random. */
+/* Takes the entry's next step: makes a random request, cancels a waiting claim, or acquires and frees a ready one. */
 static void random_step(struct manager *manager, struct test_claim *entry)
 {
     if (!entry->claim) {
@@ -74,7 +74,7 @@ static void random_step(struct manager *manager, struct test_claim *entry)
     }
 }
 
-/* Adds the portion to a tally of its host's units, and returns its size. */
+/* Adds a share to the usage of its host's units, checks that no unit is overcommitted, and returns the share's size. */
 static int64_t add_to_usage(const struct unit_share *share, int64_t *used, const struct hardware_units *initial)
 {
     int64_t size = 0;
@@ -87,6 +87,7 @@ static int64_t add_to_usage(const struct unit_share *share, int64_t *used, const
     return size;
 }
 
+/* Checks every ready claim against its request and the hosts' capacity, and returns how many claims are ready. */
 static int check_grants(const struct host_allocator *allocator, const struct test_claim *claims)
 {
     int64_t cpus[MAX_HOSTS][128] = {0}, gpus[MAX_HOSTS][MAX_GPUS] = {0};

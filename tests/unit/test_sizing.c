@@ -1,9 +1,10 @@
+/* Tests of whether a model fits in memory, and of how it is split into shards. */
 #include "launcher/placement/sizing.h"
 #include "tests/unit/unit.h"
 
 #include <string.h>
 
-/* Llama 3.1 70B: 131 GiB in bf16. */
+/* This is the shape of Llama 3.1 70B, which takes 131 GiB in bf16. */
 static struct model_config large = {.layers = 80,
                                     .hidden_size = 8192,
                                     .mlp_size = 28672,
