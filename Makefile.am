@@ -11,16 +11,16 @@ tinkerd_SOURCES = launcher/main.c
 # Everything but main, so that the unit tests can link it too.
 noinst_LIBRARIES = libtinkerd.a libportable.a
 libtinkerd_a_SOURCES = \
-	api/exchange.c api/exchange.h api/http.c api/http.h api/intake.c api/intake.h api/links.c api/links.h \
-	api/listener.c api/listener.h \
-	api/codec/activity.c api/codec/activity.h api/codec/fields.c api/codec/fields.h api/codec/listed.c \
-	api/codec/listed.h api/codec/metrics.c api/codec/metrics.h api/codec/results.c api/codec/results.h \
-	api/codec/results_json.c api/codec/sampling.c api/codec/sampling.h api/codec/training.c api/codec/training.h \
+	api/http.c api/http.h api/http_request.c api/http_request.h api/listener.c api/listener.h api/receive.c \
+	api/receive.h api/signed_url.c api/signed_url.h \
+	api/codec/catalog_json.c api/codec/catalog_json.h api/codec/fields.c api/codec/fields.h api/codec/metrics.c \
+	api/codec/metrics.h api/codec/results.c api/codec/results.h api/codec/results_json.c api/codec/sampling.c \
+	api/codec/sampling.h api/codec/status_json.c api/codec/status_json.h api/codec/training.c api/codec/training.h \
 	api/codec/training_json.c \
 	api/page/files.h \
-	api/routes/admin.c api/routes/checkpoints.c api/routes/files.c api/routes/futures.c api/routes/listings.c \
-	api/routes/routes.c api/routes/routes.h api/routes/sampling.c api/routes/service.c api/routes/sessions.c \
-	api/routes/training.c api/routes/watching.c \
+	api/routes/admin.c api/routes/checkpoints.c api/routes/downloads.c api/routes/futures.c api/routes/listings.c \
+	api/routes/routes.c api/routes/routes.h api/routes/sampling.c api/routes/server.c api/routes/sessions.c \
+	api/routes/status.c api/routes/training.c api/routes/uploads.c \
 	base/age.c base/age.h base/buffer.c base/buffer.h base/clock.c base/clock.h base/codec.c base/codec.h \
 	base/error.c base/error.h base/file.c base/file.h base/json.c base/json.h base/log.c base/log.h base/memory.c \
 	base/memory.h base/thread_pool.c base/thread_pool.h base/process.c base/process.h base/random.h base/secret.c base/secret.h \

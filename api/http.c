@@ -1,6 +1,6 @@
 #include "api/http.h"
 
-#include "api/intake.h"
+#include "api/receive.h"
 #include "base/log.h"
 #include "base/thread.h"
 
@@ -10,12 +10,12 @@
 
 #define CONNECTION_THREADS 2U
 #define IDLE_SECONDS 300U
-#define SMALL_BODY (64 * KIB)
-#define BODIES_IN_MEMORY (128 * MIB) /* of larger ones; further senders wait */
+#define MAX_UNCOUNTED_BODY_SIZE (64 * KIB)
+#define BODY_MEMORY_BUDGET (128 * MIB) /* of larger ones; further senders wait */
 
-/* An exchange, and what carries it. */
-struct transaction {
-    struct waiter waiter; /* first, so that a waiter is its transaction */
+/* A request, and the connection that carries it. */
+struct request_context {
+    struct waiter waiter; /* first, so that a waiter is its context */
     struct http *http;
     struct MHD_Connection *connection;
     const struct route *route;
@@ -23,18 +23,18 @@ struct transaction {
     size_t reserved;
     json_t *json;
     size_t downloaded; /* of the response, which then holds the latest part of the download */
-    STAILQ_ENTRY(transaction) link;
-    struct exchange exchange;
+    STAILQ_ENTRY(request_context) link;
+    struct http_request request;
 };
-STAILQ_HEAD(transactions, transaction);
+STAILQ_HEAD(request_queue, request_context);
 
 /* A thread that may wait for the disk. Submissions have one to themselves, which also keeps them in order. */
-struct lane {
+struct io_thread {
     struct http *http;
-    struct transactions queue;
+    struct request_queue queue;
     struct thread thread;
 };
-enum { LANE_DISK, LANE_SLOW, LANES };
+enum { IO_SUBMIT, IO_SLOW, IO_THREADS };
 
 struct http {
     struct service service;
@@ -43,161 +43,161 @@ struct http {
 
     pthread_mutex_t lock;
     pthread_cond_t changed;
-    struct lane lanes[LANES];
-    struct transactions held; /* until there is room for their bodies */
+    struct io_thread io_threads[IO_THREADS];
+    struct request_queue memory_queue; /* until there is room for their bodies */
     size_t reserved;
     int suspended;
-    bool closing;
+    bool stopping;
 };
 
-static void run_handler(struct transaction *transaction)
+static void run_handler(struct request_context *context)
 {
-    struct exchange *exchange = &transaction->exchange;
+    struct http_request *request = &context->request;
     struct error err;
-    bool ok = transaction->is_complete ||
-              intake_finish(exchange, transaction->connection, transaction->route, &transaction->json, &err);
-    transaction->is_complete = true;
-    exchange->json = transaction->json;
-    engine_enter(exchange->engine);
-    if (!ok || !transaction->route->handle(exchange, &err))
-        exchange_respond_error(exchange, &err);
-    engine_leave(exchange->engine);
+    bool ok =
+        context->is_complete || receive_body_end(request, context->connection, context->route, &context->json, &err);
+    context->is_complete = true;
+    request->json = context->json;
+    engine_enter(request->engine);
+    if (!ok || !context->route->handle(request, &err))
+        http_respond_error(request, &err);
+    engine_leave(request->engine);
 }
 
 /* With the lock held. Fails once the server is closing, because libmicrohttpd cannot stop with a connection suspended.
  */
-static bool suspend(struct transaction *transaction, struct transactions *queue)
+static bool suspend(struct request_context *context, struct request_queue *queue)
 {
-    struct http *http = transaction->http;
-    if (http->closing)
+    struct http *http = context->http;
+    if (http->stopping)
         return false;
-    MHD_suspend_connection(transaction->connection);
+    MHD_suspend_connection(context->connection);
     http->suspended++;
     if (queue)
-        STAILQ_INSERT_TAIL(queue, transaction, link);
+        STAILQ_INSERT_TAIL(queue, context, link);
     return true;
 }
 
 static void resume(struct waiter *waiter)
 {
-    struct transaction *transaction = (struct transaction *)waiter;
-    struct http *http = transaction->http;
-    MHD_resume_connection(transaction->connection);
+    struct request_context *context = (struct request_context *)waiter;
+    struct http *http = context->http;
+    MHD_resume_connection(context->connection);
     pthread_mutex_lock(&http->lock);
-    if (--http->suspended == 0 && http->closing)
+    if (--http->suspended == 0 && http->stopping)
         pthread_cond_broadcast(&http->changed);
     pthread_mutex_unlock(&http->lock);
 }
 
 /* It ends only when no connection is suspended any more, for whatever reason. */
-static void *serve_lane(void *argument)
+static void *run_io_thread(void *argument)
 {
-    struct lane *lane = argument;
-    struct http *http = lane->http;
+    struct io_thread *io = argument;
+    struct http *http = io->http;
     pthread_mutex_lock(&http->lock);
-    while (!http->closing || http->suspended > 0) {
-        struct transaction *transaction = STAILQ_FIRST(&lane->queue);
-        if (!transaction) {
+    while (!http->stopping || http->suspended > 0) {
+        struct request_context *context = STAILQ_FIRST(&io->queue);
+        if (!context) {
             pthread_cond_wait(&http->changed, &http->lock);
             continue;
         }
-        STAILQ_REMOVE_HEAD(&lane->queue, link);
+        STAILQ_REMOVE_HEAD(&io->queue, link);
         pthread_mutex_unlock(&http->lock);
-        transaction->exchange.has_disk = true;
-        run_handler(transaction);
-        resume(&transaction->waiter);
+        context->request.has_disk = true;
+        run_handler(context);
+        resume(&context->waiter);
         pthread_mutex_lock(&http->lock);
     }
     pthread_mutex_unlock(&http->lock);
     return NULL;
 }
 
-static ssize_t read_download(void *context, uint64_t position, char *out, size_t room)
+static ssize_t read_download(void *closure, uint64_t position, char *out, size_t room)
 {
     (void)position;
-    struct transaction *transaction = context;
-    struct buffer *part = &transaction->exchange.response;
-    struct stream *download = transaction->exchange.download;
-    while (transaction->downloaded == part->size) {
+    struct request_context *context = closure;
+    struct buffer *part = &context->request.response;
+    struct stream *download = context->request.download;
+    while (context->downloaded == part->size) {
         struct error err;
-        transaction->downloaded = part->size = 0;
+        context->downloaded = part->size = 0;
         if (!download->more(download, part, &err)) {
             log_error("a download was cut short: %s", err.message);
             return MHD_CONTENT_READER_END_WITH_ERROR;
         }
     }
-    size_t size = MIN(room, part->size - transaction->downloaded);
-    memcpy(out, part->data + transaction->downloaded, size);
-    transaction->downloaded += size;
+    size_t size = MIN(room, part->size - context->downloaded);
+    memcpy(out, part->data + context->downloaded, size);
+    context->downloaded += size;
     return (ssize_t)size;
 }
 
-static enum MHD_Result send_response(struct transaction *transaction)
+static enum MHD_Result send_response(struct request_context *context)
 {
-    const struct exchange *exchange = &transaction->exchange;
+    const struct http_request *request = &context->request;
     struct MHD_Response *response =
-        exchange->download
-            ? MHD_create_response_from_callback(exchange->download->size, 256 * KIB, read_download, transaction, NULL)
-            : MHD_create_response_from_buffer(exchange->response.size, exchange->response.data, MHD_RESPMEM_PERSISTENT);
+        request->download
+            ? MHD_create_response_from_callback(request->download->size, 256 * KIB, read_download, context, NULL)
+            : MHD_create_response_from_buffer(request->response.size, request->response.data, MHD_RESPMEM_PERSISTENT);
     if (!response)
         return MHD_NO;
-    MHD_add_response_header(response, MHD_HTTP_HEADER_CONTENT_TYPE, exchange->content_type);
-    if (exchange->location)
-        MHD_add_response_header(response, MHD_HTTP_HEADER_LOCATION, exchange->location);
-    if (exchange->status >= 500)
+    MHD_add_response_header(response, MHD_HTTP_HEADER_CONTENT_TYPE, request->content_type);
+    if (request->location)
+        MHD_add_response_header(response, MHD_HTTP_HEADER_LOCATION, request->location);
+    if (request->status >= 500)
         MHD_add_response_header(response, "x-should-retry", "false"); /* so that the user sees the cause soon */
-    enum MHD_Result result = MHD_queue_response(transaction->connection, exchange->status, response);
+    enum MHD_Result result = MHD_queue_response(context->connection, request->status, response);
     MHD_destroy_response(response);
     return result;
 }
 
-static enum MHD_Result advance(struct transaction *transaction)
+static enum MHD_Result advance(struct request_context *context)
 {
-    struct exchange *exchange = &transaction->exchange;
-    struct http *http = transaction->http;
-    if (!exchange->status && !exchange->wants_disk)
-        run_handler(transaction);
-    if (exchange->status)
-        return send_response(transaction);
-    bool for_disk = exchange->wants_disk;
+    struct http_request *request = &context->request;
+    struct http *http = context->http;
+    if (!request->status && !request->wants_disk)
+        run_handler(context);
+    if (request->status)
+        return send_response(context);
+    bool for_disk = request->wants_disk;
     pthread_mutex_lock(&http->lock);
     bool open =
-        suspend(transaction,
-                for_disk ? &http->lanes[transaction->route->flags & ROUTE_SLOW ? LANE_SLOW : LANE_DISK].queue : NULL);
+        suspend(context,
+                for_disk ? &http->io_threads[context->route->flags & ROUTE_IO_SLOW ? IO_SLOW : IO_SUBMIT].queue : NULL);
     if (for_disk)
         pthread_cond_broadcast(&http->changed);
     pthread_mutex_unlock(&http->lock);
     if (open && !for_disk) {
-        exchange->has_waited = true;
-        futures_await(engine_futures(exchange->engine), exchange->awaited, exchange->patience, &transaction->waiter);
+        request->has_waited = true;
+        futures_await(engine_futures(request->engine), request->awaited, request->await_seconds, &context->waiter);
     }
     return open ? MHD_YES : MHD_NO;
 }
 
 /* A large body is read no further than its first part until there is room for it. */
-static bool reserve_room(struct transaction *transaction)
+static bool reserve_body_memory(struct request_context *context)
 {
-    struct http *http = transaction->http;
-    size_t size = intake_expected_size(&transaction->exchange, transaction->connection);
-    transaction->has_begun = true;
-    if (size <= SMALL_BODY)
+    struct http *http = context->http;
+    size_t size = receive_body_memory(&context->request, context->connection);
+    context->has_begun = true;
+    if (size <= MAX_UNCOUNTED_BODY_SIZE)
         return true;
     pthread_mutex_lock(&http->lock);
-    bool fits = STAILQ_EMPTY(&http->held) && http->reserved + size <= BODIES_IN_MEMORY,
-         open = fits || suspend(transaction, &http->held);
-    transaction->reserved = open ? size : 0;
+    bool fits = STAILQ_EMPTY(&http->memory_queue) && http->reserved + size <= BODY_MEMORY_BUDGET,
+         open = fits || suspend(context, &http->memory_queue);
+    context->reserved = open ? size : 0;
     http->reserved += fits ? size : 0;
     pthread_mutex_unlock(&http->lock);
     return open;
 }
 
-static void release_room(struct http *http, size_t size)
+static void release_body_memory(struct http *http, size_t size)
 {
     pthread_mutex_lock(&http->lock);
     http->reserved -= size;
-    for (struct transaction *next; (next = STAILQ_FIRST(&http->held)) &&
-                                   (http->closing || http->reserved + next->reserved <= BODIES_IN_MEMORY);) {
-        STAILQ_REMOVE_HEAD(&http->held, link);
+    for (struct request_context *next; (next = STAILQ_FIRST(&http->memory_queue)) &&
+                                       (http->stopping || http->reserved + next->reserved <= BODY_MEMORY_BUDGET);) {
+        STAILQ_REMOVE_HEAD(&http->memory_queue, link);
         http->reserved += next->reserved;
         pthread_mutex_unlock(&http->lock);
         resume(&next->waiter);
@@ -206,49 +206,49 @@ static void release_room(struct http *http, size_t size)
     pthread_mutex_unlock(&http->lock);
 }
 
-static enum MHD_Result on_request(void *context, struct MHD_Connection *connection, const char *url, const char *method,
+static enum MHD_Result on_request(void *closure, struct MHD_Connection *connection, const char *url, const char *method,
                                   const char *version, const char *data, size_t *size, void **state)
 {
     (void)version;
-    struct http *http = context;
-    struct transaction *transaction = *state;
-    if (!transaction) {
+    struct http *http = closure;
+    struct request_context *context = *state;
+    if (!context) {
         struct error ignored;
-        *state = transaction = memory_new(1, sizeof *transaction, &ignored);
-        if (!transaction)
+        *state = context = memory_new(1, sizeof *context, &ignored);
+        if (!context)
             return MHD_NO;
-        *transaction = (struct transaction){.waiter.wake = resume,
+        *context = (struct request_context){.waiter.wake = resume,
                                             .http = http,
                                             .connection = connection,
-                                            .exchange = {&http->service, http->service.engine}};
-        transaction->route = intake_admit(&transaction->exchange, connection, method, url, http->tls);
+                                            .request = {&http->service, http->service.engine}};
+        context->route = receive_headers(&context->request, connection, method, url, http->tls);
         return MHD_YES;
     }
     if (*size == 0)
-        return advance(transaction);
-    intake_add(&transaction->exchange, data, *size);
+        return advance(context);
+    receive_body_part(&context->request, data, *size);
     *size = 0;
-    return transaction->has_begun || reserve_room(transaction) ? MHD_YES : MHD_NO;
+    return context->has_begun || reserve_body_memory(context) ? MHD_YES : MHD_NO;
 }
 
-static void on_completed(void *context, struct MHD_Connection *connection, void **state,
+static void on_completed(void *closure, struct MHD_Connection *connection, void **state,
                          enum MHD_RequestTerminationCode why)
 {
-    (void)context, (void)connection, (void)why;
-    struct transaction *transaction = *state;
-    if (!transaction)
+    (void)closure, (void)connection, (void)why;
+    struct request_context *context = *state;
+    if (!context)
         return;
-    struct exchange *exchange = &transaction->exchange;
-    if (exchange->upload)
-        atomic_file_discard(exchange->upload);
-    stream_destroy(exchange->download);
-    json_decref(transaction->json);
-    buffer_free(&exchange->body);
-    buffer_free(&exchange->response);
-    arena_free(&exchange->arena);
-    if (transaction->reserved > 0)
-        release_room(transaction->http, transaction->reserved);
-    free(transaction);
+    struct http_request *request = &context->request;
+    if (request->upload)
+        atomic_file_discard(request->upload);
+    stream_destroy(request->download);
+    json_decref(context->json);
+    buffer_free(&request->body);
+    buffer_free(&request->response);
+    arena_free(&request->arena);
+    if (context->reserved > 0)
+        release_body_memory(context->http, context->reserved);
+    free(context);
     *state = NULL;
 }
 
@@ -276,11 +276,11 @@ struct http *http_start(struct listener *listener, const struct service *service
                           .tls = listener->certificate.data,
                           .lock = PTHREAD_MUTEX_INITIALIZER,
                           .changed = PTHREAD_COND_INITIALIZER,
-                          .held = STAILQ_HEAD_INITIALIZER(http->held)};
+                          .memory_queue = STAILQ_HEAD_INITIALIZER(http->memory_queue)};
     bool ok = true;
-    for (struct lane *lane = http->lanes; ok && lane < http->lanes + LANES; lane++) {
-        *lane = (struct lane){http, STAILQ_HEAD_INITIALIZER(lane->queue)};
-        ok = thread_start(&lane->thread, "disk", serve_lane, lane, err);
+    for (struct io_thread *io = http->io_threads; ok && io < http->io_threads + IO_THREADS; io++) {
+        *io = (struct io_thread){http, STAILQ_HEAD_INITIALIZER(io->queue)};
+        ok = thread_start(&io->thread, "disk", run_io_thread, io, err);
     }
     if (ok && start_daemon(http, listener, err))
         return http;
@@ -293,13 +293,13 @@ void http_stop(struct http *http)
     if (!http)
         return;
     pthread_mutex_lock(&http->lock);
-    http->closing = true;
+    http->stopping = true;
     pthread_cond_broadcast(&http->changed);
     pthread_mutex_unlock(&http->lock);
-    release_room(http, 0);
+    release_body_memory(http, 0);
     futures_release_waiters(engine_futures(http->service.engine));
-    for (int i = 0; i < LANES; i++)
-        thread_join(&http->lanes[i].thread);
+    for (int i = 0; i < IO_THREADS; i++)
+        thread_join(&http->io_threads[i].thread);
     if (http->daemon)
         MHD_stop_daemon(http->daemon);
     free(http);

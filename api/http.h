@@ -1,14 +1,15 @@
-/* The HTTP server. Its threads only parse and hand over: a connection that has to wait, for a future or for the disk,
- * is suspended, and so costs no thread. */
+/* The HTTP server. Its connection threads only parse requests and hand them to the engine. A connection that has to
+ * wait, for a future, the disk or memory, is suspended and holds no thread. */
 #pragma once
 
-#include "api/exchange.h"
+#include "api/http_request.h"
 #include "api/listener.h"
 
 struct http;
 
-/* Takes over the listener's socket. */
+/* Starts the server's threads. The server takes ownership of the listener's socket. */
 struct http *http_start(struct listener *listener, const struct service *service, struct error *err);
 
-/* Clients that are cut off try again by themselves. */
+/* Closes every connection, joins the threads and frees the server, which may be NULL. A client whose request is cut off
+ * retries by itself. */
 void http_stop(struct http *http);

@@ -11,17 +11,17 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
-static bool bind_to(struct listener *listener, const struct addrinfo *address)
+static bool bind_and_listen(struct listener *listener, const struct addrinfo *address)
 {
     listener->socket = socket(address->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
-    /* Connections of a killed server may linger on the port. */
+    /* SO_REUSEADDR lets a server restart while the connections of a killed one still linger on the port. */
     return listener->socket >= 0 &&
            setsockopt(listener->socket, SOL_SOCKET, SO_REUSEADDR, &(int){1}, sizeof(int)) == 0 &&
            bind(listener->socket, address->ai_addr, address->ai_addrlen) == 0 &&
            listen(listener->socket, SOMAXCONN) == 0;
 }
 
-static bool describe(struct listener *listener, const char *host)
+static bool set_port_and_url(struct listener *listener, const char *host)
 {
     struct sockaddr_storage bound;
     socklen_t size = sizeof bound;
@@ -30,7 +30,7 @@ static bool describe(struct listener *listener, const char *host)
         getnameinfo((struct sockaddr *)&bound, size, NULL, 0, port, sizeof port, NI_NUMERICSERV) != 0)
         return false;
     listener->port = (int)strtol(port, NULL, 10);
-    /* "Every address" is none that a client could use. */
+    /* A client cannot connect to a wildcard address, so the URL uses the machine's name. */
     if ((text_equal(host, "0.0.0.0") || text_equal(host, "::")) && gethostname(name, sizeof name - 1) == 0)
         host = name;
     bool bracketed = strchr(host, ':') != NULL;
@@ -48,7 +48,7 @@ bool listener_open(struct listener *listener, const char *host, int port, struct
         getaddrinfo(host, service, &(struct addrinfo){.ai_socktype = SOCK_STREAM, .ai_flags = AI_PASSIVE}, &addresses);
     if (code != 0)
         return fail(err, ERROR_USER, "--host %s: %s", host, gai_strerror(code));
-    bool ok = (bind_to(listener, addresses) && describe(listener, host)) ||
+    bool ok = (bind_and_listen(listener, addresses) && set_port_and_url(listener, host)) ||
               fail_errno(err, "cannot listen on port %d of %s (see --port and --host)", port, host);
     freeaddrinfo(addresses);
     if (!ok) {
@@ -82,8 +82,8 @@ bool listener_secure(struct listener *listener, const char *certificate, const c
     return false;
 }
 
-#define MOST_CONNECTIONS 100000
-#define SPARE_DESCRIPTORS 256
+#define MAX_CONNECTIONS 100000
+#define RESERVED_DESCRIPTORS 256 /* left for everything other than connections */
 
 unsigned listener_raise_connection_limit(void)
 {
@@ -91,5 +91,5 @@ unsigned listener_raise_connection_limit(void)
     if (getrlimit(RLIMIT_NOFILE, &limit) == 0 &&
         setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max}) == 0)
         limit.rlim_cur = limit.rlim_max;
-    return (unsigned)MIN(MAX(limit.rlim_cur, (rlim_t)2 * SPARE_DESCRIPTORS) - SPARE_DESCRIPTORS, MOST_CONNECTIONS);
+    return (unsigned)MIN(MAX(limit.rlim_cur, (rlim_t)2 * RESERVED_DESCRIPTORS) - RESERVED_DESCRIPTORS, MAX_CONNECTIONS);
 }

@@ -6,14 +6,15 @@
 #include <string.h>
 #include <time.h>
 
-#define SAFE_DIGITS 18 /* always fit in 63 bits */
+#define SAFE_DIGITS 18 /* an integer of up to this many digits always fits in int64_t */
 
-static bool is_word_character(char c)
+/* Returns whether `c` can be part of a number, of NaN or of Infinity. */
+static bool is_number_character(char c)
 {
     return c != '\0' && strchr("+-.0123456789eENaInfity", c) != NULL;
 }
 
-static bool is_odd_number(const char *word, size_t length)
+static bool is_unsupported_number(const char *word, size_t length)
 {
     size_t sign = word[0] == '-', digits = 0;
     while (sign + digits < length && word[sign + digits] >= '0' && word[sign + digits] <= '9')
@@ -21,8 +22,9 @@ static bool is_odd_number(const char *word, size_t length)
     return sign + digits == length ? digits > SAFE_DIGITS : word[sign] == 'N' || word[sign] == 'I';
 }
 
-/* Python writes integers of any size, NaN and Infinity, and jansson reads none of them. This puts them in quotes. */
-static bool quote_odd_numbers(const struct buffer *body, struct buffer *out, struct error *err)
+/* Copies the body with NaN, Infinity and very large integers in quotes. Python writes these, and jansson cannot read
+ * them. */
+static bool quote_unsupported_numbers(const struct buffer *body, struct buffer *out, struct error *err)
 {
     const char *text = (const char *)body->data;
     bool ok = true;
@@ -33,10 +35,10 @@ static bool quote_odd_numbers(const struct buffer *body, struct buffer *out, str
                 end += text[end] == '\\' ? 2 : 1;
             end = MIN(end + 1, body->size);
         }
-        bool is_word = is_word_character(text[start]);
-        while (is_word && end < body->size && is_word_character(text[end]))
+        bool is_number = is_number_character(text[start]);
+        while (is_number && end < body->size && is_number_character(text[end]))
             end++;
-        size_t quotes = is_word && is_odd_number(text + start, end - start);
+        size_t quotes = is_number && is_unsupported_number(text + start, end - start);
         ok = buffer_append(out, "\"", quotes, err) && buffer_append(out, text + start, end - start, err) &&
              buffer_append(out, "\"", quotes, err);
     }
@@ -50,7 +52,7 @@ json_t *fields_parse(const struct buffer *body, struct error *err)
         body->size > 0 ? json_loadb((const char *)body->data, body->size, 0, &problem) : json_loads("{}", 0, &problem);
     if (!json) {
         struct buffer quoted = {0};
-        if (quote_odd_numbers(body, &quoted, err) && quoted.size > body->size)
+        if (quote_unsupported_numbers(body, &quoted, err) && quoted.size > body->size)
             json = json_loadb((const char *)quoted.data, quoted.size, 0, &problem);
         buffer_free(&quoted);
     }
@@ -74,7 +76,7 @@ bool field_text(const json_t *object, const char *key, const char **out, struct 
     return !value || json_is_string(value) || fail(err, ERROR_USER, "%s must be a string", key);
 }
 
-bool field_flag(const json_t *object, const char *key, bool *out, struct error *err)
+bool field_bool(const json_t *object, const char *key, bool *out, struct error *err)
 {
     const json_t *value = json_member(object, key);
     if (json_is_boolean(value))
@@ -90,21 +92,21 @@ bool field_number(const json_t *object, const char *key, double *out, struct err
     return !value || json_is_number(value) || fail(err, ERROR_USER, "%s must be a finite number", key);
 }
 
-bool field_integer(const json_t *object, const char *key, int64_t least, int64_t most, int64_t *out, struct error *err)
+bool field_int64(const json_t *object, const char *key, int64_t min, int64_t max, int64_t *out, struct error *err)
 {
     const json_t *value = json_member(object, key);
     if (!value)
         return true;
-    if (!json_is_integer(value) || json_integer_value(value) < least || json_integer_value(value) > most)
-        return fail(err, ERROR_USER, "%s must be a whole number from %" PRId64 " to %" PRId64, key, least, most);
+    if (!json_is_integer(value) || json_integer_value(value) < min || json_integer_value(value) > max)
+        return fail(err, ERROR_USER, "%s must be a whole number from %" PRId64 " to %" PRId64, key, min, max);
     *out = json_integer_value(value);
     return true;
 }
 
-bool field_int(const json_t *object, const char *key, int least, int most, int *out, struct error *err)
+bool field_int(const json_t *object, const char *key, int min, int max, int *out, struct error *err)
 {
     int64_t value = *out;
-    bool ok = field_integer(object, key, least, most, &value, err);
+    bool ok = field_int64(object, key, min, max, &value, err);
     *out = (int)value;
     return ok;
 }
@@ -117,7 +119,7 @@ bool field_object(const json_t *object, const char *key, json_t **out, struct er
     return !value || json_is_object(value) || fail(err, ERROR_USER, "%s must be an object", key);
 }
 
-bool field_bits(const json_t *object, const char *key, uint64_t *out, struct error *err)
+bool field_uint64_wrapping(const json_t *object, const char *key, uint64_t *out, struct error *err)
 {
     const json_t *value = json_member(object, key);
     if (json_is_integer(value))
@@ -153,7 +155,7 @@ bool field_dump_object(const json_t *object, const char *key, struct arena *aren
     return field_object(object, key, &unused, err) && field_dump(object, key, arena, out, err);
 }
 
-bool field_refuse(const json_t *object, const char *key, struct error *err)
+bool field_unsupported(const json_t *object, const char *key, struct error *err)
 {
     const json_t *value = json_member(object, key);
     return !value || json_is_false(value) || (json_is_number(value) && json_number_value(value) == 0) ||

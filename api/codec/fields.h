@@ -1,4 +1,6 @@
-/* Reading JSON request bodies. Null counts as absent, and an absent field leaves `out` as it was. */
+/* Typed access to the fields of a JSON request body. A field that is null counts as absent. An absent field is not an
+ * error and leaves `out` unchanged, so the caller sets the default first. A field of the wrong type, or out of range,
+ * fails with an ERROR_USER that names its key. */
 #pragma once
 
 #include "base/buffer.h"
@@ -7,25 +9,29 @@
 #include <jansson.h>
 #include <stdint.h>
 
-/* An object, for json_decref. An empty body is an empty object. */
+/* Parses a body, which must be a JSON object or empty, and returns an object for the caller to json_decref. NaN,
+ * Infinity and integers too large for jansson become strings. */
 json_t *fields_parse(const struct buffer *body, struct error *err);
 
+/* Fails if the field is absent. */
 bool field_require(const json_t *object, const char *key, struct error *err);
 
+/* A string or object in `out` is borrowed from `object`. */
 bool field_text(const json_t *object, const char *key, const char **out, struct error *err);
-bool field_flag(const json_t *object, const char *key, bool *out, struct error *err);
+bool field_bool(const json_t *object, const char *key, bool *out, struct error *err);
 bool field_number(const json_t *object, const char *key, double *out, struct error *err);
-bool field_integer(const json_t *object, const char *key, int64_t least, int64_t most, int64_t *out, struct error *err);
-bool field_int(const json_t *object, const char *key, int least, int most, int *out, struct error *err);
+bool field_int64(const json_t *object, const char *key, int64_t min, int64_t max, int64_t *out, struct error *err);
+bool field_int(const json_t *object, const char *key, int min, int max, int *out, struct error *err);
 bool field_object(const json_t *object, const char *key, json_t **out, struct error *err);
 
-/* An integer of any size and sign, modulo 2^64: a seed or a counter. */
-bool field_bits(const json_t *object, const char *key, uint64_t *out, struct error *err);
+/* Reads an integer of any size and sign modulo 2^64, as suits a seed or a counter. */
+bool field_uint64_wrapping(const json_t *object, const char *key, uint64_t *out, struct error *err);
 
-/* Whatever the field holds, as JSON text in the arena. */
+/* Writes the field's value, of any type, as JSON text in the arena. */
 bool field_dump(const json_t *object, const char *key, struct arena *arena, const char **out, struct error *err);
 
+/* Like field_dump, but the value must be an object. */
 bool field_dump_object(const json_t *object, const char *key, struct arena *arena, const char **out, struct error *err);
 
-/* Fails, by name, if the field asks for anything: if it is there, and neither false nor zero. */
-bool field_refuse(const json_t *object, const char *key, struct error *err);
+/* Checks an option that this server lacks: fails unless the field is absent, false or zero. */
+bool field_unsupported(const json_t *object, const char *key, struct error *err);

@@ -5,23 +5,23 @@
 
 #include <string.h>
 
-/* A list of the status, and the labels that its items' fields become. */
-struct subject {
+/* A list in the status. A metric has one line for each item of its list, labelled with these fields of the item. */
+struct metric_source {
     const char *list;
     struct label {
         const char *name, *field;
     } labels[5];
 };
 
-static const struct subject tenants = {"tenants", {{"tenant", "name"}}};
-static const struct subject runs = {"runs", {{"run", "id"}, {"tenant", "tenant"}, {"model", "base_model"}}};
-static const struct subject replicas = {
+static const struct metric_source tenants = {"tenants", {{"tenant", "name"}}};
+static const struct metric_source runs = {"runs", {{"run", "id"}, {"tenant", "tenant"}, {"model", "base_model"}}};
+static const struct metric_source replicas = {
     "replicas", {{"replica", "index"}, {"group", "group"}, {"model", "model"}, {"state", "state"}}};
 
 static const struct metric {
     const char *name;
-    const struct subject *subject;
-    const char *field; /* NULL for a 1 */
+    const struct metric_source *source;
+    const char *field; /* the item's field that holds the value; NULL if the value is always 1 */
     const char *help;
 } metrics[] = {
     {"replica_state", &replicas, NULL, "1 for the state that the replica is in."},
@@ -38,32 +38,34 @@ static const struct metric {
     {"run_tokens_per_second", &runs, "tokens_per_second", "The speed of the last step."},
 };
 
-static bool put(struct buffer *out, const char *text, struct error *err)
+static bool append(struct buffer *out, const char *text, struct error *err)
 {
     return buffer_append(out, text, strlen(text), err);
 }
 
-static bool put_value(struct buffer *out, const json_t *value, struct error *err)
+/* Appends a number, or a string with the escapes that a label needs. */
+static bool append_value(struct buffer *out, const json_t *value, struct error *err)
 {
     char number[32];
     text_format(number, sizeof number, json_is_integer(value) ? "%.0f" : "%.9g", json_number_value(value));
     for (const char *at = json_is_string(value) ? json_string_value(value) : number; *at; at++)
-        if ((strchr("\"\\\n", *at) && !put(out, "\\", err)) || !buffer_append(out, *at == '\n' ? "n" : at, 1, err))
+        if ((strchr("\"\\\n", *at) && !append(out, "\\", err)) || !buffer_append(out, *at == '\n' ? "n" : at, 1, err))
             return false;
     return true;
 }
 
-static bool put_sample(struct buffer *out, const struct metric *metric, const json_t *item, struct error *err)
+static bool append_line(struct buffer *out, const struct metric *metric, const json_t *item, struct error *err)
 {
     const json_t *value = metric->field ? json_object_get(item, metric->field) : NULL;
     if (json_is_null(value))
         return true;
-    bool ok = put(out, "tinkerd_", err) && put(out, metric->name, err);
-    for (const struct label *label = metric->subject->labels; ok && label->name; label++)
-        ok = put(out, label == metric->subject->labels ? "{" : ",", err) && put(out, label->name, err) &&
-             put(out, "=\"", err) && put_value(out, json_object_get(item, label->field), err) && put(out, "\"", err);
-    return ok && put(out, "} ", err) && (value ? put_value(out, value, err) : put(out, "1", err)) &&
-           put(out, "\n", err);
+    bool ok = append(out, "tinkerd_", err) && append(out, metric->name, err);
+    for (const struct label *label = metric->source->labels; ok && label->name; label++)
+        ok = append(out, label == metric->source->labels ? "{" : ",", err) && append(out, label->name, err) &&
+             append(out, "=\"", err) && append_value(out, json_object_get(item, label->field), err) &&
+             append(out, "\"", err);
+    return ok && append(out, "} ", err) && (value ? append_value(out, value, err) : append(out, "1", err)) &&
+           append(out, "\n", err);
 }
 
 bool metrics_write(const json_t *status, struct buffer *out, struct error *err)
@@ -73,10 +75,10 @@ bool metrics_write(const json_t *status, struct buffer *out, struct error *err)
         char heading[256];
         text_format(heading, sizeof heading, "# HELP tinkerd_%s %s\n# TYPE tinkerd_%s %s\n", metric->name, metric->help,
                     metric->name, text_ends_with(metric->name, "_total") ? "counter" : "gauge");
-        ok = put(out, heading, err);
-        const json_t *items = json_object_get(status, metric->subject->list);
+        ok = append(out, heading, err);
+        const json_t *items = json_object_get(status, metric->source->list);
         for (size_t i = 0; ok && i < json_array_size(items); i++)
-            ok = put_sample(out, metric, json_array_get(items, i), err);
+            ok = append_line(out, metric, json_array_get(items, i), err);
     }
     return ok;
 }

@@ -2,10 +2,10 @@
 
 #include "api/codec/wire.pb-c.h"
 
-/* The messages are only read, though protobuf-c's fields are not constant. */
-static ProtobufCBinaryData bytes_of(const void *items, size_t count, size_t size)
+/* Wraps an array without copying it. Casting away const is safe, because packing only reads a message. */
+static ProtobufCBinaryData bytes_of(const void *elements, size_t count, size_t size)
 {
-    return (ProtobufCBinaryData){items ? count * size : 0, (uint8_t *)items};
+    return (ProtobufCBinaryData){elements ? count * size : 0, (uint8_t *)elements};
 }
 
 static bool pack(const ProtobufCMessage *message, struct buffer *out, struct error *err)
@@ -16,7 +16,7 @@ static bool pack(const ProtobufCMessage *message, struct buffer *out, struct err
     return bytes != NULL;
 }
 
-/* The logprobs of consecutive datums of one width. */
+/* The messages that carry the logprobs of consecutive datums of equal width. */
 struct record {
     Wire__Record message;
     Wire__Field field, *fields[1];
@@ -24,6 +24,7 @@ struct record {
     int64_t width;
 };
 
+/* Makes the record for `count` datums, and advances `logprobs` past their values. */
 static Wire__Record *make_record(const struct output_shape *shapes, size_t count, const float **logprobs,
                                  struct arena *arena, struct error *err)
 {
@@ -75,7 +76,8 @@ static bool pack_trained(const struct train_result *trained, struct arena *arena
         message.loss_fn_outputs[message.n_loss_fn_outputs++] = record;
     }
 
-    /* After its one colon, a name says how the SDK combines the chunks of a batch. */
+    /* The SDK splits a large batch into several requests. The part of a metric's name after its only colon tells the
+     * SDK how to reduce the metric over them. */
     const struct loss_summary *summary = &trained->summary;
     Wire__Number numbers[] = {metric("loss:sum", summary->sum), metric("sampler_gap:mean", summary->mean_gap),
                               metric("sampler_gap:max", summary->largest_gap)};
@@ -85,58 +87,61 @@ static bool pack_trained(const struct train_result *trained, struct arena *arena
     return pack(&message.base, out, err);
 }
 
-static size_t cells_of(const struct logprob_table *scores)
+static size_t table_size(const struct logprob_table *table)
 {
-    return (size_t)scores->rows * (size_t)scores->width;
+    return (size_t)table->rows * (size_t)table->width;
 }
 
-static Wire__Top *make_top(const struct logprob_table *scores, Wire__Top *top)
+/* Fills in `top` and returns it, or returns NULL if the table was not asked for. */
+static Wire__Top *make_top_k(const struct logprob_table *table, Wire__Top *top)
 {
     wire__top__init(top);
-    top->tokens = bytes_of(scores->tokens, cells_of(scores), sizeof *scores->tokens);
-    top->logprobs = bytes_of(scores->logprobs, cells_of(scores), sizeof *scores->logprobs);
-    top->width = (uint32_t)scores->width;
-    top->rows = (uint32_t)scores->rows;
-    return scores->width > 0 ? top : NULL;
+    top->tokens = bytes_of(table->tokens, table_size(table), sizeof *table->tokens);
+    top->logprobs = bytes_of(table->logprobs, table_size(table), sizeof *table->logprobs);
+    top->width = (uint32_t)table->width;
+    top->rows = (uint32_t)table->rows;
+    return table->width > 0 ? top : NULL;
 }
 
+/* A tensor message, with the storage that it points to. */
 struct wire_tensor {
     Wire__Tensor message;
     Wire__Sparse sparse;
     int64_t shape[2];
 };
 
-static Wire__Tensor *make_dense(const struct logprob_table *scores, const void *values, Wire__Dtype dtype,
+/* Fills in `tensor` with `values` in the table's shape. Returns its message, or NULL if the table was not asked for. */
+static Wire__Tensor *make_dense(const struct logprob_table *table, const void *values, Wire__Dtype dtype,
                                 struct wire_tensor *tensor)
 {
-    *tensor = (struct wire_tensor){WIRE__TENSOR__INIT, WIRE__SPARSE__INIT, {scores->rows, scores->width}};
+    *tensor = (struct wire_tensor){WIRE__TENSOR__INIT, WIRE__SPARSE__INIT, {table->rows, table->width}};
     tensor->message.layout_case = WIRE__TENSOR__LAYOUT_DENSE;
     tensor->message.dense =
-        bytes_of(values, cells_of(scores), dtype == WIRE__DTYPE__INT64 ? sizeof(int64_t) : sizeof(float));
+        bytes_of(values, table_size(table), dtype == WIRE__DTYPE__INT64 ? sizeof(int64_t) : sizeof(float));
     tensor->message.dtype = dtype;
     tensor->message.n_shape = 2;
     tensor->message.shape = tensor->shape;
-    return scores->width > 0 ? &tensor->message : NULL;
+    return table->width > 0 ? &tensor->message : NULL;
 }
 
-/* Keeps only the cells that named a token. */
-static bool make_sparse(const struct logprob_table *scores, struct wire_tensor *tensor, struct arena *arena,
-                        struct error *err)
+/* Converts a tensor from make_dense to CSR, keeping only the logprobs for which the request named a token. */
+static bool convert_to_sparse(const struct logprob_table *table, struct wire_tensor *tensor, struct arena *arena,
+                              struct error *err)
 {
-    int64_t *starts = arena_new(arena, (size_t)scores->rows + 1, sizeof *starts, err),
-            *columns = arena_new(arena, cells_of(scores), sizeof *columns, err);
-    float *values = arena_new(arena, cells_of(scores), sizeof *values, err);
+    int64_t *starts = arena_new(arena, (size_t)table->rows + 1, sizeof *starts, err),
+            *columns = arena_new(arena, table_size(table), sizeof *columns, err);
+    float *values = arena_new(arena, table_size(table), sizeof *values, err);
     if (!starts || !columns || !values)
         return false;
     size_t count = 0;
-    for (size_t i = 0; i < cells_of(scores); i++) {
-        columns[count] = (int64_t)(i % (size_t)scores->width);
-        values[count] = scores->logprobs[i];
-        count += scores->tokens[i] >= 0;
-        starts[i / (size_t)scores->width + 1] = (int64_t)count;
+    for (size_t i = 0; i < table_size(table); i++) {
+        columns[count] = (int64_t)(i % (size_t)table->width);
+        values[count] = table->logprobs[i];
+        count += table->tokens[i] >= 0;
+        starts[i / (size_t)table->width + 1] = (int64_t)count;
     }
     tensor->sparse.values = bytes_of(values, count, sizeof *values);
-    tensor->sparse.row_starts = bytes_of(starts, (size_t)scores->rows + 1, sizeof *starts);
+    tensor->sparse.row_starts = bytes_of(starts, (size_t)table->rows + 1, sizeof *starts);
     tensor->sparse.columns = bytes_of(columns, count, sizeof *columns);
     tensor->message.layout_case = WIRE__TENSOR__LAYOUT_SPARSE;
     tensor->message.sparse = &tensor->sparse;
@@ -151,8 +156,8 @@ static bool pack_samples(const struct sample_result *samples, struct arena *aren
     message.sequences = arena_new(arena, message.n_sequences, sizeof(Wire__Sequence *), err);
     Wire__Sequence *sequences = arena_new(arena, message.n_sequences, sizeof *sequences, err);
     Wire__Top *tops = arena_new(arena, message.n_sequences + 1, sizeof *tops, err);
-    int64_t *drawn = arena_new(arena, cells_of(&samples->alternatives), sizeof *drawn, err);
-    if (!message.sequences || !sequences || !tops || !drawn)
+    int64_t *alternative_tokens = arena_new(arena, table_size(&samples->alternatives), sizeof *alternative_tokens, err);
+    if (!message.sequences || !sequences || !tops || !alternative_tokens)
         return false;
     for (size_t i = 0; i < message.n_sequences; i++) {
         const struct sample *sample = &samples->samples[i];
@@ -160,23 +165,23 @@ static bool pack_samples(const struct sample_result *samples, struct arena *aren
         sequences[i].stop_reason = sample->stopped ? WIRE__STOP_REASON__STOP : WIRE__STOP_REASON__LENGTH;
         sequences[i].tokens = bytes_of(sample->tokens, (size_t)sample->length, sizeof *sample->tokens);
         sequences[i].logprobs = bytes_of(sample->logprobs, (size_t)sample->length, sizeof *sample->logprobs);
-        sequences[i].top = make_top(&sample->top, &tops[i]);
+        sequences[i].top = make_top_k(&sample->top, &tops[i]);
         message.sequences[i] = &sequences[i];
     }
     message.prompt_logprobs = bytes_of(samples->prompt_logprobs, (size_t)samples->prompt_length, sizeof(float));
-    message.top = make_top(&samples->top, &tops[samples->count]);
+    message.top = make_top_k(&samples->top, &tops[samples->count]);
     message.cached_tokens = samples->cached_tokens;
 
     struct wire_tensor targets, tokens, logprobs;
     Wire__Alternatives alternatives = WIRE__ALTERNATIVES__INIT;
-    for (size_t i = 0; i < cells_of(&samples->alternatives); i++)
-        drawn[i] = samples->alternatives.tokens[i];
-    alternatives.tokens = make_dense(&samples->alternatives, drawn, WIRE__DTYPE__INT64, &tokens);
+    for (size_t i = 0; i < table_size(&samples->alternatives); i++)
+        alternative_tokens[i] = samples->alternatives.tokens[i];
+    alternatives.tokens = make_dense(&samples->alternatives, alternative_tokens, WIRE__DTYPE__INT64, &tokens);
     alternatives.logprobs =
         make_dense(&samples->alternatives, samples->alternatives.logprobs, WIRE__DTYPE__FLOAT32, &logprobs);
     message.alternatives = alternatives.tokens ? &alternatives : NULL;
     message.targets = make_dense(&samples->targets, samples->targets.logprobs, WIRE__DTYPE__FLOAT32, &targets);
-    return (!samples->sparse_targets || make_sparse(&samples->targets, &targets, arena, err)) &&
+    return (!samples->sparse_targets || convert_to_sparse(&samples->targets, &targets, arena, err)) &&
            pack(&message.base, out, err);
 }
 

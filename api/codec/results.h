@@ -1,14 +1,16 @@
-/* A future's result, as the SDK expects it. */
+/* Encodes a future's result as the SDK expects it. */
 #pragma once
 
 #include "engine/request.h"
 
 #include <jansson.h>
 
-/* Logprobs and samples travel as protobuf, if the client takes that, and all else as JSON. */
+/* Returns whether the result has a protobuf form, as those of training and sampling do. Every result has a JSON
+ * form. */
 bool result_is_protobuf(const struct result *result);
 
+/* Appends the message to `out`. The arena is used for temporary data. */
 bool result_to_protobuf(const struct result *result, struct arena *arena, struct buffer *out, struct error *err);
 
-/* NULL if memory runs out. */
+/* Returns NULL if memory runs out. */
 json_t *result_to_json(const struct result *result);

@@ -1,4 +1,4 @@
-/* Results in JSON. Logprobs and samples take this form only for SDKs before 0.18. */
+/* Encodes results as JSON. Only SDKs before 0.18 ask for the results of training and sampling in this form. */
 #include "api/codec/results.h"
 #include "base/json.h"
 
@@ -6,17 +6,18 @@
 #include <math.h>
 #include <sys/param.h>
 
-/* JSON has no infinity and no NaN, and those SDKs take no null for a number. */
-static json_t *number(double value)
+/* Clamps to the range of a float, and turns NaN into -FLT_MAX. JSON has no infinity or NaN, and SDKs before 0.18 do not
+ * accept null for a number. */
+static json_t *finite_number(double value)
 {
     return json_real(isnan(value) ? -FLT_MAX : fmax(fmin(value, FLT_MAX), -FLT_MAX));
 }
 
-static json_t *numbers(const float *values, size_t count, bool may_lack)
+static json_t *number_list(const float *values, size_t count, bool nan_as_null)
 {
     json_t *list = json_array();
     for (size_t i = 0; i < count; i++)
-        json_list_add(&list, may_lack && isnan(values[i]) ? json_null() : number(values[i]));
+        json_list_add(&list, nan_as_null && isnan(values[i]) ? json_null() : finite_number(values[i]));
     return list;
 }
 
@@ -26,25 +27,25 @@ static json_t *trained_to_json(const struct train_result *trained)
     const float *logprobs = trained->logprobs;
     for (const struct output_shape *shape = trained->shapes; shape < trained->shapes + trained->datum_count; shape++) {
         size_t count = (size_t)shape->length * (size_t)MAX(shape->width, 1);
-        json_list_add(&outputs, json_pack("{s{so ss so}}", "logprobs", "data", numbers(logprobs, count, false), "dtype",
-                                          "float32", "shape",
+        json_list_add(&outputs, json_pack("{s{so ss so}}", "logprobs", "data", number_list(logprobs, count, false),
+                                          "dtype", "float32", "shape",
                                           json_pack(shape->width ? "[ii]" : "[i]", shape->length, shape->width)));
         logprobs += count;
     }
     const struct loss_summary *summary = &trained->summary;
     return json_pack("{ss so s{so so* so*}}", "loss_fn_output_type", "ArrayRecord", "loss_fn_outputs", outputs,
-                     "metrics", "loss:sum", number(summary->sum), "sampler_gap:mean",
-                     summary->has_gap ? number(summary->mean_gap) : NULL, "sampler_gap:max",
-                     summary->has_gap ? number(summary->largest_gap) : NULL);
+                     "metrics", "loss:sum", finite_number(summary->sum), "sampler_gap:mean",
+                     summary->has_gap ? finite_number(summary->mean_gap) : NULL, "sampler_gap:max",
+                     summary->has_gap ? finite_number(summary->largest_gap) : NULL);
 }
 
-static json_t *top_to_json(const struct logprob_table *top)
+static json_t *top_k_to_json(const struct logprob_table *top)
 {
     json_t *rows = top->width ? json_array() : json_null();
     for (size_t first = 0; first < (size_t)top->rows * (size_t)top->width; first += (size_t)top->width) {
         json_t *row = top->logprobs[first] == UNSCORED_LOGPROB ? json_null() : json_array();
         for (size_t i = first; json_is_array(row) && i < first + (size_t)top->width; i++)
-            json_list_add(&row, json_pack("[io]", top->tokens[i], number(top->logprobs[i])));
+            json_list_add(&row, json_pack("[io]", top->tokens[i], finite_number(top->logprobs[i])));
         json_list_add(&rows, row);
     }
     return rows;
@@ -62,12 +63,13 @@ static json_t *samples_to_json(const struct sample_result *samples)
             json_list_add(&tokens, json_integer(sample->tokens[i]));
         json_list_add(&sequences,
                       json_pack("{ss so so}", "stop_reason", sample->stopped ? "stop" : "length", "tokens", tokens,
-                                "logprobs", numbers(sample->logprobs, (size_t)sample->length, false)));
+                                "logprobs", number_list(sample->logprobs, (size_t)sample->length, false)));
     }
     return json_pack("{so so so}", "sequences", sequences, "prompt_logprobs",
-                     samples->prompt_logprobs ? numbers(samples->prompt_logprobs, (size_t)samples->prompt_length, true)
-                                              : json_null(),
-                     "topk_prompt_logprobs", top_to_json(&samples->top));
+                     samples->prompt_logprobs
+                         ? number_list(samples->prompt_logprobs, (size_t)samples->prompt_length, true)
+                         : json_null(),
+                     "topk_prompt_logprobs", top_k_to_json(&samples->top));
 }
 
 json_t *result_to_json(const struct result *result)

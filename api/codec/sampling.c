@@ -9,7 +9,7 @@
 #include <limits.h>
 #include <math.h>
 
-/* Appends to `tokens`, which has room. */
+/* Appends the list's tokens at tokens[*count]. The caller has made room for them. */
 static bool read_tokens(const json_t *list, int32_t *tokens, int *count, struct error *err)
 {
     const json_t *token;
@@ -41,7 +41,7 @@ static bool read_prompt(const json_t *prompt, struct arena *arena, struct sampli
     return tokens != NULL;
 }
 
-/* Absent, only the model's end tokens stop a sample. An empty list turns even those off. */
+/* If `stop` is absent, only the model's end tokens stop a sample. An empty list turns even those off. */
 static bool read_stop(const json_t *stop, struct arena *arena, struct sampling_params *out, struct error *err)
 {
     size_t count = json_is_string(stop) ? 1 : json_array_size(stop);
@@ -64,14 +64,14 @@ static bool read_stop(const json_t *stop, struct arena *arena, struct sampling_p
     return out->stop_strings != NULL;
 }
 
-static bool read_parameters(const json_t *parameters, struct arena *arena, struct sampling_params *out,
-                            struct error *err)
+static bool read_sampling_params(const json_t *parameters, struct arena *arena, struct sampling_params *out,
+                                 struct error *err)
 {
     double temperature = 1, top_p = 1;
     out->max_tokens = SAMPLING_TO_CONTEXT_END;
     out->seed = secret_number();
     if (!field_int(parameters, "max_tokens", 1, INT_MAX, &out->max_tokens, err) ||
-        !field_bits(parameters, "seed", &out->seed, err) ||
+        !field_uint64_wrapping(parameters, "seed", &out->seed, err) ||
         !field_number(parameters, "temperature", &temperature, err) ||
         !field_number(parameters, "top_p", &top_p, err) ||
         !field_int(parameters, "top_k", -1, INT_MAX, &out->top_k, err))
@@ -82,33 +82,37 @@ static bool read_parameters(const json_t *parameters, struct arena *arena, struc
     return read_stop(json_member(parameters, "stop"), arena, out, err) || fail_within(err, "stop");
 }
 
+/* Returns -1 if the list has no integer at that index. */
 static json_int_t integer_at(const json_t *list, size_t index)
 {
     return json_is_integer(json_array_get(list, index)) ? json_integer_value(json_array_get(list, index)) : -1;
 }
 
-/* Moves the listed tokens to their cells. Within a row the columns must rise, which is how the answer has them. */
-static bool spread_targets(const json_t *tensor, const int32_t *listed, int count, int32_t *cells,
-                           const struct logprob_table *shape)
+/* Expands the `count` tokens of a CSR tensor into `dense`, with -1 elsewhere. Returns false if the indexes are invalid.
+ * Within a row the columns must increase, because the response lists the logprobs in that order. */
+static bool scatter_sparse_targets(const json_t *tensor, const int32_t *values, int count, int32_t *dense,
+                                   const struct logprob_table *shape)
 {
     const json_t *starts = json_member(tensor, "sparse_crow_indices"),
                  *columns = json_member(tensor, "sparse_col_indices");
     json_int_t next = 0;
     for (size_t i = 0; i < (size_t)shape->rows * (size_t)shape->width; i++)
-        cells[i] = -1;
+        dense[i] = -1;
     for (size_t row = 0; row < (size_t)shape->rows; row++) {
         if (integer_at(starts, row) != next || integer_at(starts, row + 1) > count)
             return false;
-        for (json_int_t before = -1; next < integer_at(starts, row + 1); before = integer_at(columns, (size_t)next++)) {
+        for (json_int_t previous = -1; next < integer_at(starts, row + 1);
+             previous = integer_at(columns, (size_t)next++)) {
             json_int_t column = integer_at(columns, (size_t)next);
-            if (column <= before || column >= shape->width || listed[next] < 0)
+            if (column <= previous || column >= shape->width || values[next] < 0)
                 return false;
-            cells[row * (size_t)shape->width + (size_t)column] = listed[next];
+            dense[row * (size_t)shape->width + (size_t)column] = values[next];
         }
     }
     return next == count;
 }
 
+/* Reads target_prompt_logprobs: the tokens to score at each position of the prompt after the first. */
 static bool read_targets(const json_t *tensor, struct arena *arena, struct sampling_params *out, struct error *err)
 {
     const json_t *data = json_member(tensor, "data");
@@ -118,13 +122,13 @@ static bool read_targets(const json_t *tensor, struct arena *arena, struct sampl
                     "its shape must be [%d, K]: a row for each token of the prompt but the first, and %d cells at most",
                     out->prompt_length - 1, SAMPLING_MAX_CELLS);
     int count = 0;
-    int32_t *listed = arena_new(arena, json_array_size(data), sizeof *listed, err);
-    if (!listed || !read_tokens(data, listed, &count, err))
+    int32_t *values = arena_new(arena, json_array_size(data), sizeof *values, err);
+    if (!values || !read_tokens(data, values, &count, err))
         return false;
     out->sparse_targets = json_member(tensor, "sparse_crow_indices");
-    int32_t *cells = out->sparse_targets ? arena_new(arena, (size_t)(rows * width), sizeof *cells, err) : listed;
-    out->targets = (struct logprob_table){(int)rows, (int)width, cells};
-    return cells && ((out->sparse_targets ? spread_targets(tensor, listed, count, cells, &out->targets)
+    int32_t *dense = out->sparse_targets ? arena_new(arena, (size_t)(rows * width), sizeof *dense, err) : values;
+    out->targets = (struct logprob_table){(int)rows, (int)width, dense};
+    return dense && ((out->sparse_targets ? scatter_sparse_targets(tensor, values, count, dense, &out->targets)
                                           : count == rows * width) ||
                      fail(err, ERROR_USER, "its data and indexes do not fit its shape"));
 }
@@ -139,16 +143,16 @@ bool sampling_decode(const json_t *body, struct arena *arena, struct sampling_pa
 
     json_t *parameters = NULL;
     int last_n = out->prompt_length - 1;
-    if (!field_refuse(body, "record_stability_info", err))
+    if (!field_unsupported(body, "record_stability_info", err))
         return fail_within(err,
                            "stable_reinforce is not built, so choose another loss_fn, such as importance_sampling");
     if (!field_object(body, "sampling_params", &parameters, err) ||
-        !field_flag(body, "prompt_logprobs", &out->scores_prompt, err) ||
+        !field_bool(body, "prompt_logprobs", &out->scores_prompt, err) ||
         !field_int(body, "prompt_logprobs_last_n", 1, out->prompt_length - 1, &last_n, err) ||
         !field_int(body, "topk_prompt_logprobs", 0, SAMPLING_MAX_WIDTH, &out->prompt_top, err) ||
         !field_int(body, "topk_sample_logprobs", 0, SAMPLING_MAX_WIDTH, &out->sample_top, err) ||
         !field_int(body, "prompt_alt_tokens_k", 0, SAMPLING_MAX_WIDTH, &out->alternatives, err))
         return false;
     out->first_scored = out->scores_prompt || out->prompt_top > 0 ? out->prompt_length - last_n : 0;
-    return read_parameters(parameters, arena, out, err);
+    return read_sampling_params(parameters, arena, out, err);
 }

@@ -1,4 +1,4 @@
-/* The JSON body of asample. */
+/* Decodes the JSON body of a sample request (the route asample). */
 #pragma once
 
 #include "base/memory.h"
@@ -6,5 +6,6 @@
 
 #include <jansson.h>
 
-/* Reads all but the number of samples. What it gives lives in the JSON or in the arena. */
+/* Fills in every field of `out` except sample_count. The others must be zero beforehand. The pointers in `out` point
+ * into `body` or the arena. */
 bool sampling_decode(const json_t *body, struct arena *arena, struct sampling_params *out, struct error *err);

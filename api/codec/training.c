@@ -6,25 +6,28 @@
 #include <inttypes.h>
 #include <math.h>
 
-/* A few bytes can describe a huge sparse tensor, or a huge tree of empty messages. */
-#define MOST_TARGETS ((size_t)1 << 25)
-#define MOST_UNPACKED_BYTES (256 * MIB)
+/* These limits bound the memory that one request decodes to. Without them, a few bytes could describe a huge sparse
+ * tensor or a huge tree of empty messages. */
+#define MAX_TARGETS ((size_t)1 << 25)
+#define MAX_UNPACKED_BYTES (256 * MIB)
 #define ALLOCATION_OVERHEAD 32
 
-struct decoding {
+/* The arena of one request, and its running totals against the limits above. */
+struct decode_state {
     struct arena *arena;
-    size_t unpacked_bytes, targets;
+    size_t unpacked_bytes, target_count;
 };
 
-static void *allocate(void *context, size_t size)
+/* protobuf-c allocates from the arena through this function and free_nothing. */
+static void *allocate_bounded(void *context, size_t size)
 {
-    struct decoding *decoding = context;
+    struct decode_state *state = context;
     struct error ignored;
-    decoding->unpacked_bytes += size + ALLOCATION_OVERHEAD;
-    return decoding->unpacked_bytes <= MOST_UNPACKED_BYTES ? arena_new(decoding->arena, size, 1, &ignored) : NULL;
+    state->unpacked_bytes += size + ALLOCATION_OVERHEAD;
+    return state->unpacked_bytes <= MAX_UNPACKED_BYTES ? arena_new(state->arena, size, 1, &ignored) : NULL;
 }
 
-static void leave_to_arena(void *context, void *memory)
+static void free_nothing(void *context, void *memory)
 {
     (void)context, (void)memory;
 }
@@ -34,13 +37,13 @@ static bool is_sparse(const Wire__Tensor *tensor)
     return tensor->layout_case == WIRE__TENSOR__LAYOUT_SPARSE;
 }
 
-static size_t item_size(const Wire__Tensor *tensor)
+static size_t element_size(const Wire__Tensor *tensor)
 {
     return tensor->dtype == WIRE__DTYPE__INT64 ? 8 : 4;
 }
 
-/* Bytes that protobuf-c unpacked are aligned, because each has an allocation of its own. */
-static double item_at(const Wire__Tensor *tensor, const ProtobufCBinaryData *values, size_t index)
+/* The casts are safe: protobuf-c gives each bytes field an allocation of its own, so the data is aligned. */
+static double element_at(const Wire__Tensor *tensor, const ProtobufCBinaryData *values, size_t index)
 {
     if (tensor->dtype == WIRE__DTYPE__FLOAT32)
         return ((const float *)values->data)[index];
@@ -48,32 +51,32 @@ static double item_at(const Wire__Tensor *tensor, const ProtobufCBinaryData *val
                                                : ((const int32_t *)values->data)[index];
 }
 
-/* Gives its width: 0 if it is flat. */
+/* Checks that the tensor has shape [length] or [length, width], and sets `width`, to 0 in the first case. */
 static bool read_shape(const Wire__Tensor *tensor, int length, int *width, struct error *err)
 {
     if (!tensor || tensor->dtype < WIRE__DTYPE__FLOAT32 || tensor->dtype > WIRE__DTYPE__INT32)
         return fail(err, ERROR_USER, "it must be a tensor of float32 or int64");
     if (tensor->n_shape > 2 ||
-        (tensor->n_shape == 2 && (tensor->shape[1] < 1 || (size_t)tensor->shape[1] > MOST_TARGETS)))
+        (tensor->n_shape == 2 && (tensor->shape[1] < 1 || (size_t)tensor->shape[1] > MAX_TARGETS)))
         return fail(err, ERROR_USER, "its shape must be [positions] or [positions, targets]");
     int64_t rows = tensor->n_shape > 0 ? tensor->shape[0]
                    : is_sparse(tensor) ? 0
-                                       : (int64_t)(tensor->dense.len / item_size(tensor));
+                                       : (int64_t)(tensor->dense.len / element_size(tensor));
     if (rows != length)
         return fail(err, ERROR_USER, "it has %" PRId64 " positions, but model_input has %d tokens", rows, length);
     *width = tensor->n_shape == 2 ? (int)tensor->shape[1] : 0;
-    return is_sparse(tensor) || tensor->dense.len == (size_t)length * (size_t)MAX(*width, 1) * item_size(tensor) ||
+    return is_sparse(tensor) || tensor->dense.len == (size_t)length * (size_t)MAX(*width, 1) * element_size(tensor) ||
            fail(err, ERROR_USER, "its data does not fill its shape");
 }
 
-/* Where a tensor's values go: one or the other. */
+/* The array that a tensor's values are copied to. Exactly one of the two pointers is set. */
 struct destination {
     int32_t *tokens;
     float *numbers;
     size_t row_size;
 };
 
-static bool put(const struct destination *to, size_t index, double value, struct error *err)
+static bool store_value(const struct destination *to, size_t index, double value, struct error *err)
 {
     if (to->numbers)
         to->numbers[index] = (float)value;
@@ -85,23 +88,24 @@ static bool put(const struct destination *to, size_t index, double value, struct
     return true;
 }
 
+/* Scatters a CSR tensor into the destination, which is zeroed beforehand. */
 static bool read_sparse(const Wire__Tensor *tensor, size_t rows, const struct destination *to, struct error *err)
 {
     const Wire__Sparse *sparse = tensor->sparse;
     const int64_t *starts = (const int64_t *)sparse->row_starts.data, *columns = (const int64_t *)sparse->columns.data;
-    size_t count = sparse->values.len / item_size(tensor);
-    bool sound = sparse->row_starts.len == (rows + 1) * sizeof *starts &&
+    size_t count = sparse->values.len / element_size(tensor);
+    bool valid = sparse->row_starts.len == (rows + 1) * sizeof *starts &&
                  sparse->columns.len == count * sizeof *columns && starts[0] == 0 && starts[rows] == (int64_t)count;
-    for (size_t row = 0; sound && row < rows; row++) {
-        sound = starts[row] <= starts[row + 1] && starts[row + 1] <= (int64_t)count;
-        for (int64_t i = starts[row]; sound && i < starts[row + 1]; i++) {
-            sound = columns[i] >= 0 && (size_t)columns[i] < to->row_size;
-            if (sound &&
-                !put(to, row * to->row_size + (size_t)columns[i], item_at(tensor, &sparse->values, (size_t)i), err))
+    for (size_t row = 0; valid && row < rows; row++) {
+        valid = starts[row] <= starts[row + 1] && starts[row + 1] <= (int64_t)count;
+        for (int64_t i = starts[row]; valid && i < starts[row + 1]; i++) {
+            valid = columns[i] >= 0 && (size_t)columns[i] < to->row_size;
+            if (valid && !store_value(to, row * to->row_size + (size_t)columns[i],
+                                      element_at(tensor, &sparse->values, (size_t)i), err))
                 return false;
         }
     }
-    return sound || fail(err, ERROR_USER, "its sparse indexes do not fit its shape and values");
+    return valid || fail(err, ERROR_USER, "its sparse indexes do not fit its shape and values");
 }
 
 static bool read_values(const Wire__Tensor *tensor, const struct datum *datum, const struct destination *to,
@@ -110,25 +114,27 @@ static bool read_values(const Wire__Tensor *tensor, const struct datum *datum, c
     if (is_sparse(tensor))
         return read_sparse(tensor, (size_t)datum->length, to, err);
     for (size_t i = 0; i < datum_target_count(datum); i++)
-        if (!put(to, i, item_at(tensor, &tensor->dense, i), err))
+        if (!store_value(to, i, element_at(tensor, &tensor->dense, i), err))
             return false;
     return true;
 }
 
-static bool read_targets(struct decoding *decoding, const Wire__Tensor *tensor, struct datum *datum, struct error *err)
+static bool read_targets(struct decode_state *state, const Wire__Tensor *tensor, struct datum *datum, struct error *err)
 {
     if (!read_shape(tensor, datum->length, &datum->width, err))
         return false;
-    decoding->targets += datum_target_count(datum);
-    if (decoding->targets > MOST_TARGETS)
-        return fail(err, ERROR_USER, "one request may have %zu targets at most", MOST_TARGETS);
-    struct destination to = {arena_new(decoding->arena, datum_target_count(datum), sizeof(int32_t), err), NULL,
+    state->target_count += datum_target_count(datum);
+    if (state->target_count > MAX_TARGETS)
+        return fail(err, ERROR_USER, "one request may have %zu targets at most", MAX_TARGETS);
+    struct destination to = {arena_new(state->arena, datum_target_count(datum), sizeof(int32_t), err), NULL,
                              datum_row_size(datum)};
     datum->targets = to.tokens;
     return to.tokens && read_values(tensor, datum, &to, err);
 }
 
-static bool read_input(struct decoding *decoding, const Wire__Input *entry, struct datum *datum, struct error *err)
+/* Reads one of a datum's loss_fn_inputs other than target_tokens, which must have been read first. */
+static bool read_loss_input(struct decode_state *state, const Wire__Input *entry, struct datum *datum,
+                            struct error *err)
 {
     enum loss_input input = 0;
     while (input < INPUT_COUNT && !text_equal(entry->key, loss_input_names[input]))
@@ -142,13 +148,14 @@ static bool read_input(struct decoding *decoding, const Wire__Input *entry, stru
     if (MAX(width, 1) != MAX(datum->width, 1))
         return fail(err, ERROR_USER, "it has %d values for each position, but target_tokens has %d", MAX(width, 1),
                     MAX(datum->width, 1));
-    struct destination to = {NULL, arena_new(decoding->arena, datum_target_count(datum), sizeof(float), err),
+    struct destination to = {NULL, arena_new(state->arena, datum_target_count(datum), sizeof(float), err),
                              datum_row_size(datum)};
     datum->inputs[input] = to.numbers;
     return to.numbers && read_values(entry->value, datum, &to, err);
 }
 
-static bool read_tokens(struct decoding *decoding, const Wire__Datum *wire, struct datum *datum, struct error *err)
+/* Concatenates the chunks of a datum's model_input. */
+static bool read_tokens(struct decode_state *state, const Wire__Datum *wire, struct datum *datum, struct error *err)
 {
     size_t size = 0;
     for (size_t i = 0; i < wire->n_model_input; i++) {
@@ -160,7 +167,7 @@ static bool read_tokens(struct decoding *decoding, const Wire__Datum *wire, stru
                                                              : "of no known kind");
         size += chunk->text->tokens.len;
     }
-    char *tokens = arena_new(decoding->arena, size, 1, err);
+    char *tokens = arena_new(state->arena, size, 1, err);
     datum->tokens = (const int32_t *)tokens;
     datum->length = (int)(size / sizeof(int32_t));
     for (size_t i = 0; tokens && i < wire->n_model_input; i++)
@@ -169,11 +176,11 @@ static bool read_tokens(struct decoding *decoding, const Wire__Datum *wire, stru
     return tokens != NULL;
 }
 
-static bool read_datum(struct decoding *decoding, const Wire__Datum *wire, struct datum *datum, struct error *err)
+static bool read_datum(struct decode_state *state, const Wire__Datum *wire, struct datum *datum, struct error *err)
 {
     if (wire->n_head_loss_fn_inputs > 0)
         return fail(err, ERROR_USER, "head_loss_fn_inputs is not supported by this server");
-    if (!read_tokens(decoding, wire, datum, err))
+    if (!read_tokens(state, wire, datum, err))
         return fail_within(err, "model_input");
     const Wire__Input *targets = NULL;
     for (size_t i = 0; i < wire->n_loss_fn_inputs && !targets; i++)
@@ -181,15 +188,16 @@ static bool read_datum(struct decoding *decoding, const Wire__Datum *wire, struc
             targets = wire->loss_fn_inputs[i];
     if (!targets)
         return fail(err, ERROR_USER, "loss_fn_inputs lacks target_tokens");
-    if (!read_targets(decoding, targets->value, datum, err))
+    if (!read_targets(state, targets->value, datum, err))
         return fail_within(err, "target_tokens");
     for (size_t i = 0; i < wire->n_loss_fn_inputs; i++)
-        if (wire->loss_fn_inputs[i] != targets && !read_input(decoding, wire->loss_fn_inputs[i], datum, err))
+        if (wire->loss_fn_inputs[i] != targets && !read_loss_input(state, wire->loss_fn_inputs[i], datum, err))
             return fail_within(err, "%.100s", wire->loss_fn_inputs[i]->key);
     return true;
 }
 
-/* The second form of the settings repeats the first, and can also carry text. */
+/* loss_fn_config_v2 repeats the settings of loss_fn_config, and can also hold text. Text is passed on as NaN, which
+ * loss_set refuses. */
 static bool read_loss(const Wire__Training *wire, struct loss *loss, struct error *err)
 {
     if (wire->n_head_losses > 0)
@@ -205,20 +213,20 @@ static bool read_loss(const Wire__Training *wire, struct loss *loss, struct erro
     return ok;
 }
 
-static bool read_training(struct decoding *decoding, const Wire__Training *wire, struct train_request *training,
-                          struct error *err)
+static bool read_train_request(struct decode_state *state, const Wire__Training *wire, struct train_request *training,
+                               struct error *err)
 {
     if (wire->n_data > TRAINING_MAX_DATUMS)
         return fail(err, ERROR_USER, "one request may have %d datums at most", TRAINING_MAX_DATUMS);
     *training = (struct train_request){
         .forward_only = wire->forward_only,
         .datum_count = (int)wire->n_data,
-        .datums = arena_new(decoding->arena, wire->n_data, sizeof *training->datums, err),
+        .datums = arena_new(state->arena, wire->n_data, sizeof *training->datums, err),
     };
     if (!training->datums || !read_loss(wire, &training->loss, err))
         return false;
     for (size_t i = 0; i < wire->n_data; i++)
-        if (!read_datum(decoding, wire->data[i], &training->datums[i], err))
+        if (!read_datum(state, wire->data[i], &training->datums[i], err))
             return fail_within(err, "datum %zu", i);
     return true;
 }
@@ -227,14 +235,14 @@ void training_from_message(const Wire__Training *wire, struct arena *arena, stru
 {
     struct error err;
     *out = (struct training_body){wire->model_id, wire->seq_id, {.kind = REQUEST_TRAIN}};
-    if (!read_training(&(struct decoding){.arena = arena}, wire, &out->request.training, &err))
+    if (!read_train_request(&(struct decode_state){.arena = arena}, wire, &out->request.training, &err))
         out->request = (struct request){REQUEST_REFUSED, .refusal = err};
 }
 
 bool training_decode(const struct buffer *bytes, struct arena *arena, struct training_body *out, struct error *err)
 {
-    struct decoding decoding = {.arena = arena};
-    ProtobufCAllocator allocator = {allocate, leave_to_arena, &decoding};
+    struct decode_state state = {.arena = arena};
+    ProtobufCAllocator allocator = {allocate_bounded, free_nothing, &state};
     const Wire__Training *wire = wire__training__unpack(&allocator, bytes->size, bytes->data);
     if (!wire || wire->seq_id < 0)
         return fail(err, ERROR_USER, "the body is not a ForwardBackwardRequest in protobuf");

@@ -1,4 +1,4 @@
-/* The body of forward_backward. */
+/* Decodes the body of forward and forward_backward, which is protobuf or, from SDKs before 0.25, JSON. */
 #pragma once
 
 #include "api/codec/wire.pb-c.h"
@@ -9,15 +9,19 @@
 #define TRAINING_MAX_DATUMS 65536
 
 struct training_body {
-    const char *run;
+    const char *run; /* the run's id, which the SDK calls model_id */
     int64_t seq_id;
-    struct request request; /* REQUEST_REFUSED if anything else in it is wrong */
+    struct request request; /* REQUEST_TRAIN, or REQUEST_REFUSED with the error if the data or loss is invalid */
 };
 
-/* Fails only if the bytes are no such message at all. All that it gives lives in the arena. */
+/* Decodes a protobuf body into the arena. Fails only if the bytes are not a well-formed message: any other mistake
+ * gives a REQUEST_REFUSED, which fails the future. */
 bool training_decode(const struct buffer *bytes, struct arena *arena, struct training_body *out, struct error *err);
 
-/* As SDKs before 0.25 send it. It is turned into the same message, which the last function reads for both. */
+/* Decodes a JSON body by converting it to the protobuf message. Fails only if model_id or seq_id cannot be read. The
+ * pointers in `out` point into `body` or the arena. */
 bool training_decode_json(const json_t *body, bool forward_only, struct arena *arena, struct training_body *out,
                           struct error *err);
+
+/* Validates a message and converts it. Both decoders above end with this call. */
 void training_from_message(const Wire__Training *wire, struct arena *arena, struct training_body *out);

@@ -1,4 +1,5 @@
-/* The JSON body of forward and forward_backward, as the protobuf message that newer SDKs send. */
+/* Converts the JSON body of forward and forward_backward to the protobuf message that newer SDKs send, so that
+ * training.c validates both forms. */
 #include "api/codec/fields.h"
 #include "api/codec/training.h"
 #include "base/json.h"
@@ -11,32 +12,35 @@ struct converter {
     struct error *err;
 };
 
-static void *new_items(const struct converter *to, size_t count, size_t size)
+static void *allocate(const struct converter *converter, size_t count, size_t size)
 {
-    return arena_new(to->arena, count, size, to->err);
+    return arena_new(converter->arena, count, size, converter->err);
 }
 
-/* What is no number becomes one that the checks refuse, and name. */
-static bool convert_list(const struct converter *to, const json_t *list, Wire__Dtype dtype, ProtobufCBinaryData *out)
+/* Converts a JSON list to raw elements of `dtype`. A float that is not a number becomes NaN, and a token out of range
+ * becomes -1, so that the later checks refuse them and report their position. */
+static bool convert_list(const struct converter *converter, const json_t *list, Wire__Dtype dtype,
+                         ProtobufCBinaryData *out)
 {
     out->len = json_array_size(list) * (dtype == WIRE__DTYPE__INT64 ? 8 : 4);
-    out->data = new_items(to, out->len, 1);
+    out->data = allocate(converter, out->len, 1);
     for (size_t i = 0; out->data && i < json_array_size(list); i++) {
-        const json_t *item = json_array_get(list, i);
-        json_int_t whole = json_integer_value(item);
+        const json_t *element = json_array_get(list, i);
+        json_int_t integer = json_integer_value(element);
         if (dtype == WIRE__DTYPE__FLOAT32)
-            ((float *)out->data)[i] = json_is_number(item) ? (float)json_number_value(item) : NAN;
-        else if (!json_is_integer(item))
-            return fail(to->err, ERROR_USER, "the value at position %zu is not a whole number", i);
+            ((float *)out->data)[i] = json_is_number(element) ? (float)json_number_value(element) : NAN;
+        else if (!json_is_integer(element))
+            return fail(converter->err, ERROR_USER, "the value at position %zu is not a whole number", i);
         else if (dtype == WIRE__DTYPE__INT64)
-            ((int64_t *)out->data)[i] = whole;
+            ((int64_t *)out->data)[i] = integer;
         else
-            ((int32_t *)out->data)[i] = whole < 0 || whole > INT32_MAX ? -1 : (int32_t)whole;
+            ((int32_t *)out->data)[i] = integer < 0 || integer > INT32_MAX ? -1 : (int32_t)integer;
     }
     return out->data != NULL;
 }
 
-static bool convert_tensor(const struct converter *to, const json_t *json, Wire__Tensor *tensor, Wire__Sparse *sparse)
+static bool convert_tensor(const struct converter *converter, const json_t *json, Wire__Tensor *tensor,
+                           Wire__Sparse *sparse)
 {
     const json_t *data = json_member(json, "data"), *starts = json_member(json, "sparse_crow_indices");
     ProtobufCBinaryData shape;
@@ -44,57 +48,58 @@ static bool convert_tensor(const struct converter *to, const json_t *json, Wire_
     wire__sparse__init(sparse);
     tensor->dtype =
         text_equal(json_string_value(json_member(json, "dtype")), "int64") ? WIRE__DTYPE__INT64 : WIRE__DTYPE__FLOAT32;
-    if (!convert_list(to, json_member(json, "shape"), WIRE__DTYPE__INT64, &shape))
+    if (!convert_list(converter, json_member(json, "shape"), WIRE__DTYPE__INT64, &shape))
         return false;
     tensor->shape = (int64_t *)shape.data;
     tensor->n_shape = shape.len / sizeof(int64_t);
     tensor->layout_case = starts ? WIRE__TENSOR__LAYOUT_SPARSE : WIRE__TENSOR__LAYOUT_DENSE;
     if (!starts)
-        return convert_list(to, data, tensor->dtype, &tensor->dense);
+        return convert_list(converter, data, tensor->dtype, &tensor->dense);
     tensor->sparse = sparse;
-    return convert_list(to, data, tensor->dtype, &sparse->values) &&
-           convert_list(to, starts, WIRE__DTYPE__INT64, &sparse->row_starts) &&
-           convert_list(to, json_member(json, "sparse_col_indices"), WIRE__DTYPE__INT64, &sparse->columns);
+    return convert_list(converter, data, tensor->dtype, &sparse->values) &&
+           convert_list(converter, starts, WIRE__DTYPE__INT64, &sparse->row_starts) &&
+           convert_list(converter, json_member(json, "sparse_col_indices"), WIRE__DTYPE__INT64, &sparse->columns);
 }
 
-static bool convert_chunks(const struct converter *to, const json_t *chunks, Wire__Datum *datum)
+static bool convert_chunks(const struct converter *converter, const json_t *chunks, Wire__Datum *datum)
 {
-    datum->model_input = new_items(to, json_array_size(chunks), sizeof(Wire__Chunk *));
+    datum->model_input = allocate(converter, json_array_size(chunks), sizeof(Wire__Chunk *));
     for (size_t i = 0; datum->model_input && i < json_array_size(chunks); i++) {
         const json_t *tokens = json_member(json_array_get(chunks, i), "tokens");
         struct parts {
             Wire__Chunk chunk;
             Wire__Text text;
-        } *parts = json_is_array(tokens) ? new_items(to, 1, sizeof *parts) : NULL;
+        } *parts = json_is_array(tokens) ? allocate(converter, 1, sizeof *parts) : NULL;
         if (!json_is_array(tokens))
-            return fail(to->err, ERROR_USER, "chunk %zu is not text, and this server takes only text tokens", i);
+            return fail(converter->err, ERROR_USER, "chunk %zu is not text, and this server takes only text tokens", i);
         if (!parts)
             return false;
         *parts = (struct parts){WIRE__CHUNK__INIT, WIRE__TEXT__INIT};
         parts->chunk.text = &parts->text;
         datum->model_input[datum->n_model_input++] = &parts->chunk;
-        if (!convert_list(to, tokens, WIRE__DTYPE__INT32, &parts->text.tokens))
+        if (!convert_list(converter, tokens, WIRE__DTYPE__INT32, &parts->text.tokens))
             return false;
     }
     return datum->model_input != NULL;
 }
 
-static bool convert_datum(const struct converter *to, const json_t *json, Wire__Datum *datum)
+static bool convert_datum(const struct converter *converter, const json_t *json, Wire__Datum *datum)
 {
     json_t *inputs = json_member(json, "loss_fn_inputs"), *value;
     const char *key;
     wire__datum__init(datum);
-    datum->loss_fn_inputs = new_items(to, json_object_size(inputs), sizeof(Wire__Input *));
-    if (!datum->loss_fn_inputs || !convert_chunks(to, json_member(json_member(json, "model_input"), "chunks"), datum))
-        return fail_within(to->err, "model_input");
+    datum->loss_fn_inputs = allocate(converter, json_object_size(inputs), sizeof(Wire__Input *));
+    if (!datum->loss_fn_inputs ||
+        !convert_chunks(converter, json_member(json_member(json, "model_input"), "chunks"), datum))
+        return fail_within(converter->err, "model_input");
     json_object_foreach (inputs, key, value) {
         struct {
             Wire__Input input;
             Wire__Tensor tensor;
             Wire__Sparse sparse;
-        } *parts = new_items(to, 1, sizeof *parts);
-        if (!parts || !convert_tensor(to, value, &parts->tensor, &parts->sparse))
-            return fail_within(to->err, "%.100s", key);
+        } *parts = allocate(converter, 1, sizeof *parts);
+        if (!parts || !convert_tensor(converter, value, &parts->tensor, &parts->sparse))
+            return fail_within(converter->err, "%.100s", key);
         wire__input__init(&parts->input);
         parts->input.key = (char *)key;
         parts->input.value = &parts->tensor;
@@ -103,17 +108,17 @@ static bool convert_datum(const struct converter *to, const json_t *json, Wire__
     return true;
 }
 
-static bool convert_input(const struct converter *to, const json_t *input, Wire__Training *wire)
+static bool convert_request(const struct converter *converter, const json_t *input, Wire__Training *wire)
 {
     json_t *data = json_member(input, "data"), *config = json_member(input, "loss_fn_config"), *value;
     if (json_array_size(data) > TRAINING_MAX_DATUMS)
-        return fail(to->err, ERROR_USER, "one request may have %d datums at most", TRAINING_MAX_DATUMS);
-    Wire__Datum *datums = new_items(to, json_array_size(data), sizeof *datums);
-    Wire__Number *numbers = new_items(to, json_object_size(config), sizeof *numbers);
-    wire->data = new_items(to, json_array_size(data), sizeof(Wire__Datum *));
-    wire->loss_fn_config = new_items(to, json_object_size(config), sizeof(Wire__Number *));
+        return fail(converter->err, ERROR_USER, "one request may have %d datums at most", TRAINING_MAX_DATUMS);
+    Wire__Datum *datums = allocate(converter, json_array_size(data), sizeof *datums);
+    Wire__Number *numbers = allocate(converter, json_object_size(config), sizeof *numbers);
+    wire->data = allocate(converter, json_array_size(data), sizeof(Wire__Datum *));
+    wire->loss_fn_config = allocate(converter, json_object_size(config), sizeof(Wire__Number *));
     if (!datums || !numbers || !wire->data || !wire->loss_fn_config ||
-        !field_text(input, "loss_fn", (const char **)&wire->loss_fn, to->err))
+        !field_text(input, "loss_fn", (const char **)&wire->loss_fn, converter->err))
         return false;
     const char *key;
     json_object_foreach (config, key, value) {
@@ -123,8 +128,8 @@ static bool convert_input(const struct converter *to, const json_t *input, Wire_
         wire->loss_fn_config[wire->n_loss_fn_config++] = numbers++;
     }
     for (; wire->n_data < json_array_size(data); wire->data[wire->n_data++] = datums++)
-        if (!convert_datum(to, json_array_get(data, wire->n_data), datums))
-            return fail_within(to->err, "datum %zu", wire->n_data);
+        if (!convert_datum(converter, json_array_get(data, wire->n_data), datums))
+            return fail_within(converter->err, "datum %zu", wire->n_data);
     return true;
 }
 
@@ -136,8 +141,8 @@ bool training_decode_json(const json_t *body, bool forward_only, struct arena *a
     if (!field_require(body, "model_id", err) || !field_text(body, "model_id", (const char **)&wire.model_id, err) ||
         !field_int(body, "seq_id", 0, INT32_MAX, &wire.seq_id, err))
         return false;
-    if (convert_input(&(struct converter){arena, err},
-                      json_member(body, forward_only ? "forward_input" : "forward_backward_input"), &wire))
+    if (convert_request(&(struct converter){arena, err},
+                        json_member(body, forward_only ? "forward_input" : "forward_backward_input"), &wire))
         training_from_message(&wire, arena, out);
     else
         *out = (struct training_body){wire.model_id, wire.seq_id, {REQUEST_REFUSED, .refusal = *err}};

@@ -1,31 +1,33 @@
-// The status page. Whatever comes from the server enters the document as a text node or an attribute, never as markup.
+// The status page: it polls the server with the user's API key, and draws the runs, replicas and checkpoints.
+// Data from the server enters the document only as text nodes and attributes, never as markup.
 "use strict";
 
 const REFRESH_MS = 2000;
-const LINK_MARGIN_MS = 10 * 60 * 1000; // before a signed link expires, it is replaced
-const CHARTS = ["Loss", "Gradient norm", "Tokens a second"]; // a point of a curve is its step, and then these
+const URL_EXPIRY_MARGIN_MS = 10 * 60 * 1000; // a download URL is replaced this long before it expires
+const CHARTS = ["Loss", "Gradient norm", "Tokens a second"]; // a curve's point is [step, ...these values]
 const SVG_TAGS = new Set(["svg", "line", "polyline", "circle", "text"]);
 
-const links = new Map();
+const signedUrls = new Map(); // download URLs, by a checkpoint's path and time
 const byId = (id) => document.getElementById(id);
 const sum = (items, field) => items.reduce((total, item) => total + item[field], 0);
-const brief = new Intl.NumberFormat("en", { maximumSignificantDigits: 3, notation: "compact" });
-const number = (value) => (value && Math.abs(value) < 0.001 ? value.toExponential(1) : brief.format(value));
+const compactFormat = new Intl.NumberFormat("en", { maximumSignificantDigits: 3, notation: "compact" });
+const formatNumber = (value) =>
+  value && Math.abs(value) < 0.001 ? value.toExponential(1) : compactFormat.format(value);
 
-function make(tag, attributes, ...children) {
-  const element = SVG_TAGS.has(tag)
+function element(tag, attributes, ...children) {
+  const node = SVG_TAGS.has(tag)
     ? document.createElementNS("http://www.w3.org/2000/svg", tag)
     : document.createElement(tag);
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  element.append(...children);
-  return element;
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  node.append(...children);
+  return node;
 }
 
-const row = (...cells) => make("tr", {}, ...cells.map((cell) => make("td", {}, ...[cell].flat())));
-const state = (name) => make("span", { class: "state", "data-state": name }, name);
+const row = (...cells) => element("tr", {}, ...cells.map((cell) => element("td", {}, ...[cell].flat())));
+const stateBadge = (name) => element("span", { class: "state", "data-state": name }, name);
 
-// What has not changed stays, and with it the user's selection and focus.
-function show(id, children) {
+// Replaces only the children that have changed, so that the user's selection and focus survive a refresh.
+function updateChildren(id, children) {
   const old = [...byId(id).children];
   children.forEach((child, i) => {
     if (!old[i]) byId(id).append(child);
@@ -47,20 +49,20 @@ function chart(title, points) {
   const [[first], [last, latest]] = [points[0], points.at(-1)];
   const x = (step) => (left + ((right - left) * (step - first)) / (last - first || 1)).toFixed(1);
   const y = (value) => bottom - ((bottom - top) * (value - low)) / (high - low || 1);
-  const rule = (value) => [
-    make("line", { x1: left, x2: right, y1: y(value), y2: y(value) }),
-    make("text", { x: left - 6, y: y(value) + 3, "text-anchor": "end" }, number(value)),
+  const gridLine = (value) => [
+    element("line", { x1: left, x2: right, y1: y(value), y2: y(value) }),
+    element("text", { x: left - 6, y: y(value) + 3, "text-anchor": "end" }, formatNumber(value)),
   ];
-  const drawing = make(
+  const drawing = element(
     "svg",
     { viewBox: "0 0 340 108", role: "img", "aria-label": `${title}, from step ${first} to ${last}` },
-    ...[low, (low + high) / 2, high].flatMap(rule),
-    make("polyline", { points: points.map(([step, value]) => `${x(step)},${y(value).toFixed(1)}`).join(" ") }),
-    make("circle", { cx: x(last), cy: y(latest), r: 2.5 }),
-    make("text", { x: left, y: bottom + 14 }, `step ${first}`),
-    make("text", { x: right, y: bottom + 14, "text-anchor": "end" }, last > first ? last : ""),
+    ...[low, (low + high) / 2, high].flatMap(gridLine),
+    element("polyline", { points: points.map(([step, value]) => `${x(step)},${y(value).toFixed(1)}`).join(" ") }),
+    element("circle", { cx: x(last), cy: y(latest), r: 2.5 }),
+    element("text", { x: left, y: bottom + 14 }, `step ${first}`),
+    element("text", { x: right, y: bottom + 14, "text-anchor": "end" }, last > first ? last : ""),
   );
-  return make("figure", {}, make("figcaption", {}, `${title} `, make("b", {}, number(latest))), drawing);
+  return element("figure", {}, element("figcaption", {}, `${title} `, element("b", {}, formatNumber(latest))), drawing);
 }
 
 function runCard(run, name) {
@@ -70,44 +72,45 @@ function runCard(run, name) {
     const points = run.curve.map((point) => [point[0], point[i + 1]]).filter(([, value]) => value !== null);
     return points.length ? [chart(title, points)] : [];
   });
-  return make(
+  return element(
     "article",
     {},
-    make("h3", {}, name || run.id, state(run.state)),
-    make("p", {}, facts.filter(Boolean).join(" \u00b7 ")),
-    make("div", { class: "charts" }, ...charts),
+    element("h3", {}, name || run.id, stateBadge(run.state)),
+    element("p", {}, facts.filter(Boolean).join(" \u00b7 ")),
+    element("div", { class: "charts" }, ...charts),
   );
 }
 
-// Such as "0-3,8".
-function ranges(numbers) {
+// Formats sorted numbers as ranges, such as "0-3,8".
+function formatRanges(numbers) {
   const starts = numbers.filter((each, i) => numbers[i - 1] !== each - 1);
   const ends = numbers.filter((each, i) => numbers[i + 1] !== each + 1);
   return starts.map((start, i) => (start === ends[i] ? start : `${start}-${ends[i]}`)).join(",");
 }
 
 function replicaRow(replica, ranks) {
-  const place = ({ rank, host, cpus, gpus }) =>
-    `rank ${rank} on ${host}, cpus ${ranges(cpus)}${gpus.length ? `, GPU ${gpus.join(", ")}` : ""}`;
-  const placement = replica.ranks.map((rank) => place(ranks[rank])).join("\n");
-  return row(replica.index, replica.group, state(replica.state), replica.model, placement);
+  const describeRank = ({ rank, host, cpus, gpus }) =>
+    `rank ${rank} on ${host}, cpus ${formatRanges(cpus)}${gpus.length ? `, GPU ${gpus.join(", ")}` : ""}`;
+  const placement = replica.ranks.map((rank) => describeRank(ranks[rank])).join("\n");
+  return row(replica.index, replica.group, stateBadge(replica.state), replica.model, placement);
 }
 
 async function checkpointRow({ tinker_path: path, time, size_bytes: size }) {
   const [run, ...rest] = path.slice("tinker://".length).split("/").map(encodeURIComponent);
   const version = `${path} ${time}`;
-  if (!(Date.parse(links.get(version)?.expires) - Date.now() > LINK_MARGIN_MS))
-    links.set(version, await get(`api/v1/training_runs/${run}/checkpoints/${rest.join("/")}/external_weights_urls`));
-  const files = Object.entries(links.get(version).urls).map(([name, href]) =>
-    make("a", { href, download: name }, name.includes("config") ? "config" : "weights"),
+  const route = `api/v1/training_runs/${run}/checkpoints/${rest.join("/")}/external_weights_urls`;
+  if (!(Date.parse(signedUrls.get(version)?.expires) - Date.now() > URL_EXPIRY_MARGIN_MS))
+    signedUrls.set(version, await get(route));
+  const files = Object.entries(signedUrls.get(version).urls).map(([name, href]) =>
+    element("a", { href, download: name }, name.includes("config") ? "config" : "weights"),
   );
-  return row(path, new Date(time).toLocaleString(), `${number(size / 2 ** 20)} MiB`, files);
+  return row(path, new Date(time).toLocaleString(), `${formatNumber(size / 2 ** 20)} MiB`, files);
 }
 
 async function refresh() {
   const paths = ["status?curves=1", "api/v1/training_runs?limit=200", "api/v1/checkpoints?limit=20"];
-  const [status, { training_runs: own }, { checkpoints }] = await Promise.all(paths.map(get));
-  const names = new Map(own.map((run) => [run.training_run_id, run.user_metadata?.name]));
+  const [status, { training_runs: ownRuns }, { checkpoints }] = await Promise.all(paths.map(get));
+  const names = new Map(ownRuns.map((run) => [run.training_run_id, run.user_metadata?.name]));
   const totals = {
     "tokens/s trained, last minute": "trained_per_second",
     "tokens/s sampled, last minute": "sampled_per_second",
@@ -115,15 +118,15 @@ async function refresh() {
     "sample requests queued": "queued_samples",
   };
   const total = ([label, field]) =>
-    make("div", {}, make("b", {}, number(sum(status.tenants, field))), make("span", {}, label));
+    element("div", {}, element("b", {}, formatNumber(sum(status.tenants, field))), element("span", {}, label));
   const runs = status.runs.sort((a, b) => (a.state === "ended") - (b.state === "ended"));
-  show("totals", Object.entries(totals).map(total));
-  show("runs", runs.map((run) => runCard(run, names.get(run.id))));
-  show("replicas", status.replicas.map((replica) => replicaRow(replica, status.ranks)));
-  show("checkpoints", await Promise.all(checkpoints.map(checkpointRow)));
+  updateChildren("totals", Object.entries(totals).map(total));
+  updateChildren("runs", runs.map((run) => runCard(run, names.get(run.id))));
+  updateChildren("replicas", status.replicas.map((replica) => replicaRow(replica, status.ranks)));
+  updateChildren("checkpoints", await Promise.all(checkpoints.map(checkpointRow)));
 }
 
-async function watch() {
+async function poll() {
   try {
     if (sessionStorage.apiKey && !document.hidden) {
       await refresh();
@@ -134,20 +137,20 @@ async function watch() {
     if (failure.status === 401) sessionStorage.clear();
     byId("notice").textContent = failure.status === 401 ? "That key is wrong." : "The server does not answer.";
   }
-  byId("entry").hidden = Boolean(sessionStorage.apiKey);
-  byId("leave").hidden = !sessionStorage.apiKey;
-  if (sessionStorage.apiKey) setTimeout(watch, REFRESH_MS);
+  byId("sign-in").hidden = Boolean(sessionStorage.apiKey);
+  byId("sign-out").hidden = !sessionStorage.apiKey;
+  if (sessionStorage.apiKey) setTimeout(poll, REFRESH_MS);
   else document.querySelector("main").hidden = true;
 }
 
-byId("entry").onsubmit = (event) => {
+byId("sign-in").onsubmit = (event) => {
   event.preventDefault();
   sessionStorage.apiKey = byId("key").value.trim();
-  byId("entry").reset();
-  watch();
+  byId("sign-in").reset();
+  poll();
 };
-byId("leave").onclick = () => {
+byId("sign-out").onclick = () => {
   sessionStorage.clear();
   location.reload();
 };
-watch();
+poll();

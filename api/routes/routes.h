@@ -1,34 +1,37 @@
-/* The routes, and their handlers. */
+/* The table of routes, and the handlers that it names. */
 #pragma once
 
-#include "api/exchange.h"
+#include "api/http_request.h"
 
+/* A handler runs on a connection thread, where it must not wait, unless its route names one of the two I/O threads. */
 enum route_flags {
-    ROUTE_PUBLIC = 1, /* needs no key */
-    ROUTE_DISK = 2,   /* waits for the disk, so it is kept off the threads that serve connections */
-    ROUTE_SLOW = 4,   /* the same, and off the one that takes submissions too */
-    ROUTE_RAW = 8,    /* its body is not parsed as JSON */
-    ROUTE_LARGE = 16, /* its body may hold many tokens */
-    ROUTE_ADMIN = 32,
+    ROUTE_PUBLIC = 1,      /* needs no API key */
+    ROUTE_ADMIN = 2,       /* needs the administrator's key */
+    ROUTE_IO_SUBMIT = 4,   /* runs on the I/O thread for submissions, which handles them one at a time, in order */
+    ROUTE_IO_SLOW = 8,     /* runs on the I/O thread for other disk work, where it cannot delay a submission */
+    ROUTE_RAW_BODY = 16,   /* its body is not parsed as JSON */
+    ROUTE_LARGE_BODY = 32, /* its body may hold many tokens, and has a higher size limit */
 };
 
 struct route {
     const char *method;
-    const char *path; /* a * stands for one segment */
-    route_handler *handle;
+    const char *path;      /* a * matches one non-empty component */
+    route_handler *handle; /* called when the whole body has arrived */
     unsigned flags;
-    route_handler *begin; /* before the body is read; may be NULL */
+    route_handler *begin; /* called on the connection thread before the body is read; may be NULL */
 };
 
-/* NULL if there is none. */
-const struct route *routes_match(const char *method, const char *path, struct arena *arena, const char **parameters);
-
-/* Ends with one that has no path. */
+/* The server's routes. The last entry has a NULL path. */
 extern const struct route routes[];
 
-/* service.c */
-route_handler route_health, route_client_config, route_nothing, route_telemetry, route_capabilities;
+/* Returns the first route that matches, or NULL if none does or memory runs out. The text that each * matched is copied
+ * into the arena and listed in `parameters`. */
+const struct route *routes_match(const char *method, const char *path, struct arena *arena, const char **parameters);
+
+/* server.c */
+route_handler route_health, route_client_config, route_telemetry, route_capabilities;
 route_handler route_dynamic_config, route_hosted_only;
+
 /* sessions.c */
 route_handler route_create_session, route_heartbeat, route_finish_session, route_set_project;
 
@@ -44,23 +47,26 @@ route_handler route_retrieve_future, route_cancel_future;
 
 /* admin.c */
 route_handler route_stop, route_scale, route_reload_keys, route_list_routes;
-/* watching.c */
-route_handler route_status, route_metrics, route_page, route_page_style, route_page_script;
+
+/* status.c */
+route_handler route_status, route_metrics, route_page, route_page_css, route_page_js;
 
 /* listings.c */
 route_handler route_list_sessions, route_get_session, route_search_sessions, route_list_runs, route_get_run;
-route_handler route_list_checkpoints, route_list_runs_checkpoints, route_search_checkpoints;
+route_handler route_list_checkpoints, route_list_run_checkpoints, route_search_checkpoints;
 
 /* checkpoints.c */
-route_handler route_delete_checkpoint, route_publish, route_unpublish, route_set_ttl, route_copy;
+route_handler route_delete_checkpoint, route_publish, route_unpublish, route_set_ttl, route_copy_weights;
 
-/* files.c */
-route_handler route_file_urls, route_archive_url, route_download;
+/* downloads.c */
+route_handler route_download_urls, route_archive_url, route_download;
+
+/* uploads.c */
 route_handler route_start_upload, route_begin_upload_file, route_upload_file, route_finish_upload;
 
-/* Of a route whose stars are a run, a kind and a name. */
-void route_checkpoint_path(const struct exchange *exchange, char out[CHECKPOINT_PATH_SIZE]);
+/* Builds tinker://RUN/FOLDER/NAME from the three path parameters of a checkpoint's route. */
+void route_checkpoint_path(const struct http_request *request, char out[CHECKPOINT_PATH_SIZE]);
 
-/* The fields that several routes have. */
+/* These read the fields "lora_config" and "ttl_seconds", which several routes take. */
 bool route_read_lora(const json_t *body, struct lora_config *lora, struct error *err);
 bool route_read_ttl(const json_t *body, int64_t *lifetime, struct error *err);

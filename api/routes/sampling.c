@@ -1,34 +1,34 @@
-/* Samplers and samples. */
+/* The routes that create samplers and request samples. */
 #include "api/codec/sampling.h"
 
 #include "api/codec/fields.h"
 #include "api/routes/routes.h"
 #include "base/json.h"
 
-bool route_create_sampler(struct exchange *exchange, struct error *err)
+bool route_create_sampler(struct http_request *request, struct error *err)
 {
-    const json_t *body = exchange->json;
-    struct sampler_request request = {.session = exchange_text(exchange, "session_id", err)};
-    if (!request.session || !field_require(body, "sampling_session_seq_id", err) ||
-        !field_bits(body, "sampling_session_seq_id", &request.seq_id, err) ||
-        !field_text(body, "base_model", &request.base_model, err) ||
-        !field_text(body, "model_path", &request.path, err))
+    const json_t *body = request->json;
+    struct sampler_request new_sampler = {.session = http_required_text(request, "session_id", err)};
+    if (!new_sampler.session || !field_require(body, "sampling_session_seq_id", err) ||
+        !field_uint64_wrapping(body, "sampling_session_seq_id", &new_sampler.seq_id, err) ||
+        !field_text(body, "base_model", &new_sampler.base_model, err) ||
+        !field_text(body, "model_path", &new_sampler.path, err))
         return false;
-    if (!request.base_model && !request.path)
+    if (!new_sampler.base_model && !new_sampler.path)
         return fail(err, ERROR_USER, "give base_model or model_path");
     char id[ID_SIZE];
-    return engine_create_sampler(exchange->engine, exchange->tenant, &request, id, err) &&
-           exchange_respond(exchange, 200, json_pack("{ss}", "sampling_session_id", id), err);
+    return engine_create_sampler(request->engine, request->tenant, &new_sampler, id, err) &&
+           http_respond_json(request, 200, json_pack("{ss}", "sampling_session_id", id), err);
 }
 
-bool route_get_sampler(struct exchange *exchange, struct error *err)
+bool route_get_sampler(struct http_request *request, struct error *err)
 {
     struct sampler_record sampler;
-    return engine_describe_sampler(exchange->engine, exchange->tenant, exchange->parameters[0], &sampler, err) &&
-           exchange_respond(exchange, 200,
-                            json_pack("{ss ss ss?}", "sampler_id", sampler.id, "base_model", sampler.base_model,
-                                      "model_path", sampler.path[0] ? sampler.path : NULL),
-                            err);
+    return engine_describe_sampler(request->engine, request->tenant, request->path_parameters[0], &sampler, err) &&
+           http_respond_json(request, 200,
+                             json_pack("{ss ss ss?}", "sampler_id", sampler.id, "base_model", sampler.base_model,
+                                       "model_path", sampler.path[0] ? sampler.path : NULL),
+                             err);
 }
 
 static json_t *sequence_ids(const struct future_id *future, int count)
@@ -39,25 +39,27 @@ static json_t *sequence_ids(const struct future_id *future, int count)
     return ids;
 }
 
-bool route_sample(struct exchange *exchange, struct error *err)
+bool route_sample(struct http_request *request, struct error *err)
 {
-    const json_t *body = exchange->json;
-    struct sample_request request = {.has_seq_id = json_member(body, "seq_id"), .sampling.sample_count = 1};
-    if (!field_text(body, "sampling_session_id", &request.sampler, err) ||
-        !field_text(body, "base_model", &request.base_model, err) || !field_bits(body, "seq_id", &request.seq_id, err))
+    const json_t *body = request->json;
+    struct sample_request sample = {.has_seq_id = json_member(body, "seq_id"), .sampling.sample_count = 1};
+    if (!field_text(body, "sampling_session_id", &sample.sampler, err) ||
+        !field_text(body, "base_model", &sample.base_model, err) ||
+        !field_uint64_wrapping(body, "seq_id", &sample.seq_id, err))
         return false;
-    if (!request.sampler && (!request.base_model || json_member(body, "model_path")))
+    if (!sample.sampler && (!sample.base_model || json_member(body, "model_path")))
         return fail(err, ERROR_USER,
                     "give base_model, or a sampling_session_id: for a model_path, call create_sampling_session first");
 
+    /* Bad sampling parameters fail the future, not this HTTP request. */
     struct error refusal;
-    if (!field_int(body, "num_samples", 1, SAMPLING_MAX_SAMPLES, &request.sampling.sample_count, &refusal) ||
-        !sampling_decode(body, &exchange->arena, &request.sampling, &refusal))
-        request.refusal = &refusal;
+    if (!field_int(body, "num_samples", 1, SAMPLING_MAX_SAMPLES, &sample.sampling.sample_count, &refusal) ||
+        !sampling_decode(body, &request->arena, &sample.sampling, &refusal))
+        sample.refusal = &refusal;
     struct future_id future;
-    return engine_sample(exchange->engine, exchange->tenant, &request, &future, err) &&
-           exchange_respond(exchange, 200,
-                            json_pack("{ss so}", "request_id", future.text, "sample_sequence_ids",
-                                      sequence_ids(&future, request.sampling.sample_count)),
-                            err);
+    return engine_sample(request->engine, request->tenant, &sample, &future, err) &&
+           http_respond_json(request, 200,
+                             json_pack("{ss so}", "request_id", future.text, "sample_sequence_ids",
+                                       sequence_ids(&future, sample.sampling.sample_count)),
+                             err);
 }

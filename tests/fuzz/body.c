@@ -1,6 +1,6 @@
 /* A request's body, through every decoder that a client can reach and on to the plan and the journal's codec. */
+#include "api/codec/catalog_json.h"
 #include "api/codec/fields.h"
-#include "api/codec/listed.h"
 #include "api/codec/sampling.h"
 #include "api/codec/training.h"
 #include "base/age.h"
@@ -46,7 +46,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         follow_training(&body.request, &arena);
     if (json && sampling_decode(json, &arena, &sampling, &err))
         (void)sampling_params_resolve(&sampling, &config, &err);
-    (void)search_decode(json, &arena, &(struct search){.kind = -1}, &err);
+    (void)catalog_json_decode_search(json, &arena, &(struct search){.kind = -1}, &err);
     if (field_text(json, "text", &text, &err) && !age_check_recipient(text, &err))
         (void)bundle_parse(&(struct bundle){0}, text, &err);
     json_decref(json);

@@ -1,4 +1,4 @@
-#include "api/codec/listed.h"
+#include "api/codec/catalog_json.h"
 
 #include "api/codec/fields.h"
 #include "base/json.h"
@@ -7,11 +7,12 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define LARGEST_PAGE 1000000
+#define MAX_PAGE_SIZE 1000000
 
 static const char *const checkpoint_types[CHECKPOINT_KINDS] = {"training", "sampler", "external"};
 
-/* The SDK takes only strings as values, though it sends anything. */
+/* Parses stored user_metadata, and turns each value that is not a string into its JSON text. The SDK sends values of
+ * any type, but accepts only strings back. */
 static json_t *metadata_of(const char *text)
 {
     json_t *metadata = text ? json_loads(text, 0, NULL) : NULL, *value;
@@ -25,12 +26,12 @@ static json_t *metadata_of(const char *text)
     return metadata ? metadata : json_null();
 }
 
-json_t *listed_session_id(const void *item)
+json_t *catalog_json_session_id(const void *item)
 {
     return json_string(((const struct listed_session *)item)->id);
 }
 
-json_t *listed_session_details(const void *item)
+json_t *catalog_json_session_details(const void *item)
 {
     const struct listed_session *session = item;
     return json_pack("{so so so ss?}", "training_run_ids", json_loads(session->runs, 0, NULL), "sampler_ids",
@@ -48,7 +49,7 @@ static json_t *status_of(const struct listed_session *session)
                      session->finish_detail);
 }
 
-json_t *listed_session_summary(const void *item)
+json_t *catalog_json_session_summary(const void *item)
 {
     const struct listed_session *session = item;
     return json_pack("{ss so ss ss so sI sI ss? so s{so ss}}", "session_id", session->id, "created_at",
@@ -59,7 +60,7 @@ json_t *listed_session_summary(const void *item)
                      "last_created_at", json_time(session->created), "last_session_id", session->id);
 }
 
-json_t *listed_run(const void *item)
+json_t *catalog_json_run(const void *item)
 {
     const struct listed_run *run = item;
     return json_pack("{ss ss ss sb sb sI so so}", "training_run_id", run->id, "base_model", run->base_model,
@@ -68,7 +69,7 @@ json_t *listed_run(const void *item)
                      metadata_of(run->metadata));
 }
 
-json_t *listed_checkpoint(const void *item)
+json_t *catalog_json_checkpoint(const void *item)
 {
     const struct listed_checkpoint *checkpoint = item;
     const char *id = strchr(checkpoint->path + strlen("tinker://"), '/');
@@ -81,8 +82,8 @@ json_t *listed_checkpoint(const void *item)
                      "last_checkpoint_uuid", checkpoint->cursor);
 }
 
-/* Takes ownership of the list. */
-static bool keep_list(json_t *list, struct arena *arena, const char **out, struct error *err)
+/* Writes `list` as JSON text in the arena, and frees the list. */
+static bool dump_list(json_t *list, struct arena *arena, const char **out, struct error *err)
 {
     json_t *holder = json_pack("{so}", "list", list);
     bool ok = holder ? field_dump(holder, "list", arena, out, err) : fail(err, ERROR_SERVER, "out of memory");
@@ -90,15 +91,15 @@ static bool keep_list(json_t *list, struct arena *arena, const char **out, struc
     return ok;
 }
 
-bool search_decode_query(const json_t *query, struct arena *arena, struct search *search, struct error *err)
+bool catalog_json_decode_query(const json_t *query, struct arena *arena, struct search *search, struct error *err)
 {
     const char *scope = "owned", *project = NULL;
-    if (!field_integer(query, "limit", 0, LARGEST_PAGE, &search->limit, err) ||
-        !field_integer(query, "offset", 0, INT32_MAX, &search->offset, err) ||
+    if (!field_int64(query, "limit", 0, MAX_PAGE_SIZE, &search->limit, err) ||
+        !field_int64(query, "offset", 0, INT32_MAX, &search->offset, err) ||
         !field_text(query, "access_scope", &scope, err) || !field_text(query, "project_id", &project, err))
         return false;
     search->with_published = search->with_published || text_equal(scope, "accessible");
-    return !project || keep_list(json_pack("[s]", project), arena, &search->projects, err);
+    return !project || dump_list(json_pack("[s]", project), arena, &search->projects, err);
 }
 
 static json_t *words_of(const char *text)
@@ -109,6 +110,7 @@ static json_t *words_of(const char *text)
     return words;
 }
 
+/* Flattens a search's status filters into the list that the catalog takes: "active", and reasons for finishing. */
 static json_t *statuses_of(const json_t *queries)
 {
     json_t *statuses = json_array(), *every_reason = json_pack("[sss]", "success", "errored", "interrupted");
@@ -124,12 +126,12 @@ static json_t *statuses_of(const json_t *queries)
     return statuses;
 }
 
-bool search_decode(const json_t *body, struct arena *arena, struct search *search, struct error *err)
+bool catalog_json_decode_search(const json_t *body, struct arena *arena, struct search *search, struct error *err)
 {
     const json_t *owner = json_member(body, "owner"), *cursor = json_member(body, "cursor");
     const char *scope = "own", *name = NULL, *type = NULL;
-    if (!field_integer(body, "limit", 1, LARGEST_PAGE, &search->limit, err) ||
-        !field_text(owner, "type", &scope, err) || !field_dump(owner, "owner_urns", arena, &search->owners, err) ||
+    if (!field_int64(body, "limit", 1, MAX_PAGE_SIZE, &search->limit, err) || !field_text(owner, "type", &scope, err) ||
+        !field_dump(owner, "owner_urns", arena, &search->owners, err) ||
         !field_dump(body, "project_ids", arena, &search->projects, err) ||
         !field_dump(body, "base_models", arena, &search->base_models, err) ||
         !field_dump_object(body, "user_metadata", arena, &search->metadata, err) ||
@@ -143,7 +145,7 @@ bool search_decode(const json_t *body, struct arena *arena, struct search *searc
         search->kind = text_equal(type, checkpoint_types[kind]) ? kind : search->kind;
     if (type && search->kind < 0)
         return fail(err, ERROR_USER, "checkpoint_type must be training, sampler or external");
-    return (!name || keep_list(words_of(name), arena, &search->name_words, err)) &&
+    return (!name || dump_list(words_of(name), arena, &search->name_words, err)) &&
            (!json_member(body, "statuses") ||
-            keep_list(statuses_of(json_member(body, "statuses")), arena, &search->statuses, err));
+            dump_list(statuses_of(json_member(body, "statuses")), arena, &search->statuses, err));
 }

@@ -1,11 +1,11 @@
-#include "api/codec/activity.h"
+#include "api/codec/status_json.h"
 
 #include "base/clock.h"
 #include "base/json.h"
 
 #include <math.h>
 
-static json_t *number(double value)
+static json_t *number_or_null(double value)
 {
     return isfinite(value) ? json_real(value) : json_null();
 }
@@ -17,16 +17,16 @@ static json_t *describe_tenant(const struct tenant *tenant)
                      (json_int_t)tenant->samples, "steps", (json_int_t)tenant->steps, "failed_requests",
                      (json_int_t)tenant->failures, "trained_tokens", (json_int_t)tenant->trained.total,
                      "sampled_tokens", (json_int_t)tenant->sampled.total, "trained_per_second",
-                     number(meter_rate(&tenant->trained, clock_now())), "sampled_per_second",
-                     number(meter_rate(&tenant->sampled, clock_now())));
+                     number_or_null(meter_rate(&tenant->trained, clock_now())), "sampled_per_second",
+                     number_or_null(meter_rate(&tenant->sampled, clock_now())));
 }
 
 static json_t *describe_curve(const struct curve *curve)
 {
     json_t *list = json_array();
     for (const struct point *point = curve->points; point < curve->points + curve->count; point++)
-        json_list_add(&list, json_pack("[Iooo]", (json_int_t)point->step, number(point->loss),
-                                       number(point->gradient_norm), number(point->tokens_per_second)));
+        json_list_add(&list, json_pack("[Iooo]", (json_int_t)point->step, number_or_null(point->loss),
+                                       number_or_null(point->gradient_norm), number_or_null(point->tokens_per_second)));
     return list;
 }
 
@@ -36,12 +36,12 @@ static json_t *describe_run(const struct run_view *run, bool with_curve)
     return json_pack("{ss ss ss ss si ss sI so? so so so so*}", "id", run->id, "tenant", run->tenant->name,
                      "base_model", run->base_model, "group", run->group, "lora_rank", run->lora_rank, "state",
                      run_state_names[run->state], "queued_requests", (json_int_t)run->requests, "step",
-                     run->step < 0 ? NULL : json_integer(run->step), "loss", number(last.loss), "gradient_norm",
-                     number(last.gradient_norm), "tokens_per_second", number(last.tokens_per_second), "curve",
-                     with_curve ? describe_curve(&run->curve) : NULL);
+                     run->step < 0 ? NULL : json_integer(run->step), "loss", number_or_null(last.loss), "gradient_norm",
+                     number_or_null(last.gradient_norm), "tokens_per_second", number_or_null(last.tokens_per_second),
+                     "curve", with_curve ? describe_curve(&run->curve) : NULL);
 }
 
-json_t *activity_json(json_t *job, const struct activity *activity, bool with_curves)
+json_t *status_json(json_t *job, const struct activity *activity, bool with_curves)
 {
     json_t *tenants = json_array(), *runs = json_array();
     for (size_t i = 0; i < activity->tenant_count; i++)

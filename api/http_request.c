@@ -1,0 +1,54 @@
+#include "api/http_request.h"
+
+#include "api/codec/fields.h"
+#include "base/json.h"
+
+bool http_respond_json(struct http_request *request, unsigned status, json_t *json, struct error *err)
+{
+    char *text = json ? json_dumps(json, JSON_COMPACT) : NULL;
+    json_decref(json);
+    if (!text)
+        return fail(err, ERROR_SERVER, "out of memory: cannot make the response");
+    buffer_free(&request->response);
+    request->response = (struct buffer){(uint8_t *)text, strlen(text), strlen(text)};
+    request->status = status;
+    request->content_type = JSON_TYPE;
+    return true;
+}
+
+bool http_respond_empty(struct http_request *request, struct error *err)
+{
+    return http_respond_json(request, 200, json_object(), err);
+}
+
+bool http_respond_detail(struct http_request *request, unsigned status, const char *detail, struct error *err)
+{
+    return http_respond_json(request, status, json_pack("{ss}", "detail", detail), err);
+}
+
+bool http_respond_future(struct http_request *request, const struct future_id *future, struct error *err)
+{
+    return http_respond_json(request, 200, json_pack("{ss}", "request_id", future->text), err);
+}
+
+const char *http_required_text(const struct http_request *request, const char *key, struct error *err)
+{
+    const char *text = NULL;
+    return field_require(request->json, key, err) && field_text(request->json, key, &text, err) ? text : NULL;
+}
+
+bool http_requested_resources(struct http_request *request, const char **out, struct error *err)
+{
+    const json_t *metadata = json_member(request->json, "user_metadata");
+    *out = json_string_value(json_member(metadata, "resources"));
+    return (*out || field_dump(metadata, "resources", &request->arena, out, err)) && engine_check_resources(*out, err);
+}
+
+void http_respond_error(struct http_request *request, const struct error *error)
+{
+    static const unsigned statuses[] = {
+        [ERROR_USER] = 400, [ERROR_NOT_FOUND] = 404, [ERROR_SERVER] = 503, [ERROR_BUSY] = 429};
+    struct error ignored;
+    if (!http_respond_detail(request, statuses[error->kind], error->message, &ignored))
+        request->status = 503;
+}

@@ -1,0 +1,79 @@
+/* One HTTP request and its response, as a route's handler sees them, and the functions that handlers respond with. Only
+ * one thread uses a request at a time (see api/http.c), so it needs no lock. */
+#pragma once
+
+#include "base/file.h"
+#include "base/memory.h"
+#include "base/stream.h"
+#include "engine/head/engine.h"
+
+#include <jansson.h>
+
+#define JSON_TYPE "application/json"
+#define PROTOBUF_TYPE "application/x-protobuf"
+#define MAX_PATH_PARAMETERS 3
+
+/* The parts of the program outside api/ that handlers call. */
+struct service {
+    struct engine *engine;
+    void (*request_stop)(void);             /* asks the server to shut down, and must return at once */
+    json_t *(*describe_job)(void *context); /* returns the job's ranks and replicas, or NULL if memory runs out */
+    void *context;
+};
+
+struct http_request {
+    const struct service *service;
+    struct engine *engine;
+    struct arena arena; /* freed when the request ends */
+
+    /* From the URL and the headers. */
+    struct tenant *tenant;                            /* NULL on a route that needs no key */
+    const char *path_parameters[MAX_PATH_PARAMETERS]; /* what each * of the route's path matched */
+    char base_url[320];                               /* the scheme and host by which the client reached the server */
+    const char *idempotency_key;                      /* the X-Idempotency-Key header, or NULL */
+    bool is_protobuf, accepts_protobuf;               /* from the Content-Type and Accept headers */
+
+    /* The body. A route's `begin` function may raise max_body_size and set `upload`. */
+    size_t max_body_size;
+    struct atomic_file *upload; /* if set, the body is written to this file, and body.size only counts the bytes */
+    struct buffer body;
+    const json_t *json; /* the parsed body, or the query if the body is empty; NULL for protobuf, raw and uploads */
+
+    /* The response. */
+    unsigned status; /* 0 until there is a response */
+    const char *content_type;
+    struct buffer response;
+    struct stream *download; /* if set, it is sent instead of `response`, and destroyed when the request ends */
+    const char *location;    /* the Location header, or NULL */
+
+    /* Instead of responding, a handler may ask to be called again: on an I/O thread, or when the future `awaited` has
+     * finished or await_seconds have passed. It may ask for each only once. */
+    bool wants_disk, has_disk;
+    const char *awaited;
+    double await_seconds;
+    bool has_waited;
+};
+
+/* When a handler returns false, the server responds with http_respond_error. */
+typedef bool route_handler(struct http_request *request, struct error *err);
+
+/* Takes ownership of `json`. NULL stands for a value that could not be built for lack of memory, and makes it fail. */
+bool http_respond_json(struct http_request *request, unsigned status, json_t *json, struct error *err);
+
+/* Responds 200 with {}. */
+bool http_respond_empty(struct http_request *request, struct error *err);
+
+/* Responds with {"detail": detail}, the form in which the SDK expects an error. */
+bool http_respond_detail(struct http_request *request, unsigned status, const char *detail, struct error *err);
+
+/* Responds 200 with the id of a future, for the client to poll. */
+bool http_respond_future(struct http_request *request, const struct future_id *future, struct error *err);
+
+/* Responds with the error's message, and with the status for its kind: 400, 404, 429 or 503. */
+void http_respond_error(struct http_request *request, const struct error *error);
+
+/* Returns a string field of the JSON body, or NULL with an error if the field is missing or is not a string. */
+const char *http_required_text(const struct http_request *request, const char *key, struct error *err);
+
+/* Checks the body's user_metadata["resources"], and sets `out` to its JSON text, or to NULL if there is none. */
+bool http_requested_resources(struct http_request *request, const char **out, struct error *err);

@@ -1,0 +1,70 @@
+/* The routes about the server itself: health, client configuration, capabilities and telemetry. */
+#include "api/routes/routes.h"
+#include "base/json.h"
+#include "base/text.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+bool route_health(struct http_request *request, struct error *err)
+{
+    return http_respond_json(request, 200, json_pack("{ss}", "status", "ok"), err);
+}
+
+/* Tells the SDK which of its features to use. With parallel_fwdbwd_chunks off, a run's requests arrive in the order of
+ * their seq_ids, so the server never has to wait for a missing one. */
+bool route_client_config(struct http_request *request, struct error *err)
+{
+    static const char *const switched_off[] = {
+        "parallel_fwdbwd_chunks",  "use_pyqwest_transport",       "pjwt_auth_enabled",
+        "proto_compress_fwdbwd",   "sample_use_retrieve_futures", "sample_join_sampling_session",
+        "custom_loss_server_side",
+    };
+    /* The gateway answers 402 while no server is running, and the SDK waits out a 402 for at most this long. */
+    json_t *flags = json_pack("{si}", "billing_exception_max_pause_duration_sec", 30 * 24 * 3600);
+    for (size_t i = 0; i < COUNT_OF(switched_off); i++) {
+        if (json_object_set_new(flags, switched_off[i], json_false()) != 0) {
+            json_decref(flags);
+            flags = NULL;
+        }
+    }
+    return http_respond_json(request, 200, flags, err);
+}
+
+bool route_dynamic_config(struct http_request *request, struct error *err)
+{
+    return http_respond_json(request, 200, json_pack("{sb}", "sample_cancel_enabled", true), err);
+}
+
+bool route_hosted_only(struct http_request *request, struct error *err)
+{
+    (void)request;
+    return fail(err, ERROR_NOT_FOUND,
+                "only hosted Tinker has accounts, billing, audit logs and traces; this server is tinkerd");
+}
+
+/* Discards the SDK's telemetry events. Without this route the SDK would resend them every second. */
+bool route_telemetry(struct http_request *request, struct error *err)
+{
+    return http_respond_json(request, 200, json_pack("{ss}", "status", "accepted"), err);
+}
+
+static bool contains_model(const json_t *models, const char *name)
+{
+    for (size_t i = 0; i < json_array_size(models); i++)
+        if (text_equal(json_string_value(json_object_get(json_array_get(models, i), "model_name")), name))
+            return true;
+    return false;
+}
+
+bool route_capabilities(struct http_request *request, struct error *err)
+{
+    json_t *models = json_array();
+    const struct served_model *model;
+    for (int group = 0; (model = engine_model(request->engine, group)); group++)
+        for (const char *const *name = model->names; *name; name++)
+            if (!contains_model(models, *name))
+                json_list_add(&models, json_pack("{ss si sb sb}", "model_name", *name, "max_context_length",
+                                                 model->config.context_length, "trainable", true, "sampleable", true));
+    return http_respond_json(request, 200, json_pack("{so}", "supported_models", models), err);
+}
