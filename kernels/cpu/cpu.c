@@ -82,13 +82,13 @@ static size_t packed_size(const struct matrix *shape)
 /* The layout is [outputs / LANES][inputs][LANES], padded with zeros: a product reads each panel front to back. */
 static void pack(const struct matrix *source, size_t stride, void *host)
 {
-    size_t item = dtype_size(source->dtype), inputs = (size_t)source->inputs;
+    size_t element_size = dtype_size(source->dtype), inputs = (size_t)source->inputs;
     memset(host, 0, packed_size(source));
     for (size_t row = 0; row < (size_t)source->outputs; row++) {
-        const char *from = (const char *)source->data + row * stride * item;
-        char *to = (char *)host + (row / LANES * inputs * LANES + row % LANES) * item;
+        const char *from = (const char *)source->data + row * stride * element_size;
+        char *to = (char *)host + (row / LANES * inputs * LANES + row % LANES) * element_size;
         for (size_t i = 0; i < inputs; i++) {
-            if (item == 2)
+            if (element_size == 2)
                 memcpy(to + i * LANES * 2, from + i * 2, 2);
             else
                 memcpy(to + i * LANES * 4, from + i * 4, 4);
@@ -102,7 +102,7 @@ static const void *map_weights(struct device *device, const void *host, size_t s
     return host;
 }
 
-static void forget_view(struct device *device, const void *view)
+static void unmap_weights(struct device *device, const void *view)
 {
     (void)device, (void)view;
 }
@@ -136,7 +136,7 @@ static bool install(struct device *device, const char *wanted, struct error *err
 }
 
 /* All but the operations and the state. */
-static struct device describe_cpu(int threads)
+static struct device device_template(int threads)
 {
     return (struct device){
         .activations = DTYPE_F32,
@@ -156,14 +156,14 @@ static struct device describe_cpu(int threads)
         .packed_size = packed_size,
         .pack = pack,
         .map_weights = map_weights,
-        .unmap_weights = forget_view,
+        .unmap_weights = unmap_weights,
         .randomize = cpu_randomize,
     };
 }
 
 struct device cpu_for_planning(int threads)
 {
-    struct device device = describe_cpu(threads);
+    struct device device = device_template(threads);
     cpu_install_portable(&device);
     return device;
 }
@@ -178,7 +178,7 @@ struct device *cpu_create(const struct cpu_options *options, struct error *err)
         return NULL;
     struct device *device = &both->device;
     struct cpu *cpu = &both->cpu;
-    *device = describe_cpu(options->threads);
+    *device = device_template(options->threads);
     device->state = cpu;
     /* Half of the cache holds the block, and the rest the rows that stream past it. */
     size_t cache_size = options->cache_size ? options->cache_size : ASSUMED_CACHE_SIZE;

@@ -11,14 +11,14 @@ struct squares_job {
 };
 
 /* In double precision: the square of a large but finite gradient overflows fp32. */
-static void squares_task(const void *context, size_t begin, size_t end, int thread)
+static void squares_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct squares_job *job = context;
+    const struct squares_job *job = argument;
     double sums[LANES] = {0}, total = 0;
     for (size_t i = begin; i < end; i += LANES) {
         float lanes[LANES];
-        vec_store(lanes, vec_load_some(job->x + i, end - i));
+        vec_store(lanes, vec_load_partial(job->x + i, end - i));
         for (int lane = 0; lane < LANES; lane++)
             sums[lane] += (double)lanes[lane] * lanes[lane];
     }
@@ -37,23 +37,24 @@ static double sum_of_squares(struct device *device, const float *x, size_t count
     return total;
 }
 
-static void adamw_task(const void *context, size_t begin, size_t end, int thread)
+static void adamw_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct adamw op = *(const struct adamw *)context;
+    const struct adamw op = *(const struct adamw *)argument;
     for (size_t i = begin; i < end; i += LANES) {
         size_t left = end - i;
-        vec gradient = vec_mul(vec_load_some(op.gradient + i, left), vec_splat(op.gradient_scale));
-        vec first = vec_mul(vec_load_some(op.first_moment + i, left), vec_splat(op.beta1));
-        vec second = vec_mul(vec_load_some(op.second_moment + i, left), vec_splat(op.beta2));
+        vec gradient = vec_mul(vec_load_partial(op.gradient + i, left), vec_splat(op.gradient_scale));
+        vec first = vec_mul(vec_load_partial(op.first_moment + i, left), vec_splat(op.beta1));
+        vec second = vec_mul(vec_load_partial(op.second_moment + i, left), vec_splat(op.beta2));
         first = vec_fma(gradient, vec_splat(op.one_minus_beta1), first);
         second = vec_fma(vec_mul(gradient, vec_splat(op.one_minus_beta2)), gradient, second);
         vec denominator = vec_add(vec_div(vec_sqrt(second), vec_splat(op.root_correction)), vec_splat(op.epsilon));
-        vec decayed = vec_mul(vec_load_some(op.weights + i, left), vec_splat(op.decay));
-        vec_store_some(op.weights + i, left, vec_fma(vec_div(first, denominator), vec_splat(-op.step_size), decayed));
-        vec_store_some(op.first_moment + i, left, first);
-        vec_store_some(op.second_moment + i, left, second);
-        vec_store_some(op.gradient + i, left, vec_zero());
+        vec decayed = vec_mul(vec_load_partial(op.weights + i, left), vec_splat(op.decay));
+        vec_store_partial(op.weights + i, left,
+                          vec_fma(vec_div(first, denominator), vec_splat(-op.step_size), decayed));
+        vec_store_partial(op.first_moment + i, left, first);
+        vec_store_partial(op.second_moment + i, left, second);
+        vec_store_partial(op.gradient + i, left, vec_zero());
     }
 }
 

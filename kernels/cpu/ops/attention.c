@@ -15,12 +15,12 @@ static float *plane_at(const struct attention *op, const struct segment *segment
            attention_plane_offset(op, layout == HEAD_ROWS, (int)head) / sizeof(float);
 }
 
-static void store_task(const void *context, size_t begin, size_t end, int thread)
+static void store_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct attention *op = context;
+    const struct attention *op = argument;
     struct tensor v = attention_values(op, op->qkv);
-    size_t heads = (size_t)op->heads.keys, size = (size_t)op->heads.size, padded = padded_size(op->heads.size);
+    size_t heads = (size_t)op->heads.keys, size = (size_t)op->heads.size, padded = padded_head_size(op->heads.size);
     for (size_t task = begin; task < end; task++) {
         const struct segment *segment = &op->batch->segments[task / heads];
         for (size_t i = 0, head = task % heads; i < (size_t)segment->rows; i++) {
@@ -42,10 +42,10 @@ void attention_store(struct device *device, const struct attention *op)
     thread_pool_run(cpu_of(device)->pool, (size_t)op->batch->segment_count * heads, heads, store_task, op);
 }
 
-void attention_collect(const struct attention *op, const struct segment *segment, struct tensor source, size_t head,
-                       size_t count, enum head_layout layout, float *to)
+void attention_gather(const struct attention *op, const struct segment *segment, struct tensor source, size_t head,
+                      size_t count, enum head_layout layout, float *to)
 {
-    size_t size = (size_t)op->heads.size, padded = padded_size(op->heads.size);
+    size_t size = (size_t)op->heads.size, padded = padded_head_size(op->heads.size);
     for (size_t first = 0; first < count; first += LANES, to += LANES * padded) {
         const float *from[LANES] = {0};
         for (size_t i = 0; i < LANES && first + i < count; i++)
@@ -54,7 +54,7 @@ void attention_collect(const struct attention *op, const struct segment *segment
             float square[LANES][LANES];
             for (size_t i = 0; i < LANES; i++)
                 vec_store(layout == HEAD_ROWS ? to + i * padded + k : square[i],
-                          from[i] ? vec_load_some(from[i] + k, size - k) : vec_zero());
+                          from[i] ? vec_load_partial(from[i] + k, size - k) : vec_zero());
             if (layout == HEAD_PANELS)
                 transpose_square(square[0], LANES, to + k * LANES, LANES);
         }
@@ -77,12 +77,12 @@ static size_t block_rows(const struct head_shape *heads)
 /* The odd stride keeps a block's rows out of each other's cache sets. */
 static size_t scratch_floats(const struct head_shape *heads, size_t context)
 {
-    return 2 * (context + block_rows(heads)) * padded_size(heads->size) + block_rows(heads) * (context + LANES);
+    return 2 * (context + block_rows(heads)) * padded_head_size(heads->size) + block_rows(heads) * (context + LANES);
 }
 
 static struct scratch scratch_for(const struct attention *op, size_t context, int thread)
 {
-    size_t padded = padded_size(op->heads.size);
+    size_t padded = padded_head_size(op->heads.size);
     struct scratch scratch = {.score_stride = context + LANES};
     scratch.keys = (float *)op->workspace + (size_t)thread * scratch_floats(&op->heads, context);
     scratch.values = scratch.keys + context * padded;
@@ -109,44 +109,46 @@ struct block {
 };
 
 /* Positions whose keys, or values, lie side by side. */
-struct run {
+struct kv_range {
     const float *data;
     size_t count;
 };
 
 /* The longest that starts at `first`, a multiple of KV_PAGE, up to KEY_BLOCK positions and not past `end`. */
-static struct run run_at(const struct attention *op, const struct block *block, const struct scratch *scratch,
-                         enum head_layout layout, size_t first, size_t end)
+static struct kv_range contiguous_range_at(const struct attention *op, const struct block *block,
+                                           const struct scratch *scratch, enum head_layout layout, size_t first,
+                                           size_t end)
 {
-    size_t padded = padded_size(op->heads.size), most = MIN(end - first, KEY_BLOCK), count = KV_PAGE;
+    size_t padded = padded_head_size(op->heads.size), max_count = MIN(end - first, KEY_BLOCK), count = KV_PAGE;
     if (!op->batch->paged)
-        return (struct run){(layout == HEAD_ROWS ? scratch->values : scratch->keys) + first * padded, most};
+        return (struct kv_range){(layout == HEAD_ROWS ? scratch->values : scratch->keys) + first * padded, max_count};
     const float *data = plane_at(op, block->segment, first, block->key_head, layout);
-    while (count < most &&
+    while (count < max_count &&
            plane_at(op, block->segment, first + count, block->key_head, layout) == data + count * padded)
         count += KV_PAGE;
-    return (struct run){data, MIN(count, most)};
+    return (struct kv_range){data, MIN(count, max_count)};
 }
 
 static void attend(const struct attention *op, const struct block *block, const struct scratch *scratch)
 {
     const struct segment *segment = block->segment;
-    size_t size = (size_t)op->heads.size, padded = padded_size(op->heads.size), rows = block->tokens * block->heads;
+    size_t size = (size_t)op->heads.size, padded = padded_head_size(op->heads.size),
+           rows = block->tokens * block->heads;
     size_t first_position = (size_t)segment->position + block->first_token, end = first_position + block->tokens;
     size_t first_row = (size_t)segment->first_row + block->first_token;
-    struct run run;
+    struct kv_range range;
 
     for (size_t row = 0; row < rows; row++)
         row_scale(head_at(op, op->q, first_row + row / block->heads, block->first_head + row % block->heads), size,
                   1 / sqrtf((float)size), scratch->queries + row * padded);
-    for (size_t first = 0; first < end; first += run.count) {
-        run = run_at(op, block, scratch, HEAD_PANELS, first, end);
-        product_in_place(&(struct product){
+    for (size_t first = 0; first < end; first += range.count) {
+        range = contiguous_range_at(op, block, scratch, HEAD_PANELS, first, end);
+        matmul_serial(&(struct matmul){
             .rows = rows,
-            .columns = ROUND_UP(run.count, LANES),
+            .columns = ROUND_UP(range.count, LANES),
             .depth = size,
-            .a = left_rows(scratch->queries, padded),
-            .b = right_panels(run.data, DTYPE_F32, padded),
+            .a = matmul_a_rows(scratch->queries, padded),
+            .b = matmul_b_panels(range.data, DTYPE_F32, padded),
             .c = scratch->scores + first,
             .c_stride = scratch->score_stride,
         });
@@ -154,26 +156,26 @@ static void attend(const struct attention *op, const struct block *block, const 
     for (size_t row = 0; row < rows; row++) {
         size_t query =
             (first_row + row / block->heads) * (size_t)op->heads.queries + block->first_head + row % block->heads;
-        size_t visible = first_position + row / block->heads + 1, whole = ROUND_UP(visible, LANES);
+        size_t visible = first_position + row / block->heads + 1, padded_visible = ROUND_UP(visible, LANES);
         float *scores = scratch->scores + row * scratch->score_stride;
-        for (size_t i = visible; i < MAX(whole, end); i++)
-            scores[i] = i < whole ? -INFINITY : 0;
-        float maximum = row_max(scores, whole), sum = row_exp(scores, whole, maximum, 1, scores);
+        for (size_t i = visible; i < MAX(padded_visible, end); i++)
+            scores[i] = i < padded_visible ? -INFINITY : 0;
+        float maximum = row_max(scores, padded_visible), sum = row_exp(scores, padded_visible, maximum, 1, scores);
         if (op->logsumexps)
             op->logsumexps[query] = maximum + logf(sum);
         scratch->queries[row] = 1 / sum; /* the queries are no longer needed */
     }
-    for (size_t first = 0; first < end; first += run.count) {
-        run = run_at(op, block, scratch, HEAD_ROWS, first, end);
-        product_in_place(&(struct product){
+    for (size_t first = 0; first < end; first += range.count) {
+        range = contiguous_range_at(op, block, scratch, HEAD_ROWS, first, end);
+        matmul_serial(&(struct matmul){
             .rows = rows,
             .columns = padded,
-            .depth = run.count,
-            .a = left_rows(scratch->scores + first, scratch->score_stride),
-            .b = right_rows(run.data, padded),
+            .depth = range.count,
+            .a = matmul_a_rows(scratch->scores + first, scratch->score_stride),
+            .b = matmul_b_rows(range.data, padded),
             .c = scratch->out,
             .c_stride = padded,
-            .mode = first > 0 ? PRODUCT_CONTINUE : PRODUCT_SET,
+            .mode = first > 0 ? MATMUL_CONTINUE : MATMUL_SET,
         });
     }
     for (size_t row = 0; row < rows; row++)
@@ -187,9 +189,9 @@ struct job {
     size_t parts; /* tasks that the longest segment is cut into, for each key head */
 };
 
-static void attention_task(const void *context, size_t begin, size_t end, int thread)
+static void attention_task(const void *argument, size_t begin, size_t end, int thread)
 {
-    const struct job *job = context;
+    const struct job *job = argument;
     const struct attention *op = job->op;
     struct scratch scratch = scratch_for(op, job->context, thread);
     size_t key_heads = (size_t)op->heads.keys, per_part = key_heads * (size_t)op->batch->segment_count;
@@ -202,8 +204,8 @@ static void attention_task(const void *context, size_t begin, size_t end, int th
             continue;
         if (!op->batch->paged) {
             size_t count = (size_t)block.segment->position + last;
-            attention_collect(op, block.segment, op->k, head, count, HEAD_PANELS, scratch.keys);
-            attention_collect(op, block.segment, attention_values(op, op->qkv), head, count, HEAD_ROWS, scratch.values);
+            attention_gather(op, block.segment, op->k, head, count, HEAD_PANELS, scratch.keys);
+            attention_gather(op, block.segment, attention_values(op, op->qkv), head, count, HEAD_ROWS, scratch.values);
         }
         block.first_head = first_query_head(&op->heads, head);
         block.heads = MAX(first_query_head(&op->heads, head + 1) - block.first_head, 1);

@@ -1,7 +1,7 @@
 /* What the two passes of attention share. */
 #pragma once
 
-#include "kernels/cpu/ops/product.h"
+#include "kernels/cpu/ops/matmul.h"
 
 #define QUERY_BLOCK 48 /* queries that meet the keys together */
 #define KEY_BLOCK 128  /* positions that meet the queries together; a multiple of KV_PAGE */
@@ -12,7 +12,7 @@ enum head_layout {
     HEAD_ROWS,   /* [positions][padded size]: for products with probabilities, which sum over positions */
 };
 
-static inline size_t padded_size(int size)
+static inline size_t padded_head_size(int size)
 {
     return ROUND_UP((size_t)size, LANES);
 }
@@ -55,8 +55,8 @@ static inline size_t first_query_head(const struct head_shape *heads, size_t key
 }
 
 /* Copies one head of k or v, for positions [0, count) of a segment and its ancestors. */
-void attention_collect(const struct attention *op, const struct segment *segment, struct tensor source, size_t head,
-                       size_t count, enum head_layout layout, float *to) PER_TARGET(attention_collect);
+void attention_gather(const struct attention *op, const struct segment *segment, struct tensor source, size_t head,
+                      size_t count, enum head_layout layout, float *to) PER_TARGET(attention_gather);
 
 /* Adds the batch's keys and values to its pages. */
 void attention_store(struct device *device, const struct attention *op) PER_TARGET(attention_store);

@@ -22,7 +22,7 @@ struct scratch {
 
 static size_t scratch_floats(const struct head_shape *heads, size_t context)
 {
-    return (5 * context + (size_t)3 * QUERY_BLOCK) * padded_size(heads->size) + 2 * SCORE_STRIDE * QUERY_BLOCK;
+    return (5 * context + (size_t)3 * QUERY_BLOCK) * padded_head_size(heads->size) + 2 * SCORE_STRIDE * QUERY_BLOCK;
 }
 
 static size_t per_head_floats(const struct head_shape *heads, size_t rows)
@@ -37,7 +37,8 @@ size_t attention_backward_floats(const struct head_shape *heads, size_t threads,
 
 static struct scratch scratch_for(const struct job *job, int thread)
 {
-    size_t padded = padded_size(job->op->heads.size), positions = job->context * padded, block = QUERY_BLOCK * padded;
+    size_t padded = padded_head_size(job->op->heads.size), positions = job->context * padded,
+           block = QUERY_BLOCK * padded;
     struct scratch scratch;
     scratch.key_panels = job->scratch + (size_t)thread * scratch_floats(&job->op->heads, job->context);
     scratch.value_panels = scratch.key_panels + positions;
@@ -56,71 +57,71 @@ static struct scratch scratch_for(const struct job *job, int thread)
 struct block {
     size_t rows, first_position, size, padded;
     float logsumexps[QUERY_BLOCK];
-    float expected[QUERY_BLOCK]; /* dout . out, the mean of the probabilities' gradients */
+    float dout_dot_out[QUERY_BLOCK]; /* dout . out, the mean of the probabilities' gradients */
 };
 
 /* The block's queries against the keys at [first, first + count). */
-static void meet_keys(const struct block *block, const struct scratch *scratch, size_t first, size_t count)
+static void key_block_backward(const struct block *block, const struct scratch *scratch, size_t first, size_t count)
 {
     size_t padded = block->padded, offset = first * padded, columns = ROUND_UP(count, LANES);
-    product_in_place(&(struct product){
+    matmul_serial(&(struct matmul){
         .rows = block->rows,
         .columns = columns,
         .depth = block->size,
-        .a = left_rows(scratch->q, padded),
-        .b = right_panels(scratch->key_panels + offset, DTYPE_F32, padded),
+        .a = matmul_a_rows(scratch->q, padded),
+        .b = matmul_b_panels(scratch->key_panels + offset, DTYPE_F32, padded),
         .c = scratch->probabilities,
         .c_stride = SCORE_STRIDE,
     });
-    product_in_place(&(struct product){
+    matmul_serial(&(struct matmul){
         .rows = block->rows,
         .columns = columns,
         .depth = block->size,
-        .a = left_rows(scratch->dout, padded),
-        .b = right_panels(scratch->value_panels + offset, DTYPE_F32, padded),
+        .a = matmul_a_rows(scratch->dout, padded),
+        .b = matmul_b_panels(scratch->value_panels + offset, DTYPE_F32, padded),
         .c = scratch->dscores,
         .c_stride = SCORE_STRIDE,
     });
     for (size_t row = 0; row < block->rows; row++) {
         float *probabilities = scratch->probabilities + row * SCORE_STRIDE,
               *dscores = scratch->dscores + row * SCORE_STRIDE;
-        for (size_t hidden = MAX(block->first_position + row + 1, first); hidden < first + columns; hidden++)
-            probabilities[hidden - first] = -INFINITY;
+        for (size_t masked = MAX(block->first_position + row + 1, first); masked < first + columns; masked++)
+            probabilities[masked - first] = -INFINITY;
         for (size_t i = 0; i < columns; i += LANES) {
             vec p = vec_exp(vec_sub(vec_load(probabilities + i), vec_splat(block->logsumexps[row])));
             vec_store(probabilities + i, p);
-            vec_store(dscores + i, vec_mul(p, vec_sub(vec_load(dscores + i), vec_splat(block->expected[row]))));
+            vec_store(dscores + i, vec_mul(p, vec_sub(vec_load(dscores + i), vec_splat(block->dout_dot_out[row]))));
         }
     }
-    product_in_place(&(struct product){
+    matmul_serial(&(struct matmul){
         .rows = block->rows,
         .columns = padded,
         .depth = count,
-        .a = left_rows(scratch->dscores, SCORE_STRIDE),
-        .b = right_rows(scratch->key_rows + offset, padded),
+        .a = matmul_a_rows(scratch->dscores, SCORE_STRIDE),
+        .b = matmul_b_rows(scratch->key_rows + offset, padded),
         .c = scratch->dq,
         .c_stride = padded,
-        .mode = first > 0 ? PRODUCT_ADD : PRODUCT_SET,
+        .mode = first > 0 ? MATMUL_ADD : MATMUL_SET,
     });
-    product_in_place(&(struct product){
+    matmul_serial(&(struct matmul){
         .rows = count,
         .columns = padded,
         .depth = block->rows,
-        .a = left_transposed(scratch->dscores, SCORE_STRIDE),
-        .b = right_rows(scratch->q, padded),
+        .a = matmul_a_transposed(scratch->dscores, SCORE_STRIDE),
+        .b = matmul_b_rows(scratch->q, padded),
         .c = scratch->dk + offset,
         .c_stride = padded,
-        .mode = PRODUCT_ADD,
+        .mode = MATMUL_ADD,
     });
-    product_in_place(&(struct product){
+    matmul_serial(&(struct matmul){
         .rows = count,
         .columns = padded,
         .depth = block->rows,
-        .a = left_transposed(scratch->probabilities, SCORE_STRIDE),
-        .b = right_rows(scratch->dout, padded),
+        .a = matmul_a_transposed(scratch->probabilities, SCORE_STRIDE),
+        .b = matmul_b_rows(scratch->dout, padded),
         .c = scratch->dv + offset,
         .c_stride = padded,
-        .mode = PRODUCT_ADD,
+        .mode = MATMUL_ADD,
     });
 }
 
@@ -128,12 +129,12 @@ static void segment_backward(const struct job *job, const struct segment *segmen
                              const struct scratch *scratch)
 {
     const struct attention *op = job->op;
-    size_t size = (size_t)op->heads.size, padded = padded_size(op->heads.size), heads = (size_t)op->heads.queries;
+    size_t size = (size_t)op->heads.size, padded = padded_head_size(op->heads.size), heads = (size_t)op->heads.queries;
     size_t key_head = (head + (size_t)op->heads.group_offset) / (size_t)op->heads.group, end = segment_end(segment);
     float scale = 1 / sqrtf((float)size);
-    attention_collect(op, segment, op->k, key_head, end, HEAD_PANELS, scratch->key_panels);
-    attention_collect(op, segment, attention_values(op, op->qkv), key_head, end, HEAD_PANELS, scratch->value_panels);
-    attention_collect(op, segment, op->k, key_head, end, HEAD_ROWS, scratch->key_rows);
+    attention_gather(op, segment, op->k, key_head, end, HEAD_PANELS, scratch->key_panels);
+    attention_gather(op, segment, attention_values(op, op->qkv), key_head, end, HEAD_PANELS, scratch->value_panels);
+    attention_gather(op, segment, op->k, key_head, end, HEAD_ROWS, scratch->key_rows);
     memset(scratch->dk, 0, end * padded * sizeof(float));
     memset(scratch->dv, 0, end * padded * sizeof(float));
 
@@ -145,15 +146,15 @@ static void segment_backward(const struct job *job, const struct segment *segmen
             const float *q = head_at(op, op->q, first_row + row, head);
             const float *dout = head_at(op, job->dout, first_row + row, head);
             for (size_t i = 0; i < size; i += LANES) {
-                vec_store(scratch->q + row * padded + i, vec_mul(vec_load_some(q + i, size - i), vec_splat(scale)));
-                vec_store(scratch->dout + row * padded + i, vec_load_some(dout + i, size - i));
+                vec_store(scratch->q + row * padded + i, vec_mul(vec_load_partial(q + i, size - i), vec_splat(scale)));
+                vec_store(scratch->dout + row * padded + i, vec_load_partial(dout + i, size - i));
             }
             block.logsumexps[row] = op->logsumexps[(first_row + row) * heads + head];
-            block.expected[row] = row_dot(dout, head_at(op, op->out, first_row + row, head), size);
+            block.dout_dot_out[row] = row_dot(dout, head_at(op, op->out, first_row + row, head), size);
         }
         size_t visible = block.first_position + block.rows;
         for (size_t first = 0; first < visible; first += KEY_BLOCK)
-            meet_keys(&block, scratch, first, MIN(visible - first, KEY_BLOCK));
+            key_block_backward(&block, scratch, first, MIN(visible - first, KEY_BLOCK));
         for (size_t row = 0; row < block.rows; row++)
             row_scale(scratch->dq + row * padded, size, scale, query_at(op, job->dqkv, first_row + row, head));
     }
@@ -172,9 +173,9 @@ static void segment_backward(const struct job *job, const struct segment *segmen
     }
 }
 
-static void tree_task(const void *context, size_t begin, size_t end, int thread)
+static void tree_task(const void *argument, size_t begin, size_t end, int thread)
 {
-    const struct job *job = context;
+    const struct job *job = argument;
     const struct attention *op = job->op;
     struct scratch scratch = scratch_for(job, thread);
     for (size_t task = begin; task < end; task++) {
@@ -190,10 +191,10 @@ struct group_job {
     struct tensor per_key;
 };
 
-static void group_task(const void *context, size_t begin, size_t end, int thread)
+static void group_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct group_job *job = context;
+    const struct group_job *job = argument;
     const struct head_shape *heads = job->heads;
     size_t size = (size_t)heads->size;
     for (size_t index = begin; index < end; index++) {

@@ -1,7 +1,7 @@
 /* The short causal convolution before a delta rule, with its norms. A task takes one head through one tree. */
 #include "kernels/cpu/ops/recurrence.h"
 
-#define EARLIER (CONVOLUTION_TAPS - 1)
+#define HISTORY (CONVOLUTION_TAPS - 1)
 
 struct job {
     const struct convolution *op;
@@ -29,7 +29,7 @@ static void head_select(struct head *head, int index)
 }
 
 /* The head's part of a row of [EARLIER][channels], which is how a state and its gradient are laid out. */
-static float *in_state(const struct head *head, float *state, size_t row)
+static float *state_row(const struct head *head, float *state, size_t row)
 {
     return state + row * (size_t)head->op->x.width + head->first;
 }
@@ -40,11 +40,11 @@ INLINE void find_inputs(const struct head *head, int index, int row, const float
     const struct convolution *op = head->op;
     const struct scan_range *range = &op->recurrence.ranges[index];
     for (int tap = 0; tap < CONVOLUTION_TAPS; tap++) {
-        int source = scan_row_before(op->recurrence.ranges, index, row, EARLIER - tap), in_window = EARLIER + source;
+        int source = scan_row_before(op->recurrence.ranges, index, row, HISTORY - tap), state_index = HISTORY + source;
         if (source >= 0)
             inputs[tap] = tensor_floats(op->x, (size_t)source) + head->first;
         else if (range->resumes)
-            inputs[tap] = in_state(head, range->states + op->state_offset, (size_t)in_window);
+            inputs[tap] = state_row(head, range->states + op->state_offset, (size_t)state_index);
         else
             inputs[tap] = head->zeros;
     }
@@ -55,8 +55,8 @@ INLINE vec weighted_sum(const struct head *head, const float *const inputs[CONVO
     vec sum = vec_zero();
     UNROLLED
     for (size_t tap = 0; tap < CONVOLUTION_TAPS; tap++)
-        sum = vec_fma(vec_load(head->weights + tap * head->padded + i), vec_load_some(inputs[tap] + i, head->size - i),
-                      sum);
+        sum = vec_fma(vec_load(head->weights + tap * head->padded + i),
+                      vec_load_partial(inputs[tap] + i, head->size - i), sum);
     return sum;
 }
 
@@ -70,12 +70,12 @@ static void forward_range(struct head head, int index)
         find_inputs(&head, index, row, inputs);
         for (size_t i = 0; i < head.size; i += LANES) {
             vec sum = weighted_sum(&head, inputs, i);
-            vec_store_some(y + i, head.size - i, vec_mul(sum, vec_sigmoid(sum)));
+            vec_store_partial(y + i, head.size - i, vec_mul(sum, vec_sigmoid(sum)));
         }
         if (head.normalized)
             row_scale(y, head.size, head_inverse_rms(y, head.size, op->epsilon), y);
-        for (size_t i = 0; row == last && range->states && i < EARLIER; i++)
-            memcpy(in_state(&head, range->states + op->state_offset, i), inputs[i + 1], head.size * sizeof(float));
+        for (size_t i = 0; row == last && range->states && i < HISTORY; i++)
+            memcpy(state_row(&head, range->states + op->state_offset, i), inputs[i + 1], head.size * sizeof(float));
     }
 }
 
@@ -86,14 +86,14 @@ INLINE void activation_backward(const struct head *head, int index, int row, flo
     float silus[head->padded], derivatives[head->padded];
     find_inputs(head, index, row, inputs);
     for (size_t i = 0; i < head->size; i += LANES) {
-        vec sum = weighted_sum(head, inputs, i), open = vec_sigmoid(sum);
-        vec_store(silus + i, vec_mul(sum, open));
-        vec_store(derivatives + i, vec_silu_derivative(sum, open));
+        vec sum = weighted_sum(head, inputs, i), gate_value = vec_sigmoid(sum);
+        vec_store(silus + i, vec_mul(sum, gate_value));
+        vec_store(derivatives + i, vec_silu_derivative(sum, gate_value));
     }
     if (head->normalized)
         head_norm_backward(silus, head->size, head_inverse_rms(silus, head->size, head->op->epsilon), dy);
     for (size_t i = 0, left = head->size; i < head->size; i += LANES, left -= LANES)
-        vec_store_some(dy + i, left, vec_mul(vec_load_some(dy + i, left), vec_load(derivatives + i)));
+        vec_store_partial(dy + i, left, vec_mul(vec_load_partial(dy + i, left), vec_load(derivatives + i)));
 }
 
 static float *slot_at(const struct convolution *op, int slot)
@@ -107,35 +107,35 @@ static void backward_range(struct head head, int index, struct tensor dy)
 {
     const struct convolution *op = head.op;
     const struct scan_range *range = &op->recurrence.ranges[index];
-    _Alignas(64) float window[EARLIER][head.padded];
+    _Alignas(64) float window[HISTORY][head.padded];
     memset(window, 0, sizeof window);
-    for (size_t i = 0; range->slot >= 0 && i < EARLIER; i++)
-        memcpy(window[i], in_state(&head, slot_at(op, range->slot), i), head.size * sizeof(float));
+    for (size_t i = 0; range->slot >= 0 && i < HISTORY; i++)
+        memcpy(window[i], state_row(&head, slot_at(op, range->slot), i), head.size * sizeof(float));
     for (int row = range->first_row + range->rows - 1; row >= range->first_row; row--) {
         float *dsums = tensor_floats(dy, (size_t)row) + head.first,
               *dx = tensor_floats(op->x, (size_t)row) + head.first;
         activation_backward(&head, index, row, dsums);
         for (size_t i = 0, left = head.size; i < head.size; i += LANES, left -= LANES) {
-            vec dsum = vec_load_some(dsums + i, left), later = vec_zero();
+            vec dsum = vec_load_partial(dsums + i, left), later = vec_zero();
             UNROLLED
-            for (size_t tap = 0; tap < EARLIER; tap++) {
+            for (size_t tap = 0; tap < HISTORY; tap++) {
                 vec total = vec_fma(vec_load(head.weights + tap * head.padded + i), dsum, later);
                 later = vec_load(window[tap] + i);
                 vec_store(window[tap] + i, total);
             }
-            vec_store_some(dx + i, left, vec_fma(vec_load(head.weights + EARLIER * head.padded + i), dsum, later));
+            vec_store_partial(dx + i, left, vec_fma(vec_load(head.weights + HISTORY * head.padded + i), dsum, later));
         }
     }
-    for (size_t i = 0; range->parent >= 0 && i < EARLIER; i++) {
-        float *total = in_state(&head, slot_at(op, op->recurrence.ranges[range->parent].slot), i);
+    for (size_t i = 0; range->parent >= 0 && i < HISTORY; i++) {
+        float *total = state_row(&head, slot_at(op, op->recurrence.ranges[range->parent].slot), i);
         row_add(total, window[i], head.size, total);
     }
 }
 
-static void heads_task(const void *context, size_t begin, size_t end, int thread)
+static void heads_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct job *job = context;
+    const struct job *job = argument;
     const struct recurrence *recurrence = &job->op->recurrence;
     size_t padded = ROUND_UP((size_t)MAX(job->op->shape.heads.size, job->op->shape.value_size), LANES);
     size_t trees = (size_t)recurrence->tree_count;

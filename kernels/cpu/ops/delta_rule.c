@@ -18,11 +18,11 @@ struct strip {
     size_t size;
 };
 
-INLINE void sweep_one(float *line, float keep, const float *x, vec y, const float *z, size_t i, vec *sum)
+INLINE void sweep_row(float *line, float decay, const float *x, vec y, const float *z, size_t i, vec *sum)
 {
     vec value = vec_load(line);
     if (x) {
-        value = vec_fma(vec_splat(x[i]), y, vec_mul(value, vec_splat(keep)));
+        value = vec_fma(vec_splat(x[i]), y, vec_mul(value, vec_splat(decay)));
         vec_store(line, value);
     }
     if (z)
@@ -30,7 +30,7 @@ INLINE void sweep_one(float *line, float keep, const float *x, vec y, const floa
 }
 
 /* If there is an x, strip = keep * strip + x y'. If there is a z, returns strip' z after that. */
-INLINE vec sweep(const struct strip *given, float keep, const float *x, vec y, const float *z)
+INLINE vec sweep(const struct strip *given, float decay, const float *x, vec y, const float *z)
 {
     const struct strip strip = *given; /* or it would be read again after every store */
     vec sums[CHAINS] = {vec_zero(), vec_zero(), vec_zero(), vec_zero()};
@@ -38,12 +38,12 @@ INLINE vec sweep(const struct strip *given, float keep, const float *x, vec y, c
     for (; first + CHAINS <= strip.size; first += CHAINS) {
         UNROLLED
         for (size_t chain = 0; chain < CHAINS; chain++)
-            sweep_one(strip.values[first + chain], keep, x, y, z, first + chain, &sums[chain]);
+            sweep_row(strip.values[first + chain], decay, x, y, z, first + chain, &sums[chain]);
     }
     UNROLLED
     for (size_t chain = 0; chain < CHAINS - 1; chain++)
         if (first + chain < strip.size)
-            sweep_one(strip.values[first + chain], keep, x, y, z, first + chain, &sums[chain]);
+            sweep_row(strip.values[first + chain], decay, x, y, z, first + chain, &sums[chain]);
     return vec_add(vec_add(sums[0], sums[1]), vec_add(sums[2], sums[3]));
 }
 
@@ -52,15 +52,15 @@ __attribute__((nonnull)) static vec read_out(const struct strip *strip, const fl
     return sweep(strip, 1, NULL, vec_zero(), z);
 }
 
-__attribute__((nonnull)) static void update(const struct strip *strip, float keep, const float *x, vec y)
+__attribute__((nonnull)) static void update(const struct strip *strip, float decay, const float *x, vec y)
 {
-    (void)sweep(strip, keep, x, y, NULL);
+    (void)sweep(strip, decay, x, y, NULL);
 }
 
-__attribute__((nonnull)) static vec update_and_read(const struct strip *strip, float keep, const float *x, vec y,
+__attribute__((nonnull)) static vec update_and_read(const struct strip *strip, float decay, const float *x, vec y,
                                                     const float *z)
 {
-    return sweep(strip, keep, x, y, z);
+    return sweep(strip, decay, x, y, z);
 }
 
 INLINE vec scaled(vec x, float factor)
@@ -70,9 +70,9 @@ INLINE vec scaled(vec x, float factor)
 
 /* The parts of the workspace. */
 struct scratch {
-    float *slots;           /* a state, or its gradient, for each inner range */
-    float *decays, *betas;  /* [rows][heads] */
-    float *head_q, *head_k; /* going backward, the gradients for each value head: [rows][heads][key size] */
+    float *slots;             /* a state, or its gradient, for each inner range */
+    float *decays, *betas;    /* [rows][heads] */
+    float *head_dq, *head_dk; /* going backward, the gradients for each value head: [rows][heads][key size] */
 };
 
 static size_t slot_floats(const struct delta_rule *op)
@@ -98,8 +98,8 @@ static struct scratch scratch_of(const struct delta_rule *op, bool backward)
     scratch.decays = scratch.slots + slot_floats(op);
     scratch.betas = scratch.decays + gate_floats(op);
     if (backward) {
-        scratch.head_q = scratch.betas + gate_floats(op);
-        scratch.head_k = scratch.head_q + gate_floats(op) * (size_t)op->shape.heads.size;
+        scratch.head_dq = scratch.betas + gate_floats(op);
+        scratch.head_dk = scratch.head_dq + gate_floats(op) * (size_t)op->shape.heads.size;
     }
     return scratch;
 }
@@ -109,9 +109,9 @@ struct token {
     const struct delta_rule *op;
     const struct delta_gradients *d;
     const struct scratch *scratch;
-    size_t row, key, value; /* the columns at which the head starts in q and k, and in v */
-    size_t head_key;        /* where it starts in the gradients for each head */
-    size_t lane, left;
+    size_t row, key_offset, value_offset; /* the columns at which the head starts in q and k, and in v */
+    size_t head_offset;                   /* where it starts in the gradients for each head */
+    size_t first_column, left;
     float decay, beta, key_scale, query_scale;
 };
 
@@ -119,37 +119,37 @@ typedef void token_step(const struct token *token, const struct strip *strip);
 
 INLINE float *keys_in(const struct token *t, const struct tensor *tensor)
 {
-    return tensor_floats(*tensor, t->row) + t->key;
+    return tensor_floats(*tensor, t->row) + t->key_offset;
 }
 
 INLINE float *values_in(const struct token *t, const struct tensor *tensor)
 {
-    return tensor_floats(*tensor, t->row) + t->value;
+    return tensor_floats(*tensor, t->row) + t->value_offset;
 }
 
 INLINE vec load_lanes(const struct token *t, const float *head)
 {
-    return vec_load_some(head + t->lane, t->left);
+    return vec_load_partial(head + t->first_column, t->left);
 }
 
 INLINE void store_lanes(const struct token *t, float *head, vec value)
 {
-    vec_store_some(head + t->lane, t->left, value);
+    vec_store_partial(head + t->first_column, t->left, value);
 }
 
 static void forward_step(const struct token *t, const struct strip *state)
 {
     const struct delta_rule *op = t->op;
     const float *k = keys_in(t, &op->k);
-    vec expected = scaled(read_out(state, k), t->decay * t->key_scale);
-    vec delta = vec_sub(load_lanes(t, values_in(t, &op->v)), expected);
+    vec predicted = scaled(read_out(state, k), t->decay * t->key_scale);
+    vec delta = vec_sub(load_lanes(t, values_in(t, &op->v)), predicted);
     vec out = update_and_read(state, t->decay, k, scaled(delta, t->beta * t->key_scale), keys_in(t, &op->q));
     if (op->deltas.data)
         store_lanes(t, values_in(t, &op->deltas), delta);
     store_lanes(t, values_in(t, &op->out), scaled(out, t->query_scale));
 }
 
-static void value_step(const struct token *t, const struct strip *gradient)
+static void dv_step(const struct token *t, const struct strip *gradient)
 {
     const float *k = keys_in(t, &t->op->k);
     vec dout = scaled(load_lanes(t, values_in(t, &t->d->out)), t->query_scale);
@@ -158,26 +158,26 @@ static void value_step(const struct token *t, const struct strip *gradient)
     store_lanes(t, values_in(t, &t->d->v), dv);
 }
 
-static void key_step(const struct token *t, const struct strip *gradient)
+static void dk_step(const struct token *t, const struct strip *gradient)
 {
     const struct delta_rule *op = t->op;
     vec q = scaled(load_lanes(t, keys_in(t, &op->q)), t->query_scale);
     vec dk = update_and_read(gradient, 1, values_in(t, &t->d->out), q, values_in(t, &op->deltas));
     vec k = scaled(load_lanes(t, keys_in(t, &op->k)), -t->decay * t->key_scale);
     update(gradient, t->decay, values_in(t, &t->d->v), k);
-    store_lanes(t, t->scratch->head_k + t->head_key, scaled(dk, t->beta * t->key_scale));
+    store_lanes(t, t->scratch->head_dk + t->head_offset, scaled(dk, t->beta * t->key_scale));
 }
 
-static void query_step(const struct token *t, const struct strip *state)
+static void dq_step(const struct token *t, const struct strip *state)
 {
     const struct delta_rule *op = t->op;
-    float *head_k = t->scratch->head_k + t->head_key;
+    float *head_dk = t->scratch->head_dk + t->head_offset;
     vec dk =
-        vec_fma(read_out(state, values_in(t, &t->d->v)), vec_splat(-t->decay * t->key_scale), load_lanes(t, head_k));
+        vec_fma(read_out(state, values_in(t, &t->d->v)), vec_splat(-t->decay * t->key_scale), load_lanes(t, head_dk));
     vec k = scaled(load_lanes(t, keys_in(t, &op->k)), t->beta * t->key_scale);
     vec dq = update_and_read(state, t->decay, values_in(t, &op->deltas), k, values_in(t, &t->d->out));
-    store_lanes(t, head_k, dk);
-    store_lanes(t, t->scratch->head_q + t->head_key, scaled(dq, t->query_scale));
+    store_lanes(t, head_dk, dk);
+    store_lanes(t, t->scratch->head_dq + t->head_offset, scaled(dq, t->query_scale));
 }
 
 struct job {
@@ -185,11 +185,11 @@ struct job {
     const struct delta_gradients *d;
     struct scratch scratch;
     token_step *step;
-    bool backward;         /* in time */
-    size_t length, across; /* of the strips, and of the side that is cut into them */
+    bool reverse_time;          /* in time */
+    size_t length, total_width; /* of the strips, and of the side that is cut into them */
 };
 
-static void run_range(const struct job *job, const struct scan_range *range, size_t head, size_t lane,
+static void run_range(const struct job *job, const struct scan_range *range, size_t head, size_t first_column,
                       const struct strip *strip)
 {
     const struct head_shape *heads = &job->op->shape.heads;
@@ -198,17 +198,17 @@ static void run_range(const struct job *job, const struct scan_range *range, siz
         .op = job->op,
         .d = job->d,
         .scratch = &job->scratch,
-        .key = (head + (size_t)heads->group_offset) / (size_t)heads->group * size,
-        .value = head * (size_t)job->op->shape.value_size,
-        .lane = lane,
-        .left = job->across - lane,
+        .key_offset = (head + (size_t)heads->group_offset) / (size_t)heads->group * size,
+        .value_offset = head * (size_t)job->op->shape.value_size,
+        .first_column = first_column,
+        .left = job->total_width - first_column,
         .key_scale = 1 / sqrtf((float)size),
         .query_scale = 1 / (float)size,
     };
     for (int i = 0; i < range->rows; i++) {
-        token.row = (size_t)range->first_row + (size_t)(job->backward ? range->rows - 1 - i : i);
+        token.row = (size_t)range->first_row + (size_t)(job->reverse_time ? range->rows - 1 - i : i);
         size_t index = token.row * (size_t)heads->queries + head;
-        token.head_key = index * size;
+        token.head_offset = index * size;
         token.decay = job->scratch.decays[index];
         token.beta = job->scratch.betas[index];
         job->step(&token, strip);
@@ -233,12 +233,12 @@ static float *state_after(const struct job *job, const struct scan_range *range)
 }
 
 /* Going forward a range sets its slot, and going backward it adds to what its siblings have left in its parent's. */
-static void strip_task(const void *context, size_t begin, size_t end, int thread)
+static void strip_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct job *job = context;
+    const struct job *job = argument;
     const struct recurrence *recurrence = &job->op->recurrence;
-    size_t strips = CEIL_DIV(job->across, LANES), per_tree = strips * (size_t)job->op->shape.heads.queries,
+    size_t strips = CEIL_DIV(job->total_width, LANES), per_tree = strips * (size_t)job->op->shape.heads.queries,
            floats = job->length * LANES;
     _Alignas(64) float values[job->length][LANES];
     for (size_t task = begin; task < end; task++) {
@@ -246,16 +246,16 @@ static void strip_task(const void *context, size_t begin, size_t end, int thread
             count = recurrence->tree_starts[task / per_tree + 1] - first;
         size_t offset = task % per_tree * floats;
         for (int i = 0; i < count; i++) {
-            const struct scan_range *range = &recurrence->ranges[first + (job->backward ? count - 1 - i : i)];
-            const float *from = job->backward ? state_after(job, range) : state_before(job, range);
-            float *to = job->backward ? state_before(job, range) : state_after(job, range);
+            const struct scan_range *range = &recurrence->ranges[first + (job->reverse_time ? count - 1 - i : i)];
+            const float *from = job->reverse_time ? state_after(job, range) : state_before(job, range);
+            float *to = job->reverse_time ? state_before(job, range) : state_after(job, range);
             if (from)
                 memcpy(values, from + offset, sizeof values);
             else
                 memset(values, 0, sizeof values);
             run_range(job, range, task % per_tree / strips, task % strips * LANES,
                       &(struct strip){values, job->length});
-            if (to && job->backward)
+            if (to && job->reverse_time)
                 row_add(to + offset, (float *)values, floats, to + offset);
             else if (to)
                 memcpy(to + offset, values, sizeof values);
@@ -266,17 +266,17 @@ static void strip_task(const void *context, size_t begin, size_t end, int thread
 static void run_strips(struct device *device, const struct job *job)
 {
     const struct delta_rule *op = job->op;
-    size_t strips = CEIL_DIV(job->across, LANES);
-    if (job->backward)
+    size_t strips = CEIL_DIV(job->total_width, LANES);
+    if (job->reverse_time)
         memset(job->scratch.slots, 0, slot_floats(op) * sizeof(float));
     thread_pool_run(cpu_of(device)->pool, (size_t)op->recurrence.tree_count * (size_t)op->shape.heads.queries * strips,
                     strips, strip_task, job);
 }
 
-static void gates_task(const void *context, size_t begin, size_t end, int thread)
+static void gates_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct job *job = context;
+    const struct job *job = argument;
     const struct delta_rule *op = job->op;
     size_t heads = (size_t)op->shape.heads.queries;
     for (size_t row = begin; row < end; row++) {
@@ -301,14 +301,14 @@ static struct scratch prepare(struct device *device, const struct delta_rule *op
 
 static void delta_rule(struct device *device, const struct delta_rule *op)
 {
-    size_t keys = (size_t)op->shape.heads.size, values = (size_t)op->shape.value_size;
-    run_strips(device, &(struct job){op, NULL, prepare(device, op, false), forward_step, false, keys, values});
+    size_t key_size = (size_t)op->shape.heads.size, value_size = (size_t)op->shape.value_size;
+    run_strips(device, &(struct job){op, NULL, prepare(device, op, false), forward_step, false, key_size, value_size});
 }
 
-static void gates_backward_task(const void *context, size_t begin, size_t end, int thread)
+static void gates_backward_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct job *job = context;
+    const struct job *job = argument;
     const struct delta_rule *op = job->op;
     const struct delta_gradients *d = job->d;
     size_t heads = (size_t)op->shape.heads.queries, size = (size_t)op->shape.value_size;
@@ -318,7 +318,7 @@ static void gates_backward_task(const void *context, size_t begin, size_t end, i
             float *before = state_before(job, range), *after = state_after(job, range);
             double sum = after ? after[head] : 0;
             for (int row = range->first_row + range->rows - 1; row >= range->first_row; row--) {
-                const struct token t = {.row = (size_t)row, .value = head * size};
+                const struct token t = {.row = (size_t)row, .value_offset = head * size};
                 const float *dv = values_in(&t, &d->v);
                 sum += (double)row_dot(values_in(&t, &d->out), values_in(&t, &op->out), size) -
                        row_dot(dv, values_in(&t, &op->v), size);
@@ -335,16 +335,16 @@ static void gates_backward_task(const void *context, size_t begin, size_t end, i
 
 static void delta_rule_backward(struct device *device, const struct delta_rule *op, const struct delta_gradients *d)
 {
-    size_t keys = (size_t)op->shape.heads.size, values = (size_t)op->shape.value_size;
+    size_t key_size = (size_t)op->shape.heads.size, value_size = (size_t)op->shape.value_size;
     struct scratch scratch = prepare(device, op, true);
-    run_strips(device, &(struct job){op, d, scratch, value_step, true, keys, values});
-    run_strips(device, &(struct job){op, d, scratch, key_step, true, values, keys});
-    run_strips(device, &(struct job){op, d, scratch, query_step, false, values, keys});
+    run_strips(device, &(struct job){op, d, scratch, dv_step, true, key_size, value_size});
+    run_strips(device, &(struct job){op, d, scratch, dk_step, true, value_size, key_size});
+    run_strips(device, &(struct job){op, d, scratch, dq_step, false, value_size, key_size});
     memset(scratch.slots, 0, slot_floats(op) * sizeof(float));
     thread_pool_run(cpu_of(device)->pool, (size_t)op->shape.heads.queries, 1, gates_backward_task,
                     &(struct job){op, d, scratch});
-    attention_sum_groups(device, &op->shape.heads, scratch.head_q, d->q);
-    attention_sum_groups(device, &op->shape.heads, scratch.head_k, d->k);
+    attention_sum_groups(device, &op->shape.heads, scratch.head_dq, d->q);
+    attention_sum_groups(device, &op->shape.heads, scratch.head_dk, d->k);
 }
 
 void recurrence_install(struct device *device)

@@ -15,24 +15,24 @@ INLINE void run_head(const struct job *job, size_t row, size_t first, bool backw
     size_t size = (size_t)op->size;
     float scale = head_inverse_rms(x, size, op->epsilon);
     for (size_t i = 0, left = size; i < size; i += LANES, left -= LANES) {
-        vec weight = vec_load_some(weights + i, left), gate = vec_load_some(z + i, left);
-        vec normed = vec_mul(vec_mul(vec_load_some(x + i, left), vec_splat(scale)), weight);
-        vec open = vec_sigmoid(gate), silu = vec_mul(gate, open);
-        vec_store_some(y + i, left, vec_mul(silu, normed));
+        vec weight = vec_load_partial(weights + i, left), gate = vec_load_partial(z + i, left);
+        vec normed = vec_mul(vec_mul(vec_load_partial(x + i, left), vec_splat(scale)), weight);
+        vec gate_value = vec_sigmoid(gate), silu = vec_mul(gate, gate_value);
+        vec_store_partial(y + i, left, vec_mul(silu, normed));
         if (backward) {
-            vec given = vec_load_some(dy + i, left);
-            vec_store_some(z + i, left, vec_mul(vec_mul(given, normed), vec_silu_derivative(gate, open)));
-            vec_store_some(dy + i, left, vec_mul(vec_mul(given, silu), weight));
+            vec given = vec_load_partial(dy + i, left);
+            vec_store_partial(z + i, left, vec_mul(vec_mul(given, normed), vec_silu_derivative(gate, gate_value)));
+            vec_store_partial(dy + i, left, vec_mul(vec_mul(given, silu), weight));
         }
     }
     if (backward)
         head_norm_backward(x, size, scale, dy);
 }
 
-static void heads_task(const void *context, size_t begin, size_t end, int thread)
+static void heads_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct job *job = context;
+    const struct job *job = argument;
     size_t size = (size_t)job->op->size, heads = (size_t)job->op->x.width / size;
     for (size_t i = begin; i < end; i++) {
         if (job->dy.data)

@@ -21,11 +21,11 @@ static void rotate(const struct attention *op, size_t row, float direction, floa
     const float *angles = tensor_floats(op->angles, row);
     size_t half = (size_t)op->angles.width / 2;
     for (size_t i = 0, left = half; i < half; i += LANES, left -= LANES) {
-        vec cosine = vec_load_some(angles + i, left);
-        vec sine = vec_mul(vec_load_some(angles + half + i, left), vec_splat(direction));
-        vec first = vec_load_some(x + i, left), second = vec_load_some(x + half + i, left);
-        vec_store_some(x + i, left, vec_sub(vec_mul(first, cosine), vec_mul(second, sine)));
-        vec_store_some(x + half + i, left, vec_add(vec_mul(second, cosine), vec_mul(first, sine)));
+        vec cosine = vec_load_partial(angles + i, left);
+        vec sine = vec_mul(vec_load_partial(angles + half + i, left), vec_splat(direction));
+        vec first = vec_load_partial(x + i, left), second = vec_load_partial(x + half + i, left);
+        vec_store_partial(x + i, left, vec_sub(vec_mul(first, cosine), vec_mul(second, sine)));
+        vec_store_partial(x + half + i, left, vec_add(vec_mul(second, cosine), vec_mul(first, sine)));
     }
 }
 
@@ -40,8 +40,8 @@ static void prepare_head(const struct attention *op, size_t row, const float *we
     if (weight) {
         vec scale = vec_splat(inverse_rms(op, x));
         for (size_t i = 0, left = size; i < size; i += LANES, left -= LANES) {
-            vec normed = vec_mul(vec_load_some(x + i, left), scale);
-            vec_store_some(y + i, left, vec_mul(normed, vec_load_some(weight + i, left)));
+            vec normed = vec_mul(vec_load_partial(x + i, left), scale);
+            vec_store_partial(y + i, left, vec_mul(normed, vec_load_partial(weight + i, left)));
         }
     } else if (y != x) {
         memcpy(y, x, size * sizeof *y);
@@ -58,12 +58,12 @@ static void prepare_head_backward(const struct attention *op, size_t row, const 
     if (!weight)
         return;
     for (size_t i = 0, left = size; i < size; i += LANES, left -= LANES)
-        vec_store_some(dx + i, left, vec_mul(vec_load_some(dx + i, left), vec_load_some(weight + i, left)));
+        vec_store_partial(dx + i, left, vec_mul(vec_load_partial(dx + i, left), vec_load_partial(weight + i, left)));
     float s = inverse_rms(op, x);
-    vec pull = vec_splat(-s * s * s * row_dot(dx, x, size) / (float)size);
+    vec x_factor = vec_splat(-s * s * s * row_dot(dx, x, size) / (float)size);
     for (size_t i = 0, left = size; i < size; i += LANES, left -= LANES) {
-        vec scaled = vec_mul(vec_load_some(dx + i, left), vec_splat(s));
-        vec_store_some(dx + i, left, vec_fma(vec_load_some(x + i, left), pull, scaled));
+        vec scaled = vec_mul(vec_load_partial(dx + i, left), vec_splat(s));
+        vec_store_partial(dx + i, left, vec_fma(vec_load_partial(x + i, left), x_factor, scaled));
     }
 }
 
@@ -74,16 +74,16 @@ struct job {
     struct tensor dqkv;
 };
 
-static void rows_task(const void *context, size_t begin, size_t end, int thread)
+static void rows_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct job *job = context;
+    const struct job *job = argument;
     for (size_t row = begin; row < end; row++)
         if (job->op->batch->row_segments[row] >= 0)
             job->row(job, row);
 }
 
-static void run(struct device *device, struct job job)
+static void for_rows(struct device *device, struct job job)
 {
     thread_pool_run(cpu_of(device)->pool, (size_t)job.op->batch->rows, rows_per_task((size_t)job.op->q.width),
                     rows_task, &job);
@@ -101,7 +101,7 @@ static void prepare_row(const struct job *job, size_t row)
 
 static void prepare(struct device *device, const struct attention *op)
 {
-    run(device, (struct job){op, prepare_row});
+    for_rows(device, (struct job){op, prepare_row});
     if (op->batch->paged)
         attention_store(device, op);
 }
@@ -119,7 +119,7 @@ static void prepare_row_backward(const struct job *job, size_t row)
 
 static void prepare_backward(struct device *device, const struct attention *op, struct tensor dqkv)
 {
-    run(device, (struct job){op, prepare_row_backward, .dqkv = dqkv});
+    for_rows(device, (struct job){op, prepare_row_backward, .dqkv = dqkv});
 }
 
 static void gate_row(const struct job *job, size_t row)
@@ -130,15 +130,15 @@ static void gate_row(const struct job *job, size_t row)
         const float *out = head_at(op, op->out, row, head), *gates = query_at(op, op->qkv, row, head) + size;
         float *gated = head_at(op, job->gated, row, head);
         for (size_t i = 0, left = size; i < size; i += LANES, left -= LANES) {
-            vec gate = vec_sigmoid(vec_load_some(gates + i, left));
-            vec_store_some(gated + i, left, vec_mul(vec_load_some(out + i, left), gate));
+            vec gate = vec_sigmoid(vec_load_partial(gates + i, left));
+            vec_store_partial(gated + i, left, vec_mul(vec_load_partial(out + i, left), gate));
         }
     }
 }
 
 static void gate(struct device *device, const struct attention *op, struct tensor gated)
 {
-    run(device, (struct job){op, gate_row, gated});
+    for_rows(device, (struct job){op, gate_row, gated});
 }
 
 static void gate_row_backward(const struct job *job, size_t row)
@@ -149,17 +149,17 @@ static void gate_row_backward(const struct job *job, size_t row)
         const float *out = head_at(op, op->out, row, head), *gates = query_at(op, op->qkv, row, head) + size;
         float *dout = head_at(op, job->gated, row, head), *dgates = query_at(op, job->dqkv, row, head) + size;
         for (size_t i = 0, left = size; i < size; i += LANES, left -= LANES) {
-            vec gate = vec_sigmoid(vec_load_some(gates + i, left)), dy = vec_load_some(dout + i, left);
+            vec gate = vec_sigmoid(vec_load_partial(gates + i, left)), dy = vec_load_partial(dout + i, left);
             vec derivative = vec_mul(gate, vec_sub(vec_splat(1), gate));
-            vec_store_some(dgates + i, left, vec_mul(vec_mul(dy, vec_load_some(out + i, left)), derivative));
-            vec_store_some(dout + i, left, vec_mul(dy, gate));
+            vec_store_partial(dgates + i, left, vec_mul(vec_mul(dy, vec_load_partial(out + i, left)), derivative));
+            vec_store_partial(dout + i, left, vec_mul(dy, gate));
         }
     }
 }
 
 static void gate_backward(struct device *device, const struct attention *op, struct tensor dout, struct tensor dqkv)
 {
-    run(device, (struct job){op, gate_row_backward, dout, dqkv});
+    for_rows(device, (struct job){op, gate_row_backward, dout, dqkv});
 }
 
 void heads_install(struct device *device)

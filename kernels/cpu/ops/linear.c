@@ -3,12 +3,12 @@
  * there. */
 #include "kernels/cpu/ops/linear.h"
 
-#include "kernels/cpu/ops/dots.h"
-#include "kernels/cpu/ops/product.h"
+#include "kernels/cpu/ops/dot_products.h"
+#include "kernels/cpu/ops/matmul.h"
 
 /* The rows of a projection that share an adapter. */
 struct span {
-    size_t first_row, rows, rank;
+    size_t first_row, rows, lora_rank;
     float scale;
     struct lora lora;
 };
@@ -25,105 +25,107 @@ struct projection {
 };
 
 /* low = scale wide factor' */
-static void shrink(struct cpu *cpu, const struct span *span, const struct factor *factor, struct tensor wide,
+static void shrink(struct cpu *cpu, const struct span *span, const struct factor *factor, struct tensor activations,
                    struct tensor intermediate)
 {
-    dots_run(cpu, &(struct dots){
-                      .rows = span->rows,
-                      .columns = span->rank,
-                      .depth = (size_t)wide.width,
-                      .a = tensor_floats(wide, span->first_row),
-                      .a_stride = wide.stride,
-                      .b = factor->values,
-                      .b_stride = factor->stride,
-                      .scale = span->scale,
-                      .c = tensor_floats(intermediate, span->first_row),
-                      .c_stride = intermediate.stride,
-                  });
+    dot_products_run(cpu, &(struct dot_products){
+                              .rows = span->rows,
+                              .columns = span->lora_rank,
+                              .depth = (size_t)activations.width,
+                              .a = tensor_floats(activations, span->first_row),
+                              .a_stride = activations.stride,
+                              .b = factor->values,
+                              .b_stride = factor->stride,
+                              .scale = span->scale,
+                              .c = tensor_floats(intermediate, span->first_row),
+                              .c_stride = intermediate.stride,
+                          });
 }
 
 /* low factor, to be added to the span's rows */
-static struct addend expansion(const struct span *span, const struct factor *factor, struct tensor intermediate)
+static struct matmul_addend expand_addend(const struct span *span, const struct factor *factor,
+                                          struct tensor intermediate)
 {
-    return (struct addend){span->first_row, span->rows, span->rank,
-                           left_rows(tensor_floats(intermediate, span->first_row), intermediate.stride),
-                           right_rows(factor->values, factor->stride)};
+    return (struct matmul_addend){span->first_row, span->rows, span->lora_rank,
+                                  matmul_a_rows(tensor_floats(intermediate, span->first_row), intermediate.stride),
+                                  matmul_b_rows(factor->values, factor->stride)};
 }
 
 /* factor's gradient += low' wide */
 static void add_gradient(struct cpu *cpu, const struct span *span, const struct factor *factor,
-                         struct tensor intermediate, struct tensor wide)
+                         struct tensor intermediate, struct tensor activations)
 {
     if (factor->gradient)
-        product_run(cpu, &(struct product){
-                             .rows = span->rank,
-                             .columns = (size_t)wide.width,
-                             .depth = span->rows,
-                             .a = left_transposed(tensor_floats(intermediate, span->first_row), intermediate.stride),
-                             .b = right_rows(tensor_floats(wide, span->first_row), wide.stride),
-                             .c = factor->gradient,
-                             .c_stride = factor->stride,
-                             .mode = PRODUCT_ADD,
-                         });
+        matmul_parallel(cpu,
+                        &(struct matmul){
+                            .rows = span->lora_rank,
+                            .columns = (size_t)activations.width,
+                            .depth = span->rows,
+                            .a = matmul_a_transposed(tensor_floats(intermediate, span->first_row), intermediate.stride),
+                            .b = matmul_b_rows(tensor_floats(activations, span->first_row), activations.stride),
+                            .c = factor->gradient,
+                            .c_stride = factor->stride,
+                            .mode = MATMUL_ADD,
+                        });
 }
 
-static void bias_task(const void *context, size_t begin, size_t end, int thread)
+static void bias_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct projection *p = context;
+    const struct projection *p = argument;
     for (size_t row = begin; row < end; row++)
         row_add(tensor_floats(p->y, row), p->bias, (size_t)p->y.width, tensor_floats(p->y, row));
 }
 
-static struct right right_weight(const struct matrix *weight)
+static struct matmul_b weight_operand(const struct matrix *weight)
 {
-    return right_panels(weight->data, weight->dtype, (size_t)weight->inputs);
+    return matmul_b_panels(weight->data, weight->dtype, (size_t)weight->inputs);
 }
 
 static void project(const struct projection *p)
 {
-    struct addend addends[p->span_count + 1];
+    struct matmul_addend addends[p->span_count + 1];
     for (size_t i = 0; i < p->span_count; i++) {
         shrink(p->cpu, &p->spans[i], &p->spans[i].lora.a, p->x, p->intermediate);
-        addends[i] = expansion(&p->spans[i], &p->spans[i].lora.b, p->intermediate);
+        addends[i] = expand_addend(&p->spans[i], &p->spans[i].lora.b, p->intermediate);
     }
     if (!p->y.data)
         return;
-    product_run(p->cpu, &(struct product){
-                            .rows = (size_t)p->x.rows,
-                            .columns = (size_t)p->weight.outputs,
-                            .depth = (size_t)p->weight.inputs,
-                            .a = left_rows(p->x.data, p->x.stride),
-                            .b = right_weight(&p->weight),
-                            .c = p->y.data,
-                            .c_stride = p->y.stride,
-                            .addends = addends,
-                            .addend_count = p->span_count,
-                        });
+    matmul_parallel(p->cpu, &(struct matmul){
+                                .rows = (size_t)p->x.rows,
+                                .columns = (size_t)p->weight.outputs,
+                                .depth = (size_t)p->weight.inputs,
+                                .a = matmul_a_rows(p->x.data, p->x.stride),
+                                .b = weight_operand(&p->weight),
+                                .c = p->y.data,
+                                .c_stride = p->y.stride,
+                                .addends = addends,
+                                .addend_count = p->span_count,
+                            });
     if (p->bias)
         thread_pool_run(p->cpu->pool, (size_t)p->y.rows, rows_per_task((size_t)p->y.width), bias_task, p);
 }
 
 static void project_backward(const struct projection *p)
 {
-    struct addend addends[p->span_count + 1];
+    struct matmul_addend addends[p->span_count + 1];
     for (size_t i = 0; i < p->span_count; i++) {
         shrink(p->cpu, &p->spans[i], &p->spans[i].lora.b, p->d.y, p->d.intermediate);
-        addends[i] = expansion(&p->spans[i], &p->spans[i].lora.a, p->d.intermediate);
+        addends[i] = expand_addend(&p->spans[i], &p->spans[i].lora.a, p->d.intermediate);
     }
     if (p->d.x.data)
-        product_run(p->cpu, &(struct product){
-                                .rows = (size_t)p->d.y.rows,
-                                .columns = (size_t)p->weight.inputs,
-                                .depth = (size_t)p->weight.outputs,
-                                .a = left_rows(p->d.y.data, p->d.y.stride),
-                                .b = right_transposed(right_weight(&p->weight)),
-                                .c = p->d.x.data,
-                                .c_stride = p->d.x.stride,
-                                .mode = p->d.accumulates ? PRODUCT_ADD : PRODUCT_SET,
-                                .addends = addends,
-                                .addend_count = p->span_count,
-                            });
+        matmul_parallel(p->cpu, &(struct matmul){
+                                    .rows = (size_t)p->d.y.rows,
+                                    .columns = (size_t)p->weight.inputs,
+                                    .depth = (size_t)p->weight.outputs,
+                                    .a = matmul_a_rows(p->d.y.data, p->d.y.stride),
+                                    .b = matmul_b_transposed(weight_operand(&p->weight)),
+                                    .c = p->d.x.data,
+                                    .c_stride = p->d.x.stride,
+                                    .mode = p->d.accumulates ? MATMUL_ADD : MATMUL_SET,
+                                    .addends = addends,
+                                    .addend_count = p->span_count,
+                                });
 }
 
 static void add_gradients(const struct projection *p)
@@ -145,7 +147,7 @@ static struct factor factor_of_expert(struct factor factor, int expert)
 /* Where a row of the batch, or else the next that the expert has, comes among the expert's rows. */
 static size_t expert_row(const struct linear *op, int expert, int row)
 {
-    return (size_t)(op->routing ? routing_find(op->routing, expert, row) - op->routing->starts[expert] : row);
+    return (size_t)(op->routing ? routing_lower_bound(op->routing, expert, row) - op->routing->starts[expert] : row);
 }
 
 /* Lists the spans that have rows for this expert and factors for this part, and returns their number. */
@@ -165,7 +167,7 @@ static size_t list_spans(const struct linear *op, const struct linear_part *part
     return count;
 }
 
-static struct tensor window(struct tensor tensor, int first_row, int rows, int first_column, int columns)
+static struct tensor submatrix(struct tensor tensor, int first_row, int rows, int first_column, int columns)
 {
     return tensor_columns(tensor_rows(tensor, first_row, rows), first_column, columns);
 }
@@ -176,7 +178,8 @@ static void for_projections(struct cpu *cpu, const struct linear *op, const stru
 {
     const struct routing *routing = op->routing;
     struct span spans[op->spans.count + 1];
-    for (int i = 0, column = 0, rank = op->spans.rank; i < op->part_count; column += op->parts[i++].weight.outputs) {
+    for (int i = 0, column = 0, lora_rank = op->spans.rank; i < op->part_count;
+         column += op->parts[i++].weight.outputs) {
         const struct linear_part *part = &op->parts[i];
         for (int expert = 0; expert < (routing ? routing->count : 1); expert++) {
             int first = routing ? routing->starts[expert] : 0;
@@ -190,10 +193,10 @@ static void for_projections(struct cpu *cpu, const struct linear *op, const stru
                 .spans = spans,
                 .span_count = list_spans(op, part, expert, spans),
                 .x = tensor_rows(op->x, first, rows),
-                .y = window(op->y, first, rows, column, part->weight.outputs),
-                .intermediate = window(op->intermediate, first, rows, i * rank, rank),
-                .d.y = window(d->y, first, rows, column, part->weight.outputs),
-                .d.intermediate = window(d->intermediate, first, rows, i * rank, rank),
+                .y = submatrix(op->y, first, rows, column, part->weight.outputs),
+                .intermediate = submatrix(op->intermediate, first, rows, i * lora_rank, lora_rank),
+                .d.y = submatrix(d->y, first, rows, column, part->weight.outputs),
+                .d.intermediate = submatrix(d->intermediate, first, rows, i * lora_rank, lora_rank),
                 .d.x = tensor_rows(d->x, first, rows),
                 .d.accumulates = d->accumulates || i > 0,
             };
@@ -204,7 +207,7 @@ static void for_projections(struct cpu *cpu, const struct linear *op, const stru
 }
 
 /* The workspace, as a row for each place on the side that has the batch's rows. */
-static struct tensor grouped_of(const struct linear *op)
+static struct tensor permuted_workspace(const struct linear *op)
 {
     int outputs = 0;
     for (int i = 0; i < op->part_count; i++)
@@ -216,27 +219,27 @@ static struct tensor grouped_of(const struct linear *op)
 static size_t workspace(const struct device *device, const struct linear *op, bool backward)
 {
     (void)device, (void)backward;
-    return op->routing ? tensor_extent(grouped_of(op)) : 0;
+    return op->routing ? tensor_extent(permuted_workspace(op)) : 0;
 }
 
-static struct tensor dispatched(struct cpu *cpu, const struct linear *op, struct tensor rows)
+static struct tensor dispatch(struct cpu *cpu, const struct linear *op, struct tensor rows)
 {
-    routing_dispatch(cpu, op->routing, rows, grouped_of(op));
-    return grouped_of(op);
+    routing_dispatch(cpu, op->routing, rows, permuted_workspace(op));
+    return permuted_workspace(op);
 }
 
 static void forward(struct device *device, const struct linear *op)
 {
     struct cpu *cpu = cpu_of(device);
-    struct linear grouped = *op;
+    struct linear permuted = *op;
     bool combines_y = op->combines && op->y.data;
     if (combines_y)
-        grouped.y = grouped_of(op);
+        permuted.y = permuted_workspace(op);
     if (op->routing && !op->combines)
-        grouped.x = dispatched(cpu, op, op->x);
-    for_projections(cpu, &grouped, &(struct linear_gradients){0}, op->x.rows, project);
+        permuted.x = dispatch(cpu, op, op->x);
+    for_projections(cpu, &permuted, &(struct linear_gradients){0}, op->x.rows, project);
     if (combines_y)
-        routing_combine(cpu, op->routing, grouped.y, op->accumulates, op->y);
+        routing_combine(cpu, op->routing, permuted.y, op->accumulates, op->y);
     if (op->activation.hidden.data)
         swiglu_forward(cpu, &op->activation, op->y);
 }
@@ -244,29 +247,29 @@ static void forward(struct device *device, const struct linear *op)
 static void backward(struct device *device, const struct linear *op, const struct linear_gradients *d)
 {
     struct cpu *cpu = cpu_of(device);
-    struct linear_gradients grouped = *d;
+    struct linear_gradients permuted = *d;
     bool combines_dx = op->routing && !op->combines && d->x.data;
     if (op->combines)
-        grouped.y = dispatched(cpu, op, d->y);
+        permuted.y = dispatch(cpu, op, d->y);
     if (combines_dx)
-        grouped = (struct linear_gradients){d->y, d->intermediate, grouped_of(op)};
-    for_projections(cpu, op, &grouped, d->y.rows, project_backward);
+        permuted = (struct linear_gradients){d->y, d->intermediate, permuted_workspace(op)};
+    for_projections(cpu, op, &permuted, d->y.rows, project_backward);
     if (combines_dx)
-        routing_combine(cpu, op->routing, grouped.x, d->accumulates, d->x);
+        routing_combine(cpu, op->routing, permuted.x, d->accumulates, d->x);
 }
 
 static void lora_gradients(struct device *device, const struct linear *op, const struct linear_gradients *d)
 {
     struct cpu *cpu = cpu_of(device);
-    struct linear grouped = *op;
-    struct linear_gradients dgrouped = *d;
+    struct linear permuted = *op;
+    struct linear_gradients dpermuted = *d;
     if (op->spans.count == 0)
         return;
     if (op->combines)
-        dgrouped.y = dispatched(cpu, op, d->y);
+        dpermuted.y = dispatch(cpu, op, d->y);
     else if (op->routing)
-        grouped.x = dispatched(cpu, op, op->x);
-    for_projections(cpu, &grouped, &dgrouped, d->y.rows, add_gradients);
+        permuted.x = dispatch(cpu, op, op->x);
+    for_projections(cpu, &permuted, &dpermuted, d->y.rows, add_gradients);
 }
 
 void linear_install(struct device *device)

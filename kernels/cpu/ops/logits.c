@@ -3,6 +3,8 @@
 
 #include <float.h>
 
+#define SUM_BLOCK ((size_t)1024)
+
 /* NULL if the token belongs to another part. */
 static float *logit_of(const struct logits *logits, size_t row, int cell)
 {
@@ -16,23 +18,23 @@ static void for_rows(struct device *device, const struct logits *logits, thread_
                     task, job);
 }
 
-static float *pair_of(const struct logits *logits, int shard, size_t row)
+static float *shard_pair(const struct logits *logits, int shard, size_t row)
 {
     return logits->partial_sums + 2 * ((size_t)shard * (size_t)logits->values.rows + row);
 }
 
-static float *cell_totals(const struct logits *logits)
+static float *cell_logits(const struct logits *logits)
 {
-    return pair_of(logits, logits->shards, 0);
+    return shard_pair(logits, logits->shards, 0);
 }
 
-static void sum_part(const float *x, size_t width, float pair[2])
+static void max_and_sum_exp(const float *x, size_t width, float pair[2])
 {
     pair[0] = row_max(x, width);
     /* One fp32 sum over a whole vocabulary would drop the many small terms that follow a large one. */
     double sum = 0;
-    for (size_t i = 0; i < width; i += KIB)
-        sum += row_exp(x + i, MIN(width - i, KIB), pair[0], 1, NULL);
+    for (size_t i = 0; i < width; i += SUM_BLOCK)
+        sum += row_exp(x + i, MIN(width - i, SUM_BLOCK), pair[0], 1, NULL);
     pair[1] = (float)sum;
 }
 
@@ -40,28 +42,29 @@ static double logsumexp_of(const struct logits *logits, size_t row)
 {
     double maximum = -INFINITY, sum = 0;
     for (int shard = 0; shard < logits->shards; shard++) /* with fmax, gcc 12 for arm64 crashes */
-        maximum = MAX(pair_of(logits, shard, row)[0], maximum);
+        maximum = MAX(shard_pair(logits, shard, row)[0], maximum);
     for (int shard = 0; shard < logits->shards; shard++)
-        sum += pair_of(logits, shard, row)[1] * exp(pair_of(logits, shard, row)[0] - maximum);
+        sum += shard_pair(logits, shard, row)[1] * exp(shard_pair(logits, shard, row)[0] - maximum);
     return maximum + log(sum);
 }
 
-static void totals_task(const void *context, size_t begin, size_t end, int thread)
+static void partial_sums_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct logits *logits = context;
+    const struct logits *logits = argument;
     for (size_t row = begin; row < end; row++) {
-        sum_part(tensor_floats(logits->values, row), (size_t)logits->values.width, pair_of(logits, logits->shard, row));
+        max_and_sum_exp(tensor_floats(logits->values, row), (size_t)logits->values.width,
+                        shard_pair(logits, logits->shard, row));
         for (int cell = logits->first_cells[row]; cell < logits->first_cells[row + 1]; cell++)
             if (logit_of(logits, row, cell))
-                cell_totals(logits)[cell - logits->first_cells[0]] = *logit_of(logits, row, cell);
+                cell_logits(logits)[cell - logits->first_cells[0]] = *logit_of(logits, row, cell);
     }
 }
 
 static void partial_sums(struct device *device, const struct logits *logits)
 {
     memset(logits->partial_sums, 0, logits_partial_sum_count(logits) * sizeof(float));
-    for_rows(device, logits, totals_task, logits);
+    for_rows(device, logits, partial_sums_task, logits);
 }
 
 static void logprobs(struct device *device, const struct logits *logits)
@@ -71,7 +74,7 @@ static void logprobs(struct device *device, const struct logits *logits)
         double logsumexp = logsumexp_of(logits, row);
         logits->logsumexps[row] = (float)logsumexp;
         for (int cell = logits->first_cells[row]; cell < logits->first_cells[row + 1]; cell++)
-            logits->cells[cell].logprob = (float)(cell_totals(logits)[cell - logits->first_cells[0]] - logsumexp);
+            logits->cells[cell].logprob = (float)(cell_logits(logits)[cell - logits->first_cells[0]] - logsumexp);
     }
 }
 
@@ -80,10 +83,10 @@ struct backward_job {
     const struct loss_gradient *loss_gradients;
 };
 
-static void backward_task(const void *context, size_t begin, size_t end, int thread)
+static void backward_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct backward_job *job = context;
+    const struct backward_job *job = argument;
     const struct logits *logits = job->logits;
     size_t width = (size_t)logits->values.width;
     for (size_t row = begin; row < end; row++) {
@@ -93,7 +96,7 @@ static void backward_task(const void *context, size_t begin, size_t end, int thr
             total += loss_gradient_at(&job->loss_gradients[i], logits->cells[i].logprob);
         vec logsumexp = vec_splat(logits->logsumexps[row]), scale = vec_splat(-total);
         for (size_t i = 0, left = width; i < width; i += LANES, left -= LANES)
-            vec_store_some(x + i, left, vec_mul(vec_exp(vec_sub(vec_load_some(x + i, left), logsumexp)), scale));
+            vec_store_partial(x + i, left, vec_mul(vec_exp(vec_sub(vec_load_partial(x + i, left), logsumexp)), scale));
         for (int i = first; i < last; i++)
             if (logit_of(logits, row, i))
                 *logit_of(logits, row, i) += loss_gradient_at(&job->loss_gradients[i], logits->cells[i].logprob);
@@ -107,15 +110,16 @@ static void backward(struct device *device, const struct logits *logits, const s
     for_rows(device, logits, backward_task, &(struct backward_job){logits, loss_gradients});
 }
 
-/* The total weight of the logits at or above `limit`. Without weights, their number. */
-static double mass_above(const float *x, const float *weights, size_t width, float limit)
+/* The total weight of the logits at or above `cutoff`. Without weights, their number. */
+static double mass_above(const float *x, const float *weights, size_t width, float cutoff)
 {
     double mass = 0;
-    for (size_t start = 0; start < width; start += KIB) {
+    for (size_t start = 0; start < width; start += SUM_BLOCK) {
         vec sum = vec_zero();
-        for (size_t i = start; i < MIN(start + KIB, width); i += LANES) {
-            vec weight = weights ? vec_load_some(weights + i, width - i) : vec_splat(1);
-            sum = vec_add(sum, vec_unless_below(vec_load_or(x + i, width - i, -INFINITY), vec_splat(limit), weight));
+        for (size_t i = start; i < MIN(start + SUM_BLOCK, width); i += LANES) {
+            vec weight = weights ? vec_load_partial(weights + i, width - i) : vec_splat(1);
+            sum = vec_add(sum,
+                          vec_zero_if_below(vec_load_filled(x + i, width - i, -INFINITY), vec_splat(cutoff), weight));
         }
         mass += vec_sum(sum);
     }
@@ -123,20 +127,20 @@ static double mass_above(const float *x, const float *weights, size_t width, flo
 }
 
 /* The highest limit that leaves `wanted` mass at or above it. It is found bit by bit, which needs no sorting. */
-static float limit_for(const float *x, const float *weights, size_t width, double wanted)
+static float find_cutoff(const float *x, const float *weights, size_t width, double wanted)
 {
     const uint32_t sign = 0x80000000;
-    uint32_t rank = 0; /* floats in increasing order, numbered from 0 */
-    float limit = -FLT_MAX;
+    uint32_t sort_key = 0; /* floats in increasing order, numbered from 0 */
+    float cutoff = -FLT_MAX;
     for (uint32_t bit = sign; bit != 0; bit >>= 1) {
-        uint32_t trial = rank | bit;
+        uint32_t trial = sort_key | bit;
         float candidate = float_from_bits(trial & sign ? trial ^ sign : ~trial);
         if (isfinite(candidate) && mass_above(x, weights, width, candidate) >= wanted) {
-            rank = trial;
-            limit = candidate;
+            sort_key = trial;
+            cutoff = candidate;
         }
     }
-    return limit;
+    return cutoff;
 }
 
 static int32_t draw_row(const float *x, size_t width, const struct choice *draw, float *weights)
@@ -149,23 +153,23 @@ static int32_t draw_row(const float *x, size_t width, const struct choice *draw,
         return (int32_t)best;
 
     row_exp(x, width, maximum, 1 / draw->temperature, weights);
-    float limit = -FLT_MAX;
+    float cutoff = -FLT_MAX;
     if (draw->top_k > 0 && (size_t)draw->top_k < width)
-        limit = limit_for(x, NULL, width, draw->top_k);
+        cutoff = find_cutoff(x, NULL, width, draw->top_k);
     if (draw->top_p < 1)
-        limit = fmaxf(limit, limit_for(x, weights, width, draw->top_p * mass_above(x, weights, width, limit)));
+        cutoff = fmaxf(cutoff, find_cutoff(x, weights, width, draw->top_p * mass_above(x, weights, width, cutoff)));
 
-    double left = draw->uniform * mass_above(x, weights, width, limit);
-    for (size_t start = 0; start < width; start += KIB) {
-        size_t count = MIN(width - start, KIB);
-        double mass = mass_above(x + start, weights + start, count, limit);
+    double left = draw->uniform * mass_above(x, weights, width, cutoff);
+    for (size_t start = 0; start < width; start += SUM_BLOCK) {
+        size_t count = MIN(width - start, SUM_BLOCK);
+        double mass = mass_above(x + start, weights + start, count, cutoff);
         if (!(left < mass)) {
             left -= mass;
             continue;
         }
         /* Should rounding leave a little over, the block's last candidate takes it. */
         for (size_t i = start; i < start + count && left >= 0; i++) {
-            if (x[i] >= limit && weights[i] > 0) {
+            if (x[i] >= cutoff && weights[i] > 0) {
                 best = i;
                 left -= weights[i];
             }
@@ -193,22 +197,23 @@ static void choose_tokens(const struct sample_job *job, size_t row, void *scratc
         int count = 1;
         while (cell + count < end && job->choices[cell + count].kind == CHOICE_NEXT_BEST)
             count++;
-        row_rank(x, logits->values.width, count, scratch);
+        row_top_k(x, logits->values.width, count, scratch);
         for (int i = 0; i < count; i++)
             logits->cells[cell + i].token = ((const int32_t *)scratch)[i];
     }
 }
 
-static void sample_task(const void *context, size_t begin, size_t end, int thread)
+static void sample_task(const void *argument, size_t begin, size_t end, int thread)
 {
-    const struct sample_job *job = context;
+    const struct sample_job *job = argument;
     const struct logits *logits = job->logits;
     int width = logits->values.width;
     for (size_t row = begin; row < end; row++) {
         choose_tokens(job, row, job->workspace + (size_t)thread * (size_t)width);
         for (int shard = 0; shard < logits->shards; shard++) {
             int first = part_start(width, shard, logits->shards), next = part_start(width, shard + 1, logits->shards);
-            sum_part(tensor_floats(logits->values, row) + first, (size_t)(next - first), pair_of(logits, shard, row));
+            max_and_sum_exp(tensor_floats(logits->values, row) + first, (size_t)(next - first),
+                            shard_pair(logits, shard, row));
         }
         double logsumexp = logsumexp_of(logits, row);
         for (int cell = logits->first_cells[row]; cell < logits->first_cells[row + 1]; cell++)

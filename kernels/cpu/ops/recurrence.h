@@ -15,9 +15,9 @@ INLINE float head_inverse_rms(const float *x, size_t size, float epsilon)
 /* Replaces g, the gradient of s x for s = 1 / rms(x), with that of x, which is s g - x s^3 mean(g x). */
 INLINE void head_norm_backward(const float *x, size_t size, float s, float *g)
 {
-    vec pull = vec_splat(-s * s * s * row_dot(g, x, size) / (float)size);
+    vec x_factor = vec_splat(-s * s * s * row_dot(g, x, size) / (float)size);
     for (size_t i = 0, left = size; i < size; i += LANES, left -= LANES) {
-        vec scaled = vec_mul(vec_load_some(g + i, left), vec_splat(s));
-        vec_store_some(g + i, left, vec_fma(vec_load_some(x + i, left), pull, scaled));
+        vec scaled = vec_mul(vec_load_partial(g + i, left), vec_splat(s));
+        vec_store_partial(g + i, left, vec_fma(vec_load_partial(x + i, left), x_factor, scaled));
     }
 }

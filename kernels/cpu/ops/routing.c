@@ -1,22 +1,22 @@
 /* Choosing experts, and moving rows to their places and back. */
 #include "kernels/cpu/ops/linear.h"
 
-static void choose_task(const void *context, size_t begin, size_t end, int thread)
+static void choose_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct routing *routing = context;
-    size_t experts = (size_t)routing->experts, chosen = (size_t)routing->top_k;
+    const struct routing *routing = argument;
+    size_t experts = (size_t)routing->experts, top_k = (size_t)routing->top_k;
     for (size_t row = begin; row < end; row++) {
-        float *scores = tensor_floats(routing->scores, row), kept[chosen];
-        int *top_experts = routing->top_experts + row * chosen;
-        row_rank(scores, routing->experts, routing->top_k, top_experts);
+        float *scores = tensor_floats(routing->scores, row), kept[top_k];
+        int *top_experts = routing->top_experts + row * top_k;
+        row_top_k(scores, routing->experts, routing->top_k, top_experts);
         float sum = row_exp(scores, experts, scores[top_experts[0]], 1, scores);
         if (routing->normalizes) {
             sum = 0;
-            for (size_t i = 0; i < chosen; i++)
+            for (size_t i = 0; i < top_k; i++)
                 sum += kept[i] = scores[top_experts[i]];
             memset(scores, 0, experts * sizeof *scores);
-            for (size_t i = 0; i < chosen; i++)
+            for (size_t i = 0; i < top_k; i++)
                 scores[top_experts[i]] = kept[i];
         }
         row_scale(scores, experts, 1 / sum, scores);
@@ -24,7 +24,7 @@ static void choose_task(const void *context, size_t begin, size_t end, int threa
 }
 
 /* Returns the index of a pair's expert among those held here, or -1 if the pair gets no place. */
-static int holder_of(const struct routing *routing, size_t pair)
+static int local_expert_of(const struct routing *routing, size_t pair)
 {
     int expert = routing->top_experts[pair] - routing->first;
     bool is_padding = routing->batch->row_segments[pair / (size_t)routing->top_k] < 0;
@@ -34,21 +34,21 @@ static int holder_of(const struct routing *routing, size_t pair)
 /* A counting sort. Each expert's places are filled from its end, which leaves its counter at its start. */
 static void route(struct device *device, const struct routing *routing)
 {
-    size_t rows = (size_t)routing->batch->rows, chosen = (size_t)routing->top_k;
+    size_t rows = (size_t)routing->batch->rows, top_k = (size_t)routing->top_k;
     thread_pool_run(cpu_of(device)->pool, rows, rows_per_task((size_t)routing->experts * LANES), choose_task, routing);
     memset(routing->starts, 0, ((size_t)routing->count + 1) * sizeof(int));
-    for (size_t pair = 0; pair < rows * chosen; pair++)
-        if (holder_of(routing, pair) >= 0)
-            routing->starts[holder_of(routing, pair)]++;
+    for (size_t pair = 0; pair < rows * top_k; pair++)
+        if (local_expert_of(routing, pair) >= 0)
+            routing->starts[local_expert_of(routing, pair)]++;
     for (int expert = 0; expert < routing->count; expert++)
         routing->starts[expert + 1] += routing->starts[expert];
-    for (size_t pair = rows * chosen; pair-- > 0;) {
-        int expert = holder_of(routing, pair);
+    for (size_t pair = rows * top_k; pair-- > 0;) {
+        int expert = local_expert_of(routing, pair);
         int permuted_row = routing->permuted_rows[pair] = expert >= 0 ? --routing->starts[expert] : -1;
         if (permuted_row < 0)
             continue;
-        routing->sources[permuted_row] = (int)(pair / chosen);
-        routing->weights[permuted_row] = tensor_floats(routing->scores, pair / chosen)[routing->top_experts[pair]];
+        routing->sources[permuted_row] = (int)(pair / top_k);
+        routing->weights[permuted_row] = tensor_floats(routing->scores, pair / top_k)[routing->top_experts[pair]];
     }
 }
 
@@ -56,21 +56,21 @@ static void route_backward(struct device *device, const struct routing *routing,
                            struct tensor dlogits)
 {
     (void)device;
-    size_t chosen = (size_t)routing->top_k;
+    size_t top_k = (size_t)routing->top_k;
     for (size_t row = 0; row < (size_t)routing->batch->rows; row++) {
-        const int *top_experts = routing->top_experts + row * chosen,
-                  *permuted_rows = routing->permuted_rows + row * chosen;
+        const int *top_experts = routing->top_experts + row * top_k,
+                  *permuted_rows = routing->permuted_rows + row * top_k;
         float *out = tensor_floats(dlogits, row), mean = 0;
-        for (size_t i = 0; i < chosen; i++)
+        for (size_t i = 0; i < top_k; i++)
             mean += permuted_rows[i] >= 0 ? routing->weights[permuted_rows[i]] * dweights[permuted_rows[i]] : 0;
         row_scale(tensor_floats(routing->scores, row), (size_t)routing->experts, -mean, out);
-        for (size_t i = 0; i < chosen; i++)
+        for (size_t i = 0; i < top_k; i++)
             out[top_experts[i]] +=
                 permuted_rows[i] >= 0 ? routing->weights[permuted_rows[i]] * dweights[permuted_rows[i]] : 0;
     }
 }
 
-int routing_find(const struct routing *routing, int expert, int row)
+int routing_lower_bound(const struct routing *routing, int expert, int row)
 {
     int first = routing->starts[expert], end = routing->starts[expert + 1];
     while (first < end) {
@@ -85,34 +85,34 @@ int routing_find(const struct routing *routing, int expert, int row)
 
 struct job {
     const struct routing *routing;
-    struct tensor rows, grouped;
+    struct tensor rows, permuted;
     bool accumulates;
 };
 
-static void dispatch_task(const void *context, size_t begin, size_t end, int thread)
+static void dispatch_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct job *job = context;
-    size_t chosen = (size_t)job->routing->top_k;
-    for (size_t pair = begin * chosen; pair < end * chosen; pair++)
+    const struct job *job = argument;
+    size_t top_k = (size_t)job->routing->top_k;
+    for (size_t pair = begin * top_k; pair < end * top_k; pair++)
         if (job->routing->permuted_rows[pair] >= 0)
-            memcpy(tensor_floats(job->grouped, (size_t)job->routing->permuted_rows[pair]),
-                   tensor_floats(job->rows, pair / chosen), (size_t)job->rows.width * sizeof(float));
+            memcpy(tensor_floats(job->permuted, (size_t)job->routing->permuted_rows[pair]),
+                   tensor_floats(job->rows, pair / top_k), (size_t)job->rows.width * sizeof(float));
 }
 
-static void combine_task(const void *context, size_t begin, size_t end, int thread)
+static void combine_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct job *job = context;
-    size_t chosen = (size_t)job->routing->top_k, width = (size_t)job->rows.width;
+    const struct job *job = argument;
+    size_t top_k = (size_t)job->routing->top_k, width = (size_t)job->rows.width;
     for (size_t row = begin; row < end; row++) {
-        const int *permuted_rows = job->routing->permuted_rows + row * chosen;
+        const int *permuted_rows = job->routing->permuted_rows + row * top_k;
         float *sum = tensor_floats(job->rows, row);
         if (!job->accumulates)
             memset(sum, 0, width * sizeof *sum);
-        for (size_t i = 0; i < chosen; i++)
+        for (size_t i = 0; i < top_k; i++)
             if (permuted_rows[i] >= 0)
-                row_add(sum, tensor_floats(job->grouped, (size_t)permuted_rows[i]), width, sum);
+                row_add(sum, tensor_floats(job->permuted, (size_t)permuted_rows[i]), width, sum);
     }
 }
 
@@ -122,15 +122,15 @@ static void for_rows(struct cpu *cpu, thread_pool_task *task, const struct job *
                     rows_per_task((size_t)job->rows.width * (size_t)job->routing->top_k), task, job);
 }
 
-void routing_dispatch(struct cpu *cpu, const struct routing *routing, struct tensor x, struct tensor grouped)
+void routing_dispatch(struct cpu *cpu, const struct routing *routing, struct tensor x, struct tensor permuted)
 {
-    for_rows(cpu, dispatch_task, &(struct job){routing, x, grouped});
+    for_rows(cpu, dispatch_task, &(struct job){routing, x, permuted});
 }
 
-void routing_combine(struct cpu *cpu, const struct routing *routing, struct tensor grouped, bool accumulates,
+void routing_combine(struct cpu *cpu, const struct routing *routing, struct tensor permuted, bool accumulates,
                      struct tensor y)
 {
-    for_rows(cpu, combine_task, &(struct job){routing, y, grouped, accumulates});
+    for_rows(cpu, combine_task, &(struct job){routing, y, permuted, accumulates});
 }
 
 void routing_install(struct device *device)

@@ -8,10 +8,10 @@ struct embed_job {
     struct tensor out;
 };
 
-static void embed_task(const void *context, size_t begin, size_t end, int thread)
+static void embed_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct embed_job *job = context;
+    const struct embed_job *job = argument;
     const struct matrix *table = job->table;
     size_t width = (size_t)table->inputs;
     for (size_t i = begin; i < end; i++) {
@@ -57,10 +57,10 @@ static const float *add_branch(const struct norm *op, size_t row)
     return sum;
 }
 
-static void norm_task(const void *context, size_t begin, size_t end, int thread)
+static void norm_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct norm *op = context;
+    const struct norm *op = argument;
     size_t width = (size_t)op->y.width;
     for (size_t row = begin; row < end; row++) {
         const float *x = add_branch(op, row);
@@ -69,8 +69,8 @@ static void norm_task(const void *context, size_t begin, size_t end, int thread)
         float *y = tensor_floats(op->y, row);
         vec scale = vec_splat(inverse_rms(x, width, op->epsilon));
         for (size_t i = 0, left = width; i < width; i += LANES, left -= LANES) {
-            vec normed = vec_mul(vec_load_some(x + i, left), scale);
-            vec_store_some(y + i, left, vec_mul(normed, vec_load_some(op->weight + i, left)));
+            vec normed = vec_mul(vec_load_partial(x + i, left), scale);
+            vec_store_partial(y + i, left, vec_mul(normed, vec_load_partial(op->weight + i, left)));
         }
     }
 }
@@ -87,23 +87,24 @@ struct norm_backward_job {
 };
 
 /* With g = weight * dy and s = 1 / rms(x), the gradient is s g - x s^3 mean(g x). */
-static void norm_backward_task(const void *context, size_t begin, size_t end, int thread)
+static void norm_backward_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct norm_backward_job *job = context;
+    const struct norm_backward_job *job = argument;
     const struct norm *op = job->op;
     size_t width = (size_t)job->dy.width;
     for (size_t row = begin; row < end; row++) {
         const float *x = tensor_floats(op->x, source_row(op, row));
         float *g = tensor_floats(job->dy, row), *dx = tensor_floats(job->dx, source_row(op, row));
         for (size_t i = 0, left = width; i < width; i += LANES, left -= LANES)
-            vec_store_some(g + i, left, vec_mul(vec_load_some(g + i, left), vec_load_some(op->weight + i, left)));
+            vec_store_partial(g + i, left,
+                              vec_mul(vec_load_partial(g + i, left), vec_load_partial(op->weight + i, left)));
         float s = inverse_rms(x, width, op->epsilon);
-        vec pull = vec_splat(-s * s * s * row_dot(g, x, width) / (float)width);
+        vec x_factor = vec_splat(-s * s * s * row_dot(g, x, width) / (float)width);
         for (size_t i = 0, left = width; i < width; i += LANES, left -= LANES) {
-            vec scaled = vec_mul(vec_load_some(g + i, left), vec_splat(s));
-            vec gradient = vec_fma(vec_load_some(x + i, left), pull, scaled);
-            vec_store_some(dx + i, left, vec_add(vec_load_some(dx + i, left), gradient));
+            vec scaled = vec_mul(vec_load_partial(g + i, left), vec_splat(s));
+            vec gradient = vec_fma(vec_load_partial(x + i, left), x_factor, scaled);
+            vec_store_partial(dx + i, left, vec_add(vec_load_partial(dx + i, left), gradient));
         }
     }
 }

@@ -21,7 +21,7 @@
  *   vec_splat, vec_load, vec_load_bf16, vec_load_f16, vec_store
  *   vec_add, vec_sub, vec_mul, vec_div, vec_sqrt, vec_fma(a, b, c) = a * b + c
  *   vec_max(a, b), vec_min(a, b): b if either is NaN
- *   vec_unless_below(x, limit, value): 0 where x < limit, else value
+ *   vec_zero_if_below(x, limit, value): 0 where x < limit, else value
  *   vec_to_exponent: shifts the lowest 9 bits into the sign and exponent
  *   transpose_8x8 */
 #if defined(TARGET_AVX512)
@@ -46,7 +46,7 @@ INLINE vec vec_load_as(enum dtype dtype, const void *data, size_t index)
 }
 
 /* Loads up to LANES floats, when `left` remain. An array's tail thus takes the same arithmetic as the rest of it. */
-INLINE vec vec_load_or(const float *from, size_t left, float filler)
+INLINE vec vec_load_filled(const float *from, size_t left, float filler)
 {
     if (left >= LANES)
         return vec_load(from);
@@ -56,12 +56,12 @@ INLINE vec vec_load_or(const float *from, size_t left, float filler)
     return vec_load(lanes);
 }
 
-INLINE vec vec_load_some(const float *from, size_t left)
+INLINE vec vec_load_partial(const float *from, size_t left)
 {
-    return vec_load_or(from, left, 0);
+    return vec_load_filled(from, left, 0);
 }
 
-INLINE void vec_store_some(float *to, size_t left, vec value)
+INLINE void vec_store_partial(float *to, size_t left, vec value)
 {
     if (left >= LANES) {
         vec_store(to, value);
@@ -96,7 +96,7 @@ INLINE vec vec_exp(vec x)
     series = vec_fma(series, r, vec_splat(0.5F));
     series = vec_fma(series, r, vec_splat(1));
     series = vec_fma(series, r, vec_splat(1));
-    return vec_unless_below(x, lowest, vec_mul(series, vec_to_exponent(biased)));
+    return vec_zero_if_below(x, lowest, vec_mul(series, vec_to_exponent(biased)));
 }
 
 INLINE vec vec_sigmoid(vec x)
@@ -129,7 +129,7 @@ INLINE float row_dot(const float *a, const float *b, size_t count)
 {
     vec sum = vec_zero();
     for (size_t i = 0; i < count; i += LANES)
-        sum = vec_fma(vec_load_some(a + i, count - i), vec_load_some(b + i, count - i), sum);
+        sum = vec_fma(vec_load_partial(a + i, count - i), vec_load_partial(b + i, count - i), sum);
     return vec_sum(sum);
 }
 
@@ -137,7 +137,7 @@ INLINE float row_max(const float *x, size_t count)
 {
     vec best = vec_splat(-INFINITY);
     for (size_t i = 0; i < count; i += LANES)
-        best = vec_max(vec_load_or(x + i, count - i, -INFINITY), best);
+        best = vec_max(vec_load_filled(x + i, count - i, -INFINITY), best);
     float lanes[LANES], maximum = -INFINITY;
     vec_store(lanes, best);
     for (int i = 0; i < LANES; i++)
@@ -150,11 +150,11 @@ INLINE float row_exp(const float *x, size_t count, float shift, float factor, fl
 {
     vec sum = vec_zero();
     for (size_t i = 0; i < count; i += LANES) {
-        vec shifted = vec_sub(vec_load_or(x + i, count - i, -INFINITY), vec_splat(shift));
+        vec shifted = vec_sub(vec_load_filled(x + i, count - i, -INFINITY), vec_splat(shift));
         vec term = vec_exp(vec_mul(shifted, vec_splat(factor)));
         sum = vec_add(sum, term);
         if (out)
-            vec_store_some(out + i, count - i, term);
+            vec_store_partial(out + i, count - i, term);
     }
     return vec_sum(sum);
 }
@@ -162,24 +162,25 @@ INLINE float row_exp(const float *x, size_t count, float shift, float factor, fl
 INLINE void row_scale(const float *x, size_t count, float factor, float *out)
 {
     for (size_t i = 0; i < count; i += LANES)
-        vec_store_some(out + i, count - i, vec_mul(vec_load_some(x + i, count - i), vec_splat(factor)));
+        vec_store_partial(out + i, count - i, vec_mul(vec_load_partial(x + i, count - i), vec_splat(factor)));
 }
 
 INLINE void row_add(const float *a, const float *b, size_t count, float *out)
 {
     for (size_t i = 0; i < count; i += LANES)
-        vec_store_some(out + i, count - i, vec_add(vec_load_some(a + i, count - i), vec_load_some(b + i, count - i)));
+        vec_store_partial(out + i, count - i,
+                          vec_add(vec_load_partial(a + i, count - i), vec_load_partial(b + i, count - i)));
 }
 
 /* The `count` highest columns, highest first, and of equal ones the first. They are distinct even among NaNs. */
-INLINE void row_rank(const float *x, int width, int count, int32_t *best)
+INLINE void row_top_k(const float *x, int width, int count, int32_t *best)
 {
     for (int column = 0; column < width; column++) {
-        int place = column < count ? column : count;
-        for (; place > 0 && x[column] > x[best[place - 1]]; place--)
-            if (place < count)
-                best[place] = best[place - 1];
-        if (place < count)
-            best[place] = column;
+        int slot = column < count ? column : count;
+        for (; slot > 0 && x[column] > x[best[slot - 1]]; slot--)
+            if (slot < count)
+                best[slot] = best[slot - 1];
+        if (slot < count)
+            best[slot] = column;
     }
 }

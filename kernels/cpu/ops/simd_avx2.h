@@ -33,14 +33,14 @@ INLINE vec vec_load(const float *from)
     return (vec){_mm256_loadu_ps(from), _mm256_loadu_ps(from + 8)};
 }
 
-INLINE __m256 widen_bf16(const uint16_t *from)
+INLINE __m256 upcast_bf16(const uint16_t *from)
 {
     return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu16_epi32(_mm_loadu_si128((const __m128i *)from)), 16));
 }
 
 INLINE vec vec_load_bf16(const uint16_t *from)
 {
-    return (vec){widen_bf16(from), widen_bf16(from + 8)};
+    return (vec){upcast_bf16(from), upcast_bf16(from + 8)};
 }
 
 INLINE vec vec_load_f16(const uint16_t *from)
@@ -65,7 +65,7 @@ INLINE vec vec_fma(vec a, vec b, vec c)
     return (vec){_mm256_fmadd_ps(a.low, b.low, c.low), _mm256_fmadd_ps(a.high, b.high, c.high)};
 }
 
-INLINE vec vec_unless_below(vec x, vec limit, vec value)
+INLINE vec vec_zero_if_below(vec x, vec limit, vec value)
 {
     return (vec){_mm256_and_ps(_mm256_cmp_ps(x.low, limit.low, _CMP_NLT_UQ), value.low),
                  _mm256_and_ps(_mm256_cmp_ps(x.high, limit.high, _CMP_NLT_UQ), value.high)};

@@ -30,7 +30,7 @@ INLINE vec vec_load_f16(const uint16_t *from)
     return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)from));
 }
 
-INLINE vec vec_unless_below(vec x, vec limit, vec value)
+INLINE vec vec_zero_if_below(vec x, vec limit, vec value)
 {
     return _mm512_maskz_mov_ps(_mm512_cmp_ps_mask(x, limit, _CMP_NLT_UQ), value);
 }

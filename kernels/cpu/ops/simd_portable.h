@@ -17,8 +17,8 @@ typedef struct {
     _Pragma("GCC unroll 4") for (size_t i = 0; i < 4; i++) result.part[i] = (expression); \
     return result
 
-/* The four floats that `item`, a macro of the lane's number, gives for part i. */
-#define QUAD(item) ((quad){item(0), item(1), item(2), item(3)})
+/* The four floats that `element`, a macro of the lane's number, gives for part i. */
+#define QUAD(element) ((quad){element(0), element(1), element(2), element(3)})
 
 INLINE quad quad_load(const float *from)
 {
@@ -47,10 +47,10 @@ INLINE vec vec_load_bf16(const uint16_t *from)
     PARTWISE((quad)((quad_bits){from[4 * i], from[4 * i + 1], from[4 * i + 2], from[4 * i + 3]} << 16));
 }
 
-#define WIDENED(lane) float_from_f16(from[4 * i + (lane)])
+#define UPCAST(lane) float_from_f16(from[4 * i + (lane)])
 INLINE vec vec_load_f16(const uint16_t *from)
 {
-    PARTWISE(QUAD(WIDENED));
+    PARTWISE(QUAD(UPCAST));
 }
 
 INLINE void vec_store(float *to, vec value)
@@ -107,7 +107,7 @@ INLINE vec vec_fma(vec a, vec b, vec c)
     PARTWISE(quad_fma(a.part[i], b.part[i], c.part[i]));
 }
 
-INLINE vec vec_unless_below(vec x, vec limit, vec value)
+INLINE vec vec_zero_if_below(vec x, vec limit, vec value)
 {
     PARTWISE((quad)(~(quad_bits)(x.part[i] < limit.part[i]) & (quad_bits)value.part[i]));
 }

@@ -12,18 +12,18 @@ static float scale_of(const struct swiglu *op, size_t row)
     return op->sigmoid ? sigmoid(given) : given;
 }
 
-static void forward_task(const void *context, size_t begin, size_t end, int thread)
+static void forward_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct job *job = context;
+    const struct job *job = argument;
     size_t width = (size_t)job->op->hidden.width;
     for (size_t row = begin; row < end; row++) {
         const float *gates = tensor_floats(job->gate_up, row), *ups = gates + width;
         float *hidden = tensor_floats(job->op->hidden, row);
         vec scale = vec_splat(scale_of(job->op, row));
         for (size_t i = 0, left = width; i < width; i += LANES, left -= LANES) {
-            vec gate = vec_load_some(gates + i, left), up = vec_load_some(ups + i, left);
-            vec_store_some(hidden + i, left, vec_mul(vec_mul(vec_mul(gate, vec_sigmoid(gate)), up), scale));
+            vec gate = vec_load_partial(gates + i, left), up = vec_load_partial(ups + i, left);
+            vec_store_partial(hidden + i, left, vec_mul(vec_mul(vec_mul(gate, vec_sigmoid(gate)), up), scale));
         }
     }
 }
@@ -37,21 +37,21 @@ static float row_backward(const struct job *job, size_t row)
     float *hidden = tensor_floats(job->op->hidden, row);
     vec scale = vec_splat(scale_of(job->op, row)), dscale = vec_zero();
     for (size_t i = 0, left = width; i < width; i += LANES, left -= LANES) {
-        vec gate = vec_load_some(gates + i, left), up = vec_load_some(ups + i, left);
+        vec gate = vec_load_partial(gates + i, left), up = vec_load_partial(ups + i, left);
         vec s = vec_sigmoid(gate), silu = vec_mul(gate, s), unscaled = vec_mul(silu, up);
-        vec dscaled = vec_load_some(dhidden + i, left), dunscaled = vec_mul(dscaled, scale);
+        vec dscaled = vec_load_partial(dhidden + i, left), dunscaled = vec_mul(dscaled, scale);
         dscale = vec_fma(dscaled, unscaled, dscale);
-        vec_store_some(hidden + i, left, vec_mul(unscaled, scale));
-        vec_store_some(gates + i, left, vec_mul(vec_mul(dunscaled, up), vec_silu_derivative(gate, s)));
-        vec_store_some(ups + i, left, vec_mul(dunscaled, silu));
+        vec_store_partial(hidden + i, left, vec_mul(unscaled, scale));
+        vec_store_partial(gates + i, left, vec_mul(vec_mul(dunscaled, up), vec_silu_derivative(gate, s)));
+        vec_store_partial(ups + i, left, vec_mul(dunscaled, silu));
     }
     return vec_sum(dscale);
 }
 
-static void backward_task(const void *context, size_t begin, size_t end, int thread)
+static void backward_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct job *job = context;
+    const struct job *job = argument;
     for (size_t row = begin; row < end; row++) {
         vec dscale = vec_splat(row_backward(job, row));
         if (job->op->sigmoid) {
@@ -59,7 +59,7 @@ static void backward_task(const void *context, size_t begin, size_t end, int thr
             dscale = vec_mul(dscale, vec_mul(s, vec_sub(vec_splat(1), s)));
         }
         if (job->dscales.data)
-            vec_store_some(tensor_floats(job->dscales, row), 1, dscale);
+            vec_store_partial(tensor_floats(job->dscales, row), 1, dscale);
     }
 }
 

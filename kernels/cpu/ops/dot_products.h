@@ -5,7 +5,7 @@
 
 #include "kernels/cpu/ops/ops.h"
 
-struct dots {
+struct dot_products {
     size_t rows, columns, depth;
     const float *a, *b; /* [rows][a_stride] and [columns][b_stride] */
     size_t a_stride, b_stride;
@@ -14,4 +14,4 @@ struct dots {
     size_t c_stride;
 };
 
-void dots_run(struct cpu *cpu, const struct dots *dots) PER_TARGET(dots_run);
+void dot_products_run(struct cpu *cpu, const struct dot_products *op) PER_TARGET(dot_products_run);

@@ -1,0 +1,367 @@
+/* A tile of c lives in registers. A strip of TILE_ROWS rows of a stays in the level 1 cache while it meets every panel
+ * of a block of b, which stays in level 2. With many rows the block is first laid out as fp32 panels, so each weight is
+ * widened once; with few, memory is the limit and the weights are widened in the registers as they stream past. */
+#include "kernels/cpu/ops/matmul.h"
+
+#define TILE_ROWS 6
+#define MAX_TILE_PANELS 4 /* panels */
+#define MAX_STREAMED_ROWS 24
+#define STREAMED_COLUMNS ((size_t)MAX_TILE_PANELS * LANES)
+#define B_PREFETCH_BYTES 1024 /* bytes */
+#define BLOCK_DEPTH 576
+#define TRANSPOSED_BLOCK_DEPTH 128 /* for a transposed a, which has to stay in the level 1 cache whole */
+#define CACHE_LINE 64
+#define A_PREFETCH_FLOATS 96 /* floats */
+
+#define BLOCK_COLUMNS 512
+#define TASK_MULTIPLY_ADDS 16384 /* the least that is worth another thread */
+
+/* The constant arguments pick one of the kernels that the compiler makes of this. */
+INLINE void tile(const size_t rows, const size_t panels, const enum dtype dtype, const struct matmul *matmul,
+                 const float *a, const char *b, float *c, size_t c_stride)
+{
+    const size_t row_stride = matmul->a.row_stride, a_k_stride = matmul->a.k_stride;
+    const size_t panel_stride = matmul->b.panel_stride, b_k_bytes = matmul->b.k_stride * dtype_size(dtype);
+    vec sums[TILE_ROWS][MAX_TILE_PANELS];
+    UNROLLED
+    for (size_t r = 0; r < rows; r++) {
+        UNROLLED
+        for (size_t p = 0; p < panels; p++) {
+            sums[r][p] = matmul->mode == MATMUL_CONTINUE ? vec_load(c + r * c_stride + p * LANES) : vec_zero();
+            __builtin_prefetch(c + r * c_stride + (panels + p) * LANES, 1);
+        }
+    }
+    UNROLLED_IN_PART
+    for (size_t k = matmul->depth; k > 0; k--, a += a_k_stride, b += b_k_bytes) {
+        UNROLLED
+        for (size_t p = 0; p < panels; p++) {
+            if (dtype != DTYPE_F32)
+                __builtin_prefetch(b + p * panel_stride * dtype_size(dtype) + B_PREFETCH_BYTES);
+            vec weights = vec_load_as(dtype, b, p * panel_stride);
+            UNROLLED
+            for (size_t r = 0; r < rows; r++)
+                sums[r][p] = vec_fma(vec_splat(a[r * row_stride]), weights, sums[r][p]);
+        }
+    }
+    UNROLLED
+    for (size_t r = 0; r < rows; r++) {
+        UNROLLED
+        for (size_t p = 0; p < panels; p++) {
+            float *to = c + r * c_stride + p * LANES;
+            vec_store(to, matmul->mode == MATMUL_ADD ? vec_add(vec_load(to), sums[r][p]) : sums[r][p]);
+        }
+    }
+}
+
+INLINE void strip(const size_t rows, const enum dtype dtype, const struct matmul *matmul, size_t first_row)
+{
+    /* Fewer rows take more panels at once, to keep enough independent chains in flight. */
+    const size_t panels = ACCUMULATORS / rows >= MAX_TILE_PANELS ? MAX_TILE_PANELS : ACCUMULATORS / rows >= 2 ? 2 : 1;
+    const size_t panel_bytes = matmul->b.panel_stride * dtype_size(dtype), c_stride = matmul->c_stride;
+    const float *a = matmul->a.data + first_row * matmul->a.row_stride;
+    const char *b = matmul->b.data;
+    float *c = matmul->c + first_row * c_stride;
+    size_t left = matmul->columns;
+    for (size_t ahead = 0; left >= panels * LANES;
+         left -= panels * LANES, b += panels * panel_bytes, c += panels * LANES) {
+        /* A little of the next strip with each tile. */
+        for (size_t end = MIN(ahead + A_PREFETCH_FLOATS, matmul->a.k_stride == 1 ? matmul->depth : 0);
+             rows == TILE_ROWS && ahead < end; ahead += LANES)
+            UNROLLED
+        for (size_t r = 0; r < rows; r++)
+            __builtin_prefetch(a + (rows + r) * matmul->a.row_stride + ahead, 0, 2);
+        tile(rows, panels, dtype, matmul, a, b, c, c_stride);
+    }
+    for (; panels > 2 && left >= (size_t)2 * LANES;
+         left -= (size_t)2 * LANES, b += 2 * panel_bytes, c += (size_t)2 * LANES)
+        tile(rows, 2, dtype, matmul, a, b, c, c_stride);
+    for (; left > 0; left -= MIN(left, LANES), b += panel_bytes, c += LANES) {
+        float edge[TILE_ROWS][LANES];
+        for (size_t r = 0; r < rows && matmul->mode != MATMUL_SET; r++)
+            vec_store(edge[r], vec_load_partial(c + r * c_stride, left));
+        tile(rows, 1, dtype, matmul, a, b, edge[0], LANES);
+        for (size_t r = 0; r < rows; r++)
+            vec_store_partial(c + r * c_stride, left, vec_load(edge[r]));
+    }
+}
+
+typedef void strip_kernel(const struct matmul *matmul, size_t first_row);
+
+#define STRIP(rows, dtype)                                                            \
+    static void strip_##rows##_##dtype(const struct matmul *matmul, size_t first_row) \
+    {                                                                                 \
+        strip(rows, dtype, matmul, first_row);                                        \
+    }
+#define STRIP_NAME(rows, dtype) strip_##rows##_##dtype,
+#define EACH_HEIGHT(X, dtype) X(1, dtype) X(2, dtype) X(3, dtype) X(4, dtype) X(5, dtype) X(6, dtype)
+
+EACH_HEIGHT(STRIP, DTYPE_F32)
+EACH_HEIGHT(STRIP, DTYPE_BF16)
+EACH_HEIGHT(STRIP, DTYPE_F16)
+
+/* Nearly all the work comes this way. With its steps known, its loop is little but loads and multiply-adds, which
+ * counts when the core is shared with another thread. */
+static void strip_of_packed_block(const struct matmul *matmul, size_t first_row)
+{
+    struct matmul specialized = *matmul;
+    specialized.a.k_stride = 1;
+    specialized.b.k_stride = LANES;
+    strip(TILE_ROWS, DTYPE_F32, &specialized, first_row);
+}
+
+static strip_kernel *const strips[][TILE_ROWS] = {
+    [DTYPE_F32] = {EACH_HEIGHT(STRIP_NAME, DTYPE_F32)},
+    [DTYPE_BF16] = {EACH_HEIGHT(STRIP_NAME, DTYPE_BF16)},
+    [DTYPE_F16] = {EACH_HEIGHT(STRIP_NAME, DTYPE_F16)},
+};
+
+static void run_strip(const struct matmul *matmul, size_t first_row, size_t rows)
+{
+    if (rows == TILE_ROWS && matmul->b.dtype == DTYPE_F32 && matmul->a.k_stride == 1 && matmul->b.k_stride == LANES)
+        strip_of_packed_block(matmul, first_row);
+    else
+        strips[matmul->b.dtype][rows - 1](matmul, first_row);
+}
+
+void matmul_serial(const struct matmul *matmul)
+{
+    /* Strips of nearly equal height: a last one of a row or two would leave the multipliers idle. */
+    size_t row = 0;
+    for (size_t left = CEIL_DIV(matmul->rows, TILE_ROWS); left > 0; left--) {
+        size_t rows = CEIL_DIV(matmul->rows - row, left);
+        run_strip(matmul, row, rows);
+        row += rows;
+    }
+}
+
+/* The LANES items of b at `k_stride` of `panel`, as stored, of which `left` exist. */
+INLINE vec load_b(const enum dtype dtype, const struct matmul_b *b, size_t panel, size_t k, size_t left)
+{
+    size_t index = panel * b->panel_stride + k * b->k_stride;
+    if (dtype == DTYPE_F32 && !b->padded)
+        return vec_load_partial((const float *)b->data + index, left);
+    return vec_load_as(dtype, b->data, index);
+}
+
+/* Part of b. Both starts are multiples of LANES. */
+struct block {
+    size_t first_k, depth, first_column, columns;
+    float *panels; /* [columns / LANES][ROUND_UP(depth, LANES)][LANES] */
+};
+
+INLINE void pack_block(const enum dtype dtype, const struct matmul_b *b, const struct block *block)
+{
+    const size_t panel_floats = ROUND_UP(block->depth, LANES) * LANES;
+    bool by_panel = !b->transposed && b->k_stride == LANES; /* either way, b is read in the order in which it lies */
+    for (size_t outer = 0; outer < (by_panel ? block->columns : block->depth); outer += LANES) {
+        for (size_t inner = 0; inner < (by_panel ? block->depth : block->columns); inner += LANES) {
+            size_t k0 = by_panel ? inner : outer, column = by_panel ? outer : inner;
+            float *to = block->panels + column / LANES * panel_floats + k0 * LANES;
+            size_t k = block->first_k + k0, n = block->first_column + column;
+            size_t depth = MIN(block->depth - k0, LANES), columns = MIN(block->columns - column, LANES);
+            if (!b->transposed) {
+                for (size_t i = 0; i < depth; i++)
+                    vec_store(to + i * LANES, load_b(dtype, b, n / LANES, k + i, columns));
+                continue;
+            }
+            float square[LANES][LANES];
+            for (size_t i = 0; i < LANES; i++)
+                vec_store(square[i], i < columns ? load_b(dtype, b, k / LANES, n + i, depth) : vec_zero());
+            transpose_square(square[0], LANES, to, LANES);
+        }
+    }
+}
+
+/* Has part `index` of `parts` of a block of packed weights fetched from memory, to be there when it is laid out. */
+static void prefetch_block(const struct matmul_b *b, const struct block *block, size_t index, size_t parts)
+{
+    size_t element_size = dtype_size(b->dtype), panels = CEIL_DIV(b->transposed ? block->depth : block->columns, LANES);
+    size_t lines = (b->transposed ? block->columns : block->depth) * LANES * element_size / CACHE_LINE;
+    size_t first_panel = (b->transposed ? block->first_k : block->first_column) / LANES;
+    const char *start =
+        (const char *)b->data +
+        (first_panel * b->panel_stride + (b->transposed ? block->first_column : block->first_k) * LANES) * element_size;
+    for (size_t panel = 0; panel < panels; panel++)
+        for (size_t line = lines * index / parts; line < lines * (index + 1) / parts; line++)
+            __builtin_prefetch(start + panel * b->panel_stride * element_size + line * CACHE_LINE, 0, 1);
+}
+
+/* The product cut into rectangles of c, one for each task. */
+struct job {
+    const struct cpu *cpu;
+    const struct matmul *matmul;
+    size_t rows, depth;               /* of a rectangle, and of the blocks that it is computed in */
+    size_t column_parts, column_unit; /* rectangles in a row of them, which share out the columns so many at a time */
+    size_t threads;
+};
+
+static size_t first_column_of(const struct job *job, size_t column_part)
+{
+    size_t columns = job->matmul->columns;
+    return MIN(column_part * CEIL_DIV(columns, job->column_unit) / job->column_parts * job->column_unit, columns);
+}
+
+static struct matmul rectangle(const struct job *job, size_t index, size_t *first_column)
+{
+    struct matmul part = *job->matmul;
+    size_t first_row = index / job->column_parts * job->rows;
+    *first_column = first_column_of(job, index % job->column_parts);
+    part.rows = MIN(job->rows, part.rows - first_row);
+    part.columns = first_column_of(job, index % job->column_parts + 1) - *first_column;
+    part.a.data += first_row * part.a.row_stride;
+    part.c += first_row * part.c_stride + *first_column;
+    return part;
+}
+
+/* For rows [first, end) of the product, and some of its columns. */
+static void add_addends(const struct matmul *matmul, size_t first, size_t end, size_t first_column, size_t columns)
+{
+    for (size_t i = 0; i < matmul->addend_count && matmul->addends[i].first_row < end; i++) {
+        const struct matmul_addend *addend = &matmul->addends[i];
+        size_t top = MAX(first, addend->first_row), bottom = MIN(end, addend->first_row + addend->rows);
+        if (top >= bottom)
+            continue;
+        struct matmul part = {bottom - top,     columns,        addend->depth,
+                              addend->a,        addend->b,      matmul->c + top * matmul->c_stride + first_column,
+                              matmul->c_stride, MATMUL_CONTINUE};
+        part.a.data += (top - addend->first_row) * part.a.row_stride;
+        part.b.data = (const float *)part.b.data + first_column / LANES * part.b.panel_stride;
+        matmul_serial(&part);
+    }
+}
+
+static void streamed_task(const void *argument, size_t begin, size_t end, int thread)
+{
+    (void)thread;
+    const struct job *job = argument;
+    size_t first_column = first_column_of(job, begin);
+    struct matmul part = *job->matmul;
+    part.columns = first_column_of(job, end) - first_column;
+    for (size_t i = begin, column; i < end; i++) {
+        struct matmul rect = rectangle(job, i, &column);
+        rect.b.data = (const char *)rect.b.data + column / LANES * rect.b.panel_stride * dtype_size(rect.b.dtype);
+        matmul_serial(&rect);
+    }
+    add_addends(job->matmul, 0, part.rows, first_column, part.columns);
+}
+
+/* The block that this thread will most likely lay out after this one. It has no columns if there is none. */
+static struct block next_block(const struct job *job, size_t index, const struct block *block)
+{
+    const struct matmul *matmul = job->matmul;
+    struct block next = *block;
+    next.first_k += block->depth;
+    size_t column_part = index % job->column_parts + (next.first_k == matmul->depth ? job->threads : 0);
+    next.first_k %= matmul->depth;
+    next.depth = MIN(job->depth, matmul->depth - next.first_k);
+    next.first_column = first_column_of(job, column_part);
+    next.columns = matmul->b.padded ? first_column_of(job, column_part + 1) - next.first_column : 0;
+    return next;
+}
+
+static void multiply_block(const struct job *job, size_t index, const struct matmul *part, const struct block *block)
+{
+    struct block next = next_block(job, index, block);
+    size_t first_row = index / job->column_parts * job->rows, count = CEIL_DIV(part->rows, TILE_ROWS);
+    for (size_t done = 0, row = 0; done < count; done++) {
+        size_t rows = CEIL_DIV(part->rows - row, count - done);
+        run_strip(part, row, rows);
+        if (block->first_k + block->depth == job->matmul->depth)
+            add_addends(job->matmul, first_row + row, first_row + row + rows, block->first_column, block->columns);
+        prefetch_block(&job->matmul->b, &next, done, count);
+        row += rows;
+    }
+}
+
+static void blocked_task(const void *argument, size_t begin, size_t end, int thread)
+{
+    const struct job *job = argument;
+    const struct matmul_b *b = &job->matmul->b;
+    struct block block = {.panels = job->cpu->blocks + (size_t)thread * job->cpu->block_floats};
+    for (size_t i = begin; i < end; i++) {
+        struct matmul part = rectangle(job, i, &block.first_column);
+        block.columns = part.columns;
+        for (block.first_k = 0; block.first_k < job->matmul->depth; block.first_k += block.depth) {
+            part.depth = block.depth = MIN(job->depth, job->matmul->depth - block.first_k);
+            if (b->dtype == DTYPE_BF16)
+                pack_block(DTYPE_BF16, b, &block);
+            else if (b->dtype == DTYPE_F16)
+                pack_block(DTYPE_F16, b, &block);
+            else
+                pack_block(DTYPE_F32, b, &block);
+            part.b = matmul_b_panels(block.panels, DTYPE_F32, ROUND_UP(block.depth, LANES));
+            multiply_block(job, i, &part, &block);
+            part.a.data += block.depth * part.a.k_stride;
+            part.mode = b->transposed || part.mode == MATMUL_ADD ? MATMUL_ADD : MATMUL_CONTINUE;
+        }
+    }
+}
+
+static void run_streamed(struct cpu *cpu, const struct matmul *matmul, size_t threads)
+{
+    struct job job = {
+        cpu, matmul, matmul->rows, matmul->depth, CEIL_DIV(matmul->columns, STREAMED_COLUMNS), STREAMED_COLUMNS};
+    thread_pool_run(cpu->pool, job.column_parts,
+                    threads == 1 ? job.column_parts : CEIL_DIV(job.column_parts, 8 * threads), streamed_task, &job);
+}
+
+static void run_blocked(struct cpu *cpu, const struct matmul *matmul, size_t threads)
+{
+    const size_t tile_columns = (size_t)ACCUMULATORS / TILE_ROWS * LANES;
+    struct job job = {
+        .cpu = cpu, .matmul = matmul, .column_unit = MIN(tile_columns, (size_t)2 * LANES), .threads = threads};
+    job.depth =
+        ROUND_UP(CEIL_DIV(matmul->depth,
+                          CEIL_DIV(matmul->depth, matmul->a.k_stride == 1 ? BLOCK_DEPTH : TRANSPOSED_BLOCK_DEPTH)),
+                 LANES);
+    size_t max_columns = MIN(cpu->block_floats / job.depth, BLOCK_COLUMNS) / tile_columns * tile_columns;
+    size_t column_parts = CEIL_DIV(matmul->columns, max_columns), row_parts = 1;
+
+    /* Give every thread as much as the others. Cutting columns rereads a, and cutting rows lays b out again. */
+    while (column_parts * row_parts % threads != 0 && column_parts * row_parts < 8 * threads) {
+        bool can_cut_columns = matmul->columns / (column_parts + 1) >= tile_columns;
+        bool can_cut_rows = matmul->rows / (row_parts + 1) >= MAX_STREAMED_ROWS;
+        if (can_cut_columns && (!can_cut_rows || 4 * matmul->columns / column_parts >= matmul->rows / row_parts))
+            column_parts++;
+        else if (can_cut_rows)
+            row_parts++;
+        else
+            break;
+    }
+
+    job.rows = ROUND_UP(CEIL_DIV(matmul->rows, row_parts), TILE_ROWS);
+    job.column_parts = column_parts;
+    size_t count = job.column_parts * CEIL_DIV(matmul->rows, job.rows);
+    thread_pool_run(cpu->pool, count, threads == 1 ? count : 1, blocked_task, &job);
+}
+
+static void choose_and_run(struct cpu *cpu, const struct matmul *matmul)
+{
+    size_t work = matmul->rows * matmul->columns * matmul->depth;
+    if (work == 0)
+        return;
+    size_t threads = MIN((size_t)thread_pool_threads(cpu->pool), CEIL_DIV(work, TASK_MULTIPLY_ADDS));
+    bool panels_readable = matmul->b.padded || matmul->columns % LANES == 0;
+    if (matmul->rows <= MAX_STREAMED_ROWS && panels_readable && !matmul->b.transposed)
+        run_streamed(cpu, matmul, threads);
+    else
+        run_blocked(cpu, matmul, threads);
+}
+
+void matmul_parallel(struct cpu *cpu, const struct matmul *matmul)
+{
+    if (matmul->columns % LANES == 0) {
+        choose_and_run(cpu, matmul);
+        return;
+    }
+    /* The addends cannot be read where they lie, and so get runs of their own. */
+    struct matmul part = *matmul;
+    part.addend_count = 0;
+    choose_and_run(cpu, &part);
+    for (size_t i = 0; i < matmul->addend_count; i++) {
+        const struct matmul_addend *addend = &matmul->addends[i];
+        choose_and_run(cpu,
+                       &(struct matmul){addend->rows, part.columns, addend->depth, addend->a, addend->b,
+                                        part.c + addend->first_row * part.c_stride, part.c_stride, MATMUL_CONTINUE});
+    }
+}
