@@ -50,8 +50,9 @@ struct device {
     void *state;                     /* private to the implementation */
     void (*destroy)(struct device *device);
 
-    /* Writes a description of everything that determines the bits of the device's results, as entries separated by ";
-     * ". Once a model is loaded, it includes the kernels that were chosen for the model's shapes. NULL on the CPU. */
+    /* Writes a description of everything that determines the bits of the device's results, with "; " between the
+     * entries. Once a model is loaded, it includes the kernels that were chosen for the model's shapes. NULL on the
+     * CPU. */
     void (*describe)(const struct device *device, char *text, size_t size);
 
     /* `allocate` returns zeroed device memory, or NULL with an error. A GPU commits all of it at once, even if it is

@@ -1,4 +1,5 @@
-/* The CPU's memory, its weight layout, and the choice of instruction set. */
+/* The CPU device's memory, its layout of packed weights, and the choice of instruction set. The kernels themselves are
+ * in kernels/cpu/ops/. */
 #include "kernels/cpu/cpu.h"
 
 #include "base/memory.h"
@@ -10,7 +11,7 @@
 #include <sys/mman.h>
 
 #define ASSUMED_CACHE_SIZE (512 * KIB)
-#define HEADER_SIZE 64 /* holds an allocation's size and keeps what follows on a cache line */
+#define HEADER_SIZE 64 /* an allocation's header holds its size, and keeps its data aligned to a cache line */
 
 static const struct {
     const char *name;
@@ -27,7 +28,7 @@ const char *const *cpu_targets(void)
 {
 #if defined(__x86_64__)
     static const char *const names[] = {"avx512", "avx2", "portable", NULL};
-    /* Every processor with AVX2 and FMA also converts half floats. */
+    /* Every processor with AVX2 and FMA also has F16C, which the avx2 target needs. */
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma"))
         return names + 2;
     return __builtin_cpu_supports("avx512f") ? names : names + 1;
@@ -73,13 +74,14 @@ static void zero(struct device *device, void *memory, size_t size)
     memset(memory, 0, size);
 }
 
-/* It is rounded up so that a matrix that follows this one is aligned too. */
+/* The size is rounded up, so that a matrix that directly follows another is aligned too. */
 static size_t packed_size(const struct matrix *shape)
 {
     return ROUND_UP(ROUND_UP((size_t)shape->outputs, LANES) * (size_t)shape->inputs * dtype_size(shape->dtype), 256);
 }
 
-/* The layout is [outputs / LANES][inputs][LANES], padded with zeros: a product reads each panel front to back. */
+/* Packs a matrix into "panels" of LANES outputs each: [outputs / LANES][inputs][LANES], with the last panel padded with
+ * zeros. A matmul thus reads each panel sequentially, one vector for each input. */
 static void pack(const struct matrix *source, size_t stride, void *host)
 {
     size_t element_size = dtype_size(source->dtype), inputs = (size_t)source->inputs;
@@ -120,6 +122,7 @@ static void destroy(struct device *device)
     free(device);
 }
 
+/* Installs the operations of the target named `wanted`, or of the best target if `wanted` is NULL. */
 static bool install(struct device *device, const char *wanted, struct error *err)
 {
     const char *const *name = cpu_targets();
@@ -135,7 +138,7 @@ static bool install(struct device *device, const char *wanted, struct error *err
     return fail(err, ERROR_USER, "this processor cannot run the %s kernels", wanted);
 }
 
-/* All but the operations and the state. */
+/* Returns a CPU device without its compute operations and its state. */
 static struct device device_template(int threads)
 {
     return (struct device){
@@ -180,7 +183,7 @@ struct device *cpu_create(const struct cpu_options *options, struct error *err)
     struct cpu *cpu = &both->cpu;
     *device = device_template(options->threads);
     device->state = cpu;
-    /* Half of the cache holds the block, and the rest the rows that stream past it. */
+    /* A thread's packed block gets half of its level 2 cache. The other half is for the activations. */
     size_t cache_size = options->cache_size ? options->cache_size : ASSUMED_CACHE_SIZE;
     cpu->block_floats = ROUND_UP(MIN(MAX(cache_size, 256 * KIB), 2 * MIB) / 2 / sizeof(float), LANES);
     cpu->blocks = allocate(device, (size_t)options->threads * cpu->block_floats * sizeof(float), err);

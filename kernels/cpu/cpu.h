@@ -1,4 +1,5 @@
-/* The CPU as a device. */
+/* The CPU as a device. Its memory is the host's, its activations are fp32, and each operation has finished when its
+ * call returns. The kernels are built for several instruction sets ("targets"), and one is chosen at creation. */
 #pragma once
 
 #include "kernels/device.h"
@@ -10,11 +11,12 @@ struct cpu_options {
     const char *target; /* one of cpu_targets(), or NULL for the best */
 };
 
-/* The instruction sets that this program and this processor share, best first, ending with NULL. */
+/* Returns the names of the targets that were built in and that this processor can run, best first, ending with NULL. */
 const char *const *cpu_targets(void);
 
-/* The calling thread becomes one of the device's threads, and is the only one that may use the device. */
+/* Returns a device, to be freed with its `destroy`, or NULL with an error. The calling thread becomes one of the
+ * device's compute threads, and is the only thread that may use the device. */
 struct device *cpu_create(const struct cpu_options *options, struct error *err);
 
-/* A CPU that cannot compute, and only tells how much memory it would need. It is not destroyed. */
+/* Returns a device for the memory plan: it can report sizes, but cannot compute. The caller must not destroy it. */
 struct device cpu_for_planning(int threads);

@@ -1,4 +1,4 @@
-/* Random weights, made in the CPU's packing. */
+/* Generates random weights (kernels/random_matrix.h) directly in the CPU's packed layout. */
 #include "base/memory.h"
 #include "kernels/cpu/state.h"
 

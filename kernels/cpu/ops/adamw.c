@@ -1,7 +1,8 @@
-/* The optimizer's two passes over an adapter. */
+/* The optimizer's two loops over an adapter: the gradient's sum of squares, for its norm, and the AdamW update. */
 #include "kernels/cpu/ops/ops.h"
 
-/* The sum is always cut into this many parts, however many threads share them. */
+/* The sum of squares is split into at most this many parts, which are then added in order. The split depends only on
+ * the length, so the thread count does not change the result. */
 #define SUM_PARTS 256
 
 struct squares_job {
@@ -10,7 +11,7 @@ struct squares_job {
     double *parts;
 };
 
-/* In double precision: the square of a large but finite gradient overflows fp32. */
+/* Sums in double precision, because the square of a large but finite gradient overflows fp32. */
 static void squares_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;

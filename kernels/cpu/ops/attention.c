@@ -1,13 +1,18 @@
-/* Attention's forward pass, and the pages of the KV cache.
+/* Attention's forward pass, and the stores into the KV cache.
  *
- * A query gets its whole row of scores, whose softmax is summed in lanes fixed by absolute position; its output is one
- * chain over the positions. A hidden position adds an exact zero. So the bits are the same whether the keys lie in the
- * batch or in pages, and whichever queries share the block. Memory is one block of rows, never the whole square. */
+ * A task takes up to TASK_TOKENS tokens of one segment, with all the query heads of one key head, and works through
+ * them in blocks. For each block it computes the scores against all earlier keys, their softmax, and the weighted
+ * values. Memory is thus needed for one block's rows of scores, and never for the whole square.
+ *
+ * Unlike in FlashAttention, the softmax is not online, so that the order of its sums is fixed. Position p always goes
+ * into lane p % LANES of the denominator, the weighted values are summed in order of position, and a masked position
+ * adds an exact zero. A query therefore gets the same bits whether its keys come from the batch or from pages, and
+ * whichever queries share its block. */
 #include "kernels/cpu/ops/attention.h"
 
-#define TASK_TOKENS 128 /* of one segment and one key head */
+#define TASK_TOKENS 128
 
-/* Where the page that holds a position has one head: its keys in panels, or its values in rows. */
+/* Returns one head's plane in the page that holds `position`: the keys for HEAD_PANELS, or the values for HEAD_ROWS. */
 static float *plane_at(const struct attention *op, const struct segment *segment, size_t position, size_t head,
                        enum head_layout layout)
 {
@@ -63,7 +68,7 @@ void attention_gather(const struct attention *op, const struct segment *segment,
 
 /* One thread's part of the workspace. */
 struct scratch {
-    float *keys, *values; /* [context] each, for a segment without pages */
+    float *keys, *values; /* [context][padded size]: gathered copies, for an unpaged segment */
     float *queries, *out; /* [block][padded size] */
     float *scores;        /* [block][score_stride] */
     size_t score_stride;
@@ -74,7 +79,7 @@ static size_t block_rows(const struct head_shape *heads)
     return (size_t)MAX(QUERY_BLOCK, heads->group);
 }
 
-/* The odd stride keeps a block's rows out of each other's cache sets. */
+/* The scores' stride is context + LANES, so that the rows of a block do not fall into the same cache sets. */
 static size_t scratch_floats(const struct head_shape *heads, size_t context)
 {
     return 2 * (context + block_rows(heads)) * padded_head_size(heads->size) + block_rows(heads) * (context + LANES);
@@ -102,19 +107,21 @@ static size_t attention_workspace(const struct device *device, const struct head
     return floats * sizeof(float);
 }
 
-/* Some tokens of a segment, with the query heads of one key head. Its rows are [token][head]. */
+/* A block of queries: some tokens of a segment, with all the query heads of one key head. In the scratch memory, its
+ * rows are ordered by token and then by head. */
 struct block {
     const struct segment *segment;
     size_t first_token, tokens, key_head, first_head, heads;
 };
 
-/* Positions whose keys, or values, lie side by side. */
+/* Consecutive positions whose keys, or values, are contiguous in memory. */
 struct kv_range {
     const float *data;
     size_t count;
 };
 
-/* The longest that starts at `first`, a multiple of KV_PAGE, up to KEY_BLOCK positions and not past `end`. */
+/* Returns the longest contiguous range that starts at position `first`, which must be a multiple of KV_PAGE. The range
+ * has at most KEY_BLOCK positions, and stops at `end`. */
 static struct kv_range contiguous_range_at(const struct attention *op, const struct block *block,
                                            const struct scratch *scratch, enum head_layout layout, size_t first,
                                            size_t end)
@@ -129,6 +136,7 @@ static struct kv_range contiguous_range_at(const struct attention *op, const str
     return (struct kv_range){data, MIN(count, max_count)};
 }
 
+/* Computes the output of one block of queries. */
 static void attend(const struct attention *op, const struct block *block, const struct scratch *scratch)
 {
     const struct segment *segment = block->segment;
@@ -163,7 +171,7 @@ static void attend(const struct attention *op, const struct block *block, const 
         float maximum = row_max(scores, padded_visible), sum = row_exp(scores, padded_visible, maximum, 1, scores);
         if (op->logsumexps)
             op->logsumexps[query] = maximum + logf(sum);
-        scratch->queries[row] = 1 / sum; /* the queries are no longer needed */
+        scratch->queries[row] = 1 / sum; /* reuses the queries' memory, which is no longer needed */
     }
     for (size_t first = 0; first < end; first += range.count) {
         range = contiguous_range_at(op, block, scratch, HEAD_ROWS, first, end);
@@ -186,7 +194,7 @@ static void attend(const struct attention *op, const struct block *block, const 
 struct job {
     const struct attention *op;
     size_t context;
-    size_t parts; /* tasks that the longest segment is cut into, for each key head */
+    size_t parts; /* the number of tasks for the longest segment and one key head */
 };
 
 static void attention_task(const void *argument, size_t begin, size_t end, int thread)
@@ -196,7 +204,7 @@ static void attention_task(const void *argument, size_t begin, size_t end, int t
     struct scratch scratch = scratch_for(op, job->context, thread);
     size_t key_heads = (size_t)op->heads.keys, per_part = key_heads * (size_t)op->batch->segment_count;
     for (size_t task = begin; task < end; task++) {
-        /* Late tokens cost the most, so they go first. */
+        /* Late tokens have the most keys, so their tasks go first to balance the threads. */
         size_t head = task % key_heads, first = (job->parts - 1 - task / per_part) * TASK_TOKENS;
         struct block block = {.segment = &op->batch->segments[task % per_part / key_heads], .key_head = head};
         size_t last = MIN(first + TASK_TOKENS, (size_t)block.segment->rows);

@@ -1,7 +1,11 @@
-/* Attention's backward pass. Probabilities are recomputed block by block from the saved log-sums.
+/* Attention's backward pass. As in FlashAttention, the probabilities P are recomputed from the saved logsumexps, for
+ * QUERY_BLOCK queries and KEY_BLOCK keys at a time. With q already scaled by 1 / sqrt(head size):
  *
- * A task is one query head of one tree of segments, and has gradients of keys and values to itself. The heads of a
- * group are added up afterwards, in order, so no sum depends on which thread came first. */
+ *     P = exp(q k' - logsumexp)      dscores = P * (dout v' - dout . out)
+ *     dq += dscores k                dk += dscores' q                       dv += P' dout
+ *
+ * A task is one query head of one tree of segments, and writes its own copy of dk and dv. The copies of the query heads
+ * that share a key head are summed afterwards, in order, so no result depends on the threads' timing. */
 #include "kernels/cpu/ops/attention.h"
 
 #define SCORE_STRIDE ((size_t)KEY_BLOCK + LANES)
@@ -9,7 +13,7 @@
 struct job {
     const struct attention *op;
     struct tensor dout, dqkv;
-    float *head_dk, *head_dv; /* [rows][query heads][size] */
+    float *head_dk, *head_dv; /* [rows][query heads][head size]: each query head's own dk and dv */
     float *scratch;
     size_t context;
 };
@@ -53,14 +57,14 @@ static struct scratch scratch_for(const struct job *job, int thread)
     return scratch;
 }
 
-/* Consecutive queries of one head. */
+/* A block of consecutive queries of one head. */
 struct block {
     size_t rows, first_position, size, padded;
     float logsumexps[QUERY_BLOCK];
-    float dout_dot_out[QUERY_BLOCK]; /* dout . out, the mean of the probabilities' gradients */
+    float dout_dot_out[QUERY_BLOCK]; /* each query's mean of dP, weighted by P */
 };
 
-/* The block's queries against the keys at [first, first + count). */
+/* Adds to dq, dk and dv the terms for a block of queries and the keys at positions [first, first + count). */
 static void key_block_backward(const struct block *block, const struct scratch *scratch, size_t first, size_t count)
 {
     size_t padded = block->padded, offset = first * padded, columns = ROUND_UP(count, LANES);
@@ -159,7 +163,8 @@ static void segment_backward(const struct job *job, const struct segment *segmen
             row_scale(scratch->dq + row * padded, size, scale, query_at(op, job->dqkv, first_row + row, head));
     }
 
-    /* A segment comes before its descendants, so it sets its own rows and they add to them. */
+    /* A segment is handled before its descendants. So it sets dk and dv at its own rows, and adds to them at its
+     * ancestors' rows. */
     for (size_t position = 0; position < end; position++) {
         size_t index = (row_at(op, segment, position) * heads + head) * size;
         const float *dk = scratch->dk + position * padded, *dv = scratch->dv + position * padded;

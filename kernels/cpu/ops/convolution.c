@@ -1,22 +1,27 @@
-/* The short causal convolution before a delta rule, with its norms. A task takes one head through one tree. */
+/* The short causal convolution before the delta rule, with its silu and head norms (`struct convolution`).
+ *
+ * The unit of work is one head in one tree of scan ranges. The forward pass goes through the tree's rows in order, and
+ * sums each row's taps from oldest to newest. The backward pass goes through them in reverse, so children come before
+ * their parent. */
 #include "kernels/cpu/ops/recurrence.h"
 
-#define HISTORY (CONVOLUTION_TAPS - 1)
+#define HISTORY (CONVOLUTION_TAPS - 1) /* the number of earlier rows that a row reads */
 
 struct job {
     const struct convolution *op;
-    struct tensor dy; /* left out going forward */
+    struct tensor dy; /* omitted in the forward pass */
 };
 
-/* One head's channels. Its arrays are on the task's stack, and `padded` floats long or that far apart. */
+/* The channels [first, first + size) of one head. `weights` and `zeros` are on the task's stack. */
 struct head {
     const struct convolution *op;
     size_t first, size, padded;
     bool normalized;
-    float *weights; /* [CONVOLUTION_TAPS][padded] */
-    const float *zeros;
+    float *weights;     /* [CONVOLUTION_TAPS][padded] */
+    const float *zeros; /* [padded]: the input before the start of a sequence */
 };
 
+/* Switches to head `index`, and transposes its weights so that each tap's are contiguous. */
 static void head_select(struct head *head, int index)
 {
     struct convolved_head chosen = convolved_head_at(head->op, index);
@@ -28,13 +33,13 @@ static void head_select(struct head *head, int index)
             head->weights[tap * head->padded + i] = i < head->size ? chosen.weights[i * CONVOLUTION_TAPS + tap] : 0;
 }
 
-/* The head's part of a row of [EARLIER][channels], which is how a state and its gradient are laid out. */
+/* Returns the head's channels in one row of a state, or of a state's gradient. Both are [HISTORY][channels]. */
 static float *state_row(const struct head *head, float *state, size_t row)
 {
     return state + row * (size_t)head->op->x.width + head->first;
 }
 
-/* Points `inputs` at what each tap of a row reads. */
+/* Points inputs[tap] at what each tap reads for `row` of range `index`: a row of x, a saved state, or zeros. */
 INLINE void find_inputs(const struct head *head, int index, int row, const float *inputs[CONVOLUTION_TAPS])
 {
     const struct convolution *op = head->op;
@@ -79,7 +84,7 @@ static void forward_range(struct head head, int index)
     }
 }
 
-/* Takes `dy` from the gradient of a row's output to that of its weighted sums. */
+/* Backpropagates one row's `dy` through the norm and silu, in place, which leaves the gradient of the weighted sums. */
 INLINE void activation_backward(const struct head *head, int index, int row, float *dy)
 {
     const float *inputs[CONVOLUTION_TAPS];
@@ -96,13 +101,15 @@ INLINE void activation_backward(const struct head *head, int index, int row, flo
         vec_store_partial(dy + i, left, vec_mul(vec_load_partial(dy + i, left), vec_load(derivatives + i)));
 }
 
+/* Returns an inner range's slot in the workspace, which holds the gradient of the range's last HISTORY inputs. */
 static float *slot_at(const struct convolution *op, int slot)
 {
     return (float *)op->workspace + (size_t)slot * convolution_state_floats(op->shape);
 }
 
-/* The window holds what later rows have added to the gradients of the rows in it. An inner range takes it from its
- * slot, where its children have added up theirs. A row of x is replaced only after all the rows that read it. */
+/* Replaces a range's rows of x with their gradients, from last to first, so that each row is overwritten only after all
+ * rows that read it. `window` holds what the rows done so far contribute to the gradients of the HISTORY rows before
+ * them. An inner range starts its window from its slot, to which its children have added their final windows. */
 static void backward_range(struct head head, int index, struct tensor dy)
 {
     const struct convolution *op = head.op;

@@ -1,18 +1,23 @@
-/* The gated delta rule, always row by row, so that training and decoding do the same arithmetic.
+/* The gated delta rule (`struct delta_rule`). It always runs row by row, never in the chunked form, so that training
+ * and decoding do the same arithmetic.
  *
- * A state's columns do not mix, so a task takes a strip of LANES of them through one tree, in the level 1 cache.
+ * The columns of a state S do not depend on each other. So the unit of work is a "strip" of LANES columns of one head's
+ * state, which stays in the level 1 cache while it is carried through one tree of scan ranges.
  *
- * The backward pass keeps no states. With G the gradient of S, and do, dq and so on those of the rest:
- *   1. backward in time,  G += q do',  dv = beta G'k,  G = decay (G - k dv');
- *   2. the same again on strips of G's rows, now that dv is known, for  dk = beta G delta;
- *   3. forward in time on strips of S's rows, now that the deltas are known, for  dk -= decay S dv  and  dq = S do;
- *   4. the gradient of log(decay) is the sum of do . out - dv . v over this row and all that descend from it. */
+ * The backward pass needs no saved states. With G the gradient of S, it makes four sweeps over the rows:
+ *
+ *     1. dv_step, backward in time, on strips of G's columns:  G += q dout',  dv = beta G'k,  G = decay (G - k dv')
+ *     2. dk_step, the same recurrence on strips of G's rows, which is possible once dv is known:  dk = beta G delta
+ *     3. dq_step, forward in time, on strips of S's rows, which the saved deltas allow:
+ *        dk -= decay S dv before the row's update, and dq = S dout after it
+ *     4. gates_backward_task: the gradient of a row's log(decay) is the sum of dout . out - dv . v over that row and
+ *        all rows that descend from it */
 #include "kernels/cpu/ops/attention.h"
 #include "kernels/cpu/ops/recurrence.h"
 
-#define CHAINS 4 /* of a dot product, to keep the multipliers busy */
+#define CHAINS 4 /* independent partial sums in a dot product, to keep the FMA units busy */
 
-/* `size` vectors: a strip of a state or of its transpose. */
+/* A strip of a state, of its gradient, or of the transpose of either: [size][LANES]. */
 struct strip {
     float (*values)[LANES];
     size_t size;
@@ -29,10 +34,11 @@ INLINE void sweep_row(float *line, float decay, const float *x, vec y, const flo
         *sum = vec_fma(vec_splat(z[i]), value, *sum);
 }
 
-/* If there is an x, strip = keep * strip + x y'. If there is a z, returns strip' z after that. */
+/* If x is not NULL, updates strip = decay * strip + x y'. If z is not NULL, returns strip' z, using the updated
+ * strip. */
 INLINE vec sweep(const struct strip *given, float decay, const float *x, vec y, const float *z)
 {
-    const struct strip strip = *given; /* or it would be read again after every store */
+    const struct strip strip = *given; /* a copy, or the compiler would reload it after every store */
     vec sums[CHAINS] = {vec_zero(), vec_zero(), vec_zero(), vec_zero()};
     size_t first = 0;
     for (; first + CHAINS <= strip.size; first += CHAINS) {
@@ -70,9 +76,9 @@ INLINE vec scaled(vec x, float factor)
 
 /* The parts of the workspace. */
 struct scratch {
-    float *slots;             /* a state, or its gradient, for each inner range */
+    float *slots;             /* each inner range's last state, or that state's gradient */
     float *decays, *betas;    /* [rows][heads] */
-    float *head_dq, *head_dk; /* going backward, the gradients for each value head: [rows][heads][key size] */
+    float *head_dq, *head_dk; /* backward only: dq and dk for each value head, [rows][heads][key size] */
 };
 
 static size_t slot_floats(const struct delta_rule *op)
@@ -104,24 +110,26 @@ static struct scratch scratch_of(const struct delta_rule *op, bool backward)
     return scratch;
 }
 
-/* One head of one row, and the lanes that a strip has of it. */
+/* The arguments of one step of the recurrence, for one row, one value head and one strip. */
 struct token {
     const struct delta_rule *op;
     const struct delta_gradients *d;
     const struct scratch *scratch;
-    size_t row, key_offset, value_offset; /* the columns at which the head starts in q and k, and in v */
-    size_t head_offset;                   /* where it starts in the gradients for each head */
-    size_t first_column, left;
+    size_t row, key_offset, value_offset; /* the offsets are the head's first column in q and k, and in v */
+    size_t head_offset;                   /* where this row and head start in head_dq and head_dk */
+    size_t first_column, left;            /* where the strip starts in the head, and the columns from there on */
     float decay, beta, key_scale, query_scale;
 };
 
 typedef void token_step(const struct token *token, const struct strip *strip);
 
+/* Returns the token's head in a tensor shaped like q or k. */
 INLINE float *keys_in(const struct token *t, const struct tensor *tensor)
 {
     return tensor_floats(*tensor, t->row) + t->key_offset;
 }
 
+/* Returns the token's head in a tensor shaped like v. */
 INLINE float *values_in(const struct token *t, const struct tensor *tensor)
 {
     return tensor_floats(*tensor, t->row) + t->value_offset;
@@ -185,8 +193,8 @@ struct job {
     const struct delta_gradients *d;
     struct scratch scratch;
     token_step *step;
-    bool reverse_time;          /* in time */
-    size_t length, total_width; /* of the strips, and of the side that is cut into them */
+    bool reverse_time;
+    size_t length, total_width; /* the state is [length][total_width], and is cut into strips by columns */
 };
 
 static void run_range(const struct job *job, const struct scan_range *range, size_t head, size_t first_column,
@@ -215,7 +223,7 @@ static void run_range(const struct job *job, const struct scan_range *range, siz
     }
 }
 
-/* Where the state before a range's first row is kept, or its gradient; NULL if nowhere. */
+/* Returns where the state before a range's first row, or its gradient, is kept; NULL if it is not kept. */
 static float *state_before(const struct job *job, const struct scan_range *range)
 {
     const struct delta_rule *op = job->op;
@@ -224,7 +232,7 @@ static float *state_before(const struct job *job, const struct scan_range *range
     return range->resumes ? range->states + op->state_offset : NULL;
 }
 
-/* The same for the state after its last row. */
+/* Returns where the state after a range's last row, or its gradient, is kept; NULL if it is not kept. */
 static float *state_after(const struct job *job, const struct scan_range *range)
 {
     if (range->slot >= 0)
@@ -232,7 +240,8 @@ static float *state_after(const struct job *job, const struct scan_range *range)
     return range->states ? range->states + job->op->state_offset : NULL;
 }
 
-/* Going forward a range sets its slot, and going backward it adds to what its siblings have left in its parent's. */
+/* Carries each strip through the ranges of its tree. Forward in time, a range starts from its parent's slot and sets
+ * its own. Backward in time, it starts from its own slot and adds to its parent's, as its siblings do. */
 static void strip_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
@@ -283,7 +292,7 @@ static void gates_task(const void *argument, size_t begin, size_t end, int threa
         for (size_t head = 0; head < heads; head++) {
             float x = tensor_floats(op->a, row)[head] + op->biases[head], softplus = x > 20 ? x : log1pf(expf(x));
             float log_decay = -expf(op->rates[head]) * softplus;
-            /* The limit keeps slow subnormals out of the state. */
+            /* A tiny decay becomes zero, to keep slow subnormals out of the state. */
             job->scratch.decays[row * heads + head] = log_decay < -40 ? 0 : expf(log_decay);
             job->scratch.betas[row * heads + head] = sigmoid(tensor_floats(op->b, row)[head]);
         }
@@ -305,6 +314,7 @@ static void delta_rule(struct device *device, const struct delta_rule *op)
     run_strips(device, &(struct job){op, NULL, prepare(device, op, false), forward_step, false, key_size, value_size});
 }
 
+/* Sets the gradients of a and b. Here a slot holds one running sum for each head, instead of a state. */
 static void gates_backward_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;

@@ -5,7 +5,7 @@
 #define TILE_COLUMNS (ACCUMULATORS >= 16 ? 4 : 2)
 #define TILE_ROWS (ACCUMULATORS / TILE_COLUMNS)
 
-typedef float square[LANES][LANES]; /* [column][chain] */
+typedef float square[LANES][LANES]; /* [column][lane]: the partial sums of LANES elements of c */
 
 INLINE void add_terms(const size_t rows, vec sums[][TILE_COLUMNS], const float *a, size_t a_stride,
                       const float *const *b, size_t k, size_t left)
@@ -19,7 +19,8 @@ INLINE void add_terms(const size_t rows, vec sums[][TILE_COLUMNS], const float *
     }
 }
 
-/* Columns past the last are computed as that one again. */
+/* Computes the partial sums of `rows` x TILE_COLUMNS elements of c in registers. A column past the end repeats the last
+ * column, to avoid a branch. */
 INLINE void tile(const size_t rows, const struct dot_products *op, const float *a, size_t first_column, square *chains)
 {
     vec sums[TILE_ROWS][TILE_COLUMNS];
@@ -44,7 +45,8 @@ INLINE void tile(const size_t rows, const struct dot_products *op, const float *
     }
 }
 
-/* So many rows of up to LANES columns. */
+/* Computes `rows` rows and up to LANES columns of c. The partial sums are transposed, so that one vector addition
+ * serves all the columns. */
 INLINE void strip(const size_t rows, const struct dot_products *op, size_t first_row, size_t first_column)
 {
     square chains[TILE_ROWS], transposed;

@@ -1,6 +1,8 @@
-/* c = scale a b', for a b of few rows that changes with every step, so that laying it out would not pay.
+/* Computes c = scale * a b' as dot products of a's rows with b's rows. The LoRA shrink uses this instead of matmul.h:
+ * its b has few rows and changes at every optimizer step, so packing it would not pay.
  *
- * Every element of c is LANES chains of multiply-adds, which are then added in order, however many rows there are. */
+ * Each element of c is summed in LANES partial sums, of which number i takes the terms k = i, i + LANES and so on. They
+ * are then added in order. This order does not depend on the number of rows. */
 #pragma once
 
 #include "kernels/cpu/ops/ops.h"

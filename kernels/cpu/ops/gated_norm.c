@@ -1,9 +1,10 @@
-/* The gated norm after a delta rule. Every head of every row is on its own. */
+/* The gated RMS norm that follows the delta rule (`struct gated_norm`). Each head of each row is independent. The
+ * backward pass recomputes y, so one function serves both directions. */
 #include "kernels/cpu/ops/recurrence.h"
 
 struct job {
     const struct gated_norm *op;
-    struct tensor dy; /* left out going forward */
+    struct tensor dy; /* omitted in the forward pass */
 };
 
 INLINE void run_head(const struct job *job, size_t row, size_t first, bool backward)

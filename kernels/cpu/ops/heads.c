@@ -1,7 +1,8 @@
-/* The operations around attention that take each head on its own: the head norms, RoPE and the output gate. */
+/* The steps before and after attention that treat each head of each row independently: the RMS norms of q and k, RoPE,
+ * and the output gate. */
 #include "kernels/cpu/ops/attention.h"
 
-/* The angle is rounded to fp32 before its cosine is taken, as in the code that the models were trained with. */
+/* Each angle is rounded to fp32 before its cosine and sine are taken, as in the code that trained the models. */
 static void rope_angles(struct device *device, const int32_t *positions, const float *frequencies, struct tensor angles)
 {
     (void)device;
@@ -15,7 +16,7 @@ static void rope_angles(struct device *device, const int32_t *positions, const f
     }
 }
 
-/* One head of a row, in place. The backward pass has a `direction` of -1. */
+/* Applies RoPE to one head of a row, in place. A `direction` of -1 rotates back, for the backward pass. */
 static void rotate(const struct attention *op, size_t row, float direction, float *x)
 {
     const float *angles = tensor_floats(op->angles, row);
@@ -49,7 +50,8 @@ static void prepare_head(const struct attention *op, size_t row, const float *we
     rotate(op, row, 1, y);
 }
 
-/* With g = weight * dy and s = 1 / rms(x), the norm has dx = s g - x s^3 mean(g x). */
+/* Backpropagates dx through RoPE and the norm, in place. With g = weight * dy and s = 1 / rms(x), the norm's backward
+ * pass is dx = s g - x s^3 mean(g x). */
 static void prepare_head_backward(const struct attention *op, size_t row, const float *weight, const float *x,
                                   float *dx)
 {
@@ -83,6 +85,7 @@ static void rows_task(const void *argument, size_t begin, size_t end, int thread
             job->row(job, row);
 }
 
+/* Calls job.row for every row that is not padding. */
 static void for_rows(struct device *device, struct job job)
 {
     thread_pool_run(cpu_of(device)->pool, (size_t)job.op->batch->rows, rows_per_task((size_t)job.op->q.width),

@@ -1,19 +1,25 @@
-/* Projections: a frozen matrix, and LoRA factors for spans of rows. A group is computed one part and one expert at a
- * time. With a routing, the side that has the batch's rows is copied to its places in the workspace, or added up from
- * there. */
+/* Linear layers with LoRA (`struct linear`), forward and backward.
+ *
+ * An op is computed one part and one expert at a time. For each, the LoRA shrink of every span comes first, and then
+ * one matmul by the frozen weight, into which the LoRA expands are fused as addends. The backward pass is the same with
+ * the weight transposed and the factors A and B swapped.
+ *
+ * With a routing, the workspace holds permuted rows: an input with the batch's rows is first copied there ("dispatch"),
+ * and an output with the batch's rows is summed from there ("combine"). */
 #include "kernels/cpu/ops/linear.h"
 
 #include "kernels/cpu/ops/dot_products.h"
 #include "kernels/cpu/ops/matmul.h"
 
-/* The rows of a projection that share an adapter. */
+/* A LoRA span, restricted to one projection. With a routing, its rows count from the expert's first permuted row. */
 struct span {
     size_t first_row, rows, lora_rank;
     float scale;
     struct lora lora;
 };
 
-/* One part for one expert, with the rows and columns that are its own. Tensors that are not needed are left out. */
+/* One part of an op for one expert, with views of just its rows and columns. Tensors that are not needed are
+ * omitted. */
 struct projection {
     struct cpu *cpu;
     struct matrix weight;
@@ -24,7 +30,7 @@ struct projection {
     struct linear_gradients d;
 };
 
-/* low = scale wide factor' */
+/* The LoRA shrink: sets intermediate = scale * activations factor' for the span's rows. */
 static void shrink(struct cpu *cpu, const struct span *span, const struct factor *factor, struct tensor activations,
                    struct tensor intermediate)
 {
@@ -42,7 +48,7 @@ static void shrink(struct cpu *cpu, const struct span *span, const struct factor
                           });
 }
 
-/* low factor, to be added to the span's rows */
+/* The LoRA expand: returns the term `intermediate` times `factor`, which a matmul adds to the span's rows. */
 static struct matmul_addend expand_addend(const struct span *span, const struct factor *factor,
                                           struct tensor intermediate)
 {
@@ -51,7 +57,7 @@ static struct matmul_addend expand_addend(const struct span *span, const struct 
                                   matmul_b_rows(factor->values, factor->stride)};
 }
 
-/* factor's gradient += low' wide */
+/* Adds intermediate' activations, over the span's rows, to the factor's gradient if it has one. */
 static void add_gradient(struct cpu *cpu, const struct span *span, const struct factor *factor,
                          struct tensor intermediate, struct tensor activations)
 {
@@ -144,7 +150,7 @@ static struct factor factor_of_expert(struct factor factor, int expert)
     return factor;
 }
 
-/* Where a row of the batch, or else the next that the expert has, comes among the expert's rows. */
+/* Returns how many of the expert's rows come from batch rows before `row`. Without a routing, that is `row` itself. */
 static size_t expert_row(const struct linear *op, int expert, int row)
 {
     return (size_t)(op->routing ? routing_lower_bound(op->routing, expert, row) - op->routing->starts[expert] : row);
@@ -172,7 +178,8 @@ static struct tensor submatrix(struct tensor tensor, int first_row, int rows, in
     return tensor_columns(tensor_rows(tensor, first_row, rows), first_column, columns);
 }
 
-/* With a routing, the tensors that `step` uses have a row for each place. */
+/* Calls `step` for each part and each expert that has rows. With a routing, the tensors that `step` uses must already
+ * have permuted rows. */
 static void for_projections(struct cpu *cpu, const struct linear *op, const struct linear_gradients *d, int batch_rows,
                             void (*step)(const struct projection *p))
 {
@@ -206,7 +213,7 @@ static void for_projections(struct cpu *cpu, const struct linear *op, const stru
     }
 }
 
-/* The workspace, as a row for each place on the side that has the batch's rows. */
+/* Returns the workspace as a tensor of permuted rows. It stands in for y if the op combines, and for x if not. */
 static struct tensor permuted_workspace(const struct linear *op)
 {
     int outputs = 0;
@@ -222,6 +229,7 @@ static size_t workspace(const struct device *device, const struct linear *op, bo
     return op->routing ? tensor_extent(permuted_workspace(op)) : 0;
 }
 
+/* Copies `rows` to their permuted rows in the workspace, and returns those. */
 static struct tensor dispatch(struct cpu *cpu, const struct linear *op, struct tensor rows)
 {
     routing_dispatch(cpu, op->routing, rows, permuted_workspace(op));

@@ -1,11 +1,17 @@
-/* Rows of logits: their softmax, its gradient, and draws from it. */
+/* Logprobs, the gradient of the logits, and sampling (kernels/ops/logits.h). Each row is handled by one thread.
+ *
+ * A draw does not sort the vocabulary. Top-k and top-p each become a cutoff, the lowest logit that is kept, which a
+ * binary search finds. The token is then picked by walking the kept tokens in order of id until their weights add up to
+ * the random number's share of the total. */
 #include "kernels/cpu/ops/ops.h"
 
 #include <float.h>
 
+/* Sums over the vocabulary are fp32 within blocks of this many logits, and double across blocks. A single fp32 sum
+ * would drop the many small terms that follow a large one. */
 #define SUM_BLOCK ((size_t)1024)
 
-/* NULL if the token belongs to another part. */
+/* Returns the address of a cell's logit, or NULL if its token is not in this shard. */
 static float *logit_of(const struct logits *logits, size_t row, int cell)
 {
     int column = logits->cells[cell].token - logits->first_token;
@@ -18,11 +24,13 @@ static void for_rows(struct device *device, const struct logits *logits, thread_
                     task, job);
 }
 
+/* Returns where `partial_sums` holds one shard's maximum and sum of exp(logit - maximum) for a row. */
 static float *shard_pair(const struct logits *logits, int shard, size_t row)
 {
     return logits->partial_sums + 2 * ((size_t)shard * (size_t)logits->values.rows + row);
 }
 
+/* Returns where `partial_sums` holds the cells' logits, starting with the first row's first cell. */
 static float *cell_logits(const struct logits *logits)
 {
     return shard_pair(logits, logits->shards, 0);
@@ -31,17 +39,17 @@ static float *cell_logits(const struct logits *logits)
 static void max_and_sum_exp(const float *x, size_t width, float pair[2])
 {
     pair[0] = row_max(x, width);
-    /* One fp32 sum over a whole vocabulary would drop the many small terms that follow a large one. */
     double sum = 0;
     for (size_t i = 0; i < width; i += SUM_BLOCK)
         sum += row_exp(x + i, MIN(width - i, SUM_BLOCK), pair[0], 1, NULL);
     pair[1] = (float)sum;
 }
 
+/* Combines all shards' pairs for a row, in order of shard. */
 static double logsumexp_of(const struct logits *logits, size_t row)
 {
     double maximum = -INFINITY, sum = 0;
-    for (int shard = 0; shard < logits->shards; shard++) /* with fmax, gcc 12 for arm64 crashes */
+    for (int shard = 0; shard < logits->shards; shard++) /* not fmax, which crashes gcc 12 for arm64 */
         maximum = MAX(shard_pair(logits, shard, row)[0], maximum);
     for (int shard = 0; shard < logits->shards; shard++)
         sum += shard_pair(logits, shard, row)[1] * exp(shard_pair(logits, shard, row)[0] - maximum);
@@ -83,6 +91,8 @@ struct backward_job {
     const struct loss_gradient *loss_gradients;
 };
 
+/* Overwrites each row of logits with its gradient. With g a cell's loss gradient, every logit gets -softmax times the
+ * sum of the row's g, and each cell's own logit also gets its g. */
 static void backward_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
@@ -106,11 +116,11 @@ static void backward_task(const void *argument, size_t begin, size_t end, int th
 static void backward(struct device *device, const struct logits *logits, const struct loss_gradient *loss_gradients,
                      struct tensor dlogits)
 {
-    (void)dlogits; /* they are the logits */
+    (void)dlogits; /* aliases logits->values, since activations are fp32 */
     for_rows(device, logits, backward_task, &(struct backward_job){logits, loss_gradients});
 }
 
-/* The total weight of the logits at or above `cutoff`. Without weights, their number. */
+/* Returns the total weight of the logits that are at least `cutoff`, or their number if `weights` is NULL. */
 static double mass_above(const float *x, const float *weights, size_t width, float cutoff)
 {
     double mass = 0;
@@ -126,11 +136,12 @@ static double mass_above(const float *x, const float *weights, size_t width, flo
     return mass;
 }
 
-/* The highest limit that leaves `wanted` mass at or above it. It is found bit by bit, which needs no sorting. */
+/* Returns the highest cutoff for which mass_above is at least `wanted`. The search fixes one bit of the result at a
+ * time, from the top. */
 static float find_cutoff(const float *x, const float *weights, size_t width, double wanted)
 {
     const uint32_t sign = 0x80000000;
-    uint32_t sort_key = 0; /* floats in increasing order, numbered from 0 */
+    uint32_t sort_key = 0; /* an integer that is ordered like the float it stands for */
     float cutoff = -FLT_MAX;
     for (uint32_t bit = sign; bit != 0; bit >>= 1) {
         uint32_t trial = sort_key | bit;
@@ -143,6 +154,7 @@ static float find_cutoff(const float *x, const float *weights, size_t width, dou
     return cutoff;
 }
 
+/* Samples a token from one row of logits. `weights` is scratch memory of `width` floats. */
 static int32_t draw_row(const float *x, size_t width, const struct choice *draw, float *weights)
 {
     float maximum = row_max(x, width);
@@ -167,7 +179,7 @@ static int32_t draw_row(const float *x, size_t width, const struct choice *draw,
             left -= mass;
             continue;
         }
-        /* Should rounding leave a little over, the block's last candidate takes it. */
+        /* If rounding leaves a remainder, the block's last kept token is chosen. */
         for (size_t i = start; i < start + count && left >= 0; i++) {
             if (x[i] >= cutoff && weights[i] > 0) {
                 best = i;
@@ -182,7 +194,7 @@ static int32_t draw_row(const float *x, size_t width, const struct choice *draw,
 struct sample_job {
     const struct logits *logits;
     const struct choice *choices;
-    float *workspace; /* a row for each thread */
+    float *workspace; /* [threads][vocabulary] */
 };
 
 static void choose_tokens(const struct sample_job *job, size_t row, void *scratch)

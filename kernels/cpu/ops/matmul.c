@@ -1,22 +1,31 @@
-/* A tile of c lives in registers. A strip of TILE_ROWS rows of a stays in the level 1 cache while it meets every panel
- * of a block of b, which stays in level 2. With many rows the block is first laid out as fp32 panels, so each weight is
- * widened once; with few, memory is the limit and the weights are widened in the registers as they stream past. */
+/* The matmul kernel, blocked for the caches in the manner of BLIS. matmul.h states the order of summation. From the
+ * innermost level outwards:
+ *
+ *     tile       up to TILE_ROWS rows and MAX_TILE_PANELS panels of c, whose sums stay in registers
+ *     strip      a row of tiles; its rows of a stay in the level 1 cache while the panels of b pass by
+ *     block      a range of b's depth and columns, which stays in the level 2 cache for all strips
+ *     rectangle  a range of c's rows and columns, which one thread computes
+ *
+ * There are two paths. With many rows ("blocked"), each block is first packed into fp32 panels, so a weight is
+ * converted once for all strips. With few rows ("streamed"), as in decoding, memory bandwidth is the limit, so the
+ * weights are read where they are and converted in registers. */
 #include "kernels/cpu/ops/matmul.h"
 
 #define TILE_ROWS 6
-#define MAX_TILE_PANELS 4 /* panels */
+#define MAX_TILE_PANELS 4
 #define MAX_STREAMED_ROWS 24
 #define STREAMED_COLUMNS ((size_t)MAX_TILE_PANELS * LANES)
-#define B_PREFETCH_BYTES 1024 /* bytes */
+#define B_PREFETCH_BYTES 1024 /* how far ahead a tile prefetches 16-bit weights */
 #define BLOCK_DEPTH 576
-#define TRANSPOSED_BLOCK_DEPTH 128 /* for a transposed a, which has to stay in the level 1 cache whole */
+#define TRANSPOSED_BLOCK_DEPTH 128 /* smaller, since a transposed a must stay in the level 1 cache in full */
 #define CACHE_LINE 64
-#define A_PREFETCH_FLOATS 96 /* floats */
+#define A_PREFETCH_FLOATS 96 /* how much of each of the next strip's rows to prefetch with each tile */
 
 #define BLOCK_COLUMNS 512
-#define TASK_MULTIPLY_ADDS 16384 /* the least that is worth another thread */
+#define TASK_MULTIPLY_ADDS 16384 /* the minimum work that is worth another thread */
 
-/* The constant arguments pick one of the kernels that the compiler makes of this. */
+/* Computes one tile. `rows`, `panels` and `dtype` are constants at each call, so the compiler generates an unrolled
+ * kernel for each combination. */
 INLINE void tile(const size_t rows, const size_t panels, const enum dtype dtype, const struct matmul *matmul,
                  const float *a, const char *b, float *c, size_t c_stride)
 {
@@ -53,9 +62,10 @@ INLINE void tile(const size_t rows, const size_t panels, const enum dtype dtype,
     }
 }
 
+/* Computes `rows` rows of c across all columns: first in the widest tiles that fit, and then in narrower ones. */
 INLINE void strip(const size_t rows, const enum dtype dtype, const struct matmul *matmul, size_t first_row)
 {
-    /* Fewer rows take more panels at once, to keep enough independent chains in flight. */
+    /* With fewer rows, a tile takes more panels, to keep enough independent multiply-adds in flight. */
     const size_t panels = ACCUMULATORS / rows >= MAX_TILE_PANELS ? MAX_TILE_PANELS : ACCUMULATORS / rows >= 2 ? 2 : 1;
     const size_t panel_bytes = matmul->b.panel_stride * dtype_size(dtype), c_stride = matmul->c_stride;
     const float *a = matmul->a.data + first_row * matmul->a.row_stride;
@@ -64,7 +74,7 @@ INLINE void strip(const size_t rows, const enum dtype dtype, const struct matmul
     size_t left = matmul->columns;
     for (size_t ahead = 0; left >= panels * LANES;
          left -= panels * LANES, b += panels * panel_bytes, c += panels * LANES) {
-        /* A little of the next strip with each tile. */
+        /* Each tile prefetches a little of the next strip's rows of a. */
         for (size_t end = MIN(ahead + A_PREFETCH_FLOATS, matmul->a.k_stride == 1 ? matmul->depth : 0);
              rows == TILE_ROWS && ahead < end; ahead += LANES)
             UNROLLED
@@ -99,8 +109,9 @@ EACH_HEIGHT(STRIP, DTYPE_F32)
 EACH_HEIGHT(STRIP, DTYPE_BF16)
 EACH_HEIGHT(STRIP, DTYPE_F16)
 
-/* Nearly all the work comes this way. With its steps known, its loop is little but loads and multiply-adds, which
- * counts when the core is shared with another thread. */
+/* The strip kernel for a row-major a and a packed fp32 block, which does nearly all the work. With the strides known at
+ * compile time, its loop is almost only loads and multiply-adds, which matters when two hardware threads share the
+ * core. */
 static void strip_of_packed_block(const struct matmul *matmul, size_t first_row)
 {
     struct matmul specialized = *matmul;
@@ -125,7 +136,7 @@ static void run_strip(const struct matmul *matmul, size_t first_row, size_t rows
 
 void matmul_serial(const struct matmul *matmul)
 {
-    /* Strips of nearly equal height: a last one of a row or two would leave the multipliers idle. */
+    /* The strips get nearly equal heights, because a last strip of one or two rows would leave the FMA units idle. */
     size_t row = 0;
     for (size_t left = CEIL_DIV(matmul->rows, TILE_ROWS); left > 0; left--) {
         size_t rows = CEIL_DIV(matmul->rows - row, left);
@@ -134,7 +145,8 @@ void matmul_serial(const struct matmul *matmul)
     }
 }
 
-/* The LANES items of b at `k_stride` of `panel`, as stored, of which `left` exist. */
+/* Loads the vector at index k of one panel of b as it is stored, ignoring `transposed`. Unless b is padded, it reads no
+ * more than `left` elements. */
 INLINE vec load_b(const enum dtype dtype, const struct matmul_b *b, size_t panel, size_t k, size_t left)
 {
     size_t index = panel * b->panel_stride + k * b->k_stride;
@@ -143,16 +155,18 @@ INLINE vec load_b(const enum dtype dtype, const struct matmul_b *b, size_t panel
     return vec_load_as(dtype, b->data, index);
 }
 
-/* Part of b. Both starts are multiples of LANES. */
+/* A block of b, and the thread's buffer into which it is packed. `first_k` and `first_column` are multiples of
+ * LANES. */
 struct block {
     size_t first_k, depth, first_column, columns;
     float *panels; /* [columns / LANES][ROUND_UP(depth, LANES)][LANES] */
 };
 
+/* Copies a block of b into block->panels as fp32, and transposes it if b is transposed. */
 INLINE void pack_block(const enum dtype dtype, const struct matmul_b *b, const struct block *block)
 {
     const size_t panel_floats = ROUND_UP(block->depth, LANES) * LANES;
-    bool by_panel = !b->transposed && b->k_stride == LANES; /* either way, b is read in the order in which it lies */
+    bool by_panel = !b->transposed && b->k_stride == LANES; /* the loop order that reads b sequentially */
     for (size_t outer = 0; outer < (by_panel ? block->columns : block->depth); outer += LANES) {
         for (size_t inner = 0; inner < (by_panel ? block->depth : block->columns); inner += LANES) {
             size_t k0 = by_panel ? inner : outer, column = by_panel ? outer : inner;
@@ -172,7 +186,7 @@ INLINE void pack_block(const enum dtype dtype, const struct matmul_b *b, const s
     }
 }
 
-/* Has part `index` of `parts` of a block of packed weights fetched from memory, to be there when it is laid out. */
+/* Prefetches part `index` out of `parts` of a block of packed weights, so that pack_block finds it in the cache. */
 static void prefetch_block(const struct matmul_b *b, const struct block *block, size_t index, size_t parts)
 {
     size_t element_size = dtype_size(b->dtype), panels = CEIL_DIV(b->transposed ? block->depth : block->columns, LANES);
@@ -186,12 +200,12 @@ static void prefetch_block(const struct matmul_b *b, const struct block *block, 
             __builtin_prefetch(start + panel * b->panel_stride * element_size + line * CACHE_LINE, 0, 1);
 }
 
-/* The product cut into rectangles of c, one for each task. */
+/* A matmul whose c is divided into a grid of rectangles, which are numbered row by row. */
 struct job {
     const struct cpu *cpu;
     const struct matmul *matmul;
-    size_t rows, depth;               /* of a rectangle, and of the blocks that it is computed in */
-    size_t column_parts, column_unit; /* rectangles in a row of them, which share out the columns so many at a time */
+    size_t rows, depth;               /* the rows of a rectangle, and the depth of a block */
+    size_t column_parts, column_unit; /* rectangles across c; they start at multiples of column_unit */
     size_t threads;
 };
 
@@ -201,6 +215,7 @@ static size_t first_column_of(const struct job *job, size_t column_part)
     return MIN(column_part * CEIL_DIV(columns, job->column_unit) / job->column_parts * job->column_unit, columns);
 }
 
+/* Returns the matmul for rectangle `index`, and sets *first_column. Its b is not yet offset to that column. */
 static struct matmul rectangle(const struct job *job, size_t index, size_t *first_column)
 {
     struct matmul part = *job->matmul;
@@ -213,7 +228,7 @@ static struct matmul rectangle(const struct job *job, size_t index, size_t *firs
     return part;
 }
 
-/* For rows [first, end) of the product, and some of its columns. */
+/* Applies the addends to rows [first, end) of c, in `columns` columns from `first_column` on. */
 static void add_addends(const struct matmul *matmul, size_t first, size_t end, size_t first_column, size_t columns)
 {
     for (size_t i = 0; i < matmul->addend_count && matmul->addends[i].first_row < end; i++) {
@@ -245,7 +260,8 @@ static void streamed_task(const void *argument, size_t begin, size_t end, int th
     add_addends(job->matmul, 0, part.rows, first_column, part.columns);
 }
 
-/* The block that this thread will most likely lay out after this one. It has no columns if there is none. */
+/* Predicts which block this thread will pack after `block`. The result has no columns if there is nothing to
+ * prefetch. */
 static struct block next_block(const struct job *job, size_t index, const struct block *block)
 {
     const struct matmul *matmul = job->matmul;
@@ -259,6 +275,7 @@ static struct block next_block(const struct job *job, size_t index, const struct
     return next;
 }
 
+/* Multiplies a rectangle's strips by one packed block. After a rectangle's last block, each strip gets its addends. */
 static void multiply_block(const struct job *job, size_t index, const struct matmul *part, const struct block *block)
 {
     struct block next = next_block(job, index, block);
@@ -317,7 +334,8 @@ static void run_blocked(struct cpu *cpu, const struct matmul *matmul, size_t thr
     size_t max_columns = MIN(cpu->block_floats / job.depth, BLOCK_COLUMNS) / tile_columns * tile_columns;
     size_t column_parts = CEIL_DIV(matmul->columns, max_columns), row_parts = 1;
 
-    /* Give every thread as much as the others. Cutting columns rereads a, and cutting rows lays b out again. */
+    /* Split further until the rectangles divide evenly among the threads. Each split has a cost: splitting the columns
+     * reads a once more, and splitting the rows packs b once more. */
     while (column_parts * row_parts % threads != 0 && column_parts * row_parts < 8 * threads) {
         bool can_cut_columns = matmul->columns / (column_parts + 1) >= tile_columns;
         bool can_cut_rows = matmul->rows / (row_parts + 1) >= MAX_STREAMED_ROWS;
@@ -354,7 +372,8 @@ void matmul_parallel(struct cpu *cpu, const struct matmul *matmul)
         choose_and_run(cpu, matmul);
         return;
     }
-    /* The addends cannot be read where they lie, and so get runs of their own. */
+    /* An addend's b is not padded, so its partial last panel cannot be read in place. Each addend becomes a matmul of
+     * its own, which packs it. */
     struct matmul part = *matmul;
     part.addend_count = 0;
     choose_and_run(cpu, &part);

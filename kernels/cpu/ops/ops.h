@@ -1,13 +1,17 @@
-/* The files of this folder are compiled once for each instruction set. */
+/* The CPU's kernels. The files of this folder are compiled once for each instruction set ("target").
+ *
+ * Most kernels have the same form: a `struct job` with the arguments, and a task function that the thread pool calls
+ * for ranges of rows or heads. Each result is computed by one task in a fixed order, so the number of threads never
+ * changes its bits. */
 #pragma once
 
 #include "base/memory.h"
 #include "kernels/cpu/ops/simd.h"
 
-/* Gives a function the target's name as a suffix in the object file, so that all the builds link into one program. */
+/* Appends the target's name to a function's symbol, so that the builds for all targets can link into one program. */
 #define PER_TARGET(name) __asm__(#name "_" TARGET_NAME)
 
-/* Floats that make a task worth handing to another thread. */
+/* A task should cover about this many floats to be worth handing to another thread. */
 #define TASK_FLOATS ((size_t)16384)
 
 static inline size_t rows_per_task(size_t width)
@@ -15,7 +19,7 @@ static inline size_t rows_per_task(size_t width)
     return CEIL_DIV(TASK_FLOATS, width);
 }
 
-/* Each file fills in its operations. */
+/* Each of these fills in one group of the device's operations, and cpu_install fills in all of them. */
 void cpu_install(struct device *device) PER_TARGET(cpu_install);
 void linear_install(struct device *device) PER_TARGET(linear_install);
 void attention_install(struct device *device) PER_TARGET(attention_install);

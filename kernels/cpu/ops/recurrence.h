@@ -1,9 +1,9 @@
-/* What the operations of Gated DeltaNet share. */
+/* The definitions that the kernels of Gated DeltaNet share: convolution.c, delta_rule.c and gated_norm.c. */
 #pragma once
 
 #include "kernels/cpu/ops/ops.h"
 
-/* Each fills in its part of the table, for recurrence_install. */
+/* recurrence_install calls these to fill in the operations of convolution.c and gated_norm.c. */
 void convolution_install(struct recurrence_ops *ops) PER_TARGET(convolution_install);
 void gated_norm_install(struct recurrence_ops *ops) PER_TARGET(gated_norm_install);
 
@@ -12,7 +12,8 @@ INLINE float head_inverse_rms(const float *x, size_t size, float epsilon)
     return 1 / sqrtf(row_dot(x, x, size) / (float)size + epsilon);
 }
 
-/* Replaces g, the gradient of s x for s = 1 / rms(x), with that of x, which is s g - x s^3 mean(g x). */
+/* The backward pass of y = s x, where s = 1 / rms(x). It replaces g, the gradient of y, with the gradient of x, which
+ * is s g - x s^3 mean(g x). */
 INLINE void head_norm_backward(const float *x, size_t size, float s, float *g)
 {
     vec x_factor = vec_splat(-s * s * s * row_dot(g, x, size) / (float)size);

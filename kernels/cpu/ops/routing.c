@@ -1,6 +1,8 @@
-/* Choosing experts, and moving rows to their places and back. */
+/* The routing of a mixture of experts (`struct routing`): choosing each row's experts, copying rows to their permuted
+ * rows, and summing them back. A "pair" is a row and one of its chosen experts, with the index row * top_k + i. */
 #include "kernels/cpu/ops/linear.h"
 
+/* Picks each row's top_k experts, and turns its logits into a softmax. */
 static void choose_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
@@ -23,7 +25,7 @@ static void choose_task(const void *argument, size_t begin, size_t end, int thre
     }
 }
 
-/* Returns the index of a pair's expert among those held here, or -1 if the pair gets no place. */
+/* Returns the local index of a pair's expert, or -1 if the expert is not local or the row is padding. */
 static int local_expert_of(const struct routing *routing, size_t pair)
 {
     int expert = routing->top_experts[pair] - routing->first;
@@ -31,7 +33,8 @@ static int local_expert_of(const struct routing *routing, size_t pair)
     return !is_padding && expert >= 0 && expert < routing->count ? expert : -1;
 }
 
-/* A counting sort. Each expert's places are filled from its end, which leaves its counter at its start. */
+/* Orders the pairs by expert with a counting sort. Each expert's permuted rows are filled from last to first, which
+ * leaves its counter in `starts` at its first one. */
 static void route(struct device *device, const struct routing *routing)
 {
     size_t rows = (size_t)routing->batch->rows, top_k = (size_t)routing->top_k;
@@ -52,6 +55,8 @@ static void route(struct device *device, const struct routing *routing)
     }
 }
 
+/* The softmax's backward pass: dlogits = scores * (dscores - scores . dscores), where dscores is zero except at the
+ * chosen local experts. */
 static void route_backward(struct device *device, const struct routing *routing, const float *dweights,
                            struct tensor dlogits)
 {

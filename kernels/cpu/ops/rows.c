@@ -1,4 +1,5 @@
-/* Operations on the residual stream, in which every row is on its own. */
+/* The embedding, the fused residual addition and RMS norm, and copies (kernels/ops/rows.h). Each row is handled by one
+ * thread. */
 #include "kernels/cpu/ops/ops.h"
 
 struct embed_job {
@@ -8,6 +9,7 @@ struct embed_job {
     struct tensor out;
 };
 
+/* The table is packed in panels like any weight, so the elements of one of its rows are LANES apart. */
 static void embed_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
@@ -44,7 +46,7 @@ static float inverse_rms(const float *x, size_t width, float epsilon)
     return 1 / sqrtf(row_dot(x, x, width) / (float)width + epsilon);
 }
 
-/* Returns the row that is to be normalized. */
+/* Adds the branch, if any, to one row of the residual stream, and returns the row to normalize. */
 static const float *add_branch(const struct norm *op, size_t row)
 {
     if (!op->branch.data)
@@ -86,7 +88,7 @@ struct norm_backward_job {
     struct tensor dy, dx;
 };
 
-/* With g = weight * dy and s = 1 / rms(x), the gradient is s g - x s^3 mean(g x). */
+/* With g = weight * dy and s = 1 / rms(x), the gradient of x is s g - x s^3 mean(g x). */
 static void norm_backward_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
@@ -112,7 +114,7 @@ static void norm_backward_task(const void *argument, size_t begin, size_t end, i
 static void norm_backward(struct device *device, const struct norm *op, struct tensor dy, struct tensor dx,
                           struct tensor dbranch)
 {
-    (void)dbranch; /* it is dx */
+    (void)dbranch; /* aliases dx, since activations are fp32 */
     thread_pool_run(cpu_of(device)->pool, (size_t)dy.rows, rows_per_task((size_t)dy.width), norm_backward_task,
                     &(struct norm_backward_job){op, dy, dx});
 }

@@ -1,5 +1,6 @@
-/* A vector of LANES floats, on each instruction set. The width is the same everywhere, so sums add in the same order
- * and every target that has a fused multiply-add gives the same bits. */
+/* Portable SIMD: `vec` is a vector of LANES floats on every instruction set, and the row_* functions apply it to
+ * arrays. Since the width is the same everywhere, sums add in the same order, and all targets that have a fused
+ * multiply-add give the same bits. */
 #pragma once
 
 #include "kernels/cpu/state.h"
@@ -8,7 +9,7 @@
 
 #define INLINE static inline __attribute__((always_inline))
 
-/* With every access instrumented, unrolled kernels take minutes to compile. */
+/* Sanitized builds do not unroll: with every access instrumented, unrolled kernels take minutes to compile. */
 #ifdef SANITIZED
 #define UNROLLED
 #define UNROLLED_IN_PART
@@ -17,13 +18,15 @@
 #define UNROLLED_IN_PART _Pragma("GCC unroll 4")
 #endif
 
-/* Each target defines `vec`, ACCUMULATORS (how many its registers hold beside a product's operands), and:
- *   vec_splat, vec_load, vec_load_bf16, vec_load_f16, vec_store
- *   vec_add, vec_sub, vec_mul, vec_div, vec_sqrt, vec_fma(a, b, c) = a * b + c
- *   vec_max(a, b), vec_min(a, b): b if either is NaN
- *   vec_zero_if_below(x, limit, value): 0 where x < limit, else value
- *   vec_to_exponent: shifts the lowest 9 bits into the sign and exponent
- *   transpose_8x8 */
+/* Each target's header defines the type `vec`, ACCUMULATORS (how many vectors of sums fit in the registers beside a
+ * matmul's operands), and these functions:
+ *     vec_splat (broadcasts a float), vec_load, vec_load_bf16, vec_load_f16, vec_store
+ *     vec_add, vec_sub, vec_mul, vec_div, vec_sqrt
+ *     vec_fma(a, b, c):                    a * b + c
+ *     vec_max(a, b), vec_min(a, b):        the result is b if either is NaN
+ *     vec_zero_if_below(x, limit, value):  0 where x < limit, and `value` elsewhere
+ *     vec_to_exponent:                     shifts each float's lowest 9 bits into its sign and exponent
+ *     transpose_8x8:                       transposes an 8 x 8 square of floats in memory */
 #if defined(TARGET_AVX512)
 #include "kernels/cpu/ops/simd_avx512.h"
 #elif defined(TARGET_AVX2)
@@ -37,6 +40,7 @@ INLINE vec vec_zero(void)
     return vec_splat(0);
 }
 
+/* Loads LANES elements of any dtype, from element `index` on, and converts them to fp32. */
 INLINE vec vec_load_as(enum dtype dtype, const void *data, size_t index)
 {
     if (dtype == DTYPE_F32)
@@ -45,7 +49,8 @@ INLINE vec vec_load_as(enum dtype dtype, const void *data, size_t index)
     return dtype == DTYPE_BF16 ? vec_load_bf16(halves) : vec_load_f16(halves);
 }
 
-/* Loads up to LANES floats, when `left` remain. An array's tail thus takes the same arithmetic as the rest of it. */
+/* Loads LANES floats, or only the `left` that remain in the array, with `filler` in the other lanes. An array's tail
+ * thus goes through the same arithmetic as its other elements. */
 INLINE vec vec_load_filled(const float *from, size_t left, float filler)
 {
     if (left >= LANES)
@@ -72,6 +77,7 @@ INLINE void vec_store_partial(float *to, size_t left, vec value)
     memcpy(to, lanes, left * sizeof *to);
 }
 
+/* Adds the lanes in one fixed order. */
 INLINE float vec_sum(vec value)
 {
     float x[LANES];
@@ -81,7 +87,8 @@ INLINE float vec_sum(vec value)
     return (x[0] + x[2]) + (x[1] + x[3]);
 }
 
-/* Within 2 units in the last place. It is 0 below -80, which keeps slow subnormals out of later products. */
+/* Returns exp(x) to within 2 units in the last place, as 2^n * exp(r) with x = n log(2) + r and a Taylor series for
+ * exp(r). The result is 0 for x < -80, which keeps slow subnormals out of later multiplications. */
 INLINE vec vec_exp(vec x)
 {
     const vec lowest = vec_splat(-80), rounder = vec_splat(0x1.8p23F + 127);
@@ -104,7 +111,7 @@ INLINE vec vec_sigmoid(vec x)
     return vec_div(vec_splat(1), vec_add(vec_splat(1), vec_exp(vec_sub(vec_zero(), x))));
 }
 
-/* The derivative of silu(x), given sigmoid(x). */
+/* Returns the derivative of silu at x, given sigmoid(x). */
 INLINE vec vec_silu_derivative(vec x, vec sigmoid)
 {
     return vec_fma(vec_mul(x, sigmoid), vec_sub(vec_splat(1), sigmoid), sigmoid);
@@ -115,7 +122,7 @@ INLINE float sigmoid(float x)
     return 1 / (1 + expf(-x));
 }
 
-/* to[c][r] = from[r][c], for a square of LANES. */
+/* Sets to[c][r] = from[r][c] for a square of LANES x LANES floats. */
 INLINE void transpose_square(const float *from, size_t from_stride, float *to, size_t to_stride)
 {
     for (size_t r = 0; r < LANES; r += 8)
@@ -123,7 +130,7 @@ INLINE void transpose_square(const float *from, size_t from_stride, float *to, s
             transpose_8x8(from + r * from_stride + c, from_stride, to + c * to_stride + r, to_stride);
 }
 
-/* Rows of any length. */
+/* The functions below take arrays of any length. */
 
 INLINE float row_dot(const float *a, const float *b, size_t count)
 {
@@ -172,7 +179,8 @@ INLINE void row_add(const float *a, const float *b, size_t count, float *out)
                           vec_add(vec_load_partial(a + i, count - i), vec_load_partial(b + i, count - i)));
 }
 
-/* The `count` highest columns, highest first, and of equal ones the first. They are distinct even among NaNs. */
+/* Sets `best` to the indexes of the `count` largest elements, largest first; a tie goes to the lower index. The indexes
+ * are distinct even if x has NaNs. */
 INLINE void row_top_k(const float *x, int width, int count, int32_t *best)
 {
     for (int column = 0; column < width; column++) {

@@ -1,4 +1,4 @@
-/* The AVX2 half of simd.h: a vector is two registers. */
+/* The primitives of simd.h for AVX2, where a vector is two registers. */
 #pragma once
 
 #include "kernels/cpu/ops/simd_x86.h"

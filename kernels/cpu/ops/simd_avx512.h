@@ -1,4 +1,4 @@
-/* The AVX-512 half of simd.h: a vector is one register. */
+/* The primitives of simd.h for AVX-512, where a vector is one register. */
 #pragma once
 
 #include "kernels/cpu/ops/simd_x86.h"

@@ -1,4 +1,5 @@
-/* The portable half of simd.h: four of the compiler's 128-bit vectors, which become NEON or SSE registers. */
+/* The primitives of simd.h for any processor. A vector is four of the compiler's 128-bit vectors ("quads"), which
+ * become NEON or SSE registers. */
 #pragma once
 
 #define TARGET_NAME "portable"
@@ -11,13 +12,13 @@ typedef struct {
     quad part[4];
 } vec;
 
-/* The vector whose part i is `expression`. */
+/* Expands to a function body that returns the vector whose part i is `expression`. */
 #define PARTWISE(expression)                                                              \
     vec result;                                                                           \
     _Pragma("GCC unroll 4") for (size_t i = 0; i < 4; i++) result.part[i] = (expression); \
     return result
 
-/* The four floats that `element`, a macro of the lane's number, gives for part i. */
+/* Builds a quad by applying the macro `element` to the lane numbers 0 to 3. */
 #define QUAD(element) ((quad){element(0), element(1), element(2), element(3)})
 
 INLINE quad quad_load(const float *from)

@@ -1,4 +1,4 @@
-/* What the AVX2 and AVX-512 halves of simd.h have in common. */
+/* The transpose that simd_avx2.h and simd_avx512.h share. */
 #pragma once
 
 #include <immintrin.h>

@@ -1,4 +1,4 @@
-/* The activation between the projections of an MLP, with a scale for each row. */
+/* The SwiGLU activation of an MLP (`struct swiglu`), forward and backward, row by row. */
 #include "kernels/cpu/ops/linear.h"
 
 struct job {
@@ -28,7 +28,7 @@ static void forward_task(const void *argument, size_t begin, size_t end, int thr
     }
 }
 
-/* Returns the gradient of the factor by which the row is scaled. */
+/* Recomputes one row of `hidden`, replaces its gate and up with their gradients, and returns its scale's gradient. */
 static float row_backward(const struct job *job, size_t row)
 {
     size_t width = (size_t)job->op->hidden.width;
