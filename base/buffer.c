@@ -24,10 +24,10 @@ void *buffer_extend(struct buffer *buffer, size_t size, struct error *err)
 
 bool buffer_append(struct buffer *buffer, const void *data, size_t size, struct error *err)
 {
-    void *place = buffer_extend(buffer, size, err);
-    if (place && size > 0)
-        memcpy(place, data, size);
-    return place != NULL;
+    void *added = buffer_extend(buffer, size, err);
+    if (added && size > 0)
+        memcpy(added, data, size);
+    return added != NULL;
 }
 
 bool buffer_terminate(struct buffer *buffer, struct error *err)

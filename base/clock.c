@@ -6,9 +6,9 @@
 #include <time.h>
 
 #define SPIN_SECONDS 200e-6
-#define IN_STEP_SPIN_SECONDS 20e-3
-#define SLEEP_SHARE (1.0 / 16)
-#define LONGEST_SLEEP_SECONDS 4e-3
+#define LOCKSTEP_SPIN_SECONDS 20e-3
+#define SLEEP_FRACTION (1.0 / 16)
+#define MAX_SLEEP_SECONDS 4e-3
 
 static struct timespec to_timespec(double seconds)
 {
@@ -41,10 +41,10 @@ void clock_back_off(double since)
     if (waited < SPIN_SECONDS)
         sched_yield();
     else
-        clock_sleep(fmin(waited * SLEEP_SHARE, LONGEST_SLEEP_SECONDS));
+        clock_sleep(fmin(waited * SLEEP_FRACTION, MAX_SLEEP_SECONDS));
 }
 
 void clock_back_off_lockstep(double since)
 {
-    clock_back_off(since + IN_STEP_SPIN_SECONDS);
+    clock_back_off(since + LOCKSTEP_SPIN_SECONDS);
 }

@@ -42,9 +42,9 @@ bool file_make_directory(const char *path, mode_t mode, struct error *err)
     return mkdir(path, mode) == 0 || errno == EEXIST || fail_errno(err, "cannot create the directory %s", path);
 }
 
-static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *place)
+static int remove_entry(const char *path, const struct stat *status, int kind, struct FTW *position)
 {
-    (void)status, (void)kind, (void)place;
+    (void)status, (void)kind, (void)position;
     (void)remove(path);
     return 0;
 }
@@ -122,21 +122,21 @@ void file_unmap(struct mapping *mapping)
     *mapping = (struct mapping){0};
 }
 
-bool atomic_file_open(struct atomic_file *draft, const char *path, mode_t mode, struct error *err)
+bool atomic_file_open(struct atomic_file *file, const char *path, mode_t mode, struct error *err)
 {
-    if (!file_path(draft->path, err, "%s", path) || !file_path(draft->temporary, err, "%s.draft", path))
+    if (!file_path(file->path, err, "%s", path) || !file_path(file->temporary, err, "%s.draft", path))
         return false;
-    (void)unlink(draft->temporary); /* one left by a crash may have another mode */
-    draft->descriptor = open(draft->temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
-    return draft->descriptor >= 0 || fail_errno(err, "cannot create %s", path);
+    (void)unlink(file->temporary); /* one left by a crash may have another mode */
+    file->descriptor = open(file->temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
+    return file->descriptor >= 0 || fail_errno(err, "cannot create %s", path);
 }
 
-bool atomic_file_write(struct atomic_file *draft, const void *data, size_t size, struct error *err)
+bool atomic_file_write(struct atomic_file *file, const void *data, size_t size, struct error *err)
 {
     for (size_t done = 0; done < size;) {
-        ssize_t written = write(draft->descriptor, (const char *)data + done, size - done);
+        ssize_t written = write(file->descriptor, (const char *)data + done, size - done);
         if (written < 0 && errno != EINTR)
-            return fail_errno(err, "cannot write %s", draft->path);
+            return fail_errno(err, "cannot write %s", file->path);
         done += written > 0 ? (size_t)written : 0;
     }
     return true;
@@ -155,30 +155,30 @@ static bool sync_directory_of(const char *path, struct error *err)
     return ok;
 }
 
-bool atomic_file_commit(struct atomic_file *draft, struct error *err)
+bool atomic_file_commit(struct atomic_file *file, struct error *err)
 {
-    bool ok = fsync(draft->descriptor) == 0 || fail_errno(err, "cannot sync %s", draft->path);
-    if (close(draft->descriptor) != 0 && ok)
-        ok = fail_errno(err, "cannot write %s", draft->path);
-    ok = ok && (rename(draft->temporary, draft->path) == 0 || fail_errno(err, "cannot rename %s", draft->temporary));
+    bool ok = fsync(file->descriptor) == 0 || fail_errno(err, "cannot sync %s", file->path);
+    if (close(file->descriptor) != 0 && ok)
+        ok = fail_errno(err, "cannot write %s", file->path);
+    ok = ok && (rename(file->temporary, file->path) == 0 || fail_errno(err, "cannot rename %s", file->temporary));
     if (!ok)
-        (void)unlink(draft->temporary);
-    return ok && sync_directory_of(draft->path, err);
+        (void)unlink(file->temporary);
+    return ok && sync_directory_of(file->path, err);
 }
 
-void atomic_file_discard(struct atomic_file *draft)
+void atomic_file_discard(struct atomic_file *file)
 {
-    close(draft->descriptor);
-    (void)unlink(draft->temporary);
+    close(file->descriptor);
+    (void)unlink(file->temporary);
 }
 
 bool file_write(const char *path, const char *text, mode_t mode, struct error *err)
 {
-    struct atomic_file draft;
-    if (!atomic_file_open(&draft, path, mode, err))
+    struct atomic_file file;
+    if (!atomic_file_open(&file, path, mode, err))
         return false;
-    if (atomic_file_write(&draft, text, strlen(text), err))
-        return atomic_file_commit(&draft, err);
-    atomic_file_discard(&draft);
+    if (atomic_file_write(&file, text, strlen(text), err))
+        return atomic_file_commit(&file, err);
+    atomic_file_discard(&file);
     return false;
 }

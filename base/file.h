@@ -36,12 +36,12 @@ struct atomic_file {
     char path[PATH_MAX], temporary[PATH_MAX];
 };
 
-bool atomic_file_open(struct atomic_file *draft, const char *path, mode_t mode, struct error *err);
-bool atomic_file_write(struct atomic_file *draft, const void *data, size_t size, struct error *err);
+bool atomic_file_open(struct atomic_file *file, const char *path, mode_t mode, struct error *err);
+bool atomic_file_write(struct atomic_file *file, const void *data, size_t size, struct error *err);
 
 /* Either of these ends the draft, also when it fails. */
-bool atomic_file_commit(struct atomic_file *draft, struct error *err);
-void atomic_file_discard(struct atomic_file *draft);
+bool atomic_file_commit(struct atomic_file *file, struct error *err);
+void atomic_file_discard(struct atomic_file *file);
 
 /* Replaces a file with `text`, through a draft. */
 bool file_write(const char *path, const char *text, mode_t mode, struct error *err);

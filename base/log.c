@@ -7,16 +7,16 @@
 #include <time.h>
 
 const char *const log_level_names[] = {"debug", "info", "warning", "error"};
-static enum log_level least_shown = LOG_INFO;
+static enum log_level min_level = LOG_INFO;
 
-void log_set_level(enum log_level least)
+void log_set_level(enum log_level level)
 {
-    least_shown = least;
+    min_level = level;
 }
 
 void log_event(enum log_level level, const char *format, ...)
 {
-    if (level < least_shown)
+    if (level < min_level)
         return;
     char text[2048], stamp[32];
     va_list arguments;

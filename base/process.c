@@ -11,7 +11,7 @@
 #include <unistd.h>
 
 /* In a process group of its own, with no signal blocked. Returns an errno. */
-static int spawn(const char *const *words, int output, pid_t *child)
+static int spawn(const char *const *argv, int output, pid_t *child)
 {
     posix_spawn_file_actions_t actions;
     posix_spawnattr_t attributes;
@@ -24,7 +24,7 @@ static int spawn(const char *const *words, int output, pid_t *child)
     bool ready = posix_spawn_file_actions_addopen(&actions, STDIN_FILENO, "/dev/null", O_RDONLY, 0) == 0 &&
                  posix_spawn_file_actions_adddup2(&actions, output, STDOUT_FILENO) == 0 &&
                  posix_spawn_file_actions_adddup2(&actions, output, STDERR_FILENO) == 0;
-    int code = ready ? posix_spawnp(child, words[0], &actions, &attributes, (char *const *)words, environ) : ENOMEM;
+    int code = ready ? posix_spawnp(child, argv[0], &actions, &attributes, (char *const *)argv, environ) : ENOMEM;
     posix_spawnattr_destroy(&attributes);
     posix_spawn_file_actions_destroy(&actions);
     return code;
@@ -43,23 +43,23 @@ static bool read_to_end(int input, double deadline, struct buffer *out, struct e
     return fail(err, ERROR_SERVER, "it did not finish in time");
 }
 
-bool process_capture(const char *const *words, double seconds, struct buffer *out, struct error *err)
+bool process_capture(const char *const *argv, double seconds, struct buffer *out, struct error *err)
 {
     int ends[2], status = 0;
     if (pipe2(ends, O_CLOEXEC) != 0)
         return fail_errno(err, "cannot make a pipe");
     pid_t child = 0;
-    int code = spawn(words, ends[1], &child);
+    int code = spawn(argv, ends[1], &child);
     close(ends[1]);
     bool finished = code == 0 && read_to_end(ends[0], clock_now() + seconds, out, err) && buffer_terminate(out, err);
     close(ends[0]);
     errno = code;
     if (code != 0)
-        return fail_errno(err, "cannot run %s", words[0]);
+        return fail_errno(err, "cannot run %s", argv[0]);
     if (!finished)
         kill(-child, SIGKILL);
     while (waitpid(child, &status, 0) < 0 && errno == EINTR)
         continue;
-    return finished ? status == 0 || fail(err, ERROR_SERVER, "%s failed: %.300s", words[0], (char *)out->data)
-                    : fail_within(err, "%s", words[0]);
+    return finished ? status == 0 || fail(err, ERROR_SERVER, "%s failed: %.300s", argv[0], (char *)out->data)
+                    : fail_within(err, "%s", argv[0]);
 }

@@ -3,6 +3,6 @@
 
 #include "base/buffer.h"
 
-/* Runs `words`, which end with NULL, and appends what it prints to `out`, with a terminator that is not counted. Fails
+/* Runs `argv`, which end with NULL, and appends what it prints to `out`, with a terminator that is not counted. Fails
  * unless it exits with 0 within `seconds`. */
-bool process_capture(const char *const *words, double seconds, struct buffer *out, struct error *err);
+bool process_capture(const char *const *argv, double seconds, struct buffer *out, struct error *err);

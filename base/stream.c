@@ -2,34 +2,31 @@
 
 #include "base/memory.h"
 
-#include <archive.h>
-#include <archive_entry.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 
-void stream_destroy(struct stream *source)
+void stream_destroy(struct stream *stream)
 {
-    if (source)
-        source->destroy(source);
+    if (stream)
+        stream->destroy(stream);
 }
 
-static bool more_text(struct stream *source, struct buffer *out, struct error *err)
+static bool more_text(struct stream *stream, struct buffer *out, struct error *err)
 {
-    return buffer_append(out, source + 1, source->size, err);
+    return buffer_append(out, stream + 1, stream->size, err);
 }
 
-static void destroy_text(struct stream *source)
+static void destroy_text(struct stream *stream)
 {
-    free(source);
+    free(stream);
 }
 
 struct stream *stream_of_text(const char *text, struct error *err)
 {
-    struct stream *source = memory_new(1, sizeof *source + strlen(text), err);
-    if (source) {
-        *source = (struct stream){strlen(text), more_text, destroy_text};
-        memcpy(source + 1, text, source->size);
+    struct stream *stream = memory_new(1, sizeof *stream + strlen(text), err);
+    if (stream) {
+        *stream = (struct stream){strlen(text), more_text, destroy_text};
+        memcpy(stream + 1, text, stream->size);
     }
-    return source;
+    return stream;
 }

@@ -5,11 +5,11 @@
 
 struct stream {
     size_t size;
-    bool (*more)(struct stream *source, struct buffer *out, struct error *err); /* appends some, while any are left */
-    void (*destroy)(struct stream *source);
+    bool (*more)(struct stream *stream, struct buffer *out, struct error *err); /* appends some, while any are left */
+    void (*destroy)(struct stream *stream);
 };
 
-void stream_destroy(struct stream *source);
+void stream_destroy(struct stream *stream);
 
 /* Copies the text. */
 struct stream *stream_of_text(const char *text, struct error *err);

@@ -10,18 +10,18 @@
 #define TAR_BLOCK ((size_t)512)
 
 struct tar {
-    struct stream source;
+    struct stream stream;
     struct archive *archive;
-    struct buffer *out, piece;
-    int count, begun;
+    struct buffer *out, chunk;
+    int count, files_begun;
     size_t left; /* of the file that was begun last */
     struct {
         const char *name;
-        struct stream *source;
+        struct stream *stream;
     } files[];
 };
 
-static la_ssize_t take_output(struct archive *archive, void *context, const void *data, size_t size)
+static la_ssize_t write_callback(struct archive *archive, void *context, const void *data, size_t size)
 {
     (void)archive;
     struct tar *tar = context;
@@ -34,8 +34,8 @@ static bool begin_file(struct tar *tar)
     struct archive_entry *entry = archive_entry_new();
     if (!entry)
         return false;
-    tar->left = tar->files[tar->begun].source->size;
-    archive_entry_set_pathname(entry, tar->files[tar->begun++].name);
+    tar->left = tar->files[tar->files_begun].stream->size;
+    archive_entry_set_pathname(entry, tar->files[tar->files_begun++].name);
     archive_entry_set_mode(entry, AE_IFREG | 0644);
     archive_entry_set_size(entry, (la_int64_t)tar->left);
     archive_entry_set_mtime(entry, time(NULL), 0);
@@ -44,28 +44,29 @@ static bool begin_file(struct tar *tar)
     return ok;
 }
 
-static bool more_tar(struct stream *source, struct buffer *out, struct error *err)
+static bool more_tar(struct stream *stream, struct buffer *out, struct error *err)
 {
-    struct tar *tar = (struct tar *)source;
-    tar->piece.size = 0;
-    if (tar->left > 0 && !tar->files[tar->begun - 1].source->more(tar->files[tar->begun - 1].source, &tar->piece, err))
+    struct tar *tar = (struct tar *)stream;
+    tar->chunk.size = 0;
+    if (tar->left > 0 &&
+        !tar->files[tar->files_begun - 1].stream->more(tar->files[tar->files_begun - 1].stream, &tar->chunk, err))
         return false;
     tar->out = out;
-    bool ok = tar->left > 0             ? archive_write_data(tar->archive, tar->piece.data, tar->piece.size) >= 0
-              : tar->begun < tar->count ? begin_file(tar)
-                                        : archive_write_close(tar->archive) == ARCHIVE_OK;
-    tar->left -= tar->piece.size;
+    bool ok = tar->left > 0                   ? archive_write_data(tar->archive, tar->chunk.data, tar->chunk.size) >= 0
+              : tar->files_begun < tar->count ? begin_file(tar)
+                                              : archive_write_close(tar->archive) == ARCHIVE_OK;
+    tar->left -= tar->chunk.size;
     tar->out = NULL;
     return ok || fail(err, ERROR_SERVER, "out of memory: cannot make the archive");
 }
 
-static void destroy_tar(struct stream *source)
+static void destroy_tar(struct stream *stream)
 {
-    struct tar *tar = (struct tar *)source;
+    struct tar *tar = (struct tar *)stream;
     archive_write_free(tar->archive);
     for (int i = 0; i < tar->count; i++)
-        stream_destroy(tar->files[i].source);
-    buffer_free(&tar->piece);
+        stream_destroy(tar->files[i].stream);
+    buffer_free(&tar->chunk);
     free(tar);
 }
 
@@ -84,14 +85,14 @@ struct stream *tar_stream(const char *const *names, struct stream **files, int c
     *tar = (struct tar){{2 * TAR_BLOCK, more_tar, destroy_tar}, archive_write_new(), .count = count};
     for (int i = 0; i < count; i++) {
         tar->files[i].name = names[i];
-        tar->files[i].source = files[i];
-        tar->source.size += TAR_BLOCK + ROUND_UP(files[i]->size, TAR_BLOCK);
+        tar->files[i].stream = files[i];
+        tar->stream.size += TAR_BLOCK + ROUND_UP(files[i]->size, TAR_BLOCK);
     }
     if (tar->archive && archive_write_set_format_gnutar(tar->archive) == ARCHIVE_OK &&
         archive_write_set_bytes_per_block(tar->archive, 0) == ARCHIVE_OK &&
-        archive_write_open(tar->archive, tar, NULL, take_output, NULL) == ARCHIVE_OK)
-        return &tar->source;
+        archive_write_open(tar->archive, tar, NULL, write_callback, NULL) == ARCHIVE_OK)
+        return &tar->stream;
     error_set(err, ERROR_SERVER, "out of memory: cannot make the archive");
-    destroy_tar(&tar->source);
+    destroy_tar(&tar->stream);
     return NULL;
 }

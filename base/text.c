@@ -21,9 +21,9 @@ bool text_format(char *out, size_t size, const char *format, ...)
 {
     va_list arguments;
     va_start(arguments, format);
-    bool whole = print(out, size, format, arguments);
+    bool fits = print(out, size, format, arguments);
     va_end(arguments);
-    return whole;
+    return fits;
 }
 
 bool text_append(char *out, size_t size, const char *format, ...)
@@ -31,9 +31,9 @@ bool text_append(char *out, size_t size, const char *format, ...)
     size_t used = strlen(out);
     va_list arguments;
     va_start(arguments, format);
-    bool whole = print(out + used, size - used, format, arguments);
+    bool fits = print(out + used, size - used, format, arguments);
     va_end(arguments);
-    return whole;
+    return fits;
 }
 
 bool text_equal(const char *a, const char *b)

@@ -22,7 +22,7 @@ struct thread_pool {
     /* The current loop. It is written while `unfinished` is zero, and read only after claiming a run. */
     thread_pool_task *task;
     const void *job;
-    size_t count, grain, runs;
+    size_t count, grain, chunks;
     atomic_size_t unclaimed, unfinished;
 
     atomic_bool closing;
@@ -94,7 +94,7 @@ static void work(struct thread_pool *pool, int thread)
     while (left > 0) {
         if (!atomic_compare_exchange_weak(&pool->unclaimed, &left, left - 1))
             continue;
-        size_t begin = (pool->runs - left) * pool->grain;
+        size_t begin = (pool->chunks - left) * pool->grain;
         pool->task(pool->job, begin, MIN(begin + pool->grain, pool->count), thread);
         if (atomic_fetch_sub(&pool->unfinished, 1) == 1 && thread != 0)
             wake(pool);
@@ -160,9 +160,9 @@ void thread_pool_run(struct thread_pool *pool, size_t count, size_t grain, threa
     pool->job = job;
     pool->count = count;
     pool->grain = grain;
-    pool->runs = CEIL_DIV(count, grain);
-    atomic_store(&pool->unfinished, pool->runs);
-    atomic_store(&pool->unclaimed, pool->runs);
+    pool->chunks = CEIL_DIV(count, grain);
+    atomic_store(&pool->unfinished, pool->chunks);
+    atomic_store(&pool->unclaimed, pool->chunks);
     wake(pool);
     work(pool, 0);
     if (!is_finished(pool))

@@ -11,7 +11,7 @@
 struct communicator {
     MPI_Comm mpi;
     int rank, size;
-    float *parts;          /* [size][SUM_CHUNK / size, rounded up]: every rank's terms for this rank's part of a sum */
+    float *terms;          /* [size][SUM_CHUNK / size, rounded up]: every rank's terms for this rank's part of a sum */
     int *counts, *offsets; /* [2][size] each */
     struct attachment *attachment; /* to a fabric, or NULL */
 

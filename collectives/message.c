@@ -12,9 +12,9 @@ struct pending_send {
 
 int message_largest_tag(void)
 {
-    int *largest = NULL, found = 0;
-    MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, &largest, &found);
-    return found ? *largest : 32767; /* the least that the standard allows */
+    int *max_tag = NULL, found = 0;
+    MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, &max_tag, &found);
+    return found ? *max_tag : 32767; /* the least that the standard allows */
 }
 
 struct pending_send *message_start_send(struct communicator *communicator, const int *ranks, int count, int tag,

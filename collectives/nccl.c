@@ -19,38 +19,40 @@ static bool make_id(struct transport_id *id, struct error *err)
 
 static void *join(const struct transport_id *id, int rank, int size, struct error *err)
 {
-    ncclComm_t link = NULL;
-    return succeeds(ncclCommInitRank(&link, size, *(const ncclUniqueId *)id, rank), err) ? link : NULL;
+    ncclComm_t handle = NULL;
+    return succeeds(ncclCommInitRank(&handle, size, *(const ncclUniqueId *)id, rank), err) ? handle : NULL;
 }
 
-static void leave(void *link)
+static void leave(void *handle)
 {
-    (void)ncclCommDestroy(link);
+    (void)ncclCommDestroy(handle);
 }
 
-static bool exchange(void *link, struct device *device, const struct transfer *transfers, int size, int rank,
+static bool exchange(void *handle, struct device *device, const struct transfer *transfers, int size, int rank,
                      struct error *err)
 {
     bool ok = succeeds(ncclGroupStart(), err);
     for (int peer = 0; ok && peer < size; peer++) {
         const struct transfer *transfer = &transfers[peer];
-        if (peer != rank && transfer->sent > 0)
-            ok = succeeds(ncclSend(transfer->from, transfer->sent, ncclUint8, peer, link, cuda_stream(device)), err);
-        if (ok && peer != rank && transfer->received > 0)
-            ok = succeeds(ncclRecv(transfer->to, transfer->received, ncclUint8, peer, link, cuda_stream(device)), err);
+        if (peer != rank && transfer->send_size > 0)
+            ok = succeeds(ncclSend(transfer->send, transfer->send_size, ncclUint8, peer, handle, cuda_stream(device)),
+                          err);
+        if (ok && peer != rank && transfer->receive_size > 0)
+            ok = succeeds(
+                ncclRecv(transfer->receive, transfer->receive_size, ncclUint8, peer, handle, cuda_stream(device)), err);
     }
     return ok && succeeds(ncclGroupEnd(), err);
 }
 
-static bool broadcast(void *link, struct device *device, void *data, size_t size, struct error *err)
+static bool broadcast(void *handle, struct device *device, void *data, size_t size, struct error *err)
 {
-    return succeeds(ncclBroadcast(data, data, size, ncclUint8, 0, link, cuda_stream(device)), err);
+    return succeeds(ncclBroadcast(data, data, size, ncclUint8, 0, handle, cuda_stream(device)), err);
 }
 
-static bool is_healthy(void *link, struct error *err)
+static bool is_healthy(void *handle, struct error *err)
 {
     ncclResult_t state = ncclSuccess;
-    return succeeds(ncclCommGetAsyncError(link, &state), err) && (state == ncclInProgress || succeeds(state, err));
+    return succeeds(ncclCommGetAsyncError(handle, &state), err) && (state == ncclInProgress || succeeds(state, err));
 }
 
 const struct transport nccl_transport = {make_id, join, leave, exchange, broadcast, is_healthy};

@@ -7,21 +7,22 @@
 #include <sys/queue.h>
 
 #define TRANSPORT_CHUNK (32 * MIB) /* bytes that a sum exchanges at a time */
-#define SMALL_SUM (4 * MIB) /* bytes of all terms together, up to which a second exchange costs more than it saves */
-#define TERM_ALIGNMENT 256  /* bytes */
+#define MAX_SMALL_SUM \
+    (4 * MIB)              /* bytes of all terms together, up to which a second exchange costs more than it saves */
+#define TERM_ALIGNMENT 256 /* bytes */
 
 /* An allowance for NCCL, which does not say what it takes. Over NVLink it opens up to 32 channels to each other GPU of
  * the host, each with its own buffers: its users report 3.3 GB on a host of eight H100s. Ranks on other hosts share
  * buffers, which are among the fixed costs. */
 #define NCCL_FIXED_MEMORY (512 * MIB)
 #define NCCL_PEER_MEMORY (480 * MIB)
-#define MOST_LOCAL_PEERS 7
+#define MAX_LOCAL_PEERS 7
 
 struct attachment {
-    LIST_ENTRY(attachment) link;
+    LIST_ENTRY(attachment) entry;
     const struct transport *transport;
     struct device *device;
-    void *end;
+    void *handle;
     char *terms; /* on the device: the other ranks' terms of what this rank adds up */
     struct transfer transfers[];
 };
@@ -36,7 +37,7 @@ static size_t terms_size(int ranks)
 
 size_t tensors_transport_memory(int ranks)
 {
-    size_t peers = (size_t)MIN(ranks - 1, MOST_LOCAL_PEERS);
+    size_t peers = (size_t)MIN(ranks - 1, MAX_LOCAL_PEERS);
     return ranks > 1 ? terms_size(ranks) + NCCL_FIXED_MEMORY + peers * NCCL_PEER_MEMORY : 0;
 }
 
@@ -44,8 +45,8 @@ static void exchange(const struct communicator *communicator)
 {
     const struct attachment *attachment = communicator->attachment;
     struct error err;
-    if (!attachment->transport->exchange(attachment->end, attachment->device, attachment->transfers, communicator->size,
-                                         communicator->rank, &err))
+    if (!attachment->transport->exchange(attachment->handle, attachment->device, attachment->transfers,
+                                         communicator->size, communicator->rank, &err))
         world_abort("%s", err.message);
 }
 
@@ -60,7 +61,7 @@ static void connect_ranks(const struct communicator *communicator)
     exchange(communicator);
 }
 
-static void dispose(struct attachment *attachment)
+static void attachment_free(struct attachment *attachment)
 {
     if (attachment)
         attachment->device->release(attachment->device, attachment->terms);
@@ -89,10 +90,10 @@ bool tensors_attach(struct communicator *communicator, struct device *device, co
     bool ok = attachment && attachment->terms && (communicator->rank > 0 || transport->make_id(&id, err));
     if (collective_agree(communicator, ok, err) && ok) {
         collective_broadcast(communicator, &id, sizeof id);
-        attachment->end = transport->join(&id, communicator->rank, size, err);
-        if (collective_agree(communicator, attachment->end != NULL, err)) {
+        attachment->handle = transport->join(&id, communicator->rank, size, err);
+        if (collective_agree(communicator, attachment->handle != NULL, err)) {
             pthread_mutex_lock(&attachments_lock);
-            LIST_INSERT_HEAD(&attachments, attachment, link);
+            LIST_INSERT_HEAD(&attachments, attachment, entry);
             pthread_mutex_unlock(&attachments_lock);
             communicator->attachment = attachment;
             tensors_attach_children(communicator, device, transport);
@@ -100,7 +101,7 @@ bool tensors_attach(struct communicator *communicator, struct device *device, co
             return true;
         }
     }
-    dispose(attachment);
+    attachment_free(attachment);
     return false;
 }
 
@@ -120,10 +121,10 @@ void tensors_detach(struct communicator *communicator)
         return;
     tensors_barrier(communicator);
     pthread_mutex_lock(&attachments_lock);
-    LIST_REMOVE(attachment, link);
+    LIST_REMOVE(attachment, entry);
     pthread_mutex_unlock(&attachments_lock);
-    attachment->transport->leave(attachment->end);
-    dispose(attachment);
+    attachment->transport->leave(attachment->handle);
+    attachment_free(attachment);
     communicator->attachment = NULL;
 }
 
@@ -131,8 +132,8 @@ bool tensors_are_healthy(struct error *err)
 {
     bool ok = true;
     pthread_mutex_lock(&attachments_lock);
-    for (struct attachment *each = LIST_FIRST(&attachments); ok && each; each = LIST_NEXT(each, link))
-        ok = each->transport->is_healthy(each->end, err);
+    for (struct attachment *each = LIST_FIRST(&attachments); ok && each; each = LIST_NEXT(each, entry))
+        ok = each->transport->is_healthy(each->handle, err);
     pthread_mutex_unlock(&attachments_lock);
     return ok;
 }
@@ -166,43 +167,43 @@ static void sum_on_hosts(struct communicator *communicator, float *data, int cou
         term_counts[rank] = counts[communicator->rank];
     }
     MPI_Request request;
-    MPI_Ialltoallv(data, counts, offsets, MPI_FLOAT, communicator->parts, term_counts, term_offsets, MPI_FLOAT,
+    MPI_Ialltoallv(data, counts, offsets, MPI_FLOAT, communicator->terms, term_counts, term_offsets, MPI_FLOAT,
                    communicator->mpi, &request);
     mpi_wait(&request);
 
     float *mine = data + offsets[communicator->rank];
-    memcpy(mine, communicator->parts, (size_t)term_counts[0] * sizeof *mine);
+    memcpy(mine, communicator->terms, (size_t)term_counts[0] * sizeof *mine);
     for (int rank = 1; rank < size; rank++)
-        add_terms(mine, communicator->parts + term_offsets[rank], (size_t)term_counts[rank]);
+        add_terms(mine, communicator->terms + term_offsets[rank], (size_t)term_counts[rank]);
 
     MPI_Iallgatherv(MPI_IN_PLACE, 0, MPI_FLOAT, data, counts, offsets, MPI_FLOAT, communicator->mpi, &request);
     mpi_wait(&request);
 }
 
 /* Bytes of a tensor. */
-struct range {
+struct byte_range {
     char *start;
     size_t size;
 };
 
 /* Rank `rank`'s part of a tensor that is cut into parts of `stride` bytes. The last ones may be short or empty. */
-static struct range part_of(struct range whole, size_t stride, int rank)
+static struct byte_range part_of(struct byte_range whole, size_t stride, int rank)
 {
     size_t first = MIN((size_t)rank * stride, whole.size);
-    return (struct range){whole.start + first, MIN(stride, whole.size - first)};
+    return (struct byte_range){whole.start + first, MIN(stride, whole.size - first)};
 }
 
 /* A small tensor goes to every rank whole, and each adds it all up. Of a large one each rank adds up one part (a
  * reduce-scatter) and hands its sums round (an all-gather). An item's terms are added alike either way. */
-static void sum_on_devices(const struct communicator *communicator, struct range whole, enum dtype dtype)
+static void sum_on_devices(const struct communicator *communicator, struct byte_range whole, enum dtype dtype)
 {
     struct attachment *attachment = communicator->attachment;
     int size = communicator->size;
-    bool small = whole.size * (size_t)size <= SMALL_SUM;
+    bool small = whole.size * (size_t)size <= MAX_SMALL_SUM;
     size_t stride = CEIL_DIV(whole.size, (small ? 1 : (size_t)size) * TERM_ALIGNMENT) * TERM_ALIGNMENT;
-    struct range mine = small ? whole : part_of(whole, stride, communicator->rank);
+    struct byte_range mine = small ? whole : part_of(whole, stride, communicator->rank);
     for (int rank = 0; rank < size; rank++) {
-        struct range theirs = small ? whole : part_of(whole, stride, rank);
+        struct byte_range theirs = small ? whole : part_of(whole, stride, rank);
         attachment->transfers[rank] =
             (struct transfer){theirs.start, attachment->terms + (size_t)rank * stride, theirs.size, mine.size};
     }
@@ -221,7 +222,7 @@ static void sum_on_devices(const struct communicator *communicator, struct range
         return;
 
     for (int rank = 0; rank < size; rank++) {
-        struct range theirs = part_of(whole, stride, rank);
+        struct byte_range theirs = part_of(whole, stride, rank);
         attachment->transfers[rank] = (struct transfer){mine.start, theirs.start, mine.size, theirs.size};
     }
     exchange(communicator);
@@ -236,7 +237,7 @@ void tensors_sum(struct communicator *communicator, void *data, enum dtype dtype
     size_t size = count * dtype_size(dtype);
     size_t step = communicator->attachment ? TRANSPORT_CHUNK : SUM_CHUNK * sizeof(float);
     for (size_t done = 0; done < size; done += step) {
-        struct range chunk = {(char *)data + done, MIN(size - done, step)};
+        struct byte_range chunk = {(char *)data + done, MIN(size - done, step)};
         if (communicator->attachment)
             sum_on_devices(communicator, chunk, dtype);
         else
@@ -274,7 +275,7 @@ void tensors_broadcast(struct communicator *communicator, float *data, size_t co
     const struct attachment *attachment = communicator->attachment;
     struct error err;
     if (attachment &&
-        !attachment->transport->broadcast(attachment->end, attachment->device, data, count * sizeof *data, &err))
+        !attachment->transport->broadcast(attachment->handle, attachment->device, data, count * sizeof *data, &err))
         world_abort("%s", err.message);
     for (size_t done = 0; !attachment && done < count; done += SUM_CHUNK)
         collective_broadcast(communicator, data + done, MIN(count - done, SUM_CHUNK) * sizeof *data);

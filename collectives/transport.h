@@ -11,25 +11,25 @@ struct transport_id {
 
 /* With one other rank. */
 struct transfer {
-    const void *from;
-    void *to;
-    size_t sent, received; /* bytes */
+    const void *send;
+    void *receive;
+    size_t send_size, receive_size; /* bytes */
 };
 
 /* A link is one rank's end of a communicator. */
 struct transport {
     bool (*make_id)(struct transport_id *id, struct error *err);
     void *(*join)(const struct transport_id *id, int rank, int size, struct error *err);
-    void (*leave)(void *link); /* collective, once no transfer or graph uses it */
+    void (*leave)(void *handle); /* collective, once no transfer or graph uses it */
 
     /* There is a transfer for each rank, and one's own is ignored. The first transfer between two ranks connects them,
      * which waits and allocates. */
-    bool (*exchange)(void *link, struct device *device, const struct transfer *transfers, int size, int rank,
+    bool (*exchange)(void *handle, struct device *device, const struct transfer *transfers, int size, int rank,
                      struct error *err);
-    bool (*broadcast)(void *link, struct device *device, void *data, size_t size, struct error *err);
+    bool (*broadcast)(void *handle, struct device *device, void *data, size_t size, struct error *err);
 
     /* Whether no transfer has failed on the way. Any thread may ask. */
-    bool (*is_healthy)(void *link, struct error *err);
+    bool (*is_healthy)(void *handle, struct error *err);
 };
 
 __attribute__((visibility("default"))) extern const struct transport nccl_transport;

@@ -47,10 +47,10 @@ static struct communicator *wrap(MPI_Comm mpi)
     struct error err;
     size_t size = (size_t)made.size;
     struct communicator *communicator = memory_new(1, sizeof made, &err);
-    made.parts = memory_new(SUM_CHUNK + size, sizeof *made.parts, &err);
+    made.terms = memory_new(SUM_CHUNK + size, sizeof *made.terms, &err);
     made.counts = memory_new(2 * size, sizeof *made.counts, &err);
     made.offsets = memory_new(2 * size, sizeof *made.offsets, &err);
-    if (!communicator || !made.parts || !made.counts || !made.offsets)
+    if (!communicator || !made.terms || !made.counts || !made.offsets)
         world_abort("%s", err.message);
     *communicator = made;
     return communicator;
@@ -156,7 +156,7 @@ void communicator_destroy(struct communicator *communicator)
         return;
     tensors_detach(communicator);
     MPI_Comm_free(&communicator->mpi);
-    free(communicator->parts);
+    free(communicator->terms);
     free(communicator->counts);
     free(communicator->offsets);
     free(communicator);

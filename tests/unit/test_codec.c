@@ -6,7 +6,7 @@
 static const int32_t tokens[] = {5, 6, 7}, targets[] = {1, 2, 3, 4, 5, 6};
 static const float weights[] = {0, 1, -2, 3, 4, 5};
 
-static struct buffer encoded_training(void)
+static struct buffer encoded_train_request(void)
 {
     struct datum datums[] = {{3, 2, tokens, targets, {weights}}, {1, 0, tokens, targets, {NULL, weights, weights}}};
     struct request request = {REQUEST_TRAIN, .training = {{2, {0.5, 2}}, true, 2, datums}};
@@ -26,7 +26,7 @@ static bool decode(const struct buffer *bytes, size_t size, struct request *out)
 
 TEST(a_request_comes_back_as_it_was)
 {
-    struct buffer bytes = encoded_training();
+    struct buffer bytes = encoded_train_request();
     struct request request;
     assert_ok(decode(&bytes, bytes.size, &request));
     const struct train_request *training = &request.training;
@@ -39,7 +39,7 @@ TEST(a_request_comes_back_as_it_was)
 
 TEST(a_request_that_is_cut_short_anywhere_is_refused)
 {
-    struct buffer bytes = encoded_training();
+    struct buffer bytes = encoded_train_request();
     struct request request;
     for (size_t size = 0; size < bytes.size; size++)
         assert_false(decode(&bytes, size, &request));
