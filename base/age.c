@@ -23,7 +23,7 @@ static uint32_t checksum_step(uint32_t sum, uint32_t value)
     return next;
 }
 
-/* Bech32: "age1", the key in 52 letters of five bits, and six of checksum. */
+/* Decodes a key from Bech32: "age1", then the key in 52 characters of five bits each, then six of checksum. */
 static bool decode_recipient(const char *text, uint8_t key[KEY_SIZE])
 {
     static const char letters[] = "qpzry9x8gf2tvdw0s3jn54khce6mua7l";
@@ -62,7 +62,7 @@ static void hmac(const uint8_t *key, size_t key_size, const void *data, size_t s
     crypto_auth_hmacsha256_final(&state, out);
 }
 
-/* HKDF-SHA-256, for one block of output. */
+/* Computes HKDF-SHA-256 with one block of output. */
 static void hkdf(const uint8_t *secret, size_t secret_size, const uint8_t *salt, size_t salt_size, const char *label,
                  uint8_t out[KEY_SIZE])
 {
@@ -81,6 +81,8 @@ static bool append_line(struct buffer *header, const char *start, const uint8_t 
     return buffer_append(header, line, strlen(line), err);
 }
 
+/* Appends one recipient's stanza to the header: an ephemeral public key, and the file key encrypted to the
+ * recipient. */
 static bool append_stanza(struct buffer *header, const char *recipient, const uint8_t file_key[FILE_KEY_SIZE],
                           struct error *err)
 {
@@ -98,9 +100,9 @@ static bool append_stanza(struct buffer *header, const char *recipient, const ui
 
 struct encryption {
     struct stream stream, *plain;
-    struct buffer header, pending; /* the header until it has been given out; plain bytes short of a chunk */
-    size_t left;                   /* plain bytes that have not been encrypted */
-    uint64_t chunks;
+    struct buffer header, pending; /* the header, until it is read; plaintext that awaits a full chunk */
+    size_t left;                   /* bytes of plaintext not yet encrypted */
+    uint64_t chunks;               /* chunks encrypted so far, which is the nonce's counter */
     uint8_t key[KEY_SIZE];
 };
 

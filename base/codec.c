@@ -23,7 +23,8 @@ bool codec_require(struct codec *codec, bool condition)
     return !codec->failed;
 }
 
-/* Writes `data` or steps over as many bytes. Returns where the bytes are for the caller, or NULL on failure. */
+/* When writing, appends `data` and returns it. When reading, skips `size` bytes and returns their address, or NULL on
+ * failure. */
 static const void *transfer(struct codec *codec, const void *data, size_t size)
 {
     if (!codec->arena) {
@@ -73,7 +74,7 @@ void *codec_alloc(struct codec *codec, void *items, int *count, size_t size)
     codec_value(codec, *count);
     if (!codec->arena)
         return items;
-    /* Every item takes at least a byte, which bounds what a damaged count can ask for. */
+    /* Every element takes at least one byte, which bounds the allocation that a corrupt count can cause. */
     bool plausible = codec_require(codec, *count >= 0 && (size_t)*count <= codec->bytes->size - codec->offset);
     items = plausible ? arena_new(codec->arena, (size_t)*count, size, codec->err) : NULL;
     if (!items) {

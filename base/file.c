@@ -36,7 +36,7 @@ bool file_make_directory(const char *path, mode_t mode, struct error *err)
         return false;
     for (char *slash = strchr(parent, '/'); slash && slash[1]; slash = strchr(slash + 1, '/')) {
         *slash = '\0';
-        (void)mkdir(parent, 0777); /* if this matters, the last one fails too */
+        (void)mkdir(parent, 0777); /* a failure that matters makes the last mkdir fail too */
         *slash = '/';
     }
     return mkdir(path, mode) == 0 || errno == EEXIST || fail_errno(err, "cannot create the directory %s", path);
@@ -126,7 +126,7 @@ bool atomic_file_open(struct atomic_file *file, const char *path, mode_t mode, s
 {
     if (!file_path(file->path, err, "%s", path) || !file_path(file->temporary, err, "%s.draft", path))
         return false;
-    (void)unlink(file->temporary); /* one left by a crash may have another mode */
+    (void)unlink(file->temporary); /* a draft left by a crash may have another mode */
     file->descriptor = open(file->temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, mode);
     return file->descriptor >= 0 || fail_errno(err, "cannot create %s", path);
 }
@@ -147,7 +147,7 @@ static bool sync_directory_of(const char *path, struct error *err)
     char copy[PATH_MAX];
     text_copy(copy, sizeof copy, path);
     int descriptor = open(dirname(copy), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    /* EINVAL: this file system has no such operation. */
+    /* EINVAL means that the file system cannot sync directories. */
     bool ok = (descriptor >= 0 && (fsync(descriptor) == 0 || errno == EINVAL)) ||
               fail_errno(err, "cannot sync the directory of %s", path);
     if (descriptor >= 0)

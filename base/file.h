@@ -1,4 +1,4 @@
-/* Files that appear whole or not at all, and the few other things that we ask of the file system. */
+/* File system helpers: paths, directories, locks, reading, mapping, and files that are replaced atomically. */
 #pragma once
 
 #include "base/buffer.h"
@@ -6,20 +6,23 @@
 #include <limits.h>
 #include <sys/types.h>
 
+/* Formats a path into `out`, and fails with ERROR_USER if it is too long. */
 bool file_path(char out[PATH_MAX], struct error *err, const char *format, ...) PRINTF_LIKE(3, 4);
 bool file_exists(const char *path);
 
-/* Like mkdir -p. `mode` is for the last directory. */
+/* Creates a directory and its parents, like mkdir -p. `mode` applies only to the last directory. */
 bool file_make_directory(const char *path, mode_t mode, struct error *err);
 
-/* Like rm -rf. */
+/* Removes a file or a directory tree, like rm -rf, and ignores errors. */
 void file_remove_tree(const char *path);
 
-/* Takes the lock that `path` stands for, and returns the descriptor to close when done, or -1. Waits up to `seconds`
- * for another holder, and then fails with ERROR_USER. */
+/* Takes an exclusive flock on `path`, which it creates if needed. Returns a descriptor that the caller closes to
+ * unlock, or -1 with an error. If another process holds the lock, it waits up to `seconds` and then fails with
+ * ERROR_USER. */
 int file_lock(const char *path, double seconds, struct error *err);
 
-/* Appends a small file to `out`, with a terminator that is not counted in the size. */
+/* Appends a small file's content to `out`, followed by a NUL that is not counted in the size. A missing file gives
+ * ERROR_NOT_FOUND. */
 bool file_read(const char *path, struct buffer *out, struct error *err);
 
 struct mapping {
@@ -27,10 +30,12 @@ struct mapping {
     size_t size;
 };
 
+/* Maps a whole file read-only. A missing file gives ERROR_NOT_FOUND. */
 bool file_map(const char *path, struct mapping *out, struct error *err);
 void file_unmap(struct mapping *mapping);
 
-/* A file being written under a temporary name. Commit syncs it, renames it, and syncs its directory, in that order. */
+/* A file that appears whole or not at all, even after a crash. It is written as PATH.draft. A commit syncs the file,
+ * renames it to PATH, and syncs the directory, in that order. */
 struct atomic_file {
     int descriptor;
     char path[PATH_MAX], temporary[PATH_MAX];
@@ -39,9 +44,9 @@ struct atomic_file {
 bool atomic_file_open(struct atomic_file *file, const char *path, mode_t mode, struct error *err);
 bool atomic_file_write(struct atomic_file *file, const void *data, size_t size, struct error *err);
 
-/* Either of these ends the draft, also when it fails. */
+/* An opened file must be passed to exactly one of these, which closes it even on failure. */
 bool atomic_file_commit(struct atomic_file *file, struct error *err);
 void atomic_file_discard(struct atomic_file *file);
 
-/* Replaces a file with `text`, through a draft. */
+/* Creates or replaces a file atomically, with `text` as its content. */
 bool file_write(const char *path, const char *text, mode_t mode, struct error *err);

@@ -1,17 +1,18 @@
-/* What jansson lacks. */
+/* Small additions to the jansson JSON library. */
 #pragma once
 
 #include <jansson.h>
 #include <stdint.h>
 
-/* A member, or NULL if it is absent or null. */
+/* Returns a borrowed reference to an object's member, or NULL if the member is absent or JSON null. */
 static inline json_t *json_member(const json_t *object, const char *key)
 {
     json_t *value = json_object_get(object, key);
     return json_is_null(value) ? NULL : value;
 }
 
-/* Takes ownership of `item`. If memory has run out, now or earlier, the list becomes NULL. */
+/* Appends `item` to the array *list, and takes ownership of it. If memory has run out, in this call or in making either
+ * argument, it frees the array and sets *list to NULL, so the caller needs to check only once. */
 void json_list_add(json_t **list, json_t *item);
-/* ISO 8601, or null for 0. */
+/* Returns a Unix time as an ISO 8601 string in UTC, or JSON null for 0. */
 json_t *json_time(int64_t seconds);

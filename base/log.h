@@ -1,4 +1,4 @@
-/* One line on standard error per event. Any thread may log. */
+/* Logging. Each event is one line on standard error. Any thread may log. */
 #pragma once
 
 #include "base/error.h"
@@ -6,7 +6,7 @@
 enum log_level { LOG_DEBUG, LOG_INFO, LOG_WARNING, LOG_ERROR, LOG_LEVELS };
 extern const char *const log_level_names[LOG_LEVELS];
 
-/* Events below it are left out. It is LOG_INFO at first, and may be set only while there is one thread that logs. */
+/* Sets the lowest level that is printed, which starts as LOG_INFO. No other thread may be logging at the time. */
 void log_set_level(enum log_level level);
 
 void log_event(enum log_level level, const char *format, ...) PRINTF_LIKE(2, 3);

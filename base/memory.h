@@ -1,4 +1,4 @@
-/* Checked allocation and the arithmetic of sizes. */
+/* Allocation that reports errors and checks for overflow, arenas, and macros for sizes. */
 #pragma once
 
 #include "base/error.h"
@@ -14,10 +14,12 @@
 #define MIB ((size_t)1 << 20)
 #define GIB ((size_t)1 << 30)
 
-/* `count` zeroed items, to be freed with free(). A count of zero succeeds. */
+/* Returns `count` zeroed elements of `size` bytes, which the caller frees with free(), or NULL with an error. A count
+ * of zero succeeds. */
 void *memory_new(size_t count, size_t size, struct error *err);
 
-/* Allocations that are freed together. A zeroed arena is empty. */
+/* An arena owns allocations that arena_free frees together. A zeroed arena is empty. arena_new zeroes its memory, like
+ * memory_new. */
 struct arena {
     struct arena_block *blocks;
 };

@@ -10,7 +10,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-/* In a process group of its own, with no signal blocked. Returns an errno. */
+/* Starts the program in a process group of its own, with no signal blocked. Returns 0 or an errno value. */
 static int spawn(const char *const *argv, int output, pid_t *child)
 {
     posix_spawn_file_actions_t actions;

@@ -1,4 +1,4 @@
-/* Values that cannot be guessed, for keys, ids and fresh seeds. */
+/* Cryptographically secure random values for keys, ids and seeds, and the comparison and hashing of secrets. */
 #pragma once
 
 #include <stdbool.h>
@@ -9,12 +9,12 @@ struct secret_text {
     char text[65];
 };
 
-/* Up to 32 random bytes, in hexadecimal. Use as secret_hex(n).text. */
+/* Returns `bytes` random bytes, at most 32, in hexadecimal. Use it as secret_hex(n).text. */
 struct secret_text secret_hex(size_t bytes);
 uint64_t secret_number(void);
 
-/* Takes the same time wherever the two differ. */
+/* Compares two strings in a time that does not depend on where they differ. */
 bool secret_matches(const char *given, const char *secret);
 
-/* BLAKE2b-256 of the text, in hexadecimal. With a key it is a signature. */
+/* Returns the BLAKE2b-256 hash of `text` in hexadecimal. `key` may be NULL; with a key, the hash is a MAC. */
 struct secret_text secret_hash(const char *text, const char *key);

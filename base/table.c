@@ -7,13 +7,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Open addressing. A removed entry keeps a key and has no value, so that searches go on past it. */
+/* The table uses open addressing with linear probing. A removed entry leaves a tombstone, a slot with a key but no
+ * value, so that searches continue past it. */
 struct table_slot {
     const char *key;
     void *value;
 };
 
-/* The slot that holds `key`, or the unused one where the search for it ends. */
+/* Returns the slot that holds `key`, or else the unused slot at which the search ends. */
 static struct table_slot *find(const struct table *table, const char *key)
 {
     uint64_t hash = 0;

@@ -12,9 +12,9 @@
 struct tar {
     struct stream stream;
     struct archive *archive;
-    struct buffer *out, chunk;
+    struct buffer *out, chunk; /* where libarchive's output goes during more_tar; bytes just read from a file */
     int count, files_begun;
-    size_t left; /* of the file that was begun last */
+    size_t left; /* bytes of the current file that have not been read yet */
     struct {
         const char *name;
         struct stream *stream;
@@ -44,6 +44,7 @@ static bool begin_file(struct tar *tar)
     return ok;
 }
 
+/* Each call appends one thing: more of the current file, the next file's header, or the end of the archive. */
 static bool more_tar(struct stream *stream, struct buffer *out, struct error *err)
 {
     struct tar *tar = (struct tar *)stream;

@@ -1,7 +1,9 @@
-/* An archive that is made as it is read. */
+/* A tar archive as a stream. */
 #pragma once
 
 #include "base/stream.h"
 
-/* A tar of files at its top level. It takes over the sources, also when it fails, as it does if one is NULL. */
+/* Returns a stream of a tar archive with `count` files at its top level. The names are not copied, and must outlive the
+ * stream. The function takes ownership of the streams in `files`, even on failure. If one of them is NULL, it returns
+ * NULL and keeps the error that making that stream set. */
 struct stream *tar_stream(const char *const *names, struct stream **files, int count, struct error *err);

@@ -1,4 +1,4 @@
-/* Strings in arrays of a fixed size. */
+/* String helpers, most of them for arrays of a fixed size. */
 #pragma once
 
 #include "base/error.h"
@@ -6,25 +6,25 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* These three always terminate `out`, and return false if the text had to be cut short. */
+/* These three always NUL-terminate `out`, and return false if the text was truncated. */
 bool text_copy(char *out, size_t size, const char *text);
 bool text_format(char *out, size_t size, const char *format, ...) PRINTF_LIKE(3, 4);
 bool text_append(char *out, size_t size, const char *format, ...) PRINTF_LIKE(3, 4);
 
-bool text_equal(const char *a, const char *b); /* NULL equals nothing */
+bool text_equal(const char *a, const char *b); /* false if either is NULL */
 bool text_starts_with(const char *text, const char *prefix);
 bool text_ends_with(const char *text, const char *suffix);
 
-/* Reads the character at `text` and returns its length in bytes, or 0 at the end or if it is not valid UTF-8. */
+/* Decodes the character at `text`, and returns its length in bytes, or 0 at the NUL or for invalid UTF-8. */
 int text_read_utf8(const char *text, uint32_t *code_point);
 
 /* Replaces control characters and invalid UTF-8 with '?'. */
 void text_sanitize(char *text);
 
-/* How many letters have to be added, removed or changed to get from one to the other, ignoring case. */
+/* Returns the edit (Levenshtein) distance, ignoring case. Only the first 64 bytes of `b` count. */
 int text_distance(const char *a, const char *b);
 
-/* A size as people write it, such as "1.5 GiB". Use as text_size(n).text. */
+/* Formats a number of bytes for people, such as "1.5 GiB". Use it as text_size(n).text. */
 struct size_text {
     char text[24];
 };

@@ -1,4 +1,4 @@
-/* A named thread that may be joined whether or not it was ever started. Zeroed is not started. */
+/* A named thread. A zeroed `struct thread` is not started, and joining it does nothing, which simplifies cleanup. */
 #pragma once
 
 #include "base/error.h"
@@ -10,6 +10,6 @@ struct thread {
     bool started;
 };
 
-/* `name` shows in top and in debuggers; at most 15 characters. */
+/* Starts a thread that calls run(argument). `name` shows in top and in debuggers, and has at most 15 characters. */
 bool thread_start(struct thread *thread, const char *name, void *(*run)(void *), void *argument, struct error *err);
 void thread_join(struct thread *thread);

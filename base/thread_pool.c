@@ -8,7 +8,8 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-/* Long enough to bridge the gaps between the loops of one pass. */
+/* An idle thread spins for this long before it sleeps, which is enough to bridge the gaps between the loops of a
+ * pass. */
 #define SPIN_SECONDS 500e-6
 #define SPINS_PER_YIELD 64
 
@@ -19,11 +20,12 @@ struct member {
 };
 
 struct thread_pool {
-    /* The current loop. It is written while `unfinished` is zero, and read only after claiming a run. */
+    /* The current loop. Thread 0 writes these fields only while `unfinished` is zero, and a thread reads them only
+     * after it has claimed a chunk, so they need no lock. */
     thread_pool_task *task;
     const void *job;
     size_t count, grain, chunks;
-    atomic_size_t unclaimed, unfinished;
+    atomic_size_t unclaimed, unfinished; /* counts of chunks */
 
     atomic_bool closing;
     atomic_int sleepers;
@@ -42,7 +44,7 @@ static void pin(int cpu)
     size_t size = CPU_ALLOC_SIZE(cpu + 1);
     CPU_ZERO_S(size, set);
     CPU_SET_S(cpu, size, set);
-    (void)sched_setaffinity(0, size, set); /* unpinned is slower, not wrong */
+    (void)sched_setaffinity(0, size, set); /* a failure to pin costs only speed */
     CPU_FREE(set);
 }
 
@@ -88,6 +90,7 @@ static void wake(struct thread_pool *pool)
     }
 }
 
+/* Claims and runs chunks until none is unclaimed. */
 static void work(struct thread_pool *pool, int thread)
 {
     size_t left = atomic_load(&pool->unclaimed);

@@ -1,4 +1,5 @@
-/* Pinned threads that share loops. The thread that creates the pool is its thread 0 and the only one to call it. */
+/* A pool of threads for parallel loops, like OpenMP's `parallel for` with a dynamic schedule. The thread that creates
+ * the pool is its thread 0, takes part in every loop, and is the only thread that may call these functions. */
 #pragma once
 
 #include "base/error.h"
@@ -7,13 +8,15 @@
 
 struct thread_pool;
 
-/* Does items [begin, end) of a loop. Which thread gets which items is not fixed, so results must not depend on it. */
+/* Runs iterations [begin, end) of a loop on the pool's thread number `thread`. Which thread gets which iterations
+ * varies, so results must not depend on it. */
 typedef void thread_pool_task(const void *job, size_t begin, size_t end, int thread);
 
-/* Pins thread i, the caller included, to the processor with OS index cpus[i]. With NULL, nothing is pinned. */
+/* Creates a pool of `threads` threads, counting the caller. Thread i is pinned to the processor with the OS index
+ * cpus[i], unless `cpus` is NULL. */
 struct thread_pool *thread_pool_create(int threads, const int *cpus, struct error *err);
 void thread_pool_destroy(struct thread_pool *pool);
 int thread_pool_threads(const struct thread_pool *pool);
 
-/* Does items [0, count) in runs of `grain`, and returns when all are done. */
+/* Runs iterations [0, count) in chunks of `grain`, each one call of `task`, and returns when all have finished. */
 void thread_pool_run(struct thread_pool *pool, size_t count, size_t grain, thread_pool_task *task, const void *job);

@@ -1,23 +1,26 @@
-/* Operations that every rank of a communicator must enter, in the same order. */
+/* Collective operations on host memory. Every rank of the communicator must make the same calls in the same order. Here
+ * "rank 0" is the first rank of the communicator. */
 #pragma once
 
 #include "collectives/world.h"
 
 #include <stddef.h>
 
-/* From rank 0. */
+/* Copies rank 0's `data` to every rank. */
 void collective_broadcast(struct communicator *communicator, void *data, size_t size);
 
-/* Each rank gets its own `size` bytes of what rank 0 has. */
+/* Copies `size` bytes from all + r * size on rank 0 to `mine` on each rank r. */
 void collective_scatter(struct communicator *communicator, const void *all, size_t size, void *mine);
 
-/* Every rank gets everyone's `size` bytes, in rank order. */
+/* Sets `all` on every rank to the `size` bytes of each rank's `mine`, in rank order. */
 void collective_all_gather(struct communicator *communicator, const void *mine, size_t size, void *all);
 
+/* Returns the minimum of all ranks' values. */
 int collective_minimum(struct communicator *communicator, int value);
 
-/* The bitwise or of everyone's `size` bytes. */
+/* Sets `all` on every rank to the bitwise OR of the `size` bytes of each rank's `mine`. */
 void collective_bitwise_or(struct communicator *communicator, const void *mine, void *all, size_t size);
 
-/* Whether every rank is `ok`. If not, all get the error of the first that is not. */
+/* Returns true if `ok` is true on every rank. Otherwise every rank's `err` becomes that of the lowest rank that
+ * failed. */
 bool collective_agree(struct communicator *communicator, bool ok, struct error *err);

@@ -1,4 +1,4 @@
-/* What the files of this folder share. */
+/* The definitions that are private to collectives/. */
 #pragma once
 
 #include "base/memory.h"
@@ -6,24 +6,25 @@
 
 #include <mpi.h>
 
-#define SUM_CHUNK (MIB / 2) /* floats that a sum exchanges at a time */
+#define SUM_CHUNK (MIB / 2) /* floats that a sum or a broadcast of tensors sends over MPI at a time */
 
 struct communicator {
     MPI_Comm mpi;
     int rank, size;
-    float *terms;          /* [size][SUM_CHUNK / size, rounded up]: every rank's terms for this rank's part of a sum */
-    int *counts, *offsets; /* [2][size] each */
-    struct attachment *attachment; /* to a fabric, or NULL */
+    float *terms;          /* [size][CEIL_DIV(SUM_CHUNK, size)]: all ranks' terms for this rank's part of a sum */
+    int *counts, *offsets; /* [2][size] each: scratch memory for the arguments of MPI_Ialltoallv */
+    struct attachment *attachment; /* the connection to a transport, or NULL if tensors go over MPI */
 
-    /* What the communicators that are made from this one are attached to, or NULL. */
+    /* The transport and device to which this communicator's children are attached, or NULL. */
     const struct transport *transport;
     struct device *device;
 };
 
-/* Gives the child, which it returns, its parent's fabric. Collective over the child. */
+/* Attaches `child`, which may be NULL, to its parent's transport, and returns it. It is collective over the child. */
 struct communicator *tensors_inherit(struct communicator *child, const struct communicator *parent);
 
+/* Waits like MPI_Wait, but sleeps during a long wait instead of spinning. */
 void mpi_wait(MPI_Request *request);
 
-/* MPI counts in int. Callers bound their messages well below that. */
+/* Converts a size to MPI's int, and ends the job if it does not fit. Callers keep their messages far smaller. */
 int mpi_count(size_t size);

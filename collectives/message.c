@@ -14,7 +14,7 @@ int message_largest_tag(void)
 {
     int *max_tag = NULL, found = 0;
     MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, &max_tag, &found);
-    return found ? *max_tag : 32767; /* the least that the standard allows */
+    return found ? *max_tag : 32767; /* the minimum that the MPI standard guarantees */
 }
 
 struct pending_send *message_start_send(struct communicator *communicator, const int *ranks, int count, int tag,
@@ -55,7 +55,7 @@ int message_poll(struct communicator *communicator, int rank, int tag, struct bu
     MPI_Message message;
     MPI_Status status;
     int found = 0, size = 0;
-    /* Open MPI looks at the network only after a probe has failed, so it takes a second one to see what came. */
+    /* Open MPI polls the network only after a probe finds nothing, so only a second probe sees new arrivals. */
     for (int attempt = 0; attempt < 2 && !found; attempt++)
         MPI_Improbe(rank == ANY_RANK ? MPI_ANY_SOURCE : rank, tag, communicator->mpi, &found, &message, &status);
     if (!found)

@@ -1,4 +1,4 @@
-/* NCCL as a fabric. This file is built into the CUDA module. */
+/* The transport (collectives/transport.h) for NVIDIA GPUs, on NCCL. This file is built into the CUDA module. */
 #include "collectives/transport.h"
 #include "kernels/cuda/cuda.h"
 

@@ -7,26 +7,27 @@
 #include <sys/queue.h>
 
 #define TRANSPORT_CHUNK (32 * MIB) /* bytes that a sum exchanges at a time */
-#define MAX_SMALL_SUM \
-    (4 * MIB)              /* bytes of all terms together, up to which a second exchange costs more than it saves */
-#define TERM_ALIGNMENT 256 /* bytes */
+#define MAX_SMALL_SUM (4 * MIB)    /* up to this many bytes of all ranks' terms, one exchange is faster than two */
+#define TERM_ALIGNMENT 256         /* bytes */
 
-/* An allowance for NCCL, which does not say what it takes. Over NVLink it opens up to 32 channels to each other GPU of
- * the host, each with its own buffers: its users report 3.3 GB on a host of eight H100s. Ranks on other hosts share
- * buffers, which are among the fixed costs. */
+/* These are estimates of the device memory that NCCL takes, which it does not report. Over NVLink it opens up to 32
+ * channels to each other GPU of the host, each with its own buffers: its users report 3.3 GB on a host of eight H100s.
+ * Peers on other hosts share buffers, which count towards the fixed amount. */
 #define NCCL_FIXED_MEMORY (512 * MIB)
 #define NCCL_PEER_MEMORY (480 * MIB)
 #define MAX_LOCAL_PEERS 7
 
+/* A communicator's connection to its transport. */
 struct attachment {
     LIST_ENTRY(attachment) entry;
     const struct transport *transport;
     struct device *device;
-    void *handle;
-    char *terms; /* on the device: the other ranks' terms of what this rank adds up */
-    struct transfer transfers[];
+    void *handle;                /* from transport->join */
+    char *terms;                 /* device memory for the other ranks' terms of the elements that this rank sums */
+    struct transfer transfers[]; /* [ranks]: the arguments of the next exchange */
 };
 
+/* This list holds all attachments of the process, so that tensors_are_healthy can check them from any thread. */
 static LIST_HEAD(, attachment) attachments;
 static pthread_mutex_t attachments_lock = PTHREAD_MUTEX_INITIALIZER;
 
@@ -50,7 +51,7 @@ static void exchange(const struct communicator *communicator)
         world_abort("%s", err.message);
 }
 
-/* Makes every pair of ranks connect now, and not in the middle of a pass or while a graph is being recorded. */
+/* Makes every pair of ranks connect now, instead of in the middle of a pass or while a graph is being recorded. */
 static void connect_ranks(const struct communicator *communicator)
 {
     struct attachment *attachment = communicator->attachment;
@@ -75,7 +76,8 @@ void tensors_attach_children(struct communicator *communicator, struct device *d
     communicator->device = device;
 }
 
-/* If only some ranks could join, they do not leave, since that would wait for the others. The job is about to end. */
+/* If only some ranks could join the transport, those do not leave it, because leaving would wait for the others. The
+ * job is about to end anyway. */
 bool tensors_attach(struct communicator *communicator, struct device *device, const struct transport *transport,
                     struct error *err)
 {
@@ -152,7 +154,8 @@ static void add_terms(float *restrict sum, const float *restrict terms, size_t c
         sum[i] += terms[i];
 }
 
-/* Each rank collects all the terms of one part, adds them up, and hands the sums round. */
+/* Sums over MPI. Each rank receives all ranks' terms for one part of the array and adds them in rank order, and then an
+ * all-gather distributes the sums. */
 static void sum_on_hosts(struct communicator *communicator, float *data, int count)
 {
     int size = communicator->size, part = CEIL_DIV(count, size);
@@ -180,21 +183,22 @@ static void sum_on_hosts(struct communicator *communicator, float *data, int cou
     mpi_wait(&request);
 }
 
-/* Bytes of a tensor. */
 struct byte_range {
     char *start;
     size_t size;
 };
 
-/* Rank `rank`'s part of a tensor that is cut into parts of `stride` bytes. The last ones may be short or empty. */
+/* Returns one rank's part of a tensor that is split into parts of `stride` bytes. The last parts may be short or
+ * empty. */
 static struct byte_range part_of(struct byte_range whole, size_t stride, int rank)
 {
     size_t first = MIN((size_t)rank * stride, whole.size);
     return (struct byte_range){whole.start + first, MIN(stride, whole.size - first)};
 }
 
-/* A small tensor goes to every rank whole, and each adds it all up. Of a large one each rank adds up one part (a
- * reduce-scatter) and hands its sums round (an all-gather). An item's terms are added alike either way. */
+/* Sums over the transport. A small tensor is sent whole to every rank, and each computes the whole sum. Of a large
+ * tensor, each rank sums one part (a reduce-scatter) and sends the result to the others (an all-gather). Both ways add
+ * an element's terms in the same order. */
 static void sum_on_devices(const struct communicator *communicator, struct byte_range whole, enum dtype dtype)
 {
     struct attachment *attachment = communicator->attachment;

@@ -1,39 +1,42 @@
-/* Collectives on tensors in a device's memory. They go over MPI, unless the communicator is attached to a fabric. On a
- * fabric, sums, gathers and broadcasts neither wait nor allocate, so a graph may record them. */
+/* Collective operations on tensors in device memory. They go over MPI, which suits the CPU, unless the communicator is
+ * "attached" to a transport such as NCCL. With a transport, sums, gathers and broadcasts neither wait nor allocate, so
+ * a graph can record them. Here "rank 0" is the first rank of the communicator. */
 #pragma once
 
 #include "collectives/collective.h"
 #include "collectives/transport.h"
 
-/* Collective. Communicators that are made from this one are attached too. It must be detached, or they destroyed,
- * before the device is. */
+/* Attaches a communicator to a transport. The call is collective, and does nothing if `transport` is NULL or there is
+ * only one rank. Children that communicator_split or communicator_subset make later are attached too. Before the device
+ * is destroyed, this communicator must be detached and its children destroyed. */
 bool tensors_attach(struct communicator *communicator, struct device *device, const struct transport *transport,
                     struct error *err);
 
-/* Has only the communicators that are made from this one attached. It carries no tensors itself, and takes no memory.
- */
+/* Makes the communicator's future children attached, but not the communicator itself, which therefore takes no device
+ * memory and must not carry the device's tensors. */
 void tensors_attach_children(struct communicator *communicator, struct device *device,
                              const struct transport *transport);
 
-/* Collective, as destroying an attached communicator therefore is. Graphs that recorded its transfers must be gone. */
+/* Detaches a communicator from its transport. The call is collective, and so is destroying an attached communicator.
+ * Graphs that recorded its transfers must be destroyed first. */
 void tensors_detach(struct communicator *communicator);
 
-/* The bytes of each rank's device that one attached communicator of so many ranks takes. */
+/* Returns the bytes of device memory that an attached communicator of `ranks` ranks takes on each of them. */
 size_t tensors_transport_memory(int ranks);
 
-/* Replaces `data` with its sum over the ranks, added in fp32 in rank order and rounded once. The all-reduces of MPI and
- * NCCL pick an order by the size of the message, which would make a token's bits depend on its batch. Only a fabric
- * takes bf16. */
+/* An all-reduce with a fixed order: replaces `data` with its sum over the ranks, added in fp32 in rank order and
+ * rounded once. The all-reduces of MPI and NCCL choose their order by the message's size, which would make a token's
+ * bits depend on its batch. bf16 needs a transport. */
 void tensors_sum(struct communicator *communicator, void *data, enum dtype dtype, size_t count);
 
-/* Rank r has `size` bytes at data + r * size, and rank 0 gets them all at those places. */
+/* Gathers to rank 0 in place: each rank r has `size` bytes at data + r * size, and rank 0 gets them at that offset. */
 void tensors_gather(struct communicator *communicator, void *data, size_t size);
 
-/* From rank 0. */
+/* Copies rank 0's `data` to every rank. */
 void tensors_broadcast(struct communicator *communicator, float *data, size_t count);
 
-/* Collective. Returns when all ranks' transfers are over. */
+/* Returns when all ranks' transfers have finished. The call is collective, and does nothing without a transport. */
 void tensors_barrier(struct communicator *communicator);
 
-/* Whether no transfer of this process has failed on the way. Any thread may ask. */
+/* Fails if any asynchronous transfer of this process has failed. Any thread may call it. */
 bool tensors_are_healthy(struct error *err);

@@ -65,8 +65,9 @@ static const struct launcher {
     {"PMI_SIZE", "PMI_RANK", "use Open MPI's mpirun, or srun --mpi=pmix"},
 };
 
-/* A launcher that this MPI cannot talk to starts N unrelated jobs of one rank each. Only its variables show it. The
- * first copy says so, and the others give it time to, since any exit may end them all. */
+/* Detects a launcher that this MPI library cannot talk to. Such a launcher starts N unrelated jobs of one rank each,
+ * which only its environment variables reveal. The first copy reports the error. The others wait a second before they
+ * exit, since any exit may make the launcher kill them all. */
 static bool check_launcher(int size, struct error *err)
 {
     const struct launcher *launcher = launchers;
@@ -86,12 +87,12 @@ static bool check_launcher(int size, struct error *err)
 
 struct communicator *world_join(struct error *err)
 {
-    /* On its own, Open MPI 4 would start a helper daemon, and fail where there is no ssh. */
+    /* Without a launcher, Open MPI 4 would start a helper daemon, which fails where there is no ssh. */
     setenv("OMPI_MCA_ess_singleton_isolated", "1", 0);
-    /* NCCL would register a graph's buffers for as long as the graph lives, but the pool may free them before that. The
-     * environment can be changed safely only here, before there are threads. */
+    /* NCCL would keep a graph's buffers registered for as long as the graph lives, but the memory pool may free them
+     * sooner. The variable is set here because the environment can be changed safely only before there are threads. */
     setenv("NCCL_GRAPH_REGISTER", "0", 0);
-    /* Under srun without PMIx it would abort, with a page of advice from each rank. */
+    /* Check before MPI_Init, which under srun without PMIx would abort with a page of advice from each rank. */
     if (!getenv("PMIX_RANK") && !getenv("PMI_FD") && !check_launcher(1, err))
         return NULL;
     int granted = 0, size = 0;

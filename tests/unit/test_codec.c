@@ -1,3 +1,4 @@
+/* Tests base/codec.h by encoding and decoding a training request. */
 #include "engine/request.h"
 #include "tests/unit/unit.h"
 
@@ -16,6 +17,7 @@ static struct buffer encoded_train_request(void)
     return bytes;
 }
 
+/* Decodes the first `size` bytes from a copy of exactly that size, so that a sanitizer catches a read past the end. */
 static bool decode(const struct buffer *bytes, size_t size, struct request *out)
 {
     struct buffer exact = {memcpy(unit_new(size, 1), bytes->data, size), size, size};

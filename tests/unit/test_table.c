@@ -1,3 +1,4 @@
+/* Tests base/table.h against an array of flags, with random additions and removals. */
 #include "base/table.h"
 #include "base/text.h"
 #include "tests/unit/unit.h"
