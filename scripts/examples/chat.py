@@ -1,4 +1,4 @@
-"""What the examples share: a connection, and chats, from a file and as tokens."""
+"""Helpers for the examples: connecting to the server, reading chats from a file, and turning chats into datums."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ ROLES = ("system", "user", "assistant")
 
 
 def connect() -> tuple[tinker.ServiceClient, str]:
-    """To the server whose env file has been sourced. Returns the client and the name of the served model."""
-    if "TINKER_BASE_URL" not in os.environ:  # the SDK would go to the hosted service
+    """Connects to the server that TINKER_BASE_URL names. Returns the client and the name of the first served model."""
+    if "TINKER_BASE_URL" not in os.environ:  # without it, the SDK would connect to hosted Tinker
         sys.exit("First run: source tinkerd-state/env")
     service = tinker.ServiceClient()
     return service, str(service.get_server_capabilities().supported_models[0].model_name)
@@ -36,7 +36,7 @@ def check_chat(record: Any) -> Chat:
 
 
 def read_chats(path: Path) -> list[Chat]:
-    """A line is {"messages": [{"role": ..., "content": ...}, ...]}. Ends the program at one that is not."""
+    """Reads lines of the form {"messages": [{"role": ..., "content": ...}, ...]}, and exits at an invalid line."""
     try:
         content = path.read_bytes()
         if content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
@@ -66,7 +66,7 @@ def floats(values: list[float]) -> tinker.TensorData:
 
 
 def next_token_datum(tokens: list[int], **inputs: tinker.TensorData) -> tinker.Datum:
-    """The model reads all but the last token, and at each position its target is the next one."""
+    """Returns a datum whose input is all but the last token, and whose target at each position is the next token."""
     targets = tinker.TensorData(data=tokens[1:], dtype="int64")
     return tinker.Datum(
         model_input=tinker.ModelInput.from_ints(tokens[:-1]), loss_fn_inputs={"target_tokens": targets, **inputs}
@@ -74,7 +74,7 @@ def next_token_datum(tokens: list[int], **inputs: tinker.TensorData) -> tinker.D
 
 
 def reply_datum(tokenizer: Any, chat: Chat) -> tinker.Datum:
-    """The chat, with weight on its last message alone."""
+    """Returns the chat as a datum in which only the last message counts towards the loss."""
     prompt = prompt_tokens(tokenizer, chat[:-1])
     reply = [*tokenizer.encode(chat[-1]["content"], add_special_tokens=False), tokenizer.eos_token_id]
     return next_token_datum(prompt + reply, weights=floats([0.0] * (len(prompt) - 1) + [1.0] * len(reply)))

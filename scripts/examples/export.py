@@ -1,6 +1,6 @@
 """Downloads a checkpoint and runs it in PEFT: python export.py FOLDER [tinker://PATH]
 
-Without a path it takes your latest checkpoint. It needs torch and peft.
+Without a path, it downloads your latest checkpoint. This example needs torch and peft.
 """
 
 from __future__ import annotations

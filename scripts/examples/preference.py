@@ -1,4 +1,4 @@
-"""DPO as a custom loss: prefer the booking that has the right number of guests. It needs torch."""
+"""DPO as a custom loss: teaches the model to prefer the booking with the right number of guests. It needs torch."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def miscount(chat: Chat) -> Chat:
 
 
 def scores(data: list[tinker.Datum], logprobs: list[torch.Tensor]) -> torch.Tensor:
-    """The logprob of each reply."""
+    """Returns each reply's logprob, summed over its tokens."""
     return torch.stack(
         [row @ datum.loss_fn_inputs["weights"].to_torch() for datum, row in zip(data, logprobs, strict=True)]
     )
@@ -30,20 +30,20 @@ def scores(data: list[tinker.Datum], logprobs: list[torch.Tensor]) -> torch.Tens
 def dpo_loss(
     reference: torch.Tensor, data: list[tinker.Datum], logprobs: list[torch.Tensor]
 ) -> tuple[torch.Tensor, dict[str, float]]:
-    """The data alternate between a chosen reply and a rejected one."""
+    """Returns the DPO loss and its metrics. In data, each chosen reply is followed by its rejected one."""
     rewards = BETA * (scores(data, logprobs) - reference)
     loss = -torch.nn.functional.logsigmoid(rewards[0::2] - rewards[1::2]).mean()
     return loss, {"dpo_loss": loss.item()}
 
 
 def align(service: tinker.ServiceClient, model: str, steps: int = 10) -> list[float]:
-    """Returns each step's loss."""
+    """Trains with DPO, and returns each step's loss."""
     chats = read_chats(Path(__file__).with_name("bookings.jsonl"))
     client = service.create_lora_training_client(model, rank=16, seed=0, user_metadata={"name": "dpo"}).result()
     tokenizer = client.get_tokenizer()
     data = [reply_datum(tokenizer, each) for chat in chats[: steps * PAIRS_PER_STEP] for each in (chat, miscount(chat))]
 
-    # A new adapter changes nothing, so before its first step the run is the reference model.
+    # A new adapter changes nothing, so before its first step this client gives the reference logprobs.
     outputs = client.forward(data, "cross_entropy").result().loss_fn_outputs
     reference = scores(data, [output["logprobs"].to_torch() for output in outputs])
     history = []

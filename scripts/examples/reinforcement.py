@@ -16,7 +16,7 @@ MAX_TOKENS = 32
 
 
 def reward(text: str, length: int) -> float:
-    """Half for naming a color, and half for brevity: all of it up to ten tokens, and none at the limit."""
+    """Gives 0.5 for naming a color, plus a bonus for brevity that falls from 0.5 at ten tokens to 0 at MAX_TOKENS."""
     brevity = min(1.0, (MAX_TOKENS - length) / (MAX_TOKENS - 10))
     return (any(color in text.lower() for color in COLORS) + brevity) / 2
 
@@ -31,7 +31,7 @@ def make_datum(prompt: list[int], sample: tinker.SampledSequence, advantage: flo
 
 
 def learn(service: tinker.ServiceClient, model: str, steps: int = 10) -> list[float]:
-    """Returns each step's mean reward."""
+    """Trains with a policy gradient, and returns each step's mean reward."""
     client = service.create_lora_training_client(model, rank=16, seed=0, user_metadata={"name": "colors"}).result()
     tokenizer = client.get_tokenizer()
     history = []
@@ -43,7 +43,7 @@ def learn(service: tinker.ServiceClient, model: str, steps: int = 10) -> list[fl
         futures = [sampler.sample(tinker.ModelInput.from_ints(prompt), GROUP_SIZE, parameters) for prompt in prompts]
         groups = [future.result().sequences for future in futures]
 
-        # A sample's advantage is how much better it did than the others of its prompt.
+        # A sample's advantage is its reward minus the mean reward of the samples for the same prompt.
         data, means = [], []
         for prompt, group in zip(prompts, groups, strict=True):
             rewards = [reward(tokenizer.decode(sample.tokens), len(sample.tokens)) for sample in group]

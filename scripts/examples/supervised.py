@@ -17,11 +17,11 @@ from chat import Chat, connect, prompt_tokens, read_chats, reply_datum
 
 BOOKINGS = Path(__file__).with_name("bookings.jsonl")
 BATCH_SIZE = 8
-HELD_OUT = 16  # at most
+HELD_OUT = 16  # the most chats that are held out for evaluation
 
 
 def evaluate(client: tinker.TrainingClient, tokenizer: Any, chats: list[Chat], title: str) -> float:
-    """Prints a few last replies, and returns the share that are exactly right."""
+    """Samples each chat's last reply, prints a few, and returns the fraction that are exactly right."""
     sampler = client.save_weights_and_get_sampling_client().result()
     longest = max(len(tokenizer.encode(chat[-1]["content"])) for chat in chats)
     greedy = tinker.SamplingParams(max_tokens=longest + 8, temperature=0)
@@ -37,7 +37,7 @@ def evaluate(client: tinker.TrainingClient, tokenizer: Any, chats: list[Chat], t
 
 
 def fine_tune(service: tinker.ServiceClient, model: str, path: Path = BOOKINGS) -> tuple[float, float]:
-    """Returns the held-out accuracy before and after."""
+    """Trains for one epoch, and returns the accuracy on the held-out chats before and after."""
     chats = read_chats(path)
     if len(chats) < 2:
         sys.exit(f"{path} needs at least two chats: one is held out.")
@@ -49,7 +49,7 @@ def fine_tune(service: tinker.ServiceClient, model: str, path: Path = BOOKINGS) 
 
     steps = math.ceil(len(training) / BATCH_SIZE)
     for step in range(steps):
-        # A datum for each of the assistant's turns. The server computes the start that they share only once.
+        # Each of the assistant's turns is a datum. The server computes the prefix that they share only once.
         batch = training[step * BATCH_SIZE : (step + 1) * BATCH_SIZE]
         turns = [chat[: i + 1] for chat in batch for i, message in enumerate(chat) if message["role"] == "assistant"]
         data = [reply_datum(tokenizer, turn) for turn in turns]

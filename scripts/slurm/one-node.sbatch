@@ -1,10 +1,11 @@
 #!/usr/bin/env bash
-# tinkerd on one node.
+# Runs tinkerd on one node.
 #
 #     sbatch scripts/slurm/one-node.sbatch --model NAME_OR_DIR [options]
 #
-# Each task is a worker; the head needs none. Change the sizes here, or give them to sbatch.
-# Two minutes before its time limit the job snapshots its runs and goes back in the queue.
+# Each Slurm task becomes a worker, a process that computes. The head, which answers clients, needs no task.
+# Change the numbers of nodes, tasks and CPUs below, or give them to sbatch before this script's name.
+# Two minutes before its time limit, the job saves its training runs and goes back in the queue.
 # The state directory must be on a shared file system. Set TINKERD if the program is not on the PATH.
 #
 #SBATCH --job-name=tinkerd
@@ -17,5 +18,5 @@
 #SBATCH --ntasks=1
 #SBATCH --cpus-per-task=4
 
-# With exec, Slurm's warning reaches tinkerd and not this shell.
+# exec replaces this shell, so that the signal that Slurm sends before the time limit reaches tinkerd.
 exec "${TINKERD:-tinkerd}" launch --host 0.0.0.0 --requeue "$@"
