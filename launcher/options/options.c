@@ -14,36 +14,39 @@ static const struct usage {
     const char *text;
 } usages[] = {
     {SUBCOMMAND_SERVE, 0,
-     "mpirun -n N tinkerd --model NAME_OR_DIR [options]   serve (also under srun, or alone)\n"
-     "       tinkerd launch -n N [options]                       the same, restarted and resized\n"
-     "       tinkerd plan -n N [options]                         show the placement\n"
-     "       tinkerd status | scale REPLICAS | stop              ask a running server\n"
-     "       tinkerd key add NAME | list | revoke NAME           give each user a key\n"
+     "mpirun -n N tinkerd --model NAME_OR_DIR [options]   serve (also under srun, or without mpirun)\n"
+     "       tinkerd launch -n N [options]                       serve, with automatic restarts and resizing\n"
+     "       tinkerd plan -n N [options]                         show where each rank would run\n"
+     "       tinkerd status | scale REPLICAS | stop              inspect, resize or stop a running server\n"
+     "       tinkerd key add NAME | list | revoke NAME           manage the users' API keys\n"
      "       tinkerd selftest                                    check the kernels on this hardware\n"
-     "       tinkerd gateway                                     one address for a job that moves\n\n"
-     "Serves the Tinker API. Rank 0 answers clients, and the other ranks compute."},
+     "       tinkerd gateway                                     give clients one address as the job moves\n\n"
+     "Serves the Tinker API. Rank 0, the head, answers clients. The other ranks, the workers, compute."},
     {SUBCOMMAND_LAUNCH, 0,
      "tinkerd launch -n N --model NAME_OR_DIR [options] [-- mpirun arguments]\n\n"
-     "Runs the server under mpirun, and starts it again after a failure or to resize it. Ctrl-C stops it gracefully."},
+     "Runs the server under mpirun, and restarts it after a failure or to resize it. Ctrl-C stops it gracefully."},
     {SUBCOMMAND_PLAN, 0,
-     "tinkerd plan -n N [options]\n\nPrints where each rank would run and, given a model, its memory. Starts nothing."},
+     "tinkerd plan -n N [options]\n\nPrints where each rank would run and, with --model, how much memory it needs. "
+     "Starts nothing."},
     {SUBCOMMAND_STOP, 0,
-     "tinkerd stop [options]\n\nAsks the server to snapshot its runs and exit, and waits until it has."},
+     "tinkerd stop [options]\n\nAsks the server to save the state of its runs and exit, and waits until it has."},
     {SUBCOMMAND_STATUS, 0,
      "tinkerd status [options]\n\nPrints the server's ranks, replicas, queues, throughput and runs."},
     {SUBCOMMAND_SCALE, 1,
      "tinkerd scale REPLICAS [options]\n\n"
-     "Under tinkerd launch, restarts the job with that many replicas. Otherwise parks or wakes those that it has."},
+     "Sets the number of replicas (copies of the model). Under tinkerd launch, the job restarts at that size.\n"
+     "Otherwise the job keeps its ranks, and parks (unloads) or wakes the replicas that it has."},
     {SUBCOMMAND_KEY, 2,
      "tinkerd key add NAME | list | revoke NAME [options]\n\n"
-     "Manages the tenants' keys, with or without a running server. A new key is printed once, and only its hash is "
-     "kept."},
+     "Manages the users' API keys, with or without a running server.\n"
+     "A new key is printed once, and only its hash is stored."},
     {SUBCOMMAND_SELFTEST, 1,
      "tinkerd selftest [CHECK] [options]\n\n"
-     "Checks each operation of the device against the portable kernels, and under mpirun the collectives too."},
+     "Checks each operation of the device against the portable CPU kernels, or runs only the check named CHECK.\n"
+     "Under mpirun, also checks the collective operations."},
     {SUBCOMMAND_GATEWAY, 0,
-     "tinkerd gateway [options]\n\nForwards clients to wherever the server is, and keeps them waiting while there is "
-     "none."},
+     "tinkerd gateway [options]\n\nForwards clients to the server, wherever it runs, and keeps them waiting while it "
+     "is down."},
 };
 
 static const struct usage *usage_of(enum subcommand subcommand)
