@@ -7,6 +7,19 @@
 
 struct http;
 
+/* The states of a request. The top of http.c explains each one, and the moves between them. */
+enum http_state {
+    HTTP_NEW,
+    HTTP_EXPECTING_BODY,
+    HTTP_WAITING_FOR_MEMORY,
+    HTTP_READING_BODY,
+    HTTP_DISCARDING_BODY,
+    HTTP_HANDLING_ON_IO_THREAD,
+    HTTP_WAITING_FOR_FUTURE,
+    HTTP_CONTINUING_ON_IO_THREAD,
+    HTTP_RESPONDING,
+};
+
 /* Starts the server's threads. The server takes ownership of the listener's socket. */
 struct http *http_start(struct listener *listener, const struct service *service, struct error *err);
 

@@ -31,6 +31,18 @@ bool http_respond_future(struct http_request *request, const struct future_id *f
     return http_respond_json(request, 200, json_pack("{ss}", "request_id", future->text), err);
 }
 
+bool http_await_future(struct http_request *request, const char *future, double seconds, route_handler *continuation)
+{
+    request->deferral = (struct http_deferral){DEFER_UNTIL_FUTURE, continuation, future, seconds};
+    return true;
+}
+
+bool http_continue_on_io_thread(struct http_request *request, route_handler *continuation)
+{
+    request->deferral = (struct http_deferral){DEFER_TO_IO_THREAD, continuation};
+    return true;
+}
+
 const char *http_required_text(const struct http_request *request, const char *key, struct error *err)
 {
     const char *text = NULL;

@@ -21,6 +21,19 @@ struct service {
     void *context;
 };
 
+struct http_request;
+
+/* A handler responds, or defers its response, or fails. When it fails, the server responds with http_respond_error. */
+typedef bool route_handler(struct http_request *request, struct error *err);
+
+/* What a handler has asked for instead of responding. */
+struct http_deferral {
+    enum { DEFER_NONE, DEFER_TO_IO_THREAD, DEFER_UNTIL_FUTURE } kind;
+    route_handler *continuation;
+    const char *future; /* the id to wait for */
+    double seconds;     /* the longest wait */
+};
+
 struct http_request {
     const struct service *service;
     struct engine *engine;
@@ -46,16 +59,8 @@ struct http_request {
     struct stream *download; /* if set, it is sent instead of `response`, and destroyed when the request ends */
     const char *location;    /* the Location header, or NULL */
 
-    /* Instead of responding, a handler may ask to be called again: on an I/O thread, or when the future `awaited` has
-     * finished or await_seconds have passed. It may ask for each only once. */
-    bool wants_disk, has_disk;
-    const char *awaited;
-    double await_seconds;
-    bool has_waited;
+    struct http_deferral deferral;
 };
-
-/* When a handler returns false, the server responds with http_respond_error. */
-typedef bool route_handler(struct http_request *request, struct error *err);
 
 /* Takes ownership of `json`. NULL stands for a value that could not be built for lack of memory, and makes it fail. */
 bool http_respond_json(struct http_request *request, unsigned status, json_t *json, struct error *err);
@@ -71,6 +76,14 @@ bool http_respond_future(struct http_request *request, const struct future_id *f
 
 /* Responds with the error's message, and with the status for its kind: 400, 404, 429 or 503. */
 void http_respond_error(struct http_request *request, const struct error *error);
+
+/* Defers the response until the future is no longer pending or about `seconds` have passed. `continuation` is then
+ * called as a handler, on the connection thread. `future` must last as long as the request. Returns true. */
+bool http_await_future(struct http_request *request, const char *future, double seconds, route_handler *continuation);
+
+/* Defers the response to `continuation`, which is called as a handler on an I/O thread: the one that the route names,
+ * or else the one for submissions. Returns true. */
+bool http_continue_on_io_thread(struct http_request *request, route_handler *continuation);
 
 /* Returns a string field of the JSON body, or NULL with an error if the field is missing or is not a string. */
 const char *http_required_text(const struct http_request *request, const char *key, struct error *err);

@@ -42,7 +42,6 @@ static bool accept_request(struct http_request *request, struct MHD_Connection *
     text_format(request->base_url, sizeof request->base_url, "http%s://%s", tls ? "s" : "", host ? host : "localhost");
     text_sanitize(request->base_url);
     request->idempotency_key = header(connection, "X-Idempotency-Key");
-    request->wants_disk = route->flags & (ROUTE_IO_SUBMIT | ROUTE_IO_SLOW);
     request->is_protobuf = header_contains(connection, MHD_HTTP_HEADER_CONTENT_TYPE, PROTOBUF_TYPE);
     request->accepts_protobuf = header_contains(connection, MHD_HTTP_HEADER_ACCEPT, PROTOBUF_TYPE);
     request->max_body_size = route->flags & ROUTE_LARGE_BODY ? MAX_LARGE_BODY_SIZE : MAX_BODY_SIZE;
@@ -79,29 +78,26 @@ const struct route *receive_headers(struct http_request *request, struct MHD_Con
     /* The log shows the route's pattern and not the URL, because a signed URL is a credential. */
     log_debug("%.10s %s from %s", method, route ? route->path : "(no such route)",
               request->tenant ? request->tenant->name : "(no key)");
-    return route;
+    return request->status ? NULL : route;
 }
 
 size_t receive_body_memory(const struct http_request *request, struct MHD_Connection *connection)
 {
-    if (request->status || request->upload)
+    if (request->upload)
         return 0;
     return declared_size(connection) ? declared_size(connection) : request->max_body_size;
 }
 
-void receive_body_part(struct http_request *request, const char *data, size_t size)
+bool receive_body_part(struct http_request *request, const char *data, size_t size, struct error *err)
 {
-    struct error err;
-    if (request->status)
-        return;
-    bool fits = request->body.size + size <= request->max_body_size || fail_too_large(request, &err);
-    if (fits && (request->upload ? atomic_file_write(request->upload, data, size, &err)
-                                 : buffer_append(&request->body, data, size, &err))) {
-        request->body.size += request->upload ? size : 0;
-        return;
-    }
-    http_respond_error(request, &err);
-    buffer_free(&request->body);
+    bool ok = (request->body.size + size <= request->max_body_size || fail_too_large(request, err)) &&
+              (request->upload ? atomic_file_write(request->upload, data, size, err)
+                               : buffer_append(&request->body, data, size, err));
+    if (!ok)
+        buffer_free(&request->body);
+    else if (request->upload)
+        request->body.size += size;
+    return ok;
 }
 
 static bool decompress(struct http_request *request, struct error *err)

@@ -22,9 +22,17 @@ static bool respond_result(struct http_request *request, struct buffer *bytes, s
     return true;
 }
 
-static bool poll_future(struct http_request *request, const char *id, struct error *err)
+/* One poll looks at its future up to three times. */
+enum poll_attempt {
+    POLL_FIRST,
+    POLL_AFTER_WAIT,   /* the future was pending, and has finished or the wait has timed out */
+    POLL_FROM_JOURNAL, /* on an I/O thread: the future was not in memory, but the journal may still hold its result */
+};
+static route_handler poll_after_wait, poll_from_journal;
+
+static bool poll_future(struct http_request *request, const char *id, enum poll_attempt attempt, struct error *err)
 {
-    if (request->has_disk && !engine_recall(request->engine, request->tenant, id, err))
+    if (attempt == POLL_FROM_JOURNAL && !engine_recall(request->engine, request->tenant, id, err))
         return false;
     struct future_status status;
     struct buffer bytes = {0};
@@ -35,31 +43,46 @@ static bool poll_future(struct http_request *request, const char *id, struct err
         return ok;
 
     if (status.state == FUTURE_UNKNOWN) {
-        request->wants_disk = future_entry(id) && !request->has_disk;
-        return request->wants_disk ||
-               http_respond_detail(request, 410, "this result has expired, or was a sample that a restart cut short",
+        if (future_entry(id) && attempt != POLL_FROM_JOURNAL)
+            return http_continue_on_io_thread(request, poll_from_journal);
+        return http_respond_detail(request, 410, "this result has expired, or was a sample that a restart cut short",
                                    err);
     }
     struct error reason;
     bool paused = engine_is_paused(request->engine, status.run, &reason);
-    if (request->has_waited || request->has_disk)
-        return http_respond_json(request, 408,
-                                 json_pack("{ss ss ss ss*}", "type", "try_again", "request_id", id, "queue_state",
-                                           paused ? "paused_capacity" : "active", "queue_state_reason",
-                                           paused ? reason.message : NULL),
-                                 err);
-    request->awaited = id;
-    request->await_seconds = paused || status.is_young ? SHORT_POLL_SECONDS : LONG_POLL_SECONDS;
-    return true;
+    if (attempt == POLL_FIRST) {
+        double seconds = paused || status.is_young ? SHORT_POLL_SECONDS : LONG_POLL_SECONDS;
+        return http_await_future(request, id, seconds, poll_after_wait);
+    }
+    return http_respond_json(request, 408,
+                             json_pack("{ss ss ss ss*}", "type", "try_again", "request_id", id, "queue_state",
+                                       paused ? "paused_capacity" : "active", "queue_state_reason",
+                                       paused ? reason.message : NULL),
+                             err);
+}
+
+static bool handle_poll(struct http_request *request, enum poll_attempt attempt, struct error *err)
+{
+    const char *id = http_required_text(request, "request_id", err);
+    if (id && poll_future(request, id, attempt, err))
+        return true;
+    /* A server error is sent as 429, because the SDK backs off after a 429 but polls again at once after a 5xx. */
+    return err->kind == ERROR_SERVER && http_respond_detail(request, 429, err->message, err);
 }
 
 bool route_retrieve_future(struct http_request *request, struct error *err)
 {
-    const char *id = http_required_text(request, "request_id", err);
-    if (id && poll_future(request, id, err))
-        return true;
-    /* A server error is sent as 429, because the SDK backs off after a 429 but polls again at once after a 5xx. */
-    return err->kind == ERROR_SERVER && http_respond_detail(request, 429, err->message, err);
+    return handle_poll(request, POLL_FIRST, err);
+}
+
+static bool poll_after_wait(struct http_request *request, struct error *err)
+{
+    return handle_poll(request, POLL_AFTER_WAIT, err);
+}
+
+static bool poll_from_journal(struct http_request *request, struct error *err)
+{
+    return handle_poll(request, POLL_FROM_JOURNAL, err);
 }
 
 bool route_cancel_future(struct http_request *request, struct error *err)
