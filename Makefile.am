@@ -132,7 +132,7 @@ TESTS = unit-tests
 unit_tests_SOURCES = \
 	tests/unit/main.c tests/unit/test_codec.c tests/unit/test_database.c tests/unit/test_meters.c \
 	tests/unit/test_placement.c tests/unit/test_plan.c tests/unit/test_scaling.c tests/unit/test_sizing.c \
-	tests/unit/test_table.c tests/unit/unit.h \
+	tests/unit/test_http.c tests/unit/test_table.c tests/unit/unit.h \
 	tests/unit/kernels/tensors.c tests/unit/kernels/tensors.h tests/unit/kernels/test_attention.c \
 	tests/unit/kernels/test_linear.c tests/unit/kernels/test_logits.c tests/unit/kernels/test_recurrence.c \
 	tests/unit/kernels/test_routing.c tests/unit/kernels/test_rows.c

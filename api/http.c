@@ -50,6 +50,7 @@
 #include "base/log.h"
 #include "base/thread.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/param.h>
@@ -84,8 +85,10 @@ enum { IO_SUBMIT, IO_SLOW, IO_THREADS }; /* see ROUTE_IO_SUBMIT and ROUTE_IO_SLO
 
 struct http {
     struct service service;
+    struct http_backend backend;
     struct MHD_Daemon *daemon;
     bool tls;
+    atomic_int request_counts[HTTP_STATES];
 
     /* The lock guards the fields below it. It is taken under the futures' lock, so no handler may run under it. */
     pthread_mutex_t lock;
@@ -101,6 +104,8 @@ struct http {
 
 static void set_state(struct request_context *context, enum http_state state)
 {
+    context->http->request_counts[state]++;
+    context->http->request_counts[context->state]--;
     context->state = state;
 }
 
@@ -134,12 +139,12 @@ static void call_handler(struct request_context *context, route_handler *handler
     struct http_request *request = &context->request;
     struct error err;
     request->deferral = (struct http_deferral){DEFER_NONE};
-    engine_enter(request->engine);
+    context->http->backend.enter(request->engine);
     if (!handler(request, &err)) {
         request->deferral.kind = DEFER_NONE;
         http_respond_error(request, &err);
     }
-    engine_leave(request->engine);
+    context->http->backend.leave(request->engine);
 }
 
 static void parse_and_handle(struct request_context *context)
@@ -251,7 +256,7 @@ static bool wait_for_future(struct request_context *context)
     bool ok = suspend(context, HTTP_WAITING_FOR_FUTURE);
     pthread_mutex_unlock(&http->lock);
     if (ok)
-        futures_await(engine_futures(http->service.engine), deferral->future, deferral->seconds, &context->waiter);
+        futures_await(http->backend.futures, deferral->future, deferral->seconds, &context->waiter);
     return ok;
 }
 
@@ -339,7 +344,7 @@ static bool advance(struct request_context *context, const char *method, const c
     struct http_request *request = &context->request;
     switch (context->state) {
     case HTTP_NEW:
-        context->route = receive_headers(request, context->connection, method, url, http->tls);
+        context->route = receive_headers(request, &http->backend, context->connection, method, url, http->tls);
         set_state(context, context->route ? HTTP_EXPECTING_BODY : HTTP_DISCARDING_BODY);
         return true;
     case HTTP_EXPECTING_BODY:
@@ -384,6 +389,7 @@ static enum MHD_Result on_request(void *closure, struct MHD_Connection *connecti
                                             .connection = connection,
                                             .state = HTTP_NEW,
                                             .request = {.service = &http->service, .engine = http->service.engine}};
+        http->request_counts[HTTP_NEW]++;
     }
     return advance(context, method, url, data, size) ? MHD_YES : MHD_NO;
 }
@@ -405,6 +411,7 @@ static void on_completed(void *closure, struct MHD_Connection *connection, void 
     arena_free(&request->arena);
     if (context->body_memory > 0)
         release_body_memory(context->http, context->body_memory);
+    context->http->request_counts[context->state]--;
     free(context);
     *slot = NULL;
 }
@@ -429,10 +436,19 @@ static bool start_daemon(struct http *http, struct listener *listener, struct er
 
 struct http *http_start(struct listener *listener, const struct service *service, struct error *err)
 {
+    struct http_backend backend = {routes, engine_futures(service->engine), tenants_authenticate, engine_enter,
+                                   engine_leave};
+    return http_start_with_backend(listener, service, &backend, err);
+}
+
+struct http *http_start_with_backend(struct listener *listener, const struct service *service,
+                                     const struct http_backend *backend, struct error *err)
+{
     struct http *http = memory_new(1, sizeof *http, err);
     if (!http)
         return NULL;
     *http = (struct http){.service = *service,
+                          .backend = *backend,
                           .tls = listener->certificate.data,
                           .lock = PTHREAD_MUTEX_INITIALIZER,
                           .changed = PTHREAD_COND_INITIALIZER,
@@ -449,6 +465,11 @@ struct http *http_start(struct listener *listener, const struct service *service
     return NULL;
 }
 
+int http_count_requests(struct http *http, enum http_state state)
+{
+    return http->request_counts[state];
+}
+
 void http_stop(struct http *http)
 {
     if (!http)
@@ -458,7 +479,7 @@ void http_stop(struct http *http)
     pthread_cond_broadcast(&http->changed);
     pthread_mutex_unlock(&http->lock);
     release_body_memory(http, 0);
-    futures_release_waiters(engine_futures(http->service.engine));
+    futures_release_waiters(http->backend.futures);
     for (int i = 0; i < IO_THREADS; i++)
         thread_join(&http->io_threads[i].thread);
     if (http->daemon)

@@ -2,8 +2,8 @@
  * wait, for a future, the disk or memory, is suspended and holds no thread. */
 #pragma once
 
-#include "api/http_request.h"
 #include "api/listener.h"
+#include "api/routes/routes.h"
 
 struct http;
 
@@ -19,9 +19,26 @@ enum http_state {
     HTTP_CONTINUING_ON_IO_THREAD,
     HTTP_RESPONDING,
 };
+#define HTTP_STATES (HTTP_RESPONDING + 1)
+
+/* All that the server itself uses of the routes and the engine. Tests supply their own, and need no engine. */
+struct http_backend {
+    const struct route *routes;
+    struct futures *futures;
+    struct tenant *(*authenticate)(struct engine *engine, const char *key); /* returns NULL for a wrong key */
+    void (*enter)(struct engine *engine);                                   /* called before each handler */
+    void (*leave)(struct engine *engine);                                   /* called after each handler */
+};
 
 /* Starts the server's threads. The server takes ownership of the listener's socket. */
 struct http *http_start(struct listener *listener, const struct service *service, struct error *err);
+
+/* Like http_start, which serves tinkerd's routes on the service's engine, but with the given backend. */
+struct http *http_start_with_backend(struct listener *listener, const struct service *service,
+                                     const struct http_backend *backend, struct error *err);
+
+/* Returns how many requests are in the state. Any thread may call it. */
+int http_count_requests(struct http *http, enum http_state state);
 
 /* Closes every connection, joins the threads and frees the server, which may be NULL. A client whose request is cut off
  * retries by itself. */

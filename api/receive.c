@@ -56,14 +56,14 @@ static const char *api_key_of(struct MHD_Connection *connection)
     return !key && credentials && text_starts_with(credentials, "Bearer ") ? strchr(credentials, ' ') + 1 : key;
 }
 
-const struct route *receive_headers(struct http_request *request, struct MHD_Connection *connection, const char *method,
-                                    const char *url, bool tls)
+const struct route *receive_headers(struct http_request *request, const struct http_backend *backend,
+                                    struct MHD_Connection *connection, const char *method, const char *url, bool tls)
 {
     struct error err = {ERROR_SERVER, "out of memory"};
     const char *key = api_key_of(connection);
-    const struct route *route = routes_match(method, url, &request->arena, request->path_parameters);
+    const struct route *route = routes_match(backend->routes, method, url, &request->arena, request->path_parameters);
     bool is_public = route && route->flags & ROUTE_PUBLIC, ok;
-    request->tenant = key && !is_public ? tenants_authenticate(request->engine, key) : NULL;
+    request->tenant = key && !is_public ? backend->authenticate(request->engine, key) : NULL;
     if (!is_public && !request->tenant)
         ok = http_respond_detail(
             request, 401, "the API key is missing or wrong: source the env file in the server's state directory", &err);

@@ -2,14 +2,14 @@
  * decides when each step runs. */
 #pragma once
 
-#include "api/routes/routes.h"
+#include "api/http.h"
 
 #include <microhttpd.h>
 
 /* Finds the route, authenticates the tenant, and fills in `request` from the headers. If the request is refused, this
  * sets its response and returns NULL. */
-const struct route *receive_headers(struct http_request *request, struct MHD_Connection *connection, const char *method,
-                                    const char *url, bool tls);
+const struct route *receive_headers(struct http_request *request, const struct http_backend *backend,
+                                    struct MHD_Connection *connection, const char *method, const char *url, bool tls);
 
 /* Returns how many bytes of memory the body may take: its Content-Length, or the route's limit if it has none. Returns
  * 0 for a body that is written to a file. */

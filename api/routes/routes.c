@@ -92,9 +92,10 @@ static bool matches(const char *pattern, const char *path, struct arena *arena, 
     return !*path;
 }
 
-const struct route *routes_match(const char *method, const char *path, struct arena *arena, const char **parameters)
+const struct route *routes_match(const struct route *table, const char *method, const char *path, struct arena *arena,
+                                 const char **parameters)
 {
-    for (const struct route *route = routes; route->path; route++)
+    for (const struct route *route = table; route->path; route++)
         if (text_equal(route->method, method) && matches(route->path, path, NULL, NULL))
             return matches(route->path, path, arena, parameters) ? route : NULL;
     return NULL;

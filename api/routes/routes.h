@@ -24,9 +24,10 @@ struct route {
 /* The server's routes. The last entry has a NULL path. */
 extern const struct route routes[];
 
-/* Returns the first route that matches, or NULL if none does or memory runs out. The text that each * matched is copied
- * into the arena and listed in `parameters`. */
-const struct route *routes_match(const char *method, const char *path, struct arena *arena, const char **parameters);
+/* Returns the first route of the table that matches, or NULL if none does or memory runs out. The text that each *
+ * matched is copied into the arena and listed in `parameters`. */
+const struct route *routes_match(const struct route *table, const char *method, const char *path, struct arena *arena,
+                                 const char **parameters);
 
 /* server.c */
 route_handler route_health, route_client_config, route_telemetry, route_capabilities;
