@@ -41,7 +41,7 @@ libtinkerd_a_SOURCES = \
 	engine/head/groups/workers.c engine/head/groups/workers.h \
 	engine/head/runs/train_scheduler.c engine/head/runs/train_scheduler.h engine/head/runs/training.c engine/head/runs/training.h \
 	engine/head/runs/execute.c engine/head/runs/execute.h engine/head/runs/run.c engine/head/runs/run.h \
-	engine/head/runs/snapshots.c engine/head/runs/snapshots.h engine/head/runs/submit.c \
+	engine/head/runs/snapshots.c engine/head/runs/snapshots.h engine/head/runs/entries.c engine/head/runs/entries.h engine/head/runs/lifecycle.c engine/head/runs/lifecycle.h engine/head/runs/submit.c \
 	engine/head/sampling/eviction.c engine/head/sampling/eviction.h engine/head/sampling/decode_scheduler.c \
 	engine/head/sampling/decode_scheduler.h engine/head/sampling/requests.c engine/head/sampling/requests.h \
 	engine/head/sampling/samplers.c engine/head/sampling/samplers.h engine/head/sampling/ephemeral.c \
@@ -130,7 +130,7 @@ include tests/cuda/stand_in.am
 check_PROGRAMS = unit-tests
 TESTS = unit-tests
 unit_tests_SOURCES = \
-	tests/unit/main.c tests/unit/test_codec.c tests/unit/test_database.c tests/unit/test_meters.c \
+	tests/unit/main.c tests/unit/test_codec.c tests/unit/test_database.c tests/unit/test_lifecycle.c tests/unit/test_meters.c \
 	tests/unit/test_placement.c tests/unit/test_plan.c tests/unit/test_scaling.c tests/unit/test_sizing.c \
 	tests/unit/test_http.c tests/unit/test_table.c tests/unit/unit.h \
 	tests/unit/kernels/tensors.c tests/unit/kernels/tensors.h tests/unit/kernels/test_attention.c \

@@ -48,7 +48,7 @@ static void free_unreferenced(struct engine *engine)
     table_foreach (sampler, &engine->samplers) {
         if ((sampler->retired || sampler->session->finished) && !sampler->adapter && !sampler->users &&
             tasks_is_idle(engine->tasks, &sampler->task) &&
-            (!sampler->run || !sampler->session->finished || sampler->run->ended)) {
+            (!sampler->run || !sampler->session->finished || sampler->run->state == RUN_ENDED)) {
             table_remove(&engine->samplers, sampler->record.id);
             free(sampler);
             continue;
@@ -58,7 +58,7 @@ static void free_unreferenced(struct engine *engine)
             sampler->run->users++;
     }
     table_foreach (run, &engine->runs) {
-        if (run->ended && !run->users && tasks_is_idle(engine->tasks, &run->saving_task) &&
+        if (run->state == RUN_ENDED && !run->users && tasks_is_idle(engine->tasks, &run->saving_task) &&
             tasks_is_idle(engine->tasks, &run->task)) {
             activity_remember(run);
             table_remove(&engine->runs, run->record.id);

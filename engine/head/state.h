@@ -6,6 +6,7 @@
 #include "engine/head/engine.h"
 #include "engine/head/files/transfer.h"
 #include "engine/head/groups/group.h"
+#include "engine/head/runs/lifecycle.h"
 #include "engine/head/tasks.h"
 #include "engine/head/watching/activity.h"
 #include "engine/store/crash_counters.h"
@@ -20,62 +21,81 @@ struct session {
     _Atomic double last_heard; /* counted from this start, so time that the server was down is no silence */
 };
 
-/* A run as the workers hold it. Only the run's task touches this. */
-struct loaded_state {
-    _Atomic uint64_t adapter; /* 0 if they do not; others may look at that */
-    int64_t cursor;           /* the last entry that it reflects */
-    int64_t boundary;         /* the last entry after which it had no gradient: where a snapshot would stand */
-    int64_t snapshot_entry;
-    _Atomic int64_t steps; /* others may look at this too */
-    bool has_gradient, step_failed;
-    bool needs_more_memory;         /* its last pass was refused, and may fit once other adapters have left */
-    struct replica_set replica_set; /* the replicas that have its gradient; it changes under the engine's lock */
-    bool reduced;                   /* onto one of them since its last training, to let another park */
-    int unsaved_entries, answered;  /* since the last snapshot; since it came to the workers */
-    double unsaved_seconds;         /* of work since the last snapshot */
+/* The gradient that a run has accumulated since its last optimizer step. */
+enum gradient_state {
+    GRADIENT_NONE,
+    GRADIENT_ACCUMULATING,
+    GRADIENT_INCOMPLETE, /* a forward_backward failed, so the next optim_step discards the gradient and fails too */
 };
 
-/* Of what has been answered. Under the engine's lock. */
+/* The state of a run's adapter on the workers. Only the run's task changes it, and other threads read only the atomic
+ * fields and, with the engine's lock held, the replica set. */
+struct loaded_state {
+    _Atomic uint64_t adapter; /* the adapter's handle, or 0 if the run is not loaded */
+    _Atomic int64_t steps;    /* optimizer steps taken, or -1 until the run is first loaded */
+    int64_t cursor;           /* the last journal entry that the run has taken */
+    int64_t boundary;         /* the last entry that ended a step; a snapshot always stands at such an entry */
+    int64_t snapshot_entry;   /* the entry at which the stored snapshot stands */
+    enum gradient_state gradient;
+    struct replica_set replica_set; /* the replicas that hold parts of the gradient */
+
+    /* Since the last forward_backward, the gradient was reduced onto one replica so that a draining one could park. */
+    bool reduced;
+
+    int answered;           /* entries answered since the run was loaded */
+    int unsaved_entries;    /* entries taken since the last snapshot */
+    double unsaved_seconds; /* the work that replaying those entries would repeat */
+};
+
+/* What the status page shows of a run. It is guarded by the engine's lock. */
 struct run_stats {
-    int64_t requests; /* still to be */
+    int64_t requests; /* not yet answered */
     struct {
         double tokens, seconds, loss, weight;
-    } step; /* so far */
+    } step; /* sums over the step in progress */
     struct curve curve;
 };
 
+/* One client's adapter and optimizer. runs/lifecycle.h describes its states. */
 struct run {
+    /* These fields never change. */
     struct engine *engine;
     struct run_record record;
     struct session *session;
-    struct group *group;                  /* NULL if none can take it: its requests then stay in the journal */
-    struct claim *_Atomic resource_claim; /* on the group's budget */
-    struct claim *_Atomic memory_claim;   /* for its adapter, in the workers' memory */
-    struct memory_shortage shortage;      /* the worst that its passes have met, for which it claims a larger room */
-    bool queued;                          /* one of the two is waiting; under the engine's lock */
-    atomic_bool yields;                   /* its room is wanted by another run */
-    _Atomic double last_used;
-    int64_t newest_sampler;              /* its entry; under the engine's lock */
-    _Atomic int64_t uncommitted_sampler; /* the entry of a sampler whose row may not have been written yet, or 0 */
-    struct sampler *inflight;            /* the newest of its inflight samplers; under the engine's lock */
-    int users;                           /* samplers, as the keeper last counted them */
+    struct group *group; /* NULL if no group can serve the run */
+
+    /* These are changed only with the engine's lock held. */
+    enum run_state state;
+    struct claim *resource_claim; /* on the group's resource budget, granted or queued; or NULL */
+    struct claim *memory_claim;   /* on the group's memory budget, likewise */
+    int64_t newest_sampler;       /* the journal entry of the run's newest ephemeral sampler */
+    struct sampler *inflight;     /* the newest of its inflight samplers, to which the older ones forward samples */
+    int users;                    /* samplers that refer to the run, as housekeeping last counted them */
+    struct run_stats stats;
+
+    /* These belong to the run's task. Other threads read the atomic ones. */
     struct task task;
     struct loaded_state loaded;
-    struct run_stats stats;
-    bool was_loaded; /* it has been on the workers before */
-    atomic_bool ended;
-    atomic_bool wanted; /* a sample waits for a sampler that only a replay can bring back */
-    bool lost_gradient; /* which the journal does not show yet; only submitting touches this */
+    bool was_loaded;                 /* the run is not new, so loading it counts as a restore */
+    struct memory_shortage shortage; /* the worst that its passes have met, which enlarges its memory claim */
+    _Atomic double last_used;
+    _Atomic int64_t uncommitted_sampler; /* the entry of a new sampler whose database row is still to come, or 0 */
 
-    /* Writing in the background. The run's task owns `snapshot` until it sets `snapshotting`, and gets it back when the
-     * saving task clears that. */
+    /* Any thread sets this when a sample needs an ephemeral sampler that only a replay of the run can rebuild. */
+    atomic_bool replay_requested;
+
+    /* A forward_backward could not be stored, and the journal does not show that yet. Only engine_submit uses this. */
+    bool lost_gradient;
+
+    /* Snapshots are written by a second task. The run's task owns `snapshot` until it sets `snapshotting`, and owns it
+     * again once the saving task has cleared that flag. */
     struct task saving_task;
     atomic_bool snapshotting;
     struct {
         struct export export;
         int64_t entry;
         bool failed;
-        double seconds, ended_at; /* of the last one */
+        double seconds, ended_at; /* how long the last snapshot took, and when the last one failed */
     } snapshot;
 };
 

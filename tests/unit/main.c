@@ -55,10 +55,10 @@ double unit_uniform(void)
 int main(void)
 {
     static int (*const suites[])(void) = {
-        linear_suite,  attention_suite, recurrence_suite, routing_suite, rows_suite,     logits_suite,
+        linear_suite,  attention_suite, recurrence_suite, routing_suite,   rows_suite,     logits_suite,
 #ifndef ONLY_KERNELS /* which need no library, and so are easy to build for another processor */
-        codec_suite,   table_suite,     plan_suite,       sizing_suite,  database_suite, placement_suite,
-        scaling_suite, meters_suite,    http_suite,
+        codec_suite,   table_suite,     plan_suite,       sizing_suite,    database_suite, placement_suite,
+        scaling_suite, meters_suite,    http_suite,       lifecycle_suite,
 #endif
     };
     int failures = 0;

@@ -24,7 +24,7 @@
 int linear_suite(void), attention_suite(void), recurrence_suite(void), routing_suite(void), rows_suite(void),
     logits_suite(void);
 int codec_suite(void), table_suite(void), plan_suite(void), sizing_suite(void), database_suite(void);
-int placement_suite(void), scaling_suite(void), meters_suite(void), http_suite(void);
+int placement_suite(void), scaling_suite(void), meters_suite(void), http_suite(void), lifecycle_suite(void);
 
 /* Every test starts from the same seed, and its arena is freed after it. */
 int unit_begin(void **state);

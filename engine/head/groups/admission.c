@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/text.h"
+#include "engine/head/runs/run.h"
 
 #include <string.h>
 #include <sys/param.h>
@@ -83,32 +84,39 @@ struct group *admission_choose_group(struct engine *engine, const struct group_c
     return best;
 }
 
-bool admission_claim_resources(struct run *run, struct error *err)
+/* With the engine's lock held. */
+static bool claim_resources(struct run *run, struct error *err)
 {
     struct bundle asked;
-    if (!parse_resources(run->record.resources, &asked, err))
-        return false;
-    pthread_mutex_lock(&run->engine->lock);
-    if (!run->resource_claim)
+    if (!run->resource_claim && parse_resources(run->record.resources, &asked, err))
         run->resource_claim =
             manager_request(&run->group->resource_budget.manager, &(struct resource_request){&asked, 1}, err);
-    run->queued = run->resource_claim && !manager_acquire(run->resource_claim);
+    if (!run->resource_claim)
+        return false;
+    run_move(run, manager_acquire(run->resource_claim) ? EVENT_RESOURCES_GRANTED : EVENT_RESOURCES_QUEUED);
     group_count_admitted(run->group);
-    pthread_mutex_unlock(&run->engine->lock);
-    return run->resource_claim != NULL;
+    return true;
 }
 
-/* While a run waits for room, the one that was used least recently is asked to leave. */
+bool admission_claim_resources(struct run *run, struct error *err)
+{
+    pthread_mutex_lock(&run->engine->lock);
+    bool ok = claim_resources(run, err);
+    pthread_mutex_unlock(&run->engine->lock);
+    return ok;
+}
+
+/* If any run waits for memory, asks the least recently used of the loaded runs to unload. */
 static void request_eviction(struct group *group)
 {
     struct run *run, *oldest = NULL;
     if (TAILQ_EMPTY(&group->memory_budget.manager.waiting))
         return;
     table_foreach (run, &group->engine->runs)
-        if (run->group == group && run->memory_claim && !run->queued && (!oldest || run->last_used < oldest->last_used))
+        if (run->group == group && lifecycle_is_loaded(run->state) && (!oldest || run->last_used < oldest->last_used))
             oldest = run;
     if (oldest) {
-        oldest->yields = true;
+        run_move(oldest, EVENT_EVICTION_REQUESTED);
         tasks_wake(group->engine->tasks, &oldest->task);
     }
 }
@@ -130,21 +138,28 @@ static size_t memory_needed(const struct run *run)
     return MIN(group_adapter_memory(run->group, &run->record.lora, true) + kept_empty, budget);
 }
 
+/* With the engine's lock held. */
+static bool claim_memory(struct run *run, struct error *err)
+{
+    struct bundle memory = {.memory = (int64_t)memory_needed(run)};
+    if (!run->memory_claim)
+        run->memory_claim =
+            manager_request(&run->group->memory_budget.manager, &(struct resource_request){&memory, 1}, err);
+    if (!run->memory_claim)
+        return false;
+    run_move(run, manager_acquire(run->memory_claim) ? EVENT_MEMORY_GRANTED : EVENT_MEMORY_QUEUED);
+    return true;
+}
+
 bool admission_request(struct run *run, bool *admitted, struct error *err)
 {
-    struct group *group = run->group;
-    struct bundle memory = {.memory = (int64_t)memory_needed(run)};
-    if (!admission_claim_resources(run, err))
-        return false;
     pthread_mutex_lock(&run->engine->lock);
-    bool ready = manager_ready(run->resource_claim);
-    if (ready && !run->memory_claim)
-        run->memory_claim = manager_request(&group->memory_budget.manager, &(struct resource_request){&memory, 1}, err);
-    bool ok = !ready || run->memory_claim;
-    *admitted = run->memory_claim && manager_acquire(run->memory_claim);
-    run->queued = ok && !*admitted;
+    bool ok = run->state == RUN_WAITING_FOR_MEMORY || claim_resources(run, err);
+    if (ok && run->state != RUN_WAITING_FOR_RESOURCES)
+        ok = claim_memory(run, err);
+    *admitted = run->state == RUN_LOADED;
     run->last_used = clock_now();
-    request_eviction(group);
+    request_eviction(run->group);
     pthread_mutex_unlock(&run->engine->lock);
     return ok;
 }
@@ -154,22 +169,21 @@ void admission_notify(struct group *group)
     struct run *run;
     group_count_admitted(group);
     table_foreach (run, &group->engine->runs)
-        if (run->group == group && run->queued &&
-            manager_ready(run->memory_claim ? run->memory_claim : run->resource_claim))
+        if (run->group == group && lifecycle_is_waiting(run->state) &&
+            manager_ready(run->state == RUN_WAITING_FOR_MEMORY ? run->memory_claim : run->resource_claim))
             tasks_wake(group->engine->tasks, &run->task);
     request_eviction(group);
 }
 
-static void release_claim(struct run *run, struct claim *_Atomic *claim)
+static void release_claim(struct run *run, struct claim **claim)
 {
-    if (!*claim)
-        return;
     pthread_mutex_lock(&run->engine->lock);
-    manager_free(*claim);
-    *claim = NULL;
-    run->queued = false;
-    run->yields = false;
-    admission_notify(run->group);
+    if (*claim) {
+        manager_free(*claim);
+        *claim = NULL;
+        run_move(run, EVENT_CLAIM_RELEASED);
+        admission_notify(run->group);
+    }
     pthread_mutex_unlock(&run->engine->lock);
 }
 
@@ -190,7 +204,8 @@ bool engine_is_paused(struct engine *engine, const char *id, struct error *reaso
     pthread_mutex_lock(&engine->lock);
     const struct run *run = table_get(&engine->runs, id);
     bool placed = run && run->group;
-    bool queued = placed && run->queued && !run->memory_claim && parse_resources(run->record.resources, &asked, reason);
+    bool queued =
+        placed && run->state == RUN_WAITING_FOR_RESOURCES && parse_resources(run->record.resources, &asked, reason);
     bool asleep = placed && run->group->no_active_replica;
     if (queued)
         error_set(reason, ERROR_USER, "the run asks for %s; of group %s's %s, other runs hold %s",

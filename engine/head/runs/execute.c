@@ -26,14 +26,19 @@ static bool train(struct execution *execution, struct error *err)
     struct run *run = execution->run;
     execution->result.kind = RESULT_TRAINED;
     execution->answer.replica_usage = execution->entry.replica_usage;
-    if (!training_run(run, &execution->request.training, &execution->answer.replica_usage, &execution->arena,
-                      &execution->result.trained, err)) {
-        /* What its other pieces added does no harm: the step that follows a failed request discards the gradient. */
-        execution->abandoned = run->engine->stopping || run->loaded.needs_more_memory;
+    enum training_outcome outcome = training_run(run, &execution->request.training, &execution->answer.replica_usage,
+                                                 &execution->arena, &execution->result.trained, err);
+    if (outcome == TRAINING_NEEDS_MORE_MEMORY)
+        execution->retry = RETRY_WITH_MORE_MEMORY;
+    else if (outcome == TRAINING_FAILED && run->engine->stopping)
+        execution->retry = RETRY_AFTER_RESTART;
+    /* Some micro-batches may have added to the gradient. That does no harm: a retry starts from a restored adapter, and
+     * after a failure the step discards its gradient. */
+    if (outcome != TRAINING_DONE)
         return false;
-    }
     if (request_adds_gradient(&execution->request)) {
-        run->loaded.has_gradient = true;
+        if (run->loaded.gradient == GRADIENT_NONE)
+            run->loaded.gradient = GRADIENT_ACCUMULATING;
         execution->answer.state = ENTRY_APPLIED;
     }
     return true;
@@ -42,7 +47,7 @@ static bool train(struct execution *execution, struct error *err)
 static void end_step(struct execution *execution)
 {
     struct loaded_state *loaded = &execution->run->loaded;
-    loaded->has_gradient = loaded->step_failed = false;
+    loaded->gradient = GRADIENT_NONE;
     loaded->boundary = execution->entry.number;
     training_end_step(execution->run);
     execution->answer.state = ENTRY_APPLIED;
@@ -51,9 +56,9 @@ static void end_step(struct execution *execution)
 static bool step(struct execution *execution, struct error *err)
 {
     struct loaded_state *loaded = &execution->run->loaded;
-    bool step_failed = loaded->step_failed;
+    bool step_failed = loaded->gradient == GRADIENT_INCOMPLETE;
     execution->result = (struct result){RESULT_STEPPED, .gradient_norm = 0};
-    if (!loaded->has_gradient && !step_failed)
+    if (loaded->gradient == GRADIENT_NONE)
         return true;
     struct command command = {step_failed ? COMMAND_DISCARD : COMMAND_STEP, .adapter = loaded->adapter,
                               .step = {execution->request.adam, loaded->steps + 1}};
@@ -122,7 +127,7 @@ static bool make_sampler(struct execution *execution, struct error *err)
     text_copy(sampler->base_model, sizeof sampler->base_model, run->base_model);
     text_copy(sampler->run, sizeof sampler->run, run->id);
     if (!ephemeral_create(execution->run, sampler, execution->entry.state == ENTRY_APPLIED, err)) {
-        execution->abandoned = execution->run->engine->stopping;
+        execution->retry = execution->run->engine->stopping ? RETRY_AFTER_RESTART : RETRY_NEVER;
         return false;
     }
     execution->answer.state = ENTRY_APPLIED;

@@ -14,7 +14,9 @@ struct execution {
 
     struct result result;
     struct answer answer; /* its state starts as ENTRY_NO_OP */
-    bool abandoned;       /* the entry stays as it is, because the server is stopping or the run needs more room */
+
+    /* Unless this is RETRY_NEVER, the entry gets no answer now and will be executed again. */
+    enum { RETRY_NEVER, RETRY_AFTER_RESTART, RETRY_WITH_MORE_MEMORY } retry;
 
     /* What the answer may point at. */
     struct checkpoint_record checkpoint;

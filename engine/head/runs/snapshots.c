@@ -19,7 +19,7 @@ static void note_failure(struct run *run, const struct error *err)
     run->snapshot.ended_at = clock_now();
 }
 
-bool snapshots_begin(struct run *run, bool now)
+bool snapshots_begin(struct run *run, enum snapshot_urgency urgency)
 {
     struct loaded_state *loaded = &run->loaded;
     if (run->snapshotting)
@@ -32,7 +32,7 @@ bool snapshots_begin(struct run *run, bool now)
                 loaded->unsaved_entries >= MAX_UNSAVED_ENTRIES);
     bool resting = run->snapshot.failed && clock_now() - run->snapshot.ended_at < SECONDS_AFTER_FAILURE;
     if (!loaded->adapter || loaded->boundary <= loaded->snapshot_entry || run->session->finished || resting ||
-        !(now || due))
+        (urgency == SNAPSHOT_IF_DUE && !due))
         return false;
 
     struct error err;

@@ -6,9 +6,14 @@
 
 #include "engine/head/state.h"
 
+enum snapshot_urgency {
+    SNAPSHOT_IF_DUE, /* if enough work has been done since the last snapshot */
+    SNAPSHOT_NOW,    /* if any step has been taken since */
+};
+
 /* Starts one if it is due or, with `now`, if there is any step to save. Returns whether one is in progress. Only for
  * the run's task, which is poked when it ends. */
-bool snapshots_begin(struct run *run, bool now);
+bool snapshots_begin(struct run *run, enum snapshot_urgency urgency);
 
 /* The run's saving task: it writes that snapshot, and the unnamed samplers that would otherwise pile up in memory. */
 void snapshots_save(void *owner);

@@ -14,7 +14,7 @@
 
 /* A pass may be refused for the memory that other adapters hold. Other runs are kept out by a larger room, which the
  * run can only get by being admitted again. Samplers come and go regardless, so those are waited for. */
-static bool run_job(struct train_job *job, bool replays, struct arena *arena, struct error *err)
+static enum training_outcome run_job(struct train_job *job, bool replays, struct arena *arena, struct error *err)
 {
     struct run *run = job->run;
     size_t own_adapter = group_adapter_memory(run->group, &run->record.lora, true);
@@ -23,22 +23,24 @@ static bool run_job(struct train_job *job, bool replays, struct arena *arena, st
         if (run->shortage.occurred)
             eviction_free_memory(run->group);
         if (train_scheduler_run(run->group->train_scheduler, job, arena, err))
-            return true;
+            return TRAINING_DONE;
         struct memory_shortage shortage = job->shortage;
         bool fits_alone = shortage.adapter_limit >= own_adapter;
         if (!shortage.occurred || !(fits_alone || replays))
-            return false;
-        run->loaded.needs_more_memory = admission_enlarge_claim(run, shortage);
-        if (run->loaded.needs_more_memory || !fits_alone || retries * RETRY_SECONDS >= MAX_SECONDS_FOR_SAMPLERS)
-            return false;
+            return TRAINING_FAILED;
+        if (admission_enlarge_claim(run, shortage))
+            return TRAINING_NEEDS_MORE_MEMORY;
+        if (!fits_alone || retries * RETRY_SECONDS >= MAX_SECONDS_FOR_SAMPLERS)
+            return TRAINING_FAILED;
         if (retries == 0)
             log_info("run %s: a pass waits for samplers to leave the memory that it needs", run->record.id);
         clock_sleep(RETRY_SECONDS);
     }
 }
 
-static bool train_on(struct run *run, const struct replica_set *set, const struct train_request *training, bool replays,
-                     struct arena *arena, struct train_result *out, struct error *err)
+static enum training_outcome train_on(struct run *run, const struct replica_set *set,
+                                      const struct train_request *training, bool replays, struct arena *arena,
+                                      struct train_result *out, struct error *err)
 {
     int replicas = set->count;
     size_t count = (size_t)training->datum_count;
@@ -54,7 +56,7 @@ static bool train_on(struct run *run, const struct replica_set *set, const struc
     };
     if (!shapes || !job.ordered || !job.starts ||
         !train_plan_make(training->datums, training->datum_count, &limits, arena, &job.plan, err))
-        return false;
+        return TRAINING_FAILED;
     for (size_t i = 0; i < count; i++) {
         job.ordered[i] = training->datums[job.plan.order[i]];
         job.starts[i + 1] = job.starts[i] + datum_target_count(&training->datums[i]);
@@ -62,11 +64,11 @@ static bool train_on(struct run *run, const struct replica_set *set, const struc
     }
     job.logprobs = arena_new(arena, job.starts[count], sizeof(float), err);
     job.computed = arena_new(arena, (size_t)job.plan.micro_batch_count, sizeof *job.computed, err);
-    if (!job.logprobs || !job.computed || !run_job(&job, replays, arena, err))
-        return false;
-    *out = (struct train_result){training->datum_count, shapes, job.starts[count], job.logprobs,
-                                 loss_summarize(training, job.logprobs)};
-    return true;
+    enum training_outcome outcome = job.logprobs && job.computed ? run_job(&job, replays, arena, err) : TRAINING_FAILED;
+    if (outcome == TRAINING_DONE)
+        *out = (struct train_result){training->datum_count, shapes, job.starts[count], job.logprobs,
+                                     loss_summarize(training, job.logprobs)};
+    return outcome;
 }
 
 void training_end_step(struct run *run)
@@ -112,22 +114,23 @@ static int replicas_wanted(const struct run *run, const struct train_request *tr
     return (int)MIN(CEIL_DIV(train_request_token_count(training), run->record.token_budget), training->datum_count);
 }
 
-bool training_run(struct run *run, const struct train_request *training, struct replica_usage *usage,
-                  struct arena *arena, struct train_result *out, struct error *err)
+enum training_outcome training_run(struct run *run, const struct train_request *training, struct replica_usage *usage,
+                                   struct arena *arena, struct train_result *out, struct error *err)
 {
     struct loaded_state *loaded = &run->loaded;
     bool replays = usage->replicas > 0;
     int wanted = replays ? usage->replicas : replicas_wanted(run, training);
     if (training->forward_only) {
         struct replica_set set;
-        bool ok = group_acquire_replicas(run->group, wanted, false, &set, err) &&
-                  train_on(run, &set, training, false, arena, out, err);
+        if (!group_acquire_replicas(run->group, wanted, false, &set, err))
+            return TRAINING_FAILED;
+        enum training_outcome outcome = train_on(run, &set, training, false, arena, out, err);
         group_release_replicas(run->group, &set);
-        return ok;
+        return outcome;
     }
     bool reduces = replays ? usage->reduced : loaded->reduced;
     if ((loaded->replica_set.count == 0 || reduces) && !change_replicas(run, wanted, replays, err))
-        return false;
+        return TRAINING_FAILED;
     loaded->reduced = false;
     *usage = (struct replica_usage){loaded->replica_set.count, reduces};
     return train_on(run, &loaded->replica_set, training, replays, arena, out, err);

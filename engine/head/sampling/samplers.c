@@ -193,7 +193,7 @@ bool samplers_submit(struct sampler *sampler, struct pending_sample *pending, st
     }
     TAILQ_INSERT_TAIL(&sampler->waiting, pending, link);
     if (!sampler->record.file[0])
-        sampler->run->wanted = true;
+        sampler->run->replay_requested = true;
     tasks_wake(engine->tasks, sampler->record.file[0] ? &sampler->task : &sampler->run->task);
     return true;
 }

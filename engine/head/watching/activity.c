@@ -69,7 +69,7 @@ void activity_count_answer(const struct execution *execution)
         count_training(execution, weight, now);
     if (kind == RESULT_STEPPED && execution->answer.state == ENTRY_APPLIED)
         count_step(execution, now);
-    if (!run->loaded.has_gradient)
+    if (run->loaded.gradient != GRADIENT_ACCUMULATING)
         memset(&run->stats.step, 0, sizeof run->stats.step);
     pthread_mutex_unlock(&run->engine->lock);
 }
@@ -83,19 +83,19 @@ void activity_count_samples(struct tenant *tenant, const struct result *result, 
     tenant->failures += result->kind == RESULT_FAILED;
 }
 
-static enum run_state state_of(const struct run *run)
+static enum run_status status_of(const struct run *run)
 {
-    if (run->ended)
-        return RUN_ENDED;
+    if (run->state == RUN_ENDED)
+        return STATUS_ENDED;
     if (run->stats.requests > 0)
-        return run->queued || !run->group ? RUN_WAITING : RUN_BUSY;
-    return run->loaded.adapter ? RUN_IDLE : RUN_ON_DISK;
+        return lifecycle_is_waiting(run->state) || run->state == RUN_UNSERVED ? STATUS_WAITING : STATUS_BUSY;
+    return run->loaded.adapter ? STATUS_IDLE : STATUS_ON_DISK;
 }
 
 static void describe(const struct run *run, struct run_view *out)
 {
     *out = (struct run_view){.tenant = run->session->tenant,
-                             state_of(run),
+                             status_of(run),
                              run->record.lora.rank,
                              run->stats.requests,
                              run->loaded.steps,

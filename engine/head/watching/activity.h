@@ -7,7 +7,7 @@
 struct run_view {
     char id[ID_SIZE], base_model[MODEL_NAME_SIZE], group[GROUP_NAME_SIZE];
     const struct tenant *tenant;
-    enum run_state { RUN_IDLE, RUN_BUSY, RUN_WAITING, RUN_ON_DISK, RUN_ENDED } state;
+    enum run_status { STATUS_IDLE, STATUS_BUSY, STATUS_WAITING, STATUS_ON_DISK, STATUS_ENDED } state;
     int lora_rank;
     int64_t requests; /* that have not been answered */
     int64_t step;     /* -1 until the run has been on the workers */

@@ -1,0 +1,148 @@
+#include "engine/head/runs/entries.h"
+
+#include "base/clock.h"
+#include "base/log.h"
+#include "engine/head/runs/run.h"
+
+#include <inttypes.h>
+
+#define RETRY_SECONDS 0.5
+
+/* Stores the answer in the journal, and then finishes its future.
+ *
+ * If the disk fails, the run waits here and tries again, because work on the adapter cannot be undone. A save is the
+ * exception: it becomes a failure. A failure reaches the client before it is stored, or a full disk could never be
+ * reported. */
+static void answer(struct execution *execution)
+{
+    struct run *run = execution->run;
+    struct engine *engine = run->engine;
+    struct future_id future = future_of_entry(execution->entry.number);
+    run->loaded.answered++;
+    activity_count_answer(execution);
+    /* The run may have taken the entry before the thread that submitted it has added its future. */
+    struct error ignored;
+    bool added;
+    (void)futures_add(engine->futures, future.text, run->session->tenant, run->record.id, &added, &ignored);
+    for (int tries = 0;; tries++) {
+        struct error err;
+        execution->answer.result.size = 0;
+        struct codec writer = codec_writer(&execution->answer.result, &err);
+        if (result_codec(&writer, &execution->result) &&
+            journal_answer(engine->store, execution->entry.number, &execution->answer, &err))
+            break;
+        if (tries == 0)
+            log_error("run %s waits until it can store a result: %s", run->record.id, err.message);
+        if (execution->answer.checkpoint) {
+            execution->answer.checkpoint = NULL;
+            execution->result = (struct result){RESULT_FAILED, .error = err};
+            execute_end_file(execution);
+        }
+        if (execution->result.kind == RESULT_FAILED)
+            futures_finish_with(engine->futures, future.text, &execution->result);
+        if (engine->stopping) {
+            run_unload(run); /* its adapter is ahead of the journal, and must not be snapshotted */
+            return;
+        }
+        clock_sleep(RETRY_SECONDS);
+    }
+    futures_finish(engine->futures, future.text, &execution->answer.result);
+}
+
+/* Makes the error the request's result. Failed training also fails its step, whose gradient would lack a part. */
+static void fail_request(struct execution *execution, const struct error *error)
+{
+    execution->result = (struct result){RESULT_FAILED, .error = *error};
+    if (request_adds_gradient(&execution->request)) {
+        execution->answer.state = ENTRY_FAILED_STEP;
+        execution->run->loaded.gradient = GRADIENT_INCOMPLETE;
+    }
+    log_event(error->kind == ERROR_SERVER ? LOG_ERROR : LOG_DEBUG, "run %s: %s", execution->run->record.id,
+              error->message);
+}
+
+static bool decode_request(struct execution *execution, struct error *err)
+{
+    struct codec reader = codec_reader(&execution->entry.request, &execution->arena, err);
+    execution->answer.state = ENTRY_NO_OP;
+    return request_codec(&reader, &execution->request) ||
+           fail_within(err, "journal entry %" PRId64, execution->entry.number);
+}
+
+void entries_free_execution(struct execution *execution)
+{
+    execute_end_file(execution);
+    execution->run->uncommitted_sampler = 0;
+    buffer_free(&execution->entry.request);
+    buffer_free(&execution->answer.result);
+    arena_free(&execution->arena);
+}
+
+/* Executes the request. The attempt is counted in the journal first, because a request that crashes the job leaves
+ * no other trace. */
+static bool attempt(struct execution *execution, struct error *err)
+{
+    struct engine *engine = execution->run->engine;
+    const struct entry *entry = &execution->entry;
+    if (!engine_check_crashes(entry->attempts, err))
+        return false;
+    engine_begin_computing(engine, entry->attempts);
+    struct error ignored; /* the count is a safeguard, and no reason to stop work on a full disk */
+    (void)journal_set_attempts(engine->store, entry->number, entry->attempts + 1, &ignored);
+    execution->began = clock_now();
+    bool ok = execute_request(execution, err);
+    execution->run->last_used = clock_now();
+    execution->run->loaded.unsaved_entries++;
+    if (execution->answer.state == ENTRY_APPLIED)
+        execution->run->loaded.unsaved_seconds += clock_now() - execution->began;
+    if (entry->state != ENTRY_PENDING || execution->retry != RETRY_NEVER)
+        (void)journal_set_attempts(engine->store, entry->number, 0, &ignored);
+    engine_end_computing(engine);
+    return ok;
+}
+
+/* The run gives up its memory while it waits for the larger claim, or two such runs would wait for each other.
+ * Replaying the journal then brings it back to where the request began. */
+static void unload_for_more_memory(struct run *run)
+{
+    log_info("run %s: a pass needs memory that other adapters hold, so they are asked to leave", run->record.id);
+    run->replay_requested = true; /* it may be replaying for a sampler, with no request pending */
+    run_unload(run);
+}
+
+bool entries_take(struct execution *execution, struct error *err)
+{
+    struct loaded_state *loaded = &execution->run->loaded;
+    loaded->cursor = execution->entry.number;
+    if (execution->entry.state == ENTRY_FAILED_STEP) {
+        loaded->gradient = GRADIENT_INCOMPLETE;
+        return true;
+    }
+    bool ok = decode_request(execution, err) && attempt(execution, err);
+    if (execution->retry == RETRY_WITH_MORE_MEMORY)
+        unload_for_more_memory(execution->run);
+    if (execution->retry != RETRY_NEVER)
+        return true;
+    if (execution->entry.state == ENTRY_APPLIED)
+        return execution->answer.state == ENTRY_APPLIED || fail_within(err, "replaying an earlier request");
+    if (!ok)
+        fail_request(execution, err);
+    answer(execution);
+    return true;
+}
+
+void entries_fail_pending(struct run *run, const struct error *cause)
+{
+    for (int64_t after = 0; !run->engine->stopping;) {
+        struct execution execution = {.run = run};
+        struct error ignored;
+        if (!journal_next(run->engine->store, run->record.number, after, true, &execution.entry, &ignored) ||
+            !execution.entry.number)
+            break;
+        after = execution.entry.number;
+        (void)decode_request(&execution, &ignored);
+        fail_request(&execution, cause);
+        answer(&execution);
+        entries_free_execution(&execution);
+    }
+}
