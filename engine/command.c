@@ -28,7 +28,7 @@ bool device_descriptions_differ(const struct device_description *one, const stru
     return false;
 }
 
-/* Every rank runs the same program, so plain structures travel as they lie in memory. */
+/* Every rank runs the same program, so plain structures are sent as they lie in memory. */
 bool command_codec(struct codec *codec, struct command *command)
 {
     codec_value(codec, command->kind);

@@ -1,7 +1,8 @@
-/* What the head and the workers say to each other.
+/* The messages between the head and the workers.
  *
- * A worker carries out its commands in the order they were sent, and the head sends those that span several workers in
- * one global order, so their collectives line up. The answer comes back under the command's ticket, as the tag. */
+ * A worker carries out its commands in the order in which they were sent. The head sends all commands of a group in
+ * one global order, so that the workers' collectives line up. Each command names an MPI tag of its own, under which
+ * the replies come back. */
 #pragma once
 
 #include "engine/request.h"
@@ -9,15 +10,17 @@
 
 enum { TAG_COMMAND, TAG_REPORT, FIRST_REPLY_TAG };
 
-/* An adapter's arrays travel under the ticket in messages of this many bytes. An empty one breaks the stream off. */
+/* An adapter's arrays travel under the command's tag, in messages of this many bytes. An empty message aborts the
+ * transfer. */
 #define TRANSFER_CHUNK (4 * MIB)
 
-/* What decides the bits of a device's results, in its own words. A CPU's is empty. */
+/* Everything that decides the bits of a device's results, as items with "; " between them. A CPU's description is
+ * empty. */
 struct device_description {
     char text[4096];
 };
 
-/* The first item in which two descriptions differ, as each has it. */
+/* The first item in which two device descriptions differ, as each of them has it. */
 struct device_difference {
     char one[256], other[256];
 };
@@ -25,47 +28,50 @@ struct device_difference {
 bool device_descriptions_differ(const struct device_description *one, const struct device_description *other,
                                 struct device_difference *out);
 
-/* A worker's first message. */
+/* A worker's first message, which says whether it loaded the model, and on what. */
 struct report {
     bool ok;
     struct error error;
     char host[256], device[128], device_reason[256];
     bool on_gpu;
     enum dtype activations;
-    struct device_description bare, loaded; /* its device before and after it has loaded its slice of the model */
+    struct device_description bare, loaded; /* the device before and after the model was loaded */
     struct model_config config;
     uint64_t fingerprint;
     size_t weight_bytes, spare_memory;
 };
 
 enum command_kind {
-    /* For every worker of the group that is not parked, and each one replies. */
+    /* These go to every worker of the group that is not parked, and each worker replies. */
     COMMAND_CREATE,
-    COMMAND_COPY, /* makes an adapter that is a copy of another's weights */
+    COMMAND_COPY, /* creates an adapter with a copy of another's weights */
     COMMAND_DROP,
-    COMMAND_IMPORT, /* a stream follows; the arrays that it does not bring are cleared */
+    COMMAND_IMPORT, /* the arrays follow in chunks, and those that are not sent are cleared */
     COMMAND_STEP,
     COMMAND_DISCARD,   /* clears the gradient */
-    COMMAND_REDUCE,    /* moves the whole gradient to one replica */
-    COMMAND_SET_AWAKE, /* says which replicas these commands will go to from now on; one that leaves gets it too */
+    COMMAND_REDUCE,    /* sums the gradient onto one replica, and clears it on the others */
+    COMMAND_SET_AWAKE, /* lists the replicas that are awake from now on; one that is about to park gets it too */
     COMMAND_EXIT,      /* parked workers get this too */
 
-    /* For the ranks of one replica, and its first rank replies. */
+    /* These go to the ranks of one replica, and its first rank replies. */
     COMMAND_TRAIN,
     COMMAND_DECODE,
-    COMMAND_PARK, /* gives up the model, the cache and all adapters */
+    COMMAND_PARK, /* frees the model, the KV cache and all adapters */
     COMMAND_WAKE, /* loads the model again */
 
-    /* For one worker. It copies the arrays and replies; the stream then follows while the worker goes on. */
+    /* This goes to one worker. It copies the adapter's arrays and replies, and then sends them in chunks while it
+     * goes on with other commands. */
     COMMAND_EXPORT,
 };
 
+/* A sample that the replica is to start decoding, or to cancel. */
 struct decode_item {
     uint64_t adapter; /* 0 for the base model */
-    bool cancels;     /* the earlier one that had its id */
+    bool cancels;     /* cancel the earlier request with this id */
     struct decode_request request;
 };
 
+/* One run's micro-batch. */
 struct train_item {
     uint64_t adapter;
     struct train_request training;
@@ -73,53 +79,56 @@ struct train_item {
 
 struct command {
     enum command_kind kind;
+    /* The MPI tag of the replies. */
     int tag;
     uint64_t adapter; /* a handle that the head chose */
     union {
         struct {
             struct lora_config lora;
-            bool trainable; /* it then starts from the seed, and otherwise as zeros */
+            bool trainable; /* a trainable adapter starts from the seed, and any other as zeros */
             uint64_t seed;
         } create;
-        uint64_t source; /* to freeze */
-        int root;        /* the replica to fold into */
+        uint64_t source; /* COMMAND_COPY: the adapter to copy */
+        int root;        /* COMMAND_REDUCE: the replica that gets the sum */
         struct {
             int count;
             const int *replicas;
-            int newcomer; /* one of them that has just woken and is to be given the adapters, or -1 */
+            int newcomer; /* the replica that has just woken and needs the adapters, or -1 */
         } awake;
-        int arrays; /* to import or export: the first so many of enum adapter_array */
+        int arrays; /* COMMAND_IMPORT and COMMAND_EXPORT: how many arrays of enum adapter_array */
         struct {
             struct adam_settings settings;
             int64_t number;
         } step;
         struct {
             int count;
-            struct train_item *items; /* for one pass; their logprobs come back end to end */
+            struct train_item *items; /* computed in one pass; their logprobs come back end to end */
             bool may_overdraw;        /* see memory_pool_allow_overdraft */
         } train;
         struct {
             int count;
-            struct decode_item *items; /* new ones; those sent earlier carry on */
+            struct decode_item *items; /* only the changes: samples that were sent earlier go on decoding */
         } decode;
     };
 };
 
+/* A sample that has finished or failed. */
 struct decode_outcome {
     uint64_t id;
     struct result result;
 };
 
-/* Whether a pass was refused for want of memory, and if so, how much the worker's adapters may take for it to fit. */
+/* Says that a training pass was refused for lack of memory. */
 struct memory_shortage {
     bool occurred;
+    /* The pass would fit if all adapters on the worker took no more than this many bytes. */
     size_t adapter_limit;
 };
 
 struct reply {
     bool failed;
     struct error error;
-    struct memory_shortage shortage; /* of a training pass that failed */
+    struct memory_shortage shortage; /* set when COMMAND_TRAIN fails */
     double gradient_norm;
     uint64_t logprob_count;
     const float *logprobs;
@@ -127,5 +136,6 @@ struct reply {
     struct decode_outcome *outcomes;
 };
 
+/* Each writes or reads a message (see base/codec.h), and returns false if that failed. */
 bool command_codec(struct codec *codec, struct command *command);
 bool reply_codec(struct codec *codec, struct reply *reply);

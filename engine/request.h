@@ -1,5 +1,5 @@
-/* What a client asks of a run, and what it is told. The journal stores both as the codecs below write them, so their
- * enumerations and the order of their fields are part of the state directory's format. */
+/* The requests that a client sends to a run, and their results. The journal stores both as the codecs below write
+ * them, so the enums' numbers and the order of the fields are part of the state directory's format. */
 #pragma once
 
 #include "base/codec.h"
@@ -7,8 +7,8 @@
 #include "model/sample/sampling.h"
 #include "model/train/loss.h"
 
-#define ID_SIZE 96    /* of a session, run or sampler, with its terminator */
-#define NAME_SIZE 256 /* of a checkpoint */
+#define ID_SIZE 96    /* of the id of a session, run or sampler, with its terminator */
+#define NAME_SIZE 256 /* of a checkpoint's name */
 #define CHECKPOINT_PATH_SIZE (ID_SIZE + NAME_SIZE + 32)
 #define MODEL_NAME_SIZE 1024
 #define GROUP_NAME_SIZE 64
@@ -18,11 +18,11 @@
 enum checkpoint_kind {
     CHECKPOINT_STATE = 0,    /* weights and optimizer */
     CHECKPOINT_SAMPLER = 1,  /* weights alone */
-    CHECKPOINT_EXTERNAL = 2, /* the same, to be downloaded */
+    CHECKPOINT_EXTERNAL = 2, /* weights alone, saved to be downloaded */
     CHECKPOINT_KINDS,
 };
 
-/* The middle part of a path: tinker://RUN/FOLDER/NAME. */
+/* For each kind of checkpoint, the FOLDER in tinker://RUN/FOLDER/NAME. */
 extern const char *const checkpoint_folders[CHECKPOINT_KINDS];
 
 struct save {
@@ -31,7 +31,7 @@ struct save {
     bool overwrite;
     int64_t lifetime;       /* seconds; 0 for ever */
     const char *metadata;   /* JSON, or NULL */
-    const char *recipients; /* that its downloads are encrypted to, or NULL */
+    const char *recipients; /* the age keys to which downloads are encrypted, or NULL */
 };
 
 struct load {
@@ -40,11 +40,11 @@ struct load {
 };
 
 enum request_kind {
-    REQUEST_CREATE = 0, /* has nothing to add: a run's adapter is made before its first request */
-    REQUEST_TRAIN = 1,
-    REQUEST_STEP = 2,
+    REQUEST_CREATE = 0, /* does nothing but load the new run, which creates its adapter */
+    REQUEST_TRAIN = 1,  /* forward or forward_backward */
+    REQUEST_STEP = 2,   /* optim_step */
     REQUEST_SAVE = 3,
-    REQUEST_PUBLISH = 4, /* makes an unnamed sampler */
+    REQUEST_PUBLISH = 4, /* makes an ephemeral sampler of the run's current weights */
     REQUEST_LOAD = 5,
     REQUEST_REFUSED = 6, /* bad input, which still takes its seq_id and its place in the queue */
 };
@@ -56,7 +56,7 @@ struct request {
         struct adam_settings adam;
         struct save save;
         struct load load;
-        bool inflight; /* to publish: the run's earlier inflight samplers move on to these weights too */
+        bool inflight; /* a new inflight sampler also takes over the samples of the run's earlier inflight ones */
         struct error refusal;
     };
 };
@@ -67,7 +67,7 @@ static inline bool request_adds_gradient(const struct request *request)
 }
 
 struct output_shape {
-    int length, width; /* as in its datum */
+    int length, width; /* the shape of one datum's logprobs: see struct datum */
 };
 
 struct train_result {
@@ -80,7 +80,7 @@ struct train_result {
 
 enum result_kind {
     RESULT_FAILED = 0,
-    RESULT_READY = 1, /* of creating or loading */
+    RESULT_READY = 1, /* the run was created, or a checkpoint was loaded */
     RESULT_TRAINED = 2,
     RESULT_STEPPED = 3,
     RESULT_SAVED = 4,
@@ -93,7 +93,7 @@ struct result {
     union {
         struct error error;
         struct {
-            const char *run, *path; /* the path is that of the checkpoint loaded or saved, if any */
+            const char *run, *path; /* `path` is the checkpoint that was loaded or saved, if any */
         };
         struct train_result trained;
         double gradient_norm;
@@ -102,7 +102,7 @@ struct result {
     };
 };
 
-/* Each returns whether the codec is still without failure. */
+/* Each writes or reads a structure (see base/codec.h), and returns false if the codec has failed. */
 bool request_codec(struct codec *codec, struct request *request);
 bool result_codec(struct codec *codec, struct result *result);
 bool error_codec(struct codec *codec, struct error *error);

@@ -11,9 +11,9 @@
 #include <stdlib.h>
 #include <unistd.h>
 
-#define MAX_TICK_SECONDS 0.5 /* seconds */
+#define MAX_TICK_SECONDS 0.5
 #define MIN_TICKS 20
-#define WORKER_TIMEOUT_FACTOR 1.5 /* workers wait longer, so that a living head is the one to name the culprit */
+#define WORKER_TIMEOUT_FACTOR 1.5 /* workers wait longer, so that a live head names the silent rank first */
 
 struct host_name {
     char text[64];
@@ -27,8 +27,8 @@ struct watchdog {
     struct host_name *hosts; /* by rank */
     int *ranks;              /* 0, 1, 2 and so on */
 
-    /* Silence is counted in this thread's own ticks and not by the clock, so that a job that is suspended as a whole
-     * and then resumed suspects nobody. */
+    /* Each rank's silence is counted in this thread's ticks and not by the clock, so that suspending and resuming
+     * the whole job does not look like a failure. */
     int *silent_ticks;
 
     struct thread thread;

@@ -1,4 +1,4 @@
-/* The engine's life. */
+/* Starts and stops the engine. */
 #include "engine/head/engine.h"
 
 #include "base/secret.h"
@@ -76,7 +76,8 @@ void engine_wake_runs(struct engine *engine)
     pthread_mutex_unlock(&engine->lock);
 }
 
-/* Runs claim their resources in the order in which they were made, so none loses its place to a restart. */
+/* Adds a stored run. Runs claim their resources in the order in which they were created, so that a restart does not
+ * change who waits. */
 static bool add_run(void *context, const struct run_record *record, struct error *err)
 {
     struct error ignored;
@@ -92,7 +93,8 @@ static bool add_sampler(void *context, const struct sampler_record *record, stru
     return samplers_add(context, record, err) != NULL;
 }
 
-/* The requests of a run on other weights stay in the journal until those are served again. */
+/* Gives a pending journal entry its future again. The entries of an unserved run stay in the journal, without
+ * futures. */
 static bool resume_entry(void *context, const char *id, int64_t entry, size_t size, struct error *err)
 {
     struct engine *engine = context;

@@ -1,4 +1,7 @@
-/* The head's engine, as the API sees it. Any thread may call any function, unless its section says otherwise. */
+/* The engine of the head: everything that the API can ask of sessions, runs and samplers.
+ *
+ * A function that takes a tenant sees only what belongs to that tenant. Any thread may call any function, unless its
+ * section says otherwise. */
 #pragma once
 
 #include "engine/head/futures.h"
@@ -14,24 +17,25 @@ struct engine;
 
 struct served_model {
     const char *names[MAX_MODEL_NAMES + 1]; /* ends with NULL */
-    const char *tokenizer;                  /* what a client should load its tokenizer from */
+    const char *tokenizer;                  /* the name from which a client should load the tokenizer */
     struct model_config config;
     uint64_t fingerprint;
 };
 
+/* A group is a set of like replicas that serve one model. */
 struct group_options {
     const char *name;
     struct workers *workers;
     struct served_model model;
-    struct bundle offer;    /* of each replica, to runs */
-    size_t adapter_memory;  /* that runs and samplers may take on each worker; the rest wait on disk */
-    enum dtype activations; /* of the workers' device, on which an adapter's size depends */
-    int token_budget;       /* for new runs */
-    int first_replica;      /* replicas are numbered through the whole job */
-    int least;              /* replicas that never park */
-    int ceiling;            /* replicas that the job may be resized to when work queues up */
+    struct bundle offer;    /* the custom resources that each replica provides to runs */
+    size_t adapter_memory;  /* bytes on each worker for runs and samplers; what does not fit waits on disk */
+    enum dtype activations; /* the workers' type of activations, which decides an adapter's size */
+    int token_budget;       /* tokens in a micro-batch, for new runs */
+    int first_replica;      /* the first replica's number within the whole job */
+    int least;              /* how many replicas never park */
+    int ceiling;            /* how many replicas the job may be resized to when work queues up */
     double idle_timeout;    /* seconds before a replica parks */
-    double release_timeout; /* and before the job is resized to be rid of it */
+    double release_timeout; /* seconds before the job is resized to release a parked replica */
 };
 
 struct engine_options {
@@ -39,49 +43,52 @@ struct engine_options {
     const struct group_options *groups;
     int group_count;
 
-    /* Asks for the job to be restarted with so many replicas of a group. It must return at once, and may be called
-     * again meanwhile. NULL if nothing could restart the job. */
+    /* Asks for the job to be restarted with `replicas` replicas of a group. The function must return at once, and
+     * may be called again before the restart. It is NULL if nothing could restart the job. */
     void (*resize)(void *context, int group, int replicas, int ceiling);
     void *context;
 
-    double snapshot_interval; /* seconds of a run's work that a restart should have to repeat at most */
+    double snapshot_interval; /* the most seconds of a run's work that a restart should have to repeat */
     double session_timeout;   /* seconds of silence after which a session's adapters leave the workers */
-    double session_lifetime;  /* and after which it is finished */
-    int unnamed_samplers;     /* that a run keeps */
+    double session_lifetime;  /* seconds of silence after which a session is finished */
+    int unnamed_samplers;     /* how many ephemeral samplers a run keeps */
     size_t queue_limit;       /* bytes of a tenant's requests that may wait in the journal */
 };
 
-/* Takes up whatever the store holds. The store and the groups' options must outlive the engine. */
+/* Resumes the sessions, runs and pending requests that the store holds. The store and the groups' options must
+ * outlive the engine. */
 struct engine *engine_start(const struct engine_options *options, struct error *err);
 
-/* Leaves unfinished requests in the journal, and snapshots every run that has taken a step since its last. */
+/* Stops and frees the engine. Unfinished requests stay in the journal, and every run with new steps gets a snapshot. */
 void engine_stop(struct engine *engine);
 
-/* Call the functions below between these two, which keep what they find from being freed. They take a tenant where that
- * matters, and then know nothing of what belongs to others. */
+/* Call all the functions below between engine_enter and engine_leave, which keep housekeeping from freeing a
+ * session, run or sampler that the call has found. */
 void engine_enter(struct engine *engine);
 void engine_leave(struct engine *engine);
 
-/* These never wait for the disk. */
+/* The functions of this section never wait for the disk, so HTTP threads may call them. */
+
 struct store *engine_store(struct engine *engine);
 
-/* That of each group in turn, and then NULL. */
+/* Returns the model of a group, or NULL if `group` is past the last one. */
 const struct served_model *engine_model(const struct engine *engine, int group);
 
 struct futures *engine_futures(struct engine *engine);
 
-/* False if the session is unknown or finished. */
+/* Notes that the client is alive. Returns false if the session is unknown or finished. */
 bool engine_heartbeat(struct engine *engine, struct tenant *tenant, const char *session);
 
 enum replica_state engine_replica_state(struct engine *engine, int group, int replica);
 
-/* Has that many replicas of the group active, and no more. `group` may be NULL if there is only one. */
+/* Sets how many replicas of a group are active. `group` may be NULL if there is only one. `restarts` is set if the
+ * job has to be restarted at a new size for that. */
 bool engine_scale(struct engine *engine, const char *group, int replicas, bool *restarts, struct error *err);
 
-/* Whether the run is waiting for capacity, and why. */
+/* Returns whether the run is waiting for resources or for a replica to wake, and if so sets `reason`. */
 bool engine_is_paused(struct engine *engine, const char *run, struct error *reason);
 
-/* For what a client gives as user_metadata["resources"], which may be NULL. */
+/* Checks the JSON that a client gives as user_metadata["resources"]. The text may be NULL. */
 bool engine_check_resources(const char *text, struct error *err);
 
 bool engine_describe_run(struct engine *engine, struct tenant *tenant, const char *id, struct run_record *out,
@@ -90,21 +97,23 @@ bool engine_describe_sampler(struct engine *engine, struct tenant *tenant, const
                              struct error *err);
 
 struct sample_request {
-    const char *sampler;    /* or NULL, with */
-    const char *base_model; /* instead */
+    const char *sampler; /* the sampler's id, or NULL to sample from `base_model` */
+    const char *base_model;
     bool has_seq_id;
-    uint64_t seq_id;             /* a repeated one returns the first request's future */
-    const struct error *refusal; /* if the request could not be read, which fails its future */
+    uint64_t seq_id;             /* a request that repeats a seq_id gets the first one's future */
+    const struct error *refusal; /* set if the request could not be decoded; its future then fails with this */
     struct sampling_params sampling;
 };
 
+/* Queues a sample, and gives the id of its future. Bad sampling parameters fail the future, not this call. */
 bool engine_sample(struct engine *engine, struct tenant *tenant, const struct sample_request *request,
                    struct future_id *out, struct error *err);
 
-/* Does nothing unless it is a sample that has not finished. */
+/* Cancels the sample that has this future. Does nothing if the sample has finished, or the future is not a sample's. */
 void engine_cancel(struct engine *engine, struct tenant *tenant, const char *future);
 
-/* These wait for the disk, and only one thread at a time may call them. A repeated call returns what the first did. */
+/* The functions of this section wait for the disk, and only one thread at a time may call them. When a client
+ * repeats a request, they return what they returned the first time. */
 
 bool engine_create_session(struct engine *engine, struct tenant *tenant, const char *details, const char *resources,
                            char id[ID_SIZE], struct error *err);
@@ -116,29 +125,32 @@ struct run_request {
     uint64_t seq_id;
     const char *base_model; /* may be NULL with a checkpoint */
     const char *metadata;
-    const char *resources; /* NULL for the session's */
+    const char *resources; /* NULL to use the session's */
     struct lora_config lora;
     uint64_t seed;
-    struct load from; /* if it has a path, the run starts from that checkpoint and takes its LoRA settings */
+    struct load from; /* with a path, the run starts from that checkpoint and takes its LoRA settings */
 };
 
 bool engine_create_run(struct engine *engine, struct tenant *tenant, const struct run_request *request,
                        struct future_id *out, struct error *err);
 
-/* Queues a request behind the run's earlier ones. Bad input fails its future, not this call. A seq_id of 0 is none. */
+/* Commits a request to the run's journal, and gives the id of its future. Bad input fails the future, not this call.
+ * A `seq_id` of 0 means that the client gave none. */
 bool engine_submit(struct engine *engine, struct tenant *tenant, const char *run, int64_t seq_id,
                    struct request *request, struct future_id *out, struct error *err);
 
 struct sampler_request {
     const char *session;
     uint64_t seq_id;
-    const char *base_model, *path; /* at least one */
+    const char *base_model, *path; /* at least one of the two is given */
 };
 
 bool engine_create_sampler(struct engine *engine, struct tenant *tenant, const struct sampler_request *request,
                            char id[ID_SIZE], struct error *err);
+/* Gives the run that saved a checkpoint which the tenant may read. */
 bool engine_describe_checkpoint(struct engine *engine, struct tenant *tenant, const char *path, struct run_record *out,
                                 struct error *err);
 
-/* Brings the future of an answered entry back from the journal, if its result is still there. */
+/* Reads a result from the journal into a finished future, for a poll whose future is no longer in memory. It
+ * succeeds without adding one if the journal has no such result. */
 bool engine_recall(struct engine *engine, struct tenant *tenant, const char *future, struct error *err);

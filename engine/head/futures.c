@@ -11,11 +11,11 @@
 
 #define ENTRY_PREFIX "entry-"
 #define KEEP_READ_SECONDS 180
-#define KEEP_UNREAD_SECONDS 1800 /* after that, an entry's result is still in the journal */
+#define KEEP_UNREAD_SECONDS 1800 /* a journal entry's result can still be read from the journal after that */
 
-#define KEEP_READ_COUNT 256 /* a client that has read so many later results has not lost this one */
+#define KEEP_READ_COUNT 256 /* a result is dropped early once its reader has read this many later ones */
 
-/* A run, or with an empty one all samples, which can always be asked for again. */
+/* Counts the results that have been read of one run. All samples share the reader whose run is empty. */
 struct reader {
     char run[ID_SIZE];
     uint64_t reads;
@@ -26,7 +26,7 @@ struct future {
     struct future_id id;
     const struct tenant *tenant;
     struct reader *reader;
-    uint64_t read_number; /* the how-manieth of its reader's */
+    uint64_t read_number; /* the reader's count of reads when this one was last read */
     bool polled, finished, read;
     double expires;
     struct buffer result;
@@ -74,6 +74,7 @@ static void remove_future(struct futures *futures, struct future *future)
     free(future);
 }
 
+/* Wakes the waiters whose time is up, and removes the finished futures that have expired. */
 static void expire(struct futures *futures, double now)
 {
     for (struct waiter *waiter = TAILQ_FIRST(&futures->waiters), *next; waiter; waiter = next) {
@@ -174,7 +175,8 @@ bool futures_add(struct futures *futures, const char *id, const struct tenant *t
     return ok;
 }
 
-/* Without memory for the result, the future is forgotten: the client then gets it from the journal, or asks anew. */
+/* An empty result means that encoding it ran out of memory. The future is then forgotten, and the client gets the
+ * result from the journal or sends its request again. */
 void futures_finish(struct futures *futures, const char *id, struct buffer *result)
 {
     pthread_mutex_lock(&futures->lock);

@@ -1,4 +1,4 @@
-/* Results that clients wait for. It is all in memory, and any thread may call it. */
+/* Futures: the results that clients poll for. They are kept in memory, and any thread may call these functions. */
 #pragma once
 
 #include "engine/request.h"
@@ -12,20 +12,22 @@ struct future_id {
     char text[ID_SIZE + 64];
 };
 
-/* The future of a journal entry. Its id is the same after a restart. */
+/* Returns the id of a journal entry's future, which is the same after a restart. */
 struct future_id future_of_entry(int64_t entry);
 
-/* The entry whose future this is, or 0. */
+/* Returns the number of the journal entry that has this future, or 0 if the id is not an entry's. */
 int64_t future_entry(const char *id);
 
 struct futures *futures_create(struct error *err);
 void futures_destroy(struct futures *futures);
 
-/* Adds a pending future, unless there is one with that id: `added` tells which. `run` may be empty. */
+/* Adds a pending future, unless one with that id exists; `added` tells which. `run` is the run's id, or empty for a
+ * sample. */
 bool futures_add(struct futures *futures, const char *id, const struct tenant *tenant, const char *run, bool *added,
                  struct error *err);
 
-/* Takes the encoded result and leaves the buffer empty. Only the first result counts. */
+/* Finishes a future and wakes its waiters. It takes over the encoded result and leaves the buffer empty. A future
+ * that is unknown or already finished is left as it is. */
 void futures_finish(struct futures *futures, const char *id, struct buffer *result);
 void futures_finish_with(struct futures *futures, const char *id, struct result *result);
 void futures_fail(struct futures *futures, const char *id, const struct error *error);
@@ -33,16 +35,17 @@ void futures_fail(struct futures *futures, const char *id, const struct error *e
 struct future_status {
     enum { FUTURE_UNKNOWN, FUTURE_PENDING, FUTURE_FINISHED } state;
     char run[ID_SIZE];
-    bool is_young; /* of a run, and never polled before: the run may not have found out yet that it has to wait */
+    bool is_young; /* a run's future on its first poll, when the run may not yet know that it must wait */
 };
 
-/* Copies a finished future's result, which stays available for a while because the reply may be lost. Another
- * tenant's future is unknown. */
+/* Gives the future's status and, if it is finished, a copy of the encoded result. The result stays available for a
+ * while, because the reply may be lost. Another tenant's future counts as unknown. */
 bool futures_poll(struct futures *futures, const char *id, const struct tenant *tenant, struct future_status *status,
                   struct buffer *result, struct error *err);
 
+/* A suspended poll. The caller owns it, and sets only `wake`. */
 struct waiter {
-    void (*wake)(struct waiter *waiter); /* called once, with a lock held */
+    void (*wake)(struct waiter *waiter); /* called once, with the futures' lock held */
     double deadline;
     TAILQ_ENTRY(waiter) link;
     LIST_ENTRY(waiter) by_future;
@@ -51,8 +54,9 @@ struct waiter {
 /* Wakes the waiter when the future is no longer pending, which may be at once, or after about so many seconds. */
 void futures_await(struct futures *futures, const char *id, double seconds, struct waiter *waiter);
 
-/* Wakes all waiters, and from now on each new one at once. */
+/* Wakes all waiters, and from now on wakes each new one at once. This is for shutting down. */
 void futures_release_waiters(struct futures *futures);
 
-/* The entries, as int64_t, whose results have been read and have since expired. Each is reported once. */
+/* Returns the numbers (int64_t) of the journal entries whose results a client has read and that have since expired,
+ * so that the journal can drop them too. Each entry is returned once. */
 struct buffer futures_take_delivered(struct futures *futures);

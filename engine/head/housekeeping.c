@@ -14,7 +14,7 @@
 static void forget_delivered_results(struct engine *engine)
 {
     struct buffer entries = futures_take_delivered(engine->futures);
-    struct error ignored; /* they then stay until their run ends */
+    struct error ignored; /* the results then stay until their run ends */
     if (entries.size > 0)
         (void)journal_forget_results(engine->store, (const int64_t *)entries.data, entries.size / sizeof(int64_t),
                                      &ignored);
@@ -24,7 +24,7 @@ static void forget_delivered_results(struct engine *engine)
 /* Older SDKs, and clients that are killed, never say that they have finished. */
 static void finish_abandoned_sessions(struct engine *engine)
 {
-    struct error ignored; /* it is tried again */
+    struct error ignored; /* the next round tries again */
     for (bool ok = true; ok;) {
         struct session *session, *abandoned = NULL;
         pthread_mutex_lock(&engine->lock);
@@ -36,6 +36,8 @@ static void finish_abandoned_sessions(struct engine *engine)
     }
 }
 
+/* Frees the samplers, runs and sessions that have ended and are no longer in use. Call with the engine's lock held,
+ * and while no API call is in progress. */
 static void free_unreferenced(struct engine *engine)
 {
     struct session *session;

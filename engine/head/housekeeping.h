@@ -1,5 +1,6 @@
-/* What is due because time has passed, rather than because of a request: chores, and collecting what nobody needs. */
+/* The housekeeping thread does what is due because time has passed. It finishes abandoned sessions, wakes the runs
+ * that have to unload or end, evicts idle samplers, removes unused files, and frees what nothing refers to. */
 #pragma once
 
-/* A thread's function, whose argument is the engine. It returns once that is stopping. */
+/* The argument is the engine. The function returns when the engine is stopping. */
 void *housekeeping_thread(void *argument);

@@ -64,7 +64,7 @@ bool engine_finish_session(struct engine *engine, struct tenant *tenant, const c
 {
     struct session *session = engine_find(engine, &engine->sessions, id);
     if (!session || session->tenant != tenant)
-        return true; /* it may have finished before a restart */
+        return true; /* the session may have finished before a restart */
     if (!records_finish_session(engine->store, id, reason, detail, err))
         return false;
     session->finished = true;

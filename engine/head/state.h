@@ -1,4 +1,5 @@
-/* The engine's state. Sessions, runs and samplers are freed only by the keeper, once nothing refers to them. */
+/* The engine's data structures, which all files under engine/head/ share. Only housekeeping frees sessions, runs and
+ * samplers, once nothing refers to them. */
 #pragma once
 
 #include "base/table.h"
@@ -16,9 +17,9 @@
 struct session {
     char id[ID_SIZE], resources[RESOURCES_SIZE];
     struct tenant *tenant;
-    int users; /* runs and samplers, as the keeper last counted them */
+    int users; /* runs and samplers that refer to the session, as housekeeping last counted them */
     atomic_bool finished;
-    _Atomic double last_heard; /* counted from this start, so time that the server was down is no silence */
+    _Atomic double last_heard; /* reset at each start, so that the server's downtime does not count as silence */
 };
 
 /* The gradient that a run has accumulated since its last optimizer step. */
@@ -99,40 +100,44 @@ struct run {
     } snapshot;
 };
 
-/* A request for samples that the workers have not finished. */
+/* A sample request that has been accepted and has not finished. It waits in its sampler's list until that sampler is
+ * loaded, and then in a queue of the decode scheduler. */
 struct pending_sample {
     TAILQ_ENTRY(pending_sample) link;
     struct future_id future;
+    /* The sampler whose adapter it uses, or NULL for the base model. */
     struct sampler *sampler;
     struct tenant *tenant;
     double submitted_at;
-    size_t size; /* that it counts for among the tenant's sample bytes */
-    bool fresh;  /* it is about to be sent to the workers */
+    size_t size; /* the bytes that it adds to the tenant's `sample_bytes` */
+    bool fresh;  /* it goes to the workers with the next command */
     bool cancelled;
     struct decode_item item;
-    uint64_t crash_key; /* the same when a client sends it again */
+    uint64_t crash_key; /* identifies the request to the crash counters, also when it is sent again */
     int crashes;
-    struct buffer bytes; /* what the sampling points into */
+    struct buffer bytes; /* this and the arena hold what `item` points to */
     struct arena arena;
 };
 
 TAILQ_HEAD(pending_sample_list, pending_sample);
 
-/* Under the engine's lock, except for what never changes. */
+/* Fixed weights to sample from: the base model, a checkpoint, or a run's weights at one moment. The fields that
+ * change are guarded by the engine's lock. */
 struct sampler {
     struct engine *engine;
     struct sampler_record record;
     struct session *session;
-    struct group *group; /* NULL if none has its weights */
-    struct run *run;     /* that published it, if it is unnamed */
-    uint64_t adapter;    /* 0 if the workers do not hold it */
-    size_t size;         /* that it takes on each of them */
-    int users;           /* orders and saves that need it to stay there */
-    bool saving;         /* one of those is writing its file */
+    struct group *group; /* NULL if no group has its base weights */
+    struct run *run;     /* the run that made it, if it is ephemeral */
+    uint64_t adapter;    /* the adapter's handle, or 0 if the sampler is not loaded */
+    size_t size;         /* the adapter's bytes on each worker */
+    int users;           /* pending samples and saves, which keep it loaded */
+    bool saving;         /* a thread is writing its file */
     double last_used;
-    bool retired; /* it is one unnamed sampler too many, and is on its way out */
+    bool retired; /* its run has too many ephemeral samplers, so it takes no new samples and will be freed */
     TAILQ_ENTRY(sampler) lru_link;
-    struct pending_sample_list waiting; /* for it to get there */
+    struct pending_sample_list waiting; /* samples that wait for it to be loaded */
+    /* The task loads the sampler from its file. */
     struct task task;
 };
 
@@ -147,19 +152,21 @@ struct engine {
     struct futures *futures;
     struct tasks *tasks;
 
-    char start_id[17]; /* in the ids of futures that do not outlive this process */
+    char start_id[17]; /* random, and part of the ids of samples' futures, which do not survive a restart */
     atomic_bool stopping;
 
-    /* Held for reading while the workers compute, and for writing by a request that is suspected of killing them. */
+    /* Held for reading while the workers compute a request, and for writing by a request that has to run alone. */
     pthread_rwlock_t isolation;
 
-    pthread_rwlock_t api_calls; /* held for reading by the API, and for writing to free what it might have found */
+    /* Held for reading during an API call, and for writing by housekeeping while it frees things. */
+    pthread_rwlock_t api_calls;
 
-    pthread_mutex_t lock; /* never held while waiting for the disk or the workers */
+    pthread_mutex_t lock; /* the engine's lock; never held while waiting for the disk or the workers */
     struct table tenants, sessions, runs, samplers;
     struct buffer keys; /* struct key_entry */
+    /* Counts the micro-batches that have been scheduled: the clock for a tenant's `last_scheduled`. */
     uint64_t scheduled_count;
-    struct run_view ended[REMEMBERED_RUNS]; /* a ring */
+    struct run_view ended[REMEMBERED_RUNS]; /* a ring of the runs that ended last, for the status page */
     size_t ended_count;
     TAILQ_HEAD(, sampler) loaded_samplers; /* the least recently used first */
 
@@ -167,16 +174,21 @@ struct engine {
     pthread_cond_t housekeeping_wake;
 };
 
-/* One of the three tables' entries, or NULL. */
+/* Looks an id up in the engine's table of sessions, runs or samplers, taking the lock. Returns NULL if it is not
+ * there. */
 void *engine_find(struct engine *engine, const struct table *table, const char *id);
 
-/* Pokes the runs that have chores. */
+/* Wakes the task of each run that needs housekeeping. */
 void engine_wake_runs(struct engine *engine);
 
-/* A request that was in progress at this many crashes in a row runs with nothing beside it, so that a further crash is
- * its own. At the higher number it is given up. */
+/* A request that was in progress during SUSPECT_CRASHES crashes in a row runs alone, so that a further crash can
+ * only be its own. After MAX_CRASHES it fails. */
 #define SUSPECT_CRASHES 2
 #define MAX_CRASHES 5
+
+/* Fails if a request with this many crashes is to be given up. */
 bool engine_check_crashes(int crashes, struct error *err);
+
+/* Call these two around the workers' work on a request. The first waits until the request may run. */
 void engine_begin_computing(struct engine *engine, int crashes);
 void engine_end_computing(struct engine *engine);

@@ -86,7 +86,7 @@ void tasks_wake(struct tasks *tasks, struct task *task)
     if (!task->woken && !task->running) {
         TAILQ_INSERT_TAIL(&tasks->queue, task, link);
         pthread_cond_signal(&tasks->changed);
-        struct error ignored; /* it then waits for one of the others */
+        struct error ignored; /* the task then waits for an existing thread */
         if (++tasks->queued + tasks->running > tasks->thread_count && tasks->thread_count < MAX_THREADS &&
             !tasks->closing)
             (void)add_thread(tasks, &ignored);

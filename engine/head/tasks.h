@@ -1,7 +1,7 @@
-/* Threads for tasks which may block, on the workers or on the disk. There are as many as are needed, up to a limit.
+/* A pool of threads for tasks that may wait for the workers or the disk. It grows as needed, up to a limit.
  *
- * A task never runs on two threads at once, so it owns its state. One that is poked while it runs goes to the back of
- * the queue afterwards, which is what makes runs take turns. */
+ * A task is a function that runs each time the task is woken. It never runs on two threads at once, so it owns its
+ * state. A task that is woken while it runs goes to the back of the queue afterwards, so busy runs take turns. */
 #pragma once
 
 #include "base/error.h"
@@ -19,11 +19,11 @@ struct tasks;
 
 struct tasks *tasks_create(struct error *err);
 
-/* Waits until no task is left to run. */
+/* Waits until no task is left to run, and frees the pool. */
 void tasks_destroy(struct tasks *tasks);
 
 /* Makes the task run at least once more, starting after this call. */
 void tasks_wake(struct tasks *tasks, struct task *task);
 
-/* Whether it is neither running nor about to. */
+/* Returns whether the task is neither running nor queued. */
 bool tasks_is_idle(struct tasks *tasks, const struct task *task);

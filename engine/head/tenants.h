@@ -1,4 +1,4 @@
-/* Who is asking. A tenant is the name of a key, and lasts as long as the engine. */
+/* A tenant is a user of the server, known by the name of its API key. A tenant is never freed before the engine. */
 #pragma once
 
 #include "engine/head/watching/meters.h"
@@ -9,23 +9,23 @@ struct engine;
 struct tenant {
     char name[TENANT_NAME_SIZE];
     bool is_admin;
-    uint64_t cache_key; /* for its samples of a base model: what one tenant has asked stays hidden from the others */
+    uint64_t cache_key; /* for its samples of a base model, so that tenants share no prefix cache entries */
 
-    /* Under the engine's lock. */
-    uint64_t last_scheduled;   /* at training */
-    size_t queued_bytes;       /* of its requests that wait in the journal */
-    size_t sample_bytes;       /* that its unfinished samples take */
-    int sequences;             /* at work on the replica that is choosing */
-    int64_t requests, samples; /* that are unfinished */
+    /* The fields below are guarded by the engine's lock. */
+    uint64_t last_scheduled;   /* when the train scheduler last chose one of its micro-batches */
+    size_t queued_bytes;       /* the size of its pending journal entries */
+    size_t sample_bytes;       /* the size of its pending samples */
+    int sequences;             /* scratch for the decode scheduler: its running sequences on one replica */
+    int64_t requests, samples; /* how many journal entries and samples are pending */
     uint64_t steps, failures;
     struct meter trained, sampled; /* tokens */
 };
 
-/* NULL if the key is wrong. It never waits for the disk. */
+/* Returns the tenant that has this API key, or NULL. It never waits for the disk. */
 struct tenant *tenants_authenticate(struct engine *engine, const char *key);
 
-/* Reads the state directory's keys anew. */
+/* Reads the keys from the state directory, replacing those in memory. */
 bool tenants_load_keys(struct engine *engine, struct error *err);
 
-/* Adds it if it is new. */
+/* Returns the tenant of that name, and adds it first if it is new. */
 struct tenant *tenants_get(struct engine *engine, const char *name, struct error *err);

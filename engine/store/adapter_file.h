@@ -13,7 +13,7 @@
  *       88         the arrays, as fp32 in the order of model/lora/adapter.h
  *      end     32  BLAKE2b-256 of the arrays
  *
- * A file is valid if both hashes match and its size is exact. It is written as a draft (base/file.h). */
+ * A file is valid if both hashes match and its size is exact. It is written atomically (base/file.h). */
 #pragma once
 
 #include "base/file.h"
@@ -37,7 +37,7 @@ static inline size_t adapter_header_payload(const struct adapter_header *header)
 
 size_t adapter_file_size(const struct adapter_header *header);
 
-/* After the first failure a writer ignores what it is given, and its commit fails. */
+/* Writes an adapter file. After the first failure, a writer ignores what it is given, and its commit fails. */
 struct adapter_writer {
     crypto_generichash_state hash;
     struct atomic_file file;
@@ -55,13 +55,13 @@ struct adapter_reader {
     FILE *file;
     char path[PATH_MAX];
     struct adapter_header header;
-    size_t left; /* bytes of the arrays */
+    size_t left; /* bytes of the arrays that are still to be read */
 };
 
-/* Checks the header and the size. Close the reader whether or not this succeeds. */
+/* Opens the file, and checks its header and size. Close the reader even if this fails. */
 bool adapter_reader_open(struct adapter_reader *reader, const char *path, struct error *err);
 bool adapter_reader_read(struct adapter_reader *reader, void *data, size_t size, struct error *err);
 
-/* Reads the rest. Nothing that was taken may be used unless this succeeds. */
+/* Reads the rest of the file and checks the arrays' hash. Do not trust what was read before this has succeeded. */
 bool adapter_reader_verify(struct adapter_reader *reader, struct error *err);
 void adapter_reader_close(struct adapter_reader *reader);

@@ -4,7 +4,7 @@
 
 #include <time.h>
 
-/* Every search has the same parameters: see `begin`. */
+/* All searches bind the same numbered parameters, in the order in which `begin` lists them. */
 #define AMONG(value, list) "(" list " IS NULL OR " value " IN (SELECT value FROM json_each(" list ")))"
 #define HAS_PAIRS(map) \
     "NOT EXISTS (SELECT key, value FROM json_each(?6) EXCEPT SELECT key, value FROM json_each(" map "))"
@@ -23,7 +23,7 @@ static void begin(struct database *database, const char *sql, const struct searc
                           INTEGER(search->kind), INTEGER(time(NULL))));
 }
 
-/* Moves to the next row of the page, and counts those outside it too. */
+/* Moves to the next row of the requested page. `total` counts the rows outside the page too. */
 static bool next_in_page(struct database *database, const struct search *search, int64_t *total)
 {
     while (database_next(database))

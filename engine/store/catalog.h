@@ -1,24 +1,26 @@
-/* What a tenant can look up and change about sessions, runs and checkpoints, past ones included. */
+/* The catalog answers a tenant's searches for sessions, runs and checkpoints, past ones included, and changes their
+ * settings. */
 #pragma once
 
 #include "engine/store/records.h"
 
-/* Texts that are NULL ask for nothing. Lists and maps are JSON. */
+/* The filters of a search. A NULL text is no filter. Lists and maps are given as JSON. */
 struct search {
     const char *tenant;
-    bool with_published; /* other tenants' published checkpoints, and their runs */
+    bool with_published; /* include other tenants' published checkpoints, and their runs */
     const char *owners, *projects;
-    const char *id;       /* of the session or run; for checkpoints, of their run */
-    const char *metadata; /* pairs that must all be in its user_metadata */
+    const char *id;       /* the session's or run's id; for checkpoints, the id of their run */
+    const char *metadata; /* pairs that must all be in an item's user_metadata */
     int64_t offset, limit;
-    const char *after; /* the cursor of an item */
+    const char *after; /* list only what comes after the item with this cursor */
 
-    const char *name_words, *statuses; /* sessions: "active", or how they finished */
-    const char *base_models;           /* checkpoints */
-    int kind;                          /* likewise; -1 for all */
+    const char *name_words, *statuses; /* for sessions; a status is "active" or a reason for finishing */
+    const char *base_models;           /* for checkpoints */
+    int kind;                          /* for checkpoints: an enum checkpoint_kind, or -1 for all */
 };
 
-/* The texts of these last only during the visit, and may be NULL. Times are seconds since 1970, or 0. */
+/* The items that a search finds. Their texts last only during the visit, and may be NULL. Times are seconds since
+ * 1970, or 0. */
 struct listed_session {
     const char *id, *tenant, *project, *display_name, *metadata, *finish_reason, *finish_detail;
     int64_t created, checkpoints, checkpoint_bytes;
@@ -35,13 +37,15 @@ struct listed_checkpoint {
     int64_t kind, size, created, expires, is_public;
 };
 
-/* Each visits a page of what it finds, newest first, and gives how many there are in all. */
+/* A lister calls `visit` for each item of the requested page, newest first, and sets `total` to the number of all
+ * matches. */
 typedef void catalog_visitor(void *context, const void *item);
 typedef bool catalog_lister(struct store *store, const struct search *search, catalog_visitor *visit, void *context,
                             int64_t *total, struct error *err);
 catalog_lister catalog_sessions, catalog_runs, catalog_checkpoints;
 
-/* These fail with ERROR_NOT_FOUND unless it is the tenant's own. A lifetime counts from now, and 0 is for ever. */
+/* These fail with ERROR_NOT_FOUND unless the checkpoint or session is the tenant's own. A lifetime is in seconds
+ * from now, and 0 is for ever. */
 enum checkpoint_change { CHECKPOINT_DELETE, CHECKPOINT_SET_PUBLIC, CHECKPOINT_SET_LIFETIME };
 bool catalog_change_checkpoint(struct store *store, const char *tenant, const char *path, enum checkpoint_change change,
                                int64_t value, struct error *err);

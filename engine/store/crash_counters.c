@@ -10,7 +10,7 @@
 
 #define SLOTS 4096
 
-/* The file is an array of these, and a key has one place in it. */
+/* The file is an array of slots, and a key can be only in slot `key % SLOTS`. */
 struct slot {
     uint64_t key;
     uint16_t crashes, in_progress, unused[2];

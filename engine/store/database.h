@@ -1,5 +1,5 @@
-/* SQLite behind a lock, a transaction at a time. Within one, the first failure sticks and later calls do nothing, so
- * only database_end needs checking. */
+/* SQLite behind a lock, one transaction at a time. After the first failure in a transaction, later calls do nothing,
+ * so only the result of database_end needs checking. */
 #pragma once
 
 #include "base/buffer.h"
@@ -18,6 +18,7 @@ enum durability {
     SURVIVES_CRASH,      /* only handed to the operating system; also right for reading */
 };
 
+/* These take and release the lock. database_end commits, or rolls back and returns false if anything has failed. */
 void database_begin(struct database *database, enum durability durability, struct error *err);
 bool database_end(struct database *database);
 
@@ -25,7 +26,7 @@ bool database_end(struct database *database);
 void database_abort(struct database *database);
 bool database_has_failed(const struct database *database);
 
-/* Whether a commit that was reported as failed might still turn up after a crash. Ask inside a transaction. */
+/* Returns whether a commit that was reported as failed might still turn up after a crash. Call inside a transaction. */
 bool database_is_in_doubt(const struct database *database);
 
 struct value {
@@ -49,12 +50,12 @@ struct value {
     }
 #define VALUES(...) ((const struct value[]){__VA_ARGS__, {VALUE_END}})
 
-/* Both take the statement's parameters as VALUES(...), or NULL for none. Execute returns the last row id inserted.
- * There is one query at a time, and it lasts until the next statement. */
+/* Both take the statement's parameters as VALUES(...), or NULL for none. database_execute returns the id of the last
+ * row inserted. A query's rows can be read until the next statement. */
 int64_t database_execute(struct database *database, const char *sql, const struct value *values);
 void database_query(struct database *database, const char *sql, const struct value *values);
 
-/* How many rows the last statement changed. */
+/* Returns how many rows the last statement changed. */
 int database_changes(const struct database *database);
 
 /* Moves to the query's next row. The functions after it read that row's columns one by one. */

@@ -4,7 +4,7 @@
 
 #include <time.h>
 
-#define REMEMBERED_SEQ_IDS 256 /* of requests whose results have been delivered; a repeat of an older one fails */
+#define REMEMBERED_SEQ_IDS 256 /* kept after their results are delivered; a repeat of an older one fails */
 
 bool journal_find(struct store *store, int64_t run, int64_t seq_id, int64_t *entry, int64_t *highest_seq_id,
                   struct error *err)

@@ -1,52 +1,57 @@
-/* The journal: every request that a run has acknowledged, in order. It is both the run's queue and its redo log.
+/* The journal holds every request that a run has acknowledged, in order. It is both the run's queue and its redo
+ * log.
  *
- * A run's state is its snapshot, followed by the entries after it that had an effect. An entry is committed before its
- * request is acknowledged, and its result before that is served. */
+ * A run's state is its snapshot, plus the entries after the snapshot that changed the run. An entry is committed
+ * before its request is acknowledged, and its result is committed before a client can read it. */
 #pragma once
 
 #include "engine/store/records.h"
 
-/* The numbers are stored. */
+/* These numbers are stored in the database. */
 enum entry_state {
     ENTRY_PENDING = 0,
     ENTRY_NO_OP = 1,       /* answered, and left the run as it was: never replayed */
     ENTRY_APPLIED = 2,     /* answered, and changed the run */
-    ENTRY_FAILED_STEP = 3, /* training that the server failed to do, so that the step which follows must fail too */
+    ENTRY_FAILED_STEP = 3, /* a forward_backward that the server failed, so its step must fail too */
 };
 
-/* How training was shared out, which decides the order of its gradient's sums. */
+/* How a forward_backward used the replicas. That decides the order of the gradient's sums, so a replay must repeat
+ * it. */
 struct replica_usage {
-    int replicas; /* 0 until it has been done */
-    bool reduced; /* the step's gradient so far was first summed onto one of them */
+    int replicas; /* how many shared the request; 0 until it has been executed */
+    bool reduced; /* the step's gradient so far was first reduced onto one replica */
 };
 
 struct entry {
     int64_t number; /* 0 for none */
     enum entry_state state;
+    /* How often executing the entry was begun and cut short by a crash. */
     int attempts;
     struct replica_usage replica_usage;
-    char file[STORE_FILE_NAME_SIZE]; /* that it pinned */
+    char file[STORE_FILE_NAME_SIZE]; /* the checkpoint file that a load read, which is kept for replays */
     struct buffer request;
 };
 
-/* The entry that has this seq_id, or 0 (with a seq_id of 0: the run's first), and the highest seq_id so far. */
+/* Gives the number of the run's entry with this seq_id, or 0 if there is none, and the highest seq_id so far. A
+ * `seq_id` of 0 finds the entry that created the run. */
 bool journal_find(struct store *store, int64_t run, int64_t seq_id, int64_t *entry, int64_t *highest_seq_id,
                   struct error *err);
 
-/* A seq_id of 0 is none. With `after_loss`, a spoiled entry goes first, for training that could not be stored at all.
- */
+/* Commits a pending entry and gives its number. A `seq_id` of 0 means none. With `after_loss`, an ENTRY_FAILED_STEP
+ * goes before it, to stand for an earlier forward_backward that could not be stored. */
 bool journal_append(struct store *store, int64_t run, int64_t seq_id, const struct buffer *request, bool after_loss,
                     int64_t *entry, struct error *err);
 
-/* The run's first entry after number `after` that is not inert or, with `pending_only`, not answered. The caller frees
- * its request. */
+/* Reads the run's first entry after number `after` that is not a no-op or, with `pending_only`, that is pending. The
+ * caller frees the entry's request. */
 bool journal_next(struct store *store, int64_t run, int64_t after, bool pending_only, struct entry *out,
                   struct error *err);
 
-/* Not synced: it has only to outlive the process that the entry may be about to kill. */
+/* This write is not synced, since it only has to outlive a crash of the process. */
 bool journal_set_attempts(struct store *store, int64_t entry, int attempts, struct error *err);
 
-/* An entry's answer, and the rows that come into being with it. */
+/* An entry's new state and encoded result, and the checkpoint or sampler that it made, if any. They are committed
+ * together. */
 struct answer {
     enum entry_state state;
     struct replica_usage replica_usage;
@@ -57,7 +62,8 @@ struct answer {
 
 bool journal_answer(struct store *store, int64_t entry, const struct answer *answer, struct error *err);
 
-/* `result` stays empty if there is none to be had. */
+/* Reads the result of one of the tenant's entries. `result` stays empty if the entry is pending, unknown or
+ * forgotten. */
 bool journal_read_result(struct store *store, const char *tenant, int64_t entry, bool *pending, struct buffer *result,
                          struct error *err);
 bool journal_forget_results(struct store *store, const int64_t *entries, size_t count, struct error *err);
@@ -69,6 +75,6 @@ struct snapshot_record {
 
 bool journal_read_snapshot(struct store *store, int64_t run, struct snapshot_record *out, struct error *err);
 
-/* Also trims the journal up to the snapshot, keeping unread results and the latest seq_ids. */
+/* Makes this the run's snapshot, and trims the journal up to it. Unread results and the latest seq_ids are kept. */
 bool journal_write_snapshot(struct store *store, int64_t run, const struct snapshot_record *snapshot,
                             struct error *err);

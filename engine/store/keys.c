@@ -8,7 +8,7 @@
 #include <time.h>
 #include <unistd.h>
 
-#define KEY_PREFIX "tml-" /* the SDK takes no other */
+#define KEY_PREFIX "tml-" /* the SDK refuses keys without it */
 
 bool keys_read(const char *directory, struct buffer *entries, struct error *err)
 {
@@ -39,7 +39,7 @@ static bool append_entry(struct buffer *text, const struct key_entry *entry, str
     return buffer_append(text, line, strlen(line), err);
 }
 
-/* Adds the entry, or without one removes the name. */
+/* Rewrites the file with `added` as a new key or, if that is NULL, without the key called `name`. */
 static bool change(const char *directory, const char *name, const struct key_entry *added, struct error *err)
 {
     struct buffer entries = {0}, text = {0};
@@ -91,7 +91,7 @@ bool keys_revoke(const char *directory, const char *name, struct error *err)
     return check_name(name, err) && change(directory, name, NULL, err);
 }
 
-/* It is kept in the clear because every start writes it to the env file. */
+/* The administrator's key is stored unhashed, because every start writes it to the env file. */
 static bool make_admin_key(const char *directory, const char *path, struct error *err)
 {
     char key[STORE_KEY_SIZE];

@@ -1,8 +1,8 @@
-/* The tenants' API keys. The file `keys` of the state directory has a line for each: its name, the BLAKE2b-256 of the
- * key in hexadecimal, and when it was made. It is not in the database so that it can be changed with or without a
- * server.
+/* The tenants' API keys. The file `keys` in the state directory has a line for each: its name, the BLAKE2b-256 of
+ * the key in hexadecimal, and when it was made. Keys are not in the database, so that they can be changed with or
+ * without a server.
  *
- * What a key makes belongs to its name, so a new key of that name takes it over. */
+ * Runs and checkpoints belong to a key's name, so a new key with the same name takes them over. */
 #pragma once
 
 #include "base/buffer.h"
@@ -18,11 +18,11 @@ struct key_entry {
     long long created;
 };
 
-/* Appends a struct key_entry for each. */
+/* Appends a struct key_entry to `entries` for each key. */
 bool keys_read(const char *directory, struct buffer *entries, struct error *err);
 
 bool keys_add(const char *directory, const char *name, char key[STORE_KEY_SIZE], struct error *err);
 bool keys_revoke(const char *directory, const char *name, struct error *err);
 
-/* The administrator's is in the file `admin.key`, and is made if there is none. */
+/* Reads the administrator's key from the file `admin.key`, and creates that file first if it is missing. */
 bool keys_load_admin(const char *directory, char key[STORE_KEY_SIZE], struct error *err);

@@ -1,4 +1,4 @@
-/* Sessions, runs, samplers and checkpoints, as the database holds them. */
+/* Sessions, runs, samplers and checkpoints, as rows of the database. */
 #pragma once
 
 #include "base/age.h"
@@ -13,7 +13,7 @@ struct session_record {
 struct run_record {
     int64_t number;
     char id[ID_SIZE], session[ID_SIZE], base_model[MODEL_NAME_SIZE];
-    uint64_t fingerprint; /* of the base model */
+    uint64_t fingerprint; /* of the base model's weights */
     struct lora_config lora;
     uint64_t seed;
     int token_budget;
@@ -23,9 +23,9 @@ struct run_record {
 struct sampler_record {
     char id[ID_SIZE], session[ID_SIZE], base_model[MODEL_NAME_SIZE];
     uint64_t fingerprint;
-    char path[CHECKPOINT_PATH_SIZE]; /* of the checkpoint that it was made from, if any */
+    char path[CHECKPOINT_PATH_SIZE]; /* the checkpoint that it was made from, if any */
     char run[ID_SIZE];               /* empty for the base model */
-    int64_t entry;                   /* that published it, if it is unnamed */
+    int64_t entry;                   /* the journal entry that made it, if it is ephemeral; otherwise 0 */
     bool inflight;
     char file[STORE_FILE_NAME_SIZE];
 };
@@ -40,7 +40,8 @@ struct checkpoint_record {
     char recipients[AGE_RECIPIENTS_SIZE];
 };
 
-/* Shows the visitor everything that is still in use: sessions first, then runs, samplers, and unanswered entries. */
+/* records_visit shows a visitor everything that is still in use: first sessions, then runs, samplers and pending
+ * entries. */
 struct record_visitor {
     void *context;
     bool (*session)(void *context, const struct session_record *session, struct error *err);
@@ -54,7 +55,7 @@ bool records_visit(struct store *store, const struct record_visitor *visitor, st
 bool records_add_session(struct store *store, const struct session_record *session, const char *details,
                          struct error *err);
 
-/* Also removes its samplers. */
+/* Marks the session as finished, and removes its samplers. */
 bool records_finish_session(struct store *store, const char *id, const char *reason, const char *detail,
                             struct error *err);
 
@@ -65,16 +66,17 @@ bool records_add_run(struct store *store, struct run_record *run, const char *me
 /* Removes the journal and snapshot of a run whose session has finished. Its checkpoints stay. */
 bool records_end_run(struct store *store, const struct run_record *run, struct error *err);
 
-/* If it has a path, fills in its file from that checkpoint, which it then keeps alive. */
+/* Adds a sampler. If it has a path, this fills in its file from that checkpoint, and the sampler then keeps the file
+ * alive. */
 bool records_add_sampler(struct store *store, const char *tenant, struct sampler_record *sampler, struct error *err);
 bool records_set_sampler_file(struct store *store, const char *id, const char *file, struct error *err);
 
 bool records_remove_sampler(struct store *store, const char *id, struct error *err);
 
-/* A tenant finds its own checkpoints and those that are published. Others, and expired ones, fail with ERROR_NOT_FOUND.
- * A tenant of NULL finds all. */
+/* In the functions below, a tenant finds its own checkpoints and published ones, and a NULL tenant finds all. Any
+ * other checkpoint, and an expired one, fails with ERROR_NOT_FOUND. */
 
-/* Gives its kind, file, size and recipients, and the run that saved it. */
+/* Gives the checkpoint's kind, file, size and recipients, and the run that saved it. */
 bool records_find_checkpoint(struct store *store, const char *tenant, const char *path,
                              struct checkpoint_record *checkpoint, struct run_record *run, struct error *err);
 
@@ -82,7 +84,7 @@ bool records_find_checkpoint(struct store *store, const char *tenant, const char
 bool records_pin_checkpoint(struct store *store, const char *tenant, const char *path, int64_t entry,
                             char file[STORE_FILE_NAME_SIZE], struct error *err);
 
-/* Adds a checkpoint, with a run of its own that has ended. With `source`, it shares that checkpoint's file. If the run
- * exists, it does nothing. */
+/* Adds a copied or uploaded checkpoint, with an ended run of its own to hold it. With `source`, it shares that
+ * checkpoint's file. If the run exists already, nothing is added. */
 bool records_add_copy(struct store *store, struct run_record *run, const char *project, const char *source,
                       struct checkpoint_record *checkpoint, struct error *err);

@@ -14,7 +14,7 @@ const char *const schema_migrations[] = {
     "  details TEXT" /* JSON, as the client sent it: user_metadata, display_name, project_id and so on */
     ");"
 
-    /* One without a session only holds a checkpoint that was copied or uploaded. */
+    /* A run without a session only holds a checkpoint that was copied or uploaded. */
     "CREATE TABLE runs ("
     "  number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, session TEXT REFERENCES sessions,"
     "  tenant TEXT NOT NULL, project TEXT, last_request INTEGER,"
@@ -31,8 +31,8 @@ const char *const schema_migrations[] = {
     "  number INTEGER PRIMARY KEY AUTOINCREMENT, run INTEGER NOT NULL REFERENCES runs, seq_id INTEGER,"
     "  created INTEGER NOT NULL,"
     "  state INTEGER NOT NULL DEFAULT 0,"    /* enum entry_state */
-    "  attempts INTEGER NOT NULL DEFAULT 0," /* begun and not ended since it last did end */
-    "  file TEXT,"                           /* what a load read */
+    "  attempts INTEGER NOT NULL DEFAULT 0," /* see struct entry */
+    "  file TEXT,"                           /* the checkpoint file that a load read */
     "  replicas INTEGER NOT NULL DEFAULT 0, folded INTEGER NOT NULL DEFAULT 0," /* struct replica_usage */
     "  UNIQUE (run, seq_id)"
     ");"
@@ -46,7 +46,7 @@ const char *const schema_migrations[] = {
     "  size INTEGER NOT NULL, created INTEGER NOT NULL, expires INTEGER, metadata TEXT"
     ");"
 
-    /* A sampler is the base model if it has no run. With a run but no file, replaying its entry makes it again. */
+    /* A sampler without a run is the base model. One with a run but no file is rebuilt by replaying its entry. */
     "CREATE TABLE samplers ("
     "  id TEXT PRIMARY KEY, session TEXT NOT NULL REFERENCES sessions, base_model TEXT NOT NULL,"
     "  fingerprint INTEGER NOT NULL, path TEXT, run TEXT REFERENCES runs (id), entry INTEGER NOT NULL, file TEXT,"

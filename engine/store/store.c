@@ -12,7 +12,7 @@
 #include <time.h>
 #include <unistd.h>
 
-/* The ranks of a job whose mpirun was killed live on for a second. */
+/* A start waits this long for the lock, because the ranks of a job whose mpirun was killed live on for a second. */
 #define LOCK_WAIT_SECONDS 3.0
 
 static int lock_within(const char *directory, const char *name, double seconds, struct error *err)
@@ -56,7 +56,7 @@ struct store *store_open(const char *directory, struct error *err)
               file_path(database, err, "%s/tinkerd.db", directory) && store_file_path(store, "", adapters, err);
     store->lock_file = ok ? store_lock(directory, STORE_SERVER_LOCK, err) : -1;
     ok = store->lock_file >= 0;
-    /* Without its database every file would look abandoned, and be swept. */
+    /* Without the database, every adapter file would look unused and be removed. */
     if (ok && !file_exists(database) && file_exists(adapters) && rmdir(adapters) != 0)
         ok = fail(err, ERROR_USER, "%s is missing, though %s has files: restore it, or use another --state-dir",
                   database, adapters);
@@ -161,7 +161,7 @@ void store_sweep(struct store *store)
                       ? opendir(path)
                       : NULL;
     for (struct dirent *file; folder && (file = readdir(folder));) {
-        char name[STORE_FILE_NAME_SIZE]; /* a draft counts as its file */
+        char name[STORE_FILE_NAME_SIZE]; /* without the suffix of a temporary file */
         text_format(name, sizeof name, "%.*s", (int)strcspn(file->d_name, "."), file->d_name);
         if (name[0] && !table_get(&named, name) && !table_get(&store->files_in_progress, name))
             (void)unlinkat(dirfd(folder), file->d_name, 0);

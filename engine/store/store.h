@@ -13,7 +13,7 @@
 
 struct store;
 
-/* Creates what is missing. Fails with ERROR_USER if another server has the directory. */
+/* Opens the state directory, and creates what is missing in it. Fails with ERROR_USER if another server is using it. */
 struct store *store_open(const char *directory, struct error *err);
 void store_close(struct store *store);
 
@@ -28,18 +28,19 @@ bool store_lock_is_free(const char *directory, const char *name, double seconds)
 
 const char *store_directory(const struct store *store);
 
-/* The administrator's API key. It is made on the first start. */
+/* Returns the administrator's API key, which is made on the first start. */
 const char *store_admin_key(const struct store *store);
 
-/* The port that was picked for --port 0, or 0 if none was. */
+/* These remember the port that was picked for --port 0, across restarts. It reads as 0 if none was. */
 bool store_read_port(struct store *store, int *port, struct error *err);
 bool store_write_port(struct store *store, int port, struct error *err);
 
-/* Names a file that is about to be written, and spares it from sweeping until store_end_file. By then, a row that
- * names it has been committed, or else it is swept away with the files that such a row replaced. */
+/* store_begin_file picks a name for a new adapter file, and protects that file from store_sweep while it is written.
+ * `name` must stay valid until store_end_file, which ends the protection and sweeps. So the file survives only if a
+ * row that names it has been committed by then. */
 bool store_begin_file(struct store *store, char name[STORE_FILE_NAME_SIZE], struct error *err);
 void store_end_file(struct store *store, const char *name);
 bool store_file_path(const struct store *store, const char *name, char out[PATH_MAX], struct error *err);
 
-/* Forgets expired checkpoints, and removes the files that no row names. A failure only leaves them for next time. */
+/* Forgets expired checkpoints, and removes the files that no row names. After a failure, the next sweep tries again. */
 void store_sweep(struct store *store);

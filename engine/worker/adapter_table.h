@@ -9,16 +9,18 @@
 
 LIST_HEAD(adapter_table, table_entry);
 
-/* All zeros. Collective over the replica. */
+/* Creates an adapter that is all zeros. Collective over the replica. */
 struct adapter *adapter_table_add(struct adapter_table *table, struct model *model, uint64_t handle,
                                   const struct lora_config *lora, bool trainable, struct error *err);
 
-/* The head uses a handle only after every worker has confirmed it, so a missing one ends the job. */
+/* Returns the adapter. The head uses a handle only after every worker has confirmed it, so a missing one ends the
+ * job. */
 struct adapter *adapter_table_get(const struct adapter_table *table, uint64_t handle);
 
-/* This one may be missing: the head also drops an adapter that only some workers could make. */
+/* Frees the adapter, if the table has it. The head also drops an adapter that only some workers could create. */
 void adapter_table_remove(struct adapter_table *table, uint64_t handle);
 void adapter_table_clear(struct adapter_table *table);
 
-/* Collective. The other ranks, whose shelves are empty, get copies of what rank 0 has, without the gradients. */
+/* Copies the adapters of rank 0 of `ranks`, without their gradients, to the other ranks, whose tables are empty.
+ * Collective. */
 void adapter_table_broadcast(struct adapter_table *table, struct model *model, struct communicator *ranks);

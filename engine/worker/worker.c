@@ -14,15 +14,15 @@
 
 struct worker {
     const struct worker_options *options;
-    struct model *model; /* NULL while it is parked */
+    struct model *model; /* NULL while the worker is parked */
     struct decoder *decoder;
     struct adapter_table adapters;
-    struct communicator *awake; /* the group's ranks that are not parked; they all end it in the same command */
+    struct communicator *awake; /* the group's ranks that are not parked */
     uint64_t fingerprint;
     struct exports exports;
-    const struct report *report; /* that it began with */
+    const struct report *report; /* what the worker reported at start */
 
-    /* What the current command and its reply point into. */
+    /* Memory that the current command and its reply point into. */
     struct arena arena;
     struct decode_job_list finished;
 };
@@ -110,7 +110,8 @@ static bool train(struct worker *worker, const struct command *command, struct r
 
 static bool decode(struct worker *worker, const struct command *command, struct reply *reply)
 {
-    /* A slice ends with the step in which a job finishes, so no more can finish than a step has sequences. */
+    /* Decoding stops after the step in which a job finishes, so the outcomes are at most one step's jobs and the new
+     * ones. */
     reply->outcomes = arena_new(&worker->arena, (size_t)command->decode.count + DECODER_STEP_SEQUENCES,
                                 sizeof *reply->outcomes, &reply->error);
     if (!reply->outcomes)
@@ -148,7 +149,8 @@ static bool reduce(struct worker *worker, const struct command *command, struct 
     return true;
 }
 
-/* The ranks of some replicas, after the first rank of `leader` unless that is -1. */
+/* Makes a communicator of the ranks of the listed replicas. Unless `leader` is -1, the first rank of that replica
+ * comes before them. */
 static struct communicator *join_replicas(struct worker *worker, int leader, const int *replicas, int count)
 {
     int size = communicator_size(worker->options->replica), listed = 0;
@@ -163,6 +165,7 @@ static struct communicator *join_replicas(struct worker *worker, int leader, con
     return communicator_subset(worker->options->group, ranks, listed);
 }
 
+/* Replaces the communicator of the awake ranks. A replica that has just woken gets the adapters from another one. */
 static bool set_awake(struct worker *worker, const struct command *command, struct reply *reply)
 {
     (void)reply;
@@ -194,7 +197,7 @@ static void unload(struct worker *worker)
     malloc_trim(0);
 }
 
-/* Collective over the replica, and every rank fails if one does. */
+/* Loads the model. Collective over the replica, and every rank fails if one does. */
 static bool load(struct worker *worker, struct error *err)
 {
     const struct worker_options *options = worker->options;
@@ -214,7 +217,8 @@ static bool load(struct worker *worker, struct error *err)
     return worker->decoder != NULL;
 }
 
-/* Every rank has finished its earlier commands before any lets go, and has let go before the head hears of it. */
+/* The first agreement makes sure that all ranks have finished their earlier commands before any frees its memory.
+ * The second makes sure that all have freed it before the head gets the reply. */
 static bool park(struct worker *worker, const struct command *command, struct reply *reply)
 {
     (void)command;
@@ -230,7 +234,7 @@ static void describe_device(const struct device *device, struct device_descripti
         device->describe(device, out->text, sizeof out->text);
 }
 
-/* The head has held the first description against those of the other replicas. */
+/* Checks that the device is as it was at start, when the head compared it with those of the other replicas. */
 static bool check_device(const struct worker *worker, struct error *err)
 {
     struct device_description now;

@@ -1,4 +1,5 @@
-/* A worker: it loads its slice of the model, reports to the head, and then does as it is told. */
+/* A worker loads its shard of the model, reports to the head, and then carries out the head's commands
+ * (engine/command.h), one at a time. */
 #pragma once
 
 #include "engine/command.h"
@@ -6,11 +7,11 @@
 
 struct worker_options {
     struct communicator *world, *replica;
-    struct communicator *group; /* replica after replica */
-    struct model_options model; /* its device is NULL if this rank has already failed, */
-    struct error failure;       /* for this reason */
+    struct communicator *group; /* the group's ranks, replica after replica */
+    struct model_options model; /* `model.device` is NULL if this rank has already failed */
+    struct error failure;       /* that failure */
     const char *device_reason;
 };
 
-/* Returns when the head says so. A failure to start is the head's to announce. */
+/* Returns after COMMAND_EXIT. A failure to load the model goes to the head in the report, and the head announces it. */
 void worker_run(const struct worker_options *options);

@@ -7,7 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 
-struct weights_stream { /* NOLINT(clang-analyzer-optin.performance.Padding): the source has to come first */
+/* Converts an adapter file to PEFT's safetensors, one LoRA factor at a time. */
+struct weights_stream { /* NOLINT(clang-analyzer-optin.performance.Padding): the stream has to come first */
     struct stream stream;
     const struct model_config *model;
     struct adapter_reader reader;

@@ -4,7 +4,7 @@
 
 #include <stdlib.h>
 
-#define WITH_OPTIMIZER ADAPTER_GRADIENT /* all the arrays before it */
+#define WITH_OPTIMIZER ADAPTER_GRADIENT /* the number of arrays that come before the gradient */
 
 bool transfer_begin_export(struct group *group, uint64_t adapter, const struct lora_config *lora, int64_t steps,
                            struct export *out, struct error *err)
@@ -28,7 +28,7 @@ bool transfer_write_export(struct group *group, const struct export *export, cha
     struct adapter_writer writer = {0};
     if (store_begin_file(group->engine->store, file, err) && store_file_path(group->engine->store, file, path, err))
         adapter_writer_open(&writer, path, &export->header, err);
-    /* The worker sends it all, whatever becomes of the file. */
+    /* The worker sends every chunk, so they have to be received even if the file cannot be written. */
     struct buffer chunk = {0};
     for (size_t left = adapter_header_payload(&export->header); left > 0; left -= chunk.size) {
         workers_receive_chunk(group->workers, export->tag, &chunk);

@@ -1,4 +1,4 @@
-/* Adapters between the workers and the state directory, a chunk at a time. */
+/* Moves adapters between the workers and the state directory, a chunk at a time. */
 #pragma once
 
 #include "engine/command.h"
@@ -7,24 +7,28 @@
 
 struct group;
 
-/* An adapter that a worker has copied, and is waiting to send. It may change on the workers meanwhile. */
+/* An export in progress: a worker has copied an adapter and is ready to send the copy. Training may go on meanwhile. */
 struct export
 {
     int tag;
     struct adapter_header header;
 };
 
-/* `steps` is negative to leave out the optimizer. Once this has succeeded, the export must be written. */
+/* Has a worker copy an adapter. A negative `steps` leaves out the optimizer's state. If this succeeds, the caller
+ * must call transfer_write_export, because the worker is going to send. */
 bool transfer_begin_export(struct group *group, uint64_t adapter, const struct lora_config *lora, int64_t steps,
                            struct export *out, struct error *err);
 
-/* To a new file of the store. Whether or not this succeeds, the caller must then settle that file. */
+/* Receives the export into a new file of the store, and gives the file's name. Whether or not this succeeds, the
+ * caller must later call store_end_file. */
 bool transfer_write_export(struct group *group, const struct export *export, char file[STORE_FILE_NAME_SIZE],
                            struct error *err);
 
-/* Opens a file of the store and checks that it is for the served model. Close the reader in any case. */
+/* Opens an adapter file of the store, and checks that it is for the group's model. Close the reader even if this
+ * fails. */
 bool transfer_open(struct group *group, const char *file, struct adapter_reader *reader, struct error *err);
 
-/* Into an adapter of the same LoRA settings. After a failure the adapter's content is undefined: drop it. */
+/* Sends the file's arrays into an adapter that has the same LoRA settings, on every awake worker. After a failure
+ * the adapter's content is undefined, and the caller must drop it. */
 bool transfer_import(struct group *group, struct adapter_reader *reader, bool optimizer, uint64_t adapter,
                      struct error *err);

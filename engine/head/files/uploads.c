@@ -20,7 +20,7 @@ bool uploads_file_path(struct engine *engine, const char *id, const char *name, 
     return file_path(out, err, "%s/uploads/%s/%s", store_directory(engine->store), id, name);
 }
 
-/* Removes those whose time is up, and returns how many are left. */
+/* Removes the expired uploads, and returns how many are left. */
 static int sweep(struct engine *engine)
 {
     char path[PATH_MAX];
@@ -90,7 +90,7 @@ static bool write_factors(const struct safetensors *file, const struct model_con
                        safetensors_count(file), count));
 }
 
-/* To a new file of the store, which the caller settles. */
+/* Converts the upload to a new adapter file of the store, for which the caller must call store_end_file. */
 static bool convert(const struct group *group, const char *id, const struct run_record *run,
                     struct checkpoint_record *checkpoint, struct error *err)
 {

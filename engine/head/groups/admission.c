@@ -7,7 +7,8 @@
 #include <string.h>
 #include <sys/param.h>
 
-/* A name may carry a suffix after a colon, such as ":peft:131072". */
+/* Returns whether the group serves a model of that name. A client may add a suffix after a colon, such as
+ * ":peft:131072". */
 static bool serves(const struct group *group, const char *name)
 {
     for (const char *const *served = group->model->names; *served && strlen(name) < MODEL_NAME_SIZE; served++)
@@ -129,8 +130,8 @@ bool admission_enlarge_claim(struct run *run, struct memory_shortage shortage)
     return true;
 }
 
-/* What a run claims of the adapters' budget: enough for its own adapter, and any part that must stay empty for its
- * passes to fit. A run that needs more than the budget claims all of it, and so may try alone. */
+/* Returns the size of a run's memory claim: its own adapter, plus any part of the budget that must stay empty for
+ * its passes to fit. A run that needs more than the budget claims all of it, and so gets to try alone. */
 static size_t memory_needed(const struct run *run)
 {
     size_t budget = run->group->options->adapter_memory;

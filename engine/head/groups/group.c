@@ -49,7 +49,7 @@ void group_count_admitted(struct group *group)
     pthread_cond_broadcast(&group->changed);
 }
 
-/* With the lock held. */
+/* With the engine's lock held, waits until a replica is active, and until `wanted` are if parked ones can be woken. */
 static bool await_active(struct group *group, int wanted, struct error *err)
 {
     const struct scaling *scaling = &group->scaling;
@@ -111,7 +111,8 @@ uint64_t group_create_adapter(struct group *group, struct command command, struc
     group->scaling.adapters += awake;
     for (int i = 0; awake && active_count(group) == 1 && i < group->scaling.count; i++)
         if (group->scaling.replicas[i].state == REPLICA_ACTIVE)
-            group->scaling.replicas[i].since = clock_now(); /* or it might be emptied again at once */
+            /* Or it might be drained again before the adapter is used. */
+            group->scaling.replicas[i].since = clock_now();
     pthread_mutex_unlock(&group->engine->lock);
     command.adapter = workers_new_handle();
     if (awake && workers_call(group->workers, command, NULL, err))
@@ -139,11 +140,12 @@ static void set_state(struct group *group, int replica, enum replica_state state
     log_info("group %s: replica %d is %s", group->options->name, group->options->first_replica + replica,
              replica_state_names[state]);
     pthread_cond_broadcast(&group->changed);
-    pthread_cond_signal(&group->engine->housekeeping_wake); /* it sees to the runs and samplers that have to move */
+    /* Housekeeping moves runs and samplers off a draining replica. */
+    pthread_cond_signal(&group->engine->housekeeping_wake);
     decode_scheduler_wake(group->decode_scheduler);
 }
 
-/* It gives up the lock while it waits for the workers. */
+/* Call with the engine's lock held. It is released while a replica wakes or parks. */
 static void apply_action(struct group *group, struct scaling_action action)
 {
     struct engine *engine = group->engine;
@@ -170,8 +172,8 @@ static void apply_action(struct group *group, struct scaling_action action)
         clock_wait(&group->changed, &engine->lock, MAX_TICK_SECONDS);
 }
 
-/* How many replicas the job should have: more if work wants those that were released, and fewer once some have been
- * parked for long. One always stays. */
+/* Returns how many replicas the job should have ranks for. That is the maximum if work needs more than there are,
+ * and otherwise leaves out those that have been parked for the release timeout. One replica always stays. */
 static int desired_job_size(const struct group *group)
 {
     const struct scaling *scaling = &group->scaling;

@@ -1,4 +1,4 @@
-/* A group of like replicas, and the thread that wakes and parks them. */
+/* A group is a set of like replicas that serve one model. Its scaler thread wakes and parks them: see scaling.h. */
 #pragma once
 
 #include "base/thread.h"
@@ -9,7 +9,7 @@
 
 #include <stdatomic.h>
 
-/* Under the engine's lock, except for what never changes. */
+/* The fields that change are guarded by the engine's lock. */
 struct group {
     struct engine *engine;
     const struct group_options *options;
@@ -17,23 +17,23 @@ struct group {
     struct workers *workers;
     struct decode_scheduler *decode_scheduler;
     struct scaling scaling;
-    struct budget resource_budget; /* of the resources that runs ask for */
-    struct budget memory_budget;   /* of memory for their adapters */
+    struct budget resource_budget; /* the custom resources that runs claim */
+    struct budget memory_budget;   /* the adapter memory that runs claim; samplers use what is left */
     struct {
-        size_t memory;          /* of those that the workers hold, or are about to */
-        int leaving;            /* which that no longer counts, and the workers have yet to drop */
-        double next_save;       /* after one has failed, none is saved to make room before this time */
-        pthread_cond_t changed; /* one has been saved, or dropped */
+        size_t memory;          /* bytes of the samplers that are loaded or being loaded */
+        int leaving;            /* samplers that `memory` no longer counts, and that are still being dropped */
+        double next_save;       /* after a failed save, no sampler is saved for eviction before this time */
+        pthread_cond_t changed; /* signalled when a sampler has been saved or dropped */
         struct task trimming;
     } samplers;
     struct train_scheduler *train_scheduler;
-    atomic_bool no_active_replica; /* its last replica is draining, so every adapter has to leave */
+    atomic_bool no_active_replica; /* the last replica is draining or parked, so every adapter has to be unloaded */
 
     struct thread scaler;
     pthread_cond_t changed;
 };
 
-/* The replicas that share a piece of work, in rising order. */
+/* The replicas that share a request or a step, as indexes within the group, in rising order. */
 struct replica_set {
     int count;
     int *replicas;
@@ -41,27 +41,37 @@ struct replica_set {
 
 bool group_start(struct group *group, struct engine *engine, const struct group_options *options, struct error *err);
 
-/* Once the engine is stopping: the first ends all waiting, and the second is for when nothing uses the group. */
+/* Call these once the engine is stopping. group_stop ends the scaler and wakes the threads that wait for a replica.
+ * group_free comes last, when nothing uses the group. */
 void group_stop(struct group *group);
 void group_free(struct group *group);
 
-/* Holds the active replicas, of which it waits for one. It asks for `wanted`; with `exactly`, it also waits for that
- * many if they can be had, and takes no more. Fails if the engine is stopping. */
+/* Gives the active replicas, and keeps them from parking until they are released. It waits until at least one is
+ * active, and asks the scaler for `wanted`.
+ *
+ * With `exactly`, it also waits for that many if there are parked ones to wake, and takes no more than that. It
+ * fails if the engine is stopping. */
 bool group_acquire_replicas(struct group *group, int wanted, bool exactly, struct replica_set *out, struct error *err);
 void group_release_replicas(struct group *group, struct replica_set *set);
 
-/* The bytes that an adapter takes on each worker. */
+/* Returns the bytes that an adapter takes on each worker. */
 size_t group_adapter_memory(const struct group *group, const struct lora_config *lora, bool trainable);
 
-/* Makes an adapter on every worker or on none, and returns its handle or 0. It wakes a replica if need be. */
+/* Sends a COMMAND_CREATE or COMMAND_COPY, after waking a replica if none is active. Returns the new adapter's
+ * handle, or 0 if any worker failed, in which case none keeps the adapter. */
 uint64_t group_create_adapter(struct group *group, struct command command, struct error *err);
 void group_drop_adapter(struct group *group, uint64_t adapter);
 
-/* The rest are called with the engine's lock held. */
+/* Call the functions below with the engine's lock held. */
 
+/* Tells the scaler that queued work could use this many active replicas. */
 void group_want(struct group *group, int replicas);
+
+/* Counts a piece of work as starting or ending on a replica. A busy replica does not park. */
 void group_set_busy(struct group *group, int replica, bool busy);
+
+/* Returns whether any replica of the set is draining. */
 bool group_is_draining(const struct group *group, const struct replica_set *set);
 
-/* Call after a claim on the budget has been made or freed. */
+/* Updates how many replicas must stay active to provide the granted resources. Call after a claim is made or freed. */
 void group_count_admitted(struct group *group);

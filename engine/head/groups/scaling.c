@@ -35,7 +35,7 @@ struct scaling_action scaling_next(const struct scaling *scaling, double now)
             (active > 0 || !scaling->adapters))
             return (struct scaling_action){SCALING_PARK, i};
         bool idle = !replica->busy && now - replica->since >= scaling->idle_timeout;
-        bool takes_over = active == 1 && draining >= 0; /* the gradients and samples of another */
+        bool takes_over = active == 1 && draining >= 0; /* it has to take over a draining replica's work */
         if (replica->state == REPLICA_ACTIVE && active > needed && !takes_over &&
             (idle || active > scaling->max_active))
             return (struct scaling_action){SCALING_DRAIN, i};

@@ -1,4 +1,7 @@
-/* When replicas wake, drain and park: a function of plain data. */
+/* Decides when replicas wake, drain and park. The decision is a pure function, which the scaler in group.c acts on.
+ *
+ * An active replica takes work. A draining one takes no new work, and waits for its gradients and samples to move to
+ * others. A parked one has freed its model and memory; waking it loads them again. */
 #pragma once
 
 #include <stdbool.h>
@@ -8,18 +11,18 @@ extern const char *const replica_state_names[];
 
 struct replica {
     enum replica_state state;
-    int busy;               /* requests that it is working on */
-    int runs_with_gradient; /* runs that may have gradient on it */
+    int busy;               /* how many pieces of work it has */
+    int runs_with_gradient; /* runs that may hold part of their gradient on it */
     double since;           /* when it was last busy, woke or parked */
 };
 
 struct scaling {
     struct replica *replicas;
     int count;
-    int min_active, max_active; /* active ones */
-    int admitted;               /* how many it takes to provide what the admitted runs hold; this overrules `most` */
-    int wanted;                 /* by queued work */
-    int adapters;               /* that the workers hold; the last replica cannot park with any */
+    int min_active, max_active; /* limits on the number of active replicas */
+    int admitted;               /* replicas needed to provide the granted resources; this overrules `max_active` */
+    int wanted;                 /* replicas that queued work could use */
+    int adapters;               /* how many the workers hold; the last replica can park only when there are none */
     double idle_timeout;
 };
 
@@ -30,9 +33,10 @@ struct scaling_action {
         SCALING_RESUME,
         SCALING_DRAIN,
         SCALING_PARK
-    } kind; /* only a last replica resumes from draining */
+    } kind; /* SCALING_RESUME makes a draining replica active again, when no other is */
     int replica;
 };
 
+/* Returns the next thing to do. Apply it and ask again, until it is SCALING_NONE. */
 struct scaling_action scaling_next(const struct scaling *scaling, double now);
 int scaling_count(const struct scaling *scaling, enum replica_state state);

@@ -7,9 +7,9 @@
 struct workers {
     struct communicator *world;
     struct layout layout;
-    pthread_mutex_t send_lock; /* held while a command is posted, so that all workers see the same order */
+    pthread_mutex_t send_lock; /* held while a send starts, so that all workers get commands in the same order */
     int awake_count;
-    int awake[]; /* replicas, in rising order */
+    int awake[]; /* the replicas that are not parked, in rising order */
 };
 
 struct workers *workers_create(struct communicator *world, const struct layout *layout, struct error *err)
@@ -38,8 +38,9 @@ const struct layout *workers_layout(const struct workers *workers)
     return &workers->layout;
 }
 
-/* Which replica a request goes to must not show in its bits. Slices may differ in shape, and so in the algorithms that
- * were chosen for them: those are compared between the ranks that hold the same slice. */
+/* Checks that all workers have like devices, so that a result does not depend on which replica computes it. Shards
+ * may differ in shape, and so in the algorithms chosen for them, so those are compared only between ranks with the
+ * same shard. */
 static bool check_devices(const struct layout *layout, const struct report *reports, struct error *err)
 {
     for (int i = 1; i < layout_workers(layout); i++) {
@@ -105,7 +106,7 @@ uint64_t workers_new_handle(void)
     return atomic_fetch_add(&handles, 1) + 1;
 }
 
-/* With the order held. */
+/* Call with the send lock held. */
 static bool send_command(struct workers *workers, int target, struct command *command, struct call *call,
                          struct error *err)
 {
@@ -204,9 +205,9 @@ static void store_awake(struct workers *workers, const int *replicas, int count)
     workers->awake_count = count;
 }
 
-/* The change has its place in the order of commands: earlier ones are carried out by the old set, and later ones by the
- * new. So nothing has to pause for it. Both sets get the command, because the old one has to end its communicator
- * together. */
+/* Adds a replica to the awake ones, or removes it. The change is itself a command: earlier commands are carried out
+ * by the old set of replicas and later ones by the new, so nothing has to pause. Both sets get the command, because
+ * all ranks of the old one have to destroy their communicator together. */
 static void set_awake_replicas(struct workers *workers, int replica, bool joins)
 {
     struct error err;

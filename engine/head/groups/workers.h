@@ -1,4 +1,5 @@
-/* The head's line to the workers of one group. Any thread may use it: each waits for the replies to its own call. */
+/* Sends commands to the workers of one group, and receives their replies. Any thread may make a call, and each waits
+ * only for the replies to its own. */
 #pragma once
 
 #include "collectives/message.h"
@@ -6,7 +7,7 @@
 
 struct layout {
     int replicas, ranks_per_replica;
-    const int *ranks; /* of the world: [replicas][ranks_per_replica] */
+    const int *ranks; /* ranks of the world communicator: [replicas][ranks_per_replica] */
 };
 
 static inline int layout_workers(const struct layout *layout)
@@ -16,35 +17,37 @@ static inline int layout_workers(const struct layout *layout)
 
 struct workers;
 
-/* The layout's ranks must outlive it. All replicas start awake. */
+/* The layout's array of ranks must outlive the result. All replicas start awake, which means not parked. */
 struct workers *workers_create(struct communicator *world, const struct layout *layout, struct error *err);
 
-/* Tells them to exit, and waits until every one has agreed to. */
+/* Tells the workers to exit, waits for their replies, and frees `workers`. */
 void workers_dismiss(struct workers *workers);
 
 const struct layout *workers_layout(const struct workers *workers);
 
-/* Waits for every worker's report, and puts it in `reports` under its rank. Fails with the first failure among them,
- * or unless all have loaded the model that `config` describes, from the same weights, on like devices. */
+/* Waits for every worker's report, and puts it in `reports` under the worker's rank. Fails if a worker failed, or
+ * unless all have loaded the model that `config` describes, from the same weights, on like devices. */
 bool workers_await_reports(struct workers *workers, const struct model_config *config, struct report *reports,
                            struct error *err);
 
-/* Unique in the job. */
+/* Each returns a new number: an MPI tag for a command's replies, or a handle for an adapter or sample, which is
+ * never 0. */
 int workers_new_tag(void);
 uint64_t workers_new_handle(void);
 
-/* A command on its way. A worker may be unable to take it until another one's reply has been received, so end a call
- * only after its replies are in. */
+/* A command that is being sent. A worker may be unable to receive it until another worker's reply has been received,
+ * so end a call only after its replies are in. */
 struct call {
     int tag;
-    int *ranks, count; /* that it went to */
+    int *ranks, count; /* the ranks that the command goes to */
     struct buffer bytes;
     struct pending_send *pending_send;
 };
 
-enum { AWAKE_WORKERS = -1, ONE_AWAKE_WORKER = -2, ALL_WORKERS = -3 }; /* or a replica's index */
+/* A call's target is one of these, or a replica's index. */
+enum { AWAKE_WORKERS = -1, ONE_AWAKE_WORKER = -2, ALL_WORKERS = -3 };
 
-/* A command without a ticket gets a new one. */
+/* Starts sending a command. If the command has no tag yet, it gets a new one. */
 bool workers_begin_call(struct workers *workers, int target, struct command *command, struct call *call,
                         struct error *err);
 void workers_end_call(struct call *call);
@@ -56,19 +59,22 @@ struct received_reply {
     struct buffer bytes;
     struct arena arena;
 };
+
+/* Waits for the next reply that has this tag, from any worker. */
 void workers_receive(struct workers *workers, int tag, struct received_reply *out);
 void received_reply_free(struct received_reply *received);
 
-/* Receives so many replies, and ends the call. Gives the first failure, or else the gradient's norm if it is wanted. */
+/* Receives that many replies and ends the call. Fails with the first failure among them. `gradient_norm` may be
+ * NULL. */
 bool workers_collect(struct workers *workers, struct call *call, int replies, double *gradient_norm, struct error *err);
 
-/* A whole call of the workers that are awake. */
+/* Sends a command to all awake workers, and collects their replies. */
 bool workers_call(struct workers *workers, struct command command, double *gradient_norm, struct error *err);
 
-/* Only one thread may call these. A replica that parks must have no gradient, and nothing more may be asked of it. */
+/* Only the group's scaler may call these. A replica that parks must hold no gradient, and get no further commands. */
 bool workers_wake(struct workers *workers, int replica, struct error *err);
 void workers_park(struct workers *workers, int replica);
 
-/* The chunks of a stream. */
+/* These send and receive the chunks of an adapter, after a COMMAND_IMPORT or COMMAND_EXPORT. */
 void workers_send_chunk(struct workers *workers, const struct call *call, const void *data, size_t size);
 void workers_receive_chunk(struct workers *workers, int tag, struct buffer *out);

@@ -8,6 +8,7 @@
 #include <inttypes.h>
 #include <math.h>
 
+/* The run's adapter was created when the run was loaded, so only the result is left to give. */
 static bool create(struct execution *execution, struct error *err)
 {
     (void)err;
@@ -44,6 +45,7 @@ static bool train(struct execution *execution, struct error *err)
     return true;
 }
 
+/* Notes that the run has no gradient after this entry. */
 static void end_step(struct execution *execution)
 {
     struct loaded_state *loaded = &execution->run->loaded;

@@ -1,31 +1,34 @@
-/* What each kind of request does. */
+/* Executes one request of a run on the workers: a forward_backward, an optimizer step, a save, a load and so on. */
 #pragma once
 
 #include "engine/head/state.h"
 #include "engine/store/journal.h"
 
-/* One entry of a run, from the journal to its answer. */
+/* Everything about one journal entry while the run executes or replays it. */
 struct execution {
     struct run *run;
     struct entry entry;
+    /* The entry's request, decoded. */
     struct request request;
     struct arena arena;
     double began;
 
     struct result result;
-    struct answer answer; /* its state starts as ENTRY_NO_OP */
+    struct answer answer; /* what the journal will store; its state starts as ENTRY_NO_OP */
 
     /* Unless this is RETRY_NEVER, the entry gets no answer now and will be executed again. */
     enum { RETRY_NEVER, RETRY_AFTER_RESTART, RETRY_WITH_MORE_MEMORY } retry;
 
-    /* What the answer may point at. */
+    /* The answer points to one of these if the request made a checkpoint or a sampler. */
     struct checkpoint_record checkpoint;
     struct sampler_record sampler;
 };
 
-/* Carries out the request on the workers, which hold the run. Even a request that fails may have had an effect: the
- * answer's state tells. One that fails half-way takes the run off the workers, so that it is restored without it. */
+/* Executes the request for a run that is loaded, and sets the result. Even a request that fails may have changed the
+ * run, and the answer's state says whether it did. A load that fails half-way unloads the run, so that it is
+ * restored as it was. */
 bool execute_request(struct execution *execution, struct error *err);
 
-/* Call once the answer has been stored, or will not be. */
+/* Calls store_end_file for the checkpoint file that the request wrote, if any. Call once the answer is stored or
+ * given up. */
 void execute_end_file(struct execution *execution);

@@ -7,9 +7,10 @@
 
 #include <math.h>
 
-/* However short the interval, a slow disk gets this many times as much work between snapshots as one takes. */
+/* A run works at least this many times as long as its last snapshot took before the next, so a slow disk can keep
+ * up. */
 #define WORK_PER_SNAPSHOT 10
-#define MAX_UNSAVED_ENTRIES 256 /* however quick they were */
+#define MAX_UNSAVED_ENTRIES 256 /* a snapshot is due after this many entries, however quick they were */
 #define SECONDS_AFTER_FAILURE 30
 
 static void note_failure(struct run *run, const struct error *err)
@@ -56,7 +57,8 @@ static void write_snapshot(struct run *run)
     double start = clock_now();
     bool ok = transfer_write_export(run->group, &run->snapshot.export, record.file, &err);
     run->snapshot.seconds = clock_now() - start;
-    /* A sampler that was published before the snapshot can no longer be had by replay. */
+    /* Once the journal is trimmed, replay cannot rebuild the samplers made before the snapshot, so they are saved
+     * first. */
     ok = ok && ephemeral_save(run, record.entry, &err) &&
          journal_write_snapshot(engine->store, run->record.number, &record, &err);
     store_end_file(engine->store, record.file);

@@ -1,7 +1,9 @@
-/* Snapshots, which bound how much of a journal has to be kept and replayed.
+/* A snapshot is a run's weights and optimizer state in a file. It bounds how much of the journal has to be kept and
+ * replayed.
  *
- * Weights and moments change only at a step, so a copy taken at any time stands at the last step, and the gradient
- * since is replayed. The run waits only for the worker to make that copy. */
+ * Weights and optimizer state change only at a step, so a copy taken at any time is the run as of its last step. The
+ * gradient since then is rebuilt by replay. The run waits only while a worker makes the copy; a second task writes
+ * it. */
 #pragma once
 
 #include "engine/head/state.h"
@@ -11,9 +13,10 @@ enum snapshot_urgency {
     SNAPSHOT_NOW,    /* if any step has been taken since */
 };
 
-/* Starts one if it is due or, with `now`, if there is any step to save. Returns whether one is in progress. Only for
- * the run's task, which is poked when it ends. */
+/* Starts a snapshot if one is needed, and returns whether one is in progress. Only the run's task may call this.
+ * That task is woken when the snapshot ends. */
 bool snapshots_begin(struct run *run, enum snapshot_urgency urgency);
 
-/* The run's saving task: it writes that snapshot, and the unnamed samplers that would otherwise pile up in memory. */
+/* The function of a run's saving task; `owner` is the run. It writes the snapshot that was begun, if any, and saves
+ * or retires the ephemeral samplers that would otherwise pile up in memory. */
 void snapshots_save(void *owner);

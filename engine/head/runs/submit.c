@@ -1,4 +1,4 @@
-/* Requests on their way into the journal. */
+/* Accepts requests for runs: checks each one, commits it to the journal, adds its future and wakes the run's task. */
 #include "base/log.h"
 #include "base/secret.h"
 #include "base/text.h"
@@ -15,6 +15,7 @@ static bool encode(struct request *request, struct buffer *out, struct error *er
     return request_codec(&writer, request);
 }
 
+/* Adds the future of an entry that has just been committed, and wakes the run to take it. */
 static bool start_entry(struct run *run, int64_t entry, struct future_id *out, struct error *err)
 {
     bool added;
@@ -31,6 +32,7 @@ bool engine_describe_checkpoint(struct engine *engine, struct tenant *tenant, co
     return records_find_checkpoint(engine->store, tenant->name, path, &checkpoint, out, err);
 }
 
+/* Fills in the record of a new run, and returns the group that it goes to. */
 static struct group *describe_new_run(struct engine *engine, const struct session *session,
                                       const struct run_request *request, struct run_record *record, struct error *err)
 {
@@ -55,8 +57,8 @@ static struct group *describe_new_run(struct engine *engine, const struct sessio
               request->base_model ? request->base_model : source.base_model);
     record->fingerprint = group->model->fingerprint;
     record->lora = source.lora;
-    /* The seed and the budget also decide a request's plan, so a resumed run keeps them and rounds as the old one did.
-     */
+    /* The seed and the token budget decide how requests are cut into micro-batches. A run that resumes from a
+     * checkpoint inherits both, so that it rounds exactly as the original run would. */
     record->seed = request->from.path ? source.seed : request->seed;
     record->token_budget = request->from.path ? source.token_budget : group->options->token_budget;
     return group;
@@ -114,7 +116,7 @@ bool engine_describe_run(struct engine *engine, struct tenant *tenant, const cha
     return run != NULL;
 }
 
-/* The name is only ever a key of the database, but it must survive being part of a path and of a URL. */
+/* A checkpoint's name is never a file name, but it becomes part of a tinker:// path and of a URL. */
 static bool check_name(const char *name, struct error *err)
 {
     char clean[NAME_SIZE];
@@ -136,7 +138,8 @@ static bool check_request(const struct run *run, const struct request *request, 
     return request->kind != REQUEST_SAVE || check_name(request->save.name, err);
 }
 
-/* The SDK would drop a numbered request that was told to wait, so past the limit it fails, and its step with it. */
+/* Checks the tenant's limit on queued training. The SDK would drop a request with a seq_id that was told to try
+ * again later, so a request past the limit fails instead, and its step fails with it. */
 static bool check_queue(struct run *run, const struct request *request, size_t size, struct error *err)
 {
     size_t limit = run->engine->options.queue_limit;
@@ -150,7 +153,7 @@ static bool check_queue(struct run *run, const struct request *request, size_t s
                         text_size((double)limit).text);
 }
 
-/* The entry is counted first, because it may be answered as soon as it is committed. */
+/* Commits an entry. It is counted as queued first, because the run may answer it as soon as it is committed. */
 static bool append(struct run *run, int64_t seq_id, const struct buffer *bytes, int64_t *entry, struct error *err)
 {
     activity_count_queued(run, bytes->size);
@@ -160,7 +163,7 @@ static bool append(struct run *run, int64_t seq_id, const struct buffer *bytes, 
     return ok;
 }
 
-/* The failure has to live in memory: there is nowhere else to put it. */
+/* Gives a failed future for a request that the journal could not store. That future exists only in memory. */
 static bool fail_unstored(struct run *run, const struct request *request, struct future_id *out, struct error *cause)
 {
     run->lost_gradient = run->lost_gradient || request_adds_gradient(request);
@@ -189,7 +192,8 @@ bool engine_submit(struct engine *engine, struct tenant *tenant, const char *id,
         return true;
     }
 
-    /* A number can go missing for good, so none is waited for, and one that comes late has lost its place. */
+    /* A client may skip a seq_id for good, so the run never waits for one. A request that arrives after a later one
+     * is refused. */
     struct request refused = {.kind = REQUEST_REFUSED};
     bool in_order = seq_id == 0 || seq_id > highest ||
                     fail(&refused.refusal, ERROR_USER,

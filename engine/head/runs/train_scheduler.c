@@ -3,24 +3,25 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define MAX_MICRO_BATCHES_PER_PASS 64 /* of a pass */
+#define MAX_MICRO_BATCHES_PER_PASS 64
 
+/* What the thread that waits for a job shares with the replicas' threads. */
 struct progress {
     struct train_job *job;
-    int unfinished; /* assignments */
+    int unfinished; /* how many of the job's assignments are still queued or being computed */
     bool failed;
     struct error *err;
     pthread_cond_t finished;
 };
 
-/* The pieces of a lesson that fall to one replica, which computes them in the plan's order. */
+/* One replica's part of a job: the micro-batches that the plan gives it, which it computes in the plan's order. */
 struct assignment {
     TAILQ_ENTRY(assignment) link;
     struct progress *progress;
-    const struct micro_batch *micro_batch; /* the next */
+    const struct micro_batch *micro_batch; /* the next one to compute */
 };
 
-/* Under the engine's lock. */
+/* One replica's queue, guarded by the engine's lock, and the thread that serves it. */
 struct replica_queue {
     struct train_scheduler *scheduler;
     int replica;
@@ -41,6 +42,7 @@ static struct tenant *tenant_of(const struct assignment *assignment)
     return assignment->progress->job->run->session->tenant;
 }
 
+/* Returns whether `other` can join a pass that began with `first` and has `rows` rows so far. */
 static bool can_share_pass(const struct assignment *first, const struct assignment *other, int rows)
 {
     const struct train_job *job = first->progress->job;
@@ -49,7 +51,8 @@ static bool can_share_pass(const struct assignment *first, const struct assignme
            other->progress->job->may_overdraw == job->may_overdraw;
 }
 
-/* Takes the assignments of the next pass off the queue. */
+/* Takes the assignments for the next pass off the queue, and returns how many. The tenant that has waited longest
+ * goes first. */
 static int choose_pass(struct replica_queue *queue, struct assignment **chosen)
 {
     struct engine *engine = queue->scheduler->group->engine;
@@ -69,6 +72,7 @@ static int choose_pass(struct replica_queue *queue, struct assignment **chosen)
     return count;
 }
 
+/* Copies the logprobs of the assignment's micro-batch into its job, and returns where the next micro-batch's begin. */
 static const float *store_logprobs(const struct assignment *assignment, const float *logprobs)
 {
     const struct train_job *job = assignment->progress->job;
@@ -81,6 +85,7 @@ static const float *store_logprobs(const struct assignment *assignment, const fl
     return logprobs;
 }
 
+/* Sends the chosen micro-batches to the replica as one command, and waits for the reply. */
 static bool run_pass(const struct replica_queue *queue, struct assignment *const *chosen, int count,
                      struct memory_shortage *shortage, struct error *err)
 {
@@ -111,7 +116,8 @@ static bool run_pass(const struct replica_queue *queue, struct assignment *const
     return ok;
 }
 
-/* The first piece from `micro_batch` on that falls to a replica of the crew and is still to be computed, or NULL. */
+/* Returns the first micro-batch from `micro_batch` on that is planned for that replica of the set and not yet
+ * computed, or NULL. */
 static const struct micro_batch *find_micro_batch(const struct train_job *job, const struct micro_batch *micro_batch,
                                                   int replica)
 {
@@ -121,6 +127,8 @@ static const struct micro_batch *find_micro_batch(const struct train_job *job, c
     return micro_batch < end ? micro_batch : NULL;
 }
 
+/* After a pass, puts the assignment at the back of the queue if it has more to compute. Otherwise the assignment is
+ * finished, and the last one of a job wakes the waiting run. */
 static void finish_micro_batch(struct replica_queue *queue, struct assignment *assignment, const struct error *failure,
                                struct memory_shortage shortage)
 {

@@ -1,32 +1,32 @@
-/* One thread for each replica, which gives it training a pass at a time.
+/* The train scheduler has one thread for each replica, which sends that replica one training pass at a time.
  *
- * Tenants take turns, and within a tenant so do its runs, so a long request holds up a short one by one pass at most.
- * Small pieces of several runs go into the same pass. */
+ * Tenants take turns, and so do the runs of one tenant, so a long request delays a short one by one pass at most.
+ * Small micro-batches of different runs are computed together in one pass. */
 #pragma once
 
 #include "engine/head/state.h"
 #include "model/train/plan.h"
 
-/* A request that has been planned. */
+/* A training request that has been cut into micro-batches, with the buffers for its results. */
 struct train_job {
     struct run *run;
-    const struct replica_set *replica_set; /* the plan counts replicas within it */
+    const struct replica_set *replica_set; /* a micro-batch's `replica` is an index into this set */
     const struct train_request *training;
     struct train_plan plan;
-    struct datum *ordered; /* in the plan's order */
-    size_t *starts;        /* of each datum's logprobs, in the request's order */
+    struct datum *ordered; /* the datums in the plan's order */
+    size_t *starts;        /* where each datum's logprobs start in `logprobs`, in the request's order */
     float *logprobs;
-    bool *computed;                  /* for each of the plan's pieces */
+    bool *computed;                  /* for each micro-batch */
     bool may_overdraw;               /* see memory_pool_allow_overdraft */
-    struct memory_shortage shortage; /* set if it fails */
+    struct memory_shortage shortage; /* set if a pass was refused for lack of memory */
 };
 
 struct train_scheduler *train_scheduler_create(struct group *group, struct error *err);
 
-/* Once no lesson is in progress. */
+/* Call only when no job is in progress. */
 void train_scheduler_destroy(struct train_scheduler *scheduler);
 
-/* Waits until every piece has been computed, and its logprobs are in. After a failure, or if the server is stopping,
- * some may have added to the gradient; a second call goes on with the rest. */
+/* Queues the job's micro-batches, and waits until all are computed and their logprobs stored. After a failure, or if
+ * the server is stopping, some of them may have added to the gradient. Calling it again computes only the others. */
 bool train_scheduler_run(struct train_scheduler *scheduler, struct train_job *job, struct arena *arena,
                          struct error *err);

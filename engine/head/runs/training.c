@@ -9,11 +9,12 @@
 
 #include <sys/param.h>
 
-#define MAX_SECONDS_FOR_SAMPLERS 120 /* that a pass waits for their memory */
+#define MAX_SECONDS_FOR_SAMPLERS 120 /* how long a pass waits for samplers to free its memory */
 #define RETRY_SECONDS 0.1
 
-/* A pass may be refused for the memory that other adapters hold. Other runs are kept out by a larger room, which the
- * run can only get by being admitted again. Samplers come and go regardless, so those are waited for. */
+/* Runs the job, and deals with a pass that does not fit beside the other adapters on a worker. To keep other runs
+ * out, the run needs a larger memory claim, which it can get only by being admitted again. Samplers make no claims,
+ * so the job waits for them to go. */
 static enum training_outcome run_job(struct train_job *job, bool replays, struct arena *arena, struct error *err)
 {
     struct run *run = job->run;
@@ -78,7 +79,7 @@ void training_end_step(struct run *run)
     run->loaded.reduced = false;
 }
 
-/* What gradient there is goes to the first of the new replicas. */
+/* Gives the run a new set of replicas. Any gradient so far is reduced onto the first of them. */
 static bool change_replicas(struct run *run, int wanted, bool exactly, struct error *err)
 {
     struct loaded_state *loaded = &run->loaded;
@@ -103,12 +104,12 @@ void training_leave_draining(struct run *run)
     pthread_mutex_lock(&run->engine->lock);
     bool draining = group_is_draining(run->group, &run->loaded.replica_set);
     pthread_mutex_unlock(&run->engine->lock);
-    struct error ignored; /* it is asked again */
+    struct error ignored; /* housekeeping wakes the run to try again */
     if (draining && change_replicas(run, 1, true, &ignored))
         run->loaded.reduced = true;
 }
 
-/* As many as would each have a micro-batch. */
+/* Returns how many replicas could each get a micro-batch of the request. */
 static int replicas_wanted(const struct run *run, const struct train_request *training)
 {
     return (int)MIN(CEIL_DIV(train_request_token_count(training), run->record.token_budget), training->datum_count);

@@ -1,4 +1,5 @@
-/* A training request, piece by piece on the replicas. */
+/* Computes a run's forward and forward_backward requests: chooses the replicas, cuts the request into micro-batches,
+ * and hands them to the train scheduler. Only the run's task may call these functions. */
 #pragma once
 
 #include "engine/head/state.h"
@@ -10,17 +11,17 @@ enum training_outcome {
     TRAINING_NEEDS_MORE_MEMORY, /* other runs' adapters were in the way: unload, be admitted anew and try again */
 };
 
-/* After a failure, or if the server is stopping, some pieces may have added to the gradient. If other adapters were in
- * the way, it sets the residence's `needs_more_memory`: the request can be tried again once the run has been admitted
- * anew.
+/* Computes a request and waits for its result. Unless that is TRAINING_DONE, some micro-batches may have added to
+ * the gradient all the same.
  *
- * A step's training stays on the replicas that it began on. `usage` notes them for the journal; if it has a count
- * already, this is a replay, which follows it and so gives the same bits. */
+ * All requests of one step use the replicas that its first request used. `usage` is set to what the journal needs to
+ * know of them. If `usage->replicas` is not 0 on entry, this is a replay, which uses as many and so gives the same
+ * bits. */
 enum training_outcome training_run(struct run *run, const struct train_request *training, struct replica_usage *usage,
                                    struct arena *arena, struct train_result *out, struct error *err);
 
-/* Once the gradient has been used or is gone. */
+/* Lets the step's replicas park again. Call once the gradient has been applied or discarded. */
 void training_end_step(struct run *run);
 
-/* Between requests: moves the gradient off any replica that is draining. */
+/* Reduces the gradient onto one active replica if any of its replicas is draining. Call between requests. */
 void training_leave_draining(struct run *run);

@@ -7,17 +7,18 @@
 #include <stdlib.h>
 #include <sys/param.h>
 
-#define MAX_RUNNING 512 /* on one replica; the rest wait here */
+#define MAX_RUNNING 512 /* samples on one replica; the others wait on the head */
 #define FULL_BATCH DECODER_STEP_SEQUENCES
 
-/* Under the engine's lock. */
+/* One replica's samples, guarded by the engine's lock, and the thread that serves them. Running samples are those
+ * that have been sent to the replica. */
 struct replica_queue {
     struct engine *engine;
     struct group *group;
     int replica;
     struct pending_sample_list waiting, running;
     int running_count;
-    int64_t load; /* tokens that its orders may still need */
+    int64_t load; /* tokens that these samples may still need */
     pthread_cond_t wake;
     struct thread thread;
 };
@@ -61,7 +62,8 @@ void decode_scheduler_wake(struct decode_scheduler *scheduler)
         pthread_cond_signal(&scheduler->queues[i].wake);
 }
 
-/* Orders that were at work start over on their new replica, and come out the same. */
+/* Moves all samples off a replica that is no longer active. Running samples start again on their new replica, and
+ * give the same tokens, since a draw depends only on the seed and the position. */
 static void move_to_other_replicas(struct replica_queue *queue)
 {
     if (queue->running_count > 0)
@@ -89,9 +91,11 @@ static int sequences_of(const struct pending_sample *pending)
     return pending->item.request.sampling.sample_count;
 }
 
-/* The next order to go to work, or NULL: the oldest of the tenant that has least there. When the replica is full, one
- * may still join, and go first, if its tenant stays within an equal share. One that is suspected of killing the workers
- * has the replica to itself. */
+/* Returns the next waiting sample to start, or NULL. It is the oldest sample of the tenant with the fewest running
+ * sequences.
+ *
+ * When the replica's batch is full, a sample may still start, and goes first, if its tenant stays within an equal
+ * share of the batch. A sample that is suspected of crashing the workers has the replica to itself. */
 static struct pending_sample *choose_next(struct replica_queue *queue)
 {
     struct pending_sample *pending, *best = NULL, *first = TAILQ_FIRST(&queue->running);
@@ -134,7 +138,8 @@ void decode_scheduler_cancel(struct decode_scheduler *scheduler, const struct te
     }
 }
 
-/* Waits for something to do, and lists the orders that now go to work. Returns how many, or -1 to stop. */
+/* Waits until the replica has work, and fills `items` with the samples to cancel and to start. Returns how many
+ * there are, which may be 0, or -1 if the engine is stopping. */
 static int await_work(struct replica_queue *queue, struct decode_item *items)
 {
     struct engine *engine = queue->engine;
@@ -157,7 +162,7 @@ static int await_work(struct replica_queue *queue, struct decode_item *items)
     return engine->stopping ? -1 : count;
 }
 
-/* Only the feeder's own thread changes `running`, so it may read that without the lock. */
+/* Gives the sample's future its result, and frees the sample. */
 static void finish_sample(struct replica_queue *queue, struct pending_sample *pending, struct result *result)
 {
     struct engine *engine = queue->engine;
@@ -173,6 +178,8 @@ static void finish_sample(struct replica_queue *queue, struct pending_sample *pe
     pthread_mutex_unlock(&engine->lock);
 }
 
+/* Sends one COMMAND_DECODE, and finishes the samples in its reply. Only the queue's own thread changes the `running`
+ * list, so it reads that without the lock. */
 static void call_replica(struct replica_queue *queue, struct decode_item *items, int count)
 {
     struct workers *workers = queue->group->workers;

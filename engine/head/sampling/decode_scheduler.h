@@ -1,19 +1,24 @@
-/* One thread for each replica, which keeps it decoding, slice after slice, for as long as it has orders. */
+/* The decode scheduler has one thread for each replica, which keeps that replica decoding for as long as it has
+ * samples.
+ *
+ * Each COMMAND_DECODE carries the new and the cancelled samples. The replica then decodes a few steps of all that it
+ * has, and replies with those that finished. A training pass can run between two such commands. */
 #pragma once
 
 #include "engine/head/state.h"
 
 struct decode_scheduler *decode_scheduler_create(struct group *group, struct error *err);
 
-/* Once the engine is stopping. Unfinished orders are dropped: their clients will ask again. */
+/* Call once the engine is stopping. Pending samples are dropped, and their clients will send them again. */
 void decode_scheduler_destroy(struct decode_scheduler *scheduler);
 
-/* With the engine's lock held. Gives an order whose sampler is on the workers to the active replica with the least to
- * do. */
+/* Call the functions below with the engine's lock held. */
+
+/* Takes over a sample whose adapter is loaded, and queues it for the active replica with the least work. */
 void decode_scheduler_add(struct decode_scheduler *scheduler, struct pending_sample *pending);
 
-/* With the engine's lock held, after a replica's state has changed. */
+/* Wakes every replica's thread. Call after a replica's state has changed. */
 void decode_scheduler_wake(struct decode_scheduler *scheduler);
 
-/* With the engine's lock held. Stops work on the order of that future, if one of them has it. */
+/* Cancels the tenant's sample that has this future, if the scheduler has it. */
 void decode_scheduler_cancel(struct decode_scheduler *scheduler, const struct tenant *tenant, const char *future);

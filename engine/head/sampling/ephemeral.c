@@ -4,7 +4,7 @@
 #include "engine/head/sampling/eviction.h"
 #include "engine/head/sampling/samplers.h"
 
-#define MAX_UNSAVED 4 /* of each run; an RL loop's samplers are written only once they are this many steps old */
+#define MAX_UNSAVED 4 /* samplers of each run; an RL loop's are written only once they are this many steps old */
 
 bool ephemeral_create(struct run *run, const struct sampler_record *record, bool replays, struct error *err)
 {
@@ -34,7 +34,8 @@ bool ephemeral_create(struct run *run, const struct sampler_record *record, bool
     return adapter && sampler;
 }
 
-/* With the lock held. The newest stays: its row may not have been written yet. */
+/* With the engine's lock held, returns the sampler to retire next, or NULL. It is never the newest, whose database
+ * row may not have been written yet. */
 static struct sampler *find_surplus(const struct run *run)
 {
     struct sampler *sampler, *oldest = NULL;
@@ -63,14 +64,14 @@ void ephemeral_retire_surplus(struct run *run)
             text_copy(id, sizeof id, sampler->record.id);
         }
         pthread_mutex_unlock(&engine->lock);
-        struct error ignored; /* it then comes back with the next start */
+        struct error ignored; /* the sampler then comes back with the next start */
         if (!sampler || !records_remove_sampler(engine->store, id, &ignored))
             return;
         eviction_sweep(engine);
     }
 }
 
-/* With the lock held. The run's oldest sampler that should have a file and has none. */
+/* With the engine's lock held, returns the run's oldest sampler that should be saved, or NULL. */
 static struct sampler *find_unsaved(const struct run *run, int64_t through)
 {
     struct sampler *sampler, *oldest = NULL;
@@ -91,7 +92,7 @@ bool ephemeral_save(struct run *run, int64_t through, struct error *err)
     bool ok = true;
     pthread_mutex_lock(&engine->lock);
     for (struct sampler *sampler; ok && !run->session->finished && (sampler = find_unsaved(run, through));) {
-        if (sampler->saving) { /* by another thread, which may fail */
+        if (sampler->saving) { /* another thread is saving it, and may fail */
             pthread_cond_wait(&run->group->samplers.changed, &engine->lock);
             continue;
         }
@@ -104,7 +105,7 @@ bool ephemeral_save(struct run *run, int64_t through, struct error *err)
     return ok;
 }
 
-/* While the run stays on the workers, nothing would bring a dropped one back. So they all go at once, or none does. */
+/* Only a restore of the run rebuilds a dropped sampler. So either all are dropped and the run unloads, or none is. */
 bool ephemeral_release_unsaved(struct run *run)
 {
     struct engine *engine = run->engine;

@@ -5,10 +5,10 @@
 #include "base/text.h"
 #include "engine/head/sessions.h"
 
-#define MAX_IDLE 4 /* of those with a file, that stay on the workers without being used */
+#define MAX_IDLE 4 /* how many idle samplers that have files stay loaded */
 #define SECONDS_AFTER_FAILURE 30
 
-/* The static functions are called with the engine's lock held. Those that wait give it up meanwhile. */
+/* The static functions are called with the engine's lock held. Those that wait release it meanwhile. */
 
 static void drop(struct group *group, uint64_t adapter, size_t size)
 {
@@ -58,15 +58,15 @@ static bool needs_file(const struct sampler *sampler)
     return !sampler->record.file[0] && !sampler->session->finished && !sampler->retired;
 }
 
-/* A file is entered in its sampler's row, which is written with the answer to the request that publishes it. */
+/* A sampler cannot be saved before its database row exists, and that row is written with the answer to the request
+ * that made it. */
 static bool can_be_saved(const struct sampler *sampler)
 {
     return sampler->record.entry != sampler->run->uncommitted_sampler &&
            clock_now() >= sampler->group->samplers.next_save && !sampler->engine->stopping;
 }
 
-/* The sampler that should leave next for the group to keep to its budget, or NULL. It may be in the middle of a save.
- */
+/* Returns the sampler to evict next for the group to keep to its budget, or NULL. It may be in the middle of a save. */
 static struct sampler *find_victim(const struct group *group, bool keep_most_recent)
 {
     if ((size_t)group->memory_budget.used.memory + group->samplers.memory <= group->options->adapter_memory)
@@ -83,7 +83,8 @@ static struct sampler *find_victim(const struct group *group, bool keep_most_rec
     return keep_most_recent && victim == last ? NULL : victim;
 }
 
-/* Returns once the workers have let go of the memory, also where another thread made them. */
+/* Evicts samplers while the group is over its budget. It returns once the workers have freed the memory, also of
+ * samplers that other threads evicted. */
 static void shrink(struct group *group, bool keep_most_recent)
 {
     for (struct sampler *victim; (victim = find_victim(group, keep_most_recent)) || group->samplers.leaving > 0;) {

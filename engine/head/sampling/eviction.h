@@ -1,25 +1,29 @@
-/* Which samplers the workers hold.
+/* Decides which samplers stay loaded on the workers.
  *
- * A group's runs and samplers share its adapter memory. Runs are admitted against each other alone, and the samplers
- * make do with the rest: when there is too little, idle ones get a file and leave, the least recently used first. Those
- * in use stay even beyond the budget. So does the one that was used last, until something else needs its place. */
+ * A group's runs and samplers share its adapter memory. Only runs claim that memory, and samplers use what is left.
+ * When there is too little, idle samplers are saved and unloaded, the least recently used first. Samplers in use
+ * stay even beyond the budget. So does the most recently used one, until another adapter needs its memory. */
 #pragma once
 
 #include "engine/head/state.h"
 
-/* Makes room for a sampler, and then its adapter as group_create_adapter does. `size` is from group_adapter_memory. */
+/* Evicts other samplers as needed, and then creates a sampler's adapter as group_create_adapter does. `size` is the
+ * result of group_adapter_memory. */
 uint64_t eviction_create_adapter(struct group *group, struct command command, size_t size, struct error *err);
 void eviction_drop_adapter(struct group *group, uint64_t adapter, size_t size);
 
-/* For a run that has been admitted, before its adapter is made, and before a pass that is short of memory. */
+/* Evicts samplers until the group is within its budget. Call before creating a run's adapter, and before a pass that
+ * is short of memory. */
 void eviction_free_memory(struct group *group);
 
-/* Takes samplers off the workers that are surplus, or whose session is away. It does not wait for the disk. */
+/* Unloads the idle samplers that need no saving and are retired, too many, of an inactive session, or on a group
+ * that is parking. It does not wait for the disk. */
 void eviction_sweep(struct engine *engine);
 
-/* A group's task, which a sweep pokes while the group is over its budget. The argument is the group. */
+/* The function of a group's `trimming` task, which eviction_sweep wakes while the group is over its budget. The
+ * argument is the group. */
 void eviction_trim(void *argument);
 
-/* Gives a file to an unnamed sampler that the workers hold and nobody is saving. With the engine's lock held, which it
- * gives up for a while. */
+/* Writes the file of a loaded ephemeral sampler that no other thread is saving. Call with the engine's lock held,
+ * which is released during the write. */
 bool eviction_save(struct sampler *sampler, struct error *err);

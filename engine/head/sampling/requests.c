@@ -10,7 +10,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-/* Of a tenant's unfinished samples. Past this it is told to wait. */
+/* The limit on the size of a tenant's pending samples. Past it, the client is told to try again later. */
 #define MAX_SAMPLE_BYTES (256 * MIB)
 #define REQUEST_OVERHEAD (8 * KIB)
 
@@ -25,7 +25,7 @@ void pending_sample_destroy(struct pending_sample *pending)
     free(pending);
 }
 
-/* Copies the sampling. */
+/* Makes a deep copy of the sampling parameters, by encoding and decoding them. */
 static struct pending_sample *pending_sample_create(struct tenant *tenant, const struct future_id *future,
                                                     struct sampling_params *sampling, struct error *err)
 {
@@ -42,6 +42,7 @@ static struct pending_sample *pending_sample_create(struct tenant *tenant, const
     return NULL;
 }
 
+/* Hashes the sampler's id and the prompt. */
 static uint64_t crash_key_of(const struct sample_request *request)
 {
     uint64_t key = (uint64_t)request->sampling.prompt_length;

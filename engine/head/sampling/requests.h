@@ -1,7 +1,8 @@
-/* Requests for samples, on their way to a replica. */
+/* Accepts sample requests (engine_sample), and passes them to their sampler or straight to the decode scheduler.
+ * Samples are not journalled: after a restart, the client sends them again. */
 #pragma once
 
 #include "engine/head/state.h"
 
-/* With the engine's lock held. The order stops using its sampler. */
+/* Frees a sample, which then no longer counts for its sampler or its tenant. Call with the engine's lock held. */
 void pending_sample_destroy(struct pending_sample *pending);

@@ -64,7 +64,7 @@ static uint64_t load_file(struct group *group, const char *file, size_t *size, s
     return adapter;
 }
 
-/* The task of a sampler that has a file, which then never changes. */
+/* The function of a sampler's task: loads it from its file. A sampler's file never changes once it is set. */
 static void load_task(void *owner)
 {
     struct sampler *sampler = owner;
@@ -108,7 +108,7 @@ struct sampler *samplers_add(struct engine *engine, const struct sampler_record 
         .waiting = TAILQ_HEAD_INITIALIZER(sampler->waiting),
         .task = {.function = load_task, .owner = sampler},
     };
-    struct error ignored; /* it is worked out again if the sampler is used */
+    struct error ignored; /* samplers_find reports the same error if the sampler is used */
     sampler->session = engine_find(engine, &engine->sessions, record->session);
     sampler->run = record->entry ? engine_find(engine, &engine->runs, record->run) : NULL;
     sampler->group = find_group(sampler, &ignored);

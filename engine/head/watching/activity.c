@@ -131,7 +131,7 @@ static void copy_visible(struct engine *engine, const struct tenant *viewer, str
             out->runs[out->run_count++] = engine->ended[i];
 }
 
-/* A tenant begins with its name, and a run's view with its id. */
+/* Compares tenants or run views, whose first fields are the name and the id. */
 static int compare_names(const void *a, const void *b)
 {
     return strverscmp(a, b);

@@ -1,4 +1,5 @@
-/* What is going on, for those who watch. It is kept in memory alone, and counts from the server's start. */
+/* What the status page and the metrics show of tenants and runs. It is kept in memory, and counts from the server's
+ * start. */
 #pragma once
 
 #include "engine/head/tenants.h"
@@ -9,32 +10,39 @@ struct run_view {
     const struct tenant *tenant;
     enum run_status { STATUS_IDLE, STATUS_BUSY, STATUS_WAITING, STATUS_ON_DISK, STATUS_ENDED } state;
     int lora_rank;
-    int64_t requests; /* that have not been answered */
-    int64_t step;     /* -1 until the run has been on the workers */
+    int64_t requests; /* how many are not yet answered */
+    int64_t step;     /* -1 until the run is first loaded */
     struct curve curve;
 };
 
 extern const char *const run_state_names[];
 
-/* A copy of what one tenant may see: its own, or for the administrator everybody's. */
+/* A copy of what one tenant may see: its own figures, or everybody's for the administrator. */
 struct activity {
     struct tenant *tenants;
-    struct run_view *runs; /* by id; a few that have ended lately are among them */
+    struct run_view *runs; /* sorted by id, with a few that ended lately */
     size_t tenant_count, run_count;
 };
 
 bool activity_look(struct engine *engine, const struct tenant *viewer, struct arena *arena, struct activity *out,
                    struct error *err);
 
-/* The rest are for the engine. */
+/* The engine calls the functions below, to count what happens. */
+
 struct run;
 struct execution;
-/* An entry of that size is joining the run's queue. */
+
+/* Counts a request of `size` bytes that is about to be added to the run's journal. */
 void activity_count_queued(struct run *run, size_t size);
-/* It could not be stored after all. */
+
+/* Takes that count back, for a request that could not be stored. */
 void activity_count_unstored(struct run *run, size_t size);
-/* It is about to be answered. */
+
+/* Counts a journal entry that is about to be answered. */
 void activity_count_answer(const struct execution *execution);
-/* With the engine's lock held. */
+
+/* Counts a finished sample. Call with the engine's lock held. */
 void activity_count_samples(struct tenant *tenant, const struct result *result, double began);
+
+/* Keeps the curve of a run that is about to be freed. Call with the engine's lock held. */
 void activity_remember(struct run *run);

@@ -1,19 +1,19 @@
-/* How much work a tenant has had done, and how a run is getting on: plain data, and the arithmetic on it. */
+/* A meter measures a tenant's tokens per second, and a curve holds a run's loss over its steps. Both are plain data. */
 #pragma once
 
 #include <stdint.h>
 
-#define METER_SECONDS 60 /* over which a rate is taken */
+#define METER_SECONDS 60 /* the window over which a rate is taken */
 
 struct meter {
     uint64_t total;
-    int64_t latest; /* second */
+    int64_t latest; /* the last second for which `seconds` is up to date */
     double seconds[METER_SECONDS];
 };
 
-/* For work that has just ended. It counts as spread over the time that it took. */
+/* Adds work that has just ended, spread evenly over the time that it took. */
 void meter_add(struct meter *meter, uint64_t amount, double began, double now);
-/* Per second. */
+/* Returns the amount per second, averaged over the window. */
 double meter_rate(const struct meter *meter, double now);
 
 struct point {
@@ -23,11 +23,13 @@ struct point {
 
 #define CURVE_POINTS 256
 
-/* Every step at first, then every second one, and so on. The last point is always the latest step. */
+/* A curve has a point for every step until it is full, then for every second step, and so on. The last point is
+ * always the latest step. */
 struct curve {
     struct point points[CURVE_POINTS];
     int count, thinnings;
 };
 
-/* A step that is not later than the last, as after loading a checkpoint, takes the place of those from there on. */
+/* Appends a point. If its step is not the latest, as after loading a checkpoint, it replaces the points from that
+ * step on. */
 void curve_add(struct curve *curve, struct point point);
