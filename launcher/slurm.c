@@ -182,7 +182,7 @@ void slurm_log_tunnel(const char *host, int port)
 {
     const char *login = getenv("SLURM_SUBMIT_HOST"), *user = getenv("SLURM_JOB_USER");
     if (slurm_job())
-        log_info("from another machine: ssh -N -L %d:%s:%d %s%s%s, then use TINKER_BASE_URL=http://localhost:%d with "
-                 "the key in that file",
+        log_info("from another machine, without a gateway: ssh -N -L %d:%s:%d %s%s%s, then use "
+                 "TINKER_BASE_URL=http://localhost:%d and your API key",
                  port, host, port, user ? user : "", user ? "@" : "", login ? login : "LOGIN_NODE", port);
 }

@@ -208,7 +208,7 @@ const struct option_row option_rows[] = {
      "end the job if a rank does not respond for this long"},
     {"--requeue", NULL, FOR_SERVER, parse_switch, FIELD(requeue), NULL,
      "after SIGUSR1, put the Slurm job back in the queue"},
-    {"--log-level", "LEVEL", FOR_LISTENER, parse_log_level, FIELD(log_level), "info", "debug, info, warning or error"},
+    {"--log-level", "LEVEL", FOR_LISTENER, parse_log_level, FIELD(log_level), "info", "lowest level to log: debug, info, warning or error"},
     {"--sizes", "LIST", SUBCOMMAND_SERVE, parse_text, FIELD(sizes)},
 
     {"--group", "NAME", SUBCOMMAND_SCALE, parse_text, FIELD(group), NULL, "group to scale, if there are several"},

@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "kernels/cpu/cpu.h"
+#include "launcher/slurm.h"
 #include "model/memory/plan.h"
 
 #define MIN_ADVISED_BUDGET 128 /* a smaller micro-batch would waste the device */
@@ -27,6 +28,18 @@ static bool distribute_replicas(const struct options *options, int ranks, int *r
     return left == 0;
 }
 
+/* Appends the replicas that a group may have to a message. */
+static void describe_group(const struct group_settings *group, char *text, size_t size)
+{
+    int fewest = MAX(group->min_replicas, 1);
+    text_append(text, size, "%sgroup %s needs %d", text[0] ? "; " : "", group->name, fewest);
+    if (group->max_replicas <= 0)
+        text_append(text, size, " or more");
+    else if (group->max_replicas > fewest)
+        text_append(text, size, " to %d", group->max_replicas);
+    text_append(text, size, " replica(s) of %d rank(s)", group->ranks_per_replica);
+}
+
 bool sizing_replicas(const struct options *options, int ranks, int replicas[MAX_GROUPS], struct error *err)
 {
     if (distribute_replicas(options, ranks, replicas))
@@ -36,11 +49,7 @@ bool sizing_replicas(const struct options *options, int ranks, int replicas[MAX_
     for (const struct group_settings *group = options->groups; group < options->groups + options->group_count;
          group++) {
         search_range += MAX(group->min_replicas, 1) * group->ranks_per_replica;
-        text_append(sizes, sizeof sizes, "%s%d", sizes[0] ? " and " : "", group->ranks_per_replica);
-        if (group->max_replicas > 0)
-            text_append(sizes, sizeof sizes, " (%d to %d of them)", MAX(group->min_replicas, 1), group->max_replicas);
-        else if (group->min_replicas > 1)
-            text_append(sizes, sizeof sizes, " (at least %d of them)", group->min_replicas);
+        describe_group(group, sizes, sizeof sizes);
     }
     while (fewer > 1 && !distribute_replicas(options, fewer, replicas))
         fewer--;
@@ -51,8 +60,9 @@ bool sizing_replicas(const struct options *options, int ranks, int replicas[MAX_
     if (more <= ranks + search_range)
         text_append(nearest, sizeof nearest, "%s%d", nearest[0] ? " or " : "", more);
     return fail(err, ERROR_USER,
-                "with -n %d, the ranks beside the head do not make whole replicas of %s: start %s ranks", ranks, sizes,
-                nearest);
+                "%d rank(s) are the head and %d worker(s), which do not make whole replicas (%s): start %s ranks%s",
+                ranks, ranks - 1, sizes, nearest,
+                slurm_job() ? " (for tinkerd launch, ask Slurm for one task fewer: the head needs none)" : "");
 }
 
 /* Distributes the workers evenly over the hosts. The head is not counted, because it reserves nothing. A replica
