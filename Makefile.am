@@ -93,16 +93,17 @@ libtinkerd_a_SOURCES = \
 	model/layers/layer.h model/layers/mlp.c model/layers/mlp.h \
 	model/lora/adapter.c model/lora/adapter.h model/lora/optimizer.c model/lora/optimizer.h model/lora/peft.c \
 	model/lora/peft.h \
-	model/memory/plan.c model/memory/plan.h model/memory/pool.c model/memory/pool.h \
-	model/pass/batch.h model/pass/bump_allocator.h model/pass/description.c model/pass/description.h model/pass/layout.c \
-	model/pass/layout.h model/pass/pass.c model/pass/pass.h model/pass/scan_ranges.c model/pass/scan_ranges.h \
-	model/pass/transformer.c model/pass/transformer.h model/pass/unembed.c model/pass/unembed.h \
-	model/sample/cache.c model/sample/cache.h model/sample/decoder.c model/sample/decoder.h model/sample/graphs.c \
-	model/sample/graphs.h model/sample/decode_job.c model/sample/decode_job.h model/sample/outputs.c model/sample/outputs.h \
-	model/sample/pages.c model/sample/pages.h model/sample/sampling.c model/sample/sampling.h model/sample/states.c \
-	model/sample/states.h \
+	model/memory/bump_allocator.h model/memory/pool.c model/memory/pool.h \
+	model/pass/batch.h model/pass/description.c model/pass/description.h model/pass/pass.c model/pass/pass.h \
+	model/pass/scan_ranges.c model/pass/scan_ranges.h model/pass/unembed.c model/pass/unembed.h \
+	model/sample/cache.c model/sample/cache.h model/sample/decode_job.c model/sample/decode_job.h \
+	model/sample/decoder.c model/sample/decoder.h model/sample/graphs.c model/sample/graphs.h model/sample/outputs.c \
+	model/sample/outputs.h model/sample/pages.c model/sample/pages.h model/sample/sampling.c model/sample/sampling.h \
+	model/sample/states.c model/sample/states.h \
 	model/train/datum.c model/train/datum.h model/train/loss.c model/train/loss.h model/train/packing.c \
-	model/train/packing.h model/train/plan.c model/train/plan.h model/train/trainer.c model/train/trainer.h
+	model/train/packing.h model/train/plan.c model/train/plan.h model/train/trainer.c model/train/trainer.h \
+	model/transformer/layout.c model/transformer/layout.h model/transformer/memory_plan.c \
+	model/transformer/memory_plan.h model/transformer/transformer.c model/transformer/transformer.h
 
 # The CPU's operations are built once for each instruction set.
 CPU_OPS = \

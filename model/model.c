@@ -2,9 +2,38 @@
 
 #include "base/memory.h"
 #include "model/files/config_file.h"
-#include "model/pass/pass.h"
+#include "model/memory/bump_allocator.h"
 
 #include <stdlib.h>
+
+int model_fused_width(const struct model *model, enum projection group)
+{
+    int width = 0;
+    for (int part = 0; part < projection_group_size(group); part++)
+        width += model_projection_width(model, group + part);
+    return width;
+}
+
+struct linear model_linear(const struct model *model, int layer, enum projection group, int rows)
+{
+    enum dtype activations = model->device->activations;
+    enum dtype output_dtype = projection_kinds[group].precise ? DTYPE_F32 : activations;
+    struct linear op = {
+        .part_count = projection_group_size(group),
+        .x = bump_tensor_shape(activations, rows, model->shard.projections[group].inputs.count),
+        .y = bump_tensor_shape(output_dtype, rows, model_fused_width(model, group)),
+    };
+    for (int part = 0; part < op.part_count; part++) {
+        enum projection projection = group + part;
+        op.parts[part] = (struct linear_part){
+            {NULL, activations, model_projection_width(model, projection), op.x.width}, .lora = -1};
+        if (model->weights.layers) {
+            op.parts[part].weight = model->weights.layers[layer].matrices[projection];
+            op.parts[part].bias = model->weights.layers[layer].biases[projection];
+        }
+    }
+    return op;
+}
 
 static bool check_heads(const struct model_config *config, const struct device *device, struct error *err)
 {
@@ -20,7 +49,6 @@ static bool check_heads(const struct model_config *config, const struct device *
 static bool prepare_projections(struct model *model, struct error *err)
 {
     struct device *device = model->device;
-    struct pass pass = {.model = model};
     for (enum projection group = 0; device->linear.prepare && group < PROJECTION_COUNT;
          group += projection_group_size(group)) {
         const struct projection_kind *kind = &projection_kinds[group];
@@ -29,7 +57,7 @@ static bool prepare_projections(struct model *model, struct error *err)
             layer++;
         if (layer > model->config.layers || kind->per_expert)
             continue;
-        struct linear op = pass_linear(&pass, layer, group, 0);
+        struct linear op = model_linear(model, layer, group, 0);
         if (!device->linear.prepare(device, &op, err))
             return false;
     }

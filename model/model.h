@@ -3,7 +3,6 @@
 
 #include "collectives/tensors.h"
 #include "model/files/weights.h"
-#include "model/memory/plan.h"
 #include "model/memory/pool.h"
 
 struct model {
@@ -36,3 +35,15 @@ struct model *model_load(const struct model_options *options, struct error *err)
 void model_start(struct model *model);
 
 void model_destroy(struct model *model);
+
+/* Returns how many output columns of a projection this rank computes. */
+static inline int model_projection_width(const struct model *model, enum projection projection)
+{
+    return model->shard.projections[projection].outputs.count;
+}
+
+/* The outputs of the group of projections that begins with this one, side by side. */
+int model_fused_width(const struct model *model, enum projection group);
+
+/* A layer's group of projections as an operation on so many rows, without LoRA. Its tensors have no data. */
+struct linear model_linear(const struct model *model, int layer, enum projection group, int rows);

@@ -3,7 +3,7 @@
 #include "base/text.h"
 #include "kernels/cpu/cpu.h"
 #include "launcher/slurm.h"
-#include "model/memory/plan.h"
+#include "model/transformer/memory_plan.h"
 
 #define MIN_ADVISED_BUDGET 128 /* a smaller micro-batch would waste the device */
 

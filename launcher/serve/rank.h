@@ -5,7 +5,7 @@
 #include "launcher/placement/inventory.h"
 #include "launcher/placement/rank_placement.h"
 #include "model/files/hub.h"
-#include "model/memory/plan.h"
+#include "model/transformer/memory_plan.h"
 
 /* Returns the memory limits of a worker that has `spare` bytes beside its weights and libraries. */
 static inline struct memory_limits limits_of(const struct options *options, size_t spare, bool on_gpu)

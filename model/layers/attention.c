@@ -15,7 +15,7 @@ static void carve_tensors(struct layer *layer, struct bump_allocator *kept, stru
     struct attention_tensors *t = &layer->attention;
     bool backward = pass->batch->deep_backward, in_place = prepares_in_place(layer);
     int queries = heads->queries * heads->size, keys = heads->keys * heads->size;
-    *t = (struct attention_tensors){.qkv = layer_carve_rows(layer, kept, pass_group_outputs(pass, PROJECTION_Q))};
+    *t = (struct attention_tensors){.qkv = layer_carve_rows(layer, kept, model_fused_width(pass->model, PROJECTION_Q))};
     t->out = t->gated = layer_carve_rows(layer, kept, queries);
     t->q = in_place ? tensor_columns(t->qkv, 0, queries) : layer_carve_rows(layer, scratch, queries);
     t->k = in_place ? tensor_columns(t->qkv, queries, keys) : layer_carve_rows(layer, scratch, keys);

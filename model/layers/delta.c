@@ -19,8 +19,8 @@ static struct tensor part_of(const struct layer *layer, struct tensor tensor, en
 {
     int first = 0;
     for (enum projection p = part; projection_kinds[p].grouped; p--)
-        first += pass_outputs_of(layer->pass, p - 1);
-    return tensor_columns(tensor, first, pass_outputs_of(layer->pass, part));
+        first += model_projection_width(layer->pass->model, p - 1);
+    return tensor_columns(tensor, first, model_projection_width(layer->pass->model, part));
 }
 
 /* While a pass is planned there may be no weights, and only the shapes of these operations are looked at. */
@@ -79,8 +79,9 @@ static void carve_tensors(struct layer *layer, struct bump_allocator *kept, stru
 {
     struct pass *pass = layer->pass;
     struct delta_tensors *t = &layer->delta;
-    int channels = delta_channels(shape_of(pass->model)), values = pass_outputs_of(pass, PROJECTION_DELTA_V);
-    int gates = pass_group_outputs(pass, PROJECTION_DELTA_A);
+    int channels = delta_channels(shape_of(pass->model)),
+        values = model_projection_width(pass->model, PROJECTION_DELTA_V);
+    int gates = model_fused_width(pass->model, PROJECTION_DELTA_A);
     bool backward = pass->batch->deep_backward;
     *t = (struct delta_tensors){0};
     t->qkvz = layer_carve_rows(layer, kept, channels + values);

@@ -22,7 +22,7 @@ static void carve_network(const struct layer *layer, struct mlp_tensors *t, int 
                           struct bump_allocator *kept, struct bump_allocator *scratch)
 {
     enum dtype dtype = layer->device->activations;
-    int width = pass_outputs_of(layer->pass, first);
+    int width = model_projection_width(layer->pass->model, first);
     t->gate_up = bump_alloc_tensor(kept, dtype, rows, 2 * width);
     t->hidden = bump_alloc_tensor(scratch, dtype, rows, width);
     t->dhidden = bump_alloc_tensor(scratch, dtype, backward_rows(layer, rows), width);

@@ -2,8 +2,8 @@
 
 #include "base/memory.h"
 #include "base/random.h"
+#include "model/memory/bump_allocator.h"
 #include "model/model.h"
-#include "model/pass/bump_allocator.h"
 
 #include <math.h>
 #include <stdlib.h>

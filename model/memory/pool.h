@@ -16,6 +16,14 @@
 #include "collectives/collective.h"
 #include "kernels/device.h"
 
+/* Adapters, the workspace of passes and the KV cache all borrow from one pool. In bytes. */
+struct memory_limits {
+    size_t pool;        /* its size; each field below caps one use of it */
+    size_t activations; /* kept for the backward pass; the layers beyond it are recomputed */
+    size_t kv_cache;    /* with the states of recurrent layers */
+    size_t adapters;    /* of runs and samplers; beyond it, the head makes them take turns */
+};
+
 /* How the pool asks the KV cache for memory. */
 struct cache_owner {
     void *context;

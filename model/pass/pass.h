@@ -1,9 +1,11 @@
 /* One batch on its way through the model, and the memory planned for it. */
 #pragma once
 
+#include "model/memory/bump_allocator.h"
 #include "model/model.h"
 #include "model/pass/batch.h"
-#include "model/pass/bump_allocator.h"
+
+struct layer;
 
 /* What a training pass computes again on its way back, to save memory. That gives the same bits as keeping it.
  *
@@ -65,18 +67,6 @@ struct pass {
     void *dintermediate;
     size_t dintermediate_size;
 };
-
-/* Lays the pass out in the model's workspace, which it holds until the model is next used, and uploads the description
- * of the batch. Either every rank of the replica succeeds or none does, and nothing after this can fail. */
-bool pass_begin(struct pass *pass, struct model *model, const struct batch *batch, struct error *err);
-
-static inline int pass_outputs_of(const struct pass *pass, enum projection projection)
-{
-    return pass->model->shard.projections[projection].outputs.count;
-}
-
-/* The outputs of the group of projections that begins with this one, side by side. */
-int pass_group_outputs(const struct pass *pass, enum projection group);
 
 /* A layer's group of projections as an operation on so many rows, with the pass's adapters. Its tensors have their
  * types and shapes, and no data. */

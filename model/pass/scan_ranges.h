@@ -2,8 +2,8 @@
  * where another segment branches off, since the state must be kept there. */
 #pragma once
 
+#include "model/memory/bump_allocator.h"
 #include "model/pass/batch.h"
-#include "model/pass/bump_allocator.h"
 
 /* The counts are valid even if the lists have no memory. Only the batch's segments are read. */
 struct recurrence scan_ranges_describe(const struct batch *batch, const struct batch_description *description,

@@ -19,9 +19,9 @@ static void carve_logits(struct pass *pass, int rows, struct bump_allocator *scr
     const struct model *model = pass->model;
     struct unembedding *out = &pass->unembedding;
     int vocabulary = model->config.vocab_size, ranks = model->shard.ranks;
-    out->logits = bump_alloc_tensor(&(struct bump_allocator){0}, DTYPE_F32, rows, CEIL_DIV(vocabulary, ranks));
+    out->logits = bump_tensor_shape(DTYPE_F32, rows, CEIL_DIV(vocabulary, ranks));
     out->shards = carve(scratch, gathers(pass) ? (size_t)ranks : 1, tensor_extent(out->logits));
-    out->logits.width = pass_outputs_of(pass, PROJECTION_UNEMBED);
+    out->logits.width = model_projection_width(pass->model, PROJECTION_UNEMBED);
     out->all_logits = bump_alloc_tensor(scratch, DTYPE_F32, gathers(pass) ? rows : 0, vocabulary);
     bool rounds = pass->batch->loss_gradients && model->device->activations != DTYPE_F32;
     out->dlogits = bump_alloc_tensor(scratch, model->device->activations, rounds ? rows : 0, out->logits.width);

@@ -6,6 +6,7 @@
 #include "model/sample/cache.h"
 #include "model/sample/graphs.h"
 #include "model/sample/outputs.h"
+#include "model/transformer/transformer.h"
 
 #include <stdlib.h>
 
@@ -285,7 +286,7 @@ static void run_step(struct decoder *decoder)
     struct pass pass;
     struct error err;
     uint64_t shrinks = decoder->shrinks;
-    if (!pass_begin(&pass, decoder->model, &step->batch, &err)) {
+    if (!transformer_begin(&pass, decoder->model, &step->batch, &err)) {
         if (step->batch.rows > 1) {
             halve_steps(decoder, step->batch.rows);
         } else {

@@ -1,8 +1,8 @@
 #include "model/sample/graphs.h"
 
 #include "base/log.h"
-#include "model/pass/transformer.h"
 #include "model/pass/unembed.h"
+#include "model/transformer/transformer.h"
 
 bool graphs_suit(const struct model *model, const struct batch *batch)
 {

@@ -1,8 +1,8 @@
 #include "model/train/trainer.h"
 
-#include "model/pass/transformer.h"
 #include "model/pass/unembed.h"
 #include "model/train/packing.h"
+#include "model/transformer/transformer.h"
 
 struct trainer {
     struct packed_batch packed;
@@ -119,7 +119,7 @@ const float *trainer_run(struct model *model, const struct adapter_datums *input
     struct pass *pass = &trainer.pass;
     const struct batch *batch = &trainer.packed.batch;
     bool ok = prepare(&trainer, model, inputs, count, arena, err);
-    if (!collective_agree(model->replica, ok, err) || !ok || !pass_begin(pass, model, batch, err))
+    if (!collective_agree(model->replica, ok, err) || !ok || !transformer_begin(pass, model, batch, err))
         return NULL;
 
     transformer_forward(pass);

@@ -16,9 +16,15 @@ static inline void *carve(struct bump_allocator *allocator, size_t count, size_t
     return allocator->base ? allocator->base + start : NULL;
 }
 
+/* Returns a tensor with the shape and stride that bump_alloc_tensor would give, and no data. */
+static inline struct tensor bump_tensor_shape(enum dtype dtype, int rows, int width)
+{
+    return (struct tensor){NULL, dtype, rows, width, tensor_stride(width)};
+}
+
 static inline struct tensor bump_alloc_tensor(struct bump_allocator *allocator, enum dtype dtype, int rows, int width)
 {
-    struct tensor tensor = {NULL, dtype, rows, width, tensor_stride(width)};
+    struct tensor tensor = bump_tensor_shape(dtype, rows, width);
     tensor.data = carve(allocator, tensor_extent(tensor), 1);
     return tensor;
 }

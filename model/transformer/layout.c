@@ -1,10 +1,19 @@
-#include "model/pass/layout.h"
+#include "model/transformer/layout.h"
 
+#include "base/log.h"
+#include "base/text.h"
 #include "model/layers/layer.h"
 #include "model/pass/description.h"
 #include "model/pass/unembed.h"
 
 #include <math.h>
+#include <stdlib.h>
+
+/* In bytes. */
+struct layout_size {
+    size_t device, host;
+    size_t kept; /* the part of the device's that holds layers' activations */
+};
 
 static struct tensor carve_stream(const struct pass *pass, struct bump_allocator *device, enum dtype dtype, bool needed)
 {
@@ -89,28 +98,23 @@ static struct layout_size lay_out(struct pass *pass, char *device_memory, char *
     return (struct layout_size){device.used, host.used, kept};
 }
 
-struct layout_size layout_measure(struct pass *pass)
+static struct layout_size layout_measure(struct pass *pass)
 {
     return lay_out(pass, NULL, NULL);
 }
 
-void layout_place(struct pass *pass)
-{
-    lay_out(pass, pass->model->pool.workspace, pass->model->host_workspace);
-}
-
 /* Inputs take the least memory when the root of their number are kept. */
-int layout_most_recomputation(const struct model_config *config)
+static int layout_most_recomputation(const struct model_config *config)
 {
     return config->layers - 1 + MAX((int)sqrt(config->layers - 1), 1) - 1;
 }
 
-struct recomputation layout_recomputation(const struct model_config *config, int level)
+static struct recomputation layout_recomputation(const struct model_config *config, int level)
 {
     return (struct recomputation){MAX(config->layers - level, 1), MAX(level - config->layers + 2, 1)};
 }
 
-int layout_least_recomputation(struct pass *pass, size_t room)
+static int layout_least_recomputation(struct pass *pass, size_t room)
 {
     const struct model *model = pass->model;
     int low = 0;
@@ -124,6 +128,64 @@ int layout_least_recomputation(struct pass *pass, size_t room)
             low = middle + 1;
     }
     return low;
+}
+
+static bool reserve_on_host(struct model *model, size_t size, struct error *err)
+{
+    if (model->host_workspace_size < size) {
+        free(model->host_workspace);
+        model->host_workspace = memory_new(size, 1, err);
+        model->host_workspace_size = model->host_workspace ? size : 0;
+    }
+    return collective_agree(model->replica, model->host_workspace != NULL, err);
+}
+
+/* A pass with nothing to choose between. */
+static bool reserve_fixed(struct pass *pass, struct error *err)
+{
+    struct memory_pool *pool = &pass->model->pool;
+    size_t size = memory_pool_agree_size(pool, layout_measure(pass).device);
+    if (!memory_pool_reserve_workspace(pool, size, err))
+        return false;
+    if (pass->batch->paged)
+        pool->step_reserve = MAX(pool->step_reserve, size);
+    else
+        pool->training_reserve = size;
+    return true;
+}
+
+/* Recomputes as little as the room allows, and more if the device then proves to have less. */
+static bool reserve_for_training(struct pass *pass, struct error *err)
+{
+    struct memory_pool *pool = &pass->model->pool;
+    int most = layout_most_recomputation(&pass->model->config);
+    for (size_t room = memory_pool_workspace_room(pool);;) {
+        int level = -collective_minimum(pool->replica, -layout_least_recomputation(pass, room));
+        pass->recomputation = layout_recomputation(&pass->model->config, most);
+        size_t least = memory_pool_agree_size(pool, layout_measure(pass).device);
+        pass->recomputation = layout_recomputation(&pass->model->config, level);
+        size_t size = memory_pool_agree_size(pool, layout_measure(pass).device);
+        if (memory_pool_reserve_workspace(pool, size, err)) {
+            log_debug("a pass over %d tokens takes %s, keeping the activations of %d layer(s) and one input in %d",
+                      pass->batch->rows, text_size((double)size).text, pass->recomputation.kept,
+                      pass->recomputation.interval);
+            pool->training_reserve = least;
+            return true;
+        }
+        if (level == most)
+            return false;
+        room = MIN(room, size) / 4 * 3;
+    }
+}
+
+bool layout_allocate(struct pass *pass, struct error *err)
+{
+    struct model *model = pass->model;
+    if (!reserve_on_host(model, layout_measure(pass).host, err) ||
+        !(pass->batch->deep_backward ? reserve_for_training : reserve_fixed)(pass, err))
+        return false;
+    lay_out(pass, model->pool.workspace, model->host_workspace);
+    return true;
 }
 
 size_t layout_least_workspace(struct model *model, int rows, int lora_rank)

@@ -1,6 +1,6 @@
-#include "model/memory/plan.h"
+#include "model/transformer/memory_plan.h"
 
-#include "model/pass/layout.h"
+#include "model/transformer/layout.h"
 
 #define TYPICAL_LORA_RANK 32
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "model/config.h"
+#include "model/memory/pool.h"
 
 /* The least with which the largest rank of a replica can train, in bytes. */
 struct memory_plan {
@@ -19,14 +20,6 @@ struct memory_job {
 };
 
 struct memory_plan memory_plan_make(const struct memory_job *job);
-
-/* Adapters, the workspace of passes and the KV cache all borrow from one pool. In bytes. */
-struct memory_limits {
-    size_t pool;        /* its size; each field below caps one use of it */
-    size_t activations; /* kept for the backward pass; the layers beyond it are recomputed */
-    size_t kv_cache;    /* with the states of recurrent layers */
-    size_t adapters;    /* of runs and samplers; beyond it, the head makes them take turns */
-};
 
 /* For a worker that has `spare` bytes beside its weights and libraries. What is 0 in `given` gets its default. */
 struct memory_limits memory_limits_make(size_t spare, bool on_gpu, struct memory_limits given);

@@ -1,6 +1,15 @@
-#include "model/pass/transformer.h"
+#include "model/transformer/transformer.h"
 
 #include "model/layers/layer.h"
+#include "model/pass/description.h"
+#include "model/transformer/layout.h"
+
+bool transformer_begin(struct pass *pass, struct model *model, const struct batch *batch, struct error *err)
+{
+    *pass = (struct pass){.model = model, .batch = batch, .recomputation = {1, 1}};
+    description_count(pass);
+    return layout_allocate(pass, err) || fail_within(err, "a pass over %d tokens", batch->rows);
+}
 
 /* From the normalized input of the first of them. */
 static void run_layers(const struct pass *pass, int first, int end)
