@@ -86,7 +86,7 @@ libtinkerd_a_SOURCES = \
 	model/config.c model/config.h model/model.c model/model.h \
 	model/files/config_file.c model/files/config_file.h model/files/detokenizer.c model/files/detokenizer.h \
 	model/files/download.c model/files/download.h model/files/families.c model/files/families.h model/files/hub.c \
-	model/files/hub.h model/files/json_file.c model/files/json_file.h model/files/listing.c model/files/listing.h \
+	model/files/hub.h model/files/json_file.c model/files/json_file.h model/files/load_plan.c model/files/load_plan.h \
 	model/files/rope.c model/files/rope.h model/files/safetensors.c model/files/safetensors.h model/files/weights.c \
 	model/files/weights.h \
 	model/layers/attention.c model/layers/attention.h model/layers/delta.c model/layers/delta.h model/layers/layer.c \
@@ -100,8 +100,9 @@ libtinkerd_a_SOURCES = \
 	model/sample/decoder.c model/sample/decoder.h model/sample/graphs.c model/sample/graphs.h model/sample/outputs.c \
 	model/sample/outputs.h model/sample/pages.c model/sample/pages.h model/sample/sampling.c model/sample/sampling.h \
 	model/sample/states.c model/sample/states.h \
-	model/train/datum.c model/train/datum.h model/train/loss.c model/train/loss.h model/train/packing.c \
-	model/train/packing.h model/train/plan.c model/train/plan.h model/train/trainer.c model/train/trainer.h \
+	model/train/datum.c model/train/datum.h model/train/loss.c model/train/loss.h model/train/micro_batch_plan.c \
+	model/train/micro_batch_plan.h model/train/packing.c model/train/packing.h model/train/trainer.c \
+	model/train/trainer.h \
 	model/transformer/layout.c model/transformer/layout.h model/transformer/memory_plan.c \
 	model/transformer/memory_plan.h model/transformer/transformer.c model/transformer/transformer.h
 

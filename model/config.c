@@ -7,36 +7,36 @@
 
 const struct projection_kind projection_kinds[PROJECTION_COUNT] = {
     [PROJECTION_Q] = {"self_attn.q_proj", BLOCK_ATTENTION},
-    [PROJECTION_K] = {"self_attn.k_proj", BLOCK_ATTENTION, .grouped = true},
-    [PROJECTION_V] = {"self_attn.v_proj", BLOCK_ATTENTION, .grouped = true},
-    [PROJECTION_O] = {"self_attn.o_proj", BLOCK_ATTENTION, .closes = true},
+    [PROJECTION_K] = {"self_attn.k_proj", BLOCK_ATTENTION, .fused = true},
+    [PROJECTION_V] = {"self_attn.v_proj", BLOCK_ATTENTION, .fused = true},
+    [PROJECTION_O] = {"self_attn.o_proj", BLOCK_ATTENTION, .row_parallel = true},
     [PROJECTION_DELTA_Q] = {"linear_attn.in_proj_q", BLOCK_DELTA, .tensor = FUSED_QKV},
-    [PROJECTION_DELTA_K] = {"linear_attn.in_proj_k", BLOCK_DELTA, .tensor = FUSED_QKV, .grouped = true},
-    [PROJECTION_DELTA_V] = {"linear_attn.in_proj_v", BLOCK_DELTA, .tensor = FUSED_QKV, .grouped = true},
-    [PROJECTION_DELTA_Z] = {"linear_attn.in_proj_z", BLOCK_DELTA, .grouped = true},
-    [PROJECTION_DELTA_OUT] = {"linear_attn.out_proj", BLOCK_DELTA, .closes = true},
-    [PROJECTION_DELTA_A] = {"linear_attn.in_proj_a", BLOCK_DELTA, .frozen = true, .precise = true},
-    [PROJECTION_DELTA_B] = {"linear_attn.in_proj_b", BLOCK_DELTA, .frozen = true, .grouped = true, .precise = true},
+    [PROJECTION_DELTA_K] = {"linear_attn.in_proj_k", BLOCK_DELTA, .tensor = FUSED_QKV, .fused = true},
+    [PROJECTION_DELTA_V] = {"linear_attn.in_proj_v", BLOCK_DELTA, .tensor = FUSED_QKV, .fused = true},
+    [PROJECTION_DELTA_Z] = {"linear_attn.in_proj_z", BLOCK_DELTA, .fused = true},
+    [PROJECTION_DELTA_OUT] = {"linear_attn.out_proj", BLOCK_DELTA, .row_parallel = true},
+    [PROJECTION_DELTA_A] = {"linear_attn.in_proj_a", BLOCK_DELTA, .frozen = true, .fp32_output = true},
+    [PROJECTION_DELTA_B] = {"linear_attn.in_proj_b", BLOCK_DELTA, .frozen = true, .fused = true, .fp32_output = true},
     [PROJECTION_GATE] = {"mlp.gate_proj", BLOCK_MLP},
-    [PROJECTION_UP] = {"mlp.up_proj", BLOCK_MLP, .grouped = true},
-    [PROJECTION_DOWN] = {"mlp.down_proj", BLOCK_MLP, .closes = true},
+    [PROJECTION_UP] = {"mlp.up_proj", BLOCK_MLP, .fused = true},
+    [PROJECTION_DOWN] = {"mlp.down_proj", BLOCK_MLP, .row_parallel = true},
     [PROJECTION_SHARED_GATE] = {"mlp.shared_expert.gate_proj", BLOCK_SHARED_EXPERT},
-    [PROJECTION_SHARED_UP] = {"mlp.shared_expert.up_proj", BLOCK_SHARED_EXPERT, .grouped = true},
-    [PROJECTION_SHARED_DOWN] = {"mlp.shared_expert.down_proj", BLOCK_SHARED_EXPERT, .closes = true},
-    [PROJECTION_SHARED_SWITCH] = {"mlp.shared_expert_gate", BLOCK_SHARED_EXPERT, .frozen = true, .precise = true},
+    [PROJECTION_SHARED_UP] = {"mlp.shared_expert.up_proj", BLOCK_SHARED_EXPERT, .fused = true},
+    [PROJECTION_SHARED_DOWN] = {"mlp.shared_expert.down_proj", BLOCK_SHARED_EXPERT, .row_parallel = true},
+    [PROJECTION_SHARED_SCALE] = {"mlp.shared_expert_gate", BLOCK_SHARED_EXPERT, .frozen = true, .fp32_output = true},
     [PROJECTION_EXPERT_GATE] = {"mlp.experts.w1", BLOCK_EXPERTS, .per_expert = true, .tensor = FUSED_GATE_UP},
     [PROJECTION_EXPERT_UP] = {"mlp.experts.w3", BLOCK_EXPERTS, .per_expert = true, .tensor = FUSED_GATE_UP,
-                              .grouped = true},
-    [PROJECTION_EXPERT_DOWN] = {"mlp.experts.w2", BLOCK_EXPERTS, .closes = true, .per_expert = true,
+                              .fused = true},
+    [PROJECTION_EXPERT_DOWN] = {"mlp.experts.w2", BLOCK_EXPERTS, .row_parallel = true, .per_expert = true,
                                 .tensor = "mlp.experts.down_proj"},
-    [PROJECTION_ROUTER] = {"mlp.gate", BLOCK_EXPERTS, .frozen = true, .precise = true},
-    [PROJECTION_UNEMBED] = {"lm_head", BLOCK_OUTPUT, .precise = true},
+    [PROJECTION_ROUTER] = {"mlp.gate", BLOCK_EXPERTS, .frozen = true, .fp32_output = true},
+    [PROJECTION_UNEMBED] = {"lm_head", BLOCK_OUTPUT, .fp32_output = true},
 };
 
-int projection_group_size(enum projection first)
+int projection_fused_count(enum projection first)
 {
     int size = 1;
-    while (first + size < PROJECTION_COUNT && projection_kinds[first + size].grouped)
+    while (first + size < PROJECTION_COUNT && projection_kinds[first + size].fused)
         size++;
     return size;
 }
@@ -60,45 +60,46 @@ int config_first_like(const struct model_config *config, int layer)
     return (int)((const uint8_t *)memchr(config->blocks, config->blocks[layer], (size_t)layer + 1) - config->blocks);
 }
 
-static struct range deal(int total, int rank, int ranks)
+static struct range split_evenly(int total, int rank, int ranks)
 {
     int first = part_start(total, rank, ranks);
     return (struct range){first, part_start(total, rank + 1, ranks) - first};
 }
 
-static struct range times(struct range range, int size)
+static struct range scale_range(struct range range, int size)
 {
     return (struct range){range.first * size, range.count * size};
 }
 
 /* Some heads, and the keys that they share in groups. */
-static struct head_shape share_keys(struct range heads, int group, int size, struct range *key_columns)
+static struct head_shape shard_heads(struct range heads, int group, int size, struct range *key_columns)
 {
     struct range keys = {heads.first / group, CEIL_DIV(heads.first + heads.count, group) - heads.first / group};
-    *key_columns = times(keys, size);
+    *key_columns = scale_range(keys, size);
     return (struct head_shape){heads.count, keys.count, size, group, heads.first % group};
 }
 
 struct shard config_shard(const struct model_config *config, int rank, int ranks)
 {
-    struct range queries = deal(config->query_heads, rank, ranks), values = deal(config->delta_heads, rank, ranks),
-                 keys, delta_keys;
-    struct head_shape heads = share_keys(queries, config->query_heads / config->key_heads, config->head_size, &keys);
+    struct range queries = split_evenly(config->query_heads, rank, ranks),
+                 values = split_evenly(config->delta_heads, rank, ranks), keys, delta_keys;
+    struct head_shape heads = shard_heads(queries, config->query_heads / config->key_heads, config->head_size, &keys);
     int delta_group = config->delta_heads ? config->delta_heads / config->delta_key_heads : 1;
-    struct head_shape delta_heads = share_keys(values, delta_group, config->delta_key_size, &delta_keys);
-    struct range hidden = {0, config->hidden_size}, mlp = deal(config->mlp_size, rank, ranks),
+    struct head_shape delta_heads = shard_heads(values, delta_group, config->delta_key_size, &delta_keys);
+    struct range hidden = {0, config->hidden_size}, mlp = split_evenly(config->mlp_size, rank, ranks),
                  expert = {0, config->expert_size};
-    struct range attended = times(queries, config->head_size), delta_values = times(values, config->delta_value_size);
+    struct range attended = scale_range(queries, config->head_size),
+                 delta_values = scale_range(values, config->delta_value_size);
     return (struct shard){
         .rank = rank,
         .ranks = ranks,
         .heads = heads,
         .delta_heads = delta_heads,
 
-        .experts = deal(config->experts, rank, ranks),
+        .experts = split_evenly(config->experts, rank, ranks),
         .projections =
             {
-                [PROJECTION_Q] = {times(attended, 1 + config->gated_attention), hidden},
+                [PROJECTION_Q] = {scale_range(attended, 1 + config->gated_attention), hidden},
                 [PROJECTION_K] = {keys, hidden},
                 [PROJECTION_V] = {keys, hidden},
                 [PROJECTION_O] = {hidden, attended},
@@ -115,21 +116,21 @@ struct shard config_shard(const struct model_config *config, int rank, int ranks
                 [PROJECTION_SHARED_GATE] = {mlp, hidden},
                 [PROJECTION_SHARED_UP] = {mlp, hidden},
                 [PROJECTION_SHARED_DOWN] = {hidden, mlp},
-                [PROJECTION_SHARED_SWITCH] = {{0, 1}, hidden},
+                [PROJECTION_SHARED_SCALE] = {{0, 1}, hidden},
                 [PROJECTION_EXPERT_GATE] = {expert, hidden},
                 [PROJECTION_EXPERT_UP] = {expert, hidden},
                 [PROJECTION_EXPERT_DOWN] = {hidden, expert},
                 [PROJECTION_ROUTER] = {{0, config->experts}, hidden},
-                [PROJECTION_UNEMBED] = {deal(config->vocab_size, rank, ranks), hidden},
+                [PROJECTION_UNEMBED] = {split_evenly(config->vocab_size, rank, ranks), hidden},
             },
     };
 }
 
 int config_most_ranks(const struct model_config *config)
 {
-    const int dealt[] = {config->mlp_size, config->vocab_size, config->delta_heads, config->experts};
-    int most = config->query_heads;
-    for (size_t i = 0; i < COUNT_OF(dealt); i++)
-        most = dealt[i] > 0 ? MIN(most, dealt[i]) : most;
-    return most;
+    const int split_sizes[] = {config->mlp_size, config->vocab_size, config->delta_heads, config->experts};
+    int max_ranks = config->query_heads;
+    for (size_t i = 0; i < COUNT_OF(split_sizes); i++)
+        max_ranks = split_sizes[i] > 0 ? MIN(max_ranks, split_sizes[i]) : max_ranks;
+    return max_ranks;
 }

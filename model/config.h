@@ -37,7 +37,7 @@ enum projection {
     PROJECTION_SHARED_GATE,
     PROJECTION_SHARED_UP,
     PROJECTION_SHARED_DOWN,
-    PROJECTION_SHARED_SWITCH,
+    PROJECTION_SHARED_SCALE,
     PROJECTION_EXPERT_GATE,
     PROJECTION_EXPERT_UP,
     PROJECTION_EXPERT_DOWN,
@@ -49,16 +49,16 @@ enum projection {
 extern const struct projection_kind {
     const char *module; /* what an exported adapter calls it */
     enum block block;
-    bool frozen; /* LoRA leaves it alone */
-    bool closes; /* its output joins the residual stream, as one term of a sum over the replica */
+    bool frozen;       /* LoRA leaves it alone */
+    bool row_parallel; /* its output joins the residual stream, as one term of a sum over the replica */
     bool per_expert;
-    bool grouped;       /* it has the input of the one before it, and they are computed in one call */
-    bool precise;       /* its output is fp32 on every device */
+    bool fused;         /* it has the input of the one before it, and they are computed in one call */
+    bool fp32_output;   /* its output is fp32 on every device */
     const char *tensor; /* where the model's files have it, after any earlier ones there; if NULL, MODULE.weight */
 } projection_kinds[PROJECTION_COUNT];
 
 /* How many projections the group that begins with this one has. */
-int projection_group_size(enum projection first);
+int projection_fused_count(enum projection first);
 
 /* Plain data: it may be copied and sent between ranks. */
 struct model_config { /* NOLINT(clang-analyzer-optin.performance.Padding): there are few, so meaning orders it */
@@ -66,7 +66,7 @@ struct model_config { /* NOLINT(clang-analyzer-optin.performance.Padding): there
     int layers, hidden_size, vocab_size, context_length;
     uint8_t blocks[MAX_LAYERS + 1]; /* each layer's, as bits */
     float norm_epsilon;
-    bool centred_norms; /* their weights are stored less 1 */
+    bool zero_centered_norms; /* their weights are stored less 1 */
     bool tied_embeddings;
     bool has_bias[PROJECTION_COUNT];
     enum dtype dtype; /* as config.json declares it; each tensor is read in its own */
@@ -79,7 +79,7 @@ struct model_config { /* NOLINT(clang-analyzer-optin.performance.Padding): there
     int delta_heads, delta_key_heads, delta_key_size, delta_value_size;
 
     int mlp_size; /* or the shared expert's */
-    int experts, chosen_experts, expert_size;
+    int experts, experts_per_token, expert_size;
     bool normalized_routing;
 
     int32_t end_tokens[MAX_END_TOKENS];
@@ -123,7 +123,7 @@ struct shard config_shard(const struct model_config *config, int rank, int ranks
 int config_most_ranks(const struct model_config *config);
 
 /* The one slice of a replica that has a single rank. */
-static inline struct shard config_whole(const struct model_config *config)
+static inline struct shard config_unsharded(const struct model_config *config)
 {
     return config_shard(config, 0, 1);
 }

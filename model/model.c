@@ -6,30 +6,30 @@
 
 #include <stdlib.h>
 
-int model_fused_width(const struct model *model, enum projection group)
+int model_fused_width(const struct model *model, enum projection first)
 {
     int width = 0;
-    for (int part = 0; part < projection_group_size(group); part++)
-        width += model_projection_width(model, group + part);
+    for (int i = 0; i < projection_fused_count(first); i++)
+        width += model_projection_width(model, first + i);
     return width;
 }
 
-struct linear model_linear(const struct model *model, int layer, enum projection group, int rows)
+struct linear model_linear(const struct model *model, int layer, enum projection first, int rows)
 {
     enum dtype activations = model->device->activations;
-    enum dtype output_dtype = projection_kinds[group].precise ? DTYPE_F32 : activations;
+    enum dtype output_dtype = projection_kinds[first].fp32_output ? DTYPE_F32 : activations;
     struct linear op = {
-        .part_count = projection_group_size(group),
-        .x = bump_tensor_shape(activations, rows, model->shard.projections[group].inputs.count),
-        .y = bump_tensor_shape(output_dtype, rows, model_fused_width(model, group)),
+        .part_count = projection_fused_count(first),
+        .x = bump_tensor_shape(activations, rows, model->shard.projections[first].inputs.count),
+        .y = bump_tensor_shape(output_dtype, rows, model_fused_width(model, first)),
     };
-    for (int part = 0; part < op.part_count; part++) {
-        enum projection projection = group + part;
-        op.parts[part] = (struct linear_part){
-            {NULL, activations, model_projection_width(model, projection), op.x.width}, .lora = -1};
+    for (int i = 0; i < op.part_count; i++) {
+        enum projection projection = first + i;
+        op.parts[i] = (struct linear_part){{NULL, activations, model_projection_width(model, projection), op.x.width},
+                                           .lora = -1};
         if (model->weights.layers) {
-            op.parts[part].weight = model->weights.layers[layer].matrices[projection];
-            op.parts[part].bias = model->weights.layers[layer].biases[projection];
+            op.parts[i].weight = model->weights.layers[layer].matrices[projection];
+            op.parts[i].bias = model->weights.layers[layer].biases[projection];
         }
     }
     return op;
@@ -49,15 +49,15 @@ static bool check_heads(const struct model_config *config, const struct device *
 static bool prepare_projections(struct model *model, struct error *err)
 {
     struct device *device = model->device;
-    for (enum projection group = 0; device->linear.prepare && group < PROJECTION_COUNT;
-         group += projection_group_size(group)) {
-        const struct projection_kind *kind = &projection_kinds[group];
+    for (enum projection first = 0; device->linear.prepare && first < PROJECTION_COUNT;
+         first += projection_fused_count(first)) {
+        const struct projection_kind *kind = &projection_kinds[first];
         int layer = 0;
         while (layer <= model->config.layers && !config_has(&model->config, layer, kind->block))
             layer++;
         if (layer > model->config.layers || kind->per_expert)
             continue;
-        struct linear op = model_linear(model, layer, group, 0);
+        struct linear op = model_linear(model, layer, first, 0);
         if (!device->linear.prepare(device, &op, err))
             return false;
     }

@@ -43,7 +43,7 @@ static inline int model_projection_width(const struct model *model, enum project
 }
 
 /* The outputs of the group of projections that begins with this one, side by side. */
-int model_fused_width(const struct model *model, enum projection group);
+int model_fused_width(const struct model *model, enum projection first);
 
 /* A layer's group of projections as an operation on so many rows, without LoRA. Its tensors have no data. */
-struct linear model_linear(const struct model *model, int layer, enum projection group, int rows);
+struct linear model_linear(const struct model *model, int layer, enum projection first, int rows);

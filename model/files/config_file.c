@@ -6,9 +6,9 @@
 #include "model/files/json_file.h"
 #include "model/files/rope.h"
 
-#define MOST_HEADS 4096
-#define MOST_EXPERTS 4096
-#define LARGEST_EXPERT (1 << 16)
+#define MAX_HEADS 4096
+#define MAX_EXPERTS 4096
+#define MAX_EXPERT_SIZE (1 << 16)
 
 static bool refuse_quantization(const json_t *json, struct error *err)
 {
@@ -19,7 +19,7 @@ static bool refuse_quantization(const json_t *json, struct error *err)
                 method ? method : "unnamed method");
 }
 
-static bool refuse_what_we_lack(const json_t *json, const struct model_config *config, struct error *err)
+static bool refuse_unsupported(const json_t *json, const struct model_config *config, struct error *err)
 {
     const char *activation = json_text_member(json, "hidden_act", NULL);
     if (activation && !text_equal(activation, "silu") && !text_equal(activation, "swish"))
@@ -31,13 +31,14 @@ static bool refuse_what_we_lack(const json_t *json, const struct model_config *c
     return refuse_quantization(json, err);
 }
 
-static bool read_bounded(const json_t *json, const char *key, int fallback, int most, int *out, struct error *err)
+static bool read_bounded(const json_t *json, const char *key, int fallback, int maximum, int *out, struct error *err)
 {
     return json_read_size(json, key, fallback, out, err) &&
-           (*out <= most || fail(err, ERROR_USER, "%s may be %d at most", key, most));
+           (*out <= maximum || fail(err, ERROR_USER, "%s may be %d at most", key, maximum));
 }
 
-static bool read_body(const json_t *json, const struct family *family, struct model_config *config, struct error *err)
+static bool read_dimensions(const json_t *json, const struct family *family, struct model_config *config,
+                            struct error *err)
 {
     double epsilon;
     if (!read_bounded(json, "num_hidden_layers", 0, MAX_LAYERS, &config->layers, err) ||
@@ -48,7 +49,7 @@ static bool read_body(const json_t *json, const struct family *family, struct mo
         !json_read_positive(json, "rms_norm_eps", 1e-6, &epsilon, err))
         return false;
     config->norm_epsilon = (float)epsilon;
-    config->centred_norms = family->centred_norms;
+    config->zero_centered_norms = family->zero_centered_norms;
     config->blocks[config->layers] = 1 << BLOCK_OUTPUT;
     return true;
 }
@@ -57,7 +58,7 @@ static bool read_attention(const json_t *json, const struct family *family, stru
                            struct error *err)
 {
     bool bias;
-    if (!read_bounded(json, "num_attention_heads", 0, MOST_HEADS, &config->query_heads, err) ||
+    if (!read_bounded(json, "num_attention_heads", 0, MAX_HEADS, &config->query_heads, err) ||
         !json_read_flag(json, "attention_bias", &bias, err))
         return false;
     bool derive_key_heads = !family->default_key_heads || json_is_null(json_object_get(json, "num_key_value_heads"));
@@ -75,13 +76,13 @@ static bool read_attention(const json_t *json, const struct family *family, stru
     config->gated_attention = family->gated_attention;
     for (int p = PROJECTION_Q; p <= PROJECTION_O; p++)
         config->has_bias[p] = (bias && family->obeys_attention_bias) || (family->qkv_bias && p != PROJECTION_O);
-    return rope_read(json, family->rope_share > 0 ? family->rope_share : 1, config, err);
+    return rope_read(json, family->rotary_fraction > 0 ? family->rotary_fraction : 1, config, err);
 }
 
 static bool read_delta(const json_t *json, struct model_config *config, struct error *err)
 {
     int taps;
-    if (!read_bounded(json, "linear_num_value_heads", 32, MOST_HEADS, &config->delta_heads, err) ||
+    if (!read_bounded(json, "linear_num_value_heads", 32, MAX_HEADS, &config->delta_heads, err) ||
         !json_read_size(json, "linear_num_key_heads", 16, &config->delta_key_heads, err) ||
         !read_bounded(json, "linear_key_head_dim", 128, MAX_HEAD_SIZE, &config->delta_key_size, err) ||
         !read_bounded(json, "linear_value_head_dim", 128, MAX_HEAD_SIZE, &config->delta_value_size, err) ||
@@ -94,7 +95,8 @@ static bool read_delta(const json_t *json, struct model_config *config, struct e
                 config->delta_heads, config->delta_key_heads);
 }
 
-static bool read_mixers(const json_t *json, const struct family *family, struct model_config *config, struct error *err)
+static bool read_layer_types(const json_t *json, const struct family *family, struct model_config *config,
+                             struct error *err)
 {
     const json_t *types = json_member(json, "layer_types");
     int interval = 1;
@@ -119,9 +121,9 @@ static bool read_experts(const json_t *json, const struct family *family, struct
 {
     const char *count = json_member(json, "num_local_experts") ? "num_local_experts" : "num_experts";
     int step;
-    if (!read_bounded(json, count, 0, MOST_EXPERTS, &config->experts, err) ||
-        !read_bounded(json, "num_experts_per_tok", 8, config->experts, &config->chosen_experts, err) ||
-        !read_bounded(json, "moe_intermediate_size", 0, LARGEST_EXPERT, &config->expert_size, err) ||
+    if (!read_bounded(json, count, 0, MAX_EXPERTS, &config->experts, err) ||
+        !read_bounded(json, "num_experts_per_tok", 8, config->experts, &config->experts_per_token, err) ||
+        !read_bounded(json, "moe_intermediate_size", 0, MAX_EXPERT_SIZE, &config->expert_size, err) ||
         !json_read_flag(json, "norm_topk_prob", &config->normalized_routing, err) ||
         !json_read_size(json, "decoder_sparse_step", 1, &step, err))
         return false;
@@ -156,7 +158,7 @@ static bool read_mlps(const json_t *json, const struct family *family, struct mo
 }
 
 /* A multimodal checkpoint has these beside its text_config, within it, or in both places. */
-static bool read_storage(const json_t *json, const json_t *text, struct model_config *config, struct error *err)
+static bool read_weight_format(const json_t *json, const json_t *text, struct model_config *config, struct error *err)
 {
     const char *dtype = json_text_member(text, "dtype", "torch_dtype"), *tied = "tie_word_embeddings";
     dtype = dtype ? dtype : json_text_member(json, "dtype", "torch_dtype");
@@ -210,9 +212,9 @@ bool config_file_read(const char *directory, struct model_config *out, struct er
     const struct family *family = family_find(json, err);
     const json_t *text =
         family && family->multimodal_name && json_member(json, "text_config") ? json_member(json, "text_config") : json;
-    bool ok = family && read_body(text, family, out, err) && read_attention(text, family, out, err) &&
-              read_mixers(text, family, out, err) && read_mlps(text, family, out, err) &&
-              refuse_what_we_lack(text, out, err) && read_storage(json, text, out, err) &&
+    bool ok = family && read_dimensions(text, family, out, err) && read_attention(text, family, out, err) &&
+              read_layer_types(text, family, out, err) && read_mlps(text, family, out, err) &&
+              refuse_unsupported(text, out, err) && read_weight_format(json, text, out, err) &&
               add_end_tokens(text, out, err) && add_end_tokens(json, out, err);
     json_decref(json);
     if (!ok)

@@ -11,14 +11,14 @@
 
 #define SENTENCEPIECE_SPACE 0x2581
 
-struct spelling {
+struct token_bytes {
     size_t start, size; /* in `bytes` */
 };
 
 struct detokenizer {
     struct buffer bytes;
     int vocab_size;
-    struct spelling tokens[];
+    struct token_bytes tokens[];
 };
 
 /* What the file's chain of decoders does to a token's name. */
@@ -62,7 +62,8 @@ static int byte_shown_as(uint32_t code_point)
     return index < 33 ? (int)index : index < 67 ? (int)index - 33 + 0x7f : index == 67 ? 0xad : -1;
 }
 
-static bool spell(struct buffer *bytes, const char *name, const struct decoding *decoding, struct error *err)
+static bool append_token_bytes(struct buffer *bytes, const char *name, const struct decoding *decoding,
+                               struct error *err)
 {
     if (decoding->byte_fallback && strlen(name) == 6 && text_starts_with(name, "<0x") &&
         isxdigit((unsigned char)name[3]) && isxdigit((unsigned char)name[4]) && name[5] == '>')
@@ -85,8 +86,8 @@ static bool add_token(struct detokenizer *detokenizer, json_int_t id, const char
     if (!name || id < 0 || id >= detokenizer->vocab_size)
         return true; /* the model cannot produce it */
     size_t start = detokenizer->bytes.size;
-    bool ok = spell(&detokenizer->bytes, name, decoding, err);
-    detokenizer->tokens[id] = (struct spelling){start, detokenizer->bytes.size - start};
+    bool ok = append_token_bytes(&detokenizer->bytes, name, decoding, err);
+    detokenizer->tokens[id] = (struct token_bytes){start, detokenizer->bytes.size - start};
     return ok;
 }
 
@@ -116,7 +117,7 @@ struct detokenizer *detokenizer_load(const char *directory, int vocab_size, stru
     if (!json)
         return NULL;
     struct detokenizer *detokenizer =
-        memory_new(1, sizeof *detokenizer + (size_t)vocab_size * sizeof(struct spelling), err);
+        memory_new(1, sizeof *detokenizer + (size_t)vocab_size * sizeof(struct token_bytes), err);
     if (detokenizer)
         detokenizer->vocab_size = vocab_size;
     bool ok = detokenizer && read_tokens(detokenizer, json, err);
@@ -140,7 +141,7 @@ static bool ends_with(const struct detokenizer *detokenizer, const int32_t *toke
 {
     size_t missing = strlen(wanted);
     for (int i = count - 1; i >= 0 && missing > 0; i--) {
-        const struct spelling *token = &detokenizer->tokens[tokens[i]];
+        const struct token_bytes *token = &detokenizer->tokens[tokens[i]];
         size_t size = i == count - 1 ? kept : token->size, overlap = MIN(size, missing);
         missing -= overlap;
         if (overlap > 0 &&

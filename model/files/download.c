@@ -14,8 +14,8 @@
 #include <strings.h>
 #include <unistd.h>
 
-#define MOST_REDIRECTS 5L
-#define MOST_FRUITLESS_TRIES 4
+#define MAX_REDIRECTS 5L
+#define MAX_STALLED_TRIES 4
 #define BAR_WIDTH 30
 
 static CURL *open_handle(const struct download_settings *settings, const char *url, struct error *err)
@@ -100,7 +100,7 @@ bool download_describe(const struct download_settings *settings, struct remote_f
     curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, take_header);
     curl_easy_setopt(curl, CURLOPT_HEADERDATA, &headers);
     bool ok = true;
-    for (long redirects = 0; ok && redirects <= MOST_REDIRECTS; redirects++) {
+    for (long redirects = 0; ok && redirects <= MAX_REDIRECTS; redirects++) {
         headers = (struct headers){0};
         ok = check_reply(curl, curl_easy_perform(curl), remote->url, err);
         /* A redirect within the hub is a renamed model. One that leaves it has already said what we need. */
@@ -140,11 +140,11 @@ static void show_progress(struct transfer *transfer, bool last)
     if (transfer->remote->size < (int64_t)MIB || (!last && clock_now() - transfer->shown_at < (terminal ? 0.2 : 10)))
         return;
     transfer->shown_at = clock_now();
-    double share = MIN((double)transfer->done / (double)transfer->remote->size, 1);
+    double fraction = MIN((double)transfer->done / (double)transfer->remote->size, 1);
     char bar[BAR_WIDTH + 1] = {0};
     memset(bar, '.', BAR_WIDTH);
-    memset(bar, '#', (size_t)(share * BAR_WIDTH));
-    printf("%s%s [%s] %3.0f%% of %s%s", terminal ? "\r" : "", transfer->label, bar, 100 * share,
+    memset(bar, '#', (size_t)(fraction * BAR_WIDTH));
+    printf("%s%s [%s] %3.0f%% of %s%s", terminal ? "\r" : "", transfer->label, bar, 100 * fraction,
            text_size((double)transfer->remote->size).text, terminal && !last ? "" : "\n");
     fflush(stdout);
 }
@@ -182,26 +182,26 @@ static bool resume(struct transfer *transfer, struct error *err)
 static bool receive(CURL *curl, struct transfer *transfer, struct error *err)
 {
     curl_easy_setopt(curl, CURLOPT_FOLLOWLOCATION, 1L);
-    curl_easy_setopt(curl, CURLOPT_MAXREDIRS, MOST_REDIRECTS);
+    curl_easy_setopt(curl, CURLOPT_MAXREDIRS, MAX_REDIRECTS);
     curl_easy_setopt(curl, CURLOPT_FAILONERROR, 1L);
     curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, take_bytes);
     curl_easy_setopt(curl, CURLOPT_WRITEDATA, transfer);
     int64_t furthest = transfer->done;
-    for (int fruitless = 0; transfer->done != transfer->remote->size; fruitless++) {
+    for (int stalled = 0; transfer->done != transfer->remote->size; stalled++) {
         curl_easy_setopt(curl, CURLOPT_RESUME_FROM_LARGE, (curl_off_t)transfer->done);
         CURLcode code = curl_easy_perform(curl);
         if (ferror(transfer->file))
             return fail_errno(err, "cannot write %s", transfer->path);
         if (check_reply(curl, code, transfer->remote->url, err))
             return true;
-        fruitless = transfer->done > furthest ? 0 : fruitless;
+        stalled = transfer->done > furthest ? 0 : stalled;
         furthest = MAX(furthest, transfer->done);
-        if (err->kind != ERROR_SERVER || fruitless == MOST_FRUITLESS_TRIES)
+        if (err->kind != ERROR_SERVER || stalled == MAX_STALLED_TRIES)
             return false;
         log_warning("%s; trying again", err->message);
         if (code == CURLE_RANGE_ERROR && !start_over(transfer, err))
             return false;
-        clock_sleep(0.25 * (1 << fruitless));
+        clock_sleep(0.25 * (1 << stalled));
     }
     return true;
 }

@@ -6,9 +6,9 @@
 #include "model/files/json_file.h"
 
 #define QWEN3 .head_norms = true, .obeys_attention_bias = true, .default_context_length = 32768
-#define QWEN3_5                                                                                                \
-    QWEN3, .centred_norms = true, .gated_attention = true, .has_delta_layers = true, .default_head_size = 256, \
-           .rope_share = 0.25
+#define QWEN3_5                                                                                                      \
+    QWEN3, .zero_centered_norms = true, .gated_attention = true, .has_delta_layers = true, .default_head_size = 256, \
+           .rotary_fraction = 0.25
 
 static const struct family families[] = {
     {"llama", "LlamaForCausalLM", .obeys_attention_bias = true, .obeys_mlp_bias = true, .default_context_length = 2048},

@@ -9,11 +9,11 @@ struct family {
     const char *name, *architecture;
     const char *multimodal_name, *multimodal_architecture; /* of checkpoints that have it as their text_config */
     bool head_norms, qkv_bias, obeys_attention_bias, obeys_mlp_bias;
-    bool centred_norms, gated_attention, has_delta_layers;
+    bool zero_centered_norms, gated_attention, has_delta_layers;
     bool has_experts, has_shared_expert;      /* with the latter, routing is always normalized */
     int default_key_heads, default_head_size; /* 0 to derive it */
     int default_context_length;
-    double rope_share; /* of a head that is turned; 0 for all */
+    double rotary_fraction; /* of a head that is turned; 0 for all */
 };
 
 /* By a config.json's model_type and architectures. */

@@ -17,7 +17,7 @@
 
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_."
 
-static const char *variable(const char *name, const char *other_name)
+static const char *read_environment(const char *name, const char *other_name)
 {
     const char *value = getenv(name);
     if ((!value || !*value) && other_name)
@@ -37,7 +37,7 @@ static void read_word(const char *path, char *out, size_t size)
 
 static bool expand_path(char out[PATH_MAX], const char *path, const char *tail, struct error *err)
 {
-    const char *home = variable("HOME", NULL);
+    const char *home = read_environment("HOME", NULL);
     bool in_home = path[0] == '~' && home;
     return file_path(out, err, "%s%s%s", in_home ? home : "", path + in_home, tail);
 }
@@ -45,9 +45,9 @@ static bool expand_path(char out[PATH_MAX], const char *path, const char *tail, 
 bool hub_from_environment(struct hub *hub, struct error *err)
 {
     char home[PATH_MAX], token_path[PATH_MAX];
-    const char *given_home = variable("HF_HOME", NULL), *user_cache = variable("XDG_CACHE_HOME", NULL);
-    const char *cache = variable("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"),
-               *given_token_path = variable("HF_TOKEN_PATH", NULL);
+    const char *given_home = read_environment("HF_HOME", NULL), *user_cache = read_environment("XDG_CACHE_HOME", NULL);
+    const char *cache = read_environment("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE"),
+               *given_token_path = read_environment("HF_TOKEN_PATH", NULL);
     if (!expand_path(home,
                      given_home   ? given_home
                      : user_cache ? user_cache
@@ -57,28 +57,28 @@ bool hub_from_environment(struct hub *hub, struct error *err)
         !expand_path(token_path, given_token_path ? given_token_path : home, given_token_path ? "" : "/token", err))
         return false;
 
-    const char *endpoint = variable("HF_ENDPOINT", NULL);
+    const char *endpoint = read_environment("HF_ENDPOINT", NULL);
     text_copy(hub->endpoint, sizeof hub->endpoint, endpoint ? endpoint : "https://huggingface.co");
     while (text_ends_with(hub->endpoint, "/"))
         hub->endpoint[strlen(hub->endpoint) - 1] = '\0';
 
     static const char *const yes[] = {"1", "true", "yes", "on"};
-    const char *offline = variable("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE");
+    const char *offline = read_environment("HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE");
     hub->offline = false;
     for (size_t i = 0; offline && i < COUNT_OF(yes); i++)
         hub->offline = hub->offline || strcasecmp(offline, yes[i]) == 0;
 
     struct download_settings *download = &hub->download;
-    const char *token = variable("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"),
-               *bundle = variable("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE");
+    const char *token = read_environment("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN"),
+               *bundle = read_environment("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE");
     if (token)
         text_format(download->token, sizeof download->token, "%.*s", (int)strcspn(token, " \t\r\n"), token);
     else
         read_word(token_path, download->token, sizeof download->token);
-    download->certificate_file = bundle ? bundle : variable("SSL_CERT_FILE", NULL);
-    download->certificate_directory = variable("SSL_CERT_DIR", NULL);
+    download->certificate_file = bundle ? bundle : read_environment("SSL_CERT_FILE", NULL);
+    download->certificate_directory = read_environment("SSL_CERT_DIR", NULL);
     /* libcurl reads every other proxy variable itself. */
-    download->proxy = text_starts_with(hub->endpoint, "http:") ? variable("http_proxy", "HTTP_PROXY") : NULL;
+    download->proxy = text_starts_with(hub->endpoint, "http:") ? read_environment("http_proxy", "HTTP_PROXY") : NULL;
     return true;
 }
 

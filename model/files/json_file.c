@@ -61,8 +61,8 @@ bool json_read_size(const json_t *json, const char *key, int fallback, int *out,
 {
     const json_t *value = json_member(json, key);
     double number = value ? json_number_value(value) : fallback;
-    if (number < 1 || number > LARGEST_SIZE || number != floor(number))
-        return fail(err, ERROR_USER, "%s must be a whole number from 1 to %d", key, LARGEST_SIZE);
+    if (number < 1 || number > JSON_MAX_SIZE || number != floor(number))
+        return fail(err, ERROR_USER, "%s must be a whole number from 1 to %d", key, JSON_MAX_SIZE);
     *out = (int)number;
     return true;
 }

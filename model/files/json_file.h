@@ -10,7 +10,7 @@ json_t *json_file_read(const char *directory, const char *name, struct error *er
 /* Fails, with the way out, if `data` is a Git LFS pointer that stands in for the file at `path`. */
 bool reject_lfs_pointer(const char *path, const void *data, size_t size, struct error *err);
 
-#define LARGEST_SIZE (1 << 24)
+#define JSON_MAX_SIZE (1 << 24)
 
 /* A fallback of 0 makes the key required. */
 bool json_read_size(const json_t *json, const char *key, int fallback, int *out, struct error *err);

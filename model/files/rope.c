@@ -16,8 +16,8 @@ static bool scale_llama3(const json_t *rope, struct model_config *config, struct
         !json_read_positive(rope, "original_max_position_embeddings", config->context_length, &original, err))
         return false;
     for (int i = 0; i < config->rope_size / 2; i++) {
-        double frequency = config->rope_frequencies[i], turns = original * frequency / (2 * M_PI);
-        double kept = turns >= high ? 1 : turns <= low ? 0 : (turns - low) / (high - low);
+        double frequency = config->rope_frequencies[i], rotations = original * frequency / (2 * M_PI);
+        double kept = rotations >= high ? 1 : rotations <= low ? 0 : (rotations - low) / (high - low);
         config->rope_frequencies[i] = (float)(frequency * (kept + (1 - kept) / factor));
     }
     return true;
@@ -33,21 +33,21 @@ static bool scale_linear(const json_t *rope, struct model_config *config, struct
     return true;
 }
 
-bool rope_read(const json_t *json, double usual_share, struct model_config *config, struct error *err)
+bool rope_read(const json_t *json, double default_fraction, struct model_config *config, struct error *err)
 {
     const json_t *rope = json_member(json, "rope_scaling");
     if (!rope)
         rope = json_member(json, "rope_parameters");
-    double base, share;
+    double base, fraction;
     if (!json_read_positive(json, "rope_theta", 10000, &base, err) ||
         !json_read_positive(json_member(json, "rope_parameters"), "rope_theta", base, &base, err) ||
         !json_read_positive(rope, "rope_theta", base, &base, err) ||
-        !json_read_positive(json, "partial_rotary_factor", usual_share, &share, err) ||
-        !json_read_positive(rope, "partial_rotary_factor", share, &share, err))
+        !json_read_positive(json, "partial_rotary_factor", default_fraction, &fraction, err) ||
+        !json_read_positive(rope, "partial_rotary_factor", fraction, &fraction, err))
         return false;
-    config->rope_size = (int)(config->head_size * fmin(share, 1));
-    if ((share != 1 && usual_share == 1) || share > 1 || config->rope_size < 2 || config->rope_size % 2 != 0)
-        return fail(err, ERROR_USER, "partial_rotary_factor %g is not supported", share);
+    config->rope_size = (int)(config->head_size * fmin(fraction, 1));
+    if ((fraction != 1 && default_fraction == 1) || fraction > 1 || config->rope_size < 2 || config->rope_size % 2 != 0)
+        return fail(err, ERROR_USER, "partial_rotary_factor %g is not supported", fraction);
     for (int i = 0; i < config->rope_size / 2; i++)
         config->rope_frequencies[i] = 1 / powf((float)base, (float)(2 * i) / (float)config->rope_size);
 

@@ -6,4 +6,4 @@
 #include <jansson.h>
 
 /* Given the head size and the context length. A family that usually turns its heads whole cannot do otherwise. */
-bool rope_read(const json_t *json, double usual_share, struct model_config *config, struct error *err);
+bool rope_read(const json_t *json, double default_fraction, struct model_config *config, struct error *err);

@@ -10,9 +10,9 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
-#define LARGEST_HEADER (100 * MIB) /* the format's own limit */
+#define MAX_HEADER_BYTES (100 * MIB) /* the format's own limit */
 
-struct shard {
+struct shard_file {
     char path[PATH_MAX];
     struct mapping file;
     json_t *header;
@@ -23,10 +23,10 @@ struct shard {
 struct safetensors {
     uint64_t version;
     size_t count;
-    struct shard shards[];
+    struct shard_file shards[];
 };
 
-static bool fail_cut_short(const struct shard *shard, struct error *err)
+static bool fail_cut_short(const struct shard_file *shard, struct error *err)
 {
     return fail(err, ERROR_USER,
                 "%s is cut short at %zu bytes, or is not a safetensors file: delete it and download it again",
@@ -38,7 +38,7 @@ static json_int_t offset_of(const json_t *tensor, size_t which)
     return json_integer_value(json_array_get(json_object_get(tensor, "data_offsets"), which));
 }
 
-static bool open_shard(struct shard *shard, struct error *err)
+static bool open_shard(struct shard_file *shard, struct error *err)
 {
     if (!file_map(shard->path, &shard->file, err) ||
         !reject_lfs_pointer(shard->path, shard->file.data, shard->file.size, err))
@@ -47,7 +47,7 @@ static bool open_shard(struct shard *shard, struct error *err)
     if (shard->file.size < sizeof length)
         return fail_cut_short(shard, err);
     memcpy(&length, shard->file.data, sizeof length);
-    if (length > LARGEST_HEADER || length > shard->file.size - sizeof length)
+    if (length > MAX_HEADER_BYTES || length > shard->file.size - sizeof length)
         return fail_cut_short(shard, err);
     json_error_t problem;
     shard->header = json_loadb((const char *)shard->file.data + sizeof length, length, 0, &problem);
@@ -139,7 +139,7 @@ struct safetensors *safetensors_open(const char *directory, struct error *err)
     bool ok = files != NULL;
     const char *name;
     json_object_foreach (names, name, unused) {
-        struct shard *shard = ok ? &files->shards[files->count++] : NULL;
+        struct shard_file *shard = ok ? &files->shards[files->count++] : NULL;
         ok = ok && file_path(shard->path, err, "%s/%s", directory, name) && open_shard(shard, err) &&
              add_version(files, shard->path, err);
     }
@@ -177,7 +177,7 @@ void safetensors_close(struct safetensors *files)
     free(files);
 }
 
-static const struct shard *shard_with(const struct safetensors *files, const char *name)
+static const struct shard_file *shard_with(const struct safetensors *files, const char *name)
 {
     for (size_t i = 0; i < files->count; i++)
         if (json_object_get(files->shards[i].header, name))
@@ -202,7 +202,7 @@ static bool read_dtype(const json_t *tensor, enum dtype *out)
 bool safetensors_find(const struct safetensors *files, const char *name, int outputs, int inputs, struct matrix *out,
                       struct error *err)
 {
-    const struct shard *shard = shard_with(files, name);
+    const struct shard_file *shard = shard_with(files, name);
     if (!shard)
         return fail(err, ERROR_USER, "%s%s: the tensor %s is missing", files->shards[0].path,
                     files->count > 1 ? " and its fellow shards" : "", name);

@@ -4,7 +4,7 @@
 #include "base/memory.h"
 #include "base/random.h"
 #include "base/text.h"
-#include "model/files/listing.h"
+#include "model/files/load_plan.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -12,38 +12,38 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-static void pack_entry(const struct listing *listing, const struct entry *entry, void *to)
+static void pack_tensor(const struct load_plan *plan, const struct planned_tensor *tensor, void *to)
 {
-    if (!entry->is_vector) {
-        listing->device->pack(&entry->source, entry->stride, to);
+    if (!tensor->is_vector) {
+        plan->device->pack(&tensor->source, tensor->stride, to);
         return;
     }
-    float *item = to;
-    for (size_t row = 0; row < (size_t)entry->source.outputs; row++)
-        for (size_t column = 0; column < (size_t)entry->source.inputs; column++)
-            *item++ = entry_read(entry, row, column) + entry->shift;
+    float *element = to;
+    for (size_t row = 0; row < (size_t)tensor->source.outputs; row++)
+        for (size_t column = 0; column < (size_t)tensor->source.inputs; column++)
+            *element++ = load_plan_read_element(tensor, row, column) + tensor->addend;
 }
 
-static bool pack_file(const struct listing *listing, const char *path, struct error *err)
+static bool pack_file(const struct load_plan *plan, const char *path, struct error *err)
 {
-    struct atomic_file draft;
-    if (!atomic_file_open(&draft, path, 0600, err))
+    struct atomic_file file;
+    if (!atomic_file_open(&file, path, 0600, err))
         return false;
     bool ok = true;
-    for (const struct entry *entry = listing_begin(listing); ok && entry < listing_end(listing); entry++) {
-        size_t padded = (entry + 1 < listing_end(listing) ? entry[1].offset : listing->size) - entry->offset;
+    for (const struct planned_tensor *tensor = load_plan_begin(plan); ok && tensor < load_plan_end(plan); tensor++) {
+        size_t padded = (tensor + 1 < load_plan_end(plan) ? tensor[1].offset : plan->size) - tensor->offset;
         void *packed = memory_new(padded, 1, err);
         if (packed)
-            pack_entry(listing, entry, packed);
-        ok = packed && atomic_file_write(&draft, packed, padded, err);
+            pack_tensor(plan, tensor, packed);
+        ok = packed && atomic_file_write(&file, packed, padded, err);
         free(packed);
     }
     if (!ok)
-        atomic_file_discard(&draft);
-    return ok && atomic_file_commit(&draft, err);
+        atomic_file_discard(&file);
+    return ok && atomic_file_commit(&file, err);
 }
 
-static bool map_whole(const char *path, size_t size, struct mapping *out, struct error *err)
+static bool map_checking_size(const char *path, size_t size, struct mapping *out, struct error *err)
 {
     if (!file_map(path, out, err))
         return false;
@@ -53,91 +53,91 @@ static bool map_whole(const char *path, size_t size, struct mapping *out, struct
     return fail(err, ERROR_SERVER, "%s has the wrong size", path);
 }
 
-static bool map_cached(const struct listing *listing, const char *cache_directory, struct mapping *out,
+static bool map_cached(const struct load_plan *plan, const char *cache_directory, struct mapping *out,
                        struct error *err)
 {
-    uint64_t key = random_at(random_at(listing->key, listing->fingerprint), safetensors_version(listing->files));
+    uint64_t key = random_at(random_at(plan->key, plan->fingerprint), safetensors_version(plan->files));
     char path[PATH_MAX], lock_path[PATH_MAX];
-    if (!file_path(path, err, "%s/%016" PRIx64 ".%s", cache_directory, key, listing->device->weight_layout) ||
+    if (!file_path(path, err, "%s/%016" PRIx64 ".%s", cache_directory, key, plan->device->weight_layout) ||
         !file_path(lock_path, err, "%s.lock", path))
         return false;
-    if (map_whole(path, listing->size, out, err))
+    if (map_checking_size(path, plan->size, out, err))
         return true;
     int lock = file_make_directory(cache_directory, 0700, err) ? file_lock(lock_path, INFINITY, err) : -1;
     if (lock < 0)
         return false;
-    bool ok = map_whole(path, listing->size, out, err) ||
-              (pack_file(listing, path, err) && map_whole(path, listing->size, out, err));
+    bool ok = map_checking_size(path, plan->size, out, err) ||
+              (pack_file(plan, path, err) && map_checking_size(path, plan->size, out, err));
     close(lock);
     return ok;
 }
 
-static bool pack_privately(const struct listing *listing, struct mapping *out, struct error *err)
+static bool pack_privately(const struct load_plan *plan, struct mapping *out, struct error *err)
 {
-    uint8_t *memory = mmap(NULL, listing->size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    uint8_t *memory = mmap(NULL, plan->size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (memory == MAP_FAILED)
-        return fail_errno(err, "cannot allocate %s for the weights", text_size((double)listing->size).text);
-    for (const struct entry *entry = listing_begin(listing); entry < listing_end(listing); entry++)
-        pack_entry(listing, entry, memory + entry->offset);
-    *out = (struct mapping){memory, listing->size};
+        return fail_errno(err, "cannot allocate %s for the weights", text_size((double)plan->size).text);
+    for (const struct planned_tensor *tensor = load_plan_begin(plan); tensor < load_plan_end(plan); tensor++)
+        pack_tensor(plan, tensor, memory + tensor->offset);
+    *out = (struct mapping){memory, plan->size};
     return true;
 }
 
 /* The entry's matrix, if the packed weights begin at `base`. */
-static struct matrix packed_matrix(const struct entry *entry, const char *base)
+static struct matrix packed_matrix(const struct planned_tensor *tensor, const char *base)
 {
-    return (struct matrix){base + entry->offset, entry->source.dtype, entry->source.outputs, entry->source.inputs,
-                           entry->size};
+    return (struct matrix){base + tensor->offset, tensor->source.dtype, tensor->source.outputs, tensor->source.inputs,
+                           tensor->size};
 }
 
-static bool share_packed(struct weights *weights, const struct listing *listing, struct error *err)
+static bool load_packed(struct weights *weights, const struct load_plan *plan, struct error *err)
 {
-    if (!map_cached(listing, listing->source->cache_directory, &weights->packed, err)) {
+    if (!map_cached(plan, plan->source->cache_directory, &weights->packed, err)) {
         log_warning("%s; this rank keeps its own copy of the weights (see --cache-dir)", err->message);
-        if (!pack_privately(listing, &weights->packed, err))
+        if (!pack_privately(plan, &weights->packed, err))
             return false;
     }
-    weights->view = listing->device->map_weights(listing->device, weights->packed.data, weights->packed.size, err);
+    weights->view = plan->device->map_weights(plan->device, weights->packed.data, weights->packed.size, err);
     return weights->view || fail_within(err, "the weights");
 }
 
 /* The device makes the matrices. The vectors are small, and are made here. */
-static bool make_random(struct weights *weights, const struct listing *listing, struct error *err)
+static bool make_random(struct weights *weights, const struct load_plan *plan, struct error *err)
 {
-    struct device *device = listing->device;
-    char *base = weights->random = device->allocate(device, listing->size, err);
+    struct device *device = plan->device;
+    char *base = weights->random = device->allocate(device, plan->size, err);
     if (!base)
         return fail_within(err, "the weights");
-    for (const struct entry *entry = listing_begin(listing); entry < listing_end(listing); entry++) {
-        if (!entry->is_vector) {
-            struct matrix packed = packed_matrix(entry, base);
-            device->randomize(device, &packed, &entry->random);
+    for (const struct planned_tensor *tensor = load_plan_begin(plan); tensor < load_plan_end(plan); tensor++) {
+        if (!tensor->is_vector) {
+            struct matrix packed = packed_matrix(tensor, base);
+            device->randomize(device, &packed, &tensor->random);
             continue;
         }
-        void *vector = memory_new(entry->size, 1, err);
+        void *vector = memory_new(tensor->size, 1, err);
         if (!vector)
             return false;
-        pack_entry(listing, entry, vector);
-        device->upload(device, base + entry->offset, vector, entry->size);
+        pack_tensor(plan, tensor, vector);
+        device->upload(device, base + tensor->offset, vector, tensor->size);
         free(vector);
     }
     return true;
 }
 
-static void point_at_tensors(struct weights *weights, const struct listing *listing)
+static void point_at_tensors(struct weights *weights, const struct load_plan *plan)
 {
-    const struct model_config *config = listing->source->config;
+    const struct model_config *config = plan->source->config;
     const char *base = weights->random ? weights->random : weights->view;
-    for (const struct entry *entry = listing_begin(listing); entry < listing_end(listing); entry++) {
-        if (entry->matrix)
-            *entry->matrix = packed_matrix(entry, base);
-        if (entry->vector)
-            *entry->vector = (const float *)(base + entry->offset);
+    for (const struct planned_tensor *tensor = load_plan_begin(plan); tensor < load_plan_end(plan); tensor++) {
+        if (tensor->matrix)
+            *tensor->matrix = packed_matrix(tensor, base);
+        if (tensor->vector)
+            *tensor->vector = (const float *)(base + tensor->offset);
     }
     if (config->tied_embeddings)
         weights->layers[config->layers].matrices[PROJECTION_UNEMBED] = weights->embedding;
-    weights->size = listing->size;
-    weights->fingerprint = listing->fingerprint;
+    weights->size = plan->size;
+    weights->fingerprint = plan->fingerprint;
 }
 
 bool weights_load(struct weights *weights, const struct weights_source *source, struct device *device,
@@ -147,13 +147,13 @@ bool weights_load(struct weights *weights, const struct weights_source *source, 
     struct safetensors *files = source->random_weights ? NULL : safetensors_open(source->directory, err);
     if (!files && !source->random_weights)
         return false;
-    struct listing listing = {files, source, device};
+    struct load_plan plan = {files, source, device};
     *weights = (struct weights){.layers = memory_new(layers + 1, sizeof *weights->layers, err), .device = device};
-    bool ok = weights->layers && listing_make(&listing, weights, err) &&
-              (files ? share_packed(weights, &listing, err) : make_random(weights, &listing, err));
+    bool ok = weights->layers && load_plan_make(&plan, weights, err) &&
+              (files ? load_packed(weights, &plan, err) : make_random(weights, &plan, err));
     if (ok)
-        point_at_tensors(weights, &listing);
-    listing_free(&listing);
+        point_at_tensors(weights, &plan);
+    load_plan_free(&plan);
     safetensors_close(files);
     if (!ok)
         weights_free(weights);
@@ -173,12 +173,12 @@ void weights_free(struct weights *weights)
 
 size_t weights_estimate(const struct model_config *config, const struct shard *shard)
 {
-    size_t items = 0;
+    size_t elements = 0;
     for (enum projection p = 0; p < PROJECTION_COUNT; p++) {
         size_t copies = (size_t)config_count(config, projection_kinds[p].block, config->layers + 1);
         copies *= projection_kinds[p].per_expert ? (size_t)shard->experts.count : 1;
         copies += p == PROJECTION_UNEMBED && !config->tied_embeddings;
-        items += copies * (size_t)shard->projections[p].outputs.count * (size_t)shard->projections[p].inputs.count;
+        elements += copies * (size_t)shard->projections[p].outputs.count * (size_t)shard->projections[p].inputs.count;
     }
-    return items * dtype_size(config->dtype);
+    return elements * dtype_size(config->dtype);
 }

@@ -5,28 +5,29 @@
  * them. Otherwise q and k are scratch, and the backward pass makes them again, which costs less than keeping them. */
 static bool prepares_in_place(const struct layer *layer)
 {
-    return !layer->config->gated_attention && !(layer->config->head_norms && layer->pass->batch->deep_backward);
+    return !layer->config->gated_attention && !(layer->config->head_norms && layer->pass->batch->backward_layers);
 }
 
-static void carve_tensors(struct layer *layer, struct bump_allocator *kept, struct bump_allocator *scratch)
+static void allocate(struct layer *layer, struct bump_allocator *kept, struct bump_allocator *scratch)
 {
     struct pass *pass = layer->pass;
     const struct head_shape *heads = &pass->model->shard.heads;
     struct attention_tensors *t = &layer->attention;
-    bool backward = pass->batch->deep_backward, in_place = prepares_in_place(layer);
+    bool backward = pass->batch->backward_layers, in_place = prepares_in_place(layer);
     int queries = heads->queries * heads->size, keys = heads->keys * heads->size;
-    *t = (struct attention_tensors){.qkv = layer_carve_rows(layer, kept, model_fused_width(pass->model, PROJECTION_Q))};
-    t->out = t->gated = layer_carve_rows(layer, kept, queries);
-    t->q = in_place ? tensor_columns(t->qkv, 0, queries) : layer_carve_rows(layer, scratch, queries);
-    t->k = in_place ? tensor_columns(t->qkv, queries, keys) : layer_carve_rows(layer, scratch, keys);
+    *t = (struct attention_tensors){
+        .qkv = layer_alloc_activations(layer, kept, model_fused_width(pass->model, PROJECTION_Q))};
+    t->out = t->gated = layer_alloc_activations(layer, kept, queries);
+    t->q = in_place ? tensor_columns(t->qkv, 0, queries) : layer_alloc_activations(layer, scratch, queries);
+    t->k = in_place ? tensor_columns(t->qkv, queries, keys) : layer_alloc_activations(layer, scratch, keys);
     pass_need_workspace(pass, layer->device->attention.workspace(layer->device, heads, &pass->description, backward));
     if (!backward)
         return;
-    t->logsumexps = carve(kept, (size_t)layer->rows * (size_t)heads->queries, sizeof *t->logsumexps);
+    t->logsumexps = bump_alloc(kept, (size_t)layer->rows * (size_t)heads->queries, sizeof *t->logsumexps);
     if (layer->config->gated_attention)
-        t->gated = layer_carve_rows(layer, scratch, queries);
-    t->dout = layer_carve_rows(layer, scratch, queries);
-    t->dqkv = layer_carve_rows(layer, scratch, t->qkv.width);
+        t->gated = layer_alloc_activations(layer, scratch, queries);
+    t->dout = layer_alloc_activations(layer, scratch, queries);
+    t->dqkv = layer_alloc_activations(layer, scratch, t->qkv.width);
 }
 
 static struct attention attention_of(const struct layer *layer)
@@ -82,4 +83,4 @@ static void backward(const struct layer *layer, struct tensor dnormed)
     layer_project_backward(layer, PROJECTION_Q, layer->pass->normed, t->dqkv, SET, dnormed);
 }
 
-const struct block_kind attention_block = {carve_tensors, forward, backward};
+const struct block_kind attention_block = {allocate, forward, backward};

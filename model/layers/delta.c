@@ -1,7 +1,7 @@
 /* Gated DeltaNet: short convolutions of q, k and v, the delta rule, and a gated norm of its output. */
 #include "model/layers/layer.h"
 
-#define UNIT_EPSILON 1e-6F /* under the root of the length of q and of k */
+#define L2_NORM_EPSILON 1e-6F /* under the root of the length of q and of k */
 
 static struct delta_shape shape_of(const struct model *model)
 {
@@ -15,12 +15,12 @@ size_t delta_slot_floats(const struct model *model)
 }
 
 /* The columns of one projection in a tensor that is laid out like the outputs of its group. */
-static struct tensor part_of(const struct layer *layer, struct tensor tensor, enum projection part)
+static struct tensor columns_of(const struct layer *layer, struct tensor tensor, enum projection projection)
 {
     int first = 0;
-    for (enum projection p = part; projection_kinds[p].grouped; p--)
+    for (enum projection p = projection; projection_kinds[p].fused; p--)
         first += model_projection_width(layer->pass->model, p - 1);
-    return tensor_columns(tensor, first, model_projection_width(layer->pass->model, part));
+    return tensor_columns(tensor, first, model_projection_width(layer->pass->model, projection));
 }
 
 /* While a pass is planned there may be no weights, and only the shapes of these operations are looked at. */
@@ -31,7 +31,7 @@ static struct convolution convolution_of(const struct layer *layer)
     struct convolution op = {
         .recurrence = layer->pass->recurrence,
         .shape = shape_of(model),
-        .epsilon = UNIT_EPSILON / (float)model->shard.delta_heads.size,
+        .epsilon = L2_NORM_EPSILON / (float)model->shard.delta_heads.size,
         .x = tensor_columns(t->qkvz, 0, t->qkv.width),
         .y = t->qkv,
         .state_offset = (size_t)config_count(layer->config, BLOCK_DELTA, layer->index) * delta_slot_floats(model),
@@ -50,11 +50,11 @@ static struct delta_rule rule_of(const struct layer *layer, const struct convolu
         .shape = convolution->shape,
         .rates = layer->weights ? layer->weights->delta_rates : NULL,
         .biases = layer->weights ? layer->weights->delta_biases : NULL,
-        .q = part_of(layer, t->qkv, PROJECTION_DELTA_Q),
-        .k = part_of(layer, t->qkv, PROJECTION_DELTA_K),
-        .v = part_of(layer, t->qkv, PROJECTION_DELTA_V),
-        .a = part_of(layer, t->ab, PROJECTION_DELTA_A),
-        .b = part_of(layer, t->ab, PROJECTION_DELTA_B),
+        .q = columns_of(layer, t->qkv, PROJECTION_DELTA_Q),
+        .k = columns_of(layer, t->qkv, PROJECTION_DELTA_K),
+        .v = columns_of(layer, t->qkv, PROJECTION_DELTA_V),
+        .a = columns_of(layer, t->ab, PROJECTION_DELTA_A),
+        .b = columns_of(layer, t->ab, PROJECTION_DELTA_B),
         .out = t->out,
         .deltas = t->deltas,
         .state_offset = convolution->state_offset + convolution_state_floats(convolution->shape),
@@ -67,7 +67,7 @@ static struct gated_norm norm_of(const struct layer *layer)
     const struct delta_tensors *t = &layer->delta;
     return (struct gated_norm){
         .x = t->out,
-        .z = part_of(layer, t->qkvz, PROJECTION_DELTA_Z),
+        .z = columns_of(layer, t->qkvz, PROJECTION_DELTA_Z),
         .y = t->gated,
         .size = layer->config->delta_value_size,
         .weight = layer->weights->delta_norm,
@@ -75,25 +75,25 @@ static struct gated_norm norm_of(const struct layer *layer)
     };
 }
 
-static void carve_tensors(struct layer *layer, struct bump_allocator *kept, struct bump_allocator *scratch)
+static void allocate(struct layer *layer, struct bump_allocator *kept, struct bump_allocator *scratch)
 {
     struct pass *pass = layer->pass;
     struct delta_tensors *t = &layer->delta;
     int channels = delta_channels(shape_of(pass->model)),
         values = model_projection_width(pass->model, PROJECTION_DELTA_V);
     int gates = model_fused_width(pass->model, PROJECTION_DELTA_A);
-    bool backward = pass->batch->deep_backward;
+    bool backward = pass->batch->backward_layers;
     *t = (struct delta_tensors){0};
-    t->qkvz = layer_carve_rows(layer, kept, channels + values);
+    t->qkvz = layer_alloc_activations(layer, kept, channels + values);
     t->ab = bump_alloc_tensor(kept, DTYPE_F32, layer->rows, gates);
-    t->qkv = layer_carve_rows(layer, kept, channels);
-    t->out = layer_carve_rows(layer, kept, values);
-    t->gated = layer_carve_rows(layer, scratch, values);
+    t->qkv = layer_alloc_activations(layer, kept, channels);
+    t->out = layer_alloc_activations(layer, kept, values);
+    t->gated = layer_alloc_activations(layer, scratch, values);
     if (backward) {
-        t->deltas = layer_carve_rows(layer, kept, values);
-        t->dout = layer_carve_rows(layer, scratch, values);
-        t->dqkv = layer_carve_rows(layer, scratch, channels);
-        t->dab = layer_carve_rows(layer, scratch, gates);
+        t->deltas = layer_alloc_activations(layer, kept, values);
+        t->dout = layer_alloc_activations(layer, scratch, values);
+        t->dqkv = layer_alloc_activations(layer, scratch, channels);
+        t->dab = layer_alloc_activations(layer, scratch, gates);
     }
 
     const struct recurrence_ops *ops = &layer->device->recurrence;
@@ -130,11 +130,11 @@ static void backward(const struct layer *layer, struct tensor dnormed)
     struct gated_norm norm = norm_of(layer);
     struct delta_gradients d = {
         .out = t->dout,
-        .q = part_of(layer, t->dqkv, PROJECTION_DELTA_Q),
-        .k = part_of(layer, t->dqkv, PROJECTION_DELTA_K),
-        .v = part_of(layer, t->dqkv, PROJECTION_DELTA_V),
-        .a = part_of(layer, t->dab, PROJECTION_DELTA_A),
-        .b = part_of(layer, t->dab, PROJECTION_DELTA_B),
+        .q = columns_of(layer, t->dqkv, PROJECTION_DELTA_Q),
+        .k = columns_of(layer, t->dqkv, PROJECTION_DELTA_K),
+        .v = columns_of(layer, t->dqkv, PROJECTION_DELTA_V),
+        .a = columns_of(layer, t->dab, PROJECTION_DELTA_A),
+        .b = columns_of(layer, t->dab, PROJECTION_DELTA_B),
     };
 
     /* The input of the last projection is not kept: the norm's backward pass computes it again. */
@@ -150,4 +150,4 @@ static void backward(const struct layer *layer, struct tensor dnormed)
     layer_project_backward(layer, PROJECTION_DELTA_A, pass->normed, t->dab, ADD, dnormed);
 }
 
-const struct block_kind delta_block = {carve_tensors, forward, backward};
+const struct block_kind delta_block = {allocate, forward, backward};

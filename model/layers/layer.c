@@ -4,7 +4,7 @@
 
 static const struct {
     const struct block_kind *kind;
-    int half;
+    int sublayer;
 } blocks[BLOCK_OUTPUT] = {
     [BLOCK_ATTENTION] = {&attention_block, 0},
     [BLOCK_DELTA] = {&delta_block, 0},
@@ -14,43 +14,43 @@ static const struct {
 };
 
 /* Its tensors have their shapes, and no data. */
-static struct linear linear_of(const struct layer *layer, enum projection group)
+static struct linear linear_of(const struct layer *layer, enum projection first)
 {
-    struct linear op = pass_linear(layer->pass, layer->index, group, layer->rows);
-    if (!projection_kinds[group].per_expert)
+    struct linear op = pass_linear(layer->pass, layer->index, first, layer->rows);
+    if (!projection_kinds[first].per_expert)
         return op;
     op.routing = &layer->experts.routing;
-    op.combines = projection_kinds[group].closes;
+    op.combines = projection_kinds[first].row_parallel;
     op.intermediate.rows = (op.combines ? &op.x : &op.y)->rows = routing_permuted_rows(op.routing);
     return op;
 }
 
-size_t layer_carve(struct layer *layer, struct pass *pass, int index, struct bump_allocator *kept, char *scratch)
+size_t layer_allocate(struct layer *layer, struct pass *pass, int index, struct bump_allocator *kept, char *scratch)
 {
     const struct model *model = pass->model;
     const struct layer_weights *weights = model->weights.layers ? &model->weights.layers[index] : NULL;
-    bool backward = pass->batch->deep_backward;
+    bool backward = pass->batch->backward_layers;
     *layer = (struct layer){pass, model->device, &model->config, weights, index, pass->description.rows};
     layer->middle = bump_alloc_tensor(kept, DTYPE_F32, backward ? layer->rows : 0, model->config.hidden_size);
     size_t scratch_size = 0;
     for (enum block block = 0; block < BLOCK_OUTPUT; block++) {
-        struct bump_allocator own = {scratch};
+        struct bump_allocator block_scratch = {scratch};
         if (config_has(layer->config, index, block))
-            blocks[block].kind->carve(layer, kept, &own);
-        scratch_size = MAX(scratch_size, own.used);
+            blocks[block].kind->allocate(layer, kept, &block_scratch);
+        scratch_size = MAX(scratch_size, block_scratch.used);
     }
-    for (enum projection group = 0; group < PROJECTION_COUNT; group += projection_group_size(group))
-        if (config_has(layer->config, index, projection_kinds[group].block))
-            layer->intermediate[group] = pass_alloc_intermediate(pass, linear_of(layer, group), backward, kept);
+    for (enum projection first = 0; first < PROJECTION_COUNT; first += projection_fused_count(first))
+        if (config_has(layer->config, index, projection_kinds[first].block))
+            layer->intermediate[first] = pass_alloc_intermediate(pass, linear_of(layer, first), backward, kept);
     return scratch_size;
 }
 
-struct linear layer_linear(const struct layer *layer, enum projection group, struct tensor x, struct tensor y)
+struct linear layer_linear(const struct layer *layer, enum projection first, struct tensor x, struct tensor y)
 {
-    struct linear op = linear_of(layer, group);
+    struct linear op = linear_of(layer, first);
     op.x = x;
     op.y = y;
-    op.intermediate = layer->intermediate[group];
+    op.intermediate = layer->intermediate[first];
     return op;
 }
 
@@ -62,82 +62,82 @@ struct linear_gradients layer_gradients(const struct layer *layer, const struct 
     return d;
 }
 
-void layer_project(const struct layer *layer, enum projection group, struct tensor x, struct tensor y)
+void layer_project(const struct layer *layer, enum projection first, struct tensor x, struct tensor y)
 {
-    struct linear op = layer_linear(layer, group, x, y);
+    struct linear op = layer_linear(layer, first, x, y);
     layer->device->linear.forward(layer->device, &op);
 }
 
-void layer_project_backward(const struct layer *layer, enum projection group, struct tensor x, struct tensor dy,
+void layer_project_backward(const struct layer *layer, enum projection first, struct tensor x, struct tensor dy,
                             bool accumulates, struct tensor dx)
 {
-    struct linear op = layer_linear(layer, group, x, dy);
+    struct linear op = layer_linear(layer, first, x, dy);
     struct linear_gradients d = layer_gradients(layer, &op, dy, accumulates, dx);
     layer->device->linear.backward(layer->device, &op, &d);
     layer->device->linear.lora_gradients(layer->device, &op, &d);
 }
 
 /* Of the stream before one half, as it is. */
-static struct norm norm_of(const struct layer *layer, int half)
+static struct norm norm_of(const struct layer *layer, int sublayer)
 {
-    return (struct norm){half ? layer->middle : layer->input, .y = layer->pass->normed,
-                         .weight = layer->weights->norms[half], .epsilon = layer->config->norm_epsilon};
+    return (struct norm){sublayer ? layer->middle : layer->input, .y = layer->pass->normed,
+                         .weight = layer->weights->norms[sublayer], .epsilon = layer->config->norm_epsilon};
 }
 
-static void add_and_normalize(const struct layer *layer, int half, struct tensor before)
+static void add_and_normalize(const struct layer *layer, int sublayer, struct tensor residual)
 {
-    struct norm norm = norm_of(layer, half);
+    struct norm norm = norm_of(layer, sublayer);
     norm.sum = norm.x;
-    norm.x = before;
+    norm.x = residual;
     norm.branch = layer->pass->branch;
     layer->device->rows.norm(layer->device, &norm);
 }
 
-void layer_enter(const struct layer *layer, struct tensor before)
+void layer_set_input(const struct layer *layer, struct tensor residual)
 {
-    add_and_normalize(layer, 0, before);
+    add_and_normalize(layer, 0, residual);
 }
 
-void layer_reenter(const struct layer *layer)
+void layer_normalize_input(const struct layer *layer)
 {
     struct norm norm = norm_of(layer, 0);
     layer->device->rows.norm(layer->device, &norm);
 }
 
-static void half_forward(const struct layer *layer, int half)
+static void sublayer_forward(const struct layer *layer, int sublayer)
 {
     for (enum block block = 0; block < BLOCK_OUTPUT; block++)
-        if (blocks[block].half == half && config_has(layer->config, layer->index, block))
+        if (blocks[block].sublayer == sublayer && config_has(layer->config, layer->index, block))
             blocks[block].kind->forward(layer);
-    if (half == 0 || !layer->pass->recomputing)
-        pass_sum(layer->pass, layer->pass->branch);
+    if (sublayer == 0 || !layer->pass->recomputing)
+        pass_sum_over_replica(layer->pass, layer->pass->branch);
 }
 
 /* The normalized stream is cheaper to compute again than to keep. */
-static void half_backward(const struct layer *layer, int half)
+static void sublayer_backward(const struct layer *layer, int sublayer)
 {
     const struct pass *pass = layer->pass;
-    bool is_first = layer->index == 0 && half == 0; /* nothing before it is trained */
-    struct norm norm = norm_of(layer, half);
+    bool is_first = layer->index == 0 && sublayer == 0; /* nothing before it is trained */
+    struct norm norm = norm_of(layer, sublayer);
     layer->device->rows.norm(layer->device, &norm);
     for (enum block block = 0; block < BLOCK_OUTPUT; block++)
-        if (blocks[block].half == half && config_has(layer->config, layer->index, block))
+        if (blocks[block].sublayer == sublayer && config_has(layer->config, layer->index, block))
             blocks[block].kind->backward(layer, is_first ? (struct tensor){0} : pass->branch);
     if (is_first)
         return;
-    pass_sum(pass, pass->branch);
+    pass_sum_over_replica(pass, pass->branch);
     layer->device->rows.norm_backward(layer->device, &norm, pass->branch, pass->dstream, pass->dbranch);
 }
 
 void layer_forward(const struct layer *layer)
 {
-    half_forward(layer, 0);
+    sublayer_forward(layer, 0);
     add_and_normalize(layer, 1, layer->input);
-    half_forward(layer, 1);
+    sublayer_forward(layer, 1);
 }
 
 void layer_backward(const struct layer *layer)
 {
-    half_backward(layer, 1);
-    half_backward(layer, 0);
+    sublayer_backward(layer, 1);
+    sublayer_backward(layer, 0);
 }

@@ -23,11 +23,11 @@ struct layer {
     struct expert_tensors experts;
 };
 
-/* `carve` lays out what the block keeps for the backward pass and what is mere scratch, and tells pass_need_workspace
- * what its operations need, projections apart. The first block of a half sets its result, and a later one adds to it.
- * `dnormed` is left out if nothing needs it. */
+/* `bump_alloc` lays out what the block keeps for the backward pass and what is mere scratch, and tells
+ * pass_need_workspace what its operations need, projections apart. The first block of a half sets its result, and a
+ * later one adds to it. `dnormed` is left out if nothing needs it. */
 struct block_kind {
-    void (*carve)(struct layer *layer, struct bump_allocator *kept, struct bump_allocator *scratch);
+    void (*allocate)(struct layer *layer, struct bump_allocator *kept, struct bump_allocator *scratch);
     void (*forward)(const struct layer *layer);
     void (*backward)(const struct layer *layer, struct tensor dnormed);
 };
@@ -35,13 +35,13 @@ struct block_kind {
 extern const struct block_kind attention_block, delta_block, mlp_block, shared_expert_block, experts_block;
 
 /* Returns how much scratch it needs, which may be NULL while sizes are added up. */
-size_t layer_carve(struct layer *layer, struct pass *pass, int index, struct bump_allocator *kept, char *scratch);
+size_t layer_allocate(struct layer *layer, struct pass *pass, int index, struct bump_allocator *kept, char *scratch);
 
-/* Sets the layer's input to `before`, which may be left out, plus the pass's branch; and normalizes it. */
-void layer_enter(const struct layer *layer, struct tensor before);
+/* Sets the layer's input to `residual`, which may be left out, plus the pass's branch; and normalizes it. */
+void layer_set_input(const struct layer *layer, struct tensor residual);
 
 /* The same for a layer whose input is already there. */
-void layer_reenter(const struct layer *layer);
+void layer_normalize_input(const struct layer *layer);
 
 /* After either of those. The layer's output is then its `middle` plus the pass's branch. */
 void layer_forward(const struct layer *layer);
@@ -54,18 +54,19 @@ void layer_backward(const struct layer *layer);
 enum { SET = false, ADD = true };
 
 /* The group as an operation, with its routing if it is the experts'. The caller may fill in more. */
-struct linear layer_linear(const struct layer *layer, enum projection group, struct tensor x, struct tensor y);
+struct linear layer_linear(const struct layer *layer, enum projection first, struct tensor x, struct tensor y);
 struct linear_gradients layer_gradients(const struct layer *layer, const struct linear *op, struct tensor dy,
                                         bool accumulates, struct tensor dx);
 
-void layer_project(const struct layer *layer, enum projection group, struct tensor x, struct tensor y);
+void layer_project(const struct layer *layer, enum projection first, struct tensor x, struct tensor y);
 
 /* Both halves of the backward pass. `dx` may be left out. */
-void layer_project_backward(const struct layer *layer, enum projection group, struct tensor x, struct tensor dy,
+void layer_project_backward(const struct layer *layer, enum projection first, struct tensor x, struct tensor dy,
                             bool accumulates, struct tensor dx);
 
 /* Activations with the layer's rows. */
-static inline struct tensor layer_carve_rows(const struct layer *layer, struct bump_allocator *allocator, int width)
+static inline struct tensor layer_alloc_activations(const struct layer *layer, struct bump_allocator *allocator,
+                                                    int width)
 {
     return bump_alloc_tensor(allocator, layer->device->activations, layer->rows, width);
 }

@@ -15,11 +15,11 @@ struct network {
 
 static int backward_rows(const struct layer *layer, int rows)
 {
-    return layer->pass->batch->deep_backward ? rows : 0;
+    return layer->pass->batch->backward_layers ? rows : 0;
 }
 
-static void carve_network(const struct layer *layer, struct mlp_tensors *t, int rows, enum projection first,
-                          struct bump_allocator *kept, struct bump_allocator *scratch)
+static void allocate_network(const struct layer *layer, struct mlp_tensors *t, int rows, enum projection first,
+                             struct bump_allocator *kept, struct bump_allocator *scratch)
 {
     enum dtype dtype = layer->device->activations;
     int width = model_projection_width(layer->pass->model, first);
@@ -33,7 +33,7 @@ static void network_forward(const struct layer *layer, struct network network)
     struct device *device = layer->device;
     struct linear gate_up = layer_linear(layer, network.first + GATE, layer->pass->normed, network.t->gate_up);
     gate_up.activation = network.activation;
-    gate_up.keeps_y = layer->pass->batch->deep_backward;
+    gate_up.keeps_y = layer->pass->batch->backward_layers;
     device->linear.forward(device, &gate_up);
 
     /* The backward pass needs the down projection's LoRA intermediate, but not its output. */
@@ -56,9 +56,9 @@ static void network_backward(const struct layer *layer, struct network network, 
     layer_project_backward(layer, network.first + GATE, layer->pass->normed, t->gate_up, network.accumulates, dnormed);
 }
 
-static void mlp_carve(struct layer *layer, struct bump_allocator *kept, struct bump_allocator *scratch)
+static void mlp_allocate(struct layer *layer, struct bump_allocator *kept, struct bump_allocator *scratch)
 {
-    carve_network(layer, &layer->mlp, layer->rows, PROJECTION_GATE, kept, scratch);
+    allocate_network(layer, &layer->mlp, layer->rows, PROJECTION_GATE, kept, scratch);
 }
 
 static struct network mlp_of(const struct layer *layer)
@@ -76,11 +76,11 @@ static void mlp_backward(const struct layer *layer, struct tensor dnormed)
     network_backward(layer, mlp_of(layer), dnormed);
 }
 
-const struct block_kind mlp_block = {mlp_carve, mlp_forward, mlp_backward};
+const struct block_kind mlp_block = {mlp_allocate, mlp_forward, mlp_backward};
 
-static void shared_carve(struct layer *layer, struct bump_allocator *kept, struct bump_allocator *scratch)
+static void shared_allocate(struct layer *layer, struct bump_allocator *kept, struct bump_allocator *scratch)
 {
-    carve_network(layer, &layer->mlp, layer->rows, PROJECTION_SHARED_GATE, kept, scratch);
+    allocate_network(layer, &layer->mlp, layer->rows, PROJECTION_SHARED_GATE, kept, scratch);
     layer->mlp.scales = bump_alloc_tensor(kept, DTYPE_F32, layer->rows, 1);
     layer->mlp.dscales = bump_alloc_tensor(scratch, layer->device->activations, backward_rows(layer, layer->rows), 1);
 }
@@ -93,53 +93,53 @@ static struct network shared_of(const struct layer *layer)
 
 static void shared_forward(const struct layer *layer)
 {
-    layer_project(layer, PROJECTION_SHARED_SWITCH, layer->pass->normed, layer->mlp.scales);
+    layer_project(layer, PROJECTION_SHARED_SCALE, layer->pass->normed, layer->mlp.scales);
     network_forward(layer, shared_of(layer));
 }
 
 static void shared_backward(const struct layer *layer, struct tensor dnormed)
 {
     network_backward(layer, shared_of(layer), dnormed);
-    layer_project_backward(layer, PROJECTION_SHARED_SWITCH, layer->pass->normed, layer->mlp.dscales, ADD, dnormed);
+    layer_project_backward(layer, PROJECTION_SHARED_SCALE, layer->pass->normed, layer->mlp.dscales, ADD, dnormed);
 }
 
-const struct block_kind shared_expert_block = {shared_carve, shared_forward, shared_backward};
+const struct block_kind shared_expert_block = {shared_allocate, shared_forward, shared_backward};
 
 /* A list of floats, as a tensor with one in each row. */
-static struct tensor carve_column(struct bump_allocator *allocator, int rows)
+static struct tensor allocate_column(struct bump_allocator *allocator, int rows)
 {
-    return (struct tensor){carve(allocator, (size_t)rows, sizeof(float)), DTYPE_F32, rows, 1, 1};
+    return (struct tensor){bump_alloc(allocator, (size_t)rows, sizeof(float)), DTYPE_F32, rows, 1, 1};
 }
 
-static void experts_carve(struct layer *layer, struct bump_allocator *kept, struct bump_allocator *scratch)
+static void experts_allocate(struct layer *layer, struct bump_allocator *kept, struct bump_allocator *scratch)
 {
     const struct model_config *config = layer->config;
     struct expert_tensors *t = &layer->experts;
     struct routing *routing = &t->routing;
-    struct range held = layer->pass->model->shard.experts;
+    struct range local_experts = layer->pass->model->shard.experts;
     *routing = (struct routing){
         .batch = &layer->pass->description,
         .experts = config->experts,
-        .top_k = config->chosen_experts,
-        .first = held.first,
-        .count = held.count,
+        .top_k = config->experts_per_token,
+        .first = local_experts.first,
+        .count = local_experts.count,
         .normalizes = config->normalized_routing,
     };
     int permuted_rows = routing_permuted_rows(routing);
-    carve_network(layer, &t->mlp, permuted_rows, PROJECTION_EXPERT_GATE, kept, scratch);
-    t->mlp.scales = carve_column(kept, permuted_rows);
-    t->mlp.dscales = carve_column(scratch, backward_rows(layer, permuted_rows));
+    allocate_network(layer, &t->mlp, permuted_rows, PROJECTION_EXPERT_GATE, kept, scratch);
+    t->mlp.scales = allocate_column(kept, permuted_rows);
+    t->mlp.dscales = allocate_column(scratch, backward_rows(layer, permuted_rows));
     t->dlogits =
         bump_alloc_tensor(scratch, layer->device->activations, backward_rows(layer, layer->rows), config->experts);
 
-    size_t pairs = (size_t)layer->rows * (size_t)config->chosen_experts;
+    size_t pairs = (size_t)layer->rows * (size_t)config->experts_per_token;
     routing->scores = bump_alloc_tensor(kept, DTYPE_F32, layer->rows, config->experts);
-    routing->top_experts = carve(kept, pairs, sizeof(int));
-    routing->permuted_rows = carve(kept, pairs, sizeof(int));
-    routing->starts = carve(kept, (size_t)held.count + 1, sizeof(int));
-    routing->sources = carve(kept, (size_t)permuted_rows, sizeof(int));
+    routing->top_experts = bump_alloc(kept, pairs, sizeof(int));
+    routing->permuted_rows = bump_alloc(kept, pairs, sizeof(int));
+    routing->starts = bump_alloc(kept, (size_t)local_experts.count + 1, sizeof(int));
+    routing->sources = bump_alloc(kept, (size_t)permuted_rows, sizeof(int));
     routing->weights = t->mlp.scales.data;
-    routing->tiles = carve(kept, (size_t)routing_tiles(routing, SHORTEST_EXPERT_TILE), sizeof *routing->tiles);
+    routing->tiles = bump_alloc(kept, (size_t)routing_tiles(routing, SHORTEST_EXPERT_TILE), sizeof *routing->tiles);
 }
 
 static struct network experts_of(const struct layer *layer)
@@ -165,4 +165,4 @@ static void experts_backward(const struct layer *layer, struct tensor dnormed)
     layer_project_backward(layer, PROJECTION_ROUTER, layer->pass->normed, t->dlogits, ADD, dnormed);
 }
 
-const struct block_kind experts_block = {experts_carve, experts_forward, experts_backward};
+const struct block_kind experts_block = {experts_allocate, experts_forward, experts_backward};

@@ -30,11 +30,11 @@ bool lora_covers(const struct model_config *model, const struct lora_config *con
     return config_has(model, layer, projection_kinds[projection].block) && lora_trains(config, projection);
 }
 
-struct factor_shape lora_shape(const struct shard *whole, enum projection projection, bool is_b)
+struct factor_shape lora_shape(const struct shard *unsharded, enum projection projection, bool is_b)
 {
     const struct projection_kind *kind = &projection_kinds[projection];
-    const struct matrix_shard *shape = &whole->projections[projection];
-    return (struct factor_shape){kind->per_expert && is_b != kind->closes ? (size_t)whole->experts.count : 1,
+    const struct matrix_shard *shape = &unsharded->projections[projection];
+    return (struct factor_shape){kind->per_expert && is_b != kind->row_parallel ? (size_t)unsharded->experts.count : 1,
                                  (size_t)(is_b ? shape->outputs.count : shape->inputs.count)};
 }
 
@@ -47,15 +47,15 @@ static size_t factor_floats(const struct lora_config *config, struct factor_shap
 static size_t lay_out(const struct model_config *model, const struct lora_config *config,
                       size_t starts[][PROJECTION_COUNT])
 {
-    struct shard whole = config_whole(model);
+    struct shard unsharded = config_unsharded(model);
     size_t count = 0;
     for (int layer = 0; layer <= model->layers; layer++) {
         for (enum projection p = 0; p < PROJECTION_COUNT; p++) {
             if (starts)
                 starts[layer][p] = count;
             if (lora_covers(model, config, layer, p))
-                count += factor_floats(config, lora_shape(&whole, p, false)) +
-                         factor_floats(config, lora_shape(&whole, p, true));
+                count += factor_floats(config, lora_shape(&unsharded, p, false)) +
+                         factor_floats(config, lora_shape(&unsharded, p, true));
         }
     }
     return count;
@@ -70,10 +70,10 @@ size_t lora_parameter_count(const struct model_config *model, const struct lora_
 static size_t place_arrays(struct adapter *adapter, int layers, enum dtype activations, char *memory)
 {
     struct bump_allocator allocator = {memory};
-    adapter->arrays = carve(&allocator, (adapter->trainable ? ADAPTER_ARRAYS : 1) * adapter->count, sizeof(float));
+    adapter->arrays = bump_alloc(&allocator, (adapter->trainable ? ADAPTER_ARRAYS : 1) * adapter->count, sizeof(float));
     adapter->operands =
-        activations == DTYPE_F32 ? adapter->arrays : carve(&allocator, adapter->count, dtype_size(activations));
-    adapter->loras = carve(&allocator, (size_t)adapter_lora_index(layers + 1, 0), sizeof(struct lora));
+        activations == DTYPE_F32 ? adapter->arrays : bump_alloc(&allocator, adapter->count, dtype_size(activations));
+    adapter->loras = bump_alloc(&allocator, (size_t)adapter_lora_index(layers + 1, 0), sizeof(struct lora));
     return allocator.used;
 }
 
@@ -102,11 +102,11 @@ static void upload_loras(const struct adapter *adapter)
         struct lora loras[PROJECTION_COUNT] = {0};
         for (enum projection p = 0; p < PROJECTION_COUNT; p++) {
             const struct factor_shape *shapes = adapter->shapes[p];
-            const struct matrix_shard *part = &model->shard.projections[p];
+            const struct matrix_shard *shard = &model->shard.projections[p];
             size_t start = adapter->starts[layer][p], b_start = start + factor_floats(&adapter->config, shapes[0]);
             if (lora_covers(&model->config, &adapter->config, layer, p))
-                loras[p] = (struct lora){factor_at(adapter, start, shapes[0], part->inputs),
-                                         factor_at(adapter, b_start, shapes[1], part->outputs)};
+                loras[p] = (struct lora){factor_at(adapter, start, shapes[0], shard->inputs),
+                                         factor_at(adapter, b_start, shapes[1], shard->outputs)};
         }
         adapter->device->upload(adapter->device, adapter->loras + adapter_lora_index(layer, 0), loras, sizeof loras);
     }
@@ -120,11 +120,11 @@ struct adapter *adapter_create(struct model *model, const struct lora_config *co
         free(adapter);
         return NULL;
     }
-    struct shard whole = config_whole(&model->config);
+    struct shard unsharded = config_unsharded(&model->config);
     *adapter = (struct adapter){*config, model, model->device, trainable};
     for (enum projection p = 0; p < PROJECTION_COUNT; p++)
         for (int is_b = 0; is_b < 2; is_b++)
-            adapter->shapes[p][is_b] = lora_shape(&whole, p, is_b);
+            adapter->shapes[p][is_b] = lora_shape(&unsharded, p, is_b);
     adapter->count = lay_out(&model->config, config, adapter->starts);
     adapter->size = adapter_memory(&model->config, config, trainable, model->device->activations);
     char *memory = memory_pool_add_adapter(&model->pool, adapter->size, err);

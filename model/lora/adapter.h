@@ -50,8 +50,8 @@ bool lora_trains(const struct lora_config *config, enum projection projection);
 bool lora_covers(const struct model_config *model, const struct lora_config *config, int layer,
                  enum projection projection);
 
-/* `whole` is the model's one slice. */
-struct factor_shape lora_shape(const struct shard *whole, enum projection projection, bool is_b);
+/* `unsharded` is the model's one slice. */
+struct factor_shape lora_shape(const struct shard *unsharded, enum projection projection, bool is_b);
 size_t lora_parameter_count(const struct model_config *model, const struct lora_config *config);
 
 /* The bytes that an adapter takes on a device with that type of activations. */

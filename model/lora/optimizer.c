@@ -11,7 +11,7 @@ bool adam_check(const struct adam_settings *settings, struct error *err)
 {
     const struct {
         const char *name;
-        double value, least, limit;
+        double value, minimum, limit;
         const char *rule;
     } checks[] = {
         {"learning_rate", settings->learning_rate, 0, FLT_MAX, "finite and not negative"},
@@ -23,7 +23,7 @@ bool adam_check(const struct adam_settings *settings, struct error *err)
         {"grad_clip_norm", settings->clip_norm, 0, INFINITY, "finite and not negative"},
     };
     for (size_t i = 0; i < COUNT_OF(checks); i++)
-        if (!(checks[i].value >= checks[i].least && checks[i].value < checks[i].limit))
+        if (!(checks[i].value >= checks[i].minimum && checks[i].value < checks[i].limit))
             return fail(err, ERROR_USER, "%s must be %s, not %g", checks[i].name, checks[i].rule, checks[i].value);
     return true;
 }
@@ -33,11 +33,11 @@ void optimizer_discard_gradient(struct adapter *adapter)
     adapter->device->zero(adapter->device, adapter_array(adapter, ADAPTER_GRADIENT), adapter->count * sizeof(float));
 }
 
-void optimizer_reduce_gradient(struct adapter *adapter, struct communicator *workers, bool keeps)
+void optimizer_reduce_gradient(struct adapter *adapter, struct communicator *workers, bool is_destination)
 {
     tensors_sum(workers, adapter_array(adapter, ADAPTER_GRADIENT), DTYPE_F32, adapter->count);
     tensors_barrier(workers);
-    if (!keeps)
+    if (!is_destination)
         optimizer_discard_gradient(adapter);
 }
 

@@ -20,5 +20,5 @@ double optimizer_step(struct adapter *adapter, const struct adam_settings *setti
 
 void optimizer_discard_gradient(struct adapter *adapter);
 
-/* Sums the gradient over `workers`, and leaves it on the one that `keeps` it. */
-void optimizer_reduce_gradient(struct adapter *adapter, struct communicator *workers, bool keeps);
+/* Sums the gradient over `workers`, and leaves it on the one that `is_destination` it. */
+void optimizer_reduce_gradient(struct adapter *adapter, struct communicator *workers, bool is_destination);

@@ -13,14 +13,14 @@
 
 bool peft_next_factor(const struct model_config *model, const struct lora_config *lora, struct peft_factor *factor)
 {
-    struct shard whole = config_whole(model);
+    struct shard unsharded = config_unsharded(model);
     for (; factor->index / 2 / PROJECTION_COUNT <= model->layers; factor->index += 2) {
         int layer = factor->index / 2 / PROJECTION_COUNT;
         enum projection projection = factor->index / 2 % PROJECTION_COUNT;
         if (!lora_covers(model, lora, layer, projection))
             continue;
         factor->is_b = factor->index++ % 2;
-        struct factor_shape shape = lora_shape(&whole, projection, factor->is_b);
+        struct factor_shape shape = lora_shape(&unsharded, projection, factor->is_b);
         factor->copies = projection_kinds[projection].per_expert ? (int)shape.copies : 0;
         factor->rows = factor->is_b ? (int)shape.width : lora->rank;
         factor->columns = factor->is_b ? lora->rank : (int)shape.width;
@@ -81,16 +81,16 @@ bool peft_header(const struct model_config *model, const struct lora_config *lor
     return ok;
 }
 
-static size_t held_index(const struct peft_factor *factor, size_t index)
+static size_t parameter_index(const struct peft_factor *factor, size_t index)
 {
     size_t rows = (size_t)factor->rows, columns = (size_t)factor->columns, within = index % (rows * columns);
     return factor->is_b ? index - within + within % columns * rows + within / columns : index;
 }
 
-void peft_export_factor(const struct peft_factor *factor, const float *held, void *out)
+void peft_export_factor(const struct peft_factor *factor, const float *parameters, void *out)
 {
     for (size_t i = 0; i < peft_factor_floats(factor); i++)
-        memcpy((char *)out + i * sizeof *held, &held[held_index(factor, i)], sizeof *held);
+        memcpy((char *)out + i * sizeof *parameters, &parameters[parameter_index(factor, i)], sizeof *parameters);
 }
 
 bool peft_read_config(const char *directory, const struct lora_config *lora, float *scale, struct error *err)
@@ -112,8 +112,8 @@ bool peft_read_config(const char *directory, const struct lora_config *lora, flo
     return ok;
 }
 
-bool peft_import_factor(const struct safetensors *file, const struct peft_factor *factor, float scale, float *held,
-                        struct error *err)
+bool peft_import_factor(const struct safetensors *file, const struct peft_factor *factor, float scale,
+                        float *parameters, struct error *err)
 {
     char hosted[sizeof factor->name]; /* what hosted Tinker calls the output head */
     text_format(hosted, sizeof hosted, PREFIX "model.unembed_tokens.lora_%c.weight", "AB"[factor->is_b]);
@@ -126,7 +126,7 @@ bool peft_import_factor(const struct safetensors *file, const struct peft_factor
         return fail(err, ERROR_USER, PEFT_WEIGHTS ": %s is not %d x %d floats, as this base model and rank need", name,
                     MAX(factor->copies, 1) * factor->rows, factor->columns);
     for (size_t i = 0; i < peft_factor_floats(factor); i++) {
-        float value = held[held_index(factor, i)] =
+        float value = parameters[parameter_index(factor, i)] =
             dtype_read(tensor.dtype, tensor.data, i) * (factor->is_b ? scale : 1);
         if (!isfinite(value))
             return fail(err, ERROR_USER, PEFT_WEIGHTS ": %s is not finite", name);

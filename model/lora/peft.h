@@ -35,9 +35,9 @@ bool peft_header(const struct model_config *model, const struct lora_config *lor
                  struct error *err);
 
 /* From the adapter's layout to PEFT's. */
-void peft_export_factor(const struct peft_factor *factor, const float *held, void *out);
+void peft_export_factor(const struct peft_factor *factor, const float *parameters, void *out);
 
 /* Checks a config against `lora`, and gives what each B must be multiplied by to make up for another alpha. */
 bool peft_read_config(const char *directory, const struct lora_config *lora, float *scale, struct error *err);
-bool peft_import_factor(const struct safetensors *file, const struct peft_factor *factor, float scale, float *held,
-                        struct error *err);
+bool peft_import_factor(const struct safetensors *file, const struct peft_factor *factor, float scale,
+                        float *parameters, struct error *err);

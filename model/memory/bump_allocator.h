@@ -9,7 +9,7 @@ struct bump_allocator {
     size_t used;
 };
 
-static inline void *carve(struct bump_allocator *allocator, size_t count, size_t size)
+static inline void *bump_alloc(struct bump_allocator *allocator, size_t count, size_t size)
 {
     size_t start = allocator->used;
     allocator->used += ROUND_UP(count * size, 256);
@@ -25,7 +25,7 @@ static inline struct tensor bump_tensor_shape(enum dtype dtype, int rows, int wi
 static inline struct tensor bump_alloc_tensor(struct bump_allocator *allocator, enum dtype dtype, int rows, int width)
 {
     struct tensor tensor = bump_tensor_shape(dtype, rows, width);
-    tensor.data = carve(allocator, tensor_extent(tensor), 1);
+    tensor.data = bump_alloc(allocator, tensor_extent(tensor), 1);
     return tensor;
 }
 
@@ -42,6 +42,6 @@ struct list {
 
 static inline struct list list_add(struct list_writer *writer, size_t count, size_t size)
 {
-    char *host = carve(&writer->host, count, size);
+    char *host = bump_alloc(&writer->host, count, size);
     return (struct list){host, host ? writer->device + (host - writer->host.base) : NULL};
 }

@@ -43,19 +43,19 @@ void memory_pool_destroy(struct memory_pool *pool)
     release_workspace(pool);
 }
 
-static size_t less(size_t size, size_t taken)
+static size_t saturating_subtract(size_t size, size_t taken)
 {
     return size - MIN(size, taken);
 }
 
 static size_t unused(const struct memory_pool *pool)
 {
-    return less(pool->capacity, pool->adapters + pool->cache + pool->workspace_size);
+    return saturating_subtract(pool->capacity, pool->adapters + pool->cache + pool->workspace_size);
 }
 
-static size_t cache_needed(const struct memory_pool *pool)
+static size_t cache_in_use(const struct memory_pool *pool)
 {
-    return pool->cache > 0 ? pool->cache_owner.needed(pool->cache_owner.context) : 0;
+    return pool->cache > 0 ? pool->cache_owner.in_use(pool->cache_owner.context) : 0;
 }
 
 static void shrink_cache(struct memory_pool *pool, size_t limit)
@@ -74,16 +74,16 @@ static void *try_to_allocate(struct memory_pool *pool, size_t size, struct error
 }
 
 /* For what comes before the cache. The device may have less than was planned, if another program has taken some. */
-static void *allocate_before_cache(struct memory_pool *pool, size_t size, struct error *err)
+static void *allocate_with_eviction(struct memory_pool *pool, size_t size, struct error *err)
 {
     if (size > unused(pool))
         release_workspace(pool);
-    shrink_cache(pool, less(pool->capacity, pool->adapters + pool->workspace_size + size));
+    shrink_cache(pool, saturating_subtract(pool->capacity, pool->adapters + pool->workspace_size + size));
     void *memory = try_to_allocate(pool, size, err);
     if (memory)
         return memory;
     release_workspace(pool);
-    shrink_cache(pool, cache_needed(pool));
+    shrink_cache(pool, cache_in_use(pool));
     memory = try_to_allocate(pool, size, err);
     if (!memory) {
         struct error cause = *err;
@@ -96,11 +96,11 @@ static void *allocate_before_cache(struct memory_pool *pool, size_t size, struct
 
 static bool check_fit(const struct memory_pool *pool, size_t size, const char *advice, struct error *err)
 {
-    return size <= less(pool->capacity, pool->adapters) ||
+    return size <= saturating_subtract(pool->capacity, pool->adapters) ||
            fail(err, ERROR_SERVER, "out of %s: it needs %s, and there is %s beside the weights and %s of adapters; %s",
                 pool->device->memory ? "GPU memory" : "memory", text_size((double)size).text,
-                text_size((double)less(pool->capacity, pool->adapters)).text, text_size((double)pool->adapters).text,
-                advice);
+                text_size((double)saturating_subtract(pool->capacity, pool->adapters)).text,
+                text_size((double)pool->adapters).text, advice);
 }
 
 void *memory_pool_add_adapter(struct memory_pool *pool, size_t size, struct error *err)
@@ -108,7 +108,7 @@ void *memory_pool_add_adapter(struct memory_pool *pool, size_t size, struct erro
     const char *advice = size > pool->capacity
                              ? "use a lower LoRA rank"
                              : "use a lower LoRA rank, or lower --adapter-memory so that runs take turns";
-    void *memory = check_fit(pool, size, advice, err) ? allocate_before_cache(pool, size, err) : NULL;
+    void *memory = check_fit(pool, size, advice, err) ? allocate_with_eviction(pool, size, err) : NULL;
     pool->adapters += memory ? size : 0;
     return memory;
 }
@@ -121,7 +121,7 @@ void memory_pool_remove_adapter(struct memory_pool *pool, void *memory, size_t s
 
 size_t memory_pool_cache_limit(const struct memory_pool *pool)
 {
-    return less(pool->capacity, pool->adapters + MAX(pool->step_reserve, pool->training_reserve));
+    return saturating_subtract(pool->capacity, pool->adapters + MAX(pool->step_reserve, pool->training_reserve));
 }
 
 void *memory_pool_add_cache(struct memory_pool *pool, size_t size)
@@ -140,9 +140,9 @@ void memory_pool_remove_cache(struct memory_pool *pool, void *memory, size_t siz
     pool->cache -= size;
 }
 
-size_t memory_pool_workspace_room(const struct memory_pool *pool)
+size_t memory_pool_workspace_limit(const struct memory_pool *pool)
 {
-    return less(pool->capacity, pool->adapters + cache_needed(pool));
+    return saturating_subtract(pool->capacity, pool->adapters + cache_in_use(pool));
 }
 
 bool memory_pool_reserve_workspace(struct memory_pool *pool, size_t size, struct error *err)
@@ -154,19 +154,19 @@ bool memory_pool_reserve_workspace(struct memory_pool *pool, size_t size, struct
             ? "raise --ranks-per-replica, or use shorter sequences, a lower LoRA rank or a lower --token-budget"
             : "raise --host-memory or --ranks-per-replica, or use shorter sequences, a lower LoRA rank or a lower "
               "--token-budget";
-    if (!pool->overdraws && !check_fit(pool, size, advice, err)) {
+    if (!pool->may_overdraw && !check_fit(pool, size, advice, err)) {
         pool->refused = size;
         return false;
     }
     release_workspace(pool);
-    pool->workspace = allocate_before_cache(pool, size, err);
+    pool->workspace = allocate_with_eviction(pool, size, err);
     pool->workspace_size = pool->workspace ? size : 0;
     return pool->workspace != NULL;
 }
 
 void memory_pool_allow_overdraft(struct memory_pool *pool, bool allowed)
 {
-    pool->overdraws = allowed && !pool->device->memory;
+    pool->may_overdraw = allowed && !pool->device->memory;
     if (pool->adapters + pool->workspace_size > pool->capacity)
         release_workspace(pool);
 }

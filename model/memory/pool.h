@@ -27,7 +27,7 @@ struct memory_limits {
 /* How the pool asks the KV cache for memory. */
 struct cache_owner {
     void *context;
-    size_t (*needed)(const void *context); /* bytes that the sequences being decoded hold */
+    size_t (*in_use)(const void *context); /* bytes that the sequences being decoded hold */
     void (*shrink)(void *context, size_t limit);
 };
 
@@ -45,8 +45,8 @@ struct memory_pool {
      * a step of decoding has needed, and the least that the last training pass did. The decoder clears them. */
     size_t step_reserve, training_reserve;
 
-    size_t refused; /* the size of the last workspace that did not fit beside the adapters */
-    bool overdraws; /* see memory_pool_allow_overdraft */
+    size_t refused;    /* the size of the last workspace that did not fit beside the adapters */
+    bool may_overdraw; /* see memory_pool_allow_overdraft */
 };
 
 /* Collective. */
@@ -70,7 +70,7 @@ void *memory_pool_add_cache(struct memory_pool *pool, size_t size);
 void memory_pool_remove_cache(struct memory_pool *pool, void *memory, size_t size);
 
 /* The workspace that a pass can have without evicting any sequence. */
-size_t memory_pool_workspace_room(const struct memory_pool *pool);
+size_t memory_pool_workspace_limit(const struct memory_pool *pool);
 
 /* Makes `workspace` at least that large, evicting sequences if it must. What it held is then undefined. */
 bool memory_pool_reserve_workspace(struct memory_pool *pool, size_t size, struct error *err);

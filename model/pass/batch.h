@@ -26,7 +26,7 @@ struct batch {
     const struct choice *choices;               /* for each cell; NULL if all the tokens are given */
     const struct loss_gradient *loss_gradients; /* for each cell; NULL unless some chunk is run backward */
 
-    bool deep_backward; /* the layers will be run backward too */
+    bool backward_layers; /* the layers will be run backward too */
 
     /* It is to be padded to one of a few shapes, so that a graph can stand for its pass. Every segment then has one
      * row, and there is one chunk. */

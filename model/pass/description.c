@@ -2,13 +2,13 @@
 
 #include "model/pass/scan_ranges.h"
 
-#define ROW_STEP 16       /* a replayable batch has a power of two of rows, or a multiple of this */
-#define LEAST_CONTEXT 256 /* and a power of two of positions, from this on */
+#define ROW_MULTIPLE 16        /* a replayable batch has a power of two of rows, or a multiple of this */
+#define MIN_PADDED_CONTEXT 256 /* and a power of two of positions, from this on */
 
-static int power_of_two(int least)
+static int next_power_of_two(int minimum)
 {
     int power = 1;
-    while (power < least)
+    while (power < minimum)
         power *= 2;
     return power;
 }
@@ -47,23 +47,25 @@ void description_count(struct pass *pass)
     unembedding->cell_count = batch->first_cells[batch->output_count];
     if (!batch->replayable)
         return;
-    description->rows = batch->rows <= ROW_STEP ? power_of_two(batch->rows) : ROUND_UP(batch->rows, ROW_STEP);
+    description->rows =
+        batch->rows <= ROW_MULTIPLE ? next_power_of_two(batch->rows) : ROUND_UP(batch->rows, ROW_MULTIPLE);
     description->segment_count = unembedding->output_count = description->rows;
-    description->max_context = power_of_two(MAX(description->max_context, LEAST_CONTEXT));
+    description->max_context = next_power_of_two(MAX(description->max_context, MIN_PADDED_CONTEXT));
     description->attended_positions =
         (size_t)description->rows * (size_t)description->max_context; /* the most in any replay */
-    pass->spans.count = pass->spans.count > 0 ? power_of_two(pass->spans.count) : 0;
-    unembedding->cell_count = description->rows * power_of_two(CEIL_DIV(unembedding->cell_count, description->rows));
+    pass->spans.count = pass->spans.count > 0 ? next_power_of_two(pass->spans.count) : 0;
+    unembedding->cell_count =
+        description->rows * next_power_of_two(CEIL_DIV(unembedding->cell_count, description->rows));
 }
 
-/* A list of `room` items, of which those after the `count` that are given are zeros. */
-static struct list add_copy(struct list_writer *lists, const void *items, int count, int room, size_t size)
+/* A list of `capacity` items, of which those after the `count` that are given are zeros. */
+static struct list add_copy(struct list_writer *lists, const void *elements, int count, int capacity, size_t size)
 {
-    struct list list = list_add(lists, (size_t)room, size);
+    struct list list = list_add(lists, (size_t)capacity, size);
     if (list.host && count > 0)
-        memcpy(list.host, items, (size_t)count * size);
+        memcpy(list.host, elements, (size_t)count * size);
     if (list.host)
-        memset((char *)list.host + (size_t)count * size, 0, (size_t)(room - count) * size);
+        memset((char *)list.host + (size_t)count * size, 0, (size_t)(capacity - count) * size);
     return list;
 }
 
@@ -103,11 +105,11 @@ static void add_outputs(struct pass *pass, struct list_writer *lists)
             add_copy(lists, batch->loss_gradients, cells, out->cell_count, sizeof *out->loss_gradients).device;
     for (int i = 0; i < batch->chunk_count; i++) {
         struct chunk chunk = batch->chunks[i];
-        struct described_chunk described = {chunk.first, batch->replayable ? out->output_count : chunk.count,
-                                            batch->replayable ? out->cell_count
-                                                              : batch->first_cells[chunk.first + chunk.count] -
-                                                                    batch->first_cells[chunk.first],
-                                            add_spans(pass, batch->outputs + chunk.first, chunk.count, lists)};
+        struct chunk_description described = {chunk.first, batch->replayable ? out->output_count : chunk.count,
+                                              batch->replayable ? out->cell_count
+                                                                : batch->first_cells[chunk.first + chunk.count] -
+                                                                      batch->first_cells[chunk.first],
+                                              add_spans(pass, batch->outputs + chunk.first, chunk.count, lists)};
         if (out->chunks)
             out->chunks[i] = described;
     }
@@ -118,11 +120,11 @@ static void add_segments(struct pass *pass, struct list_writer *lists)
 {
     const struct batch *batch = pass->batch;
     struct batch_description *description = &pass->description;
-    struct list owners = list_add(lists, (size_t)description->rows, sizeof(int32_t));
+    struct list row_segments = list_add(lists, (size_t)description->rows, sizeof(int32_t));
     struct list list =
         add_copy(lists, batch->segments, batch->segment_count, description->segment_count, sizeof(struct segment));
     struct segment *segments = list.host;
-    description->row_segments = owners.device;
+    description->row_segments = row_segments.device;
     description->segments = list.device;
     for (int i = 0; batch->paged && i < batch->segment_count; i++) {
         int count = CEIL_DIV(batch->segments[i].position + batch->segments[i].rows, KV_PAGE);
@@ -138,10 +140,10 @@ static void add_segments(struct pass *pass, struct list_writer *lists)
         if (segments[i].parent >= 0)
             segments[segments[i].parent].descendants += 1 + segments[i].descendants;
         for (int row = 0; row < segments[i].rows; row++)
-            ((int32_t *)owners.host)[segments[i].first_row + row] = i;
+            ((int32_t *)row_segments.host)[segments[i].first_row + row] = i;
     }
     for (int row = batch->rows; row < description->rows; row++)
-        ((int32_t *)owners.host)[row] = -1;
+        ((int32_t *)row_segments.host)[row] = -1;
 }
 
 size_t description_write(struct pass *pass, struct list_writer *lists)

@@ -1,13 +1,13 @@
 #include "model/pass/pass.h"
 
-struct linear pass_linear(const struct pass *pass, int layer, enum projection group, int rows)
+struct linear pass_linear(const struct pass *pass, int layer, enum projection first, int rows)
 {
-    struct linear op = model_linear(pass->model, layer, group, rows);
+    struct linear op = model_linear(pass->model, layer, first, rows);
     op.workspace = pass->workspace;
-    if (!projection_kinds[group].frozen) {
+    if (!projection_kinds[first].frozen) {
         op.spans = pass->spans;
-        for (int part = 0; part < op.part_count; part++)
-            op.parts[part].lora = adapter_lora_index(layer, group + part);
+        for (int i = 0; i < op.part_count; i++)
+            op.parts[i].lora = adapter_lora_index(layer, first + i);
     }
     op.intermediate = bump_tensor_shape(op.x.dtype, rows, op.part_count * op.spans.rank);
     return op;

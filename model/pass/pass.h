@@ -12,12 +12,12 @@ struct layer;
  * With 12 layers, {4, 1} keeps the activations of layers 8 to 11, and computes each earlier layer again from its saved
  * input. {1, 3} keeps those of layer 11 alone, and of the others saves the inputs of layers 0, 3, 6 and 9. */
 struct recomputation {
-    int kept;     /* how many of the last layers keep their activations */
-    int interval; /* between the saved inputs of the other layers */
+    int kept_layers;    /* how many of the last layers keep their activations */
+    int input_interval; /* between the saved inputs of the other layers */
 };
 
 /* A chunk of the batch's outputs, as the device sees it. */
-struct described_chunk {
+struct chunk_description {
     int first, rows; /* among the outputs, padding included */
     int cell_count;
     struct lora_spans spans;
@@ -25,8 +25,8 @@ struct described_chunk {
 
 /* The output end of the model. The lists are on the device, and the tensors hold one chunk at a time. */
 struct unembedding {
-    struct described_chunk *chunks; /* on the host */
-    int output_count, cell_count;   /* padding included */
+    struct chunk_description *chunks; /* on the host */
+    int output_count, cell_count;     /* padding included */
     const int32_t *outputs, *first_cells;
     struct cell *cells;
     const struct choice *choices;
@@ -70,7 +70,7 @@ struct pass {
 
 /* A layer's group of projections as an operation on so many rows, with the pass's adapters. Its tensors have their
  * types and shapes, and no data. */
-struct linear pass_linear(const struct pass *pass, int layer, enum projection group, int rows);
+struct linear pass_linear(const struct pass *pass, int layer, enum projection first, int rows);
 
 /* Gives the operation memory for its LoRA intermediate, and the pass what it needs to run it. */
 struct tensor pass_alloc_intermediate(struct pass *pass, struct linear op, bool backward,
@@ -83,7 +83,7 @@ static inline void pass_need_workspace(struct pass *pass, size_t size)
 }
 
 /* Replaces a whole tensor with its sum over the replica. */
-static inline void pass_sum(const struct pass *pass, struct tensor tensor)
+static inline void pass_sum_over_replica(const struct pass *pass, struct tensor tensor)
 {
     tensors_sum(pass->model->replica, tensor.data, tensor.dtype, (size_t)tensor.rows * tensor.stride);
 }

@@ -1,40 +1,41 @@
 #include "model/pass/unembed.h"
 
-#define SMALLEST_CHUNK 64 /* rows; with fewer, reading the weights would cost more than using them */
+#define MIN_CHUNK_ROWS 64 /* rows; with fewer, reading the weights would cost more than using them */
 
-int unembed_chunk_rows(const struct model *model, bool chooses)
+int unembed_chunk_rows(const struct model *model, bool chooses_tokens)
 {
-    int columns = CEIL_DIV(model->config.vocab_size, chooses ? 1 : model->shard.ranks);
-    return MAX((int)(model->device->chunk_logits / (size_t)columns), SMALLEST_CHUNK);
+    int columns = CEIL_DIV(model->config.vocab_size, chooses_tokens ? 1 : model->shard.ranks);
+    return MAX((int)(model->device->chunk_logits / (size_t)columns), MIN_CHUNK_ROWS);
 }
 
 /* Tokens are chosen on the first rank, from the logits of all. */
-static bool gathers(const struct pass *pass)
+static bool gathers_logits(const struct pass *pass)
 {
     return pass->batch->choices && pass->model->shard.ranks > 1;
 }
 
-static void carve_logits(struct pass *pass, int rows, struct bump_allocator *scratch)
+static void allocate_logits(struct pass *pass, int rows, struct bump_allocator *scratch)
 {
     const struct model *model = pass->model;
     struct unembedding *out = &pass->unembedding;
     int vocabulary = model->config.vocab_size, ranks = model->shard.ranks;
     out->logits = bump_tensor_shape(DTYPE_F32, rows, CEIL_DIV(vocabulary, ranks));
-    out->shards = carve(scratch, gathers(pass) ? (size_t)ranks : 1, tensor_extent(out->logits));
+    out->shards = bump_alloc(scratch, gathers_logits(pass) ? (size_t)ranks : 1, tensor_extent(out->logits));
     out->logits.width = model_projection_width(pass->model, PROJECTION_UNEMBED);
-    out->all_logits = bump_alloc_tensor(scratch, DTYPE_F32, gathers(pass) ? rows : 0, vocabulary);
-    bool rounds = pass->batch->loss_gradients && model->device->activations != DTYPE_F32;
-    out->dlogits = bump_alloc_tensor(scratch, model->device->activations, rounds ? rows : 0, out->logits.width);
+    out->all_logits = bump_alloc_tensor(scratch, DTYPE_F32, gathers_logits(pass) ? rows : 0, vocabulary);
+    bool separate_dlogits = pass->batch->loss_gradients && model->device->activations != DTYPE_F32;
+    out->dlogits =
+        bump_alloc_tensor(scratch, model->device->activations, separate_dlogits ? rows : 0, out->logits.width);
 }
 
-void unembed_carve(struct pass *pass, struct bump_allocator *scratch)
+void unembed_allocate(struct pass *pass, struct bump_allocator *scratch)
 {
     const struct model *model = pass->model;
     const struct batch *batch = pass->batch;
     struct device *device = model->device;
     struct unembedding *out = &pass->unembedding;
     int rows = MIN(unembed_chunk_rows(model, batch->choices != NULL), out->output_count);
-    carve_logits(pass, rows, scratch);
+    allocate_logits(pass, rows, scratch);
     out->normed = bump_alloc_tensor(scratch, device->activations, rows, model->config.hidden_size);
     out->intermediate = pass_alloc_intermediate(pass, pass_linear(pass, model->config.layers, PROJECTION_UNEMBED, rows),
                                                 batch->loss_gradients != NULL, scratch);
@@ -44,24 +45,24 @@ void unembed_carve(struct pass *pass, struct bump_allocator *scratch)
                                 pass_linear(pass, model->config.layers, PROJECTION_UNEMBED, batch->chunks[i].count),
                                 batch->loss_gradients != NULL, &(struct bump_allocator){0});
     out->partial_sums =
-        carve(scratch, 2 * (size_t)rows * (size_t)model->shard.ranks + (size_t)out->cell_count, sizeof(float));
-    out->logsumexps = carve(scratch, (size_t)rows, sizeof(float));
+        bump_alloc(scratch, 2 * (size_t)rows * (size_t)model->shard.ranks + (size_t)out->cell_count, sizeof(float));
+    out->logsumexps = bump_alloc(scratch, (size_t)rows, sizeof(float));
     if (batch->choices)
         pass_need_workspace(pass, device->logits.sample_workspace(device, model->config.vocab_size));
 }
 
 /* One rank's logits for a chunk of so many rows. If they are gathered, all ranks' lie end to end. */
-static struct tensor part_of(const struct pass *pass, int rank, int rows)
+static struct tensor logits_shard(const struct pass *pass, int rank, int rows)
 {
     const struct model *model = pass->model;
     struct tensor shard = tensor_rows(pass->unembedding.logits, 0, rows);
     int vocabulary = model->config.vocab_size, ranks = model->shard.ranks;
-    shard.data = pass->unembedding.shards + (gathers(pass) ? (size_t)rank * tensor_extent(shard) : 0);
+    shard.data = pass->unembedding.shards + (gathers_logits(pass) ? (size_t)rank * tensor_extent(shard) : 0);
     shard.width = part_start(vocabulary, rank + 1, ranks) - part_start(vocabulary, rank, ranks);
     return shard;
 }
 
-static struct norm norm_of(const struct pass *pass, const struct described_chunk *chunk)
+static struct norm norm_of(const struct pass *pass, const struct chunk_description *chunk)
 {
     const struct model *model = pass->model;
     return (struct norm){pass->output, .y = tensor_rows(pass->unembedding.normed, 0, chunk->rows),
@@ -70,22 +71,22 @@ static struct norm norm_of(const struct pass *pass, const struct described_chunk
                          .epsilon = model->config.norm_epsilon};
 }
 
-static struct linear linear_of(const struct pass *pass, const struct described_chunk *chunk)
+static struct linear linear_of(const struct pass *pass, const struct chunk_description *chunk)
 {
     struct linear op = pass_linear(pass, pass->model->config.layers, PROJECTION_UNEMBED, chunk->rows);
     op.spans = chunk->spans;
     op.x = tensor_rows(pass->unembedding.normed, 0, chunk->rows);
-    op.y = part_of(pass, pass->model->shard.rank, chunk->rows);
+    op.y = logits_shard(pass, pass->model->shard.rank, chunk->rows);
     op.intermediate = tensor_rows(pass->unembedding.intermediate, 0, chunk->rows);
     return op;
 }
 
-static struct logits logits_of(const struct pass *pass, const struct described_chunk *chunk)
+static struct logits logits_of(const struct pass *pass, const struct chunk_description *chunk)
 {
     const struct shard *shard = &pass->model->shard;
     const struct unembedding *out = &pass->unembedding;
     return (struct logits){
-        .values = part_of(pass, shard->rank, chunk->rows),
+        .values = logits_shard(pass, shard->rank, chunk->rows),
         .first_token = shard->projections[PROJECTION_UNEMBED].outputs.first,
         .shard = shard->rank,
         .shards = shard->ranks,
@@ -97,7 +98,7 @@ static struct logits logits_of(const struct pass *pass, const struct described_c
     };
 }
 
-static void score(const struct pass *pass, const struct logits *logits)
+static void compute_logprobs(const struct pass *pass, const struct logits *logits)
 {
     struct device *device = pass->model->device;
     device->logits.partial_sums(device, logits);
@@ -105,19 +106,19 @@ static void score(const struct pass *pass, const struct logits *logits)
     device->logits.logprobs(device, logits);
 }
 
-static void sample(const struct pass *pass, struct logits logits)
+static void choose_tokens(const struct pass *pass, struct logits logits)
 {
     const struct model *model = pass->model;
     const struct unembedding *out = &pass->unembedding;
     int rows = logits.values.rows;
-    if (gathers(pass)) {
+    if (gathers_logits(pass)) {
         tensors_gather(model->replica, out->shards, tensor_extent(logits.values));
         logits.values = tensor_rows(out->all_logits, 0, rows);
     }
     if (model->shard.rank > 0)
         return;
-    for (int rank = 0, first = 0; gathers(pass) && rank < model->shard.ranks; rank++) {
-        struct tensor shard = part_of(pass, rank, rows);
+    for (int rank = 0, first = 0; gathers_logits(pass) && rank < model->shard.ranks; rank++) {
+        struct tensor shard = logits_shard(pass, rank, rows);
         model->device->rows.copy(model->device, tensor_columns(logits.values, first, shard.width), shard);
         first += shard.width;
     }
@@ -127,38 +128,38 @@ static void sample(const struct pass *pass, struct logits logits)
 void unembed_forward(struct pass *pass, int chunk)
 {
     struct device *device = pass->model->device;
-    const struct described_chunk *described = &pass->unembedding.chunks[chunk];
+    const struct chunk_description *described = &pass->unembedding.chunks[chunk];
     struct norm norm = norm_of(pass, described);
     struct linear linear = linear_of(pass, described);
     struct logits logits = logits_of(pass, described);
     device->rows.norm(device, &norm);
     device->linear.forward(device, &linear);
     if (pass->batch->choices)
-        sample(pass, logits);
+        choose_tokens(pass, logits);
     else
-        score(pass, &logits);
+        compute_logprobs(pass, &logits);
 }
 
 void unembed_backward(struct pass *pass, int chunk)
 {
     struct device *device = pass->model->device;
     const struct unembedding *out = &pass->unembedding;
-    const struct described_chunk *described = &out->chunks[chunk];
+    const struct chunk_description *described = &out->chunks[chunk];
     struct norm norm = norm_of(pass, described);
     struct linear linear = linear_of(pass, described);
     struct logits logits = logits_of(pass, described);
     struct linear_gradients d = {
         .y = device->activations == DTYPE_F32 ? logits.values : tensor_rows(out->dlogits, 0, described->rows),
         .intermediate = linear.intermediate,
-        .x = pass->batch->deep_backward ? tensor_rows(pass->branch, 0, described->rows) : (struct tensor){0},
+        .x = pass->batch->backward_layers ? tensor_rows(pass->branch, 0, described->rows) : (struct tensor){0},
     };
     d.intermediate.data = pass->dintermediate;
     device->logits.backward(device, &logits, out->loss_gradients, d.y);
     device->linear.backward(device, &linear, &d);
     device->linear.lora_gradients(device, &linear, &d);
-    if (!pass->batch->deep_backward)
+    if (!pass->batch->backward_layers)
         return;
-    pass_sum(pass, d.x);
+    pass_sum_over_replica(pass, d.x);
     device->rows.norm_backward(device, &norm, d.x, pass->dstream, pass->dbranch);
 }
 
@@ -183,7 +184,7 @@ const struct cell *unembed_fetch(struct pass *pass)
     const struct unembedding *out = &pass->unembedding;
     size_t size = (size_t)pass->batch->first_cells[pass->batch->output_count] * sizeof *out->cells;
     model->device->download(model->device, out->fetched, out->cells, size);
-    if (gathers(pass))
+    if (gathers_logits(pass))
         collective_broadcast(model->replica, out->fetched, size);
     return out->fetched;
 }

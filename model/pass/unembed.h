@@ -6,9 +6,9 @@
 
 /* The most outputs that a chunk may have. The cuts decide the order of a gradient's sums, so this follows the model's
  * shape and never the free memory. */
-int unembed_chunk_rows(const struct model *model, bool chooses);
+int unembed_chunk_rows(const struct model *model, bool chooses_tokens);
 
-void unembed_carve(struct pass *pass, struct bump_allocator *scratch);
+void unembed_allocate(struct pass *pass, struct bump_allocator *scratch);
 
 /* Chooses the tokens of the chunk's cells, if the batch has choices, and works out their logprobs. */
 void unembed_forward(struct pass *pass, int chunk);

@@ -1,7 +1,7 @@
 #include "model/sample/cache.h"
 
-#define CHECKPOINT_SHARE 8 /* checkpoints may take one part in so many of the budget */
-#define MOST_CHECKPOINTS ((size_t)1024)
+#define CHECKPOINT_DIVISOR 8 /* checkpoints may take one part in so many of the budget */
+#define MAX_CHECKPOINTS ((size_t)1024)
 
 bool cache_create(struct cache *cache, struct model *model, struct error *err)
 {
@@ -11,8 +11,8 @@ bool cache_create(struct cache *cache, struct model *model, struct error *err)
     states_create(states, model);
     /* However small the budget, a job has a state for its prompt and one for a sample. */
     cache->budget = states->size > 0 ? MAX(budget, budget / 2 + 2 * states->size) : budget;
-    cache->most_idle_states =
-        states->size > 0 ? (int)MIN(CEIL_DIV(budget / CHECKPOINT_SHARE, states->size), MOST_CHECKPOINTS) + 1 : 0;
+    cache->max_idle_states =
+        states->size > 0 ? (int)MIN(CEIL_DIV(budget / CHECKPOINT_DIVISOR, states->size), MAX_CHECKPOINTS) + 1 : 0;
     return collective_agree(model->replica, ok, err) || fail_within(err, "the KV cache");
 }
 
@@ -32,25 +32,25 @@ static size_t size_of(const struct cache *cache, int pages, int states)
     return pages_size_of(&cache->pages, pages) + (size_t)states * cache->pages.states.size;
 }
 
-size_t cache_needed(const struct cache *cache)
+size_t cache_in_use(const struct cache *cache)
 {
-    return size_of(cache, cache->pages.held, cache->pages.states.held);
+    return size_of(cache, cache->pages.in_use, cache->pages.states.in_use);
 }
 
-size_t cache_needed_alone(const struct cache *cache, const struct sequence *sequence)
+size_t cache_min_size(const struct cache *cache, const struct sequence *sequence)
 {
     bool copies_a_page = !sequence_is_prompt(sequence) && sequence->job->sequences[0].length % KV_PAGE > 0;
     return size_of(cache, CEIL_DIV(sequence->length, KV_PAGE) + copies_a_page, 2);
 }
 
 /* Gives up pages and then states until the cache would be within the limit, even with at least so many of each. */
-static void trim(struct cache *cache, int least_pages, int least_states, size_t limit)
+static void trim(struct cache *cache, int min_pages, int min_states, size_t limit)
 {
     struct pages *pages = &cache->pages;
-    int count = MAX(pages->count, least_pages), states = MAX(pages->states.count, least_states);
-    while (size_of(cache, count, states) > limit && count - pages->slab_pages >= least_pages)
+    int count = MAX(pages->count, min_pages), states = MAX(pages->states.count, min_states);
+    while (size_of(cache, count, states) > limit && count - pages->slab_pages >= min_pages)
         count -= pages->slab_pages;
-    while (size_of(cache, count, states) > limit && states > least_states)
+    while (size_of(cache, count, states) > limit && states > min_states)
         states--;
     pages_shrink(pages, count);
     states_shrink(&pages->states, states);
@@ -58,31 +58,31 @@ static void trim(struct cache *cache, int least_pages, int least_states, size_t 
 
 void cache_shrink(struct cache *cache, size_t limit)
 {
-    trim(cache, cache->pages.held, cache->pages.states.held, limit);
+    trim(cache, cache->pages.in_use, cache->pages.states.in_use, limit);
 }
 
-static bool has_room_for(const struct cache *cache, int pages, int states)
+static bool can_grow_by(const struct cache *cache, int pages, int states)
 {
     return size_of(cache, cache->pages.count + pages, cache->pages.states.count + states) <= cache_limit(cache);
 }
 
-void cache_provide_state(struct cache *cache)
+void cache_add_spare_state(struct cache *cache)
 {
     struct states *states = &cache->pages.states;
-    if (!states_has_empty(states) && states->count - states->held < cache->most_idle_states &&
-        has_room_for(cache, 0, 1))
+    if (!states_has_empty(states) && states->count - states->in_use < cache->max_idle_states &&
+        can_grow_by(cache, 0, 1))
         (void)states_add(states);
 }
 
-bool cache_provide(struct cache *cache, const struct sequence *sequence, int spare)
+bool cache_reserve(struct cache *cache, const struct sequence *sequence, int spare)
 {
     struct pages *pages = &cache->pages;
     struct states *states = &pages->states;
-    int missing = pages_missing(sequence), page_count = pages->held + missing + spare;
+    int missing = pages_missing(sequence), page_count = pages->in_use + missing + spare;
     /* A prompt leaves a state for its first sample. */
-    int state_count = states->held + (pages_lacks_state(pages, sequence) ? 1 + sequence_is_prompt(sequence) : 0);
+    int state_count = states->in_use + (pages_needs_state(pages, sequence) ? 1 + sequence_is_prompt(sequence) : 0);
     if (page_count > pages->count || state_count > states->count) {
-        if (page_count > pages->most || size_of(cache, page_count, state_count) > cache_limit(cache))
+        if (page_count > pages->max_count || size_of(cache, page_count, state_count) > cache_limit(cache))
             return false;
         trim(cache, page_count, state_count, cache_limit(cache));
     }
@@ -94,10 +94,10 @@ bool cache_provide(struct cache *cache, const struct sequence *sequence, int spa
             return false;
 
     /* While there is room, the prefix cache need not give way. */
-    while (pages->count - pages->held - pages->remembered_count < missing && has_room_for(cache, 1, 0))
+    while (pages->count - pages->in_use - pages->evictable_count < missing && can_grow_by(cache, 1, 0))
         if (!pages_add_slab(pages))
             break;
-    if (pages_lacks_state(pages, sequence))
-        cache_provide_state(cache);
+    if (pages_needs_state(pages, sequence))
+        cache_add_spare_state(cache);
     return true;
 }

@@ -25,12 +25,12 @@ static bool copy_sampling(struct decode_job *job, const struct sampling_params *
 static bool make_sequences(struct decode_job *job, struct error *err)
 {
     const struct sampling_params *sampling = &job->sampling;
-    size_t samples = (size_t)sampling->sample_count, room = (size_t)sampling->max_tokens;
-    size_t table_size = CEIL_DIV((size_t)sampling->prompt_length + room, KV_PAGE);
+    size_t samples = (size_t)sampling->sample_count, max_tokens = (size_t)sampling->max_tokens;
+    size_t table_size = CEIL_DIV((size_t)sampling->prompt_length + max_tokens, KV_PAGE);
     int *pages = arena_new(&job->arena, (1 + samples) * table_size, sizeof *pages, err);
     void **addresses = arena_new(&job->arena, (1 + samples) * table_size, sizeof *addresses, err);
-    int32_t *tokens = arena_new(&job->arena, samples * room, sizeof *tokens, err);
-    float *logprobs = arena_new(&job->arena, samples * room, sizeof *logprobs, err);
+    int32_t *tokens = arena_new(&job->arena, samples * max_tokens, sizeof *tokens, err);
+    float *logprobs = arena_new(&job->arena, samples * max_tokens, sizeof *logprobs, err);
     job->sequences = arena_new(&job->arena, 1 + samples, sizeof *job->sequences, err);
     job->answer = (struct sample_result){
         .count = sampling->sample_count,
@@ -41,7 +41,7 @@ static bool make_sequences(struct decode_job *job, struct error *err)
         return false;
     job->sequences[0] =
         (struct sequence){.job = job, .length = sampling->prompt_length - 1, .pages = pages, .addresses = addresses};
-    for (size_t i = 0; i < samples; i++, tokens += room, logprobs += room) {
+    for (size_t i = 0; i < samples; i++, tokens += max_tokens, logprobs += max_tokens) {
         pages += table_size;
         addresses += table_size;
         job->sequences[1 + i] = (struct sequence){.job = job,
@@ -67,15 +67,15 @@ static bool make_prompt_logprobs(struct decode_job *job, struct error *err)
     return job->prompt_logprobs != NULL;
 }
 
-static bool make_table(struct decode_job *job, int rows, int width, float filler, struct score_table *table,
-                       struct logprob_table *shown, struct error *err)
+static bool make_table(struct decode_job *job, int rows, int width, float filler, struct writable_table *table,
+                       struct logprob_table *view, struct error *err)
 {
     size_t cells = (size_t)rows * (size_t)width;
     if (width == 0)
         return true;
-    *table = (struct score_table){arena_new(&job->arena, cells, sizeof(int32_t), err),
-                                  arena_new(&job->arena, cells, sizeof(float), err)};
-    *shown = (struct logprob_table){rows, width, table->tokens, table->logprobs};
+    *table = (struct writable_table){arena_new(&job->arena, cells, sizeof(int32_t), err),
+                                     arena_new(&job->arena, cells, sizeof(float), err)};
+    *view = (struct logprob_table){rows, width, table->tokens, table->logprobs};
     for (size_t i = 0; table->logprobs && i < cells; i++)
         table->logprobs[i] = filler;
     return table->tokens && table->logprobs;
@@ -105,16 +105,16 @@ static bool make_tables(struct decode_job *job, struct error *err)
     return ok;
 }
 
-struct decode_job *decode_job_create(const struct decode_request *order, const struct adapter *adapter,
+struct decode_job *decode_job_create(const struct decode_request *request, const struct adapter *adapter,
                                      struct error *err)
 {
     struct decode_job *job = memory_new(1, sizeof *job, err);
     if (!job)
         return NULL;
-    job->id = order->id;
-    job->cache_key = order->cache_key;
+    job->id = request->id;
+    job->cache_key = request->cache_key;
     job->adapter = adapter;
-    if (copy_sampling(job, &order->sampling, err) && make_sequences(job, err) && make_prompt_logprobs(job, err) &&
+    if (copy_sampling(job, &request->sampling, err) && make_sequences(job, err) && make_prompt_logprobs(job, err) &&
         make_tables(job, err))
         return job;
     decode_job_destroy(job);

@@ -9,7 +9,7 @@
 #include <sys/queue.h>
 
 /* What a `struct logprob_table` of the answer shows, while it is being filled. */
-struct score_table {
+struct writable_table {
     int32_t *tokens;
     float *logprobs;
 };
@@ -28,17 +28,17 @@ struct decode_request {
  * rest, and starts by feeding that last token. So the prompt is computed once, and every draw is made the same way. */
 struct sequence {
     struct decode_job *job;
-    int length; /* tokens known so far, the prompt's included */
-    int cached; /* how many of them have their keys and values in the pages */
+    int length;   /* tokens known so far, the prompt's included */
+    int computed; /* how many of them have their keys and values in the pages */
     int *pages;
     void **addresses; /* of those pages, as they were when its last step began */
     int page_count;
     struct state *state; /* in a recurrent model, while it has pages */
-    int branch;          /* of a prompt: where it leaves those that the prefix cache knows */
+    int matched;         /* of a prompt: where it leaves those that the prefix cache knows */
     bool finished;
     int32_t *tokens; /* those drawn */
     float *logprobs;
-    struct score_table top;
+    struct writable_table top;
 };
 
 struct decode_job {
@@ -48,7 +48,7 @@ struct decode_job {
     struct sampling_params sampling;
     struct sequence *sequences; /* [1 + sample_count] */
     float *prompt_logprobs;
-    struct score_table top, targets, alternatives;
+    struct writable_table top, targets, alternatives;
     int first_output; /* the first position of the prompt whose logits are needed */
     int unfinished;
 
@@ -63,7 +63,7 @@ struct decode_job {
 TAILQ_HEAD(decode_job_list, decode_job);
 
 /* Copies the sampling. The adapter, NULL for the base model, must outlive the job. */
-struct decode_job *decode_job_create(const struct decode_request *order, const struct adapter *adapter,
+struct decode_job *decode_job_create(const struct decode_request *request, const struct adapter *adapter,
                                      struct error *err);
 void decode_job_destroy(struct decode_job *job);
 void decode_job_list_destroy(struct decode_job_list *jobs); /* leaves it empty */

@@ -10,23 +10,24 @@
 
 #include <stdlib.h>
 
-#define SLICE_STEPS 16 /* a slice also ends after STEP_ROWS rows, so that training and new jobs get their turn */
+#define MAX_STEPS_PER_CALL \
+    16 /* a slice also ends after MAX_STEP_ROWS rows, so that training and new jobs get their turn */
 
 struct step {
     struct batch batch;
     struct segment segments[DECODER_STEP_SEQUENCES];
-    struct sequence *members[DECODER_STEP_SEQUENCES];
-    int32_t tokens[STEP_ROWS], positions[STEP_ROWS];
-    const struct adapter *adapters[STEP_ROWS];
+    struct sequence *sequences[DECODER_STEP_SEQUENCES];
+    int32_t tokens[MAX_STEP_ROWS], positions[MAX_STEP_ROWS];
+    const struct adapter *adapters[MAX_STEP_ROWS];
     struct outputs outputs;
 };
 
 struct decoder {
     struct model *model;
     struct detokenizer *detokenizer;
-    struct error why_no_detokenizer;
+    struct error detokenizer_error;
     struct cache cache;
-    int most_rows;    /* of a step: fewer than STEP_ROWS while memory is short */
+    int max_rows;     /* of a step: fewer than MAX_STEP_ROWS while memory is short */
     uint64_t shrinks; /* how often the cache has given memory back */
     struct graphs graphs;
     struct decode_job_list jobs;
@@ -48,17 +49,17 @@ static struct sequence *youngest(struct decoder *decoder)
     return job ? job->sequences + job->sampling.sample_count : NULL;
 }
 
-static size_t memory_needed(const void *context)
+static size_t memory_in_use(const void *context)
 {
-    return cache_needed(&((const struct decoder *)context)->cache);
+    return cache_in_use(&((const struct decoder *)context)->cache);
 }
 
-static void give_memory_back(void *context, size_t limit)
+static void shrink_cache(void *context, size_t limit)
 {
     struct decoder *decoder = context;
     log_debug("the KV cache shrinks to %s, and its sequences hold %s", text_size((double)limit).text,
-              text_size((double)cache_needed(&decoder->cache)).text);
-    for (struct sequence *victim = youngest(decoder); victim && cache_needed(&decoder->cache) > limit;
+              text_size((double)cache_in_use(&decoder->cache)).text);
+    for (struct sequence *victim = youngest(decoder); victim && cache_in_use(&decoder->cache) > limit;
          victim = next_older(victim))
         pages_release(&decoder->cache.pages, victim);
     cache_shrink(&decoder->cache, limit);
@@ -70,7 +71,7 @@ struct decoder *decoder_create(struct model *model, const char *directory, struc
     struct decoder *decoder = memory_new(1, sizeof *decoder, err);
     if (decoder) {
         decoder->model = model;
-        decoder->most_rows = STEP_ROWS;
+        decoder->max_rows = MAX_STEP_ROWS;
         TAILQ_INIT(&decoder->jobs);
     }
     if (!collective_agree(model->replica, decoder != NULL, err) || !decoder ||
@@ -78,8 +79,8 @@ struct decoder *decoder_create(struct model *model, const char *directory, struc
         decoder_destroy(decoder);
         return NULL;
     }
-    model->pool.cache_owner = (struct cache_owner){decoder, memory_needed, give_memory_back};
-    decoder->detokenizer = detokenizer_load(directory, model->config.vocab_size, &decoder->why_no_detokenizer);
+    model->pool.cache_owner = (struct cache_owner){decoder, memory_in_use, shrink_cache};
+    decoder->detokenizer = detokenizer_load(directory, model->config.vocab_size, &decoder->detokenizer_error);
     return decoder;
 }
 
@@ -97,22 +98,22 @@ void decoder_destroy(struct decoder *decoder)
     free(decoder);
 }
 
-bool decoder_add(struct decoder *decoder, const struct decode_request *order, const struct adapter *adapter,
+bool decoder_add(struct decoder *decoder, const struct decode_request *request, const struct adapter *adapter,
                  struct error *err)
 {
     struct decode_job *job = NULL;
-    if (order->sampling.stop_string_count > 0 && !decoder->detokenizer)
+    if (request->sampling.stop_string_count > 0 && !decoder->detokenizer)
         error_set(err, ERROR_USER, "stop strings need the model's tokenizer, so give stop tokens instead: %s",
-                  decoder->why_no_detokenizer.message);
+                  decoder->detokenizer_error.message);
     else
-        job = decode_job_create(order, adapter, err);
+        job = decode_job_create(request, adapter, err);
     if (!collective_agree(decoder->model->replica, job != NULL, err) || !job) {
         decode_job_destroy(job);
         return false;
     }
     if (TAILQ_EMPTY(&decoder->jobs))
         decoder->model->pool.step_reserve = decoder->model->pool.training_reserve = 0;
-    if (order->urgent)
+    if (request->urgent)
         TAILQ_INSERT_HEAD(&decoder->jobs, job, link);
     else
         TAILQ_INSERT_TAIL(&decoder->jobs, job, link);
@@ -132,25 +133,25 @@ void decoder_cancel(struct decoder *decoder, uint64_t id)
 
 void decoder_forget(struct decoder *decoder, uint64_t cache_key)
 {
-    pages_forget(&decoder->cache.pages, cache_key);
+    pages_invalidate_prefixes(&decoder->cache.pages, cache_key);
 }
 
-/* Frees the pages of sequences younger than `elder`, youngest first, until there are enough for it. */
-static bool evict_for(struct decoder *decoder, const struct sequence *elder)
+/* Frees the pages of sequences younger than `sequence`, youngest first, until there are enough for it. */
+static bool preempt_for(struct decoder *decoder, const struct sequence *sequence)
 {
-    for (struct sequence *victim = youngest(decoder); !cache_provide(&decoder->cache, elder, 0);
+    for (struct sequence *victim = youngest(decoder); !cache_reserve(&decoder->cache, sequence, 0);
          victim = next_older(victim)) {
-        if (victim == elder)
+        if (victim == sequence)
             return false;
         pages_release(&decoder->cache.pages, victim);
     }
     return true;
 }
 
-static void fail_for_room(const struct decoder *decoder, struct sequence *sequence)
+static void fail_cache_too_small(const struct decoder *decoder, struct sequence *sequence)
 {
     const struct cache *cache = &decoder->cache;
-    size_t needed = cache_needed_alone(cache, sequence), limit = cache_limit(cache);
+    size_t needed = cache_min_size(cache, sequence), limit = cache_limit(cache);
     const char *advice = limit == cache->budget ? "raise --kv-cache-memory"
                          : needed <= limit      ? "see whether another program is using the memory"
                          : decoder->model->device->memory
@@ -163,96 +164,95 @@ static void fail_for_room(const struct decoder *decoder, struct sequence *sequen
 }
 
 /* Until the next job finishes, a step has at most half that many rows, and so needs less workspace. */
-static void halve_steps(struct decoder *decoder, int rows)
+static void halve_max_rows(struct decoder *decoder, int rows)
 {
-    decoder->most_rows = rows / 2;
-    log_debug("memory is short, so a step of decoding has %d rows at most", decoder->most_rows);
+    decoder->max_rows = rows / 2;
+    log_debug("memory is short, so a step of decoding has %d rows at most", decoder->max_rows);
 }
 
 /* For a sequence that is alone and still lacks room, the cache takes what it has been leaving for workspaces. Sampling
  * then takes turns with training, and if need be goes in smaller steps. */
-static bool provide_from_reserves(struct decoder *decoder, const struct sequence *sequence)
+static bool take_workspace_reserves(struct decoder *decoder, const struct sequence *sequence)
 {
     struct memory_pool *pool = &decoder->model->pool;
     pool->training_reserve = 0;
-    if (cache_provide(&decoder->cache, sequence, 0))
+    if (cache_reserve(&decoder->cache, sequence, 0))
         return true;
-    if (decoder->most_rows == 1)
+    if (decoder->max_rows == 1)
         return false;
     size_t step_reserve = pool->step_reserve;
     pool->step_reserve = 0;
-    bool found = cache_provide(&decoder->cache, sequence, 0);
+    bool found = cache_reserve(&decoder->cache, sequence, 0);
     if (found)
-        halve_steps(decoder, decoder->most_rows);
+        halve_max_rows(decoder, decoder->max_rows);
     else
         pool->step_reserve = step_reserve;
     return found;
 }
 
-static bool find_pages(struct decoder *decoder, struct sequence *sequence)
+static bool allocate_pages(struct decoder *decoder, struct sequence *sequence)
 {
     int missing = pages_missing(sequence), running = decoder->step.batch.segment_count;
     /* A newcomer leaves a page for each of its elders, or it would soon be evicted again. */
     bool waits = (sequence->page_count == 0 || sequence_is_prompt(sequence)) && missing > 0 && running > 0;
-    bool found = waits ? cache_provide(&decoder->cache, sequence, running) : evict_for(decoder, sequence);
-    found = found || (running == 0 && provide_from_reserves(decoder, sequence));
+    bool found = waits ? cache_reserve(&decoder->cache, sequence, running) : preempt_for(decoder, sequence);
+    found = found || (running == 0 && take_workspace_reserves(decoder, sequence));
     if (found)
-        pages_grow(&decoder->cache.pages, sequence);
+        pages_allocate(&decoder->cache.pages, sequence);
     else if (running == 0)
-        fail_for_room(decoder, sequence);
+        fail_cache_too_small(decoder, sequence);
     return found;
 }
 
-static bool has_room_for_a_row(const struct decoder *decoder)
+static bool can_add_row(const struct decoder *decoder)
 {
-    return decoder->step.batch.rows < decoder->most_rows && outputs_have_room(&decoder->step.outputs);
+    return decoder->step.batch.rows < decoder->max_rows && outputs_can_add_row(&decoder->step.outputs);
 }
 
 /* Returns false if the step can take no more. */
-static bool enlist(struct decoder *decoder, struct sequence *sequence)
+static bool schedule_sequence(struct decoder *decoder, struct sequence *sequence)
 {
     struct step *step = &decoder->step;
     struct batch *batch = &step->batch;
-    if (!has_room_for_a_row(decoder) || batch->segment_count == DECODER_STEP_SEQUENCES ||
-        !find_pages(decoder, sequence))
+    if (!can_add_row(decoder) || batch->segment_count == DECODER_STEP_SEQUENCES || !allocate_pages(decoder, sequence))
         return false;
     struct segment *segment = &step->segments[batch->segment_count];
     *segment = (struct segment){batch->rows,
                                 0,
-                                sequence->cached,
+                                sequence->computed,
                                 -1,
                                 .pages = sequence->addresses,
                                 .state = sequence->state ? sequence->state->data : NULL};
-    step->members[batch->segment_count++] = sequence;
+    step->sequences[batch->segment_count++] = sequence;
     int stop = pages_next_stop(&decoder->cache.pages, sequence);
-    for (int position = sequence->cached; position < stop && has_room_for_a_row(decoder); position++, segment->rows++) {
+    for (int position = sequence->computed; position < stop && can_add_row(decoder); position++, segment->rows++) {
         int row = batch->rows++;
         step->tokens[row] = sequence_token(sequence, position);
         step->positions[row] = position;
         step->adapters[row] = sequence->job->adapter;
-        outputs_consider(&step->outputs, row, sequence, position);
+        outputs_add_if_needed(&step->outputs, row, sequence, position);
     }
     return true;
 }
 
-static bool enlist_job(struct decoder *decoder, struct decode_job *job)
+static bool schedule_job(struct decoder *decoder, struct decode_job *job)
 {
     struct sequence *prompt = job->sequences;
     if (prompt->page_count == 0) {
         if (prompt->length >= KV_PAGE)
-            cache_provide_state(&decoder->cache);
-        pages_recall(&decoder->cache.pages, prompt, MIN(prompt->length, job->first_output));
-        job->answer.cached_tokens = prompt->cached;
+            cache_add_spare_state(&decoder->cache);
+        pages_match_prefix(&decoder->cache.pages, prompt, MIN(prompt->length, job->first_output));
+        job->answer.cached_tokens = prompt->computed;
     }
-    if (prompt->cached < prompt->length)
-        return enlist(decoder, prompt);
+    if (prompt->computed < prompt->length)
+        return schedule_sequence(decoder, prompt);
     for (struct sequence *sample = prompt + 1; sample <= prompt + job->sampling.sample_count; sample++)
-        if (!sample->finished && !enlist(decoder, sample))
+        if (!sample->finished && !schedule_sequence(decoder, sample))
             return false;
     return true;
 }
 
-static void plan_step(struct decoder *decoder)
+static void schedule_step(struct decoder *decoder)
 {
     struct step *step = &decoder->step;
     outputs_clear(&step->outputs);
@@ -262,20 +262,20 @@ static void plan_step(struct decoder *decoder)
                                  .adapters = step->adapters,
                                  .paged = true,
                                  .kv_plane_stride = pages_plane_stride(&decoder->cache.pages)};
-    for (struct decode_job *job = TAILQ_FIRST(&decoder->jobs); job && enlist_job(decoder, job);)
+    for (struct decode_job *job = TAILQ_FIRST(&decoder->jobs); job && schedule_job(decoder, job);)
         job = TAILQ_NEXT(job, link);
     for (int i = 0; i < step->batch.segment_count; i++)
-        pages_locate(&decoder->cache.pages, step->members[i]);
-    outputs_attach(&step->outputs, &step->batch, unembed_chunk_rows(decoder->model, step->outputs.chooses));
-    step->batch.replayable = graphs_suit(decoder->model, &step->batch);
+        pages_resolve_addresses(&decoder->cache.pages, step->sequences[i]);
+    outputs_attach(&step->outputs, &step->batch, unembed_chunk_rows(decoder->model, step->outputs.chooses_tokens));
+    step->batch.replayable = graphs_can_replay(decoder->model, &step->batch);
 }
 
 static void advance(struct decoder *decoder, struct sequence *sequence, const struct segment *segment)
 {
-    sequence->cached += segment->rows;
-    if (sequence_is_prompt(sequence) && sequence->cached % KV_PAGE == 0)
-        cache_provide_state(&decoder->cache); /* for a checkpoint */
-    pages_remember(&decoder->cache.pages, sequence, segment->position);
+    sequence->computed += segment->rows;
+    if (sequence_is_prompt(sequence) && sequence->computed % KV_PAGE == 0)
+        cache_add_spare_state(&decoder->cache); /* for a checkpoint */
+    pages_add_to_prefix_cache(&decoder->cache.pages, sequence, segment->position);
     if (sequence->finished)
         pages_release(&decoder->cache.pages, sequence);
 }
@@ -288,10 +288,10 @@ static void run_step(struct decoder *decoder)
     uint64_t shrinks = decoder->shrinks;
     if (!transformer_begin(&pass, decoder->model, &step->batch, &err)) {
         if (step->batch.rows > 1) {
-            halve_steps(decoder, step->batch.rows);
+            halve_max_rows(decoder, step->batch.rows);
         } else {
-            step->members[0]->job->failed = true;
-            step->members[0]->job->error = err;
+            step->sequences[0]->job->failed = true;
+            step->sequences[0]->job->error = err;
         }
         return;
     }
@@ -302,10 +302,10 @@ static void run_step(struct decoder *decoder)
         outputs_deliver(&step->outputs, &step->batch, unembed_fetch(&pass), &decoder->model->config,
                         decoder->detokenizer);
     for (int i = 0; i < step->batch.segment_count; i++)
-        advance(decoder, step->members[i], &step->segments[i]);
+        advance(decoder, step->sequences[i], &step->segments[i]);
 }
 
-static void retire_jobs(struct decoder *decoder, struct decode_job_list *finished)
+static void collect_finished_jobs(struct decoder *decoder, struct decode_job_list *finished)
 {
     for (struct decode_job *job = TAILQ_FIRST(&decoder->jobs), *next; job; job = next) {
         next = TAILQ_NEXT(job, link);
@@ -315,23 +315,24 @@ static void retire_jobs(struct decoder *decoder, struct decode_job_list *finishe
             pages_release(&decoder->cache.pages, &job->sequences[i]);
         TAILQ_REMOVE(&decoder->jobs, job, link);
         TAILQ_INSERT_TAIL(finished, job, link);
-        decoder->most_rows = STEP_ROWS;
+        decoder->max_rows = MAX_STEP_ROWS;
     }
 }
 
 int decoder_step(struct decoder *decoder, struct decode_job_list *finished)
 {
-    plan_step(decoder);
+    schedule_step(decoder);
     if (decoder->step.batch.rows > 0)
         run_step(decoder);
-    retire_jobs(decoder, finished);
+    collect_finished_jobs(decoder, finished);
     return decoder->step.batch.rows;
 }
 
 void decoder_run(struct decoder *decoder, struct decode_job_list *finished)
 {
-    retire_jobs(decoder, finished);
+    collect_finished_jobs(decoder, finished);
     for (int steps = 0, rows = 0;
-         steps < SLICE_STEPS && rows < STEP_ROWS && !TAILQ_EMPTY(&decoder->jobs) && TAILQ_EMPTY(finished); steps++)
+         steps < MAX_STEPS_PER_CALL && rows < MAX_STEP_ROWS && !TAILQ_EMPTY(&decoder->jobs) && TAILQ_EMPTY(finished);
+         steps++)
         rows += decoder_step(decoder, finished);
 }

@@ -17,7 +17,7 @@ struct decoder *decoder_create(struct model *model, const char *directory, struc
 void decoder_destroy(struct decoder *decoder);
 
 /* Collective. The sampling must have been resolved. */
-bool decoder_add(struct decoder *decoder, const struct decode_request *order, const struct adapter *adapter,
+bool decoder_add(struct decoder *decoder, const struct decode_request *request, const struct adapter *adapter,
                  struct error *err);
 
 /* Collective. Decodes until some job is finished or a slice of work is done, and moves finished jobs to `finished`. */

@@ -4,7 +4,7 @@
 #include "model/pass/unembed.h"
 #include "model/transformer/transformer.h"
 
-bool graphs_suit(const struct model *model, const struct batch *batch)
+bool graphs_can_replay(const struct model *model, const struct batch *batch)
 {
     return model->uses_graphs && batch->rows == batch->segment_count && batch->choices &&
            2 * batch->rows <= unembed_chunk_rows(model, true); /* one chunk holds them, with any padding */
@@ -26,7 +26,7 @@ static void clear_entry(struct graph_entry *entry, struct device *device)
 
 void graphs_clear(struct graphs *graphs, struct device *device)
 {
-    for (int i = 0; i < MOST_GRAPHS; i++)
+    for (int i = 0; i < MAX_GRAPHS; i++)
         clear_entry(&graphs->entries[i], device);
 }
 
@@ -36,7 +36,7 @@ static struct graph_entry *find_entry(struct graphs *graphs, const struct pass *
     struct graph_key key = {pass->description.rows, pass->description.max_context, pass->spans.count, pass->spans.rank,
                             pass->unembedding.cell_count};
     struct graph_entry *oldest = graphs->entries;
-    for (struct graph_entry *entry = graphs->entries; entry < graphs->entries + MOST_GRAPHS; entry++) {
+    for (struct graph_entry *entry = graphs->entries; entry < graphs->entries + MAX_GRAPHS; entry++) {
         if (memcmp(&entry->key, &key, sizeof key) == 0)
             return entry;
         oldest = entry->last_used < oldest->last_used ? entry : oldest;

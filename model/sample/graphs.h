@@ -8,7 +8,7 @@
 
 #include "model/pass/pass.h"
 
-#define MOST_GRAPHS 64
+#define MAX_GRAPHS 64
 
 struct graph_key {
     int rows, context, spans, lora_rank, cells;
@@ -23,12 +23,12 @@ struct graph_entry {
 
 /* Zeroed is empty. */
 struct graphs {
-    struct graph_entry entries[MOST_GRAPHS];
+    struct graph_entry entries[MAX_GRAPHS];
     uint64_t workspace_serial, clock;
 };
 
 /* Whether the batch, with its outputs, can be made replayable. */
-bool graphs_suit(const struct model *model, const struct batch *batch);
+bool graphs_can_replay(const struct model *model, const struct batch *batch);
 
 /* From the tokens to the cells, which are left on the device. Collective. */
 void graphs_run(struct graphs *graphs, struct pass *pass);

@@ -5,7 +5,7 @@
 #include <sys/param.h>
 
 /* A row's part of one of its job's tables. */
-struct entries {
+struct table_row {
     int32_t *tokens;
     float *logprobs;
     int count;
@@ -14,13 +14,14 @@ struct entries {
 enum { TOP, TARGETS, ALTERNATIVES, TABLES };
 
 struct tables {
-    struct entries each[TABLES];
+    struct table_row each[TABLES];
 };
 
-static struct entries row_of(const struct score_table *table, int row, int width)
+static struct table_row row_of(const struct writable_table *table, int row, int width)
 {
     size_t start = (size_t)row * (size_t)width;
-    return width > 0 ? (struct entries){table->tokens + start, table->logprobs + start, width} : (struct entries){0};
+    return width > 0 ? (struct table_row){table->tokens + start, table->logprobs + start, width}
+                     : (struct table_row){0};
 }
 
 static struct tables tables_of(const struct sequence *sequence, int position)
@@ -40,21 +41,21 @@ static struct tables tables_of(const struct sequence *sequence, int position)
 void outputs_clear(struct outputs *outputs)
 {
     outputs->count = 0;
-    outputs->chooses = false;
+    outputs->chooses_tokens = false;
 }
 
-bool outputs_have_room(const struct outputs *outputs)
+bool outputs_can_add_row(const struct outputs *outputs)
 {
-    return outputs->first_cells[outputs->count] + 1 + TABLES * SAMPLING_MAX_WIDTH <= STEP_CELLS;
+    return outputs->first_cells[outputs->count] + 1 + TABLES * SAMPLING_MAX_WIDTH <= MAX_STEP_CELLS;
 }
 
 /* How an entry of one of a row's tables gets its token. */
-static struct choice choice_for(const struct sampling_params *sampling, int table, int entry, int position)
+static struct choice choice_for(const struct sampling_params *sampling, int table, int column, int position)
 {
     if (table == ALTERNATIVES)
         return (struct choice){CHOICE_DRAW, sampling->temperature, 0, 1,
-                               random_unit(random_at(~sampling->seed, (uint64_t)entry), (uint64_t)position)};
-    return (struct choice){table == TARGETS ? CHOICE_GIVEN : entry == 0 ? CHOICE_BEST : CHOICE_NEXT_BEST};
+                               random_unit(random_at(~sampling->seed, (uint64_t)column), (uint64_t)position)};
+    return (struct choice){table == TARGETS ? CHOICE_GIVEN : column == 0 ? CHOICE_BEST : CHOICE_NEXT_BEST};
 }
 
 static void add_cell(struct outputs *outputs, int32_t token, struct choice choice)
@@ -62,11 +63,11 @@ static void add_cell(struct outputs *outputs, int32_t token, struct choice choic
     int cell = outputs->first_cells[outputs->count]++;
     outputs->cells[cell] = (struct cell){token};
     outputs->choices[cell] = choice;
-    outputs->chooses = outputs->chooses || choice.kind != CHOICE_GIVEN;
+    outputs->chooses_tokens = outputs->chooses_tokens || choice.kind != CHOICE_GIVEN;
 }
 
 /* A row's first cell is for the token that follows it, and those of its tables come after that. */
-void outputs_consider(struct outputs *outputs, int row, struct sequence *sequence, int position)
+void outputs_add_if_needed(struct outputs *outputs, int row, struct sequence *sequence, int position)
 {
     const struct sampling_params *sampling = &sequence->job->sampling;
     bool is_prompt = sequence_is_prompt(sequence);
@@ -91,7 +92,7 @@ void outputs_attach(struct outputs *outputs, struct batch *batch, int chunk_rows
     batch->outputs = outputs->rows;
     batch->first_cells = outputs->first_cells;
     batch->cells = outputs->cells;
-    batch->choices = outputs->chooses ? outputs->choices : NULL;
+    batch->choices = outputs->chooses_tokens ? outputs->choices : NULL;
     batch->chunks = outputs->chunks;
     for (int first = 0; first < outputs->count; first += chunk_rows)
         outputs->chunks[batch->chunk_count++] = (struct chunk){first, MIN(outputs->count - first, chunk_rows)};
@@ -106,7 +107,7 @@ void outputs_deliver(const struct outputs *outputs, const struct batch *batch, c
         const struct cell *next = &cells[outputs->first_cells[output]], *cell = next + 1;
         int position = batch->positions[outputs->rows[output]];
         struct tables tables = tables_of(sequence, position);
-        for (const struct entries *table = tables.each; table < tables.each + TABLES; table++) {
+        for (const struct table_row *table = tables.each; table < tables.each + TABLES; table++) {
             for (int i = 0; i < table->count; i++, cell++) {
                 table->tokens[i] = cell->token;
                 table->logprobs[i] = cell->token >= 0 ? cell->logprob : 0;

@@ -4,27 +4,27 @@
 #include "model/pass/batch.h"
 #include "model/sample/decode_job.h"
 
-#define STEP_ROWS 512
-#define STEP_CELLS 65536
+#define MAX_STEP_ROWS 512
+#define MAX_STEP_CELLS 65536
 
 /* The rows of a step that need logits, with their cells. */
 struct outputs {
     int count;
-    int32_t rows[STEP_ROWS], first_cells[STEP_ROWS + 1];
-    struct sequence *sequences[STEP_ROWS];
-    struct chunk chunks[STEP_ROWS];
-    struct cell cells[STEP_CELLS];
-    struct choice choices[STEP_CELLS];
-    bool chooses; /* some token is to be drawn or ranked */
+    int32_t rows[MAX_STEP_ROWS], first_cells[MAX_STEP_ROWS + 1];
+    struct sequence *sequences[MAX_STEP_ROWS];
+    struct chunk chunks[MAX_STEP_ROWS];
+    struct cell cells[MAX_STEP_CELLS];
+    struct choice choices[MAX_STEP_CELLS];
+    bool chooses_tokens; /* some token is to be drawn or ranked */
 };
 
 void outputs_clear(struct outputs *outputs);
 
 /* Whether any row at all could still be added. */
-bool outputs_have_room(const struct outputs *outputs);
+bool outputs_can_add_row(const struct outputs *outputs);
 
 /* Adds the row if the token at that position needs it. */
-void outputs_consider(struct outputs *outputs, int row, struct sequence *sequence, int position);
+void outputs_add_if_needed(struct outputs *outputs, int row, struct sequence *sequence, int position);
 
 /* Makes them the batch's, in chunks of that many rows at most. */
 void outputs_attach(struct outputs *outputs, struct batch *batch, int chunk_rows);

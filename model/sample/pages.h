@@ -16,16 +16,16 @@ struct pages {
 
     void **slabs;   /* the allocations that hold the pages */
     int slab_pages; /* in each */
-    int count, most, held;
+    int count, max_count, in_use;
 
-    struct page *all; /* [most], of which the first `touched` have ever been used */
-    int touched;
-    TAILQ_HEAD(, page) unused, remembered; /* held by nobody; the latter with the least recently used first */
-    TAILQ_HEAD(, page) retired;            /* without memory */
-    int remembered_count, most_remembered;
+    struct page *all; /* [most], of which the first `initialized` have ever been used */
+    int initialized;
+    TAILQ_HEAD(, page) empty, evictable; /* held by nobody; the latter with the least recently used first */
+    TAILQ_HEAD(, page) unbacked;         /* without memory */
+    int evictable_count, max_evictable;
     struct page **buckets;
     size_t bucket_count;
-    uint64_t serials;
+    uint64_t last_serial;
 };
 
 /* It starts without pages, and may have `budget` bytes of them. Collective, but it does not agree on success. The
@@ -45,9 +45,9 @@ void pages_shrink(struct pages *pages, int count);
 size_t pages_plane_stride(const struct pages *pages);
 
 /* Sets the sequence's addresses, which are good until pages are next added or removed. */
-void pages_locate(const struct pages *pages, struct sequence *sequence);
+void pages_resolve_addresses(const struct pages *pages, struct sequence *sequence);
 
-bool pages_lacks_state(const struct pages *pages, const struct sequence *sequence);
+bool pages_needs_state(const struct pages *pages, const struct sequence *sequence);
 
 /* How many more pages it needs to hold its tokens. */
 int pages_missing(const struct sequence *sequence);
@@ -57,15 +57,15 @@ int pages_next_stop(const struct pages *pages, const struct sequence *sequence);
 
 /* Gives it those and its state, which must be free. A sample that has none yet starts from its prompt's, which must be
  * complete. */
-void pages_grow(struct pages *pages, struct sequence *sequence);
+void pages_allocate(struct pages *pages, struct sequence *sequence);
 
 void pages_release(struct pages *pages, struct sequence *sequence);
 
 /* Gives a prompt that has no pages those of its start that are remembered, up to so many tokens. */
-void pages_recall(struct pages *pages, struct sequence *prompt, int length);
+void pages_match_prefix(struct pages *pages, struct sequence *prompt, int length);
 
-/* Call when the sequence has more tokens in its pages than the `before` that it had. */
-void pages_remember(struct pages *pages, const struct sequence *sequence, int before);
+/* Call when the sequence has more tokens in its pages than the `computed_before` that it had. */
+void pages_add_to_prefix_cache(struct pages *pages, const struct sequence *sequence, int computed_before);
 
 /* For weights that are gone. */
-void pages_forget(struct pages *pages, uint64_t cache_key);
+void pages_invalidate_prefixes(struct pages *pages, uint64_t cache_key);

@@ -13,10 +13,10 @@ static bool resolve_length(struct sampling_params *sampling, int context_length,
         return fail(err, ERROR_USER, "the prompt has %d tokens, more than the context length (%d)",
                     sampling->prompt_length, context_length);
     /* One token is always allowed: that is how a prompt that fills the context is scored. */
-    int room = MAX(context_length - sampling->prompt_length, 1);
+    int available = MAX(context_length - sampling->prompt_length, 1);
     if (sampling->max_tokens == SAMPLING_TO_CONTEXT_END)
-        sampling->max_tokens = room;
-    if (sampling->max_tokens > room)
+        sampling->max_tokens = available;
+    if (sampling->max_tokens > available)
         return fail(err, ERROR_USER, "the prompt's %d tokens and max_tokens (%d) exceed the context length (%d)",
                     sampling->prompt_length, sampling->max_tokens, context_length);
     return (int64_t)sampling->max_tokens * sampling->sample_count <= SAMPLING_MAX_TOTAL_TOKENS ||

@@ -69,19 +69,19 @@ struct state *states_take(struct states *states, const struct state *source)
         TAILQ_REMOVE(&states->idle, used, link);
         TAILQ_INSERT_TAIL(&states->idle, used, link);
     }
-    states->held++;
+    states->in_use++;
     return take_copy(states, source);
 }
 
 void states_release(struct states *states, struct state *state)
 {
-    states->held--;
+    states->in_use--;
     TAILQ_INSERT_HEAD(&states->idle, state, link);
 }
 
 void states_checkpoint(struct states *states, const struct state *source, struct state **owner)
 {
-    if (states->held == states->count)
+    if (states->in_use == states->count)
         return;
     struct state *state = take_copy(states, source);
     state->owner = owner;
@@ -89,7 +89,7 @@ void states_checkpoint(struct states *states, const struct state *source, struct
     TAILQ_INSERT_TAIL(&states->idle, state, link);
 }
 
-void states_forget(struct states *states, struct state *checkpoint)
+void states_drop_checkpoint(struct states *states, struct state *checkpoint)
 {
     *checkpoint->owner = NULL;
     checkpoint->owner = NULL;

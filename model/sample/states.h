@@ -18,7 +18,7 @@ struct states {
     struct memory_pool *pool;
     size_t size;                        /* bytes of a slot, or 0 if the model has no states */
     TAILQ_HEAD(state_list, state) idle; /* empty ones first, and then checkpoints, the least recently used first */
-    int count, held;
+    int count, in_use;
 };
 
 /* It starts without slots. Collective. */
@@ -41,4 +41,4 @@ void states_release(struct states *states, struct state *state);
 void states_checkpoint(struct states *states, const struct state *source, struct state **owner);
 
 /* Frees a checkpoint's slot. */
-void states_forget(struct states *states, struct state *checkpoint);
+void states_drop_checkpoint(struct states *states, struct state *checkpoint);

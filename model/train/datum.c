@@ -3,16 +3,16 @@
 #include <math.h>
 
 /* Sharing less saves little, and would tie unrelated datums into one tree that fewer threads can work on. */
-#define SHORTEST_SHARED_PREFIX 8
+#define MIN_SHARED_PREFIX 8
 
 const char *const loss_input_names[INPUT_COUNT] = {"weights", "logprobs", "advantages", "sequence_ratio_mask"};
 
-int datum_shared_prefix(const struct datum *before, const struct datum *datum)
+int datum_shared_prefix(const struct datum *previous, const struct datum *datum)
 {
     int shared = 0;
-    while (shared < before->length && shared < datum->length && before->tokens[shared] == datum->tokens[shared])
+    while (shared < previous->length && shared < datum->length && previous->tokens[shared] == datum->tokens[shared])
         shared++;
-    return shared >= SHORTEST_SHARED_PREFIX ? shared : 0;
+    return shared >= MIN_SHARED_PREFIX ? shared : 0;
 }
 
 bool tokens_check(const int32_t *tokens, size_t count, size_t row_size, const char *what,

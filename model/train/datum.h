@@ -28,7 +28,7 @@ static inline size_t datum_target_count(const struct datum *datum)
 }
 
 /* How many of its first tokens a datum takes from the one before it instead of computing them. */
-int datum_shared_prefix(const struct datum *before, const struct datum *datum);
+int datum_shared_prefix(const struct datum *previous, const struct datum *datum);
 
 bool datum_check(const struct datum *datum, const struct model_config *config, struct error *err);
 

@@ -14,7 +14,7 @@ enum { BETA };
 /* A target as the formulas see it: our logprob p, the sampler's q, and the advantage. */
 struct target {
     double p, q, advantage;
-    double datum_gap;
+    double sequence_log_ratio;
     const double *settings;
 };
 
@@ -47,14 +47,14 @@ static struct loss_gradient importance_sampling_loss_gradient(const struct targe
         .weight = (float)-target->advantage, .reference = (float)target->q, .clip_high = INFINITY};
 }
 
-static double pessimistic(const struct target *target, double ratio)
+static double clipped_surrogate(const struct target *target, double ratio)
 {
     return fmax(-ratio * target->advantage, -clipped(target, ratio) * target->advantage);
 }
 
 static double ppo(const struct target *target)
 {
-    return pessimistic(target, exp(target->p - target->q));
+    return clipped_surrogate(target, exp(target->p - target->q));
 }
 
 /* Only the bound on the side that the advantage pushes toward holds it back. */
@@ -71,13 +71,13 @@ static struct loss_gradient ppo_loss_gradient(const struct target *target)
 /* Each token's ratio has the value of its sequence's, and the gradient of its own. */
 static double gspo(const struct target *target)
 {
-    return pessimistic(target, exp(target->datum_gap));
+    return clipped_surrogate(target, exp(target->sequence_log_ratio));
 }
 
 static struct loss_gradient gspo_loss_gradient(const struct target *target)
 {
-    double plain = -exp(target->datum_gap) * target->advantage;
-    return (struct loss_gradient){.constant = gspo(target) > plain ? 0 : (float)plain};
+    double unclipped = -exp(target->sequence_log_ratio) * target->advantage;
+    return (struct loss_gradient){.constant = gspo(target) > unclipped ? 0 : (float)unclipped};
 }
 
 static double cispo(const struct target *target)
@@ -112,13 +112,13 @@ static const struct loss_kind {
     double (*term)(const struct target *target);
     struct loss_gradient (*loss_gradient)(const struct target *target);
     unsigned inputs;
-    bool masked_by_advantage, takes_rows;
+    bool masked_by_advantage, allows_target_rows;
     struct {
         const char *name;
-        double fallback;
-    } settings[LOSS_SETTINGS];
+        double default_value;
+    } settings[LOSS_MAX_SETTINGS];
 } kinds[] = {
-    {"cross_entropy", cross_entropy, cross_entropy_loss_gradient, NEEDS(INPUT_WEIGHTS), .takes_rows = true},
+    {"cross_entropy", cross_entropy, cross_entropy_loss_gradient, NEEDS(INPUT_WEIGHTS), .allows_target_rows = true},
     {"importance_sampling", importance_sampling, importance_sampling_loss_gradient, POLICY_INPUTS,
      .masked_by_advantage = true},
     {"ppo", ppo, ppo_loss_gradient, POLICY_INPUTS, .masked_by_advantage = true,
@@ -136,8 +136,8 @@ bool loss_find(const char *name, struct loss *out, struct error *err)
     for (int kind = 0; kind < (int)COUNT_OF(kinds); kind++) {
         if (text_equal(name, kinds[kind].name)) {
             out->kind = kind;
-            for (int i = 0; i < LOSS_SETTINGS; i++)
-                out->settings[i] = kinds[kind].settings[i].fallback;
+            for (int i = 0; i < LOSS_MAX_SETTINGS; i++)
+                out->settings[i] = kinds[kind].settings[i].default_value;
             return true;
         }
         text_append(known, sizeof known, "%s%s", kind ? ", " : "", kinds[kind].name);
@@ -149,7 +149,7 @@ bool loss_set(struct loss *loss, const char *setting, double value, struct error
 {
     const struct loss_kind *kind = &kinds[loss->kind];
     char known[256] = "";
-    for (int i = 0; i < LOSS_SETTINGS && kind->settings[i].name; i++) {
+    for (int i = 0; i < LOSS_MAX_SETTINGS && kind->settings[i].name; i++) {
         if (text_equal(setting, kind->settings[i].name)) {
             loss->settings[i] = value;
             return !isnan(value) || fail(err, ERROR_USER, "loss_fn_config: %s must be a number", setting);
@@ -166,7 +166,7 @@ static bool check_inputs(const struct loss_kind *kind, const struct datum *datum
         if (kind->inputs & NEEDS(input) && !datum->inputs[input])
             return fail(err, ERROR_USER, "loss_fn_inputs lacks %s, which %s needs", loss_input_names[input],
                         kind->name);
-    return datum->width == 0 || kind->takes_rows ||
+    return datum->width == 0 || kind->allows_target_rows ||
            fail(err, ERROR_USER, "%s takes one target for each position, not a row of them", kind->name);
 }
 
@@ -189,26 +189,26 @@ bool train_request_check(const struct train_request *training, const struct mode
     return true;
 }
 
-static double input_at(const struct datum *datum, enum loss_input input, size_t target, double fallback)
+static double input_at(const struct datum *datum, enum loss_input input, size_t target, double default_value)
 {
-    return datum->inputs[input] ? datum->inputs[input][target] : fallback;
+    return datum->inputs[input] ? datum->inputs[input][target] : default_value;
 }
 
-bool loss_counts(const struct loss *loss, const struct datum *datum, size_t target)
+bool loss_includes_target(const struct loss *loss, const struct datum *datum, size_t target)
 {
     return input_at(datum, INPUT_WEIGHTS, target, 1) != 0 &&
            (!kinds[loss->kind].masked_by_advantage || input_at(datum, INPUT_ADVANTAGES, target, 0) != 0);
 }
 
-bool loss_needs_datum_gap(const struct loss *loss)
+bool loss_needs_sequence_log_ratio(const struct loss *loss)
 {
     return kinds[loss->kind].inputs & NEEDS(INPUT_RATIO_MASK);
 }
 
-double loss_datum_gap(const struct loss *loss, const struct datum *datum, const float *logprobs)
+double loss_sequence_log_ratio(const struct loss *loss, const struct datum *datum, const float *logprobs)
 {
     double sum = 0, weight = 0;
-    for (size_t target = 0; loss_needs_datum_gap(loss) && target < datum_target_count(datum); target++) {
+    for (size_t target = 0; loss_needs_sequence_log_ratio(loss) && target < datum_target_count(datum); target++) {
         double mask = input_at(datum, INPUT_RATIO_MASK, target, 0);
         sum += mask * (logprobs[target] - input_at(datum, INPUT_LOGPROBS, target, 0));
         weight += mask;
@@ -217,19 +217,19 @@ double loss_datum_gap(const struct loss *loss, const struct datum *datum, const 
 }
 
 static struct target target_of(const struct loss *loss, const struct datum *datum, size_t target, float logprob,
-                               double datum_gap)
+                               double sequence_log_ratio)
 {
     return (struct target){logprob, input_at(datum, INPUT_LOGPROBS, target, 0),
-                           input_at(datum, INPUT_ADVANTAGES, target, 0), datum_gap, loss->settings};
+                           input_at(datum, INPUT_ADVANTAGES, target, 0), sequence_log_ratio, loss->settings};
 }
 
 struct loss_gradient loss_gradient_rule(const struct loss *loss, const struct datum *datum, size_t target,
-                                        double datum_gap)
+                                        double sequence_log_ratio)
 {
-    if (!loss_counts(loss, datum, target))
+    if (!loss_includes_target(loss, datum, target))
         return (struct loss_gradient){0};
-    struct target seen = target_of(loss, datum, target, NAN, datum_gap);
-    struct loss_gradient loss_gradient = kinds[loss->kind].loss_gradient(&seen);
+    struct target values = target_of(loss, datum, target, NAN, sequence_log_ratio);
+    struct loss_gradient loss_gradient = kinds[loss->kind].loss_gradient(&values);
     float weight = (float)input_at(datum, INPUT_WEIGHTS, target, 1);
     loss_gradient.constant *= weight;
     loss_gradient.linear *= weight;
@@ -238,11 +238,12 @@ struct loss_gradient loss_gradient_rule(const struct loss *loss, const struct da
 }
 
 static double term_of(const struct loss *loss, const struct datum *datum, size_t target, float logprob,
-                      double datum_gap)
+                      double sequence_log_ratio)
 {
-    struct target seen = target_of(loss, datum, target, logprob, datum_gap);
-    return loss_counts(loss, datum, target) ? input_at(datum, INPUT_WEIGHTS, target, 1) * kinds[loss->kind].term(&seen)
-                                            : 0;
+    struct target values = target_of(loss, datum, target, logprob, sequence_log_ratio);
+    return loss_includes_target(loss, datum, target)
+               ? input_at(datum, INPUT_WEIGHTS, target, 1) * kinds[loss->kind].term(&values)
+               : 0;
 }
 
 double loss_total_weight(const struct train_request *training)
@@ -250,7 +251,7 @@ double loss_total_weight(const struct train_request *training)
     double total = 0;
     for (const struct datum *datum = training->datums; datum < training->datums + training->datum_count; datum++)
         for (size_t target = 0; target < datum_target_count(datum); target++)
-            if (loss_counts(&training->loss, datum, target))
+            if (loss_includes_target(&training->loss, datum, target))
                 total += fabs(input_at(datum, INPUT_WEIGHTS, target, 1));
     return total;
 }
@@ -260,9 +261,9 @@ struct loss_summary loss_summarize(const struct train_request *training, const f
     struct loss_summary summary = {.has_gap = kinds[training->loss.kind].inputs & NEEDS(INPUT_LOGPROBS)};
     double compared = 0;
     for (const struct datum *datum = training->datums; datum < training->datums + training->datum_count; datum++) {
-        double datum_gap = loss_datum_gap(&training->loss, datum, logprobs);
+        double sequence_log_ratio = loss_sequence_log_ratio(&training->loss, datum, logprobs);
         for (size_t target = 0; target < datum_target_count(datum); target++, logprobs++) {
-            summary.sum += term_of(&training->loss, datum, target, *logprobs, datum_gap);
+            summary.sum += term_of(&training->loss, datum, target, *logprobs, sequence_log_ratio);
             if (!summary.has_gap || input_at(datum, INPUT_ADVANTAGES, target, 0) == 0)
                 continue;
             double gap = fabs(*logprobs - input_at(datum, INPUT_LOGPROBS, target, 0));

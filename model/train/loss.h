@@ -3,11 +3,11 @@
 
 #include "model/train/datum.h"
 
-#define LOSS_SETTINGS 2
+#define LOSS_MAX_SETTINGS 2
 
 struct loss {
     int kind; /* a row of the table in loss.c; stored in the journal */
-    double settings[LOSS_SETTINGS];
+    double settings[LOSS_MAX_SETTINGS];
 };
 
 /* What a request says about one loss, of its datums. */
@@ -35,14 +35,14 @@ bool loss_set(struct loss *loss, const char *setting, double value, struct error
 bool train_request_check(const struct train_request *training, const struct model_config *config, struct error *err);
 
 struct loss_gradient loss_gradient_rule(const struct loss *loss, const struct datum *datum, size_t target,
-                                        double datum_gap);
+                                        double sequence_log_ratio);
 
 /* Some losses look at a datum as a whole: at the mean of our logprob less the sampler's, over its masked-in targets. */
-bool loss_needs_datum_gap(const struct loss *loss);
-double loss_datum_gap(const struct loss *loss, const struct datum *datum, const float *logprobs);
+bool loss_needs_sequence_log_ratio(const struct loss *loss);
+double loss_sequence_log_ratio(const struct loss *loss, const struct datum *datum, const float *logprobs);
 
 /* False if the target's term is zero whatever its logprob. */
-bool loss_counts(const struct loss *loss, const struct datum *datum, size_t target);
+bool loss_includes_target(const struct loss *loss, const struct datum *datum, size_t target);
 
 /* What a request's loss is divided by to give a mean: the sizes of the weights of the targets that count. */
 double loss_total_weight(const struct train_request *training);

@@ -9,21 +9,22 @@ struct forest {
     int segment_count, row_count, token_count;
 };
 
-static void grow_forest(struct forest *forest, const struct adapter_datums *input)
+static void add_to_forest(struct forest *forest, const struct adapter_datums *input)
 {
     const struct train_request *training = input->training;
-    int *rows = forest->rows + forest->token_count, tip = -1; /* the segment in which the previous datum ends */
+    int *rows = forest->rows + forest->token_count;
+    int last_segment = -1; /* the segment in which the previous datum ends */
     for (int i = 0; i < training->datum_count; i++) {
         const struct datum *datum = &training->datums[i];
         int shared = i > 0 ? datum_shared_prefix(datum - 1, datum) : 0;
         if (shared > 0)
             memcpy(rows, rows - datum[-1].length, (size_t)shared * sizeof *rows);
-        while (tip >= 0 && forest->segments[tip].position >= shared)
-            tip = forest->segments[tip].parent;
+        while (last_segment >= 0 && forest->segments[last_segment].position >= shared)
+            last_segment = forest->segments[last_segment].parent;
         if (shared < datum->length) {
             forest->segments[forest->segment_count] =
-                (struct segment){forest->row_count, datum->length - shared, shared, tip};
-            tip = forest->segment_count++;
+                (struct segment){forest->row_count, datum->length - shared, shared, last_segment};
+            last_segment = forest->segment_count++;
         }
         for (int position = shared; position < datum->length; position++) {
             rows[position] = forest->row_count++;
@@ -36,55 +37,56 @@ static void grow_forest(struct forest *forest, const struct adapter_datums *inpu
     }
 }
 
-struct row_tally {
+struct row_info {
     int targets;
-    bool learns;
+    bool has_loss;
     int next_cell;
 };
 
-static void tally_rows(const struct train_request *training, const int *rows, struct row_tally *tallies)
+static void count_targets(const struct train_request *training, const int *rows, struct row_info *infos)
 {
     for (const struct datum *datum = training->datums; datum < training->datums + training->datum_count;
          rows += datum++->length) {
         for (size_t target = 0; target < datum_target_count(datum); target++) {
-            struct row_tally *tally = &tallies[rows[target / datum_row_size(datum)]];
-            tally->targets++;
-            tally->learns = tally->learns || (!training->forward_only && loss_counts(&training->loss, datum, target));
+            struct row_info *info = &infos[rows[target / datum_row_size(datum)]];
+            info->targets++;
+            info->has_loss =
+                info->has_loss || (!training->forward_only && loss_includes_target(&training->loss, datum, target));
         }
     }
 }
 
 /* `ends` are where each share's rows end. */
-static void order_outputs(struct packed_batch *packed, struct row_tally *tallies, const int *ends, int inputs)
+static void order_outputs(struct packed_batch *packed, struct row_info *infos, const int *ends, int count)
 {
-    int row_count = ends[inputs - 1], next = 0;
-    for (int input = 0, row = 0; input < inputs; packed->learning_rows[++input] = next)
+    int row_count = ends[count - 1], next = 0;
+    for (int input = 0, row = 0; input < count; packed->loss_starts[++input] = next)
         for (; row < ends[input]; row++)
-            if (tallies[row].learns)
+            if (infos[row].has_loss)
                 packed->outputs[next++] = row;
     for (int row = 0; row < row_count; row++)
-        if (!tallies[row].learns)
+        if (!infos[row].has_loss)
             packed->outputs[next++] = row;
     for (int i = 0; i < row_count; i++) {
-        struct row_tally *tally = &tallies[packed->outputs[i]];
-        tally->next_cell = packed->first_cell[i];
-        packed->first_cell[i + 1] = packed->first_cell[i] + tally->targets;
+        struct row_info *info = &infos[packed->outputs[i]];
+        info->next_cell = packed->first_cells[i];
+        packed->first_cells[i + 1] = packed->first_cells[i] + info->targets;
     }
 }
 
-static void place_cells(struct packed_batch *packed, const struct adapter_datums *inputs, int count, const int *rows,
-                        struct row_tally *tallies)
+static void fill_cells(struct packed_batch *packed, const struct adapter_datums *inputs, int count, const int *rows,
+                       struct row_info *infos)
 {
-    int place = 0;
+    int flat_index = 0;
     for (const struct adapter_datums *input = inputs; input < inputs + count; input++) {
         const struct train_request *training = input->training;
         for (const struct datum *datum = training->datums; datum < training->datums + training->datum_count;
              rows += datum++->length) {
             for (size_t target = 0; target < datum_target_count(datum); target++) {
-                struct row_tally *tally = &tallies[rows[target / datum_row_size(datum)]];
-                packed->cells[tally->next_cell] = (struct cell){datum->targets[target]};
-                packed->origins[tally->next_cell++] =
-                    (struct target_origin){&training->loss, datum, packed->datum_count, (int)target, place++};
+                struct row_info *info = &infos[rows[target / datum_row_size(datum)]];
+                packed->cells[info->next_cell] = (struct cell){datum->targets[target]};
+                packed->origins[info->next_cell++] =
+                    (struct target_origin){&training->loss, datum, packed->datum_count, (int)target, flat_index++};
             }
             packed->datum_count++;
         }
@@ -110,29 +112,30 @@ bool packing_make(const struct adapter_datums *inputs, int count, struct arena *
     };
     *out = (struct packed_batch){
         .outputs = arena_new(arena, tokens, sizeof *out->outputs, err),
-        .learning_rows = arena_new(arena, (size_t)count + 1, sizeof *out->learning_rows, err),
-        .first_cell = arena_new(arena, tokens + 1, sizeof *out->first_cell, err),
+        .loss_starts = arena_new(arena, (size_t)count + 1, sizeof *out->loss_starts, err),
+        .first_cells = arena_new(arena, tokens + 1, sizeof *out->first_cells, err),
         .cells = arena_new(arena, targets, sizeof *out->cells, err),
         .origins = arena_new(arena, targets, sizeof *out->origins, err),
     };
     int *ends = arena_new(arena, (size_t)count, sizeof *ends, err);
-    struct row_tally *tallies = arena_new(arena, tokens, sizeof *tallies, err);
-    if (!forest.segments || !forest.tokens || !forest.positions || !forest.rows || !out->outputs || !out->first_cell ||
-        !out->cells || !out->origins || !out->learning_rows || !forest.adapters || !ends || !tallies)
+    struct row_info *infos = arena_new(arena, tokens, sizeof *infos, err);
+    if (!forest.segments || !forest.tokens || !forest.positions || !forest.rows || !out->outputs || !out->first_cells ||
+        !out->cells || !out->origins || !out->loss_starts || !forest.adapters || !ends || !infos)
         return false;
 
     for (int i = 0; i < count; i++) {
         const int *rows = forest.rows + forest.token_count;
-        grow_forest(&forest, &inputs[i]);
-        tally_rows(inputs[i].training, rows, tallies);
+        add_to_forest(&forest, &inputs[i]);
+        count_targets(inputs[i].training, rows, infos);
         ends[i] = forest.row_count;
     }
-    order_outputs(out, tallies, ends, count);
-    place_cells(out, inputs, count, forest.rows, tallies);
-    bool deep = false;
+    order_outputs(out, infos, ends, count);
+    fill_cells(out, inputs, count, forest.rows, infos);
+    bool backward_layers = false;
     for (int i = 0; i < count; i++)
-        deep = deep || (out->learning_rows[i + 1] > out->learning_rows[i] &&
-                        (inputs[i].adapter->config.train_attention || inputs[i].adapter->config.train_mlp));
+        backward_layers =
+            backward_layers || (out->loss_starts[i + 1] > out->loss_starts[i] &&
+                                (inputs[i].adapter->config.train_attention || inputs[i].adapter->config.train_mlp));
     out->batch = (struct batch){
         .rows = forest.row_count,
         .segment_count = forest.segment_count,
@@ -142,9 +145,9 @@ bool packing_make(const struct adapter_datums *inputs, int count, struct arena *
         .adapters = forest.adapters,
         .output_count = forest.row_count,
         .outputs = out->outputs,
-        .first_cells = out->first_cell,
+        .first_cells = out->first_cells,
         .cells = out->cells,
-        .deep_backward = deep,
+        .backward_layers = backward_layers,
     };
     return true;
 }

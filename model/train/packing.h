@@ -17,7 +17,7 @@ struct target_origin {
     const struct loss *loss;
     const struct datum *datum;
     int datum_index, target;
-    int place; /* among the targets of all the datums, end to end */
+    int flat_index; /* among the targets of all the datums, end to end */
 };
 
 struct packed_batch {
@@ -26,11 +26,11 @@ struct packed_batch {
     /* The batch's rows in the order in which they get their logits. First come those with a target that counts for the
      * loss, share by share; the rest need no backward pass. */
     int *outputs;
-    int *learning_rows; /* [shares + 1]: where each share's begin, and where they end */
+    int *loss_starts; /* [shares + 1]: where each share's begin, and where they end */
     int datum_count;
 
-    /* The targets of outputs[i] are [first_cell[i], first_cell[i + 1]). */
-    int *first_cell;
+    /* The targets of outputs[i] are [first_cells[i], first_cells[i + 1]). */
+    int *first_cells;
     struct cell *cells;
     struct target_origin *origins;
 };

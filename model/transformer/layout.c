@@ -15,7 +15,8 @@ struct layout_size {
     size_t kept; /* the part of the device's that holds layers' activations */
 };
 
-static struct tensor carve_stream(const struct pass *pass, struct bump_allocator *device, enum dtype dtype, bool needed)
+static struct tensor allocate_stream(const struct pass *pass, struct bump_allocator *device, enum dtype dtype,
+                                     bool needed)
 {
     struct tensor tensor =
         bump_alloc_tensor(device, dtype, needed ? pass->description.rows : 0, pass->model->config.hidden_size);
@@ -23,47 +24,48 @@ static struct tensor carve_stream(const struct pass *pass, struct bump_allocator
 }
 
 /* Only one block or one chunk of outputs is at work at a time, so all their scratch starts at the same place. */
-static char *carve_scratch(struct pass *pass, struct bump_allocator *device)
+static char *allocate_scratch(struct pass *pass, struct bump_allocator *device)
 {
     const struct model_config *config = &pass->model->config;
-    char *scratch = carve(device, 0, 1);
+    char *scratch = bump_alloc(device, 0, 1);
     struct bump_allocator outputs = {scratch};
     struct layer unused;
-    unembed_carve(pass, &outputs);
+    unembed_allocate(pass, &outputs);
     size_t size = outputs.used;
     for (int i = 0; i < config->layers; i++)
         if (config_first_like(config, i) == i)
-            size = MAX(size, layer_carve(&unused, pass, i, &(struct bump_allocator){0}, NULL));
-    return carve(device, size, 1);
+            size = MAX(size, layer_allocate(&unused, pass, i, &(struct bump_allocator){0}, NULL));
+    return bump_alloc(device, size, 1);
 }
 
 /* Without a backward pass there is one residual stream, which every layer updates in place. */
-static void carve_inputs(struct pass *pass, struct bump_allocator *device)
+static void allocate_inputs(struct pass *pass, struct bump_allocator *device)
 {
     const struct recomputation *plan = &pass->recomputation;
     int count = pass->model->config.layers;
-    pass->output = carve_stream(pass, device, DTYPE_F32, true);
+    pass->output = allocate_stream(pass, device, DTYPE_F32, true);
     for (int i = 0; i < count; i++) {
-        bool reuses = i >= plan->interval && i % plan->interval > 0 && i < count - plan->kept;
-        struct tensor input = carve_stream(pass, device, DTYPE_F32, pass->batch->deep_backward && !reuses);
+        bool reuses = i >= plan->input_interval && i % plan->input_interval > 0 && i < count - plan->kept_layers;
+        struct tensor input = allocate_stream(pass, device, DTYPE_F32, pass->batch->backward_layers && !reuses);
         if (!pass->layers)
             continue;
-        if (pass->batch->deep_backward)
-            pass->layers[i].input = reuses ? pass->layers[i % plan->interval].input : input;
+        if (pass->batch->backward_layers)
+            pass->layers[i].input = reuses ? pass->layers[i % plan->input_interval].input : input;
         else
             pass->layers[i].input = pass->layers[i].middle = pass->output;
     }
 }
 
 /* Returns the bytes of their activations. */
-static size_t carve_layers(struct pass *pass, struct bump_allocator *device, char *scratch)
+static size_t allocate_layers(struct pass *pass, struct bump_allocator *device, char *scratch)
 {
     int count = pass->model->config.layers;
     size_t shared = device->used;
     struct layer unused;
     for (int i = 0; i < count; i++) {
-        struct bump_allocator kept = {device->base, i <= count - pass->recomputation.kept ? shared : device->used};
-        layer_carve(pass->layers ? &pass->layers[i] : &unused, pass, i, &kept, scratch);
+        struct bump_allocator kept = {device->base,
+                                      i <= count - pass->recomputation.kept_layers ? shared : device->used};
+        layer_allocate(pass->layers ? &pass->layers[i] : &unused, pass, i, &kept, scratch);
         device->used = MAX(device->used, kept.used);
     }
     return device->used - shared;
@@ -75,54 +77,56 @@ static struct layout_size lay_out(struct pass *pass, char *device_memory, char *
 {
     const struct model *model = pass->model;
     enum dtype activations = model->device->activations;
-    bool deep = pass->batch->deep_backward;
+    bool backward = pass->batch->backward_layers;
     struct bump_allocator device = {device_memory}, host = {host_memory};
-    pass->layers = carve(&host, (size_t)model->config.layers, sizeof *pass->layers);
-    pass->unembedding.chunks = carve(&host, (size_t)pass->batch->chunk_count, sizeof *pass->unembedding.chunks);
-    pass->unembedding.fetched = carve(&host, (size_t)pass->unembedding.cell_count, sizeof *pass->unembedding.fetched);
+    pass->layers = bump_alloc(&host, (size_t)model->config.layers, sizeof *pass->layers);
+    pass->unembedding.chunks = bump_alloc(&host, (size_t)pass->batch->chunk_count, sizeof *pass->unembedding.chunks);
+    pass->unembedding.fetched =
+        bump_alloc(&host, (size_t)pass->unembedding.cell_count, sizeof *pass->unembedding.fetched);
     size_t lists_size = description_write(pass, &(struct list_writer){0});
 
     pass->angles = bump_alloc_tensor(&device, DTYPE_F32, pass->description.rows, model->config.rope_size);
-    pass->normed = carve_stream(pass, &device, activations, true);
-    pass->branch = carve_stream(pass, &device, activations, true);
-    pass->dstream = carve_stream(pass, &device, DTYPE_F32, deep);
-    pass->dbranch = activations == DTYPE_F32 ? pass->dstream : carve_stream(pass, &device, activations, deep);
-    size_t kept = carve_layers(pass, &device, carve_scratch(pass, &device));
-    carve_inputs(pass, &device);
-    pass->dintermediate = carve(&device, pass->dintermediate_size, 1);
-    pass->workspace = carve(&device, pass->workspace_size, 1);
+    pass->normed = allocate_stream(pass, &device, activations, true);
+    pass->branch = allocate_stream(pass, &device, activations, true);
+    pass->dstream = allocate_stream(pass, &device, DTYPE_F32, backward);
+    pass->dbranch = activations == DTYPE_F32 ? pass->dstream : allocate_stream(pass, &device, activations, backward);
+    size_t kept = allocate_layers(pass, &device, allocate_scratch(pass, &device));
+    allocate_inputs(pass, &device);
+    pass->dintermediate = bump_alloc(&device, pass->dintermediate_size, 1);
+    pass->workspace = bump_alloc(&device, pass->workspace_size, 1);
 
-    struct list_writer lists = {{carve(&host, lists_size, 1)}, carve(&device, lists_size, 1)};
+    struct list_writer lists = {{bump_alloc(&host, lists_size, 1)}, bump_alloc(&device, lists_size, 1)};
     if (device_memory)
         model->device->upload(model->device, lists.device, lists.host.base, description_write(pass, &lists));
     return (struct layout_size){device.used, host.used, kept};
 }
 
-static struct layout_size layout_measure(struct pass *pass)
+static struct layout_size measure(struct pass *pass)
 {
     return lay_out(pass, NULL, NULL);
 }
 
 /* Inputs take the least memory when the root of their number are kept. */
-static int layout_most_recomputation(const struct model_config *config)
+static int max_recomputation_level(const struct model_config *config)
 {
     return config->layers - 1 + MAX((int)sqrt(config->layers - 1), 1) - 1;
 }
 
-static struct recomputation layout_recomputation(const struct model_config *config, int level)
+static struct recomputation recomputation_at_level(const struct model_config *config, int level)
 {
     return (struct recomputation){MAX(config->layers - level, 1), MAX(level - config->layers + 2, 1)};
 }
 
-static int layout_least_recomputation(struct pass *pass, size_t room)
+static int min_recomputation_level(struct pass *pass, size_t available)
 {
     const struct model *model = pass->model;
     int low = 0;
-    for (int high = layout_most_recomputation(&model->config); low < high;) {
+    for (int high = max_recomputation_level(&model->config); low < high;) {
         int middle = (low + high) / 2;
-        pass->recomputation = layout_recomputation(&model->config, middle);
-        struct layout_size size = layout_measure(pass);
-        if (size.device <= room && (size.kept <= model->limits.activations || pass->recomputation.kept == 1))
+        pass->recomputation = recomputation_at_level(&model->config, middle);
+        struct layout_size size = measure(pass);
+        if (size.device <= available &&
+            (size.kept <= model->limits.activations || pass->recomputation.kept_layers == 1))
             high = middle;
         else
             low = middle + 1;
@@ -141,10 +145,10 @@ static bool reserve_on_host(struct model *model, size_t size, struct error *err)
 }
 
 /* A pass with nothing to choose between. */
-static bool reserve_fixed(struct pass *pass, struct error *err)
+static bool reserve_without_recomputation(struct pass *pass, struct error *err)
 {
     struct memory_pool *pool = &pass->model->pool;
-    size_t size = memory_pool_agree_size(pool, layout_measure(pass).device);
+    size_t size = memory_pool_agree_size(pool, measure(pass).device);
     if (!memory_pool_reserve_workspace(pool, size, err))
         return false;
     if (pass->batch->paged)
@@ -155,40 +159,40 @@ static bool reserve_fixed(struct pass *pass, struct error *err)
 }
 
 /* Recomputes as little as the room allows, and more if the device then proves to have less. */
-static bool reserve_for_training(struct pass *pass, struct error *err)
+static bool reserve_with_recomputation(struct pass *pass, struct error *err)
 {
     struct memory_pool *pool = &pass->model->pool;
-    int most = layout_most_recomputation(&pass->model->config);
-    for (size_t room = memory_pool_workspace_room(pool);;) {
-        int level = -collective_minimum(pool->replica, -layout_least_recomputation(pass, room));
-        pass->recomputation = layout_recomputation(&pass->model->config, most);
-        size_t least = memory_pool_agree_size(pool, layout_measure(pass).device);
-        pass->recomputation = layout_recomputation(&pass->model->config, level);
-        size_t size = memory_pool_agree_size(pool, layout_measure(pass).device);
+    int max_level = max_recomputation_level(&pass->model->config);
+    for (size_t available = memory_pool_workspace_limit(pool);;) {
+        int level = -collective_minimum(pool->replica, -min_recomputation_level(pass, available));
+        pass->recomputation = recomputation_at_level(&pass->model->config, max_level);
+        size_t min_size = memory_pool_agree_size(pool, measure(pass).device);
+        pass->recomputation = recomputation_at_level(&pass->model->config, level);
+        size_t size = memory_pool_agree_size(pool, measure(pass).device);
         if (memory_pool_reserve_workspace(pool, size, err)) {
             log_debug("a pass over %d tokens takes %s, keeping the activations of %d layer(s) and one input in %d",
-                      pass->batch->rows, text_size((double)size).text, pass->recomputation.kept,
-                      pass->recomputation.interval);
-            pool->training_reserve = least;
+                      pass->batch->rows, text_size((double)size).text, pass->recomputation.kept_layers,
+                      pass->recomputation.input_interval);
+            pool->training_reserve = min_size;
             return true;
         }
-        if (level == most)
+        if (level == max_level)
             return false;
-        room = MIN(room, size) / 4 * 3;
+        available = MIN(available, size) / 4 * 3;
     }
 }
 
 bool layout_allocate(struct pass *pass, struct error *err)
 {
     struct model *model = pass->model;
-    if (!reserve_on_host(model, layout_measure(pass).host, err) ||
-        !(pass->batch->deep_backward ? reserve_for_training : reserve_fixed)(pass, err))
+    if (!reserve_on_host(model, measure(pass).host, err) ||
+        !(pass->batch->backward_layers ? reserve_with_recomputation : reserve_without_recomputation)(pass, err))
         return false;
     lay_out(pass, model->pool.workspace, model->host_workspace);
     return true;
 }
 
-size_t layout_least_workspace(struct model *model, int rows, int lora_rank)
+size_t layout_min_workspace(struct model *model, int rows, int lora_rank)
 {
     struct batch batch = {
         .rows = rows,
@@ -196,15 +200,15 @@ size_t layout_least_workspace(struct model *model, int rows, int lora_rank)
         .segments = &(struct segment){0, rows, 0, -1},
         .output_count = rows,
         .loss_gradients = &(struct loss_gradient){0},
-        .deep_backward = true,
+        .backward_layers = true,
     };
     struct pass pass = {
         .model = model,
         .batch = &batch,
         .description = {rows, 1, .max_segment_rows = rows, .max_context = rows},
         .spans = {.count = 1, .rank = ROUND_UP(lora_rank, ROW_ALIGNMENT)},
-        .recomputation = layout_recomputation(&model->config, layout_most_recomputation(&model->config)),
+        .recomputation = recomputation_at_level(&model->config, max_recomputation_level(&model->config)),
         .unembedding = {.output_count = rows, .cell_count = rows},
     };
-    return layout_measure(&pass).device;
+    return measure(&pass).device;
 }

@@ -7,4 +7,4 @@
 bool layout_allocate(struct pass *pass, struct error *err);
 
 /* For training on one datum of so many tokens. The model needs only its config, slice and device. */
-size_t layout_least_workspace(struct model *model, int rows, int lora_rank);
+size_t layout_min_workspace(struct model *model, int rows, int lora_rank);

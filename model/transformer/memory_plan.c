@@ -6,16 +6,17 @@
 
 /* Kernels that are loaded when first used, graphs, and the rounding of allocations. It is an allowance, since CUDA does
  * not tell: so much of the memory, up to a limit. */
-#define RUNTIME_SHARE 32
-#define RUNTIME_MOST GIB
+#define RUNTIME_DIVISOR 32
+#define MAX_RUNTIME_BYTES GIB
 
 /* A worker is in its replica's communicator and that of the awake ranks, and for a moment in one that wakes a replica.
  */
 static size_t library_bytes(const struct memory_job *job)
 {
     int waking_ranks = job->group_ranks > job->ranks_per_replica ? job->ranks_per_replica + 1 : 1;
-    return MIN(job->device->memory / RUNTIME_SHARE, RUNTIME_MOST) + tensors_transport_memory(job->ranks_per_replica) +
-           tensors_transport_memory(job->group_ranks) + tensors_transport_memory(waking_ranks);
+    return MIN(job->device->memory / RUNTIME_DIVISOR, MAX_RUNTIME_BYTES) +
+           tensors_transport_memory(job->ranks_per_replica) + tensors_transport_memory(job->group_ranks) +
+           tensors_transport_memory(waking_ranks);
 }
 
 struct memory_plan memory_plan_make(const struct memory_job *job)
@@ -29,7 +30,7 @@ struct memory_plan memory_plan_make(const struct memory_job *job)
         .weights = weights_estimate(&model.config, &model.shard),
         .libraries = on_gpu ? library_bytes(job) : 0,
         .adapter = adapter_memory(job->config, &lora, true, job->device->activations),
-        .workspace = layout_least_workspace(&model, job->token_budget, TYPICAL_LORA_RANK),
+        .workspace = layout_min_workspace(&model, job->token_budget, TYPICAL_LORA_RANK),
     };
 }
 
@@ -37,8 +38,8 @@ struct memory_plan memory_plan_make(const struct memory_job *job)
  * done without is held to a part of it. */
 struct memory_limits memory_limits_make(size_t spare, bool on_gpu, struct memory_limits given)
 {
-    struct memory_limits usual = {spare, on_gpu ? spare : spare / 3, on_gpu ? spare : spare / 4, spare / 4};
-    return (struct memory_limits){spare, given.activations ? given.activations : usual.activations,
-                                  given.kv_cache ? given.kv_cache : usual.kv_cache,
-                                  given.adapters ? given.adapters : usual.adapters};
+    struct memory_limits defaults = {spare, on_gpu ? spare : spare / 3, on_gpu ? spare : spare / 4, spare / 4};
+    return (struct memory_limits){spare, given.activations ? given.activations : defaults.activations,
+                                  given.kv_cache ? given.kv_cache : defaults.kv_cache,
+                                  given.adapters ? given.adapters : defaults.adapters};
 }

@@ -16,7 +16,7 @@ static void run_layers(const struct pass *pass, int first, int end)
 {
     for (int index = first; index < end; index++) {
         if (index > first)
-            layer_enter(&pass->layers[index], pass->layers[index - 1].middle);
+            layer_set_input(&pass->layers[index], pass->layers[index - 1].middle);
         layer_forward(&pass->layers[index]);
     }
 }
@@ -28,8 +28,8 @@ void transformer_forward(struct pass *pass)
     int count = model->config.layers, first_token = model->shard.projections[PROJECTION_UNEMBED].outputs.first;
     device->attention.rope_angles(device, pass->description.positions, pass->rope_frequencies, pass->angles);
     device->rows.embed(device, &model->weights.embedding, pass->description.tokens, first_token, pass->branch);
-    pass_sum(pass, pass->branch);
-    layer_enter(&pass->layers[0], (struct tensor){0});
+    pass_sum_over_replica(pass, pass->branch);
+    layer_set_input(&pass->layers[0], (struct tensor){0});
     run_layers(pass, 0, count);
     device->rows.norm(device, &(struct norm){pass->layers[count - 1].middle, pass->branch, pass->output});
 }
@@ -39,12 +39,13 @@ void transformer_forward(struct pass *pass)
 static void recompute(struct pass *pass, int index)
 {
     const struct recomputation *plan = &pass->recomputation;
-    bool ends_interval = (index + 1) % plan->interval == 0 && index + 1 < pass->model->config.layers - plan->kept;
-    int first = ends_interval ? index + 1 - plan->interval : index;
-    layer_reenter(&pass->layers[first]);
+    bool ends_interval =
+        (index + 1) % plan->input_interval == 0 && index + 1 < pass->model->config.layers - plan->kept_layers;
+    int first = ends_interval ? index + 1 - plan->input_interval : index;
+    layer_normalize_input(&pass->layers[first]);
     if (first < index) {
         run_layers(pass, first, index);
-        layer_enter(&pass->layers[index], pass->layers[index - 1].middle);
+        layer_set_input(&pass->layers[index], pass->layers[index - 1].middle);
     }
     pass->recomputing = true;
     layer_forward(&pass->layers[index]);
@@ -55,7 +56,7 @@ void transformer_backward(struct pass *pass)
 {
     int count = pass->model->config.layers;
     for (int index = count - 1; index >= 0; index--) {
-        if (index < count - pass->recomputation.kept)
+        if (index < count - pass->recomputation.kept_layers)
             recompute(pass, index);
         layer_backward(&pass->layers[index]);
     }

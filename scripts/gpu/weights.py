@@ -1,4 +1,4 @@
-"""The weights of `tinkerd --random-weights`, made in PyTorch: see kernels/random_matrix.h and model/files/listing.c."""
+"""The weights of `tinkerd --random-weights`, made in PyTorch: see kernels/random_matrix.h and model/files/load_plan.c."""
 
 from __future__ import annotations
 

@@ -5,8 +5,8 @@
 #include "api/codec/training.h"
 #include "base/age.h"
 #include "engine/resources/bundle.h"
+#include "model/train/micro_batch_plan.h"
 #include "model/train/packing.h"
-#include "model/train/plan.h"
 #include "tests/fuzz/fuzz.h"
 
 static const struct model_config config = {.vocab_size = 300, .context_length = 640};

@@ -1,5 +1,5 @@
+#include "model/train/micro_batch_plan.h"
 #include "model/train/packing.h"
-#include "model/train/plan.h"
 #include "tests/unit/unit.h"
 
 #include <string.h>
@@ -60,7 +60,7 @@ static void check_micro_batch(const struct train_plan *plan, const struct micro_
         for (int cell = batch->first_cells[output]; cell < batch->first_cells[output + 1]; cell++) {
             const struct target_origin *origin = &packed.origins[cell];
             assert_spells(batch, batch->outputs[output], origin);
-            assert_true(output < packed.learning_rows[1] || origin->datum->inputs[INPUT_WEIGHTS][origin->target] == 0);
+            assert_true(output < packed.loss_starts[1] || origin->datum->inputs[INPUT_WEIGHTS][origin->target] == 0);
         }
     }
 }

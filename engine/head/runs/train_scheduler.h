@@ -5,7 +5,7 @@
 #pragma once
 
 #include "engine/head/state.h"
-#include "model/train/plan.h"
+#include "model/train/micro_batch_plan.h"
 
 /* A training request that has been cut into micro-batches, with the buffers for its results. */
 struct train_job {

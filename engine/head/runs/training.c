@@ -5,7 +5,7 @@
 #include "engine/head/groups/admission.h"
 #include "engine/head/runs/train_scheduler.h"
 #include "engine/head/sampling/eviction.h"
-#include "model/train/plan.h"
+#include "model/train/micro_batch_plan.h"
 
 #include <sys/param.h>
 

@@ -8,7 +8,7 @@
 #include "model/files/config_file.h"
 #include "model/lora/optimizer.h"
 #include "model/sample/decoder.h"
-#include "model/train/plan.h"
+#include "model/train/micro_batch_plan.h"
 #include "model/train/trainer.h"
 
 static const struct options defaults;

@@ -1,4 +1,4 @@
-#include "model/train/plan.h"
+#include "model/train/micro_batch_plan.h"
 
 #include <stdlib.h>
 
@@ -12,32 +12,35 @@ static int compare_tokens(const void *left, const void *right, void *datums)
     return a->length != b->length ? a->length - b->length : i - j;
 }
 
-static int shared_at(const struct train_plan *plan, const struct datum *datums, int place)
+static int shared_prefix_at(const struct train_plan *plan, const struct datum *datums, int index)
 {
-    return place > 0 ? datum_shared_prefix(&datums[plan->order[place - 1]], &datums[plan->order[place]]) : 0;
+    return index > 0 ? datum_shared_prefix(&datums[plan->order[index - 1]], &datums[plan->order[index]]) : 0;
 }
 
-static void cut(struct train_plan *plan, const struct datum *datums, int count, const struct train_plan_limits *limits)
+static void split_into_micro_batches(struct train_plan *plan, const struct datum *datums, int count,
+                                     const struct train_plan_limits *limits)
 {
     int64_t total = 0, budget = limits->token_budget;
-    for (int place = 0; place < count; place++)
-        total += datums[plan->order[place]].length - shared_at(plan, datums, place);
+    for (int index = 0; index < count; index++)
+        total += datums[plan->order[index]].length - shared_prefix_at(plan, datums, index);
     /* Aim for equal pieces, and equally many for each replica. */
-    int64_t input = CEIL_DIV(total, limits->replicas), ideal = CEIL_DIV(input, MAX(CEIL_DIV(input, budget), 1));
+    int64_t per_replica = CEIL_DIV(total, limits->replicas),
+            ideal = CEIL_DIV(per_replica, MAX(CEIL_DIV(per_replica, budget), 1));
 
     struct micro_batch *micro_batch = NULL;
-    for (int place = 0; place < count; place++) {
-        int length = datums[plan->order[place]].length, shared = shared_at(plan, datums, place),
-            fresh = length - shared;
-        int64_t joined = micro_batch ? micro_batch->rows + fresh : 0;
-        bool fits = joined <= budget && joined - fresh / 2 <= ideal;
-        bool stays_with_its_prefix = shared >= fresh && joined <= MIN(2 * MAX(budget, shared), input + shared);
+    for (int index = 0; index < count; index++) {
+        int length = datums[plan->order[index]].length, shared = shared_prefix_at(plan, datums, index),
+            new_rows = length - shared;
+        int64_t joined_rows = micro_batch ? micro_batch->rows + new_rows : 0;
+        bool fits = joined_rows <= budget && joined_rows - new_rows / 2 <= ideal;
+        bool stays_with_its_prefix =
+            shared >= new_rows && joined_rows <= MIN(2 * MAX(budget, shared), per_replica + shared);
         if (micro_batch && (fits || stays_with_its_prefix)) {
-            micro_batch->rows += fresh;
+            micro_batch->rows += new_rows;
             micro_batch->count++;
         } else {
             micro_batch = &plan->micro_batches[plan->micro_batch_count++];
-            *micro_batch = (struct micro_batch){.first = place, .count = 1, .rows = length};
+            *micro_batch = (struct micro_batch){.first = index, .count = 1, .rows = length};
         }
     }
 }
@@ -49,16 +52,16 @@ static int compare_sizes(const void *left, const void *right)
 }
 
 /* The largest piece first, each to the replica that has the least so far. */
-static void deal(struct train_plan *plan, const struct train_plan_limits *limits, int64_t *loads)
+static void assign_replicas(struct train_plan *plan, const struct train_plan_limits *limits, int64_t *loads)
 {
     qsort(plan->micro_batches, (size_t)plan->micro_batch_count, sizeof *plan->micro_batches, compare_sizes);
     for (struct micro_batch *micro_batch = plan->micro_batches;
          micro_batch < plan->micro_batches + plan->micro_batch_count; micro_batch++) {
-        int least = 0;
+        int lightest = 0;
         for (int i = 1; i < limits->replicas; i++)
-            least = loads[i] < loads[least] ? i : least;
-        loads[least] += micro_batch->rows;
-        micro_batch->replica = (limits->first_replica + least) % limits->replicas;
+            lightest = loads[i] < loads[lightest] ? i : lightest;
+        loads[lightest] += micro_batch->rows;
+        micro_batch->replica = (limits->first_replica + lightest) % limits->replicas;
     }
 }
 
@@ -75,7 +78,7 @@ bool train_plan_make(const struct datum *datums, int count, const struct train_p
     for (int i = 0; i < count; i++)
         out->order[i] = i;
     qsort_r(out->order, (size_t)count, sizeof *out->order, compare_tokens, (void *)datums);
-    cut(out, datums, count, limits);
-    deal(out, limits, loads);
+    split_into_micro_batches(out, datums, count, limits);
+    assign_replicas(out, limits, loads);
     return true;
 }
