@@ -41,7 +41,7 @@ int projection_fused_count(enum projection first)
     return size;
 }
 
-/* A config is zeroed before it is filled in, padding included. */
+/* Comparing bytes is safe because a config is zeroed, padding included, before it is filled in. */
 bool config_equal(const struct model_config *a, const struct model_config *b)
 {
     return memcmp((const char *)a, (const char *)b, sizeof *a) == 0;
@@ -71,7 +71,8 @@ static struct range scale_range(struct range range, int size)
     return (struct range){range.first * size, range.count * size};
 }
 
-/* Some heads, and the keys that they share in groups. */
+/* Returns the shape of a range of query heads, where each `group` of them shares a key head of `size` elements. Sets
+ * `key_columns` to the key projection's outputs that these query heads need. */
 static struct head_shape shard_heads(struct range heads, int group, int size, struct range *key_columns)
 {
     struct range keys = {heads.first / group, CEIL_DIV(heads.first + heads.count, group) - heads.first / group};

@@ -1,4 +1,4 @@
-/* A model's shape, and the slice of it that one rank of a replica computes. */
+/* A model's architecture, and the shard of it that one rank of a replica computes under tensor parallelism. */
 #pragma once
 
 #include "kernels/device.h"
@@ -8,17 +8,19 @@
 
 #define MAX_LAYERS 1024
 
-/* What a layer is made of. It has one of the first two, which mix positions, and some of the next three. */
+/* The blocks that layers are made of. A layer has two sublayers. The first is attention or Gated DeltaNet ("delta").
+ * The second is an MLP, routed experts, or routed experts with a shared expert. */
 enum block {
     BLOCK_ATTENTION,
     BLOCK_DELTA,
     BLOCK_MLP,
     BLOCK_SHARED_EXPERT,
     BLOCK_EXPERTS,
-    BLOCK_OUTPUT, /* it counts as the one block of a layer after the last */
+    BLOCK_OUTPUT, /* the final norm and unembedding, treated as an extra layer after the last */
 };
 
-/* The order is part of the format of stored adapters, and the numbers seed them. New ones go at the end. */
+/* The weight matrices of the blocks. Stored adapters follow this order, and the values seed an adapter's
+ * initialization, so new projections go at the end. */
 enum projection {
     PROJECTION_Q,
     PROJECTION_K,
@@ -37,7 +39,7 @@ enum projection {
     PROJECTION_SHARED_GATE,
     PROJECTION_SHARED_UP,
     PROJECTION_SHARED_DOWN,
-    PROJECTION_SHARED_SCALE,
+    PROJECTION_SHARED_SCALE, /* one output, whose sigmoid scales the shared expert's output */
     PROJECTION_EXPERT_GATE,
     PROJECTION_EXPERT_UP,
     PROJECTION_EXPERT_DOWN,
@@ -46,55 +48,65 @@ enum projection {
     PROJECTION_COUNT,
 };
 
+/* What is true of a projection in every model.
+ *
+ * Projections that read the same input are fused into one call, as q, k and v are. They are consecutive in the enum,
+ * and functions refer to a fused set by its first projection. A projection that is fused with no other is a set of
+ * one. */
 extern const struct projection_kind {
-    const char *module; /* what an exported adapter calls it */
+    const char *module; /* its name in an exported PEFT adapter */
     enum block block;
-    bool frozen;       /* LoRA leaves it alone */
-    bool row_parallel; /* its output joins the residual stream, as one term of a sum over the replica */
-    bool per_expert;
-    bool fused;         /* it has the input of the one before it, and they are computed in one call */
-    bool fp32_output;   /* its output is fp32 on every device */
-    const char *tensor; /* where the model's files have it, after any earlier ones there; if NULL, MODULE.weight */
+    bool frozen;       /* LoRA never trains it */
+    bool row_parallel; /* each rank computes one term of its output, so the replica must sum them */
+    bool per_expert;   /* each routed expert has a matrix of its own */
+    bool fused;        /* it is fused with the projection before it */
+    bool fp32_output;  /* its output is fp32 on every device */
+    /* The safetensors tensor that holds the weights, or NULL for MODULE.weight. Projections that name the same tensor
+     * are stacked in it in the order of the enum. */
+    const char *tensor;
 } projection_kinds[PROJECTION_COUNT];
 
-/* How many projections the group that begins with this one has. */
+/* Returns the number of projections in the fused set that begins with `first`. */
 int projection_fused_count(enum projection first);
 
-/* Plain data: it may be copied and sent between ranks. */
-struct model_config { /* NOLINT(clang-analyzer-optin.performance.Padding): there are few, so meaning orders it */
+/* A model's architecture. It holds no pointers, so it may be copied and sent between ranks. */
+struct model_config { /* NOLINT(clang-analyzer-optin.performance.Padding): configs are few */
     char family[32];
     int layers, hidden_size, vocab_size, context_length;
-    uint8_t blocks[MAX_LAYERS + 1]; /* each layer's, as bits */
+    uint8_t blocks[MAX_LAYERS + 1]; /* for each layer, bit 1 << block for each of its blocks */
     float norm_epsilon;
-    bool zero_centered_norms; /* their weights are stored less 1 */
+    bool zero_centered_norms; /* RMSNorm multiplies by 1 + the stored weight */
     bool tied_embeddings;
     bool has_bias[PROJECTION_COUNT];
     enum dtype dtype; /* as config.json declares it; each tensor is read in its own */
 
+    /* Attention. RoPE rotates the first `rope_size` elements of each head. */
     int query_heads, key_heads, head_size, rope_size;
     bool head_norms;      /* queries and keys are normalized, head by head, before RoPE */
     bool gated_attention; /* each query is followed by a gate for its head's output */
     float rope_frequencies[MAX_HEAD_SIZE / 2];
 
+    /* Gated DeltaNet. `delta_heads` counts the value heads, and is 0 in a model without such layers. */
     int delta_heads, delta_key_heads, delta_key_size, delta_value_size;
 
-    int mlp_size; /* or the shared expert's */
+    int mlp_size; /* the intermediate size of the MLP, or of the shared expert */
     int experts, experts_per_token, expert_size;
-    bool normalized_routing;
+    bool normalized_routing; /* the weights of a token's experts are scaled to sum to 1 */
 
     int32_t end_tokens[MAX_END_TOKENS];
     int end_token_count;
 };
 
+/* Returns whether a layer has the block. Layer `config->layers` has BLOCK_OUTPUT alone. */
 static inline bool config_has(const struct model_config *config, int layer, enum block block)
 {
     return config->blocks[layer] >> block & 1;
 }
 
-/* How many layers before `end` have the block. */
+/* Returns how many of the layers [0, end) have the block. */
 int config_count(const struct model_config *config, enum block block, int end);
 
-/* The first layer that is made of the same blocks as this one. */
+/* Returns the index of the first layer that has the same blocks as `layer`. */
 int config_first_like(const struct model_config *config, int layer);
 
 bool config_equal(const struct model_config *a, const struct model_config *b);
@@ -103,11 +115,12 @@ struct range {
     int first, count;
 };
 
-/* Part of a projection's matrix. */
+/* The rows (outputs) and columns (inputs) of a weight matrix that one rank holds. */
 struct matrix_shard {
     struct range outputs, inputs;
 };
 
+/* What one rank of a replica holds of the model. */
 struct shard {
     int rank, ranks;
     struct head_shape heads, delta_heads;
@@ -115,14 +128,14 @@ struct shard {
     struct matrix_shard projections[PROJECTION_COUNT];
 };
 
-/* Heads, MLP columns, experts and the vocabulary are dealt out as evenly as they go. A key head whose queries fall on
- * several ranks is held by each of them. */
+/* Returns the shard of one rank among `ranks`. Heads, MLP columns, experts and the vocabulary are split as evenly as
+ * possible. If the query heads that share a key head fall on several ranks, each of those ranks holds the key head. */
 struct shard config_shard(const struct model_config *config, int rank, int ranks);
 
-/* The most ranks that still leave each something of every kind. */
+/* Returns the largest replica size at which every rank still gets some of everything that is split. */
 int config_most_ranks(const struct model_config *config);
 
-/* The one slice of a replica that has a single rank. */
+/* Returns the whole model as a shard, which is what a replica of one rank holds. */
 static inline struct shard config_unsharded(const struct model_config *config)
 {
     return config_shard(config, 0, 1);

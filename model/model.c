@@ -45,7 +45,8 @@ static bool check_heads(const struct model_config *config, const struct device *
                 device->largest_head, device->largest_state);
 }
 
-/* Shows the device each group of projections, in the first layer that has it. */
+/* Lets the device choose its GEMM algorithms for each fused set of projections. All layers have the same shapes, so the
+ * first layer that has the set stands for the others. */
 static bool prepare_projections(struct model *model, struct error *err)
 {
     struct device *device = model->device;

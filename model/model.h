@@ -1,4 +1,17 @@
-/* One rank's part of a loaded model. Functions that compute with it are collective over its replica. */
+/* One rank's shard of a loaded model, with the device and the memory that it computes with. Functions that compute with
+ * a model are collective over its replica: every rank makes the same calls in the same order.
+ *
+ * Within model/, a folder includes only itself and what is listed above it:
+ *
+ *     config.h         a model's architecture, and its shards
+ *     memory/, files/  the device's memory pool; reading configs, weights and tokenizers
+ *     model.h          this file
+ *     lora/            adapters and their optimizer
+ *     pass/            a batch, the state of one pass over it, and the unembedding
+ *     layers/          attention, Gated DeltaNet, MLPs and experts
+ *     transformer/     laying out a pass in memory, and running it through the layers
+ *     train/           losses, micro-batches, and training on them
+ *     sample/          the KV cache and decoding */
 #pragma once
 
 #include "collectives/tensors.h"
@@ -13,25 +26,27 @@ struct model {
     struct communicator *replica;
     struct memory_limits limits;
     struct memory_pool pool;
-    bool uses_graphs;
+    bool uses_graphs; /* decode steps may be recorded and replayed as CUDA graphs */
 
-    /* The host's memory for a pass. It is kept from one to the next, and replaced when one needs more. */
+    /* The host memory of a pass. It is reused by later passes, and replaced when one needs more. */
     void *host_workspace;
     size_t host_workspace_size;
 };
 
 struct model_options {
-    const char *directory, *cache_directory;
+    const char *directory, *cache_directory; /* of the model's files, and of the packed weights */
     struct device *device;
     struct communicator *replica;
     struct memory_limits limits;
     bool no_graphs, random_weights;
 };
 
-/* Not collective. The device and the communicator must outlive the model. */
+/* Reads the config and loads this rank's shard of the weights. It is not collective. Returns NULL on failure. The
+ * device and the communicator must outlive the model. */
 struct model *model_load(const struct model_options *options, struct error *err);
 
-/* Collective, once every rank of the replica has loaded its part: opens the pool that all further memory comes from. */
+/* Creates the memory pool, from which all further device memory comes. It is collective, and is called once every rank
+ * of the replica has loaded its shard. */
 void model_start(struct model *model);
 
 void model_destroy(struct model *model);
@@ -42,8 +57,9 @@ static inline int model_projection_width(const struct model *model, enum project
     return model->shard.projections[projection].outputs.count;
 }
 
-/* The outputs of the group of projections that begins with this one, side by side. */
+/* Returns the sum of model_projection_width over the fused set that begins with `first`. */
 int model_fused_width(const struct model *model, enum projection first);
 
-/* A layer's group of projections as an operation on so many rows, without LoRA. Its tensors have no data. */
+/* Returns a layer's fused set of projections as a linear operation on `rows` rows, without LoRA. Its x and y have their
+ * types and shapes but no data, and so do its weights if the model has none loaded. */
 struct linear model_linear(const struct model *model, int layer, enum projection first, int rows);

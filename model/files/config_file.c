@@ -157,7 +157,8 @@ static bool read_mlps(const json_t *json, const struct family *family, struct mo
            json_read_size(json, "intermediate_size", 0, &config->mlp_size, err);
 }
 
-/* A multimodal checkpoint has these beside its text_config, within it, or in both places. */
+/* Reads the dtype and whether embeddings are tied. A multimodal checkpoint has these settings beside its text_config,
+ * within it, or in both places. */
 static bool read_weight_format(const json_t *json, const json_t *text, struct model_config *config, struct error *err)
 {
     const char *dtype = json_text_member(text, "dtype", "torch_dtype"), *tied = "tie_word_embeddings";
@@ -172,7 +173,7 @@ static bool add_end_token(const json_t *token, struct model_config *config, stru
     if (!json_is_integer(token))
         return fail(err, ERROR_USER, "eos_token_id must be a token id or a list of them");
     json_int_t id = json_integer_value(token);
-    bool needless = id < 0 || id >= config->vocab_size; /* it can never be sampled */
+    bool needless = id < 0 || id >= config->vocab_size; /* such a token can never be sampled */
     for (int i = 0; i < config->end_token_count; i++)
         needless = needless || config->end_tokens[i] == id;
     if (needless)

@@ -1,7 +1,8 @@
-/* config.json and generation_config.json, as transformers writes them. */
+/* Reads a model's config.json and generation_config.json, as transformers writes them. */
 #pragma once
 
 #include "model/config.h"
 
-/* Whatever would change the result and is not implemented is refused by name. */
+/* Fills in `out` from the files in `directory`. A setting that would change the model's output and is not implemented
+ * is refused with an error that names it. */
 bool config_file_read(const char *directory, struct model_config *out, struct error *err);

@@ -12,7 +12,7 @@
 #define SENTENCEPIECE_SPACE 0x2581
 
 struct token_bytes {
-    size_t start, size; /* in `bytes` */
+    size_t start, size; /* a range of the detokenizer's `bytes` */
 };
 
 struct detokenizer {
@@ -21,7 +21,7 @@ struct detokenizer {
     struct token_bytes tokens[];
 };
 
-/* What the file's chain of decoders does to a token's name. */
+/* What the chain of decoders in tokenizer.json does to a token's name in the vocabulary. */
 struct decoding {
     bool byte_level, byte_fallback, marks_spaces;
 };
@@ -135,7 +135,7 @@ void detokenizer_destroy(struct detokenizer *detokenizer)
     free(detokenizer);
 }
 
-/* Whether the text ends with `wanted` if the last token is cut to `kept` bytes. */
+/* Returns whether the tokens' text ends with `wanted` when the last token is cut to `kept` bytes. */
 static bool ends_with(const struct detokenizer *detokenizer, const int32_t *tokens, int count, size_t kept,
                       const char *wanted)
 {

@@ -1,4 +1,4 @@
-/* The bytes of each token, from tokenizer.json. The server needs them only to find stop strings. */
+/* Maps tokens to their bytes, as tokenizer.json defines them. The server needs this only to find stop strings. */
 #pragma once
 
 #include "base/error.h"
@@ -8,9 +8,10 @@
 
 struct detokenizer;
 
-/* Knows byte-level tokenizers (Llama 3, Qwen, SmolLM) and SentencePiece-style ones (Llama 2). */
+/* Reads the directory's tokenizer.json, or returns NULL. Byte-level tokenizers (Llama 3, Qwen, SmolLM) and
+ * SentencePiece-style ones (Llama 2) are supported. */
 struct detokenizer *detokenizer_load(const char *directory, int vocab_size, struct error *err);
 void detokenizer_destroy(struct detokenizer *detokenizer);
 
-/* Whether the tokens' text holds `wanted` at a place that ends within the last token. */
+/* Returns whether the tokens' text contains an occurrence of `wanted` that ends within the last token. */
 bool detokenizer_completes(const struct detokenizer *detokenizer, const int32_t *tokens, int count, const char *wanted);

@@ -31,7 +31,7 @@ static CURL *open_handle(const struct download_settings *settings, const char *u
     curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, 30L);
     curl_easy_setopt(curl, CURLOPT_LOW_SPEED_LIMIT, 1L);
     curl_easy_setopt(curl, CURLOPT_LOW_SPEED_TIME, 300L);
-    if (settings->token[0]) { /* libcurl does not pass it on when it is redirected to another host */
+    if (settings->token[0]) { /* libcurl does not send the token on after a redirect to another host */
         curl_easy_setopt(curl, CURLOPT_HTTPAUTH, CURLAUTH_BEARER);
         curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, settings->token);
     }
@@ -84,7 +84,7 @@ static size_t take_header(char *line, size_t size, size_t count, void *context)
     return size * count;
 }
 
-/* These become file names, so nothing else is let through. */
+/* Copies a commit or an ETag. They become file names, so only hexadecimal digits and hyphens are accepted. */
 static bool copy_id(char out[HUB_ID_SIZE], const char *id)
 {
     return id[0] && id[strspn(id, "0123456789abcdef-")] == '\0' && text_copy(out, HUB_ID_SIZE, id);
@@ -103,7 +103,7 @@ bool download_describe(const struct download_settings *settings, struct remote_f
     for (long redirects = 0; ok && redirects <= MAX_REDIRECTS; redirects++) {
         headers = (struct headers){0};
         ok = check_reply(curl, curl_easy_perform(curl), remote->url, err);
-        /* A redirect within the hub is a renamed model. One that leaves it has already said what we need. */
+        /* A redirect within the hub means a renamed model. A redirect to another host has the headers that we need. */
         char *next = NULL;
         if (!ok || headers.values[LOCATION][0] != '/' ||
             curl_easy_getinfo(curl, CURLINFO_REDIRECT_URL, &next) != CURLE_OK || !next)
@@ -133,7 +133,8 @@ struct transfer {
     double shown_at;
 };
 
-/* A bar that is redrawn on a terminal, and a line now and then in a log. Under mpirun, only stdout is a terminal. */
+/* Redraws a progress bar on a terminal, or prints a line now and then to a log. It writes to stdout, because under
+ * mpirun only that is a terminal. */
 static void show_progress(struct transfer *transfer, bool last)
 {
     bool terminal = isatty(STDOUT_FILENO);

@@ -1,4 +1,4 @@
-/* One file from a Hugging Face hub, over libcurl. */
+/* Downloads one file from a Hugging Face hub, with libcurl. */
 #pragma once
 
 #include "base/error.h"
@@ -18,10 +18,11 @@ struct remote_file {
     int64_t size; /* -1 if the hub does not say */
 };
 
-/* Fills in the rest from `url`. Fails with ERROR_NOT_FOUND if there is no such file. */
+/* Asks the hub about the file at `remote->url`, and fills in the other fields. Fails with ERROR_NOT_FOUND if there is
+ * no such file. */
 bool download_describe(const struct download_settings *settings, struct remote_file *remote, struct error *err);
 
-/* Carries on from PATH.incomplete, also after a lost connection, and shows progress under `label`. The file appears at
- * `path` once its size is right, and its SHA-256 too where the ETag is one. */
+/* Downloads a file, and shows its progress under `label`. It resumes from PATH.incomplete, also after a lost
+ * connection. The file appears at `path` only once its size is right, and its SHA-256 too if the ETag is one. */
 bool download_file(const struct download_settings *settings, const struct remote_file *remote, const char *label,
                    const char *path, struct error *err);

@@ -1,4 +1,5 @@
-/* A family is a choice among the blocks of model/layers. Its defaults are those of its class in transformers. */
+/* The supported model families. A family is a choice among the blocks of model/layers, and has the defaults of its
+ * config class in transformers. */
 #pragma once
 
 #include "base/error.h"
@@ -6,15 +7,18 @@
 #include <jansson.h>
 
 struct family {
-    const char *name, *architecture;
-    const char *multimodal_name, *multimodal_architecture; /* of checkpoints that have it as their text_config */
+    const char *name, *architecture;                       /* as config.json has them in model_type and architectures */
+    const char *multimodal_name, *multimodal_architecture; /* of checkpoints whose text_config is this family */
+    /* obeys_X means that the family honours the key X of config.json. Most other flags are as in struct
+     * model_config. */
     bool head_norms, qkv_bias, obeys_attention_bias, obeys_mlp_bias;
     bool zero_centered_norms, gated_attention, has_delta_layers;
-    bool has_experts, has_shared_expert;      /* with the latter, routing is always normalized */
-    int default_key_heads, default_head_size; /* 0 to derive it */
+    bool has_experts, has_shared_expert;      /* with a shared expert, routing is always normalized */
+    int default_key_heads, default_head_size; /* 0 to derive them from the number of query heads */
     int default_context_length;
-    double rotary_fraction; /* of a head that is turned; 0 for all */
+    double rotary_fraction; /* how much of each head RoPE rotates by default; 0 for all of it */
 };
 
-/* By a config.json's model_type and architectures. */
+/* Returns the family that a config.json's model_type and architectures name, or NULL with an error that lists them
+ * all. */
 const struct family *family_find(const json_t *json, struct error *err);

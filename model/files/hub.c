@@ -17,6 +17,7 @@
 
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_."
 
+/* Returns the first of two environment variables that is set and not empty, or NULL. `other_name` may be NULL. */
 static const char *read_environment(const char *name, const char *other_name)
 {
     const char *value = getenv(name);
@@ -25,7 +26,7 @@ static const char *read_environment(const char *name, const char *other_name)
     return value && *value ? value : NULL;
 }
 
-/* The first word of a small file, or nothing. */
+/* Reads the first word of a small file, or an empty string if the file cannot be read. */
 static void read_word(const char *path, char *out, size_t size)
 {
     struct buffer file = {0};
@@ -88,7 +89,7 @@ struct repository {
     const char *name;
     char folder[256]; /* models--OWNER--NAME */
     char root[PATH_MAX];
-    char *commit; /* empty until the cache or the hub has told */
+    char *commit; /* empty until the cache or the hub has named the commit */
 };
 
 static bool is_hub_name(const char *name)
@@ -113,7 +114,7 @@ static bool is_recorded(const struct repository *repository, const char *kind, c
            file_exists(path);
 }
 
-/* Only saves a request next time, so a failure does not matter. */
+/* Records that the commit has no such file. That only saves a request next time, so a failure is ignored. */
 static void record_absence(const struct repository *repository, const char *file)
 {
     char folder[PATH_MAX], path[PATH_MAX];
@@ -150,7 +151,7 @@ static bool store_file(const struct repository *repository, const char *file, co
                         file_write(path, repository->commit, 0666, err));
 }
 
-/* Fails with ERROR_NOT_FOUND if the model has no such file. */
+/* Makes sure that the cache has a file of the model. Fails with ERROR_NOT_FOUND if the model has no such file. */
 static bool fetch(struct repository *repository, const char *file, struct error *err)
 {
     if (is_recorded(repository, "snapshots", file))

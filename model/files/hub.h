@@ -1,4 +1,4 @@
-/* Models by name, through the cache that Hugging Face's own tools keep:
+/* Finds and downloads models by name, in the cache that Hugging Face's own tools keep:
  *
  *   models--OWNER--NAME/refs/main                  the commit in use
  *                      /blobs/ETAG                 a file's bytes, or ETAG.incomplete while they arrive
@@ -23,6 +23,7 @@ struct hub {
 /* Reads HF_HOME, HF_HUB_CACHE, HF_TOKEN, HF_ENDPOINT, HF_HUB_OFFLINE, and the proxy and certificate variables. */
 bool hub_from_environment(struct hub *hub, struct error *err);
 
+/* Which files to download: config.json alone, or also the generation config, the tokenizer and the weights. */
 enum hub_files { HUB_CONFIG, HUB_EVERYTHING };
 
 /* Where a model's files are on this host. */
@@ -31,7 +32,7 @@ struct model_location {
     char commit[HUB_ID_SIZE]; /* empty for a plain folder */
 };
 
-/* `model` is a folder, or else a name on the hub, whose missing files are downloaded. If `location` already names a
- * commit, that one is used. */
+/* Sets `location` to the folder with a model's files. `model` is a folder, or else a name on the hub, whose missing
+ * files are downloaded. If `location` already names a commit, that commit is used. */
 bool hub_locate(const struct hub *hub, const char *model, enum hub_files files, struct model_location *location,
                 struct error *err);

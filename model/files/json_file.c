@@ -14,7 +14,7 @@ bool reject_lfs_pointer(const char *path, const void *data, size_t size, struct 
                 path);
 }
 
-/* Python writes Infinity and NaN, which JSON lacks. Null, of the same length or padded to it, stands in for them. */
+/* Replaces Infinity and NaN, which Python writes and JSON lacks, with a null of the same length. */
 static void blank_non_finite(char *text)
 {
     static const char *const words[][2] = {

@@ -7,8 +7,8 @@
 #include <math.h>
 
 #define ALIGNMENT 256
-#define LAYOUT_VERSION 2      /* it goes into the key, so that a file in an older layout is never found */
-#define FINGERPRINT_WINDOW 64 /* items */
+#define LAYOUT_VERSION 2      /* part of the key, so that a file in an older layout is never found */
+#define FINGERPRINT_WINDOW 64 /* elements hashed at each of a tensor's start, middle and end */
 
 struct name {
     char text[160];
@@ -21,22 +21,23 @@ static struct name in_layer(const struct load_plan *plan, int layer, const char 
     return name;
 }
 
-/* How the items of a tensor are spread if the weights are random. */
+/* The distribution of a tensor's elements if the weights are random. */
 struct distribution {
     float centre, amplitude;
 };
 
 #define VECTOR_AMPLITUDE 0.25F
 #define BIASES ((struct distribution){0, VECTOR_AMPLITUDE})
-#define DELTA_RATES ((struct distribution){-1.5F, 2.5F}) /* from a long memory to hardly any */
+#define DELTA_RATES ((struct distribution){-1.5F, 2.5F}) /* from a very slow decay to a very fast one */
 
-/* A sum of `terms` products of such weights with inputs of variance 1 has variance 1 too. */
+/* Returns the distribution with which a sum of `terms` products of weights and inputs of variance 1 has variance 1. */
 static struct distribution for_sum_of(double terms)
 {
     return (struct distribution){0, (float)sqrt(3 / terms)};
 }
 
-/* Sets the entry's source to a whole tensor. A vector has `outputs` 0. Random weights are seeded by its name. */
+/* Sets the source to the whole tensor of that name. For a vector, `outputs` is 0. Random weights are seeded by the
+ * name. */
 static bool find_tensor(const struct load_plan *plan, const char *name, int outputs, int inputs,
                         struct distribution distribution, struct planned_tensor *tensor, struct error *err)
 {
@@ -106,7 +107,7 @@ static bool add_tensor(struct load_plan *plan, struct planned_tensor tensor, con
     return buffer_append(tensor.is_vector ? &plan->vectors : &plan->tensors, &tensor, sizeof tensor, err);
 }
 
-/* The vectors go after all the matrices, so that no bias parts a group. */
+/* The vectors go after all the matrices, so that no bias comes between fused projections. */
 static bool assign_offsets(struct load_plan *plan, struct error *err)
 {
     if (!buffer_append(&plan->tensors, plan->vectors.data, plan->vectors.size, err))
@@ -120,7 +121,7 @@ static bool assign_offsets(struct load_plan *plan, struct error *err)
     return true;
 }
 
-/* A vector of which the rank has no part still counts for the fingerprint. */
+/* A vector counts towards the fingerprint even if this rank holds none of it. */
 static bool add_vector(struct load_plan *plan, const char *name, int size, struct range region,
                        struct distribution distribution, const float **field, struct error *err)
 {
@@ -131,7 +132,7 @@ static bool add_vector(struct load_plan *plan, const char *name, int size, struc
     return region.count == 0 || add_tensor(plan, tensor, &(struct matrix_shard){{0, 1}, region}, err);
 }
 
-/* The weights of a `zero_centered` norm are stored less 1. */
+/* A zero-centered norm's weights are stored minus 1, which loading adds back. */
 static bool add_norm(struct load_plan *plan, const char *name, int size, bool zero_centered, const float **field,
                      struct error *err)
 {
@@ -150,7 +151,8 @@ static bool add_layer_norm(struct load_plan *plan, int layer, const char *module
                     plan->source->config->zero_centered_norms, field, err);
 }
 
-/* A projection's rows among those of the tensor that it shares with others, which are `total_rows`. */
+/* Returns a projection's rows in the stored tensor, which it may share with other projections. Sets `total_rows` to the
+ * rows of all of them. */
 static struct range rows_in_tensor(const struct shard *unsharded, enum projection projection, int *total_rows)
 {
     struct range rows = {0};
@@ -164,7 +166,7 @@ static struct range rows_in_tensor(const struct shard *unsharded, enum projectio
     return rows;
 }
 
-/* Experts are stacked in one tensor, or have one each. */
+/* Sets the source to one projection's whole matrix. Experts may be stacked in one stored tensor, or have one each. */
 static bool find_projection(const struct load_plan *plan, const struct shard *unsharded, int layer,
                             enum projection projection, int expert, struct planned_tensor *tensor, struct error *err)
 {
@@ -212,7 +214,7 @@ static bool add_projection(struct load_plan *plan, const struct shard *unsharded
         if (tensor.source.dtype != first.source.dtype)
             return fail(err, ERROR_USER, "the experts of layer %d are stored in different precisions", layer);
     }
-    /* The bias of a sum over the replica must be added only once. */
+    /* A row-parallel projection's outputs are summed over the replica, so only the first rank adds the bias. */
     struct range bias = kind->row_parallel && shard->rank > 0 ? (struct range){0} : region->outputs;
     return !plan->source->config->has_bias[projection] ||
            add_vector(plan, in_layer(plan, layer, kind->module, ".bias").text,

@@ -6,7 +6,7 @@
 
 #include <math.h>
 
-/* Llama 3 slows the long waves by `factor`, leaves the short ones, and blends those between. */
+/* Llama 3 divides the low frequencies by `factor`, leaves the high ones, and interpolates between them. */
 static bool scale_llama3(const json_t *rope, struct model_config *config, struct error *err)
 {
     double factor, low, high, original;

@@ -1,9 +1,10 @@
-/* What config.json says of rotary position embeddings. */
+/* Reads the settings of rotary position embeddings (RoPE) from config.json. */
 #pragma once
 
 #include "model/config.h"
 
 #include <jansson.h>
 
-/* Given the head size and the context length. A family that usually turns its heads whole cannot do otherwise. */
+/* Sets the config's `rope_size` and `rope_frequencies`. Its head size and context length must be set already.
+ * `default_fraction` is the family's partial_rotary_factor, and if that is 1, no other value is accepted. */
 bool rope_read(const json_t *json, double default_fraction, struct model_config *config, struct error *err);

@@ -13,20 +13,23 @@
 
 struct safetensors;
 
+/* These open the weights in a model's folder, and a single file. They return NULL on failure. */
 struct safetensors *safetensors_open(const char *directory, struct error *err);
 struct safetensors *safetensors_open_file(const char *path, struct error *err);
 void safetensors_close(struct safetensors *files);
 
-/* The shards that a folder's index names, as the keys of an object for json_decref. */
+/* Returns an object whose keys are the files that a folder's index names. The caller releases it with json_decref. */
 json_t *safetensors_list_shards(const char *directory, struct error *err);
 
+/* Returns the number of tensors in all the files. */
 size_t safetensors_count(const struct safetensors *files);
 bool safetensors_has(const struct safetensors *files, const char *name);
 
-/* A row-major view of a tensor that must have the given shape. A vector has `outputs` 0, and comes as one row.
- * With more than two dimensions, all but the last count as rows. */
+/* Sets `out` to a row-major view of a tensor, which is valid until the files are closed. Fails unless the tensor is
+ * [outputs][inputs]. For a vector, pass 0 as `outputs`, and it comes as one row. With more than two dimensions, all but
+ * the last count as rows. */
 bool safetensors_find(const struct safetensors *files, const char *name, int outputs, int inputs, struct matrix *out,
                       struct error *err);
 
-/* Changes whenever one of the files is replaced or written to. */
+/* Returns a hash that changes whenever one of the files is replaced or written to. */
 uint64_t safetensors_version(const struct safetensors *files);

@@ -53,6 +53,7 @@ static bool map_checking_size(const char *path, size_t size, struct mapping *out
     return fail(err, ERROR_SERVER, "%s has the wrong size", path);
 }
 
+/* Maps the shard's packed file, and writes it first if it is missing. A lock lets only one rank write it. */
 static bool map_cached(const struct load_plan *plan, const char *cache_directory, struct mapping *out,
                        struct error *err)
 {
@@ -83,7 +84,7 @@ static bool pack_privately(const struct load_plan *plan, struct mapping *out, st
     return true;
 }
 
-/* The entry's matrix, if the packed weights begin at `base`. */
+/* Returns a tensor's matrix within packed weights that begin at `base`. */
 static struct matrix packed_matrix(const struct planned_tensor *tensor, const char *base)
 {
     return (struct matrix){base + tensor->offset, tensor->source.dtype, tensor->source.outputs, tensor->source.inputs,
@@ -101,7 +102,7 @@ static bool load_packed(struct weights *weights, const struct load_plan *plan, s
     return weights->view || fail_within(err, "the weights");
 }
 
-/* The device makes the matrices. The vectors are small, and are made here. */
+/* Generates random weights: the matrices on the device, and the vectors, which are small, on the host. */
 static bool make_random(struct weights *weights, const struct load_plan *plan, struct error *err)
 {
     struct device *device = plan->device;

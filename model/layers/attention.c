@@ -1,8 +1,9 @@
 /* Grouped-query attention with rotary positions, and in some families with head norms and a gate on its output. */
 #include "model/layers/layer.h"
 
-/* Whether q and k can replace the projected queries and keys. A norm's backward pass needs those, and gates lie between
- * them. Otherwise q and k are scratch, and the backward pass makes them again, which costs less than keeping them. */
+/* Returns whether the normalized and rotated q and k can overwrite the projected queries and keys. They cannot if the
+ * backward pass of the head norms needs the projected values, or if gates lie between the queries. Then q and k are
+ * scratch, and the backward pass recomputes them, which costs less than keeping them. */
 static bool prepares_in_place(const struct layer *layer)
 {
     return !layer->config->gated_attention && !(layer->config->head_norms && layer->pass->batch->backward_layers);

@@ -1,7 +1,7 @@
 /* Gated DeltaNet: short convolutions of q, k and v, the delta rule, and a gated norm of its output. */
 #include "model/layers/layer.h"
 
-#define L2_NORM_EPSILON 1e-6F /* under the root of the length of q and of k */
+#define L2_NORM_EPSILON 1e-6F /* added to the sum of squares when a head of q or k is normalized */
 
 static struct delta_shape shape_of(const struct model *model)
 {
@@ -14,7 +14,7 @@ size_t delta_slot_floats(const struct model *model)
     return convolution_state_floats(shape_of(model)) + delta_state_floats(shape_of(model));
 }
 
-/* The columns of one projection in a tensor that is laid out like the outputs of its group. */
+/* Returns one projection's columns of a tensor that is laid out like the output of its fused set. */
 static struct tensor columns_of(const struct layer *layer, struct tensor tensor, enum projection projection)
 {
     int first = 0;
@@ -23,7 +23,8 @@ static struct tensor columns_of(const struct layer *layer, struct tensor tensor,
     return tensor_columns(tensor, first, model_projection_width(layer->pass->model, projection));
 }
 
-/* While a pass is planned there may be no weights, and only the shapes of these operations are looked at. */
+/* When a pass is only measured, the layer may have no weights. Only the shapes of this operation and of rule_of's are
+ * read then. */
 static struct convolution convolution_of(const struct layer *layer)
 {
     const struct model *model = layer->pass->model;
@@ -137,7 +138,8 @@ static void backward(const struct layer *layer, struct tensor dnormed)
         .b = columns_of(layer, t->dab, PROJECTION_DELTA_B),
     };
 
-    /* The input of the last projection is not kept: the norm's backward pass computes it again. */
+    /* The output projection's input is not kept. The norm's backward pass recomputes it, just before the LoRA gradients
+     * need it. */
     struct linear last = layer_linear(layer, PROJECTION_DELTA_OUT, t->gated, pass->branch);
     struct linear_gradients dlast = layer_gradients(layer, &last, pass->dbranch, SET, t->dout);
     device->linear.backward(device, &last, &dlast);

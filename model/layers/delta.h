@@ -1,20 +1,20 @@
-/* What a Gated DeltaNet block keeps in a layer, and between the steps of decoding. */
+/* The tensors of a Gated DeltaNet block, and the size of the state that it carries between decode steps. */
 #pragma once
 
 #include "kernels/device.h"
 
 struct delta_tensors {
     /* Kept for the backward pass, which replaces `qkvz` with its gradient. */
-    struct tensor qkvz, ab; /* the two projections */
-    struct tensor qkv;      /* after the convolution */
-    struct tensor deltas, out;
+    struct tensor qkvz, ab;    /* the outputs of the two fused input projections */
+    struct tensor qkv;         /* after the convolution */
+    struct tensor deltas, out; /* of the delta rule */
 
     /* Scratch. */
-    struct tensor gated;
+    struct tensor gated; /* the output of the gated norm */
     struct tensor dout, dqkv, dab;
 };
 
 struct model;
 
-/* A decoded sequence's state has this many for each delta layer. */
+/* Returns how many floats of recurrent state a sequence has on this rank for each Gated DeltaNet layer. */
 size_t delta_slot_floats(const struct model *model);

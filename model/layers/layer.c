@@ -1,5 +1,6 @@
-/* Each rank of a replica holds the whole residual stream. It computes its own heads, columns and experts, and the ranks
- * add up what each half of a layer contributes. Each backward function is the mirror of the forward one above it. */
+/* Under tensor parallelism, each rank of a replica holds the whole residual stream. A rank computes its own heads, MLP
+ * columns and experts, and the ranks sum their results once in each sublayer. Each backward function mirrors the
+ * forward function above it. */
 #include "model/layers/layer.h"
 
 static const struct {
@@ -13,7 +14,7 @@ static const struct {
     [BLOCK_EXPERTS] = {&experts_block, 1},
 };
 
-/* Its tensors have their shapes, and no data. */
+/* Returns pass_linear's operation for this layer, with the routing added if the projections are the experts'. */
 static struct linear linear_of(const struct layer *layer, enum projection first)
 {
     struct linear op = pass_linear(layer->pass, layer->index, first, layer->rows);
@@ -77,13 +78,14 @@ void layer_project_backward(const struct layer *layer, enum projection first, st
     layer->device->linear.lora_gradients(layer->device, &op, &d);
 }
 
-/* Of the stream before one half, as it is. */
+/* Returns the operation that normalizes a sublayer's input into the pass's `normed`. */
 static struct norm norm_of(const struct layer *layer, int sublayer)
 {
     return (struct norm){sublayer ? layer->middle : layer->input, .y = layer->pass->normed,
                          .weight = layer->weights->norms[sublayer], .epsilon = layer->config->norm_epsilon};
 }
 
+/* Sets a sublayer's input to `residual` plus the pass's `branch`, and normalizes it in the same operation. */
 static void add_and_normalize(const struct layer *layer, int sublayer, struct tensor residual)
 {
     struct norm norm = norm_of(layer, sublayer);
@@ -113,11 +115,11 @@ static void sublayer_forward(const struct layer *layer, int sublayer)
         pass_sum_over_replica(layer->pass, layer->pass->branch);
 }
 
-/* The normalized stream is cheaper to compute again than to keep. */
+/* The normalized stream is recomputed here, which is cheaper than keeping it. */
 static void sublayer_backward(const struct layer *layer, int sublayer)
 {
     const struct pass *pass = layer->pass;
-    bool is_first = layer->index == 0 && sublayer == 0; /* nothing before it is trained */
+    bool is_first = layer->index == 0 && sublayer == 0; /* nothing earlier is trained, so no input gradient is needed */
     struct norm norm = norm_of(layer, sublayer);
     layer->device->rows.norm(layer->device, &norm);
     for (enum block block = 0; block < BLOCK_OUTPUT; block++)

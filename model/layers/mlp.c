@@ -1,18 +1,20 @@
-/* The SwiGLU network in its three uses: alone, as a shared expert behind a switch, and as routed experts.
+/* The SwiGLU network in its three uses: as a plain MLP, as a shared expert scaled by a sigmoid gate, and as routed
+ * experts.
  *
- * What scales an expert's output is applied before its last projection, which is linear: those rows are narrower, and
- * the outputs need not be kept. */
+ * An expert's scale is applied before its down projection. That projection is linear, so the result is the same, while
+ * the rows there are narrower and the expert's outputs need not be kept. */
 #include "model/layers/layer.h"
 
-enum { GATE, UP, DOWN }; /* after the first of a network's projections */
+enum { GATE, UP, DOWN }; /* offsets from a network's first projection */
 
 struct network {
     const struct mlp_tensors *t;
     enum projection first;
     struct swiglu activation;
-    bool accumulates; /* another block has set the branch, or its gradient */
+    bool accumulates; /* an earlier block has set the result, so this network adds to it */
 };
 
+/* Returns the rows of a tensor that only a backward pass needs. */
 static int backward_rows(const struct layer *layer, int rows)
 {
     return layer->pass->batch->backward_layers ? rows : 0;
@@ -36,14 +38,15 @@ static void network_forward(const struct layer *layer, struct network network)
     gate_up.keeps_y = layer->pass->batch->backward_layers;
     device->linear.forward(device, &gate_up);
 
-    /* The backward pass needs the down projection's LoRA intermediate, but not its output. */
+    /* When the layer is recomputed, the backward pass needs the down projection's LoRA intermediate but not its
+     * output. */
     struct tensor out = layer->pass->recomputing ? (struct tensor){0} : layer->pass->branch;
     struct linear down = layer_linear(layer, network.first + DOWN, network.t->hidden, out);
     down.accumulates = network.accumulates;
     device->linear.forward(device, &down);
 }
 
-/* The input of the down projection is not kept, and comes back with the gradient of the activation. */
+/* The down projection's input is not kept. swiglu_backward recomputes it, just before the LoRA gradients need it. */
 static void network_backward(const struct layer *layer, struct network network, struct tensor dnormed)
 {
     struct device *device = layer->device;
@@ -105,7 +108,7 @@ static void shared_backward(const struct layer *layer, struct tensor dnormed)
 
 const struct block_kind shared_expert_block = {shared_allocate, shared_forward, shared_backward};
 
-/* A list of floats, as a tensor with one in each row. */
+/* Allocates `rows` consecutive floats, as a tensor of one column. */
 static struct tensor allocate_column(struct bump_allocator *allocator, int rows)
 {
     return (struct tensor){bump_alloc(allocator, (size_t)rows, sizeof(float)), DTYPE_F32, rows, 1, 1};

@@ -43,7 +43,7 @@ static size_t factor_floats(const struct lora_config *config, struct factor_shap
     return shape.copies * (size_t)config->rank * shape.width;
 }
 
-/* Returns the count. `starts` may be NULL. */
+/* Returns the number of parameters, and sets where each projection's begin unless `starts` is NULL. */
 static size_t lay_out(const struct model_config *model, const struct lora_config *config,
                       size_t starts[][PROJECTION_COUNT])
 {
@@ -66,7 +66,7 @@ size_t lora_parameter_count(const struct model_config *model, const struct lora_
     return lay_out(model, config, NULL);
 }
 
-/* Returns the size. Without memory, it only adds up. */
+/* Points the adapter's device arrays into `memory`, and returns their size in bytes. With NULL, it only measures. */
 static size_t place_arrays(struct adapter *adapter, int layers, enum dtype activations, char *memory)
 {
     struct bump_allocator allocator = {memory};
@@ -84,7 +84,8 @@ size_t adapter_memory(const struct model_config *model, const struct lora_config
     return place_arrays(&measured, model->layers, activations, NULL);
 }
 
-/* The part of a factor that starts at parameter `start`, for some of its columns and this rank's experts. */
+/* Returns this rank's view, limited to `columns` and to its own experts, of the factor that begins at parameter
+ * `start`. */
 static struct factor factor_at(const struct adapter *adapter, size_t start, struct factor_shape shape,
                                struct range columns)
 {

@@ -1,9 +1,12 @@
-/* A LoRA adapter: each trained projection W acts as W + (LORA_ALPHA / rank) B A.
+/* A LoRA adapter: each trained projection W acts as W + (LORA_ALPHA / rank) B A, where rank is the LoRA rank.
  *
- * Its parameters are one flat array, the same on every rank and in every file: for each layer, each trained projection
- * in order, and last the unembedding; for each of those A as [rank][inputs], then B transposed, as [rank][outputs].
- * A layer's experts share the factor on the side of the residual stream, and the other is there for each in turn.
- * A rank of a replica uses the columns of its slice, and its gradient is a term of the whole. */
+ * The parameters are one flat array, which is the same on every rank of a replica and in every file. It goes layer by
+ * layer, with the unembedding last, and within a layer in the order of enum projection. Each trained projection has its
+ * factor A as [rank][inputs], and then B transposed, as [rank][outputs]. A layer's experts share the factor on the side
+ * of the residual stream, and each expert has its own copy of the other factor.
+ *
+ * A rank of a replica computes with the columns that belong to its shard, so the true gradient is the sum of all
+ * ranks'. */
 #pragma once
 
 #include "model/config.h"
@@ -14,59 +17,63 @@ struct model;
 #define LORA_MAX_RANK 1024
 
 struct lora_config {
-    int rank;
+    int rank; /* the LoRA rank */
     bool train_attention, train_mlp, train_unembed;
 };
 
-/* A factor is [copies][rank][width]. */
+/* A factor is [copies][LoRA rank][width]. It has a copy for each expert, or else one. */
 struct factor_shape {
     size_t copies, width;
 };
 
-/* The arrays of `count` floats that an adapter has, in the order in which they follow each other. */
+/* An adapter's arrays of `count` floats each, in their order in memory. The moments are Adam's. */
 enum adapter_array { ADAPTER_WEIGHTS, ADAPTER_FIRST_MOMENT, ADAPTER_SECOND_MOMENT, ADAPTER_GRADIENT, ADAPTER_ARRAYS };
 
 struct adapter {
     struct lora_config config;
     struct model *model;
     struct device *device;
-    bool trainable; /* if not, it has only its weights */
-    size_t count;
+    bool trainable; /* false for a sampler's adapter, which has only ADAPTER_WEIGHTS */
+    size_t count;   /* of parameters */
 
-    /* One allocation of `size` bytes on the device. */
-    float *arrays;
-    void *operands;     /* the weights as operations read them: a rounded copy, or on a CPU the weights themselves */
-    struct lora *loras; /* where the factors of this rank's slice lie in those, by adapter_lora_index */
+    /* These three lie in one allocation of `size` bytes on the device. */
+    float *arrays;      /* see adapter_array */
+    void *operands;     /* the weights in the type of activations: a rounded copy, or in fp32 the weights themselves */
+    struct lora *loras; /* where this rank's shard of each factor lies, indexed by adapter_lora_index */
     size_t size;
 
     struct factor_shape shapes[PROJECTION_COUNT][2]; /* of A and B */
-    size_t starts[][PROJECTION_COUNT];               /* of each layer's As */
+    size_t starts[][PROJECTION_COUNT];               /* [layer][projection]: the index of A's first parameter */
 };
 
+/* Checks that the LoRA rank is in range, and that something is trained. */
 bool lora_check(const struct lora_config *config, struct error *err);
+
+/* Returns whether an adapter with this config trains the projection, in the layers that have it. */
 bool lora_trains(const struct lora_config *config, enum projection projection);
 
-/* Whether the layer has the projection, and LoRA trains it. */
+/* Returns whether the layer has the projection and the adapter trains it. */
 bool lora_covers(const struct model_config *model, const struct lora_config *config, int layer,
                  enum projection projection);
 
-/* `unsharded` is the model's one slice. */
+/* Returns the shape of a projection's factor A or B. `unsharded` comes from config_unsharded. */
 struct factor_shape lora_shape(const struct shard *unsharded, enum projection projection, bool is_b);
 size_t lora_parameter_count(const struct model_config *model, const struct lora_config *config);
 
-/* The bytes that an adapter takes on a device with that type of activations. */
+/* Returns the bytes that an adapter takes on a device with that type of activations. */
 size_t adapter_memory(const struct model_config *model, const struct lora_config *config, bool trainable,
                       enum dtype activations);
 
-/* All zeros. Collective over the model's replica, and all its ranks fail if one does. */
+/* Returns an adapter of all zeros from the model's memory pool. It is collective over the replica, and returns NULL on
+ * all ranks if it fails on one. */
 struct adapter *adapter_create(struct model *model, const struct lora_config *config, bool trainable,
                                struct error *err);
 void adapter_destroy(struct adapter *adapter);
 
-/* Makes each A uniform within 1 / sqrt(inputs) of zero, as a function of the seed alone. */
+/* Initializes each A uniformly within 1 / sqrt(inputs) of zero, as a function of the seed alone. B is not changed. */
 void adapter_randomize(struct adapter *adapter, uint64_t seed);
 
-/* Call after changing the weights, so that operations see them. */
+/* Updates `operands` from the weights. It must be called after every change to the weights. */
 void adapter_refresh(struct adapter *adapter);
 
 static inline float *adapter_array(const struct adapter *adapter, enum adapter_array array)
@@ -79,6 +86,7 @@ static inline int adapter_lora_index(int layer, enum projection projection)
     return layer * PROJECTION_COUNT + (int)projection;
 }
 
+/* Returns the span that applies the adapter to a range of a batch's rows. */
 static inline struct lora_span adapter_span(const struct adapter *adapter, int first_row, int rows)
 {
     return (struct lora_span){first_row, rows, adapter->config.rank, (float)LORA_ALPHA / (float)adapter->config.rank,

@@ -17,7 +17,7 @@ bool adam_check(const struct adam_settings *settings, struct error *err)
         {"learning_rate", settings->learning_rate, 0, FLT_MAX, "finite and not negative"},
         {"beta1", settings->beta1, 0, 1, "at least 0 and below 1"},
         {"beta2", settings->beta2, 0, 1, "at least 0 and below 1"},
-        /* At zero, the first step divides 0 by 0 for all of A. */
+        /* B starts at zero, so A's first gradient is zero, and an eps of zero would divide 0 by 0. */
         {"eps", settings->epsilon, FLT_MIN, FLT_MAX, "finite and positive in fp32"},
         {"weight_decay", settings->weight_decay, 0, FLT_MAX, "finite and not negative"},
         {"grad_clip_norm", settings->clip_norm, 0, INFINITY, "finite and not negative"},

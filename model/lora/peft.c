@@ -81,6 +81,7 @@ bool peft_header(const struct model_config *model, const struct lora_config *lor
     return ok;
 }
 
+/* Maps the index of an element in PEFT's layout of a factor to its index in the adapter's layout. */
 static size_t parameter_index(const struct peft_factor *factor, size_t index)
 {
     size_t rows = (size_t)factor->rows, columns = (size_t)factor->columns, within = index % (rows * columns);

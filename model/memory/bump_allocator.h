@@ -1,4 +1,7 @@
-/* Hands out consecutive parts of a block of memory. Without a block, it only adds up their sizes. */
+/* A bump allocator hands out consecutive ranges of one block of memory, and frees nothing.
+ *
+ * With a NULL base it only adds up the sizes, and every allocation is NULL. So the same code runs twice: once to
+ * measure the block that is needed, and once to place things in it. */
 #pragma once
 
 #include "base/memory.h"
@@ -9,6 +12,7 @@ struct bump_allocator {
     size_t used;
 };
 
+/* Allocates `count` elements of `size` bytes, at a multiple of 256 bytes from the base. The memory is not cleared. */
 static inline void *bump_alloc(struct bump_allocator *allocator, size_t count, size_t size)
 {
     size_t start = allocator->used;
@@ -29,15 +33,16 @@ static inline struct tensor bump_alloc_tensor(struct bump_allocator *allocator, 
     return tensor;
 }
 
-/* Lays out lists in host memory that will be uploaded, as one block, to `device`. */
+/* Allocates lists in a block of host memory that will be uploaded to the address `device` in one copy. */
 struct list_writer {
     struct bump_allocator host;
     char *device;
 };
 
+/* The two addresses of one list. Both are NULL while sizes are only being added up. */
 struct list {
-    void *host; /* where to write the items, or NULL while sizes are being added up */
-    void *device;
+    void *host;   /* where the caller writes the elements */
+    void *device; /* where they are after the upload */
 };
 
 static inline struct list list_add(struct list_writer *writer, size_t count, size_t size)

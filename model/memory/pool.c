@@ -5,7 +5,7 @@
 
 #include <limits.h>
 
-#define SIZE_UNIT (4 * KIB) /* in which the ranks compare sizes, as ints */
+#define SIZE_UNIT (4 * KIB) /* ranks compare sizes in this unit, so that they fit in an int */
 
 static int in_units(size_t size)
 {
@@ -64,6 +64,7 @@ static void shrink_cache(struct memory_pool *pool, size_t limit)
         pool->cache_owner.shrink(pool->cache_owner.context, limit);
 }
 
+/* Allocates on every rank of the replica, or on none. */
 static void *try_to_allocate(struct memory_pool *pool, size_t size, struct error *err)
 {
     void *memory = pool->device->allocate(pool->device, size, err);
@@ -73,7 +74,8 @@ static void *try_to_allocate(struct memory_pool *pool, size_t size, struct error
     return NULL;
 }
 
-/* For what comes before the cache. The device may have less than was planned, if another program has taken some. */
+/* Allocates for an adapter or a workspace, to which the KV cache gives way. If another program has taken memory, the
+ * device has less than the pool's accounts say, so a failure is retried after freeing all that nothing is using. */
 static void *allocate_with_eviction(struct memory_pool *pool, size_t size, struct error *err)
 {
     if (size > unused(pool))
@@ -126,7 +128,7 @@ size_t memory_pool_cache_limit(const struct memory_pool *pool)
 
 void *memory_pool_add_cache(struct memory_pool *pool, size_t size)
 {
-    struct error ignored; /* the cache makes do with what it has */
+    struct error ignored; /* the cache manages with the memory that it has */
     if (size > unused(pool))
         release_workspace(pool);
     void *memory = try_to_allocate(pool, size, &ignored);

@@ -1,34 +1,38 @@
-/* What a pass is to compute. All of it is host memory. */
+/* A batch is the input of a pass: its tokens, and what is wanted of their logits. All of it is in host memory.
+ *
+ * Each token is one row of the activations. An output is a row whose logits are needed, and a cell is one token whose
+ * logprob is wanted from an output's logits. */
 #pragma once
 
 #include "model/lora/adapter.h"
 
-/* Rows of the batch that get their logits together. There is never a whole tokens x vocabulary matrix. */
+/* Consecutive outputs whose logits are computed together. Working in chunks avoids ever holding a whole tokens x
+ * vocabulary matrix. */
 struct chunk {
-    int first, count; /* among the batch's outputs */
+    int first, count; /* indexes into the batch's `outputs` */
 };
 
-/* A forest of segments, each tree's together and parents first. The same structure serves training, prefill and
- * decoding. */
+/* The rows are divided into segments, which form prefix trees: see struct segment. A tree's segments are consecutive,
+ * with parents first. The same structure serves training, prefill and decoding. */
 struct batch {
     int rows, segment_count;
-    const struct segment *segments;    /* their lists of pages are on the host, and `descendants` is not filled in */
-    const int32_t *tokens, *positions; /* [rows] */
+    const struct segment *segments;        /* `pages` points to host memory, and `descendants` is not filled in */
+    const int32_t *tokens, *positions;     /* [rows] */
     const struct adapter *const *adapters; /* [rows]; NULL for the base model */
-    bool paged;                            /* the segments have pages, */
-    size_t kv_plane_stride;                /* whose planes lie this far apart */
+    bool paged;                            /* the segments have pages in the KV cache */
+    size_t kv_plane_stride;                /* if paged: see struct kv_layout */
 
-    /* The distinct rows that need logits. Output i has cells [first_cells[i], first_cells[i + 1]). */
+    /* `outputs` lists the distinct rows that need logits. Output i has cells [first_cells[i], first_cells[i + 1]). */
     int output_count, chunk_count;
     const int32_t *outputs, *first_cells;
     const struct chunk *chunks;
     const struct cell *cells;
-    const struct choice *choices;               /* for each cell; NULL if all the tokens are given */
+    const struct choice *choices;               /* how to choose each cell's token; NULL if all are given */
     const struct loss_gradient *loss_gradients; /* for each cell; NULL unless some chunk is run backward */
 
-    bool backward_layers; /* the layers will be run backward too */
+    bool backward_layers; /* the backward pass goes through the layers, and not only the unembedding */
 
-    /* It is to be padded to one of a few shapes, so that a graph can stand for its pass. Every segment then has one
-     * row, and there is one chunk. */
+    /* The pass pads the batch to one of a few shapes, so that a recorded graph can be replayed for it. Such a batch
+     * must have one row in every segment, and one chunk. */
     bool replayable;
 };

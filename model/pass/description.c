@@ -2,8 +2,10 @@
 
 #include "model/pass/scan_ranges.h"
 
-#define ROW_MULTIPLE 16        /* a replayable batch has a power of two of rows, or a multiple of this */
-#define MIN_PADDED_CONTEXT 256 /* and a power of two of positions, from this on */
+/* A replayable batch's rows are padded to a power of two up to ROW_MULTIPLE, and to a multiple of it beyond. Its
+ * longest context is rounded up to a power of two that is at least MIN_PADDED_CONTEXT. */
+#define ROW_MULTIPLE 16
+#define MIN_PADDED_CONTEXT 256
 
 static int next_power_of_two(int minimum)
 {
@@ -13,7 +15,9 @@ static int next_power_of_two(int minimum)
     return power;
 }
 
-/* Finds the spans of some of the batch's rows, or of the first so many for NULL. `out` may be NULL. */
+/* Finds the spans of consecutive rows with the same adapter among the `count` rows listed in `rows`, or among the
+ * batch's first `count` rows if that is NULL. Returns their number and LoRA rank, and writes them to `out` unless it is
+ * NULL. */
 static struct lora_spans find_spans(const struct batch *batch, const int32_t *rows, int count, struct lora_span *out)
 {
     struct lora_spans spans = {0};
@@ -52,13 +56,13 @@ void description_count(struct pass *pass)
     description->segment_count = unembedding->output_count = description->rows;
     description->max_context = next_power_of_two(MAX(description->max_context, MIN_PADDED_CONTEXT));
     description->attended_positions =
-        (size_t)description->rows * (size_t)description->max_context; /* the most in any replay */
+        (size_t)description->rows * (size_t)description->max_context; /* the maximum in any replay */
     pass->spans.count = pass->spans.count > 0 ? next_power_of_two(pass->spans.count) : 0;
     unembedding->cell_count =
         description->rows * next_power_of_two(CEIL_DIV(unembedding->cell_count, description->rows));
 }
 
-/* A list of `capacity` items, of which those after the `count` that are given are zeros. */
+/* Adds a list of `capacity` elements: a copy of the `count` that are given, followed by zeros. */
 static struct list add_copy(struct list_writer *lists, const void *elements, int count, int capacity, size_t size)
 {
     struct list list = list_add(lists, (size_t)capacity, size);
@@ -69,7 +73,7 @@ static struct list add_copy(struct list_writer *lists, const void *elements, int
     return list;
 }
 
-/* Padding spans have no rows, and the last one's adapter. */
+/* Adds the list of LoRA spans that find_spans finds. Padding spans have no rows, and repeat the last span's adapter. */
 static struct lora_spans add_spans(const struct pass *pass, const int32_t *rows, int count, struct list_writer *lists)
 {
     struct lora_spans spans = pass->spans;
@@ -86,6 +90,7 @@ static struct lora_spans add_spans(const struct pass *pass, const int32_t *rows,
     return spans;
 }
 
+/* Adds the lists of the unembedding, and describes its chunks. */
 static void add_outputs(struct pass *pass, struct list_writer *lists)
 {
     const struct batch *batch = pass->batch;
@@ -115,7 +120,8 @@ static void add_outputs(struct pass *pass, struct list_writer *lists)
     }
 }
 
-/* The lists of pages come last of all, since only the segments point at them. */
+/* Adds the segments and the map from rows to segments. The page tables come last of all lists, since their sizes vary
+ * between batches with the same counts, and only the segments point at them. */
 static void add_segments(struct pass *pass, struct list_writer *lists)
 {
     const struct batch *batch = pass->batch;

@@ -1,11 +1,12 @@
-/* Turns a batch into the one block of lists that its pass uploads: see kernels/batch.h. */
+/* Turns a batch into its description: the lists that a pass uploads to the device in one block. See kernels/batch.h. */
 #pragma once
 
 #include "model/pass/pass.h"
 
-/* Sets the numbers of the pass's description, spans and unembedding. Those of a replayable batch are rounded up. */
+/* Sets the counts in the pass's description, LoRA spans and unembedding. A replayable batch's counts are rounded up. */
 void description_count(struct pass *pass);
 
-/* Adds the lists, points the pass at them, and returns their size in bytes. In a replayable batch, where each list
- * starts depends on the numbers alone. */
+/* Writes the lists, points the pass at their device addresses, and returns their size in bytes. If `lists` has no
+ * memory, it only measures. For a replayable batch the address of each list depends on the counts alone, so a recorded
+ * graph finds the lists of any batch with the same counts. */
 size_t description_write(struct pass *pass, struct list_writer *lists);

@@ -1,4 +1,5 @@
-/* One batch on its way through the model, and the memory planned for it. */
+/* The state of a pass, which is one forward, and perhaps backward, run of the model over a batch. This is what the
+ * layers and the unembedding share. model/transformer/ sets a pass up and drives it. */
 #pragma once
 
 #include "model/memory/bump_allocator.h"
@@ -7,23 +8,25 @@
 
 struct layer;
 
-/* What a training pass computes again on its way back, to save memory. That gives the same bits as keeping it.
+/* Activation checkpointing: which activations a training pass recomputes during its backward pass, to save memory.
+ * Recomputing gives the same bits as keeping.
  *
- * With 12 layers, {4, 1} keeps the activations of layers 8 to 11, and computes each earlier layer again from its saved
- * input. {1, 3} keeps those of layer 11 alone, and of the others saves the inputs of layers 0, 3, 6 and 9. */
+ * With 12 layers, {4, 1} keeps the activations of layers 8 to 11, and recomputes each earlier layer from its kept
+ * input. {1, 3} keeps the activations of layer 11 alone, and of the other layers only the inputs of 0, 3, 6 and 9. */
 struct recomputation {
     int kept_layers;    /* how many of the last layers keep their activations */
-    int input_interval; /* between the saved inputs of the other layers */
+    int input_interval; /* of the other layers, one in this many keeps its input */
 };
 
 /* A chunk of the batch's outputs, as the device sees it. */
 struct chunk_description {
-    int first, rows; /* among the outputs, padding included */
+    int first, rows; /* a range of the outputs, padding included */
     int cell_count;
     struct lora_spans spans;
 };
 
-/* The output end of the model. The lists are on the device, and the tensors hold one chunk at a time. */
+/* The state of the unembedding: see unembed.h. The lists are the device's copies of those in struct batch, and the
+ * tensors hold one chunk at a time. */
 struct unembedding {
     struct chunk_description *chunks; /* on the host */
     int output_count, cell_count;     /* padding included */
@@ -31,12 +34,12 @@ struct unembedding {
     struct cell *cells;
     const struct choice *choices;
     struct loss_gradient *loss_gradients;
-    struct cell *fetched; /* on the host: [cell_count] */
+    struct cell *fetched; /* on the host: [cell_count], where the cells are downloaded to */
 
-    struct tensor normed, intermediate, logits, dlogits;
-    struct tensor all_logits; /* for choosing tokens, on the first rank */
-    char *shards;             /* every rank's logits, end to end, on their way there */
-    float *partial_sums, *logsumexps;
+    struct tensor normed, intermediate, logits, dlogits; /* `logits` has this rank's shard of the vocabulary */
+    struct tensor all_logits;         /* of the whole vocabulary, from which the replica's first rank chooses tokens */
+    char *shards;                     /* holds `logits`; if they are gathered, every rank's, end to end */
+    float *partial_sums, *logsumexps; /* see struct logits */
 };
 
 struct pass {
@@ -50,39 +53,40 @@ struct pass {
     const float *rope_frequencies;
 
     struct recomputation recomputation;
-    bool recomputing; /* the layer that is being run forward is needed for its activations, and not for its output */
-    struct layer *layers;
+    bool recomputing;             /* the current layer is run again for its activations, so its output is not needed */
+    struct layer *layers;         /* [layers], on the host; model/transformer/ alone looks inside */
     struct tensor output;         /* the residual stream after the last layer */
     struct tensor angles;         /* fp32 [rows][rope size]: the cosines of each row's rotary angles, then the sines */
-    struct tensor normed, branch; /* activations */
+    struct tensor normed, branch; /* the input of the current sublayer, and its output: see model/layers/layer.h */
     struct unembedding unembedding;
 
     /* Scratch memory for whichever operation is running. */
     void *workspace;
     size_t workspace_size;
 
-    /* For the backward pass: the gradient of the residual stream in fp32 and as activations, and scratch for that of a
-     * LoRA intermediate. */
+    /* For the backward pass. `dstream` is the gradient of the residual stream in fp32, and `dbranch` is the same
+     * gradient in the type of activations. `dintermediate` is scratch for the gradient of one LoRA intermediate. */
     struct tensor dstream, dbranch;
     void *dintermediate;
     size_t dintermediate_size;
 };
 
-/* A layer's group of projections as an operation on so many rows, with the pass's adapters. Its tensors have their
- * types and shapes, and no data. */
+/* Returns model_linear's operation with the LoRA of the batch's adapters and the pass's workspace added. Its x, y and
+ * LoRA intermediate have their types and shapes but no data. */
 struct linear pass_linear(const struct pass *pass, int layer, enum projection first, int rows);
 
-/* Gives the operation memory for its LoRA intermediate, and the pass what it needs to run it. */
+/* Allocates the LoRA intermediate of a linear operation, and makes the pass's scratch memory large enough to run the
+ * operation. It is called while the pass is being laid out. */
 struct tensor pass_alloc_intermediate(struct pass *pass, struct linear op, bool backward,
                                       struct bump_allocator *allocator);
 
-/* While the pass is being laid out. */
+/* Makes the pass's `workspace` at least `size` bytes. It is called while the pass is being laid out. */
 static inline void pass_need_workspace(struct pass *pass, size_t size)
 {
     pass->workspace_size = MAX(pass->workspace_size, size);
 }
 
-/* Replaces a whole tensor with its sum over the replica. */
+/* Replaces a tensor with its sum over the ranks of the replica. The tensor must not be a view of some columns. */
 static inline void pass_sum_over_replica(const struct pass *pass, struct tensor tensor)
 {
     tensors_sum(pass->model->replica, tensor.data, tensor.dtype, (size_t)tensor.rows * tensor.stride);

@@ -1,6 +1,6 @@
 #include "model/pass/scan_ranges.h"
 
-/* The lists on the host, which are NULL while things are only counted. */
+/* The lists that are being written on the host. They are NULL in the first of two runs, which only counts. */
 struct builder {
     struct recurrence counts;
     struct scan_range *ranges;
@@ -18,7 +18,7 @@ static int next_fork(const struct batch *batch, int segment, int position)
     return fork;
 }
 
-/* Returns the index of the range that holds a row, among those that have been listed. */
+/* Returns the index of the range that holds a row, among the ranges that have been added. */
 static int range_of_row(const struct builder *builder, int row)
 {
     int first = 0;
@@ -32,7 +32,7 @@ static int range_of_row(const struct builder *builder, int row)
     return first;
 }
 
-/* The range continues from `row_before`, which is -1 for a root. */
+/* Adds a range that continues from the row `row_before`, which is -1 for a root. An `inner` range has children. */
 static void add_range(struct builder *builder, struct scan_range range, int row_before, bool inner)
 {
     struct recurrence *counts = &builder->counts;

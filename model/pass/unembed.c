@@ -1,6 +1,6 @@
 #include "model/pass/unembed.h"
 
-#define MIN_CHUNK_ROWS 64 /* rows; with fewer, reading the weights would cost more than using them */
+#define MIN_CHUNK_ROWS 64 /* with fewer, reading the weights would cost more than multiplying by them */
 
 int unembed_chunk_rows(const struct model *model, bool chooses_tokens)
 {
@@ -8,7 +8,7 @@ int unembed_chunk_rows(const struct model *model, bool chooses_tokens)
     return MAX((int)(model->device->chunk_logits / (size_t)columns), MIN_CHUNK_ROWS);
 }
 
-/* Tokens are chosen on the first rank, from the logits of all. */
+/* Returns whether all ranks' logits are gathered on the replica's first rank, which chooses the tokens. */
 static bool gathers_logits(const struct pass *pass)
 {
     return pass->batch->choices && pass->model->shard.ranks > 1;
@@ -39,7 +39,7 @@ void unembed_allocate(struct pass *pass, struct bump_allocator *scratch)
     out->normed = bump_alloc_tensor(scratch, device->activations, rows, model->config.hidden_size);
     out->intermediate = pass_alloc_intermediate(pass, pass_linear(pass, model->config.layers, PROJECTION_UNEMBED, rows),
                                                 batch->loss_gradients != NULL, scratch);
-    /* A smaller chunk may be computed in another way, which needs more. */
+    /* A smaller chunk may run another kernel, which needs a larger workspace. */
     for (int i = 0; i < batch->chunk_count && !batch->replayable; i++)
         pass_alloc_intermediate(pass,
                                 pass_linear(pass, model->config.layers, PROJECTION_UNEMBED, batch->chunks[i].count),
@@ -51,7 +51,7 @@ void unembed_allocate(struct pass *pass, struct bump_allocator *scratch)
         pass_need_workspace(pass, device->logits.sample_workspace(device, model->config.vocab_size));
 }
 
-/* One rank's logits for a chunk of so many rows. If they are gathered, all ranks' lie end to end. */
+/* Returns one rank's logits for a chunk of `rows` rows. If logits are gathered, all ranks' lie end to end. */
 static struct tensor logits_shard(const struct pass *pass, int rank, int rows)
 {
     const struct model *model = pass->model;
@@ -98,6 +98,7 @@ static struct logits logits_of(const struct pass *pass, const struct chunk_descr
     };
 }
 
+/* Each rank has the logits of its shard of the vocabulary, so the softmax needs a sum over the replica. */
 static void compute_logprobs(const struct pass *pass, const struct logits *logits)
 {
     struct device *device = pass->model->device;

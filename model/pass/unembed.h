@@ -1,26 +1,31 @@
-/* The output end of the model, a chunk of the batch's outputs at a time. Trainer and sampler both get their logprobs
- * here, which is why they agree. */
+/* The unembedding: the final norm, the LM head and the log-softmax, computed for one chunk of the batch's outputs at a
+ * time. Training and sampling both get their logprobs here, which is why the two agree. The functions that compute are
+ * collective over the replica. */
 #pragma once
 
 #include "model/pass/pass.h"
 
-/* The most outputs that a chunk may have. The cuts decide the order of a gradient's sums, so this follows the model's
- * shape and never the free memory. */
+/* Returns the maximum number of outputs in a chunk. It is lower if tokens are to be chosen, since one rank then holds
+ * the logits of the whole vocabulary. Chunk boundaries decide the order in which a gradient is summed, so the result
+ * depends on the model's shape and never on the free memory. */
 int unembed_chunk_rows(const struct model *model, bool chooses_tokens);
 
+/* Allocates the tensors for the largest chunk. It is called while the pass is being laid out. */
 void unembed_allocate(struct pass *pass, struct bump_allocator *scratch);
 
-/* Chooses the tokens of the chunk's cells, if the batch has choices, and works out their logprobs. */
+/* Computes the logprobs of a chunk's cells, after choosing their tokens if the batch has `choices`. */
 void unembed_forward(struct pass *pass, int chunk);
 
-/* Straight after that: adds to the adapters' gradients, and to these rows of the pass's `dstream`. */
+/* Adds a chunk's contribution to the adapters' gradients and, if the batch has `backward_layers`, to the chunk's rows
+ * of the pass's `dstream`. It must directly follow unembed_forward of the same chunk, whose logits it reads. */
 void unembed_backward(struct pass *pass, int chunk);
 
-/* Before the first of those. */
+/* Zeroes the gradient of the residual stream. It is called before the first unembed_backward. */
 void unembed_clear_gradient(struct pass *pass);
 
-/* Uploads the batch's slopes again, after they have been changed. */
+/* Uploads the batch's loss gradients again, after the caller has changed them. */
 void unembed_update_loss_gradients(struct pass *pass);
 
-/* Waits for the device, and gives every rank of the replica the batch's cells as they now are. */
+/* Waits for the device, and returns the batch's cells with the tokens and logprobs computed so far. Every rank of the
+ * replica gets the same cells, in memory that belongs to the pass. */
 const struct cell *unembed_fetch(struct pass *pass);

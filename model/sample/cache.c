@@ -1,6 +1,6 @@
 #include "model/sample/cache.h"
 
-#define CHECKPOINT_DIVISOR 8 /* checkpoints may take one part in so many of the budget */
+#define CHECKPOINT_DIVISOR 8 /* checkpoints may take the budget divided by this */
 #define MAX_CHECKPOINTS ((size_t)1024)
 
 bool cache_create(struct cache *cache, struct model *model, struct error *err)
@@ -9,7 +9,7 @@ bool cache_create(struct cache *cache, struct model *model, struct error *err)
     bool ok = pages_create(&cache->pages, model, budget, err);
     struct states *states = &cache->pages.states;
     states_create(states, model);
-    /* However small the budget, a job has a state for its prompt and one for a sample. */
+    /* However small the budget, it must hold one state for a job's prompt and one for a sample. */
     cache->budget = states->size > 0 ? MAX(budget, budget / 2 + 2 * states->size) : budget;
     cache->max_idle_states =
         states->size > 0 ? (int)MIN(CEIL_DIV(budget / CHECKPOINT_DIVISOR, states->size), MAX_CHECKPOINTS) + 1 : 0;
@@ -43,7 +43,8 @@ size_t cache_min_size(const struct cache *cache, const struct sequence *sequence
     return size_of(cache, CEIL_DIV(sequence->length, KV_PAGE) + copies_a_page, 2);
 }
 
-/* Gives up pages and then states until the cache would be within the limit, even with at least so many of each. */
+/* Frees slabs of pages, and then states, until the cache would fit in `limit` bytes even after growing to `min_pages`
+ * and `min_states`. It does not shrink below those counts. */
 static void trim(struct cache *cache, int min_pages, int min_states, size_t limit)
 {
     struct pages *pages = &cache->pages;
@@ -79,7 +80,7 @@ bool cache_reserve(struct cache *cache, const struct sequence *sequence, int spa
     struct pages *pages = &cache->pages;
     struct states *states = &pages->states;
     int missing = pages_missing(sequence), page_count = pages->in_use + missing + spare;
-    /* A prompt leaves a state for its first sample. */
+    /* A prompt also reserves a state for its first sample. */
     int state_count = states->in_use + (pages_needs_state(pages, sequence) ? 1 + sequence_is_prompt(sequence) : 0);
     if (page_count > pages->count || state_count > states->count) {
         if (page_count > pages->max_count || size_of(cache, page_count, state_count) > cache_limit(cache))
@@ -93,7 +94,7 @@ bool cache_reserve(struct cache *cache, const struct sequence *sequence, int spa
         if (!states_add(states))
             return false;
 
-    /* While there is room, the prefix cache need not give way. */
+    /* While the limit allows, grow the cache instead of evicting cached prefixes. */
     while (pages->count - pages->in_use - pages->evictable_count < missing && can_grow_by(cache, 1, 0))
         if (!pages_add_slab(pages))
             break;

@@ -1,33 +1,35 @@
-/* How much memory the KV cache's pages and the recurrent states have. They take it from the model's pool as sequences
- * need it, and give it back when the pool asks. All these functions are collective. */
+/* Decides how many pages (pages.h) and recurrent states (states.h) the KV cache has. The cache takes memory from the
+ * model's pool as sequences need it, and gives memory back when the pool asks. Every rank of the replica must make the
+ * same calls, since those that allocate are collective. */
 #pragma once
 
 #include "model/sample/pages.h"
 
 struct cache {
     struct pages pages;
-    size_t budget; /* bytes, however much the pool has */
-    int max_idle_states;
+    size_t budget;       /* the maximum size in bytes, however much the pool has free */
+    int max_idle_states; /* how many slots may be added for checkpoints */
 };
 
 bool cache_create(struct cache *cache, struct model *model, struct error *err);
-void cache_destroy(struct cache *cache); /* after every sequence has been released */
+void cache_destroy(struct cache *cache); /* every sequence must have been released */
 
-/* The bytes that it may have at present. */
+/* Returns the bytes that the cache may have at present: its budget, or less if the pool cannot spare that much. */
 size_t cache_limit(const struct cache *cache);
 
-/* The bytes that sequences hold. */
+/* Returns the bytes that sequences hold. The rest of the cache can be freed without preempting any. */
 size_t cache_in_use(const struct cache *cache);
 
-/* The bytes that a sample would need if nothing but its prompt were there. */
+/* Returns the bytes that a sequence would need if the cache held only it and its prompt. */
 size_t cache_min_size(const struct cache *cache, const struct sequence *sequence);
 
-/* Whether the sequence can be given what it needs to hold its tokens, with so many pages to spare. If so, that is free.
- */
+/* Makes enough pages and states available for pages_allocate to serve the sequence, with `spare` pages left over. It
+ * grows the cache if need be, and preempts nothing. Returns false if the cache cannot grow that far. */
 bool cache_reserve(struct cache *cache, const struct sequence *sequence, int spare);
 
-/* Adds a slot, if there is room, so that the next state or checkpoint need not replace a checkpoint. */
+/* Adds an empty state slot if there is none and the limits allow, so that the next state or checkpoint need not replace
+ * a checkpoint. */
 void cache_add_spare_state(struct cache *cache);
 
-/* To `limit` bytes, which must be no less than is needed. */
+/* Shrinks the cache to at most `limit` bytes, which must be at least cache_in_use. */
 void cache_shrink(struct cache *cache, size_t limit);

@@ -67,6 +67,7 @@ static bool make_prompt_logprobs(struct decode_job *job, struct error *err)
     return job->prompt_logprobs != NULL;
 }
 
+/* Allocates a table with every logprob set to `filler`, and points the answer's `view` at it. */
 static bool make_table(struct decode_job *job, int rows, int width, float filler, struct writable_table *table,
                        struct logprob_table *view, struct error *err)
 {
@@ -81,6 +82,7 @@ static bool make_table(struct decode_job *job, int rows, int width, float filler
     return table->tokens && table->logprobs;
 }
 
+/* Allocates the logprob tables that the request asks for, and sets the job's `first_output`. */
 static bool make_tables(struct decode_job *job, struct error *err)
 {
     struct sampling_params *sampling = &job->sampling;

@@ -1,4 +1,4 @@
-/* A request for samples while it is being decoded. */
+/* A decode job is a sample request on a worker: its sequences, and the result that they fill in. */
 #pragma once
 
 #include "base/memory.h"
@@ -8,35 +8,36 @@
 
 #include <sys/queue.h>
 
-/* What a `struct logprob_table` of the answer shows, while it is being filled. */
+/* The arrays behind a `struct logprob_table` of the answer, through which the job fills it in. */
 struct writable_table {
     int32_t *tokens;
     float *logprobs;
 };
 
-/* What a job is to compute, and with what. */
+/* What the head sends a replica to start a decode job. */
 struct decode_request {
     uint64_t id;
-    uint64_t cache_key; /* jobs that have the same one have the same weights, and may share prefixes */
-    bool urgent;        /* it goes before the jobs that are there */
+    uint64_t cache_key; /* identifies the adapter's weights; jobs with the same key share cached prefixes */
+    bool urgent;        /* the job goes to the front of the decoder's queue, where it counts as the oldest */
     struct sampling_params sampling;
 };
 
-/* Tokens that pass through the KV cache. A job has one for each sample, after one for its prompt.
+/* A list of tokens with its pages in the KV cache. A job's first sequence is its prompt, and each sample has another.
  *
- * The prompt's sequence holds all of the prompt but its last token. Each sample shares its full pages, copies the
- * rest, and starts by feeding that last token. So the prompt is computed once, and every draw is made the same way. */
+ * The prompt's sequence holds all of the prompt but its last token. Each sample shares the prompt's full pages, copies
+ * its partial page, and starts by computing that last token. So the prompt is computed once, and a sample's first token
+ * is drawn in the same way as its later ones. */
 struct sequence {
     struct decode_job *job;
-    int length;   /* tokens known so far, the prompt's included */
-    int computed; /* how many of them have their keys and values in the pages */
-    int *pages;
-    void **addresses; /* of those pages, as they were when its last step began */
+    int length;       /* tokens known so far, the prompt's included */
+    int computed;     /* how many of them have their keys and values in the pages */
+    int *pages;       /* [page_count]: indexes into `all` of struct pages */
+    void **addresses; /* the pages' device addresses, as of the sequence's last step */
     int page_count;
-    struct state *state; /* in a recurrent model, while it has pages */
-    int matched;         /* of a prompt: where it leaves those that the prefix cache knows */
+    struct state *state; /* its recurrent state, if the model has any and the sequence has been scheduled */
+    int matched;         /* of a prompt: how many of its first tokens have pages in the prefix cache */
     bool finished;
-    int32_t *tokens; /* those drawn */
+    int32_t *tokens; /* a sample's drawn tokens, without the prompt */
     float *logprobs;
     struct writable_table top;
 };
@@ -50,34 +51,37 @@ struct decode_job {
     float *prompt_logprobs;
     struct writable_table top, targets, alternatives;
     int first_output; /* the first position of the prompt whose logits are needed */
-    int unfinished;
+    int unfinished;   /* how many samples are still being decoded */
 
-    /* Once it is finished, one or the other. */
+    /* A finished job has its `answer`, or else it has `failed` with an `error`. */
     struct sample_result answer;
     bool failed;
     struct error error;
 
-    struct arena arena;
+    struct arena arena; /* owns all the job's arrays, including the answer's */
 };
 
 TAILQ_HEAD(decode_job_list, decode_job);
 
-/* Copies the sampling. The adapter, NULL for the base model, must outlive the job. */
+/* Creates a job with its own copy of the request. The adapter, which is NULL for the base model, must outlive the
+ * job. */
 struct decode_job *decode_job_create(const struct decode_request *request, const struct adapter *adapter,
                                      struct error *err);
 void decode_job_destroy(struct decode_job *job);
-void decode_job_list_destroy(struct decode_job_list *jobs); /* leaves it empty */
+void decode_job_list_destroy(struct decode_job_list *jobs); /* destroys every job, and leaves the list empty */
 
 static inline bool sequence_is_prompt(const struct sequence *sequence)
 {
     return sequence == sequence->job->sequences;
 }
 
+/* Returns the token at a position, which counts from the start of the prompt. */
 int32_t sequence_token(const struct sequence *sequence, int position);
 
-/* How the sample's next token is to be drawn. */
+/* Returns the sampling parameters and the random number with which a sample's next token is drawn. */
 struct choice sequence_next_draw(const struct sequence *sequence);
 
-/* Adds a drawn token, and finishes the sample if that stops it. */
+/* Appends a drawn token to a sample, and marks the sample finished at a stop condition or at max_tokens. A logprob that
+ * is not finite fails the job. */
 void sequence_extend(struct sequence *sequence, int32_t token, float logprob, const struct model_config *config,
                      const struct detokenizer *detokenizer);

@@ -10,9 +10,10 @@
 
 #include <stdlib.h>
 
-#define MAX_STEPS_PER_CALL \
-    16 /* a slice also ends after MAX_STEP_ROWS rows, so that training and new jobs get their turn */
+/* decoder_run returns after this many steps, or sooner once its steps add up to MAX_STEP_ROWS rows. */
+#define MAX_STEPS_PER_CALL 16
 
+/* The batch of one step, and the arrays that it points at. Segment i belongs to sequences[i]. */
 struct step {
     struct batch batch;
     struct segment segments[DECODER_STEP_SEQUENCES];
@@ -25,16 +26,16 @@ struct step {
 struct decoder {
     struct model *model;
     struct detokenizer *detokenizer;
-    struct error detokenizer_error;
+    struct error detokenizer_error; /* why `detokenizer` is NULL */
     struct cache cache;
-    int max_rows;     /* of a step: fewer than MAX_STEP_ROWS while memory is short */
-    uint64_t shrinks; /* how often the cache has given memory back */
+    int max_rows;     /* of a step; below MAX_STEP_ROWS while memory is short */
+    uint64_t shrinks; /* how many times the pool has taken memory back from the cache */
     struct graphs graphs;
-    struct decode_job_list jobs;
+    struct decode_job_list jobs; /* the oldest first */
     struct step step;
 };
 
-/* The next sequence towards the oldest, or NULL. Within a job the prompt's is the oldest. */
+/* Returns the next older sequence, or NULL. Within a job, the prompt's sequence is the oldest. */
 static struct sequence *next_older(struct sequence *sequence)
 {
     if (!sequence_is_prompt(sequence))
@@ -54,6 +55,8 @@ static size_t memory_in_use(const void *context)
     return cache_in_use(&((const struct decoder *)context)->cache);
 }
 
+/* The pool calls this to take memory back. It preempts sequences, youngest first, until the rest fit in `limit`
+ * bytes. */
 static void shrink_cache(void *context, size_t limit)
 {
     struct decoder *decoder = context;
@@ -136,7 +139,7 @@ void decoder_forget(struct decoder *decoder, uint64_t cache_key)
     pages_invalidate_prefixes(&decoder->cache.pages, cache_key);
 }
 
-/* Frees the pages of sequences younger than `sequence`, youngest first, until there are enough for it. */
+/* Preempts younger sequences, youngest first, until the cache can hold `sequence`. Returns false if it still cannot. */
 static bool preempt_for(struct decoder *decoder, const struct sequence *sequence)
 {
     for (struct sequence *victim = youngest(decoder); !cache_reserve(&decoder->cache, sequence, 0);
@@ -163,15 +166,16 @@ static void fail_cache_too_small(const struct decoder *decoder, struct sequence 
               sequence->length + 1, text_size((double)needed).text, text_size((double)limit).text, advice);
 }
 
-/* Until the next job finishes, a step has at most half that many rows, and so needs less workspace. */
+/* Limits steps to half of `rows` until the next job finishes, so that they need less workspace. */
 static void halve_max_rows(struct decoder *decoder, int rows)
 {
     decoder->max_rows = rows / 2;
     log_debug("memory is short, so a step of decoding has %d rows at most", decoder->max_rows);
 }
 
-/* For a sequence that is alone and still lacks room, the cache takes what it has been leaving for workspaces. Sampling
- * then takes turns with training, and if need be goes in smaller steps. */
+/* The last resort for a sequence that does not fit even alone: the cache takes the memory that it has been leaving free
+ * for workspaces. It takes the reserve of training passes first, after which sampling and training take memory from
+ * each other in turn. Then it takes the reserve of decode steps, and makes the steps smaller. */
 static bool take_workspace_reserves(struct decoder *decoder, const struct sequence *sequence)
 {
     struct memory_pool *pool = &decoder->model->pool;
@@ -190,10 +194,13 @@ static bool take_workspace_reserves(struct decoder *decoder, const struct sequen
     return found;
 }
 
+/* Gives a sequence the pages and the state that its tokens need. If that is impossible even though the step is empty,
+ * the sequence's job fails. */
 static bool allocate_pages(struct decoder *decoder, struct sequence *sequence)
 {
     int missing = pages_missing(sequence), running = decoder->step.batch.segment_count;
-    /* A newcomer leaves a page for each of its elders, or it would soon be evicted again. */
+    /* A sequence that is being admitted preempts no other. It waits until a page would remain for each sequence already
+     * in the step, or it would soon be preempted itself. */
     bool waits = (sequence->page_count == 0 || sequence_is_prompt(sequence)) && missing > 0 && running > 0;
     bool found = waits ? cache_reserve(&decoder->cache, sequence, running) : preempt_for(decoder, sequence);
     found = found || (running == 0 && take_workspace_reserves(decoder, sequence));
@@ -209,7 +216,8 @@ static bool can_add_row(const struct decoder *decoder)
     return decoder->step.batch.rows < decoder->max_rows && outputs_can_add_row(&decoder->step.outputs);
 }
 
-/* Returns false if the step can take no more. */
+/* Adds a segment with as many of the sequence's uncomputed tokens as fit. Returns false if the step can take no more
+ * sequences. */
 static bool schedule_sequence(struct decoder *decoder, struct sequence *sequence)
 {
     struct step *step = &decoder->step;
@@ -235,6 +243,8 @@ static bool schedule_sequence(struct decoder *decoder, struct sequence *sequence
     return true;
 }
 
+/* Adds a job's prompt to the step or, once the prompt is computed, its unfinished samples. Returns false if the step
+ * can take no more sequences. */
 static bool schedule_job(struct decoder *decoder, struct decode_job *job)
 {
     struct sequence *prompt = job->sequences;
@@ -252,6 +262,7 @@ static bool schedule_job(struct decoder *decoder, struct decode_job *job)
     return true;
 }
 
+/* Builds the next step's batch from the oldest jobs. */
 static void schedule_step(struct decoder *decoder)
 {
     struct step *step = &decoder->step;
@@ -270,6 +281,7 @@ static void schedule_step(struct decoder *decoder)
     step->batch.replayable = graphs_can_replay(decoder->model, &step->batch);
 }
 
+/* Records that a step has computed a sequence's segment. */
 static void advance(struct decoder *decoder, struct sequence *sequence, const struct segment *segment)
 {
     sequence->computed += segment->rows;
@@ -280,6 +292,8 @@ static void advance(struct decoder *decoder, struct sequence *sequence, const st
         pages_release(&decoder->cache.pages, sequence);
 }
 
+/* Runs the scheduled step. If its workspace does not fit, nothing is computed, and the next step is smaller. A step of
+ * a single row that does not fit fails its job. */
 static void run_step(struct decoder *decoder)
 {
     const struct step *step = &decoder->step;
@@ -296,7 +310,7 @@ static void run_step(struct decoder *decoder)
         return;
     }
     if (decoder->shrinks != shrinks)
-        return; /* its workspace has taken memory from the cache, so the step has to be planned again */
+        return; /* the workspace took memory from the cache, so pages may have moved: schedule the step again */
     graphs_run(&decoder->graphs, &pass);
     if (step->outputs.count > 0)
         outputs_deliver(&step->outputs, &step->batch, unembed_fetch(&pass), &decoder->model->config,

@@ -7,7 +7,7 @@
 bool graphs_can_replay(const struct model *model, const struct batch *batch)
 {
     return model->uses_graphs && batch->rows == batch->segment_count && batch->choices &&
-           2 * batch->rows <= unembed_chunk_rows(model, true); /* one chunk holds them, with any padding */
+           2 * batch->rows <= unembed_chunk_rows(model, true); /* one chunk holds all rows, even after padding */
 }
 
 static void run_operations(struct pass *pass)
@@ -30,7 +30,7 @@ void graphs_clear(struct graphs *graphs, struct device *device)
         clear_entry(&graphs->entries[i], device);
 }
 
-/* A new one replaces the least recently used. */
+/* Returns the entry for the pass's sizes. If there is none, a new entry replaces the least recently used. */
 static struct graph_entry *find_entry(struct graphs *graphs, const struct pass *pass)
 {
     struct graph_key key = {pass->description.rows, pass->description.max_context, pass->spans.count, pass->spans.rank,
@@ -46,6 +46,7 @@ static struct graph_entry *find_entry(struct graphs *graphs, const struct pass *
     return oldest;
 }
 
+/* Records the pass without running it. Returns NULL on every rank if any has no memory for the graph. */
 static struct graph *record(struct pass *pass)
 {
     struct device *device = pass->model->device;

@@ -1,15 +1,16 @@
-/* Runs the pass of a decoding step, as one graph where it can.
+/* Runs the pass of a decode step, by replaying a recorded CUDA graph where it can.
  *
- * A step's operations follow from a few numbers and from where the workspace lies: see kernels/batch.h. The first step
- * with some numbers is run as it comes, which lets the libraries load and connect what they need. The second is
- * recorded, and later ones only launch that. NCCL wants all ranks to record alike, and they do, since they see the same
- * steps. */
+ * A step's kernel launches depend only on a few sizes and on the workspace's address: see kernels/batch.h. The first
+ * step with given sizes runs eagerly, which lets the libraries load kernels and open connections. The second is
+ * recorded, and later ones only launch the recording. NCCL requires all ranks to record the same graphs, and they do,
+ * since they run the same steps. */
 #pragma once
 
 #include "model/pass/pass.h"
 
 #define MAX_GRAPHS 64
 
+/* The padded sizes that decide a step's kernel launches. */
 struct graph_key {
     int rows, context, spans, lora_rank, cells;
 };
@@ -17,20 +18,20 @@ struct graph_key {
 struct graph_entry {
     struct graph_key key;
     struct graph *graph; /* NULL before its second step, or if there was no memory for it */
-    int steps;
+    int steps;           /* how many steps had this key, counted up to 2 */
     uint64_t last_used;
 };
 
-/* Zeroed is empty. */
+/* The most recently used graphs. A zeroed structure is an empty cache. */
 struct graphs {
     struct graph_entry entries[MAX_GRAPHS];
-    uint64_t workspace_serial, clock;
+    uint64_t workspace_serial, clock; /* the pool's workspace that the graphs use; a counter for `last_used` */
 };
 
-/* Whether the batch, with its outputs, can be made replayable. */
+/* Returns whether a batch, whose outputs must be attached already, may be marked `replayable`. */
 bool graphs_can_replay(const struct model *model, const struct batch *batch);
 
-/* From the tokens to the cells, which are left on the device. Collective. */
+/* Collective. Runs the forward pass and the unembedding. The cells stay on the device until unembed_fetch. */
 void graphs_run(struct graphs *graphs, struct pass *pass);
 
 void graphs_clear(struct graphs *graphs, struct device *device);

@@ -4,7 +4,7 @@
 
 #include <sys/param.h>
 
-/* A row's part of one of its job's tables. */
+/* One row of one of a job's logprob tables. */
 struct table_row {
     int32_t *tokens;
     float *logprobs;
@@ -24,6 +24,8 @@ static struct table_row row_of(const struct writable_table *table, int row, int 
                      : (struct table_row){0};
 }
 
+/* Returns the table rows that the logits at a sequence's `position` fill in. A row that is not wanted has a count of
+ * 0. */
 static struct tables tables_of(const struct sequence *sequence, int position)
 {
     const struct decode_job *job = sequence->job;
@@ -49,7 +51,7 @@ bool outputs_can_add_row(const struct outputs *outputs)
     return outputs->first_cells[outputs->count] + 1 + TABLES * SAMPLING_MAX_WIDTH <= MAX_STEP_CELLS;
 }
 
-/* How an entry of one of a row's tables gets its token. */
+/* Returns how the token in one column of a table is chosen. */
 static struct choice choice_for(const struct sampling_params *sampling, int table, int column, int position)
 {
     if (table == ALTERNATIVES)
@@ -66,7 +68,7 @@ static void add_cell(struct outputs *outputs, int32_t token, struct choice choic
     outputs->chooses_tokens = outputs->chooses_tokens || choice.kind != CHOICE_GIVEN;
 }
 
-/* A row's first cell is for the token that follows it, and those of its tables come after that. */
+/* An output's first cell is for the token that follows it in the sequence. The cells of its tables come after that. */
 void outputs_add_if_needed(struct outputs *outputs, int row, struct sequence *sequence, int position)
 {
     const struct sampling_params *sampling = &sequence->job->sampling;

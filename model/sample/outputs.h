@@ -1,4 +1,4 @@
-/* What a step of decoding takes from the logits: drawn tokens, and every logprob that was asked for. */
+/* The outputs of a decode step: which rows need logits, and the cells that ask for a drawn token or a logprob. */
 #pragma once
 
 #include "model/pass/batch.h"
@@ -7,7 +7,7 @@
 #define MAX_STEP_ROWS 512
 #define MAX_STEP_CELLS 65536
 
-/* The rows of a step that need logits, with their cells. */
+/* The arrays behind the `outputs`, `cells` and `choices` of a step's batch, and the sequence of each output. */
 struct outputs {
     int count;
     int32_t rows[MAX_STEP_ROWS], first_cells[MAX_STEP_ROWS + 1];
@@ -15,20 +15,20 @@ struct outputs {
     struct chunk chunks[MAX_STEP_ROWS];
     struct cell cells[MAX_STEP_CELLS];
     struct choice choices[MAX_STEP_CELLS];
-    bool chooses_tokens; /* some token is to be drawn or ranked */
+    bool chooses_tokens; /* some cell's token is to be drawn or is among the top k, and is not given */
 };
 
 void outputs_clear(struct outputs *outputs);
 
-/* Whether any row at all could still be added. */
+/* Returns whether one more row fits, even if it has the maximum number of cells. */
 bool outputs_can_add_row(const struct outputs *outputs);
 
-/* Adds the row if the token at that position needs it. */
+/* Adds a row of the batch, which holds the sequence's token at `position`, if the job needs that row's logits. */
 void outputs_add_if_needed(struct outputs *outputs, int row, struct sequence *sequence, int position);
 
-/* Makes them the batch's, in chunks of that many rows at most. */
+/* Points the batch at the outputs, and splits them into chunks of at most `chunk_rows`. */
 void outputs_attach(struct outputs *outputs, struct batch *batch, int chunk_rows);
 
-/* Given the cells after the pass, extends the samples and fills in their jobs' answers. */
+/* Takes the cells that the pass computed, appends the drawn tokens to their samples, and fills in the jobs' answers. */
 void outputs_deliver(const struct outputs *outputs, const struct batch *batch, const struct cell *cells,
                      const struct model_config *config, const struct detokenizer *detokenizer);

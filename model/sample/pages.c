@@ -9,24 +9,24 @@
 
 #define MAX_PAGES ((size_t)1 << 22)
 #define MAX_SLAB_PAGES 64
-#define MIN_SLABS 64             /* in a full cache, so that it can grow and shrink in small steps */
-#define CHECKPOINT_INTERVAL 1024 /* tokens of a prompt */
+#define MIN_SLABS 64             /* in a cache of full size, so that it grows and shrinks in small steps */
+#define CHECKPOINT_INTERVAL 1024 /* tokens of a prompt between checkpoints of its recurrent state */
 
-/* In a host's memory, which other programs could use, only one page in so many may be kept for nobody. */
+/* Other programs could use a host's memory, so there at most one page in this many is kept without a reference. */
 #define HOST_EVICTABLE_DIVISOR 4
 
-/* All that a full page's content depends on. */
+/* A page's key in the prefix cache, which is all that a full page's content depends on. */
 struct page_key {
     uint64_t cache_key, previous_serial;
     int32_t tokens[KV_PAGE];
 };
 
 struct page {
-    int physical_index; /* among the pages of all the slabs */
+    int physical_index; /* where its memory is, among the pages of all the slabs */
     int references;
-    uint64_t serial; /* never reused; 0 unless it is remembered */
+    uint64_t serial; /* a number that is never reused, or 0 if the page is not in the prefix cache */
     struct page_key key;
-    struct state *checkpoint;
+    struct state *checkpoint; /* the recurrent state after the page's last token, or NULL */
     struct page *next_in_bucket;
     TAILQ_ENTRY(page) link;
 };
@@ -109,7 +109,7 @@ void pages_resolve_addresses(const struct pages *pages, struct sequence *sequenc
         sequence->addresses[i] = address_of(pages, &pages->all[sequence->pages[i]]);
 }
 
-/* A row for each of its planes. */
+/* Returns a page as a tensor with a row for each plane, so that the device can copy it. */
 static struct tensor as_tensor(const struct pages *pages, const struct page *page)
 {
     return (struct tensor){address_of(pages, page), DTYPE_F32, pages->planes, (int)(pages->plane_size / sizeof(float)),
@@ -121,7 +121,7 @@ static void copy_page(const struct pages *pages, const struct page *to, const st
     pages->pool->device->rows.copy(pages->pool->device, as_tensor(pages, to), as_tensor(pages, from));
 }
 
-/* Where the page of that lineage is linked, or would be. */
+/* Returns the link in the hash table that points at the page with this key, or the NULL link where it would go. */
 static struct page **find(const struct pages *pages, const struct page_key *key)
 {
     uint64_t hash = random_at(key->cache_key, key->previous_serial);
@@ -141,6 +141,7 @@ static struct page_key key_of(const struct pages *pages, const struct sequence *
     return key;
 }
 
+/* Removes an evictable page from the prefix cache, which makes it empty. */
 static void evict(struct pages *pages, struct page *page)
 {
     *find(pages, &page->key) = page->next_in_bucket;
@@ -158,7 +159,8 @@ static void mark_unbacked(struct pages *pages, struct page *page)
     TAILQ_INSERT_HEAD(&pages->unbacked, page, link);
 }
 
-/* The pages in the slabs that go change places with unused ones in those that stay. */
+/* A referenced or cached page in a slab that is to be freed moves into the memory of an empty page in a slab that
+ * stays. */
 void pages_shrink(struct pages *pages, int count)
 {
     count = ROUND_UP(count, pages->slab_pages);
@@ -192,6 +194,7 @@ static void add_reference(struct pages *pages, struct sequence *sequence, struct
     sequence->pages[sequence->page_count++] = (int)(page - pages->all);
 }
 
+/* Takes an empty page, after evicting the least recently used if there is none. */
 static struct page *take_empty(struct pages *pages)
 {
     if (TAILQ_EMPTY(&pages->empty))
@@ -219,6 +222,8 @@ bool pages_needs_state(const struct pages *pages, const struct sequence *sequenc
 int pages_next_stop(const struct pages *pages, const struct sequence *sequence)
 {
     int stop = sequence->length;
+    /* Checkpoints are due where the prompt leaves the cached prefix, at regular intervals, and after its last full
+     * page. */
     const int due[] = {sequence->matched, ROUND_UP(sequence->computed + 1, CHECKPOINT_INTERVAL),
                        stop / KV_PAGE * KV_PAGE};
     for (size_t i = 0; pages->states.size > 0 && sequence_is_prompt(sequence) && i < COUNT_OF(due); i++)
@@ -243,7 +248,7 @@ void pages_allocate(struct pages *pages, struct sequence *sequence)
         copy_page(pages, &pages->all[sequence->pages[shared]], &pages->all[prompt->pages[shared]]);
 }
 
-/* From the end, so that a prefix outlasts what follows it. */
+/* Pages are released from the last to the first, so that a prefix is evicted later than what follows it. */
 void pages_release(struct pages *pages, struct sequence *sequence)
 {
     while (sequence->page_count > 0) {
@@ -265,7 +270,8 @@ void pages_release(struct pages *pages, struct sequence *sequence)
     sequence->computed = 0;
 }
 
-/* A recurrent model goes on from the last checkpoint. It then writes the later pages again, with the bits they have. */
+/* A recurrent model can resume only from the last matching page that has a checkpoint. It then writes the later
+ * matching pages again, with the same bits that they already have. */
 void pages_match_prefix(struct pages *pages, struct sequence *prompt, int length)
 {
     const struct state *checkpoint = NULL;

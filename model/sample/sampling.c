@@ -12,7 +12,7 @@ static bool resolve_length(struct sampling_params *sampling, int context_length,
     if (sampling->prompt_length > context_length)
         return fail(err, ERROR_USER, "the prompt has %d tokens, more than the context length (%d)",
                     sampling->prompt_length, context_length);
-    /* One token is always allowed: that is how a prompt that fills the context is scored. */
+    /* One token is always allowed, so that a prompt that fills the context can still be scored. */
     int available = MAX(context_length - sampling->prompt_length, 1);
     if (sampling->max_tokens == SAMPLING_TO_CONTEXT_END)
         sampling->max_tokens = available;

@@ -1,4 +1,4 @@
-/* A request for samples, and its answer. */
+/* The parameters of a sample request, and its result. */
 #pragma once
 
 #include "model/config.h"
@@ -6,17 +6,17 @@
 #define SAMPLING_MAX_SAMPLES 4096
 #define SAMPLING_MAX_TOTAL_TOKENS (1 << 27)
 #define SAMPLING_MAX_STOPS 256
-#define SAMPLING_MAX_WIDTH 1024      /* of a table of logprobs */
+#define SAMPLING_MAX_WIDTH 1024      /* entries in a row of a logprob table */
 #define SAMPLING_MAX_CELLS (1 << 24) /* in all the tables of a request */
 #define SAMPLING_TO_CONTEXT_END (-1)
 
-/* Tokens and their logprobs, in rows of `width`. A width of 0 is no table. */
+/* Tokens and their logprobs, both [rows][width]. A width of 0 means that there is no table. */
 struct logprob_table {
     int rows, width;
     const int32_t *tokens;
     const float *logprobs;
 };
-#define UNSCORED_LOGPROB (-99999.0F) /* with token 0, in a row of a top-k table that was not asked for */
+#define UNSCORED_LOGPROB (-99999.0F) /* with token 0, it fills the rows of a top-k table that were not asked for */
 
 struct sampling_params {
     const int32_t *prompt;
@@ -26,7 +26,7 @@ struct sampling_params {
 
     float temperature, top_p;
     int top_k;     /* 0 for no limit */
-    uint64_t seed; /* a draw depends on this, the sample's index and its position, and on nothing else */
+    uint64_t seed; /* a draw's random number depends only on this, the sample's index and the position */
 
     bool stops_at_end_token;
     const int32_t *stop_tokens;
@@ -34,19 +34,19 @@ struct sampling_params {
     const char **stop_strings;
     int stop_string_count;
 
-    int first_scored;             /* the prompt's tokens from this one on get their logprobs; 0 for none */
-    bool scores_prompt;           /* and not only ranks the tokens that might have come there */
+    int first_scored;             /* the first position of the prompt that gets logprobs or a top-k row; 0 for none */
+    bool scores_prompt;           /* the prompt's own tokens get their logprobs, from `first_scored` on */
     int prompt_top, sample_top;   /* how many of the likeliest tokens to list at each position */
     int alternatives;             /* tokens to draw at each position of the prompt after the first */
-    struct logprob_table targets; /* to score there, -1 for none; it has no logprobs */
-    bool sparse_targets;
+    struct logprob_table targets; /* tokens to score at those positions, -1 for none; `logprobs` is unused */
+    bool sparse_targets;          /* the client sent the targets as a sparse tensor, and gets one back */
 };
 
 struct sample {
-    int length;   /* it includes the token that stopped it */
-    bool stopped; /* otherwise it ran out of tokens */
+    int length;   /* in tokens, including the one that stopped the sample */
+    bool stopped; /* a stop token or string ended it; otherwise it reached max_tokens */
     const int32_t *tokens;
-    const float *logprobs; /* the model's own, before temperature and cuts */
+    const float *logprobs; /* the model's own, before temperature, top-k and top-p */
     struct logprob_table top;
 };
 
@@ -55,10 +55,10 @@ struct sample_result {
     struct sample *samples;
     const float *prompt_logprobs;               /* NaN where not scored; NULL if none were asked for */
     struct logprob_table top;                   /* a row for each token of the prompt */
-    struct logprob_table targets, alternatives; /* a row for each but the first */
+    struct logprob_table targets, alternatives; /* a row for each token of the prompt but the first */
     bool sparse_targets;
-    int cached_tokens; /* of the prompt, that did not have to be computed */
+    int cached_tokens; /* how many of the prompt's tokens the prefix cache supplied */
 };
 
-/* Checks the request, and turns SAMPLING_TO_CONTEXT_END into a number. */
+/* Checks the parameters against the model, and replaces SAMPLING_TO_CONTEXT_END with a number of tokens. */
 bool sampling_params_resolve(struct sampling_params *sampling, const struct model_config *config, struct error *err);

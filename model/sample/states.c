@@ -15,7 +15,7 @@ void states_create(struct states *states, struct model *model)
 
 bool states_add(struct states *states)
 {
-    struct error ignored; /* the cache makes do with what it has */
+    struct error ignored; /* the cache manages with the slots that it has */
     struct state *state = memory_new(1, sizeof *state, &ignored);
     bool ok = collective_agree(states->pool->replica, state != NULL, &ignored);
     float *data = ok ? memory_pool_add_cache(states->pool, states->size) : NULL;
@@ -29,7 +29,7 @@ bool states_add(struct states *states)
     return true;
 }
 
-/* The emptiest or the oldest. */
+/* Takes an empty slot if there is one, and otherwise the slot of the least recently used checkpoint. */
 static struct state *take_idle(struct states *states)
 {
     struct state *state = TAILQ_FIRST(&states->idle);

@@ -1,7 +1,7 @@
-/* The slots for recurrent states, in a model that has any.
+/* The slots that hold recurrent states, in a model with Gated DeltaNet layers.
  *
- * Each sequence that has pages has one. Slots that no sequence needs keep checkpoints: the state at the end of a
- * remembered page, without which that page is no use to a later prompt. */
+ * Each sequence that has pages has one slot. The idle slots hold checkpoints. A checkpoint is the state at the end of a
+ * page in the prefix cache, and a later prompt can resume only from a page that has one. */
 #pragma once
 
 #include "model/model.h"
@@ -10,35 +10,37 @@
 
 struct state {
     TAILQ_ENTRY(state) link;
-    float *data;          /* all layers', end to end */
-    struct state **owner; /* of a checkpoint */
+    float *data;          /* on the device: the states of all layers, end to end */
+    struct state **owner; /* for a checkpoint, the page's pointer to it; otherwise NULL */
 };
 
 struct states {
     struct memory_pool *pool;
     size_t size;                        /* bytes of a slot, or 0 if the model has no states */
     TAILQ_HEAD(state_list, state) idle; /* empty ones first, and then checkpoints, the least recently used first */
-    int count, in_use;
+    int count, in_use;                  /* all slots, and those that sequences have */
 };
 
-/* It starts without slots. Collective. */
+/* Collective. Starts without slots. */
 void states_create(struct states *states, struct model *model);
 
-/* Collective. */
+/* Collective. Adds an empty slot, or returns false if there is no memory for one. */
 bool states_add(struct states *states);
 
-/* Gives up slots until it has `count`, which must be no fewer than are held. */
+/* Frees idle slots until at most `count` slots remain. `count` must be at least `in_use`. */
 void states_shrink(struct states *states, int count);
 
-/* Whether a slot can be taken without losing a checkpoint. */
+/* Returns whether a slot can be taken without losing a checkpoint. */
 bool states_has_empty(const struct states *states);
 
-/* One must be free. It starts as a copy of `source`, which may be NULL. */
+/* Takes an idle slot for a sequence; there must be one. The slot starts as a copy of `source`, or with undefined
+ * contents if that is NULL. */
 struct state *states_take(struct states *states, const struct state *source);
 void states_release(struct states *states, struct state *state);
 
-/* Keeps a copy in `*owner` if a slot is free, and sets that to NULL again when the slot is needed. */
+/* Copies `source` into an idle slot, if there is one, and points `*owner` at it. When the slot is later reused,
+ * `*owner` is set to NULL. */
 void states_checkpoint(struct states *states, const struct state *source, struct state **owner);
 
-/* Frees a checkpoint's slot. */
+/* Empties a checkpoint's slot, and sets its owner's pointer to NULL. */
 void states_drop_checkpoint(struct states *states, struct state *checkpoint);

@@ -2,7 +2,8 @@
 
 #include <math.h>
 
-/* Sharing less saves little, and would tie unrelated datums into one tree that fewer threads can work on. */
+/* A shorter shared prefix saves little, and would join unrelated datums into one tree, which fewer threads can work
+ * on. */
 #define MIN_SHARED_PREFIX 8
 
 const char *const loss_input_names[INPUT_COUNT] = {"weights", "logprobs", "advantages", "sequence_ratio_mask"};

@@ -1,17 +1,18 @@
-/* One training example. */
+/* A datum is one training example: a sequence of tokens, and the targets to predict at each position. */
 #pragma once
 
 #include "model/config.h"
 
-/* The numbers that a loss may need for each target. Their order is part of the journal's format. */
+/* The arrays of loss_fn_inputs, which give a loss one number for each target. Their order is part of the journal's
+ * format. */
 enum loss_input { INPUT_WEIGHTS, INPUT_LOGPROBS, INPUT_ADVANTAGES, INPUT_RATIO_MASK, INPUT_COUNT };
 
 extern const char *const loss_input_names[INPUT_COUNT];
 
-/* The client has already shifted the targets: row i holds what should follow tokens[0..i]. */
+/* The client has already shifted the targets: row i of them holds the tokens that should follow tokens[0..i]. */
 struct datum {
     int length;
-    int width; /* targets in each row; 0 for a flat list of one each */
+    int width; /* targets in each row, or 0 if they came as a flat list with one for each position */
     const int32_t *tokens;
     const int32_t *targets;
     const float *inputs[INPUT_COUNT]; /* each shaped like the targets, or NULL */
@@ -27,11 +28,14 @@ static inline size_t datum_target_count(const struct datum *datum)
     return (size_t)datum->length * datum_row_size(datum);
 }
 
-/* How many of its first tokens a datum takes from the one before it instead of computing them. */
+/* Returns the length of the prefix that `datum` shares with `previous` and need not compute again. A common prefix that
+ * is too short to be worth sharing counts as 0. */
 int datum_shared_prefix(const struct datum *previous, const struct datum *datum);
 
+/* Checks a datum's length, that its tokens are in the vocabulary, and that its loss inputs are finite. */
 bool datum_check(const struct datum *datum, const struct model_config *config, struct error *err);
 
-/* `what` names the tokens in the message, and `row_size` of them make one position. */
+/* Checks that tokens are in the vocabulary. An error calls them `what`, and counts `row_size` of them as one
+ * position. */
 bool tokens_check(const int32_t *tokens, size_t count, size_t row_size, const char *what,
                   const struct model_config *config, struct error *err);

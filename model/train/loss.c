@@ -8,10 +8,11 @@
 #define NEEDS(input) (1U << (input))
 #define POLICY_INPUTS (NEEDS(INPUT_LOGPROBS) | NEEDS(INPUT_ADVANTAGES))
 
+/* Indexes into a loss's settings. */
 enum { CLIP_LOW, CLIP_HIGH };
 enum { BETA };
 
-/* A target as the formulas see it: our logprob p, the sampler's q, and the advantage. */
+/* What the formulas know of a target: the trainer's logprob p, the sampler's logprob q, and the advantage. */
 struct target {
     double p, q, advantage;
     double sequence_log_ratio;
@@ -23,7 +24,8 @@ static double clipped(const struct target *target, double ratio)
     return fmin(fmax(ratio, target->settings[CLIP_LOW]), target->settings[CLIP_HIGH]);
 }
 
-/* Each loss is two functions: its term, and the rule for that term's derivative by p, which does not look at p. */
+/* Each loss has two functions. One returns a target's term of the loss. The other returns the rule for that term's
+ * derivative by p, and must not read p, since the rule is made before the forward pass. */
 
 static double cross_entropy(const struct target *target)
 {
@@ -57,7 +59,7 @@ static double ppo(const struct target *target)
     return clipped_surrogate(target, exp(target->p - target->q));
 }
 
-/* Only the bound on the side that the advantage pushes toward holds it back. */
+/* Only the bound in the direction that the advantage pushes the ratio can cut off the gradient. */
 static struct loss_gradient ppo_loss_gradient(const struct target *target)
 {
     struct loss_gradient loss_gradient = importance_sampling_loss_gradient(target);
@@ -68,7 +70,7 @@ static struct loss_gradient ppo_loss_gradient(const struct target *target)
     return loss_gradient;
 }
 
-/* Each token's ratio has the value of its sequence's, and the gradient of its own. */
+/* In GSPO, a token's ratio has the value of its sequence's ratio, and the gradient of the token's own logprob. */
 static double gspo(const struct target *target)
 {
     return clipped_surrogate(target, exp(target->sequence_log_ratio));
@@ -106,12 +108,14 @@ static struct loss_gradient dro_loss_gradient(const struct target *target)
         .constant = (float)-target->advantage, .linear = (float)target->settings[BETA], .reference = (float)target->q};
 }
 
-/* New rows go at the end. Every loss also takes `weights`, as a multiplier of each term. */
+/* The journal stores indexes into this table, so new losses go at the end. Every loss also accepts `weights`, which
+ * multiply its terms. */
 static const struct loss_kind {
     const char *name;
     double (*term)(const struct target *target);
     struct loss_gradient (*loss_gradient)(const struct target *target);
-    unsigned inputs;
+    unsigned inputs; /* the required loss inputs, as NEEDS bits */
+    /* Whether a zero advantage makes a term zero, and whether a position may have a row of several targets. */
     bool masked_by_advantage, allows_target_rows;
     struct {
         const char *name;

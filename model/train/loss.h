@@ -1,4 +1,5 @@
-/* The losses. Each is a plain sum over targets, of a function of the target's logprob. */
+/* The loss functions, and the training request that names one. Each loss is a plain sum over the targets of a function
+ * of the target's logprob. */
 #pragma once
 
 #include "model/train/datum.h"
@@ -6,11 +7,11 @@
 #define LOSS_MAX_SETTINGS 2
 
 struct loss {
-    int kind; /* a row of the table in loss.c; stored in the journal */
-    double settings[LOSS_MAX_SETTINGS];
+    int kind;                           /* a row of the table in loss.c; stored in the journal */
+    double settings[LOSS_MAX_SETTINGS]; /* the values of loss_fn_config, in the order of that row's settings */
 };
 
-/* What a request says about one loss, of its datums. */
+/* A forward or forward_backward request: datums, and the loss to compute on them. */
 struct train_request {
     struct loss loss;
     bool forward_only;
@@ -18,7 +19,7 @@ struct train_request {
     struct datum *datums;
 };
 
-/* As submitted, shared or not. */
+/* Returns the number of tokens as submitted, which counts a shared prefix once for each datum. */
 static inline int64_t train_request_token_count(const struct train_request *training)
 {
     int64_t tokens = 0;
@@ -27,32 +28,38 @@ static inline int64_t train_request_token_count(const struct train_request *trai
     return tokens;
 }
 
-/* With its default settings. */
+/* Sets `out` to the loss of that name with its default settings, or fails with the list of names. */
 bool loss_find(const char *name, struct loss *out, struct error *err);
+
+/* Sets one value of loss_fn_config. Fails if the loss has no such setting, or the value is NaN. */
 bool loss_set(struct loss *loss, const char *setting, double value, struct error *err);
 
-/* Checks the whole request, and names the datum at fault. */
+/* Checks the loss's settings and every datum. An error names the datum at fault. */
 bool train_request_check(const struct train_request *training, const struct model_config *config, struct error *err);
 
+/* Returns the rule by which the device computes the loss's derivative by one target's logprob. */
 struct loss_gradient loss_gradient_rule(const struct loss *loss, const struct datum *datum, size_t target,
                                         double sequence_log_ratio);
 
-/* Some losses look at a datum as a whole: at the mean of our logprob less the sampler's, over its masked-in targets. */
+/* A sequence-level loss (gspo) needs each datum's log ratio: the mean of the trainer's logprob minus the sampler's,
+ * weighted by sequence_ratio_mask. For any other loss, loss_sequence_log_ratio returns 0. */
 bool loss_needs_sequence_log_ratio(const struct loss *loss);
 double loss_sequence_log_ratio(const struct loss *loss, const struct datum *datum, const float *logprobs);
 
-/* False if the target's term is zero whatever its logprob. */
+/* Returns false if the target's term of the loss is zero whatever its logprob. */
 bool loss_includes_target(const struct loss *loss, const struct datum *datum, size_t target);
 
-/* What a request's loss is divided by to give a mean: the sizes of the weights of the targets that count. */
+/* Returns the sum of the absolute weights of the targets that the loss includes. Dividing the loss by it gives a
+ * mean. */
 double loss_total_weight(const struct train_request *training);
 
 struct loss_summary {
     double sum;
-    /* The distance between the given logprobs and ours, over targets with an advantage. There may be none. */
+    /* The gap is the absolute difference between the sampler's logprob and the trainer's, for each target with a
+     * nonzero advantage. `has_gap` is false if the loss takes no logprobs from the sampler. */
     double mean_gap, largest_gap;
     bool has_gap;
 };
 
-/* `logprobs` holds those of every datum, end to end. */
+/* Computes a request's loss on the host. `logprobs` holds those of every datum's targets, end to end. */
 struct loss_summary loss_summarize(const struct train_request *training, const float *logprobs);

@@ -12,18 +12,22 @@ static int compare_tokens(const void *left, const void *right, void *datums)
     return a->length != b->length ? a->length - b->length : i - j;
 }
 
+/* Returns the length of the prefix that the datum at `index` of the sorted order shares with the one before it. */
 static int shared_prefix_at(const struct train_plan *plan, const struct datum *datums, int index)
 {
     return index > 0 ? datum_shared_prefix(&datums[plan->order[index - 1]], &datums[plan->order[index]]) : 0;
 }
 
+/* Fills micro-batches with the sorted datums. A datum joins the current micro-batch if that stays within the budget and
+ * brings its size nearer to the ideal. A datum of which at least half is a shared prefix may join even beyond the
+ * budget, since a new micro-batch would have to compute that prefix again. */
 static void split_into_micro_batches(struct train_plan *plan, const struct datum *datums, int count,
                                      const struct train_plan_limits *limits)
 {
     int64_t total = 0, budget = limits->token_budget;
     for (int index = 0; index < count; index++)
         total += datums[plan->order[index]].length - shared_prefix_at(plan, datums, index);
-    /* Aim for equal pieces, and equally many for each replica. */
+    /* Aim for micro-batches of equal size, and for the same number on each replica. */
     int64_t per_replica = CEIL_DIV(total, limits->replicas),
             ideal = CEIL_DIV(per_replica, MAX(CEIL_DIV(per_replica, budget), 1));
 
@@ -51,7 +55,7 @@ static int compare_sizes(const void *left, const void *right)
     return a->rows != b->rows ? b->rows - a->rows : a->first - b->first;
 }
 
-/* The largest piece first, each to the replica that has the least so far. */
+/* Assigns the micro-batches, largest first, each to the replica that has the fewest rows so far. */
 static void assign_replicas(struct train_plan *plan, const struct train_plan_limits *limits, int64_t *loads)
 {
     qsort(plan->micro_batches, (size_t)plan->micro_batch_count, sizeof *plan->micro_batches, compare_sizes);

@@ -1,13 +1,14 @@
-/* How a request is cut into micro-batches and dealt to replicas.
+/* Splits a training request into micro-batches, and assigns each to a replica.
  *
- * The plan decides the order of a gradient's sums, so it is a pure function of its arguments: it never follows the
- * load or the memory of the moment. A change to it changes the rounding of replayed steps. */
+ * The plan decides the order in which a gradient is summed, so it is a pure function of its arguments and never depends
+ * on the current load or free memory. Changing the algorithm changes the rounding of steps that are replayed from the
+ * journal. */
 #pragma once
 
 #include "base/memory.h"
 #include "model/train/datum.h"
 
-/* A micro-batch: the datums order[first .. first + count). */
+/* A micro-batch holds the datums order[first .. first + count) of its plan. */
 struct micro_batch {
     int first, count;
     int rows; /* tokens to compute, with shared prefixes counted once */
@@ -15,16 +16,19 @@ struct micro_batch {
 };
 
 struct train_plan {
-    int *order; /* sorted by tokens, which puts datums with a common prefix side by side */
-    struct micro_batch *micro_batches;
+    int *order;                        /* the datums' indexes, sorted by tokens so that common prefixes are adjacent */
+    struct micro_batch *micro_batches; /* the largest first */
     int micro_batch_count;
 };
 
 struct train_plan_limits {
-    int token_budget; /* rows in a piece; a longer datum gets one to itself, and a shared prefix may double it */
+    /* The rows in a micro-batch. A longer datum gets a micro-batch to itself, and datums that share a prefix may stay
+     * together up to twice the budget. */
+    int token_budget;
     int replicas;
-    int first_replica; /* the one that a request of a single piece goes to */
+    int first_replica; /* the replica that gets the largest micro-batch, and so any request that has only one */
 };
 
+/* Makes the plan, with its arrays in `arena`. It fails only for lack of memory. */
 bool train_plan_make(const struct datum *datums, int count, const struct train_plan_limits *limits, struct arena *arena,
                      struct train_plan *out, struct error *err);

@@ -1,14 +1,15 @@
 #include "model/train/packing.h"
 
-/* The arrays that `struct batch` shows as constant, while they are being filled. */
+/* The batch's prefix trees while they are being built. `struct batch` later points at these arrays as constants. */
 struct forest {
     struct segment *segments;
     int32_t *tokens, *positions;
-    int *rows; /* of every datum's every position, end to end */
+    int *rows; /* the row of each position of each datum, end to end */
     const struct adapter **adapters;
     int segment_count, row_count, token_count;
 };
 
+/* Adds one segment for each datum, with the tokens after the prefix that it shares with the previous datum. */
 static void add_to_forest(struct forest *forest, const struct adapter_datums *input)
 {
     const struct train_request *training = input->training;
@@ -38,9 +39,9 @@ static void add_to_forest(struct forest *forest, const struct adapter_datums *in
 }
 
 struct row_info {
-    int targets;
+    int targets; /* how many targets the row has */
     bool has_loss;
-    int next_cell;
+    int next_cell; /* where the row's next target goes */
 };
 
 static void count_targets(const struct train_request *training, const int *rows, struct row_info *infos)
@@ -56,7 +57,7 @@ static void count_targets(const struct train_request *training, const int *rows,
     }
 }
 
-/* `ends` are where each share's rows end. */
+/* Sets `outputs`, `loss_starts` and `first_cells`. The rows of input i end at ends[i]. */
 static void order_outputs(struct packed_batch *packed, struct row_info *infos, const int *ends, int count)
 {
     int row_count = ends[count - 1], next = 0;

@@ -1,39 +1,41 @@
-/* A micro-batch of datums as a forest of segments, without padding. A prefix that a datum shares with the one before
- * it is there only once, so one row may have the targets of several datums. */
+/* Packs micro-batches of datums into one batch without padding. A prefix that a datum shares with the datum before it
+ * is stored only once, so the segments form prefix trees, and one row may have the targets of several datums. */
 #pragma once
 
 #include "base/memory.h"
 #include "model/pass/batch.h"
 #include "model/train/loss.h"
 
-/* One run's datums in a pass, which other runs may share. */
+/* One input of a training pass: a run's adapter and its micro-batch. A pass may have the inputs of several runs. */
 struct adapter_datums {
     const struct adapter *adapter;
     const struct train_request *training;
 };
 
-/* Where a target came from. */
+/* The target that a cell stands for. */
 struct target_origin {
     const struct loss *loss;
     const struct datum *datum;
-    int datum_index, target;
-    int flat_index; /* among the targets of all the datums, end to end */
+    int datum_index, target; /* the datum's index among those of all inputs, and the target's within the datum */
+    int flat_index;          /* the target's index among those of all datums, end to end */
 };
 
 struct packed_batch {
-    struct batch batch; /* as yet without chunks or slopes */
+    struct batch batch; /* the caller adds the chunks and the loss gradients */
 
-    /* The batch's rows in the order in which they get their logits. First come those with a target that counts for the
-     * loss, share by share; the rest need no backward pass. */
+    /* Every row is an output. First come the rows with a target that the loss includes, input by input. The remaining
+     * rows need no backward pass. */
     int *outputs;
-    int *loss_starts; /* [shares + 1]: where each share's begin, and where they end */
+    int *loss_starts; /* [inputs + 1]: input i's rows with a loss are outputs[loss_starts[i] .. loss_starts[i + 1]) */
     int datum_count;
 
-    /* The targets of outputs[i] are [first_cells[i], first_cells[i + 1]). */
+    /* Each target is a cell. Those of outputs[i] are [first_cells[i], first_cells[i + 1]) in `cells` and `origins`. */
     int *first_cells;
     struct cell *cells;
     struct target_origin *origins;
 };
 
+/* Packs `count` inputs. The result lives in `arena`, and points at the inputs' datums. It fails only for lack of
+ * memory. */
 bool packing_make(const struct adapter_datums *inputs, int count, struct arena *arena, struct packed_batch *out,
                   struct error *err);

@@ -8,13 +8,13 @@ struct trainer {
     struct packed_batch packed;
     struct pass pass;
     struct chunk *chunks;
-    int loss_chunk_count; /* the first so many have a loss */
-    struct loss_gradient *loss_gradients;
-    float *logprobs; /* in the caller's order */
-    double *sequence_log_ratios;
+    int loss_chunk_count;                 /* the chunks with a loss, which come first */
+    struct loss_gradient *loss_gradients; /* for each cell */
+    float *logprobs;                      /* for each target, datum after datum */
+    double *sequence_log_ratios;          /* for each datum */
 };
 
-/* The outputs [first, end), in as few chunks as will do, of nearly equal size. */
+/* Splits the outputs [first, end) into the fewest chunks of at most `capacity` rows, of nearly equal size. */
 static void add_chunks(struct trainer *trainer, int first, int end, int capacity)
 {
     for (int left = CEIL_DIV(end - first, capacity); left > 0; left--) {
@@ -24,7 +24,8 @@ static void add_chunks(struct trainer *trainer, int first, int end, int capacity
     }
 }
 
-/* Shares go into one chunk only whole, so each is cut as it would be alone. */
+/* Inputs share a chunk only if they fit in it whole, so each input is split just as it would be in a pass of its
+ * own. */
 static void split_into_chunks(struct trainer *trainer, int count, int capacity)
 {
     const int *starts = trainer->packed.loss_starts;
@@ -52,6 +53,7 @@ static int cell_count(const struct trainer *trainer)
     return trainer->packed.first_cells[trainer->packed.batch.output_count];
 }
 
+/* Builds the batch on the host, with its chunks and loss gradients. */
 static bool prepare(struct trainer *trainer, const struct model *model, const struct adapter_datums *inputs, int count,
                     struct arena *arena, struct error *err)
 {
@@ -82,7 +84,8 @@ static void fetch_logprobs(struct trainer *trainer)
         trainer->logprobs[trainer->packed.origins[cell].flat_index] = cells[cell].logprob;
 }
 
-/* A loss that looks at whole datums needs all their logprobs before any slope. */
+/* A sequence-level loss needs all of a datum's logprobs before any of its loss gradients. If an input has such a loss,
+ * this runs its chunks forward an extra time, waits for the logprobs, and uploads the loss gradients again. */
 static void compute_sequence_log_ratios(struct trainer *trainer, const struct adapter_datums *inputs, int count)
 {
     const int *starts = trainer->packed.loss_starts;
@@ -122,6 +125,8 @@ const float *trainer_run(struct model *model, const struct adapter_datums *input
     if (!collective_agree(model->replica, ok, err) || !ok || !transformer_begin(pass, model, batch, err))
         return NULL;
 
+    /* The chunks without a loss need only their logprobs. Each of the others runs backward while its logits are at
+     * hand. */
     transformer_forward(pass);
     for (int chunk = trainer.loss_chunk_count; chunk < batch->chunk_count; chunk++)
         unembed_forward(pass, chunk);

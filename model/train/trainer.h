@@ -1,11 +1,12 @@
-/* One micro-batch, forward and backward. */
+/* Runs one training pass: the forward pass, the loss's gradient, and the backward pass. */
 #pragma once
 
 #include "model/train/packing.h"
 
-/* Returns every target's logprob, datum after datum, and adds to the adapters' gradients. Each gets the bits that it
- * would alone. The shares must have different adapters, and be all forward only or none.
+/* Runs the micro-batches of `count` runs in one pass, and adds to their adapters' gradients. Returns every target's
+ * logprob, datum after datum, in `arena`. Each run gets the same bits as it would in a pass of its own. The inputs must
+ * have different adapters, and either all or none of them must be forward-only.
  *
- * Collective over the replica. On failure it returns NULL and has added nothing. */
+ * It is collective over the replica. On failure it returns NULL, and no gradient has changed. */
 const float *trainer_run(struct model *model, const struct adapter_datums *inputs, int count, struct arena *arena,
                          struct error *err);

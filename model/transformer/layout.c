@@ -9,12 +9,13 @@
 #include <math.h>
 #include <stdlib.h>
 
-/* In bytes. */
+/* The memory that a pass takes, in bytes. */
 struct layout_size {
     size_t device, host;
-    size_t kept; /* the part of the device's that holds layers' activations */
+    size_t kept; /* how much of `device` holds the layers' activations */
 };
 
+/* Allocates a tensor with the shape of the residual stream, or returns an empty one if it is not `needed`. */
 static struct tensor allocate_stream(const struct pass *pass, struct bump_allocator *device, enum dtype dtype,
                                      bool needed)
 {
@@ -23,7 +24,7 @@ static struct tensor allocate_stream(const struct pass *pass, struct bump_alloca
     return needed ? tensor : (struct tensor){0};
 }
 
-/* Only one block or one chunk of outputs is at work at a time, so all their scratch starts at the same place. */
+/* Only one block or one chunk of outputs is computed at a time, so they all share one range of scratch memory. */
 static char *allocate_scratch(struct pass *pass, struct bump_allocator *device)
 {
     const struct model_config *config = &pass->model->config;
@@ -38,7 +39,9 @@ static char *allocate_scratch(struct pass *pass, struct bump_allocator *device)
     return bump_alloc(device, size, 1);
 }
 
-/* Without a backward pass there is one residual stream, which every layer updates in place. */
+/* Allocates the pass's output and the layers' inputs. A layer whose input is not kept shares the buffer of the layer at
+ * its offset in the first interval. Without a backward pass there is one residual stream, which every layer updates in
+ * place. */
 static void allocate_inputs(struct pass *pass, struct bump_allocator *device)
 {
     const struct recomputation *plan = &pass->recomputation;
@@ -56,7 +59,8 @@ static void allocate_inputs(struct pass *pass, struct bump_allocator *device)
     }
 }
 
-/* Returns the bytes of their activations. */
+/* Allocates the layers' activations, and returns their size in bytes. The layers that are recomputed share the memory
+ * of the first layer that is kept. */
 static size_t allocate_layers(struct pass *pass, struct bump_allocator *device, char *scratch)
 {
     int count = pass->model->config.layers;
@@ -71,8 +75,8 @@ static size_t allocate_layers(struct pass *pass, struct bump_allocator *device, 
     return device->used - shared;
 }
 
-/* With NULL for the memory, it only adds up. The description comes last, since its size alone follows the contents of a
- * batch, and no address that a graph holds may. */
+/* Places every tensor of the pass and uploads the description, or only measures if the memory is NULL. The description
+ * comes last, because only its size depends on a batch's contents, and no address in a recorded graph may. */
 static struct layout_size lay_out(struct pass *pass, char *device_memory, char *host_memory)
 {
     const struct model *model = pass->model;
@@ -106,7 +110,9 @@ static struct layout_size measure(struct pass *pass)
     return lay_out(pass, NULL, NULL);
 }
 
-/* Inputs take the least memory when the root of their number are kept. */
+/* Recomputation has levels, each of which takes less memory than the one before. Level 0 keeps everything. The next
+ * levels keep one layer fewer each, down to one layer, and the rest lengthen the interval between kept inputs. That
+ * stops at the square root of the number of inputs, where they take the least memory. */
 static int max_recomputation_level(const struct model_config *config)
 {
     return config->layers - 1 + MAX((int)sqrt(config->layers - 1), 1) - 1;
@@ -117,6 +123,8 @@ static struct recomputation recomputation_at_level(const struct model_config *co
     return (struct recomputation){MAX(config->layers - level, 1), MAX(level - config->layers + 2, 1)};
 }
 
+/* Returns the lowest level at which the pass fits in `available` bytes and within the model's limit on activations, or
+ * the highest level if there is none. It overwrites the pass's `recomputation`. */
 static int min_recomputation_level(struct pass *pass, size_t available)
 {
     const struct model *model = pass->model;
@@ -144,7 +152,7 @@ static bool reserve_on_host(struct model *model, size_t size, struct error *err)
     return collective_agree(model->replica, model->host_workspace != NULL, err);
 }
 
-/* A pass with nothing to choose between. */
+/* Reserves the workspace of a pass that does not run the layers backward, and so has only one layout. */
 static bool reserve_without_recomputation(struct pass *pass, struct error *err)
 {
     struct memory_pool *pool = &pass->model->pool;
@@ -158,7 +166,8 @@ static bool reserve_without_recomputation(struct pass *pass, struct error *err)
     return true;
 }
 
-/* Recomputes as little as the room allows, and more if the device then proves to have less. */
+/* Reserves a workspace with as little recomputation as the pool allows, and retries with more if the device proves to
+ * have less memory free. All ranks use the highest level that any of them needs. */
 static bool reserve_with_recomputation(struct pass *pass, struct error *err)
 {
     struct memory_pool *pool = &pass->model->pool;

@@ -1,10 +1,12 @@
-/* Where everything of a pass lies in the workspace, and how much that takes. */
+/* Lays out all the tensors of a pass in one workspace, and chooses how much to recompute so that they fit. */
 #pragma once
 
 #include "model/pass/pass.h"
 
-/* For a pass whose batch has been counted: reserves the workspace, places the tensors, and uploads the description. */
+/* Reserves the pass's memory on the host and in the pool, places its tensors there, and uploads the batch's
+ * description. description_count must have been called. It is collective, and succeeds on every rank or on none. */
 bool layout_allocate(struct pass *pass, struct error *err);
 
-/* For training on one datum of so many tokens. The model needs only its config, slice and device. */
+/* Returns the bytes of workspace for training on one datum of `rows` tokens with the most recomputation. The model
+ * needs only its config, shard and device. */
 size_t layout_min_workspace(struct model *model, int rows, int lora_rank);

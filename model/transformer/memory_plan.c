@@ -4,13 +4,13 @@
 
 #define TYPICAL_LORA_RANK 32
 
-/* Kernels that are loaded when first used, graphs, and the rounding of allocations. It is an allowance, since CUDA does
- * not tell: so much of the memory, up to a limit. */
+/* CUDA does not report the memory that lazily loaded kernels, graphs and the rounding of allocations take. The
+ * allowance for them is the device's memory divided by RUNTIME_DIVISOR, up to MAX_RUNTIME_BYTES. */
 #define RUNTIME_DIVISOR 32
 #define MAX_RUNTIME_BYTES GIB
 
-/* A worker is in its replica's communicator and that of the awake ranks, and for a moment in one that wakes a replica.
- */
+/* A worker belongs to up to three communicators: its replica's, that of its group's awake ranks, and briefly one that
+ * wakes a parked replica. */
 static size_t library_bytes(const struct memory_job *job)
 {
     int waking_ranks = job->group_ranks > job->ranks_per_replica ? job->ranks_per_replica + 1 : 1;
@@ -34,8 +34,8 @@ struct memory_plan memory_plan_make(const struct memory_job *job)
     };
 }
 
-/* A GPU's memory is the worker's alone. A host's is shared with the head and whatever else runs there, so what can be
- * done without is held to a part of it. */
+/* A worker has its GPU's memory to itself. A host's memory is shared with the head and with other programs, so there
+ * the optional uses default to a fraction of it. */
 struct memory_limits memory_limits_make(size_t spare, bool on_gpu, struct memory_limits given)
 {
     struct memory_limits defaults = {spare, on_gpu ? spare : spare / 3, on_gpu ? spare : spare / 4, spare / 4};

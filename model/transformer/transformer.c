@@ -11,7 +11,7 @@ bool transformer_begin(struct pass *pass, struct model *model, const struct batc
     return layout_allocate(pass, err) || fail_within(err, "a pass over %d tokens", batch->rows);
 }
 
-/* From the normalized input of the first of them. */
+/* Runs the layers [first, end). The pass's `normed` must hold the normalized input of layer `first`. */
 static void run_layers(const struct pass *pass, int first, int end)
 {
     for (int index = first; index < end; index++) {
@@ -31,11 +31,13 @@ void transformer_forward(struct pass *pass)
     pass_sum_over_replica(pass, pass->branch);
     layer_set_input(&pass->layers[0], (struct tensor){0});
     run_layers(pass, 0, count);
+    /* A norm without a `y` only adds: output = middle + branch. */
     device->rows.norm(device, &(struct norm){pass->layers[count - 1].middle, pass->branch, pass->output});
 }
 
-/* Restores a layer's activations. The last layer of an interval first restores the inputs of that interval, unless it
- * is the last interval, whose inputs are still there. */
+/* Recomputes a layer's activations from its input. The layers of an interval store their inputs in buffers that all
+ * intervals share, so the last layer of an interval first recomputes them from the interval's kept input. The last
+ * interval need not, since its inputs are still in those buffers. */
 static void recompute(struct pass *pass, int index)
 {
     const struct recomputation *plan = &pass->recomputation;

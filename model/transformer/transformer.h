@@ -1,14 +1,19 @@
-/* The model's layers, forward and backward. */
+/* Runs a pass through the model's layers. All of these functions are collective over the replica.
+ *
+ * A pass is transformer_begin, transformer_forward, and unembed_forward for each chunk (see model/pass/unembed.h). A
+ * training pass adds unembed_backward after each chunk that has a loss, and ends with transformer_backward. */
 #pragma once
 
 #include "model/pass/pass.h"
 
-/* Lays the pass out in the model's workspace, which it holds until the model is next used, and uploads the description
- * of the batch. Either every rank of the replica succeeds or none does, and nothing after this can fail. */
+/* Initializes a pass, lays it out in the model's workspace, and uploads the batch's description. The pass needs no
+ * cleanup, and is valid until the model is next used. Either every rank of the replica succeeds or none does, and no
+ * later step of the pass can fail. */
 bool transformer_begin(struct pass *pass, struct model *model, const struct batch *batch, struct error *err);
 
-/* From the batch's tokens to the last layer's output. */
+/* Embeds the batch's tokens and runs every layer, which leaves the residual stream in the pass's `output`. */
 void transformer_forward(struct pass *pass);
 
-/* From `dstream`, the gradient of that output, to the adapters' gradients. */
+/* Backpropagates the pass's `dstream`, the gradient of its `output`, through the layers, and adds to the adapters'
+ * gradients. */
 void transformer_backward(struct pass *pass);

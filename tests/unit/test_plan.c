@@ -1,9 +1,11 @@
+/* Tests of the micro-batch plan, and of packing a micro-batch into prefix trees. */
 #include "model/train/micro_batch_plan.h"
 #include "model/train/packing.h"
 #include "tests/unit/unit.h"
 
 #include <string.h>
 
+/* Returns a datum whose first `shared` tokens are those of `relative`. */
 static struct datum random_datum(int length, const struct datum *relative, int shared)
 {
     int32_t *tokens = unit_new(length, sizeof *tokens);
@@ -26,7 +28,7 @@ static struct datum *random_trees(int count)
     return datums;
 }
 
-/* Following a target's row back through its segments must spell the start of its datum. */
+/* Checks that following a target's row back through its segment's ancestors gives the tokens of the target's datum. */
 static void assert_spells(const struct batch *batch, int row, const struct target_origin *origin)
 {
     const struct segment *segment = batch->segments;
