@@ -41,6 +41,7 @@
  *
  * The end. on_completed frees the request when the response has been sent or the connection has closed, which can
  * happen in any state. A client that hangs up while its connection is suspended is noticed after the resume.
+ * libmicrohttpd can also miss a hang-up that arrives together with data. That request then ends after IDLE_SECONDS.
  *
  * Shutdown. libmicrohttpd cannot stop while a connection is suspended. So http_stop ends every wait, lets the I/O
  * threads finish their queues, and from then on closes any connection that would have to be suspended. */
