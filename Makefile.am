@@ -46,8 +46,8 @@ libtinkerd_a_SOURCES = \
 	engine/head/sampling/decode_scheduler.h engine/head/sampling/requests.c engine/head/sampling/requests.h \
 	engine/head/sampling/samplers.c engine/head/sampling/samplers.h engine/head/sampling/ephemeral.c \
 	engine/head/sampling/ephemeral.h \
-	engine/head/watching/activity.c engine/head/watching/activity.h engine/head/watching/meters.c \
-	engine/head/watching/meters.h \
+	engine/head/monitoring/activity.c engine/head/monitoring/activity.h engine/head/monitoring/meters.c \
+	engine/head/monitoring/meters.h \
 	engine/resources/budget.c engine/resources/budget.h engine/resources/bundle.c engine/resources/bundle.h \
 	engine/resources/manager.c engine/resources/manager.h \
 	engine/store/adapter_file.c engine/store/adapter_file.h engine/store/catalog.c engine/store/catalog.h \

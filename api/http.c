@@ -63,7 +63,7 @@
 
 /* A request, with what the server keeps about it and handlers do not see. */
 struct request_context {
-    struct waiter waiter; /* must be first: wake_from_future casts a waiter to its context */
+    struct future_waiter waiter; /* must be first: wake_from_future casts a waiter to its context */
     struct http *http;
     struct MHD_Connection *connection;
     enum http_state state;
@@ -243,7 +243,7 @@ static bool hand_to_io_thread(struct request_context *context, enum http_state s
     return ok;
 }
 
-static void wake_from_future(struct waiter *waiter)
+static void wake_from_future(struct future_waiter *waiter)
 {
     resume((struct request_context *)waiter);
 }

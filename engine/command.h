@@ -29,7 +29,7 @@ bool device_descriptions_differ(const struct device_description *one, const stru
                                 struct device_difference *out);
 
 /* A worker's first message, which says whether it loaded the model, and on what. */
-struct report {
+struct worker_report {
     bool ok;
     struct error error;
     char host[256], device[128], device_reason[256];

@@ -54,7 +54,7 @@ bool request_codec(struct codec *codec, struct request *request)
     switch (request->kind) {
     case REQUEST_CREATE:
         break;
-    case REQUEST_PUBLISH:
+    case REQUEST_MAKE_SAMPLER:
         codec_value(codec, request->inflight);
         break;
     case REQUEST_TRAIN:
@@ -163,7 +163,7 @@ bool result_codec(struct codec *codec, struct result *result)
     case RESULT_STEPPED:
         codec_value(codec, result->gradient_norm);
         break;
-    case RESULT_PUBLISHED:
+    case RESULT_SAMPLER_MADE:
         codec_text(codec, &result->sampler);
         break;
     case RESULT_SAMPLED:

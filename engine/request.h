@@ -25,7 +25,7 @@ enum checkpoint_kind {
 /* For each kind of checkpoint, the FOLDER in tinker://RUN/FOLDER/NAME. */
 extern const char *const checkpoint_folders[CHECKPOINT_KINDS];
 
-struct save {
+struct save_request {
     enum checkpoint_kind kind;
     const char *name;
     bool overwrite;
@@ -34,7 +34,7 @@ struct save {
     const char *recipients; /* the age keys to which downloads are encrypted, or NULL */
 };
 
-struct load {
+struct load_request {
     const char *path;
     bool optimizer;
 };
@@ -44,7 +44,7 @@ enum request_kind {
     REQUEST_TRAIN = 1,  /* forward or forward_backward */
     REQUEST_STEP = 2,   /* optim_step */
     REQUEST_SAVE = 3,
-    REQUEST_PUBLISH = 4, /* makes an ephemeral sampler of the run's current weights */
+    REQUEST_MAKE_SAMPLER = 4, /* makes an ephemeral sampler of the run's current weights */
     REQUEST_LOAD = 5,
     REQUEST_REFUSED = 6, /* bad input, which still takes its seq_id and its place in the queue */
 };
@@ -54,8 +54,8 @@ struct request {
     union {
         struct train_request training;
         struct adam_settings adam;
-        struct save save;
-        struct load load;
+        struct save_request save;
+        struct load_request load;
         bool inflight; /* a new inflight sampler also takes over the samples of the run's earlier inflight ones */
         struct error refusal;
     };
@@ -84,7 +84,7 @@ enum result_kind {
     RESULT_TRAINED = 2,
     RESULT_STEPPED = 3,
     RESULT_SAVED = 4,
-    RESULT_PUBLISHED = 5,
+    RESULT_SAMPLER_MADE = 5,
     RESULT_SAMPLED = 6,
 };
 

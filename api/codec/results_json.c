@@ -81,7 +81,7 @@ json_t *result_to_json(const struct result *result)
         return json_pack("{s{sf}}", "metrics", "unclipped_grad_l2:mean", result->gradient_norm);
     case RESULT_SAVED:
         return json_pack("{ss}", "path", result->path);
-    case RESULT_PUBLISHED:
+    case RESULT_SAMPLER_MADE:
         return json_pack("{ss}", "sampling_session_id", result->sampler);
     case RESULT_FAILED:
         return json_pack("{ss ss}", "error", result->error.message, "category",

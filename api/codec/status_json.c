@@ -24,7 +24,7 @@ static json_t *describe_tenant(const struct tenant *tenant)
 static json_t *describe_curve(const struct curve *curve)
 {
     json_t *list = json_array();
-    for (const struct point *point = curve->points; point < curve->points + curve->count; point++)
+    for (const struct curve_point *point = curve->points; point < curve->points + curve->count; point++)
         json_list_add(&list, json_pack("[Iooo]", (json_int_t)point->step, number_or_null(point->loss),
                                        number_or_null(point->gradient_norm), number_or_null(point->tokens_per_second)));
     return list;
@@ -32,10 +32,11 @@ static json_t *describe_curve(const struct curve *curve)
 
 static json_t *describe_run(const struct run_view *run, bool with_curve)
 {
-    struct point last = run->curve.count ? run->curve.points[run->curve.count - 1] : (struct point){0, NAN, NAN, NAN};
+    struct curve_point last =
+        run->curve.count ? run->curve.points[run->curve.count - 1] : (struct curve_point){0, NAN, NAN, NAN};
     return json_pack("{ss ss ss ss si ss sI so? so so so so*}", "id", run->id, "tenant", run->tenant->name,
                      "base_model", run->base_model, "group", run->group, "lora_rank", run->lora_rank, "state",
-                     run_state_names[run->state], "queued_requests", (json_int_t)run->requests, "step",
+                     run_status_names[run->state], "queued_requests", (json_int_t)run->requests, "step",
                      run->step < 0 ? NULL : json_integer(run->step), "loss", number_or_null(last.loss), "gradient_norm",
                      number_or_null(last.gradient_norm), "tokens_per_second", number_or_null(last.tokens_per_second),
                      "curve", with_curve ? describe_curve(&run->curve) : NULL);

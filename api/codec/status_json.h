@@ -1,7 +1,7 @@
 /* The server's status as JSON, for /status and /metrics. */
 #pragma once
 
-#include "engine/head/watching/activity.h"
+#include "engine/head/monitoring/activity.h"
 
 #include <jansson.h>
 

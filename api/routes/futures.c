@@ -32,7 +32,7 @@ static route_handler poll_after_wait, poll_from_journal;
 
 static bool poll_future(struct http_request *request, const char *id, enum poll_attempt attempt, struct error *err)
 {
-    if (attempt == POLL_FROM_JOURNAL && !engine_recall(request->engine, request->tenant, id, err))
+    if (attempt == POLL_FROM_JOURNAL && !engine_recall_result(request->engine, request->tenant, id, err))
         return false;
     struct future_status status;
     struct buffer bytes = {0};
@@ -51,7 +51,7 @@ static bool poll_future(struct http_request *request, const char *id, enum poll_
     struct error reason;
     bool paused = engine_is_paused(request->engine, status.run, &reason);
     if (attempt == POLL_FIRST) {
-        double seconds = paused || status.is_young ? SHORT_POLL_SECONDS : LONG_POLL_SECONDS;
+        double seconds = paused || status.is_first_poll ? SHORT_POLL_SECONDS : LONG_POLL_SECONDS;
         return http_await_future(request, id, seconds, poll_after_wait);
     }
     return http_respond_json(request, 408,

@@ -5,7 +5,7 @@
 
 /* One page of a search's results. */
 struct page {
-    struct search search;
+    struct catalog_search search;
     catalog_encoder *encode;
     json_t *items;
     json_t *last_cursor; /* the last item's cursor, from which a search can continue */

@@ -11,7 +11,7 @@
 static json_t *collect_status(struct http_request *request, bool with_curves, struct error *err)
 {
     struct activity activity;
-    if (!activity_look(request->engine, request->tenant, &request->arena, &activity, err))
+    if (!activity_copy_visible(request->engine, request->tenant, &request->arena, &activity, err))
         return NULL;
     json_t *status = status_json(request->service->describe_job(request->service->context), &activity, with_curves);
     if (!status)

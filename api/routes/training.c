@@ -18,7 +18,7 @@ static bool check_optimizer(const json_t *body, const char *key, struct error *e
                 type ? type : "without a type");
 }
 
-static bool read_load(const json_t *body, struct load *load, struct error *err)
+static bool read_load(const json_t *body, struct load_request *load, struct error *err)
 {
     return field_require(body, "path", err) && field_text(body, "path", &load->path, err) &&
            field_bool(body, "optimizer", &load->optimizer, err);
@@ -170,7 +170,7 @@ bool route_optim_step(struct http_request *request, struct error *err)
 
 static bool read_save(struct http_request *request, struct request *out, struct error *err)
 {
-    struct save *save = &out->save;
+    struct save_request *save = &out->save;
     out->kind = REQUEST_SAVE;
     save->name = http_required_text(request, "path", err);
     return save->name && field_bool(request->json, "overwrite", &save->overwrite, err) &&
@@ -195,7 +195,7 @@ static bool read_sampler_save(struct http_request *request, struct request *out,
                     "the sampler kind \"%.40s\" is not supported: it may be snapshot or, without a name, inflight",
                     kind);
     *out = named ? (struct request){.save.kind = CHECKPOINT_SAMPLER}
-                 : (struct request){REQUEST_PUBLISH, .inflight = inflight};
+                 : (struct request){REQUEST_MAKE_SAMPLER, .inflight = inflight};
     return !named || read_save(request, out, err);
 }
 
@@ -216,7 +216,7 @@ static bool read_external_save(struct http_request *request, struct request *out
             return false;
         text_append(recipients, AGE_RECIPIENTS_SIZE, "%s ", recipient);
     }
-    out->save = (struct save){CHECKPOINT_EXTERNAL, .recipients = recipients};
+    out->save = (struct save_request){CHECKPOINT_EXTERNAL, .recipients = recipients};
     return recipients && read_save(request, out, err);
 }
 

@@ -22,7 +22,7 @@ bool route_start_upload(struct http_request *request, struct error *err)
         !uploads_start(request->engine, request->tenant, base_model, &lora, project, &upload, err))
         return false;
     char subject[SIGNED_SUBJECT_SIZE];
-    text_format(subject, sizeof subject, "%zu %s", upload.largest_file, upload.id);
+    text_format(subject, sizeof subject, "%zu %s", upload.max_file_size, upload.id);
     int64_t expires = time(NULL) + UPLOAD_SECONDS;
     json_t *urls =
         json_pack("{s{ss s{}} s{ss s{}}}", PEFT_CONFIG, "url",

@@ -27,15 +27,15 @@ struct group_options {
     const char *name;
     struct workers *workers;
     struct served_model model;
-    struct bundle offer;    /* the custom resources that each replica provides to runs */
-    size_t adapter_memory;  /* bytes on each worker for runs and samplers; what does not fit waits on disk */
-    enum dtype activations; /* the workers' type of activations, which decides an adapter's size */
-    int token_budget;       /* tokens in a micro-batch, for new runs */
-    int first_replica;      /* the first replica's number within the whole job */
-    int least;              /* how many replicas never park */
-    int ceiling;            /* how many replicas the job may be resized to when work queues up */
-    double idle_timeout;    /* seconds before a replica parks */
-    double release_timeout; /* seconds before the job is resized to release a parked replica */
+    struct bundle replica_resources; /* the custom resources that each replica provides to runs */
+    size_t adapter_memory;           /* bytes on each worker for runs and samplers; what does not fit waits on disk */
+    enum dtype activations;          /* the workers' type of activations, which decides an adapter's size */
+    int token_budget;                /* tokens in a micro-batch, for new runs */
+    int first_replica;               /* the first replica's number within the whole job */
+    int min_replicas;                /* how many replicas never park */
+    int max_replicas;                /* how many replicas the job may be resized to when work queues up */
+    double idle_timeout;             /* seconds before a replica parks */
+    double release_timeout;          /* seconds before the job is resized to release a parked replica */
 };
 
 struct engine_options {
@@ -45,7 +45,7 @@ struct engine_options {
 
     /* Asks for the job to be restarted with `replicas` replicas of a group. The function must return at once, and
      * may be called again before the restart. It is NULL if nothing could restart the job. */
-    void (*resize)(void *context, int group, int replicas, int ceiling);
+    void (*resize)(void *context, int group, int replicas, int max_replicas);
     void *context;
 
     double snapshot_interval; /* the most seconds of a run's work that a restart should have to repeat */
@@ -128,7 +128,7 @@ struct run_request {
     const char *resources; /* NULL to use the session's */
     struct lora_config lora;
     uint64_t seed;
-    struct load from; /* with a path, the run starts from that checkpoint and takes its LoRA settings */
+    struct load_request from; /* with a path, the run starts from that checkpoint and takes its LoRA settings */
 };
 
 bool engine_create_run(struct engine *engine, struct tenant *tenant, const struct run_request *request,
@@ -153,4 +153,4 @@ bool engine_describe_checkpoint(struct engine *engine, struct tenant *tenant, co
 
 /* Reads a result from the journal into a finished future, for a poll whose future is no longer in memory. It
  * succeeds without adding one if the journal has no such result. */
-bool engine_recall(struct engine *engine, struct tenant *tenant, const char *future, struct error *err);
+bool engine_recall_result(struct engine *engine, struct tenant *tenant, const char *future, struct error *err);

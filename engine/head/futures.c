@@ -30,13 +30,13 @@ struct future {
     bool polled, finished, read;
     double expires;
     struct buffer result;
-    LIST_HEAD(, waiter) waiters;
+    LIST_HEAD(, future_waiter) waiters;
 };
 
 struct futures {
     pthread_mutex_t lock;
     struct table by_id, readers;
-    TAILQ_HEAD(, waiter) waiters;
+    TAILQ_HEAD(, future_waiter) waiters;
     struct buffer delivered;
     bool releasing, closing;
     pthread_cond_t closed;
@@ -56,7 +56,7 @@ int64_t future_entry(const char *id)
     return entry > 0 && text_equal(future_of_entry(entry).text, id) ? entry : 0;
 }
 
-static void wake(struct futures *futures, struct waiter *waiter)
+static void wake(struct futures *futures, struct future_waiter *waiter)
 {
     TAILQ_REMOVE(&futures->waiters, waiter, link);
     LIST_REMOVE(waiter, by_future);
@@ -77,7 +77,7 @@ static void remove_future(struct futures *futures, struct future *future)
 /* Wakes the waiters whose time is up, and removes the finished futures that have expired. */
 static void expire(struct futures *futures, double now)
 {
-    for (struct waiter *waiter = TAILQ_FIRST(&futures->waiters), *next; waiter; waiter = next) {
+    for (struct future_waiter *waiter = TAILQ_FIRST(&futures->waiters), *next; waiter; waiter = next) {
         next = TAILQ_NEXT(waiter, link);
         if (waiter->deadline <= now)
             wake(futures, waiter);
@@ -219,7 +219,7 @@ bool futures_poll(struct futures *futures, const char *id, const struct tenant *
     struct future *future = table_get(&futures->by_id, id);
     future = future && future->tenant == tenant ? future : NULL;
     text_copy(status->run, sizeof status->run, future ? future->reader->run : "");
-    status->is_young = future && status->run[0] && !future->polled;
+    status->is_first_poll = future && status->run[0] && !future->polled;
     if (future)
         future->polled = true;
     status->state = !future ? FUTURE_UNKNOWN : future->finished ? FUTURE_FINISHED : FUTURE_PENDING;
@@ -233,7 +233,7 @@ bool futures_poll(struct futures *futures, const char *id, const struct tenant *
     return ok;
 }
 
-void futures_await(struct futures *futures, const char *id, double seconds, struct waiter *waiter)
+void futures_await(struct futures *futures, const char *id, double seconds, struct future_waiter *waiter)
 {
     pthread_mutex_lock(&futures->lock);
     struct future *future = table_get(&futures->by_id, id);

@@ -35,7 +35,7 @@ void futures_fail(struct futures *futures, const char *id, const struct error *e
 struct future_status {
     enum { FUTURE_UNKNOWN, FUTURE_PENDING, FUTURE_FINISHED } state;
     char run[ID_SIZE];
-    bool is_young; /* a run's future on its first poll, when the run may not yet know that it must wait */
+    bool is_first_poll; /* a run's future on its first poll, when the run may not yet know that it must wait */
 };
 
 /* Gives the future's status and, if it is finished, a copy of the encoded result. The result stays available for a
@@ -44,15 +44,15 @@ bool futures_poll(struct futures *futures, const char *id, const struct tenant *
                   struct buffer *result, struct error *err);
 
 /* A suspended poll. The caller owns it, and sets only `wake`. */
-struct waiter {
-    void (*wake)(struct waiter *waiter); /* called once, with the futures' lock held */
+struct future_waiter {
+    void (*wake)(struct future_waiter *waiter); /* called once, with the futures' lock held */
     double deadline;
-    TAILQ_ENTRY(waiter) link;
-    LIST_ENTRY(waiter) by_future;
+    TAILQ_ENTRY(future_waiter) link;
+    LIST_ENTRY(future_waiter) by_future;
 };
 
 /* Wakes the waiter when the future is no longer pending, which may be at once, or after about so many seconds. */
-void futures_await(struct futures *futures, const char *id, double seconds, struct waiter *waiter);
+void futures_await(struct futures *futures, const char *id, double seconds, struct future_waiter *waiter);
 
 /* Wakes all waiters, and from now on wakes each new one at once. This is for shutting down. */
 void futures_release_waiters(struct futures *futures);

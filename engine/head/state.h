@@ -7,9 +7,9 @@
 #include "engine/head/engine.h"
 #include "engine/head/files/transfer.h"
 #include "engine/head/groups/group.h"
+#include "engine/head/monitoring/activity.h"
 #include "engine/head/runs/lifecycle.h"
 #include "engine/head/tasks.h"
-#include "engine/head/watching/activity.h"
 #include "engine/store/crash_counters.h"
 
 #include <stdatomic.h>
@@ -93,7 +93,7 @@ struct run {
     struct task saving_task;
     atomic_bool snapshotting;
     struct {
-        struct export export;
+        struct adapter_export export;
         int64_t entry;
         bool failed;
         double seconds, ended_at; /* how long the last snapshot took, and when the last one failed */

@@ -1,7 +1,7 @@
 /* A tenant is a user of the server, known by the name of its API key. A tenant is never freed before the engine. */
 #pragma once
 
-#include "engine/head/watching/meters.h"
+#include "engine/head/monitoring/meters.h"
 #include "engine/request.h"
 
 struct engine;

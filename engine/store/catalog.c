@@ -13,7 +13,7 @@
 #define PROJECT_OF_RUN "coalesce(project, " PROJECT_OF_SESSION ")"
 #define SESSIONS_CHECKPOINTS "FROM checkpoints JOIN runs ON runs.number = run WHERE session = sessions.id AND " LIVE
 
-static void begin(struct database *database, const char *sql, const struct search *search, struct error *err)
+static void begin(struct database *database, const char *sql, const struct catalog_search *search, struct error *err)
 {
     database_begin(database, SURVIVES_CRASH, err);
     database_query(database, sql,
@@ -24,7 +24,7 @@ static void begin(struct database *database, const char *sql, const struct searc
 }
 
 /* Moves to the next row of the requested page. `total` counts the rows outside the page too. */
-static bool next_in_page(struct database *database, const struct search *search, int64_t *total)
+static bool next_in_page(struct database *database, const struct catalog_search *search, int64_t *total)
 {
     while (database_next(database))
         if (++*total > search->offset && *total - search->offset <= search->limit)
@@ -32,7 +32,7 @@ static bool next_in_page(struct database *database, const struct search *search,
     return false;
 }
 
-bool catalog_sessions(struct store *store, const struct search *search, catalog_visitor *visit, void *context,
+bool catalog_sessions(struct store *store, const struct catalog_search *search, catalog_visitor *visit, void *context,
                       int64_t *total, struct error *err)
 {
     /* clang-format off */
@@ -70,7 +70,7 @@ bool catalog_sessions(struct store *store, const struct search *search, catalog_
     return database_end(database);
 }
 
-bool catalog_runs(struct store *store, const struct search *search, catalog_visitor *visit, void *context,
+bool catalog_runs(struct store *store, const struct catalog_search *search, catalog_visitor *visit, void *context,
                   int64_t *total, struct error *err)
 {
     /* clang-format off */
@@ -96,8 +96,8 @@ bool catalog_runs(struct store *store, const struct search *search, catalog_visi
     return database_end(database);
 }
 
-bool catalog_checkpoints(struct store *store, const struct search *search, catalog_visitor *visit, void *context,
-                         int64_t *total, struct error *err)
+bool catalog_checkpoints(struct store *store, const struct catalog_search *search, catalog_visitor *visit,
+                         void *context, int64_t *total, struct error *err)
 {
     /* clang-format off */
     static const char sql[] =

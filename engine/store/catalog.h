@@ -5,7 +5,7 @@
 #include "engine/store/records.h"
 
 /* The filters of a search. A NULL text is no filter. Lists and maps are given as JSON. */
-struct search {
+struct catalog_search {
     const char *tenant;
     bool with_published; /* include other tenants' published checkpoints, and their runs */
     const char *owners, *projects;
@@ -40,8 +40,8 @@ struct listed_checkpoint {
 /* A lister calls `visit` for each item of the requested page, newest first, and sets `total` to the number of all
  * matches. */
 typedef void catalog_visitor(void *context, const void *item);
-typedef bool catalog_lister(struct store *store, const struct search *search, catalog_visitor *visit, void *context,
-                            int64_t *total, struct error *err);
+typedef bool catalog_lister(struct store *store, const struct catalog_search *search, catalog_visitor *visit,
+                            void *context, int64_t *total, struct error *err);
 catalog_lister catalog_sessions, catalog_runs, catalog_checkpoints;
 
 /* These fail with ERROR_NOT_FOUND unless the checkpoint or session is the tenant's own. A lifetime is in seconds

@@ -43,11 +43,11 @@ bool journal_append(struct store *store, int64_t run, int64_t seq_id, const stru
     return database_end(store->database);
 }
 
-bool journal_next(struct store *store, int64_t run, int64_t after, bool pending_only, struct entry *out,
+bool journal_next(struct store *store, int64_t run, int64_t after, bool pending_only, struct journal_entry *out,
                   struct error *err)
 {
     struct database *database = store->database;
-    *out = (struct entry){0};
+    *out = (struct journal_entry){0};
     database_begin(database, SURVIVES_CRASH, err);
     database_query(
         database,
@@ -77,7 +77,7 @@ bool journal_set_attempts(struct store *store, int64_t entry, int attempts, stru
     return database_end(store->database);
 }
 
-bool journal_answer(struct store *store, int64_t entry, const struct answer *answer, struct error *err)
+bool journal_store_answer(struct store *store, int64_t entry, const struct journal_answer *answer, struct error *err)
 {
     struct database *database = store->database;
     bool replayable = answer->state == ENTRY_APPLIED;

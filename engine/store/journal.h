@@ -22,7 +22,7 @@ struct replica_usage {
     bool reduced; /* the step's gradient so far was first reduced onto one replica */
 };
 
-struct entry {
+struct journal_entry {
     int64_t number; /* 0 for none */
     enum entry_state state;
     /* How often executing the entry was begun and cut short by a crash. */
@@ -44,7 +44,7 @@ bool journal_append(struct store *store, int64_t run, int64_t seq_id, const stru
 
 /* Reads the run's first entry after number `after` that is not a no-op or, with `pending_only`, that is pending. The
  * caller frees the entry's request. */
-bool journal_next(struct store *store, int64_t run, int64_t after, bool pending_only, struct entry *out,
+bool journal_next(struct store *store, int64_t run, int64_t after, bool pending_only, struct journal_entry *out,
                   struct error *err);
 
 /* This write is not synced, since it only has to outlive a crash of the process. */
@@ -52,7 +52,7 @@ bool journal_set_attempts(struct store *store, int64_t entry, int attempts, stru
 
 /* An entry's new state and encoded result, and the checkpoint or sampler that it made, if any. They are committed
  * together. */
-struct answer {
+struct journal_answer {
     enum entry_state state;
     struct replica_usage replica_usage;
     struct buffer result;
@@ -60,7 +60,7 @@ struct answer {
     const struct sampler_record *sampler;
 };
 
-bool journal_answer(struct store *store, int64_t entry, const struct answer *answer, struct error *err);
+bool journal_store_answer(struct store *store, int64_t entry, const struct journal_answer *answer, struct error *err);
 
 /* Reads the result of one of the tenant's entries. `result` stays empty if the entry is pending, unknown or
  * forgotten. */

@@ -6,9 +6,8 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-struct export
-{
-    LIST_ENTRY(export) link;
+struct adapter_export {
+    LIST_ENTRY(adapter_export) link;
     struct communicator *world;
     int tag;
     char *bytes;
@@ -21,21 +20,21 @@ bool worker_transfer_export(struct exports *exports, struct communicator *world,
                             const struct command *command, struct error *err)
 {
     size_t size = (size_t)command->arrays * adapter->count * sizeof(float);
-    struct export *export = memory_new(1, sizeof *export, err);
+    struct adapter_export *export = memory_new(1, sizeof *export, err);
     char *bytes = export ? memory_new(size, 1, err) : NULL;
     if (!bytes) {
         free(export);
         return false;
     }
     adapter->device->download(adapter->device, bytes, adapter->arrays, size);
-    *export = (struct export){.world = world, .tag = command->tag, .bytes = bytes, .size = size};
+    *export = (struct adapter_export){.world = world, .tag = command->tag, .bytes = bytes, .size = size};
     LIST_INSERT_HEAD(exports, export, link);
     return true;
 }
 
 static void *send_export(void *argument)
 {
-    struct export *export = argument;
+    struct adapter_export *export = argument;
     for (size_t done = 0; done < export->size; done += TRANSFER_CHUNK)
         message_send(export->world, 0, export->tag, export->bytes + done, MIN(export->size - done, TRANSFER_CHUNK));
     free(export->bytes);
@@ -45,7 +44,7 @@ static void *send_export(void *argument)
 
 static void reap(struct exports *exports, bool wait)
 {
-    for (struct export *export = LIST_FIRST(exports), *next; export; export = next) {
+    for (struct adapter_export *export = LIST_FIRST(exports), *next; export; export = next) {
         next = LIST_NEXT(export, link);
         if (wait || atomic_load(&export->sent)) {
             thread_join(&export->thread);
@@ -57,7 +56,7 @@ static void reap(struct exports *exports, bool wait)
 
 void worker_transfer_send_exports(struct exports *exports)
 {
-    struct export *newest = LIST_FIRST(exports);
+    struct adapter_export *newest = LIST_FIRST(exports);
     struct error ignored;
     if (newest && !newest->thread.started && !thread_start(&newest->thread, "export", send_export, newest, &ignored))
         send_export(newest);

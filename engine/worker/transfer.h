@@ -7,7 +7,7 @@
 
 /* The exports in progress. Each has a copy of the arrays and a thread that sends them, so training does not wait for
  * the head's disk. */
-LIST_HEAD(exports, export);
+LIST_HEAD(exports, adapter_export);
 
 /* Copies an adapter's arrays for an export. Nothing is sent yet, so that the command's reply can go first. */
 bool worker_transfer_export(struct exports *exports, struct communicator *world, const struct adapter *adapter,

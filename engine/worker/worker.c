@@ -20,7 +20,7 @@ struct worker {
     struct communicator *awake; /* the group's ranks that are not parked */
     uint64_t fingerprint;
     struct exports exports;
-    const struct report *report; /* what the worker reported at start */
+    const struct worker_report *report; /* what the worker reported at start */
 
     /* Memory that the current command and its reply point into. */
     struct arena arena;
@@ -298,7 +298,7 @@ static enum command_kind serve_one_command(struct worker *worker)
     return command.kind;
 }
 
-static void start(struct worker *worker, struct report *report)
+static void start(struct worker *worker, struct worker_report *report)
 {
     gethostname(report->host, sizeof report->host - 1);
     worker->awake = communicator_split(worker->options->group, 0, 0);
@@ -321,7 +321,7 @@ static void start(struct worker *worker, struct report *report)
 void worker_run(const struct worker_options *options)
 {
     struct worker worker = {.options = options, .finished = TAILQ_HEAD_INITIALIZER(worker.finished)};
-    struct report report = {0};
+    struct worker_report report = {0};
     start(&worker, &report);
     message_send(options->world, 0, TAG_REPORT, &report, sizeof report);
     while (serve_one_command(&worker) != COMMAND_EXIT)

@@ -95,11 +95,12 @@ static bool count_replicas(struct rank_placement *placement, const struct option
 static bool place_group(struct attempt *attempt, int index, struct error *err)
 {
     const struct group_settings *group = &attempt->options->groups[index];
-    const struct layout *layout = &attempt->placement->groups[index].layout;
+    const struct group_layout *layout = &attempt->placement->groups[index].layout;
     struct arena *arena = &attempt->allocator.arena;
     size_t size = (size_t)layout->ranks_per_replica;
     struct bundle bundle = group->bundle, *bundles = arena_new(arena, size, sizeof bundle, err);
-    struct slot *slots = attempt->slots[index] = arena_new(arena, (size_t)layout_workers(layout), sizeof *slots, err);
+    struct slot *slots = attempt->slots[index] =
+        arena_new(arena, (size_t)group_layout_workers(layout), sizeof *slots, err);
     if (!bundles || !slots || !bundle_set(&bundle, RANKS_RESOURCE, AMOUNT_ONE, err))
         return false;
     if (attempt->default_gpu && !group->has_bundle && !text_equal(group->device, "cpu"))
@@ -167,11 +168,11 @@ static struct placed_rank *find_free_rank(struct rank_placement *placement, int 
 static bool assign_ranks(struct attempt *attempt, int group, bool with_gpus, struct error *err)
 {
     struct rank_placement *placement = attempt->placement;
-    struct layout *layout = &placement->groups[group].layout;
+    struct group_layout *layout = &placement->groups[group].layout;
     if (!layout->ranks &&
-        !(layout->ranks = arena_new(&placement->arena, (size_t)layout_workers(layout), sizeof(int), err)))
+        !(layout->ranks = arena_new(&placement->arena, (size_t)group_layout_workers(layout), sizeof(int), err)))
         return false;
-    for (int i = 0; i < layout_workers(layout); i++) {
+    for (int i = 0; i < group_layout_workers(layout); i++) {
         const struct slot *slot = &attempt->slots[group][i];
         uint64_t gpus = slot->gpus.whole.words[0] | (uint64_t)(slot->gpus.fraction > 0) << slot->gpus.partial;
         if ((gpus != 0) != with_gpus)
@@ -240,7 +241,7 @@ static bool is_in_a_bundle(const struct options *options, const char *name)
  * bundle mentions. The group's offer is the minimum over its replicas. */
 static void compute_offer(struct rank_placement *placement, const struct options *options, int group)
 {
-    const struct layout *layout = &placement->groups[group].layout;
+    const struct group_layout *layout = &placement->groups[group].layout;
     struct bundle *offer = &placement->groups[group].offer;
     for (int replica = 0; replica < layout->replicas; replica++) {
         struct bundle total = {0};

@@ -32,7 +32,7 @@ struct rank_placement {
 
     /* Outputs. */
     struct placed_group {
-        struct layout layout;
+        struct group_layout layout;
         int first_replica;    /* replicas are numbered through the whole job */
         int ceiling;          /* how many replicas the group may grow to when work queues up */
         size_t lora_sizes[3]; /* an adapter's parameters per unit of LoRA rank: attention, MLP, unembedding */

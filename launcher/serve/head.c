@@ -47,7 +47,7 @@ bool head_open(struct rank *rank, struct error *err)
 
 struct head {
     struct rank *rank;
-    struct report *reports; /* by rank */
+    struct worker_report *reports; /* by rank */
     struct group_options groups[MAX_GROUPS];
     char folders[MAX_GROUPS][PATH_MAX]; /* the absolute path of each model that was given as a folder */
     struct engine *engine;
@@ -121,9 +121,9 @@ static void describe_group(struct head *head, int index)
     const struct placed_group *placed = &rank->placement.groups[index];
     bool is_folder =
         !rank->locations[index].commit[0] && realpath(rank->locations[index].directory, head->folders[index]);
-    const struct report *first = &head->reports[placed->layout.ranks[0]];
+    const struct worker_report *first = &head->reports[placed->layout.ranks[0]];
     size_t spare = SIZE_MAX;
-    for (int i = 0; i < layout_workers(&placed->layout); i++)
+    for (int i = 0; i < group_layout_workers(&placed->layout); i++)
         spare = MIN(spare, head->reports[placed->layout.ranks[i]].spare_memory);
     struct group_options *group = &head->groups[index];
     *group = (struct group_options){
@@ -133,13 +133,13 @@ static void describe_group(struct head *head, int index)
                   is_folder ? head->folders[index] : settings->model,
                   rank->configs[index],
                   first->fingerprint},
-        .offer = placed->offer,
+        .replica_resources = placed->offer,
         .adapter_memory = limits_of(&rank->options, spare, first->on_gpu).adapters,
         .activations = first->activations,
         .token_budget = options_token_budget(&rank->options, first->on_gpu),
         .first_replica = placed->first_replica,
-        .least = settings->min_replicas < 0 ? 1 : settings->min_replicas,
-        .ceiling = placed->ceiling,
+        .min_replicas = settings->min_replicas < 0 ? 1 : settings->min_replicas,
+        .max_replicas = placed->ceiling,
         .idle_timeout = settings->idle_timeout > 0 ? settings->idle_timeout : INFINITY,
         .release_timeout = settings->release_timeout > 0 ? settings->release_timeout : INFINITY,
     };
@@ -179,7 +179,7 @@ bool head_serve(struct rank *rank, struct error *err)
     }
     ok = ok && check_names(head.groups, count, err) && run_engine(&head, err);
     for (int i = 0; i < count; i++)
-        workers_dismiss(head.groups[i].workers);
+        workers_stop(head.groups[i].workers);
     free(head.reports);
     return ok;
 }

@@ -11,12 +11,12 @@
 
 #define MAX_RANKS_SHOWN 12
 
-static void log_group(const struct rank *rank, int index, const struct report *reports)
+static void log_group(const struct rank *rank, int index, const struct worker_report *reports)
 {
     const struct group_settings *settings = &rank->options.groups[index];
     const struct model_config *config = &rank->configs[index];
     const struct placed_group *group = &rank->placement.groups[index];
-    const struct report *first = &reports[group->layout.ranks[0]];
+    const struct worker_report *first = &reports[group->layout.ranks[0]];
     struct memory_limits limits = limits_of(&rank->options, first->spare_memory, first->on_gpu);
     log_info("model %s: %s, %d layers, context length %d", settings->model, config->family, config->layers,
              config->context_length);
@@ -35,7 +35,7 @@ static void log_group(const struct rank *rank, int index, const struct report *r
         log_info("group %s: each replica offers %s", settings->name, bundle_text(&group->offer, NULL).text);
 }
 
-static void log_workers(const struct rank *rank, const struct report *reports)
+static void log_workers(const struct rank *rank, const struct worker_report *reports)
 {
     const struct rank_placement *placement = &rank->placement;
     json_t *report = report_make(placement, &rank->options, NULL);
@@ -55,7 +55,7 @@ static void log_workers(const struct rank *rank, const struct report *reports)
     json_decref(report);
 }
 
-void startup_log_write(const struct rank *rank, const struct report *reports)
+void startup_log_write(const struct rank *rank, const struct worker_report *reports)
 {
     const struct options *options = &rank->options;
     for (int i = 0; i < options->group_count; i++)

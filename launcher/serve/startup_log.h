@@ -4,4 +4,4 @@
 #include "launcher/serve/rank.h"
 
 /* `reports` holds each worker's first message to the head, indexed by rank. */
-void startup_log_write(const struct rank *rank, const struct report *reports);
+void startup_log_write(const struct rank *rank, const struct worker_report *reports);

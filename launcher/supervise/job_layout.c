@@ -11,7 +11,7 @@
 
 static json_t *describe_replica(const struct rank_placement *placement, int group, int replica)
 {
-    const struct layout *layout = &placement->groups[group].layout;
+    const struct group_layout *layout = &placement->groups[group].layout;
     json_t *hosts = json_array();
     for (int i = 0; i < layout->ranks_per_replica; i++)
         json_list_add(

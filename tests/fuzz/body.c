@@ -46,7 +46,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
         follow_training(&body.request, &arena);
     if (json && sampling_decode(json, &arena, &sampling, &err))
         (void)sampling_params_resolve(&sampling, &config, &err);
-    (void)catalog_json_decode_search(json, &arena, &(struct search){.kind = -1}, &err);
+    (void)catalog_json_decode_search(json, &arena, &(struct catalog_search){.kind = -1}, &err);
     if (field_text(json, "text", &text, &err) && !age_check_recipient(text, &err))
         (void)bundle_parse(&(struct bundle){0}, text, &err);
     json_decref(json);

@@ -1,4 +1,4 @@
-#include "engine/head/watching/meters.h"
+#include "engine/head/monitoring/meters.h"
 #include "tests/unit/unit.h"
 
 TEST(a_rate_counts_the_part_of_long_work_that_fell_in_the_last_minute)
@@ -17,7 +17,7 @@ TEST(a_curve_stays_in_order_spans_the_run_and_ends_at_its_latest_step)
     struct curve curve = {0};
     for (int64_t i = 0, step = 1; i < 20000; i++, step++) {
         step = unit_between(0, 5000) ? step : unit_between(1, (int)step);
-        curve_add(&curve, (struct point){step});
+        curve_add(&curve, (struct curve_point){step});
         assert_int_equal(curve.points[curve.count - 1].step, step);
         for (int k = 0; k < curve.count; k++)
             assert_in_range(curve.points[k].step - (k ? curve.points[k - 1].step : 0), 1, 1 << curve.thinnings);

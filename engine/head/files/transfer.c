@@ -7,21 +7,21 @@
 #define WITH_OPTIMIZER ADAPTER_GRADIENT /* the number of arrays that come before the gradient */
 
 bool transfer_begin_export(struct group *group, uint64_t adapter, const struct lora_config *lora, int64_t steps,
-                           struct export *out, struct error *err)
+                           struct adapter_export *out, struct error *err)
 {
     const struct served_model *model = group->model;
-    *out = (struct export){
+    *out = (struct adapter_export){
         .tag = workers_new_tag(),
         .header = {steps < 0 ? 1 : WITH_OPTIMIZER, lora_parameter_count(&model->config, lora), MAX(steps, 0),
                    model->fingerprint, *lora},
     };
     struct command command = {COMMAND_EXPORT, out->tag, adapter, .arrays = out->header.arrays};
-    struct call call;
+    struct pending_call call;
     return workers_begin_call(group->workers, ONE_AWAKE_WORKER, &command, &call, err) &&
            workers_collect(group->workers, &call, 1, NULL, err);
 }
 
-bool transfer_write_export(struct group *group, const struct export *export, char file[STORE_FILE_NAME_SIZE],
+bool transfer_write_export(struct group *group, const struct adapter_export *export, char file[STORE_FILE_NAME_SIZE],
                            struct error *err)
 {
     char path[PATH_MAX];
@@ -56,7 +56,7 @@ bool transfer_import(struct group *group, struct adapter_reader *reader, bool op
 {
     struct command command = {COMMAND_IMPORT, workers_new_tag(), adapter,
                               .arrays = optimizer ? reader->header.arrays : 1};
-    struct call call;
+    struct pending_call call;
     void *chunk = memory_new(TRANSFER_CHUNK, 1, err);
     if (!chunk || !workers_begin_call(group->workers, AWAKE_WORKERS, &command, &call, err)) {
         free(chunk);

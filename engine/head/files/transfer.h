@@ -8,8 +8,7 @@
 struct group;
 
 /* An export in progress: a worker has copied an adapter and is ready to send the copy. Training may go on meanwhile. */
-struct export
-{
+struct adapter_export {
     int tag;
     struct adapter_header header;
 };
@@ -17,11 +16,11 @@ struct export
 /* Has a worker copy an adapter. A negative `steps` leaves out the optimizer's state. If this succeeds, the caller
  * must call transfer_write_export, because the worker is going to send. */
 bool transfer_begin_export(struct group *group, uint64_t adapter, const struct lora_config *lora, int64_t steps,
-                           struct export *out, struct error *err);
+                           struct adapter_export *out, struct error *err);
 
 /* Receives the export into a new file of the store, and gives the file's name. Whether or not this succeeds, the
  * caller must later call store_end_file. */
-bool transfer_write_export(struct group *group, const struct export *export, char file[STORE_FILE_NAME_SIZE],
+bool transfer_write_export(struct group *group, const struct adapter_export *export, char file[STORE_FILE_NAME_SIZE],
                            struct error *err);
 
 /* Opens an adapter file of the store, and checks that it is for the group's model. Close the reader even if this

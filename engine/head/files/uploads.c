@@ -58,7 +58,7 @@ bool uploads_start(struct engine *engine, const struct tenant *tenant, const cha
         return fail(err, ERROR_USER, "%d uploads have been started and not finished: try again later",
                     MAX_OPEN_UPLOADS);
     text_copy(out->id, sizeof out->id, secret_hex(UPLOAD_ID_SIZE / 2).text);
-    out->largest_file = lora_parameter_count(&group->model->config, lora) * sizeof(float) + 16 * MIB;
+    out->max_file_size = lora_parameter_count(&group->model->config, lora) * sizeof(float) + 16 * MIB;
     json_t *manifest = json_pack(MANIFEST_FORMAT, "tenant", tenant->name, "base_model", base_model, "project",
                                  project ? project : "", "rank", lora->rank, "attention", lora->train_attention, "mlp",
                                  lora->train_mlp, "unembed", lora->train_unembed);

@@ -13,7 +13,7 @@
 
 struct upload {
     char id[UPLOAD_ID_SIZE];
-    size_t largest_file;
+    size_t max_file_size;
 };
 
 bool uploads_start(struct engine *engine, const struct tenant *tenant, const char *base_model,

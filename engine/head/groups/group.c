@@ -45,7 +45,7 @@ bool group_is_draining(const struct group *group, const struct replica_set *set)
 
 void group_count_admitted(struct group *group)
 {
-    group->scaling.admitted = bundle_takes(&group->resource_budget.used, &group->options->offer);
+    group->scaling.admitted = bundle_takes(&group->resource_budget.used, &group->options->replica_resources);
     pthread_cond_broadcast(&group->changed);
 }
 
@@ -179,8 +179,8 @@ static int desired_job_size(const struct group *group)
     const struct scaling *scaling = &group->scaling;
     bool runs_wait = !TAILQ_EMPTY(&group->resource_budget.manager.waiting);
     if (MAX(scaling->wanted, scaling->count * runs_wait + 1) > scaling->count &&
-        group->options->ceiling > scaling->count)
-        return group->options->ceiling;
+        group->options->max_replicas > scaling->count)
+        return group->options->max_replicas;
     int size = scaling->count;
     for (const struct replica *replica = scaling->replicas; replica < scaling->replicas + scaling->count; replica++)
         size -= replica->state == REPLICA_PARKED && clock_now() - replica->since >= group->options->release_timeout;
@@ -201,7 +201,7 @@ static void *scaler_thread(void *argument)
         }
         if (options->resize && desired_job_size(group) != group->scaling.count)
             options->resize(options->context, (int)(group - engine->groups), desired_job_size(group),
-                            group->options->ceiling);
+                            group->options->max_replicas);
         if (active_count(group) > 0)
             group->scaling.wanted = 0;
         if (scaling_count(&group->scaling, REPLICA_DRAINING) > 0)
@@ -215,7 +215,7 @@ static void *scaler_thread(void *argument)
 static struct bundle resources_of(const struct group *group, int replicas)
 {
     struct bundle total = {0};
-    (void)bundle_add(&total, &group->options->offer, replicas);
+    (void)bundle_add(&total, &group->options->replica_resources, replicas);
     return total;
 }
 
@@ -227,12 +227,12 @@ bool group_start(struct group *group, struct engine *engine, const struct group_
         .options = options,
         .model = &options->model,
         .workers = options->workers,
-        .scaling = {memory_new((size_t)count, sizeof(struct replica), err), count, options->least, count,
+        .scaling = {memory_new((size_t)count, sizeof(struct replica), err), count, options->min_replicas, count,
                     .idle_timeout = options->idle_timeout},
         .samplers = {.changed = PTHREAD_COND_INITIALIZER, .trimming = {.function = eviction_trim, .owner = group}},
         .changed = PTHREAD_COND_INITIALIZER,
     };
-    struct bundle total = resources_of(group, MAX(count, options->ceiling)), open = resources_of(group, count);
+    struct bundle total = resources_of(group, MAX(count, options->max_replicas)), open = resources_of(group, count);
     budget_init(&group->resource_budget, &total);
     budget_open(&group->resource_budget, &open);
     budget_init(&group->memory_budget, &(struct bundle){.memory = (int64_t)options->adapter_memory});
@@ -295,7 +295,7 @@ bool engine_scale(struct engine *engine, const char *name, int replicas, bool *r
     if (*restarts) {
         engine->options.resize(engine->options.context, (int)(group - engine->groups), size, size);
     } else {
-        scaling->min_active = MIN(group->options->least, replicas);
+        scaling->min_active = MIN(group->options->min_replicas, replicas);
         scaling->max_active = size;
         scaling->wanted = replicas;
         for (int i = 0; replicas == 0 && i < scaling->count; i++)

@@ -6,13 +6,13 @@
 
 struct workers {
     struct communicator *world;
-    struct layout layout;
+    struct group_layout layout;
     pthread_mutex_t send_lock; /* held while a send starts, so that all workers get commands in the same order */
     int awake_count;
     int awake[]; /* the replicas that are not parked, in rising order */
 };
 
-struct workers *workers_create(struct communicator *world, const struct layout *layout, struct error *err)
+struct workers *workers_create(struct communicator *world, const struct group_layout *layout, struct error *err)
 {
     struct workers *workers = memory_new(1, sizeof *workers + (size_t)layout->replicas * sizeof(int), err);
     if (!workers)
@@ -23,17 +23,17 @@ struct workers *workers_create(struct communicator *world, const struct layout *
     return workers;
 }
 
-void workers_dismiss(struct workers *workers)
+void workers_stop(struct workers *workers)
 {
     struct error err;
-    struct call call;
+    struct pending_call call;
     if (!workers_begin_call(workers, ALL_WORKERS, &(struct command){.kind = COMMAND_EXIT}, &call, &err) ||
         !workers_collect(workers, &call, call.count, NULL, &err))
         world_abort("cannot stop the workers: %s", err.message);
     free(workers);
 }
 
-const struct layout *workers_layout(const struct workers *workers)
+const struct group_layout *workers_layout(const struct workers *workers)
 {
     return &workers->layout;
 }
@@ -41,9 +41,9 @@ const struct layout *workers_layout(const struct workers *workers)
 /* Checks that all workers have like devices, so that a result does not depend on which replica computes it. Shards
  * may differ in shape, and so in the algorithms chosen for them, so those are compared only between ranks with the
  * same shard. */
-static bool check_devices(const struct layout *layout, const struct report *reports, struct error *err)
+static bool check_devices(const struct group_layout *layout, const struct worker_report *reports, struct error *err)
 {
-    for (int i = 1; i < layout_workers(layout); i++) {
+    for (int i = 1; i < group_layout_workers(layout); i++) {
         int rank = layout->ranks[i], first = layout->ranks[0],
             same_shard = layout->ranks[i % layout->ranks_per_replica];
         struct device_difference difference;
@@ -60,10 +60,10 @@ static bool check_devices(const struct layout *layout, const struct report *repo
     return true;
 }
 
-bool workers_await_reports(struct workers *workers, const struct model_config *config, struct report *reports,
+bool workers_await_reports(struct workers *workers, const struct model_config *config, struct worker_report *reports,
                            struct error *err)
 {
-    const int *first = workers->layout.ranks, *end = first + layout_workers(&workers->layout);
+    const int *first = workers->layout.ranks, *end = first + group_layout_workers(&workers->layout);
     struct buffer bytes = {0};
     for (const int *rank = first; rank < end; rank++) {
         message_receive(workers->world, *rank, TAG_REPORT, &bytes);
@@ -79,7 +79,7 @@ bool workers_await_reports(struct workers *workers, const struct model_config *c
             return fail_within(err, "rank %d on %s", *rank, reports[*rank].host);
     }
     for (const int *rank = first; rank < end; rank++) {
-        const struct report *report = &reports[*rank];
+        const struct worker_report *report = &reports[*rank];
         if (!config_equal(&report->config, config))
             return fail(
                 err, ERROR_USER,
@@ -107,18 +107,18 @@ uint64_t workers_new_handle(void)
 }
 
 /* Call with the send lock held. */
-static bool send_command(struct workers *workers, int target, struct command *command, struct call *call,
+static bool send_command(struct workers *workers, int target, struct command *command, struct pending_call *call,
                          struct error *err)
 {
-    const struct layout *layout = &workers->layout;
+    const struct group_layout *layout = &workers->layout;
     int size = layout->ranks_per_replica;
     int count = target >= 0               ? size
-                : target == ALL_WORKERS   ? layout_workers(layout)
+                : target == ALL_WORKERS   ? group_layout_workers(layout)
                 : target == AWAKE_WORKERS ? workers->awake_count * size
                                           : 1;
     if (!command->tag)
         command->tag = workers_new_tag();
-    *call = (struct call){command->tag, memory_new((size_t)count, sizeof(int), err), count};
+    *call = (struct pending_call){command->tag, memory_new((size_t)count, sizeof(int), err), count};
     struct codec writer = codec_writer(&call->bytes, err);
     if (!call->ranks || !command_codec(&writer, command)) {
         free(call->ranks);
@@ -134,7 +134,7 @@ static bool send_command(struct workers *workers, int target, struct command *co
     return true;
 }
 
-bool workers_begin_call(struct workers *workers, int target, struct command *command, struct call *call,
+bool workers_begin_call(struct workers *workers, int target, struct command *command, struct pending_call *call,
                         struct error *err)
 {
     pthread_mutex_lock(&workers->send_lock);
@@ -143,12 +143,12 @@ bool workers_begin_call(struct workers *workers, int target, struct command *com
     return ok;
 }
 
-void workers_end_call(struct call *call)
+void workers_end_call(struct pending_call *call)
 {
     message_wait(call->pending_send);
     buffer_free(&call->bytes);
     free(call->ranks);
-    *call = (struct call){0};
+    *call = (struct pending_call){0};
 }
 
 void workers_receive(struct workers *workers, int tag, struct received_reply *out)
@@ -167,7 +167,8 @@ void received_reply_free(struct received_reply *received)
     arena_free(&received->arena);
 }
 
-bool workers_collect(struct workers *workers, struct call *call, int replies, double *gradient_norm, struct error *err)
+bool workers_collect(struct workers *workers, struct pending_call *call, int replies, double *gradient_norm,
+                     struct error *err)
 {
     bool ok = true;
     for (; replies > 0; replies--) {
@@ -187,14 +188,14 @@ bool workers_collect(struct workers *workers, struct call *call, int replies, do
 
 bool workers_call(struct workers *workers, struct command command, double *gradient_norm, struct error *err)
 {
-    struct call call;
+    struct pending_call call;
     return workers_begin_call(workers, AWAKE_WORKERS, &command, &call, err) &&
            workers_collect(workers, &call, call.count, gradient_norm, err);
 }
 
 static bool call_replica(struct workers *workers, int replica, enum command_kind kind, struct error *err)
 {
-    struct call call;
+    struct pending_call call;
     return workers_begin_call(workers, replica, &(struct command){.kind = kind}, &call, err) &&
            workers_collect(workers, &call, 1, NULL, err);
 }
@@ -211,7 +212,7 @@ static void store_awake(struct workers *workers, const int *replicas, int count)
 static void set_awake_replicas(struct workers *workers, int replica, bool joins)
 {
     struct error err;
-    struct call call;
+    struct pending_call call;
     int after[workers->layout.replicas], count = 0;
     pthread_mutex_lock(&workers->send_lock);
     for (int each = 0, index = 0; each < workers->layout.replicas; each++) {
@@ -246,7 +247,7 @@ void workers_park(struct workers *workers, int replica)
         world_abort("cannot park a replica: %s", err.message);
 }
 
-void workers_send_chunk(struct workers *workers, const struct call *call, const void *data, size_t size)
+void workers_send_chunk(struct workers *workers, const struct pending_call *call, const void *data, size_t size)
 {
     message_wait(message_start_send(workers->world, call->ranks, call->count, call->tag, data, size));
 }

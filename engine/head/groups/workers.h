@@ -5,12 +5,12 @@
 #include "collectives/message.h"
 #include "engine/command.h"
 
-struct layout {
+struct group_layout {
     int replicas, ranks_per_replica;
     const int *ranks; /* ranks of the world communicator: [replicas][ranks_per_replica] */
 };
 
-static inline int layout_workers(const struct layout *layout)
+static inline int group_layout_workers(const struct group_layout *layout)
 {
     return layout->replicas * layout->ranks_per_replica;
 }
@@ -18,16 +18,16 @@ static inline int layout_workers(const struct layout *layout)
 struct workers;
 
 /* The layout's array of ranks must outlive the result. All replicas start awake, which means not parked. */
-struct workers *workers_create(struct communicator *world, const struct layout *layout, struct error *err);
+struct workers *workers_create(struct communicator *world, const struct group_layout *layout, struct error *err);
 
 /* Tells the workers to exit, waits for their replies, and frees `workers`. */
-void workers_dismiss(struct workers *workers);
+void workers_stop(struct workers *workers);
 
-const struct layout *workers_layout(const struct workers *workers);
+const struct group_layout *workers_layout(const struct workers *workers);
 
 /* Waits for every worker's report, and puts it in `reports` under the worker's rank. Fails if a worker failed, or
  * unless all have loaded the model that `config` describes, from the same weights, on like devices. */
-bool workers_await_reports(struct workers *workers, const struct model_config *config, struct report *reports,
+bool workers_await_reports(struct workers *workers, const struct model_config *config, struct worker_report *reports,
                            struct error *err);
 
 /* Each returns a new number: an MPI tag for a command's replies, or a handle for an adapter or sample, which is
@@ -37,7 +37,7 @@ uint64_t workers_new_handle(void);
 
 /* A command that is being sent. A worker may be unable to receive it until another worker's reply has been received,
  * so end a call only after its replies are in. */
-struct call {
+struct pending_call {
     int tag;
     int *ranks, count; /* the ranks that the command goes to */
     struct buffer bytes;
@@ -48,9 +48,9 @@ struct call {
 enum { AWAKE_WORKERS = -1, ONE_AWAKE_WORKER = -2, ALL_WORKERS = -3 };
 
 /* Starts sending a command. If the command has no tag yet, it gets a new one. */
-bool workers_begin_call(struct workers *workers, int target, struct command *command, struct call *call,
+bool workers_begin_call(struct workers *workers, int target, struct command *command, struct pending_call *call,
                         struct error *err);
-void workers_end_call(struct call *call);
+void workers_end_call(struct pending_call *call);
 
 /* A reply, and the memory that it points into. */
 struct received_reply {
@@ -66,7 +66,8 @@ void received_reply_free(struct received_reply *received);
 
 /* Receives that many replies and ends the call. Fails with the first failure among them. `gradient_norm` may be
  * NULL. */
-bool workers_collect(struct workers *workers, struct call *call, int replies, double *gradient_norm, struct error *err);
+bool workers_collect(struct workers *workers, struct pending_call *call, int replies, double *gradient_norm,
+                     struct error *err);
 
 /* Sends a command to all awake workers, and collects their replies. */
 bool workers_call(struct workers *workers, struct command command, double *gradient_norm, struct error *err);
@@ -76,5 +77,5 @@ bool workers_wake(struct workers *workers, int replica, struct error *err);
 void workers_park(struct workers *workers, int replica);
 
 /* These send and receive the chunks of an adapter, after a COMMAND_IMPORT or COMMAND_EXPORT. */
-void workers_send_chunk(struct workers *workers, const struct call *call, const void *data, size_t size);
+void workers_send_chunk(struct workers *workers, const struct pending_call *call, const void *data, size_t size);
 void workers_receive_chunk(struct workers *workers, int tag, struct buffer *out);

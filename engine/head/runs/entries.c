@@ -29,7 +29,7 @@ static void answer(struct execution *execution)
         execution->answer.result.size = 0;
         struct codec writer = codec_writer(&execution->answer.result, &err);
         if (result_codec(&writer, &execution->result) &&
-            journal_answer(engine->store, execution->entry.number, &execution->answer, &err))
+            journal_store_answer(engine->store, execution->entry.number, &execution->answer, &err))
             break;
         if (tries == 0)
             log_error("run %s waits until it can store a result: %s", run->record.id, err.message);
@@ -83,7 +83,7 @@ void entries_free_execution(struct execution *execution)
 static bool attempt(struct execution *execution, struct error *err)
 {
     struct engine *engine = execution->run->engine;
-    const struct entry *entry = &execution->entry;
+    const struct journal_entry *entry = &execution->entry;
     if (!engine_check_crashes(entry->attempts, err))
         return false;
     engine_begin_computing(engine, entry->attempts);

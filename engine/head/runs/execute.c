@@ -90,7 +90,7 @@ static bool check_name_is_free(const struct execution *execution, struct error *
 static bool save(struct execution *execution, struct error *err)
 {
     const struct run *run = execution->run;
-    const struct save *request = &execution->request.save;
+    const struct save_request *request = &execution->request.save;
     struct checkpoint_record *checkpoint = &execution->checkpoint;
     bool with_optimizer = request->kind == CHECKPOINT_STATE;
     *checkpoint = (struct checkpoint_record){
@@ -98,7 +98,7 @@ static bool save(struct execution *execution, struct error *err)
     text_format(checkpoint->path, sizeof checkpoint->path, "tinker://%s/%s/%s", run->record.id,
                 checkpoint_folders[request->kind], request->name);
     text_copy(checkpoint->recipients, sizeof checkpoint->recipients, request->recipients ? request->recipients : "");
-    struct export export;
+    struct adapter_export export;
     if ((!request->overwrite && !check_name_is_free(execution, err)) ||
         !transfer_begin_export(run->group, run->loaded.adapter, &run->record.lora,
                                with_optimizer ? run->loaded.steps : -1, &export, err))
@@ -134,7 +134,7 @@ static bool make_sampler(struct execution *execution, struct error *err)
     }
     execution->answer.state = ENTRY_APPLIED;
     execution->answer.sampler = sampler;
-    execution->result = (struct result){RESULT_PUBLISHED, .sampler = sampler->id};
+    execution->result = (struct result){RESULT_SAMPLER_MADE, .sampler = sampler->id};
     return true;
 }
 
@@ -152,7 +152,7 @@ static bool check_loadable(const struct adapter_header *header, const struct lor
 static bool load(struct execution *execution, struct error *err)
 {
     struct run *run = execution->run;
-    const struct load *request = &execution->request.load;
+    const struct load_request *request = &execution->request.load;
     char *file = execution->entry.file;
     if (!file[0] && !records_pin_checkpoint(run->engine->store, run->record.tenant, request->path,
                                             execution->entry.number, file, err))
@@ -176,8 +176,13 @@ static bool load(struct execution *execution, struct error *err)
 bool execute_request(struct execution *execution, struct error *err)
 {
     static bool (*const actions[])(struct execution *, struct error *) = {
-        [REQUEST_CREATE] = create,        [REQUEST_TRAIN] = train, [REQUEST_STEP] = step,      [REQUEST_SAVE] = save,
-        [REQUEST_PUBLISH] = make_sampler, [REQUEST_LOAD] = load,   [REQUEST_REFUSED] = refuse,
+        [REQUEST_CREATE] = create,
+        [REQUEST_TRAIN] = train,
+        [REQUEST_STEP] = step,
+        [REQUEST_SAVE] = save,
+        [REQUEST_MAKE_SAMPLER] = make_sampler,
+        [REQUEST_LOAD] = load,
+        [REQUEST_REFUSED] = refuse,
     };
     return actions[execution->request.kind](execution, err);
 }

@@ -7,14 +7,14 @@
 /* Everything about one journal entry while the run executes or replays it. */
 struct execution {
     struct run *run;
-    struct entry entry;
+    struct journal_entry entry;
     /* The entry's request, decoded. */
     struct request request;
     struct arena arena;
     double began;
 
     struct result result;
-    struct answer answer; /* what the journal will store; its state starts as ENTRY_NO_OP */
+    struct journal_answer answer; /* what the journal will store; its state starts as ENTRY_NO_OP */
 
     /* Unless this is RETRY_NEVER, the entry gets no answer now and will be executed again. */
     enum { RETRY_NEVER, RETRY_AFTER_RESTART, RETRY_WITH_MORE_MEMORY } retry;

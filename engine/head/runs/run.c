@@ -193,7 +193,7 @@ static enum run_action next_action(struct run *run, bool has_entry)
 
 /* Reads the entry after the cursor if the run is loaded, and otherwise the first pending one. Its number is 0 if there
  * is none. */
-static bool read_next_entry(const struct run *run, struct entry *out, struct error *err)
+static bool read_next_entry(const struct run *run, struct journal_entry *out, struct error *err)
 {
     bool is_loaded = run->loaded.adapter != 0;
     return !run->group || run->engine->stopping ||

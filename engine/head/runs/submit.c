@@ -214,7 +214,7 @@ bool engine_submit(struct engine *engine, struct tenant *tenant, const char *id,
     return start_entry(run, entry, out, err);
 }
 
-bool engine_recall(struct engine *engine, struct tenant *tenant, const char *future, struct error *err)
+bool engine_recall_result(struct engine *engine, struct tenant *tenant, const char *future, struct error *err)
 {
     struct buffer result = {0};
     bool pending = false;

@@ -98,7 +98,7 @@ static bool run_pass(const struct replica_queue *queue, struct assignment *const
         items[i].training.datum_count = chosen[i]->micro_batch->count;
     }
     struct command command = {COMMAND_TRAIN, .train = {count, items, chosen[0]->progress->job->may_overdraw}};
-    struct call call;
+    struct pending_call call;
     if (group->engine->stopping)
         return fail(err, ERROR_SERVER, "the server is stopping");
     if (!workers_begin_call(group->workers, queue->replica, &command, &call, err))

@@ -186,7 +186,7 @@ static void call_replica(struct replica_queue *queue, struct decode_item *items,
     struct command command = {COMMAND_DECODE, .decode = {count, items}};
     struct result failure = {.kind = RESULT_FAILED};
     struct received_reply received = {0};
-    struct call call;
+    struct pending_call call;
     bool sent = workers_begin_call(workers, queue->replica, &command, &call, &failure.error);
     if (sent) {
         workers_receive(workers, command.tag, &received);

@@ -34,7 +34,7 @@ bool eviction_save(struct sampler *sampler, struct error *err)
     struct engine *engine = sampler->engine;
     struct group *group = sampler->group;
     char file[STORE_FILE_NAME_SIZE] = "";
-    struct export export;
+    struct adapter_export export;
     sampler->users++;
     sampler->saving = true;
     pthread_mutex_unlock(&engine->lock);

@@ -1,4 +1,4 @@
-#include "engine/head/watching/activity.h"
+#include "engine/head/monitoring/activity.h"
 
 #include "base/clock.h"
 #include "base/text.h"
@@ -7,7 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-const char *const run_state_names[] = {"idle", "busy", "waiting", "on disk", "ended"};
+const char *const run_status_names[] = {"idle", "busy", "waiting", "on disk", "ended"};
 
 void activity_count_queued(struct run *run, size_t size)
 {
@@ -53,9 +53,9 @@ static void count_step(const struct execution *execution, double now)
     struct run_stats *stats = &execution->run->stats;
     execution->run->session->tenant->steps++;
     curve_add(&stats->curve,
-              (struct point){execution->run->loaded.steps, (float)(stats->step.loss / stats->step.weight),
-                             (float)execution->result.gradient_norm,
-                             (float)(stats->step.tokens / (stats->step.seconds + now - execution->began))});
+              (struct curve_point){execution->run->loaded.steps, (float)(stats->step.loss / stats->step.weight),
+                                   (float)execution->result.gradient_norm,
+                                   (float)(stats->step.tokens / (stats->step.seconds + now - execution->began))});
 }
 
 void activity_count_answer(const struct execution *execution)
@@ -137,8 +137,8 @@ static int compare_names(const void *a, const void *b)
     return strverscmp(a, b);
 }
 
-bool activity_look(struct engine *engine, const struct tenant *viewer, struct arena *arena, struct activity *out,
-                   struct error *err)
+bool activity_copy_visible(struct engine *engine, const struct tenant *viewer, struct arena *arena,
+                           struct activity *out, struct error *err)
 {
     pthread_mutex_lock(&engine->lock);
     *out = (struct activity){arena_new(arena, engine->tenants.count, sizeof *out->tenants, err),

@@ -1,4 +1,4 @@
-#include "engine/head/watching/meters.h"
+#include "engine/head/monitoring/meters.h"
 
 #include <math.h>
 
@@ -38,7 +38,7 @@ static void thin(struct curve *curve)
     curve->count = kept;
 }
 
-void curve_add(struct curve *curve, struct point point)
+void curve_add(struct curve *curve, struct curve_point point)
 {
     for (; curve->count > 0; curve->count--) {
         int64_t last = curve->points[curve->count - 1].step;

@@ -16,7 +16,7 @@ void meter_add(struct meter *meter, uint64_t amount, double began, double now);
 /* Returns the amount per second, averaged over the window. */
 double meter_rate(const struct meter *meter, double now);
 
-struct point {
+struct curve_point {
     int64_t step;
     float loss, gradient_norm, tokens_per_second;
 };
@@ -26,10 +26,10 @@ struct point {
 /* A curve has a point for every step until it is full, then for every second step, and so on. The last point is
  * always the latest step. */
 struct curve {
-    struct point points[CURVE_POINTS];
+    struct curve_point points[CURVE_POINTS];
     int count, thinnings;
 };
 
 /* Appends a point. If its step is not the latest, as after loading a checkpoint, it replaces the points from that
  * step on. */
-void curve_add(struct curve *curve, struct point point);
+void curve_add(struct curve *curve, struct curve_point point);

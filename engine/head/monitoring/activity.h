@@ -2,8 +2,8 @@
  * start. */
 #pragma once
 
+#include "engine/head/monitoring/meters.h"
 #include "engine/head/tenants.h"
-#include "engine/head/watching/meters.h"
 
 struct run_view {
     char id[ID_SIZE], base_model[MODEL_NAME_SIZE], group[GROUP_NAME_SIZE];
@@ -15,7 +15,7 @@ struct run_view {
     struct curve curve;
 };
 
-extern const char *const run_state_names[];
+extern const char *const run_status_names[];
 
 /* A copy of what one tenant may see: its own figures, or everybody's for the administrator. */
 struct activity {
@@ -24,8 +24,8 @@ struct activity {
     size_t tenant_count, run_count;
 };
 
-bool activity_look(struct engine *engine, const struct tenant *viewer, struct arena *arena, struct activity *out,
-                   struct error *err);
+bool activity_copy_visible(struct engine *engine, const struct tenant *viewer, struct arena *arena,
+                           struct activity *out, struct error *err);
 
 /* The engine calls the functions below, to count what happens. */
 
