@@ -1,4 +1,5 @@
-/* The GPU's memory, its one stream and the graphs recorded from it, and its weight layout. */
+/* The host side of the GPU device: opening the GPU, its memory, its one stream, the CUDA graphs captured from that
+ * stream, and the packing of weights. */
 #include "kernels/cuda/cuda.h"
 
 #include "base/text.h"
@@ -25,10 +26,10 @@ void *cuda_stream(struct device *device)
     return cuda_of(device)->stream;
 }
 
-static void drain(struct device *device)
+static void synchronize(struct device *device)
 {
     CHECK(cuda_of(device), cudaStreamSynchronize(cuda_of(device)->stream));
-    cuda_of(device)->staged = 0;
+    cuda_of(device)->staging_used = 0;
 }
 
 static void zero(struct device *device, void *memory, size_t size)
@@ -37,11 +38,11 @@ static void zero(struct device *device, void *memory, size_t size)
         CHECK(cuda_of(device), cudaMemsetAsync(memory, 0, size, cuda_of(device)->stream));
 }
 
-/* Any other failure is fatal. */
+/* Returns whether the call ran out of GPU memory. Any other failure is fatal. */
 static bool is_out_of_memory(const struct cuda *cuda, cudaError_t status, const char *call)
 {
     if (status == cudaErrorMemoryAllocation)
-        (void)cudaGetLastError(); /* or the next library to look would take it for its own */
+        (void)cudaGetLastError(); /* clears the error, which the next library call would otherwise report as its own */
     else
         cuda_check(cuda, status, call);
     return status == cudaErrorMemoryAllocation;
@@ -62,25 +63,27 @@ static void release(struct device *device, void *memory)
 {
     if (!memory)
         return;
-    drain(device);
+    synchronize(device);
     CHECK(cuda_of(device), cudaFree(memory));
 }
 
+/* Copies through the staging buffer, so the caller may reuse `host` at once. The host waits only when a half is full
+ * and the copies from the other half have not finished. */
 static void upload(struct device *device, void *to, const void *host, size_t size)
 {
     struct cuda *cuda = cuda_of(device);
-    for (size_t done = 0, part; done < size; done += part) {
-        if (cuda->staged == STAGING_HALF) {
-            CHECK(cuda, cudaEventRecord(cuda->drained[cuda->half], cuda->stream));
-            cuda->half = !cuda->half;
-            cuda->staged = 0;
-            CHECK(cuda, cudaEventSynchronize(cuda->drained[cuda->half]));
+    for (size_t done = 0, length; done < size; done += length) {
+        if (cuda->staging_used == STAGING_HALF) {
+            CHECK(cuda, cudaEventRecord(cuda->staging_copied[cuda->staging_half], cuda->stream));
+            cuda->staging_half = !cuda->staging_half;
+            cuda->staging_used = 0;
+            CHECK(cuda, cudaEventSynchronize(cuda->staging_copied[cuda->staging_half]));
         }
-        char *pinned = cuda->staging + (size_t)cuda->half * STAGING_HALF + cuda->staged;
-        part = MIN(size - done, STAGING_HALF - cuda->staged);
-        memcpy(pinned, (const char *)host + done, part);
-        CHECK(cuda, cudaMemcpyAsync((char *)to + done, pinned, part, cudaMemcpyHostToDevice, cuda->stream));
-        cuda->staged += ROUND_UP(part, ALIGNMENT);
+        char *pinned = cuda->staging + (size_t)cuda->staging_half * STAGING_HALF + cuda->staging_used;
+        length = MIN(size - done, STAGING_HALF - cuda->staging_used);
+        memcpy(pinned, (const char *)host + done, length);
+        CHECK(cuda, cudaMemcpyAsync((char *)to + done, pinned, length, cudaMemcpyHostToDevice, cuda->stream));
+        cuda->staging_used += ROUND_UP(length, ALIGNMENT);
     }
 }
 
@@ -88,7 +91,7 @@ static void download(struct device *device, void *host, const void *from, size_t
 {
     if (size > 0)
         CHECK(cuda_of(device), cudaMemcpyAsync(host, from, size, cudaMemcpyDeviceToHost, cuda_of(device)->stream));
-    drain(device);
+    synchronize(device);
 }
 
 static void copy(struct device *device, void *to, const void *from, size_t size)
@@ -104,12 +107,12 @@ static void begin_graph(struct device *device)
 static struct graph *end_graph(struct device *device)
 {
     const struct cuda *cuda = cuda_of(device);
-    cudaGraph_t recorded = NULL;
+    cudaGraph_t captured = NULL;
     cudaGraphExec_t graph = NULL;
-    CHECK(cuda, cudaStreamEndCapture(cuda->stream, &recorded));
-    cudaError_t status = cudaGraphInstantiateWithFlags(&graph, recorded, 0);
+    CHECK(cuda, cudaStreamEndCapture(cuda->stream, &captured));
+    cudaError_t status = cudaGraphInstantiateWithFlags(&graph, captured, 0);
     bool fits = !is_out_of_memory(cuda, status, "cudaGraphInstantiateWithFlags");
-    CHECK(cuda, cudaGraphDestroy(recorded));
+    CHECK(cuda, cudaGraphDestroy(captured));
     return fits ? (struct graph *)graph : NULL;
 }
 
@@ -120,7 +123,7 @@ static void launch_graph(struct device *device, struct graph *graph)
 
 static void destroy_graph(struct device *device, struct graph *graph)
 {
-    drain(device);
+    synchronize(device);
     CHECK(cuda_of(device), cudaGraphExecDestroy((cudaGraphExec_t)graph));
 }
 
@@ -129,7 +132,7 @@ static size_t packed_size(const struct matrix *shape)
     return (size_t)shape->outputs * packed_stride(shape->inputs) * sizeof(uint16_t);
 }
 
-/* Row-major bf16, rounded to the nearest, and padded with zeros. */
+/* Packs a weight as row-major bf16, rounded to nearest, with each row padded by zeros. */
 static void pack(const struct matrix *source, size_t stride, void *host)
 {
     size_t inputs = (size_t)source->inputs;
@@ -150,7 +153,7 @@ static const void *map_weights(struct device *device, const void *host, size_t s
     return view;
 }
 
-static void forget_view(struct device *device, const void *view)
+static void unmap_weights(struct device *device, const void *view)
 {
     release(device, (void *)view);
 }
@@ -159,11 +162,11 @@ static void destroy(struct device *device)
 {
     struct cuda *cuda = cuda_of(device);
     if (cuda->stream)
-        drain(device);
+        synchronize(device);
     blas_destroy(device, cuda->blas);
     release(device, cuda->partial_sums);
-    for (int half = 0; half < 2 && cuda->drained[half]; half++)
-        CHECK(cuda, cudaEventDestroy(cuda->drained[half]));
+    for (int half = 0; half < 2 && cuda->staging_copied[half]; half++)
+        CHECK(cuda, cudaEventDestroy(cuda->staging_copied[half]));
     if (cuda->staging)
         CHECK(cuda, cudaFreeHost(cuda->staging));
     if (cuda->stream)
@@ -174,9 +177,9 @@ static void destroy(struct device *device)
 static void describe(const struct device *device, char *text, size_t size)
 {
     const struct cuda *cuda = device->state;
-    char products[256];
-    blas_describe(cuda, products, sizeof products);
-    text_format(text, size, "%s; %s", cuda->hardware, products);
+    char blas_text[256];
+    blas_describe(cuda, blas_text, sizeof blas_text);
+    text_format(text, size, "%s; %s", cuda->hardware, blas_text);
 }
 
 static bool succeeds(cudaError_t status, const char *what, struct error *err)
@@ -187,13 +190,13 @@ static bool succeeds(cudaError_t status, const char *what, struct error *err)
 static bool choose_gpu(struct device *device, const struct cuda_options *options, struct error *err)
 {
     struct cuda *cuda = cuda_of(device);
-    int count = 0; /* without a driver it is left unwritten */
+    int count = 0; /* without a driver, CUDA does not write the count */
     if (!succeeds(cudaGetDeviceCount(&count), "CUDA finds no GPU", err))
         return false;
-    int ordinal = options->turn % MAX(count, 1);
+    int ordinal = options->fallback_index % MAX(count, 1);
     struct cudaDeviceProp properties;
-    if (options->address[0] && cudaDeviceGetByPCIBusId(&ordinal, options->address) != cudaSuccess)
-        return fail(err, ERROR_USER, "CUDA does not see the GPU at %s", options->address);
+    if (options->pci_address[0] && cudaDeviceGetByPCIBusId(&ordinal, options->pci_address) != cudaSuccess)
+        return fail(err, ERROR_USER, "CUDA does not see the GPU at %s", options->pci_address);
     if (!succeeds(cudaGetDeviceProperties(&properties, ordinal), "cannot ask the GPU what it is", err))
         return false;
     text_format(cuda->name, sizeof cuda->name, "CUDA (%s)", properties.name);
@@ -206,6 +209,7 @@ static bool choose_gpu(struct device *device, const struct cuda_options *options
     return succeeds(cudaSetDevice(ordinal), "cannot use the GPU", err);
 }
 
+/* Creates the stream, the staging buffer and cuBLASLt's state, and then records how much memory is left. */
 static bool open_gpu(struct device *device, struct error *err)
 {
     struct cuda *cuda = cuda_of(device);
@@ -215,11 +219,11 @@ static bool open_gpu(struct device *device, struct error *err)
                   err))
         return false;
     for (int half = 0; half < 2; half++)
-        if (!succeeds(cudaEventCreateWithFlags(&cuda->drained[half], cudaEventDisableTiming), "cannot make an event",
-                      err))
+        if (!succeeds(cudaEventCreateWithFlags(&cuda->staging_copied[half], cudaEventDisableTiming),
+                      "cannot make an event", err))
             return false;
     cuda->blas = blas_create(device, err);
-    cuda->partial_sums = cuda->blas ? allocate(device, SUM_PARTS * sizeof(double), err) : NULL;
+    cuda->partial_sums = cuda->blas ? allocate(device, MAX_PARTIAL_SUMS * sizeof(double), err) : NULL;
     return cuda->partial_sums &&
            succeeds(cudaMemGetInfo(&device->memory, &total), "cannot ask for the GPU's memory", err);
 }
@@ -238,8 +242,8 @@ struct device *cuda_create(const struct cuda_options *options, struct error *err
         .name = both->cuda.name,
         .activations = DTYPE_BF16,
         .chunk_logits = 256 * MIB,
-        .largest_head = LARGEST_HEAD,
-        .largest_state = LARGEST_STATE,
+        .largest_head = MAX_HEAD_SIZE,
+        .largest_state = MAX_STATE_SIZE,
         .state = &both->cuda,
         .destroy = destroy,
         .describe = describe,
@@ -249,12 +253,12 @@ struct device *cuda_create(const struct cuda_options *options, struct error *err
         .download = download,
         .copy = copy,
         .zero = zero,
-        .wait = drain,
+        .wait = synchronize,
         .weight_layout = "bf16-rows-2",
         .packed_size = packed_size,
         .pack = pack,
         .map_weights = map_weights,
-        .unmap_weights = forget_view,
+        .unmap_weights = unmap_weights,
         .randomize = cuda_randomize,
         .graphs = {begin_graph, end_graph, launch_graph, destroy_graph},
     };

@@ -1,22 +1,24 @@
-/* An NVIDIA GPU as a device. This folder is built into a module that is loaded only where a GPU is wanted. */
+/* An NVIDIA GPU as a `struct device`. This folder is built into the module tinkerd-cuda.so, which a worker loads only
+ * if it wants a GPU. */
 #pragma once
 
 #include "kernels/device.h"
 
 struct cuda_options {
-    const char *address; /* on the PCI bus; if it is empty, the GPUs that CUDA sees are taken in turn: */
-    int turn;
+    const char *pci_address; /* the GPU's PCI bus id, or an empty string */
+    /* Without an address, this index selects among the GPUs that CUDA sees, modulo their number. */
+    int fallback_index;
 
-    /* After a fault CUDA can do nothing more in this process. It must not return. */
+    /* Called with a message after a fault, when CUDA can do nothing more in this process. It must not return. */
     void (*fatal)(const char *message);
 };
 
-/* The calling thread is the only one that may use the device. */
+/* Opens the GPU, or returns NULL and sets `err`. Only the calling thread may use the device. */
 typedef struct device *cuda_creator(const struct cuda_options *options, struct error *err);
 __attribute__((visibility("default"))) cuda_creator cuda_create;
 
-/* The module and the program share structures, so they must be of one version. */
+/* The module and the program share structures, so the program checks that their versions are equal. */
 __attribute__((visibility("default"))) extern const char cuda_module_version[];
 
-/* All of the device's work goes through this stream, a cudaStream_t. */
+/* Returns the cudaStream_t on which all of the device's work runs. */
 void *cuda_stream(struct device *device);

@@ -1,8 +1,12 @@
-/* What the kernels share. They are C with a few templates and lambdas.
+/* Helpers for all kernels: launches, warp reductions, vectorized loads and stores, and activations. The kernels are C
+ * with a few templates and lambdas.
  *
- * No kernel uses atomics, and every forward sum has one order that follows the shape of a row alone. The compiler is
- * told not to fuse multiplications with additions, since it might do so in one kernel and not in its twin: fmaf says
- * where. */
+ * Results are deterministic and batch-invariant: no kernel uses atomics, and the order of every forward sum depends
+ * only on the shape of a row. nvcc runs with -fmad=false, since it might otherwise fuse a multiply-add in one kernel
+ * and not in another that must give the same bits. Every fused multiply-add is therefore an explicit fmaf.
+ *
+ * Some words recur in this folder. A subwarp is a power-of-two number of consecutive lanes that work together, up to a
+ * whole warp. A vector is VEC consecutive elements of a row. In formulas, A' is the transpose of A. */
 #pragma once
 
 #include "kernels/cuda/ptx.cuh"
@@ -12,14 +16,15 @@
 #define UNROLLED _Pragma("unroll")
 #define ROLLED _Pragma("unroll 1")
 
-/* Without a least number of blocks, the compiler spills registers to fit in one more. */
-#define THREADS_IN_BLOCK(threads) __launch_bounds__(threads, 1)
+/* Without an explicit minimum of one block per SM, the compiler spills registers to fit in one more block. */
+#define LAUNCH_BOUNDS(threads) __launch_bounds__(threads, 1)
 
 constexpr int WARP = 32;
 constexpr unsigned ALL_LANES = 0xffffffff;
 constexpr float LOG2_E = 1.4426950408889634F;
 
-/* A kernel's shared memory is one structure, whose size its launch gives: 99 KiB at most, which every GPU has. */
+/* A kernel's shared memory is dynamic, and holds one structure, whose size is given at the launch. The limit is 99 KiB,
+ * which every supported GPU has. */
 extern __shared__ __align__(128) char shared_memory[];
 
 template <class Shared> INLINE Shared &shared()
@@ -27,16 +32,19 @@ template <class Shared> INLINE Shared &shared()
     return *reinterpret_cast<Shared *>(shared_memory);
 }
 
-/* One-dimensional, and of whole warps. */
-struct grid {
+/* Grids and blocks are one-dimensional, and `threads` is a multiple of the warp size. */
+struct launch_config {
     size_t blocks;
     int threads;
     size_t shared_size;
 };
 
-/* `bytes` is what the kernel must read and write in global memory, each byte once; short lists may be left out. */
+/* Launches a kernel on the device's stream, or does nothing for an empty grid. `bytes` declares how much global memory
+ * the kernel must read and write, counting each byte once; short index lists may be left out. Only scripts/gpu-trace
+ * and the tests use that number. */
 template <class... Parameters, class... Arguments>
-void launch(struct device *device, void (*kernel)(Parameters...), grid shape, size_t bytes, Arguments... arguments)
+void launch(struct device *device, void (*kernel)(Parameters...), launch_config shape, size_t bytes,
+            Arguments... arguments)
 {
     const struct cuda *cuda = cuda_of(device);
     if (shape.blocks == 0)
@@ -45,7 +53,7 @@ void launch(struct device *device, void (*kernel)(Parameters...), grid shape, si
         CHECK(cuda, cudaFuncSetAttribute((const void *)kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                          (int)shape.shared_size));
     cudaLaunchConfig_t config = {};
-    config.gridDim = dim3((unsigned)MIN(shape.blocks, (size_t)UINT32_MAX)); /* too many are refused, never wrapped */
+    config.gridDim = dim3((unsigned)MIN(shape.blocks, (size_t)UINT32_MAX)); /* too many must fail, not wrap */
     config.blockDim = dim3((unsigned)shape.threads);
     config.dynamicSmemBytes = shape.shared_size;
     config.stream = cuda->stream;
@@ -54,40 +62,42 @@ void launch(struct device *device, void (*kernel)(Parameters...), grid shape, si
     CHECK(cuda, cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
-constexpr int LOOP_THREADS = 128;
+constexpr int FOR_EACH_THREADS = 128;
 
-/* `TEAM` consecutive threads take each item. */
-template <int TEAM, class Body> __global__ void THREADS_IN_BLOCK(LOOP_THREADS) loop(size_t count, Body body)
+/* A grid-stride loop in which a subwarp of SUBWARP lanes takes each work item. */
+template <int SUBWARP, class Body>
+__global__ void LAUNCH_BOUNDS(FOR_EACH_THREADS) for_each_kernel(size_t count, Body body)
 {
-    size_t step = (size_t)gridDim.x * (LOOP_THREADS / TEAM);
-    for (size_t item = ((size_t)blockIdx.x * LOOP_THREADS + threadIdx.x) / TEAM; item < count; item += step) {
-        if constexpr (TEAM == 1)
+    size_t step = (size_t)gridDim.x * (FOR_EACH_THREADS / SUBWARP);
+    for (size_t item = ((size_t)blockIdx.x * FOR_EACH_THREADS + threadIdx.x) / SUBWARP; item < count; item += step) {
+        if constexpr (SUBWARP == 1)
             body(item);
         else
-            body(item, (int)threadIdx.x % TEAM);
+            body(item, (int)threadIdx.x % SUBWARP);
     }
 }
 
-/* Calls body(item), or for a team body(item, lane). `bytes` is as for `launch`. */
-template <int TEAM = 1, class Body> void for_each(struct device *device, size_t count, size_t bytes, Body body)
+/* Launches a kernel that calls body(item) for each item in [0, count). With SUBWARP > 1, each lane of the item's
+ * subwarp calls body(item, lane). `bytes` has the same meaning as in `launch`. */
+template <int SUBWARP = 1, class Body> void for_each(struct device *device, size_t count, size_t bytes, Body body)
 {
-    size_t blocks = MIN(CEIL_DIV(count * TEAM, LOOP_THREADS), (size_t)device->threads * 64);
-    launch(device, loop<TEAM, Body>, {blocks, LOOP_THREADS}, bytes, count, body);
+    size_t blocks = MIN(CEIL_DIV(count * SUBWARP, FOR_EACH_THREADS), (size_t)device->threads * 64);
+    launch(device, for_each_kernel<SUBWARP, Body>, {blocks, FOR_EACH_THREADS}, bytes, count, body);
 }
 
-/* Over each `TEAM` consecutive lanes, all of which get the result. The whole warp must take part. */
-template <int TEAM = WARP, class Value> INLINE Value team_sum(Value value)
+/* These butterfly reductions give every lane the result for its subwarp. The whole warp must call them. */
+template <int SUBWARP = WARP, class Value> INLINE Value warp_reduce_sum(Value value)
 {
     UNROLLED
-    for (int distance = TEAM / 2; distance > 0; distance /= 2)
+    for (int distance = SUBWARP / 2; distance > 0; distance /= 2)
         value += __shfl_xor_sync(ALL_LANES, value, distance);
     return value;
 }
 
-template <int TEAM = WARP, class Value> INLINE Value team_max(Value value)
+template <int SUBWARP = WARP, class Value> INLINE Value warp_reduce_max(Value value)
 {
     UNROLLED
-    for (int distance = TEAM / 2; distance > 0; distance /= 2) {
+    for (int distance = SUBWARP / 2; distance > 0; distance /= 2) {
         Value other = __shfl_xor_sync(ALL_LANES, value, distance);
         value = other > value ? other : value;
     }
@@ -102,140 +112,144 @@ INLINE bf16 *bf16_row(struct tensor tensor, size_t row)
     return (bf16 *)tensor.data + row * tensor.stride;
 }
 
-INLINE float low_half(unsigned pair)
+/* These two functions convert the first (low) or second (high) bf16 element of a register to fp32. */
+INLINE float low_to_float(unsigned pair)
 {
     return __uint_as_float(pair << 16);
 }
 
-INLINE float high_half(unsigned pair)
+INLINE float high_to_float(unsigned pair)
 {
     return __uint_as_float(pair & 0xffff0000);
 }
 
-/* What x is once it has been stored as bf16. */
-INLINE float rounded(float x)
+/* Returns the value that x has after being stored as bf16. */
+INLINE float round_to_bf16(float x)
 {
-    return low_half(pack_bf16(x, 0));
+    return low_to_float(pack_bf16(x, 0));
 }
 
-/* Kernels move rows in chunks of this many items: 16 bytes of bf16, or twice that of fp32. The functions below take the
- * number of items that are `left` in the row, which may be more, fewer or none. Items past the end are read as zeros
- * and not written. A chunk that is cut short or not aligned, which real models hardly have, goes item by item, in a
- * loop that takes few registers. */
-constexpr int CHUNK = 8;
+/* Kernels load and store rows in vectors of this many elements: 16 bytes of bf16, or 32 of fp32. The functions below
+ * take the number of elements `remaining` in the row, which may be above VEC, below it, or not positive. Elements past
+ * the end are read as zeros and are not written. A partial or misaligned vector, which real models hardly have, moves
+ * element by element, in a loop that needs few registers. */
+constexpr int VEC = 8;
 
 INLINE bool is_aligned(const void *address, size_t bytes = 16)
 {
     return (uintptr_t)address % bytes == 0;
 }
 
-INLINE uint4 load_bits(const bf16 *from, int left)
+/* `load_packed` and `store_packed` keep a vector in bf16. `load_vector` and `store_vector` convert to and from fp32. */
+INLINE uint4 load_packed(const bf16 *from, int remaining)
 {
-    if (left >= CHUNK && is_aligned(from))
+    if (remaining >= VEC && is_aligned(from))
         return *(const uint4 *)from;
     uint4 bits = {};
     ROLLED
-    for (int i = MIN(left, CHUNK) - 1; i >= 0; i--)
+    for (int i = MIN(remaining, VEC) - 1; i >= 0; i--)
         bits = {bits.x << 16 | from[i], bits.y << 16 | bits.x >> 16, bits.z << 16 | bits.y >> 16,
                 bits.w << 16 | bits.z >> 16};
     return bits;
 }
 
-INLINE void store_bits(bf16 *to, int left, uint4 bits)
+INLINE void store_packed(bf16 *to, int remaining, uint4 bits)
 {
-    if (left >= CHUNK && is_aligned(to)) {
+    if (remaining >= VEC && is_aligned(to)) {
         *(uint4 *)to = bits;
         return;
     }
     ROLLED
-    for (int i = 0; i < MIN(left, CHUNK); i++) {
+    for (int i = 0; i < MIN(remaining, VEC); i++) {
         to[i] = (bf16)bits.x;
         bits = {bits.x >> 16 | bits.y << 16, bits.y >> 16 | bits.z << 16, bits.z >> 16 | bits.w << 16, bits.w >> 16};
     }
 }
 
-INLINE void load_chunk(float (&x)[CHUNK], const bf16 *from, int left)
+INLINE void load_vector(float (&x)[VEC], const bf16 *from, int remaining)
 {
-    uint4 bits = load_bits(from, left);
+    uint4 bits = load_packed(from, remaining);
     const unsigned pairs[] = {bits.x, bits.y, bits.z, bits.w};
     UNROLLED
-    for (int i = 0; i < CHUNK; i++)
-        x[i] = i % 2 ? high_half(pairs[i / 2]) : low_half(pairs[i / 2]);
+    for (int i = 0; i < VEC; i++)
+        x[i] = i % 2 ? high_to_float(pairs[i / 2]) : low_to_float(pairs[i / 2]);
 }
 
-INLINE void store_chunk(bf16 *to, int left, const float (&x)[CHUNK])
+INLINE void store_vector(bf16 *to, int remaining, const float (&x)[VEC])
 {
-    store_bits(to, left, {pack_bf16(x[0], x[1]), pack_bf16(x[2], x[3]), pack_bf16(x[4], x[5]), pack_bf16(x[6], x[7])});
+    store_packed(to, remaining,
+                 {pack_bf16(x[0], x[1]), pack_bf16(x[2], x[3]), pack_bf16(x[4], x[5]), pack_bf16(x[6], x[7])});
 }
 
-/* Kernels that mostly move fp32 take half a chunk at a time, so that a warp's 16-byte accesses lie end to end. */
-constexpr int HALF_CHUNK = CHUNK / 2;
+/* Kernels that mostly move fp32 take half a vector at a time, so that a warp's 16-byte accesses are contiguous. */
+constexpr int HALF_VEC = VEC / 2;
 
-INLINE void load_half_chunk(float *x, const float *from, int left)
+INLINE void load_half_vector(float *x, const float *from, int remaining)
 {
-    if (left >= HALF_CHUNK && is_aligned(from)) {
-        float4 four = *(const float4 *)from;
-        x[0] = four.x, x[1] = four.y, x[2] = four.z, x[3] = four.w;
+    if (remaining >= HALF_VEC && is_aligned(from)) {
+        float4 loaded = *(const float4 *)from;
+        x[0] = loaded.x, x[1] = loaded.y, x[2] = loaded.z, x[3] = loaded.w;
         return;
     }
     UNROLLED
-    for (int i = 0; i < HALF_CHUNK; i++)
-        x[i] = i < left ? from[i] : 0;
+    for (int i = 0; i < HALF_VEC; i++)
+        x[i] = i < remaining ? from[i] : 0;
 }
 
-INLINE void store_half_chunk(float *to, int left, const float *x)
+INLINE void store_half_vector(float *to, int remaining, const float *x)
 {
-    if (left >= HALF_CHUNK && is_aligned(to)) {
+    if (remaining >= HALF_VEC && is_aligned(to)) {
         *(float4 *)to = {x[0], x[1], x[2], x[3]};
         return;
     }
     UNROLLED
-    for (int i = 0; i < HALF_CHUNK; i++)
-        if (i < left)
+    for (int i = 0; i < HALF_VEC; i++)
+        if (i < remaining)
             to[i] = x[i];
 }
 
-INLINE void load_half_chunk(float *x, const bf16 *from, int left)
+INLINE void load_half_vector(float *x, const bf16 *from, int remaining)
 {
     uint2 bits;
-    if (left >= HALF_CHUNK && is_aligned(from, sizeof bits)) {
+    if (remaining >= HALF_VEC && is_aligned(from, sizeof bits)) {
         bits = *(const uint2 *)from;
     } else {
-        uint4 some = load_bits(from, MIN(left, HALF_CHUNK));
-        bits = {some.x, some.y};
+        uint4 packed = load_packed(from, MIN(remaining, HALF_VEC));
+        bits = {packed.x, packed.y};
     }
-    x[0] = low_half(bits.x), x[1] = high_half(bits.x), x[2] = low_half(bits.y), x[3] = high_half(bits.y);
+    x[0] = low_to_float(bits.x), x[1] = high_to_float(bits.x), x[2] = low_to_float(bits.y),
+    x[3] = high_to_float(bits.y);
 }
 
-INLINE void store_half_chunk(bf16 *to, int left, const float *x)
+INLINE void store_half_vector(bf16 *to, int remaining, const float *x)
 {
     const uint2 bits = {pack_bf16(x[0], x[1]), pack_bf16(x[2], x[3])};
-    if (left >= HALF_CHUNK && is_aligned(to, sizeof bits))
+    if (remaining >= HALF_VEC && is_aligned(to, sizeof bits))
         *(uint2 *)to = bits;
     else
-        store_bits(to, MIN(left, HALF_CHUNK), {bits.x, bits.y, 0, 0});
+        store_packed(to, MIN(remaining, HALF_VEC), {bits.x, bits.y, 0, 0});
 }
 
-INLINE void load_chunk(float (&x)[CHUNK], const float *from, int left)
+INLINE void load_vector(float (&x)[VEC], const float *from, int remaining)
 {
-    load_half_chunk(x, from, left);
-    load_half_chunk(x + HALF_CHUNK, from + HALF_CHUNK, left - HALF_CHUNK);
+    load_half_vector(x, from, remaining);
+    load_half_vector(x + HALF_VEC, from + HALF_VEC, remaining - HALF_VEC);
 }
 
-INLINE void store_chunk(float *to, int left, const float (&x)[CHUNK])
+INLINE void store_vector(float *to, int remaining, const float (&x)[VEC])
 {
-    store_half_chunk(to, left, x);
-    store_half_chunk(to + HALF_CHUNK, left - HALF_CHUNK, x + HALF_CHUNK);
+    store_half_vector(to, remaining, x);
+    store_half_vector(to + HALF_VEC, remaining - HALF_VEC, x + HALF_VEC);
 }
 
-/* A chunk into 16 aligned bytes of shared memory. It is there after cp_async_commit, cp_async_wait and a barrier. Even
- * with nothing left, `from` must point into global memory. */
-INLINE void copy_chunk_async(bf16 *to, const bf16 *from, int left)
+/* Starts to copy a vector into 16 aligned bytes of shared memory. The data is visible after cp_async_commit,
+ * cp_async_wait and a barrier. `from` must point into global memory even if no elements remain. */
+INLINE void copy_vector_async(bf16 *to, const bf16 *from, int remaining)
 {
     if (is_aligned(from))
-        cp_async(to, from, MAX(MIN(left, CHUNK), 0) * (int)sizeof(bf16));
+        cp_async(to, from, MAX(MIN(remaining, VEC), 0) * (int)sizeof(bf16));
     else
-        *(uint4 *)to = load_bits(from, left);
+        *(uint4 *)to = load_packed(from, remaining);
 }
 
 INLINE float sigmoid(float x)
@@ -245,11 +259,12 @@ INLINE float sigmoid(float x)
 
 INLINE float silu_derivative(float x)
 {
-    float open = sigmoid(x);
-    return fmaf(x * open, 1 - open, open);
+    float s = sigmoid(x);
+    return fmaf(x * s, 1 - s, s);
 }
 
-/* Higher for a higher value, and of equal values for the earlier column. No two columns tie, not even with NaNs. */
+/* A sort key packs a value and its column into one integer. The key is higher for a higher value, and among equal
+ * values for the earlier column. No two columns have the same key, not even with NaNs. */
 typedef unsigned long long sort_key;
 
 INLINE sort_key sort_key_of(float value, int column)
@@ -258,7 +273,7 @@ INLINE sort_key sort_key_of(float value, int column)
     return (sort_key)(bits >> 31 ? ~bits : bits | 0x80000000) << 32 | (unsigned)(INT32_MAX - column);
 }
 
-INLINE int column_of(sort_key key)
+INLINE int sort_key_column(sort_key key)
 {
     return INT32_MAX - (int)(key & INT32_MAX);
 }

@@ -1,4 +1,4 @@
-/* What the GPU's operations share. */
+/* The state of a GPU device, and the functions that the module's C and CUDA files call in each other. */
 #pragma once
 
 #include <cuda_runtime_api.h>
@@ -11,11 +11,15 @@ extern "C" {
 #include "base/memory.h"
 #include "kernels/device.h"
 
-#define LARGEST_HEAD 256
-#define LARGEST_STATE 128
-#define SUM_PARTS 4096 /* into which a sum of squares is cut, whichever GPU shares them out */
+/* The largest head size of attention, and the largest key or value size of the delta rule. */
+#define MAX_HEAD_SIZE 256
+#define MAX_STATE_SIZE 128
 
-/* A packed matrix is bf16, row-major, with rows this many items apart and zeros between them. */
+/* A sum of squares is cut into at most this many partial sums. The number is fixed, so that every GPU adds in the same
+ * order. */
+#define MAX_PARTIAL_SUMS 4096
+
+/* Returns the row stride, in elements, of a packed weight, which is bf16 and row-major, with rows padded by zeros. */
 static inline ON_DEVICE size_t packed_stride(int inputs)
 {
     return tensor_stride(inputs);
@@ -27,13 +31,14 @@ struct cuda {
     char name[128], hardware[320];
     struct blas *blas;
 
-    /* Uploads pass through pinned memory, so that the host need not wait. It fills one half while the other drains. */
+    /* Uploads pass through a pinned staging buffer, so that the host need not wait. The host fills one half while the
+     * stream copies from the other. A half's event fires when all copies from that half are done. */
     char *staging;
-    size_t staged;
-    int half;
-    cudaEvent_t drained[2];
+    size_t staging_used;
+    int staging_half;
+    cudaEvent_t staging_copied[2];
 
-    double *partial_sums; /* [SUM_PARTS], on the device */
+    double *partial_sums; /* [MAX_PARTIAL_SUMS], in device memory */
 };
 
 static inline struct cuda *cuda_of(const struct device *device)
@@ -41,21 +46,24 @@ static inline struct cuda *cuda_of(const struct device *device)
     return (struct cuda *)device->state;
 }
 
+/* Calls `cuda->fatal`, which does not return, unless the status is cudaSuccess. */
 void cuda_check(const struct cuda *cuda, cudaError_t status, const char *call);
 #define CHECK(cuda, call) cuda_check(cuda, call, #call)
 
-/* Only the runtimes of tests/cuda define this. It tells them how many bytes the next kernel says that it moves. */
+/* A hook that only the test runtimes in tests/cuda define. It tells them how many bytes the next kernel declares. */
 __attribute__((weak)) void cuda_observe_launch(size_t bytes);
 
+/* Creates the cuBLASLt handle and its workspace, or returns NULL and sets `err`. `blas_destroy` accepts NULL. */
 struct blas *blas_create(struct device *device, struct error *err);
 void blas_destroy(struct device *device, struct blas *blas);
 
-/* cuBLASLt's version, how the shapes that have been prepared are served, and a hash of what decides their bits. */
+/* Writes cuBLASLt's version, the number of prepared shapes in each tier, and a hash of the choices that decide the bits
+ * of their results. */
 void blas_describe(const struct cuda *cuda, char *text, size_t size);
 
 void cuda_randomize(struct device *device, const struct matrix *packed, const struct random_matrix *random);
 
-/* Each fills in one of the device's tables. */
+/* Each of these functions fills in one of the device's tables of operations. */
 void cuda_install_linear(struct device *device);
 void cuda_install_attention(struct device *device);
 void cuda_install_recurrence(struct device *device);

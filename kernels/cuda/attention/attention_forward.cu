@@ -1,326 +1,335 @@
 /* Attention's forward pass, after FlashAttention-2. One kernel serves training, prefill and decoding.
  *
- * A block has a tile of queries that share a key head, 16 to a warp, and streams the keys and values past them. In
- * decoding only one warp has queries, and the others just keep the loads in flight.
+ * A block takes BLOCK_M queries that share a key head, 16 per warp, and loops over the keys and values. In decoding
+ * only one warp has queries, and the others just keep the loads in flight.
  *
- * The positions are cut into parts of PART, and those into steps of TILE, both counted from position 0. Each part has
- * an online softmax of its own, and the parts are merged in order. A block usually does all its parts in turn. When
- * that would leave the GPU idle, each part gets a block and a second kernel merges them, with the same arithmetic. A
- * step or a part that is hidden from a query multiplies its sums by 1 and adds 0. So a query's bits depend neither on
- * its neighbours, nor on where its keys lie, nor on which way the parts were run. */
+ * The positions are cut into splits of SPLIT_SIZE, and the splits into steps of BLOCK_N, both counted from position 0.
+ * Each split has its own online softmax, and the splits are merged in order. A block usually processes all its splits
+ * one after another. When that would leave the GPU idle, each split gets its own block, as in Flash-Decoding, and a
+ * second kernel merges them with the same arithmetic. A step or split that is masked for a query multiplies its
+ * accumulators by 1 and adds 0. A query's bits therefore do not depend on the other queries of its tile, on where its
+ * keys are stored, or on whether the splits ran in parallel. */
 #include "kernels/cuda/attention/head_tiles.cuh"
 
-constexpr int PART = 256;
-constexpr size_t MOST_SPLIT_BYTES = 64 * MIB;
-constexpr int BLOCKS_PER_SM = 3; /* that fit, with heads of up to 128 */
+constexpr int SPLIT_SIZE = 256;
+constexpr size_t MAX_SPLIT_BYTES = 64 * MIB;
+constexpr int BLOCKS_PER_SM = 3; /* how many blocks fit on an SM, with head sizes of up to 128 */
 
-/* The maximum of no scores. It is finite, so that the difference of two of them is 0. */
-constexpr float NO_SCORE = -1e30F;
+/* The running maximum before any score. It is finite, so that subtracting it from itself gives 0 and not NaN. */
+constexpr float INITIAL_MAXIMUM = -1e30F;
 
-/* The highest scaled score so far, and the sum of 2 to the power of each score less that. */
+/* The state of an online softmax: the highest scaled score so far, and the sum of 2^(score - maximum). */
 struct __align__(8) softmax_state
 {
-    float maximum, total;
+    float maximum, sum;
 };
 
-/* What the weighted values of earlier parts, and of the one after them, are multiplied by when they are added up. */
-struct merge_factors {
+/* The scales for the accumulators of the earlier splits and of the next split, when the two are added. */
+struct merge_scales {
     float earlier, later;
 };
 
-INLINE float merged(float earlier, float later, merge_factors factors)
+INLINE float merged(float earlier, float later, merge_scales scales)
 {
-    return fmaf(later, factors.later, earlier * factors.earlier);
+    return fmaf(later, scales.later, earlier * scales.earlier);
 }
 
-/* `later` becomes the state of both. */
-INLINE merge_factors merge_states(softmax_state earlier, softmax_state &later)
+/* Merges `earlier` into `later`, and returns the scales for their accumulators. */
+INLINE merge_scales merge_states(softmax_state earlier, softmax_state &later)
 {
     float maximum = fmaxf(earlier.maximum, later.maximum);
-    merge_factors factors = {fast_exp2(earlier.maximum - maximum), fast_exp2(later.maximum - maximum)};
-    later = {maximum, merged(earlier.total, later.total, factors)};
-    return factors;
+    merge_scales scales = {fast_exp2(earlier.maximum - maximum), fast_exp2(later.maximum - maximum)};
+    later = {maximum, merged(earlier.sum, later.sum, scales)};
+    return scales;
 }
 
-INLINE float output_factor(softmax_state state)
+INLINE float output_scale(softmax_state state)
 {
-    return __fdividef(1, state.total);
+    return __fdividef(1, state.sum);
 }
 
 INLINE float logsumexp(softmax_state state)
 {
-    return fmaf(state.maximum, (float)M_LN2, logf(state.total));
+    return fmaf(state.maximum, (float)M_LN2, logf(state.sum));
 }
 
-/* Where the parts leave their results when they run side by side. Otherwise there is one part and no memory. */
-struct split {
-    int parts;
-    float *sums;           /* [parts][rows][query heads][size] */
-    softmax_state *states; /* [parts][rows][query heads] */
+/* The workspace in which splits that run in parallel leave their results. If they run one after another, `splits` is 1
+ * and the pointers are NULL. */
+struct split_plan {
+    int splits;
+    float *acc;            /* [splits][rows][query heads][head size] */
+    softmax_state *states; /* [splits][rows][query heads] */
 };
 
-INLINE size_t split_index(const attention_params &p, int part, int row, int head)
+INLINE size_t split_index(const attention_params &p, int split, int row, int head)
 {
-    return ((size_t)part * p.batch.rows + row) * p.op.heads.queries + head;
+    return ((size_t)split * p.batch.rows + row) * p.op.heads.queries + head;
 }
 
-/* A lane's share of the part that its warp is working on. Until the part ends, a total is over the lane's own columns.
- */
-template <int SIZE> struct partial {
-    float sums[SIZE / 8][4];
+/* A lane's registers for the split that its warp is working on, with a softmax state for each of its two rows. Until
+ * the split ends, a state's sum covers only the lane's own columns. */
+template <int HEAD_SIZE> struct split_acc {
+    float acc[HEAD_SIZE / 8][4];
     softmax_state states[2];
 };
 
-template <int SIZE> struct forward_memory {
-    key_ring<SIZE> ring;
+template <int HEAD_SIZE> struct attention_shared {
+    kv_pipeline<HEAD_SIZE> pipeline;
     union {
-        tile_row<SIZE> queries[QUERY_TILE]; /* until they are in registers */
+        tile_row<HEAD_SIZE> queries[BLOCK_M]; /* needed only until the queries are in registers */
 
-        /* Each thread's merge of the earlier parts, for which it has no registers to spare. */
+        /* Each thread's merged result of the earlier splits, for which it has no registers to spare. */
         struct {
-            float4 sums[SIZE / 8][ATTENTION_THREADS];
+            float4 acc[HEAD_SIZE / 8][ATTENTION_THREADS];
             softmax_state states[2][ATTENTION_THREADS];
         } earlier;
     };
 };
 
-template <int SIZE> INLINE void begin_part(partial<SIZE> &part)
+template <int HEAD_SIZE> INLINE void begin_split(split_acc<HEAD_SIZE> &running)
 {
-    clear(part.sums);
-    part.states[0] = part.states[1] = {NO_SCORE, 0};
+    clear(running.acc);
+    running.states[0] = running.states[1] = {INITIAL_MAXIMUM, 0};
 }
 
-/* Completes the totals, and merges in the earlier parts if there are any. */
-template <int SIZE> INLINE void end_part(partial<SIZE> &part, const forward_memory<SIZE> &memory, bool has_earlier)
+/* Reduces the softmax sums across the quad, and merges in the earlier splits if there are any. */
+template <int HEAD_SIZE>
+INLINE void end_split(split_acc<HEAD_SIZE> &running, const attention_shared<HEAD_SIZE> &smem, bool has_earlier)
 {
     UNROLLED
     for (int r = 0; r < 2; r++)
-        part.states[r].total = team_sum<QUAD>(part.states[r].total);
+        running.states[r].sum = warp_reduce_sum<QUAD>(running.states[r].sum);
     if (!has_earlier)
         return;
-    merge_factors upper = merge_states(memory.earlier.states[0][threadIdx.x], part.states[0]);
-    merge_factors lower = merge_states(memory.earlier.states[1][threadIdx.x], part.states[1]);
+    merge_scales upper = merge_states(smem.earlier.states[0][threadIdx.x], running.states[0]);
+    merge_scales lower = merge_states(smem.earlier.states[1][threadIdx.x], running.states[1]);
     UNROLLED
-    for (int j = 0; j < SIZE / 8; j++) {
-        float4 earlier = memory.earlier.sums[j][threadIdx.x];
-        float *sums = part.sums[j];
-        sums[0] = merged(earlier.x, sums[0], upper), sums[1] = merged(earlier.y, sums[1], upper);
-        sums[2] = merged(earlier.z, sums[2], lower), sums[3] = merged(earlier.w, sums[3], lower);
+    for (int j = 0; j < HEAD_SIZE / 8; j++) {
+        float4 earlier = smem.earlier.acc[j][threadIdx.x];
+        float *acc = running.acc[j];
+        acc[0] = merged(earlier.x, acc[0], upper), acc[1] = merged(earlier.y, acc[1], upper);
+        acc[2] = merged(earlier.z, acc[2], lower), acc[3] = merged(earlier.w, acc[3], lower);
     }
 }
 
-template <int SIZE> INLINE void keep_as_earlier(const partial<SIZE> &part, forward_memory<SIZE> &memory)
+template <int HEAD_SIZE>
+INLINE void save_as_earlier(const split_acc<HEAD_SIZE> &running, attention_shared<HEAD_SIZE> &smem)
 {
-    memory.earlier.states[0][threadIdx.x] = part.states[0];
-    memory.earlier.states[1][threadIdx.x] = part.states[1];
+    smem.earlier.states[0][threadIdx.x] = running.states[0];
+    smem.earlier.states[1][threadIdx.x] = running.states[1];
     UNROLLED
-    for (int j = 0; j < SIZE / 8; j++)
-        memory.earlier.sums[j][threadIdx.x] = {part.sums[j][0], part.sums[j][1], part.sums[j][2], part.sums[j][3]};
+    for (int j = 0; j < HEAD_SIZE / 8; j++)
+        smem.earlier.acc[j][threadIdx.x] = {running.acc[j][0], running.acc[j][1], running.acc[j][2], running.acc[j][3]};
 }
 
-/* Hides from the lane's two rows all but the first so many of a step's positions. */
-INLINE void mask(float (&scores)[TILE / 8][4], int upper_visible, int lower_visible)
+/* Masks all but the first `upper_visible` positions of a step in the lane's first row, and all but the first
+ * `lower_visible` in its second. */
+INLINE void apply_causal_mask(float (&scores)[BLOCK_N / 8][4], int upper_visible, int lower_visible)
 {
     UNROLLED
-    for (int n = 0; n < TILE / 2; n++) {
+    for (int n = 0; n < BLOCK_N / 2; n++) {
         int j = n / 4, i = n % 4;
-        scores[j][i] = lane_column(j, i) < (i < 2 ? upper_visible : lower_visible) ? scores[j][i] : -INFINITY;
+        scores[j][i] = acc_column(j, i) < (i < 2 ? upper_visible : lower_visible) ? scores[j][i] : -INFINITY;
     }
 }
 
-/* One step of the online softmax for the lane's row `r`. The scores become weights, and the sums shrink to match. */
-template <int SIZE> INLINE void softmax_step(partial<SIZE> &part, float (&scores)[TILE / 8][4], int r, float scale)
+/* Runs one step of the online softmax for the lane's row `r`: turns the scores into unnormalized probabilities, and
+ * rescales the accumulators to the new maximum. */
+template <int HEAD_SIZE>
+INLINE void softmax_step(split_acc<HEAD_SIZE> &running, float (&scores)[BLOCK_N / 8][4], int r, float scale)
 {
-    softmax_state &state = part.states[r];
-    float highest = -INFINITY, total = 0;
+    softmax_state &state = running.states[r];
+    float lane_maximum = -INFINITY, step_sum = 0;
     UNROLLED
-    for (int i = 0; i < TILE / QUAD; i++)
-        highest = fmaxf(highest, scores[i / 2][2 * r + i % 2]);
-    float maximum = fmaxf(state.maximum, team_max<QUAD>(highest) * scale), factor = fast_exp2(state.maximum - maximum);
+    for (int i = 0; i < BLOCK_N / QUAD; i++)
+        lane_maximum = fmaxf(lane_maximum, scores[i / 2][2 * r + i % 2]);
+    float maximum = fmaxf(state.maximum, warp_reduce_max<QUAD>(lane_maximum) * scale),
+          rescale = fast_exp2(state.maximum - maximum);
     UNROLLED
-    for (int i = 0; i < TILE / QUAD; i++) {
+    for (int i = 0; i < BLOCK_N / QUAD; i++) {
         float &score = scores[i / 2][2 * r + i % 2];
         score = fast_exp2(fmaf(score, scale, -maximum));
-        total += score;
+        step_sum += score;
     }
-    state = {maximum, fmaf(state.total, factor, total)};
+    state = {maximum, fmaf(state.sum, rescale, step_sum)};
     UNROLLED
-    for (int j = 0; j < SIZE / 8; j++)
-        part.sums[j][2 * r] *= factor, part.sums[j][2 * r + 1] *= factor;
+    for (int j = 0; j < HEAD_SIZE / 8; j++)
+        running.acc[j][2 * r] *= rescale, running.acc[j][2 * r + 1] *= rescale;
 }
 
-template <int SIZE>
-INLINE void store_part(const attention_params &p, const split &split, int index, const partial<SIZE> &part,
-                       const query_list &queries, int first_query)
+template <int HEAD_SIZE>
+INLINE void store_split(const attention_params &p, const split_plan &plan, int index,
+                        const split_acc<HEAD_SIZE> &running, const query_list &queries, int first_query)
 {
     UNROLLED
     for (int r = 0; r < 2; r++) {
-        query q = query_in(queries, first_query + lane_row(r));
+        query q = query_in(queries, first_query + acc_row(r));
         if (!q.exists)
             continue;
         size_t at = split_index(p, index, q.row, q.head);
         if (threadIdx.x % QUAD == 0)
-            split.states[at] = part.states[r];
+            plan.states[at] = running.states[r];
         UNROLLED
-        for (int j = 0; j < SIZE / 8; j++)
-            if (lane_column(j, 0) < p.op.heads.size)
-                *(float2 *)&split.sums[at * p.op.heads.size + lane_column(j, 0)] = {part.sums[j][2 * r],
-                                                                                    part.sums[j][2 * r + 1]};
+        for (int j = 0; j < HEAD_SIZE / 8; j++)
+            if (acc_column(j, 0) < p.op.heads.size)
+                *(float2 *)&plan.acc[at * p.op.heads.size + acc_column(j, 0)] = {running.acc[j][2 * r],
+                                                                                 running.acc[j][2 * r + 1]};
     }
 }
 
-template <int SIZE>
-INLINE void store_output(const attention_params &p, const partial<SIZE> &whole, const query_list &queries,
-                         int first_query, tile_row<SIZE> *staging)
+template <int HEAD_SIZE>
+INLINE void store_output(const attention_params &p, const split_acc<HEAD_SIZE> &result, const query_list &queries,
+                         int first_query, tile_row<HEAD_SIZE> *staging)
 {
-    float factors[2];
+    float scales[2];
     UNROLLED
     for (int r = 0; r < 2; r++) {
-        query q = query_in(queries, first_query + lane_row(r));
+        query q = query_in(queries, first_query + acc_row(r));
         if (p.op.logsumexps && q.exists && threadIdx.x % QUAD == 0)
-            p.op.logsumexps[(size_t)q.row * p.op.heads.queries + q.head] = logsumexp(whole.states[r]);
-        factors[r] = output_factor(whole.states[r]);
+            p.op.logsumexps[(size_t)q.row * p.op.heads.queries + q.head] = logsumexp(result.states[r]);
+        scales[r] = output_scale(result.states[r]);
     }
-    store_sums<SIZE>(whole.sums, factors, staging, p.op.heads.size, [&](int row) {
+    store_acc<HEAD_SIZE>(result.acc, scales, staging, p.op.heads.size, [&](int row) {
         query q = query_in(queries, first_query + row);
         return q.exists ? head_at(p, p.op.out, q.row, q.head) : NULL;
     });
 }
 
-/* The grid is [part][slot][key head], with the late tiles first, since they cost the most. */
-template <int SIZE, bool PAGED>
-__global__ void __launch_bounds__(ATTENTION_THREADS, SIZE <= 128 ? BLOCKS_PER_SM : 1)
-    attention_forward_kernel(attention_params p, split split)
+/* The grid is [split][slot][key head]. The last tiles come first, because they attend to the most keys. */
+template <int HEAD_SIZE, bool PAGED>
+__global__ void __launch_bounds__(ATTENTION_THREADS, HEAD_SIZE <= 128 ? BLOCKS_PER_SM : 1)
+    attention_forward_kernel(attention_params p, split_plan plan)
 {
-    forward_memory<SIZE> &memory = shared<forward_memory<SIZE>>();
-    const tiling cut = {p.group, QUERY_TILE};
-    int head = blockIdx.x % p.op.heads.keys, item = blockIdx.x / p.op.heads.keys, slots = tile_slots(p.batch, cut);
-    const tile_start tile = find_tile(p.batch, cut, slots - 1 - item % slots);
+    attention_shared<HEAD_SIZE> &smem = shared<attention_shared<HEAD_SIZE>>();
+    const tile_layout layout = {p.group, BLOCK_M};
+    int head = blockIdx.x % p.op.heads.keys, item = blockIdx.x / p.op.heads.keys, slots = tile_slots(p.batch, layout);
+    const tile_start tile = find_tile(p.batch, layout, slots - 1 - item % slots);
     const query_list queries = queries_of(p, tile.segment, head);
     if (tile.first >= queries.count)
         return;
-    int begin = PAGED ? item / slots * PART : 0, end = positions_seen(queries, tile.first + QUERY_TILE - 1);
-    if (PAGED && split.parts > 1)
-        end = MIN(end, begin + PART);
+    int begin = PAGED ? item / slots * SPLIT_SIZE : 0, end = visible_positions(queries, tile.first + BLOCK_M - 1);
+    if (PAGED && plan.splits > 1)
+        end = MIN(end, begin + SPLIT_SIZE);
     if (begin >= end)
         return;
 
-    /* A page's address is fetched a half step before it is needed. */
+    /* A page's address is loaded one tile before it is needed, to hide the latency. */
     auto page_of = [&](int position) { return p.batch.segments[tile.segment].pages[position / KV_PAGE]; };
     void *page = PAGED ? page_of(begin) : NULL;
     key_reader reader = {tile.segment, head, end};
-    auto load = [&](tile_row<SIZE> *to, int first, bool values) {
+    auto load = [&](tile_row<HEAD_SIZE> *to, int first, bool values) {
         if constexpr (PAGED) {
-            load_tile_async<SIZE>(to, p, plane_at(p, page, values, head), plane_row_size(p), end - first);
-            if (values && first + TILE < end)
-                page = page_of(first + TILE);
+            load_tile_async<HEAD_SIZE>(to, p, plane_at(p, page, values, head), plane_row_size(p), end - first);
+            if (values && first + BLOCK_N < end)
+                page = page_of(first + BLOCK_N);
         } else {
-            load_keys_async<SIZE>(to, p, values ? p.v : p.op.k, reader, first);
+            load_keys_async<HEAD_SIZE>(to, p, values ? p.v : p.op.k, reader, first);
         }
     };
-    load_queries_async<SIZE>(memory.queries, p, p.op.q, queries, tile.first);
-    ring_start(memory.ring, begin, end, load);
+    load_queries_async<HEAD_SIZE>(smem.queries, p, p.op.q, queries, tile.first);
+    pipeline_start(smem.pipeline, begin, end, load);
 
     int first_query = tile.first + warp_index() * WARP_ROWS;
-    int warp_end = first_query < queries.count ? positions_seen(queries, first_query + WARP_ROWS - 1) : 0;
-    const int seen[] = {positions_seen(queries, first_query + lane_row(0)),
-                        positions_seen(queries, first_query + lane_row(1))};
-    left_operand<SIZE> q;
+    int warp_end = first_query < queries.count ? visible_positions(queries, first_query + WARP_ROWS - 1) : 0;
+    const int visible[] = {visible_positions(queries, first_query + acc_row(0)),
+                           visible_positions(queries, first_query + acc_row(1))};
+    a_operand<HEAD_SIZE> q;
     if (warp_end > 0)
-        set_operand(q, memory.queries + warp_index() * WARP_ROWS);
-    partial<SIZE> part;
-    begin_part(part);
-    for (int first = begin; first < end; first += TILE) {
+        init_a_operand(q, smem.queries + warp_index() * WARP_ROWS);
+    split_acc<HEAD_SIZE> running;
+    begin_split(running);
+    for (int first = begin; first < end; first += BLOCK_N) {
         MAIN_LOOP
-        unsigned weights[TILE / 16][4];
+        unsigned probs[BLOCK_N / 16][4];
         if (first < warp_end) {
-            if (first % PART == 0 && first > begin) {
-                end_part(part, memory, first > PART);
-                keep_as_earlier(part, memory);
-                begin_part(part);
+            if (first % SPLIT_SIZE == 0 && first > begin) {
+                end_split(running, smem, first > SPLIT_SIZE);
+                save_as_earlier(running, smem);
+                begin_split(running);
             }
-            float scores[TILE / 8][4];
-            multiply_transposed(scores, q, ring_tile(memory.ring, first, 0));
-            if (first + TILE > seen[0])
-                mask(scores, seen[0] - first, seen[1] - first);
-            softmax_step(part, scores, 0, p.scale_log2);
-            softmax_step(part, scores, 1, p.scale_log2);
-            round_weights(weights, scores);
+            float scores[BLOCK_N / 8][4];
+            gemm_transposed(scores, q, pipeline_tile(smem.pipeline, first, 0));
+            if (first + BLOCK_N > visible[0])
+                apply_causal_mask(scores, visible[0] - first, visible[1] - first);
+            softmax_step(running, scores, 0, p.scale_log2);
+            softmax_step(running, scores, 1, p.scale_log2);
+            acc_to_a_fragments(probs, scores);
         }
-        ring_advance(memory.ring, first, 1, end, load);
+        pipeline_advance(smem.pipeline, first, 1, end, load);
         if (first < warp_end)
-            add_product<SIZE>(part.sums, weights, ring_tile(memory.ring, first, 1));
-        ring_advance(memory.ring, first + TILE, 0, end, load);
+            gemm_accumulate<HEAD_SIZE>(running.acc, probs, pipeline_tile(smem.pipeline, first, 1));
+        pipeline_advance(smem.pipeline, first + BLOCK_N, 0, end, load);
     }
     if (warp_end <= begin)
         return;
-    end_part(part, memory, MIN(warp_end, end) > begin + PART);
-    const query_list stored = queries_of(p, tile.segment, head); /* read again, to leave the loop its registers */
-    if (PAGED && split.parts > 1)
-        store_part(p, split, begin / PART, part, stored, first_query);
+    end_split(running, smem, MIN(warp_end, end) > begin + SPLIT_SIZE);
+    const query_list reloaded_queries = queries_of(p, tile.segment, head); /* frees registers in the loop */
+    if (PAGED && plan.splits > 1)
+        store_split(p, plan, begin / SPLIT_SIZE, running, reloaded_queries, first_query);
     else
-        store_output(p, part, stored, first_query, memory.ring.rows + warp_index() * WARP_ROWS);
+        store_output(p, running, reloaded_queries, first_query, smem.pipeline.rows + warp_index() * WARP_ROWS);
 }
 
-/* Of the parts' results for so many queries. */
-static size_t split_bytes(size_t parts, size_t queries, int size)
+/* Returns the size of the splits' results in the workspace. */
+static size_t split_bytes(size_t splits, size_t queries, int size)
 {
-    return parts * queries * ((size_t)size * sizeof(float) + sizeof(softmax_state));
+    return splits * queries * ((size_t)size * sizeof(float) + sizeof(softmax_state));
 }
 
-/* A thread takes two columns of a query, and fetches several parts at a time so as not to wait for each. */
-static void merge_parts(struct device *device, const attention_params &p, const split &split, size_t bytes)
+/* Merges the results of splits that ran in parallel. A thread takes two columns of a query, and loads several splits at
+ * a time to overlap their latency. */
+static void merge_splits(struct device *device, const attention_params &p, const split_plan &plan, size_t bytes)
 {
-    constexpr int FETCHED = 8;
+    constexpr int BATCHED_LOADS = 8;
     unsigned pairs = p.op.heads.size / 2;
     for_each(device, (size_t)p.batch.rows * p.op.heads.queries * pairs, bytes, [=] __device__(size_t item) {
         int query = (int)((unsigned)item / pairs), column = (int)((unsigned)item % pairs * 2);
         int row = query / p.op.heads.queries, head = query % p.op.heads.queries;
-        int segment = p.batch.row_segments[row], parts = p.batch.positions[row] / PART + 1;
+        int segment = p.batch.row_segments[row], splits = p.batch.positions[row] / SPLIT_SIZE + 1;
         if (segment < 0)
             return;
-        softmax_state whole = {NO_SCORE, 0};
+        softmax_state result = {INITIAL_MAXIMUM, 0};
         float2 sum = {0, 0};
-        for (int first = 0; first < parts; first += FETCHED) {
-            softmax_state states[FETCHED];
-            float2 sums[FETCHED];
+        for (int first = 0; first < splits; first += BATCHED_LOADS) {
+            softmax_state states[BATCHED_LOADS];
+            float2 partials[BATCHED_LOADS];
             UNROLLED
-            for (int i = 0; i < FETCHED; i++) {
-                size_t at = split_index(p, MIN(first + i, parts - 1), row, head);
-                states[i] = split.states[at];
-                sums[i] = *(const float2 *)&split.sums[at * p.op.heads.size + column];
+            for (int i = 0; i < BATCHED_LOADS; i++) {
+                size_t at = split_index(p, MIN(first + i, splits - 1), row, head);
+                states[i] = plan.states[at];
+                partials[i] = *(const float2 *)&plan.acc[at * p.op.heads.size + column];
             }
             UNROLLED
-            for (int i = 0; i < FETCHED; i++) {
-                merge_factors factors = merge_states(whole, states[i]);
-                if (first + i < parts) {
-                    sum = {merged(sum.x, sums[i].x, factors), merged(sum.y, sums[i].y, factors)};
-                    whole = states[i];
+            for (int i = 0; i < BATCHED_LOADS; i++) {
+                merge_scales scales = merge_states(result, states[i]);
+                if (first + i < splits) {
+                    sum = {merged(sum.x, partials[i].x, scales), merged(sum.y, partials[i].y, scales)};
+                    result = states[i];
                 }
             }
         }
-        *(unsigned *)(head_at(p, p.op.out, row, head) + column) = scaled_pair(sum.x, sum.y, output_factor(whole));
+        *(unsigned *)(head_at(p, p.op.out, row, head) + column) = scale_and_pack(sum.x, sum.y, output_scale(result));
         if (p.op.logsumexps && column == 0)
-            p.op.logsumexps[query] = logsumexp(whole);
+            p.op.logsumexps[query] = logsumexp(result);
     });
 }
 
-/* With fewer warps that have queries, the parts run side by side. That pays for a few sequences on any GPU. */
-static size_t enough_warps(const struct device *device)
+/* If fewer warps than this have queries, the splits run in parallel. That pays off for a few sequences on any GPU. */
+static size_t min_busy_warps(const struct device *device)
 {
     return MAX((size_t)BLOCKS_PER_SM * device->threads, (size_t)32);
 }
 
-static split plan_split(const struct device *device, const attention_params &p)
+static split_plan plan_splits(const struct device *device, const attention_params &p)
 {
     const struct batch_description &batch = p.batch;
     size_t warps = (size_t)tile_slots(batch, {p.group, WARP_ROWS}) * p.op.heads.keys;
-    size_t parts = CEIL_DIV(batch.max_context, PART), queries = (size_t)batch.rows * p.op.heads.queries;
-    if (!batch.paged || parts < 2 || warps >= enough_warps(device) || queries > enough_warps(device) * WARP_ROWS ||
-        split_bytes(parts, queries, p.op.heads.size) > MOST_SPLIT_BYTES)
+    size_t splits = CEIL_DIV(batch.max_context, SPLIT_SIZE), queries = (size_t)batch.rows * p.op.heads.queries;
+    if (!batch.paged || splits < 2 || warps >= min_busy_warps(device) || queries > min_busy_warps(device) * WARP_ROWS ||
+        split_bytes(splits, queries, p.op.heads.size) > MAX_SPLIT_BYTES)
         return {1};
-    float *sums = (float *)p.op.workspace;
-    return {(int)parts, sums, (softmax_state *)(sums + parts * queries * p.op.heads.size)};
+    float *acc = (float *)p.op.workspace;
+    return {(int)splits, acc, (softmax_state *)(acc + splits * queries * p.op.heads.size)};
 }
 
 static size_t attention_workspace(const struct device *device, const struct head_shape *heads,
@@ -328,31 +337,32 @@ static size_t attention_workspace(const struct device *device, const struct head
 {
     if (!batch->paged)
         return backward ? attention_backward_workspace(heads, batch->rows) : 0;
-    size_t queries = MIN((size_t)batch->rows * heads->queries, enough_warps(device) * WARP_ROWS);
-    return MIN(split_bytes(CEIL_DIV(batch->max_context, PART), queries, heads->size), MOST_SPLIT_BYTES);
+    size_t queries = MIN((size_t)batch->rows * heads->queries, min_busy_warps(device) * WARP_ROWS);
+    return MIN(split_bytes(CEIL_DIV(batch->max_context, SPLIT_SIZE), queries, heads->size), MAX_SPLIT_BYTES);
 }
 
-template <int SIZE>
-static void launch_forward(struct device *device, const attention_params &p, const split &split, size_t bytes)
+template <int HEAD_SIZE>
+static void launch_forward(struct device *device, const attention_params &p, const split_plan &plan, size_t bytes)
 {
-    static_assert(sizeof(forward_memory<SIZE>) <= 99 * KIB);
-    size_t blocks = (size_t)split.parts * tile_slots(p.batch, {p.group, QUERY_TILE}) * p.op.heads.keys;
-    launch(device, p.batch.paged ? attention_forward_kernel<SIZE, true> : attention_forward_kernel<SIZE, false>,
-           {blocks, ATTENTION_THREADS, sizeof(forward_memory<SIZE>)}, bytes, p, split);
+    static_assert(sizeof(attention_shared<HEAD_SIZE>) <= 99 * KIB);
+    size_t blocks = (size_t)plan.splits * tile_slots(p.batch, {p.group, BLOCK_M}) * p.op.heads.keys;
+    launch(device,
+           p.batch.paged ? attention_forward_kernel<HEAD_SIZE, true> : attention_forward_kernel<HEAD_SIZE, false>,
+           {blocks, ATTENTION_THREADS, sizeof(attention_shared<HEAD_SIZE>)}, bytes, p, plan);
 }
 
 static void attention_forward(struct device *device, const struct attention *op)
 {
     const attention_params p = params_of(op);
-    const split split = plan_split(device, p);
+    const split_plan plan = plan_splits(device, p);
     size_t queries = (size_t)p.batch.rows * op->heads.queries;
     size_t positions = p.batch.paged ? p.batch.attended_positions : (size_t)p.batch.rows;
     size_t read = tensor_bytes(op->q) + 2 * positions * p.v.width * sizeof(bf16);
     size_t written = tensor_bytes(op->out) + (op->logsumexps ? queries * sizeof(float) : 0);
-    size_t partials = split_bytes(split.parts, queries, op->heads.size);
-    FOR_SIZE(op->heads.size, launch_forward)(device, p, split, read + (split.parts > 1 ? partials : written));
-    if (split.parts > 1)
-        merge_parts(device, p, split, partials + written);
+    size_t partials = split_bytes(plan.splits, queries, op->heads.size);
+    DISPATCH_HEAD_SIZE(op->heads.size, launch_forward)(device, p, plan, read + (plan.splits > 1 ? partials : written));
+    if (plan.splits > 1)
+        merge_splits(device, p, plan, partials + written);
 }
 
 void cuda_install_attention(struct device *device)

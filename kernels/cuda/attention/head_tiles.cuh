@@ -1,17 +1,19 @@
-/* Tiles of heads in shared memory, and a warp's products with them. SIZE is the head size, rounded up with zeros.
+/* The building blocks of the attention kernels: loads of head tiles into shared memory, the pipeline for keys and
+ * values, and a warp's GEMMs with those tiles. HEAD_SIZE is the head size after padding with zeros.
  *
- * A warp's sums are 16 rows in the layout of `mma`: sums[j][i] is in row g + 8 * (i / 2) and column 8j + 2t + i % 2. So
- * a lane has parts of two rows, and the four lanes of a quad have the whole of them. */
+ * A warp's accumulators are 16 rows in the layout of `mma`. With g = lane / 4 and t = lane % 4, acc[j][i] is in row g +
+ * 8 * (i / 2) and column 8j + 2t + i % 2. A lane thus holds parts of two rows, and a quad (four consecutive lanes)
+ * holds the whole of both. */
 #pragma once
 
 #include "kernels/cuda/attention/attention.cuh"
 
 constexpr int QUAD = 4;
-constexpr int COPY_TEAM = 8; /* lanes that move one row, 128 bytes at a time */
-constexpr int COPY_TEAMS = ATTENTION_THREADS / COPY_TEAM;
+constexpr int LANES_PER_ROW = 8; /* lanes that copy one row together, 128 bytes at a time */
+constexpr int ROWS_PER_COPY = ATTENTION_THREADS / LANES_PER_ROW;
 
-/* The padding puts eight consecutive rows in different banks. */
-template <int SIZE> using tile_row = bf16[SIZE + CHUNK];
+/* A row of a tile in shared memory. Its padding puts eight consecutive rows in different banks. */
+template <int HEAD_SIZE> using tile_row = bf16[HEAD_SIZE + VEC];
 
 INLINE int warp_index()
 {
@@ -23,236 +25,249 @@ INLINE int lane_index()
     return (int)(threadIdx.x % WARP);
 }
 
-/* The first or second of this lane's rows of a warp's sums. */
-INLINE int lane_row(int which)
+/* Returns the first or second of the two accumulator rows that this lane holds. */
+INLINE int acc_row(int which)
 {
     return lane_index() / QUAD + 8 * which;
 }
 
-/* The column of this lane's sums[j][i]. */
-INLINE int lane_column(int j, int i)
+/* Returns the column of this lane's acc[j][i]. */
+INLINE int acc_column(int j, int i)
 {
     return 8 * j + 2 * (int)(threadIdx.x % QUAD) + i % 2;
 }
 
-/* Any rows, by the whole block. source(row) is a row's address, or NULL for zeros. */
-template <int SIZE, class Source> INLINE void gather_async(tile_row<SIZE> *tile, int rows, int size, Source source)
+/* The whole block starts to copy arbitrary rows into a tile. source(row) returns a row's address, or NULL for zeros. */
+template <int HEAD_SIZE, class Source>
+INLINE void gather_async(tile_row<HEAD_SIZE> *tile, int rows, int size, Source source)
 {
     ROLLED
-    for (int row = (int)(threadIdx.x / COPY_TEAM); row < rows; row += COPY_TEAMS) {
+    for (int row = (int)(threadIdx.x / LANES_PER_ROW); row < rows; row += ROWS_PER_COPY) {
         const bf16 *from = source(row);
         ROLLED
-        for (int i = (int)(threadIdx.x % COPY_TEAM) * CHUNK; i < SIZE; i += COPY_TEAM * CHUNK) {
+        for (int i = (int)(threadIdx.x % LANES_PER_ROW) * VEC; i < HEAD_SIZE; i += LANES_PER_ROW * VEC) {
             if (from && i < size)
-                copy_chunk_async(&tile[row][i], from + i, size - i);
+                copy_vector_async(&tile[row][i], from + i, size - i);
             else
                 *(uint4 *)&tile[row][i] = {};
         }
     }
 }
 
-/* Whether a tile's rows can be copied with no test of each chunk, as all but the last of a real model's are. */
-template <int SIZE> INLINE bool is_whole_tile(const attention_params &p, int rows)
+/* Returns whether a tile can be copied without a check for each vector. In a real model, all but the last tile can. */
+template <int HEAD_SIZE> INLINE bool is_full_tile(const attention_params &p, int rows)
 {
-    return SIZE >= COPY_TEAM * CHUNK && p.aligned && p.op.heads.size == SIZE && rows >= TILE;
+    return HEAD_SIZE >= LANES_PER_ROW * VEC && p.aligned && p.op.heads.size == HEAD_SIZE && rows >= BLOCK_N;
 }
 
-/* Such a tile, whose rows are `stride` items apart. */
-template <int SIZE> INLINE void copy_tile_async(tile_row<SIZE> *tile, const bf16 *from, unsigned stride)
+/* Starts to copy a tile for which `is_full_tile` holds, from rows that are `stride` elements apart. */
+template <int HEAD_SIZE> INLINE void copy_tile_async(tile_row<HEAD_SIZE> *tile, const bf16 *from, unsigned stride)
 {
-    unsigned top = threadIdx.x / COPY_TEAM, left = threadIdx.x % COPY_TEAM * CHUNK;
+    unsigned first_row = threadIdx.x / LANES_PER_ROW, first_column = threadIdx.x % LANES_PER_ROW * VEC;
     UNROLLED
-    for (int down = 0; down < TILE; down += COPY_TEAMS) {
-        const bf16 *row = from + ((top + down) * stride + left);
+    for (int row_offset = 0; row_offset < BLOCK_N; row_offset += ROWS_PER_COPY) {
+        const bf16 *row = from + ((first_row + row_offset) * stride + first_column);
         UNROLLED
-        for (int i = 0; i < SIZE; i += COPY_TEAM * CHUNK)
-            cp_async(&tile[top + down][left + i], row + i, sizeof(uint4));
+        for (int i = 0; i < HEAD_SIZE; i += LANES_PER_ROW * VEC)
+            cp_async(&tile[first_row + row_offset][first_column + i], row + i, sizeof(uint4));
     }
 }
 
-/* A tile of up to TILE rows that are `stride` items apart, and then zeros. */
-template <int SIZE>
-INLINE void load_tile_async(tile_row<SIZE> *tile, const attention_params &p, const bf16 *from, size_t stride, int rows)
+/* Starts to copy up to BLOCK_N rows that are `stride` elements apart, and fills the rest of the tile with zeros. */
+template <int HEAD_SIZE>
+INLINE void load_tile_async(tile_row<HEAD_SIZE> *tile, const attention_params &p, const bf16 *from, size_t stride,
+                            int rows)
 {
-    if (is_whole_tile<SIZE>(p, rows))
-        copy_tile_async<SIZE>(tile, from, (unsigned)stride);
+    if (is_full_tile<HEAD_SIZE>(p, rows))
+        copy_tile_async<HEAD_SIZE>(tile, from, (unsigned)stride);
     else
-        gather_async<SIZE>(tile, TILE, p.op.heads.size,
-                           [&](int row) { return row < rows ? from + row * stride : NULL; });
+        gather_async<HEAD_SIZE>(tile, BLOCK_N, p.op.heads.size,
+                                [&](int row) { return row < rows ? from + row * stride : NULL; });
 }
 
-/* A tile of queries from `first` on, of q or a tensor like it. */
-template <int SIZE>
-INLINE void load_queries_async(tile_row<SIZE> *tile, const attention_params &p, struct tensor from,
+/* Starts to copy BLOCK_M queries, beginning with query `first`, from q or from a tensor of the same shape. */
+template <int HEAD_SIZE>
+INLINE void load_queries_async(tile_row<HEAD_SIZE> *tile, const attention_params &p, struct tensor from,
                                const query_list &queries, int first)
 {
-    gather_async<SIZE>(tile, QUERY_TILE, p.op.heads.size, [&](int row) {
+    gather_async<HEAD_SIZE>(tile, BLOCK_M, p.op.heads.size, [&](int row) {
         query q = query_in(queries, first + row);
         return q.exists ? head_at(p, from, q.row, q.head) : NULL;
     });
 }
 
-/* Reads one head's keys and values at rising positions, for a segment without pages. */
+/* A cursor that reads one head's keys and values at increasing positions, for an unpaged segment. */
 struct key_reader {
     int segment, head;
-    int end;          /* positions from here on are read as zeros */
-    position_run run; /* the latest, so that it seldom has to climb the tree */
+    int end;         /* positions from here on are read as zeros */
+    key_range range; /* the last range found, cached to save walks up the prefix tree */
 };
 
-template <int SIZE>
-INLINE void load_keys_async(tile_row<SIZE> *tile, const attention_params &p, struct tensor from, key_reader &reader,
-                            int first)
+template <int HEAD_SIZE>
+INLINE void load_keys_async(tile_row<HEAD_SIZE> *tile, const attention_params &p, struct tensor from,
+                            key_reader &reader, int first)
 {
-    if (first >= reader.run.end)
-        reader.run = run_at(p, reader.segment, first);
-    if (is_whole_tile<SIZE>(p, MIN(reader.run.end, reader.end) - first)) {
-        copy_tile_async<SIZE>(tile, head_at(p, from, first + reader.run.offset, reader.head), (unsigned)from.stride);
+    if (first >= reader.range.end)
+        reader.range = key_range_at(p, reader.segment, first);
+    if (is_full_tile<HEAD_SIZE>(p, MIN(reader.range.end, reader.end) - first)) {
+        copy_tile_async<HEAD_SIZE>(tile, head_at(p, from, first + reader.range.offset, reader.head),
+                                   (unsigned)from.stride);
         return;
     }
-    gather_async<SIZE>(tile, TILE, p.op.heads.size, [&](int row) {
+    gather_async<HEAD_SIZE>(tile, BLOCK_N, p.op.heads.size, [&](int row) {
         int position = first + row;
-        int offset = position < reader.run.end ? reader.run.offset : run_at(p, reader.segment, position).offset;
+        int offset =
+            position < reader.range.end ? reader.range.offset : key_range_at(p, reader.segment, position).offset;
         return position < reader.end ? head_at(p, from, position + offset, reader.head) : NULL;
     });
 }
 
-/* A pipeline through which the positions before `end` stream. Each step of TILE positions has two halves, one with the
- * tile of their keys and one with that of their values. While one tile is in use, all the others are being filled by
- * load(tile, first position, half). */
-template <int SIZE> struct key_ring {
-    static constexpr int STEPS = SIZE <= 128 ? 2 : 1, AHEAD = 2 * STEPS - 1;
-    tile_row<SIZE> rows[STEPS * 2 * TILE];
+/* A ring buffer in shared memory through which the positions before `end` stream. Each step of BLOCK_N positions has
+ * two halves: one tile of keys and one of values, in the order that the caller chooses. While one tile is in use, all
+ * the others are being filled by the caller's load(tile, first position, half). */
+template <int HEAD_SIZE> struct kv_pipeline {
+    static constexpr int STAGES = HEAD_SIZE <= 128 ? 2 : 1, PREFETCHED_TILES = 2 * STAGES - 1;
+    tile_row<HEAD_SIZE> rows[STAGES * 2 * BLOCK_N];
 };
 
-template <int SIZE> INLINE tile_row<SIZE> *ring_tile(key_ring<SIZE> &ring, int first, int half)
+template <int HEAD_SIZE>
+INLINE tile_row<HEAD_SIZE> *pipeline_tile(kv_pipeline<HEAD_SIZE> &pipeline, int first, int half)
 {
-    return ring.rows + ((unsigned)first / TILE % ring.STEPS * 2 + half) * TILE;
+    return pipeline.rows + ((unsigned)first / BLOCK_N % pipeline.STAGES * 2 + half) * BLOCK_N;
 }
 
-/* Starts on the tile that comes `halves` after the first of the step at `first`. */
-template <int SIZE, class Load>
-INLINE void ring_request(key_ring<SIZE> &ring, int first, int halves, int end, Load load)
+/* Starts to load the tile that comes `tiles_ahead` after the first tile of the step at position `first`. */
+template <int HEAD_SIZE, class Load>
+INLINE void pipeline_prefetch(kv_pipeline<HEAD_SIZE> &pipeline, int first, int tiles_ahead, int end, Load load)
 {
-    first += halves / 2 * TILE;
+    first += tiles_ahead / 2 * BLOCK_N;
     if (first < end)
-        load(ring_tile(ring, first, halves % 2), first, halves % 2);
+        load(pipeline_tile(pipeline, first, tiles_ahead % 2), first, tiles_ahead % 2);
     cp_async_commit();
 }
 
-/* Waits for a half's tile, and for all warps to be done with the one before it, which is then filled again. */
-template <int SIZE, class Load> INLINE void ring_advance(key_ring<SIZE> &ring, int first, int half, int end, Load load)
+/* Waits until a tile has arrived and all warps are done with the previous tile, and then starts to refill the previous
+ * tile's buffer. */
+template <int HEAD_SIZE, class Load>
+INLINE void pipeline_advance(kv_pipeline<HEAD_SIZE> &pipeline, int first, int half, int end, Load load)
 {
-    cp_async_wait<key_ring<SIZE>::AHEAD - 1>();
+    cp_async_wait<kv_pipeline<HEAD_SIZE>::PREFETCHED_TILES - 1>();
     __syncthreads();
-    ring_request(ring, first, half + ring.AHEAD, end, load);
+    pipeline_prefetch(pipeline, first, half + pipeline.PREFETCHED_TILES, end, load);
 }
 
-/* Fills the pipeline and advances to its first tile. Whatever the block began to copy before has then arrived too. */
-template <int SIZE, class Load> INLINE void ring_start(key_ring<SIZE> &ring, int first, int end, Load load)
+/* Fills the pipeline and waits for its first tile. All copies that the block started earlier have then arrived too. */
+template <int HEAD_SIZE, class Load>
+INLINE void pipeline_start(kv_pipeline<HEAD_SIZE> &pipeline, int first, int end, Load load)
 {
     UNROLLED
-    for (int halves = 0; halves < ring.AHEAD; halves++)
-        ring_request(ring, first, halves, end, load);
-    ring_advance(ring, first, 0, end, load);
+    for (int tiles_ahead = 0; tiles_ahead < pipeline.PREFETCHED_TILES; tiles_ahead++)
+        pipeline_prefetch(pipeline, first, tiles_ahead, end, load);
+    pipeline_advance(pipeline, first, 0, end, load);
 }
 
-/* A warp's rows of a tile as the left operand of products. They are held in registers, or else read for each product.
- */
-template <int SIZE, bool HELD = true> struct left_operand {
-    const bf16 *address; /* this lane's for `ldmatrix` */
-    unsigned fragments[HELD ? SIZE / 16 : 1][4];
+/* A warp's 16 rows of a tile, as the A operand of GEMMs. The fragments either stay in registers, or are loaded from
+ * shared memory again for each GEMM. */
+template <int HEAD_SIZE, bool IN_REGISTERS = true> struct a_operand {
+    const bf16 *address; /* the address that this lane passes to `ldmatrix` */
+    unsigned fragments[IN_REGISTERS ? HEAD_SIZE / 16 : 1][4];
 };
 
-template <int SIZE, bool HELD> INLINE void set_operand(left_operand<SIZE, HELD> &left, const tile_row<SIZE> *rows)
+template <int HEAD_SIZE, bool IN_REGISTERS>
+INLINE void init_a_operand(a_operand<HEAD_SIZE, IN_REGISTERS> &a, const tile_row<HEAD_SIZE> *rows)
 {
-    left.address = &rows[lane_index() % 16][lane_index() / 16 * 8];
-    if constexpr (HELD) {
+    a.address = &rows[lane_index() % 16][lane_index() / 16 * 8];
+    if constexpr (IN_REGISTERS) {
         UNROLLED
-        for (int k = 0; k < SIZE / 16; k++)
-            ldmatrix(left.fragments[k], left.address + 16 * k);
+        for (int k = 0; k < HEAD_SIZE / 16; k++)
+            ldmatrix(a.fragments[k], a.address + 16 * k);
     }
 }
 
-template <int COUNT> INLINE void clear(float (&sums)[COUNT][4])
+template <int COUNT> INLINE void clear(float (&acc)[COUNT][4])
 {
     UNROLLED
     for (int j = 0; j < COUNT; j++)
-        sums[j][0] = sums[j][1] = sums[j][2] = sums[j][3] = 0;
+        acc[j][0] = acc[j][1] = acc[j][2] = acc[j][3] = 0;
 }
 
-/* scores = left tile' */
-template <int SIZE, bool HELD>
-INLINE void multiply_transposed(float (&scores)[TILE / 8][4], left_operand<SIZE, HELD> &left,
-                                const tile_row<SIZE> *tile)
+/* Computes scores = a tile', as in S = Q K'. */
+template <int HEAD_SIZE, bool IN_REGISTERS>
+INLINE void gemm_transposed(float (&scores)[BLOCK_N / 8][4], a_operand<HEAD_SIZE, IN_REGISTERS> &a,
+                            const tile_row<HEAD_SIZE> *tile)
 {
     tile += lane_index() / 16 * 8 + lane_index() % 8;
     clear(scores);
     UNROLLED
-    for (int k = 0; k < SIZE / 16; k++) {
-        if constexpr (!HELD)
-            ldmatrix(left.fragments[0], left.address + 16 * k);
+    for (int k = 0; k < HEAD_SIZE / 16; k++) {
+        if constexpr (!IN_REGISTERS)
+            ldmatrix(a.fragments[0], a.address + 16 * k);
         UNROLLED
-        for (int j = 0; j < TILE / 8; j += 2) {
-            unsigned right[4];
-            ldmatrix(right, &tile[8 * j][16 * k + lane_index() / 8 % 2 * 8]);
-            mma(scores[j], left.fragments[HELD ? k : 0], right[0], right[1]);
-            mma(scores[j + 1], left.fragments[HELD ? k : 0], right[2], right[3]);
+        for (int j = 0; j < BLOCK_N / 8; j += 2) {
+            unsigned b[4];
+            ldmatrix(b, &tile[8 * j][16 * k + lane_index() / 8 % 2 * 8]);
+            mma(scores[j], a.fragments[IN_REGISTERS ? k : 0], b[0], b[1]);
+            mma(scores[j + 1], a.fragments[IN_REGISTERS ? k : 0], b[2], b[3]);
         }
     }
 }
 
-/* Rounds 16 x TILE sums to a left operand. The two layouts are such that no lane needs another's. */
-INLINE void round_weights(unsigned (&weights)[TILE / 16][4], const float (&sums)[TILE / 8][4])
+/* Rounds 16 x BLOCK_N accumulators to bf16 fragments of an A operand. The two layouts match, so no shuffle is
+ * needed. */
+INLINE void acc_to_a_fragments(unsigned (&fragments)[BLOCK_N / 16][4], const float (&acc)[BLOCK_N / 8][4])
 {
     UNROLLED
-    for (int j = 0; j < TILE / 8; j++) {
-        weights[j / 2][j % 2 * 2] = pack_bf16(sums[j][0], sums[j][1]);
-        weights[j / 2][j % 2 * 2 + 1] = pack_bf16(sums[j][2], sums[j][3]);
+    for (int j = 0; j < BLOCK_N / 8; j++) {
+        fragments[j / 2][j % 2 * 2] = pack_bf16(acc[j][0], acc[j][1]);
+        fragments[j / 2][j % 2 * 2 + 1] = pack_bf16(acc[j][2], acc[j][3]);
     }
 }
 
-/* sums += weights tile */
-template <int SIZE>
-INLINE void add_product(float (&sums)[SIZE / 8][4], const unsigned (&weights)[TILE / 16][4], const tile_row<SIZE> *tile)
+/* Computes acc += a tile, as in O += P V. */
+template <int HEAD_SIZE>
+INLINE void gemm_accumulate(float (&acc)[HEAD_SIZE / 8][4], const unsigned (&a)[BLOCK_N / 16][4],
+                            const tile_row<HEAD_SIZE> *tile)
 {
     tile += lane_index() % 16;
     UNROLLED
-    for (int k = 0; k < TILE / 16; k++) {
+    for (int k = 0; k < BLOCK_N / 16; k++) {
         UNROLLED
-        for (int j = 0; j < SIZE / 8; j += 2) {
-            unsigned right[4];
-            ldmatrix_transposed(right, &tile[16 * k][8 * j + lane_index() / 16 * 8]);
-            mma(sums[j], weights[k], right[0], right[1]);
-            mma(sums[j + 1], weights[k], right[2], right[3]);
+        for (int j = 0; j < HEAD_SIZE / 8; j += 2) {
+            unsigned b[4];
+            ldmatrix_transposed(b, &tile[16 * k][8 * j + lane_index() / 16 * 8]);
+            mma(acc[j], a[k], b[0], b[1]);
+            mma(acc[j + 1], a[k], b[2], b[3]);
         }
     }
 }
 
-/* Scales and rounds two neighbours. Adding zero gives every zero one sign, however it came about. */
-INLINE unsigned scaled_pair(float low, float high, float factor)
+/* Scales two adjacent elements and rounds them to bf16. Adding zero turns -0 into +0, so that the sign of a zero does
+ * not depend on how it was computed. */
+INLINE unsigned scale_and_pack(float low, float high, float scale)
 {
-    return pack_bf16(fmaf(low, factor, 0), fmaf(high, factor, 0));
+    return pack_bf16(fmaf(low, scale, 0), fmaf(high, scale, 0));
 }
 
-/* Writes a warp's sums, times a factor for each of the lane's rows, to target(row) unless that is NULL. They pass
- * through 16 rows of shared memory that nothing else is using, so as to leave in whole chunks. */
-template <int SIZE, class Target>
-INLINE void store_sums(const float (&sums)[SIZE / 8][4], const float (&factors)[2], tile_row<SIZE> *staging, int size,
-                       Target target)
+/* The epilogue: scales each of the lane's two accumulator rows, and stores each row of the warp at target(row), unless
+ * that is NULL. The rows pass through `staging`, 16 otherwise unused rows of shared memory, so that the global stores
+ * are whole vectors. */
+template <int HEAD_SIZE, class Target>
+INLINE void store_acc(const float (&acc)[HEAD_SIZE / 8][4], const float (&scales)[2], tile_row<HEAD_SIZE> *staging,
+                      int size, Target target)
 {
     UNROLLED
-    for (int j = 0; j < SIZE / 8; j++) {
+    for (int j = 0; j < HEAD_SIZE / 8; j++) {
         UNROLLED
         for (int r = 0; r < 2; r++)
-            *(unsigned *)&staging[lane_row(r)][lane_column(j, 0)] =
-                scaled_pair(sums[j][2 * r], sums[j][2 * r + 1], factors[r]);
+            *(unsigned *)&staging[acc_row(r)][acc_column(j, 0)] =
+                scale_and_pack(acc[j][2 * r], acc[j][2 * r + 1], scales[r]);
     }
     __syncwarp();
     ROLLED
-    for (int row = lane_index() / COPY_TEAM; row < WARP_ROWS; row += WARP / COPY_TEAM) {
+    for (int row = lane_index() / LANES_PER_ROW; row < WARP_ROWS; row += WARP / LANES_PER_ROW) {
         bf16 *to = target(row);
         ROLLED
-        for (int i = lane_index() % COPY_TEAM * CHUNK; to && i < size; i += COPY_TEAM * CHUNK)
-            store_bits(to + i, size - i, *(const uint4 *)&staging[row][i]);
+        for (int i = lane_index() % LANES_PER_ROW * VEC; to && i < size; i += LANES_PER_ROW * VEC)
+            store_packed(to + i, size - i, *(const uint4 *)&staging[row][i]);
     }
 }

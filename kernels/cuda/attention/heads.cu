@@ -1,8 +1,10 @@
-/* The operations around attention that take each head on its own: the head norms, RoPE, the store in the KV cache and
- * the output gate. */
+/* The per-head operations around attention: QK-norm, RoPE, the write to the KV cache, and the output gate.
+ *
+ * For the norms, RoPE and the cache, which are one kernel, a subwarp takes one head of one row. For the gate, a thread
+ * takes one vector. */
 #include "kernels/cuda/attention/attention.cuh"
 
-/* By Taylor's series, in double precision. The library's functions would use local memory for large angles. */
+/* Uses Taylor series in double precision, because the library's functions would use local memory for large angles. */
 INLINE void cosine_and_sine(double angle, float &cosine, float &sine)
 {
     double x = fma(rint(angle * (0.5 * M_1_PI)), -2 * M_PI, angle), even = 1, odd = 1;
@@ -24,30 +26,31 @@ static void rope_angles(struct device *device, const int32_t *positions, const f
     });
 }
 
-/* A team of lanes takes a head, and each lane two chunks of it. The first lanes have chunks that RoPE pairs with each
- * other, and the rest have what it leaves alone. So a lane writes only what it has read, and can work in place. */
-struct lane_chunks {
+/* The two vectors of a head that one lane holds. In the first lanes of the subwarp they are the two vectors that RoPE
+ * pairs with each other, and the other lanes hold the columns past the rotary dimension. A lane thus writes only what
+ * it has read, and can work in place. */
+struct head_vectors {
     bool rotates;
-    int first[2], left[2];
+    int first[2], remaining[2];
 };
 
 static inline ON_DEVICE int rotating_lanes(const attention_params &p)
 {
-    return CEIL_DIV(p.op.angles.width / 2, CHUNK);
+    return CEIL_DIV(p.op.angles.width / 2, VEC);
 }
 
 static int lanes_per_head(const attention_params &p)
 {
-    return rotating_lanes(p) + CEIL_DIV(p.op.heads.size - p.op.angles.width, 2 * CHUNK);
+    return rotating_lanes(p) + CEIL_DIV(p.op.heads.size - p.op.angles.width, 2 * VEC);
 }
 
-/* A lane that is not `active` has nothing, but still takes part in its warp's sums. */
-INLINE lane_chunks chunks_of(const attention_params &p, int lane, bool active)
+/* A lane that is not `active` gets empty vectors, but still takes part in its warp's reductions. */
+INLINE head_vectors head_vectors_of(const attention_params &p, int lane, bool active)
 {
     bool rotates = lane < rotating_lanes(p);
-    int half = p.op.angles.width / 2, other_lanes = CEIL_DIV(p.op.heads.size - 2 * half, 2 * CHUNK);
-    int first = rotates ? lane * CHUNK : 2 * half + (lane - rotating_lanes(p)) * CHUNK;
-    int second = first + (rotates ? half : other_lanes * CHUNK);
+    int half = p.op.angles.width / 2, other_lanes = CEIL_DIV(p.op.heads.size - 2 * half, 2 * VEC);
+    int first = rotates ? lane * VEC : 2 * half + (lane - rotating_lanes(p)) * VEC;
+    int second = first + (rotates ? half : other_lanes * VEC);
     if (!active || lane >= rotating_lanes(p) + other_lanes)
         return {};
     if (rotates)
@@ -55,79 +58,81 @@ INLINE lane_chunks chunks_of(const attention_params &p, int lane, bool active)
     return {false, {first, second}, {p.op.heads.size - first, p.op.heads.size - second}};
 }
 
-template <class Item> INLINE void load_chunks(float (&x)[2][CHUNK], const Item *head, const lane_chunks &own)
+template <class Element> INLINE void load_vectors(float (&x)[2][VEC], const Element *head, const head_vectors &vectors)
 {
-    load_chunk(x[0], head + own.first[0], own.left[0]);
-    load_chunk(x[1], head + own.first[1], own.left[1]);
+    load_vector(x[0], head + vectors.first[0], vectors.remaining[0]);
+    load_vector(x[1], head + vectors.first[1], vectors.remaining[1]);
 }
 
-INLINE void store_chunks(bf16 *head, const lane_chunks &own, const float (&x)[2][CHUNK])
+INLINE void store_vectors(bf16 *head, const head_vectors &vectors, const float (&x)[2][VEC])
 {
-    store_chunk(head + own.first[0], own.left[0], x[0]);
-    store_chunk(head + own.first[1], own.left[1], x[1]);
+    store_vector(head + vectors.first[0], vectors.remaining[0], x[0]);
+    store_vector(head + vectors.first[1], vectors.remaining[1], x[1]);
 }
 
-/* The mean over the head of a times b. */
-template <int TEAM>
-INLINE float head_mean(const attention_params &p, const float (&a)[2][CHUNK], const float (&b)[2][CHUNK])
+/* Returns the mean of a * b over the head. */
+template <int SUBWARP>
+INLINE float head_mean(const attention_params &p, const float (&a)[2][VEC], const float (&b)[2][VEC])
 {
     float sum = 0;
     UNROLLED
-    for (int i = 0; i < 2 * CHUNK; i++)
-        sum = fmaf(a[i / CHUNK][i % CHUNK], b[i / CHUNK][i % CHUNK], sum);
-    return __fdividef(team_sum<TEAM>(sum), (float)p.op.heads.size);
+    for (int i = 0; i < 2 * VEC; i++)
+        sum = fmaf(a[i / VEC][i % VEC], b[i / VEC][i % VEC], sum);
+    return __fdividef(warp_reduce_sum<SUBWARP>(sum), (float)p.op.heads.size);
 }
 
-template <int TEAM> INLINE float inverse_rms(const attention_params &p, const float (&x)[2][CHUNK])
+template <int SUBWARP> INLINE float inverse_rms(const attention_params &p, const float (&x)[2][VEC])
 {
-    return rsqrtf(head_mean<TEAM>(p, x, x) + p.op.epsilon);
+    return rsqrtf(head_mean<SUBWARP>(p, x, x) + p.op.epsilon);
 }
 
-/* Multiplies by a factor and by a norm's weights. */
-INLINE void apply_weights(float (&x)[2][CHUNK], float factor, const float *weights, const lane_chunks &own)
+/* Multiplies x by `scale` and by a norm's weights. */
+INLINE void apply_norm_weights(float (&x)[2][VEC], float scale, const float *weights, const head_vectors &vectors)
 {
-    float weight[2][CHUNK];
-    load_chunks(weight, weights, own);
+    float weight[2][VEC];
+    load_vectors(weight, weights, vectors);
     UNROLLED
-    for (int i = 0; i < 2 * CHUNK; i++)
-        x[i / CHUNK][i % CHUNK] = x[i / CHUNK][i % CHUNK] * factor * weight[i / CHUNK][i % CHUNK];
+    for (int i = 0; i < 2 * VEC; i++)
+        x[i / VEC][i % VEC] = x[i / VEC][i % VEC] * scale * weight[i / VEC][i % VEC];
 }
 
-/* The backward pass has a `direction` of -1. */
-INLINE void rotate(const attention_params &p, float (&x)[2][CHUNK], int row, const lane_chunks &own, float direction)
+/* `direction` is 1 in the forward pass, and -1 for the inverse rotation of the backward pass. */
+INLINE void apply_rope(const attention_params &p, float (&x)[2][VEC], int row, const head_vectors &vectors,
+                       float direction)
 {
-    if (!own.rotates)
+    if (!vectors.rotates)
         return;
-    float angles[2][CHUNK];
-    load_chunks(angles, tensor_floats(p.op.angles, row), own);
+    float angles[2][VEC];
+    load_vectors(angles, tensor_floats(p.op.angles, row), vectors);
     UNROLLED
-    for (int i = 0; i < CHUNK; i++) {
+    for (int i = 0; i < VEC; i++) {
         float first = x[0][i], second = x[1][i], cosine = angles[0][i], sine = direction * angles[1][i];
         x[0][i] = fmaf(first, cosine, -second * sine);
         x[1][i] = fmaf(second, cosine, first * sine);
     }
 }
 
-/* Calls body(row, head, chunks) by a team for so many heads of each row, counting the queries, the keys and the values.
- */
-template <int TEAM, class Body>
+/* Has a subwarp call body(p, row, head, vectors) for the first `heads` heads of each row. Heads are numbered through
+ * the queries, then the keys, then the values. */
+template <int SUBWARP, class Body>
 static void for_each_head(struct device *device, const attention_params &p, unsigned heads, size_t bytes, Body body)
 {
     size_t count = (size_t)p.batch.rows * heads;
-    for_each<TEAM>(device, ROUND_UP(count, WARP / TEAM), bytes, [=] __device__(size_t item, int lane) {
+    for_each<SUBWARP>(device, ROUND_UP(count, WARP / SUBWARP), bytes, [=] __device__(size_t item, int lane) {
         int row = (int)((unsigned)MIN(item, count - 1) / heads);
         bool active = item < count && (!p.batch.paged || p.batch.row_segments[row] >= 0);
-        body(p, row, (int)((unsigned)item % heads), chunks_of(p, lane, active));
+        body(p, row, (int)((unsigned)item % heads), head_vectors_of(p, lane, active));
     });
 }
 
-/* One head of a row of qkv or of its gradient, numbered in the same way. */
+/* Returns a head, numbered as in `for_each_head`, in a row of qkv or of its gradient. */
 INLINE bf16 *projected_head(const attention_params &p, struct tensor qkv, int row, int head)
 {
     int queries = MIN(head, p.op.heads.queries);
     return query_at(p, qkv, row, queries) + (head - queries) * p.op.heads.size;
 }
 
+/* Returns where a head is stored after the norm and RoPE: in q, in k, or in its page of the KV cache. */
 INLINE bf16 *prepared_head(const attention_params &p, int row, int head)
 {
     int key_head = head - p.op.heads.queries, keys = p.op.heads.keys;
@@ -140,99 +145,100 @@ INLINE bf16 *prepared_head(const attention_params &p, int row, int head)
     return plane_at(p, page, key_head >= keys, key_head % keys) + position % KV_PAGE * plane_row_size(p);
 }
 
-/* Of the angles and the norms' weights. */
+/* Returns the size of the RoPE angles and the norms' weights. */
 static size_t table_bytes(const struct attention &op)
 {
     return tensor_bytes(op.angles) + (op.query_norm ? 2 * op.heads.size * sizeof(float) : 0);
 }
 
-template <int TEAM> static void launch_prepare(struct device *device, const attention_params &params)
+template <int SUBWARP> static void launch_prepare(struct device *device, const attention_params &params)
 {
     const struct attention &op = params.op;
     int values = params.batch.paged ? op.heads.keys : 0;
-    size_t moved = tensor_bytes(op.q) + tensor_bytes(op.k) + (values ? tensor_bytes(params.v) : 0);
-    for_each_head<TEAM>(device, params, op.heads.queries + op.heads.keys + values, 2 * moved + table_bytes(op),
-                        [] __device__(const attention_params &p, int row, int head, lane_chunks own) {
-                            bool is_value = head >= p.op.heads.queries + p.op.heads.keys;
-                            float x[2][CHUNK];
-                            load_chunks(x, projected_head(p, p.op.qkv, row, head), own);
-                            bf16 *to = own.left[0] > 0 ? prepared_head(p, row, head) : NULL;
-                            if (p.op.query_norm) {
-                                float scale = inverse_rms<TEAM>(p, x);
-                                if (!is_value)
-                                    apply_weights(x, scale, head < p.op.heads.queries ? p.op.query_norm : p.op.key_norm,
-                                                  own);
-                            }
-                            if (!is_value)
-                                rotate(p, x, row, own, 1);
-                            if (to)
-                                store_chunks(to, own, x);
-                        });
+    size_t head_bytes = tensor_bytes(op.q) + tensor_bytes(op.k) + (values ? tensor_bytes(params.v) : 0);
+    for_each_head<SUBWARP>(
+        device, params, op.heads.queries + op.heads.keys + values, 2 * head_bytes + table_bytes(op),
+        [] __device__(const attention_params &p, int row, int head, head_vectors vectors) {
+            bool is_value = head >= p.op.heads.queries + p.op.heads.keys;
+            float x[2][VEC];
+            load_vectors(x, projected_head(p, p.op.qkv, row, head), vectors);
+            bf16 *to = vectors.remaining[0] > 0 ? prepared_head(p, row, head) : NULL;
+            if (p.op.query_norm) {
+                float scale = inverse_rms<SUBWARP>(p, x);
+                if (!is_value)
+                    apply_norm_weights(x, scale, head < p.op.heads.queries ? p.op.query_norm : p.op.key_norm, vectors);
+            }
+            if (!is_value)
+                apply_rope(p, x, row, vectors, 1);
+            if (to)
+                store_vectors(to, vectors, x);
+        });
 }
 
-/* With g = weight * dy and s = 1 / rms(x), the norm has dx = s g - x s^3 mean(g x). */
-template <int TEAM>
+/* Undoes the rotation, and then applies the norm's gradient: with g = weight * dy and s = 1 / rms(x), dx = s g - x s^3
+ * mean(g x). */
+template <int SUBWARP>
 static void launch_prepare_backward(struct device *device, const attention_params &params, struct tensor dqkv)
 {
     const struct attention &op = params.op;
     size_t bytes = (op.query_norm ? 3 : 2) * (tensor_bytes(op.q) + tensor_bytes(op.k)) + table_bytes(op);
-    for_each_head<TEAM>(device, params, op.heads.queries + op.heads.keys, bytes,
-                        [=] __device__(const attention_params &p, int row, int head, lane_chunks own) {
-                            bf16 *gradient = projected_head(p, dqkv, row, head);
-                            float x[2][CHUNK], dx[2][CHUNK];
-                            load_chunks(dx, gradient, own);
-                            if (p.op.query_norm)
-                                load_chunks(x, projected_head(p, p.op.qkv, row, head), own);
-                            rotate(p, dx, row, own, -1);
-                            if (p.op.query_norm) {
-                                float s = inverse_rms<TEAM>(p, x);
-                                apply_weights(dx, s, head < p.op.heads.queries ? p.op.query_norm : p.op.key_norm, own);
-                                float along_x = -s * s * head_mean<TEAM>(p, dx, x);
-                                UNROLLED
-                                for (int i = 0; i < 2 * CHUNK; i++)
-                                    dx[i / CHUNK][i % CHUNK] =
-                                        fmaf(x[i / CHUNK][i % CHUNK], along_x, dx[i / CHUNK][i % CHUNK]);
-                            }
-                            store_chunks(gradient, own, dx);
-                        });
+    for_each_head<SUBWARP>(device, params, op.heads.queries + op.heads.keys, bytes,
+                           [=] __device__(const attention_params &p, int row, int head, head_vectors vectors) {
+                               bf16 *gradient = projected_head(p, dqkv, row, head);
+                               float x[2][VEC], dx[2][VEC];
+                               load_vectors(dx, gradient, vectors);
+                               if (p.op.query_norm)
+                                   load_vectors(x, projected_head(p, p.op.qkv, row, head), vectors);
+                               apply_rope(p, dx, row, vectors, -1);
+                               if (p.op.query_norm) {
+                                   float s = inverse_rms<SUBWARP>(p, x);
+                                   apply_norm_weights(
+                                       dx, s, head < p.op.heads.queries ? p.op.query_norm : p.op.key_norm, vectors);
+                                   float x_factor = -s * s * head_mean<SUBWARP>(p, dx, x);
+                                   UNROLLED
+                                   for (int i = 0; i < 2 * VEC; i++)
+                                       dx[i / VEC][i % VEC] = fmaf(x[i / VEC][i % VEC], x_factor, dx[i / VEC][i % VEC]);
+                               }
+                               store_vectors(gradient, vectors, dx);
+                           });
 }
 
-/* The instance of a function template with the smallest team that has so many lanes. */
-#define FOR_TEAM(lanes, function) \
+/* Selects the instantiation of a function template for the smallest subwarp that has at least `lanes` lanes. */
+#define DISPATCH_SUBWARP(lanes, function) \
     ((lanes) <= 4 ? function<4> : (lanes) <= 8 ? function<8> : (lanes) <= 16 ? function<16> : function<WARP>)
 
 static void prepare(struct device *device, const struct attention *op)
 {
     const attention_params p = params_of(op);
-    FOR_TEAM(lanes_per_head(p), launch_prepare)(device, p);
+    DISPATCH_SUBWARP(lanes_per_head(p), launch_prepare)(device, p);
 }
 
 static void prepare_backward(struct device *device, const struct attention *op, struct tensor dqkv)
 {
     const attention_params p = params_of(op);
-    FOR_TEAM(lanes_per_head(p), launch_prepare_backward)(device, p, dqkv);
+    DISPATCH_SUBWARP(lanes_per_head(p), launch_prepare_backward)(device, p, dqkv);
 }
 
-/* A chunk of a query head. */
-struct gate_chunk {
-    int row, head, column, left;
+/* The location of one vector of a query head. */
+struct gate_vector {
+    int row, head, column, remaining;
 };
 
-static inline ON_DEVICE unsigned gate_chunks_per_row(const attention_params &p)
+static inline ON_DEVICE unsigned gate_vectors_per_row(const attention_params &p)
 {
-    return p.op.heads.queries * CEIL_DIV(p.op.heads.size, CHUNK);
+    return p.op.heads.queries * CEIL_DIV(p.op.heads.size, VEC);
 }
 
-/* Finds an item's chunk, and reads its output and the sigmoids of its gates. */
-INLINE gate_chunk load_gated(const attention_params &p, size_t item, float (&out)[CHUNK], float (&gates)[CHUNK])
+/* Loads a work item's vector of the output and the sigmoids of its gates, and returns the vector's location. */
+INLINE gate_vector load_gated(const attention_params &p, size_t item, float (&out)[VEC], float (&gates)[VEC])
 {
-    int row = (int)(item / gate_chunks_per_row(p)), in_row = (int)(item % gate_chunks_per_row(p));
-    int per_head = CEIL_DIV(p.op.heads.size, CHUNK), column = in_row % per_head * CHUNK;
-    gate_chunk at = {row, in_row / per_head, column, p.op.heads.size - column};
-    load_chunk(out, head_at(p, p.op.out, row, at.head) + column, at.left);
-    load_chunk(gates, query_at(p, p.op.qkv, row, at.head) + p.op.heads.size + column, at.left);
+    int row = (int)(item / gate_vectors_per_row(p)), in_row = (int)(item % gate_vectors_per_row(p));
+    int per_head = CEIL_DIV(p.op.heads.size, VEC), column = in_row % per_head * VEC;
+    gate_vector at = {row, in_row / per_head, column, p.op.heads.size - column};
+    load_vector(out, head_at(p, p.op.out, row, at.head) + column, at.remaining);
+    load_vector(gates, query_at(p, p.op.qkv, row, at.head) + p.op.heads.size + column, at.remaining);
     UNROLLED
-    for (int i = 0; i < CHUNK; i++)
+    for (int i = 0; i < VEC; i++)
         gates[i] = sigmoid(gates[i]);
     return at;
 }
@@ -240,33 +246,33 @@ INLINE gate_chunk load_gated(const attention_params &p, size_t item, float (&out
 static void gate(struct device *device, const struct attention *op, struct tensor gated)
 {
     const attention_params p = params_of(op);
-    size_t chunks = (size_t)p.batch.rows * gate_chunks_per_row(p);
-    for_each(device, chunks, 3 * tensor_bytes(gated), [=] __device__(size_t item) {
-        float out[CHUNK], gates[CHUNK];
-        gate_chunk at = load_gated(p, item, out, gates);
+    size_t count = (size_t)p.batch.rows * gate_vectors_per_row(p);
+    for_each(device, count, 3 * tensor_bytes(gated), [=] __device__(size_t item) {
+        float out[VEC], gates[VEC];
+        gate_vector at = load_gated(p, item, out, gates);
         UNROLLED
-        for (int i = 0; i < CHUNK; i++)
+        for (int i = 0; i < VEC; i++)
             out[i] *= gates[i];
-        store_chunk(head_at(p, gated, at.row, at.head) + at.column, at.left, out);
+        store_vector(head_at(p, gated, at.row, at.head) + at.column, at.remaining, out);
     });
 }
 
 static void gate_backward(struct device *device, const struct attention *op, struct tensor dout, struct tensor dqkv)
 {
     const attention_params p = params_of(op);
-    size_t chunks = (size_t)p.batch.rows * gate_chunks_per_row(p);
-    for_each(device, chunks, 5 * tensor_bytes(dout), [=] __device__(size_t item) {
-        float out[CHUNK], gates[CHUNK], dy[CHUNK], dgates[CHUNK];
-        gate_chunk at = load_gated(p, item, out, gates);
+    size_t count = (size_t)p.batch.rows * gate_vectors_per_row(p);
+    for_each(device, count, 5 * tensor_bytes(dout), [=] __device__(size_t item) {
+        float out[VEC], gates[VEC], dy[VEC], dgates[VEC];
+        gate_vector at = load_gated(p, item, out, gates);
         bf16 *gradient = head_at(p, dout, at.row, at.head) + at.column;
-        load_chunk(dy, gradient, at.left);
+        load_vector(dy, gradient, at.remaining);
         UNROLLED
-        for (int i = 0; i < CHUNK; i++) {
+        for (int i = 0; i < VEC; i++) {
             dy[i] *= gates[i];
             dgates[i] = dy[i] * out[i] * (1 - gates[i]);
         }
-        store_chunk(gradient, at.left, dy);
-        store_chunk(query_at(p, dqkv, at.row, at.head) + p.op.heads.size + at.column, at.left, dgates);
+        store_vector(gradient, at.remaining, dy);
+        store_vector(query_at(p, dqkv, at.row, at.head) + p.op.heads.size + at.column, at.remaining, dgates);
     });
 }
 

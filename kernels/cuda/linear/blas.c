@@ -1,13 +1,14 @@
 /* The calls to cuBLASLt, each with an algorithm that probe.c has admitted for its shape and its number of rows.
  *
- * cuBLAS is column-major, so it sees every matrix transposed: out' = W in', where it holds W' and in'. */
+ * cuBLAS is column-major, so it sees each row-major matrix as its transpose. Given W' and in', it computes
+ * out' = W in'. */
 #include "base/text.h"
 #include "kernels/cuda/linear/algorithms.h"
 
 #include <stdlib.h>
 
-#define WORKSPACE (4 * MIB) /* sums are never split, so there is little to keep in it */
-#define ALIGNMENT 16        /* bytes, of every row of every operand */
+#define WORKSPACE_SIZE (4 * MIB) /* small, since split-K is never used */
+#define ALIGNMENT 16             /* in bytes, of every row of every operand */
 
 struct blas {
     cublasLtHandle_t handle;
@@ -41,7 +42,7 @@ struct blas *blas_create(struct device *device, struct error *err)
         free(blas);
         return NULL;
     }
-    blas->workspace = device->allocate(device, WORKSPACE, err);
+    blas->workspace = device->allocate(device, WORKSPACE_SIZE, err);
     if (blas->workspace)
         return blas;
     blas_destroy(device, blas);
@@ -61,26 +62,26 @@ void blas_destroy(struct device *device, struct blas *blas)
     free(blas);
 }
 
-static void lay_out(const struct cuda *cuda, cublasLtMatrixLayout_t layout, struct tensor tensor)
+static void init_layout(const struct cuda *cuda, cublasLtMatrixLayout_t layout, struct tensor tensor)
 {
     CHECK_BLAS(cuda, cublasLtMatrixLayoutInit(layout, tensor.dtype == DTYPE_F32 ? CUDA_R_32F : CUDA_R_16BF,
                                               (uint64_t)tensor.width, (uint64_t)tensor.rows, (int64_t)tensor.stride));
 }
 
-static void describe(const struct cuda *cuda, const struct blas_shape *shape, struct tensor in, struct tensor out,
-                     struct problem *problem)
+static void init_problem(const struct cuda *cuda, const struct blas_shape *shape, struct tensor in, struct tensor out,
+                         struct problem *problem)
 {
     int32_t transposition = shape->backward ? CUBLAS_OP_N : CUBLAS_OP_T;
     CHECK_BLAS(cuda, cublasLtMatmulDescInit(&problem->operation, CUBLAS_COMPUTE_32F, CUDA_R_32F));
     CHECK_BLAS(cuda, cublasLtMatmulDescSetAttribute(&problem->operation, CUBLASLT_MATMUL_DESC_TRANSA, &transposition,
                                                     sizeof transposition));
-    lay_out(cuda, &problem->weight,
-            (struct tensor){NULL, DTYPE_BF16, shape->outputs, shape->inputs, packed_stride(shape->inputs)});
-    lay_out(cuda, &problem->in, in);
-    lay_out(cuda, &problem->out, out);
+    init_layout(cuda, &problem->weight,
+                (struct tensor){NULL, DTYPE_BF16, shape->outputs, shape->inputs, packed_stride(shape->inputs)});
+    init_layout(cuda, &problem->in, in);
+    init_layout(cuda, &problem->out, out);
 }
 
-static void state_preferences(const struct cuda *cuda, cublasLtMatmulPreference_t preferences)
+static void init_preferences(const struct cuda *cuda, cublasLtMatmulPreference_t preferences)
 {
     static const struct {
         cublasLtMatmulPreferenceAttributes_t name;
@@ -92,7 +93,7 @@ static void state_preferences(const struct cuda *cuda, cublasLtMatmulPreference_
         {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, ALIGNMENT},
         {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, ALIGNMENT},
     };
-    uint64_t workspace = WORKSPACE;
+    uint64_t workspace = WORKSPACE_SIZE;
     CHECK_BLAS(cuda, cublasLtMatmulPreferenceInit(preferences));
     CHECK_BLAS(cuda, cublasLtMatmulPreferenceSetAttribute(preferences, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES,
                                                           &workspace, sizeof workspace));
@@ -101,8 +102,8 @@ static void state_preferences(const struct cuda *cuda, cublasLtMatmulPreference_
                                                               sizeof settings[i].value));
 }
 
-/* One of an algorithm's settings of 32 bits, or -1 if it has no such setting. */
-static int32_t setting_of(const cublasLtMatmulAlgo_t *algorithm, cublasLtMatmulAlgoConfigAttributes_t name)
+/* Returns one of an algorithm's 32-bit attributes, or -1 if the algorithm does not have it. */
+static int32_t algorithm_attribute(const cublasLtMatmulAlgo_t *algorithm, cublasLtMatmulAlgoConfigAttributes_t name)
 {
     int32_t value = 0;
     size_t size;
@@ -111,22 +112,22 @@ static int32_t setting_of(const cublasLtMatmulAlgo_t *algorithm, cublasLtMatmulA
 }
 
 int blas_candidates(const struct cuda *cuda, const struct blas_shape *shape, int rows,
-                    cublasLtMatmulAlgo_t out[MOST_CANDIDATES])
+                    cublasLtMatmulAlgo_t out[MAX_CANDIDATES])
 {
     struct problem problem;
     cublasLtMatmulPreferenceOpaque_t preferences;
-    cublasLtMatmulHeuristicResult_t proposals[MOST_CANDIDATES] = {0};
+    cublasLtMatmulHeuristicResult_t proposals[MAX_CANDIDATES] = {0};
     int proposed = 0, count = 0;
-    describe(cuda, shape, blas_in_of(shape, rows), blas_out_of(shape, rows), &problem);
-    state_preferences(cuda, &preferences);
+    init_problem(cuda, shape, blas_in_of(shape, rows), blas_out_of(shape, rows), &problem);
+    init_preferences(cuda, &preferences);
     if (cublasLtMatmulAlgoGetHeuristic(cuda->blas->handle, &problem.operation, &problem.weight, &problem.in,
-                                       &problem.out, &problem.out, &preferences, MOST_CANDIDATES, proposals,
+                                       &problem.out, &problem.out, &preferences, MAX_CANDIDATES, proposals,
                                        &proposed) != CUBLAS_STATUS_SUCCESS)
         return 0;
     for (int i = 0; i < proposed; i++) {
         if (proposals[i].state != CUBLAS_STATUS_SUCCESS)
             continue;
-        int32_t splits = setting_of(&proposals[i].algo, CUBLASLT_ALGO_CONFIG_SPLITK_NUM);
+        int32_t splits = algorithm_attribute(&proposals[i].algo, CUBLASLT_ALGO_CONFIG_SPLITK_NUM);
         if (splits == 0 || splits == 1)
             out[count++] = proposals[i].algo;
     }
@@ -138,10 +139,10 @@ cublasStatus_t blas_try(const struct cuda *cuda, const struct blas_shape *shape,
 {
     const float one = 1, zero = 0;
     struct problem problem;
-    describe(cuda, shape, in, out, &problem);
+    init_problem(cuda, shape, in, out, &problem);
     return cublasLtMatmul(cuda->blas->handle, &problem.operation, &one, weight, &problem.weight, in.data, &problem.in,
                           &zero, out.data, &problem.out, out.data, &problem.out, algorithm, cuda->blas->workspace,
-                          WORKSPACE, cuda->stream);
+                          WORKSPACE_SIZE, cuda->stream);
 }
 
 static const struct blas_shape *find_shape(const struct blas *blas, struct matrix weight, bool backward,
@@ -184,12 +185,13 @@ static int bucket_of(int rows)
     return bucket;
 }
 
-/* Computes some of the first rows, and returns how many. If an algorithm refuses a number of rows that the probe has
- * not tried, the bucket below takes the most that it can, which the probe has tried. */
-static int multiply_some(const struct cuda *cuda, const struct blas_shape *shape, const void *weight, struct tensor in,
-                         struct tensor out)
+/* Multiplies as many of the first rows as one call allows, and returns how many. If the bucket's algorithm refuses this
+ * number of rows, which the probe may not have tried, the next smaller bucket takes its maximum, which the probe has
+ * tried. */
+static int multiply_first_rows(const struct cuda *cuda, const struct blas_shape *shape, const void *weight,
+                               struct tensor in, struct tensor out)
 {
-    int rows = MIN(in.rows, shape->most_rows), bucket = bucket_of(rows);
+    int rows = MIN(in.rows, shape->max_rows), bucket = bucket_of(rows);
     cublasStatus_t status =
         blas_try(cuda, shape, &shape->algorithms[bucket], weight, tensor_rows(in, 0, rows), tensor_rows(out, 0, rows));
     if (status != CUBLAS_STATUS_SUCCESS && bucket > 0) {
@@ -208,23 +210,23 @@ bool blas_multiply(struct device *device, struct matrix weight, bool backward, s
     if (!shape || shape->tier == TIER_OWN || !rows_are_aligned(in) || !rows_are_aligned(out))
         return false;
     for (int done = 0; done < in.rows;)
-        done += multiply_some(cuda, shape, weight.data, tensor_rows(in, done, in.rows - done),
-                              tensor_rows(out, done, in.rows - done));
+        done += multiply_first_rows(cuda, shape, weight.data, tensor_rows(in, done, in.rows - done),
+                                    tensor_rows(out, done, in.rows - done));
     return true;
 }
 
-/* Of what decides a shape's bits. */
-static uint64_t hash_of(const struct blas_shape *shape)
+/* Returns a hash of what decides the bits of a shape's results: its dimensions and its reference algorithm. */
+static uint64_t shape_hash(const struct blas_shape *shape)
 {
     static const cublasLtMatmulAlgoConfigAttributes_t names[] = {CUBLASLT_ALGO_CONFIG_ID, CUBLASLT_ALGO_CONFIG_TILE_ID,
                                                                  CUBLASLT_ALGO_CONFIG_STAGES_ID,
                                                                  CUBLASLT_ALGO_CONFIG_CUSTOM_OPTION};
-    int32_t facts[4 + COUNT_OF(names)] = {shape->outputs, shape->inputs, shape->backward, (int32_t)shape->result};
+    int32_t words[4 + COUNT_OF(names)] = {shape->outputs, shape->inputs, shape->backward, (int32_t)shape->result};
     for (size_t i = 0; i < COUNT_OF(names); i++)
-        facts[4 + i] = shape->tier == TIER_OWN ? -2 : setting_of(&shape->reference, names[i]);
+        words[4 + i] = shape->tier == TIER_OWN ? -2 : algorithm_attribute(&shape->reference, names[i]);
     uint64_t hash = 0xcbf29ce484222325; /* FNV-1a, by words */
-    for (size_t i = 0; i < COUNT_OF(facts); i++)
-        hash = (hash ^ (uint32_t)facts[i]) * 0x100000001b3;
+    for (size_t i = 0; i < COUNT_OF(words); i++)
+        hash = (hash ^ (uint32_t)words[i]) * 0x100000001b3;
     return hash;
 }
 
@@ -234,7 +236,7 @@ void blas_describe(const struct cuda *cuda, char *text, size_t size)
     uint64_t hash = 0;
     for (const struct blas_shape *shape = cuda->blas->shapes; shape; shape = shape->next) {
         counts[shape->tier]++;
-        hash += hash_of(shape);
+        hash += shape_hash(shape);
     }
     size_t version = cublasLtGetVersion();
     text_format(text, size, "cuBLASLt %zu.%zu.%zu (shapes: %d admitted, %d pinned, %d on our kernel; choices %016llx)",

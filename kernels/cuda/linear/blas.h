@@ -1,4 +1,5 @@
-/* The products with dense frozen weights, through cuBLASLt: out = in W', or going backward, out = in W. */
+/* GEMMs with dense frozen weights, through cuBLASLt: out = in W' in the forward pass, and out = in W in the backward
+ * pass. */
 #pragma once
 
 #include "kernels/cuda/state.h"
@@ -7,7 +8,7 @@
 extern "C" {
 #endif
 
-/* The parts of a group as one matrix. */
+/* Returns the weights of all the op's parts as one matrix. */
 static inline struct matrix blas_matrix_of(const struct linear *op)
 {
     struct matrix all = op->parts[0].weight;
@@ -16,21 +17,22 @@ static inline struct matrix blas_matrix_of(const struct linear *op)
     return all;
 }
 
-/* Chooses the algorithms for a shape, unless that has been done. It fails only for lack of memory. */
+/* Chooses the algorithms for a shape, unless they have been chosen already. Fails only for lack of memory. */
 bool blas_prepare(struct device *device, struct matrix weight, bool backward, enum dtype result, struct error *err);
 
-/* Returns false, and does nothing, if cuBLAS does not serve this shape or these tensors' alignment. That never depends
- * on the number of rows. */
+/* Runs the GEMM. Returns false, and does nothing, if cuBLAS does not serve this shape or these tensors' alignment,
+ * which never depends on the number of rows. */
 bool blas_multiply(struct device *device, struct matrix weight, bool backward, struct tensor in, struct tensor out);
 
-/* For the probe. Its products cancel, so that what is left of them is the error of rounding, which shows the order of
- * the sum. Row r of `in` is the same as row r % PROBE_PATTERNS. */
+/* The probe's test operands. Their products cancel, so that the result is only rounding error, which reveals the order
+ * of the sum. Row r of `in` equals row r % PROBE_PATTERNS. */
 #define PROBE_PATTERNS 7
 
 void probe_fill_in(struct device *device, struct tensor in);
 void probe_fill_weight(struct device *device, struct tensor weight, bool backward);
 
-/* Sets `differs` unless every row of `out` has the bits of its pattern's row in `expected`. It leaves NaNs in `out`. */
+/* Sets `*differs` unless every row r of `out` has the same bits as row r % PROBE_PATTERNS of `expected`. Then
+ * overwrites `out` with NaNs. */
 void probe_compare(struct device *device, struct tensor out, struct tensor expected, int *differs);
 
 #ifdef __cplusplus

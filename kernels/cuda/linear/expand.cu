@@ -1,52 +1,53 @@
-/* What follows cuBLAS's product: LoRA's expand, the bias and the activation, in one pass over the result.
+/* The epilogue of cuBLAS's GEMM: the LoRA expand, the bias and the activation, in one pass over the result.
  *
- * Tiles are cut at the edges of spans, so that a step of decoding takes as long with many adapters as with one. */
-#include "kernels/cuda/linear/panel.cuh"
+ * A block takes BLOCK_M rows of WARPS panels, and each warp takes one of those panels. Tiles are cut at the boundaries
+ * of spans, so that a decode step takes as long with many adapters as with one. */
+#include "kernels/cuda/linear/warp_tile.cuh"
 
 namespace
 {
 
-constexpr int TILES = 2, HEIGHT = 16 * TILES, WARPS = 4;
+constexpr int M_TILES = 2, BLOCK_M = 16 * M_TILES, WARPS = 4;
 
-INLINE void add_stored_floats(panel_sums<TILES> &sums, const projection &op, expert_tile tile, int panel)
+INLINE void add_fp32_output(panel_acc<M_TILES> &acc, const projection &op, expert_tile tile, int panel)
 {
     UNROLLED
     for (int side = 0; side < 2; side++) {
-        const lane_chunks own = find_chunks(op, tile, panel, side);
-        float stored[2 * TILES][CHUNK];
+        const lane_vectors vectors = find_lane_vectors(op, tile, panel, side);
+        float stored[2 * M_TILES][VEC];
         UNROLLED
-        for (int r = 0; r < 2 * TILES; r++)
-            load_chunk(stored[r], (const float *)op.out.data + own.offset + r * own.stride,
-                       r < own.rows ? own.left : 0);
+        for (int r = 0; r < 2 * M_TILES; r++)
+            load_vector(stored[r], (const float *)op.out.data + vectors.offset + r * vectors.stride,
+                        r < vectors.rows ? vectors.remaining : 0);
         UNROLLED
-        for (int r = 0; r < 2 * TILES; r++) {
+        for (int r = 0; r < 2 * M_TILES; r++) {
             UNROLLED
-            for (int i = 0; i < CHUNK; i++)
-                sums[r / 2][i][r % 2 * 2 + side] += stored[r][i];
+            for (int i = 0; i < VEC; i++)
+                acc[r / 2][i][r % 2 * 2 + side] += stored[r][i];
         }
     }
 }
 
-/* Each warp takes a panel. Unless it is for `every_row`, it leaves alone those that have no adapter. */
-__global__ void __launch_bounds__(WARPS *WARP, 3) lora_expand(const projection op, int panels, bool every_row)
+/* Rows without an adapter are skipped, unless `every_row` is set because there is a bias or an activation. */
+__global__ void __launch_bounds__(WARPS *WARP, 3) lora_expand_kernel(const projection op, int panels, bool every_row)
 {
-    const int across = CEIL_DIV(panels, WARPS), panel = blockIdx.x % across * WARPS + threadIdx.x / WARP;
-    const span_tile tile = find_span_tile(op, blockIdx.x / across, HEIGHT);
+    const int column_blocks = CEIL_DIV(panels, WARPS), panel = blockIdx.x % column_blocks * WARPS + threadIdx.x / WARP;
+    const span_tile tile = find_span_tile(op, blockIdx.x / column_blocks, BLOCK_M);
     if (panel >= panels || tile.first >= tile.end || (!tile.span && !every_row))
         return;
-    panel_sums<TILES> sums = {};
+    panel_acc<M_TILES> acc = {};
     if (tile.span)
-        add_span(sums, op, tile, panel, lora_span(*tile.span), tile.first, tile.end);
+        expand_span(acc, op, tile, panel, lora_span(*tile.span), tile.first, tile.end);
     if (op.out.dtype == DTYPE_F32)
-        add_stored_floats(sums, op, tile, panel);
+        add_fp32_output(acc, op, tile, panel);
     else
-        add_stored(sums, op, tile, panel);
-    store_panel(sums, op, tile, panel);
+        add_output(acc, op, tile, panel);
+    store_panel(acc, op, tile, panel);
 }
 
 } // namespace
 
-void launch_expand(struct device *device, const projection &op)
+void launch_lora_expand(struct device *device, const projection &op)
 {
     bool every_row = op.activation.hidden.data != NULL;
     for (int part = 0; part < op.part_count; part++)
@@ -56,6 +57,6 @@ void launch_expand(struct device *device, const projection &op)
     int panels = panel_count(op);
     size_t bytes = (1 + op.stores_out) * tensor_bytes(op.out) + tensor_bytes(op.activation.hidden) +
                    tensor_bytes(op.intermediate) + factor_bytes(op, !op.backward);
-    launch(device, lora_expand, {span_tile_count(op, HEIGHT) * CEIL_DIV(panels, WARPS), WARPS * WARP}, bytes, op,
-           panels, every_row);
+    launch(device, lora_expand_kernel, {span_tile_count(op, BLOCK_M) * CEIL_DIV(panels, WARPS), WARPS * WARP}, bytes,
+           op, panels, every_row);
 }

@@ -1,14 +1,16 @@
-/* The projections, as sequences of launches. LoRA's shrink always comes first.
+/* The host code of the linear layers, which turns each projection into a sequence of launches. The LoRA shrink always
+ * comes first, and then:
  *
- *     dense      cuBLAS's product, and then one kernel for LoRA's expand, the bias and the activation
- *     experts    the grouped product, which does all of that itself, and then the sum of each row's places if need be
+ *     dense      cuBLAS's GEMM, and then one kernel for the LoRA expand, the bias and the activation
+ *     experts    the grouped GEMM, whose epilogue does all of that, and then, if `out` has the batch's rows,
+ *                the sum of each row's permuted rows
  *
- * The grouped product also stands in for cuBLAS. Whether it does follows from the shape, and never from the batch. */
+ * The grouped GEMM is also the fallback for cuBLAS. Whether it is used depends on the shape, and never on the batch. */
 #include "kernels/cuda/linear/blas.h"
 #include "kernels/cuda/linear/projection.cuh"
 
-static projection describe(const struct linear *op, bool backward, struct tensor in, struct tensor intermediate,
-                           struct tensor out)
+static projection make_projection(const struct linear *op, bool backward, struct tensor in, struct tensor intermediate,
+                                  struct tensor out)
 {
     projection p = {};
     p.part_count = op->part_count;
@@ -38,56 +40,58 @@ static projection describe(const struct linear *op, bool backward, struct tensor
     return p;
 }
 
-static struct tensor in_workspace(const struct linear *op, int rows, int width)
+static struct tensor workspace_tensor(const struct linear *op, int rows, int width)
 {
     return {op->workspace, DTYPE_BF16, rows, width, tensor_stride(width)};
 }
 
-/* What the experts give for each place, on the side that has the batch's rows. */
-static struct tensor grouped_of(const struct linear *op)
+/* Returns the workspace tensor for the experts' results, in permuted rows, before they are summed into the batch's
+ * rows. */
+static struct tensor expert_results_of(const struct linear *op)
 {
     struct matrix all = blas_matrix_of(op);
-    return in_workspace(op, routing_permuted_rows(op->routing), op->combines ? all.outputs : all.inputs);
+    return workspace_tensor(op, routing_permuted_rows(op->routing), op->combines ? all.outputs : all.inputs);
 }
 
+/* Returns the workspace tensor for `intermediate`, or its gradient, summed into the batch's rows. */
 static struct tensor summed_intermediate_of(const struct linear *op)
 {
-    return op->routing ? in_workspace(op, op->routing->batch->rows, op->part_count * op->spans.rank) : tensor{};
+    return op->routing ? workspace_tensor(op, op->routing->batch->rows, op->part_count * op->spans.rank) : tensor{};
 }
 
 static size_t workspace(const struct device *, const struct linear *op, bool backward)
 {
     if (!op->routing)
         return 0;
-    size_t grouped = op->combines || backward ? tensor_extent(grouped_of(op)) : 0;
+    size_t grouped = op->combines || backward ? tensor_extent(expert_results_of(op)) : 0;
     return MAX(grouped, backward ? tensor_extent(summed_intermediate_of(op)) : 0);
 }
 
 static void project(struct device *device, const struct linear *op, projection p)
 {
-    launch_shrink(device, p, op->routing);
+    launch_lora_shrink(device, p, op->routing);
     if (!p.out.data || p.in.rows == 0)
         return;
     if (op->routing && !p.gathers) {
         const struct tensor out = p.out;
         const bool accumulates = p.accumulates;
-        p.out = grouped_of(op);
+        p.out = expert_results_of(op);
         p.accumulates = false;
-        launch_product(device, p, op->routing);
+        launch_grouped_gemm(device, p, op->routing);
         launch_combine(device, op->routing, p.out, accumulates, out);
         return;
     }
-    /* The gradients that are added to others come from routers and gates. Their sums are so short that all the time
-     * goes in the result, which the grouped product reads and writes just once. */
+    /* Only routers and gates accumulate into an existing gradient. Their K is so small that all the time goes into
+     * moving the result, which the grouped GEMM reads and writes just once. */
     if (!op->routing && !p.accumulates && blas_multiply(device, blas_matrix_of(op), p.backward, p.in, p.out))
-        launch_expand(device, p);
+        launch_lora_expand(device, p);
     else
-        launch_product(device, p, op->routing);
+        launch_grouped_gemm(device, p, op->routing);
 }
 
 static void forward(struct device *device, const struct linear *op)
 {
-    projection p = describe(op, false, op->x, op->intermediate, op->y);
+    projection p = make_projection(op, false, op->x, op->intermediate, op->y);
     p.activation = op->activation;
     p.stores_out = !op->activation.hidden.data || op->keeps_y;
     p.accumulates = op->combines && op->accumulates;
@@ -96,17 +100,17 @@ static void forward(struct device *device, const struct linear *op)
 
 static void backward(struct device *device, const struct linear *op, const struct linear_gradients *d)
 {
-    projection p = describe(op, true, d->y, d->intermediate, d->x);
+    projection p = make_projection(op, true, d->y, d->intermediate, d->x);
     p.accumulates = d->accumulates;
     project(device, op, p);
 }
 
 static void lora_gradients(struct device *device, const struct linear *op, const struct linear_gradients *d)
 {
-    projection p = describe(op, false, op->x, op->intermediate, {});
+    projection p = make_projection(op, false, op->x, op->intermediate, {});
     if (p.spans.count > 0)
-        launch_gradients(device, p, describe(op, true, d->y, d->intermediate, {}), op->routing,
-                         summed_intermediate_of(op));
+        launch_lora_gradients(device, p, make_projection(op, true, d->y, d->intermediate, {}), op->routing,
+                              summed_intermediate_of(op));
 }
 
 static bool prepare(struct device *device, const struct linear *op, struct error *err)
@@ -122,6 +126,6 @@ void cuda_install_linear(struct device *device)
     device->linear.forward = forward;
     device->linear.backward = backward;
     device->linear.lora_gradients = lora_gradients;
-    install_routing(device);
-    install_swiglu(device);
+    routing_install(device);
+    swiglu_install(device);
 }

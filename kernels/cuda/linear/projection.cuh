@@ -1,55 +1,59 @@
-/* One direction of a `struct linear` as the kernels see it, and how they find their shares of it.
+/* The forward or backward half of a `struct linear` as the kernels see it, and the index arithmetic by which they find
+ * their tiles.
  *
  *     forward:   out = in W' + (scale in a') b        backward:   out = in W + (scale in b') a
  *
- * The product in parentheses is LoRA's shrink, which gives `intermediate`, and the one after it is LoRA's expand. Going
- * forward the parts lie side by side in `out`, and going backward in `in`. Without a routing, a place is the same as a
- * row. */
+ * The matmul in parentheses is the LoRA shrink, which gives `intermediate`, and the one after it is the LoRA expand, as
+ * in Punica. The parts (such as q, k and v) lie side by side in `out` in the forward pass, and in `in` in the backward
+ * pass. Without a routing, a permuted row is simply a row of the batch. In this folder, "rank" always means the LoRA
+ * rank. */
 #pragma once
 
 #include "kernels/cuda/kernel.cuh"
 
 struct projection_part {
     const bf16 *weight;
-    size_t expert_stride; /* items */
+    size_t expert_stride; /* in elements */
     const float *bias;
     int lora;
-    int column, outputs; /* where it lies among all the parts' outputs */
+    int column, outputs; /* the part's first column among all parts' outputs, and its width */
 };
 
 struct projection {
     projection_part parts[LINEAR_MOST_PARTS];
     int part_count, inputs;
     bool backward;
-    struct lora_spans spans; /* none if no part is ever trained */
+    struct lora_spans spans; /* empty if no part is ever trained */
     struct tensor in, intermediate, out;
     struct swiglu activation;
     bool stores_out, accumulates;
 
-    /* NULL without a routing. With one, `out` has a row for each place, and so have `in` and `intermediate` unless it
-     * gathers.
-     */
+    /* `sources` and `tiles` come from the routing, and are NULL without one. With a routing, `out` has the permuted
+     * rows. So have `in` and `intermediate`, unless `gathers` is set: then they have the batch's rows, which the
+     * kernels gather. */
     const int *sources;
     const expert_tile *tiles;
     bool gathers;
 };
 
-/* The launches. A routing may be NULL. */
-void launch_shrink(struct device *device, const projection &op, const struct routing *routing);
-void launch_expand(struct device *device, const projection &op);
-void launch_product(struct device *device, const projection &op, const struct routing *routing);
-void launch_gradients(struct device *device, const projection &forward, const projection &backward,
-                      const struct routing *routing, struct tensor summed_intermediate);
+/* These functions launch the kernels of shrink.cu, expand.cu, grouped_gemm.cu and lora_gradients.cu. `routing` is NULL
+ * for a dense projection. */
+void launch_lora_shrink(struct device *device, const projection &op, const struct routing *routing);
+void launch_lora_expand(struct device *device, const projection &op);
+void launch_grouped_gemm(struct device *device, const projection &op, const struct routing *routing);
+void launch_lora_gradients(struct device *device, const projection &forward, const projection &backward,
+                           const struct routing *routing, struct tensor summed_intermediate);
 
-/* Adds up each row's places, best expert first. `grouped` is a whole tensor. */
+/* Sets each row of `out` to the sum of its permuted rows in `grouped`, best expert first, or adds that sum if
+ * `accumulates`. `grouped` must be a whole tensor, not a view of some columns. */
 void launch_combine(struct device *device, const struct routing *routing, struct tensor grouped, bool accumulates,
                     struct tensor out);
 
-void install_routing(struct device *device);
-void install_swiglu(struct device *device);
+void routing_install(struct device *device);
+void swiglu_install(struct device *device);
 
-/* Tall tiles make the most of the tensor cores. With few places for each expert, the time goes in reading weights, and
- * short tiles give more blocks to read them with. */
+/* Tall tiles make the best use of the tensor cores. With few rows per expert, the time goes into reading weights, and
+ * short tiles give more blocks to read them. */
 constexpr int SHORT_TILE = SHORTEST_EXPERT_TILE, TALL_TILE = 128;
 
 static inline int tile_height(int permuted_rows, int experts)
@@ -57,43 +61,43 @@ static inline int tile_height(int permuted_rows, int experts)
     return permuted_rows / experts > 48 ? TALL_TILE : SHORT_TILE;
 }
 
-/* How many places there are on average. Only the device knows how many there are in this batch. */
-static inline int usual_places(const struct routing *routing)
+/* Returns the number of permuted rows under uniform routing. Only the device knows the actual number for this batch. */
+static inline int expected_permuted_rows(const struct routing *routing)
 {
     return (int)CEIL_DIV((int64_t)routing->batch->rows * routing->top_k * routing->count, routing->experts);
 }
 
 static inline int expert_tile_height(const struct routing *routing)
 {
-    return tile_height(usual_places(routing), routing->count);
+    return tile_height(expected_permuted_rows(routing), routing->count);
 }
 
-/* For counting bytes. */
+/* The next four functions estimate the bytes that a launch declares. */
 
-static inline size_t usual_experts(const struct routing *routing)
+static inline size_t expected_experts(const struct routing *routing)
 {
-    return routing ? (size_t)MIN(routing->count, usual_places(routing)) : 1;
+    return routing ? (size_t)MIN(routing->count, expected_permuted_rows(routing)) : 1;
 }
 
-static inline size_t placed_bytes(struct tensor tensor, const struct routing *routing)
+static inline size_t permuted_bytes(struct tensor tensor, const struct routing *routing)
 {
-    return tensor_bytes(routing ? tensor_rows(tensor, 0, usual_places(routing)) : tensor);
+    return tensor_bytes(routing ? tensor_rows(tensor, 0, expected_permuted_rows(routing)) : tensor);
 }
 
-static inline size_t all_outputs(const projection &op)
+static inline size_t total_outputs(const projection &op)
 {
     return (size_t)op.parts[op.part_count - 1].column + (size_t)op.parts[op.part_count - 1].outputs;
 }
 
-/* Of every span's A or B factors, for one expert. */
+/* Returns the size of all spans' A or B factors, for one expert. */
 static inline size_t factor_bytes(const projection &op, bool is_b)
 {
-    size_t width = is_b ? all_outputs(op) : (size_t)op.part_count * (size_t)op.inputs;
+    size_t width = is_b ? total_outputs(op) : (size_t)op.part_count * (size_t)op.inputs;
     return (size_t)op.spans.count * (size_t)op.spans.rank * width * sizeof(bf16);
 }
 
-/* Returns the first index in [first, end) that `is_past`, as all the later ones are, or else `end`. */
-template <class Test> INLINE int search(int first, int end, Test is_past)
+/* Returns the first index in [first, end) for which `is_past` holds, or else `end`. `is_past` must be monotonic. */
+template <class Test> INLINE int binary_search(int first, int end, Test is_past)
 {
     while (first < end) {
         int middle = (first + end) / 2;
@@ -105,8 +109,9 @@ template <class Test> INLINE int search(int first, int end, Test is_past)
     return first;
 }
 
-/* The edges of the spans cut the rows into 2 * count + 1 ranges. Range i owns the tiles from its first row / height + i
- * on, so that a tile can be found without a table. Some tiles are empty. */
+/* The spans and the gaps around them cut the rows into 2 * count + 1 ranges, and no tile crosses a range's boundary.
+ * Range i owns the tiles from (its first row / height + i) on, so that a tile can be found without a table. Some tiles
+ * are empty. */
 static inline size_t span_tile_count(const projection &op, int height)
 {
     return (size_t)(op.in.rows / height) + 2 * (size_t)op.spans.count + 1;
@@ -119,46 +124,49 @@ struct span_tile : expert_tile {
 INLINE span_tile find_span_tile(const projection &op, int index, int height)
 {
     int ranges = 2 * op.spans.count + 1;
-    auto edge = [&](int range) {
+    auto boundary = [&](int range) {
         if (range == 0 || range == ranges)
             return range == 0 ? 0 : op.in.rows;
         const lora_span &span = op.spans.each[(range - 1) / 2];
         return span.first_row + (range % 2 ? 0 : span.rows);
     };
-    int range = search(1, ranges, [&](int i) { return edge(i) / height + i > index; }) - 1;
-    int start = edge(range), end = edge(range + 1), first = start + (index - start / height - range) * height;
+    int range = binary_search(1, ranges, [&](int i) { return boundary(i) / height + i > index; }) - 1;
+    int start = boundary(range), end = boundary(range + 1), first = start + (index - start / height - range) * height;
     return {{0, first, MIN(first + height, end)}, range % 2 ? &op.spans.each[range / 2] : NULL};
 }
 
-/* Returns the first place in [first, end) whose row is this one or a later one, or else `end`. */
-INLINE int find_place(const int *sources, int first, int end, int row)
+/* Returns the first permuted row in [first, end) whose source row is at least `row`, or else `end`. */
+INLINE int find_permuted_row(const int *sources, int first, int end, int row)
 {
     if (!sources)
         return MAX(first, MIN(row, end));
     if (first == end || sources[end - 1] < row)
         return end;
-    return sources[first] >= row ? first
-                                 : search(first, end, [&](int permuted_row) { return sources[permuted_row] >= row; });
+    return sources[first] >= row
+               ? first
+               : binary_search(first, end, [&](int permuted_row) { return sources[permuted_row] >= row; });
 }
 
-/* Calls visit(span, first, end) for each span that has some of the tile's places. */
-template <class Visit> INLINE void for_spans(const projection &op, expert_tile tile, Visit visit)
+/* Calls visit(span, first, end) for each span that covers some of the tile's permuted rows, with the range it
+ * covers. */
+template <class Visit> INLINE void for_each_span(const projection &op, expert_tile tile, Visit visit)
 {
     for (int first = tile.first, end; first < tile.end; first = end) {
         const lora_span *spans = op.spans.each;
         int row = op.sources ? op.sources[first] : first;
-        int next = search(0, op.spans.count, [&](int i) { return spans[i].first_row + spans[i].rows > row; });
+        int next = binary_search(0, op.spans.count, [&](int i) { return spans[i].first_row + spans[i].rows > row; });
         if (next == op.spans.count)
             return;
         lora_span span = spans[next];
         bool covers = span.first_row <= row;
-        end = find_place(op.sources, first, tile.end, span.first_row + (covers ? span.rows : 0));
+        end = find_permuted_row(op.sources, first, tile.end, span.first_row + (covers ? span.rows : 0));
         if (covers)
             visit(span, first, end);
     }
 }
 
-/* Its values are NULL if the span's adapter leaves the part alone. */
+/* Returns a span's A or B factor for one part and expert. Its `values` are NULL if the adapter does not train that
+ * part. */
 INLINE struct factor find_factor(const projection &op, const lora_span &span, int part, bool is_b, int expert)
 {
     int entry = op.parts[part].lora;
@@ -170,7 +178,7 @@ INLINE struct factor find_factor(const projection &op, const lora_span &span, in
             found.stride};
 }
 
-/* The row of `in` and `intermediate` for a place. */
+/* Returns the row of `in` and `intermediate` that a permuted row reads. */
 INLINE int input_row(const projection &op, int permuted_row)
 {
     return op.gathers ? op.sources[permuted_row] : permuted_row;

@@ -1,225 +1,228 @@
-/* The short causal convolution before a delta rule, with its norms.
+/* The short causal depthwise convolution before the delta rule, fused with SiLU and with the normalization of q and k.
  *
- * A team of lanes takes one head through one chunk of rows, with the taps' inputs in registers. The backward pass has
- * two kernels: the first takes the gradient through the norm and SiLU, and the second through the taps. */
+ * A subwarp takes one head through one chunk of rows, and keeps a sliding window of inputs in registers. The backward
+ * pass has two kernels: the first takes the gradient through the norm and SiLU, and the second through the taps. */
 #include "kernels/cuda/recurrence/recurrence.cuh"
 
-constexpr int EARLIER = CONVOLUTION_TAPS - 1;
-constexpr int ROWS_AT_ONCE = 4; /* whose loads are in flight together */
+constexpr int HISTORY = CONVOLUTION_TAPS - 1;
+constexpr int BATCHED_ROWS = 4; /* rows whose loads are in flight together */
 
-/* One lane's channels in one chunk of rows. */
-struct channel_strip {
+/* One lane's work: a vector of channels in one chunk of rows. */
+struct lane_task {
     struct scan_chunk chunk;
-    int column, left, head_size;
-    bool normalized; /* the same for both teams of a warp, since q and k together have an even number of heads */
-    float weights[CONVOLUTION_TAPS][CHUNK];
+    int column, remaining, head_size;
+    bool normalized; /* equal in both subwarps of a warp, since q and k together have an even number of heads */
+    float weights[CONVOLUTION_TAPS][VEC];
 };
 
-/* If the heads are odd in number, a team with nothing left keeps the last warp of each chunk whole. */
-static inline ON_DEVICE int teams_per_chunk(struct delta_shape shape)
+/* If the number of heads is odd, an idle subwarp completes each chunk's last warp, whose shuffles need all its
+ * lanes. */
+static inline ON_DEVICE int subwarps_per_chunk(struct delta_shape shape)
 {
-    return ROUND_UP(convolved_head_count(shape), WARP / HEAD_TEAM);
+    return ROUND_UP(convolved_head_count(shape), WARP / LANES_PER_HEAD);
 }
 
-INLINE channel_strip strip_of(const struct convolution &op, size_t item, int lane)
+INLINE lane_task lane_task_of(const struct convolution &op, size_t item, int lane)
 {
-    int teams = teams_per_chunk(op.shape), index = (int)(item % teams);
+    int subwarps = subwarps_per_chunk(op.shape), index = (int)(item % subwarps);
     struct convolved_head head = convolved_head_at(&op, index);
-    channel_strip strip;
-    strip.chunk = op.recurrence.chunks[item / teams];
-    strip.column = head.first_channel + lane * CHUNK;
-    strip.left = index < convolved_head_count(op.shape) ? head.size - lane * CHUNK : 0;
-    strip.head_size = head.size;
-    strip.normalized = head.normalized;
+    lane_task task;
+    task.chunk = op.recurrence.chunks[item / subwarps];
+    task.column = head.first_channel + lane * VEC;
+    task.remaining = index < convolved_head_count(op.shape) ? head.size - lane * VEC : 0;
+    task.head_size = head.size;
+    task.normalized = head.normalized;
     UNROLLED
-    for (int first = 0; first < CONVOLUTION_TAPS * CHUNK; first += CHUNK) {
-        float some[CHUNK];
-        load_chunk(some, head.weights + lane * CHUNK * CONVOLUTION_TAPS + first, strip.left * CONVOLUTION_TAPS - first);
+    for (int first = 0; first < CONVOLUTION_TAPS * VEC; first += VEC) {
+        float loaded[VEC];
+        load_vector(loaded, head.weights + lane * VEC * CONVOLUTION_TAPS + first,
+                    task.remaining * CONVOLUTION_TAPS - first);
         UNROLLED
-        for (int i = 0; i < CHUNK; i++)
-            strip.weights[i % CONVOLUTION_TAPS][(first + i) / CONVOLUTION_TAPS] = some[i];
+        for (int i = 0; i < VEC; i++)
+            task.weights[i % CONVOLUTION_TAPS][(first + i) / CONVOLUTION_TAPS] = loaded[i];
     }
-    return strip;
+    return task;
 }
 
-/* A window is the rows that the taps read. This makes room for a new last one. */
-INLINE void shift_window(float (&window)[CONVOLUTION_TAPS][CHUNK])
+/* The window holds the rows that the taps read, oldest first. Drops the oldest row, to make room for a new last one. */
+INLINE void shift_window(float (&window)[CONVOLUTION_TAPS][VEC])
 {
     UNROLLED
-    for (int i = 0; i < EARLIER * CHUNK; i++)
-        window[i / CHUNK][i % CHUNK] = window[i / CHUNK + 1][i % CHUNK];
+    for (int i = 0; i < HISTORY * VEC; i++)
+        window[i / VEC][i % VEC] = window[i / VEC + 1][i % VEC];
 }
 
-INLINE float *row_of_state(const struct convolution &op, const channel_strip &strip, int row)
+INLINE float *row_of_state(const struct convolution &op, const lane_task &task, int row)
 {
-    return op.recurrence.ranges[strip.chunk.range].states + op.state_offset + (size_t)row * op.x.width + strip.column;
+    return op.recurrence.ranges[task.chunk.range].states + op.state_offset + (size_t)row * op.x.width + task.column;
 }
 
 /* Fills all but the first row of the window with the inputs that come before `row`. */
-INLINE void load_window(const struct convolution &op, const channel_strip &strip, int row,
-                        float (&window)[CONVOLUTION_TAPS][CHUNK])
+INLINE void load_window(const struct convolution &op, const lane_task &task, int row,
+                        float (&window)[CONVOLUTION_TAPS][VEC])
 {
-    bool resumes = op.recurrence.ranges[strip.chunk.range].resumes;
+    bool resumes = op.recurrence.ranges[task.chunk.range].resumes;
     UNROLLED
-    for (int i = 0; i < EARLIER; i++) {
-        int source = scan_row_before(op.recurrence.ranges, strip.chunk.range, row, EARLIER - i);
+    for (int i = 0; i < HISTORY; i++) {
+        int source = scan_row_before(op.recurrence.ranges, task.chunk.range, row, HISTORY - i);
         if (source < 0 && resumes)
-            load_chunk(window[i + 1], row_of_state(op, strip, EARLIER + source), strip.left);
+            load_vector(window[i + 1], row_of_state(op, task, HISTORY + source), task.remaining);
         else
-            load_chunk(window[i + 1], bf16_row(op.x, MAX(source, 0)) + strip.column, source < 0 ? 0 : strip.left);
+            load_vector(window[i + 1], bf16_row(op.x, MAX(source, 0)) + task.column, source < 0 ? 0 : task.remaining);
     }
 }
 
-/* The lanes that read a sequence's old state, which are those of its first chunk, also write the new one. */
-INLINE void save_state(const struct convolution &op, const channel_strip &strip)
+/* Saves a sequence's last inputs as its new state. Only the lanes of its first chunk do so, because they are the ones
+ * that read the old state. */
+INLINE void save_state(const struct convolution &op, const lane_task &task)
 {
-    const struct scan_range &range = op.recurrence.ranges[strip.chunk.range];
-    if (!range.states || strip.chunk.first_row != range.first_row)
+    const struct scan_range &range = op.recurrence.ranges[task.chunk.range];
+    if (!range.states || task.chunk.first_row != range.first_row)
         return;
-    float window[CONVOLUTION_TAPS][CHUNK];
-    load_window(op, strip, range.first_row + range.rows, window);
+    float window[CONVOLUTION_TAPS][VEC];
+    load_window(op, task, range.first_row + range.rows, window);
     UNROLLED
-    for (int i = 0; i < EARLIER; i++)
-        store_chunk(row_of_state(op, strip, i), strip.left, window[i + 1]);
+    for (int i = 0; i < HISTORY; i++)
+        store_vector(row_of_state(op, task, i), task.remaining, window[i + 1]);
 }
 
-/* Going forward this sets `result` to a row's output. Going backward it takes `result` from the gradient of that
- * output to the gradient of the weighted sums. */
+/* In the forward pass, sets `result` to a row's output. In the backward pass, replaces `result`, the gradient of that
+ * output, with the gradient of the weighted sums. */
 template <bool BACKWARD>
-INLINE void activate_row(const channel_strip &strip, float epsilon, const float (&window)[CONVOLUTION_TAPS][CHUNK],
-                         float (&result)[CHUNK])
+INLINE void convolve_row(const lane_task &task, float epsilon, const float (&window)[CONVOLUTION_TAPS][VEC],
+                         float (&result)[VEC])
 {
-    float sums[CHUNK] = {}, silus[CHUNK];
+    float sums[VEC] = {}, silus[VEC];
     UNROLLED
-    for (int i = 0; i < CHUNK; i++) {
+    for (int i = 0; i < VEC; i++) {
         UNROLLED
         for (int tap = 0; tap < CONVOLUTION_TAPS; tap++)
-            sums[i] = fmaf(strip.weights[tap][i], window[tap][i], sums[i]);
+            sums[i] = fmaf(task.weights[tap][i], window[tap][i], sums[i]);
         silus[i] = sums[i] * sigmoid(sums[i]);
     }
-    float scale = strip.normalized ? rsqrtf(head_mean(silus, silus, strip.head_size) + epsilon) : 1;
-    if (BACKWARD && strip.normalized)
-        head_norm_backward(silus, strip.head_size, scale, result);
+    float scale = task.normalized ? rsqrtf(head_mean(silus, silus, task.head_size) + epsilon) : 1;
+    if (BACKWARD && task.normalized)
+        head_norm_backward(silus, task.head_size, scale, result);
     UNROLLED
-    for (int i = 0; i < CHUNK; i++)
+    for (int i = 0; i < VEC; i++)
         result[i] = BACKWARD ? result[i] * silu_derivative(sums[i]) : silus[i] * scale;
 }
 
 template <bool BACKWARD>
-INLINE void activate_chunk(const struct convolution &op, const channel_strip &strip, struct tensor results)
+INLINE void convolve_chunk(const struct convolution &op, const lane_task &task, struct tensor results)
 {
-    float window[CONVOLUTION_TAPS][CHUNK];
-    load_window(op, strip, strip.chunk.first_row, window);
+    float window[CONVOLUTION_TAPS][VEC];
+    load_window(op, task, task.chunk.first_row, window);
     ROLLED
-    for (int first = strip.chunk.first_row, end = first + strip.chunk.rows; first < end; first += ROWS_AT_ONCE) {
+    for (int first = task.chunk.first_row, end = first + task.chunk.rows; first < end; first += BATCHED_ROWS) {
         MAIN_LOOP
-        uint4 inputs[ROWS_AT_ONCE], gradients[ROWS_AT_ONCE];
+        uint4 inputs[BATCHED_ROWS], gradients[BATCHED_ROWS];
         UNROLLED
-        for (int i = 0; i < ROWS_AT_ONCE; i++) {
+        for (int i = 0; i < BATCHED_ROWS; i++) {
             int row = MIN(first + i, end - 1);
-            inputs[i] = load_bits(bf16_row(op.x, row) + strip.column, strip.left);
+            inputs[i] = load_packed(bf16_row(op.x, row) + task.column, task.remaining);
             if constexpr (BACKWARD)
-                gradients[i] = load_bits(bf16_row(results, row) + strip.column, strip.left);
+                gradients[i] = load_packed(bf16_row(results, row) + task.column, task.remaining);
         }
         UNROLLED
-        for (int i = 0; i < ROWS_AT_ONCE; i++) {
+        for (int i = 0; i < BATCHED_ROWS; i++) {
             if (first + i >= end)
                 return;
-            float result[CHUNK];
+            float result[VEC];
             shift_window(window);
-            widen_bits(window[EARLIER], inputs[i]);
+            unpack_vector(window[HISTORY], inputs[i]);
             if constexpr (BACKWARD)
-                widen_bits(result, gradients[i]);
-            activate_row<BACKWARD>(strip, op.epsilon, window, result);
-            store_chunk(bf16_row(results, first + i) + strip.column, strip.left, result);
+                unpack_vector(result, gradients[i]);
+            convolve_row<BACKWARD>(task, op.epsilon, window, result);
+            store_vector(bf16_row(results, first + i) + task.column, task.remaining, result);
         }
     }
 }
 
-/* Adds to the window the rows of `dsums` that descend from a row, the nearest ones to its last. Since the taps are
- * linear, the branches of a tree then count as one. */
+/* Adds to the window the rows of `dsums` that follow `row` in the prefix tree, on every branch. The nearest rows go to
+ * the window's last row. Since the convolution is linear, summing the branches lets them be treated as one sequence. */
 template <int DISTANCE>
-INLINE void add_later_rows(const struct scan_range *ranges, const channel_strip &strip, struct tensor dsums, int range,
-                           int row, float (&window)[CONVOLUTION_TAPS][CHUNK])
+INLINE void add_later_rows(const struct scan_range *ranges, const lane_task &task, struct tensor dsums, int range,
+                           int row, float (&window)[CONVOLUTION_TAPS][VEC])
 {
     bool at_end = row + 1 == ranges[range].first_row + ranges[range].rows;
     for (int next = at_end ? ranges[range].first_child : range; next >= 0;
          next = at_end ? ranges[next].next_sibling : -1) {
         int next_row = at_end ? ranges[next].first_row : row + 1;
-        float later[CHUNK];
-        load_chunk(later, bf16_row(dsums, next_row) + strip.column, strip.left);
+        float later[VEC];
+        load_vector(later, bf16_row(dsums, next_row) + task.column, task.remaining);
         UNROLLED
-        for (int i = 0; i < CHUNK; i++)
+        for (int i = 0; i < VEC; i++)
             window[CONVOLUTION_TAPS - DISTANCE][i] += later[i];
-        if constexpr (DISTANCE < EARLIER)
-            add_later_rows<DISTANCE + 1>(ranges, strip, dsums, next, next_row, window);
+        if constexpr (DISTANCE < HISTORY)
+            add_later_rows<DISTANCE + 1>(ranges, task, dsums, next, next_row, window);
     }
 }
 
-/* The same convolution backward in time, from the gradient of the weighted sums to that of x. */
-INLINE void transpose_chunk(const struct convolution &op, const channel_strip &strip, struct tensor dsums)
+/* Runs the convolution backward in time, from the gradient of the weighted sums to the gradient of x. */
+INLINE void transposed_convolve_chunk(const struct convolution &op, const lane_task &task, struct tensor dsums)
 {
-    int first = strip.chunk.first_row, last = first + strip.chunk.rows - 1;
-    float window[CONVOLUTION_TAPS][CHUNK] = {};
-    add_later_rows<1>(op.recurrence.ranges, strip, dsums, strip.chunk.range, last, window);
+    int first = task.chunk.first_row, last = first + task.chunk.rows - 1;
+    float window[CONVOLUTION_TAPS][VEC] = {};
+    add_later_rows<1>(op.recurrence.ranges, task, dsums, task.chunk.range, last, window);
     ROLLED
-    for (; last >= first; last -= ROWS_AT_ONCE) {
+    for (; last >= first; last -= BATCHED_ROWS) {
         MAIN_LOOP
-        uint4 inputs[ROWS_AT_ONCE];
+        uint4 inputs[BATCHED_ROWS];
         UNROLLED
-        for (int i = 0; i < ROWS_AT_ONCE; i++)
-            inputs[i] = load_bits(bf16_row(dsums, MAX(last - i, first)) + strip.column, strip.left);
+        for (int i = 0; i < BATCHED_ROWS; i++)
+            inputs[i] = load_packed(bf16_row(dsums, MAX(last - i, first)) + task.column, task.remaining);
         UNROLLED
-        for (int i = 0; i < ROWS_AT_ONCE; i++) {
+        for (int i = 0; i < BATCHED_ROWS; i++) {
             if (last - i < first)
                 return;
-            float dx[CHUNK] = {};
+            float dx[VEC] = {};
             shift_window(window);
-            widen_bits(window[EARLIER], inputs[i]);
+            unpack_vector(window[HISTORY], inputs[i]);
             UNROLLED
-            for (int j = 0; j < CONVOLUTION_TAPS * CHUNK; j++)
-                dx[j % CHUNK] = fmaf(strip.weights[j / CHUNK][j % CHUNK], window[j / CHUNK][j % CHUNK], dx[j % CHUNK]);
-            store_chunk(bf16_row(op.x, last - i) + strip.column, strip.left, dx);
+            for (int j = 0; j < CONVOLUTION_TAPS * VEC; j++)
+                dx[j % VEC] = fmaf(task.weights[j / VEC][j % VEC], window[j / VEC][j % VEC], dx[j % VEC]);
+            store_vector(bf16_row(op.x, last - i) + task.column, task.remaining, dx);
         }
     }
 }
 
-static size_t team_count(const struct convolution &op)
+static size_t subwarp_count(const struct convolution &op)
 {
-    return (size_t)op.recurrence.chunk_count * (size_t)teams_per_chunk(op.shape);
+    return (size_t)op.recurrence.chunk_count * (size_t)subwarps_per_chunk(op.shape);
 }
 
-/* For a kernel that moves `tensors` tensors like x. */
+/* Returns the bytes of a kernel that moves `tensors` tensors of the size of x, the weights and any states. */
 static size_t bytes_moved(const struct convolution &op, size_t tensors)
 {
-    size_t state_rows = op.recurrence.paged ? 2 * EARLIER * (size_t)op.recurrence.range_count : 0;
+    size_t state_rows = op.recurrence.paged ? 2 * HISTORY * (size_t)op.recurrence.range_count : 0;
     return tensors * tensor_bytes(op.x) + (CONVOLUTION_TAPS + state_rows) * (size_t)op.x.width * sizeof(float);
 }
 
-static void convolve(struct device *device, const struct convolution *given)
+static void convolve(struct device *device, const struct convolution *host_op)
 {
-    const struct convolution op = *given;
-    for_each<HEAD_TEAM>(device, team_count(op), bytes_moved(op, 2), [=] __device__(size_t item, int lane) {
-        channel_strip strip = strip_of(op, item, lane);
-        if (strip.chunk.rows == 0)
+    const struct convolution op = *host_op;
+    for_each<LANES_PER_HEAD>(device, subwarp_count(op), bytes_moved(op, 2), [=] __device__(size_t item, int lane) {
+        lane_task task = lane_task_of(op, item, lane);
+        if (task.chunk.rows == 0)
             return;
-        activate_chunk<false>(op, strip, op.y);
-        save_state(op, strip);
+        convolve_chunk<false>(op, task, op.y);
+        save_state(op, task);
     });
 }
 
-static void convolve_backward(struct device *device, const struct convolution *given, struct tensor dy)
+static void convolve_backward(struct device *device, const struct convolution *host_op, struct tensor dy)
 {
-    const struct convolution op = *given;
-    for_each<HEAD_TEAM>(device, team_count(op), bytes_moved(op, 3), [=] __device__(size_t item, int lane) {
-        channel_strip strip = strip_of(op, item, lane);
-        if (strip.chunk.rows > 0)
-            activate_chunk<true>(op, strip, dy);
+    const struct convolution op = *host_op;
+    for_each<LANES_PER_HEAD>(device, subwarp_count(op), bytes_moved(op, 3), [=] __device__(size_t item, int lane) {
+        lane_task task = lane_task_of(op, item, lane);
+        if (task.chunk.rows > 0)
+            convolve_chunk<true>(op, task, dy);
     });
-    for_each<HEAD_TEAM>(device, team_count(op), bytes_moved(op, 2), [=] __device__(size_t item, int lane) {
-        channel_strip strip = strip_of(op, item, lane);
-        if (strip.chunk.rows > 0)
-            transpose_chunk(op, strip, dy);
+    for_each<LANES_PER_HEAD>(device, subwarp_count(op), bytes_moved(op, 2), [=] __device__(size_t item, int lane) {
+        lane_task task = lane_task_of(op, item, lane);
+        if (task.chunk.rows > 0)
+            transposed_convolve_chunk(op, task, dy);
     });
 }
 

@@ -1,19 +1,20 @@
-/* What the two passes of the delta rule share.
+/* What the forward and backward kernels of the gated delta rule share.
  *
- * They use q and k as they come, and put the scales elsewhere. With n the key size and b = beta / n,
+ * The kernels use q and k unscaled, and fold the scales into other terms. With n the key size and b = beta / n,
  *
  *     delta = v - decay S'k     S = decay S + b k delta'     out = S'q / sqrt(n)
  *
- * A scan through a forest takes two launches. In one, a block takes all the inner ranges of a tree in order. In the
- * other, the leaves run side by side: they hold most rows, such as all the samples that follow a prompt. */
+ * A scan through the batch's prefix trees takes two launches. In one, a block takes all the inner ranges of a tree in
+ * order. In the other, the leaves run in parallel: they hold most of the rows, such as all the samples that follow a
+ * prompt. */
 #pragma once
 
 #include "kernels/cuda/recurrence/recurrence.cuh"
 
-/* The bytes of workspace that the backward pass needs. */
+/* Returns the bytes of workspace that the backward pass needs. */
 size_t delta_backward_workspace(const struct delta_rule *op);
 
-/* A row's gates, from a and b. */
+/* The next two functions compute a row's gates from the op's inputs a and b: log2(decay), and beta / n. */
 
 INLINE float log2_decay_of(const struct delta_rule &op, int head, float a)
 {
@@ -31,7 +32,7 @@ INLINE float output_scale(const struct delta_rule &op)
     return rsqrtf((float)op.shape.heads.size);
 }
 
-/* The columns that a value head has in q or k. */
+/* Returns the columns of q or k, or of a gradient of theirs, that a value head uses. */
 INLINE struct tensor key_columns(const struct delta_rule &op, struct tensor tensor, int head)
 {
     const struct head_shape &heads = op.shape.heads;
@@ -40,7 +41,7 @@ INLINE struct tensor key_columns(const struct delta_rule &op, struct tensor tens
     return tensor;
 }
 
-/* The columns that it has in a tensor like v, from `first` on. */
+/* Returns a value head's columns, from its column `first` on, in a tensor of the shape of v. */
 INLINE struct tensor value_columns(const struct delta_rule &op, struct tensor tensor, int head, int first)
 {
     tensor.data = (bf16 *)tensor.data + head * op.shape.value_size + first;
@@ -48,34 +49,34 @@ INLINE struct tensor value_columns(const struct delta_rule &op, struct tensor te
     return tensor;
 }
 
-/* Starts to fill a tile in shared memory with some rows of a tensor, and with zeros beyond those and beyond its width.
- * A tile has ROWS, WIDTH and at(row, column). */
+/* The whole block starts to copy rows of a tensor into a tile in shared memory, padded with zeros past the last row and
+ * column. The type Tile must have ROWS, WIDTH and at(row, column). */
 template <int THREADS, class Tile> INLINE void fill_tile_async(Tile &tile, struct tensor from, int first_row, int rows)
 {
-    constexpr int ACROSS = Tile::WIDTH / CHUNK, STEP = THREADS / ACROSS;
-    static_assert(Tile::ROWS % STEP == 0);
-    int top = (int)threadIdx.x / ACROSS, column = (int)threadIdx.x % ACROSS * CHUNK;
-    int left = MIN(MAX(from.width - column, 0), CHUNK);
-    const bf16 *first = bf16_row(from, first_row) + (left > 0 ? column : 0);
-    if (is_aligned(first) && from.stride % CHUNK == 0) {
+    constexpr int ROW_VECTORS = Tile::WIDTH / VEC, ROWS_PER_COPY = THREADS / ROW_VECTORS;
+    static_assert(Tile::ROWS % ROWS_PER_COPY == 0);
+    int lane_row = (int)threadIdx.x / ROW_VECTORS, column = (int)threadIdx.x % ROW_VECTORS * VEC;
+    int remaining = MIN(MAX(from.width - column, 0), VEC);
+    const bf16 *first = bf16_row(from, first_row) + (remaining > 0 ? column : 0);
+    if (is_aligned(first) && from.stride % VEC == 0) {
         UNROLLED
-        for (int i = 0; i < Tile::ROWS / STEP; i++) {
-            int row = top + i * STEP;
+        for (int i = 0; i < Tile::ROWS / ROWS_PER_COPY; i++) {
+            int row = lane_row + i * ROWS_PER_COPY;
             cp_async(tile.at(row, column), row < rows ? first + row * from.stride : first,
-                     row < rows ? left * (int)sizeof(bf16) : 0);
+                     row < rows ? remaining * (int)sizeof(bf16) : 0);
         }
         return;
     }
     ROLLED
-    for (int row = top; row < Tile::ROWS; row += STEP)
-        *(uint4 *)tile.at(row, column) = load_bits(first + row * from.stride, row < rows ? left : 0);
+    for (int row = lane_row; row < Tile::ROWS; row += ROWS_PER_COPY)
+        *(uint4 *)tile.at(row, column) = load_packed(first + row * from.stride, row < rows ? remaining : 0);
 }
 
-/* One of the two launches of a scan. */
+/* The size of one of a scan's two launches. */
 struct scan_phase {
-    size_t tasks;                  /* trees, or ranges */
-    size_t rows, chunks, branches; /* in its ranges together */
-    size_t slots;                  /* states of inner ranges that it moves when it goes forward */
+    size_t tasks;                  /* trees in the inner launch, and ranges in the leaves' launch */
+    size_t rows, chunks, branches; /* summed over the launch's ranges */
+    size_t slots;                  /* states of inner ranges that a forward scan reads or writes */
 };
 
 static inline scan_phase phase_of(const struct delta_rule &op, bool inner)
@@ -88,9 +89,10 @@ static inline scan_phase phase_of(const struct delta_rule &op, bool inner)
             (size_t)(r.range_count - r.tree_count - r.inner_branches), (size_t)r.slot_count};
 }
 
-/* Calls body(range) for each range of a task that has rows. */
+/* Calls body(range) for each nonempty range of a task: the inner ranges of tree `task`, or range `task` if it is a
+ * leaf. */
 template <bool REVERSED, class Body>
-INLINE void for_ranges(const struct recurrence &recurrence, bool inner, int task, Body body)
+INLINE void for_each_range(const struct recurrence &recurrence, bool inner, int task, Body body)
 {
     int first = inner ? recurrence.tree_starts[task] : task,
         count = inner ? recurrence.tree_starts[task + 1] - first : 1;
@@ -102,7 +104,7 @@ INLINE void for_ranges(const struct recurrence &recurrence, bool inner, int task
     }
 }
 
-/* Of one row of a tensor like q, and of one like v. */
+/* The next two functions return the size of a row of q, and of a row of v. */
 
 static inline size_t key_row_bytes(const struct delta_rule &op)
 {

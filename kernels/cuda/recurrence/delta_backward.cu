@@ -1,43 +1,45 @@
-/* The workspace of the delta rule's backward pass, and the order of its steps. */
+/* The host code of the delta rule's backward pass, which lays out the workspace and launches the four steps of
+ * delta_backward.cuh. */
 #include "kernels/cuda/recurrence/delta_backward.cuh"
 
-/* A short chunk needs as much workspace as a full one. A batch with many of them is therefore taken a few key heads at
- * a time, so that it needs about twice what one long sequence of as many rows would, at most. */
+/* A short chunk needs as much workspace as a full one. A batch with many short chunks is therefore processed a few key
+ * heads at a time, so that it needs at most about twice the workspace of one long sequence with as many rows. */
 static int key_heads_at_once(const struct delta_rule &op)
 {
     int64_t keys = op.shape.heads.keys, allowed_chunks = 2 * (int64_t)CEIL_DIV(op.v.rows, SCAN_CHUNK);
     return (int)MAX(MIN(keys * allowed_chunks / MAX(op.recurrence.chunk_count, 1), keys), 1);
 }
 
-/* Returns the workspace's size, and points the pass at its parts if there is one. */
-static size_t lay_out(delta_backward &pass)
+/* Returns the workspace's size. If the op has a workspace, also sets the pointers into it. */
+static size_t lay_out(delta_backward_params &params)
 {
-    const struct delta_rule &op = pass.op;
-    size_t chunks = (size_t)op.recurrence.chunk_count, items = sliced_state_items(op);
+    const struct delta_rule &op = params.op;
+    size_t chunks = (size_t)op.recurrence.chunk_count, elements = padded_state_elements(op);
     size_t branches = (size_t)(op.recurrence.range_count - op.recurrence.tree_count);
-    size_t factors = chunks * (size_t)op.shape.heads.queries;
+    size_t intra_count = chunks * (size_t)op.shape.heads.queries;
     if (op.workspace) {
-        pass.factors = (chunk_factors *)op.workspace;
-        pass.states = (bf16 *)(pass.factors + factors);
-        pass.gradients = pass.states + chunks * items;
-        pass.forks = (float *)(pass.gradients + chunks * items);
+        params.intra = (intra_chunk *)op.workspace;
+        params.states = (bf16 *)(params.intra + intra_count);
+        params.dstates = params.states + chunks * elements;
+        params.branch_states = (float *)(params.dstates + chunks * elements);
     }
-    return factors * sizeof(chunk_factors) + 2 * chunks * items * sizeof(bf16) + branches * items * sizeof(float);
+    return intra_count * sizeof(intra_chunk) + 2 * chunks * elements * sizeof(bf16) +
+           branches * elements * sizeof(float);
 }
 
 size_t delta_backward_workspace(const struct delta_rule *op)
 {
-    delta_backward pass = {*op};
-    pass.op.workspace = nullptr;
-    pass.op.shape.heads.queries = MIN(key_heads_at_once(*op) * op->shape.heads.group, op->shape.heads.queries);
-    return lay_out(pass);
+    delta_backward_params params = {*op};
+    params.op.workspace = nullptr;
+    params.op.shape.heads.queries = MIN(key_heads_at_once(*op) * op->shape.heads.group, op->shape.heads.queries);
+    return lay_out(params);
 }
 
-/* Restricts a pass to some key heads and their value heads. */
-static delta_backward some_heads(delta_backward pass, int first_key, int keys)
+/* Returns the parameters restricted to some key heads and their value heads. */
+static delta_backward_params select_heads(delta_backward_params params, int first_key, int keys)
 {
-    struct delta_rule &op = pass.op;
-    struct delta_gradients &d = pass.d;
+    struct delta_rule &op = params.op;
+    struct delta_gradients &d = params.d;
     const struct head_shape all = op.shape.heads;
     int first = MAX(first_key * all.group - all.group_offset, 0);
     int count = MIN((first_key + keys) * all.group - all.group_offset, all.queries) - first;
@@ -52,19 +54,19 @@ static delta_backward some_heads(delta_backward pass, int first_key, int keys)
     op.shape.heads = {count, keys, all.size, all.group, first_key == 0 ? all.group_offset : 0};
     op.rates += first;
     op.biases += first;
-    return pass;
+    return params;
 }
 
 static void delta_rule_backward(struct device *device, const struct delta_rule *op, const struct delta_gradients *d)
 {
     int keys = op->shape.heads.keys, step = key_heads_at_once(*op);
     for (int first = 0; first < keys; first += step) {
-        delta_backward pass = some_heads({*op, *d}, first, MIN(step, keys - first));
-        lay_out(pass);
-        delta_compute_factors(device, pass);
-        delta_scan_states(device, pass);
-        delta_scan_gradients(device, pass);
-        delta_compute_gradients(device, pass);
+        delta_backward_params params = select_heads({*op, *d}, first, MIN(step, keys - first));
+        lay_out(params);
+        delta_compute_intra_chunk(device, params);
+        delta_scan_states(device, params);
+        delta_scan_gradients(device, params);
+        delta_compute_gradients(device, params);
     }
 }
 

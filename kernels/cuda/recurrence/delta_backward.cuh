@@ -1,86 +1,93 @@
-/* The delta rule's backward pass, in chunks on the tensor cores.
+/* The delta rule's backward pass, in the chunked form, on the tensor cores (as in flash-linear-attention's chunk
+ * kernels).
  *
- * Take one head and one chunk, whose rows make the matrices Q, K, V, O and D (the deltas). S is the state before the
- * chunk, and G the gradient of the state after it. With delta.cuh's b, c = 1 / sqrt(key size) and * item by item, let
+ * Take one head and one chunk, whose rows form the matrices Q, K, V, O and D (the deltas). S is the state before the
+ * chunk, and G is the gradient of the state after it. With b = beta / n as in delta.cuh, c = 1 / sqrt(key size), and *
+ * for the elementwise product, let
  *
- *     f[i] = the decay from the start through row i     e[i] = that from after row i to the end
- *     M[i][j] = that from after row j through row i, for i >= j, and otherwise 0; N is M without its diagonal
+ *     f[i] = the decay from the chunk's start through row i     e[i] = the decay from after row i to the chunk's end
+ *     M[i][j] = the decay from after row j through row i, for i >= j, and otherwise 0; N is M without its diagonal
  *     P = c Q K' * M     T = (I + diag(b) (K K' * N))^-1 diag(b)
  *
- * Every decay is the exponential of a sum that is not positive, so nothing overflows and nothing is divided.
+ * Every decay is the exponential of a sum that is not positive, so nothing overflows and no decay is divided by
+ * another.
  *
- *   1. For all chunks side by side, delta_factors.cu computes f, e, P and T.
+ *   1. For all chunks in parallel, delta_intra_chunk.cu computes f, e, P and T.
  *   2. Forward in time, delta_scans.cu computes    next S = f[last] S + K' diag(e b) D
  *   3. and backward in time                        dV = T' (P' dO + diag(e) K G)
  *                                                  earlier G = f[last] G + c Q' diag(f) dO - K' diag(f) dV.
- *   4. For all chunks side by side, delta_gradients.cu computes the gradients of q, k and the gates. */
+ *   4. For all chunks in parallel, delta_gradients.cu computes the gradients of q, k and the gates. */
 #pragma once
 
 #include "kernels/cuda/recurrence/delta.cuh"
-#include "kernels/cuda/recurrence/squares.cuh"
+#include "kernels/cuda/recurrence/fragments.cuh"
 
-constexpr int CHUNK_SQUARES = SCAN_CHUNK / SIDE;
+constexpr int CHUNK_FRAGMENTS = SCAN_CHUNK / FRAGMENT;
 
-/* Rows past the chunk's end have a decay of 1 and a b of 0. */
+/* A chunk's log2(f), f, e and b. Rows past the chunk's end have a decay of 1 and a b of 0. */
 struct chunk_gates {
-    float log2_from_start[SCAN_CHUNK], from_start[SCAN_CHUNK], to_end[SCAN_CHUNK], b[SCAN_CHUNK];
+    float log2_decay_from_start[SCAN_CHUNK], decay_from_start[SCAN_CHUNK], decay_to_end[SCAN_CHUNK], b[SCAN_CHUNK];
 
-    /* M[i][j], for i >= j. */
-    INLINE float between(int i, int j) const
+    /* Returns M[i][j], for i >= j. */
+    INLINE float decay_between(int i, int j) const
     {
-        return fast_exp2(log2_from_start[i] - log2_from_start[j]);
+        return fast_exp2(log2_decay_from_start[i] - log2_decay_from_start[j]);
     }
 };
 
-struct chunk_factors {
+/* The results of step 1 for one head of one chunk: P, T' and the gates. */
+struct intra_chunk {
     blocked_tile<SCAN_CHUNK, SCAN_CHUNK> p, t_transposed;
     chunk_gates gates;
 };
 
-/* The kernels are compiled for two key sizes, to which smaller ones are padded. */
-constexpr int FEW_KEYS = 32;
+/* The kernels are compiled for two key sizes, this one and MAX_STATE_SIZE. Other sizes are padded with zeros. */
+constexpr int SMALL_KEY_SIZE = 32;
 
-static inline int padded_keys(const struct delta_rule &op)
+static inline int padded_key_size(const struct delta_rule &op)
 {
-    return op.shape.heads.size <= FEW_KEYS ? FEW_KEYS : LARGEST_STATE;
+    return op.shape.heads.size <= SMALL_KEY_SIZE ? SMALL_KEY_SIZE : MAX_STATE_SIZE;
 }
 
-/* S and G are kept transposed, in slices of this many values. */
-constexpr int SLICE_VALUES = 32;
+/* S and G are stored transposed, in blocks of this many value columns. */
+constexpr int BLOCK_V = 32;
 
-template <int KEYS> using state_slice = blocked_tile<SLICE_VALUES, KEYS>;
+template <int KEY_SIZE> using state_block = blocked_tile<BLOCK_V, KEY_SIZE>;
 
-static inline ON_DEVICE int slice_count(const struct delta_rule &op)
+static inline ON_DEVICE int v_block_count(const struct delta_rule &op)
 {
-    return CEIL_DIV(op.shape.value_size, SLICE_VALUES);
+    return CEIL_DIV(op.shape.value_size, BLOCK_V);
 }
 
-/* Of all the heads' states, padded as they are here. */
-static inline size_t sliced_state_items(const struct delta_rule &op)
+/* Returns the number of elements in all the heads' states, padded to whole state blocks. */
+static inline size_t padded_state_elements(const struct delta_rule &op)
 {
-    return (size_t)op.shape.heads.queries * (size_t)(slice_count(op) * SLICE_VALUES * padded_keys(op));
+    return (size_t)op.shape.heads.queries * (size_t)(v_block_count(op) * BLOCK_V * padded_key_size(op));
 }
 
-/* The arguments of all the steps, with the parts of the workspace. */
-struct delta_backward {
+/* The argument of all four steps, with pointers into the workspace. */
+struct delta_backward_params {
     struct delta_rule op;
     struct delta_gradients d;
-    chunk_factors *factors;   /* [chunks][heads] */
-    bf16 *states, *gradients; /* S and G: [chunks][heads][slices] of state_slice */
-    float *forks;             /* in step 2 each inner range's last S, and in step 3 each branch's earliest G */
+    intra_chunk *intra;     /* [chunks][heads] */
+    bf16 *states, *dstates; /* S and G: [chunks][heads][value blocks] of state_block */
+    float *branch_states;   /* each inner range's last S in step 2; each branch's earliest G in step 3 */
 
-    INLINE chunk_factors &factors_of(int chunk, int head) const
+    INLINE intra_chunk &intra_chunk_of(int chunk, int head) const
     {
-        return factors[(size_t)chunk * op.shape.heads.queries + head];
+        return intra[(size_t)chunk * op.shape.heads.queries + head];
     }
 
-    template <int KEYS> INLINE state_slice<KEYS> &slice_of(bf16 *all, int chunk, int head, int slice) const
+    template <int KEY_SIZE>
+    INLINE state_block<KEY_SIZE> &state_block_of(bf16 *all, int chunk, int head, int v_block) const
     {
-        return ((state_slice<KEYS> *)all)[((size_t)chunk * op.shape.heads.queries + head) * slice_count(op) + slice];
+        return ((
+            state_block<KEY_SIZE> *)all)[((size_t)chunk * op.shape.heads.queries + head) * v_block_count(op) + v_block];
     }
 };
 
-void delta_compute_factors(struct device *device, const delta_backward &pass);
-void delta_scan_states(struct device *device, const delta_backward &pass);
-void delta_scan_gradients(struct device *device, const delta_backward &pass);
-void delta_compute_gradients(struct device *device, const delta_backward &pass);
+/* These functions launch steps 1 to 4. */
+void delta_compute_intra_chunk(struct device *device, const delta_backward_params &params);
+void delta_scan_states(struct device *device, const delta_backward_params &params);
+void delta_scan_gradients(struct device *device, const delta_backward_params &params);
+void delta_compute_gradients(struct device *device, const delta_backward_params &params);

@@ -1,291 +1,304 @@
-/* Steps 2 and 3 of delta_backward.cuh, which go from chunk to chunk.
+/* Steps 2 and 3 of delta_backward.cuh: the scans from chunk to chunk, of the state forward in time and of its gradient
+ * backward in time.
  *
- * A warp keeps 16 rows of S' or G' as sums in registers. Everything is transposed, so that each product's result is the
- * left operand of the next, and the warps of a block share only what they read. */
+ * A block takes COLUMNS value columns of one head through a tree's inner ranges, or through one leaf. Each warp keeps
+ * 16 rows of S' or G' in accumulators. Everything is transposed, so that each matmul's result is the A operand of the
+ * next, and the warps of a block share only their inputs. */
 #include "kernels/cuda/recurrence/delta_backward.cuh"
 
-constexpr int THREADS = 128, COLUMNS = THREADS / WARP * SIDE;
+constexpr int THREADS = 128, COLUMNS = THREADS / WARP * FRAGMENT;
 
 using value_tile = swizzled_tile<SCAN_CHUNK, COLUMNS>;
 
-/* What a block works on, and which square of its columns a warp has. */
+/* A block's task (a tree or a range), head and first value column, and which fragment of the block's columns this warp
+ * takes. */
 struct scan_task {
-    int index, head, first_column, square;
+    int index, head, first_column, fragment;
     bool has_columns;
 };
 
 INLINE scan_task task_of(const struct delta_rule &op)
 {
-    int strips = CEIL_DIV(op.shape.value_size, COLUMNS), heads = op.shape.heads.queries, block = (int)blockIdx.x;
-    scan_task task = {block / strips / heads, block / strips % heads, block % strips * COLUMNS,
+    int column_blocks = CEIL_DIV(op.shape.value_size, COLUMNS), heads = op.shape.heads.queries, block = (int)blockIdx.x;
+    scan_task task = {block / column_blocks / heads, block / column_blocks % heads, block % column_blocks * COLUMNS,
                       (int)threadIdx.x / WARP};
-    task.has_columns = task.first_column + task.square * SIDE < slice_count(op) * SLICE_VALUES;
+    task.has_columns = task.first_column + task.fragment * FRAGMENT < v_block_count(op) * BLOCK_V;
     return task;
 }
 
-/* Chunk `i` of a range, without a load. */
+/* Returns chunk `i` of a range, without a load from the list of chunks. */
 INLINE struct scan_chunk chunk_of(const struct scan_range &range, int i)
 {
     return {range.first_row + i * SCAN_CHUNK, MIN(range.rows - i * SCAN_CHUNK, SCAN_CHUNK)};
 }
 
-template <int KEYS> struct warp_state {
-    static constexpr int SQUARES = KEYS / SIDE;
-    square_sums squares[SQUARES];
+/* A warp's 16 rows of S' or G'. */
+template <int KEY_SIZE> struct warp_state {
+    static constexpr int FRAGMENTS = KEY_SIZE / FRAGMENT;
+    acc_fragment fragments[FRAGMENTS];
 
-    /* A fork is in the order of the registers, so each thread reads only what it or its like has written. */
-    INLINE float4 *in_fork(const delta_backward &pass, const scan_task &task, int fork) const
+    /* A branch state is stored in register order, so a thread reads only what the thread in the same position wrote:
+     * itself, or its counterpart in an earlier launch. */
+    INLINE float4 *branch_state_at(const delta_backward_params &params, const scan_task &task, int index) const
     {
         size_t first_value =
-            ((size_t)fork * pass.op.shape.heads.queries + task.head) * slice_count(pass.op) * SLICE_VALUES +
-            task.first_column + task.square * SIDE;
-        return (float4 *)(pass.forks + first_value * KEYS) + threadIdx.x % WARP;
+            ((size_t)index * params.op.shape.heads.queries + task.head) * v_block_count(params.op) * BLOCK_V +
+            task.first_column + task.fragment * FRAGMENT;
+        return (float4 *)(params.branch_states + first_value * KEY_SIZE) + threadIdx.x % WARP;
     }
 
-    INLINE void add_fork(const delta_backward &pass, const scan_task &task, int fork)
+    INLINE void add_branch_state(const delta_backward_params &params, const scan_task &task, int index)
     {
-        const float4 *from = in_fork(pass, task, fork);
+        const float4 *from = branch_state_at(params, task, index);
         UNROLLED
-        for (int i = 0; i < 2 * SQUARES; i++) {
-            float4 four = from[i * WARP];
-            float(&sums)[4] = squares[i / 2].halves[i % 2];
-            sums[0] += four.x, sums[1] += four.y, sums[2] += four.z, sums[3] += four.w;
+        for (int i = 0; i < 2 * FRAGMENTS; i++) {
+            float4 loaded = from[i * WARP];
+            float(&acc)[4] = fragments[i / 2].halves[i % 2];
+            acc[0] += loaded.x, acc[1] += loaded.y, acc[2] += loaded.z, acc[3] += loaded.w;
         }
     }
 
-    INLINE void store_fork(const delta_backward &pass, const scan_task &task, int fork) const
+    INLINE void store_branch_state(const delta_backward_params &params, const scan_task &task, int index) const
     {
-        float4 *to = in_fork(pass, task, fork);
+        float4 *to = branch_state_at(params, task, index);
         UNROLLED
-        for (int i = 0; i < 2 * SQUARES; i++) {
-            const float(&sums)[4] = squares[i / 2].halves[i % 2];
-            to[i * WARP] = {sums[0], sums[1], sums[2], sums[3]};
+        for (int i = 0; i < 2 * FRAGMENTS; i++) {
+            const float(&acc)[4] = fragments[i / 2].halves[i % 2];
+            to[i * WARP] = {acc[0], acc[1], acc[2], acc[3]};
         }
     }
 
-    /* Rounds the state, and stores it as a chunk's S or G. */
-    INLINE void record(const delta_backward &pass, const scan_task &task, bf16 *all, int chunk,
-                       square_operand (&packed)[SQUARES])
+    /* Rounds the state to bf16 in `packed`, and stores it as a chunk's S or G. */
+    INLINE void save_for_chunk(const delta_backward_params &params, const scan_task &task, bf16 *all, int chunk,
+                               operand_fragment (&packed)[FRAGMENTS])
     {
-        int column = task.first_column + task.square * SIDE;
-        state_slice<KEYS> &slice = pass.slice_of<KEYS>(all, chunk, task.head, column / SLICE_VALUES);
+        int column = task.first_column + task.fragment * FRAGMENT;
+        state_block<KEY_SIZE> &v_block = params.state_block_of<KEY_SIZE>(all, chunk, task.head, column / BLOCK_V);
         UNROLLED
-        for (int i = 0; i < SQUARES; i++) {
-            packed[i] = squares[i].packed();
-            store_square(slice, column % SLICE_VALUES / SIDE, i, packed[i]);
+        for (int i = 0; i < FRAGMENTS; i++) {
+            packed[i] = fragments[i].packed();
+            store_fragment(v_block, column % BLOCK_V / FRAGMENT, i, packed[i]);
         }
     }
 
     INLINE void decay(const chunk_gates &gates)
     {
-        float factor = gates.from_start[SCAN_CHUNK - 1];
+        float factor = gates.decay_from_start[SCAN_CHUNK - 1];
         UNROLLED
-        for (int i = 0; i < SQUARES; i++)
-            squares[i].map([&](float x, int, int) { return factor * x; });
+        for (int i = 0; i < FRAGMENTS; i++)
+            fragments[i].map([&](float x, int, int) { return factor * x; });
     }
 
-    INLINE void add_product(const square_operand (&left)[CHUNK_SQUARES], swizzled_tile<SCAN_CHUNK, KEYS> &right)
+    INLINE void add_matmul(const operand_fragment (&a)[CHUNK_FRAGMENTS], swizzled_tile<SCAN_CHUNK, KEY_SIZE> &b)
     {
         UNROLLED
-        for (int step = 0; step < CHUNK_SQUARES; step++) {
+        for (int step = 0; step < CHUNK_FRAGMENTS; step++) {
             UNROLLED
-            for (int i = 0; i < SQUARES; i++)
-                squares[i].add_product(left[step], right_square(right, step, i));
+            for (int i = 0; i < FRAGMENTS; i++)
+                fragments[i].add_matmul(a[step], load_b(b, step, i));
         }
     }
 };
 
-template <int KEYS> struct states_stage {
-    swizzled_tile<SCAN_CHUNK, KEYS> k;
+template <int KEY_SIZE> struct states_stage {
+    swizzled_tile<SCAN_CHUNK, KEY_SIZE> k;
     value_tile deltas;
     chunk_gates gates;
 };
 
-template <int KEYS> INLINE void advance_state(states_stage<KEYS> &stage, int square, warp_state<KEYS> &state)
+/* Computes next S' = f[last] S' + D' diag(e b) K. */
+template <int KEY_SIZE>
+INLINE void advance_state(states_stage<KEY_SIZE> &stage, int fragment, warp_state<KEY_SIZE> &state)
 {
-    square_operand scaled[CHUNK_SQUARES];
+    operand_fragment scaled[CHUNK_FRAGMENTS];
     UNROLLED
-    for (int i = 0; i < CHUNK_SQUARES; i++) {
-        square_sums deltas = sums_of(left_transposed(stage.deltas, i, square));
-        deltas.map(
-            [&](float x, int, int j) { return x * (stage.gates.to_end[i * SIDE + j] * stage.gates.b[i * SIDE + j]); });
+    for (int i = 0; i < CHUNK_FRAGMENTS; i++) {
+        acc_fragment deltas = to_acc(load_a_transposed(stage.deltas, i, fragment));
+        deltas.map([&](float x, int, int j) {
+            return x * (stage.gates.decay_to_end[i * FRAGMENT + j] * stage.gates.b[i * FRAGMENT + j]);
+        });
         scaled[i] = deltas.packed();
     }
     state.decay(stage.gates);
-    state.add_product(scaled, stage.k);
+    state.add_matmul(scaled, stage.k);
 }
 
-/* In both scans the stages take turns even from one range to the next, so that a range's first copy needs no barrier.
- */
-template <int KEYS> static __global__ void THREADS_IN_BLOCK(THREADS) delta_states(delta_backward pass, bool inner)
+/* In both scans the two stages keep alternating from one range to the next, so that a range's first copy needs no
+ * barrier. */
+template <int KEY_SIZE>
+static __global__ void LAUNCH_BOUNDS(THREADS) delta_state_scan_kernel(delta_backward_params params, bool inner)
 {
-    const struct delta_rule &op = pass.op;
+    const struct delta_rule &op = params.op;
     const scan_task task = task_of(op);
-    auto &stages = shared<states_stage<KEYS>[2]>();
-    int turn = 0;
-    for_ranges<false>(op.recurrence, inner, task.index, [&](const struct scan_range &range) {
-        auto fetch = [&](int i) {
+    auto &stages = shared<states_stage<KEY_SIZE>[2]>();
+    int buffer = 0;
+    for_each_range<false>(op.recurrence, inner, task.index, [&](const struct scan_range &range) {
+        auto prefetch = [&](int i) {
             struct scan_chunk chunk = chunk_of(range, i);
-            fill_tile_async<THREADS>(stages[turn].k, key_columns(op, op.k, task.head), chunk.first_row, chunk.rows);
-            fill_tile_async<THREADS>(stages[turn].deltas, value_columns(op, op.deltas, task.head, task.first_column),
+            fill_tile_async<THREADS>(stages[buffer].k, key_columns(op, op.k, task.head), chunk.first_row, chunk.rows);
+            fill_tile_async<THREADS>(stages[buffer].deltas, value_columns(op, op.deltas, task.head, task.first_column),
                                      chunk.first_row, chunk.rows);
-            copy_whole_async<THREADS>(stages[turn].gates, pass.factors_of(range.first_chunk + i, task.head).gates);
+            copy_struct_async<THREADS>(stages[buffer].gates,
+                                       params.intra_chunk_of(range.first_chunk + i, task.head).gates);
             cp_async_commit();
         };
-        fetch(0);
-        warp_state<KEYS> state = {};
+        prefetch(0);
+        warp_state<KEY_SIZE> state = {};
         if (task.has_columns && range.parent >= 0)
-            state.add_fork(pass, task, op.recurrence.ranges[range.parent].slot);
+            state.add_branch_state(params, task, op.recurrence.ranges[range.parent].slot);
         ROLLED
         for (int i = 0, count = CEIL_DIV(range.rows, SCAN_CHUNK); i < count; i++) {
             MAIN_LOOP
             cp_async_wait<0>();
             __syncthreads();
-            turn ^= 1;
+            buffer ^= 1;
             if (i + 1 < count)
-                fetch(i + 1);
+                prefetch(i + 1);
             if (task.has_columns) {
-                square_operand packed[KEYS / SIDE];
-                state.record(pass, task, pass.states, range.first_chunk + i, packed);
-                advance_state(stages[turn ^ 1], task.square, state);
+                operand_fragment packed[KEY_SIZE / FRAGMENT];
+                state.save_for_chunk(params, task, params.states, range.first_chunk + i, packed);
+                advance_state(stages[buffer ^ 1], task.fragment, state);
             }
         }
         if (task.has_columns && inner)
-            state.store_fork(pass, task, range.slot);
+            state.store_branch_state(params, task, range.slot);
     });
 }
 
-template <int KEYS> struct gradients_stage {
-    swizzled_tile<SCAN_CHUNK, KEYS> k;
+template <int KEY_SIZE> struct gradients_stage {
+    swizzled_tile<SCAN_CHUNK, KEY_SIZE> k;
     value_tile values; /* dO, which each warp replaces with dV in its own columns */
-    chunk_factors factors;
+    intra_chunk intra;
 };
 
-/* There is room for only one tile of Q, which is needed last, and arrives while the rest of its chunk is computed. */
-template <int KEYS> struct gradients_shared {
-    gradients_stage<KEYS> stages[2];
-    swizzled_tile<SCAN_CHUNK, KEYS> q;
+/* Shared memory has room for only one tile of Q. That tile is needed last, and arrives while the rest of its chunk is
+ * computed. */
+template <int KEY_SIZE> struct gradients_shared {
+    gradients_stage<KEY_SIZE> stages[2];
+    swizzled_tile<SCAN_CHUNK, KEY_SIZE> q;
 };
 
-/* dV' = (dO' P + G' K' diag(e)) T, in which P and T are lower triangular. */
-template <int KEYS>
-INLINE void value_gradients(gradients_stage<KEYS> &stage, const square_operand (&g)[KEYS / SIDE],
-                            const square_operand (&dout)[CHUNK_SQUARES], square_sums (&dv)[CHUNK_SQUARES])
+/* Computes dV' = (dO' P + G' K' diag(e)) T, where P and T are lower triangular. */
+template <int KEY_SIZE>
+INLINE void value_gradients(gradients_stage<KEY_SIZE> &stage, const operand_fragment (&g)[KEY_SIZE / FRAGMENT],
+                            const operand_fragment (&dout)[CHUNK_FRAGMENTS], acc_fragment (&dv)[CHUNK_FRAGMENTS])
 {
-    square_sums direct[CHUNK_SQUARES] = {};
+    acc_fragment before_t[CHUNK_FRAGMENTS] = {};
     UNROLLED
-    for (int step = 0; step < KEYS / SIDE; step++) {
+    for (int step = 0; step < KEY_SIZE / FRAGMENT; step++) {
         UNROLLED
-        for (int j = 0; j < CHUNK_SQUARES; j++)
-            direct[j].add_product(g[step], right_transposed(stage.k, j, step));
+        for (int j = 0; j < CHUNK_FRAGMENTS; j++)
+            before_t[j].add_matmul(g[step], load_b_transposed(stage.k, j, step));
     }
     UNROLLED
-    for (int i = 0; i < CHUNK_SQUARES; i++) {
-        direct[i].map([&](float x, int, int j) { return x * stage.factors.gates.to_end[i * SIDE + j]; });
+    for (int i = 0; i < CHUNK_FRAGMENTS; i++) {
+        before_t[i].map([&](float x, int, int j) { return x * stage.intra.gates.decay_to_end[i * FRAGMENT + j]; });
         UNROLLED
         for (int j = 0; j <= i; j++)
-            direct[j].add_product(dout[i], right_square(stage.factors.p, i, j));
+            before_t[j].add_matmul(dout[i], load_b(stage.intra.p, i, j));
     }
     UNROLLED
-    for (int i = CHUNK_SQUARES - 1; i >= 0; i--) {
-        square_operand packed = direct[i].packed();
+    for (int i = CHUNK_FRAGMENTS - 1; i >= 0; i--) {
+        operand_fragment packed = before_t[i].packed();
         UNROLLED
         for (int j = 0; j <= i; j++)
-            dv[j].add_product(packed, right_transposed(stage.factors.t_transposed, j, i));
+            dv[j].add_matmul(packed, load_b_transposed(stage.intra.t_transposed, j, i));
     }
 }
 
-/* All of a chunk's work but the product with Q, whose left operand it leaves in `dout`. */
-template <int KEYS>
-INLINE void retreat_gradient(gradients_stage<KEYS> &stage, int square, float scale,
-                             const square_operand (&g)[KEYS / SIDE], warp_state<KEYS> &state,
-                             square_operand (&dout)[CHUNK_SQUARES])
+/* Computes a chunk's dV, and takes G back through the chunk, except for the term with Q. The A operand of that term is
+ * left in `dout`. */
+template <int KEY_SIZE>
+INLINE void step_gradient_back(gradients_stage<KEY_SIZE> &stage, int fragment, float scale,
+                               const operand_fragment (&g)[KEY_SIZE / FRAGMENT], warp_state<KEY_SIZE> &state,
+                               operand_fragment (&dout)[CHUNK_FRAGMENTS])
 {
-    const chunk_gates &gates = stage.factors.gates;
-    square_sums dv[CHUNK_SQUARES] = {};
-    square_operand scaled[CHUNK_SQUARES];
+    const chunk_gates &gates = stage.intra.gates;
+    acc_fragment dv[CHUNK_FRAGMENTS] = {};
+    operand_fragment scaled[CHUNK_FRAGMENTS];
     UNROLLED
-    for (int i = 0; i < CHUNK_SQUARES; i++)
-        dout[i] = left_transposed(stage.values, i, square);
+    for (int i = 0; i < CHUNK_FRAGMENTS; i++)
+        dout[i] = load_a_transposed(stage.values, i, fragment);
     value_gradients(stage, g, dout, dv);
-    __syncwarp(); /* for the memory model: mma has made every lane read the values that are overwritten below */
+    __syncwarp(); /* for the memory model: all lanes have read the dO that is overwritten below, as mma ensures */
     UNROLLED
-    for (int i = 0; i < CHUNK_SQUARES; i++) {
-        square_sums wide = sums_of(dout[i]);
-        wide.map([&](float x, int, int j) { return x * (scale * gates.from_start[i * SIDE + j]); });
-        dout[i] = wide.packed();
-        square_operand unscaled = dv[i].packed();
-        dv[i].map([&](float x, int, int j) { return -x * gates.from_start[i * SIDE + j]; });
+    for (int i = 0; i < CHUNK_FRAGMENTS; i++) {
+        acc_fragment scaled_dout = to_acc(dout[i]);
+        scaled_dout.map([&](float x, int, int j) { return x * (scale * gates.decay_from_start[i * FRAGMENT + j]); });
+        dout[i] = scaled_dout.packed();
+        operand_fragment unscaled = dv[i].packed();
+        dv[i].map([&](float x, int, int j) { return -x * gates.decay_from_start[i * FRAGMENT + j]; });
         scaled[i] = dv[i].packed();
         UNROLLED
-        for (int item = 0; item < 8; item++)
-            *stage.values.at(i * SIDE + pair_column(item / 2) + item % 2, square * SIDE + pair_row(item / 2)) =
-                (bf16)(unscaled.pairs[item / 2] >> item % 2 * 16);
+        for (int element = 0; element < 8; element++)
+            *stage.values.at(i * FRAGMENT + pair_column(element / 2) + element % 2,
+                             fragment * FRAGMENT + pair_row(element / 2)) =
+                (bf16)(unscaled.pairs[element / 2] >> element % 2 * 16);
     }
     state.decay(gates);
-    state.add_product(scaled, stage.k);
+    state.add_matmul(scaled, stage.k);
 }
 
 INLINE void store_values(value_tile &tile, struct tensor to, struct scan_chunk chunk)
 {
-    constexpr int ACROSS = COLUMNS / CHUNK;
-    int column = (int)threadIdx.x % ACROSS * CHUNK;
+    constexpr int ROW_VECTORS = COLUMNS / VEC;
+    int column = (int)threadIdx.x % ROW_VECTORS * VEC;
     ROLLED
-    for (int row = (int)threadIdx.x / ACROSS; row < chunk.rows; row += THREADS / ACROSS)
-        store_bits(bf16_row(to, chunk.first_row + row) + column, to.width - column,
-                   *(const uint4 *)tile.at(row, column));
+    for (int row = (int)threadIdx.x / ROW_VECTORS; row < chunk.rows; row += THREADS / ROW_VECTORS)
+        store_packed(bf16_row(to, chunk.first_row + row) + column, to.width - column,
+                     *(const uint4 *)tile.at(row, column));
 }
 
-template <int KEYS>
-static __global__ void THREADS_IN_BLOCK(THREADS) delta_state_gradients(delta_backward pass, bool inner)
+template <int KEY_SIZE>
+static __global__ void LAUNCH_BOUNDS(THREADS) delta_gradient_scan_kernel(delta_backward_params params, bool inner)
 {
-    const struct delta_rule &op = pass.op;
+    const struct delta_rule &op = params.op;
     const struct scan_range *ranges = op.recurrence.ranges;
     const scan_task task = task_of(op);
-    gradients_shared<KEYS> &s = shared<gradients_shared<KEYS>>();
-    int turn = 0;
-    for_ranges<true>(op.recurrence, inner, task.index, [&](const struct scan_range &range) {
-        auto fetch = [&](int i) {
+    gradients_shared<KEY_SIZE> &smem = shared<gradients_shared<KEY_SIZE>>();
+    int buffer = 0;
+    for_each_range<true>(op.recurrence, inner, task.index, [&](const struct scan_range &range) {
+        auto prefetch = [&](int i) {
             struct scan_chunk chunk = chunk_of(range, i);
-            gradients_stage<KEYS> &stage = s.stages[turn];
+            gradients_stage<KEY_SIZE> &stage = smem.stages[buffer];
             fill_tile_async<THREADS>(stage.k, key_columns(op, op.k, task.head), chunk.first_row, chunk.rows);
-            fill_tile_async<THREADS>(stage.values, value_columns(op, pass.d.out, task.head, task.first_column),
+            fill_tile_async<THREADS>(stage.values, value_columns(op, params.d.out, task.head, task.first_column),
                                      chunk.first_row, chunk.rows);
-            copy_whole_async<THREADS>(stage.factors, pass.factors_of(range.first_chunk + i, task.head));
+            copy_struct_async<THREADS>(stage.intra, params.intra_chunk_of(range.first_chunk + i, task.head));
         };
         int last = (range.rows - 1) / SCAN_CHUNK;
-        fetch(last);
+        prefetch(last);
         cp_async_commit();
-        warp_state<KEYS> state = {};
+        warp_state<KEY_SIZE> state = {};
         for (int child = range.first_child; task.has_columns && child >= 0; child = ranges[child].next_sibling)
-            state.add_fork(pass, task, ranges[child].branch);
+            state.add_branch_state(params, task, ranges[child].branch);
         ROLLED
         for (int i = last; i >= 0; i--) {
             MAIN_LOOP
-            gradients_stage<KEYS> &stage = s.stages[turn];
+            gradients_stage<KEY_SIZE> &stage = smem.stages[buffer];
             struct scan_chunk chunk = chunk_of(range, i);
             cp_async_wait<0>();
             __syncthreads();
-            fill_tile_async<THREADS>(s.q, key_columns(op, op.q, task.head), chunk.first_row, chunk.rows);
+            fill_tile_async<THREADS>(smem.q, key_columns(op, op.q, task.head), chunk.first_row, chunk.rows);
             cp_async_commit();
-            turn ^= 1;
+            buffer ^= 1;
             if (i > 0)
-                fetch(i - 1);
+                prefetch(i - 1);
             cp_async_commit();
 
-            square_operand g[KEYS / SIDE], dout[CHUNK_SQUARES] = {};
+            operand_fragment g[KEY_SIZE / FRAGMENT], dout[CHUNK_FRAGMENTS] = {};
             if (task.has_columns) {
-                state.record(pass, task, pass.gradients, range.first_chunk + i, g);
-                retreat_gradient(stage, task.square, output_scale(op), g, state, dout);
+                state.save_for_chunk(params, task, params.dstates, range.first_chunk + i, g);
+                step_gradient_back(stage, task.fragment, output_scale(op), g, state, dout);
             }
             cp_async_wait<1>();
             __syncthreads();
             if (task.has_columns)
-                state.add_product(dout, s.q);
-            store_values(stage.values, value_columns(op, pass.d.v, task.head, task.first_column), chunk);
+                state.add_matmul(dout, smem.q);
+            store_values(stage.values, value_columns(op, params.d.v, task.head, task.first_column), chunk);
         }
         if (task.has_columns && range.parent >= 0)
-            state.store_fork(pass, task, range.branch);
+            state.store_branch_state(params, task, range.branch);
     });
 }
 
@@ -294,41 +307,44 @@ static size_t block_count(const struct delta_rule &op, const scan_phase &phase)
     return phase.tasks * (size_t)op.shape.heads.queries * (size_t)CEIL_DIV(op.shape.value_size, COLUMNS);
 }
 
-template <int KEYS> static void scan_states(struct device *device, const delta_backward &pass, bool inner)
+template <int KEY_SIZE> static void scan_states(struct device *device, const delta_backward_params &params, bool inner)
 {
-    const struct delta_rule &op = pass.op;
+    const struct delta_rule &op = params.op;
     scan_phase phase = phase_of(op, inner);
-    size_t items = sliced_state_items(op), heads = (size_t)op.shape.heads.queries;
+    size_t elements = padded_state_elements(op), heads = (size_t)op.shape.heads.queries;
     size_t bytes = phase.rows * (key_row_bytes(op) + value_row_bytes(op)) +
-                   phase.chunks * (heads * sizeof(chunk_gates) + items * sizeof(bf16)) +
-                   phase.slots * items * sizeof(float);
-    launch(device, delta_states<KEYS>, {block_count(op, phase), THREADS, 2 * sizeof(states_stage<KEYS>)}, bytes, pass,
-           inner);
+                   phase.chunks * (heads * sizeof(chunk_gates) + elements * sizeof(bf16)) +
+                   phase.slots * elements * sizeof(float);
+    launch(device, delta_state_scan_kernel<KEY_SIZE>,
+           {block_count(op, phase), THREADS, 2 * sizeof(states_stage<KEY_SIZE>)}, bytes, params, inner);
 }
 
-template <int KEYS> static void scan_gradients(struct device *device, const delta_backward &pass, bool inner)
+template <int KEY_SIZE>
+static void scan_gradients(struct device *device, const delta_backward_params &params, bool inner)
 {
-    const struct delta_rule &op = pass.op;
+    const struct delta_rule &op = params.op;
     scan_phase phase = phase_of(op, inner);
-    size_t items = sliced_state_items(op), heads = (size_t)op.shape.heads.queries;
+    size_t elements = padded_state_elements(op), heads = (size_t)op.shape.heads.queries;
     size_t children = inner ? (size_t)(op.recurrence.range_count - op.recurrence.tree_count) : 0;
     size_t bytes = 2 * phase.rows * (key_row_bytes(op) + value_row_bytes(op)) +
-                   phase.chunks * (heads * sizeof(chunk_factors) + items * sizeof(bf16)) +
-                   (phase.branches + children) * items * sizeof(float);
-    launch(device, delta_state_gradients<KEYS>, {block_count(op, phase), THREADS, sizeof(gradients_shared<KEYS>)},
-           bytes, pass, inner);
+                   phase.chunks * (heads * sizeof(intra_chunk) + elements * sizeof(bf16)) +
+                   (phase.branches + children) * elements * sizeof(float);
+    launch(device, delta_gradient_scan_kernel<KEY_SIZE>,
+           {block_count(op, phase), THREADS, sizeof(gradients_shared<KEY_SIZE>)}, bytes, params, inner);
 }
 
-void delta_scan_states(struct device *device, const delta_backward &pass)
+void delta_scan_states(struct device *device, const delta_backward_params &params)
 {
-    auto scan = padded_keys(pass.op) == FEW_KEYS ? scan_states<FEW_KEYS> : scan_states<LARGEST_STATE>;
-    scan(device, pass, true);
-    scan(device, pass, false);
+    auto scan =
+        padded_key_size(params.op) == SMALL_KEY_SIZE ? scan_states<SMALL_KEY_SIZE> : scan_states<MAX_STATE_SIZE>;
+    scan(device, params, true);
+    scan(device, params, false);
 }
 
-void delta_scan_gradients(struct device *device, const delta_backward &pass)
+void delta_scan_gradients(struct device *device, const delta_backward_params &params)
 {
-    auto scan = padded_keys(pass.op) == FEW_KEYS ? scan_gradients<FEW_KEYS> : scan_gradients<LARGEST_STATE>;
-    scan(device, pass, false);
-    scan(device, pass, true);
+    auto scan =
+        padded_key_size(params.op) == SMALL_KEY_SIZE ? scan_gradients<SMALL_KEY_SIZE> : scan_gradients<MAX_STATE_SIZE>;
+    scan(device, params, false);
+    scan(device, params, true);
 }

@@ -1,39 +1,41 @@
-/* What the kernels of Gated DeltaNet share. */
+/* Helpers that the kernels of Gated DeltaNet share. */
 #pragma once
 
 #include "kernels/cuda/kernel.cuh"
 
-/* Each fills in its part of the table, for cuda_install_recurrence. */
+/* Each of these functions fills in its part of the table, for cuda_install_recurrence. */
 void convolution_install(struct recurrence_ops *ops);
 void gated_norm_install(struct recurrence_ops *ops);
 void delta_backward_install(struct recurrence_ops *ops);
 
-/* This many lanes take one head of one row, a chunk of items each. */
-constexpr int HEAD_TEAM = LARGEST_STATE / CHUNK;
+/* A subwarp of this many lanes takes one head of one row, with one vector per lane. */
+constexpr int LANES_PER_HEAD = MAX_STATE_SIZE / VEC;
 
-INLINE void widen_bits(float *x, uint4 bits)
+/* Converts a vector of bf16 to fp32. */
+INLINE void unpack_vector(float *x, uint4 bits)
 {
     const unsigned pairs[] = {bits.x, bits.y, bits.z, bits.w};
     UNROLLED
-    for (int i = 0; i < CHUNK; i++)
-        x[i] = i % 2 ? high_half(pairs[i / 2]) : low_half(pairs[i / 2]);
+    for (int i = 0; i < VEC; i++)
+        x[i] = i % 2 ? high_to_float(pairs[i / 2]) : low_to_float(pairs[i / 2]);
 }
 
-/* The mean of x y over a head, which all the lanes of its team get. */
-INLINE float head_mean(const float (&x)[CHUNK], const float (&y)[CHUNK], int size)
+/* Returns the mean of x * y over a head, to every lane of the head's subwarp. */
+INLINE float head_mean(const float (&x)[VEC], const float (&y)[VEC], int size)
 {
     float sum = 0;
     UNROLLED
-    for (int i = 0; i < CHUNK; i++)
+    for (int i = 0; i < VEC; i++)
         sum = fmaf(x[i], y[i], sum);
-    return __fdividef(team_sum<HEAD_TEAM>(sum), (float)size);
+    return __fdividef(warp_reduce_sum<LANES_PER_HEAD>(sum), (float)size);
 }
 
-/* Replaces g, the gradient of s x for s = 1 / rms(x), with that of x, which is s g - x s^3 mean(g x). */
-INLINE void head_norm_backward(const float (&x)[CHUNK], int size, float s, float (&g)[CHUNK])
+/* RMSNorm's backward pass, for s = 1 / rms(x). Replaces g, the gradient of s x, with the gradient of x, which is s g -
+ * x s^3 mean(g x). */
+INLINE void head_norm_backward(const float (&x)[VEC], int size, float s, float (&g)[VEC])
 {
-    float pull = -s * s * s * head_mean(g, x, size);
+    float x_factor = -s * s * s * head_mean(g, x, size);
     UNROLLED
-    for (int i = 0; i < CHUNK; i++)
-        g[i] = fmaf(x[i], pull, s * g[i]);
+    for (int i = 0; i < VEC; i++)
+        g[i] = fmaf(x[i], x_factor, s * g[i]);
 }
