@@ -1,7 +1,9 @@
-/* Counts of the kernels' memory accesses, which the compiler reports here one by one.
+/* Counts the kernels' bank conflicts, uncoalesced loads and bytes, from the accesses that the compiler's
+ * instrumentation reports one by one.
  *
- * Lanes run one after another, so a warp's instruction has to be put together again. It is the accesses that its lanes
- * make at one place in the code, in the same turn of a main loop, and for the same time within that turn. */
+ * Lanes run one after another, so a warp's instruction has to be reassembled. It consists of the accesses that the
+ * lanes make at one code address, in the same iteration of a main loop, and as the same occurrence within that
+ * iteration. */
 #include "tests/cuda/names.h"
 #include "tests/cuda/threads.h"
 
@@ -29,13 +31,13 @@ struct byte_range {
 };
 
 struct instruction {
-    size_t width; /* of its widest access */
+    size_t width; /* bytes in the widest of the lanes' accesses */
     byte_range lanes[LANES];
 };
 
-/* One place in the code and one kind of memory, in the running warp's round. */
+/* The accesses of one code address to one kind of memory (shared or global), in the running warp's round. */
 struct site_in_round {
-    unsigned thread, turn, times; /* of the last access */
+    unsigned thread, iteration, occurrence; /* identify the last access that was added */
     std::map<std::pair<unsigned, unsigned>, instruction> instructions;
 };
 
@@ -54,7 +56,7 @@ struct kernel_counts {
     std::set<std::pair<const char *, int>> barriers;
 };
 
-/* A bit for each byte. */
+/* Which bytes of a sector the running launch has read and written, with a bit for each byte. */
 struct sector_use {
     uint32_t read, written;
 };
@@ -64,31 +66,32 @@ size_t device_size;
 sector_use *sectors;
 std::vector<sector_use *> used_sectors;
 
-unsigned loop_depth[MOST_THREADS], turns[LANES];
+unsigned loop_depth[MAX_THREADS], iterations[LANES];
 std::map<std::pair<const void *, bool>, site_in_round> round_sites; /* true for shared memory */
 kernel_counts running;
 std::map<const void *, kernel_counts> kernels;
 
-/* Calls visit(sector, bytes) for each sector that an access touches, with a bit for each byte in it. */
-template <class Visit> void for_sectors(byte_range each, Visit visit)
+/* Calls visit(sector, bytes) for each sector that an access touches. `bytes` has a bit for each byte touched. */
+template <class Visit> void for_each_sector(byte_range range, Visit visit)
 {
-    for (size_t part; each.size > 0; each.address += part, each.size -= part) {
-        part = std::min(each.size, SECTOR - each.address % SECTOR);
-        visit(each.address / SECTOR, (uint32_t)(((1ULL << part) - 1) << each.address % SECTOR));
+    for (size_t length; range.size > 0; range.address += length, range.size -= length) {
+        length = std::min(range.size, SECTOR - range.address % SECTOR);
+        visit(range.address / SECTOR, (uint32_t)(((1ULL << length) - 1) << range.address % SECTOR));
     }
 }
 
 /* A wavefront serves one word of each bank, to any number of lanes. Accesses of 8 bytes are served half a warp at a
  * time, and those of 16 bytes a quarter: for ldmatrix, that is one of its matrices. */
-size_t excess_wavefronts(const instruction &made)
+size_t excess_wavefronts(const instruction &warp_access)
 {
-    size_t excess = 0, together = LANES * BANK_WIDTH / std::max(made.width, BANK_WIDTH);
-    for (size_t first = 0; first < LANES; first += together) {
+    size_t excess = 0, lanes_per_phase = LANES * BANK_WIDTH / std::max(warp_access.width, BANK_WIDTH);
+    for (size_t first = 0; first < LANES; first += lanes_per_phase) {
         uintptr_t served[LANES];
         size_t count = 0, wavefronts = 1, in_bank[BANKS] = {};
-        for (size_t lane = first; lane < first + together; lane++) {
-            uintptr_t word = made.lanes[lane].address / BANK_WIDTH; /* aligned accesses collide in their first word */
-            if (made.lanes[lane].size == 0 || std::find(served, served + count, word) != served + count)
+        for (size_t lane = first; lane < first + lanes_per_phase; lane++) {
+            uintptr_t word =
+                warp_access.lanes[lane].address / BANK_WIDTH; /* aligned accesses collide in their first word */
+            if (warp_access.lanes[lane].size == 0 || std::find(served, served + count, word) != served + count)
                 continue;
             served[count++] = word;
             wavefronts = std::max(wavefronts, ++in_bank[word % BANKS]);
@@ -98,52 +101,53 @@ size_t excess_wavefronts(const instruction &made)
     return excess;
 }
 
-size_t excess_sectors(const instruction &made)
+size_t excess_sectors(const instruction &warp_access)
 {
     std::map<uintptr_t, uint32_t> touched;
-    for (byte_range each : made.lanes)
-        for_sectors(each, [&](uintptr_t sector, uint32_t bytes) { touched[sector] |= bytes; });
+    for (byte_range each : warp_access.lanes)
+        for_each_sector(each, [&](uintptr_t sector, uint32_t bytes) { touched[sector] |= bytes; });
     size_t distinct_bytes = 0;
     for (auto [sector, bytes] : touched)
         distinct_bytes += __builtin_popcount(bytes);
     return touched.size() - (distinct_bytes + SECTOR - 1) / SECTOR;
 }
 
-void add_to_instruction(const void *site, bool shared, byte_range made)
+void add_to_instruction(const void *site, bool shared, byte_range range)
 {
     unsigned lane = threadIdx.x % LANES;
-    site_in_round &own = round_sites[{site, shared}];
-    if (own.thread != threadIdx.x || own.turn != turns[lane])
-        own.times = 0;
-    own.thread = threadIdx.x;
-    own.turn = turns[lane];
-    instruction &whole = own.instructions[{own.turn, own.times++}];
-    whole.width = std::max(whole.width, made.size);
-    whole.lanes[lane] = made;
+    site_in_round &state = round_sites[{site, shared}];
+    if (state.thread != threadIdx.x || state.iteration != iterations[lane])
+        state.occurrence = 0;
+    state.thread = threadIdx.x;
+    state.iteration = iterations[lane];
+    instruction &warp_access = state.instructions[{state.iteration, state.occurrence++}];
+    warp_access.width = std::max(warp_access.width, range.size);
+    warp_access.lanes[lane] = range;
 }
 
-void mark_bytes(access_kind kind, byte_range made)
+void mark_bytes(access_kind kind, byte_range range)
 {
-    for_sectors({made.address - device_start, made.size}, [&](uintptr_t sector, uint32_t bytes) {
+    for_each_sector({range.address - device_start, range.size}, [&](uintptr_t sector, uint32_t bytes) {
         sector_use &use = sectors[sector];
         if (!use.read && !use.written)
             used_sectors.push_back(&use);
         if (kind == LOAD)
-            use.read |= bytes & ~use.written; /* what the launch has made itself is no input */
+            use.read |= bytes & ~use.written; /* bytes that the launch wrote itself are not input */
         else
             use.written |= bytes;
     });
 }
 
-/* How far off a declaration is, as a share of what was touched, of which a little is always forgiven. */
-double misstatement(launch_bytes bytes)
+/* Returns the error of the declared bytes, relative to those touched. The constant discounts small launches. */
+double declaration_error(launch_bytes bytes)
 {
     double touched = (double)(bytes.read + bytes.written);
     return std::abs((double)bytes.declared - touched) / (touched + 20480);
 }
 
-/* What the symbolizer says of an address: first of the innermost inlined function, and last of the real one. */
-std::vector<std::string> describe(const void *return_address, const char *format)
+/* Returns the symbolizer's frames for an address, from the innermost inlined function to the function that contains
+ * it. */
+std::vector<std::string> symbolize(const void *return_address, const char *format)
 {
     char text[16384] = "";
     std::vector<std::string> frames;
@@ -156,7 +160,7 @@ std::vector<std::string> describe(const void *return_address, const char *format
 std::string source_lines(const void *site)
 {
     std::string lines;
-    for (const std::string &frame : describe(site, "%s:%l"))
+    for (const std::string &frame : symbolize(site, "%s:%l"))
         if (frame.find("tests/cuda/include/") == std::string::npos)
             lines += (lines.empty() ? "" : " from ") + frame.substr(frame.rfind('/') + 1);
     return lines;
@@ -192,7 +196,7 @@ void write_kernel(FILE *file, const void *kernel, const kernel_counts &counts)
             add(offenders[source_lines(site)], cost);
     }
     fprintf(file, R"({"kernel": "%s", "launches": %zu, "mma": %zu, )",
-            short_kernel_name(describe((const char *)kernel + 1, "%f").back()).c_str(), counts.launches, counts.mma);
+            short_kernel_name(symbolize((const char *)kernel + 1, "%f").back()).c_str(), counts.launches, counts.mma);
     write_costs(file, total);
     write_bytes(file, "bytes", counts.total);
     write_bytes(file, "worst_launch", counts.worst);
@@ -208,8 +212,8 @@ void write_kernel(FILE *file, const void *kernel, const kernel_counts &counts)
     fputs("]}\n", file);
 }
 
-/* A copy of a structure is taken to go word by word. */
-UNCHECKED void count_words(const void *site, access_kind kind, const void *start, size_t size)
+/* Counts a copy of a structure as a series of 4-byte accesses. */
+NO_SANITIZE void count_words(const void *site, access_kind kind, const void *start, size_t size)
 {
     for (size_t done = 0; counting && done < size; done += BANK_WIDTH)
         count_access(site, kind, (const char *)start + done, size - done < BANK_WIDTH ? size - done : BANK_WIDTH);
@@ -217,16 +221,16 @@ UNCHECKED void count_words(const void *site, access_kind kind, const void *start
 
 } // namespace
 
-UNCHECKED void stand_in::count_access(const void *site, access_kind kind, const void *address, size_t size)
+NO_SANITIZE void stand_in::count_access(const void *site, access_kind kind, const void *address, size_t size)
 {
-    byte_range made = {(uintptr_t)address, size};
-    bool shared = made.address - (uintptr_t)shared_start < shared_size;
-    if (!shared && made.address - device_start >= device_size)
+    byte_range range = {(uintptr_t)address, size};
+    bool shared = range.address - (uintptr_t)shared_start < shared_size;
+    if (!shared && range.address - device_start >= device_size)
         return;
     if (!shared)
-        mark_bytes(kind, made);
+        mark_bytes(kind, range);
     if (loop_depth[threadIdx.x] > 0 && (shared || kind == LOAD))
-        add_to_instruction(site, shared, made);
+        add_to_instruction(site, shared, range);
 }
 
 void stand_in::count_mma()
@@ -243,7 +247,7 @@ void stand_in::count_barrier(const char *file, int line)
 void stand_in::enter_main_loop()
 {
     loop_depth[threadIdx.x]++;
-    turns[threadIdx.x % LANES]++;
+    iterations[threadIdx.x % LANES]++;
 }
 
 void stand_in::leave_main_loop()
@@ -251,15 +255,15 @@ void stand_in::leave_main_loop()
     loop_depth[threadIdx.x]--;
 }
 
-UNCHECKED void stand_in::count_round()
+NO_SANITIZE void stand_in::count_round()
 {
-    memset(turns, 0, sizeof turns);
+    memset(iterations, 0, sizeof iterations);
     for (const auto &[where, site] : round_sites)
-        for (const auto &[when, made] : site.instructions) {
+        for (const auto &[when, warp_access] : site.instructions) {
             bool shared = where.second;
-            if (made.width > 0)
-                add(running.sites[where.first],
-                    shared ? costs{1, excess_wavefronts(made), 0, 0} : costs{0, 0, 1, excess_sectors(made)});
+            if (warp_access.width > 0)
+                add(running.sites[where.first], shared ? costs{1, excess_wavefronts(warp_access), 0, 0}
+                                                       : costs{0, 0, 1, excess_sectors(warp_access)});
         }
     round_sites.clear();
 }
@@ -285,7 +289,7 @@ void stand_in::count_launch(const void *kernel, size_t declared_bytes)
     all.launches++;
     all.mma += running.mma;
     all.total = {all.total.declared + bytes.declared, all.total.read + bytes.read, all.total.written + bytes.written};
-    if (misstatement(bytes) >= misstatement(all.worst))
+    if (declaration_error(bytes) >= declaration_error(all.worst))
         all.worst = bytes;
     for (const auto &[site, cost] : running.sites)
         add(all.sites[site], cost);
@@ -303,11 +307,12 @@ void stand_in::write_counts()
     fclose(file);
 }
 
-#define OBSERVER(name, kind, size)                                              \
-    extern "C" UNCHECKED void __sanitizer_cov_##name##size(const void *address) \
-    {                                                                           \
-        if (counting)                                                           \
-            count_access(__builtin_return_address(0), kind, address, size);     \
+/* The callbacks that -fsanitize-coverage=trace-loads,trace-stores inserts before each access. */
+#define OBSERVER(name, kind, size)                                                \
+    extern "C" NO_SANITIZE void __sanitizer_cov_##name##size(const void *address) \
+    {                                                                             \
+        if (counting)                                                             \
+            count_access(__builtin_return_address(0), kind, address, size);       \
     }
 #define OBSERVERS(size) OBSERVER(load, LOAD, size) OBSERVER(store, STORE, size)
 
@@ -317,7 +322,7 @@ OBSERVERS(4)
 OBSERVERS(8)
 OBSERVERS(16)
 
-/* include/cuda_runtime.h sends the compiler's own copies and fills to these. */
+/* include/cuda_runtime.h redirects the compiler's own copies and fills to these two functions. */
 extern "C" void *stand_in_memmove(void *to, const void *from, size_t size)
 {
     count_words(__builtin_return_address(0), LOAD, from, size);

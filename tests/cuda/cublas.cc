@@ -1,12 +1,12 @@
-/* The part of cuBLASLt that the module uses: column-major bf16 products with fp32 sums.
+/* The stand-in for the part of cuBLASLt that the module uses: column-major bf16 GEMMs with fp32 accumulation.
  *
- * Most of its algorithms have a fault that the module's probe must find: their order of summing is not the others', or
- * follows the number of rows or a row's position. The sound ones refuse some numbers of rows that the probe does not
- * try. STAND_IN_CUBLAS says which are proposed:
+ * Most of its algorithms have a fault that the module's probe must find: their order of summation differs from the
+ * others', or depends on the number of rows or on a row's position. The batch-invariant algorithm refuses some row
+ * counts that the probe does not try. STAND_IN_CUBLAS selects which algorithms are proposed:
  *
- *     admitted   a sound one for any number of rows, behind faulty ones (the default)
- *     pinned     a sound one only for thousands of rows
- *     faulty     only those that do not agree with themselves
+ *     admitted   the invariant one for any number of rows, after faulty ones (the default)
+ *     pinned     the invariant one only for thousands of rows
+ *     faulty     only those that are not batch-invariant
  *     none       the heuristic fails */
 #include "tests/cuda/stand_in.h"
 
@@ -17,7 +17,7 @@
 #include <unistd.h>
 #include <vector>
 
-#define QUICK __attribute__((no_sanitize("address", "undefined")))
+#define NO_SANITIZE __attribute__((no_sanitize("address", "undefined")))
 
 namespace
 {
@@ -28,16 +28,16 @@ struct layout {
 };
 static_assert(sizeof(layout) <= sizeof(cublasLtMatrixLayoutOpaque_t));
 
-/* An algorithm's words. */
+/* Indexes into the data of a cublasLtMatmulAlgo_t. */
 enum { KIND, TILE };
 
 enum kind {
-    FAILED,      /* the heuristic lists it, but not as a success */
-    SPLIT,       /* it splits its sums, although that was not wished for, and so must not be called */
-    SOUND,       /* it sums from the start */
-    OTHER_ORDER, /* it agrees with itself, but not with a sound one */
-    BY_SIZE,     /* it is sound up to 16 rows */
-    BY_POSITION, /* it is sound but for the last rows, where they do not fill a tile of 4 */
+    FAILED,      /* listed by the heuristic, but with an error status */
+    SPLIT,       /* uses split-K against the stated preference, and so must not be called */
+    INVARIANT,   /* always sums from k = 0 */
+    OTHER_ORDER, /* batch-invariant, but in another order than INVARIANT */
+    BY_SIZE,     /* matches INVARIANT only up to 16 rows */
+    BY_POSITION, /* matches INVARIANT except in the last rows, if they do not fill a tile of 4 */
 };
 
 constexpr int64_t MANY_ROWS = 4096, REFUSED_MULTIPLES = 7;
@@ -47,11 +47,11 @@ std::vector<kind> proposals_for(int64_t rows)
     const char *setting = getenv("STAND_IN_CUBLAS");
     std::string mode = setting ? setting : "admitted";
     if (mode == "admitted" && rows < MANY_ROWS)
-        return {FAILED, SPLIT, rows < 8 ? OTHER_ORDER : rows < 32 ? BY_POSITION : BY_SIZE, SOUND};
+        return {FAILED, SPLIT, rows < 8 ? OTHER_ORDER : rows < 32 ? BY_POSITION : BY_SIZE, INVARIANT};
     if (mode == "admitted")
-        return {FAILED, SPLIT, SOUND};
+        return {FAILED, SPLIT, INVARIANT};
     if (mode == "pinned")
-        return rows < MANY_ROWS ? std::vector{OTHER_ORDER} : std::vector{BY_POSITION, SOUND};
+        return rows < MANY_ROWS ? std::vector{OTHER_ORDER} : std::vector{BY_POSITION, INVARIANT};
     if (mode == "faulty")
         return {BY_SIZE, BY_POSITION};
     if (mode != "none")
@@ -59,15 +59,15 @@ std::vector<kind> proposals_for(int64_t rows)
     return {};
 }
 
-/* A sum starts at this depth, and goes round. */
-int64_t start_of(kind algorithm, int64_t row, int64_t rows, int64_t depth)
+/* Returns the k at which a row's sum starts. The sum wraps around at the end. */
+int64_t first_k(kind algorithm, int64_t row, int64_t rows, int64_t k_size)
 {
     bool differs = algorithm == OTHER_ORDER || (algorithm == BY_SIZE && rows > 16) ||
                    (algorithm == BY_POSITION && rows > 4 && row >= rows / 4 * 4);
-    return differs ? depth / 3 : 0;
+    return differs ? k_size / 3 : 0;
 }
 
-template <class Value> cublasStatus_t take(Value &field, const void *value, size_t size)
+template <class Value> cublasStatus_t copy_attribute(Value &field, const void *value, size_t size)
 {
     if (size != sizeof field)
         return CUBLAS_STATUS_INVALID_VALUE;
@@ -75,58 +75,58 @@ template <class Value> cublasStatus_t take(Value &field, const void *value, size
     return CUBLAS_STATUS_SUCCESS;
 }
 
-bool fits(bool transposed, const layout &a, const layout &b, const layout &d)
+bool shapes_match(bool transposed, const layout &a, const layout &b, const layout &d)
 {
     return a.type == CUDA_R_16BF && b.type == CUDA_R_16BF && (d.type == CUDA_R_32F || d.type == CUDA_R_16BF) &&
            (transposed ? a.columns : a.rows) == d.rows && (transposed ? a.rows : a.columns) == b.rows &&
            b.columns == d.columns;
 }
 
-void require(const void *matrix, const layout &shape)
+void require_operand(const void *matrix, const layout &shape)
 {
-    size_t item = shape.type == CUDA_R_32F ? 4 : 2;
-    if ((uintptr_t)matrix % 16 != 0 || shape.pitch * item % 16 != 0)
+    size_t element_size = shape.type == CUDA_R_32F ? 4 : 2;
+    if ((uintptr_t)matrix % 16 != 0 || shape.pitch * element_size % 16 != 0)
         stand_in::refuse("the algorithm was chosen for columns that are aligned to 16 bytes");
-    stand_in::require_device_memory(matrix, ((shape.columns - 1) * shape.pitch + shape.rows) * item);
+    stand_in::require_device_memory(matrix, ((shape.columns - 1) * shape.pitch + shape.rows) * element_size);
 }
 
-QUICK float widened(uint16_t bits)
+NO_SANITIZE float bf16_to_float(uint16_t bits)
 {
     return __builtin_bit_cast(float, (uint32_t)bits << 16);
 }
 
-QUICK uint16_t narrowed(float value)
+NO_SANITIZE uint16_t float_to_bf16(float value)
 {
     uint32_t bits = __builtin_bit_cast(uint32_t, value);
     return value != value ? 0x7fff : (uint16_t)((bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
-/* To [depth][width], so that the innermost loop of the product runs along memory. */
-QUICK void widen(const uint16_t *a, const layout &shape, bool transposed, float *to)
+/* Converts A to fp32 in the layout [k][width], so that the GEMM's innermost loop is contiguous. */
+NO_SANITIZE void convert_weights(const uint16_t *a, const layout &shape, bool transposed, float *to)
 {
     for (int64_t column = 0; column < shape.columns; column++)
         for (int64_t row = 0; row < shape.rows; row++)
             to[transposed ? row * shape.columns + column : column * shape.rows + row] =
-                widened(a[column * shape.pitch + row]);
+                bf16_to_float(a[column * shape.pitch + row]);
 }
 
-QUICK void multiply(const float *__restrict a, const uint16_t *b, int64_t depth, int64_t start, float *__restrict sums,
-                    int64_t width)
+NO_SANITIZE void multiply(const float *__restrict a, const uint16_t *b, int64_t k_size, int64_t start,
+                          float *__restrict sums, int64_t width)
 {
     memset(sums, 0, width * sizeof *sums);
-    for (int64_t done = 0, k = start; done < depth; done++, k = k + 1 < depth ? k + 1 : 0) {
-        float factor = widened(b[k]);
+    for (int64_t done = 0, k = start; done < k_size; done++, k = k + 1 < k_size ? k + 1 : 0) {
+        float factor = bf16_to_float(b[k]);
         for (int64_t i = 0; i < width; i++)
             sums[i] += a[k * width + i] * factor;
     }
 }
 
-QUICK void store(const float *sums, void *d, const layout &shape, int64_t column)
+NO_SANITIZE void store(const float *sums, void *d, const layout &shape, int64_t column)
 {
     if (shape.type == CUDA_R_32F)
         memcpy((float *)d + column * shape.pitch, sums, shape.rows * sizeof *sums);
     for (int64_t i = 0; shape.type == CUDA_R_16BF && i < shape.rows; i++)
-        ((uint16_t *)d)[column * shape.pitch + i] = narrowed(sums[i]);
+        ((uint16_t *)d)[column * shape.pitch + i] = float_to_bf16(sums[i]);
 }
 
 } // namespace
@@ -170,7 +170,8 @@ cublasStatus_t cublasLtMatmulDescInit_internal(cublasLtMatmulDesc_t operation, s
 cublasStatus_t cublasLtMatmulDescSetAttribute(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t name,
                                               const void *value, size_t size)
 {
-    return name == CUBLASLT_MATMUL_DESC_TRANSA ? take(*(int32_t *)operation, value, size) : CUBLAS_STATUS_NOT_SUPPORTED;
+    return name == CUBLASLT_MATMUL_DESC_TRANSA ? copy_attribute(*(int32_t *)operation, value, size)
+                                               : CUBLAS_STATUS_NOT_SUPPORTED;
 }
 
 cublasStatus_t cublasLtMatmulPreferenceInit_internal(cublasLtMatmulPreference_t, size_t)
@@ -210,7 +211,7 @@ cublasStatus_t cublasLtMatmulAlgoConfigGetAttribute(const cublasLtMatmulAlgo_t *
                       : name == CUBLASLT_ALGO_CONFIG_TILE_ID  ? (int32_t)algorithm->data[TILE]
                                                               : 0;
     *written = size;
-    return take(*(int32_t *)value, &setting, size);
+    return copy_attribute(*(int32_t *)value, &setting, size);
 }
 
 cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t operation, const void *alpha, const void *a,
@@ -219,24 +220,24 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t operation, 
                               cublasLtMatrixLayout_t d_layout, const cublasLtMatmulAlgo_t *algorithm, void *workspace,
                               size_t workspace_size, cudaStream_t stream)
 {
-    const layout left = *(layout *)a_layout, right = *(layout *)b_layout, out = *(layout *)d_layout;
+    const layout a_shape = *(layout *)a_layout, b_shape = *(layout *)b_layout, out = *(layout *)d_layout;
     const bool transposed = *(int32_t *)operation == CUBLAS_OP_T;
-    if (!fits(transposed, left, right, out) || *(const float *)alpha != 1 || *(const float *)beta != 0 || !algorithm ||
-        algorithm->data[KIND] < SOUND)
+    if (!shapes_match(transposed, a_shape, b_shape, out) || *(const float *)alpha != 1 || *(const float *)beta != 0 ||
+        !algorithm || algorithm->data[KIND] < INVARIANT)
         stand_in::refuse("cublasLtMatmul was given operands or an algorithm that the module must never give it");
     const kind chosen = (kind)algorithm->data[KIND];
-    if (chosen == SOUND && out.columns % REFUSED_MULTIPLES == 0)
+    if (chosen == INVARIANT && out.columns % REFUSED_MULTIPLES == 0)
         return CUBLAS_STATUS_NOT_SUPPORTED;
-    require(a, left);
-    require(b, right);
-    require(d, out);
+    require_operand(a, a_shape);
+    require_operand(b, b_shape);
+    require_operand(d, out);
     stand_in::require_device_memory(workspace, workspace_size);
     stand_in::enqueue(stream, [=] {
-        std::vector<float> weights(left.rows * left.columns), sums(out.rows);
-        widen((const uint16_t *)a, left, transposed, weights.data());
+        std::vector<float> weights(a_shape.rows * a_shape.columns), sums(out.rows);
+        convert_weights((const uint16_t *)a, a_shape, transposed, weights.data());
         for (int64_t column = 0; column < out.columns; column++) {
-            multiply(weights.data(), (const uint16_t *)b + column * right.pitch, right.rows,
-                     start_of(chosen, column, out.columns, right.rows), sums.data(), out.rows);
+            multiply(weights.data(), (const uint16_t *)b + column * b_shape.pitch, b_shape.rows,
+                     first_k(chosen, column, out.columns, b_shape.rows), sums.data(), out.rows);
             store(sums.data(), d, out, column);
         }
     });

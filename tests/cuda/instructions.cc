@@ -1,5 +1,5 @@
-/* Shuffles, votes, mma, ldmatrix and cp.async, as the PTX manual describes them. As there, g is lane / 4 and t is
- * lane % 4. */
+/* Emulates shuffles, votes, mma, ldmatrix and cp.async, as the PTX manual describes them. As in the manual, g is lane /
+ * 4 and t is lane % 4. */
 #include "tests/cuda/threads.h"
 
 #include <immintrin.h>
@@ -9,8 +9,8 @@ using namespace stand_in;
 namespace
 {
 
-constexpr unsigned UNDEFINED = 0xffffffff; /* a NaN, in fp32 and twice in bf16 */
-constexpr unsigned MOST_COPIES = 256;      /* that one thread has under way */
+constexpr unsigned UNDEFINED = 0xffffffff; /* a NaN as fp32, and two NaNs as bf16 */
+constexpr unsigned MAX_COPIES = 256;       /* cp.async in flight per thread */
 
 struct copy {
     words *to;
@@ -20,22 +20,22 @@ struct copy {
 
 struct copy_queue {
     unsigned started, finished, groups;
-    copy ring[MOST_COPIES];
-} queues[MOST_THREADS];
+    copy ring[MAX_COPIES];
+} queues[MAX_THREADS];
 
-UNCHECKED void require_whole_mask(unsigned mask)
+NO_SANITIZE void require_whole_mask(unsigned mask)
 {
     if (mask != ~0U)
         refuse("only the mask of a whole warp is supported");
 }
 
-UNCHECKED void require_all_lanes(unsigned present)
+NO_SANITIZE void require_all_lanes(unsigned present)
 {
     if (present != ~0U)
         refuse("mma and ldmatrix need all the lanes of a warp");
 }
 
-UNCHECKED void require_shared_chunk(const void *address)
+NO_SANITIZE void require_shared_vector(const void *address)
 {
     size_t offset = (uintptr_t)address - (uintptr_t)shared_start;
     if (offset >= shared_size || offset + sizeof(words) > shared_size)
@@ -44,7 +44,7 @@ UNCHECKED void require_shared_chunk(const void *address)
         refuse("ldmatrix or cp.async is given a shared address that is not aligned to 16 bytes");
 }
 
-UNCHECKED void shuffle_warp(const operands *lanes, unsigned present, words *results)
+NO_SANITIZE void shuffle_warp(const operands *lanes, unsigned present, words *results)
 {
     for (unsigned lane = 0; lane < LANES; lane++) {
         unsigned source = lanes[lane].b.x % LANES;
@@ -52,7 +52,7 @@ UNCHECKED void shuffle_warp(const operands *lanes, unsigned present, words *resu
     }
 }
 
-UNCHECKED void ballot_warp(const operands *lanes, unsigned present, words *results)
+NO_SANITIZE void ballot_warp(const operands *lanes, unsigned present, words *results)
 {
     unsigned votes = 0;
     for (unsigned lane = 0; lane < LANES; lane++)
@@ -61,8 +61,8 @@ UNCHECKED void ballot_warp(const operands *lanes, unsigned present, words *resul
         results[lane] = votes & present;
 }
 
-/* Lane 8i + r has brought row r of matrix i. */
-UNCHECKED void distribute_rows(const operands *lanes, unsigned present, words *results)
+/* These two functions are ldmatrix without and with .trans. The operand of lane 8i + r is row r of matrix i. */
+NO_SANITIZE void distribute_rows(const operands *lanes, unsigned present, words *results)
 {
     require_all_lanes(present);
     for (unsigned g = 0; g < 8; g++)
@@ -70,12 +70,12 @@ UNCHECKED void distribute_rows(const operands *lanes, unsigned present, words *r
             results[4 * g + t] = words{lanes[g].a[t], lanes[8 + g].a[t], lanes[16 + g].a[t], lanes[24 + g].a[t]};
 }
 
-UNCHECKED void distribute_columns(const operands *lanes, unsigned present, words *results)
+NO_SANITIZE void distribute_columns(const operands *lanes, unsigned present, words *results)
 {
     require_all_lanes(present);
     for (unsigned t = 0; t < 4; t++) {
         const operands *even = lanes + 2 * t, *odd = even + 1;
-        for (unsigned pair = 0; pair < 4; pair++) { /* of columns */
+        for (unsigned pair = 0; pair < 4; pair++) { /* pairs of columns */
             words upper = {even[0].a[pair], even[8].a[pair], even[16].a[pair], even[24].a[pair]};
             words lower = {odd[0].a[pair], odd[8].a[pair], odd[16].a[pair], odd[24].a[pair]};
             results[4 * (2 * pair) + t] = (upper & 0xffff) | lower << 16;
@@ -85,8 +85,8 @@ UNCHECKED void distribute_columns(const operands *lanes, unsigned present, words
 }
 
 /* The products are exact. They are added in an order of the stand-in's own, since the manual gives none. */
-UNCHECKED __attribute__((target("avx2,fma"))) void multiply_warp(const operands *lanes, unsigned present,
-                                                                 words *results)
+NO_SANITIZE __attribute__((target("avx2,fma"))) void multiply_warp(const operands *lanes, unsigned present,
+                                                                   words *results)
 {
     typedef unsigned row_bits __attribute__((ext_vector_type(8)));
     require_all_lanes(present);
@@ -113,79 +113,79 @@ UNCHECKED __attribute__((target("avx2,fma"))) void multiply_warp(const operands 
             }
 #pragma unroll
         for (unsigned t = 0; t < 4; t++) {
-            __m128 own = {sums[0][2 * t], sums[0][2 * t + 1], sums[1][2 * t], sums[1][2 * t + 1]};
-            results[4 * g + t] = (words)(own + (__m128)lanes[4 * g + t].c);
+            __m128 lane_sums = {sums[0][2 * t], sums[0][2 * t + 1], sums[1][2 * t], sums[1][2 * t + 1]};
+            results[4 * g + t] = (words)(lane_sums + (__m128)lanes[4 * g + t].c);
         }
     }
 }
 
 } // namespace
 
-UNCHECKED words stand_in::shuffle(unsigned mask, words value, unsigned source_lane, int line)
+NO_SANITIZE words stand_in::shuffle(unsigned mask, words value, unsigned source_lane, int line)
 {
     require_whole_mask(mask);
     return warp_execute(value, source_lane, 0, shuffle_warp, line);
 }
 
-UNCHECKED unsigned stand_in::ballot(unsigned mask, bool vote, int line)
+NO_SANITIZE unsigned stand_in::ballot(unsigned mask, bool vote, int line)
 {
     require_whole_mask(mask);
     return warp_execute((unsigned)vote, 0, 0, ballot_warp, line).x;
 }
 
-UNCHECKED words stand_in::multiply_matrices(words a, words b, words sums, int line)
+NO_SANITIZE words stand_in::multiply_matrices(words a, words b, words sums, int line)
 {
     return warp_execute(a, b, sums, multiply_warp, line);
 }
 
-/* A lane reads its row before the others have come, so this is no barrier for what they write. */
-UNCHECKED words stand_in::load_matrices(const void *row, bool transposed, int line)
+/* A lane reads its row before the other lanes have arrived, so ldmatrix does not act as a barrier for their writes. */
+NO_SANITIZE words stand_in::load_matrices(const void *row, bool transposed, int line)
 {
-    require_shared_chunk(row);
+    require_shared_vector(row);
     if (counting)
         count_access(__builtin_return_address(0), LOAD, row, sizeof(words));
     return warp_execute(*(const words *)row, 0, 0, transposed ? distribute_columns : distribute_rows, line);
 }
 
-UNCHECKED void stand_in::start_copy(void *to, const void *from, int size)
+NO_SANITIZE void stand_in::start_copy(void *to, const void *from, int size)
 {
-    copy_queue &own = queues[threadIdx.x];
-    require_shared_chunk(to);
+    copy_queue &queue = queues[threadIdx.x];
+    require_shared_vector(to);
     if ((uintptr_t)from % sizeof(words) != 0 || size < 0 || size > (int)sizeof(words))
         refuse("cp.async takes up to 16 bytes from an address that is aligned to 16");
     require_device_memory(from, (size_t)size);
-    if (own.started - own.finished == MOST_COPIES)
+    if (queue.started - queue.finished == MAX_COPIES)
         refuse("a thread has too many asynchronous copies under way");
     if (counting) {
         count_access(__builtin_return_address(0), LOAD, from, (size_t)size);
         count_access(__builtin_return_address(0), STORE, to, sizeof(words));
     }
-    copy &added = own.ring[own.started++ % MOST_COPIES];
+    copy &added = queue.ring[queue.started++ % MAX_COPIES];
     added.to = (words *)to;
     added.from = (const char *)from;
     added.size = (unsigned)size;
-    added.group = own.groups;
+    added.group = queue.groups;
     *added.to = UNDEFINED;
 }
 
-UNCHECKED void stand_in::commit_copies()
+NO_SANITIZE void stand_in::commit_copies()
 {
     queues[threadIdx.x].groups++;
 }
 
-UNCHECKED void stand_in::finish_copies(unsigned pending_groups)
+NO_SANITIZE void stand_in::finish_copies(unsigned pending_groups)
 {
     typedef unsigned char bytes __attribute__((ext_vector_type(16)));
     const bytes offsets = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    for (copy_queue &own = queues[threadIdx.x]; own.finished != own.started; own.finished++) {
-        const copy &oldest = own.ring[own.finished % MOST_COPIES];
-        if (oldest.group + pending_groups >= own.groups)
+    for (copy_queue &queue = queues[threadIdx.x]; queue.finished != queue.started; queue.finished++) {
+        const copy &oldest = queue.ring[queue.finished % MAX_COPIES];
+        if (oldest.group + pending_groups >= queue.groups)
             break;
         *oldest.to = *(const words *)oldest.from & (words)(offsets < (unsigned char)oldest.size);
     }
 }
 
-UNCHECKED void stand_in::forget_copies(unsigned thread)
+NO_SANITIZE void stand_in::reset_copies(unsigned thread)
 {
     queues[thread].started = queues[thread].finished = queues[thread].groups = 0;
 }

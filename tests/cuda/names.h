@@ -1,10 +1,10 @@
-/* Kernels' names, as the counts and the trace print them. */
+/* Shortens kernels' names for the reports of the stand-in and of gpu-trace. */
 #pragma once
 
 #include <cstring>
 #include <string>
 
-/* Takes results of void, namespaces without a name and lists of parameters out of a demangled name. */
+/* Removes `void` return types, anonymous namespaces and parameter lists from a demangled name. */
 inline std::string short_kernel_name(const std::string &demangled)
 {
     std::string name;
@@ -18,7 +18,7 @@ inline std::string short_kernel_name(const std::string &demangled)
     }
     for (size_t at; (at = name.find("void ")) != std::string::npos;)
         name.erase(at, strlen("void "));
-    for (size_t at; (at = name.find("_INTERNAL_")) != std::string::npos;) /* nvcc's for a file's static functions */
+    for (size_t at; (at = name.find("_INTERNAL_")) != std::string::npos;) /* nvcc's namespace for static functions */
         name.erase(at, name.find("::", at) + strlen("::") - at);
     return name;
 }

@@ -1,7 +1,8 @@
-/* The part of NCCL that the module uses, over MPI_COMM_WORLD, which tinkerd itself leaves alone.
+/* The stand-in for the part of NCCL that the module uses. It runs over MPI_COMM_WORLD, on which tinkerd itself sends
+ * nothing.
  *
- * As in NCCL, a communicator is ended by all its ranks together, and only once no graph holds its transfers. Where NCCL
- * would wait for ever, this gives up after a while and says why. */
+ * As in NCCL, all ranks must destroy a communicator together, and only once no graph holds its transfers. Where NCCL
+ * would hang, the stand-in aborts after 30 seconds and says why. */
 #include "tests/cuda/stand_in.h"
 
 #include <chrono>
@@ -14,7 +15,7 @@
 
 struct ncclComm {
     int rank, tag;
-    std::vector<int> members;                             /* their ranks in the world */
+    std::vector<int> members;                             /* each member's rank in MPI_COMM_WORLD */
     std::shared_ptr<int> token = std::make_shared<int>(); /* each transfer in a stream or a graph has a copy */
 };
 
@@ -22,7 +23,7 @@ namespace
 {
 
 struct identity {
-    int founder, tag;
+    int root, tag;
 };
 
 struct transfer {
@@ -36,8 +37,8 @@ bool grouping;
 std::vector<transfer> group;
 cudaStream_t group_stream;
 
-/* They progress together, and the stream goes on when all are over. Data bounces through host memory. */
-void carry_out(const std::vector<transfer> &transfers)
+/* Runs a group's transfers concurrently, and returns when all are done. The data is staged through host memory. */
+void run_transfers(const std::vector<transfer> &transfers)
 {
     std::vector<MPI_Request> requests(transfers.size());
     std::vector<std::vector<char>> buffers;
@@ -60,23 +61,24 @@ void carry_out(const std::vector<transfer> &transfers)
     }
 }
 
-ncclResult_t add(bool sends, const void *data, size_t size, ncclDataType_t type, int peer, ncclComm_t link,
-                 cudaStream_t stream)
+ncclResult_t add_transfer(bool sends, const void *data, size_t size, ncclDataType_t type, int peer,
+                          ncclComm_t communicator, cudaStream_t stream)
 {
-    if (type != ncclUint8 || peer == link->rank)
+    if (type != ncclUint8 || peer == communicator->rank)
         return ncclInvalidArgument;
     stand_in::require_device_memory(data, size);
-    group.push_back({sends, (void *)data, (int)size, link->members.at(peer), link->tag, link->token});
+    group.push_back(
+        {sends, (void *)data, (int)size, communicator->members.at(peer), communicator->tag, communicator->token});
     group_stream = stream;
     return grouping ? ncclSuccess : ncclGroupEnd();
 }
 
-void await(const std::function<bool()> &is_over, const char *complaint)
+void wait_until(const std::function<bool()> &is_done, const char *message)
 {
     auto deadline = std::chrono::steady_clock::now() + std::chrono::seconds(30);
-    for (; !is_over(); usleep(50))
+    for (; !is_done(); usleep(50))
         if (std::chrono::steady_clock::now() > deadline)
-            stand_in::refuse(complaint);
+            stand_in::refuse(message);
 }
 
 } // namespace
@@ -88,11 +90,11 @@ const char *ncclGetErrorString(ncclResult_t result)
 
 ncclResult_t ncclGetUniqueId(ncclUniqueId *id)
 {
-    static int made;
-    identity own;
-    MPI_Comm_rank(MPI_COMM_WORLD, &own.founder);
-    own.tag = 64 * ++made + own.founder;
-    memcpy(id, &own, sizeof own);
+    static int count;
+    identity created;
+    MPI_Comm_rank(MPI_COMM_WORLD, &created.root);
+    created.tag = 64 * ++count + created.root;
+    memcpy(id, &created, sizeof created);
     return ncclSuccess;
 }
 
@@ -100,45 +102,47 @@ ncclResult_t ncclCommInitRank(ncclComm_t *out, int size, ncclUniqueId id, int ra
 {
     identity shared;
     memcpy(&shared, &id, sizeof shared);
-    ncclComm_t link = *out = new ncclComm{rank, shared.tag, std::vector<int>(size, shared.founder)};
+    ncclComm_t communicator = *out = new ncclComm{rank, shared.tag, std::vector<int>(size, shared.root)};
     if (rank > 0) {
-        MPI_Send(&rank, 1, MPI_INT, shared.founder, shared.tag, MPI_COMM_WORLD);
-        MPI_Recv(link->members.data(), size, MPI_INT, shared.founder, shared.tag, MPI_COMM_WORLD, MPI_STATUS_IGNORE);
+        MPI_Send(&rank, 1, MPI_INT, shared.root, shared.tag, MPI_COMM_WORLD);
+        MPI_Recv(communicator->members.data(), size, MPI_INT, shared.root, shared.tag, MPI_COMM_WORLD,
+                 MPI_STATUS_IGNORE);
     }
     for (int i = 1, member; rank == 0 && i < size; i++) {
         MPI_Status status;
         MPI_Recv(&member, 1, MPI_INT, MPI_ANY_SOURCE, shared.tag, MPI_COMM_WORLD, &status);
-        link->members.at(member) = status.MPI_SOURCE;
+        communicator->members.at(member) = status.MPI_SOURCE;
     }
     for (int i = 1; rank == 0 && i < size; i++)
-        MPI_Send(link->members.data(), size, MPI_INT, link->members[i], shared.tag, MPI_COMM_WORLD);
-    stand_in::count_communicators(1);
+        MPI_Send(communicator->members.data(), size, MPI_INT, communicator->members[i], shared.tag, MPI_COMM_WORLD);
+    stand_in::add_communicators(1);
     return ncclSuccess;
 }
 
-ncclResult_t ncclCommDestroy(ncclComm_t link)
+ncclResult_t ncclCommDestroy(ncclComm_t communicator)
 {
-    await([&] { return link->token.use_count() == 1; }, "a communicator is ended while a graph or a stream uses it");
+    wait_until([&] { return communicator->token.use_count() == 1; },
+               "a communicator is ended while a graph or a stream uses it");
     std::vector<MPI_Request> requests;
-    for (int member : link->members) {
-        MPI_Isend(nullptr, 0, MPI_BYTE, member, link->tag, MPI_COMM_WORLD, &requests.emplace_back());
-        MPI_Irecv(nullptr, 0, MPI_BYTE, member, link->tag, MPI_COMM_WORLD, &requests.emplace_back());
+    for (int member : communicator->members) {
+        MPI_Isend(nullptr, 0, MPI_BYTE, member, communicator->tag, MPI_COMM_WORLD, &requests.emplace_back());
+        MPI_Irecv(nullptr, 0, MPI_BYTE, member, communicator->tag, MPI_COMM_WORLD, &requests.emplace_back());
     }
-    auto all_have_come = [&] {
+    auto all_have_arrived = [&] {
         int done = 0;
         MPI_Testall((int)requests.size(), requests.data(), &done, MPI_STATUSES_IGNORE);
         return done != 0;
     };
-    await(all_have_come, "a communicator is ended by some of its ranks only");
-    stand_in::count_communicators(-1);
-    delete link;
+    wait_until(all_have_arrived, "a communicator is ended by some of its ranks only");
+    stand_in::add_communicators(-1);
+    delete communicator;
     return ncclSuccess;
 }
 
-ncclResult_t ncclCommGetAsyncError(ncclComm_t link, ncclResult_t *state)
+ncclResult_t ncclCommGetAsyncError(ncclComm_t communicator, ncclResult_t *state)
 {
     const char *fault = getenv("STAND_IN_NCCL_FAULT");
-    *state = link->rank == 1 && fault && access(fault, F_OK) == 0 ? ncclRemoteError : ncclSuccess;
+    *state = communicator->rank == 1 && fault && access(fault, F_OK) == 0 ? ncclRemoteError : ncclSuccess;
     return ncclSuccess;
 }
 
@@ -151,30 +155,32 @@ ncclResult_t ncclGroupStart()
 ncclResult_t ncclGroupEnd()
 {
     if (!group.empty())
-        stand_in::enqueue(group_stream, [transfers = group] { carry_out(transfers); });
+        stand_in::enqueue(group_stream, [transfers = group] { run_transfers(transfers); });
     group.clear();
     grouping = false;
     return ncclSuccess;
 }
 
-ncclResult_t ncclSend(const void *data, size_t count, ncclDataType_t type, int peer, ncclComm_t link,
+ncclResult_t ncclSend(const void *data, size_t count, ncclDataType_t type, int peer, ncclComm_t communicator,
                       cudaStream_t stream)
 {
-    return add(true, data, count, type, peer, link, stream);
+    return add_transfer(true, data, count, type, peer, communicator, stream);
 }
 
-ncclResult_t ncclRecv(void *data, size_t count, ncclDataType_t type, int peer, ncclComm_t link, cudaStream_t stream)
+ncclResult_t ncclRecv(void *data, size_t count, ncclDataType_t type, int peer, ncclComm_t communicator,
+                      cudaStream_t stream)
 {
-    return add(false, data, count, type, peer, link, stream);
+    return add_transfer(false, data, count, type, peer, communicator, stream);
 }
 
-ncclResult_t ncclBroadcast(const void *from, void *to, size_t count, ncclDataType_t type, int root, ncclComm_t link,
-                           cudaStream_t stream)
+ncclResult_t ncclBroadcast(const void *from, void *to, size_t count, ncclDataType_t type, int root,
+                           ncclComm_t communicator, cudaStream_t stream)
 {
-    ncclResult_t result = link->rank != root ? add(false, to, count, type, root, link, stream)
-                          : from == to       ? ncclSuccess
-                                             : ncclInvalidArgument;
-    for (int peer = 0; link->rank == root && peer < (int)link->members.size() && result == ncclSuccess; peer++)
-        result = peer == root ? ncclSuccess : add(true, from, count, type, peer, link, stream);
+    ncclResult_t result = communicator->rank != root ? add_transfer(false, to, count, type, root, communicator, stream)
+                          : from == to               ? ncclSuccess
+                                                     : ncclInvalidArgument;
+    for (int peer = 0; communicator->rank == root && peer < (int)communicator->members.size() && result == ncclSuccess;
+         peer++)
+        result = peer == root ? ncclSuccess : add_transfer(true, from, count, type, peer, communicator, stream);
     return result;
 }

@@ -1,4 +1,4 @@
-/* The runtime's API: device memory, a stream that runs late, and graphs. */
+/* The stand-in's CUDA runtime API: device memory, graphs, and a stream that runs its work as late as it may. */
 #include "tests/cuda/threads.h"
 
 #include <condition_variable>
@@ -18,7 +18,7 @@ struct CUgraph_st {
     std::vector<std::function<void()>> nodes;
 };
 
-/* A launch that is under way outlives its graph. */
+/* The nodes are shared, because a launch in flight may outlive its executable graph. */
 struct CUgraphExec_st {
     std::shared_ptr<const CUgraph_st> graph;
 };
@@ -40,13 +40,13 @@ struct CUstream_st {
 namespace
 {
 
-size_t setting(const char *name, size_t otherwise)
+size_t number_from_environment(const char *name, size_t otherwise)
 {
     const char *text = getenv(name);
     return text ? (size_t)strtod(text, nullptr) : otherwise;
 }
 
-const size_t memory_size = setting("STAND_IN_MEMORY", 256 << 20);
+const size_t memory_size = number_from_environment("STAND_IN_MEMORY", 256 << 20);
 std::mutex queue_lock, memory_lock;
 CUstream_st *the_stream;
 char *memory;
@@ -54,20 +54,22 @@ std::map<char *, size_t> allocations;
 std::map<const void *, int> shared_limits;
 size_t declared_bytes; /* for the next launch */
 
-/* Device memory can be reached only while one of these exists. */
-struct opening {
+/* Device memory is readable and writable only while one of these scope guards exists. */
+struct memory_access {
     std::lock_guard<std::mutex> lock{memory_lock};
-    opening()
+    memory_access()
     {
         mprotect(memory, memory_size, PROT_READ | PROT_WRITE);
     }
-    ~opening()
+    ~memory_access()
     {
         mprotect(memory, memory_size, PROT_NONE);
     }
 };
 
-void serve(CUstream_st *stream)
+/* The stream's thread. It runs work only when the host waits for it, or, while there are communicators, once nothing
+ * has been enqueued for 5 ms. */
+void run_stream(CUstream_st *stream)
 {
     std::unique_lock<std::mutex> lock(queue_lock);
     while (!stream->closing) {
@@ -83,7 +85,7 @@ void serve(CUstream_st *stream)
             due.push_back(std::move(stream->queue.front()));
         lock.unlock();
         {
-            opening reachable;
+            memory_access access;
             for (auto &work : due)
                 work();
         }
@@ -109,7 +111,7 @@ cudaError_t wait_for(size_t work)
     return cudaSuccess;
 }
 
-UNCHECKED bool is_device_memory(const void *pointer)
+NO_SANITIZE bool is_device_memory(const void *pointer)
 {
     return pointer >= memory && pointer < memory + memory_size;
 }
@@ -122,7 +124,7 @@ void stand_in::refuse(const char *what)
     abort();
 }
 
-bool stand_in::skips(const char *name)
+bool stand_in::is_skipped(const char *name)
 {
     static const char *const skipped = getenv("STAND_IN_SKIP");
     return skipped && strcmp(name, skipped) == 0;
@@ -141,13 +143,13 @@ void stand_in::enqueue(cudaStream_t stream, std::function<void()> work)
     stream->enqueued++;
 }
 
-void stand_in::count_communicators(int change)
+void stand_in::add_communicators(int change)
 {
     std::lock_guard<std::mutex> lock(queue_lock);
     the_stream->communicators += change;
 }
 
-UNCHECKED void stand_in::require_device_memory(const void *pointer, size_t size)
+NO_SANITIZE void stand_in::require_device_memory(const void *pointer, size_t size)
 {
     if (!is_device_memory(pointer) || __asan_region_is_poisoned((void *)pointer, size))
         refuse("a range is not all in allocated device memory");
@@ -162,7 +164,7 @@ cudaError_t stand_in::launch(const cudaLaunchConfig_t *config, const void *kerne
 {
     dim3 grid = config->gridDim, block = config->blockDim;
     size_t shared_bytes = config->dynamicSmemBytes;
-    if (grid.x == 0 || grid.x > INT32_MAX || block.x == 0 || block.x % LANES != 0 || block.x > MOST_THREADS ||
+    if (grid.x == 0 || grid.x > INT32_MAX || block.x == 0 || block.x % LANES != 0 || block.x > MAX_THREADS ||
         grid.y * grid.z * block.y * block.z != 1)
         return cudaErrorInvalidConfiguration;
     if (shared_bytes > (size_t)std::max(shared_limits[kernel], 48 << 10))
@@ -175,7 +177,7 @@ cudaError_t stand_in::launch(const cudaLaunchConfig_t *config, const void *kerne
     return cudaSuccess;
 }
 
-/* The limit is that of the GPUs that have the least. */
+/* The limit is the smallest of any supported GPU. */
 cudaError_t cudaFuncSetAttribute(const void *kernel, cudaFuncAttribute attribute, int value)
 {
     shared_limits[kernel] = value;
@@ -225,14 +227,14 @@ cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int)
     snprintf(properties->name, sizeof properties->name, "%s", name ? name : "stand-in");
     properties->totalGlobalMem = memory_size;
     properties->major = 8;
-    properties->multiProcessorCount = (int)setting("STAND_IN_PROCESSORS", 1);
+    properties->multiProcessorCount = (int)number_from_environment("STAND_IN_PROCESSORS", 1);
     return cudaSuccess;
 }
 
 cudaError_t cudaSetDevice(int)
 {
     memory = (char *)mmap(nullptr, memory_size, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    madvise(memory, memory_size, MADV_HUGEPAGE); /* it is opened and closed at every wait, page by page */
+    madvise(memory, memory_size, MADV_HUGEPAGE); /* every wait calls mprotect, whose cost is per page */
     ASAN_POISON_MEMORY_REGION(memory, memory_size);
     if (stand_in::counting)
         stand_in::start_counts(memory, memory_size);
@@ -258,14 +260,14 @@ cudaError_t cudaMalloc(void **out, size_t size)
     }
     if (size + GUARD > (size_t)(memory + memory_size - start))
         return cudaErrorMemoryAllocation;
-    opening reachable;
+    memory_access access;
     allocations[start] = size;
     ASAN_UNPOISON_MEMORY_REGION(start, size);
     *out = memset(start, 0xff, size);
     return cudaSuccess;
 }
 
-/* It does not wait for the stream, which CUDA does not promise to. */
+/* This function does not wait for the stream, since CUDA does not promise to. */
 cudaError_t cudaFree(void *pointer)
 {
     forbid_in_capture("freeing");
@@ -312,7 +314,7 @@ cudaError_t cudaMemsetAsync(void *to, int value, size_t size, cudaStream_t strea
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned)
 {
     *stream = the_stream = new CUstream_st;
-    the_stream->thread = std::thread(serve, the_stream);
+    the_stream->thread = std::thread(run_stream, the_stream);
     return cudaSuccess;
 }
 
@@ -332,7 +334,7 @@ cudaError_t cudaStreamDestroy(cudaStream_t stream)
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream)
 {
-    return stand_in::skips(__func__) ? cudaSuccess : wait_for(stream->enqueued);
+    return stand_in::is_skipped(__func__) ? cudaSuccess : wait_for(stream->enqueued);
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned)
@@ -356,7 +358,7 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream)
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event)
 {
-    return stand_in::skips(__func__) ? cudaSuccess : wait_for(event->work_before);
+    return stand_in::is_skipped(__func__) ? cudaSuccess : wait_for(event->work_before);
 }
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode mode)
@@ -378,7 +380,7 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *out, cudaGraph_t grap
     forbid_in_capture("instantiating a graph");
     if (!graph || flags != 0)
         return cudaErrorInvalidValue;
-    if (setting("STAND_IN_NO_GRAPH_MEMORY", 0))
+    if (number_from_environment("STAND_IN_NO_GRAPH_MEMORY", 0))
         return cudaErrorMemoryAllocation;
     *out = new CUgraphExec_st{std::make_shared<CUgraph_st>(*graph)};
     return cudaSuccess;

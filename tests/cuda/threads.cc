@@ -1,7 +1,7 @@
-/* Blocks, warps and their barriers. Each thread is a fiber.
+/* The stand-in's scheduler of blocks, warps and barriers. Each CUDA thread is a fiber.
  *
- * A warp runs in rounds, in which each of its lanes goes on, in a shuffled order, until it has to wait or exits. The
- * warp goes as far as it can before another one starts, which is as far ahead as a GPU could let it get. */
+ * A warp runs in rounds. In a round each lane runs, in a shuffled order, until it has to wait or exits. A warp runs up
+ * to its next block barrier before another warp starts, which is as far ahead as a GPU could let it get. */
 #include "tests/cuda/threads.h"
 
 #include <cstdlib>
@@ -10,18 +10,18 @@
 
 using namespace stand_in;
 
-constexpr size_t MOST_SHARED = 99 << 10;
+constexpr size_t MAX_SHARED = 99 << 10;
 constexpr size_t STACK_SIZE = (128 << 10) + 7 * 64; /* not a power of two, or all stacks would share cache sets */
 
 stand_in_index threadIdx, blockIdx, blockDim, gridDim;
-alignas(128) char shared_memory[MOST_SHARED];
+alignas(128) char shared_memory[MAX_SHARED];
 char *const stand_in::shared_start = shared_memory;
 size_t stand_in::shared_size;
 
-/* Saves the registers that a call preserves on this stack, takes them from the other, and returns *result there. It
- * returns by a jump, which the processor predicts far better than a return to another caller. AddressSanitizer is not
- * told, since that would cost more than the switch, and it only needs to know where frames are left without returning.
- */
+/* Switches fibers: saves the callee-saved registers on this stack, restores them from the other stack, and returns
+ * *result there. The function returns by a jump, which the processor predicts far better than a return to another
+ * caller. AddressSanitizer is not told of the switch: that would cost more than the switch itself, and matters only
+ * where frames are left without returning. */
 extern "C" words switch_stack(void **from, void *const *to, const words *result);
 asm(".text\n.type switch_stack, @function\nswitch_stack:\n"
     "push %rbp; push %rbx; push %r12; push %r13; push %r14; push %r15\n"
@@ -31,89 +31,91 @@ asm(".text\n.type switch_stack, @function\nswitch_stack:\n"
 namespace
 {
 
-/* The masks have a bit for each lane. */
+/* A warp's scheduling state. `present`, `ready` and `arrived` have a bit for each lane. */
 struct warp {
     unsigned present, ready;
-    unsigned turn, order; /* lane turn ^ order is running */
-    unsigned gathered;    /* those that wait for `instruction` */
+    unsigned cursor, shuffle_mask; /* lane cursor ^ shuffle_mask is the next to be tried */
+    unsigned arrived;              /* the lanes that wait to run `instruction` */
     warp_instruction *instruction;
     int line;
     operands lanes[LANES];
     words results[LANES];
 };
 
-alignas(64) char stacks[MOST_THREADS][STACK_SIZE];
-void *fibers[MOST_THREADS], *scheduler;
-warp warps[MOST_THREADS / LANES];
-int block_line; /* of the barrier at which threads wait, or 0 */
+alignas(64) char stacks[MAX_THREADS][STACK_SIZE];
+void *fibers[MAX_THREADS], *scheduler;
+warp warps[MAX_THREADS / LANES];
+int block_line; /* the source line of the barrier at which threads wait, or 0 */
 const std::function<void()> *body;
 uint64_t seed = 1;
 
-UNCHECKED unsigned random_below(unsigned count)
+NO_SANITIZE unsigned random_below(unsigned count)
 {
     seed = seed * 6364136223846793005 + 1442695040888963407;
     return (unsigned)((seed >> 32) * count >> 32);
 }
 
-UNCHECKED void start_round(warp &own)
+NO_SANITIZE void start_round(warp &state)
 {
-    own.ready = own.present;
-    own.gathered = 0;
-    own.turn = 0;
-    own.order = random_below(LANES);
+    state.ready = state.present;
+    state.arrived = 0;
+    state.cursor = 0;
+    state.shuffle_mask = random_below(LANES);
 }
 
-UNCHECKED inline words switch_to_ready_lane(warp &own, unsigned first_thread, void **from)
+NO_SANITIZE inline words switch_to_ready_lane(warp &state, unsigned first_thread, void **from)
 {
-    while (!(own.ready >> (own.turn ^ own.order) & 1))
-        own.turn++;
-    unsigned lane = own.turn ^ own.order;
-    own.turn++;
-    own.ready &= ~(1U << lane);
+    while (!(state.ready >> (state.cursor ^ state.shuffle_mask) & 1))
+        state.cursor++;
+    unsigned lane = state.cursor ^ state.shuffle_mask;
+    state.cursor++;
+    state.ready &= ~(1U << lane);
     threadIdx.x = first_thread + lane;
-    return switch_stack(from, &fibers[first_thread + lane], &own.results[lane]);
+    return switch_stack(from, &fibers[first_thread + lane], &state.results[lane]);
 }
 
-UNCHECKED __attribute__((noinline)) words end_round(warp &own, unsigned thread)
+NO_SANITIZE __attribute__((noinline)) words end_round(warp &state, unsigned thread)
 {
     if (counting)
         count_round();
-    if (!own.gathered)
-        return switch_stack(&fibers[thread], &scheduler, own.results);
-    if (own.gathered != own.present)
+    if (!state.arrived)
+        return switch_stack(&fibers[thread], &scheduler, state.results);
+    if (state.arrived != state.present)
         refuse("some lanes wait for their warp, while others wait for the block");
-    own.instruction(own.lanes, own.present, own.results);
-    start_round(own);
-    return switch_to_ready_lane(own, thread - thread % LANES, &fibers[thread]);
+    state.instruction(state.lanes, state.present, state.results);
+    start_round(state);
+    return switch_to_ready_lane(state, thread - thread % LANES, &fibers[thread]);
 }
 
-UNCHECKED inline words yield()
+NO_SANITIZE inline words yield()
 {
     unsigned thread = threadIdx.x;
-    warp &own = warps[thread / LANES];
-    return own.ready ? switch_to_ready_lane(own, thread - thread % LANES, &fibers[thread]) : end_round(own, thread);
+    warp &state = warps[thread / LANES];
+    return state.ready ? switch_to_ready_lane(state, thread - thread % LANES, &fibers[thread])
+                       : end_round(state, thread);
 }
 
-UNCHECKED void live()
+/* A fiber is reused: it runs its thread of every block. */
+NO_SANITIZE void fiber_main()
 {
     for (;; yield()) {
-        forget_copies(threadIdx.x);
+        reset_copies(threadIdx.x);
         (*body)();
         warps[threadIdx.x / LANES].present &= ~(1U << threadIdx.x % LANES);
     }
 }
 
-UNCHECKED void create_fiber(unsigned thread)
+NO_SANITIZE void create_fiber(unsigned thread)
 {
     void **top = (void **)(stacks[thread] + STACK_SIZE);
-    top[-2] = (void *)live;
+    top[-2] = (void *)fiber_main;
     fibers[thread] = top - 8;
 }
 
-/* Threads that have exited count as having come to every barrier. */
-UNCHECKED void run_block(unsigned warp_count)
+/* Threads that have exited count as having reached every barrier. */
+NO_SANITIZE void run_block(unsigned warp_count)
 {
-    unsigned order[MOST_THREADS / LANES];
+    unsigned order[MAX_THREADS / LANES];
     for (unsigned i = 0; i < warp_count; i++) {
         warps[i].present = ~0U;
         order[i] = i;
@@ -132,7 +134,7 @@ UNCHECKED void run_block(unsigned warp_count)
     } while (block_line != 0);
 }
 
-UNCHECKED void do_nothing(const operands *, unsigned, words *)
+NO_SANITIZE void do_nothing(const operands *, unsigned, words *)
 {
 }
 
@@ -147,7 +149,7 @@ void stand_in::run_grid(unsigned blocks, unsigned threads, size_t shared_bytes, 
     body = &thread;
     gridDim.x = blocks;
     blockDim.x = threads;
-    ASAN_POISON_MEMORY_REGION(shared_memory, MOST_SHARED);
+    ASAN_POISON_MEMORY_REGION(shared_memory, MAX_SHARED);
     ASAN_UNPOISON_MEMORY_REGION(shared_memory, shared_bytes);
     shared_size = shared_bytes;
     for (unsigned i = 0; i < threads; i++)
@@ -160,24 +162,24 @@ void stand_in::run_grid(unsigned blocks, unsigned threads, size_t shared_bytes, 
     }
 }
 
-UNCHECKED words stand_in::warp_execute(words a, words b, words c, warp_instruction *instruction, int line)
+NO_SANITIZE words stand_in::warp_execute(words a, words b, words c, warp_instruction *instruction, int line)
 {
-    warp &own = warps[threadIdx.x / LANES];
+    warp &state = warps[threadIdx.x / LANES];
     unsigned lane = threadIdx.x % LANES;
-    if (!own.gathered) {
-        own.instruction = instruction;
-        own.line = line;
-    } else if (own.instruction != instruction || own.line != line) {
+    if (!state.arrived) {
+        state.instruction = instruction;
+        state.line = line;
+    } else if (state.instruction != instruction || state.line != line) {
         refuse("the lanes of a warp wait at different instructions");
     }
-    own.gathered |= 1U << lane;
-    own.lanes[lane].a = a;
-    own.lanes[lane].b = b;
-    own.lanes[lane].c = c;
+    state.arrived |= 1U << lane;
+    state.lanes[lane].a = a;
+    state.lanes[lane].b = b;
+    state.lanes[lane].c = c;
     return yield();
 }
 
-UNCHECKED bool stand_in::skips_line(const char *file, int line)
+NO_SANITIZE bool stand_in::is_line_skipped(const char *file, int line)
 {
     if (counting)
         count_barrier(file, line);
@@ -188,9 +190,9 @@ UNCHECKED bool stand_in::skips_line(const char *file, int line)
     return strlen(name) == length && memcmp(name, skipped, length) == 0;
 }
 
-UNCHECKED void stand_in::block_barrier(const char *file, int line)
+NO_SANITIZE void stand_in::block_barrier(const char *file, int line)
 {
-    if (skips_line(file, line))
+    if (is_line_skipped(file, line))
         return;
     if (block_line != 0 && block_line != line)
         refuse("threads wait at different barriers");
@@ -198,8 +200,8 @@ UNCHECKED void stand_in::block_barrier(const char *file, int line)
     yield();
 }
 
-UNCHECKED void stand_in::warp_barrier(const char *file, int line)
+NO_SANITIZE void stand_in::warp_barrier(const char *file, int line)
 {
-    if (!skips_line(file, line))
+    if (!is_line_skipped(file, line))
         warp_execute(0, 0, 0, do_nothing, line);
 }

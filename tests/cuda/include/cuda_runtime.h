@@ -1,4 +1,4 @@
-/* The language of device code, for a host compiler. */
+/* CUDA's device-side keywords, vector types and intrinsics, for a host compiler. */
 #pragma once
 
 #include "tests/cuda/threads.h"
@@ -7,7 +7,8 @@
 #include <cstring>
 #include <type_traits>
 
-/* AddressSanitizer turns copies of structures into calls, which the counts must see too. These names are local. */
+/* AddressSanitizer turns copies of structures into calls, which counts.cc must see too. These labels are local to each
+ * object file, so only the kernels' calls are redirected. */
 asm(".pushsection .text\n"
     "__asan_memcpy: __asan_memmove: jmp stand_in_memmove@PLT\n"
     "__asan_memset: jmp stand_in_memset@PLT\n"
@@ -30,34 +31,36 @@ asm(".pushsection .text\n"
 #define __syncthreads() stand_in::block_barrier(__FILE__, __LINE__)
 #define __syncwarp() stand_in::warp_barrier(__FILE__, __LINE__)
 
-/* The host compiler would copy the toolkit's vectors in parts. These are copied in one aligned access, as on a GPU. */
-#define STAND_IN_COPIES_WHOLE(vector, count)                               \
-    typedef Item whole __attribute__((ext_vector_type(count), may_alias)); \
-    vector() = default;                                                    \
-    __forceinline__ vector(const vector &other)                            \
-    {                                                                      \
-        *this = other;                                                     \
-    }                                                                      \
-    __forceinline__ vector &operator=(const vector &other)                 \
-    {                                                                      \
-        *(whole *)this = *(const whole *)&other;                           \
-        return *this;                                                      \
+/* The host compiler would copy the toolkit's vector types member by member. These replacements are copied in one
+ * aligned access, as on a GPU. */
+#define STAND_IN_SINGLE_ACCESS_COPY(vector, count)                            \
+    typedef Element whole __attribute__((ext_vector_type(count), may_alias)); \
+    vector() = default;                                                       \
+    __forceinline__ vector(const vector &other)                               \
+    {                                                                         \
+        *this = other;                                                        \
+    }                                                                         \
+    __forceinline__ vector &operator=(const vector &other)                    \
+    {                                                                         \
+        *(whole *)this = *(const whole *)&other;                              \
+        return *this;                                                         \
     }
 
-template <class Item> struct alignas(2 * sizeof(Item)) stand_in_vector2 {
-    Item x, y;
-    __forceinline__ constexpr stand_in_vector2(Item x, Item y = 0) : x(x), y(y)
+template <class Element> struct alignas(2 * sizeof(Element)) stand_in_vector2 {
+    Element x, y;
+    __forceinline__ constexpr stand_in_vector2(Element x, Element y = 0) : x(x), y(y)
     {
     }
-    STAND_IN_COPIES_WHOLE(stand_in_vector2, 2)
+    STAND_IN_SINGLE_ACCESS_COPY(stand_in_vector2, 2)
 };
 
-template <class Item> struct alignas(4 * sizeof(Item)) stand_in_vector4 {
-    Item x, y, z, w;
-    __forceinline__ constexpr stand_in_vector4(Item x, Item y = 0, Item z = 0, Item w = 0) : x(x), y(y), z(z), w(w)
+template <class Element> struct alignas(4 * sizeof(Element)) stand_in_vector4 {
+    Element x, y, z, w;
+    __forceinline__ constexpr stand_in_vector4(Element x, Element y = 0, Element z = 0, Element w = 0)
+        : x(x), y(y), z(z), w(w)
     {
     }
-    STAND_IN_COPIES_WHOLE(stand_in_vector4, 4)
+    STAND_IN_SINGLE_ACCESS_COPY(stand_in_vector4, 4)
 };
 
 #define float2 stand_in_vector2<float>
@@ -76,11 +79,12 @@ template <class Item> struct alignas(4 * sizeof(Item)) stand_in_vector4 {
 namespace stand_in
 {
 
-/* Takes the value of the lane at `place` in the caller's section of `width` lanes, or its own if there is none. */
-template <class Value> __forceinline__ Value shuffle_within(unsigned mask, Value value, int place, int width, int line)
+/* Returns the value of lane `index` in the caller's section of `width` lanes, or the caller's own value if `index` is
+ * out of range. */
+template <class Value> __forceinline__ Value shuffle_within(unsigned mask, Value value, int index, int width, int line)
 {
     static_assert(std::is_arithmetic_v<Value> && sizeof value <= 8);
-    unsigned lane = threadIdx.x % LANES, source = place >= 0 && place < width ? (lane & -width) + place : lane;
+    unsigned lane = threadIdx.x % LANES, source = index >= 0 && index < width ? (lane & -width) + index : lane;
     words bits = 0;
     __builtin_memcpy(&bits, &value, sizeof value);
     bits = shuffle(mask, bits, source, line);
@@ -105,15 +109,16 @@ __forceinline__ Value __shfl_xor_sync(unsigned mask, Value value, int bits, int 
 }
 
 template <class Value>
-__forceinline__ Value __shfl_up_sync(unsigned mask, Value value, int by, int width = 32, int line = __builtin_LINE())
+__forceinline__ Value __shfl_up_sync(unsigned mask, Value value, int delta, int width = 32, int line = __builtin_LINE())
 {
-    return stand_in::shuffle_within(mask, value, (int)(threadIdx.x & (width - 1)) - by, width, line);
+    return stand_in::shuffle_within(mask, value, (int)(threadIdx.x & (width - 1)) - delta, width, line);
 }
 
 template <class Value>
-__forceinline__ Value __shfl_down_sync(unsigned mask, Value value, int by, int width = 32, int line = __builtin_LINE())
+__forceinline__ Value __shfl_down_sync(unsigned mask, Value value, int delta, int width = 32,
+                                       int line = __builtin_LINE())
 {
-    return stand_in::shuffle_within(mask, value, (int)(threadIdx.x & (width - 1)) + by, width, line);
+    return stand_in::shuffle_within(mask, value, (int)(threadIdx.x & (width - 1)) + delta, width, line);
 }
 
 #define __ballot_sync(mask, vote) stand_in::ballot(mask, vote, __LINE__)
@@ -170,7 +175,7 @@ template <class A, class B> __forceinline__ std::common_type_t<A, B> max(A a, B 
     return y > x || x != x ? y : x;
 }
 
-/* The arguments are copied now, and what they point to is read later. */
+/* The arguments are copied at the launch, but what they point to is read only when the kernel runs. */
 template <class... Parameters, class... Arguments>
 cudaError_t cudaLaunchKernelEx(const cudaLaunchConfig_t *config, void (*kernel)(Parameters...), Arguments... arguments)
 {

@@ -2,7 +2,7 @@
 #include <cstdio>
 #include <cute/tensor.hpp>
 
-/* A list for each lane, with the layout's offset for each of its values. */
+/* Prints a list for each lane, with the layout's offset of each of the lane's values. */
 template <class Layout> static void print_layout(const char *before, const char *name, Layout layout)
 {
     printf("%s\"%s\": [", before, name);

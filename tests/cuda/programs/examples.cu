@@ -1,10 +1,10 @@
-/* Kernels whose counts are known, and mistakes that the stand-in must refuse. With the name of a mistake it makes that
- * one, and without it runs the kernels. */
+/* Tests of the stand-in itself: kernels whose counts are known, and mistakes that it must refuse. Given the name of a
+ * mistake, the program makes that mistake. Without an argument, it runs the kernels. */
 #include "kernels/cuda/kernel.cuh"
 
 #include <stdio.h>
 
-constexpr int TURNS = 3;
+constexpr int ITERATIONS = 3;
 
 struct tile {
     alignas(16) char bytes[8192];
@@ -14,11 +14,11 @@ struct triple {
     int a, b, c;
 };
 
-/* Lane i writes an item at i * STRIDE bytes, and reads it back. */
-template <class Item, int STRIDE> __global__ void shared_access(Item *out)
+/* Lane i writes an element at byte i * STRIDE of shared memory, and reads it back. */
+template <class Element, int STRIDE> __global__ void shared_access(Element *out)
 {
-    Item *own = (Item *)(shared<tile>().bytes + threadIdx.x * STRIDE), value = out[threadIdx.x];
-    for (int turn = 0; turn < TURNS; turn++) {
+    Element *own = (Element *)(shared<tile>().bytes + threadIdx.x * STRIDE), value = out[threadIdx.x];
+    for (int iteration = 0; iteration < ITERATIONS; iteration++) {
         MAIN_LOOP
         *own = value;
         __syncwarp();
@@ -42,22 +42,22 @@ template <int PITCH> __global__ void matrix_rows(const uint4 *in)
 template <int STRIDE, int FIRST> __global__ void global_load(const float *in, float *out)
 {
     float sum = 0;
-    for (int turn = 0; turn < TURNS; turn++) {
+    for (int iteration = 0; iteration < ITERATIONS; iteration++) {
         MAIN_LOOP
-        sum += in[FIRST + turn * 1024 + threadIdx.x * STRIDE];
+        sum += in[FIRST + iteration * 1024 + threadIdx.x * STRIDE];
     }
     out[threadIdx.x] = sum;
 }
 
-/* The halves of a vector are used apart, and half of the lanes sit out each turn. */
-__global__ void vector_load(const float4 *in, float *out, int turns)
+/* Uses only two members of a float4, which must still count as one load. Half of the lanes skip each iteration. */
+__global__ void vector_load(const float4 *in, float *out, int iterations)
 {
     float sum = 0;
-    for (int turn = 0; turn < turns; turn++) {
+    for (int iteration = 0; iteration < iterations; iteration++) {
         MAIN_LOOP
-        if ((int)threadIdx.x / 16 == turn % 2) {
-            float4 items = in[turn * 33 * 2 + threadIdx.x];
-            sum += items.x * items.w;
+        if ((int)threadIdx.x / 16 == iteration % 2) {
+            float4 loaded = in[iteration * 33 * 2 + threadIdx.x];
+            sum += loaded.x * loaded.w;
         }
     }
     out[threadIdx.x] = sum;
@@ -78,7 +78,7 @@ __global__ void early_exits(int *out)
                 10000 * __shfl_sync(ALL_LANES, lane, 3, 16);
 }
 
-/* The newer of two groups is still under way. */
+/* Reads two groups of copies while the newer one is still in flight. */
 __global__ void late_copies(const uint4 *in, uint4 *out)
 {
     uint4 *own = (uint4 *)shared<tile>().bytes + 2 * threadIdx.x;
@@ -100,7 +100,7 @@ __global__ void split_warp()
         __syncwarp();
 }
 
-__global__ void copy_chunk(int to, const char *from)
+__global__ void copy_vector(int to, const char *from)
 {
     cp_async(shared<tile>().bytes + to, from, 16);
 }
@@ -109,7 +109,7 @@ static struct cuda cuda;
 static struct device gpu = {.state = &cuda};
 static char *memory;
 constexpr size_t MEMORY = 16384;
-constexpr grid ONE_WARP = {1, WARP, sizeof(tile)};
+constexpr launch_config ONE_WARP = {1, WARP, sizeof(tile)};
 
 void cuda_check(const struct cuda *, cudaError_t status, const char *call)
 {
@@ -128,12 +128,12 @@ static void print_words(const char *title, const void *from, int count)
     printf("\n");
 }
 
-template <class Item, int... STRIDES> static void access_shared()
+template <class Element, int... STRIDES> static void access_shared()
 {
-    (launch(&gpu, shared_access<Item, STRIDES>, ONE_WARP, 2 * WARP * sizeof(Item), (Item *)memory), ...);
+    (launch(&gpu, shared_access<Element, STRIDES>, ONE_WARP, 2 * WARP * sizeof(Element), (Element *)memory), ...);
 }
 
-/* A graph runs when it is launched, as often as that, and with the arguments that it was captured with. */
+/* A graph must run only when it is launched, once per launch, and with the arguments that it was captured with. */
 static void run_graph(int *counter)
 {
     cudaGraph_t graph;
@@ -162,7 +162,7 @@ static void run_kernels()
     launch(&gpu, matrix_rows<144>, ONE_WARP, 512, (uint4 *)memory);
     for (auto kernel : {global_load<0, 0>, global_load<1, 0>, global_load<1, 1>, global_load<2, 0>, global_load<8, 0>})
         launch(&gpu, kernel, ONE_WARP, 512, (float *)memory, (float *)out);
-    launch(&gpu, vector_load, ONE_WARP, 896, (float4 *)memory, (float *)out, TURNS);
+    launch(&gpu, vector_load, ONE_WARP, 896, (float4 *)memory, (float *)out, ITERATIONS);
     launch(&gpu, outside_main_loop, ONE_WARP, 768, (triple *)memory, (triple *)out);
     launch(&gpu, early_exits, {1, 2 * WARP}, 128, (int *)out);
     print_words("shuffles", out, WARP);
@@ -180,25 +180,25 @@ static const struct {
     {"split-warp", false, [] { launch(&gpu, split_warp, ONE_WARP, 0); }},
     {"misaligned-vector", false,
      [] { launch(&gpu, vector_load, ONE_WARP, 0, (float4 *)(memory + 8), (float *)memory, 1); }},
-    {"misaligned-source", false, [] { launch(&gpu, copy_chunk, ONE_WARP, 0, 0, memory + 8); }},
-    {"misaligned-destination", false, [] { launch(&gpu, copy_chunk, ONE_WARP, 0, 8, memory); }},
-    {"past-global-memory", false, [] { launch(&gpu, copy_chunk, ONE_WARP, 0, 0, memory + MEMORY); }},
-    {"past-shared-memory", false, [] { launch(&gpu, copy_chunk, ONE_WARP, 0, (int)sizeof(tile), memory); }},
+    {"misaligned-source", false, [] { launch(&gpu, copy_vector, ONE_WARP, 0, 0, memory + 8); }},
+    {"misaligned-destination", false, [] { launch(&gpu, copy_vector, ONE_WARP, 0, 8, memory); }},
+    {"past-global-memory", false, [] { launch(&gpu, copy_vector, ONE_WARP, 0, 0, memory + MEMORY); }},
+    {"past-shared-memory", false, [] { launch(&gpu, copy_vector, ONE_WARP, 0, (int)sizeof(tile), memory); }},
     {"captured-allocation", true, [] { cudaMalloc((void **)&memory, 1); }},
     {"captured-wait", true, [] { cudaStreamSynchronize(cuda.stream); }},
     {"captured-upload", true, [] { cudaMemcpyAsync(memory, "", 1, cudaMemcpyHostToDevice, cuda.stream); }},
 };
 
-int main(int count, char **words)
+int main(int argc, char **argv)
 {
     gpu.threads = 1;
     CHECK(&cuda, cudaSetDevice(0));
     CHECK(&cuda, cudaStreamCreateWithFlags(&cuda.stream, cudaStreamNonBlocking));
     CHECK(&cuda, cudaMalloc((void **)&memory, MEMORY));
-    if (count == 1)
+    if (argc == 1)
         run_kernels();
     for (const auto &mistake : mistakes) {
-        if (count == 1 || strcmp(words[1], mistake.name) != 0)
+        if (argc == 1 || strcmp(argv[1], mistake.name) != 0)
             continue;
         if (mistake.in_capture)
             CHECK(&cuda, cudaStreamBeginCapture(cuda.stream, cudaStreamCaptureModeThreadLocal));

@@ -1,5 +1,5 @@
-/* The part of cuBLASLt that the module uses. It has one algorithm, and a product is a kernel that reads and writes its
- * matrices once. */
+/* The recording version of the part of cuBLASLt that the module uses. It has one algorithm, and counts a GEMM as one
+ * kernel that reads or writes each matrix once. */
 #include "tests/cuda/trace/recorder.h"
 
 #include <cstring>
@@ -8,17 +8,17 @@
 namespace
 {
 
-/* Column-major. */
+/* The layout of a column-major matrix. */
 struct layout {
-    size_t item, rows, columns, pitch;
+    size_t element_size, rows, columns, pitch;
 };
 static_assert(sizeof(layout) <= sizeof(cublasLtMatrixLayoutOpaque_t));
 
 size_t bytes_of(const void *matrix, cublasLtMatrixLayout_t described)
 {
     const layout &shape = *(const layout *)described;
-    recorder_require_memory(matrix, ((shape.columns - 1) * shape.pitch + shape.rows) * shape.item);
-    return shape.columns * shape.rows * shape.item;
+    recorder_require_memory(matrix, ((shape.columns - 1) * shape.pitch + shape.rows) * shape.element_size);
+    return shape.columns * shape.rows * shape.element_size;
 }
 
 } // namespace
@@ -69,7 +69,7 @@ const char *cublasLtGetStatusString(cublasStatus_t)
     return "cuBLAS would not accept this";
 }
 
-/* The calls that have nothing to record. */
+/* These calls have nothing to record. */
 #define SUCCEEDS(call)                \
     cublasStatus_t call               \
     {                                 \

@@ -1,4 +1,5 @@
-/* gpu-trace MODELS [OPTION...] [WORKLOAD...], which scripts/gpu-trace builds and runs. */
+/* The command line and the report of `gpu-trace MODELS [OPTION...] [WORKLOAD...]`, which counts what one step asks of a
+ * GPU. scripts/gpu-trace builds and runs it. */
 #include "base/memory.h"
 #include "base/text.h"
 #include "tests/cuda/trace/workloads.h"

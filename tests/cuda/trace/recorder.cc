@@ -1,4 +1,5 @@
-/* The runtime's API, and the entry points through which nvcc's objects register their kernels. */
+/* The recording version of the CUDA runtime API, and the entry points through which nvcc's objects register their
+ * kernels. */
 #include "tests/cuda/trace/recorder.h"
 
 #include "tests/cuda/names.h"
@@ -32,7 +33,7 @@ struct kernel_entry {
 
 recorded totals;
 std::map<std::string, recorded_kernel> by_name;
-std::vector<recorded_kernel> counted; /* as they were at the stop */
+std::vector<recorded_kernel> sorted_kernels; /* a sorted copy of `by_name`, made by recorder_stop */
 CUgraph_st *capture;
 size_t declared_bytes; /* for the next launch */
 
@@ -40,18 +41,18 @@ std::map<uintptr_t, size_t> allocations;
 uintptr_t next_address = FIRST_ADDRESS;
 size_t used_memory, peak_memory;
 
-/* Kernels are registered before main, and so perhaps before this file's variables are made. */
+/* Kernels are registered before main, and so perhaps before this file's global variables are constructed. */
 std::map<const void *, kernel_entry> &registry()
 {
     static std::map<const void *, kernel_entry> kernels;
     return kernels;
 }
 
-void require(bool condition, const char *otherwise)
+void require(bool condition, const char *message)
 {
     if (condition)
         return;
-    fprintf(stderr, "gpu-trace: %s\n", otherwise);
+    fprintf(stderr, "gpu-trace: %s\n", message);
     abort();
 }
 
@@ -60,7 +61,7 @@ void require_no_capture()
     require(!capture, "only kernels, fills and copies within the device may be captured in a graph");
 }
 
-size_t in_granules(size_t size)
+size_t round_to_granules(size_t size)
 {
     return (size + GRANULE - 1) / GRANULE * GRANULE;
 }
@@ -86,21 +87,21 @@ void recorder_start()
 {
     totals = {};
     by_name.clear();
-    counted.clear();
+    sorted_kernels.clear();
 }
 
 recorded recorder_stop()
 {
-    counted.clear();
+    sorted_kernels.clear();
     for (const auto &[name, sums] : by_name)
-        counted.push_back({name.c_str(), sums.count, sums.bytes});
-    std::stable_sort(counted.begin(), counted.end(), [](auto &a, auto &b) { return a.bytes > b.bytes; });
+        sorted_kernels.push_back({name.c_str(), sums.count, sums.bytes});
+    std::stable_sort(sorted_kernels.begin(), sorted_kernels.end(), [](auto &a, auto &b) { return a.bytes > b.bytes; });
     return totals;
 }
 
 recorded_kernel recorder_kernel(size_t index)
 {
-    return index < counted.size() ? counted[index] : recorded_kernel{};
+    return index < sorted_kernels.size() ? sorted_kernels[index] : recorded_kernel{};
 }
 
 size_t recorder_peak_memory()
@@ -138,7 +139,8 @@ extern "C" void __cudaRegisterFunction(void **, const char *kernel, char *, cons
     free(demangled);
 }
 
-/* nvcc's objects also refer to these, whose results they do not need unless a kernel is launched with <<< >>>. */
+/* nvcc's objects also link against these functions, but need their results only if a kernel is launched with <<<
+ * >>>. */
 #define IGNORED(name)       \
     extern "C" void *name() \
     {                       \
@@ -181,8 +183,8 @@ cudaError_t cudaMalloc(void **out, size_t size)
         return cudaErrorMemoryAllocation;
     allocations[next_address] = size;
     *out = (void *)next_address;
-    next_address += in_granules(size) + GRANULE;
-    used_memory += in_granules(size);
+    next_address += round_to_granules(size) + GRANULE;
+    used_memory += round_to_granules(size);
     peak_memory = std::max(peak_memory, used_memory);
     return cudaSuccess;
 }
@@ -191,7 +193,7 @@ cudaError_t cudaFree(void *start)
 {
     require_no_capture();
     auto freed = allocations.extract((uintptr_t)start);
-    used_memory -= freed ? in_granules(freed.mapped()) : 0;
+    used_memory -= freed ? round_to_granules(freed.mapped()) : 0;
     return freed ? cudaSuccess : cudaErrorInvalidValue;
 }
 
@@ -311,7 +313,7 @@ const char *cudaGetErrorString(cudaError_t)
     return "a GPU would not accept this";
 }
 
-/* The calls that have nothing to record. Handles only have to differ from NULL. */
+/* These calls have nothing to record. Their handles only have to differ from NULL. */
 #define SUCCEEDS(call, ...) \
     cudaError_t call        \
     {                       \

@@ -1,6 +1,6 @@
-/* A CUDA runtime and a cuBLASLt that only record what they are asked to do, as an H100 with 78 GiB free.
+/* A CUDA runtime and a cuBLASLt that only record the calls made to them. They pose as an H100 with 78 GiB free.
  *
- * Device memory is address space without pages, and every download gives zeros. */
+ * Device memory is unmapped address space, and every download gives zeros. */
 #pragma once
 
 #include <stddef.h>
@@ -10,11 +10,11 @@ extern "C" {
 #endif
 
 struct recorded {
-    size_t kernels;  /* with fills, copies within the device and cuBLAS's products; a graph's count at each launch */
-    size_t launches; /* the same, but a graph is one */
+    size_t kernels;  /* includes fills, device-to-device copies, cuBLAS calls, and a graph's nodes at each launch */
+    size_t launches; /* like `kernels`, except that a graph counts as one */
     size_t uploads;
-    size_t waits; /* of the host, for the stream or an event */
-    size_t bytes; /* that the kernels must read and write, as their launches declare */
+    size_t waits; /* times that the host waited for the stream or an event */
+    size_t bytes; /* what the kernels must read and write, as their launches declare */
 };
 
 struct recorded_kernel {
@@ -22,17 +22,17 @@ struct recorded_kernel {
     size_t count, bytes;
 };
 
-/* Counts what happens between the two. */
+/* `recorder_stop` returns the counts since `recorder_start`. */
 void recorder_start(void);
 struct recorded recorder_stop(void);
 
-/* The kernels that were counted, by name, those with the most bytes first. After the last, the name is NULL. */
+/* Returns the counts of one kernel name, in order of decreasing bytes. Past the last one, the name is NULL. */
 struct recorded_kernel recorder_kernel(size_t index);
 
-/* The most that was allocated at once since the device was opened, in whole granules of 2 MiB. */
+/* Returns the peak of allocated memory since the device was opened, with each allocation rounded up to 2 MiB. */
 size_t recorder_peak_memory(void);
 
-/* For the libraries. The second ends the process unless the range is within one allocation. */
+/* These two functions are for cublas.cc. The second aborts unless the range lies within one allocation. */
 void recorder_add_kernel(const char *name, size_t bytes);
 void recorder_require_memory(const void *start, size_t size);
 

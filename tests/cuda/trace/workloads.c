@@ -67,7 +67,7 @@ static void stop_worker(struct worker *worker)
     arena_free(&worker->arena);
 }
 
-/* Random, but for the first, which keeps the sequences from sharing a prefix. */
+/* Returns random tokens. The first is the sequence's index, so that no two sequences share a prefix. */
 static const int32_t *make_tokens(struct worker *worker, int sequence, int count, struct error *err)
 {
     int32_t *tokens = arena_new(&worker->arena, (size_t)count, sizeof *tokens, err);
@@ -77,7 +77,7 @@ static const int32_t *make_tokens(struct worker *worker, int sequence, int count
     return tokens;
 }
 
-static bool make_training(struct worker *worker, struct train_request *out, struct error *err)
+static bool make_train_request(struct worker *worker, struct train_request *out, struct error *err)
 {
     int count = worker->workload->sequences, length = worker->workload->length;
     float *weights = arena_new(&worker->arena, (size_t)length, sizeof *weights, err);
@@ -96,20 +96,20 @@ static bool make_training(struct worker *worker, struct train_request *out, stru
     return loss_find("cross_entropy", &out->loss, err) && train_request_check(out, &worker->model->config, err);
 }
 
-/* A forward_backward, cut into micro-batches as the head does it, and an optim_step. */
-static bool train_step(struct worker *worker, const struct train_request *training, int64_t step, struct error *err)
+/* Runs a forward_backward, cut into micro-batches as the head would cut it, and then an optim_step. */
+static bool train_step(struct worker *worker, const struct train_request *request, int64_t step, struct error *err)
 {
     struct train_plan plan;
     struct train_plan_limits limits = {options_token_budget(&defaults, true), 1, 0};
-    struct datum *ordered = arena_new(&worker->arena, (size_t)training->datum_count, sizeof *ordered, err);
-    if (!ordered || !train_plan_make(training->datums, training->datum_count, &limits, &worker->arena, &plan, err))
+    struct datum *ordered = arena_new(&worker->arena, (size_t)request->datum_count, sizeof *ordered, err);
+    if (!ordered || !train_plan_make(request->datums, request->datum_count, &limits, &worker->arena, &plan, err))
         return false;
-    for (int i = 0; i < training->datum_count; i++)
-        ordered[i] = training->datums[plan.order[i]];
+    for (int i = 0; i < request->datum_count; i++)
+        ordered[i] = request->datums[plan.order[i]];
     for (const struct micro_batch *micro_batch = plan.micro_batches;
          micro_batch < plan.micro_batches + plan.micro_batch_count; micro_batch++) {
-        struct train_request part = {training->loss, false, micro_batch->count, ordered + micro_batch->first};
-        if (!trainer_run(worker->model, &(struct adapter_datums){worker->run, &part}, 1, &worker->arena, err))
+        struct train_request micro_request = {request->loss, false, micro_batch->count, ordered + micro_batch->first};
+        if (!trainer_run(worker->model, &(struct adapter_datums){worker->run, &micro_request}, 1, &worker->arena, err))
             return false;
     }
     optimizer_step(worker->run, &adam_defaults, step, worker->world);
@@ -119,20 +119,21 @@ static bool train_step(struct worker *worker, const struct train_request *traini
 /* The second step is measured, since the first one allocates. */
 static bool trace_training(struct worker *worker, struct trace *out, struct error *err)
 {
-    struct train_request training;
-    if (!make_training(worker, &training, err) || !train_step(worker, &training, 1, err))
+    struct train_request request;
+    if (!make_train_request(worker, &request, err) || !train_step(worker, &request, 1, err))
         return false;
     recorder_start();
-    out->sequences = training.datum_count;
-    return train_step(worker, &training, 2, err);
+    out->sequences = request.datum_count;
+    return train_step(worker, &request, 2, err);
 }
 
-/* One for each sequence. Their prompts are one token long, so that they all start in one step and stay level. */
+/* Adds a decode job for each sequence. The prompts are one token long, so that all jobs start in one step and always
+ * have the same length. */
 static bool add_jobs(struct worker *worker, struct error *err)
 {
     for (int i = 0; i < worker->workload->sequences; i++) {
-        struct decode_request order = {.id = (uint64_t)i + 1, .cache_key = 1};
-        order.sampling = (struct sampling_params){
+        struct decode_request request = {.id = (uint64_t)i + 1, .cache_key = 1};
+        request.sampling = (struct sampling_params){
             .prompt = make_tokens(worker, i, 1, err),
             .prompt_length = 1,
             .sample_count = 1,
@@ -140,14 +141,14 @@ static bool add_jobs(struct worker *worker, struct error *err)
             .temperature = 1,
             .top_p = 1,
         };
-        if (!order.sampling.prompt || !sampling_params_resolve(&order.sampling, &worker->model->config, err) ||
-            !decoder_add(worker->decoder, &order, worker->sampler, err))
+        if (!request.sampling.prompt || !sampling_params_resolve(&request.sampling, &worker->model->config, err) ||
+            !decoder_add(worker->decoder, &request, worker->sampler, err))
             return false;
     }
     return true;
 }
 
-/* Adds the jobs that the step finishes to `finished`, and fails if one of them has. */
+/* Runs one decode step, and adds the number of jobs that it ends to `*finished`. Fails if one of those jobs failed. */
 static bool decode_step(struct worker *worker, int *finished, struct error *err)
 {
     struct decode_job_list jobs = TAILQ_HEAD_INITIALIZER(jobs);
@@ -164,7 +165,8 @@ static bool decode_step(struct worker *worker, int *finished, struct error *err)
     return ok;
 }
 
-/* Of a dense model with attention in every layer. Of the embedding, a step reads next to nothing. */
+/* Returns the bytes of weights and KV cache that a decode step must read, for a dense model with attention in every
+ * layer. An untied embedding is left out, since a step reads only a few of its rows. */
 static size_t weights_and_kv(const struct model *model, int sequences, int context)
 {
     const struct model_config *config = &model->config;
@@ -174,7 +176,7 @@ static size_t weights_and_kv(const struct model *model, int sequences, int conte
     return model->weights.size - embedding + (size_t)sequences * (size_t)context * token;
 }
 
-/* The step that is measured is the one that ends all the sequences, at the workload's length. */
+/* Measures the last decode step, in which all the sequences reach the workload's length. */
 static bool trace_decoding(struct worker *worker, struct trace *out, struct error *err)
 {
     const struct workload *workload = worker->workload;

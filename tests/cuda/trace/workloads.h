@@ -1,4 +1,4 @@
-/* The work that gpu-trace measures. It goes through the code of a real worker, with a worker's default settings. */
+/* The workloads that gpu-trace measures. They run through the code of a real worker, with its default settings. */
 #pragma once
 
 #include "collectives/world.h"
@@ -7,16 +7,17 @@
 struct workload {
     const char *name, *model;
     bool decodes;
-    int sequences, length; /* in tokens: of a datum, or of the context that the step attends to */
+    int sequences, length; /* length is the tokens in a datum, or in the context that a decode step attends to */
 };
 
 struct trace {
     struct recorded step;
-    size_t peak_memory;    /* from the start of the worker */
-    int sequences;         /* that took part in the step */
-    size_t weights_and_kv; /* the bytes of both that a step of decoding cannot do without reading */
+    size_t peak_memory;    /* in bytes, since the worker started */
+    int sequences;         /* how many sequences took part in the step */
+    size_t weights_and_kv; /* the bytes of weights and KV cache that a decode step must read; 0 in training */
 };
 
-/* `models` has a folder with each model's config.json. Afterwards the recorder's kernels are those of the step. */
+/* Runs a workload, and measures one step of it. `models` is a directory with a folder for each model, which holds its
+ * config.json. Afterwards, `recorder_kernel` lists the kernels of the measured step. */
 bool workload_trace(const struct workload *workload, const char *models, struct communicator *world, struct trace *out,
                     struct error *err);

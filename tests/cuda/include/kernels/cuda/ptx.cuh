@@ -1,18 +1,17 @@
-/* The stand-in's version of kernels/cuda/ptx.cuh, which it hides by coming first in the search for headers. */
+/* The stand-in's version of kernels/cuda/ptx.cuh. It replaces that header by coming first in the include path. */
 #pragma once
 
 #include <cuda_runtime.h>
 
 #define MAIN_LOOP stand_in::main_loop counted_scope;
 
-__forceinline__ void mma(float (&sums)[4], const unsigned (&a)[4], unsigned b0, unsigned b1,
-                         int line = __builtin_LINE())
+__forceinline__ void mma(float (&acc)[4], const unsigned (&a)[4], unsigned b0, unsigned b1, int line = __builtin_LINE())
 {
     typedef float floats __attribute__((ext_vector_type(4)));
     stand_in::words left = {a[0], a[1], a[2], a[3]}, right = {b0, b1};
-    floats before = {sums[0], sums[1], sums[2], sums[3]};
+    floats before = {acc[0], acc[1], acc[2], acc[3]};
     floats after = (floats)stand_in::multiply_matrices(left, right, (stand_in::words)before, line);
-    sums[0] = after.x, sums[1] = after.y, sums[2] = after.z, sums[3] = after.w;
+    acc[0] = after.x, acc[1] = after.y, acc[2] = after.z, acc[3] = after.w;
 }
 
 __forceinline__ void ldmatrix(unsigned (&out)[4], const void *row, int line = __builtin_LINE())
@@ -40,7 +39,7 @@ __forceinline__ void cp_async_commit()
 template <int PENDING>
 __forceinline__ void cp_async_wait(const char *file = __builtin_FILE(), int line = __builtin_LINE())
 {
-    if (!stand_in::skips_line(file, line))
+    if (!stand_in::is_line_skipped(file, line))
         stand_in::finish_copies(PENDING);
 }
 
