@@ -1,6 +1,7 @@
 # Results must not depend on what the compiler chooses to fuse: the kernels say where a multiply-add is meant.
 AM_CPPFLAGS = -D_GNU_SOURCE -DPKGLIBDIR='"$(pkglibdir)"' -I$(srcdir) $(MPI_CFLAGS) $(DEPS_CFLAGS)
-AM_CFLAGS = -std=c17 -pthread -ffp-contract=off -fno-math-errno $(WARNINGS) $(EXTRA_FLAGS)
+COMMON_CFLAGS = -std=c17 -pthread -ffp-contract=off -fno-math-errno $(WARNINGS) $(EXTRA_FLAGS)
+AM_CFLAGS = $(COMMON_CFLAGS) $(FUZZER_COVERAGE)
 WARNINGS = -Wall -Wextra -Wconversion -Wno-sign-conversion -Wshadow -Wformat=2 -Wmissing-prototypes \
 	-Wstrict-prototypes -Wno-missing-field-initializers
 LDADD = $(noinst_LIBRARIES) $(MPI_LIBS) $(DEPS_LIBS) -ldl -lm
@@ -106,7 +107,8 @@ libtinkerd_a_SOURCES = \
 	model/transformer/layout.c model/transformer/layout.h model/transformer/memory_plan.c \
 	model/transformer/memory_plan.h model/transformer/transformer.c model/transformer/transformer.h
 
-# The CPU's operations are built once for each instruction set.
+# The CPU's operations are built once for each instruction set. No fuzzer reaches them, so they do without its coverage
+# counters, which are slow to compile and to run.
 CPU_OPS = \
 	kernels/cpu/ops/adamw.c kernels/cpu/ops/attention.c kernels/cpu/ops/attention.h \
 	kernels/cpu/ops/attention_backward.c kernels/cpu/ops/convolution.c kernels/cpu/ops/delta_rule.c \
@@ -117,13 +119,13 @@ CPU_OPS = \
 	kernels/cpu/ops/simd_avx2.h kernels/cpu/ops/simd_avx512.h kernels/cpu/ops/simd_portable.h \
 	kernels/cpu/ops/simd_x86.h kernels/cpu/ops/swiglu.c
 libportable_a_SOURCES = $(CPU_OPS)
-libportable_a_CFLAGS = $(AM_CFLAGS)
+libportable_a_CFLAGS = $(COMMON_CFLAGS)
 if X86_64
 noinst_LIBRARIES += libavx2.a libavx512.a
 libavx2_a_SOURCES = $(CPU_OPS)
-libavx2_a_CFLAGS = $(AM_CFLAGS) -DTARGET_AVX2 -mavx2 -mfma -mf16c
+libavx2_a_CFLAGS = $(COMMON_CFLAGS) -DTARGET_AVX2 -mavx2 -mfma -mf16c
 libavx512_a_SOURCES = $(CPU_OPS)
-libavx512_a_CFLAGS = $(AM_CFLAGS) -DTARGET_AVX512 -mavx512f -mfma
+libavx512_a_CFLAGS = $(COMMON_CFLAGS) -DTARGET_AVX512 -mavx512f -mfma
 endif
 
 include kernels/cuda/module.am
@@ -145,7 +147,7 @@ EXTRA_PROGRAMS = bench-product $(FUZZERS)
 bench_product_SOURCES = scripts/benchmarks/product.c
 include tests/cuda/trace/trace.am
 
-# These need clang: see scripts/test.
+# These need CC=clang, --enable-sanitizers and --enable-fuzzers.
 FUZZERS = fuzz-body fuzz-config fuzz-safetensors fuzz-tokenizer
 fuzz_body_SOURCES = tests/fuzz/body.c tests/fuzz/fuzz.h
 fuzz_body_LDFLAGS = -fsanitize=fuzzer

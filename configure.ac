@@ -27,10 +27,14 @@ AC_ARG_ENABLE([sanitizers], [AS_HELP_STRING([--enable-sanitizers], [build with A
 AS_IF([test "x$enable_sanitizers" = xyes],
       [EXTRA_FLAGS="$EXTRA_FLAGS -DSANITIZED -fsanitize=address,undefined -fno-sanitize-recover=all"])
 AC_SUBST([EXTRA_FLAGS])
+AC_ARG_ENABLE([fuzzers], [AS_HELP_STRING([--enable-fuzzers], [count coverage for libFuzzer, which needs clang])])
+AS_IF([test "x$enable_fuzzers" = xyes], [FUZZER_COVERAGE=-fsanitize=fuzzer-no-link])
+AC_SUBST([FUZZER_COVERAGE])
 
 AC_ARG_WITH([cuda], [AS_HELP_STRING([--with-cuda=DIR], [the CUDA toolkit (default: that of nvcc, or CUDA_HOME, if any)])])
 AC_ARG_WITH([nccl], [AS_HELP_STRING([--with-nccl=DIR], [NCCL, if it is neither in the toolkit nor a system library])])
 AC_ARG_VAR([CUDA_ARCHITECTURES], [compute capabilities to build for; later GPUs compile the last (default: 80 90)])
+: "${CUDA_ARCHITECTURES:=80 90}"
 AS_CASE([$with_cuda], [no], [NVCC=],
         [""|yes], [AC_PATH_PROG([NVCC], [nvcc], [], [$PATH:${CUDA_HOME:-/usr/local/cuda}/bin])],
         [AC_PATH_PROG([NVCC], [nvcc], [], [$with_cuda/bin])])
@@ -42,10 +46,6 @@ AS_IF([test -n "$NVCC"], [
         done
     done
     CUDA_LIBS="$CUDA_LIBS -lcudart -lcublasLt -lnccl"
-    for each in ${CUDA_ARCHITECTURES:-80 90}; do
-        CUDA_TARGETS="$CUDA_TARGETS -gencode arch=compute_$each,code=sm_$each"
-    done
-    CUDA_TARGETS="$CUDA_TARGETS -gencode arch=compute_$each,code=compute_$each"
     plain_cppflags=$CPPFLAGS plain_libs=$LIBS CPPFLAGS="$CPPFLAGS $CUDA_CPPFLAGS" LIBS="$CUDA_LIBS $LIBS"
     AC_MSG_CHECKING([for CUDA 12, cuBLASLt and NCCL])
     AC_LINK_IFELSE([AC_LANG_PROGRAM([[#include <cublasLt.h>
@@ -57,7 +57,6 @@ AS_IF([test -z "$NVCC" && test "${with_cuda:-no}" != no], [AC_MSG_ERROR([--with-
       [test -z "$NVCC"], [AC_MSG_NOTICE([building without CUDA])])
 AC_SUBST([CUDA_CPPFLAGS])
 AC_SUBST([CUDA_LIBS])
-AC_SUBST([CUDA_TARGETS])
 AM_CONDITIONAL([CUDA], [test -n "$NVCC"])
 AM_CONDITIONAL([CROSS_COMPILING], [test "x$cross_compiling" = xyes])
 AM_CONDITIONAL([X86_64], [test "x$host_cpu" = xx86_64])
