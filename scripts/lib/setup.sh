@@ -4,8 +4,11 @@
 set -euo pipefail
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/../.." && pwd)
-VENV=${XDG_CACHE_HOME:-$HOME/.cache}/tinkerd/venv
-export PATH=$VENV/bin:$PATH PYTHONPATH=$ROOT/scripts PYTHONDONTWRITEBYTECODE=1 TINKER_TELEMETRY=0
+CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/tinkerd
+VENV=$CACHE/venv
+export PATH=$VENV/bin:/usr/lib/ccache:$PATH PYTHONPATH=$ROOT/scripts PYTHONDONTWRITEBYTECODE=1 TINKER_TELEMETRY=0
+# With these settings, ccache finds the objects that a checkout in another folder has compiled.
+export CCACHE_BASEDIR=$ROOT CCACHE_NOHASHDIR=1 CCACHE_DEPEND=1
 
 BUILD_PACKAGES=(
     build-essential autoconf automake pkg-config ca-certificates python3-venv
@@ -18,16 +21,16 @@ say() {
     printf '\n== %s\n' "$*"
 }
 
-# take_turn NAME: waits until no other script is at that step. It holds until the calling subshell ends.
-take_turn() {
-    mkdir -p "$ROOT/build"
-    exec 9>"$ROOT/build/.$1.lock"
+# lock FOLDER: waits until no other script works in FOLDER. The lock is held until the calling subshell ends.
+lock() {
+    mkdir -p "$1"
+    exec 9>"$1/.lock"
     flock 9
 }
 
-# install_packages [PACKAGE...]: those that the build needs, and these.
+# install_packages [PACKAGE...]: installs the Debian packages that the build needs, and those that are named.
 install_packages() (
-    take_turn packages
+    lock "$CACHE/apt"
     if ! command -v apt-get >/dev/null; then
         echo "This is not Debian or Ubuntu. Install the equivalents of: ${BUILD_PACKAGES[*]} $*" >&2
         return
@@ -46,7 +49,7 @@ install_packages() (
 # install_python NAME [FOLDER [PIP OPTION...]]: puts scripts/requirements/NAME.txt in an environment, by default the
 # one on the PATH.
 install_python() (
-    take_turn python
+    lock "$CACHE"
     local venv=${2:-$VENV} wanted
     wanted=$(cat "$ROOT"/scripts/requirements/{client,"$1"}.txt | cksum)
     if [[ ! -x $venv/bin/pip ]]; then
@@ -61,18 +64,32 @@ install_python() (
     fi
 )
 
-# build NAME TARGET [CONFIGURE ARGUMENT...]: makes TARGET in build/NAME.
-build() {
-    local folder=$ROOT/build/$1 target=$2
-    say "Building $target in build/$1"
-    shift 2
-    (
-        take_turn autoreconf
-        cd "$ROOT"
-        [[ -x configure ]] || autoreconf --install 2> >(grep -v installing >&2)
-    )
+# configure_build NAME: makes sure that build/NAME has a Makefile, and the header that is generated from the protocol.
+configure_build() (
+    local folder=$ROOT/build/$1 arguments=()
+    case $1 in
+    release) arguments=(CFLAGS='-O3 -g1') ;; # the same code as with -g, which takes longer to compile
+    sanitized) arguments=(--enable-sanitizers --enable-fuzzers CC=clang CFLAGS='-O1 -g') ;;
+    thread-sanitized) arguments=(--enable-werror CFLAGS='-O1 -g1 -DSANITIZED -fsanitize=thread') ;;
+    esac
+    lock "$ROOT/build"
+    cd "$ROOT"
+    [[ -x configure ]] || autoreconf --install 2> >(grep -v installing >&2)
     mkdir -p "$folder"
-    [[ -f $folder/Makefile ]] || (cd "$folder" && ../../configure --quiet "$@")
-    make --silent -C "$folder" -j"$(nproc)" api/codec/wire.pb-c.h
-    make --silent -C "$folder" -j"$(nproc)" "$target"
+    cd "$folder"
+    [[ -f Makefile ]] || ../../configure --quiet "${arguments[@]}"
+    make --silent api/codec/wire.pb-c.h
+)
+
+# build NAME TARGET...: makes the targets in build/NAME, through ccache if that is installed.
+build() (
+    say "Building ${*:2} in build/$1"
+    configure_build "$1"
+    lock "$ROOT/build/$1"
+    make --silent -C "$ROOT/build/$1" -j"$(nproc)" NVCC_LAUNCHER="$(command -v ccache)" "${@:2}"
+)
+
+# configured NAME VARIABLE: prints the value that configure chose for a variable in build/NAME.
+configured() {
+    sed -n "s/^$2 = //p" "$ROOT/build/$1/Makefile"
 }

@@ -15,7 +15,10 @@ from lib.server import BINARY
 from support.servers import selftest
 from support.stand_in import ASAN, ROOT, STAND_IN, check_stand_in, needs_cuda_toolkit
 
-pytestmark = needs_cuda_toolkit
+pytestmark = [
+    needs_cuda_toolkit,
+    pytest.mark.long("base", "collectives", "kernels", "launcher/selftest", "model/pass", "tests/cuda"),
+]
 
 SOURCES = sorted((ROOT / "kernels/cuda").rglob("*.cu*"))
 

@@ -149,6 +149,7 @@ def test_a_session_that_stays_silent_is_finished_in_the_end(private):
         assert raw.post("session_heartbeat", json={"session_id": run.split(":")[0]}).status_code == 410
 
 
+@pytest.mark.long
 def test_memory_and_disk_stay_flat_over_a_thousand_rounds(private):
     with private() as server:
         run, data, marks = Run(server, rank=32), random_data(1, [50] * 2), []

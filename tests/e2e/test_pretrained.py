@@ -40,6 +40,7 @@ def test_it_matches_transformers_and_its_sampler_matches_its_trainer(server):
         assert_close(logprobs, Reference(DEFAULT_MODEL, run.checkpoint().weights).logprobs(datum), 1e-3, "logprobs")
 
 
+@pytest.mark.long("scripts/examples", "model", "kernels/cpu")
 def test_it_learns_the_quickstarts_task_and_its_export_does_it_in_peft(server, tmp_path):
     before, after = supervised.fine_tune(server.client(), DEFAULT_MODEL)
     assert before == 0
@@ -48,12 +49,14 @@ def test_it_learns_the_quickstarts_task_and_its_export_does_it_in_peft(server, t
     assert export.reply_in_peft(tmp_path, export.MESSAGE) == "Fri 8pm | 3 guests | Lena"
 
 
+@pytest.mark.long
 def test_a_custom_loss_teaches_it_a_preference(server):
     losses = preference.align(server.client(), DEFAULT_MODEL)
     assert losses[0] == pytest.approx(math.log(2))
     assert statistics.mean(losses[-3:]) < 0.6
 
 
+@pytest.mark.long
 def test_reinforcement_learning_raises_its_reward(server):
     rewards = reinforcement.learn(server.client(), DEFAULT_MODEL)
     assert statistics.mean(rewards[-3:]) > statistics.mean(rewards[:3]) + 0.2
