@@ -1,6 +1,8 @@
 import contextlib
 import functools
+import gc
 import os
+import ssl
 
 import pytest
 import tinker
@@ -17,6 +19,14 @@ os.environ["TINKER_BASE_URL"] = "http://127.0.0.1:9"
 os.environ["TINKER_TELEMETRY"] = "0"
 torch.set_num_threads(1)
 transformers.logging.disable_progress_bar()
+
+# Each new HTTP client would parse every root certificate of the system again, even for plain HTTP.
+ssl.create_default_context = functools.cache(ssl.create_default_context)
+
+
+def pytest_collection_finish():
+    """Spares the garbage collector from searching the objects of PyTorch and transformers again and again."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -20,7 +20,7 @@ import pytest
 
 from support.data import assert_close, same_bits
 from support.runs import read_checkpoint
-from support.servers import RESTARTING
+from support.servers import RESTARTING, client_environment
 from support.waiting import wait_for
 
 KILLS = int(os.environ.get("TINKERD_KILLS", 6))
@@ -38,9 +38,8 @@ class Script:
             str(steps),
             self.stop,
         ]
-        env = os.environ | {"TINKER_BASE_URL": server.url, "TINKER_API_KEY": server.key}
         with self.output.open("w") as output:
-            self.process = subprocess.Popen(command, env=env, stdout=output)
+            self.process = subprocess.Popen(command, env=client_environment(server), stdout=output)
 
     def steps(self):
         return [json.loads(line) for line in self.output.read_text().split("\n")[:-1]]

@@ -1,7 +1,6 @@
 """Listing, paging and searching, through the SDK and its command line."""
 
 import json
-import os
 import subprocess
 import sys
 import time
@@ -11,6 +10,7 @@ import pytest
 from tinker import types
 
 from support.runs import Run, adapter_files
+from support.servers import client_environment
 from support.waiting import wait_for
 
 pytestmark = pytest.mark.filterwarnings("ignore::tinker.ExperimentalWarning")
@@ -93,7 +93,7 @@ def test_the_command_line_manages_runs_and_checkpoints(shared, tmp_path):
     path = client.save_state("typed").result().path
 
     def cli(*words):
-        env = os.environ | {"TINKER_BASE_URL": server.url, "TINKER_API_KEY": key, "HOME": str(tmp_path)}
+        env = client_environment(server, key) | {"HOME": str(tmp_path)}
         command = [Path(sys.executable).with_name("tinker"), "--format", "json", *map(str, words)]
         return subprocess.run(command, env=env, capture_output=True, text=True, timeout=120, check=True).stdout
 

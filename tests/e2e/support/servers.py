@@ -3,12 +3,23 @@
 import os
 import re
 import subprocess
+from pathlib import Path
 
 from lib.mpi import LOCAL_MPI
 from lib.server import BINARY
 
 SMALL_PIECES = ("--token-budget", 64)
 RESTARTING = ("--max-restarts", 1000, "--max-restart-pause", "0.1s")
+
+
+def client_environment(server, key=None):
+    """For a script that finds the server as a user's would. It cannot import PyTorch, and so starts quickly."""
+    without_torch = str(Path(__file__).parent / "without_torch")
+    return os.environ | {
+        "TINKER_BASE_URL": server.url,
+        "TINKER_API_KEY": key or server.key,
+        "PYTHONPATH": without_torch,
+    }
 
 
 def assert_refuses(server, message, status=2):
