@@ -23,6 +23,13 @@ transformers.logging.disable_progress_bar()
 # Each new HTTP client would parse every root certificate of the system again, even for plain HTTP.
 ssl.create_default_context = functools.cache(ssl.create_default_context)
 
+# These files start first, so that no worker is left with a slow one at the end while the others are idle.
+SLOW_FILES = {"chaos", "cuda", "gpu_check", "memory", "pretrained", "sampling", "scaling", "supervision", "training"}
+
+
+def pytest_collection_modifyitems(items):
+    items.sort(key=lambda test: test.path.stem.removeprefix("test_") not in SLOW_FILES)
+
 
 def pytest_collection_finish():
     """Spares the garbage collector from searching the objects of PyTorch and transformers again and again."""
