@@ -1,3 +1,3 @@
-"""With this folder on PYTHONPATH, the SDK starts as it does where PyTorch is not installed, which takes seconds less."""
+"""With this folder on PYTHONPATH, the SDK takes PyTorch to be missing, and starts seconds sooner."""
 
 raise ImportError("this process does without PyTorch")
