@@ -1,4 +1,4 @@
-"""The ratios of one run, as a picture."""
+"""Draws a bar chart of tinkerd's speed relative to each baseline."""
 
 from __future__ import annotations
 

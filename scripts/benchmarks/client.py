@@ -1,4 +1,4 @@
-"""tinkerd as a contender, driven through the SDK."""
+"""Runs the benchmarks' workloads on tinkerd, through the SDK."""
 
 from __future__ import annotations
 

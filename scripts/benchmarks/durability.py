@@ -1,4 +1,4 @@
-"""What never losing a step costs, and how long a crash pauses a script."""
+"""What the journal and snapshots cost, and how long a crash pauses a script."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import time
 from pathlib import Path
 
 from benchmarks.client import Trainer, training_on
-from benchmarks.measure import Setting, report, take_turns
+from benchmarks.measure import Setting, interleave, report
 from lib.server import Server
 
 SNAPSHOT_INTERVAL = 60  # the default
@@ -22,11 +22,11 @@ def cost(setting: Setting) -> None:
         training_on(Server(setting.model, setting.new_folder())) as durable,
         training_on(Server(setting.model, Path(in_memory), "--snapshot-interval", "1000h")) as volatile,
     ):
-        contenders = {"durable": durable.round("dense"), "volatile": volatile.round("dense")}
-        rounds = max(setting.rounds, round(3.5 * SNAPSHOT_INTERVAL / contenders["durable"](0)))
+        systems = {"durable": durable.round("dense"), "volatile": volatile.round("dense")}
+        rounds = max(setting.rounds, round(3.5 * SNAPSHOT_INTERVAL / systems["durable"](0)))
         head = durable.server.rank_processes()[0]
         head_before = sum(head.cpu_times()[:2])
-        seconds = take_turns(contenders, rounds)
+        seconds = interleave(systems, rounds)
         head_seconds = sum(head.cpu_times()[:2]) - head_before
     ratios = [left / right - 1 for left, right in zip(seconds["durable"], seconds["volatile"], strict=True)]
     overhead, error = sum(seconds["durable"]) / sum(seconds["volatile"]) - 1, statistics.stdev(ratios) / rounds**0.5

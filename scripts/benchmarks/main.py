@@ -1,4 +1,4 @@
-"""Measures tinkerd through the SDK, beside its peers. Nothing else should be running."""
+"""Measures tinkerd through the SDK, and compares it with other systems. Nothing else should be running."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""The method: contenders take turns, because a machine's speed drifts."""
+"""Times the systems that are compared. Their rounds are interleaved, because a machine's speed drifts."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ import psutil
 MIB = 2**20
 _seeds = itertools.count(1)
 
-Round = Callable[[int], float]  # takes a seed, and gives seconds
+Round = Callable[[int], float]  # takes a seed, and returns the seconds that the work took
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Setting:
 
 
 class Peer:
-    """A contender in a process of its own, so that its memory and its threads can be told apart. For each line
+    """A baseline in a process of its own, so that its memory and threads are measured alone. For each line
     "WORKLOAD SEED" on its input it does the work, and prints the seconds."""
 
     def __init__(self, *command: object, env: Mapping[str, str] | None = None) -> None:
@@ -58,18 +58,18 @@ def environment_of(peer: str) -> Path:
     return Path(f"{sys.prefix}-{peer}/bin")
 
 
-def take_turns(contenders: Mapping[str, Round], rounds: int) -> dict[str, list[float]]:
-    """After one round to warm up. The order is reversed every round."""
-    seconds: dict[str, list[float]] = {name: [] for name in contenders}
+def interleave(systems: Mapping[str, Round], rounds: int) -> dict[str, list[float]]:
+    """Returns each system's times. One round warms up first, and the order is reversed every round."""
+    seconds: dict[str, list[float]] = {name: [] for name in systems}
     for index in range(rounds + 1):
         seed = next(_seeds)
-        for name in list(contenders)[:: 1 if index % 2 else -1]:
-            seconds[name].append(contenders[name](seed))
+        for name in list(systems)[:: 1 if index % 2 else -1]:
+            seconds[name].append(systems[name](seed))
     return {name: values[1:] for name, values in seconds.items()}
 
 
-def medians(contenders: Mapping[str, Round], rounds: int) -> dict[str, float]:
-    return {name: statistics.median(values) for name, values in take_turns(contenders, rounds).items()}
+def medians(systems: Mapping[str, Round], rounds: int) -> dict[str, float]:
+    return {name: statistics.median(values) for name, values in interleave(systems, rounds).items()}
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -88,7 +88,7 @@ def memory(processes: Iterable[psutil.Process]) -> float:
 
 
 def peak_memory(processes: list[psutil.Process], work: Round) -> float:
-    """In a round of its own, since looking takes time."""
+    """Measures peak memory in a separate round, since sampling it would slow a timed one."""
     with ThreadPoolExecutor(1) as thread:
         running, peak = thread.submit(work, next(_seeds)), 0.0
         while not wait([running], timeout=0.05).done:

@@ -17,6 +17,6 @@ def write_random(config: transformers.PreTrainedConfig, folder: Path) -> Path:
 
 
 def write_reshaped(model: str, folder: Path, **shape: int) -> Path:
-    """The model's tokenizer, and random weights of its shape but for what is given."""
+    """Writes a model with the same tokenizer, random weights, and the given changes to its shape."""
     transformers.AutoTokenizer.from_pretrained(model).save_pretrained(folder)
     return write_random(transformers.AutoConfig.from_pretrained(model, **shape), folder)

@@ -1,4 +1,4 @@
-"""The matrix product alone, beside the libraries."""
+"""The matrix product alone, compared with BLAS libraries."""
 
 from __future__ import annotations
 

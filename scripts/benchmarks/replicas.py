@@ -14,13 +14,13 @@ from lib.server import Server
 
 
 def weight_memory(server: Server, cache: Path) -> float:
-    """The most that a rank has resident of the packed weights."""
+    """Returns the largest resident size of the packed weights on any rank."""
     ranks = server.rank_processes().values()
     return max(sum(area.rss for area in rank.memory_maps() if area.path.startswith(str(cache))) for rank in ranks) / MIB
 
 
 def scaling(setting: Setting) -> None:
-    """On a shape whose heads two ranks divide evenly."""
+    """Measures a model whose heads divide evenly between two ranks."""
     shape = {"hidden_size": 640, "num_attention_heads": 10, "num_key_value_heads": 2}
     model = write_reshaped(setting.model, setting.new_folder(), **shape)
     cache, cpus = setting.new_folder(), sorted(os.sched_getaffinity(0))

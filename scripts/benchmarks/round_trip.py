@@ -1,4 +1,4 @@
-"""A step so small that only the way there and back counts, beside SkyRL."""
+"""The latency of a training step so small that only the round trip counts, compared with SkyRL's."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from lib.server import Server
 
 @contextlib.contextmanager
 def skyrl(model: Path, folder: Path) -> Iterator[str]:
-    """Gives its address."""
+    """Runs a SkyRL server, and yields its URL."""
     folder.mkdir()
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]

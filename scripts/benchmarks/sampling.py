@@ -1,4 +1,4 @@
-"""Sampling with an adapter, beside llama.cpp without one."""
+"""Sampling with an adapter, compared with llama.cpp without one."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ from lib.server import Server
 
 
 def write_gguf(name: str, path: Path) -> Path:
-    """A Llama model in f16, without its tokenizer."""
+    """Writes a Llama model in f16, without its tokenizer."""
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
     writer.add_block_count(config.num_hidden_layers)
@@ -33,7 +33,7 @@ def write_gguf(name: str, path: Path) -> Path:
     names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
     for key, parameter in model.named_parameters():
         tensor = parameter.detach()
-        if key.endswith(("q_proj.weight", "k_proj.weight")):  # its RoPE turns neighbours
+        if key.endswith(("q_proj.weight", "k_proj.weight")):  # llama.cpp's RoPE rotates adjacent pairs
             tensor = tensor.view(-1, 2, config.head_dim // 2, config.hidden_size).transpose(1, 2).reshape(tensor.shape)
         writer.add_tensor(
             str(names.get_name(key, [".weight"])), (tensor.half() if tensor.ndim == 2 else tensor).numpy()
@@ -62,12 +62,12 @@ def compare(setting: Setting, count: int) -> None:
     converted = write_gguf(setting.model, setting.new_folder().with_suffix(".gguf"))
     with contextlib.ExitStack() as stack:
         trainer = stack.enter_context(training_on(Server(setting.model, setting.new_folder())))
-        contenders = {"tinkerd": sampling_round(trainer, count)}
+        systems = {"tinkerd": sampling_round(trainer, count)}
         for attention in ("flash", "plain"):
             peer = Peer(environment_of("llama-cpp") / "python", "-m", "benchmarks.llama_cpp_peer", converted, attention)
             stack.callback(peer.close)
-            contenders[f"llama.cpp, {attention} attention"] = peer.round(str(count))
-        seconds = medians(contenders, setting.rounds)
+            systems[f"llama.cpp, {attention} attention"] = peer.round(str(count))
+        seconds = medians(systems, setting.rounds)
     for name, each in seconds.items():
         ratio = f"   tinkerd: {each / seconds['tinkerd']:.2f}x the speed" * (name != "tinkerd")
         report(name, f"{count * workloads.NEW_TOKENS / each:6.1f} tokens/s{ratio}")

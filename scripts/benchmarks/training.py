@@ -1,4 +1,4 @@
-"""Training steps beside PyTorch + PEFT, and beside the processor's limit."""
+"""Training steps compared with PyTorch + PEFT and with the processor's peak."""
 
 from __future__ import annotations
 
@@ -42,20 +42,18 @@ def compare(setting: Setting, workload: str, title: str = "") -> None:
     tokens = workloads.token_count(workload)
     with contextlib.ExitStack() as stack:
         trainer = stack.enter_context(training_on(Server(setting.model, setting.new_folder())))
-        contenders = {"tinkerd": trainer.round(workload)}
+        systems = {"tinkerd": trainer.round(workload)}
         processes = {"tinkerd": list(trainer.server.rank_processes().values())}
         for variant in variants_for(workload):
             peer = stack.enter_context(contextlib.closing(start_pytorch(setting.model, variant)))
-            contenders[f"PyTorch + PEFT, {variant}"] = peer.round(workload)
+            systems[f"PyTorch + PEFT, {variant}"] = peer.round(workload)
             processes[f"PyTorch + PEFT, {variant}"] = [psutil.Process(peer.process.pid)]
         if workload == "dense" and setting.model == DEFAULT_MODEL:
             program = compile_program("fma_peak.c", setting.folder)
-            contenders["FMA peak"] = lambda _: (
-                tokens * DENSE_GFLOP_PER_TOKEN / float(subprocess.check_output([program]))
-            )
+            systems["FMA peak"] = lambda _: tokens * DENSE_GFLOP_PER_TOKEN / float(subprocess.check_output([program]))
 
-        seconds = medians(contenders, setting.rounds)
-        peaks = {name: peak_memory(processes[name], contenders[name]) for name in processes}
+        seconds = medians(systems, setting.rounds)
+        peaks = {name: peak_memory(processes[name], systems[name]) for name in processes}
     for name, peak in peaks.items():
         speed, size = seconds[name] / seconds["tinkerd"], peaks["tinkerd"] / peak
         ratios = f"   tinkerd: {speed:.2f}x the speed, {size:.0%} of the memory"

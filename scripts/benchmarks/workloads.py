@@ -1,4 +1,4 @@
-"""What every contender is asked to do. Each round has fresh random tokens, so no cache can help."""
+"""The work that every compared system does. Each round has fresh random tokens, so no cache can help."""
 
 from __future__ import annotations
 

@@ -52,11 +52,11 @@ def check_server(session: Session, config: Config, sizes: Sizes) -> Rows:
     alone, sampled_alone = whole_sequences(prompts, [session.wait(submit(sampler, each, 1)) for each in prompts])
     require_equal("one sequence at a time", sampled_alone, [run.forward([each])[0] for each in alone])
 
-    crowded_prompt = prompts[len(prompts) // 4]
-    crowd, sampled_crowd = whole_sequences(
-        [crowded_prompt], [session.wait(submit(sampler, crowded_prompt, sizes.crowd))]
+    batch_prompt = prompts[len(prompts) // 4]
+    together, sampled_together = whole_sequences(
+        [batch_prompt], [session.wait(submit(sampler, batch_prompt, sizes.decode_batch))]
     )
-    require_equal(f"{sizes.crowd} sequences together", sampled_crowd, run.forward(crowd))
+    require_equal(f"{sizes.decode_batch} sequences together", sampled_together, run.forward(together))
 
     # Prompts are computed while others decode, beside another adapter, the base model and training.
     noise, futures = [neighbour.submit("forward_backward", forward_backward_input=batch_input(examples))], []
@@ -68,7 +68,7 @@ def check_server(session: Session, config: Config, sizes: Sizes) -> Rows:
     require_equal("mixed batches", sampled_mixed, run.backward(mixed))
     firsts = [answer | {"sequences": answer["sequences"][:1]} for answer in answers]
     require_equal("a seeded sample, in a mixed batch and alone", whole_sequences(prompts, firsts)[1], sampled_alone)
-    return sampled_alone + sampled_crowd + sampled_mixed
+    return sampled_alone + sampled_together + sampled_mixed
 
 
 def check(node: Node, model: str) -> None:

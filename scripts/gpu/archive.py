@@ -1,4 +1,4 @@
-"""The archive that takes the program to a node. It names the sources that it was built from, and serves no others."""
+"""The archive that takes the program to a node. It records a hash of its sources, and is used only with those."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ BUILD_FILES = ("Makefile.am", "configure.ac", "scripts/gpu/pack.sh")
 
 
 def sources_hash() -> str:
-    """It does without git, which a node may lack."""
+    """Hashes the sources without git, which a node may lack."""
     sources = [path for name in SOURCE_FOLDERS for path in (ROOT / name).rglob("*") if path.suffix in SOURCE_SUFFIXES]
     digest = hashlib.sha256()
     for path in sorted([*sources, *(ROOT / name for name in BUILD_FILES)]):
@@ -52,13 +52,13 @@ def pack() -> bool:
 
 
 def read_origin() -> dict[str, str]:
-    """Empty for an archive that is missing, damaged or of an older kind."""
+    """Returns the archive's commit and hash of sources, or nothing if it is missing, damaged or too old."""
     result = subprocess.run(["tar", "-xzOf", ARCHIVE, f"./{ORIGIN}"], capture_output=True, check=False)
     return dict(json.loads(result.stdout)) if result.returncode == 0 else {}
 
 
 def unpack(folder: Path) -> str:
-    """Packs anew first if need be. Returns what the report says of the program's origin."""
+    """Unpacks the archive, after rebuilding it if it is stale. Returns the program's origin, for the report."""
     if read_origin().get("sources") != sources_hash():
         problem = f"{ARCHIVE} {'was not built from the sources in this tree' if ARCHIVE.exists() else 'is missing'}"
         print(f"{problem}: packing it.", flush=True)

@@ -13,14 +13,14 @@ from pathlib import Path
 from gpu.node import Node
 
 PACKAGES = ("torch", "triton", "transformers", "peft", "nvidia-cuda-runtime", "nvidia-cublas", "nvidia-nccl-cu13")
-PATIENCE_SECONDS = 30  # nvidia-smi can hang
+TIMEOUT_SECONDS = 30  # nvidia-smi can hang
 
 
 def output_of(*command: object, env: dict[str, str] | None = None) -> str:
-    """Empty if the command fails."""
+    """Returns the command's output, or nothing if it fails."""
     try:
         words = [*map(str, command)]
-        return subprocess.check_output(words, env=env, stderr=subprocess.DEVNULL, text=True, timeout=PATIENCE_SECONDS)
+        return subprocess.check_output(words, env=env, stderr=subprocess.DEVNULL, text=True, timeout=TIMEOUT_SECONDS)
     except (OSError, subprocess.SubprocessError):
         return ""
 
@@ -30,13 +30,13 @@ def ask_gpus(fields: str) -> Counter[str]:
 
 
 def setting(node: Node) -> str:
-    """What must be equal for two timings to be compared."""
+    """Describes the conditions that must be equal for two timings to be comparable."""
     device = (" and ".join(ask_gpus("name")) or "no GPU that nvidia-smi knows") if node.device == "cuda" else "the CPU"
     return f"{device}, with toy shapes" if node.toy else device
 
 
 def cuda_libraries(node: Node) -> str:
-    """Those that the module gets. Which cuBLAS it is decides the bits."""
+    """Names the CUDA libraries that the module loads. Results depend on the version of cuBLAS."""
     listed = output_of("ldd", node.binary.with_name("tinkerd-cuda.so"), env=node.environment())
     libraries = re.findall(r"(lib(?:cudart|cublas|nccl)\S*) => (/\S+|not found)", listed)
     return ", ".join(

@@ -87,7 +87,7 @@ def main() -> None:
     except (OSError, ValueError) as error:
         sys.exit(f"Cannot write the report to {arguments.report}: {error}")
 
-    # A phase has a session of its own, which only unwinding this process will end.
+    # A phase runs in its own process session, so a signal must raise SystemExit here for the phase to be killed.
     for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, lambda *_: sys.exit(f"Interrupted. The finished phases are in {arguments.report}."))
     with tempfile.TemporaryDirectory(prefix="gpu-check-", ignore_cleanup_errors=True) as folder:

@@ -36,7 +36,7 @@ def nvidia_wheel_folders(kind: str) -> list[str]:
 @dataclass(frozen=True)
 class Node:
     binary: Path
-    pack: Path | None  # the unpacked archive, if the binary is from there and so is its MPI
+    pack: Path | None  # the unpacked archive, if the binary and its MPI come from it
     folder: Path  # if the phase fails, the report gets the end of each *.log in it
     device: str
     gpus: int
@@ -53,7 +53,7 @@ class Node:
     def environment(self) -> dict[str, str]:
         if not self.pack:
             return os.environ | LOCAL_MPI
-        # The node's own MPI, if it has one, must lend ours neither its settings nor its plugins.
+        # The node's own MPI, if it has one, must not pass its settings or plugins to the archive's.
         inherited = {
             name: value for name, value in os.environ.items() if not name.startswith(("OMPI_", "OPAL_", "PMIX_"))
         }
@@ -80,7 +80,7 @@ class Node:
 
     @contextlib.contextmanager
     def serve(self, config: Config, *options: object, replicas: int = 1, ranks: int = 1) -> Iterator[Session]:
-        """After a failure the server is left running: whatever a phase has started ends with it."""
+        """Runs a server on random weights. After a failure it keeps running, until the phase's processes are killed."""
         model = Path(tempfile.mkdtemp(dir=self.folder))
         state = model / "state"
         (model / "config.json").write_text(json.dumps(config))

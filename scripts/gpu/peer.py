@@ -36,7 +36,7 @@ def load(node: Node, model: str, attention: str) -> Any:
 
 
 def compiler_options(node: Node) -> dict[str, Any]:
-    """A toy is traced, but no code is generated for it."""
+    """With --toy the model is traced, but no code is generated for it."""
     return {"dynamic": False, "backend": "aot_eager" if node.toy else "inductor"}
 
 
@@ -160,5 +160,5 @@ def decode(node: Node, model: str) -> None:
         for variant in ("eager", "compiled"):
             if variant == "compiled":
                 compile_layers(node, base)
-            for count in (1, node.sizes.crowd):
+            for count in (1, node.sizes.decode_batch):
                 say_step_time(decoding_step_time(node, base, count), count, node.sizes, f" ({variant})")

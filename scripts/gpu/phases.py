@@ -111,7 +111,7 @@ def run(name: str, node: Node, time_limit: float) -> Outcome:
     except subprocess.TimeoutExpired:
         status, last_words = None, [f"FAILED: it was stopped at the limit of {time_limit:g} s (see --time-limit)"]
     finally:
-        tails = log_tails(node.folder)  # before they fill with complaints about what comes next
+        tails = log_tails(node.folder)  # read before the kill below adds its own errors to the logs
         end_session(process.pid)
         process.poll()
     verdict = VERDICTS.get(status, Verdict.FAILED)

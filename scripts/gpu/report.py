@@ -1,4 +1,4 @@
-"""The report: one Markdown file, which is also all that is remembered from one call to the next.
+"""The report: one Markdown file, which is also the only state kept between runs of scripts/gpu-check.
 
 It has a summary, a description of the node, and a section for each phase:
 
@@ -20,7 +20,7 @@ TITLE = "# tinkerd GPU check"
 SECTION = re.compile(r"^## (\S+): (passed|FAILED|not run) in (\d+) s\n\nRun on (.*?); (.*)\.\n((?:\n| {4}.*\n)*)", re.M)
 FIGURE = re.compile(r"(?P<workload>.*?)(?: \((?:eager|compiled)\))?: (?P<value>-?[\d,.]+) (?P<unit>tokens/s|ms a step)")
 SECRET = re.compile(r"tml-[\w-]+|(?<=/download/)\S+")  # a key, or a signed link
-PEER = "peft-"  # before the name of the phase that it is compared with
+PEER = "peft-"  # a PyTorch phase's name is this prefix and the name of tinkerd's phase
 LONGEST_LINE = 400
 
 GOALS = {
@@ -58,7 +58,7 @@ class Figure:
 class Section:
     name: str
     outcome: Outcome
-    setting: str  # figures are compared only with those of the same one
+    setting: str  # figures are compared only between sections with the same setting
     provenance: str
 
     def figures(self) -> dict[str, Figure]:

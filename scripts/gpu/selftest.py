@@ -11,7 +11,7 @@ from gpu.node import Node, NotRunError, nvidia_wheel_folders, say
 
 # The sanitizer knows too little of how cuBLAS's kernels synchronize, and reports races and barriers that are sound.
 CUBLAS_KERNELS = "kns=nvjet,kns=cutlass,kns=xmma,kns=cublas,kns=ampere_,kns=gemv,kns=gemmSN,kns=gemmk1"
-MOST_LINES = 60  # of the sanitizer's own, of which the first say most
+MOST_LINES = 60  # of the sanitizer's output that go into the report
 NOTHING_FOUND = re.compile(r"ERROR SUMMARY: 0 errors|RACECHECK SUMMARY: 0 hazards")
 
 

@@ -1,4 +1,4 @@
-"""The models and the amounts of work: real ones, and toys for trying the check itself."""
+"""The models and the amounts of work: real sizes, and tiny ones for testing the check itself."""
 
 from __future__ import annotations
 
@@ -63,7 +63,7 @@ MODELS: dict[str, Config] = {
 }
 NAMES = {"8b": "Qwen3-8B", "30b": "Qwen3-30B-A3B", "9b": "Qwen3.5-9B"}
 
-# Every expert is chosen: among a few tokens, one that a rounding sent to another expert would decide a comparison.
+# Every token uses every expert. With so few tokens, one that rounding sent to another expert would fail a comparison.
 TOY_CONFIG: Config = {
     "vocab_size": 131,
     "num_hidden_layers": 2,
@@ -87,21 +87,21 @@ TOY_CONFIG: Config = {
 class Sizes:
     """Lengths are in tokens."""
 
-    changes: Config  # to those keys of a model's config that it has
+    changes: Config  # replacements for keys of a model's config, where it has them
     checked_layers: int  # where values are compared: enough for each kind of layer, and few enough for fp32
 
-    shared_start: int  # of two of the datums whose values are compared
+    shared_start: int  # the prefix that two of the compared datums share
     datums: tuple[int, ...]  # the first two follow the shared start
     prompts: tuple[int, ...]  # each but the first ends just short of a place where pages or parts of attention are cut
     new_tokens: int
 
-    rounds: int  # that are timed, after one that is not
+    rounds: int  # timed rounds, which follow one to warm up
     batch: int  # sequences in a training step
     sequence: int
     long_datum: int
-    crowd: int  # sequences that are decoded together
-    context: int  # at which decoding is timed
-    steps: int  # of decoding, that are timed
+    decode_batch: int  # sequences that are decoded together
+    context: int  # the context length at which decoding is timed
+    steps: int  # timed decoding steps
 
     def config(self, model: str, checked: bool = False) -> Config:
         config = {key: self.changes.get(key, value) for key, value in MODELS[model].items()}
@@ -119,7 +119,7 @@ REAL = Sizes(
     batch=8,
     sequence=2048,
     long_datum=32_768,
-    crowd=256,
+    decode_batch=256,
     context=1024,
     steps=64,
 )
@@ -134,7 +134,7 @@ TOY = Sizes(
     batch=2,
     sequence=16,
     long_datum=40,
-    crowd=3,
+    decode_batch=3,
     context=44,
     steps=8,
 )

@@ -92,11 +92,11 @@ def decode(node: Node, model: str) -> None:
     All of a prompt but its last token is whole pages, so that the prefix cache holds it from the first round on."""
     sizes, config, rng = node.sizes, node.sizes.config(model), random.Random(1)
     length = (sizes.context - 3 * sizes.steps // 2) // KV_PAGE * KV_PAGE + 1
-    prompts = [random_tokens(rng, config, length) for _ in range(sizes.crowd)]
+    prompts = [random_tokens(rng, config, length) for _ in range(sizes.decode_batch)]
     with node.serve(config) as session:
         run = Run(session, train_unembed=False).train([Example(prompts[0])])
         sampler = run.sampler()
-        for count in (1, sizes.crowd):
+        for count in (1, sizes.decode_batch):
             sample = partial(time_sampling, session, sampler, prompts[:count])
             sample(1)
             differences = [sample(2 * sizes.steps) - sample(sizes.steps) for _ in range(1 + sizes.rounds)]

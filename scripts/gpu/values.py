@@ -1,4 +1,4 @@
-"""Logprobs and the adapter's gradient beside transformers.
+"""Compares logprobs and the adapter's gradient with those of transformers.
 
 The truth is PyTorch in fp32. tinkerd may be at most twice as far from it as PyTorch in bf16 is.
 """
@@ -20,10 +20,10 @@ from gpu.shapes import Config, Sizes, random_tokens
 from gpu.weights import random_model, torch_device, transformers_config
 
 LORA_SCALE = 32 / LORA_RANK
-EPSILON = 1e12  # with this as its rate too, and no momentum, Adam subtracts the gradient itself
+EPSILON = 1e12  # with this as both epsilon and learning rate, and no momentum, Adam subtracts the gradient itself
 ALLOWANCE = 2
 
-# Where transformers has the weights that an exported adapter names otherwise. Those in one weight are in its order.
+# Maps an exported adapter's modules to transformers' fused weights, in the order in which each weight stacks them.
 FUSED = {
     "linear_attn.in_proj_q": "linear_attn.in_proj_qkv.weight",
     "linear_attn.in_proj_k": "linear_attn.in_proj_qkv.weight",
@@ -65,7 +65,7 @@ def make_examples(seed: int, config: Config, sizes: Sizes) -> list[Example]:
 
 
 def in_tinkerd(session: Session, warm_up: list[Example], examples: list[Example]) -> tuple[Tensors, Outcome]:
-    """Returns the adapter too."""
+    """Returns the adapter's weights, and tinkerd's logprobs and gradients for the examples."""
     run = Run(session).train(warm_up)
     adapter = safetensors.torch.load(run.export())
     logprobs = torch.tensor([each for row in run.backward(examples) for each in row])
@@ -96,7 +96,7 @@ def in_pytorch(config: Config, adapter: Tensors, examples: list[Example], dtype:
     model.requires_grad_(False)
     factors = {name: each.to(device, copy=True).requires_grad_() for name, each in adapter.items()}
     merged = merge(dict(model.named_parameters()), factors)
-    # The datums take turns, and add up their gradients in these, so that only one's activations are held at a time.
+    # Gradients accumulate in these leaves one datum at a time, so that only one datum's activations are held.
     leaves = {name: each.detach().requires_grad_() for name, each in merged.items()}
     logprobs = []
     for example in examples:

@@ -1,4 +1,7 @@
-"""The weights of `tinkerd --random-weights`, made in PyTorch: see kernels/random_matrix.h and model/files/load_plan.c."""
+"""Makes the weights of `tinkerd --random-weights` in PyTorch.
+
+The formula is that of kernels/random_matrix.h and model/files/load_plan.c.
+"""
 
 from __future__ import annotations
 
@@ -68,7 +71,7 @@ def transformers_config(config: Config) -> transformers.PreTrainedConfig:
 
 
 def torch_device(node: Node) -> str:
-    """A toy may be run on the stand-in for a GPU, which PyTorch cannot use."""
+    """With --toy, tinkerd may be running on the stand-in for a GPU, which PyTorch cannot use."""
     if node.device == "cuda" and torch.cuda.is_available():
         return "cuda"
     if node.device == "cuda" and not node.toy:

@@ -78,7 +78,7 @@ class Server:
             )
 
     def log(self) -> str:
-        """What it has printed since it was last started."""
+        """Returns what the server has printed since it was last started."""
         return self.log_path.read_bytes()[self._log_start :].decode(errors="replace")
 
     def await_log(self, text: str, count: int = 1, timeout: float = 120) -> None:
@@ -104,7 +104,7 @@ class Server:
         return self
 
     def descendants(self) -> list[psutil.Process]:
-        """The living processes of the job, those that have lost their parent included."""
+        """Returns the job's living processes, including those whose parent has died."""
         if self.process.poll() is None:
             with contextlib.suppress(psutil.NoSuchProcess):
                 root = psutil.Process(self.process.pid)
@@ -148,17 +148,17 @@ class Server:
     def kill(self) -> None:
         """Kills every process of the job at once, and removes the files that Open MPI then leaves behind."""
         processes = self.descendants()
-        litter = set()
+        segments = set()
         for process in processes:
             with contextlib.suppress(psutil.Error):
-                litter |= {Path(area.path) for area in process.memory_maps() if area.path.startswith("/dev/shm/")}
+                segments |= {Path(area.path) for area in process.memory_maps() if area.path.startswith("/dev/shm/")}
         for process in processes:
             with contextlib.suppress(psutil.Error):
                 process.kill()
         self.process.wait()
         while any(is_alive(process) for process in processes):
             time.sleep(0.01)
-        for path in litter:
+        for path in segments:
             path.unlink(missing_ok=True)
 
     def __enter__(self) -> Self:

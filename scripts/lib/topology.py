@@ -1,4 +1,4 @@
-"""Made-up machines, for tinkerd plan --topology."""
+"""Writes hwloc XML files of imaginary machines, for tinkerd plan --topology."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ GIB = 2**30
 def write_topology(
     path: Path, sockets: int = 2, cores: int = 16, threads: int = 2, gpus: int = 4, memory: int = 256 * GIB
 ) -> Path:
-    """The numbers are for each socket, which is one NUMA node. Its GPUs hang in pairs on PCI switches. As on Linux, the
+    """The numbers are for each socket, which is one NUMA node. Each pair of GPUs has a PCI switch. As on Linux, the
     second thread of each core is numbered after the first threads of all."""
     indexes = itertools.count(1)
 
