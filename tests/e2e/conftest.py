@@ -14,7 +14,7 @@ from support.models import write_model
 from support.network import Network
 from support.stand_in import ASAN, STAND_IN
 
-# The SDK's default address is a public host. Every client here is given ours, and this catches one that is not.
+# The SDK's default address is a public host. Every client here is given ours, and any that is not gets a closed port.
 os.environ["TINKER_BASE_URL"] = "http://127.0.0.1:9"
 os.environ["TINKER_TELEMETRY"] = "0"
 torch.set_num_threads(1)
@@ -38,7 +38,7 @@ def pytest_collection_finish():
 
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
-    """Gives the folder of a model of support/models.py, by name."""
+    """A function from the name of a model in support/models.py to its folder."""
     return functools.cache(lambda name="llama": write_model(tmp_path_factory.mktemp(name), name))
 
 
@@ -50,7 +50,7 @@ def new_server(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def shared(model, new_server, tmp_path_factory):
-    """Gives a running server for a model's name and options. The tests of a file share it."""
+    """A function from a model's name and options to a running server, which the tests of one file share."""
     with contextlib.ExitStack() as servers:
 
         @functools.cache
@@ -100,7 +100,7 @@ def network(tmp_path):
 
 @pytest.fixture(autouse=True)
 def close_clients(monkeypatch):
-    """A client that outlived its server would go on knocking at a port that another may have by then."""
+    """Closes each test's clients, which would otherwise keep calling a port that another server may have by then."""
     clients, initialize = [], tinker.ServiceClient.__init__
 
     def remember(client, *arguments, **keywords):

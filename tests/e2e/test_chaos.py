@@ -20,7 +20,7 @@ import pytest
 
 from support.data import assert_close, same_bits
 from support.runs import read_checkpoint
-from support.servers import RESTARTING, client_environment
+from support.servers import QUICK_RESTARTS, client_environment
 from support.waiting import wait_for
 
 KILLS = int(os.environ.get("TINKERD_KILLS", 6))
@@ -77,7 +77,7 @@ def script():
 def kill_repeatedly(server, script, kills, seed):
     rng = random.Random(seed)
     plan = [(moment, victim) for victim in ("head", "worker", "mpirun") for moment in ("any", "save", "replay")]
-    plan = [plan[index * 4 % len(plan)] for index in range(kills)]  # every few kills have each moment and victim
+    plan = [plan[index * 4 % len(plan)] for index in range(kills)]  # a few kills cover every moment and victim
     rng.shuffle(plan)
     plan.sort(key=lambda kill: kill[0] == "replay")
     replays = [kill for kill in plan if kill[0] == "replay"]
@@ -110,7 +110,7 @@ def kill_repeatedly(server, script, kills, seed):
 @pytest.mark.parametrize(("size", "kills"), [(1, KILLS), (2, 3)], ids=["two replicas", "one replica of two ranks"])
 def test_kills_change_no_bit_of_the_losses_samples_or_weights(private, model, script, size, kills):
     def new_server():
-        options = [*OPTIONS, *RESTARTING, "--ranks-per-replica", size]
+        options = [*OPTIONS, *QUICK_RESTARTS, "--ranks-per-replica", size]
         return private(*options, model_folder=model("wide"), ranks=3, starter="launch").start()
 
     server = new_server()

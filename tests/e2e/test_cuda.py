@@ -13,7 +13,7 @@ from support.data import assert_close, logprobs_of, random_data, random_tokens, 
 from support.models import FAMILIES, NEWER_FAMILIES, write_model
 from support.reference import Reference
 from support.runs import Run, draw, sample
-from support.servers import SMALL_PIECES, assert_refuses, replica_states
+from support.servers import SMALL_MICRO_BATCHES, assert_refuses, replica_states
 from support.stand_in import needs_cuda_toolkit
 from support.waiting import wait_for
 
@@ -34,7 +34,7 @@ def test_the_program_itself_needs_none_of_cudas_libraries():
 
 
 def gradient_error(truth, gradients):
-    """Of the factor that is furthest off, as a share of its norm."""
+    """Returns the largest relative error of any LoRA factor's gradient."""
     expected = {name: factor.grad.numpy() for name, factor in truth.factors.items()}
     return np.max([np.linalg.norm(gradients[name] - each) / np.linalg.norm(each) for name, each in expected.items()])
 
@@ -68,9 +68,9 @@ def sample_and_score(run):
     ],
 )
 def test_training_matches_pytorch_and_sampling_matches_training(on_stand_in, tmp_path, family, workers, size):
-    """Where a rounding that sends a token to another expert would make the allowance wide, every expert is chosen."""
+    """qwen3_5_moe uses all its experts, since a token that rounding sent to another would widen the tolerance."""
     changes = {"num_experts_per_tok": 7} if family == "qwen3_5_moe" else {}
-    options = ("--ranks-per-replica", size, *SMALL_PIECES, *DEBUG)
+    options = ("--ranks-per-replica", size, *SMALL_MICRO_BATCHES, *DEBUG)
     how = {"model_folder": write_model(tmp_path / "model", family, **changes), "ranks": 1 + workers}
     with on_stand_in(*options, **how) as server:
         assert "CUDA (stand-in) kernels" in server.log()
@@ -92,14 +92,14 @@ def test_tenants_that_share_passes_and_graphs_get_the_bits_that_they_would_alone
         parameters = tinker.SamplingParams(max_tokens=8 + 3 * index, seed=index, stop=[])
         return sampler.sample(tinker.ModelInput.from_ints(random_tokens(index, 2 + 9 * index)), 2, parameters)
 
-    def told(future):
+    def samples_of(future):
         return [(each.tokens, each.logprobs) for each in future.result().sequences]
 
     with on_stand_in(*DEBUG, model_folder=model(family), ranks=2) as server:
         runs = [Run(server, rank=rank, seed=rank).train(rank) for rank in (3, 20)]
         base = server.client().create_sampling_client(base_model=server.model).result()
         samplers = [runs[0].sampler(), base, runs[1].sampler(), runs[0].sampler()]
-        alone = [told(ask(sampler, index)) for index, sampler in enumerate(samplers)]
+        alone = [samples_of(ask(sampler, index)) for index, sampler in enumerate(samplers)]
         batches = [random_data(5, [9, 12]), random_data(6, [21])]
         for run, data in zip(runs, batches, strict=True):
             run.backward(data)
@@ -109,7 +109,7 @@ def test_tenants_that_share_passes_and_graphs_get_the_bits_that_they_would_alone
         futures = [ask(sampler, index) for index, sampler in enumerate(samplers)]
         for run, data in zip(runs, batches, strict=True):
             run.client.forward_backward(data, "cross_entropy")
-        assert [told(future) for future in futures] == alone
+        assert [samples_of(future) for future in futures] == alone
         assert same_bits([run.take_gradient() for run in runs], gradients)
         assert "recorded a graph for steps of 8 rows" in server.log()
 
@@ -131,7 +131,7 @@ def test_a_loaded_checkpoint_samples_as_its_run_did(on_stand_in):
 
 
 def test_a_replica_that_wakes_gets_its_adapters_over_nccl(on_stand_in):
-    with on_stand_in(*SMALL_PIECES) as server:
+    with on_stand_in(*SMALL_MICRO_BATCHES) as server:
         run = Run(server).train(1)
         server.ask("scale", 1).check_returncode()
         wait_for(lambda: replica_states(server) == ["active", "parked"], "a replica to park")

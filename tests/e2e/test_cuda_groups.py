@@ -26,7 +26,7 @@ def scale(server, active):
 
 
 def test_ranks_end_their_communicators_together_as_replicas_park_wake_and_stop(on_stand_in):
-    """The stand-in's NCCL lets no rank end a communicator alone. Those that park hold part of a gradient."""
+    """The stand-in's NCCL lets no rank end a communicator alone. The replicas that park hold part of a gradient."""
     server = on_stand_in("--token-budget", 8, "--min-replicas", 0, ranks=4).start()
     run, data = Run(server), random_data(1, [8, 8, 8])
     run.backward(data)

@@ -27,8 +27,8 @@ STEPS_OF_A_SAVE = {
 
 
 class Saver:
-    """Saves under one name again and again, each time with other weights. It speaks plain HTTP, which never waits
-    before a retry."""
+    """Saves under one name again and again, each time with other weights. It uses plain HTTP, because the SDK
+    would wait before each retry."""
 
     def __init__(self, server):
         self.server, self.seq_ids = server, itertools.count(1)
@@ -57,7 +57,7 @@ class Saver:
 @pytest.mark.parametrize("error", [errno.EIO, errno.ENOSPC, faults.KILL], ids=["EIO", "ENOSPC", "SIGKILL"])
 def test_a_failure_at_each_write_sync_and_rename_of_a_save_leaves_one_whole_checkpoint(private, error):
     server = private("--snapshot-interval", "1h", starter="alone")
-    orders = faults.inject(server)
+    control = faults.inject(server)
     saver = Saver(server.start())
     saver.train()
     saver.save(next(saver.seq_ids))
@@ -66,7 +66,7 @@ def test_a_failure_at_each_write_sync_and_rename_of_a_save_leaves_one_whole_chec
     kinds, countdown = ["write tinkerd.db", "sync tinkerd.db", "adapters"], 1
     while kinds:
         new, seq_id = saver.train(), next(saver.seq_ids)
-        orders.arm(error, countdown, only=kinds[0])
+        control.arm(error, countdown, only=kinds[0])
         try:
             result = saver.save(seq_id)
         except httpx.TransportError:
@@ -75,15 +75,15 @@ def test_a_failure_at_each_write_sync_and_rename_of_a_save_leaves_one_whole_chec
             server.start()
             result = saver.save(seq_id)
             assert "error" not in result
-        hits = orders.hits
-        orders.clear()
+        hits = control.hits
+        control.clear()
         if "error" in result:
             assert re.search(f"{os.strerror(error)}|disk I/O error|disk is full", result["error"])
             assert result["category"] == "server"
         assert saver.stored() == (old := old if "error" in result else new)
         assert saver.weights_of(saver.run) == new
         if hits:
-            victims.add(re.sub("[0-9a-f]{32}", "X", orders.victim.decode()))
+            victims.add(re.sub("[0-9a-f]{32}", "X", control.victim.decode()))
         kinds, countdown = (kinds, countdown + 1) if hits else (kinds[1:], 1)
     assert victims >= STEPS_OF_A_SAVE
 
@@ -96,13 +96,13 @@ def test_a_failure_at_each_write_sync_and_rename_of_a_save_leaves_one_whole_chec
 
 def test_training_that_cannot_be_stored_fails_with_its_step_and_later_steps_work(shared, private):
     server = private()
-    orders = faults.inject(server)
+    control = faults.inject(server)
     run = Run(server.start()).train(1)
     run.backward(random_data(2))
-    orders.arm(errno.ENOSPC, lasting=True)
+    control.arm(errno.ENOSPC, lasting=True)
     with pytest.raises(tinker.RequestFailedError, match=r"could not be stored.*full"):
         run.backward(random_data(3))
-    orders.clear()
+    control.clear()
     tenant = server.status()["tenants"][0]
     assert (tenant["queued_requests"], tenant["queued_bytes"]) == (0, 0)
     with pytest.raises(tinker.RequestFailedError, match="gradient was discarded"):
@@ -133,18 +133,18 @@ def test_a_really_full_disk_fails_a_save_and_clears_once_there_is_room(private, 
 
 def test_a_request_that_is_answered_before_it_is_acknowledged_can_still_be_polled(private):
     server = private()
-    orders = faults.inject(server)
+    control = faults.inject(server)
     with server, Raw(server) as raw:
         run, worker = raw.create_run(), server.rank_processes()[1]
         worker.suspend()
         raw.train(run, 1, random_data(1))
         wait_for(lambda: server.status()["runs"][0]["state"] == "busy", "the first request to begin")
-        orders.arm(faults.HOLD)
+        control.arm(faults.HOLD)
         step = in_background(raw.step, run, 2)
-        wait_for(lambda: orders.hits, "the step to be written")
+        wait_for(lambda: control.hits, "the step to be written")
         worker.resume()
         wait_for(lambda: server.status()["tenants"][0]["steps"] == 1, "the step to be taken")
         assert server.status()["tenants"][0]["queued_requests"] == 0
         assert not step.done()
-        orders.clear()
+        control.clear()
         assert raw.poll(step.result()).status_code == 200

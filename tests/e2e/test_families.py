@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::tinker.ExperimentalWarning")
 
 
 def tree_of_turns():
-    """Forks in the middle of segments, at their ends, one token apart, and twice in one place."""
+    """Returns datums that diverge in the middle of a segment, at its end, one token apart, and twice in one place."""
     system, turn = random_tokens(0, 37), random_tokens(1, 50)
     data = random_data(5, [9, 1, 60], prefix=system) + random_data(6, [3, 40], prefix=system + turn)
     return data + random_data(7, [2], prefix=system + turn[:1]) + random_data(8, [5], prefix=system[:20])
@@ -46,7 +46,7 @@ def test_sampled_logprobs_equal_the_trainers_exactly(shared, family, size):
 
 
 @pytest.mark.parametrize("memory", ["400K", "2M"], ids=["two states", "few states"])
-def test_they_also_do_when_states_are_evicted(private, model, memory):
+def test_sampled_logprobs_equal_the_trainers_when_states_are_evicted(private, model, memory):
     with private("--kv-cache-memory", memory, model_folder=model("qwen3_5_moe")) as server:
         assert_sampler_agrees_with_trainer(server)
 
@@ -66,13 +66,13 @@ def test_recomputed_layers_threads_and_other_tenants_change_no_bit(shared, priva
         expected.append(run.take_gradient())
     with private("--activation-memory", "1K", "--threads", 3, model_folder=model("qwen3_5_moe")) as server:
         runs = [Run(server, rank=2 + seed, seed=seed).train(1) for seed in range(3)]
-        Run(server).client.forward_backward(random_data(1, [600] * 8), "cross_entropy")  # they queue up behind it
+        Run(server).client.forward_backward(random_data(1, [600] * 8), "cross_entropy")  # later requests must queue
         for future in [run.client.forward_backward(batches[i], LOSSES[i]) for i, run in enumerate(runs)]:
             future.result()
         assert same_bits([run.take_gradient() for run in runs], expected)
 
 
-def test_the_prefix_cache_keeps_states_at_a_prompts_end_and_where_prompts_part(shared):
+def test_the_prefix_cache_keeps_states_at_a_prompts_end_and_where_prompts_diverge(shared):
     run, system = Run(of_size(shared, "qwen3_5", 1)).train(1), random_tokens(0, 70)
     sampler, hits = run.sampler(), []
     for seed in (1, 1, 2, 3):

@@ -19,7 +19,7 @@ KEPT = sorted((Path(__file__).parent / "kept").glob("format-*.tar.xz"))
 
 @pytest.mark.parametrize("archive", KEPT, ids=lambda archive: archive.name)
 def test_a_kept_state_directory_opens_whole(private, tmp_path, archive):
-    """support/keep_state.py made each of them, and noted what that release went on to answer."""
+    """support/keep_state.py made each of them, and recorded the answers that its release gave after a restart."""
     with tarfile.open(archive) as kept:
         kept.extractall(tmp_path)
     expected = json.loads((tmp_path / "expected.json").read_text())

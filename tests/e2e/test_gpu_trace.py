@@ -1,4 +1,4 @@
-"""What real models ask of a GPU, as scripts/gpu-trace counts it. The counts are exact, so any change shows."""
+"""The kernels, transfers and bytes of real models, which scripts/gpu-trace counts exactly."""
 
 import json
 import os

@@ -1,4 +1,4 @@
-"""Models by name."""
+"""Downloading models by name from a Hugging Face hub."""
 
 import hashlib
 from pathlib import Path
@@ -101,7 +101,7 @@ def test_offline_nothing_is_asked(by_name, hub):
 
 @pytest.mark.parametrize("variable", ["http_proxy", "HTTP_PROXY"])
 def test_a_proxy_is_used(by_name, hub, variable):
-    """The hub plays the proxy, which is sent whole URLs."""
+    """The fake hub also acts as the proxy. A proxy can be recognised by being sent whole URLs."""
     with by_name(hub, **{variable: hub.url}):
         assert all(path.startswith("http://") for _, path, _ in hub.requests)
 

@@ -1,4 +1,4 @@
-"""Workers, threads, memory and other tenants change no more of a result than they must."""
+"""Workers, threads, memory and other tenants leave a result the same, either to the bit or within rounding."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -8,7 +8,7 @@ import pytest
 
 from support.data import LOSSES, assert_close, random_data, random_tokens, same_bits
 from support.runs import Run, sample
-from support.servers import SMALL_PIECES
+from support.servers import SMALL_MICRO_BATCHES
 
 
 def train(server, seed=1):
@@ -27,7 +27,7 @@ def outcome(server):
 
 @pytest.mark.parametrize("workers", [2, 3])
 def test_more_workers_give_the_same_result_within_rounding(shared, workers):
-    expected, actual = (outcome(shared("llama", *SMALL_PIECES, ranks=1 + count)) for count in (1, workers))
+    expected, actual = (outcome(shared("llama", *SMALL_MICRO_BATCHES, ranks=1 + count)) for count in (1, workers))
     assert not same_bits(actual, expected), "the other workers took no part"
     for name, left, right in zip(["losses", "weights", "first moment", "second moment"], actual, expected, strict=True):
         assert_close(left, right, 1e-4, name, relative=True)
@@ -35,8 +35,8 @@ def test_more_workers_give_the_same_result_within_rounding(shared, workers):
 
 @pytest.mark.parametrize("workers", [1, 2, 3])
 def test_the_same_layout_twice_gives_the_same_bits(shared, private, workers):
-    with private(*SMALL_PIECES, ranks=1 + workers) as again:
-        assert same_bits(outcome(again), outcome(shared("llama", *SMALL_PIECES, ranks=1 + workers)))
+    with private(*SMALL_MICRO_BATCHES, ranks=1 + workers) as again:
+        assert same_bits(outcome(again), outcome(shared("llama", *SMALL_MICRO_BATCHES, ranks=1 + workers)))
 
 
 @pytest.mark.parametrize(
@@ -51,18 +51,20 @@ def test_the_same_layout_twice_gives_the_same_bits(shared, private, workers):
     ids=["one rank", "no mpirun", "one thread", "five threads", "recomputed layers"],
 )
 def test_one_replica_gives_the_same_bits_however_it_is_run(shared, private, options, how):
-    with private(*SMALL_PIECES, *options, **how) as server:
-        assert same_bits(outcome(server), outcome(shared("llama", *SMALL_PIECES, ranks=2)))
+    with private(*SMALL_MICRO_BATCHES, *options, **how) as server:
+        assert same_bits(outcome(server), outcome(shared("llama", *SMALL_MICRO_BATCHES, ranks=2)))
 
 
 def test_the_portable_kernels_give_the_same_result_within_rounding(shared, private):
-    with private(*SMALL_PIECES, "--kernels", "portable") as server:
+    with private(*SMALL_MICRO_BATCHES, "--kernels", "portable") as server:
         assert "portable kernels" in server.log()
-        assert_close(outcome(server)[1], outcome(shared("llama", *SMALL_PIECES, ranks=2))[1], 1e-4, "weights", True)
+        assert_close(
+            outcome(server)[1], outcome(shared("llama", *SMALL_MICRO_BATCHES, ranks=2))[1], 1e-4, "weights", True
+        )
 
 
 def test_clients_that_train_at_once_never_affect_each_other(shared):
-    server = shared("llama", *SMALL_PIECES, ranks=3)
+    server = shared("llama", *SMALL_MICRO_BATCHES, ranks=3)
 
     def tenant(seed):
         run, losses = train(server, seed)
@@ -83,7 +85,7 @@ def test_small_requests_of_several_runs_share_a_pass_and_keep_their_bits(shared)
     alone = []
     for run, data, loss in zip(runs, batches, LOSSES, strict=False):
         alone.append([run.train(1).backward(data, loss).metrics["loss:sum"], run.take_gradient()])
-    blocker.client.forward_backward(random_data(1, [600] * 4), "cross_entropy")  # they queue up behind its first pass
+    blocker.client.forward_backward(random_data(1, [600] * 4), "cross_entropy")  # later requests must queue
     futures = [run.client.forward_backward(data, loss) for run, data, loss in zip(runs, batches, LOSSES, strict=False)]
     for run, future, expected in zip(runs, futures, alone, strict=True):
         assert same_bits([future.result().metrics["loss:sum"], run.take_gradient()], expected)
@@ -94,13 +96,13 @@ def cpus_of(process):
 
 
 def test_workers_divide_the_cores(shared):
-    ranks = shared("llama", *SMALL_PIECES, ranks=3).rank_processes()
+    ranks = shared("llama", *SMALL_MICRO_BATCHES, ranks=3).rank_processes()
     assert cpus_of(ranks[1]) | cpus_of(ranks[2]) <= cpus_of(ranks[0]) == os.sched_getaffinity(0)
     assert cpus_of(ranks[1]).isdisjoint(cpus_of(ranks[2])) or len(os.sched_getaffinity(0)) == 1
 
 
 def test_a_worker_gets_the_cores_that_plain_mpirun_would_keep_from_it(shared):
-    assert cpus_of(shared("llama", *SMALL_PIECES, ranks=2).rank_processes()[1]) == os.sched_getaffinity(0)
+    assert cpus_of(shared("llama", *SMALL_MICRO_BATCHES, ranks=2).rank_processes()[1]) == os.sched_getaffinity(0)
 
 
 def test_a_worker_stays_within_the_cores_that_the_job_was_given(private):

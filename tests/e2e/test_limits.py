@@ -1,4 +1,4 @@
-"""What the server takes in, what it keeps, and what it lets go of."""
+"""Limits on requests, memory and disk, and the eviction of runs and samplers."""
 
 import re
 import time
@@ -60,9 +60,9 @@ def test_bodies_past_their_limits_are_refused_also_after_zstd(shared):
             assert message in raw.post("forward_backward", content=content, headers=headers).json()["detail"]
         assert "larger than 1" in raw.post("create_session", json={"tags": ["x" * MIB]}).json()["detail"]
         assert "depth" in raw.post("asample", content=b"[" * 10**6).json()["detail"]
-        crowd = training_message(run, 0, [datum([1], [2], weights=[1])])
-        crowd.data.extend([crowd.data[0]] * 65536)
-        assert "65536 datums at most" in raw.result(raw.send_training(crowd.SerializeToString()).json())["error"]
+        too_many = training_message(run, 0, [datum([1], [2], weights=[1])])
+        too_many.data.extend([too_many.data[0]] * 65536)
+        assert "65536 datums at most" in raw.result(raw.send_training(too_many.SerializeToString()).json())["error"]
 
 
 def test_past_the_queue_limit_a_request_fails_with_its_step_and_is_never_told_to_wait(shared):
@@ -78,7 +78,7 @@ def test_past_the_queue_limit_a_request_fails_with_its_step_and_is_never_told_to
         run.backward(random_data(3, [600]))
 
 
-def test_more_runs_than_fit_in_memory_take_turns_from_disk_with_the_same_bits(shared, private):
+def test_more_runs_than_fit_in_memory_are_swapped_to_disk_with_the_same_bits(shared, private):
     def tenant(server, seed):
         run = Run(server, seed=seed)
         samplers = [run.train(step).sampler() for step in range(3)]
@@ -86,20 +86,20 @@ def test_more_runs_than_fit_in_memory_take_turns_from_disk_with_the_same_bits(sh
         draws = [sample(each, [1, 2], seed=1, max_tokens=3, stop=[])[0].logprobs for each in samplers]
         return [*draws, *run.train(4).probe()]
 
-    with private("--adapter-memory", "600K") as server, ThreadPoolExecutor(5) as threads:  # two of them
+    with private("--adapter-memory", "600K") as server, ThreadPoolExecutor(5) as threads:  # room for two runs
         together = list(threads.map(lambda seed: tenant(server, seed), range(5)))
         assert server.log().count("has left the workers' memory") >= 3
-    assert all(same_bits(told, tenant(shared(), seed)) for seed, told in enumerate(together))
+    assert all(same_bits(answers, tenant(shared(), seed)) for seed, answers in enumerate(together))
 
 
 def test_an_rl_loop_keeps_to_the_adapter_memory_and_its_older_samplers_still_answer(private):
-    """At this LoRA rank a sampler shows in the worker's memory. However small the budget, the run and one stay."""
+    """At this LoRA rank a sampler shows in the worker's RSS. However small the budget, the run and one sampler stay."""
     with private("--adapter-memory", "1K", "--snapshot-interval", "1h") as server:
         run, worker = Run(server, rank=1024), server.rank_processes()[1]
         samplers, draws, sizes = [], [], []
         for step in range(7):
             samplers.append(run.train(0).sampler())
-            assert len(adapter_files(server)) == step  # the last one left before this one came
+            assert len(adapter_files(server)) == step  # the previous sampler went to disk to make room
             draws.append(draw(samplers[-1]))
             sizes.append(worker.memory_info().rss)
         assert max(sizes) - sizes[1] < 2 * next(iter(adapter_files(server))).stat().st_size
@@ -113,7 +113,7 @@ def test_an_rl_loop_keeps_to_the_adapter_memory_and_its_older_samplers_still_ans
 def test_samplers_stay_while_they_fit_and_the_least_recently_used_make_room_for_a_run(private):
     with private() as server:
         second_weights = Run(server).train(0, 1).checkpoint().weights
-    # Room for ten samplers, with their small tables of addresses, and not for eleven. A run takes that of four.
+    # Room for ten samplers, with their small tables of addresses, and not for eleven. A run is as large as four.
     with private("--adapter-memory", int(10.5 * second_weights.nbytes)) as server:
         run = Run(server)
         first, *_ = [run.train(step).sampler() for step in range(3)]
@@ -124,7 +124,7 @@ def test_samplers_stay_while_they_fit_and_the_least_recently_used_make_room_for_
         assert same_bits([read_checkpoint(file).weights], [second_weights])
 
 
-def test_a_run_keeps_the_unnamed_samplers_that_were_used_last(private):
+def test_a_run_keeps_the_ephemeral_samplers_that_were_used_last(private):
     server = private("--unnamed-samplers", 3).start()
     run = Run(server)
     reference, forgotten = run.sampler(), run.train(1).sampler()
@@ -152,7 +152,7 @@ def test_a_session_that_stays_silent_is_finished_in_the_end(private):
 @pytest.mark.long
 def test_memory_and_disk_stay_flat_over_a_thousand_rounds(private):
     with private() as server:
-        run, data, marks = Run(server, rank=32), random_data(1, [50] * 2), []
+        run, data, usage = Run(server, rank=32), random_data(1, [50] * 2), []
         for step in range(1, 1001):
             run.client.forward_backward(data, "cross_entropy")
             run.client.optim_step(tinker.AdamParams())
@@ -160,8 +160,8 @@ def test_memory_and_disk_stay_flat_over_a_thousand_rounds(private):
             if step % 50 == 0:
                 time.sleep(0.1)
                 disk = sum(file.stat().st_size for file in server.state.rglob("*") if file.is_file())
-                marks.append([*resident(server), disk])
-    # Each goes up and down with the snapshots. Keeping as little as the samplers would add 200 MiB to the second half.
-    early, late = np.max(marks[4:10], axis=0), np.max(marks[14:], axis=0)
+                usage.append([*resident(server), disk])
+    # Usage goes up and down with the snapshots. A leak of the samplers alone would add 200 MiB to the second half.
+    early, late = np.max(usage[4:10], axis=0), np.max(usage[14:], axis=0)
     print("head, worker, disk in MiB:", early / MIB, late / MIB)
     assert all(late < early + 2 * MIB)

@@ -1,4 +1,4 @@
-"""A worker's one pool of memory: training recomputes more, and sampling gives way, before anything fails."""
+"""When a worker's memory pool is short, training recomputes more and sampling shrinks before any request fails."""
 
 import re
 from concurrent.futures import ThreadPoolExecutor, as_completed
@@ -27,7 +27,7 @@ def last_recomputation(server):
 
 
 def with_pool(private, size, *options, workers=1, replicas=1, **how):
-    """A server whose workers have about that many bytes beside their weights."""
+    """Returns a server whose workers each have about `size` bytes beside their weights."""
     options = (*OPTIONS, "--ranks-per-replica", workers // replicas, *options)
     with private(*options, "--host-memory", "64M", ranks=1 + workers, **how) as server:
         fixed = 2**26 - workers * size_in(server.log(), "a worker has SIZE beside its weights")
@@ -157,10 +157,10 @@ def test_sampling_takes_smaller_steps_when_memory_is_short(private, model, famil
         return [(each.prompt_logprobs, [(one.tokens, one.logprobs) for one in each.sequences]) for each in results]
 
     with with_pool(private, pool * 2**20, "--kv-cache-memory", "1G", model_folder=model(family)) as server:
-        told = ask(server)
+        answers = ask(server)
         assert "memory is short" in server.log()
     with private(*OPTIONS, model_folder=model(family), ranks=2) as server:
-        assert told == ask(server)
+        assert answers == ask(server)
 
 
 @pytest.mark.parametrize(("family", "workers"), [("llama", 1), ("qwen3_5", 2)])
@@ -175,7 +175,7 @@ def test_training_takes_memory_from_samples_under_way_and_changes_none(private, 
             for seed in range(6)
         ]
 
-    def told(futures):
+    def samples_of(futures):
         return [(each.tokens, each.logprobs) for future in futures for each in future.result().sequences]
 
     with with_pool(
@@ -183,11 +183,11 @@ def test_training_takes_memory_from_samples_under_way_and_changes_none(private, 
     ) as server:
         run = Run(server).train(1)
         sampler, data = run.sampler(), random_data(2, [620])
-        expected = told(ask(sampler)), run.forward(data)
+        expected = samples_of(ask(sampler)), run.forward(data)
         futures = ask(sampler)
         futures[0].result()  # the others have far to go
         run.backward(data)
-        assert told(futures) == expected[0]
+        assert samples_of(futures) == expected[0]
         assert same_bits(run.forward(data), expected[1])
         log = server.log()
     shrinks = [line for line in log.splitlines() if "the KV cache shrinks" in line]

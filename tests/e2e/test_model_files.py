@@ -1,4 +1,4 @@
-"""Models as people have them."""
+"""Model folders in their many variations, and with their common defects."""
 
 import json
 import shutil

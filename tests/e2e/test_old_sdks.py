@@ -1,4 +1,4 @@
-"""Older SDKs, each in the environment that scripts/test made for it, are told what the newest is."""
+"""Older SDKs, each in the environment that scripts/test made for it, get the same answers as the newest."""
 
 import json
 import os
@@ -23,17 +23,17 @@ def test_an_older_sdk_trains_resumes_samples_and_downloads(shared, release):
         Path(__file__).parent / "support/old_sdk_script.py",
         server.model,
     ]
-    told = json.loads(subprocess.check_output(command, env=env, timeout=120))
+    answers = json.loads(subprocess.check_output(command, env=env, timeout=120))
 
     run, data = Run(server), [datum([3, 1, 4, 1], [1, 4, 1, 5], weights=[0, 1, 1, 0.5])]
-    assert told["loss"] == run.backward(data).metrics["loss:sum"]
+    assert answers["loss"] == run.backward(data).metrics["loss:sum"]
     run.step(learning_rate=0.01, eps=1e-12)
-    assert told["logprobs"] == told["resumed"] == run.forward(data)[0].tolist()
-    assert "lacks logprobs" in told["error"]
+    assert answers["logprobs"] == answers["resumed"] == run.forward(data)[0].tolist()
+    assert "lacks logprobs" in answers["error"]
     result = run.sampler().sample(data[0].model_input, 2, tinker.SamplingParams(max_tokens=3, seed=1), True, 2).result()
-    assert told["samples"] == [[each.tokens, each.logprobs, each.stop_reason] for each in result.sequences]
-    assert [told["prompt"], told["top"]] == json.loads(
+    assert answers["samples"] == [[each.tokens, each.logprobs, each.stop_reason] for each in result.sequences]
+    assert [answers["prompt"], answers["top"]] == json.loads(
         json.dumps([result.prompt_logprobs, result.topk_prompt_logprobs])
     )
-    assert told["listed"] == ["sampler_weights/old", "weights/old"]
-    assert "adapter_model.safetensors" in told["archive"]
+    assert answers["listed"] == ["sampler_weights/old", "weights/old"]
+    assert "adapter_model.safetensors" in answers["archive"]

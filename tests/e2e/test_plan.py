@@ -116,7 +116,7 @@ def test_what_cannot_fit_is_refused_with_what_was_asked_and_what_is_there(plan, 
 def test_with_a_model_it_shows_each_ranks_memory_from_the_config_alone(plan, model, tmp_path):
     (tmp_path / "config.json").write_bytes((model("wide") / "config.json").read_bytes())
     whole, half = (plan("-n", 3, "--model", tmp_path, "--ranks-per-replica", size)[1]["memory"] for size in (1, 2))
-    logits = 50e6  # a tile of them, which no rank can do without
+    logits = 50e6  # bytes of one tile of logits, which every rank needs
     assert 40e6 < half - logits < whole - logits < 200e6
     table = subprocess.check_output([BINARY, "plan", "-n", "2", "--model", tmp_path], text=True).splitlines()
     assert table[0].split() == ["rank", "role", "host", "replica", "cpus", "numa_nodes", "memory"]
@@ -205,7 +205,7 @@ def test_a_binding_that_was_asked_for_is_kept_and_the_report_says_how_to_lift_it
 def test_every_worker_gets_its_own_gpu(private, tmp_path, visible, expected):
     topology = write_topology(tmp_path / "host.xml", cores=1, threads=1, gpus=2)
     wrapper = ["sh", "-c", f'HWLOC_XMLFILE={topology} CUDA_VISIBLE_DEVICES={visible} exec "$@"', "sh"]
-    without_module = shutil.copy(BINARY, tmp_path)  # which would refuse GPUs that are not really there
+    without_module = shutil.copy(BINARY, tmp_path)  # the CUDA module would refuse these fake GPUs
     with private("--host-memory", "1G", ranks=4, mpirun_arguments=wrapper, binary=without_module) as server:
         assert "warning: the workers' GPUs stay idle, because this tinkerd was built without CUDA" in server.log()
         gpus = [rank["gpus"][0][:7] for rank in server.status()["ranks"][1:]]

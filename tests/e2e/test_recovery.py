@@ -11,7 +11,7 @@ from support import faults
 from support.data import random_data, same_bits, sequence_datum
 from support.raw import Raw
 from support.runs import Run, adapter_files, draw
-from support.servers import RESTARTING
+from support.servers import QUICK_RESTARTS
 from support.waiting import wait_for
 
 
@@ -26,8 +26,8 @@ def count_rows(server, table):
 
 
 @pytest.mark.parametrize("interval", ["1h", "0.001s"], ids=["from the journal", "from snapshots"])
-def test_half_a_gradient_and_unnamed_samplers_survive_a_crash(shared, private, interval):
-    def story(server, interrupt):
+def test_a_pending_gradient_and_ephemeral_samplers_survive_a_crash(shared, private, interval):
+    def scenario(server, interrupt):
         run = Run(server)
         samplers = [run.train(seed).sampler() for seed in range(7)]
         run.backward(random_data(10))
@@ -38,8 +38,8 @@ def test_half_a_gradient_and_unnamed_samplers_survive_a_crash(shared, private, i
         run.step()
         return draws, run.probe()
 
-    draws, logprobs = story(private("--snapshot-interval", interval).start(), crash)
-    expected_draws, expected_logprobs = story(shared(), lambda server: None)
+    draws, logprobs = scenario(private("--snapshot-interval", interval).start(), crash)
+    expected_draws, expected_logprobs = scenario(shared(), lambda server: None)
     assert draws == expected_draws
     assert draws[0] != draws[-1]
     assert same_bits(logprobs, expected_logprobs)
@@ -88,7 +88,7 @@ def test_snapshots_trim_the_journal(private):
 
 
 def test_a_client_that_returns_after_a_long_silence_finds_its_run(shared, private):
-    def story(server, pause):
+    def scenario(server, pause):
         with Raw(server) as raw:
             run = raw.create_run()
             raw.train(run, 1, random_data(1))
@@ -98,10 +98,12 @@ def test_a_client_that_returns_after_a_long_silence_finds_its_run(shared, privat
             return raw.gradient_norm(run, 4)
 
     server = private("--session-timeout", "0.3s").start()
-    assert story(server, lambda: server.await_log("has left the workers' memory")) == story(shared(), lambda: None)
+    assert scenario(server, lambda: server.await_log("has left the workers' memory")) == scenario(
+        shared(), lambda: None
+    )
 
 
-def test_time_that_the_server_was_down_is_no_silence(private):
+def test_downtime_does_not_count_towards_the_session_timeout(private):
     server = private("--session-timeout", "2s").start()
     with Raw(server) as raw:
         run = raw.create_run()
@@ -130,7 +132,7 @@ def test_a_damaged_snapshot_is_named_and_the_run_returns_once_it_is_mended(priva
 
 @pytest.mark.parametrize("kind", ["training", "sample"])
 def test_a_request_that_kills_a_worker_every_time_is_failed_and_the_others_go_on(shared, private, kind):
-    server = private(*RESTARTING, starter="launch")
+    server = private(*QUICK_RESTARTS, starter="launch")
     faults.inject(server)
     culprit, bystander = Run(server.start()).train(1), Run(server, seed=2)
     before = culprit.probe()

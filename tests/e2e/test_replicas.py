@@ -13,20 +13,20 @@ from support.data import assert_close, datum, random_data, random_tokens, same_b
 from support.models import FAMILIES, shape, write_model
 from support.reference import assert_matches_pytorch
 from support.runs import Run
-from support.servers import SMALL_PIECES, assert_refuses
+from support.servers import SMALL_MICRO_BATCHES, assert_refuses
 
 
 @pytest.mark.parametrize(("size", "replicas"), [(1, 1), (2, 1), (3, 1), (4, 1), (2, 2)])
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logprobs_and_gradients_match_pytorch(private, model, family, size, replicas):
-    options = [*SMALL_PIECES, "--ranks-per-replica", size]
+    options = [*SMALL_MICRO_BATCHES, "--ranks-per-replica", size]
     with private(*options, model_folder=model(family), ranks=1 + replicas * size) as server:
         assert_matches_pytorch(server, random_data(1))
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_two_replicas_of_two_ranks_match_it_across_two_hosts(private, model, network, family):
-    options = [*SMALL_PIECES, "--ranks-per-replica", 2]
+def test_two_replicas_of_two_ranks_match_pytorch_across_two_hosts(private, model, network, family):
+    options = [*SMALL_MICRO_BATCHES, "--ranks-per-replica", 2]
     server = network.start(private(*options, model_folder=model(family), **network.spread(2, 3)))
     places = sorted((rank["replica"], rank["host"]) for rank in server.status()["ranks"][1:])
     assert places == [(0, "n2"), (0, "n2"), (1, "n1"), (1, "n2")]
@@ -34,7 +34,7 @@ def test_two_replicas_of_two_ranks_match_it_across_two_hosts(private, model, net
     assert server.stop() == 0
 
 
-def test_a_vocabulary_in_many_chunks_matches_it(private, model):
+def test_a_vocabulary_in_many_chunks_matches_pytorch(private, model):
     with private("--ranks-per-replica", 3, model_folder=model("wide"), ranks=4) as server:
         assert_matches_pytorch(server, random_data(2, [17, 530], vocabulary=50021))
 
@@ -46,7 +46,7 @@ def test_sampled_logprobs_equal_the_trainers_exactly(private, model, family, siz
 
 
 def test_initial_weights_and_checkpoints_do_not_depend_on_the_layout(private):
-    server = private(*SMALL_PIECES).start()
+    server = private(*SMALL_MICRO_BATCHES).start()
     initial = Run(server).checkpoint().arrays
     run = Run(server).train(1)
     path = run.save()[0]
@@ -62,7 +62,7 @@ def test_initial_weights_and_checkpoints_do_not_depend_on_the_layout(private):
         run, path = resumed, resumed.save()[0]
 
 
-def test_a_rank_holds_only_its_slice(private, model):
+def test_a_rank_holds_only_its_shard(private, model):
     def weights(size):
         with private("--ranks-per-replica", size, model_folder=model("wide"), ranks=1 + size) as server:
             return max(float(amount) for amount in re.findall(r"([\d.]+) MiB of weights", server.log()))
@@ -71,8 +71,8 @@ def test_a_rank_holds_only_its_slice(private, model):
 
 
 def tenant(server, seed):
-    """A seeded mixture of everything, with several requests in flight. Returns all that it was told."""
-    rng, run, told = random.Random(seed), Run(server, rank=3 + seed, seed=seed), []
+    """Sends a seeded mixture of all kinds of request, several at a time. Returns every result."""
+    rng, run, answers = random.Random(seed), Run(server, rank=3 + seed, seed=seed), []
     sampler = run.sampler()
     for _ in range(8):
         futures = []
@@ -104,22 +104,22 @@ def tenant(server, seed):
         for future in futures:
             try:
                 result = future.result(timeout=120)
-                told.append(
+                answers.append(
                     [each.logprobs for each in result.sequences]
                     if hasattr(result, "sequences")
                     else str(result.metrics)
                 )
             except tinker.RequestFailedError:
-                told.append("failed")
-    return [*told, run.probe()[0].tolist()]
+                answers.append("failed")
+    return [*answers, run.probe()[0].tolist()]
 
 
 def test_tenants_that_train_sample_and_fail_at_once_get_what_they_would_alone(private):
-    with private(*SMALL_PIECES, "--ranks-per-replica", 2, "--kv-cache-memory", "200K", ranks=5) as server:
+    with private(*SMALL_MICRO_BATCHES, "--ranks-per-replica", 2, "--kv-cache-memory", "200K", ranks=5) as server:
         with ThreadPoolExecutor(5) as threads:
             together = list(threads.map(lambda seed: tenant(server, seed), range(5)))
         assert together == [tenant(server, seed) for seed in range(5)]
-    assert all("failed" in told for told in together)
+    assert all("failed" in answers for answers in together)
 
 
 def test_ranks_that_make_no_whole_replicas_are_refused_with_numbers_that_do(private):

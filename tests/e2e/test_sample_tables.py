@@ -1,4 +1,4 @@
-"""The logprobs that a sample can bring besides its own, the prefix cache, and samplers that move."""
+"""Top-k and other extra logprobs of a sample, the prefix cache, and samplers that follow a run's weights."""
 
 import numpy as np
 import pytest
@@ -115,7 +115,7 @@ def test_a_cancelled_sample_fails_and_gives_up_its_place(shared):
             )
             return {"request_id": future["request_id"]}
 
-        endless = [submit(4096, 600) for _ in range(2)]  # hours of work, one request going and one waiting
+        endless = [submit(4096, 600) for _ in range(2)]  # hours of work, one request running and one queued
         short = submit(300, 1)
         for future in endless:
             raw.call("cancel_future", **future)

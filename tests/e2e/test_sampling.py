@@ -31,11 +31,11 @@ def test_sampled_logprobs_equal_the_trainers_exactly(shared, name):
     assert_sampler_agrees_with_trainer(shared(name))
 
 
-def test_they_also_do_on_two_replicas(shared):
+def test_sampled_logprobs_equal_the_trainers_on_two_replicas(shared):
     assert_sampler_agrees_with_trainer(shared(ranks=3))
 
 
-def test_they_also_do_when_the_cache_is_so_small_that_sequences_are_evicted(shared):
+def test_sampled_logprobs_equal_the_trainers_when_sequences_are_evicted(shared):
     assert_sampler_agrees_with_trainer(shared("llama", "--kv-cache-memory", "500K"))
 
 
@@ -153,7 +153,7 @@ def test_only_the_last_prompt_tokens_are_scored_on_request(shared):
 
 
 def test_a_sampler_is_a_snapshot_taken_at_its_place_in_the_queue(shared):
-    """There are more of them than the workers keep, so the old ones come back from disk."""
+    """There are more samplers than the workers keep, so the old ones come back from disk."""
     run, probe = Run(shared()), random_data(999, [40])
     samplers, expected = [], []
     for step in range(14):

@@ -7,7 +7,7 @@ import tinker
 
 from support.data import assert_close, random_data, same_bits
 from support.runs import Run, draw
-from support.servers import SMALL_PIECES, hosts_of, replica_states
+from support.servers import SMALL_MICRO_BATCHES, hosts_of, replica_states
 from support.waiting import in_background, wait_for
 
 
@@ -25,26 +25,26 @@ def maps_weights(process):
 
 
 def test_the_last_replica_parks_too_and_work_wakes_it_with_nothing_lost(shared, private):
-    def story(server, pause):
+    def scenario(server, pause):
         run = Run(server).train(1)
         sampler, base = run.sampler(), server.client().create_sampling_client(base_model=server.model).result()
         run.backward(random_data(2))
-        told = []
+        answers = []
         for ask in (lambda: draw(base), lambda: draw(sampler), lambda: run.step().metrics):
             pause()
-            told.append(ask())
-        return [*told, run.probe()[0].tolist()]
+            answers.append(ask())
+        return [*answers, run.probe()[0].tolist()]
 
     def await_parked():
         await_states(server, "parked")
         assert not maps_weights(server.rank_processes()[1])
 
     with private("--idle-timeout", "0.3s", "--min-replicas", 0) as server:
-        assert story(server, await_parked) == story(shared(), lambda: None)
+        assert scenario(server, await_parked) == scenario(shared(), lambda: None)
 
 
-def test_half_a_gradient_is_handed_over_and_a_replay_of_that_gives_the_same_bits(shared, private):
-    server = private(*SMALL_PIECES, "--snapshot-interval", "1h", ranks=4).start()
+def test_a_pending_gradient_is_handed_over_and_a_replay_of_that_gives_the_same_bits(shared, private):
+    server = private(*SMALL_MICRO_BATCHES, "--snapshot-interval", "1h", ranks=4).start()
     run, expected = Run(server), Run(shared())
     for seed, replicas in enumerate([2, 3, 1, 3]):
         for each in (run, expected):
@@ -79,7 +79,7 @@ def test_only_launch_can_add_ranks(shared):
     assert (result.returncode, "only tinkerd launch can add more" in result.stderr) == (2, True)
 
 
-class Trainee:
+class BusyClient:
     """Trains and samples without a pause, on batches whose size the test can change."""
 
     def __init__(self, server):
@@ -113,19 +113,19 @@ class Trainee:
 
 
 @pytest.fixture
-def trainee():
+def busy_client():
     made = []
-    yield lambda server: made.append(Trainee(server)) or made[-1]
+    yield lambda server: made.append(BusyClient(server)) or made[-1]
     for each in made:
         each.done.set()
 
 
-def test_a_replica_on_two_hosts_parks_wakes_and_is_removed_as_one(shared, private, network, trainee):
-    options = [*SMALL_PIECES, "--ranks-per-replica", 2, "--idle-timeout", "1s"]
+def test_a_replica_on_two_hosts_parks_wakes_and_is_removed_as_one(shared, private, network, busy_client):
+    options = [*SMALL_MICRO_BATCHES, "--ranks-per-replica", 2, "--idle-timeout", "1s"]
     server = network.start(private(*options, starter="launch", **network.spread(3, 1, 1)))
     far = [server.rank_processes()[rank] for rank in (3, 4)]
     assert [replica["ranks"] for replica in server.status()["replicas"]] == [[1, 2], [3, 4]]
-    client = trainee(server)
+    client = busy_client(server)
 
     await_states(server, "active", "parked")
     assert not any(map(maps_weights, far))
@@ -143,10 +143,10 @@ def test_a_replica_on_two_hosts_parks_wakes_and_is_removed_as_one(shared, privat
     client.assert_matches(shared())
 
 
-def test_a_lost_host_takes_out_its_whole_replica_and_the_job_goes_on(shared, private, network, trainee):
-    options = [*SMALL_PIECES, "--ranks-per-replica", 2, "--watchdog-timeout", "2s", "--host-timeout", "1s"]
+def test_a_lost_host_takes_out_its_whole_replica_and_the_job_goes_on(shared, private, network, busy_client):
+    options = [*SMALL_MICRO_BATCHES, "--ranks-per-replica", 2, "--watchdog-timeout", "2s", "--host-timeout", "1s"]
     server = network.start(private(*options, starter="launch", **network.spread(3, 1, 1)))
-    client = trainee(server)
+    client = busy_client(server)
     client.size = 4
     client.await_steps()
     network.set_link(network.hosts[3], up=False)
@@ -158,7 +158,9 @@ def test_a_lost_host_takes_out_its_whole_replica_and_the_job_goes_on(shared, pri
 
 
 def test_a_replica_that_stays_parked_is_released_and_comes_back_for_work(private):
-    server = private(*SMALL_PIECES, "--idle-timeout", "0.5s", "--release-timeout", "0.5s", ranks=3, starter="launch")
+    server = private(
+        *SMALL_MICRO_BATCHES, "--idle-timeout", "0.5s", "--release-timeout", "0.5s", ranks=3, starter="launch"
+    )
     run = Run(server.start())
     server.await_log("ready at", 2)
     assert len(server.rank_processes()) == 2

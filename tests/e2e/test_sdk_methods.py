@@ -17,21 +17,21 @@ pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning", "ignore::tinker
 
 
 def documented(word):
-    """The methods in those rows of the compatibility table that say so."""
+    """Returns the methods whose status in the compatibility table of docs/api.md starts with `word`."""
     rows = re.findall(
         rf"^\| `(\w+Client)` \| (.*?) \| {word}", (Path(__file__).parents[2] / "docs/api.md").read_text(), re.M
     )
     return {f"{client}.{method}" for client, methods in rows for method in re.findall(r"`(\w+)`", methods)}
 
 
-class Tour:
-    """Calls methods and waits for their results: the plain ones, or their _async twins where they have one."""
+class Caller:
+    """Calls SDK methods, waits for their results and records their names. It can prefer their _async variants."""
 
-    def __init__(self, twins):
-        self.twins, self.called = twins, set()
+    def __init__(self, prefer_async):
+        self.prefer_async, self.called = prefer_async, set()
 
     def __call__(self, client, name, *arguments, **keywords):
-        name += "_async" * (self.twins and hasattr(client, f"{name}_async"))
+        name += "_async" * (self.prefer_async and hasattr(client, f"{name}_async"))
         self.called.add(f"{(client if inspect.isclass(client) else type(client)).__name__}.{name}")
 
         async def finish():
@@ -174,10 +174,10 @@ def test_every_public_method_works_or_is_a_documented_refusal(private, tmp_path,
     with private() as server:
         monkeypatch.setenv("TINKER_BASE_URL", server.url)  # for a sampler that is made from a handle
         monkeypatch.setenv("TINKER_API_KEY", server.key)
-        for twins in (False, True):
-            call, service = Tour(twins), server.client(project_id="ours")
+        for prefer_async in (False, True):
+            call, service = Caller(prefer_async), server.client(project_id="ours")
             run, paths, sampler = train_and_sample(call, server, service)
-            manage(call, server, service, run, paths, sampler, tmp_path / f"files{twins}")
+            manage(call, server, service, run, paths, sampler, tmp_path / f"files{prefer_async}")
             refused |= be_refused(call, server, run.split(":")[0])
             call(service, "close", "success")
             called |= call.called

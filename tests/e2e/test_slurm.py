@@ -20,7 +20,7 @@ from support.waiting import in_background, wait_for
 
 @pytest.fixture
 def cluster(model, new_server):
-    """Slurm, and a Server that stands for the gateway on its login node. Sockets need the folder's name to be short."""
+    """Yields Slurm, a Server that points at the login node's gateway, and its options. Sockets need a short path."""
     with tempfile.TemporaryDirectory() as name, contextlib.closing(Network(Path(name) / "network", 2)) as network:
         slurm = Slurm(network, Path(name))
         server = new_server(model(), Path(name), starter="alone", prefix=slurm.login.prefix)

@@ -15,7 +15,7 @@ from support.stand_in import ASAN, ROOT, STAND_IN, needs_cuda_toolkit
 
 pytestmark = needs_cuda_toolkit
 
-TURNS = 3  # of the examples' main loops
+ITERATIONS = 3  # of the examples' main loops
 
 
 def run_examples(*words, **env):
@@ -49,10 +49,10 @@ def counts(tmp_path_factory):
 )
 def test_bank_conflicts_are_counted(counts, item, stride, excess):
     counted = counts[f"shared_access<{item}, {stride}>"]
-    assert (counted["shared_instructions"], counted["bank_conflicts"]) == (2 * TURNS, 2 * TURNS * excess)
+    assert (counted["shared_instructions"], counted["bank_conflicts"]) == (2 * ITERATIONS, 2 * ITERATIONS * excess)
 
 
-def test_so_are_those_of_cp_async_and_ldmatrix_with_their_lines(counts):
+def test_bank_conflicts_of_cp_async_and_ldmatrix_are_counted_by_line(counts):
     assert counts["matrix_rows<144>"]["offenders"] == {}
     lines = (ROOT / "tests/cuda/programs/examples.cu").read_text().splitlines()
     found = {
@@ -74,12 +74,12 @@ def test_so_are_those_of_cp_async_and_ldmatrix_with_their_lines(counts):
     ],
 )
 def test_uncoalesced_loads_are_counted(counts, kernel, excess):
-    assert (counts[kernel]["global_loads"], counts[kernel]["excess_sectors"]) == (TURNS, TURNS * excess)
+    assert (counts[kernel]["global_loads"], counts[kernel]["excess_sectors"]) == (ITERATIONS, ITERATIONS * excess)
 
 
 def test_bytes_are_counted_once_each_and_outside_main_loops_too(counts):
-    assert counts["global_load<0, 0>"]["bytes"] == {"declared": 512, "read": 4 * TURNS, "written": 128}
-    assert counts["vector_load"]["bytes"] == {"declared": 896, "read": 256 * TURNS, "written": 128}
+    assert counts["global_load<0, 0>"]["bytes"] == {"declared": 512, "read": 4 * ITERATIONS, "written": 128}
+    assert counts["vector_load"]["bytes"] == {"declared": 896, "read": 256 * ITERATIONS, "written": 128}
     assert counts["late_copies"]["bytes"] == {"declared": 36, "read": 4, "written": 32}
     assert counts["outside_main_loop"]["bytes"] == {"declared": 768, "read": 384, "written": 384}
     assert counts["outside_main_loop"]["global_loads"] == 0
@@ -120,7 +120,7 @@ def test_a_mistake_is_refused(mistake, message):
 
 @pytest.fixture(scope="module")
 def cute(tmp_path_factory):
-    """By the name of a fragment, an array of [lane, value] with the offsets that CuTe gives."""
+    """Maps each fragment's name to an array [lane, value] of the offsets that CuTe gives."""
     headers = next(Path(f"{sys.prefix}-cutlass").glob("lib/*/site-packages/cutlass_library/source/include"))
     toolkit = re.findall(r"^CUDA_CPPFLAGS =(.*)", BINARY.with_name("Makefile").read_text(), re.MULTILINE)[0].split()
     toolkit += [f"-I{folder}/cccl" for folder in toolkit if folder.endswith("include")]  # from CUDA 13 on

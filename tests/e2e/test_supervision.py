@@ -39,7 +39,7 @@ def test_launch_restarts_the_job_and_leaves_nothing_behind(private, temporary, v
 
 
 def write_mpirun(folder, version, job):
-    """Stands in for mpirun, and notes its arguments."""
+    """Writes a fake mpirun, which records its arguments."""
     program = folder / "mpirun"
     program.write_text(
         f'#!/bin/sh\n[ "$1" = --version ] && exec echo "mpirun (Open MPI) {version}"\n'
@@ -50,7 +50,7 @@ def write_mpirun(folder, version, job):
 
 
 @pytest.mark.parametrize(("version", "flag"), [("4.1.4", "--mca"), ("5.0.11", "--prtemca")])
-def test_launch_believes_no_exit_status_backs_off_and_gives_up(private, tmp_path, version, flag):
+def test_launch_restarts_even_after_status_0_backs_off_and_gives_up(private, tmp_path, version, flag):
     server = private("--mpirun", write_mpirun(tmp_path, version, "exit 0"), "--max-restarts", 3, starter="launch")
     server.spawn()
     assert server.process.wait(timeout=60) == 1
@@ -102,7 +102,7 @@ def test_the_watchdog_names_a_stopped_rank_and_the_script_only_pauses(shared, pr
     assert f"rank {rank} on {os.uname().nodename} has been silent" in server.log()
 
 
-def test_a_long_computation_is_no_hang(private, model):
+def test_a_long_computation_does_not_trip_the_watchdog(private, model):
     server = private(
         "--watchdog-timeout",
         "0.5s",

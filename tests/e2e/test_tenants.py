@@ -137,9 +137,9 @@ def test_long_jobs_do_not_starve_a_short_one(private, model):
     short = Run(
         server, server.client(server.add_key("short")).create_lora_training_client(server.model, rank=2).result()
     )
-    hogs = [Run(server, rank=2) for _ in range(12)]
-    sampler, parameters = hogs[0].sampler(), tinker.SamplingParams(max_tokens=600, stop=[])
-    long = [hog.client.forward_backward(random_data(1, [500] * 200), "cross_entropy") for hog in hogs]
+    heavy_runs = [Run(server, rank=2) for _ in range(12)]
+    sampler, parameters = heavy_runs[0].sampler(), tinker.SamplingParams(max_tokens=600, stop=[])
+    long = [run.client.forward_backward(random_data(1, [500] * 200), "cross_entropy") for run in heavy_runs]
     long += [sampler.sample(tinker.ModelInput.from_ints([1]), 64, parameters) for _ in range(12)]
     assert len(sample(short.train(1).sampler(), [1, 2], max_tokens=3, stop=[])[0].tokens) == 3
     assert not any(future.future().done() for future in long)

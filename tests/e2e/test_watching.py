@@ -70,9 +70,9 @@ def test_status_shows_each_runs_step_and_loss_and_what_each_tenant_has_had_done(
 
 def test_status_shows_what_waits(private):
     with private("--resources", '{"licence": 1}') as server:
-        service, wish = server.client(), {"user_metadata": {"resources": '{"licence": 1}'}}
-        service.create_lora_training_client(server.model, **wish).result()
-        service.create_lora_training_client(server.model, **wish)
+        service, constraints = server.client(), {"user_metadata": {"resources": '{"licence": 1}'}}
+        service.create_lora_training_client(server.model, **constraints).result()
+        service.create_lora_training_client(server.model, **constraints)
         wait_for(lambda: [run["state"] for run in server.status()["runs"]] == ["idle", "waiting"], "the second run")
         assert server.status()["tenants"][0]["queued_requests"] == 1
 

@@ -1,4 +1,5 @@
-/* A request's body, through every decoder that a client can reach and on to the plan and the journal's codec. */
+/* Gives a request body to every decoder that a client can reach. A valid training request then goes through the
+ * journal's codec, the planner and the packer. */
 #include "api/codec/catalog_json.h"
 #include "api/codec/fields.h"
 #include "api/codec/sampling.h"

@@ -7,7 +7,7 @@
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
 
-/* Puts the input in a file of the working directory, which it returns. */
+/* Writes the input to a file in the working directory, and returns the path of that directory. */
 static inline const char *fuzz_write(const char *name, const uint8_t *data, size_t size)
 {
     FILE *file = fopen(name, "wb");

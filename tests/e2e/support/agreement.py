@@ -9,7 +9,7 @@ from support.runs import Run
 def assert_sampler_agrees_with_trainer(server):
     run = Run(server).train(1)
     sampler = run.sampler()
-    # On both sides of a page, of a block of keys and of a prefill's chunk.
+    # The lengths fall on both sides of the size of a KV page, of a block of keys and of a prefill chunk.
     prompts = [random_tokens(length, length) for length in (1, 2, 32, 33, 34, 127, 530)]
 
     def ask(client, prompt, count):
@@ -28,12 +28,12 @@ def assert_sampler_agrees_with_trainer(server):
 
     sequences, expected = [], []
     for prompt, single, future in zip(prompts, alone, busy, strict=True):
-        crowded = future.result()
-        assert crowded.sequences[0].tokens == single.sequences[0].tokens
-        assert crowded.sequences[0].logprobs == single.sequences[0].logprobs
-        assert crowded.prompt_logprobs == single.prompt_logprobs
-        sequences.append(prompt + crowded.sequences[-1].tokens)
-        expected.append(crowded.prompt_logprobs[1:] + crowded.sequences[-1].logprobs)
+        batched = future.result()
+        assert batched.sequences[0].tokens == single.sequences[0].tokens
+        assert batched.sequences[0].logprobs == single.sequences[0].logprobs
+        assert batched.prompt_logprobs == single.prompt_logprobs
+        sequences.append(prompt + batched.sequences[-1].tokens)
+        expected.append(batched.prompt_logprobs[1:] + batched.sequences[-1].logprobs)
     for future in noise:
         future.result()
 

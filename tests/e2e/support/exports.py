@@ -1,4 +1,4 @@
-"""Adapters on their way out of the server and into it."""
+"""Helpers that download and upload adapters in PEFT's format."""
 
 import tinker
 import torch

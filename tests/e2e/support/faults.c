@@ -1,5 +1,5 @@
-/* Preloaded into a server, this fails its writes, syncs and renames on request, holds a thread up after it has written,
- * and has a certain input kill it. faults.py builds it and gives the orders. */
+/* Preloaded into a server, this library injects faults. It can fail a write, a sync or a rename, pause a thread after
+ * a write, and kill a rank that receives certain tokens. faults.py builds it, and controls it through a shared file. */
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
@@ -19,42 +19,42 @@
 
 enum { KILL = 0, HOLD = -1 };
 
-static struct orders {
+static struct control {
     atomic_int countdown; /* operations until the fault; 0 for none */
-    int error;            /* an errno, or one of the above */
-    int lasting;          /* every operation after the first to fail does so too */
+    int error;            /* an errno, KILL or HOLD */
+    int lasting;          /* if set, every operation after the first failure fails too */
     atomic_int hits;
-    char only[32];    /* operations count only if this is part of their description */
-    char victim[112]; /* the first operation to fail */
-} * orders;
+    char only[32];    /* only operations whose description contains this text are counted */
+    char victim[112]; /* the description of the first operation that failed */
+} * control;
 static const char *directory;
 static _Thread_local bool to_be_held;
 
-__attribute__((constructor)) static void map_orders(void)
+__attribute__((constructor)) static void map_control(void)
 {
-    const char *path = getenv("FAULT_ORDERS");
+    const char *path = getenv("FAULT_CONTROL");
     int file = path ? open(path, O_RDWR | O_CLOEXEC) : -1;
     directory = getenv("FAULT_DIRECTORY");
     if (file >= 0 && directory)
-        orders = mmap(NULL, sizeof *orders, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+        control = mmap(NULL, sizeof *control, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
 }
 
 static bool fails_on(const char *operation, const char *path)
 {
-    if (!orders || strncmp(path, directory, strlen(directory)) != 0)
+    if (!control || strncmp(path, directory, strlen(directory)) != 0)
         return false;
-    char description[sizeof orders->victim];
+    char description[sizeof control->victim];
     snprintf(description, sizeof description, "%s %.90s", operation, path + strlen(directory));
-    bool first = orders->countdown > 0 && strstr(description, orders->only) && --orders->countdown == 0;
-    if (!first && !(orders->lasting && orders->hits > 0))
+    bool first = control->countdown > 0 && strstr(description, control->only) && --orders->countdown == 0;
+    if (!first && !(control->lasting && control->hits > 0))
         return false;
     if (first)
-        memcpy(orders->victim, description, sizeof description);
-    orders->hits++;
-    if (orders->error == KILL)
+        memcpy(control->victim, description, sizeof description);
+    control->hits++;
+    if (control->error == KILL)
         kill(getpid(), SIGKILL);
-    to_be_held = orders->error == HOLD;
-    errno = orders->error;
+    to_be_held = control->error == HOLD;
+    errno = control->error;
     return !to_be_held;
 }
 
@@ -91,7 +91,8 @@ int rename(const char *from, const char *to)
     return fails_on("rename", from) ? -1 : ORIGINAL(rename)(from, to);
 }
 
-/* Holds the thread, until the orders are cleared, where it lets go of the database. */
+/* After a HOLD fault, pauses the thread when it next unlocks one of tinkerd's mutexes, until the test clears the fault.
+ */
 int pthread_mutex_unlock(pthread_mutex_t *mutex)
 {
     static __typeof__(pthread_mutex_unlock) *_Atomic unlock;
@@ -101,14 +102,14 @@ int pthread_mutex_unlock(pthread_mutex_t *mutex)
     Dl_info caller;
     if (to_be_held && dladdr(__builtin_return_address(0), &caller) && !strstr(caller.dli_fname, "sqlite")) {
         to_be_held = false;
-        while (orders->hits > 0)
+        while (control->hits > 0)
             usleep(1000);
     }
     return code;
 }
 /* NOLINTEND(readability-inconsistent-declaration-parameter-name) */
 
-/* Open MPI's handles are pointers. */
+/* These are declared here so that the library builds without mpi.h. Open MPI's handles are pointers. */
 int MPI_Imrecv(void *data, int size, void *type, void *message, void *request);
 int MPI_Wait(void *request, void *status);
 

@@ -1,4 +1,4 @@
-"""Orders for faults.c, in a file that both sides map."""
+"""Controls the faults that faults.c injects, through a file that the test and the server both map."""
 
 import ctypes
 import mmap
@@ -9,7 +9,7 @@ POISON = [13, 113, 213, 113, 13]  # a worker that is sent these tokens dies
 KILL, HOLD = 0, -1
 
 
-class Orders(ctypes.Structure):
+class Control(ctypes.Structure):
     _fields_ = [
         *((name, ctypes.c_int) for name in ("countdown", "error", "lasting", "hits")),
         ("only", ctypes.c_char * 32),
@@ -26,11 +26,11 @@ class Orders(ctypes.Structure):
 
 
 def inject(server):
-    """Call before the server starts."""
-    library, file = server.state.with_name("faults.so"), server.state.with_name("orders")
+    """Preloads faults.c into a server that has not started yet, and returns its control block."""
+    library, file = server.state.with_name("faults.so"), server.state.with_name("control")
     source = Path(__file__).with_suffix(".c")
     subprocess.run(["cc", "-D_GNU_SOURCE", "-shared", "-fPIC", "-o", library, source, "-ldl"], check=True)
-    file.write_bytes(bytes(ctypes.sizeof(Orders)))
-    server.env |= {"LD_PRELOAD": str(library), "FAULT_ORDERS": str(file), "FAULT_DIRECTORY": f"{server.state}/"}
+    file.write_bytes(bytes(ctypes.sizeof(Control)))
+    server.env |= {"LD_PRELOAD": str(library), "FAULT_CONTROL": str(file), "FAULT_DIRECTORY": f"{server.state}/"}
     with file.open("r+b") as opened:
-        return Orders.from_buffer(mmap.mmap(opened.fileno(), 0))
+        return Control.from_buffer(mmap.mmap(opened.fileno(), 0))

@@ -6,7 +6,7 @@ from lib.server import BINARY
 
 @contextlib.contextmanager
 def gateway(state, prefix=(), options=()):
-    """Gives its address and key."""
+    """Runs a gateway for the state directory, and yields its URL and key."""
     command = [*prefix, BINARY, "gateway", "--state-dir", state, "--port", "0", *options]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:

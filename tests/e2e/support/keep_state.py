@@ -1,4 +1,4 @@
-"""Makes an archive for tests/e2e/kept/: a tiny model, and the state directory that a crash left on it.
+"""Makes an archive for tests/e2e/kept/: a tiny model, and the state directory that a crashed server left.
 
 Run it once for each new format, and never again for an old one:
     PYTHONPATH=scripts:tests/e2e python -m support.keep_state tests/e2e/kept/format-N.tar.xz
@@ -22,32 +22,32 @@ DATA = [sequence_datum([3, 1, 4, 1, 5, 9, 2, 6])]
 
 
 def begin(raw, server):
-    """Leaves a snapshot with a journal behind it, half a gradient, an unread result, a checkpoint and two samplers."""
+    """Leaves a snapshot, later journal entries, a pending gradient, an unread result, a checkpoint and two samplers."""
     run = raw.create_run()
-    story = {"run": run, "samplers": []}
+    handles = {"run": run, "samplers": []}
     for seq_id in (10, 20):
         raw.train(run, seq_id, DATA)
         raw.step(run, seq_id + 1)
         publish = raw.call("save_weights_for_sampler", model_id=run, seq_id=seq_id + 2, sampling_session_seq_id=seq_id)
-        story["samplers"].append(raw.result(publish)["sampling_session_id"])
+        handles["samplers"].append(raw.result(publish)["sampling_session_id"])
         if seq_id == 10:
             server.stop()
             server.start()
-    story["checkpoint"] = raw.result(raw.call("save_weights", model_id=run, seq_id=30, path="kept"))["path"]
-    story["unread"] = raw.train(run, 31, DATA)
+    handles["checkpoint"] = raw.result(raw.call("save_weights", model_id=run, seq_id=30, path="kept"))["path"]
+    handles["unread"] = raw.train(run, 31, DATA)
     raw.result(raw.train(run, 32, DATA))
-    return story
+    return handles
 
 
-def carry_on(raw, story):
-    run = story["run"]
-    answers = {"unread": logprobs_of(raw.result(story["unread"]))[0].tolist(), "norm": raw.gradient_norm(run, 40)}
+def carry_on(raw, handles):
+    run = handles["run"]
+    answers = {"unread": logprobs_of(raw.result(handles["unread"]))[0].tolist(), "norm": raw.gradient_norm(run, 40)}
     answers["trained"] = logprobs_of(raw.result(raw.train(run, 41, DATA)))[0].tolist()
-    raw.result(raw.call("load_weights", model_id=run, seq_id=42, path=story["checkpoint"], optimizer=True))
+    raw.result(raw.call("load_weights", model_id=run, seq_id=42, path=handles["checkpoint"], optimizer=True))
     raw.train(run, 43, DATA)
     raw.step(run, 44)
     answers["resumed"] = logprobs_of(raw.result(raw.train(run, 45, DATA)))[0].tolist()
-    for index, sampler in enumerate(story["samplers"]):
+    for index, sampler in enumerate(handles["samplers"]):
         request = {
             "prompt": {"chunks": [{"tokens": [3, 1, 4]}]},
             "sampling_params": {"max_tokens": 4, "seed": 1, "stop": []},
@@ -65,11 +65,11 @@ def main(archive):
         server = Server(folder / "model", folder, "--served-name", "kept", "--cache-dir", folder / "cache").start()
         with Raw(server) as raw:
             raw.model = "kept"
-            story = begin(raw, server)
+            handles = begin(raw, server)
             server.kill()
             shutil.copytree(server.state, folder / "crashed")
             server.start()
-            expected = {"key": server.key, "story": story, "answers": carry_on(raw, story)}
+            expected = {"key": server.key, "story": handles, "answers": carry_on(raw, handles)}
         server.stop()
         (folder / "expected.json").write_text(json.dumps(expected))
         with tarfile.open(archive, "w:xz") as kept:

@@ -48,8 +48,8 @@ DELTA = {
 EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 19}
 VISION = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 16}
 
-# Between them: tied and untied heads, every bias, every stored precision, one file and shards, and key heads that
-# do not divide among ranks.
+# Together these models cover tied and untied heads, every bias, every stored precision, one file and shards,
+# and key heads that do not divide among ranks.
 RECIPES = {
     "llama": (
         transformers.LlamaConfig,
@@ -87,13 +87,13 @@ RECIPES = {
     # Deeper and wider than a block of the matrix product, with so many tokens that logits come in several chunks.
     "wide": (transformers.LlamaConfig, shape(408, 6, 2, 1030, 50021, 2), torch.bfloat16),
 }
-FAMILIES = ["llama", "qwen2", "qwen3"]  # whose adapters PEFT can hold
+FAMILIES = ["llama", "qwen2", "qwen3"]  # the families whose adapters PEFT can hold
 NEWER_FAMILIES = ["qwen3_moe", "qwen3_5", "qwen3_5_moe"]
 MULTIMODAL = {"qwen3_5": transformers.Qwen3_5Config, "qwen3_5_moe": transformers.Qwen3_5MoeConfig}
 
 
 def write_tokenizer(folder):
-    """Byte-level, with few enough merges that most characters of other scripts take several tokens."""
+    """Writes a byte-level tokenizer, with so few merges that most characters of other scripts take several tokens."""
     tokenizer = tokenizers.ByteLevelBPETokenizer()
     text = ["the quick brown fox jumps over the lazy dog\n\nUser: é and then another one"] * 4
     tokenizer.train_from_iterator(text, vocab_size=300, special_tokens=["<|end|>"], show_progress=False)

@@ -1,4 +1,4 @@
-"""Several hosts on one machine. Each has its own network, name and mounts, and all hang on a switch in host 0."""
+"""Several hosts on one machine. Each has its own network, name and mounts, and all share a bridge in host 0."""
 
 import contextlib
 import ctypes
@@ -108,7 +108,7 @@ class Network:
         return dict.fromkeys(interfaces, SUBNET) | dict.fromkeys(agents, str(self.agent))
 
     def spread(self, *ranks):
-        """Arguments for a Server with so many ranks on n1, n2 and so on."""
+        """Returns the arguments for a Server that has ranks[0] ranks on n1, ranks[1] on n2, and so on."""
         slots = ",".join(f"n{index + 1}:{count}" for index, count in enumerate(ranks))
         return {
             "ranks": sum(ranks),
@@ -124,7 +124,7 @@ class Network:
         marker.unlink() if up else marker.touch()
 
     def tunnel(self, host, url):
-        """An address on our own loopback that leads to what `url` means on the host, as ssh -L would make."""
+        """Forwards a local port to `url` as the host sees it, like ssh -L, and returns the local URL."""
         name, port = url.removeprefix("http://").rsplit(":", 1)
         address = next((each.address for each in self.hosts if each.name == name), name)
         listener = socket.create_server(("127.0.0.1", 0))

@@ -1,4 +1,4 @@
-"""Runs under an older SDK, and prints what it was told as JSON.
+"""Runs under an older SDK, and prints the server's answers as JSON.
 
 usage: old_sdk_script.py MODEL
 """
@@ -24,24 +24,24 @@ def logprobs(client):
     return client.forward(data, "cross_entropy").result().loss_fn_outputs[0]["logprobs"].tolist()
 
 
-told = {"loss": training.forward_backward(data, "cross_entropy").result().metrics["loss:sum"]}
+answers = {"loss": training.forward_backward(data, "cross_entropy").result().metrics["loss:sum"]}
 training.optim_step(types.AdamParams(learning_rate=0.01)).result()
-told["logprobs"], path = logprobs(training), training.save_state("old").result().path
-told["resumed"] = logprobs(service.create_training_client_from_state_with_optimizer(path))
+answers["logprobs"], path = logprobs(training), training.save_state("old").result().path
+answers["resumed"] = logprobs(service.create_training_client_from_state_with_optimizer(path))
 try:
     training.forward_backward(data, "ppo").result()
 except Exception as error:
-    told["error"] = str(error)
+    answers["error"] = str(error)
 
 sampler = training.save_weights_and_get_sampling_client()
 result = sampler.sample(prompt, 2, types.SamplingParams(max_tokens=3, seed=1), True, 2).result()
-told["samples"] = [[each.tokens, each.logprobs, each.stop_reason] for each in result.sequences]
-told["prompt"], told["top"] = result.prompt_logprobs, result.topk_prompt_logprobs
+answers["samples"] = [[each.tokens, each.logprobs, each.stop_reason] for each in result.sequences]
+answers["prompt"], answers["top"] = result.prompt_logprobs, result.topk_prompt_logprobs
 
 rest, named = service.create_rest_client(), training.save_weights_for_sampler("old").result().path
-told["listed"] = [each.checkpoint_id for each in rest.list_checkpoints(training.model_id).result().checkpoints]
+answers["listed"] = [each.checkpoint_id for each in rest.list_checkpoints(training.model_id).result().checkpoints]
 with urllib.request.urlopen(rest.get_checkpoint_archive_url_from_tinker_path(named).result().url) as response:
     content = response.read()
 with tarfile.open(fileobj=io.BytesIO(content)) as archive:
-    told["archive"] = archive.getnames()
-print(json.dumps(told))
+    answers["archive"] = archive.getnames()
+print(json.dumps(answers))

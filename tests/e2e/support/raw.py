@@ -4,7 +4,7 @@ import httpx
 from tinker import types
 from tinker.proto import request_conv, response_conv
 
-from support.runs import REVEALING_ADAM
+from support.runs import PROPORTIONAL_ADAM
 
 PROTOBUF = "application/x-protobuf"
 
@@ -47,7 +47,7 @@ class Raw(httpx.Client):
         return self.send_training(training_message(run, seq_id, data).SerializeToString()).json()
 
     def step(self, run, seq_id):
-        return self.call("optim_step", model_id=run, seq_id=seq_id, adam_params=REVEALING_ADAM)
+        return self.call("optim_step", model_id=run, seq_id=seq_id, adam_params=PROPORTIONAL_ADAM)
 
     def gradient_norm(self, run, seq_id):
         return self.result(self.step(run, seq_id))["metrics"]["unclipped_grad_l2:mean"]

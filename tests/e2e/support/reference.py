@@ -8,7 +8,7 @@ import transformers
 
 from support.data import assert_close
 from support.models import FAMILIES
-from support.runs import REVEALING_ADAM, Run
+from support.runs import PROPORTIONAL_ADAM, Run
 
 ATTENTION = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj"]
 MLP = ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
@@ -40,7 +40,7 @@ def loss_terms(name, config, p, inputs):
 
 
 def through_peft(base, rank, train_attn, train_mlp, train_unembed):
-    """Gives the factors in a checkpoint's order, and a function from tokens to logits."""
+    """Returns the LoRA factors in a checkpoint's order, and a function from tokens to logits."""
     parts = ATTENTION * train_attn + MLP * train_mlp
     names = [f"model.layers.{layer}.{part}" for layer in range(base.config.num_hidden_layers) for part in parts]
     names += ["lm_head"] * train_unembed
@@ -53,7 +53,7 @@ def through_peft(base, rank, train_attn, train_mlp, train_unembed):
 
 
 def through_merging(base, rank, train_attn, train_mlp, train_unembed):
-    """The same for what PEFT cannot hold: several adapters on one weight, and factors that experts share."""
+    """Like through_peft, for what PEFT cannot hold: several adapters on one weight, and factors that experts share."""
     weights = {name: weight.detach() for name, weight in base.named_parameters(remove_duplicate=False)}
     parts = (ATTENTION + DELTA) * train_attn + (MLP + SHARED_EXPERT) * train_mlp
     parts = [f"{part}.weight" for part in parts] + EXPERTS * train_mlp
@@ -132,7 +132,7 @@ class Reference:
 
     def step(self, **adam):
         """Returns the gradient's norm before clipping."""
-        adam = tinker.AdamParams(**{**REVEALING_ADAM, **adam})
+        adam = tinker.AdamParams(**{**PROPORTIONAL_ADAM, **adam})
         norm = torch.nn.utils.clip_grad_norm_(self.factors.values(), adam.grad_clip_norm or float("inf"))
         self.optimizer.param_groups[0].update(
             lr=adam.learning_rate, betas=(adam.beta1, adam.beta2), eps=adam.eps, weight_decay=adam.weight_decay
@@ -142,7 +142,7 @@ class Reference:
         return norm.item()
 
     def _compare(self, flat, expected_of, tolerance, what):
-        """Factor by factor, so that a small one cannot hide behind a large one."""
+        """Compares each LoRA factor by itself, so that a small one cannot hide behind a large one."""
         shares = {}
         for name, actual in self.split(flat).items():
             expected = expected_of(self.factors[name]).detach().numpy()
@@ -160,13 +160,13 @@ class Reference:
 
 
 def pair(server, steps=(100,), **lora):
-    """A run and its reference, once B has moved: until then, A has no gradient."""
+    """Returns a run and its reference. The run takes a step first, since LoRA's A has no gradient while B is zero."""
     run = Run(server, **lora).train(*steps)
     return run, Reference(server.model, run.checkpoint().weights, **lora)
 
 
 def assert_matches(run, reference, data, loss="cross_entropy", config=None):
-    """One request gives the reference's logprobs, loss and gradient."""
+    """Checks that one request gives the reference's logprobs, loss and gradient."""
     result = run.backward(data, loss, config)
     logprobs, total = reference.backward(data, loss, config)
     actual = [output["logprobs"].to_numpy() for output in result.loss_fn_outputs]

@@ -1,4 +1,4 @@
-"""A training client with a view of its weights, which are read from checkpoints as docs/formats.md has them."""
+"""A training client that can read its weights from checkpoint files, whose format is in docs/formats.md."""
 
 import hashlib
 import itertools
@@ -14,7 +14,7 @@ from support.data import logprobs_of, random_data
 HEADER = struct.Struct("<16sIIQQQI3?x32s")
 
 # A large epsilon makes the step proportional to the gradient, so that a wrong scale shows.
-REVEALING_ADAM = {"learning_rate": 0.05, "eps": 100.0}
+PROPORTIONAL_ADAM = {"learning_rate": 0.05, "eps": 100.0}
 
 
 @dataclass
@@ -68,7 +68,7 @@ class Run:
         return self.client.forward_backward(data, loss, config).result()
 
     def step(self, **adam):
-        return self.client.optim_step(tinker.AdamParams(**{**REVEALING_ADAM, **adam})).result()
+        return self.client.optim_step(tinker.AdamParams(**{**PROPORTIONAL_ADAM, **adam})).result()
 
     def train(self, *seeds):
         for seed in seeds:
@@ -77,7 +77,7 @@ class Run:
         return self
 
     def probe(self):
-        """Logprobs that tell one set of weights from another."""
+        """Returns the logprobs of a fixed datum, which differ whenever the weights do."""
         return self.forward(random_data(999, [40]))
 
     def save(self):
@@ -108,13 +108,13 @@ def sample(sampler, prompt, count=1, **parameters):
 
 
 def draw(sampler, **parameters):
-    """Seeded samples, as values to compare."""
+    """Returns the tokens and logprobs of two seeded samples."""
     sequences = sample(sampler, [5, 6, 7], 2, **{"seed": 1, "max_tokens": 6, "stop": [], **parameters})
     return [(each.tokens, each.logprobs) for each in sequences]
 
 
 def download(rest, path, folder):
-    """An external checkpoint's files, fetched without a key."""
+    """Downloads an external checkpoint's files into the folder, without an API key."""
     folder.mkdir()
     for name, url in rest.get_external_weights_urls(path).result().urls.items():
         (folder / name).write_bytes(httpx.get(url, trust_env=False).raise_for_status().content)

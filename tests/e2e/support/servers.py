@@ -8,8 +8,8 @@ from pathlib import Path
 from lib.mpi import LOCAL_MPI
 from lib.server import BINARY
 
-SMALL_PIECES = ("--token-budget", 64)
-RESTARTING = ("--max-restarts", 1000, "--max-restart-pause", "0.1s")
+SMALL_MICRO_BATCHES = ("--token-budget", 64)
+QUICK_RESTARTS = ("--max-restarts", 1000, "--max-restart-pause", "0.1s")
 
 
 def client_environment(server, key=None):
@@ -23,7 +23,7 @@ def client_environment(server, key=None):
 
 
 def assert_refuses(server, message, status=2):
-    """Every rank exits by itself, and the cause is given once."""
+    """Starts the server, and checks that it exits by itself after printing exactly one error, which matches."""
     server.spawn()
     assert server.process.wait(timeout=60) == status, server.log()
     errors = [line for line in server.log().splitlines() if "tinkerd: error:" in line]
@@ -45,7 +45,7 @@ def selftest(device, *words, ranks=1, binary=BINARY, **env):
 
 
 def write_certificate(path, key=None):
-    """A self-signed one for this host. Its key goes in the same file unless another is given."""
+    """Writes a self-signed certificate for this host. Its key goes in the same file unless `key` names another."""
     names = ["-subj", "/CN=localhost", "-addext", "subjectAltName=DNS:localhost,IP:127.0.0.1"]
     command = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *names]
     subprocess.run([*command, "-keyout", key or path, "-out", path], check=True, capture_output=True)

@@ -11,7 +11,7 @@ def wait_for(condition, what, timeout=60, pause=0.01):
 
 
 def in_background(function, *arguments):
-    """On a thread that does not keep a failed test from ending."""
+    """Calls the function on a daemon thread, which cannot keep a failed test from ending. Returns a Future."""
     future = Future()
 
     def run():
