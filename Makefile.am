@@ -74,10 +74,12 @@ libtinkerd_a_SOURCES = \
 	launcher/placement/rank_placement.h launcher/placement/report.c launcher/placement/report.h \
 	launcher/placement/sizing.c launcher/placement/sizing.h launcher/placement/visible_gpus.c \
 	launcher/placement/visible_gpus.h \
-	launcher/selftest/attention.c launcher/selftest/linear.c launcher/selftest/linear_example.c \
-	launcher/selftest/linear_example.h launcher/selftest/logits.c launcher/selftest/recurrence.c \
-	launcher/selftest/rows.c launcher/selftest/selftest.c launcher/selftest/transfers.c launcher/selftest/trial.c \
-	launcher/selftest/trial.h \
+	launcher/selftest/selftest.c launcher/selftest/transfers.c launcher/selftest/transfers.h \
+	launcher/selftest/checks/attention.c launcher/selftest/checks/attention.h launcher/selftest/checks/formula.c \
+	launcher/selftest/checks/formula.h launcher/selftest/checks/harness.c launcher/selftest/checks/harness.h \
+	launcher/selftest/checks/linear.c launcher/selftest/checks/logits.c launcher/selftest/checks/network.c \
+	launcher/selftest/checks/network.h launcher/selftest/checks/pages.c launcher/selftest/checks/recurrence.c \
+	launcher/selftest/checks/routing.c launcher/selftest/checks/routing.h launcher/selftest/checks/rows.c \
 	launcher/serve/binding.c launcher/serve/binding.h launcher/serve/discovery.c launcher/serve/head.c \
 	launcher/serve/rank.h launcher/serve/serve.c launcher/serve/startup_log.c launcher/serve/startup_log.h \
 	launcher/serve/stop_signal.c launcher/serve/stop_signal.h launcher/serve/worker.c \
@@ -136,10 +138,7 @@ TESTS = unit-tests
 unit_tests_SOURCES = \
 	tests/unit/main.c tests/unit/test_codec.c tests/unit/test_database.c tests/unit/test_lifecycle.c tests/unit/test_meters.c \
 	tests/unit/test_placement.c tests/unit/test_plan.c tests/unit/test_scaling.c tests/unit/test_sizing.c \
-	tests/unit/test_http.c tests/unit/test_table.c tests/unit/unit.h \
-	tests/unit/kernels/tensors.c tests/unit/kernels/tensors.h tests/unit/kernels/test_attention.c \
-	tests/unit/kernels/test_linear.c tests/unit/kernels/test_logits.c tests/unit/kernels/test_recurrence.c \
-	tests/unit/kernels/test_routing.c tests/unit/kernels/test_rows.c
+	tests/unit/test_http.c tests/unit/test_kernels.c tests/unit/test_table.c tests/unit/unit.h
 unit_tests_CFLAGS = $(AM_CFLAGS) $(CMOCKA_CFLAGS)
 unit_tests_LDADD = $(LDADD) $(CMOCKA_LIBS)
 

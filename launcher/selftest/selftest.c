@@ -1,7 +1,7 @@
-/* tinkerd selftest. The reference is the portable kernels on one thread, which the unit tests hold to the formulas. */
+/* tinkerd selftest: runs the checks on the chosen device of every rank, and prints a line for each. */
 #include "base/text.h"
 #include "launcher/devices.h"
-#include "launcher/selftest/trial.h"
+#include "launcher/selftest/transfers.h"
 #include "launcher/subcommands.h"
 
 #include <sched.h>
@@ -16,14 +16,24 @@ struct selftest {
 
 static void run_check(struct selftest *test, const struct check *check)
 {
-    int ranks = communicator_size(test->world);
-    struct trial expected = {test->reference, NULL, ranks}, actual = {test->device, test->world, ranks};
-    struct trial timed = {test->device, test->world, ranks, test->device->memory ? 4096 : 1024};
+    struct harness actual = {
+        .device = test->device,
+        .stride = tensor_stride,
+        .fatal = world_abort,
+        .ranks = test->world,
+        .rank_count = communicator_size(test->world),
+        .minimum = collective_minimum,
+    };
+    struct harness expected = actual, timed = actual;
+    expected.device = test->reference;
+    expected.is_reference = true;
+    expected.ranks = NULL;
+    timed.large = test->device->memory ? 4096 : 1024;
     check->run(&expected);
     check->run(&actual);
-    if (!test->options->quick)
+    if (check->scope == ALL_SHAPES && !test->options->quick)
         check->run(&timed);
-    int used = -collective_minimum(test->world, -(int)ceil(fmin(100 * trial_error(&actual, &expected), 1e6)));
+    int used = -collective_minimum(test->world, -(int)ceil(fmin(100 * harness_error(&actual, &expected).share, 1e6)));
     bool invariant = collective_minimum(test->world, !actual.bits_differ && !timed.bits_differ);
     char rate[64] = "";
     if (timed.work > 0)
@@ -35,20 +45,20 @@ static void run_check(struct selftest *test, const struct check *check)
     test->done++;
     test->failed += used > 100 || !invariant;
     tensors_barrier(test->world);
-    trial_end(&expected);
-    trial_end(&actual);
-    trial_end(&timed);
+    harness_end(&expected);
+    harness_end(&actual);
+    harness_end(&timed);
 }
 
 static bool run_checks(struct selftest *test, struct error *err)
 {
-    const struct check *const lists[] = {linear_checks, attention_checks, recurrence_checks,
-                                         row_checks,    logit_checks,     transfer_checks};
+    const struct check *const tables[] = {KERNEL_CHECKS, transfer_checks};
     const char *wanted = test->options->operands[0];
     char known[768] = "";
-    for (size_t i = 0; i < COUNT_OF(lists); i++) {
-        for (const struct check *check = lists[i]; check->name; check++) {
-            if (text_equal(check->name, "collectives") && communicator_size(test->world) == 1)
+    for (size_t i = 0; i < COUNT_OF(tables); i++) {
+        for (const struct check *check = tables[i]; check->name; check++) {
+            if (check->scope == UNIT_TESTS_ONLY ||
+                (text_equal(check->name, "collectives") && communicator_size(test->world) == 1))
                 continue;
             text_append(known, sizeof known, "%s%s", known[0] ? ", " : "", check->name);
             if (!wanted || text_equal(wanted, check->name))
@@ -67,16 +77,17 @@ static bool choose_device(const struct selftest *test, struct chosen_device *out
     cpu_set_t allowed;
     int threads =
         sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) / communicator_size(neighbours) : 1;
-    struct device_wish wish = {test->options->defaults.device,
-                               {MAX(threads, 1), .target = options_kernels(test->options)},
-                               NULL,
-                               communicator_rank(neighbours)};
+    struct device_wish request = {test->options->defaults.device,
+                                  {MAX(threads, 1), .target = options_kernels(test->options)},
+                                  NULL,
+                                  communicator_rank(neighbours)};
     communicator_destroy(neighbours);
-    if (!devices_choose(&wish, test->world, out, err))
+    if (!devices_choose(&request, test->world, out, err))
         return false;
     if (communicator_rank(test->world) == 0)
         printf("%d rank(s), %s kernels%s%s\n", communicator_size(test->world), out->device->name,
-               text_equal(wish.kind, "auto") ? ": " : "", text_equal(wish.kind, "auto") ? out->reason.message : "");
+               text_equal(request.kind, "auto") ? ": " : "",
+               text_equal(request.kind, "auto") ? out->reason.message : "");
     return tensors_attach(test->world, out->device, out->transport, err);
 }
 
@@ -95,7 +106,7 @@ bool subcommand_selftest(const struct options *options, struct error *err)
         test.device->destroy(test.device);
     if (test.reference)
         test.reference->destroy(test.reference);
-    bool speaks = communicator_rank(test.world) == 0;
+    bool reports = communicator_rank(test.world) == 0;
     world_leave(test.world);
-    return ok || !speaks;
+    return ok || !reports;
 }

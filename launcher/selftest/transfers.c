@@ -1,70 +1,69 @@
-/* Checks of transfers: to and from a device, and between ranks. */
-#include "launcher/selftest/trial.h"
+#include "launcher/selftest/transfers.h"
 
-/* More than a device is likely to stage at once. */
-static void check_transfers(struct trial *trial)
+/* The array is larger than a device is likely to stage at once. */
+static void check_transfers(struct harness *h)
 {
     size_t count = 5 * MIB;
-    float *host = trial_host(trial, count, sizeof *host), *first = trial_zeros(trial, count),
-          *second = trial_zeros(trial, count);
+    float *host = harness_host(h, count, sizeof *host), *first = harness_zeros(h, count),
+          *second = harness_zeros(h, count);
     for (size_t i = 0; i < count; i++)
         host[i] = (float)i;
-    while (trial_repeats(trial, (double)(count * sizeof *host)))
-        trial->device->upload(trial->device, first, host, count * sizeof *host);
-    trial->device->copy(trial->device, second + 1, first, (count - 1) * sizeof *host);
-    trial->device->zero(trial->device, second + 7, 3 * sizeof *host);
-    trial_keep(trial, tensor_of_floats(second, (int)count), EXACT);
+    while (harness_repeat(h, (double)(count * sizeof *host)))
+        h->device->upload(h->device, first, host, count * sizeof *host);
+    h->device->copy(h->device, second + 1, first, (count - 1) * sizeof *host);
+    h->device->zero(h->device, second + 7, 3 * sizeof *host);
+    harness_record(h, tensor_of_floats(second, (int)count), EXACT);
 }
 
-#define PERIOD 1009 /* items after which terms repeat: a prime, so that a part in the wrong place shows */
+#define PERIOD 1009 /* elements after which terms repeat: a prime, so that a part in the wrong place shows */
 
-static int own_rank(const struct trial *trial)
+static int own_rank(const struct harness *h)
 {
-    return trial->ranks ? communicator_rank(trial->ranks) : 0;
+    return h->ranks ? communicator_rank(h->ranks) : 0;
 }
 
-/* The sum of the terms of some ranks. They differ so much in size that any other order of adding them would show, and
- * so would rounding on the way. Each term alone is exact in bf16. */
-static struct tensor make_sum(struct trial *trial, enum dtype dtype, int count, int first_rank, int end_rank)
+/* Returns the sum of some ranks' terms. The terms differ so much in size that any other order of adding them would
+ * show, and so would rounding on the way. Each term alone is exact in bf16. */
+static struct tensor make_sum(struct harness *h, enum dtype dtype, int count, int first_rank, int end_rank)
 {
     float sums[PERIOD] = {0};
     for (int rank = first_rank; rank < end_rank; rank++) {
-        trial->draws = (uint64_t)rank * PERIOD;
+        h->draws = (uint64_t)rank * PERIOD;
         for (int i = 0; i < PERIOD; i++)
-            sums[i] += ldexpf(trial_number(trial), (i + 5 * rank) % 3 * (dtype == DTYPE_F32 ? 11 : 2));
+            sums[i] += ldexpf(harness_random(h), (i + 5 * rank) % 3 * (dtype == DTYPE_F32 ? 11 : 2));
     }
-    void *host = trial_host(trial, (size_t)count, dtype_size(dtype));
+    void *host = harness_host(h, (size_t)count, dtype_size(dtype));
     for (int i = 0; i < count; i++) {
         if (dtype == DTYPE_F32)
             ((float *)host)[i] = sums[i % PERIOD];
         else
             ((uint16_t *)host)[i] = bf16_from_float(sums[i % PERIOD]);
     }
-    return (struct tensor){trial_list(trial, host, (size_t)count, dtype_size(dtype)), dtype, 1, count, (size_t)count};
+    return (struct tensor){harness_upload(h, host, (size_t)count, dtype_size(dtype)), dtype, 1, count, (size_t)count};
 }
 
-static struct tensor make_term(struct trial *trial, enum dtype dtype, int count, int rank)
+static struct tensor make_term(struct harness *h, enum dtype dtype, int count, int rank)
 {
-    return make_sum(trial, dtype, count, rank, rank + 1);
+    return make_sum(h, dtype, count, rank, rank + 1);
 }
 
-static void check_sum_of_floats(struct trial *trial, int count)
+static void check_sum_of_floats(struct harness *h, int count)
 {
-    struct tensor sum = trial->ranks ? make_term(trial, DTYPE_F32, count, own_rank(trial))
-                                     : make_sum(trial, DTYPE_F32, count, 0, trial->rank_count);
-    if (trial->ranks)
-        tensors_sum(trial->ranks, sum.data, sum.dtype, (size_t)count);
-    trial_keep(trial, sum, EXACT);
+    struct tensor sum =
+        h->ranks ? make_term(h, DTYPE_F32, count, own_rank(h)) : make_sum(h, DTYPE_F32, count, 0, h->rank_count);
+    if (h->ranks)
+        tensors_sum(h->ranks, sum.data, sum.dtype, (size_t)count);
+    harness_record(h, sum, EXACT);
 }
 
-/* The reference has other activations, so the device is held to sums that the host makes. */
-static void check_sum_of_activations(struct trial *trial, int count, bool in_graph)
+/* The reference may have another type of activations, so the device is compared with sums that the host makes. */
+static void check_sum_of_activations(struct harness *h, int count, bool in_graph)
 {
-    struct device *device = trial->device;
-    struct tensor sum = make_term(trial, device->activations, count, own_rank(trial));
+    struct device *device = h->device;
+    struct tensor sum = make_term(h, device->activations, count, own_rank(h));
     if (in_graph)
         device->graphs.begin(device);
-    tensors_sum(trial->ranks, sum.data, sum.dtype, (size_t)count);
+    tensors_sum(h->ranks, sum.data, sum.dtype, (size_t)count);
     if (in_graph) {
         struct graph *graph = device->graphs.end(device);
         if (!graph)
@@ -73,45 +72,44 @@ static void check_sum_of_activations(struct trial *trial, int count, bool in_gra
         device->wait(device);
         device->graphs.destroy(device, graph);
     }
-    trial_same_bits(trial, sum, make_sum(trial, sum.dtype, count, 0, trial->rank_count));
+    harness_same_bits(h, sum, make_sum(h, sum.dtype, count, 0, h->rank_count));
 }
 
 /* Only rank 0 gets what is gathered, so it then broadcasts it. */
-static void check_gather_and_broadcast(struct trial *trial)
+static void check_gather_and_broadcast(struct harness *h)
 {
-    size_t size = PERIOD * sizeof(float), count = (size_t)trial->rank_count * PERIOD;
-    float *all = trial_zeros(trial, count);
-    for (int rank = 0; rank < trial->rank_count; rank++)
-        if (!trial->ranks || rank == own_rank(trial))
-            trial->device->copy(trial->device, all + (size_t)rank * PERIOD,
-                                make_term(trial, DTYPE_F32, PERIOD, rank).data, size);
-    if (trial->ranks) {
-        tensors_gather(trial->ranks, all, size);
-        tensors_broadcast(trial->ranks, all, count);
+    size_t size = PERIOD * sizeof(float), count = (size_t)h->rank_count * PERIOD;
+    float *all = harness_zeros(h, count);
+    for (int rank = 0; rank < h->rank_count; rank++)
+        if (!h->ranks || rank == own_rank(h))
+            h->device->copy(h->device, all + (size_t)rank * PERIOD, make_term(h, DTYPE_F32, PERIOD, rank).data, size);
+    if (h->ranks) {
+        tensors_gather(h->ranks, all, size);
+        tensors_broadcast(h->ranks, all, count);
     }
-    trial_keep(trial, tensor_of_floats(all, (int)count), EXACT);
+    harness_record(h, tensor_of_floats(all, (int)count), EXACT);
 }
 
-/* On a fabric, the counts make sums of one exchange, of two, and of more than one chunk. */
-static void check_collectives(struct trial *trial)
+/* On a GPU transport, the counts make sums of one exchange, of two, and of more than one chunk. */
+static void check_collectives(struct harness *h)
 {
-    if (trial->large) {
-        struct tensor sum = make_term(trial, trial->device->activations, trial->large * trial->large, own_rank(trial));
-        while (trial_repeats(trial, (double)tensor_bytes(sum)))
-            tensors_sum(trial->ranks, sum.data, sum.dtype, (size_t)sum.width);
+    if (h->large) {
+        struct tensor sum = make_term(h, h->device->activations, h->large * h->large, own_rank(h));
+        while (harness_repeat(h, (double)tensor_bytes(sum)))
+            tensors_sum(h->ranks, sum.data, sum.dtype, (size_t)sum.width);
         return;
     }
-    check_sum_of_floats(trial, 1);
-    check_sum_of_floats(trial, 8 * MIB + 1001);
-    check_gather_and_broadcast(trial);
-    for (int in_graph = 0; trial->ranks && in_graph <= (trial->device->graphs.begin != NULL); in_graph++) {
-        check_sum_of_activations(trial, 1001, in_graph);
-        check_sum_of_activations(trial, MIB + 1001, in_graph);
+    check_sum_of_floats(h, 1);
+    check_sum_of_floats(h, 8 * MIB + 1001);
+    check_gather_and_broadcast(h);
+    for (int in_graph = 0; h->ranks && in_graph <= (h->device->graphs.begin != NULL); in_graph++) {
+        check_sum_of_activations(h, 1001, in_graph);
+        check_sum_of_activations(h, MIB + 1001, in_graph);
     }
 }
 
 const struct check transfer_checks[] = {
-    {"transfers", "B", check_transfers},
-    {"collectives", "B", check_collectives},
+    {"transfers", check_transfers, ALL_SHAPES, "B"},
+    {"collectives", check_collectives, ALL_SHAPES, "B"},
     {0},
 };

@@ -1,3 +1,4 @@
+/* The entry point of the unit tests, and the helpers that unit.h declares. */
 #include "base/buffer.h"
 #include "base/random.h"
 #include "tests/unit/unit.h"
@@ -42,23 +43,18 @@ void *unit_new(size_t count, size_t size)
     return memory;
 }
 
-int unit_between(int least, int most)
+int unit_between(int min, int max)
 {
-    return least + (int)(random_at(1, draws++) % (uint64_t)(most - least + 1));
-}
-
-double unit_uniform(void)
-{
-    return 2 * random_unit(1, draws++) - 1;
+    return min + (int)(random_at(1, draws++) % (uint64_t)(max - min + 1));
 }
 
 int main(void)
 {
     static int (*const suites[])(void) = {
-        linear_suite,  attention_suite, recurrence_suite, routing_suite,   rows_suite,     logits_suite,
-#ifndef ONLY_KERNELS /* which need no library, and so are easy to build for another processor */
-        codec_suite,   table_suite,     plan_suite,       sizing_suite,    database_suite, placement_suite,
-        scaling_suite, meters_suite,    http_suite,       lifecycle_suite,
+        kernels_suite,
+#ifndef ONLY_KERNELS /* the kernels need no library, so their tests are easy to build for another processor */
+        codec_suite,     table_suite,   plan_suite,   sizing_suite, database_suite,
+        placement_suite, scaling_suite, meters_suite, http_suite,   lifecycle_suite,
 #endif
     };
     int failures = 0;

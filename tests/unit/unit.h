@@ -7,7 +7,7 @@
 #include <stdint.h>
 
 #include <cmocka.h>
-#undef fail /* base/error.h has the better claim */
+#undef fail /* base/error.h defines its own */
 
 #include "base/memory.h"
 
@@ -21,22 +21,23 @@
 #define TEST(name) static void name(void **state __attribute__((unused)))
 #define CASE(name) cmocka_unit_test_setup_teardown(name, unit_begin, unit_end)
 
-int linear_suite(void), attention_suite(void), recurrence_suite(void), routing_suite(void), rows_suite(void),
-    logits_suite(void);
+int kernels_suite(void);
 int codec_suite(void), table_suite(void), plan_suite(void), sizing_suite(void), database_suite(void);
 int placement_suite(void), scaling_suite(void), meters_suite(void), http_suite(void), lifecycle_suite(void);
 
-/* Every test starts from the same seed, and its arena is freed after it. */
+/* The setup and teardown of a CASE: every test starts from the same seed, and its memory is freed after it. */
 int unit_begin(void **state);
 int unit_end(void **state);
 extern struct arena unit_arena;
 extern struct error unit_error;
 
-/* Zeroed, and exactly that large, so that AddressSanitizer sees a step past the end. It lasts until the test ends. */
+/* Returns zeroed memory that lasts until the test ends. It is exactly that large, so that AddressSanitizer sees a step
+ * past the end. */
 void *unit_new(size_t count, size_t size);
-int unit_between(int least, int most);
-double unit_uniform(void); /* in [-1, 1) */
+
+/* Returns the test's next random number, in [min, max]. */
+int unit_between(int min, int max);
 
 void unit_require(bool ok, const char *file, int line);
-/* For a call that was given &unit_error. */
+/* Fails the test with the message in unit_error, unless a call that was given &unit_error has succeeded. */
 #define assert_ok(call) unit_require(call, __FILE__, __LINE__)

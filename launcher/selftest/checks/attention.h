@@ -1,0 +1,29 @@
+/* Checks of attention, and of the norms, RoPE and gates around it. pages.c builds on them for the paged KV cache. */
+#pragma once
+
+#include "launcher/selftest/checks/formula.h"
+
+static const struct head_shape wide_heads = {2, 1, 256, 2};
+
+/* These heads start inside a group, as a rank's shard may. */
+static const struct head_shape awkward_heads = {3, 2, 22, 3, 2};
+
+/* On a GPU, these are the heads of Qwen3-8B for a size of 128, and of Qwen3.5-9B for 256. */
+struct head_shape attention_large_heads(const struct harness *h, int size);
+
+/* What a layer's attention has in every batch. A layer with only `heads` set has no norms, RoPE or gates. */
+struct test_layer {
+    struct head_shape heads;
+    int rope_size;
+    bool gated;
+    const float *frequencies, *query_norm, *key_norm;
+};
+
+struct test_layer attention_layer(struct harness *h, struct head_shape heads, int rope_size, bool norms, bool gated);
+struct tensor attention_qkv(struct harness *h, struct test_layer layer, int rows);
+
+/* Returns the layer's operation for a batch, with its angles computed and its outputs full of NaNs. */
+struct attention attention_make(struct harness *h, struct test_layer layer, struct tensor qkv, struct forest forest);
+
+/* A key that is normalized and rotated on its way into a page has the bits of one that stays in the batch. */
+void pages_compare_prepared_keys(struct harness *h);

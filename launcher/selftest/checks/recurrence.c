@@ -1,0 +1,356 @@
+/* Checks of Gated DeltaNet's convolution and delta rule. */
+#include "launcher/selftest/checks/formula.h"
+
+#define EPSILON 1e-4F
+#define STATE_OFFSET 16
+
+/* The awkward shapes start inside a group, as a rank's shard may. */
+static const struct delta_shape awkward = {{3, 2, 18, 3, 2}, 21}, awkward_and_wide = {{2, 2, 70, 2, 1}, 75};
+static const struct delta_shape aligned = {{2, 1, 128, 2}, 128};
+
+/* A tree that forks twice in one place, again a row later, and at the end of a branch; and a second tree. */
+static const struct segment bushy_segments[] = {{0, 90, 0, -1}, {90, 2, 71, 0}, {92, 1, 73, 1},
+                                                {93, 5, 70, 0}, {98, 1, 70, 0}, {99, 7, 0, -1}};
+static const struct forest bushy = {bushy_segments, COUNT_OF(bushy_segments), 2};
+
+/* A root of a few chunks with one branch. */
+static const struct segment long_segments[] = {{0, 200, 0, -1}, {200, 40, 64, 0}};
+static const struct forest long_tree = {long_segments, COUNT_OF(long_segments)};
+
+/* The rows of the steps of prefill and decoding with which a sequence begins, up to the zero. */
+static const int long_steps[] = {2, 1, 1, 66, 1, 3, 0};
+
+/* With large shapes, one long sequence takes the place of the bushy forest. */
+static struct forest bushy_or_large(struct harness *h)
+{
+    struct segment *single = harness_host(h, 1, sizeof *single);
+    *single = (struct segment){0, h->large, 0, -1};
+    return h->large ? (struct forest){single, 1} : bushy;
+}
+
+static struct delta_shape small_or_large(const struct harness *h, struct delta_shape small)
+{
+    int keys = CEIL_DIV(h->large, 256);
+    return h->large ? (struct delta_shape){{2 * keys, keys, 128, 2}, 128} : small;
+}
+
+/* The tensor is random, with NaNs in its padding rows. */
+static struct tensor padded_tensor(struct harness *h, enum dtype dtype, struct forest forest, int width)
+{
+    struct tensor tensor = harness_tensor(h, dtype, forest_rows(forest) + forest.padding, width);
+    return forest.padding > 0 ? harness_copy(h, tensor_rows(tensor, 0, forest_rows(forest)), forest.padding) : tensor;
+}
+
+static struct tensor padded_activations(struct harness *h, struct forest forest, int width)
+{
+    return padded_tensor(h, h->device->activations, forest, width);
+}
+
+static struct tensor unpadded(struct forest forest, struct tensor tensor)
+{
+    return tensor_rows(tensor, 0, forest_rows(forest));
+}
+
+/* The context of the formulas. */
+struct scan {
+    const void *op;
+    struct forest forest;
+};
+
+/* Returns the row of the token before a row's, or -1. It reads the segments, and so does not rely on scan ranges. */
+static int row_before(struct forest forest, int row)
+{
+    const struct segment *segment = forest.segments;
+    while (row >= segment->first_row + segment->rows)
+        segment++;
+    if (row > segment->first_row)
+        return row - 1;
+    if (segment->parent < 0)
+        return -1;
+    const struct segment *parent = &forest.segments[segment->parent];
+    return parent->first_row + segment->position - 1 - parent->position;
+}
+
+static void convolution_formula(const struct evaluation *e)
+{
+    const struct scan *scan = e->context;
+    const struct convolution *op = scan->op;
+    size_t channels = op->x.width, size = op->shape.heads.size, keys = op->shape.heads.keys * size;
+    for (int row = 0; row < forest_rows(scan->forest); row++) {
+        double *y = e->out + row * channels;
+        for (size_t channel = 0; channel < channels; channel++) {
+            size_t part = MIN(channel / keys, 2);
+            const float *weights = op->weights[part] + (channel - part * keys) * CONVOLUTION_TAPS;
+            double sum = 0;
+            for (int tap = CONVOLUTION_TAPS, from = row; tap > 0 && from >= 0; from = row_before(scan->forest, from))
+                sum += weights[--tap] * e->in[0][from * channels + channel];
+            y[channel] = sum * formula_sigmoid(sum);
+        }
+        for (double *head = y; head < y + 2 * keys; head += size)
+            formula_rms_norm(head, size, NULL, op->epsilon, head);
+    }
+}
+
+static struct convolution make_convolution(struct harness *h, struct delta_shape shape, struct forest forest)
+{
+    struct convolution op = {harness_scan_ranges(h, forest), shape, .epsilon = EPSILON};
+    size_t keys = (size_t)shape.heads.keys * (size_t)shape.heads.size, channels = (size_t)delta_channels(shape);
+    for (int part = 0; part < 3; part++)
+        op.weights[part] = harness_floats(h, CONVOLUTION_TAPS * (part < 2 ? keys : channels - 2 * keys));
+    op.x = padded_activations(h, forest, (int)channels);
+    op.y = padded_activations(h, forest, (int)channels);
+    op.workspace = harness_nans(h, h->device->recurrence.convolution_workspace(h->device, &op, true));
+    return op;
+}
+
+/* The inputs are q, k, v, a and b. Each column of a head's state evolves on its own, and is kept for every row. */
+static void delta_rule_formula(const struct evaluation *e)
+{
+    const struct scan *scan = e->context;
+    const struct delta_rule *op = scan->op;
+    const struct head_shape *heads = &op->shape.heads;
+    size_t rows = forest_rows(scan->forest), size = heads->size, columns = op->v.width;
+    double *zeros = harness_host(e->h, (rows + 1) * size, sizeof *zeros), *states = zeros + size,
+           root = sqrt(heads->size);
+    for (size_t column = 0; column < columns; column++) {
+        size_t head = column / op->shape.value_size, key_head = (heads->group_offset + head) / heads->group;
+        for (size_t row = 0; row < rows; row++) {
+            size_t key = (row * heads->keys + key_head) * size, gate = row * heads->queries + head;
+            const double *q = e->in[0] + key, *k = e->in[1] + key;
+            const double *old = states + row_before(scan->forest, (int)row) * (ptrdiff_t)size;
+            double decay = exp(-exp((double)op->rates[head]) * log1p(exp(e->in[3][gate] + op->biases[head])));
+            double delta = e->in[2][row * columns + column] - decay * formula_dot(old, k, size) / root;
+            double step = formula_sigmoid(e->in[4][gate]) * delta / root, *state = states + row * size;
+            for (size_t i = 0; i < size; i++)
+                state[i] = decay * old[i] + step * k[i];
+            e->out[row * columns + column] = formula_dot(state, q, size) / heads->size;
+        }
+    }
+}
+
+/* The heads' memories range from thousands of rows to about one. */
+static struct delta_rule make_delta_rule(struct harness *h, struct delta_shape shape, struct forest forest)
+{
+    static const float some_rates[] = {-4, 0, -8};
+    int heads = shape.heads.queries, keys = shape.heads.keys * shape.heads.size, values = heads * shape.value_size;
+    float *rates = harness_host(h, (size_t)heads, sizeof *rates);
+    for (int head = 0; head < heads; head++)
+        rates[head] = some_rates[head % COUNT_OF(some_rates)];
+    struct delta_rule op = {harness_scan_ranges(h, forest), shape, harness_upload(h, rates, heads, sizeof *rates)};
+    op.biases = harness_floats(h, (size_t)heads);
+    op.q = padded_activations(h, forest, keys);
+    op.k = padded_activations(h, forest, keys);
+    op.v = padded_activations(h, forest, values);
+    op.a = padded_tensor(h, DTYPE_F32, forest, heads);
+    op.b = padded_tensor(h, DTYPE_F32, forest, heads);
+    op.out = padded_activations(h, forest, values);
+    op.deltas = padded_activations(h, forest, values);
+    op.workspace = harness_nans(h, h->device->recurrence.delta_workspace(h->device, &op, true));
+    return op;
+}
+
+static struct delta_rule delta_rule_rows(struct delta_rule op, int first, int count)
+{
+    struct tensor *tensors[] = {&op.q, &op.k, &op.v, &op.a, &op.b, &op.out, &op.deltas};
+    for (size_t i = 0; i < COUNT_OF(tensors); i++)
+        *tensors[i] = tensor_rows(*tensors[i], first, count);
+    return op;
+}
+
+/* A sequence that goes through its states in steps must get the bits that the operations gave its rows in one pass.
+ * Either operation may be NULL. Their states lie side by side, and begin as NaNs, which the first step must ignore. */
+static void compare_steps(struct harness *h, const struct convolution *convolution, const struct delta_rule *rule,
+                          const int *steps, int padding)
+{
+    int rows = 0;
+    for (const int *step = steps; *step; step++)
+        rows += *step;
+    size_t rule_offset = STATE_OFFSET + (convolution ? convolution_state_floats(convolution->shape) : 0);
+    struct segment step = {.parent = -1};
+    step.state = harness_nans(h, (rule_offset + (rule ? delta_state_floats(rule->shape) : 0)) * sizeof(float));
+    struct tensor y = harness_activations(h, rows, convolution ? convolution->y.width : 0);
+    struct tensor out = harness_activations(h, rows, rule ? rule->out.width : 0);
+    for (; (step.rows = *steps++) > 0; step.position += step.rows) {
+        /* The unit tests leave the earlier rows in front of a step, so that it is not the first in its batch. */
+        step.first_row = h->formulas ? step.position : 0;
+        int first = step.position - step.first_row, count = step.first_row + step.rows;
+        struct recurrence recurrence = harness_scan_ranges(h, (struct forest){&step, 1, padding});
+        if (convolution) {
+            struct convolution op = *convolution;
+            op.recurrence = recurrence;
+            op.x = tensor_rows(op.x, first, count);
+            op.y = tensor_rows(y, first, count);
+            op.state_offset = STATE_OFFSET;
+            h->device->recurrence.convolve(h->device, &op);
+        }
+        if (rule) {
+            struct delta_rule op = delta_rule_rows(*rule, first, count);
+            op.recurrence = recurrence;
+            op.out = tensor_rows(out, first, count);
+            op.deltas = (struct tensor){0};
+            op.state_offset = rule_offset;
+            h->device->recurrence.delta_rule(h->device, &op);
+        }
+    }
+    if (convolution)
+        harness_same_bits(h, y, tensor_rows(convolution->y, 0, rows));
+    if (rule)
+        harness_same_bits(h, out, tensor_rows(rule->out, 0, rows));
+}
+
+/* `steps` may be NULL. */
+static void run_convolution(struct harness *h, struct delta_shape shape, struct forest forest, const int *steps)
+{
+    struct device *device = h->device;
+    struct convolution op = make_convolution(h, shape, forest);
+    struct tensor dy = padded_activations(h, forest, op.x.width), y = unpadded(forest, op.y);
+    struct formula formula = {convolution_formula, &(struct scan){&op, forest}, y, formula_save(h, dy)};
+    formula.inputs[0] = (struct formula_input){formula_save(h, unpadded(forest, op.x)), unpadded(forest, op.x)};
+    device->recurrence.convolve(device, &op);
+    harness_record(h, y, ACTIVATIONS);
+    if (steps)
+        compare_steps(h, &op, NULL, steps, forest.padding);
+    while (harness_repeat(h, 5.0 * (double)tensor_bytes(op.x))) {
+        device->recurrence.convolve(device, &op);
+        device->recurrence.convolve_backward(device, &op, dy);
+    }
+    harness_record(h, unpadded(forest, op.x), ACTIVATIONS);
+    formula_check(h, &formula);
+}
+
+static void check_convolution(struct harness *h)
+{
+    run_convolution(h, small_or_large(h, awkward), bushy_or_large(h), long_steps);
+    if (!h->large)
+        run_convolution(h, awkward_and_wide, bushy, long_steps);
+}
+
+static void check_convolution_aligned(struct harness *h)
+{
+    run_convolution(h, aligned, long_tree, NULL);
+}
+
+static struct delta_gradients run_delta_rule(struct harness *h, const struct delta_rule *op, struct forest forest)
+{
+    struct delta_gradients d = {padded_activations(h, forest, op->out.width)};
+    const struct tensor inputs[] = {op->q, op->k, op->v, op->a, op->b};
+    struct tensor *gradients[] = {&d.q, &d.k, &d.v, &d.a, &d.b};
+    struct formula formula = {delta_rule_formula, &(struct scan){op, forest}, unpadded(forest, op->out), d.out};
+    for (size_t i = 0; i < COUNT_OF(inputs); i++) {
+        *gradients[i] = padded_activations(h, forest, inputs[i].width);
+        formula.inputs[i] = (struct formula_input){unpadded(forest, inputs[i]), unpadded(forest, *gradients[i])};
+    }
+    while (harness_repeat(h, 28.0 * op->v.rows * op->v.width * op->shape.heads.size)) {
+        h->device->recurrence.delta_rule(h->device, op);
+        h->device->recurrence.delta_rule_backward(h->device, op, &d);
+    }
+    harness_record(h, formula.out, ACTIVATIONS);
+    harness_record(h, unpadded(forest, op->deltas), ACTIVATIONS);
+    for (size_t i = 0; i < COUNT_OF(inputs); i++)
+        harness_record(h, formula.inputs[i].gradient, ACTIVATIONS);
+    formula_check(h, &formula);
+    return d;
+}
+
+/* The forest's last tree, which is one segment, must get the same gradients when it is alone in the batch. */
+static void compare_last_tree(struct harness *h, struct forest forest, const struct delta_rule *whole,
+                              struct delta_gradients d)
+{
+    int first = forest.segments[forest.count - 1].first_row, rows = forest_rows(forest) - first;
+    struct delta_rule op = delta_rule_rows(*whole, first, rows);
+    struct tensor *gradients[] = {&d.q, &d.k, &d.v, &d.a, &d.b}, together[COUNT_OF(gradients)];
+    for (size_t i = 0; i < COUNT_OF(gradients); i++) {
+        together[i] = tensor_rows(*gradients[i], first, rows);
+        *gradients[i] = harness_activations(h, rows, together[i].width);
+    }
+    d.out = tensor_rows(d.out, first, rows);
+    op.recurrence = harness_scan_ranges(h, (struct forest){&(struct segment){0, rows, 0, -1}, 1});
+    op.workspace = harness_nans(h, h->device->recurrence.delta_workspace(h->device, &op, true));
+    h->device->recurrence.delta_rule_backward(h->device, &op, &d);
+    for (size_t i = 0; i < COUNT_OF(gradients); i++)
+        harness_same_bits(h, *gradients[i], together[i]);
+}
+
+static void check_delta_rule(struct harness *h)
+{
+    struct forest forest = bushy_or_large(h);
+    struct delta_rule op = make_delta_rule(h, small_or_large(h, awkward), forest);
+    struct delta_gradients d = run_delta_rule(h, &op, forest);
+    compare_steps(h, NULL, &op, long_steps, forest.padding);
+    compare_last_tree(h, forest, &op, d);
+}
+
+static void check_delta_rule_wide(struct harness *h)
+{
+    struct delta_rule op = make_delta_rule(h, awkward_and_wide, bushy);
+    run_delta_rule(h, &op, bushy);
+}
+
+static void check_delta_rule_aligned(struct harness *h)
+{
+    struct delta_rule op = make_delta_rule(h, aligned, long_tree);
+    run_delta_rule(h, &op, long_tree);
+}
+
+/* One head forgets everything at every row. Another does so at every ninth, and forgets next to nothing between. */
+static void check_delta_rule_decays(struct harness *h)
+{
+    struct delta_rule op = make_delta_rule(h, awkward, long_tree);
+    float *a = harness_host(h, tensor_extent(op.a), 1);
+    for (size_t row = 0; row < (size_t)op.a.rows; row++) {
+        a[row * op.a.stride] = 50;
+        a[row * op.a.stride + 1] = row % 9 == 4 ? 1000 : -12;
+        a[row * op.a.stride + 2] = harness_random(h) - 2;
+    }
+    h->device->upload(h->device, op.a.data, a, tensor_extent(op.a));
+    op.rates = harness_zeros(h, (size_t)op.a.width);
+    run_delta_rule(h, &op, long_tree);
+}
+
+/* Runs two steps of decoding for several sequences, so that the second has states from a step before. */
+static void check_decoding(struct harness *h)
+{
+    struct delta_shape shape = small_or_large(h, aligned);
+    size_t floats = convolution_state_floats(shape) + delta_state_floats(shape);
+    int count = h->large ? CEIL_DIV(h->large, 64) : 3;
+    struct segment *segments = harness_host(h, (size_t)count, sizeof *segments);
+    for (int i = 0; i < count; i++)
+        segments[i] = (struct segment){i, 1, 1, -1, .state = harness_zeros(h, floats)};
+    struct convolution convolution = make_convolution(h, shape, (struct forest){segments, count});
+    struct delta_rule rule = make_delta_rule(h, shape, (struct forest){segments, count});
+    rule.deltas = (struct tensor){0};
+    rule.state_offset = convolution_state_floats(shape);
+    while (harness_repeat(h, 4.0 * count * (double)(floats * sizeof(float)))) {
+        for (int step = 0; step < 2; step++) {
+            h->device->recurrence.convolve(h->device, &convolution);
+            h->device->recurrence.delta_rule(h->device, &rule);
+        }
+    }
+    harness_record(h, convolution.y, ACTIVATIONS);
+    harness_record(h, rule.out, ACTIVATIONS);
+}
+
+static void check_recurrence_edges(struct harness *h)
+{
+    /* A short tree that forks twice after row 5 and again a row later, and a second tree. */
+    static const struct segment trees[] = {{0, 12, 0, -1}, {12, 2, 7, 0}, {14, 4, 6, 0}, {18, 1, 6, 0}, {19, 5, 0, -1}};
+    const struct forest forest = {trees, COUNT_OF(trees)};
+    run_convolution(h, awkward, forest, NULL);
+    struct delta_rule rule = make_delta_rule(h, awkward, forest);
+    run_delta_rule(h, &rule, forest);
+    struct convolution convolution = make_convolution(h, awkward, forest);
+    h->device->recurrence.convolve(h->device, &convolution);
+    compare_steps(h, &convolution, &rule, (int[]){2, 1, 1, 5, 3, 0}, 2);
+}
+
+const struct check recurrence_checks[] = {
+    {"convolution", check_convolution, ALL_SHAPES, "B"},
+    {"convolution-aligned", check_convolution_aligned},
+    {"delta-rule", check_delta_rule, ALL_SHAPES, "FLOP"},
+    {"delta-rule-wide", check_delta_rule_wide},
+    {"delta-rule-decays", check_delta_rule_decays},
+    {"delta-rule-aligned", check_delta_rule_aligned},
+    {"delta-decode-aligned", check_decoding, ALL_SHAPES, "B"},
+    {"recurrence-edges", check_recurrence_edges, UNIT_TESTS_ONLY},
+    {0},
+};

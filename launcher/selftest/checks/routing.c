@@ -1,0 +1,124 @@
+/* Checks of routing: the choice of experts, their weights, and the gradient of the router's logits. */
+#include "launcher/selftest/checks/routing.h"
+
+struct routing *routing_make(struct harness *h, struct routing shape, struct tensor logits, int padding)
+{
+    struct routing *routing = memcpy(harness_host(h, 1, sizeof shape), &shape, sizeof shape);
+    routing->batch = harness_batch(h, (struct forest){&(struct segment){0, logits.rows, 0, -1}, 1, padding});
+    size_t choices = (size_t)routing->batch->rows * shape.top_k, permuted_rows = routing_permuted_rows(routing);
+    routing->scores = harness_copy(h, logits, padding);
+    routing->top_experts = harness_nans(h, choices * sizeof(int));
+    routing->permuted_rows = harness_nans(h, choices * sizeof(int));
+    routing->starts = harness_nans(h, (shape.count + 1) * sizeof(int));
+    routing->sources = harness_nans(h, permuted_rows * sizeof(int));
+    routing->weights = harness_nans(h, permuted_rows * sizeof(float));
+    routing->tiles = harness_nans(h, routing_tiles(routing, SHORTEST_EXPERT_TILE) * sizeof *routing->tiles);
+    return routing;
+}
+
+static bool is_chosen(const struct routes *routes, int row, int expert)
+{
+    const float *logits = tensor_floats(routes->logits, row);
+    int better = 0;
+    for (int other = 0; other < routes->routing->experts; other++)
+        better += logits[other] > logits[expert] || (logits[other] == logits[expert] && other < expert);
+    return better < routes->routing->top_k;
+}
+
+struct routes routing_list_routes(struct harness *h, const struct routing *routing, struct tensor logits)
+{
+    size_t room = routing ? routing_permuted_rows(routing) : logits.rows;
+    struct routes routes = {routing, logits, 0, harness_host(h, room, sizeof(int)), harness_host(h, room, sizeof(int))};
+    for (int expert = 0; expert < (routing ? routing->count : 1); expert++) {
+        for (int row = 0; row < logits.rows; row++) {
+            if (routing && !is_chosen(&routes, row, routing->first + expert))
+                continue;
+            routes.rows[routes.count] = row;
+            routes.experts[routes.count++] = expert;
+        }
+    }
+    if (routing && routing->starts[routing->count] != routes.count)
+        h->fatal("the routing has %d permuted rows, and not %d", routing->starts[routing->count], routes.count);
+    return routes;
+}
+
+/* From the logits to the weight of each permuted row. */
+static void weights_formula(const struct evaluation *e)
+{
+    const struct routes *routes = e->context;
+    const struct routing *routing = routes->routing;
+    for (int i = 0; i < routes->count; i++) {
+        const double *logits = e->in[0] + (size_t)routes->rows[i] * routing->experts;
+        double sum = 0;
+        for (int expert = 0; expert < routing->experts; expert++)
+            sum += !routing->normalizes || is_chosen(routes, routes->rows[i], expert) ? exp(logits[expert]) : 0;
+        e->out[i] = exp(logits[routing->first + routes->experts[i]]) / sum;
+    }
+}
+
+/* Returns the list's last element. */
+static int record_list(struct harness *h, const int *list, int count)
+{
+    int32_t *host = harness_host(h, (size_t)count, sizeof *host);
+    h->device->download(h->device, host, list, (size_t)count * sizeof *host);
+    harness_record_integers(h, host, (size_t)count);
+    return host[count - 1];
+}
+
+/* Returns the number of permuted rows. */
+static int run_routing(struct harness *h, struct routing shape, int rows, int padding)
+{
+    struct device *device = h->device;
+    struct tensor logits = harness_tensor(h, DTYPE_F32, rows, shape.experts);
+    const struct routing *routing = routing_make(h, shape, logits, padding);
+    while (harness_repeat(h, (double)tensor_bytes(logits))) {
+        device->copy(device, routing->scores.data, logits.data, tensor_extent(logits));
+        device->linear.route(device, routing);
+    }
+    int permuted_rows = record_list(h, routing->starts, routing->count + 1);
+    struct tensor weights = tensor_of_floats(routing->weights, permuted_rows);
+    record_list(h, routing->top_experts, rows * routing->top_k);
+    record_list(h, routing->permuted_rows, (rows + padding) * routing->top_k);
+    record_list(h, routing->sources, permuted_rows);
+    harness_record(h, weights, FP32);
+    harness_record(h, tensor_rows(routing->scores, 0, rows), FP32);
+
+    struct tensor dweights = tensor_of_floats(harness_floats(h, (size_t)permuted_rows), permuted_rows);
+    struct tensor dlogits = harness_blank(h, device->activations, rows + padding, routing->experts);
+    device->linear.route_backward(device, routing, dweights.data, dlogits);
+    dlogits.rows = rows;
+    harness_record(h, dlogits, ACTIVATIONS);
+    if (h->formulas) {
+        struct routes routes = routing_list_routes(h, routing, logits);
+        formula_check(h, &(struct formula){weights_formula, &routes, weights, dweights, {{logits, dlogits}}});
+    }
+    return permuted_rows;
+}
+
+/* Where the logits are exact in bf16, some of them tie. */
+static void check_routing(struct harness *h)
+{
+    if (h->large) {
+        run_routing(h, (struct routing){NULL, 128, 8, 0, 128, .normalizes = true}, 4 * h->large, 0);
+        return;
+    }
+    run_routing(h, (struct routing){NULL, 75, 3, 30, 40}, 64, 0);
+    run_routing(h, (struct routing){NULL, 75, 3, 0, 75, .normalizes = true}, 1, 3);
+    run_routing(h, (struct routing){NULL, 12, 10, 0, 12, .normalizes = true}, 230, 5);
+}
+
+static void check_routing_edges(struct harness *h)
+{
+    enum { ROWS = 9, TOP_K = 4 };
+    for (int normalizes = 0; normalizes < 2; normalizes++) {
+        int permuted_rows = run_routing(h, (struct routing){NULL, 19, TOP_K, 5, 8, normalizes}, ROWS, 0);
+        if (permuted_rows < ROWS || permuted_rows == ROWS * TOP_K)
+            h->fatal("the rows are meant to choose many of the experts that are held here, and some others");
+    }
+}
+
+const struct check routing_checks[] = {
+    {"routing", check_routing, ALL_SHAPES, "B"},
+    {"routing-edges", check_routing_edges, UNIT_TESTS_ONLY},
+    {0},
+};

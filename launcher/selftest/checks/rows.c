@@ -1,0 +1,280 @@
+/* Checks of the operations in which every row or element is on its own: norms, embedding, copies and AdamW. */
+#include "launcher/selftest/checks/formula.h"
+
+/* The inputs are x and z. */
+static void gated_norm_formula(const struct evaluation *e)
+{
+    const struct gated_norm *op = e->context;
+    size_t count = (size_t)op->x.rows * op->x.width, size = op->size;
+    for (size_t head = 0; head < count; head += size)
+        formula_rms_norm(e->in[0] + head, size, op->weight, op->epsilon, e->out + head);
+    for (size_t i = 0; i < count; i++)
+        e->out[i] *= e->in[1][i] * formula_sigmoid(e->in[1][i]);
+}
+
+/* The last row must get the same bits alone, and the backward pass must recompute the bits of y. */
+static void run_gated_norm(struct harness *h, int rows, int heads, int size)
+{
+    struct device *device = h->device;
+    struct gated_norm op = {.size = size, .weight = harness_floats(h, (size_t)size), .epsilon = 1e-4F};
+    op.x = harness_activations(h, rows, heads * size);
+    op.z = harness_activations(h, rows, heads * size);
+    op.y = harness_activations(h, rows, heads * size);
+    struct tensor dy = harness_activations(h, rows, heads * size), y = op.y;
+    struct formula formula = {
+        gated_norm_formula, &op, y, formula_save(h, dy), {{op.x, dy}, {formula_save(h, op.z), op.z}}};
+    struct gated_norm last = op;
+    last.x = tensor_rows(op.x, rows - 1, 1);
+    last.z = tensor_rows(op.z, rows - 1, 1);
+    last.y = harness_activations(h, 1, heads * size);
+    device->recurrence.gated_norm(device, &op);
+    device->recurrence.gated_norm(device, &last);
+    harness_record(h, y, ACTIVATIONS);
+    harness_same_bits(h, last.y, tensor_rows(y, rows - 1, 1));
+
+    op.y = harness_activations(h, rows, heads * size);
+    while (harness_repeat(h, 6.0 * (double)tensor_bytes(op.x)))
+        device->recurrence.gated_norm_backward(device, &op, dy);
+    if (!h->large)
+        harness_same_bits(h, op.y, y);
+    harness_record(h, op.z, ACTIVATIONS);
+    harness_record(h, dy, ACTIVATIONS);
+    formula_check(h, &formula);
+}
+
+static void check_gated_norm(struct harness *h)
+{
+    if (h->large)
+        run_gated_norm(h, h->large, CEIL_DIV(h->large, 128), 128);
+    else
+        run_gated_norm(h, 7, 3, 21);
+}
+
+static void check_gated_norm_aligned(struct harness *h)
+{
+    run_gated_norm(h, 20, 4, 128);
+}
+
+/* The inputs of both formulas are x and the branch, which may be left out. */
+static void sum_formula(const struct evaluation *e)
+{
+    const struct norm *op = e->context;
+    size_t width = op->x.width;
+    for (size_t row = 0; row < (size_t)op->y.rows; row++)
+        for (size_t i = 0, from = (op->index ? (size_t)op->index[row] : row) * width; i < width; i++)
+            e->out[row * width + i] = e->in[0][from + i] + (e->in[1] ? e->in[1][from + i] : 0);
+}
+
+static void norm_formula(const struct evaluation *e)
+{
+    const struct norm *op = e->context;
+    sum_formula(e);
+    for (size_t row = 0, width = op->x.width; row < (size_t)op->y.rows; row++)
+        formula_rms_norm(e->out + row * width, width, op->weight, op->epsilon, e->out + row * width);
+}
+
+static struct norm make_norm(struct harness *h, int rows, int width)
+{
+    struct norm op = {harness_tensor(h, DTYPE_F32, rows, width), .epsilon = 0.01F};
+    op.branch = harness_activations(h, rows, width);
+    op.sum = harness_tensor(h, DTYPE_F32, rows, width);
+    op.y = harness_activations(h, rows, width);
+    op.weight = harness_floats(h, (size_t)width);
+    return op;
+}
+
+/* Normalizing the sum again, as a backward pass does, must give the same bits. */
+static void run_norm(struct harness *h, struct norm op)
+{
+    struct device *device = h->device;
+    int rows = op.x.rows, width = op.x.width;
+    struct norm again = {op.sum, .y = harness_activations(h, rows, width), .weight = op.weight, .epsilon = op.epsilon};
+    struct tensor dy = harness_activations(h, rows, width), dx = harness_tensor(h, DTYPE_F32, rows, width);
+    struct tensor dbranch = harness_activations(h, rows, width);
+    struct tensor x = formula_save(h, op.x), branch = formula_save(h, op.branch);
+    struct formula formula = {norm_formula, &op, op.y, formula_save(h, dy), {{x, dx, formula_save(h, dx)}, {branch}}};
+    dbranch = device->activations == DTYPE_F32 ? dx : dbranch;
+    while (harness_repeat(h, (double)(5 * tensor_bytes(dx) + 4 * tensor_bytes(dy)))) {
+        device->rows.norm(device, &op);
+        device->rows.norm_backward(device, &again, dy, dx, dbranch);
+    }
+    device->rows.norm(device, &again);
+    harness_same_bits(h, again.y, op.y);
+    harness_record(h, op.sum, EXACT);
+    harness_record(h, op.y, ACTIVATIONS);
+    harness_record(h, dx, FP32);
+    harness_record(h, dbranch, ACTIVATIONS);
+    formula_check(h, &(struct formula){sum_formula, &op, op.sum, .inputs = {{x}, {branch}}});
+    formula_check(h, &formula);
+}
+
+/* Runs the start of a stream, a sum in place without a norm, and a norm of some rows as the unembedding takes them. */
+static void run_partial_norms(struct harness *h, int width)
+{
+    struct device *device = h->device;
+    struct norm op = make_norm(h, 5, width);
+    struct tensor dx = op.x, dbranch = device->activations == DTYPE_F32 ? dx : op.branch;
+    device->rows.norm(device, &(struct norm){.branch = op.branch, .sum = op.sum});
+    device->rows.norm(device, &(struct norm){op.sum, op.y, op.sum});
+    harness_record(h, op.sum, EXACT);
+    op = (struct norm){op.sum, .y = tensor_rows(op.y, 0, 2), harness_upload(h, (int32_t[]){4, 1}, 2, sizeof(int32_t)),
+                       op.weight, op.epsilon};
+    struct tensor dy = harness_activations(h, 2, width);
+    struct formula formula = {norm_formula, &op, op.y, formula_save(h, dy), {{op.x, dx, formula_save(h, dx)}}};
+    device->rows.norm(device, &op);
+    device->rows.norm_backward(device, &op, dy, dx, dbranch);
+    harness_record(h, op.y, ACTIVATIONS);
+    harness_record(h, dx, FP32);
+    harness_record(h, tensor_rows(dbranch, 4, 1), ACTIVATIONS);
+    formula_check(h, &formula);
+}
+
+static void check_norm(struct harness *h)
+{
+    run_norm(h, make_norm(h, h->large ? h->large : 5, h->large ? h->large : 2301));
+    run_partial_norms(h, 18);
+}
+
+static void check_norm_aligned(struct harness *h)
+{
+    run_norm(h, make_norm(h, h->large ? h->large : 8, 4096));
+}
+
+/* A token outside the table's shard embeds as zeros. */
+static void check_embedding(struct harness *h)
+{
+    enum { FIRST = 100, WIDTH = 21 };
+    static const int32_t tokens[] = {99, 136, 100, 137};
+    struct matrix table = {NULL, DTYPE_BF16, 37, WIDTH};
+    struct tensor plain, zeros = tensor_of_floats(harness_zeros(h, WIDTH), WIDTH);
+    harness_matrices(h, &table, &plain, 1, 1);
+    struct tensor out = harness_activations(h, COUNT_OF(tokens), WIDTH);
+    h->device->rows.embed(h->device, &table, harness_upload(h, tokens, 1, sizeof tokens), FIRST, out);
+    harness_record(h, out, EXACT);
+    for (int i = 0; i < out.rows; i++) {
+        int row = tokens[i] - FIRST;
+        formula_expect(h, tensor_rows(out, i, 1), row >= 0 && row < plain.rows ? tensor_rows(plain, row, 1) : zeros);
+    }
+}
+
+static void check_copies(struct harness *h)
+{
+    int rows = h->large ? h->large : 5, width = h->large ? h->large : 33;
+    for (int i = 0; i < 2; i++) {
+        enum dtype dtype = i ? h->device->activations : DTYPE_F32;
+        struct tensor from = harness_tensor(h, dtype, rows, width), to = harness_tensor(h, dtype, rows, 2 * width);
+        while (harness_repeat(h, 2.0 * (double)tensor_bytes(from)))
+            h->device->rows.copy(h->device, tensor_columns(to, width, width), from);
+        harness_record(h, to, EXACT);
+        formula_expect(h, tensor_columns(to, width, width), from);
+    }
+}
+
+/* A device that lacks `round` or `add_terms`, as the reference does, is given the results that they should have. */
+static void check_rounding(struct harness *h)
+{
+    enum { LENGTH = 21, TERMS = 3, OWN = 1 };
+    struct device *device = h->device;
+    float terms[TERMS][LENGTH], sums[LENGTH] = {0}, rounded[LENGTH];
+    for (int i = 0; i < LENGTH; i++) {
+        for (int term = 0; term < TERMS; term++)
+            sums[i] += terms[term][i] = ldexpf(harness_random(h), (i + term) % 3 * 11);
+        rounded[i] = float_from_bits((uint32_t)bf16_from_float(sums[i]) << 16);
+    }
+    float *sum = harness_upload(h, device->rows.add_terms ? terms[OWN] : sums, 1, sizeof sums);
+    struct tensor converted = tensor_of_floats(harness_upload(h, rounded, 1, sizeof rounded), LENGTH);
+    memset(terms[OWN], 0xff, sizeof terms[OWN]);
+    if (device->rows.add_terms)
+        device->rows.add_terms(device, &(struct terms){DTYPE_F32, LENGTH, harness_upload(h, terms, 1, sizeof terms),
+                                                       LENGTH, TERMS, OWN, sum});
+    if (device->rows.round) {
+        converted.dtype = device->activations;
+        device->rows.round(device, converted.data, sum, LENGTH);
+    }
+    harness_record(h, tensor_of_floats(sum, LENGTH), EXACT);
+    harness_record(h, converted, EXACT);
+}
+
+/* From the weights, the gradient and the two moments to the new weights. */
+static void adamw_formula(const struct evaluation *e)
+{
+    const struct adamw *op = e->context;
+    for (size_t i = 0; i < op->count; i++) {
+        double g = op->gradient_scale * e->in[1][i];
+        double first = op->beta1 * e->in[2][i] + op->one_minus_beta1 * g;
+        double second = op->beta2 * e->in[3][i] + op->one_minus_beta2 * g * g;
+        e->out[i] =
+            op->decay * e->in[0][i] - op->step_size * first / (sqrt(second) / op->root_correction + op->epsilon);
+    }
+}
+
+static void sum_of_squares_formula(const struct evaluation *e)
+{
+    const struct adamw *op = e->context;
+    *e->out = formula_dot(e->in[0], e->in[0], op->count);
+}
+
+static struct tensor gradient_squares(struct harness *h, const struct adamw *op)
+{
+    float squares = (float)h->device->rows.sum_of_squares(h->device, op->gradient, op->count);
+    return tensor_of_floats(harness_upload(h, &squares, 1, sizeof squares), 1);
+}
+
+/* The weights are in [-scale, scale). */
+static void run_adamw(struct harness *h, int count, float scale)
+{
+    float *second = harness_host(h, (size_t)count, sizeof *second);
+    for (int i = 0; i < count; i++)
+        second[i] = fabsf(harness_random(h));
+    struct adamw op = {.count = (size_t)count, 0.5F, 0.9F, 0.8F, 0.1F, 0.2F, 0.25F, 0.99F, 3, 0.7F};
+    op.weights = harness_scaled(h, 1, count, scale).data;
+    op.gradient = harness_floats(h, op.count);
+    op.first_moment = harness_floats(h, op.count);
+    op.second_moment = harness_upload(h, second, op.count, sizeof *second);
+    float *arrays[] = {op.weights, op.gradient, op.first_moment, op.second_moment};
+    struct formula formula = {adamw_formula, &op, tensor_of_floats(op.weights, count)};
+    for (size_t i = 0; i < COUNT_OF(arrays); i++)
+        formula.inputs[i].value = formula_save(h, tensor_of_floats(arrays[i], count));
+    struct tensor squares = gradient_squares(h, &op);
+    while (harness_repeat(h, 8.0 * (double)(op.count * sizeof(float))))
+        h->device->rows.adamw(h->device, &op);
+    for (size_t i = 0; i < COUNT_OF(arrays); i++)
+        harness_record(h, tensor_of_floats(arrays[i], count), FP32);
+    harness_record(h, squares, FP32);
+    formula_check(h, &formula);
+    formula_check(h, &(struct formula){sum_of_squares_formula, &op, squares, .inputs = {formula.inputs[1]}});
+    if (h->formulas) /* the step has cleared the gradient */
+        formula_expect(h, gradient_squares(h, &op), tensor_of_floats(harness_zeros(h, 1), 1));
+}
+
+static void check_adamw(struct harness *h)
+{
+    run_adamw(h, h->large ? h->large * h->large : 4505, 1);
+}
+
+static void check_row_edges(struct harness *h)
+{
+    static const int widths[] = {2, 16, 38, 4100};
+    for (size_t i = 0; i < COUNT_OF(widths); i++) {
+        struct norm op = make_norm(h, 5, widths[i]);
+        op.x = op.branch = op.sum = harness_scaled(h, 5, widths[i], 4);
+        op.epsilon = 0.5F;
+        run_norm(h, op);
+    }
+    run_partial_norms(h, 38);
+    run_gated_norm(h, 24, 3, 21);
+    run_adamw(h, 5 * 4101, 8);
+}
+
+const struct check row_checks[] = {
+    {"gated-norm", check_gated_norm, ALL_SHAPES, "B"},
+    {"gated-norm-aligned", check_gated_norm_aligned},
+    {"norm", check_norm, ALL_SHAPES, "B"},
+    {"norm-aligned", check_norm_aligned, ALL_SHAPES, "B"},
+    {"embedding", check_embedding},
+    {"moves", check_copies, ALL_SHAPES, "B"},
+    {"rounding", check_rounding},
+    {"adamw", check_adamw, ALL_SHAPES, "B"},
+    {"row-edges", check_row_edges, UNIT_TESTS_ONLY},
+    {0},
+};
