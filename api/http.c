@@ -64,7 +64,7 @@
 /* A request, with what the server keeps about it and handlers do not see. */
 struct request_context {
     struct future_waiter waiter; /* must be first: wake_from_future casts a waiter to its context */
-    struct http *http;
+    struct http_server *http;
     struct MHD_Connection *connection;
     enum http_state state;
     const struct route *route;
@@ -78,13 +78,13 @@ STAILQ_HEAD(request_queue, request_context);
 
 /* A thread that runs the handlers that wait for the disk, one at a time, in the order in which their bodies ended. */
 struct io_thread {
-    struct http *http;
+    struct http_server *http;
     struct request_queue queue;
     struct thread thread;
 };
 enum { IO_SUBMIT, IO_SLOW, IO_THREADS }; /* see ROUTE_IO_SUBMIT and ROUTE_IO_SLOW */
 
-struct http {
+struct http_server {
     struct service service;
     struct http_backend backend;
     struct MHD_Daemon *daemon;
@@ -124,7 +124,7 @@ static bool suspend(struct request_context *context, enum http_state state)
 /* Hands a request back to its connection thread. Any thread may call this, without the lock. */
 static void resume(struct request_context *context)
 {
-    struct http *http = context->http;
+    struct http_server *http = context->http;
     MHD_resume_connection(context->connection);
     pthread_mutex_lock(&http->lock);
     if (--http->suspended == 0 && http->stopping)
@@ -164,7 +164,7 @@ static void parse_and_handle(struct request_context *context)
 static void *run_io_thread(void *argument)
 {
     struct io_thread *io = argument;
-    struct http *http = io->http;
+    struct http_server *http = io->http;
     pthread_mutex_lock(&http->lock);
     while (!http->stopping || http->suspended > 0) {
         struct request_context *context = STAILQ_FIRST(&io->queue);
@@ -231,7 +231,7 @@ static bool send_response(struct request_context *context)
 
 static bool hand_to_io_thread(struct request_context *context, enum http_state state)
 {
-    struct http *http = context->http;
+    struct http_server *http = context->http;
     struct io_thread *io = &http->io_threads[context->route->flags & ROUTE_IO_SLOW ? IO_SLOW : IO_SUBMIT];
     pthread_mutex_lock(&http->lock);
     bool ok = suspend(context, state);
@@ -251,7 +251,7 @@ static void wake_from_future(struct future_waiter *waiter)
 /* The connection is suspended first, because futures_await may wake the waiter before it returns. */
 static bool wait_for_future(struct request_context *context)
 {
-    struct http *http = context->http;
+    struct http_server *http = context->http;
     const struct http_deferral *deferral = &context->request.deferral;
     pthread_mutex_lock(&http->lock);
     bool ok = suspend(context, HTTP_WAITING_FOR_FUTURE);
@@ -299,7 +299,7 @@ static bool read_body_part(struct request_context *context, const char *data, si
  * go on to deliver the chunks that it has already buffered, although the connection is suspended. */
 static bool begin_body(struct request_context *context, const char *data, size_t *size)
 {
-    struct http *http = context->http;
+    struct http_server *http = context->http;
     size_t needed = receive_body_memory(&context->request, context->connection);
     if (needed > MAX_UNCOUNTED_BODY_SIZE) {
         pthread_mutex_lock(&http->lock);
@@ -320,7 +320,7 @@ static bool begin_body(struct request_context *context, const char *data, size_t
 
 /* Returns memory to the budget, and reserves it for as many waiting requests as then fit, which it resumes. When the
  * server is stopping, it resumes them all. */
-static void release_body_memory(struct http *http, size_t size)
+static void release_body_memory(struct http_server *http, size_t size)
 {
     pthread_mutex_lock(&http->lock);
     http->body_memory -= size;
@@ -341,7 +341,7 @@ static void release_body_memory(struct http *http, size_t size)
 static bool advance(struct request_context *context, const char *method, const char *url, const char *data,
                     size_t *size)
 {
-    struct http *http = context->http;
+    struct http_server *http = context->http;
     struct http_request *request = &context->request;
     switch (context->state) {
     case HTTP_NEW:
@@ -378,7 +378,7 @@ static enum MHD_Result on_request(void *closure, struct MHD_Connection *connecti
                                   const char *version, const char *data, size_t *size, void **slot)
 {
     (void)version;
-    struct http *http = closure;
+    struct http_server *http = closure;
     struct request_context *context = *slot;
     if (!context) {
         struct error ignored;
@@ -419,7 +419,7 @@ static void on_completed(void *closure, struct MHD_Connection *connection, void 
 
 /* Starting and stopping. */
 
-static bool start_daemon(struct http *http, struct listener *listener, struct error *err)
+static bool start_daemon(struct http_server *http, struct listener *listener, struct error *err)
 {
     struct MHD_OptionItem tls[] = {{MHD_OPTION_HTTPS_MEM_CERT, 0, listener->certificate.data},
                                    {MHD_OPTION_HTTPS_MEM_KEY, 0, listener->private_key.data},
@@ -435,25 +435,25 @@ static bool start_daemon(struct http *http, struct listener *listener, struct er
            (http->tls ? fail(err, ERROR_USER, LISTENER_TLS_ADVICE) : fail_errno(err, "cannot start the HTTP server"));
 }
 
-struct http *http_start(struct listener *listener, const struct service *service, struct error *err)
+struct http_server *http_start(struct listener *listener, const struct service *service, struct error *err)
 {
     struct http_backend backend = {routes, engine_futures(service->engine), tenants_authenticate, engine_enter,
                                    engine_leave};
     return http_start_with_backend(listener, service, &backend, err);
 }
 
-struct http *http_start_with_backend(struct listener *listener, const struct service *service,
-                                     const struct http_backend *backend, struct error *err)
+struct http_server *http_start_with_backend(struct listener *listener, const struct service *service,
+                                            const struct http_backend *backend, struct error *err)
 {
-    struct http *http = memory_new(1, sizeof *http, err);
+    struct http_server *http = memory_new(1, sizeof *http, err);
     if (!http)
         return NULL;
-    *http = (struct http){.service = *service,
-                          .backend = *backend,
-                          .tls = listener->certificate.data,
-                          .lock = PTHREAD_MUTEX_INITIALIZER,
-                          .changed = PTHREAD_COND_INITIALIZER,
-                          .memory_queue = STAILQ_HEAD_INITIALIZER(http->memory_queue)};
+    *http = (struct http_server){.service = *service,
+                                 .backend = *backend,
+                                 .tls = listener->certificate.data,
+                                 .lock = PTHREAD_MUTEX_INITIALIZER,
+                                 .changed = PTHREAD_COND_INITIALIZER,
+                                 .memory_queue = STAILQ_HEAD_INITIALIZER(http->memory_queue)};
     bool ok = true;
     for (int i = 0; ok && i < IO_THREADS; i++) {
         struct io_thread *io = &http->io_threads[i];
@@ -466,12 +466,12 @@ struct http *http_start_with_backend(struct listener *listener, const struct ser
     return NULL;
 }
 
-int http_count_requests(struct http *http, enum http_state state)
+int http_count_requests(struct http_server *http, enum http_state state)
 {
     return http->request_counts[state];
 }
 
-void http_stop(struct http *http)
+void http_stop(struct http_server *http)
 {
     if (!http)
         return;

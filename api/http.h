@@ -6,7 +6,7 @@
 #include "api/listener.h"
 #include "api/routes/routes.h"
 
-struct http;
+struct http_server;
 
 /* The states of a request. The top of http.c explains each one, and the moves between them. */
 enum http_state {
@@ -32,15 +32,15 @@ struct http_backend {
 };
 
 /* Starts the server's threads. The server takes ownership of the listener's socket. */
-struct http *http_start(struct listener *listener, const struct service *service, struct error *err);
+struct http_server *http_start(struct listener *listener, const struct service *service, struct error *err);
 
 /* Like http_start, which serves tinkerd's routes on the service's engine, but with the given backend. */
-struct http *http_start_with_backend(struct listener *listener, const struct service *service,
-                                     const struct http_backend *backend, struct error *err);
+struct http_server *http_start_with_backend(struct listener *listener, const struct service *service,
+                                            const struct http_backend *backend, struct error *err);
 
 /* Returns how many requests are in the state. Any thread may call it. */
-int http_count_requests(struct http *http, enum http_state state);
+int http_count_requests(struct http_server *http, enum http_state state);
 
 /* Closes every connection, joins the threads and frees the server, which may be NULL. A client whose request is cut off
  * retries by itself. */
-void http_stop(struct http *http);
+void http_stop(struct http_server *http);

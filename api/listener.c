@@ -67,7 +67,7 @@ void listener_close(struct listener *listener)
     buffer_free(&listener->private_key);
 }
 
-bool listener_secure(struct listener *listener, const char *certificate, const char *private_key, struct error *err)
+bool listener_enable_tls(struct listener *listener, const char *certificate, const char *private_key, struct error *err)
 {
     if (!certificate[0] != !private_key[0])
         return fail(err, ERROR_USER, "give both --tls-cert and --tls-key, or neither");

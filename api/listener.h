@@ -22,7 +22,8 @@ unsigned listener_raise_connection_limit(void);
 
 /* Reads the certificate and key files into an open listener, and changes its URL to https. Does nothing if both paths
  * are empty. */
-bool listener_secure(struct listener *listener, const char *certificate, const char *private_key, struct error *err);
+bool listener_enable_tls(struct listener *listener, const char *certificate, const char *private_key,
+                         struct error *err);
 
 /* The error message for a certificate or key that the TLS library rejects. */
 #define LISTENER_TLS_ADVICE "--tls-cert and --tls-key must be a certificate and its unencrypted key, in PEM"

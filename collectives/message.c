@@ -10,7 +10,7 @@ struct pending_send {
     MPI_Request requests[];
 };
 
-int message_largest_tag(void)
+int message_max_tag(void)
 {
     int *max_tag = NULL, found = 0;
     MPI_Comm_get_attr(MPI_COMM_WORLD, MPI_TAG_UB, &max_tag, &found);

@@ -8,7 +8,7 @@
 #define ANY_RANK (-1)
 
 /* Returns the largest valid tag. The smallest is 0. */
-int message_largest_tag(void);
+int message_max_tag(void);
 
 /* A non-blocking send of one message to several ranks. The data must stay unchanged until the send has completed. */
 struct pending_send;

@@ -123,7 +123,7 @@ static void train_result_codec(struct codec *codec, struct train_result *trained
     codec_value(codec, trained->summary.sum);
     codec_value(codec, trained->summary.has_gap);
     codec_value(codec, trained->summary.mean_gap);
-    codec_value(codec, trained->summary.largest_gap);
+    codec_value(codec, trained->summary.max_gap);
 }
 
 static void sample_result_codec(struct codec *codec, struct sample_result *samples)

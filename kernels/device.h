@@ -42,12 +42,12 @@ struct graph_ops {
 
 struct device {
     const char *name;
-    size_t memory;                   /* bytes that were free at creation, or 0 if the device uses host memory */
-    enum dtype activations;          /* also the type of the KV cache, and of the LoRA factors that operations read */
-    size_t chunk_logits;             /* how many logits (rows times vocabulary) to compute at a time */
-    int threads;                     /* the CPU's threads, or a GPU's multiprocessors */
-    int largest_head, largest_state; /* limits on attention's head size, and the delta rule's key and value sizes */
-    void *state;                     /* private to the implementation */
+    size_t memory;                     /* bytes that were free at creation, or 0 if the device uses host memory */
+    enum dtype activations;            /* also the type of the KV cache, and of the LoRA factors that operations read */
+    size_t logits_per_chunk;           /* how many logits (rows times vocabulary) to compute at a time */
+    int threads;                       /* the CPU's threads, or a GPU's multiprocessors */
+    int max_head_size, max_state_size; /* limits on attention's head size, and the delta rule's key and value sizes */
+    void *state;                       /* private to the implementation */
     void (*destroy)(struct device *device);
 
     /* Writes a description of everything that determines the bits of the device's results, with "; " between the

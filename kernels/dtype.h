@@ -8,14 +8,14 @@
 
 /* Marks a function that is compiled both for the host and for GPU kernels. */
 #ifdef __CUDACC__
-#define ON_DEVICE __host__ __device__
+#define HOST_DEVICE __host__ __device__
 #else
-#define ON_DEVICE
+#define HOST_DEVICE
 #endif
 
 enum dtype { DTYPE_F32, DTYPE_BF16, DTYPE_F16 };
 
-static inline ON_DEVICE size_t dtype_size(enum dtype dtype)
+static inline HOST_DEVICE size_t dtype_size(enum dtype dtype)
 {
     return dtype == DTYPE_F32 ? 4 : 2;
 }

@@ -24,7 +24,7 @@ struct loss_gradient {
     bool clamps;
 };
 
-static inline ON_DEVICE float loss_gradient_at(const struct loss_gradient *rule, float logprob)
+static inline HOST_DEVICE float loss_gradient_at(const struct loss_gradient *rule, float logprob)
 {
     float log_ratio = logprob - rule->reference, ratio = expf(log_ratio);
     if (ratio < rule->clip_low || ratio > rule->clip_high)

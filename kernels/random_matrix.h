@@ -13,7 +13,7 @@ struct random_matrix {
 };
 
 /* The multipliers are below 2^31, so that PyTorch can compute the same hash in signed 64-bit integers. */
-static inline ON_DEVICE uint32_t random_matrix_hash(uint32_t bits)
+static inline HOST_DEVICE uint32_t random_matrix_hash(uint32_t bits)
 {
     bits = (bits ^ bits >> 16) * 0x21f0aaad;
     bits = (bits ^ bits >> 15) * 0x735a2d97;
@@ -21,7 +21,8 @@ static inline ON_DEVICE uint32_t random_matrix_hash(uint32_t bits)
 }
 
 /* Returns the bf16 bits of one element. `row` and `column` count from the start of the shard. */
-static inline ON_DEVICE uint16_t random_matrix_item(const struct random_matrix *shard, uint32_t row, uint32_t column)
+static inline HOST_DEVICE uint16_t random_matrix_element(const struct random_matrix *shard, uint32_t row,
+                                                         uint32_t column)
 {
     uint32_t row_seed = random_matrix_hash(shard->seed + shard->first_row + row);
     uint32_t bits = random_matrix_hash(row_seed + shard->first_column + column);

@@ -16,7 +16,7 @@ struct tensor {
 #define ROW_ALIGNMENT 8
 
 /* Returns the stride of a whole tensor of this width. */
-static inline ON_DEVICE size_t tensor_stride(int width)
+static inline HOST_DEVICE size_t tensor_stride(int width)
 {
     return ((size_t)width + ROW_ALIGNMENT - 1) / ROW_ALIGNMENT * ROW_ALIGNMENT;
 }
@@ -57,7 +57,7 @@ static inline size_t tensor_extent(struct tensor tensor)
 }
 
 /* Returns the address of one row of an fp32 tensor. */
-static inline ON_DEVICE float *tensor_floats(struct tensor tensor, size_t row)
+static inline HOST_DEVICE float *tensor_floats(struct tensor tensor, size_t row)
 {
     return (float *)tensor.data + row * tensor.stride;
 }

@@ -53,7 +53,7 @@ static int count_gpus(void)
 }
 
 /* Decides whether --device auto means GPUs, and says why in `reason`. The call is collective. */
-static bool wants_gpus(const struct device_wish *request, struct communicator *peers, struct error *reason)
+static bool wants_gpus(const struct device_request *request, struct communicator *peers, struct error *reason)
 {
     char path[PATH_MAX];
     bool has_gpu = request->gpu ? request->gpu[0] != '\0' : request->local_rank < count_gpus();
@@ -73,7 +73,7 @@ static void abort_job(const char *message)
     world_abort("%s; ending the job", message);
 }
 
-static bool open_gpu(const struct device_wish *request, struct chosen_device *out, struct error *err)
+static bool open_gpu(const struct device_request *request, struct chosen_device *out, struct error *err)
 {
     void *module = open_module(err);
     if (!module)
@@ -96,7 +96,7 @@ static bool agree_on_device(struct communicator *peers, struct chosen_device *ou
     return false;
 }
 
-bool devices_choose(const struct device_wish *request, struct communicator *peers, struct chosen_device *out,
+bool devices_choose(const struct device_request *request, struct communicator *peers, struct chosen_device *out,
                     struct error *err)
 {
     *out = (struct chosen_device){0};

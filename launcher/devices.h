@@ -4,7 +4,7 @@
 #include "collectives/tensors.h"
 #include "kernels/cpu/cpu.h"
 
-struct device_wish {
+struct device_request {
     const char *kind; /* auto, cpu or cuda */
     struct cpu_options cpu;
     const char *gpu; /* the PCI address of the rank's GPU; empty if it has none; NULL to choose by local_rank */
@@ -20,5 +20,5 @@ struct chosen_device {
 /* Creates the device, which the caller destroys. The call is collective: all of `peers` get the same kind of device,
  * and all fail if one does. If every peer has a GPU and tinkerd was built with CUDA, "auto" fails rather than fall
  * back to the CPU. */
-bool devices_choose(const struct device_wish *request, struct communicator *peers, struct chosen_device *out,
+bool devices_choose(const struct device_request *request, struct communicator *peers, struct chosen_device *out,
                     struct error *err);

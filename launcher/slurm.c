@@ -62,7 +62,7 @@ static void add_gres(struct host *host, const char *list)
         struct error ignored;
         int64_t amount = 0;
         for (const char *name;
-             count && amount_from(strtod(count, NULL), &amount, &ignored) && (name = strsep(&rest, ":"));)
+             count && bundle_amount_from_number(strtod(count, NULL), &amount, &ignored) && (name = strsep(&rest, ":"));)
             add_resource(host, name, amount);
         list += whole + strspn(list + whole, "),");
     }

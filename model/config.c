@@ -62,8 +62,8 @@ int config_first_like(const struct model_config *config, int layer)
 
 static struct range split_evenly(int total, int rank, int ranks)
 {
-    int first = part_start(total, rank, ranks);
-    return (struct range){first, part_start(total, rank + 1, ranks) - first};
+    int first = shard_start(total, rank, ranks);
+    return (struct range){first, shard_start(total, rank + 1, ranks) - first};
 }
 
 static struct range scale_range(struct range range, int size)
@@ -127,7 +127,7 @@ struct shard config_shard(const struct model_config *config, int rank, int ranks
     };
 }
 
-int config_most_ranks(const struct model_config *config)
+int config_max_ranks(const struct model_config *config)
 {
     const int split_sizes[] = {config->mlp_size, config->vocab_size, config->delta_heads, config->experts};
     int max_ranks = config->query_heads;

@@ -133,7 +133,7 @@ struct shard {
 struct shard config_shard(const struct model_config *config, int rank, int ranks);
 
 /* Returns the largest replica size at which every rank still gets some of everything that is split. */
-int config_most_ranks(const struct model_config *config);
+int config_max_ranks(const struct model_config *config);
 
 /* Returns the whole model as a shard, which is what a replica of one rank holds. */
 static inline struct shard config_unsharded(const struct model_config *config)

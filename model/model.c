@@ -37,12 +37,12 @@ struct linear model_linear(const struct model *model, int layer, enum projection
 
 static bool check_heads(const struct model_config *config, const struct device *device, struct error *err)
 {
-    return (config->head_size <= device->largest_head &&
-            MAX(config->delta_key_size, config->delta_value_size) <= device->largest_state) ||
+    return (config->head_size <= device->max_head_size &&
+            MAX(config->delta_key_size, config->delta_value_size) <= device->max_state_size) ||
            fail(err, ERROR_USER,
                 "on a GPU, head_dim may be %d at most, and linear_key_head_dim and linear_value_head_dim %d: use "
                 "--device cpu",
-                device->largest_head, device->largest_state);
+                device->max_head_size, device->max_state_size);
 }
 
 /* Lets the device choose its GEMM algorithms for each fused set of projections. All layers have the same shapes, so the

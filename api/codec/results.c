@@ -80,7 +80,7 @@ static bool pack_trained(const struct train_result *trained, struct arena *arena
      * SDK how to reduce the metric over them. */
     const struct loss_summary *summary = &trained->summary;
     Wire__Number numbers[] = {metric("loss:sum", summary->sum), metric("sampler_gap:mean", summary->mean_gap),
-                              metric("sampler_gap:max", summary->largest_gap)};
+                              metric("sampler_gap:max", summary->max_gap)};
     Wire__Number *metrics[] = {&numbers[0], &numbers[1], &numbers[2]};
     message.metrics = metrics;
     message.n_metrics = summary->has_gap ? COUNT_OF(metrics) : 1;

@@ -36,7 +36,7 @@ static json_t *trained_to_json(const struct train_result *trained)
     return json_pack("{ss so s{so so* so*}}", "loss_fn_output_type", "ArrayRecord", "loss_fn_outputs", outputs,
                      "metrics", "loss:sum", finite_number(summary->sum), "sampler_gap:mean",
                      summary->has_gap ? finite_number(summary->mean_gap) : NULL, "sampler_gap:max",
-                     summary->has_gap ? finite_number(summary->largest_gap) : NULL);
+                     summary->has_gap ? finite_number(summary->max_gap) : NULL);
 }
 
 static json_t *top_k_to_json(const struct logprob_table *top)

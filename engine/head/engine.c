@@ -162,8 +162,8 @@ void engine_stop(struct engine *engine)
     tasks_destroy(engine->tasks);
     struct run *run;
     table_foreach (run, &engine->runs) {
-        manager_free(run->resource_claim);
-        manager_free(run->memory_claim);
+        manager_free_claim(run->resource_claim);
+        manager_free_claim(run->memory_claim);
         free(run->loaded.replica_set.replicas);
     }
     for (int i = 0; i < engine->group_count; i++)

@@ -1,8 +1,8 @@
 #include "engine/resources/budget.h"
 
-struct bundle budget_left(const struct budget *budget)
+struct bundle budget_available(const struct budget *budget)
 {
-    struct bundle left = budget->open;
+    struct bundle left = budget->limit;
     (void)bundle_add(&left, &budget->used, -1);
     return left;
 }
@@ -12,7 +12,7 @@ static bool could_fit(struct manager *manager, const struct resource_request *re
     (void)grant;
     const struct budget *budget = (const struct budget *)manager;
     struct bundle requested;
-    return (resource_request_total(request, &requested) && bundle_holds(&budget->total, &requested) > 0) ||
+    return (resource_request_total(request, &requested) && bundle_fit_count(&budget->total, &requested) > 0) ||
            fail(err, ERROR_USER, "it asks for %s, and in all there is %s", bundle_text(&requested, NULL).text,
                 bundle_text(&budget->total, &requested).text);
 }
@@ -21,8 +21,8 @@ static bool reserve(struct manager *manager, const struct resource_request *requ
 {
     (void)grant;
     struct budget *budget = (struct budget *)manager;
-    struct bundle requested, left = budget_left(budget);
-    return resource_request_total(request, &requested) && bundle_holds(&left, &requested) > 0 &&
+    struct bundle requested, left = budget_available(budget);
+    return resource_request_total(request, &requested) && bundle_fit_count(&left, &requested) > 0 &&
            bundle_add(&budget->used, &requested, 1);
 }
 
@@ -36,12 +36,12 @@ static void release(struct manager *manager, const struct resource_request *requ
 void budget_init(struct budget *budget, const struct bundle *total)
 {
     static const struct manager_ops ops = {0, could_fit, reserve, release};
-    *budget = (struct budget){.total = *total, .open = *total};
+    *budget = (struct budget){.total = *total, .limit = *total};
     manager_init(&budget->manager, &ops);
 }
 
-void budget_open(struct budget *budget, const struct bundle *open)
+void budget_set_limit(struct budget *budget, const struct bundle *limit)
 {
-    budget->open = *open;
+    budget->limit = *limit;
     manager_retry_waiting(&budget->manager);
 }

@@ -7,7 +7,7 @@
 struct budget {
     struct manager manager;
     struct bundle total; /* a request for more than this can never fit, and is refused */
-    struct bundle open;  /* the part of the total that may be granted for now */
+    struct bundle limit; /* the part of the total that may be granted for now */
     struct bundle used;  /* the sum of what is granted */
 };
 
@@ -15,7 +15,7 @@ struct budget {
 void budget_init(struct budget *budget, const struct bundle *total);
 
 /* Changes how much may be granted, and grants the waiting claims that then fit. No grant is taken back. */
-void budget_open(struct budget *budget, const struct bundle *open);
+void budget_set_limit(struct budget *budget, const struct bundle *limit);
 
 /* Returns what may still be granted. An amount is negative if the limit was lowered below what is in use. */
-struct bundle budget_left(const struct budget *budget);
+struct bundle budget_available(const struct budget *budget);

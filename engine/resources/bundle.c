@@ -30,7 +30,7 @@ static int64_t matching_amount(const struct bundle *bundle, const struct bundle 
     return index < BUILT_IN ? amount_at(bundle, index) : bundle_get(bundle, name_at(other, index));
 }
 
-bool amount_from(double number, int64_t *out, struct error *err)
+bool bundle_amount_from_number(double number, int64_t *out, struct error *err)
 {
     if (number != 0 && !(number >= 0.0001 && number <= 1e9))
         return fail(err, ERROR_USER, "it must be 0, or a number from 0.0001 to 1000000000");
@@ -101,7 +101,7 @@ bool bundle_parse(struct bundle *bundle, const char *text, struct error *err)
     json_object_foreach (json, name, value) {
         int64_t amount;
         ok = ok &&
-             (amount_from(json_is_number(value) ? json_number_value(value) : NAN, &amount, err) ||
+             (bundle_amount_from_number(json_is_number(value) ? json_number_value(value) : NAN, &amount, err) ||
               fail_within(err, "%.60s", name)) &&
              bundle_set(bundle, name, amount, err);
     }
@@ -131,7 +131,7 @@ bool bundle_add(struct bundle *bundle, const struct bundle *other, int64_t times
     return true;
 }
 
-int bundle_holds(const struct bundle *total, const struct bundle *part)
+int bundle_fit_count(const struct bundle *total, const struct bundle *part)
 {
     int64_t times = INT_MAX;
     for (int i = 0; i < BUILT_IN + part->custom_count; i++)
@@ -140,7 +140,7 @@ int bundle_holds(const struct bundle *total, const struct bundle *part)
     return (int)times;
 }
 
-int bundle_takes(const struct bundle *total, const struct bundle *part)
+int bundle_cover_count(const struct bundle *total, const struct bundle *part)
 {
     int64_t times = 0;
     for (int i = 0; i < BUILT_IN + part->custom_count; i++)

@@ -25,7 +25,7 @@ struct bundle {
 };
 
 /* Converts a number to fixed point. Fails unless the number is 0, or from 0.0001 to 1e9. */
-bool amount_from(double number, int64_t *out, struct error *err);
+bool bundle_amount_from_number(double number, int64_t *out, struct error *err);
 
 /* Returns the amount of a custom resource, or 0 if the bundle lacks it. */
 int64_t bundle_get(const struct bundle *bundle, const char *name);
@@ -43,10 +43,10 @@ bool bundle_is_empty(const struct bundle *bundle);
 bool bundle_add(struct bundle *bundle, const struct bundle *other, int64_t times);
 
 /* Returns how many whole copies of `part` fit in `total`, or INT_MAX if `part` is empty. */
-int bundle_holds(const struct bundle *total, const struct bundle *part);
+int bundle_fit_count(const struct bundle *total, const struct bundle *part);
 
 /* Returns how many copies of `part` are needed to cover `total`. Resources that `part` lacks are ignored. */
-int bundle_takes(const struct bundle *total, const struct bundle *part);
+int bundle_cover_count(const struct bundle *total, const struct bundle *part);
 
 /* Formats a bundle, such as "cpu 8, memory 64 GiB, h100 0.5". If `only` is not NULL, the text lists exactly the
  * resources that `only` has, even those of which `bundle` has none. */

@@ -44,14 +44,14 @@ struct claim *manager_request(struct manager *manager, const struct resource_req
     return claim;
 }
 
-bool manager_ready(const struct claim *claim)
+bool manager_claim_is_ready(const struct claim *claim)
 {
     return claim->state != CLAIM_WAITING;
 }
 
 const void *manager_acquire(struct claim *claim)
 {
-    if (!manager_ready(claim))
+    if (!manager_claim_is_ready(claim))
         return NULL;
     claim->state = CLAIM_ACQUIRED;
     return claim->grant;
@@ -61,16 +61,16 @@ bool manager_cancel(struct claim *claim)
 {
     if (claim->state == CLAIM_ACQUIRED)
         return false;
-    manager_free(claim);
+    manager_free_claim(claim);
     return true;
 }
 
-void manager_free(struct claim *claim)
+void manager_free_claim(struct claim *claim)
 {
     if (!claim)
         return;
     struct manager *manager = claim->manager;
-    if (manager_ready(claim)) {
+    if (manager_claim_is_ready(claim)) {
         manager->ops->release(manager, &claim->request, claim->grant);
         manager_retry_waiting(manager);
     } else {

@@ -53,7 +53,7 @@ void manager_init(struct manager *manager, const struct manager_ops *ops);
 /* Returns a new claim, which is ready or waiting, for a copy of the request. Returns NULL if the request can never
  * fit, or if memory runs out. */
 struct claim *manager_request(struct manager *manager, const struct resource_request *request, struct error *err);
-bool manager_ready(const struct claim *claim);
+bool manager_claim_is_ready(const struct claim *claim);
 
 /* Marks a ready claim as acquired and returns its grant, which is valid until the claim is freed. Returns NULL if
  * the claim is still waiting. */
@@ -63,7 +63,7 @@ const void *manager_acquire(struct claim *claim);
 bool manager_cancel(struct claim *claim);
 
 /* Frees a claim in any state, and releases its resources to the waiting claims. The claim may be NULL. */
-void manager_free(struct claim *claim);
+void manager_free_claim(struct claim *claim);
 
 /* Grants the waiting claims that now fit. An implementation calls this when its capacity has grown. */
 void manager_retry_waiting(struct manager *manager);

@@ -52,7 +52,7 @@ static bool drop(struct worker *worker, const struct command *command, struct re
 {
     (void)reply;
     adapter_table_remove(&worker->adapters, command->adapter);
-    decoder_forget(worker->decoder, command->adapter);
+    decoder_invalidate_prefixes(worker->decoder, command->adapter);
     return true;
 }
 
@@ -112,7 +112,7 @@ static bool decode(struct worker *worker, const struct command *command, struct 
 {
     /* Decoding stops after the step in which a job finishes, so the outcomes are at most one step's jobs and the new
      * ones. */
-    reply->outcomes = arena_new(&worker->arena, (size_t)command->decode.count + DECODER_STEP_SEQUENCES,
+    reply->outcomes = arena_new(&worker->arena, (size_t)command->decode.count + DECODER_MAX_STEP_SEQUENCES,
                                 sizeof *reply->outcomes, &reply->error);
     if (!reply->outcomes)
         world_abort("%s", reply->error.message);

@@ -143,10 +143,10 @@ static struct device device_template(int threads)
 {
     return (struct device){
         .activations = DTYPE_F32,
-        .chunk_logits = 12 * MIB,
+        .logits_per_chunk = 12 * MIB,
         .threads = threads,
-        .largest_head = INT_MAX,
-        .largest_state = INT_MAX,
+        .max_head_size = INT_MAX,
+        .max_state_size = INT_MAX,
         .destroy = destroy,
         .allocate = allocate,
         .release = release,

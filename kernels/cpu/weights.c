@@ -16,7 +16,7 @@ static void fill_panels(const void *argument, size_t begin, size_t end, int thre
     for (size_t first = begin * LANES; first < end * LANES; first += LANES)
         for (uint32_t column = 0; column < inputs; column++)
             for (size_t row = first; row < first + LANES; row++)
-                *to++ = row < outputs ? random_matrix_item(job->random, (uint32_t)row, column) : 0;
+                *to++ = row < outputs ? random_matrix_element(job->random, (uint32_t)row, column) : 0;
 }
 
 void cpu_randomize(struct device *device, const struct matrix *packed, const struct random_matrix *random)

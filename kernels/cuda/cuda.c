@@ -241,9 +241,9 @@ struct device *cuda_create(const struct cuda_options *options, struct error *err
     *device = (struct device){
         .name = both->cuda.name,
         .activations = DTYPE_BF16,
-        .chunk_logits = 256 * MIB,
-        .largest_head = MAX_HEAD_SIZE,
-        .largest_state = MAX_STATE_SIZE,
+        .logits_per_chunk = 256 * MIB,
+        .max_head_size = MAX_HEAD_SIZE,
+        .max_state_size = MAX_STATE_SIZE,
         .state = &both->cuda,
         .destroy = destroy,
         .describe = describe,

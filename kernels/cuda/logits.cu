@@ -349,8 +349,8 @@ __global__ void LAUNCH_BOUNDS(THREADS) sample_kernel(struct logits logits, const
     logsumexp merged;
     ROLLED
     for (int shard = 0; shard < logits.shards; shard++) {
-        int start = part_start(width, shard, logits.shards);
-        merged.add(max_and_sum_exp(x + start, part_start(width, shard + 1, logits.shards) - start));
+        int start = shard_start(width, shard, logits.shards);
+        merged.add(max_and_sum_exp(x + start, shard_start(width, shard + 1, logits.shards) - start));
     }
     double log_sum = merged.value();
     sort_key last_key = 0;

@@ -251,7 +251,7 @@ static void adamw_step(struct device *device, const struct adamw *host_op)
         float first = fmaf(gradient, op.one_minus_beta1, op.first_moment[i] * op.beta1);
         float second = fmaf(gradient * op.one_minus_beta2, gradient, op.second_moment[i] * op.beta2);
         op.weights[i] =
-            fmaf(first / (sqrtf(second) / op.root_correction + op.epsilon), -op.step_size, weight * op.decay);
+            fmaf(first / (sqrtf(second) / op.sqrt_bias_correction + op.epsilon), -op.step_size, weight * op.decay);
         op.first_moment[i] = first;
         op.second_moment[i] = second;
         op.gradient[i] = 0;

@@ -20,7 +20,7 @@ extern "C" {
 #define MAX_PARTIAL_SUMS 4096
 
 /* Returns the row stride, in elements, of a packed weight, which is bf16 and row-major, with rows padded by zeros. */
-static inline ON_DEVICE size_t packed_stride(int inputs)
+static inline HOST_DEVICE size_t packed_stride(int inputs)
 {
     return tensor_stride(inputs);
 }

@@ -13,7 +13,7 @@ void cuda_randomize(struct device *device, const struct matrix *packed, const st
         float values[VEC];
         UNROLLED
         for (int i = 0; i < VEC; i++)
-            values[i] = first + i < inputs ? low_to_float(random_matrix_item(&spec, row, (uint32_t)(first + i))) : 0;
+            values[i] = first + i < inputs ? low_to_float(random_matrix_element(&spec, row, (uint32_t)(first + i))) : 0;
         store_vector(to + index * VEC, VEC, values);
     });
 }

@@ -35,7 +35,7 @@ static inline size_t kv_plane_size(enum dtype activations, int head_size)
 }
 
 /* Returns the first query head that uses `key_head`. The result for key_head + 1 is one past the last. */
-static inline ON_DEVICE int heads_first_query(const struct head_shape *heads, int key_head)
+static inline HOST_DEVICE int heads_first_query(const struct head_shape *heads, int key_head)
 {
     int first = key_head * heads->group - heads->group_offset;
     return first < 0 ? 0 : first > heads->queries ? heads->queries : first;
@@ -68,7 +68,7 @@ struct attention {
 };
 
 /* Returns the number of elements from one query head to the next in `qkv`, or in its gradient. */
-static inline ON_DEVICE int attention_query_pitch(const struct attention *op)
+static inline HOST_DEVICE int attention_query_pitch(const struct attention *op)
 {
     return op->gated ? 2 * op->heads.size : op->heads.size;
 }
@@ -87,7 +87,7 @@ static inline struct tensor attention_values(const struct attention *op, struct 
 }
 
 /* Returns the offset in bytes from a page's address to the plane with one head's keys or values in the op's layer. */
-static inline ON_DEVICE size_t attention_plane_offset(const struct attention *op, bool values, int head)
+static inline HOST_DEVICE size_t attention_plane_offset(const struct attention *op, bool values, int head)
 {
     return ((2 * (size_t)op->cache.layer + values) * (size_t)op->heads.keys + (size_t)head) * op->cache.plane_stride;
 }

@@ -20,7 +20,7 @@ struct expert_tile {
     int expert, first, end;
 };
 
-#define SHORTEST_EXPERT_TILE 16
+#define MIN_EXPERT_TILE_ROWS 16
 
 /* A routing says which rows of a batch go to which experts of a mixture of experts.
  *
@@ -48,20 +48,20 @@ struct routing {
     int *sources;                     /* [permuted rows]: the batch row that each one comes from */
     float *weights;                   /* [permuted rows]: that batch row's softmax score for the expert */
 
-    /* [routing_tiles(SHORTEST_EXPERT_TILE)]: how a GPU divides the permuted rows. The CPU does not use it. */
+    /* [routing_max_tiles(MIN_EXPERT_TILE_ROWS)]: how a GPU divides the permuted rows. The CPU does not use it. */
     struct expert_tile *tiles;
 };
 
 /* Returns an upper bound on the number of permuted rows, whichever experts are chosen. */
-static inline int routing_permuted_rows(const struct routing *routing)
+static inline int routing_max_permuted_rows(const struct routing *routing)
 {
     return routing->batch->rows * (routing->top_k < routing->count ? routing->top_k : routing->count);
 }
 
 /* Returns an upper bound on the number of tiles of `height` rows, whichever experts are chosen. */
-static inline int routing_tiles(const struct routing *routing, int height)
+static inline int routing_max_tiles(const struct routing *routing, int height)
 {
-    int permuted_rows = routing_permuted_rows(routing);
+    int permuted_rows = routing_max_permuted_rows(routing);
     return permuted_rows / height + (routing->count < permuted_rows ? routing->count : permuted_rows);
 }
 
@@ -74,7 +74,7 @@ struct swiglu {
     const int *used_rows; /* if not NULL, rows from *used_rows on are undefined, and may be skipped */
 };
 
-#define LINEAR_MOST_PARTS 4
+#define LINEAR_MAX_PARTS 4
 
 /* One of the projections of a `struct linear`. */
 struct linear_part {
@@ -92,7 +92,7 @@ struct linear_part {
  * A row outside all spans has no LoRA term. The parts' outputs lie side by side in y. Without a routing, their packed
  * weights must lie end to end in memory. */
 struct linear {
-    struct linear_part parts[LINEAR_MOST_PARTS];
+    struct linear_part parts[LINEAR_MAX_PARTS];
     int part_count;
     struct lora_spans spans;
     struct tensor x; /* activations */

@@ -41,7 +41,7 @@ static inline size_t logits_partial_sum_count(const struct logits *logits)
 }
 
 /* Returns the index at which a shard starts, when `count` elements are split into `shards` as evenly as possible. */
-static inline ON_DEVICE int part_start(int count, int shard, int shards)
+static inline HOST_DEVICE int shard_start(int count, int shard, int shards)
 {
     return (int)((int64_t)count * shard / shards);
 }

@@ -50,7 +50,7 @@ struct recurrence {
 
 /* Returns the batch row that is `distance` positions before `row`, which lies in `range`. If that position is before
  * the root of the tree, the result is negative: -1 for the position just before the root, and so on. */
-static inline ON_DEVICE int scan_row_before(const struct scan_range *ranges, int range, int row, int distance)
+static inline HOST_DEVICE int scan_row_before(const struct scan_range *ranges, int range, int row, int distance)
 {
     int offset = row - distance - ranges[range].first_row;
     while (offset < 0 && ranges[range].parent >= 0) {
@@ -69,7 +69,7 @@ struct delta_shape {
 };
 
 /* Returns the width of q, k and v side by side, which is the number of the convolution's channels. */
-static inline ON_DEVICE int delta_channels(struct delta_shape shape)
+static inline HOST_DEVICE int delta_channels(struct delta_shape shape)
 {
     return 2 * shape.heads.keys * shape.heads.size + shape.heads.queries * shape.value_size;
 }
@@ -83,7 +83,7 @@ static inline size_t convolution_state_floats(struct delta_shape shape)
 
 /* Returns the size of the delta rule's states for all heads. The key and value sizes are padded to multiples of 16, and
  * each device chooses the layout. */
-static inline ON_DEVICE size_t delta_state_floats(struct delta_shape shape)
+static inline HOST_DEVICE size_t delta_state_floats(struct delta_shape shape)
 {
     return (size_t)shape.heads.queries * (size_t)((shape.heads.size + 15) & ~15) *
            (size_t)((shape.value_size + 15) & ~15);
@@ -108,13 +108,13 @@ struct convolved_head {
     const float *weights;
 };
 
-static inline ON_DEVICE int convolved_head_count(struct delta_shape shape)
+static inline HOST_DEVICE int convolved_head_count(struct delta_shape shape)
 {
     return 2 * shape.heads.keys + shape.heads.queries;
 }
 
 /* Returns head `index`, counting the heads of q, then of k, then of v. */
-static inline ON_DEVICE struct convolved_head convolved_head_at(const struct convolution *op, int index)
+static inline HOST_DEVICE struct convolved_head convolved_head_at(const struct convolution *op, int index)
 {
     int keys = op->shape.heads.keys, key_size = op->shape.heads.size;
     int part = index < 2 * keys ? index / keys : 2, size = part < 2 ? key_size : op->shape.value_size;

@@ -22,9 +22,9 @@ struct adamw {
     float *weights, *gradient, *first_moment, *second_moment;
     size_t count;
     float gradient_scale, beta1, beta2, one_minus_beta1, one_minus_beta2, epsilon;
-    float decay;           /* 1 - learning rate * weight decay */
-    float step_size;       /* learning rate / (1 - beta1^t) */
-    float root_correction; /* sqrt(1 - beta2^t) */
+    float decay;                /* 1 - learning rate * weight decay */
+    float step_size;            /* learning rate / (1 - beta1^t) */
+    float sqrt_bias_correction; /* sqrt(1 - beta2^t) */
 };
 
 /* The operands of an elementwise sum across ranks: `count` arrays ("terms") of `length` elements each. Term i starts i

@@ -80,7 +80,7 @@ bool subcommand_gateway(const struct options *options, struct error *err)
     struct server server = {0};
     struct fallback_server *fallback =
         keys_load_admin(options->state_directory, key, err) && open_listener(options, &listener, err) &&
-                listener_secure(&listener, options->tls_certificate, options->tls_key, err)
+                listener_enable_tls(&listener, options->tls_certificate, options->tls_key, err)
             ? fallback_server_create(&listener, err)
             : NULL;
     struct relay *relay = fallback ? relay_create(listener.socket, fallback, err) : NULL;

@@ -92,7 +92,7 @@ static bool read_amount(struct reader *reader, const yaml_node_t *node, int64_t 
     const char *text = single_value(reader, node);
     char *end;
     double number = text ? strtod(text, &end) : 0;
-    return text && amount_from(end != text && !*end ? number : NAN, out, reader->err);
+    return text && bundle_amount_from_number(end != text && !*end ? number : NAN, out, reader->err);
 }
 
 static bool read_count(struct reader *reader, const yaml_node_t *node, int min, int *out)

@@ -55,7 +55,7 @@ static bool allocate_on_host(struct host_state *states, int host, const struct b
     struct host_state *state = &states[host];
     struct bundle total;
     if (!resource_request_total(&(struct resource_request){bundles, count}, &total) ||
-        bundle_holds(&state->amounts, &total) == 0)
+        bundle_fit_count(&state->amounts, &total) == 0)
         return false;
     struct locality for_gpus = hardware_units_choose(
         &state->gpus, total.gpu, total.gpu >= AMOUNT_ONE ? find_gpu_with_most_free_cores(state) : NULL);
@@ -85,7 +85,7 @@ static int count_fitting(struct host_state *states, int host, const struct bundl
     struct bundle total = {0};
     int covered = 0;
     while (covered < count && bundle_add(&total, &bundles[covered], 1) &&
-           bundle_holds(&states[host].amounts, &total) > 0)
+           bundle_fit_count(&states[host].amounts, &total) > 0)
         covered++;
     for (; covered > count_to_beat; covered--) { /* the totals may suffice while cores and GPUs are too fragmented */
         if (allocate_on_host(states, host, bundles, trial_slots, covered)) {
@@ -103,7 +103,7 @@ static int pack_on_one_host(struct host_state *states, int hosts, const struct b
 {
     int best = 0, best_count = 0, min_capacity = INT_MAX;
     for (int host = 0; host < hosts; host++) {
-        int spare_capacity = bundle_holds(&states[host].amounts, bundles);
+        int spare_capacity = bundle_fit_count(&states[host].amounts, bundles);
         if (spare_capacity == 0 || (best_count == count && spare_capacity >= min_capacity))
             continue;
         int taken = count_fitting(states, host, bundles, slots, count, MIN(best_count, count - 1));
@@ -123,7 +123,7 @@ static int spread_one(struct host_state *states, int hosts, const struct bundle 
 {
     int best = -1, min_used = strictly ? 0 : INT_MAX, max_capacity = 0;
     for (int host = 0; host < hosts; host++) {
-        int used = states[host].used_by_request, spare_capacity = bundle_holds(&states[host].amounts, bundle);
+        int used = states[host].used_by_request, spare_capacity = bundle_fit_count(&states[host].amounts, bundle);
         if (spare_capacity > 0 && (used < min_used || (used == min_used && spare_capacity > max_capacity)) &&
             count_fitting(states, host, bundle, slot, 1, 0)) {
             best = host;
@@ -164,7 +164,8 @@ static void explain(const struct host_allocator *allocator, const struct host_st
     for (int host = 0; host < MIN(allocator->host_count, MAX_HOSTS_SHOWN); host++) {
         text_append(available, sizeof available, "; %s has %s", allocator->hosts[host].name,
                     bundle_text(&allocator->initial[host].amounts, requested).text);
-        if (bundle_holds(&states[host].amounts, requested) < bundle_holds(&allocator->initial[host].amounts, requested))
+        if (bundle_fit_count(&states[host].amounts, requested) <
+            bundle_fit_count(&allocator->initial[host].amounts, requested))
             text_append(available, sizeof available, " (left: %s)", bundle_text(&states[host].amounts, requested).text);
     }
     if (allocator->host_count > MAX_HOSTS_SHOWN)

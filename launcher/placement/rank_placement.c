@@ -120,7 +120,7 @@ static bool place_group(struct attempt *attempt, int index, struct error *err)
             return fail_within(err, "replica %d of group %s does not fit", replica, group->name);
         memcpy(slots + (size_t)replica * size, grant, size * sizeof *slots);
         if (!buffer_append(&attempt->claims, &claim, sizeof(struct claim *), err)) {
-            manager_free(claim);
+            manager_free_claim(claim);
             return false;
         }
     }
@@ -289,7 +289,7 @@ bool rank_placement_compute(struct rank_placement *placement, const struct optio
                  place_groups(&attempt, err);
         ok = placed && assign_all(&attempt, err);
         for (size_t i = 0; i < attempt.claims.size / sizeof(struct claim *); i++)
-            manager_free(((struct claim **)attempt.claims.data)[i]);
+            manager_free_claim(((struct claim **)attempt.claims.data)[i]);
         buffer_free(&attempt.claims);
         host_allocator_free(&attempt.allocator);
     }

@@ -139,7 +139,7 @@ size_t sizing_needed(const struct model_config *config, const struct host_load *
 static void format_advice(const struct model_config *config, const struct host_load *host, int ranks_per_replica,
                           int token_budget, char *out, size_t size)
 {
-    int ranks = ranks_per_replica + 1, max_ranks = config_most_ranks(config), budget = token_budget / 2;
+    int ranks = ranks_per_replica + 1, max_ranks = config_max_ranks(config), budget = token_budget / 2;
     while (ranks <= max_ranks && sizing_needed(config, host, ranks, token_budget) > host->memory)
         ranks++;
     while (budget >= MIN_ADVISED_BUDGET && sizing_needed(config, host, ranks_per_replica, budget) > host->memory)
@@ -157,7 +157,7 @@ static void format_advice(const struct model_config *config, const struct host_l
 bool sizing_check(const struct model_config *config, const struct host_load *host, int ranks_per_replica,
                   int token_budget, struct error *err)
 {
-    int max_ranks = config_most_ranks(config);
+    int max_ranks = config_max_ranks(config);
     if (ranks_per_replica > max_ranks)
         return fail(err, ERROR_USER,
                     "--ranks-per-replica is %d, but each rank needs a head, and an expert if there are any, of its "

@@ -77,10 +77,10 @@ static bool choose_device(const struct selftest *test, struct chosen_device *out
     cpu_set_t allowed;
     int threads =
         sched_getaffinity(0, sizeof allowed, &allowed) == 0 ? CPU_COUNT(&allowed) / communicator_size(neighbours) : 1;
-    struct device_wish request = {test->options->defaults.device,
-                                  {MAX(threads, 1), .target = options_kernels(test->options)},
-                                  NULL,
-                                  communicator_rank(neighbours)};
+    struct device_request request = {test->options->defaults.device,
+                                     {MAX(threads, 1), .target = options_kernels(test->options)},
+                                     NULL,
+                                     communicator_rank(neighbours)};
     communicator_destroy(neighbours);
     if (!devices_choose(&request, test->world, out, err))
         return false;

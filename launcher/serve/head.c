@@ -40,7 +40,7 @@ bool head_open(struct rank *rank, struct error *err)
     const struct buffer *certificate = &rank->listener.certificate;
     char path[PATH_MAX];
     return rank->store && open_port(rank, err) &&
-           listener_secure(&rank->listener, rank->options.tls_certificate, rank->options.tls_key, err) &&
+           listener_enable_tls(&rank->listener, rank->options.tls_certificate, rank->options.tls_key, err) &&
            (!certificate->data || (file_path(path, err, "%s/" SERVER_CERTIFICATE, rank->options.state_directory) &&
                                    file_write(path, (char *)certificate->data, 0644, err)));
 }
@@ -92,7 +92,7 @@ static bool run_engine(struct head *head, struct error *err)
     };
     status_files_write_phase(options->state_directory, PHASE_OPENING);
     head->engine = engine_start(&setup, err);
-    struct http *http =
+    struct http_server *http =
         head->engine
             ? http_start(&rank->listener, &(struct service){head->engine, stop_signal_raise, describe_job, head}, err)
             : NULL;
@@ -134,7 +134,7 @@ static void describe_group(struct head *head, int index)
                   rank->configs[index],
                   first->fingerprint},
         .replica_resources = placed->offer,
-        .adapter_memory = limits_of(&rank->options, spare, first->on_gpu).adapters,
+        .adapter_memory = worker_memory_limits(&rank->options, spare, first->on_gpu).adapters,
         .activations = first->activations,
         .token_budget = options_token_budget(&rank->options, first->on_gpu),
         .first_replica = placed->first_replica,

@@ -8,7 +8,7 @@
 #include "model/transformer/memory_plan.h"
 
 /* Returns the memory limits of a worker that has `spare` bytes beside its weights and libraries. */
-static inline struct memory_limits limits_of(const struct options *options, size_t spare, bool on_gpu)
+static inline struct memory_limits worker_memory_limits(const struct options *options, size_t spare, bool on_gpu)
 {
     struct memory_limits given = {0, options->activation_memory, options->kv_cache_memory, options->adapter_memory};
     return memory_limits_make(spare, on_gpu, given);

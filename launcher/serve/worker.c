@@ -32,7 +32,7 @@ static bool make_device(const struct rank *rank, struct chosen_device *out, stru
     binding_prefer_memory(rank->topology, &placed->cpus);
     int cpus[placed->threads];
     binding_assign_threads(rank->topology, &placed->cpus, placed->threads, cpus);
-    struct device_wish request = {
+    struct device_request request = {
         .kind = rank->options.groups[placed->group].device,
         .cpu = {placed->threads, cpus, binding_cache_size(rank->topology, cpus[0]), options_kernels(&rank->options)},
         /* WSL and some sandboxes have GPUs that do not show on the PCI bus, and so are missing from the placement. */
@@ -80,7 +80,7 @@ void *worker_serve(void *argument)
         choose_cache_directory(options, cache_directory, err) &&
         (is_folder || hub_locate(&rank->hub, group->model, rank_needed_files(rank), &location, err)))
         worker.model.device = chosen.device;
-    worker.model.limits = limits_of(options, spare, chosen.device && chosen.device->memory);
+    worker.model.limits = worker_memory_limits(options, spare, chosen.device && chosen.device->memory);
     worker_run(&worker);
     tensors_detach(rank->replica);
     tensors_detach(rank->group);

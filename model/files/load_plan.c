@@ -60,7 +60,7 @@ float load_plan_read_element(const struct planned_tensor *tensor, size_t row, si
 {
     if (tensor->source.data)
         return dtype_read(tensor->source.dtype, tensor->source.data, row * tensor->stride + column);
-    return float_from_bits((uint32_t)random_matrix_item(&tensor->random, (uint32_t)row, (uint32_t)column) << 16);
+    return float_from_bits((uint32_t)random_matrix_element(&tensor->random, (uint32_t)row, (uint32_t)column) << 16);
 }
 
 static void add_to_fingerprint(struct load_plan *plan, const struct planned_tensor *tensor)

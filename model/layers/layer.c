@@ -22,7 +22,7 @@ static struct linear linear_of(const struct layer *layer, enum projection first)
         return op;
     op.routing = &layer->experts.routing;
     op.combines = projection_kinds[first].row_parallel;
-    op.intermediate.rows = (op.combines ? &op.x : &op.y)->rows = routing_permuted_rows(op.routing);
+    op.intermediate.rows = (op.combines ? &op.x : &op.y)->rows = routing_max_permuted_rows(op.routing);
     return op;
 }
 

@@ -128,7 +128,7 @@ static void experts_allocate(struct layer *layer, struct bump_allocator *kept, s
         .count = local_experts.count,
         .normalizes = config->normalized_routing,
     };
-    int permuted_rows = routing_permuted_rows(routing);
+    int permuted_rows = routing_max_permuted_rows(routing);
     allocate_network(layer, &t->mlp, permuted_rows, PROJECTION_EXPERT_GATE, kept, scratch);
     t->mlp.scales = allocate_column(kept, permuted_rows);
     t->mlp.dscales = allocate_column(scratch, backward_rows(layer, permuted_rows));
@@ -142,7 +142,7 @@ static void experts_allocate(struct layer *layer, struct bump_allocator *kept, s
     routing->starts = bump_alloc(kept, (size_t)local_experts.count + 1, sizeof(int));
     routing->sources = bump_alloc(kept, (size_t)permuted_rows, sizeof(int));
     routing->weights = t->mlp.scales.data;
-    routing->tiles = bump_alloc(kept, (size_t)routing_tiles(routing, SHORTEST_EXPERT_TILE), sizeof *routing->tiles);
+    routing->tiles = bump_alloc(kept, (size_t)routing_max_tiles(routing, MIN_EXPERT_TILE_ROWS), sizeof *routing->tiles);
 }
 
 static struct network experts_of(const struct layer *layer)

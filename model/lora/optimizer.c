@@ -67,7 +67,7 @@ double optimizer_step(struct adapter *adapter, const struct adam_settings *setti
                     .epsilon = (float)settings->epsilon,
                     .decay = (float)(1 - settings->learning_rate * settings->weight_decay),
                     .step_size = (float)(settings->learning_rate / (1 - pow(settings->beta1, (double)step))),
-                    .root_correction = (float)sqrt(1 - pow(settings->beta2, (double)step)),
+                    .sqrt_bias_correction = (float)sqrt(1 - pow(settings->beta2, (double)step)),
                 });
     adapter_refresh(adapter);
     return norm;

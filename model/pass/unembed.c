@@ -5,7 +5,7 @@
 int unembed_chunk_rows(const struct model *model, bool chooses_tokens)
 {
     int columns = CEIL_DIV(model->config.vocab_size, chooses_tokens ? 1 : model->shard.ranks);
-    return MAX((int)(model->device->chunk_logits / (size_t)columns), MIN_CHUNK_ROWS);
+    return MAX((int)(model->device->logits_per_chunk / (size_t)columns), MIN_CHUNK_ROWS);
 }
 
 /* Returns whether all ranks' logits are gathered on the replica's first rank, which chooses the tokens. */
@@ -58,7 +58,7 @@ static struct tensor logits_shard(const struct pass *pass, int rank, int rows)
     struct tensor shard = tensor_rows(pass->unembedding.logits, 0, rows);
     int vocabulary = model->config.vocab_size, ranks = model->shard.ranks;
     shard.data = pass->unembedding.shards + (gathers_logits(pass) ? (size_t)rank * tensor_extent(shard) : 0);
-    shard.width = part_start(vocabulary, rank + 1, ranks) - part_start(vocabulary, rank, ranks);
+    shard.width = shard_start(vocabulary, rank + 1, ranks) - shard_start(vocabulary, rank, ranks);
     return shard;
 }
 

@@ -16,8 +16,8 @@
 /* The batch of one step, and the arrays that it points at. Segment i belongs to sequences[i]. */
 struct step {
     struct batch batch;
-    struct segment segments[DECODER_STEP_SEQUENCES];
-    struct sequence *sequences[DECODER_STEP_SEQUENCES];
+    struct segment segments[DECODER_MAX_STEP_SEQUENCES];
+    struct sequence *sequences[DECODER_MAX_STEP_SEQUENCES];
     int32_t tokens[MAX_STEP_ROWS], positions[MAX_STEP_ROWS];
     const struct adapter *adapters[MAX_STEP_ROWS];
     struct outputs outputs;
@@ -134,7 +134,7 @@ void decoder_cancel(struct decoder *decoder, uint64_t id)
     }
 }
 
-void decoder_forget(struct decoder *decoder, uint64_t cache_key)
+void decoder_invalidate_prefixes(struct decoder *decoder, uint64_t cache_key)
 {
     pages_invalidate_prefixes(&decoder->cache.pages, cache_key);
 }
@@ -222,7 +222,8 @@ static bool schedule_sequence(struct decoder *decoder, struct sequence *sequence
 {
     struct step *step = &decoder->step;
     struct batch *batch = &step->batch;
-    if (!can_add_row(decoder) || batch->segment_count == DECODER_STEP_SEQUENCES || !allocate_pages(decoder, sequence))
+    if (!can_add_row(decoder) || batch->segment_count == DECODER_MAX_STEP_SEQUENCES ||
+        !allocate_pages(decoder, sequence))
         return false;
     struct segment *segment = &step->segments[batch->segment_count];
     *segment = (struct segment){batch->rows,

@@ -10,7 +10,7 @@
 #include "model/model.h"
 #include "model/sample/decode_job.h"
 
-#define DECODER_STEP_SEQUENCES 256
+#define DECODER_MAX_STEP_SEQUENCES 256
 
 struct decoder;
 
@@ -35,4 +35,4 @@ int decoder_step(struct decoder *decoder, struct decode_job_list *finished);
 void decoder_cancel(struct decoder *decoder, uint64_t id);
 
 /* Drops the cached prefixes of an adapter whose weights are gone. */
-void decoder_forget(struct decoder *decoder, uint64_t cache_key);
+void decoder_invalidate_prefixes(struct decoder *decoder, uint64_t cache_key);

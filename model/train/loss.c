@@ -272,7 +272,7 @@ struct loss_summary loss_summarize(const struct train_request *training, const f
                 continue;
             double gap = fabs(*logprobs - input_at(datum, INPUT_LOGPROBS, target, 0));
             summary.mean_gap += (gap - summary.mean_gap) / ++compared;
-            summary.largest_gap = fmax(summary.largest_gap, gap);
+            summary.max_gap = fmax(summary.max_gap, gap);
         }
     }
     return summary;

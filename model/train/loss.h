@@ -57,7 +57,7 @@ struct loss_summary {
     double sum;
     /* The gap is the absolute difference between the sampler's logprob and the trainer's, for each target with a
      * nonzero advantage. `has_gap` is false if the loss takes no logprobs from the sampler. */
-    double mean_gap, largest_gap;
+    double mean_gap, max_gap;
     bool has_gap;
 };
 

@@ -13,7 +13,7 @@ static int compare_tokens(const void *left, const void *right, void *datums)
 }
 
 /* Returns the length of the prefix that the datum at `index` of the sorted order shares with the one before it. */
-static int shared_prefix_at(const struct train_plan *plan, const struct datum *datums, int index)
+static int shared_prefix_at(const struct micro_batch_plan *plan, const struct datum *datums, int index)
 {
     return index > 0 ? datum_shared_prefix(&datums[plan->order[index - 1]], &datums[plan->order[index]]) : 0;
 }
@@ -21,8 +21,8 @@ static int shared_prefix_at(const struct train_plan *plan, const struct datum *d
 /* Fills micro-batches with the sorted datums. A datum joins the current micro-batch if that stays within the budget and
  * brings its size nearer to the ideal. A datum of which at least half is a shared prefix may join even beyond the
  * budget, since a new micro-batch would have to compute that prefix again. */
-static void split_into_micro_batches(struct train_plan *plan, const struct datum *datums, int count,
-                                     const struct train_plan_limits *limits)
+static void split_into_micro_batches(struct micro_batch_plan *plan, const struct datum *datums, int count,
+                                     const struct micro_batch_limits *limits)
 {
     int64_t total = 0, budget = limits->token_budget;
     for (int index = 0; index < count; index++)
@@ -56,7 +56,7 @@ static int compare_sizes(const void *left, const void *right)
 }
 
 /* Assigns the micro-batches, largest first, each to the replica that has the fewest rows so far. */
-static void assign_replicas(struct train_plan *plan, const struct train_plan_limits *limits, int64_t *loads)
+static void assign_replicas(struct micro_batch_plan *plan, const struct micro_batch_limits *limits, int64_t *loads)
 {
     qsort(plan->micro_batches, (size_t)plan->micro_batch_count, sizeof *plan->micro_batches, compare_sizes);
     for (struct micro_batch *micro_batch = plan->micro_batches;
@@ -69,10 +69,10 @@ static void assign_replicas(struct train_plan *plan, const struct train_plan_lim
     }
 }
 
-bool train_plan_make(const struct datum *datums, int count, const struct train_plan_limits *limits, struct arena *arena,
-                     struct train_plan *out, struct error *err)
+bool micro_batch_plan_make(const struct datum *datums, int count, const struct micro_batch_limits *limits,
+                           struct arena *arena, struct micro_batch_plan *out, struct error *err)
 {
-    *out = (struct train_plan){
+    *out = (struct micro_batch_plan){
         .order = arena_new(arena, (size_t)count, sizeof *out->order, err),
         .micro_batches = arena_new(arena, (size_t)count, sizeof *out->micro_batches, err),
     };

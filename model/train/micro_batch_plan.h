@@ -15,13 +15,13 @@ struct micro_batch {
     int replica;
 };
 
-struct train_plan {
+struct micro_batch_plan {
     int *order;                        /* the datums' indexes, sorted by tokens so that common prefixes are adjacent */
     struct micro_batch *micro_batches; /* the largest first */
     int micro_batch_count;
 };
 
-struct train_plan_limits {
+struct micro_batch_limits {
     /* The rows in a micro-batch. A longer datum gets a micro-batch to itself, and datums that share a prefix may stay
      * together up to twice the budget. */
     int token_budget;
@@ -30,5 +30,5 @@ struct train_plan_limits {
 };
 
 /* Makes the plan, with its arrays in `arena`. It fails only for lack of memory. */
-bool train_plan_make(const struct datum *datums, int count, const struct train_plan_limits *limits, struct arena *arena,
-                     struct train_plan *out, struct error *err);
+bool micro_batch_plan_make(const struct datum *datums, int count, const struct micro_batch_limits *limits,
+                           struct arena *arena, struct micro_batch_plan *out, struct error *err);

@@ -22,7 +22,7 @@ static size_t library_bytes(const struct memory_job *job)
 struct memory_plan memory_plan_make(const struct memory_job *job)
 {
     bool on_gpu = job->device->memory > 0;
-    int ranks = MIN(job->ranks_per_replica, config_most_ranks(job->config));
+    int ranks = MIN(job->ranks_per_replica, config_max_ranks(job->config));
     struct model model = {*job->config, config_shard(job->config, ranks - 1, ranks), .device = job->device};
     model.config.dtype = on_gpu ? job->device->activations : model.config.dtype;
     struct lora_config lora = {TYPICAL_LORA_RANK, true, true, true};

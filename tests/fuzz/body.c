@@ -20,11 +20,11 @@ static void follow_training(struct request *request, struct arena *arena)
     struct codec writer = codec_writer(&bytes, &err), reader = codec_reader(&bytes, arena, &err);
     if (request->kind != REQUEST_TRAIN || !train_request_check(&request->training, &config, &err))
         return;
-    struct train_plan plan;
+    struct micro_batch_plan plan;
     struct packed_batch packed;
     if (!request_codec(&writer, request) || !request_codec(&reader, &again) ||
-        !train_plan_make(again.training.datums, again.training.datum_count, &(struct train_plan_limits){64, 3, 0},
-                         arena, &plan, &err) ||
+        !micro_batch_plan_make(again.training.datums, again.training.datum_count,
+                               &(struct micro_batch_limits){64, 3, 0}, arena, &plan, &err) ||
         !packing_make(&(struct adapter_datums){&(struct adapter){.trainable = true}, &again.training}, 1, arena,
                       &packed, &err))
         abort();

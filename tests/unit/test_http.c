@@ -21,7 +21,7 @@
 #define MAX_CLIENTS 16
 
 static struct {
-    struct http *http;
+    struct http_server *http;
     struct listener listener;
     struct futures *futures;
     struct tenant tenant;

@@ -62,14 +62,14 @@ static void random_step(struct manager *manager, struct test_claim *entry)
         make_request(entry);
         entry->claim = manager_request(manager, &entry->request, &unit_error);
         assert_true(entry->claim || strstr(unit_error.message, "it asks for"));
-    } else if (!manager_ready(entry->claim)) {
+    } else if (!manager_claim_is_ready(entry->claim)) {
         assert_null(manager_acquire(entry->claim));
         assert_true(manager_cancel(entry->claim));
         entry->claim = NULL;
     } else {
         assert_non_null(manager_acquire(entry->claim));
         assert_false(manager_cancel(entry->claim));
-        manager_free(entry->claim);
+        manager_free_claim(entry->claim);
         entry->claim = NULL;
     }
 }
@@ -103,7 +103,7 @@ static int check_grants(const struct host_allocator *allocator, const struct tes
             assert_int_equal(add_to_usage(&slots[i].gpus, gpus[host], &allocator->initial[host].gpus),
                              entry->bundles[i].gpu);
             assert_true(bundle_add(&used[host], &entry->bundles[i], 1));
-            assert_true(bundle_holds(&allocator->initial[host].amounts, &used[host]) > 0);
+            assert_true(bundle_fit_count(&allocator->initial[host].amounts, &used[host]) > 0);
             assert_true(entry->request.strategy != STRATEGY_STRICT_PACK || host == slots[0].host);
             for (int j = 0; j < i; j++)
                 assert_true(entry->request.strategy != STRATEGY_STRICT_SPREAD || host != slots[j].host);
@@ -139,7 +139,7 @@ TEST(grants_are_whole_disjoint_and_true_to_their_strategy_and_freeing_restores_e
             granted += check_grants(&allocator, claims);
         }
         for (int i = 0; i < MAX_CLAIMS; i++) {
-            manager_free(claims[i].claim);
+            manager_free_claim(claims[i].claim);
             claims[i].claim = NULL;
         }
         for (int i = 0; i < count; i++) {
@@ -165,17 +165,17 @@ TEST(a_budget_is_never_overdrawn_and_leaves_nobody_waiting_who_would_fit)
         struct bundle left = total, requested;
         for (int pass = 0; pass < 2; pass++) {
             for (const struct test_claim *entry = claims; entry < claims + MAX_CLAIMS; entry++) {
-                if (!entry->claim || manager_ready(entry->claim) == pass)
+                if (!entry->claim || manager_claim_is_ready(entry->claim) == pass)
                     continue;
                 assert_true(resource_request_total(&entry->request, &requested));
-                assert_true((bundle_holds(&left, &requested) > 0) == !pass);
+                assert_true((bundle_fit_count(&left, &requested) > 0) == !pass);
                 assert_true(bundle_add(&left, &requested, pass - 1));
                 waiting += pass;
             }
         }
     }
     for (int i = 0; i < MAX_CLAIMS; i++)
-        manager_free(claims[i].claim);
+        manager_free_claim(claims[i].claim);
     assert_true(waiting > 1000 && bundle_is_empty(&budget.used));
 }
 
@@ -186,7 +186,7 @@ TEST(an_empty_bundle_fits_on_a_host_with_nothing_left)
     assert_ok(host_allocator_init(&allocator, host, 1, false, &unit_error));
     struct claim *claim =
         manager_request(&allocator.manager, &(struct resource_request){&(struct bundle){0}, 1}, &unit_error);
-    assert_true(claim && manager_ready(claim) && manager_cancel(claim));
+    assert_true(claim && manager_claim_is_ready(claim) && manager_cancel(claim));
     host_allocator_free(&allocator);
 }
 

@@ -44,7 +44,7 @@ static void assert_spells(const struct batch *batch, int row, const struct targe
     }
 }
 
-static void check_micro_batch(const struct train_plan *plan, const struct micro_batch *micro_batch,
+static void check_micro_batch(const struct micro_batch_plan *plan, const struct micro_batch *micro_batch,
                               const struct datum *datums, int *uses)
 {
     struct train_request training = {.datum_count = micro_batch->count,
@@ -72,9 +72,9 @@ TEST(every_datum_is_computed_once_and_sees_only_its_own_tokens)
     for (int round = 0; round < 100; round++) {
         int count = unit_between(1, 30), *uses = unit_new(count, sizeof *uses);
         struct datum *datums = random_trees(count);
-        struct train_plan_limits limits = {unit_between(1, 300), unit_between(1, 4), 0};
-        struct train_plan plan;
-        assert_ok(train_plan_make(datums, count, &limits, &unit_arena, &plan, &unit_error));
+        struct micro_batch_limits limits = {unit_between(1, 300), unit_between(1, 4), 0};
+        struct micro_batch_plan plan;
+        assert_ok(micro_batch_plan_make(datums, count, &limits, &unit_arena, &plan, &unit_error));
         for (const struct micro_batch *micro_batch = plan.micro_batches;
              micro_batch < plan.micro_batches + plan.micro_batch_count; micro_batch++) {
             assert_in_range(micro_batch->replica, 0, limits.replicas - 1);
@@ -90,8 +90,9 @@ TEST(each_group_stays_on_one_replica_and_computes_its_prompt_once)
     struct datum prompts[] = {random_datum(192, NULL, 0), random_datum(192, NULL, 0)}, datums[16];
     for (int i = 0; i < 16; i++)
         datums[i] = random_datum(256, &prompts[i % 2], 192);
-    struct train_plan plan;
-    assert_ok(train_plan_make(datums, 16, &(struct train_plan_limits){512, 2, 0}, &unit_arena, &plan, &unit_error));
+    struct micro_batch_plan plan;
+    assert_ok(
+        micro_batch_plan_make(datums, 16, &(struct micro_batch_limits){512, 2, 0}, &unit_arena, &plan, &unit_error));
     assert_int_equal(plan.micro_batch_count, 2);
     assert_int_equal(plan.micro_batches[0].rows + plan.micro_batches[1].rows, 2 * (192 + 8 * 64));
     assert_int_not_equal(plan.micro_batches[0].replica, plan.micro_batches[1].replica);

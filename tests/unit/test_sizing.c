@@ -32,7 +32,7 @@ TEST(a_model_that_does_not_fit_is_refused_with_the_smallest_replica_that_does)
 
 TEST(shards_cover_every_head_and_column_once)
 {
-    for (int ranks = 1; ranks <= config_most_ranks(&large); ranks++) {
+    for (int ranks = 1; ranks <= config_max_ranks(&large); ranks++) {
         int ends[PROJECTION_COUNT] = {0};
         for (int rank = 0; rank < ranks; rank++) {
             struct shard shard = config_shard(&large, rank, ranks);

@@ -70,10 +70,12 @@ struct group *admission_choose_group(struct engine *engine, const struct group_c
     for (struct group *group = engine->groups; group < engine->groups + engine->group_count; group++) {
         if ((constraints->model && !serves(group, constraints->model)) ||
             (constraints->fingerprint && constraints->fingerprint != group->model->fingerprint) ||
-            bundle_holds(&group->resource_budget.total, &asked) == 0)
+            bundle_fit_count(&group->resource_budget.total, &asked) == 0)
             continue;
-        struct bundle left = budget_left(&group->resource_budget);
-        int score = text_equal(constraints->group, group->options->name) ? 3 : bundle_holds(&left, &asked) > 0 ? 2 : 1;
+        struct bundle left = budget_available(&group->resource_budget);
+        int score = text_equal(constraints->group, group->options->name) ? 3
+                    : bundle_fit_count(&left, &asked) > 0                ? 2
+                                                                         : 1;
         if (score > best_score) {
             best = group;
             best_score = score;
@@ -171,7 +173,7 @@ void admission_notify(struct group *group)
     group_count_admitted(group);
     table_foreach (run, &group->engine->runs)
         if (run->group == group && lifecycle_is_waiting(run->state) &&
-            manager_ready(run->state == RUN_WAITING_FOR_MEMORY ? run->memory_claim : run->resource_claim))
+            manager_claim_is_ready(run->state == RUN_WAITING_FOR_MEMORY ? run->memory_claim : run->resource_claim))
             tasks_wake(group->engine->tasks, &run->task);
     request_eviction(group);
 }
@@ -180,7 +182,7 @@ static void release_claim(struct run *run, struct claim **claim)
 {
     pthread_mutex_lock(&run->engine->lock);
     if (*claim) {
-        manager_free(*claim);
+        manager_free_claim(*claim);
         *claim = NULL;
         run_move(run, EVENT_CLAIM_RELEASED);
         admission_notify(run->group);
@@ -211,7 +213,7 @@ bool engine_is_paused(struct engine *engine, const char *id, struct error *reaso
     if (queued)
         error_set(reason, ERROR_USER, "the run asks for %s; of group %s's %s, other runs hold %s",
                   bundle_text(&asked, NULL).text, run->group->options->name,
-                  bundle_text(&run->group->resource_budget.open, &asked).text,
+                  bundle_text(&run->group->resource_budget.limit, &asked).text,
                   bundle_text(&run->group->resource_budget.used, &asked).text);
     else if (asleep)
         error_set(reason, ERROR_USER, "a replica of group %s is waking", run->group->options->name);

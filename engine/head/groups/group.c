@@ -45,7 +45,7 @@ bool group_is_draining(const struct group *group, const struct replica_set *set)
 
 void group_count_admitted(struct group *group)
 {
-    group->scaling.admitted = bundle_takes(&group->resource_budget.used, &group->options->replica_resources);
+    group->scaling.admitted = bundle_cover_count(&group->resource_budget.used, &group->options->replica_resources);
     pthread_cond_broadcast(&group->changed);
 }
 
@@ -234,7 +234,7 @@ bool group_start(struct group *group, struct engine *engine, const struct group_
     };
     struct bundle total = resources_of(group, MAX(count, options->max_replicas)), open = resources_of(group, count);
     budget_init(&group->resource_budget, &total);
-    budget_open(&group->resource_budget, &open);
+    budget_set_limit(&group->resource_budget, &open);
     budget_init(&group->memory_budget, &(struct bundle){.memory = (int64_t)options->adapter_memory});
     for (int i = 0; group->scaling.replicas && i < count; i++)
         group->scaling.replicas[i].since = clock_now();
@@ -302,7 +302,7 @@ bool engine_scale(struct engine *engine, const char *name, int replicas, bool *r
             if (scaling->replicas[i].state == REPLICA_ACTIVE)
                 scaling->replicas[i].since = -INFINITY; /* idle for long enough, whatever the timeout */
         struct bundle open = resources_of(group, size);
-        budget_open(&group->resource_budget, &open);
+        budget_set_limit(&group->resource_budget, &open);
         admission_notify(group);
     }
     pthread_mutex_unlock(&engine->lock);

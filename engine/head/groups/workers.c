@@ -97,7 +97,7 @@ bool workers_await_reports(struct workers *workers, const struct model_config *c
 int workers_new_tag(void)
 {
     static atomic_uint_least64_t tags;
-    return FIRST_REPLY_TAG + (int)(atomic_fetch_add(&tags, 1) % (uint64_t)(message_largest_tag() - FIRST_REPLY_TAG));
+    return FIRST_REPLY_TAG + (int)(atomic_fetch_add(&tags, 1) % (uint64_t)(message_max_tag() - FIRST_REPLY_TAG));
 }
 
 uint64_t workers_new_handle(void)

@@ -12,7 +12,7 @@ struct train_job {
     struct run *run;
     const struct replica_set *replica_set; /* a micro-batch's `replica` is an index into this set */
     const struct train_request *training;
-    struct train_plan plan;
+    struct micro_batch_plan plan;
     struct datum *ordered; /* the datums in the plan's order */
     size_t *starts;        /* where each datum's logprobs start in `logprobs`, in the request's order */
     float *logprobs;

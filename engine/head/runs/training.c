@@ -45,8 +45,8 @@ static enum training_outcome train_on(struct run *run, const struct replica_set 
 {
     int replicas = set->count;
     size_t count = (size_t)training->datum_count;
-    struct train_plan_limits limits = {run->record.token_budget, replicas,
-                                       (int)(run->record.seed % (uint64_t)replicas)};
+    struct micro_batch_limits limits = {run->record.token_budget, replicas,
+                                        (int)(run->record.seed % (uint64_t)replicas)};
     struct output_shape *shapes = arena_new(arena, count, sizeof *shapes, err);
     struct train_job job = {
         .run = run,
@@ -56,7 +56,7 @@ static enum training_outcome train_on(struct run *run, const struct replica_set 
         .starts = arena_new(arena, count + 1, sizeof *job.starts, err),
     };
     if (!shapes || !job.ordered || !job.starts ||
-        !train_plan_make(training->datums, training->datum_count, &limits, arena, &job.plan, err))
+        !micro_batch_plan_make(training->datums, training->datum_count, &limits, arena, &job.plan, err))
         return TRAINING_FAILED;
     for (size_t i = 0; i < count; i++) {
         job.ordered[i] = training->datums[job.plan.order[i]];

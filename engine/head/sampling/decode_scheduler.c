@@ -8,7 +8,7 @@
 #include <sys/param.h>
 
 #define MAX_RUNNING 512 /* samples on one replica; the others wait on the head */
-#define FULL_BATCH DECODER_STEP_SEQUENCES
+#define FULL_BATCH DECODER_MAX_STEP_SEQUENCES
 
 /* One replica's samples, guarded by the engine's lock, and the thread that serves them. Running samples are those
  * that have been sent to the replica. */

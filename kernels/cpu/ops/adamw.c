@@ -49,7 +49,7 @@ static void adamw_task(const void *argument, size_t begin, size_t end, int threa
         vec second = vec_mul(vec_load_partial(op.second_moment + i, left), vec_splat(op.beta2));
         first = vec_fma(gradient, vec_splat(op.one_minus_beta1), first);
         second = vec_fma(vec_mul(gradient, vec_splat(op.one_minus_beta2)), gradient, second);
-        vec denominator = vec_add(vec_div(vec_sqrt(second), vec_splat(op.root_correction)), vec_splat(op.epsilon));
+        vec denominator = vec_add(vec_div(vec_sqrt(second), vec_splat(op.sqrt_bias_correction)), vec_splat(op.epsilon));
         vec decayed = vec_mul(vec_load_partial(op.weights + i, left), vec_splat(op.decay));
         vec_store_partial(op.weights + i, left,
                           vec_fma(vec_div(first, denominator), vec_splat(-op.step_size), decayed));

@@ -220,7 +220,7 @@ static struct tensor permuted_workspace(const struct linear *op)
     for (int i = 0; i < op->part_count; i++)
         outputs += op->parts[i].weight.outputs;
     int width = op->combines ? outputs : op->parts[0].weight.inputs;
-    return (struct tensor){op->workspace, DTYPE_F32, routing_permuted_rows(op->routing), width, (size_t)width};
+    return (struct tensor){op->workspace, DTYPE_F32, routing_max_permuted_rows(op->routing), width, (size_t)width};
 }
 
 static size_t workspace(const struct device *device, const struct linear *op, bool backward)

@@ -223,7 +223,7 @@ static void sample_task(const void *argument, size_t begin, size_t end, int thre
     for (size_t row = begin; row < end; row++) {
         choose_tokens(job, row, job->workspace + (size_t)thread * (size_t)width);
         for (int shard = 0; shard < logits->shards; shard++) {
-            int first = part_start(width, shard, logits->shards), next = part_start(width, shard + 1, logits->shards);
+            int first = shard_start(width, shard, logits->shards), next = shard_start(width, shard + 1, logits->shards);
             max_and_sum_exp(tensor_floats(logits->values, row) + first, (size_t)(next - first),
                             shard_pair(logits, shard, row));
         }

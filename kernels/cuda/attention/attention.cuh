@@ -92,12 +92,12 @@ struct tile_layout {
 };
 
 /* Returns whether every segment fits in one tile, as in decoding. Slot i is then segment i. */
-static inline ON_DEVICE bool tiles_are_segments(const struct batch_description &batch, tile_layout layout)
+static inline HOST_DEVICE bool tiles_are_segments(const struct batch_description &batch, tile_layout layout)
 {
     return (size_t)batch.max_segment_rows * layout.per_row <= (size_t)layout.size;
 }
 
-static inline ON_DEVICE int tile_slots(const struct batch_description &batch, tile_layout layout)
+static inline HOST_DEVICE int tile_slots(const struct batch_description &batch, tile_layout layout)
 {
     return batch.segment_count +
            (tiles_are_segments(batch, layout) ? 0 : (int)((size_t)batch.rows * layout.per_row / layout.size));

@@ -34,7 +34,7 @@ struct head_vectors {
     int first[2], remaining[2];
 };
 
-static inline ON_DEVICE int rotating_lanes(const attention_params &p)
+static inline HOST_DEVICE int rotating_lanes(const attention_params &p)
 {
     return CEIL_DIV(p.op.angles.width / 2, VEC);
 }
@@ -224,7 +224,7 @@ struct gate_vector {
     int row, head, column, remaining;
 };
 
-static inline ON_DEVICE unsigned gate_vectors_per_row(const attention_params &p)
+static inline HOST_DEVICE unsigned gate_vectors_per_row(const attention_params &p)
 {
     return p.op.heads.queries * CEIL_DIV(p.op.heads.size, VEC);
 }

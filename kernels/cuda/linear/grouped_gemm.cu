@@ -258,7 +258,7 @@ size_t bytes_moved(const projection &op, const struct routing *routing)
 template <class Config>
 void launch_with_config(struct device *device, const projection &op, const struct routing *routing)
 {
-    gemm_size size = {routing ? routing_tiles(routing, Config::BLOCK_M) : CEIL_DIV(op.in.rows, Config::BLOCK_M),
+    gemm_size size = {routing ? routing_max_tiles(routing, Config::BLOCK_M) : CEIL_DIV(op.in.rows, Config::BLOCK_M),
                       panel_count(op), op.backward ? 0 : CEIL_DIV(op.inputs, BLOCK_K)};
     for (int part = 0; op.backward && part < op.part_count; part++)
         size.steps += CEIL_DIV(op.parts[part].outputs, BLOCK_K);

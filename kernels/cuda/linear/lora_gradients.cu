@@ -110,7 +110,7 @@ INLINE void accumulate_gradient(const block_task &task, float *gradient, size_t 
     store_vector(gradient + rank * stride + column, remaining, sum);
 }
 
-inline ON_DEVICE int blocks_of(const operands &inputs)
+inline HOST_DEVICE int blocks_of(const operands &inputs)
 {
     return inputs.panels * MAX(inputs.experts, 1);
 }

@@ -50,7 +50,7 @@ static struct tensor workspace_tensor(const struct linear *op, int rows, int wid
 static struct tensor expert_results_of(const struct linear *op)
 {
     struct matrix all = blas_matrix_of(op);
-    return workspace_tensor(op, routing_permuted_rows(op->routing), op->combines ? all.outputs : all.inputs);
+    return workspace_tensor(op, routing_max_permuted_rows(op->routing), op->combines ? all.outputs : all.inputs);
 }
 
 /* Returns the workspace tensor for `intermediate`, or its gradient, summed into the batch's rows. */

@@ -20,7 +20,7 @@ struct projection_part {
 };
 
 struct projection {
-    projection_part parts[LINEAR_MOST_PARTS];
+    projection_part parts[LINEAR_MAX_PARTS];
     int part_count, inputs;
     bool backward;
     struct lora_spans spans; /* empty if no part is ever trained */
@@ -54,7 +54,7 @@ void swiglu_install(struct device *device);
 
 /* Tall tiles make the best use of the tensor cores. With few rows per expert, the time goes into reading weights, and
  * short tiles give more blocks to read them. */
-constexpr int SHORT_TILE = SHORTEST_EXPERT_TILE, TALL_TILE = 128;
+constexpr int SHORT_TILE = MIN_EXPERT_TILE_ROWS, TALL_TILE = 128;
 
 static inline int tile_height(int permuted_rows, int experts)
 {

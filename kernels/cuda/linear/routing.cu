@@ -140,7 +140,7 @@ static void route(struct device *device, const struct routing *host_op)
                    [=] __device__(size_t row, int lane) { top_k_softmax(routing, row, row_segments[row] < 0, lane); });
     launch(device, permute_kernel, {(size_t)routing.count, THREADS, sizeof(pair_counts)},
            ((size_t)pairs + 5 * (size_t)expected_permuted_rows(host_op)) * sizeof(int), routing, pairs,
-           routing_tiles(host_op, height), height);
+           routing_max_tiles(host_op, height), height);
 }
 
 static void route_backward(struct device *device, const struct routing *host_op, const float *dweights,

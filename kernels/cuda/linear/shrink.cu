@@ -160,7 +160,7 @@ template <class Config>
 void launch_with_config(struct device *device, const projection &op, const struct routing *routing)
 {
     int height = routing ? expert_tile_height(routing) : Config::BLOCK_M, subtiles = height / Config::BLOCK_M;
-    size_t tiles = routing ? (size_t)routing_tiles(routing, height) * subtiles : span_tile_count(op, height);
+    size_t tiles = routing ? (size_t)routing_max_tiles(routing, height) * subtiles : span_tile_count(op, height);
     size_t blocks = tiles * op.part_count * CEIL_DIV(op.spans.rank, Config::BLOCK_N);
     size_t bytes = permuted_bytes(op.in, routing) + permuted_bytes(op.intermediate, routing) +
                    expected_experts(routing) * factor_bytes(op, op.backward);

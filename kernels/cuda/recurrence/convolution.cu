@@ -17,7 +17,7 @@ struct lane_task {
 
 /* If the number of heads is odd, an idle subwarp completes each chunk's last warp, whose shuffles need all its
  * lanes. */
-static inline ON_DEVICE int subwarps_per_chunk(struct delta_shape shape)
+static inline HOST_DEVICE int subwarps_per_chunk(struct delta_shape shape)
 {
     return ROUND_UP(convolved_head_count(shape), WARP / LANES_PER_HEAD);
 }

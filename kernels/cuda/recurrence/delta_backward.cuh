@@ -54,7 +54,7 @@ constexpr int BLOCK_V = 32;
 
 template <int KEY_SIZE> using state_block = blocked_tile<BLOCK_V, KEY_SIZE>;
 
-static inline ON_DEVICE int v_block_count(const struct delta_rule &op)
+static inline HOST_DEVICE int v_block_count(const struct delta_rule &op)
 {
     return CEIL_DIV(op.shape.value_size, BLOCK_V);
 }

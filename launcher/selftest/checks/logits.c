@@ -128,8 +128,8 @@ static void score_in_shards(struct harness *h, const struct logits *whole)
     float *sums = harness_host(h, count, sizeof *sums), *terms = harness_host(h, count, sizeof *terms);
     struct logits shard = *whole;
     for (shard.shard = 0; shard.shard < shard.shards; shard.shard++) {
-        int end = part_start(whole->values.width, shard.shard + 1, shard.shards);
-        shard.first_token = part_start(whole->values.width, shard.shard, shard.shards);
+        int end = shard_start(whole->values.width, shard.shard + 1, shard.shards);
+        shard.first_token = shard_start(whole->values.width, shard.shard, shard.shards);
         shard.values = tensor_columns(whole->values, shard.first_token, end - shard.first_token);
         device->logits.partial_sums(device, &shard);
         device->download(device, terms, shard.partial_sums, count * sizeof *terms);

@@ -43,8 +43,8 @@ static void make_parts(struct network *network, struct linear *op, int inputs, c
 {
     const struct network_shape *shape = &network->shape;
     struct harness *h = network->h;
-    struct matrix weights[LINEAR_MOST_PARTS];
-    for (; op->part_count < LINEAR_MOST_PARTS && outputs[op->part_count] > 0; op->part_count++)
+    struct matrix weights[LINEAR_MAX_PARTS];
+    for (; op->part_count < LINEAR_MAX_PARTS && outputs[op->part_count] > 0; op->part_count++)
         weights[op->part_count] = (struct matrix){NULL, shape->weights, outputs[op->part_count], inputs};
     harness_matrices(h, weights, &network->plain_weights[first_lora], op->part_count, held_experts(shape));
     for (int i = 0; i < op->part_count; i++) {
@@ -178,7 +178,7 @@ static void add_mlp(struct operations *ops)
         struct tensor logits = tensor_rows(network->gates, ops->batch.first, ops->batch.rows);
         struct routing *routing = routing_make(h, network->shape.routing, logits, ops->padding);
         h->device->linear.route(h->device, routing);
-        permuted_rows = routing_permuted_rows(routing);
+        permuted_rows = routing_max_permuted_rows(routing);
         ops->up.routing = ops->down.routing = routing;
         ops->down.combines = true;
         ops->down.accumulates = network->shape.accumulates;
@@ -222,7 +222,7 @@ static void forward_and_backward(struct operations *ops)
 /* The inputs of a projection's formula are x, what y is added to, and then for each part its weight and the A and B of
  * each adapter. */
 enum { INPUT_X, INPUT_Y, INPUT_PARTS, INPUTS_PER_PART = 1 + 2 * NETWORK_ADAPTERS };
-_Static_assert(INPUT_PARTS + LINEAR_MOST_PARTS * INPUTS_PER_PART <= FORMULA_MAX_INPUTS, "too many inputs");
+_Static_assert(INPUT_PARTS + LINEAR_MAX_PARTS * INPUTS_PER_PART <= FORMULA_MAX_INPUTS, "too many inputs");
 
 struct projection {
     const struct network *network;

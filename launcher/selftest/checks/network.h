@@ -4,7 +4,7 @@
 #include "launcher/selftest/checks/harness.h"
 
 #define NETWORK_ADAPTERS 2
-#define NETWORK_LORAS LINEAR_MOST_PARTS /* entries in an adapter's table */
+#define NETWORK_LORAS LINEAR_MAX_PARTS /* entries in an adapter's table */
 
 /* A dense network is one `struct linear`. The others are SwiGLU MLPs: gate and up, then down to the input's width. */
 enum network_kind { NETWORK_DENSE, NETWORK_MLP, NETWORK_SHARED_EXPERT, NETWORK_EXPERTS };
@@ -21,7 +21,7 @@ enum adapter_layout {
 
 struct network_shape {
     enum network_kind kind;
-    int rows, inputs, outputs[LINEAR_MOST_PARTS], lora_rank;
+    int rows, inputs, outputs[LINEAR_MAX_PARTS], lora_rank;
     enum dtype weights;
     bool biased, fp32_output, accumulates;
     enum adapter_layout layout;

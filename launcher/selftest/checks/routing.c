@@ -5,14 +5,14 @@ struct routing *routing_make(struct harness *h, struct routing shape, struct ten
 {
     struct routing *routing = memcpy(harness_host(h, 1, sizeof shape), &shape, sizeof shape);
     routing->batch = harness_batch(h, (struct forest){&(struct segment){0, logits.rows, 0, -1}, 1, padding});
-    size_t choices = (size_t)routing->batch->rows * shape.top_k, permuted_rows = routing_permuted_rows(routing);
+    size_t choices = (size_t)routing->batch->rows * shape.top_k, permuted_rows = routing_max_permuted_rows(routing);
     routing->scores = harness_copy(h, logits, padding);
     routing->top_experts = harness_nans(h, choices * sizeof(int));
     routing->permuted_rows = harness_nans(h, choices * sizeof(int));
     routing->starts = harness_nans(h, (shape.count + 1) * sizeof(int));
     routing->sources = harness_nans(h, permuted_rows * sizeof(int));
     routing->weights = harness_nans(h, permuted_rows * sizeof(float));
-    routing->tiles = harness_nans(h, routing_tiles(routing, SHORTEST_EXPERT_TILE) * sizeof *routing->tiles);
+    routing->tiles = harness_nans(h, routing_max_tiles(routing, MIN_EXPERT_TILE_ROWS) * sizeof *routing->tiles);
     return routing;
 }
 
@@ -27,7 +27,7 @@ static bool is_chosen(const struct routes *routes, int row, int expert)
 
 struct routes routing_list_routes(struct harness *h, const struct routing *routing, struct tensor logits)
 {
-    size_t room = routing ? routing_permuted_rows(routing) : logits.rows;
+    size_t room = routing ? routing_max_permuted_rows(routing) : logits.rows;
     struct routes routes = {routing, logits, 0, harness_host(h, room, sizeof(int)), harness_host(h, room, sizeof(int))};
     for (int expert = 0; expert < (routing ? routing->count : 1); expert++) {
         for (int row = 0; row < logits.rows; row++) {

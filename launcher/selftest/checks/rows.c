@@ -204,7 +204,7 @@ static void adamw_formula(const struct evaluation *e)
         double first = op->beta1 * e->in[2][i] + op->one_minus_beta1 * g;
         double second = op->beta2 * e->in[3][i] + op->one_minus_beta2 * g * g;
         e->out[i] =
-            op->decay * e->in[0][i] - op->step_size * first / (sqrt(second) / op->root_correction + op->epsilon);
+            op->decay * e->in[0][i] - op->step_size * first / (sqrt(second) / op->sqrt_bias_correction + op->epsilon);
     }
 }
 

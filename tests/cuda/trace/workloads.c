@@ -43,7 +43,7 @@ static bool start_worker(struct worker *worker, const char *directory, struct er
         .directory = directory,
         .device = device,
         .replica = worker->world,
-        .limits = limits_of(&defaults, sizing_spare_memory(&config, &gpu, 1), true),
+        .limits = worker_memory_limits(&defaults, sizing_spare_memory(&config, &gpu, 1), true),
         .random_weights = true,
     };
     worker->model = model_load(&options, err);
@@ -99,10 +99,10 @@ static bool make_train_request(struct worker *worker, struct train_request *out,
 /* Runs a forward_backward, cut into micro-batches as the head would cut it, and then an optim_step. */
 static bool train_step(struct worker *worker, const struct train_request *request, int64_t step, struct error *err)
 {
-    struct train_plan plan;
-    struct train_plan_limits limits = {options_token_budget(&defaults, true), 1, 0};
+    struct micro_batch_plan plan;
+    struct micro_batch_limits limits = {options_token_budget(&defaults, true), 1, 0};
     struct datum *ordered = arena_new(&worker->arena, (size_t)request->datum_count, sizeof *ordered, err);
-    if (!ordered || !train_plan_make(request->datums, request->datum_count, &limits, &worker->arena, &plan, err))
+    if (!ordered || !micro_batch_plan_make(request->datums, request->datum_count, &limits, &worker->arena, &plan, err))
         return false;
     for (int i = 0; i < request->datum_count; i++)
         ordered[i] = request->datums[plan.order[i]];
