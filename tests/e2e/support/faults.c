@@ -45,7 +45,7 @@ static bool fails_on(const char *operation, const char *path)
         return false;
     char description[sizeof control->victim];
     snprintf(description, sizeof description, "%s %.90s", operation, path + strlen(directory));
-    bool first = control->countdown > 0 && strstr(description, control->only) && --orders->countdown == 0;
+    bool first = control->countdown > 0 && strstr(description, control->only) && --control->countdown == 0;
     if (!first && !(control->lasting && control->hits > 0))
         return false;
     if (first)
