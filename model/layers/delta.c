@@ -9,7 +9,7 @@ static struct delta_shape shape_of(const struct model *model)
 }
 
 /* The convolution's state comes first, and then the delta rule's. */
-size_t delta_slot_floats(const struct model *model)
+size_t delta_layer_state_floats(const struct model *model)
 {
     return convolution_state_floats(shape_of(model)) + delta_state_floats(shape_of(model));
 }
@@ -35,7 +35,8 @@ static struct convolution convolution_of(const struct layer *layer)
         .epsilon = L2_NORM_EPSILON / (float)model->shard.delta_heads.size,
         .x = tensor_columns(t->qkvz, 0, t->qkv.width),
         .y = t->qkv,
-        .state_offset = (size_t)config_count(layer->config, BLOCK_DELTA, layer->index) * delta_slot_floats(model),
+        .state_offset =
+            (size_t)config_count(layer->config, BLOCK_DELTA, layer->index) * delta_layer_state_floats(model),
         .workspace = layer->pass->workspace,
     };
     if (layer->weights)

@@ -17,4 +17,4 @@ struct delta_tensors {
 struct model;
 
 /* Returns how many floats of recurrent state a sequence has on this rank for each Gated DeltaNet layer. */
-size_t delta_slot_floats(const struct model *model);
+size_t delta_layer_state_floats(const struct model *model);

@@ -8,8 +8,8 @@
 
 struct layer;
 
-/* Activation checkpointing: which activations a training pass recomputes during its backward pass, to save memory.
- * Recomputing gives the same bits as keeping.
+/* Which activations a training pass recomputes during its backward pass, to save memory (PyTorch calls this activation
+ * checkpointing). Recomputing gives the same bits as keeping.
  *
  * With 12 layers, {4, 1} keeps the activations of layers 8 to 11, and recomputes each earlier layer from its kept
  * input. {1, 3} keeps the activations of layer 11 alone, and of the other layers only the inputs of 0, 3, 6 and 9. */

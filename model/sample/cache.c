@@ -1,7 +1,7 @@
 #include "model/sample/cache.h"
 
-#define CHECKPOINT_DIVISOR 8 /* checkpoints may take the budget divided by this */
-#define MAX_CHECKPOINTS ((size_t)1024)
+#define CACHED_STATES_DIVISOR 8 /* cached states may take the cache's budget divided by this */
+#define MAX_CACHED_STATES ((size_t)1024)
 
 bool cache_create(struct cache *cache, struct model *model, struct error *err)
 {
@@ -12,7 +12,7 @@ bool cache_create(struct cache *cache, struct model *model, struct error *err)
     /* However small the budget, it must hold one state for a job's prompt and one for a sample. */
     cache->budget = states->size > 0 ? MAX(budget, budget / 2 + 2 * states->size) : budget;
     cache->max_idle_states =
-        states->size > 0 ? (int)MIN(CEIL_DIV(budget / CHECKPOINT_DIVISOR, states->size), MAX_CHECKPOINTS) + 1 : 0;
+        states->size > 0 ? (int)MIN(CEIL_DIV(budget / CACHED_STATES_DIVISOR, states->size), MAX_CACHED_STATES) + 1 : 0;
     return collective_agree(model->replica, ok, err) || fail_within(err, "the KV cache");
 }
 

@@ -8,7 +8,7 @@
 struct cache {
     struct pages pages;
     size_t budget;       /* the maximum size in bytes, however much the pool has free */
-    int max_idle_states; /* how many slots may be added for checkpoints */
+    int max_idle_states; /* no spare slot is added once this many state slots are idle */
 };
 
 bool cache_create(struct cache *cache, struct model *model, struct error *err);
@@ -27,8 +27,8 @@ size_t cache_min_size(const struct cache *cache, const struct sequence *sequence
  * grows the cache if need be, and preempts nothing. Returns false if the cache cannot grow that far. */
 bool cache_reserve(struct cache *cache, const struct sequence *sequence, int spare);
 
-/* Adds an empty state slot if there is none and the limits allow, so that the next state or checkpoint need not replace
- * a checkpoint. */
+/* Adds an empty state slot if there is none and the limits allow, so that the next use of a slot need not evict a
+ * cached state. */
 void cache_add_spare_state(struct cache *cache);
 
 /* Shrinks the cache to at most `limit` bytes, which must be at least cache_in_use. */

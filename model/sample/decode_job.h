@@ -34,8 +34,8 @@ struct sequence {
     int *pages;       /* [page_count]: indexes into `all` of struct pages */
     void **addresses; /* the pages' device addresses, as of the sequence's last step */
     int page_count;
-    struct state *state; /* its recurrent state, if the model has any and the sequence has been scheduled */
-    int matched;         /* of a prompt: how many of its first tokens have pages in the prefix cache */
+    struct state_slot *state; /* its recurrent state, if the model has any and the sequence has been scheduled */
+    int matched;              /* of a prompt: how many of its first tokens have pages in the prefix cache */
     bool finished;
     int32_t *tokens; /* a sample's drawn tokens, without the prompt */
     float *logprobs;

@@ -287,7 +287,7 @@ static void advance(struct decoder *decoder, struct sequence *sequence, const st
 {
     sequence->computed += segment->rows;
     if (sequence_is_prompt(sequence) && sequence->computed % KV_PAGE == 0)
-        cache_add_spare_state(&decoder->cache); /* for a checkpoint */
+        cache_add_spare_state(&decoder->cache); /* the state at this page boundary is about to be cached */
     pages_add_to_prefix_cache(&decoder->cache.pages, sequence, segment->position);
     if (sequence->finished)
         pages_release(&decoder->cache.pages, sequence);

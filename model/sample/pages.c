@@ -9,8 +9,8 @@
 
 #define MAX_PAGES ((size_t)1 << 22)
 #define MAX_SLAB_PAGES 64
-#define MIN_SLABS 64             /* in a cache of full size, so that it grows and shrinks in small steps */
-#define CHECKPOINT_INTERVAL 1024 /* tokens of a prompt between checkpoints of its recurrent state */
+#define MIN_SLABS 64               /* in a cache of full size, so that it grows and shrinks in small steps */
+#define CACHED_STATE_INTERVAL 1024 /* a prompt's recurrent state is cached after every this many tokens */
 
 /* Other programs could use a host's memory, so there at most one page in this many is kept without a reference. */
 #define HOST_EVICTABLE_DIVISOR 4
@@ -26,7 +26,7 @@ struct page {
     int references;
     uint64_t serial; /* a number that is never reused, or 0 if the page is not in the prefix cache */
     struct page_key key;
-    struct state *checkpoint; /* the recurrent state after the page's last token, or NULL */
+    struct state_slot *cached_state; /* the recurrent state after the page's last token, or NULL */
     struct page *next_in_bucket;
     TAILQ_ENTRY(page) link;
 };
@@ -146,8 +146,8 @@ static void evict(struct pages *pages, struct page *page)
 {
     *find(pages, &page->key) = page->next_in_bucket;
     page->serial = 0;
-    if (page->checkpoint)
-        states_drop_checkpoint(&pages->states, page->checkpoint);
+    if (page->cached_state)
+        states_evict(&pages->states, page->cached_state);
     TAILQ_REMOVE(&pages->evictable, page, link);
     TAILQ_INSERT_HEAD(&pages->empty, page, link);
     pages->evictable_count--;
@@ -222,9 +222,9 @@ bool pages_needs_state(const struct pages *pages, const struct sequence *sequenc
 int pages_next_stop(const struct pages *pages, const struct sequence *sequence)
 {
     int stop = sequence->length;
-    /* Checkpoints are due where the prompt leaves the cached prefix, at regular intervals, and after its last full
-     * page. */
-    const int due[] = {sequence->matched, ROUND_UP(sequence->computed + 1, CHECKPOINT_INTERVAL),
+    /* A prompt's state is cached where the prompt leaves the cached prefix, at regular intervals, and after its last
+     * full page. */
+    const int due[] = {sequence->matched, ROUND_UP(sequence->computed + 1, CACHED_STATE_INTERVAL),
                        stop / KV_PAGE * KV_PAGE};
     for (size_t i = 0; pages->states.size > 0 && sequence_is_prompt(sequence) && i < COUNT_OF(due); i++)
         stop = due[i] > sequence->computed ? MIN(stop, due[i]) : stop;
@@ -270,11 +270,12 @@ void pages_release(struct pages *pages, struct sequence *sequence)
     sequence->computed = 0;
 }
 
-/* A recurrent model can resume only from the last matching page that has a checkpoint. It then writes the later
- * matching pages again, with the same bits that they already have. */
+/* A recurrent model can resume only from the last matching page that has a cached state, and only if another slot is
+ * idle to take a copy of that state. It then writes the later matching pages again, with the same bits that they
+ * already have. */
 void pages_match_prefix(struct pages *pages, struct sequence *prompt, int length)
 {
-    const struct state *checkpoint = NULL;
+    const struct state_slot *cached_state = NULL;
     for (prompt->matched = 0; prompt->matched + KV_PAGE <= length;) {
         struct page_key key = key_of(pages, prompt, prompt->page_count);
         struct page *page = *find(pages, &key);
@@ -282,13 +283,13 @@ void pages_match_prefix(struct pages *pages, struct sequence *prompt, int length
             break;
         add_reference(pages, prompt, page);
         prompt->matched += KV_PAGE;
-        if (pages->states.size == 0 || (page->checkpoint && pages->states.count - pages->states.in_use > 1)) {
+        if (pages->states.size == 0 || (page->cached_state && pages->states.count - pages->states.in_use > 1)) {
             prompt->computed = prompt->matched;
-            checkpoint = page->checkpoint;
+            cached_state = page->cached_state;
         }
     }
-    if (checkpoint)
-        prompt->state = states_take(&pages->states, checkpoint);
+    if (cached_state)
+        prompt->state = states_take(&pages->states, cached_state);
 }
 
 void pages_add_to_prefix_cache(struct pages *pages, const struct sequence *sequence, int computed_before)
@@ -307,9 +308,9 @@ void pages_add_to_prefix_cache(struct pages *pages, const struct sequence *seque
         page->next_in_bucket = NULL;
         *link = page;
     }
-    if (page && !page->checkpoint && sequence->state && sequence_is_prompt(sequence) &&
+    if (page && !page->cached_state && sequence->state && sequence_is_prompt(sequence) &&
         sequence->computed % KV_PAGE == 0)
-        states_checkpoint(&pages->states, sequence->state, &page->checkpoint);
+        states_cache_copy(&pages->states, sequence->state, &page->cached_state);
 }
 
 void pages_invalidate_prefixes(struct pages *pages, uint64_t cache_key)

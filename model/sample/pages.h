@@ -60,7 +60,7 @@ bool pages_needs_state(const struct pages *pages, const struct sequence *sequenc
 int pages_missing(const struct sequence *sequence);
 
 /* Returns the position up to which a step may compute the sequence. That is its length, except that in a recurrent
- * model a prompt pauses wherever a checkpoint of its state is due. */
+ * model a prompt's segment ends wherever its state is to be cached. */
 int pages_next_stop(const struct pages *pages, const struct sequence *sequence);
 
 /* Gives the sequence its missing pages and its state, which cache_reserve must have made available. A sample without

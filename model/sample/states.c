@@ -8,7 +8,7 @@
 void states_create(struct states *states, struct model *model)
 {
     size_t layers = (size_t)config_count(&model->config, BLOCK_DELTA, model->config.layers);
-    size_t size = layers > 0 ? layers * delta_slot_floats(model) * sizeof(float) : 0;
+    size_t size = layers > 0 ? layers * delta_layer_state_floats(model) * sizeof(float) : 0;
     *states =
         (struct states){&model->pool, memory_pool_agree_size(&model->pool, size), TAILQ_HEAD_INITIALIZER(states->idle)};
 }
@@ -16,7 +16,7 @@ void states_create(struct states *states, struct model *model)
 bool states_add(struct states *states)
 {
     struct error ignored; /* the cache manages with the slots that it has */
-    struct state *state = memory_new(1, sizeof *state, &ignored);
+    struct state_slot *state = memory_new(1, sizeof *state, &ignored);
     bool ok = collective_agree(states->pool->replica, state != NULL, &ignored);
     float *data = ok ? memory_pool_add_cache(states->pool, states->size) : NULL;
     if (!data || !state) {
@@ -29,10 +29,10 @@ bool states_add(struct states *states)
     return true;
 }
 
-/* Takes an empty slot if there is one, and otherwise the slot of the least recently used checkpoint. */
-static struct state *take_idle(struct states *states)
+/* Takes an empty slot if there is one, and otherwise the slot of the least recently used cached state. */
+static struct state_slot *take_idle(struct states *states)
 {
-    struct state *state = TAILQ_FIRST(&states->idle);
+    struct state_slot *state = TAILQ_FIRST(&states->idle);
     TAILQ_REMOVE(&states->idle, state, link);
     if (state->owner)
         *state->owner = NULL;
@@ -43,7 +43,7 @@ static struct state *take_idle(struct states *states)
 void states_shrink(struct states *states, int count)
 {
     for (; states->count > count; states->count--) {
-        struct state *state = take_idle(states);
+        struct state_slot *state = take_idle(states);
         memory_pool_remove_cache(states->pool, state->data, states->size);
         free(state);
     }
@@ -54,18 +54,18 @@ bool states_has_empty(const struct states *states)
     return !TAILQ_EMPTY(&states->idle) && !TAILQ_FIRST(&states->idle)->owner;
 }
 
-static struct state *take_copy(struct states *states, const struct state *source)
+static struct state_slot *take_copy(struct states *states, const struct state_slot *source)
 {
-    struct state *state = take_idle(states);
+    struct state_slot *state = take_idle(states);
     if (source && source != state)
         states->pool->device->copy(states->pool->device, state->data, source->data, states->size);
     return state;
 }
 
-struct state *states_take(struct states *states, const struct state *source)
+struct state_slot *states_take(struct states *states, const struct state_slot *source)
 {
     if (source && source->owner) {
-        struct state *used = *source->owner;
+        struct state_slot *used = *source->owner;
         TAILQ_REMOVE(&states->idle, used, link);
         TAILQ_INSERT_TAIL(&states->idle, used, link);
     }
@@ -73,26 +73,26 @@ struct state *states_take(struct states *states, const struct state *source)
     return take_copy(states, source);
 }
 
-void states_release(struct states *states, struct state *state)
+void states_release(struct states *states, struct state_slot *state)
 {
     states->in_use--;
     TAILQ_INSERT_HEAD(&states->idle, state, link);
 }
 
-void states_checkpoint(struct states *states, const struct state *source, struct state **owner)
+void states_cache_copy(struct states *states, const struct state_slot *source, struct state_slot **owner)
 {
     if (states->in_use == states->count)
         return;
-    struct state *state = take_copy(states, source);
+    struct state_slot *state = take_copy(states, source);
     state->owner = owner;
     *owner = state;
     TAILQ_INSERT_TAIL(&states->idle, state, link);
 }
 
-void states_drop_checkpoint(struct states *states, struct state *checkpoint)
+void states_evict(struct states *states, struct state_slot *cached_state)
 {
-    *checkpoint->owner = NULL;
-    checkpoint->owner = NULL;
-    TAILQ_REMOVE(&states->idle, checkpoint, link);
-    TAILQ_INSERT_HEAD(&states->idle, checkpoint, link);
+    *cached_state->owner = NULL;
+    cached_state->owner = NULL;
+    TAILQ_REMOVE(&states->idle, cached_state, link);
+    TAILQ_INSERT_HEAD(&states->idle, cached_state, link);
 }
