@@ -49,7 +49,7 @@ bool command_codec(struct codec *codec, struct command *command)
         codec_value(codec, command->step);
         break;
     case COMMAND_TRAIN:
-        codec_value(codec, command->train.may_overdraw);
+        codec_value(codec, command->train.may_overcommit);
         codec_list(codec, command->train.items, command->train.count);
         for (int i = 0; i < command->train.count; i++) {
             codec_value(codec, command->train.items[i].adapter);

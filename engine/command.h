@@ -103,7 +103,7 @@ struct command {
         struct {
             int count;
             struct train_item *items; /* computed in one pass; their logprobs come back end to end */
-            bool may_overdraw;        /* see memory_pool_allow_overdraft */
+            bool may_overcommit;      /* see memory_pool_allow_overcommit */
         } train;
         struct {
             int count;

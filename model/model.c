@@ -96,7 +96,7 @@ void model_destroy(struct model *model)
     if (!model)
         return;
     memory_pool_destroy(&model->pool);
-    free(model->host_workspace);
+    free(model->host_pass_buffer);
     weights_free(&model->weights);
     free(model);
 }

@@ -28,9 +28,9 @@ struct model {
     struct memory_pool pool;
     bool uses_graphs; /* decode steps may be recorded and replayed as CUDA graphs */
 
-    /* The host memory of a pass. It is reused by later passes, and replaced when one needs more. */
-    void *host_workspace;
-    size_t host_workspace_size;
+    /* Holds what a pass needs in host memory. It is reused by later passes, and replaced when one needs more. */
+    void *host_pass_buffer;
+    size_t host_pass_buffer_size;
 };
 
 struct model_options {

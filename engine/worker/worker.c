@@ -100,11 +100,12 @@ static bool train(struct worker *worker, const struct command *command, struct r
             reply->logprob_count += datum_target_count(&item->training.datums[j]);
     }
     struct memory_pool *pool = &worker->model->pool;
-    pool->refused = 0;
-    memory_pool_allow_overdraft(pool, command->train.may_overdraw);
+    pool->refused_size = 0;
+    memory_pool_allow_overcommit(pool, command->train.may_overcommit);
     reply->logprobs = trainer_run(worker->model, inputs, command->train.count, &worker->arena, &reply->error);
-    memory_pool_allow_overdraft(pool, false);
-    reply->shortage = (struct memory_shortage){pool->refused > 0, pool->capacity - MIN(pool->refused, pool->capacity)};
+    memory_pool_allow_overcommit(pool, false);
+    reply->shortage =
+        (struct memory_shortage){pool->refused_size > 0, pool->capacity - MIN(pool->refused_size, pool->capacity)};
     return reply->logprobs != NULL;
 }
 

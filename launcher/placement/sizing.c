@@ -117,8 +117,8 @@ static struct memory_plan plan_for(const struct model_config *config, const stru
                                    int ranks_per_replica, int token_budget)
 {
     struct device cpu = cpu_for_planning(MAX(host->threads, 1));
-    return memory_plan_make(&(struct memory_job){config, host->gpu ? host->gpu : &cpu, ranks_per_replica,
-                                                 MAX(host->group_ranks, ranks_per_replica), token_budget});
+    return memory_plan_make(&(struct memory_plan_options){config, host->gpu ? host->gpu : &cpu, ranks_per_replica,
+                                                          MAX(host->group_ranks, ranks_per_replica), token_budget});
 }
 
 /* Returns the bytes of weights and libraries. Workers of a host that have the same shard map the same file, so each
@@ -132,7 +132,7 @@ size_t sizing_needed(const struct model_config *config, const struct host_load *
                      int token_budget)
 {
     struct memory_plan plan = plan_for(config, host, ranks_per_replica, token_budget);
-    return fixed_bytes(&plan, host, ranks_per_replica) + (size_t)host->workers * (plan.adapter + plan.workspace);
+    return fixed_bytes(&plan, host, ranks_per_replica) + (size_t)host->workers * (plan.adapter + plan.pass_buffer);
 }
 
 /* Writes which change of options would make the model fit. */

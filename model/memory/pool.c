@@ -28,19 +28,19 @@ size_t memory_pool_agree_size(struct memory_pool *pool, size_t size)
     return (size_t)-collective_minimum(pool->replica, -in_units(ROUND_UP(size, SIZE_UNIT))) * SIZE_UNIT;
 }
 
-static void release_workspace(struct memory_pool *pool)
+static void release_pass_buffer(struct memory_pool *pool)
 {
-    if (!pool->workspace)
+    if (!pool->pass_buffer)
         return;
-    pool->device->release(pool->device, pool->workspace);
-    pool->workspace = NULL;
-    pool->workspace_size = 0;
-    pool->workspace_serial++;
+    pool->device->release(pool->device, pool->pass_buffer);
+    pool->pass_buffer = NULL;
+    pool->pass_buffer_size = 0;
+    pool->pass_buffer_serial++;
 }
 
 void memory_pool_destroy(struct memory_pool *pool)
 {
-    release_workspace(pool);
+    release_pass_buffer(pool);
 }
 
 static size_t saturating_subtract(size_t size, size_t taken)
@@ -50,7 +50,7 @@ static size_t saturating_subtract(size_t size, size_t taken)
 
 static size_t unused(const struct memory_pool *pool)
 {
-    return saturating_subtract(pool->capacity, pool->adapters + pool->cache + pool->workspace_size);
+    return saturating_subtract(pool->capacity, pool->adapters + pool->cache + pool->pass_buffer_size);
 }
 
 static size_t cache_in_use(const struct memory_pool *pool)
@@ -74,17 +74,17 @@ static void *try_to_allocate(struct memory_pool *pool, size_t size, struct error
     return NULL;
 }
 
-/* Allocates for an adapter or a workspace, to which the KV cache gives way. If another program has taken memory, the
- * device has less than the pool's accounts say, so a failure is retried after freeing all that nothing is using. */
+/* Allocates for an adapter or the pass buffer, to which the KV cache gives way. If another program has taken memory,
+ * the device has less than the pool's accounts say, so a failure is retried after freeing all that nothing is using. */
 static void *allocate_with_eviction(struct memory_pool *pool, size_t size, struct error *err)
 {
     if (size > unused(pool))
-        release_workspace(pool);
-    shrink_cache(pool, saturating_subtract(pool->capacity, pool->adapters + pool->workspace_size + size));
+        release_pass_buffer(pool);
+    shrink_cache(pool, saturating_subtract(pool->capacity, pool->adapters + pool->pass_buffer_size + size));
     void *memory = try_to_allocate(pool, size, err);
     if (memory)
         return memory;
-    release_workspace(pool);
+    release_pass_buffer(pool);
     shrink_cache(pool, cache_in_use(pool));
     memory = try_to_allocate(pool, size, err);
     if (!memory) {
@@ -123,14 +123,14 @@ void memory_pool_remove_adapter(struct memory_pool *pool, void *memory, size_t s
 
 size_t memory_pool_cache_limit(const struct memory_pool *pool)
 {
-    return saturating_subtract(pool->capacity, pool->adapters + MAX(pool->step_reserve, pool->training_reserve));
+    return saturating_subtract(pool->capacity, pool->adapters + MAX(pool->decode_headroom, pool->training_headroom));
 }
 
 void *memory_pool_add_cache(struct memory_pool *pool, size_t size)
 {
     struct error ignored; /* the cache manages with the memory that it has */
     if (size > unused(pool))
-        release_workspace(pool);
+        release_pass_buffer(pool);
     void *memory = try_to_allocate(pool, size, &ignored);
     pool->cache += memory ? size : 0;
     return memory;
@@ -142,33 +142,33 @@ void memory_pool_remove_cache(struct memory_pool *pool, void *memory, size_t siz
     pool->cache -= size;
 }
 
-size_t memory_pool_workspace_limit(const struct memory_pool *pool)
+size_t memory_pool_pass_buffer_limit(const struct memory_pool *pool)
 {
     return saturating_subtract(pool->capacity, pool->adapters + cache_in_use(pool));
 }
 
-bool memory_pool_reserve_workspace(struct memory_pool *pool, size_t size, struct error *err)
+bool memory_pool_reserve_pass_buffer(struct memory_pool *pool, size_t size, struct error *err)
 {
-    if (size <= pool->workspace_size)
+    if (size <= pool->pass_buffer_size)
         return true;
     const char *advice =
         pool->device->memory
             ? "raise --ranks-per-replica, or use shorter sequences, a lower LoRA rank or a lower --token-budget"
             : "raise --host-memory or --ranks-per-replica, or use shorter sequences, a lower LoRA rank or a lower "
               "--token-budget";
-    if (!pool->may_overdraw && !check_fit(pool, size, advice, err)) {
-        pool->refused = size;
+    if (!pool->may_overcommit && !check_fit(pool, size, advice, err)) {
+        pool->refused_size = size;
         return false;
     }
-    release_workspace(pool);
-    pool->workspace = allocate_with_eviction(pool, size, err);
-    pool->workspace_size = pool->workspace ? size : 0;
-    return pool->workspace != NULL;
+    release_pass_buffer(pool);
+    pool->pass_buffer = allocate_with_eviction(pool, size, err);
+    pool->pass_buffer_size = pool->pass_buffer ? size : 0;
+    return pool->pass_buffer != NULL;
 }
 
-void memory_pool_allow_overdraft(struct memory_pool *pool, bool allowed)
+void memory_pool_allow_overcommit(struct memory_pool *pool, bool allowed)
 {
-    pool->may_overdraw = allowed && !pool->device->memory;
-    if (pool->adapters + pool->workspace_size > pool->capacity)
-        release_workspace(pool);
+    pool->may_overcommit = allowed && !pool->device->memory;
+    if (pool->adapters + pool->pass_buffer_size > pool->capacity)
+        release_pass_buffer(pool);
 }

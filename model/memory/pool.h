@@ -1,11 +1,12 @@
-/* The pool is the device memory that a worker has beside its weights. Adapters, the workspace of a pass and the KV
- * cache all allocate from it. When they want more than there is, their priority is:
+/* The memory pool is the device memory that a worker has besides its weights. Adapters, the KV cache and the pass
+ * buffer all allocate from it. The pass buffer is the one allocation that holds all the tensors of the current pass.
+ * When they want more than there is, their priority is:
  *
  *   1. adapters, which only the head can evict; it does so when they leave too little for a training pass;
- *   2. the smallest workspace with which the current pass can run;
+ *   2. the smallest pass buffer with which the current pass can run;
  *   3. the KV cache of the sequences that are being decoded, which otherwise are preempted and computed again later;
- *   4. more workspace, with which a training pass keeps activations instead of recomputing them;
- *   5. the prefix cache, and workspace that is left over from earlier passes.
+ *   4. a larger pass buffer, with which a training pass keeps activations instead of recomputing them;
+ *   5. the prefix cache, and a pass buffer that is left over from an earlier pass.
  *
  * No choice here changes a bit of any result. Every rank of a replica accounts for each allocation at the size of the
  * rank that needs the most, so all ranks decide alike. The functions that allocate are collective: they succeed on
@@ -36,17 +37,18 @@ struct memory_pool {
     size_t capacity, adapters, cache; /* bytes: the pool's size, and what adapters and the KV cache have of it */
     struct cache_owner cache_owner;   /* zeros while there is no cache */
 
-    void *workspace; /* the memory of the current pass, which later passes reuse */
-    size_t workspace_size;
-    uint64_t workspace_serial; /* changes whenever the workspace is released */
+    void *pass_buffer; /* later passes reuse it if it is large enough */
+    size_t pass_buffer_size;
+    uint64_t pass_buffer_serial; /* changes whenever the pass buffer is released */
 
-    /* The KV cache leaves the larger of these free for the workspace, so that it need not shrink at every pass. They
-     * are the largest workspace that a decode step has needed, and the smallest with which the last training pass could
-     * have run. The decoder resets them. */
-    size_t step_reserve, training_reserve;
+    /* The KV cache leaves the larger of these free for the pass buffer, so that it need not shrink at every pass. They
+     * are the largest pass buffer that a decode step has needed, and the smallest with which the last training pass
+     * could have run. The decoder zeroes them when it gets a job while it has none, and when a sequence would not fit
+     * otherwise. */
+    size_t decode_headroom, training_headroom;
 
-    size_t refused;    /* the size of the last workspace that did not fit beside the adapters */
-    bool may_overdraw; /* see memory_pool_allow_overdraft */
+    size_t refused_size; /* bytes of the last pass buffer that did not fit beside the adapters */
+    bool may_overcommit; /* see memory_pool_allow_overcommit */
 };
 
 /* Collective. The pool gets the smallest of the ranks' capacities, and allocates nothing yet. */
@@ -59,7 +61,7 @@ size_t memory_pool_agree_size(struct memory_pool *pool, size_t size);
 /* Collective. Returns the smallest of the ranks' limits, rounded down to 4 KiB. */
 size_t memory_pool_agree_limit(struct memory_pool *pool, size_t limit);
 
-/* Collective. Returns zeroed memory for an adapter, taking it from the workspace and the KV cache if need be, or
+/* Collective. Returns zeroed memory for an adapter, taking it from the pass buffer and the KV cache if need be, or
  * NULL. */
 void *memory_pool_add_adapter(struct memory_pool *pool, size_t size, struct error *err);
 void memory_pool_remove_adapter(struct memory_pool *pool, void *memory, size_t size);
@@ -72,13 +74,14 @@ size_t memory_pool_cache_limit(const struct memory_pool *pool);
 void *memory_pool_add_cache(struct memory_pool *pool, size_t size);
 void memory_pool_remove_cache(struct memory_pool *pool, void *memory, size_t size);
 
-/* Returns the largest workspace that a pass can have without preempting any sequence. */
-size_t memory_pool_workspace_limit(const struct memory_pool *pool);
+/* Returns the largest pass buffer that a pass can have without preempting any sequence. */
+size_t memory_pool_pass_buffer_limit(const struct memory_pool *pool);
 
-/* Collective. Makes the pool's workspace at least `size` bytes, preempting sequences if it must. The workspace's
- * contents are then undefined. */
-bool memory_pool_reserve_workspace(struct memory_pool *pool, size_t size, struct error *err);
+/* Collective. Makes the pass buffer at least `size` bytes, preempting sequences if it must. Its contents are then
+ * undefined. */
+bool memory_pool_reserve_pass_buffer(struct memory_pool *pool, size_t size, struct error *err);
 
-/* While an overdraft is allowed, a workspace in host memory may exceed the pool, whose size there is only this worker's
- * share of the host's memory. It is for passes that replay a run's journal: refusing one would lose the run. */
-void memory_pool_allow_overdraft(struct memory_pool *pool, bool allowed);
+/* While overcommit is allowed, the pass buffer may exceed the pool on a CPU, where the pool's size is only this
+ * worker's share of the host's memory. It is for passes that replay a run's journal: refusing one would lose the
+ * run. */
+void memory_pool_allow_overcommit(struct memory_pool *pool, bool allowed);

@@ -60,7 +60,7 @@ struct pass {
     struct tensor normed, branch; /* the input of the current sublayer, and its output: see model/layers/layer.h */
     struct unembedding unembedding;
 
-    /* Scratch memory for whichever operation is running. */
+    /* The workspace of whichever operation is running (see kernels/device.h), as large as any of them needs. */
     void *workspace;
     size_t workspace_size;
 
@@ -75,8 +75,8 @@ struct pass {
  * LoRA intermediate have their types and shapes but no data. */
 struct linear pass_linear(const struct pass *pass, int layer, enum projection first, int rows);
 
-/* Allocates the LoRA intermediate of a linear operation, and makes the pass's scratch memory large enough to run the
- * operation. It is called while the pass is being laid out. */
+/* Allocates the LoRA intermediate of a linear operation, and makes the pass's `workspace` and `dintermediate` large
+ * enough to run the operation. It is called while the pass is being laid out. */
 struct tensor pass_alloc_intermediate(struct pass *pass, struct linear op, bool backward,
                                       struct bump_allocator *allocator);
 

@@ -1,5 +1,5 @@
 /* Decides how many pages (pages.h) and recurrent states (states.h) the KV cache has. The cache takes memory from the
- * model's pool as sequences need it, and gives memory back when the pool asks. Every rank of the replica must make the
+ * memory pool as sequences need it, and gives memory back when the pool asks. Every rank of the replica must make the
  * same calls, since those that allocate are collective. */
 #pragma once
 

@@ -55,7 +55,7 @@ static size_t memory_in_use(const void *context)
     return cache_in_use(&((const struct decoder *)context)->cache);
 }
 
-/* The pool calls this to take memory back. It preempts sequences, youngest first, until the rest fit in `limit`
+/* The memory pool calls this to take memory back. It preempts sequences, youngest first, until the rest fit in `limit`
  * bytes. */
 static void shrink_cache(void *context, size_t limit)
 {
@@ -115,7 +115,7 @@ bool decoder_add(struct decoder *decoder, const struct decode_request *request, 
         return false;
     }
     if (TAILQ_EMPTY(&decoder->jobs))
-        decoder->model->pool.step_reserve = decoder->model->pool.training_reserve = 0;
+        decoder->model->pool.decode_headroom = decoder->model->pool.training_headroom = 0;
     if (request->urgent)
         TAILQ_INSERT_HEAD(&decoder->jobs, job, link);
     else
@@ -166,31 +166,31 @@ static void fail_cache_too_small(const struct decoder *decoder, struct sequence 
               sequence->length + 1, text_size((double)needed).text, text_size((double)limit).text, advice);
 }
 
-/* Limits steps to half of `rows` until the next job finishes, so that they need less workspace. */
+/* Limits steps to half of `rows` until the next job finishes, so that they need a smaller pass buffer. */
 static void halve_max_rows(struct decoder *decoder, int rows)
 {
     decoder->max_rows = rows / 2;
     log_debug("memory is short, so a step of decoding has %d rows at most", decoder->max_rows);
 }
 
-/* The last resort for a sequence that does not fit even alone: the cache takes the memory that it has been leaving free
- * for workspaces. It takes the reserve of training passes first, after which sampling and training take memory from
- * each other in turn. Then it takes the reserve of decode steps, and makes the steps smaller. */
-static bool take_workspace_reserves(struct decoder *decoder, const struct sequence *sequence)
+/* The last resort for a sequence that does not fit even alone: the cache takes the headroom that it has been leaving
+ * free for the pass buffer. It takes the headroom of training passes first, after which sampling and training take
+ * memory from each other in turn. Then it takes that of decode steps, and makes the steps smaller. */
+static bool take_headroom(struct decoder *decoder, const struct sequence *sequence)
 {
     struct memory_pool *pool = &decoder->model->pool;
-    pool->training_reserve = 0;
+    pool->training_headroom = 0;
     if (cache_reserve(&decoder->cache, sequence, 0))
         return true;
     if (decoder->max_rows == 1)
         return false;
-    size_t step_reserve = pool->step_reserve;
-    pool->step_reserve = 0;
+    size_t decode_headroom = pool->decode_headroom;
+    pool->decode_headroom = 0;
     bool found = cache_reserve(&decoder->cache, sequence, 0);
     if (found)
         halve_max_rows(decoder, decoder->max_rows);
     else
-        pool->step_reserve = step_reserve;
+        pool->decode_headroom = decode_headroom;
     return found;
 }
 
@@ -203,7 +203,7 @@ static bool allocate_pages(struct decoder *decoder, struct sequence *sequence)
      * in the step, or it would soon be preempted itself. */
     bool waits = (sequence->page_count == 0 || sequence_is_prompt(sequence)) && missing > 0 && running > 0;
     bool found = waits ? cache_reserve(&decoder->cache, sequence, running) : preempt_for(decoder, sequence);
-    found = found || (running == 0 && take_workspace_reserves(decoder, sequence));
+    found = found || (running == 0 && take_headroom(decoder, sequence));
     if (found)
         pages_allocate(&decoder->cache.pages, sequence);
     else if (running == 0)
@@ -293,8 +293,8 @@ static void advance(struct decoder *decoder, struct sequence *sequence, const st
         pages_release(&decoder->cache.pages, sequence);
 }
 
-/* Runs the scheduled step. If its workspace does not fit, nothing is computed, and the next step is smaller. A step of
- * a single row that does not fit fails its job. */
+/* Runs the scheduled step. If its pass buffer does not fit, nothing is computed, and the next step is smaller. A step
+ * of a single row that does not fit fails its job. */
 static void run_step(struct decoder *decoder)
 {
     const struct step *step = &decoder->step;
@@ -311,7 +311,7 @@ static void run_step(struct decoder *decoder)
         return;
     }
     if (decoder->shrinks != shrinks)
-        return; /* the workspace took memory from the cache, so pages may have moved: schedule the step again */
+        return; /* the pass buffer took memory from the cache, so pages may have moved: schedule the step again */
     graphs_run(&decoder->graphs, &pass);
     if (step->outputs.count > 0)
         outputs_deliver(&step->outputs, &step->batch, unembed_fetch(&pass), &decoder->model->config,

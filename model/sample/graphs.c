@@ -70,9 +70,9 @@ void graphs_run(struct graphs *graphs, struct pass *pass)
         run_operations(pass);
         return;
     }
-    if (graphs->workspace_serial != pass->model->pool.workspace_serial)
+    if (graphs->pass_buffer_serial != pass->model->pool.pass_buffer_serial)
         graphs_clear(graphs, device);
-    graphs->workspace_serial = pass->model->pool.workspace_serial;
+    graphs->pass_buffer_serial = pass->model->pool.pass_buffer_serial;
     struct graph_entry *entry = find_entry(graphs, pass);
     entry->last_used = ++graphs->clock;
     if (entry->steps == 1)

@@ -1,6 +1,6 @@
 /* Runs the pass of a decode step, by replaying a recorded CUDA graph where it can.
  *
- * A step's kernel launches depend only on a few sizes and on the workspace's address: see kernels/batch.h. The first
+ * A step's kernel launches depend only on a few sizes and on the pass buffer's address: see kernels/batch.h. The first
  * step with given sizes runs eagerly, which lets the libraries load kernels and open connections. The second is
  * recorded, and later ones only launch the recording. NCCL requires all ranks to record the same graphs, and they do,
  * since they run the same steps. */
@@ -25,7 +25,8 @@ struct graph_entry {
 /* The most recently used graphs. A zeroed structure is an empty cache. */
 struct graphs {
     struct graph_entry entries[MAX_GRAPHS];
-    uint64_t workspace_serial, clock; /* the pool's workspace that the graphs use; a counter for `last_used` */
+    uint64_t pass_buffer_serial; /* of the pass buffer whose addresses the graphs hold */
+    uint64_t clock;              /* counts the steps that looked for a graph; `last_used` is one of its values */
 };
 
 /* Returns whether a batch, whose outputs must be attached already, may be marked `replayable`. */

@@ -144,45 +144,45 @@ static int min_recomputation_level(struct pass *pass, size_t available)
 
 static bool reserve_on_host(struct model *model, size_t size, struct error *err)
 {
-    if (model->host_workspace_size < size) {
-        free(model->host_workspace);
-        model->host_workspace = memory_new(size, 1, err);
-        model->host_workspace_size = model->host_workspace ? size : 0;
+    if (model->host_pass_buffer_size < size) {
+        free(model->host_pass_buffer);
+        model->host_pass_buffer = memory_new(size, 1, err);
+        model->host_pass_buffer_size = model->host_pass_buffer ? size : 0;
     }
-    return collective_agree(model->replica, model->host_workspace != NULL, err);
+    return collective_agree(model->replica, model->host_pass_buffer != NULL, err);
 }
 
-/* Reserves the workspace of a pass that does not run the layers backward, and so has only one layout. */
+/* Reserves the pass buffer for a pass that does not run the layers backward, and so has only one layout. */
 static bool reserve_without_recomputation(struct pass *pass, struct error *err)
 {
     struct memory_pool *pool = &pass->model->pool;
     size_t size = memory_pool_agree_size(pool, measure(pass).device);
-    if (!memory_pool_reserve_workspace(pool, size, err))
+    if (!memory_pool_reserve_pass_buffer(pool, size, err))
         return false;
     if (pass->batch->paged)
-        pool->step_reserve = MAX(pool->step_reserve, size);
+        pool->decode_headroom = MAX(pool->decode_headroom, size);
     else
-        pool->training_reserve = size;
+        pool->training_headroom = size;
     return true;
 }
 
-/* Reserves a workspace with as little recomputation as the pool allows, and retries with more if the device proves to
- * have less memory free. All ranks use the highest level that any of them needs. */
+/* Reserves the pass buffer with as little recomputation as the pool allows, and retries with more if the device proves
+ * to have less memory free. All ranks use the highest level that any of them needs. */
 static bool reserve_with_recomputation(struct pass *pass, struct error *err)
 {
     struct memory_pool *pool = &pass->model->pool;
     int max_level = max_recomputation_level(&pass->model->config);
-    for (size_t available = memory_pool_workspace_limit(pool);;) {
+    for (size_t available = memory_pool_pass_buffer_limit(pool);;) {
         int level = -collective_minimum(pool->replica, -min_recomputation_level(pass, available));
         pass->recomputation = recomputation_at_level(&pass->model->config, max_level);
         size_t min_size = memory_pool_agree_size(pool, measure(pass).device);
         pass->recomputation = recomputation_at_level(&pass->model->config, level);
         size_t size = memory_pool_agree_size(pool, measure(pass).device);
-        if (memory_pool_reserve_workspace(pool, size, err)) {
+        if (memory_pool_reserve_pass_buffer(pool, size, err)) {
             log_debug("a pass over %d tokens takes %s, keeping the activations of %d layer(s) and one input in %d",
                       pass->batch->rows, text_size((double)size).text, pass->recomputation.kept_layers,
                       pass->recomputation.input_interval);
-            pool->training_reserve = min_size;
+            pool->training_headroom = min_size;
             return true;
         }
         if (level == max_level)
@@ -197,11 +197,11 @@ bool layout_allocate(struct pass *pass, struct error *err)
     if (!reserve_on_host(model, measure(pass).host, err) ||
         !(pass->batch->backward_layers ? reserve_with_recomputation : reserve_without_recomputation)(pass, err))
         return false;
-    lay_out(pass, model->pool.workspace, model->host_workspace);
+    lay_out(pass, model->pool.pass_buffer, model->host_pass_buffer);
     return true;
 }
 
-size_t layout_min_workspace(struct model *model, int rows, int lora_rank)
+size_t layout_min_pass_buffer_size(struct model *model, int rows, int lora_rank)
 {
     struct batch batch = {
         .rows = rows,

@@ -11,26 +11,26 @@
 
 /* A worker belongs to up to three communicators: its replica's, that of its group's awake ranks, and briefly one that
  * wakes a parked replica. */
-static size_t library_bytes(const struct memory_job *job)
+static size_t library_bytes(const struct memory_plan_options *options)
 {
-    int waking_ranks = job->group_ranks > job->ranks_per_replica ? job->ranks_per_replica + 1 : 1;
-    return MIN(job->device->memory / RUNTIME_DIVISOR, MAX_RUNTIME_BYTES) +
-           tensors_transport_memory(job->ranks_per_replica) + tensors_transport_memory(job->group_ranks) +
+    int waking_ranks = options->group_ranks > options->ranks_per_replica ? options->ranks_per_replica + 1 : 1;
+    return MIN(options->device->memory / RUNTIME_DIVISOR, MAX_RUNTIME_BYTES) +
+           tensors_transport_memory(options->ranks_per_replica) + tensors_transport_memory(options->group_ranks) +
            tensors_transport_memory(waking_ranks);
 }
 
-struct memory_plan memory_plan_make(const struct memory_job *job)
+struct memory_plan memory_plan_make(const struct memory_plan_options *options)
 {
-    bool on_gpu = job->device->memory > 0;
-    int ranks = MIN(job->ranks_per_replica, config_max_ranks(job->config));
-    struct model model = {*job->config, config_shard(job->config, ranks - 1, ranks), .device = job->device};
-    model.config.dtype = on_gpu ? job->device->activations : model.config.dtype;
+    bool on_gpu = options->device->memory > 0;
+    int ranks = MIN(options->ranks_per_replica, config_max_ranks(options->config));
+    struct model model = {*options->config, config_shard(options->config, ranks - 1, ranks), .device = options->device};
+    model.config.dtype = on_gpu ? options->device->activations : model.config.dtype;
     struct lora_config lora = {TYPICAL_LORA_RANK, true, true, true};
     return (struct memory_plan){
         .weights = weights_estimate(&model.config, &model.shard),
-        .libraries = on_gpu ? library_bytes(job) : 0,
-        .adapter = adapter_memory(job->config, &lora, true, job->device->activations),
-        .workspace = layout_min_workspace(&model, job->token_budget, TYPICAL_LORA_RANK),
+        .libraries = on_gpu ? library_bytes(options) : 0,
+        .adapter = adapter_memory(options->config, &lora, true, options->device->activations),
+        .pass_buffer = layout_min_pass_buffer_size(&model, options->token_budget, TYPICAL_LORA_RANK),
     };
 }
 

@@ -6,7 +6,7 @@
 
 #include "model/pass/pass.h"
 
-/* Initializes a pass, lays it out in the model's workspace, and uploads the batch's description. The pass needs no
+/* Initializes a pass, lays it out in the model's pass buffer, and uploads the batch's description. The pass needs no
  * cleanup, and is valid until the model is next used. Either every rank of the replica succeeds or none does, and no
  * later step of the pass can fail. */
 bool transformer_begin(struct pass *pass, struct model *model, const struct batch *batch, struct error *err);

@@ -48,7 +48,7 @@ static bool can_share_pass(const struct assignment *first, const struct assignme
     const struct train_job *job = first->progress->job;
     return rows + other->micro_batch->rows <= job->run->record.token_budget &&
            other->progress->job->training->forward_only == job->training->forward_only &&
-           other->progress->job->may_overdraw == job->may_overdraw;
+           other->progress->job->may_overcommit == job->may_overcommit;
 }
 
 /* Takes the assignments for the next pass off the queue, and returns how many. The tenant that has waited longest
@@ -97,7 +97,7 @@ static bool run_pass(const struct replica_queue *queue, struct assignment *const
         items[i].training.datums = job->ordered + chosen[i]->micro_batch->first;
         items[i].training.datum_count = chosen[i]->micro_batch->count;
     }
-    struct command command = {COMMAND_TRAIN, .train = {count, items, chosen[0]->progress->job->may_overdraw}};
+    struct command command = {COMMAND_TRAIN, .train = {count, items, chosen[0]->progress->job->may_overcommit}};
     struct pending_call call;
     if (group->engine->stopping)
         return fail(err, ERROR_SERVER, "the server is stopping");

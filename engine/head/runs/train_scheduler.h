@@ -17,7 +17,7 @@ struct train_job {
     size_t *starts;        /* where each datum's logprobs start in `logprobs`, in the request's order */
     float *logprobs;
     bool *computed;                  /* for each micro-batch */
-    bool may_overdraw;               /* see memory_pool_allow_overdraft */
+    bool may_overcommit;             /* see memory_pool_allow_overcommit */
     struct memory_shortage shortage; /* set if a pass was refused for lack of memory */
 };
 

@@ -19,7 +19,7 @@ static enum training_outcome run_job(struct train_job *job, bool replays, struct
 {
     struct run *run = job->run;
     size_t own_adapter = group_adapter_memory(run->group, &run->record.lora, true);
-    job->may_overdraw = replays && run->shortage.occurred;
+    job->may_overcommit = replays && run->shortage.occurred;
     for (int retries = 0;; retries++) {
         if (run->shortage.occurred)
             eviction_free_memory(run->group);
