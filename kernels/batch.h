@@ -4,7 +4,7 @@
  *
  * Every pointer here is to device memory. An operation may choose its kernels, their grids and their arguments only
  * from the numbers and pointers in these structures, never from the contents of the lists. That rule lets a decoding
- * step be recorded as a graph and replayed for another batch.
+ * step be recorded as a graph, which is then launched for other batches.
  *
  * So that more batches fit one graph, rows, segments and LoRA spans may be padded. A padding row belongs to no segment
  * or span, and its activations are undefined. A padding segment or span has no rows and comes after the real ones, with

@@ -31,8 +31,8 @@
 struct graph;
 
 struct graph_ops {
-    /* Between `begin` and `end`, operations are recorded instead of executed, and must not allocate, upload or wait.
-     * `end` returns NULL if there is no memory for the graph. */
+    /* Between `begin` and `end`, operations are recorded (in CUDA's terms, captured) instead of executed, and must not
+     * allocate, upload or wait. `end` returns NULL if there is no memory for the graph. */
     void (*begin)(struct device *device);
     struct graph *(*end)(struct device *device);
 

@@ -26,7 +26,7 @@ struct model {
     struct communicator *replica;
     struct memory_limits limits;
     struct memory_pool pool;
-    bool uses_graphs; /* decode steps may be recorded and replayed as CUDA graphs */
+    bool uses_graphs; /* decode steps may run as CUDA graphs */
 
     /* Holds what a pass needs in host memory. It is reused by later passes, and replaced when one needs more. */
     void *host_pass_buffer;

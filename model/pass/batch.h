@@ -32,7 +32,7 @@ struct batch {
 
     bool backward_layers; /* the backward pass goes through the layers, and not only the unembedding */
 
-    /* The pass pads the batch to one of a few shapes, so that a recorded graph can be replayed for it. Such a batch
-     * must have one row in every segment, and one chunk. */
-    bool replayable;
+    /* The pass pads the batch to one of a few shapes, so that a graph that was recorded for another batch can be
+     * launched for it. Such a batch must have one row in every segment, and one chunk. */
+    bool padded_for_graph;
 };

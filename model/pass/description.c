@@ -2,7 +2,7 @@
 
 #include "model/pass/scan_ranges.h"
 
-/* A replayable batch's rows are padded to a power of two up to ROW_MULTIPLE, and to a multiple of it beyond. Its
+/* For a graph, a batch's rows are padded to a power of two up to ROW_MULTIPLE, and to a multiple of it beyond. Its
  * longest context is rounded up to a power of two that is at least MIN_PADDED_CONTEXT. */
 #define ROW_MULTIPLE 16
 #define MIN_PADDED_CONTEXT 256
@@ -49,14 +49,14 @@ void description_count(struct pass *pass)
     pass->spans = find_spans(batch, NULL, batch->rows, NULL);
     unembedding->output_count = batch->output_count;
     unembedding->cell_count = batch->first_cells[batch->output_count];
-    if (!batch->replayable)
+    if (!batch->padded_for_graph)
         return;
     description->rows =
         batch->rows <= ROW_MULTIPLE ? next_power_of_two(batch->rows) : ROUND_UP(batch->rows, ROW_MULTIPLE);
     description->segment_count = unembedding->output_count = description->rows;
     description->max_context = next_power_of_two(MAX(description->max_context, MIN_PADDED_CONTEXT));
     description->attended_positions =
-        (size_t)description->rows * (size_t)description->max_context; /* the maximum in any replay */
+        (size_t)description->rows * (size_t)description->max_context; /* the maximum in any launch of the graph */
     pass->spans.count = pass->spans.count > 0 ? next_power_of_two(pass->spans.count) : 0;
     unembedding->cell_count =
         description->rows * next_power_of_two(CEIL_DIV(unembedding->cell_count, description->rows));
@@ -77,7 +77,7 @@ static struct list add_copy(struct list_writer *lists, const void *elements, int
 static struct lora_spans add_spans(const struct pass *pass, const int32_t *rows, int count, struct list_writer *lists)
 {
     struct lora_spans spans = pass->spans;
-    if (rows && !pass->batch->replayable)
+    if (rows && !pass->batch->padded_for_graph)
         spans.count = find_spans(pass->batch, rows, count, NULL).count;
     struct list list = list_add(lists, (size_t)spans.count, sizeof *spans.each);
     struct lora_span *each = list.host;
@@ -110,10 +110,10 @@ static void add_outputs(struct pass *pass, struct list_writer *lists)
             add_copy(lists, batch->loss_gradients, cells, out->cell_count, sizeof *out->loss_gradients).device;
     for (int i = 0; i < batch->chunk_count; i++) {
         struct chunk chunk = batch->chunks[i];
-        struct chunk_description described = {chunk.first, batch->replayable ? out->output_count : chunk.count,
-                                              batch->replayable ? out->cell_count
-                                                                : batch->first_cells[chunk.first + chunk.count] -
-                                                                      batch->first_cells[chunk.first],
+        struct chunk_description described = {chunk.first, batch->padded_for_graph ? out->output_count : chunk.count,
+                                              batch->padded_for_graph ? out->cell_count
+                                                                      : batch->first_cells[chunk.first + chunk.count] -
+                                                                            batch->first_cells[chunk.first],
                                               add_spans(pass, batch->outputs + chunk.first, chunk.count, lists)};
         if (out->chunks)
             out->chunks[i] = described;

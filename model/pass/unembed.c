@@ -40,7 +40,7 @@ void unembed_allocate(struct pass *pass, struct bump_allocator *scratch)
     out->intermediate = pass_alloc_intermediate(pass, pass_linear(pass, model->config.layers, PROJECTION_UNEMBED, rows),
                                                 batch->loss_gradients != NULL, scratch);
     /* A smaller chunk may run another kernel, which needs a larger workspace. */
-    for (int i = 0; i < batch->chunk_count && !batch->replayable; i++)
+    for (int i = 0; i < batch->chunk_count && !batch->padded_for_graph; i++)
         pass_alloc_intermediate(pass,
                                 pass_linear(pass, model->config.layers, PROJECTION_UNEMBED, batch->chunks[i].count),
                                 batch->loss_gradients != NULL, &(struct bump_allocator){0});

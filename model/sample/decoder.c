@@ -279,7 +279,7 @@ static void schedule_step(struct decoder *decoder)
     for (int i = 0; i < step->batch.segment_count; i++)
         pages_resolve_addresses(&decoder->cache.pages, step->sequences[i]);
     outputs_attach(&step->outputs, &step->batch, unembed_chunk_rows(decoder->model, step->outputs.chooses_tokens));
-    step->batch.replayable = graphs_can_replay(decoder->model, &step->batch);
+    step->batch.padded_for_graph = graphs_can_run(decoder->model, &step->batch);
 }
 
 /* Records that a step has computed a sequence's segment. */

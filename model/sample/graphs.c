@@ -4,7 +4,7 @@
 #include "model/pass/unembed.h"
 #include "model/transformer/transformer.h"
 
-bool graphs_can_replay(const struct model *model, const struct batch *batch)
+bool graphs_can_run(const struct model *model, const struct batch *batch)
 {
     return model->uses_graphs && batch->rows == batch->segment_count && batch->choices &&
            2 * batch->rows <= unembed_chunk_rows(model, true); /* one chunk holds all rows, even after padding */
@@ -66,7 +66,7 @@ static struct graph *record(struct pass *pass)
 void graphs_run(struct graphs *graphs, struct pass *pass)
 {
     struct device *device = pass->model->device;
-    if (!pass->batch->replayable) {
+    if (!pass->batch->padded_for_graph) {
         run_operations(pass);
         return;
     }

@@ -1,9 +1,9 @@
-/* Runs the pass of a decode step, by replaying a recorded CUDA graph where it can.
+/* Runs the pass of a decode step, by launching a recorded CUDA graph where it can.
  *
  * A step's kernel launches depend only on a few sizes and on the pass buffer's address: see kernels/batch.h. The first
  * step with given sizes runs eagerly, which lets the libraries load kernels and open connections. The second is
- * recorded, and later ones only launch the recording. NCCL requires all ranks to record the same graphs, and they do,
- * since they run the same steps. */
+ * recorded, and later ones only launch its graph. NCCL requires all ranks to record the same graphs, and they do, since
+ * they run the same steps. */
 #pragma once
 
 #include "model/pass/pass.h"
@@ -29,8 +29,8 @@ struct graphs {
     uint64_t clock;              /* counts the steps that looked for a graph; `last_used` is one of its values */
 };
 
-/* Returns whether a batch, whose outputs must be attached already, may be marked `replayable`. */
-bool graphs_can_replay(const struct model *model, const struct batch *batch);
+/* Returns whether a batch, whose outputs must be attached already, may be marked `padded_for_graph`. */
+bool graphs_can_run(const struct model *model, const struct batch *batch);
 
 /* Collective. Runs the forward pass and the unembedding. The cells stay on the device until unembed_fetch. */
 void graphs_run(struct graphs *graphs, struct pass *pass);

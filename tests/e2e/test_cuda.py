@@ -86,7 +86,7 @@ def test_training_matches_pytorch_and_sampling_matches_training(on_stand_in, tmp
 
 @pytest.mark.parametrize("family", ["qwen3", "qwen3_5_moe"])
 def test_tenants_that_share_passes_and_graphs_get_the_bits_that_they_would_alone(on_stand_in, model, family):
-    """The samples end one after another, so that each graph is replayed for several mixes of adapters."""
+    """The samples end one after another, so that each graph is launched for several mixes of adapters."""
 
     def ask(sampler, index):
         parameters = tinker.SamplingParams(max_tokens=8 + 3 * index, seed=index, stop=[])
