@@ -23,7 +23,7 @@ struct thread_pool {
     /* The current loop. Thread 0 writes these fields only while `unfinished` is zero, and a thread reads them only
      * after it has claimed a chunk, so they need no lock. */
     thread_pool_task *task;
-    const void *job;
+    const void *argument;
     size_t count, grain, chunks;
     atomic_size_t unclaimed, unfinished; /* counts of chunks */
 
@@ -98,7 +98,7 @@ static void work(struct thread_pool *pool, int thread)
         if (!atomic_compare_exchange_weak(&pool->unclaimed, &left, left - 1))
             continue;
         size_t begin = (pool->chunks - left) * pool->grain;
-        pool->task(pool->job, begin, MIN(begin + pool->grain, pool->count), thread);
+        pool->task(pool->argument, begin, MIN(begin + pool->grain, pool->count), thread);
         if (atomic_fetch_sub(&pool->unfinished, 1) == 1 && thread != 0)
             wake(pool);
         left = atomic_load(&pool->unclaimed);
@@ -152,15 +152,15 @@ int thread_pool_threads(const struct thread_pool *pool)
     return pool->threads;
 }
 
-void thread_pool_run(struct thread_pool *pool, size_t count, size_t grain, thread_pool_task *task, const void *job)
+void thread_pool_run(struct thread_pool *pool, size_t count, size_t grain, thread_pool_task *task, const void *argument)
 {
     if (count <= grain) {
         if (count > 0)
-            task(job, 0, count, 0);
+            task(argument, 0, count, 0);
         return;
     }
     pool->task = task;
-    pool->job = job;
+    pool->argument = argument;
     pool->count = count;
     pool->grain = grain;
     pool->chunks = CEIL_DIV(count, grain);

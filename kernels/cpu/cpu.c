@@ -117,7 +117,7 @@ static void wait_for_nothing(struct device *device)
 static void destroy(struct device *device)
 {
     struct cpu *cpu = cpu_of(device);
-    thread_pool_destroy(cpu->pool);
+    thread_pool_destroy(cpu->thread_pool);
     release(device, cpu->blocks);
     free(device);
 }
@@ -187,8 +187,8 @@ struct device *cpu_create(const struct cpu_options *options, struct error *err)
     size_t cache_size = options->cache_size ? options->cache_size : ASSUMED_CACHE_SIZE;
     cpu->block_floats = ROUND_UP(MIN(MAX(cache_size, 256 * KIB), 2 * MIB) / 2 / sizeof(float), LANES);
     cpu->blocks = allocate(device, (size_t)options->threads * cpu->block_floats * sizeof(float), err);
-    cpu->pool = cpu->blocks ? thread_pool_create(options->threads, options->cpus, err) : NULL;
-    if (!cpu->pool || !install(device, options->target, err)) {
+    cpu->thread_pool = cpu->blocks ? thread_pool_create(options->threads, options->cpus, err) : NULL;
+    if (!cpu->thread_pool || !install(device, options->target, err)) {
         destroy(device);
         return NULL;
     }

@@ -9,7 +9,7 @@
 #define LANES 16
 
 struct cpu {
-    struct thread_pool *pool;
+    struct thread_pool *thread_pool;
     float *blocks;       /* [threads][block_floats]: where each thread packs a block of a matmul's b */
     size_t block_floats; /* a multiple of LANES */
 };

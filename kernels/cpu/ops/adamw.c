@@ -5,7 +5,7 @@
  * the length, so the thread count does not change the result. */
 #define SUM_PARTS 256
 
-struct squares_job {
+struct squares_args {
     const float *x;
     size_t grain;
     double *parts;
@@ -15,24 +15,24 @@ struct squares_job {
 static void squares_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct squares_job *job = argument;
+    const struct squares_args *args = argument;
     double sums[LANES] = {0}, total = 0;
     for (size_t i = begin; i < end; i += LANES) {
         float lanes[LANES];
-        vec_store(lanes, vec_load_partial(job->x + i, end - i));
+        vec_store(lanes, vec_load_partial(args->x + i, end - i));
         for (int lane = 0; lane < LANES; lane++)
             sums[lane] += (double)lanes[lane] * lanes[lane];
     }
     for (int lane = 0; lane < LANES; lane++)
         total += sums[lane];
-    job->parts[begin / job->grain] = total;
+    args->parts[begin / args->grain] = total;
 }
 
 static double sum_of_squares(struct device *device, const float *x, size_t count)
 {
     double parts[SUM_PARTS] = {0}, total = 0;
-    struct squares_job job = {x, MAX(CEIL_DIV(count, SUM_PARTS), TASK_FLOATS), parts};
-    thread_pool_run(cpu_of(device)->pool, count, job.grain, squares_task, &job);
+    struct squares_args args = {x, MAX(CEIL_DIV(count, SUM_PARTS), TASK_FLOATS), parts};
+    thread_pool_run(cpu_of(device)->thread_pool, count, args.grain, squares_task, &args);
     for (int i = 0; i < SUM_PARTS; i++)
         total += parts[i];
     return total;
@@ -61,7 +61,7 @@ static void adamw_task(const void *argument, size_t begin, size_t end, int threa
 
 static void adamw(struct device *device, const struct adamw *op)
 {
-    thread_pool_run(cpu_of(device)->pool, op->count, TASK_FLOATS, adamw_task, op);
+    thread_pool_run(cpu_of(device)->thread_pool, op->count, TASK_FLOATS, adamw_task, op);
 }
 
 void adamw_install(struct device *device)

@@ -44,7 +44,7 @@ static void store_task(const void *argument, size_t begin, size_t end, int threa
 void attention_store(struct device *device, const struct attention *op)
 {
     size_t heads = (size_t)op->heads.keys;
-    thread_pool_run(cpu_of(device)->pool, (size_t)op->batch->segment_count * heads, heads, store_task, op);
+    thread_pool_run(cpu_of(device)->thread_pool, (size_t)op->batch->segment_count * heads, heads, store_task, op);
 }
 
 void attention_gather(const struct attention *op, const struct segment *segment, struct tensor source, size_t head,
@@ -191,7 +191,7 @@ static void attend(const struct attention *op, const struct block *block, const 
                   head_at(op, op->out, first_row + row / block->heads, block->first_head + row % block->heads));
 }
 
-struct job {
+struct attention_args {
     const struct attention *op;
     size_t context;
     size_t parts; /* the number of tasks for the longest segment and one key head */
@@ -199,13 +199,13 @@ struct job {
 
 static void attention_task(const void *argument, size_t begin, size_t end, int thread)
 {
-    const struct job *job = argument;
-    const struct attention *op = job->op;
-    struct scratch scratch = scratch_for(op, job->context, thread);
+    const struct attention_args *args = argument;
+    const struct attention *op = args->op;
+    struct scratch scratch = scratch_for(op, args->context, thread);
     size_t key_heads = (size_t)op->heads.keys, per_part = key_heads * (size_t)op->batch->segment_count;
     for (size_t task = begin; task < end; task++) {
         /* Late tokens have the most keys, so their tasks go first to balance the threads. */
-        size_t head = task % key_heads, first = (job->parts - 1 - task / per_part) * TASK_TOKENS;
+        size_t head = task % key_heads, first = (args->parts - 1 - task / per_part) * TASK_TOKENS;
         struct block block = {.segment = &op->batch->segments[task % per_part / key_heads], .key_head = head};
         size_t last = MIN(first + TASK_TOKENS, (size_t)block.segment->rows);
         if (first >= last)
@@ -226,9 +226,10 @@ static void attention_task(const void *argument, size_t begin, size_t end, int t
 
 static void attention_forward(struct device *device, const struct attention *op)
 {
-    struct job job = {op, padded_context(op->batch), CEIL_DIV((size_t)op->batch->max_segment_rows, TASK_TOKENS)};
+    struct attention_args args = {op, padded_context(op->batch),
+                                  CEIL_DIV((size_t)op->batch->max_segment_rows, TASK_TOKENS)};
     size_t per_part = (size_t)op->batch->segment_count * (size_t)op->heads.keys;
-    thread_pool_run(cpu_of(device)->pool, job.parts * per_part, 1, attention_task, &job);
+    thread_pool_run(cpu_of(device)->thread_pool, args.parts * per_part, 1, attention_task, &args);
 }
 
 void attention_install(struct device *device)

@@ -10,7 +10,7 @@
 
 #define SCORE_STRIDE ((size_t)KEY_BLOCK + LANES)
 
-struct job {
+struct backward_args {
     const struct attention *op;
     struct tensor dout, dqkv;
     float *head_dk, *head_dv; /* [rows][query heads][head size]: each query head's own dk and dv */
@@ -39,12 +39,12 @@ size_t attention_backward_floats(const struct head_shape *heads, size_t threads,
     return 2 * per_head_floats(heads, rows) + threads * scratch_floats(heads, context);
 }
 
-static struct scratch scratch_for(const struct job *job, int thread)
+static struct scratch scratch_for(const struct backward_args *args, int thread)
 {
-    size_t padded = padded_head_size(job->op->heads.size), positions = job->context * padded,
+    size_t padded = padded_head_size(args->op->heads.size), positions = args->context * padded,
            block = QUERY_BLOCK * padded;
     struct scratch scratch;
-    scratch.key_panels = job->scratch + (size_t)thread * scratch_floats(&job->op->heads, job->context);
+    scratch.key_panels = args->scratch + (size_t)thread * scratch_floats(&args->op->heads, args->context);
     scratch.value_panels = scratch.key_panels + positions;
     scratch.key_rows = scratch.value_panels + positions;
     scratch.dk = scratch.key_rows + positions;
@@ -129,10 +129,10 @@ static void key_block_backward(const struct block *block, const struct scratch *
     });
 }
 
-static void segment_backward(const struct job *job, const struct segment *segment, size_t head,
+static void segment_backward(const struct backward_args *args, const struct segment *segment, size_t head,
                              const struct scratch *scratch)
 {
-    const struct attention *op = job->op;
+    const struct attention *op = args->op;
     size_t size = (size_t)op->heads.size, padded = padded_head_size(op->heads.size), heads = (size_t)op->heads.queries;
     size_t key_head = (head + (size_t)op->heads.group_offset) / (size_t)op->heads.group, end = segment_end(segment);
     float scale = 1 / sqrtf((float)size);
@@ -148,7 +148,7 @@ static void segment_backward(const struct job *job, const struct segment *segmen
         size_t first_row = row_at(op, segment, block.first_position);
         for (size_t row = 0; row < block.rows; row++) {
             const float *q = head_at(op, op->q, first_row + row, head);
-            const float *dout = head_at(op, job->dout, first_row + row, head);
+            const float *dout = head_at(op, args->dout, first_row + row, head);
             for (size_t i = 0; i < size; i += LANES) {
                 vec_store(scratch->q + row * padded + i, vec_mul(vec_load_partial(q + i, size - i), vec_splat(scale)));
                 vec_store(scratch->dout + row * padded + i, vec_load_partial(dout + i, size - i));
@@ -160,7 +160,7 @@ static void segment_backward(const struct job *job, const struct segment *segmen
         for (size_t first = 0; first < visible; first += KEY_BLOCK)
             key_block_backward(&block, scratch, first, MIN(visible - first, KEY_BLOCK));
         for (size_t row = 0; row < block.rows; row++)
-            row_scale(scratch->dq + row * padded, size, scale, query_at(op, job->dqkv, first_row + row, head));
+            row_scale(scratch->dq + row * padded, size, scale, query_at(op, args->dqkv, first_row + row, head));
     }
 
     /* A segment is handled before its descendants. So it sets dk and dv at its own rows, and adds to them at its
@@ -169,28 +169,28 @@ static void segment_backward(const struct job *job, const struct segment *segmen
         size_t index = (row_at(op, segment, position) * heads + head) * size;
         const float *dk = scratch->dk + position * padded, *dv = scratch->dv + position * padded;
         if (position >= (size_t)segment->position) {
-            memcpy(job->head_dk + index, dk, size * sizeof *dk);
-            memcpy(job->head_dv + index, dv, size * sizeof *dv);
+            memcpy(args->head_dk + index, dk, size * sizeof *dk);
+            memcpy(args->head_dv + index, dv, size * sizeof *dv);
         } else {
-            row_add(job->head_dk + index, dk, size, job->head_dk + index);
-            row_add(job->head_dv + index, dv, size, job->head_dv + index);
+            row_add(args->head_dk + index, dk, size, args->head_dk + index);
+            row_add(args->head_dv + index, dv, size, args->head_dv + index);
         }
     }
 }
 
 static void tree_task(const void *argument, size_t begin, size_t end, int thread)
 {
-    const struct job *job = argument;
-    const struct attention *op = job->op;
-    struct scratch scratch = scratch_for(job, thread);
+    const struct backward_args *args = argument;
+    const struct attention *op = args->op;
+    struct scratch scratch = scratch_for(args, thread);
     for (size_t task = begin; task < end; task++) {
         const struct segment *root = &op->batch->segments[task / (size_t)op->heads.queries];
         for (int i = 0; root->parent < 0 && root->rows > 0 && i <= root->descendants; i++)
-            segment_backward(job, root + i, task % (size_t)op->heads.queries, &scratch);
+            segment_backward(args, root + i, task % (size_t)op->heads.queries, &scratch);
     }
 }
 
-struct group_job {
+struct group_args {
     const struct head_shape *heads;
     const float *per_query;
     struct tensor per_key;
@@ -199,22 +199,22 @@ struct group_job {
 static void group_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct group_job *job = argument;
-    const struct head_shape *heads = job->heads;
+    const struct group_args *args = argument;
+    const struct head_shape *heads = args->heads;
     size_t size = (size_t)heads->size;
     for (size_t index = begin; index < end; index++) {
         size_t row = index / (size_t)heads->keys, key_head = index % (size_t)heads->keys;
-        float *sum = memset(tensor_floats(job->per_key, row) + key_head * size, 0, size * sizeof *sum);
+        float *sum = memset(tensor_floats(args->per_key, row) + key_head * size, 0, size * sizeof *sum);
         for (size_t head = first_query_head(heads, key_head); head < first_query_head(heads, key_head + 1); head++)
-            row_add(sum, job->per_query + (row * (size_t)heads->queries + head) * size, size, sum);
+            row_add(sum, args->per_query + (row * (size_t)heads->queries + head) * size, size, sum);
     }
 }
 
 void attention_sum_groups(struct device *device, const struct head_shape *heads, const float *per_query,
                           struct tensor per_key)
 {
-    thread_pool_run(cpu_of(device)->pool, (size_t)per_key.rows * (size_t)heads->keys,
-                    rows_per_task((size_t)heads->size), group_task, &(struct group_job){heads, per_query, per_key});
+    thread_pool_run(cpu_of(device)->thread_pool, (size_t)per_key.rows * (size_t)heads->keys,
+                    rows_per_task((size_t)heads->size), group_task, &(struct group_args){heads, per_query, per_key});
 }
 
 void attention_backward(struct device *device, const struct attention *op, struct tensor dout, struct tensor dqkv)
@@ -222,8 +222,10 @@ void attention_backward(struct device *device, const struct attention *op, struc
     const struct batch_description *batch = op->batch;
     size_t per_head = per_head_floats(&op->heads, (size_t)batch->rows);
     float *workspace = op->workspace;
-    struct job job = {op, dout, dqkv, workspace, workspace + per_head, workspace + 2 * per_head, padded_context(batch)};
-    thread_pool_run(cpu_of(device)->pool, (size_t)batch->segment_count * (size_t)op->heads.queries, 1, tree_task, &job);
-    attention_sum_groups(device, &op->heads, job.head_dk, attention_keys(op, dqkv));
-    attention_sum_groups(device, &op->heads, job.head_dv, attention_values(op, dqkv));
+    struct backward_args args = {
+        op, dout, dqkv, workspace, workspace + per_head, workspace + 2 * per_head, padded_context(batch)};
+    thread_pool_run(cpu_of(device)->thread_pool, (size_t)batch->segment_count * (size_t)op->heads.queries, 1, tree_task,
+                    &args);
+    attention_sum_groups(device, &op->heads, args.head_dk, attention_keys(op, dqkv));
+    attention_sum_groups(device, &op->heads, args.head_dv, attention_values(op, dqkv));
 }

@@ -7,7 +7,7 @@
 
 #define HISTORY (CONVOLUTION_TAPS - 1) /* the number of earlier rows that a row reads */
 
-struct job {
+struct convolution_args {
     const struct convolution *op;
     struct tensor dy; /* omitted in the forward pass */
 };
@@ -142,20 +142,20 @@ static void backward_range(struct head head, int index, struct tensor dy)
 static void heads_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct job *job = argument;
-    const struct recurrence *recurrence = &job->op->recurrence;
-    size_t padded = ROUND_UP((size_t)MAX(job->op->shape.heads.size, job->op->shape.value_size), LANES);
+    const struct convolution_args *args = argument;
+    const struct recurrence *recurrence = &args->op->recurrence;
+    size_t padded = ROUND_UP((size_t)MAX(args->op->shape.heads.size, args->op->shape.value_size), LANES);
     size_t trees = (size_t)recurrence->tree_count;
     _Alignas(64) float weights[CONVOLUTION_TAPS * padded], zeros[padded];
     memset(zeros, 0, sizeof zeros);
-    struct head head = {job->op, .padded = padded, .weights = weights, .zeros = zeros};
+    struct head head = {args->op, .padded = padded, .weights = weights, .zeros = zeros};
     for (size_t task = begin; task < end; task++) {
         if (task == begin || task % trees == 0)
             head_select(&head, (int)(task / trees));
         int first = recurrence->tree_starts[task % trees], count = recurrence->tree_starts[task % trees + 1] - first;
         for (int i = 0; i < count; i++) {
-            if (job->dy.data)
-                backward_range(head, first + count - 1 - i, job->dy);
+            if (args->dy.data)
+                backward_range(head, first + count - 1 - i, args->dy);
             else
                 forward_range(head, first + i);
         }
@@ -165,9 +165,9 @@ static void heads_task(const void *argument, size_t begin, size_t end, int threa
 static void run_heads(struct device *device, const struct convolution *op, struct tensor dy)
 {
     size_t trees = (size_t)op->recurrence.tree_count, mean_rows = CEIL_DIV((size_t)op->x.rows, trees);
-    thread_pool_run(cpu_of(device)->pool, trees * (size_t)convolved_head_count(op->shape),
+    thread_pool_run(cpu_of(device)->thread_pool, trees * (size_t)convolved_head_count(op->shape),
                     rows_per_task((mean_rows + LANES) * (size_t)op->shape.value_size), heads_task,
-                    &(struct job){op, dy});
+                    &(struct convolution_args){op, dy});
 }
 
 static size_t convolution_workspace(const struct device *device, const struct convolution *op, bool backward)

@@ -188,7 +188,7 @@ static void dq_step(const struct token *t, const struct strip *state)
     store_lanes(t, t->scratch->head_dq + t->head_offset, scaled(dq, t->query_scale));
 }
 
-struct job {
+struct delta_args {
     const struct delta_rule *op;
     const struct delta_gradients *d;
     struct scratch scratch;
@@ -197,47 +197,47 @@ struct job {
     size_t length, total_width; /* the state is [length][total_width], and is cut into strips by columns */
 };
 
-static void run_range(const struct job *job, const struct scan_range *range, size_t head, size_t first_column,
+static void run_range(const struct delta_args *args, const struct scan_range *range, size_t head, size_t first_column,
                       const struct strip *strip)
 {
-    const struct head_shape *heads = &job->op->shape.heads;
+    const struct head_shape *heads = &args->op->shape.heads;
     size_t size = (size_t)heads->size;
     struct token token = {
-        .op = job->op,
-        .d = job->d,
-        .scratch = &job->scratch,
+        .op = args->op,
+        .d = args->d,
+        .scratch = &args->scratch,
         .key_offset = (head + (size_t)heads->group_offset) / (size_t)heads->group * size,
-        .value_offset = head * (size_t)job->op->shape.value_size,
+        .value_offset = head * (size_t)args->op->shape.value_size,
         .first_column = first_column,
-        .left = job->total_width - first_column,
+        .left = args->total_width - first_column,
         .key_scale = 1 / sqrtf((float)size),
         .query_scale = 1 / (float)size,
     };
     for (int i = 0; i < range->rows; i++) {
-        token.row = (size_t)range->first_row + (size_t)(job->reverse_time ? range->rows - 1 - i : i);
+        token.row = (size_t)range->first_row + (size_t)(args->reverse_time ? range->rows - 1 - i : i);
         size_t index = token.row * (size_t)heads->queries + head;
         token.head_offset = index * size;
-        token.decay = job->scratch.decays[index];
-        token.beta = job->scratch.betas[index];
-        job->step(&token, strip);
+        token.decay = args->scratch.decays[index];
+        token.beta = args->scratch.betas[index];
+        args->step(&token, strip);
     }
 }
 
 /* Returns where the state before a range's first row, or its gradient, is kept; NULL if it is not kept. */
-static float *state_before(const struct job *job, const struct scan_range *range)
+static float *state_before(const struct delta_args *args, const struct scan_range *range)
 {
-    const struct delta_rule *op = job->op;
+    const struct delta_rule *op = args->op;
     if (range->parent >= 0)
-        return job->scratch.slots + (size_t)op->recurrence.ranges[range->parent].slot * delta_state_floats(op->shape);
+        return args->scratch.slots + (size_t)op->recurrence.ranges[range->parent].slot * delta_state_floats(op->shape);
     return range->resumes ? range->states + op->state_offset : NULL;
 }
 
 /* Returns where the state after a range's last row, or its gradient, is kept; NULL if it is not kept. */
-static float *state_after(const struct job *job, const struct scan_range *range)
+static float *state_after(const struct delta_args *args, const struct scan_range *range)
 {
     if (range->slot >= 0)
-        return job->scratch.slots + (size_t)range->slot * delta_state_floats(job->op->shape);
-    return range->states ? range->states + job->op->state_offset : NULL;
+        return args->scratch.slots + (size_t)range->slot * delta_state_floats(args->op->shape);
+    return range->states ? range->states + args->op->state_offset : NULL;
 }
 
 /* Carries each strip through the ranges of its tree. Forward in time, a range starts from its parent's slot and sets
@@ -245,26 +245,26 @@ static float *state_after(const struct job *job, const struct scan_range *range)
 static void strip_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct job *job = argument;
-    const struct recurrence *recurrence = &job->op->recurrence;
-    size_t strips = CEIL_DIV(job->total_width, LANES), per_tree = strips * (size_t)job->op->shape.heads.queries,
-           floats = job->length * LANES;
-    _Alignas(64) float values[job->length][LANES];
+    const struct delta_args *args = argument;
+    const struct recurrence *recurrence = &args->op->recurrence;
+    size_t strips = CEIL_DIV(args->total_width, LANES), per_tree = strips * (size_t)args->op->shape.heads.queries,
+           floats = args->length * LANES;
+    _Alignas(64) float values[args->length][LANES];
     for (size_t task = begin; task < end; task++) {
         int first = recurrence->tree_starts[task / per_tree],
             count = recurrence->tree_starts[task / per_tree + 1] - first;
         size_t offset = task % per_tree * floats;
         for (int i = 0; i < count; i++) {
-            const struct scan_range *range = &recurrence->ranges[first + (job->reverse_time ? count - 1 - i : i)];
-            const float *from = job->reverse_time ? state_after(job, range) : state_before(job, range);
-            float *to = job->reverse_time ? state_before(job, range) : state_after(job, range);
+            const struct scan_range *range = &recurrence->ranges[first + (args->reverse_time ? count - 1 - i : i)];
+            const float *from = args->reverse_time ? state_after(args, range) : state_before(args, range);
+            float *to = args->reverse_time ? state_before(args, range) : state_after(args, range);
             if (from)
                 memcpy(values, from + offset, sizeof values);
             else
                 memset(values, 0, sizeof values);
-            run_range(job, range, task % per_tree / strips, task % strips * LANES,
-                      &(struct strip){values, job->length});
-            if (to && job->reverse_time)
+            run_range(args, range, task % per_tree / strips, task % strips * LANES,
+                      &(struct strip){values, args->length});
+            if (to && args->reverse_time)
                 row_add(to + offset, (float *)values, floats, to + offset);
             else if (to)
                 memcpy(to + offset, values, sizeof values);
@@ -272,29 +272,30 @@ static void strip_task(const void *argument, size_t begin, size_t end, int threa
     }
 }
 
-static void run_strips(struct device *device, const struct job *job)
+static void run_strips(struct device *device, const struct delta_args *args)
 {
-    const struct delta_rule *op = job->op;
-    size_t strips = CEIL_DIV(job->total_width, LANES);
-    if (job->reverse_time)
-        memset(job->scratch.slots, 0, slot_floats(op) * sizeof(float));
-    thread_pool_run(cpu_of(device)->pool, (size_t)op->recurrence.tree_count * (size_t)op->shape.heads.queries * strips,
-                    strips, strip_task, job);
+    const struct delta_rule *op = args->op;
+    size_t strips = CEIL_DIV(args->total_width, LANES);
+    if (args->reverse_time)
+        memset(args->scratch.slots, 0, slot_floats(op) * sizeof(float));
+    thread_pool_run(cpu_of(device)->thread_pool,
+                    (size_t)op->recurrence.tree_count * (size_t)op->shape.heads.queries * strips, strips, strip_task,
+                    args);
 }
 
 static void gates_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct job *job = argument;
-    const struct delta_rule *op = job->op;
+    const struct delta_args *args = argument;
+    const struct delta_rule *op = args->op;
     size_t heads = (size_t)op->shape.heads.queries;
     for (size_t row = begin; row < end; row++) {
         for (size_t head = 0; head < heads; head++) {
             float x = tensor_floats(op->a, row)[head] + op->biases[head], softplus = x > 20 ? x : log1pf(expf(x));
             float log_decay = -expf(op->rates[head]) * softplus;
             /* A tiny decay becomes zero, to keep slow subnormals out of the state. */
-            job->scratch.decays[row * heads + head] = log_decay < -40 ? 0 : expf(log_decay);
-            job->scratch.betas[row * heads + head] = sigmoid(tensor_floats(op->b, row)[head]);
+            args->scratch.decays[row * heads + head] = log_decay < -40 ? 0 : expf(log_decay);
+            args->scratch.betas[row * heads + head] = sigmoid(tensor_floats(op->b, row)[head]);
         }
     }
 }
@@ -302,30 +303,31 @@ static void gates_task(const void *argument, size_t begin, size_t end, int threa
 /* Lays out the workspace, and fills in the decays and betas. */
 static struct scratch prepare(struct device *device, const struct delta_rule *op, bool backward)
 {
-    struct job job = {op, .scratch = scratch_of(op, backward)};
-    thread_pool_run(cpu_of(device)->pool, (size_t)op->a.rows, rows_per_task((size_t)op->a.width * LANES), gates_task,
-                    &job);
-    return job.scratch;
+    struct delta_args args = {op, .scratch = scratch_of(op, backward)};
+    thread_pool_run(cpu_of(device)->thread_pool, (size_t)op->a.rows, rows_per_task((size_t)op->a.width * LANES),
+                    gates_task, &args);
+    return args.scratch;
 }
 
 static void delta_rule(struct device *device, const struct delta_rule *op)
 {
     size_t key_size = (size_t)op->shape.heads.size, value_size = (size_t)op->shape.value_size;
-    run_strips(device, &(struct job){op, NULL, prepare(device, op, false), forward_step, false, key_size, value_size});
+    run_strips(device,
+               &(struct delta_args){op, NULL, prepare(device, op, false), forward_step, false, key_size, value_size});
 }
 
 /* Sets the gradients of a and b. Here a slot holds one running sum for each head, instead of a state. */
 static void gates_backward_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct job *job = argument;
-    const struct delta_rule *op = job->op;
-    const struct delta_gradients *d = job->d;
+    const struct delta_args *args = argument;
+    const struct delta_rule *op = args->op;
+    const struct delta_gradients *d = args->d;
     size_t heads = (size_t)op->shape.heads.queries, size = (size_t)op->shape.value_size;
     for (size_t head = begin; head < end; head++) {
         for (int i = op->recurrence.range_count - 1; i >= 0; i--) {
             const struct scan_range *range = &op->recurrence.ranges[i];
-            float *before = state_before(job, range), *after = state_after(job, range);
+            float *before = state_before(args, range), *after = state_after(args, range);
             double sum = after ? after[head] : 0;
             for (int row = range->first_row + range->rows - 1; row >= range->first_row; row--) {
                 const struct token t = {.row = (size_t)row, .value_offset = head * size};
@@ -335,7 +337,7 @@ static void gates_backward_task(const void *argument, size_t begin, size_t end, 
                 tensor_floats(d->a, t.row)[head] =
                     (float)-sum * expf(op->rates[head]) * sigmoid(tensor_floats(op->a, t.row)[head] + op->biases[head]);
                 tensor_floats(d->b, t.row)[head] =
-                    row_dot(dv, values_in(&t, &op->deltas), size) * (1 - job->scratch.betas[t.row * heads + head]);
+                    row_dot(dv, values_in(&t, &op->deltas), size) * (1 - args->scratch.betas[t.row * heads + head]);
             }
             if (before)
                 before[head] += (float)sum;
@@ -347,12 +349,12 @@ static void delta_rule_backward(struct device *device, const struct delta_rule *
 {
     size_t key_size = (size_t)op->shape.heads.size, value_size = (size_t)op->shape.value_size;
     struct scratch scratch = prepare(device, op, true);
-    run_strips(device, &(struct job){op, d, scratch, dv_step, true, key_size, value_size});
-    run_strips(device, &(struct job){op, d, scratch, dk_step, true, value_size, key_size});
-    run_strips(device, &(struct job){op, d, scratch, dq_step, false, value_size, key_size});
+    run_strips(device, &(struct delta_args){op, d, scratch, dv_step, true, key_size, value_size});
+    run_strips(device, &(struct delta_args){op, d, scratch, dk_step, true, value_size, key_size});
+    run_strips(device, &(struct delta_args){op, d, scratch, dq_step, false, value_size, key_size});
     memset(scratch.slots, 0, slot_floats(op) * sizeof(float));
-    thread_pool_run(cpu_of(device)->pool, (size_t)op->shape.heads.queries, 1, gates_backward_task,
-                    &(struct job){op, d, scratch});
+    thread_pool_run(cpu_of(device)->thread_pool, (size_t)op->shape.heads.queries, 1, gates_backward_task,
+                    &(struct delta_args){op, d, scratch});
     attention_sum_groups(device, &op->shape.heads, scratch.head_dq, d->q);
     attention_sum_groups(device, &op->shape.heads, scratch.head_dk, d->k);
 }

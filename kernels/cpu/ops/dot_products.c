@@ -83,5 +83,6 @@ static void dot_products_task(const void *argument, size_t begin, size_t end, in
 void dot_products_run(struct cpu *cpu, const struct dot_products *op)
 {
     size_t count = CEIL_DIV(op->rows, TILE_ROWS) * CEIL_DIV(op->columns, LANES);
-    thread_pool_run(cpu->pool, count, CEIL_DIV(count, (size_t)thread_pool_threads(cpu->pool)), dot_products_task, op);
+    thread_pool_run(cpu->thread_pool, count, CEIL_DIV(count, (size_t)thread_pool_threads(cpu->thread_pool)),
+                    dot_products_task, op);
 }

@@ -2,17 +2,17 @@
  * backward pass recomputes y, so one function serves both directions. */
 #include "kernels/cpu/ops/recurrence.h"
 
-struct job {
+struct gated_norm_args {
     const struct gated_norm *op;
     struct tensor dy; /* omitted in the forward pass */
 };
 
-INLINE void run_head(const struct job *job, size_t row, size_t first, bool backward)
+INLINE void run_head(const struct gated_norm_args *args, size_t row, size_t first, bool backward)
 {
-    const struct gated_norm *op = job->op;
+    const struct gated_norm *op = args->op;
     const float *x = tensor_floats(op->x, row) + first, *weights = op->weight;
     float *z = tensor_floats(op->z, row) + first, *y = tensor_floats(op->y, row) + first;
-    float *dy = backward ? tensor_floats(job->dy, row) + first : NULL;
+    float *dy = backward ? tensor_floats(args->dy, row) + first : NULL;
     size_t size = (size_t)op->size;
     float scale = head_inverse_rms(x, size, op->epsilon);
     for (size_t i = 0, left = size; i < size; i += LANES, left -= LANES) {
@@ -33,20 +33,20 @@ INLINE void run_head(const struct job *job, size_t row, size_t first, bool backw
 static void heads_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct job *job = argument;
-    size_t size = (size_t)job->op->size, heads = (size_t)job->op->x.width / size;
+    const struct gated_norm_args *args = argument;
+    size_t size = (size_t)args->op->size, heads = (size_t)args->op->x.width / size;
     for (size_t i = begin; i < end; i++) {
-        if (job->dy.data)
-            run_head(job, i / heads, i % heads * size, true);
+        if (args->dy.data)
+            run_head(args, i / heads, i % heads * size, true);
         else
-            run_head(job, i / heads, i % heads * size, false);
+            run_head(args, i / heads, i % heads * size, false);
     }
 }
 
 static void run_heads(struct device *device, const struct gated_norm *op, struct tensor dy)
 {
-    thread_pool_run(cpu_of(device)->pool, (size_t)op->x.rows * (size_t)(op->x.width / op->size),
-                    rows_per_task((size_t)op->size), heads_task, &(struct job){op, dy});
+    thread_pool_run(cpu_of(device)->thread_pool, (size_t)op->x.rows * (size_t)(op->x.width / op->size),
+                    rows_per_task((size_t)op->size), heads_task, &(struct gated_norm_args){op, dy});
 }
 
 static void gated_norm(struct device *device, const struct gated_norm *op)

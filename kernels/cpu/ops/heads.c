@@ -69,9 +69,9 @@ static void prepare_head_backward(const struct attention *op, size_t row, const 
     }
 }
 
-struct job {
+struct heads_args {
     const struct attention *op;
-    void (*row)(const struct job *job, size_t row);
+    void (*row)(const struct heads_args *args, size_t row);
     struct tensor gated; /* the gated output, or its gradient */
     struct tensor dqkv;
 };
@@ -79,22 +79,22 @@ struct job {
 static void rows_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct job *job = argument;
+    const struct heads_args *args = argument;
     for (size_t row = begin; row < end; row++)
-        if (job->op->batch->row_segments[row] >= 0)
-            job->row(job, row);
+        if (args->op->batch->row_segments[row] >= 0)
+            args->row(args, row);
 }
 
-/* Calls job.row for every row that is not padding. */
-static void for_rows(struct device *device, struct job job)
+/* Calls args.row for every row that is not padding. */
+static void for_rows(struct device *device, struct heads_args args)
 {
-    thread_pool_run(cpu_of(device)->pool, (size_t)job.op->batch->rows, rows_per_task((size_t)job.op->q.width),
-                    rows_task, &job);
+    thread_pool_run(cpu_of(device)->thread_pool, (size_t)args.op->batch->rows, rows_per_task((size_t)args.op->q.width),
+                    rows_task, &args);
 }
 
-static void prepare_row(const struct job *job, size_t row)
+static void prepare_row(const struct heads_args *args, size_t row)
 {
-    const struct attention *op = job->op;
+    const struct attention *op = args->op;
     struct tensor keys = attention_keys(op, op->qkv);
     for (size_t head = 0; head < (size_t)op->heads.queries; head++)
         prepare_head(op, row, op->query_norm, query_at(op, op->qkv, row, head), head_at(op, op->q, row, head));
@@ -104,34 +104,34 @@ static void prepare_row(const struct job *job, size_t row)
 
 static void prepare(struct device *device, const struct attention *op)
 {
-    for_rows(device, (struct job){op, prepare_row});
+    for_rows(device, (struct heads_args){op, prepare_row});
     if (op->batch->paged)
         attention_store(device, op);
 }
 
-static void prepare_row_backward(const struct job *job, size_t row)
+static void prepare_row_backward(const struct heads_args *args, size_t row)
 {
-    const struct attention *op = job->op;
-    struct tensor keys = attention_keys(op, op->qkv), dkeys = attention_keys(op, job->dqkv);
+    const struct attention *op = args->op;
+    struct tensor keys = attention_keys(op, op->qkv), dkeys = attention_keys(op, args->dqkv);
     for (size_t head = 0; head < (size_t)op->heads.queries; head++)
         prepare_head_backward(op, row, op->query_norm, query_at(op, op->qkv, row, head),
-                              query_at(op, job->dqkv, row, head));
+                              query_at(op, args->dqkv, row, head));
     for (size_t head = 0; head < (size_t)op->heads.keys; head++)
         prepare_head_backward(op, row, op->key_norm, head_at(op, keys, row, head), head_at(op, dkeys, row, head));
 }
 
 static void prepare_backward(struct device *device, const struct attention *op, struct tensor dqkv)
 {
-    for_rows(device, (struct job){op, prepare_row_backward, .dqkv = dqkv});
+    for_rows(device, (struct heads_args){op, prepare_row_backward, .dqkv = dqkv});
 }
 
-static void gate_row(const struct job *job, size_t row)
+static void gate_row(const struct heads_args *args, size_t row)
 {
-    const struct attention *op = job->op;
+    const struct attention *op = args->op;
     size_t size = (size_t)op->heads.size;
     for (size_t head = 0; head < (size_t)op->heads.queries; head++) {
         const float *out = head_at(op, op->out, row, head), *gates = query_at(op, op->qkv, row, head) + size;
-        float *gated = head_at(op, job->gated, row, head);
+        float *gated = head_at(op, args->gated, row, head);
         for (size_t i = 0, left = size; i < size; i += LANES, left -= LANES) {
             vec gate = vec_sigmoid(vec_load_partial(gates + i, left));
             vec_store_partial(gated + i, left, vec_mul(vec_load_partial(out + i, left), gate));
@@ -141,16 +141,16 @@ static void gate_row(const struct job *job, size_t row)
 
 static void gate(struct device *device, const struct attention *op, struct tensor gated)
 {
-    for_rows(device, (struct job){op, gate_row, gated});
+    for_rows(device, (struct heads_args){op, gate_row, gated});
 }
 
-static void gate_row_backward(const struct job *job, size_t row)
+static void gate_row_backward(const struct heads_args *args, size_t row)
 {
-    const struct attention *op = job->op;
+    const struct attention *op = args->op;
     size_t size = (size_t)op->heads.size;
     for (size_t head = 0; head < (size_t)op->heads.queries; head++) {
         const float *out = head_at(op, op->out, row, head), *gates = query_at(op, op->qkv, row, head) + size;
-        float *dout = head_at(op, job->gated, row, head), *dgates = query_at(op, job->dqkv, row, head) + size;
+        float *dout = head_at(op, args->gated, row, head), *dgates = query_at(op, args->dqkv, row, head) + size;
         for (size_t i = 0, left = size; i < size; i += LANES, left -= LANES) {
             vec gate = vec_sigmoid(vec_load_partial(gates + i, left)), dy = vec_load_partial(dout + i, left);
             vec derivative = vec_mul(gate, vec_sub(vec_splat(1), gate));
@@ -162,7 +162,7 @@ static void gate_row_backward(const struct job *job, size_t row)
 
 static void gate_backward(struct device *device, const struct attention *op, struct tensor dout, struct tensor dqkv)
 {
-    for_rows(device, (struct job){op, gate_row_backward, dout, dqkv});
+    for_rows(device, (struct heads_args){op, gate_row_backward, dout, dqkv});
 }
 
 void heads_install(struct device *device)

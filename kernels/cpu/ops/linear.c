@@ -109,7 +109,7 @@ static void project(const struct projection *p)
                                 .addend_count = p->span_count,
                             });
     if (p->bias)
-        thread_pool_run(p->cpu->pool, (size_t)p->y.rows, rows_per_task((size_t)p->y.width), bias_task, p);
+        thread_pool_run(p->cpu->thread_pool, (size_t)p->y.rows, rows_per_task((size_t)p->y.width), bias_task, p);
 }
 
 static void project_backward(const struct projection *p)
@@ -178,10 +178,10 @@ static struct tensor submatrix(struct tensor tensor, int first_row, int rows, in
     return tensor_columns(tensor_rows(tensor, first_row, rows), first_column, columns);
 }
 
-/* Calls `step` for each part and each expert that has rows. With a routing, the tensors that `step` uses must already
- * have permuted rows. */
+/* Calls `compute` for each part and each expert that has rows. With a routing, the tensors that `compute` uses must
+ * already have permuted rows. */
 static void for_projections(struct cpu *cpu, const struct linear *op, const struct linear_gradients *d, int batch_rows,
-                            void (*step)(const struct projection *p))
+                            void (*compute)(const struct projection *p))
 {
     const struct routing *routing = op->routing;
     struct span spans[op->spans.count + 1];
@@ -208,7 +208,7 @@ static void for_projections(struct cpu *cpu, const struct linear *op, const stru
                 .d.accumulates = d->accumulates || i > 0,
             };
             p.weight.data = (const char *)p.weight.data + (size_t)expert * p.weight.expert_stride;
-            step(&p);
+            compute(&p);
         }
     }
 }

@@ -18,10 +18,10 @@ static float *logit_of(const struct logits *logits, size_t row, int cell)
     return column >= 0 && column < logits->values.width ? tensor_floats(logits->values, row) + column : NULL;
 }
 
-static void for_rows(struct device *device, const struct logits *logits, thread_pool_task *task, const void *job)
+static void for_rows(struct device *device, const struct logits *logits, thread_pool_task *task, const void *args)
 {
-    thread_pool_run(cpu_of(device)->pool, (size_t)logits->values.rows, rows_per_task((size_t)logits->values.width),
-                    task, job);
+    thread_pool_run(cpu_of(device)->thread_pool, (size_t)logits->values.rows,
+                    rows_per_task((size_t)logits->values.width), task, args);
 }
 
 /* Returns where `partial_sums` holds one shard's maximum and sum of exp(logit - maximum) for a row. */
@@ -86,7 +86,7 @@ static void logprobs(struct device *device, const struct logits *logits)
     }
 }
 
-struct backward_job {
+struct backward_args {
     const struct logits *logits;
     const struct loss_gradient *loss_gradients;
 };
@@ -96,20 +96,20 @@ struct backward_job {
 static void backward_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct backward_job *job = argument;
-    const struct logits *logits = job->logits;
+    const struct backward_args *args = argument;
+    const struct logits *logits = args->logits;
     size_t width = (size_t)logits->values.width;
     for (size_t row = begin; row < end; row++) {
         int first = logits->first_cells[row], last = logits->first_cells[row + 1];
         float *x = tensor_floats(logits->values, row), total = 0;
         for (int i = first; i < last; i++)
-            total += loss_gradient_at(&job->loss_gradients[i], logits->cells[i].logprob);
+            total += loss_gradient_at(&args->loss_gradients[i], logits->cells[i].logprob);
         vec logsumexp = vec_splat(logits->logsumexps[row]), scale = vec_splat(-total);
         for (size_t i = 0, left = width; i < width; i += LANES, left -= LANES)
             vec_store_partial(x + i, left, vec_mul(vec_exp(vec_sub(vec_load_partial(x + i, left), logsumexp)), scale));
         for (int i = first; i < last; i++)
             if (logit_of(logits, row, i))
-                *logit_of(logits, row, i) += loss_gradient_at(&job->loss_gradients[i], logits->cells[i].logprob);
+                *logit_of(logits, row, i) += loss_gradient_at(&args->loss_gradients[i], logits->cells[i].logprob);
     }
 }
 
@@ -117,7 +117,7 @@ static void backward(struct device *device, const struct logits *logits, const s
                      struct tensor dlogits)
 {
     (void)dlogits; /* aliases logits->values, since activations are fp32 */
-    for_rows(device, logits, backward_task, &(struct backward_job){logits, loss_gradients});
+    for_rows(device, logits, backward_task, &(struct backward_args){logits, loss_gradients});
 }
 
 /* Returns the total weight of the logits that are at least `cutoff`, or their number if `weights` is NULL. */
@@ -191,23 +191,23 @@ static int32_t draw_row(const float *x, size_t width, const struct choice *draw,
     return (int32_t)best;
 }
 
-struct sample_job {
+struct sample_args {
     const struct logits *logits;
     const struct choice *choices;
     float *workspace; /* [threads][vocabulary] */
 };
 
-static void choose_tokens(const struct sample_job *job, size_t row, void *scratch)
+static void choose_tokens(const struct sample_args *args, size_t row, void *scratch)
 {
-    const struct logits *logits = job->logits;
+    const struct logits *logits = args->logits;
     const float *x = tensor_floats(logits->values, row);
     for (int cell = logits->first_cells[row], end = logits->first_cells[row + 1]; cell < end; cell++) {
-        if (job->choices[cell].kind == CHOICE_DRAW)
-            logits->cells[cell].token = draw_row(x, (size_t)logits->values.width, &job->choices[cell], scratch);
-        if (job->choices[cell].kind != CHOICE_BEST)
+        if (args->choices[cell].kind == CHOICE_DRAW)
+            logits->cells[cell].token = draw_row(x, (size_t)logits->values.width, &args->choices[cell], scratch);
+        if (args->choices[cell].kind != CHOICE_BEST)
             continue;
         int count = 1;
-        while (cell + count < end && job->choices[cell + count].kind == CHOICE_NEXT_BEST)
+        while (cell + count < end && args->choices[cell + count].kind == CHOICE_NEXT_BEST)
             count++;
         row_top_k(x, logits->values.width, count, scratch);
         for (int i = 0; i < count; i++)
@@ -217,11 +217,11 @@ static void choose_tokens(const struct sample_job *job, size_t row, void *scratc
 
 static void sample_task(const void *argument, size_t begin, size_t end, int thread)
 {
-    const struct sample_job *job = argument;
-    const struct logits *logits = job->logits;
+    const struct sample_args *args = argument;
+    const struct logits *logits = args->logits;
     int width = logits->values.width;
     for (size_t row = begin; row < end; row++) {
-        choose_tokens(job, row, job->workspace + (size_t)thread * (size_t)width);
+        choose_tokens(args, row, args->workspace + (size_t)thread * (size_t)width);
         for (int shard = 0; shard < logits->shards; shard++) {
             int first = shard_start(width, shard, logits->shards), next = shard_start(width, shard + 1, logits->shards);
             max_and_sum_exp(tensor_floats(logits->values, row) + first, (size_t)(next - first),
@@ -241,7 +241,7 @@ static size_t sample_workspace(const struct device *device, int vocabulary)
 
 static void sample(struct device *device, const struct logits *logits, const struct choice *choices, void *workspace)
 {
-    for_rows(device, logits, sample_task, &(struct sample_job){logits, choices, workspace});
+    for_rows(device, logits, sample_task, &(struct sample_args){logits, choices, workspace});
 }
 
 void logits_install(struct device *device)

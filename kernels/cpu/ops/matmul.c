@@ -201,7 +201,7 @@ static void prefetch_block(const struct matmul_b *b, const struct block *block, 
 }
 
 /* A matmul whose c is divided into a grid of rectangles, which are numbered row by row. */
-struct job {
+struct grid {
     const struct cpu *cpu;
     const struct matmul *matmul;
     size_t rows, depth;               /* the rows of a rectangle, and the depth of a block */
@@ -209,20 +209,20 @@ struct job {
     size_t threads;
 };
 
-static size_t first_column_of(const struct job *job, size_t column_part)
+static size_t first_column_of(const struct grid *grid, size_t column_part)
 {
-    size_t columns = job->matmul->columns;
-    return MIN(column_part * CEIL_DIV(columns, job->column_unit) / job->column_parts * job->column_unit, columns);
+    size_t columns = grid->matmul->columns;
+    return MIN(column_part * CEIL_DIV(columns, grid->column_unit) / grid->column_parts * grid->column_unit, columns);
 }
 
 /* Returns the matmul for rectangle `index`, and sets *first_column. Its b is not yet offset to that column. */
-static struct matmul rectangle(const struct job *job, size_t index, size_t *first_column)
+static struct matmul rectangle(const struct grid *grid, size_t index, size_t *first_column)
 {
-    struct matmul part = *job->matmul;
-    size_t first_row = index / job->column_parts * job->rows;
-    *first_column = first_column_of(job, index % job->column_parts);
-    part.rows = MIN(job->rows, part.rows - first_row);
-    part.columns = first_column_of(job, index % job->column_parts + 1) - *first_column;
+    struct matmul part = *grid->matmul;
+    size_t first_row = index / grid->column_parts * grid->rows;
+    *first_column = first_column_of(grid, index % grid->column_parts);
+    part.rows = MIN(grid->rows, part.rows - first_row);
+    part.columns = first_column_of(grid, index % grid->column_parts + 1) - *first_column;
     part.a.data += first_row * part.a.row_stride;
     part.c += first_row * part.c_stride + *first_column;
     return part;
@@ -248,58 +248,58 @@ static void add_addends(const struct matmul *matmul, size_t first, size_t end, s
 static void streamed_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct job *job = argument;
-    size_t first_column = first_column_of(job, begin);
-    struct matmul part = *job->matmul;
-    part.columns = first_column_of(job, end) - first_column;
+    const struct grid *grid = argument;
+    size_t first_column = first_column_of(grid, begin);
+    struct matmul part = *grid->matmul;
+    part.columns = first_column_of(grid, end) - first_column;
     for (size_t i = begin, column; i < end; i++) {
-        struct matmul rect = rectangle(job, i, &column);
+        struct matmul rect = rectangle(grid, i, &column);
         rect.b.data = (const char *)rect.b.data + column / LANES * rect.b.panel_stride * dtype_size(rect.b.dtype);
         matmul_serial(&rect);
     }
-    add_addends(job->matmul, 0, part.rows, first_column, part.columns);
+    add_addends(grid->matmul, 0, part.rows, first_column, part.columns);
 }
 
 /* Predicts which block this thread will pack after `block`. The result has no columns if there is nothing to
  * prefetch. */
-static struct block next_block(const struct job *job, size_t index, const struct block *block)
+static struct block next_block(const struct grid *grid, size_t index, const struct block *block)
 {
-    const struct matmul *matmul = job->matmul;
+    const struct matmul *matmul = grid->matmul;
     struct block next = *block;
     next.first_k += block->depth;
-    size_t column_part = index % job->column_parts + (next.first_k == matmul->depth ? job->threads : 0);
+    size_t column_part = index % grid->column_parts + (next.first_k == matmul->depth ? grid->threads : 0);
     next.first_k %= matmul->depth;
-    next.depth = MIN(job->depth, matmul->depth - next.first_k);
-    next.first_column = first_column_of(job, column_part);
-    next.columns = matmul->b.padded ? first_column_of(job, column_part + 1) - next.first_column : 0;
+    next.depth = MIN(grid->depth, matmul->depth - next.first_k);
+    next.first_column = first_column_of(grid, column_part);
+    next.columns = matmul->b.padded ? first_column_of(grid, column_part + 1) - next.first_column : 0;
     return next;
 }
 
 /* Multiplies a rectangle's strips by one packed block. After a rectangle's last block, each strip gets its addends. */
-static void multiply_block(const struct job *job, size_t index, const struct matmul *part, const struct block *block)
+static void multiply_block(const struct grid *grid, size_t index, const struct matmul *part, const struct block *block)
 {
-    struct block next = next_block(job, index, block);
-    size_t first_row = index / job->column_parts * job->rows, count = CEIL_DIV(part->rows, TILE_ROWS);
+    struct block next = next_block(grid, index, block);
+    size_t first_row = index / grid->column_parts * grid->rows, count = CEIL_DIV(part->rows, TILE_ROWS);
     for (size_t done = 0, row = 0; done < count; done++) {
         size_t rows = CEIL_DIV(part->rows - row, count - done);
         run_strip(part, row, rows);
-        if (block->first_k + block->depth == job->matmul->depth)
-            add_addends(job->matmul, first_row + row, first_row + row + rows, block->first_column, block->columns);
-        prefetch_block(&job->matmul->b, &next, done, count);
+        if (block->first_k + block->depth == grid->matmul->depth)
+            add_addends(grid->matmul, first_row + row, first_row + row + rows, block->first_column, block->columns);
+        prefetch_block(&grid->matmul->b, &next, done, count);
         row += rows;
     }
 }
 
 static void blocked_task(const void *argument, size_t begin, size_t end, int thread)
 {
-    const struct job *job = argument;
-    const struct matmul_b *b = &job->matmul->b;
-    struct block block = {.panels = job->cpu->blocks + (size_t)thread * job->cpu->block_floats};
+    const struct grid *grid = argument;
+    const struct matmul_b *b = &grid->matmul->b;
+    struct block block = {.panels = grid->cpu->blocks + (size_t)thread * grid->cpu->block_floats};
     for (size_t i = begin; i < end; i++) {
-        struct matmul part = rectangle(job, i, &block.first_column);
+        struct matmul part = rectangle(grid, i, &block.first_column);
         block.columns = part.columns;
-        for (block.first_k = 0; block.first_k < job->matmul->depth; block.first_k += block.depth) {
-            part.depth = block.depth = MIN(job->depth, job->matmul->depth - block.first_k);
+        for (block.first_k = 0; block.first_k < grid->matmul->depth; block.first_k += block.depth) {
+            part.depth = block.depth = MIN(grid->depth, grid->matmul->depth - block.first_k);
             if (b->dtype == DTYPE_BF16)
                 pack_block(DTYPE_BF16, b, &block);
             else if (b->dtype == DTYPE_F16)
@@ -307,7 +307,7 @@ static void blocked_task(const void *argument, size_t begin, size_t end, int thr
             else
                 pack_block(DTYPE_F32, b, &block);
             part.b = matmul_b_panels(block.panels, DTYPE_F32, ROUND_UP(block.depth, LANES));
-            multiply_block(job, i, &part, &block);
+            multiply_block(grid, i, &part, &block);
             part.a.data += block.depth * part.a.k_stride;
             part.mode = b->transposed || part.mode == MATMUL_ADD ? MATMUL_ADD : MATMUL_CONTINUE;
         }
@@ -316,22 +316,22 @@ static void blocked_task(const void *argument, size_t begin, size_t end, int thr
 
 static void run_streamed(struct cpu *cpu, const struct matmul *matmul, size_t threads)
 {
-    struct job job = {
+    struct grid grid = {
         cpu, matmul, matmul->rows, matmul->depth, CEIL_DIV(matmul->columns, STREAMED_COLUMNS), STREAMED_COLUMNS};
-    thread_pool_run(cpu->pool, job.column_parts,
-                    threads == 1 ? job.column_parts : CEIL_DIV(job.column_parts, 8 * threads), streamed_task, &job);
+    thread_pool_run(cpu->thread_pool, grid.column_parts,
+                    threads == 1 ? grid.column_parts : CEIL_DIV(grid.column_parts, 8 * threads), streamed_task, &grid);
 }
 
 static void run_blocked(struct cpu *cpu, const struct matmul *matmul, size_t threads)
 {
     const size_t tile_columns = (size_t)ACCUMULATORS / TILE_ROWS * LANES;
-    struct job job = {
+    struct grid grid = {
         .cpu = cpu, .matmul = matmul, .column_unit = MIN(tile_columns, (size_t)2 * LANES), .threads = threads};
-    job.depth =
+    grid.depth =
         ROUND_UP(CEIL_DIV(matmul->depth,
                           CEIL_DIV(matmul->depth, matmul->a.k_stride == 1 ? BLOCK_DEPTH : TRANSPOSED_BLOCK_DEPTH)),
                  LANES);
-    size_t max_columns = MIN(cpu->block_floats / job.depth, BLOCK_COLUMNS) / tile_columns * tile_columns;
+    size_t max_columns = MIN(cpu->block_floats / grid.depth, BLOCK_COLUMNS) / tile_columns * tile_columns;
     size_t column_parts = CEIL_DIV(matmul->columns, max_columns), row_parts = 1;
 
     /* Split further until the rectangles divide evenly among the threads. Each split has a cost: splitting the columns
@@ -347,10 +347,10 @@ static void run_blocked(struct cpu *cpu, const struct matmul *matmul, size_t thr
             break;
     }
 
-    job.rows = ROUND_UP(CEIL_DIV(matmul->rows, row_parts), TILE_ROWS);
-    job.column_parts = column_parts;
-    size_t count = job.column_parts * CEIL_DIV(matmul->rows, job.rows);
-    thread_pool_run(cpu->pool, count, threads == 1 ? count : 1, blocked_task, &job);
+    grid.rows = ROUND_UP(CEIL_DIV(matmul->rows, row_parts), TILE_ROWS);
+    grid.column_parts = column_parts;
+    size_t count = grid.column_parts * CEIL_DIV(matmul->rows, grid.rows);
+    thread_pool_run(cpu->thread_pool, count, threads == 1 ? count : 1, blocked_task, &grid);
 }
 
 static void choose_and_run(struct cpu *cpu, const struct matmul *matmul)
@@ -358,7 +358,7 @@ static void choose_and_run(struct cpu *cpu, const struct matmul *matmul)
     size_t work = matmul->rows * matmul->columns * matmul->depth;
     if (work == 0)
         return;
-    size_t threads = MIN((size_t)thread_pool_threads(cpu->pool), CEIL_DIV(work, TASK_MULTIPLY_ADDS));
+    size_t threads = MIN((size_t)thread_pool_threads(cpu->thread_pool), CEIL_DIV(work, TASK_MULTIPLY_ADDS));
     bool panels_readable = matmul->b.padded || matmul->columns % LANES == 0;
     if (matmul->rows <= MAX_STREAMED_ROWS && panels_readable && !matmul->b.transposed)
         run_streamed(cpu, matmul, threads);

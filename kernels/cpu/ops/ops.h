@@ -1,8 +1,8 @@
 /* The CPU's kernels. The files of this folder are compiled once for each instruction set ("target").
  *
- * Most kernels have the same form: a `struct job` with the arguments, and a task function that the thread pool calls
- * for ranges of rows or heads. Each result is computed by one task in a fixed order, so the number of threads never
- * changes its bits. */
+ * Most kernels have the same form: a `struct NAME_args` with the arguments, and a task function that the thread pool
+ * calls with it for ranges of rows or heads. Each result is computed by one task in a fixed order, so the number of
+ * threads never changes its bits. */
 #pragma once
 
 #include "base/memory.h"

@@ -38,7 +38,8 @@ static int local_expert_of(const struct routing *routing, size_t pair)
 static void route(struct device *device, const struct routing *routing)
 {
     size_t rows = (size_t)routing->batch->rows, top_k = (size_t)routing->top_k;
-    thread_pool_run(cpu_of(device)->pool, rows, rows_per_task((size_t)routing->experts * LANES), choose_task, routing);
+    thread_pool_run(cpu_of(device)->thread_pool, rows, rows_per_task((size_t)routing->experts * LANES), choose_task,
+                    routing);
     memset(routing->starts, 0, ((size_t)routing->count + 1) * sizeof(int));
     for (size_t pair = 0; pair < rows * top_k; pair++)
         if (local_expert_of(routing, pair) >= 0)
@@ -88,7 +89,7 @@ int routing_lower_bound(const struct routing *routing, int expert, int row)
     return first;
 }
 
-struct job {
+struct permute_args {
     const struct routing *routing;
     struct tensor rows, permuted;
     bool accumulates;
@@ -97,45 +98,45 @@ struct job {
 static void dispatch_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct job *job = argument;
-    size_t top_k = (size_t)job->routing->top_k;
+    const struct permute_args *args = argument;
+    size_t top_k = (size_t)args->routing->top_k;
     for (size_t pair = begin * top_k; pair < end * top_k; pair++)
-        if (job->routing->permuted_rows[pair] >= 0)
-            memcpy(tensor_floats(job->permuted, (size_t)job->routing->permuted_rows[pair]),
-                   tensor_floats(job->rows, pair / top_k), (size_t)job->rows.width * sizeof(float));
+        if (args->routing->permuted_rows[pair] >= 0)
+            memcpy(tensor_floats(args->permuted, (size_t)args->routing->permuted_rows[pair]),
+                   tensor_floats(args->rows, pair / top_k), (size_t)args->rows.width * sizeof(float));
 }
 
 static void combine_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct job *job = argument;
-    size_t top_k = (size_t)job->routing->top_k, width = (size_t)job->rows.width;
+    const struct permute_args *args = argument;
+    size_t top_k = (size_t)args->routing->top_k, width = (size_t)args->rows.width;
     for (size_t row = begin; row < end; row++) {
-        const int *permuted_rows = job->routing->permuted_rows + row * top_k;
-        float *sum = tensor_floats(job->rows, row);
-        if (!job->accumulates)
+        const int *permuted_rows = args->routing->permuted_rows + row * top_k;
+        float *sum = tensor_floats(args->rows, row);
+        if (!args->accumulates)
             memset(sum, 0, width * sizeof *sum);
         for (size_t i = 0; i < top_k; i++)
             if (permuted_rows[i] >= 0)
-                row_add(sum, tensor_floats(job->permuted, (size_t)permuted_rows[i]), width, sum);
+                row_add(sum, tensor_floats(args->permuted, (size_t)permuted_rows[i]), width, sum);
     }
 }
 
-static void for_rows(struct cpu *cpu, thread_pool_task *task, const struct job *job)
+static void for_rows(struct cpu *cpu, thread_pool_task *task, const struct permute_args *args)
 {
-    thread_pool_run(cpu->pool, (size_t)job->routing->batch->rows,
-                    rows_per_task((size_t)job->rows.width * (size_t)job->routing->top_k), task, job);
+    thread_pool_run(cpu->thread_pool, (size_t)args->routing->batch->rows,
+                    rows_per_task((size_t)args->rows.width * (size_t)args->routing->top_k), task, args);
 }
 
 void routing_dispatch(struct cpu *cpu, const struct routing *routing, struct tensor x, struct tensor permuted)
 {
-    for_rows(cpu, dispatch_task, &(struct job){routing, x, permuted});
+    for_rows(cpu, dispatch_task, &(struct permute_args){routing, x, permuted});
 }
 
 void routing_combine(struct cpu *cpu, const struct routing *routing, struct tensor permuted, bool accumulates,
                      struct tensor y)
 {
-    for_rows(cpu, combine_task, &(struct job){routing, y, permuted, accumulates});
+    for_rows(cpu, combine_task, &(struct permute_args){routing, y, permuted, accumulates});
 }
 
 void routing_install(struct device *device)

@@ -2,7 +2,7 @@
  * thread. */
 #include "kernels/cpu/ops/ops.h"
 
-struct embed_job {
+struct embed_args {
     const struct matrix *table;
     const int32_t *tokens;
     int first;
@@ -13,12 +13,12 @@ struct embed_job {
 static void embed_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct embed_job *job = argument;
-    const struct matrix *table = job->table;
+    const struct embed_args *args = argument;
+    const struct matrix *table = args->table;
     size_t width = (size_t)table->inputs;
     for (size_t i = begin; i < end; i++) {
-        float *out = tensor_floats(job->out, i);
-        int row = job->tokens[i] - job->first;
+        float *out = tensor_floats(args->out, i);
+        int row = args->tokens[i] - args->first;
         if (row < 0 || row >= table->outputs) {
             memset(out, 0, width * sizeof *out);
             continue;
@@ -32,8 +32,8 @@ static void embed_task(const void *argument, size_t begin, size_t end, int threa
 static void embed(struct device *device, const struct matrix *table, const int32_t *tokens, int first,
                   struct tensor out)
 {
-    thread_pool_run(cpu_of(device)->pool, (size_t)out.rows, 4, embed_task,
-                    &(struct embed_job){table, tokens, first, out});
+    thread_pool_run(cpu_of(device)->thread_pool, (size_t)out.rows, 4, embed_task,
+                    &(struct embed_args){table, tokens, first, out});
 }
 
 static size_t source_row(const struct norm *op, size_t row)
@@ -80,10 +80,10 @@ static void norm_task(const void *argument, size_t begin, size_t end, int thread
 static void norm(struct device *device, const struct norm *op)
 {
     struct tensor shape = op->y.data ? op->y : op->sum;
-    thread_pool_run(cpu_of(device)->pool, (size_t)shape.rows, rows_per_task((size_t)shape.width), norm_task, op);
+    thread_pool_run(cpu_of(device)->thread_pool, (size_t)shape.rows, rows_per_task((size_t)shape.width), norm_task, op);
 }
 
-struct norm_backward_job {
+struct norm_backward_args {
     const struct norm *op;
     struct tensor dy, dx;
 };
@@ -92,12 +92,12 @@ struct norm_backward_job {
 static void norm_backward_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct norm_backward_job *job = argument;
-    const struct norm *op = job->op;
-    size_t width = (size_t)job->dy.width;
+    const struct norm_backward_args *args = argument;
+    const struct norm *op = args->op;
+    size_t width = (size_t)args->dy.width;
     for (size_t row = begin; row < end; row++) {
         const float *x = tensor_floats(op->x, source_row(op, row));
-        float *g = tensor_floats(job->dy, row), *dx = tensor_floats(job->dx, source_row(op, row));
+        float *g = tensor_floats(args->dy, row), *dx = tensor_floats(args->dx, source_row(op, row));
         for (size_t i = 0, left = width; i < width; i += LANES, left -= LANES)
             vec_store_partial(g + i, left,
                               vec_mul(vec_load_partial(g + i, left), vec_load_partial(op->weight + i, left)));
@@ -115,8 +115,8 @@ static void norm_backward(struct device *device, const struct norm *op, struct t
                           struct tensor dbranch)
 {
     (void)dbranch; /* aliases dx, since activations are fp32 */
-    thread_pool_run(cpu_of(device)->pool, (size_t)dy.rows, rows_per_task((size_t)dy.width), norm_backward_task,
-                    &(struct norm_backward_job){op, dy, dx});
+    thread_pool_run(cpu_of(device)->thread_pool, (size_t)dy.rows, rows_per_task((size_t)dy.width), norm_backward_task,
+                    &(struct norm_backward_args){op, dy, dx});
 }
 
 static void copy(struct device *device, struct tensor to, struct tensor from)
