@@ -123,12 +123,6 @@ INLINE float high_to_float(unsigned pair)
     return __uint_as_float(pair & 0xffff0000);
 }
 
-/* Returns the value that x has after being stored as bf16. */
-INLINE float round_to_bf16(float x)
-{
-    return low_to_float(pack_bf16(x, 0));
-}
-
 /* Kernels load and store rows in vectors of this many elements: 16 bytes of bf16, or 32 of fp32. The functions below
  * take the number of elements `remaining` in the row, which may be above VEC, below it, or not positive. Elements past
  * the end are read as zeros and are not written. A partial or misaligned vector, which real models hardly have, moves
@@ -269,7 +263,7 @@ typedef unsigned long long sort_key;
 
 INLINE sort_key sort_key_of(float value, int column)
 {
-    unsigned bits = __float_as_uint(value + 0);
+    unsigned bits = __float_as_uint(value + 0); /* the addition turns -0 into +0, so that the two tie */
     return (sort_key)(bits >> 31 ? ~bits : bits | 0x80000000) << 32 | (unsigned)(INT32_MAX - column);
 }
 

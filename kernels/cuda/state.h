@@ -12,8 +12,8 @@ extern "C" {
 #include "kernels/device.h"
 
 /* The largest head size of attention, and the largest key or value size of the delta rule. */
-#define MAX_HEAD_SIZE 256
-#define MAX_STATE_SIZE 128
+#define GPU_MAX_HEAD_SIZE 256
+#define GPU_MAX_STATE_SIZE 128
 
 /* A sum of squares is cut into at most this many partial sums. The number is fixed, so that every GPU adds in the same
  * order. */
@@ -57,8 +57,8 @@ __attribute__((weak)) void cuda_observe_launch(size_t bytes);
 struct blas *blas_create(struct device *device, struct error *err);
 void blas_destroy(struct device *device, struct blas *blas);
 
-/* Writes cuBLASLt's version, the number of prepared shapes in each tier, and a hash of the choices that decide the bits
- * of their results. */
+/* Writes cuBLASLt's version, the number of prepared shapes in each tier (linear/algorithms.h), and a hash of the
+ * choices that decide the bits of their results. */
 void blas_describe(const struct cuda *cuda, char *text, size_t size);
 
 void cuda_randomize(struct device *device, const struct matrix *packed, const struct random_matrix *random);

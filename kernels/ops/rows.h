@@ -27,8 +27,8 @@ struct adamw {
     float sqrt_bias_correction; /* sqrt(1 - beta2^t) */
 };
 
-/* The operands of an elementwise sum across ranks: `count` arrays ("terms") of `length` elements each. Term i starts i
- * * stride elements after `first`, except for term `own`, this rank's, which is in `sum` and whose slot is unused. */
+/* The operands of an elementwise sum across ranks: `count` arrays ("terms") of `length` elements each. Term i is at
+ * first + i * stride. The exception is this rank's term, number `own`, which is in `sum` instead. */
 struct terms {
     enum dtype dtype;
     size_t length;

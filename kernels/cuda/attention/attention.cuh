@@ -52,7 +52,7 @@ void attention_backward(struct device *device, const struct attention *op, struc
 /* Returns the smallest HEAD_SIZE that the kernels are compiled for and that holds a head of this size. */
 static inline int padded_head_size(int size)
 {
-    return size <= 32 ? 32 : size <= 64 ? 64 : size <= 128 ? 128 : MAX_HEAD_SIZE;
+    return size <= 32 ? 32 : size <= 64 ? 64 : size <= 128 ? 128 : GPU_MAX_HEAD_SIZE;
 }
 
 /* Selects the instantiation of a function template for a head size. */
@@ -60,7 +60,7 @@ static inline int padded_head_size(int size)
     (padded_head_size(size) == 32    ? function<32>  \
      : padded_head_size(size) == 64  ? function<64>  \
      : padded_head_size(size) == 128 ? function<128> \
-                                     : function<MAX_HEAD_SIZE>)
+                                     : function<GPU_MAX_HEAD_SIZE>)
 
 INLINE bf16 *head_at(const attention_params &p, struct tensor tensor, int row, int head)
 {

@@ -63,8 +63,8 @@ static size_t workspace(const struct device *, const struct linear *op, bool bac
 {
     if (!op->routing)
         return 0;
-    size_t grouped = op->combines || backward ? tensor_extent(expert_results_of(op)) : 0;
-    return MAX(grouped, backward ? tensor_extent(summed_intermediate_of(op)) : 0);
+    size_t permuted = op->combines || backward ? tensor_extent(expert_results_of(op)) : 0;
+    return MAX(permuted, backward ? tensor_extent(summed_intermediate_of(op)) : 0);
 }
 
 static void project(struct device *device, const struct linear *op, projection p)

@@ -44,9 +44,9 @@ void launch_grouped_gemm(struct device *device, const projection &op, const stru
 void launch_lora_gradients(struct device *device, const projection &forward, const projection &backward,
                            const struct routing *routing, struct tensor summed_intermediate);
 
-/* Sets each row of `out` to the sum of its permuted rows in `grouped`, best expert first, or adds that sum if
- * `accumulates`. `grouped` must be a whole tensor, not a view of some columns. */
-void launch_combine(struct device *device, const struct routing *routing, struct tensor grouped, bool accumulates,
+/* Sets each row of `out` to the sum of its permuted rows in `permuted`, best expert first, or adds that sum if
+ * `accumulates`. `permuted` must be a whole tensor, not a view of some columns. */
+void launch_combine(struct device *device, const struct routing *routing, struct tensor permuted, bool accumulates,
                     struct tensor out);
 
 void routing_install(struct device *device);

@@ -193,14 +193,14 @@ INLINE void add_permuted_rows(float (&sum)[VEC], const int *permuted_rows, int c
     }
 }
 
-void launch_combine(struct device *device, const struct routing *routing, struct tensor grouped, bool accumulates,
+void launch_combine(struct device *device, const struct routing *routing, struct tensor permuted, bool accumulates,
                     struct tensor out)
 {
     const int *permuted_rows = routing->permuted_rows;
     const int top_k = routing->top_k;
     const size_t rows = routing->batch->rows, vectors_per_row = CEIL_DIV(out.width, VEC);
     size_t bytes =
-        permuted_bytes(grouped, routing) + (1 + accumulates) * tensor_bytes(out) + rows * top_k * sizeof(int);
+        permuted_bytes(permuted, routing) + (1 + accumulates) * tensor_bytes(out) + rows * top_k * sizeof(int);
     for_each(device, rows * vectors_per_row, bytes, [=] __device__(size_t item) {
         const size_t row = item / vectors_per_row;
         const int first = (int)(item - row * vectors_per_row) * VEC;
@@ -208,8 +208,8 @@ void launch_combine(struct device *device, const struct routing *routing, struct
         if (accumulates)
             load_vector(sum, bf16_row(out, row) + first, out.width - first);
         for (int pick = 0; pick < top_k; pick += BATCHED_LOADS)
-            add_permuted_rows(sum, permuted_rows + row * top_k + pick, top_k - pick, (const bf16 *)grouped.data + first,
-                              grouped.stride);
+            add_permuted_rows(sum, permuted_rows + row * top_k + pick, top_k - pick,
+                              (const bf16 *)permuted.data + first, permuted.stride);
         store_vector(bf16_row(out, row) + first, out.width - first, sum);
     });
 }

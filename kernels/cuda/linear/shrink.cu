@@ -169,9 +169,9 @@ void launch_with_config(struct device *device, const projection &op, const struc
 
 } // namespace
 
-void launch_lora_shrink(struct device *device, const projection &host_op, const struct routing *routing)
+void launch_lora_shrink(struct device *device, const projection &given, const struct routing *routing)
 {
-    projection op = host_op;
+    projection op = given;
     if (op.spans.count == 0)
         return;
     if (op.gathers) { /* all experts share this factor, so the shrink runs on the batch's rows */

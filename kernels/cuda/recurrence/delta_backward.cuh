@@ -41,12 +41,12 @@ struct intra_chunk {
     chunk_gates gates;
 };
 
-/* The kernels are compiled for two key sizes, this one and MAX_STATE_SIZE. Other sizes are padded with zeros. */
+/* The kernels are compiled for two key sizes, this one and GPU_MAX_STATE_SIZE. Other sizes are padded with zeros. */
 constexpr int SMALL_KEY_SIZE = 32;
 
 static inline int padded_key_size(const struct delta_rule &op)
 {
-    return op.shape.heads.size <= SMALL_KEY_SIZE ? SMALL_KEY_SIZE : MAX_STATE_SIZE;
+    return op.shape.heads.size <= SMALL_KEY_SIZE ? SMALL_KEY_SIZE : GPU_MAX_STATE_SIZE;
 }
 
 /* S and G are stored transposed, in blocks of this many value columns. */

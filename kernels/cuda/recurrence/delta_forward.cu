@@ -22,7 +22,7 @@ template <int COLUMN_COUNT> struct input_tile {
 };
 
 struct forward_stage {
-    input_tile<MAX_STATE_SIZE> q, k;
+    input_tile<GPU_MAX_STATE_SIZE> q, k;
     input_tile<COLUMNS> v;
     float2 gates[TILE_ROWS];             /* the decay, and beta / n */
     bf16 results[TILE_ROWS][2][COLUMNS]; /* the output and the delta */
@@ -47,7 +47,7 @@ INLINE int lane_column(int which)
 
 INLINE int lane_key(int index)
 {
-    return (int)threadIdx.x % WARP / 4 * VEC + index / VEC * (MAX_STATE_SIZE / 2) + index % VEC;
+    return (int)threadIdx.x % WARP / 4 * VEC + index / VEC * (GPU_MAX_STATE_SIZE / 2) + index % VEC;
 }
 
 /* In global memory a head's state is [key size / 4][value size][4], with both sizes padded. Calls body(index, values)
@@ -83,7 +83,7 @@ struct packed_keys {
     uint4 chunks[2];
 };
 
-INLINE packed_keys load_keys(input_tile<MAX_STATE_SIZE> &tile, int row)
+INLINE packed_keys load_keys(input_tile<GPU_MAX_STATE_SIZE> &tile, int row)
 {
     return {{*(const uint4 *)tile.at(row, lane_key(0)), *(const uint4 *)tile.at(row, lane_key(VEC))}};
 }

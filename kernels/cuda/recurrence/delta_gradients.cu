@@ -354,6 +354,6 @@ void delta_compute_gradients(struct device *device, const delta_backward_params 
         launch(device, delta_chunk_gradients_kernel<SMALL_KEY_SIZE>,
                {blocks, THREADS, sizeof(chunk_shared<SMALL_KEY_SIZE>)}, bytes, params);
     else
-        launch(device, delta_chunk_gradients_kernel<MAX_STATE_SIZE>,
-               {blocks, THREADS, sizeof(chunk_shared<MAX_STATE_SIZE>)}, bytes, params);
+        launch(device, delta_chunk_gradients_kernel<GPU_MAX_STATE_SIZE>,
+               {blocks, THREADS, sizeof(chunk_shared<GPU_MAX_STATE_SIZE>)}, bytes, params);
 }

@@ -145,6 +145,6 @@ void delta_compute_intra_chunk(struct device *device, const delta_backward_param
         launch(device, delta_intra_chunk_kernel<SMALL_KEY_SIZE>,
                {blocks, THREADS, sizeof(intra_chunk_shared<SMALL_KEY_SIZE>)}, bytes, params);
     else
-        launch(device, delta_intra_chunk_kernel<MAX_STATE_SIZE>,
-               {blocks, THREADS, sizeof(intra_chunk_shared<MAX_STATE_SIZE>)}, bytes, params);
+        launch(device, delta_intra_chunk_kernel<GPU_MAX_STATE_SIZE>,
+               {blocks, THREADS, sizeof(intra_chunk_shared<GPU_MAX_STATE_SIZE>)}, bytes, params);
 }

@@ -336,15 +336,15 @@ static void scan_gradients(struct device *device, const delta_backward_params &p
 void delta_scan_states(struct device *device, const delta_backward_params &params)
 {
     auto scan =
-        padded_key_size(params.op) == SMALL_KEY_SIZE ? scan_states<SMALL_KEY_SIZE> : scan_states<MAX_STATE_SIZE>;
+        padded_key_size(params.op) == SMALL_KEY_SIZE ? scan_states<SMALL_KEY_SIZE> : scan_states<GPU_MAX_STATE_SIZE>;
     scan(device, params, true);
     scan(device, params, false);
 }
 
 void delta_scan_gradients(struct device *device, const delta_backward_params &params)
 {
-    auto scan =
-        padded_key_size(params.op) == SMALL_KEY_SIZE ? scan_gradients<SMALL_KEY_SIZE> : scan_gradients<MAX_STATE_SIZE>;
+    auto scan = padded_key_size(params.op) == SMALL_KEY_SIZE ? scan_gradients<SMALL_KEY_SIZE>
+                                                             : scan_gradients<GPU_MAX_STATE_SIZE>;
     scan(device, params, false);
     scan(device, params, true);
 }

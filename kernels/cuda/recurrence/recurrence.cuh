@@ -9,7 +9,7 @@ void gated_norm_install(struct recurrence_ops *ops);
 void delta_backward_install(struct recurrence_ops *ops);
 
 /* A subwarp of this many lanes takes one head of one row, with one vector per lane. */
-constexpr int LANES_PER_HEAD = MAX_STATE_SIZE / VEC;
+constexpr int LANES_PER_HEAD = GPU_MAX_STATE_SIZE / VEC;
 
 /* Converts a vector of bf16 to fp32. */
 INLINE void unpack_vector(float *x, uint4 bits)
