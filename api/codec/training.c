@@ -127,7 +127,7 @@ static bool read_targets(struct decode_state *state, const Wire__Tensor *tensor,
     if (state->target_count > MAX_TARGETS)
         return fail(err, ERROR_USER, "one request may have %zu targets at most", MAX_TARGETS);
     struct destination to = {arena_new(state->arena, datum_target_count(datum), sizeof(int32_t), err), NULL,
-                             datum_row_size(datum)};
+                             datum_targets_per_position(datum)};
     datum->targets = to.tokens;
     return to.tokens && read_values(tensor, datum, &to, err);
 }
@@ -149,7 +149,7 @@ static bool read_loss_input(struct decode_state *state, const Wire__Input *entry
         return fail(err, ERROR_USER, "it has %d values for each position, but target_tokens has %d", MAX(width, 1),
                     MAX(datum->width, 1));
     struct destination to = {NULL, arena_new(state->arena, datum_target_count(datum), sizeof(float), err),
-                             datum_row_size(datum)};
+                             datum_targets_per_position(datum)};
     datum->inputs[input] = to.numbers;
     return to.numbers && read_values(entry->value, datum, &to, err);
 }

@@ -92,10 +92,10 @@ static bool finish_exports(struct worker *worker, const struct command *command,
 
 static bool train(struct worker *worker, const struct command *command, struct reply *reply)
 {
-    struct adapter_datums inputs[command->train.count];
+    struct train_input inputs[command->train.count];
     for (int i = 0; i < command->train.count; i++) {
         const struct train_item *item = &command->train.items[i];
-        inputs[i] = (struct adapter_datums){adapter_table_get(&worker->adapters, item->adapter), &item->training};
+        inputs[i] = (struct train_input){adapter_table_get(&worker->adapters, item->adapter), &item->training};
         for (int j = 0; j < item->training.datum_count; j++)
             reply->logprob_count += datum_target_count(&item->training.datums[j]);
     }

@@ -6,7 +6,8 @@
  * scratch, and the backward pass recomputes them, which costs less than keeping them. */
 static bool prepares_in_place(const struct layer *layer)
 {
-    return !layer->config->gated_attention && !(layer->config->head_norms && layer->pass->batch->backward_layers);
+    return !layer->config->gated_attention &&
+           !(layer->config->head_norms && layer->pass->batch->backward_through_layers);
 }
 
 static void allocate(struct layer *layer, struct bump_allocator *kept, struct bump_allocator *scratch)
@@ -14,7 +15,7 @@ static void allocate(struct layer *layer, struct bump_allocator *kept, struct bu
     struct pass *pass = layer->pass;
     const struct head_shape *heads = &pass->model->shard.heads;
     struct attention_tensors *t = &layer->attention;
-    bool backward = pass->batch->backward_layers, in_place = prepares_in_place(layer);
+    bool backward = pass->batch->backward_through_layers, in_place = prepares_in_place(layer);
     int queries = heads->queries * heads->size, keys = heads->keys * heads->size;
     *t = (struct attention_tensors){
         .qkv = layer_alloc_activations(layer, kept, model_fused_width(pass->model, PROJECTION_Q))};

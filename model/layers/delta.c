@@ -84,7 +84,7 @@ static void allocate(struct layer *layer, struct bump_allocator *kept, struct bu
     int channels = delta_channels(shape_of(pass->model)),
         values = model_projection_width(pass->model, PROJECTION_DELTA_V);
     int gates = model_fused_width(pass->model, PROJECTION_DELTA_A);
-    bool backward = pass->batch->backward_layers;
+    bool backward = pass->batch->backward_through_layers;
     *t = (struct delta_tensors){0};
     t->qkvz = layer_alloc_activations(layer, kept, channels + values);
     t->ab = bump_alloc_tensor(kept, DTYPE_F32, layer->rows, gates);

@@ -30,7 +30,7 @@ size_t layer_allocate(struct layer *layer, struct pass *pass, int index, struct 
 {
     const struct model *model = pass->model;
     const struct layer_weights *weights = model->weights.layers ? &model->weights.layers[index] : NULL;
-    bool backward = pass->batch->backward_layers;
+    bool backward = pass->batch->backward_through_layers;
     *layer = (struct layer){pass, model->device, &model->config, weights, index, pass->description.rows};
     layer->middle = bump_alloc_tensor(kept, DTYPE_F32, backward ? layer->rows : 0, model->config.hidden_size);
     size_t scratch_size = 0;
@@ -128,7 +128,7 @@ static void sublayer_backward(const struct layer *layer, int sublayer)
     if (is_first)
         return;
     pass_sum_over_replica(pass, pass->branch);
-    layer->device->rows.norm_backward(layer->device, &norm, pass->branch, pass->dstream, pass->dbranch);
+    layer->device->rows.norm_backward(layer->device, &norm, pass->branch, pass->dresidual, pass->dbranch);
 }
 
 void layer_forward(const struct layer *layer)

@@ -22,7 +22,7 @@ struct layer {
     const struct layer_weights *weights; /* NULL when a pass is measured for a model that is not loaded */
     int index, rows;
     struct tensor input, middle;                  /* the residual stream before each of the two sublayers */
-    struct tensor intermediate[PROJECTION_COUNT]; /* the LoRA intermediate of each fused set, at its first */
+    struct tensor intermediate[PROJECTION_COUNT]; /* each fused set's LoRA intermediate, by its first projection */
     struct attention_tensors attention;
     struct delta_tensors delta;
     struct mlp_tensors mlp;
@@ -57,8 +57,8 @@ void layer_normalize_input(const struct layer *layer);
  * pass's `branch`: that last addition is left to the next norm, which does both in one kernel. */
 void layer_forward(const struct layer *layer);
 
-/* Turns the pass's `dstream` and `dbranch` from the gradient of the layer's output into the gradient of its input, and
- * adds to the adapters' gradients. */
+/* Turns the pass's `dresidual` and `dbranch` from the gradient of the layer's output into the gradient of its input,
+ * and adds to the adapters' gradients. */
 void layer_backward(const struct layer *layer);
 
 /* The rest of this file is for the blocks. `first` names a fused set of projections: see projection_kinds. */

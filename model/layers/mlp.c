@@ -17,7 +17,7 @@ struct network {
 /* Returns the rows of a tensor that only a backward pass needs. */
 static int backward_rows(const struct layer *layer, int rows)
 {
-    return layer->pass->batch->backward_layers ? rows : 0;
+    return layer->pass->batch->backward_through_layers ? rows : 0;
 }
 
 static void allocate_network(const struct layer *layer, struct mlp_tensors *t, int rows, enum projection first,
@@ -35,7 +35,7 @@ static void network_forward(const struct layer *layer, struct network network)
     struct device *device = layer->device;
     struct linear gate_up = layer_linear(layer, network.first + GATE, layer->pass->normed, network.t->gate_up);
     gate_up.activation = network.activation;
-    gate_up.keeps_y = layer->pass->batch->backward_layers;
+    gate_up.keeps_y = layer->pass->batch->backward_through_layers;
     device->linear.forward(device, &gate_up);
 
     /* When the layer is recomputed, the backward pass needs the down projection's LoRA intermediate but not its

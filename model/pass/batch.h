@@ -8,7 +8,7 @@
 
 /* Consecutive outputs whose logits are computed together. Working in chunks avoids ever holding a whole tokens x
  * vocabulary matrix. */
-struct chunk {
+struct output_chunk {
     int first, count; /* indexes into the batch's `outputs` */
 };
 
@@ -25,12 +25,12 @@ struct batch {
     /* `outputs` lists the distinct rows that need logits. Output i has cells [first_cells[i], first_cells[i + 1]). */
     int output_count, chunk_count;
     const int32_t *outputs, *first_cells;
-    const struct chunk *chunks;
+    const struct output_chunk *chunks;
     const struct cell *cells;
     const struct choice *choices;               /* how to choose each cell's token; NULL if all are given */
     const struct loss_gradient *loss_gradients; /* for each cell; NULL unless some chunk is run backward */
 
-    bool backward_layers; /* the backward pass goes through the layers, and not only the unembedding */
+    bool backward_through_layers; /* the backward pass goes through the layers, and not only the unembedding */
 
     /* The pass pads the batch to one of a few shapes, so that a graph that was recorded for another batch can be
      * launched for it. Such a batch must have one row in every segment, and one chunk. */

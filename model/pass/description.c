@@ -35,7 +35,7 @@ static struct lora_spans find_spans(const struct batch *batch, const int32_t *ro
     return spans;
 }
 
-void description_count(struct pass *pass)
+void description_set_counts(struct pass *pass)
 {
     const struct batch *batch = pass->batch;
     struct batch_description *description = &pass->description;
@@ -109,7 +109,7 @@ static void add_outputs(struct pass *pass, struct list_writer *lists)
         out->loss_gradients =
             add_copy(lists, batch->loss_gradients, cells, out->cell_count, sizeof *out->loss_gradients).device;
     for (int i = 0; i < batch->chunk_count; i++) {
-        struct chunk chunk = batch->chunks[i];
+        struct output_chunk chunk = batch->chunks[i];
         struct chunk_description described = {chunk.first, batch->padded_for_graph ? out->output_count : chunk.count,
                                               batch->padded_for_graph ? out->cell_count
                                                                       : batch->first_cells[chunk.first + chunk.count] -

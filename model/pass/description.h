@@ -5,7 +5,7 @@
 
 /* Sets the counts in the pass's description, LoRA spans and unembedding. They are rounded up if the batch is
  * `padded_for_graph`. */
-void description_count(struct pass *pass);
+void description_set_counts(struct pass *pass);
 
 /* Writes the lists, points the pass at their device addresses, and returns their size in bytes. If `lists` has no
  * memory, it only measures. If the batch is `padded_for_graph`, the address of each list depends on the counts alone,

@@ -34,11 +34,11 @@ struct unembedding {
     struct cell *cells;
     const struct choice *choices;
     struct loss_gradient *loss_gradients;
-    struct cell *fetched; /* on the host: [cell_count], where the cells are downloaded to */
+    struct cell *host_cells; /* [cell_count]: where `cells` is downloaded to */
 
     struct tensor normed, intermediate, logits, dlogits; /* `logits` has this rank's shard of the vocabulary */
     struct tensor all_logits;         /* of the whole vocabulary, from which the replica's first rank chooses tokens */
-    char *shards;                     /* holds `logits`; if they are gathered, every rank's, end to end */
+    char *shards;                     /* the memory of `logits`; all ranks' end to end, if they are gathered */
     float *partial_sums, *logsumexps; /* see struct logits */
 };
 
@@ -55,7 +55,7 @@ struct pass {
     struct recomputation recomputation;
     bool recomputing;             /* the current layer is run again for its activations, so its output is not needed */
     struct layer *layers;         /* [layers], on the host; model/transformer/ alone looks inside */
-    struct tensor output;         /* the residual stream after the last layer */
+    struct tensor final_residual; /* the residual stream after the last layer */
     struct tensor angles;         /* fp32 [rows][rope size]: the cosines of each row's rotary angles, then the sines */
     struct tensor normed, branch; /* the input of the current sublayer, and its output: see model/layers/layer.h */
     struct unembedding unembedding;
@@ -64,9 +64,9 @@ struct pass {
     void *workspace;
     size_t workspace_size;
 
-    /* For the backward pass. `dstream` is the gradient of the residual stream in fp32, and `dbranch` is the same
+    /* For the backward pass. `dresidual` is the gradient of the residual stream in fp32, and `dbranch` is the same
      * gradient in the type of activations. `dintermediate` is scratch for the gradient of one LoRA intermediate. */
-    struct tensor dstream, dbranch;
+    struct tensor dresidual, dbranch;
     void *dintermediate;
     size_t dintermediate_size;
 };

@@ -39,7 +39,7 @@ void unembed_allocate(struct pass *pass, struct bump_allocator *scratch)
     out->normed = bump_alloc_tensor(scratch, device->activations, rows, model->config.hidden_size);
     out->intermediate = pass_alloc_intermediate(pass, pass_linear(pass, model->config.layers, PROJECTION_UNEMBED, rows),
                                                 batch->loss_gradients != NULL, scratch);
-    /* A smaller chunk may run another kernel, which needs a larger workspace. */
+    /* A smaller chunk may run another kernel, which may need a larger workspace. These calls only enlarge that. */
     for (int i = 0; i < batch->chunk_count && !batch->padded_for_graph; i++)
         pass_alloc_intermediate(pass,
                                 pass_linear(pass, model->config.layers, PROJECTION_UNEMBED, batch->chunks[i].count),
@@ -65,7 +65,7 @@ static struct tensor logits_shard(const struct pass *pass, int rank, int rows)
 static struct norm norm_of(const struct pass *pass, const struct chunk_description *chunk)
 {
     const struct model *model = pass->model;
-    return (struct norm){pass->output, .y = tensor_rows(pass->unembedding.normed, 0, chunk->rows),
+    return (struct norm){pass->final_residual, .y = tensor_rows(pass->unembedding.normed, 0, chunk->rows),
                          .index = pass->unembedding.outputs + chunk->first,
                          .weight = model->weights.layers[model->config.layers].norms[0],
                          .epsilon = model->config.norm_epsilon};
@@ -152,40 +152,40 @@ void unembed_backward(struct pass *pass, int chunk)
     struct linear_gradients d = {
         .y = device->activations == DTYPE_F32 ? logits.values : tensor_rows(out->dlogits, 0, described->rows),
         .intermediate = linear.intermediate,
-        .x = pass->batch->backward_layers ? tensor_rows(pass->branch, 0, described->rows) : (struct tensor){0},
+        .x = pass->batch->backward_through_layers ? tensor_rows(pass->branch, 0, described->rows) : (struct tensor){0},
     };
     d.intermediate.data = pass->dintermediate;
     device->logits.backward(device, &logits, out->loss_gradients, d.y);
     device->linear.backward(device, &linear, &d);
     device->linear.lora_gradients(device, &linear, &d);
-    if (!pass->batch->backward_layers)
+    if (!pass->batch->backward_through_layers)
         return;
     pass_sum_over_replica(pass, d.x);
-    device->rows.norm_backward(device, &norm, d.x, pass->dstream, pass->dbranch);
+    device->rows.norm_backward(device, &norm, d.x, pass->dresidual, pass->dbranch);
 }
 
 void unembed_clear_gradient(struct pass *pass)
 {
     struct device *device = pass->model->device;
-    device->zero(device, pass->dstream.data, tensor_extent(pass->dstream));
-    if (pass->dbranch.data != pass->dstream.data)
+    device->zero(device, pass->dresidual.data, tensor_extent(pass->dresidual));
+    if (pass->dbranch.data != pass->dresidual.data)
         device->zero(device, pass->dbranch.data, tensor_extent(pass->dbranch));
 }
 
-void unembed_update_loss_gradients(struct pass *pass)
+void unembed_upload_loss_gradients(struct pass *pass)
 {
     const struct unembedding *out = &pass->unembedding;
     pass->model->device->upload(pass->model->device, out->loss_gradients, pass->batch->loss_gradients,
                                 (size_t)out->cell_count * sizeof *out->loss_gradients);
 }
 
-const struct cell *unembed_fetch(struct pass *pass)
+const struct cell *unembed_download_cells(struct pass *pass)
 {
     const struct model *model = pass->model;
     const struct unembedding *out = &pass->unembedding;
     size_t size = (size_t)pass->batch->first_cells[pass->batch->output_count] * sizeof *out->cells;
-    model->device->download(model->device, out->fetched, out->cells, size);
+    model->device->download(model->device, out->host_cells, out->cells, size);
     if (gathers_logits(pass))
-        collective_broadcast(model->replica, out->fetched, size);
-    return out->fetched;
+        collective_broadcast(model->replica, out->host_cells, size);
+    return out->host_cells;
 }

@@ -16,16 +16,17 @@ void unembed_allocate(struct pass *pass, struct bump_allocator *scratch);
 /* Computes the logprobs of a chunk's cells, after choosing their tokens if the batch has `choices`. */
 void unembed_forward(struct pass *pass, int chunk);
 
-/* Adds a chunk's contribution to the adapters' gradients and, if the batch has `backward_layers`, to the chunk's rows
- * of the pass's `dstream`. It must directly follow unembed_forward of the same chunk, whose logits it reads. */
+/* Adds a chunk's contribution to the adapters' gradients and, if the batch has `backward_through_layers`, to the
+ * chunk's rows of the pass's `dresidual`. It must directly follow unembed_forward of the same chunk, whose logits it
+ * reads. */
 void unembed_backward(struct pass *pass, int chunk);
 
 /* Zeroes the gradient of the residual stream. It is called before the first unembed_backward. */
 void unembed_clear_gradient(struct pass *pass);
 
 /* Uploads the batch's loss gradients again, after the caller has changed them. */
-void unembed_update_loss_gradients(struct pass *pass);
+void unembed_upload_loss_gradients(struct pass *pass);
 
 /* Waits for the device, and returns the batch's cells with the tokens and logprobs computed so far. Every rank of the
  * replica gets the same cells, in memory that belongs to the pass. */
-const struct cell *unembed_fetch(struct pass *pass);
+const struct cell *unembed_download_cells(struct pass *pass);

@@ -314,7 +314,7 @@ static void run_step(struct decoder *decoder)
         return; /* the pass buffer took memory from the cache, so pages may have moved: schedule the step again */
     graphs_run(&decoder->graphs, &pass);
     if (step->outputs.count > 0)
-        outputs_deliver(&step->outputs, &step->batch, unembed_fetch(&pass), &decoder->model->config,
+        outputs_deliver(&step->outputs, &step->batch, unembed_download_cells(&pass), &decoder->model->config,
                         decoder->detokenizer);
     for (int i = 0; i < step->batch.segment_count; i++)
         advance(decoder, step->sequences[i], &step->segments[i]);

@@ -32,7 +32,7 @@ struct graphs {
 /* Returns whether a batch, whose outputs must be attached already, may be marked `padded_for_graph`. */
 bool graphs_can_run(const struct model *model, const struct batch *batch);
 
-/* Collective. Runs the forward pass and the unembedding. The cells stay on the device until unembed_fetch. */
+/* Collective. Runs the forward pass and the unembedding. The cells stay on the device until unembed_download_cells. */
 void graphs_run(struct graphs *graphs, struct pass *pass);
 
 void graphs_clear(struct graphs *graphs, struct device *device);

@@ -97,7 +97,7 @@ void outputs_attach(struct outputs *outputs, struct batch *batch, int chunk_rows
     batch->choices = outputs->chooses_tokens ? outputs->choices : NULL;
     batch->chunks = outputs->chunks;
     for (int first = 0; first < outputs->count; first += chunk_rows)
-        outputs->chunks[batch->chunk_count++] = (struct chunk){first, MIN(outputs->count - first, chunk_rows)};
+        outputs->chunks[batch->chunk_count++] = (struct output_chunk){first, MIN(outputs->count - first, chunk_rows)};
 }
 
 void outputs_deliver(const struct outputs *outputs, const struct batch *batch, const struct cell *cells,

@@ -12,7 +12,7 @@ struct outputs {
     int count;
     int32_t rows[MAX_STEP_ROWS], first_cells[MAX_STEP_ROWS + 1];
     struct sequence *sequences[MAX_STEP_ROWS];
-    struct chunk chunks[MAX_STEP_ROWS];
+    struct output_chunk chunks[MAX_STEP_ROWS];
     struct cell cells[MAX_STEP_CELLS];
     struct choice choices[MAX_STEP_CELLS];
     bool chooses_tokens; /* some cell's token is to be drawn or is among the top k, and is not given */

@@ -9,23 +9,23 @@ enum loss_input { INPUT_WEIGHTS, INPUT_LOGPROBS, INPUT_ADVANTAGES, INPUT_RATIO_M
 
 extern const char *const loss_input_names[INPUT_COUNT];
 
-/* The client has already shifted the targets: row i of them holds the tokens that should follow tokens[0..i]. */
+/* The client has already shifted the targets: those at position i are the tokens that should follow tokens[0..i]. */
 struct datum {
     int length;
-    int width; /* targets in each row, or 0 if they came as a flat list with one for each position */
+    int width; /* targets at each position, or 0 if they came as a flat list, which has one at each */
     const int32_t *tokens;
     const int32_t *targets;
     const float *inputs[INPUT_COUNT]; /* each shaped like the targets, or NULL */
 };
 
-static inline size_t datum_row_size(const struct datum *datum)
+static inline size_t datum_targets_per_position(const struct datum *datum)
 {
     return datum->width > 0 ? (size_t)datum->width : 1;
 }
 
 static inline size_t datum_target_count(const struct datum *datum)
 {
-    return (size_t)datum->length * datum_row_size(datum);
+    return (size_t)datum->length * datum_targets_per_position(datum);
 }
 
 /* Returns the length of the prefix that `datum` shares with `previous` and need not compute again. A common prefix that
@@ -35,7 +35,7 @@ int datum_shared_prefix(const struct datum *previous, const struct datum *datum)
 /* Checks a datum's length, that its tokens are in the vocabulary, and that its loss inputs are finite. */
 bool datum_check(const struct datum *datum, const struct model_config *config, struct error *err);
 
-/* Checks that tokens are in the vocabulary. An error calls them `what`, and counts `row_size` of them as one
+/* Checks that tokens are in the vocabulary. An error calls them `what`, and counts `per_position` of them as one
  * position. */
-bool tokens_check(const int32_t *tokens, size_t count, size_t row_size, const char *what,
+bool tokens_check(const int32_t *tokens, size_t count, size_t per_position, const char *what,
                   const struct model_config *config, struct error *err);

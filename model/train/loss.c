@@ -115,14 +115,14 @@ static const struct loss_kind {
     double (*term)(const struct target *target);
     struct loss_gradient (*loss_gradient)(const struct target *target);
     unsigned inputs; /* the required loss inputs, as NEEDS bits */
-    /* Whether a zero advantage makes a term zero, and whether a position may have a row of several targets. */
-    bool masked_by_advantage, allows_target_rows;
+    /* Whether a zero advantage makes a term zero, and whether a position may have several targets. */
+    bool masked_by_advantage, allows_several_targets;
     struct {
         const char *name;
         double default_value;
     } settings[LOSS_MAX_SETTINGS];
 } kinds[] = {
-    {"cross_entropy", cross_entropy, cross_entropy_loss_gradient, NEEDS(INPUT_WEIGHTS), .allows_target_rows = true},
+    {"cross_entropy", cross_entropy, cross_entropy_loss_gradient, NEEDS(INPUT_WEIGHTS), .allows_several_targets = true},
     {"importance_sampling", importance_sampling, importance_sampling_loss_gradient, POLICY_INPUTS,
      .masked_by_advantage = true},
     {"ppo", ppo, ppo_loss_gradient, POLICY_INPUTS, .masked_by_advantage = true,
@@ -170,7 +170,7 @@ static bool check_inputs(const struct loss_kind *kind, const struct datum *datum
         if (kind->inputs & NEEDS(input) && !datum->inputs[input])
             return fail(err, ERROR_USER, "loss_fn_inputs lacks %s, which %s needs", loss_input_names[input],
                         kind->name);
-    return datum->width == 0 || kind->allows_target_rows ||
+    return datum->width == 0 || kind->allows_several_targets ||
            fail(err, ERROR_USER, "%s takes one target for each position, not a row of them", kind->name);
 }
 

@@ -10,7 +10,7 @@ struct forest {
 };
 
 /* Adds one segment for each datum, with the tokens after the prefix that it shares with the previous datum. */
-static void add_to_forest(struct forest *forest, const struct adapter_datums *input)
+static void add_to_forest(struct forest *forest, const struct train_input *input)
 {
     const struct train_request *training = input->training;
     int *rows = forest->rows + forest->token_count;
@@ -38,6 +38,7 @@ static void add_to_forest(struct forest *forest, const struct adapter_datums *in
     }
 }
 
+/* What is known of one row of the batch while its targets are turned into cells. */
 struct row_info {
     int targets; /* how many targets the row has */
     bool has_loss;
@@ -49,7 +50,7 @@ static void count_targets(const struct train_request *training, const int *rows,
     for (const struct datum *datum = training->datums; datum < training->datums + training->datum_count;
          rows += datum++->length) {
         for (size_t target = 0; target < datum_target_count(datum); target++) {
-            struct row_info *info = &infos[rows[target / datum_row_size(datum)]];
+            struct row_info *info = &infos[rows[target / datum_targets_per_position(datum)]];
             info->targets++;
             info->has_loss =
                 info->has_loss || (!training->forward_only && loss_includes_target(&training->loss, datum, target));
@@ -75,16 +76,16 @@ static void order_outputs(struct packed_batch *packed, struct row_info *infos, c
     }
 }
 
-static void fill_cells(struct packed_batch *packed, const struct adapter_datums *inputs, int count, const int *rows,
+static void fill_cells(struct packed_batch *packed, const struct train_input *inputs, int count, const int *rows,
                        struct row_info *infos)
 {
     int flat_index = 0;
-    for (const struct adapter_datums *input = inputs; input < inputs + count; input++) {
+    for (const struct train_input *input = inputs; input < inputs + count; input++) {
         const struct train_request *training = input->training;
         for (const struct datum *datum = training->datums; datum < training->datums + training->datum_count;
              rows += datum++->length) {
             for (size_t target = 0; target < datum_target_count(datum); target++) {
-                struct row_info *info = &infos[rows[target / datum_row_size(datum)]];
+                struct row_info *info = &infos[rows[target / datum_targets_per_position(datum)]];
                 packed->cells[info->next_cell] = (struct cell){datum->targets[target]};
                 packed->origins[info->next_cell++] =
                     (struct target_origin){&training->loss, datum, packed->datum_count, (int)target, flat_index++};
@@ -94,11 +95,11 @@ static void fill_cells(struct packed_batch *packed, const struct adapter_datums 
     }
 }
 
-bool packing_make(const struct adapter_datums *inputs, int count, struct arena *arena, struct packed_batch *out,
+bool packing_make(const struct train_input *inputs, int count, struct arena *arena, struct packed_batch *out,
                   struct error *err)
 {
     size_t datums = 0, tokens = 0, targets = 0;
-    for (const struct adapter_datums *input = inputs; input < inputs + count; input++) {
+    for (const struct train_input *input = inputs; input < inputs + count; input++) {
         for (int i = 0; i < input->training->datum_count; i++, datums++) {
             tokens += (size_t)input->training->datums[i].length;
             targets += datum_target_count(&input->training->datums[i]);
@@ -132,11 +133,11 @@ bool packing_make(const struct adapter_datums *inputs, int count, struct arena *
     }
     order_outputs(out, infos, ends, count);
     fill_cells(out, inputs, count, forest.rows, infos);
-    bool backward_layers = false;
+    bool backward_through_layers = false;
     for (int i = 0; i < count; i++)
-        backward_layers =
-            backward_layers || (out->loss_starts[i + 1] > out->loss_starts[i] &&
-                                (inputs[i].adapter->config.train_attention || inputs[i].adapter->config.train_mlp));
+        backward_through_layers = backward_through_layers ||
+                                  (out->loss_starts[i + 1] > out->loss_starts[i] &&
+                                   (inputs[i].adapter->config.train_attention || inputs[i].adapter->config.train_mlp));
     out->batch = (struct batch){
         .rows = forest.row_count,
         .segment_count = forest.segment_count,
@@ -148,7 +149,7 @@ bool packing_make(const struct adapter_datums *inputs, int count, struct arena *
         .outputs = out->outputs,
         .first_cells = out->first_cells,
         .cells = out->cells,
-        .backward_layers = backward_layers,
+        .backward_through_layers = backward_through_layers,
     };
     return true;
 }

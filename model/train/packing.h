@@ -7,7 +7,7 @@
 #include "model/train/loss.h"
 
 /* One input of a training pass: a run's adapter and its micro-batch. A pass may have the inputs of several runs. */
-struct adapter_datums {
+struct train_input {
     const struct adapter *adapter;
     const struct train_request *training;
 };
@@ -37,5 +37,5 @@ struct packed_batch {
 
 /* Packs `count` inputs. The result lives in `arena`, and points at the inputs' datums. It fails only for lack of
  * memory. */
-bool packing_make(const struct adapter_datums *inputs, int count, struct arena *arena, struct packed_batch *out,
+bool packing_make(const struct train_input *inputs, int count, struct arena *arena, struct packed_batch *out,
                   struct error *err);

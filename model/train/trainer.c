@@ -7,35 +7,35 @@
 struct trainer {
     struct packed_batch packed;
     struct pass pass;
-    struct chunk *chunks;
+    struct output_chunk *chunks;
     int loss_chunk_count;                 /* the chunks with a loss, which come first */
     struct loss_gradient *loss_gradients; /* for each cell */
     float *logprobs;                      /* for each target, datum after datum */
     double *sequence_log_ratios;          /* for each datum */
 };
 
-/* Splits the outputs [first, end) into the fewest chunks of at most `capacity` rows, of nearly equal size. */
-static void add_chunks(struct trainer *trainer, int first, int end, int capacity)
+/* Splits the outputs [first, end) into the fewest chunks of at most `max_rows` rows, of nearly equal size. */
+static void add_chunks(struct trainer *trainer, int first, int end, int max_rows)
 {
-    for (int left = CEIL_DIV(end - first, capacity); left > 0; left--) {
+    for (int left = CEIL_DIV(end - first, max_rows); left > 0; left--) {
         int rows = CEIL_DIV(end - first, left);
-        trainer->chunks[trainer->packed.batch.chunk_count++] = (struct chunk){first, rows};
+        trainer->chunks[trainer->packed.batch.chunk_count++] = (struct output_chunk){first, rows};
         first += rows;
     }
 }
 
 /* Inputs share a chunk only if they fit in it whole, so each input is split just as it would be in a pass of its
  * own. */
-static void split_into_chunks(struct trainer *trainer, int count, int capacity)
+static void split_into_chunks(struct trainer *trainer, int count, int max_rows)
 {
     const int *starts = trainer->packed.loss_starts;
     for (int first = 0, end; first < count; first = end) {
-        for (end = first + 1; end < count && starts[end + 1] - starts[first] <= capacity;)
+        for (end = first + 1; end < count && starts[end + 1] - starts[first] <= max_rows;)
             end++;
-        add_chunks(trainer, starts[first], starts[end], capacity);
+        add_chunks(trainer, starts[first], starts[end], max_rows);
     }
     trainer->loss_chunk_count = trainer->packed.batch.chunk_count;
-    add_chunks(trainer, starts[count], trainer->packed.batch.output_count, capacity);
+    add_chunks(trainer, starts[count], trainer->packed.batch.output_count, max_rows);
 }
 
 static void compute_loss_gradients(struct trainer *trainer, int count)
@@ -54,44 +54,45 @@ static int cell_count(const struct trainer *trainer)
 }
 
 /* Builds the batch on the host, with its chunks and loss gradients. */
-static bool prepare(struct trainer *trainer, const struct model *model, const struct adapter_datums *inputs, int count,
+static bool prepare(struct trainer *trainer, const struct model *model, const struct train_input *inputs, int count,
                     struct arena *arena, struct error *err)
 {
     struct batch *batch = &trainer->packed.batch;
-    int capacity = unembed_chunk_rows(model, false);
+    int max_rows = unembed_chunk_rows(model, false);
     if (!packing_make(inputs, count, arena, &trainer->packed, err))
         return false;
     size_t cells = (size_t)cell_count(trainer);
     bool has_loss = trainer->packed.loss_starts[count] > 0;
-    trainer->chunks = arena_new(arena, (size_t)(batch->rows / capacity) + (size_t)count + 1, sizeof(struct chunk), err);
+    trainer->chunks =
+        arena_new(arena, (size_t)(batch->rows / max_rows) + (size_t)count + 1, sizeof(struct output_chunk), err);
     trainer->loss_gradients = arena_new(arena, has_loss ? cells : 0, sizeof *trainer->loss_gradients, err);
     trainer->logprobs = arena_new(arena, cells, sizeof(float), err);
     trainer->sequence_log_ratios = arena_new(arena, (size_t)trainer->packed.datum_count, sizeof(double), err);
     if (!trainer->chunks || !trainer->loss_gradients || !trainer->logprobs || !trainer->sequence_log_ratios)
         return false;
-    split_into_chunks(trainer, count, capacity);
+    split_into_chunks(trainer, count, max_rows);
     compute_loss_gradients(trainer, count);
     batch->chunks = trainer->chunks;
     batch->loss_gradients = has_loss ? trainer->loss_gradients : NULL;
     return true;
 }
 
-/* This is where the host waits for the device. */
-static void fetch_logprobs(struct trainer *trainer)
+/* Waits for the device, and puts the cells' logprobs in the order of the targets. */
+static void download_logprobs(struct trainer *trainer)
 {
-    const struct cell *cells = unembed_fetch(&trainer->pass);
+    const struct cell *cells = unembed_download_cells(&trainer->pass);
     for (int cell = 0; cell < cell_count(trainer); cell++)
         trainer->logprobs[trainer->packed.origins[cell].flat_index] = cells[cell].logprob;
 }
 
 /* A sequence-level loss needs all of a datum's logprobs before any of its loss gradients. If an input has such a loss,
  * this runs its chunks forward an extra time, waits for the logprobs, and uploads the loss gradients again. */
-static void compute_sequence_log_ratios(struct trainer *trainer, const struct adapter_datums *inputs, int count)
+static void compute_sequence_log_ratios(struct trainer *trainer, const struct train_input *inputs, int count)
 {
     const int *starts = trainer->packed.loss_starts;
     bool needed = false;
     for (int i = 0; i < trainer->loss_chunk_count; i++) {
-        const struct chunk *chunk = &trainer->chunks[i];
+        const struct output_chunk *chunk = &trainer->chunks[i];
         bool wanted = false;
         for (int input = 0; input < count; input++)
             wanted = wanted || (loss_needs_sequence_log_ratio(&inputs[input].training->loss) &&
@@ -102,20 +103,20 @@ static void compute_sequence_log_ratios(struct trainer *trainer, const struct ad
     }
     if (!needed)
         return;
-    fetch_logprobs(trainer);
+    download_logprobs(trainer);
     const float *logprobs = trainer->logprobs;
     double *log_ratio = trainer->sequence_log_ratios;
-    for (const struct adapter_datums *input = inputs; input < inputs + count; input++) {
+    for (const struct train_input *input = inputs; input < inputs + count; input++) {
         const struct train_request *training = input->training;
         for (const struct datum *datum = training->datums; datum < training->datums + training->datum_count;
              logprobs += datum_target_count(datum++))
             *log_ratio++ = loss_sequence_log_ratio(&training->loss, datum, logprobs);
     }
     compute_loss_gradients(trainer, count);
-    unembed_update_loss_gradients(&trainer->pass);
+    unembed_upload_loss_gradients(&trainer->pass);
 }
 
-const float *trainer_run(struct model *model, const struct adapter_datums *inputs, int count, struct arena *arena,
+const float *trainer_run(struct model *model, const struct train_input *inputs, int count, struct arena *arena,
                          struct error *err)
 {
     struct trainer trainer = {0};
@@ -131,14 +132,14 @@ const float *trainer_run(struct model *model, const struct adapter_datums *input
     for (int chunk = trainer.loss_chunk_count; chunk < batch->chunk_count; chunk++)
         unembed_forward(pass, chunk);
     compute_sequence_log_ratios(&trainer, inputs, count);
-    if (batch->backward_layers)
+    if (batch->backward_through_layers)
         unembed_clear_gradient(pass);
     for (int chunk = 0; chunk < trainer.loss_chunk_count; chunk++) {
         unembed_forward(pass, chunk);
         unembed_backward(pass, chunk);
     }
-    if (batch->backward_layers)
+    if (batch->backward_through_layers)
         transformer_backward(pass);
-    fetch_logprobs(&trainer);
+    download_logprobs(&trainer);
     return trainer.logprobs;
 }

@@ -8,5 +8,5 @@
  * have different adapters, and either all or none of them must be forward-only.
  *
  * It is collective over the replica. On failure it returns NULL, and no gradient has changed. */
-const float *trainer_run(struct model *model, const struct adapter_datums *inputs, int count, struct arena *arena,
+const float *trainer_run(struct model *model, const struct train_input *inputs, int count, struct arena *arena,
                          struct error *err);

@@ -16,19 +16,19 @@ struct layout_size {
 };
 
 /* Allocates a tensor with the shape of the residual stream, or returns an empty one if it is not `needed`. */
-static struct tensor allocate_stream(const struct pass *pass, struct bump_allocator *device, enum dtype dtype,
-                                     bool needed)
+static struct tensor allocate_like_residual(const struct pass *pass, struct bump_allocator *allocator, enum dtype dtype,
+                                            bool needed)
 {
     struct tensor tensor =
-        bump_alloc_tensor(device, dtype, needed ? pass->description.rows : 0, pass->model->config.hidden_size);
+        bump_alloc_tensor(allocator, dtype, needed ? pass->description.rows : 0, pass->model->config.hidden_size);
     return needed ? tensor : (struct tensor){0};
 }
 
 /* Only one block or one chunk of outputs is computed at a time, so they all share one range of scratch memory. */
-static char *allocate_scratch(struct pass *pass, struct bump_allocator *device)
+static char *allocate_scratch(struct pass *pass, struct bump_allocator *allocator)
 {
     const struct model_config *config = &pass->model->config;
-    char *scratch = bump_alloc(device, 0, 1);
+    char *scratch = bump_alloc(allocator, 0, 1);
     struct bump_allocator outputs = {scratch};
     struct layer unused;
     unembed_allocate(pass, &outputs);
@@ -36,64 +36,67 @@ static char *allocate_scratch(struct pass *pass, struct bump_allocator *device)
     for (int i = 0; i < config->layers; i++)
         if (config_first_like(config, i) == i)
             size = MAX(size, layer_allocate(&unused, pass, i, &(struct bump_allocator){0}, NULL));
-    return bump_alloc(device, size, 1);
+    return bump_alloc(allocator, size, 1);
 }
 
-/* Allocates the pass's output and the layers' inputs. A layer whose input is not kept shares the buffer of the layer at
- * its offset in the first interval. Without a backward pass there is one residual stream, which every layer updates in
- * place. */
-static void allocate_inputs(struct pass *pass, struct bump_allocator *device)
+/* Allocates the pass's `final_residual` and the layers' inputs. A layer whose input is not kept shares the buffer of
+ * the layer at its offset in the first interval. Without a backward pass there is one residual stream, which every
+ * layer updates in place. */
+static void allocate_inputs(struct pass *pass, struct bump_allocator *allocator)
 {
-    const struct recomputation *plan = &pass->recomputation;
+    const struct recomputation *recomputation = &pass->recomputation;
     int count = pass->model->config.layers;
-    pass->output = allocate_stream(pass, device, DTYPE_F32, true);
+    pass->final_residual = allocate_like_residual(pass, allocator, DTYPE_F32, true);
     for (int i = 0; i < count; i++) {
-        bool reuses = i >= plan->input_interval && i % plan->input_interval > 0 && i < count - plan->kept_layers;
-        struct tensor input = allocate_stream(pass, device, DTYPE_F32, pass->batch->backward_layers && !reuses);
+        bool reuses = i >= recomputation->input_interval && i % recomputation->input_interval > 0 &&
+                      i < count - recomputation->kept_layers;
+        struct tensor input =
+            allocate_like_residual(pass, allocator, DTYPE_F32, pass->batch->backward_through_layers && !reuses);
         if (!pass->layers)
             continue;
-        if (pass->batch->backward_layers)
-            pass->layers[i].input = reuses ? pass->layers[i % plan->input_interval].input : input;
+        if (pass->batch->backward_through_layers)
+            pass->layers[i].input = reuses ? pass->layers[i % recomputation->input_interval].input : input;
         else
-            pass->layers[i].input = pass->layers[i].middle = pass->output;
+            pass->layers[i].input = pass->layers[i].middle = pass->final_residual;
     }
 }
 
 /* Allocates the layers' activations, and returns their size in bytes. The layers that are recomputed share the memory
  * of the first layer that is kept. */
-static size_t allocate_layers(struct pass *pass, struct bump_allocator *device, char *scratch)
+static size_t allocate_layers(struct pass *pass, struct bump_allocator *allocator, char *scratch)
 {
     int count = pass->model->config.layers;
-    size_t shared = device->used;
+    size_t shared = allocator->used;
     struct layer unused;
     for (int i = 0; i < count; i++) {
-        struct bump_allocator kept = {device->base,
-                                      i <= count - pass->recomputation.kept_layers ? shared : device->used};
+        struct bump_allocator kept = {allocator->base,
+                                      i <= count - pass->recomputation.kept_layers ? shared : allocator->used};
         layer_allocate(pass->layers ? &pass->layers[i] : &unused, pass, i, &kept, scratch);
-        device->used = MAX(device->used, kept.used);
+        allocator->used = MAX(allocator->used, kept.used);
     }
-    return device->used - shared;
+    return allocator->used - shared;
 }
 
 /* Places every tensor of the pass and uploads the description, or only measures if the memory is NULL. The description
- * comes last, because only its size depends on a batch's contents, and no address in a recorded graph may. */
+ * comes last: its size alone depends on the batch's contents, and the addresses that a graph records must not. */
 static struct layout_size lay_out(struct pass *pass, char *device_memory, char *host_memory)
 {
     const struct model *model = pass->model;
     enum dtype activations = model->device->activations;
-    bool backward = pass->batch->backward_layers;
+    bool backward = pass->batch->backward_through_layers;
     struct bump_allocator device = {device_memory}, host = {host_memory};
     pass->layers = bump_alloc(&host, (size_t)model->config.layers, sizeof *pass->layers);
     pass->unembedding.chunks = bump_alloc(&host, (size_t)pass->batch->chunk_count, sizeof *pass->unembedding.chunks);
-    pass->unembedding.fetched =
-        bump_alloc(&host, (size_t)pass->unembedding.cell_count, sizeof *pass->unembedding.fetched);
+    pass->unembedding.host_cells =
+        bump_alloc(&host, (size_t)pass->unembedding.cell_count, sizeof *pass->unembedding.host_cells);
     size_t lists_size = description_write(pass, &(struct list_writer){0});
 
     pass->angles = bump_alloc_tensor(&device, DTYPE_F32, pass->description.rows, model->config.rope_size);
-    pass->normed = allocate_stream(pass, &device, activations, true);
-    pass->branch = allocate_stream(pass, &device, activations, true);
-    pass->dstream = allocate_stream(pass, &device, DTYPE_F32, backward);
-    pass->dbranch = activations == DTYPE_F32 ? pass->dstream : allocate_stream(pass, &device, activations, backward);
+    pass->normed = allocate_like_residual(pass, &device, activations, true);
+    pass->branch = allocate_like_residual(pass, &device, activations, true);
+    pass->dresidual = allocate_like_residual(pass, &device, DTYPE_F32, backward);
+    pass->dbranch =
+        activations == DTYPE_F32 ? pass->dresidual : allocate_like_residual(pass, &device, activations, backward);
     size_t kept = allocate_layers(pass, &device, allocate_scratch(pass, &device));
     allocate_inputs(pass, &device);
     pass->dintermediate = bump_alloc(&device, pass->dintermediate_size, 1);
@@ -195,7 +198,7 @@ bool layout_allocate(struct pass *pass, struct error *err)
 {
     struct model *model = pass->model;
     if (!reserve_on_host(model, measure(pass).host, err) ||
-        !(pass->batch->backward_layers ? reserve_with_recomputation : reserve_without_recomputation)(pass, err))
+        !(pass->batch->backward_through_layers ? reserve_with_recomputation : reserve_without_recomputation)(pass, err))
         return false;
     lay_out(pass, model->pool.pass_buffer, model->host_pass_buffer);
     return true;
@@ -209,7 +212,7 @@ size_t layout_min_pass_buffer_size(struct model *model, int rows, int lora_rank)
         .segments = &(struct segment){0, rows, 0, -1},
         .output_count = rows,
         .loss_gradients = &(struct loss_gradient){0},
-        .backward_layers = true,
+        .backward_through_layers = true,
     };
     struct pass pass = {
         .model = model,

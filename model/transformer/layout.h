@@ -5,7 +5,8 @@
 #include "model/pass/pass.h"
 
 /* Reserves the pass's memory on the host and in the memory pool, places its tensors there, and uploads the batch's
- * description. description_count must have been called. It is collective, and succeeds on every rank or on none. */
+ * description. description_set_counts must have been called. It is collective, and succeeds on every rank or on
+ * none. */
 bool layout_allocate(struct pass *pass, struct error *err);
 
 /* Returns the size in bytes of the pass buffer for training on one datum of `rows` tokens with the most recomputation.

@@ -7,7 +7,7 @@
 bool transformer_begin(struct pass *pass, struct model *model, const struct batch *batch, struct error *err)
 {
     *pass = (struct pass){.model = model, .batch = batch, .recomputation = {1, 1}};
-    description_count(pass);
+    description_set_counts(pass);
     return layout_allocate(pass, err) || fail_within(err, "a pass over %d tokens", batch->rows);
 }
 
@@ -31,8 +31,8 @@ void transformer_forward(struct pass *pass)
     pass_sum_over_replica(pass, pass->branch);
     layer_set_input(&pass->layers[0], (struct tensor){0});
     run_layers(pass, 0, count);
-    /* A norm without a `y` only adds: output = middle + branch. */
-    device->rows.norm(device, &(struct norm){pass->layers[count - 1].middle, pass->branch, pass->output});
+    /* A norm without a `y` only adds: final_residual = middle + branch. */
+    device->rows.norm(device, &(struct norm){pass->layers[count - 1].middle, pass->branch, pass->final_residual});
 }
 
 /* Recomputes a layer's activations from its input. The layers of an interval store their inputs in buffers that all
@@ -40,10 +40,10 @@ void transformer_forward(struct pass *pass)
  * interval need not, since its inputs are still in those buffers. */
 static void recompute(struct pass *pass, int index)
 {
-    const struct recomputation *plan = &pass->recomputation;
-    bool ends_interval =
-        (index + 1) % plan->input_interval == 0 && index + 1 < pass->model->config.layers - plan->kept_layers;
-    int first = ends_interval ? index + 1 - plan->input_interval : index;
+    const struct recomputation *recomputation = &pass->recomputation;
+    bool ends_interval = (index + 1) % recomputation->input_interval == 0 &&
+                         index + 1 < pass->model->config.layers - recomputation->kept_layers;
+    int first = ends_interval ? index + 1 - recomputation->input_interval : index;
     layer_normalize_input(&pass->layers[first]);
     if (first < index) {
         run_layers(pass, first, index);

@@ -11,9 +11,9 @@
  * later step of the pass can fail. */
 bool transformer_begin(struct pass *pass, struct model *model, const struct batch *batch, struct error *err);
 
-/* Embeds the batch's tokens and runs every layer, which leaves the residual stream in the pass's `output`. */
+/* Embeds the batch's tokens and runs every layer, which leaves the residual stream in the pass's `final_residual`. */
 void transformer_forward(struct pass *pass);
 
-/* Backpropagates the pass's `dstream`, the gradient of its `output`, through the layers, and adds to the adapters'
- * gradients. */
+/* Backpropagates the pass's `dresidual`, the gradient of its `final_residual`, through the layers, and adds to the
+ * adapters' gradients. */
 void transformer_backward(struct pass *pass);

@@ -25,8 +25,8 @@ static void follow_training(struct request *request, struct arena *arena)
     if (!request_codec(&writer, request) || !request_codec(&reader, &again) ||
         !micro_batch_plan_make(again.training.datums, again.training.datum_count,
                                &(struct micro_batch_limits){64, 3, 0}, arena, &plan, &err) ||
-        !packing_make(&(struct adapter_datums){&(struct adapter){.trainable = true}, &again.training}, 1, arena,
-                      &packed, &err))
+        !packing_make(&(struct train_input){&(struct adapter){.trainable = true}, &again.training}, 1, arena, &packed,
+                      &err))
         abort();
     buffer_free(&bytes);
 }

@@ -54,7 +54,7 @@ static void check_micro_batch(const struct micro_batch_plan *plan, const struct 
         uses[plan->order[micro_batch->first + i]]++;
     }
     struct packed_batch packed;
-    assert_ok(packing_make(&(struct adapter_datums){unit_new(1, sizeof(struct adapter)), &training}, 1, &unit_arena,
+    assert_ok(packing_make(&(struct train_input){unit_new(1, sizeof(struct adapter)), &training}, 1, &unit_arena,
                            &packed, &unit_error));
     assert_int_equal(packed.batch.rows, micro_batch->rows);
     const struct batch *batch = &packed.batch;

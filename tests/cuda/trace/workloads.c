@@ -109,7 +109,7 @@ static bool train_step(struct worker *worker, const struct train_request *reques
     for (const struct micro_batch *micro_batch = plan.micro_batches;
          micro_batch < plan.micro_batches + plan.micro_batch_count; micro_batch++) {
         struct train_request micro_request = {request->loss, false, micro_batch->count, ordered + micro_batch->first};
-        if (!trainer_run(worker->model, &(struct adapter_datums){worker->run, &micro_request}, 1, &worker->arena, err))
+        if (!trainer_run(worker->model, &(struct train_input){worker->run, &micro_request}, 1, &worker->arena, err))
             return false;
     }
     optimizer_step(worker->run, &adam_defaults, step, worker->world);
