@@ -70,6 +70,7 @@ void adapter_table_broadcast(struct adapter_table *table, struct model *model, s
 {
     struct error err;
 
+    /* Only rank 0 has entries to walk through. The other ranks learn of each adapter from its header. */
     for (struct table_entry *entry = LIST_FIRST(table);; entry = entry ? LIST_NEXT(entry, link) : NULL) {
         struct {
             uint64_t handle; /* 0 after the last */
@@ -89,8 +90,9 @@ void adapter_table_broadcast(struct adapter_table *table, struct model *model, s
                   : adapter_table_add(table, model, header.handle, &header.lora, header.trainable, &err);
         if (!adapter)
             world_abort("a waking replica cannot take the adapters: %s", err.message);
-        tensors_broadcast(ranks, adapter->arrays, (adapter->trainable ? ADAPTER_GRADIENT : 1) * adapter->count);
-        adapter_refresh(adapter);
+        size_t arrays = adapter->trainable ? ADAPTER_GRADIENT : 1; /* all that come before the gradient */
+        tensors_broadcast(ranks, adapter->arrays, arrays * adapter->parameter_count);
+        adapter_update_compute_weights(adapter);
     }
     tensors_barrier(ranks);
 }

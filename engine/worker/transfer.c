@@ -19,7 +19,7 @@ struct adapter_export {
 bool worker_transfer_export(struct exports *exports, struct communicator *world, const struct adapter *adapter,
                             const struct command *command, struct error *err)
 {
-    size_t size = (size_t)command->arrays * adapter->count * sizeof(float);
+    size_t size = (size_t)command->arrays * adapter->parameter_count * sizeof(float);
     struct adapter_export *export = memory_new(1, sizeof *export, err);
     char *bytes = export ? memory_new(size, 1, err) : NULL;
     if (!bytes) {
@@ -42,7 +42,8 @@ static void *send_export(void *argument)
     return NULL;
 }
 
-static void reap(struct exports *exports, bool wait)
+/* Frees the exports that have been sent, or with `wait` all of them, once they have. */
+static void free_sent_exports(struct exports *exports, bool wait)
 {
     for (struct adapter_export *export = LIST_FIRST(exports), *next; export; export = next) {
         next = LIST_NEXT(export, link);
@@ -60,18 +61,18 @@ void worker_transfer_send_exports(struct exports *exports)
     struct error ignored;
     if (newest && !newest->thread.started && !thread_start(&newest->thread, "export", send_export, newest, &ignored))
         send_export(newest);
-    reap(exports, false);
+    free_sent_exports(exports, false);
 }
 
 void worker_transfer_finish_exports(struct exports *exports)
 {
-    reap(exports, true);
+    free_sent_exports(exports, true);
 }
 
 void worker_transfer_import(struct communicator *world, struct adapter *adapter, const struct command *command)
 {
     struct device *device = adapter->device;
-    size_t array_size = adapter->count * sizeof(float), size = (size_t)command->arrays * array_size;
+    size_t array_size = adapter->parameter_count * sizeof(float), size = (size_t)command->arrays * array_size;
     struct buffer chunk = {0};
     for (size_t done = 0; done < size; done += chunk.size) {
         message_receive(world, 0, command->tag, &chunk);
@@ -80,7 +81,7 @@ void worker_transfer_import(struct communicator *world, struct adapter *adapter,
         device->upload(device, (char *)adapter->arrays + done, chunk.data, chunk.size);
     }
     buffer_free(&chunk);
-    adapter_refresh(adapter);
+    adapter_update_compute_weights(adapter);
     if (adapter->trainable)
         device->zero(device, (char *)adapter->arrays + size, ADAPTER_ARRAYS * array_size - size);
 }

@@ -18,7 +18,7 @@ struct worker {
     struct decoder *decoder;
     struct adapter_table adapters;
     struct communicator *awake; /* the group's ranks that are not parked */
-    uint64_t fingerprint;
+    uint64_t fingerprint;       /* of the weights that were loaded at start, which a wake must find again */
     struct exports exports;
     const struct worker_report *report; /* what the worker reported at start */
 
@@ -43,8 +43,8 @@ static bool copy_weights(struct worker *worker, const struct command *command, s
         adapter_table_add(&worker->adapters, worker->model, command->adapter, &source->config, false, &reply->error);
     if (!copy)
         return false;
-    copy->device->copy(copy->device, copy->arrays, source->arrays, copy->count * sizeof(float));
-    adapter_refresh(copy);
+    copy->device->copy(copy->device, copy->arrays, source->arrays, copy->parameter_count * sizeof(float));
+    adapter_update_compute_weights(copy);
     return true;
 }
 
@@ -111,8 +111,8 @@ static bool train(struct worker *worker, const struct command *command, struct r
 
 static bool decode(struct worker *worker, const struct command *command, struct reply *reply)
 {
-    /* Decoding stops after the step in which a job finishes, so the outcomes are at most one step's jobs and the new
-     * ones. */
+    /* Decoding stops after the step in which a job finishes, so the outcomes are at most one step's jobs, and one for
+     * each item that is refused or cancels a job. */
     reply->outcomes = arena_new(&worker->arena, (size_t)command->decode.count + DECODER_MAX_STEP_SEQUENCES,
                                 sizeof *reply->outcomes, &reply->error);
     if (!reply->outcomes)
@@ -178,7 +178,7 @@ static bool set_awake(struct worker *worker, const struct command *command, stru
     worker->awake = stays ? join_replicas(worker, -1, replicas, command->awake.count) : NULL;
     if (newcomer < 0 || command->awake.count == 1)
         return true;
-    int source = replicas[replicas[0] == newcomer];
+    int source = replicas[0] == newcomer ? replicas[1] : replicas[0];
     if (own_replica(worker) == newcomer ||
         (own_replica(worker) == source && communicator_rank(worker->options->replica) == 0)) {
         struct communicator *ranks = join_replicas(worker, source, &newcomer, 1);
@@ -258,7 +258,7 @@ static bool wake(struct worker *worker, const struct command *command, struct re
 
 static const struct {
     bool (*perform)(struct worker *worker, const struct command *command, struct reply *reply);
-    bool one_reply_for_replica;
+    bool one_reply_for_replica; /* only the replica's first rank replies */
 } handlers[] = {
     [COMMAND_CREATE] = {create},       [COMMAND_COPY] = {copy_weights}, [COMMAND_DROP] = {drop},
     [COMMAND_IMPORT] = {import},       [COMMAND_STEP] = {step},         [COMMAND_DISCARD] = {discard},

@@ -16,6 +16,7 @@ bool lora_check(const struct lora_config *config, struct error *err)
            fail(err, ERROR_USER, "at least one of train_attn, train_mlp and train_unembed must be true");
 }
 
+/* Gated DeltaNet counts as attention, and experts count as the MLP. */
 bool lora_trains(const struct lora_config *config, enum projection projection)
 {
     const struct projection_kind *kind = &projection_kinds[projection];
@@ -70,9 +71,11 @@ size_t lora_parameter_count(const struct model_config *model, const struct lora_
 static size_t place_arrays(struct adapter *adapter, int layers, enum dtype activations, char *memory)
 {
     struct bump_allocator allocator = {memory};
-    adapter->arrays = bump_alloc(&allocator, (adapter->trainable ? ADAPTER_ARRAYS : 1) * adapter->count, sizeof(float));
-    adapter->operands =
-        activations == DTYPE_F32 ? adapter->arrays : bump_alloc(&allocator, adapter->count, dtype_size(activations));
+    adapter->arrays =
+        bump_alloc(&allocator, (adapter->trainable ? ADAPTER_ARRAYS : 1) * adapter->parameter_count, sizeof(float));
+    adapter->compute_weights = activations == DTYPE_F32
+                                   ? adapter->arrays
+                                   : bump_alloc(&allocator, adapter->parameter_count, dtype_size(activations));
     adapter->loras = bump_alloc(&allocator, (size_t)adapter_lora_index(layers + 1, 0), sizeof(struct lora));
     return allocator.used;
 }
@@ -80,7 +83,7 @@ static size_t place_arrays(struct adapter *adapter, int layers, enum dtype activ
 size_t adapter_memory(const struct model_config *model, const struct lora_config *config, bool trainable,
                       enum dtype activations)
 {
-    struct adapter measured = {.trainable = trainable, .count = lora_parameter_count(model, config)};
+    struct adapter measured = {.trainable = trainable, .parameter_count = lora_parameter_count(model, config)};
     return place_arrays(&measured, model->layers, activations, NULL);
 }
 
@@ -91,7 +94,7 @@ static struct factor factor_at(const struct adapter *adapter, size_t start, stru
 {
     size_t expert_stride = shape.copies > 1 ? (size_t)adapter->config.rank * shape.width : 0;
     start += (size_t)adapter->model->shard.experts.first * expert_stride + (size_t)columns.first;
-    return (struct factor){(const char *)adapter->operands + start * dtype_size(adapter->device->activations),
+    return (struct factor){(const char *)adapter->compute_weights + start * dtype_size(adapter->device->activations),
                            adapter->trainable ? adapter_array(adapter, ADAPTER_GRADIENT) + start : NULL, shape.width,
                            expert_stride};
 }
@@ -126,7 +129,7 @@ struct adapter *adapter_create(struct model *model, const struct lora_config *co
     for (enum projection p = 0; p < PROJECTION_COUNT; p++)
         for (int is_b = 0; is_b < 2; is_b++)
             adapter->shapes[p][is_b] = lora_shape(&unsharded, p, is_b);
-    adapter->count = lay_out(&model->config, config, adapter->starts);
+    adapter->parameter_count = lay_out(&model->config, config, adapter->starts);
     adapter->size = adapter_memory(&model->config, config, trainable, model->device->activations);
     char *memory = memory_pool_add_adapter(&model->pool, adapter->size, err);
     if (!memory) {
@@ -146,10 +149,11 @@ void adapter_destroy(struct adapter *adapter)
     free(adapter);
 }
 
-void adapter_refresh(struct adapter *adapter)
+void adapter_update_compute_weights(struct adapter *adapter)
 {
-    if (adapter->operands != adapter->arrays)
-        adapter->device->rows.round(adapter->device, adapter->operands, adapter->arrays, adapter->count);
+    if (adapter->compute_weights != adapter->arrays)
+        adapter->device->rows.round(adapter->device, adapter->compute_weights, adapter->arrays,
+                                    adapter->parameter_count);
 }
 
 static void randomize_factor(struct adapter *adapter, int layer, enum projection projection, uint64_t seed)
@@ -174,5 +178,5 @@ void adapter_randomize(struct adapter *adapter, uint64_t seed)
         for (enum projection p = 0; p < PROJECTION_COUNT; p++)
             if (lora_covers(model, &adapter->config, layer, p))
                 randomize_factor(adapter, layer, p, seed);
-    adapter_refresh(adapter);
+    adapter_update_compute_weights(adapter);
 }

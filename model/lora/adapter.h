@@ -26,7 +26,7 @@ struct factor_shape {
     size_t copies, width;
 };
 
-/* An adapter's arrays of `count` floats each, in their order in memory. The moments are Adam's. */
+/* An adapter's arrays of `parameter_count` floats each, in their order in memory. The moments are Adam's. */
 enum adapter_array { ADAPTER_WEIGHTS, ADAPTER_FIRST_MOMENT, ADAPTER_SECOND_MOMENT, ADAPTER_GRADIENT, ADAPTER_ARRAYS };
 
 struct adapter {
@@ -34,12 +34,12 @@ struct adapter {
     struct model *model;
     struct device *device;
     bool trainable; /* false for a sampler's adapter, which has only ADAPTER_WEIGHTS */
-    size_t count;   /* of parameters */
+    size_t parameter_count;
 
     /* These three lie in one allocation of `size` bytes on the device. */
-    float *arrays;      /* see adapter_array */
-    void *operands;     /* the weights in the type of activations: a rounded copy, or in fp32 the weights themselves */
-    struct lora *loras; /* where this rank's shard of each factor lies, indexed by adapter_lora_index */
+    float *arrays;         /* see adapter_array */
+    void *compute_weights; /* the weights that kernels read: a bf16 copy on a GPU, and on a CPU not a copy */
+    struct lora *loras;    /* where this rank's shard of each factor lies, indexed by adapter_lora_index */
     size_t size;
 
     struct factor_shape shapes[PROJECTION_COUNT][2]; /* of A and B */
@@ -73,12 +73,12 @@ void adapter_destroy(struct adapter *adapter);
 /* Initializes each A uniformly within 1 / sqrt(inputs) of zero, as a function of the seed alone. B is not changed. */
 void adapter_randomize(struct adapter *adapter, uint64_t seed);
 
-/* Updates `operands` from the weights. It must be called after every change to the weights. */
-void adapter_refresh(struct adapter *adapter);
+/* Rounds ADAPTER_WEIGHTS into `compute_weights`. It must be called after every change to them. */
+void adapter_update_compute_weights(struct adapter *adapter);
 
 static inline float *adapter_array(const struct adapter *adapter, enum adapter_array array)
 {
-    return adapter->arrays + array * adapter->count;
+    return adapter->arrays + array * adapter->parameter_count;
 }
 
 static inline int adapter_lora_index(int layer, enum projection projection)

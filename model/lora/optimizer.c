@@ -30,12 +30,13 @@ bool adam_check(const struct adam_settings *settings, struct error *err)
 
 void optimizer_discard_gradient(struct adapter *adapter)
 {
-    adapter->device->zero(adapter->device, adapter_array(adapter, ADAPTER_GRADIENT), adapter->count * sizeof(float));
+    adapter->device->zero(adapter->device, adapter_array(adapter, ADAPTER_GRADIENT),
+                          adapter->parameter_count * sizeof(float));
 }
 
 void optimizer_reduce_gradient(struct adapter *adapter, struct communicator *workers, bool is_destination)
 {
-    tensors_sum(workers, adapter_array(adapter, ADAPTER_GRADIENT), DTYPE_F32, adapter->count);
+    tensors_sum(workers, adapter_array(adapter, ADAPTER_GRADIENT), DTYPE_F32, adapter->parameter_count);
     tensors_barrier(workers);
     if (!is_destination)
         optimizer_discard_gradient(adapter);
@@ -46,8 +47,8 @@ double optimizer_step(struct adapter *adapter, const struct adam_settings *setti
 {
     struct device *device = adapter->device;
     float *gradient = adapter_array(adapter, ADAPTER_GRADIENT);
-    tensors_sum(workers, gradient, DTYPE_F32, adapter->count);
-    double norm = sqrt(device->rows.sum_of_squares(device, gradient, adapter->count));
+    tensors_sum(workers, gradient, DTYPE_F32, adapter->parameter_count);
+    double norm = sqrt(device->rows.sum_of_squares(device, gradient, adapter->parameter_count));
     if (!isfinite(norm)) {
         optimizer_discard_gradient(adapter);
         return norm;
@@ -58,7 +59,7 @@ double optimizer_step(struct adapter *adapter, const struct adam_settings *setti
                     .gradient = gradient,
                     .first_moment = adapter_array(adapter, ADAPTER_FIRST_MOMENT),
                     .second_moment = adapter_array(adapter, ADAPTER_SECOND_MOMENT),
-                    .count = adapter->count,
+                    .count = adapter->parameter_count,
                     .gradient_scale = settings->clip_norm > 0 ? (float)fmin(settings->clip_norm / (norm + 1e-6), 1) : 1,
                     .beta1 = (float)settings->beta1,
                     .beta2 = (float)settings->beta2,
@@ -69,6 +70,6 @@ double optimizer_step(struct adapter *adapter, const struct adam_settings *setti
                     .step_size = (float)(settings->learning_rate / (1 - pow(settings->beta1, (double)step))),
                     .sqrt_bias_correction = (float)sqrt(1 - pow(settings->beta2, (double)step)),
                 });
-    adapter_refresh(adapter);
+    adapter_update_compute_weights(adapter);
     return norm;
 }
