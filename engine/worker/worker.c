@@ -131,7 +131,7 @@ static bool decode(struct worker *worker, const struct command *command, struct 
     struct decode_job *job;
     TAILQ_FOREACH (job, &worker->finished, link) {
         struct result result = job->failed ? (struct result){RESULT_FAILED, .error = job->error}
-                                           : (struct result){RESULT_SAMPLED, .samples = job->answer};
+                                           : (struct result){RESULT_SAMPLED, .samples = job->result};
         reply->outcomes[reply->outcome_count++] = (struct decode_outcome){job->id, result};
     }
     return true;

@@ -32,12 +32,12 @@ static bool make_sequences(struct decode_job *job, struct error *err)
     int32_t *tokens = arena_new(&job->arena, samples * max_tokens, sizeof *tokens, err);
     float *logprobs = arena_new(&job->arena, samples * max_tokens, sizeof *logprobs, err);
     job->sequences = arena_new(&job->arena, 1 + samples, sizeof *job->sequences, err);
-    job->answer = (struct sample_result){
+    job->result = (struct sample_result){
         .count = sampling->sample_count,
         .prompt_length = sampling->prompt_length,
         .samples = arena_new(&job->arena, samples, sizeof(struct sample), err),
     };
-    if (!pages || !addresses || !tokens || !logprobs || !job->sequences || !job->answer.samples)
+    if (!pages || !addresses || !tokens || !logprobs || !job->sequences || !job->result.samples)
         return false;
     job->sequences[0] =
         (struct sequence){.job = job, .length = sampling->prompt_length - 1, .pages = pages, .addresses = addresses};
@@ -50,7 +50,7 @@ static bool make_sequences(struct decode_job *job, struct error *err)
                                                   .addresses = addresses,
                                                   .tokens = tokens,
                                                   .logprobs = logprobs};
-        job->answer.samples[i] = (struct sample){.tokens = tokens, .logprobs = logprobs};
+        job->result.samples[i] = (struct sample){.tokens = tokens, .logprobs = logprobs};
     }
     job->unfinished = sampling->sample_count;
     return true;
@@ -63,11 +63,11 @@ static bool make_prompt_logprobs(struct decode_job *job, struct error *err)
     job->prompt_logprobs = arena_new(&job->arena, (size_t)job->sampling.prompt_length, sizeof(float), err);
     for (int i = 0; job->prompt_logprobs && i < job->sampling.prompt_length; i++)
         job->prompt_logprobs[i] = NAN;
-    job->answer.prompt_logprobs = job->prompt_logprobs;
+    job->result.prompt_logprobs = job->prompt_logprobs;
     return job->prompt_logprobs != NULL;
 }
 
-/* Allocates a table with every logprob set to `filler`, and points the answer's `view` at it. */
+/* Allocates a table with every logprob set to `filler`, and points the result's `view` at it. */
 static bool make_table(struct decode_job *job, int rows, int width, float filler, struct writable_table *table,
                        struct logprob_table *view, struct error *err)
 {
@@ -86,15 +86,15 @@ static bool make_table(struct decode_job *job, int rows, int width, float filler
 static bool make_tables(struct decode_job *job, struct error *err)
 {
     struct sampling_params *sampling = &job->sampling;
-    struct sample_result *answer = &job->answer;
+    struct sample_result *result = &job->result;
     int length = sampling->prompt_length, width = sampling->targets.width;
-    bool ok = make_table(job, length, sampling->prompt_top, UNSCORED_LOGPROB, &job->top, &answer->top, err) &&
-              make_table(job, length - 1, width, 0, &job->targets, &answer->targets, err) &&
-              make_table(job, length - 1, sampling->alternatives, 0, &job->alternatives, &answer->alternatives, err);
+    bool ok = make_table(job, length, sampling->prompt_top, UNSCORED_LOGPROB, &job->top, &result->top, err) &&
+              make_table(job, length - 1, width, 0, &job->targets, &result->targets, err) &&
+              make_table(job, length - 1, sampling->alternatives, 0, &job->alternatives, &result->alternatives, err);
     for (int i = 0; ok && i < sampling->sample_count; i++)
         ok = make_table(job, sampling->max_tokens, sampling->sample_top, 0, &job->sequences[1 + i].top,
-                        &answer->samples[i].top, err);
-    answer->sparse_targets = sampling->sparse_targets;
+                        &result->samples[i].top, err);
+    result->sparse_targets = sampling->sparse_targets;
     job->first_output = sampling->alternatives > 0   ? 0
                         : sampling->first_scored > 0 ? sampling->first_scored - 1
                                                      : length;
@@ -103,7 +103,7 @@ static bool make_tables(struct decode_job *job, struct error *err)
         if (job->targets.tokens[cell] >= 0)
             job->first_output = MIN(job->first_output, cell / width);
     }
-    sampling->targets = answer->targets;
+    sampling->targets = result->targets;
     return ok;
 }
 
@@ -171,7 +171,7 @@ void sequence_extend(struct sequence *sequence, int32_t token, float logprob, co
 {
     struct decode_job *job = sequence->job;
     const struct sampling_params *sampling = &job->sampling;
-    struct sample *sample = &job->answer.samples[sample_index(sequence)];
+    struct sample *sample = &job->result.samples[sample_index(sequence)];
     sequence->tokens[sample->length] = token;
     sequence->logprobs[sample->length++] = logprob;
     sequence->length++;

@@ -8,7 +8,7 @@
 
 #include <sys/queue.h>
 
-/* The arrays behind a `struct logprob_table` of the answer, through which the job fills it in. */
+/* The arrays behind a `struct logprob_table` of the result, through which the job fills it in. */
 struct writable_table {
     int32_t *tokens;
     float *logprobs;
@@ -17,8 +17,10 @@ struct writable_table {
 /* What the head sends a replica to start a decode job. */
 struct decode_request {
     uint64_t id;
-    uint64_t cache_key; /* identifies the adapter's weights; jobs with the same key share cached prefixes */
-    bool urgent;        /* the job goes to the front of the decoder's queue, where it counts as the oldest */
+    /* Only jobs with the same key share cached prefixes. It is the adapter's handle or, for the base model, a handle
+     * that belongs to the tenant. */
+    uint64_t cache_key;
+    bool urgent; /* the job goes to the front of the decoder's queue, where it counts as the oldest */
     struct sampling_params sampling;
 };
 
@@ -37,9 +39,9 @@ struct sequence {
     struct state_slot *state; /* its recurrent state, if the model has any and the sequence has been scheduled */
     int matched;              /* of a prompt: how many of its first tokens have pages in the prefix cache */
     bool finished;
-    int32_t *tokens; /* a sample's drawn tokens, without the prompt */
-    float *logprobs;
-    struct writable_table top;
+    int32_t *tokens;           /* a sample's drawn tokens, without the prompt */
+    float *logprobs;           /* of those tokens */
+    struct writable_table top; /* the likeliest tokens at each of their positions, if the request asks for them */
 };
 
 struct decode_job {
@@ -53,12 +55,12 @@ struct decode_job {
     int first_output; /* the first position of the prompt whose logits are needed */
     int unfinished;   /* how many samples are still being decoded */
 
-    /* A finished job has its `answer`, or else it has `failed` with an `error`. */
-    struct sample_result answer;
+    /* A finished job has its `result`, or else it has `failed` with an `error`. */
+    struct sample_result result;
     bool failed;
     struct error error;
 
-    struct arena arena; /* owns all the job's arrays, including the answer's */
+    struct arena arena; /* owns all the job's arrays, including the result's */
 };
 
 TAILQ_HEAD(decode_job_list, decode_job);

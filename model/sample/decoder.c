@@ -233,8 +233,8 @@ static bool schedule_sequence(struct decoder *decoder, struct sequence *sequence
                                 .pages = sequence->addresses,
                                 .state = sequence->state ? sequence->state->data : NULL};
     step->sequences[batch->segment_count++] = sequence;
-    int stop = pages_next_stop(&decoder->cache.pages, sequence);
-    for (int position = sequence->computed; position < stop && can_add_row(decoder); position++, segment->rows++) {
+    int end = pages_segment_end(&decoder->cache.pages, sequence);
+    for (int position = sequence->computed; position < end && can_add_row(decoder); position++, segment->rows++) {
         int row = batch->rows++;
         step->tokens[row] = sequence_token(sequence, position);
         step->positions[row] = position;
@@ -253,7 +253,7 @@ static bool schedule_job(struct decoder *decoder, struct decode_job *job)
         if (prompt->length >= KV_PAGE)
             cache_add_spare_state(&decoder->cache);
         pages_match_prefix(&decoder->cache.pages, prompt, MIN(prompt->length, job->first_output));
-        job->answer.cached_tokens = prompt->computed;
+        job->result.cached_tokens = prompt->computed;
     }
     if (prompt->computed < prompt->length)
         return schedule_sequence(decoder, prompt);

@@ -51,7 +51,8 @@ bool outputs_can_add_row(const struct outputs *outputs)
     return outputs->first_cells[outputs->count] + 1 + TABLES * SAMPLING_MAX_WIDTH <= MAX_STEP_CELLS;
 }
 
-/* Returns how the token in one column of a table is chosen. */
+/* Returns how the token in one column of a table is chosen. Alternatives invert the seed's bits, so that their random
+ * numbers differ from the samples'. */
 static struct choice choice_for(const struct sampling_params *sampling, int table, int column, int position)
 {
     if (table == ALTERNATIVES)

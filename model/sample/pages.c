@@ -12,12 +12,13 @@
 #define MIN_SLABS 64               /* in a cache of full size, so that it grows and shrinks in small steps */
 #define CACHED_STATE_INTERVAL 1024 /* a prompt's recurrent state is cached after every this many tokens */
 
-/* Other programs could use a host's memory, so there at most one page in this many is kept without a reference. */
+/* On a CPU, other programs could use the memory, so evictable pages may be at most `max_count` divided by this. */
 #define HOST_EVICTABLE_DIVISOR 4
 
 /* A page's key in the prefix cache, which is all that a full page's content depends on. */
 struct page_key {
-    uint64_t cache_key, previous_serial;
+    uint64_t cache_key;
+    uint64_t previous_serial; /* of the page before it in its sequence, or 0 for the first page */
     int32_t tokens[KV_PAGE];
 };
 
@@ -59,11 +60,15 @@ size_t pages_size_of(const struct pages *pages, int count)
     return (size_t)ROUND_UP(count, pages->slab_pages) * pages->page_size;
 }
 
+static size_t slab_size(const struct pages *pages)
+{
+    return pages_size_of(pages, pages->slab_pages);
+}
+
 static void release_slabs(struct pages *pages, int kept_pages)
 {
     for (; pages->count > kept_pages; pages->count -= pages->slab_pages)
-        memory_pool_remove_cache(pages->pool, pages->slabs[pages->count / pages->slab_pages - 1],
-                                 pages_size_of(pages, 1));
+        memory_pool_remove_cache(pages->pool, pages->slabs[pages->count / pages->slab_pages - 1], slab_size(pages));
 }
 
 void pages_destroy(struct pages *pages)
@@ -76,7 +81,7 @@ void pages_destroy(struct pages *pages)
 
 bool pages_add_slab(struct pages *pages)
 {
-    void *slab = pages->count < pages->max_count ? memory_pool_add_cache(pages->pool, pages_size_of(pages, 1)) : NULL;
+    void *slab = pages->count < pages->max_count ? memory_pool_add_cache(pages->pool, slab_size(pages)) : NULL;
     if (!slab)
         return false;
     pages->slabs[pages->count / pages->slab_pages] = slab;
@@ -219,16 +224,16 @@ bool pages_needs_state(const struct pages *pages, const struct sequence *sequenc
     return pages->states.size > 0 && !sequence->state;
 }
 
-int pages_next_stop(const struct pages *pages, const struct sequence *sequence)
+int pages_segment_end(const struct pages *pages, const struct sequence *sequence)
 {
-    int stop = sequence->length;
+    int end = sequence->length;
     /* A prompt's state is cached where the prompt leaves the cached prefix, at regular intervals, and after its last
      * full page. */
     const int due[] = {sequence->matched, ROUND_UP(sequence->computed + 1, CACHED_STATE_INTERVAL),
-                       stop / KV_PAGE * KV_PAGE};
+                       end / KV_PAGE * KV_PAGE};
     for (size_t i = 0; pages->states.size > 0 && sequence_is_prompt(sequence) && i < COUNT_OF(due); i++)
-        stop = due[i] > sequence->computed ? MIN(stop, due[i]) : stop;
-    return stop;
+        end = due[i] > sequence->computed ? MIN(end, due[i]) : end;
+    return end;
 }
 
 void pages_allocate(struct pages *pages, struct sequence *sequence)
@@ -301,6 +306,7 @@ void pages_add_to_prefix_cache(struct pages *pages, const struct sequence *seque
         page = &pages->all[sequence->pages[index]];
         if (*link == page)
             continue;
+        /* An equal page is cached already, or the page before is not cached and so has no serial to refer to. */
         if (*link || (index > 0 && !key.previous_serial))
             return;
         page->key = key;

@@ -61,7 +61,7 @@ int pages_missing(const struct sequence *sequence);
 
 /* Returns the position up to which a step may compute the sequence. That is its length, except that in a recurrent
  * model a prompt's segment ends wherever its state is to be cached. */
-int pages_next_stop(const struct pages *pages, const struct sequence *sequence);
+int pages_segment_end(const struct pages *pages, const struct sequence *sequence);
 
 /* Gives the sequence its missing pages and its state, which cache_reserve must have made available. A sample without
  * pages starts from those of its prompt, which must be fully computed. */
