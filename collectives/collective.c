@@ -40,6 +40,11 @@ int collective_minimum(struct communicator *communicator, int value)
     return value;
 }
 
+int collective_maximum(struct communicator *communicator, int value)
+{
+    return -collective_minimum(communicator, -value);
+}
+
 void collective_bitwise_or(struct communicator *communicator, const void *mine, void *all, size_t size)
 {
     MPI_Request request;

@@ -15,8 +15,9 @@ void collective_scatter(struct communicator *communicator, const void *all, size
 /* Sets `all` on every rank to the `size` bytes of each rank's `mine`, in rank order. */
 void collective_all_gather(struct communicator *communicator, const void *mine, size_t size, void *all);
 
-/* Returns the minimum of all ranks' values. */
+/* These return the minimum and the maximum of all ranks' values. */
 int collective_minimum(struct communicator *communicator, int value);
+int collective_maximum(struct communicator *communicator, int value);
 
 /* Sets `all` on every rank to the bitwise OR of the `size` bytes of each rank's `mine`. */
 void collective_bitwise_or(struct communicator *communicator, const void *mine, void *all, size_t size);

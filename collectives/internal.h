@@ -6,13 +6,13 @@
 
 #include <mpi.h>
 
-#define SUM_CHUNK (MIB / 2) /* floats that a sum or a broadcast of tensors sends over MPI at a time */
+#define HOST_CHUNK_FLOATS (MIB / 2) /* floats that a sum or a broadcast of tensors sends over MPI at a time */
 
 struct communicator {
     MPI_Comm mpi;
     int rank, size;
-    float *terms;          /* [size][CEIL_DIV(SUM_CHUNK, size)]: all ranks' terms for this rank's part of a sum */
-    int *counts, *offsets; /* [2][size] each: scratch memory for the arguments of MPI_Ialltoallv */
+    float *terms; /* [size][CEIL_DIV(HOST_CHUNK_FLOATS, size)]: all ranks' terms for this rank's part of a sum */
+    int *counts, *offsets;         /* [2][size] each: scratch memory for the arguments of MPI_Ialltoallv */
     struct attachment *attachment; /* the connection to a transport, or NULL if tensors go over MPI */
 
     /* The transport and device to which this communicator's children are attached, or NULL. */

@@ -6,9 +6,9 @@
 #include <stdlib.h>
 #include <sys/queue.h>
 
-#define TRANSPORT_CHUNK (32 * MIB) /* bytes that a sum exchanges at a time */
-#define MAX_SMALL_SUM (4 * MIB)    /* up to this many bytes of all ranks' terms, one exchange is faster than two */
-#define TERM_ALIGNMENT 256         /* bytes */
+#define TRANSPORT_CHUNK_BYTES (32 * MIB) /* bytes that a sum exchanges at a time */
+#define MAX_SMALL_SUM (4 * MIB) /* up to this many bytes of all ranks' terms, one exchange is faster than two */
+#define TERM_ALIGNMENT 256      /* bytes */
 
 /* These are estimates of the device memory that NCCL takes, which it does not report. Over NVLink it opens up to 32
  * channels to each other GPU of the host, each with its own buffers: its users report 3.3 GB on a host of eight H100s.
@@ -33,7 +33,7 @@ static pthread_mutex_t attachments_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static size_t terms_size(int ranks)
 {
-    return TRANSPORT_CHUNK + (size_t)ranks * TERM_ALIGNMENT;
+    return TRANSPORT_CHUNK_BYTES + (size_t)ranks * TERM_ALIGNMENT;
 }
 
 size_t tensors_transport_memory(int ranks)
@@ -154,9 +154,9 @@ static void add_terms(float *restrict sum, const float *restrict terms, size_t c
         sum[i] += terms[i];
 }
 
-/* Sums over MPI. Each rank receives all ranks' terms for one part of the array and adds them in rank order, and then an
- * all-gather distributes the sums. */
-static void sum_on_hosts(struct communicator *communicator, float *data, int count)
+/* Each rank receives all ranks' terms for one part of the array and adds them in rank order, and then an all-gather
+ * distributes the sums. */
+static void sum_over_mpi(struct communicator *communicator, float *data, int count)
 {
     int size = communicator->size, part = CEIL_DIV(count, size);
     int *counts = communicator->counts, *offsets = communicator->offsets;
@@ -196,10 +196,10 @@ static struct byte_range part_of(struct byte_range whole, size_t stride, int ran
     return (struct byte_range){whole.start + first, MIN(stride, whole.size - first)};
 }
 
-/* Sums over the transport. A small tensor is sent whole to every rank, and each computes the whole sum. Of a large
- * tensor, each rank sums one part (a reduce-scatter) and sends the result to the others (an all-gather). Both ways add
- * an element's terms in the same order. */
-static void sum_on_devices(const struct communicator *communicator, struct byte_range whole, enum dtype dtype)
+/* A small tensor is sent whole to every rank, and each computes the whole sum. Of a large tensor, each rank sums one
+ * part (a reduce-scatter) and sends the result to the others (an all-gather). Both ways add an element's terms in the
+ * same order. */
+static void sum_over_transport(const struct communicator *communicator, struct byte_range whole, enum dtype dtype)
 {
     struct attachment *attachment = communicator->attachment;
     int size = communicator->size;
@@ -239,17 +239,17 @@ void tensors_sum(struct communicator *communicator, void *data, enum dtype dtype
     if (!communicator->attachment && dtype != DTYPE_F32)
         world_abort("only fp32 tensors can be summed over MPI");
     size_t size = count * dtype_size(dtype);
-    size_t step = communicator->attachment ? TRANSPORT_CHUNK : SUM_CHUNK * sizeof(float);
+    size_t step = communicator->attachment ? TRANSPORT_CHUNK_BYTES : HOST_CHUNK_FLOATS * sizeof(float);
     for (size_t done = 0; done < size; done += step) {
         struct byte_range chunk = {(char *)data + done, MIN(size - done, step)};
         if (communicator->attachment)
-            sum_on_devices(communicator, chunk, dtype);
+            sum_over_transport(communicator, chunk, dtype);
         else
-            sum_on_hosts(communicator, (float *)chunk.start, (int)(chunk.size / sizeof(float)));
+            sum_over_mpi(communicator, (float *)chunk.start, (int)(chunk.size / sizeof(float)));
     }
 }
 
-static void gather_on_hosts(struct communicator *communicator, char *data, size_t size)
+static void gather_over_mpi(struct communicator *communicator, char *data, size_t size)
 {
     MPI_Request request;
     const void *mine = communicator->rank == 0 ? MPI_IN_PLACE : data + (size_t)communicator->rank * size;
@@ -257,7 +257,7 @@ static void gather_on_hosts(struct communicator *communicator, char *data, size_
     mpi_wait(&request);
 }
 
-static void gather_on_devices(const struct communicator *communicator, char *data, size_t size)
+static void gather_over_transport(const struct communicator *communicator, char *data, size_t size)
 {
     int own = communicator->rank;
     for (int rank = 0; rank < communicator->size; rank++)
@@ -269,9 +269,9 @@ static void gather_on_devices(const struct communicator *communicator, char *dat
 void tensors_gather(struct communicator *communicator, void *data, size_t size)
 {
     if (communicator->attachment)
-        gather_on_devices(communicator, data, size);
+        gather_over_transport(communicator, data, size);
     else if (communicator->size > 1)
-        gather_on_hosts(communicator, data, size);
+        gather_over_mpi(communicator, data, size);
 }
 
 void tensors_broadcast(struct communicator *communicator, float *data, size_t count)
@@ -281,6 +281,6 @@ void tensors_broadcast(struct communicator *communicator, float *data, size_t co
     if (attachment &&
         !attachment->transport->broadcast(attachment->handle, attachment->device, data, count * sizeof *data, &err))
         world_abort("%s", err.message);
-    for (size_t done = 0; !attachment && done < count; done += SUM_CHUNK)
-        collective_broadcast(communicator, data + done, MIN(count - done, SUM_CHUNK) * sizeof *data);
+    for (size_t done = 0; !attachment && done < count; done += HOST_CHUNK_FLOATS)
+        collective_broadcast(communicator, data + done, MIN(count - done, HOST_CHUNK_FLOATS) * sizeof *data);
 }

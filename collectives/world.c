@@ -47,7 +47,7 @@ static struct communicator *wrap(MPI_Comm mpi)
     struct error err;
     size_t size = (size_t)made.size;
     struct communicator *communicator = memory_new(1, sizeof made, &err);
-    made.terms = memory_new(SUM_CHUNK + size, sizeof *made.terms, &err);
+    made.terms = memory_new(HOST_CHUNK_FLOATS + size, sizeof *made.terms, &err);
     made.counts = memory_new(2 * size, sizeof *made.counts, &err);
     made.offsets = memory_new(2 * size, sizeof *made.offsets, &err);
     if (!communicator || !made.terms || !made.counts || !made.offsets)

@@ -85,3 +85,8 @@ struct device {
     struct logit_ops logits;
     struct graph_ops graphs; /* all NULL on a device that does not benefit from graphs */
 };
+
+static inline bool device_is_gpu(const struct device *device)
+{
+    return device->memory > 0;
+}

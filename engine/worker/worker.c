@@ -312,7 +312,7 @@ static void start(struct worker *worker, struct worker_report *report)
     memcpy(&report->config, &worker->model->config, sizeof report->config);
     report->fingerprint = worker->fingerprint;
     report->spare_memory = worker->model->limits.pool;
-    report->on_gpu = worker->model->device->memory > 0;
+    report->on_gpu = device_is_gpu(worker->model->device);
     report->activations = worker->model->device->activations;
     text_copy(report->device_reason, sizeof report->device_reason, worker->options->device_reason);
     report->weight_bytes = worker->model->weights.size;

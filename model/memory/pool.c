@@ -25,7 +25,7 @@ size_t memory_pool_agree_limit(struct memory_pool *pool, size_t limit)
 
 size_t memory_pool_agree_size(struct memory_pool *pool, size_t size)
 {
-    return (size_t)-collective_minimum(pool->replica, -in_units(ROUND_UP(size, SIZE_UNIT))) * SIZE_UNIT;
+    return (size_t)collective_maximum(pool->replica, in_units(ROUND_UP(size, SIZE_UNIT))) * SIZE_UNIT;
 }
 
 static void release_pass_buffer(struct memory_pool *pool)
@@ -100,7 +100,7 @@ static bool check_fit(const struct memory_pool *pool, size_t size, const char *a
 {
     return size <= saturating_subtract(pool->capacity, pool->adapters) ||
            fail(err, ERROR_SERVER, "out of %s: it needs %s, and there is %s beside the weights and %s of adapters; %s",
-                pool->device->memory ? "GPU memory" : "memory", text_size((double)size).text,
+                device_is_gpu(pool->device) ? "GPU memory" : "memory", text_size((double)size).text,
                 text_size((double)saturating_subtract(pool->capacity, pool->adapters)).text,
                 text_size((double)pool->adapters).text, advice);
 }
@@ -152,7 +152,7 @@ bool memory_pool_reserve_pass_buffer(struct memory_pool *pool, size_t size, stru
     if (size <= pool->pass_buffer_size)
         return true;
     const char *advice =
-        pool->device->memory
+        device_is_gpu(pool->device)
             ? "raise --ranks-per-replica, or use shorter sequences, a lower LoRA rank or a lower --token-budget"
             : "raise --host-memory or --ranks-per-replica, or use shorter sequences, a lower LoRA rank or a lower "
               "--token-budget";
@@ -168,7 +168,7 @@ bool memory_pool_reserve_pass_buffer(struct memory_pool *pool, size_t size, stru
 
 void memory_pool_allow_overcommit(struct memory_pool *pool, bool allowed)
 {
-    pool->may_overcommit = allowed && !pool->device->memory;
+    pool->may_overcommit = allowed && !device_is_gpu(pool->device);
     if (pool->adapters + pool->pass_buffer_size > pool->capacity)
         release_pass_buffer(pool);
 }

@@ -157,7 +157,7 @@ static void fail_cache_too_small(const struct decoder *decoder, struct sequence 
     size_t needed = cache_min_size(cache, sequence), limit = cache_limit(cache);
     const char *advice = limit == cache->budget ? "raise --kv-cache-memory"
                          : needed <= limit      ? "see whether another program is using the memory"
-                         : decoder->model->device->memory
+                         : device_is_gpu(decoder->model->device)
                              ? "raise --ranks-per-replica, or lower --adapter-memory"
                              : "raise --host-memory or --ranks-per-replica, or lower --adapter-memory";
     sequence->job->failed = true;

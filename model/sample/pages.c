@@ -43,11 +43,11 @@ bool pages_create(struct pages *pages, struct model *model, size_t budget, struc
         .evictable = TAILQ_HEAD_INITIALIZER(pages->evictable),
         .unbacked = TAILQ_HEAD_INITIALIZER(pages->unbacked),
     };
-    pages->page_size = (size_t)-collective_minimum(model->replica, -pages->planes) * pages->plane_size;
+    pages->page_size = (size_t)collective_maximum(model->replica, pages->planes) * pages->plane_size;
     int max_count = (int)MIN(budget / pages->page_size, MAX_PAGES);
     pages->slab_pages = MAX(MIN(max_count / MIN_SLABS, MAX_SLAB_PAGES), 1);
     pages->max_count = max_count / pages->slab_pages * pages->slab_pages;
-    pages->max_evictable = model->device->memory ? pages->max_count : pages->max_count / HOST_EVICTABLE_DIVISOR;
+    pages->max_evictable = device_is_gpu(model->device) ? pages->max_count : pages->max_count / HOST_EVICTABLE_DIVISOR;
     pages->bucket_count = (size_t)pages->max_evictable + 1;
     pages->all = memory_new((size_t)pages->max_count, sizeof *pages->all, err);
     pages->slabs = memory_new((size_t)(pages->max_count / pages->slab_pages), sizeof *pages->slabs, err);

@@ -176,7 +176,7 @@ static bool reserve_with_recomputation(struct pass *pass, struct error *err)
     struct memory_pool *pool = &pass->model->pool;
     int max_level = max_recomputation_level(&pass->model->config);
     for (size_t available = memory_pool_pass_buffer_limit(pool);;) {
-        int level = -collective_minimum(pool->replica, -min_recomputation_level(pass, available));
+        int level = collective_maximum(pool->replica, min_recomputation_level(pass, available));
         pass->recomputation = recomputation_at_level(&pass->model->config, max_level);
         size_t min_size = memory_pool_agree_size(pool, measure(pass).device);
         pass->recomputation = recomputation_at_level(&pass->model->config, level);

@@ -21,7 +21,7 @@ static size_t library_bytes(const struct memory_plan_options *options)
 
 struct memory_plan memory_plan_make(const struct memory_plan_options *options)
 {
-    bool on_gpu = options->device->memory > 0;
+    bool on_gpu = device_is_gpu(options->device);
     int ranks = MIN(options->ranks_per_replica, config_max_ranks(options->config));
     struct model model = {*options->config, config_shard(options->config, ranks - 1, ranks), .device = options->device};
     model.config.dtype = on_gpu ? options->device->activations : model.config.dtype;
