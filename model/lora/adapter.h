@@ -38,7 +38,7 @@ struct adapter {
 
     /* These three lie in one allocation of `size` bytes on the device. */
     float *arrays;         /* see adapter_array */
-    void *compute_weights; /* the weights that kernels read: a bf16 copy on a GPU, and on a CPU not a copy */
+    void *compute_weights; /* what kernels read: a bf16 copy of the weights on a GPU, and `arrays` on a CPU */
     struct lora *loras;    /* where this rank's shard of each factor lies, indexed by adapter_lora_index */
     size_t size;
 
@@ -73,7 +73,7 @@ void adapter_destroy(struct adapter *adapter);
 /* Initializes each A uniformly within 1 / sqrt(inputs) of zero, as a function of the seed alone. B is not changed. */
 void adapter_randomize(struct adapter *adapter, uint64_t seed);
 
-/* Rounds ADAPTER_WEIGHTS into `compute_weights`. It must be called after every change to them. */
+/* Rounds ADAPTER_WEIGHTS into `compute_weights`. It must be called after every change to the weights. */
 void adapter_update_compute_weights(struct adapter *adapter);
 
 static inline float *adapter_array(const struct adapter *adapter, enum adapter_array array)

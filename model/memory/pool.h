@@ -1,6 +1,6 @@
 /* The memory pool is the device memory that a worker has besides its weights. Adapters, the KV cache and the pass
  * buffer all allocate from it. The pass buffer is the one allocation that holds all the tensors of the current pass.
- * When they want more than there is, their priority is:
+ * When the three want more than there is, their priority is:
  *
  *   1. adapters, which only the head can evict; it does so when they leave too little for a training pass;
  *   2. the smallest pass buffer with which the current pass can run;

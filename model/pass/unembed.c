@@ -39,7 +39,7 @@ void unembed_allocate(struct pass *pass, struct bump_allocator *scratch)
     out->normed = bump_alloc_tensor(scratch, device->activations, rows, model->config.hidden_size);
     out->intermediate = pass_alloc_intermediate(pass, pass_linear(pass, model->config.layers, PROJECTION_UNEMBED, rows),
                                                 batch->loss_gradients != NULL, scratch);
-    /* A smaller chunk may run another kernel, which may need a larger workspace. These calls only enlarge that. */
+    /* A smaller chunk may run another kernel, which may need a larger workspace. This loop allocates nothing else. */
     for (int i = 0; i < batch->chunk_count && !batch->padded_for_graph; i++)
         pass_alloc_intermediate(pass,
                                 pass_linear(pass, model->config.layers, PROJECTION_UNEMBED, batch->chunks[i].count),

@@ -10,7 +10,7 @@
 #define MAX_PAGES ((size_t)1 << 22)
 #define MAX_SLAB_PAGES 64
 #define MIN_SLABS 64               /* in a cache of full size, so that it grows and shrinks in small steps */
-#define CACHED_STATE_INTERVAL 1024 /* a prompt's recurrent state is cached after every this many tokens */
+#define CACHED_STATE_INTERVAL 1024 /* tokens of a prompt from one cached state to the next */
 
 /* On a CPU, other programs could use the memory, so evictable pages may be at most `max_count` divided by this. */
 #define HOST_EVICTABLE_DIVISOR 4

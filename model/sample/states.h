@@ -1,8 +1,8 @@
 /* The slots that hold recurrent states, in a model with Gated DeltaNet layers.
  *
  * A sequence holds one slot from when it is scheduled until it is released. Any other slot is idle, and is either empty
- * or holds a cached state. That is the state at the end of a page in the prefix cache, and a later prompt can resume
- * only from a page that has one. */
+ * or holds a cached state. A cached state is the state at the end of a page in the prefix cache, and a later prompt can
+ * resume only from a page that has one. */
 #pragma once
 
 #include "model/model.h"

@@ -78,7 +78,8 @@ static size_t allocate_layers(struct pass *pass, struct bump_allocator *allocato
 }
 
 /* Places every tensor of the pass and uploads the description, or only measures if the memory is NULL. The description
- * comes last: its size alone depends on the batch's contents, and the addresses that a graph records must not. */
+ * comes last: it is the only part whose size depends on the batch's contents, and the addresses that a graph records
+ * must not depend on them. */
 static struct layout_size lay_out(struct pass *pass, char *device_memory, char *host_memory)
 {
     const struct model *model = pass->model;
