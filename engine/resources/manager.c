@@ -18,7 +18,7 @@ struct claim {
 
 void manager_init(struct manager *manager, const struct manager_ops *ops)
 {
-    manager->ops = ops;
+    *manager = (struct manager){.ops = ops};
     TAILQ_INIT(&manager->waiting);
 }
 
@@ -33,7 +33,8 @@ struct claim *manager_request(struct manager *manager, const struct resource_req
     claim->manager = manager;
     claim->request = (struct resource_request){claim->bundles, request->count, request->strategy};
     claim->grant = claim->bundles + count;
-    if (ops->reserve(manager, &claim->request, claim->grant)) {
+    bool must_queue = manager->first_in_first_out && !TAILQ_EMPTY(&manager->waiting);
+    if (!must_queue && ops->reserve(manager, &claim->request, claim->grant)) {
         claim->state = CLAIM_READY;
     } else if (ops->could_fit(manager, &claim->request, claim->grant, err)) {
         TAILQ_INSERT_TAIL(&manager->waiting, claim, link);
@@ -70,13 +71,12 @@ void manager_free_claim(struct claim *claim)
     if (!claim)
         return;
     struct manager *manager = claim->manager;
-    if (manager_claim_is_ready(claim)) {
+    if (manager_claim_is_ready(claim))
         manager->ops->release(manager, &claim->request, claim->grant);
-        manager_retry_waiting(manager);
-    } else {
+    else
         TAILQ_REMOVE(&manager->waiting, claim, link);
-    }
     free(claim);
+    manager_retry_waiting(manager);
 }
 
 void manager_retry_waiting(struct manager *manager)
@@ -86,6 +86,8 @@ void manager_retry_waiting(struct manager *manager)
         if (manager->ops->reserve(manager, &claim->request, claim->grant)) {
             TAILQ_REMOVE(&manager->waiting, claim, link);
             claim->state = CLAIM_READY;
+        } else if (manager->first_in_first_out) {
+            break;
         }
     }
 }

@@ -4,8 +4,8 @@
  *                     `---------`----> cancel
  *
  * A claim that is ready has its resources reserved. Waiting claims become ready, oldest first, as other claims are
- * freed; a claim that still does not fit does not block those behind it. A manager has no lock, so callers must
- * serialize their calls. */
+ * freed. A claim that does not fit blocks those behind it only in a manager that is `first_in_first_out`. A manager has
+ * no lock, so callers must serialize their calls. */
 #pragma once
 
 #include "engine/resources/bundle.h"
@@ -46,6 +46,7 @@ struct manager_ops {
 struct manager {
     const struct manager_ops *ops;
     TAILQ_HEAD(, claim) waiting;
+    bool first_in_first_out; /* no claim overtakes a waiting one, so small claims cannot starve a large one */
 };
 
 void manager_init(struct manager *manager, const struct manager_ops *ops);

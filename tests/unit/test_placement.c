@@ -179,6 +179,31 @@ TEST(a_budget_is_never_overdrawn_and_leaves_nobody_waiting_who_would_fit)
     assert_true(waiting > 1000 && bundle_is_empty(&budget.used));
 }
 
+static struct claim *claim_memory(struct budget *budget, int64_t bytes)
+{
+    return manager_request(&budget->manager, &(struct resource_request){&(struct bundle){.memory = bytes}, 1},
+                           &unit_error);
+}
+
+TEST(no_claim_overtakes_another_in_a_budget_that_is_first_in_first_out)
+{
+    struct budget budget;
+    budget_init(&budget, &(struct bundle){.memory = 10});
+    budget.manager.first_in_first_out = true;
+    struct claim *first = claim_memory(&budget, 4), *second = claim_memory(&budget, 4);
+    struct claim *large = claim_memory(&budget, 10), *small = claim_memory(&budget, 1);
+    manager_free_claim(first);
+    assert_false(manager_claim_is_ready(large) || manager_claim_is_ready(small));
+    manager_free_claim(second);
+    assert_true(manager_claim_is_ready(large) && !manager_claim_is_ready(small));
+    manager_free_claim(large);
+    struct claim *cancelled = claim_memory(&budget, 10), *behind = claim_memory(&budget, 1);
+    assert_true(manager_claim_is_ready(small) && !manager_claim_is_ready(behind));
+    assert_true(manager_cancel(cancelled) && manager_claim_is_ready(behind));
+    manager_free_claim(small);
+    manager_free_claim(behind);
+}
+
 TEST(an_empty_bundle_fits_on_a_host_with_nothing_left)
 {
     struct host *host = unit_new(1, sizeof *host);
@@ -207,4 +232,5 @@ TEST(host_lists_are_read_as_slurm_writes_them)
 
 SUITE(placement, CASE(grants_are_whole_disjoint_and_true_to_their_strategy_and_freeing_restores_everything),
       CASE(a_budget_is_never_overdrawn_and_leaves_nobody_waiting_who_would_fit),
+      CASE(no_claim_overtakes_another_in_a_budget_that_is_first_in_first_out),
       CASE(an_empty_bundle_fits_on_a_host_with_nothing_left), CASE(host_lists_are_read_as_slurm_writes_them))

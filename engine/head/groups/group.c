@@ -236,6 +236,7 @@ bool group_start(struct group *group, struct engine *engine, const struct group_
     budget_init(&group->resource_budget, &total);
     budget_set_limit(&group->resource_budget, &open);
     budget_init(&group->memory_budget, &(struct bundle){.memory = (int64_t)options->adapter_memory});
+    group->memory_budget.manager.first_in_first_out = true;
     for (int i = 0; group->scaling.replicas && i < count; i++)
         group->scaling.replicas[i].since = clock_now();
     group->decode_scheduler = group->scaling.replicas ? decode_scheduler_create(group, err) : NULL;
