@@ -100,6 +100,16 @@ def test_the_eleventh_run_waits_with_the_reason_and_keeps_its_place_across_a_res
         Run(server, twelfth.result()).train(1)
 
 
+def test_a_request_for_a_run_that_no_group_can_serve_fails_when_its_session_finishes(configured):
+    with configured(2, resources={"seat": 1}) as server, Raw(server) as raw:
+        raw.result(request_run(raw)[1])
+        session, waiting = request_run(raw)
+    configured(2)  # rewrites the file, so that no host has a seat any more
+    with server, Raw(server) as raw:
+        raw.call(f"sessions/{session}/finish")
+        assert "session has finished" in raw.result(waiting)["error"]
+
+
 def test_the_eleventh_run_wakes_a_replica_which_stays_until_it_is_not_needed(configured):
     groups = [{"idle_timeout": "0.2s", "bundle": {"resources": {"seat": 10}}}]
     with configured(3, groups=groups, resources={"seat": 20}) as server, Raw(server) as raw:

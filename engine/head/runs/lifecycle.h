@@ -68,7 +68,7 @@ static inline bool lifecycle_is_waiting(enum run_state state)
 /* What a run's next action depends on, beside its state. */
 struct run_conditions {
     bool has_work;      /* the journal has an entry for the run to take, or a sample waits for the run to be replayed */
-    bool between_steps; /* the run has just ended a step, and has answered a request since it was loaded */
+    bool between_steps; /* the run holds no gradient, and has answered a request since it was loaded */
     bool snapshotting;  /* a snapshot of the run is being written */
     bool claims_resources; /* the run holds its resources, or waits for them */
     bool session_inactive; /* the client has been silent for the session timeout, or has finished */

@@ -14,6 +14,8 @@
 
 #define RETRY_SECONDS 0.5
 
+static const struct error session_finished = {ERROR_USER, "the run's session has finished"};
+
 void run_move(struct run *run, enum run_event event)
 {
     if (!lifecycle_move(&run->state, event))
@@ -105,8 +107,8 @@ static bool evict(struct execution *execution)
     struct run *run = execution->run;
     if (snapshots_begin(run, SNAPSHOT_NOW))
         return false;
-    /* The run has to stay while a sampler that only it could rebuild is in use, and goes on working meanwhile. */
-    if (!ephemeral_release_unsaved(run))
+    /* If a sampler is in use and the disk will not take it, the run has to stay. It goes on working meanwhile. */
+    if (!ephemeral_prepare_unload(run))
         return execution->entry.number && take_entry(execution);
     run_unload(run);
     log_info("run %s has left the workers' memory until it is used again", run->record.id);
@@ -117,7 +119,7 @@ static bool end(struct run *run)
 {
     struct engine *engine = run->engine;
     struct error ignored; /* housekeeping wakes the run to try again */
-    run_unload(run);
+    fail_waiting_work(run, &session_finished);
     admission_release_all(run);
     if (!records_end_run(engine->store, &run->record, &ignored))
         return false;
@@ -152,7 +154,7 @@ static bool carry_out(enum run_action action, struct execution *execution)
     case ACTION_END:
         return end(run);
     case ACTION_REJECT:
-        fail_waiting_work(run, &(struct error){ERROR_USER, "the run's session has finished"});
+        fail_waiting_work(run, &session_finished);
         break;
     }
     return false;
@@ -180,12 +182,13 @@ bool run_needs_housekeeping(const struct run *run)
 static enum run_action next_action(struct run *run, bool has_entry)
 {
     const struct loaded_state *loaded = &run->loaded;
+    if (loaded->adapter && !has_entry && !run->engine->stopping && atomic_exchange(&run->replay_requested, false))
+        ephemeral_fail_unrestorable(run,
+                                    &(struct error){ERROR_SERVER, "replaying its run did not rebuild the sampler"});
     pthread_mutex_lock(&run->engine->lock);
-    if (lifecycle_is_loaded(run->state) && !has_entry)
-        run->replay_requested = false; /* the whole journal has been replayed */
     struct run_conditions now = shared_conditions(run);
     now.has_work = has_entry || run->replay_requested;
-    now.between_steps = loaded->answered > 0 && loaded->cursor == loaded->boundary;
+    now.between_steps = loaded->answered > 0 && loaded->gradient == GRADIENT_NONE;
     enum run_action action = lifecycle_next_action(run->state, now);
     pthread_mutex_unlock(&run->engine->lock);
     return action;

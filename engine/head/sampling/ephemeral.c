@@ -1,5 +1,7 @@
 #include "engine/head/sampling/ephemeral.h"
 
+#include "base/clock.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "engine/head/sampling/eviction.h"
 #include "engine/head/sampling/samplers.h"
@@ -105,8 +107,9 @@ bool ephemeral_save(struct run *run, int64_t through, struct error *err)
     return ok;
 }
 
-/* Only a restore of the run rebuilds a dropped sampler. So either all are dropped and the run unloads, or none is. */
-bool ephemeral_release_unsaved(struct run *run)
+/* Drops the run's unsaved samplers. If one of them is in use, drops none and returns false: only a restore of the run
+ * rebuilds a dropped sampler, and the run may then have to stay loaded. */
+static bool drop_unsaved(struct run *run)
 {
     struct engine *engine = run->engine;
     struct buffer adapters = {0};
@@ -130,6 +133,19 @@ bool ephemeral_release_unsaved(struct run *run)
         eviction_drop_adapter(run->group, ((const uint64_t *)adapters.data)[i], size);
     buffer_free(&adapters);
     return !in_use;
+}
+
+bool ephemeral_prepare_unload(struct run *run)
+{
+    if (drop_unsaved(run))
+        return true;
+    pthread_mutex_lock(&run->engine->lock);
+    bool disk_failed = clock_now() < run->group->samplers.next_save;
+    pthread_mutex_unlock(&run->engine->lock);
+    struct error err;
+    if (!disk_failed && !ephemeral_save(run, INT64_MAX, &err))
+        log_warning("run %s keeps its unnamed samplers in memory: %s", run->record.id, err.message);
+    return drop_unsaved(run);
 }
 
 void ephemeral_fail_unrestorable(struct run *run, const struct error *cause)

@@ -19,9 +19,9 @@ void ephemeral_retire_surplus(struct run *run);
  * newest few. */
 bool ephemeral_save(struct run *run, int64_t through, struct error *err);
 
-/* Drops the unsaved samplers of a run that is about to unload. Returns false, and drops none, if one of them is in
- * use. */
-bool ephemeral_release_unsaved(struct run *run);
+/* Leaves a run that is about to unload with no unsaved sampler in memory: drops them if all are idle, and otherwise
+ * saves them. Returns false if that could not be done, and the run must then stay loaded. */
+bool ephemeral_prepare_unload(struct run *run);
 
 /* Fails the samples that wait for a replay of the run. */
 void ephemeral_fail_unrestorable(struct run *run, const struct error *cause);
