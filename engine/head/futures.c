@@ -233,6 +233,15 @@ bool futures_poll(struct futures *futures, const char *id, const struct tenant *
     return ok;
 }
 
+bool futures_is_pending_sample(struct futures *futures, const char *id, const struct tenant *tenant)
+{
+    pthread_mutex_lock(&futures->lock);
+    const struct future *future = table_get(&futures->by_id, id);
+    bool pending = future && future->tenant == tenant && !future->finished && !future->reader->run[0];
+    pthread_mutex_unlock(&futures->lock);
+    return pending;
+}
+
 void futures_await(struct futures *futures, const char *id, double seconds, struct future_waiter *waiter)
 {
     pthread_mutex_lock(&futures->lock);

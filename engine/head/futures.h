@@ -43,6 +43,9 @@ struct future_status {
 bool futures_poll(struct futures *futures, const char *id, const struct tenant *tenant, struct future_status *status,
                   struct buffer *result, struct error *err);
 
+/* Returns whether the id is that of one of the tenant's unfinished samples. This does not count as a poll. */
+bool futures_is_pending_sample(struct futures *futures, const char *id, const struct tenant *tenant);
+
 /* A suspended poll. The caller owns it, and sets only `wake`. */
 struct future_waiter {
     void (*wake)(struct future_waiter *waiter); /* called once, with the futures' lock held */

@@ -14,15 +14,20 @@
 #define MAX_SAMPLE_BYTES (256 * MIB)
 #define REQUEST_OVERHEAD (8 * KIB)
 
+static void free_sample(struct pending_sample *pending)
+{
+    buffer_free(&pending->bytes);
+    arena_free(&pending->arena);
+    free(pending);
+}
+
 void pending_sample_destroy(struct pending_sample *pending)
 {
     if (pending->sampler)
         pending->sampler->users--;
     pending->tenant->sample_bytes -= pending->size;
-    pending->tenant->samples -= pending->size > 0;
-    buffer_free(&pending->bytes);
-    arena_free(&pending->arena);
-    free(pending);
+    pending->tenant->samples--;
+    free_sample(pending);
 }
 
 /* Makes a deep copy of the sampling parameters, by encoding and decoding them. */
@@ -38,7 +43,7 @@ static struct pending_sample *pending_sample_create(struct tenant *tenant, const
                  reader = codec_reader(&pending->bytes, &pending->arena, err);
     if (sampling_params_codec(&writer, sampling) && sampling_params_codec(&reader, &pending->item.request.sampling))
         return pending;
-    pending_sample_destroy(pending);
+    free_sample(pending);
     return NULL;
 }
 
@@ -117,16 +122,9 @@ bool engine_sample(struct engine *engine, struct tenant *tenant, const struct sa
 
 void engine_cancel(struct engine *engine, struct tenant *tenant, const char *future)
 {
-    struct future_status status;
-    struct buffer result = {0};
-    struct error err;
-    bool pending =
-        futures_poll(engine->futures, future, tenant, &status, &result, &err) && status.state == FUTURE_PENDING;
-    buffer_free(&result);
-    if (!pending || status.run[0])
+    if (!futures_is_pending_sample(engine->futures, future, tenant))
         return;
-    error_set(&err, ERROR_USER, "the request was cancelled");
-    futures_fail(engine->futures, future, &err);
+    futures_fail(engine->futures, future, &(struct error){ERROR_USER, "the request was cancelled"});
     pthread_mutex_lock(&engine->lock);
     for (int i = 0; i < engine->group_count; i++)
         decode_scheduler_cancel(engine->groups[i].decode_scheduler, tenant, future);
