@@ -11,6 +11,7 @@ from support.gateway import gateway
 from support.raw import Raw, training_message
 from support.runs import Run, sample
 from support.servers import write_certificate
+from support.waiting import wait_for
 
 OPEN = {"/api/v1/healthz", "/", "/page.css", "/page.js"}
 SIGNED = {"/download/*/*", "/upload/*/*"}
@@ -142,6 +143,26 @@ def test_long_jobs_do_not_starve_a_short_one(private, model):
     long = [run.client.forward_backward(random_data(1, [500] * 200), "cross_entropy") for run in heavy_runs]
     long += [sampler.sample(tinker.ModelInput.from_ints([1]), 64, parameters) for _ in range(12)]
     assert len(sample(short.train(1).sampler(), [1, 2], max_tokens=3, stop=[])[0].tokens) == 3
+    assert not any(future.future().done() for future in long)
+
+
+def test_each_of_two_keys_gets_half_of_a_full_batch(private, model):
+    """A batch has 256 sequences. The last request brings the second key to 121, which is more than a third."""
+    server = private(model_folder=model("wide")).start()
+    ours, theirs = (
+        server.client(key).create_sampling_client(base_model=server.model).result()
+        for key in (None, server.add_key("other"))
+    )
+    prompt, endless = tinker.ModelInput.from_ints([1]), tinker.SamplingParams(max_tokens=600, stop=[])
+
+    def await_unfinished(count):
+        wait_for(lambda: sum(each["queued_samples"] for each in server.status()["tenants"]) == count, "the samples to arrive")
+
+    long = [theirs.sample(prompt, 300, endless)]
+    await_unfinished(1)
+    long.append(ours.sample(prompt, 1, endless))
+    await_unfinished(2)
+    assert len(sample(ours, [2], 120, max_tokens=1)) == 120
     assert not any(future.future().done() for future in long)
 
 

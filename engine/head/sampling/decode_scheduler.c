@@ -99,7 +99,7 @@ static int sequences_of(const struct pending_sample *pending)
 static struct pending_sample *choose_next(struct replica_queue *queue)
 {
     struct pending_sample *pending, *best = NULL, *first = TAILQ_FIRST(&queue->running);
-    int total = 0, tenants = 1;
+    int total = 0, tenants = 0;
     TAILQ_FOREACH (pending, &queue->waiting, link)
         pending->tenant->sequences = 0;
     TAILQ_FOREACH (pending, &queue->running, link)
@@ -115,6 +115,7 @@ static struct pending_sample *choose_next(struct replica_queue *queue)
     if (!best || (first && MAX(first->crashes, best->crashes) >= SUSPECT_CRASHES) ||
         queue->running_count == MAX_RUNNING)
         return NULL;
+    tenants += best->tenant->sequences == 0;
     best->item.request.urgent =
         total + sequences_of(best) > FULL_BATCH && best->tenant->sequences + sequences_of(best) <= FULL_BATCH / tenants;
     return total < FULL_BATCH || best->item.request.urgent ? best : NULL;
