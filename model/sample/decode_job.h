@@ -52,8 +52,9 @@ struct decode_job {
     struct sequence *sequences; /* [1 + sample_count] */
     float *prompt_logprobs;
     struct writable_table top, targets, alternatives;
-    int first_output; /* the first position of the prompt whose logits are needed */
-    int unfinished;   /* how many samples are still being decoded */
+    int first_output;   /* the first position of the prompt whose logits are needed */
+    int unfinished;     /* how many samples are still being decoded */
+    bool prefill_begun; /* so pages that the prompt matches after a preemption may be its own, and are not cache hits */
 
     /* A finished job has its `result`, or else it has `failed` with an `error`. */
     struct sample_result result;

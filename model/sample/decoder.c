@@ -253,10 +253,15 @@ static bool schedule_job(struct decoder *decoder, struct decode_job *job)
         if (prompt->length >= KV_PAGE)
             cache_add_spare_state(&decoder->cache);
         pages_match_prefix(&decoder->cache.pages, prompt, MIN(prompt->length, job->first_output));
-        job->result.cached_tokens = prompt->computed;
+        if (!job->prefill_begun)
+            job->result.cached_tokens = prompt->computed;
     }
-    if (prompt->computed < prompt->length)
-        return schedule_sequence(decoder, prompt);
+    if (prompt->computed < prompt->length) {
+        if (!schedule_sequence(decoder, prompt))
+            return false;
+        job->prefill_begun = true;
+        return true;
+    }
     for (struct sequence *sample = prompt + 1; sample <= prompt + job->sampling.sample_count; sample++)
         if (!sample->finished && !schedule_sequence(decoder, sample))
             return false;

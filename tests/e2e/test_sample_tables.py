@@ -1,14 +1,17 @@
 """Top-k and other extra logprobs of a sample, the prefix cache, and samplers that follow a run's weights."""
 
+import time
+
 import numpy as np
 import pytest
 import tinker
 import torch
 
-from support.data import assert_close, random_tokens
+from support.data import assert_close, random_data, random_tokens
 from support.raw import Raw
 from support.reference import pair
 from support.runs import Run
+from support.waiting import wait_for
 
 PROMPT = random_tokens(1, 70)
 LAYOUTS = pytest.mark.parametrize("size", [1, 3], ids=["one rank", "three ranks"])
@@ -88,6 +91,13 @@ def test_a_prefix_is_computed_once_for_one_set_of_weights_and_one_key_and_change
     assert [ask(each).prompt_cache_hit_tokens for each in (ours, theirs, ours)] == [0, 0, 64]
 
 
+def test_a_preempted_prompt_does_not_count_its_own_pages_as_cache_hits(shared):
+    server = shared("llama", "--kv-cache-memory", "500K")
+    sampler, parameters = Run(server).sampler(), tinker.SamplingParams(max_tokens=100, stop=[])
+    futures = [sampler.sample(tinker.ModelInput.from_ints(random_tokens(i, 250)), 2, parameters) for i in range(8)]
+    assert [future.result().prompt_cache_hit_tokens for future in futures] == [0] * 8
+
+
 def test_inflight_samplers_move_on_together_and_snapshots_do_not(private):
     server = private().start()
     run = Run(server).train(1)
@@ -121,3 +131,23 @@ def test_a_cancelled_sample_fails_and_gives_up_its_place(shared):
             raw.call("cancel_future", **future)
             assert "cancelled" in raw.result(future)["error"]
         assert len(raw.result(short, tinker.SampleResponse).sequences) == 300
+
+
+def test_cancelling_a_finished_request_does_not_count_as_reading_its_result(shared):
+    with Raw(shared()) as raw:
+        run = raw.create_run()
+        unread = raw.train(run, 1, random_data(1))
+        read = raw.step(run, 2)
+        raw.result(read)
+        raw.call("cancel_future", request_id=unread["request_id"])
+        latest = raw.step(run, 3)
+
+        def read_result_is_gone():
+            """It goes after 256 later reads, once two threads that each wake every second have seen that."""
+            for _ in range(300):
+                raw.result(latest)
+            time.sleep(2.5)
+            return raw.poll(read).status_code == 410
+
+        wait_for(read_result_is_gone, "the result that was read to go")
+        assert raw.result(unread).metrics["loss:sum"] != 0
