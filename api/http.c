@@ -21,23 +21,23 @@
  *        RESPONDING <------------------ end of body ----------------'
  *
  * State                    Owner              What happens
- * NEW                      connection thread  The route is found and the key is checked.
- * EXPECTING_BODY           connection thread  The first part of a large body reserves memory for the whole body.
+ * NEW                      HTTP thread        The route is found and the key is checked.
+ * EXPECTING_BODY           HTTP thread        The first part of a large body reserves memory for the whole body.
  * WAITING_FOR_MEMORY       memory_queue       The request that frees enough memory resumes this one.
- * READING_BODY             connection thread  Each part is stored. At the end, the body is parsed and the route's
+ * READING_BODY             HTTP thread        Each part is stored. At the end, the body is parsed and the route's
  *                                             handler is called, unless the route names an I/O thread.
- * DISCARDING_BODY          connection thread  The response is ready, but the client will not read it until it has sent
+ * DISCARDING_BODY          HTTP thread        The response is ready, but the client will not read it until it has sent
  *                                             the whole body. If it were cut off, it would retry and never see why.
  * HANDLING_ON_IO_THREAD    an I/O thread      The body is parsed and the route's handler is called.
  * WAITING_FOR_FUTURE       struct futures     The handler called http_await_future. After the future finishes or the
- *                                             wait times out, the connection thread calls the continuation.
+ *                                             wait times out, the HTTP thread calls the continuation.
  * CONTINUING_ON_IO_THREAD  an I/O thread      The handler called http_continue_on_io_thread. The continuation runs.
- * RESPONDING               connection thread  libmicrohttpd sends the response, and pulls a download part by part.
+ * RESPONDING               HTTP thread        libmicrohttpd sends the response, and pulls a download part by part.
  *
- * Ownership. In the four states that the connection thread does not own, the connection is suspended, and libmicrohttpd
+ * Ownership. In the four states that the HTTP thread does not own, the connection is suspended, and libmicrohttpd
  * makes no calls for it. So a call of on_request in one of these states means that the wait is over. The owner hands
  * the request back by calling resume, and must not use it afterwards, because it may be freed at once. Only the
- * connection thread changes the state.
+ * HTTP thread changes the state.
  *
  * The end. on_completed frees the request when the response has been sent or the connection has closed, which can
  * happen in any state. A client that hangs up while its connection is suspended is noticed after the resume.
@@ -121,7 +121,7 @@ static bool suspend(struct request_context *context, enum http_state state)
     return true;
 }
 
-/* Hands a request back to its connection thread. Any thread may call this, without the lock. */
+/* Hands a request back to its HTTP thread. Any thread may call this, without the lock. */
 static void resume(struct request_context *context)
 {
     struct http_server *http = context->http;
@@ -185,7 +185,7 @@ static void *run_io_thread(void *argument)
     return NULL;
 }
 
-/* The moves between states. They run on the connection thread, and return false to have the connection closed. */
+/* The moves between states. They run on the HTTP thread, and return false to have the connection closed. */
 
 /* libmicrohttpd calls this for the next bytes of a download. request.response holds the stream's current part. */
 static ssize_t read_download(void *closure, uint64_t position, char *out, size_t capacity)

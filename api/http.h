@@ -1,6 +1,6 @@
-/* The HTTP server. Its connection threads parse requests and hand them to the engine. A connection that has to wait,
+/* The HTTP server. Its HTTP threads parse requests and hand them to the engine. A connection that has to wait,
  * for a future, for memory or for a handler that uses the disk, is suspended and holds no thread. The only disk access
- * on a connection thread is to write an upload or read a download, one part at a time. */
+ * on an HTTP thread is to write an upload or read a download, one part at a time. */
 #pragma once
 
 #include "api/listener.h"

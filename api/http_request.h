@@ -78,7 +78,7 @@ bool http_respond_future(struct http_request *request, const struct future_id *f
 void http_respond_error(struct http_request *request, const struct error *error);
 
 /* Defers the response until the future is no longer pending or about `seconds` have passed. `continuation` is then
- * called as a handler, on the connection thread. `future` must last as long as the request. Returns true. */
+ * called as a handler, on the HTTP thread. `future` must last as long as the request. Returns true. */
 bool http_await_future(struct http_request *request, const char *future, double seconds, route_handler *continuation);
 
 /* Defers the response to `continuation`, which is called as a handler on an I/O thread: the one that the route names,

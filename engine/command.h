@@ -35,7 +35,7 @@ struct worker_report {
     char host[256], device[128], device_reason[256];
     bool on_gpu;
     enum dtype activations;
-    struct device_description bare, loaded; /* the device before and after the model was loaded */
+    struct device_description before_load, after_load; /* the device before and after the model was loaded */
     struct model_config config;
     uint64_t fingerprint;
     size_t weight_bytes, spare_memory;

@@ -92,7 +92,7 @@ bool sampling_params_codec(struct codec *codec, struct sampling_params *sampling
 {
     codec_value(codec, sampling->prompt_length);
     codec_array(codec, sampling->prompt, (size_t)sampling->prompt_length);
-    codec_value(codec, sampling->sample_count);
+    codec_value(codec, sampling->completion_count);
     codec_value(codec, sampling->max_tokens);
     codec_value(codec, sampling->temperature);
     codec_value(codec, sampling->top_p);
@@ -107,7 +107,7 @@ bool sampling_params_codec(struct codec *codec, struct sampling_params *sampling
     codec_value(codec, sampling->first_scored);
     codec_value(codec, sampling->scores_prompt);
     codec_value(codec, sampling->prompt_top);
-    codec_value(codec, sampling->sample_top);
+    codec_value(codec, sampling->completion_top);
     codec_value(codec, sampling->alternatives);
     codec_value(codec, sampling->sparse_targets);
     logprob_table_codec(codec, &sampling->targets);
@@ -126,24 +126,24 @@ static void train_result_codec(struct codec *codec, struct train_result *trained
     codec_value(codec, trained->summary.max_gap);
 }
 
-static void sample_result_codec(struct codec *codec, struct sample_result *samples)
+static void sample_result_codec(struct codec *codec, struct sample_result *sampled)
 {
-    codec_list(codec, samples->samples, samples->count);
-    for (int i = 0; i < samples->count; i++) {
-        struct sample *sample = &samples->samples[i];
-        codec_value(codec, sample->length);
-        codec_value(codec, sample->stopped);
-        codec_array(codec, sample->tokens, (size_t)sample->length);
-        codec_array(codec, sample->logprobs, (size_t)sample->length);
-        logprob_table_codec(codec, &sample->top);
+    codec_list(codec, sampled->completions, sampled->count);
+    for (int i = 0; i < sampled->count; i++) {
+        struct completion *completion = &sampled->completions[i];
+        codec_value(codec, completion->length);
+        codec_value(codec, completion->stopped);
+        codec_array(codec, completion->tokens, (size_t)completion->length);
+        codec_array(codec, completion->logprobs, (size_t)completion->length);
+        logprob_table_codec(codec, &completion->top);
     }
-    codec_value(codec, samples->prompt_length);
-    codec_array(codec, samples->prompt_logprobs, (size_t)samples->prompt_length);
-    logprob_table_codec(codec, &samples->top);
-    logprob_table_codec(codec, &samples->targets);
-    logprob_table_codec(codec, &samples->alternatives);
-    codec_value(codec, samples->sparse_targets);
-    codec_value(codec, samples->cached_tokens);
+    codec_value(codec, sampled->prompt_length);
+    codec_array(codec, sampled->prompt_logprobs, (size_t)sampled->prompt_length);
+    logprob_table_codec(codec, &sampled->top);
+    logprob_table_codec(codec, &sampled->targets);
+    logprob_table_codec(codec, &sampled->alternatives);
+    codec_value(codec, sampled->sparse_targets);
+    codec_value(codec, sampled->cached_tokens);
 }
 
 bool result_codec(struct codec *codec, struct result *result)
@@ -167,7 +167,7 @@ bool result_codec(struct codec *codec, struct result *result)
         codec_text(codec, &result->sampler);
         break;
     case RESULT_SAMPLED:
-        sample_result_codec(codec, &result->samples);
+        sample_result_codec(codec, &result->sampled);
         break;
     }
     return codec_require(codec, result->kind <= RESULT_SAMPLED);

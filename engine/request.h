@@ -98,7 +98,7 @@ struct result {
         struct train_result trained;
         double gradient_norm;
         const char *sampler;
-        struct sample_result samples;
+        struct sample_result sampled;
     };
 };
 

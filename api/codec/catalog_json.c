@@ -91,8 +91,8 @@ static bool dump_list(json_t *list, struct arena *arena, const char **out, struc
     return ok;
 }
 
-bool catalog_json_decode_query(const json_t *query, struct arena *arena, struct catalog_search *search,
-                               struct error *err)
+bool catalog_json_parse_query(const json_t *query, struct arena *arena, struct catalog_search *search,
+                              struct error *err)
 {
     const char *scope = "owned", *project = NULL;
     if (!field_int64(query, "limit", 0, MAX_PAGE_SIZE, &search->limit, err) ||
@@ -127,8 +127,8 @@ static json_t *statuses_of(const json_t *queries)
     return statuses;
 }
 
-bool catalog_json_decode_search(const json_t *body, struct arena *arena, struct catalog_search *search,
-                                struct error *err)
+bool catalog_json_parse_search(const json_t *body, struct arena *arena, struct catalog_search *search,
+                               struct error *err)
 {
     const json_t *owner = json_member(body, "owner"), *cursor = json_member(body, "cursor");
     const char *scope = "own", *name = NULL, *type = NULL;

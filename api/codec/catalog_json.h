@@ -13,9 +13,9 @@ catalog_encoder catalog_json_session_id, catalog_json_session_details, catalog_j
     catalog_json_checkpoint;
 
 /* Reads limit, offset, access_scope and project_id from a URL's query into `search`. */
-bool catalog_json_decode_query(const json_t *query, struct arena *arena, struct catalog_search *search,
-                               struct error *err);
+bool catalog_json_parse_query(const json_t *query, struct arena *arena, struct catalog_search *search,
+                              struct error *err);
 
 /* Reads the body of a search for sessions or checkpoints. The strings in `search` point into `body` or the arena. */
-bool catalog_json_decode_search(const json_t *body, struct arena *arena, struct catalog_search *search,
-                                struct error *err);
+bool catalog_json_parse_search(const json_t *body, struct arena *arena, struct catalog_search *search,
+                               struct error *err);

@@ -148,40 +148,41 @@ static bool convert_to_sparse(const struct logprob_table *table, struct wire_ten
     return true;
 }
 
-static bool pack_samples(const struct sample_result *samples, struct arena *arena, struct buffer *out,
+static bool pack_sampled(const struct sample_result *sampled, struct arena *arena, struct buffer *out,
                          struct error *err)
 {
     Wire__Sampled message = WIRE__SAMPLED__INIT;
-    message.n_sequences = (size_t)samples->count;
+    message.n_sequences = (size_t)sampled->count;
     message.sequences = arena_new(arena, message.n_sequences, sizeof(Wire__Sequence *), err);
     Wire__Sequence *sequences = arena_new(arena, message.n_sequences, sizeof *sequences, err);
     Wire__Top *tops = arena_new(arena, message.n_sequences + 1, sizeof *tops, err);
-    int64_t *alternative_tokens = arena_new(arena, table_size(&samples->alternatives), sizeof *alternative_tokens, err);
+    int64_t *alternative_tokens = arena_new(arena, table_size(&sampled->alternatives), sizeof *alternative_tokens, err);
     if (!message.sequences || !sequences || !tops || !alternative_tokens)
         return false;
     for (size_t i = 0; i < message.n_sequences; i++) {
-        const struct sample *sample = &samples->samples[i];
+        const struct completion *completion = &sampled->completions[i];
         wire__sequence__init(&sequences[i]);
-        sequences[i].stop_reason = sample->stopped ? WIRE__STOP_REASON__STOP : WIRE__STOP_REASON__LENGTH;
-        sequences[i].tokens = bytes_of(sample->tokens, (size_t)sample->length, sizeof *sample->tokens);
-        sequences[i].logprobs = bytes_of(sample->logprobs, (size_t)sample->length, sizeof *sample->logprobs);
-        sequences[i].top = make_top_k(&sample->top, &tops[i]);
+        sequences[i].stop_reason = completion->stopped ? WIRE__STOP_REASON__STOP : WIRE__STOP_REASON__LENGTH;
+        sequences[i].tokens = bytes_of(completion->tokens, (size_t)completion->length, sizeof *completion->tokens);
+        sequences[i].logprobs =
+            bytes_of(completion->logprobs, (size_t)completion->length, sizeof *completion->logprobs);
+        sequences[i].top = make_top_k(&completion->top, &tops[i]);
         message.sequences[i] = &sequences[i];
     }
-    message.prompt_logprobs = bytes_of(samples->prompt_logprobs, (size_t)samples->prompt_length, sizeof(float));
-    message.top = make_top_k(&samples->top, &tops[samples->count]);
-    message.cached_tokens = samples->cached_tokens;
+    message.prompt_logprobs = bytes_of(sampled->prompt_logprobs, (size_t)sampled->prompt_length, sizeof(float));
+    message.top = make_top_k(&sampled->top, &tops[sampled->count]);
+    message.cached_tokens = sampled->cached_tokens;
 
     struct wire_tensor targets, tokens, logprobs;
     Wire__Alternatives alternatives = WIRE__ALTERNATIVES__INIT;
-    for (size_t i = 0; i < table_size(&samples->alternatives); i++)
-        alternative_tokens[i] = samples->alternatives.tokens[i];
-    alternatives.tokens = make_dense(&samples->alternatives, alternative_tokens, WIRE__DTYPE__INT64, &tokens);
+    for (size_t i = 0; i < table_size(&sampled->alternatives); i++)
+        alternative_tokens[i] = sampled->alternatives.tokens[i];
+    alternatives.tokens = make_dense(&sampled->alternatives, alternative_tokens, WIRE__DTYPE__INT64, &tokens);
     alternatives.logprobs =
-        make_dense(&samples->alternatives, samples->alternatives.logprobs, WIRE__DTYPE__FLOAT32, &logprobs);
+        make_dense(&sampled->alternatives, sampled->alternatives.logprobs, WIRE__DTYPE__FLOAT32, &logprobs);
     message.alternatives = alternatives.tokens ? &alternatives : NULL;
-    message.targets = make_dense(&samples->targets, samples->targets.logprobs, WIRE__DTYPE__FLOAT32, &targets);
-    return (!samples->sparse_targets || convert_to_sparse(&samples->targets, &targets, arena, err)) &&
+    message.targets = make_dense(&sampled->targets, sampled->targets.logprobs, WIRE__DTYPE__FLOAT32, &targets);
+    return (!sampled->sparse_targets || convert_to_sparse(&sampled->targets, &targets, arena, err)) &&
            pack(&message.base, out, err);
 }
 
@@ -193,5 +194,5 @@ bool result_is_protobuf(const struct result *result)
 bool result_to_protobuf(const struct result *result, struct arena *arena, struct buffer *out, struct error *err)
 {
     return result->kind == RESULT_TRAINED ? pack_trained(&result->trained, arena, out, err)
-                                          : pack_samples(&result->samples, arena, out, err);
+                                          : pack_sampled(&result->sampled, arena, out, err);
 }

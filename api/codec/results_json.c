@@ -51,25 +51,26 @@ static json_t *top_k_to_json(const struct logprob_table *top)
     return rows;
 }
 
-static json_t *samples_to_json(const struct sample_result *samples)
+static json_t *sampled_to_json(const struct sample_result *sampled)
 {
-    if (samples->targets.width || samples->alternatives.width || samples->samples[0].top.width)
+    if (sampled->targets.width || sampled->alternatives.width || sampled->completions[0].top.width)
         return json_pack("{ss ss}", "error", "these tables of logprobs are served only as protobuf", "category",
                          "user");
     json_t *sequences = json_array();
-    for (const struct sample *sample = samples->samples; sample < samples->samples + samples->count; sample++) {
+    for (const struct completion *completion = sampled->completions; completion < sampled->completions + sampled->count;
+         completion++) {
         json_t *tokens = json_array();
-        for (int i = 0; i < sample->length; i++)
-            json_list_add(&tokens, json_integer(sample->tokens[i]));
+        for (int i = 0; i < completion->length; i++)
+            json_list_add(&tokens, json_integer(completion->tokens[i]));
         json_list_add(&sequences,
-                      json_pack("{ss so so}", "stop_reason", sample->stopped ? "stop" : "length", "tokens", tokens,
-                                "logprobs", number_list(sample->logprobs, (size_t)sample->length, false)));
+                      json_pack("{ss so so}", "stop_reason", completion->stopped ? "stop" : "length", "tokens", tokens,
+                                "logprobs", number_list(completion->logprobs, (size_t)completion->length, false)));
     }
     return json_pack("{so so so}", "sequences", sequences, "prompt_logprobs",
-                     samples->prompt_logprobs
-                         ? number_list(samples->prompt_logprobs, (size_t)samples->prompt_length, true)
+                     sampled->prompt_logprobs
+                         ? number_list(sampled->prompt_logprobs, (size_t)sampled->prompt_length, true)
                          : json_null(),
-                     "topk_prompt_logprobs", top_k_to_json(&samples->top));
+                     "topk_prompt_logprobs", top_k_to_json(&sampled->top));
 }
 
 json_t *result_to_json(const struct result *result)
@@ -89,7 +90,7 @@ json_t *result_to_json(const struct result *result)
     case RESULT_TRAINED:
         return trained_to_json(&result->trained);
     case RESULT_SAMPLED:
-        return samples_to_json(&result->samples);
+        return sampled_to_json(&result->sampled);
     }
     return NULL;
 }

@@ -133,7 +133,7 @@ static bool read_targets(const json_t *tensor, struct arena *arena, struct sampl
                      fail(err, ERROR_USER, "its data and indexes do not fit its shape"));
 }
 
-bool sampling_decode(const json_t *body, struct arena *arena, struct sampling_params *out, struct error *err)
+bool sampling_parse(const json_t *body, struct arena *arena, struct sampling_params *out, struct error *err)
 {
     if (!read_prompt(json_member(body, "prompt"), arena, out, err))
         return fail_within(err, "prompt");
@@ -150,7 +150,7 @@ bool sampling_decode(const json_t *body, struct arena *arena, struct sampling_pa
         !field_bool(body, "prompt_logprobs", &out->scores_prompt, err) ||
         !field_int(body, "prompt_logprobs_last_n", 1, out->prompt_length - 1, &last_n, err) ||
         !field_int(body, "topk_prompt_logprobs", 0, SAMPLING_MAX_WIDTH, &out->prompt_top, err) ||
-        !field_int(body, "topk_sample_logprobs", 0, SAMPLING_MAX_WIDTH, &out->sample_top, err) ||
+        !field_int(body, "topk_sample_logprobs", 0, SAMPLING_MAX_WIDTH, &out->completion_top, err) ||
         !field_int(body, "prompt_alt_tokens_k", 0, SAMPLING_MAX_WIDTH, &out->alternatives, err))
         return false;
     out->first_scored = out->scores_prompt || out->prompt_top > 0 ? out->prompt_length - last_n : 0;

@@ -13,7 +13,7 @@
 #define ALLOCATION_OVERHEAD 32
 
 /* The arena of one request, and its running totals against the limits above. */
-struct decode_state {
+struct parse_state {
     struct arena *arena;
     size_t unpacked_bytes, target_count;
 };
@@ -21,7 +21,7 @@ struct decode_state {
 /* protobuf-c allocates from the arena through this function and free_nothing. */
 static void *allocate_bounded(void *context, size_t size)
 {
-    struct decode_state *state = context;
+    struct parse_state *state = context;
     struct error ignored;
     state->unpacked_bytes += size + ALLOCATION_OVERHEAD;
     return state->unpacked_bytes <= MAX_UNPACKED_BYTES ? arena_new(state->arena, size, 1, &ignored) : NULL;
@@ -119,7 +119,7 @@ static bool read_values(const Wire__Tensor *tensor, const struct datum *datum, c
     return true;
 }
 
-static bool read_targets(struct decode_state *state, const Wire__Tensor *tensor, struct datum *datum, struct error *err)
+static bool read_targets(struct parse_state *state, const Wire__Tensor *tensor, struct datum *datum, struct error *err)
 {
     if (!read_shape(tensor, datum->length, &datum->width, err))
         return false;
@@ -133,8 +133,7 @@ static bool read_targets(struct decode_state *state, const Wire__Tensor *tensor,
 }
 
 /* Reads one of a datum's loss_fn_inputs other than target_tokens, which must have been read first. */
-static bool read_loss_input(struct decode_state *state, const Wire__Input *entry, struct datum *datum,
-                            struct error *err)
+static bool read_loss_input(struct parse_state *state, const Wire__Input *entry, struct datum *datum, struct error *err)
 {
     enum loss_input input = 0;
     while (input < INPUT_COUNT && !text_equal(entry->key, loss_input_names[input]))
@@ -155,7 +154,7 @@ static bool read_loss_input(struct decode_state *state, const Wire__Input *entry
 }
 
 /* Concatenates the chunks of a datum's model_input. */
-static bool read_tokens(struct decode_state *state, const Wire__Datum *wire, struct datum *datum, struct error *err)
+static bool read_tokens(struct parse_state *state, const Wire__Datum *wire, struct datum *datum, struct error *err)
 {
     size_t size = 0;
     for (size_t i = 0; i < wire->n_model_input; i++) {
@@ -176,7 +175,7 @@ static bool read_tokens(struct decode_state *state, const Wire__Datum *wire, str
     return tokens != NULL;
 }
 
-static bool read_datum(struct decode_state *state, const Wire__Datum *wire, struct datum *datum, struct error *err)
+static bool read_datum(struct parse_state *state, const Wire__Datum *wire, struct datum *datum, struct error *err)
 {
     if (wire->n_head_loss_fn_inputs > 0)
         return fail(err, ERROR_USER, "head_loss_fn_inputs is not supported by this server");
@@ -213,7 +212,7 @@ static bool read_loss(const Wire__Training *wire, struct loss *loss, struct erro
     return ok;
 }
 
-static bool read_train_request(struct decode_state *state, const Wire__Training *wire, struct train_request *training,
+static bool read_train_request(struct parse_state *state, const Wire__Training *wire, struct train_request *training,
                                struct error *err)
 {
     if (wire->n_data > TRAINING_MAX_DATUMS)
@@ -235,13 +234,13 @@ void training_from_message(const Wire__Training *wire, struct arena *arena, stru
 {
     struct error err;
     *out = (struct training_body){wire->model_id, wire->seq_id, {.kind = REQUEST_TRAIN}};
-    if (!read_train_request(&(struct decode_state){.arena = arena}, wire, &out->request.training, &err))
+    if (!read_train_request(&(struct parse_state){.arena = arena}, wire, &out->request.training, &err))
         out->request = (struct request){REQUEST_REFUSED, .refusal = err};
 }
 
-bool training_decode(const struct buffer *bytes, struct arena *arena, struct training_body *out, struct error *err)
+bool training_parse(const struct buffer *bytes, struct arena *arena, struct training_body *out, struct error *err)
 {
-    struct decode_state state = {.arena = arena};
+    struct parse_state state = {.arena = arena};
     ProtobufCAllocator allocator = {allocate_bounded, free_nothing, &state};
     const Wire__Training *wire = wire__training__unpack(&allocator, bytes->size, bytes->data);
     if (!wire || wire->seq_id < 0)

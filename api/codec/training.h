@@ -16,12 +16,12 @@ struct training_body {
 
 /* Decodes a protobuf body into the arena. Fails only if the bytes are not a well-formed message: any other mistake
  * gives a REQUEST_REFUSED, which fails the future. */
-bool training_decode(const struct buffer *bytes, struct arena *arena, struct training_body *out, struct error *err);
+bool training_parse(const struct buffer *bytes, struct arena *arena, struct training_body *out, struct error *err);
 
 /* Decodes a JSON body by converting it to the protobuf message. Fails only if model_id or seq_id cannot be read. The
  * pointers in `out` point into `body` or the arena. */
-bool training_decode_json(const json_t *body, bool forward_only, struct arena *arena, struct training_body *out,
-                          struct error *err);
+bool training_parse_json(const json_t *body, bool forward_only, struct arena *arena, struct training_body *out,
+                         struct error *err);
 
 /* Validates a message and converts it. Both decoders above end with this call. */
 void training_from_message(const Wire__Training *wire, struct arena *arena, struct training_body *out);

@@ -133,8 +133,8 @@ static bool convert_request(const struct converter *converter, const json_t *inp
     return true;
 }
 
-bool training_decode_json(const json_t *body, bool forward_only, struct arena *arena, struct training_body *out,
-                          struct error *err)
+bool training_parse_json(const json_t *body, bool forward_only, struct arena *arena, struct training_body *out,
+                         struct error *err)
 {
     Wire__Training wire = WIRE__TRAINING__INIT;
     wire.forward_only = forward_only;

@@ -43,7 +43,7 @@ static bool poll_future(struct http_request *request, const char *id, enum poll_
         return ok;
 
     if (status.state == FUTURE_UNKNOWN) {
-        if (future_entry(id) && attempt != POLL_FROM_JOURNAL)
+        if (future_entry_number(id) && attempt != POLL_FROM_JOURNAL)
             return http_continue_on_io_thread(request, poll_from_journal);
         return http_respond_detail(request, 410, "this result has expired, or was a sample that a restart cut short",
                                    err);

@@ -37,7 +37,7 @@ static bool fill_page(struct http_request *request, catalog_lister *list, struct
 static bool fill_page_from_query(struct http_request *request, catalog_lister *list, struct page *page,
                                  struct error *err)
 {
-    return catalog_json_decode_query(request->json, &request->arena, &page->search, err) &&
+    return catalog_json_parse_query(request->json, &request->arena, &page->search, err) &&
            fill_page(request, list, page, err);
 }
 
@@ -68,7 +68,7 @@ static bool search(struct http_request *request, const char *key, catalog_lister
                    struct error *err)
 {
     struct page page = new_page(request, encode, 50);
-    return free_page(&page, catalog_json_decode_search(request->json, &request->arena, &page.search, err) &&
+    return free_page(&page, catalog_json_parse_search(request->json, &request->arena, &page.search, err) &&
                                 fill_page(request, list, &page, err) &&
                                 http_respond_json(request, 200,
                                                   json_pack("{sO sO?}", key, page.items, "next_cursor",

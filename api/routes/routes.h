@@ -3,7 +3,7 @@
 
 #include "api/http_request.h"
 
-/* A handler runs on a connection thread, where it must not wait, unless its route names one of the two I/O threads. */
+/* A handler runs on an HTTP thread, where it must not wait, unless its route names one of the two I/O threads. */
 enum route_flags {
     ROUTE_PUBLIC = 1,      /* needs no API key */
     ROUTE_ADMIN = 2,       /* needs the administrator's key */
@@ -18,7 +18,7 @@ struct route {
     const char *path;      /* a * matches one non-empty component */
     route_handler *handle; /* called when the whole body has arrived */
     unsigned flags;
-    route_handler *begin; /* called on the connection thread before the body is read; may be NULL */
+    route_handler *begin; /* called on the HTTP thread before the body is read; may be NULL */
 };
 
 /* The server's routes. The last entry has a NULL path. */

@@ -8,7 +8,7 @@
 bool route_create_sampler(struct http_request *request, struct error *err)
 {
     const json_t *body = request->json;
-    struct sampler_request new_sampler = {.session = http_required_text(request, "session_id", err)};
+    struct create_sampler_request new_sampler = {.session = http_required_text(request, "session_id", err)};
     if (!new_sampler.session || !field_require(body, "sampling_session_seq_id", err) ||
         !field_uint64_wrapping(body, "sampling_session_seq_id", &new_sampler.seq_id, err) ||
         !field_text(body, "base_model", &new_sampler.base_model, err) ||
@@ -42,7 +42,7 @@ static json_t *sequence_ids(const struct future_id *future, int count)
 bool route_sample(struct http_request *request, struct error *err)
 {
     const json_t *body = request->json;
-    struct sample_request sample = {.has_seq_id = json_member(body, "seq_id"), .sampling.sample_count = 1};
+    struct sample_request sample = {.has_seq_id = json_member(body, "seq_id"), .sampling.completion_count = 1};
     if (!field_text(body, "sampling_session_id", &sample.sampler, err) ||
         !field_text(body, "base_model", &sample.base_model, err) ||
         !field_uint64_wrapping(body, "seq_id", &sample.seq_id, err))
@@ -53,13 +53,13 @@ bool route_sample(struct http_request *request, struct error *err)
 
     /* Bad sampling parameters fail the future, not this HTTP request. */
     struct error refusal;
-    if (!field_int(body, "num_samples", 1, SAMPLING_MAX_SAMPLES, &sample.sampling.sample_count, &refusal) ||
-        !sampling_decode(body, &request->arena, &sample.sampling, &refusal))
+    if (!field_int(body, "num_samples", 1, SAMPLING_MAX_COMPLETIONS, &sample.sampling.completion_count, &refusal) ||
+        !sampling_parse(body, &request->arena, &sample.sampling, &refusal))
         sample.refusal = &refusal;
     struct future_id future;
     return engine_sample(request->engine, request->tenant, &sample, &future, err) &&
            http_respond_json(request, 200,
                              json_pack("{ss so}", "request_id", future.text, "sample_sequence_ids",
-                                       sequence_ids(&future, sample.sampling.sample_count)),
+                                       sequence_ids(&future, sample.sampling.completion_count)),
                              err);
 }

@@ -25,7 +25,7 @@ static bool read_load(const json_t *body, struct load_request *load, struct erro
 }
 
 /* Reads the fields that create_model and load_weights share into `new_run`, and creates the run. */
-static bool create_run(struct http_request *request, struct run_request *new_run, struct error *err)
+static bool create_run(struct http_request *request, struct create_run_request *new_run, struct error *err)
 {
     const json_t *body = request->json;
     struct future_id future;
@@ -58,7 +58,7 @@ bool route_read_ttl(const json_t *body, int64_t *lifetime, struct error *err)
 
 bool route_create_model(struct http_request *request, struct error *err)
 {
-    struct run_request new_run = {.seed = secret_number()};
+    struct create_run_request new_run = {.seed = secret_number()};
     return field_require(request->json, "base_model", err) && route_read_lora(request->json, &new_run.lora, err) &&
            field_uint64_wrapping(json_member(request->json, "lora_config"), "seed", &new_run.seed, err) &&
            create_run(request, &new_run, err);
@@ -91,20 +91,20 @@ bool route_weights_info(struct http_request *request, struct error *err)
                              err);
 }
 
-/* Queues a decoded request on the run, and responds with its future. */
-static bool submit(struct http_request *request, const char *run, int64_t seq_id, struct request *decoded,
+/* Queues a parsed request on the run, and responds with its future. */
+static bool submit(struct http_request *request, const char *run, int64_t seq_id, struct request *parsed,
                    struct error *err)
 {
     struct future_id future;
-    return engine_submit(request->engine, request->tenant, run, seq_id, decoded, &future, err) &&
+    return engine_submit(request->engine, request->tenant, run, seq_id, parsed, &future, err) &&
            http_respond_future(request, &future, err);
 }
 
 static bool submit_training(struct http_request *request, bool forward_only, struct error *err)
 {
     struct training_body body;
-    return (request->is_protobuf ? training_decode(&request->body, &request->arena, &body, err)
-                                 : training_decode_json(request->json, forward_only, &request->arena, &body, err)) &&
+    return (request->is_protobuf ? training_parse(&request->body, &request->arena, &body, err)
+                                 : training_parse_json(request->json, forward_only, &request->arena, &body, err)) &&
            submit(request, body.run, body.seq_id, &body.request, err);
 }
 
@@ -128,10 +128,10 @@ static bool submit_json(struct http_request *request,
     int64_t seq_id = 0;
     if (!run || !field_int64(request->json, "seq_id", 0, INT64_MAX, &seq_id, err))
         return false;
-    struct request decoded = {0};
-    if (!read(request, &decoded, err))
-        decoded = (struct request){REQUEST_REFUSED, .refusal = *err};
-    return submit(request, run, seq_id, &decoded, err);
+    struct request parsed = {0};
+    if (!read(request, &parsed, err))
+        parsed = (struct request){REQUEST_REFUSED, .refusal = *err};
+    return submit(request, run, seq_id, &parsed, err);
 }
 
 static bool read_optim_step(struct http_request *request, struct request *out, struct error *err)
@@ -236,6 +236,6 @@ bool route_load_weights(struct http_request *request, struct error *err)
 {
     if (json_member(request->json, "model_id"))
         return submit_json(request, read_load_request, err);
-    struct run_request new_run = {0};
+    struct create_run_request new_run = {0};
     return read_load(request->json, &new_run.from, err) && create_run(request, &new_run, err);
 }

@@ -120,7 +120,7 @@ bool engine_create_session(struct engine *engine, struct tenant *tenant, const c
 bool engine_finish_session(struct engine *engine, struct tenant *tenant, const char *id, const char *reason,
                            const char *detail, struct error *err);
 
-struct run_request {
+struct create_run_request {
     const char *session;
     uint64_t seq_id;
     const char *base_model; /* may be NULL with a checkpoint */
@@ -131,7 +131,7 @@ struct run_request {
     struct load_request from; /* with a path, the run starts from that checkpoint and takes its LoRA settings */
 };
 
-bool engine_create_run(struct engine *engine, struct tenant *tenant, const struct run_request *request,
+bool engine_create_run(struct engine *engine, struct tenant *tenant, const struct create_run_request *request,
                        struct future_id *out, struct error *err);
 
 /* Commits a request to the run's journal, and gives the id of its future. Bad input fails the future, not this call.
@@ -139,13 +139,13 @@ bool engine_create_run(struct engine *engine, struct tenant *tenant, const struc
 bool engine_submit(struct engine *engine, struct tenant *tenant, const char *run, int64_t seq_id,
                    struct request *request, struct future_id *out, struct error *err);
 
-struct sampler_request {
+struct create_sampler_request {
     const char *session;
     uint64_t seq_id;
     const char *base_model, *path; /* at least one of the two is given */
 };
 
-bool engine_create_sampler(struct engine *engine, struct tenant *tenant, const struct sampler_request *request,
+bool engine_create_sampler(struct engine *engine, struct tenant *tenant, const struct create_sampler_request *request,
                            char id[ID_SIZE], struct error *err);
 /* Gives the run that saved a checkpoint which the tenant may read. */
 bool engine_describe_checkpoint(struct engine *engine, struct tenant *tenant, const char *path, struct run_record *out,

@@ -16,7 +16,7 @@
 #define KEEP_READ_COUNT 256 /* a result is dropped early once its reader has read this many later ones */
 
 /* Counts the results that have been read of one run. All samples share the reader whose run is empty. */
-struct reader {
+struct read_counter {
     char run[ID_SIZE];
     uint64_t reads;
     int futures;
@@ -25,7 +25,7 @@ struct reader {
 struct future {
     struct future_id id;
     const struct tenant *tenant;
-    struct reader *reader;
+    struct read_counter *counter;
     uint64_t read_number; /* the reader's count of reads when this one was last read */
     bool polled, finished, read;
     double expires;
@@ -35,11 +35,11 @@ struct future {
 
 struct futures {
     pthread_mutex_t lock;
-    struct table by_id, readers;
+    struct table by_id, counters;
     TAILQ_HEAD(, future_waiter) waiters;
     struct buffer delivered;
-    bool releasing, closing;
-    pthread_cond_t closed;
+    bool wakes_at_once, timer_stopping;
+    pthread_cond_t timer_wake;
     struct thread timer;
 };
 
@@ -50,7 +50,7 @@ struct future_id future_of_entry(int64_t entry)
     return id;
 }
 
-int64_t future_entry(const char *id)
+int64_t future_entry_number(const char *id)
 {
     int64_t entry = text_starts_with(id, ENTRY_PREFIX) ? strtoll(id + strlen(ENTRY_PREFIX), NULL, 10) : 0;
     return entry > 0 && text_equal(future_of_entry(entry).text, id) ? entry : 0;
@@ -66,9 +66,9 @@ static void wake(struct futures *futures, struct future_waiter *waiter)
 static void remove_future(struct futures *futures, struct future *future)
 {
     table_remove(&futures->by_id, future->id.text);
-    if (future->reader && --future->reader->futures == 0) {
-        table_remove(&futures->readers, future->reader->run);
-        free(future->reader);
+    if (future->counter && --future->counter->futures == 0) {
+        table_remove(&futures->counters, future->counter->run);
+        free(future->counter);
     }
     buffer_free(&future->result);
     free(future);
@@ -84,10 +84,10 @@ static void expire(struct futures *futures, double now)
     }
     struct future *future;
     table_foreach (future, &futures->by_id) {
-        if (!future->finished ||
-            (future->expires > now && !(future->read && future->reader->reads - future->read_number > KEEP_READ_COUNT)))
+        if (!future->finished || (future->expires > now &&
+                                  !(future->read && future->counter->reads - future->read_number > KEEP_READ_COUNT)))
             continue;
-        int64_t entry = future_entry(future->id.text);
+        int64_t entry = future_entry_number(future->id.text);
         struct error ignored; /* the result then stays in the journal until its run ends */
         if (entry && future->read)
             (void)buffer_append(&futures->delivered, &entry, sizeof entry, &ignored);
@@ -99,7 +99,7 @@ static void *timer_thread(void *argument)
 {
     struct futures *futures = argument;
     pthread_mutex_lock(&futures->lock);
-    for (; !futures->closing; clock_wait(&futures->closed, &futures->lock, 1))
+    for (; !futures->timer_stopping; clock_wait(&futures->timer_wake, &futures->lock, 1))
         expire(futures, clock_now());
     pthread_mutex_unlock(&futures->lock);
     return NULL;
@@ -111,7 +111,7 @@ struct futures *futures_create(struct error *err)
     if (!futures)
         return NULL;
     pthread_mutex_init(&futures->lock, NULL);
-    pthread_cond_init(&futures->closed, NULL);
+    pthread_cond_init(&futures->timer_wake, NULL);
     TAILQ_INIT(&futures->waiters);
     if (thread_start(&futures->timer, "futures", timer_thread, futures, err))
         return futures;
@@ -124,28 +124,28 @@ void futures_destroy(struct futures *futures)
     if (!futures)
         return;
     pthread_mutex_lock(&futures->lock);
-    futures->closing = true;
-    pthread_cond_signal(&futures->closed);
+    futures->timer_stopping = true;
+    pthread_cond_signal(&futures->timer_wake);
     pthread_mutex_unlock(&futures->lock);
     thread_join(&futures->timer);
     struct future *future;
     table_foreach (future, &futures->by_id)
         remove_future(futures, future);
     table_free(&futures->by_id);
-    table_free(&futures->readers);
+    table_free(&futures->counters);
     buffer_free(&futures->delivered);
     free(futures);
 }
 
-static struct reader *find_reader(struct futures *futures, const char *run, struct error *err)
+static struct read_counter *find_counter(struct futures *futures, const char *run, struct error *err)
 {
-    struct reader *reader = table_get(&futures->readers, run);
-    if (reader || !(reader = memory_new(1, sizeof *reader, err)))
-        return reader;
-    text_copy(reader->run, sizeof reader->run, run);
-    if (table_add(&futures->readers, reader->run, reader, err))
-        return reader;
-    free(reader);
+    struct read_counter *counter = table_get(&futures->counters, run);
+    if (counter || !(counter = memory_new(1, sizeof *counter, err)))
+        return counter;
+    text_copy(counter->run, sizeof counter->run, run);
+    if (table_add(&futures->counters, counter->run, counter, err))
+        return counter;
+    free(counter);
     return NULL;
 }
 
@@ -155,11 +155,11 @@ static bool add_future(struct futures *futures, const char *id, const struct ten
     struct future *future = memory_new(1, sizeof *future, err);
     if (!future)
         return false;
-    *future = (struct future){.tenant = tenant, .reader = find_reader(futures, run, err)};
+    *future = (struct future){.tenant = tenant, .counter = find_counter(futures, run, err)};
     text_copy(future->id.text, sizeof future->id.text, id);
-    if (future->reader)
-        future->reader->futures++;
-    if (future->reader && table_add(&futures->by_id, future->id.text, future, err))
+    if (future->counter)
+        future->counter->futures++;
+    if (future->counter && table_add(&futures->by_id, future->id.text, future, err))
         return true;
     remove_future(futures, future);
     return false;
@@ -218,7 +218,7 @@ bool futures_poll(struct futures *futures, const char *id, const struct tenant *
     pthread_mutex_lock(&futures->lock);
     struct future *future = table_get(&futures->by_id, id);
     future = future && future->tenant == tenant ? future : NULL;
-    text_copy(status->run, sizeof status->run, future ? future->reader->run : "");
+    text_copy(status->run, sizeof status->run, future ? future->counter->run : "");
     status->is_first_poll = future && status->run[0] && !future->polled;
     if (future)
         future->polled = true;
@@ -226,7 +226,7 @@ bool futures_poll(struct futures *futures, const char *id, const struct tenant *
     bool ok = status->state != FUTURE_FINISHED || buffer_append(result, future->result.data, future->result.size, err);
     if (ok && status->state == FUTURE_FINISHED) {
         future->read = true;
-        future->read_number = ++future->reader->reads;
+        future->read_number = ++future->counter->reads;
         future->expires = clock_now() + KEEP_READ_SECONDS;
     }
     pthread_mutex_unlock(&futures->lock);
@@ -237,7 +237,7 @@ bool futures_is_pending_sample(struct futures *futures, const char *id, const st
 {
     pthread_mutex_lock(&futures->lock);
     const struct future *future = table_get(&futures->by_id, id);
-    bool pending = future && future->tenant == tenant && !future->finished && !future->reader->run[0];
+    bool pending = future && future->tenant == tenant && !future->finished && !future->counter->run[0];
     pthread_mutex_unlock(&futures->lock);
     return pending;
 }
@@ -246,7 +246,7 @@ void futures_await(struct futures *futures, const char *id, double seconds, stru
 {
     pthread_mutex_lock(&futures->lock);
     struct future *future = table_get(&futures->by_id, id);
-    if (!future || future->finished || futures->releasing) {
+    if (!future || future->finished || futures->wakes_at_once) {
         waiter->wake(waiter);
     } else {
         waiter->deadline = clock_now() + seconds;
@@ -259,7 +259,7 @@ void futures_await(struct futures *futures, const char *id, double seconds, stru
 void futures_release_waiters(struct futures *futures)
 {
     pthread_mutex_lock(&futures->lock);
-    futures->releasing = true;
+    futures->wakes_at_once = true;
     while (!TAILQ_EMPTY(&futures->waiters))
         wake(futures, TAILQ_FIRST(&futures->waiters));
     pthread_mutex_unlock(&futures->lock);

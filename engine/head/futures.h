@@ -16,7 +16,7 @@ struct future_id {
 struct future_id future_of_entry(int64_t entry);
 
 /* Returns the number of the journal entry that has this future, or 0 if the id is not an entry's. */
-int64_t future_entry(const char *id);
+int64_t future_entry_number(const char *id);
 
 struct futures *futures_create(struct error *err);
 void futures_destroy(struct futures *futures);

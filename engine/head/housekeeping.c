@@ -60,7 +60,7 @@ static void free_unreferenced(struct engine *engine)
             sampler->run->users++;
     }
     table_foreach (run, &engine->runs) {
-        if (run->state == RUN_ENDED && !run->users && tasks_is_idle(engine->tasks, &run->saving_task) &&
+        if (run->state == RUN_ENDED && !run->users && tasks_is_idle(engine->tasks, &run->writer_task) &&
             tasks_is_idle(engine->tasks, &run->task)) {
             activity_remember(run);
             table_remove(&engine->runs, run->record.id);

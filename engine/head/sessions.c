@@ -37,7 +37,7 @@ bool engine_create_session(struct engine *engine, struct tenant *tenant, const c
     return records_add_session(engine->store, &record, details, err) && sessions_add(engine, &record, err);
 }
 
-struct session *sessions_open(struct engine *engine, const struct tenant *tenant, const char *id, struct error *err)
+struct session *sessions_touch(struct engine *engine, const struct tenant *tenant, const char *id, struct error *err)
 {
     struct session *session = engine_find(engine, &engine->sessions, id);
     if (session && session->tenant == tenant && !session->finished) {
@@ -51,7 +51,7 @@ struct session *sessions_open(struct engine *engine, const struct tenant *tenant
 bool engine_heartbeat(struct engine *engine, struct tenant *tenant, const char *session)
 {
     struct error ignored;
-    return sessions_open(engine, tenant, session, &ignored) != NULL;
+    return sessions_touch(engine, tenant, session, &ignored) != NULL;
 }
 
 bool session_is_inactive(const struct engine *engine, const struct session *session)

@@ -35,7 +35,7 @@ struct loaded_state {
     _Atomic uint64_t adapter; /* the adapter's handle, or 0 if the run is not loaded */
     _Atomic int64_t steps;    /* optimizer steps taken, or -1 until the run is first loaded */
     int64_t cursor;           /* the last journal entry that the run has taken */
-    int64_t boundary;         /* the last entry that ended a step; a snapshot always stands at such an entry */
+    int64_t last_step_entry;  /* the last entry that ended a step; a snapshot always stands at such an entry */
     int64_t snapshot_entry;   /* the entry at which the stored snapshot stands */
     enum gradient_state gradient;
     struct replica_set replica_set; /* the replicas that hold parts of the gradient */
@@ -43,16 +43,16 @@ struct loaded_state {
     /* Since the last forward_backward, the gradient was reduced onto one replica so that a draining one could park. */
     bool reduced;
 
-    int answered;           /* entries answered since the run was loaded */
-    int unsaved_entries;    /* entries taken since the last snapshot */
-    double unsaved_seconds; /* the work that replaying those entries would repeat */
+    int answered;                  /* entries answered since the run was loaded */
+    int entries_since_snapshot;    /* entries taken since the last snapshot */
+    double seconds_since_snapshot; /* the work that replaying those entries would repeat */
 };
 
 /* What the status page shows of a run. It is guarded by the engine's lock. */
 struct run_stats {
     int64_t requests; /* not yet answered */
     struct {
-        double tokens, seconds, loss, weight;
+        double tokens, seconds, loss, loss_weight;
     } step; /* sums over the step in progress */
     struct curve curve;
 };
@@ -67,11 +67,11 @@ struct run {
 
     /* These are changed only with the engine's lock held. */
     enum run_state state;
-    struct claim *resource_claim; /* on the group's resource budget, granted or queued; or NULL */
-    struct claim *memory_claim;   /* on the group's memory budget, likewise */
-    int64_t newest_sampler;       /* the journal entry of the run's newest ephemeral sampler */
-    struct sampler *inflight;     /* the newest of its inflight samplers, to which the older ones forward samples */
-    int users;                    /* samplers that refer to the run, as housekeeping last counted them */
+    struct claim *resource_claim;    /* on the group's resource budget, granted or queued; or NULL */
+    struct claim *memory_claim;      /* on the group's memory budget, likewise */
+    int64_t newest_sampler_entry;    /* the journal entry of the run's newest ephemeral sampler */
+    struct sampler *newest_inflight; /* the newest of its inflight samplers, to which the older ones forward samples */
+    int users;                       /* samplers that refer to the run, as housekeeping last counted them */
     struct run_stats stats;
 
     /* These belong to the run's task. Other threads read the atomic ones. */
@@ -80,7 +80,8 @@ struct run {
     bool was_loaded;                 /* the run is not new, so loading it counts as a restore */
     struct memory_shortage shortage; /* the worst that its passes have met, which enlarges its memory claim */
     _Atomic double last_used;
-    _Atomic int64_t uncommitted_sampler; /* the entry of a new sampler whose database row is still to come, or 0 */
+    _Atomic int64_t
+        uncommitted_sampler_entry; /* the entry of a new sampler whose database row is still to come, or 0 */
 
     /* Any thread sets this when a sample needs an ephemeral sampler that only a replay of the run can rebuild. */
     atomic_bool replay_requested;
@@ -90,13 +91,13 @@ struct run {
 
     /* Snapshots are written by a second task. The run's task owns `snapshot` until it sets `snapshotting`, and owns it
      * again once the saving task has cleared that flag. */
-    struct task saving_task;
+    struct task writer_task;
     atomic_bool snapshotting;
     struct {
         struct adapter_export export;
         int64_t entry;
         bool failed;
-        double seconds, ended_at; /* how long the last snapshot took, and when the last one failed */
+        double seconds, failed_at; /* how long the last snapshot took, and when the last one failed */
     } snapshot;
 };
 
@@ -109,8 +110,8 @@ struct pending_sample {
     struct sampler *sampler;
     struct tenant *tenant;
     double submitted_at;
-    size_t size; /* the bytes that it adds to the tenant's `sample_bytes` */
-    bool fresh;  /* it goes to the workers with the next command */
+    size_t size;      /* the bytes that it adds to the tenant's `sample_bytes` */
+    bool is_starting; /* it goes to the workers with the next command */
     bool cancelled;
     struct decode_item item;
     uint64_t crash_key; /* identifies the request to the crash counters, also when it is sent again */

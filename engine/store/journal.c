@@ -32,13 +32,13 @@ int64_t insert_entry(struct database *database, int64_t run, int64_t seq_id, con
     return entry;
 }
 
-bool journal_append(struct store *store, int64_t run, int64_t seq_id, const struct buffer *request, bool after_loss,
-                    int64_t *entry, struct error *err)
+bool journal_append(struct store *store, int64_t run, int64_t seq_id, const struct buffer *request,
+                    bool after_lost_gradient, int64_t *entry, struct error *err)
 {
     database_begin(store->database, SURVIVES_POWER_LOSS, err);
-    if (after_loss)
+    if (after_lost_gradient)
         database_execute(store->database, "INSERT INTO entries (run, created, state) VALUES (?, ?, ?)",
-                         VALUES(INTEGER(run), INTEGER(time(NULL)), INTEGER(ENTRY_FAILED_STEP)));
+                         VALUES(INTEGER(run), INTEGER(time(NULL)), INTEGER(ENTRY_LOST_GRADIENT)));
     *entry = insert_entry(store->database, run, seq_id, request);
     return database_end(store->database);
 }
@@ -57,7 +57,7 @@ bool journal_next(struct store *store, int64_t run, int64_t after, bool pending_
     if (database_next(database)) {
         out->number = database_integer(database);
         out->state = (enum entry_state)database_integer(database);
-        out->attempts = (int)database_integer(database);
+        out->crashes = (int)database_integer(database);
         out->replica_usage.replicas = (int)database_integer(database);
         out->replica_usage.reduced = database_integer(database);
         database_text(database, out->file, sizeof out->file);
@@ -69,11 +69,11 @@ bool journal_next(struct store *store, int64_t run, int64_t after, bool pending_
     return ok;
 }
 
-bool journal_set_attempts(struct store *store, int64_t entry, int attempts, struct error *err)
+bool journal_set_crashes(struct store *store, int64_t entry, int crashes, struct error *err)
 {
     database_begin(store->database, SURVIVES_CRASH, err);
     database_execute(store->database, "UPDATE entries SET attempts = ? WHERE number = ?",
-                     VALUES(INTEGER(attempts), INTEGER(entry)));
+                     VALUES(INTEGER(crashes), INTEGER(entry)));
     return database_end(store->database);
 }
 

@@ -10,9 +10,9 @@
 /* These numbers are stored in the database. */
 enum entry_state {
     ENTRY_PENDING = 0,
-    ENTRY_NO_OP = 1,       /* answered, and left the run as it was: never replayed */
-    ENTRY_APPLIED = 2,     /* answered, and changed the run */
-    ENTRY_FAILED_STEP = 3, /* a forward_backward that the server failed, so its step must fail too */
+    ENTRY_NO_OP = 1,         /* answered, and left the run as it was: never replayed */
+    ENTRY_APPLIED = 2,       /* answered, and changed the run */
+    ENTRY_LOST_GRADIENT = 3, /* a forward_backward that the server failed, so its step must fail too */
 };
 
 /* How a forward_backward used the replicas. That decides the order of the gradient's sums, so a replay must repeat
@@ -26,7 +26,7 @@ struct journal_entry {
     int64_t number; /* 0 for none */
     enum entry_state state;
     /* How often executing the entry was begun and cut short by a crash. */
-    int attempts;
+    int crashes;
     struct replica_usage replica_usage;
     char file[STORE_FILE_NAME_SIZE]; /* the checkpoint file that a load read, which is kept for replays */
     struct buffer request;
@@ -37,10 +37,10 @@ struct journal_entry {
 bool journal_find(struct store *store, int64_t run, int64_t seq_id, int64_t *entry, int64_t *highest_seq_id,
                   struct error *err);
 
-/* Commits a pending entry and gives its number. A `seq_id` of 0 means none. With `after_loss`, an ENTRY_FAILED_STEP
- * goes before it, to stand for an earlier forward_backward that could not be stored. */
-bool journal_append(struct store *store, int64_t run, int64_t seq_id, const struct buffer *request, bool after_loss,
-                    int64_t *entry, struct error *err);
+/* Commits a pending entry and gives its number. A `seq_id` of 0 means none. With `after_lost_gradient`, an
+ * ENTRY_LOST_GRADIENT goes before it, to stand for an earlier forward_backward that could not be stored. */
+bool journal_append(struct store *store, int64_t run, int64_t seq_id, const struct buffer *request,
+                    bool after_lost_gradient, int64_t *entry, struct error *err);
 
 /* Reads the run's first entry after number `after` that is not a no-op or, with `pending_only`, that is pending. The
  * caller frees the entry's request. */
@@ -48,7 +48,7 @@ bool journal_next(struct store *store, int64_t run, int64_t after, bool pending_
                   struct error *err);
 
 /* This write is not synced, since it only has to outlive a crash of the process. */
-bool journal_set_attempts(struct store *store, int64_t entry, int attempts, struct error *err);
+bool journal_set_crashes(struct store *store, int64_t entry, int crashes, struct error *err);
 
 /* An entry's new state and encoded result, and the checkpoint or sampler that it made, if any. They are committed
  * together. */

@@ -111,7 +111,7 @@ bool store_file_path(const struct store *store, const char *name, char out[PATH_
     return file_path(out, err, "%s/adapters/%s", store->directory, name);
 }
 
-bool store_begin_file(struct store *store, char name[STORE_FILE_NAME_SIZE], struct error *err)
+bool store_protect_new_file(struct store *store, char name[STORE_FILE_NAME_SIZE], struct error *err)
 {
     text_copy(name, STORE_FILE_NAME_SIZE, secret_hex(16).text);
     pthread_mutex_lock(&store->lock);
@@ -120,7 +120,7 @@ bool store_begin_file(struct store *store, char name[STORE_FILE_NAME_SIZE], stru
     return ok;
 }
 
-void store_end_file(struct store *store, const char *name)
+void store_unprotect_file(struct store *store, const char *name)
 {
     pthread_mutex_lock(&store->lock);
     table_remove(&store->files_in_progress, name);

@@ -35,11 +35,11 @@ const char *store_admin_key(const struct store *store);
 bool store_read_port(struct store *store, int *port, struct error *err);
 bool store_write_port(struct store *store, int port, struct error *err);
 
-/* store_begin_file picks a name for a new adapter file, and protects that file from store_sweep while it is written.
- * `name` must stay valid until store_end_file, which ends the protection and sweeps. So the file survives only if a
- * row that names it has been committed by then. */
-bool store_begin_file(struct store *store, char name[STORE_FILE_NAME_SIZE], struct error *err);
-void store_end_file(struct store *store, const char *name);
+/* store_protect_new_file picks a name for a new adapter file, and protects that file from store_sweep while it is
+ * written. `name` must stay valid until store_unprotect_file, which ends the protection and sweeps. So the file
+ * survives only if a row that names it has been committed by then. */
+bool store_protect_new_file(struct store *store, char name[STORE_FILE_NAME_SIZE], struct error *err);
+void store_unprotect_file(struct store *store, const char *name);
 bool store_file_path(const struct store *store, const char *name, char out[PATH_MAX], struct error *err);
 
 /* Forgets expired checkpoints, and removes the files that no row names. After a failure, the next sweep tries again. */

@@ -131,7 +131,7 @@ static bool decode(struct worker *worker, const struct command *command, struct 
     struct decode_job *job;
     TAILQ_FOREACH (job, &worker->finished, link) {
         struct result result = job->failed ? (struct result){RESULT_FAILED, .error = job->error}
-                                           : (struct result){RESULT_SAMPLED, .samples = job->result};
+                                           : (struct result){RESULT_SAMPLED, .sampled = job->result};
         reply->outcomes[reply->outcome_count++] = (struct decode_outcome){job->id, result};
     }
     return true;
@@ -188,7 +188,7 @@ static bool set_awake(struct worker *worker, const struct command *command, stru
     return true;
 }
 
-static void unload(struct worker *worker)
+static void unload_model(struct worker *worker)
 {
     decoder_destroy(worker->decoder);
     adapter_table_clear(&worker->adapters);
@@ -199,7 +199,7 @@ static void unload(struct worker *worker)
 }
 
 /* Loads the model. Collective over the replica, and every rank fails if one does. */
-static bool load(struct worker *worker, struct error *err)
+static bool load_model(struct worker *worker, struct error *err)
 {
     const struct worker_options *options = worker->options;
     *err = options->failure;
@@ -213,7 +213,7 @@ static bool load(struct worker *worker, struct error *err)
         worker->decoder = decoder_create(worker->model, options->model.directory, err);
     }
     if (!worker->decoder)
-        unload(worker);
+        unload_model(worker);
     malloc_trim(0); /* parsing a tokenizer leaves much free memory behind */
     return worker->decoder != NULL;
 }
@@ -224,7 +224,7 @@ static bool park(struct worker *worker, const struct command *command, struct re
 {
     (void)command;
     (void)collective_agree(worker->options->replica, true, &reply->error);
-    unload(worker);
+    unload_model(worker);
     return collective_agree(worker->options->replica, true, &reply->error);
 }
 
@@ -241,7 +241,7 @@ static bool check_device(const struct worker *worker, struct error *err)
     struct device_description now;
     struct device_difference difference;
     describe_device(worker->options->model.device, &now);
-    return !device_descriptions_differ(&now, &worker->report->loaded, &difference) ||
+    return !device_descriptions_differ(&now, &worker->report->after_load, &difference) ||
            fail(err, ERROR_SERVER, "rank %d on %s now has %s where its group has %s, so its results would differ",
                 communicator_rank(worker->options->world), worker->report->host, difference.one, difference.other);
 }
@@ -249,10 +249,10 @@ static bool check_device(const struct worker *worker, struct error *err)
 static bool wake(struct worker *worker, const struct command *command, struct reply *reply)
 {
     (void)command;
-    bool ok = load(worker, &reply->error) && check_device(worker, &reply->error);
+    bool ok = load_model(worker, &reply->error) && check_device(worker, &reply->error);
     if (collective_agree(worker->options->replica, ok, &reply->error))
         return true;
-    unload(worker);
+    unload_model(worker);
     return false;
 }
 
@@ -304,11 +304,11 @@ static void start(struct worker *worker, struct worker_report *report)
     gethostname(report->host, sizeof report->host - 1);
     worker->awake = communicator_split(worker->options->group, 0, 0);
     worker->report = report;
-    describe_device(worker->options->model.device, &report->bare);
-    report->ok = load(worker, &report->error);
+    describe_device(worker->options->model.device, &report->before_load);
+    report->ok = load_model(worker, &report->error);
     if (!report->ok)
         return;
-    describe_device(worker->options->model.device, &report->loaded);
+    describe_device(worker->options->model.device, &report->after_load);
     memcpy(&report->config, &worker->model->config, sizeof report->config);
     report->fingerprint = worker->fingerprint;
     report->spare_memory = worker->model->limits.pool;
@@ -327,6 +327,6 @@ void worker_run(const struct worker_options *options)
     message_send(options->world, 0, TAG_REPORT, &report, sizeof report);
     while (serve_one_command(&worker) != COMMAND_EXIT)
         continue;
-    unload(&worker);
+    unload_model(&worker);
     communicator_destroy(worker.awake);
 }

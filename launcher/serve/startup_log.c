@@ -25,8 +25,8 @@ static void log_group(const struct rank *rank, int index, const struct worker_re
     if (text_equal(settings->device, "auto"))
         log_info("group %s: --device auto chose %s: %s", settings->name, first->on_gpu ? "cuda" : "cpu",
                  first->device_reason);
-    if (first->loaded.text[0])
-        log_info("group %s computes on %s", settings->name, first->loaded.text);
+    if (first->after_load.text[0])
+        log_info("group %s computes on %s", settings->name, first->after_load.text);
     log_info("group %s: a worker has %s beside its weights, and may use %s for activations, %s for sampling, %s for "
              "adapters",
              settings->name, text_size((double)limits.pool).text, text_size((double)limits.activations).text,

@@ -9,7 +9,7 @@ bool cache_create(struct cache *cache, struct model *model, struct error *err)
     bool ok = pages_create(&cache->pages, model, budget, err);
     struct states *states = &cache->pages.states;
     states_create(states, model);
-    /* However small the budget, it must hold one state for a job's prompt and one for a sample. */
+    /* However small the budget, it must hold one state for a job's prompt and one for a completion. */
     cache->budget = states->size > 0 ? MAX(budget, budget / 2 + 2 * states->size) : budget;
     cache->max_idle_states =
         states->size > 0 ? (int)MIN(CEIL_DIV(budget / CACHED_STATES_DIVISOR, states->size), MAX_CACHED_STATES) + 1 : 0;
@@ -80,7 +80,7 @@ bool cache_reserve(struct cache *cache, const struct sequence *sequence, int spa
     struct pages *pages = &cache->pages;
     struct states *states = &pages->states;
     int missing = pages_missing(sequence), page_count = pages->in_use + missing + spare;
-    /* A prompt also reserves a state for its first sample. */
+    /* A prompt also reserves a state for its first completion. */
     int state_count = states->in_use + (pages_needs_state(pages, sequence) ? 1 + sequence_is_prompt(sequence) : 0);
     if (page_count > pages->count || state_count > states->count) {
         if (page_count > pages->max_count || size_of(cache, page_count, state_count) > cache_limit(cache))

@@ -25,23 +25,23 @@ static bool copy_sampling(struct decode_job *job, const struct sampling_params *
 static bool make_sequences(struct decode_job *job, struct error *err)
 {
     const struct sampling_params *sampling = &job->sampling;
-    size_t samples = (size_t)sampling->sample_count, max_tokens = (size_t)sampling->max_tokens;
+    size_t completions = (size_t)sampling->completion_count, max_tokens = (size_t)sampling->max_tokens;
     size_t table_size = CEIL_DIV((size_t)sampling->prompt_length + max_tokens, KV_PAGE);
-    int *pages = arena_new(&job->arena, (1 + samples) * table_size, sizeof *pages, err);
-    void **addresses = arena_new(&job->arena, (1 + samples) * table_size, sizeof *addresses, err);
-    int32_t *tokens = arena_new(&job->arena, samples * max_tokens, sizeof *tokens, err);
-    float *logprobs = arena_new(&job->arena, samples * max_tokens, sizeof *logprobs, err);
-    job->sequences = arena_new(&job->arena, 1 + samples, sizeof *job->sequences, err);
+    int *pages = arena_new(&job->arena, (1 + completions) * table_size, sizeof *pages, err);
+    void **addresses = arena_new(&job->arena, (1 + completions) * table_size, sizeof *addresses, err);
+    int32_t *tokens = arena_new(&job->arena, completions * max_tokens, sizeof *tokens, err);
+    float *logprobs = arena_new(&job->arena, completions * max_tokens, sizeof *logprobs, err);
+    job->sequences = arena_new(&job->arena, 1 + completions, sizeof *job->sequences, err);
     job->result = (struct sample_result){
-        .count = sampling->sample_count,
+        .count = sampling->completion_count,
         .prompt_length = sampling->prompt_length,
-        .samples = arena_new(&job->arena, samples, sizeof(struct sample), err),
+        .completions = arena_new(&job->arena, completions, sizeof(struct completion), err),
     };
-    if (!pages || !addresses || !tokens || !logprobs || !job->sequences || !job->result.samples)
+    if (!pages || !addresses || !tokens || !logprobs || !job->sequences || !job->result.completions)
         return false;
     job->sequences[0] =
         (struct sequence){.job = job, .length = sampling->prompt_length - 1, .pages = pages, .addresses = addresses};
-    for (size_t i = 0; i < samples; i++, tokens += max_tokens, logprobs += max_tokens) {
+    for (size_t i = 0; i < completions; i++, tokens += max_tokens, logprobs += max_tokens) {
         pages += table_size;
         addresses += table_size;
         job->sequences[1 + i] = (struct sequence){.job = job,
@@ -50,9 +50,9 @@ static bool make_sequences(struct decode_job *job, struct error *err)
                                                   .addresses = addresses,
                                                   .tokens = tokens,
                                                   .logprobs = logprobs};
-        job->result.samples[i] = (struct sample){.tokens = tokens, .logprobs = logprobs};
+        job->result.completions[i] = (struct completion){.tokens = tokens, .logprobs = logprobs};
     }
-    job->unfinished = sampling->sample_count;
+    job->unfinished = sampling->completion_count;
     return true;
 }
 
@@ -91,9 +91,9 @@ static bool make_tables(struct decode_job *job, struct error *err)
     bool ok = make_table(job, length, sampling->prompt_top, UNSCORED_LOGPROB, &job->top, &result->top, err) &&
               make_table(job, length - 1, width, 0, &job->targets, &result->targets, err) &&
               make_table(job, length - 1, sampling->alternatives, 0, &job->alternatives, &result->alternatives, err);
-    for (int i = 0; ok && i < sampling->sample_count; i++)
-        ok = make_table(job, sampling->max_tokens, sampling->sample_top, 0, &job->sequences[1 + i].top,
-                        &result->samples[i].top, err);
+    for (int i = 0; ok && i < sampling->completion_count; i++)
+        ok = make_table(job, sampling->max_tokens, sampling->completion_top, 0, &job->sequences[1 + i].top,
+                        &result->completions[i].top, err);
     result->sparse_targets = sampling->sparse_targets;
     job->first_output = sampling->alternatives > 0   ? 0
                         : sampling->first_scored > 0 ? sampling->first_scored - 1
@@ -146,7 +146,7 @@ int32_t sequence_token(const struct sequence *sequence, int position)
                                               : sequence->tokens[position - sampling->prompt_length];
 }
 
-static size_t sample_index(const struct sequence *sequence)
+static size_t completion_index(const struct sequence *sequence)
 {
     return (size_t)(sequence - sequence->job->sequences) - 1;
 }
@@ -154,7 +154,7 @@ static size_t sample_index(const struct sequence *sequence)
 struct choice sequence_next_draw(const struct sequence *sequence)
 {
     const struct sampling_params *sampling = &sequence->job->sampling;
-    double uniform = random_unit(random_at(sampling->seed, sample_index(sequence)), (uint64_t)sequence->length);
+    double uniform = random_unit(random_at(sampling->seed, completion_index(sequence)), (uint64_t)sequence->length);
     return (struct choice){CHOICE_DRAW, sampling->temperature, sampling->top_k, sampling->top_p, uniform};
 }
 
@@ -171,17 +171,19 @@ void sequence_extend(struct sequence *sequence, int32_t token, float logprob, co
 {
     struct decode_job *job = sequence->job;
     const struct sampling_params *sampling = &job->sampling;
-    struct sample *sample = &job->result.samples[sample_index(sequence)];
-    sequence->tokens[sample->length] = token;
-    sequence->logprobs[sample->length++] = logprob;
+    struct completion *completion = &job->result.completions[completion_index(sequence)];
+    sequence->tokens[completion->length] = token;
+    sequence->logprobs[completion->length++] = logprob;
     sequence->length++;
-    sample->top.rows = sample->length;
+    completion->top.rows = completion->length;
 
-    sample->stopped = is_among(token, sampling->stop_tokens, sampling->stop_token_count) ||
-                      (sampling->stops_at_end_token && is_among(token, config->end_tokens, config->end_token_count));
-    for (int i = 0; i < sampling->stop_string_count && !sample->stopped; i++)
-        sample->stopped = detokenizer_completes(detokenizer, sample->tokens, sample->length, sampling->stop_strings[i]);
-    sequence->finished = sample->stopped || sample->length == sampling->max_tokens;
+    completion->stopped =
+        is_among(token, sampling->stop_tokens, sampling->stop_token_count) ||
+        (sampling->stops_at_end_token && is_among(token, config->end_tokens, config->end_token_count));
+    for (int i = 0; i < sampling->stop_string_count && !completion->stopped; i++)
+        completion->stopped =
+            detokenizer_completes(detokenizer, completion->tokens, completion->length, sampling->stop_strings[i]);
+    sequence->finished = completion->stopped || completion->length == sampling->max_tokens;
     job->unfinished -= sequence->finished;
     if (!isfinite(logprob)) {
         job->failed = true;

@@ -24,11 +24,12 @@ struct decode_request {
     struct sampling_params sampling;
 };
 
-/* A list of tokens with its pages in the KV cache. A job's first sequence is its prompt, and each sample has another.
+/* A list of tokens with its pages in the KV cache. A job's first sequence is its prompt, and each completion has
+ * another.
  *
- * The prompt's sequence holds all of the prompt but its last token. Each sample shares the prompt's full pages, copies
- * its partial page, and starts by computing that last token. So the prompt is computed once, and a sample's first token
- * is drawn in the same way as its later ones. */
+ * The prompt's sequence holds all of the prompt but its last token. Each completion shares the prompt's full pages,
+ * copies its partial page, and starts by computing that last token. So the prompt is computed once, and a completion's
+ * first token is drawn in the same way as its later ones. */
 struct sequence {
     struct decode_job *job;
     int length;       /* tokens known so far, the prompt's included */
@@ -39,7 +40,7 @@ struct sequence {
     struct state_slot *state; /* its recurrent state, if the model has any and the sequence has been scheduled */
     int matched;              /* of a prompt: how many of its first tokens have pages in the prefix cache */
     bool finished;
-    int32_t *tokens;           /* a sample's drawn tokens, without the prompt */
+    int32_t *tokens;           /* a completion's drawn tokens, without the prompt */
     float *logprobs;           /* of those tokens */
     struct writable_table top; /* the likeliest tokens at each of their positions, if the request asks for them */
 };
@@ -49,11 +50,11 @@ struct decode_job {
     uint64_t id, cache_key;
     const struct adapter *adapter;
     struct sampling_params sampling;
-    struct sequence *sequences; /* [1 + sample_count] */
+    struct sequence *sequences; /* [1 + completion_count] */
     float *prompt_logprobs;
     struct writable_table top, targets, alternatives;
     int first_output;   /* the first position of the prompt whose logits are needed */
-    int unfinished;     /* how many samples are still being decoded */
+    int unfinished;     /* how many completions are still being decoded */
     bool prefill_begun; /* so pages that the prompt matches after a preemption may be its own, and are not cache hits */
 
     /* A finished job has its `result`, or else it has `failed` with an `error`. */
@@ -81,10 +82,10 @@ static inline bool sequence_is_prompt(const struct sequence *sequence)
 /* Returns the token at a position, which counts from the start of the prompt. */
 int32_t sequence_token(const struct sequence *sequence, int position);
 
-/* Returns the sampling parameters and the random number with which a sample's next token is drawn. */
+/* Returns the sampling parameters and the random number with which a completion's next token is drawn. */
 struct choice sequence_next_draw(const struct sequence *sequence);
 
-/* Appends a drawn token to a sample, and marks the sample finished at a stop condition or at max_tokens. A logprob that
- * is not finite fails the job. */
+/* Appends a drawn token to a completion, and marks the completion finished at a stop condition or at max_tokens. A
+ * logprob that is not finite fails the job. */
 void sequence_extend(struct sequence *sequence, int32_t token, float logprob, const struct model_config *config,
                      const struct detokenizer *detokenizer);

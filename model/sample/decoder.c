@@ -41,13 +41,13 @@ static struct sequence *next_older(struct sequence *sequence)
     if (!sequence_is_prompt(sequence))
         return sequence - 1;
     struct decode_job *job = TAILQ_PREV(sequence->job, decode_job_list, link);
-    return job ? job->sequences + job->sampling.sample_count : NULL;
+    return job ? job->sequences + job->sampling.completion_count : NULL;
 }
 
 static struct sequence *youngest(struct decoder *decoder)
 {
     struct decode_job *job = TAILQ_LAST(&decoder->jobs, decode_job_list);
-    return job ? job->sequences + job->sampling.sample_count : NULL;
+    return job ? job->sequences + job->sampling.completion_count : NULL;
 }
 
 static size_t memory_in_use(const void *context)
@@ -244,8 +244,8 @@ static bool schedule_sequence(struct decoder *decoder, struct sequence *sequence
     return true;
 }
 
-/* Adds a job's prompt to the step or, once the prompt is computed, its unfinished samples. Returns false if the step
- * can take no more sequences. */
+/* Adds a job's prompt to the step or, once the prompt is computed, its unfinished completions. Returns false if the
+ * step can take no more sequences. */
 static bool schedule_job(struct decoder *decoder, struct decode_job *job)
 {
     struct sequence *prompt = job->sequences;
@@ -262,8 +262,8 @@ static bool schedule_job(struct decoder *decoder, struct decode_job *job)
         job->prefill_begun = true;
         return true;
     }
-    for (struct sequence *sample = prompt + 1; sample <= prompt + job->sampling.sample_count; sample++)
-        if (!sample->finished && !schedule_sequence(decoder, sample))
+    for (struct sequence *completion = prompt + 1; completion <= prompt + job->sampling.completion_count; completion++)
+        if (!completion->finished && !schedule_sequence(decoder, completion))
             return false;
     return true;
 }
@@ -331,7 +331,7 @@ static void collect_finished_jobs(struct decoder *decoder, struct decode_job_lis
         next = TAILQ_NEXT(job, link);
         if (job->unfinished > 0 && !job->failed)
             continue;
-        for (int i = job->sampling.sample_count; i >= 0; i--)
+        for (int i = job->sampling.completion_count; i >= 0; i--)
             pages_release(&decoder->cache.pages, &job->sequences[i]);
         TAILQ_REMOVE(&decoder->jobs, job, link);
         TAILQ_INSERT_TAIL(finished, job, link);

@@ -32,7 +32,7 @@ static struct tables tables_of(const struct sequence *sequence, int position)
     const struct sampling_params *sampling = &job->sampling;
     if (!sequence_is_prompt(sequence))
         return (struct tables){
-            {[TOP] = row_of(&sequence->top, sequence->length - sampling->prompt_length, sampling->sample_top)}};
+            {[TOP] = row_of(&sequence->top, sequence->length - sampling->prompt_length, sampling->completion_top)}};
     return (struct tables){{
         [TOP] = row_of(&job->top, position + 1, position + 1 >= sampling->first_scored ? sampling->prompt_top : 0),
         [TARGETS] = row_of(&job->targets, position, sampling->targets.width),
@@ -52,7 +52,7 @@ bool outputs_can_add_row(const struct outputs *outputs)
 }
 
 /* Returns how the token in one column of a table is chosen. Alternatives invert the seed's bits, so that their random
- * numbers differ from the samples'. */
+ * numbers differ from the completions'. */
 static struct choice choice_for(const struct sampling_params *sampling, int table, int column, int position)
 {
     if (table == ALTERNATIVES)

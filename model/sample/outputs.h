@@ -29,6 +29,7 @@ void outputs_add_if_needed(struct outputs *outputs, int row, struct sequence *se
 /* Points the batch at the outputs, and splits them into chunks of at most `chunk_rows`. */
 void outputs_attach(struct outputs *outputs, struct batch *batch, int chunk_rows);
 
-/* Takes the cells that the pass computed, appends the drawn tokens to their samples, and fills in the jobs' results. */
+/* Takes the cells that the pass computed, appends the drawn tokens to their completions, and fills in the jobs'
+ * results. */
 void outputs_deliver(const struct outputs *outputs, const struct batch *batch, const struct cell *cells,
                      const struct model_config *config, const struct detokenizer *detokenizer);

@@ -63,8 +63,8 @@ int pages_missing(const struct sequence *sequence);
  * model a prompt's segment ends wherever its state is to be cached. */
 int pages_segment_end(const struct pages *pages, const struct sequence *sequence);
 
-/* Gives the sequence its missing pages and its state, which cache_reserve must have made available. A sample without
- * pages starts from those of its prompt, which must be fully computed. */
+/* Gives the sequence its missing pages and its state, which cache_reserve must have made available. A completion
+ * without pages starts from those of its prompt, which must be fully computed. */
 void pages_allocate(struct pages *pages, struct sequence *sequence);
 
 /* Takes away the sequence's pages and state. If it is scheduled again, its tokens are computed again. */

@@ -19,14 +19,14 @@ static bool resolve_length(struct sampling_params *sampling, int context_length,
     if (sampling->max_tokens > available)
         return fail(err, ERROR_USER, "the prompt's %d tokens and max_tokens (%d) exceed the context length (%d)",
                     sampling->prompt_length, sampling->max_tokens, context_length);
-    return (int64_t)sampling->max_tokens * sampling->sample_count <= SAMPLING_MAX_TOTAL_TOKENS ||
+    return (int64_t)sampling->max_tokens * sampling->completion_count <= SAMPLING_MAX_TOTAL_TOKENS ||
            fail(err, ERROR_USER, "num_samples times max_tokens may be %d at most", SAMPLING_MAX_TOTAL_TOKENS);
 }
 
 static bool check_tables(const struct sampling_params *sampling, const struct model_config *config, struct error *err)
 {
     const struct logprob_table *targets = &sampling->targets;
-    if (MAX(sampling->prompt_top, sampling->sample_top) > config->vocab_size)
+    if (MAX(sampling->prompt_top, sampling->completion_top) > config->vocab_size)
         return fail(err, ERROR_USER, "top-k logprobs: the vocabulary has only %d tokens", config->vocab_size);
     for (size_t i = 0; i < (size_t)targets->rows * (size_t)targets->width; i++)
         if (targets->tokens[i] < -1 || targets->tokens[i] >= config->vocab_size)
@@ -34,7 +34,7 @@ static bool check_tables(const struct sampling_params *sampling, const struct mo
                         targets->tokens[i], i / (size_t)targets->width, config->vocab_size);
     int64_t cells =
         (int64_t)sampling->prompt_length * (sampling->prompt_top + sampling->alternatives + targets->width) +
-        (int64_t)sampling->sample_count * sampling->max_tokens * sampling->sample_top;
+        (int64_t)sampling->completion_count * sampling->max_tokens * sampling->completion_top;
     return cells <= SAMPLING_MAX_CELLS ||
            fail(err, ERROR_USER, "its tables of logprobs may have %d cells in all: lower k, max_tokens or num_samples",
                 SAMPLING_MAX_CELLS);

@@ -3,7 +3,7 @@
 
 #include "model/config.h"
 
-#define SAMPLING_MAX_SAMPLES 4096
+#define SAMPLING_MAX_COMPLETIONS 4096
 #define SAMPLING_MAX_TOTAL_TOKENS (1 << 27)
 #define SAMPLING_MAX_STOPS 256
 #define SAMPLING_MAX_WIDTH 1024      /* entries in a row of a logprob table */
@@ -21,12 +21,12 @@ struct logprob_table {
 struct sampling_params {
     const int32_t *prompt;
     int prompt_length;
-    int sample_count;
+    int completion_count;
     int max_tokens; /* or SAMPLING_TO_CONTEXT_END */
 
     float temperature, top_p;
     int top_k;     /* 0 for no limit */
-    uint64_t seed; /* a draw's random number depends only on this, the sample's index and the position */
+    uint64_t seed; /* a draw's random number depends only on this, the completion's index and the position */
 
     bool stops_at_end_token;
     const int32_t *stop_tokens;
@@ -34,16 +34,16 @@ struct sampling_params {
     const char **stop_strings;
     int stop_string_count;
 
-    int first_scored;             /* the first position of the prompt that gets logprobs or a top-k row; 0 for none */
-    bool scores_prompt;           /* the prompt's own tokens get their logprobs, from `first_scored` on */
-    int prompt_top, sample_top;   /* how many of the likeliest tokens to list at each position */
-    int alternatives;             /* tokens to draw at each position of the prompt after the first */
-    struct logprob_table targets; /* tokens to score at those positions, -1 for none; `logprobs` is unused */
-    bool sparse_targets;          /* the client sent the targets as a sparse tensor, and gets one back */
+    int first_scored;               /* the first position of the prompt that gets logprobs or a top-k row; 0 for none */
+    bool scores_prompt;             /* the prompt's own tokens get their logprobs, from `first_scored` on */
+    int prompt_top, completion_top; /* how many of the likeliest tokens to list at each position */
+    int alternatives;               /* tokens to draw at each position of the prompt after the first */
+    struct logprob_table targets;   /* tokens to score at those positions, -1 for none; `logprobs` is unused */
+    bool sparse_targets;            /* the client sent the targets as a sparse tensor, and gets one back */
 };
 
-struct sample {
-    int length;   /* in tokens, including the one that stopped the sample */
+struct completion {
+    int length;   /* in tokens, including the one that stopped the completion */
     bool stopped; /* a stop token or string ended it; otherwise it reached max_tokens */
     const int32_t *tokens;
     const float *logprobs; /* the model's own, before temperature, top-k and top-p */
@@ -52,7 +52,7 @@ struct sample {
 
 struct sample_result {
     int count, prompt_length;
-    struct sample *samples;
+    struct completion *completions;
     const float *prompt_logprobs;               /* NaN where not scored; NULL if none were asked for */
     struct logprob_table top;                   /* a row for each token of the prompt */
     struct logprob_table targets, alternatives; /* a row for each token of the prompt but the first */

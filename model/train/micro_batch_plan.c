@@ -65,7 +65,7 @@ static void assign_replicas(struct micro_batch_plan *plan, const struct micro_ba
         for (int i = 1; i < limits->replicas; i++)
             lightest = loads[i] < loads[lightest] ? i : lightest;
         loads[lightest] += micro_batch->rows;
-        micro_batch->replica = (limits->first_replica + lightest) % limits->replicas;
+        micro_batch->replica = (limits->largest_goes_to + lightest) % limits->replicas;
     }
 }
 

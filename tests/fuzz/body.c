@@ -37,17 +37,17 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     struct arena arena = {0};
     struct error err;
     struct training_body body;
-    if (training_decode(&bytes, &arena, &body, &err))
+    if (training_parse(&bytes, &arena, &body, &err))
         follow_training(&body.request, &arena);
 
     json_t *json = fields_parse(&bytes, &err);
-    struct sampling_params sampling = {.sample_count = 1};
+    struct sampling_params sampling = {.completion_count = 1};
     const char *text = "";
-    if (json && training_decode_json(json, false, &arena, &body, &err))
+    if (json && training_parse_json(json, false, &arena, &body, &err))
         follow_training(&body.request, &arena);
-    if (json && sampling_decode(json, &arena, &sampling, &err))
+    if (json && sampling_parse(json, &arena, &sampling, &err))
         (void)sampling_params_resolve(&sampling, &config, &err);
-    (void)catalog_json_decode_search(json, &arena, &(struct catalog_search){.kind = -1}, &err);
+    (void)catalog_json_parse_search(json, &arena, &(struct catalog_search){.kind = -1}, &err);
     if (field_text(json, "text", &text, &err) && !age_check_recipient(text, &err))
         (void)bundle_parse(&(struct bundle){0}, text, &err);
     json_decref(json);

@@ -70,7 +70,7 @@ TEST(a_silent_client_loses_its_memory_and_then_its_resources_but_not_its_run)
 
 TEST(an_idle_run_lets_replicas_park)
 {
-    assert_action(RUN_LOADED, ACTION_LEAVE_DRAINING, .replica_draining = true);
+    assert_action(RUN_LOADED, ACTION_MOVE_GRADIENT, .replica_draining = true);
     assert_action(RUN_LOADED, ACTION_EVICT, .replica_draining = true, .no_active_replica = true);
 }
 
@@ -97,7 +97,7 @@ TEST(only_a_run_that_holds_nothing_can_end_and_nothing_follows_the_end)
 static void check_action(enum run_state run, struct run_conditions now)
 {
     enum run_action action = lifecycle_next_action(run, now);
-    bool needs_adapter = action == ACTION_TAKE_ENTRY || action == ACTION_LEAVE_DRAINING || action == ACTION_SNAPSHOT ||
+    bool needs_adapter = action == ACTION_TAKE_ENTRY || action == ACTION_MOVE_GRADIENT || action == ACTION_SNAPSHOT ||
                          action == ACTION_EVICT;
     assert_true(!needs_adapter || lifecycle_is_loaded(run));
     if (now.server_stopping) {

@@ -13,10 +13,10 @@ static bool apply_action(struct scaling *scaling, double now)
     if (action.kind == SCALING_NONE)
         return false;
     if (action.kind == SCALING_PARK)
-        assert_true(replica->state == REPLICA_DRAINING && !replica->busy && !replica->runs_with_gradient &&
+        assert_true(replica->state == REPLICA_DRAINING && !replica->busy && !replica->runs &&
                     (active > 0 || !scaling->adapters));
     if (action.kind == SCALING_DRAIN)
-        assert_true(active > MAX(MIN(scaling->min_active, scaling->max_active), scaling->admitted) &&
+        assert_true(active > MAX(MIN(scaling->min_active, scaling->max_active), scaling->needed_for_claims) &&
                     (!replica->busy || active > scaling->max_active));
     replica->state = action.kind == SCALING_PARK    ? REPLICA_PARKED
                      : action.kind == SCALING_DRAIN ? REPLICA_DRAINING
@@ -33,19 +33,19 @@ TEST(nothing_in_use_parks_and_the_replicas_settle_at_what_is_needed)
         bool quiet = now % 100 >= 70;
         scaling.min_active = quiet ? scaling.min_active : unit_between(0, 2);
         scaling.max_active = quiet ? scaling.max_active : unit_between(1, REPLICAS);
-        scaling.admitted = quiet ? scaling.admitted : unit_between(0, 1) * unit_between(0, REPLICAS);
+        scaling.needed_for_claims = quiet ? scaling.needed_for_claims : unit_between(0, 1) * unit_between(0, REPLICAS);
         scaling.wanted = quiet ? 0 : unit_between(0, 1) * unit_between(0, REPLICAS + 1);
         scaling.adapters = !quiet && scaling_count(&scaling, REPLICA_PARKED) < REPLICAS && unit_between(0, 1);
         for (struct replica *replica = replicas; replica < replicas + REPLICAS; replica++) {
             replica->busy = !quiet && replica->state != REPLICA_PARKED && unit_between(0, 2) == 0;
-            replica->runs_with_gradient = !quiet && replica->state != REPLICA_PARKED && unit_between(0, 2) == 0;
+            replica->runs = !quiet && replica->state != REPLICA_PARKED && unit_between(0, 2) == 0;
         }
         for (int actions = 0; apply_action(&scaling, now); actions++)
             assert_true(actions < 3 * REPLICAS);
         assert_true(scaling_count(&scaling, REPLICA_ACTIVE) > 0 || scaling.wanted == 0);
         if (now % 100 == 95) {
             assert_int_equal(scaling_count(&scaling, REPLICA_ACTIVE),
-                             MAX(MIN(scaling.min_active, scaling.max_active), scaling.admitted));
+                             MAX(MIN(scaling.min_active, scaling.max_active), scaling.needed_for_claims));
             assert_int_equal(scaling_count(&scaling, REPLICA_DRAINING), 0);
         }
     }

@@ -26,7 +26,8 @@ bool transfer_write_export(struct group *group, const struct adapter_export *exp
 {
     char path[PATH_MAX];
     struct adapter_writer writer = {0};
-    if (store_begin_file(group->engine->store, file, err) && store_file_path(group->engine->store, file, path, err))
+    if (store_protect_new_file(group->engine->store, file, err) &&
+        store_file_path(group->engine->store, file, path, err))
         adapter_writer_open(&writer, path, &export->header, err);
     /* The worker sends every chunk, so they have to be received even if the file cannot be written. */
     struct buffer chunk = {0};

@@ -19,7 +19,7 @@ bool transfer_begin_export(struct group *group, uint64_t adapter, const struct l
                            struct adapter_export *out, struct error *err);
 
 /* Receives the export into a new file of the store, and gives the file's name. Whether or not this succeeds, the
- * caller must later call store_end_file. */
+ * caller must later call store_unprotect_file. */
 bool transfer_write_export(struct group *group, const struct adapter_export *export, char file[STORE_FILE_NAME_SIZE],
                            struct error *err);
 

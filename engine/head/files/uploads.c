@@ -90,7 +90,7 @@ static bool write_factors(const struct safetensors *file, const struct model_con
                        safetensors_count(file), count));
 }
 
-/* Converts the upload to a new adapter file of the store, for which the caller must call store_end_file. */
+/* Converts the upload to a new adapter file of the store, for which the caller must call store_unprotect_file. */
 static bool convert(const struct group *group, const char *id, const struct run_record *run,
                     struct checkpoint_record *checkpoint, struct error *err)
 {
@@ -101,7 +101,7 @@ static bool convert(const struct group *group, const char *id, const struct run_
         !peft_read_config(folder, &run->lora, &scale, err))
         return false;
     struct safetensors *file = safetensors_open_file(weights, err);
-    bool ok = file && store_begin_file(engine->store, checkpoint->file, err) &&
+    bool ok = file && store_protect_new_file(engine->store, checkpoint->file, err) &&
               store_file_path(engine->store, checkpoint->file, path, err);
     if (ok) {
         struct adapter_header header = {1, lora_parameter_count(&group->model->config, &run->lora), 0, run->fingerprint,
@@ -137,7 +137,7 @@ static bool import_upload(struct engine *engine, const struct tenant *tenant, co
     text_copy(run->base_model, sizeof run->base_model, base_model);
     bool ok = convert(group, id, run, checkpoint, err) &&
               records_add_copy(engine->store, run, project, NULL, checkpoint, err);
-    store_end_file(engine->store, checkpoint->file);
+    store_unprotect_file(engine->store, checkpoint->file);
     return ok;
 }
 

@@ -97,7 +97,7 @@ static bool claim_resources(struct run *run, struct error *err)
     if (!run->resource_claim)
         return false;
     run_move(run, manager_acquire(run->resource_claim) ? EVENT_RESOURCES_GRANTED : EVENT_RESOURCES_QUEUED);
-    group_count_admitted(run->group);
+    group_update_needed_for_claims(run->group);
     return true;
 }
 
@@ -170,7 +170,7 @@ bool admission_request(struct run *run, bool *admitted, struct error *err)
 void admission_notify(struct group *group)
 {
     struct run *run;
-    group_count_admitted(group);
+    group_update_needed_for_claims(group);
     table_foreach (run, &group->engine->runs)
         if (run->group == group && lifecycle_is_waiting(run->state) &&
             manager_claim_is_ready(run->state == RUN_WAITING_FOR_MEMORY ? run->memory_claim : run->resource_claim))
@@ -209,14 +209,14 @@ bool engine_is_paused(struct engine *engine, const char *id, struct error *reaso
     bool placed = run && run->group;
     bool queued =
         placed && run->state == RUN_WAITING_FOR_RESOURCES && parse_resources(run->record.resources, &asked, reason);
-    bool asleep = placed && run->group->no_active_replica;
+    bool no_active_replica = placed && run->group->no_active_replica;
     if (queued)
         error_set(reason, ERROR_USER, "the run asks for %s; of group %s's %s, other runs hold %s",
                   bundle_text(&asked, NULL).text, run->group->options->name,
                   bundle_text(&run->group->resource_budget.limit, &asked).text,
                   bundle_text(&run->group->resource_budget.used, &asked).text);
-    else if (asleep)
+    else if (no_active_replica)
         error_set(reason, ERROR_USER, "a replica of group %s is waking", run->group->options->name);
     pthread_mutex_unlock(&engine->lock);
-    return queued || asleep;
+    return queued || no_active_replica;
 }

@@ -43,9 +43,10 @@ bool group_is_draining(const struct group *group, const struct replica_set *set)
     return false;
 }
 
-void group_count_admitted(struct group *group)
+void group_update_needed_for_claims(struct group *group)
 {
-    group->scaling.admitted = bundle_cover_count(&group->resource_budget.used, &group->options->replica_resources);
+    group->scaling.needed_for_claims =
+        bundle_cover_count(&group->resource_budget.used, &group->options->replica_resources);
     pthread_cond_broadcast(&group->changed);
 }
 
@@ -73,7 +74,7 @@ bool group_acquire_replicas(struct group *group, int wanted, bool exactly, struc
         if (scaling->replicas[i].state != REPLICA_ACTIVE)
             continue;
         all_busy = all_busy && scaling->replicas[i].busy;
-        scaling->replicas[i].runs_with_gradient++;
+        scaling->replicas[i].runs++;
         out->replicas[out->count++] = i;
     }
     if (ok && !exactly)
@@ -90,7 +91,7 @@ void group_release_replicas(struct group *group, struct replica_set *set)
 {
     pthread_mutex_lock(&group->engine->lock);
     for (int i = 0; i < set->count; i++)
-        group->scaling.replicas[set->replicas[i]].runs_with_gradient--;
+        group->scaling.replicas[set->replicas[i]].runs--;
     if (group_is_draining(group, set))
         pthread_cond_broadcast(&group->changed);
     struct replica_set released = *set;
@@ -229,7 +230,7 @@ bool group_start(struct group *group, struct engine *engine, const struct group_
         .workers = options->workers,
         .scaling = {memory_new((size_t)count, sizeof(struct replica), err), count, options->min_replicas, count,
                     .idle_timeout = options->idle_timeout},
-        .samplers = {.changed = PTHREAD_COND_INITIALIZER, .trimming = {.function = eviction_trim, .owner = group}},
+        .samplers = {.changed = PTHREAD_COND_INITIALIZER, .eviction = {.function = eviction_task, .owner = group}},
         .changed = PTHREAD_COND_INITIALIZER,
     };
     struct bundle total = resources_of(group, MAX(count, options->max_replicas)), open = resources_of(group, count);

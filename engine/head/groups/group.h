@@ -21,10 +21,10 @@ struct group {
     struct budget memory_budget;   /* the adapter memory that runs claim; samplers use what is left */
     struct {
         size_t memory;          /* bytes of the samplers that are loaded or being loaded */
-        int leaving;            /* samplers that `memory` no longer counts, and that are still being dropped */
+        int dropping;           /* samplers that `memory` no longer counts, and that are still being dropped */
         double next_save;       /* after a failed save, no sampler is saved for eviction before this time */
         pthread_cond_t changed; /* signalled when a sampler has been saved or dropped */
-        struct task trimming;
+        struct task eviction;
     } samplers;
     struct train_scheduler *train_scheduler;
     atomic_bool no_active_replica; /* the last replica is draining or parked, so every adapter has to be unloaded */
@@ -74,4 +74,4 @@ void group_set_busy(struct group *group, int replica, bool busy);
 bool group_is_draining(const struct group *group, const struct replica_set *set);
 
 /* Updates how many replicas must stay active to provide the granted resources. Call after a claim is made or freed. */
-void group_count_admitted(struct group *group);
+void group_update_needed_for_claims(struct group *group);

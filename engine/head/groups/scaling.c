@@ -23,7 +23,7 @@ static int first_in(const struct scaling *scaling, enum replica_state state)
 struct scaling_action scaling_next(const struct scaling *scaling, double now)
 {
     int active = scaling_count(scaling, REPLICA_ACTIVE), draining = first_in(scaling, REPLICA_DRAINING);
-    int needed = MAX(MIN(MAX(scaling->min_active, scaling->wanted), scaling->max_active), scaling->admitted);
+    int needed = MAX(MIN(MAX(scaling->min_active, scaling->wanted), scaling->max_active), scaling->needed_for_claims);
     if (active == 0 && draining >= 0 && needed > 0)
         return (struct scaling_action){SCALING_RESUME, draining};
     if (active < needed && first_in(scaling, REPLICA_PARKED) >= 0)
@@ -31,7 +31,7 @@ struct scaling_action scaling_next(const struct scaling *scaling, double now)
 
     for (int i = scaling->count - 1; i >= 0; i--) {
         const struct replica *replica = &scaling->replicas[i];
-        if (replica->state == REPLICA_DRAINING && !replica->busy && !replica->runs_with_gradient &&
+        if (replica->state == REPLICA_DRAINING && !replica->busy && !replica->runs &&
             (active > 0 || !scaling->adapters))
             return (struct scaling_action){SCALING_PARK, i};
         bool idle = !replica->busy && now - replica->since >= scaling->idle_timeout;

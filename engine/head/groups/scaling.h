@@ -11,16 +11,16 @@ extern const char *const replica_state_names[];
 
 struct replica {
     enum replica_state state;
-    int busy;               /* how many pieces of work it has */
-    int runs_with_gradient; /* runs that may hold part of their gradient on it */
-    double since;           /* when it was last busy, woke or parked */
+    int busy;     /* how many pieces of work it has */
+    int runs;     /* runs that may hold part of their gradient on it */
+    double since; /* when it was last busy, woke or parked */
 };
 
 struct scaling {
     struct replica *replicas;
     int count;
     int min_active, max_active; /* limits on the number of active replicas */
-    int admitted;               /* replicas needed to provide the granted resources; this overrules `max_active` */
+    int needed_for_claims;      /* replicas needed to provide the granted resources; this overrules `max_active` */
     int wanted;                 /* replicas that queued work could use */
     int adapters;               /* how many the workers hold; the last replica can park only when there are none */
     double idle_timeout;

@@ -47,10 +47,11 @@ static bool check_devices(const struct group_layout *layout, const struct worker
         int rank = layout->ranks[i], first = layout->ranks[0],
             same_shard = layout->ranks[i % layout->ranks_per_replica];
         struct device_difference difference;
-        int other = device_descriptions_differ(&reports[rank].bare, &reports[first].bare, &difference) ? first
-                    : device_descriptions_differ(&reports[rank].loaded, &reports[same_shard].loaded, &difference)
-                        ? same_shard
-                        : -1;
+        int other =
+            device_descriptions_differ(&reports[rank].before_load, &reports[first].before_load, &difference) ? first
+            : device_descriptions_differ(&reports[rank].after_load, &reports[same_shard].after_load, &difference)
+                ? same_shard
+                : -1;
         if (other >= 0)
             return fail(err, ERROR_USER,
                         "rank %d on %s has %s where rank %d on %s has %s, so their results would differ: the workers "
@@ -107,15 +108,15 @@ uint64_t workers_new_handle(void)
 }
 
 /* Call with the send lock held. */
-static bool send_command(struct workers *workers, int target, struct command *command, struct pending_call *call,
+static bool send_command(struct workers *workers, int recipients, struct command *command, struct pending_call *call,
                          struct error *err)
 {
     const struct group_layout *layout = &workers->layout;
     int size = layout->ranks_per_replica;
-    int count = target >= 0               ? size
-                : target == ALL_WORKERS   ? group_layout_workers(layout)
-                : target == AWAKE_WORKERS ? workers->awake_count * size
-                                          : 1;
+    int count = recipients >= 0               ? size
+                : recipients == ALL_WORKERS   ? group_layout_workers(layout)
+                : recipients == AWAKE_WORKERS ? workers->awake_count * size
+                                              : 1;
     if (!command->tag)
         command->tag = workers_new_tag();
     *call = (struct pending_call){command->tag, memory_new((size_t)count, sizeof(int), err), count};
@@ -126,7 +127,7 @@ static bool send_command(struct workers *workers, int target, struct command *co
         return false;
     }
     for (int i = 0; i < count; i++) {
-        int replica = target >= 0 ? target : target == ALL_WORKERS ? i / size : workers->awake[i / size];
+        int replica = recipients >= 0 ? recipients : recipients == ALL_WORKERS ? i / size : workers->awake[i / size];
         call->ranks[i] = layout->ranks[replica * size + i % size];
     }
     call->pending_send =
@@ -134,11 +135,11 @@ static bool send_command(struct workers *workers, int target, struct command *co
     return true;
 }
 
-bool workers_begin_call(struct workers *workers, int target, struct command *command, struct pending_call *call,
+bool workers_begin_call(struct workers *workers, int recipients, struct command *command, struct pending_call *call,
                         struct error *err)
 {
     pthread_mutex_lock(&workers->send_lock);
-    bool ok = send_command(workers, target, command, call, err);
+    bool ok = send_command(workers, recipients, command, call, err);
     pthread_mutex_unlock(&workers->send_lock);
     return ok;
 }

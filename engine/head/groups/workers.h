@@ -48,7 +48,7 @@ struct pending_call {
 enum { AWAKE_WORKERS = -1, ONE_AWAKE_WORKER = -2, ALL_WORKERS = -3 };
 
 /* Starts sending a command. If the command has no tag yet, it gets a new one. */
-bool workers_begin_call(struct workers *workers, int target, struct command *command, struct pending_call *call,
+bool workers_begin_call(struct workers *workers, int recipients, struct command *command, struct pending_call *call,
                         struct error *err);
 void workers_end_call(struct pending_call *call);
 

@@ -45,7 +45,7 @@ static void count_training(const struct execution *execution, double weight, dou
     stats->step.tokens += (double)tokens;
     stats->step.seconds += now - execution->began;
     stats->step.loss += execution->result.trained.summary.sum;
-    stats->step.weight += weight;
+    stats->step.loss_weight += weight;
 }
 
 static void count_step(const struct execution *execution, double now)
@@ -53,7 +53,7 @@ static void count_step(const struct execution *execution, double now)
     struct run_stats *stats = &execution->run->stats;
     execution->run->session->tenant->steps++;
     curve_add(&stats->curve,
-              (struct curve_point){execution->run->loaded.steps, (float)(stats->step.loss / stats->step.weight),
+              (struct curve_point){execution->run->loaded.steps, (float)(stats->step.loss / stats->step.loss_weight),
                                    (float)execution->result.gradient_norm,
                                    (float)(stats->step.tokens / (stats->step.seconds + now - execution->began))});
 }
@@ -77,8 +77,8 @@ void activity_count_answer(const struct execution *execution)
 void activity_count_samples(struct tenant *tenant, const struct result *result, double began)
 {
     uint64_t tokens = 0;
-    for (int i = 0; result->kind == RESULT_SAMPLED && i < result->samples.count; i++)
-        tokens += (uint64_t)result->samples.samples[i].length;
+    for (int i = 0; result->kind == RESULT_SAMPLED && i < result->sampled.count; i++)
+        tokens += (uint64_t)result->sampled.completions[i].length;
     meter_add(&tenant->sampled, tokens, began, clock_now());
     tenant->failures += result->kind == RESULT_FAILED;
 }

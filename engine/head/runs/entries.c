@@ -36,7 +36,7 @@ static void answer(struct execution *execution)
         if (execution->answer.checkpoint) {
             execution->answer.checkpoint = NULL;
             execution->result = (struct result){RESULT_FAILED, .error = err};
-            execute_end_file(execution);
+            execute_unprotect_file(execution);
         }
         if (execution->result.kind == RESULT_FAILED)
             futures_finish_with(engine->futures, future.text, &execution->result);
@@ -54,14 +54,14 @@ static void fail_request(struct execution *execution, const struct error *error)
 {
     execution->result = (struct result){RESULT_FAILED, .error = *error};
     if (request_adds_gradient(&execution->request)) {
-        execution->answer.state = ENTRY_FAILED_STEP;
+        execution->answer.state = ENTRY_LOST_GRADIENT;
         execution->run->loaded.gradient = GRADIENT_INCOMPLETE;
     }
     log_event(error->kind == ERROR_SERVER ? LOG_ERROR : LOG_DEBUG, "run %s: %s", execution->run->record.id,
               error->message);
 }
 
-static bool decode_request(struct execution *execution, struct error *err)
+static bool parse_request(struct execution *execution, struct error *err)
 {
     struct codec reader = codec_reader(&execution->entry.request, &execution->arena, err);
     execution->answer.state = ENTRY_NO_OP;
@@ -71,8 +71,8 @@ static bool decode_request(struct execution *execution, struct error *err)
 
 void entries_free_execution(struct execution *execution)
 {
-    execute_end_file(execution);
-    execution->run->uncommitted_sampler = 0;
+    execute_unprotect_file(execution);
+    execution->run->uncommitted_sampler_entry = 0;
     buffer_free(&execution->entry.request);
     buffer_free(&execution->answer.result);
     arena_free(&execution->arena);
@@ -84,19 +84,19 @@ static bool attempt(struct execution *execution, struct error *err)
 {
     struct engine *engine = execution->run->engine;
     const struct journal_entry *entry = &execution->entry;
-    if (!engine_check_crashes(entry->attempts, err))
+    if (!engine_check_crashes(entry->crashes, err))
         return false;
-    engine_begin_computing(engine, entry->attempts);
+    engine_begin_computing(engine, entry->crashes);
     struct error ignored; /* the count is a safeguard, and no reason to stop work on a full disk */
-    (void)journal_set_attempts(engine->store, entry->number, entry->attempts + 1, &ignored);
+    (void)journal_set_crashes(engine->store, entry->number, entry->crashes + 1, &ignored);
     execution->began = clock_now();
     bool ok = execute_request(execution, err);
     execution->run->last_used = clock_now();
-    execution->run->loaded.unsaved_entries++;
+    execution->run->loaded.entries_since_snapshot++;
     if (execution->answer.state == ENTRY_APPLIED)
-        execution->run->loaded.unsaved_seconds += clock_now() - execution->began;
+        execution->run->loaded.seconds_since_snapshot += clock_now() - execution->began;
     if (entry->state != ENTRY_PENDING || execution->retry != RETRY_NEVER)
-        (void)journal_set_attempts(engine->store, entry->number, 0, &ignored);
+        (void)journal_set_crashes(engine->store, entry->number, 0, &ignored);
     engine_end_computing(engine);
     return ok;
 }
@@ -114,11 +114,11 @@ bool entries_take(struct execution *execution, struct error *err)
 {
     struct loaded_state *loaded = &execution->run->loaded;
     loaded->cursor = execution->entry.number;
-    if (execution->entry.state == ENTRY_FAILED_STEP) {
+    if (execution->entry.state == ENTRY_LOST_GRADIENT) {
         loaded->gradient = GRADIENT_INCOMPLETE;
         return true;
     }
-    bool ok = decode_request(execution, err) && attempt(execution, err);
+    bool ok = parse_request(execution, err) && attempt(execution, err);
     if (execution->retry == RETRY_WITH_MORE_MEMORY)
         unload_for_more_memory(execution->run);
     if (execution->retry != RETRY_NEVER)
@@ -140,7 +140,7 @@ void entries_fail_pending(struct run *run, const struct error *cause)
             !execution.entry.number)
             break;
         after = execution.entry.number;
-        (void)decode_request(&execution, &ignored);
+        (void)parse_request(&execution, &ignored);
         fail_request(&execution, cause);
         answer(&execution);
         entries_free_execution(&execution);

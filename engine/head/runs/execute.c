@@ -27,8 +27,9 @@ static bool train(struct execution *execution, struct error *err)
     struct run *run = execution->run;
     execution->result.kind = RESULT_TRAINED;
     execution->answer.replica_usage = execution->entry.replica_usage;
-    enum training_outcome outcome = training_run(run, &execution->request.training, &execution->answer.replica_usage,
-                                                 &execution->arena, &execution->result.trained, err);
+    enum training_outcome outcome =
+        training_compute(run, &execution->request.training, &execution->answer.replica_usage, &execution->arena,
+                         &execution->result.trained, err);
     if (outcome == TRAINING_NEEDS_MORE_MEMORY)
         execution->retry = RETRY_WITH_MORE_MEMORY;
     else if (outcome == TRAINING_FAILED && run->engine->stopping)
@@ -50,7 +51,7 @@ static void end_step(struct execution *execution)
 {
     struct loaded_state *loaded = &execution->run->loaded;
     loaded->gradient = GRADIENT_NONE;
-    loaded->boundary = execution->entry.number;
+    loaded->last_step_entry = execution->entry.number;
     training_end_step(execution->run);
     execution->answer.state = ENTRY_APPLIED;
 }
@@ -111,10 +112,10 @@ static bool save(struct execution *execution, struct error *err)
     return true;
 }
 
-void execute_end_file(struct execution *execution)
+void execute_unprotect_file(struct execution *execution)
 {
     if (execution->checkpoint.file[0])
-        store_end_file(execution->run->engine->store, execution->checkpoint.file);
+        store_unprotect_file(execution->run->engine->store, execution->checkpoint.file);
     execution->checkpoint.file[0] = '\0';
 }
 
@@ -149,7 +150,7 @@ static bool check_loadable(const struct adapter_header *header, const struct lor
     return !optimizer || header->arrays > 1 || fail(err, ERROR_USER, "it has only weights, and no optimizer state");
 }
 
-static bool load(struct execution *execution, struct error *err)
+static bool load_checkpoint(struct execution *execution, struct error *err)
 {
     struct run *run = execution->run;
     const struct load_request *request = &execution->request.load;
@@ -181,7 +182,7 @@ bool execute_request(struct execution *execution, struct error *err)
         [REQUEST_STEP] = step,
         [REQUEST_SAVE] = save,
         [REQUEST_MAKE_SAMPLER] = make_sampler,
-        [REQUEST_LOAD] = load,
+        [REQUEST_LOAD] = load_checkpoint,
         [REQUEST_REFUSED] = refuse,
     };
     return actions[execution->request.kind](execution, err);

@@ -29,6 +29,6 @@ struct execution {
  * restored as it was. */
 bool execute_request(struct execution *execution, struct error *err);
 
-/* Calls store_end_file for the checkpoint file that the request wrote, if any. Call once the answer is stored or
+/* Calls store_unprotect_file for the checkpoint file that the request wrote, if any. Call once the answer is stored or
  * given up. */
-void execute_end_file(struct execution *execution);
+void execute_unprotect_file(struct execution *execution);

@@ -46,7 +46,7 @@ static enum run_action action_when_loaded(bool evicting, struct run_conditions n
         return ACTION_END;
     if (evicting || now.session_inactive || now.no_active_replica)
         return ACTION_EVICT;
-    return now.replica_draining ? ACTION_LEAVE_DRAINING : ACTION_SLEEP;
+    return now.replica_draining ? ACTION_MOVE_GRADIENT : ACTION_SLEEP;
 }
 
 enum run_action lifecycle_next_action(enum run_state state, struct run_conditions now)

@@ -82,7 +82,7 @@ enum run_action {
     ACTION_SLEEP,             /* do nothing until the task is woken again */
     ACTION_LOAD,              /* ask for resources and memory, and once they are granted restore the snapshot */
     ACTION_TAKE_ENTRY,        /* execute or replay the next journal entry */
-    ACTION_LEAVE_DRAINING,    /* reduce the gradient onto a replica that stays active */
+    ACTION_MOVE_GRADIENT,     /* reduce the gradient onto a replica that stays active */
     ACTION_SNAPSHOT,          /* write a snapshot, so that the next start has little to replay */
     ACTION_EVICT,             /* write a snapshot if there are new steps, and otherwise unload */
     ACTION_RELEASE_RESOURCES, /* let other runs have the resources until the client is back */

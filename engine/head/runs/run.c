@@ -50,10 +50,10 @@ static bool restore(struct run *run, struct error *err)
     if (!journal_read_snapshot(run->engine->store, run->record.number, &snapshot, err))
         return false;
     struct loaded_state *loaded = &run->loaded;
-    loaded->cursor = loaded->boundary = loaded->snapshot_entry = snapshot.entry;
+    loaded->cursor = loaded->last_step_entry = loaded->snapshot_entry = snapshot.entry;
     loaded->steps = 0;
     loaded->gradient = GRADIENT_NONE;
-    loaded->unsaved_seconds = loaded->unsaved_entries = loaded->answered = 0;
+    loaded->seconds_since_snapshot = loaded->entries_since_snapshot = loaded->answered = 0;
     if (run->was_loaded)
         log_info("run %s: restoring it from %s", run->record.id,
                  snapshot.file[0] ? "its snapshot and journal" : "its journal");
@@ -76,7 +76,7 @@ static void fail_waiting_work(struct run *run, const struct error *cause)
 
 /* Each action returns whether the task should run again at once. If not, it sleeps until something wakes it. */
 
-static bool load(struct run *run)
+static bool load_run(struct run *run)
 {
     struct error err;
     bool is_new = !run->was_loaded, admitted = false, ok = admission_request(run, &admitted, &err);
@@ -137,11 +137,11 @@ static bool carry_out(enum run_action action, struct execution *execution)
     case ACTION_SLEEP:
         break;
     case ACTION_LOAD:
-        return load(run);
+        return load_run(run);
     case ACTION_TAKE_ENTRY:
         return take_entry(execution);
-    case ACTION_LEAVE_DRAINING:
-        training_leave_draining(run);
+    case ACTION_MOVE_GRADIENT:
+        training_move_gradient(run);
         break;
     case ACTION_SNAPSHOT:
         snapshots_begin(run, SNAPSHOT_NOW);
@@ -240,7 +240,7 @@ struct run *run_add(struct engine *engine, const struct run_record *record, stru
     run->state = group ? RUN_UNLOADED : RUN_UNSERVED;
     run->loaded.steps = -1;
     run->task = (struct task){.function = run_task, .owner = run};
-    run->saving_task = (struct task){.function = snapshots_save, .owner = run};
+    run->writer_task = (struct task){.function = snapshots_writer_task, .owner = run};
     pthread_mutex_lock(&engine->lock);
     run->session = table_get(&engine->sessions, record->session);
     bool ok = table_add(&engine->runs, run->record.id, run, err);

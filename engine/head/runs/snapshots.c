@@ -10,14 +10,14 @@
 /* A run works at least this many times as long as its last snapshot took before the next, so a slow disk can keep
  * up. */
 #define WORK_PER_SNAPSHOT 10
-#define MAX_UNSAVED_ENTRIES 256 /* a snapshot is due after this many entries, however quick they were */
+#define MAX_ENTRIES_SINCE_SNAPSHOT 256 /* a snapshot is due after this many entries, however quick they were */
 #define SECONDS_AFTER_FAILURE 30
 
 static void note_failure(struct run *run, const struct error *err)
 {
     log_warning("run %s has no new snapshot, so its journal is kept: %s", run->record.id, err->message);
     run->snapshot.failed = true;
-    run->snapshot.ended_at = clock_now();
+    run->snapshot.failed_at = clock_now();
 }
 
 bool snapshots_begin(struct run *run, enum snapshot_urgency urgency)
@@ -27,12 +27,12 @@ bool snapshots_begin(struct run *run, enum snapshot_urgency urgency)
         return true;
     if (!run->snapshot.failed)
         loaded->snapshot_entry = MAX(loaded->snapshot_entry, run->snapshot.entry);
-    bool due = loaded->cursor == loaded->boundary &&
-               loaded->unsaved_seconds >= WORK_PER_SNAPSHOT * run->snapshot.seconds &&
-               (loaded->unsaved_seconds >= run->engine->options.snapshot_interval ||
-                loaded->unsaved_entries >= MAX_UNSAVED_ENTRIES);
-    bool resting = run->snapshot.failed && clock_now() - run->snapshot.ended_at < SECONDS_AFTER_FAILURE;
-    if (!loaded->adapter || loaded->boundary <= loaded->snapshot_entry || run->session->finished || resting ||
+    bool due = loaded->cursor == loaded->last_step_entry &&
+               loaded->seconds_since_snapshot >= WORK_PER_SNAPSHOT * run->snapshot.seconds &&
+               (loaded->seconds_since_snapshot >= run->engine->options.snapshot_interval ||
+                loaded->entries_since_snapshot >= MAX_ENTRIES_SINCE_SNAPSHOT);
+    bool resting = run->snapshot.failed && clock_now() - run->snapshot.failed_at < SECONDS_AFTER_FAILURE;
+    if (!loaded->adapter || loaded->last_step_entry <= loaded->snapshot_entry || run->session->finished || resting ||
         (urgency == SNAPSHOT_IF_DUE && !due))
         return false;
 
@@ -42,10 +42,10 @@ bool snapshots_begin(struct run *run, enum snapshot_urgency urgency)
         note_failure(run, &err);
         return false;
     }
-    loaded->unsaved_seconds = loaded->unsaved_entries = 0;
-    run->snapshot.entry = loaded->boundary;
+    loaded->seconds_since_snapshot = loaded->entries_since_snapshot = 0;
+    run->snapshot.entry = loaded->last_step_entry;
     run->snapshotting = true;
-    tasks_wake(run->engine->tasks, &run->saving_task);
+    tasks_wake(run->engine->tasks, &run->writer_task);
     return true;
 }
 
@@ -61,7 +61,7 @@ static void write_snapshot(struct run *run)
      * first. */
     ok = ok && ephemeral_save(run, record.entry, &err) &&
          journal_write_snapshot(engine->store, run->record.number, &record, &err);
-    store_end_file(engine->store, record.file);
+    store_unprotect_file(engine->store, record.file);
     run->snapshot.failed = false;
     if (!ok)
         note_failure(run, &err);
@@ -69,7 +69,7 @@ static void write_snapshot(struct run *run)
     tasks_wake(engine->tasks, &run->task);
 }
 
-void snapshots_save(void *owner)
+void snapshots_writer_task(void *owner)
 {
     struct run *run = owner;
     struct error err;

@@ -19,4 +19,4 @@ bool snapshots_begin(struct run *run, enum snapshot_urgency urgency);
 
 /* The function of a run's saving task; `owner` is the run. It writes the snapshot that was begun, if any, and saves
  * or retires the ephemeral samplers that would otherwise pile up in memory. */
-void snapshots_save(void *owner);
+void snapshots_writer_task(void *owner);

@@ -34,7 +34,8 @@ bool engine_describe_checkpoint(struct engine *engine, struct tenant *tenant, co
 
 /* Fills in the record of a new run, and returns the group that it goes to. */
 static struct group *describe_new_run(struct engine *engine, const struct session *session,
-                                      const struct run_request *request, struct run_record *record, struct error *err)
+                                      const struct create_run_request *request, struct run_record *record,
+                                      struct error *err)
 {
     struct run_record source = {.lora = request->lora};
     if ((request->from.path &&
@@ -64,11 +65,11 @@ static struct group *describe_new_run(struct engine *engine, const struct sessio
     return group;
 }
 
-bool engine_create_run(struct engine *engine, struct tenant *tenant, const struct run_request *request,
+bool engine_create_run(struct engine *engine, struct tenant *tenant, const struct create_run_request *request,
                        struct future_id *out, struct error *err)
 {
     struct run_record record = {0};
-    const struct session *session = sessions_open(engine, tenant, request->session, err);
+    const struct session *session = sessions_touch(engine, tenant, request->session, err);
     if (!session)
         return false;
     /* The SDK builds this id by itself when it resumes from a checkpoint. */
@@ -182,7 +183,7 @@ bool engine_submit(struct engine *engine, struct tenant *tenant, const char *id,
                    struct request *request, struct future_id *out, struct error *err)
 {
     struct run *run = find_run(engine, tenant, id, err);
-    if (!run || !sessions_open(engine, tenant, run->record.session, err))
+    if (!run || !sessions_touch(engine, tenant, run->record.session, err))
         return false;
     int64_t entry = 0, highest = 0;
     if (seq_id > 0 && !journal_find(engine->store, run->record.number, seq_id, &entry, &highest, err))
@@ -218,7 +219,7 @@ bool engine_recall_result(struct engine *engine, struct tenant *tenant, const ch
 {
     struct buffer result = {0};
     bool pending = false;
-    bool ok = journal_read_result(engine->store, tenant->name, future_entry(future), &pending, &result, err);
+    bool ok = journal_read_result(engine->store, tenant->name, future_entry_number(future), &pending, &result, err);
     bool added;
     if (ok && result.size > 0 && (ok = futures_add(engine->futures, future, tenant, future, &added, err)))
         futures_finish(engine->futures, future, &result);

@@ -86,8 +86,8 @@ static const float *store_logprobs(const struct assignment *assignment, const fl
 }
 
 /* Sends the chosen micro-batches to the replica as one command, and waits for the reply. */
-static bool run_pass(const struct replica_queue *queue, struct assignment *const *chosen, int count,
-                     struct memory_shortage *shortage, struct error *err)
+static bool compute_pass(const struct replica_queue *queue, struct assignment *const *chosen, int count,
+                         struct memory_shortage *shortage, struct error *err)
 {
     const struct group *group = queue->scheduler->group;
     struct train_item items[MAX_MICRO_BATCHES_PER_PASS];
@@ -119,10 +119,10 @@ static bool run_pass(const struct replica_queue *queue, struct assignment *const
 /* Returns the first micro-batch from `micro_batch` on that is planned for that replica of the set and not yet
  * computed, or NULL. */
 static const struct micro_batch *find_micro_batch(const struct train_job *job, const struct micro_batch *micro_batch,
-                                                  int replica)
+                                                  int set_index)
 {
     const struct micro_batch *first = job->plan.micro_batches, *end = first + job->plan.micro_batch_count;
-    while (micro_batch < end && (micro_batch->replica != replica || job->computed[micro_batch - first]))
+    while (micro_batch < end && (micro_batch->replica != set_index || job->computed[micro_batch - first]))
         micro_batch++;
     return micro_batch < end ? micro_batch : NULL;
 }
@@ -165,7 +165,7 @@ static void *replica_thread(void *argument)
         struct error err;
         struct memory_shortage shortage = {0};
         pthread_mutex_unlock(lock);
-        bool ok = run_pass(queue, chosen, count, &shortage, &err);
+        bool ok = compute_pass(queue, chosen, count, &shortage, &err);
         pthread_mutex_lock(lock);
         for (int i = 0; i < count; i++)
             finish_micro_batch(queue, chosen[i], ok ? NULL : &err, shortage);
@@ -174,8 +174,8 @@ static void *replica_thread(void *argument)
     return NULL;
 }
 
-bool train_scheduler_run(struct train_scheduler *scheduler, struct train_job *job, struct arena *arena,
-                         struct error *err)
+bool train_scheduler_compute(struct train_scheduler *scheduler, struct train_job *job, struct arena *arena,
+                             struct error *err)
 {
     struct progress progress = {job, .err = err, .finished = PTHREAD_COND_INITIALIZER};
     struct assignment *assignments = arena_new(arena, (size_t)job->replica_set->count, sizeof *assignments, err);

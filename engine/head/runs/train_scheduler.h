@@ -28,5 +28,5 @@ void train_scheduler_destroy(struct train_scheduler *scheduler);
 
 /* Queues the job's micro-batches, and waits until all are computed and their logprobs stored. After a failure, or if
  * the server is stopping, some of them may have added to the gradient. Calling it again computes only the others. */
-bool train_scheduler_run(struct train_scheduler *scheduler, struct train_job *job, struct arena *arena,
-                         struct error *err);
+bool train_scheduler_compute(struct train_scheduler *scheduler, struct train_job *job, struct arena *arena,
+                             struct error *err);

@@ -15,19 +15,19 @@
 /* Runs the job, and deals with a pass that does not fit beside the other adapters on a worker. To keep other runs
  * out, the run needs a larger memory claim, which it can get only by being admitted again. Samplers make no claims,
  * so the job waits for them to go. */
-static enum training_outcome run_job(struct train_job *job, bool replays, struct arena *arena, struct error *err)
+static enum training_outcome compute_job(struct train_job *job, bool is_replay, struct arena *arena, struct error *err)
 {
     struct run *run = job->run;
     size_t own_adapter = group_adapter_memory(run->group, &run->record.lora, true);
-    job->may_overcommit = replays && run->shortage.occurred;
+    job->may_overcommit = is_replay && run->shortage.occurred;
     for (int retries = 0;; retries++) {
         if (run->shortage.occurred)
             eviction_free_memory(run->group);
-        if (train_scheduler_run(run->group->train_scheduler, job, arena, err))
+        if (train_scheduler_compute(run->group->train_scheduler, job, arena, err))
             return TRAINING_DONE;
         struct memory_shortage shortage = job->shortage;
         bool fits_alone = shortage.adapter_limit >= own_adapter;
-        if (!shortage.occurred || !(fits_alone || replays))
+        if (!shortage.occurred || !(fits_alone || is_replay))
             return TRAINING_FAILED;
         if (admission_enlarge_claim(run, shortage))
             return TRAINING_NEEDS_MORE_MEMORY;
@@ -40,7 +40,7 @@ static enum training_outcome run_job(struct train_job *job, bool replays, struct
 }
 
 static enum training_outcome train_on(struct run *run, const struct replica_set *set,
-                                      const struct train_request *training, bool replays, struct arena *arena,
+                                      const struct train_request *training, bool is_replay, struct arena *arena,
                                       struct train_result *out, struct error *err)
 {
     int replicas = set->count;
@@ -65,7 +65,8 @@ static enum training_outcome train_on(struct run *run, const struct replica_set 
     }
     job.logprobs = arena_new(arena, job.starts[count], sizeof(float), err);
     job.computed = arena_new(arena, (size_t)job.plan.micro_batch_count, sizeof *job.computed, err);
-    enum training_outcome outcome = job.logprobs && job.computed ? run_job(&job, replays, arena, err) : TRAINING_FAILED;
+    enum training_outcome outcome =
+        job.logprobs && job.computed ? compute_job(&job, is_replay, arena, err) : TRAINING_FAILED;
     if (outcome == TRAINING_DONE)
         *out = (struct train_result){training->datum_count, shapes, job.starts[count], job.logprobs,
                                      loss_summarize(training, job.logprobs)};
@@ -99,7 +100,7 @@ static bool change_replicas(struct run *run, int wanted, bool exactly, struct er
     return ok;
 }
 
-void training_leave_draining(struct run *run)
+void training_move_gradient(struct run *run)
 {
     pthread_mutex_lock(&run->engine->lock);
     bool draining = group_is_draining(run->group, &run->loaded.replica_set);
@@ -115,12 +116,13 @@ static int replicas_wanted(const struct run *run, const struct train_request *tr
     return (int)MIN(CEIL_DIV(train_request_token_count(training), run->record.token_budget), training->datum_count);
 }
 
-enum training_outcome training_run(struct run *run, const struct train_request *training, struct replica_usage *usage,
-                                   struct arena *arena, struct train_result *out, struct error *err)
+enum training_outcome training_compute(struct run *run, const struct train_request *training,
+                                       struct replica_usage *usage, struct arena *arena, struct train_result *out,
+                                       struct error *err)
 {
     struct loaded_state *loaded = &run->loaded;
-    bool replays = usage->replicas > 0;
-    int wanted = replays ? usage->replicas : replicas_wanted(run, training);
+    bool is_replay = usage->replicas > 0;
+    int wanted = is_replay ? usage->replicas : replicas_wanted(run, training);
     if (training->forward_only) {
         struct replica_set set;
         if (!group_acquire_replicas(run->group, wanted, false, &set, err))
@@ -129,10 +131,10 @@ enum training_outcome training_run(struct run *run, const struct train_request *
         group_release_replicas(run->group, &set);
         return outcome;
     }
-    bool reduces = replays ? usage->reduced : loaded->reduced;
-    if ((loaded->replica_set.count == 0 || reduces) && !change_replicas(run, wanted, replays, err))
+    bool reduces = is_replay ? usage->reduced : loaded->reduced;
+    if ((loaded->replica_set.count == 0 || reduces) && !change_replicas(run, wanted, is_replay, err))
         return TRAINING_FAILED;
     loaded->reduced = false;
     *usage = (struct replica_usage){loaded->replica_set.count, reduces};
-    return train_on(run, &loaded->replica_set, training, replays, arena, out, err);
+    return train_on(run, &loaded->replica_set, training, is_replay, arena, out, err);
 }

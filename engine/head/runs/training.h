@@ -17,11 +17,12 @@ enum training_outcome {
  * All requests of one step use the replicas that its first request used. `usage` is set to what the journal needs to
  * know of them. If `usage->replicas` is not 0 on entry, this is a replay, which uses as many and so gives the same
  * bits. */
-enum training_outcome training_run(struct run *run, const struct train_request *training, struct replica_usage *usage,
-                                   struct arena *arena, struct train_result *out, struct error *err);
+enum training_outcome training_compute(struct run *run, const struct train_request *training,
+                                       struct replica_usage *usage, struct arena *arena, struct train_result *out,
+                                       struct error *err);
 
 /* Lets the step's replicas park again. Call once the gradient has been applied or discarded. */
 void training_end_step(struct run *run);
 
 /* Reduces the gradient onto one active replica if any of its replicas is draining. Call between requests. */
-void training_leave_draining(struct run *run);
+void training_move_gradient(struct run *run);

@@ -8,7 +8,7 @@
 #include <sys/param.h>
 
 #define MAX_RUNNING 512 /* samples on one replica; the others wait on the head */
-#define FULL_BATCH DECODER_MAX_STEP_SEQUENCES
+#define MAX_BATCH_SEQUENCES DECODER_MAX_STEP_SEQUENCES
 
 /* One replica's samples, guarded by the engine's lock, and the thread that serves them. Running samples are those
  * that have been sent to the replica. */
@@ -18,7 +18,7 @@ struct replica_queue {
     int replica;
     struct pending_sample_list waiting, running;
     int running_count;
-    int64_t load; /* tokens that these samples may still need */
+    int64_t tokens; /* tokens that these samples may still need */
     pthread_cond_t wake;
     struct thread thread;
 };
@@ -29,10 +29,10 @@ struct decode_scheduler {
     struct replica_queue queues[];
 };
 
-static int64_t load_of(const struct pending_sample *pending)
+static int64_t tokens_of(const struct pending_sample *pending)
 {
     const struct sampling_params *sampling = &pending->item.request.sampling;
-    return sampling->prompt_length + (int64_t)sampling->sample_count * sampling->max_tokens;
+    return sampling->prompt_length + (int64_t)sampling->completion_count * sampling->max_tokens;
 }
 
 static bool is_active(const struct replica_queue *queue)
@@ -42,18 +42,18 @@ static bool is_active(const struct replica_queue *queue)
 
 void decode_scheduler_add(struct decode_scheduler *scheduler, struct pending_sample *pending)
 {
-    struct replica_queue *least_loaded = scheduler->queues;
+    struct replica_queue *least_busy = scheduler->queues;
     for (struct replica_queue *queue = scheduler->queues; queue < scheduler->queues + scheduler->count; queue++)
-        if (is_active(queue) && (!is_active(least_loaded) || queue->load < least_loaded->load))
-            least_loaded = queue;
-    if (!is_active(least_loaded) || least_loaded->load > 0)
-        group_want(least_loaded->group, scaling_count(&least_loaded->group->scaling, REPLICA_ACTIVE) + 1);
+        if (is_active(queue) && (!is_active(least_busy) || queue->tokens < least_busy->tokens))
+            least_busy = queue;
+    if (!is_active(least_busy) || least_busy->tokens > 0)
+        group_want(least_busy->group, scaling_count(&least_busy->group->scaling, REPLICA_ACTIVE) + 1);
     pending->item.request.id = workers_new_handle();
     pending->item.adapter = pending->sampler ? pending->sampler->adapter : 0;
     pending->item.request.cache_key = pending->sampler ? pending->sampler->adapter : pending->tenant->cache_key;
-    least_loaded->load += load_of(pending);
-    TAILQ_INSERT_TAIL(&least_loaded->waiting, pending, link);
-    pthread_cond_signal(&least_loaded->wake);
+    least_busy->tokens += tokens_of(pending);
+    TAILQ_INSERT_TAIL(&least_busy->waiting, pending, link);
+    pthread_cond_signal(&least_busy->wake);
 }
 
 void decode_scheduler_wake(struct decode_scheduler *scheduler)
@@ -74,21 +74,21 @@ static void move_to_other_replicas(struct replica_queue *queue)
         decode_scheduler_add(queue->group->decode_scheduler, pending);
     }
     queue->running_count = 0;
-    queue->load = 0;
+    queue->tokens = 0;
 }
 
 static bool has_work(struct replica_queue *queue)
 {
     if (!is_active(queue) && !queue->group->no_active_replica)
         move_to_other_replicas(queue);
-    else if (!is_active(queue) && queue->load > 0)
+    else if (!is_active(queue) && queue->tokens > 0)
         group_want(queue->group, 1);
-    return is_active(queue) && queue->load > 0;
+    return is_active(queue) && queue->tokens > 0;
 }
 
 static int sequences_of(const struct pending_sample *pending)
 {
-    return pending->item.request.sampling.sample_count;
+    return pending->item.request.sampling.completion_count;
 }
 
 /* Returns the next waiting sample to start, or NULL. It is the oldest sample of the tenant with the fewest running
@@ -99,7 +99,7 @@ static int sequences_of(const struct pending_sample *pending)
 static struct pending_sample *choose_next(struct replica_queue *queue)
 {
     struct pending_sample *pending, *best = NULL, *first = TAILQ_FIRST(&queue->running);
-    int total = 0, tenants = 0;
+    int running_sequences = 0, tenants = 0;
     TAILQ_FOREACH (pending, &queue->waiting, link)
         pending->tenant->sequences = 0;
     TAILQ_FOREACH (pending, &queue->running, link)
@@ -107,7 +107,7 @@ static struct pending_sample *choose_next(struct replica_queue *queue)
     TAILQ_FOREACH (pending, &queue->running, link) {
         tenants += pending->tenant->sequences == 0;
         pending->tenant->sequences += sequences_of(pending);
-        total += sequences_of(pending);
+        running_sequences += sequences_of(pending);
     }
     TAILQ_FOREACH (pending, &queue->waiting, link)
         if (!best || pending->tenant->sequences < best->tenant->sequences)
@@ -116,9 +116,9 @@ static struct pending_sample *choose_next(struct replica_queue *queue)
         queue->running_count == MAX_RUNNING)
         return NULL;
     tenants += best->tenant->sequences == 0;
-    best->item.request.urgent =
-        total + sequences_of(best) > FULL_BATCH && best->tenant->sequences + sequences_of(best) <= FULL_BATCH / tenants;
-    return total < FULL_BATCH || best->item.request.urgent ? best : NULL;
+    best->item.request.urgent = running_sequences + sequences_of(best) > MAX_BATCH_SEQUENCES &&
+                                best->tenant->sequences + sequences_of(best) <= MAX_BATCH_SEQUENCES / tenants;
+    return running_sequences < MAX_BATCH_SEQUENCES || best->item.request.urgent ? best : NULL;
 }
 
 void decode_scheduler_cancel(struct decode_scheduler *scheduler, const struct tenant *tenant, const char *future)
@@ -133,7 +133,7 @@ void decode_scheduler_cancel(struct decode_scheduler *scheduler, const struct te
                 break;
         if (pending) {
             TAILQ_REMOVE(&queue->waiting, pending, link);
-            queue->load -= load_of(pending);
+            queue->tokens -= tokens_of(pending);
             pending_sample_destroy(pending);
         }
     }
@@ -157,7 +157,7 @@ static int await_work(struct replica_queue *queue, struct decode_item *items)
         TAILQ_REMOVE(&queue->waiting, pending, link);
         TAILQ_INSERT_TAIL(&queue->running, pending, link);
         items[count++] = pending->item;
-        pending->fresh = true;
+        pending->is_starting = true;
     }
     pthread_mutex_unlock(&engine->lock);
     return engine->stopping ? -1 : count;
@@ -174,7 +174,7 @@ static void finish_sample(struct replica_queue *queue, struct pending_sample *pe
     TAILQ_REMOVE(&queue->running, pending, link);
     if (--queue->running_count == 0)
         group_set_busy(queue->group, queue->replica, false);
-    queue->load -= load_of(pending);
+    queue->tokens -= tokens_of(pending);
     pending_sample_destroy(pending);
     pthread_mutex_unlock(&engine->lock);
 }
@@ -195,8 +195,8 @@ static void call_replica(struct replica_queue *queue, struct decode_item *items,
     }
     for (struct pending_sample *pending = TAILQ_FIRST(&queue->running), *next; pending; pending = next) {
         next = TAILQ_NEXT(pending, link);
-        struct result *result = !sent && pending->fresh ? &failure : NULL;
-        pending->fresh = false;
+        struct result *result = !sent && pending->is_starting ? &failure : NULL;
+        pending->is_starting = false;
         for (int i = 0; i < received.reply.outcome_count; i++)
             if (received.reply.outcomes[i].id == pending->item.request.id)
                 result = &received.reply.outcomes[i].result;
@@ -214,7 +214,7 @@ static void *replica_thread(void *argument)
         engine_begin_computing(queue->engine, TAILQ_FIRST(&queue->running)->crashes);
         for (const struct pending_sample *pending = TAILQ_FIRST(&queue->running); pending;
              pending = TAILQ_NEXT(pending, link))
-            if (pending->fresh)
+            if (pending->is_starting)
                 crash_counters_begin(queue->engine->crash_counters, pending->crash_key);
         call_replica(queue, items, count);
         engine_end_computing(queue->engine);

@@ -8,18 +8,18 @@
 
 #define MAX_UNSAVED 4 /* samplers of each run; an RL loop's are written only once they are this many steps old */
 
-bool ephemeral_create(struct run *run, const struct sampler_record *record, bool replays, struct error *err)
+bool ephemeral_create(struct run *run, const struct sampler_record *record, bool is_replay, struct error *err)
 {
     struct engine *engine = run->engine;
     pthread_mutex_lock(&engine->lock);
     struct sampler *sampler = table_get(&engine->samplers, record->id);
-    bool needless = sampler ? sampler->adapter || sampler->record.file[0] || sampler->retired : replays;
+    bool needless = sampler ? sampler->adapter || sampler->record.file[0] || sampler->retired : is_replay;
     if (sampler && !needless)
         sampler->users++;
     pthread_mutex_unlock(&engine->lock);
     if (needless)
         return true;
-    run->uncommitted_sampler = record->entry;
+    run->uncommitted_sampler_entry = record->entry;
     struct command copy = {COMMAND_COPY, .source = run->loaded.adapter};
     size_t size = group_adapter_memory(run->group, &run->record.lora, false);
     uint64_t adapter = eviction_create_adapter(run->group, copy, size, err);
@@ -32,7 +32,7 @@ bool ephemeral_create(struct run *run, const struct sampler_record *record, bool
     if (adapter && sampler)
         samplers_set_loaded(sampler, adapter, size);
     pthread_mutex_unlock(&engine->lock);
-    tasks_wake(engine->tasks, &run->saving_task);
+    tasks_wake(engine->tasks, &run->writer_task);
     return adapter && sampler;
 }
 
@@ -43,13 +43,13 @@ static struct sampler *find_surplus(const struct run *run)
     struct sampler *sampler, *oldest = NULL;
     int count = 0;
     table_foreach (sampler, &run->engine->samplers) {
-        if (sampler->run != run || sampler->retired || sampler == run->inflight)
+        if (sampler->run != run || sampler->retired || sampler == run->newest_inflight)
             continue;
         count++;
         if (sampler->users == 0 && (!oldest || sampler->last_used < oldest->last_used))
             oldest = sampler;
     }
-    return count > run->engine->options.unnamed_samplers && oldest && oldest->record.entry < run->newest_sampler
+    return count > run->engine->options.unnamed_samplers && oldest && oldest->record.entry < run->newest_sampler_entry
                ? oldest
                : NULL;
 }

@@ -9,7 +9,7 @@
 
 /* Makes an ephemeral sampler of the run's current weights. In a replay, it does so only if the sampler is still
  * needed. */
-bool ephemeral_create(struct run *run, const struct sampler_record *record, bool replays, struct error *err);
+bool ephemeral_create(struct run *run, const struct sampler_record *record, bool is_replay, struct error *err);
 
 /* Retires the least recently used of the run's ephemeral samplers, down to the number that a run may keep. A client
  * never says that it is done with one. */

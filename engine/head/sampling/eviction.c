@@ -13,11 +13,11 @@
 static void drop(struct group *group, uint64_t adapter, size_t size)
 {
     group->samplers.memory -= size;
-    group->samplers.leaving++;
+    group->samplers.dropping++;
     pthread_mutex_unlock(&group->engine->lock);
     group_drop_adapter(group, adapter);
     pthread_mutex_lock(&group->engine->lock);
-    group->samplers.leaving--;
+    group->samplers.dropping--;
     pthread_cond_broadcast(&group->samplers.changed);
 }
 
@@ -41,7 +41,7 @@ bool eviction_save(struct sampler *sampler, struct error *err)
     bool ok = transfer_begin_export(group, sampler->adapter, &sampler->run->record.lora, -1, &export, err) &&
               transfer_write_export(group, &export, file, err) &&
               records_set_sampler_file(engine->store, sampler->record.id, file, err);
-    store_end_file(engine->store, file);
+    store_unprotect_file(engine->store, file);
     pthread_mutex_lock(&engine->lock);
     if (ok)
         text_copy(sampler->record.file, sizeof sampler->record.file, file);
@@ -62,7 +62,7 @@ static bool needs_file(const struct sampler *sampler)
  * that made it. */
 static bool can_be_saved(const struct sampler *sampler)
 {
-    return sampler->record.entry != sampler->run->uncommitted_sampler &&
+    return sampler->record.entry != sampler->run->uncommitted_sampler_entry &&
            clock_now() >= sampler->group->samplers.next_save && !sampler->engine->stopping;
 }
 
@@ -85,9 +85,9 @@ static struct sampler *find_victim(const struct group *group, bool keep_most_rec
 
 /* Evicts samplers while the group is over its budget. It returns once the workers have freed the memory, also of
  * samplers that other threads evicted. */
-static void shrink(struct group *group, bool keep_most_recent)
+static void evict_over_budget(struct group *group, bool keep_most_recent)
 {
-    for (struct sampler *victim; (victim = find_victim(group, keep_most_recent)) || group->samplers.leaving > 0;) {
+    for (struct sampler *victim; (victim = find_victim(group, keep_most_recent)) || group->samplers.dropping > 0;) {
         struct error err;
         if (!victim || victim->saving)
             pthread_cond_wait(&group->samplers.changed, &group->engine->lock);
@@ -102,7 +102,7 @@ uint64_t eviction_create_adapter(struct group *group, struct command command, si
 {
     pthread_mutex_lock(&group->engine->lock);
     group->samplers.memory += size;
-    shrink(group, false);
+    evict_over_budget(group, false);
     pthread_mutex_unlock(&group->engine->lock);
     uint64_t adapter = group_create_adapter(group, command, err);
     pthread_mutex_lock(&group->engine->lock);
@@ -122,15 +122,15 @@ void eviction_drop_adapter(struct group *group, uint64_t adapter, size_t size)
 void eviction_free_memory(struct group *group)
 {
     pthread_mutex_lock(&group->engine->lock);
-    shrink(group, false);
+    evict_over_budget(group, false);
     pthread_mutex_unlock(&group->engine->lock);
 }
 
-void eviction_trim(void *argument)
+void eviction_task(void *argument)
 {
     struct group *group = argument;
     pthread_mutex_lock(&group->engine->lock);
-    shrink(group, true);
+    evict_over_budget(group, true);
     pthread_mutex_unlock(&group->engine->lock);
 }
 
@@ -155,6 +155,6 @@ void eviction_sweep(struct engine *engine)
         evict(sampler);
     for (struct group *group = engine->groups; group < engine->groups + engine->group_count; group++)
         if (find_victim(group, true))
-            tasks_wake(engine->tasks, &group->samplers.trimming);
+            tasks_wake(engine->tasks, &group->samplers.eviction);
     pthread_mutex_unlock(&engine->lock);
 }

@@ -22,7 +22,7 @@ void eviction_sweep(struct engine *engine);
 
 /* The function of a group's `trimming` task, which eviction_sweep wakes while the group is over its budget. The
  * argument is the group. */
-void eviction_trim(void *argument);
+void eviction_task(void *argument);
 
 /* Writes the file of a loaded ephemeral sampler that no other thread is saving. Call with the engine's lock held,
  * which is released during the write. */

@@ -116,9 +116,9 @@ struct sampler *samplers_add(struct engine *engine, const struct sampler_record 
     bool ok = table_add(&engine->samplers, sampler->record.id, sampler, err);
     sampler->last_used = clock_now();
     if (ok && sampler->run)
-        sampler->run->newest_sampler = record->entry;
+        sampler->run->newest_sampler_entry = record->entry;
     if (ok && sampler->run && record->inflight)
-        sampler->run->inflight = sampler;
+        sampler->run->newest_inflight = sampler;
     pthread_mutex_unlock(&engine->lock);
     if (ok)
         return sampler;
@@ -126,10 +126,10 @@ struct sampler *samplers_add(struct engine *engine, const struct sampler_record 
     return NULL;
 }
 
-bool engine_create_sampler(struct engine *engine, struct tenant *tenant, const struct sampler_request *request,
+bool engine_create_sampler(struct engine *engine, struct tenant *tenant, const struct create_sampler_request *request,
                            char id[ID_SIZE], struct error *err)
 {
-    const struct session *session = sessions_open(engine, tenant, request->session, err);
+    const struct session *session = sessions_touch(engine, tenant, request->session, err);
     if (!session)
         return false;
     text_format(id, ID_SIZE, "%s:sample:%" PRIu64, request->session, request->seq_id);
@@ -180,7 +180,7 @@ bool samplers_submit(struct sampler *sampler, struct pending_sample *pending, st
     if (sampler->retired)
         return fail_gone(engine, sampler->record.id, err);
     sampler->last_used = clock_now();
-    sampler = sampler->record.inflight ? sampler->run->inflight : sampler;
+    sampler = sampler->record.inflight ? sampler->run->newest_inflight : sampler;
     pending->sampler = is_base_model(sampler) ? NULL : sampler;
     sampler->users += !is_base_model(sampler);
     if (sampler->adapter) {
@@ -205,7 +205,7 @@ struct sampler *samplers_find(struct engine *engine, const struct tenant *tenant
         (void)fail_gone(engine, id, err);
         return NULL;
     }
-    return sessions_open(engine, tenant, sampler->record.session, err) && (sampler->group || find_group(sampler, err))
+    return sessions_touch(engine, tenant, sampler->record.session, err) && (sampler->group || find_group(sampler, err))
                ? sampler
                : NULL;
 }

@@ -136,7 +136,7 @@ static bool add_jobs(struct worker *worker, struct error *err)
         request.sampling = (struct sampling_params){
             .prompt = make_tokens(worker, i, 1, err),
             .prompt_length = 1,
-            .sample_count = 1,
+            .completion_count = 1,
             .max_tokens = worker->workload->length,
             .temperature = 1,
             .top_p = 1,
