@@ -243,6 +243,9 @@ bool training_parse(const struct buffer *bytes, struct arena *arena, struct trai
     struct parse_state state = {.arena = arena};
     ProtobufCAllocator allocator = {allocate_bounded, free_nothing, &state};
     const Wire__Training *wire = wire__training__unpack(&allocator, bytes->size, bytes->data);
+    if (state.unpacked_bytes > MAX_UNPACKED_BYTES)
+        return fail(err, ERROR_USER, "the body unpacks to more than %s: send fewer datums in each request",
+                    text_size(MAX_UNPACKED_BYTES).text);
     if (!wire || wire->seq_id < 0)
         return fail(err, ERROR_USER, "the body is not a ForwardBackwardRequest in protobuf");
     training_from_message(wire, arena, out);

@@ -56,6 +56,7 @@ def test_bodies_past_their_limits_are_refused_also_after_zstd(shared):
         for content, message in [
             (zstandard.compress(bytes(65 * MIB)), "larger than 64"),
             (zstandard.compress(body)[:-9], "not a whole zstd"),
+            (zstandard.compress(body + b"\x1a\x00" * 2**22), "unpacks to more than 256"),  # empty datums
         ]:
             assert message in raw.post("forward_backward", content=content, headers=headers).json()["detail"]
         assert "larger than 1" in raw.post("create_session", json={"tags": ["x" * MIB]}).json()["detail"]

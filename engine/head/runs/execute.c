@@ -70,7 +70,7 @@ static bool step(struct execution *execution, struct error *err)
     end_step(execution);
     if (step_failed)
         return fail(err, ERROR_SERVER,
-                    "the server failed a forward_backward of this step, so the step's gradient was discarded; the "
+                    "a forward_backward of this step failed (see its error), so the step's gradient was discarded; the "
                     "weights are unchanged");
     if (!isfinite(execution->result.gradient_norm))
         return fail(err, ERROR_USER, "the gradient is not finite, and was discarded; the weights are unchanged");
