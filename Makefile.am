@@ -22,42 +22,43 @@ libtinkerd_a_SOURCES = \
 	api/routes/admin.c api/routes/checkpoints.c api/routes/downloads.c api/routes/futures.c api/routes/listings.c \
 	api/routes/routes.c api/routes/routes.h api/routes/sampling.c api/routes/server.c api/routes/sessions.c \
 	api/routes/status.c api/routes/training.c api/routes/uploads.c \
-	base/age.c base/age.h base/buffer.c base/buffer.h base/clock.c base/clock.h base/codec.c base/codec.h \
-	base/error.c base/error.h base/file.c base/file.h base/json.c base/json.h base/log.c base/log.h base/memory.c \
-	base/memory.h base/thread_pool.c base/thread_pool.h base/process.c base/process.h base/random.h base/secret.c base/secret.h \
-	base/stream.c base/stream.h base/table.c base/table.h base/tar.c base/tar.h base/text.c base/text.h \
-	base/thread.c base/thread.h \
-	collectives/collective.c collectives/collective.h collectives/transport.h collectives/internal.h \
-	collectives/message.c collectives/message.h collectives/tensors.c collectives/tensors.h collectives/world.c \
+	base/age.c base/age.h base/buffer.c base/buffer.h base/clock.c base/clock.h base/codec.c base/codec.h base/error.c \
+	base/error.h base/file.c base/file.h base/json.c base/json.h base/log.c base/log.h base/memory.c base/memory.h \
+	base/process.c base/process.h base/random.h base/secret.c base/secret.h base/stream.c base/stream.h base/table.c \
+	base/table.h base/tar.c base/tar.h base/text.c base/text.h base/thread.c base/thread.h base/thread_pool.c \
+	base/thread_pool.h \
+	collectives/collective.c collectives/collective.h collectives/internal.h collectives/message.c \
+	collectives/message.h collectives/tensors.c collectives/tensors.h collectives/transport.h collectives/world.c \
 	collectives/world.h \
 	engine/command.c engine/command.h engine/request.c engine/request.h engine/watchdog.c engine/watchdog.h \
 	engine/head/engine.c engine/head/engine.h engine/head/futures.c engine/head/futures.h engine/head/housekeeping.c \
 	engine/head/housekeeping.h engine/head/sessions.c engine/head/sessions.h engine/head/state.h engine/head/tasks.c \
 	engine/head/tasks.h engine/head/tenants.c engine/head/tenants.h \
-	engine/head/files/copies.c engine/head/files/copies.h engine/head/files/downloads.c \
-	engine/head/files/downloads.h engine/head/files/transfer.c engine/head/files/transfer.h \
-	engine/head/files/uploads.c engine/head/files/uploads.h \
+	engine/head/files/copies.c engine/head/files/copies.h engine/head/files/downloads.c engine/head/files/downloads.h \
+	engine/head/files/transfer.c engine/head/files/transfer.h engine/head/files/uploads.c engine/head/files/uploads.h \
 	engine/head/groups/admission.c engine/head/groups/admission.h engine/head/groups/group.c \
-	engine/head/groups/group.h engine/head/groups/scaling.c engine/head/groups/scaling.h \
-	engine/head/groups/workers.c engine/head/groups/workers.h \
-	engine/head/runs/train_scheduler.c engine/head/runs/train_scheduler.h engine/head/runs/training.c engine/head/runs/training.h \
-	engine/head/runs/execute.c engine/head/runs/execute.h engine/head/runs/run.c engine/head/runs/run.h \
-	engine/head/runs/snapshots.c engine/head/runs/snapshots.h engine/head/runs/entries.c engine/head/runs/entries.h engine/head/runs/lifecycle.c engine/head/runs/lifecycle.h engine/head/runs/submit.c \
-	engine/head/sampling/eviction.c engine/head/sampling/eviction.h engine/head/sampling/decode_scheduler.c \
-	engine/head/sampling/decode_scheduler.h engine/head/sampling/requests.c engine/head/sampling/requests.h \
-	engine/head/sampling/samplers.c engine/head/sampling/samplers.h engine/head/sampling/ephemeral.c \
-	engine/head/sampling/ephemeral.h \
+	engine/head/groups/group.h engine/head/groups/scaling.c engine/head/groups/scaling.h engine/head/groups/workers.c \
+	engine/head/groups/workers.h \
 	engine/head/monitoring/activity.c engine/head/monitoring/activity.h engine/head/monitoring/meters.c \
 	engine/head/monitoring/meters.h \
+	engine/head/runs/entries.c engine/head/runs/entries.h engine/head/runs/execute.c engine/head/runs/execute.h \
+	engine/head/runs/lifecycle.c engine/head/runs/lifecycle.h engine/head/runs/run.c engine/head/runs/run.h \
+	engine/head/runs/snapshots.c engine/head/runs/snapshots.h engine/head/runs/submit.c \
+	engine/head/runs/train_scheduler.c engine/head/runs/train_scheduler.h engine/head/runs/training.c \
+	engine/head/runs/training.h \
+	engine/head/sampling/decode_scheduler.c engine/head/sampling/decode_scheduler.h engine/head/sampling/ephemeral.c \
+	engine/head/sampling/ephemeral.h engine/head/sampling/eviction.c engine/head/sampling/eviction.h \
+	engine/head/sampling/requests.c engine/head/sampling/requests.h engine/head/sampling/samplers.c \
+	engine/head/sampling/samplers.h \
 	engine/resources/budget.c engine/resources/budget.h engine/resources/bundle.c engine/resources/bundle.h \
 	engine/resources/manager.c engine/resources/manager.h \
 	engine/store/adapter_file.c engine/store/adapter_file.h engine/store/catalog.c engine/store/catalog.h \
-	engine/store/database.c engine/store/database.h engine/store/internal.h engine/store/journal.c \
-	engine/store/journal.h engine/store/keys.c engine/store/keys.h engine/store/crash_counters.c engine/store/crash_counters.h \
+	engine/store/crash_counters.c engine/store/crash_counters.h engine/store/database.c engine/store/database.h \
+	engine/store/internal.h engine/store/journal.c engine/store/journal.h engine/store/keys.c engine/store/keys.h \
 	engine/store/records.c engine/store/records.h engine/store/schema.c engine/store/store.c engine/store/store.h \
 	engine/worker/adapter_table.c engine/worker/adapter_table.h engine/worker/transfer.c engine/worker/transfer.h \
 	engine/worker/worker.c engine/worker/worker.h \
-	kernels/batch.h kernels/device.h kernels/dtype.h kernels/random_matrix.h kernels/loss_gradient.h kernels/tensor.h \
+	kernels/batch.h kernels/device.h kernels/dtype.h kernels/loss_gradient.h kernels/random_matrix.h kernels/tensor.h \
 	kernels/cpu/cpu.c kernels/cpu/cpu.h kernels/cpu/state.h kernels/cpu/weights.c \
 	kernels/ops/attention.h kernels/ops/linear.h kernels/ops/logits.h kernels/ops/recurrence.h kernels/ops/rows.h \
 	launcher/devices.c launcher/devices.h launcher/plan.c launcher/print.c launcher/print.h launcher/slurm.c \
@@ -114,12 +115,11 @@ libtinkerd_a_SOURCES = \
 CPU_OPS = \
 	kernels/cpu/ops/adamw.c kernels/cpu/ops/attention.c kernels/cpu/ops/attention.h \
 	kernels/cpu/ops/attention_backward.c kernels/cpu/ops/convolution.c kernels/cpu/ops/delta_rule.c \
-	kernels/cpu/ops/dot_products.c kernels/cpu/ops/dot_products.h kernels/cpu/ops/gated_norm.c \
-	kernels/cpu/ops/heads.c kernels/cpu/ops/linear.c kernels/cpu/ops/linear.h kernels/cpu/ops/logits.c \
-	kernels/cpu/ops/matmul.c kernels/cpu/ops/matmul.h kernels/cpu/ops/ops.c kernels/cpu/ops/ops.h \
-	kernels/cpu/ops/recurrence.h kernels/cpu/ops/routing.c kernels/cpu/ops/rows.c kernels/cpu/ops/simd.h \
-	kernels/cpu/ops/simd_avx2.h kernels/cpu/ops/simd_avx512.h kernels/cpu/ops/simd_portable.h \
-	kernels/cpu/ops/simd_x86.h kernels/cpu/ops/swiglu.c
+	kernels/cpu/ops/dot_products.c kernels/cpu/ops/dot_products.h kernels/cpu/ops/gated_norm.c kernels/cpu/ops/heads.c \
+	kernels/cpu/ops/linear.c kernels/cpu/ops/linear.h kernels/cpu/ops/logits.c kernels/cpu/ops/matmul.c \
+	kernels/cpu/ops/matmul.h kernels/cpu/ops/ops.c kernels/cpu/ops/ops.h kernels/cpu/ops/recurrence.h \
+	kernels/cpu/ops/routing.c kernels/cpu/ops/rows.c kernels/cpu/ops/simd.h kernels/cpu/ops/simd_avx2.h \
+	kernels/cpu/ops/simd_avx512.h kernels/cpu/ops/simd_portable.h kernels/cpu/ops/simd_x86.h kernels/cpu/ops/swiglu.c
 libportable_a_SOURCES = $(CPU_OPS)
 libportable_a_CFLAGS = $(COMMON_CFLAGS)
 if X86_64
@@ -136,9 +136,10 @@ include tests/cuda/stand_in.am
 check_PROGRAMS = unit-tests
 TESTS = unit-tests
 unit_tests_SOURCES = \
-	tests/unit/main.c tests/unit/test_codec.c tests/unit/test_database.c tests/unit/test_lifecycle.c tests/unit/test_meters.c \
-	tests/unit/test_placement.c tests/unit/test_plan.c tests/unit/test_scaling.c tests/unit/test_sizing.c \
-	tests/unit/test_http.c tests/unit/test_kernels.c tests/unit/test_table.c tests/unit/unit.h
+	tests/unit/main.c tests/unit/test_codec.c tests/unit/test_database.c tests/unit/test_http.c \
+	tests/unit/test_kernels.c tests/unit/test_lifecycle.c tests/unit/test_meters.c tests/unit/test_placement.c \
+	tests/unit/test_plan.c tests/unit/test_scaling.c tests/unit/test_sizing.c tests/unit/test_table.c \
+	tests/unit/unit.h
 unit_tests_CFLAGS = $(AM_CFLAGS) $(CMOCKA_CFLAGS)
 unit_tests_LDADD = $(LDADD) $(CMOCKA_LIBS)
 
