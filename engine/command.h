@@ -32,13 +32,14 @@ bool device_descriptions_differ(const struct device_description *one, const stru
 struct worker_report {
     bool ok;
     struct error error;
-    char host[256], device[128], device_reason[256];
+    char host[256], device[128];
+    char device_reason[256]; /* why that device was chosen, for the log */
     bool on_gpu;
     enum dtype activations;
-    struct device_description before_load, after_load; /* the device before and after the model was loaded */
+    struct device_description before_load, after_load; /* loading the model chooses kernels */
     struct model_config config;
     uint64_t fingerprint;
-    size_t weight_bytes, spare_memory;
+    size_t weight_bytes, pool_size;
 };
 
 enum command_kind {
@@ -95,15 +96,15 @@ struct command {
             const int *replicas;
             int newcomer; /* the replica that has just woken and needs the adapters, or -1 */
         } awake;
-        int arrays; /* COMMAND_IMPORT and COMMAND_EXPORT: how many arrays of enum adapter_array */
+        int arrays; /* COMMAND_IMPORT and COMMAND_EXPORT: 1 for the weights alone, or 3 with Adam's moments */
         struct {
             struct adam_settings settings;
-            int64_t number;
+            int64_t number; /* counts from 1, for Adam's bias correction */
         } step;
         struct {
             int count;
             struct train_item *items; /* computed in one pass; their logprobs come back end to end */
-            bool may_overcommit;      /* see memory_pool_allow_overcommit */
+            bool may_overcommit;      /* the pass may exceed the memory pool: see model/memory/pool.h */
         } train;
         struct {
             int count;

@@ -311,7 +311,7 @@ static void start(struct worker *worker, struct worker_report *report)
     describe_device(worker->options->model.device, &report->after_load);
     memcpy(&report->config, &worker->model->config, sizeof report->config);
     report->fingerprint = worker->fingerprint;
-    report->spare_memory = worker->model->limits.pool;
+    report->pool_size = worker->model->limits.pool;
     report->on_gpu = device_is_gpu(worker->model->device);
     report->activations = worker->model->device->activations;
     text_copy(report->device_reason, sizeof report->device_reason, worker->options->device_reason);

@@ -44,7 +44,7 @@ static bool divide_host_memory(struct rank_placement *placement, int host, const
         placed->needed_memory =
             sizing_needed(&configs[placed->group], &(struct host_load){.workers = 1, .threads = placed->threads}, size,
                           options_token_budget(options, false));
-        placed->spare_memory = sizing_spare_memory(&configs[placed->group], &loads[placed->group], size);
+        placed->pool_size = sizing_pool_size(&configs[placed->group], &loads[placed->group], size);
     }
     return true;
 }

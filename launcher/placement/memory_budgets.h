@@ -3,7 +3,7 @@
 
 #include "launcher/placement/rank_placement.h"
 
-/* Sets each worker's needed_memory and spare_memory, and each group's lora_sizes. `configs` has each group's model.
+/* Sets each worker's needed_memory and pool_size, and each group's lora_sizes. `configs` has each group's model.
  * Fails, with advice, if a model does not fit. */
 bool memory_budgets_assign(struct rank_placement *placement, const struct options *options,
                            const struct model_config *configs, struct error *err);

@@ -20,8 +20,8 @@ struct placed_rank {
     char gpu_address[16]; /* the PCI address of the rank's first GPU, on which it computes */
     int local_rank;       /* the rank's index among the workers of its host */
     int threads;
-    bool shares_cores;                  /* the host has too few cores for each worker to have its own */
-    size_t needed_memory, spare_memory; /* see sizing_needed and sizing_spare_memory; 0 without a model */
+    bool shares_cores;               /* the host has too few cores for each worker to have its own */
+    size_t needed_memory, pool_size; /* see sizing_needed and sizing_pool_size; 0 without a model */
 };
 
 struct rank_placement {

@@ -177,7 +177,7 @@ bool sizing_check(const struct model_config *config, const struct host_load *hos
                 text_size((double)host->memory).text, advice);
 }
 
-size_t sizing_spare_memory(const struct model_config *config, const struct host_load *host, int ranks_per_replica)
+size_t sizing_pool_size(const struct model_config *config, const struct host_load *host, int ranks_per_replica)
 {
     struct memory_plan plan = plan_for(config, host, ranks_per_replica, 1);
     return (host->memory - MIN(fixed_bytes(&plan, host, ranks_per_replica), host->memory)) /

@@ -34,4 +34,4 @@ size_t sizing_needed(const struct model_config *config, const struct host_load *
                      int token_budget);
 
 /* Returns the bytes that are left for each of the host's workers after the weights and the libraries. */
-size_t sizing_spare_memory(const struct model_config *config, const struct host_load *host, int ranks_per_replica);
+size_t sizing_pool_size(const struct model_config *config, const struct host_load *host, int ranks_per_replica);

@@ -28,7 +28,7 @@ static void run_check(struct selftest *test, const struct check *check)
     expected.device = test->reference;
     expected.is_reference = true;
     expected.ranks = NULL;
-    timed.large = test->device->memory ? 4096 : 1024;
+    timed.large = device_is_gpu(test->device) ? 4096 : 1024;
     check->run(&expected);
     check->run(&actual);
     if (check->scope == ALL_SHAPES && !test->options->quick)

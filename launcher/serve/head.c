@@ -122,9 +122,9 @@ static void describe_group(struct head *head, int index)
     bool is_folder =
         !rank->locations[index].commit[0] && realpath(rank->locations[index].directory, head->folders[index]);
     const struct worker_report *first = &head->reports[placed->layout.ranks[0]];
-    size_t spare = SIZE_MAX;
+    size_t pool_size = SIZE_MAX;
     for (int i = 0; i < group_layout_workers(&placed->layout); i++)
-        spare = MIN(spare, head->reports[placed->layout.ranks[i]].spare_memory);
+        pool_size = MIN(pool_size, head->reports[placed->layout.ranks[i]].pool_size);
     struct group_options *group = &head->groups[index];
     *group = (struct group_options){
         .name = settings->name,
@@ -134,7 +134,7 @@ static void describe_group(struct head *head, int index)
                   rank->configs[index],
                   first->fingerprint},
         .replica_resources = placed->offer,
-        .adapter_memory = worker_memory_limits(&rank->options, spare, first->on_gpu).adapters,
+        .adapter_memory = worker_memory_limits(&rank->options, pool_size, first->on_gpu).adapters,
         .activations = first->activations,
         .token_budget = options_token_budget(&rank->options, first->on_gpu),
         .first_replica = placed->first_replica,

@@ -7,11 +7,11 @@
 #include "model/files/hub.h"
 #include "model/transformer/memory_plan.h"
 
-/* Returns the memory limits of a worker that has `spare` bytes beside its weights and libraries. */
-static inline struct memory_limits worker_memory_limits(const struct options *options, size_t spare, bool on_gpu)
+/* Returns the memory limits of a worker that has `pool_size` bytes beside its weights and libraries. */
+static inline struct memory_limits worker_memory_limits(const struct options *options, size_t pool_size, bool on_gpu)
 {
     struct memory_limits given = {0, options->activation_memory, options->kv_cache_memory, options->adapter_memory};
-    return memory_limits_make(spare, on_gpu, given);
+    return memory_limits_make(pool_size, on_gpu, given);
 }
 
 struct rank {

@@ -17,7 +17,7 @@ static void log_group(const struct rank *rank, int index, const struct worker_re
     const struct model_config *config = &rank->configs[index];
     const struct placed_group *group = &rank->placement.groups[index];
     const struct worker_report *first = &reports[group->layout.ranks[0]];
-    struct memory_limits limits = worker_memory_limits(&rank->options, first->spare_memory, first->on_gpu);
+    struct memory_limits limits = worker_memory_limits(&rank->options, first->pool_size, first->on_gpu);
     log_info("model %s: %s, %d layers, context length %d", settings->model, config->family, config->layers,
              config->context_length);
     log_info("group %s: %d replica(s) of %d rank(s)", settings->name, group->layout.replicas,

@@ -45,15 +45,16 @@ static bool make_device(const struct rank *rank, struct chosen_device *out, stru
 }
 
 /* The head has divided the hosts' memory, but only the worker can find out how much memory its GPU has. */
-static bool find_spare_memory(const struct rank *rank, struct device *device, size_t *spare, struct error *err)
+static bool find_pool_size(const struct rank *rank, struct device *device, size_t *pool_size, struct error *err)
 {
     const struct group_settings *group = &rank->options.groups[rank->placed.group];
     double share = group->bundle.gpu > 0 && group->bundle.gpu < AMOUNT_ONE ? (double)group->bundle.gpu / AMOUNT_ONE : 1;
     struct host_load gpu = {device->name, (size_t)((double)device->memory * share), 1, .gpu = device,
                             .group_ranks = communicator_size(rank->group)};
     const struct model_config *config = &rank->configs[rank->placed.group];
-    *spare = device->memory ? sizing_spare_memory(config, &gpu, group->ranks_per_replica) : rank->placed.spare_memory;
-    return !device->memory ||
+    *pool_size =
+        device_is_gpu(device) ? sizing_pool_size(config, &gpu, group->ranks_per_replica) : rank->placed.pool_size;
+    return !device_is_gpu(device) ||
            sizing_check(config, &gpu, group->ranks_per_replica, options_token_budget(&rank->options, true), err);
 }
 
@@ -74,13 +75,13 @@ void *worker_serve(void *argument)
                   .random_weights = options->random_weights},
     };
     struct error *err = &worker.failure;
-    size_t spare = 0;
+    size_t pool_size = 0;
     bool is_folder = !location.commit[0];
-    if (make_device(rank, &chosen, err) && find_spare_memory(rank, chosen.device, &spare, err) &&
+    if (make_device(rank, &chosen, err) && find_pool_size(rank, chosen.device, &pool_size, err) &&
         choose_cache_directory(options, cache_directory, err) &&
         (is_folder || hub_locate(&rank->hub, group->model, rank_needed_files(rank), &location, err)))
         worker.model.device = chosen.device;
-    worker.model.limits = worker_memory_limits(options, spare, chosen.device && chosen.device->memory);
+    worker.model.limits = worker_memory_limits(options, pool_size, chosen.device && device_is_gpu(chosen.device));
     worker_run(&worker);
     tensors_detach(rank->replica);
     tensors_detach(rank->group);
