@@ -11,8 +11,8 @@
 const struct route *receive_headers(struct http_request *request, const struct http_backend *backend,
                                     struct MHD_Connection *connection, const char *method, const char *url, bool tls);
 
-/* Returns how many bytes of memory the body may take: its Content-Length, or the route's limit if it has none. Returns
- * 0 for a body that is written to a file. */
+/* Returns how many bytes of memory the body may take as it arrives, before any decompression: its Content-Length, or
+ * the route's limit if it has none. Returns 0 for a body that is written to a file. */
 size_t receive_body_memory(const struct http_request *request, struct MHD_Connection *connection);
 
 /* Appends to the body, or to the upload's file. On failure it frees the body. */

@@ -56,7 +56,7 @@ struct request {
         struct adam_settings adam;
         struct save_request save;
         struct load_request load;
-        bool inflight; /* a new inflight sampler also takes over the samples of the run's earlier inflight ones */
+        bool inflight; /* the new sampler follows the run: see struct sampler_record */
         struct error refusal;
     };
 };

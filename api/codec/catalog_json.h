@@ -1,4 +1,4 @@
-/* The JSON side of engine/store/catalog.h: encodes sessions, runs and checkpoints as the SDK lists them, and decodes
+/* The JSON side of engine/store/catalog.h: encodes sessions, runs and checkpoints as the SDK lists them, and parses
  * the searches for them. */
 #pragma once
 

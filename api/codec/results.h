@@ -6,7 +6,7 @@
 #include <jansson.h>
 
 /* Returns whether the result has a protobuf form, as those of training and sampling do. Every result has a JSON
- * form. */
+ * form, except a sample's with tables of targets, alternatives or each drawn token's top k. */
 bool result_is_protobuf(const struct result *result);
 
 /* Appends the message to `out`. The arena is used for temporary data. */

@@ -1,4 +1,4 @@
-/* Decodes the JSON body of a sample request (the route asample). */
+/* Parses the JSON body of a sample request, whose route the SDK calls asample. */
 #pragma once
 
 #include "base/memory.h"

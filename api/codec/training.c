@@ -6,8 +6,8 @@
 #include <inttypes.h>
 #include <math.h>
 
-/* These limits bound the memory that one request decodes to. Without them, a few bytes could describe a huge sparse
- * tensor or a huge tree of empty messages. */
+/* These limits bound the memory that one request takes once it is parsed. Without them, a few bytes could describe a
+ * huge sparse tensor or a huge tree of empty messages. */
 #define MAX_TARGETS ((size_t)1 << 25)
 #define MAX_UNPACKED_BYTES (256 * MIB)
 #define ALLOCATION_OVERHEAD 32

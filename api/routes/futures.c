@@ -6,7 +6,7 @@
 #define LONG_POLL_SECONDS 30 /* the SDK gives up on a poll after 45 seconds */
 #define SHORT_POLL_SECONDS 2 /* for a run that is or may be paused, so that its user soon sees the reason */
 
-/* Decodes a result from the form in which futures and the journal store it, and responds with it. */
+/* Reads a result from the form in which futures and the journal store it, and responds with it. */
 static bool respond_result(struct http_request *request, struct buffer *bytes, struct error *err)
 {
     struct result result = {0};

@@ -1,5 +1,5 @@
 /* The routes that create and describe runs, and those that submit requests to a run: forward, forward_backward,
- * optim_step, saves and loads. A submission carries the run's id and a seq_id, and is answered with a future. */
+ * optim_step, saves and loads. A submission carries the run's id and a seq_id, and its response is a future. */
 #include "api/codec/training.h"
 
 #include "api/codec/fields.h"
@@ -119,7 +119,7 @@ bool route_forward(struct http_request *request, struct error *err)
            submit_training(request, true, err);
 }
 
-/* Submits the request that `read` decodes from the JSON body. Once the run and the seq_id are known, bad input fails
+/* Submits the request that `read` parses from the JSON body. Once the run and the seq_id are known, bad input fails
  * the future and not the HTTP request, so that the seq_id is used up and leaves no gap in the run's sequence. */
 static bool submit_json(struct http_request *request,
                         bool (*read)(struct http_request *, struct request *, struct error *), struct error *err)
@@ -183,7 +183,8 @@ bool route_save_weights(struct http_request *request, struct error *err)
     return submit_json(request, read_save, err);
 }
 
-/* With a path, the request saves a sampler checkpoint. Without one, it makes an ephemeral sampler. */
+/* With a path, the request saves a sampler checkpoint. Without one, it makes an ephemeral sampler. The SDK's kind
+ * "snapshot" is an ordinary sampler, and has nothing to do with a run's snapshot. */
 static bool read_sampler_save(struct http_request *request, struct request *out, struct error *err)
 {
     const char *kind = "snapshot";

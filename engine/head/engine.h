@@ -62,12 +62,12 @@ struct engine *engine_start(const struct engine_options *options, struct error *
 /* Stops and frees the engine. Unfinished requests stay in the journal, and every run with new steps gets a snapshot. */
 void engine_stop(struct engine *engine);
 
-/* Call all the functions below between engine_enter and engine_leave, which keep housekeeping from freeing a
+/* The API calls the functions below between engine_enter and engine_leave, which keep housekeeping from freeing a
  * session, run or sampler that the call has found. */
 void engine_enter(struct engine *engine);
 void engine_leave(struct engine *engine);
 
-/* The functions of this section never wait for the disk, so HTTP threads may call them. */
+/* The functions of this section never wait for the database or a sync, so HTTP threads may call them. */
 
 struct store *engine_store(struct engine *engine);
 
@@ -85,7 +85,8 @@ enum replica_state engine_replica_state(struct engine *engine, int group, int re
  * job has to be restarted at a new size for that. */
 bool engine_scale(struct engine *engine, const char *group, int replicas, bool *restarts, struct error *err);
 
-/* Returns whether the run is waiting for resources or for a replica to wake, and if so sets `reason`. */
+/* Returns whether the run is waiting for resources or for a replica to wake, and if so sets `reason`. The SDK calls
+ * such a run paused. */
 bool engine_is_paused(struct engine *engine, const char *run, struct error *reason);
 
 /* Checks the JSON that a client gives as user_metadata["resources"]. The text may be NULL. */
@@ -101,7 +102,7 @@ struct sample_request {
     const char *base_model;
     bool has_seq_id;
     uint64_t seq_id;             /* a request that repeats a seq_id gets the first one's future */
-    const struct error *refusal; /* set if the request could not be decoded; its future then fails with this */
+    const struct error *refusal; /* set if the request could not be parsed; its future then fails with this */
     struct sampling_params sampling;
 };
 
@@ -112,13 +113,20 @@ bool engine_sample(struct engine *engine, struct tenant *tenant, const struct sa
 /* Cancels the sample that has this future. Does nothing if the sample has finished, or the future is not a sample's. */
 void engine_cancel(struct engine *engine, struct tenant *tenant, const char *future);
 
+/* The functions of this section wait for the disk. The engine's own threads call them too. */
+
+bool engine_finish_session(struct engine *engine, struct tenant *tenant, const char *id, const char *reason,
+                           const char *detail, struct error *err);
+
+/* Gives the run that saved a checkpoint which the tenant may read. */
+bool engine_describe_checkpoint(struct engine *engine, struct tenant *tenant, const char *path, struct run_record *out,
+                                struct error *err);
+
 /* The functions of this section wait for the disk, and only one thread at a time may call them. When a client
  * repeats a request, they return what they returned the first time. */
 
 bool engine_create_session(struct engine *engine, struct tenant *tenant, const char *details, const char *resources,
                            char id[ID_SIZE], struct error *err);
-bool engine_finish_session(struct engine *engine, struct tenant *tenant, const char *id, const char *reason,
-                           const char *detail, struct error *err);
 
 struct create_run_request {
     const char *session;
@@ -147,9 +155,6 @@ struct create_sampler_request {
 
 bool engine_create_sampler(struct engine *engine, struct tenant *tenant, const struct create_sampler_request *request,
                            char id[ID_SIZE], struct error *err);
-/* Gives the run that saved a checkpoint which the tenant may read. */
-bool engine_describe_checkpoint(struct engine *engine, struct tenant *tenant, const char *path, struct run_record *out,
-                                struct error *err);
 
 /* Reads a result from the journal into a finished future, for a poll whose future is no longer in memory. It
  * succeeds without adding one if the journal has no such result. */

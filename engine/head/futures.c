@@ -13,9 +13,9 @@
 #define KEEP_READ_SECONDS 180
 #define KEEP_UNREAD_SECONDS 1800 /* a journal entry's result can still be read from the journal after that */
 
-#define KEEP_READ_COUNT 256 /* a result is dropped early once its reader has read this many later ones */
+#define KEEP_READ_COUNT 256 /* a result is dropped early once this many later ones of its run have been read */
 
-/* Counts the results that have been read of one run. All samples share the reader whose run is empty. */
+/* Counts the results that have been read of one run. All samples share the counter whose run is empty. */
 struct read_counter {
     char run[ID_SIZE];
     uint64_t reads;
@@ -26,7 +26,7 @@ struct future {
     struct future_id id;
     const struct tenant *tenant;
     struct read_counter *counter;
-    uint64_t read_number; /* the reader's count of reads when this one was last read */
+    uint64_t read_number; /* the counter's `reads` when this one was last read */
     bool polled, finished, read;
     double expires;
     struct buffer result;
@@ -37,8 +37,9 @@ struct futures {
     pthread_mutex_t lock;
     struct table by_id, counters;
     TAILQ_HEAD(, future_waiter) waiters;
-    struct buffer delivered;
-    bool wakes_at_once, timer_stopping;
+    struct buffer delivered; /* entry numbers, for futures_take_delivered */
+    bool wakes_at_once;      /* set by futures_release_waiters */
+    bool timer_stopping;
     pthread_cond_t timer_wake;
     struct thread timer;
 };

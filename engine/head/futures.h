@@ -35,11 +35,11 @@ void futures_fail(struct futures *futures, const char *id, const struct error *e
 struct future_status {
     enum { FUTURE_UNKNOWN, FUTURE_PENDING, FUTURE_FINISHED } state;
     char run[ID_SIZE];
-    bool is_first_poll; /* a run's future on its first poll, when the run may not yet know that it must wait */
+    bool is_first_poll; /* of a run's future; the run's task may not yet have found that it is paused */
 };
 
 /* Gives the future's status and, if it is finished, a copy of the encoded result. The result stays available for a
- * while, because the reply may be lost. Another tenant's future counts as unknown. */
+ * while, because the response may be lost. Another tenant's future counts as unknown. */
 bool futures_poll(struct futures *futures, const char *id, const struct tenant *tenant, struct future_status *status,
                   struct buffer *result, struct error *err);
 

@@ -70,7 +70,7 @@ struct run {
     struct claim *resource_claim;    /* on the group's resource budget, granted or queued; or NULL */
     struct claim *memory_claim;      /* on the group's memory budget, likewise */
     int64_t newest_sampler_entry;    /* the journal entry of the run's newest ephemeral sampler */
-    struct sampler *newest_inflight; /* the newest of its inflight samplers, to which the older ones forward samples */
+    struct sampler *newest_inflight; /* answers the new samples of all the run's inflight samplers */
     int users;                       /* samplers that refer to the run, as housekeeping last counted them */
     struct run_stats stats;
 
@@ -90,7 +90,7 @@ struct run {
     bool lost_gradient;
 
     /* Snapshots are written by a second task. The run's task owns `snapshot` until it sets `snapshotting`, and owns it
-     * again once the saving task has cleared that flag. */
+     * again once the writer task has cleared that flag. */
     struct task writer_task;
     atomic_bool snapshotting;
     struct {
@@ -111,11 +111,11 @@ struct pending_sample {
     struct tenant *tenant;
     double submitted_at;
     size_t size;      /* the bytes that it adds to the tenant's `sample_bytes` */
-    bool is_starting; /* it goes to the workers with the next command */
+    bool is_starting; /* the command that is now being sent starts it */
     bool cancelled;
     struct decode_item item;
-    uint64_t crash_key; /* identifies the request to the crash counters, also when it is sent again */
-    int crashes;
+    uint64_t crash_key;  /* identifies the request to the crash counters, also when it is sent again */
+    int crashes;         /* how many times in a row the server has crashed while decoding this same request */
     struct buffer bytes; /* this and the arena hold what `item` points to */
     struct arena arena;
 };
@@ -132,7 +132,7 @@ struct sampler {
     struct run *run;     /* the run that made it, if it is ephemeral */
     uint64_t adapter;    /* the adapter's handle, or 0 if the sampler is not loaded */
     size_t size;         /* the adapter's bytes on each worker */
-    int users;           /* pending samples and saves, which keep it loaded */
+    int users;           /* pending samples, and a write of its file; they keep it loaded */
     bool saving;         /* a thread is writing its file */
     double last_used;
     bool retired; /* its run has too many ephemeral samplers, so it takes no new samples and will be freed */
@@ -156,7 +156,8 @@ struct engine {
     char start_id[17]; /* random, and part of the ids of samples' futures, which do not survive a restart */
     atomic_bool stopping;
 
-    /* Held for reading while the workers compute a request, and for writing by a request that has to run alone. */
+    /* Held for reading while the workers compute a request, and for writing by a request that has to run alone: see
+     * SUSPECT_CRASHES. */
     pthread_rwlock_t isolation;
 
     /* Held for reading during an API call, and for writing by housekeeping while it frees things. */
@@ -183,7 +184,7 @@ void *engine_find(struct engine *engine, const struct table *table, const char *
 void engine_wake_runs(struct engine *engine);
 
 /* A request that was in progress during SUSPECT_CRASHES crashes in a row runs alone, so that a further crash can
- * only be its own. After MAX_CRASHES it fails. */
+ * only be its own. After MAX_CRASHES it fails, and if it was being replayed, its run cannot be restored. */
 #define SUSPECT_CRASHES 2
 #define MAX_CRASHES 5
 

@@ -30,7 +30,7 @@ static bool put(struct crash_counters *counters, struct slot *slot, struct slot 
 
 struct crash_counters *crash_counters_open(struct store *store, struct error *err)
 {
-    char path[PATH_MAX];
+    char path[PATH_MAX]; /* the file's name is part of the state directory's format */
     struct crash_counters *counters =
         file_path(path, err, "%s/marks", store->directory) ? memory_new(1, sizeof *counters, err) : NULL;
     if (!counters)

@@ -2,7 +2,8 @@
  * log.
  *
  * A run's state is its snapshot, plus the entries after the snapshot that changed the run. An entry is committed
- * before its request is acknowledged, and its result is committed before a client can read it. */
+ * before its request is acknowledged, and its result, unless that is a failure, is committed before a client can read
+ * it. */
 #pragma once
 
 #include "engine/store/records.h"
@@ -10,9 +11,9 @@
 /* These numbers are stored in the database. */
 enum entry_state {
     ENTRY_PENDING = 0,
-    ENTRY_NO_OP = 1,         /* answered, and left the run as it was: never replayed */
-    ENTRY_APPLIED = 2,       /* answered, and changed the run */
-    ENTRY_LOST_GRADIENT = 3, /* a forward_backward that the server failed, so its step must fail too */
+    ENTRY_NO_OP = 1,         /* answered, and no replay needs it: it changed nothing, or the snapshot covers it */
+    ENTRY_APPLIED = 2,       /* answered, and a replay must execute it again */
+    ENTRY_LOST_GRADIENT = 3, /* a forward_backward that was accepted and not computed, so its step must fail too */
 };
 
 /* How a forward_backward used the replicas. That decides the order of the gradient's sums, so a replay must repeat
@@ -25,10 +26,10 @@ struct replica_usage {
 struct journal_entry {
     int64_t number; /* 0 for none */
     enum entry_state state;
-    /* How often executing the entry was begun and cut short by a crash. */
+    /* How many times in a row the server has crashed while executing the entry. */
     int crashes;
     struct replica_usage replica_usage;
-    char file[STORE_FILE_NAME_SIZE]; /* the checkpoint file that a load read, which is kept for replays */
+    char file[STORE_FILE_NAME_SIZE]; /* the file that a REQUEST_LOAD read, which is kept for replays */
     struct buffer request;
 };
 

@@ -31,9 +31,10 @@ const char *const schema_migrations[] = {
     "  number INTEGER PRIMARY KEY AUTOINCREMENT, run INTEGER NOT NULL REFERENCES runs, seq_id INTEGER,"
     "  created INTEGER NOT NULL,"
     "  state INTEGER NOT NULL DEFAULT 0,"    /* enum entry_state */
-    "  attempts INTEGER NOT NULL DEFAULT 0," /* see struct journal_entry */
+    "  attempts INTEGER NOT NULL DEFAULT 0," /* `crashes` of struct journal_entry */
     "  file TEXT,"                           /* the checkpoint file that a load read */
-    "  replicas INTEGER NOT NULL DEFAULT 0, folded INTEGER NOT NULL DEFAULT 0," /* struct replica_usage */
+    /* These two are struct replica_usage, and `folded` is its `reduced`. */
+    "  replicas INTEGER NOT NULL DEFAULT 0, folded INTEGER NOT NULL DEFAULT 0,"
     "  UNIQUE (run, seq_id)"
     ");"
     "CREATE INDEX entries_in_order ON entries (run, number);"

@@ -110,9 +110,9 @@ uint64_t group_create_adapter(struct group *group, struct command command, struc
     pthread_mutex_lock(&group->engine->lock);
     bool awake = await_active(group, 1, err);
     group->scaling.adapters += awake;
+    /* Restart the idle time of the only active replica, so that it does not drain before the adapter is used. */
     for (int i = 0; awake && active_count(group) == 1 && i < group->scaling.count; i++)
         if (group->scaling.replicas[i].state == REPLICA_ACTIVE)
-            /* Or it might be drained again before the adapter is used. */
             group->scaling.replicas[i].since = clock_now();
     pthread_mutex_unlock(&group->engine->lock);
     command.adapter = workers_new_handle();
@@ -179,8 +179,7 @@ static int desired_job_size(const struct group *group)
 {
     const struct scaling *scaling = &group->scaling;
     bool runs_wait = !TAILQ_EMPTY(&group->resource_budget.manager.waiting);
-    if (MAX(scaling->wanted, scaling->count * runs_wait + 1) > scaling->count &&
-        group->options->max_replicas > scaling->count)
+    if ((scaling->wanted > scaling->count || runs_wait) && group->options->max_replicas > scaling->count)
         return group->options->max_replicas;
     int size = scaling->count;
     for (const struct replica *replica = scaling->replicas; replica < scaling->replicas + scaling->count; replica++)

@@ -24,7 +24,7 @@ struct group {
         int dropping;           /* samplers that `memory` no longer counts, and that are still being dropped */
         double next_save;       /* after a failed save, no sampler is saved for eviction before this time */
         pthread_cond_t changed; /* signalled when a sampler has been saved or dropped */
-        struct task eviction;
+        struct task eviction;   /* evicts samplers while the group is over its memory budget */
     } samplers;
     struct train_scheduler *train_scheduler;
     atomic_bool no_active_replica; /* the last replica is draining or parked, so every adapter has to be unloaded */
@@ -46,11 +46,11 @@ bool group_start(struct group *group, struct engine *engine, const struct group_
 void group_stop(struct group *group);
 void group_free(struct group *group);
 
-/* Gives the active replicas, and keeps them from parking until they are released. It waits until at least one is
- * active, and asks the scaler for `wanted`.
+/* Gives a set of active replicas, and keeps them from parking until they are released. It waits until at least one is
+ * active, and fails if the engine is stopping.
  *
- * With `exactly`, it also waits for that many if there are parked ones to wake, and takes no more than that. It
- * fails if the engine is stopping. */
+ * With `exactly`, it waits for `wanted` replicas as long as there are parked ones to wake, and takes no more. Without,
+ * it takes all that are active, however many that is, and only asks the scaler to wake up to `wanted`. */
 bool group_acquire_replicas(struct group *group, int wanted, bool exactly, struct replica_set *out, struct error *err);
 void group_release_replicas(struct group *group, struct replica_set *set);
 

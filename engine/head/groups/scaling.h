@@ -1,7 +1,7 @@
 /* Decides when replicas wake, drain and park. The decision is a pure function, which the scaler in group.c acts on.
  *
  * An active replica takes work. A draining one takes no new work, and waits for its gradients and samples to move to
- * others. A parked one has freed its model and memory; waking it loads them again. */
+ * others. Both are awake. A parked one has freed its model and memory; waking it loads them again. */
 #pragma once
 
 #include <stdbool.h>
@@ -12,7 +12,7 @@ extern const char *const replica_state_names[];
 struct replica {
     enum replica_state state;
     int busy;     /* how many pieces of work it has */
-    int runs;     /* runs that may hold part of their gradient on it */
+    int runs;     /* runs that have acquired it, for a request or to hold part of their gradient */
     double since; /* when it was last busy, woke or parked */
 };
 

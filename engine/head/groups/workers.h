@@ -30,7 +30,7 @@ const struct group_layout *workers_layout(const struct workers *workers);
 bool workers_await_reports(struct workers *workers, const struct model_config *config, struct worker_report *reports,
                            struct error *err);
 
-/* Each returns a new number: an MPI tag for a command's replies, or a handle for an adapter or sample, which is
+/* Each returns a new number: an MPI tag for a command's replies, or a handle, such as an adapter's, which is
  * never 0. */
 int workers_new_tag(void);
 uint64_t workers_new_handle(void);
@@ -44,7 +44,7 @@ struct pending_call {
     struct pending_send *pending_send;
 };
 
-/* A call's target is one of these, or a replica's index. */
+/* A call's `recipients` is one of these, or a replica's index. */
 enum { AWAKE_WORKERS = -1, ONE_AWAKE_WORKER = -2, ALL_WORKERS = -3 };
 
 /* Starts sending a command. If the command has no tag yet, it gets a new one. */

@@ -10,9 +10,9 @@
 
 /* Stores the answer in the journal, and then finishes its future.
  *
- * If the disk fails, the run waits here and tries again, because work on the adapter cannot be undone. A save is the
- * exception: it becomes a failure. A failure reaches the client before it is stored, or a full disk could never be
- * reported. */
+ * If the disk fails, the run waits here and tries again, because work on the adapter cannot be undone. A checkpoint is
+ * the exception: its request becomes a failure. If a failure cannot be stored, the client gets it anyway, so that a
+ * full disk is reported. */
 static void answer(struct execution *execution)
 {
     struct run *run = execution->run;
@@ -49,7 +49,8 @@ static void answer(struct execution *execution)
     futures_finish(engine->futures, future.text, &execution->answer.result);
 }
 
-/* Makes the error the request's result. Failed training also fails its step, whose gradient would lack a part. */
+/* Makes the error the request's result. A forward_backward that passed its checks and then fails also fails its step,
+ * whose gradient would lack a part. */
 static void fail_request(struct execution *execution, const struct error *error)
 {
     execution->result = (struct result){RESULT_FAILED, .error = *error};
@@ -78,9 +79,9 @@ void entries_free_execution(struct execution *execution)
     arena_free(&execution->arena);
 }
 
-/* Executes the request. The attempt is counted in the journal first, because a request that crashes the job leaves
- * no other trace. */
-static bool attempt(struct execution *execution, struct error *err)
+/* Executes the request. The journal counts a crash beforehand, and takes that back afterwards, because a request
+ * that crashes the server leaves no other trace. */
+static bool execute_counting_crashes(struct execution *execution, struct error *err)
 {
     struct engine *engine = execution->run->engine;
     const struct journal_entry *entry = &execution->entry;
@@ -118,7 +119,7 @@ bool entries_take(struct execution *execution, struct error *err)
         loaded->gradient = GRADIENT_INCOMPLETE;
         return true;
     }
-    bool ok = parse_request(execution, err) && attempt(execution, err);
+    bool ok = parse_request(execution, err) && execute_counting_crashes(execution, err);
     if (execution->retry == RETRY_WITH_MORE_MEMORY)
         unload_for_more_memory(execution->run);
     if (execution->retry != RETRY_NEVER)

@@ -1,4 +1,5 @@
-/* Executes one request of a run on the workers: a forward_backward, an optimizer step, a save, a load and so on. */
+/* Executes one request of a run on the workers: a forward_backward, an optimizer step, saving or loading a checkpoint,
+ * and so on. */
 #pragma once
 
 #include "engine/head/state.h"
@@ -8,7 +9,7 @@
 struct execution {
     struct run *run;
     struct journal_entry entry;
-    /* The entry's request, decoded. */
+    /* The entry's request, parsed. */
     struct request request;
     struct arena arena;
     double began;
@@ -25,10 +26,10 @@ struct execution {
 };
 
 /* Executes the request for a run that is loaded, and sets the result. Even a request that fails may have changed the
- * run, and the answer's state says whether it did. A load that fails half-way unloads the run, so that it is
- * restored as it was. */
+ * run, and the answer's state says whether it did. A checkpoint that fails to load half-way unloads the run, so that it
+ * is restored as it was. */
 bool execute_request(struct execution *execution, struct error *err);
 
-/* Calls store_unprotect_file for the checkpoint file that the request wrote, if any. Call once the answer is stored or
- * given up. */
+/* Lets the store's sweep see the checkpoint file that the request wrote, if any. Call once the answer is stored or
+ * given up: the file is deleted unless the answer was stored. */
 void execute_unprotect_file(struct execution *execution);

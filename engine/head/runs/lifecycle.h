@@ -1,8 +1,8 @@
 /* The life of a run, as a state machine. It is plain data and two pure functions; run.c carries out what they decide.
  *
  * A run always exists on disk, as a snapshot and a journal. To execute a request it must also be loaded on the workers,
- * and for that it needs two things from its group (see groups/admission.h): the custom resources that its client asked
- * for, if any, and memory for its adapter.
+ * and for that it needs two things from its group (see groups/admission.h): the custom resources (named amounts, such
+ * as a licence) that its client asked for, if any, and memory for its adapter.
  *
  *   State                  Meaning
  *   UNSERVED               No group has its base model or resources. Its requests stay in the journal.
@@ -10,7 +10,7 @@
  *   WAITING_FOR_RESOURCES  Other runs hold the resources that it needs.
  *   WAITING_FOR_MEMORY     It holds its resources, and other runs hold the adapter memory.
  *   LOADED                 It holds both, and its adapter is on the workers or is being put there.
- *   EVICTING               It is loaded, and another run waits for its memory. It unloads after its current step.
+ *   EVICTING               Another run waits for its memory. It unloads between steps, or when it has no work.
  *   ENDED                  Its session has finished, and its journal is gone. Its checkpoints stay.
  *
  * A run starts as UNLOADED, or as UNSERVED. These events move it:
@@ -24,8 +24,8 @@
  *   UNLOADED, WAITING_FOR_*, LOADED, EVICTING   CLAIM_RELEASED      UNLOADED
  *   UNSERVED, UNLOADED                          JOURNAL_DELETED     ENDED
  *
- * Any thread may request an eviction. All other events come from the run's own task, which asks lifecycle_next_action
- * what to do each time it wakes. */
+ * Any thread may request an eviction. Once the server has started, all other events come from the run's own task, which
+ * asks lifecycle_next_action what to do each time it wakes. */
 #pragma once
 
 #include <stdbool.h>
@@ -84,7 +84,7 @@ enum run_action {
     ACTION_TAKE_ENTRY,        /* execute or replay the next journal entry */
     ACTION_MOVE_GRADIENT,     /* reduce the gradient onto a replica that stays active */
     ACTION_SNAPSHOT,          /* write a snapshot, so that the next start has little to replay */
-    ACTION_EVICT,             /* write a snapshot if there are new steps, and otherwise unload */
+    ACTION_EVICT,             /* unload, after writing a snapshot if there are new steps */
     ACTION_RELEASE_RESOURCES, /* let other runs have the resources until the client is back */
     ACTION_END,               /* unload, release everything and delete the journal */
     ACTION_REJECT,            /* fail the requests that arrived just as the run ended */

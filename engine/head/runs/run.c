@@ -42,8 +42,7 @@ static bool load_snapshot(struct run *run, const char *file, struct error *err)
     return ok;
 }
 
-/* Creates the run's adapter as its snapshot has it, and sets the cursor there. The entries after it are replayed next.
- */
+/* Creates the run's adapter as its snapshot has it, and sets the cursor there. Later entries are replayed next. */
 static bool restore(struct run *run, struct error *err)
 {
     struct snapshot_record snapshot;

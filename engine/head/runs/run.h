@@ -1,8 +1,8 @@
 /* A run's task, which carries out the actions of its state machine (lifecycle.h).
  *
  * The task takes one journal entry each time it runs. Restoring a run after a restart, an eviction or a failure uses
- * the same loop, begun at the run's snapshot: entries that were answered before are replayed, and pending ones follow.
- */
+ * the same loop, begun at the run's snapshot: entries that were answered before are replayed, and pending ones
+ * follow. */
 #pragma once
 
 #include "engine/head/state.h"

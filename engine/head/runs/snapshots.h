@@ -17,6 +17,6 @@ enum snapshot_urgency {
  * That task is woken when the snapshot ends. */
 bool snapshots_begin(struct run *run, enum snapshot_urgency urgency);
 
-/* The function of a run's saving task; `owner` is the run. It writes the snapshot that was begun, if any, and saves
+/* The function of a run's writer task; `owner` is the run. It writes the snapshot that was begun, if any, and saves
  * or retires the ephemeral samplers that would otherwise pile up in memory. */
 void snapshots_writer_task(void *owner);

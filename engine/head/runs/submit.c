@@ -58,8 +58,8 @@ static struct group *describe_new_run(struct engine *engine, const struct sessio
               request->base_model ? request->base_model : source.base_model);
     record->fingerprint = group->model->fingerprint;
     record->lora = source.lora;
-    /* The seed and the token budget decide how requests are cut into micro-batches. A run that resumes from a
-     * checkpoint inherits both, so that it rounds exactly as the original run would. */
+    /* The token budget decides how requests are cut into micro-batches, and the seed which replica gets each. A
+     * run that resumes from a checkpoint inherits both, so that it rounds exactly as the original run would. */
     record->seed = request->from.path ? source.seed : request->seed;
     record->token_budget = request->from.path ? source.token_budget : group->options->token_budget;
     return group;
@@ -139,8 +139,9 @@ static bool check_request(const struct run *run, const struct request *request, 
     return request->kind != REQUEST_SAVE || check_name(request->save.name, err);
 }
 
-/* Checks the tenant's limit on queued training. The SDK would drop a request with a seq_id that was told to try
- * again later, so a request past the limit fails instead, and its step fails with it. */
+/* Checks the tenant's limit on queued training, and sets `lost_gradient` for a forward_backward that is past it. Such a
+ * request fails, with its step. A 429 would be worse: after minutes of them the SDK gives up, and goes on to the
+ * step. */
 static bool check_queue(struct run *run, const struct request *request, size_t size, struct error *err)
 {
     size_t limit = run->engine->options.queue_limit;
@@ -221,6 +222,7 @@ bool engine_recall_result(struct engine *engine, struct tenant *tenant, const ch
     bool pending = false;
     bool ok = journal_read_result(engine->store, tenant->name, future_entry_number(future), &pending, &result, err);
     bool added;
+    /* The run may have ended, so the future's id stands in for the run's. */
     if (ok && result.size > 0 && (ok = futures_add(engine->futures, future, tenant, future, &added, err)))
         futures_finish(engine->futures, future, &result);
     buffer_free(&result);

@@ -14,16 +14,16 @@ struct train_job {
     const struct train_request *training;
     struct micro_batch_plan plan;
     struct datum *ordered; /* the datums in the plan's order */
-    size_t *starts;        /* where each datum's logprobs start in `logprobs`, in the request's order */
+    size_t *starts;        /* where each datum's logprobs start, in the request's order, and then their total */
     float *logprobs;
     bool *computed;                  /* for each micro-batch */
-    bool may_overcommit;             /* see memory_pool_allow_overcommit */
+    bool may_overcommit;             /* a pass may exceed the worker's memory pool: see model/memory/pool.h */
     struct memory_shortage shortage; /* set if a pass was refused for lack of memory */
 };
 
 struct train_scheduler *train_scheduler_create(struct group *group, struct error *err);
 
-/* Call only when no job is in progress. */
+/* Call only when no train job is in progress. */
 void train_scheduler_destroy(struct train_scheduler *scheduler);
 
 /* Queues the job's micro-batches, and waits until all are computed and their logprobs stored. After a failure, or if

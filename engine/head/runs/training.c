@@ -12,13 +12,15 @@
 #define MAX_SECONDS_FOR_SAMPLERS 120 /* how long a pass waits for samplers to free its memory */
 #define RETRY_SECONDS 0.1
 
-/* Runs the job, and deals with a pass that does not fit beside the other adapters on a worker. To keep other runs
- * out, the run needs a larger memory claim, which it can get only by being admitted again. Samplers make no claims,
- * so the job waits for them to go. */
+/* Computes the train job, and deals with a pass that does not fit beside the other adapters on a worker. To keep other
+ * runs out, the run needs a larger memory claim, which it can get only by being admitted again. Samplers make no
+ * claims, so the train job waits for them to go. */
 static enum training_outcome compute_job(struct train_job *job, bool is_replay, struct arena *arena, struct error *err)
 {
     struct run *run = job->run;
     size_t own_adapter = group_adapter_memory(run->group, &run->record.lora, true);
+    /* A replay that does not fit even alone is admitted again and may then exceed the pool, because failing it would
+     * lose the run. */
     job->may_overcommit = is_replay && run->shortage.occurred;
     for (int retries = 0;; retries++) {
         if (run->shortage.occurred)
@@ -45,8 +47,9 @@ static enum training_outcome train_on(struct run *run, const struct replica_set 
 {
     int replicas = set->count;
     size_t count = (size_t)training->datum_count;
-    struct micro_batch_limits limits = {run->record.token_budget, replicas,
-                                        (int)(run->record.seed % (uint64_t)replicas)};
+    struct micro_batch_limits limits = {.token_budget = run->record.token_budget,
+                                        .replicas = replicas,
+                                        .largest_goes_to = (int)(run->record.seed % (uint64_t)replicas)};
     struct output_shape *shapes = arena_new(arena, count, sizeof *shapes, err);
     struct train_job job = {
         .run = run,

@@ -14,9 +14,9 @@ enum training_outcome {
 /* Computes a request and waits for its result. Unless that is TRAINING_DONE, some micro-batches may have added to
  * the gradient all the same.
  *
- * All requests of one step use the replicas that its first request used. `usage` is set to what the journal needs to
- * know of them. If `usage->replicas` is not 0 on entry, this is a replay, which uses as many and so gives the same
- * bits. */
+ * A step's forward_backward requests keep the replicas of the first, unless one of those drains. `usage` is set to what
+ * the journal needs to know of them. If `usage->replicas` is not 0 on entry, this is a replay, which uses as many and
+ * so gives the same bits. */
 enum training_outcome training_compute(struct run *run, const struct train_request *training,
                                        struct replica_usage *usage, struct arena *arena, struct train_result *out,
                                        struct error *err);

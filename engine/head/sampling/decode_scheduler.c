@@ -7,8 +7,7 @@
 #include <stdlib.h>
 #include <sys/param.h>
 
-#define MAX_RUNNING 512 /* samples on one replica; the others wait on the head */
-#define MAX_BATCH_SEQUENCES DECODER_MAX_STEP_SEQUENCES
+#define MAX_RUNNING 512 /* sample requests on one replica; the others wait on the head */
 
 /* One replica's samples, guarded by the engine's lock, and the thread that serves them. Running samples are those
  * that have been sent to the replica. */
@@ -18,7 +17,7 @@ struct replica_queue {
     int replica;
     struct pending_sample_list waiting, running;
     int running_count;
-    int64_t tokens; /* tokens that these samples may still need */
+    int64_t tokens; /* the sum of these samples' prompt lengths and token limits, as a measure of their work */
     pthread_cond_t wake;
     struct thread thread;
 };
@@ -77,13 +76,17 @@ static void move_to_other_replicas(struct replica_queue *queue)
     queue->tokens = 0;
 }
 
-static bool has_work(struct replica_queue *queue)
+/* Waits until the replica is active and has samples, or the engine is stopping. An inactive replica's samples go to
+ * the others or, if none is active, have one woken. */
+static void await_samples(struct replica_queue *queue)
 {
-    if (!is_active(queue) && !queue->group->no_active_replica)
-        move_to_other_replicas(queue);
-    else if (!is_active(queue) && queue->tokens > 0)
-        group_want(queue->group, 1);
-    return is_active(queue) && queue->tokens > 0;
+    while (!queue->engine->stopping && !(is_active(queue) && queue->tokens > 0)) {
+        if (!is_active(queue) && !queue->group->no_active_replica)
+            move_to_other_replicas(queue);
+        else if (queue->tokens > 0)
+            group_want(queue->group, 1);
+        pthread_cond_wait(&queue->wake, &queue->engine->lock);
+    }
 }
 
 static int sequences_of(const struct pending_sample *pending)
@@ -94,8 +97,9 @@ static int sequences_of(const struct pending_sample *pending)
 /* Returns the next waiting sample to start, or NULL. It is the oldest sample of the tenant with the fewest running
  * sequences.
  *
- * When the replica's batch is full, a sample may still start, and goes first, if its tenant stays within an equal
- * share of the batch. A sample that is suspected of crashing the workers has the replica to itself. */
+ * When the replica's batch is full, a sample may still start if its tenant stays within an equal share of the batch.
+ * It is then marked urgent, which puts it at the front of the decoder's queue. A sample that is suspected of crashing
+ * the workers has the replica to itself. */
 static struct pending_sample *choose_next(struct replica_queue *queue)
 {
     struct pending_sample *pending, *best = NULL, *first = TAILQ_FIRST(&queue->running);
@@ -116,9 +120,9 @@ static struct pending_sample *choose_next(struct replica_queue *queue)
         queue->running_count == MAX_RUNNING)
         return NULL;
     tenants += best->tenant->sequences == 0;
-    best->item.request.urgent = running_sequences + sequences_of(best) > MAX_BATCH_SEQUENCES &&
-                                best->tenant->sequences + sequences_of(best) <= MAX_BATCH_SEQUENCES / tenants;
-    return running_sequences < MAX_BATCH_SEQUENCES || best->item.request.urgent ? best : NULL;
+    best->item.request.urgent = running_sequences + sequences_of(best) > DECODER_MAX_STEP_SEQUENCES &&
+                                best->tenant->sequences + sequences_of(best) <= DECODER_MAX_STEP_SEQUENCES / tenants;
+    return running_sequences < DECODER_MAX_STEP_SEQUENCES || best->item.request.urgent ? best : NULL;
 }
 
 void decode_scheduler_cancel(struct decode_scheduler *scheduler, const struct tenant *tenant, const char *future)
@@ -146,8 +150,7 @@ static int await_work(struct replica_queue *queue, struct decode_item *items)
     struct engine *engine = queue->engine;
     int count = 0;
     pthread_mutex_lock(&engine->lock);
-    while (!engine->stopping && !has_work(queue))
-        pthread_cond_wait(&queue->wake, &engine->lock);
+    await_samples(queue);
     if (queue->running_count == 0)
         group_set_busy(queue->group, queue->replica, true);
     for (struct pending_sample *pending = TAILQ_FIRST(&queue->running); pending; pending = TAILQ_NEXT(pending, link))
@@ -211,6 +214,7 @@ static void *replica_thread(void *argument)
     struct replica_queue *queue = argument;
     struct decode_item items[MAX_RUNNING];
     for (int count; (count = await_work(queue, items)) >= 0;) {
+        /* At least one sample is running. A suspect runs alone, so the first one's crashes stand for all. */
         engine_begin_computing(queue->engine, TAILQ_FIRST(&queue->running)->crashes);
         for (const struct pending_sample *pending = TAILQ_FIRST(&queue->running); pending;
              pending = TAILQ_NEXT(pending, link))

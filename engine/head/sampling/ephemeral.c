@@ -6,7 +6,8 @@
 #include "engine/head/sampling/eviction.h"
 #include "engine/head/sampling/samplers.h"
 
-#define MAX_UNSAVED 4 /* samplers of each run; an RL loop's are written only once they are this many steps old */
+/* How many of a run's ephemeral samplers may have no file. When there are more, the oldest is written. */
+#define MAX_UNSAVED 4
 
 bool ephemeral_create(struct run *run, const struct sampler_record *record, bool is_replay, struct error *err)
 {

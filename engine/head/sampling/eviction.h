@@ -20,7 +20,7 @@ void eviction_free_memory(struct group *group);
  * that is parking. It does not wait for the disk. */
 void eviction_sweep(struct engine *engine);
 
-/* The function of a group's `trimming` task, which eviction_sweep wakes while the group is over its budget. The
+/* The function of a group's `eviction` task, which eviction_sweep wakes while the group is over its budget. The
  * argument is the group. */
 void eviction_task(void *argument);
 

@@ -30,7 +30,7 @@ void pending_sample_destroy(struct pending_sample *pending)
     free_sample(pending);
 }
 
-/* Makes a deep copy of the sampling parameters, by encoding and decoding them. */
+/* Makes a deep copy of the sampling parameters, by writing them to a buffer and reading them back. */
 static struct pending_sample *pending_sample_create(struct tenant *tenant, const struct future_id *future,
                                                     struct sampling_params *sampling, struct error *err)
 {

@@ -43,7 +43,7 @@ static bool start_worker(struct worker *worker, const char *directory, struct er
         .directory = directory,
         .device = device,
         .replica = worker->world,
-        .limits = worker_memory_limits(&defaults, sizing_spare_memory(&config, &gpu, 1), true),
+        .limits = worker_memory_limits(&defaults, sizing_pool_size(&config, &gpu, 1), true),
         .random_weights = true,
     };
     worker->model = model_load(&options, err);

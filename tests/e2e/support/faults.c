@@ -91,8 +91,8 @@ int rename(const char *from, const char *to)
     return fails_on("rename", from) ? -1 : ORIGINAL(rename)(from, to);
 }
 
-/* After a HOLD fault, pauses the thread when it next unlocks one of tinkerd's mutexes, until the test clears the fault.
- */
+/* After a HOLD fault, pauses the thread when it next unlocks one of tinkerd's mutexes, until the test clears the
+ * fault. */
 int pthread_mutex_unlock(pthread_mutex_t *mutex)
 {
     static __typeof__(pthread_mutex_unlock) *_Atomic unlock;
