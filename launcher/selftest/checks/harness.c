@@ -46,8 +46,13 @@ struct harness_error harness_error(const struct harness *h, const struct harness
 
 void harness_end(struct harness *h)
 {
-    for (size_t i = 0; i < h->allocations.size / sizeof(void *); i++)
-        h->device->release(h->device, ((void **)h->allocations.data)[i]);
+    for (size_t i = 0; i < h->allocations.size / sizeof(void *); i++) {
+        void *memory = ((void **)h->allocations.data)[i];
+        if (h->formulas)
+            free(memory);
+        else
+            h->device->release(h->device, memory);
+    }
     buffer_free(&h->allocations);
     buffer_free(&h->results);
     arena_free(&h->arena);
@@ -58,12 +63,11 @@ void *harness_host(struct harness *h, size_t count, size_t size)
     return needed(h, arena_new(&h->arena, count, size, &failure));
 }
 
-/* The unit tests take a CPU's memory from the heap, where AddressSanitizer sees a step past the end. */
+/* The unit tests take a CPU's memory from the heap, with no header, so AddressSanitizer sees a step past either end. */
 static void *allocate(struct harness *h, size_t size)
 {
-    if (h->formulas)
-        return harness_host(h, size, 1);
-    void *memory = needed(h, h->device->allocate(h->device, size, &failure));
+    void *memory =
+        needed(h, h->formulas ? memory_new(size, 1, &failure) : h->device->allocate(h->device, size, &failure));
     return needed(h, buffer_append(&h->allocations, &memory, sizeof memory, &failure) ? memory : NULL);
 }
 
@@ -210,7 +214,8 @@ const struct batch_description *harness_batch(struct harness *h, struct forest f
     return batch;
 }
 
-/* As in a pass, a first call without memory measures the lists, and must give the counts that the second gives. */
+/* As in a pass, a first call without memory measures the lists, and must give the counts that the second gives. The
+ * lists start as bytes of 0x7f, because both 0 and -1 are valid entries. */
 struct recurrence harness_scan_ranges(struct harness *h, struct forest forest)
 {
     struct batch batch = {forest_rows(forest), forest.count, forest.segments,
@@ -219,7 +224,7 @@ struct recurrence harness_scan_ranges(struct harness *h, struct forest forest)
     struct list_writer lists = {0};
     struct recurrence counted = scan_ranges_describe(&batch, &description, &lists);
     size_t size = lists.host.used;
-    lists = (struct list_writer){{memset(harness_host(h, size, 1), 0xff, size)}, allocate(h, size)};
+    lists = (struct list_writer){{memset(harness_host(h, size, 1), 0x7f, size)}, allocate(h, size)};
     struct recurrence listed = scan_ranges_describe(&batch, &description, &lists);
     if (counted.chunk_count != listed.chunk_count || counted.slot_count != listed.slot_count)
         h->fatal("the counts of scan ranges depend on whether the lists have memory");

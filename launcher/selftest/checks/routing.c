@@ -8,7 +8,8 @@ struct routing *routing_make(struct harness *h, struct routing shape, struct ten
     size_t choices = (size_t)routing->batch->rows * shape.top_k, permuted_rows = routing_max_permuted_rows(routing);
     routing->scores = harness_copy(h, logits, padding);
     routing->top_experts = harness_nans(h, choices * sizeof(int));
-    routing->permuted_rows = harness_nans(h, choices * sizeof(int));
+    /* The bytes of a NaN read as -1, which `route` must write here for an expert that is not local. */
+    routing->permuted_rows = h->formulas ? (void *)harness_zeros(h, choices) : harness_nans(h, choices * sizeof(int));
     routing->starts = harness_nans(h, (shape.count + 1) * sizeof(int));
     routing->sources = harness_nans(h, permuted_rows * sizeof(int));
     routing->weights = harness_nans(h, permuted_rows * sizeof(float));

@@ -224,10 +224,13 @@ static struct tensor gradient_squares(struct harness *h, const struct adamw *op)
 static void run_adamw(struct harness *h, int count, float scale)
 {
     float *second = harness_host(h, (size_t)count, sizeof *second);
+    float *weights = harness_host(h, (size_t)count, sizeof *weights);
     for (int i = 0; i < count; i++)
         second[i] = fabsf(harness_random(h));
+    for (int i = 0; i < count; i++)
+        weights[i] = scale * harness_random(h);
     struct adamw op = {.count = (size_t)count, 0.5F, 0.9F, 0.8F, 0.1F, 0.2F, 0.25F, 0.99F, 3, 0.7F};
-    op.weights = harness_scaled(h, 1, count, scale).data;
+    op.weights = harness_upload(h, weights, op.count, sizeof *weights);
     op.gradient = harness_floats(h, op.count);
     op.first_moment = harness_floats(h, op.count);
     op.second_moment = harness_upload(h, second, op.count, sizeof *second);
