@@ -41,6 +41,14 @@ static void logprobs_formula(const struct evaluation *e)
     }
 }
 
+/* The formula of kernels/loss_gradient.h. The kernels call loss_gradient_at(), so the check must not. */
+static double loss_derivative(const struct loss_gradient *rule, double logprob)
+{
+    double ratio = exp(logprob - rule->reference), clipped = MIN(MAX(ratio, rule->clip_low), rule->clip_high);
+    return rule->constant + rule->linear * (logprob - rule->reference) +
+           (rule->clamps || clipped == ratio ? rule->weight * clipped : 0);
+}
+
 /* The logits are the only shard, or the second of two that have the same values. `loss_gradients` is on the host, and
  * the rows' cells begin at `first_cell`. Returns the gradient of the logits. */
 static struct tensor run_softmax(struct harness *h, const struct logits *logits, int first_cell,
@@ -64,7 +72,7 @@ static struct tensor run_softmax(struct harness *h, const struct logits *logits,
 
     float *dout = harness_download(h, logprobs);
     for (int i = 0; i < logprobs.rows; i++)
-        dout[i] = loss_gradient_at(&loss_gradients[first_cell + i], dout[i]);
+        dout[i] = (float)loss_derivative(&loss_gradients[first_cell + i], dout[i]);
     formula_check(h, &(struct formula){logprobs_formula,
                                        logits,
                                        logprobs,
