@@ -322,7 +322,7 @@ static void check_rope_edges(struct harness *h)
         h->device->attention.prepare(h->device, &op);
         formula_check(h, &formula);
         h->device->attention.prepare_backward(h->device, &op, op.qkv);
-        formula_expect(h, op.qkv, qkv);
+        formula_expect(h, op.qkv, qkv, FORMULA);
     }
 }
 

@@ -80,10 +80,11 @@ void formula_check_at(const char *where, struct harness *h, const struct formula
         record_derivative(where, formula, e, i);
 }
 
-void formula_expect_at(const char *where, struct harness *h, struct tensor actual, struct tensor expected)
+void formula_expect_at(const char *where, struct harness *h, struct tensor actual, struct tensor expected,
+                       enum precision precision)
 {
     if (h->formulas)
-        harness_record_at(where, h, h->is_reference ? expected : actual, FORMULA);
+        harness_record_at(where, h, h->is_reference ? expected : actual, precision);
 }
 
 struct tensor formula_save(struct harness *h, struct tensor input)

@@ -38,7 +38,8 @@ void formula_check_at(const char *where, struct harness *h, const struct formula
 
 /* Records a tensor whose right elements are known without a formula. */
 #define formula_expect(...) formula_expect_at(HARNESS_WHERE, __VA_ARGS__)
-void formula_expect_at(const char *where, struct harness *h, struct tensor actual, struct tensor expected);
+void formula_expect_at(const char *where, struct harness *h, struct tensor actual, struct tensor expected,
+                       enum precision precision);
 
 /* Returns a copy of an input that an operation is about to overwrite. Without formulas, it returns the input itself. */
 struct tensor formula_save(struct harness *h, struct tensor input);

@@ -94,7 +94,15 @@ float harness_random(struct harness *h)
     return h->formulas ? value : float_from_bits((uint32_t)bf16_from_float(value) << 16);
 }
 
-/* `scale` applies to fp32 alone. An fp16 element is between 1/8 and 1/2 in size. */
+/* Returns the bits of an fp16 number of either sign. It is exact in bf16 and its size is in [1/8, 1/2), except with
+ * formulas, where it uses the whole mantissa and its size is in [1/8, 2). */
+static uint16_t random_fp16(struct harness *h)
+{
+    const uint16_t one_eighth = 0x3000, random_bits = h->formulas ? 0x8fff : 0x87f8;
+    return (uint16_t)(one_eighth | (random_at(1, h->draws++) & random_bits));
+}
+
+/* `scale` applies to fp32 alone. */
 static void randomize(struct harness *h, enum dtype dtype, void *host, size_t count, float scale)
 {
     for (size_t i = 0; i < count; i++) {
@@ -103,7 +111,7 @@ static void randomize(struct harness *h, enum dtype dtype, void *host, size_t co
         else if (dtype == DTYPE_BF16)
             ((uint16_t *)host)[i] = bf16_from_float(harness_random(h));
         else
-            ((uint16_t *)host)[i] = (uint16_t)(0x3000 | (random_at(1, h->draws++) & (h->formulas ? 0x87ff : 0x87f8)));
+            ((uint16_t *)host)[i] = random_fp16(h);
     }
 }
 

@@ -203,7 +203,7 @@ static void expect_tokens(struct harness *h, const struct choice *choices, const
     for (int i = 0; i < count; i++) {
         harness_record_integers(h, h->is_reference ? &tokens[i] : &logits.cells[i].token, 1);
         formula_expect(h, tensor_of_floats(&logits.cells[i].logprob, 1),
-                       tensor_of_floats(&(float){(float)log(probabilities[tokens[i]])}, 1));
+                       tensor_of_floats(&(float){(float)log(probabilities[tokens[i]])}, 1), FORMULA);
     }
 }
 

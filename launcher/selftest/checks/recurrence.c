@@ -199,10 +199,9 @@ static void compare_steps(struct harness *h, const struct convolution *convoluti
 }
 
 /* `steps` may be NULL. */
-static void run_convolution(struct harness *h, struct delta_shape shape, struct forest forest, const int *steps)
+static void run_convolution(struct harness *h, struct convolution op, struct forest forest, const int *steps)
 {
     struct device *device = h->device;
-    struct convolution op = make_convolution(h, shape, forest);
     struct tensor dy = padded_activations(h, forest, op.x.width), y = unpadded(forest, op.y);
     struct formula formula = {convolution_formula, &(struct scan){&op, forest}, y, formula_save(h, dy)};
     formula.inputs[0] = (struct formula_input){formula_save(h, unpadded(forest, op.x)), unpadded(forest, op.x)};
@@ -220,14 +219,15 @@ static void run_convolution(struct harness *h, struct delta_shape shape, struct 
 
 static void check_convolution(struct harness *h)
 {
-    run_convolution(h, small_or_large(h, awkward), bushy_or_large(h), long_steps);
+    struct forest forest = bushy_or_large(h);
+    run_convolution(h, make_convolution(h, small_or_large(h, awkward), forest), forest, long_steps);
     if (!h->large)
-        run_convolution(h, awkward_and_wide, bushy, long_steps);
+        run_convolution(h, make_convolution(h, awkward_and_wide, bushy), bushy, long_steps);
 }
 
 static void check_convolution_aligned(struct harness *h)
 {
-    run_convolution(h, aligned, long_tree, NULL);
+    run_convolution(h, make_convolution(h, aligned, long_tree), long_tree, NULL);
 }
 
 static struct delta_gradients run_delta_rule(struct harness *h, const struct delta_rule *op, struct forest forest)
@@ -330,15 +330,20 @@ static void check_decoding(struct harness *h)
     harness_record(h, rule.out, ACTIVATIONS);
 }
 
+/* The epsilon is large and no head's decay is negligible, so that a small mistake in the use of either shows. */
 static void check_recurrence_edges(struct harness *h)
 {
     /* A short tree that forks twice after row 5 and again a row later, and a second tree. */
     static const struct segment trees[] = {{0, 12, 0, -1}, {12, 2, 7, 0}, {14, 4, 6, 0}, {18, 1, 6, 0}, {19, 5, 0, -1}};
     const struct forest forest = {trees, COUNT_OF(trees)};
-    run_convolution(h, awkward, forest, NULL);
-    struct delta_rule rule = make_delta_rule(h, awkward, forest);
-    run_delta_rule(h, &rule, forest);
+    static const float rates[] = {-3, -1, 0};
     struct convolution convolution = make_convolution(h, awkward, forest);
+    convolution.epsilon = 0.01F;
+    run_convolution(h, convolution, forest, NULL);
+    struct delta_rule rule = make_delta_rule(h, awkward, forest);
+    rule.rates = harness_upload(h, rates, 1, sizeof rates);
+    run_delta_rule(h, &rule, forest);
+    convolution.x = padded_activations(h, forest, convolution.x.width); /* the backward pass has overwritten it */
     h->device->recurrence.convolve(h->device, &convolution);
     compare_steps(h, &convolution, &rule, (int[]){2, 1, 1, 5, 3, 0}, 2);
 }

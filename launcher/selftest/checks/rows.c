@@ -13,10 +13,10 @@ static void gated_norm_formula(const struct evaluation *e)
 }
 
 /* The last row must get the same bits alone, and the backward pass must recompute the bits of y. */
-static void run_gated_norm(struct harness *h, int rows, int heads, int size)
+static void run_gated_norm(struct harness *h, int rows, int heads, int size, float epsilon)
 {
     struct device *device = h->device;
-    struct gated_norm op = {.size = size, .weight = harness_floats(h, (size_t)size), .epsilon = 1e-4F};
+    struct gated_norm op = {.size = size, .weight = harness_floats(h, (size_t)size), .epsilon = epsilon};
     op.x = harness_activations(h, rows, heads * size);
     op.z = harness_activations(h, rows, heads * size);
     op.y = harness_activations(h, rows, heads * size);
@@ -45,14 +45,14 @@ static void run_gated_norm(struct harness *h, int rows, int heads, int size)
 static void check_gated_norm(struct harness *h)
 {
     if (h->large)
-        run_gated_norm(h, h->large, CEIL_DIV(h->large, 128), 128);
+        run_gated_norm(h, h->large, CEIL_DIV(h->large, 128), 128, 1e-4F);
     else
-        run_gated_norm(h, 7, 3, 21);
+        run_gated_norm(h, 7, 3, 21, 1e-4F);
 }
 
 static void check_gated_norm_aligned(struct harness *h)
 {
-    run_gated_norm(h, 20, 4, 128);
+    run_gated_norm(h, 20, 4, 128, 1e-4F);
 }
 
 /* The inputs of both formulas are x and the branch, which may be left out. */
@@ -153,7 +153,8 @@ static void check_embedding(struct harness *h)
     harness_record(h, out, EXACT);
     for (int i = 0; i < out.rows; i++) {
         int row = tokens[i] - FIRST;
-        formula_expect(h, tensor_rows(out, i, 1), row >= 0 && row < plain.rows ? tensor_rows(plain, row, 1) : zeros);
+        formula_expect(h, tensor_rows(out, i, 1), row >= 0 && row < plain.rows ? tensor_rows(plain, row, 1) : zeros,
+                       EXACT);
     }
 }
 
@@ -166,7 +167,7 @@ static void check_copies(struct harness *h)
         while (harness_repeat(h, 2.0 * (double)tensor_bytes(from)))
             h->device->rows.copy(h->device, tensor_columns(to, width, width), from);
         harness_record(h, to, EXACT);
-        formula_expect(h, tensor_columns(to, width, width), from);
+        formula_expect(h, tensor_columns(to, width, width), from, EXACT);
     }
 }
 
@@ -246,8 +247,11 @@ static void run_adamw(struct harness *h, int count, float scale)
     harness_record(h, squares, FP32);
     formula_check(h, &formula);
     formula_check(h, &(struct formula){sum_of_squares_formula, &op, squares, .inputs = {formula.inputs[1]}});
-    if (h->formulas) /* the step has cleared the gradient */
-        formula_expect(h, gradient_squares(h, &op), tensor_of_floats(harness_zeros(h, 1), 1));
+    if (h->formulas) { /* the step has cleared the gradient */
+        float *zeros = harness_zeros(h, op.count);
+        formula_expect(h, tensor_of_floats(op.gradient, count), tensor_of_floats(zeros, count), EXACT);
+        formula_expect(h, gradient_squares(h, &op), tensor_of_floats(zeros, 1), EXACT);
+    }
 }
 
 static void check_adamw(struct harness *h)
@@ -255,6 +259,24 @@ static void check_adamw(struct harness *h)
     run_adamw(h, h->large ? h->large * h->large : 4505, 1);
 }
 
+/* Each chosen row is held to the formula on its own, so that one with larger elements cannot hide another's error. */
+static void run_chosen_rows(struct harness *h, int width)
+{
+    static const int32_t index[] = {3, 1};
+    struct norm op = {harness_scaled(h, 5, width, 8), .epsilon = 0.5F};
+    op.y = harness_blank(h, DTYPE_F32, COUNT_OF(index), width);
+    op.index = harness_upload(h, index, 1, sizeof index);
+    op.weight = harness_floats(h, (size_t)width);
+    h->device->rows.norm(h->device, &op);
+    for (int i = 0; i < op.y.rows; i++) {
+        struct norm row = op;
+        row.y = tensor_rows(op.y, i, 1);
+        row.index = &index[i];
+        formula_check(h, &(struct formula){norm_formula, &row, row.y, .inputs = {{op.x}}});
+    }
+}
+
+/* The epsilons are large, so that a small mistake in their use shows. */
 static void check_row_edges(struct harness *h)
 {
     static const int widths[] = {2, 16, 38, 4100};
@@ -265,7 +287,8 @@ static void check_row_edges(struct harness *h)
         run_norm(h, op);
     }
     run_partial_norms(h, 38);
-    run_gated_norm(h, 24, 3, 21);
+    run_chosen_rows(h, 38);
+    run_gated_norm(h, 24, 3, 21, 0.01F);
     run_adamw(h, 5 * 4101, 8);
 }
 
