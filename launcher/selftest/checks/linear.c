@@ -137,6 +137,8 @@ static void check_linear_edges(struct harness *h)
     RUN_SHAPE(h, NETWORK_SHARED_EXPERT, 7, 9, {37, 37}, 3, DTYPE_BF16, .biased = true, .layout = LAYOUT_SINGLE);
     RUN_SHAPE(h, NETWORK_EXPERTS, 9, 21, {21, 21}, 1, DTYPE_BF16, .layout = LAYOUT_SINGLE,
               .routing = {NULL, 19, 4, 5, 8, .normalizes = true});
+    RUN_SHAPE(h, NETWORK_EXPERTS, 9, 21, {21}, 1, DTYPE_BF16, .layout = LAYOUT_REGULAR,
+              .routing = {NULL, 19, 4, 5, 8, .normalizes = true});
 }
 
 const struct check linear_checks[] = {

@@ -92,7 +92,7 @@ struct operations {
     int padding;
     struct linear up, down;
     struct linear_gradients dup, ddown;
-    struct tensor gate_up; /* what `up` gave, for the formulas: the backward pass overwrites it */
+    struct tensor gate_up, hidden; /* what `up` gave, for the formulas: the backward pass overwrites both */
     struct tensor dscales;
     struct network_results results;
 };
@@ -192,12 +192,28 @@ static void add_mlp(struct operations *ops)
         ops->results.dgates = ops->dscales = harness_blank(h, dtype, permuted_rows, 1);
     }
     ops->down.spans = ops->up.spans;
-    ops->down.x = activation->hidden = harness_blank(h, dtype, permuted_rows, width);
+    ops->down.x = harness_blank(h, dtype, permuted_rows, width);
     ops->down.y = ops->up.y;
     ops->ddown = (struct linear_gradients){ops->dup.y, .x = harness_blank(h, dtype, permuted_rows, width)};
-    ops->up.y = ops->dup.y = harness_blank(h, dtype, permuted_rows, 2 * width);
-    ops->up.keeps_y = true;
+    if (ops->up.part_count == 1) {
+        ops->up.y = ops->down.x;
+        ops->dup.y = ops->ddown.x;
+    } else {
+        activation->hidden = ops->down.x;
+        ops->up.y = ops->dup.y = harness_blank(h, dtype, permuted_rows, 2 * width);
+        ops->up.keeps_y = true;
+    }
     add_scratch(h, &ops->down, &ops->ddown, permuted_rows);
+}
+
+static void activation_backward(struct operations *ops)
+{
+    struct harness *h = ops->network->h;
+    struct tensor hidden = ops->up.activation.hidden;
+    ops->hidden = formula_save(h, hidden);
+    if (h->formulas) /* swiglu_backward must compute it again */
+        h->device->zero(h->device, hidden.data, tensor_extent(hidden));
+    h->device->linear.swiglu_backward(h->device, &ops->up.activation, ops->up.y, ops->ddown.x, ops->dscales);
 }
 
 static void forward_and_backward(struct operations *ops)
@@ -208,9 +224,8 @@ static void forward_and_backward(struct operations *ops)
     if (ops->down.part_count > 0) {
         device->linear.forward(device, &ops->down);
         device->linear.backward(device, &ops->down, &ops->ddown);
-        if (ops->network->h->formulas) /* swiglu_backward must compute `hidden` again */
-            device->zero(device, ops->down.x.data, tensor_extent(ops->down.x));
-        device->linear.swiglu_backward(device, &ops->up.activation, ops->up.y, ops->ddown.x, ops->dscales);
+        if (ops->up.activation.hidden.data)
+            activation_backward(ops);
         device->linear.lora_gradients(device, &ops->down, &ops->ddown);
     }
     device->linear.backward(device, &ops->up, &ops->dup);
@@ -311,11 +326,13 @@ static void check_formulas(const struct operations *ops)
     struct harness *h = ops->network->h;
     struct routes routes = routing_list_routes(h, ops->up.routing, ops->network->gates);
     check_projection_formula(ops, &ops->up, ops->gate_up, &ops->dup, &routes);
-    if (ops->down.part_count == 0)
-        return;
-    check_projection_formula(ops, &ops->down, ops->down.y, &ops->ddown, &routes);
+    if (ops->down.part_count > 0)
+        check_projection_formula(ops, &ops->down, ops->down.y, &ops->ddown, &routes);
     struct swiglu op = ops->up.activation;
+    if (!op.hidden.data)
+        return;
     int rows = op.hidden.rows = routes.count;
+    harness_same_bits(h, op.hidden, tensor_rows(ops->hidden, 0, rows));
     struct formula formula = {swiglu_formula, &op, op.hidden, tensor_rows(ops->ddown.x, 0, rows)};
     formula.inputs[0] = (struct formula_input){tensor_rows(ops->gate_up, 0, rows), tensor_rows(ops->dup.y, 0, rows)};
     formula.inputs[1] = (struct formula_input){tensor_rows(op.scales, 0, rows), tensor_rows(ops->dscales, 0, rows)};
@@ -365,7 +382,7 @@ struct network_results network_run(const struct network *network, struct network
     bool whole = batch.rows == shape->rows && batch.adapters == ADAPTERS_AS_GIVEN;
     if (whole && h->formulas)
         check_formulas(&ops);
-    if (whole && shape->kind != NETWORK_DENSE)
+    if (whole && ops.up.activation.hidden.data)
         compare_hidden(&ops);
     results->y.rows = results->dx.rows = batch.rows;
     results->dgates.rows = results->dgates.data ? batch.rows : 0;

@@ -6,7 +6,8 @@
 #define NETWORK_ADAPTERS 2
 #define NETWORK_LORAS LINEAR_MAX_PARTS /* entries in an adapter's table */
 
-/* A dense network is one `struct linear`. The others are SwiGLU MLPs: gate and up, then down to the input's width. */
+/* A dense network is one `struct linear`. The others are SwiGLU MLPs: gate and up, then down to the input's width.
+ * Experts that are given only one part have no activation, so that its outputs go straight into the down projection. */
 enum network_kind { NETWORK_DENSE, NETWORK_MLP, NETWORK_SHARED_EXPERT, NETWORK_EXPERTS };
 
 enum adapter_layout {
