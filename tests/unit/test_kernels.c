@@ -41,22 +41,26 @@ static void end(struct harness *h)
     h->device->destroy(h->device);
 }
 
-/* The self-test's own checks take only the first two variants, to save time. */
-static void check_passes_on_every_cpu(void **state)
+struct variant {
+    int threads;
+    size_t (*stride)(int width);
+};
+
+/* Compares each variant, on every instruction set, with one run of the reference. Returns the largest share of a
+ * tolerance that was used. */
+static double compare_with_reference(const struct check *check, uint64_t seed, const struct variant *variants,
+                                     size_t count)
 {
-    static const struct {
-        int threads;
-        size_t (*stride)(int width);
-    } variants[] = {{1, dense_rows}, {3, unaligned_rows}, {1, unaligned_rows}, {3, dense_rows}};
-    const struct check *check = *state;
     struct harness reference = begin("portable", 1, dense_rows);
     reference.is_reference = true;
+    reference.seed = seed;
     check->run(&reference);
     double worst = 0;
     for (const char *const *target = cpu_targets(); *target; target++) {
-        for (size_t i = 0; i < (check->scope == UNIT_TESTS_ONLY ? COUNT_OF(variants) : 2); i++) {
+        for (size_t i = 0; i < count; i++) {
             int threads = variants[i].threads;
             struct harness h = begin(*target, threads, variants[i].stride);
+            h.seed = seed;
             check->run(&h);
             struct harness_error error = harness_error(&h, &reference);
             if (h.bits_differ)
@@ -68,8 +72,24 @@ static void check_passes_on_every_cpu(void **state)
             end(&h);
         }
     }
-    print_message("%.0f%% of the tolerance\n", 100 * worst);
     end(&reference);
+    return worst;
+}
+
+/* A gradient is checked along a random direction, which may happen to miss a small error, so each variant has its own
+ * seed. To save time, the checks that the self-test also runs take only two variants and one seed. */
+static void check_passes_on_every_cpu(void **state)
+{
+    static const struct variant variants[] = {
+        {1, dense_rows}, {3, unaligned_rows}, {1, unaligned_rows}, {3, dense_rows}};
+    const struct check *check = *state;
+    double worst = 0;
+    if (check->scope == UNIT_TESTS_ONLY)
+        for (size_t i = 0; i < COUNT_OF(variants); i++)
+            worst = fmax(worst, compare_with_reference(check, i, &variants[i], 1));
+    else
+        worst = compare_with_reference(check, 0, variants, 2);
+    print_message("%.0f%% of the tolerance\n", 100 * worst);
 }
 
 TEST(segments_are_cut_where_children_branch_off_and_into_chunks_from_there)

@@ -90,7 +90,7 @@ void *harness_upload(struct harness *h, const void *host, size_t count, size_t s
 
 float harness_random(struct harness *h)
 {
-    float value = (float)(1.99 * random_unit(1, h->draws++) - 1);
+    float value = (float)(1.99 * random_unit(1 + h->seed, h->draws++) - 1);
     return h->formulas ? value : float_from_bits((uint32_t)bf16_from_float(value) << 16);
 }
 
@@ -99,7 +99,7 @@ float harness_random(struct harness *h)
 static uint16_t random_fp16(struct harness *h)
 {
     const uint16_t one_eighth = 0x3000, random_bits = h->formulas ? 0x8fff : 0x87f8;
-    return (uint16_t)(one_eighth | (random_at(1, h->draws++) & random_bits));
+    return (uint16_t)(one_eighth | (random_at(1 + h->seed, h->draws++) & random_bits));
 }
 
 /* `scale` applies to fp32 alone. */

@@ -22,6 +22,7 @@ struct harness {
     bool is_reference;
     int large;                              /* the side of a large shape, or 0 for the small shapes */
     bool formulas;                          /* set by the unit tests; the device's memory must be the host's */
+    uint64_t seed;                          /* of the random inputs; must be the same as the reference's */
     size_t (*stride)(int width);            /* elements from one row of a new tensor to the next */
     void (*fatal)(const char *format, ...); /* reports a failure such as a lack of memory, and does not return */
 
