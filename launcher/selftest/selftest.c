@@ -22,7 +22,7 @@ static void run_check(struct selftest *test, const struct check *check)
         .fatal = world_abort,
         .ranks = test->world,
         .rank_count = communicator_size(test->world),
-        .minimum = collective_minimum,
+        .collective_minimum = collective_minimum,
     };
     struct harness expected = actual, timed = actual;
     expected.device = test->reference;

@@ -15,8 +15,7 @@ PRINTF_LIKE(1, 2) static void fail_test(const char *format, ...)
     _fail(__FILE__, __LINE__);
 }
 
-/* With no gap between rows, a kernel that steps past the end of a row overwrites the next row or leaves the allocation.
- */
+/* With no gaps, a kernel that steps past the end of a row overwrites the next row or leaves the allocation. */
 static size_t dense_rows(int width)
 {
     return (size_t)width;
@@ -32,7 +31,7 @@ static struct harness begin(const char *target, int threads, size_t (*stride)(in
 {
     struct device *device = cpu_create(&(struct cpu_options){.threads = threads, .target = target}, &unit_error);
     assert_ok(device);
-    return (struct harness){.device = device, .formulas = true, .stride = stride, .fatal = fail_test};
+    return (struct harness){.device = device, .unit_test = true, .stride = stride, .fatal = fail_test};
 }
 
 static void end(struct harness *h)

@@ -130,14 +130,14 @@ static void split_qkv(const struct attention *op, struct tensor qkv, struct tens
 }
 
 /* `out` is after the gates. Both tensors leave out the padding. */
-struct trained {
+struct pass_results {
     struct attention op;
     struct tensor out, dqkv;
 };
 
 /* Runs both passes on copies of the inputs. `work` is 0 unless they are to be timed. */
-static struct trained train(struct harness *h, struct test_layer layer, struct forest forest, struct tensor qkv,
-                            struct tensor dout, double work)
+static struct pass_results run_passes(struct harness *h, struct test_layer layer, struct forest forest,
+                                      struct tensor qkv, struct tensor dout, double work)
 {
     struct device *device = h->device;
     struct attention op = attention_make(h, layer, harness_copy(h, qkv, forest.padding), forest);
@@ -156,7 +156,7 @@ static struct trained train(struct harness *h, struct test_layer layer, struct f
     }
     if (layer.rope_size > 0)
         device->attention.prepare_backward(device, &op, dqkv);
-    return (struct trained){op, tensor_rows(out, 0, qkv.rows), tensor_rows(dqkv, 0, qkv.rows)};
+    return (struct pass_results){op, tensor_rows(out, 0, qkv.rows), tensor_rows(dqkv, 0, qkv.rows)};
 }
 
 /* If the last segment is a tree of its own after others, it must get the same bits alone. */
@@ -166,7 +166,7 @@ static void run_forest(struct harness *h, struct test_layer layer, struct forest
     int rows = forest_rows(forest), queries = layer.heads.queries * layer.heads.size;
     struct tensor qkv = attention_qkv(h, layer, rows), dout = harness_activations(h, rows, queries);
     double work = 7.0 * queries * last.rows * rows; /* as it is usually counted, for sequences of one length */
-    struct trained all = train(h, layer, forest, qkv, dout, work);
+    struct pass_results all = run_passes(h, layer, forest, qkv, dout, work);
     struct attention_context context = {&all.op, layer.frequencies, rows};
     struct formula formula = {attention_formula, &context, all.out, dout};
     split_qkv(&all.op, qkv, all.dqkv, formula.inputs);
@@ -177,9 +177,9 @@ static void run_forest(struct harness *h, struct test_layer layer, struct forest
     formula_check(h, &formula);
     if (forest.count == 1 || last.parent >= 0)
         return;
-    struct trained alone =
-        train(h, layer, (struct forest){&(struct segment){0, last.rows, 0, -1}, 1},
-              tensor_rows(qkv, last.first_row, last.rows), tensor_rows(dout, last.first_row, last.rows), 0);
+    struct pass_results alone =
+        run_passes(h, layer, (struct forest){&(struct segment){0, last.rows, 0, -1}, 1},
+                   tensor_rows(qkv, last.first_row, last.rows), tensor_rows(dout, last.first_row, last.rows), 0);
     harness_same_bits(h, alone.out, tensor_rows(all.out, last.first_row, last.rows));
     harness_same_bits(h, alone.dqkv, tensor_rows(all.dqkv, last.first_row, last.rows));
 }

@@ -3,9 +3,10 @@
 
 #include "launcher/selftest/checks/formula.h"
 
+/* The checks write a head_shape as {query heads, key heads, head size, group, group offset}. */
 static const struct head_shape wide_heads = {2, 1, 256, 2};
 
-/* These heads start inside a group, as a rank's shard may. */
+/* These heads fill no whole number of vectors, and start inside a group, as a rank's shard may. */
 static const struct head_shape awkward_heads = {3, 2, 22, 3, 2};
 
 /* On a GPU, these are the heads of Qwen3-8B for a size of 128, and of Qwen3.5-9B for 256. */
@@ -19,6 +20,7 @@ struct test_layer {
     const float *frequencies, *query_norm, *key_norm;
 };
 
+/* These draw a layer's weights and its input. */
 struct test_layer attention_layer(struct harness *h, struct head_shape heads, int rope_size, bool norms, bool gated);
 struct tensor attention_qkv(struct harness *h, struct test_layer layer, int rows);
 

@@ -64,7 +64,7 @@ static void record_derivative(const char *where, const struct formula *formula, 
 
 void formula_check_at(const char *where, struct harness *h, const struct formula *formula)
 {
-    if (!h->formulas)
+    if (!h->unit_test)
         return;
     struct evaluation e = {h, formula->context};
     float *out = harness_download(h, formula->out);
@@ -83,13 +83,13 @@ void formula_check_at(const char *where, struct harness *h, const struct formula
 void formula_expect_at(const char *where, struct harness *h, struct tensor actual, struct tensor expected,
                        enum precision precision)
 {
-    if (h->formulas)
+    if (h->unit_test)
         harness_record_at(where, h, h->is_reference ? expected : actual, precision);
 }
 
 struct tensor formula_save(struct harness *h, struct tensor input)
 {
-    return h->formulas ? harness_copy(h, input, 0) : input;
+    return h->unit_test ? harness_copy(h, input, 0) : input;
 }
 
 double formula_sigmoid(double x)

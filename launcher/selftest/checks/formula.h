@@ -1,8 +1,7 @@
 /* Holds an operation to a plain formula in double precision, and its gradients to the formula's finite differences.
  *
- * These functions do nothing unless the harness has `formulas` set. Only the reference evaluates a formula, so one
- * evaluation serves every device. The reference is a CPU, so a formula may read any list that the operation refers to.
- */
+ * These functions do nothing outside the unit tests. Only the reference evaluates a formula, so one evaluation serves
+ * every device. The reference is a CPU, so a formula may read any list that the operation refers to. */
 #pragma once
 
 #include "launcher/selftest/checks/harness.h"
@@ -11,8 +10,8 @@
 
 /* The arguments of a formula. Its arrays are row-major, with no gaps between the rows. */
 struct evaluation {
-    struct harness *h; /* for scratch memory */
-    const void *context;
+    struct harness *h;              /* for scratch memory */
+    const void *context;            /* the formula's */
     double *in[FORMULA_MAX_INPUTS]; /* NULL for an input that is left out */
     double *out;                    /* starts as zeros */
 };
@@ -36,12 +35,12 @@ struct formula {
 #define formula_check(...) formula_check_at(HARNESS_WHERE, __VA_ARGS__)
 void formula_check_at(const char *where, struct harness *h, const struct formula *formula);
 
-/* Records a tensor whose right elements are known without a formula. */
+/* Requires `actual` to match `expected`, for a result that is known without a formula. */
 #define formula_expect(...) formula_expect_at(HARNESS_WHERE, __VA_ARGS__)
 void formula_expect_at(const char *where, struct harness *h, struct tensor actual, struct tensor expected,
                        enum precision precision);
 
-/* Returns a copy of an input that an operation is about to overwrite. Without formulas, it returns the input itself. */
+/* Returns a copy of an input that an operation is about to overwrite. The self-test gets the input itself. */
 struct tensor formula_save(struct harness *h, struct tensor input);
 
 /* Terms that several formulas have. */

@@ -10,7 +10,8 @@
 
 static struct error failure;
 
-static void *needed(struct harness *h, void *memory)
+/* Returns `memory`, or reports `failure` if it is NULL. */
+static void *or_fatal(struct harness *h, void *memory)
 {
     if (memory)
         return memory;
@@ -48,7 +49,7 @@ void harness_end(struct harness *h)
 {
     for (size_t i = 0; i < h->allocations.size / sizeof(void *); i++) {
         void *memory = ((void **)h->allocations.data)[i];
-        if (h->formulas)
+        if (h->unit_test)
             free(memory);
         else
             h->device->release(h->device, memory);
@@ -60,15 +61,15 @@ void harness_end(struct harness *h)
 
 void *harness_host(struct harness *h, size_t count, size_t size)
 {
-    return needed(h, arena_new(&h->arena, count, size, &failure));
+    return or_fatal(h, arena_new(&h->arena, count, size, &failure));
 }
 
 /* The unit tests take a CPU's memory from the heap, with no header, so AddressSanitizer sees a step past either end. */
 static void *allocate(struct harness *h, size_t size)
 {
     void *memory =
-        needed(h, h->formulas ? memory_new(size, 1, &failure) : h->device->allocate(h->device, size, &failure));
-    return needed(h, buffer_append(&h->allocations, &memory, sizeof memory, &failure) ? memory : NULL);
+        or_fatal(h, h->unit_test ? memory_new(size, 1, &failure) : h->device->allocate(h->device, size, &failure));
+    return or_fatal(h, buffer_append(&h->allocations, &memory, sizeof memory, &failure) ? memory : NULL);
 }
 
 float *harness_zeros(struct harness *h, size_t count)
@@ -91,14 +92,14 @@ void *harness_upload(struct harness *h, const void *host, size_t count, size_t s
 float harness_random(struct harness *h)
 {
     float value = (float)(1.99 * random_unit(1 + h->seed, h->draws++) - 1);
-    return h->formulas ? value : float_from_bits((uint32_t)bf16_from_float(value) << 16);
+    return h->unit_test ? value : float_from_bits((uint32_t)bf16_from_float(value) << 16);
 }
 
-/* Returns the bits of an fp16 number of either sign. It is exact in bf16 and its size is in [1/8, 1/2), except with
- * formulas, where it uses the whole mantissa and its size is in [1/8, 2). */
+/* Returns the bits of an fp16 number of either sign. It is exact in bf16 and its size is in [1/8, 1/2), except in
+ * the unit tests, where it uses the whole mantissa and its size is in [1/8, 2). */
 static uint16_t random_fp16(struct harness *h)
 {
-    const uint16_t one_eighth = 0x3000, random_bits = h->formulas ? 0x8fff : 0x87f8;
+    const uint16_t one_eighth = 0x3000, random_bits = h->unit_test ? 0x8fff : 0x87f8;
     return (uint16_t)(one_eighth | (random_at(1 + h->seed, h->draws++) & random_bits));
 }
 
@@ -256,7 +257,7 @@ float *harness_download(struct harness *h, struct tensor tensor)
 void harness_add_result(struct harness *h, struct harness_result result)
 {
     if (!buffer_append(&h->results, &result, sizeof result, &failure))
-        needed(h, NULL);
+        or_fatal(h, NULL);
 }
 
 void harness_record_at(const char *where, struct harness *h, struct tensor values, enum precision precision)
@@ -289,7 +290,7 @@ bool harness_repeat(struct harness *h, double work)
     if (done == 1)
         h->started = clock_now();
     double seconds = clock_now() - h->started;
-    if (done == 0 || (h->large && (done == 1 || h->minimum(h->ranks, seconds < TIMED_SECONDS))))
+    if (done == 0 || (h->large && (done == 1 || h->collective_minimum(h->ranks, seconds < TIMED_SECONDS))))
         return true;
     h->seconds += seconds / MAX(done - 1, 1);
     h->work += work;

@@ -1,13 +1,13 @@
 /* The harness that checks the kernels, for `tinkerd selftest` and for the unit tests.
  *
- * A check is a function that builds its cases, runs them on the harness's device and records results. A front end runs
- * it twice with the same random numbers, on the device under test and on the reference, and then compares the two
- * lists of results. The reference is the portable CPU kernels on one thread. In the unit tests, a check also records
- * what plain formulas give (formula.h), which checks the portable kernels too. With large shapes, a check is
- * timed and records nothing. Whatever must have the same bits is compared in every mode.
+ * A check is a function that builds its cases, runs them on the harness's device and records results. A front end
+ * (selftest.c, or tests/unit/test_kernels.c) runs it with the same random numbers on the device under test and on the
+ * reference, and then compares the two lists of results. The reference is the portable CPU kernels on one thread. In
+ * the unit tests, the reference also records what plain formulas give (formula.h), which checks the portable kernels
+ * too. With large shapes, a check is timed and its results are not compared. harness_same_bits() applies in every mode.
  *
- * To add an operation, write a function that builds and runs a case, write its formula, and add a row to a table of
- * checks. This folder needs no library but libm, so that the unit tests are easy to build for another processor. */
+ * docs/contributing.md says how to add a check. This folder needs no library but libm, so that the unit tests are easy
+ * to build for another processor. */
 #pragma once
 
 #include "base/buffer.h"
@@ -20,35 +20,38 @@ struct communicator;
 struct harness {
     struct device *device;
     bool is_reference;
-    int large;                              /* the side of a large shape, or 0 for the small shapes */
-    bool formulas;                          /* set by the unit tests; the device's memory must be the host's */
+    int large;                              /* the size that large shapes scale with, or 0 for the small shapes */
+    bool unit_test;                         /* formulas are checked too; the device's memory must be the host's */
     uint64_t seed;                          /* of the random inputs; must be the same as the reference's */
     size_t (*stride)(int width);            /* elements from one row of a new tensor to the next */
     void (*fatal)(const char *format, ...); /* reports a failure such as a lack of memory, and does not return */
 
-    struct communicator *ranks; /* NULL for the reference, which computes what all the ranks would get */
+    struct communicator *ranks; /* NULL in the unit tests, and for the reference, which stands for all the ranks */
     int rank_count;
-    int (*minimum)(struct communicator *ranks, int value); /* over the ranks; needed only with large shapes */
+    int (*collective_minimum)(struct communicator *ranks, int value); /* needed only with large shapes */
 
     uint64_t draws; /* random numbers used so far */
     struct buffer allocations, results;
     struct arena arena;
     const char *bits_differ; /* the file and line of a harness_same_bits() that failed, or NULL */
-    int repeats;
-    double started, seconds, work;
+    int repeats;             /* calls of harness_repeat() in the current loop */
+    double started;          /* when that loop's warm-up ended */
+    double seconds, work;    /* of one iteration of each timed loop, summed over the loops */
 };
 
 enum check_scope {
-    SMALL_SHAPES,    /* the check is not called with large shapes */
+    SMALL_SHAPES,    /* the default: both front ends run the check, but never with large shapes */
     ALL_SHAPES,      /* `tinkerd selftest` calls the check again with large shapes, unless it is given --quick */
     UNIT_TESTS_ONLY, /* cases for the CPU's tiles and vector tails, which may read the device's memory directly */
 };
 
 struct check {
-    const char *name; /* users know the self-test's; one that ends in "-aligned" has shapes like a real model's */
+    /* Users give this to `tinkerd selftest`, so it must not change. A name that ends in "-aligned" promises shapes like
+     * a real model's: the tests count a GPU's memory accesses in those checks, and the unit tests skip them. */
+    const char *name;
     void (*run)(struct harness *h);
     enum check_scope scope;
-    const char *unit; /* of the work that the check times, or NULL */
+    const char *unit; /* of the work that the check times: "B" for bytes, "FLOP", or NULL */
 };
 
 /* Each table ends with an empty row. KERNEL_CHECKS has the order in which they run. */
@@ -77,8 +80,8 @@ float *harness_zeros(struct harness *h, size_t count);
 void *harness_nans(struct harness *h, size_t size); /* every byte is 0xff */
 void *harness_upload(struct harness *h, const void *host, size_t count, size_t size);
 
-/* Random inputs, in [-1, 1). They are exact in bf16, so that every device gets the same ones, except with formulas,
- * where they use all the bits of fp32. */
+/* Random inputs, in [-1, 1). They are exact in bf16, so that every device gets the same ones, except in the unit
+ * tests, where they use all the bits of fp32. */
 
 float harness_random(struct harness *h);
 float *harness_floats(struct harness *h, size_t count);
@@ -98,7 +101,8 @@ struct tensor harness_copy(struct harness *h, struct tensor from, int padding);
  * `plain[i]` gets the elements of matrix i in host memory, as [experts * outputs][inputs]. */
 void harness_matrices(struct harness *h, struct matrix *matrices, struct tensor *plain, int count, int experts);
 
-/* The segments of a batch, on the host, as are their lists of pages. Their `descendants` need not be set. */
+/* The prefix trees of a batch. The segments and their lists of pages are on the host, and `descendants` need not be
+ * set. The checks write a segment as {first row, rows, position, parent}. */
 struct forest {
     const struct segment *segments;
     int count;
@@ -108,7 +112,7 @@ struct forest {
 /* Returns the number of rows without the padding. */
 int forest_rows(struct forest forest);
 
-/* These describe a batch to the device's operations. */
+/* These describe a batch to the device: to attention and routing, and to the recurrent operations. */
 const struct batch_description *harness_batch(struct harness *h, struct forest forest);
 struct recurrence harness_scan_ranges(struct harness *h, struct forest forest);
 

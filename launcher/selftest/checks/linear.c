@@ -59,6 +59,9 @@ static void run_shape(struct harness *h, struct network_shape shape)
     if (h->large)
         network_run(network, (struct network_batch){0, shape.rows, .timed = true});
 }
+
+/* The arguments after `h` are the kind, rows, inputs, {outputs}, LoRA rank and type of weights, and then any options.
+ */
 #define RUN_SHAPE(h, ...) run_shape(h, (struct network_shape){__VA_ARGS__})
 
 static void check_linear(struct harness *h)

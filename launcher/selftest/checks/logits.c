@@ -86,6 +86,7 @@ static void run_second_shard(struct harness *h, int width)
 {
     static const int32_t first_cells[] = {1, 2, 2, 5, 6, 7};
     static const struct cell cells[] = {{0}, {103}, {800}, {95}, {800}, {100}, {4356}};
+    /* Each is {constant, linear, weight, reference, clip_low, clip_high, clamps}. */
     static const struct loss_gradient loss_gradients[] = {{0},
                                                           {1},
                                                           {0, 0.5F},
@@ -158,6 +159,7 @@ static void sample(struct harness *h, const struct logits *logits, const struct 
 /* A sampled token must get the bits of the logprob that training would give it. */
 static void check_draws(struct harness *h)
 {
+    /* A draw is {CHOICE_DRAW, temperature, top k, top p, its random number}. */
     static const struct choice choices[] = {
         {CHOICE_GIVEN},
         {CHOICE_DRAW, 0, 0, 1, 0.5},

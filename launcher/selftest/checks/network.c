@@ -4,7 +4,7 @@
 
 #define DOWN_LORA 2 /* the down projection's entry in the adapters' tables */
 
-static int held_experts(const struct network_shape *shape)
+static int local_experts(const struct network_shape *shape)
 {
     return shape->kind == NETWORK_EXPERTS ? shape->routing.count : 1;
 }
@@ -29,7 +29,7 @@ static struct factor make_factor(const struct network *network, int lora_rank, i
 /* Experts share the factor on the side of the batch's rows. */
 static void make_loras(struct network *network, const struct linear_part *part, bool combines)
 {
-    int experts = held_experts(&network->shape);
+    int experts = local_experts(&network->shape);
     for (int i = 0; i < NETWORK_ADAPTERS; i++) {
         struct lora *lora = &network->loras[i][part->lora];
         if (i == 1 && part->lora == 1 && network->shape.layout == LAYOUT_IRREGULAR)
@@ -46,7 +46,7 @@ static void make_parts(struct network *network, struct linear *op, int inputs, c
     struct matrix weights[LINEAR_MAX_PARTS];
     for (; op->part_count < LINEAR_MAX_PARTS && outputs[op->part_count] > 0; op->part_count++)
         weights[op->part_count] = (struct matrix){NULL, shape->weights, outputs[op->part_count], inputs};
-    harness_matrices(h, weights, &network->plain_weights[first_lora], op->part_count, held_experts(shape));
+    harness_matrices(h, weights, &network->plain_weights[first_lora], op->part_count, local_experts(shape));
     for (int i = 0; i < op->part_count; i++) {
         const float *bias = shape->biased ? harness_floats(h, (size_t)weights[i].outputs) : NULL;
         op->parts[i] = (struct linear_part){weights[i], bias, first_lora + i};
@@ -91,8 +91,8 @@ struct operations {
     struct network_batch batch;
     int padding;
     struct linear up, down;
-    struct linear_gradients dup, ddown;
-    struct tensor gate_up, hidden; /* what `up` gave, for the formulas: the backward pass overwrites both */
+    struct linear_gradients dup, ddown; /* the gradients of `up` and `down` */
+    struct tensor gate_up, hidden;      /* what `up` gave, for the formulas: the backward pass overwrites both */
     struct tensor dscales;
     struct network_results results;
 };
@@ -111,7 +111,7 @@ static struct factor copy_factor(const struct network *network, struct factor fa
     struct harness *h = network->h;
     if (!factor.values)
         return factor;
-    size_t count = (size_t)lora_rank * factor.stride * (factor.expert_stride ? held_experts(&network->shape) : 1);
+    size_t count = (size_t)lora_rank * factor.stride * (factor.expert_stride ? local_experts(&network->shape) : 1);
     *gradient = tensor_of_floats(harness_zeros(h, count), (int)count);
     h->device->copy(h->device, gradient->data, factor.gradient, count * sizeof(float));
     factor.gradient = gradient->data;
@@ -211,7 +211,7 @@ static void activation_backward(struct operations *ops)
     struct harness *h = ops->network->h;
     struct tensor hidden = ops->up.activation.hidden;
     ops->hidden = formula_save(h, hidden);
-    if (h->formulas) /* swiglu_backward must compute it again */
+    if (h->unit_test) /* swiglu_backward must compute it again */
         h->device->zero(h->device, hidden.data, tensor_extent(hidden));
     h->device->linear.swiglu_backward(h->device, &ops->up.activation, ops->up.y, ops->ddown.x, ops->dscales);
 }
@@ -380,7 +380,7 @@ struct network_results network_run(const struct network *network, struct network
     while (batch.timed && harness_repeat(h, 4 * weights * ops.up.y.rows))
         forward_and_backward(&ops);
     bool whole = batch.rows == shape->rows && batch.adapters == ADAPTERS_AS_GIVEN;
-    if (whole && h->formulas)
+    if (whole && h->unit_test)
         check_formulas(&ops);
     if (whole && ops.up.activation.hidden.data)
         compare_hidden(&ops);

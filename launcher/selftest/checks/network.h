@@ -22,11 +22,13 @@ enum adapter_layout {
 
 struct network_shape {
     enum network_kind kind;
-    int rows, inputs, outputs[LINEAR_MAX_PARTS], lora_rank;
+    int rows, inputs;
+    int outputs[LINEAR_MAX_PARTS]; /* of each part of the first projection, up to a zero */
+    int lora_rank;
     enum dtype weights;
     bool biased, fp32_output, accumulates;
     enum adapter_layout layout;
-    struct routing routing; /* for experts; only its numbers are set */
+    struct routing routing; /* for experts: a shape as routing_make() takes it */
 };
 
 struct network {
@@ -41,6 +43,7 @@ struct network {
     struct tensor initial_y, initial_dx; /* if the network accumulates */
 };
 
+/* What a batch does to the adapters. */
 enum network_adapters { ADAPTERS_AS_GIVEN, ADAPTERS_SECOND_IS_NAN, ADAPTERS_B_IS_ZERO, ADAPTERS_NONE };
 
 struct network_batch {

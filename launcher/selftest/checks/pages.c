@@ -20,7 +20,7 @@ static struct sequences make_sequences(struct harness *h, struct test_layer laye
     s.layout = (struct kv_layout){ROUND_UP(pages, 6) * plane, 1};
     char *memory = harness_nans(h, 4 * (size_t)layer.heads.keys * s.layout.plane_stride);
     s.pages = harness_host(h, pages, sizeof *s.pages);
-    for (size_t i = 0; i < pages; i++)
+    for (size_t i = 0; i < pages; i++) /* every six pages lie in the order 3, 4, 5, 2, 1, 0 */
         s.pages[i] = memory + (i % 6 < 3 ? i + 3 : i / 6 * 6 + 5 - i % 6) * plane;
     return s;
 }

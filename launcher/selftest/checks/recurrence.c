@@ -2,9 +2,10 @@
 #include "launcher/selftest/checks/formula.h"
 
 #define EPSILON 1e-4F
-#define STATE_OFFSET 16
+#define STATE_OFFSET 16 /* floats before a layer's states, where an earlier layer's would be */
 
-/* The awkward shapes start inside a group, as a rank's shard may. */
+/* A shape is {{value heads, key heads, key size, group, group offset}, value size}. The awkward ones fill no whole
+ * number of vectors, and start inside a group, as a rank's shard may. */
 static const struct delta_shape awkward = {{3, 2, 18, 3, 2}, 21}, awkward_and_wide = {{2, 2, 70, 2, 1}, 75};
 static const struct delta_shape aligned = {{2, 1, 128, 2}, 128};
 
@@ -172,7 +173,7 @@ static void compare_steps(struct harness *h, const struct convolution *convoluti
     struct tensor out = harness_activations(h, rows, rule ? rule->out.width : 0);
     for (; (step.rows = *steps++) > 0; step.position += step.rows) {
         /* The unit tests leave the earlier rows in front of a step, so that it is not the first in its batch. */
-        step.first_row = h->formulas ? step.position : 0;
+        step.first_row = h->unit_test ? step.position : 0;
         int first = step.position - step.first_row, count = step.first_row + step.rows;
         struct recurrence recurrence = harness_scan_ranges(h, (struct forest){&step, 1, padding});
         if (convolution) {

@@ -9,7 +9,7 @@ struct routing *routing_make(struct harness *h, struct routing shape, struct ten
     routing->scores = harness_copy(h, logits, padding);
     routing->top_experts = harness_nans(h, choices * sizeof(int));
     /* The bytes of a NaN read as -1, which `route` must write here for an expert that is not local. */
-    routing->permuted_rows = h->formulas ? (void *)harness_zeros(h, choices) : harness_nans(h, choices * sizeof(int));
+    routing->permuted_rows = h->unit_test ? (void *)harness_zeros(h, choices) : harness_nans(h, choices * sizeof(int));
     routing->starts = harness_nans(h, (shape.count + 1) * sizeof(int));
     routing->sources = harness_nans(h, permuted_rows * sizeof(int));
     routing->weights = harness_nans(h, permuted_rows * sizeof(float));
@@ -89,7 +89,7 @@ static int run_routing(struct harness *h, struct routing shape, int rows, int pa
     device->linear.route_backward(device, routing, dweights.data, dlogits);
     dlogits.rows = rows;
     harness_record(h, dlogits, ACTIVATIONS);
-    if (h->formulas) {
+    if (h->unit_test) {
         struct routes routes = routing_list_routes(h, routing, logits);
         formula_check(h, &(struct formula){weights_formula, &routes, weights, dweights, {{logits, dlogits}}});
     }
@@ -114,7 +114,7 @@ static void check_routing_edges(struct harness *h)
     for (int normalizes = 0; normalizes < 2; normalizes++) {
         int permuted_rows = run_routing(h, (struct routing){NULL, 19, TOP_K, 5, 8, normalizes}, ROWS, 0);
         if (permuted_rows < ROWS || permuted_rows == ROWS * TOP_K)
-            h->fatal("the rows are meant to choose many of the experts that are held here, and some others");
+            h->fatal("the rows are meant to choose many of the local experts, and some others");
     }
 }
 

@@ -3,8 +3,8 @@
 
 #include "launcher/selftest/checks/formula.h"
 
-/* Returns a routing with the numbers of `shape`, its own copy of the logits and `padding` more rows. Its lists are not
- * filled in. */
+/* Returns a routing with its own copy of the logits and `padding` more rows. Its lists are not filled in. The checks
+ * write `shape` as {NULL, experts, top k, first local expert, local experts}, and may set `normalizes`. */
 struct routing *routing_make(struct harness *h, struct routing shape, struct tensor logits, int padding);
 
 /* The permuted rows by their definition, for formulas. */
@@ -12,7 +12,7 @@ struct routes {
     const struct routing *routing; /* NULL for a dense projection, where permuted row i is row i of expert 0 */
     struct tensor logits;
     int count;
-    int *rows, *experts; /* [count]; the experts are numbered among those that are held here */
+    int *rows, *experts; /* [count]; each permuted row's batch row, and its expert's local index */
 };
 
 /* Lists the routes of a routing that the device has filled in from `logits`, and requires the counts to agree. The

@@ -230,7 +230,18 @@ static void run_adamw(struct harness *h, int count, float scale)
         second[i] = fabsf(harness_random(h));
     for (int i = 0; i < count; i++)
         weights[i] = scale * harness_random(h);
-    struct adamw op = {.count = (size_t)count, 0.5F, 0.9F, 0.8F, 0.1F, 0.2F, 0.25F, 0.99F, 3, 0.7F};
+    struct adamw op = {
+        .count = (size_t)count,
+        .gradient_scale = 0.5F,
+        .beta1 = 0.9F,
+        .beta2 = 0.8F,
+        .one_minus_beta1 = 0.1F,
+        .one_minus_beta2 = 0.2F,
+        .epsilon = 0.25F,
+        .decay = 0.99F,
+        .step_size = 3,
+        .sqrt_bias_correction = 0.7F,
+    };
     op.weights = harness_upload(h, weights, op.count, sizeof *weights);
     op.gradient = harness_floats(h, op.count);
     op.first_moment = harness_floats(h, op.count);
@@ -247,7 +258,7 @@ static void run_adamw(struct harness *h, int count, float scale)
     harness_record(h, squares, FP32);
     formula_check(h, &formula);
     formula_check(h, &(struct formula){sum_of_squares_formula, &op, squares, .inputs = {formula.inputs[1]}});
-    if (h->formulas) { /* the step has cleared the gradient */
+    if (h->unit_test) { /* the step has cleared the gradient */
         float *zeros = harness_zeros(h, op.count);
         formula_expect(h, tensor_of_floats(op.gradient, count), tensor_of_floats(zeros, count), EXACT);
         formula_expect(h, gradient_squares(h, &op), tensor_of_floats(zeros, 1), EXACT);
