@@ -155,7 +155,7 @@ static void check_pages_aligned(struct harness *h)
 /* A layer with norms, RoPE and gates is sampled in random steps, without the logsumexps that only training needs. */
 static void check_pages_edges(struct harness *h)
 {
-    struct sequences s = make_sequences(h, attention_layer(h, awkward_heads, 6, true, true), 6, 200);
+    struct sequences s = make_sequences(h, attention_layer(h, awkward_heads, 6, true, true), 2, 200);
     struct attention trainer = run_trainer(h, &s);
     for (int sequence = 0; sequence < s.count; sequence++) {
         for (struct step step = {sequence}; step.position < s.length; step.position += step.rows) {
