@@ -26,7 +26,7 @@ struct sampler_record {
     char path[CHECKPOINT_PATH_SIZE]; /* the checkpoint that it was made from, if any */
     char run[ID_SIZE];               /* empty for the base model */
     int64_t entry;                   /* the journal entry that made it, if it is ephemeral; otherwise 0 */
-    /* An inflight sampler (the SDK's word) answers new samples with its run's newest inflight weights. */
+    /* An inflight sampler answers each new sample with the weights of its run's latest save with kind="inflight". */
     bool inflight;
     char file[STORE_FILE_NAME_SIZE];
 };

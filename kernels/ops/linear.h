@@ -96,7 +96,7 @@ struct linear {
     int part_count;
     struct lora_spans spans;
     struct tensor x; /* activations */
-    struct tensor y; /* activations, or fp32 for logits and gates; omitted if only `intermediate` is wanted */
+    struct tensor y; /* activations or fp32, as for logits and a router; omitted if only `intermediate` is wanted */
     /* The LoRA intermediate: activations of part_count * spans.rank columns, with no padding between rows. The forward
      * pass writes it, and the backward pass reads it. */
     struct tensor intermediate;

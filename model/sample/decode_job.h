@@ -53,9 +53,11 @@ struct decode_job {
     struct sequence *sequences; /* [1 + completion_count] */
     float *prompt_logprobs;
     struct writable_table top, targets, alternatives;
-    int first_output;   /* the first position of the prompt whose logits are needed */
-    int unfinished;     /* how many completions are still being decoded */
-    bool prefill_begun; /* so pages that the prompt matches after a preemption may be its own, and are not cache hits */
+    int first_output; /* the first position of the prompt whose logits are needed */
+    int unfinished;   /* how many completions are still being decoded */
+    /* Part of the prompt has been scheduled. `result.cached_tokens` is then final, because after a preemption the
+     * prompt may match pages that it computed itself. */
+    bool prefill_begun;
 
     /* A finished job has its `result`, or else it has `failed` with an `error`. */
     struct sample_result result;

@@ -1,5 +1,5 @@
-/* The loss functions, and the training request that names one. Each loss is a plain sum over the targets of a function
- * of the target's logprob. */
+/* The loss functions, and the training request that names one. Each loss is a plain sum of one term for each target.
+ * A term depends on that target's logprob or, in gspo, on all of its datum's. */
 #pragma once
 
 #include "model/train/datum.h"

@@ -15,8 +15,8 @@ enum training_outcome {
  * the gradient all the same.
  *
  * A step's forward_backward requests keep the replicas of the first, unless one of those drains. `usage` is set to what
- * the journal needs to know of them. If `usage->replicas` is not 0 on entry, this is a replay, which uses as many and
- * so gives the same bits. */
+ * the journal needs to know of them. If `usage->replicas` is not 0 on entry, this is a replay, which uses as many, if
+ * the group still has them, and then gives the same bits. */
 enum training_outcome training_compute(struct run *run, const struct train_request *training,
                                        struct replica_usage *usage, struct arena *arena, struct train_result *out,
                                        struct error *err);

@@ -81,8 +81,9 @@ static void project(struct device *device, const struct linear *op, projection p
         launch_combine(device, op->routing, p.out, accumulates, out);
         return;
     }
-    /* Only routers and gates accumulate into an existing gradient. Their K is so small that all the time goes into
-     * moving the result, which the grouped GEMM reads and writes just once. */
+    /* Of the dense projections, only the router, Gated DeltaNet's a and b, and the shared expert's scale accumulate
+     * into an existing gradient. They have so few outputs that all the time goes into moving the result, which the
+     * grouped GEMM reads and writes just once. */
     if (!op->routing && !p.accumulates && blas_multiply(device, blas_matrix_of(op), p.backward, p.in, p.out))
         launch_lora_expand(device, p);
     else

@@ -72,7 +72,8 @@ static inline int expert_tile_height(const struct routing *routing)
     return tile_height(expected_permuted_rows(routing), routing->count);
 }
 
-/* The next four functions estimate the bytes that a launch declares. */
+/* The next four functions help to estimate a kernel's memory traffic: the `bytes` argument of `launch` in kernel.cuh.
+ */
 
 static inline size_t expected_experts(const struct routing *routing)
 {
