@@ -133,6 +133,22 @@ def test_a_cancelled_sample_fails_and_gives_up_its_place(shared):
         assert len(raw.result(short, tinker.SampleResponse).sequences) == 300
 
 
+def test_a_sample_is_cancelled_while_it_waits_for_its_sampler(private, model):
+    server = private("--snapshot-interval", "1h", model_folder=model("wide")).start()
+    sampler = Run(server).train(1, 2, 3).sampler()
+    server.kill()  # only a replay can bring the sampler back
+    with Raw(server.start()) as raw:
+        future = raw.call(
+            "asample",
+            sampling_session_id=sampler._sampling_session_id,
+            prompt={"chunks": [{"tokens": [1]}]},
+            num_samples=4096,
+            sampling_params={"max_tokens": 600, "stop": []},
+        )
+        raw.call("cancel_future", request_id=future["request_id"])
+    wait_for(lambda: not any(each["queued_samples"] for each in server.status()["tenants"]), "the sample to go", 20)
+
+
 def test_cancelling_a_finished_request_does_not_count_as_reading_its_result(shared):
     with Raw(shared()) as raw:
         run = raw.create_run()

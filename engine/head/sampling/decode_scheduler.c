@@ -1,6 +1,5 @@
 #include "engine/head/sampling/decode_scheduler.h"
 
-#include "base/text.h"
 #include "engine/head/sampling/requests.h"
 #include "model/sample/decoder.h"
 
@@ -125,16 +124,13 @@ static struct pending_sample *choose_next(struct replica_queue *queue)
     return running_sequences < DECODER_MAX_STEP_SEQUENCES || best->item.request.urgent ? best : NULL;
 }
 
-void decode_scheduler_cancel(struct decode_scheduler *scheduler, const struct tenant *tenant, const char *future)
+void decode_scheduler_cancel(struct decode_scheduler *scheduler, const char *future)
 {
     for (struct replica_queue *queue = scheduler->queues; queue < scheduler->queues + scheduler->count; queue++) {
-        struct pending_sample *pending;
-        TAILQ_FOREACH (pending, &queue->running, link)
-            pending->cancelled =
-                pending->cancelled || (pending->tenant == tenant && text_equal(pending->future.text, future));
-        TAILQ_FOREACH (pending, &queue->waiting, link)
-            if (pending->tenant == tenant && text_equal(pending->future.text, future))
-                break;
+        struct pending_sample *pending = pending_sample_find(&queue->running, future);
+        if (pending)
+            pending->cancelled = true;
+        pending = pending_sample_find(&queue->waiting, future);
         if (pending) {
             TAILQ_REMOVE(&queue->waiting, pending, link);
             queue->tokens -= tokens_of(pending);

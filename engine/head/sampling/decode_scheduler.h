@@ -20,5 +20,5 @@ void decode_scheduler_add(struct decode_scheduler *scheduler, struct pending_sam
 /* Wakes every replica's thread. Call after a replica's state has changed. */
 void decode_scheduler_wake(struct decode_scheduler *scheduler);
 
-/* Cancels the tenant's sample that has this future, if the scheduler has it. */
-void decode_scheduler_cancel(struct decode_scheduler *scheduler, const struct tenant *tenant, const char *future);
+/* Cancels the sample that has this future, if the scheduler has it. */
+void decode_scheduler_cancel(struct decode_scheduler *scheduler, const char *future);

@@ -30,6 +30,15 @@ void pending_sample_destroy(struct pending_sample *pending)
     free_sample(pending);
 }
 
+struct pending_sample *pending_sample_find(const struct pending_sample_list *list, const char *future)
+{
+    struct pending_sample *pending;
+    TAILQ_FOREACH (pending, list, link)
+        if (text_equal(pending->future.text, future))
+            break;
+    return pending;
+}
+
 /* Makes a deep copy of the sampling parameters, by writing them to a buffer and reading them back. */
 static struct pending_sample *pending_sample_create(struct tenant *tenant, const struct future_id *future,
                                                     struct sampling_params *sampling, struct error *err)
@@ -126,7 +135,8 @@ void engine_cancel(struct engine *engine, struct tenant *tenant, const char *fut
         return;
     futures_fail(engine->futures, future, &(struct error){ERROR_USER, "the request was cancelled"});
     pthread_mutex_lock(&engine->lock);
+    samplers_cancel_waiting(engine, future);
     for (int i = 0; i < engine->group_count; i++)
-        decode_scheduler_cancel(engine->groups[i].decode_scheduler, tenant, future);
+        decode_scheduler_cancel(engine->groups[i].decode_scheduler, future);
     pthread_mutex_unlock(&engine->lock);
 }
