@@ -3,6 +3,7 @@ import functools
 import gc
 import os
 import ssl
+import sys
 
 import pytest
 import tinker
@@ -19,6 +20,9 @@ os.environ["TINKER_BASE_URL"] = "http://127.0.0.1:9"
 os.environ["TINKER_TELEMETRY"] = "0"
 torch.set_num_threads(1)
 transformers.logging.disable_progress_bar()
+
+# PyTorch would load Triton, which no test needs, and which prints pages about leaks when Python exits.
+sys.modules["triton"] = None
 
 # Each new HTTP client would parse every root certificate of the system again, even for plain HTTP.
 ssl.create_default_context = functools.cache(ssl.create_default_context)
