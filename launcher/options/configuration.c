@@ -20,7 +20,7 @@ struct reader {
 };
 
 /* One key and value of a YAML map, with the result of matching the key against the valid names. */
-struct journal_entry {
+struct map_entry {
     const char *key;
     yaml_node_t *value;
     bool known;       /* the key matched a valid name */
@@ -28,7 +28,7 @@ struct journal_entry {
 };
 
 /* Reads one entry of a map into `target`. For an unknown key, returns true and leaves entry->known false. */
-typedef bool entry_reader(struct reader *reader, struct journal_entry *entry, void *target);
+typedef bool entry_reader(struct reader *reader, struct map_entry *entry, void *target);
 
 static const char *text_of(const yaml_node_t *node)
 {
@@ -42,7 +42,7 @@ static bool is_null(const yaml_node_t *node)
 }
 
 /* Returns whether the entry's key is `name`, taking - and _ as equal. Updates entry->known and entry->nearest. */
-static bool match_key(struct journal_entry *entry, const char *name)
+static bool match_key(struct map_entry *entry, const char *name)
 {
     char spelled[sizeof entry->nearest], key[sizeof entry->nearest];
     text_copy(spelled, sizeof spelled, name + strspn(name, "-"));
@@ -62,8 +62,7 @@ static bool read_map(struct reader *reader, const yaml_node_t *map, entry_reader
         return is_null(map) || fail(reader->err, ERROR_USER, "it must be a map of keys and values");
     for (const yaml_node_pair_t *pair = map->data.mapping.pairs.start; pair < map->data.mapping.pairs.top; pair++) {
         reader->error_node = yaml_document_get_node(&reader->document, pair->key);
-        struct journal_entry entry = {text_of(reader->error_node),
-                                      yaml_document_get_node(&reader->document, pair->value)};
+        struct map_entry entry = {text_of(reader->error_node), yaml_document_get_node(&reader->document, pair->value)};
         if (!entry.key)
             return fail(reader->err, ERROR_USER, "a key must be a word");
         for (const yaml_node_pair_t *earlier = map->data.mapping.pairs.start; earlier < pair; earlier++)
@@ -101,7 +100,7 @@ static bool read_count(struct reader *reader, const yaml_node_t *node, int min, 
     return text && option_parse_count(text, min, 1 << 16, out, reader->err);
 }
 
-static bool read_resource_entry(struct reader *reader, struct journal_entry *entry, void *bundle)
+static bool read_resource_entry(struct reader *reader, struct map_entry *entry, void *bundle)
 {
     int64_t amount = 0;
     entry->known = true;
@@ -115,7 +114,7 @@ static bool read_resources(struct reader *reader, const yaml_node_t *node, struc
                                            : read_map(reader, node, read_resource_entry, bundle);
 }
 
-static bool read_bundle_entry(struct reader *reader, struct journal_entry *entry, void *target)
+static bool read_bundle_entry(struct reader *reader, struct map_entry *entry, void *target)
 {
     struct bundle *bundle = target;
     if (match_key(entry, "cpu"))
@@ -132,7 +131,7 @@ static bool read_bundle_entry(struct reader *reader, struct journal_entry *entry
     return ok;
 }
 
-static bool read_replicas_entry(struct reader *reader, struct journal_entry *entry, void *target)
+static bool read_replicas_entry(struct reader *reader, struct map_entry *entry, void *target)
 {
     struct group_settings *group = target;
     if (match_key(entry, "min"))
@@ -167,7 +166,7 @@ static bool read_option(struct reader *reader, const struct option_row *row, con
     return true;
 }
 
-static bool read_group_entry(struct reader *reader, struct journal_entry *entry, void *target)
+static bool read_group_entry(struct reader *reader, struct map_entry *entry, void *target)
 {
     struct group_settings *group = target;
     if (match_key(entry, "name"))
@@ -206,13 +205,13 @@ static bool read_group(struct reader *reader, const yaml_node_t *node)
     return true;
 }
 
-static bool read_host_entry(struct reader *reader, struct journal_entry *entry, void *rule)
+static bool read_host_entry(struct reader *reader, struct map_entry *entry, void *rule)
 {
     return !match_key(entry, "resources") ||
            read_resources(reader, entry->value, &((struct host_rule *)rule)->resources);
 }
 
-static bool read_hosts_entry(struct reader *reader, struct journal_entry *entry, void *target)
+static bool read_hosts_entry(struct reader *reader, struct map_entry *entry, void *target)
 {
     struct options *options = target;
     entry->known = true;
@@ -229,7 +228,7 @@ static bool read_hosts_entry(struct reader *reader, struct journal_entry *entry,
 }
 
 /* Only notes where `groups` is. The groups are read last, because the other keys give their defaults. */
-static bool read_top_level_entry(struct reader *reader, struct journal_entry *entry, void *groups)
+static bool read_top_level_entry(struct reader *reader, struct map_entry *entry, void *groups)
 {
     if (match_key(entry, "groups")) {
         *(yaml_node_t **)groups = entry->value;
