@@ -15,12 +15,16 @@ Chat = list[dict[str, str]]
 ROLES = ("system", "user", "assistant")
 
 
-def connect() -> tuple[tinker.ServiceClient, str]:
-    """Connects to the server that TINKER_BASE_URL names. Returns the client and the name of the first served model."""
+def require_server() -> None:
     if "TINKER_BASE_URL" not in os.environ:  # without it, the SDK would connect to hosted Tinker
         sys.exit("First run: source tinkerd-state/env")
-    service = tinker.ServiceClient()
-    return service, str(service.get_server_capabilities().supported_models[0].model_name)
+
+
+def connect() -> tuple[tinker.ServiceClient, str]:
+    """Connects to the server that TINKER_BASE_URL names. Returns the client and the name of the first served model."""
+    require_server()
+    models = tinker.RestClient().get_server_capabilities().result().supported_models
+    return tinker.ServiceClient(), str(models[0].model_name)
 
 
 def check_chat(record: Any) -> Chat:

@@ -14,13 +14,12 @@ import tinker
 import torch
 import transformers
 
-from chat import connect, prompt_tokens
+from chat import prompt_tokens, require_server
 
 MESSAGE = "A table for three on Friday at 8pm, please. The name is Lena."
 
 
-def download(service: tinker.ServiceClient, folder: Path, path: str | None = None) -> None:
-    rest = service.create_rest_client()
+def download(rest: tinker.RestClient, folder: Path, path: str | None = None) -> None:
     if path is None:
         checkpoints = rest.list_user_checkpoints(limit=1).result().checkpoints
         path = (
@@ -46,5 +45,6 @@ def reply_in_peft(folder: Path, message: str) -> str:
 if __name__ == "__main__":
     if len(sys.argv) not in (2, 3):
         sys.exit(__doc__)
-    download(connect()[0], Path(sys.argv[1]), *sys.argv[2:])
+    require_server()
+    download(tinker.RestClient(), Path(sys.argv[1]), *sys.argv[2:])
     print(MESSAGE, "->", reply_in_peft(Path(sys.argv[1]), MESSAGE))

@@ -48,6 +48,7 @@ def main() -> None:
             raise
         status = server.stop()
     print(f"Accuracy went from {before:.0%} to {after:.0%}. The server has stopped, with status {status}.")
+    print(f"The README shows how to start a server of your own. This Python has the tinker SDK: {sys.executable}")
     sys.exit(status)
 
 

@@ -45,7 +45,7 @@ def test_it_learns_the_quickstarts_task_and_its_export_does_it_in_peft(server, t
     before, after = supervised.fine_tune(server.client(), DEFAULT_MODEL)
     assert before == 0
     assert after >= 0.75
-    export.download(server.client(), tmp_path)
+    export.download(server.rest_client(), tmp_path)
     assert export.reply_in_peft(tmp_path, export.MESSAGE) == "Fri 8pm | 3 guests | Lena"
 
 
