@@ -65,8 +65,10 @@ const struct route *receive_headers(struct http_request *request, const struct h
     bool is_public = route && route->flags & ROUTE_PUBLIC, ok;
     request->tenant = key && !is_public ? backend->authenticate(request->engine, key) : NULL;
     if (!is_public && !request->tenant)
-        ok = http_respond_detail(
-            request, 401, "the API key is missing or wrong: source the env file in the server's state directory", &err);
+        ok = http_respond_detail(request, 401,
+                                 "the API key is missing or wrong: set TINKER_API_KEY to a key from `tinkerd key add`, "
+                                 "or as the administrator source the env file in the state directory",
+                                 &err);
     else if (!route)
         ok = fail(&err, ERROR_NOT_FOUND, "%.10s %.200s is not supported by this server", method, url);
     else if (route->flags & ROUTE_ADMIN && !(request->tenant && request->tenant->is_admin))

@@ -1,5 +1,7 @@
 /* tinkerd key: adds, lists and revokes the tenants' API keys. */
 #include "base/clock.h"
+#include "base/file.h"
+#include "base/log.h"
 #include "base/text.h"
 #include "engine/store/keys.h"
 #include "launcher/admin/client.h"
@@ -11,6 +13,8 @@
 
 static bool list_keys(const char *directory, struct error *err)
 {
+    if (!file_exists(directory))
+        log_warning("there is no state directory at %s: give its path with --state-dir", directory);
     struct buffer entries = {0};
     bool ok = keys_read(directory, &entries, err);
     for (size_t i = 0; ok && i < entries.size / sizeof(struct key_entry); i++) {

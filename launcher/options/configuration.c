@@ -166,6 +166,13 @@ static bool read_option(struct reader *reader, const struct option_row *row, con
     return true;
 }
 
+/* Returns whether the file may give the option. */
+static bool is_setting(const struct option_row *row)
+{
+    return row->help && row->subcommands & (SUBCOMMAND_SERVE | SUBCOMMAND_LAUNCH | SUBCOMMAND_PLAN) &&
+           (row->placeholder ? !text_equal(row->name, "--config") : row->offset > offsetof(struct options, json));
+}
+
 static bool read_group_entry(struct reader *reader, struct map_entry *entry, void *target)
 {
     struct group_settings *group = target;
@@ -183,6 +190,10 @@ static bool read_group_entry(struct reader *reader, struct map_entry *entry, voi
         if (option_is_per_group(row) && match_key(entry, row->name))
             return read_option(reader, row, entry->value,
                                (char *)group + row->offset - offsetof(struct options, defaults));
+    struct map_entry at_top_level = {entry->key}; /* a copy, so that these names are never suggested as the nearest */
+    for (const struct option_row *row = option_rows; row->name; row++)
+        if (is_setting(row) && match_key(&at_top_level, row->name))
+            return fail(reader->err, ERROR_USER, "it applies to the whole server, so move it to the top level");
     return true;
 }
 
@@ -237,10 +248,7 @@ static bool read_top_level_entry(struct reader *reader, struct map_entry *entry,
     if (match_key(entry, "hosts") && !text_of(entry->value))
         return read_map(reader, entry->value, read_hosts_entry, reader->options);
     for (const struct option_row *row = option_rows; row->name; row++) {
-        bool is_setting =
-            row->help && row->subcommands & (SUBCOMMAND_SERVE | SUBCOMMAND_LAUNCH | SUBCOMMAND_PLAN) &&
-            (row->placeholder ? !text_equal(row->name, "--config") : row->offset > offsetof(struct options, json));
-        if (!is_setting || !match_key(entry, row->name))
+        if (!is_setting(row) || !match_key(entry, row->name))
             continue;
         if (!reader->given[row - option_rows])
             return read_option(reader, row, entry->value, (char *)reader->options + row->offset);

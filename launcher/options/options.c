@@ -125,7 +125,9 @@ bool options_parse(enum subcommand subcommand, char **args, struct options *out,
         out->groups[out->group_count++] = out->defaults;
     for (int i = 0; subcommand & (SUBCOMMAND_SERVE | SUBCOMMAND_LAUNCH) && i < out->group_count; i++)
         if (!out->groups[i].model[0])
-            return fail(err, ERROR_USER, "--model is missing: see tinkerd --help");
+            return out->config[0] ? fail(err, ERROR_USER, "%s: group %s has no model: give it one, or give --model",
+                                         out->config, out->groups[i].name)
+                                  : fail(err, ERROR_USER, "--model is missing: see tinkerd --help");
     return true;
 }
 

@@ -99,7 +99,9 @@ bool sizing_ranks(const struct options *options, struct hostlist *hosts, int *ra
                             : 0;
     *ranks = options->ranks ? options->ranks : listed ? listed : max_job_ranks;
     if (*ranks == 0)
-        return fail(err, ERROR_USER, "-n is missing: see --help");
+        return fail(err, ERROR_USER,
+                    "-n is missing: give the number of ranks, which is one for the head and one for each worker, or "
+                    "set `replicas` for every group in a --config file");
     if (numbered > 0 && (numbered < hosts->count || listed != *ranks))
         return fail(err, ERROR_USER,
                     "--hosts: give every host its number of ranks, or none; with the head they must add up to %d",

@@ -155,6 +155,7 @@ def test_a_file_as_people_save_it_gives_the_same_plan(plan, saved):
     [
         ("token_budget", "token_buget", "1: token_buget is not a key here; the nearest is token_budget"),
         ("idle_timeout", "idleTimeout", "6: groups: idleTimeout is not a key here; the nearest is idle_timeout"),
+        ("idle_timeout", "adapter_memory", "6: groups: adapter_memory: .* move it to the top level"),
         ("memory:", "memmory:", "8: groups: bundle: memmory .* the nearest is memory"),
         ("10m", "soon", "6: groups: idle_timeout: it must be a time"),
         ("strict_pack", "tight", "7: groups: strategy: it must be pack, spread"),
@@ -169,6 +170,19 @@ def test_a_file_as_people_save_it_gives_the_same_plan(plan, saved):
 )
 def test_a_mistake_is_named_with_its_file_and_line(plan, old, new, message):
     assert re.search(f"tinkerd.yaml:{message}", plan(config=CLEAN.replace(old, new)))
+
+
+def test_what_is_missing_is_named_with_the_ways_to_give_it(plan, tmp_path):
+    assert re.search("-n is missing.*`replicas` for every group", plan(config={"groups": [{"name": "ours"}]}))
+    served = subprocess.run(
+        [BINARY, "launch", "--config", "tinkerd.yaml"],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+        timeout=60,
+        check=False,
+    )
+    assert (served.returncode, "tinkerd.yaml: group ours has no model" in served.stderr) == (2, True)
 
 
 def test_the_command_line_overrules_the_file(plan):

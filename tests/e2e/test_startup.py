@@ -28,6 +28,12 @@ def test_a_bad_option_is_named(private, starter, options, message):
     assert_refuses(private(*options, ranks=3, starter=starter), message)
 
 
+def test_listing_the_keys_of_a_state_directory_that_is_not_there_says_so(private):
+    listed = private().ask("key", "list")
+    assert (listed.returncode, listed.stdout) == (0, "")
+    assert "there is no state directory" in listed.stderr
+
+
 def test_a_taken_port_is_named(private):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]

@@ -39,6 +39,7 @@ def kept_busy(send):
 def assert_gets_its_turn(server, **lora):
     trained = in_background(lambda: Run(server, **lora).backward(random_data(1)))
     assert trained.result(timeout=30).metrics["loss:sum"] != 0
+    assert "another run needs the room: see --adapter-memory" in server.log()
 
 
 def test_a_run_that_only_evaluates_gives_way(private):

@@ -156,7 +156,9 @@ def test_each_of_two_keys_gets_half_of_a_full_batch(private, model):
     prompt, endless = tinker.ModelInput.from_ints([1]), tinker.SamplingParams(max_tokens=600, stop=[])
 
     def await_unfinished(count):
-        wait_for(lambda: sum(each["queued_samples"] for each in server.status()["tenants"]) == count, "the samples to arrive")
+        wait_for(
+            lambda: sum(each["queued_samples"] for each in server.status()["tenants"]) == count, "the samples to arrive"
+        )
 
     long = [theirs.sample(prompt, 300, endless)]
     await_unfinished(1)

@@ -109,8 +109,12 @@ static bool evict(struct execution *execution)
     /* If a sampler is in use and the disk will not take it, the run has to stay. It goes on working meanwhile. */
     if (!ephemeral_prepare_unload(run))
         return execution->entry.number && take_entry(execution);
+    pthread_mutex_lock(&run->engine->lock);
+    bool gives_way = run->state == RUN_EVICTING;
+    pthread_mutex_unlock(&run->engine->lock);
     run_unload(run);
-    log_info("run %s has left the workers' memory until it is used again", run->record.id);
+    log_info("run %s has left the workers' memory until it is used again%s", run->record.id,
+             gives_way ? ", because another run needs the room: see --adapter-memory" : "");
     return true;
 }
 
