@@ -76,6 +76,8 @@ def test_no_input_harms_a_parser(model, tmp_path, target, seeds):
         (tmp_path / f"corpus/{index}").write_bytes(seed if isinstance(seed, bytes) else json.dumps(seed).encode())
     limit = f"-max_total_time={SECONDS}" if SECONDS else "-runs=20000"
     command = [BINARY.parents[1] / f"sanitized/fuzz-{target}", "-seed=1", limit, "-timeout=30", "corpus"]
+    # libFuzzer limits its peak memory, which a direct child of this large process would inherit. timeout forks afresh.
+    command = ["timeout", str(300 + SECONDS), *command]
     result = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, errors="replace", check=False)
     assert result.returncode == 0, result.stderr[-4000:]
     print(target, result.stderr.splitlines()[-1])
