@@ -69,7 +69,7 @@ configure_build() (
     local folder=$ROOT/build/$1 arguments=()
     case $1 in
     release) arguments=(CFLAGS='-O3 -g1') ;; # the same code as with -g, which takes longer to compile
-    sanitized) arguments=(--enable-sanitizers --enable-fuzzers CC=clang CFLAGS='-O1 -g') ;;
+    sanitized) arguments=(--enable-sanitizers --enable-fuzzers CC=clang CFLAGS='-O1 -g1') ;;
     thread-sanitized) arguments=(--enable-werror CFLAGS='-O1 -g1 -DSANITIZED -fsanitize=thread') ;;
     esac
     lock "$ROOT/build"

@@ -6,8 +6,9 @@ set -euo pipefail
 stamps=$1 file=$2
 shift 2
 
+inputs=$(cc -M -MT '' "$@" "$file" | tr -d ':\134')
 inputs_hash() {
-    { echo "$@" && cc -M -MT '' "$@" "$file" | tr -d ':\134' | xargs b2sum; } | b2sum | cut -c-32
+    { echo "$@" && xargs b2sum <<<"$inputs"; } | b2sum | cut -c-32
 }
 
 hash=$(inputs_hash "$@")

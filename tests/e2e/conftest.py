@@ -27,6 +27,9 @@ sys.modules["triton"] = None
 # Each new HTTP client would parse every root certificate of the system again, even for plain HTTP.
 ssl.create_default_context = functools.cache(ssl.create_default_context)
 
+# Scanning the PCI bus is half of a small server's start in a virtual machine. Tests that need GPUs describe them.
+NO_PCI_SCAN = {"HWLOC_COMPONENTS": "-pci,-linux:pci,-linux:io"}
+
 # These files start first, so that no worker is left with a slow one at the end while the others are idle.
 SLOW_FILES = {"chaos", "cuda", "gpu_check", "memory", "pretrained", "sampling", "scaling", "supervision", "training"}
 
@@ -49,7 +52,11 @@ def model(tmp_path_factory):
 @pytest.fixture(scope="session")
 def new_server(tmp_path_factory):
     cache = tmp_path_factory.mktemp("packed")
-    return lambda model, folder, *options, **how: Server(model, folder, "--cache-dir", cache, *options, **how)
+
+    def make(model, folder, *options, env=None, **how):
+        return Server(model, folder, "--cache-dir", cache, *options, env=NO_PCI_SCAN | (env or {}), **how)
+
+    return make
 
 
 @pytest.fixture(scope="module")
