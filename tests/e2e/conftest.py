@@ -27,11 +27,11 @@ sys.modules["triton"] = None
 # Each new HTTP client would parse every root certificate of the system again, even for plain HTTP.
 ssl.create_default_context = functools.cache(ssl.create_default_context)
 
-# Scanning the PCI bus is half of a small server's start in a virtual machine. Tests that need GPUs describe them.
+# Scanning the PCI bus is half of a small server's start in a virtual machine. Tests describe their GPUs in XML.
 NO_PCI_SCAN = {"HWLOC_COMPONENTS": "-pci,-linux:pci,-linux:io"}
 
 # These files start first, so that no worker is left with a slow one at the end while the others are idle.
-SLOW_FILES = {"chaos", "cuda", "gpu_check", "memory", "pretrained", "sampling", "scaling", "supervision", "training"}
+SLOW_FILES = {"chaos", "cuda", "gpu_check", "memory", "sampling", "scaling", "supervision", "training"}
 
 
 def pytest_collection_modifyitems(items):
@@ -54,7 +54,10 @@ def new_server(tmp_path_factory):
     cache = tmp_path_factory.mktemp("packed")
 
     def make(model, folder, *options, env=None, **how):
-        return Server(model, folder, "--cache-dir", cache, *options, env=NO_PCI_SCAN | (env or {}), **how)
+        env = env or {}
+        if "HWLOC_XMLFILE" not in env:  # hwloc ignores that variable once its components are chosen
+            env = NO_PCI_SCAN | env
+        return Server(model, folder, "--cache-dir", cache, *options, env=env, **how)
 
     return make
 

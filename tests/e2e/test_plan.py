@@ -218,7 +218,8 @@ def test_a_binding_that_was_asked_for_is_kept_and_the_report_says_how_to_lift_it
 )
 def test_every_worker_gets_its_own_gpu(private, tmp_path, visible, expected):
     topology = write_topology(tmp_path / "host.xml", cores=1, threads=1, gpus=2)
-    wrapper = ["sh", "-c", f'HWLOC_XMLFILE={topology} CUDA_VISIBLE_DEVICES={visible} exec "$@"', "sh"]
+    variables = f"HWLOC_COMPONENTS=xml HWLOC_XMLFILE={topology} CUDA_VISIBLE_DEVICES={visible}"
+    wrapper = ["sh", "-c", f'{variables} exec "$@"', "sh"]
     without_module = shutil.copy(BINARY, tmp_path)  # the CUDA module would refuse these fake GPUs
     with private("--host-memory", "1G", ranks=4, mpirun_arguments=wrapper, binary=without_module) as server:
         assert "warning: the workers' GPUs stay idle, because this tinkerd was built without CUDA" in server.log()
