@@ -36,7 +36,7 @@ def archive(tmp_path_factory):
     return path
 
 
-@pytest.mark.long("scripts/gpu-check", "scripts/gpu", "scripts/benchmarks/workloads.py", "api")
+@pytest.mark.long
 def test_every_phase_that_a_cpu_can_run_passes_from_the_archive(archive, tmp_path):
     assert archive.stat().st_size < 50e6
     result = gpu_check(tmp_path, *ON_CPU, "--gpus", 2, GPU_CHECK_ARCHIVE=str(archive))

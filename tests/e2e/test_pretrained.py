@@ -40,7 +40,7 @@ def test_it_matches_transformers_and_its_sampler_matches_its_trainer(server):
         assert_close(logprobs, Reference(DEFAULT_MODEL, run.checkpoint().weights).logprobs(datum), 1e-3, "logprobs")
 
 
-@pytest.mark.long("scripts/examples", "model", "kernels/cpu")
+@pytest.mark.long
 def test_it_learns_the_quickstarts_task_and_its_export_does_it_in_peft(server, tmp_path):
     before, after = supervised.fine_tune(server.client(), DEFAULT_MODEL)
     assert before == 0
