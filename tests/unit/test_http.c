@@ -334,7 +334,7 @@ static int exhaust_memory(void)
 
 /* The tests. */
 
-TEST(a_connection_thread_answers_requests_with_and_without_a_body_on_one_connection)
+TEST(an_http_thread_answers_requests_with_and_without_a_body_on_one_connection)
 {
     int client = post("/json", "");
     assert_response(client, 200, "\"size\":0,\"call\":1,\"thread\":\"connection\"");
@@ -584,7 +584,7 @@ TEST(stopping_finishes_the_io_queues_and_closes_connections_in_every_state)
 }
 
 #define SERVED(name) cmocka_unit_test_setup_teardown(name, start_server, stop_server)
-SUITE(http, SERVED(a_connection_thread_answers_requests_with_and_without_a_body_on_one_connection),
+SUITE(http, SERVED(an_http_thread_answers_requests_with_and_without_a_body_on_one_connection),
       SERVED(a_body_that_is_not_json_is_refused_without_calling_the_handler),
       SERVED(a_request_that_its_headers_rule_out_is_answered_after_its_whole_body),
       SERVED(a_chunked_body_that_outgrows_its_limit_is_discarded_from_there_on),

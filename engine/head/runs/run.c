@@ -185,6 +185,7 @@ bool run_needs_housekeeping(const struct run *run)
 static enum run_action next_action(struct run *run, bool has_entry)
 {
     const struct loaded_state *loaded = &run->loaded;
+    /* A requested replay has reached the end of the journal, so a sample that still waits would wait for ever. */
     if (loaded->adapter && !has_entry && !run->engine->stopping && atomic_exchange(&run->replay_requested, false))
         ephemeral_fail_unrestorable(run,
                                     &(struct error){ERROR_SERVER, "replaying its run did not rebuild the sampler"});
