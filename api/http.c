@@ -56,7 +56,7 @@
 #include <string.h>
 #include <sys/param.h>
 
-#define CONNECTION_THREADS 2U
+#define HTTP_THREADS 2U
 #define IDLE_SECONDS 300U                  /* a connection that is silent for this long is closed */
 #define MAX_UNCOUNTED_BODY_SIZE (64 * KIB) /* a body up to this size reserves no memory, and so never waits */
 #define BODY_MEMORY_BUDGET (128 * MIB)     /* for all larger bodies together */
@@ -427,7 +427,7 @@ static bool start_daemon(struct http_server *http, struct listener *listener, st
     struct MHD_OptionItem no_tls[] = {{MHD_OPTION_END}};
     http->daemon = MHD_start_daemon(
         MHD_USE_EPOLL_INTERNAL_THREAD | MHD_ALLOW_SUSPEND_RESUME | (http->tls ? MHD_USE_TLS : 0), 0, NULL, NULL,
-        on_request, http, MHD_OPTION_LISTEN_SOCKET, listener->socket, MHD_OPTION_THREAD_POOL_SIZE, CONNECTION_THREADS,
+        on_request, http, MHD_OPTION_LISTEN_SOCKET, listener->socket, MHD_OPTION_THREAD_POOL_SIZE, HTTP_THREADS,
         MHD_OPTION_CONNECTION_LIMIT, listener_raise_connection_limit(), MHD_OPTION_CONNECTION_TIMEOUT, IDLE_SECONDS,
         MHD_OPTION_NOTIFY_COMPLETED, on_completed, NULL, MHD_OPTION_ARRAY, http->tls ? tls : no_tls, MHD_OPTION_END);
     listener->socket = -1;
