@@ -198,15 +198,16 @@ static bool take_headroom(struct decoder *decoder, const struct sequence *sequen
  * the sequence's job fails. */
 static bool allocate_pages(struct decoder *decoder, struct sequence *sequence)
 {
-    int missing = pages_missing(sequence), running = decoder->step.batch.segment_count;
+    int missing = pages_missing(sequence), scheduled = decoder->step.batch.segment_count;
     /* A sequence that is being admitted preempts no other. It waits until a page would remain for each sequence already
      * in the step, or it would soon be preempted itself. */
-    bool waits = (sequence->page_count == 0 || sequence_is_prompt(sequence)) && missing > 0 && running > 0;
-    bool found = waits ? cache_reserve(&decoder->cache, sequence, running) : preempt_for(decoder, sequence);
-    found = found || (running == 0 && take_headroom(decoder, sequence));
+    bool must_not_preempt = (sequence->page_count == 0 || sequence_is_prompt(sequence)) && missing > 0 && scheduled > 0;
+    bool found =
+        must_not_preempt ? cache_reserve(&decoder->cache, sequence, scheduled) : preempt_for(decoder, sequence);
+    found = found || (scheduled == 0 && take_headroom(decoder, sequence));
     if (found)
         pages_allocate(&decoder->cache.pages, sequence);
-    else if (running == 0)
+    else if (scheduled == 0)
         fail_cache_too_small(decoder, sequence);
     return found;
 }

@@ -38,7 +38,7 @@ static void split_into_chunks(struct trainer *trainer, int count, int max_rows)
     add_chunks(trainer, starts[count], trainer->packed.batch.output_count, max_rows);
 }
 
-static void compute_loss_gradients(struct trainer *trainer, int count)
+static void make_loss_gradient_rules(struct trainer *trainer, int count)
 {
     const struct packed_batch *packed = &trainer->packed;
     for (int cell = 0; cell < packed->first_cells[packed->loss_starts[count]]; cell++) {
@@ -71,7 +71,7 @@ static bool prepare(struct trainer *trainer, const struct model *model, const st
     if (!trainer->chunks || !trainer->loss_gradients || !trainer->logprobs || !trainer->sequence_log_ratios)
         return false;
     split_into_chunks(trainer, count, max_rows);
-    compute_loss_gradients(trainer, count);
+    make_loss_gradient_rules(trainer, count);
     batch->chunks = trainer->chunks;
     batch->loss_gradients = has_loss ? trainer->loss_gradients : NULL;
     return true;
@@ -112,7 +112,7 @@ static void compute_sequence_log_ratios(struct trainer *trainer, const struct tr
              logprobs += datum_target_count(datum++))
             *log_ratio++ = loss_sequence_log_ratio(&training->loss, datum, logprobs);
     }
-    compute_loss_gradients(trainer, count);
+    make_loss_gradient_rules(trainer, count);
     unembed_upload_loss_gradients(&trainer->pass);
 }
 

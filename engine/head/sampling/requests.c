@@ -11,8 +11,8 @@
 #include <stdlib.h>
 
 /* The limit on the size of a tenant's pending samples. Past it, the client is told to try again later. */
-#define MAX_SAMPLE_BYTES (256 * MIB)
-#define REQUEST_OVERHEAD (8 * KIB)
+#define MAX_PENDING_BYTES_PER_TENANT (256 * MIB)
+#define SAMPLE_OVERHEAD (8 * KIB)
 
 static void free_sample(struct pending_sample *pending)
 {
@@ -83,7 +83,7 @@ static bool submit(struct group *group, struct sampler *sampler, struct tenant *
     pending->crash_key = key;
     pending->submitted_at = clock_now();
     pending->crashes = crashes;
-    pending->size = pending->bytes.size + REQUEST_OVERHEAD;
+    pending->size = pending->bytes.size + SAMPLE_OVERHEAD;
     pthread_mutex_lock(&engine->lock);
     tenant->sample_bytes += pending->size;
     tenant->samples++;
@@ -99,7 +99,7 @@ static bool submit(struct group *group, struct sampler *sampler, struct tenant *
 static bool check_backlog(struct engine *engine, const struct tenant *tenant, struct error *err)
 {
     pthread_mutex_lock(&engine->lock);
-    bool fits = tenant->sample_bytes < MAX_SAMPLE_BYTES;
+    bool fits = tenant->sample_bytes < MAX_PENDING_BYTES_PER_TENANT;
     pthread_mutex_unlock(&engine->lock);
     return fits || fail(err, ERROR_BUSY, "this key has too many unfinished samples");
 }
