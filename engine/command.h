@@ -72,7 +72,7 @@ struct decode_item {
     struct decode_request request;
 };
 
-/* One run's micro-batch. */
+/* One run's micro-batch: `training` has only that micro-batch's datums. The worker makes a train_input of it. */
 struct train_item {
     uint64_t adapter;
     struct train_request training;

@@ -5,8 +5,9 @@
 
 #include <jansson.h>
 
-/* Returns whether the result has a protobuf form, as those of training and sampling do. Every result has a JSON
- * form, except a sample's with tables of targets, alternatives or each drawn token's top k. */
+/* Returns whether the result has a protobuf form, as those of training and sampling do. A sample that asked for
+ * target_prompt_logprobs, prompt_alt_tokens_k or topk_sample_logprobs has only that form: its JSON is an error
+ * message. */
 bool result_is_protobuf(const struct result *result);
 
 /* Appends the message to `out`. The arena is used for temporary data. */

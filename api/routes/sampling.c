@@ -1,4 +1,4 @@
-/* The routes that create samplers and request samples. */
+/* The routes that create samplers and request samples. The HTTP API calls a sampler a "sampling session". */
 #include "api/codec/sampling.h"
 
 #include "api/codec/fields.h"

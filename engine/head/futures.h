@@ -35,7 +35,9 @@ void futures_fail(struct futures *futures, const char *id, const struct error *e
 struct future_status {
     enum { FUTURE_UNKNOWN, FUTURE_PENDING, FUTURE_FINISHED } state;
     char run[ID_SIZE];
-    bool is_first_poll; /* of a run's future; the run's task may not yet have found that it is paused */
+    /* Set on the first poll of a run's future, and never for a sample. Such a poll waits only briefly, because the run
+     * may turn out to be paused, and the client should hear of that soon. */
+    bool is_first_poll;
 };
 
 /* Gives the future's status and, if it is finished, a copy of the encoded result. The result stays available for a

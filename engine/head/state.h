@@ -86,7 +86,8 @@ struct run {
     /* Any thread sets this when a sample needs an ephemeral sampler that only a replay of the run can rebuild. */
     atomic_bool replay_requested;
 
-    /* A forward_backward could not be stored, and the journal does not show that yet. Only engine_submit uses this. */
+    /* A forward_backward was over the queue limit or could not be stored, so its step must fail, and the journal does
+     * not show that yet. Only engine_submit uses this. */
     bool lost_gradient;
 
     /* Snapshots are written by a second task. The run's task owns `snapshot` until it sets `snapshotting`, and owns it
@@ -111,7 +112,7 @@ struct pending_sample {
     struct tenant *tenant;
     double submitted_at;
     size_t size;      /* the bytes that it adds to the tenant's `sample_bytes` */
-    bool is_starting; /* the command that is now being sent starts it */
+    bool is_starting; /* the replica's outstanding COMMAND_DECODE is the one that starts this sample */
     bool cancelled;
     struct decode_item item;
     uint64_t crash_key;  /* identifies the request to the crash counters, also when it is sent again */
@@ -132,7 +133,7 @@ struct sampler {
     struct run *run;     /* the run that made it, if it is ephemeral */
     uint64_t adapter;    /* the adapter's handle, or 0 if the sampler is not loaded */
     size_t size;         /* the adapter's bytes on each worker */
-    int users;           /* pending samples, and a write of its file; they keep it loaded */
+    int users;           /* counts its pending samples and any write of its file, which keep it loaded */
     bool saving;         /* a thread is writing its file */
     double last_used;
     bool retired; /* its run has too many ephemeral samplers, so it takes no new samples and will be freed */

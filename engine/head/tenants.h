@@ -9,7 +9,7 @@ struct engine;
 struct tenant {
     char name[TENANT_NAME_SIZE];
     bool is_admin;
-    uint64_t cache_key; /* a handle for its samples of a base model, so that tenants share no cached prefixes */
+    uint64_t cache_key; /* the prefix cache's key for its samples of a base model, so that tenants share no pages */
 
     /* The fields below are guarded by the engine's lock. */
     uint64_t last_scheduled;   /* when the train scheduler last chose one of its micro-batches */

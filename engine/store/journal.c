@@ -1,3 +1,5 @@
+/* Two columns are named otherwise than their fields in struct journal_entry: `attempts` holds `crashes`, and `folded`
+ * holds `replica_usage.reduced`. */
 #include "engine/store/journal.h"
 
 #include "engine/store/internal.h"

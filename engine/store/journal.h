@@ -13,7 +13,7 @@ enum entry_state {
     ENTRY_PENDING = 0,
     ENTRY_NO_OP = 1,         /* answered, and no replay needs it: it changed nothing, or the snapshot covers it */
     ENTRY_APPLIED = 2,       /* answered, and a replay must execute it again */
-    ENTRY_LOST_GRADIENT = 3, /* a forward_backward that was accepted and not computed, so its step must fail too */
+    ENTRY_LOST_GRADIENT = 3, /* a forward_backward whose gradient is missing or partial, so its step must fail */
 };
 
 /* How a forward_backward used the replicas. That decides the order of the gradient's sums, so a replay must repeat
@@ -39,7 +39,8 @@ bool journal_find(struct store *store, int64_t run, int64_t seq_id, int64_t *ent
                   struct error *err);
 
 /* Commits a pending entry and gives its number. A `seq_id` of 0 means none. With `after_lost_gradient`, an
- * ENTRY_LOST_GRADIENT goes before it, to stand for an earlier forward_backward that could not be stored. */
+ * ENTRY_LOST_GRADIENT goes before it, to stand for a forward_backward that was over the queue limit or could not be
+ * stored. */
 bool journal_append(struct store *store, int64_t run, int64_t seq_id, const struct buffer *request,
                     bool after_lost_gradient, int64_t *entry, struct error *err);
 

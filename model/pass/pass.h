@@ -57,7 +57,9 @@ struct pass {
     struct layer *layers;         /* [layers], on the host; model/transformer/ alone looks inside */
     struct tensor final_residual; /* the residual stream after the last layer */
     struct tensor angles;         /* fp32 [rows][rope size]: the cosines of each row's rotary angles, then the sines */
-    struct tensor normed, branch; /* the input of the current sublayer, and its output: see model/layers/layer.h */
+    /* The input of the current sublayer, and its output: see model/layers/layer.h. Before the first layer, `branch`
+     * holds the embeddings. The backward pass reuses it for the gradient of `normed`. */
+    struct tensor normed, branch;
     struct unembedding unembedding;
 
     /* The workspace of whichever operation is running (see kernels/device.h), as large as any of them needs. */

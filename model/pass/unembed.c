@@ -39,7 +39,8 @@ void unembed_allocate(struct pass *pass, struct bump_allocator *scratch)
     out->normed = bump_alloc_tensor(scratch, device->activations, rows, model->config.hidden_size);
     out->intermediate = pass_alloc_intermediate(pass, pass_linear(pass, model->config.layers, PROJECTION_UNEMBED, rows),
                                                 batch->loss_gradients != NULL, scratch);
-    /* A smaller chunk may run another kernel, which may need a larger workspace. This loop allocates nothing else. */
+    /* A smaller chunk may run another kernel, which may need a larger workspace. These calls only raise the pass's
+     * workspace size, so they get an allocator that is thrown away. */
     for (int i = 0; i < batch->chunk_count && !batch->padded_for_graph; i++)
         pass_alloc_intermediate(pass,
                                 pass_linear(pass, model->config.layers, PROJECTION_UNEMBED, batch->chunks[i].count),

@@ -53,7 +53,7 @@ struct decode_job {
     struct sequence *sequences; /* [1 + completion_count] */
     float *prompt_logprobs;
     struct writable_table top, targets, alternatives;
-    int first_output; /* the first position of the prompt whose logits are needed */
+    int first_output; /* the first position of the prompt whose logits are needed, or else the prompt's length */
     int unfinished;   /* how many completions are still being decoded */
     /* Part of the prompt has been scheduled. `result.cached_tokens` is then final, because after a preemption the
      * prompt may match pages that it computed itself. */

@@ -173,9 +173,10 @@ static void halve_max_rows(struct decoder *decoder, int rows)
     log_debug("memory is short, so a step of decoding has %d rows at most", decoder->max_rows);
 }
 
-/* The last resort for a sequence that does not fit even alone: the cache takes the headroom that it has been leaving
- * free for the pass buffer. It takes the headroom of training passes first, after which sampling and training take
- * memory from each other in turn. Then it takes that of decode steps, and makes the steps smaller. */
+/* The last resort for a sequence that does not fit even alone: the cache grows into the headroom that it has been
+ * leaving free for the pass buffer (model/memory/pool.h). It takes `training_headroom` first, so the next training pass
+ * may preempt sequences to get that memory back. If that is not enough, it takes `decode_headroom` too, and halves the
+ * rows of a step so that the step needs a smaller pass buffer. */
 static bool take_headroom(struct decoder *decoder, const struct sequence *sequence)
 {
     struct memory_pool *pool = &decoder->model->pool;
@@ -199,8 +200,9 @@ static bool take_headroom(struct decoder *decoder, const struct sequence *sequen
 static bool allocate_pages(struct decoder *decoder, struct sequence *sequence)
 {
     int missing = pages_missing(sequence), scheduled = decoder->step.batch.segment_count;
-    /* A sequence that is being admitted preempts no other. It waits until a page would remain for each sequence already
-     * in the step, or it would soon be preempted itself. */
+    /* A prompt, or a completion that has no pages yet, may preempt others only as the first sequence of the step.
+     * Otherwise it must leave a free page for each sequence already in the step, since it would itself be preempted as
+     * soon as one of those needed a page. */
     bool must_not_preempt = (sequence->page_count == 0 || sequence_is_prompt(sequence)) && missing > 0 && scheduled > 0;
     bool found =
         must_not_preempt ? cache_reserve(&decoder->cache, sequence, scheduled) : preempt_for(decoder, sequence);
@@ -251,8 +253,10 @@ static bool schedule_job(struct decoder *decoder, struct decode_job *job)
 {
     struct sequence *prompt = job->sequences;
     if (prompt->page_count == 0) {
+        /* A model with recurrent layers needs a spare state slot to resume from a cached state. */
         if (prompt->length >= KV_PAGE)
             cache_add_spare_state(&decoder->cache);
+        /* The match stops at `first_output`, because cached positions are not computed and so yield no logits. */
         pages_match_prefix(&decoder->cache.pages, prompt, MIN(prompt->length, job->first_output));
         if (!job->prefill_begun)
             job->result.cached_tokens = prompt->computed;
@@ -318,7 +322,7 @@ static void run_step(struct decoder *decoder)
     }
     if (decoder->shrinks != shrinks)
         return; /* the pass buffer took memory from the cache, so pages may have moved: schedule the step again */
-    graphs_run(&decoder->graphs, &pass);
+    graphs_run(&decoder->graphs, &pass); /* the forward pass and the unembedding, with or without a graph */
     if (step->outputs.count > 0)
         outputs_deliver(&step->outputs, &step->batch, unembed_download_cells(&pass), &decoder->model->config,
                         decoder->detokenizer);

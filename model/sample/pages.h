@@ -1,9 +1,10 @@
 /* The pages of the KV cache, and the prefix cache.
  *
  * A page holds the keys and values of KV_PAGE positions. Pages are allocated from the memory pool in slabs, and are
- * counted by reference, since sequences share them. A full page enters the prefix cache, a hash table keyed by the
- * page's tokens and the page before it, and stays there after its sequence has ended. By batch invariance, a page that
- * is found there has the same bits as computing it again would give.
+ * counted by reference, since sequences share them. A full page enters the prefix cache, and stays there after its
+ * sequence has ended. That cache is a hash table keyed by the page's tokens, the page before it and the job's
+ * `cache_key`, which keeps adapters and tenants apart. By batch invariance, a page that is found there has the same
+ * bits as computing it again would give.
  *
  * A page that no sequence refers to is on one of three lists: `evictable` if it is in the prefix cache, `unbacked` if
  * it has no device memory, and otherwise `empty`. */

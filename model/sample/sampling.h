@@ -16,7 +16,9 @@ struct logprob_table {
     const int32_t *tokens;
     const float *logprobs;
 };
-#define UNSCORED_LOGPROB (-99999.0F) /* with token 0, it fills the rows of a top-k table that were not asked for */
+
+/* Fills the rows of the prompt's top-k table before `first_scored`. The tokens of those rows are 0. */
+#define UNSCORED_LOGPROB (-99999.0F)
 
 struct sampling_params {
     const int32_t *prompt;
@@ -34,12 +36,16 @@ struct sampling_params {
     const char **stop_strings;
     int stop_string_count;
 
-    int first_scored;               /* the first position of the prompt that gets logprobs or a top-k row; 0 for none */
-    bool scores_prompt;             /* the prompt's own tokens get their logprobs, from `first_scored` on */
-    int prompt_top, completion_top; /* how many of the likeliest tokens to list at each position */
-    int alternatives;               /* tokens to draw at each position of the prompt after the first */
-    struct logprob_table targets;   /* tokens to score at those positions, -1 for none; `logprobs` is unused */
-    bool sparse_targets;            /* the client sent the targets as a sparse tensor, and gets one back */
+    int first_scored;   /* the first position of the prompt that gets logprobs or a top-k row; 0 for none */
+    bool scores_prompt; /* the prompt's own tokens get their logprobs, from `first_scored` on */
+    /* The API's topk_prompt_logprobs and topk_sample_logprobs: how many of the likeliest tokens to list at each
+     * position. */
+    int prompt_top, completion_top;
+    /* The API's prompt_alt_tokens_k: how many tokens to draw at each position of the prompt after the first. */
+    int alternatives;
+    /* The API's target_prompt_logprobs: tokens to score at those positions, or -1 for none. `logprobs` is unused. */
+    struct logprob_table targets;
+    bool sparse_targets; /* the client sent the targets as a sparse tensor, and gets one back */
 };
 
 struct completion {

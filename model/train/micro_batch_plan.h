@@ -26,7 +26,7 @@ struct micro_batch_limits {
      * the budget or twice the prefix, whichever is more. */
     int token_budget;
     int replicas;
-    int largest_goes_to; /* the replica that gets the largest micro-batch, and so any request that has only one */
+    int largest_goes_to; /* the replica that gets the largest micro-batch, or the only one */
 };
 
 /* Makes the plan, with its arrays in `arena`. It fails only for lack of memory. */

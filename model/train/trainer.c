@@ -24,8 +24,8 @@ static void add_chunks(struct trainer *trainer, int first, int end, int max_rows
     }
 }
 
-/* Inputs share a chunk only if they fit in it whole, so each input is split just as it would be in a pass of its
- * own. */
+/* Splits the outputs of the pass's `count` micro-batches into chunks. Micro-batches share a chunk only if they fit in
+ * it whole, so each is split just as it would be in a pass of its own. */
 static void split_into_chunks(struct trainer *trainer, int count, int max_rows)
 {
     const int *starts = trainer->packed.loss_starts;
@@ -38,6 +38,8 @@ static void split_into_chunks(struct trainer *trainer, int count, int max_rows)
     add_chunks(trainer, starts[count], trainer->packed.batch.output_count, max_rows);
 }
 
+/* Gives each cell that has a loss the rule for its gradient (kernels/loss_gradient.h). The rule holds coefficients, and
+ * the device evaluates it once it has the cell's logprob. */
 static void make_loss_gradient_rules(struct trainer *trainer, int count)
 {
     const struct packed_batch *packed = &trainer->packed;
@@ -53,7 +55,7 @@ static int cell_count(const struct trainer *trainer)
     return trainer->packed.first_cells[trainer->packed.batch.output_count];
 }
 
-/* Builds the batch on the host, with its chunks and loss gradients. */
+/* Builds the batch on the host, with its chunks and loss gradient rules. */
 static bool prepare(struct trainer *trainer, const struct model *model, const struct train_input *inputs, int count,
                     struct arena *arena, struct error *err)
 {
@@ -85,8 +87,8 @@ static void download_logprobs(struct trainer *trainer)
         trainer->logprobs[trainer->packed.origins[cell].flat_index] = cells[cell].logprob;
 }
 
-/* A sequence-level loss needs all of a datum's logprobs before any of its loss gradients. If an input has such a loss,
- * this runs its chunks forward an extra time, waits for the logprobs, and uploads the loss gradients again. */
+/* A sequence-level loss needs all of a datum's logprobs before any of its loss gradients. If a micro-batch has such a
+ * loss, this runs its chunks forward an extra time, waits for the logprobs, and uploads the rules again. */
 static void compute_sequence_log_ratios(struct trainer *trainer, const struct train_input *inputs, int count)
 {
     const int *starts = trainer->packed.loss_starts;

@@ -32,7 +32,8 @@ bool activity_copy_visible(struct engine *engine, const struct tenant *viewer, s
 struct run;
 struct execution;
 
-/* Counts a request of `size` bytes that is about to be added to the run's journal. */
+/* Counts a request of `size` bytes that is about to be added to the run's journal. This also adds to the tenant's
+ * `queued_bytes`, which --queue-limit bounds. */
 void activity_count_queued(struct run *run, size_t size);
 
 /* Takes that count back, for a request that could not be stored. */

@@ -79,8 +79,8 @@ void entries_free_execution(struct execution *execution)
     arena_free(&execution->arena);
 }
 
-/* Executes the request. The journal counts a crash beforehand, and takes that back afterwards, because a request
- * that crashes the server leaves no other trace. */
+/* Executes the request. A request that crashes the server leaves no trace, so the entry's count of crashes is raised
+ * beforehand. Storing the answer resets the count. A replay or a retry stores no answer, so this resets it for them. */
 static bool execute_counting_crashes(struct execution *execution, struct error *err)
 {
     struct engine *engine = execution->run->engine;
@@ -124,6 +124,8 @@ bool entries_take(struct execution *execution, struct error *err)
         unload_for_more_memory(execution->run);
     if (execution->retry != RETRY_NEVER)
         return true;
+    /* A replay stores no answer. It has succeeded if it changed the run again, even if `ok` is false: an optim_step
+     * that discards its gradient fails, and is still ENTRY_APPLIED. */
     if (execution->entry.state == ENTRY_APPLIED)
         return execution->answer.state == ENTRY_APPLIED || fail_within(err, "replaying an earlier request");
     if (!ok)

@@ -139,9 +139,9 @@ static bool check_request(const struct run *run, const struct request *request, 
     return request->kind != REQUEST_SAVE || check_name(request->save.name, err);
 }
 
-/* Checks the tenant's limit on queued training, and sets `lost_gradient` for a forward_backward that is past it. Such a
- * request fails, with its step. A 429 would be worse: after minutes of them the SDK gives up, and goes on to the
- * step. */
+/* Checks the tenant's limit on queued training. A forward_backward that is over it fails, and sets `lost_gradient` so
+ * that its optim_step fails too. It does not get HTTP status 429, because the SDK would retry for minutes, give up, and
+ * then send the optim_step, which would apply an incomplete gradient. */
 static bool check_queue(struct run *run, const struct request *request, size_t size, struct error *err)
 {
     size_t limit = run->engine->options.queue_limit;
@@ -194,8 +194,8 @@ bool engine_submit(struct engine *engine, struct tenant *tenant, const char *id,
         return true;
     }
 
-    /* A client may skip a seq_id for good, so the run never waits for one. A request that arrives after a later one
-     * is refused. */
+    /* A client may never send some seq_ids, so the run does not wait for a gap to be filled. Instead, a request that
+     * arrives after one with a higher seq_id is refused. */
     struct request refused = {.kind = REQUEST_REFUSED};
     bool in_order = seq_id == 0 || seq_id > highest ||
                     fail(&refused.refusal, ERROR_USER,

@@ -12,15 +12,18 @@
 #define MAX_SECONDS_FOR_SAMPLERS 120 /* how long a pass waits for samplers to free its memory */
 #define RETRY_SECONDS 0.1
 
-/* Computes the train job, and deals with a pass that does not fit beside the other adapters on a worker. To keep other
- * runs out, the run needs a larger memory claim, which it can get only by being admitted again. Samplers make no
- * claims, so the train job waits for them to go. */
+/* Computes the train job. A pass may not fit beside the other adapters on a worker, which is called a shortage.
+ *
+ * The run then enlarges its memory claim, to keep other runs out. A claim takes effect only on admission, so this
+ * returns TRAINING_NEEDS_MORE_MEMORY, and the caller has the run unloaded and admitted again. If the claim was large
+ * enough already, the adapters in the way are those of samplers, which make no claims. The train job then waits for
+ * them to be evicted. */
 static enum training_outcome compute_job(struct train_job *job, bool is_replay, struct arena *arena, struct error *err)
 {
     struct run *run = job->run;
     size_t own_adapter = group_adapter_memory(run->group, &run->record.lora, true);
-    /* A replay that does not fit even alone is admitted again and may then exceed the pool, because failing it would
-     * lose the run. */
+    /* Once the run has met a shortage, its replays may exceed the memory pool, because a replay that failed would lose
+     * the run. */
     job->may_overcommit = is_replay && run->shortage.occurred;
     for (int retries = 0;; retries++) {
         if (run->shortage.occurred)
@@ -113,7 +116,8 @@ void training_move_gradient(struct run *run)
         run->loaded.reduced = true;
 }
 
-/* Returns how many replicas could each get a micro-batch of the request. */
+/* Returns how many replicas are worth waking for the request: one for each token budget, and no more than it has
+ * datums. If more than that are active, the request is split over all of them. */
 static int replicas_wanted(const struct run *run, const struct train_request *training)
 {
     return (int)MIN(CEIL_DIV(train_request_token_count(training), run->record.token_budget), training->datum_count);
@@ -134,6 +138,8 @@ enum training_outcome training_compute(struct run *run, const struct train_reque
         group_release_replicas(run->group, &set);
         return outcome;
     }
+    /* If training_move_gradient has left the step's gradient on one replica, the step takes a full set of replicas
+     * again. A replay gets the same sum from the reduction in change_replicas. */
     bool reduces = is_replay ? usage->reduced : loaded->reduced;
     if ((loaded->replica_set.count == 0 || reduces) && !change_replicas(run, wanted, is_replay, err))
         return TRAINING_FAILED;

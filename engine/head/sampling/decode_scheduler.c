@@ -16,7 +16,7 @@ struct replica_queue {
     int replica;
     struct pending_sample_list waiting, running;
     int running_count;
-    int64_t tokens; /* the sum of these samples' prompt lengths and token limits, as a measure of their work */
+    int64_t tokens; /* the sum of tokens_of over `waiting` and `running`, as a measure of the replica's work */
     pthread_cond_t wake;
     struct thread thread;
 };
@@ -75,8 +75,8 @@ static void move_to_other_replicas(struct replica_queue *queue)
     queue->tokens = 0;
 }
 
-/* Waits until the replica is active and has samples, or the engine is stopping. An inactive replica's samples go to
- * the others or, if none is active, have one woken. */
+/* Waits until the replica is active and has samples, or the engine is stopping. While the replica is not active, this
+ * moves its samples to the active replicas or, if there are none, asks the scaler to wake one. */
 static void await_samples(struct replica_queue *queue)
 {
     while (!queue->engine->stopping && !(is_active(queue) && queue->tokens > 0)) {
@@ -210,7 +210,8 @@ static void *replica_thread(void *argument)
     struct replica_queue *queue = argument;
     struct decode_item items[MAX_RUNNING];
     for (int count; (count = await_work(queue, items)) >= 0;) {
-        /* At least one sample is running. A suspect runs alone, so the first one's crashes stand for all. */
+        /* `running` is not empty. A sample with SUSPECT_CRASHES or more crashes is always alone in it (see
+         * choose_next), so the first sample decides whether this command has to run in isolation. */
         engine_begin_computing(queue->engine, TAILQ_FIRST(&queue->running)->crashes);
         for (const struct pending_sample *pending = TAILQ_FIRST(&queue->running); pending;
              pending = TAILQ_NEXT(pending, link))

@@ -12,7 +12,7 @@
 
 /* The limit on the size of a tenant's pending samples. Past it, the client is told to try again later. */
 #define MAX_PENDING_BYTES_PER_TENANT (256 * MIB)
-#define SAMPLE_OVERHEAD (8 * KIB)
+#define SAMPLE_OVERHEAD (8 * KIB) /* counted for each pending sample, on top of its encoded parameters */
 
 static void free_sample(struct pending_sample *pending)
 {

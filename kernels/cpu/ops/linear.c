@@ -30,7 +30,7 @@ struct projection {
     struct linear_gradients d;
 };
 
-/* The LoRA shrink: sets intermediate = scale * activations factor' for the span's rows. */
+/* The LoRA shrink: sets intermediate = scale * activations * transpose(factor) for the span's rows. */
 static void shrink(struct cpu *cpu, const struct span *span, const struct factor *factor, struct tensor activations,
                    struct tensor intermediate)
 {
@@ -57,7 +57,7 @@ static struct matmul_addend expand_addend(const struct span *span, const struct 
                                   matmul_b_rows(factor->values, factor->stride)};
 }
 
-/* Adds intermediate' activations, over the span's rows, to the factor's gradient if it has one. */
+/* Adds transpose(intermediate) * activations, over the span's rows, to the factor's gradient if it has one. */
 static void add_gradient(struct cpu *cpu, const struct span *span, const struct factor *factor,
                          struct tensor intermediate, struct tensor activations)
 {

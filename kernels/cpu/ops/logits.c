@@ -2,7 +2,8 @@
  *
  * A draw does not sort the vocabulary. Top-k and top-p each become a cutoff, the lowest logit that is kept, which a
  * binary search finds. The token is then picked by walking the kept tokens in order of id until their weights add up to
- * the random number's share of the total. */
+ * the random number's share of the total. A token's weight is its unnormalized probability,
+ * exp((logit - maximum) / temperature). */
 #include "kernels/cpu/ops/ops.h"
 
 #include <float.h>
