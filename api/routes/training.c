@@ -100,8 +100,8 @@ static bool submit(struct http_request *request, const char *run, int64_t seq_id
            http_respond_future(request, &future, err);
 }
 
-/* `forward_only` applies to a JSON body alone. A protobuf body has its own flag, so both kinds of it come to the route
- * forward_backward. */
+/* `forward_only` applies only to a JSON body. A protobuf body has its own forward_only field, and is posted to the
+ * forward_backward route whether or not that is set. */
 static bool submit_training(struct http_request *request, bool forward_only, struct error *err)
 {
     struct training_body body;

@@ -83,7 +83,8 @@ struct run {
     _Atomic int64_t
         uncommitted_sampler_entry; /* the entry of a new sampler whose database row is still to come, or 0 */
 
-    /* Any thread sets this when a sample needs an ephemeral sampler that only a replay of the run can rebuild. */
+    /* Makes the task load and replay the run even if no request is pending. Any thread sets it when a sample needs an
+     * ephemeral sampler that only a replay can rebuild. The task sets it when it unloads the run to get more memory. */
     atomic_bool replay_requested;
 
     /* A forward_backward was over the queue limit or could not be stored, so its step must fail, and the journal does

@@ -39,9 +39,9 @@ static char *allocate_scratch(struct pass *pass, struct bump_allocator *allocato
     return bump_alloc(allocator, size, 1);
 }
 
-/* Allocates the pass's `final_residual` and the layers' inputs. A layer whose input is not kept shares the buffer of
- * the layer at its offset in the first interval. Without a backward pass there is one residual stream, which every
- * layer updates in place. */
+/* Allocates the pass's `final_residual` and the layers' inputs. If layer i's input is not kept, it uses the buffer of
+ * layer i % input_interval: with an interval of 3, layers 4 and 7 use layer 1's. Without a backward pass there is one
+ * residual stream, which every layer updates in place. */
 static void allocate_inputs(struct pass *pass, struct bump_allocator *allocator)
 {
     const struct recomputation *recomputation = &pass->recomputation;

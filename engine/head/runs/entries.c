@@ -107,7 +107,7 @@ static bool execute_counting_crashes(struct execution *execution, struct error *
 static void unload_for_more_memory(struct run *run)
 {
     log_info("run %s: a pass needs memory that other adapters hold, so they are asked to leave", run->record.id);
-    run->replay_requested = true; /* it may be replaying for a sampler, with no request pending */
+    run->replay_requested = true; /* makes the task load the run again, even if no request is pending */
     run_unload(run);
 }
 

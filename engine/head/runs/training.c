@@ -138,8 +138,8 @@ enum training_outcome training_compute(struct run *run, const struct train_reque
         group_release_replicas(run->group, &set);
         return outcome;
     }
-    /* If training_move_gradient has left the step's gradient on one replica, the step takes a full set of replicas
-     * again. A replay gets the same sum from the reduction in change_replicas. */
+    /* If training_move_gradient has reduced the step's gradient onto one replica, the step takes a new set of replicas.
+     * A replay does not repeat that move, but change_replicas reduces the same parts here, and so gets the same sum. */
     bool reduces = is_replay ? usage->reduced : loaded->reduced;
     if ((loaded->replica_set.count == 0 || reduces) && !change_replicas(run, wanted, is_replay, err))
         return TRAINING_FAILED;
