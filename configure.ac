@@ -39,6 +39,9 @@ AS_CASE([$with_cuda], [no], [NVCC=],
         [""|yes], [AC_PATH_PROG([NVCC], [nvcc], [], [$PATH:${CUDA_HOME:-/usr/local/cuda}/bin])],
         [AC_PATH_PROG([NVCC], [nvcc], [], [$with_cuda/bin])])
 AS_IF([test -n "$NVCC"], [
+    AC_MSG_CHECKING([whether nvcc has a C++ compiler that it can use])
+    AS_IF([$NVCC $NVCCFLAGS -E -x cu /dev/null >/dev/null 2>&AS_MESSAGE_LOG_FD], [AC_MSG_RESULT([yes])], [AC_MSG_RESULT([no]); NVCC=])])
+AS_IF([test -n "$NVCC"], [
     for folder in "${NVCC%/bin/nvcc}" $with_nccl; do
         AS_IF([test "$folder" != /usr], [CUDA_CPPFLAGS="$CUDA_CPPFLAGS -isystem $folder/include"])
         for libraries in "$folder/lib64" "$folder/lib"; do
@@ -53,7 +56,7 @@ AS_IF([test -n "$NVCC"], [
                                       _Static_assert(CUDART_VERSION >= 12000, "");]], [[ncclGroupStart(); cublasLtDestroy(0);]])],
                    [AC_MSG_RESULT([yes])], [AC_MSG_RESULT([no]); NVCC=])
     CPPFLAGS=$plain_cppflags LIBS=$plain_libs])
-AS_IF([test -z "$NVCC" && test "${with_cuda:-no}" != no], [AC_MSG_ERROR([--with-cuda needs nvcc, cuBLASLt and NCCL: see config.log])],
+AS_IF([test -z "$NVCC" && test "${with_cuda:-no}" != no], [AC_MSG_ERROR([--with-cuda needs nvcc, a C++ compiler, cuBLASLt and NCCL: see config.log])],
       [test -z "$NVCC"], [AC_MSG_NOTICE([building without CUDA])])
 AC_SUBST([CUDA_CPPFLAGS])
 AC_SUBST([CUDA_LIBS])
