@@ -66,8 +66,9 @@ const struct route *receive_headers(struct http_request *request, const struct h
     request->tenant = key && !is_public ? backend->authenticate(request->engine, key) : NULL;
     if (!is_public && !request->tenant)
         ok = http_respond_detail(request, 401,
-                                 "the API key is missing or wrong: set TINKER_API_KEY to a key from `tinkerd key add`, "
-                                 "or as the administrator source the env file in the state directory",
+                                 "the API key is missing or wrong: set TINKER_API_KEY to a key that `tinkerd key add` "
+                                 "made in this server's state directory, or as the administrator source the env file "
+                                 "there",
                                  &err);
     else if (!route)
         ok = fail(&err, ERROR_NOT_FOUND, "%.10s %.200s is not supported by this server", method, url);

@@ -53,7 +53,10 @@ static bool change(const char *directory, const char *name, const struct key_ent
     }
     if (ok && found == (added != NULL))
         ok = fail(err, ERROR_USER,
-                  found ? "there is a key called %s already: revoke it first" : "there is no key called %s", name);
+                  found
+                      ? "there is a key called %s already: choose another name, or revoke it to replace that user's key"
+                      : "there is no key called %s",
+                  name);
     ok = ok && (!added || append_entry(&text, added, err)) && buffer_terminate(&text, err) &&
          file_path(path, err, "%s/keys", directory) && file_write(path, (char *)text.data, 0600, err);
     if (lock >= 0)

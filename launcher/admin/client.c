@@ -1,6 +1,7 @@
 #include "launcher/admin/client.h"
 
 #include "base/buffer.h"
+#include "base/file.h"
 #include "base/text.h"
 #include "launcher/status_files.h"
 
@@ -50,7 +51,11 @@ json_t *client_request(const struct options *options, const char *route, json_t 
     char *text = body ? json_dumps(body, JSON_COMPACT) : NULL;
     json_decref(body);
     if (!status_files_read_env(options->state_directory, SERVER_ENV, &server, err)) {
-        error_wrap(err, "no server has been ready in this --state-dir");
+        if (file_exists(options->state_directory))
+            error_wrap(err, "no server with the state directory %s has been ready yet", options->state_directory);
+        else
+            error_set(err, ERROR_SERVER, "there is no state directory at %s: give its path with --state-dir",
+                      options->state_directory);
         free(text);
         return NULL;
     }
@@ -64,6 +69,9 @@ json_t *client_request(const struct options *options, const char *route, json_t 
     const char *detail = json_string_value(json_object_get(answer, "detail"));
     if (detail)
         error_set(err, status == 400 ? ERROR_USER : ERROR_SERVER, "%s", detail);
+    else if (code == CURLE_COULDNT_CONNECT)
+        error_set(err, ERROR_SERVER, "no server answers at %s: it is stopped, still starting, or out of reach",
+                  server.url);
     else if (!answer)
         error_set(err, ERROR_SERVER, "no server took the request at %s: %s", server.url, curl_easy_strerror(code));
     if (detail)

@@ -46,6 +46,18 @@ static bool reload_keys(const struct options *options, struct error *err)
     return true;
 }
 
+static bool add_key(const struct options *options, const char *name, struct error *err)
+{
+    bool is_new_directory = !file_exists(options->state_directory);
+    char key[STORE_KEY_SIZE];
+    if (!keys_add(options->state_directory, name, key, err))
+        return false;
+    if (is_new_directory)
+        log_info("made a new state directory, %s; this key works only with a server that uses it (see --state-dir)",
+                 options->state_directory);
+    return puts(key) >= 0 && reload_keys(options, err);
+}
+
 bool subcommand_key(const struct options *options, struct error *err)
 {
     const char *verb = options->operands[0], *name = options->operands[1];
@@ -55,6 +67,5 @@ bool subcommand_key(const struct options *options, struct error *err)
         return keys_revoke(options->state_directory, name, err) && reload_keys(options, err);
     if (!text_equal(verb, "add") || !name)
         return fail(err, ERROR_USER, "give one of: key add NAME, key list, key revoke NAME");
-    char key[STORE_KEY_SIZE];
-    return keys_add(options->state_directory, name, key, err) && puts(key) >= 0 && reload_keys(options, err);
+    return add_key(options, name, err);
 }

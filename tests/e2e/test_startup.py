@@ -34,6 +34,31 @@ def test_listing_the_keys_of_a_state_directory_that_is_not_there_says_so(private
     assert "there is no state directory" in listed.stderr
 
 
+@pytest.mark.parametrize("command", ["status", "stop"])
+def test_asking_the_server_of_a_state_directory_that_is_not_there_says_so(private, command):
+    asked = private().ask(command)
+    assert asked.returncode != 0
+    assert "there is no state directory" in asked.stderr
+
+
+def test_asking_a_server_that_has_stopped_says_so(private):
+    with private() as server:
+        pass
+    asked = server.ask("status")
+    assert asked.returncode != 0
+    assert "it is stopped" in asked.stderr
+
+
+def test_a_key_that_makes_a_new_state_directory_says_so(private):
+    server = private()
+    first, second, repeated = (server.ask("key", "add", name) for name in ("team-a", "team-b", "team-a"))
+    assert first.stdout.startswith("tml-")
+    assert f"made a new state directory, {server.state}" in first.stderr
+    assert (second.returncode, second.stderr) == (0, "")
+    assert repeated.returncode != 0
+    assert "choose another name" in repeated.stderr
+
+
 def test_a_taken_port_is_named(private):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
