@@ -87,13 +87,19 @@ static bool check_launcher(int size, struct error *err)
 
 struct communicator *world_join(struct error *err)
 {
-    /* Without a launcher, Open MPI 4 would start a helper daemon, which fails where there is no ssh. */
-    setenv("OMPI_MCA_ess_singleton_isolated", "1", 0);
+    bool alone = !getenv("PMIX_RANK") && !getenv("PMI_FD"); /* no launcher that MPI can talk to */
+    if (alone) {
+        /* Open MPI 4 would start a helper daemon, which fails where there is no ssh. */
+        setenv("OMPI_MCA_ess_singleton_isolated", "1", 0);
+        /* It would also give all such processes of a user the same temporary directory, which one of them may remove
+         * while another is starting. A single process does not need it. */
+        setenv("OMPI_MCA_orte_create_session_dirs", "0", 0);
+    }
     /* NCCL would keep a graph's buffers registered for as long as the graph lives, but the memory pool may free them
      * sooner. The variable is set here because the environment can be changed safely only before there are threads. */
     setenv("NCCL_GRAPH_REGISTER", "0", 0);
     /* Check before MPI_Init, which under srun without PMIx would abort with a page of advice from each rank. */
-    if (!getenv("PMIX_RANK") && !getenv("PMI_FD") && !check_launcher(1, err))
+    if (alone && !check_launcher(1, err))
         return NULL;
     int granted = 0, size = 0;
     MPI_Init_thread(NULL, NULL, MPI_THREAD_MULTIPLE, &granted);

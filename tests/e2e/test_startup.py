@@ -76,6 +76,13 @@ def test_copies_that_mpi_did_not_join_do_not_serve(private):
     assert_refuses(private(starter="alone", env={"PMI_SIZE": "3"}), "3 copies .* srun --mpi=pmix")
 
 
+def test_without_mpirun_it_needs_no_temporary_directory_that_another_process_could_remove(private, tmp_path):
+    temporary = tmp_path / "temporary"
+    temporary.mkdir()
+    private(starter="alone", env={"TMPDIR": str(temporary)}).start()
+    assert not list(temporary.glob("ompi.*"))
+
+
 @pytest.mark.parametrize("words", [[], ["launch"], ["stop"]], ids=str)
 def test_help_and_version_start_nothing(private, tmp_path, words):
     def output(flag):
