@@ -9,6 +9,8 @@ VENV=$CACHE/venv
 export PATH=$VENV/bin:/usr/lib/ccache:$PATH PYTHONPATH=$ROOT/scripts PYTHONDONTWRITEBYTECODE=1 TINKER_TELEMETRY=0
 # With these settings, ccache finds the objects that a checkout in another folder has compiled.
 export CCACHE_BASEDIR=$ROOT CCACHE_NOHASHDIR=1 CCACHE_DEPEND=1
+# Compilers and linters are about a tenth faster when malloc uses huge pages. Servers run without this setting.
+HUGE_PAGES=glibc.malloc.hugetlb=1
 
 BUILD_PACKAGES=(
     build-essential autoconf automake pkg-config ca-certificates python3-venv
@@ -86,7 +88,8 @@ build() (
     say "Building ${*:2} in build/$1"
     configure_build "$1"
     lock "$ROOT/build/$1"
-    make --silent -C "$ROOT/build/$1" -j"$(nproc)" NVCC_LAUNCHER="$(command -v ccache)" "${@:2}"
+    GLIBC_TUNABLES=$HUGE_PAGES \
+        make --silent -C "$ROOT/build/$1" -j"$(nproc)" NVCC_LAUNCHER="$(command -v ccache)" "${@:2}"
 )
 
 # configured NAME VARIABLE: prints the value that configure chose for a variable in build/NAME.

@@ -41,6 +41,7 @@ def pytest_collection_modifyitems(items):
 def pytest_collection_finish():
     """Spares the garbage collector from searching the objects of PyTorch and transformers again and again."""
     gc.freeze()
+    gc.set_threshold(50_000)  # new objects between collections; the default is 700
 
 
 @pytest.fixture(scope="session")

@@ -13,9 +13,11 @@ typedef struct {
 } vec;
 
 /* Expands to a function body that returns the vector whose part i is `expression`. */
-#define PARTWISE(expression)                                                              \
-    vec result;                                                                           \
-    _Pragma("GCC unroll 4") for (size_t i = 0; i < 4; i++) result.part[i] = (expression); \
+#define PARTWISE(expression)           \
+    vec result;                        \
+    UNROLLED_IN_PART                   \
+    for (size_t i = 0; i < 4; i++)     \
+        result.part[i] = (expression); \
     return result
 
 /* Builds a quad by applying the macro `element` to the lane numbers 0 to 3. */
@@ -56,7 +58,7 @@ INLINE vec vec_load_f16(const uint16_t *from)
 
 INLINE void vec_store(float *to, vec value)
 {
-#pragma GCC unroll 4
+    UNROLLED_IN_PART
     for (size_t i = 0; i < 4; i++)
         memcpy(to + 4 * i, &value.part[i], sizeof(quad));
 }
