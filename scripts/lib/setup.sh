@@ -9,7 +9,7 @@ VENV=$CACHE/venv
 export PATH=$VENV/bin:/usr/lib/ccache:$PATH PYTHONPATH=$ROOT/scripts PYTHONDONTWRITEBYTECODE=1 TINKER_TELEMETRY=0
 # With these settings, ccache finds the objects that a checkout in another folder has compiled.
 export CCACHE_BASEDIR=$ROOT CCACHE_NOHASHDIR=1 CCACHE_DEPEND=1
-# Compilers and linters are about a tenth faster when malloc uses huge pages. Servers run without this setting.
+# Compilers and linters are a little faster when malloc uses huge pages. Servers run without this setting.
 HUGE_PAGES=glibc.malloc.hugetlb=1
 
 BUILD_PACKAGES=(

@@ -28,7 +28,7 @@ BYTES_SHARE, SHORT_LISTS = 0.05, 1024
 
 def run_check(name, **env):
     """Without mpirun and its daemon, which take longer to start than most checks take to run."""
-    env = os.environ | LOCAL_MPI | ASAN | {"OMPI_MCA_ess_singleton_isolated": "1"} | env
+    env = os.environ | LOCAL_MPI | ASAN | env
     command = [STAND_IN, "selftest", "--device", "cuda", "--quick", name]
     return subprocess.run(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
 
