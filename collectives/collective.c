@@ -1,14 +1,16 @@
 #include "collectives/collective.h"
 
 #include "collectives/internal.h"
+#include "collectives/message.h"
 
 static void broadcast_from(struct communicator *communicator, int root, void *data, size_t size)
 {
-    if (communicator->size == 1)
-        return;
-    MPI_Request request;
-    MPI_Ibcast(data, mpi_count(size), MPI_BYTE, root, communicator->mpi, &request);
-    mpi_wait(&request);
+    for (size_t done = 0; communicator->size > 1 && done < size; done += MESSAGE_PART_SIZE) {
+        MPI_Request request;
+        MPI_Ibcast((char *)data + done, (int)MIN(size - done, MESSAGE_PART_SIZE), MPI_BYTE, root, communicator->mpi,
+                   &request);
+        mpi_wait(&request);
+    }
 }
 
 void collective_broadcast(struct communicator *communicator, void *data, size_t size)

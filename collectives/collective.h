@@ -6,7 +6,7 @@
 
 #include <stddef.h>
 
-/* Copies rank 0's `data` to every rank. */
+/* Copies rank 0's `data`, of any size, to every rank. */
 void collective_broadcast(struct communicator *communicator, void *data, size_t size);
 
 /* Copies `size` bytes from all + r * size on rank 0 to `mine` on each rank r. */

@@ -6,7 +6,7 @@
 
 #include <mpi.h>
 
-#define HOST_CHUNK_FLOATS (MIB / 2) /* floats that a sum or a broadcast of tensors sends over MPI at a time */
+#define HOST_CHUNK_FLOATS (MIB / 2) /* floats that a sum of tensors sends over MPI at a time */
 
 struct communicator {
     MPI_Comm mpi;
@@ -26,5 +26,6 @@ struct communicator *tensors_inherit(struct communicator *child, const struct co
 /* Waits like MPI_Wait, but sleeps during a long wait instead of spinning. */
 void mpi_wait(MPI_Request *request);
 
-/* Converts a size to MPI's int, and ends the job if it does not fit. Callers keep their messages far smaller. */
+/* Converts a size to MPI's int, and ends the job if it does not fit. It is only for sizes that no client can
+ * choose, and that are far smaller. */
 int mpi_count(size_t size);

@@ -281,6 +281,6 @@ void tensors_broadcast(struct communicator *communicator, float *data, size_t co
     if (attachment &&
         !attachment->transport->broadcast(attachment->handle, attachment->device, data, count * sizeof *data, &err))
         world_abort("%s", err.message);
-    for (size_t done = 0; !attachment && done < count; done += HOST_CHUNK_FLOATS)
-        collective_broadcast(communicator, data + done, MIN(count - done, HOST_CHUNK_FLOATS) * sizeof *data);
+    if (!attachment)
+        collective_broadcast(communicator, data, count * sizeof *data);
 }

@@ -28,12 +28,17 @@ bool device_descriptions_differ(const struct device_description *one, const stru
     return false;
 }
 
-/* Every rank runs the same program, so plain structures are sent as they lie in memory. */
-bool command_codec(struct codec *codec, struct command *command)
+void command_header_codec(struct codec *codec, struct command *command)
 {
     codec_value(codec, command->kind);
     codec_value(codec, command->tag);
     codec_value(codec, command->adapter);
+}
+
+/* Every rank runs the same program, so plain structures are sent as they lie in memory. */
+bool command_codec(struct codec *codec, struct command *command)
+{
+    command_header_codec(codec, command);
     switch (command->kind) {
     case COMMAND_CREATE:
         codec_value(codec, command->create);
@@ -96,7 +101,12 @@ bool reply_codec(struct codec *codec, struct reply *reply)
     codec_value(codec, reply->gradient_norm);
     codec_value(codec, reply->logprob_count);
     codec_array(codec, reply->logprobs, reply->logprob_count);
-    codec_list(codec, reply->outcomes, reply->outcome_count);
+    /* Reading a list allocates, even if it is empty. The replies to other commands than COMMAND_DECODE must not depend
+     * on that, since the head has to learn what those commands did. */
+    bool has_outcomes = reply->outcome_count > 0;
+    codec_value(codec, has_outcomes);
+    if (has_outcomes)
+        codec_list(codec, reply->outcomes, reply->outcome_count);
     for (int i = 0; i < reply->outcome_count; i++) {
         codec_value(codec, reply->outcomes[i].id);
         result_codec(codec, &reply->outcomes[i].result);

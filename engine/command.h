@@ -2,7 +2,11 @@
  *
  * A worker carries out its commands in the order in which they were sent. The head sends all commands of a group in
  * one global order, so that the workers' collectives line up. Each command names an MPI tag of its own, under which
- * the replies come back. */
+ * the replies come back.
+ *
+ * A message of any size travels in bounded parts (collectives/message.h). If a rank has no memory for a COMMAND_TRAIN
+ * or a COMMAND_DECODE, or for the reply to one, the head sees a failed reply. The command may then have been carried
+ * out or not. */
 #pragma once
 
 #include "engine/request.h"
@@ -140,3 +144,6 @@ struct reply {
 /* Each writes or reads a message (see base/codec.h), and returns false if that failed. */
 bool command_codec(struct codec *codec, struct command *command);
 bool reply_codec(struct codec *codec, struct reply *reply);
+
+/* Writes or reads only the fields that every command begins with. */
+void command_header_codec(struct codec *codec, struct command *command);

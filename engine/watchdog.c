@@ -55,16 +55,16 @@ static void *watch(void *argument)
     double tick = fmin(watchdog->timeout / MIN_TICKS, MAX_TICK_SECONDS),
            limit = watchdog->timeout * (is_head ? 1 : WORKER_TIMEOUT_FACTOR);
     struct pending_send *beat = NULL;
-    struct buffer received = {0};
     while (sleep_one_tick(watchdog, tick)) {
         struct error err;
         int own = communicator_rank(watchdog->communicator);
         if (!tensors_are_healthy(&err))
             world_abort("rank %d on %s: %s; ending the job", own, watchdog->hosts[own].text, err.message);
         if (!beat || message_test(beat))
-            beat = message_start_send(watchdog->communicator, watchdog->ranks + first, count, 0, "", 0);
-        for (int rank; (rank = message_poll(watchdog->communicator, ANY_RANK, 0, &received)) >= 0;)
-            watchdog->silent_ticks[rank] = 0;
+            beat = message_start_send(watchdog->communicator, watchdog->ranks + first, count, 0, "", 0, &err);
+        for (struct message received; message_has_arrived(watchdog->communicator, ANY_RANK, 0); message_free(&received))
+            if (message_receive(watchdog->communicator, ANY_RANK, 0, &received, &err))
+                watchdog->silent_ticks[received.sender] = 0;
         for (int rank = first; rank < first + count; rank++) {
             if (++watchdog->silent_ticks[rank] * tick <= limit)
                 continue;
@@ -77,7 +77,6 @@ static void *watch(void *argument)
     }
     if (beat)
         (void)message_test(beat);
-    buffer_free(&received);
     return NULL;
 }
 

@@ -29,12 +29,17 @@ size_t adapter_file_size(const struct adapter_header *header)
     return sizeof(struct stored_header) + adapter_header_payload(header) + HASH_SIZE;
 }
 
+void adapter_writer_discard(struct adapter_writer *writer)
+{
+    if (writer->open)
+        atomic_file_discard(&writer->file);
+    writer->open = false;
+}
+
 static void write_bytes(struct adapter_writer *writer, const void *data, size_t size)
 {
-    if (writer->open && !atomic_file_write(&writer->file, data, size, writer->err)) {
-        atomic_file_discard(&writer->file);
-        writer->open = false;
-    }
+    if (writer->open && !atomic_file_write(&writer->file, data, size, writer->err))
+        adapter_writer_discard(writer);
 }
 
 void adapter_writer_open(struct adapter_writer *writer, const char *path, const struct adapter_header *header,

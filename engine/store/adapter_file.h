@@ -50,6 +50,9 @@ void adapter_writer_open(struct adapter_writer *writer, const char *path, const 
 void adapter_writer_add(struct adapter_writer *writer, const void *data, size_t size);
 bool adapter_writer_commit(struct adapter_writer *writer);
 
+/* Gives the file up, as after a failure. */
+void adapter_writer_discard(struct adapter_writer *writer);
+
 struct adapter_reader {
     crypto_generichash_state hash;
     FILE *file;

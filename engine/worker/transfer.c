@@ -69,19 +69,22 @@ void worker_transfer_finish_exports(struct exports *exports)
     free_sent_exports(exports, true);
 }
 
-void worker_transfer_import(struct communicator *world, struct adapter *adapter, const struct command *command)
+bool worker_transfer_import(struct communicator *world, struct adapter *adapter, const struct command *command,
+                            struct error *err)
 {
     struct device *device = adapter->device;
     size_t array_size = adapter->parameter_count * sizeof(float), size = (size_t)command->arrays * array_size;
-    struct buffer chunk = {0};
-    for (size_t done = 0; done < size; done += chunk.size) {
-        message_receive(world, 0, command->tag, &chunk);
-        if (chunk.size == 0)
-            break;
-        device->upload(device, (char *)adapter->arrays + done, chunk.data, chunk.size);
+    bool ok = true, aborted = false;
+    for (size_t done = 0; done < size && !aborted; done += TRANSFER_CHUNK) {
+        struct message chunk;
+        ok = message_receive(world, 0, command->tag, &chunk, err) && ok;
+        aborted = chunk.bytes.size == 0;
+        if (ok && !aborted)
+            device->upload(device, (char *)adapter->arrays + done, chunk.bytes.data, chunk.bytes.size);
+        message_free(&chunk);
     }
-    buffer_free(&chunk);
     adapter_update_compute_weights(adapter);
     if (adapter->trainable)
         device->zero(device, (char *)adapter->arrays + size, ADAPTER_ARRAYS * array_size - size);
+    return ok;
 }

@@ -19,5 +19,6 @@ void worker_transfer_send_exports(struct exports *exports);
 /* Waits until all exports have been sent. */
 void worker_transfer_finish_exports(struct exports *exports);
 
-/* Receives the arrays of a COMMAND_IMPORT into the adapter. */
-void worker_transfer_import(struct communicator *world, struct adapter *adapter, const struct command *command);
+/* Receives the arrays of a COMMAND_IMPORT into the adapter. After a failure, the adapter holds only some of them. */
+bool worker_transfer_import(struct communicator *world, struct adapter *adapter, const struct command *command,
+                            struct error *err);

@@ -25,6 +25,8 @@ struct worker {
     /* Memory that the current command and its reply point into. */
     struct arena arena;
     struct decode_job_list finished;
+
+    struct buffer reply_bytes; /* always has room for a reply that only says why a command failed */
 };
 
 static bool create(struct worker *worker, const struct command *command, struct reply *reply)
@@ -58,9 +60,8 @@ static bool drop(struct worker *worker, const struct command *command, struct re
 
 static bool import(struct worker *worker, const struct command *command, struct reply *reply)
 {
-    (void)reply;
-    worker_transfer_import(worker->options->world, adapter_table_get(&worker->adapters, command->adapter), command);
-    return true;
+    return worker_transfer_import(worker->options->world, adapter_table_get(&worker->adapters, command->adapter),
+                                  command, &reply->error);
 }
 
 static bool export(struct worker *worker, const struct command *command, struct reply *reply)
@@ -115,8 +116,8 @@ static bool decode(struct worker *worker, const struct command *command, struct 
      * each item that is refused or cancels a job. */
     reply->outcomes = arena_new(&worker->arena, (size_t)command->decode.count + DECODER_MAX_STEP_SEQUENCES,
                                 sizeof *reply->outcomes, &reply->error);
-    if (!reply->outcomes)
-        world_abort("%s", reply->error.message);
+    if (!collective_agree(worker->options->replica, reply->outcomes != NULL, &reply->error) || !reply->outcomes)
+        return false;
     for (const struct decode_item *item = command->decode.items; item < command->decode.items + command->decode.count;
          item++) {
         struct decode_outcome refusal = {.id = item->request.id, .result.kind = RESULT_FAILED};
@@ -267,35 +268,60 @@ static const struct {
     [COMMAND_PARK] = {park, true},     [COMMAND_WAKE] = {wake, true},
 };
 
-static void send_reply(const struct worker *worker, int tag, struct reply *reply)
+/* Sends the reply or, if there is no memory for it, a failure in its place. */
+static void send_reply(struct worker *worker, int tag, struct reply *reply)
 {
-    struct buffer bytes = {0};
-    struct error err;
-    struct codec writer = codec_writer(&bytes, &err);
-    if (!reply_codec(&writer, reply))
-        world_abort("cannot reply to the head: %s", err.message);
-    message_send(worker->options->world, 0, tag, bytes.data, bytes.size);
-    buffer_free(&bytes);
+    struct buffer *bytes = &worker->reply_bytes;
+    struct reply failure = {.failed = true};
+    bytes->size = 0;
+    struct codec writer = codec_writer(bytes, &failure.error);
+    if (!reply_codec(&writer, reply)) {
+        error_wrap(&failure.error, "rank %d cannot reply to the head", communicator_rank(worker->options->world));
+        bytes->size = 0;
+        writer = codec_writer(bytes, &reply->error);
+        (void)reply_codec(&writer, &failure);
+    }
+    message_send(worker->options->world, 0, tag, bytes->data, bytes->size);
+    uint8_t *smaller = bytes->capacity > MESSAGE_PART_SIZE ? realloc(bytes->data, MESSAGE_INLINE_SIZE) : NULL;
+    if (smaller)
+        *bytes = (struct buffer){smaller, 0, MESSAGE_INLINE_SIZE};
+}
+
+/* Waits for the next command, and returns whether there was memory for it. Even if not, its kind and tag are known.
+ *
+ * Only the commands that carry clients' data need memory. They go to one replica, whose ranks agree to refuse one that
+ * any of them cannot hold. */
+static bool receive_command(struct worker *worker, struct message *message, struct command *out, struct error *err)
+{
+    bool ok = message_receive(worker->options->world, 0, TAG_COMMAND, message, err);
+    struct codec reader = codec_reader(&message->bytes, &worker->arena, err);
+    if (ok)
+        ok = command_codec(&reader, out);
+    else
+        command_header_codec(&reader, out);
+    if (!ok)
+        error_wrap(err, "rank %d cannot read a command", communicator_rank(worker->options->world));
+    if (out->kind == COMMAND_TRAIN || out->kind == COMMAND_DECODE)
+        return collective_agree(worker->options->replica, ok, err);
+    if (!ok)
+        world_abort("%s", err->message);
+    return true;
 }
 
 static enum command_kind serve_one_command(struct worker *worker)
 {
-    struct buffer bytes = {0};
+    struct message message;
     struct command command = {0};
     struct reply reply = {0};
-    message_receive(worker->options->world, 0, TAG_COMMAND, &bytes);
-    struct codec reader = codec_reader(&bytes, &worker->arena, &reply.error);
-    if (!command_codec(&reader, &command))
-        world_abort("cannot read a command: %s", reply.error.message);
-
-    reply.failed = !handlers[command.kind].perform(worker, &command, &reply);
+    reply.failed = !receive_command(worker, &message, &command, &reply.error) ||
+                   !handlers[command.kind].perform(worker, &command, &reply);
     if (!handlers[command.kind].one_reply_for_replica || communicator_rank(worker->options->replica) == 0)
         send_reply(worker, command.tag, &reply);
     worker_transfer_send_exports(&worker->exports);
 
     decode_job_list_destroy(&worker->finished);
     arena_free(&worker->arena);
-    buffer_free(&bytes);
+    message_free(&message);
     return command.kind;
 }
 
@@ -323,10 +349,13 @@ void worker_run(const struct worker_options *options)
 {
     struct worker worker = {.options = options, .finished = TAILQ_HEAD_INITIALIZER(worker.finished)};
     struct worker_report report = {0};
+    if (!buffer_extend(&worker.reply_bytes, MESSAGE_INLINE_SIZE, &report.error))
+        world_abort("%s", report.error.message);
     start(&worker, &report);
     message_send(options->world, 0, TAG_REPORT, &report, sizeof report);
     while (serve_one_command(&worker) != COMMAND_EXIT)
         continue;
     unload_model(&worker);
     communicator_destroy(worker.awake);
+    buffer_free(&worker.reply_bytes);
 }

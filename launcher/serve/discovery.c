@@ -37,18 +37,15 @@ static void describe_host(struct rank *rank, struct host *host, struct rank_info
 static void collect_hosts(struct rank *rank, const struct host *own, const struct rank_info *infos)
 {
     struct rank_placement *placement = &rank->placement;
-    struct buffer bytes = {0};
     for (int i = 0, hosts = 0; i < placement->rank_count; i++) {
         bool is_leader = infos[i].leader == i;
         int host = is_leader ? hosts++ : placement->ranks[infos[i].leader].host;
         placement->ranks[i] = (struct placed_rank){host, infos[i].pid, infos[i].visible_gpus};
-        if (is_leader && i > 0 &&
-            (message_receive(rank->world, i, TAG_REPORT, &bytes) != i || bytes.size != sizeof *own))
-            world_abort("rank %d runs another build of tinkerd than the head", i);
-        if (is_leader)
-            memcpy(&placement->hosts[host], bytes.data ? bytes.data : (const void *)own, sizeof *own);
+        if (i == 0)
+            placement->hosts[host] = *own;
+        else if (is_leader)
+            message_receive_struct(rank->world, i, TAG_REPORT, &placement->hosts[host], sizeof *own);
     }
-    buffer_free(&bytes);
     slurm_describe_hosts(placement->hosts, placement->host_count);
 }
 

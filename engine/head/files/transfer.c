@@ -30,12 +30,14 @@ bool transfer_write_export(struct group *group, const struct adapter_export *exp
         store_file_path(group->engine->store, file, path, err))
         adapter_writer_open(&writer, path, &export->header, err);
     /* The worker sends every chunk, so they have to be received even if the file cannot be written. */
-    struct buffer chunk = {0};
-    for (size_t left = adapter_header_payload(&export->header); left > 0; left -= chunk.size) {
-        workers_receive_chunk(group->workers, export->tag, &chunk);
-        adapter_writer_add(&writer, chunk.data, chunk.size);
+    for (size_t left = adapter_header_payload(&export->header); left > 0; left -= MIN(left, TRANSFER_CHUNK)) {
+        struct message chunk;
+        if (workers_receive_chunk(group->workers, export->tag, &chunk, err))
+            adapter_writer_add(&writer, chunk.bytes.data, chunk.bytes.size);
+        else
+            adapter_writer_discard(&writer);
+        message_free(&chunk);
     }
-    buffer_free(&chunk);
     return adapter_writer_commit(&writer);
 }
 

@@ -65,14 +65,8 @@ bool workers_await_reports(struct workers *workers, const struct model_config *c
                            struct error *err)
 {
     const int *first = workers->layout.ranks, *end = first + group_layout_workers(&workers->layout);
-    struct buffer bytes = {0};
-    for (const int *rank = first; rank < end; rank++) {
-        message_receive(workers->world, *rank, TAG_REPORT, &bytes);
-        if (bytes.size != sizeof *reports)
-            world_abort("rank %d runs another build of tinkerd than the head", *rank);
-        memcpy(&reports[*rank], bytes.data, sizeof *reports);
-    }
-    buffer_free(&bytes);
+    for (const int *rank = first; rank < end; rank++)
+        message_receive_struct(workers->world, *rank, TAG_REPORT, &reports[*rank], sizeof *reports);
 
     for (const int *rank = first; rank < end; rank++) {
         *err = reports[*rank].error;
@@ -121,18 +115,18 @@ static bool send_command(struct workers *workers, int recipients, struct command
         command->tag = workers_new_tag();
     *call = (struct pending_call){command->tag, memory_new((size_t)count, sizeof(int), err), count};
     struct codec writer = codec_writer(&call->bytes, err);
-    if (!call->ranks || !command_codec(&writer, command)) {
-        free(call->ranks);
-        buffer_free(&call->bytes);
-        return false;
-    }
-    for (int i = 0; i < count; i++) {
+    for (int i = 0; call->ranks && i < count; i++) {
         int replica = recipients >= 0 ? recipients : recipients == ALL_WORKERS ? i / size : workers->awake[i / size];
         call->ranks[i] = layout->ranks[replica * size + i % size];
     }
-    call->pending_send =
-        message_start_send(workers->world, call->ranks, count, TAG_COMMAND, call->bytes.data, call->bytes.size);
-    return true;
+    if (call->ranks && command_codec(&writer, command))
+        call->pending_send = message_start_send(workers->world, call->ranks, count, TAG_COMMAND, call->bytes.data,
+                                                call->bytes.size, err);
+    if (call->pending_send)
+        return true;
+    free(call->ranks);
+    buffer_free(&call->bytes);
+    return fail_within(err, "the head cannot send a command");
 }
 
 bool workers_begin_call(struct workers *workers, int recipients, struct command *command, struct pending_call *call,
@@ -154,17 +148,20 @@ void workers_end_call(struct pending_call *call)
 
 void workers_receive(struct workers *workers, int tag, struct received_reply *out)
 {
-    *out = (struct received_reply){0};
-    out->rank = message_receive(workers->world, ANY_RANK, tag, &out->bytes);
     struct error err;
-    struct codec reader = codec_reader(&out->bytes, &out->arena, &err);
-    if (!reply_codec(&reader, &out->reply))
-        world_abort("cannot read a reply of rank %d: %s", out->rank, err.message);
+    out->reply = (struct reply){0};
+    out->arena = (struct arena){0};
+    bool whole = message_receive(workers->world, ANY_RANK, tag, &out->message, &err);
+    struct codec reader = codec_reader(&out->message.bytes, &out->arena, &err);
+    if (whole && reply_codec(&reader, &out->reply))
+        return;
+    error_wrap(&err, "the head cannot read a reply");
+    out->reply = (struct reply){.failed = true, .error = err};
 }
 
 void received_reply_free(struct received_reply *received)
 {
-    buffer_free(&received->bytes);
+    message_free(&received->message);
     arena_free(&received->arena);
 }
 
@@ -250,10 +247,10 @@ void workers_park(struct workers *workers, int replica)
 
 void workers_send_chunk(struct workers *workers, const struct pending_call *call, const void *data, size_t size)
 {
-    message_wait(message_start_send(workers->world, call->ranks, call->count, call->tag, data, size));
+    message_send_to_each(workers->world, call->ranks, call->count, call->tag, data, size);
 }
 
-void workers_receive_chunk(struct workers *workers, int tag, struct buffer *out)
+bool workers_receive_chunk(struct workers *workers, int tag, struct message *out, struct error *err)
 {
-    message_receive(workers->world, ANY_RANK, tag, out);
+    return message_receive(workers->world, ANY_RANK, tag, out, err);
 }

@@ -55,12 +55,12 @@ void workers_end_call(struct pending_call *call);
 /* A reply, and the memory that it points into. */
 struct received_reply {
     struct reply reply;
-    int rank;
-    struct buffer bytes;
+    struct message message;
     struct arena arena;
 };
 
-/* Waits for the next reply that has this tag, from any worker. */
+/* Waits for the next reply that has this tag, from any worker. A reply for which the head has no memory becomes a
+ * failed one. */
 void workers_receive(struct workers *workers, int tag, struct received_reply *out);
 void received_reply_free(struct received_reply *received);
 
@@ -76,6 +76,7 @@ bool workers_call(struct workers *workers, struct command command, double *gradi
 bool workers_wake(struct workers *workers, int replica, struct error *err);
 void workers_park(struct workers *workers, int replica);
 
-/* These send and receive the chunks of an adapter, after a COMMAND_IMPORT or COMMAND_EXPORT. */
+/* These send and receive the chunks of an adapter, after a COMMAND_IMPORT or COMMAND_EXPORT. A received chunk is a
+ * message of message_receive. */
 void workers_send_chunk(struct workers *workers, const struct pending_call *call, const void *data, size_t size);
-void workers_receive_chunk(struct workers *workers, int tag, struct buffer *out);
+bool workers_receive_chunk(struct workers *workers, int tag, struct message *out, struct error *err);

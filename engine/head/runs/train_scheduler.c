@@ -42,11 +42,18 @@ static struct tenant *tenant_of(const struct assignment *assignment)
     return assignment->progress->job->run->session->tenant;
 }
 
-/* Returns whether `other` can join a pass that began with `first` and has `rows` rows so far. */
-static bool can_share_pass(const struct assignment *first, const struct assignment *other, int rows)
+/* The sums over the micro-batches of a pass. */
+struct pass_size {
+    int64_t rows;
+    size_t targets;
+};
+
+/* Returns whether `other` can join a pass that began with `first` and has that size so far. */
+static bool can_share_pass(const struct assignment *first, const struct assignment *other, struct pass_size size)
 {
     const struct train_job *job = first->progress->job;
-    return rows + other->micro_batch->rows <= job->run->record.token_budget &&
+    return size.rows + other->micro_batch->rows <= job->run->record.token_budget &&
+           size.targets + other->micro_batch->targets <= MAX_PASS_TARGETS &&
            other->progress->job->training->forward_only == job->training->forward_only &&
            other->progress->job->may_overcommit == job->may_overcommit;
 }
@@ -57,10 +64,10 @@ static int choose_pass(struct replica_queue *queue, struct assignment **chosen)
 {
     struct engine *engine = queue->scheduler->group->engine;
     int count = 0;
-    for (int rows = 0; count < MAX_MICRO_BATCHES_PER_PASS; rows += chosen[count++]->micro_batch->rows) {
+    for (struct pass_size size = {0}; count < MAX_MICRO_BATCHES_PER_PASS; count++) {
         struct assignment *candidate, *best = NULL;
         TAILQ_FOREACH (candidate, &queue->assignments, link)
-            if ((count == 0 || can_share_pass(chosen[0], candidate, rows)) &&
+            if ((count == 0 || can_share_pass(chosen[0], candidate, size)) &&
                 (!best || tenant_of(candidate)->last_scheduled < tenant_of(best)->last_scheduled))
                 best = candidate;
         if (!best)
@@ -68,6 +75,8 @@ static int choose_pass(struct replica_queue *queue, struct assignment **chosen)
         TAILQ_REMOVE(&queue->assignments, best, link);
         tenant_of(best)->last_scheduled = ++engine->scheduled_count;
         chosen[count] = best;
+        size.rows += best->micro_batch->rows;
+        size.targets += best->micro_batch->targets;
     }
     return count;
 }

@@ -1,5 +1,6 @@
 #include "engine/head/sampling/decode_scheduler.h"
 
+#include "base/clock.h"
 #include "engine/head/sampling/requests.h"
 #include "model/sample/decoder.h"
 
@@ -7,6 +8,7 @@
 #include <sys/param.h>
 
 #define MAX_RUNNING 512 /* sample requests on one replica; the others wait on the head */
+#define RETRY_SECONDS 0.1
 
 /* One replica's samples, guarded by the engine's lock, and the thread that serves them. Running samples are those
  * that have been sent to the replica. */
@@ -178,6 +180,27 @@ static void finish_sample(struct replica_queue *queue, struct pending_sample *pe
     pthread_mutex_unlock(&engine->lock);
 }
 
+/* After a failed reply, the head cannot know which of the running samples the replica still has. This cancels them all,
+ * and only then fails them, because a finished sample no longer keeps its adapter loaded. */
+static void fail_running_samples(struct replica_queue *queue, struct decode_item *items, const struct error *cause)
+{
+    struct workers *workers = queue->group->workers;
+    struct command command = {COMMAND_DECODE, .decode.items = items};
+    struct pending_sample *pending;
+    TAILQ_FOREACH (pending, &queue->running, link)
+        items[command.decode.count++] = (struct decode_item){.cancels = true, .request.id = pending->item.request.id};
+    struct pending_call call;
+    struct error ignored;
+    while (!workers_begin_call(workers, queue->replica, &command, &call, &ignored) ||
+           !workers_collect(workers, &call, 1, NULL, &ignored)) {
+        if (queue->engine->stopping)
+            return;
+        clock_sleep(RETRY_SECONDS);
+    }
+    while ((pending = TAILQ_FIRST(&queue->running)))
+        finish_sample(queue, pending, &(struct result){RESULT_FAILED, .error = *cause});
+}
+
 /* Sends one COMMAND_DECODE, and finishes the samples in its reply. Only the queue's own thread changes the `running`
  * list, so it reads that without the lock. */
 static void call_replica(struct replica_queue *queue, struct decode_item *items, int count)
@@ -202,6 +225,8 @@ static void call_replica(struct replica_queue *queue, struct decode_item *items,
         if (result)
             finish_sample(queue, pending, result);
     }
+    if (received.reply.failed)
+        fail_running_samples(queue, items, &received.reply.error);
     received_reply_free(&received);
 }
 
