@@ -62,6 +62,7 @@ bool command_codec(struct codec *codec, struct command *command)
         }
         break;
     case COMMAND_DECODE:
+        codec_value(codec, command->decode.clears);
         codec_list(codec, command->decode.items, command->decode.count);
         for (int i = 0; i < command->decode.count; i++) {
             struct decode_item *item = &command->decode.items[i];
@@ -91,6 +92,16 @@ bool command_codec(struct codec *codec, struct command *command)
     return !codec->failed;
 }
 
+static void decode_report_codec(struct codec *codec, struct decode_report *report)
+{
+    codec_value(codec, report->output_count);
+    codec_array(codec, report->outputs, (size_t)report->output_count);
+    codec_value(codec, report->cell_count);
+    codec_array(codec, report->cells, (size_t)report->cell_count);
+    codec_value(codec, report->ending_count);
+    codec_array(codec, report->endings, (size_t)report->ending_count);
+}
+
 bool reply_codec(struct codec *codec, struct reply *reply)
 {
     codec_value(codec, reply->failed);
@@ -101,15 +112,6 @@ bool reply_codec(struct codec *codec, struct reply *reply)
     codec_value(codec, reply->gradient_norm);
     codec_value(codec, reply->logprob_count);
     codec_array(codec, reply->logprobs, reply->logprob_count);
-    /* Reading a list allocates, even if it is empty. The replies to other commands than COMMAND_DECODE must not depend
-     * on that, since the head has to learn what those commands did. */
-    bool has_outcomes = reply->outcome_count > 0;
-    codec_value(codec, has_outcomes);
-    if (has_outcomes)
-        codec_list(codec, reply->outcomes, reply->outcome_count);
-    for (int i = 0; i < reply->outcome_count; i++) {
-        codec_value(codec, reply->outcomes[i].id);
-        result_codec(codec, &reply->outcomes[i].result);
-    }
+    decode_report_codec(codec, &reply->decoded);
     return !codec->failed;
 }

@@ -11,6 +11,7 @@
 
 #include "engine/request.h"
 #include "model/sample/decode_job.h"
+#include "model/sample/report.h"
 
 enum { TAG_COMMAND, TAG_REPORT, FIRST_REPLY_TAG };
 
@@ -113,14 +114,9 @@ struct command {
         struct {
             int count;
             struct decode_item *items; /* only the changes: samples that were sent earlier go on decoding */
+            bool clears; /* drop any earlier samples first: they moved to other replicas while this one drained */
         } decode;
     };
-};
-
-/* A sample that has finished or failed. */
-struct decode_outcome {
-    uint64_t id;
-    struct result result;
 };
 
 /* Says that a training pass was refused for lack of memory. */
@@ -137,8 +133,7 @@ struct reply {
     double gradient_norm;
     uint64_t logprob_count;
     const float *logprobs;
-    int outcome_count;
-    struct decode_outcome *outcomes;
+    struct decode_report decoded;
 };
 
 /* Each writes or reads a message (see base/codec.h), and returns false if that failed. */

@@ -88,6 +88,18 @@ static void logprob_table_codec(struct codec *codec, struct logprob_table *table
     codec_array(codec, table->logprobs, (size_t)table->rows * (size_t)table->width);
 }
 
+static void target_table_codec(struct codec *codec, struct target_table *table)
+{
+    codec_value(codec, table->rows);
+    codec_value(codec, table->width);
+    codec_value(codec, table->sparse);
+    codec_value(codec, table->count);
+    codec_array(codec, table->row_starts, (size_t)table->rows + 1);
+    codec_array(codec, table->columns, (size_t)table->count);
+    codec_array(codec, table->tokens, (size_t)table->count);
+    codec_array(codec, table->logprobs, (size_t)table->count);
+}
+
 bool sampling_params_codec(struct codec *codec, struct sampling_params *sampling)
 {
     codec_value(codec, sampling->prompt_length);
@@ -109,8 +121,7 @@ bool sampling_params_codec(struct codec *codec, struct sampling_params *sampling
     codec_value(codec, sampling->prompt_top);
     codec_value(codec, sampling->completion_top);
     codec_value(codec, sampling->alternatives);
-    codec_value(codec, sampling->sparse_targets);
-    logprob_table_codec(codec, &sampling->targets);
+    target_table_codec(codec, &sampling->targets);
     return !codec->failed;
 }
 
@@ -140,9 +151,8 @@ static void sample_result_codec(struct codec *codec, struct sample_result *sampl
     codec_value(codec, sampled->prompt_length);
     codec_array(codec, sampled->prompt_logprobs, (size_t)sampled->prompt_length);
     logprob_table_codec(codec, &sampled->top);
-    logprob_table_codec(codec, &sampled->targets);
     logprob_table_codec(codec, &sampled->alternatives);
-    codec_value(codec, sampled->sparse_targets);
+    target_table_codec(codec, &sampled->targets);
     codec_value(codec, sampled->cached_tokens);
 }
 

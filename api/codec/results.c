@@ -2,6 +2,9 @@
 
 #include "api/codec/wire.pb-c.h"
 
+/* Fills the rows of the prompt's top-k table that were not scored. Their tokens are 0. */
+#define UNSCORED_LOGPROB (-99999.0F)
+
 /* Wraps an array without copying it. Casting away const is safe, because packing only reads a message. */
 static ProtobufCBinaryData bytes_of(const void *elements, size_t count, size_t size)
 {
@@ -103,6 +106,27 @@ static Wire__Top *make_top_k(const struct logprob_table *table, Wire__Top *top)
     return table->width > 0 ? top : NULL;
 }
 
+/* Gives the prompt's top-k table as the response has it, with a row for every token. */
+static bool pad_prompt_top(const struct sample_result *sampled, struct logprob_table *out, struct arena *arena,
+                           struct error *err)
+{
+    *out = (struct logprob_table){sampled->prompt_length, sampled->top.width};
+    size_t scored = table_size(&sampled->top), unscored = table_size(out) - scored;
+    int32_t *tokens = arena_new(arena, table_size(out), sizeof *tokens, err);
+    float *logprobs = arena_new(arena, table_size(out), sizeof *logprobs, err);
+    if (!tokens || !logprobs)
+        return false;
+    for (size_t i = 0; i < unscored; i++)
+        logprobs[i] = UNSCORED_LOGPROB;
+    for (size_t i = 0; i < scored; i++) {
+        tokens[unscored + i] = sampled->top.tokens[i];
+        logprobs[unscored + i] = sampled->top.logprobs[i];
+    }
+    out->tokens = tokens;
+    out->logprobs = logprobs;
+    return true;
+}
+
 /* A tensor message, with the storage that it points to. */
 struct wire_tensor {
     Wire__Tensor message;
@@ -124,28 +148,41 @@ static Wire__Tensor *make_dense(const struct logprob_table *table, const void *v
     return table->width > 0 ? &tensor->message : NULL;
 }
 
-/* Converts a tensor from make_dense to CSR, keeping only the logprobs for which the request named a token. */
-static bool convert_to_sparse(const struct logprob_table *table, struct wire_tensor *tensor, struct arena *arena,
-                              struct error *err)
+/* Fills in `tensor` with the logprobs of the targets, and 0 wherever the request named no token. */
+static bool make_dense_targets(const struct target_table *table, struct wire_tensor *tensor, struct arena *arena,
+                               struct error *err)
 {
-    int64_t *starts = arena_new(arena, (size_t)table->rows + 1, sizeof *starts, err),
-            *columns = arena_new(arena, table_size(table), sizeof *columns, err);
-    float *values = arena_new(arena, table_size(table), sizeof *values, err);
-    if (!starts || !columns || !values)
-        return false;
-    size_t count = 0;
-    for (size_t i = 0; i < table_size(table); i++) {
-        columns[count] = (int64_t)(i % (size_t)table->width);
-        values[count] = table->logprobs[i];
-        count += table->tokens[i] >= 0;
-        starts[i / (size_t)table->width + 1] = (int64_t)count;
-    }
-    tensor->sparse.values = bytes_of(values, count, sizeof *values);
-    tensor->sparse.row_starts = bytes_of(starts, (size_t)table->rows + 1, sizeof *starts);
+    struct logprob_table shape = {table->rows, table->width};
+    float *values = arena_new(arena, table_size(&shape), sizeof *values, err);
+    for (int row = 0; values && row < table->rows; row++)
+        for (int i = table->row_starts[row]; i < table->row_starts[row + 1]; i++)
+            values[(size_t)row * (size_t)table->width + (size_t)table->columns[i]] = table->logprobs[i];
+    make_dense(&shape, values, WIRE__DTYPE__FLOAT32, tensor);
+    return values != NULL;
+}
+
+static const int64_t *to_int64(const int32_t *values, size_t count, struct arena *arena, struct error *err)
+{
+    int64_t *converted = arena_new(arena, count, sizeof *converted, err);
+    for (size_t i = 0; converted && i < count; i++)
+        converted[i] = values[i];
+    return converted;
+}
+
+/* Fills in `tensor` with the logprobs of the targets in CSR form. */
+static bool make_sparse_targets(const struct target_table *table, struct wire_tensor *tensor, struct arena *arena,
+                                struct error *err)
+{
+    size_t count = (size_t)table->count, start_count = (size_t)table->rows + 1;
+    const int64_t *starts = to_int64(table->row_starts, start_count, arena, err),
+                  *columns = to_int64(table->columns, count, arena, err);
+    make_dense(&(struct logprob_table){table->rows, table->width}, NULL, WIRE__DTYPE__FLOAT32, tensor);
+    tensor->sparse.values = bytes_of(table->logprobs, count, sizeof *table->logprobs);
+    tensor->sparse.row_starts = bytes_of(starts, start_count, sizeof *starts);
     tensor->sparse.columns = bytes_of(columns, count, sizeof *columns);
     tensor->message.layout_case = WIRE__TENSOR__LAYOUT_SPARSE;
     tensor->message.sparse = &tensor->sparse;
-    return true;
+    return starts && columns;
 }
 
 static bool pack_sampled(const struct sample_result *sampled, struct arena *arena, struct buffer *out,
@@ -156,8 +193,10 @@ static bool pack_sampled(const struct sample_result *sampled, struct arena *aren
     message.sequences = arena_new(arena, message.n_sequences, sizeof(Wire__Sequence *), err);
     Wire__Sequence *sequences = arena_new(arena, message.n_sequences, sizeof *sequences, err);
     Wire__Top *tops = arena_new(arena, message.n_sequences + 1, sizeof *tops, err);
-    int64_t *alternative_tokens = arena_new(arena, table_size(&sampled->alternatives), sizeof *alternative_tokens, err);
-    if (!message.sequences || !sequences || !tops || !alternative_tokens)
+    const int64_t *alternative_tokens =
+        to_int64(sampled->alternatives.tokens, table_size(&sampled->alternatives), arena, err);
+    struct logprob_table top;
+    if (!message.sequences || !sequences || !tops || !alternative_tokens || !pad_prompt_top(sampled, &top, arena, err))
         return false;
     for (size_t i = 0; i < message.n_sequences; i++) {
         const struct completion *completion = &sampled->completions[i];
@@ -170,19 +209,18 @@ static bool pack_sampled(const struct sample_result *sampled, struct arena *aren
         message.sequences[i] = &sequences[i];
     }
     message.prompt_logprobs = bytes_of(sampled->prompt_logprobs, (size_t)sampled->prompt_length, sizeof(float));
-    message.top = make_top_k(&sampled->top, &tops[sampled->count]);
+    message.top = make_top_k(&top, &tops[sampled->count]);
     message.cached_tokens = sampled->cached_tokens;
 
     struct wire_tensor targets, tokens, logprobs;
     Wire__Alternatives alternatives = WIRE__ALTERNATIVES__INIT;
-    for (size_t i = 0; i < table_size(&sampled->alternatives); i++)
-        alternative_tokens[i] = sampled->alternatives.tokens[i];
     alternatives.tokens = make_dense(&sampled->alternatives, alternative_tokens, WIRE__DTYPE__INT64, &tokens);
     alternatives.logprobs =
         make_dense(&sampled->alternatives, sampled->alternatives.logprobs, WIRE__DTYPE__FLOAT32, &logprobs);
     message.alternatives = alternatives.tokens ? &alternatives : NULL;
-    message.targets = make_dense(&sampled->targets, sampled->targets.logprobs, WIRE__DTYPE__FLOAT32, &targets);
-    return (!sampled->sparse_targets || convert_to_sparse(&sampled->targets, &targets, arena, err)) &&
+    message.targets = sampled->targets.width > 0 ? &targets.message : NULL;
+    return (sampled->targets.sparse ? make_sparse_targets : make_dense_targets)(&sampled->targets, &targets, arena,
+                                                                                err) &&
            pack(&message.base, out, err);
 }
 

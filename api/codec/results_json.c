@@ -39,12 +39,17 @@ static json_t *trained_to_json(const struct train_result *trained)
                      summary->has_gap ? finite_number(summary->max_gap) : NULL);
 }
 
-static json_t *top_k_to_json(const struct logprob_table *top)
+/* A token that was not scored gets null. */
+static json_t *top_k_to_json(const struct logprob_table *top, int prompt_length)
 {
-    json_t *rows = top->width ? json_array() : json_null();
+    if (top->width == 0)
+        return json_null();
+    json_t *rows = json_array();
+    for (int unscored = top->rows; unscored < prompt_length; unscored++)
+        json_list_add(&rows, json_null());
     for (size_t first = 0; first < (size_t)top->rows * (size_t)top->width; first += (size_t)top->width) {
-        json_t *row = top->logprobs[first] == UNSCORED_LOGPROB ? json_null() : json_array();
-        for (size_t i = first; json_is_array(row) && i < first + (size_t)top->width; i++)
+        json_t *row = json_array();
+        for (size_t i = first; i < first + (size_t)top->width; i++)
             json_list_add(&row, json_pack("[io]", top->tokens[i], finite_number(top->logprobs[i])));
         json_list_add(&rows, row);
     }
@@ -70,7 +75,7 @@ static json_t *sampled_to_json(const struct sample_result *sampled)
                      sampled->prompt_logprobs
                          ? number_list(sampled->prompt_logprobs, (size_t)sampled->prompt_length, true)
                          : json_null(),
-                     "topk_prompt_logprobs", top_k_to_json(&sampled->top));
+                     "topk_prompt_logprobs", top_k_to_json(&sampled->top, sampled->prompt_length));
 }
 
 json_t *result_to_json(const struct result *result)

@@ -88,28 +88,49 @@ static json_int_t integer_at(const json_t *list, size_t index)
     return json_is_integer(json_array_get(list, index)) ? json_integer_value(json_array_get(list, index)) : -1;
 }
 
-/* Expands the `count` tokens of a CSR tensor into `dense`, with -1 elsewhere. Returns false if the indexes are invalid.
- * Within a row the columns must increase, because the response lists the logprobs in that order. */
-static bool scatter_sparse_targets(const json_t *tensor, const int32_t *values, int count, int32_t *dense,
-                                   const struct logprob_table *shape)
+/* The arrays of a target_table, while they are being filled in. */
+struct target_arrays {
+    int32_t *row_starts, *columns, *tokens;
+};
+
+/* Reads the indexes of a CSR tensor, and returns false if they are invalid. Within a row the columns must increase,
+ * because the response lists the logprobs in that order. */
+static bool read_sparse_indexes(const json_t *tensor, const struct target_table *table, struct target_arrays arrays)
 {
     const json_t *starts = json_member(tensor, "sparse_crow_indices"),
                  *columns = json_member(tensor, "sparse_col_indices");
-    json_int_t next = 0;
-    for (size_t i = 0; i < (size_t)shape->rows * (size_t)shape->width; i++)
-        dense[i] = -1;
-    for (size_t row = 0; row < (size_t)shape->rows; row++) {
-        if (integer_at(starts, row) != next || integer_at(starts, row + 1) > count)
+    int next = 0;
+    for (int row = 0; row < table->rows; row++) {
+        json_int_t end = integer_at(starts, (size_t)row + 1);
+        if (integer_at(starts, (size_t)row) != next || end > table->count)
             return false;
-        for (json_int_t previous = -1; next < integer_at(starts, row + 1);
-             previous = integer_at(columns, (size_t)next++)) {
+        for (json_int_t previous = -1; next < end; previous = arrays.columns[next++]) {
             json_int_t column = integer_at(columns, (size_t)next);
-            if (column <= previous || column >= shape->width || values[next] < 0)
+            if (column <= previous || column >= table->width || arrays.tokens[next] < 0)
                 return false;
-            dense[row * (size_t)shape->width + (size_t)column] = values[next];
+            arrays.columns[next] = (int32_t)column;
         }
+        arrays.row_starts[row + 1] = next;
     }
-    return next == count;
+    return next == table->count;
+}
+
+/* Drops the -1s from the tokens of a dense tensor, and indexes the rest. Returns false unless they fill its shape. */
+static bool index_dense_tokens(struct target_table *table, struct target_arrays arrays)
+{
+    if (table->count != (int64_t)table->rows * table->width)
+        return false;
+    table->count = 0;
+    const int32_t *token = arrays.tokens;
+    for (int row = 0; row < table->rows; row++) {
+        for (int column = 0; column < table->width; column++, token++) {
+            arrays.columns[table->count] = column;
+            arrays.tokens[table->count] = *token;
+            table->count += *token != -1;
+        }
+        arrays.row_starts[row + 1] = table->count;
+    }
+    return true;
 }
 
 /* Reads target_prompt_logprobs: the tokens to score at each position of the prompt after the first. */
@@ -117,20 +138,27 @@ static bool read_targets(const json_t *tensor, struct arena *arena, struct sampl
 {
     const json_t *data = json_member(tensor, "data");
     json_int_t rows = integer_at(json_member(tensor, "shape"), 0), width = integer_at(json_member(tensor, "shape"), 1);
-    if (rows != out->prompt_length - 1 || rows < 1 || width < 1 || width > SAMPLING_MAX_CELLS / rows)
+    if (rows != out->prompt_length - 1 || rows < 1 || width < 1 || width > INT_MAX)
         return fail(err, ERROR_USER,
-                    "its shape must be [%d, K]: a row for each token of the prompt but the first, and %d cells at most",
-                    out->prompt_length - 1, SAMPLING_MAX_CELLS);
-    int count = 0;
-    int32_t *values = arena_new(arena, json_array_size(data), sizeof *values, err);
-    if (!values || !read_tokens(data, values, &count, err))
+                    "its shape must be [%d, K]: a row for each token of the prompt but the first, and K from 1 to %d",
+                    out->prompt_length - 1, INT_MAX);
+    if (json_array_size(data) > SAMPLING_MAX_CELLS)
+        return fail(err, ERROR_USER, "it may have %d cells at most", SAMPLING_MAX_CELLS);
+    struct target_arrays arrays = {arena_new(arena, (size_t)rows + 1, sizeof(int32_t), err),
+                                   arena_new(arena, json_array_size(data), sizeof(int32_t), err),
+                                   arena_new(arena, json_array_size(data), sizeof(int32_t), err)};
+    struct target_table *table = &out->targets;
+    *table = (struct target_table){.rows = (int)rows,
+                                   .width = (int)width,
+                                   .sparse = json_member(tensor, "sparse_crow_indices") != NULL,
+                                   .row_starts = arrays.row_starts,
+                                   .columns = arrays.columns,
+                                   .tokens = arrays.tokens};
+    if (!arrays.row_starts || !arrays.columns || !arrays.tokens ||
+        !read_tokens(data, arrays.tokens, &table->count, err))
         return false;
-    out->sparse_targets = json_member(tensor, "sparse_crow_indices");
-    int32_t *dense = out->sparse_targets ? arena_new(arena, (size_t)(rows * width), sizeof *dense, err) : values;
-    out->targets = (struct logprob_table){(int)rows, (int)width, dense};
-    return dense && ((out->sparse_targets ? scatter_sparse_targets(tensor, values, count, dense, &out->targets)
-                                          : count == rows * width) ||
-                     fail(err, ERROR_USER, "its data and indexes do not fit its shape"));
+    return (table->sparse ? read_sparse_indexes(tensor, table, arrays) : index_dense_tokens(table, arrays)) ||
+           fail(err, ERROR_USER, "its data and indexes do not fit its shape");
 }
 
 bool sampling_parse(const json_t *body, struct arena *arena, struct sampling_params *out, struct error *err)

@@ -9,6 +9,7 @@
 #include "engine/head/groups/group.h"
 #include "engine/head/monitoring/activity.h"
 #include "engine/head/runs/lifecycle.h"
+#include "engine/head/sampling/partial_result.h"
 #include "engine/head/tasks.h"
 #include "engine/store/crash_counters.h"
 
@@ -115,11 +116,13 @@ struct pending_sample {
     size_t size;      /* the bytes that it adds to the tenant's `sample_bytes` */
     bool is_starting; /* the replica's outstanding COMMAND_DECODE is the one that starts this sample */
     bool cancelled;
+    bool lost; /* the head had no memory for part of its result */
     struct decode_item item;
     uint64_t crash_key;  /* identifies the request to the crash counters, also when it is sent again */
     int crashes;         /* how many times in a row the server has crashed while decoding this same request */
     struct buffer bytes; /* this and the arena hold what `item` points to */
     struct arena arena;
+    struct partial_result result; /* while the sample runs, only its replica's thread touches this */
 };
 
 TAILQ_HEAD(pending_sample_list, pending_sample);

@@ -24,7 +24,6 @@ struct worker {
 
     /* Memory that the current command and its reply point into. */
     struct arena arena;
-    struct decode_job_list finished;
 
     struct buffer reply_bytes; /* always has room for a reply that only says why a command failed */
 };
@@ -112,29 +111,17 @@ static bool train(struct worker *worker, const struct command *command, struct r
 
 static bool decode(struct worker *worker, const struct command *command, struct reply *reply)
 {
-    /* Decoding stops after the step in which a job finishes, so the outcomes are at most one step's jobs, and one for
-     * each item that is refused or cancels a job. */
-    reply->outcomes = arena_new(&worker->arena, (size_t)command->decode.count + DECODER_MAX_STEP_SEQUENCES,
-                                sizeof *reply->outcomes, &reply->error);
-    if (!collective_agree(worker->options->replica, reply->outcomes != NULL, &reply->error) || !reply->outcomes)
-        return false;
+    if (command->decode.clears)
+        decoder_clear(worker->decoder);
     for (const struct decode_item *item = command->decode.items; item < command->decode.items + command->decode.count;
          item++) {
-        struct decode_outcome refusal = {.id = item->request.id, .result.kind = RESULT_FAILED};
         if (item->cancels)
             decoder_cancel(worker->decoder, item->request.id);
-        else if (!decoder_add(worker->decoder, &item->request,
-                              item->adapter ? adapter_table_get(&worker->adapters, item->adapter) : NULL,
-                              &refusal.result.error))
-            reply->outcomes[reply->outcome_count++] = refusal;
+        else
+            decoder_add(worker->decoder, &item->request,
+                        item->adapter ? adapter_table_get(&worker->adapters, item->adapter) : NULL);
     }
-    decoder_run(worker->decoder, &worker->finished);
-    struct decode_job *job;
-    TAILQ_FOREACH (job, &worker->finished, link) {
-        struct result result = job->failed ? (struct result){RESULT_FAILED, .error = job->error}
-                                           : (struct result){RESULT_SAMPLED, .sampled = job->result};
-        reply->outcomes[reply->outcome_count++] = (struct decode_outcome){job->id, result};
-    }
+    reply->decoded = decoder_run(worker->decoder);
     return true;
 }
 
@@ -319,7 +306,6 @@ static enum command_kind serve_one_command(struct worker *worker)
         send_reply(worker, command.tag, &reply);
     worker_transfer_send_exports(&worker->exports);
 
-    decode_job_list_destroy(&worker->finished);
     arena_free(&worker->arena);
     message_free(&message);
     return command.kind;
@@ -347,7 +333,7 @@ static void start(struct worker *worker, struct worker_report *report)
 
 void worker_run(const struct worker_options *options)
 {
-    struct worker worker = {.options = options, .finished = TAILQ_HEAD_INITIALIZER(worker.finished)};
+    struct worker worker = {.options = options};
     struct worker_report report = {0};
     if (!buffer_extend(&worker.reply_bytes, MESSAGE_INLINE_SIZE, &report.error))
         world_abort("%s", report.error.message);

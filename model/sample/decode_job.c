@@ -6,6 +6,17 @@
 #include <stdlib.h>
 #include <sys/param.h>
 
+static bool copy_targets(struct decode_job *job, const struct target_table *given, struct error *err)
+{
+    struct target_table *copy = &job->sampling.targets;
+    copy->columns = NULL;
+    if (given->width == 0)
+        return true;
+    copy->row_starts = arena_copy(&job->arena, given->row_starts, (size_t)given->rows + 1, sizeof(int32_t), err);
+    copy->tokens = arena_copy(&job->arena, given->tokens, (size_t)given->count, sizeof(int32_t), err);
+    return copy->row_starts && copy->tokens;
+}
+
 static bool copy_sampling(struct decode_job *job, const struct sampling_params *given, struct error *err)
 {
     struct sampling_params *copy = &job->sampling;
@@ -14,7 +25,7 @@ static bool copy_sampling(struct decode_job *job, const struct sampling_params *
     copy->stop_tokens =
         arena_copy(&job->arena, given->stop_tokens, (size_t)given->stop_token_count, sizeof *given->stop_tokens, err);
     copy->stop_strings = arena_new(&job->arena, (size_t)given->stop_string_count, sizeof *given->stop_strings, err);
-    bool ok = copy->prompt && copy->stop_tokens && copy->stop_strings;
+    bool ok = copy->prompt && copy->stop_tokens && copy->stop_strings && copy_targets(job, &given->targets, err);
     for (int i = 0; ok && i < given->stop_string_count; i++) {
         copy->stop_strings[i] = arena_copy_text(&job->arena, given->stop_strings[i], err);
         ok = copy->stop_strings[i] != NULL;
@@ -30,81 +41,19 @@ static bool make_sequences(struct decode_job *job, struct error *err)
     int *pages = arena_new(&job->arena, (1 + completions) * table_size, sizeof *pages, err);
     void **addresses = arena_new(&job->arena, (1 + completions) * table_size, sizeof *addresses, err);
     int32_t *tokens = arena_new(&job->arena, completions * max_tokens, sizeof *tokens, err);
-    float *logprobs = arena_new(&job->arena, completions * max_tokens, sizeof *logprobs, err);
     job->sequences = arena_new(&job->arena, 1 + completions, sizeof *job->sequences, err);
-    job->result = (struct sample_result){
-        .count = sampling->completion_count,
-        .prompt_length = sampling->prompt_length,
-        .completions = arena_new(&job->arena, completions, sizeof(struct completion), err),
-    };
-    if (!pages || !addresses || !tokens || !logprobs || !job->sequences || !job->result.completions)
+    if (!pages || !addresses || !tokens || !job->sequences)
         return false;
     job->sequences[0] =
         (struct sequence){.job = job, .length = sampling->prompt_length - 1, .pages = pages, .addresses = addresses};
-    for (size_t i = 0; i < completions; i++, tokens += max_tokens, logprobs += max_tokens) {
+    for (size_t i = 0; i < completions; i++, tokens += max_tokens) {
         pages += table_size;
         addresses += table_size;
-        job->sequences[1 + i] = (struct sequence){.job = job,
-                                                  .length = sampling->prompt_length,
-                                                  .pages = pages,
-                                                  .addresses = addresses,
-                                                  .tokens = tokens,
-                                                  .logprobs = logprobs};
-        job->result.completions[i] = (struct completion){.tokens = tokens, .logprobs = logprobs};
+        job->sequences[1 + i] = (struct sequence){
+            .job = job, .length = sampling->prompt_length, .pages = pages, .addresses = addresses, .tokens = tokens};
     }
     job->unfinished = sampling->completion_count;
     return true;
-}
-
-static bool make_prompt_logprobs(struct decode_job *job, struct error *err)
-{
-    if (!job->sampling.scores_prompt)
-        return true;
-    job->prompt_logprobs = arena_new(&job->arena, (size_t)job->sampling.prompt_length, sizeof(float), err);
-    for (int i = 0; job->prompt_logprobs && i < job->sampling.prompt_length; i++)
-        job->prompt_logprobs[i] = NAN;
-    job->result.prompt_logprobs = job->prompt_logprobs;
-    return job->prompt_logprobs != NULL;
-}
-
-/* Allocates a table with every logprob set to `filler`, and points the result's `view` at it. */
-static bool make_table(struct decode_job *job, int rows, int width, float filler, struct writable_table *table,
-                       struct logprob_table *view, struct error *err)
-{
-    size_t cells = (size_t)rows * (size_t)width;
-    if (width == 0)
-        return true;
-    *table = (struct writable_table){arena_new(&job->arena, cells, sizeof(int32_t), err),
-                                     arena_new(&job->arena, cells, sizeof(float), err)};
-    *view = (struct logprob_table){rows, width, table->tokens, table->logprobs};
-    for (size_t i = 0; table->logprobs && i < cells; i++)
-        table->logprobs[i] = filler;
-    return table->tokens && table->logprobs;
-}
-
-/* Allocates the logprob tables that the request asks for, and sets the job's `first_output`. */
-static bool make_tables(struct decode_job *job, struct error *err)
-{
-    struct sampling_params *sampling = &job->sampling;
-    struct sample_result *result = &job->result;
-    int length = sampling->prompt_length, width = sampling->targets.width;
-    bool ok = make_table(job, length, sampling->prompt_top, UNSCORED_LOGPROB, &job->top, &result->top, err) &&
-              make_table(job, length - 1, width, 0, &job->targets, &result->targets, err) &&
-              make_table(job, length - 1, sampling->alternatives, 0, &job->alternatives, &result->alternatives, err);
-    for (int i = 0; ok && i < sampling->completion_count; i++)
-        ok = make_table(job, sampling->max_tokens, sampling->completion_top, 0, &job->sequences[1 + i].top,
-                        &result->completions[i].top, err);
-    result->sparse_targets = sampling->sparse_targets;
-    job->first_output = sampling->alternatives > 0   ? 0
-                        : sampling->first_scored > 0 ? sampling->first_scored - 1
-                                                     : length;
-    for (int cell = 0; ok && cell < (length - 1) * width; cell++) {
-        job->targets.tokens[cell] = sampling->targets.tokens[cell];
-        if (job->targets.tokens[cell] >= 0)
-            job->first_output = MIN(job->first_output, cell / width);
-    }
-    sampling->targets = result->targets;
-    return ok;
 }
 
 struct decode_job *decode_job_create(const struct decode_request *request, const struct adapter *adapter,
@@ -116,8 +65,9 @@ struct decode_job *decode_job_create(const struct decode_request *request, const
     job->id = request->id;
     job->cache_key = request->cache_key;
     job->adapter = adapter;
-    if (copy_sampling(job, &request->sampling, err) && make_sequences(job, err) && make_prompt_logprobs(job, err) &&
-        make_tables(job, err))
+    while (!sampling_wanted_cells(&request->sampling, job->next_output).next)
+        job->next_output++;
+    if (copy_sampling(job, &request->sampling, err) && make_sequences(job, err))
         return job;
     decode_job_destroy(job);
     return NULL;
@@ -130,13 +80,10 @@ void decode_job_destroy(struct decode_job *job)
     free(job);
 }
 
-void decode_job_list_destroy(struct decode_job_list *jobs)
+struct wanted_cells sequence_wanted_cells(const struct sequence *sequence, int position)
 {
-    for (struct decode_job *job = TAILQ_FIRST(jobs), *next; job; job = next) {
-        next = TAILQ_NEXT(job, link);
-        decode_job_destroy(job);
-    }
-    TAILQ_INIT(jobs);
+    int first_new = sequence_is_prompt(sequence) ? sequence->job->next_output : sequence->length - 1;
+    return position >= first_new ? sampling_wanted_cells(&sequence->job->sampling, position) : (struct wanted_cells){0};
 }
 
 int32_t sequence_token(const struct sequence *sequence, int position)
@@ -146,15 +93,11 @@ int32_t sequence_token(const struct sequence *sequence, int position)
                                               : sequence->tokens[position - sampling->prompt_length];
 }
 
-static size_t completion_index(const struct sequence *sequence)
-{
-    return (size_t)(sequence - sequence->job->sequences) - 1;
-}
-
 struct choice sequence_next_draw(const struct sequence *sequence)
 {
     const struct sampling_params *sampling = &sequence->job->sampling;
-    double uniform = random_unit(random_at(sampling->seed, completion_index(sequence)), (uint64_t)sequence->length);
+    uint64_t stream = random_at(sampling->seed, (uint64_t)sequence_completion_index(sequence));
+    double uniform = random_unit(stream, (uint64_t)sequence->length);
     return (struct choice){CHOICE_DRAW, sampling->temperature, sampling->top_k, sampling->top_p, uniform};
 }
 
@@ -166,27 +109,23 @@ static bool is_among(int32_t token, const int32_t *tokens, int count)
     return false;
 }
 
-void sequence_extend(struct sequence *sequence, int32_t token, float logprob, const struct model_config *config,
+bool sequence_extend(struct sequence *sequence, struct cell drawn, const struct model_config *config,
                      const struct detokenizer *detokenizer)
 {
     struct decode_job *job = sequence->job;
     const struct sampling_params *sampling = &job->sampling;
-    struct completion *completion = &job->result.completions[completion_index(sequence)];
-    sequence->tokens[completion->length] = token;
-    sequence->logprobs[completion->length++] = logprob;
-    sequence->length++;
-    completion->top.rows = completion->length;
+    int count = ++sequence->length - sampling->prompt_length;
+    sequence->tokens[count - 1] = drawn.token;
 
-    completion->stopped =
-        is_among(token, sampling->stop_tokens, sampling->stop_token_count) ||
-        (sampling->stops_at_end_token && is_among(token, config->end_tokens, config->end_token_count));
-    for (int i = 0; i < sampling->stop_string_count && !completion->stopped; i++)
-        completion->stopped =
-            detokenizer_completes(detokenizer, completion->tokens, completion->length, sampling->stop_strings[i]);
-    sequence->finished = completion->stopped || completion->length == sampling->max_tokens;
+    bool stopped = is_among(drawn.token, sampling->stop_tokens, sampling->stop_token_count) ||
+                   (sampling->stops_at_end_token && is_among(drawn.token, config->end_tokens, config->end_token_count));
+    for (int i = 0; i < sampling->stop_string_count && !stopped; i++)
+        stopped = detokenizer_completes(detokenizer, sequence->tokens, count, sampling->stop_strings[i]);
+    sequence->finished = stopped || count == sampling->max_tokens;
     job->unfinished -= sequence->finished;
-    if (!isfinite(logprob)) {
+    if (!isfinite(drawn.logprob)) {
         job->failed = true;
         error_set(&job->error, ERROR_USER, "the model's output is not finite: the adapter has diverged");
     }
+    return stopped;
 }

@@ -1,4 +1,4 @@
-/* A decode job is a sample request on a worker: its sequences, and the result that they fill in. */
+/* A decode job is a sample request on a worker: its parameters and its sequences. */
 #pragma once
 
 #include "base/memory.h"
@@ -7,12 +7,6 @@
 #include "model/sample/sampling.h"
 
 #include <sys/queue.h>
-
-/* The arrays behind a `struct logprob_table` of the result, through which the job fills it in. */
-struct writable_table {
-    int32_t *tokens;
-    float *logprobs;
-};
 
 /* What the head sends a replica to start a decode job. */
 struct decode_request {
@@ -40,9 +34,7 @@ struct sequence {
     struct state_slot *state; /* its recurrent state, if the model has any and the sequence has been scheduled */
     int matched;              /* of a prompt: how many of its first tokens have pages in the prefix cache */
     bool finished;
-    int32_t *tokens;           /* a completion's drawn tokens, without the prompt */
-    float *logprobs;           /* of those tokens */
-    struct writable_table top; /* the likeliest tokens at each of their positions, if the request asks for them */
+    int32_t *tokens; /* a completion's drawn tokens, without the prompt */
 };
 
 struct decode_job {
@@ -51,20 +43,15 @@ struct decode_job {
     const struct adapter *adapter;
     struct sampling_params sampling;
     struct sequence *sequences; /* [1 + completion_count] */
-    float *prompt_logprobs;
-    struct writable_table top, targets, alternatives;
-    int first_output; /* the first position of the prompt whose logits are needed, or else the prompt's length */
-    int unfinished;   /* how many completions are still being decoded */
-    /* Part of the prompt has been scheduled. `result.cached_tokens` is then final, because after a preemption the
-     * prompt may match pages that it computed itself. */
+    int next_output;            /* the first position of the prompt whose logits may still be needed */
+    int unfinished;             /* how many completions are still being decoded */
+    int cached_tokens;          /* how many of the prompt's tokens the prefix cache supplied */
+    /* Part of the prompt has been scheduled. `cached_tokens` is then final, because after a preemption the prompt may
+     * match pages that it computed itself. */
     bool prefill_begun;
-
-    /* A finished job has its `result`, or else it has `failed` with an `error`. */
-    struct sample_result result;
     bool failed;
     struct error error;
-
-    struct arena arena; /* owns all the job's arrays, including the result's */
+    struct arena arena; /* owns all the job's arrays */
 };
 
 TAILQ_HEAD(decode_job_list, decode_job);
@@ -74,12 +61,26 @@ TAILQ_HEAD(decode_job_list, decode_job);
 struct decode_job *decode_job_create(const struct decode_request *request, const struct adapter *adapter,
                                      struct error *err);
 void decode_job_destroy(struct decode_job *job);
-void decode_job_list_destroy(struct decode_job_list *jobs); /* destroys every job, and leaves the list empty */
+
+static inline bool decode_job_has_ended(const struct decode_job *job)
+{
+    return job->failed || job->unfinished == 0;
+}
 
 static inline bool sequence_is_prompt(const struct sequence *sequence)
 {
     return sequence == sequence->job->sequences;
 }
+
+/* Returns a completion's index among those of its job. */
+static inline int sequence_completion_index(const struct sequence *sequence)
+{
+    return (int)(sequence - sequence->job->sequences) - 1;
+}
+
+/* Returns the cells that are wanted of a position when the sequence next computes it. There are none at a position that
+ * is computed again after a preemption. */
+struct wanted_cells sequence_wanted_cells(const struct sequence *sequence, int position);
 
 /* Returns the token at a position, which counts from the start of the prompt. */
 int32_t sequence_token(const struct sequence *sequence, int position);
@@ -87,7 +88,7 @@ int32_t sequence_token(const struct sequence *sequence, int position);
 /* Returns the sampling parameters and the random number with which a completion's next token is drawn. */
 struct choice sequence_next_draw(const struct sequence *sequence);
 
-/* Appends a drawn token to a completion, and marks the completion finished at a stop condition or at max_tokens. A
- * logprob that is not finite fails the job. */
-void sequence_extend(struct sequence *sequence, int32_t token, float logprob, const struct model_config *config,
+/* Appends a drawn token to a completion, and marks the completion finished at a stop condition or at max_tokens.
+ * Returns whether it met a stop condition. A logprob that is not finite fails the job. */
+bool sequence_extend(struct sequence *sequence, struct cell drawn, const struct model_config *config,
                      const struct detokenizer *detokenizer);

@@ -9,9 +9,20 @@
 #include "model/transformer/transformer.h"
 
 #include <stdlib.h>
+#include <string.h>
 
-/* decoder_run returns after this many steps, or sooner once its steps add up to MAX_STEP_ROWS rows. */
+/* decoder_run returns after this many steps, or sooner once its steps add up to MAX_STEP_ROWS rows or MAX_STEP_CELLS
+ * cells. */
 #define MAX_STEPS_PER_CALL 16
+
+/* The arrays behind a report, which together take less than 2 MiB. They have room for one more step whenever
+ * decoder_run goes on. A job whose ending does not fit stays for the next report. */
+struct report_arrays {
+    int output_count, cell_count, ending_count;
+    struct decode_output outputs[2 * MAX_STEP_ROWS];
+    struct cell cells[2 * MAX_STEP_CELLS];
+    struct decode_ending endings[DECODER_MAX_ADDED + DECODER_MAX_STEP_SEQUENCES];
+};
 
 /* The batch of one step, and the arrays that it points at. Segment i belongs to sequences[i]. */
 struct step {
@@ -33,6 +44,7 @@ struct decoder {
     struct graphs graphs;
     struct decode_job_list jobs; /* the oldest first */
     struct step step;
+    struct report_arrays report;
 };
 
 /* Returns the next older sequence, or NULL. Within a job, the prompt's sequence is the oldest. */
@@ -87,32 +99,48 @@ struct decoder *decoder_create(struct model *model, const char *directory, struc
     return decoder;
 }
 
+static void remove_job(struct decoder *decoder, struct decode_job *job)
+{
+    for (int i = job->sampling.completion_count; i >= 0; i--)
+        pages_release(&decoder->cache.pages, &job->sequences[i]);
+    TAILQ_REMOVE(&decoder->jobs, job, link);
+    decode_job_destroy(job);
+    decoder->max_rows = MAX_STEP_ROWS;
+}
+
+void decoder_clear(struct decoder *decoder)
+{
+    for (struct decode_job *job = TAILQ_FIRST(&decoder->jobs), *next; job; job = next) {
+        next = TAILQ_NEXT(job, link);
+        remove_job(decoder, job);
+    }
+}
+
 void decoder_destroy(struct decoder *decoder)
 {
     if (!decoder)
         return;
     graphs_clear(&decoder->graphs, decoder->model->device);
-    for (struct sequence *sequence = youngest(decoder); sequence; sequence = next_older(sequence))
-        pages_release(&decoder->cache.pages, sequence);
-    decode_job_list_destroy(&decoder->jobs);
+    decoder_clear(decoder);
     cache_destroy(&decoder->cache);
     decoder->model->pool.cache_owner = (struct cache_owner){0};
     detokenizer_destroy(decoder->detokenizer);
     free(decoder);
 }
 
-bool decoder_add(struct decoder *decoder, const struct decode_request *request, const struct adapter *adapter,
-                 struct error *err)
+void decoder_add(struct decoder *decoder, const struct decode_request *request, const struct adapter *adapter)
 {
     struct decode_job *job = NULL;
+    struct error err;
     if (request->sampling.stop_string_count > 0 && !decoder->detokenizer)
-        error_set(err, ERROR_USER, "stop strings need the model's tokenizer, so give stop tokens instead: %s",
+        error_set(&err, ERROR_USER, "stop strings need the model's tokenizer, so give stop tokens instead: %s",
                   decoder->detokenizer_error.message);
     else
-        job = decode_job_create(request, adapter, err);
-    if (!collective_agree(decoder->model->replica, job != NULL, err) || !job) {
+        job = decode_job_create(request, adapter, &err);
+    if (!collective_agree(decoder->model->replica, job != NULL, &err) || !job) {
         decode_job_destroy(job);
-        return false;
+        decoder->report.endings[decoder->report.ending_count++] = (struct decode_ending){request->id, 0, true, err};
+        return;
     }
     if (TAILQ_EMPTY(&decoder->jobs))
         decoder->model->pool.decode_headroom = decoder->model->pool.training_headroom = 0;
@@ -120,7 +148,6 @@ bool decoder_add(struct decoder *decoder, const struct decode_request *request, 
         TAILQ_INSERT_HEAD(&decoder->jobs, job, link);
     else
         TAILQ_INSERT_TAIL(&decoder->jobs, job, link);
-    return true;
 }
 
 void decoder_cancel(struct decoder *decoder, uint64_t id)
@@ -252,14 +279,16 @@ static bool schedule_sequence(struct decoder *decoder, struct sequence *sequence
 static bool schedule_job(struct decoder *decoder, struct decode_job *job)
 {
     struct sequence *prompt = job->sequences;
+    if (decode_job_has_ended(job))
+        return true;
     if (prompt->page_count == 0) {
         /* A model with recurrent layers needs a spare state slot to resume from a cached state. */
         if (prompt->length >= KV_PAGE)
             cache_add_spare_state(&decoder->cache);
-        /* The match stops at `first_output`, because cached positions are not computed and so yield no logits. */
-        pages_match_prefix(&decoder->cache.pages, prompt, MIN(prompt->length, job->first_output));
+        /* The match stops at `next_output`, because cached positions are not computed and so yield no logits. */
+        pages_match_prefix(&decoder->cache.pages, prompt, job->next_output);
         if (!job->prefill_begun)
-            job->result.cached_tokens = prompt->computed;
+            job->cached_tokens = prompt->computed;
     }
     if (prompt->computed < prompt->length) {
         if (!schedule_sequence(decoder, prompt))
@@ -303,6 +332,18 @@ static void advance(struct decoder *decoder, struct sequence *sequence, const st
         pages_release(&decoder->cache.pages, sequence);
 }
 
+static void report_outputs(struct decoder *decoder, const struct cell *cells)
+{
+    const struct step *step = &decoder->step;
+    struct report_arrays *report = &decoder->report;
+    int cell_count = step->outputs.first_cells[step->outputs.count];
+    outputs_deliver(&step->outputs, &step->batch, cells, &decoder->model->config, decoder->detokenizer,
+                    report->cell_count, report->outputs + report->output_count);
+    memcpy(report->cells + report->cell_count, cells, (size_t)cell_count * sizeof *cells);
+    report->output_count += step->outputs.count;
+    report->cell_count += cell_count;
+}
+
 /* Runs the scheduled step. If its pass buffer does not fit, nothing is computed, and the next step is smaller. A step
  * of a single row that does not fit fails its job. */
 static void run_step(struct decoder *decoder)
@@ -324,40 +365,53 @@ static void run_step(struct decoder *decoder)
         return; /* the pass buffer took memory from the cache, so pages may have moved: schedule the step again */
     graphs_run(&decoder->graphs, &pass); /* the forward pass and the unembedding, with or without a graph */
     if (step->outputs.count > 0)
-        outputs_deliver(&step->outputs, &step->batch, unembed_download_cells(&pass), &decoder->model->config,
-                        decoder->detokenizer);
+        report_outputs(decoder, unembed_download_cells(&pass));
     for (int i = 0; i < step->batch.segment_count; i++)
         advance(decoder, step->sequences[i], &step->segments[i]);
 }
 
-static void collect_finished_jobs(struct decoder *decoder, struct decode_job_list *finished)
+/* Removes the jobs that have ended, and returns whether there were any. */
+static bool report_endings(struct decoder *decoder)
 {
+    struct report_arrays *report = &decoder->report;
+    int before = report->ending_count;
     for (struct decode_job *job = TAILQ_FIRST(&decoder->jobs), *next; job; job = next) {
         next = TAILQ_NEXT(job, link);
-        if (job->unfinished > 0 && !job->failed)
+        if (!decode_job_has_ended(job) || report->ending_count == COUNT_OF(report->endings))
             continue;
-        for (int i = job->sampling.completion_count; i >= 0; i--)
-            pages_release(&decoder->cache.pages, &job->sequences[i]);
-        TAILQ_REMOVE(&decoder->jobs, job, link);
-        TAILQ_INSERT_TAIL(finished, job, link);
-        decoder->max_rows = MAX_STEP_ROWS;
+        report->endings[report->ending_count++] =
+            (struct decode_ending){job->id, job->cached_tokens, job->failed, job->error};
+        remove_job(decoder, job);
     }
+    return report->ending_count > before;
 }
 
-int decoder_step(struct decoder *decoder, struct decode_job_list *finished)
+/* Refused and cancelled jobs do not keep the first step from running, or a stream of them would hold up all others. */
+static struct decode_report run_steps(struct decoder *decoder, int max_steps)
 {
-    schedule_step(decoder);
-    if (decoder->step.batch.rows > 0)
-        run_step(decoder);
-    collect_finished_jobs(decoder, finished);
-    return decoder->step.batch.rows;
+    struct report_arrays *arrays = &decoder->report;
+    (void)report_endings(decoder);
+    for (int steps = 0, rows = 0; steps < max_steps && rows < MAX_STEP_ROWS && arrays->cell_count < MAX_STEP_CELLS &&
+                                  !TAILQ_EMPTY(&decoder->jobs);
+         steps++, rows += decoder->step.batch.rows) {
+        schedule_step(decoder);
+        if (decoder->step.batch.rows > 0)
+            run_step(decoder);
+        if (report_endings(decoder))
+            break;
+    }
+    struct decode_report report = {arrays->output_count, arrays->cell_count, arrays->ending_count,
+                                   arrays->outputs,      arrays->cells,      arrays->endings};
+    arrays->output_count = arrays->cell_count = arrays->ending_count = 0;
+    return report;
 }
 
-void decoder_run(struct decoder *decoder, struct decode_job_list *finished)
+struct decode_report decoder_run(struct decoder *decoder)
 {
-    collect_finished_jobs(decoder, finished);
-    for (int steps = 0, rows = 0;
-         steps < MAX_STEPS_PER_CALL && rows < MAX_STEP_ROWS && !TAILQ_EMPTY(&decoder->jobs) && TAILQ_EMPTY(finished);
-         steps++)
-        rows += decoder_step(decoder, finished);
+    return run_steps(decoder, MAX_STEPS_PER_CALL);
+}
+
+struct decode_report decoder_step(struct decoder *decoder)
+{
+    return run_steps(decoder, 1);
 }

@@ -9,8 +9,10 @@
 
 #include "model/model.h"
 #include "model/sample/decode_job.h"
+#include "model/sample/report.h"
 
 #define DECODER_MAX_STEP_SEQUENCES 256
+#define DECODER_MAX_ADDED 256 /* calls of decoder_add between two reports */
 
 struct decoder;
 
@@ -19,20 +21,22 @@ struct decoder;
 struct decoder *decoder_create(struct model *model, const char *directory, struct error *err);
 void decoder_destroy(struct decoder *decoder);
 
-/* Collective. Queues a job. Its parameters must have passed sampling_params_resolve. The adapter, which is NULL for the
- * base model, must outlive the job. */
-bool decoder_add(struct decoder *decoder, const struct decode_request *request, const struct adapter *adapter,
-                 struct error *err);
+/* Collective. Queues a job, or refuses it in the next report. Its parameters must have passed sampling_params_resolve.
+ * The adapter, which is NULL for the base model, must outlive the job. */
+void decoder_add(struct decoder *decoder, const struct decode_request *request, const struct adapter *adapter);
 
-/* Collective. Runs steps until some job finishes, or until a few steps' work is done, so that training and new jobs do
- * not wait long. Moves the jobs that finished or failed to `finished`, where the caller owns them. */
-void decoder_run(struct decoder *decoder, struct decode_job_list *finished);
+/* Collective. Runs steps until some job ends, or until a few steps' work is done, so that training and new jobs do not
+ * wait long. The report is valid until the next call of any function here. */
+struct decode_report decoder_run(struct decoder *decoder);
 
-/* Collective. Runs a single step of decoder_run, for a tool that measures it. Returns the step's number of rows. */
-int decoder_step(struct decoder *decoder, struct decode_job_list *finished);
+/* Collective. Like decoder_run, but for a single step, so that a tool can measure it. */
+struct decode_report decoder_step(struct decoder *decoder);
 
-/* Fails the job with that id, if the decoder still has it. The next decoder_run hands the job back. */
+/* Fails the job with that id, if the decoder still has it. A report then has its ending. */
 void decoder_cancel(struct decoder *decoder, uint64_t id);
+
+/* Drops all jobs, without reporting them. */
+void decoder_clear(struct decoder *decoder);
 
 /* Drops the cached prefixes of an adapter whose weights are gone. */
 void decoder_invalidate_prefixes(struct decoder *decoder, uint64_t cache_key);

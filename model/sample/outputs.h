@@ -3,6 +3,7 @@
 
 #include "model/pass/batch.h"
 #include "model/sample/decode_job.h"
+#include "model/sample/report.h"
 
 #define MAX_STEP_ROWS 512
 #define MAX_STEP_CELLS 65536
@@ -29,7 +30,8 @@ void outputs_add_if_needed(struct outputs *outputs, int row, struct sequence *se
 /* Points the batch at the outputs, and splits them into chunks of at most `chunk_rows`. */
 void outputs_attach(struct outputs *outputs, struct batch *batch, int chunk_rows);
 
-/* Takes the cells that the pass computed, appends the drawn tokens to their completions, and fills in the jobs'
- * results. */
+/* Takes the cells that the pass computed, appends the drawn tokens to their completions, and describes each output in
+ * `out`. The step's cells are to lie in the report from `first_cell` on. */
 void outputs_deliver(const struct outputs *outputs, const struct batch *batch, const struct cell *cells,
-                     const struct model_config *config, const struct detokenizer *detokenizer);
+                     const struct model_config *config, const struct detokenizer *detokenizer, int first_cell,
+                     struct decode_output *out);

@@ -4,6 +4,7 @@
 #include "model/train/datum.h"
 
 #include <math.h>
+#include <string.h>
 
 static bool resolve_length(struct sampling_params *sampling, int context_length, struct error *err)
 {
@@ -23,18 +24,31 @@ static bool resolve_length(struct sampling_params *sampling, int context_length,
            fail(err, ERROR_USER, "num_samples times max_tokens may be %d at most", SAMPLING_MAX_TOTAL_TOKENS);
 }
 
+static bool check_targets(const struct target_table *targets, int vocab_size, struct error *err)
+{
+    for (int row = 0; row < targets->rows; row++) {
+        int first = targets->row_starts[row], end = targets->row_starts[row + 1];
+        if (end - first > SAMPLING_MAX_WIDTH)
+            return fail(err, ERROR_USER, "row %d names %d tokens, and a row may name %d at most", row, end - first,
+                        SAMPLING_MAX_WIDTH);
+        for (int i = first; i < end; i++)
+            if (targets->tokens[i] < 0 || targets->tokens[i] >= vocab_size)
+                return fail(err, ERROR_USER, "token %d in row %d is outside the vocabulary (%d)", targets->tokens[i],
+                            row, vocab_size);
+    }
+    return true;
+}
+
 static bool check_tables(const struct sampling_params *sampling, const struct model_config *config, struct error *err)
 {
-    const struct logprob_table *targets = &sampling->targets;
+    const struct target_table *targets = &sampling->targets;
     if (MAX(sampling->prompt_top, sampling->completion_top) > config->vocab_size)
         return fail(err, ERROR_USER, "top-k logprobs: the vocabulary has only %d tokens", config->vocab_size);
-    for (size_t i = 0; i < (size_t)targets->rows * (size_t)targets->width; i++)
-        if (targets->tokens[i] < -1 || targets->tokens[i] >= config->vocab_size)
-            return fail(err, ERROR_USER, "target_prompt_logprobs: token %d in row %zu is outside the vocabulary (%d)",
-                        targets->tokens[i], i / (size_t)targets->width, config->vocab_size);
-    int64_t cells =
-        (int64_t)sampling->prompt_length * (sampling->prompt_top + sampling->alternatives + targets->width) +
-        (int64_t)sampling->completion_count * sampling->max_tokens * sampling->completion_top;
+    if (!check_targets(targets, config->vocab_size, err))
+        return fail_within(err, "target_prompt_logprobs");
+    int64_t cells = (int64_t)sampling->prompt_length * (sampling->prompt_top + sampling->alternatives) +
+                    (targets->sparse ? targets->count : (int64_t)targets->rows * targets->width) +
+                    (int64_t)sampling->completion_count * sampling->max_tokens * sampling->completion_top;
     return cells <= SAMPLING_MAX_CELLS ||
            fail(err, ERROR_USER, "its tables of logprobs may have %d cells in all: lower k, max_tokens or num_samples",
                 SAMPLING_MAX_CELLS);
@@ -46,10 +60,24 @@ bool sampling_params_resolve(struct sampling_params *sampling, const struct mode
         return fail(err, ERROR_USER, "temperature must be finite and not negative, not %g", sampling->temperature);
     if (!(sampling->top_p > 0 && sampling->top_p <= 1))
         return fail(err, ERROR_USER, "top_p must be above 0 and at most 1, not %g", sampling->top_p);
-    for (int i = 0; i < sampling->stop_string_count; i++)
+    for (int i = 0; i < sampling->stop_string_count; i++) {
         if (!sampling->stop_strings[i][0])
             return fail(err, ERROR_USER, "stop: string %d is empty", i);
+        if (strlen(sampling->stop_strings[i]) > SAMPLING_MAX_STOP_BYTES)
+            return fail(err, ERROR_USER, "stop: string %d is longer than %d bytes", i, SAMPLING_MAX_STOP_BYTES);
+    }
     return resolve_length(sampling, config->context_length, err) && check_tables(sampling, config, err) &&
            tokens_check(sampling->prompt, (size_t)sampling->prompt_length, 1, "prompt", config, err) &&
            tokens_check(sampling->stop_tokens, (size_t)sampling->stop_token_count, 1, "stop", config, err);
+}
+
+struct wanted_cells sampling_wanted_cells(const struct sampling_params *sampling, int position)
+{
+    if (position >= sampling->prompt_length - 1)
+        return (struct wanted_cells){1, .top = sampling->completion_top};
+    const int32_t *starts = sampling->targets.row_starts;
+    bool scored = sampling->first_scored > 0 && position + 1 >= sampling->first_scored;
+    int targets = starts ? starts[position + 1] - starts[position] : 0;
+    return (struct wanted_cells){scored || targets > 0 || sampling->alternatives > 0, scored ? sampling->prompt_top : 0,
+                                 targets, sampling->alternatives};
 }

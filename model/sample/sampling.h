@@ -6,6 +6,7 @@
 #define SAMPLING_MAX_COMPLETIONS 4096
 #define SAMPLING_MAX_TOTAL_TOKENS (1 << 27)
 #define SAMPLING_MAX_STOPS 256
+#define SAMPLING_MAX_STOP_BYTES 1024 /* of one stop string */
 #define SAMPLING_MAX_WIDTH 1024      /* entries in a row of a logprob table */
 #define SAMPLING_MAX_CELLS (1 << 24) /* in all the tables of a request */
 #define SAMPLING_TO_CONTEXT_END (-1)
@@ -17,8 +18,18 @@ struct logprob_table {
     const float *logprobs;
 };
 
-/* Fills the rows of the prompt's top-k table before `first_scored`. The tokens of those rows are 0. */
-#define UNSCORED_LOGPROB (-99999.0F)
+/* The API's target_prompt_logprobs: a tensor of shape [rows][width], with a row for each token of the prompt but the
+ * first. A width of 0 means that there is none. Only the entries that name a token are held, in CSR form, so the shape
+ * costs nothing. */
+struct target_table {
+    int rows, width;
+    bool sparse;               /* the client sent a sparse tensor, and gets one back */
+    int count;                 /* of entries */
+    const int32_t *row_starts; /* [rows + 1]: row i has the entries [row_starts[i], row_starts[i + 1]) */
+    const int32_t *columns;    /* [count] */
+    const int32_t *tokens;     /* [count], in a request */
+    const float *logprobs;     /* [count], in a result */
+};
 
 struct sampling_params {
     const int32_t *prompt;
@@ -43,9 +54,7 @@ struct sampling_params {
     int prompt_top, completion_top;
     /* The API's prompt_alt_tokens_k: how many tokens to draw at each position of the prompt after the first. */
     int alternatives;
-    /* The API's target_prompt_logprobs: tokens to score at those positions, or -1 for none. `logprobs` is unused. */
-    struct logprob_table targets;
-    bool sparse_targets; /* the client sent the targets as a sparse tensor, and gets one back */
+    struct target_table targets;
 };
 
 struct completion {
@@ -59,12 +68,29 @@ struct completion {
 struct sample_result {
     int count, prompt_length;
     struct completion *completions;
-    const float *prompt_logprobs;               /* NaN where not scored; NULL if none were asked for */
-    struct logprob_table top;                   /* a row for each token of the prompt */
-    struct logprob_table targets, alternatives; /* a row for each token of the prompt but the first */
-    bool sparse_targets;
+    const float *prompt_logprobs;      /* NaN where not scored; NULL if none were asked for */
+    struct logprob_table top;          /* a row for each scored token of the prompt, which are its last `top.rows` */
+    struct logprob_table alternatives; /* a row for each token of the prompt but the first */
+    struct target_table targets;
     int cached_tokens; /* how many of the prompt's tokens the prefix cache supplied */
 };
 
 /* Checks the parameters against the model, and replaces SAMPLING_TO_CONTEXT_END with a number of tokens. */
 bool sampling_params_resolve(struct sampling_params *sampling, const struct model_config *config, struct error *err);
+
+/* The cells (model/pass/batch.h) that a sample wants of the logits at one position, in the order in which they lie. */
+struct wanted_cells {
+    int next; /* 1 for the next token, drawn or the prompt's own; 0 if the logits are not needed at all */
+    int top, targets, alternatives;
+};
+
+/* The most cells that a position can have. */
+#define SAMPLING_MAX_POSITION_CELLS (1 + 3 * SAMPLING_MAX_WIDTH)
+
+/* Positions count from the start of the prompt. From the prompt's last one on, they belong to a completion. */
+struct wanted_cells sampling_wanted_cells(const struct sampling_params *sampling, int position);
+
+static inline int wanted_cells_count(struct wanted_cells cells)
+{
+    return cells.next + cells.top + cells.targets + cells.alternatives;
+}

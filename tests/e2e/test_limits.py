@@ -1,9 +1,7 @@
 """Limits on requests, memory and disk, and the eviction of runs and samplers."""
 
-import re
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,6 +11,7 @@ import zstandard
 from support.data import datum, random_data, same_bits
 from support.raw import PROTOBUF, Raw, training_message
 from support.runs import Run, adapter_files, draw, read_checkpoint, sample
+from support.servers import peak_memory
 from support.waiting import wait_for
 
 MIB = 2**20
@@ -20,10 +19,6 @@ MIB = 2**20
 
 def resident(server):
     return np.array([process.memory_full_info().uss for _, process in sorted(server.rank_processes().items())])
-
-
-def peak_memory(process):
-    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) * 1024
 
 
 def test_a_flood_of_large_requests_is_acknowledged_whole_in_bounded_memory(private):

@@ -1,14 +1,13 @@
 #include "engine/head/sampling/decode_scheduler.h"
 
-#include "base/clock.h"
 #include "engine/head/sampling/requests.h"
 #include "model/sample/decoder.h"
 
 #include <stdlib.h>
 #include <sys/param.h>
 
-#define MAX_RUNNING 512 /* sample requests on one replica; the others wait on the head */
-#define RETRY_SECONDS 0.1
+#define MAX_RUNNING 512             /* sample requests on one replica; the others wait on the head */
+#define MAX_COMMAND_BYTES (4 * MIB) /* of the samples that a command starts; a larger sample is sent alone */
 
 /* One replica's samples, guarded by the engine's lock, and the thread that serves them. Running samples are those
  * that have been sent to the replica. */
@@ -62,19 +61,22 @@ void decode_scheduler_wake(struct decode_scheduler *scheduler)
         pthread_cond_signal(&scheduler->queues[i].wake);
 }
 
-/* Moves all samples off a replica that is no longer active. Running samples start again on their new replica, and
+/* Queues all the replica's samples anew, for whichever replicas are active. Running samples start again, and
  * give the same tokens, since a draw depends only on the seed and the position. */
-static void move_to_other_replicas(struct replica_queue *queue)
+static void requeue_samples(struct replica_queue *queue)
 {
     if (queue->running_count > 0)
         group_set_busy(queue->group, queue->replica, false);
-    TAILQ_CONCAT(&queue->running, &queue->waiting, link);
-    for (struct pending_sample *pending; (pending = TAILQ_FIRST(&queue->running));) {
-        TAILQ_REMOVE(&queue->running, pending, link);
-        decode_scheduler_add(queue->group->decode_scheduler, pending);
-    }
+    struct pending_sample_list samples = TAILQ_HEAD_INITIALIZER(samples);
+    TAILQ_CONCAT(&samples, &queue->running, link);
+    TAILQ_CONCAT(&samples, &queue->waiting, link);
     queue->running_count = 0;
     queue->tokens = 0;
+    for (struct pending_sample *pending; (pending = TAILQ_FIRST(&samples));) {
+        TAILQ_REMOVE(&samples, pending, link);
+        partial_result_free(&pending->result);
+        decode_scheduler_add(queue->group->decode_scheduler, pending);
+    }
 }
 
 /* Waits until the replica is active and has samples, or the engine is stopping. While the replica is not active, this
@@ -83,7 +85,7 @@ static void await_samples(struct replica_queue *queue)
 {
     while (!queue->engine->stopping && !(is_active(queue) && queue->tokens > 0)) {
         if (!is_active(queue) && !queue->group->no_active_replica)
-            move_to_other_replicas(queue);
+            requeue_samples(queue);
         else if (queue->tokens > 0)
             group_want(queue->group, 1);
         pthread_cond_wait(&queue->wake, &queue->engine->lock);
@@ -143,18 +145,23 @@ void decode_scheduler_cancel(struct decode_scheduler *scheduler, const char *fut
 
 /* Waits until the replica has work, and fills `items` with the samples to cancel and to start. Returns how many
  * there are, which may be 0, or -1 if the engine is stopping. */
-static int await_work(struct replica_queue *queue, struct decode_item *items)
+static int await_work(struct replica_queue *queue, struct decode_item *items, bool *clears)
 {
     struct engine *engine = queue->engine;
     int count = 0;
     pthread_mutex_lock(&engine->lock);
     await_samples(queue);
+    *clears = queue->running_count == 0;
     if (queue->running_count == 0)
         group_set_busy(queue->group, queue->replica, true);
     for (struct pending_sample *pending = TAILQ_FIRST(&queue->running); pending; pending = TAILQ_NEXT(pending, link))
         if (pending->cancelled)
             items[count++] = (struct decode_item){.cancels = true, .request.id = pending->item.request.id};
-    for (struct pending_sample *pending; (pending = choose_next(queue)); queue->running_count++) {
+    size_t size = 0;
+    for (struct pending_sample *pending; count < DECODER_MAX_ADDED && (pending = choose_next(queue)) &&
+                                         (size == 0 || size + pending->bytes.size <= MAX_COMMAND_BYTES);
+         queue->running_count++) {
+        size += pending->bytes.size;
         TAILQ_REMOVE(&queue->waiting, pending, link);
         TAILQ_INSERT_TAIL(&queue->running, pending, link);
         items[count++] = pending->item;
@@ -180,53 +187,82 @@ static void finish_sample(struct replica_queue *queue, struct pending_sample *pe
     pthread_mutex_unlock(&engine->lock);
 }
 
-/* After a failed reply, the head cannot know which of the running samples the replica still has. This cancels them all,
- * and only then fails them, because a finished sample no longer keeps its adapter loaded. */
-static void fail_running_samples(struct replica_queue *queue, struct decode_item *items, const struct error *cause)
+/* Returns the running sample with that id, or NULL. The search begins at `hint`, which may be NULL, since a report
+ * mostly follows the order of the list. */
+static struct pending_sample *find_running(struct replica_queue *queue, struct pending_sample *hint, uint64_t id)
 {
-    struct workers *workers = queue->group->workers;
-    struct command command = {COMMAND_DECODE, .decode.items = items};
-    struct pending_sample *pending;
-    TAILQ_FOREACH (pending, &queue->running, link)
-        items[command.decode.count++] = (struct decode_item){.cancels = true, .request.id = pending->item.request.id};
-    struct pending_call call;
-    struct error ignored;
-    while (!workers_begin_call(workers, queue->replica, &command, &call, &ignored) ||
-           !workers_collect(workers, &call, 1, NULL, &ignored)) {
-        if (queue->engine->stopping)
-            return;
-        clock_sleep(RETRY_SECONDS);
+    for (int i = 0; i < queue->running_count; i++, hint = TAILQ_NEXT(hint, link)) {
+        hint = hint ? hint : TAILQ_FIRST(&queue->running);
+        if (hint->item.request.id == id)
+            return hint;
     }
-    while ((pending = TAILQ_FIRST(&queue->running)))
-        finish_sample(queue, pending, &(struct result){RESULT_FAILED, .error = *cause});
+    return NULL;
 }
 
-/* Sends one COMMAND_DECODE, and finishes the samples in its reply. Only the queue's own thread changes the `running`
+static void take_report(struct replica_queue *queue, const struct decode_report *report)
+{
+    struct pending_sample *pending = NULL;
+    for (const struct decode_output *output = report->outputs; output < report->outputs + report->output_count;
+         output++) {
+        struct error err;
+        pending = find_running(queue, pending, output->job);
+        if (!pending || pending->lost ||
+            partial_result_add(&pending->result, &pending->item.request.sampling, report, output, &err))
+            continue;
+        futures_fail(queue->engine->futures, pending->future.text, &err);
+        pthread_mutex_lock(&queue->engine->lock);
+        pending->cancelled = pending->lost = true;
+        pthread_mutex_unlock(&queue->engine->lock);
+    }
+    for (const struct decode_ending *ending = report->endings; ending < report->endings + report->ending_count;
+         ending++) {
+        pending = find_running(queue, NULL, ending->job);
+        if (!pending)
+            continue;
+        struct result result = {RESULT_FAILED, .error = ending->error};
+        struct sample_result sampled;
+        if (!ending->failed && !pending->lost &&
+            partial_result_finish(&pending->result, &pending->item.request.sampling, &pending->arena, &sampled,
+                                  &result.error)) {
+            sampled.cached_tokens = ending->cached_tokens;
+            result = (struct result){RESULT_SAMPLED, .sampled = sampled};
+        }
+        finish_sample(queue, pending, &result);
+    }
+}
+
+/* Call when there was no memory for a command or its reply, so that the head cannot know what the replica has done. The
+ * likeliest cause fails, which is the largest sample that was starting. The others start again. */
+static void recover(struct replica_queue *queue, const struct error *cause)
+{
+    struct pending_sample *pending, *largest = TAILQ_FIRST(&queue->running);
+    TAILQ_FOREACH (pending, &queue->running, link)
+        if (pending->is_starting != largest->is_starting ? pending->is_starting : pending->size > largest->size)
+            largest = pending;
+    finish_sample(queue, largest, &(struct result){RESULT_FAILED, .error = *cause});
+    pthread_mutex_lock(&queue->engine->lock);
+    requeue_samples(queue);
+    pthread_mutex_unlock(&queue->engine->lock);
+}
+
+/* Sends one COMMAND_DECODE, and takes in the report that comes back. Only the queue's own thread changes the `running`
  * list, so it reads that without the lock. */
-static void call_replica(struct replica_queue *queue, struct decode_item *items, int count)
+static void call_replica(struct replica_queue *queue, struct decode_item *items, int count, bool clears)
 {
     struct workers *workers = queue->group->workers;
-    struct command command = {COMMAND_DECODE, .decode = {count, items}};
-    struct result failure = {.kind = RESULT_FAILED};
-    struct received_reply received = {0};
+    struct command command = {COMMAND_DECODE, .decode = {count, items, clears}};
+    struct received_reply received = {.reply.failed = true};
     struct pending_call call;
-    bool sent = workers_begin_call(workers, queue->replica, &command, &call, &failure.error);
-    if (sent) {
+    if (workers_begin_call(workers, queue->replica, &command, &call, &received.reply.error)) {
         workers_receive(workers, command.tag, &received);
         workers_end_call(&call);
     }
-    for (struct pending_sample *pending = TAILQ_FIRST(&queue->running), *next; pending; pending = next) {
-        next = TAILQ_NEXT(pending, link);
-        struct result *result = !sent && pending->is_starting ? &failure : NULL;
-        pending->is_starting = false;
-        for (int i = 0; i < received.reply.outcome_count; i++)
-            if (received.reply.outcomes[i].id == pending->item.request.id)
-                result = &received.reply.outcomes[i].result;
-        if (result)
-            finish_sample(queue, pending, result);
-    }
     if (received.reply.failed)
-        fail_running_samples(queue, items, &received.reply.error);
+        recover(queue, &received.reply.error);
+    else
+        take_report(queue, &received.reply.decoded);
+    for (struct pending_sample *pending = TAILQ_FIRST(&queue->running); pending; pending = TAILQ_NEXT(pending, link))
+        pending->is_starting = false;
     received_reply_free(&received);
 }
 
@@ -234,7 +270,8 @@ static void *replica_thread(void *argument)
 {
     struct replica_queue *queue = argument;
     struct decode_item items[MAX_RUNNING];
-    for (int count; (count = await_work(queue, items)) >= 0;) {
+    bool clears;
+    for (int count; (count = await_work(queue, items, &clears)) >= 0;) {
         /* `running` is not empty. A sample with SUSPECT_CRASHES or more crashes is always alone in it (see
          * choose_next), so the first sample decides whether this command has to run in isolation. */
         engine_begin_computing(queue->engine, TAILQ_FIRST(&queue->running)->crashes);
@@ -242,7 +279,7 @@ static void *replica_thread(void *argument)
              pending = TAILQ_NEXT(pending, link))
             if (pending->is_starting)
                 crash_counters_begin(queue->engine->crash_counters, pending->crash_key);
-        call_replica(queue, items, count);
+        call_replica(queue, items, count, clears);
         engine_end_computing(queue->engine);
     }
     return NULL;

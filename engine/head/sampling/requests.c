@@ -16,6 +16,7 @@
 
 static void free_sample(struct pending_sample *pending)
 {
+    partial_result_free(&pending->result);
     buffer_free(&pending->bytes);
     arena_free(&pending->arena);
     free(pending);

@@ -141,9 +141,9 @@ static bool add_jobs(struct worker *worker, struct error *err)
             .temperature = 1,
             .top_p = 1,
         };
-        if (!request.sampling.prompt || !sampling_params_resolve(&request.sampling, &worker->model->config, err) ||
-            !decoder_add(worker->decoder, &request, worker->sampler, err))
+        if (!request.sampling.prompt || !sampling_params_resolve(&request.sampling, &worker->model->config, err))
             return false;
+        decoder_add(worker->decoder, &request, worker->sampler);
     }
     return true;
 }
@@ -151,18 +151,14 @@ static bool add_jobs(struct worker *worker, struct error *err)
 /* Runs one decode step, and adds the number of jobs that it ends to `*finished`. Fails if one of those jobs failed. */
 static bool decode_step(struct worker *worker, int *finished, struct error *err)
 {
-    struct decode_job_list jobs = TAILQ_HEAD_INITIALIZER(jobs);
-    bool ok = true;
-    decoder_step(worker->decoder, &jobs);
-    struct decode_job *job;
-    TAILQ_FOREACH (job, &jobs, link) {
-        ++*finished;
-        if (job->failed)
-            *err = job->error;
-        ok = ok && !job->failed;
+    struct decode_report report = decoder_step(worker->decoder);
+    *finished += report.ending_count;
+    for (int i = 0; i < report.ending_count; i++) {
+        *err = report.endings[i].error;
+        if (report.endings[i].failed)
+            return false;
     }
-    decode_job_list_destroy(&jobs);
-    return ok;
+    return true;
 }
 
 /* Returns the bytes of weights and KV cache that a decode step must read, for a dense model with attention in every

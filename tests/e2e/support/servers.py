@@ -35,6 +35,10 @@ def replica_states(server):
     return sorted(replica["state"] for replica in server.status()["replicas"])
 
 
+def peak_memory(process):
+    return int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())[1]) * 1024
+
+
 def hosts_of(server):
     return [rank["host"] for rank in server.status()["ranks"]]
 

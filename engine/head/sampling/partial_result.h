@@ -1,0 +1,36 @@
+/* Assembles a sample's result from the outputs that its replica reports (model/sample/report.h). Memory grows with
+ * what has been computed, and not with what the request may come to. */
+#pragma once
+
+#include "base/buffer.h"
+#include "base/memory.h"
+#include "model/sample/report.h"
+#include "model/sample/sampling.h"
+
+/* Two arrays of equal length, of int32_t and of float. */
+struct token_list {
+    struct buffer tokens, logprobs;
+};
+
+struct partial_completion {
+    struct token_list drawn, top;
+    bool stopped;
+};
+
+/* A zeroed structure is empty. */
+struct partial_result {
+    int count;
+    struct partial_completion *completions;               /* [count], or NULL until the first has a token */
+    struct token_list scored, top, targets, alternatives; /* of the prompt; `scored` has its own tokens */
+};
+
+/* Appends an output of the report. Fails only for lack of memory. */
+bool partial_result_add(struct partial_result *partial, const struct sampling_params *sampling,
+                        const struct decode_report *report, const struct decode_output *output, struct error *err);
+
+/* Gives the result once all outputs have been added. It points into `partial`, `sampling` and the arena. */
+bool partial_result_finish(const struct partial_result *partial, const struct sampling_params *sampling,
+                           struct arena *arena, struct sample_result *out, struct error *err);
+
+/* Frees the arrays, and leaves the structure empty. */
+void partial_result_free(struct partial_result *partial);
