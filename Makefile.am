@@ -96,8 +96,8 @@ libtinkerd_a_SOURCES = \
 	model/files/weights.h \
 	model/layers/attention.c model/layers/attention.h model/layers/delta.c model/layers/delta.h model/layers/layer.c \
 	model/layers/layer.h model/layers/mlp.c model/layers/mlp.h \
-	model/lora/adapter.c model/lora/adapter.h model/lora/optimizer.c model/lora/optimizer.h model/lora/peft.c \
-	model/lora/peft.h \
+	model/lora/adapter.c model/lora/adapter.h model/lora/optimizer.c model/lora/optimizer.h model/lora/overflow.c \
+	model/lora/overflow.h model/lora/peft.c model/lora/peft.h \
 	model/memory/bump_allocator.h model/memory/pool.c model/memory/pool.h \
 	model/pass/batch.h model/pass/description.c model/pass/description.h model/pass/pass.c model/pass/pass.h \
 	model/pass/scan_ranges.c model/pass/scan_ranges.h model/pass/unembed.c model/pass/unembed.h \

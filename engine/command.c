@@ -109,7 +109,7 @@ bool reply_codec(struct codec *codec, struct reply *reply)
         codec_value(codec, reply->shortage);
         return error_codec(codec, &reply->error);
     }
-    codec_value(codec, reply->gradient_norm);
+    codec_value(codec, reply->step);
     codec_value(codec, reply->logprob_count);
     codec_array(codec, reply->logprobs, reply->logprob_count);
     decode_report_codec(codec, &reply->decoded);

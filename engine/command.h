@@ -102,10 +102,7 @@ struct command {
             int newcomer; /* the replica that has just woken and needs the adapters, or -1 */
         } awake;
         int arrays; /* COMMAND_IMPORT and COMMAND_EXPORT: 1 for the weights alone, or 3 with Adam's moments */
-        struct {
-            struct adam_settings settings;
-            int64_t number; /* counts from 1, for Adam's bias correction */
-        } step;
+        struct optimizer_step step;
         struct {
             int count;
             struct train_item *items; /* computed in one pass; their logprobs come back end to end */
@@ -130,7 +127,7 @@ struct reply {
     bool failed;
     struct error error;
     struct memory_shortage shortage; /* set when COMMAND_TRAIN fails */
-    double gradient_norm;
+    struct step_outcome step;
     uint64_t logprob_count;
     const float *logprobs;
     struct decode_report decoded;

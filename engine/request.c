@@ -59,6 +59,7 @@ bool request_codec(struct codec *codec, struct request *request)
         break;
     case REQUEST_TRAIN:
         return train_request_codec(codec, &request->training);
+    case REQUEST_UNCHECKED_STEP:
     case REQUEST_STEP:
         adam_codec(codec, &request->adam);
         break;
@@ -77,7 +78,7 @@ bool request_codec(struct codec *codec, struct request *request)
     case REQUEST_REFUSED:
         return error_codec(codec, &request->refusal);
     }
-    return codec_require(codec, request->kind <= REQUEST_REFUSED);
+    return codec_require(codec, request->kind <= REQUEST_STEP);
 }
 
 static void logprob_table_codec(struct codec *codec, struct logprob_table *table)

@@ -40,13 +40,14 @@ struct load_request {
 };
 
 enum request_kind {
-    REQUEST_CREATE = 0, /* does nothing but load the new run, which creates its adapter */
-    REQUEST_TRAIN = 1,  /* forward or forward_backward */
-    REQUEST_STEP = 2,   /* optim_step */
+    REQUEST_CREATE = 0,         /* does nothing but load the new run, which creates its adapter */
+    REQUEST_TRAIN = 1,          /* forward or forward_backward */
+    REQUEST_UNCHECKED_STEP = 2, /* an optim_step of format 1, which is taken, and so replayed, even if it overflows */
     REQUEST_SAVE = 3,
     REQUEST_MAKE_SAMPLER = 4, /* makes an ephemeral sampler of the run's current weights */
     REQUEST_LOAD = 5,
     REQUEST_REFUSED = 6, /* bad input, which still takes its seq_id and its place in the queue */
+    REQUEST_STEP = 7,    /* optim_step */
 };
 
 struct request {

@@ -92,7 +92,7 @@ void adapter_table_broadcast(struct adapter_table *table, struct model *model, s
             world_abort("a waking replica cannot take the adapters: %s", err.message);
         size_t arrays = adapter->trainable ? ADAPTER_GRADIENT : 1; /* all that come before the gradient */
         tensors_broadcast(ranks, adapter->arrays, arrays * adapter->parameter_count);
-        adapter_update_compute_weights(adapter);
+        adapter_note_overwritten(adapter);
     }
     tensors_barrier(ranks);
 }

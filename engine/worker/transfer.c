@@ -83,7 +83,7 @@ bool worker_transfer_import(struct communicator *world, struct adapter *adapter,
             device->upload(device, (char *)adapter->arrays + done, chunk.bytes.data, chunk.bytes.size);
         message_free(&chunk);
     }
-    adapter_update_compute_weights(adapter);
+    adapter_note_overwritten(adapter);
     if (adapter->trainable)
         device->zero(device, (char *)adapter->arrays + size, ADAPTER_ARRAYS * array_size - size);
     return ok;

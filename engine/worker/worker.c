@@ -45,7 +45,7 @@ static bool copy_weights(struct worker *worker, const struct command *command, s
     if (!copy)
         return false;
     copy->device->copy(copy->device, copy->arrays, source->arrays, copy->parameter_count * sizeof(float));
-    adapter_update_compute_weights(copy);
+    adapter_note_overwritten(copy);
     return true;
 }
 
@@ -71,8 +71,7 @@ static bool export(struct worker *worker, const struct command *command, struct 
 
 static bool step(struct worker *worker, const struct command *command, struct reply *reply)
 {
-    reply->gradient_norm = optimizer_step(adapter_table_get(&worker->adapters, command->adapter),
-                                          &command->step.settings, command->step.number, worker->awake);
+    reply->step = optimizer_step(adapter_table_get(&worker->adapters, command->adapter), &command->step, worker->awake);
     return true;
 }
 

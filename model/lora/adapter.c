@@ -156,6 +156,12 @@ void adapter_update_compute_weights(struct adapter *adapter)
                                     adapter->parameter_count);
 }
 
+void adapter_note_overwritten(struct adapter *adapter)
+{
+    adapter->bounds = (struct adapter_bounds){INFINITY, INFINITY, INFINITY};
+    adapter_update_compute_weights(adapter);
+}
+
 static void randomize_factor(struct adapter *adapter, int layer, enum projection projection, uint64_t seed)
 {
     uint64_t stream = random_at(random_at(seed, (uint64_t)layer), projection);
@@ -178,5 +184,6 @@ void adapter_randomize(struct adapter *adapter, uint64_t seed)
         for (enum projection p = 0; p < PROJECTION_COUNT; p++)
             if (lora_covers(model, &adapter->config, layer, p))
                 randomize_factor(adapter, layer, p, seed);
+    adapter->bounds.weights = MAX(adapter->bounds.weights, 1);
     adapter_update_compute_weights(adapter);
 }

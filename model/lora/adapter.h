@@ -29,6 +29,11 @@ struct factor_shape {
 /* An adapter's arrays of `parameter_count` floats each, in their order in memory. The moments are Adam's. */
 enum adapter_array { ADAPTER_WEIGHTS, ADAPTER_FIRST_MOMENT, ADAPTER_SECOND_MOMENT, ADAPTER_GRADIENT, ADAPTER_ARRAYS };
 
+/* Upper bounds on the magnitudes in an adapter's arrays, or INFINITY where none is known: see overflow.h. */
+struct adapter_bounds {
+    double weights, first_moment, second_moment;
+};
+
 struct adapter {
     struct lora_config config;
     struct model *model;
@@ -42,6 +47,7 @@ struct adapter {
     struct lora *loras;    /* where this rank's shard of each factor lies, indexed by adapter_lora_index */
     size_t size;
 
+    struct adapter_bounds bounds;
     struct factor_shape shapes[PROJECTION_COUNT][2]; /* of A and B */
     size_t starts[][PROJECTION_COUNT];               /* [layer][projection]: the index of A's first parameter */
 };
@@ -75,6 +81,9 @@ void adapter_randomize(struct adapter *adapter, uint64_t seed);
 
 /* Rounds ADAPTER_WEIGHTS into `compute_weights`. It must be called after every change to the weights. */
 void adapter_update_compute_weights(struct adapter *adapter);
+
+/* Does the same after the arrays have been overwritten with any values, and forgets their bounds. */
+void adapter_note_overwritten(struct adapter *adapter);
 
 static inline float *adapter_array(const struct adapter *adapter, enum adapter_array array)
 {

@@ -42,34 +42,57 @@ void optimizer_reduce_gradient(struct adapter *adapter, struct communicator *wor
         optimizer_discard_gradient(adapter);
 }
 
-double optimizer_step(struct adapter *adapter, const struct adam_settings *settings, int64_t step,
-                      struct communicator *workers)
+static struct adamw adamw_of(const struct adapter *adapter, const struct optimizer_step *step, double norm)
+{
+    const struct adam_settings *settings = &step->settings;
+    return (struct adamw){
+        .weights = adapter_array(adapter, ADAPTER_WEIGHTS),
+        .gradient = adapter_array(adapter, ADAPTER_GRADIENT),
+        .first_moment = adapter_array(adapter, ADAPTER_FIRST_MOMENT),
+        .second_moment = adapter_array(adapter, ADAPTER_SECOND_MOMENT),
+        .count = adapter->parameter_count,
+        .gradient_scale = settings->clip_norm > 0 ? (float)fmin(settings->clip_norm / (norm + 1e-6), 1) : 1,
+        .beta1 = (float)settings->beta1,
+        .beta2 = (float)settings->beta2,
+        .one_minus_beta1 = (float)(1 - settings->beta1),
+        .one_minus_beta2 = (float)(1 - settings->beta2),
+        .epsilon = (float)settings->epsilon,
+        .decay = (float)(1 - settings->learning_rate * settings->weight_decay),
+        .step_size = (float)(settings->learning_rate / (1 - pow(settings->beta1, (double)step->number))),
+        .sqrt_bias_correction = (float)sqrt(1 - pow(settings->beta2, (double)step->number)),
+    };
+}
+
+struct step_outcome optimizer_step(struct adapter *adapter, const struct optimizer_step *step,
+                                   struct communicator *workers)
 {
     struct device *device = adapter->device;
     float *gradient = adapter_array(adapter, ADAPTER_GRADIENT);
     tensors_sum(workers, gradient, DTYPE_F32, adapter->parameter_count);
     double norm = sqrt(device->rows.sum_of_squares(device, gradient, adapter->parameter_count));
-    if (!isfinite(norm)) {
+    struct adamw adamw = adamw_of(adapter, step, norm);
+    enum overflow overflow =
+        isfinite(norm) && !step->unchecked ? overflow_check_step(adapter, &adamw, norm) : OVERFLOW_NONE;
+    if (!isfinite(norm) || overflow != OVERFLOW_NONE) {
         optimizer_discard_gradient(adapter);
-        return norm;
+    } else {
+        device->rows.adamw(device, &adamw);
+        (step->unchecked ? adapter_note_overwritten : adapter_update_compute_weights)(adapter);
     }
-    device->rows.adamw(
-        device, &(struct adamw){
-                    .weights = adapter_array(adapter, ADAPTER_WEIGHTS),
-                    .gradient = gradient,
-                    .first_moment = adapter_array(adapter, ADAPTER_FIRST_MOMENT),
-                    .second_moment = adapter_array(adapter, ADAPTER_SECOND_MOMENT),
-                    .count = adapter->parameter_count,
-                    .gradient_scale = settings->clip_norm > 0 ? (float)fmin(settings->clip_norm / (norm + 1e-6), 1) : 1,
-                    .beta1 = (float)settings->beta1,
-                    .beta2 = (float)settings->beta2,
-                    .one_minus_beta1 = (float)(1 - settings->beta1),
-                    .one_minus_beta2 = (float)(1 - settings->beta2),
-                    .epsilon = (float)settings->epsilon,
-                    .decay = (float)(1 - settings->learning_rate * settings->weight_decay),
-                    .step_size = (float)(settings->learning_rate / (1 - pow(settings->beta1, (double)step))),
-                    .sqrt_bias_correction = (float)sqrt(1 - pow(settings->beta2, (double)step)),
-                });
-    adapter_update_compute_weights(adapter);
-    return norm;
+    return (struct step_outcome){norm, overflow};
+}
+
+bool step_outcome_check(const struct step_outcome *outcome, struct error *err)
+{
+    if (!isfinite(outcome->gradient_norm))
+        return fail(err, ERROR_USER, "the gradient is not finite, and was discarded; the weights are unchanged");
+    if (outcome->overflow == OVERFLOW_IN_MOMENTS)
+        return fail(err, ERROR_USER,
+                    "the gradient, of norm %.3g, would overflow Adam's moments, and was discarded; the weights are "
+                    "unchanged: scale the loss down, or set grad_clip_norm",
+                    outcome->gradient_norm);
+    return outcome->overflow == OVERFLOW_NONE ||
+           fail(err, ERROR_USER,
+                "the step would overflow the weights, so its gradient was discarded; the weights are unchanged: check "
+                "learning_rate, weight_decay and eps");
 }

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "collectives/tensors.h"
-#include "model/lora/adapter.h"
+#include "model/lora/overflow.h"
 
 struct adam_settings {
     double learning_rate, beta1, beta2, epsilon, weight_decay;
@@ -14,10 +14,24 @@ extern const struct adam_settings adam_defaults;
 /* Checks that each setting is in range. An error names the setting as the API does. */
 bool adam_check(const struct adam_settings *settings, struct error *err);
 
-/* Sums the gradient over `workers`, takes step number `step` (from 1), and clears the gradient. Returns the gradient's
- * norm before clipping. If the norm is not finite, the gradient is discarded and nothing else changes. Collective. */
-double optimizer_step(struct adapter *adapter, const struct adam_settings *settings, int64_t step,
-                      struct communicator *workers);
+struct optimizer_step {
+    struct adam_settings settings;
+    int64_t number; /* counts from 1, for Adam's bias correction */
+    bool unchecked; /* take the step even if it overflows */
+};
+
+struct step_outcome {
+    double gradient_norm; /* before clipping */
+    enum overflow overflow;
+};
+
+/* Sums the gradient over `workers`, takes the step, and clears the gradient. If the gradient is not finite or the step
+ * would overflow, the gradient is discarded and nothing else changes. Collective, and all get the same outcome. */
+struct step_outcome optimizer_step(struct adapter *adapter, const struct optimizer_step *step,
+                                   struct communicator *workers);
+
+/* Succeeds if the step was taken. Otherwise the error says why not. */
+bool step_outcome_check(const struct step_outcome *outcome, struct error *err);
 
 void optimizer_discard_gradient(struct adapter *adapter);
 

@@ -140,7 +140,7 @@ def test_an_adapter_that_has_diverged_fails_its_samples_and_nobody_elses(shared)
     server = shared(ranks=3)
     diverged, healthy = Run(server), Run(server).sampler()
     diverged.backward(random_data(1))
-    diverged.step(learning_rate=1e38, weight_decay=1e38)
+    diverged.step(learning_rate=5e18, eps=1e-12, weight_decay=8)
     sampler = diverged.sampler()
     expected = sample(healthy, [1, 2], seed=0, max_tokens=50, stop=[])[0].logprobs
     for parameters in ({}, {"top_k": 5, "top_p": 0.5}, {"temperature": 0}):

@@ -2,6 +2,7 @@
 
 #include "engine/head/state.h"
 
+#include <math.h>
 #include <stdlib.h>
 
 #define WITH_OPTIMIZER ADAPTER_GRADIENT /* the number of arrays that come before the gradient */
@@ -54,24 +55,39 @@ bool transfer_open(struct group *group, const char *file, struct adapter_reader 
            fail(err, ERROR_USER, "%s is an adapter for another base model than %s", path, model->names[0]);
 }
 
-bool transfer_import(struct group *group, struct adapter_reader *reader, bool optimizer, uint64_t adapter,
-                     struct error *err)
+/* Returns the index of the first number that is not finite, or `count`. */
+static size_t find_not_finite(const float *numbers, size_t count)
+{
+    size_t i = 0;
+    while (i < count && isfinite(numbers[i]))
+        i++;
+    return i;
+}
+
+bool transfer_import(struct group *group, struct adapter_reader *reader, struct import_options options,
+                     uint64_t adapter, struct error *err)
 {
     struct command command = {COMMAND_IMPORT, workers_new_tag(), adapter,
-                              .arrays = optimizer ? reader->header.arrays : 1};
+                              .arrays = options.optimizer ? reader->header.arrays : 1};
     struct pending_call call;
-    void *chunk = memory_new(TRANSFER_CHUNK, 1, err);
+    float *chunk = memory_new(TRANSFER_CHUNK, 1, err);
     if (!chunk || !workers_begin_call(group->workers, AWAKE_WORKERS, &command, &call, err)) {
         free(chunk);
         return false;
     }
     bool ok = true;
-    for (size_t left = (size_t)command.arrays * reader->header.count * sizeof(float); ok && left > 0;
-         left -= MIN(left, TRANSFER_CHUNK)) {
-        ok = adapter_reader_read(reader, chunk, MIN(left, TRANSFER_CHUNK), err);
-        workers_send_chunk(group->workers, &call, chunk, ok ? MIN(left, TRANSFER_CHUNK) : 0);
+    size_t total = (size_t)command.arrays * reader->header.count, finite = 0; /* floats before the first other one */
+    for (size_t done = 0, count; ok && done < total; done += count) {
+        count = MIN(total - done, TRANSFER_CHUNK / sizeof *chunk);
+        ok = adapter_reader_read(reader, chunk, count * sizeof *chunk, err);
+        workers_send_chunk(group->workers, &call, chunk, ok ? count * sizeof *chunk : 0);
+        if (finite == done)
+            finite += options.only_finite ? find_not_finite(chunk, count) : count;
     }
     free(chunk);
-    ok = workers_collect(group->workers, &call, call.count, NULL, err) && ok;
-    return ok && adapter_reader_verify(reader, err);
+    if (!workers_collect(group->workers, &call, call.count, NULL, err) || !ok || !adapter_reader_verify(reader, err))
+        return false;
+    if (finite < reader->header.count)
+        return fail(err, ERROR_USER, "its weights are not finite");
+    return finite == total || fail(err, ERROR_USER, "its optimizer state is not finite: load it without the optimizer");
 }

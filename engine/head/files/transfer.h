@@ -27,7 +27,12 @@ bool transfer_write_export(struct group *group, const struct adapter_export *exp
  * fails. */
 bool transfer_open(struct group *group, const char *file, struct adapter_reader *reader, struct error *err);
 
+struct import_options {
+    bool optimizer;   /* send Adam's moments too, if the file has them */
+    bool only_finite; /* fail if a number that is sent is infinite or NaN */
+};
+
 /* Sends the file's arrays into an adapter that has the same LoRA settings, on every awake worker. After a failure
  * the adapter's content is undefined, and the caller must drop it. */
-bool transfer_import(struct group *group, struct adapter_reader *reader, bool optimizer, uint64_t adapter,
-                     struct error *err);
+bool transfer_import(struct group *group, struct adapter_reader *reader, struct import_options options,
+                     uint64_t adapter, struct error *err);

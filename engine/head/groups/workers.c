@@ -165,7 +165,7 @@ void received_reply_free(struct received_reply *received)
     arena_free(&received->arena);
 }
 
-bool workers_collect(struct workers *workers, struct pending_call *call, int replies, double *gradient_norm,
+bool workers_collect(struct workers *workers, struct pending_call *call, int replies, struct step_outcome *step,
                      struct error *err)
 {
     bool ok = true;
@@ -176,19 +176,19 @@ bool workers_collect(struct workers *workers, struct pending_call *call, int rep
             *err = received.reply.error;
             ok = false;
         }
-        if (gradient_norm)
-            *gradient_norm = received.reply.gradient_norm;
+        if (step)
+            *step = received.reply.step;
         received_reply_free(&received);
     }
     workers_end_call(call);
     return ok;
 }
 
-bool workers_call(struct workers *workers, struct command command, double *gradient_norm, struct error *err)
+bool workers_call(struct workers *workers, struct command command, struct step_outcome *step, struct error *err)
 {
     struct pending_call call;
     return workers_begin_call(workers, AWAKE_WORKERS, &command, &call, err) &&
-           workers_collect(workers, &call, call.count, gradient_norm, err);
+           workers_collect(workers, &call, call.count, step, err);
 }
 
 static bool call_replica(struct workers *workers, int replica, enum command_kind kind, struct error *err)

@@ -64,13 +64,13 @@ struct received_reply {
 void workers_receive(struct workers *workers, int tag, struct received_reply *out);
 void received_reply_free(struct received_reply *received);
 
-/* Receives that many replies and ends the call. Fails with the first failure among them. `gradient_norm` may be
+/* Receives that many replies and ends the call. Fails with the first failure among them. `step` may be
  * NULL. */
-bool workers_collect(struct workers *workers, struct pending_call *call, int replies, double *gradient_norm,
+bool workers_collect(struct workers *workers, struct pending_call *call, int replies, struct step_outcome *step,
                      struct error *err);
 
 /* Sends a command to all awake workers, and collects their replies. */
-bool workers_call(struct workers *workers, struct command command, double *gradient_norm, struct error *err);
+bool workers_call(struct workers *workers, struct command command, struct step_outcome *step, struct error *err);
 
 /* Only the group's scaler may call these. A replica that parks must hold no gradient, and get no further commands. */
 bool workers_wake(struct workers *workers, int replica, struct error *err);

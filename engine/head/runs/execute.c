@@ -6,7 +6,6 @@
 #include "engine/head/sampling/ephemeral.h"
 
 #include <inttypes.h>
-#include <math.h>
 
 /* The run's adapter was created when the run was loaded, so only the result is left to give. */
 static bool create(struct execution *execution, struct error *err)
@@ -63,17 +62,20 @@ static bool step(struct execution *execution, struct error *err)
     execution->result = (struct result){RESULT_STEPPED, .gradient_norm = 0};
     if (loaded->gradient == GRADIENT_NONE)
         return true;
-    struct command command = {step_failed ? COMMAND_DISCARD : COMMAND_STEP, .adapter = loaded->adapter,
-                              .step = {execution->request.adam, loaded->steps + 1}};
-    if (!workers_call(execution->run->group->workers, command, &execution->result.gradient_norm, err))
+    struct command command = {
+        step_failed ? COMMAND_DISCARD : COMMAND_STEP, .adapter = loaded->adapter,
+        .step = {execution->request.adam, loaded->steps + 1, execution->request.kind == REQUEST_UNCHECKED_STEP}};
+    struct step_outcome outcome;
+    if (!workers_call(execution->run->group->workers, command, &outcome, err))
         return false;
     end_step(execution);
     if (step_failed)
         return fail(err, ERROR_SERVER,
                     "a forward_backward of this step failed (see its error), so the step's gradient was discarded; the "
                     "weights are unchanged");
-    if (!isfinite(execution->result.gradient_norm))
-        return fail(err, ERROR_USER, "the gradient is not finite, and was discarded; the weights are unchanged");
+    if (!step_outcome_check(&outcome, err))
+        return false;
+    execution->result.gradient_norm = outcome.gradient_norm;
     loaded->steps++;
     return true;
 }
@@ -161,7 +163,9 @@ static bool load_checkpoint(struct execution *execution, struct error *err)
     struct adapter_reader reader;
     bool ok = transfer_open(run->group, file, &reader, err) &&
               check_loadable(&reader.header, &run->record.lora, request->optimizer, err);
-    if (ok && !transfer_import(run->group, &reader, request->optimizer, run->loaded.adapter, err)) {
+    /* Earlier versions loaded any numbers, and a replay has to do what they did. */
+    struct import_options options = {request->optimizer, .only_finite = execution->entry.state == ENTRY_PENDING};
+    if (ok && !transfer_import(run->group, &reader, options, run->loaded.adapter, err)) {
         run_unload(run);
         ok = false;
     }
@@ -179,6 +183,7 @@ bool execute_request(struct execution *execution, struct error *err)
     static bool (*const actions[])(struct execution *, struct error *) = {
         [REQUEST_CREATE] = create,
         [REQUEST_TRAIN] = train,
+        [REQUEST_UNCHECKED_STEP] = step,
         [REQUEST_STEP] = step,
         [REQUEST_SAVE] = save,
         [REQUEST_MAKE_SAMPLER] = make_sampler,

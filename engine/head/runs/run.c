@@ -34,8 +34,9 @@ void run_unload(struct run *run)
 static bool load_snapshot(struct run *run, const char *file, struct error *err)
 {
     struct adapter_reader reader;
-    bool ok = transfer_open(run->group, file, &reader, err) &&
-              transfer_import(run->group, &reader, true, run->loaded.adapter, err);
+    bool ok =
+        transfer_open(run->group, file, &reader, err) &&
+        transfer_import(run->group, &reader, (struct import_options){.optimizer = true}, run->loaded.adapter, err);
     if (ok)
         run->loaded.steps = reader.header.steps;
     adapter_reader_close(&reader);

@@ -68,7 +68,7 @@ static uint64_t load_file(struct group *group, const char *file, size_t *size, s
         adapter = eviction_create_adapter(group, (struct command){COMMAND_CREATE, .create.lora = reader.header.lora},
                                           *size, err);
     }
-    if (adapter && !transfer_import(group, &reader, false, adapter, err)) {
+    if (adapter && !transfer_import(group, &reader, (struct import_options){.only_finite = true}, adapter, err)) {
         eviction_drop_adapter(group, adapter, *size);
         adapter = 0;
     }

@@ -112,7 +112,7 @@ static bool train_step(struct worker *worker, const struct train_request *reques
         if (!trainer_run(worker->model, &(struct train_input){worker->run, &micro_request}, 1, &worker->arena, err))
             return false;
     }
-    optimizer_step(worker->run, &adam_defaults, step, worker->world);
+    optimizer_step(worker->run, &(struct optimizer_step){adam_defaults, step}, worker->world);
     return true;
 }
 
