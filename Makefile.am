@@ -12,6 +12,7 @@ tinkerd_SOURCES = launcher/main.c
 # Everything but main, so that the unit tests can link it too.
 noinst_LIBRARIES = libtinkerd.a libportable.a
 libtinkerd_a_SOURCES = \
+	api/accounts.c api/accounts.h api/connections.c api/connections.h api/quota.c api/quota.h \
 	api/http.c api/http.h api/http_request.c api/http_request.h api/listener.c api/listener.h api/receive.c \
 	api/receive.h api/signed_url.c api/signed_url.h \
 	api/codec/catalog_json.c api/codec/catalog_json.h api/codec/fields.c api/codec/fields.h api/codec/metrics.c \
@@ -137,6 +138,7 @@ include tests/cuda/stand_in.am
 check_PROGRAMS = unit-tests
 TESTS = unit-tests
 unit_tests_SOURCES = \
+	tests/unit/http_fixture.c tests/unit/http_fixture.h tests/unit/test_accounts.c \
 	tests/unit/main.c tests/unit/test_codec.c tests/unit/test_database.c tests/unit/test_http.c \
 	tests/unit/test_kernels.c tests/unit/test_lifecycle.c tests/unit/test_meters.c tests/unit/test_placement.c \
 	tests/unit/test_plan.c tests/unit/test_scaling.c tests/unit/test_sizing.c tests/unit/test_table.c \

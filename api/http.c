@@ -6,12 +6,12 @@
  *
  *                NEW ------------------ refused --------------------.
  *                 |                                                 |
- *           EXPECTING_BODY ---- no room ---> WAITING_FOR_MEMORY     |
- *            |    |                               |                 v
- *         no |  READING_BODY <------- room -------'          DISCARDING_BODY
- *       body |    |    '-------- too large, or not stored ------^   |
- *            v    v                                                 |
- *         (end of body) -- I/O route --> HANDLING_ON_IO_THREAD      |
+ *           EXPECTING_BODY ---- no room ---> WAITING_FOR_QUOTA      |
+ *                 |                               |                 v
+ *            READING_BODY <------- room ----------'          DISCARDING_BODY
+ *                 |    '-------- too large, or not stored ------^   |
+ *                 v                                                 |
+ *         (end of body) -- not quick --> HANDLING_ON_IO_THREAD      |
  *                 |                               |                 |
  *         (handler returns) <---------------------'                 |
  *            |    ^    ^                                            |
@@ -21,11 +21,12 @@
  *        RESPONDING <------------------ end of body ----------------'
  *
  * State                    Owner              What happens
- * NEW                      HTTP thread        The route is found and the key is checked.
- * EXPECTING_BODY           HTTP thread        The first part of a large body reserves memory for the whole body.
- * WAITING_FOR_MEMORY       memory_queue       The request that frees enough memory resumes this one.
- * READING_BODY             HTTP thread        Each part is stored. At the end, the body is parsed and the route's
- *                                             handler is called, unless the route names an I/O thread.
+ * NEW                      HTTP thread        The route is found, the key is checked, and the connection is counted.
+ * EXPECTING_BODY           HTTP thread        The first part of the body, or the end of an empty one, reserves what the
+ *                                             request needs from its key's quota.
+ * WAITING_FOR_QUOTA        struct account     The request that frees enough of the quota resumes this one.
+ * READING_BODY             HTTP thread        Each part is stored. At the end, a quick request is parsed and its
+ *                                             route's handler is called. Any other joins one of its key's I/O queues.
  * DISCARDING_BODY          HTTP thread        The response is ready, but the client will not read it until it has sent
  *                                             the whole body. If it were cut off, it would retry and never see why.
  * HANDLING_ON_IO_THREAD    an I/O thread      The body is parsed and the route's handler is called.
@@ -39,65 +40,67 @@
  * the request back by calling resume, and must not use it afterwards, because it may be freed at once. Only the
  * HTTP thread changes the state.
  *
+ * Memory. All that a request holds is counted against its key (api/accounts.h). A body holds a quota until it has been
+ * handled. Decompressing and parsing it take more, but each of a key's I/O queues handles one request at a time, and
+ * frees that memory before the next. Whatever the request keeps after its handler takes QUOTA_KEPT.
+ *
  * The end. on_completed frees the request when the response has been sent or the connection has closed, which can
  * happen in any state. A client that hangs up while its connection is suspended is noticed after the resume.
- * libmicrohttpd can also miss a hang-up that arrives together with data. That request then ends after IDLE_SECONDS.
+ * api/connections.c closes a connection whose body has stalled.
  *
  * Shutdown. libmicrohttpd cannot stop while a connection is suspended. So http_stop ends every wait, lets the I/O
  * threads finish their queues, and from then on closes any connection that would have to be suspended. */
 #include "api/http.h"
 
+#include "api/accounts.h"
 #include "api/receive.h"
 #include "base/log.h"
-#include "base/thread.h"
 
-#include <stdatomic.h>
+#include <pthread.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/param.h>
+#include <sys/socket.h>
 
 #define HTTP_THREADS 2U
-#define IDLE_SECONDS 300U                  /* a connection that is silent for this long is closed */
-#define MAX_UNCOUNTED_BODY_SIZE (64 * KIB) /* a body up to this size reserves no memory, and so never waits */
-#define BODY_MEMORY_BUDGET (128 * MIB)     /* for all larger bodies together */
+#define IDLE_SECONDS 300U /* a connection that is silent for this long is closed */
+#define PATIENCE_SECONDS 60
+#define CONTENDED_SECONDS 5
+
+/* A request that holds no more than this takes no quota, and so never waits: the limit on connections bounds the memory
+ * of such requests. A body of this size is also quick enough to parse on an HTTP thread. */
+#define TINY_SIZE (4 * KIB)
+#define MAX_SMALL_BODY_SIZE (64 * KIB)
+#define DOWNLOAD_BLOCK_SIZE (256 * KIB)
 
 /* A request, with what the server keeps about it and handlers do not see. */
 struct request_context {
     struct future_waiter waiter; /* must be first: wake_from_future casts a waiter to its context */
     struct http_server *http;
     struct MHD_Connection *connection;
+    struct connection *tracked; /* the same connection, as api/connections.c knows it */
     enum http_state state;
     const struct route *route;
-    size_t body_memory;                 /* bytes of the budget that it holds, or is waiting for */
-    json_t *json;                       /* the owning reference to request.json */
-    size_t download_offset;             /* bytes of a download's current part that have been sent */
-    STAILQ_ENTRY(request_context) link; /* in memory_queue or in an I/O thread's queue */
+    struct account *account;
+    struct reservation reservation;
+    struct io_job job;
+    enum io_queue_kind queue; /* in the two states on an I/O thread */
+    size_t download_offset;   /* bytes of a download's current part that have been sent */
     struct http_request request;
 };
-STAILQ_HEAD(request_queue, request_context);
-
-/* A thread that runs the handlers that wait for the disk, one at a time, in the order in which their bodies ended. */
-struct io_thread {
-    struct http_server *http;
-    struct request_queue queue;
-    struct thread thread;
-};
-enum { IO_SUBMIT, IO_SLOW, IO_THREADS }; /* see ROUTE_IO_SUBMIT and ROUTE_IO_SLOW */
 
 struct http_server {
     struct service service;
     struct http_backend backend;
     struct MHD_Daemon *daemon;
     bool tls;
+    struct connections *connections;
+    struct accounts *accounts;
     atomic_int request_counts[HTTP_STATES];
 
     /* The lock guards the fields below it. It is taken under the futures' lock, so no handler may run under it. */
     pthread_mutex_t lock;
-    pthread_cond_t changed; /* wakes the I/O threads: a queue has grown, or it may be time to exit */
-    struct io_thread io_threads[IO_THREADS];
-    struct request_queue memory_queue; /* first come, first served */
-    size_t body_memory;                /* bytes of BODY_MEMORY_BUDGET that are reserved */
-    int suspended;                     /* connections */
+    pthread_cond_t all_resumed;
+    int suspended; /* connections */
     bool stopping;
 };
 
@@ -110,79 +113,114 @@ static void set_state(struct request_context *context, enum http_state state)
     context->state = state;
 }
 
-/* Suspends the connection and enters `state`. Returns false if the server is stopping. The caller holds the lock. */
+/* Suspends the connection and enters `state`. Returns false if the server is stopping. The caller suspends first and
+ * passes the request on second, because its new owner may resume it at once. */
 static bool suspend(struct request_context *context, enum http_state state)
 {
-    if (context->http->stopping)
-        return false;
-    MHD_suspend_connection(context->connection);
-    context->http->suspended++;
-    set_state(context, state);
-    return true;
+    struct http_server *http = context->http;
+    pthread_mutex_lock(&http->lock);
+    bool ok = !http->stopping;
+    if (ok) {
+        MHD_suspend_connection(context->connection);
+        http->suspended++;
+        set_state(context, state);
+    }
+    pthread_mutex_unlock(&http->lock);
+    return ok;
 }
 
-/* Hands a request back to its HTTP thread. Any thread may call this, without the lock. */
-static void resume(struct request_context *context)
+/* Hands a request back to its HTTP thread. Any thread may call this. */
+static void resume(void *argument)
 {
+    struct request_context *context = argument;
     struct http_server *http = context->http;
     MHD_resume_connection(context->connection);
     pthread_mutex_lock(&http->lock);
     if (--http->suspended == 0 && http->stopping)
-        pthread_cond_broadcast(&http->changed);
+        pthread_cond_signal(&http->all_resumed);
     pthread_mutex_unlock(&http->lock);
 }
 
 /* Calling handlers. */
 
+static const struct error keeps_too_much = {
+    ERROR_BUSY, "this key has too many large responses that it has not read, or too many polls with large bodies"};
+
 /* Afterwards the request has either a response or a deferral. */
 static void call_handler(struct request_context *context, route_handler *handler)
 {
+    struct http_server *http = context->http;
     struct http_request *request = &context->request;
+    bool submits = context->queue == IO_SUBMIT &&
+                   (context->state == HTTP_HANDLING_ON_IO_THREAD || context->state == HTTP_CONTINUING_ON_IO_THREAD);
     struct error err;
     request->deferral = (struct http_deferral){DEFER_NONE};
-    context->http->backend.enter(request->engine);
+    if (context->route->flags & ROUTE_POLL && account_is_full(context->account, QUOTA_KEPT)) {
+        http_respond_error(request, &keeps_too_much);
+        return;
+    }
+    if (submits)
+        accounts_begin_submission(http->accounts);
+    http->backend.enter(request->engine);
     if (!handler(request, &err)) {
         request->deferral.kind = DEFER_NONE;
         http_respond_error(request, &err);
     }
-    context->http->backend.leave(request->engine);
+    http->backend.leave(request->engine);
+    if (submits)
+        accounts_end_submission(http->accounts);
+}
+
+/* Frees what a request no longer needs after a handler, and counts the rest against its key. If the key has no room for
+ * that, the response becomes a 429. A response of that size has changed nothing that a retry would change again, unless
+ * it is a result, which now counts as read. So a result may overdraw the quota, and call_handler refuses the next. */
+static void count_kept_memory(struct request_context *context)
+{
+    struct http_request *request = &context->request;
+    unsigned flags = context->route->flags;
+    bool deferred = request->deferral.kind != DEFER_NONE;
+    if (!deferred)
+        receive_free_body(request);
+    if (flags & ROUTE_TRANSFER)
+        return;
+    account_release(context->account, &context->reservation);
+    size_t kept = deferred ? request->body.size + request->json_memory
+                           : request->response.size + (request->download ? DOWNLOAD_BLOCK_SIZE : 0);
+    if (kept <= TINY_SIZE)
+        return;
+    if (flags & ROUTE_POLL && !deferred) {
+        account_overdraw(context->account, QUOTA_KEPT, kept, &context->reservation);
+    } else if (!account_try_reserve(context->account, QUOTA_KEPT, kept, &context->reservation)) {
+        request->deferral.kind = DEFER_NONE;
+        receive_free_body(request);
+        http_respond_error(request, &keeps_too_much);
+    }
 }
 
 static void parse_and_handle(struct request_context *context)
 {
-    struct http_request *request = &context->request;
     struct error err;
-    if (!receive_body_end(request, context->connection, context->route, &context->json, &err)) {
-        http_respond_error(request, &err);
-        return;
-    }
-    request->json = context->json;
-    call_handler(context, context->route->handle);
+    if (receive_body_end(&context->request, context->connection, context->route, &err))
+        call_handler(context, context->route->handle);
+    else
+        http_respond_error(&context->request, &err);
+    count_kept_memory(context);
 }
 
-/* The thread exits only when no connection at all is suspended, so http_stop waits for that by joining it. */
-static void *run_io_thread(void *argument)
+static void call_continuation(struct request_context *context)
 {
-    struct io_thread *io = argument;
-    struct http_server *http = io->http;
-    pthread_mutex_lock(&http->lock);
-    while (!http->stopping || http->suspended > 0) {
-        struct request_context *context = STAILQ_FIRST(&io->queue);
-        if (!context) {
-            pthread_cond_wait(&http->changed, &http->lock);
-            continue;
-        }
-        STAILQ_REMOVE_HEAD(&io->queue, link);
-        pthread_mutex_unlock(&http->lock);
-        if (context->state == HTTP_HANDLING_ON_IO_THREAD)
-            parse_and_handle(context);
-        else
-            call_handler(context, context->request.deferral.continuation);
-        resume(context);
-        pthread_mutex_lock(&http->lock);
-    }
-    pthread_mutex_unlock(&http->lock);
-    return NULL;
+    call_handler(context, context->request.deferral.continuation);
+    count_kept_memory(context);
+}
+
+static void run_io_job(void *argument)
+{
+    struct request_context *context = argument;
+    if (context->state == HTTP_HANDLING_ON_IO_THREAD)
+        parse_and_handle(context);
+    else
+        call_continuation(context);
+    resume(context);
 }
 
 /* The moves between states. They run on the HTTP thread, and return false to have the connection closed. */
@@ -214,7 +252,8 @@ static bool send_response(struct request_context *context)
     set_state(context, HTTP_RESPONDING);
     struct MHD_Response *response =
         request->download
-            ? MHD_create_response_from_callback(request->download->size, 256 * KIB, read_download, context, NULL)
+            ? MHD_create_response_from_callback(request->download->size, DOWNLOAD_BLOCK_SIZE, read_download, context,
+                                                NULL)
             : MHD_create_response_from_buffer(request->response.size, request->response.data, MHD_RESPMEM_PERSISTENT);
     if (!response)
         return false;
@@ -231,34 +270,28 @@ static bool send_response(struct request_context *context)
 
 static bool hand_to_io_thread(struct request_context *context, enum http_state state)
 {
-    struct http_server *http = context->http;
-    struct io_thread *io = &http->io_threads[context->route->flags & ROUTE_IO_SLOW ? IO_SLOW : IO_SUBMIT];
-    pthread_mutex_lock(&http->lock);
-    bool ok = suspend(context, state);
-    if (ok) {
-        STAILQ_INSERT_TAIL(&io->queue, context, link);
-        pthread_cond_broadcast(&http->changed);
-    }
-    pthread_mutex_unlock(&http->lock);
-    return ok;
+    unsigned flags = context->route->flags;
+    context->queue = flags & ROUTE_IO_SLOW                                              ? IO_SLOW
+                     : flags & ROUTE_IO_SUBMIT || state == HTTP_CONTINUING_ON_IO_THREAD ? IO_SUBMIT
+                                                                                        : IO_COMPUTE;
+    if (!suspend(context, state))
+        return false;
+    account_queue_job(context->account, context->queue, &context->job);
+    return true;
 }
 
 static void wake_from_future(struct future_waiter *waiter)
 {
-    resume((struct request_context *)waiter);
+    resume(waiter);
 }
 
-/* The connection is suspended first, because futures_await may wake the waiter before it returns. */
 static bool wait_for_future(struct request_context *context)
 {
-    struct http_server *http = context->http;
     const struct http_deferral *deferral = &context->request.deferral;
-    pthread_mutex_lock(&http->lock);
-    bool ok = suspend(context, HTTP_WAITING_FOR_FUTURE);
-    pthread_mutex_unlock(&http->lock);
-    if (ok)
-        futures_await(http->backend.futures, deferral->future, deferral->seconds, &context->waiter);
-    return ok;
+    if (!suspend(context, HTTP_WAITING_FOR_FUTURE))
+        return false;
+    futures_await(context->http->backend.futures, deferral->future, deferral->seconds, &context->waiter);
+    return true;
 }
 
 static bool after_handler(struct request_context *context)
@@ -276,95 +309,126 @@ static bool after_handler(struct request_context *context)
 
 static bool end_body(struct request_context *context)
 {
-    if (context->route->flags & (ROUTE_IO_SUBMIT | ROUTE_IO_SLOW))
+    connection_unwatch_body(context->tracked);
+    if (context->route->flags & (ROUTE_IO_COMPUTE | ROUTE_IO_SUBMIT | ROUTE_IO_SLOW) ||
+        context->request.body.size > TINY_SIZE || context->request.is_compressed)
         return hand_to_io_thread(context, HTTP_HANDLING_ON_IO_THREAD);
     parse_and_handle(context);
     return after_handler(context);
 }
 
-/* Stores a part of the body. Setting *size to 0 tells libmicrohttpd that the part has been consumed. */
-static bool read_body_part(struct request_context *context, const char *data, size_t *size)
+/* Drops a part of a refused request's body. Setting *size to 0 tells libmicrohttpd that the part has been consumed. */
+static bool discard_body(struct request_context *context, size_t *size)
 {
-    struct error err;
-    if (!receive_body_part(&context->request, data, *size, &err)) {
-        http_respond_error(&context->request, &err);
-        set_state(context, HTTP_DISCARDING_BODY);
+    if (*size == 0) {
+        connection_unwatch_body(context->tracked);
+        return send_response(context);
     }
     *size = 0;
     return true;
 }
 
-/* Reserves memory for the whole body and reads its first part, or waits for memory. A request that waits leaves the
- * part unconsumed, and libmicrohttpd offers it again after the resume. If the part were consumed, libmicrohttpd would
- * go on to deliver the chunks that it has already buffered, although the connection is suspended. */
-static bool begin_body(struct request_context *context, const char *data, size_t *size)
+static bool refuse_body(struct request_context *context, const struct error *error, size_t *size)
 {
-    struct http_server *http = context->http;
-    size_t needed = receive_body_memory(&context->request, context->connection);
-    if (needed > MAX_UNCOUNTED_BODY_SIZE) {
-        pthread_mutex_lock(&http->lock);
-        bool fits = STAILQ_EMPTY(&http->memory_queue) && http->body_memory + needed <= BODY_MEMORY_BUDGET;
-        bool waits = !fits && suspend(context, HTTP_WAITING_FOR_MEMORY);
-        context->body_memory = fits || waits ? needed : 0;
-        if (fits)
-            http->body_memory += needed;
-        if (waits)
-            STAILQ_INSERT_TAIL(&http->memory_queue, context, link);
-        pthread_mutex_unlock(&http->lock);
-        if (!fits)
-            return waits;
-    }
-    set_state(context, HTTP_READING_BODY);
-    return read_body_part(context, data, size);
+    http_respond_error(&context->request, error);
+    receive_free_body(&context->request);
+    account_release(context->account, &context->reservation);
+    set_state(context, HTTP_DISCARDING_BODY);
+    connection_watch_body(context->tracked, NULL);
+    return discard_body(context, size);
 }
 
-/* Returns memory to the budget, and reserves it for as many waiting requests as then fit, which it resumes. When the
- * server is stopping, it resumes them all. */
-static void release_body_memory(struct http_server *http, size_t size)
+static bool read_body(struct request_context *context, const char *data, size_t *size)
 {
-    pthread_mutex_lock(&http->lock);
-    http->body_memory -= size;
-    while (!STAILQ_EMPTY(&http->memory_queue)) {
-        struct request_context *next = STAILQ_FIRST(&http->memory_queue);
-        if (!http->stopping && http->body_memory + next->body_memory > BODY_MEMORY_BUDGET)
-            break;
-        STAILQ_REMOVE_HEAD(&http->memory_queue, link);
-        http->body_memory += next->body_memory;
-        pthread_mutex_unlock(&http->lock);
-        resume(next);
-        pthread_mutex_lock(&http->lock);
+    struct error err;
+    if (*size == 0)
+        return end_body(context);
+    if (!receive_body_part(&context->request, data, *size, &err))
+        return refuse_body(context, &err, size);
+    *size = 0;
+    return true;
+}
+
+/* Starts to read the body of a request that has its reservation. */
+static bool begin_body(struct request_context *context, const char *data, size_t *size)
+{
+    struct error err;
+    if (!receive_body_begin(&context->request, &err))
+        return refuse_body(context, &err, size);
+    set_state(context, HTTP_READING_BODY);
+    if (context->reservation.quota)
+        connection_watch_body(context->tracked, &context->reservation.quota->waiters);
+    return read_body(context, data, size);
+}
+
+/* Reserves memory for the whole body, or a place for a transfer, or waits for it. A request that waits leaves the first
+ * part unconsumed, and libmicrohttpd offers it again after the resume. If the part were consumed, libmicrohttpd would
+ * go on to deliver the chunks that it has already buffered, although the connection is suspended. */
+static bool reserve_quota(struct request_context *context, const char *data, size_t *size)
+{
+    bool is_transfer = context->route->flags & ROUTE_TRANSFER;
+    size_t amount = is_transfer ? 1 : receive_body_memory(&context->request, context->connection);
+    enum quota_kind kind = is_transfer                     ? QUOTA_TRANSFERS
+                           : amount <= MAX_SMALL_BODY_SIZE ? QUOTA_SMALL_BODIES
+                                                           : QUOTA_LARGE_BODIES;
+    if ((!is_transfer && amount <= TINY_SIZE) ||
+        account_try_reserve(context->account, kind, amount, &context->reservation))
+        return begin_body(context, data, size);
+    connection_unwatch_body(context->tracked);
+    if (!suspend(context, HTTP_WAITING_FOR_QUOTA))
+        return false;
+    account_await_quota(context->account, kind, amount, &context->reservation);
+    return true;
+}
+
+/* Finds the request's account, and counts the connection against its key if it has one. */
+static bool open_account(struct request_context *context, struct error *err)
+{
+    const struct tenant *tenant = context->request.tenant;
+    context->account = accounts_get(context->http->accounts, tenant, err);
+    return context->account &&
+           (!tenant ||
+            connection_begin_request(context->tracked, &context->account->connections,
+                                     context->route->flags & ROUTE_POLL) ||
+            fail(err, ERROR_BUSY, "this key has too many requests in progress for the server's limit on open files"));
+}
+
+static void begin_request(struct request_context *context, const char *method, const char *url)
+{
+    struct http_server *http = context->http;
+    struct http_request *request = &context->request;
+    struct error err;
+    context->route = receive_headers(request, &http->backend, context->connection, method, url, http->tls);
+    if (context->route && !open_account(context, &err)) {
+        http_respond_error(request, &err);
+        context->route = NULL;
     }
-    pthread_mutex_unlock(&http->lock);
+    set_state(context, context->route ? HTTP_EXPECTING_BODY : HTTP_DISCARDING_BODY);
+    connection_watch_body(context->tracked, NULL);
 }
 
 /* Takes one step of the state machine. While the body is arriving, *size is that of its next part, or 0 at its end. */
 static bool advance(struct request_context *context, const char *method, const char *url, const char *data,
                     size_t *size)
 {
-    struct http_server *http = context->http;
-    struct http_request *request = &context->request;
+    connection_count_bytes(context->tracked, *size);
     switch (context->state) {
     case HTTP_NEW:
-        context->route = receive_headers(request, &http->backend, context->connection, method, url, http->tls);
-        set_state(context, context->route ? HTTP_EXPECTING_BODY : HTTP_DISCARDING_BODY);
+        begin_request(context, method, url);
         return true;
     case HTTP_EXPECTING_BODY:
-        return *size > 0 ? begin_body(context, data, size) : end_body(context);
-    case HTTP_WAITING_FOR_MEMORY:
-        set_state(context, HTTP_READING_BODY);
-        return read_body_part(context, data, size);
+        return reserve_quota(context, data, size);
+    case HTTP_WAITING_FOR_QUOTA:
+        return begin_body(context, data, size);
     case HTTP_READING_BODY:
-        return *size > 0 ? read_body_part(context, data, size) : end_body(context);
+        return read_body(context, data, size);
     case HTTP_DISCARDING_BODY:
-        if (*size == 0)
-            return send_response(context);
-        *size = 0;
-        return true;
+        return discard_body(context, size);
     case HTTP_HANDLING_ON_IO_THREAD:
     case HTTP_CONTINUING_ON_IO_THREAD:
         return after_handler(context);
     case HTTP_WAITING_FOR_FUTURE:
-        call_handler(context, request->deferral.continuation);
+        call_continuation(context);
         return after_handler(context);
     case HTTP_RESPONDING: /* libmicrohttpd calls again only if it is shutting down and has dropped the response */
         break;
@@ -372,7 +436,22 @@ static bool advance(struct request_context *context, const char *method, const c
     return false;
 }
 
-/* libmicrohttpd's callbacks. It keeps *slot for each request, starting with NULL. */
+/* libmicrohttpd's callbacks. It keeps *slot for each connection or request, starting with NULL. */
+
+/* libmicrohttpd reports the end of a connection after that of its request, and before it closes the socket. */
+static void on_connection(void *closure, struct MHD_Connection *connection, void **slot,
+                          enum MHD_ConnectionNotificationCode event)
+{
+    struct http_server *http = closure;
+    if (event == MHD_CONNECTION_NOTIFY_CLOSED) {
+        connection_remove(*slot);
+        return;
+    }
+    int socket = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_CONNECTION_FD)->connect_fd;
+    *slot = connections_add(http->connections, socket);
+    if (!*slot)
+        (void)shutdown(socket, SHUT_RDWR);
+}
 
 static enum MHD_Result on_request(void *closure, struct MHD_Connection *connection, const char *url, const char *method,
                                   const char *version, const char *data, size_t *size, void **slot)
@@ -382,13 +461,17 @@ static enum MHD_Result on_request(void *closure, struct MHD_Connection *connecti
     struct request_context *context = *slot;
     if (!context) {
         struct error ignored;
-        *slot = context = memory_new(1, sizeof *context, &ignored);
+        void *tracked = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
+        *slot = context = tracked ? memory_new(1, sizeof *context, &ignored) : NULL;
         if (!context)
             return MHD_NO;
         *context = (struct request_context){.waiter.wake = wake_from_future,
                                             .http = http,
                                             .connection = connection,
+                                            .tracked = tracked,
                                             .state = HTTP_NEW,
+                                            .reservation.owner = context,
+                                            .job = {run_io_job, context},
                                             .request = {.service = &http->service, .engine = http->service.engine}};
         http->request_counts[HTTP_NEW]++;
     }
@@ -403,15 +486,12 @@ static void on_completed(void *closure, struct MHD_Connection *connection, void 
     if (!context)
         return;
     struct http_request *request = &context->request;
-    if (request->upload)
-        atomic_file_discard(request->upload);
     stream_destroy(request->download);
-    json_decref(context->json);
-    buffer_free(&request->body);
+    receive_free_body(request);
     buffer_free(&request->response);
     arena_free(&request->arena);
-    if (context->body_memory > 0)
-        release_body_memory(context->http, context->body_memory);
+    connection_end_request(context->tracked);
+    account_release(context->account, &context->reservation);
     context->http->request_counts[context->state]--;
     free(context);
     *slot = NULL;
@@ -428,8 +508,9 @@ static bool start_daemon(struct http_server *http, struct listener *listener, st
     http->daemon = MHD_start_daemon(
         MHD_USE_EPOLL_INTERNAL_THREAD | MHD_ALLOW_SUSPEND_RESUME | (http->tls ? MHD_USE_TLS : 0), 0, NULL, NULL,
         on_request, http, MHD_OPTION_LISTEN_SOCKET, listener->socket, MHD_OPTION_THREAD_POOL_SIZE, HTTP_THREADS,
-        MHD_OPTION_CONNECTION_LIMIT, listener_raise_connection_limit(), MHD_OPTION_CONNECTION_TIMEOUT, IDLE_SECONDS,
-        MHD_OPTION_NOTIFY_COMPLETED, on_completed, NULL, MHD_OPTION_ARRAY, http->tls ? tls : no_tls, MHD_OPTION_END);
+        MHD_OPTION_CONNECTION_LIMIT, (unsigned)http->backend.limits.capacity, MHD_OPTION_CONNECTION_TIMEOUT,
+        IDLE_SECONDS, MHD_OPTION_NOTIFY_COMPLETED, on_completed, NULL, MHD_OPTION_NOTIFY_CONNECTION, on_connection,
+        http, MHD_OPTION_ARRAY, http->tls ? tls : no_tls, MHD_OPTION_END);
     listener->socket = -1;
     return http->daemon ||
            (http->tls ? fail(err, ERROR_USER, LISTENER_TLS_ADVICE) : fail_errno(err, "cannot start the HTTP server"));
@@ -437,8 +518,12 @@ static bool start_daemon(struct http_server *http, struct listener *listener, st
 
 struct http_server *http_start(struct listener *listener, const struct service *service, struct error *err)
 {
-    struct http_backend backend = {routes, engine_futures(service->engine), tenants_authenticate, engine_enter,
-                                   engine_leave};
+    struct http_backend backend = {routes,
+                                   engine_futures(service->engine),
+                                   tenants_authenticate,
+                                   engine_enter,
+                                   engine_leave,
+                                   {(int)listener_raise_connection_limit(), PATIENCE_SECONDS, CONTENDED_SECONDS}};
     return http_start_with_backend(listener, service, &backend, err);
 }
 
@@ -452,15 +537,10 @@ struct http_server *http_start_with_backend(struct listener *listener, const str
                                  .backend = *backend,
                                  .tls = listener->certificate.data,
                                  .lock = PTHREAD_MUTEX_INITIALIZER,
-                                 .changed = PTHREAD_COND_INITIALIZER,
-                                 .memory_queue = STAILQ_HEAD_INITIALIZER(http->memory_queue)};
-    bool ok = true;
-    for (int i = 0; ok && i < IO_THREADS; i++) {
-        struct io_thread *io = &http->io_threads[i];
-        *io = (struct io_thread){http, STAILQ_HEAD_INITIALIZER(io->queue)};
-        ok = thread_start(&io->thread, i == IO_SUBMIT ? "io-submit" : "io-slow", run_io_thread, io, err);
-    }
-    if (ok && start_daemon(http, listener, err))
+                                 .all_resumed = PTHREAD_COND_INITIALIZER};
+    http->connections = connections_create(&backend->limits, err);
+    http->accounts = http->connections ? accounts_create(resume, err) : NULL;
+    if (http->accounts && start_daemon(http, listener, err))
         return http;
     http_stop(http);
     return NULL;
@@ -471,19 +551,28 @@ int http_count_requests(struct http_server *http, enum http_state state)
     return http->request_counts[state];
 }
 
+static void end_all_waits(struct http_server *http)
+{
+    pthread_mutex_lock(&http->lock);
+    http->stopping = true;
+    pthread_mutex_unlock(&http->lock);
+    accounts_stop_waiting(http->accounts);
+    futures_release_waiters(http->backend.futures);
+    pthread_mutex_lock(&http->lock);
+    while (http->suspended > 0)
+        pthread_cond_wait(&http->all_resumed, &http->lock);
+    pthread_mutex_unlock(&http->lock);
+}
+
 void http_stop(struct http_server *http)
 {
     if (!http)
         return;
-    pthread_mutex_lock(&http->lock);
-    http->stopping = true;
-    pthread_cond_broadcast(&http->changed);
-    pthread_mutex_unlock(&http->lock);
-    release_body_memory(http, 0);
-    futures_release_waiters(http->backend.futures);
-    for (int i = 0; i < IO_THREADS; i++)
-        thread_join(&http->io_threads[i].thread);
-    if (http->daemon)
+    if (http->daemon) {
+        end_all_waits(http);
         MHD_stop_daemon(http->daemon);
+    }
+    connections_destroy(http->connections);
+    accounts_destroy(http->accounts);
     free(http);
 }

@@ -1,8 +1,9 @@
-/* The HTTP server. Its HTTP threads parse requests and hand them to the engine. A connection that has to wait,
- * for a future, for memory or for a handler that uses the disk, is suspended and holds no thread. The only disk access
+/* The HTTP server. Its HTTP threads read requests, and handle the quick ones. A connection that has to wait,
+ * for a future, for its key's quota or for an I/O thread, is suspended and holds no thread. The only disk access
  * on an HTTP thread is to write an upload or read a download, one part at a time. */
 #pragma once
 
+#include "api/connections.h"
 #include "api/listener.h"
 #include "api/routes/routes.h"
 
@@ -12,7 +13,7 @@ struct http_server;
 enum http_state {
     HTTP_NEW,
     HTTP_EXPECTING_BODY,
-    HTTP_WAITING_FOR_MEMORY,
+    HTTP_WAITING_FOR_QUOTA,
     HTTP_READING_BODY,
     HTTP_DISCARDING_BODY,
     HTTP_HANDLING_ON_IO_THREAD,
@@ -29,6 +30,7 @@ struct http_backend {
     struct tenant *(*authenticate)(struct engine *engine, const char *key); /* returns NULL for a wrong key */
     void (*enter)(struct engine *engine);                                   /* called before each handler */
     void (*leave)(struct engine *engine);                                   /* called after each handler */
+    struct connection_limits limits;
 };
 
 /* Starts the server's threads. The server takes ownership of the listener's socket. */

@@ -40,17 +40,24 @@ struct http_request {
     struct arena arena; /* freed when the request ends */
 
     /* From the URL and the headers. */
-    struct tenant *tenant;                            /* NULL on a route that needs no key */
+    struct tenant *tenant;                            /* NULL on a route that needs no key or signed URL */
     const char *path_parameters[MAX_PATH_PARAMETERS]; /* what each * of the route's path matched */
     char base_url[320];                               /* the scheme and host by which the client reached the server */
     const char *idempotency_key;                      /* the X-Idempotency-Key header, or NULL */
     bool is_protobuf, accepts_protobuf;               /* from the Content-Type and Accept headers */
+    bool is_compressed;                               /* from the Content-Encoding header */
 
-    /* The body. A route's `begin` function may raise max_body_size and set `upload`. */
+    /* The body. A route's `begin` function may raise max_body_size and set upload_path. */
     size_t max_body_size;
-    struct atomic_file *upload; /* if set, the body is written to this file, and body.size only counts the bytes */
+    const char *upload_path; /* if set, the body is written to `upload`, and body.size only counts the bytes */
+
+    /* These are freed as soon as the request has a response. */
+    struct atomic_file *upload;
     struct buffer body;
-    const json_t *json; /* the parsed body, or the query if the body is empty; NULL for protobuf, raw and uploads */
+    json_t *json;       /* the parsed body, or the query if the body is empty; NULL for protobuf, raw and uploads */
+    size_t json_memory; /* about how many bytes `json` takes */
+    struct arena body_arena; /* for what a route makes of a large body */
+    void *parsed;            /* what the route's `parse` function has made, in body_arena */
 
     /* The response. */
     unsigned status; /* 0 until there is a response */
@@ -81,8 +88,8 @@ void http_respond_error(struct http_request *request, const struct error *error)
  * called as a handler, on the HTTP thread. `future` must last as long as the request. Returns true. */
 bool http_await_future(struct http_request *request, const char *future, double seconds, route_handler *continuation);
 
-/* Defers the response to `continuation`, which is called as a handler on an I/O thread: the one that the route names,
- * or else the one for submissions. Returns true. */
+/* Defers the response to `continuation`, which is called as a handler on an I/O thread: as a submission, unless
+ * the route is ROUTE_IO_SLOW. Returns true. */
 bool http_continue_on_io_thread(struct http_request *request, route_handler *continuation);
 
 /* Returns a string field of the JSON body, or NULL with an error if the field is missing or is not a string. */

@@ -1,15 +1,25 @@
 #include "api/receive.h"
 
 #include "api/codec/fields.h"
+#include "base/json.h"
 #include "base/log.h"
+#include "base/secret.h"
 #include "base/text.h"
 
+#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
 #include <zstd.h>
+#include <zstd_errors.h>
 
 #define MAX_BODY_SIZE MIB
-#define MAX_LARGE_BODY_SIZE (64 * MIB) /* for routes with ROUTE_LARGE_BODY */
+#define MAX_JSON_MEMORY (16 * MIB)
+
+/* For routes with ROUTE_LARGE_BODY. */
+#define MAX_LARGE_BODY_SIZE (64 * MIB)
+#define MAX_LARGE_JSON_MEMORY (256 * MIB)
+
+#define MIN_SIZE_TO_TRIM (256 * KIB) /* a smaller body cannot have been parsed into much memory */
 
 static const char *header(struct MHD_Connection *connection, const char *name)
 {
@@ -44,7 +54,10 @@ static bool accept_request(struct http_request *request, struct MHD_Connection *
     request->idempotency_key = header(connection, "X-Idempotency-Key");
     request->is_protobuf = header_contains(connection, MHD_HTTP_HEADER_CONTENT_TYPE, PROTOBUF_TYPE);
     request->accepts_protobuf = header_contains(connection, MHD_HTTP_HEADER_ACCEPT, PROTOBUF_TYPE);
-    request->max_body_size = route->flags & ROUTE_LARGE_BODY ? MAX_LARGE_BODY_SIZE : MAX_BODY_SIZE;
+    request->is_compressed = header_contains(connection, MHD_HTTP_HEADER_CONTENT_ENCODING, "zstd");
+    request->max_body_size = route->flags & ROUTE_PUBLIC       ? 0
+                             : route->flags & ROUTE_LARGE_BODY ? MAX_LARGE_BODY_SIZE
+                                                               : MAX_BODY_SIZE;
     return (!route->begin || route->begin(request, err)) &&
            (declared_size(connection) <= request->max_body_size || fail_too_large(request, err));
 }
@@ -86,9 +99,23 @@ const struct route *receive_headers(struct http_request *request, const struct h
 
 size_t receive_body_memory(const struct http_request *request, struct MHD_Connection *connection)
 {
-    if (request->upload)
-        return 0;
-    return declared_size(connection) ? declared_size(connection) : request->max_body_size;
+    /* A chunked body may have any size, whatever its Content-Length says. */
+    return header(connection, MHD_HTTP_HEADER_TRANSFER_ENCODING) ? request->max_body_size : declared_size(connection);
+}
+
+bool receive_body_begin(struct http_request *request, struct error *err)
+{
+    if (!request->upload_path)
+        return true;
+    /* A retry may overlap the upload that it replaces, so each has a draft of its own. */
+    char own_path[PATH_MAX];
+    struct atomic_file *file = arena_new(&request->arena, 1, sizeof *file, err);
+    if (!file || !file_path(own_path, err, "%s.%s", request->upload_path, secret_hex(8).text) ||
+        !atomic_file_open(file, own_path, 0600, err))
+        return false;
+    text_copy(file->path, sizeof file->path, request->upload_path);
+    request->upload = file;
+    return true;
 }
 
 bool receive_body_part(struct http_request *request, const char *data, size_t size, struct error *err)
@@ -96,58 +123,84 @@ bool receive_body_part(struct http_request *request, const char *data, size_t si
     bool ok = (request->body.size + size <= request->max_body_size || fail_too_large(request, err)) &&
               (request->upload ? atomic_file_write(request->upload, data, size, err)
                                : buffer_append(&request->body, data, size, err));
-    if (!ok)
-        buffer_free(&request->body);
-    else if (request->upload)
+    if (ok && request->upload)
         request->body.size += size;
     return ok;
 }
 
+/* Decompresses in one call, which needs no window besides the output, whatever window the frame asks for. The pages of
+ * the output that are not written take no memory. */
 static bool decompress(struct http_request *request, struct error *err)
 {
-    ZSTD_DStream *stream = ZSTD_createDStream();
-    ZSTD_inBuffer in = {request->body.data, request->body.size};
     struct buffer plain = {0};
-    bool ok = stream || fail(err, ERROR_SERVER, "out of memory");
-    /* ZSTD_decompressStream returns 0 at the end of a frame, and more while the frame is incomplete. */
-    for (size_t missing = 1; ok && (missing > 0 || in.pos < in.size);) {
-        char chunk[64 * KIB];
-        ZSTD_outBuffer out = {chunk, sizeof chunk};
-        missing = ZSTD_decompressStream(stream, &out, &in);
-        if (ZSTD_isError(missing) || (missing > 0 && in.pos == in.size && out.pos < out.size))
-            ok = fail(err, ERROR_USER, "the body is not a whole zstd stream");
-        ok = ok && (plain.size + out.pos <= request->max_body_size || fail_too_large(request, err)) &&
-             buffer_append(&plain, chunk, out.pos, err);
-    }
-    ZSTD_freeDStream(stream);
+    if (!buffer_extend(&plain, request->max_body_size, err))
+        return false;
+    size_t size = ZSTD_decompress(plain.data, plain.size, request->body.data, request->body.size);
     buffer_free(&request->body);
     request->body = plain;
-    return ok;
+    request->body.size = ZSTD_isError(size) ? 0 : size;
+    if (ZSTD_getErrorCode(size) == ZSTD_error_dstSize_tooSmall)
+        return fail_too_large(request, err);
+    if (ZSTD_getErrorCode(size) == ZSTD_error_memory_allocation)
+        return fail(err, ERROR_SERVER, "out of memory: cannot decompress the body");
+    return !ZSTD_isError(size) || fail(err, ERROR_USER, "the body is not a whole zstd stream");
 }
 
-/* Adds one argument of the query to a JSON object. A value that reads as an integer becomes one, unless its key ends in
- * "_id". */
-static enum MHD_Result add_query_argument(void *query, enum MHD_ValueKind kind, const char *key, const char *value)
+struct query_reader {
+    struct http_request *request;
+    bool failed;
+};
+
+/* Adds one argument of the query to the request's JSON. A value that reads as an integer becomes one, unless its key
+ * ends in "_id". */
+static enum MHD_Result add_query_argument(void *context, enum MHD_ValueKind kind, const char *key, const char *value)
 {
     (void)kind;
-    char *end = NULL;
-    long long number = value ? strtoll(value, &end, 10) : 0;
-    json_object_set_new(query, key,
-                        end && end != value && !*end && !text_ends_with(key, "_id") ? json_integer(number)
-                                                                                    : json_string(value));
-    return MHD_YES;
+    struct query_reader *reader = context;
+    if (!value)
+        return MHD_YES;
+    char *end;
+    long long number = strtoll(value, &end, 10);
+    bool is_number = end != value && !*end && !text_ends_with(key, "_id");
+    reader->request->json_memory += 2 * JSON_STRING_MEMORY + strlen(key) + strlen(value);
+    reader->failed =
+        json_object_set_new(reader->request->json, key, is_number ? json_integer(number) : json_string(value)) != 0;
+    return reader->failed ? MHD_NO : MHD_YES;
+}
+
+static bool parse_json(struct http_request *request, struct MHD_Connection *connection, const struct route *route,
+                       struct error *err)
+{
+    size_t max_memory = route->flags & ROUTE_LARGE_BODY ? MAX_LARGE_JSON_MEMORY : MAX_JSON_MEMORY;
+    request->json = fields_parse(&request->body, max_memory, &request->json_memory, err);
+    struct query_reader reader = {request};
+    if (request->json && request->body.size == 0)
+        MHD_get_connection_values(connection, MHD_GET_ARGUMENT_KIND, add_query_argument, &reader);
+    return request->json && (!reader.failed || fail(err, ERROR_USER, "the query is not valid UTF-8"));
 }
 
 bool receive_body_end(struct http_request *request, struct MHD_Connection *connection, const struct route *route,
-                      json_t **json, struct error *err)
+                      struct error *err)
 {
-    if (!request->upload && header_contains(connection, MHD_HTTP_HEADER_CONTENT_ENCODING, "zstd") &&
-        !decompress(request, err))
-        return false;
-    if (request->upload || request->is_protobuf || route->flags & ROUTE_RAW_BODY)
+    if (request->upload || route->flags & ROUTE_RAW_BODY)
         return true;
-    *json = fields_parse(&request->body, err);
-    if (*json && request->body.size == 0)
-        MHD_get_connection_values(connection, MHD_GET_ARGUMENT_KIND, add_query_argument, *json);
-    return *json != NULL;
+    return (!request->is_compressed || request->body.size == 0 || decompress(request, err)) &&
+           (request->is_protobuf || parse_json(request, connection, route, err)) &&
+           (!route->parse || route->parse(request, err));
+}
+
+void receive_free_body(struct http_request *request)
+{
+    bool was_large = request->body.size >= MIN_SIZE_TO_TRIM && (request->json_memory > 0 || request->body_arena.blocks);
+    if (request->upload)
+        atomic_file_discard(request->upload);
+    request->upload = NULL;
+    json_decref(request->json);
+    request->json = request->parsed = NULL;
+    request->json_memory = 0;
+    arena_free(&request->body_arena);
+    buffer_free(&request->body);
+    /* A parsed body is many small allocations, whose memory malloc would otherwise keep. */
+    if (was_large)
+        malloc_trim(0);
 }

@@ -1,6 +1,51 @@
 #include "base/json.h"
 
+#include "base/text.h"
+
 #include <time.h>
+
+size_t json_skip_string(const char *text, size_t size, size_t start)
+{
+    size_t end = start + 1;
+    while (end < size && text[end] != '"')
+        end += text[end] == '\\' ? 2 : 1;
+    return end < size ? end + 1 : size;
+}
+
+/* Returns whether `c` can be part of a number or of a word such as null. */
+static bool is_word_character(char c)
+{
+    return c > ' ' && c != ',' && c != ':' && c != '"' && c != '[' && c != ']' && c != '{' && c != '}';
+}
+
+bool json_check_cost(const char *text, size_t size, size_t max_memory, size_t *memory, struct error *err)
+{
+    size_t total = 0;
+    int depth = 0;
+    for (size_t start = 0, end; start < size && total <= max_memory; start = end) {
+        char first = text[start];
+        end = start + 1;
+        if (first == '"') {
+            end = json_skip_string(text, size, start);
+            total += JSON_STRING_MEMORY + end - start;
+        } else if (first == '{' || first == '[') {
+            total += first == '{' ? JSON_OBJECT_MEMORY : JSON_ARRAY_MEMORY;
+            if (++depth > JSON_MAX_DEPTH)
+                return fail(err, ERROR_USER, "its JSON is nested to a depth of more than %d", JSON_MAX_DEPTH);
+        } else if (first == '}' || first == ']') {
+            depth -= depth > 0;
+        } else if (is_word_character(first)) {
+            while (end < size && is_word_character(text[end]))
+                end++;
+            total += JSON_NUMBER_MEMORY;
+        }
+    }
+    if (total > max_memory)
+        return fail(err, ERROR_USER, "its JSON has too many values: it would take more than %s once parsed",
+                    text_size((double)max_memory).text);
+    *memory = total;
+    return true;
+}
 
 void json_list_add(json_t **list, json_t *item)
 {

@@ -29,12 +29,7 @@ static bool quote_unsupported_numbers(const struct buffer *body, struct buffer *
     const char *text = (const char *)body->data;
     bool ok = true;
     for (size_t start = 0, end; ok && start < body->size; start = end) {
-        end = start + 1;
-        if (text[start] == '"') {
-            while (end < body->size && text[end] != '"')
-                end += text[end] == '\\' ? 2 : 1;
-            end = MIN(end + 1, body->size);
-        }
+        end = text[start] == '"' ? json_skip_string(text, body->size, start) : start + 1;
         bool is_number = is_number_character(text[start]);
         while (is_number && end < body->size && is_number_character(text[end]))
             end++;
@@ -45,20 +40,31 @@ static bool quote_unsupported_numbers(const struct buffer *body, struct buffer *
     return ok;
 }
 
-json_t *fields_parse(const struct buffer *body, struct error *err)
+/* Returns false if the text would cost too much to parse. If it is not JSON, `json` is NULL and `problem` says why. */
+static bool parse_within_limit(const struct buffer *text, size_t max_memory, size_t *memory, json_t **json,
+                               json_error_t *problem, struct error *err)
+{
+    if (!json_check_cost((const char *)text->data, text->size, max_memory, memory, err))
+        return fail_within(err, "the body is refused");
+    *json =
+        text->size > 0 ? json_loadb((const char *)text->data, text->size, 0, problem) : json_loads("{}", 0, problem);
+    return true;
+}
+
+json_t *fields_parse(const struct buffer *body, size_t max_memory, size_t *memory, struct error *err)
 {
     json_error_t problem;
-    json_t *json =
-        body->size > 0 ? json_loadb((const char *)body->data, body->size, 0, &problem) : json_loads("{}", 0, &problem);
-    if (!json) {
-        struct buffer quoted = {0};
-        if (quote_unsupported_numbers(body, &quoted, err) && quoted.size > body->size)
-            json = json_loadb((const char *)quoted.data, quoted.size, 0, &problem);
-        buffer_free(&quoted);
-    }
+    json_t *json = NULL;
+    struct buffer quoted = {0};
+    bool ok = parse_within_limit(body, max_memory, memory, &json, &problem, err) &&
+              (json ||
+               (quote_unsupported_numbers(body, &quoted, err) &&
+                (quoted.size == body->size || parse_within_limit(&quoted, max_memory, memory, &json, &problem, err))));
+    buffer_free(&quoted);
     if (json_is_object(json))
         return json;
-    error_set(err, ERROR_USER, "the body is not a JSON object%s%s", json ? "" : ": ", json ? "" : problem.text);
+    if (ok)
+        error_set(err, ERROR_USER, "the body is not a JSON object%s%s", json ? "" : ": ", json ? "" : problem.text);
     json_decref(json);
     return NULL;
 }

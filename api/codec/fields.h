@@ -10,8 +10,8 @@
 #include <stdint.h>
 
 /* Parses a body, which must be a JSON object or empty, and returns an object for the caller to json_decref. NaN,
- * Infinity and integers too large for jansson become strings. */
-json_t *fields_parse(const struct buffer *body, struct error *err);
+ * Infinity and integers too large for jansson become strings. `max_memory` and `memory` are json_check_cost's. */
+json_t *fields_parse(const struct buffer *body, size_t max_memory, size_t *memory, struct error *err);
 
 /* Fails if the field is absent. */
 bool field_require(const json_t *object, const char *key, struct error *err);

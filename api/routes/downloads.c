@@ -59,6 +59,13 @@ bool route_archive_url(struct http_request *request, struct error *err)
                              json_pack("{ss so}", "url", request->location, "expires", json_time(expires)), err);
 }
 
+/* Checks the signed URL before the download waits for its turn, so that it is counted against the key that made it. */
+bool route_begin_download(struct http_request *request, struct error *err)
+{
+    char subject[SIGNED_SUBJECT_SIZE];
+    return signed_url_check(request, "download", request->path_parameters[0], subject, err);
+}
+
 bool route_download(struct http_request *request, struct error *err)
 {
     char subject[SIGNED_SUBJECT_SIZE], *path = subject;

@@ -8,7 +8,7 @@
 #define CHECKPOINT API "training_runs/*/checkpoints/*/*"
 
 const struct route routes[] = {
-    {"POST", API "retrieve_future", route_retrieve_future},
+    {"POST", API "retrieve_future", route_retrieve_future, ROUTE_POLL},
     {"POST", API "cancel_future", route_cancel_future},
     {"GET", API "healthz", route_health, ROUTE_PUBLIC},
     {"POST", API "client/config", route_client_config},
@@ -21,8 +21,9 @@ const struct route routes[] = {
 
     {"POST", API "create_model", route_create_model, ROUTE_IO_SUBMIT},
     {"POST", API "get_info", route_get_info},
-    {"POST", API "forward", route_forward, ROUTE_IO_SUBMIT | ROUTE_LARGE_BODY},
-    {"POST", API "forward_backward", route_forward_backward, ROUTE_IO_SUBMIT | ROUTE_LARGE_BODY},
+    {"POST", API "forward", route_train, ROUTE_IO_SUBMIT | ROUTE_LARGE_BODY, .parse = route_parse_forward},
+    {"POST", API "forward_backward", route_train, ROUTE_IO_SUBMIT | ROUTE_LARGE_BODY,
+     .parse = route_parse_forward_backward},
     {"POST", API "optim_step", route_optim_step, ROUTE_IO_SUBMIT},
     {"POST", API "save_weights", route_save_weights, ROUTE_IO_SUBMIT},
     {"POST", API "save_weights_for_sampler", route_save_for_sampler, ROUTE_IO_SUBMIT},
@@ -32,7 +33,7 @@ const struct route routes[] = {
 
     {"POST", API "create_sampling_session", route_create_sampler, ROUTE_IO_SUBMIT},
     {"GET", API "samplers/*", route_get_sampler},
-    {"POST", API "asample", route_sample, ROUTE_LARGE_BODY},
+    {"POST", API "asample", route_sample, ROUTE_IO_COMPUTE | ROUTE_LARGE_BODY},
 
     {"GET", API "sessions", route_list_sessions, ROUTE_IO_SLOW},
     {"GET", API "sessions/*", route_get_session, ROUTE_IO_SLOW},
@@ -51,9 +52,9 @@ const struct route routes[] = {
 
     {"GET", CHECKPOINT "/external_weights_urls", route_download_urls, ROUTE_IO_SLOW},
     {"GET", CHECKPOINT "/archive", route_archive_url, ROUTE_IO_SLOW},
-    {"GET", "/download/*/*", route_download, ROUTE_PUBLIC | ROUTE_IO_SLOW},
+    {"GET", "/download/*/*", route_download, ROUTE_PUBLIC | ROUTE_IO_SLOW | ROUTE_TRANSFER, route_begin_download},
     {"POST", API "external_weights_upload_start", route_start_upload, ROUTE_IO_SLOW},
-    {"PUT", "/upload/*/*", route_upload_file, ROUTE_PUBLIC | ROUTE_IO_SLOW, route_begin_upload_file},
+    {"PUT", "/upload/*/*", route_upload_file, ROUTE_PUBLIC | ROUTE_IO_SLOW | ROUTE_TRANSFER, route_begin_upload_file},
     {"POST", API "external_weights_upload_finish", route_finish_upload, ROUTE_IO_SLOW},
 
     {"GET", API "audit", route_hosted_only},
@@ -66,8 +67,8 @@ const struct route routes[] = {
     {"GET", "/", route_page, ROUTE_PUBLIC},
     {"GET", "/page.css", route_page_css, ROUTE_PUBLIC},
     {"GET", "/page.js", route_page_js, ROUTE_PUBLIC},
-    {"GET", "/status", route_status},
-    {"GET", "/metrics", route_metrics},
+    {"GET", "/status", route_status, ROUTE_IO_COMPUTE},
+    {"GET", "/metrics", route_metrics, ROUTE_IO_COMPUTE},
 
     {"POST", "/admin/stop", route_stop, ROUTE_ADMIN},
     {"POST", "/admin/scale", route_scale, ROUTE_ADMIN},

@@ -3,14 +3,20 @@
 
 #include "api/http_request.h"
 
-/* A handler runs on an HTTP thread, where it must not wait, unless its route names one of the two I/O threads. */
+/* A handler runs on an HTTP thread, where it must be quick and must not wait, unless its route names an I/O queue. Each
+ * key has one queue of each kind, which handles its requests one at a time, in the order in which their bodies ended. A
+ * request whose body is compressed or more than a few KiB goes to the queue of ROUTE_IO_COMPUTE if it names no other.
+ */
 enum route_flags {
-    ROUTE_PUBLIC = 1,      /* needs no API key */
+    ROUTE_PUBLIC = 1,      /* needs no API key, and takes no body unless its `begin` allows one */
     ROUTE_ADMIN = 2,       /* needs the administrator's key */
-    ROUTE_IO_SUBMIT = 4,   /* runs on the I/O thread for submissions, which handles them one at a time, in order */
-    ROUTE_IO_SLOW = 8,     /* runs on the I/O thread for other disk work, where it cannot delay a submission */
-    ROUTE_RAW_BODY = 16,   /* its body is not parsed as JSON */
-    ROUTE_LARGE_BODY = 32, /* its body may hold many tokens, and has a higher size limit */
+    ROUTE_IO_COMPUTE = 4,  /* the queue for work that takes processor time, but never waits for the disk */
+    ROUTE_IO_SUBMIT = 8,   /* the queue for submissions; only one such handler runs at a time in the whole server */
+    ROUTE_IO_SLOW = 16,    /* the queue for other disk work, where it cannot delay a submission */
+    ROUTE_RAW_BODY = 32,   /* its body is neither decompressed nor parsed */
+    ROUTE_LARGE_BODY = 64, /* its body may hold many tokens, and has higher limits */
+    ROUTE_TRANSFER = 128,  /* uploads or downloads a file */
+    ROUTE_POLL = 256,      /* waits for a future, and responds with its result */
 };
 
 struct route {
@@ -19,6 +25,8 @@ struct route {
     route_handler *handle; /* called when the whole body has arrived */
     unsigned flags;
     route_handler *begin; /* called on the HTTP thread before the body is read; may be NULL */
+    route_handler
+        *parse; /* called before `handle`, while other keys go on submitting; may be NULL, and has no engine */
 };
 
 /* The server's routes. The last entry has a NULL path. */
@@ -37,7 +45,8 @@ route_handler route_dynamic_config, route_hosted_only;
 route_handler route_create_session, route_heartbeat, route_finish_session, route_set_project;
 
 /* training.c */
-route_handler route_create_model, route_get_info, route_forward, route_forward_backward, route_optim_step;
+route_handler route_create_model, route_get_info, route_parse_forward, route_parse_forward_backward, route_train;
+route_handler route_optim_step;
 route_handler route_save_weights, route_save_for_sampler, route_save_external, route_load_weights, route_weights_info;
 
 /* sampling.c */
@@ -60,7 +69,7 @@ route_handler route_list_checkpoints, route_list_run_checkpoints, route_search_c
 route_handler route_delete_checkpoint, route_publish, route_unpublish, route_set_ttl, route_copy_weights;
 
 /* downloads.c */
-route_handler route_download_urls, route_archive_url, route_download;
+route_handler route_download_urls, route_archive_url, route_begin_download, route_download;
 
 /* uploads.c */
 route_handler route_start_upload, route_begin_upload_file, route_upload_file, route_finish_upload;

@@ -54,7 +54,7 @@ bool route_sample(struct http_request *request, struct error *err)
     /* Bad sampling parameters fail the future, not this HTTP request. */
     struct error refusal;
     if (!field_int(body, "num_samples", 1, SAMPLING_MAX_COMPLETIONS, &sample.sampling.completion_count, &refusal) ||
-        !sampling_parse(body, &request->arena, &sample.sampling, &refusal))
+        !sampling_parse(body, &request->body_arena, &sample.sampling, &refusal))
         sample.refusal = &refusal;
     struct future_id future;
     return engine_sample(request->engine, request->tenant, &sample, &future, err) &&

@@ -102,23 +102,29 @@ static bool submit(struct http_request *request, const char *run, int64_t seq_id
 
 /* `forward_only` applies only to a JSON body. A protobuf body has its own forward_only field, and is posted to the
  * forward_backward route whether or not that is set. */
-static bool submit_training(struct http_request *request, bool forward_only, struct error *err)
+static bool parse_training(struct http_request *request, bool forward_only, struct error *err)
 {
-    struct training_body body;
-    return (request->is_protobuf ? training_parse(&request->body, &request->arena, &body, err)
-                                 : training_parse_json(request->json, forward_only, &request->arena, &body, err)) &&
-           submit(request, body.run, body.seq_id, &body.request, err);
+    struct arena *arena = &request->body_arena;
+    struct training_body *body = request->parsed = arena_new(arena, 1, sizeof *body, err);
+    return body && (request->is_protobuf ? training_parse(&request->body, arena, body, err)
+                                         : training_parse_json(request->json, forward_only, arena, body, err));
 }
 
-bool route_forward_backward(struct http_request *request, struct error *err)
+bool route_parse_forward_backward(struct http_request *request, struct error *err)
 {
-    return submit_training(request, false, err);
+    return parse_training(request, false, err);
 }
 
-bool route_forward(struct http_request *request, struct error *err)
+bool route_parse_forward(struct http_request *request, struct error *err)
 {
     return (!request->is_protobuf || fail(err, ERROR_USER, "in protobuf, ask forward_backward for forward_only")) &&
-           submit_training(request, true, err);
+           parse_training(request, true, err);
+}
+
+bool route_train(struct http_request *request, struct error *err)
+{
+    struct training_body *body = request->parsed;
+    return submit(request, body->run, body->seq_id, &body->request, err);
 }
 
 /* Submits the request that `read` parses from the JSON body. Once the run and the seq_id are known, bad input fails

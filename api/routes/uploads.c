@@ -11,6 +11,8 @@
 #include <stdlib.h>
 #include <time.h>
 
+#define MAX_CONFIG_SIZE MIB
+
 /* The subject of an upload URL is "MAX_FILE_SIZE UPLOAD_ID". */
 bool route_start_upload(struct http_request *request, struct error *err)
 {
@@ -33,7 +35,7 @@ bool route_start_upload(struct http_request *request, struct error *err)
         err);
 }
 
-/* Runs before the body is read: checks the signed URL, and opens the file that the body is written to. */
+/* Runs before the body is read: checks the signed URL, and names the file that the body is written to. */
 bool route_begin_upload_file(struct http_request *request, struct error *err)
 {
     char subject[SIGNED_SUBJECT_SIZE], path[PATH_MAX], *id;
@@ -41,16 +43,13 @@ bool route_begin_upload_file(struct http_request *request, struct error *err)
     if (!signed_url_check(request, "upload", request->path_parameters[0], subject, err))
         return false;
     size_t max_size = strtoull(subject, &id, 10);
-    if (text_equal(name, PEFT_WEIGHTS))
-        request->max_body_size = max_size;
-    else if (!text_equal(name, PEFT_CONFIG))
+    request->max_body_size = text_equal(name, PEFT_WEIGHTS) ? max_size : MAX_CONFIG_SIZE;
+    if (!text_equal(name, PEFT_WEIGHTS) && !text_equal(name, PEFT_CONFIG))
         return fail(err, ERROR_NOT_FOUND, "an upload has only " PEFT_CONFIG " and " PEFT_WEIGHTS);
-    struct atomic_file *file = arena_new(&request->arena, 1, sizeof *file, err);
-    request->upload =
-        file && uploads_file_path(request->engine, id + 1, name, path, err) && atomic_file_open(file, path, 0600, err)
-            ? file
-            : NULL;
-    return request->upload != NULL;
+    request->upload_path = uploads_file_path(request->engine, id + 1, name, path, err)
+                               ? arena_copy_text(&request->arena, path, err)
+                               : NULL;
+    return request->upload_path != NULL;
 }
 
 bool route_upload_file(struct http_request *request, struct error *err)

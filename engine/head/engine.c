@@ -125,7 +125,7 @@ struct engine *engine_start(const struct engine_options *options, struct error *
     text_copy(engine->start_id, sizeof engine->start_id, secret_hex(8).text);
     engine->crash_counters = crash_counters_open(engine->store, err);
     engine->futures = futures_create(err);
-    engine->tasks = tasks_create(err);
+    engine->tasks = tasks_create("task", err);
     bool ok =
         engine->groups && engine->crash_counters && engine->futures && engine->tasks && tenants_load_keys(engine, err);
     for (int i = 0; ok && i < options->group_count; i++)

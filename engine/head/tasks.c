@@ -8,6 +8,7 @@
 #define MAX_THREADS 1024
 
 struct tasks {
+    const char *thread_name;
     pthread_mutex_t lock;
     pthread_cond_t changed;
     TAILQ_HEAD(, task) queue;
@@ -48,16 +49,17 @@ static void *task_thread(void *argument)
 
 static bool add_thread(struct tasks *tasks, struct error *err)
 {
-    bool started = thread_start(&tasks->threads[tasks->thread_count], "task", task_thread, tasks, err);
+    bool started = thread_start(&tasks->threads[tasks->thread_count], tasks->thread_name, task_thread, tasks, err);
     tasks->thread_count += started;
     return started;
 }
 
-struct tasks *tasks_create(struct error *err)
+struct tasks *tasks_create(const char *thread_name, struct error *err)
 {
     struct tasks *tasks = memory_new(1, sizeof *tasks, err);
     if (!tasks)
         return NULL;
+    tasks->thread_name = thread_name;
     pthread_mutex_init(&tasks->lock, NULL);
     pthread_cond_init(&tasks->changed, NULL);
     TAILQ_INIT(&tasks->queue);

@@ -17,7 +17,8 @@ struct task {
 
 struct tasks;
 
-struct tasks *tasks_create(struct error *err);
+/* `thread_name` must outlive the pool. */
+struct tasks *tasks_create(const char *thread_name, struct error *err);
 
 /* Waits until no task is left to run, and frees the pool. */
 void tasks_destroy(struct tasks *tasks);

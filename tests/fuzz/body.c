@@ -40,7 +40,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     if (training_parse(&bytes, &arena, &body, &err))
         follow_training(&body.request, &arena);
 
-    json_t *json = fields_parse(&bytes, &err);
+    size_t memory;
+    json_t *json = fields_parse(&bytes, MIB, &memory, &err);
     struct sampling_params sampling = {.completion_count = 1};
     const char *text = "";
     if (json && training_parse_json(json, false, &arena, &body, &err))

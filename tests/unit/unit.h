@@ -22,6 +22,7 @@
 #define CASE(name) cmocka_unit_test_setup_teardown(name, unit_begin, unit_end)
 
 int kernels_suite(void);
+int accounts_suite(void);
 int codec_suite(void), table_suite(void), plan_suite(void), sizing_suite(void), database_suite(void);
 int placement_suite(void), scaling_suite(void), meters_suite(void), http_suite(void), lifecycle_suite(void);
 
