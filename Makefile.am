@@ -16,7 +16,8 @@ libtinkerd_a_SOURCES = \
 	api/http.c api/http.h api/http_request.c api/http_request.h api/listener.c api/listener.h api/receive.c \
 	api/receive.h api/signed_url.c api/signed_url.h \
 	api/codec/catalog_json.c api/codec/catalog_json.h api/codec/fields.c api/codec/fields.h api/codec/metrics.c \
-	api/codec/metrics.h api/codec/results.c api/codec/results.h api/codec/results_json.c api/codec/sampling.c \
+	api/codec/metrics.h api/codec/result_writer.c api/codec/result_writer.h api/codec/results.h \
+	api/codec/results_json.c api/codec/results_protobuf.c api/codec/sampling.c \
 	api/codec/sampling.h api/codec/status_json.c api/codec/status_json.h api/codec/training.c api/codec/training.h \
 	api/codec/training_json.c \
 	api/page/files.h \
@@ -34,7 +35,8 @@ libtinkerd_a_SOURCES = \
 	engine/command.c engine/command.h engine/request.c engine/request.h engine/watchdog.c engine/watchdog.h \
 	engine/head/engine.c engine/head/engine.h engine/head/futures.c engine/head/futures.h engine/head/housekeeping.c \
 	engine/head/housekeeping.h engine/head/sessions.c engine/head/sessions.h engine/head/state.h engine/head/tasks.c \
-	engine/head/tasks.h engine/head/tenants.c engine/head/tenants.h \
+	engine/head/tasks.h engine/head/tenants.c engine/head/tenants.h engine/head/result_budget.c \
+	engine/head/result_budget.h engine/head/runs/retention.c engine/head/runs/retention.h \
 	engine/head/files/copies.c engine/head/files/copies.h engine/head/files/downloads.c engine/head/files/downloads.h \
 	engine/head/files/transfer.c engine/head/files/transfer.h engine/head/files/uploads.c engine/head/files/uploads.h \
 	engine/head/groups/admission.c engine/head/groups/admission.h engine/head/groups/group.c \

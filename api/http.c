@@ -225,6 +225,8 @@ static void run_io_job(void *argument)
 
 /* The moves between states. They run on the HTTP thread, and return false to have the connection closed. */
 
+_Static_assert(STREAM_SIZE_UNKNOWN == MHD_SIZE_UNKNOWN, "a stream's size is given to libmicrohttpd as it is");
+
 /* libmicrohttpd calls this for the next bytes of a download. request.response holds the stream's current part. */
 static ssize_t read_download(void *closure, uint64_t position, char *out, size_t capacity)
 {
@@ -233,6 +235,8 @@ static ssize_t read_download(void *closure, uint64_t position, char *out, size_t
     struct buffer *part = &context->request.response;
     struct stream *download = context->request.download;
     while (context->download_offset == part->size) {
+        if (download->ended)
+            return MHD_CONTENT_READER_END_OF_STREAM;
         struct error err;
         context->download_offset = part->size = 0;
         if (!download->more(download, part, &err)) {

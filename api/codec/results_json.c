@@ -1,81 +1,156 @@
 /* Encodes results as JSON. Only SDKs before 0.18 ask for the results of training and sampling in this form. */
+#include "api/codec/result_writer.h"
 #include "api/codec/results.h"
-#include "base/json.h"
 
 #include <float.h>
 #include <math.h>
-#include <sys/param.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+#define NUMBERS_PER_BATCH 64
+
+/* The text must be short. */
+PRINTF_LIKE(2, 3) static void print(struct result_writer *writer, const char *format, ...)
+{
+    char text[128];
+    va_list arguments;
+    va_start(arguments, format);
+    (void)vsnprintf(text, sizeof text, format, arguments);
+    va_end(arguments);
+    result_writer_append(writer, text, strlen(text));
+}
 
 /* Clamps to the range of a float, and turns NaN into -FLT_MAX. JSON has no infinity or NaN, and SDKs before 0.18 do not
- * accept null for a number. */
-static json_t *finite_number(double value)
+ * accept null for a number. A whole number gets a decimal point, so that Python reads it as a float. */
+static void print_finite(struct result_writer *writer, const char *before, double value)
 {
-    return json_real(isnan(value) ? -FLT_MAX : fmax(fmin(value, FLT_MAX), -FLT_MAX));
+    value = isnan(value) ? -FLT_MAX : fmax(fmin(value, FLT_MAX), -FLT_MAX);
+    print(writer, value == trunc(value) ? "%s%.1f" : "%s%.17g", before, value);
 }
 
-static json_t *number_list(const float *values, size_t count, bool nan_as_null)
+static const char *comma_before(size_t index)
 {
-    json_t *list = json_array();
-    for (size_t i = 0; i < count; i++)
-        json_list_add(&list, nan_as_null && isnan(values[i]) ? json_null() : finite_number(values[i]));
-    return list;
+    return index > 0 ? "," : "";
 }
 
-static json_t *trained_to_json(const struct train_result *trained)
+static void encode_tokens(struct result_writer *writer, struct result_array *array, size_t first, size_t end)
 {
-    json_t *outputs = json_array();
-    const float *logprobs = trained->logprobs;
-    for (const struct output_shape *shape = trained->shapes; shape < trained->shapes + trained->datum_count; shape++) {
+    const int32_t *tokens = array->source;
+    for (size_t i = first; i < end; i++)
+        print(writer, "%s%d", comma_before(i), tokens[i]);
+}
+
+static void encode_logprobs(struct result_writer *writer, struct result_array *array, size_t first, size_t end)
+{
+    const float *logprobs = array->source;
+    for (size_t i = first; i < end; i++)
+        print_finite(writer, comma_before(i), logprobs[i]);
+}
+
+static void encode_prompt_logprobs(struct result_writer *writer, struct result_array *array, size_t first, size_t end)
+{
+    const float *logprobs = array->source;
+    for (size_t i = first; i < end; i++) {
+        if (isnan(logprobs[i]))
+            print(writer, "%snull", comma_before(i));
+        else
+            print_finite(writer, comma_before(i), logprobs[i]);
+    }
+}
+
+/* Each token of the prompt has a list of [token, logprob], or null if it was not scored. */
+static void encode_prompt_top_k(struct result_writer *writer, struct result_array *array, size_t first, size_t end)
+{
+    const struct sample_result *sampled = array->source;
+    const struct logprob_table *top = &sampled->top;
+    size_t width = (size_t)top->width, unscored = (size_t)(sampled->prompt_length - top->rows);
+    for (size_t i = first; i < MIN(end, unscored); i++)
+        print(writer, "%snull", comma_before(i));
+    for (size_t i = MAX(first, unscored); i < end; i++) {
+        size_t cell = i - unscored, column = cell % width;
+        print(writer, "%s%s[%d", comma_before(i), column == 0 ? "[" : "", top->tokens[cell]);
+        print_finite(writer, ",", top->logprobs[cell]);
+        print(writer, column == width - 1 ? "]]" : "]");
+    }
+}
+
+static void print_list(struct result_writer *writer, result_array_encoder *encode, const void *source, size_t count)
+{
+    print(writer, "[");
+    result_writer_add_array(writer, (struct result_array){encode, source, count, NUMBERS_PER_BATCH});
+    print(writer, "]");
+}
+
+static void print_nullable_list(struct result_writer *writer, result_array_encoder *encode, const void *source,
+                                size_t count)
+{
+    if (source)
+        print_list(writer, encode, source, count);
+    else
+        print(writer, "null");
+}
+
+/* Each datum is a section, and the last section has the rest. */
+static bool describe_trained(struct result_writer *writer)
+{
+    const struct train_result *trained = &writer->result.trained;
+    if (writer->section == 0)
+        print(writer, "{\"loss_fn_output_type\":\"ArrayRecord\",\"loss_fn_outputs\":[");
+    if (writer->section < (size_t)trained->datum_count) {
+        const struct output_shape *shape = &trained->shapes[writer->section];
         size_t count = (size_t)shape->length * (size_t)MAX(shape->width, 1);
-        json_list_add(&outputs, json_pack("{s{so ss so}}", "logprobs", "data", number_list(logprobs, count, false),
-                                          "dtype", "float32", "shape",
-                                          json_pack(shape->width ? "[ii]" : "[i]", shape->length, shape->width)));
-        logprobs += count;
+        print(writer, "%s{\"logprobs\":{\"data\":", comma_before(writer->section));
+        print_list(writer, encode_logprobs, trained->logprobs + writer->values, count);
+        print(writer, ",\"dtype\":\"float32\",\"shape\":[%d", shape->length);
+        if (shape->width)
+            print(writer, ",%d", shape->width);
+        print(writer, "]}}");
+        writer->values += count;
+        return true;
     }
-    const struct loss_summary *summary = &trained->summary;
-    return json_pack("{ss so s{so so* so*}}", "loss_fn_output_type", "ArrayRecord", "loss_fn_outputs", outputs,
-                     "metrics", "loss:sum", finite_number(summary->sum), "sampler_gap:mean",
-                     summary->has_gap ? finite_number(summary->mean_gap) : NULL, "sampler_gap:max",
-                     summary->has_gap ? finite_number(summary->max_gap) : NULL);
+    print_finite(writer, "],\"metrics\":{\"loss:sum\":", trained->summary.sum);
+    if (trained->summary.has_gap) {
+        print_finite(writer, ",\"sampler_gap:mean\":", trained->summary.mean_gap);
+        print_finite(writer, ",\"sampler_gap:max\":", trained->summary.max_gap);
+    }
+    print(writer, "}}");
+    return false;
 }
 
-/* A token that was not scored gets null. */
-static json_t *top_k_to_json(const struct logprob_table *top, int prompt_length)
+/* Each completion is a section, and the last section has the rest. */
+static bool describe_sampled(struct result_writer *writer)
 {
-    if (top->width == 0)
-        return json_null();
-    json_t *rows = json_array();
-    for (int unscored = top->rows; unscored < prompt_length; unscored++)
-        json_list_add(&rows, json_null());
-    for (size_t first = 0; first < (size_t)top->rows * (size_t)top->width; first += (size_t)top->width) {
-        json_t *row = json_array();
-        for (size_t i = first; i < first + (size_t)top->width; i++)
-            json_list_add(&row, json_pack("[io]", top->tokens[i], finite_number(top->logprobs[i])));
-        json_list_add(&rows, row);
+    const struct sample_result *sampled = &writer->result.sampled;
+    const struct logprob_table *top = &sampled->top;
+    if (sampled->targets.width || sampled->alternatives.width || sampled->completions[0].top.width) {
+        print(writer, "{\"error\":\"these tables of logprobs are served only as protobuf\",\"category\":\"user\"}");
+        return false;
     }
-    return rows;
+    if (writer->section == 0)
+        print(writer, "{\"sequences\":[");
+    if (writer->section < (size_t)sampled->count) {
+        const struct completion *completion = &sampled->completions[writer->section];
+        print(writer, "%s{\"stop_reason\":\"%s\",\"tokens\":", comma_before(writer->section),
+              completion->stopped ? "stop" : "length");
+        print_list(writer, encode_tokens, completion->tokens, (size_t)completion->length);
+        print(writer, ",\"logprobs\":");
+        print_list(writer, encode_logprobs, completion->logprobs, (size_t)completion->length);
+        print(writer, "}");
+        return true;
+    }
+    print(writer, "],\"prompt_logprobs\":");
+    print_nullable_list(writer, encode_prompt_logprobs, sampled->prompt_logprobs, (size_t)sampled->prompt_length);
+    print(writer, ",\"topk_prompt_logprobs\":");
+    print_nullable_list(writer, encode_prompt_top_k, top->width ? sampled : NULL,
+                        (size_t)(sampled->prompt_length - top->rows) + (size_t)top->rows * (size_t)top->width);
+    print(writer, "}");
+    return false;
 }
 
-static json_t *sampled_to_json(const struct sample_result *sampled)
+bool result_format_json(struct result_writer *writer)
 {
-    if (sampled->targets.width || sampled->alternatives.width || sampled->completions[0].top.width)
-        return json_pack("{ss ss}", "error", "these tables of logprobs are served only as protobuf", "category",
-                         "user");
-    json_t *sequences = json_array();
-    for (const struct completion *completion = sampled->completions; completion < sampled->completions + sampled->count;
-         completion++) {
-        json_t *tokens = json_array();
-        for (int i = 0; i < completion->length; i++)
-            json_list_add(&tokens, json_integer(completion->tokens[i]));
-        json_list_add(&sequences,
-                      json_pack("{ss so so}", "stop_reason", completion->stopped ? "stop" : "length", "tokens", tokens,
-                                "logprobs", number_list(completion->logprobs, (size_t)completion->length, false)));
-    }
-    return json_pack("{so so so}", "sequences", sequences, "prompt_logprobs",
-                     sampled->prompt_logprobs
-                         ? number_list(sampled->prompt_logprobs, (size_t)sampled->prompt_length, true)
-                         : json_null(),
-                     "topk_prompt_logprobs", top_k_to_json(&sampled->top, sampled->prompt_length));
+    return writer->result.kind == RESULT_TRAINED ? describe_trained(writer) : describe_sampled(writer);
 }
 
 json_t *result_to_json(const struct result *result)
@@ -93,9 +168,8 @@ json_t *result_to_json(const struct result *result)
         return json_pack("{ss ss}", "error", result->error.message, "category",
                          result->error.kind == ERROR_SERVER ? "server" : "user");
     case RESULT_TRAINED:
-        return trained_to_json(&result->trained);
     case RESULT_SAMPLED:
-        return sampled_to_json(&result->sampled);
+        break;
     }
     return NULL;
 }

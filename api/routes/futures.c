@@ -6,20 +6,42 @@
 #define LONG_POLL_SECONDS 30 /* the SDK gives up on a poll after 45 seconds */
 #define SHORT_POLL_SECONDS 2 /* for a run that is or may be paused, so that its user soon sees the reason */
 
-/* Reads a result from the form in which futures and the journal store it, and responds with it. */
-static bool respond_result(struct http_request *request, struct buffer *bytes, struct error *err)
+static void release_future(void *future)
+{
+    futures_release(future);
+}
+
+/* Responds with a stream. One that ends after its first part is sent as an ordinary response. */
+static bool respond_stream(struct http_request *request, struct stream *stream, const char *type, struct error *err)
+{
+    bool ok = stream->more(stream, &request->response, err);
+    if (!ok || stream->ended)
+        stream_destroy(stream);
+    else
+        request->download = stream;
+    request->status = 200;
+    request->content_type = type;
+    return ok;
+}
+
+/* Responds with the result of a finished future, and releases the future once the response no longer needs it. */
+static bool respond_result(struct http_request *request, struct future_status *status, struct error *err)
 {
     struct result result = {0};
-    struct codec reader = codec_reader(bytes, &request->arena, err);
+    struct arena arena = {0};
+    struct codec reader = codec_reader(&status->result, &arena, err);
     if (!result_codec(&reader, &result))
         result = (struct result){RESULT_FAILED, .error = *err};
-    if (!result_is_protobuf(&result) || !request->accepts_protobuf)
-        return http_respond_json(request, 200, result_to_json(&result), err);
-    if (!result_to_protobuf(&result, &request->arena, &request->response, err))
-        return false;
-    request->status = 200;
-    request->content_type = PROTOBUF_TYPE;
-    return true;
+    bool as_protobuf = request->accepts_protobuf;
+    struct stream *stream = result_has_arrays(&result)
+                                ? result_to_stream(&result, &arena, as_protobuf, release_future, status->future, err)
+                                : NULL;
+    if (stream)
+        return respond_stream(request, stream, as_protobuf ? PROTOBUF_TYPE : JSON_TYPE, err);
+    bool ok = !result_has_arrays(&result) && http_respond_json(request, 200, result_to_json(&result), err);
+    arena_free(&arena);
+    futures_release(status->future);
+    return ok;
 }
 
 /* One poll looks at its future up to three times. */
@@ -32,16 +54,16 @@ static route_handler poll_after_wait, poll_from_journal;
 
 static bool poll_future(struct http_request *request, const char *id, enum poll_attempt attempt, struct error *err)
 {
-    if (attempt == POLL_FROM_JOURNAL && !engine_recall_result(request->engine, request->tenant, id, err))
-        return false;
     struct future_status status;
-    struct buffer bytes = {0};
-    bool ok = futures_poll(engine_futures(request->engine), id, request->tenant, &status, &bytes, err) &&
-              (status.state != FUTURE_FINISHED || respond_result(request, &bytes, err));
-    buffer_free(&bytes);
-    if (!ok || status.state == FUTURE_FINISHED)
-        return ok;
-
+    if (!futures_poll(engine_futures(request->engine), id, request->tenant, &status, err) ||
+        (status.state == FUTURE_UNKNOWN && attempt == POLL_FROM_JOURNAL &&
+         !engine_recall_result(request->engine, request->tenant, id, &status, err)))
+        return false;
+    if (status.state == FUTURE_FINISHED) {
+        if (status.is_first_read && future_entry_number(id))
+            engine_note_sent(request->engine, status.run, future_entry_number(id), status.result.size);
+        return respond_result(request, &status, err);
+    }
     if (status.state == FUTURE_UNKNOWN) {
         if (future_entry_number(id) && attempt != POLL_FROM_JOURNAL)
             return http_continue_on_io_thread(request, poll_from_journal);

@@ -6,6 +6,7 @@
 #include "engine/head/groups/admission.h"
 #include "engine/head/housekeeping.h"
 #include "engine/head/runs/run.h"
+#include "engine/head/sampling/requests.h"
 #include "engine/head/sampling/samplers.h"
 #include "engine/head/sessions.h"
 #include "engine/store/journal.h"
@@ -130,6 +131,8 @@ struct engine *engine_start(const struct engine_options *options, struct error *
         engine->groups && engine->crash_counters && engine->futures && engine->tasks && tenants_load_keys(engine, err);
     for (int i = 0; ok && i < options->group_count; i++)
         ok = group_start(&engine->groups[engine->group_count++], engine, &options->groups[i], err);
+    if (ok)
+        requests_start(engine);
     struct record_visitor visitor = {engine, sessions_add, add_run, add_sampler, resume_entry};
     if (ok && records_visit(engine->store, &visitor, err) &&
         thread_start(&engine->housekeeper, "housekeeping", housekeeping_thread, engine, err))
@@ -158,6 +161,8 @@ void engine_stop(struct engine *engine)
     for (int i = 0; i < engine->group_count; i++)
         group_stop(&engine->groups[i]);
 
+    if (engine->futures)
+        futures_stop_starting(engine->futures);
     engine_wake_runs(engine);
     tasks_destroy(engine->tasks);
     struct run *run;
@@ -165,11 +170,13 @@ void engine_stop(struct engine *engine)
         manager_free_claim(run->resource_claim);
         manager_free_claim(run->memory_claim);
         free(run->loaded.replica_set.replicas);
+        retention_free(run);
     }
     for (int i = 0; i < engine->group_count; i++)
         group_free(&engine->groups[i]);
-    free(engine->groups);
     samplers_drop_waiting(engine);
+    requests_drop_backlogs(engine);
+    free(engine->groups);
     futures_destroy(engine->futures);
     crash_counters_close(engine->crash_counters);
     free_all(&engine->samplers);

@@ -53,6 +53,7 @@ struct engine_options {
     double session_lifetime;  /* seconds of silence after which a session is finished */
     int unnamed_samplers;     /* how many ephemeral samplers a run keeps */
     size_t queue_limit;       /* bytes of a tenant's requests that may wait in the journal */
+    size_t result_memory;     /* bytes for a tenant's results, or 0 for the default */
 };
 
 /* Resumes the sessions, runs and pending requests that the store holds. The store and the groups' options must
@@ -113,6 +114,10 @@ bool engine_sample(struct engine *engine, struct tenant *tenant, const struct sa
 /* Cancels the sample that has this future. Does nothing if the sample has finished, or the future is not a sample's. */
 void engine_cancel(struct engine *engine, struct tenant *tenant, const char *future);
 
+/* Notes that the result of one of the run's journal entries is being sent, so that the journal need not keep it for
+ * ever. `size` is that of the encoded result. */
+void engine_note_sent(struct engine *engine, const char *run, int64_t entry, size_t size);
+
 /* The functions of this section wait for the disk. The engine's own threads call them too. */
 
 bool engine_finish_session(struct engine *engine, struct tenant *tenant, const char *id, const char *reason,
@@ -156,6 +161,7 @@ struct create_sampler_request {
 bool engine_create_sampler(struct engine *engine, struct tenant *tenant, const struct create_sampler_request *request,
                            char id[ID_SIZE], struct error *err);
 
-/* Reads a result from the journal into a finished future, for a poll whose future is no longer in memory. It
- * succeeds without adding one if the journal has no such result. */
-bool engine_recall_result(struct engine *engine, struct tenant *tenant, const char *future, struct error *err);
+/* Does what futures_poll does for a future that is no longer in memory, by reading its result from the journal. It
+ * leaves `status` as it is if the journal has no such result. */
+bool engine_recall_result(struct engine *engine, struct tenant *tenant, const char *future,
+                          struct future_status *status, struct error *err);

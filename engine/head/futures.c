@@ -5,40 +5,50 @@
 #include "base/table.h"
 #include "base/text.h"
 #include "base/thread.h"
+#include "engine/head/result_budget.h"
+#include "engine/head/tenants.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
 
 #define ENTRY_PREFIX "entry-"
-#define KEEP_READ_SECONDS 180
-#define KEEP_UNREAD_SECONDS 1800 /* a journal entry's result can still be read from the journal after that */
+#define FUTURE_OVERHEAD 512     /* counted for each result, on top of its bytes */
+#define SMALL_RESULT (64 * KIB) /* up to this size, a result never waits to be sent, and is freed under the lock */
 
-#define KEEP_READ_COUNT 256 /* a result is dropped early once this many later ones of its run have been read */
-
-/* Counts the results that have been read of one run. All samples share the counter whose run is empty. */
-struct read_counter {
-    char run[ID_SIZE];
-    uint64_t reads;
-    int futures;
+/* What the futures keep for one tenant. */
+struct account {
+    struct futures *futures;
+    const struct tenant *tenant;
+    struct result_budget budget;
+    bool is_ready; /* it is in the futures' `ready` list */
+    TAILQ_ENTRY(account) link;
 };
 
 struct future {
+    struct holding holding; /* must be first: the budget's decisions are cast to futures */
     struct future_id id;
-    const struct tenant *tenant;
-    struct read_counter *counter;
-    uint64_t read_number; /* the counter's `reads` when this one was last read */
-    bool polled, finished, read;
-    double expires;
+    char run[ID_SIZE];
+    struct account *account;
+    void *sample; /* for futures_take_startable */
+    bool polled, finished, read, is_journalled;
+    int readers; /* responses that are being made from the result */
     struct buffer result;
     LIST_HEAD(, future_waiter) waiters;
+    struct future *next_dropped;
 };
 
 struct futures {
     pthread_mutex_t lock;
-    struct table by_id, counters;
+    struct table by_id, accounts;
     TAILQ_HEAD(, future_waiter) waiters;
-    struct buffer delivered; /* entry numbers, for futures_take_delivered */
-    bool wakes_at_once;      /* set by futures_release_waiters */
+    bool wakes_at_once; /* set by futures_release_waiters */
+
+    size_t limit;
+    TAILQ_HEAD(, account) ready; /* the accounts with a sample that may start */
+    void (*on_room)(void *context);
+    void *context;
+
+    struct future *dropped; /* large ones, which the timer's thread frees without the lock, since that takes a while */
     bool timer_stopping;
     pthread_cond_t timer_wake;
     struct thread timer;
@@ -64,18 +74,50 @@ static void wake(struct futures *futures, struct future_waiter *waiter)
     waiter->wake(waiter);
 }
 
+static void move(struct future *future, enum holding_state state, size_t size)
+{
+    result_budget_move(&future->account->budget, &future->holding, state, size, clock_now());
+}
+
+/* Frees a future and those that follow it by `next_dropped`. */
+static void free_futures(struct future *future)
+{
+    for (struct future *next; future; future = next) {
+        next = future->next_dropped;
+        buffer_free(&future->result);
+        free(future);
+    }
+}
+
 static void remove_future(struct futures *futures, struct future *future)
 {
     table_remove(&futures->by_id, future->id.text);
-    if (future->counter && --future->counter->futures == 0) {
-        table_remove(&futures->counters, future->counter->run);
-        free(future->counter);
+    move(future, HOLDING_NONE, 0);
+    if (future->result.size <= SMALL_RESULT) {
+        free_futures(future);
+        return;
     }
-    buffer_free(&future->result);
-    free(future);
+    future->next_dropped = futures->dropped;
+    futures->dropped = future;
+    pthread_cond_signal(&futures->timer_wake);
 }
 
-/* Wakes the waiters whose time is up, and removes the finished futures that have expired. */
+/* Acts on the decisions of the account's budget. Call after each change to it. It may free any finished future that is
+ * not being sent. */
+static void settle(struct account *account)
+{
+    struct futures *futures = account->futures;
+    double now = clock_now();
+    for (struct holding *holding; (holding = result_budget_next_to_drop(&account->budget, now));)
+        remove_future(futures, (struct future *)holding);
+    if (!account->is_ready && futures->on_room && result_budget_next_to_start(&account->budget, now)) {
+        account->is_ready = true;
+        TAILQ_INSERT_TAIL(&futures->ready, account, link);
+        futures->on_room(futures->context);
+    }
+}
+
+/* Wakes the waiters whose time is up, and removes the results that have expired. */
 static void expire(struct futures *futures, double now)
 {
     for (struct future_waiter *waiter = TAILQ_FIRST(&futures->waiters), *next; waiter; waiter = next) {
@@ -83,25 +125,27 @@ static void expire(struct futures *futures, double now)
         if (waiter->deadline <= now)
             wake(futures, waiter);
     }
-    struct future *future;
-    table_foreach (future, &futures->by_id) {
-        if (!future->finished || (future->expires > now &&
-                                  !(future->read && future->counter->reads - future->read_number > KEEP_READ_COUNT)))
-            continue;
-        int64_t entry = future_entry_number(future->id.text);
-        struct error ignored; /* the result then stays in the journal until its run ends */
-        if (entry && future->read)
-            (void)buffer_append(&futures->delivered, &entry, sizeof entry, &ignored);
-        remove_future(futures, future);
-    }
+    struct account *account;
+    table_foreach (account, &futures->accounts)
+        settle(account);
 }
 
 static void *timer_thread(void *argument)
 {
     struct futures *futures = argument;
     pthread_mutex_lock(&futures->lock);
-    for (; !futures->timer_stopping; clock_wait(&futures->timer_wake, &futures->lock, 1))
+    while (!futures->timer_stopping) {
         expire(futures, clock_now());
+        struct future *dropped = futures->dropped;
+        futures->dropped = NULL;
+        if (dropped) {
+            pthread_mutex_unlock(&futures->lock);
+            free_futures(dropped);
+            pthread_mutex_lock(&futures->lock);
+        } else {
+            clock_wait(&futures->timer_wake, &futures->lock, 1);
+        }
+    }
     pthread_mutex_unlock(&futures->lock);
     return NULL;
 }
@@ -114,6 +158,8 @@ struct futures *futures_create(struct error *err)
     pthread_mutex_init(&futures->lock, NULL);
     pthread_cond_init(&futures->timer_wake, NULL);
     TAILQ_INIT(&futures->waiters);
+    TAILQ_INIT(&futures->ready);
+    futures->limit = PTRDIFF_MAX;
     if (thread_start(&futures->timer, "futures", timer_thread, futures, err))
         return futures;
     free(futures);
@@ -131,39 +177,59 @@ void futures_destroy(struct futures *futures)
     thread_join(&futures->timer);
     struct future *future;
     table_foreach (future, &futures->by_id)
-        remove_future(futures, future);
+        free_futures(future);
+    free_futures(futures->dropped);
+    struct account *account;
+    table_foreach (account, &futures->accounts)
+        free(account);
     table_free(&futures->by_id);
-    table_free(&futures->counters);
-    buffer_free(&futures->delivered);
+    table_free(&futures->accounts);
     free(futures);
 }
 
-static struct read_counter *find_counter(struct futures *futures, const char *run, struct error *err)
+void futures_limit_results(struct futures *futures, size_t limit, void (*on_room)(void *context), void *context)
 {
-    struct read_counter *counter = table_get(&futures->counters, run);
-    if (counter || !(counter = memory_new(1, sizeof *counter, err)))
-        return counter;
-    text_copy(counter->run, sizeof counter->run, run);
-    if (table_add(&futures->counters, counter->run, counter, err))
-        return counter;
-    free(counter);
+    pthread_mutex_lock(&futures->lock);
+    futures->limit = limit;
+    futures->on_room = on_room;
+    futures->context = context;
+    pthread_mutex_unlock(&futures->lock);
+}
+
+void futures_stop_starting(struct futures *futures)
+{
+    pthread_mutex_lock(&futures->lock);
+    futures->on_room = NULL;
+    pthread_mutex_unlock(&futures->lock);
+}
+
+static struct account *find_account(struct futures *futures, const struct tenant *tenant, struct error *err)
+{
+    struct account *account = table_get(&futures->accounts, tenant->name);
+    if (account || !(account = memory_new(1, sizeof *account, err)))
+        return account;
+    *account = (struct account){futures, tenant};
+    result_budget_init(&account->budget, futures->limit);
+    if (table_add(&futures->accounts, tenant->name, account, err))
+        return account;
+    free(account);
     return NULL;
 }
 
-static bool add_future(struct futures *futures, const char *id, const struct tenant *tenant, const char *run,
-                       struct error *err)
+static struct future *add_future(struct futures *futures, const char *id, const struct tenant *tenant, const char *run,
+                                 struct error *err)
 {
-    struct future *future = memory_new(1, sizeof *future, err);
+    struct account *account = find_account(futures, tenant, err);
+    struct future *future = account ? memory_new(1, sizeof *future, err) : NULL;
     if (!future)
-        return false;
-    *future = (struct future){.tenant = tenant, .counter = find_counter(futures, run, err)};
+        return NULL;
+    future->account = account;
     text_copy(future->id.text, sizeof future->id.text, id);
-    if (future->counter)
-        future->counter->futures++;
-    if (future->counter && table_add(&futures->by_id, future->id.text, future, err))
-        return true;
-    remove_future(futures, future);
-    return false;
+    text_copy(future->run, sizeof future->run, run);
+    if (table_add(&futures->by_id, future->id.text, future, err))
+        return future;
+    free(future);
+    return NULL;
 }
 
 bool futures_add(struct futures *futures, const char *id, const struct tenant *tenant, const char *run, bool *added,
@@ -176,24 +242,80 @@ bool futures_add(struct futures *futures, const char *id, const struct tenant *t
     return ok;
 }
 
-/* An empty result means that encoding it ran out of memory. The future is then forgotten, and the client gets the
- * result from the journal or sends its request again. */
-void futures_finish(struct futures *futures, const char *id, struct buffer *result)
+bool futures_reserve(struct futures *futures, const char *id, size_t size, void *sample)
 {
     pthread_mutex_lock(&futures->lock);
     struct future *future = table_get(&futures->by_id, id);
+    bool may_start = !future || future->finished; /* it has been cancelled, so its result will not be kept */
+    if (!may_start) {
+        future->sample = sample;
+        future->holding.polled_at = clock_now();
+        move(future, future->polled ? HOLDING_POLLED : HOLDING_QUEUED, size + FUTURE_OVERHEAD);
+        may_start = result_budget_next_to_start(&future->account->budget, clock_now()) == &future->holding;
+        if (may_start)
+            move(future, HOLDING_RESERVED, future->holding.size);
+        settle(future->account);
+    }
+    pthread_mutex_unlock(&futures->lock);
+    return may_start;
+}
+
+void *futures_take_startable(struct futures *futures)
+{
+    void *sample = NULL;
+    pthread_mutex_lock(&futures->lock);
+    for (struct account *account; !sample && (account = TAILQ_FIRST(&futures->ready));) {
+        TAILQ_REMOVE(&futures->ready, account, link);
+        account->is_ready = false;
+        struct future *future = (struct future *)result_budget_next_to_start(&account->budget, clock_now());
+        if (future) {
+            sample = future->sample;
+            move(future, HOLDING_RESERVED, future->holding.size);
+            settle(account);
+        }
+    }
+    pthread_mutex_unlock(&futures->lock);
+    return sample;
+}
+
+/* A result that only memory has must stay until it is read. A failure has reserved nothing, so it is treated like that
+ * only while there is room. */
+static void set_result(struct futures *futures, struct future *future, struct buffer *result, bool is_journalled)
+{
+    size_t size = result->size + FUTURE_OVERHEAD;
+    bool stays = future->holding.state == HOLDING_RESERVED || result_budget_has_spare(&future->account->budget, size);
+    future->finished = true;
+    future->is_journalled = is_journalled;
+    future->result = *result;
+    *result = (struct buffer){0};
+    move(future, is_journalled ? HOLDING_JOURNALLED : stays ? HOLDING_UNREAD : HOLDING_KEPT, size);
+    while (!LIST_EMPTY(&future->waiters))
+        wake(futures, LIST_FIRST(&future->waiters));
+}
+
+/* An empty result means that encoding it ran out of memory. The future is then forgotten, and the client gets the
+ * result from the journal or sends its request again. */
+static void finish(struct futures *futures, const char *id, struct buffer *result, bool is_journalled)
+{
+    uint8_t *shrunk = result->size > 0 ? realloc(result->data, result->size) : NULL;
+    if (shrunk)
+        *result = (struct buffer){shrunk, result->size, result->size};
+    pthread_mutex_lock(&futures->lock);
+    struct future *future = table_get(&futures->by_id, id);
     if (future && !future->finished) {
-        future->finished = true;
-        future->expires = clock_now() + KEEP_UNREAD_SECONDS;
-        future->result = *result;
-        *result = (struct buffer){0};
-        while (!LIST_EMPTY(&future->waiters))
-            wake(futures, LIST_FIRST(&future->waiters));
+        struct account *account = future->account;
+        set_result(futures, future, result, is_journalled);
         if (future->result.size == 0)
             remove_future(futures, future);
+        settle(account);
     }
     pthread_mutex_unlock(&futures->lock);
     buffer_free(result);
+}
+
+void futures_finish(struct futures *futures, const char *id, struct buffer *result)
+{
+    finish(futures, id, result, future_entry_number(id) != 0);
 }
 
 void futures_finish_with(struct futures *futures, const char *id, struct result *result)
@@ -205,7 +327,7 @@ void futures_finish_with(struct futures *futures, const char *id, struct result 
         log_error("the result of %s is lost: %s", id, err.message);
         buffer_free(&bytes);
     }
-    futures_finish(futures, id, &bytes);
+    finish(futures, id, &bytes, false);
 }
 
 void futures_fail(struct futures *futures, const char *id, const struct error *error)
@@ -213,32 +335,88 @@ void futures_fail(struct futures *futures, const char *id, const struct error *e
     futures_finish_with(futures, id, &(struct result){RESULT_FAILED, .error = *error});
 }
 
+static struct future *find_own(const struct futures *futures, const char *id, const struct tenant *tenant)
+{
+    struct future *future = table_get(&futures->by_id, id);
+    return future && future->account->tenant == tenant ? future : NULL;
+}
+
+static void poll_future(struct future *future, struct future_status *status)
+{
+    *status = (struct future_status){future->finished ? FUTURE_FINISHED : FUTURE_PENDING,
+                                     .is_first_poll = future->run[0] && !future->polled};
+    text_copy(status->run, sizeof status->run, future->run);
+    future->polled = true;
+    future->holding.polled_at = clock_now();
+    if (future->holding.state == HOLDING_QUEUED)
+        move(future, HOLDING_POLLED, future->holding.size);
+    if (future->finished) {
+        status->is_first_read = !future->read;
+        status->result = future->result;
+        status->future = future;
+        future->read = true;
+        future->readers++;
+        move(future, HOLDING_SENDING, future->holding.size);
+    }
+    settle(future->account);
+}
+
+/* Returns whether to send this result would keep much memory that could otherwise be freed. `future` may be NULL. */
+static bool is_costly_to_send(const struct future *future, const char *id)
+{
+    if (!future)
+        return future_entry_number(id) != 0;
+    return future->result.size > SMALL_RESULT &&
+           (future->holding.state == HOLDING_KEPT || future->holding.state == HOLDING_JOURNALLED);
+}
+
 bool futures_poll(struct futures *futures, const char *id, const struct tenant *tenant, struct future_status *status,
-                  struct buffer *result, struct error *err)
+                  struct error *err)
+{
+    *status = (struct future_status){FUTURE_UNKNOWN};
+    pthread_mutex_lock(&futures->lock);
+    const struct account *account = table_get(&futures->accounts, tenant->name);
+    struct future *future = find_own(futures, id, tenant);
+    bool waits = account && result_budget_is_congested(&account->budget) && is_costly_to_send(future, id);
+    if (future && !waits)
+        poll_future(future, status);
+    pthread_mutex_unlock(&futures->lock);
+    return !waits || fail(err, ERROR_BUSY,
+                          "the results that are being sent to this key take half of its --result-memory: poll again "
+                          "when they have been read");
+}
+
+bool futures_poll_recalled(struct futures *futures, const char *id, const struct tenant *tenant, const char *run,
+                           struct buffer *result, struct future_status *status, struct error *err)
 {
     pthread_mutex_lock(&futures->lock);
     struct future *future = table_get(&futures->by_id, id);
-    future = future && future->tenant == tenant ? future : NULL;
-    text_copy(status->run, sizeof status->run, future ? future->counter->run : "");
-    status->is_first_poll = future && status->run[0] && !future->polled;
+    future = future ? future : add_future(futures, id, tenant, run, err);
+    if (future && !future->finished)
+        set_result(futures, future, result, true);
     if (future)
-        future->polled = true;
-    status->state = !future ? FUTURE_UNKNOWN : future->finished ? FUTURE_FINISHED : FUTURE_PENDING;
-    bool ok = status->state != FUTURE_FINISHED || buffer_append(result, future->result.data, future->result.size, err);
-    if (ok && status->state == FUTURE_FINISHED) {
-        future->read = true;
-        future->read_number = ++future->counter->reads;
-        future->expires = clock_now() + KEEP_READ_SECONDS;
+        poll_future(future, status);
+    pthread_mutex_unlock(&futures->lock);
+    buffer_free(result);
+    return future != NULL;
+}
+
+void futures_release(struct future *future)
+{
+    struct futures *futures = future->account->futures;
+    pthread_mutex_lock(&futures->lock);
+    if (--future->readers == 0) {
+        move(future, future->is_journalled ? HOLDING_JOURNALLED : HOLDING_KEPT, future->holding.size);
+        settle(future->account);
     }
     pthread_mutex_unlock(&futures->lock);
-    return ok;
 }
 
 bool futures_is_pending_sample(struct futures *futures, const char *id, const struct tenant *tenant)
 {
     pthread_mutex_lock(&futures->lock);
-    const struct future *future = table_get(&futures->by_id, id);
-    bool pending = future && future->tenant == tenant && !future->finished && !future->counter->run[0];
+    const struct future *future = find_own(futures, id, tenant);
+    bool pending = future && !future->finished && !future->run[0];
     pthread_mutex_unlock(&futures->lock);
     return pending;
 }
@@ -264,13 +442,4 @@ void futures_release_waiters(struct futures *futures)
     while (!TAILQ_EMPTY(&futures->waiters))
         wake(futures, TAILQ_FIRST(&futures->waiters));
     pthread_mutex_unlock(&futures->lock);
-}
-
-struct buffer futures_take_delivered(struct futures *futures)
-{
-    pthread_mutex_lock(&futures->lock);
-    struct buffer delivered = futures->delivered;
-    futures->delivered = (struct buffer){0};
-    pthread_mutex_unlock(&futures->lock);
-    return delivered;
 }

@@ -1,10 +1,14 @@
-/* Futures: the results that clients poll for. They are kept in memory, and any thread may call these functions. */
+/* Futures: the results that clients poll for. Any thread may call these functions.
+ *
+ * Each tenant's results stay within a budget: see result_budget.h. A result is never copied. All responses that send it
+ * read the same bytes, without the lock. */
 #pragma once
 
 #include "engine/request.h"
 
 #include <sys/queue.h>
 
+struct future;
 struct futures;
 struct tenant;
 
@@ -21,14 +25,30 @@ int64_t future_entry_number(const char *id);
 struct futures *futures_create(struct error *err);
 void futures_destroy(struct futures *futures);
 
+/* Sets each tenant's memory for results, before any future is added. `on_room` is called, with the futures' lock held,
+ * when futures_take_startable has something to return. */
+void futures_limit_results(struct futures *futures, size_t limit, void (*on_room)(void *context), void *context);
+
+/* After this returns, `on_room` is no longer called. */
+void futures_stop_starting(struct futures *futures);
+
 /* Adds a pending future, unless one with that id exists; `added` tells which. `run` is the run's id, or empty for a
  * sample. */
 bool futures_add(struct futures *futures, const char *id, const struct tenant *tenant, const char *run, bool *added,
                  struct error *err);
 
+/* Reserves memory for the result of a sample, until its future finishes. Returns whether the sample may start now. If
+ * not, futures_take_startable returns `sample` once it may, unless the future has finished by then. */
+bool futures_reserve(struct futures *futures, const char *id, size_t size, void *sample);
+
+/* Returns a sample that had to wait and whose memory is now reserved, or NULL. */
+void *futures_take_startable(struct futures *futures);
+
 /* Finishes a future and wakes its waiters. It takes over the encoded result and leaves the buffer empty. A future
- * that is unknown or already finished is left as it is. */
+ * that is unknown or already finished is left as it is. The result of a journal entry must be in the journal. */
 void futures_finish(struct futures *futures, const char *id, struct buffer *result);
+
+/* Like futures_finish, for a result that is not in the journal. */
 void futures_finish_with(struct futures *futures, const char *id, struct result *result);
 void futures_fail(struct futures *futures, const char *id, const struct error *error);
 
@@ -38,12 +58,24 @@ struct future_status {
     /* Set on the first poll of a run's future, and never for a sample. Such a poll waits only briefly, because the run
      * may turn out to be paused, and the client should hear of that soon. */
     bool is_first_poll;
+
+    /* These are set for a finished future. */
+    bool is_first_read;    /* since the result came into memory */
+    struct buffer result;  /* encoded; it belongs to the future, and must not be changed */
+    struct future *future; /* keeps the result in memory until the caller gives it to futures_release */
 };
 
-/* Gives the future's status and, if it is finished, a copy of the encoded result. The result stays available for a
- * while, because the response may be lost. Another tenant's future counts as unknown. */
+/* Gives the future's status. Another tenant's future counts as unknown. It fails with ERROR_BUSY if the tenant is being
+ * sent so many results that this one has to wait. */
 bool futures_poll(struct futures *futures, const char *id, const struct tenant *tenant, struct future_status *status,
-                  struct buffer *result, struct error *err);
+                  struct error *err);
+
+/* Like futures_poll, for an unknown future whose result has been read from the journal. It takes over the result. */
+bool futures_poll_recalled(struct futures *futures, const char *id, const struct tenant *tenant, const char *run,
+                           struct buffer *result, struct future_status *status, struct error *err);
+
+/* The result then stays available while there is room for it, because the response may have been lost. */
+void futures_release(struct future *future);
 
 /* Returns whether the id is that of one of the tenant's unfinished samples. This does not count as a poll. */
 bool futures_is_pending_sample(struct futures *futures, const char *id, const struct tenant *tenant);
@@ -61,7 +93,3 @@ void futures_await(struct futures *futures, const char *id, double seconds, stru
 
 /* Wakes all waiters, and from now on wakes each new one at once. This is for shutting down. */
 void futures_release_waiters(struct futures *futures);
-
-/* Returns the numbers (int64_t) of the journal entries whose results a client has read and that have since expired,
- * so that the journal can drop them too. Each entry is returned once. */
-struct buffer futures_take_delivered(struct futures *futures);

@@ -3,23 +3,12 @@
 #include "base/clock.h"
 #include "engine/head/files/uploads.h"
 #include "engine/head/sampling/eviction.h"
-#include "engine/store/journal.h"
 
 #include <math.h>
 #include <stdlib.h>
 
 #define MAX_TICK_SECONDS 1.0
 #define SWEEP_SECONDS 60
-
-static void forget_delivered_results(struct engine *engine)
-{
-    struct buffer entries = futures_take_delivered(engine->futures);
-    struct error ignored; /* the results then stay until their run ends */
-    if (entries.size > 0)
-        (void)journal_forget_results(engine->store, (const int64_t *)entries.data, entries.size / sizeof(int64_t),
-                                     &ignored);
-    buffer_free(&entries);
-}
 
 /* Older SDKs, and clients that are killed, never say that they have finished. */
 static void finish_abandoned_sessions(struct engine *engine)
@@ -63,6 +52,7 @@ static void free_unreferenced(struct engine *engine)
         if (run->state == RUN_ENDED && !run->users && tasks_is_idle(engine->tasks, &run->writer_task) &&
             tasks_is_idle(engine->tasks, &run->task)) {
             activity_remember(run);
+            retention_free(run);
             table_remove(&engine->runs, run->record.id);
             free(run);
         } else {
@@ -84,7 +74,7 @@ void *housekeeping_thread(void *argument)
         finish_abandoned_sessions(engine);
         engine_wake_runs(engine);
         eviction_sweep(engine);
-        forget_delivered_results(engine);
+        retention_sweep(engine);
         if (clock_now() - swept_at > fmin(SWEEP_SECONDS, engine->options.session_timeout)) {
             store_sweep(engine->store);
             uploads_sweep(engine);

@@ -9,6 +9,7 @@
 #include "engine/head/groups/group.h"
 #include "engine/head/monitoring/activity.h"
 #include "engine/head/runs/lifecycle.h"
+#include "engine/head/runs/retention.h"
 #include "engine/head/sampling/partial_result.h"
 #include "engine/head/tasks.h"
 #include "engine/store/crash_counters.h"
@@ -74,6 +75,7 @@ struct run {
     struct sampler *newest_inflight; /* answers the new samples of all the run's inflight samplers */
     int users;                       /* samplers that refer to the run, as housekeeping last counted them */
     struct run_stats stats;
+    struct retention retention;
 
     /* These belong to the run's task. Other threads read the atomic ones. */
     struct task task;
@@ -81,6 +83,7 @@ struct run {
     bool was_loaded;                 /* the run is not new, so loading it counts as a restore */
     struct memory_shortage shortage; /* the worst that its passes have met, which enlarges its memory claim */
     _Atomic double last_used;
+    _Atomic int64_t last_answered_entry; /* since the server started */
     _Atomic int64_t
         uncommitted_sampler_entry; /* the entry of a new sampler whose database row is still to come, or 0 */
 
@@ -104,14 +107,15 @@ struct run {
     } snapshot;
 };
 
-/* A sample request that has been accepted and has not finished. It waits in its sampler's list until that sampler is
- * loaded, and then in a queue of the decode scheduler. */
+/* A sample request that has been accepted and has not finished. It waits in its tenant's backlog until its result has
+ * room, then in its sampler's list until that sampler is loaded, and then in a queue of the decode scheduler. */
 struct pending_sample {
     TAILQ_ENTRY(pending_sample) link;
     struct future_id future;
     /* The sampler whose adapter it uses, or NULL for the base model. */
     struct sampler *sampler;
     struct tenant *tenant;
+    struct group *group;
     double submitted_at;
     size_t size;      /* the bytes that it adds to the tenant's `sample_bytes` */
     bool is_starting; /* the replica's outstanding COMMAND_DECODE is the one that starts this sample */
@@ -124,8 +128,6 @@ struct pending_sample {
     struct arena arena;
     struct partial_result result; /* while the sample runs, only its replica's thread touches this */
 };
-
-TAILQ_HEAD(pending_sample_list, pending_sample);
 
 /* Fixed weights to sample from: the base model, a checkpoint, or a run's weights at one moment. The fields that
  * change are guarded by the engine's lock. */
@@ -176,6 +178,8 @@ struct engine {
     struct run_view ended[REMEMBERED_RUNS]; /* a ring of the runs that ended last, for the status page */
     size_t ended_count;
     TAILQ_HEAD(, sampler) loaded_samplers; /* the least recently used first */
+
+    struct task backlog_task; /* starts the samples whose results have got room */
 
     struct thread housekeeper;
     pthread_cond_t housekeeping_wake;

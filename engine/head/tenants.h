@@ -4,7 +4,10 @@
 #include "engine/head/monitoring/meters.h"
 #include "engine/request.h"
 
+#include <sys/queue.h>
+
 struct engine;
+TAILQ_HEAD(pending_sample_list, pending_sample);
 
 struct tenant {
     char name[TENANT_NAME_SIZE];
@@ -12,11 +15,13 @@ struct tenant {
     uint64_t cache_key; /* the prefix cache's key for its samples of a base model, so that tenants share no pages */
 
     /* The fields below are guarded by the engine's lock. */
-    uint64_t last_scheduled;   /* when the train scheduler last chose one of its micro-batches */
-    size_t queued_bytes;       /* the size of its pending journal entries */
-    size_t sample_bytes;       /* the size of its pending samples */
-    int sequences;             /* scratch for the decode scheduler: its running sequences on one replica */
-    int64_t requests, samples; /* how many journal entries and samples are pending */
+    uint64_t last_scheduled;            /* when the train scheduler last chose one of its micro-batches */
+    size_t queued_bytes;                /* the size of its pending journal entries */
+    size_t sample_bytes;                /* the size of its pending samples */
+    int sequences;                      /* scratch for the decode scheduler: its running sequences on one replica */
+    int64_t requests, samples;          /* how many journal entries and samples are pending */
+    struct pending_sample_list backlog; /* its samples that wait for memory for their results */
+    size_t sent_results;                /* how many results its runs' struct retention list */
     uint64_t steps, failures;
     struct meter trained, sampled; /* tokens */
 };

@@ -99,17 +99,19 @@ bool journal_store_answer(struct store *store, int64_t entry, const struct journ
     return database_end(database);
 }
 
-bool journal_read_result(struct store *store, const char *tenant, int64_t entry, bool *pending, struct buffer *result,
-                         struct error *err)
+bool journal_read_result(struct store *store, const char *tenant, int64_t entry, char run[ID_SIZE], bool *pending,
+                         struct buffer *result, struct error *err)
 {
     struct database *database = store->database;
     *pending = false;
     database_begin(database, SURVIVES_CRASH, err);
-    database_query(database,
-                   "SELECT state, bytes FROM entries JOIN runs ON runs.number = run LEFT JOIN results ON entry = "
-                   "entries.number WHERE entries.number = ? AND tenant = ?",
-                   VALUES(INTEGER(entry), TEXT(tenant)));
+    database_query(
+        database,
+        "SELECT runs.id, state, bytes FROM entries JOIN runs ON runs.number = run LEFT JOIN results ON entry = "
+        "entries.number WHERE entries.number = ? AND tenant = ?",
+        VALUES(INTEGER(entry), TEXT(tenant)));
     if (database_next(database)) {
+        database_text(database, run, ID_SIZE);
         *pending = database_integer(database) == ENTRY_PENDING;
         database_blob(database, result);
     }

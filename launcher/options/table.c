@@ -192,6 +192,8 @@ const struct option_row option_rows[] = {
     {"--no-graphs", NULL, FOR_SERVER, parse_switch, FIELD(no_graphs), NULL, "on GPUs, decode without CUDA graphs"},
     {"--queue-limit", "SIZE", FOR_SERVER, parse_size, FIELD(queue_limit), "8G",
      "limit on the size of each API key's queued requests"},
+    {"--result-memory", "SIZE", FOR_SERVER, parse_size, FIELD(result_memory), NULL,
+     "memory for each API key's results (default: 256M for each replica)"},
     {"--unnamed-samplers", "N", FOR_SERVER, parse_count, FIELD(unnamed_samplers), "32",
      "number of samplers saved without a name that each run keeps", 1, 1 << 20},
     {"--cache-dir", "DIR", FOR_SERVER, parse_text, FIELD(cache_directory), NULL,

@@ -89,6 +89,7 @@ static bool run_engine(struct head *head, struct error *err)
         .session_lifetime = options->session_lifetime,
         .unnamed_samplers = options->unnamed_samplers,
         .queue_limit = options->queue_limit,
+        .result_memory = options->result_memory,
     };
     status_files_write_phase(options->state_directory, PHASE_OPENING);
     head->engine = engine_start(&setup, err);

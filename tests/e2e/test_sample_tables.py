@@ -1,13 +1,11 @@
 """Top-k and other extra logprobs of a sample, the prefix cache, and samplers that follow a run's weights."""
 
-import time
-
 import numpy as np
 import pytest
 import tinker
 import torch
 
-from support.data import assert_close, random_data, random_tokens
+from support.data import assert_close, random_tokens
 from support.raw import Raw
 from support.reference import pair
 from support.runs import Run
@@ -147,23 +145,3 @@ def test_a_sample_is_cancelled_while_it_waits_for_its_sampler(private, model):
         )
         raw.call("cancel_future", request_id=future["request_id"])
     wait_for(lambda: not any(each["queued_samples"] for each in server.status()["tenants"]), "the sample to go", 20)
-
-
-def test_cancelling_a_finished_request_does_not_count_as_reading_its_result(shared):
-    with Raw(shared()) as raw:
-        run = raw.create_run()
-        unread = raw.train(run, 1, random_data(1))
-        read = raw.step(run, 2)
-        raw.result(read)
-        raw.call("cancel_future", request_id=unread["request_id"])
-        latest = raw.step(run, 3)
-
-        def read_result_is_gone():
-            """It goes after 256 later reads, once two threads that each wake every second have seen that."""
-            for _ in range(300):
-                raw.result(latest)
-            time.sleep(2.5)
-            return raw.poll(read).status_code == 410
-
-        wait_for(read_result_is_gone, "the result that was read to go")
-        assert raw.result(unread).metrics["loss:sum"] != 0

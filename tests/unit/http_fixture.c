@@ -64,8 +64,10 @@ static bool handle_defer_and_fail(struct http_request *request, struct error *er
 static bool report_future(struct http_request *request, struct error *err)
 {
     struct future_status status;
-    return futures_poll(server.futures, "future", request->tenant, &status, &request->response, err) &&
-           http_respond_detail(request, status.state == FUTURE_FINISHED ? 200 : 408, "polled", err);
+    bool ok = futures_poll(server.futures, "future", request->tenant, &status, err);
+    if (ok && status.state == FUTURE_FINISHED)
+        futures_release(status.future);
+    return ok && http_respond_detail(request, status.state == FUTURE_FINISHED ? 200 : 408, "polled", err);
 }
 
 static bool handle_poll(struct http_request *request, struct error *err)

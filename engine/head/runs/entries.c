@@ -46,6 +46,7 @@ static void answer(struct execution *execution)
         }
         clock_sleep(RETRY_SECONDS);
     }
+    run->last_answered_entry = execution->entry.number;
     futures_finish(engine->futures, future.text, &execution->answer.result);
 }
 

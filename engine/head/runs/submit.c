@@ -21,6 +21,11 @@ static bool start_entry(struct run *run, int64_t entry, struct future_id *out, s
     bool added;
     *out = future_of_entry(entry);
     bool ok = futures_add(run->engine->futures, out->text, run->session->tenant, run->record.id, &added, err);
+    /* A busy run may have answered the entry already, and its future may be gone. An empty result removes the new one.
+     */
+    if (ok && added && run->last_answered_entry >= entry)
+        futures_finish(run->engine->futures, out->text, &(struct buffer){0});
+    run->retention.accepted++;
     tasks_wake(run->engine->tasks, &run->task);
     return ok;
 }
@@ -216,15 +221,15 @@ bool engine_submit(struct engine *engine, struct tenant *tenant, const char *id,
     return start_entry(run, entry, out, err);
 }
 
-bool engine_recall_result(struct engine *engine, struct tenant *tenant, const char *future, struct error *err)
+bool engine_recall_result(struct engine *engine, struct tenant *tenant, const char *future,
+                          struct future_status *status, struct error *err)
 {
     struct buffer result = {0};
+    char run[ID_SIZE] = "";
     bool pending = false;
-    bool ok = journal_read_result(engine->store, tenant->name, future_entry_number(future), &pending, &result, err);
-    bool added;
-    /* The run may have ended, so the future's id stands in for the run's. */
-    if (ok && result.size > 0 && (ok = futures_add(engine->futures, future, tenant, future, &added, err)))
-        futures_finish(engine->futures, future, &result);
+    bool ok =
+        journal_read_result(engine->store, tenant->name, future_entry_number(future), run, &pending, &result, err) &&
+        (result.size == 0 || futures_poll_recalled(engine->futures, future, tenant, run, &result, status, err));
     buffer_free(&result);
     return ok && (!pending ||
                   fail(err, ERROR_USER,

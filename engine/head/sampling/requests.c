@@ -14,6 +14,9 @@
 #define MAX_PENDING_BYTES_PER_TENANT (256 * MIB)
 #define SAMPLE_OVERHEAD (8 * KIB) /* counted for each pending sample, on top of its encoded parameters */
 
+/* The default for a tenant's results: enough for a full batch of completions of 131,072 tokens. */
+#define RESULT_MEMORY_PER_REPLICA (256 * MIB)
+
 static void free_sample(struct pending_sample *pending)
 {
     partial_result_free(&pending->result);
@@ -68,6 +71,70 @@ static uint64_t crash_key_of(const struct sample_request *request)
     return key;
 }
 
+/* Returns a size that the sample's encoded result cannot exceed. */
+static size_t max_result_size(const struct sampling_params *sampling)
+{
+    size_t cell = sizeof(int32_t) + sizeof(float), fields = 64;
+    size_t completion = fields + (size_t)sampling->max_tokens * (1 + (size_t)sampling->completion_top) * cell;
+    size_t scored = sampling->first_scored > 0 ? (size_t)MAX(sampling->prompt_length - sampling->first_scored, 0) : 0;
+    size_t cells = scored * (size_t)sampling->prompt_top + (size_t)sampling->targets.count +
+                   (size_t)sampling->prompt_length * (size_t)sampling->alternatives;
+    size_t per_position =
+        (sampling->scores_prompt ? sizeof(float) : 0) + (sampling->targets.width ? sizeof(int32_t) : 0);
+    return 4 * fields + (size_t)sampling->completion_count * completion + cells * cell +
+           (size_t)sampling->prompt_length * per_position;
+}
+
+/* With the engine's lock held, passes on a sample whose result has room. */
+static void start(struct pending_sample *pending)
+{
+    if (pending->sampler)
+        samplers_submit(pending);
+    else
+        decode_scheduler_add(pending->group->decode_scheduler, pending);
+}
+
+static void backlog_task(void *owner)
+{
+    struct engine *engine = owner;
+    for (bool more = true; more;) {
+        pthread_mutex_lock(&engine->lock);
+        struct pending_sample *pending = engine->stopping ? NULL : futures_take_startable(engine->futures);
+        more = pending != NULL;
+        if (pending) {
+            TAILQ_REMOVE(&pending->tenant->backlog, pending, link);
+            start(pending);
+        }
+        pthread_mutex_unlock(&engine->lock);
+    }
+}
+
+static void wake_backlog_task(void *context)
+{
+    struct engine *engine = context;
+    tasks_wake(engine->tasks, &engine->backlog_task);
+}
+
+void requests_start(struct engine *engine)
+{
+    size_t limit = engine->options.result_memory;
+    for (int i = 0; !engine->options.result_memory && i < engine->group_count; i++)
+        limit += (size_t)engine->groups[i].scaling.count * RESULT_MEMORY_PER_REPLICA;
+    engine->backlog_task = (struct task){.function = backlog_task, .owner = engine};
+    futures_limit_results(engine->futures, limit, wake_backlog_task, engine);
+}
+
+void requests_drop_backlogs(struct engine *engine)
+{
+    struct tenant *tenant;
+    table_foreach (tenant, &engine->tenants) {
+        for (struct pending_sample *pending = TAILQ_FIRST(&tenant->backlog), *next; pending; pending = next) {
+            next = TAILQ_NEXT(pending, link);
+            pending_sample_destroy(pending);
+        }
+    }
+}
+
 static bool submit(struct group *group, struct sampler *sampler, struct tenant *tenant,
                    const struct sample_request *request, const struct future_id *future, struct error *err)
 {
@@ -81,6 +148,7 @@ static bool submit(struct group *group, struct sampler *sampler, struct tenant *
         engine_check_crashes(crashes, err) ? pending_sample_create(tenant, future, &sampling, err) : NULL;
     if (!pending)
         return false;
+    pending->group = group;
     pending->crash_key = key;
     pending->submitted_at = clock_now();
     pending->crashes = crashes;
@@ -88,11 +156,13 @@ static bool submit(struct group *group, struct sampler *sampler, struct tenant *
     pthread_mutex_lock(&engine->lock);
     tenant->sample_bytes += pending->size;
     tenant->samples++;
-    bool ok = !sampler || samplers_submit(sampler, pending, err);
-    if (!sampler)
-        decode_scheduler_add(group->decode_scheduler, pending);
+    bool ok = !sampler || samplers_attach(sampler, pending, err);
     if (!ok)
         pending_sample_destroy(pending);
+    else if (futures_reserve(engine->futures, future->text, max_result_size(&sampling), pending))
+        start(pending);
+    else
+        TAILQ_INSERT_TAIL(&tenant->backlog, pending, link);
     pthread_mutex_unlock(&engine->lock);
     return ok;
 }
@@ -136,6 +206,11 @@ void engine_cancel(struct engine *engine, struct tenant *tenant, const char *fut
         return;
     futures_fail(engine->futures, future, &(struct error){ERROR_USER, "the request was cancelled"});
     pthread_mutex_lock(&engine->lock);
+    struct pending_sample *pending = pending_sample_find(&tenant->backlog, future);
+    if (pending) {
+        TAILQ_REMOVE(&tenant->backlog, pending, link);
+        pending_sample_destroy(pending);
+    }
     samplers_cancel_waiting(engine, future);
     for (int i = 0; i < engine->group_count; i++)
         decode_scheduler_cancel(engine->groups[i].decode_scheduler, future);

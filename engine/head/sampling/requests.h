@@ -1,8 +1,14 @@
-/* Accepts sample requests (engine_sample), and passes them to their sampler or straight to the decode scheduler.
- * Samples are not journalled: after a restart, the client sends them again. */
+/* Accepts sample requests (engine_sample), and once their results have room passes them to their sampler or straight to
+ * the decode scheduler. Samples are not journalled: after a restart, the client sends them again. */
 #pragma once
 
 #include "engine/head/state.h"
+
+/* Sets up the tenants' memory for results. Call once the groups have started. */
+void requests_start(struct engine *engine);
+
+/* Frees the samples that still wait for that memory. This is for shutting down. */
+void requests_drop_backlogs(struct engine *engine);
 
 /* Frees a sample, which then no longer counts for its sampler or its tenant. Call with the engine's lock held. */
 void pending_sample_destroy(struct pending_sample *pending);

@@ -186,7 +186,7 @@ void samplers_drop_waiting(struct engine *engine)
         samplers_fail_waiting(sampler, NULL);
 }
 
-bool samplers_submit(struct sampler *sampler, struct pending_sample *pending, struct error *err)
+bool samplers_attach(struct sampler *sampler, struct pending_sample *pending, struct error *err)
 {
     struct engine *engine = sampler->engine;
     if (sampler->retired)
@@ -195,19 +195,23 @@ bool samplers_submit(struct sampler *sampler, struct pending_sample *pending, st
     sampler = sampler->record.inflight ? sampler->run->newest_inflight : sampler;
     pending->sampler = is_base_model(sampler) ? NULL : sampler;
     sampler->users += !is_base_model(sampler);
+    return true;
+}
+
+void samplers_submit(struct pending_sample *pending)
+{
+    struct sampler *sampler = pending->sampler;
+    struct engine *engine = sampler->engine;
     if (sampler->adapter) {
         TAILQ_REMOVE(&engine->loaded_samplers, sampler, lru_link);
         TAILQ_INSERT_TAIL(&engine->loaded_samplers, sampler, lru_link);
-    }
-    if (sampler->adapter || is_base_model(sampler)) {
         decode_scheduler_add(sampler->group->decode_scheduler, pending);
-        return true;
+        return;
     }
     TAILQ_INSERT_TAIL(&sampler->waiting, pending, link);
     if (!sampler->record.file[0])
         sampler->run->replay_requested = true;
     tasks_wake(engine->tasks, sampler->record.file[0] ? &sampler->task : &sampler->run->task);
-    return true;
 }
 
 struct sampler *samplers_find(struct engine *engine, const struct tenant *tenant, const char *id, struct error *err)

@@ -16,9 +16,11 @@ struct sampler *samplers_find(struct engine *engine, const struct tenant *tenant
 
 /* Call the functions below with the engine's lock held. */
 
-/* Gives the sample to the decode scheduler, or keeps it until the sampler is loaded and starts that loading. If this
- * fails, the caller still owns the sample. */
-bool samplers_submit(struct sampler *sampler, struct pending_sample *pending, struct error *err);
+/* Gives the sample the weights that the sampler stands for at this moment, and keeps those from being freed. */
+bool samplers_attach(struct sampler *sampler, struct pending_sample *pending, struct error *err);
+
+/* Gives the sample to the decode scheduler, or keeps it until its sampler is loaded and starts that loading. */
+void samplers_submit(struct pending_sample *pending);
 
 /* Notes that the sampler is loaded, and gives the samples that waited for it to the decode scheduler. */
 void samplers_set_loaded(struct sampler *sampler, uint64_t adapter, size_t size);
