@@ -56,6 +56,7 @@ libtinkerd_a_SOURCES = \
 	engine/head/sampling/samplers.h \
 	engine/resources/budget.c engine/resources/budget.h engine/resources/bundle.c engine/resources/bundle.h \
 	engine/resources/manager.c engine/resources/manager.h \
+	engine/store/models.c engine/store/models.h \
 	engine/store/adapter_file.c engine/store/adapter_file.h engine/store/catalog.c engine/store/catalog.h \
 	engine/store/crash_counters.c engine/store/crash_counters.h engine/store/database.c engine/store/database.h \
 	engine/store/internal.h engine/store/journal.c engine/store/journal.h engine/store/keys.c engine/store/keys.h \
@@ -86,6 +87,7 @@ libtinkerd_a_SOURCES = \
 	launcher/selftest/checks/network.h launcher/selftest/checks/pages.c launcher/selftest/checks/recurrence.c \
 	launcher/selftest/checks/routing.c launcher/selftest/checks/routing.h launcher/selftest/checks/rows.c \
 	launcher/serve/binding.c launcher/serve/binding.h launcher/serve/discovery.c launcher/serve/head.c \
+	launcher/serve/revisions.c launcher/serve/revisions.h \
 	launcher/serve/rank.h launcher/serve/serve.c launcher/serve/startup_log.c launcher/serve/startup_log.h \
 	launcher/serve/stop_signal.c launcher/serve/stop_signal.h launcher/serve/worker.c \
 	launcher/supervise/job_layout.c launcher/supervise/job_layout.h launcher/supervise/launch.c \
@@ -95,6 +97,8 @@ libtinkerd_a_SOURCES = \
 	model/files/config_file.c model/files/config_file.h model/files/detokenizer.c model/files/detokenizer.h \
 	model/files/download.c model/files/download.h model/files/families.c model/files/families.h model/files/hub.c \
 	model/files/hub.h model/files/json_file.c model/files/json_file.h model/files/load_plan.c model/files/load_plan.h \
+	model/files/format_1_fingerprint.c model/files/format_1_fingerprint.h model/files/identity.c model/files/identity.h \
+	model/files/packed_file.c model/files/packed_file.h model/files/settings_hash.c model/files/settings_hash.h \
 	model/files/rope.c model/files/rope.h model/files/safetensors.c model/files/safetensors.h model/files/weights.c \
 	model/files/weights.h \
 	model/layers/attention.c model/layers/attention.h model/layers/delta.c model/layers/delta.h model/layers/layer.c \

@@ -61,7 +61,7 @@ static bool plan_memory(struct rank_placement *placement, const struct options *
         if (!options->groups[i].model[0])
             return true;
         if (!hub_from_environment(&hub, err) ||
-            !hub_locate(&hub, options->groups[i].model, HUB_CONFIG, &location, err) ||
+            !hub_locate(&hub, options->groups[i].model, options->groups[i].revision, HUB_CONFIG, &location, err) ||
             !config_file_read(location.directory, &configs[i], err))
             return false;
     }

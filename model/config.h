@@ -9,7 +9,8 @@
 #define MAX_LAYERS 1024
 
 /* The blocks that layers are made of. A layer has two sublayers. The first is attention or Gated DeltaNet ("delta").
- * The second is an MLP, routed experts, or routed experts with a shared expert. */
+ * The second is an MLP, routed experts, or routed experts with a shared expert. The values are part of a model's
+ * fingerprint, so new blocks go at the end. */
 enum block {
     BLOCK_ATTENTION,
     BLOCK_DELTA,
@@ -69,7 +70,18 @@ extern const struct projection_kind {
 /* Returns the number of projections in the fused set that begins with `first`. */
 int projection_fused_count(enum projection first);
 
-/* A model's architecture. It holds no pointers, so it may be copied and sent between ranks. */
+/* The values are part of a model's fingerprint, so new kinds go at the end. */
+enum rope_scaling { ROPE_UNSCALED, ROPE_LINEAR, ROPE_LLAMA3 };
+
+/* All that RoPE's frequencies depend on, besides their number. What the kind of scaling does not use is 0. */
+struct rope_settings {
+    float base;
+    enum rope_scaling scaling;
+    double factor, low_factor, high_factor, original_length;
+};
+
+/* A model's architecture. It holds no pointers, so it may be copied and sent between ranks. Each field needs a row in
+ * model/files/settings_hash.c, which says whether it is part of the model's fingerprint. */
 struct model_config { /* NOLINT(clang-analyzer-optin.performance.Padding): configs are few */
     char family[32];
     int layers, hidden_size, vocab_size, context_length;
@@ -84,6 +96,7 @@ struct model_config { /* NOLINT(clang-analyzer-optin.performance.Padding): confi
     int query_heads, key_heads, head_size, rope_size;
     bool head_norms;      /* queries and keys are normalized, head by head, before RoPE */
     bool gated_attention; /* each query is followed by a gate for its head's output */
+    struct rope_settings rope;
     float rope_frequencies[MAX_HEAD_SIZE / 2];
 
     /* Gated DeltaNet. `delta_heads` counts the value heads, and is 0 in a model without such layers. */

@@ -1,7 +1,6 @@
 #include "model/model.h"
 
 #include "base/memory.h"
-#include "model/files/config_file.h"
 #include "model/memory/bump_allocator.h"
 
 #include <stdlib.h>
@@ -65,7 +64,7 @@ static bool prepare_projections(struct model *model, struct error *err)
     return true;
 }
 
-struct model *model_load(const struct model_options *options, struct error *err)
+struct model *model_load(const struct model_options *options, const struct model_identity *identity, struct error *err)
 {
     struct model *model = memory_new(1, sizeof *model, err);
     if (!model)
@@ -74,14 +73,12 @@ struct model *model_load(const struct model_options *options, struct error *err)
     model->replica = options->replica;
     model->limits = options->limits;
     model->uses_graphs = model->device->graphs.begin && !options->no_graphs;
-    if (config_file_read(options->directory, &model->config, err) && check_heads(&model->config, model->device, err)) {
-        model->shard =
-            config_shard(&model->config, communicator_rank(model->replica), communicator_size(model->replica));
-        struct weights_source source = {options->directory, options->cache_directory, &model->config, &model->shard,
-                                        options->random_weights};
-        if (weights_load(&model->weights, &source, model->device, err) && prepare_projections(model, err))
-            return model;
-    }
+    memcpy(&model->config, &identity->config, sizeof model->config); /* with its padding, for config_equal */
+    model->shard = config_shard(&model->config, communicator_rank(model->replica), communicator_size(model->replica));
+    if (check_heads(&model->config, model->device, err) &&
+        weights_load(&model->weights, &options->source, identity, &model->shard, model->device, err) &&
+        prepare_projections(model, err))
+        return model;
     model_destroy(model);
     return NULL;
 }

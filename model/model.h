@@ -34,16 +34,16 @@ struct model {
 };
 
 struct model_options {
-    const char *directory, *cache_directory; /* of the model's files, and of the packed weights */
+    struct weights_source source;
     struct device *device;
     struct communicator *replica;
     struct memory_limits limits;
-    bool no_graphs, random_weights;
+    bool no_graphs;
 };
 
-/* Reads the config and loads this rank's shard of the weights. It is not collective. Returns NULL on failure. The
- * device and the communicator must outlive the model. */
-struct model *model_load(const struct model_options *options, struct error *err);
+/* Loads this rank's shard of the model that identity_find has found in the source. It is not collective. Returns NULL
+ * on failure. The device and the communicator must outlive the model. */
+struct model *model_load(const struct model_options *options, const struct model_identity *identity, struct error *err);
 
 /* Creates the memory pool, from which all further device memory comes. It is collective, and is called once every rank
  * of the replica has loaded its shard. */

@@ -1,6 +1,7 @@
 /* Starts and stops the engine. */
 #include "engine/head/engine.h"
 
+#include "base/log.h"
 #include "base/secret.h"
 #include "base/text.h"
 #include "engine/head/groups/admission.h"
@@ -81,9 +82,10 @@ void engine_wake_runs(struct engine *engine)
  * change who waits. */
 static bool add_run(void *context, const struct run_record *record, struct error *err)
 {
-    struct error ignored;
-    struct run *run = run_add(context, record, run_find_group(context, record, &ignored), err);
-
+    struct error cause;
+    struct run *run = run_add(context, record, run_find_group(context, record, &cause), err);
+    if (run && !run->group)
+        log_warning("run %s cannot go on: %s", record->id, cause.message);
     if (run)
         run->was_loaded = true;
     return run && (!run->group || !record->resources[0] || admission_claim_resources(run, err));

@@ -20,6 +20,7 @@ struct served_model {
     const char *tokenizer;                  /* the name from which a client should load the tokenizer */
     struct model_config config;
     uint64_t fingerprint;
+    uint64_t format_1_fingerprint; /* what adapter files of that format have instead */
 };
 
 /* A group is a set of like replicas that serve one model. */

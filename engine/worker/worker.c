@@ -4,6 +4,7 @@
 #include "collectives/message.h"
 #include "engine/worker/adapter_table.h"
 #include "engine/worker/transfer.h"
+#include "model/files/identity.h"
 #include "model/sample/decoder.h"
 #include "model/train/trainer.h"
 
@@ -17,8 +18,9 @@ struct worker {
     struct model *model; /* NULL while the worker is parked */
     struct decoder *decoder;
     struct adapter_table adapters;
-    struct communicator *awake; /* the group's ranks that are not parked */
-    uint64_t fingerprint;       /* of the weights that were loaded at start, which a wake must find again */
+    struct communicator *awake;     /* the group's ranks that are not parked */
+    struct model_identity identity; /* of the model that was loaded at start, which a wake must find again */
+    struct model_identity on_disk;  /* of the files, when they were last looked at */
     struct exports exports;
     const struct worker_report *report; /* what the worker reported at start */
 
@@ -185,19 +187,30 @@ static void unload_model(struct worker *worker)
     malloc_trim(0);
 }
 
-/* Loads the model. Collective over the replica, and every rank fails if one does. */
-static bool load_model(struct worker *worker, struct error *err)
+/* Finds out which model the files hold, which must be the same one every time. Collective over `peers`. */
+static bool identify_model(struct worker *worker, struct communicator *peers, struct error *err)
+{
+    const struct model_options *model = &worker->options->model;
+    *err = worker->options->failure;
+    if (!identity_find(model->device ? &model->source : NULL, peers, &worker->on_disk, err))
+        return false;
+    if (!worker->identity.fingerprint)
+        memcpy(&worker->identity, &worker->on_disk, sizeof worker->identity);
+    if (!identity_check_unchanged(&worker->identity, &worker->on_disk, model->source.directory, err))
+        return false;
+    /* The config stays as it was at start, so that all replicas have the same end tokens and context length. */
+    worker->identity.files_version = worker->on_disk.files_version;
+    return true;
+}
+
+/* Loads the model. Collective over `peers`, which include the replica. Every rank of the replica fails if one does. */
+static bool load_model(struct worker *worker, struct communicator *peers, struct error *err)
 {
     const struct worker_options *options = worker->options;
-    *err = options->failure;
-    worker->model = options->model.device ? model_load(&options->model, err) : NULL;
-    bool ok = worker->model &&
-              (!worker->fingerprint || worker->fingerprint == worker->model->weights.fingerprint ||
-               fail(err, ERROR_SERVER, "the weights in %s have changed since the job began", options->model.directory));
-    if (collective_agree(options->replica, ok, err) && ok) {
-        worker->fingerprint = worker->model->weights.fingerprint;
+    worker->model = identify_model(worker, peers, err) ? model_load(&options->model, &worker->identity, err) : NULL;
+    if (collective_agree(options->replica, worker->model != NULL, err)) {
         model_start(worker->model);
-        worker->decoder = decoder_create(worker->model, options->model.directory, err);
+        worker->decoder = decoder_create(worker->model, options->model.source.directory, err);
     }
     if (!worker->decoder)
         unload_model(worker);
@@ -236,7 +249,7 @@ static bool check_device(const struct worker *worker, struct error *err)
 static bool wake(struct worker *worker, const struct command *command, struct reply *reply)
 {
     (void)command;
-    bool ok = load_model(worker, &reply->error) && check_device(worker, &reply->error);
+    bool ok = load_model(worker, worker->options->replica, &reply->error) && check_device(worker, &reply->error);
     if (collective_agree(worker->options->replica, ok, &reply->error))
         return true;
     unload_model(worker);
@@ -294,13 +307,33 @@ static bool receive_command(struct worker *worker, struct message *message, stru
     return true;
 }
 
+/* Carries out a command, and makes sure that no result comes from damaged weights. Damage that was done before the
+ * command is repaired. After damage during the command, only a replay can give the right gradient. */
+static bool perform(struct worker *worker, const struct command *command, struct reply *reply)
+{
+    if (command->kind != COMMAND_TRAIN && command->kind != COMMAND_DECODE)
+        return handlers[command->kind].perform(worker, command, reply);
+    const struct weights_source *source = &worker->options->model.source;
+    struct model *model = worker->model;
+    struct error err;
+    if (!weights_are_intact(&model->weights)) {
+        weights_free(&model->weights);
+        if (!weights_load(&model->weights, source, &worker->identity, &model->shard, model->device, &err))
+            world_abort("the packed weights in %s are damaged, and cannot be rebuilt: %s", source->cache_directory,
+                        err.message);
+    }
+    bool ok = handlers[command->kind].perform(worker, command, reply);
+    if (!weights_are_intact(&model->weights))
+        world_abort("the packed weights in %s were damaged during a pass", source->cache_directory);
+    return ok;
+}
+
 static enum command_kind serve_one_command(struct worker *worker)
 {
     struct message message;
     struct command command = {0};
     struct reply reply = {0};
-    reply.failed = !receive_command(worker, &message, &command, &reply.error) ||
-                   !handlers[command.kind].perform(worker, &command, &reply);
+    reply.failed = !receive_command(worker, &message, &command, &reply.error) || !perform(worker, &command, &reply);
     if (!handlers[command.kind].one_reply_for_replica || communicator_rank(worker->options->replica) == 0)
         send_reply(worker, command.tag, &reply);
     worker_transfer_send_exports(&worker->exports);
@@ -316,12 +349,13 @@ static void start(struct worker *worker, struct worker_report *report)
     worker->awake = communicator_split(worker->options->group, 0, 0);
     worker->report = report;
     describe_device(worker->options->model.device, &report->before_load);
-    report->ok = load_model(worker, &report->error);
+    report->ok = load_model(worker, worker->options->group, &report->error);
     if (!report->ok)
         return;
     describe_device(worker->options->model.device, &report->after_load);
     memcpy(&report->config, &worker->model->config, sizeof report->config);
-    report->fingerprint = worker->fingerprint;
+    report->fingerprint = worker->identity.fingerprint;
+    report->format_1_fingerprint = worker->identity.format_1_fingerprint;
     report->pool_size = worker->model->limits.pool;
     report->on_gpu = device_is_gpu(worker->model->device);
     report->activations = worker->model->device->activations;

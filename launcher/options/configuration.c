@@ -205,10 +205,13 @@ static bool read_group(struct reader *reader, const yaml_node_t *node)
     struct group_settings *group = &options->groups[options->group_count++];
     *group = options->defaults;
     group->aliases.count = 0;
+    group->revision[0] = '\0';
     if (!read_map(reader, node, read_group_entry, group))
         return false;
     if (group->aliases.count == 0 && text_equal(group->model, options->defaults.model))
         group->aliases = options->defaults.aliases;
+    if (!group->revision[0] && text_equal(group->model, options->defaults.model))
+        text_copy(group->revision, sizeof group->revision, options->defaults.revision);
     reader->error_node = node;
     for (const struct group_settings *other = options->groups; other < group; other++)
         if (text_equal(other->name, group->name))

@@ -29,6 +29,7 @@ enum subcommand {
 
 struct group_settings {
     char name[GROUP_NAME_SIZE], model[MODEL_NAME_SIZE];
+    char revision[128]; /* empty if not given */
     struct aliases {
         char names[MAX_MODEL_NAMES - 1][MODEL_NAME_SIZE];
         int count;

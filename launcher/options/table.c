@@ -158,6 +158,8 @@ const struct option_row option_rows[] = {
 
     {"--model", "NAME_OR_DIR", FOR_PLACEMENT, parse_text, FIELD(defaults.model), NULL,
      "Hugging Face model to serve, by name or as a folder"},
+    {"--revision", "REVISION", FOR_PLACEMENT, parse_text, FIELD(defaults.revision), NULL,
+     "branch, tag or commit of the model (default: as last served, or main)"},
     {"--served-name", "NAME", FOR_SERVER, parse_alias, FIELD(defaults.aliases), NULL,
      "another name that clients may use for the model; may be repeated"},
     {"--ranks-per-replica", "K", FOR_PLACEMENT, parse_count, FIELD(defaults.ranks_per_replica), "1",

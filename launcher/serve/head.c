@@ -3,8 +3,10 @@
 #include "base/file.h"
 #include "base/log.h"
 #include "base/text.h"
+#include "engine/store/models.h"
 #include "launcher/placement/report.h"
 #include "launcher/serve/rank.h"
+#include "launcher/serve/revisions.h"
 #include "launcher/serve/startup_log.h"
 #include "launcher/serve/stop_signal.h"
 #include "launcher/status_files.h"
@@ -114,6 +116,16 @@ static bool run_engine(struct head *head, struct error *err)
     return ok;
 }
 
+/* Returns whether an earlier group serves another commit of the same hub model. */
+static bool is_name_taken(const struct rank *rank, int index)
+{
+    for (int i = 0; i < index; i++)
+        if (text_equal(rank->options.groups[i].model, rank->options.groups[index].model) &&
+            !text_equal(rank->locations[i].commit, rank->locations[index].commit))
+            return true;
+    return false;
+}
+
 /* Fills in the engine's options for a group from its settings, its placement and its workers' reports. */
 static void describe_group(struct head *head, int index)
 {
@@ -133,7 +145,8 @@ static void describe_group(struct head *head, int index)
         .model = {{settings->model},
                   is_folder ? head->folders[index] : settings->model,
                   rank->configs[index],
-                  first->fingerprint},
+                  first->fingerprint,
+                  first->format_1_fingerprint},
         .replica_resources = placed->offer,
         .adapter_memory = worker_memory_limits(&rank->options, pool_size, first->on_gpu).adapters,
         .activations = first->activations,
@@ -144,21 +157,43 @@ static void describe_group(struct head *head, int index)
         .idle_timeout = settings->idle_timeout > 0 ? settings->idle_timeout : INFINITY,
         .release_timeout = settings->release_timeout > 0 ? settings->release_timeout : INFINITY,
     };
+    const char **aliases = group->model.names + !is_name_taken(rank, index);
     for (int i = 0; i < settings->aliases.count; i++)
-        group->model.names[1 + i] = settings->aliases.names[i];
+        aliases[i] = settings->aliases.names[i];
 }
 
-/* A model name must mean the same weights in every group, because a request may go to any of them. */
+/* The fingerprint leaves out where samples end and how long a sequence may be. */
+static bool answer_alike(const struct served_model *a, const struct served_model *b)
+{
+    return a->fingerprint == b->fingerprint && a->config.context_length == b->config.context_length &&
+           memcmp(a->config.end_tokens, b->config.end_tokens, sizeof a->config.end_tokens) == 0 &&
+           a->config.end_token_count == b->config.end_token_count;
+}
+
+/* A model name must mean the same model in every group, because a request may go to any of them. */
 static bool check_names(const struct group_options *groups, int count, struct error *err)
 {
     for (const struct group_options *group = groups; group < groups + count; group++)
         for (const struct group_options *other = groups; other < group; other++)
             for (const char *const *name = group->model.names; *name; name++)
                 for (const char *const *same = other->model.names; *same; same++)
-                    if (text_equal(*name, *same) && group->model.fingerprint != other->model.fingerprint)
-                        return fail(err, ERROR_USER, "groups %s and %s have different weights under the name %s",
+                    if (text_equal(*name, *same) && !answer_alike(&group->model, &other->model))
+                        return fail(err, ERROR_USER,
+                                    "groups %s and %s have different weights under the name %s, or different settings: "
+                                    "give each its own served_name",
                                     other->name, group->name, *name);
     return true;
+}
+
+static bool upgrade_fingerprints(struct store *store, const struct group_options *groups, int count, struct error *err)
+{
+    struct model_record models[MAX_GROUPS] = {0};
+    for (int i = 0; i < count; i++) {
+        const struct served_model *model = &groups[i].model;
+        models[i] =
+            (struct model_record){model->names, groups[i].name, model->fingerprint, model->format_1_fingerprint};
+    }
+    return models_upgrade_fingerprints(store, models, count, err);
 }
 
 bool head_serve(struct rank *rank, struct error *err)
@@ -178,7 +213,8 @@ bool head_serve(struct rank *rank, struct error *err)
         ok = workers_await_reports(head.groups[i].workers, &rank->configs[i], head.reports, ok ? err : &later) && ok;
         describe_group(&head, i);
     }
-    ok = ok && check_names(head.groups, count, err) && run_engine(&head, err);
+    ok = ok && check_names(head.groups, count, err) && upgrade_fingerprints(rank->store, head.groups, count, err) &&
+         revisions_pin(rank, err) && run_engine(&head, err);
     for (int i = 0; i < count; i++)
         workers_stop(head.groups[i].workers);
     free(head.reports);

@@ -5,6 +5,7 @@
 #include "engine/watchdog.h"
 #include "launcher/placement/memory_budgets.h"
 #include "launcher/serve/rank.h"
+#include "launcher/serve/revisions.h"
 #include "launcher/serve/stop_signal.h"
 #include "launcher/slurm.h"
 #include "launcher/status_files.h"
@@ -32,7 +33,8 @@ static bool read_options(struct rank *rank, char **args, struct error *err)
 static bool fetch_models(struct rank *rank, enum hub_files files, struct error *err)
 {
     for (int i = 0; i < rank->options.group_count; i++)
-        if (!hub_locate(&rank->hub, rank->options.groups[i].model, files, &rank->locations[i], err) ||
+        if (!hub_locate(&rank->hub, rank->options.groups[i].model, rank->options.groups[i].revision, files,
+                        &rank->locations[i], err) ||
             !config_file_read(rank->locations[i].directory, &rank->configs[i], err))
             return false;
     return true;
@@ -42,7 +44,8 @@ static bool fetch_models(struct rank *rank, enum hub_files files, struct error *
  * downloaded. */
 static bool make_plan(struct rank *rank, struct error *err)
 {
-    return rank_placement_compute(&rank->placement, &rank->options, err) && fetch_models(rank, HUB_CONFIG, err) &&
+    return rank_placement_compute(&rank->placement, &rank->options, err) && revisions_recall(rank, err) &&
+           fetch_models(rank, HUB_CONFIG, err) &&
            memory_budgets_assign(&rank->placement, &rank->options, rank->configs, err) &&
            fetch_models(rank, rank_needed_files(rank), err);
 }

@@ -20,6 +20,8 @@ static void log_group(const struct rank *rank, int index, const struct worker_re
     struct memory_limits limits = worker_memory_limits(&rank->options, first->pool_size, first->on_gpu);
     log_info("model %s: %s, %d layers, context length %d", settings->model, config->family, config->layers,
              config->context_length);
+    if (rank->locations[index].commit[0])
+        log_info("model %s: commit %s", settings->model, rank->locations[index].commit);
     log_info("group %s: %d replica(s) of %d rank(s)", settings->name, group->layout.replicas,
              group->layout.ranks_per_replica);
     if (text_equal(settings->device, "auto"))

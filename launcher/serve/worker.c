@@ -71,15 +71,16 @@ void *worker_serve(void *argument)
         .group = rank->group,
         .replica = rank->replica,
         .device_reason = chosen.reason.message,
-        .model = {location.directory, cache_directory, .replica = rank->replica, .no_graphs = options->no_graphs,
-                  .random_weights = options->random_weights},
+        .model = {{location.directory, cache_directory, options->random_weights},
+                  .replica = rank->replica,
+                  .no_graphs = options->no_graphs},
     };
     struct error *err = &worker.failure;
     size_t pool_size = 0;
     bool is_folder = !location.commit[0];
     if (make_device(rank, &chosen, err) && find_pool_size(rank, chosen.device, &pool_size, err) &&
         choose_cache_directory(options, cache_directory, err) &&
-        (is_folder || hub_locate(&rank->hub, group->model, rank_needed_files(rank), &location, err)))
+        (is_folder || hub_locate(&rank->hub, group->model, group->revision, rank_needed_files(rank), &location, err)))
         worker.model.device = chosen.device;
     worker.model.limits = worker_memory_limits(options, pool_size, chosen.device && device_is_gpu(chosen.device));
     worker_run(&worker);

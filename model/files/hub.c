@@ -15,6 +15,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#define COMMIT_DIGITS 40
+#define CONFIG_FILE "config.json"
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_."
 
 /* Returns the first of two environment variables that is set and not empty, or NULL. `other_name` may be NULL. */
@@ -89,7 +91,8 @@ struct repository {
     const char *name;
     char folder[256]; /* models--OWNER--NAME */
     char root[PATH_MAX];
-    char *commit; /* empty until the cache or the hub has named the commit */
+    char *commit;          /* empty until the cache or the hub has named the commit */
+    const char *reference; /* the branch or tag that the hub is asked for while `commit` is empty */
 };
 
 static bool is_hub_name(const char *name)
@@ -98,6 +101,56 @@ static bool is_hub_name(const char *name)
     const char *rest = name + owner + (name[owner] == '/');
     return owner > 0 && name[0] != '.' && strlen(name) < 200 && !strstr(name, "..") &&
            rest[strspn(rest, NAME_CHARACTERS)] == '\0' && !text_ends_with(name, "/");
+}
+
+bool hub_is_commit(const char *text)
+{
+    return text[0] && text[0] != '.' && strlen(text) < HUB_ID_SIZE && text[strspn(text, NAME_CHARACTERS)] == '\0';
+}
+
+static bool is_whole_hash(const char *text)
+{
+    return strlen(text) == COMMIT_DIGITS && strspn(text, "0123456789abcdef") == COMMIT_DIGITS;
+}
+
+/* A revision becomes part of a path and of a URL. */
+static bool is_revision(const char *text)
+{
+    return text[strspn(text, NAME_CHARACTERS "/+@=,")] == '\0' && text[0] != '/' && text[0] != '.' &&
+           !strstr(text, "..") && !text_ends_with(text, "/");
+}
+
+static bool open_repository(struct repository *repository, struct error *err)
+{
+    const char *name = repository->name, *slash = strchr(name, '/');
+    if (!is_hub_name(name))
+        return fail(err, ERROR_USER, "%s is neither a folder nor a model name such as Qwen/Qwen3-8B", name);
+    text_format(repository->folder, sizeof repository->folder, "models--%.*s%s%s", (int)strcspn(name, "/"), name,
+                slash ? "--" : "", slash ? slash + 1 : "");
+    return file_path(repository->root, err, "%s/%s", repository->hub->cache_directory, repository->folder);
+}
+
+/* Sets the commit to the one that the cache has for the reference, and returns whether it has one. */
+static bool read_reference(struct repository *repository)
+{
+    char path[PATH_MAX];
+    if (text_format(path, sizeof path, "%s/refs/%s", repository->root, repository->reference))
+        read_word(path, repository->commit, HUB_ID_SIZE);
+    if (!hub_is_commit(repository->commit))
+        repository->commit[0] = '\0';
+    return repository->commit[0];
+}
+
+/* Records the reference's commit for other programs, and for starts that are offline. The cache may be read-only, and
+ * nothing here depends on the record, so a failure is ignored. */
+static void record_reference(const struct repository *repository)
+{
+    char path[PATH_MAX], folder[PATH_MAX];
+    struct error ignored;
+    if (file_path(path, &ignored, "%s/refs/%s", repository->root, repository->reference) &&
+        file_path(folder, &ignored, "%.*s", (int)(strrchr(path, '/') - path), path) &&
+        file_make_directory(folder, 0777, &ignored))
+        (void)file_write(path, repository->commit, 0666, &ignored);
 }
 
 static bool make_folder(char path[PATH_MAX], const struct repository *repository, const char *kind, const char *inner,
@@ -109,8 +162,7 @@ static bool make_folder(char path[PATH_MAX], const struct repository *repository
 static bool is_recorded(const struct repository *repository, const char *kind, const char *file)
 {
     char path[PATH_MAX];
-    return repository->commit[0] &&
-           text_format(path, sizeof path, "%s/%s/%s/%s", repository->root, kind, repository->commit, file) &&
+    return text_format(path, sizeof path, "%s/%s/%s/%s", repository->root, kind, repository->commit, file) &&
            file_exists(path);
 }
 
@@ -119,7 +171,7 @@ static void record_absence(const struct repository *repository, const char *file
 {
     char folder[PATH_MAX], path[PATH_MAX];
     struct error ignored;
-    if (repository->commit[0] && make_folder(folder, repository, ".no_exist", repository->commit, &ignored) &&
+    if (make_folder(folder, repository, ".no_exist", repository->commit, &ignored) &&
         file_path(path, &ignored, "%s/%s", folder, file))
         (void)file_write(path, "", 0666, &ignored);
 }
@@ -134,7 +186,7 @@ static int lock_blob(const struct repository *repository, const char *etag, stru
 }
 
 static bool store_file(const struct repository *repository, const char *file, const struct remote_file *remote,
-                       bool is_main, struct error *err)
+                       struct error *err)
 {
     char folder[PATH_MAX], path[PATH_MAX], target[PATH_MAX];
     if (!make_folder(folder, repository, "blobs", "", err) || !file_path(path, err, "%s%s", folder, remote->etag) ||
@@ -145,14 +197,43 @@ static bool store_file(const struct repository *repository, const char *file, co
         return false;
     if (!file_exists(path))
         (void)unlink(path); /* a link whose blob has gone */
-    if (symlink(target, path) != 0 && errno != EEXIST)
-        return fail_errno(err, "cannot create %s", path);
-    return !is_main || (make_folder(folder, repository, "refs", "", err) && file_path(path, err, "%smain", folder) &&
-                        file_write(path, repository->commit, 0666, err));
+    return symlink(target, path) == 0 || errno == EEXIST || fail_errno(err, "cannot create %s", path);
+}
+
+/* Asks the hub about a file of the commit, or of the reference while the commit is unknown. */
+static bool describe(const struct repository *repository, const char *file, struct remote_file *remote,
+                     struct error *err)
+{
+    text_format(remote->url, sizeof remote->url, "%s/%s/resolve/", repository->hub->endpoint, repository->name);
+    for (const char *letter = repository->commit[0] ? repository->commit : repository->reference; *letter; letter++)
+        text_append(remote->url, sizeof remote->url, strchr(NAME_CHARACTERS, *letter) ? "%c" : "%%%02X", *letter);
+    text_append(remote->url, sizeof remote->url, "/%s", file);
+    return download_describe(&repository->hub->download, remote, err);
+}
+
+/* Sets the commit to the reference's. If the cache has one, the hub is asked only with `wants_newest`, and then need
+ * not answer. */
+static bool resolve_reference(struct repository *repository, bool wants_newest, struct error *err)
+{
+    if ((!wants_newest || repository->hub->offline) && read_reference(repository))
+        return true;
+    if (repository->hub->offline)
+        return fail(err, ERROR_USER, "%s has no revision %s of it, and HF_HUB_OFFLINE forbids downloading it",
+                    repository->hub->cache_directory, repository->reference);
+    struct remote_file remote;
+    if (describe(repository, CONFIG_FILE, &remote, err)) {
+        text_copy(repository->commit, HUB_ID_SIZE, remote.commit);
+        record_reference(repository);
+        return true;
+    }
+    if (err->kind != ERROR_SERVER || !read_reference(repository))
+        return false;
+    log_warning("%s; using the cache's commit of %s", err->message, repository->reference);
+    return true;
 }
 
 /* Makes sure that the cache has a file of the model. Fails with ERROR_NOT_FOUND if the model has no such file. */
-static bool fetch(struct repository *repository, const char *file, struct error *err)
+static bool fetch(const struct repository *repository, const char *file, struct error *err)
 {
     if (is_recorded(repository, "snapshots", file))
         return true;
@@ -164,33 +245,29 @@ static bool fetch(struct repository *repository, const char *file, struct error 
     if (file[strspn(file, NAME_CHARACTERS)] != '\0')
         return fail(err, ERROR_USER, "it lists a file with the unusual name %s", file);
 
-    bool is_main = !repository->commit[0];
     struct remote_file remote;
-    text_format(remote.url, sizeof remote.url, "%s/%s/resolve/%s/%s", repository->hub->endpoint, repository->name,
-                is_main ? "main" : repository->commit, file);
-    if (!download_describe(&repository->hub->download, &remote, err)) {
-        if (err->kind == ERROR_NOT_FOUND)
+    if (!describe(repository, file, &remote, err)) {
+        /* Every model has a config, so without one it is the commit that the hub lacks. */
+        if (err->kind == ERROR_NOT_FOUND && !text_equal(file, CONFIG_FILE))
             record_absence(repository, file);
         return false;
     }
-    if (is_main)
-        text_copy(repository->commit, HUB_ID_SIZE, remote.commit);
     int lock = lock_blob(repository, remote.etag, err);
     if (lock < 0)
         return false;
-    bool ok = store_file(repository, file, &remote, is_main, err);
+    bool ok = store_file(repository, file, &remote, err);
     close(lock);
     return ok;
 }
 
-static void fetch_if_there(struct repository *repository, const char *file)
+static void fetch_if_there(const struct repository *repository, const char *file)
 {
     struct error err;
     if (!fetch(repository, file, &err) && err.kind != ERROR_NOT_FOUND)
         log_warning("going on without %s of %s: %s", file, repository->name, err.message);
 }
 
-static bool fetch_weights(struct repository *repository, const char *directory, struct error *err)
+static bool fetch_weights(const struct repository *repository, const char *directory, struct error *err)
 {
     if (!is_recorded(repository, "snapshots", SAFETENSORS_INDEX)) {
         if (fetch(repository, SAFETENSORS_SINGLE, err))
@@ -211,31 +288,36 @@ static bool fetch_weights(struct repository *repository, const char *directory, 
     return ok;
 }
 
-bool hub_locate(const struct hub *hub, const char *model, enum hub_files files, struct model_location *location,
-                struct error *err)
+static bool locate_folder(const char *model, const char *revision, const struct stat *status,
+                          struct model_location *location, struct error *err)
+{
+    if (!S_ISDIR(status->st_mode))
+        return fail(err, ERROR_USER, "%s is a file: give the folder that holds config.json and the weights", model);
+    if (revision[0])
+        return fail(err, ERROR_USER, "%s is a folder, and --revision applies only to a model on the hub", model);
+    return file_path(location->directory, err, "%s", model);
+}
+
+bool hub_locate(const struct hub *hub, const char *model, const char *revision, enum hub_files files,
+                struct model_location *location, struct error *err)
 {
     struct stat status;
     if (!location->commit[0] && stat(model, &status) == 0)
-        return S_ISDIR(status.st_mode)
-                   ? file_path(location->directory, err, "%s", model)
-                   : fail(err, ERROR_USER, "%s is a file: give the folder that holds config.json and the weights",
-                          model);
-    if (!is_hub_name(model))
-        return fail(err, ERROR_USER, "%s is neither a folder nor a model name such as Qwen/Qwen3-8B", model);
-
-    struct repository repository = {.hub = hub, .name = model, .commit = location->commit};
-    const char *slash = strchr(model, '/');
-    text_format(repository.folder, sizeof repository.folder, "models--%.*s%s%s", (int)strcspn(model, "/"), model,
-                slash ? "--" : "", slash ? slash + 1 : "");
-    char reference[PATH_MAX];
-    if (!file_path(repository.root, err, "%s/%s", hub->cache_directory, repository.folder) ||
-        !file_path(reference, err, "%s/refs/main", repository.root))
+        return locate_folder(model, revision, &status, location, err);
+    struct repository repository = {hub, model, .commit = location->commit,
+                                    .reference = revision[0] ? revision : "main"};
+    if (!open_repository(&repository, err))
         return false;
-    if (!repository.commit[0])
-        read_word(reference, repository.commit, HUB_ID_SIZE);
-
-    if (!fetch(&repository, "config.json", err))
-        return fail_within(err, "%s is not a folder, and cannot be had from the hub", model);
+    if (!is_revision(repository.reference))
+        return fail(err, ERROR_USER, "--revision %s is not the name of a branch, a tag or a commit", revision);
+    if (!repository.commit[0] && is_whole_hash(revision))
+        text_copy(repository.commit, HUB_ID_SIZE, revision);
+    bool names_commit = repository.commit[0];
+    if ((!names_commit && !resolve_reference(&repository, revision[0], err)) || !fetch(&repository, CONFIG_FILE, err))
+        return names_commit || revision[0]
+                   ? fail_within(err, "revision %s of %s cannot be had from the hub (see --revision)",
+                                 names_commit ? repository.commit : revision, model)
+                   : fail_within(err, "%s is not a folder, and cannot be had from the hub", model);
     if (!file_path(location->directory, err, "%s/snapshots/%s", repository.root, repository.commit))
         return false;
     if (files == HUB_CONFIG)
@@ -243,4 +325,16 @@ bool hub_locate(const struct hub *hub, const char *model, enum hub_files files, 
     fetch_if_there(&repository, "generation_config.json");
     fetch_if_there(&repository, "tokenizer.json");
     return fetch_weights(&repository, location->directory, err) || fail_within(err, "%s", model);
+}
+
+void hub_list_snapshots(const struct hub *hub, const char *model, glob_t *out, char main_commit[HUB_ID_SIZE])
+{
+    struct repository repository = {hub, model, .commit = main_commit, .reference = "main"};
+    char pattern[PATH_MAX];
+    struct error ignored;
+    main_commit[0] = '\0';
+    if (!open_repository(&repository, &ignored) || !file_path(pattern, &ignored, "%s/snapshots/*", repository.root))
+        return;
+    (void)read_reference(&repository);
+    (void)glob(pattern, 0, NULL, out);
 }

@@ -1,16 +1,16 @@
 /* Finds and downloads models by name, in the cache that Hugging Face's own tools keep:
  *
- *   models--OWNER--NAME/refs/main                  the commit in use
+ *   models--OWNER--NAME/refs/BRANCH_OR_TAG         its commit, when the hub was last asked
  *                      /blobs/ETAG                 a file's bytes, or ETAG.incomplete while they arrive
  *                      /snapshots/COMMIT/FILE      a link to its blob
  *                      /.no_exist/COMMIT/FILE      records that the commit has no such file
  *
- * A cached commit is used without asking whether the hub has a newer one: the weights under a run must not change
- * because its job was restarted. */
+ * Other programs move the references, so a server pins its commit: see launcher/serve/revisions.h. */
 #pragma once
 
 #include "model/files/download.h"
 
+#include <glob.h>
 #include <limits.h>
 
 struct hub {
@@ -33,6 +33,18 @@ struct model_location {
 };
 
 /* Sets `location` to the folder with a model's files. `model` is a folder, or else a name on the hub, whose missing
- * files are downloaded. If `location` already names a commit, that commit is used. */
-bool hub_locate(const struct hub *hub, const char *model, enum hub_files files, struct model_location *location,
-                struct error *err);
+ * files are downloaded. The commit is the first of these that there is:
+ *
+ *   - the one that `location` already names;
+ *   - that of `revision`, which is a branch, a tag, a commit or empty. The hub is asked if it can be;
+ *   - that of the main branch. The hub is asked only if the cache has none. */
+bool hub_locate(const struct hub *hub, const char *model, const char *revision, enum hub_files files,
+                struct model_location *location, struct error *err);
+
+/* Returns whether the text can be a commit's name in the cache. Mirrors, and caches made by hand, do not always use
+ * Git's hashes. */
+bool hub_is_commit(const char *text);
+
+/* Lists the folders of a model's cached commits in `out`, which the caller zeroes first and frees with globfree. Also
+ * gives the commit that the cache has for the main branch, or an empty string. */
+void hub_list_snapshots(const struct hub *hub, const char *model, glob_t *out, char main_commit[HUB_ID_SIZE]);

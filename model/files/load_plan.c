@@ -7,8 +7,7 @@
 #include <math.h>
 
 #define ALIGNMENT 256
-#define LAYOUT_VERSION 2      /* part of the key, so that a file in an older layout is never found */
-#define FINGERPRINT_WINDOW 64 /* elements hashed at each of a tensor's start, middle and end */
+#define LAYOUT_VERSION 3 /* part of the key, so that a file in an older layout is never found */
 
 struct name {
     char text[160];
@@ -63,20 +62,16 @@ float load_plan_read_element(const struct planned_tensor *tensor, size_t row, si
     return float_from_bits((uint32_t)random_matrix_element(&tensor->random, (uint32_t)row, (uint32_t)column) << 16);
 }
 
-static void add_to_fingerprint(struct load_plan *plan, const struct planned_tensor *tensor)
+void load_plan_pack(const struct load_plan *plan, const struct planned_tensor *tensor, void *to)
 {
-    size_t inputs = (size_t)tensor->source.inputs, count = (size_t)tensor->source.outputs * inputs;
-    size_t window = MIN(count, FINGERPRINT_WINDOW);
-    plan->fingerprint = random_at(plan->fingerprint, count);
-    for (size_t spot = 0; spot < 3; spot++) {
-        for (size_t i = 0; i < window; i++) {
-            size_t element = (count - window) / 2 * spot + i;
-            float value = load_plan_read_element(tensor, element / inputs, element % inputs);
-            uint32_t bits;
-            memcpy(&bits, &value, sizeof bits);
-            plan->fingerprint = random_at(plan->fingerprint, bits);
-        }
+    if (!tensor->is_vector) {
+        plan->device->pack(&tensor->source, tensor->stride, to);
+        return;
     }
+    float *element = to;
+    for (size_t row = 0; row < (size_t)tensor->source.outputs; row++)
+        for (size_t column = 0; column < (size_t)tensor->source.inputs; column++)
+            *element++ = load_plan_read_element(tensor, row, column) + tensor->addend;
 }
 
 static void select_region(struct planned_tensor *tensor, const struct matrix_shard *region)
@@ -94,41 +89,37 @@ static bool add_tensor(struct load_plan *plan, struct planned_tensor tensor, con
                        struct error *err)
 {
     select_region(&tensor, region);
-    size_t elements = (size_t)region->outputs.count * (size_t)region->inputs.count;
-    tensor.size = tensor.is_vector ? elements * sizeof(float) : plan->device->packed_size(&tensor.source);
-    const uint64_t facts[] = {(uint64_t)region->outputs.first,
-                              (uint64_t)region->inputs.first,
-                              elements,
-                              tensor.size,
-                              tensor.addend != 0,
-                              tensor.contiguous};
+    const int facts[] = {region->outputs.first, region->outputs.count,    region->inputs.first,
+                         region->inputs.count,  (int)tensor.source.dtype, tensor.contiguous};
     for (size_t i = 0; i < COUNT_OF(facts); i++)
-        plan->key = random_at(plan->key, facts[i]);
-    return buffer_append(tensor.is_vector ? &plan->vectors : &plan->tensors, &tensor, sizeof tensor, err);
+        plan->key = random_at(plan->key, (uint64_t)facts[i]);
+    return buffer_append(&plan->tensors, &tensor, sizeof tensor, err);
 }
 
-/* The vectors go after all the matrices, so that no bias comes between fused projections. */
-static bool assign_offsets(struct load_plan *plan, struct error *err)
+/* Appends either the vectors or the matrices to `placed`, and gives them the next ranges of the packed weights. */
+static bool place_tensors(struct load_plan *plan, bool vectors, struct buffer *placed, struct error *err)
 {
-    if (!buffer_append(&plan->tensors, plan->vectors.data, plan->vectors.size, err))
-        return false;
-    for (struct planned_tensor *tensor = (struct planned_tensor *)plan->tensors.data; tensor < load_plan_end(plan);
-         tensor++) {
-        tensor->offset = tensor->contiguous ? plan->size : ROUND_UP(plan->size, ALIGNMENT);
-        plan->size = tensor->offset + tensor->size;
+    for (const struct planned_tensor *listed = load_plan_begin(plan); listed < load_plan_end(plan); listed++) {
+        if (listed->is_vector != vectors)
+            continue;
+        struct planned_tensor tensor = *listed;
+        tensor.size = vectors ? (size_t)tensor.source.outputs * (size_t)tensor.source.inputs * sizeof(float)
+                              : plan->device->packed_size(&tensor.source);
+        tensor.offset = tensor.contiguous ? plan->size : ROUND_UP(plan->size, ALIGNMENT);
+        plan->size = tensor.offset + tensor.size;
+        plan->key = random_at(plan->key, tensor.size);
+        if (!buffer_append(placed, &tensor, sizeof tensor, err))
+            return false;
     }
-    plan->size = ROUND_UP(plan->size, ALIGNMENT);
     return true;
 }
 
-/* A vector counts towards the fingerprint even if this rank holds none of it. */
 static bool add_vector(struct load_plan *plan, const char *name, int size, struct range region,
                        struct distribution distribution, const float **field, struct error *err)
 {
     struct planned_tensor tensor = {.is_vector = true, .vector = field};
     if (!find_tensor(plan, name, 0, size, distribution, &tensor, err))
         return false;
-    add_to_fingerprint(plan, &tensor);
     return region.count == 0 || add_tensor(plan, tensor, &(struct matrix_shard){{0, 1}, region}, err);
 }
 
@@ -140,15 +131,14 @@ static bool add_norm(struct load_plan *plan, const char *name, int size, bool ze
     if (!find_tensor(plan, name, 0, size, (struct distribution){zero_centered ? 0.0F : 1.0F, VECTOR_AMPLITUDE}, &tensor,
                      err))
         return false;
-    add_to_fingerprint(plan, &tensor);
     return add_tensor(plan, tensor, &(struct matrix_shard){{0, 1}, {0, size}}, err);
 }
 
 static bool add_layer_norm(struct load_plan *plan, int layer, const char *module, int size, const float **field,
                            struct error *err)
 {
-    return add_norm(plan, in_layer(plan, layer, module, ".weight").text, size,
-                    plan->source->config->zero_centered_norms, field, err);
+    return add_norm(plan, in_layer(plan, layer, module, ".weight").text, size, plan->config->zero_centered_norms, field,
+                    err);
 }
 
 /* Returns a projection's rows in the stored tensor, which it may share with other projections. Sets `total_rows` to the
@@ -178,7 +168,7 @@ static bool find_projection(const struct load_plan *plan, const struct shard *un
     struct name name = in_layer(plan, layer, kind->tensor ? kind->tensor : kind->module, kind->tensor ? "" : ".weight");
     /* If each layer added a variance of 1 to the residual stream, attention would soon make all its rows alike. */
     struct distribution distribution =
-        for_sum_of((double)shape->inputs.count * (kind->row_parallel ? plan->source->config->layers : 1));
+        for_sum_of((double)shape->inputs.count * (kind->row_parallel ? plan->config->layers : 1));
     if (kind->per_expert && files_lack(plan, name.text)) {
         name = in_layer(plan, layer, "mlp.experts", "");
         text_append(name.text, sizeof name.text, ".%d.%s.weight", expert, expert_modules[projection]);
@@ -197,13 +187,12 @@ static bool add_projection(struct load_plan *plan, const struct shard *unsharded
                            struct layer_weights *weights, struct error *err)
 {
     const struct projection_kind *kind = &projection_kinds[projection];
-    const struct shard *shard = plan->source->shard;
+    const struct shard *shard = &plan->shard;
     const struct matrix_shard *region = &shard->projections[projection];
     struct range experts = kind->per_expert ? shard->experts : (struct range){0, 1};
     struct planned_tensor first = {0};
     if (!find_projection(plan, unsharded, layer, projection, 0, &first, err))
         return false;
-    add_to_fingerprint(plan, &first);
     plan->key = random_at(plan->key, (uint64_t)experts.first);
     for (int i = 0; i < experts.count; i++) {
         struct planned_tensor tensor = {.matrix = i == 0 ? &weights->matrices[projection] : NULL,
@@ -216,19 +205,19 @@ static bool add_projection(struct load_plan *plan, const struct shard *unsharded
     }
     /* A row-parallel projection's outputs are summed over the replica, so only the first rank adds the bias. */
     struct range bias = kind->row_parallel && shard->rank > 0 ? (struct range){0} : region->outputs;
-    return !plan->source->config->has_bias[projection] ||
-           add_vector(plan, in_layer(plan, layer, kind->module, ".bias").text,
-                      unsharded->projections[projection].outputs.count, bias, BIASES, &weights->biases[projection],
-                      err);
+    return !plan->config->has_bias[projection] || add_vector(plan, in_layer(plan, layer, kind->module, ".bias").text,
+                                                             unsharded->projections[projection].outputs.count, bias,
+                                                             BIASES, &weights->biases[projection], err);
 }
 
 static bool add_delta(struct load_plan *plan, const struct shard *unsharded, int layer, struct layer_weights *weights,
                       struct error *err)
 {
-    const struct model_config *config = plan->source->config;
-    const struct matrix_shard *regions = plan->source->shard->projections;
+    const struct model_config *config = plan->config;
+    const struct matrix_shard *regions = plan->shard.projections;
     for (enum projection p = PROJECTION_DELTA_Q; p <= PROJECTION_DELTA_V; p++) {
-        struct planned_tensor tensor = {.is_vector = true, .vector = &weights->convolutions[p - PROJECTION_DELTA_Q]};
+        struct planned_tensor tensor = {
+            .is_vector = true, .is_convolution = true, .vector = &weights->convolutions[p - PROJECTION_DELTA_Q]};
         int total_rows, first = rows_in_tensor(unsharded, p, &total_rows).first + regions[p].outputs.first;
         if (!find_tensor(plan, in_layer(plan, layer, "linear_attn.conv1d", ".weight").text, total_rows,
                          CONVOLUTION_TAPS, for_sum_of(CONVOLUTION_TAPS), &tensor, err) ||
@@ -247,7 +236,7 @@ static bool add_delta(struct load_plan *plan, const struct shard *unsharded, int
 
 static bool add_layer(struct load_plan *plan, int layer, struct layer_weights *weights, struct error *err)
 {
-    const struct model_config *config = plan->source->config;
+    const struct model_config *config = plan->config;
     struct shard unsharded = config_unsharded(config);
     for (enum projection p = 0; p < PROJECTION_COUNT; p++)
         if (config_has(config, layer, projection_kinds[p].block) &&
@@ -266,17 +255,16 @@ static bool add_layer(struct load_plan *plan, int layer, struct layer_weights *w
 static bool add_vocabulary(struct load_plan *plan, const char *name, struct distribution distribution,
                            struct matrix *field, struct error *err)
 {
-    const struct weights_source *source = plan->source;
     struct planned_tensor tensor = {.matrix = field};
-    if (!find_tensor(plan, name, source->config->vocab_size, source->config->hidden_size, distribution, &tensor, err))
+    if (!find_tensor(plan, name, plan->config->vocab_size, plan->config->hidden_size, distribution, &tensor, err))
         return false;
-    add_to_fingerprint(plan, &tensor);
-    return add_tensor(plan, tensor, &source->shard->projections[PROJECTION_UNEMBED], err);
+    return add_tensor(plan, tensor, &plan->shard.projections[PROJECTION_UNEMBED], err);
 }
 
-bool load_plan_make(struct load_plan *plan, struct weights *weights, struct error *err)
+/* format_1_fingerprint depends on the order of this list. */
+static bool list_tensors(struct load_plan *plan, struct weights *weights, struct error *err)
 {
-    const struct model_config *config = plan->source->config;
+    const struct model_config *config = plan->config;
     struct layer_weights *output = &weights->layers[config->layers];
     const char *unembedding = "lm_head.weight";
     struct name embedding, norm;
@@ -294,12 +282,32 @@ bool load_plan_make(struct load_plan *plan, struct weights *weights, struct erro
         ok = add_layer(plan, layer, &weights->layers[layer], err);
     return ok && add_norm(plan, norm.text, config->hidden_size, config->zero_centered_norms, &output->norms[0], err) &&
            (config->tied_embeddings ||
-            add_vocabulary(plan, unembedding, for_logits, &output->matrices[PROJECTION_UNEMBED], err)) &&
-           assign_offsets(plan, err);
+            add_vocabulary(plan, unembedding, for_logits, &output->matrices[PROJECTION_UNEMBED], err));
+}
+
+bool load_plan_make(struct load_plan *plan, struct weights *weights, struct error *err)
+{
+    /* The vectors go after all the matrices, so that no bias comes between fused projections. */
+    struct buffer placed = {0};
+    bool ok = list_tensors(plan, weights, err) && place_tensors(plan, false, &placed, err) &&
+              place_tensors(plan, true, &placed, err);
+    buffer_free(&plan->tensors);
+    plan->tensors = placed;
+    plan->size = ROUND_UP(plan->size, ALIGNMENT);
+    return ok;
+}
+
+bool load_plan_list_model(struct load_plan *plan, struct error *err)
+{
+    struct weights *weights = arena_new(&plan->arena, 1, sizeof *weights, err);
+    if (weights)
+        weights->layers = arena_new(&plan->arena, (size_t)plan->config->layers + 1, sizeof *weights->layers, err);
+    plan->shard = config_unsharded(plan->config);
+    return weights && weights->layers && list_tensors(plan, weights, err);
 }
 
 void load_plan_free(struct load_plan *plan)
 {
     buffer_free(&plan->tensors);
-    buffer_free(&plan->vectors);
+    arena_free(&plan->arena);
 }

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/buffer.h"
+#include "base/memory.h"
 #include "model/files/safetensors.h"
 #include "model/files/weights.h"
 
@@ -12,6 +13,7 @@ struct planned_tensor {
     struct random_matrix random;
     size_t stride, offset, size; /* elements between the source's rows; its range of the packed weights, in bytes */
     bool is_vector;              /* it is stored as plain fp32, and not in the device's layout */
+    bool is_convolution;         /* a delta block's taps, which are stored like a vector */
     bool contiguous;             /* it starts where the previous tensor ends, without alignment */
     float addend;                /* added to each element of a vector */
     struct matrix *matrix;       /* the field to set; NULL for a vector, and for an expert after the first */
@@ -19,23 +21,32 @@ struct planned_tensor {
 };
 
 struct load_plan {
-    /* The caller sets these three. */
+    /* The caller sets these four, or for load_plan_list_model only the first two. */
     const struct safetensors *files; /* NULL for random weights */
-    const struct weights_source *source;
+    const struct model_config *config;
+    struct shard shard;
     struct device *device;
 
     const char *prefix;    /* of the names of the text model's tensors */
-    struct buffer tensors; /* of struct planned_tensor, in the order of the packed weights */
-    struct buffer vectors; /* the vectors' tensors, which are appended to `tensors` after all the matrices */
-    size_t size;
-    uint64_t fingerprint, key; /* hashes: of the model (see struct weights), and of the shard's layout */
+    struct buffer tensors; /* of struct planned_tensor */
+    size_t size;           /* of the packed weights */
+    uint64_t key;          /* a hash of the shard's layout */
+    struct arena arena;
 };
 
 /* Returns the element at a row and a column of the tensor's source, without the addend. */
 float load_plan_read_element(const struct planned_tensor *tensor, size_t row, size_t column);
 
-/* Makes the plan, whose tensors point at fields of `weights`. The caller must free the plan even if this fails. */
+/* Writes the tensor's `size` bytes of the packed weights. */
+void load_plan_pack(const struct load_plan *plan, const struct planned_tensor *tensor, void *to);
+
+/* Makes the plan. Its tensors are in the order of the packed weights, and point at fields of `weights`. */
 bool load_plan_make(struct load_plan *plan, struct weights *weights, struct error *err);
+
+/* Lists the tensors of the whole model, without sizes and offsets. The order depends on the config alone. */
+bool load_plan_list_model(struct load_plan *plan, struct error *err);
+
+/* The caller must free a plan even if making or listing it has failed. */
 void load_plan_free(struct load_plan *plan);
 
 static inline const struct planned_tensor *load_plan_begin(const struct load_plan *plan)

@@ -7,30 +7,37 @@
 #include <math.h>
 
 /* Llama 3 divides the low frequencies by `factor`, leaves the high ones, and interpolates between them. */
-static bool scale_llama3(const json_t *rope, struct model_config *config, struct error *err)
+static float scale_llama3(const struct rope_settings *rope, double frequency)
 {
-    double factor, low, high, original;
-    if (!json_read_positive(rope, "factor", 0, &factor, err) ||
-        !json_read_positive(rope, "low_freq_factor", 0, &low, err) ||
-        !json_read_positive(rope, "high_freq_factor", 0, &high, err) ||
-        !json_read_positive(rope, "original_max_position_embeddings", config->context_length, &original, err))
-        return false;
-    for (int i = 0; i < config->rope_size / 2; i++) {
-        double frequency = config->rope_frequencies[i], rotations = original * frequency / (2 * M_PI);
-        double kept = rotations >= high ? 1 : rotations <= low ? 0 : (rotations - low) / (high - low);
-        config->rope_frequencies[i] = (float)(frequency * (kept + (1 - kept) / factor));
-    }
-    return true;
+    double rotations = rope->original_length * frequency / (2 * M_PI), low = rope->low_factor, high = rope->high_factor;
+    double kept = rotations >= high ? 1 : rotations <= low ? 0 : (rotations - low) / (high - low);
+    return (float)(frequency * (kept + (1 - kept) / rope->factor));
 }
 
-static bool scale_linear(const json_t *rope, struct model_config *config, struct error *err)
+/* It reads nothing but `rope` and `size`, because those stand for the frequencies in the model's fingerprint. */
+static void compute_frequencies(const struct rope_settings *rope, int size, float *out)
 {
-    double factor;
-    if (!json_read_positive(rope, "factor", 0, &factor, err))
-        return false;
-    for (int i = 0; i < config->rope_size / 2; i++)
-        config->rope_frequencies[i] /= (float)factor;
-    return true;
+    for (int i = 0; i < size / 2; i++) {
+        float frequency = 1 / powf(rope->base, (float)(2 * i) / (float)size);
+        out[i] = rope->scaling == ROPE_LLAMA3   ? scale_llama3(rope, frequency)
+                 : rope->scaling == ROPE_LINEAR ? frequency / (float)rope->factor
+                                                : frequency;
+    }
+}
+
+static bool read_scaling(const json_t *json, int context_length, struct rope_settings *out, struct error *err)
+{
+    const char *type = json_text_member(json, "rope_type", "type");
+    if (!type || text_equal(type, "default"))
+        return true;
+    if (!text_equal(type, "linear") && !text_equal(type, "llama3"))
+        return fail(err, ERROR_USER, "the RoPE type %s is not supported; these are: default, linear, llama3", type);
+    out->scaling = text_equal(type, "linear") ? ROPE_LINEAR : ROPE_LLAMA3;
+    return json_read_positive(json, "factor", 0, &out->factor, err) &&
+           (out->scaling == ROPE_LINEAR ||
+            (json_read_positive(json, "low_freq_factor", 0, &out->low_factor, err) &&
+             json_read_positive(json, "high_freq_factor", 0, &out->high_factor, err) &&
+             json_read_positive(json, "original_max_position_embeddings", context_length, &out->original_length, err)));
 }
 
 bool rope_read(const json_t *json, double default_fraction, struct model_config *config, struct error *err)
@@ -48,14 +55,9 @@ bool rope_read(const json_t *json, double default_fraction, struct model_config 
     config->rope_size = (int)(config->head_size * fmin(fraction, 1));
     if ((fraction != 1 && default_fraction == 1) || fraction > 1 || config->rope_size < 2 || config->rope_size % 2 != 0)
         return fail(err, ERROR_USER, "partial_rotary_factor %g is not supported", fraction);
-    for (int i = 0; i < config->rope_size / 2; i++)
-        config->rope_frequencies[i] = 1 / powf((float)base, (float)(2 * i) / (float)config->rope_size);
-
-    const char *type = json_text_member(rope, "rope_type", "type");
-    if (text_equal(type, "llama3"))
-        return scale_llama3(rope, config, err);
-    if (text_equal(type, "linear"))
-        return scale_linear(rope, config, err);
-    return !type || text_equal(type, "default") ||
-           fail(err, ERROR_USER, "the RoPE type %s is not supported; these are: default, linear, llama3", type);
+    config->rope.base = (float)base;
+    if (!read_scaling(rope, config->context_length, &config->rope, err))
+        return false;
+    compute_frequencies(&config->rope, config->rope_size, config->rope_frequencies);
+    return true;
 }

@@ -1,16 +1,24 @@
 #include "model/files/safetensors.h"
 
+#include "base/clock.h"
 #include "base/file.h"
 #include "base/memory.h"
-#include "base/random.h"
 #include "base/text.h"
 #include "model/files/json_file.h"
 
+#include <fcntl.h>
 #include <glob.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <unistd.h>
+#include <xxhash.h>
 
 #define MAX_HEADER_BYTES (100 * MIB) /* the format's own limit */
+#define VERSION_SAMPLES 4
+
+/* A file's times advance in steps: of a clock tick on most file systems, and of up to two seconds on some. */
+#define FINE_TIME_STEP 0.02
+#define COARSE_TIME_STEP 2.02
 
 struct shard_file {
     char path[PATH_MAX];
@@ -65,16 +73,28 @@ static bool open_shard(struct shard_file *shard, struct error *err)
     return true;
 }
 
-static bool add_version(struct safetensors *files, const char *path, struct error *err)
+/* The file is opened, because only that makes NFS ask its server for the times. The device is left out, since its
+ * number differs from host to host. The samples tell apart file system images, whose times are all alike. */
+static bool add_version(const char *path, uint64_t *version, struct error *err)
 {
     struct stat status;
-    if (stat(path, &status) != 0)
-        return fail_errno(err, "cannot read %s", path);
-    uint64_t facts[] = {status.st_ino, (uint64_t)status.st_size, (uint64_t)status.st_mtim.tv_sec,
-                        (uint64_t)status.st_mtim.tv_nsec};
-    for (size_t i = 0; i < COUNT_OF(facts); i++)
-        files->version = random_at(files->version, facts[i]);
-    return true;
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    bool ok = descriptor >= 0 && fstat(descriptor, &status) == 0;
+    if (ok) {
+        const int64_t facts[] = {(int64_t)status.st_ino, status.st_size,        status.st_mtim.tv_sec,
+                                 status.st_mtim.tv_nsec, status.st_ctim.tv_sec, status.st_ctim.tv_nsec};
+        *version = XXH3_64bits_withSeed(facts, sizeof facts, *version);
+    }
+    for (int i = 1; ok && i <= VERSION_SAMPLES; i++) {
+        char sample[256] = {0};
+        ok = pread(descriptor, sample, sizeof sample, status.st_size / (VERSION_SAMPLES + 1) * i) >= 0;
+        *version = XXH3_64bits_withSeed(sample, sizeof sample, *version);
+    }
+    if (!ok)
+        error_set_errno(err, "cannot read %s", path);
+    if (descriptor >= 0)
+        close(descriptor);
+    return ok;
 }
 
 json_t *safetensors_list_shards(const char *directory, struct error *err)
@@ -140,8 +160,9 @@ struct safetensors *safetensors_open(const char *directory, struct error *err)
     const char *name;
     json_object_foreach (names, name, unused) {
         struct shard_file *shard = ok ? &files->shards[files->count++] : NULL;
-        ok = ok && file_path(shard->path, err, "%s/%s", directory, name) && open_shard(shard, err) &&
-             add_version(files, shard->path, err);
+        /* The version comes first, so that it is out of date if the file is replaced before it is mapped. */
+        ok = ok && file_path(shard->path, err, "%s/%s", directory, name) &&
+             (!file_exists(shard->path) || add_version(shard->path, &files->version, err)) && open_shard(shard, err);
     }
     json_decref(names);
     if (ok)
@@ -224,4 +245,32 @@ bool safetensors_find(const struct safetensors *files, const char *name, int out
 uint64_t safetensors_version(const struct safetensors *files)
 {
     return files->version;
+}
+
+bool safetensors_check_version(const struct safetensors *files, uint64_t version, struct error *err)
+{
+    uint64_t now = 0;
+    for (size_t i = 0; i < files->count; i++)
+        if (!add_version(files->shards[i].path, &now, err))
+            return false;
+    return (now == version && files->version == version) ||
+           fail(err, ERROR_SERVER, "%s%s changed while the model was being loaded", files->shards[0].path,
+                files->count > 1 ? " or a fellow shard" : "");
+}
+
+void safetensors_settle(const struct safetensors *files)
+{
+    double step = FINE_TIME_STEP;
+    for (size_t i = 0; i < files->count; i++) {
+        struct stat status;
+        int descriptor = open(files->shards[i].path, O_RDONLY | O_CLOEXEC);
+        if (descriptor < 0)
+            continue; /* safetensors_check_version will say so */
+        /* A write through a mapping updates the times only if its page has been written back since the last one. */
+        (void)fdatasync(descriptor);
+        if (fstat(descriptor, &status) == 0 && status.st_ctim.tv_nsec == 0)
+            step = COARSE_TIME_STEP;
+        close(descriptor);
+    }
+    clock_sleep(step);
 }

@@ -31,5 +31,13 @@ bool safetensors_has(const struct safetensors *files, const char *name);
 bool safetensors_find(const struct safetensors *files, const char *name, int outputs, int inputs, struct matrix *out,
                       struct error *err);
 
-/* Returns a hash that changes whenever one of the files is replaced or written to. */
+/* Returns the version that a folder's files had when they were opened. It is a hash of their inodes, sizes and times,
+ * which changes when one is replaced or written to, and is the same on every host of a shared file system. */
 uint64_t safetensors_version(const struct safetensors *files);
+
+/* Fails unless the files had this version when they were opened, and still have it. */
+bool safetensors_check_version(const struct safetensors *files, uint64_t version, struct error *err);
+
+/* Waits until any further write is sure to change the version, even one that follows the last at once. So what is read
+ * after this call may be remembered under the version. */
+void safetensors_settle(const struct safetensors *files);

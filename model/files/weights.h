@@ -1,16 +1,15 @@
 /* One rank's shard of the frozen weights, on its device.
  *
- * The shard is packed once into a file in the cache directory. Every rank that needs the shard maps that file, so a
- * host holds one copy. The file has the matrices in the device's layout, and then the vectors as fp32. The matrices of
- * a fused set of projections lie end to end, each projection with all its experts, so that a device can treat them as
- * one matrix. Every fused set and every vector starts at a multiple of 256 bytes. The file's name is a hash of all that
- * decides its content, so the file is either right or absent.
+ * The shard is packed once into a file in the cache directory (packed_file.h). Every rank that needs the shard maps
+ * that file, so a host holds one copy. The file has the matrices in the device's layout, and then the vectors as fp32.
+ * The matrices of a fused set of projections lie end to end, each projection with all its experts, so that a device can
+ * treat them as one matrix. Every fused set and every vector starts at a multiple of 256 bytes.
  *
  * Random weights have the same layout, but are generated in the device's memory, and no file is read or written. */
 #pragma once
 
-#include "base/file.h"
 #include "model/config.h"
+#include "model/files/packed_file.h"
 
 /* One layer's weights. Those that the layer does not have are NULL. */
 struct layer_weights {
@@ -25,13 +24,8 @@ struct layer_weights {
 struct weights {
     struct matrix embedding;
     struct layer_weights *layers; /* [layers + 1]; the last has the final norm and the unembedding */
-
-    /* A hash that identifies the model, whatever its name, its division into files or this rank's shard. It covers the
-     * start, middle and end of every matrix (for experts, of the first expert's), which is enough to tell two
-     * fine-tunes apart without reading them whole. */
-    uint64_t fingerprint;
-    size_t size; /* of the shard, in bytes */
-    struct mapping packed;
+    size_t size;                  /* of the shard, in bytes */
+    struct packed_file packed;
     struct device *device;
     const void *view; /* the device's view of the packed file; NULL for random weights */
     void *random;     /* the device memory that holds random weights; otherwise NULL */
@@ -40,14 +34,26 @@ struct weights {
 struct weights_source {
     const char *directory;
     const char *cache_directory; /* if it cannot be written, the rank packs a copy of its own in memory */
-    const struct model_config *config;
-    const struct shard *shard;
-    bool random_weights; /* generate the weights, and use neither directory */
+    bool random_weights;         /* generate the weights, and read only the config */
+};
+
+/* Which model a source holds: see identity.h. */
+struct model_identity {
+    struct model_config config;
+    uint64_t fingerprint; /* never 0 */
+    uint64_t format_1_fingerprint;
+    uint64_t settings;      /* the config's part of the fingerprint */
+    uint64_t files_version; /* of the files that have this fingerprint; 0 for random weights */
 };
 
 /* Loads a shard, after packing it into the cache directory if no rank has yet. On failure there is nothing to free. */
-bool weights_load(struct weights *weights, const struct weights_source *source, struct device *device,
-                  struct error *err);
+bool weights_load(struct weights *weights, const struct weights_source *source, const struct model_identity *identity,
+                  const struct shard *shard, struct device *device, struct error *err);
+
+/* Returns false if the weights have been damaged since they were loaded. That can happen on a CPU, which computes
+ * straight from the packed file. The call is cheap. */
+bool weights_are_intact(struct weights *weights);
+
 void weights_free(struct weights *weights);
 
 /* Returns roughly how many bytes a shard's weights take, from the config alone. */

@@ -11,12 +11,6 @@ from support.hub import NAME, Hub
 from support.runs import Run
 from support.servers import assert_refuses, write_certificate
 
-OUTSIDE_SETTINGS = [
-    *("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "HF_TOKEN", "HF_TOKEN_PATH"),
-    *("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"),
-    *(case(f"{kind}_proxy") for kind in ("http", "https", "all", "no") for case in (str.lower, str.upper)),
-]
-
 
 @pytest.fixture
 def hub(model):
@@ -27,13 +21,7 @@ def hub(model):
 @pytest.fixture
 def by_name(private, tmp_path):
     def make(hub, name=NAME, ranks=2, **env):
-        env = {
-            **dict.fromkeys(OUTSIDE_SETTINGS, ""),
-            "HF_HOME": str(tmp_path / "hf"),
-            "HF_ENDPOINT": hub.url + "/",
-            **env,
-        }
-        return private(model_folder=name, env=env, ranks=ranks)
+        return private(model_folder=name, env=hub.environment(tmp_path / "hf") | env, ranks=ranks)
 
     return make
 

@@ -1,15 +1,14 @@
 """Model folders in their many variations, and with their common defects."""
 
-import json
 import shutil
 
 import pytest
-import safetensors.torch
 import tinker
 import tokenizers
 import torch
 
 from support.data import random_data, same_bits
+from support.edits import config_with, edit_json, tensors_with
 from support.models import LLAMA3_ROPE, write_model
 from support.reference import Reference, assert_matches
 from support.runs import Run, sample
@@ -19,26 +18,6 @@ from support.servers import assert_refuses
 @pytest.fixture
 def folder(model, tmp_path):
     return shutil.copytree(model(), tmp_path / "model")
-
-
-def edit_json(path, **changes):
-    """A value of ... removes the key."""
-    merged = {**json.loads(path.read_text()), **changes}
-    path.write_text(json.dumps({key: value for key, value in merged.items() if value is not ...}))
-
-
-def config_with(**changes):
-    return lambda folder: edit_json(folder / "config.json", **changes)
-
-
-def tensors_with(change):
-    def rewrite(folder):
-        tensors = safetensors.torch.load_file(folder / "model.safetensors")
-        safetensors.torch.save_file(
-            change({name: tensor.clone() for name, tensor in tensors.items()}), folder / "model.safetensors"
-        )
-
-    return rewrite
 
 
 def as_saved_on_windows(folder):

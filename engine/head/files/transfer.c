@@ -50,7 +50,8 @@ bool transfer_open(struct group *group, const char *file, struct adapter_reader 
     if (!store_file_path(group->engine->store, file, path, err) || !adapter_reader_open(reader, path, err) ||
         !lora_check(&reader->header.lora, err))
         return false;
-    return (reader->header.fingerprint == model->fingerprint &&
+    uint64_t fingerprint = reader->header.fingerprint;
+    return ((fingerprint == model->fingerprint || fingerprint == model->format_1_fingerprint) &&
             reader->header.count == lora_parameter_count(&model->config, &reader->header.lora)) ||
            fail(err, ERROR_USER, "%s is an adapter for another base model than %s", path, model->names[0]);
 }

@@ -51,7 +51,9 @@ static void explain_refusal(struct engine *engine, const struct group_constraint
         error_set(err, ERROR_USER, "the model \"%.200s\" is not served here; this server has: %s", constraints->model,
                   models);
     else if (!offers[0])
-        error_set(err, ERROR_USER, "%s belongs to the base model %s, and this server now has other weights (%s)",
+        error_set(err, ERROR_USER,
+                  "%s belongs to the base model %s, and this server now has other weights or other settings in "
+                  "config.json (%s): it works again once that model is served as it was",
                   constraints->owner, constraints->made_for, constraints->model ? constraints->model : models);
     else
         error_set(err, ERROR_USER, "no group that serves the model can ever provide %s%s",
@@ -76,6 +78,8 @@ struct group *admission_choose_group(struct engine *engine, const struct group_c
         int score = text_equal(constraints->group, group->options->name) ? 3
                     : bundle_fit_count(&left, &asked) > 0                ? 2
                                                                          : 1;
+        /* Groups with one fingerprint may still differ in their end tokens, so the model's name breaks a tie. */
+        score = 2 * score + serves(group, constraints->made_for);
         if (score > best_score) {
             best = group;
             best_score = score;
@@ -210,13 +214,19 @@ bool engine_is_paused(struct engine *engine, const char *id, struct error *reaso
     bool queued =
         placed && run->state == RUN_WAITING_FOR_RESOURCES && parse_resources(run->record.resources, &asked, reason);
     bool no_active_replica = placed && run->group->no_active_replica;
+    /* A sample's future names no run, so its group is known only if there is no other. */
+    const struct group *group = placed ? run->group : !id[0] && engine->group_count == 1 ? engine->groups : NULL;
+    bool cannot_wake = group && group->wake_failure.message[0] && group->no_active_replica;
     if (queued)
         error_set(reason, ERROR_USER, "the run asks for %s; of group %s's %s, other runs hold %s",
                   bundle_text(&asked, NULL).text, run->group->options->name,
                   bundle_text(&run->group->resource_budget.limit, &asked).text,
                   bundle_text(&run->group->resource_budget.used, &asked).text);
+    else if (cannot_wake)
+        error_set(reason, ERROR_USER, "no replica of group %s can wake: %s", group->options->name,
+                  group->wake_failure.message);
     else if (no_active_replica)
         error_set(reason, ERROR_USER, "a replica of group %s is waking", run->group->options->name);
     pthread_mutex_unlock(&engine->lock);
-    return queued || no_active_replica;
+    return queued || cannot_wake || no_active_replica;
 }

@@ -160,6 +160,8 @@ static void apply_action(struct group *group, struct scaling_action action)
             ok = workers_wake(group->workers, action.replica, &err);
         pthread_mutex_lock(&engine->lock);
     }
+    if (action.kind == SCALING_WAKE)
+        group->wake_failure = ok ? (struct error){0} : err;
     if (ok) {
         set_state(group, action.replica,
                   action.kind == SCALING_PARK    ? REPLICA_PARKED

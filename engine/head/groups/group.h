@@ -28,6 +28,7 @@ struct group {
     } samplers;
     struct train_scheduler *train_scheduler;
     atomic_bool no_active_replica; /* the last replica is draining or parked, so every adapter has to be unloaded */
+    struct error wake_failure;     /* why the last wake failed; the message is empty if it did not */
 
     struct thread scaler;
     pthread_cond_t changed;

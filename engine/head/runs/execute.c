@@ -152,13 +152,24 @@ static bool check_loadable(const struct adapter_header *header, const struct lor
     return !optimizer || header->arrays > 1 || fail(err, ERROR_USER, "it has only weights, and no optimizer state");
 }
 
+/* The catalogue is asked, because the fingerprint in a file of format 1 does not tell all models apart. */
+static bool check_base_model(const struct run *run, const char *path, struct error *err)
+{
+    struct run_record source;
+    return engine_describe_checkpoint(run->engine, run->session->tenant, path, &source, err) &&
+           (source.fingerprint == run->record.fingerprint ||
+            fail(err, ERROR_USER,
+                 "%s is an adapter for another base model than this run's, with other weights or settings", path));
+}
+
 static bool load_checkpoint(struct execution *execution, struct error *err)
 {
     struct run *run = execution->run;
     const struct load_request *request = &execution->request.load;
     char *file = execution->entry.file;
-    if (!file[0] && !records_pin_checkpoint(run->engine->store, run->record.tenant, request->path,
-                                            execution->entry.number, file, err))
+    if (!file[0] && (!check_base_model(run, request->path, err) ||
+                     !records_pin_checkpoint(run->engine->store, run->record.tenant, request->path,
+                                             execution->entry.number, file, err)))
         return false;
     struct adapter_reader reader;
     bool ok = transfer_open(run->group, file, &reader, err) &&

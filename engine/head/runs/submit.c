@@ -231,8 +231,8 @@ bool engine_recall_result(struct engine *engine, struct tenant *tenant, const ch
         journal_read_result(engine->store, tenant->name, future_entry_number(future), run, &pending, &result, err) &&
         (result.size == 0 || futures_poll_recalled(engine->futures, future, tenant, run, &result, status, err));
     buffer_free(&result);
-    return ok && (!pending ||
-                  fail(err, ERROR_USER,
-                       "this request's run needs a base model or resources that this server lacks: it waits until "
-                       "the server is started with them again"));
+    return ok && (!pending || fail(err, ERROR_USER,
+                                   "this request's run needs a base model or resources that this server lacks, or the "
+                                   "model's weights or settings have changed: it waits until "
+                                   "the server is started with them again"));
 }

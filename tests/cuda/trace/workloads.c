@@ -40,13 +40,12 @@ static bool start_worker(struct worker *worker, const char *directory, struct er
     if (!sizing_check(&config, &gpu, 1, options_token_budget(&defaults, true), err))
         return false;
     struct model_options options = {
-        .directory = directory,
+        .source = {directory, .random_weights = true},
         .device = device,
         .replica = worker->world,
         .limits = worker_memory_limits(&defaults, sizing_pool_size(&config, &gpu, 1), true),
-        .random_weights = true,
     };
-    worker->model = model_load(&options, err);
+    worker->model = model_load(&options, &(struct model_identity){config}, err);
     if (!worker->model)
         return false;
     model_start(worker->model);

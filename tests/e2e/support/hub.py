@@ -1,13 +1,18 @@
-"""A Hugging Face hub on loopback that serves one folder. Like the real one, it keeps large files on another host."""
+"""A Hugging Face hub on loopback that serves one model. Like the real one, it keeps large files on another host."""
 
 import hashlib
 import http.server
 import ssl
 import threading
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 NAME = "lab/model"
 COMMIT = "c0ffee" + "0" * 34
+OUTSIDE_SETTINGS = [
+    *("HF_HUB_CACHE", "HUGGINGFACE_HUB_CACHE", "HF_HUB_OFFLINE", "TRANSFORMERS_OFFLINE", "HF_TOKEN", "HF_TOKEN_PATH"),
+    *("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE"),
+    *(case(f"{kind}_proxy") for kind in ("http", "https", "all", "no") for case in (str.lower, str.upper)),
+]
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -28,7 +33,9 @@ class Handler(http.server.BaseHTTPRequestHandler):
     def do_GET(self):
         hub, path = self.server, urlsplit(self.path).path
         hub.requests.append((self.command, self.path, self.headers))
-        file = hub.folder / path.rsplit("/", 1)[1]
+        *_, revision, name = path.split("/")
+        commit = hub.references.get(unquote(revision), revision)
+        file = hub.commits.get(commit, hub.folder) / name
         if path.startswith("/large/"):
             start = int(self.headers.get("Range", "bytes=0-")[6:-1]) * hub.obeys_ranges
             content = hub.tamper(file.read_bytes())
@@ -38,15 +45,17 @@ class Handler(http.server.BaseHTTPRequestHandler):
             return self.reply(401, {})
         if path.startswith("/lab/old-name/"):
             return self.reply(307, {"Location": path.replace("old-name", "model")})
-        if not path.startswith(f"/{NAME}/resolve/") or not file.exists():
+        if not path.startswith(f"/{NAME}/resolve/") or commit not in hub.commits or not file.exists():
             return self.reply(404, {})
         content = file.read_bytes()
         if file.suffix != ".safetensors":
             return self.reply(
-                200, {"X-Repo-Commit": COMMIT, "ETag": f'W/"{hashlib.sha1(content).hexdigest()}"'}, content
+                200, {"X-Repo-Commit": commit, "ETag": f'W/"{hashlib.sha1(content).hexdigest()}"'}, content
             )
         linked = {"X-Linked-ETag": f'"{hashlib.sha256(content).hexdigest()}"', "X-Linked-Size": len(content)}
-        return self.reply(302, {"X-Repo-Commit": COMMIT, "Location": f"{hub.large_url}/large/{file.name}", **linked})
+        return self.reply(
+            302, {"X-Repo-Commit": commit, "Location": f"{hub.large_url}/large/{commit}/{name}", **linked}
+        )
 
     do_HEAD = do_GET
 
@@ -55,6 +64,7 @@ class Hub(http.server.ThreadingHTTPServer):
     def __init__(self, folder, certificate=None):
         super().__init__(("127.0.0.1", 0), Handler)
         self.folder, self.requests = folder, []
+        self.commits, self.references = {COMMIT: folder}, {"main": COMMIT}
         self.token, self.cuts, self.obeys_ranges, self.tamper = None, [], True, lambda content: content
         scheme = "https" if certificate else "http"
         self.url, self.large_url = (f"{scheme}://{host}:{self.server_port}" for host in ("127.0.0.1", "localhost"))
@@ -73,3 +83,7 @@ class Hub(http.server.ThreadingHTTPServer):
 
     def downloads(self):
         return [headers for method, path, headers in self.requests if method == "GET" and "/large/" in path]
+
+    def environment(self, home):
+        """For a server that is to use this hub and the cache in `home`, whatever this machine's settings are."""
+        return {**dict.fromkeys(OUTSIDE_SETTINGS, ""), "HF_HOME": str(home), "HF_ENDPOINT": self.url + "/"}

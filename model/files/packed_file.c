@@ -1,0 +1,139 @@
+#include "model/files/packed_file.h"
+
+#include "base/log.h"
+#include "base/memory.h"
+#include "base/random.h"
+#include "base/text.h"
+#include "model/files/load_plan.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+#include <xxhash.h>
+
+static bool write_tensors(const struct load_plan *plan, struct atomic_file *file, XXH3_state_t *checksum,
+                          struct error *err)
+{
+    bool ok = true;
+    for (const struct planned_tensor *tensor = load_plan_begin(plan); ok && tensor < load_plan_end(plan); tensor++) {
+        size_t padded = (tensor + 1 < load_plan_end(plan) ? tensor[1].offset : plan->size) - tensor->offset;
+        void *packed = memory_new(padded, 1, err);
+        if (!packed)
+            return false;
+        load_plan_pack(plan, tensor, packed);
+        XXH3_64bits_update(checksum, packed, padded);
+        ok = atomic_file_write(file, packed, padded, err);
+        free(packed);
+    }
+    uint64_t trailer = XXH3_64bits_digest(checksum);
+    return ok && atomic_file_write(file, &trailer, sizeof trailer, err);
+}
+
+/* Weights that changed while they were packed would be kept under the fingerprint of the old ones, so the files'
+ * version is checked last. */
+static bool write_file(const struct load_plan *plan, uint64_t files_version, const char *path, uint64_t key,
+                       struct error *err)
+{
+    struct atomic_file file;
+    if (!atomic_file_open(&file, path, 0600, err))
+        return false;
+    XXH3_state_t *checksum = XXH3_createState();
+    bool ok = ((checksum && XXH3_64bits_reset_withSeed(checksum, key) == XXH_OK) ||
+               fail(err, ERROR_SERVER, "out of memory")) &&
+              write_tensors(plan, &file, checksum, err) && safetensors_check_version(plan->files, files_version, err);
+    XXH3_freeState(checksum);
+    if (!ok)
+        atomic_file_discard(&file);
+    return ok && atomic_file_commit(&file, err);
+}
+
+bool packed_file_is_intact(struct packed_file *file)
+{
+    struct stat status;
+    if (file->descriptor < 0)
+        return true;
+    if (fstat(file->descriptor, &status) != 0 || (size_t)status.st_size != file->mapping.size)
+        return false;
+    if (status.st_ctim.tv_sec == file->verified.tv_sec && status.st_ctim.tv_nsec == file->verified.tv_nsec)
+        return true;
+    uint64_t trailer;
+    size_t size = file->mapping.size - sizeof trailer;
+    memcpy(&trailer, file->mapping.data + size, sizeof trailer);
+    if (XXH3_64bits_withSeed(file->mapping.data, size, file->key) != trailer)
+        return false;
+    file->verified = status.st_ctim;
+    return true;
+}
+
+static bool map_verified(struct packed_file *out, const char *path, uint64_t key, size_t size, struct error *err)
+{
+    size += sizeof(uint64_t);
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    void *data = descriptor < 0 ? MAP_FAILED : mmap(NULL, size, PROT_READ, MAP_SHARED, descriptor, 0);
+    if (data == MAP_FAILED) {
+        error_set_errno(err, "cannot read %s", path);
+        if (descriptor >= 0)
+            close(descriptor);
+        return false;
+    }
+    *out = (struct packed_file){{data, size}, key, descriptor, .verified.tv_nsec = -1};
+    if (packed_file_is_intact(out))
+        return true;
+    packed_file_close(out);
+    return fail(err, ERROR_SERVER, "%s is damaged", path);
+}
+
+/* A lock lets only one rank write the file. */
+static bool map_cached(struct packed_file *out, const struct load_plan *plan, const struct model_identity *identity,
+                       const char *cache_directory, struct error *err)
+{
+    uint64_t key = random_at(plan->key, identity->fingerprint);
+    char path[PATH_MAX], lock_path[PATH_MAX];
+    if (!file_path(path, err, "%s/%016" PRIx64 ".%s", cache_directory, key, plan->device->weight_layout) ||
+        !file_path(lock_path, err, "%s.lock", path))
+        return false;
+    if (map_verified(out, path, key, plan->size, err))
+        return true;
+    int lock = file_make_directory(cache_directory, 0700, err) ? file_lock(lock_path, INFINITY, err) : -1;
+    if (lock < 0)
+        return false;
+    bool ok = map_verified(out, path, key, plan->size, err);
+    if (!ok && unlink(path) == 0) /* which makes room for the new file */
+        log_warning("%s; packing the weights again", err->message);
+    ok = ok ||
+         (write_file(plan, identity->files_version, path, key, err) && map_verified(out, path, key, plan->size, err));
+    close(lock);
+    return ok;
+}
+
+bool packed_file_load(struct packed_file *out, const struct load_plan *plan, const struct model_identity *identity,
+                      const char *cache_directory, struct error *err)
+{
+    struct error cause;
+    if (map_cached(out, plan, identity, cache_directory, &cause))
+        return true;
+    if (!safetensors_check_version(plan->files, identity->files_version, err))
+        return false;
+    log_warning("%s; this rank keeps its own copy of the weights (see --cache-dir)", cause.message);
+    uint8_t *memory = mmap(NULL, plan->size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (memory == MAP_FAILED)
+        return fail_errno(err, "cannot allocate %s for the weights", text_size((double)plan->size).text);
+    *out = (struct packed_file){{memory, plan->size}, .descriptor = -1};
+    for (const struct planned_tensor *tensor = load_plan_begin(plan); tensor < load_plan_end(plan); tensor++)
+        load_plan_pack(plan, tensor, memory + tensor->offset);
+    if (safetensors_check_version(plan->files, identity->files_version, err))
+        return true;
+    packed_file_close(out);
+    return false;
+}
+
+void packed_file_close(struct packed_file *file)
+{
+    if (file->mapping.data && file->descriptor >= 0)
+        close(file->descriptor);
+    file_unmap(&file->mapping);
+}
