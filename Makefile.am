@@ -26,13 +26,15 @@ libtinkerd_a_SOURCES = \
 	api/routes/status.c api/routes/training.c api/routes/uploads.c \
 	base/age.c base/age.h base/buffer.c base/buffer.h base/clock.c base/clock.h base/codec.c base/codec.h base/error.c \
 	base/error.h base/file.c base/file.h base/json.c base/json.h base/log.c base/log.h base/memory.c base/memory.h \
-	base/process.c base/process.h base/random.h base/secret.c base/secret.h base/stream.c base/stream.h base/table.c \
+	base/process.c base/process.h base/progress.c base/progress.h \
+	base/random.h base/secret.c base/secret.h base/stream.c base/stream.h base/table.c \
 	base/table.h base/tar.c base/tar.h base/text.c base/text.h base/thread.c base/thread.h base/thread_pool.c \
 	base/thread_pool.h \
 	collectives/collective.c collectives/collective.h collectives/internal.h collectives/message.c \
 	collectives/message.h collectives/tensors.c collectives/tensors.h collectives/transport.h collectives/world.c \
 	collectives/world.h \
-	engine/command.c engine/command.h engine/request.c engine/request.h engine/watchdog.c engine/watchdog.h \
+	engine/command.c engine/command.h engine/request.c engine/request.h engine/stalls.c engine/stalls.h \
+	engine/watchdog.c engine/watchdog.h \
 	engine/head/engine.c engine/head/engine.h engine/head/futures.c engine/head/futures.h engine/head/housekeeping.c \
 	engine/head/housekeeping.h engine/head/sessions.c engine/head/sessions.h engine/head/state.h engine/head/tasks.c \
 	engine/head/tasks.h engine/head/tenants.c engine/head/tenants.h engine/head/result_budget.c \
@@ -148,6 +150,7 @@ unit_tests_SOURCES = \
 	tests/unit/main.c tests/unit/test_codec.c tests/unit/test_database.c tests/unit/test_http.c \
 	tests/unit/test_kernels.c tests/unit/test_lifecycle.c tests/unit/test_meters.c tests/unit/test_placement.c \
 	tests/unit/test_plan.c tests/unit/test_scaling.c tests/unit/test_sizing.c tests/unit/test_table.c \
+	tests/unit/test_stalls.c \
 	tests/unit/unit.h
 unit_tests_CFLAGS = $(AM_CFLAGS) $(CMOCKA_CFLAGS)
 unit_tests_LDADD = $(LDADD) $(CMOCKA_LIBS)

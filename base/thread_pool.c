@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/memory.h"
+#include "base/progress.h"
 #include "base/thread.h"
 
 #include <sched.h>
@@ -99,6 +100,7 @@ static void work(struct thread_pool *pool, int thread)
             continue;
         size_t begin = (pool->chunks - left) * pool->grain;
         pool->task(pool->argument, begin, MIN(begin + pool->grain, pool->count), thread);
+        progress_advance();
         if (atomic_fetch_sub(&pool->unfinished, 1) == 1 && thread != 0)
             wake(pool);
         left = atomic_load(&pool->unclaimed);
@@ -157,6 +159,7 @@ void thread_pool_run(struct thread_pool *pool, size_t count, size_t grain, threa
     if (count <= grain) {
         if (count > 0)
             task(argument, 0, count, 0);
+        progress_advance();
         return;
     }
     pool->task = task;

@@ -1,6 +1,7 @@
 #include "collectives/message.h"
 
 #include "base/clock.h"
+#include "base/progress.h"
 #include "base/text.h"
 #include "collectives/internal.h"
 
@@ -61,16 +62,23 @@ bool message_test(struct pending_send *pending_send)
     return true;
 }
 
+/* Pauses in a wait that began at `start`. A worker exchanges messages only with the head, so this is no stall. */
+static void back_off(double start)
+{
+    progress_advance_if_watched();
+    clock_back_off(start);
+}
+
 void message_wait(struct pending_send *pending_send)
 {
     for (double start = clock_now(); !message_test(pending_send);)
-        clock_back_off(start);
+        back_off(start);
 }
 
 static void wait_for_all(MPI_Request *requests, int count)
 {
     int done = 0;
-    for (double start = clock_now();; clock_back_off(start)) {
+    for (double start = clock_now();; back_off(start)) {
         MPI_Testall(count, requests, &done, MPI_STATUSES_IGNORE);
         if (done)
             return;
@@ -118,7 +126,7 @@ static struct part await_part(struct communicator *communicator, int rank, int t
     MPI_Message handle;
     MPI_Status status;
     int found = 0, size = 0;
-    for (double start = clock_now();; clock_back_off(start)) {
+    for (double start = clock_now();; back_off(start)) {
         for (int attempt = 0; attempt < PROBE_ATTEMPTS && !found; attempt++)
             MPI_Improbe(rank == ANY_RANK ? MPI_ANY_SOURCE : rank, tag, communicator->mpi, &found, &handle, &status);
         if (found)
@@ -189,14 +197,15 @@ void message_free(struct message *message)
         buffer_free(&message->bytes);
 }
 
-void message_receive_struct(struct communicator *communicator, int rank, int tag, void *out, size_t size)
+int message_receive_struct(struct communicator *communicator, int rank, int tag, void *out, size_t size)
 {
     struct message message;
     struct error err;
     if (!message_receive(communicator, rank, tag, &message, &err))
         world_abort("%s", err.message);
     if (message.bytes.size != size)
-        world_abort("rank %d runs another build of tinkerd than the head", rank);
+        world_abort("rank %d runs another build of tinkerd than the head", MAX(message.sender, communicator->rank));
     memcpy(out, message.bytes.data, size);
     message_free(&message);
+    return message.sender;
 }

@@ -51,5 +51,6 @@ bool message_has_arrived(struct communicator *communicator, int rank, int tag);
 bool message_receive(struct communicator *communicator, int rank, int tag, struct message *out, struct error *err);
 void message_free(struct message *message);
 
-/* Receives a structure that a rank sends while the job starts. Ends the job unless it has `size` bytes. */
-void message_receive_struct(struct communicator *communicator, int rank, int tag, void *out, size_t size);
+/* Receives a structure of the job's own, such as a report, and returns its sender. Ends the job unless it has `size`
+ * bytes. */
+int message_receive_struct(struct communicator *communicator, int rank, int tag, void *out, size_t size);

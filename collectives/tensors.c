@@ -1,5 +1,6 @@
 #include "collectives/tensors.h"
 
+#include "base/progress.h"
 #include "collectives/internal.h"
 
 #include <pthread.h>
@@ -46,6 +47,7 @@ static void exchange(const struct communicator *communicator)
 {
     const struct attachment *attachment = communicator->attachment;
     struct error err;
+    progress_begin_blocking_collective();
     if (!attachment->transport->exchange(attachment->handle, attachment->device, attachment->transfers,
                                          communicator->size, communicator->rank, &err))
         world_abort("%s", err.message);
@@ -278,9 +280,11 @@ void tensors_broadcast(struct communicator *communicator, float *data, size_t co
 {
     const struct attachment *attachment = communicator->attachment;
     struct error err;
-    if (attachment &&
-        !attachment->transport->broadcast(attachment->handle, attachment->device, data, count * sizeof *data, &err))
-        world_abort("%s", err.message);
-    if (!attachment)
+    if (!attachment) {
         collective_broadcast(communicator, data, count * sizeof *data);
+        return;
+    }
+    progress_begin_blocking_collective();
+    if (!attachment->transport->broadcast(attachment->handle, attachment->device, data, count * sizeof *data, &err))
+        world_abort("%s", err.message);
 }

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "base/progress.h"
 #include "collectives/internal.h"
 #include "collectives/tensors.h"
 
@@ -26,8 +27,11 @@ void mpi_wait(MPI_Request *request)
 {
     double start = clock_now();
     int done = 0;
-    for (MPI_Test(request, &done, MPI_STATUS_IGNORE); !done; MPI_Test(request, &done, MPI_STATUS_IGNORE))
+    for (MPI_Test(request, &done, MPI_STATUS_IGNORE); !done; MPI_Test(request, &done, MPI_STATUS_IGNORE)) {
+        progress_poll_peers();
         clock_back_off_lockstep(start);
+    }
+    progress_advance_if_watched();
 }
 
 int mpi_count(size_t size)
@@ -151,6 +155,7 @@ struct communicator *communicator_subset(struct communicator *parent, const int 
     MPI_Comm mpi;
     MPI_Comm_group(parent->mpi, &all);
     MPI_Group_incl(all, count, ranks, &some);
+    progress_begin_blocking_collective();
     MPI_Comm_create_group(parent->mpi, some, 0, &mpi);
     MPI_Group_free(&some);
     MPI_Group_free(&all);
@@ -161,6 +166,7 @@ void communicator_destroy(struct communicator *communicator)
 {
     if (!communicator)
         return;
+    progress_begin_blocking_collective();
     tensors_detach(communicator);
     MPI_Comm_free(&communicator->mpi);
     free(communicator->terms);

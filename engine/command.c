@@ -33,6 +33,7 @@ void command_header_codec(struct codec *codec, struct command *command)
     codec_value(codec, command->kind);
     codec_value(codec, command->tag);
     codec_value(codec, command->adapter);
+    codec_value(codec, command->order);
 }
 
 /* Every rank runs the same program, so plain structures are sent as they lie in memory. */

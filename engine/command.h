@@ -88,6 +88,7 @@ struct command {
     /* The MPI tag of the replies. */
     int tag;
     uint64_t adapter; /* a handle that the head chose */
+    uint64_t order;   /* rises from each command that the head sends to the next */
     union {
         struct {
             struct lora_config lora;

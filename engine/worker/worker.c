@@ -1,5 +1,6 @@
 #include "engine/worker/worker.h"
 
+#include "base/progress.h"
 #include "base/text.h"
 #include "collectives/message.h"
 #include "engine/worker/adapter_table.h"
@@ -87,6 +88,7 @@ static bool discard(struct worker *worker, const struct command *command, struct
 static bool finish_exports(struct worker *worker, const struct command *command, struct reply *reply)
 {
     (void)command, (void)reply;
+    progress_watch(false); /* the exports wait for the head's disk */
     worker_transfer_finish_exports(&worker->exports);
     return true;
 }
@@ -249,7 +251,9 @@ static bool check_device(const struct worker *worker, struct error *err)
 static bool wake(struct worker *worker, const struct command *command, struct reply *reply)
 {
     (void)command;
+    progress_watch(false); /* as at start, since loading may wait for a slow disk or for another job's lock */
     bool ok = load_model(worker, worker->options->replica, &reply->error) && check_device(worker, &reply->error);
+    progress_watch(true);
     if (collective_agree(worker->options->replica, ok, &reply->error))
         return true;
     unload_model(worker);
@@ -292,12 +296,14 @@ static void send_reply(struct worker *worker, int tag, struct reply *reply)
  * any of them cannot hold. */
 static bool receive_command(struct worker *worker, struct message *message, struct command *out, struct error *err)
 {
+    progress_set_command(PROGRESS_NO_COMMAND);
     bool ok = message_receive(worker->options->world, 0, TAG_COMMAND, message, err);
     struct codec reader = codec_reader(&message->bytes, &worker->arena, err);
     if (ok)
         ok = command_codec(&reader, out);
     else
         command_header_codec(&reader, out);
+    progress_set_command(out->order);
     if (!ok)
         error_wrap(err, "rank %d cannot read a command", communicator_rank(worker->options->world));
     if (out->kind == COMMAND_TRAIN || out->kind == COMMAND_DECODE)
@@ -372,6 +378,7 @@ void worker_run(const struct worker_options *options)
         world_abort("%s", report.error.message);
     start(&worker, &report);
     message_send(options->world, 0, TAG_REPORT, &report, sizeof report);
+    progress_watch(true);
     while (serve_one_command(&worker) != COMMAND_EXIT)
         continue;
     unload_model(&worker);

@@ -54,7 +54,7 @@ struct options {
     char tls_certificate[PATH_MAX], tls_key[PATH_MAX];
     int port, token_budget, unnamed_samplers;
     size_t host_memory, activation_memory, kv_cache_memory, adapter_memory, queue_limit, result_memory;
-    double snapshot_interval, session_timeout, session_lifetime, watchdog_timeout;
+    double snapshot_interval, session_timeout, session_lifetime, watchdog_timeout, progress_timeout;
 
     struct group_settings defaults, groups[MAX_GROUPS];
     int group_count;

@@ -210,6 +210,8 @@ const struct option_row option_rows[] = {
      "end a session after this long without a client heartbeat"},
     {"--watchdog-timeout", "TIME", FOR_SERVER, parse_duration, FIELD(watchdog_timeout), "60s",
      "end the job if a rank does not respond for this long"},
+    {"--progress-timeout", "TIME", FOR_SERVER, parse_duration, FIELD(progress_timeout), "10m",
+     "end the job if a worker's computation does not advance for this long"},
     {"--requeue", NULL, FOR_SERVER, parse_switch, FIELD(requeue), NULL,
      "after SIGUSR1, put the Slurm job back in the queue"},
     {"--log-level", "LEVEL", FOR_LISTENER, parse_log_level, FIELD(log_level), "info", "lowest level to log: debug, info, warning or error"},

@@ -95,8 +95,9 @@ static bool serve(struct rank *rank, struct error *err)
     struct options *options = &rank->options;
     if (!collective_agree(rank->world, !is_head(rank) || head_open(rank, err), err))
         return false;
-    struct watchdog *watchdog =
-        watchdog_start(rank->world, options->watchdog_timeout, record_failure, options->state_directory, err);
+    struct watchdog_options watch = {options->watchdog_timeout, options->progress_timeout, record_failure,
+                                     options->state_directory};
+    struct watchdog *watchdog = watchdog_start(rank->world, &watch, err);
     bool ok = watchdog && place_ranks(rank, err) && run_role(rank, err);
     watchdog_stop(watchdog);
     return ok;

@@ -3,6 +3,7 @@
  * forward function above it. */
 #include "model/layers/layer.h"
 
+#include "base/progress.h"
 static const struct {
     const struct block_kind *kind;
     int sublayer;
@@ -136,10 +137,12 @@ void layer_forward(const struct layer *layer)
     sublayer_forward(layer, 0);
     add_and_normalize(layer, 1, layer->input);
     sublayer_forward(layer, 1);
+    progress_advance(); /* a GPU's queue is short, so the host gets this far only if the GPU gets on too */
 }
 
 void layer_backward(const struct layer *layer)
 {
     sublayer_backward(layer, 1);
     sublayer_backward(layer, 0);
+    progress_advance();
 }

@@ -1,6 +1,7 @@
 #include "model/lora/adapter.h"
 
 #include "base/memory.h"
+#include "base/progress.h"
 #include "base/random.h"
 #include "model/memory/bump_allocator.h"
 #include "model/model.h"
@@ -174,6 +175,7 @@ static void randomize_factor(struct adapter *adapter, int layer, enum projection
         for (size_t i = 0; i < size; i++)
             chunk[i] = (float)(bound * (2 * random_unit(stream, first + i) - 1));
         adapter->device->upload(adapter->device, a + first, chunk, size * sizeof *chunk);
+        progress_advance();
     }
 }
 

@@ -2,6 +2,7 @@
 
 #include "base/log.h"
 #include "base/memory.h"
+#include "base/progress.h"
 
 #include <math.h>
 
@@ -69,6 +70,7 @@ static void try_chunk(struct trial *trial, struct adapter *adapter, const struct
     float *first = arrays[ADAPTER_FIRST_MOMENT], *second = arrays[ADAPTER_SECOND_MOMENT];
     for (enum adapter_array array = 0; array < ADAPTER_ARRAYS; array++)
         device->download(device, arrays[array], adapter_array(adapter, array) + start, count * sizeof(float));
+    progress_advance();
     size_t reset_before = trial->reset_count;
     for (size_t i = 0; i < count; i++) {
         if (!moments_are_in_range(first[i], second[i])) {

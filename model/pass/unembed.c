@@ -1,5 +1,7 @@
 #include "model/pass/unembed.h"
 
+#include "base/progress.h"
+
 #define MIN_CHUNK_ROWS 64 /* with fewer, reading the weights would cost more than multiplying by them */
 
 int unembed_chunk_rows(const struct model *model, bool chooses_tokens)
@@ -140,6 +142,7 @@ void unembed_forward(struct pass *pass, int chunk)
         choose_tokens(pass, logits);
     else
         compute_logprobs(pass, &logits);
+    progress_advance();
 }
 
 void unembed_backward(struct pass *pass, int chunk)
@@ -186,6 +189,7 @@ const struct cell *unembed_download_cells(struct pass *pass)
     const struct unembedding *out = &pass->unembedding;
     size_t size = (size_t)pass->batch->first_cells[pass->batch->output_count] * sizeof *out->cells;
     model->device->download(model->device, out->host_cells, out->cells, size);
+    progress_advance();
     if (gathers_logits(pass))
         collective_broadcast(model->replica, out->host_cells, size);
     return out->host_cells;

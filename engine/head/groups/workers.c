@@ -113,6 +113,7 @@ static bool send_command(struct workers *workers, int recipients, struct command
                                               : 1;
     if (!command->tag)
         command->tag = workers_new_tag();
+    command->order = workers_new_handle();
     *call = (struct pending_call){command->tag, memory_new((size_t)count, sizeof(int), err), count};
     struct codec writer = codec_writer(&call->bytes, err);
     for (int i = 0; call->ranks && i < count; i++) {

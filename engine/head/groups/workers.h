@@ -31,7 +31,7 @@ bool workers_await_reports(struct workers *workers, const struct model_config *c
                            struct error *err);
 
 /* Each returns a new number: an MPI tag for a command's replies, or a handle, such as an adapter's, which is
- * never 0. */
+ * never 0 and is larger than all earlier handles. */
 int workers_new_tag(void);
 uint64_t workers_new_handle(void);
 

@@ -11,6 +11,8 @@
  * weights are read where they are and converted in registers. */
 #include "kernels/cpu/ops/matmul.h"
 
+#include "base/progress.h"
+
 #define TILE_ROWS 6
 #define MAX_TILE_PANELS 4
 #define MAX_STREAMED_ROWS 24
@@ -143,6 +145,7 @@ void matmul_serial(const struct matmul *matmul)
         run_strip(matmul, row, rows);
         row += rows;
     }
+    progress_advance(); /* one task of attention can take minutes, and consists of these products */
 }
 
 /* Loads the vector at index k of one panel of b as it is stored, ignoring `transposed`. Unless b is padded, it reads no
@@ -288,6 +291,7 @@ static void multiply_block(const struct grid *grid, size_t index, const struct m
         prefetch_block(&grid->matmul->b, &next, done, count);
         row += rows;
     }
+    progress_advance(); /* with one thread, the whole matmul is one task */
 }
 
 static void blocked_task(const void *argument, size_t begin, size_t end, int thread)
