@@ -79,7 +79,7 @@ struct group *admission_choose_group(struct engine *engine, const struct group_c
                     : bundle_fit_count(&left, &asked) > 0                ? 2
                                                                          : 1;
         /* Groups with one fingerprint may still differ in their end tokens, so the model's name breaks a tie. */
-        score = 2 * score + serves(group, constraints->made_for);
+        score = 2 * score + (constraints->made_for && serves(group, constraints->made_for));
         if (score > best_score) {
             best = group;
             best_score = score;
