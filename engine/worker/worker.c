@@ -210,14 +210,16 @@ static bool load_model(struct worker *worker, struct communicator *peers, struct
 {
     const struct worker_options *options = worker->options;
     worker->model = identify_model(worker, peers, err) ? model_load(&options->model, &worker->identity, err) : NULL;
-    if (collective_agree(options->replica, worker->model != NULL, err)) {
+    bool ok = collective_agree(options->replica, worker->model != NULL, err) && worker->model;
+    if (ok) {
         model_start(worker->model);
         worker->decoder = decoder_create(worker->model, options->model.source.directory, err);
+        ok = worker->decoder != NULL;
     }
-    if (!worker->decoder)
+    if (!ok)
         unload_model(worker);
     malloc_trim(0); /* parsing a tokenizer leaves much free memory behind */
-    return worker->decoder != NULL;
+    return ok;
 }
 
 /* The first agreement makes sure that all ranks have finished their earlier commands before any frees its memory.
@@ -323,10 +325,12 @@ static bool perform(struct worker *worker, const struct command *command, struct
     struct model *model = worker->model;
     struct error err;
     if (!weights_are_intact(&model->weights)) {
+        progress_watch(false); /* as when waking */
         weights_free(&model->weights);
         if (!weights_load(&model->weights, source, &worker->identity, &model->shard, model->device, &err))
             world_abort("the packed weights in %s are damaged, and cannot be rebuilt: %s", source->cache_directory,
                         err.message);
+        progress_watch(true);
     }
     bool ok = handlers[command->kind].perform(worker, command, reply);
     if (!weights_are_intact(&model->weights))

@@ -155,9 +155,9 @@ static bool find_together(const struct weights_source *source, const struct safe
     if (identity)
         mine = (struct contribution){key_of(identity), identity->fingerprint, identity->format_1_fingerprint};
     collective_all_gather(peers, &mine, sizeof mine, all);
-    size_t share = 0, shares = 0;
+    size_t share = 0, shares = 1;
     for (int rank = 0; rank < size; rank++) {
-        if (all[rank].key != mine.key)
+        if (all[rank].key != mine.key || rank == communicator_rank(peers))
             continue;
         share += rank < communicator_rank(peers);
         shares++;
