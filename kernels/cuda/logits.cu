@@ -176,13 +176,19 @@ static void logprobs(struct device *device, const struct logits *host_logits)
     });
 }
 
+/* Returns whether this thread of the block loads the column, which may be negative. */
+INLINE bool is_own_column(int column)
+{
+    return column >= 0 && column / HALF_VEC % THREADS == (int)threadIdx.x;
+}
+
 /* Computes dlogits = -(the sum of the row's loss gradients) * softmax, plus each cell's loss gradient in its token's
  * column. The two terms nearly cancel when the token is likely, so they are added before rounding to bf16. */
 __global__ void LAUNCH_BOUNDS(THREADS)
     logits_backward_kernel(struct logits logits, const struct loss_gradient *loss_gradients, struct tensor dlogits)
 {
     int row = blockIdx.x, first = logits.first_cells[row], end = logits.first_cells[row + 1], width = dlogits.width;
-    const float *x = tensor_floats(logits.values, row);
+    float *x = tensor_floats(logits.values, row);
     float gradient_sum = 0, logsumexp = logits.logsumexps[row];
     for (int cell = first; cell < end; cell++)
         gradient_sum += loss_gradient_at(&loss_gradients[cell], logits.cells[cell].logprob);
@@ -197,22 +203,17 @@ __global__ void LAUNCH_BOUNDS(THREADS)
             store_half_vector(bf16_row(dlogits, row) + column_at(i, k, THREADS), width - column_at(i, k, THREADS),
                               values + k);
     }
-    /* The thread that wrote a column above also handles that column's cells, so no barrier is needed. */
+    /* A row may have millions of cells, and several of them in one column. Their sum is kept in place of the column's
+     * logit. The thread that read and wrote a column above also handles that column's cells, so no barrier is needed.
+     */
+    for (int cell = first; cell < end; cell++)
+        if (int column = column_of_cell(logits, cell); is_own_column(column))
+            x[column] = -gradient_sum * expf(logits.cells[cell].logprob);
     for (int cell = first; cell < end; cell++) {
-        int column = column_of_cell(logits, cell);
-        if (column < 0 || column / HALF_VEC % THREADS != (int)threadIdx.x)
-            continue;
-        int other = cell - 1;
-        while (other >= first && column_of_cell(logits, other) != column)
-            other--;
-        if (other >= first)
-            continue; /* the first cell of this column has already counted this cell */
-        float value = -gradient_sum * expf(logits.cells[cell].logprob);
-        for (other = cell; other < end; other++)
-            value += column_of_cell(logits, other) == column
-                         ? loss_gradient_at(&loss_gradients[other], logits.cells[other].logprob)
-                         : 0;
-        bf16_row(dlogits, row)[column] = (bf16)pack_bf16(value, 0);
+        if (int column = column_of_cell(logits, cell); is_own_column(column)) {
+            x[column] += loss_gradient_at(&loss_gradients[cell], logits.cells[cell].logprob);
+            bf16_row(dlogits, row)[column] = (bf16)pack_bf16(x[column], 0);
+        }
     }
 }
 

@@ -9,6 +9,8 @@
 #include <math.h>
 #include <stdlib.h>
 
+#define MAX_KEPT_HOST_BUFFER (32 * MIB)
+
 /* The memory that a pass takes, in bytes. */
 struct layout_size {
     size_t device, host;
@@ -146,9 +148,10 @@ static int min_recomputation_level(struct pass *pass, size_t available)
     return low;
 }
 
+/* The buffer is outside the memory pool, so one that a pass with very many targets has left is not kept. */
 static bool reserve_on_host(struct model *model, size_t size, struct error *err)
 {
-    if (model->host_pass_buffer_size < size) {
+    if (model->host_pass_buffer_size < size || model->host_pass_buffer_size > MAX(2 * size, MAX_KEPT_HOST_BUFFER)) {
         free(model->host_pass_buffer);
         model->host_pass_buffer = memory_new(size, 1, err);
         model->host_pass_buffer_size = model->host_pass_buffer ? size : 0;
