@@ -51,9 +51,11 @@ libtinkerd_a_SOURCES = \
 	engine/head/runs/snapshots.c engine/head/runs/snapshots.h engine/head/runs/submit.c \
 	engine/head/runs/train_scheduler.c engine/head/runs/train_scheduler.h engine/head/runs/training.c \
 	engine/head/runs/training.h \
+	engine/head/sampling/cancellation.c engine/head/sampling/cancellation.h \
 	engine/head/sampling/decode_scheduler.c engine/head/sampling/decode_scheduler.h engine/head/sampling/ephemeral.c \
 	engine/head/sampling/ephemeral.h engine/head/sampling/eviction.c engine/head/sampling/eviction.h \
 	engine/head/sampling/partial_result.c engine/head/sampling/partial_result.h \
+	engine/head/sampling/sample_queue.c engine/head/sampling/sample_queue.h \
 	engine/head/sampling/requests.c engine/head/sampling/requests.h engine/head/sampling/samplers.c \
 	engine/head/sampling/samplers.h \
 	engine/resources/budget.c engine/resources/budget.h engine/resources/bundle.c engine/resources/bundle.h \
@@ -113,7 +115,9 @@ libtinkerd_a_SOURCES = \
 	model/sample/cache.c model/sample/cache.h model/sample/decode_job.c model/sample/decode_job.h \
 	model/sample/decoder.c model/sample/decoder.h model/sample/graphs.c model/sample/graphs.h model/sample/outputs.c \
 	model/sample/outputs.h model/sample/pages.c model/sample/pages.h model/sample/sampling.c model/sample/sampling.h \
-	model/sample/report.h model/sample/states.c model/sample/states.h \
+	model/sample/job_queues.c model/sample/job_queues.h model/sample/preemption.c model/sample/preemption.h \
+	model/sample/report.h model/sample/states.c model/sample/states.h model/sample/step_scheduler.c \
+	model/sample/step_scheduler.h model/sample/work.c model/sample/work.h \
 	model/train/datum.c model/train/datum.h model/train/loss.c model/train/loss.h model/train/micro_batch_plan.c \
 	model/train/micro_batch_plan.h model/train/packing.c model/train/packing.h model/train/trainer.c \
 	model/train/trainer.h \

@@ -71,7 +71,7 @@ bool command_codec(struct codec *codec, struct command *command)
             codec_value(codec, item->cancels);
             codec_value(codec, item->request.id);
             codec_value(codec, item->request.cache_key);
-            codec_value(codec, item->request.urgent);
+            codec_value(codec, item->request.tenant);
             sampling_params_codec(codec, &item->request.sampling);
         }
         break;

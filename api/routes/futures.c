@@ -3,6 +3,8 @@
 #include "api/codec/results.h"
 #include "api/routes/routes.h"
 
+#include <math.h>
+
 #define LONG_POLL_SECONDS 30 /* the SDK gives up on a poll after 45 seconds */
 #define SHORT_POLL_SECONDS 2 /* for a run that is or may be paused, so that its user soon sees the reason */
 
@@ -67,13 +69,14 @@ static bool poll_future(struct http_request *request, const char *id, enum poll_
     if (status.state == FUTURE_UNKNOWN) {
         if (future_entry_number(id) && attempt != POLL_FROM_JOURNAL)
             return http_continue_on_io_thread(request, poll_from_journal);
-        return http_respond_detail(request, 410, "this result has expired, or was a sample that a restart cut short",
-                                   err);
+        return http_respond_detail(
+            request, 410, "this result has expired, or was a sample that a restart or a timeout cut short", err);
     }
     struct error reason;
     bool paused = engine_is_paused(request->engine, status.run, &reason);
     if (attempt == POLL_FIRST) {
         double seconds = paused || status.is_first_poll ? SHORT_POLL_SECONDS : LONG_POLL_SECONDS;
+        seconds = fmin(seconds, engine_note_poll(request->engine, request->tenant, id));
         return http_await_future(request, id, seconds, poll_after_wait);
     }
     return http_respond_json(request, 408,

@@ -181,6 +181,7 @@ void engine_stop(struct engine *engine)
     free(engine->groups);
     futures_destroy(engine->futures);
     crash_counters_close(engine->crash_counters);
+    table_free(&engine->samples);
     free_all(&engine->samplers);
     free_all(&engine->runs);
     free_all(&engine->sessions);

@@ -115,6 +115,10 @@ bool engine_sample(struct engine *engine, struct tenant *tenant, const struct sa
 /* Cancels the sample that has this future. Does nothing if the sample has finished, or the future is not a sample's. */
 void engine_cancel(struct engine *engine, struct tenant *tenant, const char *future);
 
+/* A poll for a sample counts as a heartbeat of its session, since a client that is waiting is not dead. Returns the
+ * seconds for which the poll may be held before the next one is due, which may be infinite. */
+double engine_note_poll(struct engine *engine, const struct tenant *tenant, const char *future);
+
 /* Notes that the result of one of the run's journal entries is being sent, so that the journal need not keep it for
  * ever. `size` is that of the encoded result. */
 void engine_note_sent(struct engine *engine, const char *run, int64_t entry, size_t size);

@@ -412,15 +412,6 @@ void futures_release(struct future *future)
     pthread_mutex_unlock(&futures->lock);
 }
 
-bool futures_is_pending_sample(struct futures *futures, const char *id, const struct tenant *tenant)
-{
-    pthread_mutex_lock(&futures->lock);
-    const struct future *future = find_own(futures, id, tenant);
-    bool pending = future && !future->finished && !future->run[0];
-    pthread_mutex_unlock(&futures->lock);
-    return pending;
-}
-
 void futures_await(struct futures *futures, const char *id, double seconds, struct future_waiter *waiter)
 {
     pthread_mutex_lock(&futures->lock);

@@ -77,9 +77,6 @@ bool futures_poll_recalled(struct futures *futures, const char *id, const struct
 /* The result then stays available while there is room for it, because the response may have been lost. */
 void futures_release(struct future *future);
 
-/* Returns whether the id is that of one of the tenant's unfinished samples. This does not count as a poll. */
-bool futures_is_pending_sample(struct futures *futures, const char *id, const struct tenant *tenant);
-
 /* A suspended poll. The caller owns it, and sets only `wake`. */
 struct future_waiter {
     void (*wake)(struct future_waiter *waiter); /* called once, with the futures' lock held */

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "engine/head/files/uploads.h"
+#include "engine/head/sampling/cancellation.h"
 #include "engine/head/sampling/eviction.h"
 
 #include <math.h>
@@ -72,6 +73,7 @@ void *housekeeping_thread(void *argument)
     struct engine *engine = argument;
     for (double swept_at = clock_now(); !engine->stopping;) {
         finish_abandoned_sessions(engine);
+        cancellation_sweep(engine);
         engine_wake_runs(engine);
         eviction_sweep(engine);
         retention_sweep(engine);

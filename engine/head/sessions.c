@@ -3,6 +3,7 @@
 #include "base/clock.h"
 #include "base/secret.h"
 #include "base/text.h"
+#include "engine/head/sampling/cancellation.h"
 
 #include <stdlib.h>
 
@@ -68,6 +69,7 @@ bool engine_finish_session(struct engine *engine, struct tenant *tenant, const c
     if (!records_finish_session(engine->store, id, reason, detail, err))
         return false;
     session->finished = true;
+    cancellation_sweep(engine);
     pthread_cond_signal(&engine->housekeeping_wake);
     engine_wake_runs(engine);
     return true;

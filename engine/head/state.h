@@ -107,11 +107,24 @@ struct run {
     } snapshot;
 };
 
-/* A sample request that has been accepted and has not finished. It waits in its tenant's backlog until its result has
- * room, then in its sampler's list until that sampler is loaded, and then in a queue of the decode scheduler. */
+/* The states that a pending sample goes through. Each has a list of its own. */
+enum sample_state {
+    SAMPLE_BACKLOGGED,       /* in its tenant's backlog, until its result has room */
+    SAMPLE_AWAITING_SAMPLER, /* in its sampler's list, until that sampler is loaded */
+    SAMPLE_QUEUED,           /* waiting in a replica's sample queue */
+    SAMPLE_RUNNING,          /* sent to that replica */
+};
+
+/* A sample request that has been accepted and has not finished. */
 struct pending_sample {
     TAILQ_ENTRY(pending_sample) link;
+    enum sample_state state;
+    struct tenant_samples *queued_with; /* while it is queued or running: see sampling/sample_queue.c */
     struct future_id future;
+    /* Its future is still to be finished, and it is in the engine's `samples`. A running sample that has been cancelled
+     * stays, unwanted, until its replica has dropped it. */
+    bool is_wanted;
+    struct session *session; /* NULL if it names no sampler; valid only while the sample is wanted */
     /* The sampler whose adapter it uses, or NULL for the base model. */
     struct sampler *sampler;
     struct tenant *tenant;
@@ -119,8 +132,6 @@ struct pending_sample {
     double submitted_at;
     size_t size;      /* the bytes that it adds to the tenant's `sample_bytes` */
     bool is_starting; /* the replica's outstanding COMMAND_DECODE is the one that starts this sample */
-    bool cancelled;
-    bool lost; /* the head had no memory for part of its result */
     struct decode_item item;
     uint64_t crash_key;  /* identifies the request to the crash counters, also when it is sent again */
     int crashes;         /* how many times in a row the server has crashed while decoding this same request */
@@ -172,7 +183,8 @@ struct engine {
 
     pthread_mutex_t lock; /* the engine's lock; never held while waiting for the disk or the workers */
     struct table tenants, sessions, runs, samplers;
-    struct buffer keys; /* struct key_entry */
+    struct table samples; /* the pending samples that are wanted, by their futures' ids */
+    struct buffer keys;   /* struct key_entry */
     /* Counts the micro-batches that have been scheduled: the clock for a tenant's `last_scheduled`. */
     uint64_t scheduled_count;
     struct run_view ended[REMEMBERED_RUNS]; /* a ring of the runs that ended last, for the status page */

@@ -1,6 +1,7 @@
 #include "engine/head/tenants.h"
 
 #include "base/text.h"
+#include "engine/head/sampling/cancellation.h"
 #include "engine/head/state.h"
 #include "engine/store/keys.h"
 
@@ -11,7 +12,7 @@ struct tenant *tenants_get(struct engine *engine, const char *name, struct error
     pthread_mutex_lock(&engine->lock);
     struct tenant *tenant = table_get(&engine->tenants, name);
     if (!tenant && (tenant = memory_new(1, sizeof *tenant, err))) {
-        *tenant = (struct tenant){.is_admin = text_equal(name, ADMIN_TENANT), .cache_key = workers_new_handle()};
+        *tenant = (struct tenant){.is_admin = text_equal(name, ADMIN_TENANT), .handle = workers_new_handle()};
         TAILQ_INIT(&tenant->backlog);
         text_copy(tenant->name, sizeof tenant->name, name);
         if (!table_add(&engine->tenants, tenant->name, tenant, err)) {
@@ -40,6 +41,17 @@ struct tenant *tenants_authenticate(struct engine *engine, const char *key)
     return name[0] ? tenants_get(engine, name, &ignored) : NULL;
 }
 
+/* Call with the engine's lock held. */
+static void mark_revoked(struct engine *engine)
+{
+    struct tenant *tenant;
+    table_foreach (tenant, &engine->tenants)
+        tenant->is_revoked = !tenant->is_admin;
+    for (size_t i = 0; i < engine->keys.size / sizeof(struct key_entry); i++)
+        if ((tenant = table_get(&engine->tenants, ((const struct key_entry *)engine->keys.data)[i].name)))
+            tenant->is_revoked = false;
+}
+
 bool tenants_load_keys(struct engine *engine, struct error *err)
 {
     struct buffer keys = {0};
@@ -49,7 +61,9 @@ bool tenants_load_keys(struct engine *engine, struct error *err)
         struct buffer old = engine->keys;
         engine->keys = keys;
         keys = old;
+        mark_revoked(engine);
         pthread_mutex_unlock(&engine->lock);
+        cancellation_sweep(engine);
     }
     buffer_free(&keys);
     return ok;

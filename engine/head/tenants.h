@@ -12,13 +12,15 @@ TAILQ_HEAD(pending_sample_list, pending_sample);
 struct tenant {
     char name[TENANT_NAME_SIZE];
     bool is_admin;
-    uint64_t cache_key; /* the prefix cache's key for its samples of a base model, so that tenants share no pages */
+    /* The workers know the tenant by this handle. It is also the prefix cache's key for its samples of a base model, so
+     * that tenants share no pages. */
+    uint64_t handle;
 
     /* The fields below are guarded by the engine's lock. */
+    bool is_revoked;                    /* there is no key of its name now */
     uint64_t last_scheduled;            /* when the train scheduler last chose one of its micro-batches */
     size_t queued_bytes;                /* the size of its pending journal entries */
     size_t sample_bytes;                /* the size of its pending samples */
-    int sequences;                      /* scratch for the decode scheduler: its running sequences on one replica */
     int64_t requests, samples;          /* how many journal entries and samples are pending */
     struct pending_sample_list backlog; /* its samples that wait for memory for their results */
     size_t sent_results;                /* how many results its runs' struct retention list */
@@ -29,7 +31,7 @@ struct tenant {
 /* Returns the tenant that has this API key, or NULL. It never waits for the disk. */
 struct tenant *tenants_authenticate(struct engine *engine, const char *key);
 
-/* Reads the keys from the state directory, replacing those in memory. */
+/* Reads the keys from the state directory, replacing those in memory. Cancels the samples of revoked keys. */
 bool tenants_load_keys(struct engine *engine, struct error *err);
 
 /* Returns the tenant of that name, and adds it first if it is new. */

@@ -205,7 +205,7 @@ const struct option_row option_rows[] = {
     {"--snapshot-interval", "TIME", FOR_SERVER, parse_duration, FIELD(snapshot_interval), "60s",
      "save a run's state each time it has computed this long"},
     {"--session-timeout", "TIME", FOR_SERVER, parse_duration, FIELD(session_timeout), "5m",
-     "unload a run after this long without a client heartbeat"},
+     "unload a run, and cancel samples, after this long without a client heartbeat"},
     {"--session-lifetime", "TIME", FOR_SERVER, parse_duration, FIELD(session_lifetime), "7d",
      "end a session after this long without a client heartbeat"},
     {"--watchdog-timeout", "TIME", FOR_SERVER, parse_duration, FIELD(watchdog_timeout), "60s",

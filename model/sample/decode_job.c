@@ -9,7 +9,6 @@
 static bool copy_targets(struct decode_job *job, const struct target_table *given, struct error *err)
 {
     struct target_table *copy = &job->sampling.targets;
-    copy->columns = NULL;
     if (given->width == 0)
         return true;
     copy->row_starts = arena_copy(&job->arena, given->row_starts, (size_t)given->rows + 1, sizeof(int32_t), err);

@@ -14,7 +14,7 @@ struct decode_request {
     /* Only jobs with the same key share cached prefixes. It is the adapter's handle or, for the base model, a handle
      * that belongs to the tenant. */
     uint64_t cache_key;
-    bool urgent; /* the job goes to the front of the decoder's queue, where it counts as the oldest */
+    uint64_t tenant; /* a handle of the tenant whose share of the steps and of the KV cache the job uses */
     struct sampling_params sampling;
 };
 
@@ -33,12 +33,14 @@ struct sequence {
     int page_count;
     struct state_slot *state; /* its recurrent state, if the model has any and the sequence has been scheduled */
     int matched;              /* of a prompt: how many of its first tokens have pages in the prefix cache */
+    int chosen_rows;          /* how many of its tokens have been chosen for the step that is being scheduled */
     bool finished;
     int32_t *tokens; /* a completion's drawn tokens, without the prompt */
 };
 
 struct decode_job {
     TAILQ_ENTRY(decode_job) link;
+    struct job_queue *queue; /* its tenant's: see job_queues.h */
     uint64_t id, cache_key;
     const struct adapter *adapter;
     struct sampling_params sampling;

@@ -1,10 +1,9 @@
 /* The decoder does continuous batching on one replica. Each step is one forward pass over the next tokens of as many
  * jobs as fit, whatever their adapters. A step may mix prefill and decoding.
  *
- * Older jobs come first. When the KV cache is full, or training needs its memory, the youngest sequences are preempted:
- * they lose their pages and are computed again later, which by batch invariance changes no result. No decision depends
- * on a clock or on anything that differs between ranks, so the ranks of a replica stay in step by making the same
- * calls. */
+ * Tenants get equal shares of each step (step_scheduler.h) and of the KV cache (preemption.h), and a tenant's older
+ * jobs come first. No decision depends on a clock or on anything that differs between ranks, so the ranks of a replica
+ * stay in step by making the same calls. */
 #pragma once
 
 #include "model/model.h"

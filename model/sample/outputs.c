@@ -10,11 +10,6 @@ void outputs_clear(struct outputs *outputs)
     outputs->chooses_tokens = false;
 }
 
-bool outputs_can_add_row(const struct outputs *outputs)
-{
-    return outputs->first_cells[outputs->count] + SAMPLING_MAX_POSITION_CELLS <= MAX_STEP_CELLS;
-}
-
 /* Alternatives invert the seed's bits, so that their random numbers differ from the completions'. */
 static struct choice draw_alternative(const struct sampling_params *sampling, int column, int position)
 {

@@ -21,9 +21,6 @@ struct outputs {
 
 void outputs_clear(struct outputs *outputs);
 
-/* Returns whether one more row fits, even if it has the maximum number of cells. */
-bool outputs_can_add_row(const struct outputs *outputs);
-
 /* Adds a row of the batch, which holds the sequence's token at `position`, if the job needs that row's logits. */
 void outputs_add_if_needed(struct outputs *outputs, int row, struct sequence *sequence, int position);
 

@@ -2,6 +2,7 @@
 
 #include "base/random.h"
 #include "collectives/collective.h"
+#include "model/sample/job_queues.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -195,8 +196,17 @@ static void add_reference(struct pages *pages, struct sequence *sequence, struct
         TAILQ_REMOVE(&pages->evictable, page, link);
         pages->evictable_count--;
     }
-    pages->in_use += page->references++ == 0;
+    if (page->references++ == 0) {
+        pages->in_use++;
+        sequence->job->queue->cache_bytes += pages->page_size;
+    }
     sequence->pages[sequence->page_count++] = (int)(page - pages->all);
+}
+
+static void take_state(struct pages *pages, struct sequence *sequence, const struct state_slot *source)
+{
+    sequence->state = states_take(&pages->states, source);
+    sequence->job->queue->cache_bytes += pages->states.size;
 }
 
 /* Takes an empty page, after evicting the least recently used if there is none. */
@@ -246,7 +256,7 @@ void pages_allocate(struct pages *pages, struct sequence *sequence)
     while (sequence->page_count < CEIL_DIV(sequence->length, KV_PAGE))
         add_reference(pages, sequence, take_empty(pages));
     if (pages_needs_state(pages, sequence))
-        sequence->state = states_take(&pages->states, forks ? prompt->state : NULL);
+        take_state(pages, sequence, forks ? prompt->state : NULL);
     if (forks)
         sequence->computed = prompt->length;
     if (forks && prompt->page_count > shared)
@@ -261,6 +271,7 @@ void pages_release(struct pages *pages, struct sequence *sequence)
         if (--page->references > 0)
             continue;
         pages->in_use--;
+        sequence->job->queue->cache_bytes -= pages->page_size;
         if (!page->serial) {
             TAILQ_INSERT_HEAD(&pages->empty, page, link);
             continue;
@@ -269,10 +280,12 @@ void pages_release(struct pages *pages, struct sequence *sequence)
         if (++pages->evictable_count > pages->max_evictable)
             evict(pages, TAILQ_FIRST(&pages->evictable));
     }
-    if (sequence->state)
+    if (sequence->state) {
         states_release(&pages->states, sequence->state);
+        sequence->job->queue->cache_bytes -= pages->states.size;
+    }
     sequence->state = NULL;
-    sequence->computed = 0;
+    sequence->computed = sequence->chosen_rows = 0;
 }
 
 /* A recurrent model can resume only from the last matching page that has a cached state, and only if another slot is
@@ -294,7 +307,7 @@ void pages_match_prefix(struct pages *pages, struct sequence *prompt, int length
         }
     }
     if (cached_state)
-        prompt->state = states_take(&pages->states, cached_state);
+        take_state(pages, prompt, cached_state);
 }
 
 void pages_add_to_prefix_cache(struct pages *pages, const struct sequence *sequence, int computed_before)

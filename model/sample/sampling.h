@@ -26,7 +26,7 @@ struct target_table {
     bool sparse;               /* the client sent a sparse tensor, and gets one back */
     int count;                 /* of entries */
     const int32_t *row_starts; /* [rows + 1]: row i has the entries [row_starts[i], row_starts[i + 1]) */
-    const int32_t *columns;    /* [count] */
+    const int32_t *columns;    /* [count]; NULL on the workers */
     const int32_t *tokens;     /* [count], in a request */
     const float *logprobs;     /* [count], in a result */
 };

@@ -8,6 +8,7 @@ from support.data import VOCABULARY, datum, logprobs_of, random_data, random_tok
 from support.rank_faults import inject
 from support.raw import Raw, training_message
 from support.runs import Run, draw
+from support.waiting import in_background
 
 KIB, MIB = 2**10, 2**20
 PART = 4 * MIB
@@ -81,21 +82,23 @@ def test_a_training_command_without_memory_fails_with_its_step_and_the_run_goes_
 
 
 @pytest.mark.parametrize(
-    ("rank", "thread", "size", "message"),
+    ("rank", "thread", "k", "message"),
     [
-        (1, "", MIB, "rank 1 cannot reply to the head: out of memory"),
-        (0, "decode-sched", 64 * KIB, "the head cannot read a reply: out of memory"),
+        (1, "", 40, "rank 1 cannot reply to the head: out of memory"),
+        (0, "decode-sched", 40, "the head cannot read a reply: out of memory"),
+        (0, "decode-sched", 300, "the head cannot hold the sample's result: out of memory"),  # its replies are small
     ],
 )
-def test_a_sample_whose_reply_finds_no_memory_fails_and_the_next_is_answered(troubled, rank, thread, size, message):
+def test_a_sample_that_finds_no_memory_fails_alone_and_the_next_is_answered(troubled, rank, thread, k, message):
     server, faults = troubled
     sampler = Run(server).sampler()
-    before = draw(sampler)
-    faults.refuse_buffers(rank, size, thread)
+    before = draw(sampler, max_tokens=600)
+    faults.refuse_buffers(rank, 96 * KIB, thread)
+    batch_mate = in_background(lambda: draw(sampler, max_tokens=600))
     with pytest.raises(tinker.RequestFailedError, match=message):
-        sample_with_table(sampler)
+        sample_with_table(sampler, k=k)
+    assert batch_mate.result() == before
     faults.clear()
-    assert draw(sampler) == before
     assert len(sample_with_table(sampler, 20).topk_prompt_logprobs) == 20
 
 

@@ -2,7 +2,8 @@
  * samples.
  *
  * Each COMMAND_DECODE carries the new and the cancelled samples. The replica then decodes a few steps of all that it
- * has, and replies with those that finished. A training pass can run between two such commands. */
+ * has, and replies with their new tokens, from which the thread assembles the results. A training pass can run
+ * between two such commands. */
 #pragma once
 
 #include "engine/head/state.h"
@@ -19,6 +20,3 @@ void decode_scheduler_add(struct decode_scheduler *scheduler, struct pending_sam
 
 /* Wakes every replica's thread. Call after a replica's state has changed. */
 void decode_scheduler_wake(struct decode_scheduler *scheduler);
-
-/* Cancels the sample that has this future, if the scheduler has it. */
-void decode_scheduler_cancel(struct decode_scheduler *scheduler, const char *future);

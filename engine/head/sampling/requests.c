@@ -25,22 +25,21 @@ static void free_sample(struct pending_sample *pending)
     free(pending);
 }
 
+void pending_sample_unlist(struct pending_sample *pending)
+{
+    if (pending->is_wanted)
+        table_remove(&pending->group->engine->samples, pending->future.text);
+    pending->is_wanted = false;
+}
+
 void pending_sample_destroy(struct pending_sample *pending)
 {
+    pending_sample_unlist(pending);
     if (pending->sampler)
         pending->sampler->users--;
     pending->tenant->sample_bytes -= pending->size;
     pending->tenant->samples--;
     free_sample(pending);
-}
-
-struct pending_sample *pending_sample_find(const struct pending_sample_list *list, const char *future)
-{
-    struct pending_sample *pending;
-    TAILQ_FOREACH (pending, list, link)
-        if (text_equal(pending->future.text, future))
-            break;
-    return pending;
 }
 
 /* Makes a deep copy of the sampling parameters, by writing them to a buffer and reading them back. */
@@ -135,6 +134,16 @@ void requests_drop_backlogs(struct engine *engine)
     }
 }
 
+/* With the engine's lock held, puts the sample where cancellation finds it. Its session may have finished since the
+ * request began, and would then be freed under it. */
+static bool list_sample(struct pending_sample *pending, struct error *err)
+{
+    if (pending->session && pending->session->finished)
+        return fail(err, ERROR_NOT_FOUND, "the session %s has finished", pending->session->id);
+    pending->is_wanted = table_add(&pending->group->engine->samples, pending->future.text, pending, err);
+    return pending->is_wanted;
+}
+
 static bool submit(struct group *group, struct sampler *sampler, struct tenant *tenant,
                    const struct sample_request *request, const struct future_id *future, struct error *err)
 {
@@ -149,6 +158,7 @@ static bool submit(struct group *group, struct sampler *sampler, struct tenant *
     if (!pending)
         return false;
     pending->group = group;
+    pending->session = sampler ? sampler->session : NULL;
     pending->crash_key = key;
     pending->submitted_at = clock_now();
     pending->crashes = crashes;
@@ -156,7 +166,7 @@ static bool submit(struct group *group, struct sampler *sampler, struct tenant *
     pthread_mutex_lock(&engine->lock);
     tenant->sample_bytes += pending->size;
     tenant->samples++;
-    bool ok = !sampler || samplers_attach(sampler, pending, err);
+    bool ok = list_sample(pending, err) && (!sampler || samplers_attach(sampler, pending, err));
     if (!ok)
         pending_sample_destroy(pending);
     else if (futures_reserve(engine->futures, future->text, max_result_size(&sampling), pending))
@@ -198,21 +208,4 @@ bool engine_sample(struct engine *engine, struct tenant *tenant, const struct sa
     if (added && (request->refusal || !submit(group, sampler, tenant, request, out, &problem)))
         futures_fail(engine->futures, out->text, request->refusal ? request->refusal : &problem);
     return true;
-}
-
-void engine_cancel(struct engine *engine, struct tenant *tenant, const char *future)
-{
-    if (!futures_is_pending_sample(engine->futures, future, tenant))
-        return;
-    futures_fail(engine->futures, future, &(struct error){ERROR_USER, "the request was cancelled"});
-    pthread_mutex_lock(&engine->lock);
-    struct pending_sample *pending = pending_sample_find(&tenant->backlog, future);
-    if (pending) {
-        TAILQ_REMOVE(&tenant->backlog, pending, link);
-        pending_sample_destroy(pending);
-    }
-    samplers_cancel_waiting(engine, future);
-    for (int i = 0; i < engine->group_count; i++)
-        decode_scheduler_cancel(engine->groups[i].decode_scheduler, future);
-    pthread_mutex_unlock(&engine->lock);
 }

@@ -13,5 +13,6 @@ void requests_drop_backlogs(struct engine *engine);
 /* Frees a sample, which then no longer counts for its sampler or its tenant. Call with the engine's lock held. */
 void pending_sample_destroy(struct pending_sample *pending);
 
-/* Returns the sample in the list that has this future, or NULL. */
-struct pending_sample *pending_sample_find(const struct pending_sample_list *list, const char *future);
+/* Takes a sample out of the engine's table, if it is there, so that it is no longer wanted and cannot be cancelled.
+ * Call with the engine's lock held. */
+void pending_sample_unlist(struct pending_sample *pending);

@@ -37,18 +37,6 @@ void samplers_set_loaded(struct sampler *sampler, uint64_t adapter, size_t size)
     }
 }
 
-void samplers_cancel_waiting(struct engine *engine, const char *future)
-{
-    struct sampler *sampler;
-    table_foreach (sampler, &engine->samplers) {
-        struct pending_sample *pending = pending_sample_find(&sampler->waiting, future);
-        if (pending) {
-            TAILQ_REMOVE(&sampler->waiting, pending, link);
-            pending_sample_destroy(pending);
-        }
-    }
-}
-
 void samplers_fail_waiting(struct sampler *sampler, const struct error *cause)
 {
     for (struct pending_sample *pending; (pending = TAILQ_FIRST(&sampler->waiting));) {
@@ -209,6 +197,7 @@ void samplers_submit(struct pending_sample *pending)
         return;
     }
     TAILQ_INSERT_TAIL(&sampler->waiting, pending, link);
+    pending->state = SAMPLE_AWAITING_SAMPLER;
     if (!sampler->record.file[0])
         sampler->run->replay_requested = true;
     tasks_wake(engine->tasks, sampler->record.file[0] ? &sampler->task : &sampler->run->task);

@@ -25,8 +25,5 @@ void samplers_submit(struct pending_sample *pending);
 /* Notes that the sampler is loaded, and gives the samples that waited for it to the decode scheduler. */
 void samplers_set_loaded(struct sampler *sampler, uint64_t adapter, size_t size);
 
-/* Frees the sample that has this future, if it waits for a sampler. */
-void samplers_cancel_waiting(struct engine *engine, const char *future);
-
 /* Fails the samples that wait for a sampler which cannot be loaded. With a NULL cause, they are dropped unanswered. */
 void samplers_fail_waiting(struct sampler *sampler, const struct error *cause);

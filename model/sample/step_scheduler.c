@@ -1,0 +1,236 @@
+#include "model/sample/step_scheduler.h"
+
+#include "base/log.h"
+#include "base/text.h"
+#include "model/pass/unembed.h"
+#include "model/sample/graphs.h"
+#include "model/sample/preemption.h"
+
+/* While several tenants have jobs, each gets at most the work limit of a step divided by this, even if the others need
+ * less. A tenant with few sequences gets only one token of each from a step, so it needs the steps to be short. */
+#define SHARED_WORK_DIVISOR 8
+
+/* A tenant gets this many rows whatever their work, since fewer would take nearly as long. */
+#define MIN_ROWS 16
+
+/* The sequences that have been chosen for a step so far, and its totals. A sequence that has been preempted since is
+ * still listed and counted, but its `chosen_rows` is 0. */
+struct selection {
+    struct sequence *sequences[DECODER_MAX_STEP_SEQUENCES];
+    int count, rows, cells;
+};
+
+static void fail_cache_too_small(const struct step_scheduler *scheduler, struct sequence *sequence)
+{
+    const struct cache *cache = &scheduler->cache;
+    size_t needed = cache_min_size(cache, sequence), limit = cache_limit(cache);
+    const char *advice = limit == cache->budget ? "raise --kv-cache-memory"
+                         : needed <= limit      ? "see whether another program is using the memory"
+                         : device_is_gpu(scheduler->model->device)
+                             ? "raise --ranks-per-replica, or lower --adapter-memory"
+                             : "raise --host-memory or --ranks-per-replica, or lower --adapter-memory";
+    sequence->job->failed = true;
+    error_set(&sequence->job->error, ERROR_SERVER,
+              "a sequence of %d tokens does not fit in the KV cache: it needs %s, and the cache may have %s; %s",
+              sequence->length + 1, text_size((double)needed).text, text_size((double)limit).text, advice);
+}
+
+void step_scheduler_halve_rows(struct step_scheduler *scheduler, int rows)
+{
+    scheduler->max_rows = rows / 2;
+    log_debug("memory is short, so a step of decoding has %d rows at most", scheduler->max_rows);
+}
+
+/* The last resort for a sequence that does not fit even alone: the cache grows into the headroom that it has been
+ * leaving free for the pass buffer (model/memory/pool.h). It takes `training_headroom` first, so the next training pass
+ * may preempt sequences to get that memory back. If that is not enough, it takes `decode_headroom` too, and halves the
+ * rows of a step so that the step needs a smaller pass buffer. */
+static bool take_headroom(struct step_scheduler *scheduler, const struct sequence *sequence)
+{
+    struct memory_pool *pool = &scheduler->model->pool;
+    pool->training_headroom = 0;
+    if (cache_reserve(&scheduler->cache, sequence, 0))
+        return true;
+    if (scheduler->max_rows == 1)
+        return false;
+    size_t decode_headroom = pool->decode_headroom;
+    pool->decode_headroom = 0;
+    bool found = cache_reserve(&scheduler->cache, sequence, 0);
+    if (found)
+        step_scheduler_halve_rows(scheduler, scheduler->max_rows);
+    else
+        pool->decode_headroom = decode_headroom;
+    return found;
+}
+
+/* Returns whether the sequence would not fit even if it had all the memory besides the adapters. */
+static bool can_never_fit(const struct step_scheduler *scheduler, const struct sequence *sequence)
+{
+    const struct pages *pages = &scheduler->cache.pages;
+    const struct memory_pool *pool = &scheduler->model->pool;
+    int count = CEIL_DIV(sequence->length, KV_PAGE);
+    return count > pages->max_count || pages_size_of(pages, count) + pool->adapters > pool->capacity;
+}
+
+/* Gives a sequence the pages and the state that its tokens need, or returns false. The sequence's job fails if waiting
+ * would not help. */
+static bool allocate_pages(struct step_scheduler *scheduler, struct sequence *sequence)
+{
+    int chosen = sequence->job->queue->share.sequences;
+    if (chosen == 0 && can_never_fit(scheduler, sequence)) {
+        fail_cache_too_small(scheduler, sequence); /* at once, so that it preempts nobody in vain */
+        return false;
+    }
+    /* A prompt, or a completion that has no pages yet, must leave a free page for each older sequence of its tenant in
+     * the step, since it would be preempted as soon as one of those needed a page. */
+    bool is_new = (sequence->page_count == 0 || sequence_is_prompt(sequence)) && pages_missing(sequence) > 0;
+    if (!preemption_make_room(&scheduler->cache, &scheduler->queues, sequence, is_new ? chosen : 0)) {
+        if (!sequence_shares_priority(sequence, job_queues_priority(&scheduler->queues)))
+            return false;
+        if (!take_headroom(scheduler, sequence)) {
+            fail_cache_too_small(scheduler, sequence);
+            return false;
+        }
+    }
+    pages_allocate(&scheduler->cache.pages, sequence);
+    return true;
+}
+
+/* Gives a prompt that has no pages those that the prefix cache has for it. */
+static void match_prefix(struct cache *cache, struct decode_job *job)
+{
+    struct sequence *prompt = job->sequences;
+    /* A model with recurrent layers needs a spare state slot to resume from a cached state. */
+    if (prompt->length >= KV_PAGE)
+        cache_add_spare_state(cache);
+    /* The match stops at `next_output`, because cached positions are not computed and so yield no logits. */
+    pages_match_prefix(&cache->pages, prompt, job->next_output);
+    if (!job->prefill_begun)
+        job->cached_tokens = prompt->computed;
+}
+
+/* Returns the job's first unfinished completion from `completion` on, or NULL. */
+static struct sequence *first_unfinished(const struct decode_job *job, struct sequence *completion)
+{
+    for (; completion <= job->sequences + job->sampling.completion_count; completion++)
+        if (!completion->finished)
+            return completion;
+    return NULL;
+}
+
+/* Returns the tenant's oldest sequence that is ready to be computed and not yet chosen, or NULL. A job's completions
+ * are ready once an earlier step has finished its prompt. */
+static struct sequence *next_sequence(struct cache *cache, const struct job_queue *queue)
+{
+    struct sequence *last = queue->share.last;
+    struct sequence *next = last && !sequence_is_prompt(last) ? first_unfinished(last->job, last + 1) : NULL;
+    for (struct decode_job *job = last ? TAILQ_NEXT(last->job, link) : TAILQ_FIRST(&queue->jobs); job && !next;
+         job = TAILQ_NEXT(job, link)) {
+        if (decode_job_has_ended(job))
+            continue;
+        struct sequence *prompt = job->sequences;
+        if (prompt->page_count == 0)
+            match_prefix(cache, job);
+        next = prompt->computed < prompt->length ? prompt : first_unfinished(job, prompt + 1);
+    }
+    return next;
+}
+
+/* Returns whether the step, and a tenant's share of it, have room for a row with any number of cells. */
+static bool has_room(const struct step_scheduler *scheduler, const struct selection *selection,
+                     const struct step_share *share)
+{
+    int tenants = scheduler->queues.count, max_cells = MAX_STEP_CELLS - SAMPLING_MAX_POSITION_CELLS;
+    int64_t max_work = scheduler->work.step_limit / (tenants > 1 ? MAX(tenants, SHARED_WORK_DIVISOR) : 1);
+    return selection->rows < scheduler->max_rows && selection->cells <= max_cells &&
+           share->cells <= max_cells / tenants && (share->work < max_work || share->rows < MIN_ROWS);
+}
+
+/* Chooses one more row for the tenant, or returns false if it gets no more in this step. */
+static bool choose_row(struct step_scheduler *scheduler, struct selection *selection, struct job_queue *queue)
+{
+    struct step_share *share = &queue->share;
+    struct sequence *sequence = share->last;
+    bool was_preempted = sequence && sequence->chosen_rows == 0;
+    if (was_preempted || !has_room(scheduler, selection, share))
+        return false;
+    if (!sequence ||
+        sequence->computed + sequence->chosen_rows == pages_segment_end(&scheduler->cache.pages, sequence)) {
+        sequence = selection->count < DECODER_MAX_STEP_SEQUENCES ? next_sequence(&scheduler->cache, queue) : NULL;
+        if (!sequence || !allocate_pages(scheduler, sequence))
+            return false;
+        selection->sequences[selection->count++] = share->last = sequence;
+        share->sequences++;
+    }
+    int position = sequence->computed + sequence->chosen_rows++;
+    struct wanted_cells cells = sequence_wanted_cells(sequence, position);
+    selection->rows++;
+    selection->cells += wanted_cells_count(cells);
+    share->rows++;
+    share->cells += wanted_cells_count(cells);
+    share->work += work_of_row(&scheduler->work, position, cells, sequence->chosen_rows == 1);
+    return true;
+}
+
+static void choose_rows(struct step_scheduler *scheduler, struct selection *selection)
+{
+    struct job_queues *queues = &scheduler->queues;
+    struct job_queue *queue;
+    TAILQ_FOREACH (queue, &queues->list, link)
+        queue->share = (struct step_share){0};
+    queue = TAILQ_FIRST(&queues->list);
+    for (uint64_t skipped = scheduler->steps++ % (uint64_t)queues->count; skipped > 0; skipped--)
+        queue = TAILQ_NEXT(queue, link);
+    for (int incomplete = queues->count; incomplete > 0;) {
+        if (!queue->share.is_complete && !choose_row(scheduler, selection, queue)) {
+            queue->share.is_complete = true;
+            incomplete--;
+        }
+        queue = TAILQ_NEXT(queue, link) ? TAILQ_NEXT(queue, link) : TAILQ_FIRST(&queues->list);
+    }
+}
+
+/* Adds a segment with the sequence's chosen rows. */
+static void add_segment(const struct pages *pages, struct step *step, struct sequence *sequence)
+{
+    struct batch *batch = &step->batch;
+    pages_resolve_addresses(pages, sequence);
+    step->segments[batch->segment_count] = (struct segment){
+        batch->rows, sequence->chosen_rows,        sequence->computed,
+        -1,          .pages = sequence->addresses, .state = sequence->state ? sequence->state->data : NULL};
+    step->sequences[batch->segment_count++] = sequence;
+    for (int position = sequence->computed; position < sequence->computed + sequence->chosen_rows; position++) {
+        int row = batch->rows++;
+        step->tokens[row] = sequence_token(sequence, position);
+        step->positions[row] = position;
+        step->adapters[row] = sequence->job->adapter;
+        outputs_add_if_needed(&step->outputs, row, sequence, position);
+    }
+    sequence->chosen_rows = 0;
+    sequence->job->prefill_begun = true;
+}
+
+void step_scheduler_next(struct step_scheduler *scheduler, struct step *out)
+{
+    const struct pages *pages = &scheduler->cache.pages;
+    struct selection selection = {0};
+    choose_rows(scheduler, &selection);
+
+    outputs_clear(&out->outputs);
+    out->work = 0;
+    out->batch = (struct batch){.segments = out->segments,
+                                .tokens = out->tokens,
+                                .positions = out->positions,
+                                .adapters = out->adapters,
+                                .paged = true,
+                                .kv_plane_stride = pages_plane_stride(pages)};
+    /* A tenant's segments lie side by side, so that the rows of one adapter form few spans. */
+    for (struct job_queue *queue = TAILQ_FIRST(&scheduler->queues.list); queue; queue = TAILQ_NEXT(queue, link)) {
+        out->work += queue->share.work;
+        for (int i = 0; i < selection.count; i++)
+            if (selection.sequences[i]->job->queue == queue && selection.sequences[i]->chosen_rows > 0)
+                add_segment(pages, out, selection.sequences[i]);
+    }
+    outputs_attach(&out->outputs, &out->batch, unembed_chunk_rows(scheduler->model, out->outputs.chooses_tokens));
+    out->batch.padded_for_graph = graphs_can_run(scheduler->model, &out->batch);
+}

@@ -1,0 +1,20 @@
+/* Estimates the work of decoding in multiply-adds, so that a step takes about as long whatever its rows are. Counting
+ * rows would not do: a row deep in a long prompt, or one with a thousand alternatives to draw, costs many ordinary
+ * ones. The estimates are for the whole model, and so the same on every rank. */
+#pragma once
+
+#include "model/model.h"
+#include "model/sample/sampling.h"
+
+struct work_model {
+    int64_t layers, logits; /* the projections of one row */
+    int64_t attend;         /* for each position that a row attends to */
+    int64_t read_cache;     /* for each position whose keys and values a segment reads */
+    int64_t draw;           /* one token */
+    int64_t step_limit;     /* about the work of a training pass with the default token budget */
+};
+
+struct work_model work_model_make(const struct model *model);
+
+/* Returns the work of the row at `position`, with its cells. */
+int64_t work_of_row(const struct work_model *work, int position, struct wanted_cells cells, bool begins_segment);

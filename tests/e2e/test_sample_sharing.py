@@ -1,0 +1,162 @@
+"""Keys share a replica's prefill, batch and KV cache, and samples that nobody waits for are cancelled."""
+
+import pytest
+import tinker
+
+from support.data import random_data, random_tokens
+from support.models import write_model
+from support.raw import Raw
+from support.runs import Run
+from support.waiting import wait_for
+
+
+class Key(Raw):
+    """A client that sends no heartbeats, and polls only when it is told to."""
+
+    def __init__(self, server, name):
+        super().__init__(server, server.add_key(name))
+        self.server, self.name = server, name
+
+    def create_sampler(self):
+        """Returns a new session, and the fields by which a request names a sampler in it."""
+        session = self.call("create_session")["session_id"]
+        new = {"session_id": session, "sampling_session_seq_id": 0, "base_model": self.model}
+        return session, {"sampling_session_id": self.call("create_sampling_session", **new)["sampling_session_id"]}
+
+    def submit(self, prompt, count=1, tokens=1, **fields):
+        parameters = {"max_tokens": tokens, "stop": [], "seed": 1}
+        body = {"prompt": {"chunks": [{"tokens": prompt}]}, "num_samples": count, "sampling_params": parameters}
+        return {"request_id": self.call("asample", base_model=self.model, **body, **fields)["request_id"]}
+
+    def completions(self, future):
+        return [(each.tokens, each.logprobs) for each in self.result(future, tinker.SampleResponse).sequences]
+
+    def cancel(self, futures):
+        for future in futures:
+            self.call("cancel_future", **future)
+
+    def counts(self):
+        return next(each for each in self.server.status()["tenants"] if each["name"] == self.name)
+
+    def unfinished(self):
+        return self.counts()["queued_samples"]
+
+
+@pytest.fixture(scope="module")
+def long_model(tmp_path_factory):
+    return write_model(tmp_path_factory.mktemp("long"), "llama", max_position_embeddings=40000)
+
+
+@pytest.fixture(scope="module")
+def server(new_server, long_model, tmp_path_factory):
+    with new_server(long_model, tmp_path_factory.mktemp("server"), "--kv-cache-memory", "64M", ranks=2) as server:
+        yield server
+
+
+def test_a_one_token_sample_and_a_step_do_not_wait_for_another_keys_sixty_prompts(server):
+    heavy, light = Key(server, "sixty"), Key(server, "one")
+    run = Run(server)
+    futures = [heavy.submit(random_tokens(seed, 4000)) for seed in range(60)]
+    assert len(light.completions(light.submit([1, 2, 3]))) == 1
+    run.backward(random_data(1))
+    run.step()
+    assert heavy.unfinished() > 30
+    heavy.cancel(futures)
+
+
+@pytest.mark.parametrize(
+    ("length", "count", "options"),
+    [(32000, 1, {}), (1, 4096, {}), (16000, 1, {"prompt_alt_tokens_k": 1024})],
+    ids=["one long prompt", "4096 completions", "wide tables"],
+)
+def test_a_key_prefills_and_fills_many_batches_while_another_keys_one_large_sample_runs(server, length, count, options):
+    heavy, light = Key(server, f"heavy-{length}"), Key(server, f"light-{length}")
+    alone = light.completions(light.submit(random_tokens(1, 700), 300, 2))
+    future = heavy.submit(random_tokens(2, length), count, 2000, **options)
+    light.completions(light.submit(random_tokens(3, 700), 300, 2))
+    assert light.completions(light.submit(random_tokens(1, 700), 300, 2)) == alone
+    assert heavy.unfinished() == 1
+    heavy.cancel([future])
+
+
+@pytest.mark.parametrize(("family", "cache", "workers"), [("llama", "1M", 1), ("qwen3_5", "1M", 2)])
+def test_keys_share_a_full_kv_cache_and_get_the_same_bits(private, model, family, cache, workers):
+    """A long sample needs more than a third of the cache, and so has to wait for its key's turn at priority."""
+    options = ("--kv-cache-memory", cache, "--ranks-per-replica", workers, "--threads", 1)
+    with private(*options, model_folder=model(family), ranks=1 + workers) as server:
+        keys = [Key(server, f"key-{index}") for index in range(3)]
+        requests = [(random_tokens(1, 600), 2, 20), (random_tokens(2, 40), 9, 50), ([7], 1, 1)]
+        expected = [keys[0].completions(keys[0].submit(*request)) for request in requests]
+        futures = [[key.submit(*request) for request in requests] for key in keys]
+        for key, own in zip(keys, futures, strict=True):
+            assert [key.completions(future) for future in own] == expected
+
+        hog, *others = keys
+        endless = hog.submit([1], 4096, 600)
+        for key in others:
+            assert [key.completions(key.submit(*request)) for request in requests] == expected
+        assert hog.unfinished() == 1
+        hog.cancel([endless])
+
+
+def test_a_prompt_that_can_never_fit_fails_without_waiting_for_other_keys(private, long_model):
+    with private("--kv-cache-memory", "8M", model_folder=long_model) as server:
+        busy, greedy = Key(server, "busy"), Key(server, "greedy")
+        busy.submit([1], 4096, 4000)
+        assert "--kv-cache-memory" in greedy.result(greedy.submit(random_tokens(1, 30000)))["error"]
+        assert busy.unfinished() == 1
+
+
+def flood(key, **fields):
+    """Queues 288,000 tokens, of which some run and some wait for the batch, and behind them more than the key's memory
+    for results can hold."""
+    futures = [key.submit([1 + index], 16, 600, **fields) for index in range(30)]
+    return futures + [key.submit([1], 4096, 4000, **fields) for _ in range(3)]
+
+
+def assert_nothing_is_left(key):
+    wait_for(lambda: key.unfinished() == 0, "the samples to go", 20)
+    counts = key.counts()
+    assert counts["sampled_tokens"] < 288_000 / 2
+    assert counts["failed_requests"] == 0
+
+
+def test_revoking_a_key_cancels_its_samples_and_nobody_elses(server):
+    revoked, other = Key(server, "revoked"), Key(server, "bystander")
+    kept = other.submit([1], 4096, 4000)
+    futures = flood(revoked)
+    assert server.ask("key", "revoke", "revoked").returncode == 0
+    assert_nothing_is_left(revoked)
+    assert other.unfinished() == 1
+    other.cancel([kept])
+    again = Key(server, "revoked")
+    assert "its API key was revoked" in again.result(futures[-1])["error"]
+    assert len(again.completions(again.submit([1]))) == 1
+
+
+def test_finishing_a_session_cancels_its_samples_and_no_other_sessions(server):
+    key = Key(server, "finishing")
+    (session, sampler), (_, other_sampler) = key.create_sampler(), key.create_sampler()
+    futures = flood(key, **sampler)
+    kept = key.submit([1], **other_sampler)
+    assert key.post(f"sessions/{session}/finish", json={"reason": {"type": "success"}}).is_success
+    assert "its session has finished" in key.result(futures[-1])["error"]
+    assert len(key.completions(kept)) == 1
+    assert_nothing_is_left(key)
+
+
+def test_a_silent_sessions_samples_are_cancelled_but_not_those_of_one_that_polls(private, long_model):
+    with private("--session-timeout", "0.2s", model_folder=long_model) as server:
+        silent, polling = Key(server, "silent"), Key(server, "polling")
+        awaited = polling.submit([1], 4096, 4000, **polling.create_sampler()[1])
+        _, sampler = silent.create_sampler()
+        silent.submit([1], 4096, 4000, **sampler)
+        future = silent.submit([2], 2, 3, seq_id=7, **sampler)
+        while silent.unfinished() > 0:
+            assert polling.poll(awaited).status_code == 408
+        assert polling.unfinished() == 1
+        assert_nothing_is_left(silent)
+
+        assert silent.poll(future).status_code == 410  # which makes the SDK send the request again
+        assert silent.submit([2], 2, 3, seq_id=7, **sampler) == future
+        assert len(silent.completions(future)) == 2
