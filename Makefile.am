@@ -57,7 +57,7 @@ libtinkerd_a_SOURCES = \
 	engine/head/sampling/partial_result.c engine/head/sampling/partial_result.h \
 	engine/head/sampling/sample_queue.c engine/head/sampling/sample_queue.h \
 	engine/head/sampling/requests.c engine/head/sampling/requests.h engine/head/sampling/samplers.c \
-	engine/head/sampling/samplers.h \
+	engine/head/sampling/samplers.h engine/head/sampling/turns.c engine/head/sampling/turns.h \
 	engine/resources/budget.c engine/resources/budget.h engine/resources/bundle.c engine/resources/bundle.h \
 	engine/resources/manager.c engine/resources/manager.h \
 	engine/store/models.c engine/store/models.h \
@@ -155,6 +155,7 @@ unit_tests_SOURCES = \
 	tests/unit/test_kernels.c tests/unit/test_lifecycle.c tests/unit/test_meters.c tests/unit/test_placement.c \
 	tests/unit/test_plan.c tests/unit/test_scaling.c tests/unit/test_sizing.c tests/unit/test_table.c \
 	tests/unit/test_stalls.c \
+	tests/unit/test_result_budget.c tests/unit/test_tasks.c \
 	tests/unit/unit.h
 unit_tests_CFLAGS = $(AM_CFLAGS) $(CMOCKA_CFLAGS)
 unit_tests_LDADD = $(LDADD) $(CMOCKA_LIBS)

@@ -4,6 +4,7 @@
 #include "engine/head/files/uploads.h"
 #include "engine/head/sampling/cancellation.h"
 #include "engine/head/sampling/eviction.h"
+#include "engine/head/sampling/samplers.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -32,36 +33,25 @@ static void free_unreferenced(struct engine *engine)
 {
     struct session *session;
     struct run *run;
-    struct sampler *sampler;
-    table_foreach (session, &engine->sessions)
-        session->users = 0;
-    table_foreach (run, &engine->runs)
-        run->users = 0;
-    table_foreach (sampler, &engine->samplers) {
-        if ((sampler->retired || sampler->session->finished) && !sampler->adapter && !sampler->users &&
-            tasks_is_idle(engine->tasks, &sampler->task) &&
-            (!sampler->run || !sampler->session->finished || sampler->run->state == RUN_ENDED)) {
-            table_remove(&engine->samplers, sampler->record.id);
-            free(sampler);
-            continue;
-        }
-        sampler->session->users++;
-        if (sampler->run)
-            sampler->run->users++;
+    table_foreach (session, &engine->sessions) {
+        session->runs = 0;
+        samplers_free_ended(session);
     }
     table_foreach (run, &engine->runs) {
         if (run->state == RUN_ENDED && !run->users && tasks_is_idle(engine->tasks, &run->writer_task) &&
             tasks_is_idle(engine->tasks, &run->task)) {
             activity_remember(run);
             retention_free(run);
+            run->session->tenant->held[HELD_RUNS]--;
             table_remove(&engine->runs, run->record.id);
             free(run);
         } else {
-            run->session->users++;
+            run->session->runs++;
         }
     }
     table_foreach (session, &engine->sessions) {
-        if (session->finished && !session->users) {
+        if (session->finished && !session->runs && LIST_EMPTY(&session->samplers)) {
+            session->tenant->held[HELD_SESSIONS]--;
             table_remove(&engine->sessions, session->id);
             free(session);
         }

@@ -21,6 +21,7 @@ bool sessions_add(void *context, const struct session_record *record, struct err
     session->last_heard = clock_now();
     pthread_mutex_lock(&engine->lock);
     bool ok = table_add(&engine->sessions, session->id, session, err);
+    tenant->held[HELD_SESSIONS] += ok;
     pthread_mutex_unlock(&engine->lock);
     if (!ok)
         free(session);
@@ -35,7 +36,8 @@ bool engine_create_session(struct engine *engine, struct tenant *tenant, const c
     text_copy(record.id, sizeof record.id, secret_hex(12).text);
     text_copy(record.tenant, sizeof record.tenant, tenant->name);
     text_copy(id, ID_SIZE, record.id);
-    return records_add_session(engine->store, &record, details, err) && sessions_add(engine, &record, err);
+    return tenants_check_room(engine, tenant, HELD_SESSIONS, err) &&
+           records_add_session(engine->store, &record, details, err) && sessions_add(engine, &record, err);
 }
 
 struct session *sessions_touch(struct engine *engine, const struct tenant *tenant, const char *id, struct error *err)

@@ -11,6 +11,7 @@
 #include "engine/head/runs/lifecycle.h"
 #include "engine/head/runs/retention.h"
 #include "engine/head/sampling/partial_result.h"
+#include "engine/head/sampling/turns.h"
 #include "engine/head/tasks.h"
 #include "engine/store/crash_counters.h"
 
@@ -19,7 +20,9 @@
 struct session {
     char id[ID_SIZE], resources[RESOURCES_SIZE];
     struct tenant *tenant;
-    int users; /* runs and samplers that refer to the session, as housekeeping last counted them */
+    int runs; /* that refer to the session, as housekeeping last counted them */
+    LIST_HEAD(, sampler) samplers;
+    int retired_samplers;
     atomic_bool finished;
     _Atomic double last_heard; /* reset at each start, so that the server's downtime does not count as silence */
 };
@@ -73,7 +76,7 @@ struct run {
     struct claim *memory_claim;      /* on the group's memory budget, likewise */
     int64_t newest_sampler_entry;    /* the journal entry of the run's newest ephemeral sampler */
     struct sampler *newest_inflight; /* answers the new samples of all the run's inflight samplers */
-    int users;                       /* samplers that refer to the run, as housekeeping last counted them */
+    int users;                       /* samplers that refer to the run */
     struct run_stats stats;
     struct retention retention;
 
@@ -110,7 +113,7 @@ struct run {
 /* The states that a pending sample goes through. Each has a list of its own. */
 enum sample_state {
     SAMPLE_BACKLOGGED,       /* in its tenant's backlog, until its result has room */
-    SAMPLE_AWAITING_SAMPLER, /* in its sampler's list, until that sampler is loaded */
+    SAMPLE_AWAITING_SAMPLER, /* in its sampler's list, until that sampler has its turn and is loaded */
     SAMPLE_QUEUED,           /* waiting in a replica's sample queue */
     SAMPLE_RUNNING,          /* sent to that replica */
 };
@@ -149,13 +152,21 @@ struct sampler {
     struct group *group; /* NULL if no group has its base weights */
     struct run *run;     /* the run that made it, if it is ephemeral */
     uint64_t adapter;    /* the adapter's handle, or 0 if the sampler is not loaded */
-    size_t size;         /* the adapter's bytes on each worker */
-    int users;           /* counts its pending samples and any write of its file, which keep it loaded */
+    size_t size;         /* the adapter's bytes on each worker, or 0 until its file has been looked at */
+    int users;           /* counts its pending samples and any write of its file, which keep it from being freed */
     bool saving;         /* a thread is writing its file */
     double last_used;
     bool retired; /* its run has too many ephemeral samplers, so it takes no new samples and will be freed */
     TAILQ_ENTRY(sampler) lru_link;
-    struct pending_sample_list waiting; /* samples that wait for it to be loaded */
+    struct pending_sample_list waiting; /* samples that wait for its turn, or for it to be loaded */
+    LIST_ENTRY(sampler) session_link;
+    struct {
+        enum turn_state state;
+        struct claim *claim; /* on the group's memory budget, or NULL */
+        int users;           /* counts its samples in the decode scheduler, and its loading */
+        bool loading;
+        TAILQ_ENTRY(sampler) link;
+    } turn;
     /* The task loads the sampler from its file. */
     struct task task;
 };

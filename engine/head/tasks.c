@@ -6,6 +6,7 @@
 #include <stdlib.h>
 
 #define MAX_THREADS 1024
+#define MAX_THREADS_PER_SHARE (MAX_THREADS / 4)
 
 struct tasks {
     const char *thread_name;
@@ -17,6 +18,34 @@ struct tasks {
     int thread_count;
     struct thread threads[MAX_THREADS];
 };
+
+/* Puts a task in the pool's queue and returns true, or else leaves it to wait in its share. */
+static bool enqueue(struct tasks *tasks, struct task *task)
+{
+    struct task_share *share = task->share;
+    if (share && share->active == MAX_THREADS_PER_SHARE) {
+        task->next_in_share = NULL;
+        *(share->first ? &share->last->next_in_share : &share->first) = task;
+        share->last = task;
+        return false;
+    }
+    if (share)
+        share->active++;
+    TAILQ_INSERT_TAIL(&tasks->queue, task, link);
+    tasks->queued++;
+    return true;
+}
+
+/* Gives the place of a task that has returned to the next one of its share. */
+static void leave_share(struct tasks *tasks, struct task_share *share)
+{
+    struct task *next = share->first;
+    share->active--;
+    if (next) {
+        share->first = next->next_in_share;
+        enqueue(tasks, next);
+    }
+}
 
 static void *task_thread(void *argument)
 {
@@ -38,9 +67,10 @@ static void *task_thread(void *argument)
         pthread_mutex_lock(&tasks->lock);
         tasks->running--;
         task->running = false;
-        tasks->queued += task->woken;
+        if (task->share)
+            leave_share(tasks, task->share);
         if (task->woken)
-            TAILQ_INSERT_TAIL(&tasks->queue, task, link);
+            enqueue(tasks, task);
     }
     pthread_cond_broadcast(&tasks->changed);
     pthread_mutex_unlock(&tasks->lock);
@@ -85,11 +115,10 @@ void tasks_destroy(struct tasks *tasks)
 void tasks_wake(struct tasks *tasks, struct task *task)
 {
     pthread_mutex_lock(&tasks->lock);
-    if (!task->woken && !task->running) {
-        TAILQ_INSERT_TAIL(&tasks->queue, task, link);
+    if (!task->woken && !task->running && enqueue(tasks, task)) {
         pthread_cond_signal(&tasks->changed);
         struct error ignored; /* the task then waits for an existing thread */
-        if (++tasks->queued + tasks->running > tasks->thread_count && tasks->thread_count < MAX_THREADS &&
+        if (tasks->queued + tasks->running > tasks->thread_count && tasks->thread_count < MAX_THREADS &&
             !tasks->closing)
             (void)add_thread(tasks, &ignored);
     }

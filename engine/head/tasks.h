@@ -8,10 +8,19 @@
 
 #include <sys/queue.h>
 
+/* Tasks with the same share run on only a quarter of the pool's threads, so that they cannot keep others waiting. A
+ * zeroed share is ready for use, and only the pool touches it. */
+struct task_share {
+    int active;                /* its tasks that are running, or are in the pool's queue */
+    struct task *first, *last; /* those that wait for that number to fall */
+};
+
 struct task {
     void (*function)(void *owner);
     void *owner;
+    struct task_share *share; /* may be NULL */
     TAILQ_ENTRY(task) link;
+    struct task *next_in_share;
     bool woken, running;
 };
 

@@ -68,3 +68,22 @@ bool tenants_load_keys(struct engine *engine, struct error *err)
     buffer_free(&keys);
     return ok;
 }
+
+bool tenants_check_room(struct engine *engine, const struct tenant *tenant, enum held_kind kind, struct error *err)
+{
+    static const char close_clients[] = "close some of its clients, or wait for the server's --session-lifetime";
+    static const struct {
+        int limit;
+        const char *name, *advice;
+    } kinds[HELD_KINDS] = {
+        [HELD_SESSIONS] = {16384, "open sessions", close_clients},
+        [HELD_RUNS] = {4096, "runs", close_clients},
+        [HELD_SAMPLERS] = {32768, "samplers", close_clients},
+        [HELD_REQUESTS] = {131072, "waiting requests", "wait for some results before sending more"},
+    };
+    pthread_mutex_lock(&engine->lock);
+    bool has_room = tenant->held[kind] < kinds[kind].limit;
+    pthread_mutex_unlock(&engine->lock);
+    return has_room || fail(err, ERROR_USER, "a key may have %d %s at most: %s", kinds[kind].limit, kinds[kind].name,
+                            kinds[kind].advice);
+}

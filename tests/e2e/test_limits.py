@@ -1,5 +1,8 @@
 """Limits on requests, memory and disk, and the eviction of runs and samplers."""
 
+import http.client
+import itertools
+import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -133,6 +136,41 @@ def test_a_run_keeps_the_ephemeral_samplers_that_were_used_last(private):
             sample(forgotten, [1], max_tokens=1)
         server.kill()
         server.start()
+
+
+@pytest.mark.long
+def test_a_key_has_only_so_many_sessions_runs_and_samplers_and_gets_room_back_from_a_finished_session(private):
+    with private() as server, Raw(server) as raw, Raw(server, server.add_key("other")) as other:
+        connection = http.client.HTTPConnection(server.url.removeprefix("http://"))  # much quicker than httpx
+
+        def post(route, **body):
+            connection.request("POST", f"/api/v1/{route}", json.dumps(body), {"X-API-Key": server.key})
+            return json.load(connection.getresponse())
+
+        def create_all(session, seq_id):
+            common = {"session_id": session, "base_model": server.model}
+            return [
+                (
+                    "runs",
+                    4096,
+                    lambda: post("create_model", model_seq_id=next(seq_id), lora_config={"rank": 1}, **common),
+                ),
+                (
+                    "samplers",
+                    32768,
+                    lambda: post("create_sampling_session", sampling_session_seq_id=next(seq_id), **common),
+                ),
+                ("open sessions", 16384, lambda: post("create_session", tags=[])),
+            ]
+
+        full, spare = (raw.call("create_session", tags=[])["session_id"] for _ in range(2))
+        for name, limit, create in create_all(full, itertools.count()):
+            assert not any("detail" in create() for _ in range(limit - 2 * (name == "open sessions")))
+            assert f"{limit} {name} at most" in create()["detail"]
+        other.create_run()
+        raw.call(f"sessions/{full}/finish", reason={"type": "success"})
+        for name, _, create in create_all(spare, itertools.count()):
+            wait_for(lambda create=create: "detail" not in create(), f"room for {name}", timeout=300, pause=0.5)
 
 
 def test_a_session_that_stays_silent_is_finished_in_the_end(private):

@@ -2,7 +2,6 @@
 
 import contextlib
 import time
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,7 +12,7 @@ from support.clock import control_clock
 from support.data import logprobs_of, random_data, random_tokens, same_bits
 from support.models import write_model
 from support.raw import Raw
-from support.servers import peak_memory
+from support.servers import HEAD, grows_less_than
 from support.waiting import wait_for
 
 MIB = 2**20
@@ -50,19 +49,8 @@ def await_idle_workers(server, other):
     return counts[-1]
 
 
-@contextlib.contextmanager
-def head_grows_less_than(server, limit):
-    head = server.rank_processes()[0]
-    Path(f"/proc/{head.pid}/clear_refs").write_text("5")  # resets the peak
-    before = head.memory_info().rss
-    yield
-    growth = peak_memory(head) - before
-    print(f"the head grew by {growth / MIB:.0f} MiB")
-    assert growth < limit
-
-
 def check_unread_results_are_bounded(server, limit, length, k):
-    with Raw(server) as raw, Raw(server, server.add_key("other")) as other, head_grows_less_than(server, limit):
+    with Raw(server) as raw, Raw(server, server.add_key("other")) as other, grows_less_than(server, HEAD, limit):
         futures = [ask_top_k(raw, seed % 2, length, k) for seed in range(80)]
         assert await_idle_workers(server, other) > 0
         expected = [other.poll(ask_top_k(other, seed, length, k)).content for seed in range(2)]
@@ -97,7 +85,7 @@ def test_a_hundred_stalled_polls_of_one_large_result_share_it(private, roomy, ac
     with private(model_folder=roomy) as server, Raw(server) as raw, contextlib.ExitStack() as connections:
         future = ask_top_k(raw, 1, length, 1024)
         expected = raw.result(future, types.SampleResponse)
-        with head_grows_less_than(server, 40 * MIB):
+        with grows_less_than(server, HEAD, 40 * MIB):
             for _ in range(100 if accept == PROTOBUF else 20):
                 assert connections.enter_context(begin_poll(server.url, server.key, future, accept)).recv(12)
             as_json = raw.post("retrieve_future", json=future).json()

@@ -1,14 +1,16 @@
-"""A run that waits for adapter memory gets it, however busy the runs that hold it are."""
+"""A run or sampler that waits for adapter memory gets it, however busy those that hold it are."""
 
 import contextlib
 import itertools
 import threading
 from collections import deque
 
+import pytest
 import tinker
 
 from support.data import random_data, same_bits
 from support.runs import Run, draw
+from support.servers import WORKER, grows_less_than
 from support.waiting import in_background
 
 ROOM_FOR_ONE = "1K"
@@ -74,3 +76,62 @@ def test_small_runs_do_not_overtake_one_that_needs_all_the_memory(private):
         first, second = Run(server), Run(server)
         with kept_busy(steps_of(first)), kept_busy(steps_of(second)):
             assert_gets_its_turn(server, rank=32)
+
+
+def save_sampler_weights(service, server, rank):
+    return (
+        Run(server, service.create_lora_training_client(server.model, rank=rank).result())
+        .train(1)
+        .client.save_weights_for_sampler("weights")
+        .result()
+        .path
+    )
+
+
+def new_sampler(service, path):
+    return service.create_sampling_client(model_path=path).result()
+
+
+def ask(sampler, max_tokens=30, prompt=(1, 2, 3)):
+    parameters = tinker.SamplingParams(max_tokens=max_tokens, stop=[], seed=1)
+    return sampler.sample(tinker.ModelInput.from_ints(list(prompt)), 1, parameters)
+
+
+def test_24_samplers_in_use_at_once_keep_to_the_adapter_memory(private):
+    with private("--adapter-memory", "20M") as server:
+        with server.client() as service:
+            path = save_sampler_weights(service, server, rank=440)  # 6 MiB
+        service = server.client()
+        samplers = [new_sampler(service, path) for _ in range(24)]
+        expected = ask(samplers[0], 100).result().sequences[0]
+        with grows_less_than(server, WORKER, 40 * 2**20):
+            for future in [ask(each, 100) for each in samplers]:
+                (sequence,) = future.result().sequences
+                assert (sequence.tokens, sequence.logprobs) == (expected.tokens, expected.logprobs)
+
+
+def test_samplers_that_are_always_busy_give_way_to_samplers_and_to_runs(private):
+    """There is room for two samplers, or for one run."""
+    with private("--adapter-memory", "170K") as server, contextlib.ExitStack() as load:
+        services = [server.client(server.add_key(f"key{index}")) for index in range(3)]
+        paths = [save_sampler_weights(service, server, rank=5) for service in services]
+        for service, path in zip(services[:2], paths, strict=False):
+            load.enter_context(kept_busy(lambda sampler=new_sampler(service, path): [ask(sampler)]))  # noqa: B008
+        for service, path in zip(services[1:], paths[1:], strict=True):  # of a busy key, and of another
+            assert len(ask(new_sampler(service, path)).result(timeout=30).sequences) == 1
+        assert in_background(lambda: draw(Run(server).train(1).sampler())).result(timeout=30)
+
+
+@pytest.mark.parametrize("memory", ["300K", "1G"])
+def test_one_keys_samplers_do_not_push_out_those_of_another(private, memory):
+    """A sampler's cached prompts go when it is unloaded."""
+    with private("--adapter-memory", memory) as server:
+        keys, paths = [server.add_key(name) for name in ("quiet", "busy")], []
+        for key in keys:
+            with server.client(key) as service:
+                paths.append(save_sampler_weights(service, server, rank=5))
+        quiet, busy = new_sampler(server.client(keys[0]), paths[0]), server.client(keys[1])
+        ask(quiet, 1, range(100)).result()
+        for _ in range(8):
+            ask(new_sampler(busy, paths[1]), 1).result()
+        assert ask(quiet, 1, range(100)).result().prompt_cache_hit_tokens == 96

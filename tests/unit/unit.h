@@ -23,6 +23,7 @@
 
 int kernels_suite(void);
 int accounts_suite(void);
+int tasks_suite(void), result_budget_suite(void);
 int codec_suite(void), table_suite(void), plan_suite(void), sizing_suite(void), database_suite(void);
 int placement_suite(void), scaling_suite(void), meters_suite(void), http_suite(void), lifecycle_suite(void);
 int stalls_suite(void);

@@ -113,10 +113,11 @@ bool admission_claim_resources(struct run *run, struct error *err)
     return ok;
 }
 
-/* If any run waits for memory, asks the least recently used of the loaded runs to unload. */
+/* If any run or sampler waits for memory, asks the least recently used of the loaded runs to unload. */
 static void request_eviction(struct group *group)
 {
     struct run *run, *oldest = NULL;
+    turns_wake(group);
     if (TAILQ_EMPTY(&group->memory_budget.manager.waiting))
         return;
     table_foreach (run, &group->engine->runs)

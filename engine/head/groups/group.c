@@ -231,7 +231,10 @@ bool group_start(struct group *group, struct engine *engine, const struct group_
         .workers = options->workers,
         .scaling = {memory_new((size_t)count, sizeof(struct replica), err), count, options->min_replicas, count,
                     .idle_timeout = options->idle_timeout},
-        .samplers = {.changed = PTHREAD_COND_INITIALIZER, .eviction = {.function = eviction_task, .owner = group}},
+        .samplers = {.changed = PTHREAD_COND_INITIALIZER,
+                     .eviction = {.function = eviction_task, .owner = group},
+                     .queue = TAILQ_HEAD_INITIALIZER(group->samplers.queue),
+                     .turns = {.function = turns_task, .owner = group}},
         .changed = PTHREAD_COND_INITIALIZER,
     };
     struct bundle total = resources_of(group, MAX(count, options->max_replicas)), open = resources_of(group, count);

@@ -18,13 +18,19 @@ struct group {
     struct decode_scheduler *decode_scheduler;
     struct scaling scaling;
     struct budget resource_budget; /* the custom resources that runs claim */
-    struct budget memory_budget;   /* the adapter memory that runs claim; samplers use what is left */
+    struct budget memory_budget;   /* the adapter memory that runs and busy samplers claim; idle ones use the rest */
     struct {
         size_t memory;          /* bytes of the samplers that are loaded or being loaded */
         int dropping;           /* samplers that `memory` no longer counts, and that are still being dropped */
         double next_save;       /* after a failed save, no sampler is saved for eviction before this time */
         pthread_cond_t changed; /* signalled when a sampler has been saved or dropped */
         struct task eviction;   /* evicts samplers while the group is over its memory budget */
+
+        /* These belong to sampling/turns.c. */
+        TAILQ_HEAD(, sampler) queue; /* those that have a turn or wait for one, in the order in which they asked */
+        int holding_turns;
+        size_t claimed; /* their part of what `memory_budget` has granted */
+        struct task turns;
     } samplers;
     struct train_scheduler *train_scheduler;
     atomic_bool no_active_replica; /* the last replica is draining or parked, so every adapter has to be unloaded */

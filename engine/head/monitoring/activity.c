@@ -13,7 +13,7 @@ void activity_count_queued(struct run *run, size_t size)
 {
     pthread_mutex_lock(&run->engine->lock);
     run->session->tenant->queued_bytes += size;
-    run->session->tenant->requests++;
+    run->session->tenant->held[HELD_REQUESTS]++;
     run->stats.requests++;
     pthread_mutex_unlock(&run->engine->lock);
 }
@@ -22,7 +22,7 @@ static void count_dequeued(struct run *run, size_t size, bool failed)
 {
     struct tenant *tenant = run->session->tenant;
     tenant->queued_bytes -= size;
-    tenant->requests--;
+    tenant->held[HELD_REQUESTS]--;
     tenant->failures += failed;
     run->stats.requests--;
 }

@@ -249,6 +249,8 @@ struct run *run_add(struct engine *engine, const struct run_record *record, stru
     pthread_mutex_lock(&engine->lock);
     run->session = table_get(&engine->sessions, record->session);
     bool ok = table_add(&engine->runs, run->record.id, run, err);
+    run->task.share = &run->session->tenant->threads;
+    run->session->tenant->held[HELD_RUNS] += ok;
     pthread_mutex_unlock(&engine->lock);
     if (ok)
         return run;

@@ -89,7 +89,9 @@ bool engine_create_run(struct engine *engine, struct tenant *tenant, const struc
 
     struct request first = {request->from.path ? REQUEST_LOAD : REQUEST_CREATE, .load = request->from};
     struct buffer bytes = {0};
-    struct group *group = describe_new_run(engine, session, request, &record, err);
+    struct group *group = tenants_check_room(engine, tenant, HELD_RUNS, err)
+                              ? describe_new_run(engine, session, request, &record, err)
+                              : NULL;
     bool ok = group && encode(&first, &bytes, err) &&
               records_add_run(engine->store, &record, request->metadata, &bytes, &entry, err);
     run = ok ? run_add(engine, &record, group, err) : NULL;
@@ -213,7 +215,8 @@ bool engine_submit(struct engine *engine, struct tenant *tenant, const char *id,
         bytes.size = 0;
         stored = encode(&refused, &bytes, err);
     }
-    stored = stored && append(run, seq_id, &bytes, &entry, err);
+    stored =
+        stored && tenants_check_room(engine, tenant, HELD_REQUESTS, err) && append(run, seq_id, &bytes, &entry, err);
     buffer_free(&bytes);
     if (!stored)
         return fail_unstored(run, request, out, err);

@@ -16,7 +16,7 @@
  *
  * The run then enlarges its memory claim, to keep other runs out. A claim takes effect only on admission, so this
  * returns TRAINING_NEEDS_MORE_MEMORY, and the caller has the run unloaded and admitted again. If the claim was large
- * enough already, the adapters in the way are those of samplers, which make no claims. The train job then waits for
+ * enough already, the adapters in the way are those of samplers that hold no claim. The train job then waits for
  * them to be evicted. */
 static enum training_outcome compute_job(struct train_job *job, bool is_replay, struct arena *arena, struct error *err)
 {

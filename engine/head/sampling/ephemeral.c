@@ -20,6 +20,8 @@ bool ephemeral_create(struct run *run, const struct sampler_record *record, bool
     pthread_mutex_unlock(&engine->lock);
     if (needless)
         return true;
+    if (!sampler && !tenants_check_room(engine, run->session->tenant, HELD_SAMPLERS, err))
+        return false;
     run->uncommitted_sampler_entry = record->entry;
     struct command copy = {COMMAND_COPY, .source = run->loaded.adapter};
     size_t size = group_adapter_memory(run->group, &run->record.lora, false);
@@ -43,7 +45,8 @@ static struct sampler *find_surplus(const struct run *run)
 {
     struct sampler *sampler, *oldest = NULL;
     int count = 0;
-    table_foreach (sampler, &run->engine->samplers) {
+    LIST_FOREACH(sampler, &run->session->samplers, session_link)
+    {
         if (sampler->run != run || sampler->retired || sampler == run->newest_inflight)
             continue;
         count++;
@@ -64,6 +67,7 @@ void ephemeral_retire_surplus(struct run *run)
         struct sampler *sampler = find_surplus(run);
         if (sampler) {
             sampler->retired = true;
+            run->session->retired_samplers++;
             text_copy(id, sizeof id, sampler->record.id);
         }
         pthread_mutex_unlock(&engine->lock);
@@ -153,8 +157,8 @@ void ephemeral_fail_unrestorable(struct run *run, const struct error *cause)
 {
     struct sampler *sampler;
     pthread_mutex_lock(&run->engine->lock);
-    table_foreach (sampler, &run->engine->samplers)
-        if (sampler->run == run && !sampler->record.file[0])
-            samplers_fail_waiting(sampler, cause);
+    LIST_FOREACH(sampler, &run->session->samplers, session_link)
+    if (sampler->run == run && !sampler->adapter && !sampler->record.file[0])
+        samplers_fail_waiting(sampler, cause);
     pthread_mutex_unlock(&run->engine->lock);
 }

@@ -5,7 +5,7 @@
 #include "base/text.h"
 #include "engine/head/sessions.h"
 
-#define MAX_IDLE 4 /* how many idle samplers that have files stay loaded */
+#define MAX_IDLE 4 /* how many of a tenant's idle samplers that have files stay loaded */
 #define SECONDS_AFTER_FAILURE 30
 
 /* The static functions are called with the engine's lock held. Those that wait release it meanwhile. */
@@ -66,21 +66,45 @@ static bool can_be_saved(const struct sampler *sampler)
            clock_now() >= sampler->group->samplers.next_save && !sampler->engine->stopping;
 }
 
+/* Returns whether the sampler could be unloaded without saving it, and no sample would lose its weights. */
+static bool is_disposable(const struct sampler *sampler)
+{
+    return !turn_is_held(sampler->turn.state) && !sampler->saving &&
+           (sampler->record.file[0] || (!needs_file(sampler) && sampler->users == 0));
+}
+
+static bool can_be_evicted(const struct sampler *sampler)
+{
+    return is_disposable(sampler) ||
+           (!turn_is_held(sampler->turn.state) && (sampler->saving || (needs_file(sampler) && can_be_saved(sampler))));
+}
+
+static void clear_shares(const struct engine *engine)
+{
+    struct sampler *sampler;
+    TAILQ_FOREACH (sampler, &engine->loaded_samplers, lru_link)
+        sampler->session->tenant->share = (struct sampler_share){0};
+}
+
 /* Returns the sampler to evict next for the group to keep to its budget, or NULL. It may be in the middle of a save. */
 static struct sampler *find_victim(const struct group *group, bool keep_most_recent)
 {
-    if ((size_t)group->memory_budget.used.memory + group->samplers.memory <= group->options->adapter_memory)
+    size_t of_runs = (size_t)group->memory_budget.used.memory - group->samplers.claimed;
+    if (of_runs + group->samplers.memory <= group->options->adapter_memory)
         return NULL;
     struct sampler *sampler, *victim = NULL, *last = NULL;
+    clear_shares(group->engine);
     TAILQ_FOREACH (sampler, &group->engine->loaded_samplers, lru_link) {
-        if (sampler->group != group)
-            continue;
-        last = sampler;
-        bool idle = sampler->users == (sampler->saving ? 1 : 0);
-        if (!victim && idle && (sampler->saving || !needs_file(sampler) || can_be_saved(sampler)))
-            victim = sampler;
+        if (sampler->group == group) {
+            sampler->session->tenant->share.bytes += sampler->size;
+            last = sampler;
+        }
     }
-    return keep_most_recent && victim == last ? NULL : victim;
+    TAILQ_FOREACH (sampler, &group->engine->loaded_samplers, lru_link)
+        if (sampler->group == group && can_be_evicted(sampler) && !(keep_most_recent && sampler == last) &&
+            (!victim || sampler->session->tenant->share.bytes > victim->session->tenant->share.bytes))
+            victim = sampler;
+    return victim;
 }
 
 /* Evicts samplers while the group is over its budget. It returns once the workers have freed the memory, also of
@@ -134,18 +158,22 @@ void eviction_task(void *argument)
     pthread_mutex_unlock(&group->engine->lock);
 }
 
+static bool is_idle(const struct sampler *sampler)
+{
+    return sampler->turn.state == TURN_NONE && is_disposable(sampler);
+}
+
 static struct sampler *find_surplus(struct engine *engine)
 {
-    struct sampler *sampler, *oldest = NULL;
-    int idle = 0;
-    TAILQ_FOREACH (sampler, &engine->loaded_samplers, lru_link) {
-        if (sampler->users > 0 || needs_file(sampler))
-            continue;
-        if (session_is_inactive(engine, sampler->session) || sampler->group->no_active_replica || sampler->retired)
+    struct sampler *sampler;
+    clear_shares(engine);
+    TAILQ_FOREACH (sampler, &engine->loaded_samplers, lru_link)
+        sampler->session->tenant->share.idle += is_idle(sampler);
+    TAILQ_FOREACH (sampler, &engine->loaded_samplers, lru_link)
+        if (is_idle(sampler) && (sampler->session->tenant->share.idle > MAX_IDLE || sampler->retired ||
+                                 session_is_inactive(engine, sampler->session) || sampler->group->no_active_replica))
             return sampler;
-        oldest = idle++ == 0 ? sampler : oldest;
-    }
-    return idle > MAX_IDLE ? oldest : NULL;
+    return NULL;
 }
 
 void eviction_sweep(struct engine *engine)

@@ -1,8 +1,8 @@
 /* Decides which samplers stay loaded on the workers.
  *
- * A group's runs and samplers share its adapter memory. Only runs claim that memory, and samplers use what is left.
- * When there is too little, idle samplers are saved and unloaded, the least recently used first. Samplers in use
- * stay even beyond the budget. So does the most recently used one, until another adapter needs its memory. */
+ * A group's runs and the samplers whose turn it is (turns.h) claim its adapter memory, and other samplers use what is
+ * left. When there is too little, those are saved and unloaded: first the least recently used of the tenant whose
+ * samplers take the most. The group's most recently used one stays until another adapter needs its memory. */
 #pragma once
 
 #include "engine/head/state.h"

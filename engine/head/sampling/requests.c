@@ -36,7 +36,7 @@ void pending_sample_destroy(struct pending_sample *pending)
 {
     pending_sample_unlist(pending);
     if (pending->sampler)
-        pending->sampler->users--;
+        samplers_detach(pending);
     pending->tenant->sample_bytes -= pending->size;
     pending->tenant->samples--;
     free_sample(pending);

@@ -25,16 +25,42 @@ static bool is_base_model(const struct sampler *sampler)
     return !sampler->record.run[0];
 }
 
-void samplers_set_loaded(struct sampler *sampler, uint64_t adapter, size_t size)
+static void decode(struct pending_sample *pending)
 {
-    struct engine *engine = sampler->engine;
-    sampler->adapter = adapter;
-    sampler->size = size;
-    TAILQ_INSERT_TAIL(&engine->loaded_samplers, sampler, lru_link);
+    pending->sampler->turn.users++;
+    decode_scheduler_add(pending->group->decode_scheduler, pending);
+}
+
+void samplers_begin_turn(struct sampler *sampler)
+{
+    if (!sampler->adapter) {
+        sampler->turn.loading = true;
+        sampler->turn.users++;
+        tasks_wake(sampler->engine->tasks, &sampler->task);
+        return;
+    }
     for (struct pending_sample *pending; (pending = TAILQ_FIRST(&sampler->waiting));) {
         TAILQ_REMOVE(&sampler->waiting, pending, link);
-        decode_scheduler_add(sampler->group->decode_scheduler, pending);
+        decode(pending);
     }
+}
+
+void samplers_set_loaded(struct sampler *sampler, uint64_t adapter, size_t size)
+{
+    sampler->adapter = adapter;
+    sampler->size = size;
+    TAILQ_INSERT_TAIL(&sampler->engine->loaded_samplers, sampler, lru_link);
+    if (turn_is_held(sampler->turn.state))
+        samplers_begin_turn(sampler);
+    else if (!TAILQ_EMPTY(&sampler->waiting))
+        turns_request(sampler);
+}
+
+void samplers_detach(struct pending_sample *pending)
+{
+    pending->sampler->users--;
+    pending->sampler->turn.users -= pending->state == SAMPLE_QUEUED || pending->state == SAMPLE_RUNNING;
+    turns_release(pending->sampler);
 }
 
 void samplers_fail_waiting(struct sampler *sampler, const struct error *cause)
@@ -47,43 +73,67 @@ void samplers_fail_waiting(struct sampler *sampler, const struct error *cause)
     }
 }
 
-static uint64_t load_file(struct group *group, const char *file, size_t *size, struct error *err)
+static uint64_t load_file(struct group *group, const char *file, size_t size, struct error *err)
 {
     struct adapter_reader reader;
     uint64_t adapter = 0;
-    if (transfer_open(group, file, &reader, err)) {
-        *size = group_adapter_memory(group, &reader.header.lora, false);
+    if (transfer_open(group, file, &reader, err))
         adapter = eviction_create_adapter(group, (struct command){COMMAND_CREATE, .create.lora = reader.header.lora},
-                                          *size, err);
-    }
+                                          size, err);
     if (adapter && !transfer_import(group, &reader, (struct import_options){.only_finite = true}, adapter, err)) {
-        eviction_drop_adapter(group, adapter, *size);
+        eviction_drop_adapter(group, adapter, size);
         adapter = 0;
     }
     adapter_reader_close(&reader);
     return adapter;
 }
 
-/* The function of a sampler's task: loads it from its file. A sampler's file never changes once it is set. */
-static void load_task(void *owner)
+static void load(struct sampler *sampler)
+{
+    struct engine *engine = sampler->engine;
+    struct error err;
+    uint64_t adapter = load_file(sampler->group, sampler->record.file, sampler->size, &err);
+    pthread_mutex_lock(&engine->lock);
+    if (adapter)
+        samplers_set_loaded(sampler, adapter, sampler->size);
+    else if (!engine->stopping)
+        samplers_fail_waiting(sampler, &err);
+    sampler->turn.loading = false;
+    sampler->turn.users--;
+    turns_release(sampler);
+    pthread_mutex_unlock(&engine->lock);
+    eviction_sweep(engine);
+}
+
+/* Reads the sampler's size from the header of its file, and asks for a turn. */
+static void measure(struct sampler *sampler)
+{
+    struct adapter_reader reader;
+    struct error err;
+    bool ok = transfer_open(sampler->group, sampler->record.file, &reader, &err);
+    pthread_mutex_lock(&sampler->engine->lock);
+    if (ok)
+        sampler->size = group_adapter_memory(sampler->group, &reader.header.lora, false);
+    else
+        samplers_fail_waiting(sampler, &err);
+    if (!TAILQ_EMPTY(&sampler->waiting))
+        turns_request(sampler);
+    pthread_mutex_unlock(&sampler->engine->lock);
+    adapter_reader_close(&reader);
+}
+
+/* The function of a sampler's task, which reads its file. A sampler's file never changes once it is set. */
+static void file_task(void *owner)
 {
     struct sampler *sampler = owner;
     struct engine *engine = sampler->engine;
     pthread_mutex_lock(&engine->lock);
-    bool needed = !sampler->adapter && !TAILQ_EMPTY(&sampler->waiting) && !engine->stopping;
+    bool is_loading = sampler->turn.loading, lacks_size = sampler->size == 0;
     pthread_mutex_unlock(&engine->lock);
-    if (!needed)
-        return;
-    struct error err;
-    size_t size = 0;
-    uint64_t adapter = load_file(sampler->group, sampler->record.file, &size, &err);
-    pthread_mutex_lock(&engine->lock);
-    if (adapter)
-        samplers_set_loaded(sampler, adapter, size);
-    else if (!engine->stopping)
-        samplers_fail_waiting(sampler, &err);
-    pthread_mutex_unlock(&engine->lock);
-    eviction_sweep(engine);
+    if (is_loading && !engine->stopping)
+        load(sampler);
+    else if (lacks_size && !engine->stopping)
+        measure(sampler);
 }
 
 static struct group *find_group(const struct sampler *sampler, struct error *err)
@@ -106,7 +156,7 @@ struct sampler *samplers_add(struct engine *engine, const struct sampler_record 
         .engine = engine,
         .record = *record,
         .waiting = TAILQ_HEAD_INITIALIZER(sampler->waiting),
-        .task = {.function = load_task, .owner = sampler},
+        .task = {.function = file_task, .owner = sampler},
     };
     struct error ignored; /* samplers_find reports the same error if the sampler is used */
     sampler->session = engine_find(engine, &engine->sessions, record->session);
@@ -115,8 +165,15 @@ struct sampler *samplers_add(struct engine *engine, const struct sampler_record 
     pthread_mutex_lock(&engine->lock);
     bool ok = table_add(&engine->samplers, sampler->record.id, sampler, err);
     sampler->last_used = clock_now();
-    if (ok && sampler->run)
+    sampler->task.share = &sampler->session->tenant->threads;
+    if (ok) {
+        LIST_INSERT_HEAD(&sampler->session->samplers, sampler, session_link);
+        sampler->session->tenant->held[HELD_SAMPLERS]++;
+    }
+    if (ok && sampler->run) {
+        sampler->run->users++;
         sampler->run->newest_sampler_entry = record->entry;
+    }
     if (ok && sampler->run && record->inflight)
         sampler->run->newest_inflight = sampler;
     pthread_mutex_unlock(&engine->lock);
@@ -124,6 +181,26 @@ struct sampler *samplers_add(struct engine *engine, const struct sampler_record 
         return sampler;
     free(sampler);
     return NULL;
+}
+
+void samplers_free_ended(struct session *session)
+{
+    if (!session->finished && session->retired_samplers == 0)
+        return;
+    for (struct sampler *sampler = LIST_FIRST(&session->samplers), *next; sampler; sampler = next) {
+        next = LIST_NEXT(sampler, session_link);
+        if (!(sampler->retired || session->finished) || sampler->adapter || sampler->users > 0 ||
+            !tasks_is_idle(sampler->engine->tasks, &sampler->task) ||
+            (sampler->run && session->finished && sampler->run->state != RUN_ENDED))
+            continue;
+        table_remove(&sampler->engine->samplers, sampler->record.id);
+        LIST_REMOVE(sampler, session_link);
+        session->retired_samplers -= sampler->retired;
+        session->tenant->held[HELD_SAMPLERS]--;
+        if (sampler->run)
+            sampler->run->users--;
+        free(sampler);
+    }
 }
 
 bool engine_create_sampler(struct engine *engine, struct tenant *tenant, const struct create_sampler_request *request,
@@ -136,7 +213,8 @@ bool engine_create_sampler(struct engine *engine, struct tenant *tenant, const s
     if (engine_find(engine, &engine->samplers, id))
         return true;
     struct run_record source = {0};
-    if (request->path && !engine_describe_checkpoint(engine, tenant, request->path, &source, err))
+    if (!tenants_check_room(engine, tenant, HELD_SAMPLERS, err) ||
+        (request->path && !engine_describe_checkpoint(engine, tenant, request->path, &source, err)))
         return false;
     const struct group *group =
         admission_choose_group(engine,
@@ -193,14 +271,21 @@ void samplers_submit(struct pending_sample *pending)
     if (sampler->adapter) {
         TAILQ_REMOVE(&engine->loaded_samplers, sampler, lru_link);
         TAILQ_INSERT_TAIL(&engine->loaded_samplers, sampler, lru_link);
-        decode_scheduler_add(sampler->group->decode_scheduler, pending);
+    }
+    if (sampler->adapter && sampler->turn.state == TURN_GRANTED) {
+        decode(pending);
         return;
     }
     TAILQ_INSERT_TAIL(&sampler->waiting, pending, link);
     pending->state = SAMPLE_AWAITING_SAMPLER;
-    if (!sampler->record.file[0])
+    if (!sampler->adapter && !sampler->record.file[0]) {
         sampler->run->replay_requested = true;
-    tasks_wake(engine->tasks, sampler->record.file[0] ? &sampler->task : &sampler->run->task);
+        tasks_wake(engine->tasks, &sampler->run->task);
+    } else if (sampler->size == 0) {
+        tasks_wake(engine->tasks, &sampler->task);
+    } else {
+        turns_request(sampler);
+    }
 }
 
 struct sampler *samplers_find(struct engine *engine, const struct tenant *tenant, const char *id, struct error *err)

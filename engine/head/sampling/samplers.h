@@ -19,10 +19,19 @@ struct sampler *samplers_find(struct engine *engine, const struct tenant *tenant
 /* Gives the sample the weights that the sampler stands for at this moment, and keeps those from being freed. */
 bool samplers_attach(struct sampler *sampler, struct pending_sample *pending, struct error *err);
 
-/* Gives the sample to the decode scheduler, or keeps it until its sampler is loaded and starts that loading. */
+/* Undoes samplers_attach, for a sample that is in no list any more. */
+void samplers_detach(struct pending_sample *pending);
+
+/* Gives the sample to the decode scheduler, or keeps it until its sampler has its turn (turns.h) and is loaded. */
 void samplers_submit(struct pending_sample *pending);
 
-/* Notes that the sampler is loaded, and gives the samples that waited for it to the decode scheduler. */
+/* Gives the waiting samples to the decode scheduler, after loading the sampler if need be. */
+void samplers_begin_turn(struct sampler *sampler);
+
+/* Frees the session's samplers that have ended and are no longer in use. No API call may be in progress. */
+void samplers_free_ended(struct session *session);
+
+/* Notes that the sampler is loaded, and lets the samples that waited for that go on. */
 void samplers_set_loaded(struct sampler *sampler, uint64_t adapter, size_t size);
 
 /* Fails the samples that wait for a sampler which cannot be loaded. With a NULL cause, they are dropped unanswered. */

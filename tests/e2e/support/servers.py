@@ -1,5 +1,6 @@
 """Options that several tests give a server, and questions that they ask of one."""
 
+import contextlib
 import os
 import re
 import subprocess
@@ -8,6 +9,7 @@ from pathlib import Path
 from lib.mpi import LOCAL_MPI
 from lib.server import BINARY
 
+HEAD, WORKER = 0, 1  # ranks
 SMALL_MICRO_BATCHES = ("--token-budget", 64)
 QUICK_RESTARTS = ("--max-restarts", 1000, "--max-restart-pause", "0.1s")
 
@@ -29,6 +31,18 @@ def assert_refuses(server, message, status=2):
     errors = [line for line in server.log().splitlines() if "tinkerd: error:" in line]
     assert len(errors) == 1, server.log()
     assert re.search(message, errors[0]), errors[0]
+
+
+@contextlib.contextmanager
+def grows_less_than(server, rank, limit):
+    """Checks that during the block, the rank's memory never rises by so many bytes."""
+    process = server.rank_processes()[rank]
+    Path(f"/proc/{process.pid}/clear_refs").write_text("5")  # resets the peak
+    before = process.memory_info().rss
+    yield
+    growth = peak_memory(process) - before
+    print(f"rank {rank} grew by {growth / 2**20:.0f} MiB")
+    assert growth < limit
 
 
 def replica_states(server):
