@@ -1,5 +1,7 @@
 """Keys share a replica's prefill, batch and KV cache, and samples that nobody waits for are cancelled."""
 
+import random
+
 import pytest
 import tinker
 
@@ -79,24 +81,43 @@ def test_a_key_prefills_and_fills_many_batches_while_another_keys_one_large_samp
     heavy.cancel([future])
 
 
-@pytest.mark.parametrize(("family", "cache", "workers"), [("llama", "1M", 1), ("qwen3_5", "1M", 2)])
-def test_keys_share_a_full_kv_cache_and_get_the_same_bits(private, model, family, cache, workers):
-    """A long sample needs more than a third of the cache, and so has to wait for its key's turn at priority."""
-    options = ("--kv-cache-memory", cache, "--ranks-per-replica", workers, "--threads", 1)
-    with private(*options, model_folder=model(family), ranks=1 + workers) as server:
-        keys = [Key(server, f"key-{index}") for index in range(3)]
-        requests = [(random_tokens(1, 600), 2, 20), (random_tokens(2, 40), 9, 50), ([7], 1, 1)]
-        expected = [keys[0].completions(keys[0].submit(*request)) for request in requests]
-        futures = [[key.submit(*request) for request in requests] for key in keys]
-        for key, own in zip(keys, futures, strict=True):
-            assert [key.completions(future) for future in own] == expected
+def random_request(rng):
+    """Returns the arguments of Key.submit. The prompts share prefixes, and the longest need much of a small cache."""
+    length = rng.choice([1, 2, 32, 33, 65, 200, 420])
+    request = {"prompt": random_tokens(rng.randrange(3), 420)[:length], "count": rng.choice([1, 2, 5])}
+    request |= {"tokens": rng.choice([1, 5, 40]), "topk_sample_logprobs": rng.choice([0, 2])}
+    if length > 1 and rng.random() < 0.6:
+        request |= {"prompt_logprobs": True, "prompt_logprobs_last_n": rng.randint(1, length - 1)}
+        request |= {"topk_prompt_logprobs": rng.choice([0, 3])}
+    return request
 
-        hog, *others = keys
-        endless = hog.submit([1], 4096, 600)
-        for key in others:
-            assert [key.completions(key.submit(*request)) for request in requests] == expected
+
+@pytest.mark.parametrize(("family", "workers"), [("llama", 2), ("qwen3_5", 1)])
+def test_keys_share_a_full_kv_cache_and_get_the_same_bits(private, model, family, workers):
+    """One key's endless sample would fill the cache. A prompt of 420 tokens needs more than any key's share."""
+
+    def answer(key, future):
+        result = key.result(future, tinker.SampleResponse)
+        completions = [(each.tokens, each.logprobs, each.topk_logprobs) for each in result.sequences]
+        return result.prompt_logprobs, result.topk_prompt_logprobs, completions
+
+    rng = random.Random(1)
+    options = ("--kv-cache-memory", f"{900 // workers}K", "--ranks-per-replica", workers, "--threads", 1)
+    with private(*options, model_folder=model(family), ranks=1 + workers) as server:
+        hog, *keys = [Key(server, f"key-{index}") for index in range(4)]
+        requests = [random_request(rng) for _ in range(10)]
+        assert any(len(request["prompt"]) == 420 for request in requests)
+        expected = [answer(hog, hog.submit(**request)) for request in requests]
+        hog.submit([1], 4096, 100)
+        sent = []
+        for index in [*range(10)] * 3:
+            key = rng.choice(keys)
+            sent.append((key, key.submit(**requests[index]), expected[index]))
+            if rng.random() < 0.2:
+                key, future, _ = sent.pop(rng.randrange(len(sent)))
+                key.cancel([future])
+        assert all(answer(key, future) == alone for key, future, alone in sent)
         assert hog.unfinished() == 1
-        hog.cancel([endless])
 
 
 def test_a_prompt_that_can_never_fit_fails_without_waiting_for_other_keys(private, long_model):
@@ -140,9 +161,9 @@ def test_finishing_a_session_cancels_its_samples_and_no_other_sessions(server):
     futures = flood(key, **sampler)
     kept = key.submit([1], **other_sampler)
     assert key.post(f"sessions/{session}/finish", json={"reason": {"type": "success"}}).is_success
+    assert_nothing_is_left(key)
     assert "its session has finished" in key.result(futures[-1])["error"]
     assert len(key.completions(kept)) == 1
-    assert_nothing_is_left(key)
 
 
 def test_a_silent_sessions_samples_are_cancelled_but_not_those_of_one_that_polls(private, long_model):
@@ -152,8 +173,7 @@ def test_a_silent_sessions_samples_are_cancelled_but_not_those_of_one_that_polls
         _, sampler = silent.create_sampler()
         silent.submit([1], 4096, 4000, **sampler)
         future = silent.submit([2], 2, 3, seq_id=7, **sampler)
-        while silent.unfinished() > 0:
-            assert polling.poll(awaited).status_code == 408
+        wait_for(lambda: polling.poll(awaited).status_code == 408 and not silent.unfinished(), "the timeout", 20)
         assert polling.unfinished() == 1
         assert_nothing_is_left(silent)
 
