@@ -62,6 +62,10 @@ libtinkerd_a_SOURCES = \
 	engine/resources/manager.c engine/resources/manager.h \
 	engine/store/models.c engine/store/models.h \
 	engine/store/adapter_file.c engine/store/adapter_file.h engine/store/catalog.c engine/store/catalog.h \
+	engine/store/check.c engine/store/check.h engine/store/examination.c engine/store/examination.h \
+	engine/store/files.c engine/store/files.h engine/store/history.c engine/store/history.h engine/store/labels.c \
+	engine/store/labels.h engine/store/recovery.c engine/store/recovery.h engine/store/reserve.c engine/store/reserve.h \
+	engine/store/unstored.c engine/store/unstored.h \
 	engine/store/crash_counters.c engine/store/crash_counters.h engine/store/database.c engine/store/database.h \
 	engine/store/internal.h engine/store/journal.c engine/store/journal.h engine/store/keys.c engine/store/keys.h \
 	engine/store/records.c engine/store/records.h engine/store/schema.c engine/store/store.c engine/store/store.h \
@@ -73,6 +77,7 @@ libtinkerd_a_SOURCES = \
 	launcher/devices.c launcher/devices.h launcher/plan.c launcher/print.c launcher/print.h launcher/slurm.c \
 	launcher/slurm.h launcher/status_files.c launcher/status_files.h launcher/subcommands.h \
 	launcher/admin/client.c launcher/admin/client.h launcher/admin/control.c launcher/admin/key.c \
+	launcher/admin/state_directory.c \
 	launcher/gateway/fallback.c launcher/gateway/fallback.h launcher/gateway/gateway.c launcher/gateway/relay.c \
 	launcher/gateway/relay.h \
 	launcher/options/configuration.c launcher/options/configuration.h launcher/options/options.c \

@@ -142,7 +142,7 @@ bool atomic_file_write(struct atomic_file *file, const void *data, size_t size, 
     return true;
 }
 
-static bool sync_directory_of(const char *path, struct error *err)
+bool file_sync_directory_of(const char *path, struct error *err)
 {
     char copy[PATH_MAX];
     text_copy(copy, sizeof copy, path);
@@ -163,7 +163,7 @@ bool atomic_file_commit(struct atomic_file *file, struct error *err)
     ok = ok && (rename(file->temporary, file->path) == 0 || fail_errno(err, "cannot rename %s", file->temporary));
     if (!ok)
         (void)unlink(file->temporary);
-    return ok && sync_directory_of(file->path, err);
+    return ok && file_sync_directory_of(file->path, err);
 }
 
 void atomic_file_discard(struct atomic_file *file)
@@ -172,13 +172,18 @@ void atomic_file_discard(struct atomic_file *file)
     (void)unlink(file->temporary);
 }
 
-bool file_write(const char *path, const char *text, mode_t mode, struct error *err)
+bool file_write_bytes(const char *path, const void *data, size_t size, mode_t mode, struct error *err)
 {
     struct atomic_file file;
     if (!atomic_file_open(&file, path, mode, err))
         return false;
-    if (atomic_file_write(&file, text, strlen(text), err))
+    if (atomic_file_write(&file, data, size, err))
         return atomic_file_commit(&file, err);
     atomic_file_discard(&file);
     return false;
+}
+
+bool file_write(const char *path, const char *text, mode_t mode, struct error *err)
+{
+    return file_write_bytes(path, text, strlen(text), mode, err);
 }

@@ -34,6 +34,9 @@ struct mapping {
 bool file_map(const char *path, struct mapping *out, struct error *err);
 void file_unmap(struct mapping *mapping);
 
+/* Syncs the directory that holds `path`, so that creating, renaming or removing that file survives a power loss. */
+bool file_sync_directory_of(const char *path, struct error *err);
+
 /* A file that appears whole or not at all, even after a crash. It is written as PATH.draft. A commit syncs the file,
  * renames it to PATH, and syncs the directory, in that order. */
 struct atomic_file {
@@ -48,5 +51,6 @@ bool atomic_file_write(struct atomic_file *file, const void *data, size_t size, 
 bool atomic_file_commit(struct atomic_file *file, struct error *err);
 void atomic_file_discard(struct atomic_file *file);
 
-/* Creates or replaces a file atomically, with `text` as its content. */
+/* These create or replace a file atomically. */
+bool file_write_bytes(const char *path, const void *data, size_t size, mode_t mode, struct error *err);
 bool file_write(const char *path, const char *text, mode_t mode, struct error *err);

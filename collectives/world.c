@@ -20,7 +20,7 @@ void world_abort(const char *format, ...)
     vsnprintf(text, sizeof text, format, arguments);
     va_end(arguments);
     log_error("%s", text);
-    _exit(EXIT_FAILURE);
+    quick_exit(EXIT_FAILURE);
 }
 
 void mpi_wait(MPI_Request *request)

@@ -67,6 +67,11 @@ static inline bool request_adds_gradient(const struct request *request)
     return request->kind == REQUEST_TRAIN && !request->training.forward_only;
 }
 
+static inline bool request_is_step(const struct request *request)
+{
+    return request->kind == REQUEST_STEP || request->kind == REQUEST_UNCHECKED_STEP;
+}
+
 struct output_shape {
     int length, width; /* the shape of one datum's logprobs: see struct datum */
 };

@@ -16,7 +16,8 @@ static const struct simple_subcommand {
     {"plan", SUBCOMMAND_PLAN, subcommand_plan},          {"status", SUBCOMMAND_STATUS, subcommand_status},
     {"scale", SUBCOMMAND_SCALE, subcommand_scale},       {"key", SUBCOMMAND_KEY, subcommand_key},
     {"stop", SUBCOMMAND_STOP, subcommand_stop},          {"selftest", SUBCOMMAND_SELFTEST, subcommand_selftest},
-    {"gateway", SUBCOMMAND_GATEWAY, subcommand_gateway},
+    {"gateway", SUBCOMMAND_GATEWAY, subcommand_gateway}, {"check", SUBCOMMAND_CHECK, subcommand_check},
+    {"recover", SUBCOMMAND_RECOVER, subcommand_recover},
 };
 
 static enum exit_status run_simple(const struct simple_subcommand *simple, char **args)

@@ -14,3 +14,5 @@ bool subcommand_stop(const struct options *options, struct error *err);
 bool subcommand_gateway(const struct options *options, struct error *err);
 bool subcommand_selftest(const struct options *options, struct error *err);
 bool subcommand_key(const struct options *options, struct error *err);
+bool subcommand_check(const struct options *options, struct error *err);
+bool subcommand_recover(const struct options *options, struct error *err);

@@ -110,6 +110,13 @@ static bool resume_entry(void *context, const char *id, int64_t entry, size_t si
     return futures_add(engine->futures, future_of_entry(entry).text, run->session->tenant, id, &added, err);
 }
 
+static struct unstored *find_unstored(void *context, const char *id)
+{
+    struct engine *engine = context;
+    struct run *run = engine_find(engine, &engine->runs, id);
+    return run ? &run->unstored : NULL;
+}
+
 struct engine *engine_start(const struct engine_options *options, struct error *err)
 {
     struct engine *engine = memory_new(1, sizeof *engine, err);
@@ -136,7 +143,7 @@ struct engine *engine_start(const struct engine_options *options, struct error *
     if (ok)
         requests_start(engine);
     struct record_visitor visitor = {engine, sessions_add, add_run, add_sampler, resume_entry};
-    if (ok && records_visit(engine->store, &visitor, err) &&
+    if (ok && records_visit(engine->store, &visitor, err) && unstored_load(engine->store, find_unstored, engine, err) &&
         thread_start(&engine->housekeeper, "housekeeping", housekeeping_thread, engine, err))
         return engine;
     engine_stop(engine);

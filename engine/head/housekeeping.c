@@ -68,7 +68,7 @@ void *housekeeping_thread(void *argument)
         eviction_sweep(engine);
         retention_sweep(engine);
         if (clock_now() - swept_at > fmin(SWEEP_SECONDS, engine->options.session_timeout)) {
-            store_sweep(engine->store);
+            store_tidy(engine->store);
             uploads_sweep(engine);
             swept_at = clock_now();
         }

@@ -14,6 +14,7 @@
 #include "engine/head/sampling/turns.h"
 #include "engine/head/tasks.h"
 #include "engine/store/crash_counters.h"
+#include "engine/store/unstored.h"
 
 #include <stdatomic.h>
 
@@ -43,6 +44,9 @@ struct loaded_state {
     int64_t last_step_entry;  /* the last entry that ended a step; a snapshot always stands at such an entry */
     int64_t snapshot_entry;   /* the entry at which the stored snapshot stands */
     enum gradient_state gradient;
+    /* The gradient's optim_step failed by the server's fault. The client may send that again, or go on to its next
+     * step, whose first forward_backward then discards the gradient. */
+    bool step_lost;
     struct replica_set replica_set; /* the replicas that hold parts of the gradient */
 
     /* Since the last forward_backward, the gradient was reduced onto one replica so that a draining one could park. */
@@ -94,9 +98,9 @@ struct run {
      * ephemeral sampler that only a replay can rebuild. The task sets it when it unloads the run to get more memory. */
     atomic_bool replay_requested;
 
-    /* A forward_backward was over the queue limit or could not be stored, so its step must fail, and the journal does
-     * not show that yet. Only engine_submit uses this. */
-    bool lost_gradient;
+    /* The parts of a step that were over the queue limit or could not be stored, and that the journal does not show
+     * yet. Only engine_submit uses this. */
+    struct unstored unstored;
 
     /* Snapshots are written by a second task. The run's task owns `snapshot` until it sets `snapshotting`, and owns it
      * again once the writer task has cleared that flag. */
@@ -216,7 +220,7 @@ void *engine_find(struct engine *engine, const struct table *table, const char *
 void engine_wake_runs(struct engine *engine);
 
 /* A request that was in progress during SUSPECT_CRASHES crashes in a row runs alone, so that a further crash can
- * only be its own. After MAX_CRASHES it fails, and if it was being replayed, its run cannot be restored. */
+ * only be its own. After MAX_CRASHES it fails. */
 #define SUSPECT_CRASHES 2
 #define MAX_CRASHES 5
 

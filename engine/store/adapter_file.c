@@ -3,11 +3,13 @@
 #include "base/memory.h"
 #include "base/text.h"
 
+#include <stdlib.h>
 #include <sys/stat.h>
 
 #define MAGIC "tinkerd adapter\n"
-#define FORMAT 1
+#define FORMAT 2
 #define HASH_SIZE 32
+#define MAX_LABEL_SIZE (64 * MIB) /* far more than the metadata that requests can bring */
 
 struct stored_header {
     char magic[16];
@@ -24,26 +26,23 @@ static void hash_header(const struct stored_header *stored, uint8_t out[HASH_SIZ
     crypto_generichash(out, HASH_SIZE, (const uint8_t *)stored, offsetof(struct stored_header, hash), NULL, 0);
 }
 
-size_t adapter_file_size(const struct adapter_header *header)
-{
-    return sizeof(struct stored_header) + adapter_header_payload(header) + HASH_SIZE;
-}
-
 void adapter_writer_discard(struct adapter_writer *writer)
 {
     if (writer->open)
         atomic_file_discard(&writer->file);
     writer->open = false;
+    buffer_free(&writer->label);
 }
 
 static void write_bytes(struct adapter_writer *writer, const void *data, size_t size)
 {
     if (writer->open && !atomic_file_write(&writer->file, data, size, writer->err))
         adapter_writer_discard(writer);
+    writer->size += size;
 }
 
 void adapter_writer_open(struct adapter_writer *writer, const char *path, const struct adapter_header *header,
-                         struct error *err)
+                         struct buffer label, struct error *err)
 {
     struct stored_header stored = {
         .format = FORMAT,
@@ -58,8 +57,8 @@ void adapter_writer_open(struct adapter_writer *writer, const char *path, const 
     };
     memcpy(stored.magic, MAGIC, sizeof stored.magic);
     hash_header(&stored, stored.hash);
+    *writer = (struct adapter_writer){.label = label, .err = err};
     crypto_generichash_init(&writer->hash, NULL, 0, HASH_SIZE);
-    writer->err = err;
     writer->open = atomic_file_open(&writer->file, path, 0600, err);
     write_bytes(writer, &stored, sizeof stored);
 }
@@ -77,6 +76,12 @@ bool adapter_writer_commit(struct adapter_writer *writer)
     if (writer->open)
         crypto_generichash_final(&writer->hash, hash, sizeof hash);
     write_bytes(writer, hash, sizeof hash);
+    uint64_t label_size = writer->label.size;
+    crypto_generichash(hash, sizeof hash, writer->label.data, label_size, NULL, 0);
+    write_bytes(writer, &label_size, sizeof label_size);
+    write_bytes(writer, writer->label.data, label_size);
+    write_bytes(writer, hash, sizeof hash);
+    buffer_free(&writer->label);
     return writer->open && atomic_file_commit(&writer->file, writer->err);
 }
 
@@ -93,9 +98,38 @@ static bool read_bytes(struct adapter_reader *reader, void *data, size_t size, s
                                 : fail_damaged(reader, "it is cut short", err);
 }
 
+static bool check_size(const struct adapter_reader *reader, size_t expected, struct error *err)
+{
+    return reader->size == expected ||
+           fail_damaged(reader, reader->size < expected ? "it is cut short" : "it is too long", err);
+}
+
+static bool seek(struct adapter_reader *reader, size_t offset, struct error *err)
+{
+    return fseeko(reader->file, (off_t)offset, SEEK_SET) == 0 || fail_errno(err, "cannot read %s", reader->path);
+}
+
+/* Reads the part of the file from `offset` on, which holds the label, and goes back to the arrays. */
+static bool read_label(struct adapter_reader *reader, size_t offset, struct error *err)
+{
+    uint64_t size;
+    uint8_t stored[HASH_SIZE], computed[HASH_SIZE];
+    if (!seek(reader, offset, err) || !read_bytes(reader, &size, sizeof size, err) ||
+        !(size <= MAX_LABEL_SIZE || fail_damaged(reader, "its label has an impossible size", err)) ||
+        !check_size(reader, offset + sizeof size + size + HASH_SIZE, err) ||
+        !(reader->label = memory_new(size + 1, 1, err)) || !read_bytes(reader, reader->label, size, err) ||
+        !read_bytes(reader, stored, sizeof stored, err))
+        return false;
+    crypto_generichash(computed, sizeof computed, (const uint8_t *)reader->label, size, NULL, 0);
+    return (memcmp(stored, computed, HASH_SIZE) == 0 ||
+            fail_damaged(reader, "its label's content does not match its checksum", err)) &&
+           seek(reader, sizeof(struct stored_header), err);
+}
+
 bool adapter_reader_open(struct adapter_reader *reader, const char *path, struct error *err)
 {
     text_copy(reader->path, sizeof reader->path, path);
+    reader->label = NULL;
     reader->file = fopen(path, "rbe");
     struct stat status;
     if (!reader->file || fstat(fileno(reader->file), &status) != 0)
@@ -123,9 +157,9 @@ bool adapter_reader_open(struct adapter_reader *reader, const char *path, struct
     };
     reader->left = adapter_header_payload(&reader->header);
     crypto_generichash_init(&reader->hash, NULL, 0, HASH_SIZE);
-    size_t size = adapter_file_size(&reader->header);
-    return (size_t)status.st_size == size ||
-           fail_damaged(reader, (size_t)status.st_size < size ? "it is cut short" : "it is too long", err);
+    reader->size = (size_t)status.st_size;
+    size_t end = sizeof stored + reader->left + HASH_SIZE;
+    return stored.format == 1 ? check_size(reader, end, err) : read_label(reader, end, err);
 }
 
 bool adapter_reader_read(struct adapter_reader *reader, void *data, size_t size, struct error *err)
@@ -151,7 +185,9 @@ bool adapter_reader_verify(struct adapter_reader *reader, struct error *err)
 
 void adapter_reader_close(struct adapter_reader *reader)
 {
-    if (reader->file)
-        fclose(reader->file);
+    if (!reader->file)
+        return;
+    fclose(reader->file);
+    free(reader->label);
     reader->file = NULL;
 }

@@ -2,7 +2,7 @@
  *
  *   offset  bytes
  *        0     16  "tinkerd adapter\n"
- *       16      4  format, 1
+ *       16      4  format, 2
  *       20      4  arrays: 1 for the weights alone, 3 with Adam's first and second moments
  *       24      8  floats in each array
  *       32      8  optimizer steps taken
@@ -11,9 +11,12 @@
  *       52      4  one byte each for whether attention, MLP and unembedding are trained, and a zero
  *       56     32  BLAKE2b-256 of the bytes before it
  *       88         the arrays, as fp32 in the order of model/lora/adapter.h
- *      end     32  BLAKE2b-256 of the arrays
+ *              32  BLAKE2b-256 of the arrays; a file of format 1 ends here
+ *               8  the size of the label
+ *                  the label, which says whose the file is and what it is called (labels.h)
+ *              32  BLAKE2b-256 of the label
  *
- * A file is valid if both hashes match and its size is exact. It is written atomically (base/file.h). */
+ * A file is valid if its hashes match and its size is exact. It is written atomically (base/file.h). */
 #pragma once
 
 #include "base/file.h"
@@ -35,18 +38,19 @@ static inline size_t adapter_header_payload(const struct adapter_header *header)
     return (size_t)header->arrays * header->count * sizeof(float);
 }
 
-size_t adapter_file_size(const struct adapter_header *header);
-
 /* Writes an adapter file. After the first failure, a writer ignores what it is given, and its commit fails. */
 struct adapter_writer {
     crypto_generichash_state hash;
     struct atomic_file file;
+    struct buffer label;
+    size_t size; /* the bytes written so far */
     bool open;
     struct error *err;
 };
 
+/* Takes over the label. The writer must then be passed to adapter_writer_commit or adapter_writer_discard. */
 void adapter_writer_open(struct adapter_writer *writer, const char *path, const struct adapter_header *header,
-                         struct error *err);
+                         struct buffer label, struct error *err);
 void adapter_writer_add(struct adapter_writer *writer, const void *data, size_t size);
 bool adapter_writer_commit(struct adapter_writer *writer);
 
@@ -58,10 +62,12 @@ struct adapter_reader {
     FILE *file;
     char path[PATH_MAX];
     struct adapter_header header;
+    char *label; /* NULL in format 1 */
+    size_t size; /* of the file */
     size_t left; /* bytes of the arrays that are still to be read */
 };
 
-/* Opens the file, and checks its header and size. Close the reader even if this fails. */
+/* Opens the file, and checks its header, label and size. Close the reader even if this fails. */
 bool adapter_reader_open(struct adapter_reader *reader, const char *path, struct error *err);
 bool adapter_reader_read(struct adapter_reader *reader, void *data, size_t size, struct error *err);
 

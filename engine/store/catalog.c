@@ -1,6 +1,8 @@
 #include "engine/store/catalog.h"
 
+#include "engine/store/files.h"
 #include "engine/store/internal.h"
+#include "engine/store/reserve.h"
 
 #include <time.h>
 
@@ -146,10 +148,15 @@ bool catalog_change_checkpoint(struct store *store, const char *tenant, const ch
         [CHECKPOINT_SET_PUBLIC] = "UPDATE checkpoints SET public = ?3" OWN,
         [CHECKPOINT_SET_LIFETIME] = "UPDATE checkpoints SET expires = ?4 + nullif(?3, 0)" OWN,
     };
-    bool ok = change_one(store, statements[change],
-                         VALUES(TEXT(path), TEXT(tenant), INTEGER(value), INTEGER(time(NULL))), "checkpoint", err);
-    if (ok && change == CHECKPOINT_DELETE)
-        store_sweep(store);
+    const struct value *values = VALUES(TEXT(path), TEXT(tenant), INTEGER(value), INTEGER(time(NULL)));
+    bool ok = change_one(store, statements[change], values, "checkpoint", err);
+    if (change != CHECKPOINT_DELETE)
+        return ok;
+    /* Deleting a checkpoint is how a user makes room on a full disk, and yet it needs a little room itself. */
+    while (!ok && err->kind == ERROR_SERVER && reserve_release(store->directory))
+        ok = change_one(store, statements[change], values, "checkpoint", err);
+    if (ok)
+        files_sweep(store);
     return ok;
 }
 

@@ -8,10 +8,36 @@
 
 struct database;
 
-/* `migrations[i]` is the SQL that turns format i into format i + 1, with 0 for an empty database. A database of a newer
- * format is refused and left as it was. */
-struct database *database_open(const char *path, const char *const *migrations, int count, struct error *err);
+/* Opens or creates a database, which errors will call `name`. Its files stay as they are until database_migrate, so
+ * that a database can be examined and then refused. */
+struct database *database_open(const char *path, const char *name, struct error *err);
 void database_close(struct database *database);
+
+/* Gives the database's format, which is 0 for an empty one. A format above `newest` is refused. */
+bool database_read_format(struct database *database, int newest, int *format, struct error *err);
+
+/* Checks SQLite's own structures. Only a thorough check also compares each index with its table. */
+bool database_verify(struct database *database, bool thorough, struct error *err);
+
+/* Returns whether any failure so far came from damage to the files, and not from a lack of memory or a failing disk. */
+bool database_is_damaged(const struct database *database);
+
+/* Brings the database to format `count`, and readies it for writing. `migrations[i]` is the SQL that turns format i
+ * into format i + 1. */
+bool database_migrate(struct database *database, const char *const *migrations, int count, struct error *err);
+
+/* Something to do for each transaction that writes and is synced. */
+struct commit_hook {
+    const char *sql;                  /* runs as the transaction's last statement */
+    void (*committed)(void *context); /* is called after the commit, with the database's lock still held */
+    void *context;
+};
+
+void database_set_commit_hook(struct database *database, struct commit_hook hook);
+
+/* In SQL, checksum(...) gives a 64-bit hash of any values. This function gives what that does for a single blob. Both
+ * are part of the stored format. */
+int64_t database_checksum(const struct buffer *blob);
 
 enum durability {
     SURVIVES_POWER_LOSS, /* synced before database_end returns */

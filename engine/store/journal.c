@@ -1,9 +1,9 @@
-/* Two columns are named otherwise than their fields in struct journal_entry: `attempts` holds `crashes`, and `folded`
- * holds `replica_usage.reduced`. */
+/* The column `folded` holds `replica_usage.reduced` of struct journal_entry. */
 #include "engine/store/journal.h"
 
 #include "engine/store/internal.h"
 
+#include <inttypes.h>
 #include <time.h>
 
 #define REMEMBERED_SEQ_IDS 256 /* kept after their results are delivered; a repeat of an older one fails */
@@ -24,72 +24,145 @@ bool journal_find(struct store *store, int64_t run, int64_t seq_id, int64_t *ent
     return database_end(database);
 }
 
+void seal_entry(struct database *database, int64_t entry)
+{
+    database_execute(database, "UPDATE entries SET checksum = " ENTRY_CHECKSUM " WHERE number = ?",
+                     VALUES(INTEGER(entry)));
+}
+
+static int64_t extend_chain(struct database *database, int64_t run, int64_t seq_id, enum entry_state state,
+                            int64_t request_checksum)
+{
+    int64_t entry = database_execute(
+        database,
+        "INSERT INTO entries (run, seq_id, created, state, request_checksum, previous) "
+        "VALUES (?1, nullif(?2, 0), ?3, ?4, ?5, (SELECT last_entry FROM runs WHERE number = ?1))",
+        VALUES(INTEGER(run), INTEGER(seq_id), INTEGER(time(NULL)), INTEGER(state), INTEGER(request_checksum)));
+    seal_entry(database, entry);
+    database_execute(database, "UPDATE runs SET last_entry = ?, last_request = ? WHERE number = ?",
+                     VALUES(INTEGER(entry), INTEGER(time(NULL)), INTEGER(run)));
+    return entry;
+}
+
 int64_t insert_entry(struct database *database, int64_t run, int64_t seq_id, const struct buffer *request)
 {
-    int64_t entry = database_execute(database, "INSERT INTO entries (run, seq_id, created) VALUES (?, nullif(?, 0), ?)",
-                                     VALUES(INTEGER(run), INTEGER(seq_id), INTEGER(time(NULL))));
-    database_execute(database, "UPDATE runs SET last_request = ?2 WHERE number = ?1 AND last_request IS NOT ?2",
-                     VALUES(INTEGER(run), INTEGER(time(NULL))));
+    int64_t entry = extend_chain(database, run, seq_id, ENTRY_PENDING, database_checksum(request));
     database_execute(database, "INSERT INTO requests VALUES (?, ?)", VALUES(INTEGER(entry), BLOB(request)));
     return entry;
 }
 
 bool journal_append(struct store *store, int64_t run, int64_t seq_id, const struct buffer *request,
-                    bool after_lost_gradient, int64_t *entry, struct error *err)
+                    struct unstored *unstored, int64_t *entry, struct error *err)
 {
     database_begin(store->database, SURVIVES_POWER_LOSS, err);
-    if (after_lost_gradient)
-        database_execute(store->database, "INSERT INTO entries (run, created, state) VALUES (?, ?, ?)",
-                         VALUES(INTEGER(run), INTEGER(time(NULL)), INTEGER(ENTRY_LOST_GRADIENT)));
+    for (enum unstored_kind kind = 0; kind < UNSTORED_KINDS; kind++)
+        if (unstored->happened[kind])
+            extend_chain(store->database, run, 0, entry_state_of_unstored(kind), 0);
     *entry = insert_entry(store->database, run, seq_id, request);
-    return database_end(store->database);
+    if (!database_end(store->database))
+        return false;
+    unstored_clear(store, run, unstored);
+    return true;
 }
 
-bool journal_next(struct store *store, int64_t run, int64_t after, bool pending_only, struct journal_entry *out,
-                  struct error *err)
+#define SELECT_ENTRIES \
+    "SELECT number, state, replicas, folded, file, checksum IS " ENTRY_CHECKSUM ", previous FROM entries "
+
+/* Reads a row of SELECT_ENTRIES, and returns the number of the entry before it. */
+static int64_t read_entry(struct database *database, struct journal_entry *out)
+{
+    out->number = database_integer(database);
+    out->state = (enum entry_state)database_integer(database);
+    out->replica_usage.replicas = (int)database_integer(database);
+    out->replica_usage.reduced = database_integer(database);
+    database_text(database, out->file, sizeof out->file);
+    if (!database_integer(database))
+        out->state = ENTRY_DAMAGED;
+    return database_integer(database);
+}
+
+static void read_request(struct database *database, struct journal_entry *entry)
+{
+    database_query(database,
+                   "SELECT request_checksum, bytes FROM entries JOIN requests ON entry = number WHERE number = ?",
+                   VALUES(INTEGER(entry->number)));
+    bool found = database_next(database);
+    int64_t checksum = found ? database_integer(database) : 0;
+    if (found)
+        database_blob(database, &entry->request);
+    if (!found || checksum != database_checksum(&entry->request))
+        entry->state = ENTRY_DAMAGED;
+}
+
+static bool end_reading(struct database *database, struct journal_entry *entry)
+{
+    bool ok = database_end(database);
+    if (!ok)
+        buffer_free(&entry->request);
+    return ok;
+}
+
+bool journal_next(struct store *store, int64_t run, int64_t after, struct journal_entry *out, struct error *err)
+{
+    struct database *database = store->database;
+    *out = (struct journal_entry){.state = ENTRY_NO_OP};
+    database_begin(database, SURVIVES_CRASH, err);
+    database_query(database, SELECT_ENTRIES "WHERE run = ? AND number > ? ORDER BY number",
+                   VALUES(INTEGER(run), INTEGER(after)));
+    for (; out->state == ENTRY_NO_OP && database_next(database); after = out->number)
+        if (read_entry(database, out) != after)
+            out->state = ENTRY_DAMAGED;
+    if (out->state == ENTRY_PENDING || out->state == ENTRY_APPLIED) {
+        read_request(database, out);
+    } else if (out->state == ENTRY_NO_OP) {
+        database_query(database, "SELECT max(last_entry, 1) FROM runs WHERE number = ? AND last_entry != ?",
+                       VALUES(INTEGER(run), INTEGER(after)));
+        *out = database_next(database) ? (struct journal_entry){database_integer(database), ENTRY_DAMAGED}
+                                       : (struct journal_entry){0};
+    }
+    return end_reading(database, out);
+}
+
+bool journal_next_pending(struct store *store, int64_t run, int64_t after, struct journal_entry *out, struct error *err)
 {
     struct database *database = store->database;
     *out = (struct journal_entry){0};
     database_begin(database, SURVIVES_CRASH, err);
-    database_query(
-        database,
-        "SELECT number, state, attempts, replicas, folded, file, bytes FROM entries LEFT JOIN requests ON entry = "
-        "number WHERE run = ? AND number > ? AND (state = ? OR (state != ? AND NOT ?)) ORDER BY number LIMIT 1",
-        VALUES(INTEGER(run), INTEGER(after), INTEGER(ENTRY_PENDING), INTEGER(ENTRY_NO_OP), INTEGER(pending_only)));
+    database_query(database,
+                   SELECT_ENTRIES "WHERE run = ?1 AND number > max(?2, (SELECT snapshot_entry FROM runs WHERE number = "
+                                  "?1)) AND state = ?3 ORDER BY number LIMIT 1",
+                   VALUES(INTEGER(run), INTEGER(after), INTEGER(ENTRY_PENDING)));
     if (database_next(database)) {
-        out->number = database_integer(database);
-        out->state = (enum entry_state)database_integer(database);
-        out->crashes = (int)database_integer(database);
-        out->replica_usage.replicas = (int)database_integer(database);
-        out->replica_usage.reduced = database_integer(database);
-        database_text(database, out->file, sizeof out->file);
-        database_blob(database, &out->request);
+        read_entry(database, out);
+        read_request(database, out);
     }
-    bool ok = database_end(database);
-    if (!ok)
-        buffer_free(&out->request);
-    return ok;
+    return end_reading(database, out);
 }
 
-bool journal_set_crashes(struct store *store, int64_t entry, int crashes, struct error *err)
+#define HELD_BACK "The run is held back. Its checkpoints are not affected, so resume from one of those"
+
+bool journal_fail_damaged(const struct store *store, int64_t entry, struct error *err)
 {
-    database_begin(store->database, SURVIVES_CRASH, err);
-    database_execute(store->database, "UPDATE entries SET attempts = ? WHERE number = ?",
-                     VALUES(INTEGER(crashes), INTEGER(entry)));
-    return database_end(store->database);
+    return fail(err, ERROR_SERVER,
+                "its journal in %s/" DATABASE_FILE " is damaged: at entry %" PRId64 ", a request is missing or does "
+                "not match its checksum. " HELD_BACK,
+                store->directory, entry);
 }
 
 bool journal_store_answer(struct store *store, int64_t entry, const struct journal_answer *answer, struct error *err)
 {
     struct database *database = store->database;
-    bool replayable = answer->state == ENTRY_APPLIED;
+    bool keeps_request = answer->state == ENTRY_APPLIED || answer->state == ENTRY_DAMAGED;
+    int64_t checksum = database_checksum(&answer->result);
     database_begin(database, SURVIVES_POWER_LOSS, err);
     database_execute(database,
-                     "UPDATE entries SET state = ?, attempts = 0, replicas = ?, folded = ?, file = iif(?, file, NULL) "
-                     "WHERE number = ?",
+                     "UPDATE entries SET state = ?, replicas = ?, folded = ?, file = iif(?, file, NULL), "
+                     "result_checksum = ? WHERE number = ?",
                      VALUES(INTEGER(answer->state), INTEGER(answer->replica_usage.replicas),
-                            INTEGER(answer->replica_usage.reduced), INTEGER(replayable), INTEGER(entry)));
-    if (!replayable)
+                            INTEGER(answer->replica_usage.reduced), INTEGER(keeps_request), INTEGER(checksum),
+                            INTEGER(entry)));
+    seal_entry(database, entry);
+    if (!keeps_request)
         database_execute(database, "DELETE FROM requests WHERE entry = ?", VALUES(INTEGER(entry)));
     database_execute(database, "REPLACE INTO results VALUES (?, ?)", VALUES(INTEGER(entry), BLOB(&answer->result)));
     if (answer->checkpoint)
@@ -103,19 +176,25 @@ bool journal_read_result(struct store *store, const char *tenant, int64_t entry,
                          struct buffer *result, struct error *err)
 {
     struct database *database = store->database;
+    int64_t checksum = 0;
     *pending = false;
     database_begin(database, SURVIVES_CRASH, err);
     database_query(
         database,
-        "SELECT runs.id, state, bytes FROM entries JOIN runs ON runs.number = run LEFT JOIN results ON entry = "
-        "entries.number WHERE entries.number = ? AND tenant = ?",
+        "SELECT runs.id, state, result_checksum, bytes FROM entries JOIN runs ON runs.number = run LEFT JOIN "
+        "results ON entry = entries.number WHERE entries.number = ? AND tenant = ?",
         VALUES(INTEGER(entry), TEXT(tenant)));
     if (database_next(database)) {
         database_text(database, run, ID_SIZE);
         *pending = database_integer(database) == ENTRY_PENDING;
+        checksum = database_integer(database);
         database_blob(database, result);
     }
-    return database_end(database);
+    return database_end(database) &&
+           (result->size == 0 || checksum == database_checksum(result) ||
+            fail(err, ERROR_USER,
+                 "%s/" DATABASE_FILE " is damaged: the result of entry %" PRId64 " does not match its checksum",
+                 store->directory, entry));
 }
 
 bool journal_forget_results(struct store *store, const int64_t *entries, size_t count, struct error *err)
@@ -126,11 +205,32 @@ bool journal_forget_results(struct store *store, const int64_t *entries, size_t 
     return database_end(store->database);
 }
 
+/* Fails the transaction unless the run can be restored from its row. */
+static void check_run(struct store *store, int64_t run, struct error *err)
+{
+    struct database *database = store->database;
+    database_query(database, "SELECT checksum IS " RUN_CHECKSUM ", held_back FROM runs WHERE number = ?",
+                   VALUES(INTEGER(run)));
+    bool intact = database_next(database) && database_integer(database);
+    const char *held_back = intact ? database_text_view(database) : NULL;
+    if (database_has_failed(database) || (intact && !held_back))
+        return;
+    if (intact)
+        error_set(err, ERROR_USER, "%s. " HELD_BACK, held_back);
+    else
+        error_set(err, ERROR_USER,
+                  "its journal in %s/" DATABASE_FILE
+                  " is damaged: its settings do not match their checksum. " HELD_BACK,
+                  store->directory);
+    database_abort(database);
+}
+
 bool journal_read_snapshot(struct store *store, int64_t run, struct snapshot_record *out, struct error *err)
 {
     struct database *database = store->database;
     *out = (struct snapshot_record){0};
     database_begin(database, SURVIVES_CRASH, err);
+    check_run(store, run, err);
     database_query(database, "SELECT snapshot, snapshot_entry FROM runs WHERE number = ?", VALUES(INTEGER(run)));
     if (database_next(database)) {
         database_text(database, out->file, sizeof out->file);
@@ -145,6 +245,7 @@ bool journal_write_snapshot(struct store *store, int64_t run, const struct snaps
     struct database *database = store->database;
     const struct value *range = VALUES(INTEGER(run), INTEGER(snapshot->entry));
     database_begin(database, SURVIVES_POWER_LOSS, err);
+    check_run(store, run, err); /* or the new checksum would hide the damage */
     database_execute(
         database, "DELETE FROM requests WHERE entry IN (SELECT number FROM entries WHERE " BEHIND_SNAPSHOT ")", range);
     database_execute(database, "UPDATE entries SET state = ?3, file = NULL WHERE " BEHIND_SNAPSHOT,
@@ -155,5 +256,6 @@ bool journal_write_snapshot(struct store *store, int64_t run, const struct snaps
                      VALUES(range[0], range[1], INTEGER(REMEMBERED_SEQ_IDS)));
     database_execute(database, "UPDATE runs SET snapshot_entry = ?2, snapshot = ?3 WHERE number = ?1",
                      VALUES(range[0], range[1], TEXT(snapshot->file)));
+    database_execute(database, "UPDATE runs SET checksum = " RUN_CHECKSUM " WHERE number = ?", VALUES(range[0]));
     return database_end(database);
 }

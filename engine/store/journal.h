@@ -3,10 +3,14 @@
  *
  * A run's state is its snapshot, plus the entries after the snapshot that changed the run. An entry is committed
  * before its request is acknowledged, and its result, unless that is a failure, is committed before a client can read
- * it. */
+ * it.
+ *
+ * Damage never changes a replay unnoticed. Checksums cover the run's settings and snapshot, and each entry's state,
+ * request and result. Each entry names the one before it, and the run names its last, so a missing entry shows too. */
 #pragma once
 
 #include "engine/store/records.h"
+#include "engine/store/unstored.h"
 
 /* These numbers are stored in the database. */
 enum entry_state {
@@ -14,7 +18,14 @@ enum entry_state {
     ENTRY_NO_OP = 1,         /* answered, and no replay needs it: it changed nothing, or the snapshot covers it */
     ENTRY_APPLIED = 2,       /* answered, and a replay must execute it again */
     ENTRY_LOST_GRADIENT = 3, /* a forward_backward whose gradient is missing or partial, so its step must fail */
+    ENTRY_LOST_STEP = 4,     /* an optim_step that the server could not store or carry out */
+    ENTRY_DAMAGED = 5,       /* the entry has changed or is missing, so the run cannot get past this point */
 };
+
+static inline enum entry_state entry_state_of_unstored(enum unstored_kind kind)
+{
+    return kind == UNSTORED_GRADIENT ? ENTRY_LOST_GRADIENT : ENTRY_LOST_STEP;
+}
 
 /* How a forward_backward used the replicas. That decides the order of the gradient's sums, so a replay must repeat
  * it. */
@@ -26,8 +37,6 @@ struct replica_usage {
 struct journal_entry {
     int64_t number; /* 0 for none */
     enum entry_state state;
-    /* How many times in a row the server has crashed while executing the entry. */
-    int crashes;
     struct replica_usage replica_usage;
     char file[STORE_FILE_NAME_SIZE]; /* the file that a REQUEST_LOAD read, which is kept for replays */
     struct buffer request;
@@ -38,19 +47,20 @@ struct journal_entry {
 bool journal_find(struct store *store, int64_t run, int64_t seq_id, int64_t *entry, int64_t *highest_seq_id,
                   struct error *err);
 
-/* Commits a pending entry and gives its number. A `seq_id` of 0 means none. With `after_lost_gradient`, an
- * ENTRY_LOST_GRADIENT goes before it, to stand for a forward_backward that was over the queue limit or could not be
- * stored. */
+/* Commits a pending entry and gives its number. A `seq_id` of 0 means none. Entries that stand for the run's unstored
+ * requests go before it, and `unstored` is then cleared. */
 bool journal_append(struct store *store, int64_t run, int64_t seq_id, const struct buffer *request,
-                    bool after_lost_gradient, int64_t *entry, struct error *err);
+                    struct unstored *unstored, int64_t *entry, struct error *err);
 
-/* Reads the run's first entry after number `after` that is not a no-op or, with `pending_only`, that is pending. The
+/* These read the run's first entry after number `after` that is not a no-op, or that is pending. For journal_next,
+ * `after` must be an entry of the run or that of its snapshot. Damage is no failure, but gives an ENTRY_DAMAGED. The
  * caller frees the entry's request. */
-bool journal_next(struct store *store, int64_t run, int64_t after, bool pending_only, struct journal_entry *out,
-                  struct error *err);
+bool journal_next(struct store *store, int64_t run, int64_t after, struct journal_entry *out, struct error *err);
+bool journal_next_pending(struct store *store, int64_t run, int64_t after, struct journal_entry *out,
+                          struct error *err);
 
-/* This write is not synced, since it only has to outlive a crash of the process. */
-bool journal_set_crashes(struct store *store, int64_t entry, int crashes, struct error *err);
+/* Fails with the error that describes an ENTRY_DAMAGED. */
+bool journal_fail_damaged(const struct store *store, int64_t entry, struct error *err);
 
 /* An entry's new state and encoded result, and the checkpoint or sampler that it made, if any. They are committed
  * together. */
@@ -75,6 +85,7 @@ struct snapshot_record {
     int64_t entry;
 };
 
+/* Fails with ERROR_USER if the run's row is damaged, or if `tinkerd recover` has held the run back. */
 bool journal_read_snapshot(struct store *store, int64_t run, struct snapshot_record *out, struct error *err);
 
 /* Makes this the run's snapshot, and trims the journal up to it. Unread results and the latest seq_ids are kept. */

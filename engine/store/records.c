@@ -1,18 +1,16 @@
 #include "engine/store/records.h"
 
 #include "engine/store/internal.h"
+#include "engine/store/labels.h"
 
 #include <time.h>
 
-#define RUN_COLUMNS                                                                                                   \
-    "runs.number, runs.id, session, base_model, fingerprint, rank, train_attention, train_mlp, train_unembed, seed, " \
-    "token_budget, group_name, runs.resources, tenant"
 #define READABLE_CHECKPOINT                                                                                       \
     " FROM checkpoints JOIN runs ON runs.number = run WHERE path = ?1 AND (expires IS NULL OR expires > ?2) AND " \
     "(public OR tenant = coalesce(?3, tenant))"
 #define read_text(database, field) database_text(database, field, sizeof(field))
 
-static void read_run(struct database *database, struct run_record *run)
+void read_run(struct database *database, struct run_record *run)
 {
     run->number = database_integer(database);
     read_text(database, run->id);
@@ -73,10 +71,12 @@ bool records_visit(struct store *store, const struct record_visitor *visitor, st
         read_sampler(database, &sampler);
         ok = visitor->sampler(visitor->context, &sampler, err);
     }
-    database_query(database,
-                   "SELECT runs.id, entries.number, length(bytes) FROM entries JOIN runs ON runs.number = run JOIN "
-                   "requests ON entry = entries.number WHERE state = 0 ORDER BY entries.number",
-                   NULL);
+    database_query(
+        database,
+        "SELECT runs.id, entries.number, length(bytes) FROM entries JOIN runs ON runs.number = run LEFT JOIN "
+        "requests ON entry = entries.number WHERE state = 0 AND entries.number > snapshot_entry "
+        "ORDER BY entries.number",
+        NULL);
     for (char run[ID_SIZE]; ok && database_next(database);) {
         read_text(database, run);
         int64_t entry = database_integer(database);
@@ -120,6 +120,8 @@ static void insert_run(struct database *database, struct run_record *run, const 
                INTEGER(run->fingerprint), INTEGER(run->lora.rank), INTEGER(run->lora.train_attention),
                INTEGER(run->lora.train_mlp), INTEGER(run->lora.train_unembed), INTEGER(run->seed),
                INTEGER(run->token_budget), TEXT(run->group), TEXT(run->resources), TEXT(run->tenant), TEXT(project)));
+    database_execute(database, "UPDATE runs SET checksum = " RUN_CHECKSUM " WHERE number = ?",
+                     VALUES(INTEGER(run->number)));
 }
 
 bool records_add_run(struct store *store, struct run_record *run, const char *metadata, const struct buffer *request,
@@ -202,11 +204,12 @@ bool records_remove_sampler(struct store *store, const char *id, struct error *e
 void insert_checkpoint(struct database *database, const struct checkpoint_record *checkpoint)
 {
     database_execute(database,
-                     "REPLACE INTO checkpoints (path, run, kind, file, size, created, expires, metadata, recipients) "
-                     "VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?6 + nullif(?7, 0), ?8, ?9)",
+                     "REPLACE INTO checkpoints (path, run, kind, file, size, created, expires, metadata, recipients, "
+                     "label) VALUES (?1, ?2, ?3, ?4, ?5, ?6, ?6 + nullif(?7, 0), ?8, ?9, ?10)",
                      VALUES(TEXT(checkpoint->path), INTEGER(checkpoint->run), INTEGER(checkpoint->kind),
                             TEXT(checkpoint->file), INTEGER(checkpoint->size), INTEGER(time(NULL)),
-                            INTEGER(checkpoint->lifetime), TEXT(checkpoint->metadata), TEXT(checkpoint->recipients)));
+                            INTEGER(checkpoint->lifetime), TEXT(checkpoint->metadata), TEXT(checkpoint->recipients),
+                            INTEGER(LABEL_IN_FILE)));
 }
 
 bool records_find_checkpoint(struct store *store, const char *tenant, const char *path,
@@ -233,6 +236,7 @@ bool records_pin_checkpoint(struct store *store, const char *tenant, const char 
     find_checkpoint_file(store->database, tenant, path, file, err);
     database_execute(store->database, "UPDATE entries SET file = ? WHERE number = ?",
                      VALUES(TEXT(file), INTEGER(entry)));
+    seal_entry(store->database, entry);
     return database_end(store->database);
 }
 
@@ -248,10 +252,14 @@ bool records_add_copy(struct store *store, struct run_record *run, const char *p
         insert_run(database, run, NULL, project);
         checkpoint->run = run->number;
         insert_checkpoint(database, checkpoint);
-        database_execute(
-            database,
-            "UPDATE checkpoints SET metadata = (SELECT metadata FROM checkpoints WHERE path = ?) WHERE path = ?",
-            VALUES(TEXT(source), TEXT(checkpoint->path)));
+        if (source)
+            database_execute(database,
+                             "UPDATE checkpoints SET label = ?, metadata = (SELECT metadata FROM checkpoints WHERE "
+                             "path = ?) WHERE path = ?",
+                             VALUES(INTEGER(LABEL_MISSING), TEXT(source), TEXT(checkpoint->path)));
     }
-    return database_end(database);
+    bool ok = database_end(database);
+    if (ok)
+        labels_write_missing(store);
+    return ok;
 }

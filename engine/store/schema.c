@@ -1,11 +1,13 @@
 /* The database's format. Its number is SQLite's user_version.
  *
  * A released migration is never edited: a change is a new one at the end. Times are seconds since 1970. A column named
- * `file` or `snapshot` names a file under adapters/, and belongs in the view `files`. */
+ * `file` or `snapshot` names a file under adapters/, and needs a place in the view `files`, an index, a trigger that
+ * reports it to `unused_files`, and a place in IN_USE of files.c. */
 #include "base/memory.h"
 #include "engine/store/internal.h"
 
 const char *const schema_migrations[] = {
+    /* Format 1 */
     "CREATE TABLE settings (name TEXT PRIMARY KEY, value);"
 
     "CREATE TABLE sessions ("
@@ -31,7 +33,7 @@ const char *const schema_migrations[] = {
     "  number INTEGER PRIMARY KEY AUTOINCREMENT, run INTEGER NOT NULL REFERENCES runs, seq_id INTEGER,"
     "  created INTEGER NOT NULL,"
     "  state INTEGER NOT NULL DEFAULT 0,"    /* enum entry_state */
-    "  attempts INTEGER NOT NULL DEFAULT 0," /* `crashes` of struct journal_entry */
+    "  attempts INTEGER NOT NULL DEFAULT 0," /* unused since format 2 */
     "  file TEXT,"                           /* the checkpoint file that a load read */
     /* These two are struct replica_usage, and `folded` is its `reduced`. */
     "  replicas INTEGER NOT NULL DEFAULT 0, folded INTEGER NOT NULL DEFAULT 0,"
@@ -61,6 +63,59 @@ const char *const schema_migrations[] = {
     "CREATE VIEW files (name) AS"
     "  SELECT snapshot FROM runs UNION SELECT file FROM entries WHERE file IS NOT NULL"
     "  UNION SELECT file FROM checkpoints UNION SELECT file FROM samplers;",
+
+    /* Format 2 */
+    "CREATE TABLE history (id TEXT NOT NULL, commits INTEGER NOT NULL);" /* one row: see history.h */
+    "INSERT INTO history VALUES (lower(hex(randomblob(8))), 0);"
+
+    /* The journal's checksums and its chain of entries: see journal.h. */
+    "ALTER TABLE runs ADD last_entry INTEGER NOT NULL DEFAULT 0;"
+    "ALTER TABLE runs ADD checksum INTEGER;"
+    "ALTER TABLE runs ADD held_back TEXT;" /* why tinkerd recover has stopped the run, if it has */
+    "ALTER TABLE entries ADD previous INTEGER NOT NULL DEFAULT 0;"
+    "ALTER TABLE entries ADD request_checksum INTEGER;"
+    "ALTER TABLE entries ADD result_checksum INTEGER;"
+    "ALTER TABLE entries ADD checksum INTEGER;"
+    "UPDATE runs SET"
+    "  last_entry = max(snapshot_entry, (SELECT coalesce(max(number), 0) FROM entries WHERE run = runs.number)),"
+    "  checksum = checksum(id, rank, train_attention, train_mlp, train_unembed, seed, token_budget, snapshot,"
+    "    snapshot_entry);"
+    "UPDATE entries SET"
+    "  previous = max((SELECT snapshot_entry FROM runs WHERE number = entries.run), (SELECT coalesce(max(number), 0)"
+    "    FROM entries AS earlier WHERE earlier.run = entries.run AND earlier.number < entries.number)),"
+    "  request_checksum = (SELECT checksum(bytes) FROM requests WHERE entry = number),"
+    "  result_checksum = (SELECT checksum(bytes) FROM results WHERE entry = number);"
+    "UPDATE entries SET"
+    "  checksum = checksum(run, number, previous, seq_id, state, replicas, folded, file, request_checksum);"
+
+    /* Where the checkpoint's label is: an enum label_place of labels.h. */
+    "ALTER TABLE checkpoints ADD label INTEGER NOT NULL DEFAULT 0;"
+    "CREATE INDEX checkpoints_without_labels ON checkpoints (number) WHERE label = 0;"
+
+    /* The files that a sweep is to look at, as paths within the state directory: see files.h. */
+    "CREATE TABLE unused_files (path TEXT PRIMARY KEY) WITHOUT ROWID;"
+    "CREATE TRIGGER checkpoint_deleted AFTER DELETE ON checkpoints BEGIN"
+    "  REPLACE INTO unused_files VALUES ('adapters/' || old.file), ('labels/' || old.number || '.json'); END;"
+    "CREATE TRIGGER sampler_deleted AFTER DELETE ON samplers WHEN old.file IS NOT NULL BEGIN"
+    "  REPLACE INTO unused_files VALUES ('adapters/' || old.file); END;"
+    "CREATE TRIGGER sampler_file_replaced AFTER UPDATE OF file ON samplers WHEN old.file IS NOT NULL BEGIN"
+    "  REPLACE INTO unused_files VALUES ('adapters/' || old.file); END;"
+    "CREATE TRIGGER entry_deleted AFTER DELETE ON entries WHEN old.file IS NOT NULL BEGIN"
+    "  REPLACE INTO unused_files VALUES ('adapters/' || old.file); END;"
+    "CREATE TRIGGER entry_file_replaced AFTER UPDATE OF file ON entries"
+    "  WHEN old.file IS NOT NULL AND old.file IS NOT new.file BEGIN"
+    "  REPLACE INTO unused_files VALUES ('adapters/' || old.file); END;"
+    "CREATE TRIGGER snapshot_replaced AFTER UPDATE OF snapshot ON runs WHEN old.snapshot IS NOT NULL BEGIN"
+    "  REPLACE INTO unused_files VALUES ('adapters/' || old.snapshot); END;"
+    "DROP VIEW files;"
+    "CREATE VIEW files (name) AS"
+    "  SELECT snapshot FROM runs UNION SELECT file FROM entries WHERE file IS NOT NULL"
+    "  UNION SELECT file FROM checkpoints UNION SELECT file FROM samplers"
+    "  UNION SELECT substr(path, instr(path, '/') + 1) FROM unused_files;"
+    "CREATE INDEX checkpoints_by_file ON checkpoints (file);"
+    "CREATE INDEX checkpoints_by_expiry ON checkpoints (expires) WHERE expires IS NOT NULL;"
+    "CREATE INDEX samplers_by_file ON samplers (file) WHERE file IS NOT NULL;"
+    "CREATE INDEX runs_by_snapshot ON runs (snapshot) WHERE snapshot IS NOT NULL;",
 };
 
 const int schema_format = COUNT_OF(schema_migrations);

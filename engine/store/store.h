@@ -1,7 +1,6 @@
-/* The state directory: its lock, its database, and the adapter files that the database refers to.
+/* The state directory: its lock, its database, and the adapter files that the database refers to (files.h).
  *
- * A file is complete and synced before any row names it, is never changed, and is removed once no row names it. Any
- * thread may call any function of this folder, and all of them may wait for the disk. */
+ * Any thread may call any function of this folder, and all of them may wait for the disk. */
 #pragma once
 
 #include "base/error.h"
@@ -13,12 +12,16 @@
 
 struct store;
 
-/* Opens the state directory, and creates what is missing in it. Fails with ERROR_USER if another server is using it. */
+/* Opens the state directory, and creates what is missing in it. Fails with ERROR_USER if another server is using it,
+ * or if its database has lost work (history.h). */
 struct store *store_open(const char *directory, struct error *err);
 void store_close(struct store *store);
 
 #define STORE_SERVER_LOCK "lock"
 #define STORE_LAUNCH_LOCK "launch.lock"
+
+/* How long to wait for a lock, because the ranks of a job whose mpirun was killed live on for a second. */
+#define STORE_LOCK_WAIT_SECONDS 3.0
 
 /* Creates the directory if need be, and takes one of its locks. Returns the descriptor that holds it, or -1. */
 int store_lock(const char *directory, const char *name, struct error *err);
@@ -35,12 +38,6 @@ const char *store_admin_key(const struct store *store);
 bool store_read_port(struct store *store, int *port, struct error *err);
 bool store_write_port(struct store *store, int port, struct error *err);
 
-/* store_protect_new_file picks a name for a new adapter file, and protects that file from store_sweep while it is
- * written. `name` must stay valid until store_unprotect_file, which ends the protection and sweeps. So the file
- * survives only if a row that names it has been committed by then. */
-bool store_protect_new_file(struct store *store, char name[STORE_FILE_NAME_SIZE], struct error *err);
-void store_unprotect_file(struct store *store, const char *name);
-bool store_file_path(const struct store *store, const char *name, char out[PATH_MAX], struct error *err);
-
-/* Forgets expired checkpoints, and removes the files that no row names. After a failure, the next sweep tries again. */
-void store_sweep(struct store *store);
+/* Forgets expired checkpoints, writes missing labels and deletes unused files. After a failure, the next call tries
+ * again. */
+void store_tidy(struct store *store);

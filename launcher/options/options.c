@@ -19,6 +19,7 @@ static const struct usage {
      "       tinkerd plan -n N [options]                         show where each rank would run\n"
      "       tinkerd status | scale REPLICAS | stop              inspect, resize or stop a running server\n"
      "       tinkerd key add NAME | list | revoke NAME           manage the users' API keys\n"
+     "       tinkerd check | recover                             verify a state directory, or rescue a damaged one\n"
      "       tinkerd selftest                                    check the kernels on this hardware\n"
      "       tinkerd gateway                                     give clients one address as the job moves\n\n"
      "Serves the Tinker API. Rank 0, the head, answers clients. The other ranks, the workers, compute."},
@@ -40,6 +41,15 @@ static const struct usage {
      "tinkerd key add NAME | list | revoke NAME [options]\n\n"
      "Manages the users' API keys, with or without a running server.\n"
      "A new key is printed once, and only its hash is stored."},
+    {SUBCOMMAND_CHECK, 0,
+     "tinkerd check [options]\n\n"
+     "Verifies the database, the journals and every adapter file of a stopped server. Changes nothing.\n"
+     "Exits with 2 if anything is damaged."},
+    {SUBCOMMAND_RECOVER, 0,
+     "tinkerd recover [options]\n\n"
+     "Rebuilds the list of checkpoints from their files, after the database was lost, damaged or put back from a "
+     "backup.\n"
+     "Runs whose journals cannot be trusted are held back, and their snapshots become checkpoints. Deletes no file."},
     {SUBCOMMAND_SELFTEST, 1,
      "tinkerd selftest [CHECK] [options]\n\n"
      "Checks each operation of the device against the portable CPU kernels, or runs only the check named CHECK.\n"

@@ -21,6 +21,8 @@ enum subcommand {
     SUBCOMMAND_GATEWAY = 1 << 6,
     SUBCOMMAND_KEY = 1 << 7,
     SUBCOMMAND_SELFTEST = 1 << 8,
+    SUBCOMMAND_CHECK = 1 << 9,
+    SUBCOMMAND_RECOVER = 1 << 10,
 };
 
 #define MAX_GROUPS 16

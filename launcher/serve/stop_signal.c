@@ -1,9 +1,11 @@
 #include "launcher/serve/stop_signal.h"
 
+#include "engine/store/crash_counters.h"
+
 #include <errno.h>
 #include <semaphore.h>
 #include <signal.h>
-#include <stddef.h>
+#include <stdlib.h>
 
 static sem_t requested;
 static volatile sig_atomic_t got_sigusr1;
@@ -17,7 +19,10 @@ static void on_signal(int number)
 {
     got_sigusr1 = got_sigusr1 || number == SIGUSR1;
     int saved = errno;
-    stop_signal_raise();
+    if (number == SIGCONT || number == SIGTERM)
+        crash_counters_note_failure();
+    if (number != SIGCONT)
+        stop_signal_raise();
     errno = saved;
 }
 
@@ -37,6 +42,8 @@ void stop_signal_catch_termination(void)
 {
     install_handler(SIGINT);
     install_handler(SIGTERM);
+    install_handler(SIGCONT);
+    (void)at_quick_exit(crash_counters_note_failure);
 }
 
 void stop_signal_wait(void)

@@ -8,7 +8,10 @@
  * process. */
 void stop_signal_install(void);
 
-/* Makes SIGINT and SIGTERM request a stop too. Until there is something to save, it is better that they kill. */
+/* Makes SIGINT and SIGTERM request a stop too. Until there is something to save, it is better that they kill.
+ *
+ * It also tells the crash counters when a rank has failed. mpirun then sends the others SIGCONT and SIGTERM before it
+ * kills them, and the head's own world_abort calls quick_exit. */
 void stop_signal_catch_termination(void);
 
 /* Requests a stop. Any thread or signal handler may call this function. */

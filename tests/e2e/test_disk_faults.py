@@ -11,7 +11,7 @@ import pytest
 import tinker
 
 from support import faults
-from support.data import random_data, same_bits
+from support.data import logprobs_of, random_data, same_bits
 from support.raw import Raw
 from support.runs import Run, adapter_files, read_checkpoint
 from support.waiting import in_background, wait_for
@@ -112,6 +112,71 @@ def test_training_that_cannot_be_stored_fails_with_its_step_and_later_steps_work
     server.kill()
     server.start()
     assert same_bits(run.probe(), expected)
+
+
+@pytest.mark.parametrize("restarts", [False, True], ids=["running on", "restarted"])
+@pytest.mark.parametrize(
+    ("story", "steps"),
+    [
+        ("b1 B2 . s! b3 s", [3]),  # the step lacks a part of its gradient
+        ("b1 B2 S . b3 s", [3]),  # the first whole step once there is room
+        ("b1 B2 S . s! b3 s", [3]),
+        ("b1 S . b3 s", [3]),  # the client goes on without the step
+        ("b1 S . s b3 s", [1, 3]),  # the client sends the step again
+        ("b1 S B2 . b2 s! b3 s", [3]),
+    ],
+)
+def test_a_step_is_applied_whole_or_not_at_all_whatever_a_full_disk_refuses(shared, private, story, steps, restarts):
+    """b is a forward_backward of that seed's data, and s a step. The disk refuses those in capitals, and s! must fail.
+    The dot is the restart."""
+    server = private(starter="alone")
+    control = faults.inject(server)
+    with Raw(server.start()) as raw:
+        run = raw.create_run()
+        for seq_id, word in enumerate(story.split(), 1):
+            if word == ".":
+                if restarts:
+                    server.kill()
+                    server.start()
+                continue
+            if word.isupper():
+                control.arm(errno.ENOSPC, lasting=True)
+            future = raw.step(run, seq_id) if word[0] in "sS" else raw.train(run, seq_id, random_data(int(word[1])))
+            control.clear()
+            cause = "could not be stored" if word.isupper() else "gradient was discarded" if word == "s!" else None
+            assert (cause in raw.result(future)["error"]) if cause else ("error" not in str(raw.result(future))), word
+        for _ in range(1 + restarts):
+            probe = logprobs_of(raw.result(raw.train(run, (seq_id := seq_id + 1), random_data(999, [40]))))
+            assert same_bits(probe, Run(shared()).train(*steps).probe())
+            server.kill()
+            server.start()
+
+
+def test_a_checkpoint_can_be_deleted_on_a_really_full_disk_even_after_a_restart(private, network):
+    host = network.hosts[1]
+    server = private(prefix=host.prefix)
+    server.state.mkdir()
+    host.run(f"mount -t tmpfs -o size=8m none {server.state}")
+    run = Run(network.start(server), rank=64).train(1)
+    doomed = [run.client.save_state(f"doomed-{index}").result().path for index in range(2)]
+    run.backward(random_data(2))
+
+    def fill():
+        command = ["dd", "if=/dev/zero", f"of={server.state}/filler", "oflag=append", "conv=notrunc"]
+        subprocess.run([*host.prefix, *command], capture_output=True, check=False)
+
+    fill()
+    with pytest.raises(tinker.RequestFailedError, match=r"could not be stored.*full"):
+        run.backward(random_data(3, [500] * 8))
+    server.rest_client().delete_checkpoint_from_tinker_path(doomed[0]).result()
+    fill()
+    server.kill()
+    network.start(server)
+    server.rest_client().delete_checkpoint_from_tinker_path(doomed[1]).result()
+    assert server.rest_client().list_user_checkpoints().result().checkpoints == []
+    with pytest.raises(tinker.RequestFailedError, match="gradient was discarded"):
+        run.step()
+    run.train(4)
 
 
 def test_a_really_full_disk_fails_a_save_and_clears_once_there_is_room(private, network):

@@ -1,8 +1,6 @@
 """State directories of other releases."""
 
-import contextlib
 import json
-import sqlite3
 import tarfile
 from pathlib import Path
 
@@ -13,6 +11,7 @@ from support.keep_state import carry_on
 from support.raw import Raw
 from support.runs import Run
 from support.servers import assert_refuses
+from support.state import check, contents, query
 
 KEPT = sorted((Path(__file__).parent / "kept").glob("format-*.tar.xz"))
 
@@ -30,17 +29,15 @@ def test_a_kept_state_directory_opens_whole(private, tmp_path, archive):
     for name, value in expected["answers"].items():
         assert_close(answers[name], value, 1e-4, name)
     assert server.stop() == 0
+    assert check(server) == []
 
 
 def test_a_newer_format_is_refused_untouched(private):
     with private() as server:
         Run(server).train(1)
-    with contextlib.closing(sqlite3.connect(server.state / "tinkerd.db")) as database:
-        database.execute("PRAGMA user_version = 1000")
-
-    def contents():
-        return {path: path.read_bytes() for path in server.state.rglob("*") if path.is_file()}
-
-    before = contents()
+    query(server, "PRAGMA user_version = 1000")
+    before = contents(server)
     assert_refuses(server, "has format 1000.*use a newer tinkerd")
-    assert contents() == before
+    for command in ("check", "recover"):
+        assert "has format 1000" in server.ask(command).stderr
+    assert contents(server) == before

@@ -1,18 +1,17 @@
 """What a restart brings back, and what it gives up."""
 
-import contextlib
-import sqlite3
 import time
 
 import pytest
 import tinker
 
 from support import faults
-from support.data import random_data, same_bits, sequence_datum
+from support.data import logprobs_of, random_data, same_bits, sequence_datum
 from support.raw import Raw
 from support.runs import Run, adapter_files, draw
 from support.servers import QUICK_RESTARTS
-from support.waiting import wait_for
+from support.state import query
+from support.waiting import in_background, wait_for
 
 
 def crash(server):
@@ -21,8 +20,7 @@ def crash(server):
 
 
 def count_rows(server, table):
-    with contextlib.closing(sqlite3.connect(server.state / "tinkerd.db")) as database:
-        return database.execute(f"SELECT count(*) FROM {table}").fetchone()[0]
+    return query(server, f"SELECT count(*) FROM {table}")[0][0]
 
 
 @pytest.mark.parametrize("interval", ["1h", "0.001s"], ids=["from the journal", "from snapshots"])
@@ -149,3 +147,52 @@ def test_a_request_that_kills_a_worker_every_time_is_failed_and_the_others_go_on
         with pytest.raises(tinker.RequestFailedError, match="gradient was discarded"):
             culprit.step()
     assert same_bits(culprit.probe(), before)
+
+
+def answered_poison(private):
+    """Returns a server, its faults and a run whose journal holds an answered request that can kill a worker."""
+    server = private(*QUICK_RESTARTS, "--snapshot-interval", "1h", starter="launch")
+    control = faults.inject(server)
+    control.tolerates_poison = True
+    run = Run(server.start())
+    run.backward([sequence_datum([*faults.POISON, 1])])
+    run.step()
+    return server, control, run
+
+
+def test_five_kills_while_an_answered_request_is_replayed_cost_nothing(private):
+    server, control, run = answered_poison(private)
+    expected = run.probe()
+    control.tolerates_poison = False
+    server.rank_processes()[1].kill()
+    probe = in_background(run.probe)
+    server.await_log("starting it again", 1 + 5)
+    control.tolerates_poison = True
+    assert same_bits(probe.result(timeout=120), expected)
+
+
+def test_a_run_whose_replay_always_crashes_is_given_up_and_can_be_tried_again(private):
+    server, control, run = answered_poison(private)
+    expected = run.probe()
+    control.tolerates_poison = False
+    server.rank_processes()[1].kill()
+    with pytest.raises(tinker.RequestFailedError, match=r"cannot be restored.*crashed 8 times in a row"):
+        run.probe()
+    control.tolerates_poison = True
+    assert same_bits(run.probe(), expected)
+
+
+def test_five_kills_of_the_whole_job_do_not_count_as_a_waiting_requests_crashes(shared, private):
+    server = private(starter="alone")
+    control = faults.inject(server)
+    with Raw(server.start()) as raw:
+        run = raw.create_run()
+        control.arm(faults.HOLD, only="marks")  # the request stops as soon as it is marked as in progress
+        future = raw.train(run, 1, random_data(1))
+        for kills in range(1, 6):
+            wait_for(lambda: control.hits, "the request to begin")
+            server.kill()
+            # A start writes the file twice, before the request does.
+            control.arm(faults.HOLD, 3 if kills < 5 else 0, only="marks")
+            server.start()
+        assert same_bits(logprobs_of(raw.result(future)), Run(shared()).forward(random_data(1)))

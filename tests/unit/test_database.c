@@ -15,9 +15,12 @@ static const char *const migrations[] = {
 /* What a program that knows `format` formats finds, or -1 if it cannot open the database. */
 static int64_t number_at_format(const char *path, int format)
 {
-    struct database *database = database_open(path, migrations, format, &unit_error);
-    if (!database)
+    struct database *database = database_open(path, path, &unit_error);
+    assert_non_null(database);
+    if (!database_migrate(database, migrations, format, &unit_error)) {
+        database_close(database);
         return -1;
+    }
     database_begin(database, SURVIVES_CRASH, &unit_error);
     database_query(database, "SELECT n FROM numbers", NULL);
     int64_t number = database_next(database) ? database_integer(database) : 0;

@@ -7,14 +7,15 @@
 
 #define WITH_OPTIMIZER ADAPTER_GRADIENT /* the number of arrays that come before the gradient */
 
-bool transfer_begin_export(struct group *group, uint64_t adapter, const struct lora_config *lora, int64_t steps,
+bool transfer_begin_export(struct group *group, uint64_t adapter, const struct run_record *run, int64_t steps,
                            struct adapter_export *out, struct error *err)
 {
     const struct served_model *model = group->model;
     *out = (struct adapter_export){
         .tag = workers_new_tag(),
-        .header = {steps < 0 ? 1 : WITH_OPTIMIZER, lora_parameter_count(&model->config, lora), MAX(steps, 0),
-                   model->fingerprint, *lora},
+        .run = run,
+        .header = {steps < 0 ? 1 : WITH_OPTIMIZER, lora_parameter_count(&model->config, &run->lora), MAX(steps, 0),
+                   model->fingerprint, run->lora},
     };
     struct command command = {COMMAND_EXPORT, out->tag, adapter, .arrays = out->header.arrays};
     struct pending_call call;
@@ -22,14 +23,11 @@ bool transfer_begin_export(struct group *group, uint64_t adapter, const struct l
            workers_collect(group->workers, &call, 1, NULL, err);
 }
 
-bool transfer_write_export(struct group *group, const struct adapter_export *export, char file[STORE_FILE_NAME_SIZE],
-                           struct error *err)
+bool transfer_write_export(struct group *group, const struct adapter_export *export,
+                           struct checkpoint_record *checkpoint, char file[STORE_FILE_NAME_SIZE], struct error *err)
 {
-    char path[PATH_MAX];
-    struct adapter_writer writer = {0};
-    if (store_protect_new_file(group->engine->store, file, err) &&
-        store_file_path(group->engine->store, file, path, err))
-        adapter_writer_open(&writer, path, &export->header, err);
+    struct adapter_writer writer;
+    files_create(group->engine->store, export->run, checkpoint, &export->header, file, &writer, err);
     /* The worker sends every chunk, so they have to be received even if the file cannot be written. */
     for (size_t left = adapter_header_payload(&export->header); left > 0; left -= MIN(left, TRANSFER_CHUNK)) {
         struct message chunk;
@@ -39,7 +37,10 @@ bool transfer_write_export(struct group *group, const struct adapter_export *exp
             adapter_writer_discard(&writer);
         message_free(&chunk);
     }
-    return adapter_writer_commit(&writer);
+    bool ok = adapter_writer_commit(&writer);
+    if (checkpoint)
+        checkpoint->size = (int64_t)writer.size;
+    return ok;
 }
 
 bool transfer_open(struct group *group, const char *file, struct adapter_reader *reader, struct error *err)
@@ -47,7 +48,7 @@ bool transfer_open(struct group *group, const char *file, struct adapter_reader 
     const struct served_model *model = group->model;
     char path[PATH_MAX];
     reader->file = NULL;
-    if (!store_file_path(group->engine->store, file, path, err) || !adapter_reader_open(reader, path, err) ||
+    if (!files_path(group->engine->store, file, path, err) || !adapter_reader_open(reader, path, err) ||
         !lora_check(&reader->header.lora, err))
         return false;
     uint64_t fingerprint = reader->header.fingerprint;

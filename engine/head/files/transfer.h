@@ -2,26 +2,26 @@
 #pragma once
 
 #include "engine/command.h"
-#include "engine/store/adapter_file.h"
-#include "engine/store/store.h"
+#include "engine/store/files.h"
 
 struct group;
 
 /* An export in progress: a worker has copied an adapter and is ready to send the copy. Training may go on meanwhile. */
 struct adapter_export {
     int tag;
+    const struct run_record *run;
     struct adapter_header header;
 };
 
-/* Has a worker copy an adapter. A negative `steps` leaves out the optimizer's state. If this succeeds, the caller
- * must call transfer_write_export, because the worker is going to send. */
-bool transfer_begin_export(struct group *group, uint64_t adapter, const struct lora_config *lora, int64_t steps,
+/* Has a worker copy an adapter of the run. A negative `steps` leaves out the optimizer's state. If this succeeds, the
+ * caller must call transfer_write_export, because the worker is going to send. */
+bool transfer_begin_export(struct group *group, uint64_t adapter, const struct run_record *run, int64_t steps,
                            struct adapter_export *out, struct error *err);
 
-/* Receives the export into a new file of the store, and gives the file's name. Whether or not this succeeds, the
- * caller must later call store_unprotect_file. */
-bool transfer_write_export(struct group *group, const struct adapter_export *export, char file[STORE_FILE_NAME_SIZE],
-                           struct error *err);
+/* Receives the export into a new file of the store, and gives the file's name. `checkpoint` is NULL unless the file is
+ * to be one, and then gets its size. Whether or not this succeeds, the caller must later call files_unprotect. */
+bool transfer_write_export(struct group *group, const struct adapter_export *export,
+                           struct checkpoint_record *checkpoint, char file[STORE_FILE_NAME_SIZE], struct error *err);
 
 /* Opens an adapter file of the store, and checks that it is for the group's model. Close the reader even if this
  * fails. */

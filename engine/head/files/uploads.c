@@ -90,30 +90,27 @@ static bool write_factors(const struct safetensors *file, const struct model_con
                        safetensors_count(file), count));
 }
 
-/* Converts the upload to a new adapter file of the store, for which the caller must call store_unprotect_file. */
+/* Converts the upload to a new adapter file of the store, for which the caller must call files_unprotect. */
 static bool convert(const struct group *group, const char *id, const struct run_record *run,
                     struct checkpoint_record *checkpoint, struct error *err)
 {
     struct engine *engine = group->engine;
-    char folder[PATH_MAX], weights[PATH_MAX], path[PATH_MAX];
+    char folder[PATH_MAX], weights[PATH_MAX];
     float scale;
     if (!uploads_file_path(engine, id, "", folder, err) || !uploads_file_path(engine, id, PEFT_WEIGHTS, weights, err) ||
         !peft_read_config(folder, &run->lora, &scale, err))
         return false;
     struct safetensors *file = safetensors_open_file(weights, err);
-    bool ok = file && store_protect_new_file(engine->store, checkpoint->file, err) &&
-              store_file_path(engine->store, checkpoint->file, path, err);
-    if (ok) {
-        struct adapter_header header = {1, lora_parameter_count(&group->model->config, &run->lora), 0, run->fingerprint,
-                                        run->lora};
-        struct adapter_writer writer;
-        adapter_writer_open(&writer, path, &header, err);
-        ok = write_factors(file, &group->model->config, &run->lora, scale, &writer, err);
-        if (!ok && writer.open)
-            atomic_file_discard(&writer.file);
-        ok = ok && adapter_writer_commit(&writer);
-        checkpoint->size = (int64_t)adapter_file_size(&header);
-    }
+    if (!file)
+        return false;
+    struct adapter_header header = {1, lora_parameter_count(&group->model->config, &run->lora), 0, run->fingerprint,
+                                    run->lora};
+    struct adapter_writer writer;
+    files_create(engine->store, run, checkpoint, &header, checkpoint->file, &writer, err);
+    if (writer.open && !write_factors(file, &group->model->config, &run->lora, scale, &writer, err))
+        adapter_writer_discard(&writer);
+    bool ok = adapter_writer_commit(&writer);
+    checkpoint->size = (int64_t)writer.size;
     safetensors_close(file);
     return ok;
 }
@@ -137,7 +134,7 @@ static bool import_upload(struct engine *engine, const struct tenant *tenant, co
     text_copy(run->base_model, sizeof run->base_model, base_model);
     bool ok = convert(group, id, run, checkpoint, err) &&
               records_add_copy(engine->store, run, project, NULL, checkpoint, err);
-    store_unprotect_file(engine->store, checkpoint->file);
+    files_unprotect(engine->store, checkpoint->file);
     return ok;
 }
 

@@ -2,11 +2,13 @@
 
 #include "base/clock.h"
 #include "base/log.h"
+#include "base/random.h"
 #include "engine/head/runs/run.h"
 
 #include <inttypes.h>
 
 #define RETRY_SECONDS 0.5
+#define MAX_REPLAY_CRASHES 8 /* fewer than the restarts that tinkerd launch makes by default */
 
 /* Stores the answer in the journal, and then finishes its future.
  *
@@ -50,14 +52,23 @@ static void answer(struct execution *execution)
     futures_finish(engine->futures, future.text, &execution->answer.result);
 }
 
+/* Notes what it means for the run's gradient that an entry has this state. */
+static void note_loss(struct loaded_state *loaded, enum entry_state state)
+{
+    if (state == ENTRY_LOST_GRADIENT)
+        loaded->gradient = GRADIENT_INCOMPLETE;
+    loaded->step_lost = state == ENTRY_LOST_STEP && loaded->gradient != GRADIENT_NONE;
+}
+
 /* Makes the error the request's result. A forward_backward that passed its checks and then fails also fails its step,
  * whose gradient would lack a part. */
 static void fail_request(struct execution *execution, const struct error *error)
 {
     execution->result = (struct result){RESULT_FAILED, .error = *error};
-    if (request_adds_gradient(&execution->request)) {
-        execution->answer.state = ENTRY_LOST_GRADIENT;
-        execution->run->loaded.gradient = GRADIENT_INCOMPLETE;
+    bool adds_gradient = request_adds_gradient(&execution->request);
+    if (execution->answer.state == ENTRY_NO_OP && (adds_gradient || request_is_step(&execution->request))) {
+        execution->answer.state = adds_gradient ? ENTRY_LOST_GRADIENT : ENTRY_LOST_STEP;
+        note_loss(&execution->run->loaded, execution->answer.state);
     }
     log_event(error->kind == ERROR_SERVER ? LOG_ERROR : LOG_DEBUG, "run %s: %s", execution->run->record.id,
               error->message);
@@ -80,25 +91,38 @@ void entries_free_execution(struct execution *execution)
     arena_free(&execution->arena);
 }
 
-/* Executes the request. A request that crashes the server leaves no trace, so the entry's count of crashes is raised
- * beforehand. Storing the answer resets the count. A replay or a retry stores no answer, so this resets it for them. */
+/* Fails if the entry has crashed the server too often to be tried. An entry that was answered before is unlikely to be
+ * the cause, and giving it up stops its run. So a replay gets more tries, and one more with each later request. */
+static bool check_crashes(const struct execution *execution, uint64_t key, int crashes, struct error *err)
+{
+    if (execution->entry.state == ENTRY_PENDING)
+        return engine_check_crashes(crashes, err);
+    if (crashes < MAX_REPLAY_CRASHES)
+        return true;
+    crash_counters_set(execution->run->engine->crash_counters, key, MAX_REPLAY_CRASHES - 1);
+    return fail(
+        err, ERROR_SERVER,
+        "the server crashed %d times in a row meanwhile; nothing is lost, and the run's next request tries again",
+        crashes);
+}
+
+/* Executes the request. A request that crashes the server leaves no trace, so it is marked beforehand. */
 static bool execute_counting_crashes(struct execution *execution, struct error *err)
 {
     struct engine *engine = execution->run->engine;
-    const struct journal_entry *entry = &execution->entry;
-    if (!engine_check_crashes(entry->crashes, err))
+    uint64_t key = random_at(execution->run->record.seed, (uint64_t)execution->entry.number);
+    int crashes = crash_counters_get(engine->crash_counters, key);
+    if (!check_crashes(execution, key, crashes, err))
         return false;
-    engine_begin_computing(engine, entry->crashes);
-    struct error ignored; /* the count is a safeguard, and no reason to stop work on a full disk */
-    (void)journal_set_crashes(engine->store, entry->number, entry->crashes + 1, &ignored);
+    engine_begin_computing(engine, crashes);
+    crash_counters_begin(engine->crash_counters, key);
     execution->began = clock_now();
     bool ok = execute_request(execution, err);
     execution->run->last_used = clock_now();
     execution->run->loaded.entries_since_snapshot++;
     if (execution->answer.state == ENTRY_APPLIED)
         execution->run->loaded.seconds_since_snapshot += clock_now() - execution->began;
-    if (entry->state != ENTRY_PENDING || execution->retry != RETRY_NEVER)
-        (void)journal_set_crashes(engine->store, entry->number, 0, &ignored);
+    crash_counters_end(engine->crash_counters, key);
     engine_end_computing(engine);
     return ok;
 }
@@ -116,8 +140,10 @@ bool entries_take(struct execution *execution, struct error *err)
 {
     struct loaded_state *loaded = &execution->run->loaded;
     loaded->cursor = execution->entry.number;
-    if (execution->entry.state == ENTRY_LOST_GRADIENT) {
-        loaded->gradient = GRADIENT_INCOMPLETE;
+    if (execution->entry.state == ENTRY_DAMAGED)
+        return journal_fail_damaged(execution->run->engine->store, execution->entry.number, err);
+    if (execution->entry.state == ENTRY_LOST_GRADIENT || execution->entry.state == ENTRY_LOST_STEP) {
+        note_loss(loaded, execution->entry.state);
         return true;
     }
     bool ok = parse_request(execution, err) && execute_counting_crashes(execution, err);
@@ -140,11 +166,14 @@ void entries_fail_pending(struct run *run, const struct error *cause)
     for (int64_t after = 0; !run->engine->stopping;) {
         struct execution execution = {.run = run};
         struct error ignored;
-        if (!journal_next(run->engine->store, run->record.number, after, true, &execution.entry, &ignored) ||
+        if (!journal_next_pending(run->engine->store, run->record.number, after, &execution.entry, &ignored) ||
             !execution.entry.number)
             break;
         after = execution.entry.number;
-        (void)parse_request(&execution, &ignored);
+        if (execution.entry.state == ENTRY_DAMAGED)
+            execution.answer.state = ENTRY_DAMAGED;
+        else
+            (void)parse_request(&execution, &ignored);
         fail_request(&execution, cause);
         answer(&execution);
         entries_free_execution(&execution);

@@ -5,7 +5,7 @@
 #include "engine/head/runs/execute.h"
 
 /* Takes `execution->entry`, for a run that is loaded. A request that fails is answered with its error. This function
- * itself fails only if an entry that was applied before cannot be replayed, so that the run cannot be restored. */
+ * itself fails only if the entry is damaged, or was applied before and cannot be replayed. */
 bool entries_take(struct execution *execution, struct error *err);
 
 /* Answers all of the run's pending entries with the error, without executing them. */

@@ -21,9 +21,28 @@ static bool refuse(struct execution *execution, struct error *err)
     return false;
 }
 
+static void forget_gradient(struct run *run)
+{
+    run->loaded.gradient = GRADIENT_NONE;
+    run->loaded.step_lost = false;
+    training_end_step(run);
+}
+
+/* The client has begun its next step without repeating an optim_step that was lost. */
+static bool discard_lost_step(struct run *run, struct error *err)
+{
+    if (!workers_call(run->group->workers, (struct command){COMMAND_DISCARD, .adapter = run->loaded.adapter}, NULL,
+                      err))
+        return false;
+    forget_gradient(run);
+    return true;
+}
+
 static bool train(struct execution *execution, struct error *err)
 {
     struct run *run = execution->run;
+    if (run->loaded.step_lost && request_adds_gradient(&execution->request) && !discard_lost_step(run, err))
+        return false;
     execution->result.kind = RESULT_TRAINED;
     execution->answer.replica_usage = execution->entry.replica_usage;
     enum training_outcome outcome =
@@ -48,10 +67,8 @@ static bool train(struct execution *execution, struct error *err)
 /* Notes that the run has no gradient after this entry. */
 static void end_step(struct execution *execution)
 {
-    struct loaded_state *loaded = &execution->run->loaded;
-    loaded->gradient = GRADIENT_NONE;
-    loaded->last_step_entry = execution->entry.number;
-    training_end_step(execution->run);
+    forget_gradient(execution->run);
+    execution->run->loaded.last_step_entry = execution->entry.number;
     execution->answer.state = ENTRY_APPLIED;
 }
 
@@ -66,8 +83,10 @@ static bool step(struct execution *execution, struct error *err)
         step_failed ? COMMAND_DISCARD : COMMAND_STEP, .adapter = loaded->adapter,
         .step = {execution->request.adam, loaded->steps + 1, execution->request.kind == REQUEST_UNCHECKED_STEP}};
     struct step_outcome outcome;
-    if (!workers_call(execution->run->group->workers, command, &outcome, err))
+    if (!workers_call(execution->run->group->workers, command, &outcome, err)) {
+        run_unload(execution->run); /* some workers may have taken the step, so the run is restored as it was before */
         return false;
+    }
     end_step(execution);
     if (step_failed)
         return fail(err, ERROR_SERVER,
@@ -103,12 +122,11 @@ static bool save(struct execution *execution, struct error *err)
     text_copy(checkpoint->recipients, sizeof checkpoint->recipients, request->recipients ? request->recipients : "");
     struct adapter_export export;
     if ((!request->overwrite && !check_name_is_free(execution, err)) ||
-        !transfer_begin_export(run->group, run->loaded.adapter, &run->record.lora,
-                               with_optimizer ? run->loaded.steps : -1, &export, err))
+        !transfer_begin_export(run->group, run->loaded.adapter, &run->record, with_optimizer ? run->loaded.steps : -1,
+                               &export, err))
         return false;
-    if (!transfer_write_export(run->group, &export, checkpoint->file, err))
+    if (!transfer_write_export(run->group, &export, checkpoint, checkpoint->file, err))
         return fail_within(err, "saving %s", checkpoint->path);
-    checkpoint->size = (int64_t)adapter_file_size(&export.header);
     execution->answer.checkpoint = checkpoint;
     execution->result = (struct result){RESULT_SAVED, .run = run->record.id, .path = checkpoint->path};
     return true;
@@ -117,7 +135,7 @@ static bool save(struct execution *execution, struct error *err)
 void execute_unprotect_file(struct execution *execution)
 {
     if (execution->checkpoint.file[0])
-        store_unprotect_file(execution->run->engine->store, execution->checkpoint.file);
+        files_unprotect(execution->run->engine->store, execution->checkpoint.file);
     execution->checkpoint.file[0] = '\0';
 }
 

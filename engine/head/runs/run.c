@@ -53,6 +53,7 @@ static bool restore(struct run *run, struct error *err)
     loaded->cursor = loaded->last_step_entry = loaded->snapshot_entry = snapshot.entry;
     loaded->steps = 0;
     loaded->gradient = GRADIENT_NONE;
+    loaded->step_lost = false;
     loaded->seconds_since_snapshot = loaded->entries_since_snapshot = loaded->answered = 0;
     if (run->was_loaded)
         log_info("run %s: restoring it from %s", run->record.id,
@@ -130,7 +131,7 @@ static bool end(struct run *run)
     pthread_mutex_lock(&engine->lock);
     run_move(run, EVENT_JOURNAL_DELETED);
     pthread_mutex_unlock(&engine->lock);
-    store_sweep(engine->store);
+    files_sweep(engine->store);
     return false;
 }
 
@@ -203,10 +204,11 @@ static enum run_action next_action(struct run *run, bool has_entry)
  * is none. */
 static bool read_next_entry(const struct run *run, struct journal_entry *out, struct error *err)
 {
-    bool is_loaded = run->loaded.adapter != 0;
-    return !run->group || run->engine->stopping ||
-           journal_next(run->engine->store, run->record.number, is_loaded ? run->loaded.cursor : 0, !is_loaded, out,
-                        err);
+    struct store *store = run->engine->store;
+    if (!run->group || run->engine->stopping)
+        return true;
+    return run->loaded.adapter ? journal_next(store, run->record.number, run->loaded.cursor, out, err)
+                               : journal_next_pending(store, run->record.number, 0, out, err);
 }
 
 static void run_task(void *owner)

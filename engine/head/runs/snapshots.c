@@ -37,8 +37,7 @@ bool snapshots_begin(struct run *run, enum snapshot_urgency urgency)
         return false;
 
     struct error err;
-    if (!transfer_begin_export(run->group, loaded->adapter, &run->record.lora, loaded->steps, &run->snapshot.export,
-                               &err)) {
+    if (!transfer_begin_export(run->group, loaded->adapter, &run->record, loaded->steps, &run->snapshot.export, &err)) {
         note_failure(run, &err);
         return false;
     }
@@ -55,13 +54,13 @@ static void write_snapshot(struct run *run)
     struct snapshot_record record = {.entry = run->snapshot.entry};
     struct error err;
     double start = clock_now();
-    bool ok = transfer_write_export(run->group, &run->snapshot.export, record.file, &err);
+    bool ok = transfer_write_export(run->group, &run->snapshot.export, NULL, record.file, &err);
     run->snapshot.seconds = clock_now() - start;
     /* Once the journal is trimmed, replay cannot rebuild the samplers made before the snapshot, so they are saved
      * first. */
     ok = ok && ephemeral_save(run, record.entry, &err) &&
          journal_write_snapshot(engine->store, run->record.number, &record, &err);
-    store_unprotect_file(engine->store, record.file);
+    files_unprotect(engine->store, record.file);
     run->snapshot.failed = false;
     if (!ok)
         note_failure(run, &err);

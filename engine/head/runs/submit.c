@@ -66,7 +66,7 @@ static struct group *describe_new_run(struct engine *engine, const struct sessio
     /* The token budget decides how requests are cut into micro-batches, and the seed which replica gets each. A
      * run that resumes from a checkpoint inherits both, so that it rounds exactly as the original run would. */
     record->seed = request->from.path ? source.seed : request->seed;
-    record->token_budget = request->from.path ? source.token_budget : group->options->token_budget;
+    record->token_budget = source.token_budget > 0 ? source.token_budget : group->options->token_budget;
     return group;
 }
 
@@ -146,16 +146,17 @@ static bool check_request(const struct run *run, const struct request *request, 
     return request->kind != REQUEST_SAVE || check_name(request->save.name, err);
 }
 
-/* Checks the tenant's limit on queued training. A forward_backward that is over it fails, and sets `lost_gradient` so
- * that its optim_step fails too. It does not get HTTP status 429, because the SDK would retry for minutes, give up, and
- * then send the optim_step, which would apply an incomplete gradient. */
+/* Checks the tenant's limit on queued training. A forward_backward that is over it fails, and so does its optim_step.
+ * It does not get HTTP status 429, because the SDK would retry for minutes, give up, and then send the optim_step,
+ * which would apply an incomplete gradient. */
 static bool check_queue(struct run *run, const struct request *request, size_t size, struct error *err)
 {
     size_t limit = run->engine->options.queue_limit;
     pthread_mutex_lock(&run->engine->lock);
     bool fits = request->kind != REQUEST_TRAIN || run->session->tenant->queued_bytes + size <= limit;
     pthread_mutex_unlock(&run->engine->lock);
-    run->lost_gradient = run->lost_gradient || (!fits && request_adds_gradient(request));
+    if (!fits && request_adds_gradient(request))
+        unstored_add(&run->unstored, UNSTORED_GRADIENT);
     return fits || fail(err, ERROR_USER,
                         "this key's waiting requests would exceed %s (the server's --queue-limit): wait for some "
                         "results before sending more",
@@ -166,18 +167,24 @@ static bool check_queue(struct run *run, const struct request *request, size_t s
 static bool append(struct run *run, int64_t seq_id, const struct buffer *bytes, int64_t *entry, struct error *err)
 {
     activity_count_queued(run, bytes->size);
-    bool ok = journal_append(run->engine->store, run->record.number, seq_id, bytes, run->lost_gradient, entry, err);
+    bool ok = journal_append(run->engine->store, run->record.number, seq_id, bytes, &run->unstored, entry, err);
     if (!ok)
         activity_count_unstored(run, bytes->size);
     return ok;
 }
 
-/* Gives a failed future for a request that the journal could not store. That future exists only in memory. */
+/* Gives a failed future for a request that the journal could not store. That future exists only in memory. The client
+ * then goes on, so it gets the future only once a restart would remember what its step lacks. Until then this call
+ * fails, and the SDK sends the request again. */
 static bool fail_unstored(struct run *run, const struct request *request, struct future_id *out, struct error *cause)
 {
-    run->lost_gradient = run->lost_gradient || request_adds_gradient(request);
     error_wrap(cause, "the request could not be stored, and was not carried out");
     log_error("run %s: %s", run->record.id, cause->message);
+    if (request_adds_gradient(request) || request_is_step(request))
+        unstored_add(&run->unstored, request_is_step(request) ? UNSTORED_STEP : UNSTORED_GRADIENT);
+    struct error ignored;
+    if (!unstored_save(run->engine->store, run->record.number, &run->unstored, &ignored))
+        return false;
     text_format(out->text, sizeof out->text, "unstored-%s", secret_hex(16).text);
     struct error failure = *cause;
     bool added;
@@ -209,6 +216,11 @@ bool engine_submit(struct engine *engine, struct tenant *tenant, const char *id,
                          "seq_id %" PRId64 " arrived after seq_id %" PRId64 " had been queued", seq_id, highest);
     if (!in_order || !check_request(run, request, &refused.refusal))
         request = &refused;
+    /* A request that the server had no memory to read is not bad input, and leaves no gap if it is sent again. */
+    if (request->kind == REQUEST_REFUSED && request->refusal.kind == ERROR_SERVER) {
+        *err = request->refusal;
+        return false;
+    }
     struct buffer bytes = {0};
     bool stored = encode(request, &bytes, err);
     if (stored && !check_queue(run, request, bytes.size, &refused.refusal)) {
@@ -220,7 +232,6 @@ bool engine_submit(struct engine *engine, struct tenant *tenant, const char *id,
     buffer_free(&bytes);
     if (!stored)
         return fail_unstored(run, request, out, err);
-    run->lost_gradient = false;
     return start_entry(run, entry, out, err);
 }
 

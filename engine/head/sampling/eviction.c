@@ -38,10 +38,10 @@ bool eviction_save(struct sampler *sampler, struct error *err)
     sampler->users++;
     sampler->saving = true;
     pthread_mutex_unlock(&engine->lock);
-    bool ok = transfer_begin_export(group, sampler->adapter, &sampler->run->record.lora, -1, &export, err) &&
-              transfer_write_export(group, &export, file, err) &&
+    bool ok = transfer_begin_export(group, sampler->adapter, &sampler->run->record, -1, &export, err) &&
+              transfer_write_export(group, &export, NULL, file, err) &&
               records_set_sampler_file(engine->store, sampler->record.id, file, err);
-    store_unprotect_file(engine->store, file);
+    files_unprotect(engine->store, file);
     pthread_mutex_lock(&engine->lock);
     if (ok)
         text_copy(sampler->record.file, sizeof sampler->record.file, file);

@@ -7,11 +7,12 @@ from pathlib import Path
 
 POISON = [13, 113, 213, 113, 13]  # a worker that is sent these tokens dies
 KILL, HOLD = 0, -1
+NEVER = 2**30  # a countdown that does not run out
 
 
 class Control(ctypes.Structure):
     _fields_ = [
-        *((name, ctypes.c_int) for name in ("countdown", "error", "lasting", "hits")),
+        *((name, ctypes.c_int) for name in ("countdown", "error", "lasting", "hits", "tolerates_poison")),
         ("only", ctypes.c_char * 32),
         ("victim", ctypes.c_char * 112),
     ]
@@ -20,6 +21,14 @@ class Control(ctypes.Structure):
         self.clear()
         self.error, self.lasting, self.only, self.victim = error, lasting, only.encode(), b""
         self.countdown = countdown
+
+    def count(self, only, function):
+        """Returns how many operations of a kind the server makes while the function runs."""
+        self.arm(0, NEVER, only=only)
+        function()
+        counted = NEVER - self.countdown
+        self.clear()
+        return counted
 
     def clear(self):
         self.countdown = self.lasting = self.hits = 0

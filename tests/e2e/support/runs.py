@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import json
 import struct
 from dataclasses import dataclass
 
@@ -21,20 +22,27 @@ PROPORTIONAL_ADAM = {"learning_rate": 0.05, "eps": 100.0}
 class Checkpoint:
     steps: int
     arrays: np.ndarray  # weights, then Adam's moments if it has them
+    label: dict
 
     @property
     def weights(self):
         return self.arrays[0]
 
 
+def hash_of(content):
+    return hashlib.blake2b(content, digest_size=32).digest()
+
+
 def read_checkpoint(path):
     content = path.read_bytes()
     magic, version, arrays, count, steps, *_, header_hash = HEADER.unpack_from(content)
-    payload = content[HEADER.size : -32]
-    assert (magic, version) == (b"tinkerd adapter\n", 1)
-    assert header_hash == hashlib.blake2b(content[: HEADER.size - 32], digest_size=32).digest()
-    assert content[-32:] == hashlib.blake2b(payload, digest_size=32).digest()
-    return Checkpoint(steps, np.frombuffer(payload, "<f4").reshape(arrays, count))
+    assert (magic, version) == (b"tinkerd adapter\n", 2)
+    assert header_hash == hash_of(content[: HEADER.size - 32])
+    end = HEADER.size + 4 * arrays * count
+    payload, (payload_hash, label_size) = content[HEADER.size : end], struct.unpack_from("<32sQ", content, end)
+    label = content[end + 40 : -32]
+    assert (payload_hash, label_size, content[-32:]) == (hash_of(payload), len(label), hash_of(label))
+    return Checkpoint(steps, np.frombuffer(payload, "<f4").reshape(arrays, count), json.loads(label))
 
 
 def adapter_files(server):
