@@ -19,6 +19,7 @@ struct database {
 
     /* The transaction in progress. */
     enum durability durability;
+    int changes_before; /* how many rows had been changed when it began */
     struct error *err;
     bool failed;
     sqlite3_stmt *statement;
@@ -73,6 +74,7 @@ void database_begin(struct database *database, enum durability durability, struc
 {
     pthread_mutex_lock(&database->lock);
     database->durability = durability;
+    database->changes_before = sqlite3_total_changes(database->sqlite);
     database->err = err;
     database->failed = false;
     roll_back(database); /* in case there was no memory for that at the end of the last transaction */
@@ -83,7 +85,7 @@ void database_begin(struct database *database, enum durability durability, struc
 /* Commits, or rolls back if anything has failed. */
 static bool commit(struct database *database)
 {
-    bool wrote = sqlite3_txn_state(database->sqlite, NULL) == SQLITE_TXN_WRITE;
+    bool wrote = sqlite3_total_changes(database->sqlite) != database->changes_before;
     bool hooked = wrote && database->durability == SURVIVES_POWER_LOSS && database->hook.sql;
     if (hooked)
         run_script(database, database->hook.sql);
@@ -104,7 +106,7 @@ static void settle_doubt(struct database *database)
     struct error ignored;
     database->err = &ignored;
     database->failed = false;
-    run_script(database, "BEGIN IMMEDIATE");
+    run_script(database, "BEGIN"); /* the rows that the failed commit changed still count, so the hook's SQL runs */
     (void)commit(database);
     database->err = NULL;
 }

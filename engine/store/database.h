@@ -26,7 +26,7 @@ bool database_is_damaged(const struct database *database);
  * into format i + 1. */
 bool database_migrate(struct database *database, const char *const *migrations, int count, struct error *err);
 
-/* Something to do for each transaction that writes and is synced. */
+/* Something to do for each transaction that changes a row and is synced. */
 struct commit_hook {
     const char *sql;                  /* runs as the transaction's last statement */
     void (*committed)(void *context); /* is called after the commit, with the database's lock still held */

@@ -44,6 +44,10 @@ bool models_upgrade_fingerprints(struct store *store, const struct model_record 
                 upgrade_rows(database, model, NULL, group);
         }
     }
+    for (const struct model_record *model = models; model < models + count; model++)
+        database_execute(
+            database, "UPDATE runs SET base_model = ? WHERE base_model = '" UNKNOWN_BASE_MODEL "' AND fingerprint = ?",
+            VALUES(TEXT(model->names[0]), INTEGER(model->fingerprint)));
     return database_end(database);
 }
 

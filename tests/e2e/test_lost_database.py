@@ -206,7 +206,7 @@ def format_1(private, tmp_path):
 
 
 def probe_kept(server, path):
-    return resume(server, path).forward(random_data(1, [9]))
+    return resume(server, path).forward(random_data(1, [9], vocabulary=16))
 
 
 def test_format_1_checkpoints_get_labels_and_so_keep_their_names(format_1):

@@ -28,6 +28,10 @@ class Raw(httpx.Client):
         while (response := self.poll(future)).status_code == 408:
             pass
         assert response.status_code == 200, response.text
+        return self.parse(response, kind)
+
+    @staticmethod
+    def parse(response, kind):
         if response.headers["content-type"] == PROTOBUF:
             return response_conv.deserialize_proto_response(response.content, kind)
         return response.json()
