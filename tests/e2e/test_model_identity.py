@@ -78,6 +78,18 @@ EDITS = {
 }
 
 
+def test_a_step_fails_if_a_part_of_it_was_refused_while_the_model_was_edited(serve, model, folder):
+    with serve() as server:
+        run = Run(server)
+        run.backward(random_data(1))
+    next(iter(EDITS.values()))(folder)
+    with server, pytest.raises(tinker.BadRequestError, match="other weights or other settings"):
+        run.backward(random_data(2))
+    shutil.copytree(model(), folder, dirs_exist_ok=True)
+    with server, pytest.raises(tinker.RequestFailedError, match="gradient was discarded"):
+        run.step()
+
+
 def test_a_run_is_held_back_while_its_model_is_edited(serve, model, folder):
     with serve() as server:
         run = Run(server).train(1)

@@ -48,6 +48,7 @@ static void answer(struct execution *execution)
         }
         clock_sleep(RETRY_SECONDS);
     }
+    execute_unprotect_file(execution); /* so that a client who replaces a checkpoint has the old one's room back */
     run->last_answered_entry = execution->entry.number;
     futures_finish(engine->futures, future.text, &execution->answer.result);
 }

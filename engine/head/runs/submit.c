@@ -107,21 +107,27 @@ bool engine_create_run(struct engine *engine, struct tenant *tenant, const struc
 static struct run *find_run(struct engine *engine, const struct tenant *tenant, const char *id, struct error *err)
 {
     struct run *run = engine_find(engine, &engine->runs, id);
-    run = run && run->session->tenant == tenant ? run : NULL;
-    if (!run)
-        error_set(err, ERROR_NOT_FOUND, "the run %.100s has ended, or never was", id);
-    return run && (run->group || run_find_group(engine, &run->record, err)) ? run : NULL;
+    if (run && run->session->tenant == tenant)
+        return run;
+    error_set(err, ERROR_NOT_FOUND, "the run %.100s has ended, or never was", id);
+    return NULL;
+}
+
+/* Fails, with the reason, if no group can serve the run. */
+static bool check_is_served(const struct run *run, struct error *err)
+{
+    return run->group || run_find_group(run->engine, &run->record, err);
 }
 
 bool engine_describe_run(struct engine *engine, struct tenant *tenant, const char *id, struct run_record *out,
                          const struct served_model **model, struct error *err)
 {
     const struct run *run = find_run(engine, tenant, id, err);
-    if (run) {
-        *out = run->record;
-        *model = run->group->model;
-    }
-    return run != NULL;
+    if (!run || !check_is_served(run, err))
+        return false;
+    *out = run->record;
+    *model = run->group->model;
+    return true;
 }
 
 /* A checkpoint's name is never a file name, but it becomes part of a tinker:// path and of a URL. */
@@ -173,6 +179,15 @@ static bool append(struct run *run, int64_t seq_id, const struct buffer *bytes, 
     return ok;
 }
 
+/* Notes what the run's step lacks without this request. Returns whether a restart would remember that. */
+static bool note_unstored(struct run *run, const struct request *request)
+{
+    if (request_adds_gradient(request) || request_is_step(request))
+        unstored_add(&run->unstored, request_is_step(request) ? UNSTORED_STEP : UNSTORED_GRADIENT);
+    struct error ignored;
+    return unstored_save(run->engine->store, run->record.number, &run->unstored, &ignored);
+}
+
 /* Gives a failed future for a request that the journal could not store. That future exists only in memory. The client
  * then goes on, so it gets the future only once a restart would remember what its step lacks. Until then this call
  * fails, and the SDK sends the request again. */
@@ -180,10 +195,7 @@ static bool fail_unstored(struct run *run, const struct request *request, struct
 {
     error_wrap(cause, "the request could not be stored, and was not carried out");
     log_error("run %s: %s", run->record.id, cause->message);
-    if (request_adds_gradient(request) || request_is_step(request))
-        unstored_add(&run->unstored, request_is_step(request) ? UNSTORED_STEP : UNSTORED_GRADIENT);
-    struct error ignored;
-    if (!unstored_save(run->engine->store, run->record.number, &run->unstored, &ignored))
+    if (!note_unstored(run, request))
         return false;
     text_format(out->text, sizeof out->text, "unstored-%s", secret_hex(16).text);
     struct error failure = *cause;
@@ -206,6 +218,10 @@ bool engine_submit(struct engine *engine, struct tenant *tenant, const char *id,
     if (entry) {
         *out = future_of_entry(entry);
         return true;
+    }
+    if (!check_is_served(run, err)) {
+        (void)note_unstored(run, request);
+        return false;
     }
 
     /* A client may never send some seq_ids, so the run does not wait for a gap to be filled. Instead, a request that
