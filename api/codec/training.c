@@ -8,14 +8,21 @@
 
 /* These limits bound the memory that one request takes once it is parsed. Without them, a few bytes could describe a
  * huge sparse tensor or a huge tree of empty messages. */
-#define MAX_TARGETS ((size_t)1 << 25)
+#define MAX_VALUES ((size_t)1 << 25) /* in all tensors of loss_fn_inputs, with the zeros that sparse ones leave out */
 #define MAX_UNPACKED_BYTES (256 * MIB)
 #define ALLOCATION_OVERHEAD 32
+
+/* Every cell of a sparse target_tokens is computed and returned, as a target of token 0 if it has no entry. So that the
+ * cost follows what the client sent, a request may have FREE_TARGETS, and this many more for each row and each entry.
+ */
+#define TARGETS_PER_ENTRY 128
+#define FREE_TARGETS ((size_t)1 << 20)
 
 /* The arena of one request, and its running totals against the limits above. */
 struct parse_state {
     struct arena *arena;
-    size_t unpacked_bytes, target_count;
+    size_t unpacked_bytes, value_count, target_count;
+    size_t allowed_targets;
 };
 
 /* protobuf-c allocates from the arena through this function and free_nothing. */
@@ -56,8 +63,7 @@ static bool read_shape(const Wire__Tensor *tensor, int length, int *width, struc
 {
     if (!tensor || tensor->dtype < WIRE__DTYPE__FLOAT32 || tensor->dtype > WIRE__DTYPE__INT32)
         return fail(err, ERROR_USER, "it must be a tensor of float32 or int64");
-    if (tensor->n_shape > 2 ||
-        (tensor->n_shape == 2 && (tensor->shape[1] < 1 || (size_t)tensor->shape[1] > MAX_TARGETS)))
+    if (tensor->n_shape > 2 || (tensor->n_shape == 2 && (tensor->shape[1] < 1 || tensor->shape[1] > INT32_MAX)))
         return fail(err, ERROR_USER, "its shape must be [positions] or [positions, targets]");
     int64_t rows = tensor->n_shape > 0 ? tensor->shape[0]
                    : is_sparse(tensor) ? 0
@@ -119,15 +125,56 @@ static bool read_values(const Wire__Tensor *tensor, const struct datum *datum, c
     return true;
 }
 
+static const Wire__Input *find_targets(const Wire__Datum *wire)
+{
+    for (size_t i = 0; i < wire->n_loss_fn_inputs; i++)
+        if (text_equal(wire->loss_fn_inputs[i]->key, "target_tokens"))
+            return wire->loss_fn_inputs[i];
+    return NULL;
+}
+
+/* Returns a zeroed array with four bytes for each of the datum's targets. */
+static void *allocate_values(struct parse_state *state, const struct datum *datum, struct error *err)
+{
+    state->value_count += datum_target_count(datum);
+    if (state->value_count <= MAX_VALUES)
+        return arena_new(state->arena, datum_target_count(datum), sizeof(int32_t), err);
+    error_set(err, ERROR_USER, "the tensors of one request may have %zu values at most: send fewer datums in each call",
+              MAX_VALUES);
+    return NULL;
+}
+
+/* Returns how many targets the request's size pays for. A dense tensor pays for all of its own. */
+static size_t count_allowed_targets(const Wire__Training *wire)
+{
+    size_t allowed = FREE_TARGETS;
+    for (size_t i = 0; i < wire->n_data; i++) {
+        const Wire__Input *targets = find_targets(wire->data[i]);
+        const Wire__Tensor *tensor = targets ? targets->value : NULL;
+        if (tensor && is_sparse(tensor))
+            allowed +=
+                (tensor->sparse->row_starts.len + tensor->sparse->columns.len) / sizeof(int64_t) * TARGETS_PER_ENTRY;
+        else if (tensor)
+            allowed += tensor->dense.len / element_size(tensor);
+    }
+    return allowed;
+}
+
 static bool read_targets(struct parse_state *state, const Wire__Tensor *tensor, struct datum *datum, struct error *err)
 {
     if (!read_shape(tensor, datum->length, &datum->width, err))
         return false;
+    if (datum_target_count(datum) > DATUM_MAX_TARGETS)
+        return fail(err, ERROR_USER, "its shape is [%d, %zu], and a datum may have %zu targets at most", datum->length,
+                    datum_targets_per_position(datum), DATUM_MAX_TARGETS);
     state->target_count += datum_target_count(datum);
-    if (state->target_count > MAX_TARGETS)
-        return fail(err, ERROR_USER, "one request may have %zu targets at most", MAX_TARGETS);
-    struct destination to = {arena_new(state->arena, datum_target_count(datum), sizeof(int32_t), err), NULL,
-                             datum_targets_per_position(datum)};
+    if (state->target_count > state->allowed_targets)
+        return fail(
+            err, ERROR_USER,
+            "it is too sparse for its shape, [%d, %d]: the sparse tensors of one request may have %zu cells, and "
+            "%d more for each row and each entry. Use a narrower shape",
+            datum->length, datum->width, FREE_TARGETS, TARGETS_PER_ENTRY);
+    struct destination to = {allocate_values(state, datum, err), NULL, datum_targets_per_position(datum)};
     datum->targets = to.tokens;
     return to.tokens && read_values(tensor, datum, &to, err);
 }
@@ -147,8 +194,7 @@ static bool read_loss_input(struct parse_state *state, const Wire__Input *entry,
     if (MAX(width, 1) != MAX(datum->width, 1))
         return fail(err, ERROR_USER, "it has %d values for each position, but target_tokens has %d", MAX(width, 1),
                     MAX(datum->width, 1));
-    struct destination to = {NULL, arena_new(state->arena, datum_target_count(datum), sizeof(float), err),
-                             datum_targets_per_position(datum)};
+    struct destination to = {NULL, allocate_values(state, datum, err), datum_targets_per_position(datum)};
     datum->inputs[input] = to.numbers;
     return to.numbers && read_values(entry->value, datum, &to, err);
 }
@@ -181,10 +227,7 @@ static bool read_datum(struct parse_state *state, const Wire__Datum *wire, struc
         return fail(err, ERROR_USER, "head_loss_fn_inputs is not supported by this server");
     if (!read_tokens(state, wire, datum, err))
         return fail_within(err, "model_input");
-    const Wire__Input *targets = NULL;
-    for (size_t i = 0; i < wire->n_loss_fn_inputs && !targets; i++)
-        if (text_equal(wire->loss_fn_inputs[i]->key, "target_tokens"))
-            targets = wire->loss_fn_inputs[i];
+    const Wire__Input *targets = find_targets(wire);
     if (!targets)
         return fail(err, ERROR_USER, "loss_fn_inputs lacks target_tokens");
     if (!read_targets(state, targets->value, datum, err))
@@ -234,7 +277,8 @@ void training_from_message(const Wire__Training *wire, struct arena *arena, stru
 {
     struct error err;
     *out = (struct training_body){wire->model_id, wire->seq_id, {.kind = REQUEST_TRAIN}};
-    if (!read_train_request(&(struct parse_state){.arena = arena}, wire, &out->request.training, &err))
+    struct parse_state state = {arena, .allowed_targets = count_allowed_targets(wire)};
+    if (!read_train_request(&state, wire, &out->request.training, &err))
         out->request = (struct request){REQUEST_REFUSED, .refusal = err};
 }
 

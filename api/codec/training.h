@@ -8,6 +8,9 @@
 
 #define TRAINING_MAX_DATUMS 65536
 
+/* A datum is computed in one pass, where each target takes about 150 bytes of a worker's memory. */
+#define DATUM_MAX_TARGETS ((size_t)1 << 22)
+
 struct training_body {
     const char *run; /* the run's id, which the SDK calls model_id */
     int64_t seq_id;
