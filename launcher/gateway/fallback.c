@@ -68,7 +68,7 @@ static enum MHD_Result on_request(void *context, struct MHD_Connection *connecti
     return result;
 }
 
-struct fallback_server *fallback_server_create(const struct listener *listener, struct error *err)
+struct fallback_server *fallback_server_create(const struct listener *listener, unsigned capacity, struct error *err)
 {
     bool secure = listener->certificate.data;
     struct MHD_OptionItem tls[] = {{MHD_OPTION_HTTPS_MEM_CERT, 0, listener->certificate.data},
@@ -76,7 +76,7 @@ struct fallback_server *fallback_server_create(const struct listener *listener, 
                                    {MHD_OPTION_END}};
     struct MHD_Daemon *daemon = MHD_start_daemon(
         (secure ? MHD_USE_TLS : 0) | MHD_USE_EPOLL_INTERNAL_THREAD | MHD_USE_NO_LISTEN_SOCKET | MHD_USE_ITC, 0, NULL,
-        NULL, on_request, NULL, MHD_OPTION_CONNECTION_LIMIT, 100000U, MHD_OPTION_CONNECTION_TIMEOUT, 60U,
+        NULL, on_request, NULL, MHD_OPTION_CONNECTION_LIMIT, capacity, MHD_OPTION_CONNECTION_TIMEOUT, 60U,
         MHD_OPTION_ARRAY, secure ? tls : tls + 2, MHD_OPTION_END);
     if (!daemon && secure)
         error_set(err, ERROR_USER, LISTENER_TLS_ADVICE);

@@ -7,8 +7,9 @@
 
 struct fallback_server;
 
-/* Starts the server on a thread of its own, with TLS if the listener has a certificate. */
-struct fallback_server *fallback_server_create(const struct listener *listener, struct error *err);
+/* Starts the server on a thread of its own, with TLS if the listener has a certificate. It closes the connections
+ * that it is given beyond `capacity`. */
+struct fallback_server *fallback_server_create(const struct listener *listener, unsigned capacity, struct error *err);
 void fallback_server_destroy(struct fallback_server *fallback);
 
 /* Returns how many seconds a request that begins with `start` may be held before its client would give up. */

@@ -73,7 +73,9 @@ bool subcommand_gateway(const struct options *options, struct error *err)
     sigaddset(&stop_signals, SIGINT);
     sigaddset(&stop_signals, SIGTERM);
     sigprocmask(SIG_BLOCK, &stop_signals, NULL);
-    listener_raise_connection_limit();
+    /* The fallback server answers at once and hangs up, so it needs few of the descriptors. */
+    unsigned descriptors = listener_raise_connection_limit(), for_fallback = descriptors / 8;
+    int relayed = (int)(descriptors - for_fallback) / 2;
 
     char key[STORE_KEY_SIZE];
     struct listener listener = {.socket = -1};
@@ -81,9 +83,9 @@ bool subcommand_gateway(const struct options *options, struct error *err)
     struct fallback_server *fallback =
         keys_load_admin(options->state_directory, key, err) && open_listener(options, &listener, err) &&
                 listener_enable_tls(&listener, options->tls_certificate, options->tls_key, err)
-            ? fallback_server_create(&listener, err)
+            ? fallback_server_create(&listener, for_fallback, err)
             : NULL;
-    struct relay *relay = fallback ? relay_create(listener.socket, fallback, err) : NULL;
+    struct relay *relay = fallback ? relay_create(listener.socket, relayed, fallback, err) : NULL;
     bool ok = relay && status_files_write_env(options->state_directory, GATEWAY_ENV, listener.url, key, err);
     if (ok)
         log_info("the gateway is ready at %s; to connect: source %s/" GATEWAY_ENV, listener.url,

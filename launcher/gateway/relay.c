@@ -12,6 +12,7 @@
 
 #define RUN_SECONDS 0.25   /* how long one call of relay_run lasts */
 #define REQUEST_TIMEOUT 60 /* seconds that a client may take to begin its request */
+#define MOVES_PER_TURN 32  /* reads and writes for one socket, or accepts, before the others get their turn */
 
 struct endpoint {
     struct connection *connection;
@@ -21,23 +22,29 @@ struct endpoint {
 };
 
 struct connection {
-    LIST_ENTRY(connection) entry;
+    TAILQ_ENTRY(connection) entry;
     enum { HELD, CONNECTING, FORWARDING, CLOSED } state;
     double accepted_at;
+    size_t bytes_since_progress;
     struct endpoint client, server;
 };
+
+TAILQ_HEAD(connection_queue, connection);
 
 struct relay {
     int listener, epoll;
     struct fallback_server *fallback;
-    LIST_HEAD(, connection) connections;
+    int capacity, count;            /* of `open` */
+    struct connection_queue open;   /* in the order in which they last made progress */
+    struct connection_queue closed; /* not yet freed, because the events in hand may point at them */
 };
 
-/* Adds a socket to the epoll set. Events are edge-triggered, so each must be followed by reading and writing until
- * one of them would block. The listening socket has a NULL endpoint. */
-static bool watch(struct relay *relay, int socket, struct endpoint *endpoint)
+/* Adds a socket to the epoll set, or with EPOLL_CTL_MOD has its events raised again. Events are edge-triggered, so each
+ * must be followed by that, or by reading and writing until one of them would block. The listening socket has a NULL
+ * endpoint. */
+static bool watch(struct relay *relay, int operation, int socket, struct endpoint *endpoint)
 {
-    return epoll_ctl(relay->epoll, EPOLL_CTL_ADD, socket,
+    return epoll_ctl(relay->epoll, operation, socket,
                      &(struct epoll_event){EPOLLIN | EPOLLOUT | EPOLLET, {.ptr = endpoint}}) == 0;
 }
 
@@ -63,54 +70,86 @@ static void connect_to_server(struct relay *relay, struct connection *connection
     int out = connection->server.socket = socket(server->ai_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     set_socket_options(out);
     if (out >= 0 && (connect(out, server->ai_addr, server->ai_addrlen) == 0 || errno == EINPROGRESS) &&
-        watch(relay, out, &connection->server))
+        watch(relay, EPOLL_CTL_ADD, out, &connection->server))
         connection->state = CONNECTING;
     else
         close_endpoint(&connection->server);
 }
 
-static void accept_clients(struct relay *relay, const struct addrinfo *server)
-{
-    for (int client; (client = accept4(relay->listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC)) >= 0;) {
-        struct error ignored;
-        struct connection *connection = memory_new(1, sizeof *connection, &ignored);
-        if (!connection || !watch(relay, client, &connection->client)) {
-            close(client);
-            free(connection);
-            continue;
-        }
-        set_socket_options(client);
-        connection->accepted_at = clock_now();
-        connection->client.connection = connection->server.connection = connection;
-        connection->client.socket = client;
-        connection->server.socket = -1;
-        LIST_INSERT_HEAD(&relay->connections, connection, entry);
-        if (server)
-            connect_to_server(relay, connection, server);
-    }
-}
-
-/* Copies bytes until a read or a write would block. Returns false once either socket has closed or failed. */
-static bool forward(struct endpoint *from, const struct endpoint *to)
-{
-    for (;;) {
-        ssize_t moved = from->size > 0 ? write(to->socket, from->bytes + from->start, from->size)
-                                       : read(from->socket, from->bytes, sizeof from->bytes);
-        if (moved <= 0)
-            return moved < 0 && errno == EAGAIN;
-        from->start = from->size > 0 ? from->start + (size_t)moved : 0;
-        from->size = from->size > 0 ? from->size - (size_t)moved : (size_t)moved;
-    }
-}
-
-static void close_connection(struct connection *connection)
+static void close_connection(struct relay *relay, struct connection *connection)
 {
     close_endpoint(&connection->client);
     close_endpoint(&connection->server);
     connection->state = CLOSED;
+    TAILQ_REMOVE(&relay->open, connection, entry);
+    TAILQ_INSERT_TAIL(&relay->closed, connection, entry);
+    relay->count--;
 }
 
-static void handle_event(struct endpoint *endpoint, uint32_t events)
+static void add_client(struct relay *relay, int client, const struct addrinfo *server)
+{
+    struct error ignored;
+    struct connection *connection = memory_new(1, sizeof *connection, &ignored);
+    if (!connection || !watch(relay, EPOLL_CTL_ADD, client, &connection->client)) {
+        close(client);
+        free(connection);
+        return;
+    }
+    if (relay->count >= relay->capacity)
+        close_connection(relay, TAILQ_FIRST(&relay->open));
+    set_socket_options(client);
+    connection->accepted_at = clock_now();
+    connection->client.connection = connection->server.connection = connection;
+    connection->client.socket = client;
+    connection->server.socket = -1;
+    TAILQ_INSERT_TAIL(&relay->open, connection, entry);
+    relay->count++;
+    if (server)
+        connect_to_server(relay, connection, server);
+}
+
+static void accept_clients(struct relay *relay, const struct addrinfo *server)
+{
+    for (int i = 0; i < MOVES_PER_TURN; i++) {
+        int client = accept4(relay->listener, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+        if (client < 0)
+            return;
+        add_client(relay, client, server);
+    }
+    (void)watch(relay, EPOLL_CTL_MOD, relay->listener, NULL);
+}
+
+/* Progress is anything that the server sends, and each bufferful that the client does. A trickle is not progress. */
+static void count_progress(struct relay *relay, struct endpoint *from, size_t size)
+{
+    struct connection *connection = from->connection;
+    connection->bytes_since_progress += size;
+    if (from == &connection->client && connection->bytes_since_progress < sizeof from->bytes)
+        return;
+    connection->bytes_since_progress = 0;
+    TAILQ_REMOVE(&relay->open, connection, entry);
+    TAILQ_INSERT_TAIL(&relay->open, connection, entry);
+}
+
+/* Copies bytes until a read or a write would block, or the turn is over. Returns false once either socket has closed or
+ * failed. */
+static bool forward(struct relay *relay, struct endpoint *from, struct endpoint *to)
+{
+    for (int i = 0; i < MOVES_PER_TURN; i++) {
+        ssize_t moved = from->size > 0 ? write(to->socket, from->bytes + from->start, from->size)
+                                       : read(from->socket, from->bytes, sizeof from->bytes);
+        if (moved <= 0)
+            return moved < 0 && errno == EAGAIN;
+        if (from->size > 0)
+            count_progress(relay, from, (size_t)moved);
+        from->start = from->size > 0 ? from->start + (size_t)moved : 0;
+        from->size = from->size > 0 ? from->size - (size_t)moved : (size_t)moved;
+    }
+    /* An event on either socket continues both directions, and `to` raises one as soon as it can be written. */
+    return watch(relay, EPOLL_CTL_MOD, to->socket, to);
+}
+
+static void handle_event(struct relay *relay, struct endpoint *endpoint, uint32_t events)
 {
     struct connection *connection = endpoint->connection;
     if (connection->state == CONNECTING && endpoint == &connection->server) {
@@ -118,9 +157,9 @@ static void handle_event(struct endpoint *endpoint, uint32_t events)
         if (connection->state == HELD)
             close_endpoint(endpoint);
     }
-    if (connection->state == FORWARDING &&
-        !(forward(&connection->server, &connection->client) && forward(&connection->client, &connection->server)))
-        close_connection(connection);
+    if (connection->state == FORWARDING && !(forward(relay, &connection->server, &connection->client) &&
+                                             forward(relay, &connection->client, &connection->server)))
+        close_connection(relay, connection);
 }
 
 /* Closes a held connection whose client has left or sends nothing, and hands one that has waited long enough to the
@@ -131,31 +170,37 @@ static void retry_held(struct relay *relay, struct connection *connection, const
     ssize_t size = recv(connection->client.socket, start, sizeof start - 1, MSG_PEEK);
     double waited = clock_now() - connection->accepted_at;
     if (size == 0 || (size < 0 && (errno != EAGAIN || waited > REQUEST_TIMEOUT))) {
-        close_connection(connection);
+        close_connection(relay, connection);
     } else if (size > 0 && waited >= fallback_hold_seconds(start)) {
         (void)epoll_ctl(relay->epoll, EPOLL_CTL_DEL, connection->client.socket, NULL);
         fallback_server_answer(relay->fallback, connection->client.socket);
         connection->client.socket = -1;
-        close_connection(connection);
+        close_connection(relay, connection);
     } else if (server) {
         connect_to_server(relay, connection, server);
     }
 }
 
-/* Retries the held connections and frees the closed ones. With `closing`, closes every connection first. */
+static void free_closed(struct relay *relay)
+{
+    for (struct connection *connection = TAILQ_FIRST(&relay->closed), *next; connection; connection = next) {
+        next = TAILQ_NEXT(connection, entry);
+        free(connection);
+    }
+    TAILQ_INIT(&relay->closed);
+}
+
+/* Retries the held connections and frees the closed ones. With `closing`, closes every connection instead. */
 static void sweep_connections(struct relay *relay, const struct addrinfo *server, bool closing)
 {
-    for (struct connection *connection = LIST_FIRST(&relay->connections), *next; connection; connection = next) {
-        next = LIST_NEXT(connection, entry);
+    for (struct connection *connection = TAILQ_FIRST(&relay->open), *next; connection; connection = next) {
+        next = TAILQ_NEXT(connection, entry);
         if (closing)
-            close_connection(connection);
-        if (connection->state == HELD)
+            close_connection(relay, connection);
+        else if (connection->state == HELD)
             retry_held(relay, connection, server);
-        if (connection->state == CLOSED) {
-            LIST_REMOVE(connection, entry);
-            free(connection);
-        }
     }
+    free_closed(relay);
 }
 
 void relay_run(struct relay *relay, const struct addrinfo *server)
@@ -167,20 +212,26 @@ void relay_run(struct relay *relay, const struct addrinfo *server)
         int count = epoll_wait(relay->epoll, events, COUNT_OF(events), (int)(RUN_SECONDS * 1000));
         for (int i = 0; i < count; i++) {
             if (events[i].data.ptr)
-                handle_event(events[i].data.ptr, events[i].events);
+                handle_event(relay, events[i].data.ptr, events[i].events);
             else
                 accept_clients(relay, server);
         }
+        free_closed(relay);
     }
 }
 
-struct relay *relay_create(int listener, struct fallback_server *fallback, struct error *err)
+struct relay *relay_create(int listener, int capacity, struct fallback_server *fallback, struct error *err)
 {
     struct relay *relay = memory_new(1, sizeof *relay, err);
     if (!relay)
         return NULL;
-    *relay = (struct relay){listener, epoll_create1(EPOLL_CLOEXEC), fallback};
-    if (relay->epoll >= 0 && watch(relay, listener, NULL))
+    *relay = (struct relay){listener,
+                            epoll_create1(EPOLL_CLOEXEC),
+                            fallback,
+                            capacity,
+                            .open = TAILQ_HEAD_INITIALIZER(relay->open),
+                            .closed = TAILQ_HEAD_INITIALIZER(relay->closed)};
+    if (relay->epoll >= 0 && watch(relay, EPOLL_CTL_ADD, listener, NULL))
         return relay;
     error_set_errno(err, "cannot watch for connections");
     relay_destroy(relay);
