@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/file.h"
+#include "base/json.h"
 #include "base/memory.h"
 #include "base/text.h"
 #include "model/files/json_file.h"
@@ -13,7 +14,8 @@
 #include <unistd.h>
 #include <xxhash.h>
 
-#define MAX_HEADER_BYTES (100 * MIB) /* the format's own limit */
+#define MAX_HEADER_BYTES (100 * MIB)  /* the format's own limit */
+#define MAX_HEADER_MEMORY (256 * MIB) /* once parsed; enough for 200,000 tensors */
 #define VERSION_SAMPLES 4
 
 /* A file's times advance in steps: of a clock tick on most file systems, and of up to two seconds on some. */
@@ -57,6 +59,9 @@ static bool open_shard(struct shard_file *shard, struct error *err)
     memcpy(&length, shard->file.data, sizeof length);
     if (length > MAX_HEADER_BYTES || length > shard->file.size - sizeof length)
         return fail_cut_short(shard, err);
+    size_t memory;
+    if (!json_check_cost((const char *)shard->file.data + sizeof length, length, MAX_HEADER_MEMORY, &memory, err))
+        return fail_within(err, "the header of %s", shard->path);
     json_error_t problem;
     shard->header = json_loadb((const char *)shard->file.data + sizeof length, length, 0, &problem);
     if (!json_is_object(shard->header))

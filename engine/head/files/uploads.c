@@ -13,15 +13,24 @@
 
 #define MANIFEST "announcement.json"
 #define MANIFEST_FORMAT "{ss ss ss si sb sb sb}"
-#define MAX_OPEN_UPLOADS 64
+#define MAX_OPEN_UPLOADS 64 /* of one tenant */
 
 bool uploads_file_path(struct engine *engine, const char *id, const char *name, char out[PATH_MAX], struct error *err)
 {
     return file_path(out, err, "%s/uploads/%s/%s", store_directory(engine->store), id, name);
 }
 
-/* Removes the expired uploads, and returns how many are left. */
-static int sweep(struct engine *engine)
+static bool belongs_to(const char *folder, const struct tenant *tenant)
+{
+    struct error ignored;
+    json_t *manifest = json_file_read(folder, MANIFEST, &ignored);
+    bool belongs = text_equal(json_string_value(json_object_get(manifest, "tenant")), tenant->name);
+    json_decref(manifest);
+    return belongs;
+}
+
+/* Removes the expired uploads, and returns how many of the tenant's are left. `tenant` may be NULL. */
+static int sweep(struct engine *engine, const struct tenant *tenant)
 {
     char path[PATH_MAX];
     struct error ignored;
@@ -34,7 +43,7 @@ static int sweep(struct engine *engine)
         if (stat(path, &status) == 0 && time(NULL) - status.st_mtime > (time_t)2 * UPLOAD_SECONDS)
             file_remove_tree(path);
         else
-            left++;
+            left += tenant && belongs_to(path, tenant);
     }
     if (folder)
         closedir(folder);
@@ -43,7 +52,7 @@ static int sweep(struct engine *engine)
 
 void uploads_sweep(struct engine *engine)
 {
-    (void)sweep(engine);
+    (void)sweep(engine, NULL);
 }
 
 bool uploads_start(struct engine *engine, const struct tenant *tenant, const char *base_model,
@@ -54,8 +63,8 @@ bool uploads_start(struct engine *engine, const struct tenant *tenant, const cha
                               : NULL;
     if (!group)
         return false;
-    if (sweep(engine) >= MAX_OPEN_UPLOADS)
-        return fail(err, ERROR_USER, "%d uploads have been started and not finished: try again later",
+    if (sweep(engine, tenant) >= MAX_OPEN_UPLOADS)
+        return fail(err, ERROR_USER, "this key has started %d uploads and not finished them: try again later",
                     MAX_OPEN_UPLOADS);
     text_copy(out->id, sizeof out->id, secret_hex(UPLOAD_ID_SIZE / 2).text);
     out->max_file_size = lora_parameter_count(&group->model->config, lora) * sizeof(float) + 16 * MIB;

@@ -26,9 +26,9 @@ static bool parse_resources(const char *text, struct bundle *out, struct error *
 bool engine_check_resources(const char *text, struct error *err)
 {
     struct bundle bundle;
-    return parse_resources(text, &bundle, err) &&
-           (!text || strlen(text) < RESOURCES_SIZE ||
-            fail(err, ERROR_USER, "user_metadata[\"resources\"] may have %d bytes at most", RESOURCES_SIZE - 1));
+    return (!text || strlen(text) < RESOURCES_SIZE ||
+            fail(err, ERROR_USER, "user_metadata[\"resources\"] may have %d bytes at most", RESOURCES_SIZE - 1)) &&
+           parse_resources(text, &bundle, err);
 }
 
 static void explain_refusal(struct engine *engine, const struct group_constraints *constraints,
