@@ -65,7 +65,7 @@ libtinkerd_a_SOURCES = \
 	engine/store/check.c engine/store/check.h engine/store/examination.c engine/store/examination.h \
 	engine/store/files.c engine/store/files.h engine/store/history.c engine/store/history.h engine/store/labels.c \
 	engine/store/labels.h engine/store/recovery.c engine/store/recovery.h engine/store/reserve.c engine/store/reserve.h \
-	engine/store/unstored.c engine/store/unstored.h \
+	engine/store/catalog_search.c engine/store/unstored.c engine/store/unstored.h \
 	engine/store/crash_counters.c engine/store/crash_counters.h engine/store/database.c engine/store/database.h \
 	engine/store/internal.h engine/store/journal.c engine/store/journal.h engine/store/keys.c engine/store/keys.h \
 	engine/store/records.c engine/store/records.h engine/store/schema.c engine/store/store.c engine/store/store.h \

@@ -8,6 +8,7 @@
 #include <string.h>
 
 #define MAX_PAGE_SIZE 1000000
+#define MAX_SEARCHED_NAME 256 /* bytes */
 
 static const char *const checkpoint_types[CHECKPOINT_KINDS] = {"training", "sampler", "external"};
 
@@ -39,11 +40,17 @@ json_t *catalog_json_session_details(const void *item)
                      "display_name", session->display_name);
 }
 
+bool catalog_json_is_client_reason(const char *reason)
+{
+    return text_equal(reason, "success") || text_equal(reason, "errored") || text_equal(reason, "interrupted");
+}
+
+/* The SDK has no status for a session that was abandoned, and could not read a page that held another reason. */
 static json_t *status_of(const struct listed_session *session)
 {
     if (!session->finish_reason)
         return json_pack("{ss}", "type", "active");
-    if (text_equal(session->finish_reason, "abandoned"))
+    if (!catalog_json_is_client_reason(session->finish_reason))
         return json_null();
     return json_pack("{ss s{ss} ss?}", "type", "client_finished", "reason", "type", session->finish_reason, "detail",
                      session->finish_detail);
@@ -82,11 +89,11 @@ json_t *catalog_json_checkpoint(const void *item)
                      "last_checkpoint_uuid", checkpoint->cursor);
 }
 
-/* Writes `list` as JSON text in the arena, and frees the list. */
-static bool dump_list(json_t *list, struct arena *arena, const char **out, struct error *err)
+/* Writes `list` as JSON text in the arena, and frees the list. An error calls it `key`. */
+static bool dump_list(const char *key, json_t *list, struct arena *arena, const char **out, struct error *err)
 {
-    json_t *holder = json_pack("{so}", "list", list);
-    bool ok = holder ? field_dump(holder, "list", arena, out, err) : fail(err, ERROR_SERVER, "out of memory");
+    json_t *holder = json_pack("{so}", key, list);
+    bool ok = holder ? field_dump(holder, key, arena, out, err) : fail(err, ERROR_SERVER, "out of memory");
     json_decref(holder);
     return ok;
 }
@@ -100,7 +107,7 @@ bool catalog_json_parse_query(const json_t *query, struct arena *arena, struct c
         !field_text(query, "access_scope", &scope, err) || !field_text(query, "project_id", &project, err))
         return false;
     search->with_published = search->with_published || text_equal(scope, "accessible");
-    return !project || dump_list(json_pack("[s]", project), arena, &search->projects, err);
+    return !project || dump_list("project_id", json_pack("[s]", project), arena, &search->projects, err);
 }
 
 static json_t *words_of(const char *text)
@@ -137,7 +144,8 @@ bool catalog_json_parse_search(const json_t *body, struct arena *arena, struct c
         !field_dump(body, "project_ids", arena, &search->projects, err) ||
         !field_dump(body, "base_models", arena, &search->base_models, err) ||
         !field_dump_object(body, "user_metadata", arena, &search->metadata, err) ||
-        !field_text(body, "session_id", &search->id, err) || !field_text(body, "display_name", &name, err) ||
+        !field_text(body, "session_id", &search->id, err) ||
+        !field_name(body, "display_name", MAX_SEARCHED_NAME, &name, err) ||
         !field_text(body, "checkpoint_type", &type, err) ||
         !field_text(cursor, "last_session_id", &search->after, err) ||
         !field_text(cursor, "last_checkpoint_uuid", &search->after, err))
@@ -147,7 +155,7 @@ bool catalog_json_parse_search(const json_t *body, struct arena *arena, struct c
         search->kind = text_equal(type, checkpoint_types[kind]) ? kind : search->kind;
     if (type && search->kind < 0)
         return fail(err, ERROR_USER, "checkpoint_type must be training, sampler or external");
-    return (!name || dump_list(words_of(name), arena, &search->name_words, err)) &&
+    return (!name || dump_list("display_name", words_of(name), arena, &search->name_words, err)) &&
            (!json_member(body, "statuses") ||
-            dump_list(statuses_of(json_member(body, "statuses")), arena, &search->statuses, err));
+            dump_list("statuses", statuses_of(json_member(body, "statuses")), arena, &search->statuses, err));
 }

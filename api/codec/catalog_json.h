@@ -12,6 +12,9 @@ typedef json_t *catalog_encoder(const void *item);
 catalog_encoder catalog_json_session_id, catalog_json_session_details, catalog_json_session_summary, catalog_json_run,
     catalog_json_checkpoint;
 
+/* Returns whether the SDK knows this reason for finishing a session. */
+bool catalog_json_is_client_reason(const char *reason);
+
 /* Reads limit, offset, access_scope and project_id from a URL's query into `search`. */
 bool catalog_json_parse_query(const json_t *query, struct arena *arena, struct catalog_search *search,
                               struct error *err);

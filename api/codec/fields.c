@@ -1,6 +1,7 @@
 #include "api/codec/fields.h"
 
 #include "base/json.h"
+#include "base/text.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -82,6 +83,12 @@ bool field_text(const json_t *object, const char *key, const char **out, struct 
     return !value || json_is_string(value) || fail(err, ERROR_USER, "%s must be a string", key);
 }
 
+bool field_name(const json_t *object, const char *key, size_t max_size, const char **out, struct error *err)
+{
+    return field_text(object, key, out, err) && (json_string_length(json_member(object, key)) <= max_size ||
+                                                 fail(err, ERROR_USER, "%s may have %zu bytes at most", key, max_size));
+}
+
 bool field_bool(const json_t *object, const char *key, bool *out, struct error *err)
 {
     const json_t *value = json_member(object, key);
@@ -148,11 +155,14 @@ bool field_dump(const json_t *object, const char *key, struct arena *arena, cons
     if (!value)
         return true;
     size_t size = json_dumpb(value, NULL, 0, JSON_COMPACT | JSON_ENCODE_ANY);
+    if (size == 0)
+        return fail(err, ERROR_SERVER, "out of memory");
+    if (size > FIELD_MAX_STORED)
+        return fail(err, ERROR_USER, "%s may have %s of JSON at most", key, text_size(FIELD_MAX_STORED).text);
     char *text = arena_new(arena, size + 1, 1, err);
-    if (text)
-        json_dumpb(value, text, size, JSON_COMPACT | JSON_ENCODE_ANY);
     *out = text;
-    return text != NULL;
+    return text && (json_dumpb(value, text, size, JSON_COMPACT | JSON_ENCODE_ANY) == size ||
+                    fail(err, ERROR_SERVER, "out of memory"));
 }
 
 bool field_dump_object(const json_t *object, const char *key, struct arena *arena, const char **out, struct error *err)

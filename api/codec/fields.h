@@ -9,6 +9,10 @@
 #include <jansson.h>
 #include <stdint.h>
 
+/* The most bytes of a field that is stored, or that filters a search. Every listing of the key reads these again. */
+#define FIELD_MAX_STORED (64 * KIB)
+#define FIELD_MAX_PROJECT KIB /* bytes of a project's id */
+
 /* Parses a body, which must be a JSON object or empty, and returns an object for the caller to json_decref. NaN,
  * Infinity and integers too large for jansson become strings. `max_memory` and `memory` are json_check_cost's. */
 json_t *fields_parse(const struct buffer *body, size_t max_memory, size_t *memory, struct error *err);
@@ -24,10 +28,13 @@ bool field_int64(const json_t *object, const char *key, int64_t min, int64_t max
 bool field_int(const json_t *object, const char *key, int min, int max, int *out, struct error *err);
 bool field_object(const json_t *object, const char *key, json_t **out, struct error *err);
 
+/* Like field_text, for a name of at most `max_size` bytes. */
+bool field_name(const json_t *object, const char *key, size_t max_size, const char **out, struct error *err);
+
 /* Reads an integer of any size and sign modulo 2^64, as suits a seed or a counter. */
 bool field_uint64_wrapping(const json_t *object, const char *key, uint64_t *out, struct error *err);
 
-/* Writes the field's value, of any type, as JSON text in the arena. */
+/* Writes the field's value, of any type, as JSON text in the arena. Fails if that exceeds FIELD_MAX_STORED. */
 bool field_dump(const json_t *object, const char *key, struct arena *arena, const char **out, struct error *err);
 
 /* Like field_dump, but the value must be an object. */

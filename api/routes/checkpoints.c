@@ -48,7 +48,7 @@ bool route_copy_weights(struct http_request *request, struct error *err)
     const char *source = http_required_text(request, "source_path", err), *project = NULL;
     char path[CHECKPOINT_PATH_SIZE];
     int64_t lifetime = 0;
-    return source && field_text(request->json, "destination_project_id", &project, err) &&
+    return source && field_name(request->json, "destination_project_id", FIELD_MAX_PROJECT, &project, err) &&
            route_read_ttl(request->json, &lifetime, err) &&
            copies_make(request->engine, request->tenant, source, project, lifetime, request->idempotency_key, path,
                        err) &&

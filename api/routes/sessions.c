@@ -1,7 +1,9 @@
 /* The routes that create a session, keep it alive, set its project and finish it. */
+#include "api/codec/catalog_json.h"
 #include "api/codec/fields.h"
 #include "api/routes/routes.h"
 #include "base/json.h"
+#include "base/text.h"
 #include "engine/store/catalog.h"
 
 #include <stdlib.h>
@@ -12,12 +14,15 @@ bool route_create_session(struct http_request *request, struct error *err)
     char id[ID_SIZE], *details = request->json ? json_dumps(request->json, JSON_COMPACT) : strdup("{}");
     const char *resources, *text;
     json_t *metadata;
-    bool ok = details ? field_object(request->json, "user_metadata", &metadata, err) &&
-                            field_text(request->json, "display_name", &text, err) &&
-                            field_text(request->json, "project_id", &text, err) &&
-                            http_requested_resources(request, &resources, err) &&
-                            engine_create_session(request->engine, request->tenant, details, resources, id, err)
-                      : fail(err, ERROR_SERVER, "out of memory");
+    bool ok = (details || fail(err, ERROR_SERVER, "out of memory")) &&
+              (strlen(details) <= FIELD_MAX_STORED ||
+               fail(err, ERROR_USER, "a session's user_metadata, name and tags may have %s of JSON at most",
+                    text_size(FIELD_MAX_STORED).text)) &&
+              field_object(request->json, "user_metadata", &metadata, err) &&
+              field_text(request->json, "display_name", &text, err) &&
+              field_name(request->json, "project_id", FIELD_MAX_PROJECT, &text, err) &&
+              http_requested_resources(request, &resources, err) &&
+              engine_create_session(request->engine, request->tenant, details, resources, id, err);
     free(details);
     return ok && http_respond_json(request, 200, json_pack("{ss}", "session_id", id), err);
 }
@@ -32,19 +37,37 @@ bool route_heartbeat(struct http_request *request, struct error *err)
                : http_respond_detail(request, 410, "the session has finished", err);
 }
 
+/* Shortens `text`, which may be NULL, to at most `max_size` bytes and whole characters. */
+static bool shorten(const char **text, size_t max_size, struct arena *arena, struct error *err)
+{
+    if (!*text || strlen(*text) <= max_size)
+        return true;
+    size_t size = max_size;
+    while (((*text)[size] & 0xc0) == 0x80)
+        size--;
+    char *copy = arena_new(arena, size + 1, 1, err);
+    *text = copy ? memcpy(copy, *text, size) : NULL;
+    return copy != NULL;
+}
+
+/* A detail that is too long, such as an exception's text, is cut, because a refusal would leave the session open. */
 bool route_finish_session(struct http_request *request, struct error *err)
 {
     const char *reason = "success", *detail = NULL;
     return field_text(json_member(request->json, "reason"), "type", &reason, err) &&
+           (catalog_json_is_client_reason(reason) ||
+            fail(err, ERROR_USER, "the reason must be success, errored or interrupted")) &&
            field_text(request->json, "detail", &detail, err) &&
+           shorten(&detail, FIELD_MAX_STORED, &request->arena, err) &&
            engine_finish_session(request->engine, request->tenant, request->path_parameters[0], reason, detail, err) &&
            http_respond_empty(request, err);
 }
 
 bool route_set_project(struct http_request *request, struct error *err)
 {
-    const char *project = http_required_text(request, "project_id", err);
-    return project &&
+    const char *project = NULL;
+    return field_require(request->json, "project_id", err) &&
+           field_name(request->json, "project_id", FIELD_MAX_PROJECT, &project, err) &&
            catalog_set_project(engine_store(request->engine), request->tenant->name, request->path_parameters[0],
                                project, err) &&
            http_respond_empty(request, err);

@@ -20,7 +20,7 @@ bool route_start_upload(struct http_request *request, struct error *err)
     struct lora_config lora;
     struct upload upload;
     if (!base_model || !route_read_lora(request->json, &lora, err) ||
-        !field_text(request->json, "destination_project_id", &project, err) ||
+        !field_name(request->json, "destination_project_id", FIELD_MAX_PROJECT, &project, err) ||
         !uploads_start(request->engine, request->tenant, base_model, &lora, project, &upload, err))
         return false;
     char subject[SIGNED_SUBJECT_SIZE];

@@ -4,6 +4,10 @@
 
 #include "engine/store/records.h"
 
+/* SQL for a column of JSON that a client sent. Format 1 took JSON that is nested too deeply for SQLite, whose functions
+ * would fail the whole statement. Such a value counts as empty. */
+#define READABLE_JSON(column) "iif(json_valid(" column "), " column ", '{}')"
+
 /* The filters of a search. A NULL text is no filter. Lists and maps are given as JSON. */
 struct catalog_search {
     const char *tenant;
@@ -12,6 +16,7 @@ struct catalog_search {
     const char *id;       /* the session's or run's id; for checkpoints, the id of their run */
     const char *metadata; /* pairs that must all be in an item's user_metadata */
     int64_t offset, limit;
+    bool counts_all;   /* go on after the page, to count all matches */
     const char *after; /* list only what comes after the item with this cursor */
 
     const char *name_words, *statuses; /* for sessions; a status is "active" or a reason for finishing */
@@ -37,9 +42,12 @@ struct listed_checkpoint {
     int64_t kind, size, created, expires, is_public;
 };
 
-/* A lister calls `visit` for each item of the requested page, newest first, and sets `total` to the number of all
- * matches. */
-typedef void catalog_visitor(void *context, const void *item);
+/* A lister calls `visit` for each item of the requested page, newest first, and fails if a visit does. It sets `total`
+ * to the number of matches. Without `counts_all`, that is only enough to tell whether any follow the page.
+ *
+ * A lister holds the database for about a millisecond at a time, and never during a visit. So it does not hold up the
+ * journal, and its items are not a snapshot of one moment. */
+typedef bool catalog_visitor(void *context, const void *item, struct error *err);
 typedef bool catalog_lister(struct store *store, const struct catalog_search *search, catalog_visitor *visit,
                             void *context, int64_t *total, struct error *err);
 catalog_lister catalog_sessions, catalog_runs, catalog_checkpoints;
