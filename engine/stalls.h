@@ -18,8 +18,8 @@
 /* What is known of one rank. It starts as zeros. */
 struct stall {
     struct progress latest;
-    bool advanced; /* during this tick */
     int64_t stalled_ticks, ticks_since_poll;
+    bool advanced; /* during this tick */
     bool suspect;
 };
 

@@ -315,6 +315,15 @@ static bool receive_command(struct worker *worker, struct message *message, stru
     return true;
 }
 
+/* If the weights' file has been touched, this reads all of it, which shows no progress. */
+static bool check_weights(struct model *model)
+{
+    progress_watch(false);
+    bool intact = weights_are_intact(&model->weights);
+    progress_watch(true);
+    return intact;
+}
+
 /* Carries out a command, and makes sure that no result comes from damaged weights. Damage that was done before the
  * command is repaired. After damage during the command, only a replay can give the right gradient. */
 static bool perform(struct worker *worker, const struct command *command, struct reply *reply)
@@ -324,7 +333,7 @@ static bool perform(struct worker *worker, const struct command *command, struct
     const struct weights_source *source = &worker->options->model.source;
     struct model *model = worker->model;
     struct error err;
-    if (!weights_are_intact(&model->weights)) {
+    if (!check_weights(model)) {
         progress_watch(false); /* as when waking */
         weights_free(&model->weights);
         if (!weights_load(&model->weights, source, &worker->identity, &model->shard, model->device, &err))
@@ -333,7 +342,7 @@ static bool perform(struct worker *worker, const struct command *command, struct
         progress_watch(true);
     }
     bool ok = handlers[command->kind].perform(worker, command, reply);
-    if (!weights_are_intact(&model->weights))
+    if (!check_weights(model))
         world_abort("the packed weights in %s were damaged during a pass", source->cache_directory);
     return ok;
 }
