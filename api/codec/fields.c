@@ -3,6 +3,7 @@
 #include "base/json.h"
 #include "base/text.h"
 
+#include <errno.h>
 #include <inttypes.h>
 #include <string.h>
 #include <time.h>
@@ -41,15 +42,17 @@ static bool quote_unsupported_numbers(const struct buffer *body, struct buffer *
     return ok;
 }
 
-/* Returns false if the text would cost too much to parse. If it is not JSON, `json` is NULL and `problem` says why. */
+/* Returns false if the text would cost too much to parse, or memory runs out. If it is not JSON, `json` is NULL and
+ * `problem` says why. */
 static bool parse_within_limit(const struct buffer *text, size_t max_memory, size_t *memory, json_t **json,
                                json_error_t *problem, struct error *err)
 {
     if (!json_check_cost((const char *)text->data, text->size, max_memory, memory, err))
         return fail_within(err, "the body is refused");
+    errno = 0; /* jansson reports a failed allocation as a syntax error, or not at all */
     *json =
         text->size > 0 ? json_loadb((const char *)text->data, text->size, 0, problem) : json_loads("{}", 0, problem);
-    return true;
+    return *json || errno != ENOMEM || fail(err, ERROR_SERVER, "out of memory: cannot parse the body");
 }
 
 json_t *fields_parse(const struct buffer *body, size_t max_memory, size_t *memory, struct error *err)

@@ -23,6 +23,7 @@ struct parse_state {
     struct arena *arena;
     size_t unpacked_bytes, value_count, target_count;
     size_t allowed_targets;
+    bool out_of_memory;
 };
 
 /* protobuf-c allocates from the arena through this function and free_nothing. */
@@ -31,7 +32,11 @@ static void *allocate_bounded(void *context, size_t size)
     struct parse_state *state = context;
     struct error ignored;
     state->unpacked_bytes += size + ALLOCATION_OVERHEAD;
-    return state->unpacked_bytes <= MAX_UNPACKED_BYTES ? arena_new(state->arena, size, 1, &ignored) : NULL;
+    if (state->unpacked_bytes > MAX_UNPACKED_BYTES)
+        return NULL;
+    void *memory = arena_new(state->arena, size, 1, &ignored);
+    state->out_of_memory = state->out_of_memory || !memory;
+    return memory;
 }
 
 static void free_nothing(void *context, void *memory)
@@ -290,6 +295,8 @@ bool training_parse(const struct buffer *bytes, struct arena *arena, struct trai
     if (state.unpacked_bytes > MAX_UNPACKED_BYTES)
         return fail(err, ERROR_USER, "the body unpacks to more than %s: send fewer datums in each request",
                     text_size(MAX_UNPACKED_BYTES).text);
+    if (state.out_of_memory)
+        return fail(err, ERROR_SERVER, "out of memory: cannot parse the body");
     if (!wire || wire->seq_id < 0)
         return fail(err, ERROR_USER, "the body is not a ForwardBackwardRequest in protobuf");
     training_from_message(wire, arena, out);
