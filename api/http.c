@@ -19,6 +19,8 @@
  *            |    '--------> CONTINUING_ON_IO_THREAD                |
  *            v                                                      |
  *        RESPONDING <------------------ end of body ----------------'
+ *            ^
+ *            '-------------> READING_DOWNLOAD
  *
  * State                    Owner              What happens
  * NEW                      HTTP thread        The route is found, the key is checked, and the connection is counted.
@@ -34,11 +36,12 @@
  *                                             wait times out, the HTTP thread calls the continuation.
  * CONTINUING_ON_IO_THREAD  an I/O thread      The handler called http_continue_on_io_thread. The continuation runs.
  * RESPONDING               HTTP thread        libmicrohttpd sends the response, and pulls a download part by part.
+ * READING_DOWNLOAD         an I/O thread      The next part of a file is read, converted and perhaps encrypted.
  *
- * Ownership. In the four states that the HTTP thread does not own, the connection is suspended, and libmicrohttpd
- * makes no calls for it. So a call of on_request in one of these states means that the wait is over. The owner hands
- * the request back by calling resume, and must not use it afterwards, because it may be freed at once. Only the
- * HTTP thread changes the state.
+ * Ownership. In the five states that the HTTP thread does not own, the connection is suspended, and libmicrohttpd
+ * makes no calls for it. So a call in one of these states means that the wait is over. The owner hands the request
+ * back by calling resume, and must not use it afterwards, because it may be freed at once. Only the HTTP thread
+ * changes the state.
  *
  * Memory. All that a request holds is counted against its key (api/accounts.h). A body holds a quota until it has been
  * handled. Decompressing and parsing it take more, but each of a key's I/O queues handles one request at a time, and
@@ -83,8 +86,10 @@ struct request_context {
     struct account *account;
     struct reservation reservation;
     struct io_job job;
-    enum io_queue_kind queue; /* in the two states on an I/O thread */
+    enum io_queue_kind queue; /* in the states on an I/O thread */
     size_t download_offset;   /* bytes of a download's current part that have been sent */
+    size_t download_sent;     /* bytes before that part */
+    bool download_failed;
     struct http_request request;
 };
 
@@ -213,37 +218,65 @@ static void call_continuation(struct request_context *context)
     count_kept_memory(context);
 }
 
+/* Replaces a download's part with the stream's next `size` bytes or more, or with all that are left. */
+static void read_next_part(struct request_context *context, size_t size)
+{
+    struct buffer *part = &context->request.response;
+    struct stream *download = context->request.download;
+    struct error err;
+    context->download_offset = part->size = 0;
+    while (!context->download_failed && !download->ended &&
+           part->size < MIN(size, download->size - context->download_sent))
+        context->download_failed = !download->more(download, part, &err);
+    if (context->download_failed)
+        log_error("a download was cut short: %s", err.message);
+}
+
 static void run_io_job(void *argument)
 {
     struct request_context *context = argument;
     if (context->state == HTTP_HANDLING_ON_IO_THREAD)
         parse_and_handle(context);
-    else
+    else if (context->state == HTTP_CONTINUING_ON_IO_THREAD)
         call_continuation(context);
+    else
+        read_next_part(context, DOWNLOAD_BLOCK_SIZE);
     resume(context);
 }
 
 /* The moves between states. They run on the HTTP thread, and return false to have the connection closed. */
 
+static bool hand_to_io_thread(struct request_context *context, enum http_state state)
+{
+    unsigned flags = context->route->flags;
+    context->queue = flags & ROUTE_IO_SLOW                                              ? IO_SLOW
+                     : flags & ROUTE_IO_SUBMIT || state == HTTP_CONTINUING_ON_IO_THREAD ? IO_SUBMIT
+                                                                                        : IO_COMPUTE;
+    if (!suspend(context, state))
+        return false;
+    account_queue_job(context->account, context->queue, &context->job);
+    return true;
+}
+
 _Static_assert(STREAM_SIZE_UNKNOWN == MHD_SIZE_UNKNOWN, "a stream's size is given to libmicrohttpd as it is");
 
-/* libmicrohttpd calls this for the next bytes of a download. request.response holds the stream's current part. */
+/* libmicrohttpd calls this for the next bytes of a download. request.response holds the stream's current part. If it
+ * returns 0 after suspending the connection, libmicrohttpd calls again after the resume. */
 static ssize_t read_download(void *closure, uint64_t position, char *out, size_t capacity)
 {
-    (void)position;
     struct request_context *context = closure;
     struct buffer *part = &context->request.response;
-    struct stream *download = context->request.download;
-    while (context->download_offset == part->size) {
-        if (download->ended)
+    set_state(context, HTTP_RESPONDING);
+    while (context->download_offset == part->size && !context->download_failed) {
+        if (context->request.download->ended)
             return MHD_CONTENT_READER_END_OF_STREAM;
-        struct error err;
-        context->download_offset = part->size = 0;
-        if (!download->more(download, part, &err)) {
-            log_error("a download was cut short: %s", err.message);
-            return MHD_CONTENT_READER_END_WITH_ERROR;
-        }
+        context->download_sent = position;
+        if (context->route->flags & ROUTE_TRANSFER)
+            return hand_to_io_thread(context, HTTP_READING_DOWNLOAD) ? 0 : MHD_CONTENT_READER_END_WITH_ERROR;
+        read_next_part(context, 1);
     }
+    if (context->download_failed)
+        return MHD_CONTENT_READER_END_WITH_ERROR;
     size_t size = MIN(capacity, part->size - context->download_offset);
     memcpy(out, part->data + context->download_offset, size);
     context->download_offset += size;
@@ -270,18 +303,6 @@ static bool send_response(struct request_context *context)
     bool ok = MHD_queue_response(context->connection, request->status, response) == MHD_YES;
     MHD_destroy_response(response);
     return ok;
-}
-
-static bool hand_to_io_thread(struct request_context *context, enum http_state state)
-{
-    unsigned flags = context->route->flags;
-    context->queue = flags & ROUTE_IO_SLOW                                              ? IO_SLOW
-                     : flags & ROUTE_IO_SUBMIT || state == HTTP_CONTINUING_ON_IO_THREAD ? IO_SUBMIT
-                                                                                        : IO_COMPUTE;
-    if (!suspend(context, state))
-        return false;
-    account_queue_job(context->account, context->queue, &context->job);
-    return true;
 }
 
 static void wake_from_future(struct future_waiter *waiter)
@@ -435,6 +456,7 @@ static bool advance(struct request_context *context, const char *method, const c
         call_continuation(context);
         return after_handler(context);
     case HTTP_RESPONDING: /* libmicrohttpd calls again only if it is shutting down and has dropped the response */
+    case HTTP_READING_DOWNLOAD:
         break;
     }
     return false;

@@ -1,6 +1,6 @@
 /* The HTTP server. Its HTTP threads read requests, and handle the quick ones. A connection that has to wait,
  * for a future, for its key's quota or for an I/O thread, is suspended and holds no thread. The only disk access
- * on an HTTP thread is to write an upload or read a download, one part at a time. */
+ * on an HTTP thread is to write an upload, one part at a time. */
 #pragma once
 
 #include "api/connections.h"
@@ -20,8 +20,9 @@ enum http_state {
     HTTP_WAITING_FOR_FUTURE,
     HTTP_CONTINUING_ON_IO_THREAD,
     HTTP_RESPONDING,
+    HTTP_READING_DOWNLOAD,
 };
-#define HTTP_STATES (HTTP_RESPONDING + 1)
+#define HTTP_STATES (HTTP_READING_DOWNLOAD + 1)
 
 /* All that the server itself uses of the routes and the engine. Tests supply their own, and need no engine. */
 struct http_backend {

@@ -82,7 +82,8 @@ static bool handle_poll_and_continue(struct http_request *request, struct error 
     return http_await_future(request, "future", TEST_SECONDS, handle_continue);
 }
 
-/* A stream of the alphabet, over and over, that fails once it has produced `fails_at` bytes. */
+/* A stream of the alphabet, over and over, that fails once it has produced `fails_at` bytes. If that is 0, it
+ * waits for the disk first. */
 struct alphabet {
     struct stream stream;
     size_t position, fails_at;
@@ -91,6 +92,8 @@ struct alphabet {
 static bool more_letters(struct stream *stream, struct buffer *out, struct error *err)
 {
     struct alphabet *alphabet = (struct alphabet *)stream;
+    if (alphabet->fails_at == 0)
+        wait_for_disk(NULL, err);
     if (alphabet->position >= alphabet->fails_at) {
         error_set(err, ERROR_SERVER, "the test's stream fails here on purpose");
         return false;

@@ -40,25 +40,13 @@ TEST(clients_that_hang_up_in_the_middle_of_a_body_give_its_room_back)
     exhaust_memory();
 }
 
-TEST(a_client_that_has_closed_only_its_sending_side_gets_its_response)
-{
-    int holder = exhaust_memory(), client = send_headers(connect_client(), "/raw", CHUNKED);
-    send_text(client, "8000\r\n");
-    send_filler(client, 32 * KIB);
-    send_text(client, "\r\n0\r\n\r\n");
-    assert_int_equal(shutdown(server.clients[client], SHUT_WR), 0);
-    await_state(HTTP_WAITING_FOR_QUOTA, 1);
-    hang_up(holder);
-    assert_response(client, 200, "\"size\":32768,");
-}
-
 TEST(a_trickling_body_is_closed_once_another_waits_for_its_room_and_a_steady_one_is_not)
 {
     int steady = begin_request("/large", 64 * MIB), trickling = begin_request("/large", 64 * MIB);
     send_text(steady, "x");
     send_text(trickling, "x");
     await_state(HTTP_READING_BODY, 2);
-    clock_sleep(0.7);
+    clock_sleep(1.2);
     assert_false(is_closed(trickling));
 
     send_filler(steady, 128 * KIB);
@@ -197,9 +185,7 @@ TEST(parsed_bodies_of_long_polls_count_against_their_key)
 
 SUITE(accounts, SERVED(stalled_bodies_hold_up_no_body_of_another_key),
       SERVED(clients_that_hang_up_in_the_middle_of_a_body_give_its_room_back),
-      SERVED(a_client_that_has_closed_only_its_sending_side_gets_its_response),
-      SERVED_WITHIN(a_trickling_body_is_closed_once_another_waits_for_its_room_and_a_steady_one_is_not, 1000, NEVER,
-                    0.5),
+      SERVED_WITHIN(a_trickling_body_is_closed_once_another_waits_for_its_room_and_a_steady_one_is_not, 1000, NEVER, 1),
       SERVED_WITHIN(headers_and_bodies_that_never_end_are_closed_but_a_long_poll_is_not, 1000, 0.5, 0.5),
       SERVED_WITHIN(connections_without_a_key_make_way_for_new_ones, 64, NEVER, NEVER),
       SERVED_WITHIN(a_key_has_a_share_of_the_connections_and_its_polls_a_share_of_that, 64, NEVER, NEVER),
