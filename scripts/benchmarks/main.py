@@ -14,6 +14,8 @@ from benchmarks import (
     chart,
     durability,
     families,
+    isolation,
+    isolation_cases,
     load,
     planning,
     product,
@@ -33,6 +35,7 @@ BENCHMARKS: dict[str, Callable[[Setting], None]] = {
     "round-trip": round_trip.compare,
     "scaling": replicas.scaling,
     "tenants": load.tenants,
+    "isolation": isolation.compare,
     "batch": load.batch,
     "length": load.length,
     "idle": load.idle,
@@ -48,6 +51,14 @@ def main() -> None:
     parser.add_argument("names", nargs="*", metavar="NAME", help=f"of {', '.join(BENCHMARKS)} (default: all)")
     parser.add_argument("--rounds", type=int, default=3, help="to take the median of")
     parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument(
+        "--cases",
+        nargs="+",
+        default=(),
+        choices=isolation_cases.CASES,
+        metavar="CASE",
+        help="of the isolation benchmark: %(choices)s (default: all)",
+    )
     parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="draw the ratios there")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(BENCHMARKS):
@@ -59,7 +70,7 @@ def main() -> None:
     )
     # Beside the program, since /tmp may be in memory and make syncs free.
     with tempfile.TemporaryDirectory(prefix="bench-", dir=BINARY.parent) as folder:
-        setting = Setting(arguments.model, Path(folder), arguments.rounds)
+        setting = Setting(arguments.model, Path(folder), arguments.rounds, arguments.cases)
         for name in arguments.names or BENCHMARKS:
             print(name, flush=True)
             BENCHMARKS[name](setting)

@@ -8,7 +8,7 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,6 +26,7 @@ class Setting:
     model: str
     folder: Path
     rounds: int
+    cases: Sequence[str] = ()  # of the isolation benchmark; none stands for all
     ratios: dict[str, float] = field(default_factory=dict)  # our speed over a peer's, for the chart
 
     def new_folder(self) -> Path:
