@@ -39,6 +39,7 @@ libtinkerd_a_SOURCES = \
 	engine/head/housekeeping.h engine/head/sessions.c engine/head/sessions.h engine/head/state.h engine/head/tasks.c \
 	engine/head/tasks.h engine/head/tenants.c engine/head/tenants.h engine/head/result_budget.c \
 	engine/head/result_budget.h engine/head/runs/retention.c engine/head/runs/retention.h \
+	engine/head/runs/request_memory.c engine/head/runs/request_memory.h \
 	engine/head/files/copies.c engine/head/files/copies.h engine/head/files/downloads.c engine/head/files/downloads.h \
 	engine/head/files/transfer.c engine/head/files/transfer.h engine/head/files/uploads.c engine/head/files/uploads.h \
 	engine/head/groups/admission.c engine/head/groups/admission.h engine/head/groups/group.c \

@@ -9,6 +9,7 @@
 #include "engine/head/groups/group.h"
 #include "engine/head/monitoring/activity.h"
 #include "engine/head/runs/lifecycle.h"
+#include "engine/head/runs/request_memory.h"
 #include "engine/head/runs/retention.h"
 #include "engine/head/sampling/partial_result.h"
 #include "engine/head/sampling/turns.h"
@@ -87,6 +88,7 @@ struct run {
     /* These belong to the run's task. Other threads read the atomic ones. */
     struct task task;
     struct loaded_state loaded;
+    struct request_memory request_memory;
     bool was_loaded;                 /* the run is not new, so loading it counts as a restore */
     struct memory_shortage shortage; /* the worst that its passes have met, which enlarges its memory claim */
     _Atomic double last_used;

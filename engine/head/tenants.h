@@ -43,6 +43,8 @@ struct tenant {
     int64_t samples;                    /* how many are pending */
     struct pending_sample_list backlog; /* its samples that wait for memory for their results */
     size_t sent_results;                /* how many results its runs' struct retention list */
+    size_t executing_bytes;             /* the size of the large requests that its runs have in memory */
+    TAILQ_HEAD(, run) awaiting_memory;  /* its runs whose next requests do not fit beside those */
     struct sampler_share share;
     uint64_t steps, failures;
     struct meter trained, sampled; /* tokens */

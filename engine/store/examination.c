@@ -98,7 +98,7 @@ bool examination_read_journal(struct examination *examination, int64_t run, bool
         return err->kind == ERROR_USER;
     struct journal_entry entry = {snapshot.entry};
     do {
-        if (!journal_next(examination->store, run, entry.number, &entry, err))
+        if (!journal_next(examination->store, run, entry.number, SIZE_MAX, &entry, err))
             return false;
         buffer_free(&entry.request);
         *damaged = entry.state == ENTRY_DAMAGED && !journal_fail_damaged(examination->store, entry.number, err);

@@ -81,13 +81,19 @@ static int64_t read_entry(struct database *database, struct journal_entry *out)
     return database_integer(database);
 }
 
-static void read_request(struct database *database, struct journal_entry *entry)
+/* SQLite knows the length of a blob without reading it. */
+static void read_request(struct database *database, size_t max_size, struct journal_entry *entry)
 {
     database_query(database,
-                   "SELECT request_checksum, bytes FROM entries JOIN requests ON entry = number WHERE number = ?",
-                   VALUES(INTEGER(entry->number)));
+                   "SELECT request_checksum, length(bytes), CASE WHEN length(bytes) <= ?2 THEN bytes END FROM entries "
+                   "JOIN requests ON entry = number WHERE number = ?1",
+                   VALUES(INTEGER(entry->number), INTEGER((int64_t)MIN(max_size, INT64_MAX))));
     bool found = database_next(database);
     int64_t checksum = found ? database_integer(database) : 0;
+    size_t size = found ? (size_t)database_integer(database) : 0;
+    entry->unread_size = size > max_size ? size : 0;
+    if (entry->unread_size > 0)
+        return;
     if (found)
         database_blob(database, &entry->request);
     if (!found || checksum != database_checksum(&entry->request))
@@ -102,7 +108,8 @@ static bool end_reading(struct database *database, struct journal_entry *entry)
     return ok;
 }
 
-bool journal_next(struct store *store, int64_t run, int64_t after, struct journal_entry *out, struct error *err)
+bool journal_next(struct store *store, int64_t run, int64_t after, size_t max_size, struct journal_entry *out,
+                  struct error *err)
 {
     struct database *database = store->database;
     *out = (struct journal_entry){.state = ENTRY_NO_OP};
@@ -113,7 +120,7 @@ bool journal_next(struct store *store, int64_t run, int64_t after, struct journa
         if (read_entry(database, out) != after)
             out->state = ENTRY_DAMAGED;
     if (out->state == ENTRY_PENDING || out->state == ENTRY_APPLIED) {
-        read_request(database, out);
+        read_request(database, max_size, out);
     } else if (out->state == ENTRY_NO_OP) {
         database_query(database, "SELECT max(last_entry, 1) FROM runs WHERE number = ? AND last_entry != ?",
                        VALUES(INTEGER(run), INTEGER(after)));
@@ -123,7 +130,8 @@ bool journal_next(struct store *store, int64_t run, int64_t after, struct journa
     return end_reading(database, out);
 }
 
-bool journal_next_pending(struct store *store, int64_t run, int64_t after, struct journal_entry *out, struct error *err)
+bool journal_next_pending(struct store *store, int64_t run, int64_t after, size_t max_size, struct journal_entry *out,
+                          struct error *err)
 {
     struct database *database = store->database;
     *out = (struct journal_entry){0};
@@ -134,9 +142,16 @@ bool journal_next_pending(struct store *store, int64_t run, int64_t after, struc
                    VALUES(INTEGER(run), INTEGER(after), INTEGER(ENTRY_PENDING)));
     if (database_next(database)) {
         read_entry(database, out);
-        read_request(database, out);
+        read_request(database, max_size, out);
     }
     return end_reading(database, out);
+}
+
+bool journal_read_request(struct store *store, struct journal_entry *entry, struct error *err)
+{
+    database_begin(store->database, SURVIVES_CRASH, err);
+    read_request(store->database, SIZE_MAX, entry);
+    return end_reading(store->database, entry);
 }
 
 #define HELD_BACK "The run is held back. Its checkpoints are not affected, so resume from one of those"

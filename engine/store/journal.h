@@ -40,6 +40,7 @@ struct journal_entry {
     struct replica_usage replica_usage;
     char file[STORE_FILE_NAME_SIZE]; /* the file that a REQUEST_LOAD read, which is kept for replays */
     struct buffer request;
+    size_t unread_size; /* the size of a request that was too large to be read with its entry, or 0 */
 };
 
 /* Gives the number of the run's entry with this seq_id, or 0 if there is none, and the highest seq_id so far. A
@@ -54,10 +55,14 @@ bool journal_append(struct store *store, int64_t run, int64_t seq_id, const stru
 
 /* These read the run's first entry after number `after` that is not a no-op, or that is pending. For journal_next,
  * `after` must be an entry of the run or that of its snapshot. Damage is no failure, but gives an ENTRY_DAMAGED. The
- * caller frees the entry's request. */
-bool journal_next(struct store *store, int64_t run, int64_t after, struct journal_entry *out, struct error *err);
-bool journal_next_pending(struct store *store, int64_t run, int64_t after, struct journal_entry *out,
+ * request is read only if it has `max_size` bytes at most. The caller frees it. */
+bool journal_next(struct store *store, int64_t run, int64_t after, size_t max_size, struct journal_entry *out,
+                  struct error *err);
+bool journal_next_pending(struct store *store, int64_t run, int64_t after, size_t max_size, struct journal_entry *out,
                           struct error *err);
+
+/* Reads the request of an entry that has an `unread_size`. */
+bool journal_read_request(struct store *store, struct journal_entry *entry, struct error *err);
 
 /* Fails with the error that describes an ENTRY_DAMAGED. */
 bool journal_fail_damaged(const struct store *store, int64_t entry, struct error *err);

@@ -14,7 +14,7 @@ import zstandard
 from support.data import datum, random_data, same_bits
 from support.raw import PROTOBUF, Raw, training_message
 from support.runs import Run, adapter_files, draw, read_checkpoint, sample
-from support.servers import peak_memory
+from support.servers import HEAD, WORKER, grows_less_than, peak_memory
 from support.waiting import wait_for
 
 MIB = 2**20
@@ -43,6 +43,22 @@ def test_a_flood_of_large_requests_is_acknowledged_whole_in_bounded_memory(priva
         server.kill()
         with Raw(server.start()) as again:
             assert again.poll(futures[-1]).status_code in (200, 408)
+
+
+@pytest.mark.long("engine/head/runs/request_memory.c")
+def test_a_keys_runs_hold_only_so_many_large_requests_in_memory_and_all_are_answered(private):
+    with private("--watchdog-timeout", "10m") as server, Raw(server) as raw:
+        runs, worker = [raw.create_run() for _ in range(48)], server.rank_processes()[WORKER]
+        request = training_message("", 0, random_data(1, [630]))
+        request.data.extend([request.data[0]] * 2000)  # 15 MB, and quick to compute, since the datums are alike
+        futures = []
+        worker.suspend()
+        with grows_less_than(server, HEAD, 600 * MIB):
+            for run in runs:
+                request.model_id = run
+                futures.append(raw.send_training(request.SerializeToString()).json())
+        worker.resume()
+        assert len({raw.result(future).metrics["loss:sum"] for future in futures}) == 1
 
 
 def test_bodies_past_their_limits_are_refused_also_after_zstd(shared):

@@ -167,7 +167,8 @@ void entries_fail_pending(struct run *run, const struct error *cause)
     for (int64_t after = 0; !run->engine->stopping;) {
         struct execution execution = {.run = run};
         struct error ignored;
-        if (!journal_next_pending(run->engine->store, run->record.number, after, &execution.entry, &ignored) ||
+        if (!journal_next_pending(run->engine->store, run->record.number, after, SIZE_MAX, &execution.entry,
+                                  &ignored) ||
             !execution.entry.number)
             break;
         after = execution.entry.number;

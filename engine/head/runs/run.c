@@ -75,6 +75,12 @@ static void fail_waiting_work(struct run *run, const struct error *cause)
     entries_fail_pending(run, cause);
 }
 
+static void pause_after_read_error(const struct run *run, const struct error *err)
+{
+    log_error("run %s: %s", run->record.id, err->message);
+    clock_sleep(RETRY_SECONDS);
+}
+
 /* Each action returns whether the task should run again at once. If not, it sleeps until something wakes it. */
 
 static bool load_run(struct run *run)
@@ -94,6 +100,14 @@ static bool load_run(struct run *run)
 static bool take_entry(struct execution *execution)
 {
     struct error err;
+    if (execution->entry.unread_size > 0) {
+        if (!request_memory_claim(execution->run, execution->entry.unread_size))
+            return false;
+        if (!journal_read_request(execution->run->engine->store, &execution->entry, &err)) {
+            pause_after_read_error(execution->run, &err);
+            return true;
+        }
+    }
     if (entries_take(execution, &err)) {
         snapshots_begin(execution->run, SNAPSHOT_IF_DUE);
     } else {
@@ -207,8 +221,9 @@ static bool read_next_entry(const struct run *run, struct journal_entry *out, st
     struct store *store = run->engine->store;
     if (!run->group || run->engine->stopping)
         return true;
-    return run->loaded.adapter ? journal_next(store, run->record.number, run->loaded.cursor, out, err)
-                               : journal_next_pending(store, run->record.number, 0, out, err);
+    return run->loaded.adapter
+               ? journal_next(store, run->record.number, run->loaded.cursor, MAX_UNCOUNTED_REQUEST_SIZE, out, err)
+               : journal_next_pending(store, run->record.number, 0, MAX_UNCOUNTED_REQUEST_SIZE, out, err);
 }
 
 static void run_task(void *owner)
@@ -220,10 +235,10 @@ static void run_task(void *owner)
     if (read_next_entry(run, &execution.entry, &err)) {
         again = carry_out(next_action(run, execution.entry.number != 0), &execution);
     } else {
-        log_error("run %s: %s", run->record.id, err.message);
-        clock_sleep(RETRY_SECONDS);
+        pause_after_read_error(run, &err);
     }
     entries_free_execution(&execution);
+    request_memory_release(run);
     if (again)
         tasks_wake(run->engine->tasks, &run->task);
 }
