@@ -175,6 +175,8 @@ def test_the_seed_decides_the_initial_adapter(shared):
 def test_a_batch_that_the_sdk_cuts_in_two_keeps_its_order_and_gradient(shared):
     data = random_data(0, [2, 3] * 512 + [4])
     whole, parts = Run(shared()), Run(shared())
+    holder = whole.client.holder  # the server's own limit would take a batch 64 times as large
+    holder._client_config = holder._client_config.model_copy(update={"fwdbwd_max_chunk_len": 1024})
     logprobs = [output["logprobs"].to_numpy() for output in whole.backward(data).loss_fn_outputs]
     assert same_bits(logprobs[::100] + logprobs[-1:], parts.forward(data[::100] + data[-1:]))
     parts.backward(data[:1024])
