@@ -1,8 +1,47 @@
 #include "base/json.h"
 
+#include "base/clock.h"
 #include "base/text.h"
 
+#include <stdlib.h>
 #include <time.h>
+
+#define ALLOCATION_TRIES 20
+#define SECONDS_BETWEEN_TRIES 0.05
+
+/* Once an allocation has failed in json_parse, all later ones do, so that jansson cannot go on with a damaged token. */
+static _Thread_local enum { NOT_PARSING, PARSING, OUT_OF_MEMORY } parse_state;
+
+static void *allocate(size_t size)
+{
+    for (int tries = 0; tries < ALLOCATION_TRIES && parse_state != OUT_OF_MEMORY; tries++) {
+        void *memory = malloc(size);
+        if (memory)
+            return memory;
+        clock_sleep(SECONDS_BETWEEN_TRIES);
+    }
+    if (parse_state == PARSING)
+        parse_state = OUT_OF_MEMORY;
+    return NULL;
+}
+
+void json_setup(void)
+{
+    json_set_alloc_funcs(allocate, free);
+}
+
+bool json_parse(const char *text, size_t size, json_t **out, json_error_t *problem, struct error *err)
+{
+    parse_state = PARSING;
+    *out = json_loadb(text, size, 0, problem);
+    bool ok = parse_state == PARSING || fail(err, ERROR_SERVER, "out of memory: cannot parse JSON");
+    parse_state = NOT_PARSING;
+    if (!ok) {
+        json_decref(*out);
+        *out = NULL;
+    }
+    return ok;
+}
 
 size_t json_skip_string(const char *text, size_t size, size_t start)
 {

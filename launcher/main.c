@@ -1,4 +1,5 @@
 /* The entry point: sets up the process and runs a subcommand. Without a subcommand, tinkerd serves. */
+#include "base/json.h"
 #include "base/log.h"
 #include "base/text.h"
 #include "launcher/subcommands.h"
@@ -37,6 +38,7 @@ int main(int argc, char **argv)
     /* A closed socket or a limit on file size should fail the write, not kill the process. */
     signal(SIGPIPE, SIG_IGN);
     signal(SIGXFSZ, SIG_IGN);
+    json_setup();
     if (sodium_init() < 0 || curl_global_init(CURL_GLOBAL_DEFAULT) != CURLE_OK) {
         log_error("cannot start libsodium or libcurl");
         return EXIT_FAILED;

@@ -3,7 +3,6 @@
 #include "base/json.h"
 #include "base/text.h"
 
-#include <errno.h>
 #include <inttypes.h>
 #include <string.h>
 #include <time.h>
@@ -49,10 +48,8 @@ static bool parse_within_limit(const struct buffer *text, size_t max_memory, siz
 {
     if (!json_check_cost((const char *)text->data, text->size, max_memory, memory, err))
         return fail_within(err, "the body is refused");
-    errno = 0; /* jansson reports a failed allocation as a syntax error, or not at all */
-    *json =
-        text->size > 0 ? json_loadb((const char *)text->data, text->size, 0, problem) : json_loads("{}", 0, problem);
-    return *json || errno != ENOMEM || fail(err, ERROR_SERVER, "out of memory: cannot parse the body");
+    return text->size > 0 ? json_parse((const char *)text->data, text->size, json, problem, err)
+                          : json_parse("{}", 2, json, problem, err);
 }
 
 json_t *fields_parse(const struct buffer *body, size_t max_memory, size_t *memory, struct error *err)

@@ -32,7 +32,7 @@ KINDS = {
     "rename": ("rename", errno.EIO),
     "allocation": ("allocate tinkerd", errno.ENOMEM),
     "allocation by SQLite": ("allocate libsqlite3", errno.ENOMEM),
-    "allocation by Jansson": ("allocate libjansson", errno.ENOMEM),
+    "allocation by the HTTP library": ("allocate libmicrohttpd", errno.ENOMEM),
 }
 CAUSES = "No space left|disk is full|Input/output error|disk I/O error|out of memory|Cannot allocate memory"
 STEPS = [[1, 2], [3]]  # the seeds of each step's forward_backward calls
@@ -191,16 +191,19 @@ def test_one_fault_gives_the_undisturbed_weights_or_names_its_cause(private, und
     chosen = range(1, count + 1)
     if FAULTS != "all":
         chosen = random.Random(f"{SEED} {kind}").sample(chosen, min(int(FAULTS), count))
-    struck = 0
+    struck, failures = 0, []
     for countdown, restarts in itertools.product(chosen, [False, True]):
         control.arm(error, countdown, only=only)
         try:
             disturb(Client(server, control, restarts), undisturbed)
-        except BaseException as failure:
-            failure.add_note(f"at operation {countdown} ({control.victim.decode()}), with {restarts=}")
-            raise
+        except Exception as failure:  # the sweep goes on, so that a long run reports everything that it finds
+            failures.append(f"operation {countdown} ({control.victim.decode()}), {restarts=}: {failure!r:.1000}")
+            control.countdown = 0
+            server.kill()
+            server.start()
         struck += control.hits
     print(f"{kind}: {struck} faults in {2 * len(chosen)} tries, of {count} operations")
+    assert not failures, "\n".join(failures)
     assert struck > 0
     control.clear()
     assert server.stop() == 0
