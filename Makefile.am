@@ -63,6 +63,7 @@ libtinkerd_a_SOURCES = \
 	engine/resources/manager.c engine/resources/manager.h \
 	engine/store/models.c engine/store/models.h \
 	engine/store/adapter_file.c engine/store/adapter_file.h engine/store/catalog.c engine/store/catalog.h \
+	engine/store/blobs.c engine/store/blobs.h \
 	engine/store/check.c engine/store/check.h engine/store/examination.c engine/store/examination.h \
 	engine/store/files.c engine/store/files.h engine/store/history.c engine/store/history.h engine/store/labels.c \
 	engine/store/labels.h engine/store/recovery.c engine/store/recovery.h engine/store/reserve.c engine/store/reserve.h \

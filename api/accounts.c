@@ -22,8 +22,6 @@ struct accounts {
     pthread_mutex_t lock;
     struct table by_tenant;
     bool stopping;
-    uint64_t next_ticket, serving; /* a ticket lock, for submissions */
-    pthread_cond_t serving_changed;
 };
 
 struct accounts *accounts_create(void (*granted)(void *owner), struct error *err)
@@ -31,8 +29,7 @@ struct accounts *accounts_create(void (*granted)(void *owner), struct error *err
     struct accounts *accounts = memory_new(1, sizeof *accounts, err);
     if (!accounts)
         return NULL;
-    *accounts =
-        (struct accounts){granted, .lock = PTHREAD_MUTEX_INITIALIZER, .serving_changed = PTHREAD_COND_INITIALIZER};
+    *accounts = (struct accounts){granted, .lock = PTHREAD_MUTEX_INITIALIZER};
     for (enum io_queue_kind kind = 0; kind < IO_QUEUE_KINDS; kind++) {
         accounts->threads[kind] = tasks_create(thread_names[kind], err);
         if (!accounts->threads[kind]) {
@@ -178,21 +175,5 @@ void accounts_stop_waiting(struct accounts *accounts)
     accounts->stopping = true;
     for (struct quota *quota; (quota = find_quota_with_waiters(accounts));)
         grant_waiting(accounts, quota);
-    pthread_mutex_unlock(&accounts->lock);
-}
-
-void accounts_begin_submission(struct accounts *accounts)
-{
-    pthread_mutex_lock(&accounts->lock);
-    for (uint64_t ticket = accounts->next_ticket++; accounts->serving != ticket;)
-        pthread_cond_wait(&accounts->serving_changed, &accounts->lock);
-    pthread_mutex_unlock(&accounts->lock);
-}
-
-void accounts_end_submission(struct accounts *accounts)
-{
-    pthread_mutex_lock(&accounts->lock);
-    accounts->serving++;
-    pthread_cond_broadcast(&accounts->serving_changed);
     pthread_mutex_unlock(&accounts->lock);
 }

@@ -69,8 +69,3 @@ void account_release(struct account *account, struct reservation *reservation);
 
 /* Queues a job. The jobs of one queue run one at a time, in order, and different queues run side by side. */
 void account_queue_job(struct account *account, enum io_queue_kind kind, struct io_job *job);
-
-/* Only one thread at a time is between these two calls. Threads enter in the order in which they asked. A key submits
- * on one thread at a time, so keys take turns. */
-void accounts_begin_submission(struct accounts *accounts);
-void accounts_end_submission(struct accounts *accounts);

@@ -156,24 +156,18 @@ static void call_handler(struct request_context *context, route_handler *handler
 {
     struct http_server *http = context->http;
     struct http_request *request = &context->request;
-    bool submits = context->queue == IO_SUBMIT &&
-                   (context->state == HTTP_HANDLING_ON_IO_THREAD || context->state == HTTP_CONTINUING_ON_IO_THREAD);
     struct error err;
     request->deferral = (struct http_deferral){DEFER_NONE};
     if (context->route->flags & ROUTE_POLL && account_is_full(context->account, QUOTA_KEPT)) {
         http_respond_error(request, &keeps_too_much);
         return;
     }
-    if (submits)
-        accounts_begin_submission(http->accounts);
     http->backend.enter(request->engine);
     if (!handler(request, &err)) {
         request->deferral.kind = DEFER_NONE;
         http_respond_error(request, &err);
     }
     http->backend.leave(request->engine);
-    if (submits)
-        accounts_end_submission(http->accounts);
 }
 
 /* Frees what a request no longer needs after a handler, and counts the rest against its key. If the key has no room for
@@ -283,6 +277,12 @@ static ssize_t read_download(void *closure, uint64_t position, char *out, size_t
     return (ssize_t)size;
 }
 
+/* A NULL value adds nothing. */
+static bool add_header(struct MHD_Response *response, const char *name, const char *value)
+{
+    return !value || MHD_add_response_header(response, name, value) == MHD_YES;
+}
+
 static bool send_response(struct request_context *context)
 {
     const struct http_request *request = &context->request;
@@ -294,13 +294,11 @@ static bool send_response(struct request_context *context)
             : MHD_create_response_from_buffer(request->response.size, request->response.data, MHD_RESPMEM_PERSISTENT);
     if (!response)
         return false;
-    MHD_add_response_header(response, MHD_HTTP_HEADER_CONTENT_TYPE, request->content_type);
-    if (request->location)
-        MHD_add_response_header(response, MHD_HTTP_HEADER_LOCATION, request->location);
-    /* Otherwise the SDK would retry a 5xx for minutes before it showed its user the cause. */
-    if (request->status >= 500)
-        MHD_add_response_header(response, "x-should-retry", "false");
-    bool ok = MHD_queue_response(context->connection, request->status, response) == MHD_YES;
+    /* Without x-should-retry, the SDK would retry a 5xx for minutes before it showed its user the cause. */
+    bool ok = add_header(response, MHD_HTTP_HEADER_CONTENT_TYPE, request->content_type) &&
+              add_header(response, MHD_HTTP_HEADER_LOCATION, request->location) &&
+              add_header(response, "x-should-retry", request->status >= 500 ? "false" : NULL) &&
+              MHD_queue_response(context->connection, request->status, response) == MHD_YES;
     MHD_destroy_response(response);
     return ok;
 }

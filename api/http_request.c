@@ -53,7 +53,8 @@ bool http_requested_resources(struct http_request *request, const char **out, st
 {
     const json_t *metadata = json_member(request->json, "user_metadata");
     *out = json_string_value(json_member(metadata, "resources"));
-    return (*out || field_dump(metadata, "resources", &request->arena, out, err)) && engine_check_resources(*out, err);
+    return (*out || field_dump(metadata, "resources", FIELD_MAX_STORED, &request->arena, out, err)) &&
+           engine_check_resources(*out, err);
 }
 
 void http_respond_error(struct http_request *request, const struct error *error)

@@ -1,6 +1,7 @@
 #include "base/file.h"
 
 #include "base/clock.h"
+#include "base/memory.h"
 #include "base/text.h"
 
 #include <errno.h>
@@ -88,7 +89,7 @@ bool file_read(const char *path, struct buffer *out, struct error *err)
     FILE *file = fopen(path, "rbe");
     if (!file)
         return fail_to_read(path, err);
-    char chunk[4096];
+    char chunk[64 * KIB];
     bool ok = true;
     for (size_t size; ok && (size = fread(chunk, 1, sizeof chunk, file)) > 0;)
         ok = buffer_append(out, chunk, size, err);

@@ -21,7 +21,7 @@ void file_remove_tree(const char *path);
  * ERROR_USER. */
 int file_lock(const char *path, double seconds, struct error *err);
 
-/* Appends a small file's content to `out`, followed by a NUL that is not counted in the size. A missing file gives
+/* Appends a file's content to `out`, followed by a NUL that is not counted in the size. A missing file gives
  * ERROR_NOT_FOUND. */
 bool file_read(const char *path, struct buffer *out, struct error *err);
 

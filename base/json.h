@@ -6,8 +6,9 @@
 #include <jansson.h>
 #include <stdint.h>
 
-/* The deepest nesting that json_check_cost allows. SQLite's JSON functions and Python's parser read much deeper. */
-#define JSON_MAX_DEPTH 100
+/* The deepest nesting that json_check_cost allows. SQLite's JSON functions and Python's parser read about 1,000 levels.
+ */
+#define JSON_MAX_DEPTH 900
 
 /* About how many bytes jansson and malloc take for a value. A string, or an object's key, also takes its length. */
 #define JSON_OBJECT_MEMORY ((size_t)224)

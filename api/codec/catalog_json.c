@@ -93,7 +93,8 @@ json_t *catalog_json_checkpoint(const void *item)
 static bool dump_list(const char *key, json_t *list, struct arena *arena, const char **out, struct error *err)
 {
     json_t *holder = json_pack("{so}", key, list);
-    bool ok = holder ? field_dump(holder, key, arena, out, err) : fail(err, ERROR_SERVER, "out of memory");
+    bool ok =
+        holder ? field_dump(holder, key, FIELD_MAX_FILTER, arena, out, err) : fail(err, ERROR_SERVER, "out of memory");
     json_decref(holder);
     return ok;
 }
@@ -140,10 +141,10 @@ bool catalog_json_parse_search(const json_t *body, struct arena *arena, struct c
     const json_t *owner = json_member(body, "owner"), *cursor = json_member(body, "cursor");
     const char *scope = "own", *name = NULL, *type = NULL;
     if (!field_int64(body, "limit", 1, MAX_PAGE_SIZE, &search->limit, err) || !field_text(owner, "type", &scope, err) ||
-        !field_dump(owner, "owner_urns", arena, &search->owners, err) ||
-        !field_dump(body, "project_ids", arena, &search->projects, err) ||
-        !field_dump(body, "base_models", arena, &search->base_models, err) ||
-        !field_dump_object(body, "user_metadata", arena, &search->metadata, err) ||
+        !field_dump(owner, "owner_urns", FIELD_MAX_FILTER, arena, &search->owners, err) ||
+        !field_dump(body, "project_ids", FIELD_MAX_FILTER, arena, &search->projects, err) ||
+        !field_dump(body, "base_models", FIELD_MAX_FILTER, arena, &search->base_models, err) ||
+        !field_dump_object(body, "user_metadata", FIELD_MAX_FILTER, arena, &search->metadata, err) ||
         !field_text(body, "session_id", &search->id, err) ||
         !field_name(body, "display_name", MAX_SEARCHED_NAME, &name, err) ||
         !field_text(body, "checkpoint_type", &type, err) ||

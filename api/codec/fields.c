@@ -149,7 +149,8 @@ bool field_uint64_wrapping(const json_t *object, const char *key, uint64_t *out,
     return true;
 }
 
-bool field_dump(const json_t *object, const char *key, struct arena *arena, const char **out, struct error *err)
+bool field_dump(const json_t *object, const char *key, size_t max_size, struct arena *arena, const char **out,
+                struct error *err)
 {
     const json_t *value = json_member(object, key);
     if (!value)
@@ -157,18 +158,19 @@ bool field_dump(const json_t *object, const char *key, struct arena *arena, cons
     size_t size = json_dumpb(value, NULL, 0, JSON_COMPACT | JSON_ENCODE_ANY);
     if (size == 0)
         return fail(err, ERROR_SERVER, "out of memory");
-    if (size > FIELD_MAX_STORED)
-        return fail(err, ERROR_USER, "%s may have %s of JSON at most", key, text_size(FIELD_MAX_STORED).text);
+    if (size > max_size)
+        return fail(err, ERROR_USER, "%s may have %s of JSON at most", key, text_size((double)max_size).text);
     char *text = arena_new(arena, size + 1, 1, err);
     *out = text;
     return text && (json_dumpb(value, text, size, JSON_COMPACT | JSON_ENCODE_ANY) == size ||
                     fail(err, ERROR_SERVER, "out of memory"));
 }
 
-bool field_dump_object(const json_t *object, const char *key, struct arena *arena, const char **out, struct error *err)
+bool field_dump_object(const json_t *object, const char *key, size_t max_size, struct arena *arena, const char **out,
+                       struct error *err)
 {
     json_t *unused;
-    return field_object(object, key, &unused, err) && field_dump(object, key, arena, out, err);
+    return field_object(object, key, &unused, err) && field_dump(object, key, max_size, arena, out, err);
 }
 
 bool field_unsupported(const json_t *object, const char *key, struct error *err)

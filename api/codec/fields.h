@@ -9,9 +9,9 @@
 #include <jansson.h>
 #include <stdint.h>
 
-/* The most bytes of a field that is stored, or that filters a search. Every listing of the key reads these again. */
-#define FIELD_MAX_STORED (64 * KIB)
-#define FIELD_MAX_PROJECT KIB /* bytes of a project's id */
+#define FIELD_MAX_STORED MIB        /* bytes of a field that is stored, which every listing of the key reads again */
+#define FIELD_MAX_FILTER (64 * KIB) /* bytes of a search's filter, which is compared with every row */
+#define FIELD_MAX_PROJECT KIB       /* bytes of a project's id */
 
 /* Parses a body, which must be a JSON object or empty, and returns an object for the caller to json_decref. NaN,
  * Infinity and integers too large for jansson become strings. `max_memory` and `memory` are json_check_cost's. */
@@ -34,11 +34,13 @@ bool field_name(const json_t *object, const char *key, size_t max_size, const ch
 /* Reads an integer of any size and sign modulo 2^64, as suits a seed or a counter. */
 bool field_uint64_wrapping(const json_t *object, const char *key, uint64_t *out, struct error *err);
 
-/* Writes the field's value, of any type, as JSON text in the arena. Fails if that exceeds FIELD_MAX_STORED. */
-bool field_dump(const json_t *object, const char *key, struct arena *arena, const char **out, struct error *err);
+/* Writes the field's value, of any type, as JSON text in the arena. Fails if that exceeds `max_size`. */
+bool field_dump(const json_t *object, const char *key, size_t max_size, struct arena *arena, const char **out,
+                struct error *err);
 
 /* Like field_dump, but the value must be an object. */
-bool field_dump_object(const json_t *object, const char *key, struct arena *arena, const char **out, struct error *err);
+bool field_dump_object(const json_t *object, const char *key, size_t max_size, struct arena *arena, const char **out,
+                       struct error *err);
 
 /* Checks an option that this server lacks: fails unless the field is absent, false or zero. */
 bool field_unsupported(const json_t *object, const char *key, struct error *err);

@@ -11,7 +11,7 @@ enum route_flags {
     ROUTE_PUBLIC = 1,      /* needs no API key, and takes no body unless its `begin` allows one */
     ROUTE_ADMIN = 2,       /* needs the administrator's key */
     ROUTE_IO_COMPUTE = 4,  /* the queue for work that takes processor time, but never waits for the disk */
-    ROUTE_IO_SUBMIT = 8,   /* the queue for submissions; only one such handler runs at a time in the whole server */
+    ROUTE_IO_SUBMIT = 8,   /* the queue for submissions; a key's handlers run one at a time */
     ROUTE_IO_SLOW = 16,    /* the queue for other disk work, where it cannot delay a submission */
     ROUTE_RAW_BODY = 32,   /* its body is neither decompressed nor parsed */
     ROUTE_LARGE_BODY = 64, /* its body may hold many tokens, and has higher limits */
@@ -25,8 +25,7 @@ struct route {
     route_handler *handle; /* called when the whole body has arrived */
     unsigned flags;
     route_handler *begin; /* called on the HTTP thread before the body is read; may be NULL */
-    route_handler
-        *parse; /* called before `handle`, while other keys go on submitting; may be NULL, and has no engine */
+    route_handler *parse; /* called before `handle` and outside engine_enter, for slow parsing; may be NULL */
 };
 
 /* The server's routes. The last entry has a NULL path. */

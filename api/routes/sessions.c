@@ -37,20 +37,6 @@ bool route_heartbeat(struct http_request *request, struct error *err)
                : http_respond_detail(request, 410, "the session has finished", err);
 }
 
-/* Shortens `text`, which may be NULL, to at most `max_size` bytes and whole characters. */
-static bool shorten(const char **text, size_t max_size, struct arena *arena, struct error *err)
-{
-    if (!*text || strlen(*text) <= max_size)
-        return true;
-    size_t size = max_size;
-    while (((*text)[size] & 0xc0) == 0x80)
-        size--;
-    char *copy = arena_new(arena, size + 1, 1, err);
-    *text = copy ? memcpy(copy, *text, size) : NULL;
-    return copy != NULL;
-}
-
-/* A detail that is too long, such as an exception's text, is cut, because a refusal would leave the session open. */
 bool route_finish_session(struct http_request *request, struct error *err)
 {
     const char *reason = "success", *detail = NULL;
@@ -58,7 +44,6 @@ bool route_finish_session(struct http_request *request, struct error *err)
            (catalog_json_is_client_reason(reason) ||
             fail(err, ERROR_USER, "the reason must be success, errored or interrupted")) &&
            field_text(request->json, "detail", &detail, err) &&
-           shorten(&detail, FIELD_MAX_STORED, &request->arena, err) &&
            engine_finish_session(request->engine, request->tenant, request->path_parameters[0], reason, detail, err) &&
            http_respond_empty(request, err);
 }

@@ -33,7 +33,7 @@ static bool create_run(struct http_request *request, struct create_run_request *
     return new_run->session && field_require(body, "model_seq_id", err) &&
            field_uint64_wrapping(body, "model_seq_id", &new_run->seq_id, err) &&
            field_text(body, "base_model", &new_run->base_model, err) &&
-           field_dump_object(body, "user_metadata", &request->arena, &new_run->metadata, err) &&
+           field_dump_object(body, "user_metadata", FIELD_MAX_STORED, &request->arena, &new_run->metadata, err) &&
            http_requested_resources(request, &new_run->resources, err) &&
            check_optimizer(body, "optimizer_config", err) &&
            engine_create_run(request->engine, request->tenant, new_run, &future, err) &&
@@ -183,7 +183,7 @@ static bool read_save(struct http_request *request, struct request *out, struct 
     save->name = http_required_text(request, "path", err);
     return save->name && field_bool(request->json, "overwrite", &save->overwrite, err) &&
            route_read_ttl(request->json, &save->lifetime, err) &&
-           field_dump_object(request->json, "user_metadata", &request->arena, &save->metadata, err);
+           field_dump_object(request->json, "user_metadata", FIELD_MAX_STORED, &request->arena, &save->metadata, err);
 }
 
 bool route_save_weights(struct http_request *request, struct error *err)

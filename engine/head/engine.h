@@ -132,8 +132,8 @@ bool engine_finish_session(struct engine *engine, struct tenant *tenant, const c
 bool engine_describe_checkpoint(struct engine *engine, struct tenant *tenant, const char *path, struct run_record *out,
                                 struct error *err);
 
-/* The functions of this section wait for the disk, and only one thread at a time may call them. When a client
- * repeats a request, they return what they returned the first time. */
+/* The functions of this section wait for the disk, and for each tenant only one thread at a time may call them. When a
+ * client repeats a request, they return what they returned the first time. */
 
 bool engine_create_session(struct engine *engine, struct tenant *tenant, const char *details, const char *resources,
                            char id[ID_SIZE], struct error *err);

@@ -4,6 +4,7 @@
 #include "engine/store/examination.h"
 #include "engine/store/files.h"
 #include "engine/store/internal.h"
+#include "engine/store/journal.h"
 #include "engine/store/keys.h"
 
 struct check {
@@ -35,20 +36,35 @@ static bool check_journals(struct check *check, struct error *err)
     return ok;
 }
 
-static bool check_results(struct check *check, struct error *err)
+/* Gives the first entry after `*entry` that has a result, and its tenant, or 0. */
+static bool next_result(struct database *database, int64_t *entry, char tenant[TENANT_NAME_SIZE], struct error *err)
 {
-    struct database *database = check->examination.store->database;
     database_begin(database, SURVIVES_CRASH, err);
     database_query(
         database,
-        "SELECT 'the run ' || id || ' has a damaged result, at entry ' || entry FROM results JOIN entries ON "
-        "entries.number = entry JOIN runs ON runs.number = run WHERE result_checksum IS NOT checksum(bytes)",
-        NULL);
-    for (struct error problem; database_next(database);) {
-        database_text(database, problem.message, sizeof problem.message);
-        report(check, &problem);
-    }
+        "SELECT entry, tenant FROM results JOIN entries ON entries.number = entry JOIN runs ON runs.number = "
+        "run WHERE entry > ? ORDER BY entry LIMIT 1",
+        VALUES(INTEGER(*entry)));
+    *entry = database_next(database) ? database_integer(database) : 0;
+    if (*entry)
+        database_text(database, tenant, TENANT_NAME_SIZE);
     return database_end(database);
+}
+
+static bool check_results(struct check *check, struct error *err)
+{
+    struct store *store = check->examination.store;
+    char tenant[TENANT_NAME_SIZE], run[ID_SIZE];
+    for (int64_t entry = 0; next_result(store->database, &entry, tenant, err);) {
+        if (!entry)
+            return true;
+        bool pending;
+        struct buffer result;
+        if (!journal_read_result(store, tenant, entry, run, &pending, &result, err))
+            report(check, err);
+        buffer_free(&result);
+    }
+    return false;
 }
 
 static void check_file(struct check *check, const char *name, const char *purpose)

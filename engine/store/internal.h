@@ -2,7 +2,7 @@
 #pragma once
 
 #include "base/table.h"
-#include "engine/store/database.h"
+#include "engine/store/blobs.h"
 #include "engine/store/history.h"
 #include "engine/store/records.h"
 
@@ -45,7 +45,7 @@ extern const int schema_format;
 void read_run(struct database *database, struct run_record *run);
 void insert_sampler(struct database *database, const struct sampler_record *sampler);
 void insert_checkpoint(struct database *database, const struct checkpoint_record *checkpoint);
-int64_t insert_entry(struct database *database, int64_t run, int64_t seq_id, const struct buffer *request);
+int64_t insert_entry(struct database *database, int64_t run, int64_t seq_id, const struct blob *request);
 
 /* Updates an entry's checksum after a change to its row. */
 void seal_entry(struct database *database, int64_t entry);

@@ -44,25 +44,31 @@ static int64_t extend_chain(struct database *database, int64_t run, int64_t seq_
     return entry;
 }
 
-int64_t insert_entry(struct database *database, int64_t run, int64_t seq_id, const struct buffer *request)
+int64_t insert_entry(struct database *database, int64_t run, int64_t seq_id, const struct blob *request)
 {
-    int64_t entry = extend_chain(database, run, seq_id, ENTRY_PENDING, database_checksum(request));
-    database_execute(database, "INSERT INTO requests VALUES (?, ?)", VALUES(INTEGER(entry), BLOB(request)));
+    int64_t entry = extend_chain(database, run, seq_id, ENTRY_PENDING, request->checksum);
+    database_execute(database, "INSERT INTO requests " BLOB_COLUMNS, BLOB_VALUES(entry, request));
     return entry;
 }
 
 bool journal_append(struct store *store, int64_t run, int64_t seq_id, const struct buffer *request,
                     struct unstored *unstored, int64_t *entry, struct error *err)
 {
-    database_begin(store->database, SURVIVES_POWER_LOSS, err);
-    for (enum unstored_kind kind = 0; kind < UNSTORED_KINDS; kind++)
-        if (unstored->happened[kind])
-            extend_chain(store->database, run, 0, entry_state_of_unstored(kind), 0);
-    *entry = insert_entry(store->database, run, seq_id, request);
-    if (!database_end(store->database))
-        return false;
-    unstored_clear(store, run, unstored);
-    return true;
+    struct blob blob;
+    bool ok = blobs_prepare(store, request, &blob, err);
+    if (ok) {
+        database_begin(store->database, SURVIVES_POWER_LOSS, err);
+        for (enum unstored_kind kind = 0; kind < UNSTORED_KINDS; kind++)
+            if (unstored->happened[kind])
+                extend_chain(store->database, run, 0, entry_state_of_unstored(kind), 0);
+        *entry = insert_entry(store->database, run, seq_id, &blob);
+        ok = database_end(store->database);
+    }
+    if (ok)
+        unstored_clear(store, run, unstored);
+    else
+        blobs_discard(store, &blob);
+    return ok;
 }
 
 #define SELECT_ENTRIES \
@@ -81,30 +87,35 @@ static int64_t read_entry(struct database *database, struct journal_entry *out)
     return database_integer(database);
 }
 
-/* SQLite knows the length of a blob without reading it. */
-static void read_request(struct database *database, size_t max_size, struct journal_entry *entry)
+/* Reads a blob's checksum, size, file name and bytes from the columns of a row. */
+static void read_blob(struct database *database, struct blob *out)
 {
-    database_query(database,
-                   "SELECT request_checksum, length(bytes), CASE WHEN length(bytes) <= ?2 THEN bytes END FROM entries "
-                   "JOIN requests ON entry = number WHERE number = ?1",
-                   VALUES(INTEGER(entry->number), INTEGER((int64_t)MIN(max_size, INT64_MAX))));
-    bool found = database_next(database);
-    int64_t checksum = found ? database_integer(database) : 0;
-    size_t size = found ? (size_t)database_integer(database) : 0;
-    entry->unread_size = size > max_size ? size : 0;
-    if (entry->unread_size > 0)
-        return;
-    if (found)
-        database_blob(database, &entry->request);
-    if (!found || checksum != database_checksum(&entry->request))
-        entry->state = ENTRY_DAMAGED;
+    out->checksum = database_integer(database);
+    out->size = database_integer(database);
+    database_text(database, out->file, sizeof out->file);
+    database_blob(database, &out->bytes);
 }
 
-static bool end_reading(struct database *database, struct journal_entry *entry)
+/* Reads the entry's request unless it is too large, and ends the transaction. */
+static bool end_with_request(struct store *store, size_t max_size, struct journal_entry *entry, struct error *err)
 {
-    bool ok = database_end(database);
-    if (!ok)
-        buffer_free(&entry->request);
+    struct database *database = store->database;
+    struct blob blob = {0};
+    /* SQLite knows the length of a value without reading it. */
+    database_query(database,
+                   "SELECT request_checksum, " BLOB_SIZE ", file_name, CASE WHEN length(bytes) <= ?2 THEN bytes END "
+                   "FROM entries JOIN requests ON entry = number WHERE number = ?1",
+                   VALUES(INTEGER(entry->number), INTEGER((int64_t)MIN(max_size, INT64_MAX))));
+    if (database_next(database))
+        read_blob(database, &blob);
+    entry->unread_size = (size_t)blob.size > max_size ? (size_t)blob.size : 0;
+    bool intact = true;
+    bool ok = database_end(database) && (entry->unread_size > 0 || blobs_complete(store, &blob, &intact, err));
+    if (!ok || entry->unread_size > 0)
+        buffer_free(&blob.bytes);
+    entry->request = blob.bytes;
+    if (ok && !intact)
+        entry->state = ENTRY_DAMAGED;
     return ok;
 }
 
@@ -119,15 +130,15 @@ bool journal_next(struct store *store, int64_t run, int64_t after, size_t max_si
     for (; out->state == ENTRY_NO_OP && database_next(database); after = out->number)
         if (read_entry(database, out) != after)
             out->state = ENTRY_DAMAGED;
-    if (out->state == ENTRY_PENDING || out->state == ENTRY_APPLIED) {
-        read_request(database, max_size, out);
-    } else if (out->state == ENTRY_NO_OP) {
+    if (out->state == ENTRY_PENDING || out->state == ENTRY_APPLIED)
+        return end_with_request(store, max_size, out, err);
+    if (out->state == ENTRY_NO_OP) {
         database_query(database, "SELECT max(last_entry, 1) FROM runs WHERE number = ? AND last_entry != ?",
                        VALUES(INTEGER(run), INTEGER(after)));
         *out = database_next(database) ? (struct journal_entry){database_integer(database), ENTRY_DAMAGED}
                                        : (struct journal_entry){0};
     }
-    return end_reading(database, out);
+    return database_end(database);
 }
 
 bool journal_next_pending(struct store *store, int64_t run, int64_t after, size_t max_size, struct journal_entry *out,
@@ -140,18 +151,16 @@ bool journal_next_pending(struct store *store, int64_t run, int64_t after, size_
                    SELECT_ENTRIES "WHERE run = ?1 AND number > max(?2, (SELECT snapshot_entry FROM runs WHERE number = "
                                   "?1)) AND state = ?3 ORDER BY number LIMIT 1",
                    VALUES(INTEGER(run), INTEGER(after), INTEGER(ENTRY_PENDING)));
-    if (database_next(database)) {
-        read_entry(database, out);
-        read_request(database, max_size, out);
-    }
-    return end_reading(database, out);
+    if (!database_next(database))
+        return database_end(database);
+    read_entry(database, out);
+    return end_with_request(store, max_size, out, err);
 }
 
 bool journal_read_request(struct store *store, struct journal_entry *entry, struct error *err)
 {
     database_begin(store->database, SURVIVES_CRASH, err);
-    read_request(store->database, SIZE_MAX, entry);
-    return end_reading(store->database, entry);
+    return end_with_request(store, SIZE_MAX, entry, err);
 }
 
 #define HELD_BACK "The run is held back. Its checkpoints are not affected, so resume from one of those"
@@ -164,22 +173,21 @@ bool journal_fail_damaged(const struct store *store, int64_t entry, struct error
                 store->directory, entry);
 }
 
-bool journal_store_answer(struct store *store, int64_t entry, const struct journal_answer *answer, struct error *err)
+static bool commit_answer(struct database *database, int64_t entry, const struct journal_answer *answer,
+                          const struct blob *result, struct error *err)
 {
-    struct database *database = store->database;
     bool keeps_request = answer->state == ENTRY_APPLIED || answer->state == ENTRY_DAMAGED;
-    int64_t checksum = database_checksum(&answer->result);
     database_begin(database, SURVIVES_POWER_LOSS, err);
     database_execute(database,
                      "UPDATE entries SET state = ?, replicas = ?, folded = ?, file = iif(?, file, NULL), "
                      "result_checksum = ? WHERE number = ?",
                      VALUES(INTEGER(answer->state), INTEGER(answer->replica_usage.replicas),
-                            INTEGER(answer->replica_usage.reduced), INTEGER(keeps_request), INTEGER(checksum),
+                            INTEGER(answer->replica_usage.reduced), INTEGER(keeps_request), INTEGER(result->checksum),
                             INTEGER(entry)));
     seal_entry(database, entry);
     if (!keeps_request)
         database_execute(database, "DELETE FROM requests WHERE entry = ?", VALUES(INTEGER(entry)));
-    database_execute(database, "REPLACE INTO results VALUES (?, ?)", VALUES(INTEGER(entry), BLOB(&answer->result)));
+    database_execute(database, "REPLACE INTO results " BLOB_COLUMNS, BLOB_VALUES(entry, result));
     if (answer->checkpoint)
         insert_checkpoint(database, answer->checkpoint);
     if (answer->sampler)
@@ -187,29 +195,40 @@ bool journal_store_answer(struct store *store, int64_t entry, const struct journ
     return database_end(database);
 }
 
+bool journal_store_answer(struct store *store, int64_t entry, const struct journal_answer *answer, struct error *err)
+{
+    struct blob result;
+    if (blobs_prepare(store, &answer->result, &result, err) &&
+        commit_answer(store->database, entry, answer, &result, err))
+        return true;
+    blobs_discard(store, &result);
+    return false;
+}
+
 bool journal_read_result(struct store *store, const char *tenant, int64_t entry, char run[ID_SIZE], bool *pending,
                          struct buffer *result, struct error *err)
 {
     struct database *database = store->database;
-    int64_t checksum = 0;
+    struct blob blob = {0};
     *pending = false;
     database_begin(database, SURVIVES_CRASH, err);
     database_query(
         database,
-        "SELECT runs.id, state, result_checksum, bytes FROM entries JOIN runs ON runs.number = run LEFT JOIN "
-        "results ON entry = entries.number WHERE entries.number = ? AND tenant = ?",
+        "SELECT runs.id, state, result_checksum, " BLOB_SIZE ", file_name, bytes FROM entries JOIN runs ON "
+        "runs.number = run LEFT JOIN results ON entry = entries.number WHERE entries.number = ? AND tenant = ?",
         VALUES(INTEGER(entry), TEXT(tenant)));
     if (database_next(database)) {
         database_text(database, run, ID_SIZE);
         *pending = database_integer(database) == ENTRY_PENDING;
-        checksum = database_integer(database);
-        database_blob(database, result);
+        read_blob(database, &blob);
     }
-    return database_end(database) &&
-           (result->size == 0 || checksum == database_checksum(result) ||
-            fail(err, ERROR_USER,
-                 "%s/" DATABASE_FILE " is damaged: the result of entry %" PRId64 " does not match its checksum",
-                 store->directory, entry));
+    bool intact = true;
+    bool ok = database_end(database) && (blob.size == 0 || blobs_complete(store, &blob, &intact, err));
+    *result = blob.bytes;
+    return ok && (intact || fail(err, ERROR_USER,
+                                 "the journal of the run %s in %s is damaged: the result of entry %" PRId64
+                                 " does not match its checksum",
+                                 run, store->directory, entry));
 }
 
 bool journal_forget_results(struct store *store, const int64_t *entries, size_t count, struct error *err)

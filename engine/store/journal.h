@@ -80,7 +80,7 @@ struct journal_answer {
 bool journal_store_answer(struct store *store, int64_t entry, const struct journal_answer *answer, struct error *err);
 
 /* Reads the result of one of the tenant's entries, and the id of its run. `result` stays empty if the entry is pending,
- * unknown or forgotten. */
+ * unknown or forgotten, and the caller frees it in any case. A damaged result fails with ERROR_USER. */
 bool journal_read_result(struct store *store, const char *tenant, int64_t entry, char run[ID_SIZE], bool *pending,
                          struct buffer *result, struct error *err);
 bool journal_forget_results(struct store *store, const int64_t *entries, size_t count, struct error *err);

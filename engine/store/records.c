@@ -71,12 +71,12 @@ bool records_visit(struct store *store, const struct record_visitor *visitor, st
         read_sampler(database, &sampler);
         ok = visitor->sampler(visitor->context, &sampler, err);
     }
-    database_query(
-        database,
-        "SELECT runs.id, entries.number, length(bytes) FROM entries JOIN runs ON runs.number = run LEFT JOIN "
-        "requests ON entry = entries.number WHERE state = 0 AND entries.number > snapshot_entry "
-        "ORDER BY entries.number",
-        NULL);
+    database_query(database,
+                   "SELECT runs.id, entries.number, " BLOB_SIZE
+                   " FROM entries JOIN runs ON runs.number = run LEFT JOIN "
+                   "requests ON entry = entries.number WHERE state = 0 AND entries.number > snapshot_entry "
+                   "ORDER BY entries.number",
+                   NULL);
     for (char run[ID_SIZE]; ok && database_next(database);) {
         read_text(database, run);
         int64_t entry = database_integer(database);
@@ -127,10 +127,18 @@ static void insert_run(struct database *database, struct run_record *run, const 
 bool records_add_run(struct store *store, struct run_record *run, const char *metadata, const struct buffer *request,
                      int64_t *entry, struct error *err)
 {
-    database_begin(store->database, SURVIVES_POWER_LOSS, err);
-    insert_run(store->database, run, metadata, NULL);
-    *entry = insert_entry(store->database, run->number, 0, request);
-    return database_end(store->database);
+    struct database *database = store->database;
+    struct blob small = {*request, .checksum = database_checksum(request)};
+    database_begin(database, SURVIVES_POWER_LOSS, err);
+    database_query(database, "SELECT last_entry, " RUN_COLUMNS " FROM runs WHERE id = ?", VALUES(TEXT(run->id)));
+    if (database_next(database)) {
+        *entry = database_integer(database);
+        read_run(database, run);
+    } else {
+        insert_run(database, run, metadata, NULL);
+        *entry = insert_entry(database, run->number, 0, &small);
+    }
+    return database_end(database);
 }
 
 bool records_end_run(struct store *store, const struct run_record *run, struct error *err)

@@ -60,7 +60,8 @@ bool records_add_session(struct store *store, const struct session_record *sessi
 bool records_finish_session(struct store *store, const char *id, const char *reason, const char *detail,
                             struct error *err);
 
-/* Adds the run together with its first request, and fills in its number. */
+/* Adds the run together with its first request, and fills in its number. If an earlier try has added the run
+ * already, this gives that one. */
 bool records_add_run(struct store *store, struct run_record *run, const char *metadata, const struct buffer *request,
                      int64_t *entry, struct error *err);
 

@@ -184,8 +184,8 @@ static bool distrust_database(struct recovery *recovery, struct error *err)
         "UPDATE checkpoints SET public = 0, expires = NULL",
         /* Lost numbers must not be used again, or a client could poll for one and get another request's result. */
         "DELETE FROM sqlite_sequence",
-        "INSERT INTO sqlite_sequence SELECT column1, strftime('%s') * 1000000 FROM (VALUES ('entries'), "
-        "('checkpoints'))",
+        "INSERT INTO sqlite_sequence VALUES ('entries', strftime('%s') * 1000000)",
+        "INSERT INTO sqlite_sequence VALUES ('checkpoints', strftime('%s') * 1000000)",
     };
     fprintf(recovery->out, "%s\nevery checkpoint is now private, and has no time to live\n",
             recovery->examination.finding.message);

@@ -88,6 +88,14 @@ const char *const schema_migrations[] = {
     "UPDATE entries SET"
     "  checksum = checksum(run, number, previous, seq_id, state, replicas, folded, file, request_checksum);"
 
+    /* A large request or result is a file, and its `bytes` are empty: see blobs.h. */
+    "ALTER TABLE requests ADD file_name TEXT;"
+    "ALTER TABLE requests ADD file_size INTEGER;"
+    "ALTER TABLE results ADD file_name TEXT;"
+    "ALTER TABLE results ADD file_size INTEGER;"
+    "CREATE INDEX requests_by_file ON requests (file_name) WHERE file_name IS NOT NULL;"
+    "CREATE INDEX results_by_file ON results (file_name) WHERE file_name IS NOT NULL;"
+
     /* Where the checkpoint's label is: an enum label_place of labels.h. */
     "ALTER TABLE checkpoints ADD label INTEGER NOT NULL DEFAULT 0;"
     "CREATE INDEX checkpoints_without_labels ON checkpoints (number) WHERE label = 0;"
@@ -107,6 +115,10 @@ const char *const schema_migrations[] = {
     "  REPLACE INTO unused_files VALUES ('adapters/' || old.file); END;"
     "CREATE TRIGGER snapshot_replaced AFTER UPDATE OF snapshot ON runs WHEN old.snapshot IS NOT NULL BEGIN"
     "  REPLACE INTO unused_files VALUES ('adapters/' || old.snapshot); END;"
+    "CREATE TRIGGER request_deleted AFTER DELETE ON requests WHEN old.file_name IS NOT NULL BEGIN"
+    "  REPLACE INTO unused_files VALUES ('journal/' || old.file_name); END;"
+    "CREATE TRIGGER result_deleted AFTER DELETE ON results WHEN old.file_name IS NOT NULL BEGIN"
+    "  REPLACE INTO unused_files VALUES ('journal/' || old.file_name); END;"
     "DROP VIEW files;"
     "CREATE VIEW files (name) AS"
     "  SELECT snapshot FROM runs UNION SELECT file FROM entries WHERE file IS NOT NULL"

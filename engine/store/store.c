@@ -2,6 +2,7 @@
 
 #include "base/file.h"
 #include "base/log.h"
+#include "engine/store/blobs.h"
 #include "engine/store/files.h"
 #include "engine/store/internal.h"
 #include "engine/store/keys.h"
@@ -63,7 +64,7 @@ static bool open_database(struct store *store, struct error *err)
 
 static bool make_folders(const char *directory, struct error *err)
 {
-    static const char *const folders[] = {ADAPTERS_FOLDER, LABELS_FOLDER, UNSTORED_FOLDER};
+    static const char *const folders[] = {ADAPTERS_FOLDER, BLOBS_FOLDER, LABELS_FOLDER, UNSTORED_FOLDER};
     char path[PATH_MAX];
     for (size_t i = 0; i < COUNT_OF(folders); i++)
         if (!file_path(path, err, "%s/%s", directory, folders[i]) || !file_make_directory(path, 0700, err))
@@ -107,6 +108,7 @@ struct store *store_open(const char *directory, struct error *err)
         return NULL;
     }
     files_remove_drafts(store);
+    blobs_remove_orphans(store);
     store_tidy(store);
     warn_of_unknown_files(store);
     return store;

@@ -5,10 +5,11 @@ import shutil
 import struct
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from support import faults
-from support.data import logprobs_of, random_data, same_bits
+from support.data import VOCABULARY, datum, logprobs_of, random_data, same_bits
 from support.raw import Raw
 from support.runs import PROPORTIONAL_ADAM, Run
 from support.state import check, checkpoints, flip_bit, query, recover
@@ -121,7 +122,34 @@ def test_a_damaged_result_is_named_and_not_delivered(story, server):
     ((result,),) = query(server, "SELECT bytes FROM results WHERE entry = ?", entry)
     query(server, "UPDATE results SET bytes = ? WHERE entry = ?", flip_bit(result, 100), entry)
     (problem,) = check(server)
-    assert "damaged result" in problem
+    assert f"the result of entry {entry} does not match" in problem
     with Raw(server.start()) as raw:
         response = raw.poll(story.unread)
         assert (response.status_code, "does not match its checksum" in response.text) == (400, True)
+
+
+def test_a_large_request_and_its_result_are_files_that_are_checked_and_removed(private):
+    targets = np.random.default_rng(1).integers(0, VOCABULARY, (500, 600))
+    data = [datum(targets[:, 0], targets, weights=np.ones(targets.shape))]
+    server = private("--snapshot-interval", "1h", starter="alone")
+    with Raw(server.start()) as raw:
+        run = raw.create_run()
+        future = raw.train(run, 1, data)
+        expected = logprobs_of(raw.result(future))
+        raw.gradient_norm(run, 2)
+        probe = logprobs_of(raw.result(raw.train(run, 3, PROBE)))
+        server.kill()
+        result, request = sorted((server.state / "journal").iterdir(), key=lambda file: file.stat().st_size)
+        for file in (result, request):
+            whole = file.read_bytes()
+            file.write_bytes(flip_bit(whole, 10**6))
+            assert len(check(server)) == 1
+            file.unlink()
+            assert len(check(server)) == 1
+            file.write_bytes(whole)
+        (server.state / "journal/left-by-a-crash").touch()
+        server.start()
+        assert same_bits(logprobs_of(raw.result(future)), expected)
+        assert same_bits(logprobs_of(raw.result(raw.train(run, 4, PROBE))), probe)
+        raw.call(f"sessions/{run.split(':')[0]}/finish")
+        wait_for(lambda: not any((server.state / "journal").iterdir()), "the journal's files to go")

@@ -53,24 +53,24 @@ def test_odd_metadata_is_refused_by_name_or_listed(shared):
     server = shared()
     key = server.add_key("odd")
     refused = {
-        nested(2040): "depth of more than 100",
-        nested(100): "depth of more than 100",
+        nested(2040): "depth of more than 900",
+        nested(900): "depth of more than 900",
         '{"a": "\udcff"}': "unable to decode byte",
         r'{"a": "\ud800"}': "invalid Unicode",
         r'{"a": "\u0000"}': r"\u0000",
         r'{"\u0000": "a"}': "NUL",
         '{"a": 1e999}': "overflow",
-        '{"a": "%s"}' % ("x" * 2**16): "64.0 KiB of JSON at most",
+        '{"a": [%s0]}' % ("1e15," * 100_000): "1.0 MiB of JSON at most",  # each is stored with all its digits
     }
     with Raw(server, key) as raw:
         for metadata, message in refused.items():
             assert all(message in error for error in store_everywhere(raw, metadata)), metadata[:20]
-        odd = f'{{"deep": {nested(98)}, "large": {10**40}, "nan": NaN, "real": 1e308, "": null, "é\\"": "\\u001f"}}'
+        odd = f'{{"deep": {nested(898)}, "long": "{"x" * 10**6}", "large": {10**40}, "nan": NaN, "real": 1e308, "": null, "é\\"": "\\u001f"}}'
         assert store_everywhere(raw, odd) == [None] * 3
         assert raw.get("training_runs?project_id=%ff").json()["detail"] == "the query is not valid UTF-8"
     for items in list_everything(server, key):
         (metadata,) = [each.user_metadata for each in items if each.user_metadata]
-        assert (metadata["large"], metadata['é"'], metadata["deep"].count("{")) == (str(10**40), "\x1f", 98)
+        assert (metadata["large"], metadata['é"'], metadata["deep"].count("{")) == (str(10**40), "\x1f", 898)
 
 
 def test_odd_ends_and_projects_of_a_session_are_refused_by_name_or_listed(shared):
@@ -82,7 +82,7 @@ def test_odd_ends_and_projects_of_a_session_are_refused_by_name_or_listed(shared
         assert "the reason must be" in raw.post(f"sessions/{session}/finish", json={"reason": {"type": "bored"}}).text
         raw.call(f"sessions/{session}/finish", reason={"type": "errored"}, detail="€" * 30_000)
     (session,), _, _ = list_everything(server, key)
-    assert session.status.detail == "€" * (2**16 // 3)
+    assert session.status.detail == "€" * 30_000
 
 
 @pytest.fixture(scope="module")

@@ -140,19 +140,15 @@ TEST(slow_work_of_one_key_holds_up_only_its_own_queue)
         assert_response(queued[i], 200, "\"thread\":\"io-");
 }
 
-TEST(submissions_run_one_at_a_time_and_keys_take_turns)
+TEST(a_keys_submissions_run_in_order_and_hold_up_no_other_key)
 {
     int first = post("/submit", "");
     assert_eventually(server.entered == 1);
     int second = post("/quick_submit", "");
     await_state(HTTP_HANDLING_ON_IO_THREAD, 2);
-    int other = post_as_other("/quick_submit");
-    await_state(HTTP_HANDLING_ON_IO_THREAD, 3);
-    clock_sleep(0.3); /* for the other key's thread to start and ask for its turn */
-    assert_int_equal(server.handled, 0);
+    assert_response(post_as_other("/quick_submit"), 200, "\"call\":1,");
     server.disk_ready = true;
-    assert_response(first, 200, "\"call\":1,");
-    assert_response(other, 200, "\"call\":2,");
+    assert_response(first, 200, "\"call\":2,");
     assert_response(second, 200, "\"call\":3,");
 }
 
@@ -190,6 +186,6 @@ SUITE(accounts, SERVED(stalled_bodies_hold_up_no_body_of_another_key),
       SERVED_WITHIN(connections_without_a_key_make_way_for_new_ones, 64, NEVER, NEVER),
       SERVED_WITHIN(a_key_has_a_share_of_the_connections_and_its_polls_a_share_of_that, 64, NEVER, NEVER),
       SERVED(a_key_has_eight_transfers_at_a_time), SERVED(slow_work_of_one_key_holds_up_only_its_own_queue),
-      SERVED(submissions_run_one_at_a_time_and_keys_take_turns),
+      SERVED(a_keys_submissions_run_in_order_and_hold_up_no_other_key),
       SERVED(responses_that_are_not_read_count_against_their_key),
       SERVED(parsed_bodies_of_long_polls_count_against_their_key))

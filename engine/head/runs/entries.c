@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/random.h"
 #include "engine/head/runs/run.h"
+#include "engine/store/blobs.h"
 
 #include <inttypes.h>
 
@@ -49,6 +50,8 @@ static void answer(struct execution *execution)
         clock_sleep(RETRY_SECONDS);
     }
     execute_unprotect_file(execution); /* so that a client who replaces a checkpoint has the old one's room back */
+    if (execution->entry.request.size > BLOB_MAX_IN_DATABASE)
+        files_sweep(engine->store); /* the request has a file, which may be unused now */
     run->last_answered_entry = execution->entry.number;
     futures_finish(engine->futures, future.text, &execution->answer.result);
 }

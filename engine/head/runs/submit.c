@@ -15,19 +15,27 @@ static bool encode(struct request *request, struct buffer *out, struct error *er
     return request_codec(&writer, request);
 }
 
-/* Adds the future of an entry that has just been committed, and wakes the run to take it. */
-static bool start_entry(struct run *run, int64_t entry, struct future_id *out, struct error *err)
+/* Adds the future of a committed entry that was pending a moment ago. */
+static bool add_future(struct run *run, int64_t entry, struct error *err)
 {
     bool added;
+    struct future_id future = future_of_entry(entry);
+    if (!futures_add(run->engine->futures, future.text, run->session->tenant, run->record.id, &added, err))
+        return false;
+    /* The run may have answered the entry since, and that future may be gone. An empty result removes the new one. */
+    if (added && run->last_answered_entry >= entry)
+        futures_finish(run->engine->futures, future.text, &(struct buffer){0});
+    return true;
+}
+
+/* Gives the future of an entry that has just been committed, and wakes the run to take it. */
+static void start_entry(struct run *run, int64_t entry, struct future_id *out)
+{
+    struct error ignored; /* the first poll then adds the future */
+    (void)add_future(run, entry, &ignored);
     *out = future_of_entry(entry);
-    bool ok = futures_add(run->engine->futures, out->text, run->session->tenant, run->record.id, &added, err);
-    /* A busy run may have answered the entry already, and its future may be gone. An empty result removes the new one.
-     */
-    if (ok && added && run->last_answered_entry >= entry)
-        futures_finish(run->engine->futures, out->text, &(struct buffer){0});
     run->retention.accepted++;
     tasks_wake(run->engine->tasks, &run->task);
-    return ok;
 }
 
 bool engine_describe_checkpoint(struct engine *engine, struct tenant *tenant, const char *path, struct run_record *out,
@@ -99,9 +107,10 @@ bool engine_create_run(struct engine *engine, struct tenant *tenant, const struc
         activity_count_queued(run, bytes.size);
         log_info("run %s: LoRA rank %d on %s, in group %s, with a token budget of %d", record.id, record.lora.rank,
                  record.base_model, record.group, record.token_budget);
+        start_entry(run, entry, out);
     }
     buffer_free(&bytes);
-    return run && start_entry(run, entry, out, err);
+    return run != NULL;
 }
 
 static struct run *find_run(struct engine *engine, const struct tenant *tenant, const char *id, struct error *err)
@@ -248,7 +257,8 @@ bool engine_submit(struct engine *engine, struct tenant *tenant, const char *id,
     buffer_free(&bytes);
     if (!stored)
         return fail_unstored(run, request, out, err);
-    return start_entry(run, entry, out, err);
+    start_entry(run, entry, out);
+    return true;
 }
 
 bool engine_recall_result(struct engine *engine, struct tenant *tenant, const char *future,
@@ -261,8 +271,16 @@ bool engine_recall_result(struct engine *engine, struct tenant *tenant, const ch
         journal_read_result(engine->store, tenant->name, future_entry_number(future), run, &pending, &result, err) &&
         (result.size == 0 || futures_poll_recalled(engine->futures, future, tenant, run, &result, status, err));
     buffer_free(&result);
-    return ok && (!pending || fail(err, ERROR_USER,
-                                   "this request's run needs a base model or resources that this server lacks, or the "
-                                   "model's weights or settings have changed: it waits until "
-                                   "the server is started with them again"));
+    if (!ok || !pending)
+        return ok;
+    /* A pending entry has no future if its run is not served, or if there was no memory for one. */
+    struct run *owner = find_run(engine, tenant, run, err);
+    struct error cause;
+    if (owner && !check_is_served(owner, &cause))
+        return fail(err, ERROR_USER,
+                    "this request waits until the server is started with the base model and resources "
+                    "that its run needs: %s",
+                    cause.message);
+    return owner && add_future(owner, future_entry_number(future), err) &&
+           fail(err, ERROR_BUSY, "the result is not ready: poll again");
 }

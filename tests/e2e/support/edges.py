@@ -243,7 +243,7 @@ def small_body(client, size):
     client.list_everything()
 
 
-@edge(100, "nested", smallest=2)
+@edge(900, "nested", smallest=2)
 def nesting(client, size):
     metadata = {}
     for _ in range(size - 2):  # the body and the innermost object are levels too
@@ -253,9 +253,10 @@ def nesting(client, size):
     client.list_everything()
 
 
-@edge(2**16, "64.0 KiB of JSON at most", smallest=2)
+@edge(2**20 - 1024, "1.0 MiB", smallest=2)
 def metadata_size(client, size):
-    metadata = {"m": "x" * (size - len('{"m":""}'))}
+    """The rest of the body counts towards the limit too. Here 1,024 more bytes stand for one."""
+    metadata = {"m": "x" * (size + 1024 * (size > 2**20 - 1024))}
     client.of_run("save_weights", client.new_run(1, user_metadata=metadata), path="large", user_metadata=metadata)
     client.list_everything()
 
