@@ -70,7 +70,8 @@ struct logit_ops {
     void (*logprobs)(struct device *device, const struct logits *logits);
 
     /* Sets `dlogits` (activations) to the gradient of the logits, given a loss gradient rule for each cell. It must
-     * follow `logprobs`. If activations are fp32, `dlogits` must be logits->values itself. */
+     * follow `logprobs`. If activations are fp32, `dlogits` must be logits->values itself. Otherwise too, it may
+     * overwrite logits->values. */
     void (*backward)(struct device *device, const struct logits *logits, const struct loss_gradient *loss_gradients,
                      struct tensor dlogits);
 
