@@ -25,6 +25,7 @@ TENANTS, SESSIONS = 4, 2
 RESTLESS = [
     *("--token-budget", 32),
     *("--adapter-memory", "900K"),
+    *("--result-memory", "2K"),
     *("--unnamed-samplers", 2),
     *("--snapshot-interval", "0.05s"),
     *("--session-timeout", "0.5s"),

@@ -4,9 +4,8 @@ import httpx
 from tinker import types
 from tinker.proto import request_conv, response_conv
 
+from lib.plain_http import PROTOBUF
 from support.runs import PROPORTIONAL_ADAM
-
-PROTOBUF = "application/x-protobuf"
 
 
 class Raw(httpx.Client):
