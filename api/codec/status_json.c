@@ -10,15 +10,15 @@ static json_t *number_or_null(double value)
     return isfinite(value) ? json_real(value) : json_null();
 }
 
-static json_t *describe_tenant(const struct tenant *tenant)
+static json_t *describe_tenant(const struct tenant_view *tenant)
 {
     return json_pack("{ss sI sI sI sI sI sI sI so so}", "name", tenant->name, "queued_requests",
-                     (json_int_t)tenant->held[HELD_REQUESTS], "queued_bytes", (json_int_t)tenant->queued_bytes,
-                     "queued_samples", (json_int_t)tenant->samples, "steps", (json_int_t)tenant->steps,
-                     "failed_requests", (json_int_t)tenant->failures, "trained_tokens",
-                     (json_int_t)tenant->trained.total, "sampled_tokens", (json_int_t)tenant->sampled.total,
-                     "trained_per_second", number_or_null(meter_rate(&tenant->trained, clock_now())),
-                     "sampled_per_second", number_or_null(meter_rate(&tenant->sampled, clock_now())));
+                     (json_int_t)tenant->requests, "queued_bytes", (json_int_t)tenant->queued_bytes, "queued_samples",
+                     (json_int_t)tenant->samples, "steps", (json_int_t)tenant->steps, "failed_requests",
+                     (json_int_t)tenant->failures, "trained_tokens", (json_int_t)tenant->trained.total,
+                     "sampled_tokens", (json_int_t)tenant->sampled.total, "trained_per_second",
+                     number_or_null(meter_rate(&tenant->trained, clock_now())), "sampled_per_second",
+                     number_or_null(meter_rate(&tenant->sampled, clock_now())));
 }
 
 static json_t *describe_curve(const struct curve *curve)

@@ -121,7 +121,7 @@ double engine_note_poll(struct engine *engine, const struct tenant *tenant, cons
 
 /* Notes that the result of one of the run's journal entries is being sent, so that the journal need not keep it for
  * ever. `size` is that of the encoded result. */
-void engine_note_sent(struct engine *engine, const char *run, int64_t entry, size_t size);
+void engine_note_sent(struct engine *engine, const char *run_id, int64_t entry, size_t size);
 
 /* The functions of this section wait for the disk. The engine's own threads call them too. */
 

@@ -116,13 +116,27 @@ static bool may_see(const struct tenant *viewer, const struct tenant *owner)
     return viewer->is_admin || viewer == owner;
 }
 
+static void describe_tenant(const struct tenant *tenant, struct tenant_view *out)
+{
+    *out = (struct tenant_view){
+        .requests = tenant->held[HELD_REQUESTS],
+        .samples = tenant->samples,
+        .queued_bytes = tenant->queued_bytes,
+        .steps = tenant->steps,
+        .failures = tenant->failures,
+        .trained = tenant->trained,
+        .sampled = tenant->sampled,
+    };
+    text_copy(out->name, sizeof out->name, tenant->name);
+}
+
 static void copy_visible(struct engine *engine, const struct tenant *viewer, struct activity *out)
 {
     const struct tenant *tenant;
     const struct run *run;
     table_foreach (tenant, &engine->tenants)
         if (may_see(viewer, tenant))
-            out->tenants[out->tenant_count++] = *tenant;
+            describe_tenant(tenant, &out->tenants[out->tenant_count++]);
     table_foreach (run, &engine->runs)
         if (may_see(viewer, run->session->tenant))
             describe(run, &out->runs[out->run_count++]);
@@ -131,7 +145,7 @@ static void copy_visible(struct engine *engine, const struct tenant *viewer, str
             out->runs[out->run_count++] = engine->ended[i];
 }
 
-/* Compares tenants or run views, whose first fields are the name and the id. */
+/* Compares views of tenants or of runs, whose first fields are the name and the id. */
 static int compare_names(const void *a, const void *b)
 {
     return strverscmp(a, b);

@@ -17,9 +17,18 @@ struct run_view {
 
 extern const char *const run_status_names[];
 
+/* A copy of a tenant's counts. struct tenant describes the fields. */
+struct tenant_view {
+    char name[TENANT_NAME_SIZE];
+    int64_t requests, samples;
+    size_t queued_bytes;
+    uint64_t steps, failures;
+    struct meter trained, sampled;
+};
+
 /* A copy of what one tenant may see: its own figures, or everybody's for the administrator. */
 struct activity {
-    struct tenant *tenants;
+    struct tenant_view *tenants;
     struct run_view *runs; /* sorted by id, with a few that ended lately */
     size_t tenant_count, run_count;
 };

@@ -18,11 +18,11 @@ struct sent_result {
     uint64_t accepted; /* the run's count of requests when the result was sent */
 };
 
-void engine_note_sent(struct engine *engine, const char *id, int64_t entry, size_t size)
+void engine_note_sent(struct engine *engine, const char *run_id, int64_t entry, size_t size)
 {
     struct error ignored; /* the result then stays until its run ends */
     pthread_mutex_lock(&engine->lock);
-    struct run *run = table_get(&engine->runs, id);
+    struct run *run = table_get(&engine->runs, run_id);
     if (run && buffer_append(&run->retention.sent, &(struct sent_result){entry, size, run->retention.accepted},
                              sizeof(struct sent_result), &ignored)) {
         run->retention.sent_bytes += size;

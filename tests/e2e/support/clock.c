@@ -15,9 +15,13 @@ __attribute__((constructor)) static void set_up(void)
 {
     real_gettime = dlsym(RTLD_NEXT, "clock_gettime");
     real_clockwait = dlsym(RTLD_NEXT, "pthread_cond_clockwait");
-    skipped = mmap(NULL, sizeof *skipped, PROT_READ, MAP_SHARED, open(getenv("CLOCK_CONTROL"), O_RDONLY), 0);
+    const char *path = getenv("CLOCK_CONTROL");
+    if (!path)
+        abort();
+    skipped = mmap(NULL, sizeof *skipped, PROT_READ, MAP_SHARED, open(path, O_RDONLY), 0);
 }
 
+/* NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): glibc's names are reserved */
 int clock_gettime(clockid_t clock, struct timespec *now)
 {
     if (!skipped)
@@ -34,3 +38,4 @@ int pthread_cond_clockwait(pthread_cond_t *condition, pthread_mutex_t *mutex, cl
     real.tv_sec -= clock == CLOCK_MONOTONIC ? *skipped : 0;
     return real_clockwait(condition, mutex, clock, &real);
 }
+/* NOLINTEND(readability-inconsistent-declaration-parameter-name) */
