@@ -121,7 +121,10 @@ static void check_keys(struct check *check)
 {
     struct buffer keys = {0};
     struct error problem;
+    char admin_key[STORE_KEY_SIZE];
     if (!keys_read(check->examination.store->directory, &keys, &problem))
+        report(check, &problem);
+    if (!keys_read_admin(check->examination.store->directory, admin_key, &problem) && problem.kind != ERROR_NOT_FOUND)
         report(check, &problem);
     buffer_free(&keys);
 }
@@ -132,8 +135,9 @@ bool check_state_directory(const char *directory, const char *scratch, FILE *out
     bool ok = examination_open(&check.examination, directory, scratch, err);
     if (ok && check.examination.condition != CONDITION_WHOLE)
         report(&check, &check.examination.finding);
-    ok = ok && check_journals(&check, err) && check_results(&check, err) && check_known_files(&check, err) &&
-         check_unknown_files(&check, err);
+    ok = ok && check_journals(&check, err);
+    bool can_recover = check.problems > 0; /* a recovery does nothing about the problems that are found from here on */
+    ok = ok && check_results(&check, err) && check_known_files(&check, err) && check_unknown_files(&check, err);
     if (ok) {
         check_keys(&check);
         fprintf(out, "checked the database, %zu journal(s) and %zu file(s): %zu problem(s)\n", check.runs, check.files,
@@ -141,7 +145,7 @@ bool check_state_directory(const char *directory, const char *scratch, FILE *out
     }
     examination_close(&check.examination);
     return ok && (check.problems == 0 ||
-                  fail(err, ERROR_USER,
-                       "%s is damaged: put back what you have a backup of, and run `tinkerd recover` to save the rest",
-                       directory));
+                  fail(err, ERROR_USER, "%s is damaged: put back what you have a backup of%s", directory,
+                       can_recover ? ", and run `tinkerd recover` to save the rest"
+                                   : ". Whatever is not named above still works"));
 }

@@ -16,6 +16,7 @@ struct database {
     pthread_mutex_t lock;
     struct commit_hook hook;
     bool in_doubt, damaged;
+    bool trusted; /* it has been examined, and database_migrate has been called */
 
     /* The transaction in progress. */
     enum durability durability;
@@ -36,7 +37,8 @@ static bool check(struct database *database, int code)
 {
     if (code == SQLITE_OK || code == SQLITE_ROW || code == SQLITE_DONE || database->failed)
         return !database->failed;
-    if (code == SQLITE_CORRUPT || code == SQLITE_NOTADB)
+    /* SQLITE_ERROR means that a statement does not fit the definitions of the tables. */
+    if (code == SQLITE_CORRUPT || code == SQLITE_NOTADB || (code == SQLITE_ERROR && !database->trusted))
         fail_damaged(database, sqlite3_errmsg(database->sqlite));
     else
         error_set(database->err, ERROR_SERVER, "%s: %s", database->name, sqlite3_errmsg(database->sqlite));
@@ -266,12 +268,12 @@ bool database_read_format(struct database *database, int newest, int *format, st
                  database->name, *format, newest));
 }
 
-bool database_verify(struct database *database, bool thorough, struct error *err)
+bool database_verify(struct database *database, const char *sql, struct error *err)
 {
     database_begin(database, SURVIVES_CRASH, err);
-    database_query(database, thorough ? "PRAGMA integrity_check(1)" : "PRAGMA quick_check(1)", NULL);
+    database_query(database, sql, NULL);
     const char *finding = database_next(database) ? database_text_view(database) : NULL;
-    if (finding && !text_equal(finding, "ok"))
+    if (finding)
         fail_damaged(database, strrchr(finding, '\n') ? strrchr(finding, '\n') + 1 : finding);
     return database_end(database);
 }
@@ -286,6 +288,7 @@ bool database_migrate(struct database *database, const char *const *migrations, 
     int format;
     if (!database_read_format(database, count, &format, err))
         return false;
+    database->trusted = true;
     sqlite3_db_config(database->sqlite, SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, false, NULL);
     /* Without recursive_triggers, a REPLACE would not fire the triggers of the row that it deletes. */
     run_script(database, "PRAGMA journal_mode = WAL; PRAGMA journal_size_limit = 4194304; PRAGMA temp_store = MEMORY; "
@@ -300,6 +303,14 @@ bool database_migrate(struct database *database, const char *const *migrations, 
         run_script(database, migrations[format++]);
     run_script(database, stamp);
     return database_end(database);
+}
+
+bool database_empty_log(struct database *database, struct error *err)
+{
+    database->err = err;
+    database->failed = false;
+    run_script(database, "PRAGMA synchronous = FULL; PRAGMA wal_checkpoint(TRUNCATE)");
+    return !database->failed;
 }
 
 void database_set_commit_hook(struct database *database, struct commit_hook hook)

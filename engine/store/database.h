@@ -16,8 +16,8 @@ void database_close(struct database *database);
 /* Gives the database's format, which is 0 for an empty one. A format above `newest` is refused. */
 bool database_read_format(struct database *database, int newest, int *format, struct error *err);
 
-/* Checks SQLite's own structures. Only a thorough check also compares each index with its table. */
-bool database_verify(struct database *database, bool thorough, struct error *err);
+/* Runs a query that looks for damage. If it gives a row, the database is damaged, and the row's text says how. */
+bool database_verify(struct database *database, const char *sql, struct error *err);
 
 /* Returns whether any failure so far came from damage to the files, and not from a lack of memory or a failing disk. */
 bool database_is_damaged(const struct database *database);
@@ -25,6 +25,9 @@ bool database_is_damaged(const struct database *database);
 /* Brings the database to format `count`, and readies it for writing. `migrations[i]` is the SQL that turns format i
  * into format i + 1. */
 bool database_migrate(struct database *database, const char *const *migrations, int count, struct error *err);
+
+/* Moves the content of the write-ahead log into the database's own file, and empties the log. */
+bool database_empty_log(struct database *database, struct error *err);
 
 /* Something to do for each transaction that changes a row and is synced. */
 struct commit_hook {

@@ -4,6 +4,7 @@
 #include "engine/store/files.h"
 #include "engine/store/internal.h"
 #include "engine/store/journal.h"
+#include "engine/store/labels.h"
 
 #include <stdlib.h>
 #include <unistd.h>
@@ -40,6 +41,13 @@ static bool copy_if_present(const char *name, const char *from, const char *to, 
     return ok;
 }
 
+bool examination_copy_original(const struct examination *examination, const char *folder, struct error *err)
+{
+    const char *directory = examination->store->directory;
+    return copy_if_present(DATABASE_FILE, directory, folder, err) &&
+           copy_if_present(DATABASE_LOG_FILE, directory, folder, err);
+}
+
 static bool make_folder(struct examination *examination, const char *scratch, struct error *err)
 {
     if (file_path(examination->folder, err, "%s/tinkerd-copy-XXXXXX", scratch) &&
@@ -55,13 +63,14 @@ bool examination_open(struct examination *examination, const char *directory, co
     *examination = (struct examination){store_create(directory, err)};
     struct store *store = examination->store;
     if (!store || !check_is_idle_state_directory(directory, err) || !make_folder(examination, scratch, err) ||
-        !copy_if_present(DATABASE_FILE, directory, examination->folder, err) ||
-        !copy_if_present(DATABASE_LOG_FILE, directory, examination->folder, err) ||
+        !examination_copy_original(examination, examination->folder, err) ||
         !file_path(path, err, "%s/" DATABASE_FILE, examination->folder))
         return false;
-    examination->condition = history_open_database(directory, path, true, &store->database, err);
+    examination->condition = history_open_database(directory, path, &store->database, err);
     examination->finding = *err;
     if (examination->condition == CONDITION_UNUSABLE) {
+        if (store->database)
+            labels_salvage(store->database, &examination->salvaged_labels);
         database_close(store->database);
         file_remove_tree(examination->folder);
         store->database = file_make_directory(examination->folder, 0700, err) ? database_open(path, path, err) : NULL;
@@ -73,6 +82,7 @@ bool examination_open(struct examination *examination, const char *directory, co
 void examination_close(struct examination *examination)
 {
     store_close(examination->store);
+    buffer_free(&examination->salvaged_labels);
     if (examination->folder[0])
         file_remove_tree(examination->folder);
 }

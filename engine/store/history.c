@@ -116,12 +116,33 @@ static enum database_condition judge_labels(const char *directory, const char *n
     return CONDITION_BEHIND;
 }
 
+static bool verify(struct database *database, int format, struct error *err)
+{
+#define DANGLING(table) \
+    "SELECT 'a row of " table " refers to a missing row of ' || parent FROM pragma_foreign_key_check('" table "')"
+    static const struct {
+        int first_format;
+        const char *sql;
+    } searches[] = {
+        {0, "SELECT * FROM pragma_integrity_check(1) WHERE integrity_check != 'ok'"},
+        {1, DANGLING("runs")},
+        {1, DANGLING("checkpoints")},
+        {1, DANGLING("samplers")},
+        {2, "SELECT 'the definition of a table has changed' FROM definitions"
+            " WHERE checksum NOT IN (SELECT checksum(sql) FROM sqlite_schema)"},
+    };
+    for (size_t i = 0; i < COUNT_OF(searches); i++)
+        if (format >= searches[i].first_format && !database_verify(database, searches[i].sql, err))
+            return false;
+    return true;
+}
+
 static enum database_condition judge(const char *directory, const char *name, struct database *database,
-                                     const struct history *recorded, bool thorough, struct error *err)
+                                     const struct history *recorded, struct error *err)
 {
     int format;
     struct history own = {0};
-    if (!database_read_format(database, schema_format, &format, err) || !database_verify(database, thorough, err) ||
+    if (!database_read_format(database, schema_format, &format, err) || !verify(database, format, err) ||
         (format >= FIRST_FORMAT_WITH_HISTORY && !read_table(database, &own, err)))
         return CONDITION_UNKNOWN;
     if (format == 0)
@@ -139,8 +160,8 @@ static enum database_condition judge(const char *directory, const char *name, st
     return CONDITION_BEHIND;
 }
 
-enum database_condition history_open_database(const char *directory, const char *path, bool thorough,
-                                              struct database **out, struct error *err)
+enum database_condition history_open_database(const char *directory, const char *path, struct database **out,
+                                              struct error *err)
 {
     char name[PATH_MAX];
     struct history recorded;
@@ -156,7 +177,7 @@ enum database_condition history_open_database(const char *directory, const char 
     *out = database_open(path, name, err);
     if (!*out)
         return CONDITION_UNKNOWN;
-    condition = judge(directory, name, *out, &recorded, thorough, err);
+    condition = judge(directory, name, *out, &recorded, err);
     return database_is_damaged(*out) ? CONDITION_UNUSABLE : condition;
 }
 

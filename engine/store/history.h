@@ -30,8 +30,8 @@ enum database_condition {
 /* Opens the database at `path`, which is that of the state directory or a copy of it, and compares it with the
  * directory's other files. It changes nothing. Unless the result is CONDITION_WHOLE, `err` says what is wrong. The
  * caller closes `*out`, which may be NULL. */
-enum database_condition history_open_database(const char *directory, const char *path, bool thorough,
-                                              struct database **out, struct error *err);
+enum database_condition history_open_database(const char *directory, const char *path, struct database **out,
+                                              struct error *err);
 
 /* Writes the file `commits` for a migrated database, and keeps it up to date until history_close. */
 bool history_start(struct history *history, const char *directory, struct database *database, struct error *err);

@@ -169,7 +169,7 @@ bool journal_fail_damaged(const struct store *store, int64_t entry, struct error
 {
     return fail(err, ERROR_SERVER,
                 "its journal in %s/" DATABASE_FILE " is damaged: at entry %" PRId64 ", a request is missing or does "
-                "not match its checksum. " HELD_BACK,
+                "not match its checksum (a large one is a file in " BLOBS_FOLDER "/). " HELD_BACK,
                 store->directory, entry);
 }
 

@@ -106,15 +106,21 @@ static bool make_admin_key(const char *directory, const char *path, struct error
     return ok;
 }
 
-bool keys_load_admin(const char *directory, char key[STORE_KEY_SIZE], struct error *err)
+bool keys_read_admin(const char *directory, char key[STORE_KEY_SIZE], struct error *err)
 {
     char path[PATH_MAX];
     struct buffer file = {0};
-    bool ok = file_path(path, err, "%s/admin.key", directory) &&
-              (file_exists(path) || make_admin_key(directory, path, err)) && file_read(path, &file, err);
+    bool ok = file_path(path, err, "%s/admin.key", directory) && file_read(path, &file, err);
     if (ok)
         text_format(key, STORE_KEY_SIZE, "%.*s", (int)strcspn((char *)file.data, " \r\n"), (char *)file.data);
     buffer_free(&file);
     return ok && ((text_starts_with(key, KEY_PREFIX) && strlen(key) >= 20) ||
                   fail(err, ERROR_USER, "%s is damaged: remove it to get a new key", path));
+}
+
+bool keys_load_admin(const char *directory, char key[STORE_KEY_SIZE], struct error *err)
+{
+    char path[PATH_MAX];
+    return file_path(path, err, "%s/admin.key", directory) &&
+           (file_exists(path) || make_admin_key(directory, path, err)) && keys_read_admin(directory, key, err);
 }

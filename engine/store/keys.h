@@ -24,5 +24,6 @@ bool keys_read(const char *directory, struct buffer *entries, struct error *err)
 bool keys_add(const char *directory, const char *name, char key[STORE_KEY_SIZE], struct error *err);
 bool keys_revoke(const char *directory, const char *name, struct error *err);
 
-/* Reads the administrator's key from the file `admin.key`, and creates that file first if it is missing. */
+/* Both read the administrator's key from the file `admin.key`. If that is missing, the second creates it first. */
+bool keys_read_admin(const char *directory, char key[STORE_KEY_SIZE], struct error *err);
 bool keys_load_admin(const char *directory, char key[STORE_KEY_SIZE], struct error *err);

@@ -17,5 +17,12 @@ enum label_place { LABEL_MISSING = 0, LABEL_IN_FILE = 1, LABEL_SEPARATE = 2 };
 void labels_compose(struct database *database, const struct run_record *run, const struct checkpoint_record *checkpoint,
                     const char *file, struct buffer *out);
 
+/* Appends a label, with its terminating zero, for each checkpoint that can still be read in a damaged database of
+ * format 1, which is the only record of their names. It appends nothing for other formats. */
+void labels_salvage(struct database *database, struct buffer *out);
+
+/* Marks the checkpoints whose separate labels have gone as lacking one. */
+void labels_find_lost(struct store *store);
+
 /* Writes a separate label for each checkpoint that lacks one. After a failure, the next call tries again. */
 void labels_write_missing(struct store *store);

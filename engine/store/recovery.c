@@ -11,6 +11,7 @@
 #include "engine/store/labels.h"
 
 #include <dirent.h>
+#include <errno.h>
 #include <stdlib.h>
 #include <time.h>
 #include <unistd.h>
@@ -28,6 +29,18 @@ static bool execute(struct recovery *recovery, const char *sql, const struct val
 {
     database_begin(recovery->database, SURVIVES_CRASH, err);
     database_execute(recovery->database, sql, values);
+    return database_end(recovery->database);
+}
+
+/* Prints each line that the query gives, as a change that the recovery makes. */
+static bool print_changes(struct recovery *recovery, const char *sql, struct error *err)
+{
+    database_begin(recovery->database, SURVIVES_CRASH, err);
+    database_query(recovery->database, sql, NULL);
+    for (char line[1024]; database_next(recovery->database); recovery->changes++) {
+        database_text(recovery->database, line, sizeof line);
+        fprintf(recovery->out, "%s\n", line);
+    }
     return database_end(recovery->database);
 }
 
@@ -82,29 +95,44 @@ static bool find_unknown_files(struct recovery *recovery, struct error *err)
     return ok;
 }
 
+/* Adds the file that a label names. `source` says where the label is from. */
+static bool add_labelled(struct recovery *recovery, const char *label, const char *source, struct error *err)
+{
+    char file[STORE_FILE_NAME_SIZE] = "";
+    database_begin(recovery->database, SURVIVES_CRASH, err);
+    database_query(recovery->database, "SELECT json_extract(?1, '$.file') WHERE json_valid(?1)", VALUES(TEXT(label)));
+    if (database_next(recovery->database))
+        database_text(recovery->database, file, sizeof file);
+    if (!database_end(recovery->database))
+        return false;
+    if (file[0] && !strchr(file, '/'))
+        return add_found(recovery, file, label, err);
+    fprintf(recovery->out, "left out: %s is damaged\n", source);
+    return true;
+}
+
+static bool find_salvaged_labels(struct recovery *recovery, struct error *err)
+{
+    const struct buffer *labels = &recovery->examination.salvaged_labels;
+    for (size_t at = 0; at < labels->size; at += strlen((const char *)labels->data + at) + 1)
+        if (!add_labelled(recovery, (const char *)labels->data + at, "a row of " DATABASE_FILE, err))
+            return false;
+    return true;
+}
+
 /* The checkpoint gets a new number and a new label, so the old label is left for a sweep, unless it is still in use. */
 static bool read_separate_label(struct recovery *recovery, const char *name, struct error *err)
 {
-    char path[PATH_MAX], file[STORE_FILE_NAME_SIZE] = "";
+    char path[PATH_MAX];
     struct buffer label = {0};
-    bool ok = file_path(path, err, "%s/" LABELS_FOLDER "/%s", recovery->store->directory, name) &&
-              file_read(path, &label, err);
-    if (ok) {
-        database_begin(recovery->database, SURVIVES_CRASH, err);
-        database_query(recovery->database, "SELECT json_extract(?1, '$.file') WHERE json_valid(?1)",
-                       VALUES(TEXT((const char *)label.data)));
-        if (database_next(recovery->database))
-            database_text(recovery->database, file, sizeof file);
-        ok = database_end(recovery->database);
-    }
-    if (ok && (!file[0] || strchr(file, '/')))
-        fprintf(recovery->out, "left out: %s is damaged\n", path);
-    else if (ok)
-        ok = add_found(recovery, file, (const char *)label.data, err) &&
-             execute(recovery,
-                     "REPLACE INTO unused_files SELECT '" LABELS_FOLDER "/' || ?1"
-                     " WHERE NOT EXISTS (SELECT 1 FROM checkpoints WHERE number = ?1 + 0)",
-                     VALUES(TEXT(name)), err);
+    bool ok =
+        file_path(path, err, "%s/" LABELS_FOLDER "/%s", recovery->store->directory, name) &&
+        file_read(path, &label, err) && add_labelled(recovery, (const char *)label.data, path, err) &&
+        execute(recovery,
+                "REPLACE INTO unused_files SELECT '" LABELS_FOLDER "/' || ?1"
+                " WHERE EXISTS (SELECT 1 FROM found WHERE file = iif(json_valid(?2), json_extract(?2, '$.file'), NULL))"
+                " AND NOT EXISTS (SELECT 1 FROM checkpoints WHERE number = ?1 + 0)",
+                VALUES(TEXT(name), TEXT((const char *)label.data)), err);
     buffer_free(&label);
     return ok;
 }
@@ -162,16 +190,30 @@ static bool hold_back_runs(struct recovery *recovery, struct error *err)
     return ok;
 }
 
-/* Drops the checkpoints whose files are gone, since they were deleted or replaced in the part that was lost. */
-static bool drop_deleted_checkpoints(struct recovery *recovery, struct error *err)
+/* Drops what refers to files that are gone, since it was deleted or replaced in the part that was lost. */
+static bool drop_deleted(struct recovery *recovery, struct error *err)
 {
+    static const char *const statements[] = {
+        "DELETE FROM checkpoints WHERE file NOT IN present",
+        "DELETE FROM samplers WHERE file IS NOT NULL AND file NOT IN present",
+        "UPDATE entries SET file = NULL WHERE file NOT IN present",
+        "UPDATE runs SET snapshot = NULL WHERE snapshot NOT IN present",
+        "UPDATE runs SET checksum = " RUN_CHECKSUM " WHERE ended IS NULL",
+        /* Last, since the statements above add to it. A sweep must not delete a file that is put back later. */
+        "DELETE FROM unused_files",
+    };
     struct buffer names = {0};
     bool ok = execute(recovery, "CREATE TEMP TABLE present (file TEXT PRIMARY KEY)", NULL, err) &&
               files_list_unknown(recovery->store->directory, NULL, &names, err);
     for (size_t at = 0; ok && at < names.size; at += STORE_FILE_NAME_SIZE)
         ok = execute(recovery, "INSERT INTO present VALUES (?)", VALUES(TEXT((const char *)names.data + at)), err);
     buffer_free(&names);
-    return ok && execute(recovery, "DELETE FROM checkpoints WHERE file NOT IN present", NULL, err);
+    return ok &&
+           print_changes(recovery,
+                         "SELECT 'dropped: ' || path || ', whose file is gone' FROM checkpoints"
+                         " WHERE file NOT IN present",
+                         err) &&
+           execute_all(recovery, statements, COUNT_OF(statements), err);
 }
 
 /* Undoes everything in the database that the lost work might have contradicted. */
@@ -179,7 +221,6 @@ static bool distrust_database(struct recovery *recovery, struct error *err)
 {
     static const char *const statements[] = {
         "UPDATE history SET id = lower(hex(randomblob(8))), commits = 0",
-        "DELETE FROM unused_files",
         /* An owner may since have withdrawn a checkpoint, or given it longer to live. */
         "UPDATE checkpoints SET public = 0, expires = NULL",
         /* Lost numbers must not be used again, or a client could poll for one and get another request's result. */
@@ -190,7 +231,7 @@ static bool distrust_database(struct recovery *recovery, struct error *err)
     fprintf(recovery->out, "%s\nevery checkpoint is now private, and has no time to live\n",
             recovery->examination.finding.message);
     recovery->changes++;
-    return execute_all(recovery, statements, COUNT_OF(statements), err) && drop_deleted_checkpoints(recovery, err);
+    return execute_all(recovery, statements, COUNT_OF(statements), err) && drop_deleted(recovery, err);
 }
 
 static bool merge_found(struct recovery *recovery, struct error *err)
@@ -203,7 +244,8 @@ static bool merge_found(struct recovery *recovery, struct error *err)
         /* Where several files claim one name, the newest keeps it. */
         "UPDATE checkpoints " RENAMED
         " WHERE EXISTS (SELECT 1 FROM found WHERE found.path = checkpoints.path AND found.created >= checkpoints.created)",
-        "UPDATE found " RENAMED " WHERE path IN (SELECT path FROM checkpoints) OR EXISTS (SELECT 1 FROM found AS other"
+        /* A file that an earlier recovery has renamed is there already under that name, by its separate label. */
+        "UPDATE OR REPLACE found " RENAMED " WHERE path IN (SELECT path FROM checkpoints) OR EXISTS (SELECT 1 FROM found AS other"
         " WHERE other.path = found.path AND (other.created, other.commits, other.file) > (found.created, found.commits, found.file))",
 
         "INSERT OR IGNORE INTO runs (id, tenant, created, ended, metadata, base_model, fingerprint, rank,"
@@ -217,49 +259,57 @@ static bool merge_found(struct recovery *recovery, struct error *err)
         "  " OF_LABEL("metadata") ", " OF_LABEL("recipients") ", label FROM found ORDER BY created, commits",
     };
     /* clang-format on */
-    if (!execute_all(recovery, statements, COUNT_OF(statements), err))
-        return false;
-    database_begin(recovery->database, SURVIVES_CRASH, err);
-    database_query(recovery->database,
-                   "SELECT path || ' of ' || tenant FROM found JOIN runs ON id = run ORDER BY found.created, commits",
-                   NULL);
-    for (char line[1024]; database_next(recovery->database); recovery->changes++) {
-        database_text(recovery->database, line, sizeof line);
-        fprintf(recovery->out, "recovered: %s\n", line);
-    }
-    return database_end(recovery->database);
+    return execute_all(recovery, statements, COUNT_OF(statements), err) &&
+           print_changes(recovery,
+                         "SELECT 'recovered: ' || path || ' of ' || tenant FROM found JOIN runs ON id = run"
+                         " ORDER BY found.created, commits",
+                         err);
 }
 
-static bool move_database(const char *from, const char *to, struct error *err)
+static bool keep_old_database(struct recovery *recovery, struct error *err)
 {
-    static const char *const names[] = {DATABASE_LOG_FILE, DATABASE_FILE};
-    char source[PATH_MAX], target[PATH_MAX];
-    for (size_t i = 0; i < COUNT_OF(names); i++) {
-        if (!file_path(source, err, "%s/%s", from, names[i]) || !file_path(target, err, "%s/%s", to, names[i]))
-            return false;
-        if (file_exists(source) && rename(source, target) != 0)
-            return fail_errno(err, "cannot rename %s", source);
+    char folder[PATH_MAX];
+    if (!file_path(folder, err, "%s/before-recovery-XXXXXX", recovery->store->directory) ||
+        !(mkdtemp(folder) || fail_errno(err, "cannot create %s", folder)))
+        return false;
+    if (!examination_copy_original(&recovery->examination, folder, err) || !file_sync_directory_of(folder, err)) {
+        file_remove_tree(folder);
+        return false;
     }
-    return file_sync_directory_of(target, err);
+    if (rmdir(folder) != 0)
+        fprintf(recovery->out, "the old database is in %s\n", folder);
+    return true;
 }
 
-/* The file `commits` is written first, so a crash in between leaves a directory that is refused, and can be recovered
- * again. */
+/* Makes it safe to remove the old database's log. A whole database takes the log's content in. Any other is disowned by
+ * the file `commits`, so that the directory stays refused until a recovery has finished. */
+static bool retire_old_log(struct recovery *recovery, const char *path, struct error *err)
+{
+    struct store *store = recovery->store;
+    if (recovery->lost_work)
+        return history_start(&store->history, store->directory, store->database, err);
+    struct database *old = database_open(path, path, err);
+    bool ok = old && database_empty_log(old, err);
+    database_close(old);
+    return ok;
+}
+
+/* One rename puts the copy in place, so a recovery that is interrupted can be run again. */
 static bool replace_database(struct recovery *recovery, struct error *err)
 {
     struct store *store = recovery->store;
-    char folder[PATH_MAX];
-    if (!history_start(&store->history, store->directory, store->database, err) ||
-        !file_path(folder, err, "%s/before-recovery-XXXXXX", store->directory) ||
-        !(mkdtemp(folder) || fail_errno(err, "cannot create %s", folder)))
+    char copy[PATH_MAX], path[PATH_MAX], log[PATH_MAX];
+    if (!file_path(copy, err, "%s/" DATABASE_FILE, recovery->examination.folder) ||
+        !file_path(path, err, "%s/" DATABASE_FILE, store->directory) ||
+        !file_path(log, err, "%s/" DATABASE_LOG_FILE, store->directory) || !database_empty_log(store->database, err) ||
+        !keep_old_database(recovery, err) || !retire_old_log(recovery, path, err))
         return false;
     database_close(store->database);
     store->database = NULL;
-    if (!move_database(store->directory, folder, err) ||
-        !move_database(recovery->examination.folder, store->directory, err))
+    if (!(unlink(log) == 0 || errno == ENOENT || fail_errno(err, "cannot remove %s", log)) ||
+        !file_sync_directory_of(log, err) || !(rename(copy, path) == 0 || fail_errno(err, "cannot rename %s", copy)) ||
+        !file_sync_directory_of(path, err))
         return false;
-    if (rmdir(folder) != 0)
-        fprintf(recovery->out, "the old database is in %s\n", folder);
     fprintf(recovery->out, "done: start the server again\n");
     return true;
 }
@@ -278,7 +328,8 @@ static bool recover(struct recovery *recovery, struct error *err)
             NULL, err) ||
         !execute(recovery, "CREATE INDEX found_by_path ON found (path)", NULL, err) ||
         (recovery->lost_work && !(distrust_database(recovery, err) && find_separate_labels(recovery, err))) ||
-        !find_unknown_files(recovery, err) || !hold_back_runs(recovery, err) || !merge_found(recovery, err))
+        !find_salvaged_labels(recovery, err) || !find_unknown_files(recovery, err) || !hold_back_runs(recovery, err) ||
+        !merge_found(recovery, err))
         return false;
     if (recovery->changes > 0)
         return replace_database(recovery, err);

@@ -2,7 +2,8 @@
  *
  * A released migration is never edited: a change is a new one at the end. Times are seconds since 1970. A column named
  * `file` or `snapshot` names a file under adapters/, and needs a place in the view `files`, an index, a trigger that
- * reports it to `unused_files`, and a place in IN_USE of files.c. */
+ * reports it to `unused_files`, and a place in IN_USE of files.c. A migration that changes a definition ends by filling
+ * the table `definitions` again. */
 #include "base/memory.h"
 #include "engine/store/internal.h"
 
@@ -127,7 +128,17 @@ const char *const schema_migrations[] = {
     "CREATE INDEX checkpoints_by_file ON checkpoints (file);"
     "CREATE INDEX checkpoints_by_expiry ON checkpoints (expires) WHERE expires IS NOT NULL;"
     "CREATE INDEX samplers_by_file ON samplers (file) WHERE file IS NOT NULL;"
-    "CREATE INDEX runs_by_snapshot ON runs (snapshot) WHERE snapshot IS NOT NULL;",
+    "CREATE INDEX runs_by_snapshot ON runs (snapshot) WHERE snapshot IS NOT NULL;"
+
+    /* SQLite has no checksums, but each start compares every index with its table. So these indexes, which no query
+     * needs, reveal a changed bit in any column that decides whose something is, what it is, or when it ends. */
+    "CREATE INDEX sessions_mirror ON sessions (id, tenant, resources, finished);"
+    "CREATE INDEX runs_mirror ON runs (number, tenant, ended, base_model, fingerprint, rank, train_attention,"
+    "  train_mlp, train_unembed, seed, token_budget, group_name, resources, snapshot, held_back);"
+    "CREATE INDEX checkpoints_mirror ON checkpoints (number, public, recipients, kind, expires, label);"
+    "CREATE INDEX samplers_mirror ON samplers (id, base_model, fingerprint, path, run, entry, file, inflight);"
+    /* The SQL that defines the tables is stored in the database too, and can be damaged like the rest. */
+    "CREATE TABLE definitions AS SELECT checksum(sql) AS checksum FROM sqlite_schema;",
 };
 
 const int schema_format = COUNT_OF(schema_migrations);

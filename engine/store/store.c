@@ -50,7 +50,7 @@ static bool open_database(struct store *store, struct error *err)
     char path[PATH_MAX];
     if (!file_path(path, err, "%s/" DATABASE_FILE, store->directory))
         return false;
-    enum database_condition condition = history_open_database(store->directory, path, false, &store->database, err);
+    enum database_condition condition = history_open_database(store->directory, path, &store->database, err);
     if (condition == CONDITION_BEHIND || condition == CONDITION_UNUSABLE) {
         struct error cause = *err;
         error_set(err, ERROR_USER,
@@ -109,6 +109,7 @@ struct store *store_open(const char *directory, struct error *err)
     }
     files_remove_drafts(store);
     blobs_remove_orphans(store);
+    labels_find_lost(store);
     store_tidy(store);
     warn_of_unknown_files(store);
     return store;

@@ -1,8 +1,10 @@
 """A database that has lost work is refused, no checkpoint is deleted, and `tinkerd recover` brings them back."""
 
+import itertools
 import os
 import re
 import shutil
+import subprocess
 import tarfile
 from pathlib import Path
 from types import SimpleNamespace
@@ -141,7 +143,9 @@ def test_a_database_that_has_lost_work_is_refused_and_its_checkpoints_are_recove
     key = story.keys["first"]
     listed = checkpoints(server, key)
     assert listed[story.early].user_metadata == {"epoch": "1"}
-    assert all(name.endswith(".age") for name in server.rest_client(key).get_external_weights_urls(story.secret).result().urls)
+    assert all(
+        name.endswith(".age") for name in server.rest_client(key).get_external_weights_urls(story.secret).result().urls
+    )
     (snapshot,) = (path for path in listed if "/weights/recovered-" in path)
     assert same_bits(resume(server, snapshot, key).probe(), story.at_backup)
     with Raw(server, key) as raw:
@@ -149,6 +153,89 @@ def test_a_database_that_has_lost_work_is_refused_and_its_checkpoints_are_recove
         error = answer.text if answer.status_code == 404 else raw.result(answer.json())["error"]
         assert re.search("has ended|has lost work.*held back", error)
         assert raw.poll(story.last_future).status_code == 410
+
+
+def flip_in(server, name, needle):
+    """Flips a bit of some bytes in a table or an index, where the database still has the right structure after it."""
+    pages = query(server, "SELECT pgoffset, pgsize FROM dbstat WHERE name = ? AND pagetype = 'leaf'", name)
+    file = server.state / "tinkerd.db"
+    content = file.read_bytes()
+    offset = max(content.rfind(needle, start, start + size) for start, size in pages)
+    assert offset > 0
+    file.write_bytes(flip_bit(content, offset))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda server, story: flip_in(server, "sessions", story.run.split(":")[0].encode()),
+        lambda server, story: flip_in(server, "runs", b"second"),
+        lambda server, story: flip_in(server, "checkpoints", AGE_RECIPIENT.encode()),
+        lambda server, story: flip_in(server, "checkpoints_by_expiry", expiry_of(server, story.early)),
+        lambda server, story: flip_in(server, "sqlite_schema", b"finish_reason"),
+        lambda server, story: flip_in(server, "sqlite_schema", b"commits INTEGER"),
+        lambda server, story: query(server, "DELETE FROM sessions"),
+    ],
+    ids=["session's id", "owner", "recipient", "time to live", "column", "column of the count", "missing session"],
+)
+def test_damage_to_the_catalog_is_refused_and_recovered(story, server, damage):
+    damage(server, story)
+    files = adapter_files(server)
+    assert_refuses(server, "tinkerd.db is damaged.*tinkerd recover")
+    assert adapter_files(server) == files
+    assert f"recovered: {story.early} of first" in recover(server)
+    assert check(server) == []
+
+
+def expiry_of(server, path):
+    return query(server, "SELECT expires FROM checkpoints WHERE path = ?", path)[0][0].to_bytes(4, "big")
+
+
+def test_files_that_are_put_back_after_a_recovery_are_kept_and_recovered_again_and_again(story, server):
+    backup = story.folder / "backup"
+    put_back("tinkerd.db")(server.state, backup)
+    for file in adapter_files(server) - {server.state / "adapters" / file.name for file in backup.glob("adapters/*")}:
+        file.rename(server.state.parent / file.name)
+    (server.state / "adapters" / query(server, "SELECT snapshot FROM runs")[0][0]).unlink()
+    assert f"dropped: tinker://{story.run}/weights/deleted" in recover(server)
+    assert check(server) == []
+    for file in [*server.state.parent.glob("?" * 32), *backup.glob("adapters/*")]:
+        shutil.copy(file, server.state / "adapters")
+    files = adapter_files(server)
+    assert server.start().stop() == 0
+    assert adapter_files(server) == files
+
+    recover(server)
+    with server:
+        names = set(checkpoints(server, story.keys["first"]))
+    assert sum("/latest" in name for name in names) == 2
+    (server.state / "tinkerd.db").unlink()
+    recover(server)
+    assert set(checkpoints(server.start(), story.keys["first"])) == names
+
+
+def test_a_recovery_that_is_killed_leaves_a_whole_database_whole(story, server):
+    shutil.copytree(story.folder / "backup/adapters", server.state / "adapters", dirs_exist_ok=True)
+    before = shutil.copytree(server.state, server.state.with_name("before"))
+    control = faults.inject(server)
+    for countdown in itertools.count(1):
+        control.arm(faults.KILL, countdown, only="rename")
+        command = [server.binary, "recover", "--state-dir", server.state]
+        status = subprocess.run(command, env=server.env, capture_output=True, check=False).returncode
+        assert check(server) == []
+        assert query(server, "SELECT count(*) FROM runs WHERE ended IS NULL AND held_back IS NULL") == [(1,)]
+        if status == 0:
+            break
+        shutil.rmtree(server.state)
+        shutil.copytree(before, server.state)
+    assert countdown > 3
+
+
+def test_a_lost_label_is_written_again(server):
+    (label,) = (server.state / "labels").iterdir()
+    label.unlink()
+    server.start()
+    assert label.exists()
 
 
 def test_a_whole_directory_passes_the_check_and_has_nothing_to_recover(server):
@@ -162,7 +249,9 @@ def test_a_whole_directory_passes_the_check_and_has_nothing_to_recover(server):
 
 
 def test_the_check_names_each_damaged_or_missing_file_and_what_it_is(story, server):
-    (damaged,), (missing,) = query(server, "SELECT file FROM checkpoints WHERE path LIKE '%/early' OR path LIKE '%/latest' ORDER BY path")
+    (damaged,), (missing,) = query(
+        server, "SELECT file FROM checkpoints WHERE path LIKE '%/early' OR path LIKE '%/latest' ORDER BY path"
+    )
     file = server.state / "adapters" / damaged
     file.write_bytes(flip_bit(file.read_bytes(), 1000))
     (server.state / "adapters" / missing).unlink()
@@ -217,6 +306,13 @@ def test_format_1_checkpoints_get_labels_and_so_keep_their_names(format_1):
     (format_1.state / "tinkerd.db").write_bytes(b"")
     assert f"recovered: {path} of admin" in recover(format_1)
     assert same_bits(probe_kept(format_1.start(), path), expected)
+
+
+def test_a_damaged_format_1_database_still_gives_the_names_of_its_checkpoints(format_1):
+    ((path, run),) = query(format_1, "SELECT path, id FROM checkpoints JOIN runs ON runs.number = run")
+    flip_in(format_1, "runs_by_session", run.split(":")[0].encode())
+    assert_refuses(format_1, "tinkerd.db is damaged")
+    assert f"recovered: {path} of admin" in recover(format_1)
 
 
 def test_the_files_of_a_format_1_directory_without_its_database_go_to_the_administrator(format_1, private, tmp_path):
