@@ -20,7 +20,7 @@ PROBE = random_data(999, [40])
 
 @pytest.fixture(scope="module")
 def story(model, new_server, tmp_path_factory):
-    """Two runs that each have a snapshot, a checkpoint and a later step. The first also has a request that is pending."""
+    """Two runs that each have a snapshot, a checkpoint and a later step. The first also has a pending request."""
     folder = tmp_path_factory.mktemp("story")
     server = new_server(model(), folder, "--snapshot-interval", "1h", starter="alone")
     control = faults.inject(server)

@@ -65,7 +65,8 @@ def test_odd_metadata_is_refused_by_name_or_listed(shared):
     with Raw(server, key) as raw:
         for metadata, message in refused.items():
             assert all(message in error for error in store_everywhere(raw, metadata)), metadata[:20]
-        odd = f'{{"deep": {nested(898)}, "long": "{"x" * 10**6}", "large": {10**40}, "nan": NaN, "real": 1e308, "": null, "é\\"": "\\u001f"}}'
+        odd = f'{{"deep": {nested(898)}, "long": "{"x" * 10**6}", '
+        odd += f'"large": {10**40}, "nan": NaN, "real": 1e308, "": null, "é\\"": "\\u001f"}}'
         assert store_everywhere(raw, odd) == [None] * 3
         assert raw.get("training_runs?project_id=%ff").json()["detail"] == "the query is not valid UTF-8"
     for items in list_everything(server, key):
