@@ -11,7 +11,7 @@ import tinker
 from support.data import random_data, same_bits
 from support.runs import Run, draw
 from support.servers import WORKER, grows_less_than
-from support.waiting import in_background
+from support.waiting import in_background, wait_for
 
 ROOM_FOR_ONE = "1K"
 ROOM_FOR_TWO = "600K"
@@ -120,6 +120,28 @@ def test_samplers_that_are_always_busy_give_way_to_samplers_and_to_runs(private)
         for service, path in zip(services[1:], paths[1:], strict=True):  # of a busy key, and of another
             assert len(ask(new_sampler(service, path)).result(timeout=30).sequences) == 1
         assert in_background(lambda: draw(Run(server).train(1).sampler())).result(timeout=30)
+
+
+def test_nobody_waits_for_the_samples_of_a_sampler_that_fills_the_memory(private):
+    with private("--adapter-memory", "1M") as server:
+        large_key, small_key = server.add_key("large"), server.add_key("small")
+        with server.client(large_key) as service:
+            large_path = save_sampler_weights(service, server, rank=128)
+        with server.client(small_key) as service:
+            small_path = save_sampler_weights(service, server, rank=5)
+        wait_for(lambda: all(run["state"] == "ended" for run in server.status()["runs"]), "the runs to end")
+        for other in (
+            lambda: ask(new_sampler(server.client(small_key), small_path), 1).result(),
+            lambda: Run(server).backward(random_data(1)),
+        ):
+            with server.client(large_key) as service:
+                large = new_sampler(service, large_path)
+                parameters = tinker.SamplingParams(max_tokens=600, stop=[])
+                endless = large.sample(tinker.ModelInput.from_ints([1]), 4096, parameters)
+                wait_for(lambda: any(key["queued_samples"] for key in server.status()["tenants"]), "the sample")
+                assert in_background(other).result(timeout=30)
+                assert not endless.future().done()
+            wait_for(lambda: not any(key["queued_samples"] for key in server.status()["tenants"]), "the sample to go")
 
 
 @pytest.mark.parametrize("memory", ["300K", "1G"])

@@ -28,6 +28,7 @@ static bool is_base_model(const struct sampler *sampler)
 static void decode(struct pending_sample *pending)
 {
     pending->sampler->turn.users++;
+    pending->state = SAMPLE_QUEUED; /* so that samplers_detach takes that back, even if the sample cannot be queued */
     decode_scheduler_add(pending->group->decode_scheduler, pending);
 }
 

@@ -20,6 +20,11 @@ static void free_claim(struct sampler *sampler)
     sampler->turn.claim = NULL;
 }
 
+static bool only_samplers_are_in_the_way(const struct group *group)
+{
+    return claims_wait(group) && (size_t)group->memory_budget.used.memory == group->samplers.claimed;
+}
+
 static void enqueue(struct sampler *sampler)
 {
     sampler->turn.state = TURN_OVER_SHARE;
@@ -55,6 +60,28 @@ static bool make_claims(struct group *group)
     return queued;
 }
 
+/* Frees the claim of the largest sampler that has a turn, if others wait for it and no sampler goes without a claim
+ * yet. The turn goes on. Returns whether it did so. */
+static bool exempt_largest(struct group *group)
+{
+    struct sampler *sampler, *largest = NULL;
+    if (!only_samplers_are_in_the_way(group))
+        return false;
+    TAILQ_FOREACH (sampler, &group->samplers.queue, turn.link) {
+        if (!turn_is_held(sampler->turn.state))
+            continue;
+        if (!sampler->turn.claim)
+            return false;
+        if (!largest || sampler->size > largest->size)
+            largest = sampler;
+    }
+    if (!largest)
+        return false;
+    group->samplers.claimed -= claim_size(largest);
+    free_claim(largest);
+    return true;
+}
+
 /* Begins the turns that have come. Returns whether a claim has left the queue ungranted. */
 static bool begin_turns(struct group *group)
 {
@@ -82,7 +109,7 @@ static bool begin_turns(struct group *group)
 static void ask_to_give_way(struct group *group)
 {
     struct sampler *sampler;
-    bool group_needs_room = claims_wait(group) && (size_t)group->memory_budget.used.memory == group->samplers.claimed;
+    bool group_needs_room = only_samplers_are_in_the_way(group);
     TAILQ_FOREACH (sampler, &group->samplers.queue, turn.link)
         group_needs_room = group_needs_room && !(sampler->turn.state == TURN_ENDING && sampler->turn.claim);
     TAILQ_FOREACH (sampler, &group->samplers.queue, turn.link) {
@@ -98,9 +125,9 @@ static void ask_to_give_way(struct group *group)
 
 static void update(struct group *group)
 {
-    bool queued = make_claims(group), withdrew = begin_turns(group);
+    bool queued = make_claims(group), withdrew = begin_turns(group), freed = exempt_largest(group);
     ask_to_give_way(group);
-    if (queued || withdrew)
+    if (queued || withdrew || freed)
         admission_notify(group);
 }
 

@@ -5,9 +5,11 @@
  * eviction.h.
  *
  * - One tenant's samplers claim at most half of the memory, unless there is only one. So others find room at once.
- * - A claim that waits makes runs unload. If no run is loaded, the sampler whose turn has been longest gives way.
- * - If no sampler of the group has a turn, one gets it without a claim. So a run that fills the memory need not unload
- *   for its own sampler at every step.
+ * - One sampler of the group may have a turn without a claim. If no sampler has a turn, that is the next to ask, so a
+ *   run that fills the memory need not unload for its own sampler at every step.
+ * - A claim that waits makes runs unload. If no run is loaded, the largest sampler becomes the one without a claim, so
+ *   nobody waits for a single sampler's samples. If that is not enough, the sampler whose turn has been longest gives
+ *   way.
  *
  * Nothing that holds memory waits for more of it, so there is no deadlock. */
 #pragma once
