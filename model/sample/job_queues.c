@@ -26,6 +26,8 @@ void job_queues_remove(struct job_queues *queues, struct decode_job *job)
     struct job_queue *queue = job->queue;
     TAILQ_REMOVE(&queue->jobs, job, link);
     job->queue = NULL;
+    if (queue->round.last && queue->round.last->job == job)
+        queue->round = (struct round){0};
     if (!TAILQ_EMPTY(&queue->jobs))
         return;
     TAILQ_REMOVE(&queues->list, queue, link);

@@ -7,10 +7,15 @@
 
 #include "model/sample/decode_job.h"
 
+/* How far a tenant has come in giving rows to its sequences, from the oldest on. That may take several steps. */
+struct round {
+    struct sequence *last; /* the youngest that has been chosen, or NULL */
+    int sequences;
+};
+
 /* What a tenant has of the step that is being scheduled. */
 struct step_share {
-    struct sequence *last; /* the youngest of its chosen sequences, or NULL */
-    int sequences, rows, cells;
+    int rows, cells;
     int64_t work;
     bool is_complete; /* it gets no more */
 };
@@ -20,6 +25,7 @@ struct job_queue {
     uint64_t tenant;
     struct decode_job_list jobs; /* the oldest first */
     size_t cache_bytes;          /* of the pages and states that its sequences hold; tenants share none */
+    struct round round;
     struct step_share share;
 };
 

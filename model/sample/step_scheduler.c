@@ -76,13 +76,13 @@ static bool can_never_fit(const struct step_scheduler *scheduler, const struct s
  * would not help. */
 static bool allocate_pages(struct step_scheduler *scheduler, struct sequence *sequence)
 {
-    int chosen = sequence->job->queue->share.sequences;
+    int chosen = sequence->job->queue->round.sequences;
     if (chosen == 0 && can_never_fit(scheduler, sequence)) {
         fail_cache_too_small(scheduler, sequence); /* at once, so that it preempts nobody in vain */
         return false;
     }
     /* A prompt, or a completion that has no pages yet, must leave a free page for each older sequence of its tenant in
-     * the step, since it would be preempted as soon as one of those needed a page. */
+     * the round, since it would be preempted as soon as one of those needed a page. */
     bool is_new = (sequence->page_count == 0 || sequence_is_prompt(sequence)) && pages_missing(sequence) > 0;
     if (!preemption_make_room(&scheduler->cache, &scheduler->queues, sequence, is_new ? chosen : 0)) {
         if (!sequence_shares_priority(sequence, job_queues_priority(&scheduler->queues)))
@@ -122,7 +122,7 @@ static struct sequence *first_unfinished(const struct decode_job *job, struct se
  * are ready once an earlier step has finished its prompt. */
 static struct sequence *next_sequence(struct cache *cache, const struct job_queue *queue)
 {
-    struct sequence *last = queue->share.last;
+    struct sequence *last = queue->round.last;
     struct sequence *next = last && !sequence_is_prompt(last) ? first_unfinished(last->job, last + 1) : NULL;
     for (struct decode_job *job = last ? TAILQ_NEXT(last->job, link) : TAILQ_FIRST(&queue->jobs); job && !next;
          job = TAILQ_NEXT(job, link)) {
@@ -136,32 +136,70 @@ static struct sequence *next_sequence(struct cache *cache, const struct job_queu
     return next;
 }
 
+static bool has_all_its_work(const struct step_scheduler *scheduler, const struct step_share *share)
+{
+    int tenants = scheduler->queues.count;
+    int64_t max_work = scheduler->work.step_limit / (tenants > 1 ? MAX(tenants, SHARED_WORK_DIVISOR) : 1);
+    return share->work >= max_work && share->rows >= MIN_ROWS;
+}
+
 /* Returns whether the step, and a tenant's share of it, have room for a row with any number of cells. */
 static bool has_room(const struct step_scheduler *scheduler, const struct selection *selection,
                      const struct step_share *share)
 {
     int tenants = scheduler->queues.count, max_cells = MAX_STEP_CELLS - SAMPLING_MAX_POSITION_CELLS;
-    int64_t max_work = scheduler->work.step_limit / (tenants > 1 ? MAX(tenants, SHARED_WORK_DIVISOR) : 1);
     return selection->rows < scheduler->max_rows && selection->cells <= max_cells &&
-           share->cells <= max_cells / tenants && (share->work < max_work || share->rows < MIN_ROWS);
+           share->cells <= max_cells / tenants && !has_all_its_work(scheduler, share);
+}
+
+/* Adds the round's next sequence to the step and returns it, or else returns NULL. */
+static struct sequence *choose_sequence(struct step_scheduler *scheduler, struct selection *selection,
+                                        struct job_queue *queue)
+{
+    if (MAX(selection->count, queue->round.sequences) == DECODER_MAX_STEP_SEQUENCES)
+        return NULL;
+    struct sequence *sequence = next_sequence(&scheduler->cache, queue);
+    if (!sequence || !allocate_pages(scheduler, sequence))
+        return NULL;
+    selection->sequences[selection->count++] = queue->round.last = sequence;
+    queue->round.sequences++;
+    return sequence;
+}
+
+/* Returns whether the round stands at a completion whose job's other completions can still be computed. */
+static bool can_go_on(const struct round *round)
+{
+    if (!round->last || sequence_is_prompt(round->last) || decode_job_has_ended(round->last->job))
+        return false;
+    const struct sequence *prompt = round->last->job->sequences;
+    return prompt->computed == prompt->length;
+}
+
+/* Chooses the tenant's first sequence in this step: the next of its round, or else the first of a new round. */
+static struct sequence *choose_first_sequence(struct step_scheduler *scheduler, struct selection *selection,
+                                              struct job_queue *queue)
+{
+    struct sequence *sequence = can_go_on(&queue->round) ? choose_sequence(scheduler, selection, queue) : NULL;
+    if (sequence)
+        return sequence;
+    queue->round = (struct round){0};
+    return choose_sequence(scheduler, selection, queue);
 }
 
 /* Chooses one more row for the tenant, or returns false if it gets no more in this step. */
 static bool choose_row(struct step_scheduler *scheduler, struct selection *selection, struct job_queue *queue)
 {
     struct step_share *share = &queue->share;
-    struct sequence *sequence = share->last;
+    struct sequence *sequence = share->rows > 0 ? queue->round.last : NULL;
     bool was_preempted = sequence && sequence->chosen_rows == 0;
     if (was_preempted || !has_room(scheduler, selection, share))
         return false;
-    if (!sequence ||
-        sequence->computed + sequence->chosen_rows == pages_segment_end(&scheduler->cache.pages, sequence)) {
-        sequence = selection->count < DECODER_MAX_STEP_SEQUENCES ? next_sequence(&scheduler->cache, queue) : NULL;
-        if (!sequence || !allocate_pages(scheduler, sequence))
-            return false;
-        selection->sequences[selection->count++] = share->last = sequence;
-        share->sequences++;
-    }
+    if (!sequence)
+        sequence = choose_first_sequence(scheduler, selection, queue);
+    else if (sequence->computed + sequence->chosen_rows == pages_segment_end(&scheduler->cache.pages, sequence))
+        sequence = choose_sequence(scheduler, selection, queue);
+    if (!sequence)
+        return false;
     int position = sequence->computed + sequence->chosen_rows++;
     struct wanted_cells cells = sequence_wanted_cells(sequence, position);
     selection->rows++;
@@ -188,6 +226,9 @@ static void choose_rows(struct step_scheduler *scheduler, struct selection *sele
         }
         queue = TAILQ_NEXT(queue, link) ? TAILQ_NEXT(queue, link) : TAILQ_FIRST(&queues->list);
     }
+    TAILQ_FOREACH (queue, &queues->list, link)
+        if (!has_all_its_work(scheduler, &queue->share))
+            queue->round = (struct round){0};
 }
 
 /* Adds a segment with the sequence's chosen rows. */

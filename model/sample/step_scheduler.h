@@ -1,7 +1,10 @@
 /* Chooses the rows of each decode step, and gives their sequences pages.
  *
  * The tenants take one row each in turn until the step is full, so they get equal shares of it, and what one does not
- * need goes to the others. Each tenant's rows go to its oldest sequences, whether those are prefilling or decoding. */
+ * need goes to the others. Each tenant's rows go to its oldest sequences, whether those are prefilling or decoding.
+ *
+ * If a tenant's completions are more work than it may have in a step, its next step goes on with the younger sequences,
+ * until as many have had rows as one step could hold. So a short sample does not wait for a long one to finish. */
 #pragma once
 
 #include "model/sample/cache.h"

@@ -81,6 +81,18 @@ def test_a_key_prefills_and_fills_many_batches_while_another_keys_one_large_samp
     heavy.cancel([future])
 
 
+def test_a_short_sample_does_not_wait_for_its_own_keys_long_one(server):
+    """One token of each of the long sample's completions is more work than a step may have."""
+    key = Key(server, "long-and-short")
+    alone = key.completions(key.submit([1, 2, 3], 2, 5))
+    prompt = random_tokens(1, 3000)
+    key.completions(key.submit(prompt))
+    future = key.submit(prompt, 64, 300)
+    assert key.completions(key.submit([1, 2, 3], 2, 5)) == alone
+    assert key.unfinished() == 1
+    key.cancel([future])
+
+
 def random_request(rng):
     """Returns the arguments of Key.submit. The prompts share prefixes, and the longest need much of a small cache."""
     length = rng.choice([1, 2, 32, 33, 65, 200, 420])
