@@ -74,10 +74,10 @@ static bool poll_future(struct http_request *request, const char *id, enum poll_
     }
     struct error reason;
     bool paused = engine_is_paused(request->engine, status.run, &reason);
+    double max_seconds = engine_note_poll(request->engine, request->tenant, id); /* also when the wait ends */
     if (attempt == POLL_FIRST) {
         double seconds = paused || status.is_first_poll ? SHORT_POLL_SECONDS : LONG_POLL_SECONDS;
-        seconds = fmin(seconds, engine_note_poll(request->engine, request->tenant, id));
-        return http_await_future(request, id, seconds, poll_after_wait);
+        return http_await_future(request, id, fmin(seconds, max_seconds), poll_after_wait);
     }
     return http_respond_json(request, 408,
                              json_pack("{ss ss ss ss*}", "type", "try_again", "request_id", id, "queue_state",

@@ -186,7 +186,7 @@ def test_a_silent_sessions_samples_are_cancelled_but_not_those_of_one_that_polls
         silent.submit([1], 4096, 4000, **sampler)
         future = silent.submit([2], 2, 3, seq_id=7, **sampler)
         wait_for(lambda: polling.poll(awaited).status_code == 408 and not silent.unfinished(), "the timeout", 20)
-        assert polling.unfinished() == 1
+        assert polling.poll(awaited).status_code == 408
         assert_nothing_is_left(silent)
 
         assert silent.poll(future).status_code == 410  # which makes the SDK send the request again
