@@ -198,7 +198,7 @@ static bool drop_deleted(struct recovery *recovery, struct error *err)
         "DELETE FROM samplers WHERE file IS NOT NULL AND file NOT IN present",
         "UPDATE entries SET file = NULL WHERE file NOT IN present",
         "UPDATE runs SET snapshot = NULL WHERE snapshot NOT IN present",
-        "UPDATE runs SET checksum = " RUN_CHECKSUM " WHERE ended IS NULL",
+        ("UPDATE runs SET checksum = " RUN_CHECKSUM " WHERE ended IS NULL"),
         /* Last, since the statements above add to it. A sweep must not delete a file that is put back later. */
         "DELETE FROM unused_files",
     };
