@@ -8,7 +8,7 @@
 
 /* These limits bound the memory that one request takes once it is parsed. Without them, a few bytes could describe a
  * huge sparse tensor or a huge tree of empty messages. */
-#define MAX_VALUES ((size_t)1 << 25) /* in all tensors of loss_fn_inputs, with the zeros that sparse ones leave out */
+#define MAX_VALUES ((size_t)1 << 26) /* in all tensors of loss_fn_inputs, with the zeros that sparse ones leave out */
 #define MAX_UNPACKED_BYTES (256 * MIB)
 #define ALLOCATION_OVERHEAD 32
 
@@ -21,7 +21,7 @@
 /* The arena of one request, and its running totals against the limits above. */
 struct parse_state {
     struct arena *arena;
-    size_t unpacked_bytes, value_count, target_count;
+    size_t unpacked_bytes, target_count;
     size_t allowed_targets;
     bool out_of_memory;
 };
@@ -138,15 +138,23 @@ static const Wire__Input *find_targets(const Wire__Datum *wire)
     return NULL;
 }
 
-/* Returns a zeroed array with four bytes for each of the datum's targets. */
-static void *allocate_values(struct parse_state *state, const struct datum *datum, struct error *err)
+/* Returns how many values the request's tensors have by their shapes. One that is too large for a datum counts only as
+ * the largest, so that it is left for the error that names its datum. */
+static size_t count_values(const Wire__Training *wire)
 {
-    state->value_count += datum_target_count(datum);
-    if (state->value_count <= MAX_VALUES)
-        return arena_new(state->arena, datum_target_count(datum), sizeof(int32_t), err);
-    error_set(err, ERROR_USER, "the tensors of one request may have %zu values at most: send fewer datums in each call",
-              MAX_VALUES);
-    return NULL;
+    size_t total = 0;
+    for (size_t i = 0; i < wire->n_data; i++) {
+        for (size_t input = 0; input < wire->data[i]->n_loss_fn_inputs; input++) {
+            const Wire__Tensor *tensor = wire->data[i]->loss_fn_inputs[input]->value;
+            if (!tensor)
+                continue;
+            size_t count = tensor->n_shape == 0 && !is_sparse(tensor) ? tensor->dense.len / element_size(tensor) : 1;
+            for (size_t axis = 0; axis < tensor->n_shape; axis++)
+                count = MIN(count * MIN((size_t)tensor->shape[axis], DATUM_MAX_TARGETS), DATUM_MAX_TARGETS);
+            total += count;
+        }
+    }
+    return total;
 }
 
 /* Returns how many targets the request's size pays for. A dense tensor pays for all of its own. */
@@ -179,7 +187,8 @@ static bool read_targets(struct parse_state *state, const Wire__Tensor *tensor, 
             "it is too sparse for its shape, [%d, %d]: the sparse tensors of one request may have %zu cells, and "
             "%d more for each row and each entry. Use a narrower shape",
             datum->length, datum->width, FREE_TARGETS, TARGETS_PER_ENTRY);
-    struct destination to = {allocate_values(state, datum, err), NULL, datum_targets_per_position(datum)};
+    struct destination to = {arena_new(state->arena, datum_target_count(datum), sizeof(int32_t), err), NULL,
+                             datum_targets_per_position(datum)};
     datum->targets = to.tokens;
     return to.tokens && read_values(tensor, datum, &to, err);
 }
@@ -199,7 +208,8 @@ static bool read_loss_input(struct parse_state *state, const Wire__Input *entry,
     if (MAX(width, 1) != MAX(datum->width, 1))
         return fail(err, ERROR_USER, "it has %d values for each position, but target_tokens has %d", MAX(width, 1),
                     MAX(datum->width, 1));
-    struct destination to = {NULL, allocate_values(state, datum, err), datum_targets_per_position(datum)};
+    struct destination to = {NULL, arena_new(state->arena, datum_target_count(datum), sizeof(float), err),
+                             datum_targets_per_position(datum)};
     datum->inputs[input] = to.numbers;
     return to.numbers && read_values(entry->value, datum, &to, err);
 }
@@ -265,6 +275,10 @@ static bool read_train_request(struct parse_state *state, const Wire__Training *
 {
     if (wire->n_data > TRAINING_MAX_DATUMS)
         return fail(err, ERROR_USER, "one request may have %d datums at most", TRAINING_MAX_DATUMS);
+    if (count_values(wire) > MAX_VALUES)
+        return fail(err, ERROR_USER,
+                    "the tensors of one request may have %zu values at most: send fewer datums in each call",
+                    MAX_VALUES);
     *training = (struct train_request){
         .forward_only = wire->forward_only,
         .datum_count = (int)wire->n_data,

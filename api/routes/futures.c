@@ -2,6 +2,7 @@
  * future finishes or a timeout passes. Each HTTP status is chosen for how the SDK reacts to it: see docs/api.md. */
 #include "api/codec/results.h"
 #include "api/routes/routes.h"
+#include "base/text.h"
 
 #include <math.h>
 
@@ -65,6 +66,13 @@ static bool poll_future(struct http_request *request, const char *id, enum poll_
         if (status.is_first_read && future_entry_number(id))
             engine_note_sent(request->engine, status.run, future_entry_number(id), status.result.size);
         return respond_result(request, &status, err);
+    }
+    if (status.state == FUTURE_UNKNOWN && text_starts_with(id, UNSTORED_PREFIX)) {
+        struct result failure = {
+            RESULT_FAILED,
+            .error = {ERROR_SERVER,
+                      "the request could not be stored, and was not carried out: the server's log says why"}};
+        return http_respond_json(request, 200, result_to_json(&failure), err);
     }
     if (status.state == FUTURE_UNKNOWN) {
         if (future_entry_number(id) && attempt != POLL_FROM_JOURNAL)

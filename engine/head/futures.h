@@ -12,6 +12,9 @@ struct future;
 struct futures;
 struct tenant;
 
+/* How the id starts of a future whose request could not be stored, and which has therefore failed. */
+#define UNSTORED_PREFIX "unstored-"
+
 struct future_id {
     char text[ID_SIZE + 64];
 };

@@ -25,7 +25,7 @@ from lib.server import Server
 SECONDS_PER_ROUND = 4
 MAX_PAUSE_SECONDS = 0.05  # between the quiet key's requests, so that they do not fall in step with the heavy key's
 WORKLOADS = ("step", "sample")
-BOUND_MIB = 4544  # on the head's memory for one key, with one replica: see docs/api.md
+BOUND_MIB = 4800  # on the head's memory for one key, with one replica: see docs/api.md
 
 # Small enough to score 32,768 tokens in well under a minute.
 MODEL = {

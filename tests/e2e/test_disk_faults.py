@@ -132,17 +132,19 @@ def test_a_step_is_applied_whole_or_not_at_all_whatever_a_full_disk_refuses(shar
     server = private(starter="alone")
     control = faults.inject(server)
     with Raw(server.start()) as raw:
-        run = raw.create_run()
+        run, refused = raw.create_run(), None
         for seq_id, word in enumerate(story.split(), 1):
             if word == ".":
                 if restarts:
                     server.kill()
                     server.start()
+                assert "could not be stored" in raw.result(refused)["error"]
                 continue
             if word.isupper():
                 control.arm(errno.ENOSPC, lasting=True)
             future = raw.step(run, seq_id) if word[0] in "sS" else raw.train(run, seq_id, random_data(int(word[1])))
             control.clear()
+            refused = future if word.isupper() else refused
             cause = "could not be stored" if word.isupper() else "gradient was discarded" if word == "s!" else None
             assert (cause in raw.result(future)["error"]) if cause else ("error" not in str(raw.result(future))), word
         for _ in range(1 + restarts):

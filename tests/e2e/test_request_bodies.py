@@ -185,7 +185,7 @@ def sparse_datum(rows, width):
         (1, 20_000_000, 1, "datum 0: target_tokens: its shape is [1, 20000000], and a datum may have 4194304 targets"),
         (1, 2_000_000, 1, "datum 0: target_tokens: it is too sparse for its shape, [1, 2000000]"),
         (100, 300, 1000, "it is too sparse for its shape, [100, 300]"),
-        (600, 128, 300, "datum 218: target_tokens: the tensors of one request may have 33554432 values at most"),
+        (600, 128, 500, "the tensors of one request may have 67108864 values at most"),
     ],
 )
 def test_sparse_targets_that_cost_far_more_than_their_entries_are_refused(shared, rows, width, count, message):

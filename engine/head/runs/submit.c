@@ -206,7 +206,7 @@ static bool fail_unstored(struct run *run, const struct request *request, struct
     log_error("run %s: %s", run->record.id, cause->message);
     if (!note_unstored(run, request))
         return false;
-    text_format(out->text, sizeof out->text, "unstored-%s", secret_hex(16).text);
+    text_format(out->text, sizeof out->text, UNSTORED_PREFIX "%s", secret_hex(16).text);
     struct error failure = *cause;
     bool added;
     if (!futures_add(run->engine->futures, out->text, run->session->tenant, run->record.id, &added, cause))

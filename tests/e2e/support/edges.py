@@ -224,7 +224,7 @@ def cells_of_a_sparse_datum(client, size):
     client.learn([client.sparse_datum(1, size, 1)])
 
 
-@edge(2**24, "33554432 values at most", smallest=2, heavy=True)
+@edge(2**25, "67108864 values at most", smallest=2, heavy=True)
 def targets_of_a_request(client, size):
     """With their weights, they are twice as many values."""
     widths = [2**20] * (size // 2**20) + [size % 2**20] * (size % 2**20 > 0)
