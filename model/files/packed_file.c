@@ -51,6 +51,13 @@ static bool write_file(const struct load_plan *plan, uint64_t files_version, con
     return ok && atomic_file_commit(&file, err);
 }
 
+/* Returns a number that changes whenever the file is written or replaced, and is never 0. */
+static uint64_t version_of(const struct stat *status)
+{
+    const int64_t facts[] = {(int64_t)status->st_ino, status->st_ctim.tv_sec, status->st_ctim.tv_nsec};
+    return XXH3_64bits(facts, sizeof facts) | 1;
+}
+
 bool packed_file_is_intact(struct packed_file *file)
 {
     struct stat status;
@@ -58,20 +65,38 @@ bool packed_file_is_intact(struct packed_file *file)
         return true;
     if (fstat(file->descriptor, &status) != 0 || (size_t)status.st_size != file->mapping.size)
         return false;
-    if (status.st_ctim.tv_sec == file->verified.tv_sec && status.st_ctim.tv_nsec == file->verified.tv_nsec)
+    if (version_of(&status) == file->verified)
         return true;
     uint64_t trailer;
     size_t size = file->mapping.size - sizeof trailer;
     memcpy(&trailer, file->mapping.data + size, sizeof trailer);
     if (XXH3_64bits_withSeed(file->mapping.data, size, file->key) != trailer)
         return false;
-    file->verified = status.st_ctim;
+    file->verified = version_of(&status);
     return true;
 }
 
-static bool map_verified(struct packed_file *out, const char *path, uint64_t key, size_t size, struct error *err)
+/* Verifies a file that has just been mapped. The version that last passed is remembered in its lock file. A device that
+ * copies the weights reads them all anyway, so for it the checksum is verified every time. */
+static bool verify(struct packed_file *file, const char *lock_path, const struct device *device)
 {
-    size += sizeof(uint64_t);
+    uint64_t remembered = 0;
+    int memo = open(lock_path, O_RDWR | O_CLOEXEC);
+    if (memo >= 0 && pread(memo, &remembered, sizeof remembered, 0) == sizeof remembered && device->memory == 0)
+        file->verified = remembered;
+    bool intact = packed_file_is_intact(file);
+    if (memo >= 0 && intact && file->verified != remembered &&
+        pwrite(memo, &file->verified, sizeof file->verified, 0) < 0)
+        log_debug("cannot write %s, so the next start verifies the packed weights again", lock_path);
+    if (memo >= 0)
+        close(memo);
+    return intact;
+}
+
+static bool map_verified(struct packed_file *out, const char *path, const char *lock_path, uint64_t key,
+                         const struct load_plan *plan, struct error *err)
+{
+    size_t size = plan->size + sizeof(uint64_t);
     int descriptor = open(path, O_RDONLY | O_CLOEXEC);
     void *data = descriptor < 0 ? MAP_FAILED : mmap(NULL, size, PROT_READ, MAP_SHARED, descriptor, 0);
     if (data == MAP_FAILED) {
@@ -80,8 +105,8 @@ static bool map_verified(struct packed_file *out, const char *path, uint64_t key
             close(descriptor);
         return false;
     }
-    *out = (struct packed_file){{data, size}, key, descriptor, .verified.tv_nsec = -1};
-    if (packed_file_is_intact(out))
+    *out = (struct packed_file){{data, size}, key, descriptor};
+    if (verify(out, lock_path, plan->device))
         return true;
     packed_file_close(out);
     return fail(err, ERROR_SERVER, "%s is damaged", path);
@@ -96,16 +121,16 @@ static bool map_cached(struct packed_file *out, const struct load_plan *plan, co
     if (!file_path(path, err, "%s/%016" PRIx64 ".%s", cache_directory, key, plan->device->weight_layout) ||
         !file_path(lock_path, err, "%s.lock", path))
         return false;
-    if (map_verified(out, path, key, plan->size, err))
+    if (map_verified(out, path, lock_path, key, plan, err))
         return true;
     int lock = file_make_directory(cache_directory, 0700, err) ? file_lock(lock_path, INFINITY, err) : -1;
     if (lock < 0)
         return false;
-    bool ok = map_verified(out, path, key, plan->size, err);
+    bool ok = map_verified(out, path, lock_path, key, plan, err);
     if (!ok && unlink(path) == 0) /* which makes room for the new file */
         log_warning("%s; packing the weights again", err->message);
-    ok = ok ||
-         (write_file(plan, identity->files_version, path, key, err) && map_verified(out, path, key, plan->size, err));
+    ok = ok || (write_file(plan, identity->files_version, path, key, err) &&
+                map_verified(out, path, lock_path, key, plan, err));
     close(lock);
     return ok;
 }

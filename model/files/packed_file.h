@@ -3,23 +3,22 @@
  *
  * The file holds the tensors at the offsets that the load plan gives them, and then their 64-bit XXH3 checksum. Its
  * name is a hash of all that decides its content: the model's fingerprint, the shard and the layout. The checksum is
- * verified at every load, which reads only what the rank is about to compute with. The model's own files are read only
- * if the packed file is missing or damaged. */
+ * verified whenever the file has been touched. The model's own files are read only if the packed file is missing or
+ * damaged. */
 #pragma once
 
 #include "base/file.h"
 
 #include <stdint.h>
-#include <time.h>
 
 struct load_plan;
 struct model_identity;
 
 struct packed_file {
     struct mapping mapping;
-    uint64_t key;             /* the hash in the file's name, which also seeds its checksum */
-    int descriptor;           /* -1 if the memory is the rank's own, and not a file's */
-    struct timespec verified; /* the file's ctime when its checksum was last verified */
+    uint64_t key;      /* the hash in the file's name, which also seeds its checksum */
+    int descriptor;    /* -1 if the memory is the rank's own, and not a file's */
+    uint64_t verified; /* the file's version when its checksum was last verified */
 };
 
 /* Maps the plan's packed file, after writing it if it is missing or damaged. If the cache directory cannot be used,

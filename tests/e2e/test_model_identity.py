@@ -161,6 +161,7 @@ def test_a_restart_on_an_unchanged_model_does_not_read_its_weights(serve, model,
     server, weights = serve(model_folder=folder), folder / "model.safetensors"
     assert share_read(weights, lambda: server.start().stop()) == 1
     assert share_read(weights, lambda: server.start().stop()) < 0.25  # the header, and what the kernel reads ahead
+    assert share_read(packed_file(tmp_path), lambda: server.start().stop()) < 0.25
     assert "hashing" not in server.log()
 
 
