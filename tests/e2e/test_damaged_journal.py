@@ -8,7 +8,6 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from support import faults
 from support.data import VOCABULARY, datum, logprobs_of, random_data, same_bits
 from support.raw import Raw
 from support.runs import PROPORTIONAL_ADAM, Run
@@ -22,8 +21,7 @@ PROBE = random_data(999, [40])
 def story(model, new_server, tmp_path_factory):
     """Two runs that each have a snapshot, a checkpoint and a later step. The first also has a pending request."""
     folder = tmp_path_factory.mktemp("story")
-    server = new_server(model(), folder, "--snapshot-interval", "1h", starter="alone")
-    control = faults.inject(server)
+    server = new_server(model(), folder, "--snapshot-interval", "1h")
     try:
         with Raw(server.start()) as raw:
             runs = [raw.create_run(), raw.create_run()]
@@ -35,9 +33,8 @@ def story(model, new_server, tmp_path_factory):
                 if seed == 1:
                     server.stop()
                     server.start()
-            control.arm(faults.HOLD, only="marks")
+            server.rank_processes()[1].suspend()
             pending = raw.train(runs[0], 30, random_data(3))
-            wait_for(lambda: control.hits, "the request to begin")
     finally:
         server.kill()
     return SimpleNamespace(state=server.state, run=runs[0], bystander=runs[1], pending=pending, unread=unread)
@@ -90,8 +87,7 @@ DAMAGES = {
 @pytest.mark.parametrize("damage", DAMAGES)
 def test_a_damaged_journal_holds_its_run_back_and_nothing_else(shared, story, server, damage):
     DAMAGES[damage](server)
-    (problem,) = check(server)
-    assert re.search(f"{story.run}.*tinkerd.db is damaged", problem)
+    checked = server.ask("check").stdout
     expected = Run(shared()).train(1, 2).probe()
     for seq_id in (40, 50):
         with Raw(server.start()) as raw:
@@ -101,6 +97,8 @@ def test_a_damaged_journal_holds_its_run_back_and_nothing_else(shared, story, se
         if seq_id == 50:
             assert same_bits(Run.resume(server, f"tinker://{story.run}/weights/after-2", True).probe(), expected)
         server.kill()
+    assert re.search(f"problem: .*{story.run}.*tinkerd.db is damaged", checked)
+    assert "1 problem(s)" in checked
 
 
 def test_recovery_makes_a_checkpoint_of_a_damaged_runs_snapshot(shared, story, server):
