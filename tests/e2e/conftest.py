@@ -31,7 +31,7 @@ ssl.create_default_context = functools.cache(ssl.create_default_context)
 NO_PCI_SCAN = {"HWLOC_COMPONENTS": "-pci,-linux:pci,-linux:io"}
 
 # These files start first, so that no worker is left with a slow one at the end while the others are idle.
-SLOW_FILES = {"chaos", "cuda", "gpu_check", "memory", "sampling", "scaling", "supervision", "training"}
+SLOW_FILES = {"chaos", "cuda", "disk_faults", "gpu_check", "memory", "sampling", "scaling", "supervision", "training"}
 
 
 def pytest_collection_modifyitems(items):

@@ -54,6 +54,7 @@ class Saver:
         return self.weights_of(self.reader)
 
 
+@pytest.mark.timeout(600)  # with SIGKILL, the server starts again for each page that a save writes
 @pytest.mark.parametrize("error", [errno.EIO, errno.ENOSPC, faults.KILL], ids=["EIO", "ENOSPC", "SIGKILL"])
 def test_a_failure_at_each_write_sync_and_rename_of_a_save_leaves_one_whole_checkpoint(private, error):
     server = private("--snapshot-interval", "1h", starter="alone")
