@@ -75,7 +75,7 @@ libtinkerd_a_SOURCES = \
 	engine/worker/worker.c engine/worker/worker.h \
 	kernels/batch.h kernels/device.h kernels/dtype.h kernels/loss_gradient.h kernels/random_matrix.h kernels/tensor.h \
 	kernels/cpu/cpu.c kernels/cpu/cpu.h kernels/cpu/state.h kernels/cpu/weights.c \
-	kernels/ops/attention.h kernels/ops/linear.h kernels/ops/logits.h kernels/ops/recurrence.h kernels/ops/rows.h \
+	kernels/ops/attention.h kernels/ops/linear.h kernels/ops/logits.h kernels/ops/recurrence.h kernels/ops/rows.h kernels/ops/selection.h \
 	launcher/devices.c launcher/devices.h launcher/plan.c launcher/print.c launcher/print.h launcher/slurm.c \
 	launcher/slurm.h launcher/status_files.c launcher/status_files.h launcher/subcommands.h \
 	launcher/admin/client.c launcher/admin/client.h launcher/admin/control.c launcher/admin/key.c \
@@ -104,32 +104,8 @@ libtinkerd_a_SOURCES = \
 	launcher/supervise/job_layout.c launcher/supervise/job_layout.h launcher/supervise/launch.c \
 	launcher/supervise/mpirun.c launcher/supervise/mpirun.h launcher/supervise/temp_dirs.c \
 	launcher/supervise/temp_dirs.h \
-	model/config.c model/config.h model/model.c model/model.h \
-	model/files/config_file.c model/files/config_file.h model/files/detokenizer.c model/files/detokenizer.h \
-	model/files/download.c model/files/download.h model/files/families.c model/files/families.h model/files/hub.c \
-	model/files/hub.h model/files/json_file.c model/files/json_file.h model/files/load_plan.c model/files/load_plan.h \
-	model/files/format_1_fingerprint.c model/files/format_1_fingerprint.h model/files/identity.c model/files/identity.h \
-	model/files/packed_file.c model/files/packed_file.h model/files/settings_hash.c model/files/settings_hash.h \
-	model/files/rope.c model/files/rope.h model/files/safetensors.c model/files/safetensors.h model/files/weights.c \
-	model/files/weights.h \
-	model/layers/attention.c model/layers/attention.h model/layers/delta.c model/layers/delta.h model/layers/layer.c \
-	model/layers/layer.h model/layers/mlp.c model/layers/mlp.h \
-	model/lora/adapter.c model/lora/adapter.h model/lora/optimizer.c model/lora/optimizer.h model/lora/overflow.c \
-	model/lora/overflow.h model/lora/peft.c model/lora/peft.h \
-	model/memory/bump_allocator.h model/memory/pool.c model/memory/pool.h \
-	model/pass/batch.h model/pass/description.c model/pass/description.h model/pass/pass.c model/pass/pass.h \
-	model/pass/scan_ranges.c model/pass/scan_ranges.h model/pass/unembed.c model/pass/unembed.h \
-	model/sample/cache.c model/sample/cache.h model/sample/decode_job.c model/sample/decode_job.h \
-	model/sample/decoder.c model/sample/decoder.h model/sample/graphs.c model/sample/graphs.h model/sample/outputs.c \
-	model/sample/outputs.h model/sample/pages.c model/sample/pages.h model/sample/sampling.c model/sample/sampling.h \
-	model/sample/job_queues.c model/sample/job_queues.h model/sample/preemption.c model/sample/preemption.h \
-	model/sample/report.h model/sample/states.c model/sample/states.h model/sample/step_scheduler.c \
-	model/sample/step_scheduler.h model/sample/work.c model/sample/work.h \
-	model/train/datum.c model/train/datum.h model/train/loss.c model/train/loss.h model/train/micro_batch_plan.c \
-	model/train/micro_batch_plan.h model/train/packing.c model/train/packing.h model/train/trainer.c \
-	model/train/trainer.h \
-	model/transformer/layout.c model/transformer/layout.h model/transformer/memory_plan.c \
-	model/transformer/memory_plan.h model/transformer/transformer.c model/transformer/transformer.h
+	$(MODEL_SOURCES)
+include model/sources.am
 
 # The CPU's operations are built once for each instruction set. No fuzzer reaches them, so they do without its coverage
 # counters, which are slow to compile and to run.
@@ -185,7 +161,7 @@ fuzz_tokenizer_LDFLAGS = -fsanitize=fuzzer
 fuzzers: $(FUZZERS) unit-tests
 
 nodist_libtinkerd_a_SOURCES = api/codec/wire.pb-c.c api/page/files.c
-BUILT_SOURCES = api/codec/wire.pb-c.h
+BUILT_SOURCES = api/codec/wire.pb-c.h model/families/list.h
 CLEANFILES = $(nodist_libtinkerd_a_SOURCES) $(BUILT_SOURCES) tinkerd.1 $(EXTRA_PROGRAMS) $(CUDA_PRODUCTS) $(STAND_IN_PRODUCTS) \
 	$(TRACE_PRODUCTS)
 api/codec/wire.pb-c.c: api/codec/wire.pb-c.h

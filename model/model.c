@@ -1,63 +1,55 @@
 #include "model/model.h"
 
 #include "base/memory.h"
+#include "model/block_kind.h"
 #include "model/memory/bump_allocator.h"
 
 #include <stdlib.h>
 
-int model_fused_width(const struct model *model, enum projection first)
+const struct weight *model_weights(const struct model *model, int layer, int block)
 {
-    int width = 0;
-    for (int i = 0; i < projection_fused_count(first); i++)
-        width += model_projection_width(model, first + i);
-    return width;
+    static const struct weight none[MAX_BLOCK_TENSORS];
+    return model->weights.tensors ? &model->weights.tensors[shard_slot(&model->shard, layer, block, 0)] : none;
 }
 
-struct linear model_linear(const struct model *model, int layer, enum projection first, int rows)
+struct linear model_linear(const struct model *model, int layer, int block, int first, int rows)
 {
+    const struct block_spec *spec = &model->shard.blocks[block];
+    const struct weight *weights = model_weights(model, layer, block) + first;
+    const struct tensor_spec *parts = &spec->tensors[first];
     enum dtype activations = model->device->activations;
-    enum dtype output_dtype = projection_kinds[first].fp32_output ? DTYPE_F32 : activations;
-    struct linear op = {
-        .part_count = projection_fused_count(first),
-        .x = bump_tensor_shape(activations, rows, model->shard.projections[first].inputs.count),
-        .y = bump_tensor_shape(output_dtype, rows, model_fused_width(model, first)),
-    };
+    struct linear op = {.part_count = tensor_spec_fused_count(spec, first)};
+    int inputs = parts->shard.inputs.count, width = 0;
     for (int i = 0; i < op.part_count; i++) {
-        enum projection projection = first + i;
-        op.parts[i] = (struct linear_part){{NULL, activations, model_projection_width(model, projection), op.x.width},
-                                           .lora = -1};
-        if (model->weights.layers) {
-            op.parts[i].weight = model->weights.layers[layer].matrices[projection];
-            op.parts[i].bias = model->weights.layers[layer].biases[projection];
-        }
+        struct matrix shape = {NULL, activations, parts[i].shard.outputs.count, inputs};
+        op.parts[i] = (struct linear_part){model->weights.tensors ? weights[i].matrix : shape, weights[i].vector, -1};
+        width += shape.outputs;
     }
+    op.x = bump_tensor_shape(activations, rows, inputs);
+    op.y = bump_tensor_shape(parts->fp32_output ? DTYPE_F32 : activations, rows, width);
     return op;
 }
 
-static bool check_heads(const struct model_config *config, const struct device *device, struct error *err)
+static bool check_device(const struct model_config *config, const struct device *device, struct error *err)
 {
-    return (config->head_size <= device->max_head_size &&
-            MAX(config->delta_key_size, config->delta_value_size) <= device->max_state_size) ||
-           fail(err, ERROR_USER,
-                "on a GPU, head_dim may be %d at most, and linear_key_head_dim and linear_value_head_dim %d: use "
-                "--device cpu",
-                device->max_head_size, device->max_state_size);
+    for (int block = 0; block < config->block_count; block++) {
+        const struct block_kind *kind = block_kind_of(config, block);
+        if (kind->check_device && !kind->check_device(config->blocks[block].settings, device, err))
+            return false;
+    }
+    return true;
 }
 
-/* Lets the device choose its GEMM algorithms for each fused set of projections. All layers have the same shapes, so the
- * first layer that has the set stands for the others. */
+/* Lets the device choose its GEMM algorithms for each fused set of projections. A block has the same shapes in all its
+ * layers, so the first stands for the others. */
 static bool prepare_projections(struct model *model, struct error *err)
 {
+    const struct model_config *config = &model->config;
     struct device *device = model->device;
-    for (enum projection first = 0; device->linear.prepare && first < PROJECTION_COUNT;
-         first += projection_fused_count(first)) {
-        const struct projection_kind *kind = &projection_kinds[first];
-        int layer = 0;
-        while (layer <= model->config.layers && !config_has(&model->config, layer, kind->block))
-            layer++;
-        if (layer > model->config.layers || kind->per_expert)
+    for (struct tensor_cursor at = {0}; device->linear.prepare && shard_next_tensor(config, &model->shard, &at);) {
+        if (!tensor_spec_begins_dense_set(at.spec) || layer_set_count(&config->blocks[at.block].layers, at.layer) > 0)
             continue;
-        struct linear op = model_linear(model, layer, first, 0);
+        struct linear op = model_linear(model, at.layer, at.block, at.index, 0);
         if (!device->linear.prepare(device, &op, err))
             return false;
     }
@@ -75,7 +67,9 @@ struct model *model_load(const struct model_options *options, const struct model
     model->uses_graphs = model->device->graphs.begin && !options->no_graphs;
     memcpy(&model->config, &identity->config, sizeof model->config); /* with its padding, for config_equal */
     model->shard = config_shard(&model->config, communicator_rank(model->replica), communicator_size(model->replica));
-    if (check_heads(&model->config, model->device, err) &&
+    for (int block = 0; block < model->config.block_count; block++)
+        rope_frequencies(&model->shard.blocks[block].rope, model->rope_frequencies[block]);
+    if (check_device(&model->config, model->device, err) &&
         weights_load(&model->weights, &options->source, identity, &model->shard, model->device, err) &&
         prepare_projections(model, err))
         return model;

@@ -3,15 +3,16 @@
  *
  * Within model/, a folder includes only itself and what is listed above it:
  *
- *     config.h         a model's architecture, and its shards
- *     memory/, files/  the device's memory pool; reading configs, weights and tokenizers
- *     model.h          this file
- *     lora/            adapters and their optimizer
- *     pass/            a batch, the state of one pass over it, and the unembedding
- *     layers/          attention, Gated DeltaNet, MLPs and experts
- *     transformer/     laying out a pass in memory, and running it through the layers
- *     train/           losses, micro-batches, and training on them
- *     sample/          the KV cache and decoding */
+ *     the other *.h      a model's list of blocks, each rank's tensors, and the interfaces of blocks/ and families/
+ *     memory/, files/    the device's memory pool; reading configs, weights and tokenizers
+ *     model.h            this file
+ *     lora/              adapters and their optimizer
+ *     pass/              a batch, and the state of one pass over it
+ *     blocks/            attention, MLPs, experts and the other kinds of blocks
+ *     families/          which blocks the config.json of each family stands for
+ *     transformer/       laying out a pass in memory, and running it through the layers and the unembedding
+ *     train/             losses, micro-batches, and training on them
+ *     sample/            the KV cache and decoding */
 #pragma once
 
 #include "collectives/tensors.h"
@@ -21,6 +22,7 @@
 struct model {
     struct model_config config;
     struct shard shard;
+    float rope_frequencies[MAX_BLOCKS][MAX_HEAD_SIZE / 2]; /* of each block that has RoPE */
     struct weights weights;
     struct device *device;
     struct communicator *replica;
@@ -51,15 +53,9 @@ void model_start(struct model *model);
 
 void model_destroy(struct model *model);
 
-/* Returns how many output columns of a projection this rank computes. */
-static inline int model_projection_width(const struct model *model, enum projection projection)
-{
-    return model->shard.projections[projection].outputs.count;
-}
+/* Returns the tensors of a layer's block, in the order of its list. They have no data if the model is not loaded. */
+const struct weight *model_weights(const struct model *model, int layer, int block);
 
-/* Returns the sum of model_projection_width over the fused set that begins with `first`. */
-int model_fused_width(const struct model *model, enum projection first);
-
-/* Returns a layer's fused set of projections as a linear operation on `rows` rows, without LoRA. Its x and y have their
+/* Returns a block's fused set of projections as a linear operation on `rows` rows, without LoRA. Its x and y have their
  * types and shapes but no data, and so do its weights if the model has none loaded. */
-struct linear model_linear(const struct model *model, int layer, enum projection first, int rows);
+struct linear model_linear(const struct model *model, int layer, int block, int first, int rows);

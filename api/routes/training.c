@@ -71,8 +71,8 @@ bool route_get_info(struct http_request *request, struct error *err)
     struct run_record run;
     if (!id || !engine_describe_run(request->engine, request->tenant, id, &run, &model, err))
         return false;
-    json_t *data = json_pack("{ss ss ss}", "model_name", run.base_model, "tokenizer_id", model->tokenizer, "arch",
-                             model->config.family);
+    json_t *data =
+        json_pack("{ss ss ss}", "model_name", run.base_model, "tokenizer_id", model->tokenizer, "arch", model->family);
     return http_respond_json(request, 200,
                              json_pack("{ss so sb si ss}", "model_id", run.id, "model_data", data, "is_lora", true,
                                        "lora_rank", run.lora.rank, "model_name", run.base_model),

@@ -18,6 +18,7 @@ struct engine;
 struct served_model {
     const char *names[MAX_MODEL_NAMES + 1]; /* ends with NULL */
     const char *tokenizer;                  /* the name from which a client should load the tokenizer */
+    const char *family;                     /* see family_label */
     struct model_config config;
     uint64_t fingerprint;
     uint64_t format_1_fingerprint; /* what adapter files of that format have instead */

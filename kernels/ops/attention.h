@@ -3,6 +3,7 @@
 #pragma once
 
 #include "kernels/batch.h"
+#include "kernels/ops/selection.h"
 
 struct device;
 
@@ -16,16 +17,16 @@ struct head_shape {
 
 #define KV_PAGE 32 /* positions in a page of the KV cache */
 
-/* A page of the KV cache holds KV_PAGE positions of one sequence. It consists of "planes", indexed by [layer][keys or
- * values][key head], and its address is that of its first plane. Pages that were allocated together are interleaved
- * plane by plane, so that one head's keys are contiguous from one page to the next:
+/* A page of the KV cache holds KV_PAGE positions of one sequence. It consists of "planes", of one size. An attention
+ * layer has one for each of [keys or values][key head]. A page's address is that of its first plane. Pages that were
+ * allocated together are interleaved plane by plane, so that one head's keys are contiguous from one page to the next:
  *
  *     plane 0 of page 0, plane 0 of page 1, ..., plane 1 of page 0, plane 1 of page 1, ...
  *
  * Each device chooses the layout within a plane. Positions past a sequence's end are undefined, and may be NaN. */
 struct kv_layout {
     size_t plane_stride; /* bytes from one of a page's planes to the next */
-    int layer;           /* the operation's layer, counting only the model's attention layers */
+    int first_plane;     /* the first of the operation's planes */
 };
 
 /* Returns the bytes in one plane. The head size is padded to a multiple of 16. */
@@ -89,7 +90,7 @@ static inline struct tensor attention_values(const struct attention *op, struct 
 /* Returns the offset in bytes from a page's address to the plane with one head's keys or values in the op's layer. */
 static inline HOST_DEVICE size_t attention_plane_offset(const struct attention *op, bool values, int head)
 {
-    return ((2 * (size_t)op->cache.layer + values) * (size_t)op->heads.keys + (size_t)head) * op->cache.plane_stride;
+    return (size_t)(op->cache.first_plane + values * op->heads.keys + head) * op->cache.plane_stride;
 }
 
 /* The forward pass calls `prepare`, `forward` and, if there are gates, `gate`. The backward pass calls their

@@ -11,6 +11,7 @@
 #include "launcher/serve/stop_signal.h"
 #include "launcher/status_files.h"
 #include "launcher/supervise/job_layout.h"
+#include "model/family.h"
 
 #include <math.h>
 #include <stdatomic.h>
@@ -144,6 +145,7 @@ static void describe_group(struct head *head, int index)
         .workers = group->workers,
         .model = {{settings->model},
                   is_folder ? head->folders[index] : settings->model,
+                  family_label(&rank->configs[index]),
                   rank->configs[index],
                   first->fingerprint,
                   first->format_1_fingerprint},

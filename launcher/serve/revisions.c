@@ -5,7 +5,7 @@
 #include "base/text.h"
 #include "engine/store/models.h"
 #include "model/files/format_1_fingerprint.h"
-#include "model/files/json_file.h"
+#include "model/json_file.h"
 
 #include <glob.h>
 #include <stdlib.h>

@@ -6,6 +6,7 @@
 #include "launcher/print.h"
 #include "launcher/slurm.h"
 #include "launcher/status_files.h"
+#include "model/family.h"
 
 #include <sys/param.h>
 
@@ -18,7 +19,7 @@ static void log_group(const struct rank *rank, int index, const struct worker_re
     const struct placed_group *group = &rank->placement.groups[index];
     const struct worker_report *first = &reports[group->layout.ranks[0]];
     struct memory_limits limits = worker_memory_limits(&rank->options, first->pool_size, first->on_gpu);
-    log_info("model %s: %s, %d layers, context length %d", settings->model, config->family, config->layers,
+    log_info("model %s: %s, %d layers, context length %d", settings->model, family_label(config), config->layers,
              config->context_length);
     if (rank->locations[index].commit[0])
         log_info("model %s: commit %s", settings->model, rank->locations[index].commit);

@@ -3,7 +3,7 @@
 #include "base/buffer.h"
 #include "base/memory.h"
 #include "base/text.h"
-#include "model/files/json_file.h"
+#include "model/json_file.h"
 
 #include <ctype.h>
 #include <stdlib.h>

@@ -3,8 +3,7 @@
 #include "base/memory.h"
 #include "base/random.h"
 #include "base/text.h"
-
-#include <math.h>
+#include "model/block_kind.h"
 
 #define ALIGNMENT 256
 #define LAYOUT_VERSION 3 /* part of the key, so that a file in an older layout is never found */
@@ -13,26 +12,20 @@ struct name {
     char text[160];
 };
 
-static struct name in_layer(const struct load_plan *plan, int layer, const char *module, const char *suffix)
+static const struct family_prefixes usual_prefixes = {"model.", ""};
+
+/* Returns the stored name of a tensor of a block. */
+static struct name name_of(const struct load_plan *plan, int layer, int block, const char *within, const char *suffix)
 {
+    const struct model_config *config = plan->config;
     struct name name;
-    text_format(name.text, sizeof name.text, "%slayers.%d.%s%s", plan->prefix, layer, module, suffix);
+    text_copy(name.text, sizeof name.text,
+              block == config->block_count - 1 ? plan->prefixes.output : plan->prefixes.model);
+    if (layer < config->layers)
+        text_append(name.text, sizeof name.text, "layers.%d.", layer);
+    text_append(name.text, sizeof name.text, "%s%s%s%s", config->blocks[block].module, within[0] ? "." : "", within,
+                suffix);
     return name;
-}
-
-/* The distribution of a tensor's elements if the weights are random. */
-struct distribution {
-    float centre, amplitude;
-};
-
-#define VECTOR_AMPLITUDE 0.25F
-#define BIASES ((struct distribution){0, VECTOR_AMPLITUDE})
-#define DELTA_RATES ((struct distribution){-1.5F, 2.5F}) /* from a very slow decay to a very fast one */
-
-/* Returns the distribution with which a sum of `terms` products of weights and inputs of variance 1 has variance 1. */
-static struct distribution for_sum_of(double terms)
-{
-    return (struct distribution){0, (float)sqrt(3 / terms)};
 }
 
 /* Sets the source to the whole tensor of that name. For a vector, `outputs` is 0. Random weights are seeded by the
@@ -114,175 +107,134 @@ static bool place_tensors(struct load_plan *plan, bool vectors, struct buffer *p
     return true;
 }
 
-static bool add_vector(struct load_plan *plan, const char *name, int size, struct range region,
-                       struct distribution distribution, const float **field, struct error *err)
+/* Sets the source to one whole tensor of a block's list, or to one expert's matrix. Experts may be stacked in one
+ * stored tensor, or have one each. */
+static bool find_listed(const struct load_plan *plan, const struct tensor_cursor *at, int expert,
+                        struct planned_tensor *tensor, struct error *err)
 {
-    struct planned_tensor tensor = {.is_vector = true, .vector = field};
-    if (!find_tensor(plan, name, 0, size, distribution, &tensor, err))
-        return false;
-    return region.count == 0 || add_tensor(plan, tensor, &(struct matrix_shard){{0, 1}, region}, err);
-}
-
-/* A zero-centered norm's weights are stored minus 1, which loading adds back. */
-static bool add_norm(struct load_plan *plan, const char *name, int size, bool zero_centered, const float **field,
-                     struct error *err)
-{
-    struct planned_tensor tensor = {.is_vector = true, .addend = zero_centered, .vector = field};
-    if (!find_tensor(plan, name, 0, size, (struct distribution){zero_centered ? 0.0F : 1.0F, VECTOR_AMPLITUDE}, &tensor,
-                     err))
-        return false;
-    return add_tensor(plan, tensor, &(struct matrix_shard){{0, 1}, {0, size}}, err);
-}
-
-static bool add_layer_norm(struct load_plan *plan, int layer, const char *module, int size, const float **field,
-                           struct error *err)
-{
-    return add_norm(plan, in_layer(plan, layer, module, ".weight").text, size, plan->config->zero_centered_norms, field,
-                    err);
-}
-
-/* Returns a projection's rows in the stored tensor, which it may share with other projections. Sets `total_rows` to the
- * rows of all of them. */
-static struct range rows_in_tensor(const struct shard *unsharded, enum projection projection, int *total_rows)
-{
-    struct range rows = {0};
-    *total_rows = 0;
-    for (enum projection p = 0; p < PROJECTION_COUNT; p++) {
-        if (p == projection)
-            rows = (struct range){*total_rows, unsharded->projections[p].outputs.count};
-        if (p == projection || text_equal(projection_kinds[p].tensor, projection_kinds[projection].tensor))
-            *total_rows += unsharded->projections[p].outputs.count;
-    }
-    return rows;
-}
-
-/* Sets the source to one projection's whole matrix. Experts may be stacked in one stored tensor, or have one each. */
-static bool find_projection(const struct load_plan *plan, const struct shard *unsharded, int layer,
-                            enum projection projection, int expert, struct planned_tensor *tensor, struct error *err)
-{
-    static const char *const expert_modules[PROJECTION_COUNT] = {[PROJECTION_EXPERT_GATE] = "gate_proj",
-                                                                 [PROJECTION_EXPERT_UP] = "up_proj",
-                                                                 [PROJECTION_EXPERT_DOWN] = "down_proj"};
-    const struct projection_kind *kind = &projection_kinds[projection];
-    const struct matrix_shard *shape = &unsharded->projections[projection];
-    struct name name = in_layer(plan, layer, kind->tensor ? kind->tensor : kind->module, kind->tensor ? "" : ".weight");
+    const struct tensor_spec *spec = at->spec;
+    const struct stack *stack = &spec->stack;
     /* If each layer added a variance of 1 to the residual stream, attention would soon make all its rows alike. */
     struct distribution distribution =
-        for_sum_of((double)shape->inputs.count * (kind->row_parallel ? plan->config->layers : 1));
-    if (kind->per_expert && files_lack(plan, name.text)) {
-        name = in_layer(plan, layer, "mlp.experts", "");
-        text_append(name.text, sizeof name.text, ".%d.%s.weight", expert, expert_modules[projection]);
-        return find_tensor(plan, name.text, shape->outputs.count, shape->inputs.count, distribution, tensor, err);
+        spec->is_vector ? spec->random
+                        : distribution_for_sum((double)spec->inputs * (spec->row_parallel ? plan->config->layers : 1));
+    struct name name = stack->name ? name_of(plan, at->layer, at->block, stack->name, "")
+                                   : name_of(plan, at->layer, at->block, spec->name, spec->is_vector ? "" : ".weight");
+    bool one_each = spec->experts > 0 && (!stack->name || files_lack(plan, name.text));
+    if (one_each) {
+        name = name_of(plan, at->layer, at->block, "experts", "");
+        text_append(name.text, sizeof name.text, ".%d.%s.weight", expert, spec->expert_name);
     }
-    int total_rows;
-    struct range rows = rows_in_tensor(unsharded, projection, &total_rows);
-    int64_t stacked = (int64_t)total_rows * (kind->per_expert ? unsharded->experts.count : 1);
-    if (!find_tensor(plan, name.text, (int)MIN(stacked, INT32_MAX), shape->inputs.count, distribution, tensor, err))
+    if (one_each || !stack->name)
+        return find_tensor(plan, name.text, spec->outputs, spec->inputs, distribution, tensor, err);
+    int64_t rows = (int64_t)stack->rows * MAX(spec->experts, 1);
+    if (!find_tensor(plan, name.text, (int)MIN(rows, INT32_MAX), spec->inputs, distribution, tensor, err))
         return false;
-    select_region(tensor, &(struct matrix_shard){{expert * total_rows + rows.first, rows.count}, shape->inputs});
+    struct range own_rows = {expert * stack->rows + stack->first_row, spec->outputs};
+    select_region(tensor, &(struct matrix_shard){own_rows, range_whole(spec->inputs)});
     return true;
 }
 
-static bool add_projection(struct load_plan *plan, const struct shard *unsharded, int layer, enum projection projection,
-                           struct layer_weights *weights, struct error *err)
+static bool add_vector(struct load_plan *plan, const struct tensor_cursor *at, struct weight *weight, struct error *err)
 {
-    const struct projection_kind *kind = &projection_kinds[projection];
-    const struct shard *shard = &plan->shard;
-    const struct matrix_shard *region = &shard->projections[projection];
-    struct range experts = kind->per_expert ? shard->experts : (struct range){0, 1};
+    const struct tensor_spec *spec = at->spec;
+    struct planned_tensor tensor = {
+        .is_vector = true, .is_convolution = spec->outputs > 0, .addend = spec->addend, .vector = &weight->vector};
+    return find_listed(plan, at, 0, &tensor, err) && add_tensor(plan, tensor, &spec->shard, err);
+}
+
+static bool add_bias(struct load_plan *plan, const struct tensor_cursor *at, struct weight *weight, struct error *err)
+{
+    const struct tensor_spec *spec = at->spec;
+    struct name name = name_of(plan, at->layer, at->block, spec->name, ".bias");
+    struct planned_tensor tensor = {.is_vector = true, .vector = &weight->vector};
+    if (!find_tensor(plan, name.text, 0, spec->outputs, RANDOM_BIASES, &tensor, err))
+        return false;
+    /* A row-parallel projection's outputs are summed over the replica, so only the first rank adds the bias. */
+    return (spec->row_parallel && plan->shard->rank > 0) ||
+           add_tensor(plan, tensor, &(struct matrix_shard){{0, 1}, spec->shard.outputs}, err);
+}
+
+static bool add_projection(struct load_plan *plan, const struct tensor_cursor *at, struct weight *weight,
+                           struct error *err)
+{
+    const struct tensor_spec *spec = at->spec;
+    struct range experts = spec->experts > 0 ? spec->local_experts : (struct range){0, 1};
     struct planned_tensor first = {0};
-    if (!find_projection(plan, unsharded, layer, projection, 0, &first, err))
+    if (!find_listed(plan, at, 0, &first, err))
         return false;
     plan->key = random_at(plan->key, (uint64_t)experts.first);
     for (int i = 0; i < experts.count; i++) {
-        struct planned_tensor tensor = {.matrix = i == 0 ? &weights->matrices[projection] : NULL,
-                                        .contiguous = i > 0 || kind->fused};
-        if (!find_projection(plan, unsharded, layer, projection, experts.first + i, &tensor, err) ||
-            !add_tensor(plan, tensor, region, err))
+        struct planned_tensor tensor = {.matrix = i == 0 ? &weight->matrix : NULL, .contiguous = i > 0 || spec->fused};
+        if (!find_listed(plan, at, experts.first + i, &tensor, err) || !add_tensor(plan, tensor, &spec->shard, err))
             return false;
         if (tensor.source.dtype != first.source.dtype)
-            return fail(err, ERROR_USER, "the experts of layer %d are stored in different precisions", layer);
+            return fail(err, ERROR_USER, "the experts of layer %d are stored in different precisions", at->layer);
     }
-    /* A row-parallel projection's outputs are summed over the replica, so only the first rank adds the bias. */
-    struct range bias = kind->row_parallel && shard->rank > 0 ? (struct range){0} : region->outputs;
-    return !plan->config->has_bias[projection] || add_vector(plan, in_layer(plan, layer, kind->module, ".bias").text,
-                                                             unsharded->projections[projection].outputs.count, bias,
-                                                             BIASES, &weights->biases[projection], err);
+    return !spec->has_bias || add_bias(plan, at, weight, err);
 }
 
-static bool add_delta(struct load_plan *plan, const struct shard *unsharded, int layer, struct layer_weights *weights,
-                      struct error *err)
+/* A layer's tensors are listed in this order, on which format_1_fingerprint depends. */
+enum round { ROUND_PROJECTIONS, ROUND_JOINS, ROUND_OTHERS, ROUND_COUNT };
+
+static enum round round_of(const struct model_config *config, const struct tensor_cursor *at)
+{
+    if (block_kind_of(config, at->block)->join)
+        return ROUND_JOINS;
+    return at->spec->is_vector || at->layer == config->layers ? ROUND_OTHERS : ROUND_PROJECTIONS;
+}
+
+static bool add_layer(struct load_plan *plan, int layer, struct weights *weights, struct error *err)
 {
     const struct model_config *config = plan->config;
-    const struct matrix_shard *regions = plan->shard.projections;
-    for (enum projection p = PROJECTION_DELTA_Q; p <= PROJECTION_DELTA_V; p++) {
-        struct planned_tensor tensor = {
-            .is_vector = true, .is_convolution = true, .vector = &weights->convolutions[p - PROJECTION_DELTA_Q]};
-        int total_rows, first = rows_in_tensor(unsharded, p, &total_rows).first + regions[p].outputs.first;
-        if (!find_tensor(plan, in_layer(plan, layer, "linear_attn.conv1d", ".weight").text, total_rows,
-                         CONVOLUTION_TAPS, for_sum_of(CONVOLUTION_TAPS), &tensor, err) ||
-            !add_tensor(plan, tensor, &(struct matrix_shard){{first, regions[p].outputs.count}, {0, CONVOLUTION_TAPS}},
-                        err))
-            return false;
+    for (enum round round = 0; round < ROUND_COUNT; round++) {
+        for (struct tensor_cursor at = {layer}; shard_next_tensor(config, plan->shard, &at) && at.layer == layer;) {
+            bool is_tied = config->tied_embeddings && at.block == config->block_count - 1;
+            if (!is_tied && round_of(config, &at) == round &&
+                !(at.spec->is_vector ? add_vector : add_projection)(plan, &at, &weights->tensors[at.slot], err))
+                return false;
+        }
     }
-    struct range heads = regions[PROJECTION_DELTA_A].outputs;
-    return add_vector(plan, in_layer(plan, layer, "linear_attn.A_log", "").text, config->delta_heads, heads,
-                      DELTA_RATES, &weights->delta_rates, err) &&
-           add_vector(plan, in_layer(plan, layer, "linear_attn.dt_bias", "").text, config->delta_heads, heads, BIASES,
-                      &weights->delta_biases, err) &&
-           add_norm(plan, in_layer(plan, layer, "linear_attn.norm", ".weight").text, config->delta_value_size, false,
-                    &weights->delta_norm, err);
+    return true;
 }
 
-static bool add_layer(struct load_plan *plan, int layer, struct layer_weights *weights, struct error *err)
+static bool add_embedding(struct load_plan *plan, struct weights *weights, struct error *err)
 {
     const struct model_config *config = plan->config;
-    struct shard unsharded = config_unsharded(config);
-    for (enum projection p = 0; p < PROJECTION_COUNT; p++)
-        if (config_has(config, layer, projection_kinds[p].block) &&
-            !add_projection(plan, &unsharded, layer, p, weights, err))
-            return false;
-    if (!add_layer_norm(plan, layer, "input_layernorm", config->hidden_size, &weights->norms[0], err) ||
-        !add_layer_norm(plan, layer, "post_attention_layernorm", config->hidden_size, &weights->norms[1], err))
-        return false;
-    if (config_has(config, layer, BLOCK_DELTA))
-        return add_delta(plan, &unsharded, layer, weights, err);
-    return !config->head_norms ||
-           (add_layer_norm(plan, layer, "self_attn.q_norm", config->head_size, &weights->query_norm, err) &&
-            add_layer_norm(plan, layer, "self_attn.k_norm", config->head_size, &weights->key_norm, err));
+    struct name name;
+    text_format(name.text, sizeof name.text, "%sembed_tokens.weight", plan->prefixes.model);
+    /* A tied model may have been saved under either name. */
+    if (config->tied_embeddings && files_lack(plan, name.text))
+        name = name_of(plan, config->layers, config->block_count - 1, "", ".weight");
+    struct distribution distribution = distribution_for_sum(config->tied_embeddings ? config->hidden_size : 1);
+    struct planned_tensor tensor = {.matrix = &weights->embedding};
+    return find_tensor(plan, name.text, config->vocab_size, config->hidden_size, distribution, &tensor, err) &&
+           add_tensor(plan, tensor, &(struct matrix_shard){plan->shard->vocabulary, {0, config->hidden_size}}, err);
 }
 
-static bool add_vocabulary(struct load_plan *plan, const char *name, struct distribution distribution,
-                           struct matrix *field, struct error *err)
+/* Takes the family's prefixes under which the files have the first tensor of the output layer, or else the usual. */
+static void choose_prefixes(struct load_plan *plan)
 {
-    struct planned_tensor tensor = {.matrix = field};
-    if (!find_tensor(plan, name, plan->config->vocab_size, plan->config->hidden_size, distribution, &tensor, err))
-        return false;
-    return add_tensor(plan, tensor, &plan->shard.projections[PROJECTION_UNEMBED], err);
+    const struct family *family = family_of(plan->config);
+    struct tensor_cursor at = {plan->config->layers};
+    bool looks = plan->files && shard_next_tensor(plan->config, plan->shard, &at);
+    for (size_t i = 0; looks && i < COUNT_OF(family->prefixes) && family->prefixes[i].model; i++) {
+        plan->prefixes = family->prefixes[i];
+        if (!files_lack(plan,
+                        name_of(plan, at.layer, at.block, at.spec->name, at.spec->is_vector ? "" : ".weight").text))
+            return;
+    }
+    plan->prefixes = usual_prefixes;
 }
 
-/* format_1_fingerprint depends on the order of this list. */
 static bool list_tensors(struct load_plan *plan, struct weights *weights, struct error *err)
 {
-    const struct model_config *config = plan->config;
-    struct layer_weights *output = &weights->layers[config->layers];
-    const char *unembedding = "lm_head.weight";
-    struct name embedding, norm;
     plan->key = LAYOUT_VERSION;
-    bool multimodal = plan->files && safetensors_has(plan->files, "model.language_model.norm.weight");
-    plan->prefix = multimodal ? "model.language_model." : "model.";
-    text_format(embedding.text, sizeof embedding.text, "%sembed_tokens.weight", plan->prefix);
-    text_format(norm.text, sizeof norm.text, "%snorm.weight", plan->prefix);
-    /* A tied model may have been saved under either name. */
-    bool renamed = config->tied_embeddings && files_lack(plan, embedding.text);
-    struct distribution for_logits = for_sum_of(config->hidden_size);
-    bool ok = add_vocabulary(plan, renamed ? unembedding : embedding.text,
-                             config->tied_embeddings ? for_logits : for_sum_of(1), &weights->embedding, err);
-    for (int layer = 0; ok && layer < config->layers; layer++)
-        ok = add_layer(plan, layer, &weights->layers[layer], err);
-    return ok && add_norm(plan, norm.text, config->hidden_size, config->zero_centered_norms, &output->norms[0], err) &&
-           (config->tied_embeddings ||
-            add_vocabulary(plan, unembedding, for_logits, &output->matrices[PROJECTION_UNEMBED], err));
+    choose_prefixes(plan);
+    bool ok = add_embedding(plan, weights, err);
+    for (int layer = 0; ok && layer <= plan->config->layers; layer++)
+        ok = add_layer(plan, layer, weights, err);
+    return ok;
 }
 
 bool load_plan_make(struct load_plan *plan, struct weights *weights, struct error *err)
@@ -300,10 +252,13 @@ bool load_plan_make(struct load_plan *plan, struct weights *weights, struct erro
 bool load_plan_list_model(struct load_plan *plan, struct error *err)
 {
     struct weights *weights = arena_new(&plan->arena, 1, sizeof *weights, err);
-    if (weights)
-        weights->layers = arena_new(&plan->arena, (size_t)plan->config->layers + 1, sizeof *weights->layers, err);
-    plan->shard = config_unsharded(plan->config);
-    return weights && weights->layers && list_tensors(plan, weights, err);
+    struct shard *whole = arena_new(&plan->arena, 1, sizeof *whole, err);
+    if (!weights || !whole)
+        return false;
+    *whole = config_unsharded(plan->config);
+    plan->shard = whole;
+    weights->tensors = arena_new(&plan->arena, shard_slot_count(plan->config, whole), sizeof *weights->tensors, err);
+    return weights->tensors && list_tensors(plan, weights, err);
 }
 
 void load_plan_free(struct load_plan *plan)

@@ -4,6 +4,7 @@
 
 #include "base/buffer.h"
 #include "base/memory.h"
+#include "model/family.h"
 #include "model/files/safetensors.h"
 #include "model/files/weights.h"
 
@@ -13,7 +14,7 @@ struct planned_tensor {
     struct random_matrix random;
     size_t stride, offset, size; /* elements between the source's rows; its range of the packed weights, in bytes */
     bool is_vector;              /* it is stored as plain fp32, and not in the device's layout */
-    bool is_convolution;         /* a delta block's taps, which are stored like a vector */
+    bool is_convolution;         /* a vector of two dimensions, as the taps of a convolution are */
     bool contiguous;             /* it starts where the previous tensor ends, without alignment */
     float addend;                /* added to each element of a vector */
     struct matrix *matrix;       /* the field to set; NULL for a vector, and for an expert after the first */
@@ -24,13 +25,13 @@ struct load_plan {
     /* The caller sets these four, or for load_plan_list_model only the first two. */
     const struct safetensors *files; /* NULL for random weights */
     const struct model_config *config;
-    struct shard shard;
+    const struct shard *shard;
     struct device *device;
 
-    const char *prefix;    /* of the names of the text model's tensors */
-    struct buffer tensors; /* of struct planned_tensor */
-    size_t size;           /* of the packed weights */
-    uint64_t key;          /* a hash of the shard's layout */
+    struct family_prefixes prefixes; /* those that the files use */
+    struct buffer tensors;           /* of struct planned_tensor */
+    size_t size;                     /* of the packed weights */
+    uint64_t key;                    /* a hash of the shard's layout */
     struct arena arena;
 };
 

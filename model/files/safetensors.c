@@ -5,7 +5,7 @@
 #include "base/json.h"
 #include "base/memory.h"
 #include "base/text.h"
-#include "model/files/json_file.h"
+#include "model/json_file.h"
 
 #include <fcntl.h>
 #include <glob.h>

@@ -1,97 +1,104 @@
-/* Runs and checkpoints store fingerprints, so the hash of a given model must never change. It is therefore made from
- * the names and values in the table below, and not from the struct's layout. A value of zero adds nothing, so a new
- * setting keeps the earlier models' hashes if it is zero for them. */
+/* Runs and checkpoints store fingerprints, so the hash of a given model must never change. It is therefore a sum with a
+ * term for each name and value in the tables of settings (model/setting.h), and does not depend on any layout. */
 #include "model/files/settings_hash.h"
 
 #include "base/memory.h"
+#include "base/text.h"
+#include "model/block_kind.h"
 
 #include <xxhash.h>
 
-enum setting_type { NOT_HASHED, SETTING_BYTE, SETTING_INT, SETTING_FLOAT, SETTING_DOUBLE };
+/* Every field of struct model_config has a row. */
+static const struct setting model_settings[] = {
+    SETTING("layers", model_config, layers),
+    SETTING("hidden_size", model_config, hidden_size),
+    SETTING("vocab_size", model_config, vocab_size),
+    SETTING("norm_epsilon", model_config, norm_epsilon),
+    SETTING("zero_centered_norms", model_config, zero_centered_norms),
+    SETTING("tied_embeddings", model_config, tied_embeddings),
 
-#define MEMBER(name) (((struct model_config *)NULL)->name)
-#define PLACE(name) offsetof(struct model_config, name), sizeof MEMBER(name)
-/* clang-format off */
-#define TYPE_OF(value) _Generic(value, bool: SETTING_BYTE, uint8_t: SETTING_BYTE, int: SETTING_INT, \
-                                unsigned: SETTING_INT, float: SETTING_FLOAT, double: SETTING_DOUBLE)
-/* clang-format on */
-#define SCALAR(name) PLACE(name), sizeof MEMBER(name), TYPE_OF(MEMBER(name))
-#define ARRAY(name) PLACE(name), sizeof MEMBER(name)[0], TYPE_OF(MEMBER(name)[0])
+    /* hash_block covers these. */
+    UNHASHED_SETTING(model_config, block_count),
+    UNHASHED_SETTING(model_config, blocks),
 
-/* Every field of struct model_config has a row. The names are hashed, so they stay when a field is renamed. */
-static const struct setting {
-    const char *name;
-    size_t offset, size, element_size;
-    enum setting_type type;
-} settings[] = {
-    {"layers", SCALAR(layers)},
-    {"hidden_size", SCALAR(hidden_size)},
-    {"vocab_size", SCALAR(vocab_size)},
-    {"blocks", ARRAY(blocks)},
-    {"norm_epsilon", SCALAR(norm_epsilon)},
-    {"zero_centered_norms", SCALAR(zero_centered_norms)},
-    {"tied_embeddings", SCALAR(tied_embeddings)},
-    {"has_bias", ARRAY(has_bias)},
-    {"query_heads", SCALAR(query_heads)},
-    {"key_heads", SCALAR(key_heads)},
-    {"head_size", SCALAR(head_size)},
-    {"head_norms", SCALAR(head_norms)},
-    {"gated_attention", SCALAR(gated_attention)},
-    {"rope_size", SCALAR(rope_size)},
-    {"rope_base", SCALAR(rope.base)},
-    {"rope_scaling", SCALAR(rope.scaling)},
-    {"rope_factor", SCALAR(rope.factor)},
-    {"rope_low_factor", SCALAR(rope.low_factor)},
-    {"rope_high_factor", SCALAR(rope.high_factor)},
-    {"rope_original_length", SCALAR(rope.original_length)},
-    {"delta_heads", SCALAR(delta_heads)},
-    {"delta_key_heads", SCALAR(delta_key_heads)},
-    {"delta_key_size", SCALAR(delta_key_size)},
-    {"delta_value_size", SCALAR(delta_value_size)},
-    {"mlp_size", SCALAR(mlp_size)},
-    {"experts", SCALAR(experts)},
-    {"experts_per_token", SCALAR(experts_per_token)},
-    {"expert_size", SCALAR(expert_size)},
-    {"normalized_routing", SCALAR(normalized_routing)},
-
-    /* These follow from `rope`, and their last bits may depend on the C library's powf. */
-    {NULL, PLACE(rope_frequencies)},
     /* These change no logprob, so correcting one of them leaves the model its runs and checkpoints. */
-    {NULL, PLACE(family)},
-    {NULL, PLACE(dtype)},
-    {NULL, PLACE(context_length)},
-    {NULL, PLACE(end_tokens)},
-    {NULL, PLACE(end_token_count)},
+    UNHASHED_SETTING(model_config, family),
+    UNHASHED_SETTING(model_config, dtype),
+    UNHASHED_SETTING(model_config, context_length),
+    UNHASHED_SETTING(model_config, end_tokens),
+    UNHASHED_SETTING(model_config, end_token_count),
+    {0},
 };
 
-static double read_value(enum setting_type type, const void *field)
+/* Which layers have the first block of each of these kinds is hashed as one mask for each layer, with the bits in this
+ * order. Any other block has a term for each of its layers, except a norm, which follows from the other blocks. */
+static const char *const masked_kinds[] = {"attention", "delta", "mlp", "shared_expert", "experts", "output"};
+
+static uint64_t term(const char *name, uint64_t index, double value)
 {
-    return type == SETTING_BYTE    ? *(const uint8_t *)field
-           : type == SETTING_INT   ? *(const int *)field
-           : type == SETTING_FLOAT ? (double)*(const float *)field
-                                   : *(const double *)field;
+    return value == 0 ? 0 : XXH3_64bits_withSeed(&value, sizeof value, XXH3_64bits_withSeed(name, strlen(name), index));
 }
 
-bool settings_hash(const struct model_config *config, uint64_t *out, struct error *err)
+static uint64_t hash_settings(const struct setting *table, const void *structure, uint64_t index)
 {
-    /* A config is zeroed, padding included, before it is filled in. So what is left of a copy without the table's
-     * fields is all zero, unless the table lacks one. */
+    uint64_t sum = 0;
+    for (const struct setting *setting = table; setting->size > 0; setting++) {
+        const void *field = (const char *)structure + setting->offset;
+        sum += term(setting->name, index,
+                    setting->type == SETTING_BOOL     ? *(const bool *)field
+                    : setting->type == SETTING_INT    ? *(const int *)field
+                    : setting->type == SETTING_FLOAT  ? (double)*(const float *)field
+                    : setting->type == SETTING_DOUBLE ? *(const double *)field
+                                                      : 0);
+    }
+    return sum;
+}
+
+/* Returns the terms of one block, and sets its bit in the masks of its layers if it has one. */
+static uint64_t hash_block(const struct model_config *config, const struct block_spec *spec, int block, int *masks)
+{
+    const struct block_kind *kind = block_kind_of(config, block);
+    uint64_t base = 0; /* keeps the terms of several blocks of one kind apart */
+    for (int earlier = 0; earlier < block; earlier++)
+        base += (uint64_t)(block_kind_of(config, earlier) == kind) << 32;
+    int bit = 0;
+    for (size_t i = 0; base == 0 && i < COUNT_OF(masked_kinds); i++)
+        bit |= text_equal(kind->name, masked_kinds[i]) << i;
+
+    uint64_t sum = hash_settings(kind->settings, config->blocks[block].settings, base);
+    for (int i = 0; i < spec->tensor_count; i++)
+        sum += term("has_bias", base + (uint64_t)(kind->first_tensor_id + i), spec->tensors[i].has_bias);
+    for (int layer = 0; layer <= config->layers; layer++) {
+        bool has = config_has(config, layer, block);
+        masks[layer] |= has ? bit : 0;
+        sum += term(kind->name, base + (uint64_t)layer, has && !bit && !text_equal(kind->name, "norm"));
+    }
+    return sum;
+}
+
+/* A config is zeroed, padding included, before it is filled in. So what is left of a copy without the table's fields is
+ * all zero, unless the table lacks one. */
+static bool check_all_listed(const struct model_config *config, struct error *err)
+{
     uint8_t unlisted[sizeof *config];
     memcpy(unlisted, config, sizeof unlisted);
-    *out = 0;
-    for (const struct setting *setting = settings; setting < settings + COUNT_OF(settings); setting++) {
+    for (const struct setting *setting = model_settings; setting->size > 0; setting++)
         memset(unlisted + setting->offset, 0, setting->size);
-        for (size_t i = 0; setting->type != NOT_HASHED && i < setting->size / setting->element_size; i++) {
-            double value =
-                read_value(setting->type, (const char *)config + setting->offset + i * setting->element_size);
-            if (value != 0)
-                *out += XXH3_64bits_withSeed(&value, sizeof value,
-                                             XXH3_64bits_withSeed(setting->name, strlen(setting->name), i));
-        }
-    }
     for (size_t i = 0; i < sizeof unlisted; i++)
         if (unlisted[i] != 0)
             return fail(err, ERROR_SERVER, "the field at byte %zu of struct model_config has no row in %s", i,
                         __FILE__);
     return true;
+}
+
+bool settings_hash(const struct model_config *config, uint64_t *out, struct error *err)
+{
+    struct shard whole = config_unsharded(config);
+    int masks[MAX_LAYERS + 1] = {0};
+    *out = hash_settings(model_settings, config, 0);
+    for (int block = 0; block < config->block_count; block++)
+        *out += hash_block(config, &whole.blocks[block], block, masks);
+    for (int layer = 0; layer <= config->layers; layer++)
+        *out += term("blocks", (uint64_t)layer, masks[layer]);
+    return check_all_listed(config, err);
 }

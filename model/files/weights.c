@@ -55,20 +55,21 @@ static void point_at_tensors(struct weights *weights, const struct load_plan *pl
             *tensor->vector = (const float *)(base + tensor->offset);
     }
     if (config->tied_embeddings)
-        weights->layers[config->layers].matrices[PROJECTION_UNEMBED] = weights->embedding;
+        weights->tensors[shard_slot(plan->shard, config->layers, config->block_count - 1, 0)].matrix =
+            weights->embedding;
     weights->size = plan->size;
 }
 
 bool weights_load(struct weights *weights, const struct weights_source *source, const struct model_identity *identity,
                   const struct shard *shard, struct device *device, struct error *err)
 {
-    size_t layers = (size_t)identity->config.layers;
+    size_t slots = shard_slot_count(&identity->config, shard);
     struct safetensors *files = source->random_weights ? NULL : safetensors_open(source->directory, err);
     if (!files && !source->random_weights)
         return false;
-    struct load_plan plan = {files, &identity->config, *shard, device};
-    *weights = (struct weights){.layers = memory_new(layers + 1, sizeof *weights->layers, err), .device = device};
-    bool ok = weights->layers && load_plan_make(&plan, weights, err) &&
+    struct load_plan plan = {files, &identity->config, shard, device};
+    *weights = (struct weights){.tensors = memory_new(slots, sizeof *weights->tensors, err), .device = device};
+    bool ok = weights->tensors && load_plan_make(&plan, weights, err) &&
               (files ? load_packed(weights, &plan, identity, source->cache_directory, err)
                      : make_random(weights, &plan, err));
     if (ok)
@@ -93,18 +94,18 @@ void weights_free(struct weights *weights)
     if (weights->random)
         weights->device->release(weights->device, weights->random);
     packed_file_close(&weights->packed);
-    free(weights->layers);
+    free(weights->tensors);
     *weights = (struct weights){0};
 }
 
 size_t weights_estimate(const struct model_config *config, const struct shard *shard)
 {
-    size_t elements = 0;
-    for (enum projection p = 0; p < PROJECTION_COUNT; p++) {
-        size_t copies = (size_t)config_count(config, projection_kinds[p].block, config->layers + 1);
-        copies *= projection_kinds[p].per_expert ? (size_t)shard->experts.count : 1;
-        copies += p == PROJECTION_UNEMBED && !config->tied_embeddings;
-        elements += copies * (size_t)shard->projections[p].outputs.count * (size_t)shard->projections[p].inputs.count;
+    size_t elements = config->tied_embeddings ? 0 : (size_t)shard->vocabulary.count * (size_t)config->hidden_size;
+    for (struct tensor_cursor at = {0}; shard_next_tensor(config, shard, &at);) {
+        const struct matrix_shard *part = &at.spec->shard;
+        if (!at.spec->is_vector)
+            elements +=
+                (size_t)MAX(at.spec->local_experts.count, 1) * (size_t)part->outputs.count * (size_t)part->inputs.count;
     }
     return elements * dtype_size(config->dtype);
 }

@@ -8,23 +8,19 @@
  * Random weights have the same layout, but are generated in the device's memory, and no file is read or written. */
 #pragma once
 
-#include "model/config.h"
 #include "model/files/packed_file.h"
+#include "model/shard.h"
 
-/* One layer's weights. Those that the layer does not have are NULL. */
-struct layer_weights {
-    const float *norms[2]; /* of the RMSNorm before each sublayer */
-    struct matrix matrices[PROJECTION_COUNT];
-    const float *biases[PROJECTION_COUNT];
-    const float *query_norm, *key_norm;
-    const float *convolutions[3]; /* of a delta block's q, k and v */
-    const float *delta_rates, *delta_biases, *delta_norm;
+/* One tensor of a block's list: see struct tensor_spec. */
+struct weight {
+    struct matrix matrix; /* of a projection */
+    const float *vector;  /* a projection's bias or NULL, or else the vector itself */
 };
 
 struct weights {
     struct matrix embedding;
-    struct layer_weights *layers; /* [layers + 1]; the last has the final norm and the unembedding */
-    size_t size;                  /* of the shard, in bytes */
+    struct weight *tensors; /* by slot: see shard_slot */
+    size_t size;            /* of the shard, in bytes */
     struct packed_file packed;
     struct device *device;
     const void *view; /* the device's view of the packed file; NULL for random weights */

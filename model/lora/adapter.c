@@ -3,6 +3,7 @@
 #include "base/memory.h"
 #include "base/progress.h"
 #include "base/random.h"
+#include "model/block_kind.h"
 #include "model/memory/bump_allocator.h"
 #include "model/model.h"
 
@@ -17,27 +18,26 @@ bool lora_check(const struct lora_config *config, struct error *err)
            fail(err, ERROR_USER, "at least one of train_attn, train_mlp and train_unembed must be true");
 }
 
-/* Gated DeltaNet counts as attention, and experts count as the MLP. */
-bool lora_trains(const struct lora_config *config, enum projection projection)
+bool lora_trains(const struct lora_config *config, const struct tensor_spec *tensor)
 {
-    const struct projection_kind *kind = &projection_kinds[projection];
-    return !kind->frozen && (kind->block == BLOCK_OUTPUT  ? config->train_unembed
-                             : kind->block <= BLOCK_DELTA ? config->train_attention
-                                                          : config->train_mlp);
+    return (tensor->lora == LORA_ATTENTION && config->train_attention) ||
+           (tensor->lora == LORA_MLP && config->train_mlp) || (tensor->lora == LORA_UNEMBED && config->train_unembed);
 }
 
-bool lora_covers(const struct model_config *model, const struct lora_config *config, int layer,
-                 enum projection projection)
+bool lora_next_projection(const struct model_config *model, const struct shard *shard, const struct lora_config *config,
+                          struct tensor_cursor *cursor)
 {
-    return config_has(model, layer, projection_kinds[projection].block) && lora_trains(config, projection);
+    while (shard_next_tensor(model, shard, cursor))
+        if (lora_trains(config, cursor->spec))
+            return true;
+    return false;
 }
 
-struct factor_shape lora_shape(const struct shard *unsharded, enum projection projection, bool is_b)
+struct factor_shape lora_shape(const struct tensor_spec *projection, bool is_b)
 {
-    const struct projection_kind *kind = &projection_kinds[projection];
-    const struct matrix_shard *shape = &unsharded->projections[projection];
-    return (struct factor_shape){kind->per_expert && is_b != kind->row_parallel ? (size_t)unsharded->experts.count : 1,
-                                 (size_t)(is_b ? shape->outputs.count : shape->inputs.count)};
+    bool per_expert = projection->experts > 0 && is_b != projection->row_parallel;
+    return (struct factor_shape){per_expert ? (size_t)projection->experts : 1,
+                                 (size_t)(is_b ? projection->outputs : projection->inputs)};
 }
 
 static size_t factor_floats(const struct lora_config *config, struct factor_shape shape)
@@ -46,30 +46,26 @@ static size_t factor_floats(const struct lora_config *config, struct factor_shap
 }
 
 /* Returns the number of parameters, and sets where each projection's begin unless `starts` is NULL. */
-static size_t lay_out(const struct model_config *model, const struct lora_config *config,
-                      size_t starts[][PROJECTION_COUNT])
+static size_t lay_out(const struct model_config *model, const struct shard *shard, const struct lora_config *config,
+                      size_t *starts)
 {
-    struct shard unsharded = config_unsharded(model);
     size_t count = 0;
-    for (int layer = 0; layer <= model->layers; layer++) {
-        for (enum projection p = 0; p < PROJECTION_COUNT; p++) {
-            if (starts)
-                starts[layer][p] = count;
-            if (lora_covers(model, config, layer, p))
-                count += factor_floats(config, lora_shape(&unsharded, p, false)) +
-                         factor_floats(config, lora_shape(&unsharded, p, true));
-        }
+    for (struct tensor_cursor at = {0}; lora_next_projection(model, shard, config, &at);) {
+        if (starts)
+            starts[at.slot] = count;
+        count += factor_floats(config, lora_shape(at.spec, false)) + factor_floats(config, lora_shape(at.spec, true));
     }
     return count;
 }
 
 size_t lora_parameter_count(const struct model_config *model, const struct lora_config *config)
 {
-    return lay_out(model, config, NULL);
+    struct shard whole = config_unsharded(model);
+    return lay_out(model, &whole, config, NULL);
 }
 
 /* Points the adapter's device arrays into `memory`, and returns their size in bytes. With NULL, it only measures. */
-static size_t place_arrays(struct adapter *adapter, int layers, enum dtype activations, char *memory)
+static size_t place_arrays(struct adapter *adapter, size_t slots, enum dtype activations, char *memory)
 {
     struct bump_allocator allocator = {memory};
     adapter->arrays =
@@ -77,24 +73,27 @@ static size_t place_arrays(struct adapter *adapter, int layers, enum dtype activ
     adapter->compute_weights = activations == DTYPE_F32
                                    ? adapter->arrays
                                    : bump_alloc(&allocator, adapter->parameter_count, dtype_size(activations));
-    adapter->loras = bump_alloc(&allocator, (size_t)adapter_lora_index(layers + 1, 0), sizeof(struct lora));
+    adapter->loras = bump_alloc(&allocator, slots, sizeof(struct lora));
     return allocator.used;
 }
 
 size_t adapter_memory(const struct model_config *model, const struct lora_config *config, bool trainable,
                       enum dtype activations)
 {
-    struct adapter measured = {.trainable = trainable, .parameter_count = lora_parameter_count(model, config)};
-    return place_arrays(&measured, model->layers, activations, NULL);
+    struct shard whole = config_unsharded(model);
+    struct adapter measured = {.trainable = trainable, .parameter_count = lay_out(model, &whole, config, NULL)};
+    return place_arrays(&measured, shard_slot_count(model, &whole), activations, NULL);
 }
 
-/* Returns this rank's view, limited to `columns` and to its own experts, of the factor that begins at parameter
- * `start`. */
-static struct factor factor_at(const struct adapter *adapter, size_t start, struct factor_shape shape,
-                               struct range columns)
+/* Returns this rank's view, limited to its own columns and experts, of a projection's factor A or B. */
+static struct factor factor_of(const struct adapter *adapter, const struct tensor_cursor *at, bool is_b)
 {
+    const struct tensor_spec *spec = at->spec;
+    struct factor_shape shape = lora_shape(spec, is_b);
     size_t expert_stride = shape.copies > 1 ? (size_t)adapter->config.rank * shape.width : 0;
-    start += (size_t)adapter->model->shard.experts.first * expert_stride + (size_t)columns.first;
+    size_t start = adapter->starts[at->slot] + (is_b ? factor_floats(&adapter->config, lora_shape(spec, false)) : 0) +
+                   (size_t)spec->local_experts.first * expert_stride +
+                   (size_t)(is_b ? spec->shard.outputs.first : spec->shard.inputs.first);
     return (struct factor){(const char *)adapter->compute_weights + start * dtype_size(adapter->device->activations),
                            adapter->trainable ? adapter_array(adapter, ADAPTER_GRADIENT) + start : NULL, shape.width,
                            expert_stride};
@@ -104,33 +103,27 @@ static void upload_loras(const struct adapter *adapter)
 {
     const struct model *model = adapter->model;
     for (int layer = 0; layer <= model->config.layers; layer++) {
-        struct lora loras[PROJECTION_COUNT] = {0};
-        for (enum projection p = 0; p < PROJECTION_COUNT; p++) {
-            const struct factor_shape *shapes = adapter->shapes[p];
-            const struct matrix_shard *shard = &model->shard.projections[p];
-            size_t start = adapter->starts[layer][p], b_start = start + factor_floats(&adapter->config, shapes[0]);
-            if (lora_covers(&model->config, &adapter->config, layer, p))
-                loras[p] = (struct lora){factor_at(adapter, start, shapes[0], shard->inputs),
-                                         factor_at(adapter, b_start, shapes[1], shard->outputs)};
-        }
-        adapter->device->upload(adapter->device, adapter->loras + adapter_lora_index(layer, 0), loras, sizeof loras);
+        struct lora loras[MAX_BLOCKS * MAX_BLOCK_TENSORS] = {0};
+        int first = shard_slot(&model->shard, layer, 0, 0);
+        for (struct tensor_cursor at = {layer};
+             shard_next_tensor(&model->config, &model->shard, &at) && at.layer == layer;)
+            if (lora_trains(&adapter->config, at.spec))
+                loras[at.slot - first] = (struct lora){factor_of(adapter, &at, false), factor_of(adapter, &at, true)};
+        adapter->device->upload(adapter->device, adapter->loras + first, loras,
+                                (size_t)model->shard.slots_per_layer * sizeof *loras);
     }
 }
 
 struct adapter *adapter_create(struct model *model, const struct lora_config *config, bool trainable, struct error *err)
 {
-    struct adapter *adapter =
-        memory_new(1, sizeof *adapter + ((size_t)model->config.layers + 1) * sizeof adapter->starts[0], err);
+    size_t slots = shard_slot_count(&model->config, &model->shard);
+    struct adapter *adapter = memory_new(1, sizeof *adapter + slots * sizeof adapter->starts[0], err);
     if (!collective_agree(model->replica, adapter != NULL, err) || !adapter) {
         free(adapter);
         return NULL;
     }
-    struct shard unsharded = config_unsharded(&model->config);
     *adapter = (struct adapter){*config, model, model->device, trainable};
-    for (enum projection p = 0; p < PROJECTION_COUNT; p++)
-        for (int is_b = 0; is_b < 2; is_b++)
-            adapter->shapes[p][is_b] = lora_shape(&unsharded, p, is_b);
-    adapter->parameter_count = lay_out(&model->config, config, adapter->starts);
+    adapter->parameter_count = lay_out(&model->config, &model->shard, config, adapter->starts);
     adapter->size = adapter_memory(&model->config, config, trainable, model->device->activations);
     char *memory = memory_pool_add_adapter(&model->pool, adapter->size, err);
     if (!memory) {
@@ -138,7 +131,7 @@ struct adapter *adapter_create(struct model *model, const struct lora_config *co
         error_wrap(err, "%s of LoRA rank %d", trainable ? "a run" : "a sampler", config->rank);
         return NULL;
     }
-    place_arrays(adapter, model->config.layers, model->device->activations, memory);
+    place_arrays(adapter, slots, model->device->activations, memory);
     upload_loras(adapter);
     return adapter;
 }
@@ -163,12 +156,14 @@ void adapter_note_overwritten(struct adapter *adapter)
     adapter_update_compute_weights(adapter);
 }
 
-static void randomize_factor(struct adapter *adapter, int layer, enum projection projection, uint64_t seed)
+static void randomize_factor(struct adapter *adapter, const struct tensor_cursor *at, uint64_t seed)
 {
-    uint64_t stream = random_at(random_at(seed, (uint64_t)layer), projection);
-    size_t count = factor_floats(&adapter->config, adapter->shapes[projection][0]);
-    double bound = 1 / sqrt((double)adapter->shapes[projection][0].width);
-    float *a = adapter->arrays + adapter->starts[layer][projection];
+    int id = block_kind_of(&adapter->model->config, at->block)->first_tensor_id + at->index;
+    uint64_t stream = random_at(random_at(seed, (uint64_t)at->layer), (uint64_t)id);
+    struct factor_shape shape = lora_shape(at->spec, false);
+    size_t count = factor_floats(&adapter->config, shape);
+    double bound = 1 / sqrt((double)shape.width);
+    float *a = adapter->arrays + adapter->starts[at->slot];
     float chunk[4096];
     for (size_t first = 0; first < count; first += COUNT_OF(chunk)) {
         size_t size = MIN(count - first, COUNT_OF(chunk));
@@ -181,11 +176,9 @@ static void randomize_factor(struct adapter *adapter, int layer, enum projection
 
 void adapter_randomize(struct adapter *adapter, uint64_t seed)
 {
-    const struct model_config *model = &adapter->model->config;
-    for (int layer = 0; layer <= model->layers; layer++)
-        for (enum projection p = 0; p < PROJECTION_COUNT; p++)
-            if (lora_covers(model, &adapter->config, layer, p))
-                randomize_factor(adapter, layer, p, seed);
+    const struct model *model = adapter->model;
+    for (struct tensor_cursor at = {0}; lora_next_projection(&model->config, &model->shard, &adapter->config, &at);)
+        randomize_factor(adapter, &at, seed);
     adapter->bounds.weights = MAX(adapter->bounds.weights, 1);
     adapter_update_compute_weights(adapter);
 }

@@ -1,15 +1,15 @@
 /* A LoRA adapter: each trained projection W acts as W + (LORA_ALPHA / rank) B A, where rank is the LoRA rank.
  *
  * The parameters are one flat array, which is the same on every rank of a replica and in every file. It goes layer by
- * layer, with the unembedding last, and within a layer in the order of enum projection. Each trained projection has its
- * factor A as [rank][inputs], and then B transposed, as [rank][outputs]. A layer's experts share the factor on the side
- * of the residual stream, and each expert has its own copy of the other factor.
+ * layer, with the unembedding last, and within a layer in the order of the blocks and their tensor lists. Each trained
+ * projection has its factor A as [rank][inputs], and then B transposed, as [rank][outputs]. A layer's experts share the
+ * factor on the side of the residual stream, and each expert has its own copy of the other factor.
  *
  * A rank of a replica computes with the columns that belong to its shard, so the true gradient is the sum of all
  * ranks'. */
 #pragma once
 
-#include "model/config.h"
+#include "model/shard.h"
 
 struct model;
 
@@ -44,26 +44,25 @@ struct adapter {
     /* These three lie in one allocation of `size` bytes on the device. */
     float *arrays;         /* see adapter_array */
     void *compute_weights; /* what kernels read: a bf16 copy of the weights on a GPU, and `arrays` on a CPU */
-    struct lora *loras;    /* where this rank's shard of each factor lies, indexed by adapter_lora_index */
+    struct lora *loras;    /* where this rank's shard of each factor lies, by slot: see shard_slot */
     size_t size;
 
     struct adapter_bounds bounds;
-    struct factor_shape shapes[PROJECTION_COUNT][2]; /* of A and B */
-    size_t starts[][PROJECTION_COUNT];               /* [layer][projection]: the index of A's first parameter */
+    size_t starts[]; /* by slot: the index of A's first parameter */
 };
 
 /* Checks that the LoRA rank is in range, and that something is trained. */
 bool lora_check(const struct lora_config *config, struct error *err);
 
-/* Returns whether an adapter with this config trains the projection, in the layers that have it. */
-bool lora_trains(const struct lora_config *config, enum projection projection);
+/* Returns whether an adapter with this config has factors for the tensor. */
+bool lora_trains(const struct lora_config *config, const struct tensor_spec *tensor);
 
-/* Returns whether the layer has the projection and the adapter trains it. */
-bool lora_covers(const struct model_config *model, const struct lora_config *config, int layer,
-                 enum projection projection);
+/* Like shard_next_tensor, for the projections that the adapter trains. They come in the order of its parameters. */
+bool lora_next_projection(const struct model_config *model, const struct shard *shard, const struct lora_config *config,
+                          struct tensor_cursor *cursor);
 
-/* Returns the shape of a projection's factor A or B. `unsharded` comes from config_unsharded. */
-struct factor_shape lora_shape(const struct shard *unsharded, enum projection projection, bool is_b);
+/* Returns the shape of a projection's whole factor A or B. */
+struct factor_shape lora_shape(const struct tensor_spec *projection, bool is_b);
 size_t lora_parameter_count(const struct model_config *model, const struct lora_config *config);
 
 /* Returns the bytes that an adapter takes on a device with that type of activations. */
@@ -88,11 +87,6 @@ void adapter_note_overwritten(struct adapter *adapter);
 static inline float *adapter_array(const struct adapter *adapter, enum adapter_array array)
 {
     return adapter->arrays + array * adapter->parameter_count;
-}
-
-static inline int adapter_lora_index(int layer, enum projection projection)
-{
-    return layer * PROJECTION_COUNT + (int)projection;
 }
 
 /* Returns the span that applies the adapter to a range of a batch's rows. */

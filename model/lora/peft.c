@@ -3,7 +3,7 @@
 #include "base/json.h"
 #include "base/memory.h"
 #include "base/text.h"
-#include "model/files/json_file.h"
+#include "model/json_file.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -11,39 +11,60 @@
 
 #define PREFIX "base_model.model."
 
+/* Appends a projection's name within its layer. */
+static void append_module(const struct model_config *model, const struct tensor_cursor *at, char *text, size_t size)
+{
+    const char *name = at->spec->name;
+    text_append(text, size, "%s%s%s", model->blocks[at->block].adapter_module, name[0] ? "." : "", name);
+}
+
 bool peft_next_factor(const struct model_config *model, const struct lora_config *lora, struct peft_factor *factor)
 {
-    struct shard unsharded = config_unsharded(model);
-    for (; factor->index / 2 / PROJECTION_COUNT <= model->layers; factor->index += 2) {
-        int layer = factor->index / 2 / PROJECTION_COUNT;
-        enum projection projection = factor->index / 2 % PROJECTION_COUNT;
-        if (!lora_covers(model, lora, layer, projection))
-            continue;
-        factor->is_b = factor->index++ % 2;
-        struct factor_shape shape = lora_shape(&unsharded, projection, factor->is_b);
-        factor->copies = projection_kinds[projection].per_expert ? (int)shape.copies : 0;
-        factor->rows = factor->is_b ? (int)shape.width : lora->rank;
-        factor->columns = factor->is_b ? lora->rank : (int)shape.width;
-        text_copy(factor->name, sizeof factor->name, PREFIX);
-        if (layer < model->layers)
-            text_append(factor->name, sizeof factor->name, "model.layers.%d.", layer);
-        text_append(factor->name, sizeof factor->name, "%s.lora_%c.weight", projection_kinds[projection].module,
-                    "AB"[factor->is_b]);
-        return true;
-    }
-    return false;
+    struct shard whole = config_unsharded(model);
+    struct tensor_cursor cursor = {factor->layer, factor->block, factor->index}, *at = &cursor;
+    bool has_begun = factor->rows > 0;
+    factor->is_b = has_begun && !factor->is_b;
+    at->spec = has_begun ? &whole.blocks[at->block].tensors[at->index] : NULL;
+    if (!factor->is_b && !lora_next_projection(model, &whole, lora, at))
+        return false;
+    factor->layer = at->layer;
+    factor->block = at->block;
+    factor->index = at->index;
+    struct factor_shape shape = lora_shape(at->spec, factor->is_b);
+    factor->copies = at->spec->experts > 0 ? (int)shape.copies : 0;
+    factor->rows = factor->is_b ? (int)shape.width : lora->rank;
+    factor->columns = factor->is_b ? lora->rank : (int)shape.width;
+    text_copy(factor->name, sizeof factor->name, PREFIX);
+    if (at->layer < model->layers)
+        text_append(factor->name, sizeof factor->name, "model.layers.%d.", at->layer);
+    append_module(model, at, factor->name, sizeof factor->name);
+    text_append(factor->name, sizeof factor->name, ".lora_%c.weight", "AB"[factor->is_b]);
+    return true;
+}
+
+/* Appends the last part of a projection's name, unless the list has it. */
+static bool add_target_module(json_t *modules, const struct model_config *model, const struct tensor_cursor *at)
+{
+    char module[128] = ".";
+    append_module(model, at, module, sizeof module);
+    const char *name = strrchr(module, '.') + 1;
+    for (size_t i = 0; i < json_array_size(modules); i++)
+        if (text_equal(json_string_value(json_array_get(modules, i)), name))
+            return true;
+    return json_array_append_new(modules, json_string(name)) == 0;
 }
 
 char *peft_config_text(const struct model_config *model, const struct lora_config *lora, const char *base_model,
                        struct error *err)
 {
+    struct shard whole = config_unsharded(model);
     json_t *modules = json_array();
     bool ok = true;
-    for (enum projection p = 0; p < PROJECTION_COUNT; p++) {
-        const struct projection_kind *kind = &projection_kinds[p];
-        const char *dot = strrchr(kind->module, '.');
-        if (lora_trains(lora, p) && config_count(model, kind->block, model->layers + 1) > 0)
-            ok = ok && json_array_append_new(modules, json_string(dot ? dot + 1 : kind->module)) == 0;
+    for (int block = 0; block < model->block_count; block++) {
+        for (int i = 0; config_count(model, block) > 0 && i < whole.blocks[block].tensor_count; i++) {
+            struct tensor_cursor at = {.block = block, .spec = &whole.blocks[block].tensors[i]};
+            ok = ok && (!lora_trains(lora, at.spec) || add_target_module(modules, model, &at));
+        }
     }
     json_t *config = json_pack("{ss ss ss si si sf ss so}", "peft_type", "LORA", "task_type", "CAUSAL_LM",
                                "base_model_name_or_path", base_model, "r", lora->rank, "lora_alpha", LORA_ALPHA,

@@ -11,7 +11,7 @@
 
 /* One factor as PEFT stores it. It is also the iterator of peft_next_factor, and is zeroed to start. */
 struct peft_factor {
-    int index;
+    int layer, block, index; /* of its projection: see struct tensor_cursor */
     char name[128];
     int copies; /* for experts, the first of three dimensions; otherwise 0 */
     int rows, columns;

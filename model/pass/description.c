@@ -154,15 +154,19 @@ static void add_segments(struct pass *pass, struct list_writer *lists)
 
 size_t description_write(struct pass *pass, struct list_writer *lists)
 {
-    const struct model_config *config = &pass->model->config;
+    const struct model *model = pass->model;
+    const struct model_config *config = &model->config;
     const struct batch *batch = pass->batch;
     struct batch_description *description = &pass->description;
-    int frequencies = config->rope_size / 2;
-    pass->rope_frequencies = add_copy(lists, config->rope_frequencies, frequencies, frequencies, sizeof(float)).device;
+    for (int block = 0; block < config->block_count; block++) {
+        int count = model->shard.blocks[block].rope.size / 2;
+        pass->rope_frequencies[block] =
+            add_copy(lists, model->rope_frequencies[block], count, count, sizeof(float)).device;
+    }
     description->tokens = add_copy(lists, batch->tokens, batch->rows, description->rows, sizeof(int32_t)).device;
     description->positions = add_copy(lists, batch->positions, batch->rows, description->rows, sizeof(int32_t)).device;
     pass->spans = add_spans(pass, NULL, batch->rows, lists);
-    if (config->delta_heads)
+    if (shard_cache(config, &model->shard).state_floats > 0)
         pass->recurrence = scan_ranges_describe(batch, description, lists);
     add_outputs(pass, lists);
     add_segments(pass, lists);

@@ -6,6 +6,7 @@
 #include "model/model.h"
 #include "model/pass/batch.h"
 
+struct block;
 struct layer;
 
 /* Which activations a training pass recomputes during its backward pass, to save memory (PyTorch calls this activation
@@ -36,7 +37,8 @@ struct unembedding {
     struct loss_gradient *loss_gradients;
     struct cell *host_cells; /* [cell_count]: where `cells` is downloaded to */
 
-    struct tensor normed, intermediate, logits, dlogits; /* `logits` has this rank's shard of the vocabulary */
+    struct block *blocks;                  /* the output layer's join and head, on the host */
+    struct tensor normed, logits, dlogits; /* `logits` has this rank's shard of the vocabulary */
     struct tensor all_logits;         /* of the whole vocabulary, from which the replica's first rank chooses tokens */
     char *shards;                     /* the memory of `logits`; all ranks' end to end, if they are gathered */
     float *partial_sums, *logsumexps; /* see struct logits */
@@ -50,14 +52,14 @@ struct pass {
     struct batch_description description;
     struct lora_spans spans;
     struct recurrence recurrence;
-    const float *rope_frequencies;
+    const float *rope_frequencies[MAX_BLOCKS]; /* of each block that has RoPE */
 
     struct recomputation recomputation;
-    bool recomputing;             /* the current layer is run again for its activations, so its output is not needed */
     struct layer *layers;         /* [layers], on the host; model/transformer/ alone looks inside */
     struct tensor final_residual; /* the residual stream after the last layer */
-    struct tensor angles;         /* fp32 [rows][rope size]: the cosines of each row's rotary angles, then the sines */
-    /* The input of the current sublayer, and its output: see model/layers/layer.h. Before the first layer, `branch`
+    /* For each block that has RoPE, fp32 [rows][rope size]: the cosines of each row's rotary angles, then the sines. */
+    struct tensor angles[MAX_BLOCKS];
+    /* The input of the current sublayer, and its output: see model/block_kind.h. Before the first layer, `branch`
      * holds the embeddings. The backward pass reuses it for the gradient of `normed`. */
     struct tensor normed, branch;
     struct unembedding unembedding;
@@ -73,14 +75,11 @@ struct pass {
     size_t dintermediate_size;
 };
 
-/* Returns model_linear's operation with the LoRA of the batch's adapters and the pass's workspace added. Its x, y and
- * LoRA intermediate have their types and shapes but no data. */
-struct linear pass_linear(const struct pass *pass, int layer, enum projection first, int rows);
-
-/* Allocates the LoRA intermediate of a linear operation, and makes the pass's `workspace` and `dintermediate` large
- * enough to run the operation. It is called while the pass is being laid out. */
-struct tensor pass_alloc_intermediate(struct pass *pass, struct linear op, bool backward,
-                                      struct bump_allocator *allocator);
+/* Allocates a tensor with the type and shape of the residual stream. */
+static inline struct tensor pass_alloc_stream(const struct pass *pass, struct bump_allocator *allocator)
+{
+    return bump_alloc_tensor(allocator, DTYPE_F32, pass->description.rows, pass->model->config.hidden_size);
+}
 
 /* Makes the pass's `workspace` at least `size` bytes. It is called while the pass is being laid out. */
 static inline void pass_need_workspace(struct pass *pass, size_t size)

@@ -2,11 +2,11 @@
 
 #include "base/log.h"
 #include "base/text.h"
-#include "model/pass/unembed.h"
 #include "model/sample/graphs.h"
 #include "model/sample/preemption.h"
 #include "model/sample/step_scheduler.h"
 #include "model/transformer/transformer.h"
+#include "model/transformer/unembed.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -1,8 +1,8 @@
 #include "model/sample/graphs.h"
 
 #include "base/log.h"
-#include "model/pass/unembed.h"
 #include "model/transformer/transformer.h"
+#include "model/transformer/unembed.h"
 
 bool graphs_can_run(const struct model *model, const struct batch *batch)
 {

@@ -35,11 +35,11 @@ struct page {
 
 bool pages_create(struct pages *pages, struct model *model, size_t budget, struct error *err)
 {
-    const struct model_config *config = &model->config;
+    struct cache_spec cache = shard_cache(&model->config, &model->shard);
     *pages = (struct pages){
         .pool = &model->pool,
-        .plane_size = kv_plane_size(model->device->activations, config->head_size),
-        .planes = 2 * MAX(config_count(config, BLOCK_ATTENTION, config->layers), 1) * model->shard.heads.keys,
+        .plane_size = kv_plane_size(model->device->activations, MAX(cache.plane_width, 1)),
+        .planes = MAX(cache.planes, 1),
         .empty = TAILQ_HEAD_INITIALIZER(pages->empty),
         .evictable = TAILQ_HEAD_INITIALIZER(pages->evictable),
         .unbacked = TAILQ_HEAD_INITIALIZER(pages->unbacked),

@@ -1,14 +1,13 @@
 #include "model/sample/states.h"
 
 #include "base/memory.h"
-#include "model/layers/delta.h"
+#include "model/model.h"
 
 #include <stdlib.h>
 
 void states_create(struct states *states, struct model *model)
 {
-    size_t layers = (size_t)config_count(&model->config, BLOCK_DELTA, model->config.layers);
-    size_t size = layers > 0 ? layers * delta_layer_state_floats(model) * sizeof(float) : 0;
+    size_t size = shard_cache(&model->config, &model->shard).state_floats * sizeof(float);
     *states =
         (struct states){&model->pool, memory_pool_agree_size(&model->pool, size), TAILQ_HEAD_INITIALIZER(states->idle)};
 }

@@ -2,9 +2,9 @@
 
 #include "base/log.h"
 #include "base/text.h"
-#include "model/pass/unembed.h"
 #include "model/sample/graphs.h"
 #include "model/sample/preemption.h"
+#include "model/transformer/unembed.h"
 
 /* While several tenants have jobs, each gets at most the work limit of a step divided by this, even if the others need
  * less. A tenant with few sequences gets only one token of each from a step, so it needs the steps to be short. */

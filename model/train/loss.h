@@ -2,6 +2,7 @@
  * A term depends on that target's logprob or, in gspo, on all of its datum's. */
 #pragma once
 
+#include "kernels/loss_gradient.h"
 #include "model/train/datum.h"
 
 #define LOSS_MAX_SETTINGS 2

@@ -1,8 +1,8 @@
 #include "model/train/trainer.h"
 
-#include "model/pass/unembed.h"
 #include "model/train/packing.h"
 #include "model/transformer/transformer.h"
+#include "model/transformer/unembed.h"
 
 struct trainer {
     struct packed_batch packed;

@@ -2,9 +2,9 @@
 
 #include "base/log.h"
 #include "base/text.h"
-#include "model/layers/layer.h"
 #include "model/pass/description.h"
-#include "model/pass/unembed.h"
+#include "model/transformer/layer.h"
+#include "model/transformer/unembed.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -17,49 +17,51 @@ struct layout_size {
     size_t kept; /* how much of `device` holds the layers' activations */
 };
 
-/* Allocates a tensor with the shape of the residual stream, or returns an empty one if it is not `needed`. */
-static struct tensor allocate_like_residual(const struct pass *pass, struct bump_allocator *allocator, enum dtype dtype,
-                                            bool needed)
+/* Allocates a tensor of activations that is as wide as a block's input, or returns an empty one if it is not `needed`.
+ */
+static struct tensor allocate_hidden(const struct pass *pass, struct bump_allocator *allocator, bool needed)
 {
-    struct tensor tensor =
-        bump_alloc_tensor(allocator, dtype, needed ? pass->description.rows : 0, pass->model->config.hidden_size);
+    const struct model *model = pass->model;
+    struct tensor tensor = bump_alloc_tensor(allocator, model->device->activations, needed ? pass->description.rows : 0,
+                                             model->config.hidden_size);
     return needed ? tensor : (struct tensor){0};
 }
 
-/* Only one block or one chunk of outputs is computed at a time, so they all share one range of scratch memory. */
+/* Only one sublayer or one chunk of outputs is computed at a time, so they all share one range of scratch memory. */
 static char *allocate_scratch(struct pass *pass, struct bump_allocator *allocator)
 {
     const struct model_config *config = &pass->model->config;
     char *scratch = bump_alloc(allocator, 0, 1);
     struct bump_allocator outputs = {scratch};
-    struct layer unused;
     unembed_allocate(pass, &outputs);
     size_t size = outputs.used;
-    for (int i = 0; i < config->layers; i++)
-        if (config_first_like(config, i) == i)
-            size = MAX(size, layer_allocate(&unused, pass, i, &(struct bump_allocator){0}, NULL));
+    uint32_t measured[MAX_LAYERS]; /* the different sets of blocks so far */
+    for (int i = 0, count = 0; i < config->layers; i++) {
+        int same = 0;
+        for (measured[count] = config_blocks_of(config, i); measured[same] != measured[count];)
+            same++;
+        if (same < count)
+            continue;
+        count++;
+        size_t needed = layer_allocate(NULL, pass, i, &(struct bump_allocator){0}, NULL);
+        size = MAX(size, needed);
+    }
     return bump_alloc(allocator, size, 1);
 }
 
-/* Allocates the pass's `final_residual` and the layers' inputs. If layer i's input is not kept, it uses the buffer of
- * layer i % input_interval: with an interval of 3, layers 4 and 7 use layer 1's. Without a backward pass there is one
- * residual stream, which every layer updates in place. */
+/* Allocates the layers' inputs for a backward pass. If layer i's input is not kept, it uses the buffer of layer
+ * i % input_interval: with an interval of 3, layers 4 and 7 use layer 1's. */
 static void allocate_inputs(struct pass *pass, struct bump_allocator *allocator)
 {
     const struct recomputation *recomputation = &pass->recomputation;
     int count = pass->model->config.layers;
-    pass->final_residual = allocate_like_residual(pass, allocator, DTYPE_F32, true);
     for (int i = 0; i < count; i++) {
         bool reuses = i >= recomputation->input_interval && i % recomputation->input_interval > 0 &&
                       i < count - recomputation->kept_layers;
-        struct tensor input =
-            allocate_like_residual(pass, allocator, DTYPE_F32, pass->batch->backward_through_layers && !reuses);
-        if (!pass->layers)
-            continue;
-        if (pass->batch->backward_through_layers)
-            pass->layers[i].input = reuses ? pass->layers[i % recomputation->input_interval].input : input;
-        else
-            pass->layers[i].input = pass->layers[i].middle = pass->final_residual;
+        struct tensor input = reuses ? (struct tensor){0} : pass_alloc_stream(pass, allocator);
+        if (pass->layers)
+            pass->layers[i].blocks->stream =
+                reuses ? pass->layers[i % recomputation->input_interval].blocks->stream : input;
     }
 }
 
@@ -69,14 +71,29 @@ static size_t allocate_layers(struct pass *pass, struct bump_allocator *allocato
 {
     int count = pass->model->config.layers;
     size_t shared = allocator->used;
-    struct layer unused;
     for (int i = 0; i < count; i++) {
         struct bump_allocator kept = {allocator->base,
                                       i <= count - pass->recomputation.kept_layers ? shared : allocator->used};
-        layer_allocate(pass->layers ? &pass->layers[i] : &unused, pass, i, &kept, scratch);
+        layer_allocate(pass->layers ? pass->layers[i].blocks : NULL, pass, i, &kept, scratch);
         allocator->used = MAX(allocator->used, kept.used);
     }
     return allocator->used - shared;
+}
+
+static void allocate_on_host(struct pass *pass, struct bump_allocator *host)
+{
+    const struct model_config *config = &pass->model->config;
+    struct unembedding *out = &pass->unembedding;
+    pass->layers = bump_alloc(host, (size_t)config->layers, sizeof *pass->layers);
+    for (int i = 0; i < config->layers; i++) {
+        int count = layer_block_count(config, i);
+        struct block *blocks = bump_alloc(host, (size_t)count, sizeof *blocks);
+        if (pass->layers)
+            pass->layers[i] = (struct layer){blocks, count};
+    }
+    out->blocks = bump_alloc(host, (size_t)layer_block_count(config, config->layers), sizeof *out->blocks);
+    out->chunks = bump_alloc(host, (size_t)pass->batch->chunk_count, sizeof *out->chunks);
+    out->host_cells = bump_alloc(host, (size_t)out->cell_count, sizeof *out->host_cells);
 }
 
 /* Places every tensor of the pass and uploads the description, or only measures if the memory is NULL. The description
@@ -88,20 +105,20 @@ static struct layout_size lay_out(struct pass *pass, char *device_memory, char *
     enum dtype activations = model->device->activations;
     bool backward = pass->batch->backward_through_layers;
     struct bump_allocator device = {device_memory}, host = {host_memory};
-    pass->layers = bump_alloc(&host, (size_t)model->config.layers, sizeof *pass->layers);
-    pass->unembedding.chunks = bump_alloc(&host, (size_t)pass->batch->chunk_count, sizeof *pass->unembedding.chunks);
-    pass->unembedding.host_cells =
-        bump_alloc(&host, (size_t)pass->unembedding.cell_count, sizeof *pass->unembedding.host_cells);
+    allocate_on_host(pass, &host);
     size_t lists_size = description_write(pass, &(struct list_writer){0});
 
-    pass->angles = bump_alloc_tensor(&device, DTYPE_F32, pass->description.rows, model->config.rope_size);
-    pass->normed = allocate_like_residual(pass, &device, activations, true);
-    pass->branch = allocate_like_residual(pass, &device, activations, true);
-    pass->dresidual = allocate_like_residual(pass, &device, DTYPE_F32, backward);
-    pass->dbranch =
-        activations == DTYPE_F32 ? pass->dresidual : allocate_like_residual(pass, &device, activations, backward);
+    for (int block = 0; block < model->config.block_count; block++)
+        pass->angles[block] =
+            bump_alloc_tensor(&device, DTYPE_F32, pass->description.rows, model->shard.blocks[block].rope.size);
+    pass->normed = allocate_hidden(pass, &device, true);
+    pass->branch = allocate_hidden(pass, &device, true);
+    pass->final_residual = pass_alloc_stream(pass, &device);
+    pass->dresidual = backward ? pass_alloc_stream(pass, &device) : (struct tensor){0};
+    pass->dbranch = activations == DTYPE_F32 ? pass->dresidual : allocate_hidden(pass, &device, backward);
     size_t kept = allocate_layers(pass, &device, allocate_scratch(pass, &device));
-    allocate_inputs(pass, &device);
+    if (backward)
+        allocate_inputs(pass, &device);
     pass->dintermediate = bump_alloc(&device, pass->dintermediate_size, 1);
     pass->workspace = bump_alloc(&device, pass->workspace_size, 1);
 

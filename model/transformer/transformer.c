@@ -1,7 +1,7 @@
 #include "model/transformer/transformer.h"
 
-#include "model/layers/layer.h"
 #include "model/pass/description.h"
+#include "model/transformer/layer.h"
 #include "model/transformer/layout.h"
 
 bool transformer_begin(struct pass *pass, struct model *model, const struct batch *batch, struct error *err)
@@ -11,13 +11,19 @@ bool transformer_begin(struct pass *pass, struct model *model, const struct batc
     return layout_allocate(pass, err) || fail_within(err, "a pass over %d tokens", batch->rows);
 }
 
-/* Runs the layers [first, end). The pass's `normed` must hold the normalized input of layer `first`. */
+/* Starts a layer with the output of the one before it. */
+static void start_from_previous(const struct layer *layer)
+{
+    layer_start(layer, layer_output(layer - 1, layer->blocks->stream));
+}
+
+/* Runs the layers [first, end), of which the first has been started. */
 static void run_layers(const struct pass *pass, int first, int end)
 {
     for (int index = first; index < end; index++) {
         if (index > first)
-            layer_set_input(&pass->layers[index], pass->layers[index - 1].middle);
-        layer_forward(&pass->layers[index]);
+            start_from_previous(&pass->layers[index]);
+        layer_forward(&pass->layers[index], true);
     }
 }
 
@@ -25,14 +31,19 @@ void transformer_forward(struct pass *pass)
 {
     const struct model *model = pass->model;
     struct device *device = model->device;
-    int count = model->config.layers, first_token = model->shard.projections[PROJECTION_UNEMBED].outputs.first;
-    device->attention.rope_angles(device, pass->description.positions, pass->rope_frequencies, pass->angles);
-    device->rows.embed(device, &model->weights.embedding, pass->description.tokens, first_token, pass->branch);
+    int count = model->config.layers;
+    for (int block = 0; block < model->config.block_count; block++)
+        if (pass->angles[block].width > 0)
+            device->attention.rope_angles(device, pass->description.positions, pass->rope_frequencies[block],
+                                          pass->angles[block]);
+    device->rows.embed(device, &model->weights.embedding, pass->description.tokens, model->shard.vocabulary.first,
+                       pass->branch);
     pass_sum_over_replica(pass, pass->branch);
-    layer_set_input(&pass->layers[0], (struct tensor){0});
+    layer_start(&pass->layers[0], (struct residual){.branch = pass->branch});
     run_layers(pass, 0, count);
-    /* A norm without a `y` only adds: final_residual = middle + branch. */
-    device->rows.norm(device, &(struct norm){pass->layers[count - 1].middle, pass->branch, pass->final_residual});
+    struct residual output = layer_output(&pass->layers[count - 1], pass->final_residual);
+    if (output.branch.data) /* a norm without a `y` only adds */
+        device->rows.norm(device, &(struct norm){output.stream, output.branch, pass->final_residual});
 }
 
 /* Recomputes a layer's activations from its input. The layers of an interval store their inputs in buffers that all
@@ -44,14 +55,12 @@ static void recompute(struct pass *pass, int index)
     bool ends_interval = (index + 1) % recomputation->input_interval == 0 &&
                          index + 1 < pass->model->config.layers - recomputation->kept_layers;
     int first = ends_interval ? index + 1 - recomputation->input_interval : index;
-    layer_normalize_input(&pass->layers[first]);
+    layer_start(&pass->layers[first], (struct residual){0});
     if (first < index) {
         run_layers(pass, first, index);
-        layer_set_input(&pass->layers[index], pass->layers[index - 1].middle);
+        start_from_previous(&pass->layers[index]);
     }
-    pass->recomputing = true;
-    layer_forward(&pass->layers[index]);
-    pass->recomputing = false;
+    layer_forward(&pass->layers[index], false);
 }
 
 void transformer_backward(struct pass *pass)

@@ -1,7 +1,8 @@
 /* Runs a pass through the model's layers. All of these functions are collective over the replica.
  *
- * A pass is transformer_begin, transformer_forward, and unembed_forward for each chunk (see model/pass/unembed.h). A
- * training pass adds unembed_backward after each chunk that has a loss, and ends with transformer_backward. */
+ * A pass is transformer_begin, transformer_forward, and unembed_forward for each chunk (see
+ * model/transformer/unembed.h). A training pass adds unembed_backward after each chunk that has a loss, and ends with
+ * transformer_backward. */
 #pragma once
 
 #include "model/pass/pass.h"

@@ -66,7 +66,7 @@ install_python() (
     fi
 )
 
-# configure_build NAME: makes sure that build/NAME has a Makefile, and the header that is generated from the protocol.
+# configure_build NAME: makes sure that build/NAME has a Makefile, and the headers that are generated.
 configure_build() (
     local folder=$ROOT/build/$1 arguments=()
     case $1 in
@@ -80,7 +80,7 @@ configure_build() (
     mkdir -p "$folder"
     cd "$folder"
     [[ -f Makefile ]] || ../../configure --quiet "${arguments[@]}"
-    make --silent api/codec/wire.pb-c.h
+    make --silent api/codec/wire.pb-c.h model/families/list.h
 )
 
 # build NAME TARGET...: makes the targets in build/NAME, through ccache if that is installed.

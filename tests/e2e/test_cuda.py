@@ -3,16 +3,14 @@
 import re
 import subprocess
 
-import numpy as np
 import pytest
 import tinker
-import torch
 
 from lib.server import BINARY
-from support.data import assert_close, logprobs_of, random_data, random_tokens, same_bits, sequence_datum
+from support.data import random_data, random_tokens, same_bits
 from support.models import FAMILIES, NEWER_FAMILIES, write_model
-from support.reference import Reference
-from support.runs import Run, draw, sample
+from support.rounding import assert_matches_pytorch_within_rounding, sample_and_score
+from support.runs import Run, draw
 from support.servers import SMALL_MICRO_BATCHES, assert_refuses, replica_states
 from support.stand_in import needs_cuda_toolkit
 from support.waiting import wait_for
@@ -31,32 +29,6 @@ def test_without_a_gpu_auto_says_why_it_chose_the_cpu_and_cuda_is_refused(privat
 
 def test_the_program_itself_needs_none_of_cudas_libraries():
     assert not re.search("lib(cuda|cublas|nccl)", subprocess.check_output(["ldd", BINARY], text=True))
-
-
-def gradient_error(truth, gradients):
-    """Returns the largest relative error of any LoRA factor's gradient."""
-    expected = {name: factor.grad.numpy() for name, factor in truth.factors.items()}
-    return np.max([np.linalg.norm(gradients[name] - each) / np.linalg.norm(each) for name, each in expected.items()])
-
-
-def assert_matches_pytorch_within_rounding(run, data):
-    """Against PyTorch in fp32, we may be twice as far off as PyTorch in bf16."""
-    truth, peer = (Reference(run.server.model, run.checkpoint().weights) for _ in range(2))
-    expected = np.concatenate(truth.backward(data)[0])
-    with torch.autocast("cpu", torch.bfloat16):
-        allowed = 2 * np.std(np.concatenate(peer.backward(data)[0]) - expected)
-    assert_close(np.std(np.concatenate(logprobs_of(run.backward(data))) - expected), 0, allowed, "logprobs")
-    allowed = 2 * gradient_error(truth, {name: factor.grad.numpy() for name, factor in peer.factors.items()})
-    assert_close(gradient_error(truth, truth.split(run.take_gradient())), 0, allowed, "gradient")
-
-
-def sample_and_score(run):
-    """Three samples are padded to four rows in a graph, and cross the end of a page."""
-    prompt = random_tokens(3, 29)
-    samples = sample(run.sampler(), prompt, 3, max_tokens=6, seed=1, stop=[], top_p=0.9)
-    scored = run.forward([sequence_datum(prompt + each.tokens) for each in samples])
-    assert same_bits([row[len(prompt) - 1 :] for row in scored], [each.logprobs for each in samples])
-    return [(each.tokens, each.logprobs) for each in samples]
 
 
 @pytest.mark.parametrize(

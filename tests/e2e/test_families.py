@@ -12,7 +12,7 @@ from tinker_cookbook import hyperparam_utils, weights
 
 from lib.server import BINARY
 from support.agreement import assert_sampler_agrees_with_trainer
-from support.data import LOSSES, random_data, random_tokens, same_bits
+from support.data import LOSSES, random_data, random_tokens, same_bits, tree_of_turns
 from support.exports import assert_gives_the_logprobs_of, export, load, upload
 from support.models import NEWER_FAMILIES, write_model
 from support.reference import assert_matches_pytorch
@@ -20,13 +20,6 @@ from support.runs import Run
 from support.servers import assert_refuses
 
 pytestmark = pytest.mark.filterwarnings("ignore::tinker.ExperimentalWarning")
-
-
-def tree_of_turns():
-    """Returns datums that diverge in the middle of a segment, at its end, one token apart, and twice in one place."""
-    system, turn = random_tokens(0, 37), random_tokens(1, 50)
-    data = random_data(5, [9, 1, 60], prefix=system) + random_data(6, [3, 40], prefix=system + turn)
-    return data + random_data(7, [2], prefix=system + turn[:1]) + random_data(8, [5], prefix=system[:20])
 
 
 def of_size(shared, family, size):

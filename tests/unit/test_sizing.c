@@ -1,23 +1,31 @@
 /* Tests of whether a model fits in memory, and of how it is split into shards. */
 #include "launcher/placement/sizing.h"
+#include "model/blocks/attention.h"
+#include "model/blocks/mlp.h"
+#include "model/blocks/norm.h"
+#include "model/blocks/output.h"
 #include "tests/unit/unit.h"
 
 #include <string.h>
 
-/* This is the shape of Llama 3.1 70B, which takes 131 GiB in bf16. */
-static struct model_config large = {.layers = 80,
-                                    .hidden_size = 8192,
-                                    .mlp_size = 28672,
-                                    .vocab_size = 128256,
-                                    .query_heads = 64,
-                                    .key_heads = 8,
-                                    .head_size = 128,
-                                    .dtype = DTYPE_BF16};
+enum { ATTENTION = 1, MLP = 3, OUTPUT = 5 }; /* indexes of blocks */
+
+/* Returns the shape of Llama 3.1 70B, which takes 131 GiB in bf16. */
+static struct model_config llama_70b(void)
+{
+    struct model_config config = {.layers = 80, .hidden_size = 8192, .vocab_size = 128256, .dtype = DTYPE_BF16};
+    struct layer_set all = config_all_layers(&config);
+    config_add_block(&config, &norm_block, "", NULL, all);
+    config_add_block(&config, &attention_block, "", &(struct attention_settings){64, 8, 128}, all);
+    config_add_block(&config, &norm_block, "", NULL, all);
+    config_add_block(&config, &mlp_block, "", &(struct mlp_settings){28672}, all);
+    output_add(&config, "");
+    return config;
+}
 
 TEST(a_model_that_does_not_fit_is_refused_with_the_smallest_replica_that_does)
 {
-    memset(large.blocks, 1 << BLOCK_ATTENTION | 1 << BLOCK_MLP, (size_t)large.layers);
-    large.blocks[large.layers] = 1 << BLOCK_OUTPUT;
+    struct model_config large = llama_70b();
     struct host_load host = {"node", 48 * GIB, 1};
     assert_false(sizing_check(&large, &host, 1, 512, &unit_error));
     assert_non_null(strstr(unit_error.message, "--ranks-per-replica 4"));
@@ -32,19 +40,21 @@ TEST(a_model_that_does_not_fit_is_refused_with_the_smallest_replica_that_does)
 
 TEST(shards_cover_every_head_and_column_once)
 {
+    struct model_config large = llama_70b();
     for (int ranks = 1; ranks <= config_max_ranks(&large); ranks++) {
-        int ends[PROJECTION_COUNT] = {0};
+        int ends[MAX_BLOCKS] = {0};
         for (int rank = 0; rank < ranks; rank++) {
             struct shard shard = config_shard(&large, rank, ranks);
-            static const enum projection sharded[] = {PROJECTION_Q, PROJECTION_UP, PROJECTION_UNEMBED};
+            static const int sharded[] = {ATTENTION, MLP, OUTPUT};
             for (size_t i = 0; i < COUNT_OF(sharded); i++) {
-                assert_int_equal(shard.projections[sharded[i]].outputs.first, ends[sharded[i]]);
-                ends[sharded[i]] += shard.projections[sharded[i]].outputs.count;
+                struct range outputs = shard.blocks[sharded[i]].tensors[0].shard.outputs;
+                assert_int_equal(outputs.first, ends[sharded[i]]);
+                ends[sharded[i]] += outputs.count;
             }
-            int last_key = (shard.heads.group_offset + shard.heads.queries - 1) / shard.heads.group;
-            assert_int_equal(shard.heads.keys, last_key + 1);
+            struct head_shape heads = split_heads((struct split){rank, ranks}, 64, 8, 128).shape;
+            assert_int_equal(heads.keys, (heads.group_offset + heads.queries - 1) / heads.group + 1);
         }
-        assert_true(ends[PROJECTION_Q] == 8192 && ends[PROJECTION_UP] == 28672 && ends[PROJECTION_UNEMBED] == 128256);
+        assert_true(ends[ATTENTION] == 8192 && ends[MLP] == 28672 && ends[OUTPUT] == 128256);
     }
 }
 

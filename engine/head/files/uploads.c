@@ -3,7 +3,7 @@
 #include "base/secret.h"
 #include "base/text.h"
 #include "engine/head/groups/admission.h"
-#include "model/files/json_file.h"
+#include "model/json_file.h"
 
 #include <dirent.h>
 #include <stdlib.h>

@@ -164,9 +164,9 @@ static bool check_loadable(const struct adapter_header *header, const struct lor
 {
     if (header->lora.rank != lora->rank)
         return fail(err, ERROR_USER, "it has LoRA rank %d, and this run has %d", header->lora.rank, lora->rank);
-    for (enum projection p = 0; p < PROJECTION_COUNT; p++)
-        if (lora_trains(&header->lora, p) != lora_trains(lora, p))
-            return fail(err, ERROR_USER, "its train_attn, train_mlp and train_unembed differ from this run's");
+    if (header->lora.train_attention != lora->train_attention || header->lora.train_mlp != lora->train_mlp ||
+        header->lora.train_unembed != lora->train_unembed)
+        return fail(err, ERROR_USER, "its train_attn, train_mlp and train_unembed differ from this run's");
     return !optimizer || header->arrays > 1 || fail(err, ERROR_USER, "it has only weights, and no optimizer state");
 }
 

@@ -17,7 +17,7 @@ static struct sequences make_sequences(struct harness *h, struct test_layer laye
     struct sequences s = {layer, count, length, attention_qkv(h, layer, count * length)};
     s.pages_each = CEIL_DIV(length, KV_PAGE);
     size_t plane = kv_plane_size(s.qkv.dtype, layer.heads.size), pages = (size_t)count * s.pages_each;
-    s.layout = (struct kv_layout){ROUND_UP(pages, 6) * plane, 1};
+    s.layout = (struct kv_layout){ROUND_UP(pages, 6) * plane, 2 * layer.heads.keys};
     char *memory = harness_nans(h, 4 * (size_t)layer.heads.keys * s.layout.plane_stride);
     s.pages = harness_host(h, pages, sizeof *s.pages);
     for (size_t i = 0; i < pages; i++) /* every six pages lie in the order 3, 4, 5, 2, 1, 0 */

@@ -166,8 +166,8 @@ static size_t weights_and_kv(const struct model *model, int sequences, int conte
 {
     const struct model_config *config = &model->config;
     size_t embedding = config->tied_embeddings ? 0 : model->device->packed_size(&model->weights.embedding);
-    size_t token = (size_t)config->layers * 2 * (size_t)config->key_heads * (size_t)config->head_size *
-                   dtype_size(model->device->activations);
+    struct cache_spec cache = shard_cache(config, &model->shard);
+    size_t token = (size_t)cache.planes * (size_t)cache.plane_width * dtype_size(model->device->activations);
     return model->weights.size - embedding + (size_t)sequences * (size_t)context * token;
 }
 

@@ -55,3 +55,10 @@ def assert_close(actual, expected, tolerance, what, relative=False):
     error = np.abs(actual - expected).max()
     print(f"{what}: used {error / allowed if allowed else 0:.1%} of the tolerance")
     assert error <= allowed, f"{what}: off by {error:.3g}, and {allowed:.3g} is allowed"
+
+
+def tree_of_turns():
+    """Returns datums that diverge in the middle of a segment, at its end, one token apart, and twice in one place."""
+    system, turn = random_tokens(0, 37), random_tokens(1, 50)
+    data = random_data(5, [9, 1, 60], prefix=system) + random_data(6, [3, 40], prefix=system + turn)
+    return data + random_data(7, [2], prefix=system + turn[:1]) + random_data(8, [5], prefix=system[:20])

@@ -103,19 +103,10 @@ def write_tokenizer(folder):
     )
 
 
-def write_model(folder, name, seed=0, multimodal=False, **changes):
-    config_class, settings, dtype = RECIPES[name]
-    torch.manual_seed(seed)
-    config = config_class(**{**settings, **changes})
-    if multimodal:
-        config = MULTIMODAL[name](
-            text_config=config.to_dict(), vision_config=VISION, tie_word_embeddings=config.tie_word_embeddings
-        )
-    model = (transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM).from_config(
-        config
-    )
-    # With larger weights, Qwen3.5 magnifies rounding: transformers in fp32 is then 1e-4 away from itself in fp64.
-    gain = 0.9 if name in MULTIMODAL else 1.5
+def random_model(config, gain=1.5, multimodal=False):
+    """Returns a model in which every parameter matters, unlike one that transformers has initialized."""
+    auto = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
+    model = auto.from_config(config)
     with torch.no_grad():
         for key, parameter in model.named_parameters():
             if parameter.ndim >= 2:
@@ -124,6 +115,22 @@ def write_model(folder, name, seed=0, multimodal=False, **changes):
                 parameter.uniform_(-4, 1)  # from a long memory to hardly any
             else:
                 parameter.normal_(float(parameter.mean()) if "norm" in key else 0, 0.2)
+        for key, buffer in model.named_buffers():
+            if "e_score_correction_bias" in key:
+                buffer.normal_(0, 0.2)
+    return model
+
+
+def write_model(folder, name, seed=0, multimodal=False, **changes):
+    config_class, settings, dtype = RECIPES[name]
+    torch.manual_seed(seed)
+    config = config_class(**{**settings, **changes})
+    if multimodal:
+        config = MULTIMODAL[name](
+            text_config=config.to_dict(), vision_config=VISION, tie_word_embeddings=config.tie_word_embeddings
+        )
+    # With larger weights, Qwen3.5 magnifies rounding: transformers in fp32 is then 1e-4 away from itself in fp64.
+    model = random_model(config, 0.9 if name in MULTIMODAL else 1.5, multimodal)
     # Qwen3.5 is published with its experts stacked, and Qwen3 with a tensor for each.
     layout = {"save_original_format": False} if multimodal else {}
     model.to(dtype).save_pretrained(folder, max_shard_size="40KB" if name == "qwen2" else "1GB", **layout)

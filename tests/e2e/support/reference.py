@@ -1,5 +1,7 @@
 """The same training in PyTorch, transformers and PEFT."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import peft
 import tinker
@@ -12,9 +14,7 @@ from support.runs import PROPORTIONAL_ADAM, Run
 
 ATTENTION = ["self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj"]
 MLP = ["mlp.gate_proj", "mlp.up_proj", "mlp.down_proj"]
-DELTA = ["linear_attn.in_proj_qkv", "linear_attn.in_proj_z", "linear_attn.out_proj"]
 SHARED_EXPERT = [part.replace("mlp.", "mlp.shared_expert.") for part in MLP]
-EXPERTS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
 
 
 def loss_terms(name, config, p, inputs):
@@ -52,44 +52,73 @@ def through_peft(base, rank, train_attn, train_mlp, train_unembed):
     return factors, lambda tokens: model(tokens).logits
 
 
-def through_merging(base, rank, train_attn, train_mlp, train_unembed):
+@dataclass
+class Projection:
+    """The part of a layer's parameter that one pair of LoRA factors adapts."""
+
+    parameter: str
+    rows: slice | None = None  # its outputs, if they are not all
+    transposed: bool = False  # the parameter has the inputs before the outputs
+
+
+def whole(*modules):
+    return [Projection(f"{module}.weight") for module in modules]
+
+
+def stacked_experts(size, module="mlp.experts"):
+    gate_up = [Projection(f"{module}.gate_up_proj", slice(first, first + size)) for first in (0, size)]
+    return [*gate_up, Projection(f"{module}.down_proj")]
+
+
+def qwen_projections(config):
+    """Returns the projections that train_attn adapts, and those that train_mlp does."""
+    keys = getattr(config, "linear_num_key_heads", 0) * getattr(config, "linear_key_head_dim", 0)
+    qkv = [slice(0, keys), slice(keys, 2 * keys), slice(2 * keys, None)]
+    delta = [Projection("linear_attn.in_proj_qkv.weight", rows) for rows in qkv]
+    delta += whole("linear_attn.in_proj_z", "linear_attn.out_proj")
+    experts = stacked_experts(getattr(config, "moe_intermediate_size", 0))
+    return whole(*ATTENTION) + delta, whole(*MLP, *SHARED_EXPERT) + experts
+
+
+def through_merging(base, projections, rank, train_attn, train_mlp, train_unembed):
     """Like through_peft, for what PEFT cannot hold: several adapters on one weight, and factors that experts share."""
     weights = {name: weight.detach() for name, weight in base.named_parameters(remove_duplicate=False)}
-    parts = (ATTENTION + DELTA) * train_attn + (MLP + SHARED_EXPERT) * train_mlp
-    parts = [f"{part}.weight" for part in parts] + EXPERTS * train_mlp
-    names = [f"model.layers.{layer}.{part}" for layer in range(base.config.num_hidden_layers) for part in parts]
-    factors, pairs = {}, {}
-    for name in filter(weights.__contains__, names + ["lm_head.weight"] * train_unembed):
-        *experts, outputs, inputs = weights[name].shape
-        sizes = [outputs // 2] * 2 if "gate_up" in name else [outputs]
-        if "qkv" in name:
-            keys = base.config.linear_num_key_heads * base.config.linear_key_head_dim
-            sizes = [keys, keys, outputs - 2 * keys]
-        for index, size in enumerate(sizes):
-            a = factors[f"{name} {index} A"] = torch.zeros(
-                *experts * ("down" in name), rank, inputs, requires_grad=True
-            )
-            b = factors[f"{name} {index} B"] = torch.zeros(
-                *experts * ("down" not in name), size, rank, requires_grad=True
-            )
-            pairs.setdefault(name, []).append((a, b))
+    attention, mlp = projections(base.config)
+    listed = [
+        (f"model.layers.{layer}.{each.parameter}", each)
+        for layer in range(base.config.num_hidden_layers)
+        for each in attention * train_attn + mlp * train_mlp
+    ] + [("lm_head.weight", Projection(""))] * train_unembed
+    listed = [(name, each) for name, each in listed if name in weights]
+
+    def part(weight, projection):
+        return (weight.mT if projection.transposed else weight)[..., projection.rows or slice(None), :]
+
+    factors = {}
+    for index, (name, each) in enumerate(listed):
+        *experts, outputs, inputs = part(weights[name], each).shape
+        factors[f"{name} {index} A"] = torch.zeros(*experts * ("down" in name), rank, inputs, requires_grad=True)
+        factors[f"{name} {index} B"] = torch.zeros(*experts * ("down" not in name), outputs, rank, requires_grad=True)
 
     def logits(tokens):
-        merged = {
-            name: weights[name] + 32 / rank * torch.cat([b @ a for a, b in each], -2) for name, each in pairs.items()
-        }
+        merged = {name: weights[name].clone() for name, _ in listed}
+        for index, (name, each) in enumerate(listed):
+            part(merged[name], each).add_(32 / rank * (factors[f"{name} {index} B"] @ factors[f"{name} {index} A"]))
         return torch.func.functional_call(base, weights | merged, tokens, tie_weights=False).logits
 
     return factors, logits
 
 
 class Reference:
-    def __init__(self, folder, weights, rank=5, train_attn=True, train_mlp=True, train_unembed=True):
+    def __init__(self, folder, weights, rank=5, train_attn=True, train_mlp=True, train_unembed=True, projections=None):
         base = transformers.AutoModelForCausalLM.from_pretrained(
             folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
         )
-        adapt = through_peft if base.config.model_type in FAMILIES else through_merging
-        self.factors, self.logits = adapt(base, rank, train_attn, train_mlp, train_unembed)
+        lora = (rank, train_attn, train_mlp, train_unembed)
+        if base.config.model_type in FAMILIES:
+            self.factors, self.logits = through_peft(base, *lora)
+        else:
+            self.factors, self.logits = through_merging(base, projections or qwen_projections, *lora)
         with torch.no_grad():
             for name, values in self.split(weights).items():
                 self.factors[name].copy_(torch.tensor(values))
@@ -159,10 +188,10 @@ class Reference:
         self._compare(flat, lambda factor: factor, 1e-4, "weights")
 
 
-def pair(server, steps=(100,), **lora):
+def pair(server, steps=(100,), projections=None, **lora):
     """Returns a run and its reference. The run takes a step first, since LoRA's A has no gradient while B is zero."""
     run = Run(server, **lora).train(*steps)
-    return run, Reference(server.model, run.checkpoint().weights, **lora)
+    return run, Reference(server.model, run.checkpoint().weights, projections=projections, **lora)
 
 
 def assert_matches(run, reference, data, loss="cross_entropy", config=None):

@@ -1,8 +1,8 @@
-#include "model/files/rope.h"
+#include "model/rope.h"
 
 #include "base/json.h"
 #include "base/text.h"
-#include "model/files/json_file.h"
+#include "model/json_file.h"
 
 #include <math.h>
 
@@ -14,11 +14,10 @@ static float scale_llama3(const struct rope_settings *rope, double frequency)
     return (float)(frequency * (kept + (1 - kept) / rope->factor));
 }
 
-/* It reads nothing but `rope` and `size`, because those stand for the frequencies in the model's fingerprint. */
-static void compute_frequencies(const struct rope_settings *rope, int size, float *out)
+void rope_frequencies(const struct rope_settings *rope, float *out)
 {
-    for (int i = 0; i < size / 2; i++) {
-        float frequency = 1 / powf(rope->base, (float)(2 * i) / (float)size);
+    for (int i = 0; i < rope->size / 2; i++) {
+        float frequency = 1 / powf(rope->base, (float)(2 * i) / (float)rope->size);
         out[i] = rope->scaling == ROPE_LLAMA3   ? scale_llama3(rope, frequency)
                  : rope->scaling == ROPE_LINEAR ? frequency / (float)rope->factor
                                                 : frequency;
@@ -40,24 +39,22 @@ static bool read_scaling(const json_t *json, int context_length, struct rope_set
              json_read_positive(json, "original_max_position_embeddings", context_length, &out->original_length, err)));
 }
 
-bool rope_read(const json_t *json, double default_fraction, struct model_config *config, struct error *err)
+bool rope_read(const json_t *json, struct rope_defaults defaults, int head_size, int context_length,
+               struct rope_settings *out, struct error *err)
 {
     const json_t *rope = json_member(json, "rope_scaling");
     if (!rope)
         rope = json_member(json, "rope_parameters");
     double base, fraction;
-    if (!json_read_positive(json, "rope_theta", 10000, &base, err) ||
+    if (!json_read_positive(json, "rope_theta", defaults.base > 0 ? defaults.base : 10000, &base, err) ||
         !json_read_positive(json_member(json, "rope_parameters"), "rope_theta", base, &base, err) ||
         !json_read_positive(rope, "rope_theta", base, &base, err) ||
-        !json_read_positive(json, "partial_rotary_factor", default_fraction, &fraction, err) ||
+        !json_read_positive(json, "partial_rotary_factor", defaults.fraction > 0 ? defaults.fraction : 1, &fraction,
+                            err) ||
         !json_read_positive(rope, "partial_rotary_factor", fraction, &fraction, err))
         return false;
-    config->rope_size = (int)(config->head_size * fmin(fraction, 1));
-    if ((fraction != 1 && default_fraction == 1) || fraction > 1 || config->rope_size < 2 || config->rope_size % 2 != 0)
+    *out = (struct rope_settings){(int)(head_size * fmin(fraction, 1)), (float)base};
+    if ((fraction != 1 && defaults.fraction == 0) || fraction > 1 || out->size < 2 || out->size % 2 != 0)
         return fail(err, ERROR_USER, "partial_rotary_factor %g is not supported", fraction);
-    config->rope.base = (float)base;
-    if (!read_scaling(rope, config->context_length, &config->rope, err))
-        return false;
-    compute_frequencies(&config->rope, config->rope_size, config->rope_frequencies);
-    return true;
+    return read_scaling(rope, context_length, out, err);
 }

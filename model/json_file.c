@@ -1,4 +1,4 @@
-#include "model/files/json_file.h"
+#include "model/json_file.h"
 
 #include "base/file.h"
 #include "base/json.h"
@@ -65,6 +65,12 @@ bool json_read_size(const json_t *json, const char *key, int fallback, int *out,
         return fail(err, ERROR_USER, "%s must be a whole number from 1 to %d", key, JSON_MAX_SIZE);
     *out = (int)number;
     return true;
+}
+
+bool json_read_bounded(const json_t *json, const char *key, int fallback, int maximum, int *out, struct error *err)
+{
+    return json_read_size(json, key, fallback, out, err) &&
+           (*out <= maximum || fail(err, ERROR_USER, "%s may be %d at most", key, maximum));
 }
 
 bool json_read_positive(const json_t *json, const char *key, double fallback, double *out, struct error *err)

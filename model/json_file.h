@@ -18,6 +18,9 @@ bool reject_lfs_pointer(const char *path, const void *data, size_t size, struct 
 bool json_read_size(const json_t *json, const char *key, int fallback, int *out, struct error *err);
 bool json_read_positive(const json_t *json, const char *key, double fallback, double *out, struct error *err);
 
+/* Reads a size that may be `maximum` at most. */
+bool json_read_bounded(const json_t *json, const char *key, int fallback, int maximum, int *out, struct error *err);
+
 /* Reads a boolean. An absent key gives false. */
 bool json_read_flag(const json_t *json, const char *key, bool *out, struct error *err);
 

@@ -1,6 +1,8 @@
-#include "model/pass/unembed.h"
+#include "model/transformer/unembed.h"
 
 #include "base/progress.h"
+#include "model/blocks/block.h"
+#include "model/blocks/output.h"
 
 #define MIN_CHUNK_ROWS 64 /* with fewer, reading the weights would cost more than multiplying by them */
 
@@ -23,7 +25,7 @@ static void allocate_logits(struct pass *pass, int rows, struct bump_allocator *
     int vocabulary = model->config.vocab_size, ranks = model->shard.ranks;
     out->logits = bump_tensor_shape(DTYPE_F32, rows, CEIL_DIV(vocabulary, ranks));
     out->shards = bump_alloc(scratch, gathers_logits(pass) ? (size_t)ranks : 1, tensor_extent(out->logits));
-    out->logits.width = model_projection_width(pass->model, PROJECTION_UNEMBED);
+    out->logits.width = model->shard.vocabulary.count;
     out->all_logits = bump_alloc_tensor(scratch, DTYPE_F32, gathers_logits(pass) ? rows : 0, vocabulary);
     bool separate_dlogits = pass->batch->loss_gradients && model->device->activations != DTYPE_F32;
     out->dlogits =
@@ -39,14 +41,16 @@ void unembed_allocate(struct pass *pass, struct bump_allocator *scratch)
     int rows = MIN(unembed_chunk_rows(model, batch->choices != NULL), out->output_count);
     allocate_logits(pass, rows, scratch);
     out->normed = bump_alloc_tensor(scratch, device->activations, rows, model->config.hidden_size);
-    out->intermediate = pass_alloc_intermediate(pass, pass_linear(pass, model->config.layers, PROJECTION_UNEMBED, rows),
-                                                batch->loss_gradients != NULL, scratch);
+    struct block unused;
+    int layer = model->config.layers, head = model->config.block_count - 1;
+    for (int i = 0; i < 2; i++)
+        block_allocate(out->blocks ? &out->blocks[i] : &unused, pass, layer, head - 1 + i, rows, scratch, scratch);
     /* A smaller chunk may run another kernel, which may need a larger workspace. These calls only raise the pass's
      * workspace size, so they get an allocator that is thrown away. */
+    struct bump_allocator discarded = {0};
     for (int i = 0; i < batch->chunk_count && !batch->padded_for_graph; i++)
-        pass_alloc_intermediate(pass,
-                                pass_linear(pass, model->config.layers, PROJECTION_UNEMBED, batch->chunks[i].count),
-                                batch->loss_gradients != NULL, &(struct bump_allocator){0});
+        for (int block = head - 1; block <= head; block++)
+            block_allocate(&unused, pass, layer, block, batch->chunks[i].count, &discarded, &discarded);
     out->partial_sums =
         bump_alloc(scratch, 2 * (size_t)rows * (size_t)model->shard.ranks + (size_t)out->cell_count, sizeof(float));
     out->logsumexps = bump_alloc(scratch, (size_t)rows, sizeof(float));
@@ -65,22 +69,23 @@ static struct tensor logits_shard(const struct pass *pass, int rank, int rows)
     return shard;
 }
 
-static struct norm norm_of(const struct pass *pass, const struct chunk_description *chunk)
+/* Returns the output layer's join, after pointing it at the chunk's rows of the residual stream. */
+static const struct block *join_of(const struct pass *pass, const struct chunk_description *chunk)
 {
-    const struct model *model = pass->model;
-    return (struct norm){pass->final_residual, .y = tensor_rows(pass->unembedding.normed, 0, chunk->rows),
-                         .index = pass->unembedding.outputs + chunk->first,
-                         .weight = model->weights.layers[model->config.layers].norms[0],
-                         .epsilon = model->config.norm_epsilon};
+    struct block *join = &pass->unembedding.blocks[0];
+    join->rows = chunk->rows;
+    join->stream = pass->final_residual;
+    join->stream_rows = pass->unembedding.outputs + chunk->first;
+    return join;
 }
 
 static struct linear linear_of(const struct pass *pass, const struct chunk_description *chunk)
 {
-    struct linear op = pass_linear(pass, pass->model->config.layers, PROJECTION_UNEMBED, chunk->rows);
+    struct block *head = &pass->unembedding.blocks[1];
+    head->rows = chunk->rows;
+    struct linear op = block_linear(head, OUTPUT_HEAD, NULL, tensor_rows(pass->unembedding.normed, 0, chunk->rows),
+                                    logits_shard(pass, pass->model->shard.rank, chunk->rows));
     op.spans = chunk->spans;
-    op.x = tensor_rows(pass->unembedding.normed, 0, chunk->rows);
-    op.y = logits_shard(pass, pass->model->shard.rank, chunk->rows);
-    op.intermediate = tensor_rows(pass->unembedding.intermediate, 0, chunk->rows);
     return op;
 }
 
@@ -90,7 +95,7 @@ static struct logits logits_of(const struct pass *pass, const struct chunk_descr
     const struct unembedding *out = &pass->unembedding;
     return (struct logits){
         .values = logits_shard(pass, shard->rank, chunk->rows),
-        .first_token = shard->projections[PROJECTION_UNEMBED].outputs.first,
+        .first_token = shard->vocabulary.first,
         .shard = shard->rank,
         .shards = shard->ranks,
         .cells = out->cells,
@@ -133,10 +138,10 @@ void unembed_forward(struct pass *pass, int chunk)
 {
     struct device *device = pass->model->device;
     const struct chunk_description *described = &pass->unembedding.chunks[chunk];
-    struct norm norm = norm_of(pass, described);
+    const struct block *join = join_of(pass, described);
     struct linear linear = linear_of(pass, described);
     struct logits logits = logits_of(pass, described);
-    device->rows.norm(device, &norm);
+    join->kind->join->read(join, (struct residual){0}, linear.x);
     device->linear.forward(device, &linear);
     if (pass->batch->choices)
         choose_tokens(pass, logits);
@@ -150,7 +155,7 @@ void unembed_backward(struct pass *pass, int chunk)
     struct device *device = pass->model->device;
     const struct unembedding *out = &pass->unembedding;
     const struct chunk_description *described = &out->chunks[chunk];
-    struct norm norm = norm_of(pass, described);
+    const struct block *join = join_of(pass, described);
     struct linear linear = linear_of(pass, described);
     struct logits logits = logits_of(pass, described);
     struct linear_gradients d = {
@@ -165,7 +170,7 @@ void unembed_backward(struct pass *pass, int chunk)
     if (!pass->batch->backward_through_layers)
         return;
     pass_sum_over_replica(pass, d.x);
-    device->rows.norm_backward(device, &norm, d.x, pass->dresidual, pass->dbranch);
+    join->kind->join->read_backward(join, d.x);
 }
 
 void unembed_clear_gradient(struct pass *pass)

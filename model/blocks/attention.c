@@ -1,0 +1,185 @@
+#include "model/blocks/attention.h"
+
+#include "model/blocks/block.h"
+#include "model/blocks/layer_types.h"
+#include "model/json_file.h"
+
+static const struct setting settings_table[] = {
+    SETTING("query_heads", attention_settings, query_heads),
+    SETTING("key_heads", attention_settings, key_heads),
+    SETTING("head_size", attention_settings, head_size),
+    SETTING("head_norms", attention_settings, head_norms),
+    SETTING("gated_attention", attention_settings, gated),
+    UNHASHED_SETTING(attention_settings, qkv_bias), /* biases are hashed from the tensor list */
+    UNHASHED_SETTING(attention_settings, output_bias),
+    ROPE_SETTINGS(attention_settings),
+    {0},
+};
+
+bool attention_read(const json_t *json, const struct model_config *config, struct attention_defaults defaults,
+                    struct attention_settings *out, struct error *err)
+{
+    bool bias;
+    if (!json_read_bounded(json, "num_attention_heads", 0, MAX_HEADS, &out->query_heads, err) ||
+        !json_read_flag(json, "attention_bias", &bias, err))
+        return false;
+    bool derives_key_heads = !defaults.key_heads || json_is_null(json_object_get(json, "num_key_value_heads"));
+    int head_size = defaults.head_size ? defaults.head_size : config->hidden_size / out->query_heads;
+    if (!json_read_size(json, "num_key_value_heads", derives_key_heads ? out->query_heads : defaults.key_heads,
+                        &out->key_heads, err) ||
+        !json_read_bounded(json, "head_dim", head_size, MAX_HEAD_SIZE, &out->head_size, err))
+        return false;
+    if (out->query_heads % out->key_heads != 0)
+        return fail(err, ERROR_USER, "num_attention_heads (%d) is not a multiple of num_key_value_heads (%d)",
+                    out->query_heads, out->key_heads);
+    if (out->head_size % 2 != 0)
+        return fail(err, ERROR_USER, "head_dim (%d) must be even", out->head_size);
+    if (defaults.obeys_attention_bias)
+        out->qkv_bias = out->output_bias = bias;
+    return rope_read(json, defaults.rope, out->head_size, config->context_length, &out->rope, err);
+}
+
+bool attention_refuse_windows(const json_t *json, const struct model_config *config, bool every_layer,
+                              struct error *err)
+{
+    if (!json_member(json, "layer_types") && json_is_true(json_member(json, "use_sliding_window")) &&
+        (every_layer || json_integer_value(json_member(json, "max_window_layers")) < config->layers))
+        return fail(err, ERROR_USER, "use_sliding_window is not supported");
+    return layer_types_read(json, "layer_types", config, (struct layer_type[]){{"full_attention"}, {0}}, err);
+}
+
+static bool check_device(const void *settings, const struct device *device, struct error *err)
+{
+    return ((const struct attention_settings *)settings)->head_size <= device->max_head_size ||
+           fail(err, ERROR_USER, "on a GPU, head_dim may be %d at most: use --device cpu", device->max_head_size);
+}
+
+enum { Q, K, V, O, QUERY_NORM, KEY_NORM };
+
+static struct head_split heads_of(const struct attention_settings *s, struct split split)
+{
+    return split_heads(split, s->query_heads, s->key_heads, s->head_size);
+}
+
+static void describe(const struct model_config *config, const void *settings, struct split split,
+                     struct block_spec *out)
+{
+    const struct attention_settings *s = settings;
+    struct head_split heads = heads_of(s, split);
+    struct tensor_spec *t = out->tensors;
+    int hidden = config->hidden_size, size = s->head_size, query_size = s->gated ? 2 * size : size;
+    t[Q] = column_parallel("q_proj", LORA_ATTENTION, s->query_heads * query_size, hidden,
+                           range_scale(heads.queries, query_size));
+    t[K] = column_parallel("k_proj", LORA_ATTENTION, s->key_heads * size, hidden, range_scale(heads.keys, size));
+    t[V] = column_parallel("v_proj", LORA_ATTENTION, s->key_heads * size, hidden, range_scale(heads.keys, size));
+    t[O] = row_parallel("o_proj", LORA_ATTENTION, hidden, s->query_heads * size, range_scale(heads.queries, size));
+    t[K].fused = t[V].fused = true;
+    t[Q].has_bias = t[K].has_bias = t[V].has_bias = s->qkv_bias;
+    t[O].has_bias = s->output_bias;
+    if (s->head_norms) {
+        t[QUERY_NORM] = norm_spec("q_norm.weight", size, config->zero_centered_norms);
+        t[KEY_NORM] = norm_spec("k_norm.weight", size, config->zero_centered_norms);
+    }
+    out->cache = (struct cache_spec){2 * heads.keys.count, size, 2 * size * heads.queries.count};
+    out->rope = s->rope;
+    out->max_ranks = s->query_heads;
+}
+
+/* `struct attention` in kernels/ops/attention.h says what most of these hold. */
+struct attention_tensors {
+    struct tensor qkv, out; /* kept for the backward pass, with `logsumexps` */
+    float *logsumexps;
+    struct tensor q, k;  /* scratch, unless they are columns of qkv */
+    struct tensor gated; /* the output projection's input: scratch, or `out` itself */
+    struct tensor dout, dqkv;
+};
+
+BLOCK_STATE(struct attention_tensors, tensors_of)
+
+/* Returns whether the normalized and rotated q and k can overwrite the projected queries and keys. They cannot if the
+ * backward pass of the head norms needs the projected values, or if gates lie between the queries. Then q and k are
+ * scratch, and the backward pass recomputes them, which costs less than keeping them. */
+static bool prepares_in_place(const struct block *block)
+{
+    const struct attention_settings *s = block->settings;
+    return !s->gated && !(s->head_norms && block->trains);
+}
+
+static void allocate(struct block *block, struct bump_allocator *kept, struct bump_allocator *scratch)
+{
+    const struct attention_settings *s = block->settings;
+    struct head_shape heads = heads_of(s, block_split(block)).shape;
+    struct attention_tensors *t = tensors_of(block);
+    bool in_place = prepares_in_place(block);
+    int queries = heads.queries * heads.size, keys = heads.keys * heads.size;
+    *t = (struct attention_tensors){.qkv = block_alloc_activations(block, kept, block_fused_width(block, Q))};
+    t->out = t->gated = block_alloc_activations(block, kept, queries);
+    t->q = in_place ? tensor_columns(t->qkv, 0, queries) : block_alloc_activations(block, scratch, queries);
+    t->k = in_place ? tensor_columns(t->qkv, queries, keys) : block_alloc_activations(block, scratch, keys);
+    pass_need_workspace(block->pass, block->device->attention.workspace(block->device, &heads,
+                                                                        &block->pass->description, block->trains));
+    if (!block->trains)
+        return;
+    t->logsumexps = bump_alloc(kept, (size_t)block->rows * (size_t)heads.queries, sizeof *t->logsumexps);
+    if (s->gated)
+        t->gated = block_alloc_activations(block, scratch, queries);
+    t->dout = block_alloc_activations(block, scratch, queries);
+    t->dqkv = block_alloc_activations(block, scratch, t->qkv.width);
+}
+
+static struct attention attention_of(const struct block *block)
+{
+    const struct pass *pass = block->pass;
+    const struct attention_settings *s = block->settings;
+    const struct attention_tensors *t = tensors_of(block);
+    return (struct attention){
+        .heads = heads_of(s, block_split(block)).shape,
+        .batch = &pass->description,
+        .cache = {pass->batch->kv_plane_stride, block_cache_start(block).planes},
+        .qkv = t->qkv,
+        .gated = s->gated,
+        .query_norm = s->head_norms ? block->weights[QUERY_NORM].vector : NULL,
+        .key_norm = s->head_norms ? block->weights[KEY_NORM].vector : NULL,
+        .epsilon = block->config->norm_epsilon,
+        .angles = pass->angles[block->index],
+        .q = t->q,
+        .k = t->k,
+        .out = t->out,
+        .logsumexps = t->logsumexps,
+        .workspace = pass->workspace,
+    };
+}
+
+static void forward(const struct block *block, struct tensor y)
+{
+    struct device *device = block->device;
+    const struct attention_tensors *t = tensors_of(block);
+    struct attention op = attention_of(block);
+    block_project(block, Q, block->pass->normed, t->qkv);
+    device->attention.prepare(device, &op);
+    device->attention.forward(device, &op);
+    if (op.gated)
+        device->attention.gate(device, &op, t->gated);
+    block_project(block, O, t->gated, y);
+}
+
+static void backward(const struct block *block, struct tensor dy, struct tensor dx)
+{
+    struct device *device = block->device;
+    const struct attention_tensors *t = tensors_of(block);
+    struct attention op = attention_of(block);
+    if (!prepares_in_place(block))
+        device->attention.prepare(device, &op);
+    if (op.gated)
+        device->attention.gate(device, &op, t->gated);
+
+    block_project_backward(block, O, t->gated, dy, SET, t->dout);
+    if (op.gated)
+        device->attention.gate_backward(device, &op, t->dout, t->dqkv);
+    device->attention.backward(device, &op, t->dout, t->dqkv);
+    device->attention.prepare_backward(device, &op, t->dqkv);
+    block_project_backward(block, Q, block->pass->normed, t->dqkv, SET, dx);
+}
+
+const struct block_kind attention_block = {"attention",  0,        settings_table, describe,
+                                           check_device, allocate, forward,        backward};

@@ -1,0 +1,31 @@
+/* Grouped-query attention with rotary positions, and in some families with head norms and a gate on its output. */
+#pragma once
+
+#include "model/block_kind.h"
+
+#define MAX_HEADS 4096
+
+struct attention_settings {
+    int query_heads, key_heads, head_size;
+    bool head_norms; /* queries and keys are normalized, head by head, before RoPE */
+    bool gated;      /* each query is followed by a gate for its head's output */
+    bool qkv_bias, output_bias;
+    struct rope_settings rope;
+};
+
+/* What a family's attention is where config.json does not say. */
+struct attention_defaults {
+    int key_heads, head_size; /* 0 to derive them from the number of query heads */
+    struct rope_defaults rope;
+    bool obeys_attention_bias; /* that key gives all four projections a bias */
+};
+
+extern const struct block_kind attention_block;
+
+/* Reads the heads, the biases and RoPE. It leaves the other settings as the family has set them. */
+bool attention_read(const json_t *json, const struct model_config *config, struct attention_defaults defaults,
+                    struct attention_settings *out, struct error *err);
+
+/* Fails if config.json gives any layer a sliding window. In Qwen3-MoE, use_sliding_window applies to `every_layer`. */
+bool attention_refuse_windows(const json_t *json, const struct model_config *config, bool every_layer,
+                              struct error *err);

@@ -1,0 +1,12 @@
+/* Gated DeltaNet: short convolutions of q, k and v, the delta rule, and a gated norm of its output. */
+#pragma once
+
+#include "model/block_kind.h"
+
+struct delta_settings {
+    int value_heads, key_heads, key_size, value_size;
+};
+
+extern const struct block_kind delta_block;
+
+bool delta_read(const json_t *json, struct delta_settings *out, struct error *err);

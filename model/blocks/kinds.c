@@ -1,0 +1,19 @@
+/* The table of all kinds of blocks. */
+#include "model/blocks/attention.h"
+#include "model/blocks/delta.h"
+#include "model/blocks/experts.h"
+#include "model/blocks/mlp.h"
+#include "model/blocks/norm.h"
+#include "model/blocks/output.h"
+
+/* clang-format off */
+const struct block_kind *const block_kinds[] = {
+    &attention_block,
+    &delta_block,
+    &experts_block,
+    &mlp_block,
+    &norm_block,
+    &output_block,
+    &shared_expert_block,
+};
+/* clang-format on */

@@ -1,0 +1,14 @@
+/* A dense feed-forward network: as a plain MLP, or as Qwen's shared expert, whose output a sigmoid gate scales. */
+#pragma once
+
+#include "model/block_kind.h"
+
+struct mlp_settings {
+    int size; /* the intermediate size */
+    bool has_bias;
+};
+
+extern const struct block_kind mlp_block, shared_expert_block;
+
+/* Reads the size from `size_key`, and checks the activation. */
+bool mlp_read(const json_t *json, const char *size_key, struct mlp_settings *out, struct error *err);

@@ -1,0 +1,26 @@
+/* Llama, which includes SmolLM2. */
+#include "model/blocks/attention.h"
+#include "model/blocks/mlp.h"
+#include "model/blocks/norm.h"
+#include "model/blocks/output.h"
+#include "model/family.h"
+#include "model/json_file.h"
+
+static bool read_config(const json_t *json, struct model_config *config, struct error *err)
+{
+    struct attention_settings attention = {0};
+    struct mlp_settings mlp = {0};
+    if (!attention_read(json, config, (struct attention_defaults){.obeys_attention_bias = true}, &attention, err) ||
+        !mlp_read(json, "intermediate_size", &mlp, err) || !json_read_flag(json, "mlp_bias", &mlp.has_bias, err))
+        return false;
+
+    struct layer_set all = config_all_layers(config);
+    config_add_block(config, &norm_block, "input_layernorm", NULL, all);
+    config_add_block(config, &attention_block, "self_attn", &attention, all);
+    config_add_block(config, &norm_block, "post_attention_layernorm", NULL, all);
+    config_add_block(config, &mlp_block, "mlp", &mlp, all);
+    output_add(config, "norm");
+    return attention_refuse_windows(json, config, false, err);
+}
+
+const struct family llama_family = {{"llama", "LlamaForCausalLM"}, .default_context_length = 2048, read_config};

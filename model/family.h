@@ -1,0 +1,41 @@
+/* A family of models, such as Llama or Qwen3. Each is one file in model/families/, which turns config.json into a list
+ * of blocks. A file NAME.c there defines NAME_family, and has a line in model/families/families.am. */
+#pragma once
+
+#include "base/error.h"
+#include "model/config.h"
+
+#include <jansson.h>
+
+/* A model_type and the first of `architectures`, as config.json has them. */
+struct family_name {
+    const char *model_type, *architecture;
+};
+
+/* What the names of a model's tensors start with: "model." and "" in most files. */
+struct family_prefixes {
+    const char *model, *output;
+};
+
+struct family {
+    struct family_name name;
+    struct family_name multimodal; /* of checkpoints whose text_config is this family; or NULLs */
+
+    /* How files may name the tensors, beside the usual way. The unused entries are NULLs. */
+    struct family_prefixes prefixes[3];
+
+    int default_context_length;
+
+    /* Adds the blocks to a config that has the sizes of the whole model, and may change its other fields. `json` is the
+     * text model's part of config.json. It must refuse, by name, each setting that would change a result and that the
+     * blocks do not implement. The defaults are those of the family's config class in transformers. */
+    bool (*read)(const json_t *json, struct model_config *config, struct error *err);
+};
+
+/* Sets the config's `family` to the one that a config.json names, or fails with an error that lists them all. */
+bool family_find(const json_t *json, struct model_config *config, struct error *err);
+
+const struct family *family_of(const struct model_config *config);
+
+/* Returns the name by which clients and the log know the config's family. */
+const char *family_label(const struct model_config *config);

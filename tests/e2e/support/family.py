@@ -1,0 +1,127 @@
+"""The tests that every family passes. Each file in families/ has a subclass of FamilyTests."""
+
+import json
+import shutil
+import subprocess
+
+import pytest
+import tinker
+import torch
+from tinker_cookbook import hyperparam_utils, weights
+
+from lib.server import BINARY
+from support.agreement import assert_sampler_agrees_with_trainer
+from support.data import random_data, random_tokens, same_bits, tree_of_turns
+from support.exports import assert_gives_the_logprobs_of, export, load, upload
+from support.models import random_model, write_tokenizer
+from support.reference import assert_matches, pair, qwen_projections
+from support.rounding import assert_matches_pytorch_within_rounding, sample_and_score
+from support.runs import Run
+from support.servers import SMALL_MICRO_BATCHES
+from support.stand_in import needs_cuda_toolkit
+
+
+def plan(folder, *options):
+    command = [BINARY, "plan", "-n", "2", "--model", folder, "--host-memory", "16T", "--json", *options]
+    return subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
+
+
+def assert_plans(folder, cookbook_name=None):
+    """Checks that `plan` accepts a model, and counts as many adapter parameters as the cookbook lists for it."""
+    planned = plan(folder)
+    assert planned.returncode == 0, planned.stderr
+    counts = json.loads(planned.stdout)["replicas"][0]["lora_parameters_per_rank"]
+    for part in counts if cookbook_name else []:
+        switches = {f"train_{each}": each == part for each in counts}
+        assert counts[part] == hyperparam_utils.get_lora_param_count(cookbook_name, 1, **switches), part
+
+
+@pytest.mark.filterwarnings("ignore::tinker.ExperimentalWarning")
+class FamilyTests:
+    """A subclass sets `config_class` and `settings`, and overrides the rest as it needs."""
+
+    config_class = None
+    settings = None  # of a small model with awkward sizes
+    gain = 1.5  # the scale of its random matrices
+    projections = staticmethod(qwen_projections)  # what an adapter has factors for, in their order
+
+    # Other settings for the stand-in. Rounding to bf16 must not change a discrete choice, such as a token's experts.
+    smooth_settings = None
+
+    # Pairs of a change to config.json and a part of the error that it must cause.
+    refusals = ()
+
+    def write(self, folder, dtype=torch.bfloat16, **changes):
+        """Writes the model in the layout in which the family is published."""
+        torch.manual_seed(0)
+        random_model(self.config_class(**self.settings | changes), self.gain).to(dtype).save_pretrained(folder)
+        write_tokenizer(folder)
+        return folder
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def folder(cls, tmp_path_factory):
+        return cls().write(tmp_path_factory.mktemp("model"))
+
+    @pytest.mark.parametrize("size", [1, 2, 3])
+    def test_training_matches_transformers(self, private, folder, size):
+        with private("--ranks-per-replica", size, model_folder=folder, ranks=1 + size) as server:
+            data = random_data(1, [1, 2, 33, 150]) + tree_of_turns()
+            assert_matches(*pair(server, projections=self.projections), data)
+
+    @pytest.mark.parametrize("size", [pytest.param(1, marks=pytest.mark.long), 3])
+    def test_sampled_logprobs_equal_the_trainers_exactly(self, private, folder, size):
+        with private("--ranks-per-replica", size, model_folder=folder, ranks=1 + size) as server:
+            assert_sampler_agrees_with_trainer(server)
+
+    def test_recomputed_layers_and_the_prefix_cache_change_no_bit(self, private, folder):
+        prompt, parameters = (
+            tinker.ModelInput.from_ints(random_tokens(0, 140)),
+            tinker.SamplingParams(max_tokens=9, seed=1),
+        )
+        gradients = []
+        for options in ((), ("--activation-memory", "1K", "--threads", 3)):
+            with private(*options, model_folder=folder, starter="alone") as server:
+                run = Run(server).train(1)
+                run.backward(tree_of_turns())
+                gradients.append(run.take_gradient())
+                sampler = run.sampler()
+                first, second = (sampler.sample(prompt, 2, parameters).result() for _ in range(2))
+                assert (first.prompt_cache_hit_tokens, second.prompt_cache_hit_tokens) == (0, 128)
+                assert [each.logprobs for each in first.sequences] == [each.logprobs for each in second.sequences]
+        assert same_bits(gradients[:1], gradients[1:])
+
+    def test_the_cookbook_merges_an_export(self, private, tmp_path):
+        base = self.write(tmp_path / "base", torch.float32, tie_word_embeddings=False)
+        with private(model_folder=base, starter="alone") as server:
+            run = Run(server).train(1, 2)
+            adapter = export(run, tmp_path / "adapter")
+            weights.build_hf_model(
+                base_model=str(base), adapter_path=str(adapter), output_path=str(tmp_path / "merged"), dtype="float32"
+            )
+            assert_gives_the_logprobs_of(load(tmp_path / "merged"), run)
+            assert same_bits(Run.resume(server, upload(server, adapter, rank=5), optimizer=False).probe(), run.probe())
+
+    @needs_cuda_toolkit
+    @pytest.mark.parametrize(
+        "size", [pytest.param(1, marks=pytest.mark.long), 2, pytest.param(3, marks=pytest.mark.long)]
+    )
+    def test_the_stand_in_matches_transformers_and_samples_as_it_trains(self, on_stand_in, tmp_path, size):
+        folder = self.write(tmp_path / "model", **self.smooth_settings or {})
+        with on_stand_in(
+            "--ranks-per-replica", size, *SMALL_MICRO_BATCHES, model_folder=folder, ranks=1 + size
+        ) as server:
+            run = Run(server).train(100)
+            data = random_data(1, [1, 35]) + random_data(2, [2, 9], prefix=random_tokens(0, 33))
+            assert_matches_pytorch_within_rounding(run, data, self.projections)
+            sample_and_score(run)
+
+    def test_what_is_not_built_is_refused_by_name(self, folder, tmp_path):
+        assert self.refusals
+        config = json.loads((folder / "config.json").read_text())
+        changed = shutil.copytree(folder, tmp_path / "model")
+        for change, message in self.refusals:
+            (changed / "config.json").write_text(json.dumps(config | change))
+            refused = plan(changed)
+            assert refused.returncode != 0, change
+            assert message in refused.stderr
