@@ -75,6 +75,7 @@ libtinkerd_a_SOURCES = \
 	engine/worker/worker.c engine/worker/worker.h \
 	kernels/batch.h kernels/device.h kernels/dtype.h kernels/loss_gradient.h kernels/random_matrix.h kernels/tensor.h \
 	kernels/cpu/cpu.c kernels/cpu/cpu.h kernels/cpu/state.h kernels/cpu/weights.c \
+	kernels/ops/activation.h \
 	kernels/ops/attention.h kernels/ops/linear.h kernels/ops/logits.h kernels/ops/recurrence.h kernels/ops/rows.h kernels/ops/selection.h \
 	launcher/devices.c launcher/devices.h launcher/plan.c launcher/print.c launcher/print.h launcher/slurm.c \
 	launcher/slurm.h launcher/status_files.c launcher/status_files.h launcher/subcommands.h \
@@ -92,6 +93,7 @@ libtinkerd_a_SOURCES = \
 	launcher/placement/sizing.c launcher/placement/sizing.h launcher/placement/visible_gpus.c \
 	launcher/placement/visible_gpus.h \
 	launcher/selftest/selftest.c launcher/selftest/transfers.c launcher/selftest/transfers.h \
+	launcher/selftest/checks/activation.c launcher/selftest/checks/activation.h \
 	launcher/selftest/checks/attention.c launcher/selftest/checks/attention.h launcher/selftest/checks/formula.c \
 	launcher/selftest/checks/formula.h launcher/selftest/checks/harness.c launcher/selftest/checks/harness.h \
 	launcher/selftest/checks/linear.c launcher/selftest/checks/logits.c launcher/selftest/checks/network.c \
@@ -116,7 +118,7 @@ CPU_OPS = \
 	kernels/cpu/ops/linear.c kernels/cpu/ops/linear.h kernels/cpu/ops/logits.c kernels/cpu/ops/matmul.c \
 	kernels/cpu/ops/matmul.h kernels/cpu/ops/ops.c kernels/cpu/ops/ops.h kernels/cpu/ops/recurrence.h \
 	kernels/cpu/ops/routing.c kernels/cpu/ops/rows.c kernels/cpu/ops/simd.h kernels/cpu/ops/simd_avx2.h \
-	kernels/cpu/ops/simd_avx512.h kernels/cpu/ops/simd_portable.h kernels/cpu/ops/simd_x86.h kernels/cpu/ops/swiglu.c
+	kernels/cpu/ops/simd_avx512.h kernels/cpu/ops/simd_portable.h kernels/cpu/ops/simd_x86.h kernels/cpu/ops/activation.c
 libportable_a_SOURCES = $(CPU_OPS)
 libportable_a_CFLAGS = $(COMMON_CFLAGS)
 if X86_64

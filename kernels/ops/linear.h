@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "kernels/batch.h"
+#include "kernels/ops/activation.h"
 
 struct device;
 
@@ -21,6 +22,18 @@ struct expert_tile {
 };
 
 #define MIN_EXPERT_TILE_ROWS 16
+#define MAX_EXPERT_GROUPS 32
+
+/* DeepSeek-V3's router. An expert's score is the sigmoid of its logit, and experts are ranked by score + choice_bias.
+ * With groups, a row chooses only within its `top_groups` best, which are ranked by the sum of their two best experts'
+ * score + choice_bias. A chosen expert's weight is scale * score. If the routing `normalizes`, that is divided by
+ * 1e-20 + the sum of the chosen experts' scores. */
+struct sigmoid_router {
+    float scale;              /* 0 if the router is a softmax instead */
+    int groups, top_groups;   /* the groups are equal runs of two experts or more; 0 without groups */
+    const float *choice_bias; /* [experts] */
+    float *row_scales;        /* [rows]: `route` sets each to the factor that turns the row's scores into weights */
+};
 
 /* A routing says which rows of a batch go to which experts of a mixture of experts.
  *
@@ -40,17 +53,31 @@ struct routing {
     int top_k;        /* how many experts a row chooses: the highest scores win, and then the lowest index */
     int first, count; /* the local experts are [first, first + count); local indexes count from `first` */
     bool normalizes;  /* the softmax is over the chosen experts only */
+    struct sigmoid_router sigmoid;
 
     /* The caller puts the router's logits in `scores`. `route` replaces them, and fills in the lists below. */
-    struct tensor scores;             /* fp32 [rows][experts]: the logits, and then their softmax */
+    struct tensor scores;             /* fp32 [rows][experts]: the logits, and then their softmax or sigmoid */
     int *top_experts, *permuted_rows; /* [rows][top_k]: the experts, best first; their permuted rows, or -1 */
     int *starts;                      /* [count + 1]: each local expert's first permuted row, and then the total */
     int *sources;                     /* [permuted rows]: the batch row that each one comes from */
-    float *weights;                   /* [permuted rows]: that batch row's softmax score for the expert */
+    float *weights;                   /* [permuted rows]: that batch row's weight for the expert */
 
     /* [routing_max_tiles(MIN_EXPERT_TILE_ROWS)]: how a GPU divides the permuted rows. The CPU does not use it. */
     struct expert_tile *tiles;
 };
+
+static inline HOST_DEVICE bool routing_is_sigmoid(const struct routing *routing)
+{
+    return routing->sigmoid.scale != 0;
+}
+
+/* Returns a row's weight for one of its chosen experts, once `route` has made the scores. Only the device may call it.
+ */
+static inline HOST_DEVICE float routing_weight(const struct routing *routing, size_t row, int expert)
+{
+    float score = tensor_floats(routing->scores, row)[expert];
+    return routing_is_sigmoid(routing) ? score * routing->sigmoid.row_scales[row] : score;
+}
 
 /* Returns an upper bound on the number of permuted rows, whichever experts are chosen. */
 static inline int routing_max_permuted_rows(const struct routing *routing)
@@ -65,21 +92,12 @@ static inline int routing_max_tiles(const struct routing *routing, int height)
     return permuted_rows / height + (routing->count < permuted_rows ? routing->count : permuted_rows);
 }
 
-/* The SwiGLU activation: hidden = silu(gate) * up * scale. Each row has one scale, which is how an expert's output gets
- * its routing weight. Gate and up are first rounded to the activation type. */
-struct swiglu {
-    struct tensor hidden; /* activations */
-    struct tensor scales; /* fp32 [rows][1]; all ones if omitted */
-    bool sigmoid;         /* a row's scale is the sigmoid of its entry in `scales` */
-    const int *used_rows; /* if not NULL, rows from *used_rows on are undefined, and may be skipped */
-};
-
 #define LINEAR_MAX_PARTS 4
 
 /* One of the projections of a `struct linear`. */
 struct linear_part {
     struct matrix weight;
-    const float *bias; /* [outputs], or NULL; experts have none */
+    const float *bias; /* [outputs], or with a routing [local experts][outputs]; or NULL */
     int lora;          /* the projection's index in each span's `loras`, or -1 if it never has LoRA */
 };
 
@@ -101,20 +119,21 @@ struct linear {
      * pass writes it, and the backward pass reads it. */
     struct tensor intermediate;
 
-    /* If `activation.hidden` is given, the two parts are a gate and an up projection, and their SwiGLU is written to
-     * `activation.hidden`. */
-    struct swiglu activation;
+    /* If `activation.hidden` is given, the parts are the activation's gate, if it has one, and its up projection. The
+     * activation of y is then written to `activation.hidden`. */
+    struct activation activation;
     bool keeps_y; /* with an activation: the caller needs y afterwards; if false, y is only scratch memory */
 
     /* With a routing, each part has one weight for each local expert, and `intermediate` has permuted rows. Without
      * `combines` (gate and up), x has the batch's rows and y has permuted rows. With `combines` (down), x has permuted
-     * rows, and each batch row of y is the sum of the results for its permuted rows.
+     * rows, and each batch row of y is the sum of the results for its permuted rows. Since that x comes scaled
+     * by the routing's weights, each permuted row's bias is scaled by its weight too.
      *
      * All experts share the LoRA factor on the side that has the batch's rows: A without `combines`, and B with it. A
      * device may therefore use fewer rows of `intermediate`. */
     const struct routing *routing;
     bool combines;
-    bool accumulates; /* only with `combines`: the sum is added to y instead of replacing it */
+    bool accumulates; /* the result is added to y, which must be activations, and have the batch's rows */
 
     void *workspace; /* as many bytes as `linear_ops.workspace` asks for */
 };
@@ -148,12 +167,16 @@ struct linear_ops {
     /* Chooses each row's experts from routing->scores, and fills in the routing's lists. */
     void (*route)(struct device *device, const struct routing *routing);
 
+    /* For an op that combines, and whose one part has a bias: adds the bias's term of the gradient of routing->weights
+     * to `dweights`. */
+    void (*expert_bias_backward)(struct device *device, const struct linear *op, struct tensor dy, float *dweights);
+
     /* Given the gradient of routing->weights, sets `dlogits` (activations) to the gradient of the router's logits. */
     void (*route_backward)(struct device *device, const struct routing *routing, const float *dweights,
                            struct tensor dlogits);
 
     /* Recomputes op->hidden, and replaces `gate_up` with its gradient. If the op has scales, `dscales` must be given,
      * as fp32 or activations, and gets their gradient. */
-    void (*swiglu_backward)(struct device *device, const struct swiglu *op, struct tensor gate_up,
-                            struct tensor dhidden, struct tensor dscales);
+    void (*activation_backward)(struct device *device, const struct activation *op, struct tensor gate_up,
+                                struct tensor dhidden, struct tensor dscales);
 };

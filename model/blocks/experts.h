@@ -3,10 +3,24 @@
 #pragma once
 
 #include "model/block_kind.h"
+#include "model/blocks/activation.h"
+
+#define MAX_EXPERTS 4096
+#define MAX_EXPERT_SIZE (1 << 16)
 
 struct experts_settings {
     int experts, experts_per_token, size; /* `size` is an expert's intermediate size */
     bool normalizes;                      /* the weights of a token's experts are scaled to sum to 1 */
+    struct activation_function activation;
+
+    /* Only for a sigmoid router: see struct sigmoid_router. Without a scale, the router is a softmax. */
+    float sigmoid_scale;
+    int groups, top_groups;
+
+    /* Latent experts work on vectors of this size, to which a dense projection takes the block's input, and from which
+     * another takes their sum back. The router still reads the whole input. It is 0 for ordinary experts. */
+    int latent_size;
+    bool latent_has_bias;
 };
 
 extern const struct block_kind experts_block;

@@ -6,12 +6,14 @@
 static const struct setting settings_table[] = {
     SETTING("mlp_size", mlp_settings, size),
     UNHASHED_SETTING(mlp_settings, has_bias), /* biases are hashed from the tensor list */
+    ACTIVATION_SETTINGS(mlp_settings),
     {0},
 };
 
 bool mlp_read(const json_t *json, const char *size_key, struct mlp_settings *out, struct error *err)
 {
-    return json_read_size(json, size_key, 0, &out->size, err) && network_check_activation(json, err);
+    return json_read_size(json, size_key, 0, &out->size, err) &&
+           activation_read(json, "hidden_act", ACTIVATION_SWIGLU, &out->activation, err);
 }
 
 BLOCK_STATE(struct network, network_of)
@@ -25,24 +27,25 @@ static void mlp_describe(const struct model_config *config, const void *settings
     t[GATE] = column_parallel("gate_proj", LORA_MLP, s->size, config->hidden_size, columns);
     t[UP] = column_parallel("up_proj", LORA_MLP, s->size, config->hidden_size, columns);
     t[DOWN] = row_parallel("down_proj", LORA_MLP, config->hidden_size, s->size, columns);
-    t[UP].fused = true;
     t[GATE].has_bias = t[UP].has_bias = t[DOWN].has_bias = s->has_bias;
+    network_fuse_gate(s->activation, t);
     out->max_ranks = s->size;
 }
 
 static void mlp_allocate(struct block *block, struct bump_allocator *kept, struct bump_allocator *scratch)
 {
-    network_allocate(block, network_of(block), NULL, kept, scratch);
+    const struct mlp_settings *s = block->settings;
+    network_allocate(block, network_of(block), s->activation, NULL, kept, scratch);
 }
 
 static void mlp_forward(const struct block *block, struct tensor y)
 {
-    network_forward(block, network_of(block), y);
+    network_forward(block, network_of(block), block->pass->normed, block->accumulates, y);
 }
 
 static void mlp_backward(const struct block *block, struct tensor dy, struct tensor dx)
 {
-    network_backward(block, network_of(block), dy, dx);
+    network_backward(block, network_of(block), block->pass->normed, dy, block->accumulates, dx);
 }
 
 const struct block_kind mlp_block = {"mlp", 11,           settings_table, mlp_describe,
@@ -65,7 +68,7 @@ static void shared_describe(const struct model_config *config, const void *setti
 static void shared_allocate(struct block *block, struct bump_allocator *kept, struct bump_allocator *scratch)
 {
     struct network *network = network_of(block);
-    network_allocate(block, network, NULL, kept, scratch);
+    mlp_allocate(block, kept, scratch);
     network->activation.scales = bump_alloc_tensor(kept, DTYPE_F32, block->rows, 1);
     network->activation.sigmoid = true;
     network->dscales = bump_alloc_tensor(scratch, block->device->activations, block->trains ? block->rows : 0, 1);

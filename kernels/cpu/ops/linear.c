@@ -23,7 +23,8 @@ struct span {
 struct projection {
     struct cpu *cpu;
     struct matrix weight;
-    const float *bias;
+    const float *bias, *bias_scales; /* each row has a scale; all ones if NULL */
+    bool accumulates;
     const struct span *spans;
     size_t span_count;
     struct tensor x, y, intermediate;
@@ -79,8 +80,14 @@ static void bias_task(const void *argument, size_t begin, size_t end, int thread
 {
     (void)thread;
     const struct projection *p = argument;
-    for (size_t row = begin; row < end; row++)
-        row_add(tensor_floats(p->y, row), p->bias, (size_t)p->y.width, tensor_floats(p->y, row));
+    size_t width = (size_t)p->y.width;
+    for (size_t row = begin; row < end; row++) {
+        float *y = tensor_floats(p->y, row);
+        vec scale = vec_splat(p->bias_scales ? p->bias_scales[row] : 1);
+        for (size_t i = 0, left = width; i < width; i += LANES, left -= LANES)
+            vec_store_partial(y + i, left,
+                              vec_fma(vec_load_partial(p->bias + i, left), scale, vec_load_partial(y + i, left)));
+    }
 }
 
 static struct matmul_b weight_operand(const struct matrix *weight)
@@ -105,6 +112,7 @@ static void project(const struct projection *p)
                                 .b = weight_operand(&p->weight),
                                 .c = p->y.data,
                                 .c_stride = p->y.stride,
+                                .mode = p->accumulates ? MATMUL_CONTINUE : MATMUL_SET,
                                 .addends = addends,
                                 .addend_count = p->span_count,
                             });
@@ -196,7 +204,9 @@ static void for_projections(struct cpu *cpu, const struct linear *op, const stru
             struct projection p = {
                 .cpu = cpu,
                 .weight = part->weight,
-                .bias = part->bias,
+                .bias = part->bias ? part->bias + (size_t)expert * (size_t)part->weight.outputs : NULL,
+                .bias_scales = routing && op->combines ? routing->weights + first : NULL,
+                .accumulates = op->accumulates && !routing,
                 .spans = spans,
                 .span_count = list_spans(op, part, expert, spans),
                 .x = tensor_rows(op->x, first, rows),
@@ -249,7 +259,7 @@ static void forward(struct device *device, const struct linear *op)
     if (combines_y)
         routing_combine(cpu, op->routing, permuted.y, op->accumulates, op->y);
     if (op->activation.hidden.data)
-        swiglu_forward(cpu, &op->activation, op->y);
+        activation_forward(cpu, &op->activation, op->y);
 }
 
 static void backward(struct device *device, const struct linear *op, const struct linear_gradients *d)
@@ -287,5 +297,5 @@ void linear_install(struct device *device)
     device->linear.backward = backward;
     device->linear.lora_gradients = lora_gradients;
     routing_install(device);
-    swiglu_install(device);
+    activation_install(device);
 }

@@ -1,10 +1,10 @@
-/* The functions of routing.c and swiglu.c that linear.c uses. */
+/* The functions of routing.c and activation.c that linear.c uses. */
 #pragma once
 
 #include "kernels/cpu/ops/ops.h"
 
 void routing_install(struct device *device) PER_TARGET(routing_install);
-void swiglu_install(struct device *device) PER_TARGET(swiglu_install);
+void activation_install(struct device *device) PER_TARGET(activation_install);
 
 /* Returns the first of a local expert's permuted rows whose batch row is at least `row`, or the end of the expert's
  * permuted rows if there is none. */
@@ -18,5 +18,6 @@ void routing_dispatch(struct cpu *cpu, const struct routing *routing, struct ten
 void routing_combine(struct cpu *cpu, const struct routing *routing, struct tensor permuted, bool accumulates,
                      struct tensor y) PER_TARGET(routing_combine);
 
-/* Sets op->hidden from `gate_up`, which has the gate's columns and then the up projection's. */
-void swiglu_forward(struct cpu *cpu, const struct swiglu *op, struct tensor gate_up) PER_TARGET(swiglu_forward);
+/* Sets op->hidden from `gate_up`. */
+void activation_forward(struct cpu *cpu, const struct activation *op, struct tensor gate_up)
+    PER_TARGET(activation_forward);

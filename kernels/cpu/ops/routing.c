@@ -2,26 +2,68 @@
  * rows, and summing them back. A "pair" is a row and one of its chosen experts, with the index row * top_k + i. */
 #include "kernels/cpu/ops/linear.h"
 
-/* Picks each row's top_k experts, and turns its logits into a softmax. */
+/* Picks a row's top_k experts, and turns its logits into a softmax. */
+static void choose_by_softmax(const struct routing *routing, float *scores, int *top_experts)
+{
+    size_t experts = (size_t)routing->experts, top_k = (size_t)routing->top_k;
+    float kept[top_k];
+    row_top_k(scores, routing->experts, routing->top_k, top_experts);
+    float sum = row_exp(scores, experts, scores[top_experts[0]], 1, scores);
+    if (routing->normalizes) {
+        sum = 0;
+        for (size_t i = 0; i < top_k; i++)
+            sum += kept[i] = scores[top_experts[i]];
+        memset(scores, 0, experts * sizeof *scores);
+        for (size_t i = 0; i < top_k; i++)
+            scores[top_experts[i]] = kept[i];
+    }
+    row_scale(scores, experts, 1 / sum, scores);
+}
+
+/* Sets a row's biased scores to minus infinity outside its best groups. */
+static void mask_groups(const struct routing *routing, float *biased)
+{
+    int groups = routing->sigmoid.groups, size = routing->experts / groups, order[MAX_EXPERT_GROUPS];
+    float sums[MAX_EXPERT_GROUPS];
+    for (int group = 0; group < groups; group++) {
+        const float *members = biased + (size_t)group * (size_t)size;
+        int best[2] = {0};
+        row_top_k(members, size, 2, best);
+        sums[group] = members[best[0]] + members[best[1]];
+    }
+    row_top_k(sums, groups, groups, order);
+    for (int place = routing->sigmoid.top_groups; place < groups; place++)
+        for (int i = 0; i < size; i++)
+            biased[order[place] * size + i] = -INFINITY;
+}
+
+/* Turns a row's logits into their sigmoids, picks its top_k experts, and returns its entry of `row_scales`. */
+static float choose_by_sigmoid(const struct routing *routing, float *scores, int *top_experts)
+{
+    size_t experts = (size_t)routing->experts;
+    float biased[experts], sum = 0;
+    for (size_t i = 0; i < experts; i += LANES)
+        vec_store_partial(scores + i, experts - i, vec_sigmoid(vec_load_partial(scores + i, experts - i)));
+    row_add(scores, routing->sigmoid.choice_bias, experts, biased);
+    if (routing->sigmoid.groups > 0)
+        mask_groups(routing, biased);
+    row_top_k(biased, routing->experts, routing->top_k, top_experts);
+    for (int i = 0; i < routing->top_k; i++)
+        sum += scores[top_experts[i]];
+    return routing->sigmoid.scale / (routing->normalizes ? sum + 1e-20F : 1);
+}
+
 static void choose_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
     const struct routing *routing = argument;
-    size_t experts = (size_t)routing->experts, top_k = (size_t)routing->top_k;
     for (size_t row = begin; row < end; row++) {
-        float *scores = tensor_floats(routing->scores, row), kept[top_k];
-        int *top_experts = routing->top_experts + row * top_k;
-        row_top_k(scores, routing->experts, routing->top_k, top_experts);
-        float sum = row_exp(scores, experts, scores[top_experts[0]], 1, scores);
-        if (routing->normalizes) {
-            sum = 0;
-            for (size_t i = 0; i < top_k; i++)
-                sum += kept[i] = scores[top_experts[i]];
-            memset(scores, 0, experts * sizeof *scores);
-            for (size_t i = 0; i < top_k; i++)
-                scores[top_experts[i]] = kept[i];
-        }
-        row_scale(scores, experts, 1 / sum, scores);
+        float *scores = tensor_floats(routing->scores, row);
+        int *top_experts = routing->top_experts + row * (size_t)routing->top_k;
+        if (routing_is_sigmoid(routing))
+            routing->sigmoid.row_scales[row] = choose_by_sigmoid(routing, scores, top_experts);
+        else
+            choose_by_softmax(routing, scores, top_experts);
     }
 }
 
@@ -52,27 +94,47 @@ static void route(struct device *device, const struct routing *routing)
         if (permuted_row < 0)
             continue;
         routing->sources[permuted_row] = (int)(pair / top_k);
-        routing->weights[permuted_row] = tensor_floats(routing->scores, pair / top_k)[routing->top_experts[pair]];
+        routing->weights[permuted_row] = routing_weight(routing, pair / top_k, routing->top_experts[pair]);
     }
 }
 
-/* The softmax's backward pass: dlogits = scores * (dscores - scores . dscores), where dscores is zero except at the
- * chosen local experts. */
+/* Returns a pair's weight times the weight's gradient, which is zero if its expert is not local. */
+static float weighted_gradient(const struct routing *routing, const float *dweights, size_t pair)
+{
+    int permuted_row = routing->permuted_rows[pair];
+    return permuted_row >= 0 ? routing->weights[permuted_row] * dweights[permuted_row] : 0;
+}
+
+/* With sum = weights . dweights over a row's experts,
+ *
+ *     softmax:  dlogits = weights * dweights - scores * sum
+ *     sigmoid:  dlogits = (weights * dweights - weights * sum / scale) * (1 - scores), and zero for experts not chosen
+ *
+ * The sigmoid has the term with the sum only if it normalizes. */
 static void route_backward(struct device *device, const struct routing *routing, const float *dweights,
                            struct tensor dlogits)
 {
     (void)device;
-    size_t top_k = (size_t)routing->top_k;
+    size_t top_k = (size_t)routing->top_k, experts = (size_t)routing->experts;
     for (size_t row = 0; row < (size_t)routing->batch->rows; row++) {
-        const int *top_experts = routing->top_experts + row * top_k,
-                  *permuted_rows = routing->permuted_rows + row * top_k;
-        float *out = tensor_floats(dlogits, row), mean = 0;
-        for (size_t i = 0; i < top_k; i++)
-            mean += permuted_rows[i] >= 0 ? routing->weights[permuted_rows[i]] * dweights[permuted_rows[i]] : 0;
-        row_scale(tensor_floats(routing->scores, row), (size_t)routing->experts, -mean, out);
-        for (size_t i = 0; i < top_k; i++)
-            out[top_experts[i]] +=
-                permuted_rows[i] >= 0 ? routing->weights[permuted_rows[i]] * dweights[permuted_rows[i]] : 0;
+        size_t first = row * top_k, end = first + top_k;
+        const float *scores = tensor_floats(routing->scores, row);
+        float *out = tensor_floats(dlogits, row), sum = 0;
+        for (size_t pair = first; pair < end; pair++)
+            sum += weighted_gradient(routing, dweights, pair);
+        if (!routing_is_sigmoid(routing)) {
+            row_scale(scores, experts, -sum, out);
+            for (size_t pair = first; pair < end; pair++)
+                out[routing->top_experts[pair]] += weighted_gradient(routing, dweights, pair);
+            continue;
+        }
+        float mean = routing->normalizes ? sum / routing->sigmoid.scale : 0;
+        memset(out, 0, experts * sizeof *out);
+        for (size_t pair = first; pair < end; pair++) {
+            int expert = routing->top_experts[pair];
+            out[expert] = (weighted_gradient(routing, dweights, pair) - routing_weight(routing, row, expert) * mean) *
+                          (1 - scores[expert]);
+        }
     }
 }
 
@@ -93,6 +155,8 @@ struct permute_args {
     const struct routing *routing;
     struct tensor rows, permuted;
     bool accumulates;
+    const float *bias; /* these two are for expert_bias_backward, whose `rows` are dy */
+    float *dweights;
 };
 
 static void dispatch_task(const void *argument, size_t begin, size_t end, int thread)
@@ -122,6 +186,20 @@ static void combine_task(const void *argument, size_t begin, size_t end, int thr
     }
 }
 
+static void bias_backward_task(const void *argument, size_t begin, size_t end, int thread)
+{
+    (void)thread;
+    const struct permute_args *args = argument;
+    const struct routing *routing = args->routing;
+    size_t top_k = (size_t)routing->top_k, width = (size_t)args->rows.width;
+    for (size_t pair = begin * top_k; pair < end * top_k; pair++) {
+        if (routing->permuted_rows[pair] < 0)
+            continue;
+        const float *bias = args->bias + (size_t)local_expert_of(routing, pair) * width;
+        args->dweights[routing->permuted_rows[pair]] += row_dot(tensor_floats(args->rows, pair / top_k), bias, width);
+    }
+}
+
 static void for_rows(struct cpu *cpu, thread_pool_task *task, const struct permute_args *args)
 {
     thread_pool_run(cpu->thread_pool, (size_t)args->routing->batch->rows,
@@ -139,8 +217,15 @@ void routing_combine(struct cpu *cpu, const struct routing *routing, struct tens
     for_rows(cpu, combine_task, &(struct permute_args){routing, y, permuted, accumulates});
 }
 
+static void expert_bias_backward(struct device *device, const struct linear *op, struct tensor dy, float *dweights)
+{
+    for_rows(cpu_of(device), bias_backward_task,
+             &(struct permute_args){op->routing, dy, .bias = op->parts[0].bias, .dweights = dweights});
+}
+
 void routing_install(struct device *device)
 {
+    device->linear.expert_bias_backward = expert_bias_backward;
     device->linear.route = route;
     device->linear.route_backward = route_backward;
 }

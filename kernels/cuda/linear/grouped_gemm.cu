@@ -240,7 +240,7 @@ __global__ void LAUNCH_BOUNDS(Config::WARPS *WARP) grouped_gemm_kernel(const pro
     for_each_span(op, warp_tile, [&](const lora_span &span, int start, int end) {
         expand_span(acc, op, warp_tile, panel, span, start, end);
     });
-    if (BACKWARD && op.accumulates)
+    if (op.accumulates)
         add_output(acc, op, warp_tile, panel);
     store_panel(acc, op, warp_tile, panel);
 }

@@ -81,9 +81,8 @@ static void project(struct device *device, const struct linear *op, projection p
         launch_combine(device, op->routing, p.out, accumulates, out);
         return;
     }
-    /* Of the dense projections, only the router, Gated DeltaNet's a and b, and the shared expert's scale accumulate
-     * into an existing gradient. They have so few outputs that all the time goes into moving the result, which the
-     * grouped GEMM reads and writes just once. */
+    /* Few dense projections accumulate, and most of those, such as a router's backward pass, have so little depth that
+     * all the time goes into moving the result. The grouped GEMM reads and writes it just once. */
     if (!op->routing && !p.accumulates && blas_multiply(device, blas_matrix_of(op), p.backward, p.in, p.out))
         launch_lora_expand(device, p);
     else
@@ -94,8 +93,10 @@ static void forward(struct device *device, const struct linear *op)
 {
     projection p = make_projection(op, false, op->x, op->intermediate, op->y);
     p.activation = op->activation;
+    p.glu = activation_glu(op->activation.function);
+    p.bias_scales = op->combines && op->parts[0].bias ? op->routing->weights : NULL;
     p.stores_out = !op->activation.hidden.data || op->keeps_y;
-    p.accumulates = op->combines && op->accumulates;
+    p.accumulates = op->accumulates;
     project(device, op, p);
 }
 
@@ -128,5 +129,5 @@ void cuda_install_linear(struct device *device)
     device->linear.backward = backward;
     device->linear.lora_gradients = lora_gradients;
     routing_install(device);
-    swiglu_install(device);
+    activation_install(device);
 }

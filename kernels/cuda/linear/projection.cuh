@@ -25,7 +25,8 @@ struct projection {
     bool backward;
     struct lora_spans spans; /* empty if no part is ever trained */
     struct tensor in, intermediate, out;
-    struct swiglu activation;
+    struct activation activation;
+    struct glu glu; /* of the activation */
     bool stores_out, accumulates;
 
     /* `sources` and `tiles` come from the routing, and are NULL without one. With a routing, `out` has the permuted
@@ -34,6 +35,7 @@ struct projection {
     const int *sources;
     const expert_tile *tiles;
     bool gathers;
+    const float *bias_scales; /* for each permuted row; all ones if NULL */
 };
 
 /* These functions launch the kernels of shrink.cu, expand.cu, grouped_gemm.cu and lora_gradients.cu. `routing` is NULL
@@ -50,7 +52,7 @@ void launch_combine(struct device *device, const struct routing *routing, struct
                     struct tensor out);
 
 void routing_install(struct device *device);
-void swiglu_install(struct device *device);
+void activation_install(struct device *device);
 
 /* Tall tiles make the best use of the tensor cores. With few rows per expert, the time goes into reading weights, and
  * short tiles give more blocks to read them. */

@@ -1,9 +1,10 @@
 /* Mixture-of-experts routing, all on the device: the host never learns which experts were chosen.
  *
- *     top-k and softmax    a warp per row
+ *     top-k and scores     a warp per row
  *     permutation          a block per expert, which assigns that expert's permuted rows and tiles
  *     combine              a thread per vector, which adds up a row's permuted rows
  *     backward             a thread per vector of the router's logits
+ *     bias's backward      a warp per pair
  *
  * A pair is a row together with one of its top-k picks. */
 #include "kernels/cuda/linear/warp_tile.cuh"
@@ -14,34 +15,36 @@ namespace
 constexpr int WARPS = 8, THREADS = WARPS * WARP;
 constexpr int BATCHED_LOADS = 8; /* loads that a lane has in flight at a time */
 
-/* A warp picks a row's top-k experts, and replaces the row's logits with their softmax. Each pick is the best expert
- * that ranks below the previous pick. Padding rows pick none. A lane reads only the scores that it will overwrite
- * itself, so no barrier is needed. */
-INLINE void top_k_softmax(const struct routing &routing, size_t row, bool is_padding, int lane)
+/* In the functions that choose a row's experts, a lane reads and writes only the scores of experts lane, lane + WARP
+ * and so on, so no barrier is needed. */
+
+/* Picks the top-k experts by their sort keys, and returns the last pick's key. Each pick is the best expert that ranks
+ * below the previous pick. */
+template <class Key> INLINE sort_key pick_top_k(const struct routing &routing, size_t row, int lane, Key key_of)
 {
-    int *top_experts = routing.top_experts + row * routing.top_k;
-    for (int i = lane; i < routing.top_k; i += WARP) {
-        routing.permuted_rows[row * routing.top_k + i] = -1;
-        if (is_padding)
-            top_experts[i] = -1;
-    }
-    if (is_padding)
-        return;
-    float *scores = tensor_floats(routing.scores, row), maximum = -INFINITY, sum = 0;
     sort_key last = ~(sort_key)0;
     for (int i = 0; i < routing.top_k; i++) {
         sort_key best = 0;
         for (int expert = lane; expert < routing.experts; expert += WARP) {
             MAIN_LOOP
-            const float score = scores[expert];
-            const sort_key key = sort_key_of(score, expert);
+            const sort_key key = key_of(expert);
             best = key < last && key > best ? key : best;
-            maximum = fmaxf(maximum, score);
         }
         last = warp_reduce_max(best);
         if (lane == 0)
-            top_experts[i] = sort_key_column(last);
+            routing.top_experts[row * routing.top_k + i] = sort_key_column(last);
     }
+    return last;
+}
+
+/* Picks a row's experts, and replaces its logits with their softmax. */
+INLINE void choose_by_softmax(const struct routing &routing, size_t row, int lane)
+{
+    float *scores = tensor_floats(routing.scores, row), maximum = -INFINITY, sum = 0;
+    const sort_key last = pick_top_k(routing, row, lane, [&](int expert) {
+        maximum = fmaxf(maximum, scores[expert]);
+        return sort_key_of(scores[expert], expert);
+    });
     maximum = warp_reduce_max(maximum);
     for (int expert = lane; expert < routing.experts; expert += WARP) {
         const float score = scores[expert];
@@ -50,6 +53,69 @@ INLINE void top_k_softmax(const struct routing &routing, size_t row, bool is_pad
     const float inverse = __fdividef(1, warp_reduce_sum(sum));
     for (int expert = lane; expert < routing.experts; expert += WARP)
         scores[expert] *= inverse;
+}
+
+/* Returns a mask with a bit for each of a row's best groups. Lane g ranks group g. */
+INLINE unsigned best_groups(const struct sigmoid_router &router, const float *scores, int size, int lane)
+{
+    static_assert(MAX_EXPERT_GROUPS <= WARP);
+    sort_key own = 0;
+    for (int group = 0, start = 0; group < router.groups; group++, start += size) {
+        float first = -INFINITY, second = -INFINITY;
+        auto merge = [&](float other_first, float other_second) {
+            second = fmaxf(fminf(first, other_first), fmaxf(second, other_second));
+            first = fmaxf(first, other_first);
+        };
+        for (int expert = start + ((lane - start) & (WARP - 1)); expert < start + size; expert += WARP)
+            merge(scores[expert] + router.choice_bias[expert], -INFINITY);
+        UNROLLED
+        for (int distance = WARP / 2; distance > 0; distance /= 2) {
+            const float other_first = __shfl_xor_sync(ALL_LANES, first, distance);
+            merge(other_first, __shfl_xor_sync(ALL_LANES, second, distance));
+        }
+        own = group == lane ? sort_key_of(first + second, group) : own;
+    }
+    int better = 0;
+    for (int group = 0; group < router.groups; group++)
+        better += __shfl_sync(ALL_LANES, own, group) > own;
+    return __ballot_sync(ALL_LANES, better < router.top_groups);
+}
+
+/* Replaces a row's logits with their sigmoids, picks its experts, and sets its entry of `row_scales`. */
+INLINE void choose_by_sigmoid(const struct routing &routing, size_t row, int lane)
+{
+    const struct sigmoid_router &router = routing.sigmoid;
+    float *scores = tensor_floats(routing.scores, row), sum = 0;
+    for (int expert = lane; expert < routing.experts; expert += WARP)
+        scores[expert] = sigmoid(scores[expert]);
+    const int size = routing.experts / MAX(router.groups, 1);
+    const unsigned groups = best_groups(router, scores, size, lane);
+    auto key_of = [&](int expert) {
+        const sort_key key = sort_key_of(scores[expert] + router.choice_bias[expert], expert);
+        return router.groups == 0 || groups >> expert / size & 1 ? key : 0;
+    };
+    const sort_key last = pick_top_k(routing, row, lane, key_of);
+    for (int expert = lane; expert < routing.experts; expert += WARP)
+        sum += key_of(expert) >= last ? scores[expert] : 0;
+    sum = warp_reduce_sum(sum);
+    if (lane == 0)
+        router.row_scales[row] = routing.normalizes ? __fdividef(router.scale, sum + 1e-20F) : router.scale;
+}
+
+/* A warp chooses a row's experts. A padding row gets none. */
+INLINE void choose_experts(const struct routing &routing, size_t row, bool is_padding, int lane)
+{
+    for (int i = lane; i < routing.top_k; i += WARP) {
+        routing.permuted_rows[row * routing.top_k + i] = -1;
+        if (is_padding)
+            routing.top_experts[row * routing.top_k + i] = -1;
+    }
+    if (is_padding)
+        return;
+    if (routing_is_sigmoid(&routing))
+        choose_by_sigmoid(routing, row, lane);
+    else
+        choose_by_softmax(routing, row, lane);
 }
 
 /* Calls visit(pair, expert) for this warp's share of the pairs, in order, one pair per lane at a time. `expert` counts
@@ -117,8 +183,7 @@ __global__ void LAUNCH_BOUNDS(THREADS) permute_kernel(const struct routing routi
     __syncthreads();
 
     for (int permuted_row = start + threadIdx.x; permuted_row < end; permuted_row += THREADS)
-        routing.weights[permuted_row] =
-            tensor_floats(routing.scores, routing.sources[permuted_row])[routing.first + expert];
+        routing.weights[permuted_row] = routing_weight(&routing, routing.sources[permuted_row], routing.first + expert);
     const bool is_last = expert == routing.count - 1;
     const int tile = first_tile(expert, start, height);
     for (int i = threadIdx.x; tile + i < (is_last ? tiles : first_tile(expert + 1, end, height)); i += THREADS)
@@ -137,10 +202,43 @@ static void route(struct device *device, const struct routing *host_op)
     const int32_t *row_segments = routing.batch->row_segments;
     const int rows = routing.batch->rows, pairs = rows * routing.top_k, height = expert_tile_height(host_op);
     for_each<WARP>(device, rows, 2 * tensor_bytes(routing.scores) + 2 * (size_t)pairs * sizeof(int),
-                   [=] __device__(size_t row, int lane) { top_k_softmax(routing, row, row_segments[row] < 0, lane); });
+                   [=] __device__(size_t row, int lane) { choose_experts(routing, row, row_segments[row] < 0, lane); });
     launch(device, permute_kernel, {(size_t)routing.count, THREADS, sizeof(pair_counts)},
            ((size_t)pairs + 5 * (size_t)expected_permuted_rows(host_op)) * sizeof(int), routing, pairs,
            routing_max_tiles(host_op, height), height);
+}
+
+/* Returns the gradients of a row's logits from `first` on, in place of their `scores`. With sum = weights . dweights,
+ *
+ *     softmax:  dlogits = scores * (dweights - sum)
+ *     sigmoid:  dlogits = weights * (1 - scores) * (dweights - sum / scale), and zero for experts not chosen
+ *
+ * The sigmoid has the term with the sum only if it normalizes. */
+INLINE void logit_gradients(const struct routing &routing, const float *dweights, size_t row, int first,
+                            float (&scores)[VEC])
+{
+    float dscores[VEC] = {}, sum = 0;
+    unsigned chosen = 0;
+    for (size_t pair = row * routing.top_k; pair < (row + 1) * routing.top_k; pair++) {
+        const int permuted_row = routing.permuted_rows[pair], pick = routing.top_experts[pair] - first;
+        const float dweight = permuted_row >= 0 ? dweights[permuted_row] : 0;
+        sum = permuted_row >= 0 ? fmaf(routing.weights[permuted_row], dweight, sum) : sum;
+        chosen |= (unsigned)pick < VEC ? 1U << pick : 0;
+        UNROLLED
+        for (int i = 0; i < VEC; i++)
+            dscores[i] = pick == i ? dweight : dscores[i];
+    }
+    if (!routing_is_sigmoid(&routing)) {
+        UNROLLED
+        for (int i = 0; i < VEC; i++)
+            scores[i] *= dscores[i] - sum;
+        return;
+    }
+    const float row_scale = routing.sigmoid.row_scales[row];
+    const float mean = routing.normalizes ? __fdividef(sum, routing.sigmoid.scale) : 0;
+    UNROLLED
+    for (int i = 0; i < VEC; i++)
+        scores[i] = chosen >> i & 1 ? scores[i] * row_scale * (1 - scores[i]) * (dscores[i] - mean) : 0;
 }
 
 static void route_backward(struct device *device, const struct routing *host_op, const float *dweights,
@@ -153,21 +251,40 @@ static void route_backward(struct device *device, const struct routing *host_op,
              [=] __device__(size_t item) {
                  const size_t row = item / vectors_per_row;
                  const int first = (int)(item - row * vectors_per_row) * VEC;
-                 float scores[VEC], dscores[VEC] = {}, mean = 0;
+                 float scores[VEC];
                  load_vector(scores, tensor_floats(routing.scores, row) + first, routing.experts - first);
-                 for (size_t pair = row * routing.top_k; pair < (row + 1) * routing.top_k; pair++) {
-                     const int permuted_row = routing.permuted_rows[pair], pick = routing.top_experts[pair];
-                     const float dweight = permuted_row >= 0 ? dweights[permuted_row] : 0;
-                     mean = permuted_row >= 0 ? fmaf(routing.weights[permuted_row], dweight, mean) : mean;
-                     UNROLLED
-                     for (int i = 0; i < VEC; i++)
-                         dscores[i] = pick == first + i ? dweight : dscores[i];
-                 }
-                 UNROLLED
-                 for (int i = 0; i < VEC; i++)
-                     scores[i] *= dscores[i] - mean;
+                 logit_gradients(routing, dweights, row, first, scores);
                  store_vector(bf16_row(dlogits, row) + first, routing.experts - first, scores);
              });
+}
+
+static void expert_bias_backward(struct device *device, const struct linear *op, struct tensor dy, float *dweights)
+{
+    const struct routing routing = *op->routing;
+    const float *biases = op->parts[0].bias;
+    const size_t pairs = (size_t)routing.batch->rows * routing.top_k;
+    size_t lists = 2 * (pairs + expected_permuted_rows(op->routing)) * sizeof(int);
+    size_t bytes = tensor_bytes(dy) + expected_experts(op->routing) * dy.width * sizeof(float) + lists;
+    for_each<WARP>(device, pairs, bytes, [=] __device__(size_t pair, int lane) {
+        const int permuted_row = routing.permuted_rows[pair];
+        if (permuted_row < 0)
+            return;
+        const float *bias = biases + (size_t)(routing.top_experts[pair] - routing.first) * dy.width;
+        const bf16 *gradient = bf16_row(dy, pair / routing.top_k);
+        float sum = 0;
+        for (int first = lane * HALF_VEC; first < dy.width; first += WARP * HALF_VEC) {
+            MAIN_LOOP
+            float a[HALF_VEC], b[HALF_VEC];
+            load_half_vector(a, gradient + first, dy.width - first);
+            load_half_vector(b, bias + first, dy.width - first);
+            UNROLLED
+            for (int i = 0; i < HALF_VEC; i++)
+                sum = fmaf(a[i], b[i], sum);
+        }
+        sum = warp_reduce_sum(sum);
+        if (lane == 0)
+            dweights[permuted_row] += sum;
+    });
 }
 
 /* Adds one vector from each of the first `count` permuted rows, BATCHED_LOADS at most, and skips entries of -1. */
@@ -216,6 +333,7 @@ void launch_combine(struct device *device, const struct routing *routing, struct
 
 void routing_install(struct device *device)
 {
+    device->linear.expert_bias_backward = expert_bias_backward;
     device->linear.route = route;
     device->linear.route_backward = route_backward;
 }

@@ -1,4 +1,4 @@
-/* The warp tile of the linear kernels, with the epilogue that they share: the LoRA expand, the bias and SwiGLU.
+/* The warp tile of the linear kernels, with the epilogue that they share: the LoRA expand, the bias and the activation.
  *
  * A warp tile is 16 * M_TILES rows of a panel. A panel is 64 columns, made of two strips of 32 (side 0 and side 1),
  * which need not be adjacent in the output.
@@ -12,6 +12,7 @@
  * strip. */
 #pragma once
 
+#include "kernels/cuda/linear/activation.cuh"
 #include "kernels/cuda/linear/projection.cuh"
 
 constexpr int STRIP = 32, PANEL = 2 * STRIP;
@@ -31,11 +32,16 @@ struct strip {
     int part, first, remaining;
 };
 
+static inline HOST_DEVICE bool has_glu(const projection &op)
+{
+    return op.activation.hidden.data && activation_is_gated(op.activation.function);
+}
+
 static inline int panel_count(const projection &op)
 {
     if (op.backward)
         return CEIL_DIV(op.inputs, PANEL);
-    if (op.activation.hidden.data)
+    if (has_glu(op))
         return CEIL_DIV(op.parts[0].outputs, STRIP);
     int count = 0;
     for (int part = 0; part < op.part_count; part++)
@@ -52,13 +58,12 @@ INLINE strip find_output_strip(const projection &op, int panel, int side)
     return {part, first, op.parts[part].outputs - first};
 }
 
-/* With an activation, a panel's two strips are the same columns of gate and of up, so that one lane holds both inputs
- * of a SwiGLU. */
+/* With a GLU, a panel's two strips are the same columns of gate and of up, so that one lane holds both its inputs. */
 INLINE strip find_strip(const projection &op, int panel, int side)
 {
     if (op.backward)
         return {0, panel * PANEL + side * STRIP, op.inputs - panel * PANEL - side * STRIP};
-    if (op.activation.hidden.data)
+    if (has_glu(op))
         return {side, panel * STRIP, op.parts[0].outputs - panel * STRIP};
     return find_output_strip(op, panel, side);
 }
@@ -252,36 +257,32 @@ INLINE uint4 pack_vector(const float (&x)[VEC])
     return {pack_bf16(x[0], x[1]), pack_bf16(x[2], x[3]), pack_bf16(x[4], x[5]), pack_bf16(x[6], x[7])};
 }
 
-INLINE float swiglu_of(float gate, float up)
-{
-    return gate * sigmoid(gate) * up;
-}
-
-INLINE float swiglu_scale(const struct swiglu &op, size_t row)
-{
-    float value = op.scales.data ? *tensor_floats(op.scales, row) : 1;
-    return op.sigmoid ? sigmoid(value) : value;
-}
-
-/* Stores the SwiGLU of a lane's vectors in `op.hidden`, and overwrites `gate`. */
-template <int COUNT>
-INLINE void store_swiglu(const struct swiglu &op, const lane_vectors &vectors, uint4 (&gate)[COUNT],
-                         const uint4 (&up)[COUNT])
+/* Stores the activation of a lane's vectors in `hidden`, and overwrites `up`. `gate` is read only if GATED. */
+template <bool GATED, int COUNT>
+INLINE void store_activation(const projection &op, const lane_vectors &vectors, const uint4 (&gate)[COUNT],
+                             uint4 (&up)[COUNT])
 {
     float scales[COUNT];
     UNROLLED
     for (int r = 0; r < COUNT; r++)
-        scales[r] = r < vectors.rows ? swiglu_scale(op, vectors.first_row + 8 * r) : 0;
+        scales[r] = r < vectors.rows ? activation_scale(op.activation, vectors.first_row + 8 * r) : 0;
     UNROLLED
     for (int r = 0; r < COUNT; r++) {
         float hidden[VEC];
         UNROLLED
-        for (int i = 0; i < VEC; i++)
-            hidden[i] = swiglu_of(element_of(gate[r], i), element_of(up[r], i)) * scales[r];
-        gate[r] = pack_vector(hidden);
+        for (int i = 0; i < VEC; i++) {
+            if constexpr (GATED) {
+                const glu_factors f = glu_factors_of(op.glu, element_of(gate[r], i), element_of(up[r], i));
+                hidden[i] = f.gate * f.up * scales[r];
+            } else {
+                const float root = relu(element_of(up[r], i));
+                hidden[i] = root * root * scales[r];
+            }
+        }
+        up[r] = pack_vector(hidden);
     }
-    store_rows(bf16_row(op.hidden, vectors.first_row) + vectors.first, 8 * op.hidden.stride, vectors.rows,
-               vectors.remaining, gate);
+    const struct tensor &to = op.activation.hidden;
+    store_rows(bf16_row(to, vectors.first_row) + vectors.first, 8 * to.stride, vectors.rows, vectors.remaining, up);
 }
 
 /* Adds the bias, and stores `out` and the activation, each if it is wanted. */
@@ -293,14 +294,16 @@ INLINE void store_panel(panel_acc<M_TILES> &acc, const projection &op, expert_ti
     for (int side = 0; side < 2; side++) {
         const lane_vectors vectors = find_lane_vectors(op, tile, panel, side);
         float bias[VEC] = {};
-        if (op.parts[vectors.part].bias)
-            load_vector(bias, op.parts[vectors.part].bias + vectors.first, vectors.remaining);
+        const projection_part &part = op.parts[vectors.part];
+        if (part.bias)
+            load_vector(bias, part.bias + (size_t)tile.expert * part.outputs + vectors.first, vectors.remaining);
         UNROLLED
         for (int r = 0; r < 2 * M_TILES; r++) {
+            const float bias_scale = op.bias_scales && r < vectors.rows ? op.bias_scales[vectors.first_row + 8 * r] : 1;
             float x[VEC];
             UNROLLED
             for (int i = 0; i < VEC; i++)
-                x[i] = acc[r / 2][i][r % 2 * 2 + side] + bias[i];
+                x[i] = fmaf(bias[i], bias_scale, acc[r / 2][i][r % 2 * 2 + side]);
             bits[side][r] = pack_vector(x);
             if (op.out.dtype == DTYPE_F32 && r < vectors.rows)
                 store_vector((float *)op.out.data + vectors.offset + r * vectors.stride, vectors.remaining, x);
@@ -309,6 +312,11 @@ INLINE void store_panel(panel_acc<M_TILES> &acc, const projection &op, expert_ti
             store_rows((bf16 *)op.out.data + vectors.offset, vectors.stride, vectors.rows, vectors.remaining,
                        bits[side]);
     }
-    if (op.activation.hidden.data)
-        store_swiglu(op.activation, find_lane_vectors(op, tile, panel, 0), bits[0], bits[1]);
+    if (has_glu(op)) {
+        store_activation<true>(op, find_lane_vectors(op, tile, panel, 0), bits[0], bits[1]);
+    } else if (op.activation.hidden.data) {
+        UNROLLED
+        for (int side = 0; side < 2; side++)
+            store_activation<false>(op, find_lane_vectors(op, tile, panel, side), bits[side], bits[side]);
+    }
 }

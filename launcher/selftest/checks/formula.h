@@ -6,7 +6,7 @@
 
 #include "launcher/selftest/checks/harness.h"
 
-#define FORMULA_MAX_INPUTS 22
+#define FORMULA_MAX_INPUTS 23
 
 /* The arguments of a formula. Its arrays are row-major, with no gaps between the rows. */
 struct evaluation {

@@ -85,7 +85,7 @@ static void check_linear_tall(struct harness *h)
     RUN_SHAPE(h, NETWORK_DENSE, 720, 280, {24, 13}, 12, DTYPE_BF16, .fp32_output = true);
 }
 
-static void check_swiglu(struct harness *h)
+static void check_gates(struct harness *h)
 {
     const int side = h->large;
     if (side) {
@@ -94,6 +94,8 @@ static void check_swiglu(struct harness *h)
     }
     RUN_SHAPE(h, NETWORK_MLP, 37, 46, {101, 101}, 5, DTYPE_BF16, .biased = true);
     RUN_SHAPE(h, NETWORK_SHARED_EXPERT, 18, 24, {264, 264}, 8, DTYPE_BF16);
+    RUN_SHAPE(h, NETWORK_MLP, 19, 22, {41, 41}, 3, DTYPE_BF16, .accumulates = true, .activation = {ACTIVATION_GEGLU});
+    RUN_SHAPE(h, NETWORK_MLP, 21, 30, {101}, 5, DTYPE_BF16, .biased = true, .activation = {ACTIVATION_SQUARED_RELU});
 }
 
 static void check_linear_aligned(struct harness *h)
@@ -102,6 +104,8 @@ static void check_linear_aligned(struct harness *h)
     RUN_SHAPE(h, NETWORK_DENSE, 128, 128, {320}, 32, DTYPE_BF16, .fp32_output = true, .layout = LAYOUT_REGULAR);
     RUN_SHAPE(h, NETWORK_DENSE, 128, 128, {128}, 32, DTYPE_BF16, .accumulates = true, .layout = LAYOUT_REGULAR);
     RUN_SHAPE(h, NETWORK_MLP, 64, 128, {512, 512}, 32, DTYPE_BF16, .layout = LAYOUT_REGULAR);
+    RUN_SHAPE(h, NETWORK_MLP, 64, 128, {256}, 32, DTYPE_BF16, .accumulates = true, .layout = LAYOUT_REGULAR,
+              .activation = {ACTIVATION_SQUARED_RELU});
 }
 
 static void check_experts(struct harness *h)
@@ -116,6 +120,15 @@ static void check_experts(struct harness *h)
     RUN_SHAPE(h, NETWORK_EXPERTS, 9, 18, {8, 8}, 35, DTYPE_BF16, .routing = {NULL, 11, 9, 8, 2});
 }
 
+/* The clamp's limit is out of reach, since rounding would move inputs across it and so change their gradients. */
+static void check_experts_variants(struct harness *h)
+{
+    RUN_SHAPE(h, NETWORK_EXPERTS, 23, 38, {37, 37}, 3, DTYPE_BF16, .biased = true, .routing = {NULL, 5, 3, 1, 3, true},
+              .activation = {ACTIVATION_CLAMPED_SWIGLU, 1.702F, 100});
+    RUN_SHAPE(h, NETWORK_EXPERTS, 110, 18, {70}, 3, DTYPE_BF16, .biased = true,
+              .routing = {NULL, 6, 3, 1, 2, true, {2.5F, 3, 2}}, .activation = {ACTIVATION_SQUARED_RELU});
+}
+
 static void check_experts_tall(struct harness *h)
 {
     RUN_SHAPE(h, NETWORK_EXPERTS, 210, 264, {24, 24}, 8, DTYPE_BF16, .routing = {NULL, 3, 2, 1, 2});
@@ -124,8 +137,8 @@ static void check_experts_tall(struct harness *h)
 static void check_experts_aligned(struct harness *h)
 {
     for (int rows = 128; rows >= 64; rows /= 2)
-        RUN_SHAPE(h, NETWORK_EXPERTS, rows, 256, {64, 64}, 32, DTYPE_BF16, .layout = LAYOUT_REGULAR,
-                  .routing = {NULL, 4, 2, 0, 4, .normalizes = true});
+        RUN_SHAPE(h, NETWORK_EXPERTS, rows, 256, {64, 64}, 32, DTYPE_BF16, .biased = rows == 64,
+                  .layout = LAYOUT_REGULAR, .routing = {NULL, 4, 2, 0, 4, .normalizes = true});
 }
 
 static void check_linear_edges(struct harness *h)
@@ -147,9 +160,10 @@ static void check_linear_edges(struct harness *h)
 const struct check linear_checks[] = {
     {"linear", check_linear, ALL_SHAPES, "FLOP"},
     {"linear-tall", check_linear_tall},
-    {"gates", check_swiglu, ALL_SHAPES, "FLOP"},
+    {"gates", check_gates, ALL_SHAPES, "FLOP"},
     {"linear-aligned", check_linear_aligned},
     {"experts", check_experts, ALL_SHAPES, "FLOP"},
+    {"experts-variants", check_experts_variants},
     {"experts-tall", check_experts_tall},
     {"experts-aligned", check_experts_aligned},
     {"linear-edges", check_linear_edges, UNIT_TESTS_ONLY},

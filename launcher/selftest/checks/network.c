@@ -1,5 +1,6 @@
 #include "launcher/selftest/checks/network.h"
 
+#include "launcher/selftest/checks/activation.h"
 #include "launcher/selftest/checks/routing.h"
 
 #define DOWN_LORA 2 /* the down projection's entry in the adapters' tables */
@@ -48,7 +49,7 @@ static void make_parts(struct network *network, struct linear *op, int inputs, c
         weights[op->part_count] = (struct matrix){NULL, shape->weights, outputs[op->part_count], inputs};
     harness_matrices(h, weights, &network->plain_weights[first_lora], op->part_count, local_experts(shape));
     for (int i = 0; i < op->part_count; i++) {
-        const float *bias = shape->biased ? harness_floats(h, (size_t)weights[i].outputs) : NULL;
+        const float *bias = shape->biased ? harness_floats(h, (size_t)local_experts(shape) * weights[i].outputs) : NULL;
         op->parts[i] = (struct linear_part){weights[i], bias, first_lora + i};
         make_loras(network, &op->parts[i], op == &network->down);
     }
@@ -69,6 +70,7 @@ const struct network *network_make(struct harness *h, const struct network_shape
     int rows = shape->rows, gap = irregular ? rows / 16 : 0;
     int first = single ? rows / 3 : gap, second = single ? rows : rows - rows / 8;
     *network = (struct network){h, *shape};
+    routing_draw_bias(h, &network->shape.routing);
     network->spans[0] = (struct lora_span){first, second - gap - first, shape->lora_rank, 0.25F};
     network->spans[1] = (struct lora_span){second, rows - second, CEIL_DIV(shape->lora_rank, 1 + irregular), 0.125F};
     make_parts(network, &network->up, shape->inputs, shape->outputs, 0);
@@ -94,6 +96,7 @@ struct operations {
     struct linear_gradients dup, ddown; /* the gradients of `up` and `down` */
     struct tensor gate_up, hidden;      /* what `up` gave, for the formulas: the backward pass overwrites both */
     struct tensor dscales;
+    struct tensor activation_dscales; /* for the formulas: `dscales` before the term of the experts' bias is added */
     struct network_results results;
 };
 
@@ -172,7 +175,7 @@ static void add_mlp(struct operations *ops)
     const struct network *network = ops->network;
     struct harness *h = network->h;
     enum dtype dtype = h->device->activations;
-    struct swiglu *activation = &ops->up.activation;
+    struct activation *activation = &ops->up.activation;
     int permuted_rows = ops->up.x.rows, width = network->shape.outputs[0];
     if (network->shape.kind == NETWORK_EXPERTS) {
         struct tensor logits = tensor_rows(network->gates, ops->batch.first, ops->batch.rows);
@@ -181,7 +184,6 @@ static void add_mlp(struct operations *ops)
         permuted_rows = routing_max_permuted_rows(routing);
         ops->up.routing = ops->down.routing = routing;
         ops->down.combines = true;
-        ops->down.accumulates = network->shape.accumulates;
         activation->scales = (struct tensor){routing->weights, DTYPE_F32, permuted_rows, 1, 1};
         activation->used_rows = &routing->starts[routing->count];
         ops->dscales = (struct tensor){harness_zeros(h, (size_t)permuted_rows), DTYPE_F32, permuted_rows, 1, 1};
@@ -191,16 +193,18 @@ static void add_mlp(struct operations *ops)
         activation->sigmoid = true;
         ops->results.dgates = ops->dscales = harness_blank(h, dtype, permuted_rows, 1);
     }
+    activation->function = network->shape.activation;
+    ops->down.accumulates = network->shape.accumulates;
     ops->down.spans = ops->up.spans;
     ops->down.x = harness_blank(h, dtype, permuted_rows, width);
     ops->down.y = ops->up.y;
     ops->ddown = (struct linear_gradients){ops->dup.y, .x = harness_blank(h, dtype, permuted_rows, width)};
-    if (ops->up.part_count == 1) {
+    if (ops->up.part_count == 1 && activation_is_gated(activation->function)) {
         ops->up.y = ops->down.x;
         ops->dup.y = ops->ddown.x;
     } else {
         activation->hidden = ops->down.x;
-        ops->up.y = ops->dup.y = harness_blank(h, dtype, permuted_rows, 2 * width);
+        ops->up.y = ops->dup.y = harness_blank(h, dtype, permuted_rows, ops->up.part_count * width);
         ops->up.keeps_y = true;
     }
     add_scratch(h, &ops->down, &ops->ddown, permuted_rows);
@@ -211,9 +215,14 @@ static void activation_backward(struct operations *ops)
     struct harness *h = ops->network->h;
     struct tensor hidden = ops->up.activation.hidden;
     ops->hidden = formula_save(h, hidden);
-    if (h->unit_test) /* swiglu_backward must compute it again */
+    if (h->unit_test) /* activation_backward must compute it again */
         h->device->zero(h->device, hidden.data, tensor_extent(hidden));
-    h->device->linear.swiglu_backward(h->device, &ops->up.activation, ops->up.y, ops->ddown.x, ops->dscales);
+    h->device->linear.activation_backward(h->device, &ops->up.activation, ops->up.y, ops->ddown.x, ops->dscales);
+    if (ops->down.routing && ops->down.parts[0].bias) {
+        ops->activation_dscales = ops->dscales;
+        ops->activation_dscales.data = formula_save(h, tensor_of_floats(ops->dscales.data, ops->dscales.rows)).data;
+        h->device->linear.expert_bias_backward(h->device, &ops->down, ops->ddown.y, ops->dscales.data);
+    }
 }
 
 static void forward_and_backward(struct operations *ops)
@@ -234,9 +243,9 @@ static void forward_and_backward(struct operations *ops)
         device->linear.route_backward(device, ops->up.routing, ops->dscales.data, ops->results.dgates);
 }
 
-/* The inputs of a projection's formula are x, what y is added to, and then for each part its weight and the A and B of
- * each adapter. */
-enum { INPUT_X, INPUT_Y, INPUT_PARTS, INPUTS_PER_PART = 1 + 2 * NETWORK_ADAPTERS };
+/* The inputs of a projection's formula are x, what y is added to, the scales of the bias, and then for each part its
+ * weight and the A and B of each adapter. */
+enum { INPUT_X, INPUT_Y, INPUT_BIAS_SCALES, INPUT_PARTS, INPUTS_PER_PART = 1 + 2 * NETWORK_ADAPTERS };
 _Static_assert(INPUT_PARTS + LINEAR_MAX_PARTS * INPUTS_PER_PART <= FORMULA_MAX_INPUTS, "too many inputs");
 
 struct projection {
@@ -247,11 +256,11 @@ struct projection {
 
 /* Adds one part's outputs for one route to y. `in` is the part's inputs. */
 static void project_row(const struct projection *p, const struct linear_part *part, double *const *in, int route,
-                        const double *x, double *y)
+                        const double *x, double bias_scale, double *y)
 {
     size_t inputs = part->weight.inputs, outputs = part->weight.outputs, expert = p->routes->experts[route];
-    for (size_t i = 0; i < outputs; i++)
-        y[i] += formula_dot(x, in[0] + (expert * outputs + i) * inputs, inputs) + (part->bias ? part->bias[i] : 0);
+    for (size_t i = 0, output = expert * outputs; i < outputs; i++, output++)
+        y[i] += formula_dot(x, in[0] + output * inputs, inputs) + (part->bias ? part->bias[output] * bias_scale : 0);
     for (int adapter = 0, row = p->routes->rows[route]; adapter < NETWORK_ADAPTERS; adapter++) {
         const struct lora_span *span = &p->network->spans[adapter];
         const struct lora *lora = &p->network->loras[adapter][part->lora];
@@ -277,8 +286,9 @@ static void projection_formula(const struct evaluation *e)
         size_t row = p->routes->rows[route];
         const double *x = e->in[INPUT_X] + (op->combines ? (size_t)route : row) * op->x.width;
         double *y = e->out + (op->combines ? row : (size_t)route) * op->y.width;
+        double bias_scale = e->in[INPUT_BIAS_SCALES] ? e->in[INPUT_BIAS_SCALES][route] : 1;
         for (size_t i = 0; i < (size_t)op->part_count; y += op->parts[i++].weight.outputs)
-            project_row(p, &op->parts[i], &e->in[INPUT_PARTS + i * INPUTS_PER_PART], route, x, y);
+            project_row(p, &op->parts[i], &e->in[INPUT_PARTS + i * INPUTS_PER_PART], route, x, bias_scale, y);
     }
 }
 
@@ -294,6 +304,10 @@ static void check_projection_formula(const struct operations *ops, const struct 
                                                      d->accumulates ? network->initial_dx : (struct tensor){0}};
     if (op->accumulates)
         formula.inputs[INPUT_Y].value = network->initial_y;
+    if (op->combines && op->parts[0].bias)
+        formula.inputs[INPUT_BIAS_SCALES] = (struct formula_input){tensor_rows(ops->up.activation.scales, 0, x_rows),
+                                                                   tensor_rows(ops->dscales, 0, x_rows),
+                                                                   tensor_rows(ops->activation_dscales, 0, x_rows)};
     struct formula_input *input = &formula.inputs[INPUT_PARTS];
     for (const struct linear_part *part = op->parts; part < op->parts + op->part_count; part++) {
         input++->value = network->plain_weights[part->lora];
@@ -308,19 +322,6 @@ static void check_projection_formula(const struct operations *ops, const struct 
     formula_check(network->h, &formula);
 }
 
-/* The inputs are gate and up side by side, and the scales. */
-static void swiglu_formula(const struct evaluation *e)
-{
-    const struct swiglu *op = e->context;
-    size_t width = op->hidden.width;
-    for (size_t row = 0; row < (size_t)op->hidden.rows; row++) {
-        const double *gate = e->in[0] + 2 * row * width, *up = gate + width;
-        double scale = !e->in[1] ? 1 : op->sigmoid ? formula_sigmoid(e->in[1][row]) : e->in[1][row];
-        for (size_t i = 0; i < width; i++)
-            e->out[row * width + i] = gate[i] * formula_sigmoid(gate[i]) * up[i] * scale;
-    }
-}
-
 static void check_formulas(const struct operations *ops)
 {
     struct harness *h = ops->network->h;
@@ -328,15 +329,14 @@ static void check_formulas(const struct operations *ops)
     check_projection_formula(ops, &ops->up, ops->gate_up, &ops->dup, &routes);
     if (ops->down.part_count > 0)
         check_projection_formula(ops, &ops->down, ops->down.y, &ops->ddown, &routes);
-    struct swiglu op = ops->up.activation;
+    struct activation op = ops->up.activation;
     if (!op.hidden.data)
         return;
-    int rows = op.hidden.rows = routes.count;
+    int rows = op.hidden.rows = op.scales.rows = routes.count;
+    struct tensor dscales = ops->activation_dscales.data ? ops->activation_dscales : ops->dscales;
     harness_same_bits(h, op.hidden, tensor_rows(ops->hidden, 0, rows));
-    struct formula formula = {swiglu_formula, &op, op.hidden, tensor_rows(ops->ddown.x, 0, rows)};
-    formula.inputs[0] = (struct formula_input){tensor_rows(ops->gate_up, 0, rows), tensor_rows(ops->dup.y, 0, rows)};
-    formula.inputs[1] = (struct formula_input){tensor_rows(op.scales, 0, rows), tensor_rows(ops->dscales, 0, rows)};
-    formula_check(h, &formula);
+    activation_check_formula(h, &op, tensor_rows(ops->gate_up, 0, rows), tensor_rows(ops->ddown.x, 0, rows),
+                             tensor_rows(ops->dup.y, 0, rows), tensor_rows(dscales, 0, rows));
 }
 
 /* The `hidden` that the backward pass recomputed must have the bits of a forward pass, even without keeps_y. */

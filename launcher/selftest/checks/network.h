@@ -6,8 +6,9 @@
 #define NETWORK_ADAPTERS 2
 #define NETWORK_LORAS LINEAR_MAX_PARTS /* entries in an adapter's table */
 
-/* A dense network is one `struct linear`. The others are SwiGLU MLPs: gate and up, then down to the input's width.
- * Experts that are given only one part have no activation, so that its outputs go straight into the down projection. */
+/* A dense network is one `struct linear`. The others are MLPs: gate and up, or up alone, and then down to the input's
+ * width. With one part and a gated activation, there is no activation: its outputs go straight into the down
+ * projection. */
 enum network_kind { NETWORK_DENSE, NETWORK_MLP, NETWORK_SHARED_EXPERT, NETWORK_EXPERTS };
 
 enum adapter_layout {
@@ -29,6 +30,7 @@ struct network_shape {
     bool biased, fp32_output, accumulates;
     enum adapter_layout layout;
     struct routing routing; /* for experts: a shape as routing_make() takes it */
+    struct activation_function activation;
 };
 
 struct network {

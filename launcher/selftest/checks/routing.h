@@ -4,8 +4,12 @@
 #include "launcher/selftest/checks/formula.h"
 
 /* Returns a routing with its own copy of the logits and `padding` more rows. Its lists are not filled in. The checks
- * write `shape` as {NULL, experts, top k, first local expert, local experts}, and may set `normalizes`. */
+ * write `shape` as {NULL, experts, top k, first local expert, local experts}, and may set `normalizes` and `sigmoid`.
+ */
 struct routing *routing_make(struct harness *h, struct routing shape, struct tensor logits, int padding);
+
+/* Gives a shape with a sigmoid router its random choice bias. */
+void routing_draw_bias(struct harness *h, struct routing *shape);
 
 /* The permuted rows by their definition, for formulas. */
 struct routes {
@@ -13,6 +17,7 @@ struct routes {
     struct tensor logits;
     int count;
     int *rows, *experts; /* [count]; each permuted row's batch row, and its expert's local index */
+    bool *chosen;        /* [batch rows][experts] */
 };
 
 /* Lists the routes of a routing that the device has filled in from `logits`, and requires the counts to agree. The
