@@ -51,6 +51,7 @@ struct model_config { /* NOLINT(clang-analyzer-optin.performance.Padding): confi
     int family;       /* see family_of */
     int layers, hidden_size, vocab_size, context_length;
     float norm_epsilon;
+    float embedding_scale;    /* multiplies the embeddings, but not a tied head; 0 means 1 */
     bool zero_centered_norms; /* RMSNorm multiplies by 1 + the stored weight */
     bool tied_embeddings;
     enum dtype dtype; /* as config.json declares it; each tensor is read in its own */

@@ -29,6 +29,15 @@ int config_max_ranks(const struct model_config *config)
     return max_ranks;
 }
 
+int config_rope_context(const struct model_config *config)
+{
+    struct shard whole = config_unsharded(config);
+    int length = 0;
+    for (int block = 0; block < config->block_count; block++)
+        length = MAX(length, rope_context_length(&whole.blocks[block].rope));
+    return length;
+}
+
 bool shard_next_tensor(const struct model_config *config, const struct shard *shard, struct tensor_cursor *at)
 {
     at->index += at->spec != NULL;

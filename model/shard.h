@@ -68,6 +68,7 @@ struct cache_spec {
     int planes, plane_width; /* of each page of the KV cache: see struct kv_layout; the width is in elements */
     int attention_work;      /* the multiply-adds with which a row attends to one position */
     size_t state_floats;     /* of its recurrent state; a multiple of 16 */
+    int window;              /* a row attends only to this many last positions, its own included; 0 for all */
 };
 
 struct block_spec {
@@ -104,6 +105,9 @@ static inline struct shard config_unsharded(const struct model_config *config)
 
 /* Returns the largest replica size at which every rank still gets some of everything that is split. */
 int config_max_ranks(const struct model_config *config);
+
+/* Returns the longest context that the RoPE of any block has been scaled for, or 0 if none says. */
+int config_rope_context(const struct model_config *config);
 
 /* Every tensor of every layer has a "slot", which is its index in the arrays of weights and of LoRA factors. Slots do
  * not depend on the rank, and those of a block that a layer lacks are unused. */

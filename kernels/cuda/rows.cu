@@ -25,7 +25,7 @@ template <class Body> static void for_each_vector(struct device *device, size_t 
              [=] __device__(size_t item) { body(item * VEC, (int)MIN(count - item * VEC, (size_t)VEC)); });
 }
 
-static void embed(struct device *device, const struct matrix *table, const int32_t *tokens, int first,
+static void embed(struct device *device, const struct matrix *table, const int32_t *tokens, int first, float scale,
                   struct tensor out)
 {
     const bf16 *data = (const bf16 *)table->data;
@@ -34,10 +34,13 @@ static void embed(struct device *device, const struct matrix *table, const int32
     for_each_vector(device, out.rows, out.width, 2 * tensor_bytes(out),
                     [=] __device__(size_t row, size_t column, int remaining) {
                         int table_row = tokens[row] - first;
-                        uint4 bits = table_row >= 0 && table_row < count
-                                         ? load_packed(data + table_row * stride + column, remaining)
-                                         : uint4{0, 0, 0, 0};
-                        store_packed(bf16_row(out, row) + column, remaining, bits);
+                        bool has_row = table_row >= 0 && table_row < count;
+                        float x[VEC];
+                        load_vector(x, data + (has_row ? table_row : 0) * stride + column, has_row ? remaining : 0);
+                        UNROLLED
+                        for (int k = 0; k < VEC; k++)
+                            x[k] *= scale;
+                        store_vector(bf16_row(out, row) + column, remaining, x);
                     });
 }
 
@@ -75,15 +78,22 @@ INLINE size_t source_row(const struct norm &op)
     return op.index ? op.index[blockIdx.x] : blockIdx.x;
 }
 
+/* Loads half a vector from a tensor of `Element`s, or zeros if it is omitted. */
+template <class Element> INLINE void load_input(float *x, struct tensor from, size_t row, int column, int width)
+{
+    load_half_vector(x, from.data ? (const Element *)from.data + row * from.stride + column : NULL,
+                     from.data ? width - column : 0);
+}
+
 /* Computes sum = x + branch and y = weight * sum / rms(sum). The second loop reads `sum` back from global memory, which
  * is safe because each thread reads only the elements that it wrote. */
-__global__ void LAUNCH_BOUNDS(NORM_THREADS) add_rms_norm_kernel(struct norm op, int width)
+template <class Element> __global__ void LAUNCH_BOUNDS(NORM_THREADS) add_rms_norm_kernel(struct norm op, int width)
 {
     size_t row = source_row(op);
     float x[HALF_VEC], other[HALF_VEC], square_sum = 0, unused = 0;
     for (int i = threadIdx.x * HALF_VEC; i < width; i += blockDim.x * HALF_VEC) {
         MAIN_LOOP
-        load_half_vector(x, op.x.data ? tensor_floats(op.x, row) + i : NULL, op.x.data ? width - i : 0);
+        load_input<Element>(x, op.x, row, i, width);
         if (op.branch.data) {
             load_half_vector(other, bf16_row(op.branch, row) + i, width - i);
             UNROLLED
@@ -99,9 +109,9 @@ __global__ void LAUNCH_BOUNDS(NORM_THREADS) add_rms_norm_kernel(struct norm op, 
         return;
     block_reduce_sums(square_sum, unused);
     float scale = inverse_rms(square_sum, width, op.epsilon);
-    const float *sum = op.branch.data ? tensor_floats(op.sum, row) : tensor_floats(op.x, row);
+    const struct tensor sum = op.branch.data ? op.sum : op.x;
     for (int i = threadIdx.x * HALF_VEC; i < width; i += blockDim.x * HALF_VEC) {
-        load_half_vector(x, sum + i, width - i);
+        load_input<Element>(x, sum, row, i, width);
         load_half_vector(other, op.weight + i, width - i);
         UNROLLED
         for (int k = 0; k < HALF_VEC; k++)
@@ -116,22 +126,29 @@ static launch_config one_block_per_row(struct tensor tensor)
             sizeof(warp_sums)};
 }
 
-/* Returns the size of an fp32 tensor of this shape. */
-static size_t fp32_bytes(struct tensor shape)
+/* Returns the size of `rows` rows of a tensor. */
+static size_t rows_bytes(struct tensor tensor, int rows)
 {
-    return (size_t)shape.rows * shape.width * sizeof(float);
+    return tensor_bytes(tensor_rows(tensor, 0, rows));
+}
+
+static bool reads_activations(const struct norm *op)
+{
+    return op->x.data && op->x.dtype != DTYPE_F32;
 }
 
 static void rms_norm(struct device *device, const struct norm *op)
 {
     struct tensor shape = op->y.data ? op->y : op->sum;
-    size_t bytes = (op->x.data ? fp32_bytes(shape) : 0) + tensor_bytes(op->branch) + tensor_bytes(op->sum) +
+    size_t bytes = rows_bytes(op->x, shape.rows) + tensor_bytes(op->branch) + tensor_bytes(op->sum) +
                    (op->y.data ? tensor_bytes(op->y) + shape.width * sizeof(float) : 0);
-    launch(device, add_rms_norm_kernel, one_block_per_row(shape), bytes, *op, shape.width);
+    launch(device, reads_activations(op) ? add_rms_norm_kernel<bf16> : add_rms_norm_kernel<float>,
+           one_block_per_row(shape), bytes, *op, shape.width);
 }
 
-/* Adds RMSNorm's input gradient to dx, and stores the total in dbranch too. With g = weight * dy and s = 1 / rms(x),
- * that gradient is s g - x s^3 mean(g x). */
+/* Adds RMSNorm's input gradient to dx, if there is one, and stores the total in dbranch. With g = weight * dy and
+ * s = 1 / rms(x), that gradient is s g - x s^3 mean(g x). */
+template <class Element>
 __global__ void LAUNCH_BOUNDS(NORM_THREADS)
     rms_norm_backward_kernel(struct norm op, struct tensor dy, struct tensor dx, struct tensor dbranch)
 {
@@ -139,7 +156,7 @@ __global__ void LAUNCH_BOUNDS(NORM_THREADS)
     int width = dy.width;
     float x[HALF_VEC], g[HALF_VEC], other[HALF_VEC], square_sum = 0, dot = 0;
     auto load = [&](int i) {
-        load_half_vector(x, tensor_floats(op.x, row) + i, width - i);
+        load_input<Element>(x, op.x, row, i, width);
         load_half_vector(g, bf16_row(dy, blockIdx.x) + i, width - i);
         load_half_vector(other, op.weight + i, width - i);
         UNROLLED
@@ -159,11 +176,12 @@ __global__ void LAUNCH_BOUNDS(NORM_THREADS)
     float s = inverse_rms(square_sum, width, op.epsilon), x_factor = -s * s * s * dot / (float)width;
     for (int i = threadIdx.x * HALF_VEC; i < width; i += blockDim.x * HALF_VEC) {
         load(i);
-        load_half_vector(other, tensor_floats(dx, row) + i, width - i);
+        load_input<float>(other, dx, row, i, width);
         UNROLLED
         for (int k = 0; k < HALF_VEC; k++)
             other[k] += fmaf(x[k], x_factor, s * g[k]);
-        store_half_vector(tensor_floats(dx, row) + i, width - i, other);
+        if (dx.data)
+            store_half_vector(tensor_floats(dx, row) + i, width - i, other);
         store_half_vector(bf16_row(dbranch, row) + i, width - i, other);
     }
 }
@@ -171,8 +189,10 @@ __global__ void LAUNCH_BOUNDS(NORM_THREADS)
 static void rms_norm_backward(struct device *device, const struct norm *op, struct tensor dy, struct tensor dx,
                               struct tensor dbranch)
 {
-    size_t bytes = 3 * fp32_bytes(dy) + 2 * tensor_bytes(dy) + dy.width * sizeof(float);
-    launch(device, rms_norm_backward_kernel, one_block_per_row(dy), bytes, *op, dy, dx, dbranch);
+    size_t bytes =
+        rows_bytes(op->x, dy.rows) + 2 * rows_bytes(dx, dy.rows) + 2 * tensor_bytes(dy) + dy.width * sizeof(float);
+    launch(device, reads_activations(op) ? rms_norm_backward_kernel<bf16> : rms_norm_backward_kernel<float>,
+           one_block_per_row(dy), bytes, *op, dy, dx, dbranch);
 }
 
 /* Copies bf16 and fp32 alike, as 16-bit words. */

@@ -1,9 +1,11 @@
-/* Causal grouped-query attention, with its per-head RMS norms, rotary position embedding (RoPE), paged KV cache and
- * output gate. */
+/* Causal grouped-query attention, with its per-head RMS norms, rotary position embedding (RoPE), paged KV cache,
+ * sliding window, sinks and output gate. */
 #pragma once
 
 #include "kernels/batch.h"
 #include "kernels/ops/selection.h"
+
+#include <math.h>
 
 struct device;
 
@@ -56,8 +58,21 @@ struct attention {
     float epsilon;
 
     /* The output of `rope_angles`. Its width R is the rotary dimension: RoPE rotates the pairs (i, i + R / 2) of a
-     * head, and leaves the elements from R on unchanged. */
+     * head, and leaves the elements from R on unchanged. R is 0 in a layer without RoPE. */
     struct tensor angles;
+
+    float scale; /* multiplies the scores; 0 means 1 / sqrt(head size) */
+
+    /* A row attends to the last `window` positions, its own included, or to all if that is 0. A page that lies wholly
+     * before the window of a segment's first row is never touched, so its address may be NULL. */
+    int window;
+
+    /* If it has bits, a row attends only to those of its visible positions that it selects: at least one. */
+    struct selection_mask selection;
+
+    /* [query heads], or NULL. A head's sink is one more score in each of its softmaxes, with a value of zero. It is not
+     * scaled, and has no gradient. */
+    const float *sinks;
 
     /* The queries and keys after the norms and RoPE. They may alias their columns of `qkv`, except when there are
      * gates, or when there are both norms and a backward pass. In a paged batch, `k` is only scratch memory. */
@@ -67,6 +82,17 @@ struct attention {
     float *logsumexps; /* [rows][query heads]: the log of each softmax's denominator; NULL without a backward pass */
     void *workspace;
 };
+
+static inline float attention_scale(const struct attention *op)
+{
+    return op->scale != 0 ? op->scale : 1 / sqrtf((float)op->heads.size);
+}
+
+/* Returns the first position in the sliding window of the row at `position`. A `window` of 0 has no limit. */
+static inline HOST_DEVICE int window_start(int window, int position)
+{
+    return window > 0 && position >= window ? position - window + 1 : 0;
+}
 
 /* Returns the number of elements from one query head to the next in `qkv`, or in its gradient. */
 static inline HOST_DEVICE int attention_query_pitch(const struct attention *op)
@@ -96,8 +122,9 @@ static inline HOST_DEVICE size_t attention_plane_offset(const struct attention *
 /* The forward pass calls `prepare`, `forward` and, if there are gates, `gate`. The backward pass calls their
  * counterparts in reverse order, and each fills in its part of `dqkv`. There is no backward pass for a paged batch. */
 struct attention_ops {
-    /* Sets row i of the fp32 `angles` to the cosines of positions[i] * frequencies, followed by the sines. */
-    void (*rope_angles)(struct device *device, const int32_t *positions, const float *frequencies,
+    /* Sets row i of the fp32 `angles` to the cosines of positions[i] * frequencies, followed by the sines, all
+     * multiplied by `scale`. */
+    void (*rope_angles)(struct device *device, const int32_t *positions, const float *frequencies, float scale,
                         struct tensor angles);
 
     /* Returns the workspace's size in bytes. It depends only on the batch's counts and bounds, and never decreases when
@@ -108,7 +135,7 @@ struct attention_ops {
     /* Applies the norms and RoPE to set q and k. In a paged batch, it also stores the keys and values in the pages. */
     void (*prepare)(struct device *device, const struct attention *op);
 
-    /* Computes out = softmax(q k' / sqrt(head size)) v over each row's visible positions, and sets `logsumexps`. */
+    /* Computes out = softmax(scale q k') v over each row's visible positions, and sets `logsumexps`. */
     void (*forward)(struct device *device, const struct attention *op);
 
     /* Computes gated = out * sigmoid(gates). `gated` may alias `out`. */

@@ -7,7 +7,7 @@
 /* A residual addition fused with an RMS norm. For each row, sum = x + branch and y = weight * sum / rms(sum). x is the
  * residual stream, and `branch` is the output of the block before, such as attention or an MLP. */
 struct norm {
-    struct tensor x;      /* fp32; counts as zeros if omitted */
+    struct tensor x;      /* fp32, or without a branch also activations; counts as zeros if omitted */
     struct tensor branch; /* activations; omitted, along with `sum`, to normalize x itself */
     struct tensor sum;    /* fp32; may alias x */
     struct tensor y;      /* activations; omitted if only the sum is wanted */
@@ -39,16 +39,19 @@ struct terms {
 };
 
 struct row_ops {
-    /* Sets row i of `out` (activations) to row tokens[i] - first of the table. The table may be a shard of the
-     * vocabulary that starts at token `first`; a token outside it gets zeros. */
-    void (*embed)(struct device *device, const struct matrix *table, const int32_t *tokens, int first,
+    /* Sets row i of `out` (activations) to row tokens[i] - first of the table, times `scale`. The table may be a
+     * shard of the vocabulary that starts at token `first`; a token outside it gets zeros. */
+    void (*embed)(struct device *device, const struct matrix *table, const int32_t *tokens, int first, float scale,
                   struct tensor out);
 
     void (*norm)(struct device *device, const struct norm *op);
 
     /* The backward pass of an op that has no branch. It adds the gradient of x to the fp32 `dx`, and copies the updated
      * rows of `dx` to `dbranch` as activations. If activations are fp32, `dbranch` must be `dx` itself. It may
-     * overwrite `dy`. The entries of op->index must be distinct. */
+     * overwrite `dy`. The entries of op->index must be distinct.
+     *
+     * If `dx` is omitted, it only sets `dbranch` to the gradient of x, and changes `dy` only if `dbranch` aliases it.
+     */
     void (*norm_backward)(struct device *device, const struct norm *op, struct tensor dy, struct tensor dx,
                           struct tensor dbranch);
 

@@ -1,7 +1,6 @@
 #include "model/blocks/attention.h"
 
 #include "model/blocks/block.h"
-#include "model/blocks/layer_types.h"
 #include "model/json_file.h"
 
 static const struct setting settings_table[] = {
@@ -10,6 +9,9 @@ static const struct setting settings_table[] = {
     SETTING("head_size", attention_settings, head_size),
     SETTING("head_norms", attention_settings, head_norms),
     SETTING("gated_attention", attention_settings, gated),
+    SETTING("attention_sinks", attention_settings, sinks),
+    SETTING("sliding_window", attention_settings, window),
+    SETTING("softmax_scale", attention_settings, scale),
     UNHASHED_SETTING(attention_settings, qkv_bias), /* biases are hashed from the tensor list */
     UNHASHED_SETTING(attention_settings, output_bias),
     ROPE_SETTINGS(attention_settings),
@@ -36,16 +38,8 @@ bool attention_read(const json_t *json, const struct model_config *config, struc
         return fail(err, ERROR_USER, "head_dim (%d) must be even", out->head_size);
     if (defaults.obeys_attention_bias)
         out->qkv_bias = out->output_bias = bias;
-    return rope_read(json, defaults.rope, out->head_size, config->context_length, &out->rope, err);
-}
-
-bool attention_refuse_windows(const json_t *json, const struct model_config *config, bool every_layer,
-                              struct error *err)
-{
-    if (!json_member(json, "layer_types") && json_is_true(json_member(json, "use_sliding_window")) &&
-        (every_layer || json_integer_value(json_member(json, "max_window_layers")) < config->layers))
-        return fail(err, ERROR_USER, "use_sliding_window is not supported");
-    return layer_types_read(json, "layer_types", config, (struct layer_type[]){{"full_attention"}, {0}}, err);
+    return defaults.without_rope ||
+           rope_read(json, defaults.rope, out->head_size, config->context_length, &out->rope, err);
 }
 
 static bool check_device(const void *settings, const struct device *device, struct error *err)
@@ -54,7 +48,7 @@ static bool check_device(const void *settings, const struct device *device, stru
            fail(err, ERROR_USER, "on a GPU, head_dim may be %d at most: use --device cpu", device->max_head_size);
 }
 
-enum { Q, K, V, O, QUERY_NORM, KEY_NORM };
+enum { Q, K, V, O, QUERY_NORM, KEY_NORM, SINKS };
 
 static struct head_split heads_of(const struct attention_settings *s, struct split split)
 {
@@ -80,7 +74,9 @@ static void describe(const struct model_config *config, const void *settings, st
         t[QUERY_NORM] = norm_spec("q_norm.weight", size, config->zero_centered_norms);
         t[KEY_NORM] = norm_spec("k_norm.weight", size, config->zero_centered_norms);
     }
-    out->cache = (struct cache_spec){2 * heads.keys.count, size, 2 * size * heads.queries.count};
+    if (s->sinks)
+        t[SINKS] = vector_spec("sinks", s->query_heads, heads.queries, (struct distribution){0, 1});
+    out->cache = (struct cache_spec){2 * heads.keys.count, size, 2 * size * heads.queries.count, .window = s->window};
     out->rope = s->rope;
     out->max_ranks = s->query_heads;
 }
@@ -142,6 +138,9 @@ static struct attention attention_of(const struct block *block)
         .key_norm = s->head_norms ? block->weights[KEY_NORM].vector : NULL,
         .epsilon = block->config->norm_epsilon,
         .angles = pass->angles[block->index],
+        .scale = s->scale,
+        .window = s->window,
+        .sinks = s->sinks ? block->weights[SINKS].vector : NULL,
         .q = t->q,
         .k = t->k,
         .out = t->out,
@@ -150,13 +149,20 @@ static struct attention attention_of(const struct block *block)
     };
 }
 
+/* Returns false if q and k are just the projected queries and keys, in their place. */
+static bool prepares_heads(const struct attention *op)
+{
+    return op->angles.width > 0 || op->query_norm || op->gated;
+}
+
 static void forward(const struct block *block, struct tensor y)
 {
     struct device *device = block->device;
     const struct attention_tensors *t = tensors_of(block);
     struct attention op = attention_of(block);
     block_project(block, Q, block->pass->normed, t->qkv);
-    device->attention.prepare(device, &op);
+    if (prepares_heads(&op) || op.batch->paged)
+        device->attention.prepare(device, &op);
     device->attention.forward(device, &op);
     if (op.gated)
         device->attention.gate(device, &op, t->gated);
@@ -177,7 +183,8 @@ static void backward(const struct block *block, struct tensor dy, struct tensor 
     if (op.gated)
         device->attention.gate_backward(device, &op, t->dout, t->dqkv);
     device->attention.backward(device, &op, t->dout, t->dqkv);
-    device->attention.prepare_backward(device, &op, t->dqkv);
+    if (prepares_heads(&op))
+        device->attention.prepare_backward(device, &op, t->dqkv);
     block_project_backward(block, Q, block->pass->normed, t->dqkv, SET, dx);
 }
 

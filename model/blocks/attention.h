@@ -1,4 +1,5 @@
-/* Grouped-query attention with rotary positions, and in some families with head norms and a gate on its output. */
+/* Grouped-query attention with rotary positions in most families, and in some with head norms, a sliding window, sinks
+ * or a gate on its output. */
 #pragma once
 
 #include "model/block_kind.h"
@@ -10,6 +11,9 @@ struct attention_settings {
     bool head_norms; /* queries and keys are normalized, head by head, before RoPE */
     bool gated;      /* each query is followed by a gate for its head's output */
     bool qkv_bias, output_bias;
+    bool sinks;  /* each head has a learned score that takes a share of its softmaxes */
+    int window;  /* a token attends to this many last positions, its own included; 0 for all. See window.h */
+    float scale; /* multiplies the scores; 0 means 1 / sqrt(head_size) */
     struct rope_settings rope;
 };
 
@@ -18,6 +22,7 @@ struct attention_defaults {
     int key_heads, head_size; /* 0 to derive them from the number of query heads */
     struct rope_defaults rope;
     bool obeys_attention_bias; /* that key gives all four projections a bias */
+    bool without_rope;         /* the family has no RoPE, whatever config.json says */
 };
 
 extern const struct block_kind attention_block;
@@ -25,7 +30,3 @@ extern const struct block_kind attention_block;
 /* Reads the heads, the biases and RoPE. It leaves the other settings as the family has set them. */
 bool attention_read(const json_t *json, const struct model_config *config, struct attention_defaults defaults,
                     struct attention_settings *out, struct error *err);
-
-/* Fails if config.json gives any layer a sliding window. In Qwen3-MoE, use_sliding_window applies to `every_layer`. */
-bool attention_refuse_windows(const json_t *json, const struct model_config *config, bool every_layer,
-                              struct error *err);

@@ -1,8 +1,8 @@
 /* Llama, which includes SmolLM2. */
-#include "model/blocks/attention.h"
 #include "model/blocks/mlp.h"
 #include "model/blocks/norm.h"
 #include "model/blocks/output.h"
+#include "model/blocks/window.h"
 #include "model/family.h"
 #include "model/json_file.h"
 
@@ -16,11 +16,12 @@ static bool read_config(const json_t *json, struct model_config *config, struct 
 
     struct layer_set all = config_all_layers(config);
     config_add_block(config, &norm_block, "input_layernorm", NULL, all);
-    config_add_block(config, &attention_block, "self_attn", &attention, all);
+    if (!window_add_attention(json, config, &attention, (struct window_defaults){0}, err))
+        return false;
     config_add_block(config, &norm_block, "post_attention_layernorm", NULL, all);
     config_add_block(config, &mlp_block, "mlp", &mlp, all);
     output_add(config, "norm");
-    return attention_refuse_windows(json, config, false, err);
+    return true;
 }
 
 const struct family llama_family = {{"llama", "LlamaForCausalLM"}, .default_context_length = 2048, read_config};

@@ -1,9 +1,9 @@
 /* Qwen3 with routed experts in place of the MLP, in all layers or in some. */
-#include "model/blocks/attention.h"
 #include "model/blocks/experts.h"
 #include "model/blocks/mlp.h"
 #include "model/blocks/norm.h"
 #include "model/blocks/output.h"
+#include "model/blocks/window.h"
 #include "model/family.h"
 #include "model/json_file.h"
 
@@ -29,6 +29,7 @@ static bool read_config(const json_t *json, struct model_config *config, struct 
     struct attention_defaults defaults = {.key_heads = 4, .obeys_attention_bias = true};
     struct attention_settings attention = {.head_norms = true};
     struct experts_settings experts = {0};
+    struct window_defaults window;
     struct mlp_settings mlp = {0};
     struct layer_set all = config_all_layers(config), sparse = {0};
     if (!attention_read(json, config, defaults, &attention, err) || !experts_read(json, &experts, err) ||
@@ -39,13 +40,15 @@ static bool read_config(const json_t *json, struct model_config *config, struct 
         return false;
 
     config_add_block(config, &norm_block, "input_layernorm", NULL, all);
-    config_add_block(config, &attention_block, "self_attn", &attention, all);
+    if (!window_read_qwen(json, config, true, &window, err) ||
+        !window_add_attention(json, config, &attention, window, err))
+        return false;
     config_add_block(config, &norm_block, "post_attention_layernorm", NULL, all);
     if (has_dense)
         config_add_block(config, &mlp_block, "mlp", &mlp, config_other_layers(config, sparse));
     config_add_block(config, &experts_block, "mlp", &experts, sparse);
     output_add(config, "norm");
-    return attention_refuse_windows(json, config, true, err);
+    return true;
 }
 
 const struct family qwen3_moe_family = {

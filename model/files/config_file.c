@@ -1,9 +1,11 @@
 #include "model/files/config_file.h"
 
 #include "base/json.h"
+#include "base/memory.h"
 #include "base/text.h"
 #include "model/family.h"
 #include "model/json_file.h"
+#include "model/shard.h"
 
 static bool refuse_quantization(const json_t *json, struct error *err)
 {
@@ -31,9 +33,13 @@ static bool read_dimensions(const json_t *json, const struct family *family, str
 
 static bool read_blocks(const json_t *json, const struct family *family, struct model_config *config, struct error *err)
 {
-    return family->read(json, config, err) &&
-           (config->block_count <= MAX_BLOCKS ||
-            fail(err, ERROR_USER, "the layers may have %d different blocks at most", MAX_BLOCKS));
+    if (!family->read(json, config, err))
+        return false;
+    if (config->block_count > MAX_BLOCKS)
+        return fail(err, ERROR_USER, "the layers may have %d different blocks at most", MAX_BLOCKS);
+    int scaled_length = config_rope_context(config); /* YaRN is often switched on without a longer context */
+    config->context_length = MAX(config->context_length, scaled_length);
+    return true;
 }
 
 /* Reads the dtype and whether embeddings are tied. A multimodal checkpoint has these settings beside its text_config,

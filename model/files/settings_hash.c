@@ -14,6 +14,7 @@ static const struct setting model_settings[] = {
     SETTING("hidden_size", model_config, hidden_size),
     SETTING("vocab_size", model_config, vocab_size),
     SETTING("norm_epsilon", model_config, norm_epsilon),
+    SETTING("embedding_scale", model_config, embedding_scale),
     SETTING("zero_centered_norms", model_config, zero_centered_norms),
     SETTING("tied_embeddings", model_config, tied_embeddings),
 

@@ -35,9 +35,9 @@ void transformer_forward(struct pass *pass)
     for (int block = 0; block < model->config.block_count; block++)
         if (pass->angles[block].width > 0)
             device->attention.rope_angles(device, pass->description.positions, pass->rope_frequencies[block],
-                                          pass->angles[block]);
+                                          rope_amplitude(&model->shard.blocks[block].rope), pass->angles[block]);
     device->rows.embed(device, &model->weights.embedding, pass->description.tokens, model->shard.vocabulary.first,
-                       pass->branch);
+                       model->config.embedding_scale != 0 ? model->config.embedding_scale : 1, pass->branch);
     pass_sum_over_replica(pass, pass->branch);
     layer_start(&pass->layers[0], (struct residual){.branch = pass->branch});
     run_layers(pass, 0, count);

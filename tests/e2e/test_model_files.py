@@ -124,7 +124,7 @@ FAULTS = {
         architectures=["MambaForCausalLM"], model_type="mamba"
     ),
     "architecture LlamaForSequenceClassification": config_with(architectures=["LlamaForSequenceClassification"]),
-    "RoPE type yarn is not supported": config_with(rope_parameters={"rope_type": "yarn", "factor": 4}),
+    "RoPE type dynamic is not supported": config_with(rope_parameters={"rope_type": "dynamic", "factor": 4}),
     "hidden_act gelu": config_with(hidden_act="gelu"),
     "sliding_attention": config_with(layer_types=["full_attention", "sliding_attention", "full_attention"]),
     r"quantized weights \(awq\)": config_with(quantization_config={"quant_method": "awq"}),

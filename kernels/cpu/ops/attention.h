@@ -55,10 +55,37 @@ static inline size_t first_query_head(const struct head_shape *heads, size_t key
     return (size_t)heads_first_query(heads, (int)key_head);
 }
 
-/* Copies one head of `source` (the keys or the values) to `to`, for positions [0, count) of an unpaged segment's
- * sequence. The copy is padded with zeros to a multiple of LANES positions. */
+/* Consecutive rows of one segment. */
+struct token_range {
+    size_t first_row, first_position, count;
+};
+
+/* Returns the start of the first page that the row at `position`, or any later row, can attend to. */
+static inline size_t first_visible_page(const struct attention *op, size_t position)
+{
+    return (size_t)window_start(op->window, (int)position) / KV_PAGE * KV_PAGE;
+}
+
+/* Consecutive positions of a sequence. */
+struct key_range {
+    size_t first, count;
+};
+
+/* Returns the next keys, from position `first` on, that any of the tokens attends to, or none after the last. The range
+ * starts at a page, as `first` must, and has at most KEY_BLOCK positions. */
+struct key_range attention_next_keys(const struct attention *op, struct token_range tokens, size_t first)
+    PER_TARGET(attention_next_keys);
+
+/* `scores` are those of one of the tokens for `keys`, which must start at a page. Sets the ones that the token does not
+ * attend to to minus infinity. */
+void attention_mask(const struct attention *op, struct token_range tokens, size_t token, struct key_range keys,
+                    float *scores) PER_TARGET(attention_mask);
+
+/* Copies one head of `source` (the keys or the values) to `to`, for positions [begin, end) of an unpaged segment's
+ * sequence. `begin` must be a multiple of LANES, and `to` is the place of position 0. The copy is padded with zeros to
+ * a multiple of LANES positions. */
 void attention_gather(const struct attention *op, const struct segment *segment, struct tensor source, size_t head,
-                      size_t count, enum head_layout layout, float *to) PER_TARGET(attention_gather);
+                      size_t begin, size_t end, enum head_layout layout, float *to) PER_TARGET(attention_gather);
 
 /* Stores the batch's keys and values in its pages. */
 void attention_store(struct device *device, const struct attention *op) PER_TARGET(attention_store);

@@ -1,8 +1,10 @@
 /* Attention's backward pass. As in FlashAttention, the probabilities P are recomputed from the saved logsumexps, for
- * QUERY_BLOCK queries and KEY_BLOCK keys at a time. With q already scaled by 1 / sqrt(head size):
+ * QUERY_BLOCK queries and KEY_BLOCK keys at a time. With q already multiplied by the softmax scale:
  *
  *     P = exp(q k' - logsumexp)      dscores = P * (dout v' - dout . out)
  *     dq += dscores k                dk += dscores' q                       dv += P' dout
+ *
+ * A sink is part of the logsumexp and has no value, so it needs nothing more.
  *
  * A task is one query head of one tree of segments, and writes its own copy of dk and dv. The copies of the query heads
  * that share a key head are summed afterwards, in order, so no result depends on the threads' timing. */
@@ -59,17 +61,20 @@ static struct scratch scratch_for(const struct backward_args *args, int thread)
 
 /* A block of consecutive queries of one head. */
 struct block {
-    size_t rows, first_position, size, padded;
+    struct token_range tokens;
+    size_t size, padded;
     float logsumexps[QUERY_BLOCK];
     float dout_dot_out[QUERY_BLOCK]; /* each query's mean of dP, weighted by P */
 };
 
-/* Adds to dq, dk and dv the terms for a block of queries and the keys at positions [first, first + count). */
-static void key_block_backward(const struct block *block, const struct scratch *scratch, size_t first, size_t count)
+/* Adds to dk and dv the terms for a block of queries and some keys. `dq_mode` says whether dq is set or added to. */
+static void key_block_backward(const struct attention *op, const struct block *block, const struct scratch *scratch,
+                               struct key_range keys, enum matmul_mode dq_mode)
 {
-    size_t padded = block->padded, offset = first * padded, columns = ROUND_UP(count, LANES);
+    size_t rows = block->tokens.count, count = keys.count;
+    size_t padded = block->padded, offset = keys.first * padded, columns = ROUND_UP(count, LANES);
     matmul_serial(&(struct matmul){
-        .rows = block->rows,
+        .rows = rows,
         .columns = columns,
         .depth = block->size,
         .a = matmul_a_rows(scratch->q, padded),
@@ -78,7 +83,7 @@ static void key_block_backward(const struct block *block, const struct scratch *
         .c_stride = SCORE_STRIDE,
     });
     matmul_serial(&(struct matmul){
-        .rows = block->rows,
+        .rows = rows,
         .columns = columns,
         .depth = block->size,
         .a = matmul_a_rows(scratch->dout, padded),
@@ -86,11 +91,10 @@ static void key_block_backward(const struct block *block, const struct scratch *
         .c = scratch->dscores,
         .c_stride = SCORE_STRIDE,
     });
-    for (size_t row = 0; row < block->rows; row++) {
+    for (size_t row = 0; row < rows; row++) {
         float *probabilities = scratch->probabilities + row * SCORE_STRIDE,
               *dscores = scratch->dscores + row * SCORE_STRIDE;
-        for (size_t masked = MAX(block->first_position + row + 1, first); masked < first + columns; masked++)
-            probabilities[masked - first] = -INFINITY;
+        attention_mask(op, block->tokens, row, (struct key_range){keys.first, columns}, probabilities);
         for (size_t i = 0; i < columns; i += LANES) {
             vec p = vec_exp(vec_sub(vec_load(probabilities + i), vec_splat(block->logsumexps[row])));
             vec_store(probabilities + i, p);
@@ -98,19 +102,19 @@ static void key_block_backward(const struct block *block, const struct scratch *
         }
     }
     matmul_serial(&(struct matmul){
-        .rows = block->rows,
+        .rows = rows,
         .columns = padded,
         .depth = count,
         .a = matmul_a_rows(scratch->dscores, SCORE_STRIDE),
         .b = matmul_b_rows(scratch->key_rows + offset, padded),
         .c = scratch->dq,
         .c_stride = padded,
-        .mode = first > 0 ? MATMUL_ADD : MATMUL_SET,
+        .mode = dq_mode,
     });
     matmul_serial(&(struct matmul){
         .rows = count,
         .columns = padded,
-        .depth = block->rows,
+        .depth = rows,
         .a = matmul_a_transposed(scratch->dscores, SCORE_STRIDE),
         .b = matmul_b_rows(scratch->q, padded),
         .c = scratch->dk + offset,
@@ -120,7 +124,7 @@ static void key_block_backward(const struct block *block, const struct scratch *
     matmul_serial(&(struct matmul){
         .rows = count,
         .columns = padded,
-        .depth = block->rows,
+        .depth = rows,
         .a = matmul_a_transposed(scratch->probabilities, SCORE_STRIDE),
         .b = matmul_b_rows(scratch->dout, padded),
         .c = scratch->dv + offset,
@@ -135,18 +139,20 @@ static void segment_backward(const struct backward_args *args, const struct segm
     const struct attention *op = args->op;
     size_t size = (size_t)op->heads.size, padded = padded_head_size(op->heads.size), heads = (size_t)op->heads.queries;
     size_t key_head = (head + (size_t)op->heads.group_offset) / (size_t)op->heads.group, end = segment_end(segment);
-    float scale = 1 / sqrtf((float)size);
-    attention_gather(op, segment, op->k, key_head, end, HEAD_PANELS, scratch->key_panels);
-    attention_gather(op, segment, attention_values(op, op->qkv), key_head, end, HEAD_PANELS, scratch->value_panels);
-    attention_gather(op, segment, op->k, key_head, end, HEAD_ROWS, scratch->key_rows);
-    memset(scratch->dk, 0, end * padded * sizeof(float));
-    memset(scratch->dv, 0, end * padded * sizeof(float));
+    size_t begin = first_visible_page(op, (size_t)segment->position);
+    float scale = attention_scale(op);
+    attention_gather(op, segment, op->k, key_head, begin, end, HEAD_PANELS, scratch->key_panels);
+    attention_gather(op, segment, attention_values(op, op->qkv), key_head, begin, end, HEAD_PANELS,
+                     scratch->value_panels);
+    attention_gather(op, segment, op->k, key_head, begin, end, HEAD_ROWS, scratch->key_rows);
+    memset(scratch->dk + begin * padded, 0, (end - begin) * padded * sizeof(float));
+    memset(scratch->dv + begin * padded, 0, (end - begin) * padded * sizeof(float));
 
-    struct block block = {.first_position = (size_t)segment->position, .size = size, .padded = padded};
-    for (; block.first_position < end; block.first_position += block.rows) {
-        block.rows = MIN(end - block.first_position, QUERY_BLOCK);
-        size_t first_row = row_at(op, segment, block.first_position);
-        for (size_t row = 0; row < block.rows; row++) {
+    struct block block = {.size = size, .padded = padded};
+    for (size_t position = (size_t)segment->position; position < end; position += block.tokens.count) {
+        size_t first_row = row_at(op, segment, position);
+        block.tokens = (struct token_range){first_row, position, MIN(end - position, QUERY_BLOCK)};
+        for (size_t row = 0; row < block.tokens.count; row++) {
             const float *q = head_at(op, op->q, first_row + row, head);
             const float *dout = head_at(op, args->dout, first_row + row, head);
             for (size_t i = 0; i < size; i += LANES) {
@@ -156,16 +162,19 @@ static void segment_backward(const struct backward_args *args, const struct segm
             block.logsumexps[row] = op->logsumexps[(first_row + row) * heads + head];
             block.dout_dot_out[row] = row_dot(dout, head_at(op, op->out, first_row + row, head), size);
         }
-        size_t visible = block.first_position + block.rows;
-        for (size_t first = 0; first < visible; first += KEY_BLOCK)
-            key_block_backward(&block, scratch, first, MIN(visible - first, KEY_BLOCK));
-        for (size_t row = 0; row < block.rows; row++)
+        enum matmul_mode dq_mode = MATMUL_SET;
+        for (struct key_range keys = attention_next_keys(op, block.tokens, first_visible_page(op, position));
+             keys.count > 0; keys = attention_next_keys(op, block.tokens, keys.first + keys.count)) {
+            key_block_backward(op, &block, scratch, keys, dq_mode);
+            dq_mode = MATMUL_ADD;
+        }
+        for (size_t row = 0; row < block.tokens.count; row++)
             row_scale(scratch->dq + row * padded, size, scale, query_at(op, args->dqkv, first_row + row, head));
     }
 
     /* A segment is handled before its descendants. So it sets dk and dv at its own rows, and adds to them at its
      * ancestors' rows. */
-    for (size_t position = 0; position < end; position++) {
+    for (size_t position = begin; position < end; position++) {
         size_t index = (row_at(op, segment, position) * heads + head) * size;
         const float *dk = scratch->dk + position * padded, *dv = scratch->dv + position * padded;
         if (position >= (size_t)segment->position) {

@@ -3,15 +3,16 @@
 #include "kernels/cpu/ops/attention.h"
 
 /* Each angle is rounded to fp32 before its cosine and sine are taken, as in the code that trained the models. */
-static void rope_angles(struct device *device, const int32_t *positions, const float *frequencies, struct tensor angles)
+static void rope_angles(struct device *device, const int32_t *positions, const float *frequencies, float scale,
+                        struct tensor angles)
 {
     (void)device;
     for (int row = 0, half = angles.width / 2; row < angles.rows; row++) {
         float *out = tensor_floats(angles, (size_t)row);
         for (int i = 0; i < half; i++) {
             float angle = (float)positions[row] * frequencies[i];
-            out[i] = cosf(angle);
-            out[half + i] = sinf(angle);
+            out[i] = scale * cosf(angle);
+            out[half + i] = scale * sinf(angle);
         }
     }
 }

@@ -6,6 +6,7 @@ struct embed_args {
     const struct matrix *table;
     const int32_t *tokens;
     int first;
+    float scale;
     struct tensor out;
 };
 
@@ -25,15 +26,15 @@ static void embed_task(const void *argument, size_t begin, size_t end, int threa
         }
         size_t start = (size_t)row / LANES * width * LANES + (size_t)row % LANES;
         for (size_t k = 0; k < width; k++)
-            out[k] = dtype_read(table->dtype, table->data, start + k * LANES);
+            out[k] = args->scale * dtype_read(table->dtype, table->data, start + k * LANES);
     }
 }
 
-static void embed(struct device *device, const struct matrix *table, const int32_t *tokens, int first,
+static void embed(struct device *device, const struct matrix *table, const int32_t *tokens, int first, float scale,
                   struct tensor out)
 {
     thread_pool_run(cpu_of(device)->thread_pool, (size_t)out.rows, 4, embed_task,
-                    &(struct embed_args){table, tokens, first, out});
+                    &(struct embed_args){table, tokens, first, scale, out});
 }
 
 static size_t source_row(const struct norm *op, size_t row)
@@ -86,6 +87,7 @@ static void norm(struct device *device, const struct norm *op)
 struct norm_backward_args {
     const struct norm *op;
     struct tensor dy, dx;
+    bool accumulates;
 };
 
 /* With g = weight * dy and s = 1 / rms(x), the gradient of x is s g - x s^3 mean(g x). */
@@ -97,16 +99,18 @@ static void norm_backward_task(const void *argument, size_t begin, size_t end, i
     size_t width = (size_t)args->dy.width;
     for (size_t row = begin; row < end; row++) {
         const float *x = tensor_floats(op->x, source_row(op, row));
-        float *g = tensor_floats(args->dy, row), *dx = tensor_floats(args->dx, source_row(op, row));
+        float *dy = tensor_floats(args->dy, row), *dx = tensor_floats(args->dx, source_row(op, row));
+        float *g = args->accumulates ? dy : dx;
         for (size_t i = 0, left = width; i < width; i += LANES, left -= LANES)
             vec_store_partial(g + i, left,
-                              vec_mul(vec_load_partial(g + i, left), vec_load_partial(op->weight + i, left)));
+                              vec_mul(vec_load_partial(dy + i, left), vec_load_partial(op->weight + i, left)));
         float s = inverse_rms(x, width, op->epsilon);
         vec x_factor = vec_splat(-s * s * s * row_dot(g, x, width) / (float)width);
         for (size_t i = 0, left = width; i < width; i += LANES, left -= LANES) {
             vec scaled = vec_mul(vec_load_partial(g + i, left), vec_splat(s));
             vec gradient = vec_fma(vec_load_partial(x + i, left), x_factor, scaled);
-            vec_store_partial(dx + i, left, vec_add(vec_load_partial(dx + i, left), gradient));
+            vec_store_partial(dx + i, left,
+                              args->accumulates ? vec_add(vec_load_partial(dx + i, left), gradient) : gradient);
         }
     }
 }
@@ -114,9 +118,9 @@ static void norm_backward_task(const void *argument, size_t begin, size_t end, i
 static void norm_backward(struct device *device, const struct norm *op, struct tensor dy, struct tensor dx,
                           struct tensor dbranch)
 {
-    (void)dbranch; /* aliases dx, since activations are fp32 */
+    /* Activations are fp32, so `dbranch` aliases `dx` if there is one. */
     thread_pool_run(cpu_of(device)->thread_pool, (size_t)dy.rows, rows_per_task((size_t)dy.width), norm_backward_task,
-                    &(struct norm_backward_args){op, dy, dx});
+                    &(struct norm_backward_args){op, dy, dbranch, dx.data != NULL});
 }
 
 static void copy(struct device *device, struct tensor to, struct tensor from)

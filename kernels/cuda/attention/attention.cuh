@@ -15,12 +15,15 @@ constexpr int WARP_ROWS = 16;          /* queries per warp; in the dk/dv kernel,
 constexpr int BLOCK_M = 4 * WARP_ROWS; /* queries per block */
 constexpr int BLOCK_N = KV_PAGE;       /* keys per main loop step; in the dk/dv kernel, queries too */
 
+constexpr int NO_WINDOW = 1 << 30; /* a window that is longer than any sequence */
+
 /* The argument of every attention kernel. It holds copies of the host structures that `op` points to. */
 struct attention_params {
     struct attention op;
     struct batch_description batch;
     struct tensor v;
     int group;               /* the most query heads that share one key head in this shard */
+    int window;              /* the op's, or NO_WINDOW */
     float scale, scale_log2; /* the softmax scale, and that scale times log2(e) */
     bool aligned;            /* every head that is read starts on a multiple of 16 bytes */
 };
@@ -32,13 +35,14 @@ static inline bool has_aligned_rows(struct tensor tensor)
 
 static inline attention_params params_of(const struct attention *op)
 {
-    float scale = 1 / sqrtf((float)op->heads.size);
+    float scale = attention_scale(op);
     bool aligned =
         op->heads.size % VEC == 0 && has_aligned_rows(op->qkv) && has_aligned_rows(op->q) && has_aligned_rows(op->k);
     return {*op,
             *op->batch,
             attention_values(op, op->qkv),
             MIN(op->heads.group, op->heads.queries),
+            op->window > 0 ? op->window : NO_WINDOW,
             scale,
             scale * LOG2_E,
             aligned};
@@ -155,6 +159,18 @@ INLINE query query_in(const query_list &list, int index)
 INLINE int visible_positions(const query_list &list, int index)
 {
     return list.position + (int)((unsigned)MIN(index, list.count - 1) / (unsigned)list.heads) + 1;
+}
+
+/* Returns the first position in the sliding window of a query that has `visible` positions by the causal mask. */
+INLINE int first_in_window(const attention_params &p, int visible)
+{
+    return MAX(visible - p.window, 0);
+}
+
+/* Returns the position of the first step that a query, or any later one, attends to. */
+INLINE int first_step(const attention_params &p, const query_list &list, int index)
+{
+    return first_in_window(p, visible_positions(list, index)) & -BLOCK_N;
 }
 
 /* A range of the positions that an unpaged segment attends to, whose keys lie in consecutive rows of the batch. */

@@ -6,15 +6,17 @@
  *
  * In the dq kernel a block takes BLOCK_M queries, 16 per warp, and loops over the keys, like the forward pass. In the
  * dk/dv kernel a block takes BLOCK_N keys and loops over the queries. Tiles are counted from the start of a segment or
- * from position 0, so a prefix tree's gradients have the same bits wherever the tree lies in the batch. */
-#include "kernels/cuda/attention/head_tiles.cuh"
+ * from position 0, so a prefix tree's gradients have the same bits wherever the tree lies in the batch.
+ *
+ * A sink is part of the logsumexp and has no value, so it needs nothing more. */
+#include "kernels/cuda/attention/masks.cuh"
 
 /* The values for each query that the dq kernel leaves in the workspace for the dk/dv kernel. An entry of all zeros
  * masks every key. */
 struct __align__(16) query_stats
 {
     float logsumexp_log2;
-    int visible; /* how many positions the query attends to */
+    int visible; /* see visible_positions */
     float delta, unused;
 };
 
@@ -55,9 +57,10 @@ INLINE query_stats compute_query_stats(const attention_params &p, const query_li
     return stats;
 }
 
-INLINE float probability(const attention_params &p, float score, float logsumexp_log2, bool visible)
+/* A masked score is minus infinity. */
+INLINE float probability(const attention_params &p, float score, float logsumexp_log2)
 {
-    return fast_exp2(visible ? fmaf(score, p.scale_log2, -logsumexp_log2) : -INFINITY);
+    return fast_exp2(fmaf(score, p.scale_log2, -logsumexp_log2));
 }
 
 template <int HEAD_SIZE> struct dq_shared {
@@ -66,7 +69,7 @@ template <int HEAD_SIZE> struct dq_shared {
 };
 
 /* The grid is [slot][key head]. The last tiles come first, because they attend to the most keys. */
-template <int HEAD_SIZE>
+template <int HEAD_SIZE, bool SPARSE>
 __global__ void LAUNCH_BOUNDS(ATTENTION_THREADS)
     attention_dq_kernel(attention_params p, struct tensor dout, struct tensor dqkv)
 {
@@ -76,18 +79,21 @@ __global__ void LAUNCH_BOUNDS(ATTENTION_THREADS)
     const query_list queries = queries_of(p, tile.segment, head);
     if (tile.first >= queries.count)
         return;
-    int end = visible_positions(queries, tile.first + BLOCK_M - 1);
+    int begin = first_step(p, queries, tile.first), end = visible_positions(queries, tile.first + BLOCK_M - 1);
     key_reader reader = {tile.segment, head, end};
+    const tile_rows rows = rows_of_tile(queries, tile.first);
     auto load = [&](tile_row<HEAD_SIZE> *to, int first, bool keys) {
-        load_keys_async<HEAD_SIZE>(to, p, keys ? p.op.k : p.v, reader, first);
+        if (tile_selects<SPARSE>(p, rows, first))
+            load_keys_async<HEAD_SIZE>(to, p, keys ? p.op.k : p.v, reader, first);
     };
     load_queries_async<HEAD_SIZE>(smem.q, p, p.op.q, queries, tile.first);
     load_queries_async<HEAD_SIZE>(smem.dout, p, dout, queries, tile.first);
-    pipeline_start(smem.pipeline, 0, end, load);
+    pipeline_start(smem.pipeline, begin, end, load);
 
     int warp_row = warp_index() * WARP_ROWS, first_query = tile.first + warp_row;
     int warp_end = first_query < queries.count ? visible_positions(queries, first_query + WARP_ROWS - 1) : 0;
     a_operand<HEAD_SIZE, HEAD_SIZE <= 128> q_operand, dout_operand;
+    const query_masks masks = masks_of(queries, first_query);
     query_stats row_stats[2] = {};
     if (warp_end > 0) {
         row_stats[0] =
@@ -99,21 +105,21 @@ __global__ void LAUNCH_BOUNDS(ATTENTION_THREADS)
     }
     float dq[HEAD_SIZE / 8][4];
     clear(dq);
-    for (int first = 0; first < end; first += BLOCK_N) {
+    for (int first = begin; first < end; first += BLOCK_N) {
         MAIN_LOOP
         float scores[BLOCK_N / 8][4], dscores[BLOCK_N / 8][4];
-        if (first < warp_end)
+        bool attends = first < warp_end && warp_selects<SPARSE>(p, masks, first);
+        if (attends)
             gemm_transposed(dscores, dout_operand, pipeline_tile(smem.pipeline, first, 0));
         pipeline_advance(smem.pipeline, first, 1, end, load);
-        if (first < warp_end) {
+        if (attends) {
             gemm_transposed(scores, q_operand, pipeline_tile(smem.pipeline, first, 1));
+            apply_mask<SPARSE>(p, scores, masks, first);
             UNROLLED
             for (int n = 0; n < BLOCK_N / 2; n++) {
                 int j = n / 4, i = n % 4;
                 const query_stats &query = row_stats[i / 2];
-                dscores[j][i] =
-                    probability(p, scores[j][i], query.logsumexp_log2, acc_column(j, i) < query.visible - first) *
-                    (dscores[j][i] - query.delta);
+                dscores[j][i] = probability(p, scores[j][i], query.logsumexp_log2) * (dscores[j][i] - query.delta);
             }
             unsigned fragments[BLOCK_N / 16][4];
             acc_to_a_fragments(fragments, dscores);
@@ -137,6 +143,7 @@ enum warp_role { DV_WARP, DK_WARP };
 template <int HEAD_SIZE> struct query_stage {
     tile_row<HEAD_SIZE> rows[2][BLOCK_N]; /* q and dout, indexed by the role that multiplies it first */
     query_stats stats[BLOCK_N];
+    unsigned selected[BLOCK_N]; /* if SPARSE, a bit for each of the block's keys */
 };
 
 template <int HEAD_SIZE> struct dkv_shared {
@@ -148,12 +155,26 @@ template <int HEAD_SIZE> struct dkv_shared {
  * query head to the next. */
 struct query_cursor {
     int row, end_row, head;
+    unsigned selected; /* if SPARSE, which of the block's keys the row `row` + lane selects */
 };
 
+/* Moves a cursor past the rows that select none of the block's keys, which start at `position`. */
+template <bool SPARSE> INLINE void skip_unselected(const attention_params &p, query_cursor &next, int position)
+{
+    if constexpr (SPARSE) {
+        for (; next.row < next.end_row; next.row += BLOCK_N) {
+            int row = next.row + lane_index();
+            next.selected = row < next.end_row ? selection_from(p, row, position) : 0;
+            if (__any_sync(ALL_LANES, next.selected))
+                return;
+        }
+    }
+}
+
 /* Starts to fill a stage, and advances the cursor. */
-template <int HEAD_SIZE>
+template <int HEAD_SIZE, bool SPARSE>
 INLINE void load_stage_async(query_stage<HEAD_SIZE> &stage, const attention_params &p, struct tensor dout, int key_head,
-                             query_cursor &next)
+                             int position, query_cursor &next)
 {
     int rows = next.end_row - next.row, thread = (int)threadIdx.x;
     load_tile_async<HEAD_SIZE>(stage.rows[DV_WARP], p, head_at(p, p.op.q, next.row, next.head), p.op.q.stride, rows);
@@ -162,8 +183,12 @@ INLINE void load_stage_async(query_stage<HEAD_SIZE> &stage, const attention_para
         cp_async(&stage.stats[thread], stats_at(p, next.row + MIN(thread, rows - 1), next.head),
                  thread < rows ? (int)sizeof(query_stats) : 0);
     cp_async_commit();
-    if (++next.head == heads_first_query(&p.op.heads, key_head + 1))
-        next = {next.row + BLOCK_N, next.end_row, heads_first_query(&p.op.heads, key_head)};
+    if (SPARSE && thread < BLOCK_N)
+        stage.selected[thread] = next.selected;
+    if (++next.head < heads_first_query(&p.op.heads, key_head + 1))
+        return;
+    next = {next.row + BLOCK_N, next.end_row, heads_first_query(&p.op.heads, key_head)};
+    skip_unselected<SPARSE>(p, next, position);
 }
 
 /* Returns the position at which the path to a descendant branches off a segment, or INT32_MAX if the two are the
@@ -176,19 +201,27 @@ INLINE int branch_position(const attention_params &p, int segment, int descendan
     return position;
 }
 
-/* Turns a warp's scores into P'. The warp's keys start at `position`, and those from `branch` on are masked for all
- * queries. */
-INLINE void to_probabilities(const attention_params &p, float (&scores)[BLOCK_N / 8][4], const query_stats *stats,
-                             int position, int branch)
+/* Turns a warp's scores into P'. The block's keys start at `position`, and the warp's come `warp_row` later. Those from
+ * `branch` on are masked for all queries. */
+template <int HEAD_SIZE, bool SPARSE>
+INLINE void to_probabilities(const attention_params &p, float (&scores)[BLOCK_N / 8][4],
+                             const query_stage<HEAD_SIZE> &stage, int position, int warp_row, int branch)
 {
     UNROLLED
     for (int n = 0; n < BLOCK_N / QUAD; n++) {
         int j = n / 2, i = n % 2;
-        const query_stats &query = stats[acc_column(j, i)];
-        const int visible = MIN(query.visible, branch) - position;
+        const query_stats &query = stage.stats[acc_column(j, i)];
+        const int visible = query.visible;
         const float logsumexp_log2 = query.logsumexp_log2;
-        scores[j][i] = probability(p, scores[j][i], logsumexp_log2, acc_row(0) < visible);
-        scores[j][i + 2] = probability(p, scores[j][i + 2], logsumexp_log2, acc_row(1) < visible);
+        const unsigned selected = SPARSE ? stage.selected[acc_column(j, i)] : 0;
+        UNROLLED
+        for (int r = 0; r < 2; r++) {
+            /* For a key after the query, the distance wraps around to more than any window. */
+            int key = warp_row + acc_row(r);
+            unsigned distance = visible - (position + key < branch ? position + key + 1 : INT32_MAX);
+            bool attends = distance < (unsigned)p.window && (!SPARSE || selected >> key & 1);
+            scores[j][i + 2 * r] = probability(p, attends ? scores[j][i + 2 * r] : -INFINITY, logsumexp_log2);
+        }
     }
 }
 
@@ -206,9 +239,9 @@ INLINE void to_score_gradients(float (&scores)[BLOCK_N / 8][4], const unsigned (
 }
 
 /* The grid is [slot][key head]. A block loops over the queries of its own segment, starting at its first key, and then
- * over the queries of each descendant segment. */
-template <int HEAD_SIZE>
-__global__ void __launch_bounds__(ATTENTION_THREADS, HEAD_SIZE <= 128 ? 3 : 1)
+ * over the queries of each descendant segment, as far as their sliding windows reach back to its keys. */
+template <int HEAD_SIZE, bool SPARSE>
+__global__ void __launch_bounds__(ATTENTION_THREADS, HEAD_SIZE <= 128 && !SPARSE ? 3 : 1)
     attention_dkv_kernel(attention_params p, struct tensor dout, struct tensor dk, struct tensor dv)
 {
     dkv_shared<HEAD_SIZE> &smem = shared<dkv_shared<HEAD_SIZE>>();
@@ -237,11 +270,15 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, HEAD_SIZE <= 128 ? 3 : 1)
     for (int query_segment = tile.segment; query_segment <= tile.segment + segment.descendants; query_segment++) {
         const query_list queries = queries_of(p, query_segment, head);
         int branch = branch_position(p, tile.segment, query_segment);
-        query_cursor next = {query_segment == tile.segment ? first_row : queries.first_row,
-                             queries.first_row + p.batch.segments[query_segment].rows, queries.first_head};
+        int rows = MIN(p.batch.segments[query_segment].rows, position + BLOCK_N - 1 + p.window - queries.position);
+        query_cursor next = {query_segment == tile.segment ? first_row : queries.first_row, queries.first_row + rows,
+                             queries.first_head};
         if (branch <= position || queries.count == 0)
             continue;
-        load_stage_async(smem.stages[current], p, dout, head, next);
+        skip_unselected<SPARSE>(p, next, position);
+        if (next.row >= next.end_row)
+            continue;
+        load_stage_async<HEAD_SIZE, SPARSE>(smem.stages[current], p, dout, head, position, next);
         for (bool more = true; more; current ^= 1) {
             MAIN_LOOP
             const query_stage<HEAD_SIZE> &stage = smem.stages[current];
@@ -249,13 +286,13 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, HEAD_SIZE <= 128 ? 3 : 1)
             __syncthreads();
             more = next.row < next.end_row;
             if (more)
-                load_stage_async(smem.stages[current ^ 1], p, dout, head, next);
+                load_stage_async<HEAD_SIZE, SPARSE>(smem.stages[current ^ 1], p, dout, head, position, next);
             float scores[BLOCK_N / 8][4];
             unsigned fragments[BLOCK_N / 16][4];
             if (has_keys)
                 gemm_transposed(scores, kv_operand, stage.rows[role]);
             if (has_keys && role == DV_WARP) {
-                to_probabilities(p, scores, stage.stats, position + warp_row, branch);
+                to_probabilities<HEAD_SIZE, SPARSE>(p, scores, stage, position, warp_row, branch);
                 acc_to_a_fragments(fragments, scores);
                 UNROLLED
                 for (int k = 0; k < BLOCK_N / 16; k++)
@@ -296,10 +333,10 @@ static void launch_backward(struct device *device, const struct attention *op, s
     size_t q_bytes = tensor_bytes(op->q), k_bytes = tensor_bytes(op->k), key_heads = op->heads.keys;
     size_t logsumexp_bytes = (size_t)p.batch.rows * op->heads.queries * sizeof(float);
     size_t stats_bytes = attention_backward_workspace(&op->heads, p.batch.rows);
-    launch(device, attention_dq_kernel<HEAD_SIZE>,
+    launch(device, op->selection.bits ? attention_dq_kernel<HEAD_SIZE, true> : attention_dq_kernel<HEAD_SIZE, false>,
            {tile_slots(p.batch, {p.group, BLOCK_M}) * key_heads, ATTENTION_THREADS, sizeof(dq_shared<HEAD_SIZE>)},
            4 * q_bytes + 2 * k_bytes + logsumexp_bytes + stats_bytes, p, dout, dqkv);
-    launch(device, attention_dkv_kernel<HEAD_SIZE>,
+    launch(device, op->selection.bits ? attention_dkv_kernel<HEAD_SIZE, true> : attention_dkv_kernel<HEAD_SIZE, false>,
            {tile_slots(p.batch, {1, BLOCK_N}) * key_heads, ATTENTION_THREADS, sizeof(dkv_shared<HEAD_SIZE>)},
            2 * q_bytes + 4 * k_bytes + stats_bytes, p, dout, attention_keys(op, dqkv), attention_values(op, dqkv));
 }

@@ -8,8 +8,9 @@
  * one after another. When that would leave the GPU idle, each split gets its own block, as in Flash-Decoding, and a
  * second kernel merges them with the same arithmetic. A step or split that is masked for a query multiplies its
  * accumulators by 1 and adds 0. A query's bits therefore do not depend on the other queries of its tile, on where its
- * keys are stored, or on whether the splits ran in parallel. */
-#include "kernels/cuda/attention/head_tiles.cuh"
+ * keys are stored, or on whether the splits ran in parallel. For the same reason, a block may skip the steps that lie
+ * before its sliding windows, or from which it selects nothing. */
+#include "kernels/cuda/attention/masks.cuh"
 
 constexpr int SPLIT_SIZE = 256;
 constexpr size_t MAX_SPLIT_BYTES = 64 * MIB;
@@ -43,9 +44,12 @@ INLINE merge_scales merge_states(softmax_state earlier, softmax_state &later)
     return scales;
 }
 
-INLINE float output_scale(softmax_state state)
+/* Ends a query's softmax by merging in its head's sink, if any. Returns the scale that turns the accumulators into the
+ * output. */
+INLINE float end_softmax(const attention_params &p, softmax_state &state, int head)
 {
-    return __fdividef(1, state.sum);
+    float rescale = p.op.sinks ? merge_states({p.op.sinks[head] * LOG2_E, 1}, state).later : 1;
+    return rescale * __fdividef(1, state.sum);
 }
 
 INLINE float logsumexp(softmax_state state)
@@ -54,7 +58,7 @@ INLINE float logsumexp(softmax_state state)
 }
 
 /* The workspace in which splits that run in parallel leave their results. If they run one after another, `splits` is 1
- * and the pointers are NULL. */
+ * and the pointers are NULL. A row's results start with the first split of its sliding window. */
 struct split_plan {
     int splits;
     float *acc;            /* [splits][rows][query heads][head size] */
@@ -64,6 +68,11 @@ struct split_plan {
 INLINE size_t split_index(const attention_params &p, int split, int row, int head)
 {
     return ((size_t)split * p.batch.rows + row) * p.op.heads.queries + head;
+}
+
+INLINE int first_split(const attention_params &p, int visible)
+{
+    return first_in_window(p, visible) / SPLIT_SIZE;
 }
 
 /* A lane's registers for the split that its warp is working on, with a softmax state for each of its two rows. Until
@@ -122,17 +131,6 @@ INLINE void save_as_earlier(const split_acc<HEAD_SIZE> &running, attention_share
         smem.earlier.acc[j][threadIdx.x] = {running.acc[j][0], running.acc[j][1], running.acc[j][2], running.acc[j][3]};
 }
 
-/* Masks all but the first `upper_visible` positions of a step in the lane's first row, and all but the first
- * `lower_visible` in its second. */
-INLINE void apply_causal_mask(float (&scores)[BLOCK_N / 8][4], int upper_visible, int lower_visible)
-{
-    UNROLLED
-    for (int n = 0; n < BLOCK_N / 2; n++) {
-        int j = n / 4, i = n % 4;
-        scores[j][i] = acc_column(j, i) < (i < 2 ? upper_visible : lower_visible) ? scores[j][i] : -INFINITY;
-    }
-}
-
 /* Runs one step of the online softmax for the lane's row `r`: turns the scores into unnormalized probabilities, and
  * rescales the accumulators to the new maximum. */
 template <int HEAD_SIZE>
@@ -158,13 +156,14 @@ INLINE void softmax_step(split_acc<HEAD_SIZE> &running, float (&scores)[BLOCK_N 
 }
 
 template <int HEAD_SIZE>
-INLINE void store_split(const attention_params &p, const split_plan &plan, int index,
+INLINE void store_split(const attention_params &p, const split_plan &plan, int split,
                         const split_acc<HEAD_SIZE> &running, const query_list &queries, int first_query)
 {
     UNROLLED
     for (int r = 0; r < 2; r++) {
         query q = query_in(queries, first_query + acc_row(r));
-        if (!q.exists)
+        int index = split - first_split(p, visible_positions(queries, first_query + acc_row(r)));
+        if (!q.exists || index < 0)
             continue;
         size_t at = split_index(p, index, q.row, q.head);
         if (threadIdx.x % QUAD == 0)
@@ -185,9 +184,10 @@ INLINE void store_output(const attention_params &p, const split_acc<HEAD_SIZE> &
     UNROLLED
     for (int r = 0; r < 2; r++) {
         query q = query_in(queries, first_query + acc_row(r));
+        softmax_state state = result.states[r];
+        scales[r] = end_softmax(p, state, q.head);
         if (p.op.logsumexps && q.exists && threadIdx.x % QUAD == 0)
-            p.op.logsumexps[(size_t)q.row * p.op.heads.queries + q.head] = logsumexp(result.states[r]);
-        scales[r] = output_scale(result.states[r]);
+            p.op.logsumexps[(size_t)q.row * p.op.heads.queries + q.head] = logsumexp(state);
     }
     store_acc<HEAD_SIZE>(result.acc, scales, staging, p.op.heads.size, [&](int row) {
         query q = query_in(queries, first_query + row);
@@ -196,8 +196,8 @@ INLINE void store_output(const attention_params &p, const split_acc<HEAD_SIZE> &
 }
 
 /* The grid is [split][slot][key head]. The last tiles come first, because they attend to the most keys. */
-template <int HEAD_SIZE, bool PAGED>
-__global__ void __launch_bounds__(ATTENTION_THREADS, HEAD_SIZE <= 128 ? BLOCKS_PER_SM : 1)
+template <int HEAD_SIZE, bool PAGED, bool SPARSE>
+__global__ void __launch_bounds__(ATTENTION_THREADS, HEAD_SIZE <= 128 && !SPARSE ? BLOCKS_PER_SM : 1)
     attention_forward_kernel(attention_params p, split_plan plan)
 {
     attention_shared<HEAD_SIZE> &smem = shared<attention_shared<HEAD_SIZE>>();
@@ -207,9 +207,11 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, HEAD_SIZE <= 128 ? BLOCKS_P
     const query_list queries = queries_of(p, tile.segment, head);
     if (tile.first >= queries.count)
         return;
-    int begin = PAGED ? item / slots * SPLIT_SIZE : 0, end = visible_positions(queries, tile.first + BLOCK_M - 1);
-    if (PAGED && plan.splits > 1)
-        end = MIN(end, begin + SPLIT_SIZE);
+    int begin = first_step(p, queries, tile.first), end = visible_positions(queries, tile.first + BLOCK_M - 1);
+    if (PAGED && plan.splits > 1) {
+        int split_begin = (begin / SPLIT_SIZE + item / slots) * SPLIT_SIZE;
+        begin = MAX(begin, split_begin), end = MIN(end, split_begin + SPLIT_SIZE);
+    }
     if (begin >= end)
         return;
 
@@ -217,12 +219,15 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, HEAD_SIZE <= 128 ? BLOCKS_P
     auto page_of = [&](int position) { return p.batch.segments[tile.segment].pages[position / KV_PAGE]; };
     void *page = PAGED ? page_of(begin) : NULL;
     key_reader reader = {tile.segment, head, end};
+    const tile_rows rows = rows_of_tile(queries, tile.first);
     auto load = [&](tile_row<HEAD_SIZE> *to, int first, bool values) {
+        bool needed = tile_selects<SPARSE>(p, rows, first);
         if constexpr (PAGED) {
-            load_tile_async<HEAD_SIZE>(to, p, plane_at(p, page, values, head), plane_row_size(p), end - first);
+            if (needed)
+                load_tile_async<HEAD_SIZE>(to, p, plane_at(p, page, values, head), plane_row_size(p), end - first);
             if (values && first + BLOCK_N < end)
                 page = page_of(first + BLOCK_N);
-        } else {
+        } else if (needed) {
             load_keys_async<HEAD_SIZE>(to, p, values ? p.v : p.op.k, reader, first);
         }
     };
@@ -231,8 +236,7 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, HEAD_SIZE <= 128 ? BLOCKS_P
 
     int first_query = tile.first + warp_index() * WARP_ROWS;
     int warp_end = first_query < queries.count ? visible_positions(queries, first_query + WARP_ROWS - 1) : 0;
-    const int visible[] = {visible_positions(queries, first_query + acc_row(0)),
-                           visible_positions(queries, first_query + acc_row(1))};
+    const query_masks masks = masks_of(queries, first_query);
     a_operand<HEAD_SIZE> q;
     if (warp_end > 0)
         init_a_operand(q, smem.queries + warp_index() * WARP_ROWS);
@@ -241,28 +245,28 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, HEAD_SIZE <= 128 ? BLOCKS_P
     for (int first = begin; first < end; first += BLOCK_N) {
         MAIN_LOOP
         unsigned probs[BLOCK_N / 16][4];
-        if (first < warp_end) {
-            if (first % SPLIT_SIZE == 0 && first > begin) {
-                end_split(running, smem, first > SPLIT_SIZE);
-                save_as_earlier(running, smem);
-                begin_split(running);
-            }
+        if (first < warp_end && first % SPLIT_SIZE == 0 && first > begin) {
+            end_split(running, smem, first > begin + SPLIT_SIZE);
+            save_as_earlier(running, smem);
+            begin_split(running);
+        }
+        bool attends = first < warp_end && warp_selects<SPARSE>(p, masks, first);
+        if (attends) {
             float scores[BLOCK_N / 8][4];
             gemm_transposed(scores, q, pipeline_tile(smem.pipeline, first, 0));
-            if (first + BLOCK_N > visible[0])
-                apply_causal_mask(scores, visible[0] - first, visible[1] - first);
+            apply_mask<SPARSE>(p, scores, masks, first);
             softmax_step(running, scores, 0, p.scale_log2);
             softmax_step(running, scores, 1, p.scale_log2);
             acc_to_a_fragments(probs, scores);
         }
         pipeline_advance(smem.pipeline, first, 1, end, load);
-        if (first < warp_end)
+        if (attends)
             gemm_accumulate<HEAD_SIZE>(running.acc, probs, pipeline_tile(smem.pipeline, first, 1));
         pipeline_advance(smem.pipeline, first + BLOCK_N, 0, end, load);
     }
     if (warp_end <= begin)
         return;
-    end_split(running, smem, MIN(warp_end, end) > begin + SPLIT_SIZE);
+    end_split(running, smem, MIN(warp_end, end) > (begin & -SPLIT_SIZE) + SPLIT_SIZE);
     const query_list reloaded_queries = queries_of(p, tile.segment, head); /* frees registers in the loop */
     if (PAGED && plan.splits > 1)
         store_split(p, plan, begin / SPLIT_SIZE, running, reloaded_queries, first_query);
@@ -285,7 +289,8 @@ static void merge_splits(struct device *device, const attention_params &p, const
     for_each(device, (size_t)p.batch.rows * p.op.heads.queries * pairs, bytes, [=] __device__(size_t item) {
         int query = (int)((unsigned)item / pairs), column = (int)((unsigned)item % pairs * 2);
         int row = query / p.op.heads.queries, head = query % p.op.heads.queries;
-        int segment = p.batch.row_segments[row], splits = p.batch.positions[row] / SPLIT_SIZE + 1;
+        int segment = p.batch.row_segments[row], position = p.batch.positions[row];
+        int splits = position / SPLIT_SIZE + 1 - first_split(p, position + 1);
         if (segment < 0)
             return;
         softmax_state result = {INITIAL_MAXIMUM, 0};
@@ -308,7 +313,8 @@ static void merge_splits(struct device *device, const attention_params &p, const
                 }
             }
         }
-        *(unsigned *)(head_at(p, p.op.out, row, head) + column) = scale_and_pack(sum.x, sum.y, output_scale(result));
+        float scale = end_softmax(p, result, head);
+        *(unsigned *)(head_at(p, p.op.out, row, head) + column) = scale_and_pack(sum.x, sum.y, scale);
         if (p.op.logsumexps && column == 0)
             p.op.logsumexps[query] = logsumexp(result);
     });
@@ -320,11 +326,20 @@ static size_t min_busy_warps(const struct device *device)
     return MAX((size_t)BLOCKS_PER_SM * device->threads, (size_t)32);
 }
 
+/* Returns the most splits that the positions of one tile can fall in, or 1 if they are too few to be worth sharing. */
+static size_t max_splits(const attention_params &p)
+{
+    int positions = p.window + MIN(p.batch.max_segment_rows, BLOCK_M) - 1;
+    if (p.window <= SPLIT_SIZE)
+        return 1;
+    return MIN(CEIL_DIV(p.batch.max_context, SPLIT_SIZE), CEIL_DIV(positions - 1, SPLIT_SIZE) + 1);
+}
+
 static split_plan plan_splits(const struct device *device, const attention_params &p)
 {
     const struct batch_description &batch = p.batch;
     size_t warps = (size_t)tile_slots(batch, {p.group, WARP_ROWS}) * p.op.heads.keys;
-    size_t splits = CEIL_DIV(batch.max_context, SPLIT_SIZE), queries = (size_t)batch.rows * p.op.heads.queries;
+    size_t splits = max_splits(p), queries = (size_t)batch.rows * p.op.heads.queries;
     if (!batch.paged || splits < 2 || warps >= min_busy_warps(device) || queries > min_busy_warps(device) * WARP_ROWS ||
         split_bytes(splits, queries, p.op.heads.size) > MAX_SPLIT_BYTES)
         return {1};
@@ -346,8 +361,11 @@ static void launch_forward(struct device *device, const attention_params &p, con
 {
     static_assert(sizeof(attention_shared<HEAD_SIZE>) <= 99 * KIB);
     size_t blocks = (size_t)plan.splits * tile_slots(p.batch, {p.group, BLOCK_M}) * p.op.heads.keys;
-    launch(device,
-           p.batch.paged ? attention_forward_kernel<HEAD_SIZE, true> : attention_forward_kernel<HEAD_SIZE, false>,
+    auto dense = p.batch.paged ? attention_forward_kernel<HEAD_SIZE, true, false>
+                               : attention_forward_kernel<HEAD_SIZE, false, false>;
+    auto sparse = p.batch.paged ? attention_forward_kernel<HEAD_SIZE, true, true>
+                                : attention_forward_kernel<HEAD_SIZE, false, true>;
+    launch(device, p.op.selection.bits ? sparse : dense,
            {blocks, ATTENTION_THREADS, sizeof(attention_shared<HEAD_SIZE>)}, bytes, p, plan);
 }
 
@@ -356,7 +374,8 @@ static void attention_forward(struct device *device, const struct attention *op)
     const attention_params p = params_of(op);
     const split_plan plan = plan_splits(device, p);
     size_t queries = (size_t)p.batch.rows * op->heads.queries;
-    size_t positions = p.batch.paged ? p.batch.attended_positions : (size_t)p.batch.rows;
+    size_t in_windows = (size_t)p.batch.segment_count * (p.window - 1) + p.batch.rows;
+    size_t positions = p.batch.paged ? MIN(p.batch.attended_positions, in_windows) : (size_t)p.batch.rows;
     size_t read = tensor_bytes(op->q) + 2 * positions * p.v.width * sizeof(bf16);
     size_t written = tensor_bytes(op->out) + (op->logsumexps ? queries * sizeof(float) : 0);
     size_t partials = split_bytes(plan.splits, queries, op->heads.size);

@@ -17,12 +17,14 @@ INLINE void cosine_and_sine(double angle, float &cosine, float &sine)
 }
 
 /* The angle is rounded to fp32 before its cosine is taken, as in the code that the models were trained with. */
-static void rope_angles(struct device *device, const int32_t *positions, const float *frequencies, struct tensor angles)
+static void rope_angles(struct device *device, const int32_t *positions, const float *frequencies, float scale,
+                        struct tensor angles)
 {
     size_t half = angles.width / 2;
     for_each(device, angles.rows * half, tensor_bytes(angles), [=] __device__(size_t item) {
-        float *out = tensor_floats(angles, item / half) + item % half;
-        cosine_and_sine((float)positions[item / half] * frequencies[item % half], out[0], out[half]);
+        float *out = tensor_floats(angles, item / half) + item % half, cosine, sine;
+        cosine_and_sine((float)positions[item / half] * frequencies[item % half], cosine, sine);
+        out[0] = scale * cosine, out[half] = scale * sine;
     });
 }
 

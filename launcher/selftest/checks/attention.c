@@ -14,6 +14,39 @@ struct test_layer attention_layer(struct harness *h, struct head_shape heads, in
     return layer;
 }
 
+struct test_layer attention_masked_layer(struct harness *h, struct head_shape heads, int window, bool sparse)
+{
+    float *sinks = harness_host(h, (size_t)heads.queries, sizeof *sinks);
+    for (int i = 0; i < heads.queries; i++)
+        sinks[i] = 4 * harness_random(h);
+    return (struct test_layer){heads, .scale = 0.3F, .window = window,
+                               .sinks = harness_upload(h, sinks, (size_t)heads.queries, sizeof *sinks),
+                               .sparse = sparse};
+}
+
+/* Whole pages are left out, for some rows or for many in turn, and often the first ones. A row does not always select
+ * itself. The bits after its own position are not all zero, and must be ignored. */
+static bool selects(int window, int position, int key)
+{
+    int page = key / KV_PAGE;
+    if (key == MAX(position - position % 3, window_start(window, position)))
+        return true;
+    return (page + position / 70) % 3 == 1 && (page + position / 9) % 4 > 0 && (key * 7 + position) % 5 < 2;
+}
+
+static struct selection_mask make_selection(struct harness *h, int window, struct forest forest,
+                                            const struct batch_description *batch)
+{
+    size_t stride = selection_stride(batch->max_context), words = (size_t)batch->rows * stride;
+    uint32_t *bits = harness_host(h, words, sizeof *bits);
+    for (const struct segment *segment = forest.segments; segment < forest.segments + forest.count; segment++)
+        for (int i = 0; i < segment->rows; i++)
+            for (int key = 0; key < batch->max_context; key++)
+                bits[(size_t)(segment->first_row + i) * stride + (size_t)key / 32] |=
+                    (uint32_t)selects(window, segment->position + i, key) << key % 32;
+    return (struct selection_mask){harness_upload(h, bits, words, sizeof *bits), stride};
+}
+
 struct tensor attention_qkv(struct harness *h, struct test_layer layer, int rows)
 {
     return harness_activations(h, rows,
@@ -39,9 +72,14 @@ struct attention attention_make(struct harness *h, struct test_layer layer, stru
     op.query_norm = layer.query_norm;
     op.key_norm = layer.key_norm;
     op.epsilon = layer.query_norm ? 0.5F : 0;
+    op.scale = layer.scale;
+    op.window = layer.window;
+    op.sinks = layer.sinks;
+    if (layer.sparse)
+        op.selection = make_selection(h, layer.window, forest, batch);
     op.angles = harness_blank(h, DTYPE_F32, batch->rows, layer.rope_size);
     if (layer.rope_size > 0)
-        device->attention.rope_angles(device, batch->positions, layer.frequencies, op.angles);
+        device->attention.rope_angles(device, batch->positions, layer.frequencies, 1, op.angles);
     add_queries_and_keys(h, &op);
     op.out = harness_blank(h, qkv.dtype, batch->rows, op.q.width);
     op.logsumexps = harness_nans(h, (size_t)batch->rows * (size_t)op.heads.queries * sizeof(float));
@@ -94,12 +132,16 @@ static void attend(const struct attention *op, const double *qkv, int row, int h
     size_t size = heads->size, width = op->qkv.width, pitch = attention_query_pitch(op);
     size_t key_column = heads->queries * pitch + (heads->group_offset + head) / heads->group * size;
     const double *query = qkv + row * width + head * pitch;
-    double total = 0;
+    double total = op->sinks ? exp((double)op->sinks[head]) : 0,
+           scale = op->scale != 0 ? op->scale : 1 / sqrt(heads->size);
     for (int position = op->batch->positions[row]; position >= 0; position--) {
+        if ((op->window > 0 && op->batch->positions[row] - position >= op->window) ||
+            (op->selection.bits && !selection_has(op->selection, row, position)))
+            continue;
         while (position < segment->position)
             segment = &op->batch->segments[segment->parent];
         const double *key = qkv + (segment->first_row + position - segment->position) * width + key_column;
-        double weight = exp(formula_dot(query, key, size) / sqrt(heads->size));
+        double weight = exp(scale * formula_dot(query, key, size));
         total += weight;
         for (size_t i = 0; i < size; i++)
             out[i] += weight * key[heads->keys * size + i];
@@ -217,6 +259,7 @@ static void check_attention_aligned(struct harness *h)
     }
     run_forest(h, (struct test_layer){{1, 1, 64, 1}}, (struct forest){tree, COUNT_OF(tree)});
     run_forest(h, (struct test_layer){{4, 2, 128, 2}}, (struct forest){&single, 1});
+    run_forest(h, attention_masked_layer(h, (struct head_shape){2, 1, 64, 2}, 32, false), (struct forest){&single, 1});
 }
 
 static void check_attention_wide(struct harness *h)
@@ -226,6 +269,21 @@ static void check_attention_wide(struct harness *h)
         run_long_sequences(h, 256);
     else
         run_forest(h, (struct test_layer){wide_heads}, (struct forest){tree, COUNT_OF(tree)});
+}
+
+/* The windows reach back into one or two ancestors, or end just short of them. The second tree goes past the position
+ * at which a GPU first splits the keys. */
+static void check_attention_masks(struct harness *h)
+{
+    static const struct segment trees[] = {
+        {0, 110, 0, -1}, {110, 35, 75, 0}, {145, 30, 100, 1}, {175, 2, 9, 0}, {177, 45, 0, -1}};
+    static const struct segment long_tree[] = {{0, 280, 0, -1}, {280, 50, 270, 0}};
+    const struct forest forest = {trees, COUNT_OF(trees), 1};
+    run_forest(h, attention_masked_layer(h, awkward_heads, 37, false), forest);
+    run_forest(h, attention_masked_layer(h, awkward_heads, 0, true), forest);
+    run_forest(h, attention_masked_layer(h, (struct head_shape){1, 1, 8, 1}, 2, false), forest);
+    run_forest(h, attention_masked_layer(h, (struct head_shape){1, 1, 8, 1}, 150, true),
+               (struct forest){long_tree, COUNT_OF(long_tree)});
 }
 
 static void check_attention_edges(struct harness *h)
@@ -280,7 +338,7 @@ static void run_angles(struct harness *h)
         positions[row] = row * row * row * row % 65536 * 99;
     struct tensor angles = harness_tensor(h, DTYPE_F32, COUNT_OF(positions), 2 * COUNT_OF(frequencies));
     h->device->attention.rope_angles(h->device, harness_upload(h, positions, 1, sizeof positions),
-                                     harness_upload(h, frequencies, 1, sizeof frequencies), angles);
+                                     harness_upload(h, frequencies, 1, sizeof frequencies), 1.25F, angles);
     harness_record(h, angles, FP32);
 }
 
@@ -295,6 +353,7 @@ static void check_rope(struct harness *h)
     run_head_ops(h, awkward_heads, 6, true, true);
     run_head_ops(h, (struct head_shape){1, 1, 74, 1}, 20, false, true);
     run_head_ops(h, wide_heads, 18, true, false);
+    run_head_ops(h, awkward_heads, 0, true, false);
     pages_compare_prepared_keys(h);
 }
 
@@ -330,6 +389,7 @@ const struct check attention_checks[] = {
     {"attention", check_attention, ALL_SHAPES, "FLOP"},
     {"attention-aligned", check_attention_aligned, ALL_SHAPES, "FLOP"},
     {"attention-wide-aligned", check_attention_wide, ALL_SHAPES, "FLOP"},
+    {"attention-masks", check_attention_masks},
     {"attention-edges", check_attention_edges, UNIT_TESTS_ONLY},
     {0},
 };

@@ -12,13 +12,20 @@ static const struct head_shape awkward_heads = {3, 2, 22, 3, 2};
 /* On a GPU, these are the heads of Qwen3-8B for a size of 128, and of Qwen3.5-9B for 256. */
 struct head_shape attention_large_heads(const struct harness *h, int size);
 
-/* What a layer's attention has in every batch. A layer with only `heads` set has no norms, RoPE or gates. */
+/* What a layer's attention has in every batch. A layer with only `heads` set is plain causal attention. */
 struct test_layer {
     struct head_shape heads;
     int rope_size;
     bool gated;
     const float *frequencies, *query_norm, *key_norm;
+    float scale;
+    int window;
+    const float *sinks;
+    bool sparse; /* each row selects some positions, which depend only on its own position */
 };
+
+/* Returns a layer that has a scale, sinks, and a sliding window unless that is 0. */
+struct test_layer attention_masked_layer(struct harness *h, struct head_shape heads, int window, bool sparse);
 
 /* These draw a layer's weights and its input. */
 struct test_layer attention_layer(struct harness *h, struct head_shape heads, int rope_size, bool norms, bool gated);

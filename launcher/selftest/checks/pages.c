@@ -30,14 +30,23 @@ struct step {
     int sequence, position, rows;
 };
 
+/* Returns a step's page table. As in a sampler, it lacks the pages that lie before the window of the step's first row.
+ */
+static void **page_table(struct harness *h, const struct sequences *s, struct step step)
+{
+    void **pages = harness_host(h, (size_t)s->pages_each, sizeof *pages);
+    for (int i = window_start(s->layer.window, step.position) / KV_PAGE; i < s->pages_each; i++)
+        pages[i] = s->pages[step.sequence * s->pages_each + i];
+    return pages;
+}
+
 /* Puts the steps' keys and values in the pages, and returns their batch's attention. */
 static struct attention store_steps(struct harness *h, const struct sequences *s, const struct step *steps, int count,
                                     int padding)
 {
     struct segment *segments = harness_host(h, (size_t)count, sizeof *segments);
     for (int i = 0, row = 0; i < count; row += steps[i++].rows)
-        segments[i] = (struct segment){row, steps[i].rows, steps[i].position, -1,
-                                       .pages = s->pages + (ptrdiff_t)steps[i].sequence * s->pages_each};
+        segments[i] = (struct segment){row, steps[i].rows, steps[i].position, -1, .pages = page_table(h, s, steps[i])};
     struct forest forest = {segments, count, padding};
     struct tensor qkv = harness_blank(h, s->qkv.dtype, forest_rows(forest) + padding, s->qkv.width);
     for (int i = 0; i < count; i++) {
@@ -84,10 +93,10 @@ static int busy_padding(const struct harness *h)
 }
 
 /* Pages that lie anywhere and are filled in any steps give the trainer's bits, in a small batch and in a large one. */
-static void run_steps(struct harness *h, struct head_shape heads, int length)
+static void run_steps(struct harness *h, struct test_layer layer, int length)
 {
     static const int lengths[] = {1, 30, 1, 1, 40, 1, 177, 7, 1, 250, 4, 1, 1500};
-    struct sequences s = make_sequences(h, (struct test_layer){heads}, 1, length);
+    struct sequences s = make_sequences(h, layer, 1, length);
     struct attention trainer = run_trainer(h, &s);
     harness_record(h, trainer.out, ACTIVATIONS);
     struct step step = {0};
@@ -102,13 +111,22 @@ static void run_steps(struct harness *h, struct head_shape heads, int length)
 static void check_pages(struct harness *h)
 {
     if (h->large) {
-        run_steps(h, attention_large_heads(h, 128), h->large * 3 / 4);
-        run_steps(h, (struct head_shape){8, 2, 256, 4}, h->large * 3 / 4);
+        run_steps(h, (struct test_layer){attention_large_heads(h, 128)}, h->large * 3 / 4);
+        run_steps(h, (struct test_layer){{8, 2, 256, 4}}, h->large * 3 / 4);
         return;
     }
-    run_steps(h, awkward_heads, 515);
-    run_steps(h, (struct head_shape){1, 1, 128, 1}, 260);
-    run_steps(h, (struct head_shape){1, 1, 256, 1}, 260);
+    run_steps(h, (struct test_layer){awkward_heads}, 515);
+    run_steps(h, (struct test_layer){{1, 1, 128, 1}}, 260);
+    run_steps(h, (struct test_layer){{1, 1, 256, 1}}, 260);
+}
+
+/* A GPU splits the keys of the longer window, whose start then passes from the first split into the second. */
+static void check_pages_masks(struct harness *h)
+{
+    const struct head_shape one_head = {1, 1, 8, 1};
+    run_steps(h, attention_masked_layer(h, awkward_heads, 33, false), 260);
+    run_steps(h, attention_masked_layer(h, one_head, 258, false), 540);
+    run_steps(h, attention_masked_layer(h, (struct head_shape){2, 1, 8, 2}, 0, true), 300);
 }
 
 /* Prefill runs beside decoding, in a small batch and in a large one. Later positions are in the pages already, and
@@ -192,6 +210,7 @@ void pages_compare_prepared_keys(struct harness *h)
 const struct check page_checks[] = {
     {"pages", check_pages, ALL_SHAPES},
     {"pages-mixed", check_pages_mixed, ALL_SHAPES},
+    {"pages-masks", check_pages_masks},
     {"pages-aligned", check_pages_aligned, ALL_SHAPES, "B"},
     {"pages-edges", check_pages_edges, UNIT_TESTS_ONLY},
     {0},

@@ -129,15 +129,30 @@ static void run_partial_norms(struct harness *h, int width)
     formula_check(h, &formula);
 }
 
+/* Runs a norm from activations to activations, whose backward pass sets the gradient of x and keeps `dy`. */
+static void run_norm_of_activations(struct harness *h, int rows, int width)
+{
+    struct norm op = {harness_activations(h, rows, width), .y = harness_activations(h, rows, width), .epsilon = 0.01F};
+    op.weight = harness_floats(h, (size_t)width);
+    struct tensor dy = harness_activations(h, rows, width), dx = harness_blank(h, dy.dtype, rows, width);
+    h->device->rows.norm(h->device, &op);
+    h->device->rows.norm_backward(h->device, &op, dy, (struct tensor){0}, dx);
+    harness_record(h, op.y, ACTIVATIONS);
+    harness_record(h, dx, ACTIVATIONS);
+    formula_check(h, &(struct formula){norm_formula, &op, op.y, dy, {{op.x, dx}}});
+}
+
 static void check_norm(struct harness *h)
 {
     run_norm(h, make_norm(h, h->large ? h->large : 5, h->large ? h->large : 2301));
     run_partial_norms(h, 18);
+    run_norm_of_activations(h, 3, 301);
 }
 
 static void check_norm_aligned(struct harness *h)
 {
     run_norm(h, make_norm(h, h->large ? h->large : 8, 4096));
+    run_norm_of_activations(h, 4, 1024);
 }
 
 /* A token outside the table's shard embeds as zeros. */
@@ -149,13 +164,15 @@ static void check_embedding(struct harness *h)
     struct tensor plain, zeros = tensor_of_floats(harness_zeros(h, WIDTH), WIDTH);
     harness_matrices(h, &table, &plain, 1, 1);
     struct tensor out = harness_activations(h, COUNT_OF(tokens), WIDTH);
-    h->device->rows.embed(h->device, &table, harness_upload(h, tokens, 1, sizeof tokens), FIRST, out);
+    h->device->rows.embed(h->device, &table, harness_upload(h, tokens, 1, sizeof tokens), FIRST, 1, out);
     harness_record(h, out, EXACT);
     for (int i = 0; i < out.rows; i++) {
         int row = tokens[i] - FIRST;
         formula_expect(h, tensor_rows(out, i, 1), row >= 0 && row < plain.rows ? tensor_rows(plain, row, 1) : zeros,
                        EXACT);
     }
+    h->device->rows.embed(h->device, &table, harness_upload(h, tokens, 1, sizeof tokens), FIRST, 5.3F, out);
+    harness_record(h, out, ACTIVATIONS);
 }
 
 static void check_copies(struct harness *h)
