@@ -114,6 +114,7 @@ include model/sources.am
 CPU_OPS = \
 	kernels/cpu/ops/adamw.c kernels/cpu/ops/attention.c kernels/cpu/ops/attention.h \
 	kernels/cpu/ops/attention_backward.c kernels/cpu/ops/convolution.c kernels/cpu/ops/delta_rule.c \
+	kernels/cpu/ops/mamba_scan.c kernels/cpu/ops/scan.c kernels/cpu/ops/scan.h \
 	kernels/cpu/ops/dot_products.c kernels/cpu/ops/dot_products.h kernels/cpu/ops/gated_norm.c kernels/cpu/ops/heads.c \
 	kernels/cpu/ops/linear.c kernels/cpu/ops/linear.h kernels/cpu/ops/logits.c kernels/cpu/ops/matmul.c \
 	kernels/cpu/ops/matmul.h kernels/cpu/ops/ops.c kernels/cpu/ops/ops.h kernels/cpu/ops/recurrence.h \

@@ -46,7 +46,7 @@ struct device {
     enum dtype activations;            /* also the type of the KV cache, and of the LoRA factors that operations read */
     size_t logits_per_chunk;           /* how many logits (rows times vocabulary) to compute at a time */
     int threads;                       /* the CPU's threads, or a GPU's multiprocessors */
-    int max_head_size, max_state_size; /* limits on attention's head size, and the delta rule's key and value sizes */
+    int max_head_size, max_state_size; /* limits on attention's head size, and on the heads of recurrent layers */
     void *state;                       /* private to the implementation */
     void (*destroy)(struct device *device);
 

@@ -11,7 +11,7 @@ extern "C" {
 #include "base/memory.h"
 #include "kernels/device.h"
 
-/* The largest head size of attention, and the largest key or value size of the delta rule. */
+/* The largest head size of attention, and the largest key size of a scan or value size of the delta rule. */
 #define GPU_MAX_HEAD_SIZE 256
 #define GPU_MAX_STATE_SIZE 128
 

@@ -1,10 +1,12 @@
-/* The operations of a Gated DeltaNet layer, the recurrent ("linear attention") layer of hybrid models: a short causal
- * convolution, the gated delta rule, and a gated norm.
+/* The operations of the recurrent ("linear attention") layers of hybrid models, Gated DeltaNet and Mamba-2: a short
+ * causal convolution, a scan that carries a state from row to row, and a gated norm.
  *
  * There are no backward operations for a paged batch. */
 #pragma once
 
 #include "kernels/ops/attention.h"
+
+#include <math.h>
 
 #define CONVOLUTION_TAPS 4
 #define SCAN_CHUNK 64 /* the maximum number of rows in a scan chunk */
@@ -60,102 +62,161 @@ static inline HOST_DEVICE int scan_row_before(const struct scan_range *ranges, i
     return offset < 0 ? offset : ranges[range].first_row + offset;
 }
 
-/* The heads of a delta rule. Several value heads share one head of q and k, just as query heads share a key head in
+/* The heads of a scan. Several value heads share one head of q and k, just as query heads share a key head in
  * attention. So heads.queries counts the value heads, heads.keys counts the heads of q and of k, and heads.size is the
  * key size. */
-struct delta_shape {
+struct scan_shape {
     struct head_shape heads;
     int value_size;
 };
 
 /* Returns the width of q, k and v side by side, which is the number of the convolution's channels. */
-static inline HOST_DEVICE int delta_channels(struct delta_shape shape)
+static inline HOST_DEVICE int scan_channels(struct scan_shape shape)
 {
     return 2 * shape.heads.keys * shape.heads.size + shape.heads.queries * shape.value_size;
 }
 
 /* Returns the size of the convolution's state, which is its last inputs, [CONVOLUTION_TAPS - 1][channels], rounded up
  * to a multiple of 16 floats. */
-static inline size_t convolution_state_floats(struct delta_shape shape)
+static inline size_t convolution_state_floats(struct scan_shape shape)
 {
-    return ((CONVOLUTION_TAPS - 1) * (size_t)delta_channels(shape) + 15) & ~(size_t)15;
+    return ((CONVOLUTION_TAPS - 1) * (size_t)scan_channels(shape) + 15) & ~(size_t)15;
 }
 
-/* Returns the size of the delta rule's states for all heads. The key and value sizes are padded to multiples of 16, and
+/* Returns the size of a scan's states for all heads. The key and value sizes are padded to multiples of 16, and
  * each device chooses the layout. */
-static inline HOST_DEVICE size_t delta_state_floats(struct delta_shape shape)
+static inline HOST_DEVICE size_t scan_state_floats(struct scan_shape shape)
 {
     return (size_t)shape.heads.queries * (size_t)((shape.heads.size + 15) & ~15) *
            (size_t)((shape.value_size + 15) & ~15);
 }
 
-/* A causal depthwise convolution: y = silu(the weighted sum of a channel's last CONVOLUTION_TAPS inputs). Each head of
- * q and k is then scaled to an rms of 1. */
+/* A causal depthwise convolution: y = silu(bias + the weighted sum of a channel's last CONVOLUTION_TAPS inputs). */
 struct convolution {
     struct recurrence recurrence;
-    struct delta_shape shape;
+    struct scan_shape shape;
     const float *weights[3]; /* for q, k and v: [channels][CONVOLUTION_TAPS]; the last tap is the current row's */
+    const float *biases[3];  /* likewise [channels], or NULL for zeros */
+    bool normalizes;         /* each head of q and k is then scaled to an rms of 1 */
     float epsilon;           /* added to a head's mean square */
     struct tensor x, y;      /* activations: q, k and v side by side */
     size_t state_offset;     /* where this op's state starts in a range's `states`, in floats; a multiple of 16 */
     void *workspace;
 };
 
+/* The channels of v are never normalized, so the convolution cuts them into heads of this size, whatever the scan's. */
+#define CONVOLVED_VALUE_SIZE 128
+
 /* The channels of a convolution that belong to one head of q, k or v. */
 struct convolved_head {
     int first_channel, size;
-    bool normalized; /* true for q and k */
-    const float *weights;
+    bool normalized;
+    const float *weights, *biases;
 };
 
-static inline HOST_DEVICE int convolved_head_count(struct delta_shape shape)
+static inline HOST_DEVICE int convolved_head_count(struct scan_shape shape)
 {
-    return 2 * shape.heads.keys + shape.heads.queries;
+    return 2 * shape.heads.keys +
+           (shape.heads.queries * shape.value_size + CONVOLVED_VALUE_SIZE - 1) / CONVOLVED_VALUE_SIZE;
 }
 
 /* Returns head `index`, counting the heads of q, then of k, then of v. */
 static inline HOST_DEVICE struct convolved_head convolved_head_at(const struct convolution *op, int index)
 {
     int keys = op->shape.heads.keys, key_size = op->shape.heads.size;
-    int part = index < 2 * keys ? index / keys : 2, size = part < 2 ? key_size : op->shape.value_size;
-    int within = (index - part * keys) * size;
+    int part = index < 2 * keys ? index / keys : 2, size = part < 2 ? key_size : CONVOLVED_VALUE_SIZE;
+    int within = (index - part * keys) * size, first = part * keys * key_size + within;
+    int left = scan_channels(op->shape) - first;
     const float *weights = part == 0 ? op->weights[0] : part == 1 ? op->weights[1] : op->weights[2];
-    struct convolved_head head = {part * keys * key_size + within, size, part < 2,
-                                  weights + (size_t)within * CONVOLUTION_TAPS};
+    const float *biases = part == 0 ? op->biases[0] : part == 1 ? op->biases[1] : op->biases[2];
+    struct convolved_head head = {first, size < left ? size : left, part < 2 && op->normalizes,
+                                  weights + (size_t)within * CONVOLUTION_TAPS, biases ? biases + within : NULL};
     return head;
 }
 
-/* The gated delta rule. Each value head has a state S of [key size][value size], which each row updates:
+/* Each value head of a scan has a state S of [key size][value size], which each row updates by one of two rules:
  *
- *     decay = exp(-exp(rate) * softplus(a + bias))
- *     beta  = sigmoid(b)
+ *     the gated delta rule                              Mamba-2, whose papers call q, k, v and a  C, B, x and dt
+ *
+ *     decay = exp(-exp(rate) * softplus(a + bias))      step  = softplus(a + bias), clamped to its limits
+ *     beta  = sigmoid(b)                                decay = exp(-exp(rate) * step)
  *     delta = v - decay * S'k
- *     S     = decay * S + beta * k delta'
- *     out   = S'q
+ *     S     = decay * S + beta * k delta'               S     = decay * S + step * k v'
+ *     out   = S'q                                       out   = S'q + skip * v
  *
- * The tensors q and k have an rms of 1 in each head. The formulas use q / key size and k / sqrt(key size). */
-struct delta_rule {
+ * For the delta rule, the tensors q and k have an rms of 1 in each head, and the formulas use q / key size and
+ * k / sqrt(key size). */
+enum scan_rule { SCAN_DELTA, SCAN_MAMBA };
+
+struct scan {
     struct recurrence recurrence;
-    struct delta_shape shape;
+    struct scan_shape shape;
+    enum scan_rule rule;
     const float *rates, *biases; /* [value heads] */
     struct tensor q, k, v;       /* activations */
-    struct tensor a, b;          /* fp32 [rows][value heads] */
+    struct tensor a;             /* fp32 [rows][value heads] */
     struct tensor out;           /* shaped like v */
-    struct tensor deltas;        /* shaped like v: each row's delta; omitted unless a backward pass follows */
     size_t state_offset;         /* as in `struct convolution` */
     void *workspace;
+
+    /* Only for the delta rule. */
+    struct tensor b;      /* shaped like a */
+    struct tensor deltas; /* shaped like v: each row's delta; omitted unless a backward pass follows */
+
+    /* Only for Mamba-2. */
+    const float *skips; /* [value heads] */
+    float min_step, max_step;
 };
 
-/* The gradients of a `struct delta_rule`'s tensors, all activations. The caller gives `out`, and gets the others. */
-struct delta_gradients {
+/* The gradients of a `struct scan`'s tensors, all activations. The caller gives `out`, and gets the others. */
+struct scan_gradients {
     struct tensor out, q, k, v, a, b;
 };
 
-/* A gated RMS norm: y = silu(z) * weight * x / rms(x), for each head of `size` columns. x, z and y are activations. */
+static inline HOST_DEVICE float softplus(float x)
+{
+    return x > 20 ? x : log1pf(expf(x));
+}
+
+static inline HOST_DEVICE float mamba_step(const struct scan *op, int head, float a)
+{
+    float step = softplus(a + op->biases[head]);
+    return step < op->min_step ? op->min_step : step > op->max_step ? op->max_step : step;
+}
+
+/* Returns whether a row's decay is less than the precision of fp32. The gradient of its log(decay) is then taken as
+ * zero. What the backward pass finds for it is the rounding error of a sum, which a large rate would magnify. */
+static inline HOST_DEVICE bool mamba_forgets(const struct scan *op, int head, float step)
+{
+    return expf(op->rates[head]) * step > 17;
+}
+
+/* Returns the gradient of a, from those of log(decay) and of the logarithm of the step that scales k v'. */
+static inline HOST_DEVICE float mamba_gate_gradient(const struct scan *op, int head, float a, float dlog_decay,
+                                                    float dlog_step)
+{
+    float x = a + op->biases[head], step = softplus(x);
+    if (step < op->min_step || step > op->max_step)
+        return 0;
+    if (!mamba_forgets(op, head, step))
+        dlog_step -= expf(op->rates[head]) * step * dlog_decay;
+    return x < -20 ? dlog_step : dlog_step / (step * (1 + expf(-x)));
+}
+
+/* How a gated RMS norm combines its gate z with norm(x) = x / rms(x). */
+enum norm_gate {
+    NORM_THEN_SILU,    /* y = silu(z) * weight * norm(x) */
+    NORM_THEN_SIGMOID, /* y = sigmoid(z) * weight * norm(x) */
+    SILU_THEN_NORM,    /* y = weight * norm(silu(z) * x) */
+};
+
+/* A gated RMS norm of each group of `size` columns. x, z and y are activations. On a GPU, only SILU_THEN_NORM may have
+ * groups wider than the device's max_state_size. */
 struct gated_norm {
     struct tensor x, z, y;
     int size;
-    const float *weight; /* [size] */
+    enum norm_gate gate;
+    const float *weight; /* [size], which all groups share; with SILU_THEN_NORM, one for each column of x */
     float epsilon;
 };
 
@@ -168,9 +229,9 @@ struct recurrence_ops {
     /* Replaces op->x with its gradient, and uses `dy` as scratch memory. */
     void (*convolve_backward)(struct device *device, const struct convolution *op, struct tensor dy);
 
-    size_t (*delta_workspace)(const struct device *device, const struct delta_rule *op, bool backward);
-    void (*delta_rule)(struct device *device, const struct delta_rule *op);
-    void (*delta_rule_backward)(struct device *device, const struct delta_rule *op, const struct delta_gradients *d);
+    size_t (*scan_workspace)(const struct device *device, const struct scan *op, bool backward);
+    void (*scan)(struct device *device, const struct scan *op);
+    void (*scan_backward)(struct device *device, const struct scan *op, const struct scan_gradients *d);
 
     void (*gated_norm)(struct device *device, const struct gated_norm *op);
 

@@ -86,7 +86,7 @@ def test_so_do_the_collectives_of_three_ranks():
 
 
 def is_hot(kernel):
-    return kernel["mma"] > 0 or kernel["kernel"].startswith("delta_forward")
+    return kernel["mma"] > 0 or kernel["kernel"].startswith("scan_forward")
 
 
 def template_of(kernel):
@@ -95,7 +95,7 @@ def template_of(kernel):
 
 def test_every_hot_kernel_is_counted_in_a_main_loop(checks, aligned):
     hot = {template_of(each) for check in checks.values() for each in check.kernels if is_hot(each)}
-    assert any(name.startswith("delta_forward") for name in hot)
+    assert any(name.startswith("scan_forward") for name in hot)
     assert hot == {template_of(each) for each in aligned if is_hot(each)}
     idle = [each for each in aligned if is_hot(each) and each["shared_instructions"] + each["global_loads"] == 0]
     assert [each["kernel"] for each in idle] == []

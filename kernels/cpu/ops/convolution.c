@@ -1,4 +1,4 @@
-/* The short causal convolution before the delta rule, with its silu and head norms (`struct convolution`).
+/* The short causal convolution before a scan, with its silu and head norms (`struct convolution`).
  *
  * The unit of work is one head in one tree of scan ranges. The forward pass goes through the tree's rows in order, and
  * sums each row's taps from oldest to newest. The backward pass goes through them in reverse, so children come before
@@ -17,7 +17,7 @@ struct head {
     const struct convolution *op;
     size_t first, size, padded;
     bool normalized;
-    float *weights;     /* [CONVOLUTION_TAPS][padded] */
+    float *weights;     /* [CONVOLUTION_TAPS + 1][padded]: each tap's, and then the biases */
     const float *zeros; /* [padded]: the input before the start of a sequence */
 };
 
@@ -31,6 +31,8 @@ static void head_select(struct head *head, int index)
     for (size_t tap = 0; tap < CONVOLUTION_TAPS; tap++)
         for (size_t i = 0; i < head->padded; i++)
             head->weights[tap * head->padded + i] = i < head->size ? chosen.weights[i * CONVOLUTION_TAPS + tap] : 0;
+    for (size_t i = 0; i < head->padded; i++)
+        head->weights[CONVOLUTION_TAPS * head->padded + i] = chosen.biases && i < head->size ? chosen.biases[i] : 0;
 }
 
 /* Returns the head's channels in one row of a state, or of a state's gradient. Both are [HISTORY][channels]. */
@@ -57,7 +59,7 @@ INLINE void find_inputs(const struct head *head, int index, int row, const float
 
 INLINE vec weighted_sum(const struct head *head, const float *const inputs[CONVOLUTION_TAPS], size_t i)
 {
-    vec sum = vec_zero();
+    vec sum = vec_load(head->weights + CONVOLUTION_TAPS * head->padded + i);
     UNROLLED
     for (size_t tap = 0; tap < CONVOLUTION_TAPS; tap++)
         sum = vec_fma(vec_load(head->weights + tap * head->padded + i),
@@ -144,9 +146,9 @@ static void heads_task(const void *argument, size_t begin, size_t end, int threa
     (void)thread;
     const struct convolution_args *args = argument;
     const struct recurrence *recurrence = &args->op->recurrence;
-    size_t padded = ROUND_UP((size_t)MAX(args->op->shape.heads.size, args->op->shape.value_size), LANES);
+    size_t padded = ROUND_UP((size_t)MAX(args->op->shape.heads.size, CONVOLVED_VALUE_SIZE), LANES);
     size_t trees = (size_t)recurrence->tree_count;
-    _Alignas(64) float weights[CONVOLUTION_TAPS * padded], zeros[padded];
+    _Alignas(64) float weights[(CONVOLUTION_TAPS + 1) * padded], zeros[padded];
     memset(zeros, 0, sizeof zeros);
     struct head head = {args->op, .padded = padded, .weights = weights, .zeros = zeros};
     for (size_t task = begin; task < end; task++) {
@@ -166,7 +168,7 @@ static void run_heads(struct device *device, const struct convolution *op, struc
 {
     size_t trees = (size_t)op->recurrence.tree_count, mean_rows = CEIL_DIV((size_t)op->x.rows, trees);
     thread_pool_run(cpu_of(device)->thread_pool, trees * (size_t)convolved_head_count(op->shape),
-                    rows_per_task((mean_rows + LANES) * (size_t)op->shape.value_size), heads_task,
+                    rows_per_task((mean_rows + LANES) * CONVOLVED_VALUE_SIZE), heads_task,
                     &(struct convolution_args){op, dy});
 }
 

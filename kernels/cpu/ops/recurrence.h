@@ -1,4 +1,4 @@
-/* The definitions that the kernels of Gated DeltaNet share: convolution.c, delta_rule.c and gated_norm.c. */
+/* The definitions that the kernels of recurrent layers share: convolution.c, scan.c and gated_norm.c. */
 #pragma once
 
 #include "kernels/cpu/ops/ops.h"

@@ -1,4 +1,4 @@
-/* The short causal depthwise convolution before the delta rule, fused with SiLU and with the normalization of q and k.
+/* The short causal depthwise convolution before a scan, fused with SiLU and with the normalization of q and k.
  *
  * A subwarp takes one head through one chunk of rows, and keeps a sliding window of inputs in registers. The backward
  * pass has two kernels: the first takes the gradient through the norm and SiLU, and the second through the taps. */
@@ -12,12 +12,12 @@ struct lane_task {
     struct scan_chunk chunk;
     int column, remaining, head_size;
     bool normalized; /* equal in both subwarps of a warp, since q and k together have an even number of heads */
-    float weights[CONVOLUTION_TAPS][VEC];
+    float weights[CONVOLUTION_TAPS][VEC], biases[VEC];
 };
 
 /* If the number of heads is odd, an idle subwarp completes each chunk's last warp, whose shuffles need all its
  * lanes. */
-static inline HOST_DEVICE int subwarps_per_chunk(struct delta_shape shape)
+static inline HOST_DEVICE int subwarps_per_chunk(struct scan_shape shape)
 {
     return ROUND_UP(convolved_head_count(shape), WARP / LANES_PER_HEAD);
 }
@@ -32,6 +32,7 @@ INLINE lane_task lane_task_of(const struct convolution &op, size_t item, int lan
     task.remaining = index < convolved_head_count(op.shape) ? head.size - lane * VEC : 0;
     task.head_size = head.size;
     task.normalized = head.normalized;
+    load_vector(task.biases, head.biases ? head.biases + lane * VEC : head.weights, head.biases ? task.remaining : 0);
     UNROLLED
     for (int first = 0; first < CONVOLUTION_TAPS * VEC; first += VEC) {
         float loaded[VEC];
@@ -92,9 +93,10 @@ template <bool BACKWARD>
 INLINE void convolve_row(const lane_task &task, float epsilon, const float (&window)[CONVOLUTION_TAPS][VEC],
                          float (&result)[VEC])
 {
-    float sums[VEC] = {}, silus[VEC];
+    float sums[VEC], silus[VEC];
     UNROLLED
     for (int i = 0; i < VEC; i++) {
+        sums[i] = task.biases[i];
         UNROLLED
         for (int tap = 0; tap < CONVOLUTION_TAPS; tap++)
             sums[i] = fmaf(task.weights[tap][i], window[tap][i], sums[i]);
@@ -196,7 +198,8 @@ static size_t subwarp_count(const struct convolution &op)
 static size_t bytes_moved(const struct convolution &op, size_t tensors)
 {
     size_t state_rows = op.recurrence.paged ? 2 * HISTORY * (size_t)op.recurrence.range_count : 0;
-    return tensors * tensor_bytes(op.x) + (CONVOLUTION_TAPS + state_rows) * (size_t)op.x.width * sizeof(float);
+    size_t weight_rows = CONVOLUTION_TAPS + (op.biases[0] ? 1 : 0);
+    return tensors * tensor_bytes(op.x) + (weight_rows + state_rows) * (size_t)op.x.width * sizeof(float);
 }
 
 static void convolve(struct device *device, const struct convolution *host_op)

@@ -71,6 +71,13 @@ struct acc_fragment {
         mma(halves[1], a.pairs, b.pairs[2], b.pairs[3]);
     }
 
+    INLINE void add_scaled(float factor, const acc_fragment &other)
+    {
+        UNROLLED
+        for (int i = 0; i < 8; i++)
+            halves[i / 4][i % 4] = fmaf(factor, other.halves[i / 4][i % 4], halves[i / 4][i % 4]);
+    }
+
     /* Sets each element to f(element, row, column). */
     template <class Function> INLINE void map(Function f)
     {

@@ -1,4 +1,4 @@
-/* Helpers that the kernels of Gated DeltaNet share. */
+/* Helpers that the kernels of recurrent layers share. */
 #pragma once
 
 #include "kernels/cuda/kernel.cuh"
@@ -6,7 +6,7 @@
 /* Each of these functions fills in its part of the table, for cuda_install_recurrence. */
 void convolution_install(struct recurrence_ops *ops);
 void gated_norm_install(struct recurrence_ops *ops);
-void delta_backward_install(struct recurrence_ops *ops);
+void scan_backward_install(struct recurrence_ops *ops);
 
 /* A subwarp of this many lanes takes one head of one row, with one vector per lane. */
 constexpr int LANES_PER_HEAD = GPU_MAX_STATE_SIZE / VEC;

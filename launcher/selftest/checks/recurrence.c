@@ -1,4 +1,4 @@
-/* Checks of Gated DeltaNet's convolution and delta rule. */
+/* Checks of the convolution and the scan of Gated DeltaNet and of Mamba-2. */
 #include "launcher/selftest/checks/formula.h"
 
 #define EPSILON 1e-4F
@@ -6,8 +6,8 @@
 
 /* A shape is {{value heads, key heads, key size, group, group offset}, value size}. The awkward ones fill no whole
  * number of vectors, and start inside a group, as a rank's shard may. */
-static const struct delta_shape awkward = {{3, 2, 18, 3, 2}, 21}, awkward_and_wide = {{2, 2, 70, 2, 1}, 75};
-static const struct delta_shape aligned = {{2, 1, 128, 2}, 128};
+static const struct scan_shape awkward = {{3, 2, 18, 3, 2}, 21}, awkward_and_wide = {{2, 2, 70, 2, 1}, 75};
+static const struct scan_shape aligned = {{2, 1, 128, 2}, 128}, mamba_aligned = {{3, 1, 128, 3}, 64};
 
 /* A tree that forks twice in one place, again a row later, and at the end of a branch; and a second tree. */
 static const struct segment bushy_segments[] = {{0, 90, 0, -1}, {90, 2, 71, 0}, {92, 1, 73, 1},
@@ -29,10 +29,10 @@ static struct forest bushy_or_large(struct harness *h)
     return h->large ? (struct forest){single, 1} : bushy;
 }
 
-static struct delta_shape small_or_large(const struct harness *h, struct delta_shape small)
+static struct scan_shape small_or_large(const struct harness *h, struct scan_shape small)
 {
     int keys = CEIL_DIV(h->large, 256);
-    return h->large ? (struct delta_shape){{2 * keys, keys, 128, 2}, 128} : small;
+    return h->large ? (struct scan_shape){{2 * keys, keys, 128, 2}, 128} : small;
 }
 
 /* The tensor is random, with NaNs in its padding rows. */
@@ -53,7 +53,7 @@ static struct tensor unpadded(struct forest forest, struct tensor tensor)
 }
 
 /* The context of the formulas. */
-struct scan {
+struct scan_case {
     const void *op;
     struct forest forest;
 };
@@ -74,7 +74,7 @@ static int row_before(struct forest forest, int row)
 
 static void convolution_formula(const struct evaluation *e)
 {
-    const struct scan *scan = e->context;
+    const struct scan_case *scan = e->context;
     const struct convolution *op = scan->op;
     size_t channels = op->x.width, size = op->shape.heads.size, keys = op->shape.heads.keys * size;
     for (int row = 0; row < forest_rows(scan->forest); row++) {
@@ -82,75 +82,91 @@ static void convolution_formula(const struct evaluation *e)
         for (size_t channel = 0; channel < channels; channel++) {
             size_t part = MIN(channel / keys, 2);
             const float *weights = op->weights[part] + (channel - part * keys) * CONVOLUTION_TAPS;
-            double sum = 0;
+            double sum = op->biases[part] ? op->biases[part][channel - part * keys] : 0;
             for (int tap = CONVOLUTION_TAPS, from = row; tap > 0 && from >= 0; from = row_before(scan->forest, from))
                 sum += weights[--tap] * e->in[0][from * channels + channel];
             y[channel] = sum * formula_sigmoid(sum);
         }
-        for (double *head = y; head < y + 2 * keys; head += size)
+        for (double *head = y; op->normalizes && head < y + 2 * keys; head += size)
             formula_rms_norm(head, size, NULL, op->epsilon, head);
     }
 }
 
-static struct convolution make_convolution(struct harness *h, struct delta_shape shape, struct forest forest)
+static struct convolution make_convolution(struct harness *h, enum scan_rule rule, struct scan_shape shape,
+                                           struct forest forest)
 {
-    struct convolution op = {harness_scan_ranges(h, forest), shape, .epsilon = EPSILON};
-    size_t keys = (size_t)shape.heads.keys * (size_t)shape.heads.size, channels = (size_t)delta_channels(shape);
-    for (int part = 0; part < 3; part++)
-        op.weights[part] = harness_floats(h, CONVOLUTION_TAPS * (part < 2 ? keys : channels - 2 * keys));
+    struct convolution op = {harness_scan_ranges(h, forest), shape, .normalizes = rule == SCAN_DELTA,
+                             .epsilon = EPSILON};
+    size_t keys = (size_t)shape.heads.keys * (size_t)shape.heads.size, channels = (size_t)scan_channels(shape);
+    for (int part = 0; part < 3; part++) {
+        size_t count = part < 2 ? keys : channels - 2 * keys;
+        op.weights[part] = harness_floats(h, CONVOLUTION_TAPS * count);
+        op.biases[part] = rule == SCAN_MAMBA ? harness_floats(h, count) : NULL;
+    }
     op.x = padded_activations(h, forest, (int)channels);
     op.y = padded_activations(h, forest, (int)channels);
     op.workspace = harness_nans(h, h->device->recurrence.convolution_workspace(h->device, &op, true));
     return op;
 }
 
-/* The inputs are q, k, v, a and b. Each column of a head's state evolves on its own, and is kept for every row. */
-static void delta_rule_formula(const struct evaluation *e)
+/* The inputs are q, k, v, a and any b. Each column of a head's state evolves on its own, and is kept for every row. */
+static void scan_formula(const struct evaluation *e)
 {
-    const struct scan *scan = e->context;
-    const struct delta_rule *op = scan->op;
+    const struct scan_case *scan = e->context;
+    const struct scan *op = scan->op;
     const struct head_shape *heads = &op->shape.heads;
     size_t rows = forest_rows(scan->forest), size = heads->size, columns = op->v.width;
     double *zeros = harness_host(e->h, (rows + 1) * size, sizeof *zeros), *states = zeros + size,
            root = sqrt(heads->size);
+    bool is_mamba = op->rule == SCAN_MAMBA;
     for (size_t column = 0; column < columns; column++) {
         size_t head = column / op->shape.value_size, key_head = (heads->group_offset + head) / heads->group;
         for (size_t row = 0; row < rows; row++) {
             size_t key = (row * heads->keys + key_head) * size, gate = row * heads->queries + head;
             const double *q = e->in[0] + key, *k = e->in[1] + key;
             const double *old = states + row_before(scan->forest, (int)row) * (ptrdiff_t)size;
-            double decay = exp(-exp((double)op->rates[head]) * log1p(exp(e->in[3][gate] + op->biases[head])));
-            double delta = e->in[2][row * columns + column] - decay * formula_dot(old, k, size) / root;
-            double step = formula_sigmoid(e->in[4][gate]) * delta / root, *state = states + row * size;
+            double v = e->in[2][row * columns + column], step = log1p(exp(e->in[3][gate] + op->biases[head]));
+            step = is_mamba ? fmin(fmax(step, op->min_step), op->max_step) : step;
+            double decay = exp(-exp((double)op->rates[head]) * step), *state = states + row * size;
+            double written =
+                is_mamba ? step * v
+                         : formula_sigmoid(e->in[4][gate]) * (v - decay * formula_dot(old, k, size) / root) / root;
             for (size_t i = 0; i < size; i++)
-                state[i] = decay * old[i] + step * k[i];
-            e->out[row * columns + column] = formula_dot(state, q, size) / heads->size;
+                state[i] = decay * old[i] + written * k[i];
+            double read = formula_dot(state, q, size);
+            e->out[row * columns + column] = is_mamba ? read + op->skips[head] * v : read / heads->size;
         }
     }
 }
 
-/* The heads' memories range from thousands of rows to about one. */
-static struct delta_rule make_delta_rule(struct harness *h, struct delta_shape shape, struct forest forest)
+/* The heads' memories range from thousands of rows to about one. Some of Mamba's steps reach each limit. */
+static struct scan make_scan(struct harness *h, enum scan_rule rule, struct scan_shape shape, struct forest forest)
 {
     static const float some_rates[] = {-4, 0, -8};
     int heads = shape.heads.queries, keys = shape.heads.keys * shape.heads.size, values = heads * shape.value_size;
     float *rates = harness_host(h, (size_t)heads, sizeof *rates);
     for (int head = 0; head < heads; head++)
         rates[head] = some_rates[head % COUNT_OF(some_rates)];
-    struct delta_rule op = {harness_scan_ranges(h, forest), shape, harness_upload(h, rates, heads, sizeof *rates)};
+    struct scan op = {harness_scan_ranges(h, forest), shape, rule, harness_upload(h, rates, heads, sizeof *rates)};
     op.biases = harness_floats(h, (size_t)heads);
     op.q = padded_activations(h, forest, keys);
     op.k = padded_activations(h, forest, keys);
     op.v = padded_activations(h, forest, values);
     op.a = padded_tensor(h, DTYPE_F32, forest, heads);
-    op.b = padded_tensor(h, DTYPE_F32, forest, heads);
     op.out = padded_activations(h, forest, values);
-    op.deltas = padded_activations(h, forest, values);
-    op.workspace = harness_nans(h, h->device->recurrence.delta_workspace(h->device, &op, true));
+    if (rule == SCAN_DELTA) {
+        op.b = padded_tensor(h, DTYPE_F32, forest, heads);
+        op.deltas = padded_activations(h, forest, values);
+    } else {
+        op.skips = harness_floats(h, (size_t)heads);
+        op.min_step = 0.35F;
+        op.max_step = 1.2F;
+    }
+    op.workspace = harness_nans(h, h->device->recurrence.scan_workspace(h->device, &op, true));
     return op;
 }
 
-static struct delta_rule delta_rule_rows(struct delta_rule op, int first, int count)
+static struct scan scan_rows(struct scan op, int first, int count)
 {
     struct tensor *tensors[] = {&op.q, &op.k, &op.v, &op.a, &op.b, &op.out, &op.deltas};
     for (size_t i = 0; i < COUNT_OF(tensors); i++)
@@ -160,7 +176,7 @@ static struct delta_rule delta_rule_rows(struct delta_rule op, int first, int co
 
 /* A sequence that goes through its states in steps must get the bits that the operations gave its rows in one pass.
  * Either operation may be NULL. Their states lie side by side, and begin as NaNs, which the first step must ignore. */
-static void compare_steps(struct harness *h, const struct convolution *convolution, const struct delta_rule *rule,
+static void compare_steps(struct harness *h, const struct convolution *convolution, const struct scan *rule,
                           const int *steps, int padding)
 {
     int rows = 0;
@@ -168,7 +184,7 @@ static void compare_steps(struct harness *h, const struct convolution *convoluti
         rows += *step;
     size_t rule_offset = STATE_OFFSET + (convolution ? convolution_state_floats(convolution->shape) : 0);
     struct segment step = {.parent = -1};
-    step.state = harness_nans(h, (rule_offset + (rule ? delta_state_floats(rule->shape) : 0)) * sizeof(float));
+    step.state = harness_nans(h, (rule_offset + (rule ? scan_state_floats(rule->shape) : 0)) * sizeof(float));
     struct tensor y = harness_activations(h, rows, convolution ? convolution->y.width : 0);
     struct tensor out = harness_activations(h, rows, rule ? rule->out.width : 0);
     for (; (step.rows = *steps++) > 0; step.position += step.rows) {
@@ -185,12 +201,12 @@ static void compare_steps(struct harness *h, const struct convolution *convoluti
             h->device->recurrence.convolve(h->device, &op);
         }
         if (rule) {
-            struct delta_rule op = delta_rule_rows(*rule, first, count);
+            struct scan op = scan_rows(*rule, first, count);
             op.recurrence = recurrence;
             op.out = tensor_rows(out, first, count);
             op.deltas = (struct tensor){0};
             op.state_offset = rule_offset;
-            h->device->recurrence.delta_rule(h->device, &op);
+            h->device->recurrence.scan(h->device, &op);
         }
     }
     if (convolution)
@@ -204,7 +220,7 @@ static void run_convolution(struct harness *h, struct convolution op, struct for
 {
     struct device *device = h->device;
     struct tensor dy = padded_activations(h, forest, op.x.width), y = unpadded(forest, op.y);
-    struct formula formula = {convolution_formula, &(struct scan){&op, forest}, y, formula_save(h, dy)};
+    struct formula formula = {convolution_formula, &(struct scan_case){&op, forest}, y, formula_save(h, dy)};
     formula.inputs[0] = (struct formula_input){formula_save(h, unpadded(forest, op.x)), unpadded(forest, op.x)};
     device->recurrence.convolve(device, &op);
     harness_record(h, y, ACTIVATIONS);
@@ -221,82 +237,105 @@ static void run_convolution(struct harness *h, struct convolution op, struct for
 static void check_convolution(struct harness *h)
 {
     struct forest forest = bushy_or_large(h);
-    run_convolution(h, make_convolution(h, small_or_large(h, awkward), forest), forest, long_steps);
-    if (!h->large)
-        run_convolution(h, make_convolution(h, awkward_and_wide, bushy), bushy, long_steps);
+    run_convolution(h, make_convolution(h, SCAN_DELTA, small_or_large(h, awkward), forest), forest, long_steps);
+    if (h->large)
+        return;
+    run_convolution(h, make_convolution(h, SCAN_DELTA, awkward_and_wide, bushy), bushy, long_steps);
+    run_convolution(h, make_convolution(h, SCAN_MAMBA, awkward, bushy), bushy, long_steps);
 }
 
 static void check_convolution_aligned(struct harness *h)
 {
-    run_convolution(h, make_convolution(h, aligned, long_tree), long_tree, NULL);
+    run_convolution(h, make_convolution(h, SCAN_DELTA, aligned, long_tree), long_tree, NULL);
 }
 
-static struct delta_gradients run_delta_rule(struct harness *h, const struct delta_rule *op, struct forest forest)
+static struct scan_gradients run_scan(struct harness *h, const struct scan *op, struct forest forest)
 {
-    struct delta_gradients d = {padded_activations(h, forest, op->out.width)};
+    struct scan_gradients d = {padded_activations(h, forest, op->out.width)};
     const struct tensor inputs[] = {op->q, op->k, op->v, op->a, op->b};
     struct tensor *gradients[] = {&d.q, &d.k, &d.v, &d.a, &d.b};
-    struct formula formula = {delta_rule_formula, &(struct scan){op, forest}, unpadded(forest, op->out), d.out};
-    for (size_t i = 0; i < COUNT_OF(inputs); i++) {
+    struct formula formula = {scan_formula, &(struct scan_case){op, forest}, unpadded(forest, op->out), d.out};
+    size_t count = COUNT_OF(inputs) - !op->b.data;
+    for (size_t i = 0; i < count; i++) {
         *gradients[i] = padded_activations(h, forest, inputs[i].width);
         formula.inputs[i] = (struct formula_input){unpadded(forest, inputs[i]), unpadded(forest, *gradients[i])};
     }
-    while (harness_repeat(h, 28.0 * op->v.rows * op->v.width * op->shape.heads.size)) {
-        h->device->recurrence.delta_rule(h->device, op);
-        h->device->recurrence.delta_rule_backward(h->device, op, &d);
+    while (
+        harness_repeat(h, (op->rule == SCAN_DELTA ? 28.0 : 20.0) * op->v.rows * op->v.width * op->shape.heads.size)) {
+        h->device->recurrence.scan(h->device, op);
+        h->device->recurrence.scan_backward(h->device, op, &d);
     }
     harness_record(h, formula.out, ACTIVATIONS);
-    harness_record(h, unpadded(forest, op->deltas), ACTIVATIONS);
-    for (size_t i = 0; i < COUNT_OF(inputs); i++)
+    if (op->deltas.data)
+        harness_record(h, unpadded(forest, op->deltas), ACTIVATIONS);
+    for (size_t i = 0; i < count; i++)
         harness_record(h, formula.inputs[i].gradient, ACTIVATIONS);
     formula_check(h, &formula);
     return d;
 }
 
 /* The forest's last tree, which is one segment, must get the same gradients when it is alone in the batch. */
-static void compare_last_tree(struct harness *h, struct forest forest, const struct delta_rule *whole,
-                              struct delta_gradients d)
+static void compare_last_tree(struct harness *h, struct forest forest, const struct scan *whole,
+                              struct scan_gradients d)
 {
     int first = forest.segments[forest.count - 1].first_row, rows = forest_rows(forest) - first;
-    struct delta_rule op = delta_rule_rows(*whole, first, rows);
+    struct scan op = scan_rows(*whole, first, rows);
     struct tensor *gradients[] = {&d.q, &d.k, &d.v, &d.a, &d.b}, together[COUNT_OF(gradients)];
-    for (size_t i = 0; i < COUNT_OF(gradients); i++) {
+    size_t count = COUNT_OF(gradients) - !op.b.data;
+    for (size_t i = 0; i < count; i++) {
         together[i] = tensor_rows(*gradients[i], first, rows);
         *gradients[i] = harness_activations(h, rows, together[i].width);
     }
     d.out = tensor_rows(d.out, first, rows);
     op.recurrence = harness_scan_ranges(h, (struct forest){&(struct segment){0, rows, 0, -1}, 1});
-    op.workspace = harness_nans(h, h->device->recurrence.delta_workspace(h->device, &op, true));
-    h->device->recurrence.delta_rule_backward(h->device, &op, &d);
-    for (size_t i = 0; i < COUNT_OF(gradients); i++)
+    op.workspace = harness_nans(h, h->device->recurrence.scan_workspace(h->device, &op, true));
+    h->device->recurrence.scan_backward(h->device, &op, &d);
+    for (size_t i = 0; i < count; i++)
         harness_same_bits(h, *gradients[i], together[i]);
 }
 
-static void check_delta_rule(struct harness *h)
+static void check_scan(struct harness *h, enum scan_rule rule)
 {
     struct forest forest = bushy_or_large(h);
-    struct delta_rule op = make_delta_rule(h, small_or_large(h, awkward), forest);
-    struct delta_gradients d = run_delta_rule(h, &op, forest);
+    struct scan op = make_scan(h, rule, small_or_large(h, awkward), forest);
+    struct scan_gradients d = run_scan(h, &op, forest);
     compare_steps(h, NULL, &op, long_steps, forest.padding);
     compare_last_tree(h, forest, &op, d);
 }
 
+static void check_delta_rule(struct harness *h)
+{
+    check_scan(h, SCAN_DELTA);
+}
+
+static void check_mamba_scan(struct harness *h)
+{
+    check_scan(h, SCAN_MAMBA);
+}
+
+static void check_mamba_aligned(struct harness *h)
+{
+    struct scan op = make_scan(h, SCAN_MAMBA, mamba_aligned, long_tree);
+    run_convolution(h, make_convolution(h, SCAN_MAMBA, mamba_aligned, long_tree), long_tree, NULL);
+    run_scan(h, &op, long_tree);
+}
+
 static void check_delta_rule_wide(struct harness *h)
 {
-    struct delta_rule op = make_delta_rule(h, awkward_and_wide, bushy);
-    run_delta_rule(h, &op, bushy);
+    struct scan op = make_scan(h, SCAN_DELTA, awkward_and_wide, bushy);
+    run_scan(h, &op, bushy);
 }
 
 static void check_delta_rule_aligned(struct harness *h)
 {
-    struct delta_rule op = make_delta_rule(h, aligned, long_tree);
-    run_delta_rule(h, &op, long_tree);
+    struct scan op = make_scan(h, SCAN_DELTA, aligned, long_tree);
+    run_scan(h, &op, long_tree);
 }
 
 /* One head forgets everything at every row. Another does so at every ninth, and forgets next to nothing between. */
 static void check_delta_rule_decays(struct harness *h)
 {
-    struct delta_rule op = make_delta_rule(h, awkward, long_tree);
+    struct scan op = make_scan(h, SCAN_DELTA, awkward, long_tree);
     float *a = harness_host(h, tensor_extent(op.a), 1);
     for (size_t row = 0; row < (size_t)op.a.rows; row++) {
         a[row * op.a.stride] = 50;
@@ -305,26 +344,43 @@ static void check_delta_rule_decays(struct harness *h)
     }
     h->device->upload(h->device, op.a.data, a, tensor_extent(op.a));
     op.rates = harness_zeros(h, (size_t)op.a.width);
-    run_delta_rule(h, &op, long_tree);
+    run_scan(h, &op, long_tree);
+}
+
+/* The rates are as far apart as a published model's, and the steps, which have no limits, run from zero to large. */
+static void check_mamba_decays(struct harness *h)
+{
+    static const float rates[] = {9, -6};
+    struct scan op = make_scan(h, SCAN_MAMBA, awkward_and_wide, long_tree);
+    float *a = harness_host(h, tensor_extent(op.a), 1);
+    for (size_t row = 0; row < (size_t)op.a.rows; row++) {
+        a[row * op.a.stride] = row % 9 == 4 ? 1 : harness_random(h) - 10;
+        a[row * op.a.stride + 1] = row % 7 == 3 ? -200 : 2 * harness_random(h);
+    }
+    h->device->upload(h->device, op.a.data, a, tensor_extent(op.a));
+    op.rates = harness_upload(h, rates, 1, sizeof rates);
+    op.min_step = 0;
+    op.max_step = INFINITY;
+    run_scan(h, &op, long_tree);
 }
 
 /* Runs two steps of decoding for several sequences, so that the second has states from a step before. */
 static void check_decoding(struct harness *h)
 {
-    struct delta_shape shape = small_or_large(h, aligned);
-    size_t floats = convolution_state_floats(shape) + delta_state_floats(shape);
+    struct scan_shape shape = small_or_large(h, aligned);
+    size_t floats = convolution_state_floats(shape) + scan_state_floats(shape);
     int count = h->large ? CEIL_DIV(h->large, 64) : 3;
     struct segment *segments = harness_host(h, (size_t)count, sizeof *segments);
     for (int i = 0; i < count; i++)
         segments[i] = (struct segment){i, 1, 1, -1, .state = harness_zeros(h, floats)};
-    struct convolution convolution = make_convolution(h, shape, (struct forest){segments, count});
-    struct delta_rule rule = make_delta_rule(h, shape, (struct forest){segments, count});
+    struct convolution convolution = make_convolution(h, SCAN_DELTA, shape, (struct forest){segments, count});
+    struct scan rule = make_scan(h, SCAN_DELTA, shape, (struct forest){segments, count});
     rule.deltas = (struct tensor){0};
     rule.state_offset = convolution_state_floats(shape);
     while (harness_repeat(h, 4.0 * count * (double)(floats * sizeof(float)))) {
         for (int step = 0; step < 2; step++) {
             h->device->recurrence.convolve(h->device, &convolution);
-            h->device->recurrence.delta_rule(h->device, &rule);
+            h->device->recurrence.scan(h->device, &rule);
         }
     }
     harness_record(h, convolution.y, ACTIVATIONS);
@@ -338,12 +394,12 @@ static void check_recurrence_edges(struct harness *h)
     static const struct segment trees[] = {{0, 12, 0, -1}, {12, 2, 7, 0}, {14, 4, 6, 0}, {18, 1, 6, 0}, {19, 5, 0, -1}};
     const struct forest forest = {trees, COUNT_OF(trees)};
     static const float rates[] = {-3, -1, 0};
-    struct convolution convolution = make_convolution(h, awkward, forest);
+    struct convolution convolution = make_convolution(h, SCAN_DELTA, awkward, forest);
     convolution.epsilon = 0.01F;
     run_convolution(h, convolution, forest, NULL);
-    struct delta_rule rule = make_delta_rule(h, awkward, forest);
+    struct scan rule = make_scan(h, SCAN_DELTA, awkward, forest);
     rule.rates = harness_upload(h, rates, 1, sizeof rates);
-    run_delta_rule(h, &rule, forest);
+    run_scan(h, &rule, forest);
     convolution.x = padded_activations(h, forest, convolution.x.width); /* the backward pass has overwritten it */
     h->device->recurrence.convolve(h->device, &convolution);
     compare_steps(h, &convolution, &rule, (int[]){2, 1, 1, 5, 3, 0}, 2);
@@ -357,6 +413,9 @@ const struct check recurrence_checks[] = {
     {"delta-rule-decays", check_delta_rule_decays},
     {"delta-rule-aligned", check_delta_rule_aligned},
     {"delta-decode-aligned", check_decoding, ALL_SHAPES, "B"},
+    {"mamba-scan", check_mamba_scan, ALL_SHAPES, "FLOP"},
+    {"mamba-decays", check_mamba_decays},
+    {"mamba-aligned", check_mamba_aligned},
     {"recurrence-edges", check_recurrence_edges, UNIT_TESTS_ONLY},
     {0},
 };

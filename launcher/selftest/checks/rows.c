@@ -6,17 +6,24 @@ static void gated_norm_formula(const struct evaluation *e)
 {
     const struct gated_norm *op = e->context;
     size_t count = (size_t)op->x.rows * op->x.width, size = op->size;
-    for (size_t head = 0; head < count; head += size)
-        formula_rms_norm(e->in[0] + head, size, op->weight, op->epsilon, e->out + head);
-    for (size_t i = 0; i < count; i++)
-        e->out[i] *= e->in[1][i] * formula_sigmoid(e->in[1][i]);
+    bool gates_first = op->gate == SILU_THEN_NORM;
+    for (size_t first = 0; first < count; first += size) {
+        const double *x = e->in[0] + first, *z = e->in[1] + first;
+        double *y = e->out + first;
+        for (size_t i = 0; i < size; i++)
+            y[i] = x[i] * (gates_first ? z[i] * formula_sigmoid(z[i]) : 1);
+        formula_rms_norm(y, size, op->weight + (gates_first ? first % op->x.width : 0), op->epsilon, y);
+        for (size_t i = 0; i < size && !gates_first; i++)
+            y[i] *= (op->gate == NORM_THEN_SILU ? z[i] : 1) * formula_sigmoid(z[i]);
+    }
 }
 
 /* The last row must get the same bits alone, and the backward pass must recompute the bits of y. */
-static void run_gated_norm(struct harness *h, int rows, int heads, int size, float epsilon)
+static void run_gated_norm(struct harness *h, enum norm_gate gate, int rows, int heads, int size, float epsilon)
 {
     struct device *device = h->device;
-    struct gated_norm op = {.size = size, .weight = harness_floats(h, (size_t)size), .epsilon = epsilon};
+    struct gated_norm op = {.size = size, .gate = gate, .epsilon = epsilon};
+    op.weight = harness_floats(h, (size_t)(gate == SILU_THEN_NORM ? heads : 1) * (size_t)size);
     op.x = harness_activations(h, rows, heads * size);
     op.z = harness_activations(h, rows, heads * size);
     op.y = harness_activations(h, rows, heads * size);
@@ -44,15 +51,26 @@ static void run_gated_norm(struct harness *h, int rows, int heads, int size, flo
 
 static void check_gated_norm(struct harness *h)
 {
-    if (h->large)
-        run_gated_norm(h, h->large, CEIL_DIV(h->large, 128), 128, 1e-4F);
-    else
-        run_gated_norm(h, 7, 3, 21, 1e-4F);
+    if (h->large) {
+        run_gated_norm(h, NORM_THEN_SILU, h->large, CEIL_DIV(h->large, 128), 128, 1e-4F);
+        return;
+    }
+    run_gated_norm(h, NORM_THEN_SILU, 7, 3, 21, 1e-4F);
+    run_gated_norm(h, NORM_THEN_SIGMOID, 7, 3, 21, 1e-4F);
 }
 
 static void check_gated_norm_aligned(struct harness *h)
 {
-    run_gated_norm(h, 20, 4, 128, 1e-4F);
+    run_gated_norm(h, NORM_THEN_SILU, 20, 4, 128, 1e-4F);
+    run_gated_norm(h, SILU_THEN_NORM, 20, 2, 512, 1e-4F);
+}
+
+static void check_mamba_norm(struct harness *h)
+{
+    if (h->large)
+        run_gated_norm(h, SILU_THEN_NORM, h->large, CEIL_DIV(h->large, 512), 512, 1e-4F);
+    else
+        run_gated_norm(h, SILU_THEN_NORM, 7, 3, 277, 0.01F);
 }
 
 /* The inputs of both formulas are x and the branch, which may be left out. */
@@ -316,13 +334,14 @@ static void check_row_edges(struct harness *h)
     }
     run_partial_norms(h, 38);
     run_chosen_rows(h, 38);
-    run_gated_norm(h, 24, 3, 21, 0.01F);
+    run_gated_norm(h, NORM_THEN_SILU, 24, 3, 21, 0.01F);
     run_adamw(h, 5 * 4101, 8);
 }
 
 const struct check row_checks[] = {
     {"gated-norm", check_gated_norm, ALL_SHAPES, "B"},
     {"gated-norm-aligned", check_gated_norm_aligned},
+    {"mamba-norm", check_mamba_norm, ALL_SHAPES, "B"},
     {"norm", check_norm, ALL_SHAPES, "B"},
     {"norm-aligned", check_norm_aligned, ALL_SHAPES, "B"},
     {"embedding", check_embedding},

@@ -1,4 +1,4 @@
-/* Step 4 of delta_backward.cuh: the gradients of q, k and the gates. A block takes one chunk of one key head, and goes
+/* Step 4 of scan_backward.cuh: the gradients of q, k and the gates. A block takes one chunk of one key head, and goes
  * through that head's value heads in order.
  *
  * A row uses k twice: to read the state, and to write to it. With X = c dO D' diag(b) * M and Y = -dV D' diag(b) * N,
@@ -9,8 +9,10 @@
  * pass through the next state: f[last] S . G, and the sum of K * diag(e b) D G'. The gradient of a row's log(decay) is
  * the sum of the gradients of log f over that row and the later ones. The terms that cancel in this sum come from the
  * same bf16 numbers and are added in fp32, so they leave little error even when the decay is strong. Finally, the
- * gradient of log(beta) is dv . delta. */
-#include "kernels/cuda/recurrence/delta_backward.cuh"
+ * gradient of log(beta) is dv . delta.
+ *
+ * Mamba-2 has no dK(read) and no Y, and the gradient of its log(step) is k . dk(write). */
+#include "kernels/cuda/recurrence/scan_backward.cuh"
 
 /* Each warp takes one row of fragments, and one half of the columns. */
 constexpr int WARPS = 2 * CHUNK_FRAGMENTS, THREADS = WARPS * WARP;
@@ -31,13 +33,19 @@ template <int KEY_SIZE> struct chunk_shared {
     };
     chunk_gates gates;
     float dlog_f[2][SCAN_CHUNK]; /* the gradient of log f, from each half of the columns */
-    float dlog_last[WARPS], dlog_betas[SCAN_CHUNK];
+    float dlog_b[2][SCAN_CHUNK]; /* likewise of log b; the delta rule has all of it in the first */
+    float dlog_last[WARPS];
 };
 
 template <int KEY_SIZE> struct warp_acc {
     static constexpr int FRAGMENTS = KEY_SIZE / FRAGMENT / 2, ROW_FRAGMENTS = CHUNK_FRAGMENTS / 2;
     acc_fragment dq[FRAGMENTS], dk_read[FRAGMENTS], dk_write[FRAGMENTS], x[ROW_FRAGMENTS], y[ROW_FRAGMENTS];
     float dlog_last; /* this thread's part of the last row's terms through the next state */
+};
+
+/* Mamba-2 has up to 32 value heads for each key head, too many to add up in bf16. So their sums stay in registers. */
+template <int KEY_SIZE> struct key_sums {
+    acc_fragment dq[warp_acc<KEY_SIZE>::FRAGMENTS], dk[warp_acc<KEY_SIZE>::FRAGMENTS];
 };
 
 INLINE int warp_row()
@@ -50,25 +58,28 @@ INLINE int warp_half()
     return (int)threadIdx.x / WARP % 2;
 }
 
-template <int KEY_SIZE> INLINE void add_v_block(v_block_stage<KEY_SIZE> &stage, warp_acc<KEY_SIZE> &acc)
+template <scan_rule RULE, int KEY_SIZE> INLINE void add_v_block(v_block_stage<KEY_SIZE> &stage, warp_acc<KEY_SIZE> &acc)
 {
     UNROLLED
     for (int step = 0; step < BLOCK_V / FRAGMENT; step++) {
-        operand_fragment dout = load_a(stage.dout, warp_row(), step), dv = load_a(stage.dv, warp_row(), step);
+        operand_fragment dout = load_a(stage.dout, warp_row(), step);
+        operand_fragment dv = RULE == SCAN_DELTA ? load_a(stage.dv, warp_row(), step) : operand_fragment{};
         operand_fragment deltas = load_a(stage.deltas, warp_row(), step);
         UNROLLED
         for (int i = 0; i < acc.FRAGMENTS; i++) {
             int fragment_column = warp_half() * acc.FRAGMENTS + i;
             operand_fragment state = load_b(stage.state, step, fragment_column);
             acc.dq[i].add_matmul(dout, state);
-            acc.dk_read[i].add_matmul(dv, state);
+            if constexpr (RULE == SCAN_DELTA)
+                acc.dk_read[i].add_matmul(dv, state);
             acc.dk_write[i].add_matmul(deltas, load_b(stage.dstate, step, fragment_column));
         }
         UNROLLED
         for (int i = 0; i < acc.ROW_FRAGMENTS; i++) {
             operand_fragment others = load_b_transposed(stage.deltas, warp_half() * acc.ROW_FRAGMENTS + i, step);
             acc.x[i].add_matmul(dout, others);
-            acc.y[i].add_matmul(dv, others);
+            if constexpr (RULE == SCAN_DELTA)
+                acc.y[i].add_matmul(dv, others);
         }
     }
 }
@@ -89,17 +100,18 @@ template <int KEY_SIZE> INLINE float state_dot_gradient(const v_block_stage<KEY_
 }
 
 /* Computes the matmuls that sum over the value dimension, without their gates and scales. */
-template <int KEY_SIZE>
-INLINE void sum_over_values(const delta_backward_params &params, struct scan_chunk chunk, int index, int head,
+template <scan_rule RULE, int KEY_SIZE>
+INLINE void sum_over_values(const scan_backward_params &params, struct scan_chunk chunk, int index, int head,
                             warp_acc<KEY_SIZE> &acc)
 {
-    const struct delta_rule &op = params.op;
+    const struct scan &op = params.op;
     chunk_shared<KEY_SIZE> &smem = shared<chunk_shared<KEY_SIZE>>();
     auto prefetch = [&](int v_block) {
         v_block_stage<KEY_SIZE> &stage = smem.stages[v_block % 2];
         int first = v_block * BLOCK_V;
         fill_tile_async<THREADS>(stage.dout, value_columns(op, params.d.out, head, first), chunk.first_row, chunk.rows);
-        fill_tile_async<THREADS>(stage.dv, value_columns(op, params.d.v, head, first), chunk.first_row, chunk.rows);
+        if constexpr (RULE == SCAN_DELTA)
+            fill_tile_async<THREADS>(stage.dv, value_columns(op, params.d.v, head, first), chunk.first_row, chunk.rows);
         fill_tile_async<THREADS>(stage.deltas, value_columns(op, op.deltas, head, first), chunk.first_row, chunk.rows);
         copy_struct_async<THREADS>(stage.state, params.state_block_of<KEY_SIZE>(params.states, index, head, v_block));
         copy_struct_async<THREADS>(stage.dstate, params.state_block_of<KEY_SIZE>(params.dstates, index, head, v_block));
@@ -115,7 +127,7 @@ INLINE void sum_over_values(const delta_backward_params &params, struct scan_chu
         if (v_block + 1 < v_block_count(op))
             prefetch(v_block + 1);
         if (warp_row() * FRAGMENT < chunk.rows)
-            add_v_block(smem.stages[v_block % 2], acc);
+            add_v_block<RULE>(smem.stages[v_block % 2], acc);
         acc.dlog_last += state_dot_gradient(smem.stages[v_block % 2]);
     }
     acc.dlog_last *= smem.gates.decay_from_start[SCAN_CHUNK - 1];
@@ -137,7 +149,8 @@ INLINE void add_row_dots(acc_fragment (&fragments)[FRAGMENTS], swizzled_tile<SCA
 }
 
 /* Applies the gates to the accumulators, and stores X and Y in shared memory for all warps to read. */
-template <int KEY_SIZE> INLINE void apply_gates(chunk_shared<KEY_SIZE> &smem, float scale, warp_acc<KEY_SIZE> &acc)
+template <scan_rule RULE, int KEY_SIZE>
+INLINE void apply_gates(chunk_shared<KEY_SIZE> &smem, float scale, warp_acc<KEY_SIZE> &acc)
 {
     const chunk_gates &gates = smem.gates;
     int top = warp_row() * FRAGMENT;
@@ -161,65 +174,79 @@ template <int KEY_SIZE> INLINE void apply_gates(chunk_shared<KEY_SIZE> &smem, fl
                 j = fragment_column * FRAGMENT + pair_column(element / 2) + element % 2;
             float &x = acc.x[fragment].at(element / 2, element % 2), &y = acc.y[fragment].at(element / 2, element % 2);
             float factor = gates.decay_between(i, j) * gates.b[j];
-            if (i == j)
-                smem.dlog_betas[i] = y;
+            if (RULE == SCAN_DELTA && i == j)
+                smem.dlog_b[0][i] = y;
             x = i >= j ? scale * factor * x : 0;
             y = i > j ? -factor * y : 0;
         }
         store_fragment(smem.results.x, warp_row(), fragment_column, acc.x[fragment].packed());
-        store_fragment(smem.results.y, warp_row(), fragment_column, acc.y[fragment].packed());
+        if constexpr (RULE == SCAN_DELTA)
+            store_fragment(smem.results.y, warp_row(), fragment_column, acc.y[fragment].packed());
     }
 }
 
 /* Adds the matmuls that sum over the chunk's rows. X and Y are lower triangular. */
-template <int KEY_SIZE> INLINE void sum_over_rows(chunk_shared<KEY_SIZE> &smem, int rows, warp_acc<KEY_SIZE> &acc)
+template <scan_rule RULE, int KEY_SIZE>
+INLINE void sum_over_rows(chunk_shared<KEY_SIZE> &smem, int rows, warp_acc<KEY_SIZE> &acc)
 {
     int fragment_row = warp_row(), first = warp_half() * acc.FRAGMENTS;
     ROLLED
     for (int step = 0; step <= fragment_row; step++) {
         MAIN_LOOP
-        operand_fragment x = load_a(smem.results.x, fragment_row, step), y = load_a(smem.results.y, fragment_row, step);
+        operand_fragment x = load_a(smem.results.x, fragment_row, step);
+        operand_fragment y = RULE == SCAN_DELTA ? load_a(smem.results.y, fragment_row, step) : operand_fragment{};
         UNROLLED
         for (int i = 0; i < acc.FRAGMENTS; i++) {
             operand_fragment keys = load_b(smem.k, step, first + i);
             acc.dq[i].add_matmul(x, keys);
-            acc.dk_read[i].add_matmul(y, keys);
+            if constexpr (RULE == SCAN_DELTA)
+                acc.dk_read[i].add_matmul(y, keys);
         }
     }
     ROLLED
     for (int step = fragment_row; step * FRAGMENT < rows; step++) {
         MAIN_LOOP
-        operand_fragment x = load_a_transposed(smem.results.x, step, fragment_row),
-                         y = load_a_transposed(smem.results.y, step, fragment_row);
+        operand_fragment x = load_a_transposed(smem.results.x, step, fragment_row);
         UNROLLED
         for (int i = 0; i < acc.FRAGMENTS; i++)
             acc.dk_write[i].add_matmul(x, load_b(smem.q, step, first + i));
-        UNROLLED
-        for (int i = 0; i < acc.FRAGMENTS; i++)
-            acc.dk_write[i].add_matmul(y, load_b(smem.k, step, first + i));
+        if constexpr (RULE == SCAN_DELTA) {
+            operand_fragment y = load_a_transposed(smem.results.y, step, fragment_row);
+            UNROLLED
+            for (int i = 0; i < acc.FRAGMENTS; i++)
+                acc.dk_write[i].add_matmul(y, load_b(smem.k, step, first + i));
+        }
     }
 }
 
 /* Puts the warp's part of dQ, dK and the gradient of log f into shared memory. */
-template <int KEY_SIZE> INLINE void store_warp_results(chunk_shared<KEY_SIZE> &smem, warp_acc<KEY_SIZE> &acc)
+template <scan_rule RULE, int KEY_SIZE>
+INLINE void store_warp_results(chunk_shared<KEY_SIZE> &smem, warp_acc<KEY_SIZE> &acc, key_sums<KEY_SIZE> &sums)
 {
     float reads[2] = {}, writes[2] = {};
     add_row_dots(acc.dq, smem.q, reads);
-    add_row_dots(acc.dk_read, smem.k, reads);
+    if constexpr (RULE == SCAN_DELTA)
+        add_row_dots(acc.dk_read, smem.k, reads);
     add_row_dots(acc.dk_write, smem.k, writes);
     UNROLLED
     for (int i = 0; i < 2; i++) {
-        float sum = warp_reduce_sum<4>(reads[i] - writes[i]);
+        int row = warp_row() * FRAGMENT + pair_row(i);
+        float dlog_f = warp_reduce_sum<4>(reads[i] - writes[i]);
+        float dlog_b = RULE == SCAN_MAMBA ? warp_reduce_sum<4>(writes[i]) : 0;
         if (threadIdx.x % 4 == 0)
-            smem.dlog_f[warp_half()][warp_row() * FRAGMENT + pair_row(i)] = sum;
+            smem.dlog_f[warp_half()][row] = dlog_f;
+        if (RULE == SCAN_MAMBA && threadIdx.x % 4 == 0)
+            smem.dlog_b[warp_half()][row] = dlog_b;
     }
     UNROLLED
     for (int i = 0; i < acc.FRAGMENTS; i++) {
-        UNROLLED
-        for (int j = 0; j < 8; j++)
-            acc.dk_read[i].at(j / 2, j % 2) += acc.dk_write[i].at(j / 2, j % 2);
-        store_fragment(smem.results.dq, warp_row(), warp_half() * acc.FRAGMENTS + i, acc.dq[i].packed());
-        store_fragment(smem.results.dk, warp_row(), warp_half() * acc.FRAGMENTS + i, acc.dk_read[i].packed());
+        acc_fragment &dq = RULE == SCAN_DELTA ? acc.dq[i] : sums.dq[i];
+        acc_fragment &dk = RULE == SCAN_DELTA ? acc.dk_read[i] : sums.dk[i];
+        if constexpr (RULE == SCAN_MAMBA)
+            dq.add_scaled(1, acc.dq[i]);
+        dk.add_scaled(1, acc.dk_write[i]);
+        store_fragment(smem.results.dq, warp_row(), warp_half() * acc.FRAGMENTS + i, dq.packed());
+        store_fragment(smem.results.dk, warp_row(), warp_half() * acc.FRAGMENTS + i, dk.packed());
     }
 }
 
@@ -251,18 +278,19 @@ INLINE void store_key_gradient(swizzled_tile<SCAN_CHUNK, KEY_SIZE> &tile, struct
     }
 }
 
-/* The first warp computes the gradients of the gates, with two rows per lane and a suffix sum. `a` and `b` are those
- * rows' inputs to the gates. */
-template <int KEY_SIZE>
-INLINE void store_gate_gradients(const delta_backward_params &params, const chunk_shared<KEY_SIZE> &smem,
-                                 struct scan_chunk chunk, int head, const float (&a)[2], const float (&b)[2])
+/* The first warp computes the gradients of the gates, with two rows per lane and a suffix sum. `inputs` are those
+ * rows'. */
+template <scan_rule RULE, int KEY_SIZE>
+INLINE void store_gate_gradients(const scan_backward_params &params, const chunk_shared<KEY_SIZE> &smem,
+                                 struct scan_chunk chunk, int head, const gate_inputs (&inputs)[2])
 {
+    const struct scan &op = params.op;
     int lane = (int)threadIdx.x;
     float dlog_f[2];
     UNROLLED
     for (int i = 0; i < 2; i++)
         dlog_f[i] = 2 * lane + i < chunk.rows ? smem.dlog_f[0][2 * lane + i] + smem.dlog_f[1][2 * lane + i] : 0;
-    float sum = dlog_f[0] + dlog_f[1], rate = expf(params.op.rates[head]), bias = params.op.biases[head];
+    float sum = dlog_f[0] + dlog_f[1];
     UNROLLED
     for (int distance = 1; distance < WARP; distance *= 2) {
         float later = __shfl_down_sync(ALL_LANES, sum, distance);
@@ -276,54 +304,57 @@ INLINE void store_gate_gradients(const delta_backward_params &params, const chun
         int row = 2 * lane + i;
         if (row >= chunk.rows)
             return;
-        float dlog_decay = i == 0 ? sum : sum - dlog_f[0];
-        bf16_row(params.d.a, chunk.first_row + row)[head] =
-            (bf16)pack_bf16(-dlog_decay * rate * sigmoid(a[i] + bias), 0);
-        bf16_row(params.d.b, chunk.first_row + row)[head] = (bf16)pack_bf16(smem.dlog_betas[row] * sigmoid(-b[i]), 0);
+        float dlog_decay = i == 0 ? sum : sum - dlog_f[0], dlog_b = smem.dlog_b[0][row], a = inputs[i].a;
+        float da = RULE == SCAN_DELTA ? -dlog_decay * expf(op.rates[head]) * sigmoid(a + op.biases[head])
+                                      : mamba_gate_gradient(&op, head, a, dlog_decay, dlog_b + smem.dlog_b[1][row]);
+        bf16_row(params.d.a, chunk.first_row + row)[head] = (bf16)pack_bf16(da, 0);
+        if constexpr (RULE == SCAN_DELTA)
+            bf16_row(params.d.b, chunk.first_row + row)[head] = (bf16)pack_bf16(dlog_b * sigmoid(-inputs[i].b), 0);
     }
 }
 
-template <int KEY_SIZE>
-INLINE void head_gradients(const delta_backward_params &params, struct scan_chunk chunk, int index, int head,
-                           bool accumulates)
+template <scan_rule RULE, int KEY_SIZE>
+INLINE void head_gradients(const scan_backward_params &params, struct scan_chunk chunk, int index, int head,
+                           bool is_first, bool is_last, key_sums<KEY_SIZE> &sums)
 {
-    const struct delta_rule &op = params.op;
+    const struct scan &op = params.op;
     chunk_shared<KEY_SIZE> &smem = shared<chunk_shared<KEY_SIZE>>();
     bool has_rows = warp_row() * FRAGMENT < chunk.rows;
-    float a[2] = {}, b[2] = {};
+    gate_inputs inputs[2] = {};
     UNROLLED
     for (int i = 0; i < 2; i++) {
         int row = 2 * (int)threadIdx.x + i;
-        if (row < chunk.rows) {
-            a[i] = tensor_floats(op.a, chunk.first_row + row)[head];
-            b[i] = tensor_floats(op.b, chunk.first_row + row)[head];
-        }
+        if (row < chunk.rows)
+            inputs[i] = load_gate_inputs<RULE>(op, chunk.first_row + row, head);
     }
 
     warp_acc<KEY_SIZE> acc = {};
-    sum_over_values(params, chunk, index, head, acc);
+    sum_over_values<RULE>(params, chunk, index, head, acc);
     __syncthreads();
     if (has_rows)
-        apply_gates(smem, output_scale(op), acc);
+        apply_gates<RULE>(smem, output_factors_of<RULE>(op, head).scale, acc);
     float dlog_last = warp_reduce_sum(acc.dlog_last);
     if (threadIdx.x % WARP == 0)
         smem.dlog_last[threadIdx.x / WARP] = dlog_last;
     __syncthreads();
     if (has_rows) {
-        sum_over_rows(smem, chunk.rows, acc);
-        store_warp_results(smem, acc);
+        sum_over_rows<RULE>(smem, chunk.rows, acc);
+        store_warp_results<RULE>(smem, acc, sums);
     }
     __syncthreads();
-    store_key_gradient(smem.results.dq, key_columns(op, params.d.q, head), chunk, accumulates);
-    store_key_gradient(smem.results.dk, key_columns(op, params.d.k, head), chunk, accumulates);
+    if (RULE == SCAN_DELTA || is_last) {
+        bool accumulates = RULE == SCAN_DELTA && !is_first;
+        store_key_gradient(smem.results.dq, key_columns(op, params.d.q, head), chunk, accumulates);
+        store_key_gradient(smem.results.dk, key_columns(op, params.d.k, head), chunk, accumulates);
+    }
     if (threadIdx.x < WARP)
-        store_gate_gradients(params, smem, chunk, head, a, b);
+        store_gate_gradients<RULE>(params, smem, chunk, head, inputs);
 }
 
-template <int KEY_SIZE>
-static __global__ void LAUNCH_BOUNDS(THREADS) delta_chunk_gradients_kernel(delta_backward_params params)
+template <int KEY_SIZE, scan_rule RULE>
+static __global__ void LAUNCH_BOUNDS(THREADS) scan_chunk_gradients_kernel(scan_backward_params params)
 {
-    const struct delta_rule &op = params.op;
+    const struct scan &op = params.op;
     const struct head_shape &heads = op.shape.heads;
     chunk_shared<KEY_SIZE> &smem = shared<chunk_shared<KEY_SIZE>>();
     int index = (int)blockIdx.x / heads.keys, start = (int)blockIdx.x % heads.keys * heads.group - heads.group_offset;
@@ -334,26 +365,29 @@ static __global__ void LAUNCH_BOUNDS(THREADS) delta_chunk_gradients_kernel(delta
 
     fill_tile_async<THREADS>(smem.q, key_columns(op, op.q, first), chunk.first_row, chunk.rows);
     fill_tile_async<THREADS>(smem.k, key_columns(op, op.k, first), chunk.first_row, chunk.rows);
+    key_sums<KEY_SIZE> sums = {};
     ROLLED
     for (int head = first; head < end; head++) {
         if (head > first)
             __syncthreads();
-        head_gradients<KEY_SIZE>(params, chunk, index, head, head > first);
+        head_gradients<RULE>(params, chunk, index, head, head == first, head + 1 == end, sums);
     }
 }
 
-void delta_compute_gradients(struct device *device, const delta_backward_params &params)
+template <int KEY_SIZE, scan_rule RULE>
+static void launch_gradients(struct device *device, const scan_backward_params &params)
 {
-    const struct delta_rule &op = params.op;
+    const struct scan &op = params.op;
     size_t chunks = (size_t)op.recurrence.chunk_count, heads = (size_t)op.shape.heads.queries;
     size_t blocks = chunks * (size_t)op.shape.heads.keys;
-    size_t bytes = 4 * tensor_bytes(op.q) + 3 * tensor_bytes(op.v) +
-                   2 * (tensor_bytes(op.a) + tensor_bytes(params.d.a) + heads * sizeof(float)) +
+    size_t bytes = 4 * tensor_bytes(op.q) + (RULE == SCAN_DELTA ? 3 : 2) * tensor_bytes(op.v) +
+                   gate_bytes(op, (size_t)op.a.rows) + tensor_bytes(params.d.a) + tensor_bytes(params.d.b) +
                    chunks * (heads * sizeof(chunk_gates) + 2 * padded_state_elements(op) * sizeof(bf16));
-    if (padded_key_size(op) == SMALL_KEY_SIZE)
-        launch(device, delta_chunk_gradients_kernel<SMALL_KEY_SIZE>,
-               {blocks, THREADS, sizeof(chunk_shared<SMALL_KEY_SIZE>)}, bytes, params);
-    else
-        launch(device, delta_chunk_gradients_kernel<GPU_MAX_STATE_SIZE>,
-               {blocks, THREADS, sizeof(chunk_shared<GPU_MAX_STATE_SIZE>)}, bytes, params);
+    launch(device, scan_chunk_gradients_kernel<KEY_SIZE, RULE>, {blocks, THREADS, sizeof(chunk_shared<KEY_SIZE>)},
+           bytes, params);
+}
+
+void scan_compute_gradients(struct device *device, const scan_backward_params &params)
+{
+    SCAN_INSTANCE(launch_gradients, params.op)(device, params);
 }

@@ -1,8 +1,12 @@
-/* What the forward and backward kernels of the gated delta rule share.
+/* What the forward and backward kernels of a scan share.
  *
  * The kernels use q and k unscaled, and fold the scales into other terms. With n the key size and b = beta / n,
+ * the delta rule is
  *
  *     delta = v - decay S'k     S = decay S + b k delta'     out = S'q / sqrt(n)
+ *
+ * Mamba-2 has the same update with v as the delta and the step as b. So one set of kernels serves both rules, and is
+ * compiled for each.
  *
  * A scan through the batch's prefix trees takes two launches. In one, a block takes all the inner ranges of a tree in
  * order. In the other, the leaves run in parallel: they hold most of the rows, such as all the samples that follow a
@@ -12,28 +16,44 @@
 #include "kernels/cuda/recurrence/recurrence.cuh"
 
 /* Returns the bytes of workspace that the backward pass needs. */
-size_t delta_backward_workspace(const struct delta_rule *op);
+size_t scan_backward_workspace(const struct scan *op);
 
-/* The next two functions compute a row's gates from the op's inputs a and b: log2(decay), and beta / n. */
+/* The op's a and b, for one head of one row. */
+struct gate_inputs {
+    float a, b;
+};
 
-INLINE float log2_decay_of(const struct delta_rule &op, int head, float a)
+template <scan_rule RULE> INLINE gate_inputs load_gate_inputs(const struct scan &op, int row, int head)
 {
-    float x = a + op.biases[head];
-    return -LOG2_E * expf(op.rates[head]) * (x > 20 ? x : log1pf(expf(x)));
+    return {tensor_floats(op.a, row)[head], RULE == SCAN_DELTA ? tensor_floats(op.b, row)[head] : 0};
 }
 
-INLINE float scaled_beta_of(const struct delta_rule &op, float b)
+struct row_gates {
+    float log2_decay, b;
+};
+
+template <scan_rule RULE> INLINE row_gates gates_of(const struct scan &op, int head, gate_inputs inputs)
 {
-    return __fdividef(sigmoid(b), (float)op.shape.heads.size);
+    float step = RULE == SCAN_DELTA ? softplus(inputs.a + op.biases[head]) : mamba_step(&op, head, inputs.a);
+    return {-LOG2_E * expf(op.rates[head]) * step,
+            RULE == SCAN_DELTA ? __fdividef(sigmoid(inputs.b), (float)op.shape.heads.size) : step};
 }
 
-INLINE float output_scale(const struct delta_rule &op)
+/* A head's output is scale * S'q + skip * v. */
+struct output_factors {
+    float scale, skip;
+};
+
+template <scan_rule RULE> INLINE output_factors output_factors_of(const struct scan &op, int head)
 {
-    return rsqrtf((float)op.shape.heads.size);
+    if constexpr (RULE == SCAN_DELTA)
+        return {rsqrtf((float)op.shape.heads.size), 0};
+    else
+        return {1, op.skips[head]};
 }
 
 /* Returns the columns of q or k, or of a gradient of theirs, that a value head uses. */
-INLINE struct tensor key_columns(const struct delta_rule &op, struct tensor tensor, int head)
+INLINE struct tensor key_columns(const struct scan &op, struct tensor tensor, int head)
 {
     const struct head_shape &heads = op.shape.heads;
     tensor.data = (bf16 *)tensor.data + (head + heads.group_offset) / heads.group * heads.size;
@@ -42,7 +62,7 @@ INLINE struct tensor key_columns(const struct delta_rule &op, struct tensor tens
 }
 
 /* Returns a value head's columns, from its column `first` on, in a tensor of the shape of v. */
-INLINE struct tensor value_columns(const struct delta_rule &op, struct tensor tensor, int head, int first)
+INLINE struct tensor value_columns(const struct scan &op, struct tensor tensor, int head, int first)
 {
     tensor.data = (bf16 *)tensor.data + head * op.shape.value_size + first;
     tensor.width = op.shape.value_size - first;
@@ -79,7 +99,7 @@ struct scan_phase {
     size_t slots;                  /* states of inner ranges that a forward scan reads or writes */
 };
 
-static inline scan_phase phase_of(const struct delta_rule &op, bool inner)
+static inline scan_phase phase_of(const struct scan &op, bool inner)
 {
     const struct recurrence &r = op.recurrence;
     if (inner)
@@ -106,12 +126,18 @@ INLINE void for_each_range(const struct recurrence &recurrence, bool inner, int 
 
 /* The next two functions return the size of a row of q, and of a row of v. */
 
-static inline size_t key_row_bytes(const struct delta_rule &op)
+static inline size_t key_row_bytes(const struct scan &op)
 {
     return (size_t)op.q.width * sizeof(bf16);
 }
 
-static inline size_t value_row_bytes(const struct delta_rule &op)
+static inline size_t value_row_bytes(const struct scan &op)
 {
     return (size_t)op.v.width * sizeof(bf16);
+}
+
+/* Returns the bytes of the gates' inputs in that many rows, and of the op's numbers for each head. */
+static inline size_t gate_bytes(const struct scan &op, size_t rows)
+{
+    return (op.rule == SCAN_DELTA ? 2 * rows + 2 : rows + 3) * (size_t)op.shape.heads.queries * sizeof(float);
 }

@@ -1,11 +1,11 @@
-/* The delta rule's forward pass, as a recurrence from row to row (fused_recurrent in flash-linear-attention). Training,
+/* A scan's forward pass, as a recurrence from row to row (fused_recurrent in flash-linear-attention). Training,
  * prefill and decoding all use this one kernel, so they give the same bits.
  *
  * The value columns of a state are independent of each other. A block therefore takes 32 columns of one head, and each
  * warp keeps 8 of them in registers, so that one sequence with 32 heads of 128 values makes 128 blocks. A lane holds
  * two columns, and an eighth of their key dimension. The next tile of rows is copied while the current one is
  * computed. */
-#include "kernels/cuda/recurrence/delta.cuh"
+#include "kernels/cuda/recurrence/scan.cuh"
 
 constexpr int THREADS = 128, WARP_COLUMNS = 8, COLUMNS = THREADS / WARP * WARP_COLUMNS;
 constexpr int TILE_ROWS = 32;
@@ -24,7 +24,7 @@ template <int COLUMN_COUNT> struct input_tile {
 struct forward_stage {
     input_tile<GPU_MAX_STATE_SIZE> q, k;
     input_tile<COLUMNS> v;
-    float2 gates[TILE_ROWS];             /* the decay, and beta / n */
+    float2 gates[TILE_ROWS];             /* the decay, and b */
     bf16 results[TILE_ROWS][2][COLUMNS]; /* the output and the delta */
 };
 
@@ -53,7 +53,7 @@ INLINE int lane_key(int index)
 /* In global memory a head's state is [key size / 4][value size][4], with both sizes padded. Calls body(index, values)
  * for each four of the lane's values that lie inside it, where `index` counts float4. */
 template <class Body>
-INLINE void for_each_state_float4(const struct delta_rule &op, int head, int first_column, lane_state &state, Body body)
+INLINE void for_each_state_float4(const struct scan &op, int head, int first_column, lane_state &state, Body body)
 {
     int keys = ROUND_UP(op.shape.heads.size, 16), columns = ROUND_UP(op.shape.value_size, 16);
     UNROLLED
@@ -111,11 +111,13 @@ struct row_update {
     float k[LANE_KEYS], scaled_deltas[2], delta;
 };
 
-INLINE row_update update_of(const lane_state &state, const row_inputs &inputs)
+template <scan_rule RULE> INLINE row_update update_of(const lane_state &state, const row_inputs &inputs)
 {
     row_update update;
     unpack_keys(update.k, inputs.k);
-    update.delta = fmaf(-inputs.gates.x, state_dot(state, update.k), low_to_float(inputs.v));
+    update.delta = low_to_float(inputs.v);
+    if constexpr (RULE == SCAN_DELTA)
+        update.delta = fmaf(-inputs.gates.x, state_dot(state, update.k), update.delta);
     update.scaled_deltas[0] = inputs.gates.y * update.delta;
     update.scaled_deltas[1] = __shfl_xor_sync(ALL_LANES, update.scaled_deltas[0], 16);
     return update;
@@ -132,12 +134,13 @@ INLINE void decay_state(lane_state &state, float decay)
  * iteration starts the next row's delta as early as it can, and computes this row's output and the next decay while the
  * shuffles are in flight. The last iteration has no next row: it repeats its own, with a decay of 1, and drops the
  * result. */
-INLINE void scan_tile(forward_stage &stage, int rows, float scale, lane_state &state)
+template <scan_rule RULE>
+INLINE void scan_tile(forward_stage &stage, int rows, output_factors factors, lane_state &state)
 {
     int result = (int)threadIdx.x / 4 % 4; /* 0 stores the output and 1 the delta; 2 and 3 store nothing */
     row_inputs first = load_inputs(stage, 0), next = load_inputs(stage, MIN(1, rows - 1));
     packed_keys query = load_keys(stage.q, 0);
-    row_update update = update_of(state, first);
+    row_update update = update_of<RULE>(state, first);
     decay_state(state, first.gates.x);
     _Pragma("unroll 4") for (int row = 0; row < rows; row++)
     {
@@ -146,19 +149,20 @@ INLINE void scan_tile(forward_stage &stage, int rows, float scale, lane_state &s
         UNROLLED
         for (int i = 0; i < 2 * LANE_KEYS; i++)
             state.values[i % 2][i / 2] = fmaf(update.k[i / 2], update.scaled_deltas[i % 2], state.values[i % 2][i / 2]);
-        update = update_of(state, next);
+        update = update_of<RULE>(state, next);
         unpack_keys(q, query);
         next = load_inputs(stage, MIN(row + 2, rows - 1));
         query = load_keys(stage.q, MIN(row + 1, rows - 1));
-        float out = scale * state_dot(state, q);
+        float read = state_dot(state, q);
+        float out = RULE == SCAN_DELTA ? factors.scale * read : fmaf(factors.skip, delta, read);
         decay_state(state, decay);
         if (result < 2)
             stage.results[row][result][lane_column(0)] = (bf16)pack_bf16(result == 0 ? out : delta, 0);
     }
 }
 
-INLINE void store_results(const struct delta_rule &op, const forward_stage &stage, int head, int first_column,
-                          int first_row, int rows)
+INLINE void store_results(const struct scan &op, const forward_stage &stage, int head, int first_column, int first_row,
+                          int rows)
 {
     constexpr int ROW_VECTORS = COLUMNS / VEC;
     int result = (int)threadIdx.x / ROW_VECTORS % 2, column = (int)threadIdx.x % ROW_VECTORS * VEC;
@@ -173,7 +177,8 @@ INLINE void store_results(const struct delta_rule &op, const forward_stage &stag
 }
 
 /* Runs the recurrence through a range, in double-buffered tiles. The first iteration only loads. */
-INLINE void scan_rows(const struct delta_rule &op, const struct scan_range &range, int head, int first_column,
+template <scan_rule RULE>
+INLINE void scan_rows(const struct scan &op, const struct scan_range &range, int head, int first_column,
                       lane_state &state)
 {
     int thread = (int)threadIdx.x;
@@ -184,11 +189,9 @@ INLINE void scan_rows(const struct delta_rule &op, const struct scan_range &rang
                       &current_stage = shared<forward_shared>().stages[buffer ^ 1];
         int rows = MIN(range.rows - done, TILE_ROWS), next_row = range.first_row + done + TILE_ROWS;
         int next_rows = MIN(range.rows - done - TILE_ROWS, TILE_ROWS);
-        float a = 0, b = 0;
-        if (thread < next_rows) {
-            a = tensor_floats(op.a, next_row + thread)[head];
-            b = tensor_floats(op.b, next_row + thread)[head];
-        }
+        gate_inputs inputs = {};
+        if (thread < next_rows)
+            inputs = load_gate_inputs<RULE>(op, next_row + thread, head);
         if (next_rows > 0) {
             MAIN_LOOP
             fill_tile_async<THREADS>(next_stage.q, key_columns(op, op.q, head), next_row, next_rows);
@@ -197,9 +200,11 @@ INLINE void scan_rows(const struct delta_rule &op, const struct scan_range &rang
         }
         cp_async_commit();
         if (done >= 0 && has_columns)
-            scan_tile(current_stage, rows, output_scale(op), state);
-        if (thread < next_rows)
-            next_stage.gates[thread] = {fast_exp2(log2_decay_of(op, head, a)), scaled_beta_of(op, b)};
+            scan_tile<RULE>(current_stage, rows, output_factors_of<RULE>(op, head), state);
+        if (thread < next_rows) {
+            row_gates gates = gates_of<RULE>(op, head, inputs);
+            next_stage.gates[thread] = {fast_exp2(gates.log2_decay), gates.b};
+        }
         cp_async_wait<0>();
         __syncthreads();
         if (done >= 0)
@@ -207,12 +212,12 @@ INLINE void scan_rows(const struct delta_rule &op, const struct scan_range &rang
     }
 }
 
-static __global__ void LAUNCH_BOUNDS(THREADS) delta_forward_kernel(struct delta_rule op, bool inner)
+template <scan_rule RULE> static __global__ void LAUNCH_BOUNDS(THREADS) scan_forward_kernel(struct scan op, bool inner)
 {
     int column_blocks = CEIL_DIV(op.shape.value_size, COLUMNS), heads = op.shape.heads.queries, block = (int)blockIdx.x;
     int first_column = block % column_blocks * COLUMNS, head = block / column_blocks % heads;
     for_each_range<false>(op.recurrence, inner, block / column_blocks / heads, [&](const struct scan_range &range) {
-        auto slot_at = [&](int slot) { return (float *)op.workspace + slot * delta_state_floats(op.shape); };
+        auto slot_at = [&](int slot) { return (float *)op.workspace + slot * scan_state_floats(op.shape); };
         float *sequence_state = range.states ? range.states + op.state_offset : nullptr;
         const float *from = range.parent >= 0 ? slot_at(op.recurrence.ranges[range.parent].slot)
                             : range.resumes   ? sequence_state
@@ -227,7 +232,7 @@ static __global__ void LAUNCH_BOUNDS(THREADS) delta_forward_kernel(struct delta_
                 values[0] = loaded.x, values[1] = loaded.y, values[2] = loaded.z, values[3] = loaded.w;
             });
         }
-        scan_rows(op, range, head, first_column, state);
+        scan_rows<RULE>(op, range, head, first_column, state);
         if (to)
             for_each_state_float4(op, head, first_column, state, [&](int index, float *values) {
                 ((float4 *)to)[index] = {values[0], values[1], values[2], values[3]};
@@ -235,34 +240,35 @@ static __global__ void LAUNCH_BOUNDS(THREADS) delta_forward_kernel(struct delta_
     });
 }
 
-static void launch_phase(struct device *device, const struct delta_rule &op, bool inner)
+static void launch_phase(struct device *device, const struct scan &op, bool inner)
 {
     scan_phase phase = phase_of(op, inner);
     size_t heads = (size_t)op.shape.heads.queries, states = op.recurrence.paged ? 2 * phase.tasks : phase.slots;
-    size_t row_bytes =
-        2 * key_row_bytes(op) + (op.deltas.data ? 3 : 2) * value_row_bytes(op) + 2 * heads * sizeof(float);
-    size_t bytes = phase.rows * row_bytes + (states * delta_state_floats(op.shape) + 2 * heads) * sizeof(float);
+    size_t row_bytes = 2 * key_row_bytes(op) + (op.deltas.data ? 3 : 2) * value_row_bytes(op);
+    size_t bytes =
+        phase.rows * row_bytes + gate_bytes(op, phase.rows) + states * scan_state_floats(op.shape) * sizeof(float);
     size_t blocks = phase.tasks * heads * (size_t)CEIL_DIV(op.shape.value_size, COLUMNS);
-    launch(device, delta_forward_kernel, {blocks, THREADS, sizeof(forward_shared)}, bytes, op, inner);
+    auto kernel = op.rule == SCAN_DELTA ? scan_forward_kernel<SCAN_DELTA> : scan_forward_kernel<SCAN_MAMBA>;
+    launch(device, kernel, {blocks, THREADS, sizeof(forward_shared)}, bytes, op, inner);
 }
 
-static void apply_delta_rule(struct device *device, const struct delta_rule *op)
+static void scan_forward(struct device *device, const struct scan *op)
 {
     launch_phase(device, *op, true);
     launch_phase(device, *op, false);
 }
 
-static size_t delta_workspace(const struct device *, const struct delta_rule *op, bool backward)
+static size_t scan_workspace(const struct device *, const struct scan *op, bool backward)
 {
-    size_t slots = (size_t)op->recurrence.slot_count * delta_state_floats(op->shape) * sizeof(float);
-    return backward ? MAX(slots, delta_backward_workspace(op)) : slots;
+    size_t slots = (size_t)op->recurrence.slot_count * scan_state_floats(op->shape) * sizeof(float);
+    return backward ? MAX(slots, scan_backward_workspace(op)) : slots;
 }
 
 void cuda_install_recurrence(struct device *device)
 {
     convolution_install(&device->recurrence);
     gated_norm_install(&device->recurrence);
-    delta_backward_install(&device->recurrence);
-    device->recurrence.delta_workspace = delta_workspace;
-    device->recurrence.delta_rule = apply_delta_rule;
+    scan_backward_install(&device->recurrence);
+    device->recurrence.scan_workspace = scan_workspace;
+    device->recurrence.scan = scan_forward;
 }

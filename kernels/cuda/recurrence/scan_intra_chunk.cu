@@ -1,7 +1,7 @@
-/* Step 1 of delta_backward.cuh: the gates, P and T. A block takes one head of one chunk. One warp computes the gates,
+/* Step 1 of scan_backward.cuh: the gates, P and T. A block takes one head of one chunk. One warp computes the gates,
  * each warp then computes 16 rows of Q K' and K K', and finally each of the first 64 threads solves for one column of
  * T. */
-#include "kernels/cuda/recurrence/delta_backward.cuh"
+#include "kernels/cuda/recurrence/scan_backward.cuh"
 
 constexpr int THREADS = CHUNK_FRAGMENTS * WARP;
 
@@ -16,7 +16,8 @@ template <int KEY_SIZE> struct intra_chunk_shared {
 };
 
 /* The first warp computes the gates, with two rows per lane and a prefix sum of log2(decay). */
-INLINE void compute_gates(const struct delta_rule &op, struct scan_chunk chunk, int head, chunk_gates &gates)
+template <scan_rule RULE>
+INLINE void compute_gates(const struct scan &op, struct scan_chunk chunk, int head, chunk_gates &gates)
 {
     int lane = (int)threadIdx.x;
     float logs[2] = {};
@@ -25,9 +26,9 @@ INLINE void compute_gates(const struct delta_rule &op, struct scan_chunk chunk, 
         int row = 2 * lane + i;
         float b = 0;
         if (row < chunk.rows) {
-            b = scaled_beta_of(op, tensor_floats(op.b, chunk.first_row + row)[head]);
-            logs[i] = log2_decay_of(op, head, tensor_floats(op.a, chunk.first_row + row)[head]);
-            logs[i] = logs[i] < MIN_LOG2_DECAY ? MIN_LOG2_DECAY : logs[i];
+            row_gates own = gates_of<RULE>(op, head, load_gate_inputs<RULE>(op, chunk.first_row + row, head));
+            b = own.b;
+            logs[i] = own.log2_decay < MIN_LOG2_DECAY ? MIN_LOG2_DECAY : own.log2_decay;
         }
         gates.b[row] = b;
     }
@@ -48,7 +49,7 @@ INLINE void compute_gates(const struct delta_rule &op, struct scan_chunk chunk, 
 }
 
 /* Each warp computes one row of fragments of P, and of the triangular system that defines T. */
-template <int KEY_SIZE>
+template <scan_rule RULE, int KEY_SIZE>
 INLINE void compute_p_and_system(intra_chunk_shared<KEY_SIZE> &smem, int rows, float scale, intra_chunk &out)
 {
     int fragment_row = (int)threadIdx.x / WARP;
@@ -61,16 +62,18 @@ INLINE void compute_p_and_system(intra_chunk_shared<KEY_SIZE> &smem, int rows, f
             for (int step = 0; step < KEY_SIZE / FRAGMENT; step++) {
                 operand_fragment keys = load_b_transposed(smem.k, fragment_column, step);
                 qk.add_matmul(load_a(smem.q, fragment_row, step), keys);
-                kk.add_matmul(load_a(smem.k, fragment_row, step), keys);
+                if constexpr (RULE == SCAN_DELTA)
+                    kk.add_matmul(load_a(smem.k, fragment_row, step), keys);
             }
         }
         UNROLLED
         for (int element = 0; element < 8; element++) {
             int i = fragment_row * FRAGMENT + pair_row(element / 2),
                 j = fragment_column * FRAGMENT + pair_column(element / 2) + element % 2;
-            float decay = smem.gates.decay_between(i, j), b = smem.gates.b[i], &score = qk.at(element / 2, element % 2);
+            float decay = smem.gates.decay_between(i, j), &score = qk.at(element / 2, element % 2);
             score = i >= j ? scale * decay * score : 0;
-            smem.system[j][i] = i > j ? b * decay * kk.at(element / 2, element % 2) : 0;
+            if constexpr (RULE == SCAN_DELTA)
+                smem.system[j][i] = i > j ? smem.gates.b[i] * decay * kk.at(element / 2, element % 2) : 0;
         }
         store_fragment(out.p, fragment_row, fragment_column, qk.packed());
     }
@@ -107,10 +110,10 @@ INLINE void solve_column(intra_chunk_shared<KEY_SIZE> &smem, int rows, int colum
     }
 }
 
-template <int KEY_SIZE>
-static __global__ void LAUNCH_BOUNDS(THREADS) delta_intra_chunk_kernel(delta_backward_params params)
+template <int KEY_SIZE, scan_rule RULE>
+static __global__ void LAUNCH_BOUNDS(THREADS) scan_intra_chunk_kernel(scan_backward_params params)
 {
-    const struct delta_rule &op = params.op;
+    const struct scan &op = params.op;
     intra_chunk_shared<KEY_SIZE> &smem = shared<intra_chunk_shared<KEY_SIZE>>();
     int index = (int)blockIdx.x / op.shape.heads.queries, head = (int)blockIdx.x % op.shape.heads.queries;
     int thread = (int)threadIdx.x;
@@ -123,28 +126,30 @@ static __global__ void LAUNCH_BOUNDS(THREADS) delta_intra_chunk_kernel(delta_bac
     fill_tile_async<THREADS>(smem.k, key_columns(op, op.k, head), chunk.first_row, chunk.rows);
     cp_async_commit();
     if (thread < WARP)
-        compute_gates(op, chunk, head, smem.gates);
+        compute_gates<RULE>(op, chunk, head, smem.gates);
     cp_async_wait<0>();
     __syncthreads();
-    compute_p_and_system(smem, chunk.rows, output_scale(op), out);
+    compute_p_and_system<RULE>(smem, chunk.rows, output_factors_of<RULE>(op, head).scale, out);
     __syncthreads();
 
     static_assert(sizeof(chunk_gates) == (THREADS - SCAN_CHUNK) * sizeof(float4));
-    if (thread < SCAN_CHUNK)
-        solve_column(smem, chunk.rows, thread, out);
-    else
+    if (thread >= SCAN_CHUNK)
         ((float4 *)&out.gates)[thread - SCAN_CHUNK] = ((const float4 *)&smem.gates)[thread - SCAN_CHUNK];
+    else if constexpr (RULE == SCAN_DELTA)
+        solve_column(smem, chunk.rows, thread, out);
 }
 
-void delta_compute_intra_chunk(struct device *device, const delta_backward_params &params)
+template <int KEY_SIZE, scan_rule RULE>
+static void launch_intra_chunk(struct device *device, const scan_backward_params &params)
 {
-    const struct delta_rule &op = params.op;
-    size_t heads = (size_t)op.shape.heads.queries, blocks = (size_t)op.recurrence.chunk_count * heads;
-    size_t bytes = 2 * (tensor_bytes(op.q) + tensor_bytes(op.a) + heads * sizeof(float)) + blocks * sizeof(intra_chunk);
-    if (padded_key_size(op) == SMALL_KEY_SIZE)
-        launch(device, delta_intra_chunk_kernel<SMALL_KEY_SIZE>,
-               {blocks, THREADS, sizeof(intra_chunk_shared<SMALL_KEY_SIZE>)}, bytes, params);
-    else
-        launch(device, delta_intra_chunk_kernel<GPU_MAX_STATE_SIZE>,
-               {blocks, THREADS, sizeof(intra_chunk_shared<GPU_MAX_STATE_SIZE>)}, bytes, params);
+    const struct scan &op = params.op;
+    size_t blocks = (size_t)op.recurrence.chunk_count * (size_t)op.shape.heads.queries;
+    size_t bytes = 2 * tensor_bytes(op.q) + gate_bytes(op, (size_t)op.a.rows) + blocks * intra_chunk_bytes(op);
+    launch(device, scan_intra_chunk_kernel<KEY_SIZE, RULE>, {blocks, THREADS, sizeof(intra_chunk_shared<KEY_SIZE>)},
+           bytes, params);
+}
+
+void scan_compute_intra_chunk(struct device *device, const scan_backward_params &params)
+{
+    SCAN_INSTANCE(launch_intra_chunk, params.op)(device, params);
 }

@@ -1,8 +1,8 @@
-/* The delta rule's backward pass, in the chunked form, on the tensor cores (as in flash-linear-attention's chunk
+/* A scan's backward pass, in the chunked form, on the tensor cores (as in flash-linear-attention's chunk
  * kernels).
  *
  * Take one head and one chunk, whose rows form the matrices Q, K, V, O and D (the deltas). S is the state before the
- * chunk, and G is the gradient of the state after it. With b = beta / n as in delta.cuh, c = 1 / sqrt(key size), and *
+ * chunk, and G is the gradient of the state after it. With b = beta / n as in scan.cuh, c = 1 / sqrt(key size), and *
  * for the elementwise product, let
  *
  *     f[i] = the decay from the chunk's start through row i     e[i] = the decay from after row i to the chunk's end
@@ -12,15 +12,18 @@
  * Every decay is the exponential of a sum that is not positive, so nothing overflows and no decay is divided by
  * another.
  *
- *   1. For all chunks in parallel, delta_intra_chunk.cu computes f, e, P and T.
- *   2. Forward in time, delta_scans.cu computes    next S = f[last] S + K' diag(e b) D
+ *   1. For all chunks in parallel, scan_intra_chunk.cu computes f, e, P and T.
+ *   2. Forward in time, scan_states.cu computes    next S = f[last] S + K' diag(e b) D
  *   3. and backward in time                        dV = T' (P' dO + diag(e) K G)
  *                                                  earlier G = f[last] G + c Q' diag(f) dO - K' diag(f) dV.
- *   4. For all chunks in parallel, delta_gradients.cu computes the gradients of q, k and the gates. */
+ *   4. For all chunks in parallel, scan_gradients.cu computes the gradients of q, k and the gates.
+ *
+ * Mamba-2 lacks all that comes from the delta's dependence on the state. There D = V, c = 1 and T = diag(b), the
+ * earlier G has no term with K, and dV has the further term skip * dO. */
 #pragma once
 
-#include "kernels/cuda/recurrence/delta.cuh"
 #include "kernels/cuda/recurrence/fragments.cuh"
+#include "kernels/cuda/recurrence/scan.cuh"
 
 constexpr int CHUNK_FRAGMENTS = SCAN_CHUNK / FRAGMENT;
 
@@ -35,40 +38,53 @@ struct chunk_gates {
     }
 };
 
-/* The results of step 1 for one head of one chunk: P, T' and the gates. */
+/* The results of step 1 for one head of one chunk: P, T' and the gates. Mamba-2 leaves T' unused. */
 struct intra_chunk {
     blocked_tile<SCAN_CHUNK, SCAN_CHUNK> p, t_transposed;
     chunk_gates gates;
 };
 
+/* Returns the bytes of an intra_chunk that are in use. */
+static inline size_t intra_chunk_bytes(const struct scan &op)
+{
+    return sizeof(intra_chunk) - (op.rule == SCAN_DELTA ? 0 : sizeof(intra_chunk::t_transposed));
+}
+
 /* The kernels are compiled for two key sizes, this one and GPU_MAX_STATE_SIZE. Other sizes are padded with zeros. */
 constexpr int SMALL_KEY_SIZE = 32;
 
-static inline int padded_key_size(const struct delta_rule &op)
+static inline int padded_key_size(const struct scan &op)
 {
     return op.shape.heads.size <= SMALL_KEY_SIZE ? SMALL_KEY_SIZE : GPU_MAX_STATE_SIZE;
 }
+
+/* Of a function template with a key size and a rule as its parameters, this is the instance for the op. */
+#define SCAN_INSTANCE_FOR_RULE(function, size, op) \
+    ((op).rule == SCAN_DELTA ? function<size, SCAN_DELTA> : function<size, SCAN_MAMBA>)
+#define SCAN_INSTANCE(function, op)                                                               \
+    (padded_key_size(op) == SMALL_KEY_SIZE ? SCAN_INSTANCE_FOR_RULE(function, SMALL_KEY_SIZE, op) \
+                                           : SCAN_INSTANCE_FOR_RULE(function, GPU_MAX_STATE_SIZE, op))
 
 /* S and G are stored transposed, in blocks of this many value columns. */
 constexpr int BLOCK_V = 32;
 
 template <int KEY_SIZE> using state_block = blocked_tile<BLOCK_V, KEY_SIZE>;
 
-static inline HOST_DEVICE int v_block_count(const struct delta_rule &op)
+static inline HOST_DEVICE int v_block_count(const struct scan &op)
 {
     return CEIL_DIV(op.shape.value_size, BLOCK_V);
 }
 
 /* Returns the number of elements in all the heads' states, padded to whole state blocks. */
-static inline size_t padded_state_elements(const struct delta_rule &op)
+static inline size_t padded_state_elements(const struct scan &op)
 {
     return (size_t)op.shape.heads.queries * (size_t)(v_block_count(op) * BLOCK_V * padded_key_size(op));
 }
 
 /* The argument of all four steps, with pointers into the workspace. */
-struct delta_backward_params {
-    struct delta_rule op;
-    struct delta_gradients d;
+struct scan_backward_params {
+    struct scan op;
+    struct scan_gradients d;
     intra_chunk *intra;     /* [chunks][heads] */
     bf16 *states, *dstates; /* S and G: [chunks][heads][value blocks] of state_block */
     float *branch_states;   /* each inner range's last S in step 2; each branch's earliest G in step 3 */
@@ -87,7 +103,7 @@ struct delta_backward_params {
 };
 
 /* These functions launch steps 1 to 4. */
-void delta_compute_intra_chunk(struct device *device, const delta_backward_params &params);
-void delta_scan_states(struct device *device, const delta_backward_params &params);
-void delta_scan_gradients(struct device *device, const delta_backward_params &params);
-void delta_compute_gradients(struct device *device, const delta_backward_params &params);
+void scan_compute_intra_chunk(struct device *device, const scan_backward_params &params);
+void scan_carry_states(struct device *device, const scan_backward_params &params);
+void scan_carry_gradients(struct device *device, const scan_backward_params &params);
+void scan_compute_gradients(struct device *device, const scan_backward_params &params);

@@ -1,10 +1,10 @@
-/* Steps 2 and 3 of delta_backward.cuh: the scans from chunk to chunk, of the state forward in time and of its gradient
+/* Steps 2 and 3 of scan_backward.cuh: the scans from chunk to chunk, of the state forward in time and of its gradient
  * backward in time.
  *
  * A block takes COLUMNS value columns of one head through a tree's inner ranges, or through one leaf. Each warp keeps
  * 16 rows of S' or G' in accumulators. Everything is transposed, so that each matmul's result is the A operand of the
  * next, and the warps of a block share only their inputs. */
-#include "kernels/cuda/recurrence/delta_backward.cuh"
+#include "kernels/cuda/recurrence/scan_backward.cuh"
 
 constexpr int THREADS = 128, COLUMNS = THREADS / WARP * FRAGMENT;
 
@@ -17,7 +17,7 @@ struct scan_task {
     bool has_columns;
 };
 
-INLINE scan_task task_of(const struct delta_rule &op)
+INLINE scan_task task_of(const struct scan &op)
 {
     int column_blocks = CEIL_DIV(op.shape.value_size, COLUMNS), heads = op.shape.heads.queries, block = (int)blockIdx.x;
     scan_task task = {block / column_blocks / heads, block / column_blocks % heads, block % column_blocks * COLUMNS,
@@ -39,7 +39,7 @@ template <int KEY_SIZE> struct warp_state {
 
     /* A branch state is stored in register order, so a thread reads only what the thread in the same position wrote:
      * itself, or its counterpart in an earlier launch. */
-    INLINE float4 *branch_state_at(const delta_backward_params &params, const scan_task &task, int index) const
+    INLINE float4 *branch_state_at(const scan_backward_params &params, const scan_task &task, int index) const
     {
         size_t first_value =
             ((size_t)index * params.op.shape.heads.queries + task.head) * v_block_count(params.op) * BLOCK_V +
@@ -47,7 +47,7 @@ template <int KEY_SIZE> struct warp_state {
         return (float4 *)(params.branch_states + first_value * KEY_SIZE) + threadIdx.x % WARP;
     }
 
-    INLINE void add_branch_state(const delta_backward_params &params, const scan_task &task, int index)
+    INLINE void add_branch_state(const scan_backward_params &params, const scan_task &task, int index)
     {
         const float4 *from = branch_state_at(params, task, index);
         UNROLLED
@@ -58,7 +58,7 @@ template <int KEY_SIZE> struct warp_state {
         }
     }
 
-    INLINE void store_branch_state(const delta_backward_params &params, const scan_task &task, int index) const
+    INLINE void store_branch_state(const scan_backward_params &params, const scan_task &task, int index) const
     {
         float4 *to = branch_state_at(params, task, index);
         UNROLLED
@@ -69,7 +69,7 @@ template <int KEY_SIZE> struct warp_state {
     }
 
     /* Rounds the state to bf16 in `packed`, and stores it as a chunk's S or G. */
-    INLINE void save_for_chunk(const delta_backward_params &params, const scan_task &task, bf16 *all, int chunk,
+    INLINE void save_for_chunk(const scan_backward_params &params, const scan_task &task, bf16 *all, int chunk,
                                operand_fragment (&packed)[FRAGMENTS])
     {
         int column = task.first_column + task.fragment * FRAGMENT;
@@ -126,9 +126,9 @@ INLINE void advance_state(states_stage<KEY_SIZE> &stage, int fragment, warp_stat
 /* In both scans the two stages keep alternating from one range to the next, so that a range's first copy needs no
  * barrier. */
 template <int KEY_SIZE>
-static __global__ void LAUNCH_BOUNDS(THREADS) delta_state_scan_kernel(delta_backward_params params, bool inner)
+static __global__ void LAUNCH_BOUNDS(THREADS) scan_states_kernel(scan_backward_params params, bool inner)
 {
-    const struct delta_rule &op = params.op;
+    const struct scan &op = params.op;
     const scan_task task = task_of(op);
     auto &stages = shared<states_stage<KEY_SIZE>[2]>();
     int buffer = 0;
@@ -179,7 +179,7 @@ template <int KEY_SIZE> struct gradients_shared {
 };
 
 /* Computes dV' = (dO' P + G' K' diag(e)) T, where P and T are lower triangular. */
-template <int KEY_SIZE>
+template <scan_rule RULE, int KEY_SIZE>
 INLINE void value_gradients(gradients_stage<KEY_SIZE> &stage, const operand_fragment (&g)[KEY_SIZE / FRAGMENT],
                             const operand_fragment (&dout)[CHUNK_FRAGMENTS], acc_fragment (&dv)[CHUNK_FRAGMENTS])
 {
@@ -199,17 +199,22 @@ INLINE void value_gradients(gradients_stage<KEY_SIZE> &stage, const operand_frag
     }
     UNROLLED
     for (int i = CHUNK_FRAGMENTS - 1; i >= 0; i--) {
-        operand_fragment packed = before_t[i].packed();
-        UNROLLED
-        for (int j = 0; j <= i; j++)
-            dv[j].add_matmul(packed, load_b_transposed(stage.intra.t_transposed, j, i));
+        if constexpr (RULE == SCAN_DELTA) {
+            operand_fragment packed = before_t[i].packed();
+            UNROLLED
+            for (int j = 0; j <= i; j++)
+                dv[j].add_matmul(packed, load_b_transposed(stage.intra.t_transposed, j, i));
+        } else {
+            dv[i] = before_t[i];
+            dv[i].map([&](float x, int, int j) { return x * stage.intra.gates.b[i * FRAGMENT + j]; });
+        }
     }
 }
 
 /* Computes a chunk's dV, and takes G back through the chunk, except for the term with Q. The A operand of that term is
  * left in `dout`. */
-template <int KEY_SIZE>
-INLINE void step_gradient_back(gradients_stage<KEY_SIZE> &stage, int fragment, float scale,
+template <scan_rule RULE, int KEY_SIZE>
+INLINE void step_gradient_back(gradients_stage<KEY_SIZE> &stage, int fragment, output_factors factors,
                                const operand_fragment (&g)[KEY_SIZE / FRAGMENT], warp_state<KEY_SIZE> &state,
                                operand_fragment (&dout)[CHUNK_FRAGMENTS])
 {
@@ -219,12 +224,15 @@ INLINE void step_gradient_back(gradients_stage<KEY_SIZE> &stage, int fragment, f
     UNROLLED
     for (int i = 0; i < CHUNK_FRAGMENTS; i++)
         dout[i] = load_a_transposed(stage.values, i, fragment);
-    value_gradients(stage, g, dout, dv);
+    value_gradients<RULE>(stage, g, dout, dv);
     __syncwarp(); /* for the memory model: all lanes have read the dO that is overwritten below, as mma ensures */
     UNROLLED
     for (int i = 0; i < CHUNK_FRAGMENTS; i++) {
         acc_fragment scaled_dout = to_acc(dout[i]);
-        scaled_dout.map([&](float x, int, int j) { return x * (scale * gates.decay_from_start[i * FRAGMENT + j]); });
+        if constexpr (RULE == SCAN_MAMBA)
+            dv[i].add_scaled(factors.skip, scaled_dout);
+        scaled_dout.map(
+            [&](float x, int, int j) { return x * (factors.scale * gates.decay_from_start[i * FRAGMENT + j]); });
         dout[i] = scaled_dout.packed();
         operand_fragment unscaled = dv[i].packed();
         dv[i].map([&](float x, int, int j) { return -x * gates.decay_from_start[i * FRAGMENT + j]; });
@@ -236,7 +244,8 @@ INLINE void step_gradient_back(gradients_stage<KEY_SIZE> &stage, int fragment, f
                 (bf16)(unscaled.pairs[element / 2] >> element % 2 * 16);
     }
     state.decay(gates);
-    state.add_matmul(scaled, stage.k);
+    if constexpr (RULE == SCAN_DELTA)
+        state.add_matmul(scaled, stage.k);
 }
 
 INLINE void store_values(value_tile &tile, struct tensor to, struct scan_chunk chunk)
@@ -249,12 +258,13 @@ INLINE void store_values(value_tile &tile, struct tensor to, struct scan_chunk c
                      *(const uint4 *)tile.at(row, column));
 }
 
-template <int KEY_SIZE>
-static __global__ void LAUNCH_BOUNDS(THREADS) delta_gradient_scan_kernel(delta_backward_params params, bool inner)
+template <int KEY_SIZE, scan_rule RULE>
+static __global__ void LAUNCH_BOUNDS(THREADS) scan_state_gradients_kernel(scan_backward_params params, bool inner)
 {
-    const struct delta_rule &op = params.op;
+    const struct scan &op = params.op;
     const struct scan_range *ranges = op.recurrence.ranges;
     const scan_task task = task_of(op);
+    const output_factors factors = output_factors_of<RULE>(op, task.head);
     gradients_shared<KEY_SIZE> &smem = shared<gradients_shared<KEY_SIZE>>();
     int buffer = 0;
     for_each_range<true>(op.recurrence, inner, task.index, [&](const struct scan_range &range) {
@@ -264,7 +274,11 @@ static __global__ void LAUNCH_BOUNDS(THREADS) delta_gradient_scan_kernel(delta_b
             fill_tile_async<THREADS>(stage.k, key_columns(op, op.k, task.head), chunk.first_row, chunk.rows);
             fill_tile_async<THREADS>(stage.values, value_columns(op, params.d.out, task.head, task.first_column),
                                      chunk.first_row, chunk.rows);
-            copy_struct_async<THREADS>(stage.intra, params.intra_chunk_of(range.first_chunk + i, task.head));
+            const intra_chunk &intra = params.intra_chunk_of(range.first_chunk + i, task.head);
+            copy_struct_async<THREADS>(stage.intra.p, intra.p);
+            copy_struct_async<THREADS>(stage.intra.gates, intra.gates);
+            if constexpr (RULE == SCAN_DELTA)
+                copy_struct_async<THREADS>(stage.intra.t_transposed, intra.t_transposed);
         };
         int last = (range.rows - 1) / SCAN_CHUNK;
         prefetch(last);
@@ -289,7 +303,7 @@ static __global__ void LAUNCH_BOUNDS(THREADS) delta_gradient_scan_kernel(delta_b
             operand_fragment g[KEY_SIZE / FRAGMENT], dout[CHUNK_FRAGMENTS] = {};
             if (task.has_columns) {
                 state.save_for_chunk(params, task, params.dstates, range.first_chunk + i, g);
-                step_gradient_back(stage, task.fragment, output_scale(op), g, state, dout);
+                step_gradient_back<RULE>(stage, task.fragment, factors, g, state, dout);
             }
             cp_async_wait<1>();
             __syncthreads();
@@ -302,49 +316,48 @@ static __global__ void LAUNCH_BOUNDS(THREADS) delta_gradient_scan_kernel(delta_b
     });
 }
 
-static size_t block_count(const struct delta_rule &op, const scan_phase &phase)
+static size_t block_count(const struct scan &op, const scan_phase &phase)
 {
     return phase.tasks * (size_t)op.shape.heads.queries * (size_t)CEIL_DIV(op.shape.value_size, COLUMNS);
 }
 
-template <int KEY_SIZE> static void scan_states(struct device *device, const delta_backward_params &params, bool inner)
+template <int KEY_SIZE> static void launch_states(struct device *device, const scan_backward_params &params, bool inner)
 {
-    const struct delta_rule &op = params.op;
+    const struct scan &op = params.op;
     scan_phase phase = phase_of(op, inner);
     size_t elements = padded_state_elements(op), heads = (size_t)op.shape.heads.queries;
     size_t bytes = phase.rows * (key_row_bytes(op) + value_row_bytes(op)) +
                    phase.chunks * (heads * sizeof(chunk_gates) + elements * sizeof(bf16)) +
                    phase.slots * elements * sizeof(float);
-    launch(device, delta_state_scan_kernel<KEY_SIZE>,
-           {block_count(op, phase), THREADS, 2 * sizeof(states_stage<KEY_SIZE>)}, bytes, params, inner);
+    launch(device, scan_states_kernel<KEY_SIZE>, {block_count(op, phase), THREADS, 2 * sizeof(states_stage<KEY_SIZE>)},
+           bytes, params, inner);
 }
 
-template <int KEY_SIZE>
-static void scan_gradients(struct device *device, const delta_backward_params &params, bool inner)
+template <int KEY_SIZE, scan_rule RULE>
+static void launch_gradients(struct device *device, const scan_backward_params &params, bool inner)
 {
-    const struct delta_rule &op = params.op;
+    const struct scan &op = params.op;
     scan_phase phase = phase_of(op, inner);
     size_t elements = padded_state_elements(op), heads = (size_t)op.shape.heads.queries;
     size_t children = inner ? (size_t)(op.recurrence.range_count - op.recurrence.tree_count) : 0;
     size_t bytes = 2 * phase.rows * (key_row_bytes(op) + value_row_bytes(op)) +
-                   phase.chunks * (heads * sizeof(intra_chunk) + elements * sizeof(bf16)) +
+                   phase.chunks * (heads * intra_chunk_bytes(op) + elements * sizeof(bf16)) +
                    (phase.branches + children) * elements * sizeof(float);
-    launch(device, delta_gradient_scan_kernel<KEY_SIZE>,
+    launch(device, scan_state_gradients_kernel<KEY_SIZE, RULE>,
            {block_count(op, phase), THREADS, sizeof(gradients_shared<KEY_SIZE>)}, bytes, params, inner);
 }
 
-void delta_scan_states(struct device *device, const delta_backward_params &params)
+void scan_carry_states(struct device *device, const scan_backward_params &params)
 {
-    auto scan =
-        padded_key_size(params.op) == SMALL_KEY_SIZE ? scan_states<SMALL_KEY_SIZE> : scan_states<GPU_MAX_STATE_SIZE>;
-    scan(device, params, true);
-    scan(device, params, false);
+    auto launch_phase = padded_key_size(params.op) == SMALL_KEY_SIZE ? launch_states<SMALL_KEY_SIZE>
+                                                                     : launch_states<GPU_MAX_STATE_SIZE>;
+    launch_phase(device, params, true);
+    launch_phase(device, params, false);
 }
 
-void delta_scan_gradients(struct device *device, const delta_backward_params &params)
+void scan_carry_gradients(struct device *device, const scan_backward_params &params)
 {
-    auto scan = padded_key_size(params.op) == SMALL_KEY_SIZE ? scan_gradients<SMALL_KEY_SIZE>
-                                                             : scan_gradients<GPU_MAX_STATE_SIZE>;
-    scan(device, params, false);
-    scan(device, params, true);
+    auto launch_phase = SCAN_INSTANCE(launch_gradients, params.op);
+    launch_phase(device, params, false);
+    launch_phase(device, params, true);
 }
