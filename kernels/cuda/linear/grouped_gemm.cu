@@ -242,7 +242,7 @@ __global__ void LAUNCH_BOUNDS(Config::WARPS *WARP) grouped_gemm_kernel(const pro
     });
     if (op.accumulates)
         add_output(acc, op, warp_tile, panel);
-    store_panel(acc, op, warp_tile, panel);
+    store_panel<BACKWARD>(acc, op, warp_tile, panel);
 }
 
 size_t bytes_moved(const projection &op, const struct routing *routing)

@@ -262,21 +262,18 @@ template <bool GATED, int COUNT>
 INLINE void store_activation(const projection &op, const lane_vectors &vectors, const uint4 (&gate)[COUNT],
                              uint4 (&up)[COUNT])
 {
-    float scales[COUNT];
-    UNROLLED
-    for (int r = 0; r < COUNT; r++)
-        scales[r] = r < vectors.rows ? activation_scale(op.activation, vectors.first_row + 8 * r) : 0;
     UNROLLED
     for (int r = 0; r < COUNT; r++) {
+        const float scale = r < vectors.rows ? activation_scale(op.activation, vectors.first_row + 8 * r) : 0;
         float hidden[VEC];
         UNROLLED
         for (int i = 0; i < VEC; i++) {
             if constexpr (GATED) {
                 const glu_factors f = glu_factors_of(op.glu, element_of(gate[r], i), element_of(up[r], i));
-                hidden[i] = f.gate * f.up * scales[r];
+                hidden[i] = f.gate * f.up * scale;
             } else {
                 const float root = relu(element_of(up[r], i));
-                hidden[i] = root * root * scales[r];
+                hidden[i] = root * root * scale;
             }
         }
         up[r] = pack_vector(hidden);
@@ -285,25 +282,44 @@ INLINE void store_activation(const projection &op, const lane_vectors &vectors, 
     store_rows(bf16_row(to, vectors.first_row) + vectors.first, 8 * to.stride, vectors.rows, vectors.remaining, up);
 }
 
-/* Adds the bias, and stores `out` and the activation, each if it is wanted. */
-template <int M_TILES>
+/* Adds the bias, of the parts that have one, to the accumulators. */
+template <int M_TILES> INLINE void add_bias(panel_acc<M_TILES> &acc, const projection &op, expert_tile tile, int panel)
+{
+    UNROLLED
+    for (int side = 0; side < 2; side++) {
+        const lane_vectors vectors = find_lane_vectors(op, tile, panel, side);
+        const projection_part &part = op.parts[vectors.part];
+        if (!part.bias)
+            continue;
+        float bias[VEC];
+        load_vector(bias, part.bias + (size_t)tile.expert * part.outputs + vectors.first, vectors.remaining);
+        UNROLLED
+        for (int r = 0; r < 2 * M_TILES; r++) {
+            const float scale = op.bias_scales && r < vectors.rows ? op.bias_scales[vectors.first_row + 8 * r] : 1;
+            UNROLLED
+            for (int i = 0; i < VEC; i++)
+                acc[r / 2][i][r % 2 * 2 + side] = fmaf(bias[i], scale, acc[r / 2][i][r % 2 * 2 + side]);
+        }
+    }
+}
+
+/* Adds the bias, and stores `out` and the activation, each if it is wanted. A kernel that serves only the BACKWARD pass
+ * leaves out the code for the bias and the activation. */
+template <bool BACKWARD = false, int M_TILES>
 INLINE void store_panel(panel_acc<M_TILES> &acc, const projection &op, expert_tile tile, int panel)
 {
+    if (!BACKWARD)
+        add_bias(acc, op, tile, panel);
     uint4 bits[2][2 * M_TILES];
     UNROLLED
     for (int side = 0; side < 2; side++) {
         const lane_vectors vectors = find_lane_vectors(op, tile, panel, side);
-        float bias[VEC] = {};
-        const projection_part &part = op.parts[vectors.part];
-        if (part.bias)
-            load_vector(bias, part.bias + (size_t)tile.expert * part.outputs + vectors.first, vectors.remaining);
         UNROLLED
         for (int r = 0; r < 2 * M_TILES; r++) {
-            const float bias_scale = op.bias_scales && r < vectors.rows ? op.bias_scales[vectors.first_row + 8 * r] : 1;
             float x[VEC];
             UNROLLED
             for (int i = 0; i < VEC; i++)
-                x[i] = fmaf(bias[i], bias_scale, acc[r / 2][i][r % 2 * 2 + side]);
+                x[i] = acc[r / 2][i][r % 2 * 2 + side];
             bits[side][r] = pack_vector(x);
             if (op.out.dtype == DTYPE_F32 && r < vectors.rows)
                 store_vector((float *)op.out.data + vectors.offset + r * vectors.stride, vectors.remaining, x);
@@ -312,9 +328,11 @@ INLINE void store_panel(panel_acc<M_TILES> &acc, const projection &op, expert_ti
             store_rows((bf16 *)op.out.data + vectors.offset, vectors.stride, vectors.rows, vectors.remaining,
                        bits[side]);
     }
+    if (BACKWARD || !op.activation.hidden.data)
+        return;
     if (has_glu(op)) {
         store_activation<true>(op, find_lane_vectors(op, tile, panel, 0), bits[0], bits[1]);
-    } else if (op.activation.hidden.data) {
+    } else {
         UNROLLED
         for (int side = 0; side < 2; side++)
             store_activation<false>(op, find_lane_vectors(op, tile, panel, side), bits[side], bits[side]);
