@@ -74,7 +74,8 @@ libtinkerd_a_SOURCES = \
 	engine/worker/adapter_table.c engine/worker/adapter_table.h engine/worker/transfer.c engine/worker/transfer.h \
 	engine/worker/worker.c engine/worker/worker.h \
 	kernels/batch.h kernels/device.h kernels/dtype.h kernels/loss_gradient.h kernels/random_matrix.h kernels/tensor.h \
-	kernels/cpu/cpu.c kernels/cpu/cpu.h kernels/cpu/state.h kernels/cpu/weights.c \
+	kernels/format.h kernels/matrix_source.h kernels/region.h \
+	kernels/cpu/cpu.c kernels/cpu/cpu.h kernels/cpu/state.h kernels/cpu/weights.c kernels/cpu/weights.h \
 	kernels/ops/activation.h \
 	kernels/ops/attention.h kernels/ops/linear.h kernels/ops/logits.h kernels/ops/recurrence.h kernels/ops/rows.h kernels/ops/selection.h \
 	launcher/devices.c launcher/devices.h launcher/plan.c launcher/print.c launcher/print.h launcher/slurm.c \

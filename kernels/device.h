@@ -20,6 +20,7 @@
  * batch. */
 #pragma once
 
+#include "kernels/matrix_source.h"
 #include "kernels/ops/attention.h"
 #include "kernels/ops/linear.h"
 #include "kernels/ops/logits.h"
@@ -65,17 +66,19 @@ struct device {
     void (*zero)(struct device *device, void *memory, size_t size);
     void (*wait)(struct device *device); /* returns when all earlier operations have finished */
 
-    /* Frozen weights are packed once, on the host, into the layout that the device's kernels read. `pack` reads a
-     * row-major `source` whose rows are `stride` elements apart, and writes `packed_size` bytes to `host`.
+    /* Frozen weights are packed once, on the host, into the layout that the device's kernels read. `pack` writes
+     * `packed_size` bytes to `host`. A quantized `shape` has the source's own quantization, and keeps its codes and
+     * scales. A plain one may come from any source, and has the source's dtype or else that of the activations.
      * `map_weights` makes packed weights readable by the device, and returns their device address or NULL with an
      * error. The host memory must outlive that view. */
     const char *weight_layout; /* names the packed layout, for caches of packed weights */
     size_t (*packed_size)(const struct matrix *shape);
-    void (*pack)(const struct matrix *source, size_t stride, void *host);
+    void (*pack)(const struct matrix *shape, const struct matrix_source *source, void *host);
     const void *(*map_weights)(struct device *device, const void *host, size_t size, struct error *err);
     void (*unmap_weights)(struct device *device, const void *view);
 
-    /* Fills a packed bf16 matrix with random weights. Its memory must be fresh from `allocate`, and so still zero. */
+    /* Fills a packed matrix, which is bf16 or quantized, with random weights. Its memory must be fresh from `allocate`,
+     * and so still zero. */
     void (*randomize)(struct device *device, const struct matrix *packed, const struct random_matrix *random);
 
     struct linear_ops linear;

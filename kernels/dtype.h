@@ -20,7 +20,7 @@ static inline HOST_DEVICE size_t dtype_size(enum dtype dtype)
     return dtype == DTYPE_F32 ? 4 : 2;
 }
 
-static inline float float_from_bits(uint32_t bits)
+static inline HOST_DEVICE float float_from_bits(uint32_t bits)
 {
     float value;
     memcpy(&value, &bits, sizeof value);
@@ -36,7 +36,7 @@ static inline uint16_t bf16_from_float(float value)
     return (uint16_t)(is_nan ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16);
 }
 
-static inline float float_from_f16(uint16_t half)
+static inline HOST_DEVICE float float_from_f16(uint16_t half)
 {
     uint32_t magnitude = (uint32_t)(half & 0x7fff) << 13;
     bool special = (half & 0x7c00) == 0x7c00; /* infinity or NaN */
@@ -46,7 +46,7 @@ static inline float float_from_f16(uint16_t half)
 }
 
 /* Returns element `index` of an array as a float. The array need not be aligned. */
-static inline float dtype_read(enum dtype dtype, const void *data, size_t index)
+static inline HOST_DEVICE float dtype_read(enum dtype dtype, const void *data, size_t index)
 {
     uint32_t bits = 0;
     memcpy(&bits, (const char *)data + index * dtype_size(dtype), dtype_size(dtype));

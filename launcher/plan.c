@@ -9,6 +9,7 @@
 #include "launcher/subcommands.h"
 #include "model/files/config_file.h"
 #include "model/files/hub.h"
+#include "model/files/load_plan.h"
 
 #include <stdlib.h>
 
@@ -51,7 +52,8 @@ static bool describe_hosts(const struct options *options, const struct hostlist 
     return true;
 }
 
-/* Assigns the memory budgets, if every group has a model. Only each model's config.json is needed. */
+/* Assigns the memory budgets, if every group has a model. Only each model's config.json is needed, and the index
+ * of its weights is checked if it is there. */
 static bool plan_memory(struct rank_placement *placement, const struct options *options, struct error *err)
 {
     static struct model_config configs[MAX_GROUPS];
@@ -62,7 +64,8 @@ static bool plan_memory(struct rank_placement *placement, const struct options *
             return true;
         if (!hub_from_environment(&hub, err) ||
             !hub_locate(&hub, options->groups[i].model, options->groups[i].revision, HUB_CONFIG, &location, err) ||
-            !config_file_read(location.directory, &configs[i], err))
+            !config_file_read(location.directory, &configs[i], err) ||
+            (!options->random_weights && !load_plan_check_index(location.directory, &configs[i], err)))
             return false;
     }
     return memory_budgets_assign(placement, options, configs, err);

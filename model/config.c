@@ -58,6 +58,15 @@ uint32_t config_blocks_of(const struct model_config *config, int layer)
 }
 
 /* Comparing bytes is safe because a config is zeroed, padding included, before it is filled in. */
+struct quantization config_quantization(const struct model_config *config, int layer, int block, int tensor,
+                                        int first_input)
+{
+    const struct quantization_config *all = &config->quantization;
+    if (!(all->tensors[block] >> tensor & 1) || !layer_set_has(&all->layers[block], layer))
+        return (struct quantization){FORMAT_PLAIN};
+    return (struct quantization){all->format, all->scale_type, all->block_columns, first_input % all->block_columns};
+}
+
 bool config_equal(const struct model_config *a, const struct model_config *b)
 {
     return memcmp((const char *)a, (const char *)b, sizeof *a) == 0;

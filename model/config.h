@@ -9,7 +9,7 @@
 #pragma once
 
 #include "base/error.h"
-#include "kernels/dtype.h"
+#include "kernels/format.h"
 
 #define MAX_END_TOKENS 16
 #define MAX_LAYERS 1024
@@ -45,6 +45,16 @@ struct block_config {
     _Alignas(double) char settings[MAX_SETTINGS_SIZE]; /* the kind's own structure of settings */
 };
 
+/* What config.json says about quantized weights: all zeros if it has none. The files decide which tensors are
+ * quantized, and this predicts it, for memory estimates and for random weights. */
+struct quantization_config {
+    enum format format;
+    enum scale_type scale_type;
+    int block_rows, block_columns;       /* the weights that share a scale */
+    uint64_t tensors[MAX_BLOCKS];        /* for each block, the bit 1 << index for each tensor that stays quantized */
+    struct layer_set layers[MAX_BLOCKS]; /* for each block, the layers in which those tensors are quantized */
+};
+
 /* It holds no pointers, so it may be copied and sent between ranks. Each field needs a row in
  * model/files/settings_hash.c, which says whether it is part of the model's fingerprint. */
 struct model_config { /* NOLINT(clang-analyzer-optin.performance.Padding): configs are few */
@@ -55,6 +65,7 @@ struct model_config { /* NOLINT(clang-analyzer-optin.performance.Padding): confi
     bool zero_centered_norms; /* RMSNorm multiplies by 1 + the stored weight */
     bool tied_embeddings;
     enum dtype dtype; /* as config.json declares it; each tensor is read in its own */
+    struct quantization_config quantization;
 
     int block_count;
     struct block_config blocks[MAX_BLOCKS + 1]; /* the last is used only by a config that is then refused */
@@ -89,5 +100,9 @@ static inline int config_count(const struct model_config *config, int block)
 
 /* Returns a mask with the bit 1 << block for each of the layer's blocks. */
 uint32_t config_blocks_of(const struct model_config *config, int layer);
+
+/* Returns how config.json predicts that a slice of a block's tensor is quantized, given the slice's first input. */
+struct quantization config_quantization(const struct model_config *config, int layer, int block, int tensor,
+                                        int first_input);
 
 bool config_equal(const struct model_config *a, const struct model_config *b);

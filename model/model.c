@@ -22,6 +22,7 @@ struct linear model_linear(const struct model *model, int layer, int block, int 
     int inputs = parts->shard.inputs.count, width = 0;
     for (int i = 0; i < op.part_count; i++) {
         struct matrix shape = {NULL, activations, parts[i].shard.outputs.count, inputs};
+        shape.quantization = config_quantization(&model->config, layer, block, first + i, parts->shard.inputs.first);
         op.parts[i] = (struct linear_part){model->weights.tensors ? weights[i].matrix : shape, weights[i].vector, -1};
         width += shape.outputs;
     }
@@ -41,13 +42,13 @@ static bool check_device(const struct model_config *config, const struct device 
 }
 
 /* Lets the device choose its GEMM algorithms for each fused set of projections. A block has the same shapes in all its
- * layers, so the first stands for the others. */
+ * layers, but not always the same formats. */
 static bool prepare_projections(struct model *model, struct error *err)
 {
     const struct model_config *config = &model->config;
     struct device *device = model->device;
     for (struct tensor_cursor at = {0}; device->linear.prepare && shard_next_tensor(config, &model->shard, &at);) {
-        if (!tensor_spec_begins_dense_set(at.spec) || layer_set_count(&config->blocks[at.block].layers, at.layer) > 0)
+        if (!tensor_spec_begins_dense_set(at.spec))
             continue;
         struct linear op = model_linear(model, at.layer, at.block, at.index, 0);
         if (!device->linear.prepare(device, &op, err))

@@ -27,11 +27,13 @@ struct distribution {
 
 #define RANDOM_BIASES ((struct distribution){0, 0.25F})
 
-/* A stored tensor in which several of a block's tensors lie one above the other. If they are experts' matrices, it has
- * that whole stack once for each expert. */
+/* A stored tensor in which several of a block's tensors lie one above the other. If they are the matrices of experts or
+ * of heads, it has that whole stack once for each expert or head. */
 struct stack {
     const char *name;    /* within the block's module; NULL if the tensor is stored alone */
     int first_row, rows; /* where this tensor starts, and the rows of the stack */
+    bool interleaved;    /* this tensor has every second row, from `first_row` on */
+    bool inputs_first;   /* unless it is quantized, each expert's stack is stored transposed, as [inputs][rows] */
 };
 
 /* One entry of a block's tensor list. It is either a projection, whose matrix is packed for the device's matrix
@@ -57,10 +59,18 @@ struct tensor_spec {
     bool fp32_output;  /* its output is fp32 on every device */
     bool has_bias;
 
-    /* Only for a projection of which each routed expert has a matrix of its own. */
+    /* Only for a projection of which each routed expert has a matrix of its own. Its biases are stored as STACK_bias
+     * [experts][rows of the stack], and are loaded as [local experts][outputs] on every rank. */
     int experts, experts_per_token;
     struct range local_experts;
     const char *expert_name; /* files without the stack store the matrices as experts.INDEX.EXPERT_NAME.weight */
+
+    /* Only for a frozen projection of which each head has a matrix of [outputs][inputs], in a stack such as
+     * "kv_b_proj.weight". The local heads' matrices are `expert_stride` apart, and are never left quantized. The block
+     * makes its own calls with them. */
+    int heads;
+    struct range local_heads;
+    bool transposed; /* the stack has `inputs` rows of `outputs` columns for the matrix */
 };
 
 /* What a block keeps of each sequence when sampling, on this rank. */
@@ -143,10 +153,23 @@ static inline struct cache_spec shard_cache(const struct model_config *config, c
 /* Returns the number of projections in the fused set that begins with `first`. */
 int tensor_spec_fused_count(const struct block_spec *block, int first);
 
-/* Returns whether the tensor is the first of a fused set of projections that are not experts'. */
+/* Returns the experts or heads whose matrices the rank holds, or else {0, 1}. */
+static inline struct range tensor_spec_local_copies(const struct tensor_spec *spec)
+{
+    return spec->experts > 0 ? spec->local_experts : spec->heads > 0 ? spec->local_heads : (struct range){0, 1};
+}
+
+/* Returns whether the tensor stays quantized in memory if it is in the files. The others are widened when they are
+ * loaded: vectors, the matrices of heads, and routers, which are frozen projections with an fp32 output. */
+static inline bool tensor_spec_keeps_format(const struct tensor_spec *spec)
+{
+    return !spec->is_vector && spec->heads == 0 && !(spec->fp32_output && spec->lora == LORA_FROZEN);
+}
+
+/* Returns whether the tensor is the first of a fused set of projections that are not those of experts or heads. */
 static inline bool tensor_spec_begins_dense_set(const struct tensor_spec *spec)
 {
-    return spec->name && !spec->is_vector && !spec->fused && spec->experts == 0;
+    return spec->name && !spec->is_vector && !spec->fused && spec->experts == 0 && spec->heads == 0;
 }
 
 /* The rest of this file is for blocks that describe themselves. */

@@ -1,10 +1,9 @@
-/* The CPU device's memory, its layout of packed weights, and the choice of instruction set. The kernels themselves are
- * in kernels/cpu/ops/. */
+/* The CPU device's memory, and the choice of instruction set. The kernels themselves are in kernels/cpu/ops/. */
 #include "kernels/cpu/cpu.h"
 
 #include "base/memory.h"
 #include "base/text.h"
-#include "kernels/cpu/state.h"
+#include "kernels/cpu/weights.h"
 
 #include <limits.h>
 #include <stdlib.h>
@@ -74,30 +73,6 @@ static void zero(struct device *device, void *memory, size_t size)
     memset(memory, 0, size);
 }
 
-/* The size is rounded up, so that a matrix that directly follows another is aligned too. */
-static size_t packed_size(const struct matrix *shape)
-{
-    return ROUND_UP(ROUND_UP((size_t)shape->outputs, LANES) * (size_t)shape->inputs * dtype_size(shape->dtype), 256);
-}
-
-/* Packs a matrix into "panels" of LANES outputs each: [outputs / LANES][inputs][LANES], with the last panel padded with
- * zeros. A matmul thus reads each panel sequentially, one vector for each input. */
-static void pack(const struct matrix *source, size_t stride, void *host)
-{
-    size_t element_size = dtype_size(source->dtype), inputs = (size_t)source->inputs;
-    memset(host, 0, packed_size(source));
-    for (size_t row = 0; row < (size_t)source->outputs; row++) {
-        const char *from = (const char *)source->data + row * stride * element_size;
-        char *to = (char *)host + (row / LANES * inputs * LANES + row % LANES) * element_size;
-        for (size_t i = 0; i < inputs; i++) {
-            if (element_size == 2)
-                memcpy(to + i * LANES * 2, from + i * 2, 2);
-            else
-                memcpy(to + i * LANES * 4, from + i * 4, 4);
-        }
-    }
-}
-
 static const void *map_weights(struct device *device, const void *host, size_t size, struct error *err)
 {
     (void)device, (void)size, (void)err;
@@ -156,8 +131,8 @@ static struct device device_template(int threads)
         .zero = zero,
         .wait = wait_for_nothing,
         .weight_layout = "cpu-panels-1",
-        .packed_size = packed_size,
-        .pack = pack,
+        .packed_size = cpu_packed_size,
+        .pack = cpu_pack,
         .map_weights = map_weights,
         .unmap_weights = unmap_weights,
         .randomize = cpu_randomize,

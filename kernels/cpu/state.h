@@ -19,9 +19,6 @@ static inline struct cpu *cpu_of(struct device *device)
     return device->state;
 }
 
-/* Implements `device.randomize`. */
-void cpu_randomize(struct device *device, const struct matrix *packed, const struct random_matrix *random);
-
 /* Each of these fills in the device's operations with the kernels of one instruction set. */
 void cpu_install_portable(struct device *device);
 void cpu_install_avx2(struct device *device);

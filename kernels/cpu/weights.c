@@ -1,6 +1,109 @@
-/* Generates random weights (kernels/random_matrix.h) directly in the CPU's packed layout. */
-#include "base/memory.h"
-#include "kernels/cpu/state.h"
+/* Packs weights into the CPU's layout, and generates random weights (kernels/random_matrix.h) directly in it. */
+#include "kernels/cpu/weights.h"
+
+/* The size is rounded up, so that a matrix that directly follows another is aligned too. */
+size_t cpu_packed_size(const struct matrix *shape)
+{
+    return ROUND_UP(CEIL_DIV((size_t)shape->outputs, LANES) * panel_bytes(shape), 256);
+}
+
+static void pack_plain(const struct matrix *shape, const struct matrix_source *source, size_t output, uint8_t *panel)
+{
+    size_t size = dtype_size(shape->dtype), inputs = (size_t)shape->inputs;
+    uint8_t *to = panel + output % LANES * size;
+    if (source->format != FORMAT_PLAIN) {
+        for (size_t i = 0; i < inputs; i++)
+            ((float *)to)[i * LANES] = source_element(source, output, i);
+        return;
+    }
+    struct region start = region_at(source->region, (uint32_t)output, 0);
+    const uint8_t *from = source->data + start.row * source->row_bytes + start.column * size;
+    size_t stride = start.transposed ? source->row_bytes : size;
+    for (size_t i = 0; i < inputs; i++) {
+        if (size == 2)
+            memcpy(to + i * LANES * 2, from + i * stride, 2);
+        else
+            memcpy(to + i * LANES * 4, from + i * stride, 4);
+    }
+}
+
+/* Where the codes and scales of one output of a quantized matrix come from: `source`, or else `random`. */
+struct origin {
+    const struct matrix_source *source;
+    const struct random_matrix *random;
+};
+
+static uint32_t code_of(struct origin origin, enum format format, size_t output, size_t input)
+{
+    return origin.source ? source_code(origin.source, output, input)
+                         : random_matrix_code(origin.random, format, (uint32_t)output, (uint32_t)input);
+}
+
+/* Returns the word for the eight 4-bit codes that are stored in order at `from`. */
+static uint32_t reorder_nibbles(const uint8_t *from)
+{
+    uint32_t stored, word = 0;
+    memcpy(&stored, from, sizeof stored);
+    for (size_t i = 0; i < STEP_INPUTS; i++)
+        word |= (stored >> 4 * i & 15) << step_nibble_shift(i);
+    return word;
+}
+
+/* Writes an output's codes for the places [first, end), which are all in one step. The step must start out as zeros. */
+static void put_codes(const struct quantization *quantization, struct origin origin, size_t output, size_t first,
+                      size_t end, uint8_t *step)
+{
+    size_t lane = output % LANES, offset = (size_t)quantization->offset;
+    bool bytes = format_traits(quantization->format).bits == 8;
+    if (origin.source && end - first == STEP_INPUTS) {
+        const uint8_t *row = source_row(origin.source, output);
+        size_t column = origin.source->region.column + first - offset;
+        for (size_t i = 0; bytes && i < STEP_INPUTS; i++)
+            step[i * LANES + lane] = row[column + i];
+        if (!bytes)
+            ((uint32_t *)step)[lane] = reorder_nibbles(row + column / 2);
+        return;
+    }
+    for (size_t place = first; place < end; place++) {
+        uint32_t code = code_of(origin, quantization->format, output, place - offset);
+        if (bytes)
+            step[place % STEP_INPUTS * LANES + lane] = (uint8_t)code;
+        else
+            ((uint32_t *)step)[lane] |= code << step_nibble_shift(place % STEP_INPUTS);
+    }
+}
+
+static void put_quantized(const struct matrix *shape, struct origin origin, size_t output, uint8_t *panel)
+{
+    const struct quantization *quantization = &shape->quantization;
+    size_t place = (size_t)quantization->offset, end = place + (size_t)shape->inputs;
+    size_t size = scale_size(quantization->scale_type);
+    const uint8_t *scales = origin.source ? source_scale(origin.source, output, 0) : NULL;
+    for (int group = 0; place < end; group++) {
+        uint32_t random =
+            origin.random ? random_matrix_scale(origin.random, *quantization, (uint32_t)output, group) : 0;
+        memcpy(panel + output % LANES * size, scales ? scales + (size_t)group * size : (const uint8_t *)&random, size);
+        panel += LANES * size;
+        for (size_t last = MIN((size_t)(group + 1) * (size_t)quantization->group, end); place < last;) {
+            size_t next = MIN(ROUND_UP(place + 1, STEP_INPUTS), end);
+            put_codes(quantization, origin, output, place, next, panel);
+            panel += panel_step_bytes(quantization->format);
+            place = next;
+        }
+    }
+}
+
+void cpu_pack(const struct matrix *shape, const struct matrix_source *source, void *host)
+{
+    memset(host, 0, cpu_packed_size(shape));
+    for (size_t output = 0; output < (size_t)shape->outputs; output++) {
+        uint8_t *panel = (uint8_t *)host + output / LANES * panel_bytes(shape);
+        if (shape->quantization.format == FORMAT_PLAIN)
+            pack_plain(shape, source, output, panel);
+        else
+            put_quantized(shape, (struct origin){source}, output, panel);
+    }
+}
 
 struct randomize_args {
     const struct matrix *packed;
@@ -11,12 +114,17 @@ static void fill_panels(const void *argument, size_t begin, size_t end, int thre
 {
     (void)thread;
     const struct randomize_args *args = argument;
-    size_t outputs = (size_t)args->packed->outputs, inputs = (size_t)args->packed->inputs;
-    uint16_t *to = (uint16_t *)args->packed->data + begin * inputs * LANES;
-    for (size_t first = begin * LANES; first < end * LANES; first += LANES)
-        for (uint32_t column = 0; column < inputs; column++)
-            for (size_t row = first; row < first + LANES; row++)
-                *to++ = row < outputs ? random_matrix_element(args->random, (uint32_t)row, column) : 0;
+    const struct matrix *packed = args->packed;
+    for (size_t output = begin * LANES; output < MIN(end * LANES, (size_t)packed->outputs); output++) {
+        uint8_t *panel = (uint8_t *)packed->data + output / LANES * panel_bytes(packed);
+        if (packed->quantization.format != FORMAT_PLAIN) {
+            put_quantized(packed, (struct origin){.random = args->random}, output, panel);
+            continue;
+        }
+        uint16_t *to = (uint16_t *)panel + output % LANES;
+        for (uint32_t input = 0; input < (uint32_t)packed->inputs; input++)
+            to[(size_t)input * LANES] = random_matrix_element(args->random, (uint32_t)output, input);
+    }
 }
 
 void cpu_randomize(struct device *device, const struct matrix *packed, const struct random_matrix *random)

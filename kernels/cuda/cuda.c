@@ -133,15 +133,16 @@ static size_t packed_size(const struct matrix *shape)
 }
 
 /* Packs a weight as row-major bf16, rounded to nearest, with each row padded by zeros. */
-static void pack(const struct matrix *source, size_t stride, void *host)
+static void pack(const struct matrix *shape, const struct matrix_source *source, void *host)
 {
-    size_t inputs = (size_t)source->inputs;
-    uint16_t *to = memset(host, 0, packed_size(source));
-    for (size_t row = 0; row < (size_t)source->outputs; row++, to += packed_stride(source->inputs)) {
-        if (source->dtype == DTYPE_BF16)
-            memcpy(to, (const char *)source->data + row * stride * sizeof *to, inputs * sizeof *to);
-        for (size_t i = 0; source->dtype != DTYPE_BF16 && i < inputs; i++)
-            to[i] = bf16_from_float(dtype_read(source->dtype, source->data, row * stride + i));
+    size_t inputs = (size_t)shape->inputs;
+    bool copies = source_has_rows_of(source, DTYPE_BF16);
+    uint16_t *to = memset(host, 0, packed_size(shape));
+    for (size_t row = 0; row < (size_t)shape->outputs; row++, to += packed_stride(shape->inputs)) {
+        if (copies)
+            memcpy(to, source_row(source, row) + source->region.column * sizeof *to, inputs * sizeof *to);
+        for (size_t i = 0; !copies && i < inputs; i++)
+            to[i] = bf16_from_float(source_element(source, row, i));
     }
 }
 

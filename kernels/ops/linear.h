@@ -3,6 +3,7 @@
 
 #include "base/error.h"
 #include "kernels/batch.h"
+#include "kernels/format.h"
 #include "kernels/ops/activation.h"
 
 struct device;
@@ -10,9 +11,10 @@ struct device;
 /* A frozen weight matrix of [outputs][inputs], in the layout that the device's `pack` gave it. */
 struct matrix {
     const void *data;
-    enum dtype dtype;
+    enum dtype dtype; /* of its elements, unless it is quantized */
     int outputs, inputs;
-    size_t expert_stride; /* for a mixture of experts: bytes from one expert's matrix to the next */
+    size_t expert_stride; /* if each expert or head has a matrix: bytes from one to the next */
+    struct quantization quantization;
 };
 
 /* A GPU's unit of work in a mixture of experts: the permuted rows [first, end), all of one local expert (see `struct
@@ -108,7 +110,7 @@ struct linear_part {
  *     y            = x W' + bias + intermediate B  whose last term is the LoRA "expand"
  *
  * A row outside all spans has no LoRA term. The parts' outputs lie side by side in y. Without a routing, their packed
- * weights must lie end to end in memory. */
+ * weights must lie end to end in memory. The parts may differ in format. */
 struct linear {
     struct linear_part parts[LINEAR_MAX_PARTS];
     int part_count;
@@ -147,9 +149,9 @@ struct linear_gradients {
 };
 
 struct linear_ops {
-    /* Lets the device choose kernels for a shape of projection. It is called once for each shape before any projection
-     * is computed, and may allocate, compute and wait. The op has only its weights, the types and strides of x and y,
-     * and whether there is a routing. NULL on a device that needs no preparation. */
+    /* Lets the device choose kernels for a shape of projection. It is called at least once for each shape and format
+     * before any projection is computed, and may allocate, compute and wait. The op has only its weights, the types and
+     * strides of x and y, and whether there is a routing. NULL on a device that needs no preparation. */
     bool (*prepare)(struct device *device, const struct linear *op, struct error *err);
 
     /* Returns the workspace's size in bytes. It reads only shapes, so the op's device pointers may be NULL. A workspace

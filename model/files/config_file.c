@@ -4,17 +4,9 @@
 #include "base/memory.h"
 #include "base/text.h"
 #include "model/family.h"
+#include "model/files/quantization.h"
 #include "model/json_file.h"
 #include "model/shard.h"
-
-static bool refuse_quantization(const json_t *json, struct error *err)
-{
-    const json_t *quantization = json_member(json, "quantization_config");
-    const char *method = json_text_member(quantization, "quant_method", NULL);
-    return !quantization ||
-           fail(err, ERROR_USER, "quantized weights (%s) are not supported: use the model's bf16, fp16 or fp32 release",
-                method ? method : "unnamed method");
-}
 
 static bool read_dimensions(const json_t *json, const struct family *family, struct model_config *config,
                             struct error *err)
@@ -49,8 +41,13 @@ static bool read_weight_format(const json_t *json, const json_t *text, struct mo
     const char *dtype = json_text_member(text, "dtype", "torch_dtype"), *tied = "tie_word_embeddings";
     dtype = dtype ? dtype : json_text_member(json, "dtype", "torch_dtype");
     config->dtype = text_equal(dtype, "float32") ? DTYPE_F32 : text_equal(dtype, "float16") ? DTYPE_F16 : DTYPE_BF16;
-    return refuse_quantization(json, err) && refuse_quantization(text, err) &&
-           json_read_flag(json_member(json, tied) ? json : text, tied, &config->tied_embeddings, err);
+    return json_read_flag(json_member(json, tied) ? json : text, tied, &config->tied_embeddings, err);
+}
+
+static bool read_quantization(const json_t *json, const json_t *text, struct model_config *config, struct error *err)
+{
+    const char *key = "quantization_config";
+    return quantization_read(json_member(json_member(json, key) ? json : text, key), config, err);
 }
 
 static bool add_end_token(const json_t *token, struct model_config *config, struct error *err)
@@ -99,9 +96,10 @@ bool config_file_read(const char *directory, struct model_config *out, struct er
     const json_t *text = json_member(json, "text_config");
     text = family && family->multimodal.model_type && text ? text : json;
     bool ok = family && read_dimensions(text, family, out, err) && read_weight_format(json, text, out, err) &&
-              read_blocks(text, family, out, err) && add_end_tokens(text, out, err) && add_end_tokens(json, out, err);
+              read_blocks(text, family, out, err) && read_quantization(json, text, out, err) &&
+              add_end_tokens(text, out, err) && add_end_tokens(json, out, err);
     json_decref(json);
     if (!ok)
         return fail_within(err, "%s/config.json", directory);
-    return read_generation_config(directory, out, err);
+    return quantization_refuse_modelopt(directory, err) && read_generation_config(directory, out, err);
 }

@@ -8,7 +8,7 @@
 
 static uint64_t add_tensor(uint64_t hash, const struct planned_tensor *tensor)
 {
-    size_t inputs = (size_t)tensor->source.inputs, count = (size_t)tensor->source.outputs * inputs;
+    size_t inputs = (size_t)tensor->shape.inputs, count = (size_t)tensor->shape.outputs * inputs;
     size_t window = MIN(count, WINDOW);
     hash = random_at(hash, count);
     for (size_t spot = 0; spot < 3; spot++) {

@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/memory.h"
 #include "base/text.h"
+#include "model/files/quantization.h"
 #include "model/files/safetensors.h"
 
 #include <errno.h>
@@ -267,6 +268,20 @@ static void fetch_if_there(const struct repository *repository, const char *file
         log_warning("going on without %s of %s: %s", file, repository->name, err.message);
 }
 
+/* Fetches the small files that can rule a model out before its weights are downloaded. A model may have a stale index
+ * beside its single file of weights, and then the index is left out. */
+static void fetch_descriptions(const struct repository *repository)
+{
+    struct remote_file remote;
+    struct error err;
+    if (repository->hub->offline || is_recorded(repository, "snapshots", SAFETENSORS_SINGLE) ||
+        is_recorded(repository, "snapshots", SAFETENSORS_INDEX))
+        return;
+    fetch_if_there(repository, MODELOPT_CONFIG);
+    if (!describe(repository, SAFETENSORS_SINGLE, &remote, &err) && err.kind == ERROR_NOT_FOUND)
+        fetch_if_there(repository, SAFETENSORS_INDEX);
+}
+
 static bool fetch_weights(const struct repository *repository, const char *directory, struct error *err)
 {
     if (!is_recorded(repository, "snapshots", SAFETENSORS_INDEX)) {
@@ -320,6 +335,7 @@ bool hub_locate(const struct hub *hub, const char *model, const char *revision, 
                    : fail_within(err, "%s is not a folder, and cannot be had from the hub", model);
     if (!file_path(location->directory, err, "%s/snapshots/%s", repository.root, repository.commit))
         return false;
+    fetch_descriptions(&repository);
     if (files == HUB_CONFIG)
         return true;
     fetch_if_there(&repository, "generation_config.json");

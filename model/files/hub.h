@@ -23,7 +23,8 @@ struct hub {
 /* Reads HF_HOME, HF_HUB_CACHE, HF_TOKEN, HF_ENDPOINT, HF_HUB_OFFLINE, and the proxy and certificate variables. */
 bool hub_from_environment(struct hub *hub, struct error *err);
 
-/* Which files to download: config.json alone, or also the generation config, the tokenizer and the weights. */
+/* Which files to download: config.json and the index of the weights, or also the generation config, the tokenizer and
+ * the weights. */
 enum hub_files { HUB_CONFIG, HUB_EVERYTHING };
 
 /* Where a model's files are on this host. */

@@ -8,6 +8,7 @@
 #include "model/files/config_file.h"
 #include "model/files/format_1_fingerprint.h"
 #include "model/files/settings_hash.h"
+#include "model/files/stored_matrix.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -23,10 +24,13 @@ static void format_record(const struct model_identity *identity, char out[RECORD
                 identity->format_1_fingerprint, checksum);
 }
 
-/* The settings are part of the key, because they also decide which of the files' tensors count. */
+/* The settings are part of the key, because they also decide which of the files' tensors count. So is the
+ * shape of the blocks of scales, which decides their values. */
 static uint64_t key_of(const struct model_identity *identity)
 {
-    return random_at(identity->files_version, identity->settings);
+    const struct quantization_config *quantization = &identity->config.quantization;
+    uint64_t blocks = (uint64_t)quantization->block_rows << 32 | (uint64_t)quantization->block_columns;
+    return random_at(identity->files_version, identity->settings + blocks);
 }
 
 static bool record_path(const char *cache_directory, const struct model_identity *identity, char out[PATH_MAX],
@@ -63,22 +67,6 @@ static void remember(const char *cache_directory, const struct model_identity *i
         log_debug("%s", err.message);
 }
 
-/* Each branch has a constant type, so that the compiler vectorizes it. */
-static void read_row(const struct planned_tensor *tensor, size_t row, float *out)
-{
-    const struct matrix *source = &tensor->source;
-    const char *data = (const char *)source->data + row * tensor->stride * dtype_size(source->dtype);
-    size_t count = (size_t)source->inputs;
-    if (source->dtype == DTYPE_BF16)
-        for (size_t i = 0; i < count; i++)
-            out[i] = dtype_read(DTYPE_BF16, data, i);
-    else if (source->dtype == DTYPE_F16)
-        for (size_t i = 0; i < count; i++)
-            out[i] = dtype_read(DTYPE_F16, data, i);
-    else
-        memcpy(out, data, count * sizeof *out);
-}
-
 /* The hash of the weights is the sum of the hashes of their rows, so any number of ranks can share the work. A row is
  * hashed as fp32, with a seed that says which row of which tensor it is. `random` is the same tensor of the random
  * weights, whose seed stands for the tensor's usual name.
@@ -87,11 +75,21 @@ static void read_row(const struct planned_tensor *tensor, size_t row, float *out
  * be hashed, and still have the fingerprint of files that hold the same values. */
 static uint64_t hash_row(const float *values, const struct planned_tensor *random, size_t row)
 {
-    size_t count = (size_t)random->source.inputs, equal = 0;
+    size_t count = (size_t)random->shape.inputs, equal = 0;
     while (equal < count && values[equal] == load_plan_read_element(random, row, equal))
         equal++;
-    uint64_t seed = (uint64_t)random->random.seed << 32 | (random->random.first_row + row);
+    struct region start = region_at(random->random.region, (uint32_t)row, 0);
+    uint64_t seed = (uint64_t)random->random.seed << 32 | start.row;
+    seed = start.transposed ? random_at(seed, start.column) : seed;
     return equal == count ? 0 : XXH3_64bits_withSeed(values, count * sizeof *values, seed);
+}
+
+static bool fail_not_finite(const struct safetensors *files, const struct planned_tensor *tensor, struct error *err)
+{
+    const char *name = safetensors_name_at(files, tensor->source.data);
+    return fail(err, ERROR_USER,
+                "%s: %s or its scales hold a NaN or an infinity: delete the file and download it again",
+                safetensors_path(files, name), name);
 }
 
 /* Hashes the rows that begin in one of `shares` equal parts of the model's elements. */
@@ -100,26 +98,40 @@ static bool hash_rows(const struct load_plan *stored, const struct load_plan *ra
 {
     size_t total = 0, longest = 0, position = 0;
     for (const struct planned_tensor *tensor = load_plan_begin(stored); tensor < load_plan_end(stored); tensor++) {
-        total += (size_t)tensor->source.outputs * (size_t)tensor->source.inputs;
-        longest = MAX(longest, (size_t)tensor->source.inputs);
+        total += (size_t)tensor->shape.outputs * (size_t)tensor->shape.inputs;
+        longest = MAX(longest, (size_t)tensor->shape.inputs);
     }
     float *values = memory_new(longest, sizeof *values, err);
     if (!values)
         return false;
     size_t begin = share * CEIL_DIV(total, shares), end = begin + CEIL_DIV(total, shares);
+    bool ok = true;
     const struct planned_tensor *twin = load_plan_begin(random);
     for (const struct planned_tensor *tensor = load_plan_begin(stored); tensor < load_plan_end(stored);
          tensor++, twin++) {
-        for (size_t row = 0; row < (size_t)tensor->source.outputs && position < end; row++) {
+        for (size_t row = 0; ok && row < (size_t)tensor->shape.outputs && position < end; row++) {
             if (position >= begin) {
-                read_row(tensor, row, values);
+                ok = stored_matrix_read_row(&tensor->source, row, (size_t)tensor->shape.inputs, values) ||
+                     fail_not_finite(stored->files, tensor, err);
                 *sum += hash_row(values, twin, row);
             }
-            position += (size_t)tensor->source.inputs;
+            position += (size_t)tensor->shape.inputs;
         }
     }
     free(values);
-    return true;
+    return ok;
+}
+
+/* Random weights that are quantized have other values than those that hash_row compares with. */
+static uint64_t hash_random_formats(const struct load_plan *random)
+{
+    uint64_t sum = 0;
+    for (const struct planned_tensor *tensor = load_plan_begin(random); tensor < load_plan_end(random); tensor++) {
+        const struct quantization *quantization = &tensor->shape.quantization;
+        if (quantization->format != FORMAT_PLAIN)
+            sum += random_at(tensor->random.seed, (uint64_t)quantization->group << 8 | quantization->format);
+    }
+    return sum;
 }
 
 /* What each rank tells its peers: first whether it knows the fingerprints, and then the hashes of its share. */
@@ -138,6 +150,8 @@ static bool hash_share(const struct safetensors *files, const struct model_confi
         safetensors_settle(files);
         ok = hash_rows(&stored, &random, share, shares, &out->hash, err);
     }
+    if (ok && !files && share == 0)
+        out->hash = hash_random_formats(&random);
     if (ok && share == 0)
         out->format_1_hash = format_1_fingerprint(files ? &stored : &random);
     load_plan_free(&stored);

@@ -4,40 +4,36 @@
 #include "base/random.h"
 #include "base/text.h"
 #include "model/block_kind.h"
+#include "model/files/stored_matrix.h"
+#include "model/files/tensor_names.h"
 
 #define ALIGNMENT 256
 #define LAYOUT_VERSION 3 /* part of the key, so that a file in an older layout is never found */
 
-struct name {
-    char text[160];
-};
-
-static const struct family_prefixes usual_prefixes = {"model.", ""};
-
-/* Returns the stored name of a tensor of a block. */
-static struct name name_of(const struct load_plan *plan, int layer, int block, const char *within, const char *suffix)
+/* Makes the tensor's source start at one of its elements. */
+static void move_start(struct planned_tensor *tensor, int output, int input)
 {
-    const struct model_config *config = plan->config;
-    struct name name;
-    text_copy(name.text, sizeof name.text,
-              block == config->block_count - 1 ? plan->prefixes.output : plan->prefixes.model);
-    if (layer < config->layers)
-        text_append(name.text, sizeof name.text, "layers.%d.", layer);
-    text_append(name.text, sizeof name.text, "%s%s%s%s", config->blocks[block].module, within[0] ? "." : "", within,
-                suffix);
-    return name;
+    tensor->source.region = region_at(tensor->source.region, (uint32_t)output, (uint32_t)input);
+    tensor->random.region = region_at(tensor->random.region, (uint32_t)output, (uint32_t)input);
 }
 
-/* Sets the source to the whole tensor of that name. For a vector, `outputs` is 0. Random weights are seeded by the
- * name. */
-static bool find_tensor(const struct load_plan *plan, const char *name, int outputs, int inputs,
+/* Says how the matrix lies in what is left of the source. */
+static void orient(struct planned_tensor *tensor, bool interleaved, bool transposed)
+{
+    tensor->source.region.interleaved = tensor->random.region.interleaved = interleaved;
+    tensor->source.region.transposed ^= transposed;
+    tensor->random.region.transposed ^= transposed;
+}
+
+/* Sets the source to the whole tensor of that name, or to one expert's part. Random weights are seeded by the name. */
+static bool find_tensor(const struct load_plan *plan, const char *name, struct stored_shape shape, int expert,
                         struct distribution distribution, struct planned_tensor *tensor, struct error *err)
 {
-    tensor->stride = (size_t)inputs;
     if (plan->files)
-        return safetensors_find(plan->files, name, outputs, inputs, &tensor->source, err);
-    tensor->source = (struct matrix){NULL, DTYPE_BF16, MAX(outputs, 1), inputs};
-    tensor->random = (struct random_matrix){.centre = distribution.centre, .amplitude = distribution.amplitude};
+        return stored_matrix_find(plan->files, &plan->config->quantization, name, shape, expert, &tensor->source, err);
+    tensor->source = (struct matrix_source){.dtype = DTYPE_BF16};
+    tensor->random = (struct random_matrix){
+        .region.row = (uint32_t)expert * (uint32_t)shape.rows, distribution.centre, distribution.amplitude};
     for (const char *letter = name; *letter; letter++)
         tensor->random.seed = random_matrix_hash(tensor->random.seed + (uint8_t)*letter);
     return true;
@@ -45,47 +41,52 @@ static bool find_tensor(const struct load_plan *plan, const char *name, int outp
 
 static bool files_lack(const struct load_plan *plan, const char *name)
 {
-    return plan->files && !safetensors_has(plan->files, name);
+    return plan->files && !stored_matrix_exists(plan->files, name);
 }
 
 float load_plan_read_element(const struct planned_tensor *tensor, size_t row, size_t column)
 {
     if (tensor->source.data)
-        return dtype_read(tensor->source.dtype, tensor->source.data, row * tensor->stride + column);
+        return source_element(&tensor->source, row, column);
     return float_from_bits((uint32_t)random_matrix_element(&tensor->random, (uint32_t)row, (uint32_t)column) << 16);
 }
 
 void load_plan_pack(const struct load_plan *plan, const struct planned_tensor *tensor, void *to)
 {
     if (!tensor->is_vector) {
-        plan->device->pack(&tensor->source, tensor->stride, to);
+        plan->device->pack(&tensor->shape, &tensor->source, to);
         return;
     }
     float *element = to;
-    for (size_t row = 0; row < (size_t)tensor->source.outputs; row++)
-        for (size_t column = 0; column < (size_t)tensor->source.inputs; column++)
+    for (size_t row = 0; row < (size_t)tensor->shape.outputs; row++)
+        for (size_t column = 0; column < (size_t)tensor->shape.inputs; column++)
             *element++ = load_plan_read_element(tensor, row, column) + tensor->addend;
 }
 
-static void select_region(struct planned_tensor *tensor, const struct matrix_shard *region)
+static void add_to_key(struct load_plan *plan, const int *facts, size_t count)
 {
-    struct matrix *source = &tensor->source;
-    size_t first = (size_t)region->outputs.first * tensor->stride + (size_t)region->inputs.first;
-    source->data = source->data ? (const char *)source->data + first * dtype_size(source->dtype) : NULL;
-    source->outputs = region->outputs.count;
-    source->inputs = region->inputs.count;
-    tensor->random.first_row += (uint32_t)region->outputs.first;
-    tensor->random.first_column += (uint32_t)region->inputs.first;
+    for (size_t i = 0; i < count; i++)
+        plan->key = random_at(plan->key, (uint64_t)facts[i]);
 }
 
-static bool add_tensor(struct load_plan *plan, struct planned_tensor tensor, const struct matrix_shard *region,
+/* Lists one part of the tensor's source. Unless the tensor's shape already has a quantization, a quantized source is
+ * widened, to the type of the activations. */
+static bool add_tensor(struct load_plan *plan, struct planned_tensor tensor, const struct matrix_shard *part,
                        struct error *err)
 {
-    select_region(&tensor, region);
-    const int facts[] = {region->outputs.first, region->outputs.count,    region->inputs.first,
-                         region->inputs.count,  (int)tensor.source.dtype, tensor.contiguous};
-    for (size_t i = 0; i < COUNT_OF(facts); i++)
-        plan->key = random_at(plan->key, (uint64_t)facts[i]);
+    struct matrix *shape = &tensor.shape;
+    const struct quantization *quantization = &shape->quantization;
+    bool widens = tensor.source.format != FORMAT_PLAIN && quantization->format == FORMAT_PLAIN;
+    shape->dtype = widens && plan->device ? plan->device->activations : tensor.source.dtype;
+    shape->outputs = part->outputs.count;
+    shape->inputs = part->inputs.count;
+    move_start(&tensor, part->outputs.first, part->inputs.first);
+    const int facts[] = {part->outputs.first, part->outputs.count, part->inputs.first,
+                         part->inputs.count,  (int)shape->dtype,   tensor.contiguous};
+    add_to_key(plan, facts, COUNT_OF(facts));
+    if (quantization->format != FORMAT_PLAIN)
+        add_to_key(plan, (const int[]){(int)quantization->format, (int)quantization->scale_type, quantization->group},
+                   3);
     return buffer_append(&plan->tensors, &tensor, sizeof tensor, err);
 }
 
@@ -96,8 +97,8 @@ static bool place_tensors(struct load_plan *plan, bool vectors, struct buffer *p
         if (listed->is_vector != vectors)
             continue;
         struct planned_tensor tensor = *listed;
-        tensor.size = vectors ? (size_t)tensor.source.outputs * (size_t)tensor.source.inputs * sizeof(float)
-                              : plan->device->packed_size(&tensor.source);
+        tensor.size = vectors ? (size_t)tensor.shape.outputs * (size_t)tensor.shape.inputs * sizeof(float)
+                              : plan->device->packed_size(&tensor.shape);
         tensor.offset = tensor.contiguous ? plan->size : ROUND_UP(plan->size, ALIGNMENT);
         plan->size = tensor.offset + tensor.size;
         plan->key = random_at(plan->key, tensor.size);
@@ -107,31 +108,38 @@ static bool place_tensors(struct load_plan *plan, bool vectors, struct buffer *p
     return true;
 }
 
-/* Sets the source to one whole tensor of a block's list, or to one expert's matrix. Experts may be stacked in one
- * stored tensor, or have one each. */
-static bool find_listed(const struct load_plan *plan, const struct tensor_cursor *at, int expert,
+/* Experts may be stacked in one stored tensor, or have one each. */
+static bool has_one_for_each_expert(const struct load_plan *plan, const struct tensor_cursor *at)
+{
+    return at->spec->expert_name &&
+           (!at->spec->stack.name || files_lack(plan, tensor_name_of(plan->config, plan->prefixes, at).text));
+}
+
+/* Sets the source to one whole tensor of a block's list, or to the matrix of one `copy`: an expert or a head. */
+static bool find_listed(const struct load_plan *plan, const struct tensor_cursor *at, int copy,
                         struct planned_tensor *tensor, struct error *err)
 {
     const struct tensor_spec *spec = at->spec;
     const struct stack *stack = &spec->stack;
     /* If each layer added a variance of 1 to the residual stream, attention would soon make all its rows alike. */
+    int columns = spec->transposed ? spec->outputs : spec->inputs;
     struct distribution distribution =
         spec->is_vector ? spec->random
-                        : distribution_for_sum((double)spec->inputs * (spec->row_parallel ? plan->config->layers : 1));
-    struct name name = stack->name ? name_of(plan, at->layer, at->block, stack->name, "")
-                                   : name_of(plan, at->layer, at->block, spec->name, spec->is_vector ? "" : ".weight");
-    bool one_each = spec->experts > 0 && (!stack->name || files_lack(plan, name.text));
-    if (one_each) {
-        name = name_of(plan, at->layer, at->block, "experts", "");
-        text_append(name.text, sizeof name.text, ".%d.%s.weight", expert, spec->expert_name);
-    }
+                        : distribution_for_sum((double)columns * (spec->row_parallel ? plan->config->layers : 1));
+    bool one_each = has_one_for_each_expert(plan, at);
+    struct tensor_name name = one_each ? tensor_name_of_expert(plan->config, plan->prefixes, at, copy, ".weight")
+                                       : tensor_name_of(plan->config, plan->prefixes, at);
     if (one_each || !stack->name)
-        return find_tensor(plan, name.text, spec->outputs, spec->inputs, distribution, tensor, err);
-    int64_t rows = (int64_t)stack->rows * MAX(spec->experts, 1);
-    if (!find_tensor(plan, name.text, (int)MIN(rows, INT32_MAX), spec->inputs, distribution, tensor, err))
+        return find_tensor(plan, name.text, (struct stored_shape){spec->outputs, columns}, 0, distribution, tensor,
+                           err);
+
+    /* The heads' stacks form one matrix, so a block of scales may span several. */
+    int64_t rows = (int64_t)stack->rows * MAX(spec->heads, 1);
+    struct stored_shape shape = {(int)MIN(rows, INT32_MAX), columns, spec->experts, stack->inputs_first};
+    if (!find_tensor(plan, name.text, shape, spec->experts > 0 ? copy : 0, distribution, tensor, err))
         return false;
-    struct range own_rows = {expert * stack->rows + stack->first_row, spec->outputs};
-    select_region(tensor, &(struct matrix_shard){own_rows, range_whole(spec->inputs)});
+    move_start(tensor, (spec->heads > 0 ? copy * stack->rows : 0) + stack->first_row, 0);
+    orient(tensor, stack->interleaved, spec->transposed);
     return true;
 }
 
@@ -146,32 +154,68 @@ static bool add_vector(struct load_plan *plan, const struct tensor_cursor *at, s
 static bool add_bias(struct load_plan *plan, const struct tensor_cursor *at, struct weight *weight, struct error *err)
 {
     const struct tensor_spec *spec = at->spec;
-    struct name name = name_of(plan, at->layer, at->block, spec->name, ".bias");
+    struct tensor_name name =
+        tensor_name_within(plan->config, plan->prefixes, at->layer, at->block, spec->name, ".bias");
     struct planned_tensor tensor = {.is_vector = true, .vector = &weight->vector};
-    if (!find_tensor(plan, name.text, 0, spec->outputs, RANDOM_BIASES, &tensor, err))
+    if (!find_tensor(plan, name.text, (struct stored_shape){0, spec->outputs}, 0, RANDOM_BIASES, &tensor, err))
         return false;
     /* A row-parallel projection's outputs are summed over the replica, so only the first rank adds the bias. */
     return (spec->row_parallel && plan->shard->rank > 0) ||
            add_tensor(plan, tensor, &(struct matrix_shard){{0, 1}, spec->shard.outputs}, err);
 }
 
+/* An expert's bias is part of one row of the stored biases, and is listed as a matrix with one input. */
+static bool add_expert_biases(struct load_plan *plan, const struct tensor_cursor *at, struct weight *weight,
+                              struct error *err)
+{
+    const struct tensor_spec *spec = at->spec;
+    struct tensor_name name =
+        tensor_name_within(plan->config, plan->prefixes, at->layer, at->block, spec->stack.name, "_bias");
+    for (int i = 0; i < spec->local_experts.count; i++) {
+        struct planned_tensor tensor = {
+            .is_vector = true, .vector = i == 0 ? &weight->vector : NULL, .contiguous = i > 0};
+        struct stored_shape shape = {spec->experts, spec->stack.rows};
+        if (!find_tensor(plan, name.text, shape, 0, RANDOM_BIASES, &tensor, err))
+            return false;
+        move_start(&tensor, spec->local_experts.first + i, spec->stack.first_row);
+        orient(&tensor, spec->stack.interleaved, true);
+        if (!add_tensor(plan, tensor, &(struct matrix_shard){spec->shard.outputs, {0, 1}}, err))
+            return false;
+    }
+    return true;
+}
+
+/* Returns how the rank's slice of a projection is quantized in memory, given the whole matrix's source. */
+static struct quantization quantization_of(const struct load_plan *plan, const struct tensor_cursor *at,
+                                           struct matrix_source source)
+{
+    int first_input = at->spec->shard.inputs.first;
+    if (!plan->files)
+        return config_quantization(plan->config, at->layer, at->block, at->index, first_input);
+    source.region = region_at(source.region, 0, (uint32_t)first_input);
+    return tensor_spec_keeps_format(at->spec) ? source_quantization(&source) : (struct quantization){FORMAT_PLAIN};
+}
+
 static bool add_projection(struct load_plan *plan, const struct tensor_cursor *at, struct weight *weight,
                            struct error *err)
 {
     const struct tensor_spec *spec = at->spec;
-    struct range experts = spec->experts > 0 ? spec->local_experts : (struct range){0, 1};
+    struct range copies = tensor_spec_local_copies(spec);
     struct planned_tensor first = {0};
     if (!find_listed(plan, at, 0, &first, err))
         return false;
-    plan->key = random_at(plan->key, (uint64_t)experts.first);
-    for (int i = 0; i < experts.count; i++) {
-        struct planned_tensor tensor = {.matrix = i == 0 ? &weight->matrix : NULL, .contiguous = i > 0 || spec->fused};
-        if (!find_listed(plan, at, experts.first + i, &tensor, err) || !add_tensor(plan, tensor, &spec->shard, err))
+    plan->key = random_at(plan->key, (uint64_t)copies.first);
+    for (int i = 0; i < copies.count; i++) {
+        struct planned_tensor tensor = {.shape.quantization = quantization_of(plan, at, first.source),
+                                        .matrix = i == 0 ? &weight->matrix : NULL,
+                                        .contiguous = i > 0 || spec->fused};
+        if (!find_listed(plan, at, copies.first + i, &tensor, err) || !add_tensor(plan, tensor, &spec->shard, err))
             return false;
-        if (tensor.source.dtype != first.source.dtype)
+        if (tensor.source.dtype != first.source.dtype || tensor.source.format != first.source.format ||
+            tensor.source.scale_type != first.source.scale_type)
             return fail(err, ERROR_USER, "the experts of layer %d are stored in different precisions", at->layer);
     }
-    return !spec->has_bias || add_bias(plan, at, weight, err);
+    return !spec->has_bias || (spec->experts > 0 ? add_expert_biases : add_bias)(plan, at, weight, err);
 }
 
 /* A layer's tensors are listed in this order, on which format_1_fingerprint depends. */
@@ -201,14 +245,15 @@ static bool add_layer(struct load_plan *plan, int layer, struct weights *weights
 static bool add_embedding(struct load_plan *plan, struct weights *weights, struct error *err)
 {
     const struct model_config *config = plan->config;
-    struct name name;
+    struct tensor_name name;
     text_format(name.text, sizeof name.text, "%sembed_tokens.weight", plan->prefixes.model);
     /* A tied model may have been saved under either name. */
     if (config->tied_embeddings && files_lack(plan, name.text))
-        name = name_of(plan, config->layers, config->block_count - 1, "", ".weight");
+        name = tensor_name_within(config, plan->prefixes, config->layers, config->block_count - 1, "", ".weight");
     struct distribution distribution = distribution_for_sum(config->tied_embeddings ? config->hidden_size : 1);
     struct planned_tensor tensor = {.matrix = &weights->embedding};
-    return find_tensor(plan, name.text, config->vocab_size, config->hidden_size, distribution, &tensor, err) &&
+    struct stored_shape shape = {config->vocab_size, config->hidden_size};
+    return find_tensor(plan, name.text, shape, 0, distribution, &tensor, err) &&
            add_tensor(plan, tensor, &(struct matrix_shard){plan->shard->vocabulary, {0, config->hidden_size}}, err);
 }
 
@@ -220,11 +265,10 @@ static void choose_prefixes(struct load_plan *plan)
     bool looks = plan->files && shard_next_tensor(plan->config, plan->shard, &at);
     for (size_t i = 0; looks && i < COUNT_OF(family->prefixes) && family->prefixes[i].model; i++) {
         plan->prefixes = family->prefixes[i];
-        if (!files_lack(plan,
-                        name_of(plan, at.layer, at.block, at.spec->name, at.spec->is_vector ? "" : ".weight").text))
+        if (!files_lack(plan, tensor_name_of(plan->config, plan->prefixes, &at).text))
             return;
     }
-    plan->prefixes = usual_prefixes;
+    plan->prefixes = USUAL_PREFIXES;
 }
 
 static bool list_tensors(struct load_plan *plan, struct weights *weights, struct error *err)
@@ -259,6 +303,18 @@ bool load_plan_list_model(struct load_plan *plan, struct error *err)
     plan->shard = whole;
     weights->tensors = arena_new(&plan->arena, shard_slot_count(plan->config, whole), sizeof *weights->tensors, err);
     return weights->tensors && list_tensors(plan, weights, err);
+}
+
+bool load_plan_check_index(const char *directory, const struct model_config *config, struct error *err)
+{
+    struct safetensors *index = safetensors_open_index(directory, err);
+    if (!index)
+        return err->kind == ERROR_NOT_FOUND;
+    struct load_plan plan = {index, config};
+    bool ok = load_plan_list_model(&plan, err);
+    load_plan_free(&plan);
+    safetensors_close(index);
+    return ok;
 }
 
 void load_plan_free(struct load_plan *plan)

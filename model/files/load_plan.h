@@ -10,15 +10,16 @@
 
 /* One tensor to load: where it comes from, where it goes in the packed weights, and the field that will point at it. */
 struct planned_tensor {
-    struct matrix source; /* the region that this rank needs; it has no data if the weights are random */
+    struct matrix shape;         /* as it will be in memory, without data */
+    struct matrix_source source; /* the region that this rank needs; it has no data if the weights are random */
     struct random_matrix random;
-    size_t stride, offset, size; /* elements between the source's rows; its range of the packed weights, in bytes */
-    bool is_vector;              /* it is stored as plain fp32, and not in the device's layout */
-    bool is_convolution;         /* a vector of two dimensions, as the taps of a convolution are */
-    bool contiguous;             /* it starts where the previous tensor ends, without alignment */
-    float addend;                /* added to each element of a vector */
-    struct matrix *matrix;       /* the field to set; NULL for a vector, and for an expert after the first */
-    const float **vector;        /* the field to set for a vector */
+    size_t offset, size;   /* its range of the packed weights, in bytes */
+    bool is_vector;        /* it is stored as plain fp32, and not in the device's layout */
+    bool is_convolution;   /* a vector of two dimensions, as the taps of a convolution are */
+    bool contiguous;       /* it starts where the previous tensor ends, without alignment */
+    float addend;          /* added to each element of a vector */
+    struct matrix *matrix; /* the field to set; NULL for a vector, and for an expert after the first */
+    const float **vector;  /* the field to set for a vector; NULL for an expert's bias after the first */
 };
 
 struct load_plan {
@@ -35,7 +36,8 @@ struct load_plan {
     struct arena arena;
 };
 
-/* Returns the element at a row and a column of the tensor's source, without the addend. */
+/* Returns the element at a row and a column of the tensor's source, widened and without the addend. Of random weights,
+ * it returns what they are without quantization. */
 float load_plan_read_element(const struct planned_tensor *tensor, size_t row, size_t column);
 
 /* Writes the tensor's `size` bytes of the packed weights. */
@@ -46,6 +48,10 @@ bool load_plan_make(struct load_plan *plan, struct weights *weights, struct erro
 
 /* Lists the tensors of the whole model, without sizes and offsets. The order depends on the config alone. */
 bool load_plan_list_model(struct load_plan *plan, struct error *err);
+
+/* Fails, naming it, if the index of a folder's weights lacks a tensor that the model needs. It needs no weight file,
+ * and succeeds if there is no index. */
+bool load_plan_check_index(const char *directory, const struct model_config *config, struct error *err);
 
 /* The caller must free a plan even if making or listing it has failed. */
 void load_plan_free(struct load_plan *plan);

@@ -32,6 +32,8 @@ struct shard_file {
 
 struct safetensors {
     uint64_t version;
+    json_t *owners; /* has a key for each tensor, and as its value the index of its shard if there are shards */
+    char index_path[PATH_MAX];
     size_t count;
     struct shard_file shards[];
 };
@@ -155,6 +157,23 @@ static json_t *list_files(const char *directory, struct error *err)
     return NULL;
 }
 
+/* Returns the files, or closes them and returns NULL unless all is well. A name belongs to the first shard with it. */
+static struct safetensors *finish_opening(struct safetensors *files, bool ok, struct error *err)
+{
+    const char *name;
+    json_t *unused;
+    if (ok)
+        files->owners = json_object();
+    for (size_t i = ok ? files->count : 0; i-- > 0;)
+        json_object_foreach (files->shards[i].header, name, unused)
+            ok = ok && (json_object_set_new(files->owners, name, json_integer((json_int_t)i)) == 0 ||
+                        fail(err, ERROR_SERVER, "out of memory"));
+    if (ok)
+        return files;
+    safetensors_close(files);
+    return NULL;
+}
+
 struct safetensors *safetensors_open(const char *directory, struct error *err)
 {
     json_t *names = list_files(directory, err), *unused;
@@ -170,16 +189,28 @@ struct safetensors *safetensors_open(const char *directory, struct error *err)
              (!file_exists(shard->path) || add_version(shard->path, &files->version, err)) && open_shard(shard, err);
     }
     json_decref(names);
-    if (ok)
-        return files;
-    safetensors_close(files);
-    return NULL;
+    return finish_opening(files, ok, err);
 }
 
 struct safetensors *safetensors_open_file(const char *path, struct error *err)
 {
     struct safetensors *files = memory_new(1, sizeof *files + sizeof files->shards[0], err);
-    if (files && file_path(files->shards[files->count++].path, err, "%s", path) && open_shard(files->shards, err))
+    bool ok = files && file_path(files->shards[files->count++].path, err, "%s", path) && open_shard(files->shards, err);
+    return finish_opening(files, ok, err);
+}
+
+struct safetensors *safetensors_open_index(const char *directory, struct error *err)
+{
+    if (folder_has(directory, SAFETENSORS_SINGLE)) {
+        error_set(err, ERROR_NOT_FOUND, "%s has its weights in one file", directory);
+        return NULL;
+    }
+    json_t *index = json_file_read(directory, SAFETENSORS_INDEX, err);
+    struct safetensors *files = index ? memory_new(1, sizeof *files, err) : NULL;
+    if (files)
+        files->owners = json_incref(json_object_get(index, "weight_map"));
+    json_decref(index);
+    if (files && file_path(files->index_path, err, "%s/%s", directory, SAFETENSORS_INDEX))
         return files;
     safetensors_close(files);
     return NULL;
@@ -200,51 +231,105 @@ void safetensors_close(struct safetensors *files)
         json_decref(files->shards[i].header);
         file_unmap(&files->shards[i].file);
     }
+    if (files)
+        json_decref(files->owners);
     free(files);
 }
 
 static const struct shard_file *shard_with(const struct safetensors *files, const char *name)
 {
-    for (size_t i = 0; i < files->count; i++)
-        if (json_object_get(files->shards[i].header, name))
-            return &files->shards[i];
-    return NULL;
+    const json_t *owner = json_object_get(files->owners, name);
+    return owner && files->count > 0 ? &files->shards[json_integer_value(owner)] : NULL;
 }
 
 bool safetensors_has(const struct safetensors *files, const char *name)
 {
-    return shard_with(files, name) != NULL;
+    return json_object_get(files->owners, name) != NULL;
 }
 
-static bool read_dtype(const json_t *tensor, enum dtype *out)
+const char *safetensors_path(const struct safetensors *files, const char *name)
 {
-    static const char *const names[] = {[DTYPE_F32] = "F32", [DTYPE_BF16] = "BF16", [DTYPE_F16] = "F16"};
-    for (*out = 0; *out < COUNT_OF(names); ++*out)
-        if (text_equal(json_string_value(json_object_get(tensor, "dtype")), names[*out]))
-            return true;
-    return false;
+    const struct shard_file *shard = shard_with(files, name);
+    return shard ? shard->path : files->count > 0 ? files->shards[0].path : files->index_path;
+}
+
+const char *safetensors_name_at(const struct safetensors *files, const void *address)
+{
+    const char *name;
+    json_t *tensor;
+    for (const struct shard_file *shard = files->shards; shard < files->shards + files->count; shard++) {
+        uintptr_t offset = (uintptr_t)address - (uintptr_t)shard->data;
+        json_object_foreach (shard->header, name, tensor)
+            if (offset >= (uintptr_t)offset_of(tensor, 0) && offset < (uintptr_t)offset_of(tensor, 1))
+                return name;
+    }
+    return "a tensor";
+}
+
+static const struct {
+    const char *name;
+    size_t size;
+} stored_types[STORED_OTHER] = {
+    [STORED_F32] = {"F32", 4},      [STORED_BF16] = {"BF16", 2},    [STORED_F16] = {"F16", 2},
+    [STORED_E4M3] = {"F8_E4M3", 1}, [STORED_E8M0] = {"F8_E8M0", 1}, [STORED_U8] = {"U8", 1},
+    [STORED_I32] = {"I32", 4},      [STORED_I64] = {"I64", 8},
+};
+
+enum stored_type safetensors_type(const struct safetensors *files, const char *name)
+{
+    const struct shard_file *shard = shard_with(files, name);
+    const char *dtype = shard ? json_text_member(json_object_get(shard->header, name), "dtype", NULL) : NULL;
+    enum stored_type type = 0;
+    while (type < STORED_OTHER && !text_equal(dtype, stored_types[type].name))
+        type++;
+    return type;
+}
+
+static bool has_shape(const json_t *entry, const struct stored_tensor *tensor)
+{
+    const json_t *shape = json_object_get(entry, "shape");
+    size_t dimensions = json_array_size(shape), trailing = tensor->depth > 0 ? 2 : 1;
+    size_t size = MAX(tensor->rows, 1) * tensor->columns * MAX(tensor->depth, 1) * stored_types[tensor->type].size;
+    return (tensor->rows > 0 ? dimensions > trailing : dimensions == trailing) &&
+           (size_t)json_integer_value(json_array_get(shape, dimensions - trailing)) == tensor->columns &&
+           (tensor->depth == 0 || (size_t)json_integer_value(json_array_get(shape, dimensions - 1)) == tensor->depth) &&
+           (size_t)(offset_of(entry, 1) - offset_of(entry, 0)) == size;
+}
+
+bool safetensors_read(const struct safetensors *files, const char *name, struct stored_types types,
+                      struct stored_tensor *tensor, struct error *err)
+{
+    tensor->path = safetensors_path(files, name);
+    if (!safetensors_has(files, name))
+        return fail(err, ERROR_USER, "%s%s: the tensor %s is missing", tensor->path,
+                    files->count > 1 ? " and its fellow shards" : "", name);
+    const struct shard_file *shard = shard_with(files, name);
+    if (!shard) { /* only the index is open */
+        tensor->type = (enum stored_type)__builtin_ctz((unsigned)types.mask);
+        tensor->data = NULL;
+        return true;
+    }
+    const json_t *entry = json_object_get(shard->header, name);
+    tensor->type = safetensors_type(files, name);
+    tensor->data = shard->data + offset_of(entry, 0);
+    if (!(types.mask >> tensor->type & 1))
+        return fail(err, ERROR_USER, "%s: %s is not %s", shard->path, name, types.description);
+    char depth[24] = "";
+    if (tensor->depth > 0)
+        text_format(depth, sizeof depth, " x %zu", tensor->depth);
+    return has_shape(entry, tensor) ||
+           fail(err, ERROR_USER, "%s: %s is not %zu x %zu%s, as config.json says it should be", shard->path, name,
+                MAX(tensor->rows, 1), tensor->columns, depth);
 }
 
 bool safetensors_find(const struct safetensors *files, const char *name, int outputs, int inputs, struct matrix *out,
                       struct error *err)
 {
-    const struct shard_file *shard = shard_with(files, name);
-    if (!shard)
-        return fail(err, ERROR_USER, "%s%s: the tensor %s is missing", files->shards[0].path,
-                    files->count > 1 ? " and its fellow shards" : "", name);
-    const json_t *tensor = json_object_get(shard->header, name), *shape = json_object_get(tensor, "shape");
-    *out = (struct matrix){.data = shard->data + offset_of(tensor, 0), .outputs = MAX(outputs, 1), .inputs = inputs};
-    if (!read_dtype(tensor, &out->dtype))
-        return fail(err, ERROR_USER, "%s: %s is not bf16, fp16 or fp32; quantized weights are not supported",
-                    shard->path, name);
-
-    size_t dimensions = outputs > 0 ? MAX(json_array_size(shape), 2) : 1,
-           size = (size_t)out->outputs * (size_t)inputs * dtype_size(out->dtype);
-    bool fits = json_array_size(shape) == dimensions &&
-                json_integer_value(json_array_get(shape, dimensions - 1)) == inputs &&
-                (size_t)(offset_of(tensor, 1) - offset_of(tensor, 0)) == size;
-    return fits || fail(err, ERROR_USER, "%s: %s is not %d x %d, as config.json says it should be", shard->path, name,
-                        out->outputs, inputs);
+    struct stored_tensor tensor = {(size_t)outputs, (size_t)inputs};
+    if (!safetensors_read(files, name, STORED_FLOATS, &tensor, err))
+        return false;
+    *out = (struct matrix){tensor.data, (enum dtype)tensor.type, MAX(outputs, 1), inputs};
+    return true;
 }
 
 uint64_t safetensors_version(const struct safetensors *files)

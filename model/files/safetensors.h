@@ -18,6 +18,10 @@ struct safetensors *safetensors_open(const char *directory, struct error *err);
 struct safetensors *safetensors_open_file(const char *path, struct error *err);
 void safetensors_close(struct safetensors *files);
 
+/* Opens only a folder's index, which says what tensors there are. They are then found without data, whatever type and
+ * shape is asked for. Fails with ERROR_NOT_FOUND if the folder's weights have no index. */
+struct safetensors *safetensors_open_index(const char *directory, struct error *err);
+
 /* Returns an object whose keys are the files that a folder's index names. The caller releases it with json_decref. */
 json_t *safetensors_list_shards(const char *directory, struct error *err);
 
@@ -25,9 +29,53 @@ json_t *safetensors_list_shards(const char *directory, struct error *err);
 size_t safetensors_count(const struct safetensors *files);
 bool safetensors_has(const struct safetensors *files, const char *name);
 
-/* Sets `out` to a row-major view of a tensor, which is valid until the files are closed. Fails unless the tensor is
- * [outputs][inputs]. For a vector, pass 0 as `outputs`, and it comes as one row. With more than two dimensions, all but
- * the last count as rows. */
+/* Returns the file that has a tensor, or else the first, for messages. */
+const char *safetensors_path(const struct safetensors *files, const char *name);
+
+/* Returns the name of the tensor whose data has this address. */
+const char *safetensors_name_at(const struct safetensors *files, const void *address);
+
+/* The first three equal the dtypes. */
+enum stored_type {
+    STORED_F32,
+    STORED_BF16,
+    STORED_F16,
+    STORED_E4M3,
+    STORED_E8M0,
+    STORED_U8,
+    STORED_I32,
+    STORED_I64,
+    STORED_OTHER,
+};
+
+/* Returns STORED_OTHER for a tensor whose type is not known. */
+enum stored_type safetensors_type(const struct safetensors *files, const char *name);
+
+/* The types that a tensor may have: a mask of the bits 1 << type, and its description. */
+struct stored_types {
+    int mask;
+    const char *description;
+};
+
+#define STORED_FLOATS \
+    ((struct stored_types){1 << STORED_F32 | 1 << STORED_BF16 | 1 << STORED_F16, "bf16, fp16 or fp32"})
+
+struct stored_tensor {
+    /* The caller sets the shape. `rows` is 0 for one dimension, and otherwise the product of all before the columns.
+     * `depth` is one more dimension after the columns, or 0. */
+    size_t rows, columns, depth;
+
+    enum stored_type type;
+    const uint8_t *data; /* valid until the files are closed */
+    const char *path;
+};
+
+/* Fills in the rest of `tensor`. Fails unless the files have it, with that shape and one of the types. */
+bool safetensors_read(const struct safetensors *files, const char *name, struct stored_types types,
+                      struct stored_tensor *tensor, struct error *err);
+
+/* Does the same for a tensor of floats, and sets `out` to a row-major view of it. A tensor of one dimension, for which
+ * `outputs` is 0, comes as one row. */
 bool safetensors_find(const struct safetensors *files, const char *name, int outputs, int inputs, struct matrix *out,
                       struct error *err);
 

@@ -22,6 +22,9 @@ static const struct setting model_settings[] = {
     UNHASHED_SETTING(model_config, block_count),
     UNHASHED_SETTING(model_config, blocks),
 
+    /* The hash of the weights' values covers this. */
+    UNHASHED_SETTING(model_config, quantization),
+
     /* These change no logprob, so correcting one of them leaves the model its runs and checkpoints. */
     UNHASHED_SETTING(model_config, family),
     UNHASHED_SETTING(model_config, dtype),

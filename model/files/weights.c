@@ -8,8 +8,10 @@
 /* Returns a tensor's matrix within packed weights that begin at `base`. */
 static struct matrix packed_matrix(const struct planned_tensor *tensor, const char *base)
 {
-    return (struct matrix){base + tensor->offset, tensor->source.dtype, tensor->source.outputs, tensor->source.inputs,
-                           tensor->size};
+    struct matrix matrix = tensor->shape;
+    matrix.data = base + tensor->offset;
+    matrix.expert_stride = tensor->size;
+    return matrix;
 }
 
 static bool load_packed(struct weights *weights, const struct load_plan *plan, const struct model_identity *identity,
@@ -98,14 +100,26 @@ void weights_free(struct weights *weights)
     *weights = (struct weights){0};
 }
 
-size_t weights_estimate(const struct model_config *config, const struct shard *shard)
+/* Returns the bytes of the rank's slice of one matrix of a projection. */
+static size_t estimate_matrix(const struct model_config *config, const struct tensor_cursor *at, enum dtype widened)
 {
-    size_t elements = config->tied_embeddings ? 0 : (size_t)shard->vocabulary.count * (size_t)config->hidden_size;
-    for (struct tensor_cursor at = {0}; shard_next_tensor(config, shard, &at);) {
-        const struct matrix_shard *part = &at.spec->shard;
+    const struct matrix_shard *part = &at->spec->shard;
+    size_t outputs = (size_t)part->outputs.count, inputs = (size_t)part->inputs.count;
+    struct quantization quantization = config_quantization(config, at->layer, at->block, at->index, part->inputs.first);
+    if (quantization.format != FORMAT_PLAIN)
+        return outputs *
+               (CEIL_DIV(inputs * (size_t)format_traits(quantization.format).bits, 8) +
+                (size_t)quantization_groups(quantization, part->inputs.count) * scale_size(quantization.scale_type));
+    bool may_be_widened = config->quantization.format != FORMAT_PLAIN && at->spec->heads > 0;
+    return outputs * inputs * dtype_size(may_be_widened ? widened : config->dtype);
+}
+
+size_t weights_estimate(const struct model_config *config, const struct shard *shard, enum dtype activations)
+{
+    size_t embedding = (size_t)shard->vocabulary.count * (size_t)config->hidden_size * dtype_size(config->dtype);
+    size_t size = config->tied_embeddings ? 0 : embedding;
+    for (struct tensor_cursor at = {0}; shard_next_tensor(config, shard, &at);)
         if (!at.spec->is_vector)
-            elements +=
-                (size_t)MAX(at.spec->local_experts.count, 1) * (size_t)part->outputs.count * (size_t)part->inputs.count;
-    }
-    return elements * dtype_size(config->dtype);
+            size += (size_t)MAX(tensor_spec_local_copies(at.spec).count, 1) * estimate_matrix(config, &at, activations);
+    return size;
 }

@@ -52,5 +52,5 @@ bool weights_are_intact(struct weights *weights);
 
 void weights_free(struct weights *weights);
 
-/* Returns roughly how many bytes a shard's weights take, from the config alone. */
-size_t weights_estimate(const struct model_config *config, const struct shard *shard);
+/* Returns roughly how many bytes a shard's weights take, from the config and the device's type of activations. */
+size_t weights_estimate(const struct model_config *config, const struct shard *shard, enum dtype activations);

@@ -27,7 +27,7 @@ struct memory_plan memory_plan_make(const struct memory_plan_options *options)
     model.config.dtype = on_gpu ? options->device->activations : model.config.dtype;
     struct lora_config lora = {TYPICAL_LORA_RANK, true, true, true};
     return (struct memory_plan){
-        .weights = weights_estimate(&model.config, &model.shard),
+        .weights = weights_estimate(&model.config, &model.shard, options->device->activations),
         .libraries = on_gpu ? library_bytes(options) : 0,
         .adapter = adapter_memory(options->config, &lora, true, options->device->activations),
         .pass_buffer = layout_min_pass_buffer_size(&model, options->token_budget, TYPICAL_LORA_RANK),

@@ -162,6 +162,73 @@ struct tensor harness_copy(struct harness *h, struct tensor from, int padding)
     return copy;
 }
 
+/* The first stored rows and the last stored columns are not the matrix's, as with a rank's slice. */
+enum { ROWS_BEFORE = 3, COLUMNS_AFTER = 5, FP8_BLOCK_ROWS = 7 };
+
+/* Every second group of FP8 has only the smallest codes, which would otherwise be lost among the others. */
+static void draw_scale(struct harness *h, const struct matrix_source *source, size_t group, uint8_t *scale)
+{
+    float size = source->format != FORMAT_FP8 ? 0.125F : group % 2 ? 32 : 0x1p-8F;
+    float value =
+        size * (h->unit_test ? 1 + harness_random(h) / 2 : (float)(4 + random_at(h->seed, h->draws++) % 4) / 8);
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    bits = source->scale_type == SCALE_F32    ? bits
+           : source->scale_type == SCALE_BF16 ? bits >> 16
+           : source->scale_type == SCALE_F16  ? (bits >> 13) - (112 << 10)
+                                              : (bits >> 23) - (uint32_t)(bits >> 21 & 1);
+    memcpy(scale, &bits, scale_size(source->scale_type));
+}
+
+/* Returns random codes and scales as files store them, for `outputs` rows of a quantized shape. */
+static struct matrix_source draw_quantized(struct harness *h, const struct matrix *shape, int outputs)
+{
+    struct quantization quantization = shape->quantization;
+    bool is_fp8 = quantization.format == FORMAT_FP8;
+    size_t rows = (size_t)outputs + ROWS_BEFORE, group = (size_t)quantization.group;
+    size_t first_column = group + (size_t)quantization.offset;
+    size_t groups = CEIL_DIV(first_column + (size_t)shape->inputs + COLUMNS_AFTER, group);
+    struct matrix_source source = {
+        .row_bytes = groups * group * (size_t)format_traits(quantization.format).bits / 8,
+        .region = {ROWS_BEFORE, (uint32_t)first_column},
+        .format = quantization.format,
+        .scale_type = quantization.scale_type,
+        .scales_per_row = groups,
+        .block_rows = is_fp8 ? FP8_BLOCK_ROWS : 1,
+        .block_columns = (uint32_t)group,
+    };
+    uint8_t *codes = harness_host(h, rows, source.row_bytes);
+    for (size_t i = 0; i < rows * source.row_bytes; i++) {
+        codes[i] = (uint8_t)random_at(1 + h->seed, h->draws++);
+        if (is_fp8 && (i % source.row_bytes / group % 2 || (codes[i] & 0x7f) == 0x7f))
+            codes[i] &= 0x8f;
+    }
+    size_t size = scale_size(source.scale_type), count = CEIL_DIV(rows, source.block_rows) * groups;
+    uint8_t *scales = harness_host(h, count, size);
+    for (size_t i = 0; i < count; i++)
+        draw_scale(h, &source, i % groups, scales + i * size);
+    source.data = codes;
+    source.scales = scales;
+    return source;
+}
+
+/* Draws `rows` rows of a shape, and sets `plain` to their values. */
+static struct matrix_source draw_matrix(struct harness *h, const struct matrix *shape, int rows, struct tensor *plain)
+{
+    bool quantized = shape->quantization.format != FORMAT_PLAIN;
+    *plain = (struct tensor){NULL, quantized ? DTYPE_F32 : shape->dtype, rows, shape->inputs, shape->inputs};
+    plain->data = harness_host(h, tensor_extent(*plain), 1);
+    if (!quantized) {
+        randomize(h, plain->dtype, plain->data, (size_t)rows * plain->stride, 1);
+        return (struct matrix_source){plain->data, plain->stride * dtype_size(plain->dtype), plain->dtype};
+    }
+    struct matrix_source source = draw_quantized(h, shape, rows);
+    for (size_t row = 0; row < (size_t)rows; row++)
+        for (size_t i = 0; i < plain->stride; i++)
+            tensor_floats(*plain, row)[i] = source_element(&source, row, i);
+    return source;
+}
+
 void harness_matrices(struct harness *h, struct matrix *matrices, struct tensor *plain, int count, int experts)
 {
     size_t size = 0, offset = 0;
@@ -171,14 +238,11 @@ void harness_matrices(struct harness *h, struct matrix *matrices, struct tensor 
     }
     char *packed = harness_host(h, size, 1), *on_device = allocate(h, size);
     for (struct matrix *matrix = matrices; matrix < matrices + count; matrix++, plain++) {
-        *plain = (struct tensor){NULL, matrix->dtype, experts * matrix->outputs, matrix->inputs, matrix->inputs};
-        plain->data = harness_host(h, tensor_extent(*plain), 1);
-        randomize(h, plain->dtype, plain->data, (size_t)plain->rows * plain->stride, 1);
-        struct matrix source = *matrix;
+        struct matrix_source source = draw_matrix(h, matrix, experts * matrix->outputs, plain);
         matrix->data = on_device + offset;
         for (int expert = 0; expert < experts; expert++, offset += matrix->expert_stride) {
-            source.data = tensor_rows(*plain, expert * matrix->outputs, 1).data;
-            h->device->pack(&source, plain->stride, packed + offset);
+            h->device->pack(matrix, &source, packed + offset);
+            source.region = region_at(source.region, (uint32_t)matrix->outputs, 0);
         }
     }
     h->device->upload(h->device, on_device, packed, size);

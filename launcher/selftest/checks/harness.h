@@ -98,7 +98,7 @@ struct tensor harness_blank(struct harness *h, enum dtype dtype, int rows, int w
 /* Returns a copy of whole rows, followed by `padding` rows of NaNs. */
 struct tensor harness_copy(struct harness *h, struct tensor from, int padding);
 
-/* Fills in matrices whose types and shapes are given. They are packed end to end, each `experts` times over.
+/* Fills in matrices whose types, formats and shapes are given. They are packed end to end, each `experts` times over.
  * `plain[i]` gets the elements of matrix i in host memory, as [experts * outputs][inputs]. */
 void harness_matrices(struct harness *h, struct matrix *matrices, struct tensor *plain, int count, int experts);
 

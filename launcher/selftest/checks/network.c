@@ -46,7 +46,8 @@ static void make_parts(struct network *network, struct linear *op, int inputs, c
     struct harness *h = network->h;
     struct matrix weights[LINEAR_MAX_PARTS];
     for (; op->part_count < LINEAR_MAX_PARTS && outputs[op->part_count] > 0; op->part_count++)
-        weights[op->part_count] = (struct matrix){NULL, shape->weights, outputs[op->part_count], inputs};
+        weights[op->part_count] = (struct matrix){NULL, shape->weights, outputs[op->part_count], inputs,
+                                                  .quantization = shape->quantization[first_lora + op->part_count]};
     harness_matrices(h, weights, &network->plain_weights[first_lora], op->part_count, local_experts(shape));
     for (int i = 0; i < op->part_count; i++) {
         const float *bias = shape->biased ? harness_floats(h, (size_t)local_experts(shape) * weights[i].outputs) : NULL;

@@ -31,6 +31,7 @@ struct network_shape {
     enum adapter_layout layout;
     struct routing routing; /* for experts: a shape as routing_make() takes it */
     struct activation_function activation;
+    struct quantization quantization[NETWORK_LORAS]; /* of each part; entry 2 is also the down projection's */
 };
 
 struct network {
