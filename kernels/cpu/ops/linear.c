@@ -90,11 +90,6 @@ static void bias_task(const void *argument, size_t begin, size_t end, int thread
     }
 }
 
-static struct matmul_b weight_operand(const struct matrix *weight)
-{
-    return matmul_b_panels(weight->data, weight->dtype, (size_t)weight->inputs);
-}
-
 static void project(const struct projection *p)
 {
     struct matmul_addend addends[p->span_count + 1];
@@ -109,7 +104,7 @@ static void project(const struct projection *p)
                                 .columns = (size_t)p->weight.outputs,
                                 .depth = (size_t)p->weight.inputs,
                                 .a = matmul_a_rows(p->x.data, p->x.stride),
-                                .b = weight_operand(&p->weight),
+                                .b = matmul_b_weights(&p->weight),
                                 .c = p->y.data,
                                 .c_stride = p->y.stride,
                                 .mode = p->accumulates ? MATMUL_CONTINUE : MATMUL_SET,
@@ -133,7 +128,7 @@ static void project_backward(const struct projection *p)
                                     .columns = (size_t)p->weight.inputs,
                                     .depth = (size_t)p->weight.outputs,
                                     .a = matmul_a_rows(p->d.y.data, p->d.y.stride),
-                                    .b = matmul_b_transposed(weight_operand(&p->weight)),
+                                    .b = matmul_b_transposed(matmul_b_weights(&p->weight)),
                                     .c = p->d.x.data,
                                     .c_stride = p->d.x.stride,
                                     .mode = p->d.accumulates ? MATMUL_ADD : MATMUL_SET,

@@ -8,10 +8,13 @@
  *
  * There are two paths. With many rows ("blocked"), each block is first packed into fp32 panels, so a weight is
  * converted once for all strips. With few rows ("streamed"), as in decoding, memory bandwidth is the limit, so the
- * weights are read where they are and converted in registers. */
+ * weights are read where they are and converted in registers. quantized.c has both conversions for quantized weights.
+ */
 #include "kernels/cpu/ops/matmul.h"
 
 #include "base/progress.h"
+#include "kernels/cpu/ops/quantized.h"
+#include "kernels/cpu/weights.h"
 
 #define TILE_ROWS 6
 #define MAX_TILE_PANELS 4
@@ -24,6 +27,7 @@
 #define A_PREFETCH_FLOATS 96 /* how much of each of the next strip's rows to prefetch with each tile */
 
 #define BLOCK_COLUMNS 512
+#define WIDENED_COLUMNS 128      /* of a transposed quantized block, at a time */
 #define TASK_MULTIPLY_ADDS 16384 /* the minimum work that is worth another thread */
 
 /* Computes one tile. `rows`, `panels` and `dtype` are constants at each call, so the compiler generates an unrolled
@@ -189,18 +193,53 @@ INLINE void pack_block(const enum dtype dtype, const struct matmul_b *b, const s
     }
 }
 
-/* Prefetches part `index` out of `parts` of a block of packed weights, so that pack_block finds it in the cache. */
+static void pack_quantized_block(const struct matmul_b *b, const struct block *block)
+{
+    const size_t panel_floats = ROUND_UP(block->depth, LANES) * LANES;
+    if (!b->transposed) {
+        struct quantized_block part = {block->first_column / LANES, CEIL_DIV(block->columns, LANES), block->first_k,
+                                       block->depth};
+        quantized_widen(b->quantized, part, block->panels, panel_floats);
+        return;
+    }
+    _Alignas(CACHE_LINE) float widened[WIDENED_COLUMNS][LANES] = {0};
+    for (size_t k = 0; k < block->depth; k += LANES) {
+        for (size_t first = 0; first < block->columns; first += WIDENED_COLUMNS) {
+            struct quantized_block part = {(block->first_k + k) / LANES, 1, block->first_column + first,
+                                           MIN(block->columns - first, WIDENED_COLUMNS)};
+            quantized_widen(b->quantized, part, widened[0], 0);
+            for (size_t i = 0; i < part.inputs; i += LANES)
+                transpose_square(widened[i], LANES, block->panels + (first + i) / LANES * panel_floats + k * LANES,
+                                 LANES);
+        }
+    }
+}
+
+static size_t panel_bytes_of(const struct matmul_b *b)
+{
+    return b->quantized ? panel_bytes(b->quantized) : b->panel_stride * dtype_size(b->dtype);
+}
+
+/* Returns where an input's weights are within a panel of packed weights. */
+static size_t offset_in_panel(const struct matmul_b *b, size_t input)
+{
+    const struct quantization *quantization = b->quantized ? &b->quantized->quantization : NULL;
+    return quantization ? panel_step_offset(quantization, (size_t)quantization->offset + input)
+                        : input * LANES * dtype_size(b->dtype);
+}
+
+/* Prefetches part `index` out of `parts` of a block of packed weights, so that packing finds it in the cache. */
 static void prefetch_block(const struct matmul_b *b, const struct block *block, size_t index, size_t parts)
 {
-    size_t element_size = dtype_size(b->dtype), panels = CEIL_DIV(b->transposed ? block->depth : block->columns, LANES);
-    size_t lines = (b->transposed ? block->columns : block->depth) * LANES * element_size / CACHE_LINE;
-    size_t first_panel = (b->transposed ? block->first_k : block->first_column) / LANES;
-    const char *start =
-        (const char *)b->data +
-        (first_panel * b->panel_stride + (b->transposed ? block->first_column : block->first_k) * LANES) * element_size;
+    size_t first_panel = (b->transposed ? block->first_k : block->first_column) / LANES, stride = panel_bytes_of(b);
+    size_t panels = CEIL_DIV(b->transposed ? block->depth : block->columns, LANES);
+    size_t first_input = b->transposed ? block->first_column : block->first_k, offset = offset_in_panel(b, first_input);
+    size_t lines =
+        (offset_in_panel(b, first_input + (b->transposed ? block->columns : block->depth)) - offset) / CACHE_LINE;
+    const char *start = (const char *)b->data + first_panel * stride + offset;
     for (size_t panel = 0; panel < panels; panel++)
         for (size_t line = lines * index / parts; line < lines * (index + 1) / parts; line++)
-            __builtin_prefetch(start + panel * b->panel_stride * element_size + line * CACHE_LINE, 0, 1);
+            __builtin_prefetch(start + panel * stride + line * CACHE_LINE, 0, 1);
 }
 
 /* A matmul whose c is divided into a grid of rectangles, which are numbered row by row. */
@@ -257,8 +296,11 @@ static void streamed_task(const void *argument, size_t begin, size_t end, int th
     part.columns = first_column_of(grid, end) - first_column;
     for (size_t i = begin, column; i < end; i++) {
         struct matmul rect = rectangle(grid, i, &column);
-        rect.b.data = (const char *)rect.b.data + column / LANES * rect.b.panel_stride * dtype_size(rect.b.dtype);
-        matmul_serial(&rect);
+        rect.b.data = (const char *)rect.b.data + column / LANES * panel_bytes_of(&rect.b);
+        if (rect.b.quantized)
+            quantized_multiply(&rect, column / LANES);
+        else
+            matmul_serial(&rect);
     }
     add_addends(grid->matmul, 0, part.rows, first_column, part.columns);
 }
@@ -304,7 +346,9 @@ static void blocked_task(const void *argument, size_t begin, size_t end, int thr
         block.columns = part.columns;
         for (block.first_k = 0; block.first_k < grid->matmul->depth; block.first_k += block.depth) {
             part.depth = block.depth = MIN(grid->depth, grid->matmul->depth - block.first_k);
-            if (b->dtype == DTYPE_BF16)
+            if (b->quantized)
+                pack_quantized_block(b, &block);
+            else if (b->dtype == DTYPE_BF16)
                 pack_block(DTYPE_BF16, b, &block);
             else if (b->dtype == DTYPE_F16)
                 pack_block(DTYPE_F16, b, &block);

@@ -27,6 +27,9 @@ struct matmul_b {
     size_t panel_stride, k_stride;
     bool padded;     /* all LANES columns of the last panel may be read */
     bool transposed; /* k and column swap roles in the formula above */
+
+    /* If not NULL, b is this matrix, whose outputs are the columns, and only `padded` and `transposed` apply. */
+    const struct matrix *quantized;
 };
 
 enum matmul_mode {
@@ -79,6 +82,15 @@ static inline struct matmul_b matmul_b_panels(const void *data, enum dtype dtype
         .data = data, .dtype = dtype, .panel_stride = depth * LANES, .k_stride = LANES, .padded = true};
 }
 
+/* Describes packed weights, whose outputs are the columns. The matrix must outlive the result. With a quantized one, a
+ * must be row-major, and the mode MATMUL_SET unless b is transposed. */
+static inline struct matmul_b matmul_b_weights(const struct matrix *weight)
+{
+    struct matmul_b b = matmul_b_panels(weight->data, weight->dtype, (size_t)weight->inputs);
+    b.quantized = weight->quantization.format == FORMAT_PLAIN ? NULL : weight;
+    return b;
+}
+
 static inline struct matmul_b matmul_b_transposed(struct matmul_b b)
 {
     b.transposed = true;
@@ -86,7 +98,7 @@ static inline struct matmul_b matmul_b_transposed(struct matmul_b b)
 }
 
 /* Multiplies on the calling thread, without packing b. The last panel of b must be readable in full, b must not be
- * transposed, and there must be no addends. */
+ * transposed or quantized, and there must be no addends. */
 void matmul_serial(const struct matmul *matmul) PER_TARGET(matmul_serial);
 
 /* Multiplies on all of the device's threads. It must not be called from a task of the thread pool. */

@@ -13,9 +13,11 @@
 #ifdef SANITIZED
 #define UNROLLED
 #define UNROLLED_IN_PART
+#define UNROLLED_IN_FULL
 #else
 #define UNROLLED _Pragma("GCC unroll 6")
 #define UNROLLED_IN_PART _Pragma("GCC unroll 4")
+#define UNROLLED_IN_FULL _Pragma("GCC unroll 16")
 #endif
 
 /* Each target's header defines the type `vec`, ACCUMULATORS (how many vectors of sums fit in the registers beside a
@@ -26,7 +28,12 @@
  *     vec_max(a, b), vec_min(a, b):        the result is b if either is NaN
  *     vec_zero_if_below(x, limit, value):  0 where x < limit, and `value` elsewhere
  *     vec_to_exponent:                     shifts each float's lowest 9 bits into its sign and exponent
- *     transpose_8x8:                       transposes an 8 x 8 square of floats in memory */
+ *     transpose_8x8:                       transposes an 8 x 8 square of floats in memory
+ * and these, for quantized weights:
+ *     vec_load_e8m0, vec_load_e4m3:        load LANES bytes; an E4M3 number comes divided by 2^8
+ *     vec_look_up_nibbles(table, bytes, high):  the bits of a vector, in which each byte is the entry of a table of 16
+ *                                          for the low or the high half of the same one of 4 * LANES bytes
+ *     vec_from_byte(bits, index):          one byte of each lane's bits, as a signed integer times 2^24 */
 #if defined(TARGET_AVX512)
 #include "kernels/cpu/ops/simd_avx512.h"
 #elif defined(TARGET_AVX2)

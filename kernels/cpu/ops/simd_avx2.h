@@ -49,6 +49,44 @@ INLINE vec vec_load_f16(const uint16_t *from)
     return (vec){_mm256_cvtph_ps(_mm_loadu_si128(halves)), _mm256_cvtph_ps(_mm_loadu_si128(halves + 1))};
 }
 
+INLINE __m256 upcast_e8m0(const uint8_t *from)
+{
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtepu8_epi32(_mm_loadl_epi64((const __m128i *)from)), 23));
+}
+
+INLINE vec vec_load_e8m0(const uint8_t *from)
+{
+    return (vec){upcast_e8m0(from), upcast_e8m0(from + 8)};
+}
+
+INLINE vec vec_load_e4m3(const uint8_t *from)
+{
+    __m256i halves = e4m3_to_f16(from);
+    return (vec){_mm256_cvtph_ps(_mm256_castsi256_si128(halves)), _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1))};
+}
+
+INLINE vec vec_look_up_nibbles(const int8_t table[16], const uint8_t *bytes, bool high)
+{
+    return (vec){_mm256_castsi256_ps(look_up_nibbles(table, bytes, high)),
+                 _mm256_castsi256_ps(look_up_nibbles(table, bytes + 32, high))};
+}
+
+/* One instruction moves the byte to the top of its lane and clears the others. */
+INLINE __m256 upcast_byte(__m256 bits, size_t index)
+{
+    const int top = (int)index << 24 | 0x808080, next = 4 << 24;
+    __m256i lanes = _mm256_castps_si256(bits);
+    __m256i order = _mm256_broadcastsi128_si256(_mm_setr_epi32(top, top + next, top + 2 * next, top + 3 * next));
+    return _mm256_cvtepi32_ps(index == 0   ? _mm256_slli_epi32(lanes, 24)
+                              : index == 3 ? _mm256_and_si256(lanes, _mm256_set1_epi32((int)0xff000000))
+                                           : _mm256_shuffle_epi8(lanes, order));
+}
+
+INLINE vec vec_from_byte(vec bits, size_t index)
+{
+    return (vec){upcast_byte(bits.low, index), upcast_byte(bits.high, index)};
+}
+
 INLINE void vec_store(float *to, vec value)
 {
     _mm256_storeu_ps(to, value.low);

@@ -30,6 +30,28 @@ INLINE vec vec_load_f16(const uint16_t *from)
     return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)from));
 }
 
+INLINE vec vec_load_e8m0(const uint8_t *from)
+{
+    return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)from)), 23));
+}
+
+INLINE vec vec_load_e4m3(const uint8_t *from)
+{
+    return _mm512_cvtph_ps(e4m3_to_f16(from));
+}
+
+INLINE vec vec_look_up_nibbles(const int8_t table[16], const uint8_t *bytes, bool high)
+{
+    __m512i low_lanes = _mm512_castsi256_si512(look_up_nibbles(table, bytes, high));
+    return _mm512_castsi512_ps(_mm512_inserti64x4(low_lanes, look_up_nibbles(table, bytes + 32, high), 1));
+}
+
+INLINE vec vec_from_byte(vec bits, size_t index)
+{
+    __m512i shifted = _mm512_slli_epi32(_mm512_castps_si512(bits), (unsigned)(24 - 8 * index));
+    return _mm512_cvtepi32_ps(_mm512_and_si512(shifted, _mm512_set1_epi32((int)0xff000000)));
+}
+
 INLINE vec vec_zero_if_below(vec x, vec limit, vec value)
 {
     return _mm512_maskz_mov_ps(_mm512_cmp_ps_mask(x, limit, _CMP_NLT_UQ), value);

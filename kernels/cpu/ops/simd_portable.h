@@ -7,6 +7,7 @@
 
 typedef float quad __attribute__((vector_size(16)));
 typedef uint32_t quad_bits __attribute__((vector_size(16)));
+typedef int32_t quad_integers __attribute__((vector_size(16)));
 
 typedef struct {
     quad part[4];
@@ -54,6 +55,45 @@ INLINE vec vec_load_bf16(const uint16_t *from)
 INLINE vec vec_load_f16(const uint16_t *from)
 {
     PARTWISE(QUAD(UPCAST));
+}
+
+INLINE quad_bits quad_load_bytes(const uint8_t *from)
+{
+    return (quad_bits){from[0], from[1], from[2], from[3]};
+}
+
+INLINE vec vec_load_e8m0(const uint8_t *from)
+{
+    PARTWISE((quad)(quad_load_bytes(from + 4 * i) << 23));
+}
+
+/* Subnormals are converted as integers, since a subnormal float is slow on some processors. */
+INLINE quad quad_from_e4m3(quad_bits bytes)
+{
+    quad_bits magnitude = bytes & 0x7f;
+    quad subnormal = __builtin_convertvector((quad_integers)magnitude, quad) * 0x1p-17F;
+    quad value = quad_choose((quad_bits)(magnitude < 8), subnormal, (quad)((magnitude << 20) + (112 << 23)));
+    return (quad)((quad_bits)value | (bytes & 0x80) << 24);
+}
+
+INLINE vec vec_load_e4m3(const uint8_t *from)
+{
+    PARTWISE(quad_from_e4m3(quad_load_bytes(from + 4 * i)));
+}
+
+INLINE vec vec_look_up_nibbles(const int8_t table[16], const uint8_t *bytes, bool high)
+{
+    vec result;
+    int8_t entries[sizeof result];
+    for (size_t i = 0; i < sizeof entries; i++)
+        entries[i] = table[high ? bytes[i] >> 4 : bytes[i] & 15];
+    memcpy(&result, entries, sizeof result);
+    return result;
+}
+
+INLINE vec vec_from_byte(vec bits, size_t index)
+{
+    PARTWISE(__builtin_convertvector((quad_integers)((quad_bits)bits.part[i] >> 8 * index << 24), quad));
 }
 
 INLINE void vec_store(float *to, vec value)

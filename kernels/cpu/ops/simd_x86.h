@@ -1,4 +1,4 @@
-/* The transpose that simd_avx2.h and simd_avx512.h share. */
+/* What simd_avx2.h and simd_avx512.h share. */
 #pragma once
 
 #include <immintrin.h>
@@ -22,4 +22,18 @@ INLINE void transpose_8x8(const float *from, size_t from_stride, float *to, size
         _mm256_storeu_ps(to + (c + 2) * to_stride, _mm256_shuffle_ps(high01, high23, _MM_SHUFFLE(1, 0, 1, 0)));
         _mm256_storeu_ps(to + (c + 3) * to_stride, _mm256_shuffle_ps(high01, high23, _MM_SHUFFLE(3, 2, 3, 2)));
     }
+}
+
+/* Returns 16 E4M3 numbers as fp16, divided by 2^8. Their subnormals are fp16's, which cost no time. */
+INLINE __m256i e4m3_to_f16(const uint8_t *from)
+{
+    __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)from)), 7);
+    return _mm256_and_si256(shifted, _mm256_set1_epi16((short)0xbfff));
+}
+
+INLINE __m256i look_up_nibbles(const int8_t table[16], const uint8_t *bytes, bool high)
+{
+    __m256i loaded = _mm256_loadu_si256((const __m256i *)bytes);
+    __m256i nibbles = _mm256_and_si256(high ? _mm256_srli_epi32(loaded, 4) : loaded, _mm256_set1_epi8(15));
+    return _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(_mm_loadu_si128((const __m128i *)table)), nibbles);
 }
