@@ -29,7 +29,7 @@ static inline struct quantization source_quantization(const struct matrix_source
 
 /* Returns the start of the stored row that holds an output of a source that is not transposed. The region's first input
  * is element `region.column` of that row. */
-static inline const uint8_t *source_row(const struct matrix_source *source, size_t output)
+static inline const uint8_t *source_output(const struct matrix_source *source, size_t output)
 {
     return source->data + region_at(source->region, (uint32_t)output, 0).row * source->row_bytes;
 }

@@ -56,7 +56,7 @@ static void put_codes(const struct quantization *quantization, struct origin ori
     size_t lane = output % LANES, offset = (size_t)quantization->offset;
     bool bytes = format_traits(quantization->format).bits == 8;
     if (origin.source && end - first == STEP_INPUTS) {
-        const uint8_t *row = source_row(origin.source, output);
+        const uint8_t *row = source_output(origin.source, output);
         size_t column = origin.source->region.column + first - offset;
         for (size_t i = 0; bytes && i < STEP_INPUTS; i++)
             step[i * LANES + lane] = row[column + i];

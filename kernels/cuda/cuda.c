@@ -140,7 +140,7 @@ static void pack(const struct matrix *shape, const struct matrix_source *source,
     uint16_t *to = memset(host, 0, packed_size(shape));
     for (size_t row = 0; row < (size_t)shape->outputs; row++, to += packed_stride(shape->inputs)) {
         if (copies)
-            memcpy(to, source_row(source, row) + source->region.column * sizeof *to, inputs * sizeof *to);
+            memcpy(to, source_output(source, row) + source->region.column * sizeof *to, inputs * sizeof *to);
         for (size_t i = 0; !copies && i < inputs; i++)
             to[i] = bf16_from_float(source_element(source, row, i));
     }

@@ -33,7 +33,7 @@ static bool find_tensor(const struct load_plan *plan, const char *name, struct s
         return stored_matrix_find(plan->files, &plan->config->quantization, name, shape, expert, &tensor->source, err);
     tensor->source = (struct matrix_source){.dtype = DTYPE_BF16};
     tensor->random = (struct random_matrix){
-        .region.row = (uint32_t)expert * (uint32_t)shape.rows, distribution.centre, distribution.amplitude};
+        .region.row = (uint32_t)expert * (uint32_t)shape.rows, .centre = distribution.centre, distribution.amplitude};
     for (const char *letter = name; *letter; letter++)
         tensor->random.seed = random_matrix_hash(tensor->random.seed + (uint8_t)*letter);
     return true;

@@ -154,7 +154,7 @@ static void read_quantized_row(const struct matrix_source *source, size_t output
 {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     pthread_once(&once, fill_byte_values);
-    const uint8_t *codes = source_row(source, output), *scales = source_scale(source, output, 0);
+    const uint8_t *codes = source_output(source, output), *scales = source_scale(source, output, 0);
     float(*values)[2] = byte_values[source->format];
     if (format_traits(source->format).bits == 8) {
         for (size_t i = 0; i < count; i++)
@@ -175,7 +175,7 @@ static void read_quantized_row(const struct matrix_source *source, size_t output
 /* Each branch has a constant type, so that the compiler vectorizes it. */
 static void read_plain_row(const struct matrix_source *source, size_t output, size_t count, float *out)
 {
-    const uint8_t *data = source_row(source, output);
+    const uint8_t *data = source_output(source, output);
     if (source->dtype == DTYPE_BF16)
         for (size_t i = 0; i < count; i++)
             out[i] = dtype_read(DTYPE_BF16, data, i);
