@@ -78,6 +78,7 @@ libtinkerd_a_SOURCES = \
 	kernels/cpu/cpu.c kernels/cpu/cpu.h kernels/cpu/state.h kernels/cpu/weights.c kernels/cpu/weights.h \
 	kernels/ops/activation.h \
 	kernels/ops/attention.h kernels/ops/linear.h kernels/ops/logits.h kernels/ops/recurrence.h kernels/ops/rows.h kernels/ops/selection.h \
+	kernels/ops/indexer.h \
 	launcher/devices.c launcher/devices.h launcher/plan.c launcher/print.c launcher/print.h launcher/slurm.c \
 	launcher/slurm.h launcher/status_files.c launcher/status_files.h launcher/subcommands.h \
 	launcher/admin/client.c launcher/admin/client.h launcher/admin/control.c launcher/admin/key.c \
@@ -97,6 +98,7 @@ libtinkerd_a_SOURCES = \
 	launcher/selftest/checks/activation.c launcher/selftest/checks/activation.h \
 	launcher/selftest/checks/attention.c launcher/selftest/checks/attention.h launcher/selftest/checks/formula.c \
 	launcher/selftest/checks/formula.h launcher/selftest/checks/harness.c launcher/selftest/checks/harness.h \
+	launcher/selftest/checks/indexer.c \
 	launcher/selftest/checks/linear.c launcher/selftest/checks/logits.c launcher/selftest/checks/network.c \
 	launcher/selftest/checks/network.h launcher/selftest/checks/pages.c launcher/selftest/checks/recurrence.c \
 	launcher/selftest/checks/routing.c launcher/selftest/checks/routing.h launcher/selftest/checks/rows.c \
@@ -117,6 +119,7 @@ CPU_OPS = \
 	kernels/cpu/ops/attention_backward.c kernels/cpu/ops/convolution.c kernels/cpu/ops/delta_rule.c \
 	kernels/cpu/ops/mamba_scan.c kernels/cpu/ops/scan.c kernels/cpu/ops/scan.h \
 	kernels/cpu/ops/dot_products.c kernels/cpu/ops/dot_products.h kernels/cpu/ops/gated_norm.c kernels/cpu/ops/heads.c \
+	kernels/cpu/ops/indexer.c \
 	kernels/cpu/ops/linear.c kernels/cpu/ops/linear.h kernels/cpu/ops/logits.c kernels/cpu/ops/matmul.c \
 	kernels/cpu/ops/matmul.h kernels/cpu/ops/ops.c kernels/cpu/ops/ops.h kernels/cpu/ops/recurrence.h \
 	kernels/cpu/ops/quantized.c kernels/cpu/ops/quantized.h \

@@ -22,6 +22,7 @@
 
 #include "kernels/matrix_source.h"
 #include "kernels/ops/attention.h"
+#include "kernels/ops/indexer.h"
 #include "kernels/ops/linear.h"
 #include "kernels/ops/logits.h"
 #include "kernels/ops/recurrence.h"
@@ -83,6 +84,7 @@ struct device {
 
     struct linear_ops linear;
     struct attention_ops attention;
+    struct indexer_ops indexer;
     struct recurrence_ops recurrence;
     struct row_ops rows;
     struct logit_ops logits;

@@ -86,6 +86,7 @@ struct block_spec {
     struct cache_spec cache;
     struct rope_settings rope; /* the pass computes the angles for it, unless its size is 0 */
     int max_ranks;             /* the most ranks that can each get some of all it splits; 0 if it splits nothing */
+    bool shares_selection;     /* later layers use its selection mask: see pass_shared_selection */
 
     /* config_shard sets these. */
     int tensor_count; /* one more than the index of its last tensor */

@@ -66,6 +66,7 @@ void cuda_randomize(struct device *device, const struct matrix *packed, const st
 /* Each of these functions fills in one of the device's tables of operations. */
 void cuda_install_linear(struct device *device);
 void cuda_install_attention(struct device *device);
+void cuda_install_indexer(struct device *device);
 void cuda_install_recurrence(struct device *device);
 void cuda_install_rows(struct device *device);
 void cuda_install_logits(struct device *device);

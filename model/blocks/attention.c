@@ -15,6 +15,7 @@ static const struct setting settings_table[] = {
     UNHASHED_SETTING(attention_settings, qkv_bias), /* biases are hashed from the tensor list */
     UNHASHED_SETTING(attention_settings, output_bias),
     ROPE_SETTINGS(attention_settings),
+    INDEXER_SETTINGS(attention_settings),
     {0},
 };
 
@@ -48,7 +49,7 @@ static bool check_device(const void *settings, const struct device *device, stru
            fail(err, ERROR_USER, "on a GPU, head_dim may be %d at most: use --device cpu", device->max_head_size);
 }
 
-enum { Q, K, V, O, QUERY_NORM, KEY_NORM, SINKS };
+enum { Q, K, V, O, QUERY_NORM, KEY_NORM, SINKS, INDEXER /* the first of the indexer's tensors */ };
 
 static struct head_split heads_of(const struct attention_settings *s, struct split split)
 {
@@ -79,6 +80,7 @@ static void describe(const struct model_config *config, const void *settings, st
     out->cache = (struct cache_spec){2 * heads.keys.count, size, 2 * size * heads.queries.count, .window = s->window};
     out->rope = s->rope;
     out->max_ranks = s->query_heads;
+    indexer_describe(config, &s->indexer, INDEXER, hidden, out);
 }
 
 /* `struct attention` in kernels/ops/attention.h says what most of these hold. */
@@ -88,6 +90,7 @@ struct attention_tensors {
     struct tensor q, k;  /* scratch, unless they are columns of qkv */
     struct tensor gated; /* the output projection's input: scratch, or `out` itself */
     struct tensor dout, dqkv;
+    struct indexer_state indexer;
 };
 
 BLOCK_STATE(struct attention_tensors, tensors_of)
@@ -112,6 +115,7 @@ static void allocate(struct block *block, struct bump_allocator *kept, struct bu
     t->out = t->gated = block_alloc_activations(block, kept, queries);
     t->q = in_place ? tensor_columns(t->qkv, 0, queries) : block_alloc_activations(block, scratch, queries);
     t->k = in_place ? tensor_columns(t->qkv, queries, keys) : block_alloc_activations(block, scratch, keys);
+    t->indexer = indexer_allocate(block, &s->indexer, INDEXER, kept, scratch);
     pass_need_workspace(block->pass, block->device->attention.workspace(block->device, &heads,
                                                                         &block->pass->description, block->trains));
     if (!block->trains)
@@ -140,6 +144,7 @@ static struct attention attention_of(const struct block *block)
         .angles = pass->angles[block->index],
         .scale = s->scale,
         .window = s->window,
+        .selection = t->indexer.mask,
         .sinks = s->sinks ? block->weights[SINKS].vector : NULL,
         .q = t->q,
         .k = t->k,
@@ -163,6 +168,7 @@ static void forward(const struct block *block, struct tensor y)
     block_project(block, Q, block->pass->normed, t->qkv);
     if (prepares_heads(&op) || op.batch->paged)
         device->attention.prepare(device, &op);
+    indexer_forward(block, &t->indexer, block->pass->normed);
     device->attention.forward(device, &op);
     if (op.gated)
         device->attention.gate(device, &op, t->gated);

@@ -2,7 +2,7 @@
  * or a gate on its output. */
 #pragma once
 
-#include "model/block_kind.h"
+#include "model/blocks/indexer.h"
 
 #define MAX_HEADS 4096
 
@@ -15,6 +15,7 @@ struct attention_settings {
     int window;  /* a token attends to this many last positions, its own included; 0 for all. See window.h */
     float scale; /* multiplies the scores; 0 means 1 / sqrt(head_size) */
     struct rope_settings rope;
+    struct indexer_settings indexer; /* for sparse attention; not with a window */
 };
 
 /* What a family's attention is where config.json does not say. */

@@ -55,6 +55,7 @@ struct pass {
     const float *rope_frequencies[MAX_BLOCKS]; /* of each block that has RoPE */
 
     struct recomputation recomputation;
+    bool is_recomputing;          /* the forward pass is over, so a layer that runs forward has run before */
     struct layer *layers;         /* [layers], on the host; model/transformer/ alone looks inside */
     struct tensor final_residual; /* the residual stream after the last layer */
     /* For each block that has RoPE, fp32 [rows][rope size]: the cosines of each row's rotary angles, then the sines. */
@@ -62,6 +63,7 @@ struct pass {
     /* The input of the current sublayer, and its output: see model/block_kind.h. Before the first layer, `branch`
      * holds the embeddings. The backward pass reuses it for the gradient of `normed`. */
     struct tensor normed, branch;
+    struct selection_mask shared_selections; /* see pass_shared_selection */
     struct unembedding unembedding;
 
     /* The workspace of whichever operation is running (see kernels/device.h), as large as any of them needs. */
@@ -79,6 +81,35 @@ struct pass {
 static inline struct tensor pass_alloc_stream(const struct pass *pass, struct bump_allocator *allocator)
 {
     return bump_alloc_tensor(allocator, DTYPE_F32, pass->description.rows, pass->model->config.hidden_size);
+}
+
+/* Allocates `count` selection masks for the batch, end to end, and returns the first. */
+static inline struct selection_mask pass_alloc_selections(const struct pass *pass, int count,
+                                                          struct bump_allocator *allocator)
+{
+    size_t stride = selection_stride(pass->description.max_context), rows = (size_t)pass->description.rows;
+    return (struct selection_mask){bump_alloc(allocator, (size_t)count * rows * stride, sizeof(uint32_t)), stride};
+}
+
+/* Returns how many shared selection masks the layers [0, end) need. A block that shares its selection sets a mask for
+ * its own layer and the following ones. The backward pass may recompute any of those alone, so with a backward pass
+ * each mask has memory of its own, which lasts through the pass. */
+static inline int pass_shared_selection_count(const struct pass *pass, int end)
+{
+    const struct model *model = pass->model;
+    for (int block = 0; block < model->config.block_count; block++)
+        if (model->shard.blocks[block].shares_selection)
+            return pass->batch->backward_through_layers ? layer_set_count(&model->config.blocks[block].layers, end) : 1;
+    return 0;
+}
+
+/* Returns the mask of the last layer up to `layer` that shares its selection. */
+static inline struct selection_mask pass_shared_selection(const struct pass *pass, int layer)
+{
+    struct selection_mask mask = pass->shared_selections;
+    size_t earlier = (size_t)pass_shared_selection_count(pass, layer + 1) - 1;
+    mask.bits = mask.bits ? mask.bits + earlier * (size_t)pass->description.rows * mask.stride : NULL;
+    return mask;
 }
 
 /* Makes the pass's `workspace` at least `size` bytes. It is called while the pass is being laid out. */

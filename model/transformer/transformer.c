@@ -66,6 +66,7 @@ static void recompute(struct pass *pass, int index)
 void transformer_backward(struct pass *pass)
 {
     int count = pass->model->config.layers;
+    pass->is_recomputing = true;
     for (int index = count - 1; index >= 0; index--) {
         if (index < count - pass->recomputation.kept_layers)
             recompute(pass, index);

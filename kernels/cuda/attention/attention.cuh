@@ -66,6 +66,18 @@ static inline int padded_head_size(int size)
      : padded_head_size(size) == 128 ? function<128> \
                                      : function<GPU_MAX_HEAD_SIZE>)
 
+/* Uses Taylor series in double precision, because the library's functions would use local memory for large angles. */
+INLINE void cosine_and_sine(double angle, float &cosine, float &sine)
+{
+    double x = fma(rint(angle * (0.5 * M_1_PI)), -2 * M_PI, angle), even = 1, odd = 1;
+    UNROLLED
+    for (int n = 22; n > 0; n -= 2) {
+        even = fma(x * x * (-1.0 / (n * (n - 1))), even, 1.0);
+        odd = fma(x * x * (-1.0 / (n * (n + 1))), odd, 1.0);
+    }
+    cosine = (float)even, sine = (float)(x * odd);
+}
+
 INLINE bf16 *head_at(const attention_params &p, struct tensor tensor, int row, int head)
 {
     return bf16_row(tensor, row) + head * p.op.heads.size;

@@ -4,18 +4,6 @@
  * takes one vector. */
 #include "kernels/cuda/attention/attention.cuh"
 
-/* Uses Taylor series in double precision, because the library's functions would use local memory for large angles. */
-INLINE void cosine_and_sine(double angle, float &cosine, float &sine)
-{
-    double x = fma(rint(angle * (0.5 * M_1_PI)), -2 * M_PI, angle), even = 1, odd = 1;
-    UNROLLED
-    for (int n = 22; n > 0; n -= 2) {
-        even = fma(x * x * (-1.0 / (n * (n - 1))), even, 1.0);
-        odd = fma(x * x * (-1.0 / (n * (n + 1))), odd, 1.0);
-    }
-    cosine = (float)even, sine = (float)(x * odd);
-}
-
 /* The angle is rounded to fp32 before its cosine is taken, as in the code that the models were trained with. */
 static void rope_angles(struct device *device, const int32_t *positions, const float *frequencies, float scale,
                         struct tensor angles)

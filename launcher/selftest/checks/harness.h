@@ -56,11 +56,11 @@ struct check {
 
 /* Each table ends with an empty row. KERNEL_CHECKS has the order in which they run. */
 extern const struct check linear_checks[], routing_checks[], attention_checks[], page_checks[], rope_checks[],
-    recurrence_checks[], row_checks[], logit_checks[];
+    indexer_checks[], recurrence_checks[], row_checks[], logit_checks[];
 extern const struct check activation_checks[];
-#define KERNEL_CHECKS                                                                                                \
-    linear_checks, activation_checks, routing_checks, attention_checks, page_checks, rope_checks, recurrence_checks, \
-        row_checks, logit_checks
+#define KERNEL_CHECKS                                                                                             \
+    linear_checks, activation_checks, routing_checks, attention_checks, page_checks, rope_checks, indexer_checks, \
+        recurrence_checks, row_checks, logit_checks
 
 /* The result that is furthest from the reference's. */
 struct harness_error {
