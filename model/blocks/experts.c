@@ -13,7 +13,9 @@ static const struct setting settings_table[] = {
     SETTING("expert_groups", experts_settings, groups),
     SETTING("expert_groups_per_token", experts_settings, top_groups),
     SETTING("expert_latent_size", experts_settings, latent_size),
-    UNHASHED_SETTING(experts_settings, latent_has_bias), /* biases are hashed from the tensor list */
+    SETTING("interleaved_experts", experts_settings, interleaved),
+    UNHASHED_SETTING(experts_settings, has_bias), /* biases are hashed from the tensor list */
+    UNHASHED_SETTING(experts_settings, latent_has_bias),
     {0},
 };
 
@@ -36,14 +38,17 @@ static void describe_experts(const struct experts_settings *s, int width, struct
     t[GATE] = column_parallel("experts.w1", LORA_MLP, s->size, width, range_whole(s->size));
     t[UP] = column_parallel(gated ? "experts.w3" : "experts.w1", LORA_MLP, s->size, width, range_whole(s->size));
     t[DOWN] = row_parallel("experts.w2", LORA_MLP, width, s->size, range_whole(s->size));
-    t[GATE].stack = (struct stack){"experts.gate_up_proj", 0, 2 * s->size};
-    t[UP].stack = gated ? (struct stack){"experts.gate_up_proj", s->size, 2 * s->size}
-                        : (struct stack){"experts.up_proj", 0, s->size};
+    t[GATE].stack = (struct stack){"experts.gate_up_proj", 0, 2 * s->size, s->interleaved};
+    t[UP].stack =
+        gated ? (struct stack){"experts.gate_up_proj", s->interleaved ? 1 : s->size, 2 * s->size, s->interleaved}
+              : (struct stack){"experts.up_proj", 0, s->size};
     t[DOWN].stack = (struct stack){"experts.down_proj", 0, width};
     t[GATE].expert_name = "gate_proj";
     t[UP].expert_name = "up_proj";
     t[DOWN].expert_name = "down_proj";
     for (int i = 0; i < NETWORK_TENSORS; i++) {
+        t[i].stack.inputs_first = s->interleaved;
+        t[i].has_bias = s->has_bias;
         t[i].experts = s->experts;
         t[i].experts_per_token = s->experts_per_token;
         t[i].local_experts = split_range(split, s->experts);
@@ -67,8 +72,10 @@ static void describe(const struct model_config *config, const void *settings, st
     struct tensor_spec *t = out->tensors;
     int hidden = config->hidden_size;
     describe_experts(s, s->latent_size > 0 ? s->latent_size : hidden, split, t);
-    t[ROUTER] = column_parallel("gate", LORA_FROZEN, s->experts, hidden, range_whole(s->experts));
+    t[ROUTER] =
+        column_parallel(s->interleaved ? "router" : "gate", LORA_FROZEN, s->experts, hidden, range_whole(s->experts));
     t[ROUTER].fp32_output = true;
+    t[ROUTER].has_bias = s->has_bias;
     if (s->sigmoid_scale > 0) /* a large random bias would send all tokens to the same experts */
         t[CHOICE_BIAS] = vector_spec("gate.e_score_correction_bias", s->experts, range_whole(s->experts),
                                      (struct distribution){0, 0.01F});

@@ -12,6 +12,11 @@ struct experts_settings {
     int experts, experts_per_token, size; /* `size` is an expert's intermediate size */
     bool normalizes;                      /* the weights of a token's experts are scaled to sum to 1 */
     struct activation_function activation;
+    bool has_bias; /* the router and every projection of every expert have one */
+
+    /* The files have gpt-oss's layout, in which the stacks of experts have the inputs first, the outputs of gate and up
+     * alternate, and the router is called "router" and not "gate". */
+    bool interleaved;
 
     /* Only for a sigmoid router: see struct sigmoid_router. Without a scale, the router is a softmax. */
     float sigmoid_scale;

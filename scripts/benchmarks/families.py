@@ -25,6 +25,16 @@ SHAPES = {
         norm_topk_prob=True,
         vocab_size=VOCABULARY,
     ),
+    # gpt-oss-20b, scaled down.
+    "gpt-oss": transformers.GptOssConfig(
+        num_hidden_layers=6,
+        hidden_size=480,
+        intermediate_size=480,
+        num_attention_heads=12,
+        num_key_value_heads=2,
+        num_local_experts=32,
+        vocab_size=VOCABULARY,
+    ),
     # Three recurrent layers and one of attention, about as wide as those of the smallest published model.
     "qwen3.5": transformers.Qwen3_5TextConfig(
         num_hidden_layers=4,

@@ -38,8 +38,8 @@ class Peer:
     def __init__(self, name: str, variant: str, micro_batch: int = MICRO_BATCH) -> None:
         self.micro_batch = micro_batch
         dtype = torch.bfloat16 if variant == "bf16" else torch.float32
-        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="sdpa")
-        experts = [name for name, _ in model.named_parameters() if ".experts." in name]
+        model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)  # with sdpa if the family has it
+        experts = [name for name, each in model.named_parameters() if ".experts." in name and each.ndim == 3]
         lora = peft.LoraConfig(
             r=workloads.LORA_RANK, lora_alpha=32, target_modules="all-linear", target_parameters=experts or None
         )
