@@ -76,6 +76,7 @@ libtinkerd_a_SOURCES = \
 	kernels/batch.h kernels/device.h kernels/dtype.h kernels/loss_gradient.h kernels/random_matrix.h kernels/tensor.h \
 	kernels/format.h kernels/matrix_source.h kernels/region.h \
 	kernels/cpu/cpu.c kernels/cpu/cpu.h kernels/cpu/state.h kernels/cpu/weights.c kernels/cpu/weights.h \
+	kernels/latent_backward.c kernels/latent_backward.h kernels/latent_tiles.h kernels/ops/latent.h \
 	kernels/ops/activation.h \
 	kernels/ops/attention.h kernels/ops/linear.h kernels/ops/logits.h kernels/ops/recurrence.h kernels/ops/rows.h kernels/ops/selection.h \
 	kernels/ops/indexer.h \
@@ -99,6 +100,7 @@ libtinkerd_a_SOURCES = \
 	launcher/selftest/checks/attention.c launcher/selftest/checks/attention.h launcher/selftest/checks/formula.c \
 	launcher/selftest/checks/formula.h launcher/selftest/checks/harness.c launcher/selftest/checks/harness.h \
 	launcher/selftest/checks/indexer.c \
+	launcher/selftest/checks/latent.c \
 	launcher/selftest/checks/linear.c launcher/selftest/checks/logits.c launcher/selftest/checks/network.c \
 	launcher/selftest/checks/network.h launcher/selftest/checks/pages.c launcher/selftest/checks/recurrence.c \
 	launcher/selftest/checks/routing.c launcher/selftest/checks/routing.h launcher/selftest/checks/rows.c \
@@ -120,6 +122,7 @@ CPU_OPS = \
 	kernels/cpu/ops/mamba_scan.c kernels/cpu/ops/scan.c kernels/cpu/ops/scan.h \
 	kernels/cpu/ops/dot_products.c kernels/cpu/ops/dot_products.h kernels/cpu/ops/gated_norm.c kernels/cpu/ops/heads.c \
 	kernels/cpu/ops/indexer.c \
+	kernels/cpu/ops/latent.c kernels/cpu/ops/latent_heads.c \
 	kernels/cpu/ops/linear.c kernels/cpu/ops/linear.h kernels/cpu/ops/logits.c kernels/cpu/ops/matmul.c \
 	kernels/cpu/ops/matmul.h kernels/cpu/ops/ops.c kernels/cpu/ops/ops.h kernels/cpu/ops/recurrence.h \
 	kernels/cpu/ops/quantized.c kernels/cpu/ops/quantized.h \

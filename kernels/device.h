@@ -23,6 +23,7 @@
 #include "kernels/matrix_source.h"
 #include "kernels/ops/attention.h"
 #include "kernels/ops/indexer.h"
+#include "kernels/ops/latent.h"
 #include "kernels/ops/linear.h"
 #include "kernels/ops/logits.h"
 #include "kernels/ops/recurrence.h"
@@ -85,6 +86,7 @@ struct device {
     struct linear_ops linear;
     struct attention_ops attention;
     struct indexer_ops indexer;
+    struct latent_ops latent;
     struct recurrence_ops recurrence;
     struct row_ops rows;
     struct logit_ops logits;

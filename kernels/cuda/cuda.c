@@ -266,6 +266,7 @@ struct device *cuda_create(const struct cuda_options *options, struct error *err
     cuda_install_linear(device);
     cuda_install_attention(device);
     cuda_install_indexer(device);
+    cuda_install_latent(device);
     cuda_install_recurrence(device);
     cuda_install_rows(device);
     cuda_install_logits(device);

@@ -67,6 +67,7 @@ void cuda_randomize(struct device *device, const struct matrix *packed, const st
 void cuda_install_linear(struct device *device);
 void cuda_install_attention(struct device *device);
 void cuda_install_indexer(struct device *device);
+void cuda_install_latent(struct device *device);
 void cuda_install_recurrence(struct device *device);
 void cuda_install_rows(struct device *device);
 void cuda_install_logits(struct device *device);

@@ -2,6 +2,7 @@
 #include "model/blocks/attention.h"
 #include "model/blocks/delta.h"
 #include "model/blocks/experts.h"
+#include "model/blocks/latent.h"
 #include "model/blocks/mamba.h"
 #include "model/blocks/mlp.h"
 #include "model/blocks/norm.h"
@@ -12,6 +13,7 @@ const struct block_kind *const block_kinds[] = {
     &attention_block,
     &delta_block,
     &experts_block,
+    &latent_block,
     &mamba_block,
     &mlp_block,
     &norm_block,

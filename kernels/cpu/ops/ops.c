@@ -5,6 +5,7 @@ void cpu_install(struct device *device)
     linear_install(device);
     attention_install(device);
     indexer_install(device);
+    latent_install(device);
     recurrence_install(device);
     rows_install(device);
     logits_install(device);

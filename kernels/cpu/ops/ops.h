@@ -24,6 +24,8 @@ void cpu_install(struct device *device) PER_TARGET(cpu_install);
 void linear_install(struct device *device) PER_TARGET(linear_install);
 void attention_install(struct device *device) PER_TARGET(attention_install);
 void indexer_install(struct device *device) PER_TARGET(indexer_install);
+void latent_install(struct device *device) PER_TARGET(latent_install);
+void latent_heads_install(struct device *device) PER_TARGET(latent_heads_install);
 void recurrence_install(struct device *device) PER_TARGET(recurrence_install);
 void rows_install(struct device *device) PER_TARGET(rows_install);
 void logits_install(struct device *device) PER_TARGET(logits_install);

@@ -11,50 +11,17 @@
  * keys are stored, or on whether the splits ran in parallel. For the same reason, a block may skip the steps that lie
  * before its sliding windows, or from which it selects nothing. */
 #include "kernels/cuda/attention/masks.cuh"
+#include "kernels/cuda/attention/softmax.cuh"
 
-constexpr int SPLIT_SIZE = 256;
 constexpr size_t MAX_SPLIT_BYTES = 64 * MIB;
 constexpr int BLOCKS_PER_SM = 3; /* how many blocks fit on an SM, with head sizes of up to 128 */
-
-/* The running maximum before any score. It is finite, so that subtracting it from itself gives 0 and not NaN. */
-constexpr float INITIAL_MAXIMUM = -1e30F;
-
-/* The state of an online softmax: the highest scaled score so far, and the sum of 2^(score - maximum). */
-struct __align__(8) softmax_state
-{
-    float maximum, sum;
-};
-
-/* The scales for the accumulators of the earlier splits and of the next split, when the two are added. */
-struct merge_scales {
-    float earlier, later;
-};
-
-INLINE float merged(float earlier, float later, merge_scales scales)
-{
-    return fmaf(later, scales.later, earlier * scales.earlier);
-}
-
-/* Merges `earlier` into `later`, and returns the scales for their accumulators. */
-INLINE merge_scales merge_states(softmax_state earlier, softmax_state &later)
-{
-    float maximum = fmaxf(earlier.maximum, later.maximum);
-    merge_scales scales = {fast_exp2(earlier.maximum - maximum), fast_exp2(later.maximum - maximum)};
-    later = {maximum, merged(earlier.sum, later.sum, scales)};
-    return scales;
-}
 
 /* Ends a query's softmax by merging in its head's sink, if any. Returns the scale that turns the accumulators into the
  * output. */
 INLINE float end_softmax(const attention_params &p, softmax_state &state, int head)
 {
     float rescale = p.op.sinks ? merge_states({p.op.sinks[head] * LOG2_E, 1}, state).later : 1;
-    return rescale * __fdividef(1, state.sum);
-}
-
-INLINE float logsumexp(softmax_state state)
-{
-    return fmaf(state.maximum, (float)M_LN2, logf(state.sum));
+    return rescale * output_scale(state);
 }
 
 /* The workspace in which splits that run in parallel leave their results. If they run one after another, `splits` is 1
@@ -75,13 +42,6 @@ INLINE int first_split(const attention_params &p, int visible)
     return first_in_window(p, visible) / SPLIT_SIZE;
 }
 
-/* A lane's registers for the split that its warp is working on, with a softmax state for each of its two rows. Until
- * the split ends, a state's sum covers only the lane's own columns. */
-template <int HEAD_SIZE> struct split_acc {
-    float acc[HEAD_SIZE / 8][4];
-    softmax_state states[2];
-};
-
 template <int HEAD_SIZE> struct attention_shared {
     kv_pipeline<HEAD_SIZE> pipeline;
     union {
@@ -94,12 +54,6 @@ template <int HEAD_SIZE> struct attention_shared {
         } earlier;
     };
 };
-
-template <int HEAD_SIZE> INLINE void begin_split(split_acc<HEAD_SIZE> &running)
-{
-    clear(running.acc);
-    running.states[0] = running.states[1] = {INITIAL_MAXIMUM, 0};
-}
 
 /* Reduces the softmax sums across the quad, and merges in the earlier splits if there are any. */
 template <int HEAD_SIZE>
@@ -129,30 +83,6 @@ INLINE void save_as_earlier(const split_acc<HEAD_SIZE> &running, attention_share
     UNROLLED
     for (int j = 0; j < HEAD_SIZE / 8; j++)
         smem.earlier.acc[j][threadIdx.x] = {running.acc[j][0], running.acc[j][1], running.acc[j][2], running.acc[j][3]};
-}
-
-/* Runs one step of the online softmax for the lane's row `r`: turns the scores into unnormalized probabilities, and
- * rescales the accumulators to the new maximum. */
-template <int HEAD_SIZE>
-INLINE void softmax_step(split_acc<HEAD_SIZE> &running, float (&scores)[BLOCK_N / 8][4], int r, float scale)
-{
-    softmax_state &state = running.states[r];
-    float lane_maximum = -INFINITY, step_sum = 0;
-    UNROLLED
-    for (int i = 0; i < BLOCK_N / QUAD; i++)
-        lane_maximum = fmaxf(lane_maximum, scores[i / 2][2 * r + i % 2]);
-    float maximum = fmaxf(state.maximum, warp_reduce_max<QUAD>(lane_maximum) * scale),
-          rescale = fast_exp2(state.maximum - maximum);
-    UNROLLED
-    for (int i = 0; i < BLOCK_N / QUAD; i++) {
-        float &score = scores[i / 2][2 * r + i % 2];
-        score = fast_exp2(fmaf(score, scale, -maximum));
-        step_sum += score;
-    }
-    state = {maximum, fmaf(state.sum, rescale, step_sum)};
-    UNROLLED
-    for (int j = 0; j < HEAD_SIZE / 8; j++)
-        running.acc[j][2 * r] *= rescale, running.acc[j][2 * r + 1] *= rescale;
 }
 
 template <int HEAD_SIZE>
@@ -280,11 +210,9 @@ static size_t split_bytes(size_t splits, size_t queries, int size)
     return splits * queries * ((size_t)size * sizeof(float) + sizeof(softmax_state));
 }
 
-/* Merges the results of splits that ran in parallel. A thread takes two columns of a query, and loads several splits at
- * a time to overlap their latency. */
+/* Merges the results of splits that ran in parallel. A thread takes two columns of a query. */
 static void merge_splits(struct device *device, const attention_params &p, const split_plan &plan, size_t bytes)
 {
-    constexpr int BATCHED_LOADS = 8;
     unsigned pairs = p.op.heads.size / 2;
     for_each(device, (size_t)p.batch.rows * p.op.heads.queries * pairs, bytes, [=] __device__(size_t item) {
         int query = (int)((unsigned)item / pairs), column = (int)((unsigned)item % pairs * 2);
@@ -293,26 +221,9 @@ static void merge_splits(struct device *device, const attention_params &p, const
         int splits = position / SPLIT_SIZE + 1 - first_split(p, position + 1);
         if (segment < 0)
             return;
-        softmax_state result = {INITIAL_MAXIMUM, 0};
-        float2 sum = {0, 0};
-        for (int first = 0; first < splits; first += BATCHED_LOADS) {
-            softmax_state states[BATCHED_LOADS];
-            float2 partials[BATCHED_LOADS];
-            UNROLLED
-            for (int i = 0; i < BATCHED_LOADS; i++) {
-                size_t at = split_index(p, MIN(first + i, splits - 1), row, head);
-                states[i] = plan.states[at];
-                partials[i] = *(const float2 *)&plan.acc[at * p.op.heads.size + column];
-            }
-            UNROLLED
-            for (int i = 0; i < BATCHED_LOADS; i++) {
-                merge_scales scales = merge_states(result, states[i]);
-                if (first + i < splits) {
-                    sum = {merged(sum.x, partials[i].x, scales), merged(sum.y, partials[i].y, scales)};
-                    result = states[i];
-                }
-            }
-        }
+        softmax_state result;
+        float2 sum = merge_pair(result, plan.states + query, plan.acc + (size_t)query * p.op.heads.size + column,
+                                (size_t)p.batch.rows * p.op.heads.queries, p.op.heads.size, splits);
         float scale = end_softmax(p, result, head);
         *(unsigned *)(head_at(p, p.op.out, row, head) + column) = scale_and_pack(sum.x, sum.y, scale);
         if (p.op.logsumexps && column == 0)

@@ -223,10 +223,9 @@ INLINE void acc_to_a_fragments(unsigned (&fragments)[BLOCK_N / 16][4], const flo
     }
 }
 
-/* Computes acc += a tile, as in O += P V. */
-template <int HEAD_SIZE>
-INLINE void gemm_accumulate(float (&acc)[HEAD_SIZE / 8][4], const unsigned (&a)[BLOCK_N / 16][4],
-                            const tile_row<HEAD_SIZE> *tile)
+/* Computes acc += a tile, as in O += P V. Only the first HEAD_SIZE columns of the tile's rows are used. */
+template <int HEAD_SIZE, class Row>
+INLINE void gemm_accumulate(float (&acc)[HEAD_SIZE / 8][4], const unsigned (&a)[BLOCK_N / 16][4], const Row *tile)
 {
     tile += lane_index() % 16;
     UNROLLED

@@ -58,9 +58,10 @@ struct check {
 extern const struct check linear_checks[], routing_checks[], attention_checks[], page_checks[], rope_checks[],
     indexer_checks[], recurrence_checks[], row_checks[], logit_checks[];
 extern const struct check activation_checks[];
+extern const struct check latent_checks[];
 #define KERNEL_CHECKS                                                                                             \
     linear_checks, activation_checks, routing_checks, attention_checks, page_checks, rope_checks, indexer_checks, \
-        recurrence_checks, row_checks, logit_checks
+        latent_checks, recurrence_checks, row_checks, logit_checks
 
 /* The result that is furthest from the reference's. */
 struct harness_error {
