@@ -55,17 +55,34 @@ bool shard_next_tensor(const struct model_config *config, const struct shard *sh
     return false;
 }
 
-struct cache_spec shard_cache_before(const struct model_config *config, const struct shard *shard, int layer, int block)
+static struct cache_spec sum_caches(const struct model_config *config, const struct shard *shard, int layer, int block,
+                                    bool windowed)
 {
     struct cache_spec sum = {0};
     for (int other = 0; other < config->block_count; other++) {
         const struct cache_spec *cache = &shard->blocks[other].cache;
         int count = layer_set_count(&config->blocks[other].layers, layer + (other < block));
-        sum.planes += count * cache->planes;
+        sum.planes += (cache->window > 0) == windowed ? count * cache->planes : 0;
         sum.plane_width = MAX(sum.plane_width, cache->plane_width);
         sum.state_floats += (size_t)count * cache->state_floats;
+        sum.window = MAX(sum.window, windowed && count > 0 ? cache->window : 0);
     }
     return sum;
+}
+
+struct cache_spec shard_cache_before(const struct model_config *config, const struct shard *shard, int layer, int block)
+{
+    return sum_caches(config, shard, layer, block, shard->blocks[block].cache.window > 0);
+}
+
+struct cache_spec shard_cache(const struct model_config *config, const struct shard *shard)
+{
+    return sum_caches(config, shard, config->layers, 0, false);
+}
+
+struct cache_spec shard_window_cache(const struct model_config *config, const struct shard *shard)
+{
+    return sum_caches(config, shard, config->layers, 0, true);
 }
 
 int tensor_spec_fused_count(const struct block_spec *block, int first)

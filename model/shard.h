@@ -141,15 +141,15 @@ struct tensor_cursor {
 /* Advances to the next tensor, or returns false after the last. */
 bool shard_next_tensor(const struct model_config *config, const struct shard *shard, struct tensor_cursor *cursor);
 
-/* Returns the sums of what the blocks before `block` of `layer`, and those of all earlier layers, cache. The plane
+/* Returns the sums of what the blocks before `block` of `layer`, and those of all earlier layers, cache. Blocks with a
+ * sliding window have pages of their own, so only the planes of those that are like `block` in this count. The plane
  * width is the largest of any block, since all planes have one size. */
-struct cache_spec shard_cache_before(const struct model_config *config, const struct shard *shard, int layer,
-                                     int block);
+struct cache_spec shard_cache_before(const struct model_config *config, const struct shard *shard, int layer, int block);
 
-static inline struct cache_spec shard_cache(const struct model_config *config, const struct shard *shard)
-{
-    return shard_cache_before(config, shard, config->layers, 0);
-}
+/* These return such sums for the whole model: with the planes of the blocks without a window, and of those with one. The
+ * second also has the longest window. */
+struct cache_spec shard_cache(const struct model_config *config, const struct shard *shard);
+struct cache_spec shard_window_cache(const struct model_config *config, const struct shard *shard);
 
 /* Returns the number of projections in the fused set that begins with `first`. */
 int tensor_spec_fused_count(const struct block_spec *block, int first);

@@ -134,8 +134,9 @@ static struct attention attention_of(const struct block *block)
     const struct attention_tensors *t = tensors_of(block);
     return (struct attention){
         .heads = heads_of(s, block_split(block)).shape,
-        .batch = &pass->description,
-        .cache = {pass->batch->kv_plane_stride, block_cache_start(block).planes},
+        .batch = s->window > 0 ? &pass->window_description : &pass->description,
+        .cache = {s->window > 0 ? pass->batch->window_plane_stride : pass->batch->kv_plane_stride,
+                  block_cache_start(block).planes},
         .qkv = t->qkv,
         .gated = s->gated,
         .query_norm = s->head_norms ? block->weights[QUERY_NORM].vector : NULL,

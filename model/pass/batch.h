@@ -22,6 +22,10 @@ struct batch {
     bool paged;                            /* the segments have pages in the KV cache */
     size_t kv_plane_stride;                /* if paged: see struct kv_layout */
 
+    /* If paged, and some layers have a sliding window: their own page table for each segment, and their stride. */
+    void *const *const *window_pages;
+    size_t window_plane_stride;
+
     /* `outputs` lists the distinct rows that need logits. Output i has cells [first_cells[i], first_cells[i + 1]). */
     int output_count, chunk_count;
     const int32_t *outputs, *first_cells;

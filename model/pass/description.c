@@ -120,9 +120,18 @@ static void add_outputs(struct pass *pass, struct list_writer *lists)
     }
 }
 
-/* Adds the segments and the map from rows to segments. The page tables come last of all lists, since their sizes vary
- * between batches with the same counts, and only the segments point at them. */
-static void add_segments(struct pass *pass, struct list_writer *lists)
+/* Adds the page table of segment `index`, and points the segment's copy in `segments` at it. */
+static void add_page_table(const struct batch *batch, int index, void *const *pages, struct segment *segments,
+                           struct list_writer *lists)
+{
+    int count = CEIL_DIV(batch->segments[index].position + batch->segments[index].rows, KV_PAGE);
+    struct list table = add_copy(lists, pages, count, count, sizeof(void *));
+    if (segments)
+        segments[index].pages = table.device;
+}
+
+/* Adds the segments and the map from rows to segments, and returns the segments' host address. */
+static struct segment *add_segments(struct pass *pass, struct list_writer *lists)
 {
     const struct batch *batch = pass->batch;
     struct batch_description *description = &pass->description;
@@ -132,14 +141,8 @@ static void add_segments(struct pass *pass, struct list_writer *lists)
     struct segment *segments = list.host;
     description->row_segments = row_segments.device;
     description->segments = list.device;
-    for (int i = 0; batch->paged && i < batch->segment_count; i++) {
-        int count = CEIL_DIV(batch->segments[i].position + batch->segments[i].rows, KV_PAGE);
-        struct list pages = add_copy(lists, batch->segments[i].pages, count, count, sizeof(void *));
-        if (segments)
-            segments[i].pages = pages.device;
-    }
     if (!segments)
-        return;
+        return NULL;
     for (int i = description->segment_count - 1; i >= 0; i--) {
         if (i >= batch->segment_count)
             segments[i] = (struct segment){batch->rows, .parent = -1};
@@ -150,6 +153,24 @@ static void add_segments(struct pass *pass, struct list_writer *lists)
     }
     for (int row = batch->rows; row < description->rows; row++)
         ((int32_t *)row_segments.host)[row] = -1;
+    return segments;
+}
+
+/* Adds the page tables, after a second copy of the segments for layers with a sliding window. The tables come last of
+ * all lists, since their sizes vary between batches with the same counts, and only the segments point at them. */
+static void add_pages(struct pass *pass, struct segment *segments, struct list_writer *lists)
+{
+    const struct batch *batch = pass->batch;
+    int count = batch->window_pages ? pass->description.segment_count : 0;
+    struct list windowed = add_copy(lists, segments, count, count, sizeof *segments);
+    pass->window_description = pass->description;
+    if (batch->window_pages)
+        pass->window_description.segments = windowed.device;
+    for (int i = 0; batch->paged && i < batch->segment_count; i++) {
+        add_page_table(batch, i, batch->segments[i].pages, segments, lists);
+        if (batch->window_pages)
+            add_page_table(batch, i, batch->window_pages[i], windowed.host, lists);
+    }
 }
 
 size_t description_write(struct pass *pass, struct list_writer *lists)
@@ -169,6 +190,6 @@ size_t description_write(struct pass *pass, struct list_writer *lists)
     if (shard_cache(config, &model->shard).state_floats > 0)
         pass->recurrence = scan_ranges_describe(batch, description, lists);
     add_outputs(pass, lists);
-    add_segments(pass, lists);
+    add_pages(pass, add_segments(pass, lists), lists);
     return lists->host.used;
 }

@@ -50,6 +50,7 @@ struct pass {
 
     /* The batch as the device sees it. */
     struct batch_description description;
+    struct batch_description window_description; /* the same, but with the pages of layers with a sliding window */
     struct lora_spans spans;
     struct recurrence recurrence;
     const float *rope_frequencies[MAX_BLOCKS]; /* of each block that has RoPE */

@@ -23,6 +23,9 @@ size_t cache_in_use(const struct cache *cache);
 /* Returns the bytes that a sequence would need if the cache held only it and its prompt. */
 size_t cache_min_size(const struct cache *cache, const struct sequence *sequence);
 
+/* Returns the pages that a sequence is missing, plus `spare` of each kind that the model has. */
+struct page_counts cache_pages_wanted(const struct cache *cache, const struct sequence *sequence, int spare);
+
 /* Makes enough pages and states available for pages_allocate to serve the sequence, with `spare` pages left over. It
  * grows the cache if need be, and preempts nothing. Returns false if the cache cannot grow that far. */
 bool cache_reserve(struct cache *cache, const struct sequence *sequence, int spare);

@@ -18,6 +18,15 @@ struct decode_request {
     struct sampling_params sampling;
 };
 
+enum page_kind { PAGE_FULL, PAGE_WINDOW, PAGE_KINDS }; /* see pages.h */
+
+/* A sequence's pages of one kind, with an entry for every KV_PAGE positions. It has those in [first, end). */
+struct page_table {
+    int *pages;       /* indexes into `all` of struct page_pool */
+    void **addresses; /* the pages' device addresses as of the sequence's last step, and NULL where it has none */
+    int first, end;
+};
+
 /* A list of tokens with its pages in the KV cache. A job's first sequence is its prompt, and each completion has
  * another.
  *
@@ -28,9 +37,7 @@ struct sequence {
     struct decode_job *job;
     int length;       /* tokens known so far, the prompt's included */
     int computed;     /* how many of them have their keys and values in the pages */
-    int *pages;       /* [page_count]: indexes into `all` of struct pages */
-    void **addresses; /* the pages' device addresses, as of the sequence's last step */
-    int page_count;
+    struct page_table tables[PAGE_KINDS];
     struct state_slot *state; /* its recurrent state, if the model has any and the sequence has been scheduled */
     int matched;              /* of a prompt: how many of its first tokens have pages in the prefix cache */
     int chosen_rows;          /* how many of its tokens have been chosen for the step that is being scheduled */
@@ -72,6 +79,11 @@ static inline bool decode_job_has_ended(const struct decode_job *job)
 static inline bool sequence_is_prompt(const struct sequence *sequence)
 {
     return sequence == sequence->job->sequences;
+}
+
+static inline bool sequence_has_pages(const struct sequence *sequence)
+{
+    return sequence->tables[PAGE_FULL].end > 0;
 }
 
 /* Returns a completion's index among those of its job. */

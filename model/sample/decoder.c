@@ -144,7 +144,7 @@ static void advance(struct cache *cache, struct sequence *sequence, const struct
     sequence->computed += segment->rows;
     if (sequence_is_prompt(sequence) && sequence->computed % KV_PAGE == 0)
         cache_add_spare_state(cache); /* the state at this page boundary is about to be cached */
-    pages_add_to_prefix_cache(&cache->pages, sequence, segment->position);
+    pages_advance(&cache->pages, sequence, segment->position);
     if (sequence->finished)
         pages_release(&cache->pages, sequence);
 }

@@ -1,37 +1,28 @@
-/* The pages of the KV cache, and the prefix cache.
+/* The pages of each sequence in the KV cache, and the prefix cache.
  *
- * A page holds the keys and values of KV_PAGE positions. Pages are allocated from the memory pool in slabs, and are
- * counted by reference, since sequences share them. A full page enters the prefix cache, and stays there after its
- * sequence has ended. That cache is a hash table keyed by the page's tokens, the page before it and the job's
- * `cache_key`, which keeps adapters and tenants apart. By batch invariance, a page that is found there has the same
- * bits as computing it again would give.
+ * There are two kinds of pages. "Full" pages are for the layers that attend to all earlier positions, and a sequence has
+ * them for its whole length. "Window" pages are for the layers with a sliding window. A sequence has those only for the
+ * window and for the rows of its next step, and gives the others up as it goes on.
  *
- * A page that no sequence refers to is on one of three lists: `evictable` if it is in the prefix cache, `unbacked` if
- * it has no device memory, and otherwise `empty`. */
+ * A page that has been filled enters the prefix cache, and stays there after its sequence has given it up. A full page
+ * is found there by its tokens, the page before it and the job's `cache_key`, which keeps adapters and tenants apart. A
+ * window page is found by the full page of the same positions. By batch invariance, a page that is found has the same
+ * bits as computing it again would give. */
 #pragma once
 
-#include "model/model.h"
 #include "model/sample/decode_job.h"
-#include "model/sample/states.h"
+#include "model/sample/page_pool.h"
 
 struct pages {
-    struct memory_pool *pool;
+    struct page_pool pools[PAGE_KINDS];
     struct states states;
-    size_t plane_size, page_size; /* bytes; `page_size` is the largest of any rank, as the pool counts it */
-    int planes;                   /* of a page: see struct kv_layout */
+    int window;      /* the longest sliding window of any layer, or 0 */
+    int window_step; /* with a window, the most rows of one sequence in a step */
+};
 
-    void **slabs;                 /* the device allocations that hold the pages */
-    int slab_pages;               /* pages in each slab */
-    int count, max_count, in_use; /* pages that have memory, the limit on those, and pages that sequences refer to */
-
-    struct page *all; /* [max_count], of which the first `initialized` have ever been used */
-    int initialized;
-    TAILQ_HEAD(, page) empty, evictable; /* `evictable` has the least recently used first */
-    TAILQ_HEAD(, page) unbacked;
-    int evictable_count, max_evictable;
-    struct page **buckets; /* the prefix cache's hash table */
-    size_t bucket_count;
-    uint64_t last_serial;
+/* A number of pages of each kind. */
+struct page_counts {
+    int of[PAGE_KINDS];
 };
 
 /* Starts without pages, and allows up to `budget` bytes of them. It is collective, but may fail on some ranks only, so
@@ -39,29 +30,26 @@ struct pages {
 bool pages_create(struct pages *pages, struct model *model, size_t budget, struct error *err);
 void pages_destroy(struct pages *pages);
 
-/* Returns the bytes of the slabs that `count` pages take. */
-size_t pages_size_of(const struct pages *pages, int count);
+/* Returns the bytes of the slabs that so many pages take. */
+size_t pages_size_of(const struct pages *pages, struct page_counts counts);
 
-/* Collective. Adds one slab of empty pages. Returns false at `max_count`, or if the device has no memory for it. */
-bool pages_add_slab(struct pages *pages);
+/* Returns whether the pools' own limits allow so many pages. */
+bool pages_allow(const struct pages *pages, struct page_counts counts);
 
-/* Frees all slabs beyond those for `count` pages, which must be at least `in_use`. The pages that remain may move. */
-void pages_shrink(struct pages *pages, int count);
-
-/* Returns the `plane_stride` of struct kv_layout. */
-size_t pages_plane_stride(const struct pages *pages);
-
-/* Sets the sequence's `addresses`, which are valid until a slab is next added or freed. */
+/* Sets the `addresses` of the sequence's page tables, which are valid until a slab is next freed. */
 void pages_resolve_addresses(const struct pages *pages, struct sequence *sequence);
 
 /* Returns whether the model is recurrent and the sequence has no state yet. */
 bool pages_needs_state(const struct pages *pages, const struct sequence *sequence);
 
-/* Returns how many more pages the sequence needs for its tokens, not counting those that it shares with its prompt. */
-int pages_missing(const struct sequence *sequence);
+/* Returns how many pages the sequence needs for its next step, with those that it has or shares with its prompt. */
+struct page_counts pages_needed(const struct pages *pages, const struct sequence *sequence);
 
-/* Returns the position up to which a step may compute the sequence. That is its length, except that in a recurrent
- * model a prompt's segment ends wherever its state is to be cached. */
+/* Returns how many of those it neither has nor shares. */
+struct page_counts pages_missing(const struct pages *pages, const struct sequence *sequence);
+
+/* Returns the position up to which a step may compute the sequence. That is its length, except that it ends
+ * with the sequence's window pages, and that in a recurrent model a prompt's segment ends wherever its state is to be cached. */
 int pages_segment_end(const struct pages *pages, const struct sequence *sequence);
 
 /* Gives the sequence its missing pages and its state, which cache_reserve must have made available. A completion
@@ -75,8 +63,9 @@ void pages_release(struct pages *pages, struct sequence *sequence);
  * that match, and its `matched` and `computed` are set. */
 void pages_match_prefix(struct pages *pages, struct sequence *prompt, int length);
 
-/* Adds to the prefix cache the pages that the sequence has filled since it had `computed_before` tokens computed. */
-void pages_add_to_prefix_cache(struct pages *pages, const struct sequence *sequence, int computed_before);
+/* Adds to the prefix cache the pages that the sequence has filled since it had `computed_before` tokens computed.
+ * The sequence then gives up the pages that its window has left. */
+void pages_advance(struct pages *pages, struct sequence *sequence, int computed_before);
 
 /* Evicts the unreferenced pages that have this cache key, because the adapter's weights are gone. */
 void pages_invalidate_prefixes(struct pages *pages, uint64_t cache_key);

@@ -15,7 +15,7 @@ static struct sequence *youngest_victim(const struct job_queue *queue, const str
 {
     struct decode_job *job = TAILQ_LAST(&queue->jobs, decode_job_list);
     struct sequence *victim = job->sequences + job->sampling.completion_count;
-    while (victim && victim != kept && victim->page_count == 0)
+    while (victim && victim != kept && !sequence_has_pages(victim))
         victim = next_older(victim);
     return victim != kept ? victim : NULL;
 }
@@ -43,8 +43,10 @@ static struct sequence *choose_victim(const struct cache *cache, const struct jo
     const struct job_queue *own = sequence->job->queue;
     const struct sequence *priority = job_queues_priority(queues);
     size_t share = cache_limit(cache) / (size_t)queues->count;
-    size_t needed = (size_t)(pages_missing(sequence) + spare) * pages->page_size +
-                    (pages_needs_state(pages, sequence) ? pages->states.size : 0);
+    struct page_counts wanted = cache_pages_wanted(cache, sequence, spare);
+    size_t needed = pages_needs_state(pages, sequence) ? pages->states.size : 0;
+    for (enum page_kind kind = 0; kind < PAGE_KINDS; kind++)
+        needed += (size_t)wanted.of[kind] * pages->pools[kind].page_size;
     struct sequence *victim = own->cache_bytes + needed <= share ? victim_of_largest(queues, share, priority) : NULL;
     if (!victim && spare == 0)
         victim = youngest_victim(own, sequence);

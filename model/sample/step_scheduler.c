@@ -68,8 +68,8 @@ static bool can_never_fit(const struct step_scheduler *scheduler, const struct s
 {
     const struct pages *pages = &scheduler->cache.pages;
     const struct memory_pool *pool = &scheduler->model->pool;
-    int count = CEIL_DIV(sequence->length, KV_PAGE);
-    return count > pages->max_count || pages_size_of(pages, count) + pool->adapters > pool->capacity;
+    struct page_counts needed = pages_needed(pages, sequence);
+    return !pages_allow(pages, needed) || pages_size_of(pages, needed) + pool->adapters > pool->capacity;
 }
 
 /* Gives a sequence the pages and the state that its tokens need, or returns false. The sequence's job fails if waiting
@@ -83,7 +83,9 @@ static bool allocate_pages(struct step_scheduler *scheduler, struct sequence *se
     }
     /* A prompt, or a completion that has no pages yet, must leave a free page for each older sequence of its tenant in
      * the round, since it would be preempted as soon as one of those needed a page. */
-    bool is_new = (sequence->page_count == 0 || sequence_is_prompt(sequence)) && pages_missing(sequence) > 0;
+    struct page_counts missing = pages_missing(&scheduler->cache.pages, sequence);
+    bool is_new = (!sequence_has_pages(sequence) || sequence_is_prompt(sequence)) &&
+ missing.of[PAGE_FULL] + missing.of[PAGE_WINDOW] > 0;
     if (!preemption_make_room(&scheduler->cache, &scheduler->queues, sequence, is_new ? chosen : 0)) {
         if (!sequence_shares_priority(sequence, job_queues_priority(&scheduler->queues)))
             return false;
@@ -129,7 +131,7 @@ static struct sequence *next_sequence(struct cache *cache, const struct job_queu
         if (decode_job_has_ended(job))
             continue;
         struct sequence *prompt = job->sequences;
-        if (prompt->page_count == 0)
+        if (!sequence_has_pages(prompt))
             match_prefix(cache, job);
         next = prompt->computed < prompt->length ? prompt : first_unfinished(job, prompt + 1);
     }
@@ -238,7 +240,8 @@ static void add_segment(const struct pages *pages, struct step *step, struct seq
     pages_resolve_addresses(pages, sequence);
     step->segments[batch->segment_count] = (struct segment){
         batch->rows, sequence->chosen_rows,        sequence->computed,
-        -1,          .pages = sequence->addresses, .state = sequence->state ? sequence->state->data : NULL};
+        -1,          .pages = sequence->tables[PAGE_FULL].addresses, .state = sequence->state ? sequence->state->data : NULL};
+    step->window_pages[batch->segment_count] = sequence->tables[PAGE_WINDOW].addresses;
     step->sequences[batch->segment_count++] = sequence;
     for (int position = sequence->computed; position < sequence->computed + sequence->chosen_rows; position++) {
         int row = batch->rows++;
@@ -264,7 +267,9 @@ void step_scheduler_next(struct step_scheduler *scheduler, struct step *out)
                                 .positions = out->positions,
                                 .adapters = out->adapters,
                                 .paged = true,
-                                .kv_plane_stride = pages_plane_stride(pages)};
+                                .kv_plane_stride = page_pool_plane_stride(&pages->pools[PAGE_FULL]),
+.window_pages = pages->window > 0 ? out->window_pages : NULL,
+.window_plane_stride = page_pool_plane_stride(&pages->pools[PAGE_WINDOW])};
     /* A tenant's segments lie side by side, so that the rows of one adapter form few spans. */
     for (struct job_queue *queue = TAILQ_FIRST(&scheduler->queues.list); queue; queue = TAILQ_NEXT(queue, link)) {
         out->work += queue->share.work;

@@ -15,7 +15,8 @@ struct work_model work_model_make(const struct model *model)
 {
     const struct model_config *config = &model->config;
     struct shard whole = config_unsharded(config);
-    struct work_model work = {.draw = (int64_t)config->vocab_size * DRAW_COST};
+    struct work_model work = {.draw = (int64_t)config->vocab_size * DRAW_COST,
+ .window = shard_window_cache(config, &whole).window};
     for (struct tensor_cursor at = {0}; shard_next_tensor(config, &whole, &at);) {
         const struct tensor_spec *spec = at.spec;
         int64_t weights = spec->is_vector ? 0 : (int64_t)spec->outputs * spec->inputs * MAX(spec->experts_per_token, 1);
@@ -24,8 +25,9 @@ struct work_model work_model_make(const struct model *model)
     for (int block = 0; block < config->block_count; block++) {
         const struct cache_spec *cache = &whole.blocks[block].cache;
         int64_t layers = config_count(config, block);
-        work.attend += layers * cache->attention_work;
-        work.read_cache += layers * cache->planes * cache->plane_width * READ_COST;
+        struct position_work *sum = cache->window > 0 ? &work.windowed : &work.full;
+        sum->attend += layers * cache->attention_work;
+        sum->read_cache += layers * cache->planes * cache->plane_width * READ_COST;
     }
     work.step_limit = (work.layers + work.logits) * (device_is_gpu(model->device) ? GPU_STEP_ROWS : CPU_STEP_ROWS);
     return work;
@@ -33,6 +35,7 @@ struct work_model work_model_make(const struct model *model)
 
 int64_t work_of_row(const struct work_model *work, int position, struct wanted_cells cells, bool begins_segment)
 {
-    return work->layers + position * (work->attend + begins_segment * work->read_cache) + cells.next * work->logits +
+    return work->layers + position * (work->full.attend + begins_segment * work->full.read_cache) +
+ MIN(position, work->window) * (work->windowed.attend + begins_segment * work->windowed.read_cache) + cells.next * work->logits +
            cells.alternatives * work->draw + (int64_t)cells.top * cells.top * TOP_K_COST;
 }

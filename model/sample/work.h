@@ -6,10 +6,15 @@
 #include "model/model.h"
 #include "model/sample/sampling.h"
 
+struct position_work {
+    int64_t attend;     /* for each position that a row attends to */
+    int64_t read_cache; /* for each position whose keys and values a segment reads */
+};
+
 struct work_model {
     int64_t layers, logits; /* the projections of one row */
-    int64_t attend;         /* for each position that a row attends to */
-    int64_t read_cache;     /* for each position whose keys and values a segment reads */
+    struct position_work full, windowed; /* of the layers without and with a sliding window */
+    int window;
     int64_t draw;           /* one token */
     int64_t step_limit;     /* about the work of a training pass with the default token budget */
 };
