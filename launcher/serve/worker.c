@@ -21,8 +21,8 @@ static bool choose_cache_directory(const struct options *options, char out[PATH_
 }
 
 /* Binds the rank before creating the device, so that the device's host memory comes from the rank's own NUMA node.
- * The call is collective over the group. */
-static bool make_device(const struct rank *rank, struct chosen_device *out, struct error *err)
+ * It sets `cpus` to the processors of the rank's threads. The call is collective over the group. */
+static bool make_device(const struct rank *rank, int *cpus, struct chosen_device *out, struct error *err)
 {
     const struct placed_rank *placed = &rank->placed;
     if (!binding_set_affinity(rank->topology, &placed->cpus, communicator_rank(rank->world) != 0)) {
@@ -30,7 +30,6 @@ static bool make_device(const struct rank *rank, struct chosen_device *out, stru
         log_warning("%s", err->message);
     }
     binding_prefer_memory(rank->topology, &placed->cpus);
-    int cpus[placed->threads];
     binding_assign_threads(rank->topology, &placed->cpus, placed->threads, cpus);
     struct device_request request = {
         .kind = rank->options.groups[placed->group].device,
@@ -66,23 +65,27 @@ void *worker_serve(void *argument)
     struct model_location location = rank->locations[rank->placed.group];
     struct chosen_device chosen;
     char cache_directory[PATH_MAX];
+    int cpus[rank->placed.threads];
     struct worker_options worker = {
         .world = rank->world,
         .group = rank->group,
         .replica = rank->replica,
         .device_reason = chosen.reason.message,
-        .model = {{location.directory, cache_directory, options->random_weights},
+        .model = {{location.directory, cache_directory, options->random_weights, rank->placed.threads},
                   .replica = rank->replica,
                   .no_graphs = options->no_graphs},
     };
     struct error *err = &worker.failure;
     size_t pool_size = 0;
     bool is_folder = !location.commit[0];
-    if (make_device(rank, &chosen, err) && find_pool_size(rank, chosen.device, &pool_size, err) &&
+    if (make_device(rank, cpus, &chosen, err) && find_pool_size(rank, chosen.device, &pool_size, err) &&
         choose_cache_directory(options, cache_directory, err) &&
         (is_folder || hub_locate(&rank->hub, group->model, group->revision, rank_needed_files(rank), &location, err)))
         worker.model.device = chosen.device;
-    worker.model.limits = worker_memory_limits(options, pool_size, chosen.device && device_is_gpu(chosen.device));
+    bool on_gpu = chosen.device && device_is_gpu(chosen.device);
+    /* A CPU device has pinned this thread, and new threads would inherit that. For a GPU it must stay unpinned. */
+    worker.model.source.cpus = on_gpu ? NULL : cpus;
+    worker.model.limits = worker_memory_limits(options, pool_size, on_gpu);
     worker_run(&worker);
     tensors_detach(rank->replica);
     tensors_detach(rank->group);

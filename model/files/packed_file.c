@@ -4,7 +4,7 @@
 #include "base/memory.h"
 #include "base/random.h"
 #include "base/text.h"
-#include "model/files/load_plan.h"
+#include "model/files/packer.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
@@ -15,40 +15,35 @@
 #include <unistd.h>
 #include <xxhash.h>
 
-static bool write_tensors(const struct load_plan *plan, struct atomic_file *file, XXH3_state_t *checksum,
-                          struct error *err)
+struct writer {
+    struct atomic_file file;
+    XXH3_state_t *checksum;
+};
+
+static bool write_part(void *context, size_t offset, const void *bytes, size_t size, struct error *err)
 {
-    bool ok = true;
-    for (const struct planned_tensor *tensor = load_plan_begin(plan); ok && tensor < load_plan_end(plan); tensor++) {
-        size_t padded = (tensor + 1 < load_plan_end(plan) ? tensor[1].offset : plan->size) - tensor->offset;
-        void *packed = memory_new(padded, 1, err);
-        if (!packed)
-            return false;
-        load_plan_pack(plan, tensor, packed);
-        XXH3_64bits_update(checksum, packed, padded);
-        ok = atomic_file_write(file, packed, padded, err);
-        free(packed);
-    }
-    uint64_t trailer = XXH3_64bits_digest(checksum);
-    return ok && atomic_file_write(file, &trailer, sizeof trailer, err);
+    struct writer *writer = context;
+    (void)offset;
+    XXH3_64bits_update(writer->checksum, bytes, size);
+    return atomic_file_write(&writer->file, bytes, size, err);
 }
 
-/* Weights that changed while they were packed would be kept under the fingerprint of the old ones, so the files'
- * version is checked last. */
-static bool write_file(const struct load_plan *plan, uint64_t files_version, const char *path, uint64_t key,
-                       struct error *err)
+static bool write_file(const struct load_plan *plan, const struct weights_source *source, uint64_t files_version,
+                       const char *path, uint64_t key, struct error *err)
 {
-    struct atomic_file file;
-    if (!atomic_file_open(&file, path, 0600, err))
+    struct writer writer;
+    if (!atomic_file_open(&writer.file, path, 0600, err))
         return false;
-    XXH3_state_t *checksum = XXH3_createState();
-    bool ok = ((checksum && XXH3_64bits_reset_withSeed(checksum, key) == XXH_OK) ||
+    writer.checksum = XXH3_createState();
+    bool ok = ((writer.checksum && XXH3_64bits_reset_withSeed(writer.checksum, key) == XXH_OK) ||
                fail(err, ERROR_SERVER, "out of memory")) &&
-              write_tensors(plan, &file, checksum, err) && safetensors_check_version(plan->files, files_version, err);
-    XXH3_freeState(checksum);
+              packer_run(plan, source, files_version, write_part, &writer, err);
+    uint64_t trailer = ok ? XXH3_64bits_digest(writer.checksum) : 0;
+    ok = ok && atomic_file_write(&writer.file, &trailer, sizeof trailer, err);
+    XXH3_freeState(writer.checksum);
     if (!ok)
-        atomic_file_discard(&file);
-    return ok && atomic_file_commit(&file, err);
+        atomic_file_discard(&writer.file);
+    return ok && atomic_file_commit(&writer.file, err);
 }
 
 /* Returns a number that changes whenever the file is written or replaced, and is never 0. */
@@ -76,13 +71,12 @@ bool packed_file_is_intact(struct packed_file *file)
     return true;
 }
 
-/* Verifies a file that has just been mapped. The version that last passed is remembered in its lock file. A device that
- * copies the weights reads them all anyway, so for it the checksum is verified every time. */
-static bool verify(struct packed_file *file, const char *lock_path, const struct device *device)
+/* Verifies a file that has just been mapped. The version that last passed is remembered in its lock file. */
+static bool verify(struct packed_file *file, const char *lock_path)
 {
     uint64_t remembered = 0;
     int memo = open(lock_path, O_RDWR | O_CLOEXEC);
-    if (memo >= 0 && pread(memo, &remembered, sizeof remembered, 0) == sizeof remembered && device->memory == 0)
+    if (memo >= 0 && pread(memo, &remembered, sizeof remembered, 0) == sizeof remembered)
         file->verified = remembered;
     bool intact = packed_file_is_intact(file);
     if (memo >= 0 && intact && file->verified != remembered &&
@@ -106,7 +100,7 @@ static bool map_verified(struct packed_file *out, const char *path, const char *
         return false;
     }
     *out = (struct packed_file){{data, size}, key, descriptor};
-    if (verify(out, lock_path, plan->device))
+    if (verify(out, lock_path))
         return true;
     packed_file_close(out);
     return fail(err, ERROR_SERVER, "%s is damaged", path);
@@ -114,8 +108,9 @@ static bool map_verified(struct packed_file *out, const char *path, const char *
 
 /* A lock lets only one rank write the file. */
 static bool map_cached(struct packed_file *out, const struct load_plan *plan, const struct model_identity *identity,
-                       const char *cache_directory, struct error *err)
+                       const struct weights_source *source, struct error *err)
 {
+    const char *cache_directory = source->cache_directory;
     uint64_t key = random_at(plan->key, identity->fingerprint);
     char path[PATH_MAX], lock_path[PATH_MAX];
     if (!file_path(path, err, "%s/%016" PRIx64 ".%s", cache_directory, key, plan->device->weight_layout) ||
@@ -129,17 +124,24 @@ static bool map_cached(struct packed_file *out, const struct load_plan *plan, co
     bool ok = map_verified(out, path, lock_path, key, plan, err);
     if (!ok && unlink(path) == 0) /* which makes room for the new file */
         log_warning("%s; packing the weights again", err->message);
-    ok = ok || (write_file(plan, identity->files_version, path, key, err) &&
+    ok = ok || (write_file(plan, source, identity->files_version, path, key, err) &&
                 map_verified(out, path, lock_path, key, plan, err));
     close(lock);
     return ok;
 }
 
+static bool copy_part(void *memory, size_t offset, const void *bytes, size_t size, struct error *err)
+{
+    (void)err;
+    memcpy((char *)memory + offset, bytes, size);
+    return true;
+}
+
 bool packed_file_load(struct packed_file *out, const struct load_plan *plan, const struct model_identity *identity,
-                      const char *cache_directory, struct error *err)
+                      const struct weights_source *source, struct error *err)
 {
     struct error cause;
-    if (map_cached(out, plan, identity, cache_directory, &cause))
+    if (map_cached(out, plan, identity, source, &cause))
         return true;
     if (!safetensors_check_version(plan->files, identity->files_version, err))
         return false;
@@ -148,9 +150,7 @@ bool packed_file_load(struct packed_file *out, const struct load_plan *plan, con
     if (memory == MAP_FAILED)
         return fail_errno(err, "cannot allocate %s for the weights", text_size((double)plan->size).text);
     *out = (struct packed_file){{memory, plan->size}, .descriptor = -1};
-    for (const struct planned_tensor *tensor = load_plan_begin(plan); tensor < load_plan_end(plan); tensor++)
-        load_plan_pack(plan, tensor, memory + tensor->offset);
-    if (safetensors_check_version(plan->files, identity->files_version, err))
+    if (packer_run(plan, source, identity->files_version, copy_part, memory, err))
         return true;
     packed_file_close(out);
     return false;

@@ -1,4 +1,4 @@
-/* A shard's packed weights in host memory: a mapping of a file in the cache directory, which all ranks that need the
+/* A shard's packed weights for a CPU: a mapping of a file in the cache directory, which all ranks that need the
  * shard share.
  *
  * The file holds the tensors at the offsets that the load plan gives them, and then their 64-bit XXH3 checksum. Its
@@ -13,6 +13,7 @@
 
 struct load_plan;
 struct model_identity;
+struct weights_source;
 
 struct packed_file {
     struct mapping mapping;
@@ -24,7 +25,7 @@ struct packed_file {
 /* Maps the plan's packed file, after writing it if it is missing or damaged. If the cache directory cannot be used,
  * it packs the weights into memory of the rank's own. */
 bool packed_file_load(struct packed_file *out, const struct load_plan *plan, const struct model_identity *identity,
-                      const char *cache_directory, struct error *err);
+                      const struct weights_source *source, struct error *err);
 
 /* Returns whether the mapping still holds the right bytes. It is one system call, unless the file has been touched. */
 bool packed_file_is_intact(struct packed_file *file);

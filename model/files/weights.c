@@ -1,7 +1,8 @@
 #include "model/files/weights.h"
 
 #include "base/memory.h"
-#include "model/files/load_plan.h"
+#include "base/thread_pool.h"
+#include "model/files/packer.h"
 
 #include <stdlib.h>
 
@@ -14,22 +15,24 @@ static struct matrix packed_matrix(const struct planned_tensor *tensor, const ch
     return matrix;
 }
 
-static bool load_packed(struct weights *weights, const struct load_plan *plan, const struct model_identity *identity,
-                        const char *cache_directory, struct error *err)
+struct thread_pool *weights_source_threads(const struct weights_source *source, struct error *err)
 {
-    if (!packed_file_load(&weights->packed, plan, identity, cache_directory, err))
-        return false;
-    weights->view = plan->device->map_weights(plan->device, weights->packed.mapping.data, plan->size, err);
-    return weights->view || fail_within(err, "the weights");
+    return thread_pool_create(MAX(source->threads, 1), source->cpus, err);
+}
+
+static bool upload_part(void *context, size_t offset, const void *bytes, size_t size, struct error *err)
+{
+    struct weights *weights = context;
+    (void)err;
+    weights->device->upload(weights->device, (char *)weights->allocation + offset, bytes, size);
+    return true;
 }
 
 /* Generates random weights: the matrices on the device, and the vectors, which are small, on the host. */
 static bool make_random(struct weights *weights, const struct load_plan *plan, struct error *err)
 {
     struct device *device = plan->device;
-    char *base = weights->random = device->allocate(device, plan->size, err);
-    if (!base)
-        return fail_within(err, "the weights");
+    char *base = weights->allocation;
     for (const struct planned_tensor *tensor = load_plan_begin(plan); tensor < load_plan_end(plan); tensor++) {
         if (!tensor->is_vector) {
             struct matrix packed = packed_matrix(tensor, base);
@@ -46,10 +49,22 @@ static bool make_random(struct weights *weights, const struct load_plan *plan, s
     return true;
 }
 
+static bool load_planned(struct weights *weights, const struct load_plan *plan, const struct weights_source *source,
+                         const struct model_identity *identity, struct error *err)
+{
+    if (plan->files && !device_is_gpu(plan->device))
+        return packed_file_load(&weights->packed, plan, identity, source, err);
+    weights->allocation = plan->device->allocate(plan->device, plan->size, err);
+    if (!weights->allocation)
+        return fail_within(err, "the weights");
+    return plan->files ? packer_run(plan, source, identity->files_version, upload_part, weights, err)
+                       : make_random(weights, plan, err);
+}
+
 static void point_at_tensors(struct weights *weights, const struct load_plan *plan)
 {
     const struct model_config *config = plan->config;
-    const char *base = weights->random ? weights->random : weights->view;
+    const char *base = weights->allocation ? weights->allocation : (const void *)weights->packed.mapping.data;
     for (const struct planned_tensor *tensor = load_plan_begin(plan); tensor < load_plan_end(plan); tensor++) {
         if (tensor->matrix)
             *tensor->matrix = packed_matrix(tensor, base);
@@ -72,8 +87,7 @@ bool weights_load(struct weights *weights, const struct weights_source *source, 
     struct load_plan plan = {files, &identity->config, shard, device};
     *weights = (struct weights){.tensors = memory_new(slots, sizeof *weights->tensors, err), .device = device};
     bool ok = weights->tensors && load_plan_make(&plan, weights, err) &&
-              (files ? load_packed(weights, &plan, identity, source->cache_directory, err)
-                     : make_random(weights, &plan, err));
+load_planned(weights, &plan, source, identity, err);
     if (ok)
         point_at_tensors(weights, &plan);
     load_plan_free(&plan);
@@ -85,16 +99,13 @@ bool weights_load(struct weights *weights, const struct weights_source *source, 
 
 bool weights_are_intact(struct weights *weights)
 {
-    bool computes_from_file = weights->view && weights->view == weights->packed.mapping.data;
-    return !computes_from_file || packed_file_is_intact(&weights->packed);
+    return !weights->packed.mapping.data || packed_file_is_intact(&weights->packed);
 }
 
 void weights_free(struct weights *weights)
 {
-    if (weights->view)
-        weights->device->unmap_weights(weights->device, weights->view);
-    if (weights->random)
-        weights->device->release(weights->device, weights->random);
+    if (weights->allocation)
+        weights->device->release(weights->device, weights->allocation);
     packed_file_close(&weights->packed);
     free(weights->tensors);
     *weights = (struct weights){0};

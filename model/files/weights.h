@@ -1,7 +1,9 @@
 /* One rank's shard of the frozen weights, on its device.
  *
- * The shard is packed once into a file in the cache directory (packed_file.h). Every rank that needs the shard maps
- * that file, so a host holds one copy. The file has the matrices in the device's layout, and then the vectors as fp32.
+ * The packed weights have the matrices in the device's layout, and then the vectors as fp32. For a CPU, they are packed
+ * once into a file in the cache directory (packed_file.h). Every rank that needs the shard maps that file, so a host
+ * holds one copy. For a GPU, they go straight from the model's files into its memory.
+ *
  * The matrices of a fused set of projections lie end to end, each projection with all its experts, so that a device can
  * treat them as one matrix. Every fused set and every vector starts at a multiple of 256 bytes.
  *
@@ -23,15 +25,19 @@ struct weights {
     size_t size;            /* of the shard, in bytes */
     struct packed_file packed;
     struct device *device;
-    const void *view; /* the device's view of the packed file; NULL for random weights */
-    void *random;     /* the device memory that holds random weights; otherwise NULL */
+    void *allocation; /* the device memory that holds the weights, unless `packed` does */
 };
 
 struct weights_source {
     const char *directory;
     const char *cache_directory; /* if it cannot be written, the rank packs a copy of its own in memory */
     bool random_weights;         /* generate the weights, and read only the config */
+    int threads;                 /* for hashing and packing; 0 means 1 */
+    const int *cpus;             /* to pin them to, or NULL */
 };
+
+/* Returns a new pool of the source's threads, or NULL. */
+struct thread_pool *weights_source_threads(const struct weights_source *source, struct error *err);
 
 /* Which model a source holds: see identity.h. */
 struct model_identity {
@@ -42,7 +48,7 @@ struct model_identity {
     uint64_t files_version; /* of the files that have this fingerprint; 0 for random weights */
 };
 
-/* Loads a shard, after packing it into the cache directory if no rank has yet. On failure there is nothing to free. */
+/* Loads a shard. On failure there is nothing to free. */
 bool weights_load(struct weights *weights, const struct weights_source *source, const struct model_identity *identity,
                   const struct shard *shard, struct device *device, struct error *err);
 
