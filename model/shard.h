@@ -144,10 +144,11 @@ bool shard_next_tensor(const struct model_config *config, const struct shard *sh
 /* Returns the sums of what the blocks before `block` of `layer`, and those of all earlier layers, cache. Blocks with a
  * sliding window have pages of their own, so only the planes of those that are like `block` in this count. The plane
  * width is the largest of any block, since all planes have one size. */
-struct cache_spec shard_cache_before(const struct model_config *config, const struct shard *shard, int layer, int block);
+struct cache_spec shard_cache_before(const struct model_config *config, const struct shard *shard, int layer,
+                                     int block);
 
-/* These return such sums for the whole model: with the planes of the blocks without a window, and of those with one. The
- * second also has the longest window. */
+/* These return such sums for the whole model: with the planes of the blocks without a window, and of those with one.
+ * The second also has the longest window. */
 struct cache_spec shard_cache(const struct model_config *config, const struct shard *shard);
 struct cache_spec shard_window_cache(const struct model_config *config, const struct shard *shard);
 

@@ -86,8 +86,8 @@ bool weights_load(struct weights *weights, const struct weights_source *source, 
         return false;
     struct load_plan plan = {files, &identity->config, shard, device};
     *weights = (struct weights){.tensors = memory_new(slots, sizeof *weights->tensors, err), .device = device};
-    bool ok = weights->tensors && load_plan_make(&plan, weights, err) &&
-load_planned(weights, &plan, source, identity, err);
+    bool ok =
+        weights->tensors && load_plan_make(&plan, weights, err) && load_planned(weights, &plan, source, identity, err);
     if (ok)
         point_at_tensors(weights, &plan);
     load_plan_free(&plan);

@@ -35,8 +35,8 @@ struct page_table {
  * first token is drawn in the same way as its later ones. */
 struct sequence {
     struct decode_job *job;
-    int length;       /* tokens known so far, the prompt's included */
-    int computed;     /* how many of them have their keys and values in the pages */
+    int length;   /* tokens known so far, the prompt's included */
+    int computed; /* how many of them have their keys and values in the pages */
     struct page_table tables[PAGE_KINDS];
     struct state_slot *state; /* its recurrent state, if the model has any and the sequence has been scheduled */
     int matched;              /* of a prompt: how many of its first tokens have pages in the prefix cache */

@@ -93,8 +93,8 @@ void *page_pool_address(const struct page_pool *pool, const struct page *page)
 /* Returns a page as a tensor with a row for each plane, so that the device can copy it. */
 static struct tensor as_tensor(const struct page_pool *pool, const struct page *page)
 {
-    return (struct tensor){page_pool_address(pool, page), DTYPE_F32, pool->planes, (int)(pool->plane_size / sizeof(float)),
-                           page_pool_plane_stride(pool) / sizeof(float)};
+    return (struct tensor){page_pool_address(pool, page), DTYPE_F32, pool->planes,
+                           (int)(pool->plane_size / sizeof(float)), page_pool_plane_stride(pool) / sizeof(float)};
 }
 
 void page_pool_copy(const struct page_pool *pool, const struct page *to, const struct page *from)

@@ -1,8 +1,8 @@
 /* The pages of each sequence in the KV cache, and the prefix cache.
  *
- * There are two kinds of pages. "Full" pages are for the layers that attend to all earlier positions, and a sequence has
- * them for its whole length. "Window" pages are for the layers with a sliding window. A sequence has those only for the
- * window and for the rows of its next step, and gives the others up as it goes on.
+ * There are two kinds of pages. "Full" pages are for the layers that attend to all earlier positions, and a sequence
+ * has them for its whole length. "Window" pages are for the layers with a sliding window. A sequence has those only for
+ * the window and for the rows of its next step, and gives the others up as it goes on.
  *
  * A page that has been filled enters the prefix cache, and stays there after its sequence has given it up. A full page
  * is found there by its tokens, the page before it and the job's `cache_key`, which keeps adapters and tenants apart. A
@@ -49,7 +49,8 @@ struct page_counts pages_needed(const struct pages *pages, const struct sequence
 struct page_counts pages_missing(const struct pages *pages, const struct sequence *sequence);
 
 /* Returns the position up to which a step may compute the sequence. That is its length, except that it ends
- * with the sequence's window pages, and that in a recurrent model a prompt's segment ends wherever its state is to be cached. */
+ * with the sequence's window pages, and that in a recurrent model a prompt's segment ends wherever its state is to be
+ * cached. */
 int pages_segment_end(const struct pages *pages, const struct sequence *sequence);
 
 /* Gives the sequence its missing pages and its state, which cache_reserve must have made available. A completion

@@ -85,7 +85,7 @@ static bool allocate_pages(struct step_scheduler *scheduler, struct sequence *se
      * the round, since it would be preempted as soon as one of those needed a page. */
     struct page_counts missing = pages_missing(&scheduler->cache.pages, sequence);
     bool is_new = (!sequence_has_pages(sequence) || sequence_is_prompt(sequence)) &&
- missing.of[PAGE_FULL] + missing.of[PAGE_WINDOW] > 0;
+                  missing.of[PAGE_FULL] + missing.of[PAGE_WINDOW] > 0;
     if (!preemption_make_room(&scheduler->cache, &scheduler->queues, sequence, is_new ? chosen : 0)) {
         if (!sequence_shares_priority(sequence, job_queues_priority(&scheduler->queues)))
             return false;
@@ -238,9 +238,12 @@ static void add_segment(const struct pages *pages, struct step *step, struct seq
 {
     struct batch *batch = &step->batch;
     pages_resolve_addresses(pages, sequence);
-    step->segments[batch->segment_count] = (struct segment){
-        batch->rows, sequence->chosen_rows,        sequence->computed,
-        -1,          .pages = sequence->tables[PAGE_FULL].addresses, .state = sequence->state ? sequence->state->data : NULL};
+    step->segments[batch->segment_count] = (struct segment){batch->rows,
+                                                            sequence->chosen_rows,
+                                                            sequence->computed,
+                                                            -1,
+                                                            .pages = sequence->tables[PAGE_FULL].addresses,
+                                                            .state = sequence->state ? sequence->state->data : NULL};
     step->window_pages[batch->segment_count] = sequence->tables[PAGE_WINDOW].addresses;
     step->sequences[batch->segment_count++] = sequence;
     for (int position = sequence->computed; position < sequence->computed + sequence->chosen_rows; position++) {
@@ -268,8 +271,8 @@ void step_scheduler_next(struct step_scheduler *scheduler, struct step *out)
                                 .adapters = out->adapters,
                                 .paged = true,
                                 .kv_plane_stride = page_pool_plane_stride(&pages->pools[PAGE_FULL]),
-.window_pages = pages->window > 0 ? out->window_pages : NULL,
-.window_plane_stride = page_pool_plane_stride(&pages->pools[PAGE_WINDOW])};
+                                .window_pages = pages->window > 0 ? out->window_pages : NULL,
+                                .window_plane_stride = page_pool_plane_stride(&pages->pools[PAGE_WINDOW])};
     /* A tenant's segments lie side by side, so that the rows of one adapter form few spans. */
     for (struct job_queue *queue = TAILQ_FIRST(&scheduler->queues.list); queue; queue = TAILQ_NEXT(queue, link)) {
         out->work += queue->share.work;

@@ -16,7 +16,7 @@ struct work_model work_model_make(const struct model *model)
     const struct model_config *config = &model->config;
     struct shard whole = config_unsharded(config);
     struct work_model work = {.draw = (int64_t)config->vocab_size * DRAW_COST,
- .window = shard_window_cache(config, &whole).window};
+                              .window = shard_window_cache(config, &whole).window};
     for (struct tensor_cursor at = {0}; shard_next_tensor(config, &whole, &at);) {
         const struct tensor_spec *spec = at.spec;
         int64_t weights = spec->is_vector ? 0 : (int64_t)spec->outputs * spec->inputs * MAX(spec->experts_per_token, 1);
@@ -36,6 +36,6 @@ struct work_model work_model_make(const struct model *model)
 int64_t work_of_row(const struct work_model *work, int position, struct wanted_cells cells, bool begins_segment)
 {
     return work->layers + position * (work->full.attend + begins_segment * work->full.read_cache) +
- MIN(position, work->window) * (work->windowed.attend + begins_segment * work->windowed.read_cache) + cells.next * work->logits +
-           cells.alternatives * work->draw + (int64_t)cells.top * cells.top * TOP_K_COST;
+           MIN(position, work->window) * (work->windowed.attend + begins_segment * work->windowed.read_cache) +
+           cells.next * work->logits + cells.alternatives * work->draw + (int64_t)cells.top * cells.top * TOP_K_COST;
 }

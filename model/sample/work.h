@@ -12,11 +12,11 @@ struct position_work {
 };
 
 struct work_model {
-    int64_t layers, logits; /* the projections of one row */
+    int64_t layers, logits;              /* the projections of one row */
     struct position_work full, windowed; /* of the layers without and with a sliding window */
     int window;
-    int64_t draw;           /* one token */
-    int64_t step_limit;     /* about the work of a training pass with the default token budget */
+    int64_t draw;       /* one token */
+    int64_t step_limit; /* about the work of a training pass with the default token budget */
 };
 
 struct work_model work_model_make(const struct model *model);

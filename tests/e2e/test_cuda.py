@@ -119,3 +119,9 @@ def test_an_error_that_nccl_reports_later_ends_the_job(on_stand_in, tmp_path):
     (tmp_path / "fault").touch()
     assert server.process.wait(60) != 0
     assert re.search("rank 2 on .*NCCL has failed: remote process exited", server.log())
+
+
+def test_a_gpu_leaves_no_copy_of_the_weights_on_disk(on_stand_in, tmp_path):
+    with on_stand_in("--cache-dir", tmp_path / "cache", ranks=2) as server:
+        Run(server).probe()
+    assert [file.suffix for file in (tmp_path / "cache").iterdir()] == [".fingerprint"]

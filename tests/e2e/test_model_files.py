@@ -1,5 +1,6 @@
 """Model folders in their many variations, and with their common defects."""
 
+import re
 import shutil
 
 import pytest
@@ -157,3 +158,16 @@ def test_a_missing_shard_is_named_once_by_a_job_of_several_ranks(private, model,
     shard = sorted(shutil.copytree(model("qwen2"), tmp_path / "model").glob("*.safetensors"))[1]
     shard.unlink()
     assert_refuses(private(model_folder=shard.parent, ranks=3), f"{shard.name}: No such file")
+
+
+def test_loading_shows_progress_and_gives_the_same_weights_on_any_number_of_threads(private, model, tmp_path):
+    packed = []
+    for threads in (1, 3):
+        options = ("--threads", threads, "--cache-dir", tmp_path / f"cache{threads}", "--log-level", "debug")
+        with private(*options, model_folder=model("wide"), starter="alone") as server:
+            shares = re.findall(r"loading the weights: .* of .* \((\d+)%\)", server.log())
+        assert shares[-1] == "100"
+        assert len(shares) > 1
+        packed.append({file.name: file.read_bytes() for file in (tmp_path / f"cache{threads}").glob("*.cpu*[!k]")})
+    assert packed[0]
+    assert packed[0] == packed[1]
