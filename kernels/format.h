@@ -21,6 +21,9 @@ enum scale_type { SCALE_F32 = DTYPE_F32, SCALE_BF16 = DTYPE_BF16, SCALE_F16 = DT
 /* The inputs that share a scale (a "group") are a multiple of this many. */
 #define GROUP_MULTIPLE 32
 
+/* An FP8 scale must be smaller than this, so that a kernel may multiply it by 2^120. Real ones are far below 1. */
+#define FP8_SCALE_LIMIT 256
+
 struct format_traits {
     const char *name;
     int bits; /* of a code; of two 4-bit codes in a byte, files have the first in the low half */

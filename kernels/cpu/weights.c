@@ -33,43 +33,41 @@ struct origin {
     const struct random_matrix *random;
 };
 
-static uint32_t code_of(struct origin origin, enum format format, size_t output, size_t input)
+/* Returns an output's codes for the places [first, end) of one step, each in its own byte, and zeros for the others. */
+static uint64_t codes_of(const struct quantization *quantization, struct origin origin, size_t output, size_t first,
+                         size_t end)
 {
-    return origin.source ? source_code(origin.source, output, input)
-                         : random_matrix_code(origin.random, format, (uint32_t)output, (uint32_t)input);
-}
-
-/* Returns the word for the eight 4-bit codes that are stored in order at `from`. */
-static uint32_t reorder_nibbles(const uint8_t *from)
-{
-    uint32_t stored, word = 0;
-    memcpy(&stored, from, sizeof stored);
-    for (size_t i = 0; i < STEP_INPUTS; i++)
-        word |= (stored >> 4 * i & 15) << step_nibble_shift(i);
-    return word;
-}
-
-/* Writes an output's codes for the places [first, end), which are all in one step. The step must start out as zeros. */
-static void put_codes(const struct quantization *quantization, struct origin origin, size_t output, size_t first,
-                      size_t end, uint8_t *step)
-{
-    size_t lane = output % LANES, offset = (size_t)quantization->offset;
-    bool bytes = format_traits(quantization->format).bits == 8;
+    size_t offset = (size_t)quantization->offset;
+    uint64_t codes = 0;
     if (origin.source && end - first == STEP_INPUTS) {
         const uint8_t *row = source_output(origin.source, output);
         size_t column = origin.source->region.column + first - offset;
-        for (size_t i = 0; bytes && i < STEP_INPUTS; i++)
-            step[i * LANES + lane] = row[column + i];
-        if (!bytes)
-            ((uint32_t *)step)[lane] = reorder_nibbles(row + column / 2);
-        return;
+        if (format_traits(quantization->format).bits == 8) {
+            memcpy(&codes, row + column, STEP_INPUTS);
+            return codes;
+        }
+        memcpy(&codes, row + column / 2, STEP_INPUTS / 2);
+        codes = (codes | codes << 16) & 0x0000ffff0000ffff;
+        codes = (codes | codes << 8) & 0x00ff00ff00ff00ff;
+        return (codes | codes << 4) & 0x0f0f0f0f0f0f0f0f;
     }
-    for (size_t place = first; place < end; place++) {
-        uint32_t code = code_of(origin, quantization->format, output, place - offset);
-        if (bytes)
-            step[place % STEP_INPUTS * LANES + lane] = (uint8_t)code;
-        else
-            ((uint32_t *)step)[lane] |= code << step_nibble_shift(place % STEP_INPUTS);
+    for (uint32_t input = (uint32_t)(first - offset); input < end - offset; input++) {
+        uint64_t code = origin.source
+                            ? source_code(origin.source, output, input)
+                            : random_matrix_code(origin.random, quantization->format, (uint32_t)output, input);
+        codes |= code << (offset + input) % STEP_INPUTS * 8;
+    }
+    return codes;
+}
+
+static void put_codes(enum format format, uint64_t codes, uint32_t *word)
+{
+    uint32_t low = (uint32_t)codes, high = (uint32_t)(codes >> 32);
+    if (format_traits(format).bits == 8) {
+        word[0] = low;
+        word[LANES] = high;
+    } else {
+        word[0] = low | high << 4;
     }
 }
 
@@ -81,12 +79,13 @@ static void put_quantized(const struct matrix *shape, struct origin origin, size
     const uint8_t *scales = origin.source ? source_scale(origin.source, output, 0) : NULL;
     for (int group = 0; place < end; group++) {
         uint32_t random =
-            origin.random ? random_matrix_scale(origin.random, *quantization, (uint32_t)output, group) : 0;
+            origin.source ? 0 : random_matrix_scale(origin.random, *quantization, (uint32_t)output, group);
         memcpy(panel + output % LANES * size, scales ? scales + (size_t)group * size : (const uint8_t *)&random, size);
         panel += LANES * size;
         for (size_t last = MIN((size_t)(group + 1) * (size_t)quantization->group, end); place < last;) {
             size_t next = MIN(ROUND_UP(place + 1, STEP_INPUTS), end);
-            put_codes(quantization, origin, output, place, next, panel);
+            put_codes(quantization->format, codes_of(quantization, origin, output, place, next),
+                      (uint32_t *)panel + output % LANES);
             panel += panel_step_bytes(quantization->format);
             place = next;
         }

@@ -5,7 +5,7 @@
  *
  * A quantized panel has, for each group, its LANES scales and then its codes in "steps" of STEP_INPUTS inputs:
  *
- *     8-bit codes   [STEP_INPUTS][LANES] bytes
+ *     8-bit codes   [2][LANES] words of 32 bits; byte b of a word has input b in the first row, and b + 4 in the second
  *     4-bit codes   [LANES] words of 32 bits; byte b of a word has input b in its low half and b + 4 in its high half
  *
  * Steps are aligned to groups, so the first and the last may have places that are no inputs of the matrix. An input's
@@ -45,12 +45,6 @@ static inline size_t panel_bytes(const struct matrix *matrix)
         return (size_t)matrix->inputs * LANES * dtype_size(matrix->dtype);
     return panel_step_offset(quantization, (size_t)(quantization->offset + matrix->inputs - 1)) +
            panel_step_bytes(quantization->format);
-}
-
-/* Returns the lowest bit of a 4-bit code within its word. */
-static inline unsigned step_nibble_shift(size_t input)
-{
-    return (unsigned)(input % 4 * 8 + input / 4 * 4);
 }
 
 /* These implement the device's functions of the same names. */

@@ -84,11 +84,11 @@ static uint64_t hash_row(const float *values, const struct planned_tensor *rando
     return equal == count ? 0 : XXH3_64bits_withSeed(values, count * sizeof *values, seed);
 }
 
-static bool fail_not_finite(const struct safetensors *files, const struct planned_tensor *tensor, struct error *err)
+static bool fail_out_of_range(const struct safetensors *files, const struct planned_tensor *tensor, struct error *err)
 {
     const char *name = safetensors_name_at(files, tensor->source.data);
     return fail(err, ERROR_USER,
-                "%s: %s or its scales hold a NaN or an infinity: delete the file and download it again",
+                "%s: %s or its scales hold a NaN or a huge number: delete the file and download it again",
                 safetensors_path(files, name), name);
 }
 
@@ -112,7 +112,7 @@ static bool hash_rows(const struct load_plan *stored, const struct load_plan *ra
         for (size_t row = 0; ok && row < (size_t)tensor->shape.outputs && position < end; row++) {
             if (position >= begin) {
                 ok = stored_matrix_read_row(&tensor->source, row, (size_t)tensor->shape.inputs, values) ||
-                     fail_not_finite(stored->files, tensor, err);
+                     fail_out_of_range(stored->files, tensor, err);
                 *sum += hash_row(values, twin, row);
             }
             position += (size_t)tensor->shape.inputs;

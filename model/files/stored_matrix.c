@@ -186,6 +186,17 @@ static void read_plain_row(const struct matrix_source *source, size_t output, si
         memcpy(out, data, count * sizeof *out);
 }
 
+static bool is_in_range(const struct matrix_source *source, size_t output, size_t count, const float *values)
+{
+    int ok = 1;
+    for (size_t i = 0; i < count; i++)
+        ok &= fabsf(values[i]) < INFINITY;
+    size_t step = source->region.transposed ? 1 : source->block_columns;
+    for (size_t i = 0; source->format == FORMAT_FP8 && i < count; i += step)
+        ok &= fabsf(scale_read(source->scale_type, source_scale(source, output, i), 0)) < FP8_SCALE_LIMIT;
+    return ok;
+}
+
 bool stored_matrix_read_row(const struct matrix_source *source, size_t output, size_t count, float *out)
 {
     if (source->region.transposed || source->region.column > 0)
@@ -193,8 +204,5 @@ bool stored_matrix_read_row(const struct matrix_source *source, size_t output, s
             out[i] = source_element(source, output, i);
     else
         (source->format == FORMAT_PLAIN ? read_plain_row : read_quantized_row)(source, output, count, out);
-    int all_finite = 1;
-    for (size_t i = 0, checked = source->format == FORMAT_PLAIN ? 0 : count; i < checked; i++)
-        all_finite &= fabsf(out[i]) < INFINITY;
-    return all_finite;
+    return source->format == FORMAT_PLAIN || is_in_range(source, output, count, out);
 }

@@ -26,5 +26,6 @@ bool stored_matrix_find(const struct safetensors *files, const struct quantizati
                         const char *name, struct stored_shape shape, int expert, struct matrix_source *out,
                         struct error *err);
 
-/* Widens the first `count` inputs of one output to fp32. Returns false if they are quantized and not all finite. */
+/* Widens the first `count` inputs of one output to fp32. Returns false if they are quantized and out of the range that
+ * kernels can take (kernels/format.h). */
 bool stored_matrix_read_row(const struct matrix_source *source, size_t output, size_t count, float *out);

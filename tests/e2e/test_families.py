@@ -107,7 +107,7 @@ def test_the_cookbook_merges_an_export_of_a_model_as_it_is_published(private, tm
     [
         ({"linear_conv_kernel_dim": 3}, "linear_conv_kernel_dim 3 is not supported"),
         ({"num_experts_per_tok": 8}, "num_experts_per_tok may be 7 at most"),
-        ({"quantization_config": {"quant_method": "fp8"}}, r"quantized weights \(fp8\)"),
+        ({"quantization_config": {"quant_method": "gptq"}}, r"quantized weights \(gptq\)"),
     ],
 )
 def test_a_variation_that_we_lack_is_refused_by_name(private, model, tmp_path, change, message):

@@ -14,6 +14,7 @@ import torch
 from lib.server import BINARY
 from support.data import random_data
 from support.models import FAMILIES, NEWER_FAMILIES
+from support.quantized import FP8, INT4, MXFP4
 from support.raw import training_message
 
 SECONDS = int(os.environ.get("TINKERD_FUZZ_SECONDS", 0))
@@ -45,7 +46,10 @@ def bodies(model):
 
 
 def configs(model):
-    return [(model(name) / "config.json").read_bytes() for name in FAMILIES + NEWER_FAMILIES]
+    yield from [(model(name) / "config.json").read_bytes() for name in FAMILIES + NEWER_FAMILIES]
+    for scheme in (FP8(), MXFP4(), INT4()):
+        quantization = scheme.config(["lm_head", "layers.*.mlp", r"re:^.*(?:[a-z]+|\d)\.(up|down)?_proj$"])
+        yield json.loads((model("qwen3_moe") / "config.json").read_text()) | {"quantization_config": quantization}
 
 
 def tensors(model):

@@ -19,6 +19,7 @@ from support.data import assert_close, logprobs_of, random_data, same_bits
 from support.edits import config_with, edit_json, flip_bit, overwrite, tensors_with
 from support.keep_state import carry_on
 from support.models import LLAMA3_ROPE, RECIPES, write_model
+from support.quantized import FP8, INT4, MXFP4, quantize, twin_of
 from support.raw import Raw, training_message
 from support.runs import Run
 from support.servers import assert_refuses, replica_states
@@ -114,6 +115,22 @@ def test_every_kind_of_tensor_counts(serve, tmp_path):
         flip_bit(folder, f"model.language_model.layers.3.{tensor}", 0.9)
         seen.append(fingerprint(server))
     assert len(set(seen)) == len(seen)
+
+
+@pytest.mark.parametrize(
+    ("scheme", "suffixes"),
+    [(FP8((24, 32)), ["", "_scale_inv"]), (MXFP4(), ["_blocks", "_scales"]), (INT4(), ["_packed", "_scale"])],
+)
+def test_every_quantized_value_and_scale_counts_however_many_ranks_hash_them(serve, folder, tmp_path, scheme, suffixes):
+    quantize(folder, scheme)
+    seen = [fingerprint(serve("--random-weights", model_folder=each)) for each in (folder, twin_of(folder))]
+    seen.append(fingerprint(serve()))
+    for suffix in suffixes:
+        flip_bit(folder, MATRIX + suffix, 0)
+        seen.append(fingerprint(serve()))
+    assert len(set(seen)) == len(seen)
+    shutil.rmtree(tmp_path / "cache")
+    assert fingerprint(serve("--ranks-per-replica", 3, starter="mpirun", ranks=4)) == seen[-1]
 
 
 def test_an_edit_through_a_mapping_that_was_written_before_the_start_is_noticed(serve, folder):

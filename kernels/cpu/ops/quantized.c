@@ -1,10 +1,10 @@
-/* With very few rows, weights are widened in registers, at about five instructions for a register of them. With more,
+/* With very few rows, weights are widened in registers, at four or five instructions for a register of them. With more,
  * they are widened once into the level 1 cache, and the fp32 kernel multiplies by them there. */
 #include "kernels/cpu/ops/quantized.h"
 
 #include "kernels/cpu/weights.h"
 
-#define MAX_REGISTER_ROWS 4
+#define MAX_REGISTER_ROWS 6
 #define MAX_TILE_PANELS 2
 #define CHUNK_PANELS 4 /* a chunk is what is widened into the cache at a time */
 #define CHUNK_INPUTS 64
@@ -35,7 +35,7 @@ INLINE struct reader reader_of(const struct matrix *weight, size_t first_input, 
         .panel_bytes = panel_bytes(weight),
         .scales_bytes = LANES * scale_size(quantization->scale_type),
         .scale_type = quantization->scale_type,
-        .factor = quantization->format == FORMAT_FP8 ? 0x1p8F : 0x1p-25F,
+        .factor = quantization->format == FORMAT_FP8 ? E4M3_FACTOR : 0x1p-25F,
     };
     UNROLLED_IN_FULL
     for (uint32_t code = 0; code < 16; code++)
@@ -51,18 +51,16 @@ INLINE vec load_scales(const struct reader *reader, const uint8_t *from)
     return vec_mul(scales, vec_splat(reader->factor));
 }
 
-/* Returns the unscaled weights of one input of a step. The inputs must be taken in order, since four of them share what
- * is `looked_up`. */
-INLINE vec widen_input(const int bits, const struct reader *reader, const uint8_t *step, const size_t input,
-                       vec *looked_up)
+/* Returns the unscaled weights of one input of a step. The inputs must be taken in order, since four of them share the
+ * same `bytes`. */
+INLINE vec widen_input(const int bits, const struct reader *reader, const uint8_t *step, const size_t input, vec *bytes)
 {
-    if (input * LANES * (size_t)bits / 8 % 64 == 0)
+    if (input == 0 || (bits == 8 && input == 4))
         __builtin_prefetch(step + input * LANES + PREFETCH_BYTES);
-    if (bits == 8)
-        return vec_load_e4m3(step + input * LANES);
     if (input % 4 == 0)
-        *looked_up = vec_look_up_nibbles(reader->integers, step, input >= 4);
-    return vec_from_byte(*looked_up, input % 4);
+        *bytes = bits == 8 ? vec_load((const float *)(step + input * LANES))
+                           : vec_look_up_nibbles(reader->integers, step, input > 0);
+    return bits == 8 ? vec_from_e4m3(*bytes, input % 4) : vec_from_byte(*bytes, input % 4);
 }
 
 INLINE void widen_panel(const int bits, const struct reader *reader, const uint8_t *panel, float *to)
@@ -70,14 +68,14 @@ INLINE void widen_panel(const int bits, const struct reader *reader, const uint8
     const uint8_t *scales = panel + reader->scales, *step = panel + reader->codes;
     size_t place = reader->first / STEP_INPUTS * STEP_INPUTS;
     for (size_t group_end = reader->first_group_end; place < reader->end; group_end += reader->group) {
-        vec scale = load_scales(reader, scales), looked_up = vec_zero();
+        vec scale = load_scales(reader, scales), bytes = vec_zero();
         for (; place < MIN(group_end, reader->end); place += STEP_INPUTS, step += STEP_INPUTS * LANES * bits / 8) {
             float edge[STEP_INPUTS * LANES];
             size_t first = MAX(place, reader->first), count = MIN(place + STEP_INPUTS, reader->end) - first;
             float *out = count == STEP_INPUTS ? to : edge;
             UNROLLED_IN_FULL
             for (size_t i = 0; i < STEP_INPUTS; i++)
-                vec_store(out + i * LANES, vec_mul(widen_input(bits, reader, step, i, &looked_up), scale));
+                vec_store(out + i * LANES, vec_mul(widen_input(bits, reader, step, i, &bytes), scale));
             if (count < STEP_INPUTS)
                 memcpy(to, edge + (first - place) * LANES, count * LANES * sizeof *to);
             to += count * LANES;
@@ -126,7 +124,7 @@ INLINE void tile(const int bits, const size_t rows, const size_t panels, const s
 {
     const size_t row_stride = matmul->a.row_stride, left = matmul->columns - column;
     const size_t panel_bytes = left > LANES ? reader->panel_bytes : 0; /* a missing panel repeats the first */
-    vec sums[MAX_REGISTER_ROWS][MAX_TILE_PANELS], scale[MAX_TILE_PANELS], looked_up[MAX_TILE_PANELS] = {0};
+    vec sums[MAX_REGISTER_ROWS][MAX_TILE_PANELS], scale[MAX_TILE_PANELS], bytes[MAX_TILE_PANELS] = {0};
     UNROLLED
     for (size_t r = 0; r < rows; r++) {
         UNROLLED
@@ -147,8 +145,7 @@ INLINE void tile(const int bits, const size_t rows, const size_t panels, const s
             for (size_t i = 0; i < STEP_INPUTS; i++) {
                 UNROLLED
                 for (size_t p = 0; p < panels; p++) {
-                    vec weights =
-                        vec_mul(widen_input(bits, reader, step + p * panel_bytes, i, &looked_up[p]), scale[p]);
+                    vec weights = vec_mul(widen_input(bits, reader, step + p * panel_bytes, i, &bytes[p]), scale[p]);
                     UNROLLED
                     for (size_t r = 0; r < rows; r++)
                         sums[r][p] = vec_fma(vec_splat(a[r * row_stride + i]), weights, sums[r][p]);
@@ -186,7 +183,7 @@ typedef void kernel(const struct matmul *matmul, size_t first_panel, size_t firs
         multiply_in_registers(bits, rows, matmul, first_panel, first, end);                                         \
     }
 #define KERNEL_NAME(bits, rows) multiply_##bits##_##rows,
-#define EACH_HEIGHT(X, bits) X(bits, 1) X(bits, 2) X(bits, 3) X(bits, 4)
+#define EACH_HEIGHT(X, bits) X(bits, 1) X(bits, 2) X(bits, 3) X(bits, 4) X(bits, 5) X(bits, 6)
 
 EACH_HEIGHT(KERNEL, 4)
 EACH_HEIGHT(KERNEL, 8)

@@ -29,11 +29,11 @@
  *     vec_zero_if_below(x, limit, value):  0 where x < limit, and `value` elsewhere
  *     vec_to_exponent:                     shifts each float's lowest 9 bits into its sign and exponent
  *     transpose_8x8:                       transposes an 8 x 8 square of floats in memory
- * and these, for quantized weights:
- *     vec_load_e8m0, vec_load_e4m3:        load LANES bytes; an E4M3 number comes divided by 2^8
- *     vec_look_up_nibbles(table, bytes, high):  the bits of a vector, in which each byte is the entry of a table of 16
- *                                          for the low or the high half of the same one of 4 * LANES bytes
- *     vec_from_byte(bits, index):          one byte of each lane's bits, as a signed integer times 2^24 */
+ * For quantized weights, a vector can also hold four bytes in each lane, with these functions:
+ *     vec_look_up_nibbles(table, bytes, high):  maps the low or high halves of 4 * LANES bytes through 16 entries
+ *     vec_from_byte(bits, index):               one byte of each lane, as a signed integer times 2^24
+ *     vec_from_e4m3(bits, index):               one byte of each lane, as an E4M3 number divided by E4M3_FACTOR
+ *     vec_load_e8m0:                            loads LANES scales of one byte each */
 #if defined(TARGET_AVX512)
 #include "kernels/cpu/ops/simd_avx512.h"
 #elif defined(TARGET_AVX2)

@@ -59,10 +59,21 @@ INLINE vec vec_load_e8m0(const uint8_t *from)
     return (vec){upcast_e8m0(from), upcast_e8m0(from + 8)};
 }
 
-INLINE vec vec_load_e4m3(const uint8_t *from)
+/* Sign extension puts a code's sign on top, and the rest of it at the bottom of a float's exponent. That turns an E4M3
+ * subnormal into a subnormal float, which is slow on some processors but rare. The conversion from fp16 would avoid
+ * them, and halve the speed on AMD's. The first instruction serves two of the bytes. */
+#define E4M3_FACTOR 0x1p120F
+INLINE __m256 upcast_e4m3(__m256 bits, size_t index)
 {
-    __m256i halves = e4m3_to_f16(from);
-    return (vec){_mm256_cvtph_ps(_mm256_castsi256_si128(halves)), _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1))};
+    __m256i lanes = _mm256_castps_si256(bits);
+    __m256i pair = index % 2 ? _mm256_srai_epi16(lanes, 4) : _mm256_maddubs_epi16(_mm256_set1_epi16(16), lanes);
+    return _mm256_castsi256_ps(
+        _mm256_and_si256(index < 2 ? _mm256_slli_epi32(pair, 16) : pair, _mm256_set1_epi32((int)0x87f00000)));
+}
+
+INLINE vec vec_from_e4m3(vec bits, size_t index)
+{
+    return (vec){upcast_e4m3(bits.low, index), upcast_e4m3(bits.high, index)};
 }
 
 INLINE vec vec_look_up_nibbles(const int8_t table[16], const uint8_t *bytes, bool high)

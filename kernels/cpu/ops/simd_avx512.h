@@ -35,9 +35,12 @@ INLINE vec vec_load_e8m0(const uint8_t *from)
     return _mm512_castsi512_ps(_mm512_slli_epi32(_mm512_cvtepu8_epi32(_mm_loadu_si128((const __m128i *)from)), 23));
 }
 
-INLINE vec vec_load_e4m3(const uint8_t *from)
+/* E4M3's subnormals become those of fp16, which cost no time. */
+#define E4M3_FACTOR 0x1p8F
+INLINE vec vec_from_e4m3(vec bits, size_t index)
 {
-    return _mm512_cvtph_ps(e4m3_to_f16(from));
+    __m512i shifted = _mm512_srai_epi32(_mm512_slli_epi32(_mm512_castps_si512(bits), (unsigned)(24 - 8 * index)), 17);
+    return _mm512_cvtph_ps(_mm512_cvtepi32_epi16(_mm512_and_si512(shifted, _mm512_set1_epi32(0xbf80))));
 }
 
 INLINE vec vec_look_up_nibbles(const int8_t table[16], const uint8_t *bytes, bool high)

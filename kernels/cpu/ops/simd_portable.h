@@ -57,28 +57,21 @@ INLINE vec vec_load_f16(const uint16_t *from)
     PARTWISE(QUAD(UPCAST));
 }
 
-INLINE quad_bits quad_load_bytes(const uint8_t *from)
-{
-    return (quad_bits){from[0], from[1], from[2], from[3]};
-}
-
 INLINE vec vec_load_e8m0(const uint8_t *from)
 {
-    PARTWISE((quad)(quad_load_bytes(from + 4 * i) << 23));
+    PARTWISE((quad)((quad_bits){from[4 * i], from[4 * i + 1], from[4 * i + 2], from[4 * i + 3]} << 23));
 }
 
-/* Subnormals are converted as integers, since a subnormal float is slow on some processors. */
-INLINE quad quad_from_e4m3(quad_bits bytes)
+/* Returns one byte of each lane at its top, with zeros below. */
+INLINE quad_integers quad_byte(quad bits, size_t index)
 {
-    quad_bits magnitude = bytes & 0x7f;
-    quad subnormal = __builtin_convertvector((quad_integers)magnitude, quad) * 0x1p-17F;
-    quad value = quad_choose((quad_bits)(magnitude < 8), subnormal, (quad)((magnitude << 20) + (112 << 23)));
-    return (quad)((quad_bits)value | (bytes & 0x80) << 24);
+    return (quad_integers)((quad_bits)bits >> 8 * index << 24);
 }
 
-INLINE vec vec_load_e4m3(const uint8_t *from)
+#define E4M3_FACTOR 0x1p120F
+INLINE vec vec_from_e4m3(vec bits, size_t index)
 {
-    PARTWISE(quad_from_e4m3(quad_load_bytes(from + 4 * i)));
+    PARTWISE((quad)((quad_bits)(quad_byte(bits.part[i], index) >> 4) & 0x87f00000));
 }
 
 INLINE vec vec_look_up_nibbles(const int8_t table[16], const uint8_t *bytes, bool high)
@@ -93,7 +86,7 @@ INLINE vec vec_look_up_nibbles(const int8_t table[16], const uint8_t *bytes, boo
 
 INLINE vec vec_from_byte(vec bits, size_t index)
 {
-    PARTWISE(__builtin_convertvector((quad_integers)((quad_bits)bits.part[i] >> 8 * index << 24), quad));
+    PARTWISE(__builtin_convertvector(quad_byte(bits.part[i], index), quad));
 }
 
 INLINE void vec_store(float *to, vec value)

@@ -24,13 +24,6 @@ INLINE void transpose_8x8(const float *from, size_t from_stride, float *to, size
     }
 }
 
-/* Returns 16 E4M3 numbers as fp16, divided by 2^8. Their subnormals are fp16's, which cost no time. */
-INLINE __m256i e4m3_to_f16(const uint8_t *from)
-{
-    __m256i shifted = _mm256_slli_epi16(_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)from)), 7);
-    return _mm256_and_si256(shifted, _mm256_set1_epi16((short)0xbfff));
-}
-
 INLINE __m256i look_up_nibbles(const int8_t table[16], const uint8_t *bytes, bool high)
 {
     __m256i loaded = _mm256_loadu_si256((const __m256i *)bytes);

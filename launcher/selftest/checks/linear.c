@@ -141,6 +141,35 @@ static void check_experts_aligned(struct harness *h)
                   .layout = LAYOUT_REGULAR, .routing = {NULL, 4, 2, 0, 4, .normalizes = true});
 }
 
+/* Slices start and end inside groups, and fused parts differ in format. */
+static void check_quantized(struct harness *h)
+{
+    const struct quantization fp8 = {FORMAT_FP8, SCALE_F32, 128, 91}, mxfp4 = {FORMAT_MXFP4, SCALE_E8M0, 32, 27},
+                              int4 = {FORMAT_INT4, SCALE_BF16, 64, 27}, plain = {FORMAT_PLAIN};
+    RUN_SHAPE(h, NETWORK_DENSE, 45, 110, {22, 8, 11, 37}, 5, DTYPE_BF16, .biased = true,
+              .quantization = {fp8, plain, mxfp4, int4});
+    RUN_SHAPE(h, NETWORK_MLP, 19, 46, {41, 41}, 5, DTYPE_BF16, .quantization = {int4, int4, fp8});
+    const struct quantization of_experts[] = {
+        {FORMAT_FP8, SCALE_E8M0, 32}, {FORMAT_MXFP4, SCALE_E8M0, 32}, {FORMAT_INT4, SCALE_F16, 32}};
+    for (const struct quantization *each = of_experts; each < of_experts + COUNT_OF(of_experts); each++)
+        RUN_SHAPE(h, NETWORK_EXPERTS, 21, 70, {35, 35}, 5, DTYPE_BF16, .routing = {NULL, 3, 2, 1, 2},
+                  .quantization = {*each, *each, *each});
+}
+
+static void check_quantized_edges(struct harness *h)
+{
+    /* Rows, inputs, outputs, group and offset, on both sides of every step, group, chunk and block. */
+    static const int shapes[][5] = {{6, 3, 5, 32, 31},     {9, 5, 17, 32, 2},     {14, 64, 64, 32, 0},
+                                    {11, 131, 70, 96, 88}, {40, 601, 35, 128, 7}, {27, 21, 601, 32, 20}};
+    for (size_t i = 0; i < COUNT_OF(shapes); i++) {
+        const int *s = shapes[i];
+        struct quantization bytes = {FORMAT_FP8, i % 2 ? SCALE_F32 : SCALE_BF16, s[3], s[4]};
+        struct quantization nibbles = {i % 2 ? FORMAT_INT4 : FORMAT_MXFP4, i % 2 ? SCALE_F32 : SCALE_E8M0, s[3], s[4]};
+        RUN_SHAPE(h, NETWORK_DENSE, s[0], s[1], {s[2], s[2]}, 3, DTYPE_BF16, .layout = LAYOUT_SINGLE,
+                  .quantization = {bytes, nibbles});
+    }
+}
+
 static void check_linear_edges(struct harness *h)
 {
     /* Rows, inputs, outputs and LoRA rank, on both sides of every tile and block. The types of weights take turns. */
@@ -166,6 +195,8 @@ const struct check linear_checks[] = {
     {"experts-variants", check_experts_variants},
     {"experts-tall", check_experts_tall},
     {"experts-aligned", check_experts_aligned},
+    {"quantized", check_quantized},
+    {"quantized-edges", check_quantized_edges, UNIT_TESTS_ONLY},
     {"linear-edges", check_linear_edges, UNIT_TESTS_ONLY},
     {0},
 };
