@@ -23,7 +23,9 @@ struct family {
 
     /* How files may name the tensors, beside the usual way. The unused entries are NULLs. */
     struct family_prefixes prefixes[3];
+    const char *embedding; /* the name of its module, or NULL for embed_tokens */
 
+    bool counts_layers; /* `read` sets the number of layers, so config.json need not have num_hidden_layers */
     int default_context_length;
 
     /* Adds the blocks to a config that has the sizes of the whole model, and may change its other fields. `json` is the

@@ -18,7 +18,7 @@ bool reject_lfs_pointer(const char *path, const void *data, size_t size, struct 
 static void blank_non_finite(char *text)
 {
     static const char *const words[][2] = {
-        {": -Infinity", ": null     "}, {": Infinity", ": null    "}, {": NaN", ":null"}};
+        {": -Infinity", ": null     "}, {" Infinity", " null    "}, {",Infinity", ",null    "}, {": NaN", ":null"}};
     for (size_t i = 0; i < sizeof words / sizeof *words; i++)
         for (char *found = text; (found = strstr(found, words[i][0]));)
             memcpy(found, words[i][1], strlen(words[i][1])); // NOLINT(bugprone-not-null-terminated-result)

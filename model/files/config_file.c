@@ -12,7 +12,8 @@ static bool read_dimensions(const json_t *json, const struct family *family, str
                             struct error *err)
 {
     double epsilon;
-    if (!json_read_bounded(json, "num_hidden_layers", 0, MAX_LAYERS, &config->layers, err) ||
+    if ((!family->counts_layers &&
+         !json_read_bounded(json, "num_hidden_layers", 0, MAX_LAYERS, &config->layers, err)) ||
         !json_read_size(json, "hidden_size", 0, &config->hidden_size, err) ||
         !json_read_size(json, "vocab_size", 0, &config->vocab_size, err) ||
         !json_read_size(json, "max_position_embeddings", family->default_context_length, &config->context_length,
@@ -93,7 +94,7 @@ bool config_file_read(const char *directory, struct model_config *out, struct er
     if (!json)
         return false;
     const struct family *family = family_find(json, out, err) ? family_of(out) : NULL;
-    const json_t *text = json_member(json, "text_config");
+    const json_t *text = json_member(json, json_member(json, "text_config") ? "text_config" : "llm_config");
     text = family && family->multimodal.model_type && text ? text : json;
     bool ok = family && read_dimensions(text, family, out, err) && read_weight_format(json, text, out, err) &&
               read_blocks(text, family, out, err) && read_quantization(json, text, out, err) &&

@@ -154,11 +154,12 @@ static bool add_vector(struct load_plan *plan, const struct tensor_cursor *at, s
 static bool add_bias(struct load_plan *plan, const struct tensor_cursor *at, struct weight *weight, struct error *err)
 {
     const struct tensor_spec *spec = at->spec;
-    struct tensor_name name =
-        tensor_name_within(plan->config, plan->prefixes, at->layer, at->block, spec->name, ".bias");
+    struct tensor_name name = tensor_name_of_bias(plan->config, plan->prefixes, at);
     struct planned_tensor tensor = {.is_vector = true, .vector = &weight->vector};
-    if (!find_tensor(plan, name.text, (struct stored_shape){0, spec->outputs}, 0, RANDOM_BIASES, &tensor, err))
+    struct stored_shape shape = {0, spec->stack.name ? spec->stack.rows : spec->outputs};
+    if (!find_tensor(plan, name.text, shape, 0, RANDOM_BIASES, &tensor, err))
         return false;
+    move_start(&tensor, 0, spec->stack.first_row);
     /* A row-parallel projection's outputs are summed over the replica, so only the first rank adds the bias. */
     return (spec->row_parallel && plan->shard->rank > 0) ||
            add_tensor(plan, tensor, &(struct matrix_shard){{0, 1}, spec->shard.outputs}, err);
@@ -246,7 +247,8 @@ static bool add_embedding(struct load_plan *plan, struct weights *weights, struc
 {
     const struct model_config *config = plan->config;
     struct tensor_name name;
-    text_format(name.text, sizeof name.text, "%sembed_tokens.weight", plan->prefixes.model);
+    const char *module = family_of(config)->embedding;
+    text_format(name.text, sizeof name.text, "%s%s.weight", plan->prefixes.model, module ? module : "embed_tokens");
     /* A tied model may have been saved under either name. */
     if (config->tied_embeddings && files_lack(plan, name.text))
         name = tensor_name_within(config, plan->prefixes, config->layers, config->block_count - 1, "", ".weight");

@@ -219,9 +219,12 @@ struct safetensors *safetensors_open_index(const char *directory, struct error *
 size_t safetensors_count(const struct safetensors *files)
 {
     size_t count = 0;
-    for (size_t i = 0; i < files->count; i++)
-        count += json_object_size(files->shards[i].header) -
-                 (json_object_get(files->shards[i].header, "__metadata__") != NULL);
+    for (size_t i = 0; i < files->count; i++) {
+        const char *name;
+        json_t *tensor;
+        json_object_foreach (files->shards[i].header, name, tensor)
+            count += offset_of(tensor, 1) > offset_of(tensor, 0);
+    }
     return count;
 }
 

@@ -25,7 +25,7 @@ struct safetensors *safetensors_open_index(const char *directory, struct error *
 /* Returns an object whose keys are the files that a folder's index names. The caller releases it with json_decref. */
 json_t *safetensors_list_shards(const char *directory, struct error *err);
 
-/* Returns the number of tensors in all the files. */
+/* Returns the number of tensors in all the files, without the empty ones that some exporters write as placeholders. */
 size_t safetensors_count(const struct safetensors *files);
 bool safetensors_has(const struct safetensors *files, const char *name);
 

@@ -22,6 +22,15 @@ struct tensor_name tensor_name_of(const struct model_config *config, struct fami
                               spec->stack.name || spec->is_vector ? "" : ".weight");
 }
 
+struct tensor_name tensor_name_of_bias(const struct model_config *config, struct family_prefixes prefixes,
+                                       const struct tensor_cursor *at)
+{
+    struct tensor_name name = tensor_name_of(config, prefixes, at);
+    name.text[strlen(name.text) - strlen("weight")] = '\0';
+    text_append(name.text, sizeof name.text, "bias");
+    return name;
+}
+
 struct tensor_name tensor_name_of_expert(const struct model_config *config, struct family_prefixes prefixes,
                                          const struct tensor_cursor *at, int expert, const char *suffix)
 {

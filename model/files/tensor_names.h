@@ -22,3 +22,7 @@ struct tensor_name tensor_name_of(const struct model_config *config, struct fami
 /* Returns the name of one expert's own tensor, for files without stacks. The suffix is ".weight", for example. */
 struct tensor_name tensor_name_of_expert(const struct model_config *config, struct family_prefixes prefixes,
                                          const struct tensor_cursor *at, int expert, const char *suffix);
+
+/* Returns the name of the stored tensor that holds a dense projection's bias. It is stacked as the weight is. */
+struct tensor_name tensor_name_of_bias(const struct model_config *config, struct family_prefixes prefixes,
+                                       const struct tensor_cursor *at);

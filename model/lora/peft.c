@@ -137,10 +137,13 @@ bool peft_read_config(const char *directory, const struct lora_config *lora, flo
 bool peft_import_factor(const struct safetensors *file, const struct peft_factor *factor, float scale,
                         float *parameters, struct error *err)
 {
-    char hosted[sizeof factor->name]; /* what hosted Tinker calls the output head */
-    text_format(hosted, sizeof hosted, PREFIX "model.unembed_tokens.lora_%c.weight", "AB"[factor->is_b]);
-    const char *name =
-        text_starts_with(factor->name, PREFIX "lm_head") && safetensors_has(file, hosted) ? hosted : factor->name;
+    static const char *const hosted_heads[] = {"unembed_tokens", "lm_head"}; /* hosted Tinker's names, by family */
+    char hosted[sizeof factor->name];
+    const char *name = factor->name;
+    for (size_t i = 0; i < COUNT_OF(hosted_heads) && text_starts_with(name, PREFIX "lm_head"); i++) {
+        text_format(hosted, sizeof hosted, PREFIX "model.%s.lora_%c.weight", hosted_heads[i], "AB"[factor->is_b]);
+        name = safetensors_has(file, hosted) ? hosted : name;
+    }
     struct matrix tensor;
     if (!safetensors_has(file, name))
         return fail(err, ERROR_USER, PEFT_WEIGHTS ": the tensor %s is missing", name);

@@ -35,6 +35,21 @@ SHAPES = {
         num_local_experts=32,
         vocab_size=VOCABULARY,
     ),
+    # Nemotron-3-Nano at a quarter of its width, with its first layers and a quarter of its experts.
+    "nemotron": transformers.NemotronHConfig(
+        layers_block_type=["mamba", "moe", "mamba", "moe", "mamba", "attention", "moe", "mamba", "moe", "mamba", "moe"],
+        hidden_size=672,
+        mamba_num_heads=16,
+        n_groups=2,
+        num_attention_heads=8,
+        num_key_value_heads=1,
+        n_routed_experts=32,
+        num_experts_per_tok=6,
+        moe_intermediate_size=464,
+        moe_shared_expert_intermediate_size=928,
+        routed_scaling_factor=2.5,
+        vocab_size=VOCABULARY,
+    ),
     # Three recurrent layers and one of attention, about as wide as those of the smallest published model.
     "qwen3.5": transformers.Qwen3_5TextConfig(
         num_hidden_layers=4,

@@ -43,6 +43,9 @@ class Peer:
         lora = peft.LoraConfig(
             r=workloads.LORA_RANK, lora_alpha=32, target_modules="all-linear", target_parameters=experts or None
         )
+        if model.config.model_type == "nemotron_h":
+            # PEFT refuses Mamba's out_proj by this name, for a fused kernel that is not used outside training mode.
+            model.config.model_type = ""
         peft.get_peft_model(model, lora)
         self.body, self.head, self.variant = model.model, model.lm_head, variant
         self.optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], fused=True)
