@@ -80,6 +80,7 @@ libtinkerd_a_SOURCES = \
 	kernels/ops/activation.h \
 	kernels/ops/attention.h kernels/ops/linear.h kernels/ops/logits.h kernels/ops/recurrence.h kernels/ops/rows.h kernels/ops/selection.h \
 	kernels/ops/indexer.h \
+	kernels/ops/ngrams.h kernels/ops/streams.h \
 	launcher/devices.c launcher/devices.h launcher/plan.c launcher/print.c launcher/print.h launcher/slurm.c \
 	launcher/slurm.h launcher/status_files.c launcher/status_files.h launcher/subcommands.h \
 	launcher/admin/client.c launcher/admin/client.h launcher/admin/control.c launcher/admin/key.c \
@@ -104,6 +105,7 @@ libtinkerd_a_SOURCES = \
 	launcher/selftest/checks/linear.c launcher/selftest/checks/logits.c launcher/selftest/checks/network.c \
 	launcher/selftest/checks/network.h launcher/selftest/checks/pages.c launcher/selftest/checks/recurrence.c \
 	launcher/selftest/checks/routing.c launcher/selftest/checks/routing.h launcher/selftest/checks/rows.c \
+	launcher/selftest/checks/ngrams.c launcher/selftest/checks/streams.c \
 	launcher/serve/binding.c launcher/serve/binding.h launcher/serve/discovery.c launcher/serve/head.c \
 	launcher/serve/revisions.c launcher/serve/revisions.h \
 	launcher/serve/rank.h launcher/serve/serve.c launcher/serve/startup_log.c launcher/serve/startup_log.h \
@@ -126,6 +128,7 @@ CPU_OPS = \
 	kernels/cpu/ops/linear.c kernels/cpu/ops/linear.h kernels/cpu/ops/logits.c kernels/cpu/ops/matmul.c \
 	kernels/cpu/ops/matmul.h kernels/cpu/ops/ops.c kernels/cpu/ops/ops.h kernels/cpu/ops/recurrence.h \
 	kernels/cpu/ops/quantized.c kernels/cpu/ops/quantized.h \
+	kernels/cpu/ops/ngrams.c kernels/cpu/ops/streams.c \
 	kernels/cpu/ops/routing.c kernels/cpu/ops/rows.c kernels/cpu/ops/simd.h kernels/cpu/ops/simd_avx2.h \
 	kernels/cpu/ops/simd_avx512.h kernels/cpu/ops/simd_portable.h kernels/cpu/ops/simd_x86.h kernels/cpu/ops/activation.c
 libportable_a_SOURCES = $(CPU_OPS)

@@ -26,8 +26,10 @@
 #include "kernels/ops/latent.h"
 #include "kernels/ops/linear.h"
 #include "kernels/ops/logits.h"
+#include "kernels/ops/ngrams.h"
 #include "kernels/ops/recurrence.h"
 #include "kernels/ops/rows.h"
+#include "kernels/ops/streams.h"
 #include "kernels/random_matrix.h"
 
 /* A sequence of operations that was recorded once and can be launched any number of times, such as a CUDA graph. */
@@ -89,6 +91,8 @@ struct device {
     struct latent_ops latent;
     struct recurrence_ops recurrence;
     struct row_ops rows;
+    struct stream_ops streams;
+    struct ngram_ops ngrams;
     struct logit_ops logits;
     struct graph_ops graphs; /* all NULL on a device that does not benefit from graphs */
 };

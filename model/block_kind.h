@@ -17,13 +17,8 @@
 struct block; /* one block of one layer in one pass: see blocks/block.h */
 struct bump_allocator;
 
-/* The residual stream as a sum that is yet to be computed, since a norm can do that in the same kernel. A `stream`
- * without data counts as zero, and so does a `branch`. */
-struct residual {
-    struct tensor stream, branch;
-};
-
-/* Each backward function mirrors the forward function of the same name. */
+/* Each backward function mirrors the forward function of the same name. A `struct residual` (kernels/ops/streams.h) is
+ * the stream as a sum that is yet to be computed. */
 struct join_ops {
     /* Computes `normed`, the input of the sublayer's other blocks, from the join's `stream`. If `input` has a branch,
      * it first sets that stream to their sum. */
@@ -38,6 +33,10 @@ struct join_ops {
 
     /* Turns the pass's `dresidual` and `dbranch` into the gradient of the join's `stream`. */
     void (*read_backward)(const struct block *join, struct tensor dnormed);
+
+    /* Takes the place of the `read` before a backward pass, if the join has kept a part of that work. It may be NULL.
+     */
+    void (*reread)(const struct block *join, struct tensor normed);
 };
 
 struct block_kind {

@@ -60,6 +60,7 @@ struct quantization_config {
 struct model_config { /* NOLINT(clang-analyzer-optin.performance.Padding): configs are few */
     int family;       /* see family_of */
     int layers, hidden_size, vocab_size, context_length;
+    int streams; /* the number of residual streams if there are several, and otherwise 0 */
     float norm_epsilon;
     float embedding_scale;    /* multiplies the embeddings, but not a tied head; 0 means 1 */
     bool zero_centered_norms; /* RMSNorm multiplies by 1 + the stored weight */
@@ -73,6 +74,12 @@ struct model_config { /* NOLINT(clang-analyzer-optin.performance.Padding): confi
     int32_t end_tokens[MAX_END_TOKENS];
     int end_token_count;
 };
+
+/* Returns the width of the residual stream, or of all streams side by side. */
+static inline int config_stream_width(const struct model_config *config)
+{
+    return config->hidden_size * (config->streams > 0 ? config->streams : 1);
+}
 
 /* Returns all layers but the output layer. */
 struct layer_set config_all_layers(const struct model_config *config);

@@ -85,6 +85,14 @@ struct cache_spec shard_window_cache(const struct model_config *config, const st
     return sum_caches(config, shard, config->layers, 0, true);
 }
 
+int shard_ngram_block(const struct model_config *config, const struct shard *shard)
+{
+    int block = config->block_count - 1;
+    while (block >= 0 && shard->blocks[block].ngrams.size == 0)
+        block--;
+    return block;
+}
+
 int tensor_spec_fused_count(const struct block_spec *block, int first)
 {
     int count = 1;

@@ -4,6 +4,7 @@
 
 #include "kernels/device.h"
 #include "model/config.h"
+#include "model/ngram_hash.h"
 #include "model/rope.h"
 
 #define MAX_BLOCK_TENSORS 24
@@ -88,6 +89,10 @@ struct block_spec {
     int max_ranks;             /* the most ranks that can each get some of all it splits; 0 if it splits nothing */
     bool shares_selection;     /* later layers use its selection mask: see pass_shared_selection */
 
+    /* Unless its size is 0, each layer with the block has a table, in which the pass looks up every row's n-grams. Only
+     * one of a model's blocks may have tables. */
+    struct ngram_settings ngrams;
+
     /* config_shard sets these. */
     int tensor_count; /* one more than the index of its last tensor */
     int first_slot;   /* see shard_slot */
@@ -152,6 +157,9 @@ struct cache_spec shard_cache_before(const struct model_config *config, const st
 struct cache_spec shard_cache(const struct model_config *config, const struct shard *shard);
 struct cache_spec shard_window_cache(const struct model_config *config, const struct shard *shard);
 
+/* Returns the block that has tables of n-grams, or -1. */
+int shard_ngram_block(const struct model_config *config, const struct shard *shard);
+
 /* Returns the number of projections in the fused set that begins with `first`. */
 int tensor_spec_fused_count(const struct block_spec *block, int first);
 
@@ -203,6 +211,12 @@ struct tensor_spec column_parallel(const char *name, enum lora_group lora, int o
 
 /* A projection of which the rank computes the term that comes from the inputs in `part`. */
 struct tensor_spec row_parallel(const char *name, enum lora_group lora, int outputs, int inputs, struct range part);
+
+/* A frozen projection of which every rank computes all outputs. */
+static inline struct tensor_spec replicated(const char *name, int outputs, int inputs)
+{
+    return column_parallel(name, LORA_FROZEN, outputs, inputs, range_whole(outputs));
+}
 
 /* A tensor of one dimension, of which the rank holds `part`. */
 struct tensor_spec vector_spec(const char *name, int size, struct range part, struct distribution random);

@@ -269,6 +269,8 @@ struct device *cuda_create(const struct cuda_options *options, struct error *err
     cuda_install_latent(device);
     cuda_install_recurrence(device);
     cuda_install_rows(device);
+    cuda_install_streams(device);
+    cuda_install_ngrams(device);
     cuda_install_logits(device);
     if (choose_gpu(device, options, err) && open_gpu(device, err))
         return device;

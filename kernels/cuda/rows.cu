@@ -3,20 +3,7 @@
  *
  * In RMSNorm a block takes a row. In the sum of squares each warp computes one partial sum. The other operations are
  * elementwise, with a thread for each vector, or in AdamW for each element. */
-#include "kernels/cuda/kernel.cuh"
-
-constexpr int NORM_THREADS = 512; /* the maximum; a narrow row gets only as many warps as it can use */
-
-/* Calls body(row, column, elements remaining in the row) for every vector of a matrix. */
-template <class Body>
-static void for_each_vector(struct device *device, size_t rows, size_t width, size_t bytes, Body body)
-{
-    size_t vectors_per_row = CEIL_DIV(width, VEC);
-    for_each(device, rows * vectors_per_row, bytes, [=] __device__(size_t item) {
-        size_t column = item % vectors_per_row * VEC;
-        body(item / vectors_per_row, column, (int)MIN(width - column, (size_t)VEC));
-    });
-}
+#include "kernels/cuda/rows.cuh"
 
 /* Calls body(index, elements remaining) for every vector of an array. */
 template <class Body> static void for_each_vector(struct device *device, size_t count, size_t bytes, Body body)
@@ -44,86 +31,21 @@ static void embed(struct device *device, const struct matrix *table, const int32
                     });
 }
 
-struct warp_sums {
-    float per_warp[NORM_THREADS / WARP][2];
-};
-
-/* Replaces each of two values with its sum over the block. No barrier follows the reads of shared memory, so a kernel
- * may call this function only once. */
-INLINE void block_reduce_sums(float &first, float &second)
-{
-    warp_sums &sums = shared<warp_sums>();
-    first = warp_reduce_sum(first);
-    second = warp_reduce_sum(second);
-    if (threadIdx.x % WARP == 0) {
-        sums.per_warp[threadIdx.x / WARP][0] = first;
-        sums.per_warp[threadIdx.x / WARP][1] = second;
-    }
-    __syncthreads();
-    first = second = 0;
-    for (unsigned warp = 0; warp < blockDim.x / WARP; warp++) {
-        first += sums.per_warp[warp][0];
-        second += sums.per_warp[warp][1];
-    }
-}
-
-INLINE float inverse_rms(float square_sum, int width, float epsilon)
-{
-    return 1 / sqrtf(square_sum / (float)width + epsilon);
-}
-
 /* Returns the row of x that this block normalizes. */
 INLINE size_t source_row(const struct norm &op)
 {
     return op.index ? op.index[blockIdx.x] : blockIdx.x;
 }
 
-/* Loads half a vector from a tensor of `Element`s, or zeros if it is omitted. */
-template <class Element> INLINE void load_input(float *x, struct tensor from, size_t row, int column, int width)
-{
-    load_half_vector(x, from.data ? (const Element *)from.data + row * from.stride + column : NULL,
-                     from.data ? width - column : 0);
-}
-
-/* Computes sum = x + branch and y = weight * sum / rms(sum). The second loop reads `sum` back from global memory, which
- * is safe because each thread reads only the elements that it wrote. */
-template <class Element> __global__ void LAUNCH_BOUNDS(NORM_THREADS) add_rms_norm_kernel(struct norm op, int width)
+/* Computes sum = x + branch and y = weight * sum / rms(sum). `Element` is the type of x. */
+template <class Element> __global__ void LAUNCH_BOUNDS(ROW_THREADS) add_rms_norm_kernel(struct norm op, int width)
 {
     size_t row = source_row(op);
-    float x[HALF_VEC], other[HALF_VEC], square_sum = 0, unused = 0;
-    for (int i = threadIdx.x * HALF_VEC; i < width; i += blockDim.x * HALF_VEC) {
-        MAIN_LOOP
-        load_input<Element>(x, op.x, row, i, width);
-        if (op.branch.data) {
-            load_half_vector(other, bf16_row(op.branch, row) + i, width - i);
-            UNROLLED
-            for (int k = 0; k < HALF_VEC; k++)
-                x[k] += other[k];
-            store_half_vector(tensor_floats(op.sum, row) + i, width - i, x);
-        }
-        UNROLLED
-        for (int k = 0; k < HALF_VEC; k++)
-            square_sum = fmaf(x[k], x[k], square_sum);
-    }
-    if (!op.y.data)
-        return;
-    block_reduce_sums(square_sum, unused);
-    float scale = inverse_rms(square_sum, width, op.epsilon);
-    const struct tensor sum = op.branch.data ? op.sum : op.x;
-    for (int i = threadIdx.x * HALF_VEC; i < width; i += blockDim.x * HALF_VEC) {
-        load_input<Element>(x, sum, row, i, width);
-        load_half_vector(other, op.weight + i, width - i);
-        UNROLLED
-        for (int k = 0; k < HALF_VEC; k++)
-            x[k] = x[k] * scale * other[k];
-        store_half_vector(bf16_row(op.y, blockIdx.x) + i, width - i, x);
-    }
-}
-
-static launch_config one_block_per_row(struct tensor tensor)
-{
-    return {(size_t)tensor.rows, MIN(ROUND_UP(CEIL_DIV(tensor.width, HALF_VEC), WARP), NORM_THREADS),
-            sizeof(warp_sums)};
+    float square_sum = add_branch(optional_row<Element>(op.x, row), optional_row<bf16>(op.branch, row), 1, width,
+                                  optional_row<float>(op.sum, row));
+    if (op.y.data)
+        store_normed(optional_row<Element>(op.branch.data ? op.sum : op.x, row), square_sum, op.weight, op.epsilon,
+                     width, bf16_row(op.y, blockIdx.x));
 }
 
 /* Returns the size of `rows` rows of a tensor. */
@@ -143,47 +65,19 @@ static void rms_norm(struct device *device, const struct norm *op)
     size_t bytes = rows_bytes(op->x, shape.rows) + tensor_bytes(op->branch) + tensor_bytes(op->sum) +
                    (op->y.data ? tensor_bytes(op->y) + shape.width * sizeof(float) : 0);
     launch(device, reads_activations(op) ? add_rms_norm_kernel<bf16> : add_rms_norm_kernel<float>,
-           one_block_per_row(shape), bytes, *op, shape.width);
+           one_block_per_row(shape.rows, shape.width), bytes, *op, shape.width);
 }
 
-/* Adds RMSNorm's input gradient to dx, if there is one, and stores the total in dbranch. With g = weight * dy and
- * s = 1 / rms(x), that gradient is s g - x s^3 mean(g x). */
+/* Adds RMSNorm's input gradient to dx, if there is one, and stores the total in dbranch. */
 template <class Element>
-__global__ void LAUNCH_BOUNDS(NORM_THREADS)
+__global__ void LAUNCH_BOUNDS(ROW_THREADS)
     rms_norm_backward_kernel(struct norm op, struct tensor dy, struct tensor dx, struct tensor dbranch)
 {
     size_t row = source_row(op);
-    int width = dy.width;
-    float x[HALF_VEC], g[HALF_VEC], other[HALF_VEC], square_sum = 0, dot = 0;
-    auto load = [&](int i) {
-        load_input<Element>(x, op.x, row, i, width);
-        load_half_vector(g, bf16_row(dy, blockIdx.x) + i, width - i);
-        load_half_vector(other, op.weight + i, width - i);
-        UNROLLED
-        for (int k = 0; k < HALF_VEC; k++)
-            g[k] *= other[k];
-    };
-    for (int i = threadIdx.x * HALF_VEC; i < width; i += blockDim.x * HALF_VEC) {
-        MAIN_LOOP
-        load(i);
-        UNROLLED
-        for (int k = 0; k < HALF_VEC; k++) {
-            square_sum = fmaf(x[k], x[k], square_sum);
-            dot = fmaf(g[k], x[k], dot);
-        }
-    }
-    block_reduce_sums(square_sum, dot);
-    float s = inverse_rms(square_sum, width, op.epsilon), x_factor = -s * s * s * dot / (float)width;
-    for (int i = threadIdx.x * HALF_VEC; i < width; i += blockDim.x * HALF_VEC) {
-        load(i);
-        load_input<float>(other, dx, row, i, width);
-        UNROLLED
-        for (int k = 0; k < HALF_VEC; k++)
-            other[k] += fmaf(x[k], x_factor, s * g[k]);
-        if (dx.data)
-            store_half_vector(tensor_floats(dx, row) + i, width - i, other);
-        store_half_vector(bf16_row(dbranch, row) + i, width - i, other);
-    }
+    norm_row_backward(optional_row<Element>(op.x, row), op.weight, op.epsilon, dy.width, optional_row<float>(dx, row),
+                      bf16_row(dbranch, row), [&](float *out, int i, int remaining) {
+                          load_half_vector(out, bf16_row(dy, blockIdx.x) + i, remaining);
+                      });
 }
 
 static void rms_norm_backward(struct device *device, const struct norm *op, struct tensor dy, struct tensor dx,
@@ -192,7 +86,7 @@ static void rms_norm_backward(struct device *device, const struct norm *op, stru
     size_t bytes =
         rows_bytes(op->x, dy.rows) + 2 * rows_bytes(dx, dy.rows) + 2 * tensor_bytes(dy) + dy.width * sizeof(float);
     launch(device, reads_activations(op) ? rms_norm_backward_kernel<bf16> : rms_norm_backward_kernel<float>,
-           one_block_per_row(dy), bytes, *op, dy, dx, dbranch);
+           one_block_per_row(dy.rows, dy.width), bytes, *op, dy, dx, dbranch);
 }
 
 /* Copies bf16 and fp32 alike, as 16-bit words. */

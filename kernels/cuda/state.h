@@ -70,6 +70,8 @@ void cuda_install_indexer(struct device *device);
 void cuda_install_latent(struct device *device);
 void cuda_install_recurrence(struct device *device);
 void cuda_install_rows(struct device *device);
+void cuda_install_streams(struct device *device);
+void cuda_install_ngrams(struct device *device);
 void cuda_install_logits(struct device *device);
 
 #ifdef __cplusplus

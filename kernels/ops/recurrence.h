@@ -62,6 +62,38 @@ static inline HOST_DEVICE int scan_row_before(const struct scan_range *ranges, i
     return offset < 0 ? offset : ranges[range].first_row + offset;
 }
 
+/* Returns the sum of values[later * stride] over the rows `later` that are `distance` positions after `row`, on every
+ * branch of its tree. It goes depth first through the ranges below `range`, in which `row` lies. */
+static inline HOST_DEVICE float scan_sum_after(const struct scan_range *ranges, int range, int row, int distance,
+                                               const float *values, size_t stride)
+{
+    float sum = 0;
+    for (int at = range, offset = row + distance - ranges[range].first_row;; at = ranges[at].next_sibling) {
+        for (; offset >= ranges[at].rows && ranges[at].first_child >= 0; at = ranges[at].first_child)
+            offset -= ranges[at].rows;
+        if (offset < ranges[at].rows)
+            sum += values[(size_t)(ranges[at].first_row + offset) * stride];
+        for (; at != range && ranges[at].next_sibling < 0; at = ranges[at].parent)
+            offset += ranges[ranges[at].parent].rows;
+        if (at == range)
+            return sum;
+    }
+}
+
+/* Returns the index of the range that holds a row, among the first `count` ranges, or -1 if none does. */
+static inline HOST_DEVICE int scan_range_of_row(const struct scan_range *ranges, int count, int row)
+{
+    int first = 0;
+    for (int end = count; end - first > 1;) {
+        int middle = first + (end - first) / 2;
+        if (ranges[middle].first_row <= row)
+            first = middle;
+        else
+            end = middle;
+    }
+    return row >= ranges[first].first_row && row < ranges[first].first_row + ranges[first].rows ? first : -1;
+}
+
 /* The heads of a scan. Several value heads share one head of q and k, just as query heads share a key head in
  * attention. So heads.queries counts the value heads, heads.keys counts the heads of q and of k, and heads.size is the
  * key size. */

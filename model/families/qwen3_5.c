@@ -1,33 +1,52 @@
 /* Qwen3.5, whose architecture Qwen3.6 and 3.8 share: most layers have Gated DeltaNet in place of attention. */
 #include "model/families/qwen3_5.h"
 
-#include "model/blocks/attention.h"
-#include "model/blocks/delta.h"
+#include "base/text.h"
 #include "model/blocks/layer_types.h"
 #include "model/blocks/mlp.h"
 #include "model/blocks/norm.h"
 #include "model/blocks/output.h"
 #include "model/json_file.h"
 
-bool qwen3_5_add_token_mixers(const json_t *json, int default_key_heads, struct model_config *config, struct error *err)
+bool qwen3_5_read_token_mixers(const json_t *json, int default_key_heads, double default_rope_fraction,
+                               const char *attention_type, struct model_config *config, struct token_mixers *out,
+                               struct error *err)
 {
-    struct attention_defaults defaults = {default_key_heads, 256, {.fraction = 0.25}, .obeys_attention_bias = true};
-    struct attention_settings attention = {.head_norms = true, .gated = true};
-    struct delta_settings delta = {0};
+    struct attention_defaults defaults = {
+        default_key_heads, 256, {.fraction = default_rope_fraction}, .obeys_attention_bias = true};
+    const char *activation = json_text_member(json, "hidden_act", NULL);
+    if (activation && !text_equal(activation, "silu") && !text_equal(activation, "swish"))
+        return fail(err, ERROR_USER, "hidden_act %s is not supported in Gated DeltaNet, only silu", activation);
     int interval;
-    if (!attention_read(json, config, defaults, &attention, err) || !delta_read(json, &delta, err) ||
+    *out = (struct token_mixers){.attention = {.head_norms = true, .gated = true}};
+    if (!attention_read(json, config, defaults, &out->attention, err) || !delta_read(json, &out->delta, err) ||
         !json_read_size(json, "full_attention_interval", 4, &interval, err))
         return false;
-    struct layer_set full = layer_types_every(config, interval);
-    struct layer_type types[] = {
-        {"full_attention", full}, {"linear_attention", config_other_layers(config, full)}, {0}};
+    struct layer_type types[] = {{"linear_attention", config_other_layers(config, layer_types_every(config, interval))},
+                                 {"full_attention"},
+                                 {attention_type},
+                                 {0}};
     if (!layer_types_read(json, "layer_types", config, types, err))
         return false;
-
+    out->delta_layers = types[0].layers;
     config->zero_centered_norms = true;
+    return true;
+}
+
+void token_mixers_add(struct model_config *config, const struct token_mixers *mixers)
+{
+    config_add_block(config, &attention_block, "self_attn", &mixers->attention,
+                     config_other_layers(config, mixers->delta_layers));
+    config_add_block(config, &delta_block, "linear_attn", &mixers->delta, mixers->delta_layers);
+}
+
+bool qwen3_5_add_token_mixers(const json_t *json, int default_key_heads, struct model_config *config, struct error *err)
+{
+    struct token_mixers mixers;
+    if (!qwen3_5_read_token_mixers(json, default_key_heads, 0.25, NULL, config, &mixers, err))
+        return false;
     config_add_block(config, &norm_block, "input_layernorm", NULL, config_all_layers(config));
-    config_add_block(config, &attention_block, "self_attn", &attention, types[0].layers);
-    config_add_block(config, &delta_block, "linear_attn", &delta, types[1].layers);
+    token_mixers_add(config, &mixers);
     return true;
 }
 

@@ -295,6 +295,43 @@ bool load_plan_make(struct load_plan *plan, struct weights *weights, struct erro
     return ok;
 }
 
+/* Lists a layer's table of n-grams in the parts into which transformers cuts it. The files may also have it whole. */
+static bool add_ngram_table(struct load_plan *plan, int layer, int block, struct ngram_hash hash, struct error *err)
+{
+    struct tensor_name name, scale,
+        module = tensor_name_within(plan->config, plan->prefixes, layer, block, "ple_embedding.ngram_embedding", "");
+    text_format(scale.text, sizeof scale.text, "%s.weight_scale", module.text);
+    text_format(name.text, sizeof name.text, "%s.weight", module.text);
+    bool is_cut = plan->files && !safetensors_has(plan->files, name.text);
+    bool has_one_scale = plan->files && safetensors_has(plan->files, scale.text), ok = true;
+    int width = hash.settings.width / ngram_heads(&hash.settings);
+    for (int first = 0, rows; ok && first < hash.rows; first += rows) {
+        rows = MIN(hash.part_rows, hash.rows - first);
+        if (is_cut)
+            text_format(name.text, sizeof name.text, "%s.shard_%d.weight", module.text, first / hash.part_rows);
+        struct stored_shape shape = {is_cut ? rows : hash.rows, width};
+        struct planned_tensor part = {0};
+        ok =
+            (has_one_scale ? stored_matrix_find_with_scale(plan->files, name.text, scale.text, shape, &part.source, err)
+                           : find_tensor(plan, name.text, shape, 0, distribution_for_sum(1), &part, err)) &&
+            add_tensor(plan, part, &(struct matrix_shard){{is_cut ? 0 : first, rows}, range_whole(width)}, err);
+    }
+    return ok;
+}
+
+bool load_plan_list_ngram_tables(struct load_plan *plan, struct error *err)
+{
+    const struct model_config *config = plan->config;
+    int block = shard_ngram_block(config, plan->shard);
+    bool ok = true;
+    choose_prefixes(plan);
+    for (int layer = 0, table = 0; ok && block >= 0 && layer < config->layers; layer++)
+        if (config_has(config, layer, block))
+            ok = add_ngram_table(plan, layer, block,
+                                 ngram_hash_make(&plan->shard->blocks[block].ngrams, config->vocab_size, table++), err);
+    return ok;
+}
+
 bool load_plan_list_model(struct load_plan *plan, struct error *err)
 {
     struct weights *weights = arena_new(&plan->arena, 1, sizeof *weights, err);
@@ -304,7 +341,7 @@ bool load_plan_list_model(struct load_plan *plan, struct error *err)
     *whole = config_unsharded(plan->config);
     plan->shard = whole;
     weights->tensors = arena_new(&plan->arena, shard_slot_count(plan->config, whole), sizeof *weights->tensors, err);
-    return weights->tensors && list_tensors(plan, weights, err);
+    return weights->tensors && list_tensors(plan, weights, err) && load_plan_list_ngram_tables(plan, err);
 }
 
 bool load_plan_check_index(const char *directory, const struct model_config *config, struct error *err)

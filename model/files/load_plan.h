@@ -49,6 +49,10 @@ bool load_plan_make(struct load_plan *plan, struct weights *weights, struct erro
 /* Lists the tensors of the whole model, without sizes and offsets. The order depends on the config alone. */
 bool load_plan_list_model(struct load_plan *plan, struct error *err);
 
+/* Adds the parts of the tables of n-grams (ngram_table.h), layer by layer, without sizes and offsets. The whole model's
+ * list ends with them, but they are no part of the packed weights. The plan needs no device. */
+bool load_plan_list_ngram_tables(struct load_plan *plan, struct error *err);
+
 /* Fails, naming it, if the index of a folder's weights lacks a tensor that the model needs. It needs no weight file,
  * and succeeds if there is no index. */
 bool load_plan_check_index(const char *directory, const struct model_config *config, struct error *err);

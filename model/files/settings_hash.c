@@ -12,6 +12,7 @@
 static const struct setting model_settings[] = {
     SETTING("layers", model_config, layers),
     SETTING("hidden_size", model_config, hidden_size),
+    SETTING("streams", model_config, streams),
     SETTING("vocab_size", model_config, vocab_size),
     SETTING("norm_epsilon", model_config, norm_epsilon),
     SETTING("embedding_scale", model_config, embedding_scale),

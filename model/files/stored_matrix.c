@@ -136,6 +136,27 @@ bool stored_matrix_find(const struct safetensors *files, const struct quantizati
     return find_quantized(files, quantization, name, shape, expert, out, err);
 }
 
+bool stored_matrix_find_with_scale(const struct safetensors *files, const char *name, const char *scale_name,
+                                   struct stored_shape shape, struct matrix_source *out, struct error *err)
+{
+    struct stored_tensor codes = {(size_t)shape.rows, (size_t)shape.columns}, scale = {0, 1};
+    if (!safetensors_read(files, name, layouts[FORMAT_FP8].codes, &codes, err) ||
+        !safetensors_read(files, scale_name, STORED_FLOATS, &scale, err))
+        return false;
+    *out = (struct matrix_source){
+        .data = codes.data,
+        .row_bytes = codes.columns,
+        .dtype = DTYPE_BF16,
+        .format = FORMAT_FP8,
+        .scale_type = (enum scale_type)scale.type,
+        .scales = scale.data,
+        .scales_per_row = 1,
+        .block_rows = (uint32_t)shape.rows,
+        .block_columns = (uint32_t)shape.columns,
+    };
+    return true;
+}
+
 /* The values of the codes in each byte, since a fingerprint reads every weight of a model. */
 static float byte_values[COUNT_OF(layouts)][256][2];
 

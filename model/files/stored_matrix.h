@@ -26,6 +26,10 @@ bool stored_matrix_find(const struct safetensors *files, const struct quantizati
                         const char *name, struct stored_shape shape, int expert, struct matrix_source *out,
                         struct error *err);
 
+/* Does the same for a matrix in FP8 whose one scale is the tensor `scale_name`, as an embedding's may be. */
+bool stored_matrix_find_with_scale(const struct safetensors *files, const char *name, const char *scale_name,
+                                   struct stored_shape shape, struct matrix_source *out, struct error *err);
+
 /* Widens the first `count` inputs of one output to fp32. Returns false if they are quantized and out of the range that
  * kernels can take (kernels/format.h). */
 bool stored_matrix_read_row(const struct matrix_source *source, size_t output, size_t count, float *out);

@@ -2,6 +2,7 @@
 
 #include "base/memory.h"
 #include "base/thread_pool.h"
+#include "model/files/ngram_table.h"
 #include "model/files/packer.h"
 
 #include <stdlib.h>
@@ -88,6 +89,8 @@ bool weights_load(struct weights *weights, const struct weights_source *source, 
     *weights = (struct weights){.tensors = memory_new(slots, sizeof *weights->tensors, err), .device = device};
     bool ok =
         weights->tensors && load_plan_make(&plan, weights, err) && load_planned(weights, &plan, source, identity, err);
+    if (ok && shard_ngram_block(&identity->config, shard) >= 0)
+        ok = (weights->ngram_tables = ngram_tables_open(source, identity, shard, err)) != NULL;
     if (ok)
         point_at_tensors(weights, &plan);
     load_plan_free(&plan);
@@ -99,6 +102,8 @@ bool weights_load(struct weights *weights, const struct weights_source *source, 
 
 bool weights_are_intact(struct weights *weights)
 {
+    if (weights->ngram_tables && !ngram_tables_are_intact(weights->ngram_tables))
+        return false;
     return !weights->packed.mapping.data || packed_file_is_intact(&weights->packed);
 }
 
@@ -107,6 +112,7 @@ void weights_free(struct weights *weights)
     if (weights->allocation)
         weights->device->release(weights->device, weights->allocation);
     packed_file_close(&weights->packed);
+    ngram_tables_close(weights->ngram_tables);
     free(weights->tensors);
     *weights = (struct weights){0};
 }

@@ -24,6 +24,7 @@ struct weights {
     struct weight *tensors; /* by slot: see shard_slot */
     size_t size;            /* of the shard, in bytes */
     struct packed_file packed;
+    struct ngram_tables *ngram_tables; /* on the host, and no part of `size`; NULL if the model has none */
     struct device *device;
     void *allocation; /* the device memory that holds the weights, unless `packed` does */
 };

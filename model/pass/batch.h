@@ -12,6 +12,11 @@ struct output_chunk {
     int first, count; /* indexes into the batch's `outputs` */
 };
 
+/* The tokens that come before a segment, the latest first, as far as its sequence goes back. */
+struct preceding_tokens {
+    int32_t back[MAX_NGRAM_SIZE - 1];
+};
+
 /* The rows are divided into segments, which form prefix trees: see struct segment. A tree's segments are consecutive,
  * with parents first. The same structure serves training, prefill and decoding. */
 struct batch {
@@ -25,6 +30,8 @@ struct batch {
     /* If paged, and some layers have a sliding window: their own page table for each segment, and their stride. */
     void *const *const *window_pages;
     size_t window_plane_stride;
+
+    const struct preceding_tokens *preceding_tokens; /* if paged: [segment_count] */
 
     /* `outputs` lists the distinct rows that need logits. Output i has cells [first_cells[i], first_cells[i + 1]). */
     int output_count, chunk_count;

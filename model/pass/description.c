@@ -1,5 +1,6 @@
 #include "model/pass/description.h"
 
+#include "model/pass/ngram_embeddings.h"
 #include "model/pass/scan_ranges.h"
 
 /* For a graph, a batch's rows are padded to a power of two up to ROW_MULTIPLE, and to a multiple of it beyond. Its
@@ -186,6 +187,7 @@ size_t description_write(struct pass *pass, struct list_writer *lists)
     }
     description->tokens = add_copy(lists, batch->tokens, batch->rows, description->rows, sizeof(int32_t)).device;
     description->positions = add_copy(lists, batch->positions, batch->rows, description->rows, sizeof(int32_t)).device;
+    pass->ngram_embeddings = ngram_embeddings_describe(pass, lists);
     pass->spans = add_spans(pass, NULL, batch->rows, lists);
     if (shard_cache(config, &model->shard).state_floats > 0)
         pass->recurrence = scan_ranges_describe(batch, description, lists);

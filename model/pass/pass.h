@@ -54,6 +54,7 @@ struct pass {
     struct lora_spans spans;
     struct recurrence recurrence;
     const float *rope_frequencies[MAX_BLOCKS]; /* of each block that has RoPE */
+    struct tensor ngram_embeddings;            /* see ngram_embeddings.h */
 
     struct recomputation recomputation;
     bool is_recomputing;          /* the forward pass is over, so a layer that runs forward has run before */
@@ -72,7 +73,8 @@ struct pass {
     size_t workspace_size;
 
     /* For the backward pass. `dresidual` is the gradient of the residual stream in fp32, and `dbranch` is the same
-     * gradient in the type of activations. `dintermediate` is scratch for the gradient of one LoRA intermediate. */
+     * gradient in the type of activations, if there is one stream. `dintermediate` is scratch for the gradient of one
+     * LoRA intermediate. */
     struct tensor dresidual, dbranch;
     void *dintermediate;
     size_t dintermediate_size;
@@ -81,7 +83,18 @@ struct pass {
 /* Allocates a tensor with the type and shape of the residual stream. */
 static inline struct tensor pass_alloc_stream(const struct pass *pass, struct bump_allocator *allocator)
 {
-    return bump_alloc_tensor(allocator, DTYPE_F32, pass->description.rows, pass->model->config.hidden_size);
+    return bump_alloc_tensor(allocator, DTYPE_F32, pass->description.rows, config_stream_width(&pass->model->config));
+}
+
+/* Computes a sum into `stream`. A sum without a branch must be there already. */
+static inline void pass_store_residual(const struct pass *pass, struct residual sum, struct tensor stream)
+{
+    struct device *device = pass->model->device;
+    int streams = pass->model->config.streams;
+    if (sum.branch.data && streams > 0) /* a norm without an output only adds */
+        device->streams.norm(device, &sum, &(struct stream_read){streams, stream});
+    else if (sum.branch.data)
+        device->rows.norm(device, &(struct norm){sum.stream, sum.branch, stream});
 }
 
 /* Allocates `count` selection masks for the batch, end to end, and returns the first. */

@@ -18,20 +18,6 @@ static int next_fork(const struct batch *batch, int segment, int position)
     return fork;
 }
 
-/* Returns the index of the range that holds a row, among the ranges that have been added. */
-static int range_of_row(const struct builder *builder, int row)
-{
-    int first = 0;
-    for (int end = builder->counts.range_count; end - first > 1;) {
-        int middle = first + (end - first) / 2;
-        if (builder->ranges[middle].first_row <= row)
-            first = middle;
-        else
-            end = middle;
-    }
-    return first;
-}
-
 /* Adds a range that continues from the row `row_before`, which is -1 for a root. An `inner` range has children. */
 static void add_range(struct builder *builder, struct scan_range range, int row_before, bool inner)
 {
@@ -39,7 +25,7 @@ static void add_range(struct builder *builder, struct scan_range range, int row_
     int index = counts->range_count, chunks = MAX(CEIL_DIV(range.rows, SCAN_CHUNK), 1);
     bool root = row_before < 0;
     if (builder->ranges) {
-        range.parent = root ? -1 : range_of_row(builder, row_before);
+        range.parent = root ? -1 : scan_range_of_row(builder->ranges, index, row_before);
         range.first_child = -1;
         range.next_sibling = root ? -1 : builder->ranges[range.parent].first_child;
         range.slot = inner ? counts->slot_count : -1;

@@ -245,6 +245,8 @@ static void add_segment(const struct pages *pages, struct step *step, struct seq
                                                             .pages = sequence->tables[PAGE_FULL].addresses,
                                                             .state = sequence->state ? sequence->state->data : NULL};
     step->window_pages[batch->segment_count] = sequence->tables[PAGE_WINDOW].addresses;
+    for (int i = 0; i < MIN(sequence->computed, MAX_NGRAM_SIZE - 1); i++)
+        step->preceding_tokens[batch->segment_count].back[i] = sequence_token(sequence, sequence->computed - 1 - i);
     step->sequences[batch->segment_count++] = sequence;
     for (int position = sequence->computed; position < sequence->computed + sequence->chosen_rows; position++) {
         int row = batch->rows++;
@@ -269,6 +271,7 @@ void step_scheduler_next(struct step_scheduler *scheduler, struct step *out)
                                 .tokens = out->tokens,
                                 .positions = out->positions,
                                 .adapters = out->adapters,
+                                .preceding_tokens = out->preceding_tokens,
                                 .paged = true,
                                 .kv_plane_stride = page_pool_plane_stride(&pages->pools[PAGE_FULL]),
                                 .window_pages = pages->window > 0 ? out->window_pages : NULL,

@@ -19,6 +19,7 @@ struct step {
     struct segment segments[DECODER_MAX_STEP_SEQUENCES];
     void *const *window_pages[DECODER_MAX_STEP_SEQUENCES];
     struct sequence *sequences[DECODER_MAX_STEP_SEQUENCES];
+    struct preceding_tokens preceding_tokens[DECODER_MAX_STEP_SEQUENCES];
     int32_t tokens[MAX_STEP_ROWS], positions[MAX_STEP_ROWS];
     const struct adapter *adapters[MAX_STEP_ROWS];
     struct outputs outputs;

@@ -86,7 +86,10 @@ static void sublayer_backward(const struct block *join, const struct block *end,
 {
     const struct pass *pass = join->pass;
     const struct join_ops *ops = join->kind->join;
-    ops->read(join, (struct residual){0}, pass->normed);
+    if (ops->reread)
+        ops->reread(join, pass->normed);
+    else
+        ops->read(join, (struct residual){0}, pass->normed);
     struct tensor dy = ops->write_backward(join), dnormed = needs_input_gradient ? pass->branch : (struct tensor){0};
     for (const struct block *block = join + 1; block < end; block++)
         block->kind->backward(block, dy, dnormed);

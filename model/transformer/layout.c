@@ -115,7 +115,8 @@ static struct layout_size lay_out(struct pass *pass, char *device_memory, char *
     pass->branch = allocate_hidden(pass, &device, true);
     pass->final_residual = pass_alloc_stream(pass, &device);
     pass->dresidual = backward ? pass_alloc_stream(pass, &device) : (struct tensor){0};
-    pass->dbranch = activations == DTYPE_F32 ? pass->dresidual : allocate_hidden(pass, &device, backward);
+    pass->dbranch =
+        activations == DTYPE_F32 ? pass->dresidual : allocate_hidden(pass, &device, backward && !model->config.streams);
     pass->shared_selections =
         pass_alloc_selections(pass, pass_shared_selection_count(pass, model->config.layers), &device);
     size_t kept = allocate_layers(pass, &device, allocate_scratch(pass, &device));

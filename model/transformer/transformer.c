@@ -41,9 +41,7 @@ void transformer_forward(struct pass *pass)
     pass_sum_over_replica(pass, pass->branch);
     layer_start(&pass->layers[0], (struct residual){.branch = pass->branch});
     run_layers(pass, 0, count);
-    struct residual output = layer_output(&pass->layers[count - 1], pass->final_residual);
-    if (output.branch.data) /* a norm without a `y` only adds */
-        device->rows.norm(device, &(struct norm){output.stream, output.branch, pass->final_residual});
+    pass_store_residual(pass, layer_output(&pass->layers[count - 1], pass->final_residual), pass->final_residual);
 }
 
 /* Recomputes a layer's activations from its input. The layers of an interval store their inputs in buffers that all

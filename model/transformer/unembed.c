@@ -177,7 +177,7 @@ void unembed_clear_gradient(struct pass *pass)
 {
     struct device *device = pass->model->device;
     device->zero(device, pass->dresidual.data, tensor_extent(pass->dresidual));
-    if (pass->dbranch.data != pass->dresidual.data)
+    if (pass->dbranch.data && pass->dbranch.data != pass->dresidual.data)
         device->zero(device, pass->dbranch.data, tensor_extent(pass->dbranch));
 }
 

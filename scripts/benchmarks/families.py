@@ -61,6 +61,28 @@ SHAPES = {
         vocab_size=VOCABULARY,
         tie_word_embeddings=True,
     ),
+    # Qwen3.8-Flash-Next, the preview of Qwen4, scaled down.
+    "qwen4": transformers.Qwen4MoeTextConfig(
+        num_hidden_layers=8,
+        hidden_size=512,
+        num_attention_heads=4,
+        num_key_value_heads=1,
+        linear_num_key_heads=4,
+        linear_num_value_heads=8,
+        num_experts=32,
+        num_experts_per_tok=4,
+        moe_intermediate_size=128,
+        shared_expert_intermediate_size=128,
+        hc_lowrank=64,
+        indexer_head_dim=128,
+        ple_layer_ids=[2],
+        ngram_vocab_size_base=100_000,
+        split_ngram_parts=16,
+        output_gate_type="sigmoid",
+        rope_parameters={"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+        eos_token_id=0,
+        vocab_size=VOCABULARY,
+    ),
     # Eight layers as wide as SmolLM2-135M's, on which the other benchmarks run.
     "qwen3.5-narrow": transformers.Qwen3_5TextConfig(
         num_hidden_layers=8,

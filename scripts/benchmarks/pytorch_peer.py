@@ -23,6 +23,9 @@ from benchmarks.workloads import Example
 
 MICRO_BATCH = 512
 
+# The linear layers that have no LoRA factors in tinkerd.
+FROZEN = r".*\.(\w*hyper_connection\w*|ple|indexer|in_proj_[ab]|shared_expert_gate)(\..*)?"
+
 
 def micro_batches(examples: list[Example], tokens: int) -> Iterator[list[Example]]:
     batch: list[Example] = []
@@ -41,7 +44,11 @@ class Peer:
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)  # with sdpa if the family has it
         experts = [name for name, each in model.named_parameters() if ".experts." in name and each.ndim == 3]
         lora = peft.LoraConfig(
-            r=workloads.LORA_RANK, lora_alpha=32, target_modules="all-linear", target_parameters=experts or None
+            r=workloads.LORA_RANK,
+            lora_alpha=32,
+            target_modules="all-linear",
+            exclude_modules=FROZEN,
+            target_parameters=experts or None,
         )
         if model.config.model_type == "nemotron_h":
             # PEFT refuses Mamba's out_proj by this name, for a fused kernel that is not used outside training mode.

@@ -34,12 +34,12 @@ def distribution(name: str, shape: torch.Size, config: transformers.PreTrainedCo
     if "A_log" in name:
         return -1.5, 2.5
     if len(shape) == 1:
-        centred = config.model_type.startswith("qwen3_5") and "linear_attn" not in name
+        centred = config.model_type.startswith(("qwen3_5", "qwen4")) and "linear_attn" not in name
         return float("norm" in name and not centred), VECTOR_AMPLITUDE
     terms = shape[-1]
     if any(part in name for part in ("o_proj", "out_proj", "down_proj")):
         terms *= config.num_hidden_layers
-    if "embed_tokens" in name and not config.tie_word_embeddings:
+    if ("embed_tokens" in name and not config.tie_word_embeddings) or "ngram_embedding" in name:
         terms = 1
     return 0, math.sqrt(3 / terms)
 

@@ -8,6 +8,8 @@ void cpu_install(struct device *device)
     latent_install(device);
     recurrence_install(device);
     rows_install(device);
+    streams_install(device);
+    ngrams_install(device);
     logits_install(device);
     adamw_install(device);
 }

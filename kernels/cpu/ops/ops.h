@@ -28,5 +28,7 @@ void latent_install(struct device *device) PER_TARGET(latent_install);
 void latent_heads_install(struct device *device) PER_TARGET(latent_heads_install);
 void recurrence_install(struct device *device) PER_TARGET(recurrence_install);
 void rows_install(struct device *device) PER_TARGET(rows_install);
+void streams_install(struct device *device) PER_TARGET(streams_install);
+void ngrams_install(struct device *device) PER_TARGET(ngrams_install);
 void logits_install(struct device *device) PER_TARGET(logits_install);
 void adamw_install(struct device *device) PER_TARGET(adamw_install);

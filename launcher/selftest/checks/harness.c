@@ -253,6 +253,19 @@ int forest_rows(struct forest forest)
     return forest.segments[forest.count - 1].first_row + forest.segments[forest.count - 1].rows;
 }
 
+int forest_row_before(struct forest forest, int row)
+{
+    const struct segment *segment = forest.segments;
+    while (row >= segment->first_row + segment->rows)
+        segment++;
+    if (row > segment->first_row)
+        return row - 1;
+    if (segment->parent < 0)
+        return -1;
+    const struct segment *parent = &forest.segments[segment->parent];
+    return parent->first_row + segment->position - 1 - parent->position;
+}
+
 const struct batch_description *harness_batch(struct harness *h, struct forest forest)
 {
     int end = forest_rows(forest);

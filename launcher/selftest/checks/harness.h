@@ -59,9 +59,10 @@ extern const struct check linear_checks[], routing_checks[], attention_checks[],
     indexer_checks[], recurrence_checks[], row_checks[], logit_checks[];
 extern const struct check activation_checks[];
 extern const struct check latent_checks[];
+extern const struct check stream_checks[], ngram_checks[];
 #define KERNEL_CHECKS                                                                                             \
     linear_checks, activation_checks, routing_checks, attention_checks, page_checks, rope_checks, indexer_checks, \
-        latent_checks, recurrence_checks, row_checks, logit_checks
+        latent_checks, recurrence_checks, row_checks, stream_checks, ngram_checks, logit_checks
 
 /* The result that is furthest from the reference's. */
 struct harness_error {
@@ -113,6 +114,9 @@ struct forest {
 
 /* Returns the number of rows without the padding. */
 int forest_rows(struct forest forest);
+
+/* Returns the row of the token before a row's, or -1. It reads the segments, and so does not rely on scan ranges. */
+int forest_row_before(struct forest forest, int row);
 
 /* These describe a batch to the device: to attention and routing, and to the recurrent operations. */
 const struct batch_description *harness_batch(struct harness *h, struct forest forest);

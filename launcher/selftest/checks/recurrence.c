@@ -58,20 +58,6 @@ struct scan_case {
     struct forest forest;
 };
 
-/* Returns the row of the token before a row's, or -1. It reads the segments, and so does not rely on scan ranges. */
-static int row_before(struct forest forest, int row)
-{
-    const struct segment *segment = forest.segments;
-    while (row >= segment->first_row + segment->rows)
-        segment++;
-    if (row > segment->first_row)
-        return row - 1;
-    if (segment->parent < 0)
-        return -1;
-    const struct segment *parent = &forest.segments[segment->parent];
-    return parent->first_row + segment->position - 1 - parent->position;
-}
-
 static void convolution_formula(const struct evaluation *e)
 {
     const struct scan_case *scan = e->context;
@@ -83,7 +69,8 @@ static void convolution_formula(const struct evaluation *e)
             size_t part = MIN(channel / keys, 2);
             const float *weights = op->weights[part] + (channel - part * keys) * CONVOLUTION_TAPS;
             double sum = op->biases[part] ? op->biases[part][channel - part * keys] : 0;
-            for (int tap = CONVOLUTION_TAPS, from = row; tap > 0 && from >= 0; from = row_before(scan->forest, from))
+            for (int tap = CONVOLUTION_TAPS, from = row; tap > 0 && from >= 0;
+                 from = forest_row_before(scan->forest, from))
                 sum += weights[--tap] * e->in[0][from * channels + channel];
             y[channel] = sum * formula_sigmoid(sum);
         }
@@ -124,7 +111,7 @@ static void scan_formula(const struct evaluation *e)
         for (size_t row = 0; row < rows; row++) {
             size_t key = (row * heads->keys + key_head) * size, gate = row * heads->queries + head;
             const double *q = e->in[0] + key, *k = e->in[1] + key;
-            const double *old = states + row_before(scan->forest, (int)row) * (ptrdiff_t)size;
+            const double *old = states + forest_row_before(scan->forest, (int)row) * (ptrdiff_t)size;
             double v = e->in[2][row * columns + column], step = log1p(exp(e->in[3][gate] + op->biases[head]));
             step = is_mamba ? fmin(fmax(step, op->min_step), op->max_step) : step;
             double decay = exp(-exp((double)op->rates[head]) * step), *state = states + row * size;
