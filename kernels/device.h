@@ -70,6 +70,11 @@ struct device {
     void (*zero)(struct device *device, void *memory, size_t size);
     void (*wait)(struct device *device); /* returns when all earlier operations have finished */
 
+    /* Mapped memory is used like device memory, but is pinned in the host's memory, so each access crosses the bus. It
+     * suits large arrays that are seldom used. Both functions are NULL on a device that uses host memory. */
+    void *(*allocate_mapped)(struct device *device, size_t size, struct error *err);
+    void (*release_mapped)(struct device *device, void *memory);
+
     /* Frozen weights are packed once, on the host, into the layout that the device's kernels read. `pack` writes
      * `packed_size` bytes to `host`. A quantized `shape` has the source's own quantization, and keeps its codes and
      * scales. A plain one may come from any source, and has the source's dtype or else that of the activations.

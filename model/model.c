@@ -81,6 +81,7 @@ struct model *model_load(const struct model_options *options, const struct model
 void model_start(struct model *model)
 {
     memory_pool_init(&model->pool, model->device, model->replica, model->limits.pool);
+    model->limits.offload_above = memory_pool_agree_limit(&model->pool, model->limits.offload_above);
 }
 
 void model_destroy(struct model *model)

@@ -31,6 +31,7 @@ struct group_options {
     struct served_model model;
     struct bundle replica_resources; /* the custom resources that each replica provides to runs */
     size_t adapter_memory;           /* bytes on each worker for runs and samplers; what does not fit waits on disk */
+    size_t offload_above;            /* as in struct memory_limits, for the worker with the least memory */
     enum dtype activations;          /* the workers' type of activations, which decides an adapter's size */
     int token_budget;                /* tokens in a micro-batch, for new runs */
     int first_replica;               /* the first replica's number within the whole job */

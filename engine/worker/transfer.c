@@ -84,7 +84,9 @@ bool worker_transfer_import(struct communicator *world, struct adapter *adapter,
         message_free(&chunk);
     }
     adapter_note_overwritten(adapter);
-    if (adapter->trainable)
-        device->zero(device, (char *)adapter->arrays + size, ADAPTER_ARRAYS * array_size - size);
+    if (adapter->trainable) {
+        device->zero(device, (char *)adapter->arrays + size, ADAPTER_GRADIENT * array_size - size);
+        device->zero(device, adapter->gradient, array_size);
+    }
     return ok;
 }

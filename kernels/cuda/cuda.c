@@ -38,7 +38,7 @@ static void zero(struct device *device, void *memory, size_t size)
         CHECK(cuda_of(device), cudaMemsetAsync(memory, 0, size, cuda_of(device)->stream));
 }
 
-/* Returns whether the call ran out of GPU memory. Any other failure is fatal. */
+/* Returns whether the call ran out of memory. Any other failure is fatal. */
 static bool is_out_of_memory(const struct cuda *cuda, cudaError_t status, const char *call)
 {
     if (status == cudaErrorMemoryAllocation)
@@ -67,6 +67,27 @@ static void release(struct device *device, void *memory)
     CHECK(cuda_of(device), cudaFree(memory));
 }
 
+/* With unified addressing, which every supported GPU has, kernels reach pinned memory at its host address. Copies leave
+ * their direction to CUDA, since either side may be such memory. */
+static void *allocate_mapped(struct device *device, size_t size, struct error *err)
+{
+    void *memory = NULL;
+    if (is_out_of_memory(cuda_of(device), cudaHostAlloc(&memory, MAX(size, 1), cudaHostAllocMapped), "cudaHostAlloc")) {
+        error_set(err, ERROR_SERVER, "out of host memory: cannot pin %s", text_size((double)size).text);
+        return NULL;
+    }
+    zero(device, memory, size);
+    return memory;
+}
+
+static void release_mapped(struct device *device, void *memory)
+{
+    if (!memory)
+        return;
+    synchronize(device);
+    CHECK(cuda_of(device), cudaFreeHost(memory));
+}
+
 /* Copies through the staging buffer, so the caller may reuse `host` at once. The host waits only when a half is full
  * and the copies from the other half have not finished. */
 static void upload(struct device *device, void *to, const void *host, size_t size)
@@ -82,7 +103,7 @@ static void upload(struct device *device, void *to, const void *host, size_t siz
         char *pinned = cuda->staging + (size_t)cuda->staging_half * STAGING_HALF + cuda->staging_used;
         length = MIN(size - done, STAGING_HALF - cuda->staging_used);
         memcpy(pinned, (const char *)host + done, length);
-        CHECK(cuda, cudaMemcpyAsync((char *)to + done, pinned, length, cudaMemcpyHostToDevice, cuda->stream));
+        CHECK(cuda, cudaMemcpyAsync((char *)to + done, pinned, length, cudaMemcpyDefault, cuda->stream));
         cuda->staging_used += ROUND_UP(length, ALIGNMENT);
     }
 }
@@ -90,13 +111,13 @@ static void upload(struct device *device, void *to, const void *host, size_t siz
 static void download(struct device *device, void *host, const void *from, size_t size)
 {
     if (size > 0)
-        CHECK(cuda_of(device), cudaMemcpyAsync(host, from, size, cudaMemcpyDeviceToHost, cuda_of(device)->stream));
+        CHECK(cuda_of(device), cudaMemcpyAsync(host, from, size, cudaMemcpyDefault, cuda_of(device)->stream));
     synchronize(device);
 }
 
 static void copy(struct device *device, void *to, const void *from, size_t size)
 {
-    CHECK(cuda_of(device), cudaMemcpyAsync(to, from, size, cudaMemcpyDeviceToDevice, cuda_of(device)->stream));
+    CHECK(cuda_of(device), cudaMemcpyAsync(to, from, size, cudaMemcpyDefault, cuda_of(device)->stream));
 }
 
 static void begin_graph(struct device *device)
@@ -255,6 +276,8 @@ struct device *cuda_create(const struct cuda_options *options, struct error *err
         .copy = copy,
         .zero = zero,
         .wait = synchronize,
+        .allocate_mapped = allocate_mapped,
+        .release_mapped = release_mapped,
         .weight_layout = "bf16-rows-2",
         .packed_size = packed_size,
         .pack = pack,

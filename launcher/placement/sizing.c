@@ -120,7 +120,8 @@ static struct memory_plan plan_for(const struct model_config *config, const stru
 {
     struct device cpu = cpu_for_planning(MAX(host->threads, 1));
     return memory_plan_make(&(struct memory_plan_options){config, host->gpu ? host->gpu : &cpu, ranks_per_replica,
-                                                          MAX(host->group_ranks, ranks_per_replica), token_budget});
+                                                          MAX(host->group_ranks, ranks_per_replica), token_budget,
+                                                          host->memory});
 }
 
 /* Returns the bytes of weights and libraries. Workers of a host that have the same shard map the same file, so each

@@ -15,6 +15,29 @@ static void check_transfers(struct harness *h)
     harness_record(h, tensor_of_floats(second, (int)count), EXACT);
 }
 
+/* An offloaded adapter takes these paths into and out of mapped memory. The CPU's own memory stands in for it. */
+static void check_mapped_memory(struct harness *h)
+{
+    const size_t count = 1001, size = count * sizeof(float);
+    struct device *device = h->device;
+    struct error err;
+    float *mapped =
+        device->allocate_mapped ? device->allocate_mapped(device, 3 * size, &err) : harness_zeros(h, 3 * count);
+    if (!mapped)
+        h->fatal("%s", err.message);
+    float *host = harness_host(h, count, sizeof *host), *result = harness_zeros(h, 3 * count);
+    device->rows.copy(device, tensor_of_floats(mapped, (int)count),
+                      tensor_of_floats(harness_floats(h, count), (int)count));
+    device->download(device, host, mapped, size);
+    device->upload(device, mapped + 5, host, size);
+    device->copy(device, mapped + count + 9, mapped, size);
+    device->zero(device, mapped + 7, 3 * sizeof *host);
+    device->rows.copy(device, tensor_of_floats(result, 3 * (int)count), tensor_of_floats(mapped, 3 * (int)count));
+    harness_record(h, tensor_of_floats(result, 3 * (int)count), EXACT);
+    if (device->release_mapped)
+        device->release_mapped(device, mapped);
+}
+
 #define PERIOD 1009 /* elements after which terms repeat: a prime, so that a part in the wrong place shows */
 
 static int own_rank(const struct harness *h)
@@ -110,6 +133,7 @@ static void check_collectives(struct harness *h)
 
 const struct check transfer_checks[] = {
     {"transfers", check_transfers, ALL_SHAPES, "B"},
+    {"mapped-memory", check_mapped_memory},
     {"collectives", check_collectives, ALL_SHAPES, "B"},
     {0},
 };

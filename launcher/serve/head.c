@@ -139,6 +139,7 @@ static void describe_group(struct head *head, int index)
     size_t pool_size = SIZE_MAX;
     for (int i = 0; i < group_layout_workers(&placed->layout); i++)
         pool_size = MIN(pool_size, head->reports[placed->layout.ranks[i]].pool_size);
+    struct memory_limits limits = worker_memory_limits(&rank->options, pool_size, first->on_gpu);
     struct group_options *group = &head->groups[index];
     *group = (struct group_options){
         .name = settings->name,
@@ -150,7 +151,8 @@ static void describe_group(struct head *head, int index)
                   first->fingerprint,
                   first->format_1_fingerprint},
         .replica_resources = placed->offer,
-        .adapter_memory = worker_memory_limits(&rank->options, pool_size, first->on_gpu).adapters,
+        .adapter_memory = limits.adapters,
+        .offload_above = limits.offload_above,
         .activations = first->activations,
         .token_budget = options_token_budget(&rank->options, first->on_gpu),
         .first_replica = placed->first_replica,

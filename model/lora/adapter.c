@@ -1,8 +1,10 @@
 #include "model/lora/adapter.h"
 
+#include "base/log.h"
 #include "base/memory.h"
 #include "base/progress.h"
 #include "base/random.h"
+#include "base/text.h"
 #include "model/block_kind.h"
 #include "model/memory/bump_allocator.h"
 #include "model/model.h"
@@ -64,12 +66,19 @@ size_t lora_parameter_count(const struct model_config *model, const struct lora_
     return lay_out(model, &whole, config, NULL);
 }
 
+static size_t arrays_size(const struct adapter *adapter)
+{
+    return (adapter->trainable ? ADAPTER_GRADIENT : 1) * adapter->parameter_count * sizeof(float);
+}
+
 /* Points the adapter's device arrays into `memory`, and returns their size in bytes. With NULL, it only measures. */
 static size_t place_arrays(struct adapter *adapter, size_t slots, enum dtype activations, char *memory)
 {
     struct bump_allocator allocator = {memory};
-    adapter->arrays =
-        bump_alloc(&allocator, (adapter->trainable ? ADAPTER_ARRAYS : 1) * adapter->parameter_count, sizeof(float));
+    if (!adapter->offloaded)
+        adapter->arrays = bump_alloc(&allocator, arrays_size(adapter), 1);
+    if (adapter->trainable)
+        adapter->gradient = bump_alloc(&allocator, adapter->parameter_count, sizeof(float));
     adapter->compute_weights = activations == DTYPE_F32
                                    ? adapter->arrays
                                    : bump_alloc(&allocator, adapter->parameter_count, dtype_size(activations));
@@ -77,11 +86,18 @@ static size_t place_arrays(struct adapter *adapter, size_t slots, enum dtype act
     return allocator.used;
 }
 
+static bool is_offloaded(size_t parameter_count, enum dtype activations, size_t offload_above)
+{
+    struct adapter run = {.trainable = true, .parameter_count = parameter_count};
+    return offload_above > 0 && place_arrays(&run, 0, activations, NULL) > offload_above;
+}
+
 size_t adapter_memory(const struct model_config *model, const struct lora_config *config, bool trainable,
-                      enum dtype activations)
+                      enum dtype activations, size_t offload_above)
 {
     struct shard whole = config_unsharded(model);
     struct adapter measured = {.trainable = trainable, .parameter_count = lay_out(model, &whole, config, NULL)};
+    measured.offloaded = is_offloaded(measured.parameter_count, activations, offload_above);
     return place_arrays(&measured, shard_slot_count(model, &whole), activations, NULL);
 }
 
@@ -95,8 +111,7 @@ static struct factor factor_of(const struct adapter *adapter, const struct tenso
                    (size_t)spec->local_experts.first * expert_stride +
                    (size_t)(is_b ? spec->shard.outputs.first : spec->shard.inputs.first);
     return (struct factor){(const char *)adapter->compute_weights + start * dtype_size(adapter->device->activations),
-                           adapter->trainable ? adapter_array(adapter, ADAPTER_GRADIENT) + start : NULL, shape.width,
-                           expert_stride};
+                           adapter->trainable ? adapter->gradient + start : NULL, shape.width, expert_stride};
 }
 
 static void upload_loras(const struct adapter *adapter)
@@ -114,6 +129,23 @@ static void upload_loras(const struct adapter *adapter)
     }
 }
 
+/* Collective. If it fails, what it has allocated is left for adapter_destroy. */
+static bool allocate_arrays(struct adapter *adapter, size_t slots, struct error *err)
+{
+    struct model *model = adapter->model;
+    struct device *device = adapter->device;
+    adapter->offloaded = is_offloaded(adapter->parameter_count, device->activations, model->limits.offload_above);
+    adapter->size = place_arrays(adapter, slots, device->activations, NULL);
+    adapter->memory = memory_pool_add_adapter(&model->pool, adapter->size, err);
+    if (!adapter->memory)
+        return false;
+    place_arrays(adapter, slots, device->activations, adapter->memory);
+    if (!adapter->offloaded)
+        return true;
+    adapter->arrays = device->allocate_mapped(device, arrays_size(adapter), err);
+    return collective_agree(model->replica, adapter->arrays != NULL, err);
+}
+
 struct adapter *adapter_create(struct model *model, const struct lora_config *config, bool trainable, struct error *err)
 {
     size_t slots = shard_slot_count(&model->config, &model->shard);
@@ -124,22 +156,24 @@ struct adapter *adapter_create(struct model *model, const struct lora_config *co
     }
     *adapter = (struct adapter){*config, model, model->device, trainable};
     adapter->parameter_count = lay_out(&model->config, &model->shard, config, adapter->starts);
-    adapter->size = adapter_memory(&model->config, config, trainable, model->device->activations);
-    char *memory = memory_pool_add_adapter(&model->pool, adapter->size, err);
-    if (!memory) {
-        free(adapter);
+    if (!allocate_arrays(adapter, slots, err)) {
+        adapter_destroy(adapter);
         error_wrap(err, "%s of LoRA rank %d", trainable ? "a run" : "a sampler", config->rank);
         return NULL;
     }
-    place_arrays(adapter, slots, model->device->activations, memory);
+    if (adapter->offloaded && trainable && model->shard.rank == 0)
+        log_info("a run of LoRA rank %d is large for the GPU, so %s of it are kept in host memory", config->rank,
+                 text_size((double)arrays_size(adapter)).text);
     upload_loras(adapter);
     return adapter;
 }
 
 void adapter_destroy(struct adapter *adapter)
 {
-    if (adapter)
-        memory_pool_remove_adapter(&adapter->model->pool, adapter->arrays, adapter->size);
+    if (adapter && adapter->offloaded)
+        adapter->device->release_mapped(adapter->device, adapter->arrays);
+    if (adapter && adapter->memory)
+        memory_pool_remove_adapter(&adapter->model->pool, adapter->memory, adapter->size);
     free(adapter);
 }
 

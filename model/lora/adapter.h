@@ -6,7 +6,12 @@
  * factor on the side of the residual stream, and each expert has its own copy of the other factor.
  *
  * A rank of a replica computes with the columns that belong to its shard, so the true gradient is the sum of all
- * ranks'. */
+ * ranks'.
+ *
+ * A pass uses only the gradient and the compute weights. If a run is too large for its GPU, it is "offloaded": its fp32
+ * weights and Adam's moments, two thirds of its size, lie in mapped host memory (kernels/device.h), and cross the bus
+ * at each step of the optimizer. The same kernels compute on them, so no result changes. A sampler is offloaded if a
+ * run with its config would be. */
 #pragma once
 
 #include "model/shard.h"
@@ -26,7 +31,7 @@ struct factor_shape {
     size_t copies, width;
 };
 
-/* An adapter's arrays of `parameter_count` floats each, in their order in memory. The moments are Adam's. */
+/* An adapter's arrays of `parameter_count` floats each. The moments are Adam's. */
 enum adapter_array { ADAPTER_WEIGHTS, ADAPTER_FIRST_MOMENT, ADAPTER_SECOND_MOMENT, ADAPTER_GRADIENT, ADAPTER_ARRAYS };
 
 /* Upper bounds on the magnitudes in an adapter's arrays, or INFINITY where none is known: see overflow.h. */
@@ -39,13 +44,17 @@ struct adapter {
     struct model *model;
     struct device *device;
     bool trainable; /* false for a sampler's adapter, which has only ADAPTER_WEIGHTS */
+    bool offloaded;
     size_t parameter_count;
 
-    /* These three lie in one allocation of `size` bytes on the device. */
-    float *arrays;         /* see adapter_array */
+    /* The pointers below lie in one allocation from the memory pool, except for `arrays` if the adapter is offloaded.
+     */
+    void *memory;
+    size_t size;
+    float *arrays;         /* those before ADAPTER_GRADIENT, end to end */
+    float *gradient;       /* NULL unless the adapter is trainable */
     void *compute_weights; /* what kernels read: a bf16 copy of the weights on a GPU, and `arrays` on a CPU */
     struct lora *loras;    /* where this rank's shard of each factor lies, by slot: see shard_slot */
-    size_t size;
 
     struct adapter_bounds bounds;
     size_t starts[]; /* by slot: the index of A's first parameter */
@@ -65,9 +74,10 @@ bool lora_next_projection(const struct model_config *model, const struct shard *
 struct factor_shape lora_shape(const struct tensor_spec *projection, bool is_b);
 size_t lora_parameter_count(const struct model_config *model, const struct lora_config *config);
 
-/* Returns the bytes that an adapter takes on a device with that type of activations. */
+/* Returns the bytes that an adapter takes on a device with that type of activations. `offload_above` is that of
+ * the device's struct memory_limits. */
 size_t adapter_memory(const struct model_config *model, const struct lora_config *config, bool trainable,
-                      enum dtype activations);
+                      enum dtype activations, size_t offload_above);
 
 /* Returns an adapter of all zeros from the model's memory pool. It is collective over the replica, and returns NULL on
  * all ranks if it fails on one. */
@@ -86,7 +96,7 @@ void adapter_note_overwritten(struct adapter *adapter);
 
 static inline float *adapter_array(const struct adapter *adapter, enum adapter_array array)
 {
-    return adapter->arrays + array * adapter->parameter_count;
+    return array == ADAPTER_GRADIENT ? adapter->gradient : adapter->arrays + array * adapter->parameter_count;
 }
 
 /* Returns the span that applies the adapter to a range of a batch's rows. */

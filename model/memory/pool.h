@@ -19,9 +19,10 @@
 /* The size of the pool, and a cap on each use of it, in bytes. */
 struct memory_limits {
     size_t pool;
-    size_t activations; /* kept for the backward pass; layers that do not fit are recomputed */
-    size_t kv_cache;    /* including the states of recurrent layers */
-    size_t adapters;    /* of runs and samplers; beyond this, the head swaps them in and out */
+    size_t activations;   /* kept for the backward pass; layers that do not fit are recomputed */
+    size_t kv_cache;      /* including the states of recurrent layers */
+    size_t adapters;      /* of runs and samplers; beyond this, the head swaps them in and out */
+    size_t offload_above; /* a run that would be larger is offloaded (see model/lora/adapter.h); 0 if none is */
 };
 
 /* The callbacks through which the pool takes memory back from the KV cache. */

@@ -26,20 +26,24 @@ struct memory_plan memory_plan_make(const struct memory_plan_options *options)
     struct model model = {*options->config, config_shard(options->config, ranks - 1, ranks), .device = options->device};
     model.config.dtype = on_gpu ? options->device->activations : model.config.dtype;
     struct lora_config lora = {TYPICAL_LORA_RANK, true, true, true};
-    return (struct memory_plan){
+    struct memory_plan plan = {
         .weights = weights_estimate(&model.config, &model.shard, options->device->activations),
         .libraries = on_gpu ? library_bytes(options) : 0,
-        .adapter = adapter_memory(options->config, &lora, true, options->device->activations),
         .pass_buffer = layout_min_pass_buffer_size(&model, options->token_budget, TYPICAL_LORA_RANK),
     };
+    size_t spare = options->memory - MIN(plan.weights + plan.libraries, options->memory);
+    plan.adapter = adapter_memory(options->config, &lora, true, options->device->activations,
+                                  memory_limits_make(spare, on_gpu, (struct memory_limits){0}).offload_above);
+    return plan;
 }
 
 /* A worker has its GPU's memory to itself. A host's memory is shared with the head and with other programs, so there
- * the optional uses default to a fraction of it. */
+ * the optional uses default to a fraction of it. Offloading slows a run's steps, so it is only for a run that would
+ * leave its passes less memory than it takes itself. */
 struct memory_limits memory_limits_make(size_t spare, bool on_gpu, struct memory_limits given)
 {
     struct memory_limits defaults = {spare, on_gpu ? spare : spare / 3, on_gpu ? spare : spare / 4, spare / 4};
     return (struct memory_limits){spare, given.activations ? given.activations : defaults.activations,
                                   given.kv_cache ? given.kv_cache : defaults.kv_cache,
-                                  given.adapters ? given.adapters : defaults.adapters};
+                                  given.adapters ? given.adapters : defaults.adapters, on_gpu ? spare / 2 : 0};
 }

@@ -18,6 +18,7 @@ struct memory_plan_options {
     const struct model_config *config;
     struct device *device; /* only its constants and its workspace functions are used */
     int ranks_per_replica, group_ranks, token_budget;
+    size_t memory; /* on a GPU, the bytes that the worker may use, which decide whether the run is offloaded */
 };
 
 struct memory_plan memory_plan_make(const struct memory_plan_options *options);

@@ -51,6 +51,7 @@ std::mutex queue_lock, memory_lock;
 CUstream_st *the_stream;
 char *memory;
 std::map<char *, size_t> allocations;
+std::map<const char *, size_t> mapped_allocations;
 std::map<const void *, int> shared_limits;
 size_t declared_bytes; /* for the next launch */
 
@@ -111,9 +112,16 @@ cudaError_t wait_for(size_t work)
     return cudaSuccess;
 }
 
+bool is_mapped_memory(const char *pointer)
+{
+    auto next = mapped_allocations.upper_bound(pointer);
+    return next != mapped_allocations.begin() && pointer < std::prev(next)->first + std::prev(next)->second;
+}
+
+/* Mapped host memory counts as the device's. */
 NO_SANITIZE bool is_device_memory(const void *pointer)
 {
-    return pointer >= memory && pointer < memory + memory_size;
+    return (pointer >= memory && pointer < memory + memory_size) || is_mapped_memory((const char *)pointer);
 }
 
 } // namespace
@@ -279,26 +287,31 @@ cudaError_t cudaFree(void *pointer)
     return cudaSuccess;
 }
 
-cudaError_t cudaHostAlloc(void **out, size_t size, unsigned)
+cudaError_t cudaHostAlloc(void **out, size_t size, unsigned flags)
 {
     forbid_in_capture("allocating");
     *out = malloc(size);
+    if (*out && flags & cudaHostAllocMapped)
+        mapped_allocations[(const char *)memset(*out, 0xff, size)] = size;
     return *out ? cudaSuccess : cudaErrorMemoryAllocation;
 }
 
 cudaError_t cudaFreeHost(void *pointer)
 {
     forbid_in_capture("freeing");
+    mapped_allocations.erase((const char *)pointer);
     free(pointer);
     return cudaSuccess;
 }
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, cudaMemcpyKind kind, cudaStream_t stream)
 {
-    if (is_device_memory(to) != (kind != cudaMemcpyDeviceToHost) ||
-        is_device_memory(from) != (kind != cudaMemcpyHostToDevice))
+    const cudaMemcpyKind actual = !is_device_memory(to)     ? cudaMemcpyDeviceToHost
+                                  : !is_device_memory(from) ? cudaMemcpyHostToDevice
+                                                            : cudaMemcpyDeviceToDevice;
+    if ((kind != cudaMemcpyDefault && kind != actual) || !(is_device_memory(to) || is_device_memory(from)))
         return cudaErrorInvalidValue;
-    if (kind != cudaMemcpyDeviceToDevice)
+    if (actual != cudaMemcpyDeviceToDevice)
         forbid_in_capture("a copy to or from the host");
     stand_in::enqueue(stream, [=] { memcpy(to, from, size); });
     return cudaSuccess;

@@ -216,3 +216,21 @@ def test_a_long_pass_leaves_room_for_as_many_runs_and_one_more_fails_alone(on_st
             counts.append(fill(server))
             assert draw(sampler) == expected
     assert counts[0] == counts[1] > 1
+
+
+@needs_cuda_toolkit
+def test_a_run_that_is_too_large_for_the_gpu_is_offloaded_and_no_bit_changes(on_stand_in):
+    """The run takes more than the whole of the smaller GPU."""
+    results = []
+    for memory in (SMALL_GPU // 6, SMALL_GPU):
+        with on_stand_in("--token-budget", 16, ranks=2, env={"STAND_IN_MEMORY": str(memory)}) as server:
+            run = Run(server, rank=256)
+            run.backward(random_data(1, [9]))
+            run.step()
+            run = Run.resume(server, run.save()[0], optimizer=True)
+            run.backward(random_data(2, [9]))
+            run.step()
+            arrays = run.checkpoint().arrays
+            results.append((arrays.tobytes(), draw(run.sampler(), max_tokens=2)))
+            assert ("kept in host memory" in server.log()) == (18 * arrays.shape[1] > memory) == (memory < SMALL_GPU)
+    assert results[0] == results[1]

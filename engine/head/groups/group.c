@@ -102,7 +102,8 @@ void group_release_replicas(struct group *group, struct replica_set *set)
 
 size_t group_adapter_memory(const struct group *group, const struct lora_config *lora, bool trainable)
 {
-    return adapter_memory(&group->model->config, lora, trainable, group->options->activations);
+    return adapter_memory(&group->model->config, lora, trainable, group->options->activations,
+                          group->options->offload_above);
 }
 
 uint64_t group_create_adapter(struct group *group, struct command command, struct error *err)

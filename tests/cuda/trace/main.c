@@ -74,6 +74,8 @@ static json_t *trace_as_json(const struct trace *trace, bool lists_kernels)
     set_count(object, "bytes", trace->step.bytes);
     set_count(object, "peak_memory", trace->peak_memory);
     set_count(object, "sequences", (size_t)trace->sequences);
+    if (trace->offloaded > 0)
+        set_count(object, "offloaded", trace->offloaded);
     if (trace->weights_and_kv > 0)
         set_count(object, "weights_and_kv", trace->weights_and_kv);
     if (lists_kernels)
@@ -94,6 +96,8 @@ static void print_trace(const char *name, const struct trace *trace, bool lists_
            step->waits, (double)step->bytes / 1e9, (double)trace->peak_memory / GIB, trace->sequences);
     if (trace->weights_and_kv > 0)
         printf(" %12.1f GB", (double)trace->weights_and_kv / 1e9);
+    if (trace->offloaded > 0)
+        printf("  (and %.1f GiB of the adapter in host memory)", (double)trace->offloaded / GIB);
     putchar('\n');
     struct recorded_kernel kernel;
     for (size_t i = 0; lists_kernels && (kernel = recorder_kernel(i)).name; i++)

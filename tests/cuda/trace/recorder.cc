@@ -39,7 +39,7 @@ size_t declared_bytes; /* for the next launch */
 
 std::map<uintptr_t, size_t> allocations;
 uintptr_t next_address = FIRST_ADDRESS;
-size_t used_memory, peak_memory;
+size_t used_memory, peak_memory, mapped_memory;
 
 /* Kernels are registered before main, and so perhaps before this file's global variables are constructed. */
 std::map<const void *, kernel_entry> &registry()
@@ -64,6 +64,24 @@ void require_no_capture()
 size_t round_to_granules(size_t size)
 {
     return (size + GRANULE - 1) / GRANULE * GRANULE;
+}
+
+bool is_device_memory(const void *address)
+{
+    return (uintptr_t)address >= FIRST_ADDRESS;
+}
+
+/* These two functions hand out and take back addresses. The second returns the size, or 0 for an unknown address. */
+void *add_allocation(size_t size)
+{
+    allocations[next_address] = size;
+    return (void *)std::exchange(next_address, next_address + round_to_granules(size) + GRANULE);
+}
+
+size_t remove_allocation(void *start)
+{
+    auto freed = allocations.extract((uintptr_t)start);
+    return freed ? freed.mapped() : 0;
 }
 
 void count_kernel(const std::string &name, size_t bytes)
@@ -107,6 +125,11 @@ recorded_kernel recorder_kernel(size_t index)
 size_t recorder_peak_memory()
 {
     return peak_memory;
+}
+
+size_t recorder_mapped_memory()
+{
+    return mapped_memory;
 }
 
 void recorder_add_kernel(const char *name, size_t bytes)
@@ -181,9 +204,7 @@ cudaError_t cudaMalloc(void **out, size_t size)
     require_no_capture();
     if (size > MEMORY - used_memory)
         return cudaErrorMemoryAllocation;
-    allocations[next_address] = size;
-    *out = (void *)next_address;
-    next_address += round_to_granules(size) + GRANULE;
+    *out = add_allocation(size);
     used_memory += round_to_granules(size);
     peak_memory = std::max(peak_memory, used_memory);
     return cudaSuccess;
@@ -192,9 +213,9 @@ cudaError_t cudaMalloc(void **out, size_t size)
 cudaError_t cudaFree(void *start)
 {
     require_no_capture();
-    auto freed = allocations.extract((uintptr_t)start);
-    used_memory -= freed ? round_to_granules(freed.mapped()) : 0;
-    return freed ? cudaSuccess : cudaErrorInvalidValue;
+    size_t size = remove_allocation(start);
+    used_memory -= round_to_granules(size);
+    return size > 0 ? cudaSuccess : cudaErrorInvalidValue;
 }
 
 cudaError_t cudaMemGetInfo(size_t *available, size_t *total)
@@ -204,30 +225,35 @@ cudaError_t cudaMemGetInfo(size_t *available, size_t *total)
     return cudaSuccess;
 }
 
-cudaError_t cudaHostAlloc(void **out, size_t size, unsigned)
+cudaError_t cudaHostAlloc(void **out, size_t size, unsigned flags)
 {
-    *out = malloc(size);
+    bool is_mapped = flags & cudaHostAllocMapped;
+    mapped_memory += is_mapped ? size : 0;
+    *out = is_mapped ? add_allocation(size) : malloc(size);
     return *out ? cudaSuccess : cudaErrorMemoryAllocation;
 }
 
 cudaError_t cudaFreeHost(void *start)
 {
-    free(start);
+    if (is_device_memory(start))
+        mapped_memory -= remove_allocation(start);
+    else
+        free(start);
     return cudaSuccess;
 }
 
-cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, cudaMemcpyKind kind, cudaStream_t)
+cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, cudaMemcpyKind, cudaStream_t)
 {
-    if (kind != cudaMemcpyDeviceToHost)
+    if (is_device_memory(to))
         recorder_require_memory(to, size);
-    if (kind != cudaMemcpyHostToDevice)
+    if (is_device_memory(from) || !is_device_memory(to))
         recorder_require_memory(from, size);
-    if (kind == cudaMemcpyDeviceToDevice) {
+    if (is_device_memory(to) && is_device_memory(from)) {
         recorder_add_kernel("cudaMemcpyAsync", 2 * size);
         return cudaSuccess;
     }
     require_no_capture();
-    if (kind == cudaMemcpyHostToDevice)
+    if (is_device_memory(to))
         totals.uploads++;
     else
         memset(to, 0, size);

@@ -32,6 +32,9 @@ struct recorded_kernel recorder_kernel(size_t index);
 /* Returns the peak of allocated memory since the device was opened, with each allocation rounded up to 2 MiB. */
 size_t recorder_peak_memory(void);
 
+/* Returns how much of the host's memory is mapped for the device at present. */
+size_t recorder_mapped_memory(void);
+
 /* These two functions are for cublas.cc. The second aborts unless the range lies within one allocation. */
 void recorder_add_kernel(const char *name, size_t bytes);
 void recorder_require_memory(const void *start, size_t size);

@@ -198,6 +198,7 @@ bool workload_trace(const struct workload *workload, const char *models, struct 
               (workload->decodes ? trace_decoding : trace_training)(&worker, out, err);
     out->step = recorder_stop();
     out->peak_memory = recorder_peak_memory();
+    out->offloaded = recorder_mapped_memory();
     stop_worker(&worker);
     return ok;
 }

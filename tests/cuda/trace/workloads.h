@@ -13,6 +13,7 @@ struct workload {
 struct trace {
     struct recorded step;
     size_t peak_memory;    /* in bytes, since the worker started */
+    size_t offloaded;      /* the bytes of adapters that are in the host's memory */
     int sequences;         /* how many sequences took part in the step */
     size_t weights_and_kv; /* the bytes of weights and KV cache that a decode step must read; 0 in training */
 };
