@@ -1,5 +1,5 @@
-/* The host side of the GPU device: opening the GPU, its memory, its one stream, the CUDA graphs captured from that
- * stream, and the packing of weights. */
+/* The host side of the GPU device: opening the GPU, its memory, its one stream, and the CUDA graphs captured from
+ * that stream. */
 #include "kernels/cuda/cuda.h"
 
 #include "base/text.h"
@@ -148,25 +148,6 @@ static void destroy_graph(struct device *device, struct graph *graph)
     CHECK(cuda_of(device), cudaGraphExecDestroy((cudaGraphExec_t)graph));
 }
 
-static size_t packed_size(const struct matrix *shape)
-{
-    return (size_t)shape->outputs * packed_stride(shape->inputs) * sizeof(uint16_t);
-}
-
-/* Packs a weight as row-major bf16, rounded to nearest, with each row padded by zeros. */
-static void pack(const struct matrix *shape, const struct matrix_source *source, void *host)
-{
-    size_t inputs = (size_t)shape->inputs;
-    bool copies = source_has_rows_of(source, DTYPE_BF16);
-    uint16_t *to = memset(host, 0, packed_size(shape));
-    for (size_t row = 0; row < (size_t)shape->outputs; row++, to += packed_stride(shape->inputs)) {
-        if (copies)
-            memcpy(to, source_output(source, row) + source->region.column * sizeof *to, inputs * sizeof *to);
-        for (size_t i = 0; !copies && i < inputs; i++)
-            to[i] = bf16_from_float(source_element(source, row, i));
-    }
-}
-
 static const void *map_weights(struct device *device, const void *host, size_t size, struct error *err)
 {
     void *view = allocate(device, size, err);
@@ -279,8 +260,8 @@ struct device *cuda_create(const struct cuda_options *options, struct error *err
         .allocate_mapped = allocate_mapped,
         .release_mapped = release_mapped,
         .weight_layout = "bf16-rows-2",
-        .packed_size = packed_size,
-        .pack = pack,
+        .packed_size = cuda_packed_size,
+        .pack = cuda_pack,
         .map_weights = map_weights,
         .unmap_weights = unmap_weights,
         .randomize = cuda_randomize,

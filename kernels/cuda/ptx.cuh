@@ -78,3 +78,11 @@ __device__ __forceinline__ unsigned pack_bf16(float low, float high)
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
 }
+
+/* Returns a b + c for each of two pairs of bf16 numbers, rounded once. Subnormal numbers are kept. */
+__device__ __forceinline__ unsigned fma_bf16(unsigned a, unsigned b, unsigned c)
+{
+    unsigned pair;
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(pair) : "r"(a), "r"(b), "r"(c));
+    return pair;
+}

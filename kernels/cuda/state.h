@@ -9,6 +9,7 @@ extern "C" {
 #endif
 
 #include "base/memory.h"
+#include "kernels/cuda/weights.h"
 #include "kernels/device.h"
 
 /* The largest head size of attention, and the largest key size of a scan or value size of the delta rule. */
@@ -18,12 +19,6 @@ extern "C" {
 /* A sum of squares is cut into at most this many partial sums. The number is fixed, so that every GPU adds in the same
  * order. */
 #define MAX_PARTIAL_SUMS 4096
-
-/* Returns the row stride, in elements, of a packed weight, which is bf16 and row-major, with rows padded by zeros. */
-static inline HOST_DEVICE size_t packed_stride(int inputs)
-{
-    return tensor_stride(inputs);
-}
 
 struct cuda {
     cudaStream_t stream;
@@ -60,8 +55,6 @@ void blas_destroy(struct device *device, struct blas *blas);
 /* Writes cuBLASLt's version, the number of prepared shapes in each tier (linear/algorithms.h), and a hash of the
  * choices that decide the bits of their results. */
 void blas_describe(const struct cuda *cuda, char *text, size_t size);
-
-void cuda_randomize(struct device *device, const struct matrix *packed, const struct random_matrix *random);
 
 /* Each of these functions fills in one of the device's tables of operations. */
 void cuda_install_linear(struct device *device);

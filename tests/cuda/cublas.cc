@@ -6,6 +6,7 @@
  *
  *     admitted   the invariant one for any number of rows, after faulty ones (the default)
  *     pinned     the invariant one only for thousands of rows
+ *     mma        an invariant one that sums as a chain of mma does, after one that does not
  *     faulty     only those that are not batch-invariant
  *     none       the heuristic fails */
 #include "tests/cuda/stand_in.h"
@@ -38,6 +39,7 @@ enum kind {
     OTHER_ORDER, /* batch-invariant, but in another order than INVARIANT */
     BY_SIZE,     /* matches INVARIANT only up to 16 rows */
     BY_POSITION, /* matches INVARIANT except in the last rows, if they do not fill a tile of 4 */
+    LIKE_MMA,    /* batch-invariant, in the order of the stand-in's mma */
 };
 
 constexpr int64_t MANY_ROWS = 4096, REFUSED_MULTIPLES = 7;
@@ -52,10 +54,12 @@ std::vector<kind> proposals_for(int64_t rows)
         return {FAILED, SPLIT, INVARIANT};
     if (mode == "pinned")
         return rows < MANY_ROWS ? std::vector{OTHER_ORDER} : std::vector{BY_POSITION, INVARIANT};
+    if (mode == "mma")
+        return {INVARIANT, LIKE_MMA};
     if (mode == "faulty")
         return {BY_SIZE, BY_POSITION};
     if (mode != "none")
-        stand_in::refuse("STAND_IN_CUBLAS must be admitted, pinned, faulty or none");
+        stand_in::refuse("STAND_IN_CUBLAS must be admitted, pinned, mma, faulty or none");
     return {};
 }
 
@@ -118,6 +122,23 @@ NO_SANITIZE void multiply(const float *__restrict a, const uint16_t *b, int64_t 
         float factor = bf16_to_float(b[k]);
         for (int64_t i = 0; i < width; i++)
             sums[i] += a[k * width + i] * factor;
+    }
+}
+
+/* Follows multiply_warp in instructions.cc. */
+NO_SANITIZE void multiply_like_mma(const float *a, const uint16_t *b, int64_t k_size, float *sums, int64_t width)
+{
+    for (int64_t i = 0; i < width; i++) {
+        sums[i] = 0;
+        for (int64_t first = 0; first < k_size; first += 16) {
+            float sum = 0;
+            for (int pair = 0; pair < 8; pair++) {
+                const int64_t k = first + pair / 2 * 2 + pair % 2 * 8;
+                sum += (k < k_size ? a[k * width + i] * bf16_to_float(b[k]) : 0) +
+                       (k + 1 < k_size ? a[(k + 1) * width + i] * bf16_to_float(b[k + 1]) : 0);
+            }
+            sums[i] += sum;
+        }
     }
 }
 
@@ -236,8 +257,12 @@ cublasStatus_t cublasLtMatmul(cublasLtHandle_t, cublasLtMatmulDesc_t operation, 
         std::vector<float> weights(a_shape.rows * a_shape.columns), sums(out.rows);
         convert_weights((const uint16_t *)a, a_shape, transposed, weights.data());
         for (int64_t column = 0; column < out.columns; column++) {
-            multiply(weights.data(), (const uint16_t *)b + column * b_shape.pitch, b_shape.rows,
-                     first_k(chosen, column, out.columns, b_shape.rows), sums.data(), out.rows);
+            const uint16_t *factors = (const uint16_t *)b + column * b_shape.pitch;
+            if (chosen == LIKE_MMA)
+                multiply_like_mma(weights.data(), factors, b_shape.rows, sums.data(), out.rows);
+            else
+                multiply(weights.data(), factors, b_shape.rows, first_k(chosen, column, out.columns, b_shape.rows),
+                         sums.data(), out.rows);
             store(sums.data(), d, out, column);
         }
     });

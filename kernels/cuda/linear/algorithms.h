@@ -21,6 +21,7 @@ struct blas_shape {
     int outputs, inputs;
     bool backward;
     enum dtype result;
+    bool quantized; /* cuBLAS must then also match our own grouped GEMM, which serves the smaller batches */
 
     enum tier tier;
     int max_rows; /* per call; the last bucket ends at this number */

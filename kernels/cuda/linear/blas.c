@@ -10,9 +10,13 @@
 #define WORKSPACE_SIZE (4 * MIB) /* small, since split-K is never used */
 #define ALIGNMENT 16             /* in bytes, of every row of every operand */
 
+/* The memory plan's allowance for libraries covers this much scratch. A larger quantized weight is never widened. */
+#define MAX_SCRATCH_SIZE (256 * MIB)
+
 struct blas {
     cublasLtHandle_t handle;
-    void *workspace;
+    void *workspace, *scratch;
+    size_t scratch_size;
     struct blas_shape *shapes;
 };
 
@@ -58,6 +62,7 @@ void blas_destroy(struct device *device, struct blas *blas)
         free(shape);
     }
     device->release(device, blas->workspace);
+    device->release(device, blas->scratch);
     CHECK_BLAS(cuda_of(device), cublasLtDestroy(blas->handle));
     free(blas);
 }
@@ -145,31 +150,63 @@ cublasStatus_t blas_try(const struct cuda *cuda, const struct blas_shape *shape,
                           WORKSPACE_SIZE, cuda->stream);
 }
 
+static bool is_quantized(struct matrix weight)
+{
+    return weight.quantization.format != FORMAT_PLAIN;
+}
+
 static const struct blas_shape *find_shape(const struct blas *blas, struct matrix weight, bool backward,
                                            enum dtype result)
 {
     const struct blas_shape *shape = blas->shapes;
-    while (shape && !(shape->outputs == weight.outputs && shape->inputs == weight.inputs &&
-                      shape->backward == backward && shape->result == result))
+    while (shape &&
+           !(shape->outputs == weight.outputs && shape->inputs == weight.inputs && shape->backward == backward &&
+             shape->result == result && shape->quantized == is_quantized(weight)))
         shape = shape->next;
     return shape;
+}
+
+static bool reserve_scratch(struct device *device, size_t size, struct error *err)
+{
+    struct blas *blas = cuda_of(device)->blas;
+    if (size <= blas->scratch_size)
+        return true;
+    void *larger = device->allocate(device, size, err);
+    if (!larger)
+        return false;
+    device->release(device, blas->scratch);
+    blas->scratch = larger;
+    blas->scratch_size = size;
+    return true;
 }
 
 bool blas_prepare(struct device *device, struct matrix weight, bool backward, enum dtype result, struct error *err)
 {
     struct blas *blas = cuda_of(device)->blas;
-    if (weight.outputs == 0 || weight.inputs == 0 || find_shape(blas, weight, backward, result))
+    size_t widened =
+        is_quantized(weight) ? (size_t)weight.outputs * packed_stride(weight.inputs) * sizeof(uint16_t) : 0;
+    if (weight.outputs == 0 || weight.inputs == 0 || widened > MAX_SCRATCH_SIZE ||
+        find_shape(blas, weight, backward, result))
         return true;
     struct blas_shape *shape = memory_new(1, sizeof *shape, err);
     if (!shape)
         return false;
-    *shape = (struct blas_shape){weight.outputs, weight.inputs, backward, result, .next = blas->shapes};
-    if (!probe_shape(device, shape, weight.data, err)) {
+    *shape = (struct blas_shape){weight.outputs, weight.inputs,        backward,
+                                 result,         is_quantized(weight), .next = blas->shapes};
+    if (!probe_shape(device, shape, shape->quantized ? NULL : weight.data, err) ||
+        (shape->tier != TIER_OWN && !reserve_scratch(device, widened, err))) {
         free(shape);
         return false;
     }
     blas->shapes = shape;
     return true;
+}
+
+void *blas_scratch(struct device *device, struct matrix weight, bool backward, enum dtype result)
+{
+    const struct blas *blas = cuda_of(device)->blas;
+    const struct blas_shape *shape = find_shape(blas, weight, backward, result);
+    return shape && shape->tier != TIER_OWN ? blas->scratch : NULL;
 }
 
 static bool rows_are_aligned(struct tensor tensor)

@@ -17,8 +17,13 @@ static inline struct matrix blas_matrix_of(const struct linear *op)
     return all;
 }
 
-/* Chooses the algorithms for a shape, unless they have been chosen already. Fails only for lack of memory. */
+/* Chooses the algorithms for a shape, unless they have been chosen already. Fails only for lack of memory. A quantized
+ * weight's shape has algorithms of its own, which multiply by the widened weight. */
 bool blas_prepare(struct device *device, struct matrix weight, bool backward, enum dtype result, struct error *err);
+
+/* Returns the buffer into which a quantized weight is widened for blas_multiply, or NULL if cuBLAS does not serve its
+ * shape. All shapes share the buffer. */
+void *blas_scratch(struct device *device, struct matrix weight, bool backward, enum dtype result);
 
 /* Runs the GEMM. Returns false, and does nothing, if cuBLAS does not serve this shape or these tensors' alignment,
  * which never depends on the number of rows. */
@@ -30,6 +35,9 @@ bool blas_multiply(struct device *device, struct matrix weight, bool backward, s
 
 void probe_fill_in(struct device *device, struct tensor in);
 void probe_fill_weight(struct device *device, struct tensor weight, bool backward);
+
+/* Multiplies by a plain weight with our own grouped GEMM. */
+void probe_multiply(struct device *device, struct matrix weight, bool backward, struct tensor in, struct tensor out);
 
 /* Sets `*differs` unless every row r of `out` has the same bits as row r % PROBE_PATTERNS of `expected`. Then
  * overwrites `out` with NaNs. */

@@ -5,7 +5,10 @@
  * Each bucket of row counts then takes the first of its candidates that matches the reference, or else the reference.
  * To match, an algorithm must give each test row the reference's bits at every position in the batch, with both the
  * smallest and the largest row count of the bucket. Nothing is timed, so the same GPU and library always lead to the
- * same reference. */
+ * same reference.
+ *
+ * For a quantized weight, the bits to match are those of our own grouped GEMM, and the reference must match them too.
+ */
 #include "kernels/cuda/linear/algorithms.h"
 
 #define REFERENCE_ROWS 4096
@@ -83,7 +86,7 @@ static bool try_reference(const struct probe *probe, const cublasLtMatmulAlgo_t 
     shape->reference = *reference;
     shape->tier = TIER_PINNED;
     shape->max_rows = 0;
-    if (!try_multiply(probe, reference, 0, MIN_ROWS, probe->expected))
+    if (!shape->quantized && !try_multiply(probe, reference, 0, MIN_ROWS, probe->expected))
         return false;
     for (int bucket = 0; shape->max_rows < probe->max_rows; bucket++)
         if (!choose_for_bucket(probe, bucket))
@@ -131,6 +134,9 @@ bool probe_shape(struct device *device, struct blas_shape *shape, const void *we
     probe.differs = flag.data;
     probe_fill_in(device, probe.in);
     probe_fill_weight(device, test_weight, shape->backward);
+    if (shape->quantized)
+        probe_multiply(device, (struct matrix){probe.weight, DTYPE_BF16, shape->outputs, shape->inputs},
+                       shape->backward, tensor_rows(probe.in, 0, MIN_ROWS), probe.expected);
 
     cublasLtMatmulAlgo_t references[MAX_CANDIDATES];
     int count = blas_candidates(cuda_of(device), shape, REFERENCE_ROWS, references);

@@ -5,9 +5,15 @@
  *     experts    the grouped GEMM, whose epilogue does all of that, and then, if `out` has the batch's rows,
  *                the sum of each row's permuted rows
  *
- * The grouped GEMM is also the fallback for cuBLAS. Whether it is used depends on the shape, and never on the batch. */
+ * The grouped GEMM is also the fallback for cuBLAS. Whether it is used depends on the shape, and never on the batch.
+ *
+ * cuBLAS cannot read quantized weights. With few rows, the time goes into reading the weights, and the grouped GEMM
+ * reads just the quantized bytes. With many, cuBLAS is faster, even after the matrix has been widened into a scratch
+ * buffer for it. The two may take turns only on a shape for which the probe has found that they give the same bits. */
 #include "kernels/cuda/linear/blas.h"
 #include "kernels/cuda/linear/projection.cuh"
+
+constexpr int MIN_ROWS_TO_WIDEN = 512;
 
 static projection make_projection(const struct linear *op, bool backward, struct tensor in, struct tensor intermediate,
                                   struct tensor out)
@@ -23,7 +29,9 @@ static projection make_projection(const struct linear *op, bool backward, struct
                       backward ? NULL : part->bias,
                       part->lora,
                       column,
-                      part->weight.outputs};
+                      part->weight.outputs,
+                      strip_layout_of(&part->weight)};
+        p.weight_bytes += cuda_packed_size(&part->weight);
         if (part->lora >= 0)
             p.spans = op->spans;
     }
@@ -67,6 +75,42 @@ static size_t workspace(const struct device *, const struct linear *op, bool bac
     return MAX(permuted, backward ? tensor_extent(summed_intermediate_of(op)) : 0);
 }
 
+/* Returns whether the parts, widened end to end, can stand for the quantized ones. In the backward pass, the grouped
+ * GEMM starts a new mma at each part, which must not change how the terms are grouped. */
+static bool may_widen(const projection &p)
+{
+    bool same_sums = true;
+    for (int i = 0; p.backward && i < p.part_count; i++)
+        same_sums = same_sums && p.parts[i].column % 16 == 0;
+    return same_sums && quantized_parts(p) == p.part_count;
+}
+
+/* Computes a dense projection without its epilogue. Returns false, and does nothing, if cuBLAS does not serve it. */
+static bool multiply_dense(struct device *device, const struct linear *op, projection p)
+{
+    struct matrix all = blas_matrix_of(op);
+    if (quantized_parts(p) == 0)
+        return blas_multiply(device, all, p.backward, p.in, p.out);
+    bf16 *widened = may_widen(p) ? (bf16 *)blas_scratch(device, all, p.backward, p.out.dtype) : NULL;
+    if (!widened)
+        return false;
+    if (p.in.rows >= MIN_ROWS_TO_WIDEN) {
+        for (int i = 0; i < op->part_count; i++)
+            launch_widen(device, op->parts[i].weight, widened + p.parts[i].column * packed_stride(p.inputs));
+        all.data = widened;
+        if (blas_multiply(device, all, p.backward, p.in, p.out))
+            return true;
+    }
+    p.spans = {};
+    p.intermediate = {};
+    p.activation = {};
+    p.stores_out = true;
+    for (projection_part &part : p.parts)
+        part.bias = NULL;
+    launch_grouped_gemm(device, p, NULL);
+    return true;
+}
+
 static void project(struct device *device, const struct linear *op, projection p)
 {
     launch_lora_shrink(device, p, op->routing);
@@ -83,7 +127,7 @@ static void project(struct device *device, const struct linear *op, projection p
     }
     /* Few dense projections accumulate, and most of those, such as a router's backward pass, have so little depth that
      * all the time goes into moving the result. The grouped GEMM reads and writes it just once. */
-    if (!op->routing && !p.accumulates && blas_multiply(device, blas_matrix_of(op), p.backward, p.in, p.out))
+    if (!op->routing && !p.accumulates && multiply_dense(device, op, p))
         launch_lora_expand(device, p);
     else
         launch_grouped_gemm(device, p, op->routing);
@@ -117,8 +161,17 @@ static void lora_gradients(struct device *device, const struct linear *op, const
 
 static bool prepare(struct device *device, const struct linear *op, struct error *err)
 {
-    return op->routing || (blas_prepare(device, blas_matrix_of(op), false, op->y.dtype, err) &&
-                           blas_prepare(device, blas_matrix_of(op), true, DTYPE_BF16, err));
+    const int quantized = quantized_parts(make_projection(op, false, op->x, {}, op->y));
+    if (op->routing || (quantized > 0 && quantized < op->part_count))
+        return true;
+    return blas_prepare(device, blas_matrix_of(op), false, op->y.dtype, err) &&
+           blas_prepare(device, blas_matrix_of(op), true, DTYPE_BF16, err);
+}
+
+void probe_multiply(struct device *device, struct matrix weight, bool backward, struct tensor in, struct tensor out)
+{
+    struct linear op = {{{weight, NULL, -1}}, 1};
+    launch_grouped_gemm(device, make_projection(&op, backward, in, {}, out), NULL);
 }
 
 void cuda_install_linear(struct device *device)

@@ -17,11 +17,13 @@ struct projection_part {
     const float *bias;
     int lora;
     int column, outputs; /* the part's first column among all parts' outputs, and its width */
+    strip_layout layout; /* if the format is not plain, `weight` has this layout */
 };
 
 struct projection {
     projection_part parts[LINEAR_MAX_PARTS];
     int part_count, inputs;
+    size_t weight_bytes; /* of all the parts, for one expert */
     bool backward;
     struct lora_spans spans; /* empty if no part is ever trained */
     struct tensor in, intermediate, out;
@@ -45,6 +47,19 @@ void launch_lora_expand(struct device *device, const projection &op);
 void launch_grouped_gemm(struct device *device, const projection &op, const struct routing *routing);
 void launch_lora_gradients(struct device *device, const projection &forward, const projection &backward,
                            const struct routing *routing, struct tensor summed_intermediate);
+
+/* These two functions are in quantized_gemm.cu. launch_grouped_gemm calls the first if a part is quantized. The second
+ * writes a quantized matrix to `to` in the layout of a plain one. */
+void launch_quantized_gemm(struct device *device, const projection &op, const struct routing *routing);
+void launch_widen(struct device *device, const struct matrix &matrix, bf16 *to);
+
+static inline int quantized_parts(const projection &op)
+{
+    int count = 0;
+    for (int part = 0; part < op.part_count; part++)
+        count += op.parts[part].layout.quantization.format != FORMAT_PLAIN;
+    return count;
+}
 
 /* Sets each row of `out` to the sum of its permuted rows in `permuted`, best expert first, or adds that sum if
  * `accumulates`. `permuted` must be a whole tensor, not a view of some columns. */

@@ -57,3 +57,11 @@ __forceinline__ unsigned pack_bf16(float low, float high)
     second = high != high ? 0x7fff : (second + 0x7fff + (second >> 16 & 1)) >> 16;
     return first | second << 16;
 }
+
+/* The result is first rounded to fp32, which makes no difference to a bare product or to a sum of small integers. */
+__forceinline__ unsigned fma_bf16(unsigned a, unsigned b, unsigned c)
+{
+    return pack_bf16(
+        fmaf(__uint_as_float(a << 16), __uint_as_float(b << 16), __uint_as_float(c << 16)),
+        fmaf(__uint_as_float(a & 0xffff0000), __uint_as_float(b & 0xffff0000), __uint_as_float(c & 0xffff0000)));
+}
