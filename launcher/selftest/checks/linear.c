@@ -170,6 +170,26 @@ static void check_quantized_edges(struct harness *h)
     }
 }
 
+/* With this many rows, a GPU may widen the weights for cuBLAS, whose bits the fewer rows of decoding must match. */
+static void check_quantized_tall(struct harness *h)
+{
+    const struct quantization fp8 = {FORMAT_FP8, SCALE_F32, 32, 9};
+    RUN_SHAPE(h, NETWORK_DENSE, 520, 70, {32, 13}, 5, DTYPE_BF16, .biased = true, .quantization = {fp8, fp8});
+}
+
+/* The rows take both sizes of a GPU's tiles. */
+static void check_quantized_aligned(struct harness *h)
+{
+    const struct quantization fp8 = {FORMAT_FP8, SCALE_F32, 128}, mxfp4 = {FORMAT_MXFP4, SCALE_E8M0, 32},
+                              int4 = {FORMAT_INT4, SCALE_BF16, 32};
+    for (int rows = 128; rows >= 32; rows /= 4) {
+        RUN_SHAPE(h, NETWORK_DENSE, rows, 384, {128, 64}, 32, DTYPE_BF16, .layout = LAYOUT_REGULAR,
+                  .quantization = {fp8, fp8});
+        RUN_SHAPE(h, NETWORK_EXPERTS, rows, 256, {64, 64}, 32, DTYPE_BF16, .layout = LAYOUT_REGULAR,
+                  .routing = {NULL, 2, 2, 0, 2, .normalizes = true}, .quantization = {mxfp4, mxfp4, int4});
+    }
+}
+
 static void check_linear_edges(struct harness *h)
 {
     /* Rows, inputs, outputs and LoRA rank, on both sides of every tile and block. The types of weights take turns. */
@@ -197,6 +217,8 @@ const struct check linear_checks[] = {
     {"experts-aligned", check_experts_aligned},
     {"quantized", check_quantized},
     {"quantized-edges", check_quantized_edges, UNIT_TESTS_ONLY},
+    {"quantized-tall", check_quantized_tall},
+    {"quantized-aligned", check_quantized_aligned},
     {"linear-edges", check_linear_edges, UNIT_TESTS_ONLY},
     {0},
 };
