@@ -28,8 +28,15 @@ def traces():
 
 def test_every_workload_fits_in_78_gib(traces):
     sequences = {"train-8b": 8, "decode-8b-1": 1, "decode-8b-256": 256, "train-30b": 8, "train-9b-32k": 1}
+    sequences |= {"train-oss-20b": 1, "train-oss-120b": 1}
     assert {name: trace["sequences"] for name, trace in traces.items()} == sequences
     assert all(trace["peak_memory"] <= 78 << 30 for trace in traces.values())
+
+
+def test_only_the_largest_adapter_is_offloaded(traces):
+    """gpt-oss-120b has 41 million parameters for each unit of LoRA rank, each with a weight and two moments in fp32."""
+    offloaded = {name: trace["offloaded"] for name, trace in traces.items() if "offloaded" in trace}
+    assert offloaded == {"train-oss-120b": pytest.approx(41e6 * 32 * 12, rel=0.01)}
 
 
 @pytest.mark.parametrize(

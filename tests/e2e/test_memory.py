@@ -222,7 +222,7 @@ def test_a_long_pass_leaves_room_for_as_many_runs_and_one_more_fails_alone(on_st
 def test_a_run_that_is_too_large_for_the_gpu_is_offloaded_and_no_bit_changes(on_stand_in):
     """The run takes more than the whole of the smaller GPU."""
     results = []
-    for memory in (SMALL_GPU // 6, SMALL_GPU):
+    for memory in (14 * 2**20, SMALL_GPU):
         with on_stand_in("--token-budget", 16, ranks=2, env={"STAND_IN_MEMORY": str(memory)}) as server:
             run = Run(server, rank=256)
             run.backward(random_data(1, [9]))

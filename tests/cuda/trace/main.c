@@ -9,9 +9,13 @@
 #include <stdlib.h>
 
 static const struct workload workloads[] = {
-    {"train-8b", "Qwen3-8B", false, 8, 2048},        {"decode-8b-1", "Qwen3-8B", true, 1, 1024},
-    {"decode-8b-256", "Qwen3-8B", true, 256, 1024},  {"train-30b", "Qwen3-30B-A3B", false, 8, 2048},
+    {"train-8b", "Qwen3-8B", false, 8, 2048},
+    {"decode-8b-1", "Qwen3-8B", true, 1, 1024},
+    {"decode-8b-256", "Qwen3-8B", true, 256, 1024},
+    {"train-30b", "Qwen3-30B-A3B", false, 8, 2048},
     {"train-9b-32k", "Qwen3.5-9B", false, 1, 32768},
+    {"train-oss-20b", "gpt-oss-20b", false, 1, 16384},
+    {"train-oss-120b", "gpt-oss-120b", false, 1, 16384},
 };
 
 struct request {
