@@ -14,6 +14,7 @@ struct matcher {
     const char *pattern; /* what is left of it */
     const char *name;
     size_t length;
+    bool has_alternatives; /* without any, the first mismatch settles it */
 };
 
 static bool escape_matches(char escape, char letter)
@@ -68,7 +69,7 @@ static positions match_letters(struct matcher *m, positions before)
 static positions match_group(struct matcher *m, positions before, int depth) /* NOLINT(misc-no-recursion): bounded */
 {
     positions done = 0, now = before;
-    while (*m->pattern && !take(m, ')') && (now || depth > 0 || strchr(m->pattern, '|'))) {
+    while (*m->pattern && !take(m, ')') && (now || depth > 0 || m->has_alternatives)) {
         positions previous = now;
         if (take(m, '|')) {
             done |= now;
@@ -90,7 +91,7 @@ static positions match_group(struct matcher *m, positions before, int depth) /* 
 
 bool name_pattern_matches(const char *pattern, const char *name, bool whole_parts)
 {
-    struct matcher m = {pattern, name, strlen(name)};
+    struct matcher m = {pattern, name, strlen(name), strchr(pattern, '|') != NULL};
     positions ends = m.length <= MAX_NAME ? match_group(&m, 1, 0) : 0;
     for (size_t i = 0; ends && i <= m.length; i++)
         if (ends >> i & 1 && (!whole_parts || i == m.length || name[i] == '.' || (i > 0 && name[i - 1] == '.')))
