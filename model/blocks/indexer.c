@@ -129,21 +129,21 @@ struct indexer_state indexer_allocate(const struct block *block, const struct in
     return t;
 }
 
-static struct indexer indexer_of(const struct block *block, const struct indexer_state *t)
+static struct indexer indexer_of(const struct block *block, const struct indexer_state *state)
 {
     const struct pass *pass = block->pass;
-    const struct indexer_settings *s = t->settings;
+    const struct indexer_settings *s = state->settings;
     const struct cache_spec *cache = &block->spec->cache;
-    const struct weight *weights = block->weights + t->first_tensor;
+    const struct weight *weights = block->weights + state->first_tensor;
     bool is_dsa = s->kind == INDEXER_DSA;
     return (struct indexer){
         .shape = s->shape,
         .batch = &pass->description,
         .cache = {pass->batch->kv_plane_stride, block_cache_start(block).planes + cache->planes - planes_of(s, cache)},
         .keys_per_plane = indexer_keys_per_plane(s->shape.size, cache->plane_width),
-        .q = t->mask.bits ? tensor_columns(t->q, 0, s->shape.heads * s->shape.size) : (struct tensor){0},
-        .k = t->k,
-        .weights = t->weights,
+        .q = state->mask.bits ? tensor_columns(state->q, 0, s->shape.heads * s->shape.size) : (struct tensor){0},
+        .k = state->k,
+        .weights = state->weights,
         .query_norm = is_dsa ? NULL : weights[QUERY_NORM].vector,
         .key_norm = weights[KEY_NORM].vector,
         .key_bias = is_dsa ? weights[KEY_BIAS].vector : NULL,
@@ -155,23 +155,23 @@ static struct indexer indexer_of(const struct block *block, const struct indexer
     };
 }
 
-void indexer_forward(const struct block *block, const struct indexer_state *t, struct tensor query_input)
+void indexer_forward(const struct block *block, const struct indexer_state *state, struct tensor query_input)
 {
     struct device *device = block->device;
     const struct pass *pass = block->pass;
-    if (!t->k.data || (t->settings->shares && pass->is_recomputing)) /* a shared mask lasts through the pass */
+    if (!state->k.data || (state->settings->shares && pass->is_recomputing)) /* a shared mask lasts through the pass */
         return;
-    if (t->q.data)
-        block_project(block, t->first_tensor + Q, query_input, t->q);
-    if (t->settings->kind == INDEXER_DSA)
-        block_project(block, t->first_tensor + K, pass->normed, t->k);
-    if (t->weights.data)
-        block_project(block, t->first_tensor + WEIGHTS, pass->normed, t->weights);
-    struct indexer op = indexer_of(block, t);
+    if (state->q.data)
+        block_project(block, state->first_tensor + Q, query_input, state->q);
+    if (state->settings->kind == INDEXER_DSA)
+        block_project(block, state->first_tensor + K, pass->normed, state->k);
+    if (state->weights.data)
+        block_project(block, state->first_tensor + WEIGHTS, pass->normed, state->weights);
+    struct indexer op = indexer_of(block, state);
     device->indexer.prepare(device, &op);
-    for (int first = 0; t->mask.bits && first < block->rows; first += t->scores.rows) {
-        struct tensor scores = tensor_rows(t->scores, 0, MIN(t->scores.rows, block->rows - first));
+    for (int first = 0; state->mask.bits && first < block->rows; first += state->scores.rows) {
+        struct tensor scores = tensor_rows(state->scores, 0, MIN(state->scores.rows, block->rows - first));
         device->indexer.score(device, &op, first, scores);
-        device->indexer.select(device, &op, first, scores, t->mask);
+        device->indexer.select(device, &op, first, scores, state->mask);
     }
 }

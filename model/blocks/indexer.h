@@ -31,6 +31,12 @@ bool indexer_read_qsa(const json_t *json, const struct rope_settings *rope, stru
 bool indexer_read_dsa(const json_t *json, const struct rope_settings *rope, struct indexer_settings *out,
                       struct error *err);
 
+/* Returns the most positions that a row selects, or 0 without an indexer. */
+static inline int indexer_max_selected(const struct indexer_settings *settings)
+{
+    return settings->kind == INDEXER_NONE ? 0 : (settings->shape.budget + 1) * settings->shape.group - 1;
+}
+
 /* Adds the indexer to a block that has described the rest of itself: up to six tensors from `first_tensor` on, and its
  * planes after the block's own. `query_inputs` is the width of the `query_input` of indexer_forward. */
 void indexer_describe(const struct model_config *config, const struct indexer_settings *settings, int first_tensor,

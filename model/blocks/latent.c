@@ -20,6 +20,7 @@ static const struct setting settings_table[] = {
     SETTING("rope_interleaved", latent_settings, interleaved),
     UNHASHED_SETTING(latent_settings, has_bias), /* biases are hashed from the tensor list */
     ROPE_SETTINGS(latent_settings),
+    INDEXER_SETTINGS(latent_settings),
     {0},
 };
 
@@ -61,7 +62,7 @@ static bool check_device(const void *settings, const struct device *device, stru
 }
 
 /* Without a query latent, Q_DOWN gives the queries themselves, and there is no Q_NORM or Q_UP. */
-enum { Q_DOWN, KV_DOWN, Q_NORM, KV_NORM, Q_UP, K_UP, V_UP, O };
+enum { Q_DOWN, KV_DOWN, Q_NORM, KV_NORM, Q_UP, K_UP, V_UP, O, INDEXER /* the first of the indexer's tensors */ };
 
 /* kv_b_proj has, for each head, the rows of its key and then those of its value. */
 static void describe_up_projections(const struct latent_shape *shape, struct range heads, struct tensor_spec *t)
@@ -104,6 +105,7 @@ static void describe(const struct model_config *config, const void *settings, st
                                      (compressed + shape->latent) * heads.count};
     out->rope = s->rope;
     out->max_ranks = shape->heads;
+    indexer_describe(config, &s->indexer, INDEXER, s->query_latent, out);
 }
 
 /* `struct latent_attention` in kernels/ops/latent.h says what most of these hold. */
@@ -112,6 +114,7 @@ struct latent_tensors {
     float *logsumexps;
     struct tensor query_latent; /* scratch: Q_DOWN's output after its norm */
     struct tensor dout, dq, ddown;
+    struct indexer_state indexer;
 };
 
 BLOCK_STATE(struct latent_tensors, tensors_of)
@@ -135,6 +138,8 @@ static struct latent_attention attention_of(const struct block *block)
         .key_weights = block->weights[K_UP].matrix,
         .value_weights = block->weights[V_UP].matrix,
         .scale = (float)(rope_softmax_factor(&s->rope) / sqrt(s->shape.key + s->shape.rope)),
+        .selection = t->indexer.mask,
+        .max_selected = indexer_max_selected(&s->indexer),
         .out = t->out,
         .logsumexps = t->logsumexps,
         .workspace = pass->workspace,
@@ -160,6 +165,7 @@ static void allocate(struct block *block, struct bump_allocator *kept, struct bu
     t->keys = block_alloc_activations(block, kept, block->pass->description.paged ? 0 : block_width(block, KV_DOWN));
     t->out = block_alloc_activations(block, kept, block->spec->tensors[O].shard.inputs.count);
     t->query_latent = block_alloc_activations(block, scratch, s->query_latent);
+    t->indexer = indexer_allocate(block, &s->indexer, INDEXER, kept, scratch);
     struct latent_attention op = attention_of(block);
     pass_need_workspace(block->pass, block->device->latent.workspace(block->device, &op));
     if (!block->trains)
@@ -189,6 +195,7 @@ static void forward(const struct block *block, struct tensor y)
         device->rows.norm(device, &norm);
         block_project(block, Q_UP, t->query_latent, t->q);
     }
+    indexer_forward(block, &t->indexer, t->query_latent);
     device->latent.prepare(device, &op);
     device->latent.forward(device, &op);
     block_project(block, O, t->out, y);

@@ -1,7 +1,7 @@
 /* Multi-head latent attention, as in DeepSeek-V3: see kernels/ops/latent.h. */
 #pragma once
 
-#include "model/block_kind.h"
+#include "model/blocks/indexer.h"
 
 struct latent_settings {
     struct latent_shape shape;
@@ -9,6 +9,7 @@ struct latent_settings {
     bool interleaved; /* RoPE rotates adjacent elements */
     bool has_bias;    /* on the projections to the latents, and on the output projection */
     struct rope_settings rope;
+    struct indexer_settings indexer; /* for sparse attention; only with a query latent */
 };
 
 extern const struct block_kind latent_block;

@@ -1,37 +1,18 @@
 """When a worker's memory pool is short, training recomputes more and sampling shrinks before any request fails."""
 
-import re
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
 import pytest
 import tinker
 
 from support.data import random_data, random_tokens, same_bits
+from support.memory import OPTIONS, last_recomputation, size_in, with_pool
 from support.models import write_model
 from support.runs import Run, draw
 from support.stand_in import needs_cuda_toolkit
 
-UNITS = {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 SMALL_GPU = 64 * 2**20
 SHORTAGE = "a pass needs memory that other adapters hold"
-OPTIONS = ("--token-budget", 16, "--threads", 1, "--snapshot-interval", "1h", "--log-level", "debug")
-
-
-def size_in(log, pattern):
-    number, unit = re.findall(pattern.replace("SIZE", r"([\d.]+) (\w+)"), log)[-1]
-    return int(float(number) * UNITS[unit])
-
-
-def last_recomputation(server):
-    return tuple(map(int, re.findall(r"activations of (\d+) layer\(s\) and one input in (\d+)", server.log())[-1]))
-
-
-def with_pool(private, size, *options, workers=1, replicas=1, **how):
-    """Returns a server whose workers each have about `size` bytes beside their weights."""
-    options = (*OPTIONS, "--ranks-per-replica", workers // replicas, *options)
-    with private(*options, "--host-memory", "64M", ranks=1 + workers, **how) as server:
-        fixed = 2**26 - workers * size_in(server.log(), "a worker has SIZE beside its weights")
-    return private(*options, "--host-memory", f"{int(fixed + workers * size) // 1024}K", ranks=1 + workers, **how)
 
 
 @pytest.fixture(scope="module")
