@@ -25,6 +25,23 @@ SHAPES = {
         norm_topk_prob=True,
         vocab_size=VOCABULARY,
     ),
+    # GLM-5.3 at an eighth of its width. The budget is half of a datum, so that the indexer has to choose.
+    "glm": transformers.GlmMoeDsaConfig(
+        num_hidden_layers=5,
+        first_k_dense_replace=1,
+        indexer_types=["full", "full", "shared", "shared", "shared"],
+        hidden_size=768,
+        intermediate_size=1536,
+        num_attention_heads=8,
+        num_key_value_heads=8,
+        q_lora_rank=256,
+        kv_lora_rank=512,
+        index_n_heads=4,
+        index_topk=128,
+        n_routed_experts=32,
+        moe_intermediate_size=256,
+        vocab_size=VOCABULARY,
+    ),
     # gpt-oss-20b, scaled down.
     "gpt-oss": transformers.GptOssConfig(
         num_hidden_layers=6,
