@@ -15,6 +15,7 @@ struct family_name {
 /* What the names of a model's tensors start with: "model." and "" in most files. */
 struct family_prefixes {
     const char *model, *output;
+    const char *layers; /* what follows `model` for a layer's tensors, before its number; NULL for "layers." */
 };
 
 struct family {

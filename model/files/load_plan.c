@@ -259,15 +259,21 @@ static bool add_embedding(struct load_plan *plan, struct weights *weights, struc
            add_tensor(plan, tensor, &(struct matrix_shard){plan->shard->vocabulary, {0, config->hidden_size}}, err);
 }
 
-/* Takes the family's prefixes under which the files have the first tensor of the output layer, or else the usual. */
+/* Returns whether the files have the first tensor of a layer under the plan's prefixes. */
+static bool files_have_layer(const struct load_plan *plan, int layer)
+{
+    struct tensor_cursor at = {layer};
+    return shard_next_tensor(plan->config, plan->shard, &at) &&
+           !files_lack(plan, tensor_name_of(plan->config, plan->prefixes, &at).text);
+}
+
+/* Takes the first of the family's prefixes that the files use, or else the usual. */
 static void choose_prefixes(struct load_plan *plan)
 {
     const struct family *family = family_of(plan->config);
-    struct tensor_cursor at = {plan->config->layers};
-    bool looks = plan->files && shard_next_tensor(plan->config, plan->shard, &at);
-    for (size_t i = 0; looks && i < COUNT_OF(family->prefixes) && family->prefixes[i].model; i++) {
+    for (size_t i = 0; plan->files && i < COUNT_OF(family->prefixes) && family->prefixes[i].model; i++) {
         plan->prefixes = family->prefixes[i];
-        if (!files_lack(plan, tensor_name_of(plan->config, plan->prefixes, &at).text))
+        if (files_have_layer(plan, plan->prefixes.layers ? 0 : plan->config->layers))
             return;
     }
     plan->prefixes = USUAL_PREFIXES;
