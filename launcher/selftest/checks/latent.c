@@ -253,18 +253,31 @@ static void check_latent_sparse_pages(struct harness *h)
     run_steps(h, awkward_shape, 33, 1);
 }
 
-/* The last step of a sequence, whose keys a GPU splits. */
-static void check_latent_decoding(struct harness *h)
+/* Runs the last step of a sequence, whose keys a GPU splits. */
+static void run_decoding(struct harness *h, struct latent_shape s, int length, float probability)
 {
-    struct latent_case c = make_case(h, published_shape(h), h->large ? h->large : 290, true);
-    struct segment step = {0, c.rows - 1, 0, -1, .pages = make_pages(h, &c)};
-    prepare(h, &c, (struct forest){&step, 1}, 0);
-    step.position = step.rows;
-    step.rows = 1;
-    struct latent_attention op = prepare(h, &c, (struct forest){&step, 1}, step.position);
+    struct latent_case c = make_case(h, s, length, true);
+    void **pages = make_pages(h, &c);
+    int last = length - 1;
+    prepare(h, &c, (struct forest){&(struct segment){0, last, 0, -1, .pages = pages}, 1}, 0);
+    if (probability > 0)
+        select_positions(h, &c, (struct forest){&(struct segment){last, 1, last, -1}, 1}, probability);
+    struct latent_attention op =
+        prepare(h, &c, (struct forest){&(struct segment){0, 1, last, -1, .pages = pages}, 1}, last);
     while (harness_repeat(h, (double)tensor_bytes(c.op.compressed)))
         h->device->latent.forward(h->device, &op);
     harness_record(h, op.out, ACTIVATIONS);
+}
+
+static void check_latent_decoding(struct harness *h)
+{
+    run_decoding(h, published_shape(h), h->large ? h->large : 290, 0);
+}
+
+/* The selection has more words than a GPU's block has threads. */
+static void check_latent_sparse_decoding(struct harness *h)
+{
+    run_decoding(h, (struct latent_shape){1, 8, 2, 4, 4}, 8300, 0.04F);
 }
 
 const struct check latent_checks[] = {
@@ -273,6 +286,7 @@ const struct check latent_checks[] = {
     {"latent-aligned", check_latent_aligned, ALL_SHAPES, "FLOP"},
     {"latent-pages", check_latent_pages, ALL_SHAPES},
     {"latent-sparse-pages", check_latent_sparse_pages},
+    {"latent-sparse-long", check_latent_sparse_decoding},
     {"latent-pages-aligned", check_latent_decoding, ALL_SHAPES, "B"},
     {0},
 };

@@ -1,7 +1,5 @@
 """DeepSeek-V3: latent attention, YaRN with its own softmax scale, and a sigmoid router over groups of experts."""
 
-import json
-
 import pytest
 import torch
 import transformers
@@ -9,7 +7,7 @@ import transformers
 from support import deepseek
 from support.data import random_data, random_tokens
 from support.family import FamilyTests, assert_plans
-from support.quantized import FP8, quantize, quantized_pair
+from support.quantized import FP8, quantize, quantized_pair, twin_of
 from support.reference import assert_matches, pair
 from support.rounding import assert_matches_pytorch_within_rounding, sample_and_score
 from support.runs import Run
@@ -27,9 +25,6 @@ WITHOUT_QUERY_LATENT = {
     "v_head_dim": 79,
     "norm_topk_prob": False,
 }
-
-# Ranks split a quantized matrix between its blocks.
-IN_BLOCKS = {"hidden_size": 72, "intermediate_size": 72, "moe_intermediate_size": 32, "v_head_dim": 32}
 
 V3_1 = deepseek.PUBLISHED | {
     "model_type": "deepseek_v3",
@@ -78,7 +73,7 @@ class TestDeepseekV3(FamilyTests):
     )
 
     def write_in_fp8(self, folder, **changes):
-        quantize(self.write(folder, **IN_BLOCKS | changes), FP8((16, 32)))
+        quantize(self.write(folder, **changes), FP8((16, 32)))
         return deepseek.rewrite(folder, tensors=with_a_layer_for_multi_token_prediction)
 
     def test_queries_without_a_latent_and_rope_without_interleaving(self, private, tmp_path):
@@ -105,7 +100,16 @@ class TestDeepseekV3(FamilyTests):
             assert_matches_pytorch_within_rounding(run, DATA[2:], self.projections)
             sample_and_score(run)
 
+    @needs_cuda_toolkit
+    @pytest.mark.long
+    def test_fp8_blocks_on_the_stand_in(self, on_stand_in, tmp_path):
+        folder = self.write_in_fp8(tmp_path / "model", **self.smooth_settings)
+        with on_stand_in("--ranks-per-replica", 2, model_folder=folder) as server:
+            run = Run(server).train(100)
+            assert_matches_pytorch_within_rounding(run, DATA[2:], self.projections, twin_of(folder))
+            sample_and_score(run)
+
 
 def test_the_published_model_is_planned_with_the_cookbooks_adapter(tmp_path):
-    (tmp_path / "config.json").write_text(json.dumps(V3_1))
-    assert_plans(tmp_path, "deepseek-ai/DeepSeek-V3.1")
+    names = deepseek.published_names(V3_1, *[("weight", "weight_scale_inv")] * 2)
+    assert_plans(deepseek.write_without_weights(tmp_path, V3_1, names), "deepseek-ai/DeepSeek-V3.1")

@@ -1,6 +1,5 @@
 """Kimi K2, and the text model of K2.5 and K2.6. They compute as DeepSeek-V3 does, so these tests are about files."""
 
-import json
 import shutil
 
 import pytest
@@ -13,10 +12,11 @@ from support.data import random_data
 from support.exports import assert_gives_the_logprobs_of, export, load
 from support.family import FamilyTests, assert_plans
 from support.models import write_tokenizer
-from support.quantized import EXPERTS, INT4, quantize, quantized_pair
+from support.quantized import EXPERTS, INT4, quantize, quantized_pair, twin_of
 from support.reference import assert_matches
-from support.rounding import sample_and_score
+from support.rounding import assert_matches_pytorch_within_rounding, sample_and_score
 from support.runs import Run
+from support.stand_in import needs_cuda_toolkit
 
 pytestmark = pytest.mark.filterwarnings("ignore::tinker.ExperimentalWarning")
 
@@ -86,6 +86,16 @@ def test_int4_experts_as_published(private, tmp_path, layout, size):
         sample_and_score(run)
 
 
+@needs_cuda_toolkit
+@pytest.mark.long
+def test_int4_experts_on_the_stand_in(on_stand_in, tmp_path):
+    folder = quantize(Kimi().write(tmp_path / "model", **deepseek.ALL_EXPERTS_CHOSEN), INT4(), EXPERTS)
+    with on_stand_in(model_folder=deepseek.rewrite(folder, *LAYOUTS["k2.5"]), ranks=2) as server:
+        run = Run(server).train(100)
+        assert_matches_pytorch_within_rounding(run, random_data(1, [1, 35]), deepseek.projections, twin_of(folder))
+        sample_and_score(run)
+
+
 @pytest.mark.parametrize("layout", [pytest.param("k2", marks=pytest.mark.long), "k2.5"])
 def test_the_cookbook_merges_an_export(private, tmp_path, layout):
     plain = Kimi().write(tmp_path / "plain", torch.float32)
@@ -116,8 +126,10 @@ def test_a_multimodal_model_as_transformers_saves_it(private, tmp_path, original
 
 
 @pytest.mark.parametrize(
-    ("name", "config"), [("moonshotai/Kimi-K2-Thinking", K2_THINKING), ("moonshotai/Kimi-K2.6", as_k2_5(K2_THINKING))]
+    ("name", "layout", "prefix"),
+    [pytest.param("Kimi-K2-Thinking", as_k2, "", marks=pytest.mark.long), ("Kimi-K2.6", as_k2_5, PREFIX)],
 )
-def test_the_published_models_are_planned_with_the_cookbooks_adapter(tmp_path, name, config):
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    assert_plans(tmp_path, name)
+def test_the_published_models_are_planned_with_the_cookbooks_adapter(tmp_path, name, layout, prefix):
+    names = deepseek.published_names(K2_THINKING, ["weight"], ["weight_packed", "weight_scale", "weight_shape"])
+    deepseek.write_without_weights(tmp_path, layout(K2_THINKING), [prefix + each for each in names])
+    assert_plans(tmp_path, f"moonshotai/{name}")

@@ -7,6 +7,7 @@ import safetensors.torch
 from support.models import shape
 from support.reference import MLP, stacked_experts, whole
 
+SHARED_EXPERTS = [name.replace("mlp.", "mlp.shared_experts.") for name in MLP]
 LATENT = {"q_lora_rank": 27, "kv_lora_rank": 21, "qk_rope_head_dim": 10, "qk_nope_head_dim": 11, "v_head_dim": 13}
 EXPERTS = {"n_routed_experts": 9, "n_group": 3, "topk_group": 2, "num_experts_per_tok": 3, "moe_intermediate_size": 19}
 YARN = {
@@ -58,8 +59,30 @@ PUBLISHED_YARN = {
 
 def projections(config):
     attention = whole(*(f"self_attn.{name}" for name in ("q_proj", "q_a_proj", "kv_a_proj_with_mqa", "o_proj")))
-    shared = [name.replace("mlp.", "mlp.shared_experts.") for name in MLP]
-    return attention, whole(*MLP, *shared) + stacked_experts(config.moe_intermediate_size)
+    return attention, whole(*MLP, *SHARED_EXPERTS) + stacked_experts(config.moe_intermediate_size)
+
+
+def published_names(config, suffixes, expert_suffixes):
+    """Yields the names of a published model's tensors, given the suffixes of its projections and of its experts'."""
+    yield from ("lm_head.weight", "model.embed_tokens.weight", "model.norm.weight")
+    norms = ["input_layernorm", "post_attention_layernorm", "self_attn.q_a_layernorm", "self_attn.kv_a_layernorm"]
+    attention = [f"self_attn.{name}" for name in ("q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj")]
+    experts = [name.replace("mlp.", f"mlp.experts.{i}.") for i in range(config["n_routed_experts"]) for name in MLP]
+    for layer in range(config["num_hidden_layers"] + config["num_nextn_predict_layers"]):
+        sparse = layer >= config["first_k_dense_replace"]
+        names = [f"{name}.weight" for name in norms]
+        names += [f"{name}.{suffix}" for name in attention + (SHARED_EXPERTS if sparse else MLP) for suffix in suffixes]
+        if sparse:
+            names += ["mlp.gate.weight", "mlp.gate.e_score_correction_bias"]
+            names += [f"{name}.{suffix}" for name in experts for suffix in expert_suffixes]
+        yield from (f"model.layers.{layer}.{name}" for name in names)
+
+
+def write_without_weights(folder, config, names):
+    (folder / "config.json").write_text(json.dumps(config))
+    index = {"weight_map": dict.fromkeys(names, "model-00001-of-000002.safetensors")}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index))
+    return folder
 
 
 def rewrite(folder, config=dict, tensors=dict):
