@@ -67,6 +67,19 @@ SHAPES = {
         routed_scaling_factor=2.5,
         vocab_size=VOCABULARY,
     ),
+    # DeepSeek-V3, scaled down. Its heads and its latent of keys and values keep their sizes.
+    "deepseek-v3": transformers.DeepseekV3Config(
+        num_hidden_layers=6,
+        first_k_dense_replace=1,
+        hidden_size=672,
+        intermediate_size=1728,
+        num_attention_heads=8,
+        num_key_value_heads=8,
+        q_lora_rank=144,
+        n_routed_experts=48,
+        moe_intermediate_size=192,
+        vocab_size=VOCABULARY,
+    ),
     # Three recurrent layers and one of attention, about as wide as those of the smallest published model.
     "qwen3.5": transformers.Qwen3_5TextConfig(
         num_hidden_layers=4,

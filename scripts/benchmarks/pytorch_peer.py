@@ -24,7 +24,7 @@ from benchmarks.workloads import Example
 MICRO_BATCH = 512
 
 # The linear layers that have no LoRA factors in tinkerd.
-FROZEN = r".*\.(\w*hyper_connection\w*|ple|indexer|in_proj_[ab]|shared_expert_gate)(\..*)?"
+FROZEN = r".*\.(\w*hyper_connection\w*|ple|indexer|(q|kv)_b_proj|in_proj_[ab]|shared_expert_gate)(\..*)?"
 
 
 def micro_batches(examples: list[Example], tokens: int) -> Iterator[list[Example]]:
