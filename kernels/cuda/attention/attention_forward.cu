@@ -20,8 +20,10 @@ constexpr int BLOCKS_PER_SM = 3; /* how many blocks fit on an SM, with head size
  * output. */
 INLINE float end_softmax(const attention_params &p, softmax_state &state, int head)
 {
-    float rescale = p.op.sinks ? merge_states({p.op.sinks[head] * LOG2_E, 1}, state).later : 1;
-    return rescale * output_scale(state);
+    if (!p.op.sinks)
+        return output_scale(state);
+    float rescale = merge_states({p.op.sinks[head] * LOG2_E, 1}, state).later;
+    return __fdividef(rescale, state.sum);
 }
 
 /* The workspace in which splits that run in parallel leave their results. If they run one after another, `splits` is 1
@@ -166,7 +168,9 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, HEAD_SIZE <= 128 && !SPARSE
 
     int first_query = tile.first + warp_index() * WARP_ROWS;
     int warp_end = first_query < queries.count ? visible_positions(queries, first_query + WARP_ROWS - 1) : 0;
+    warp_end = warp_end > begin ? MIN(warp_end, end) : 0;
     const query_masks masks = masks_of(queries, first_query);
+    auto has_earlier_split = [&](int position) { return first_split(p, masks.visible[0]) < position / SPLIT_SIZE; };
     a_operand<HEAD_SIZE> q;
     if (warp_end > 0)
         init_a_operand(q, smem.queries + warp_index() * WARP_ROWS);
@@ -175,11 +179,6 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, HEAD_SIZE <= 128 && !SPARSE
     for (int first = begin; first < end; first += BLOCK_N) {
         MAIN_LOOP
         unsigned probs[BLOCK_N / 16][4];
-        if (first < warp_end && first % SPLIT_SIZE == 0 && first > begin) {
-            end_split(running, smem, first > begin + SPLIT_SIZE);
-            save_as_earlier(running, smem);
-            begin_split(running);
-        }
         bool attends = first < warp_end && warp_selects<SPARSE>(p, masks, first);
         if (attends) {
             float scores[BLOCK_N / 8][4];
@@ -193,13 +192,24 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, HEAD_SIZE <= 128 && !SPARSE
         if (attends)
             gemm_accumulate<HEAD_SIZE>(running.acc, probs, pipeline_tile(smem.pipeline, first, 1));
         pipeline_advance(smem.pipeline, first + BLOCK_N, 0, end, load);
+        if (first + BLOCK_N < warp_end && (first + BLOCK_N) % SPLIT_SIZE == 0) {
+            end_split(running, smem, has_earlier_split(first));
+            save_as_earlier(running, smem);
+            begin_split(running);
+        }
     }
-    if (warp_end <= begin)
+    if (warp_end == 0)
         return;
-    end_split(running, smem, MIN(warp_end, end) > (begin & -SPLIT_SIZE) + SPLIT_SIZE);
-    const query_list reloaded_queries = queries_of(p, tile.segment, head); /* frees registers in the loop */
-    if (PAGED && plan.splits > 1)
-        store_split(p, plan, begin / SPLIT_SIZE, running, reloaded_queries, first_query);
+    bool is_parallel = PAGED && plan.splits > 1;
+    end_split(running, smem, !is_parallel && has_earlier_split(warp_end - 1));
+
+    /* Finding the queries again frees registers in the loop. With heads of 256, each variant uses all 255, and
+     * the compiler spills in this one unless the tile is found again too. */
+    if constexpr (!PAGED && !SPARSE)
+        first_query = find_tile(p.batch, layout, slots - 1 - item % slots).first + warp_index() * WARP_ROWS;
+    const query_list reloaded_queries = queries_of(p, tile.segment, head);
+    if (is_parallel)
+        store_split(p, plan, (warp_end - 1) / SPLIT_SIZE, running, reloaded_queries, first_query);
     else
         store_output(p, running, reloaded_queries, first_query, smem.pipeline.rows + warp_index() * WARP_ROWS);
 }

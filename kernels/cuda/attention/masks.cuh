@@ -15,7 +15,7 @@ INLINE unsigned low_bits(int count)
 /* Returns the word of the selection mask that holds a position. */
 INLINE unsigned selection_word(const attention_params &p, int row, int position)
 {
-    return p.op.selection.bits[row * p.op.selection.stride + (unsigned)position / BLOCK_N];
+    return p.op.selection.bits[(size_t)(unsigned)row * (unsigned)p.op.selection.stride + (unsigned)position / BLOCK_N];
 }
 
 /* What a lane needs for masking the two rows of its accumulators, when those are queries. */
