@@ -33,6 +33,9 @@ struct family {
      * text model's part of config.json. It must refuse, by name, each setting that would change a result and that the
      * blocks do not implement. The defaults are those of the family's config class in transformers. */
     bool (*read)(const json_t *json, struct model_config *config, struct error *err);
+
+    /* A JSON object with values for keys that the text model's config may leave out, or NULL. */
+    const char *defaults;
 };
 
 /* Sets the config's `family` to the one that a config.json names, or fails with an error that lists them all. */

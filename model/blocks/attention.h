@@ -23,7 +23,7 @@ struct attention_defaults {
     int key_heads, head_size; /* 0 to derive them from the number of query heads */
     struct rope_defaults rope;
     bool obeys_attention_bias; /* that key gives all four projections a bias */
-    bool without_rope;         /* the family has no RoPE, whatever config.json says */
+    bool without_rope;         /* the family has no RoPE, or reads it for itself */
 };
 
 extern const struct block_kind attention_block;

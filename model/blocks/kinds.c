@@ -22,6 +22,7 @@ const struct block_kind *const block_kinds[] = {
     &ngram_embedding_block,
     &norm_block,
     &output_block,
+    &sandwich_norm_block,
     &shared_expert_block,
 };
 /* clang-format on */

@@ -8,6 +8,15 @@
 #include "model/json_file.h"
 #include "model/shard.h"
 
+static bool add_defaults(json_t *json, const struct family *family, struct error *err)
+{
+    json_t *defaults = json_loads(family->defaults ? family->defaults : "{}", 0, NULL);
+    bool ok = defaults && json_object_update_missing(json, defaults) == 0;
+    json_decref(defaults);
+    return ok || (json_is_object(json) ? fail(err, ERROR_SERVER, "out of memory")
+                                       : fail(err, ERROR_USER, "text_config must be an object"));
+}
+
 static bool read_dimensions(const json_t *json, const struct family *family, struct model_config *config,
                             struct error *err)
 {
@@ -94,11 +103,12 @@ bool config_file_read(const char *directory, struct model_config *out, struct er
     if (!json)
         return false;
     const struct family *family = family_find(json, out, err) ? family_of(out) : NULL;
-    const json_t *text = json_member(json, json_member(json, "text_config") ? "text_config" : "llm_config");
+    json_t *text = json_member(json, json_member(json, "text_config") ? "text_config" : "llm_config");
     text = family && family->multimodal.model_type && text ? text : json;
-    bool ok = family && read_dimensions(text, family, out, err) && read_weight_format(json, text, out, err) &&
-              read_blocks(text, family, out, err) && read_quantization(json, text, out, err) &&
-              add_end_tokens(text, out, err) && add_end_tokens(json, out, err);
+    bool ok = family && add_defaults(text, family, err) && read_dimensions(text, family, out, err) &&
+              read_weight_format(json, text, out, err) && read_blocks(text, family, out, err) &&
+              read_quantization(json, text, out, err) && add_end_tokens(text, out, err) &&
+              add_end_tokens(json, out, err);
     json_decref(json);
     if (!ok)
         return fail_within(err, "%s/config.json", directory);

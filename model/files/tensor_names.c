@@ -5,12 +5,12 @@
 struct tensor_name tensor_name_within(const struct model_config *config, struct family_prefixes prefixes, int layer,
                                       int block, const char *within, const char *suffix)
 {
+    const char *module = config->blocks[block].module;
     struct tensor_name name;
     text_copy(name.text, sizeof name.text, block == config->block_count - 1 ? prefixes.output : prefixes.model);
     if (layer < config->layers)
         text_append(name.text, sizeof name.text, "%s%d.", prefixes.layers ? prefixes.layers : "layers.", layer);
-    text_append(name.text, sizeof name.text, "%s%s%s%s", config->blocks[block].module, within[0] ? "." : "", within,
-                suffix);
+    text_append(name.text, sizeof name.text, "%s%s%s%s", module, module[0] && within[0] ? "." : "", within, suffix);
     return name;
 }
 

@@ -12,6 +12,18 @@ from benchmarks.models import write_random
 
 VOCABULARY = 49152
 SHAPES = {
+    # Gemma 3 1B, scaled down, with a window that the workload's sequences outgrow.
+    "gemma3": transformers.Gemma3TextConfig(
+        num_hidden_layers=12,
+        hidden_size=640,
+        intermediate_size=3840,
+        num_attention_heads=4,
+        num_key_value_heads=1,
+        head_dim=128,
+        query_pre_attn_scalar=128,
+        sliding_window=128,
+        vocab_size=VOCABULARY,
+    ),
     # Qwen3-30B-A3B, scaled down.
     "moe": transformers.Qwen3MoeConfig(
         num_hidden_layers=12,

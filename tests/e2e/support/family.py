@@ -26,6 +26,12 @@ def plan(folder, *options):
     return subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
 
 
+def write_index(folder, names):
+    """Writes an index of a model's tensors, in which `plan` must find all that it needs."""
+    weight_map = dict.fromkeys(names, "model-00001-of-00001.safetensors")
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
+
+
 def assert_plans(folder, cookbook_name=None):
     """Checks that `plan` accepts a model, and counts as many adapter parameters as the cookbook lists for it."""
     planned = plan(folder)
