@@ -24,6 +24,16 @@ SHAPES = {
         sliding_window=128,
         vocab_size=VOCABULARY,
     ),
+    # Mistral 7B, scaled down in the same way.
+    "mistral": transformers.MistralConfig(
+        num_hidden_layers=12,
+        hidden_size=768,
+        intermediate_size=2688,
+        num_attention_heads=12,
+        num_key_value_heads=3,
+        sliding_window=128,
+        vocab_size=VOCABULARY,
+    ),
     # Qwen3-30B-A3B, scaled down.
     "moe": transformers.Qwen3MoeConfig(
         num_hidden_layers=12,
