@@ -57,10 +57,11 @@ static void choose_task(const void *argument, size_t begin, size_t end, int thre
 {
     (void)thread;
     const struct routing *routing = argument;
+    bool is_sigmoid = routing_is_sigmoid(routing);
     for (size_t row = begin; row < end; row++) {
         float *scores = tensor_floats(routing->scores, row);
         int *top_experts = routing->top_experts + row * (size_t)routing->top_k;
-        if (routing_is_sigmoid(routing))
+        if (is_sigmoid)
             routing->sigmoid.row_scales[row] = choose_by_sigmoid(routing, scores, top_experts);
         else
             choose_by_softmax(routing, scores, top_experts);

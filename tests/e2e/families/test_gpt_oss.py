@@ -15,7 +15,9 @@ from support.family import FamilyTests, assert_plans
 from support.models import shape
 from support.quantized import EXPERTS, MXFP4, quantize, quantize_tensor, quantized_pair, twin_of
 from support.reference import ATTENTION, Projection, assert_matches, pair, whole
+from support.rounding import assert_matches_pytorch_within_rounding, sample_and_score
 from support.runs import Run
+from support.stand_in import needs_cuda_toolkit
 
 YARN = {"rope_type": "yarn", "beta_fast": 32.0, "beta_slow": 1.0, "truncate": False}
 WHOLE_BLOCKS = {"hidden_size": 64, "intermediate_size": 96}  # MXFP4 has a scale for each 32 inputs
@@ -83,6 +85,14 @@ class TestGptOss(FamilyTests):
     def test_mxfp4_experts_sample_as_they_train(self, private, quantized):
         with private(model_folder=quantized, starter="alone") as server:
             assert_sampler_agrees_with_trainer(server)
+
+    @needs_cuda_toolkit
+    def test_mxfp4_experts_on_the_stand_in(self, on_stand_in, tmp_path):
+        folder = quantize(self.write(tmp_path / "model", **WHOLE_BLOCKS, **self.smooth_settings), MXFP4(), EXPERTS)
+        with on_stand_in("--ranks-per-replica", 2, model_folder=folder, ranks=3) as server:
+            run = Run(server).train(100)
+            assert_matches_pytorch_within_rounding(run, random_data(1, [1, 35, 40]), projections, twin_of(folder))
+            sample_and_score(run)
 
     def test_the_cookbook_merges_an_export_into_mxfp4_experts(self, private, quantized, tmp_path):
         with private(model_folder=quantized, starter="alone") as server:
