@@ -118,10 +118,12 @@ class TestQwen4Moe(FamilyTests):
                 assert same_bits([run.forward([sequence_datum(prompt + drawn.tokens)])[0][-5:]], [drawn.logprobs])
 
     @needs_cuda_toolkit
+    @pytest.mark.long
     def test_the_stand_in_samples_as_it_trains_when_the_indexer_has_to_choose(self, on_stand_in, folder):
         with on_stand_in(model_folder=folder, ranks=2) as server:
             sample_and_score(Run(server).train(1))
 
+    @pytest.mark.long("model/files")
     def test_every_row_of_a_table_is_part_of_the_model_but_not_how_it_is_cut(self, private, folder, tmp_path):
         def join_parts(tensors):
             for prefix in {name.split("shard_")[0] for name in tensors if TABLE in name}:
@@ -140,11 +142,13 @@ class TestQwen4Moe(FamilyTests):
         with private(**how) as server, pytest.raises(tinker.BadRequestError, match="other weights"):
             Run.resume(server, path, optimizer=False)
 
+    @pytest.mark.long("model/files")
     def test_files_that_were_made_for_another_hash_are_refused(self, private, folder, tmp_path):
         edit_config(shutil.copytree(folder, tmp_path / "model"), seed=5)
         server = private(model_folder=tmp_path / "model", starter="alone")
         assert_refuses(server, r"layers\.1\.ple\.ple_embedding\.layer_multipliers is not what follows from the seed")
 
+    @pytest.mark.long("model/files")
     def test_a_tables_file_may_be_deleted_but_a_write_to_it_ends_the_job(self, private, folder, tmp_path):
         model = shutil.copytree(folder, tmp_path / "model")
         server = private(model_folder=model, starter="alone")
@@ -179,6 +183,7 @@ def test_a_variant_matches_transformers(private, tmp_path, variant):
         sample_and_score(run)
 
 
+@pytest.mark.long("model/files")
 def test_a_table_in_fp8_is_the_same_model_as_its_widened_twin(private, tmp_path):
     def quantize(tensors):
         tensors |= {name: (4 * part).to(torch.float8_e4m3fn) for name, part in tensors.items() if TABLE in name}
@@ -196,6 +201,7 @@ def test_a_table_in_fp8_is_the_same_model_as_its_widened_twin(private, tmp_path)
     assert same_bits(*results)
 
 
+@pytest.mark.long("model/files")
 def test_random_weights_are_those_that_pytorch_makes(private, tmp_path):
     config = transformers.Qwen4MoeTextConfig(**MOE)
     config.save_pretrained(tmp_path / "config")
