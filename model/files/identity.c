@@ -8,11 +8,10 @@
 #include "model/files/config_file.h"
 #include "model/files/format_1_fingerprint.h"
 #include "model/files/settings_hash.h"
-#include "model/files/stored_matrix.h"
+#include "model/files/weights_hash.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
-#include <xxhash.h>
 
 #define RECORD_SIZE 64
 
@@ -67,73 +66,6 @@ static void remember(const char *cache_directory, const struct model_identity *i
         log_debug("%s", err.message);
 }
 
-/* The hash of the weights is the sum of the hashes of their rows, so any number of ranks can share the work. A row is
- * hashed as fp32, with a seed that says which row of which tensor it is. `random` is the same tensor of the random
- * weights, whose seed stands for the tensor's usual name.
- *
- * A row that equals that of the random weights has the hash 0. So random weights need not be generated on the host to
- * be hashed, and still have the fingerprint of files that hold the same values. */
-static uint64_t hash_row(const float *values, const struct planned_tensor *random, size_t row)
-{
-    size_t count = (size_t)random->shape.inputs, equal = 0;
-    while (equal < count && values[equal] == load_plan_read_element(random, row, equal))
-        equal++;
-    struct region start = region_at(random->random.region, (uint32_t)row, 0);
-    uint64_t seed = (uint64_t)random->random.seed << 32 | start.row;
-    seed = start.transposed ? random_at(seed, start.column) : seed;
-    return equal == count ? 0 : XXH3_64bits_withSeed(values, count * sizeof *values, seed);
-}
-
-static bool fail_out_of_range(const struct safetensors *files, const struct planned_tensor *tensor, struct error *err)
-{
-    const char *name = safetensors_name_at(files, tensor->source.data);
-    return fail(err, ERROR_USER,
-                "%s: %s or its scales hold a NaN or a huge number: delete the file and download it again",
-                safetensors_path(files, name), name);
-}
-
-/* Hashes the rows that begin in one of `shares` equal parts of the model's elements. */
-static bool hash_rows(const struct load_plan *stored, const struct load_plan *random, size_t share, size_t shares,
-                      uint64_t *sum, struct error *err)
-{
-    size_t total = 0, longest = 0, position = 0;
-    for (const struct planned_tensor *tensor = load_plan_begin(stored); tensor < load_plan_end(stored); tensor++) {
-        total += (size_t)tensor->shape.outputs * (size_t)tensor->shape.inputs;
-        longest = MAX(longest, (size_t)tensor->shape.inputs);
-    }
-    float *values = memory_new(longest, sizeof *values, err);
-    if (!values)
-        return false;
-    size_t begin = share * CEIL_DIV(total, shares), end = begin + CEIL_DIV(total, shares);
-    bool ok = true;
-    const struct planned_tensor *twin = load_plan_begin(random);
-    for (const struct planned_tensor *tensor = load_plan_begin(stored); tensor < load_plan_end(stored);
-         tensor++, twin++) {
-        for (size_t row = 0; ok && row < (size_t)tensor->shape.outputs && position < end; row++) {
-            if (position >= begin) {
-                ok = stored_matrix_read_row(&tensor->source, row, (size_t)tensor->shape.inputs, values) ||
-                     fail_out_of_range(stored->files, tensor, err);
-                *sum += hash_row(values, twin, row);
-            }
-            position += (size_t)tensor->shape.inputs;
-        }
-    }
-    free(values);
-    return ok;
-}
-
-/* Random weights that are quantized have other values than those that hash_row compares with. */
-static uint64_t hash_random_formats(const struct load_plan *random)
-{
-    uint64_t sum = 0;
-    for (const struct planned_tensor *tensor = load_plan_begin(random); tensor < load_plan_end(random); tensor++) {
-        const struct quantization *quantization = &tensor->shape.quantization;
-        if (quantization->format != FORMAT_PLAIN)
-            sum += random_at(tensor->random.seed, (uint64_t)quantization->group << 8 | quantization->format);
-    }
-    return sum;
-}
-
 /* What each rank tells its peers: first whether it knows the fingerprints, and then the hashes of its share. */
 struct contribution {
     uint64_t key; /* the same on ranks that see the same files; 0 if the rank has failed */
@@ -141,17 +73,18 @@ struct contribution {
 };
 
 /* Hashes one of `shares` shares of the weights. The first share also has the format 1 fingerprint. */
-static bool hash_share(const struct safetensors *files, const struct model_config *config, size_t share, size_t shares,
-                       struct contribution *out, struct error *err)
+static bool hash_share(const struct weights_source *source, const struct safetensors *files,
+                       const struct model_config *config, size_t share, size_t shares, struct contribution *out,
+                       struct error *err)
 {
     struct load_plan stored = {files, config}, random = {NULL, config};
     bool ok = load_plan_list_model(&random, err) && (!files || load_plan_list_model(&stored, err));
     if (ok && files) {
         safetensors_settle(files);
-        ok = hash_rows(&stored, &random, share, shares, &out->hash, err);
+        ok = weights_hash_share(&stored, &random, source, share, shares, &out->hash, err);
     }
     if (ok && !files && share == 0)
-        out->hash = hash_random_formats(&random);
+        out->hash = weights_hash_random(&random);
     if (ok && share == 0)
         out->format_1_hash = format_1_fingerprint(files ? &stored : &random);
     load_plan_free(&stored);
@@ -182,8 +115,8 @@ static bool find_together(const struct weights_source *source, const struct safe
     if (hashes && files && share == 0)
         log_info("hashing the weights in %s on %zu rank(s)", source->directory, shares);
     struct error failure;
-    bool ok = collective_agree(peers, !hashes || hash_share(files, &identity->config, share, shares, &mine, &failure),
-                               &failure);
+    bool ok = collective_agree(
+        peers, !hashes || hash_share(source, files, &identity->config, share, shares, &mine, &failure), &failure);
     collective_all_gather(peers, &mine, sizeof mine, all);
     if (identity && !ok)
         *err = failure;

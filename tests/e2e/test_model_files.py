@@ -166,8 +166,10 @@ def test_loading_shows_progress_and_gives_the_same_weights_on_any_number_of_thre
         options = ("--threads", threads, "--cache-dir", tmp_path / f"cache{threads}", "--log-level", "debug")
         with private(*options, model_folder=model("wide"), starter="alone") as server:
             shares = re.findall(r"loading the weights: .* of .* \((\d+)%\)", server.log())
+            assert re.search(r"hashing the weights: .* \(100%\)", server.log())
         assert shares[-1] == "100"
         assert len(shares) > 1
-        packed.append({file.name: file.read_bytes() for file in (tmp_path / f"cache{threads}").glob("*.cpu*[!k]")})
+        files = (tmp_path / f"cache{threads}").iterdir()
+        packed.append({file.name: file.read_bytes() for file in files if file.suffix != ".lock"})
     assert packed[0]
     assert packed[0] == packed[1]
