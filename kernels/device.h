@@ -77,14 +77,10 @@ struct device {
 
     /* Frozen weights are packed once, on the host, into the layout that the device's kernels read. `pack` writes
      * `packed_size` bytes to `host`. A quantized `shape` has the source's own quantization, and keeps its codes and
-     * scales. A plain one may come from any source, and has the source's dtype or else that of the activations.
-     * `map_weights` makes packed weights readable by the device, and returns their device address or NULL with an
-     * error. The host memory must outlive that view. */
-    const char *weight_layout; /* names the packed layout, for caches of packed weights */
+     * scales. A plain one may come from any source, and has the source's dtype or else that of the activations. */
+    const char *weight_layout; /* names the packed layout, for the cache of packed weights; NULL on a GPU */
     size_t (*packed_size)(const struct matrix *shape);
     void (*pack)(const struct matrix *shape, const struct matrix_source *source, void *host);
-    const void *(*map_weights)(struct device *device, const void *host, size_t size, struct error *err);
-    void (*unmap_weights)(struct device *device, const void *view);
 
     /* Fills a packed matrix, which is bf16 or quantized, with random weights. Its memory must be fresh from `allocate`,
      * and so still zero. */

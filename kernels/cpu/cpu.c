@@ -73,17 +73,6 @@ static void zero(struct device *device, void *memory, size_t size)
     memset(memory, 0, size);
 }
 
-static const void *map_weights(struct device *device, const void *host, size_t size, struct error *err)
-{
-    (void)device, (void)size, (void)err;
-    return host;
-}
-
-static void unmap_weights(struct device *device, const void *view)
-{
-    (void)device, (void)view;
-}
-
 static void wait_for_nothing(struct device *device)
 {
     (void)device;
@@ -133,8 +122,6 @@ static struct device device_template(int threads)
         .weight_layout = "cpu-panels-1",
         .packed_size = cpu_packed_size,
         .pack = cpu_pack,
-        .map_weights = map_weights,
-        .unmap_weights = unmap_weights,
         .randomize = cpu_randomize,
     };
 }

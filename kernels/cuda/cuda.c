@@ -148,19 +148,6 @@ static void destroy_graph(struct device *device, struct graph *graph)
     CHECK(cuda_of(device), cudaGraphExecDestroy((cudaGraphExec_t)graph));
 }
 
-static const void *map_weights(struct device *device, const void *host, size_t size, struct error *err)
-{
-    void *view = allocate(device, size, err);
-    if (view)
-        upload(device, view, host, size);
-    return view;
-}
-
-static void unmap_weights(struct device *device, const void *view)
-{
-    release(device, (void *)view);
-}
-
 static void destroy(struct device *device)
 {
     struct cuda *cuda = cuda_of(device);
@@ -259,11 +246,8 @@ struct device *cuda_create(const struct cuda_options *options, struct error *err
         .wait = synchronize,
         .allocate_mapped = allocate_mapped,
         .release_mapped = release_mapped,
-        .weight_layout = "bf16-rows-2",
         .packed_size = cuda_packed_size,
         .pack = cuda_pack,
-        .map_weights = map_weights,
-        .unmap_weights = unmap_weights,
         .randomize = cuda_randomize,
         .graphs = {begin_graph, end_graph, launch_graph, destroy_graph},
     };

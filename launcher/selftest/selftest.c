@@ -54,7 +54,7 @@ static bool run_checks(struct selftest *test, struct error *err)
 {
     const struct check *const tables[] = {KERNEL_CHECKS, transfer_checks};
     const char *wanted = test->options->operands[0];
-    char known[768] = "";
+    char known[sizeof err->message] = "";
     for (size_t i = 0; i < COUNT_OF(tables); i++) {
         for (const struct check *check = tables[i]; check->name; check++) {
             if (check->scope == UNIT_TESTS_ONLY ||
