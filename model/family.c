@@ -25,7 +25,7 @@ bool family_find(const json_t *json, struct model_config *config, struct error *
 {
     const char *type = json_text_member(json, "model_type", NULL);
     const char *architecture = json_string_value(json_array_get(json_member(json, "architectures"), 0));
-    char known[512] = "";
+    char known[sizeof err->message] = "";
     for (config->family = 0; config->family < (int)COUNT_OF(families); config->family++) {
         const struct family *family = family_of(config);
         if ((type || architecture) && allows(type, family->name.model_type, family->multimodal.model_type) &&

@@ -3,7 +3,7 @@
 #include "launcher/selftest/checks/harness.h"
 #include "tests/unit/unit.h"
 
-#define MAX_CHECKS 64
+#define MAX_CHECKS 128
 
 PRINTF_LIKE(1, 2) static void fail_test(const char *format, ...)
 {
