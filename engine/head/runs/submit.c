@@ -45,6 +45,14 @@ bool engine_describe_checkpoint(struct engine *engine, struct tenant *tenant, co
     return records_find_checkpoint(engine->store, tenant->name, path, &checkpoint, out, err);
 }
 
+/* A model whose layers have one block each, as in Nemotron-H, may have none of the kind that a switch selects. */
+static bool check_trains_something(const struct group *group, const struct lora_config *lora, struct error *err)
+{
+    return lora_parameter_count(&group->model->config, lora) > 0 ||
+           fail(err, ERROR_USER, "%s has no layers that %s would train", group->model->names[0],
+                lora->train_mlp ? "train_mlp" : "train_attn");
+}
+
 /* Fills in the record of a new run, and returns the group that it goes to. */
 static struct group *describe_new_run(struct engine *engine, const struct session *session,
                                       const struct create_run_request *request, struct run_record *record,
@@ -62,7 +70,7 @@ static struct group *describe_new_run(struct engine *engine, const struct sessio
                                &(struct group_constraints){request->base_model, source.fingerprint, request->from.path,
                                                            source.base_model, record->resources},
                                err);
-    if (!group)
+    if (!group || !check_trains_something(group, &source.lora, err))
         return NULL;
     text_copy(record->tenant, sizeof record->tenant, session->tenant->name);
     text_copy(record->group, sizeof record->group, group->options->name);

@@ -5,6 +5,7 @@ import math
 import shutil
 
 import pytest
+import tinker
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
@@ -108,6 +109,16 @@ class TestNemotronH(FamilyTests):
             run, reference = pair(server, projections=projections)
             assert_matches(run, reference, DATA)
             sample_and_score(run)
+
+    @pytest.mark.parametrize(("pattern", "absent"), [("MM", "train_mlp"), ("E-E", "train_attn")])
+    def test_a_model_may_have_no_attention_and_nothing_for_a_switch_to_train(self, private, tmp_path, pattern, absent):
+        folder = self.write(tmp_path / "model", hybrid_override_pattern=pattern, moe_latent_size=13, use_cache=False)
+        with private("--activation-memory", "1K", model_folder=folder, starter="alone") as server:
+            run, reference = pair(server, projections=projections)
+            assert_matches(run, reference, DATA)
+            sample_and_score(run)
+            with pytest.raises(tinker.BadRequestError, match=f"no layers that {absent} would train"):
+                Run(server, **{"train_attn": False, "train_mlp": False, "train_unembed": False, absent: True})
 
     @needs_cuda_toolkit
     @pytest.mark.long
