@@ -38,7 +38,7 @@ struct family {
     const char *defaults;
 };
 
-/* Sets the config's `family` to the one that a config.json names, or fails with an error that lists them all. */
+/* Sets the config's `family` to the one that a config.json names, or fails with an error that lists the choices. */
 bool family_find(const json_t *json, struct model_config *config, struct error *err);
 
 const struct family *family_of(const struct model_config *config);

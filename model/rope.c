@@ -111,16 +111,27 @@ static bool read_scaling(const json_t *json, const json_t *rope, int context_len
            json_read_positive(rope, "high_freq_factor", 0, &out->high_factor, err);
 }
 
+/* Refuses parameters in which the keys would not be found, since they would pass for plain RoPE. */
+static bool check_parameters(json_t *rope, const char *name, struct error *err)
+{
+    const char *key;
+    const json_t *value;
+    json_object_foreach (rope, key, value)
+        if (json_is_object(value) && text_ends_with(key, "_attention"))
+            return fail(err, ERROR_USER, "%s: a RoPE of its own for %s is not supported in this family", name, key);
+    return !rope || json_is_object(rope) || fail(err, ERROR_USER, "%s must be an object", name);
+}
+
 bool rope_read(const json_t *json, struct rope_defaults defaults, int head_size, int context_length,
                struct rope_settings *out, struct error *err)
 {
-    const json_t *rope = json_member(json, "rope_scaling");
-    if (!rope)
-        rope = json_member(json, "rope_parameters");
-    if (!rope)
-        rope = defaults.parameters;
+    const json_t *older = json_member(json, "rope_scaling");
+    bool has_older = json_is_object(older) ? json_object_size(older) > 0 : older && !json_is_false(older);
+    const char *name = has_older ? "rope_scaling" : "rope_parameters";
+    const json_t *rope = json_member(json, name) ? json_member(json, name) : defaults.parameters;
     double base, fraction;
-    if (!json_read_positive(json, "rope_theta", defaults.base > 0 ? defaults.base : 10000, &base, err) ||
+    if (!check_parameters(json_member(json, name), name, err) ||
+        !json_read_positive(json, "rope_theta", defaults.base > 0 ? defaults.base : 10000, &base, err) ||
         !json_read_positive(json_member(json, "rope_parameters"), "rope_theta", base, &base, err) ||
         !json_read_positive(rope, "rope_theta", base, &base, err) ||
         !json_read_positive(json, "partial_rotary_factor", defaults.fraction > 0 ? defaults.fraction : 1, &fraction,

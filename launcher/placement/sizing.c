@@ -162,10 +162,11 @@ bool sizing_check(const struct model_config *config, const struct host_load *hos
 {
     int max_ranks = config_max_ranks(config);
     if (ranks_per_replica > max_ranks)
-        return fail(err, ERROR_USER,
-                    "--ranks-per-replica is %d, but each rank needs a head, and an expert if there are any, of its "
-                    "own, so %d is the most for this model",
-                    ranks_per_replica, max_ranks);
+        return fail(
+            err, ERROR_USER,
+            "--ranks-per-replica is %d, but each rank needs a head (in Mamba-2, a group of heads), and an expert "
+            "if there are any, of its own, so %d is the most for this model",
+            ranks_per_replica, max_ranks);
     size_t needed = sizing_needed(config, host, ranks_per_replica, token_budget);
     if (needed <= host->memory)
         return true;

@@ -1,7 +1,23 @@
 #include "model/blocks/layer_types.h"
 
 #include "base/json.h"
+#include "base/memory.h"
 #include "base/text.h"
+
+/* transformers has renamed these types of layer, and still reads the older names in every family. */
+static const char *current_name(const char *name)
+{
+    static const char *const renamed[][2] = {
+        {"mamba", "linear_attention"},
+        {"attention", "full_attention"},
+        {"deepseek_sparse_attention", "indexed_attention"},
+        {"qwen_sparse_attention", "indexed_attention"},
+    };
+    for (size_t i = 0; i < COUNT_OF(renamed); i++)
+        if (text_equal(name, renamed[i][0]))
+            return renamed[i][1];
+    return name;
+}
 
 bool layer_types_read(const json_t *json, const char *key, const struct model_config *config, struct layer_type *types,
                       struct error *err)
@@ -14,7 +30,7 @@ bool layer_types_read(const json_t *json, const char *key, const struct model_co
         if (!name)
             return fail(err, ERROR_USER, "%s must name the type of each of the %d layers", key, config->layers);
         struct layer_type *type = types;
-        while (type->name && !text_equal(type->name, name))
+        while (type->name && !text_equal(type->name, current_name(name)))
             type++;
         if (!type->name)
             return fail(err, ERROR_USER, "%s: %s is not supported", key, name);

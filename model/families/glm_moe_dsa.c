@@ -90,8 +90,7 @@ static bool refuse_variants(const json_t *json, const struct model_config *confi
         return fail(err, ERROR_USER, "mlp_bias is not supported");
     if (experts && !json_equal(experts, json_member(json, "n_routed_experts")))
         return fail(err, ERROR_USER, "num_experts is not supported: give it as n_routed_experts");
-    return layer_types_read(json, "layer_types", config,
-                            (struct layer_type[]){{"indexed_attention"}, {"deepseek_sparse_attention"}, {0}}, err);
+    return layer_types_read(json, "layer_types", config, (struct layer_type[]){{"indexed_attention"}, {0}}, err);
 }
 
 static bool read_config(const json_t *json, struct model_config *config, struct error *err)

@@ -29,14 +29,11 @@ static bool read_pattern(const char *pattern, int layers, struct layer_set *out,
 static bool read_list(const json_t *json, const char *key, const struct model_config *config, struct layer_set *out,
                       struct error *err)
 {
-    struct layer_type types[] = {
-        {"linear_attention"}, {"full_attention"}, {"mlp"}, {"moe"}, {"mamba"}, {"attention"}, {0}};
+    struct layer_type types[MIXERS + 1] = {{"linear_attention"}, {"full_attention"}, {"mlp"}, {"moe"}};
     if (!layer_types_read(json, key, config, types, err))
         return false;
-    for (int type = 0; types[type].name; type++) /* the last two are the older names of the first two */
-        for (int layer = 0; layer < config->layers; layer++)
-            if (layer_set_has(&types[type].layers, layer))
-                layer_set_add(&out[type % MIXERS], layer);
+    for (enum mixer mixer = 0; mixer < MIXERS; mixer++)
+        out[mixer] = types[mixer].layers;
     return true;
 }
 

@@ -17,6 +17,15 @@ static bool add_defaults(json_t *json, const struct family *family, struct error
                                        : fail(err, ERROR_USER, "text_config must be an object"));
 }
 
+/* transformers has these settings in every family. */
+static bool refuse_variants(const json_t *json, struct error *err)
+{
+    if (json_is_false(json_member(json, "is_causal")))
+        return fail(err, ERROR_USER, "is_causal: false is not supported");
+    return json_object_size(json_member(json, "per_layer_config")) == 0 ||
+           fail(err, ERROR_USER, "per_layer_config is not supported");
+}
+
 static bool read_dimensions(const json_t *json, const struct family *family, struct model_config *config,
                             struct error *err)
 {
@@ -105,10 +114,10 @@ bool config_file_read(const char *directory, struct model_config *out, struct er
     const struct family *family = family_find(json, out, err) ? family_of(out) : NULL;
     json_t *text = json_member(json, json_member(json, "text_config") ? "text_config" : "llm_config");
     text = family && family->multimodal.model_type && text ? text : json;
-    bool ok = family && add_defaults(text, family, err) && read_dimensions(text, family, out, err) &&
-              read_weight_format(json, text, out, err) && read_blocks(text, family, out, err) &&
-              read_quantization(json, text, out, err) && add_end_tokens(text, out, err) &&
-              add_end_tokens(json, out, err);
+    bool ok = family && add_defaults(text, family, err) && refuse_variants(json, err) && refuse_variants(text, err) &&
+              read_dimensions(text, family, out, err) && read_weight_format(json, text, out, err) &&
+              read_blocks(text, family, out, err) && read_quantization(json, text, out, err) &&
+              add_end_tokens(text, out, err) && add_end_tokens(json, out, err);
     json_decref(json);
     if (!ok)
         return fail_within(err, "%s/config.json", directory);

@@ -121,10 +121,12 @@ def weights_as(content):
 
 
 FAULTS = {
-    "architecture MambaForCausalLM .* not supported": config_with(
+    "architecture MambaForCausalLM .* not supported.* gemma3, .* qwen4_moe": config_with(
         architectures=["MambaForCausalLM"], model_type="mamba"
     ),
-    "architecture LlamaForSequenceClassification": config_with(architectures=["LlamaForSequenceClassification"]),
+    "architecture LlamaForSequenceClassification .* are: LlamaForCausalLM": config_with(
+        architectures=["LlamaForSequenceClassification"]
+    ),
     "RoPE type dynamic is not supported": config_with(rope_parameters={"rope_type": "dynamic", "factor": 4}),
     "hidden_act gelu": config_with(hidden_act="gelu"),
     "sliding_attention": config_with(layer_types=["full_attention", "sliding_attention", "full_attention"]),

@@ -4,6 +4,7 @@ import pytest
 
 from support.data import random_data
 from support.edits import config_with
+from support.family import plan
 from support.models import DELTA, write_model
 from support.reference import assert_matches_pytorch
 
@@ -26,6 +27,7 @@ CASES = {
         {"rope_parameters": YARN | {"factor": None, "truncate": False, "beta_fast": 8, "beta_slow": 2}},
         640,
     ),
+    "beside an empty rope_scaling": ("qwen2", {"rope_parameters": YARN | {"factor": 8.0}, "rope_scaling": {}}, 1280),
     "with mscales": ("qwen3_moe", {"rope_parameters": YARN | {"mscale": 2.0, "mscale_all_dim": 0.5}}, 640),
     "on part of a head": (
         "qwen3_5",
@@ -43,3 +45,15 @@ def test_training_matches_pytorch_and_the_context_is_stretched(private, tmp_path
     with private(model_folder=folder, starter="alone") as server:
         assert_matches_pytorch(server, random_data(1, [2, 200]))
         assert server.client().get_server_capabilities().supported_models[0].max_context_length == context_length
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"rope_scaling": "yarn"}, "rope_scaling must be an object"),
+        ({"rope_parameters": {"full_attention": YARN}}, "a RoPE of its own for full_attention is not supported"),
+    ],
+)
+def test_scaling_in_a_form_that_is_not_read_is_refused(tmp_path, changes, message):
+    config_with(**changes)(write_model(tmp_path, "qwen3"))
+    assert message in plan(tmp_path).stderr

@@ -107,6 +107,11 @@ class TestQwen4Moe(FamilyTests):
             assert_gives_the_logprobs_of(load(merged), run)
             assert same_bits(Run.resume(server, upload(server, adapter, rank=5), optimizer=False).probe(), run.probe())
 
+    def test_the_older_name_of_the_layers_with_an_indexer_is_accepted(self, folder, tmp_path):
+        model = shutil.copytree(folder, tmp_path / "model")
+        edit_config(model, layer_types=[each.replace("full", "qwen_sparse") for each in DELTA["layer_types"]])
+        assert_plans(model)
+
     def test_an_end_token_cuts_ngrams_in_training_and_in_sampling(self, private, folder):
         with private(model_folder=folder, starter="alone") as server:
             run, reference = pair(server)

@@ -11,7 +11,7 @@ from tinker_cookbook import hyperparam_utils, weights
 
 from lib.server import BINARY
 from support.agreement import assert_sampler_agrees_with_trainer
-from support.data import random_data, random_tokens, same_bits, tree_of_turns
+from support.data import random_data, random_tokens, same_bits, sequence_datum, tree_of_turns
 from support.exports import assert_gives_the_logprobs_of, export, load, upload
 from support.models import random_model, write_tokenizer
 from support.reference import assert_matches, pair, qwen_projections
@@ -19,6 +19,11 @@ from support.rounding import assert_matches_pytorch_within_rounding, sample_and_
 from support.runs import Run
 from support.servers import SMALL_MICRO_BATCHES
 from support.stand_in import needs_cuda_toolkit
+
+REFUSED_IN_EVERY_FAMILY = (
+    ({"is_causal": False}, "is_causal: false is not supported"),
+    ({"per_layer_config": {"1": {"skip": ["mlp"]}}}, "per_layer_config is not supported"),
+)
 
 
 def plan(folder, *options):
@@ -97,6 +102,30 @@ class FamilyTests:
                 assert [each.logprobs for each in first.sequences] == [each.logprobs for each in second.sequences]
         assert same_bits(gradients[:1], gradients[1:])
 
+    @pytest.mark.long
+    def test_each_switch_trains_alone_and_beside_the_others(self, private, folder):
+        loras = [
+            {"rank": rank} | {f"train_{each}": each == part for each in ("attn", "mlp", "unembed")}
+            for part, rank in (("attn", 3), ("mlp", 17), ("unembed", 5))
+        ]
+        data, prompt = random_data(1, [2, 33]), tinker.ModelInput.from_ints(random_tokens(0, 30))
+        parameters = tinker.SamplingParams(max_tokens=40, seed=1, stop=[])
+        with private("--ranks-per-replica", 2, model_folder=folder, ranks=3) as server:
+            pairs = [pair(server, projections=self.projections, **lora) for lora in loras]
+            runs, alone = [run for run, _ in pairs], []
+            for run, reference in pairs:
+                assert_matches(run, reference, data)
+                run.backward(data)
+                alone.append(run.take_gradient())
+            for future in [run.client.forward_backward(data, "cross_entropy") for run in runs]:
+                future.result()
+            assert same_bits([run.take_gradient() for run in runs], alone)
+            futures = [sampler.sample(prompt, 1, parameters) for sampler in [run.sampler() for run in runs]]
+            for run, future in zip(runs, futures, strict=True):
+                (drawn,) = future.result().sequences
+                (scored,) = run.forward([sequence_datum(prompt.to_ints() + drawn.tokens)])
+                assert same_bits([scored[-40:]], [drawn.logprobs])
+
     def test_the_cookbook_merges_an_export(self, private, tmp_path):
         base = self.write(tmp_path / "base", torch.float32, tie_word_embeddings=False)
         with private(model_folder=base, starter="alone") as server:
@@ -126,7 +155,7 @@ class FamilyTests:
         assert self.refusals
         config = json.loads((folder / "config.json").read_text())
         changed = shutil.copytree(folder, tmp_path / "model")
-        for change, message in self.refusals:
+        for change, message in (*self.refusals, *REFUSED_IN_EVERY_FAMILY):
             (changed / "config.json").write_text(json.dumps(config | change))
             refused = plan(changed)
             assert refused.returncode != 0, change
