@@ -58,14 +58,15 @@ static bool plan_memory(struct rank_placement *placement, const struct options *
 {
     static struct model_config configs[MAX_GROUPS];
     static struct hub hub;
+    enum hub_files files = options->random_weights ? HUB_CONFIG : HUB_DESCRIPTIONS;
     for (int i = 0; i < options->group_count; i++) {
         struct model_location location = {0};
         if (!options->groups[i].model[0])
             return true;
         if (!hub_from_environment(&hub, err) ||
-            !hub_locate(&hub, options->groups[i].model, options->groups[i].revision, HUB_CONFIG, &location, err) ||
+            !hub_locate(&hub, options->groups[i].model, options->groups[i].revision, files, &location, err) ||
             !config_file_read(location.directory, &configs[i], err) ||
-            (!options->random_weights && !load_plan_check_index(location.directory, &configs[i], err)))
+            (files == HUB_DESCRIPTIONS && !load_plan_check_index(location.directory, &configs[i], err)))
             return false;
     }
     return memory_budgets_assign(placement, options, configs, err);

@@ -12,6 +12,7 @@
 #include "launcher/subcommands.h"
 #include "launcher/supervise/temp_dirs.h"
 #include "model/files/config_file.h"
+#include "model/files/load_plan.h"
 
 #include <stdlib.h>
 
@@ -35,17 +36,18 @@ static bool fetch_models(struct rank *rank, enum hub_files files, struct error *
     for (int i = 0; i < rank->options.group_count; i++)
         if (!hub_locate(&rank->hub, rank->options.groups[i].model, rank->options.groups[i].revision, files,
                         &rank->locations[i], err) ||
-            !config_file_read(rank->locations[i].directory, &rank->configs[i], err))
+            !config_file_read(rank->locations[i].directory, &rank->configs[i], err) ||
+            (files == HUB_DESCRIPTIONS && !load_plan_check_index(rank->locations[i].directory, &rank->configs[i], err)))
             return false;
     return true;
 }
 
-/* Each model's config.json is fetched first, to show that the model is supported and will fit before any weights are
+/* Each model's small files are fetched first, to show that the model is supported and will fit before any weights are
  * downloaded. */
 static bool make_plan(struct rank *rank, struct error *err)
 {
     return rank_placement_compute(&rank->placement, &rank->options, err) && revisions_recall(rank, err) &&
-           fetch_models(rank, HUB_CONFIG, err) &&
+           fetch_models(rank, rank->options.random_weights ? HUB_CONFIG : HUB_DESCRIPTIONS, err) &&
            memory_budgets_assign(&rank->placement, &rank->options, rank->configs, err) &&
            fetch_models(rank, rank_needed_files(rank), err);
 }

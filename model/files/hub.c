@@ -261,11 +261,14 @@ static bool fetch(const struct repository *repository, const char *file, struct 
     return ok;
 }
 
-static void fetch_if_there(const struct repository *repository, const char *file)
+/* Returns false, after a warning, if the model may have the file but it cannot be had. */
+static bool fetch_if_there(const struct repository *repository, const char *file)
 {
     struct error err;
-    if (!fetch(repository, file, &err) && err.kind != ERROR_NOT_FOUND)
+    bool ok = fetch(repository, file, &err) || err.kind == ERROR_NOT_FOUND;
+    if (!ok)
         log_warning("going on without %s of %s: %s", file, repository->name, err.message);
+    return ok;
 }
 
 /* Fetches the small files that can rule a model out before its weights are downloaded. A model may have a stale index
@@ -277,8 +280,8 @@ static void fetch_descriptions(const struct repository *repository)
     if (repository->hub->offline || is_recorded(repository, "snapshots", SAFETENSORS_SINGLE) ||
         is_recorded(repository, "snapshots", SAFETENSORS_INDEX))
         return;
-    fetch_if_there(repository, MODELOPT_CONFIG);
-    if (!describe(repository, SAFETENSORS_SINGLE, &remote, &err) && err.kind == ERROR_NOT_FOUND)
+    if (fetch_if_there(repository, MODELOPT_CONFIG) && !describe(repository, SAFETENSORS_SINGLE, &remote, &err) &&
+        err.kind == ERROR_NOT_FOUND)
         fetch_if_there(repository, SAFETENSORS_INDEX);
 }
 
@@ -335,8 +338,9 @@ bool hub_locate(const struct hub *hub, const char *model, const char *revision, 
                    : fail_within(err, "%s is not a folder, and cannot be had from the hub", model);
     if (!file_path(location->directory, err, "%s/snapshots/%s", repository.root, repository.commit))
         return false;
-    fetch_descriptions(&repository);
-    if (files == HUB_CONFIG)
+    if (files == HUB_DESCRIPTIONS)
+        fetch_descriptions(&repository);
+    if (files != HUB_EVERYTHING)
         return true;
     fetch_if_there(&repository, "generation_config.json");
     fetch_if_there(&repository, "tokenizer.json");

@@ -23,9 +23,12 @@ struct hub {
 /* Reads HF_HOME, HF_HUB_CACHE, HF_TOKEN, HF_ENDPOINT, HF_HUB_OFFLINE, and the proxy and certificate variables. */
 bool hub_from_environment(struct hub *hub, struct error *err);
 
-/* Which files to download: config.json and the index of the weights, or also the generation config, the tokenizer and
- * the weights. */
-enum hub_files { HUB_CONFIG, HUB_EVERYTHING };
+/* Which files to download. */
+enum hub_files {
+    HUB_CONFIG,       /* config.json */
+    HUB_DESCRIPTIONS, /* also the small files that can rule a model out, such as the index of the weights */
+    HUB_EVERYTHING,   /* config.json, the generation config, the tokenizer and the weights */
+};
 
 /* Where a model's files are on this host. */
 struct model_location {

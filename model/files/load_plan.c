@@ -350,16 +350,27 @@ bool load_plan_list_model(struct load_plan *plan, struct error *err)
     return weights->tensors && list_tensors(plan, weights, err) && load_plan_list_ngram_tables(plan, err);
 }
 
+/* Closes the files, and returns whether they had all that the model needs. */
+static bool check_and_close(struct safetensors *files, const struct model_config *config, struct error *err)
+{
+    struct load_plan plan = {files, config};
+    bool ok = load_plan_list_model(&plan, err);
+    load_plan_free(&plan);
+    safetensors_close(files);
+    return ok;
+}
+
 bool load_plan_check_index(const char *directory, const struct model_config *config, struct error *err)
 {
     struct safetensors *index = safetensors_open_index(directory, err);
     if (!index)
         return err->kind == ERROR_NOT_FOUND;
-    struct load_plan plan = {index, config};
-    bool ok = load_plan_list_model(&plan, err);
-    load_plan_free(&plan);
-    safetensors_close(index);
-    return ok;
+    if (check_and_close(index, config, err))
+        return true;
+    /* Loading goes by the files' own headers, so they overrule a stale index. */
+    struct error ignored;
+    struct safetensors *files = safetensors_open(directory, &ignored);
+    return files && check_and_close(files, config, err);
 }
 
 void load_plan_free(struct load_plan *plan)

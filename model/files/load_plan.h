@@ -53,8 +53,8 @@ bool load_plan_list_model(struct load_plan *plan, struct error *err);
  * list ends with them, but they are no part of the packed weights. The plan needs no device. */
 bool load_plan_list_ngram_tables(struct load_plan *plan, struct error *err);
 
-/* Fails, naming it, if the index of a folder's weights lacks a tensor that the model needs. It needs no weight file,
- * and succeeds if there is no index. */
+/* Fails, naming it, if the model needs a tensor that is neither in the index of a folder's weights nor in the files. It
+ * needs no weight file, and succeeds if there is no index. */
 bool load_plan_check_index(const char *directory, const struct model_config *config, struct error *err);
 
 /* The caller must free a plan even if making or listing it has failed. */

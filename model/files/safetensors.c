@@ -262,6 +262,8 @@ const char *safetensors_name_at(const struct safetensors *files, const void *add
     json_t *tensor;
     for (const struct shard_file *shard = files->shards; shard < files->shards + files->count; shard++) {
         uintptr_t offset = (uintptr_t)address - (uintptr_t)shard->data;
+        if (offset >= shard->size)
+            continue;
         json_object_foreach (shard->header, name, tensor)
             if (offset >= (uintptr_t)offset_of(tensor, 0) && offset < (uintptr_t)offset_of(tensor, 1))
                 return name;

@@ -47,6 +47,11 @@ def test_a_model_is_downloaded_once_into_the_cache_that_hugging_face_reads(share
             assert hub.requests == []
 
 
+def test_random_weights_ask_for_nothing_but_the_config(private, hub, tmp_path):
+    with private("--random-weights", model_folder=NAME, env=hub.environment(tmp_path / "hf")):
+        assert {Path(path).name for _, path, _ in hub.requests} == {"config.json"}
+
+
 def test_a_large_download_shows_its_progress(by_name, model):
     with Hub(model("wide")) as hub, by_name(hub) as server:
         assert f"model.safetensors [{'#' * 30}] 100% of" in server.log()
