@@ -63,12 +63,6 @@ static bool read_weight_format(const json_t *json, const json_t *text, struct mo
     return json_read_flag(json_member(json, tied) ? json : text, tied, &config->tied_embeddings, err);
 }
 
-static bool read_quantization(const json_t *json, const json_t *text, struct model_config *config, struct error *err)
-{
-    const char *key = "quantization_config";
-    return quantization_read(json_member(json_member(json, key) ? json : text, key), config, err);
-}
-
 static bool add_end_token(const json_t *token, struct model_config *config, struct error *err)
 {
     if (!json_is_integer(token))
@@ -116,7 +110,7 @@ bool config_file_read(const char *directory, struct model_config *out, struct er
     text = family && family->multimodal.model_type && text ? text : json;
     bool ok = family && add_defaults(text, family, err) && refuse_variants(json, err) && refuse_variants(text, err) &&
               read_dimensions(text, family, out, err) && read_weight_format(json, text, out, err) &&
-              read_blocks(text, family, out, err) && read_quantization(json, text, out, err) &&
+              read_blocks(text, family, out, err) && quantization_read(json, text, out, err) &&
               add_end_tokens(text, out, err) && add_end_tokens(json, out, err);
     json_decref(json);
     if (!ok)

@@ -6,6 +6,8 @@
 #include "model/files/tensor_names.h"
 #include "model/json_file.h"
 
+#include <strings.h>
+
 #define SUPPORTED "use a release in bf16, fp16, fp32, FP8 with block scales, MXFP4, or INT4 by compressed-tensors"
 
 _Static_assert(MAX_BLOCK_TENSORS <= 64, "a block's quantized tensors are a mask of 64 bits");
@@ -25,18 +27,28 @@ static bool refuse(const char *key, const json_t *value, struct error *err)
     return fail(err, ERROR_USER, "%s %s is not supported: " SUPPORTED, key, text);
 }
 
-/* A setting that is absent, or else must have one of up to two values. They are JSON, with a NULL for none. */
+/* A setting that is absent, or else must have one of up to three values. They are JSON, with a NULL for none. */
 struct requirement {
-    const char *key, *allowed[2];
+    const char *key, *allowed[3];
 };
+
+/* The libraries that write these settings ignore their case. */
+static bool is_allowed(const struct requirement *requirement, const json_t *value)
+{
+    char text[32] = "";
+    if (json_dumpb(value, text, sizeof text - 1, JSON_ENCODE_ANY) >= sizeof text)
+        return false;
+    for (size_t i = 0; i < COUNT_OF(requirement->allowed) && requirement->allowed[i]; i++)
+        if (strcasecmp(text, requirement->allowed[i]) == 0)
+            return true;
+    return false;
+}
 
 static bool check_requirements(const json_t *json, const struct requirement *table, struct error *err)
 {
     for (const struct requirement *row = table; row->key; row++) {
         const json_t *value = json_member(json, row->key);
-        char text[32] = "";
-        if (value && (json_dumpb(value, text, sizeof text - 1, JSON_ENCODE_ANY) >= sizeof text ||
-                      !(text_equal(text, row->allowed[0]) || text_equal(text, row->allowed[1]))))
+        if (value && !is_allowed(row, value))
             return refuse(row->key, value, err);
     }
     return true;
@@ -89,11 +101,9 @@ static bool read_mxfp4(const json_t *json, struct quantization_config *out, stru
 /* Ordering by "weight" leaves the columns in their places, whereas ordering by "group" stores an index for each. */
 static bool read_int4(const json_t *json, struct quantization_config *out, struct coverage *coverage, struct error *err)
 {
-    static const struct requirement of_model[] = {{"format", {"\"pack-quantized\""}},
-                                                  {"kv_cache_scheme"},
-                                                  {"sparsity_config", {"{}"}},
-                                                  {"transform_config", {"{}"}},
-                                                  {0}};
+    static const struct requirement of_model[] = {
+        {"format", {"\"pack-quantized\""}}, {"kv_cache_scheme"}, {"transform_config", {"{}"}}, {0}};
+    static const struct requirement of_sparsity[] = {{"format", {"\"dense\""}}, {0}}; /* zeros are stored as usual */
     static const struct requirement of_group[] = {
         {"format", {"\"pack-quantized\""}}, {"input_activations"}, {"output_activations"}, {0}};
     static const struct requirement of_weights[] = {{"type", {"\"int\""}},
@@ -101,7 +111,7 @@ static bool read_int4(const json_t *json, struct quantization_config *out, struc
                                                     {"strategy", {"\"group\""}},
                                                     {"symmetric", {"true"}},
                                                     {"dynamic", {"false"}},
-                                                    {"actorder", {"\"weight\"", "\"static\""}},
+                                                    {"actorder", {"\"weight\"", "\"static\"", "false"}},
                                                     {0}};
     json_t *groups = json_member(json, "config_groups");
     const json_t *group = json_object_iter_value(json_object_iter(groups)), *weights = json_member(group, "weights");
@@ -109,6 +119,8 @@ static bool read_int4(const json_t *json, struct quantization_config *out, struc
     if (!check_requirements(json, of_model, err) || !check_requirements(group, of_group, err) ||
         !check_requirements(weights, of_weights, err))
         return false;
+    if (!check_requirements(json_member(json, "sparsity_config"), of_sparsity, err))
+        return fail_within(err, "sparsity_config");
     if (json_object_size(groups) != 1)
         return fail(err, ERROR_USER, "config_groups must have exactly one group: " SUPPORTED);
     if (!json_member(weights, "num_bits")) /* its default is 8 */
@@ -196,8 +208,18 @@ static void mark_covered(const struct coverage *coverage, struct model_config *c
     }
 }
 
-bool quantization_read(const json_t *json, struct model_config *config, struct error *err)
+/* Early releases of compressed-tensors wrote a compression_config, also for models that are only pruned. */
+static const json_t *find_settings(const json_t *json)
 {
+    const json_t *usual = json_member(json, "quantization_config"), *early = json_member(json, "compression_config");
+    return usual || !json_member(early, "config_groups") ? usual : early;
+}
+
+bool quantization_read(const json_t *whole, const json_t *text, struct model_config *config, struct error *err)
+{
+    if (json_member(json_member(whole, "quantization"), "bits"))
+        return fail(err, ERROR_USER, "quantized weights (MLX) are not supported: " SUPPORTED);
+    const json_t *json = find_settings(find_settings(whole) ? whole : text);
     const char *method = json_text_member(json, "quant_method", NULL);
     for (size_t i = 0; i < COUNT_OF(methods); i++) {
         if (!text_equal(method, methods[i].name))
@@ -221,9 +243,12 @@ bool quantization_refuse_modelopt(const char *directory, struct error *err)
     json_t *json = json_file_read(directory, MODELOPT_CONFIG, err);
     if (!json)
         return err->kind == ERROR_NOT_FOUND;
-    const char *algorithm = json_text_member(json_member(json, "quantization"), "quant_algo", NULL);
-    error_set(err, ERROR_USER, "%s/" MODELOPT_CONFIG ": quantized weights (ModelOpt %s) are not supported: " SUPPORTED,
-              directory, algorithm ? algorithm : "of any kind");
+    const json_t *nested = json_member(json, "quantization");
+    const char *algorithm = json_text_member(nested ? nested : json, "quant_algo", NULL);
+    bool ok =
+        !algorithm ||
+        fail(err, ERROR_USER, "%s/" MODELOPT_CONFIG ": quantized weights (ModelOpt %s) are not supported: " SUPPORTED,
+             directory, algorithm);
     json_decref(json);
-    return false;
+    return ok;
 }

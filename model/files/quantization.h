@@ -9,8 +9,8 @@
 /* Where NVIDIA's ModelOpt declares its formats, instead of in config.json. */
 #define MODELOPT_CONFIG "hf_quant_config.json"
 
-/* Sets the `quantization` of a config that has its blocks. `json` is config.json's quantization_config, or NULL. */
-bool quantization_read(const json_t *json, struct model_config *config, struct error *err);
+/* Sets the `quantization` of a config that has its blocks, from the whole of config.json or its text model's part. */
+bool quantization_read(const json_t *whole, const json_t *text, struct model_config *config, struct error *err);
 
-/* Fails if the folder has a MODELOPT_CONFIG. */
+/* Fails if the folder has a MODELOPT_CONFIG that quantizes weights, and not only the KV cache. */
 bool quantization_refuse_modelopt(const char *directory, struct error *err);
