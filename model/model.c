@@ -1,10 +1,15 @@
 #include "model/model.h"
 
+#include "base/log.h"
 #include "base/memory.h"
+#include "base/text.h"
 #include "model/block_kind.h"
 #include "model/memory/bump_allocator.h"
 
 #include <stdlib.h>
+
+/* Published configs may fail to list a few small matrices that are not quantized, which deserves no warning. */
+#define NOTABLE_EXCESS_DIVISOR 10
 
 const struct weight *model_weights(const struct model *model, int layer, int block)
 {
@@ -78,8 +83,24 @@ struct model *model_load(const struct model_options *options, const struct model
     return NULL;
 }
 
+/* The limits were set before loading, from what config.json says about the weights. */
+static void correct_limits(struct model *model)
+{
+    struct memory_limits *limits = &model->limits;
+    size_t excess = weights_beyond_estimate(&model->weights, &model->config, &model->shard);
+    if (excess == 0)
+        return;
+    limits->pool -= MIN(excess, limits->pool);
+    limits->offload_above = MIN(limits->offload_above, limits->pool / OFFLOAD_DIVISOR);
+    if (model->shard.rank == 0 && excess > model->weights.size / NOTABLE_EXCESS_DIVISOR)
+        log_warning("the files have unquantized weights that config.json calls quantized, so a worker has %s less "
+                    "memory than planned: correct or remove the quantization_config",
+                    text_size((double)excess).text);
+}
+
 void model_start(struct model *model)
 {
+    correct_limits(model);
     memory_pool_init(&model->pool, model->device, model->replica, model->limits.pool);
     model->limits.offload_above = memory_pool_agree_limit(&model->pool, model->limits.offload_above);
 }

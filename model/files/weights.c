@@ -140,3 +140,18 @@ size_t weights_estimate(const struct model_config *config, const struct shard *s
             size += (size_t)MAX(tensor_spec_local_copies(at.spec).count, 1) * estimate_matrix(config, &at, activations);
     return size;
 }
+
+size_t weights_beyond_estimate(const struct weights *weights, const struct model_config *config,
+                               const struct shard *shard)
+{
+    size_t size = 0;
+    for (struct tensor_cursor at = {0}; shard_next_tensor(config, shard, &at);) {
+        const struct matrix *matrix = &weights->tensors[at.slot].matrix;
+        if (matrix->quantization.format != FORMAT_PLAIN ||
+            config_quantization(config, at.layer, at.block, at.index, 0).format == FORMAT_PLAIN)
+            continue;
+        size_t expected = estimate_matrix(config, &at, matrix->dtype);
+        size += (size_t)tensor_spec_local_copies(at.spec).count * (MAX(matrix->expert_stride, expected) - expected);
+    }
+    return size;
+}

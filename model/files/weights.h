@@ -61,3 +61,8 @@ void weights_free(struct weights *weights);
 
 /* Returns roughly how many bytes a shard's weights take, from the config and the device's type of activations. */
 size_t weights_estimate(const struct model_config *config, const struct shard *shard, enum dtype activations);
+
+/* Returns how many bytes the estimate has missed because matrices that the config calls quantized are not. Models that
+ * have been converted to bf16 often keep their quantization_config. */
+size_t weights_beyond_estimate(const struct weights *weights, const struct model_config *config,
+                               const struct shard *shard);

@@ -16,6 +16,8 @@
 #include "collectives/collective.h"
 #include "kernels/device.h"
 
+#define OFFLOAD_DIVISOR 2 /* on a GPU, `offload_above` is the pool divided by this */
+
 /* The size of the pool, and a cap on each use of it, in bytes. */
 struct memory_limits {
     size_t pool;

@@ -45,5 +45,6 @@ struct memory_limits memory_limits_make(size_t spare, bool on_gpu, struct memory
     struct memory_limits defaults = {spare, on_gpu ? spare : spare / 3, on_gpu ? spare : spare / 4, spare / 4};
     return (struct memory_limits){spare, given.activations ? given.activations : defaults.activations,
                                   given.kv_cache ? given.kv_cache : defaults.kv_cache,
-                                  given.adapters ? given.adapters : defaults.adapters, on_gpu ? spare / 2 : 0};
+                                  given.adapters ? given.adapters : defaults.adapters,
+                                  on_gpu ? spare / OFFLOAD_DIVISOR : 0};
 }

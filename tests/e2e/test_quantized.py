@@ -13,6 +13,7 @@ from support.data import assert_close, random_data, same_bits
 from support.edits import config_with, edit_json, tensors_with
 from support.family import plan
 from support.hub import NAME, Hub
+from support.memory import size_in
 from support.models import write_model
 from support.quantized import EXPERTS, FP8, INT4, MXFP4, quantize, quantized_pair, twin_of
 from support.reference import assert_matches
@@ -138,6 +139,7 @@ REFUSALS = {
     'format "float-quantized"': int4_with() | {"format": "float-quantized"},
     "kv_cache_scheme": int4_with() | {"kv_cache_scheme": {"num_bits": 8}},
     "transform_config": int4_with() | {"transform_config": {"config_groups": {"u": {"type": "hadamard"}}}},
+    'sparsity_config: format "sparse-24-bitmask"': int4_with() | {"sparsity_config": {"format": "sparse-24-bitmask"}},
     "exactly one group": int4_with() | {"config_groups": {}},
     "input_activations": int4_with({"input_activations": {"num_bits": 8}}),
     "symmetric false": int4_with(symmetric=False),
@@ -155,6 +157,38 @@ def test_every_other_method_and_variant_is_refused_by_name(model, tmp_path):
         refused = plan(tmp_path)
         assert refused.returncode != 0, message
         assert message in refused.stderr
+
+
+def test_other_tools_spellings_are_understood(model, tmp_path):
+    def planned(**settings):
+        shutil.copy(model() / "config.json", tmp_path)
+        edit_json(tmp_path / "config.json", **settings)
+        result = plan(tmp_path)
+        return json.loads(result.stdout)["ranks"][1]["memory"] if result.returncode == 0 else result.stderr
+
+    plain, quantized = planned(), planned(quantization_config=int4_with())
+    assert quantized < plain
+    pruned = {"sparsity_config": {"format": "dense", "global_sparsity": 0.14, "sparsity_structure": "unstructured"}}
+    for settings in (int4_with() | pruned, int4_with(actorder=False), int4_with(type="INT", strategy="GROUP")):
+        assert planned(quantization_config=settings) == quantized
+    assert planned(compression_config=int4_with()) == quantized
+    assert planned(compression_config=pruned) == plain
+    assert "num_bits 8" in planned(compression_config=int4_with(num_bits=8))
+    assert "quantized weights (MLX)" in planned(quantization={"group_size": 64, "bits": 4})
+    only_cache = {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(only_cache))
+    assert planned() == plain
+
+
+def test_a_config_that_wrongly_calls_the_weights_quantized_leaves_the_pool_what_there_is(private, tmp_path):
+    folder = write_model(tmp_path / "model", "llama", hidden_size=384, intermediate_size=1024)
+    pools = []
+    for quantization in (None, int4_with() | {"ignore": ["lm_head"]}):
+        edit_json(folder / "config.json", quantization_config=quantization)
+        with private("--host-memory", "64M", model_folder=folder, starter="alone") as server:
+            pools.append(size_in(server.log(), "a worker has SIZE beside its weights"))
+            assert ("remove the quantization_config" in server.log()) == bool(quantization)
+    assert pools[1] == pytest.approx(pools[0], abs=2**19)
 
 
 def test_a_refusal_comes_before_the_download(private, model, tmp_path):
@@ -237,6 +271,18 @@ def test_plan_checks_the_index_of_tensors_without_the_weights(tmp_path, monkeypa
         for variable, value in hub.environment(tmp_path / "hf").items():
             monkeypatch.setenv(variable, value)
         assert f"{missing} is missing" in plan(NAME).stderr
+
+
+def test_the_server_checks_the_index_before_the_download(private, model, tmp_path):
+    folder = write_index(shutil.copytree(model(), tmp_path / "model"), [UP])
+    with Hub(folder) as hub:
+        assert_refuses(private(model_folder=NAME, env=hub.environment(tmp_path / "hf")), f"{UP} is missing")
+
+
+def test_the_files_overrule_a_stale_index(model, tmp_path):
+    folder = write_index(shutil.copytree(model(), tmp_path / "model"), [UP])
+    shutil.copy(model() / "model.safetensors", folder / "model-00001-of-00001.safetensors")
+    assert plan(folder).returncode == 0
 
 
 def test_plan_estimates_memory_from_the_modules_that_the_config_leaves_out(model, tmp_path):
