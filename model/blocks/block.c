@@ -22,7 +22,7 @@ static struct linear linear_shape(const struct block *block, int first, const st
     return op;
 }
 
-void block_allocate_routed(struct block *block, int first, const struct routing *routing, struct bump_allocator *kept)
+void block_allocate_linear(struct block *block, int first, const struct routing *routing, struct bump_allocator *kept)
 {
     struct pass *pass = block->pass;
     struct linear op = linear_shape(block, first, routing);
@@ -56,7 +56,7 @@ void block_allocate(struct block *block, struct pass *pass, int layer, int index
         block->kind->allocate(block, kept, scratch);
     for (int first = 0; first < block->spec->tensor_count; first++)
         if (tensor_spec_begins_dense_set(&block->spec->tensors[first]))
-            block_allocate_routed(block, first, NULL, kept);
+            block_allocate_linear(block, first, NULL, kept);
 }
 
 struct cache_spec block_cache_start(const struct block *block)

@@ -75,9 +75,9 @@ struct tensor block_columns(const struct block *block, struct tensor tensor, int
 struct linear block_linear(const struct block *block, int first, const struct routing *routing, struct tensor x,
                            struct tensor y);
 
-/* Allocates the LoRA intermediate of a fused set of experts' projections, and makes room for running it. For all other
- * projections, block_allocate does that. */
-void block_allocate_routed(struct block *block, int first, const struct routing *routing, struct bump_allocator *kept);
+/* Allocates a fused set's LoRA intermediate, and makes the pass's workspace large enough to run it. block_allocate
+ * calls this for the dense projections, so a block need call it only for those of experts, which have a `routing`. */
+void block_allocate_linear(struct block *block, int first, const struct routing *routing, struct bump_allocator *kept);
 
 /* Values for `accumulates`: whether a gradient overwrites `dx` or is added to it. */
 enum { SET = false, ADD = true };

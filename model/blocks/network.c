@@ -23,8 +23,8 @@ void network_allocate(struct block *block, struct network *network, struct activ
     network->activation.hidden = bump_alloc_tensor(scratch, dtype, rows, width);
     network->dhidden = bump_alloc_tensor(scratch, dtype, block->trains ? rows : 0, width);
     if (routing) {
-        block_allocate_routed(block, first_projection(network), routing, kept);
-        block_allocate_routed(block, DOWN, routing, kept);
+        block_allocate_linear(block, first_projection(network), routing, kept);
+        block_allocate_linear(block, DOWN, routing, kept);
     }
 }
 
