@@ -8,12 +8,12 @@ import pytest
 import safetensors.torch
 import tinker
 import transformers
-from tinker_cookbook import hyperparam_utils, weights
+from tinker_cookbook import hyperparam_utils
 
 from lib.server import BINARY
 from support.agreement import assert_sampler_agrees_with_trainer
 from support.data import LOSSES, random_data, random_tokens, same_bits, tree_of_turns
-from support.exports import assert_gives_the_logprobs_of, export, load, upload
+from support.exports import assert_merges_and_uploads
 from support.models import NEWER_FAMILIES, write_model
 from support.reference import assert_matches_pytorch
 from support.runs import Run
@@ -93,13 +93,7 @@ def test_the_cookbook_merges_an_export_of_a_model_as_it_is_published(private, tm
     safetensors.torch.save_file({name: each.float() for name, each in tensors.items()}, base / "model.safetensors")
     assert any(name.endswith("gate_up_proj") for name in tensors) == (family == "qwen3_5_moe")
     with private(model_folder=base) as server:
-        run = Run(server).train(1, 2)
-        adapter = export(run, tmp_path / "adapter")
-        weights.build_hf_model(
-            base_model=str(base), adapter_path=str(adapter), output_path=str(tmp_path / "merged"), dtype="float32"
-        )
-        assert_gives_the_logprobs_of(load(tmp_path / "merged"), run)
-        assert same_bits(Run.resume(server, upload(server, adapter, rank=5), optimizer=False).probe(), run.probe())
+        assert_merges_and_uploads(server, tmp_path)
 
 
 @pytest.mark.parametrize(

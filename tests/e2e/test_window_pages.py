@@ -8,6 +8,7 @@ import tinker
 from support.data import random_tokens, same_bits, sequence_datum
 from support.models import write_model
 from support.runs import Run, sample
+from support.stand_in import needs_cuda_toolkit
 
 WINDOW = 40
 
@@ -61,3 +62,12 @@ def test_samples_that_preempt_each_other_and_evict_window_pages_keep_their_bits(
             asked.append((prompt, sampler.sample(tinker.ModelInput.from_ints(prompt), 3, parameters)))
         for prompt, future in asked:
             assert_trainer_agrees(run, prompt, future.result().sequences)
+
+
+@needs_cuda_toolkit
+def test_a_gpus_graph_decodes_past_the_pages_that_the_window_has_freed(on_stand_in, tmp_path):
+    """The first page is freed during the prompt, and the second at position 103, after the graph is recorded."""
+    with on_stand_in("--log-level", "debug", model_folder=qwen2(tmp_path / "model", 1), ranks=2) as server:
+        run, prompt = Run(server), random_tokens(0, 98)
+        assert_trainer_agrees(run, prompt, sample(run.sampler(), prompt, 2, max_tokens=9, seed=1, stop=[]))
+        assert "recorded a graph" in server.log()

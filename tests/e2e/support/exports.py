@@ -3,9 +3,10 @@
 import tinker
 import torch
 import transformers
+from tinker_cookbook import weights
 
-from support.data import assert_close, random_data
-from support.runs import download
+from support.data import assert_close, random_data, same_bits
+from support.runs import Run, download
 
 DATA = random_data(999, [40])
 
@@ -36,3 +37,12 @@ def upload(server, folder, **lora):
     paths = {rest.external_weights_upload_finish(started.upload_id).result().tinker_path for _ in range(2)}
     (path,) = paths
     return path
+
+
+def assert_merges_and_uploads(server, folder):
+    """Checks that a run's export gives the run's logprobs when the cookbook merges it, and its bits when uploaded."""
+    run = Run(server).train(1, 2)
+    adapter, merged = export(run, folder / "adapter"), folder / "merged"
+    weights.build_hf_model(base_model=server.model, adapter_path=str(adapter), output_path=str(merged), dtype="float32")
+    assert_gives_the_logprobs_of(load(merged), run)
+    assert same_bits(Run.resume(server, upload(server, adapter, rank=5), optimizer=False).probe(), run.probe())

@@ -7,12 +7,12 @@ import subprocess
 import pytest
 import tinker
 import torch
-from tinker_cookbook import hyperparam_utils, weights
+from tinker_cookbook import hyperparam_utils
 
 from lib.server import BINARY
 from support.agreement import assert_sampler_agrees_with_trainer
 from support.data import random_data, random_tokens, same_bits, sequence_datum, tree_of_turns
-from support.exports import assert_gives_the_logprobs_of, export, load, upload
+from support.exports import assert_merges_and_uploads
 from support.models import random_model, write_tokenizer
 from support.reference import assert_matches, pair, qwen_projections
 from support.rounding import assert_matches_pytorch_within_rounding, sample_and_score
@@ -129,13 +129,7 @@ class FamilyTests:
     def test_the_cookbook_merges_an_export(self, private, tmp_path):
         base = self.write(tmp_path / "base", torch.float32, tie_word_embeddings=False)
         with private(model_folder=base, starter="alone") as server:
-            run = Run(server).train(1, 2)
-            adapter = export(run, tmp_path / "adapter")
-            weights.build_hf_model(
-                base_model=str(base), adapter_path=str(adapter), output_path=str(tmp_path / "merged"), dtype="float32"
-            )
-            assert_gives_the_logprobs_of(load(tmp_path / "merged"), run)
-            assert same_bits(Run.resume(server, upload(server, adapter, rank=5), optimizer=False).probe(), run.probe())
+            assert_merges_and_uploads(server, tmp_path)
 
     @needs_cuda_toolkit
     @pytest.mark.parametrize(
