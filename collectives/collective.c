@@ -3,7 +3,7 @@
 #include "collectives/internal.h"
 #include "collectives/message.h"
 
-static void broadcast_from(struct communicator *communicator, int root, void *data, size_t size)
+void collective_broadcast_from(struct communicator *communicator, int root, void *data, size_t size)
 {
     for (size_t done = 0; communicator->size > 1 && done < size; done += MESSAGE_PART_SIZE) {
         MPI_Request request;
@@ -15,7 +15,7 @@ static void broadcast_from(struct communicator *communicator, int root, void *da
 
 void collective_broadcast(struct communicator *communicator, void *data, size_t size)
 {
-    broadcast_from(communicator, 0, data, size);
+    collective_broadcast_from(communicator, 0, data, size);
 }
 
 void collective_scatter(struct communicator *communicator, const void *all, size_t size, void *mine)
@@ -58,6 +58,6 @@ bool collective_agree(struct communicator *communicator, bool ok, struct error *
 {
     int first_failed = collective_minimum(communicator, ok ? communicator->size : communicator->rank);
     if (first_failed < communicator->size)
-        broadcast_from(communicator, first_failed, err, sizeof *err);
+        collective_broadcast_from(communicator, first_failed, err, sizeof *err);
     return first_failed == communicator->size;
 }

@@ -6,8 +6,9 @@
 
 #include <stddef.h>
 
-/* Copies rank 0's `data`, of any size, to every rank. */
+/* These copy `data`, of any size, to every rank: from rank 0, and from `root`. */
 void collective_broadcast(struct communicator *communicator, void *data, size_t size);
+void collective_broadcast_from(struct communicator *communicator, int root, void *data, size_t size);
 
 /* Copies `size` bytes from all + r * size on rank 0 to `mine` on each rank r. */
 void collective_scatter(struct communicator *communicator, const void *all, size_t size, void *mine);

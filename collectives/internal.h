@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/memory.h"
+#include "collectives/transport.h"
 #include "collectives/world.h"
 
 #include <mpi.h>
@@ -13,6 +14,8 @@ struct communicator {
     int rank, size;
     float *terms; /* [size][CEIL_DIV(HOST_CHUNK_FLOATS, size)]: all ranks' terms for this rank's part of a sum */
     int *counts, *offsets;         /* [2][size] each: scratch memory for the arguments of MPI_Ialltoallv */
+    struct transfer *transfers;    /* [size]: the arguments of the next exchange of tensors */
+    MPI_Request *requests;         /* [2][size]: scratch memory for an exchange over MPI */
     struct attachment *attachment; /* the connection to a transport, or NULL if tensors go over MPI */
 
     /* The transport and device to which this communicator's children are attached, or NULL. */

@@ -9,6 +9,7 @@
 
 #define TRANSPORT_CHUNK_BYTES (32 * MIB) /* bytes that a sum exchanges at a time */
 #define MAX_SMALL_SUM (4 * MIB) /* up to this many bytes of all ranks' terms, one exchange is faster than two */
+#define MAX_MPI_TRANSFER GIB    /* bytes; MPI counts them in an int */
 #define TERM_ALIGNMENT 256      /* bytes */
 
 /* These are estimates of the device memory that NCCL takes, which it does not report. Over NVLink it opens up to 32
@@ -23,9 +24,8 @@ struct attachment {
     LIST_ENTRY(attachment) entry;
     const struct transport *transport;
     struct device *device;
-    void *handle;                /* from transport->join */
-    char *terms;                 /* device memory for the other ranks' terms of the elements that this rank sums */
-    struct transfer transfers[]; /* [ranks]: the arguments of the next exchange */
+    void *handle; /* from transport->join */
+    char *terms;  /* device memory for the other ranks' terms of the elements that this rank sums */
 };
 
 /* This list holds all attachments of the process, so that tensors_are_healthy can check them from any thread. */
@@ -43,12 +43,36 @@ size_t tensors_transport_memory(int ranks)
     return ranks > 1 ? terms_size(ranks) + NCCL_FIXED_MEMORY + peers * NCCL_PEER_MEMORY : 0;
 }
 
+/* Makes one round of the communicator's transfers: their bytes from `done` on. Returns false if there were none. */
+static bool exchange_over_mpi(const struct communicator *communicator, size_t done)
+{
+    int count = 0;
+    for (int peer = 0; peer < communicator->size; peer++) {
+        const struct transfer *transfer = &communicator->transfers[peer];
+        if (peer != communicator->rank && transfer->receive_size > done)
+            MPI_Irecv((char *)transfer->receive + done, (int)MIN(transfer->receive_size - done, MAX_MPI_TRANSFER),
+                      MPI_BYTE, peer, 0, communicator->mpi, &communicator->requests[count++]);
+        if (peer != communicator->rank && transfer->send_size > done)
+            MPI_Isend((const char *)transfer->send + done, (int)MIN(transfer->send_size - done, MAX_MPI_TRANSFER),
+                      MPI_BYTE, peer, 0, communicator->mpi, &communicator->requests[count++]);
+    }
+    for (int i = 0; i < count; i++)
+        mpi_wait(&communicator->requests[i]);
+    return count > 0;
+}
+
+/* Does the communicator's `transfers` with all other ranks at once. */
 static void exchange(const struct communicator *communicator)
 {
     const struct attachment *attachment = communicator->attachment;
     struct error err;
+    if (!attachment) {
+        for (size_t done = 0; exchange_over_mpi(communicator, done);)
+            done += MAX_MPI_TRANSFER;
+        return;
+    }
     progress_begin_blocking_collective();
-    if (!attachment->transport->exchange(attachment->handle, attachment->device, attachment->transfers,
+    if (!attachment->transport->exchange(attachment->handle, attachment->device, communicator->transfers,
                                          communicator->size, communicator->rank, &err))
         world_abort("%s", err.message);
 }
@@ -59,7 +83,7 @@ static void connect_ranks(const struct communicator *communicator)
     struct attachment *attachment = communicator->attachment;
     const char *own = attachment->terms + (size_t)communicator->rank * TERM_ALIGNMENT;
     for (size_t rank = 0; rank < (size_t)communicator->size; rank++)
-        attachment->transfers[rank] =
+        communicator->transfers[rank] =
             (struct transfer){own, attachment->terms + rank * TERM_ALIGNMENT, TERM_ALIGNMENT, TERM_ALIGNMENT};
     exchange(communicator);
 }
@@ -87,7 +111,7 @@ bool tensors_attach(struct communicator *communicator, struct device *device, co
     if (!transport || size == 1)
         return true;
     struct transport_id id;
-    struct attachment *attachment = memory_new(1, sizeof *attachment + (size_t)size * sizeof(struct transfer), err);
+    struct attachment *attachment = memory_new(1, sizeof *attachment, err);
     if (attachment)
         *attachment = (struct attachment){
             .transport = transport, .device = device, .terms = device->allocate(device, terms_size(size), err)};
@@ -144,9 +168,8 @@ bool tensors_are_healthy(struct error *err)
 
 void tensors_barrier(struct communicator *communicator)
 {
-    if (!communicator->attachment)
-        return;
-    communicator->attachment->device->wait(communicator->attachment->device);
+    if (communicator->attachment)
+        communicator->attachment->device->wait(communicator->attachment->device);
     (void)collective_minimum(communicator, 0);
 }
 
@@ -185,32 +208,51 @@ static void sum_over_mpi(struct communicator *communicator, float *data, int cou
     mpi_wait(&request);
 }
 
-struct byte_range {
-    char *start;
-    size_t size;
-};
-
-/* Returns one rank's part of a tensor that is split into parts of `stride` bytes. The last parts may be short or
- * empty. */
-static struct byte_range part_of(struct byte_range whole, size_t stride, int rank)
+size_t tensors_part_stride(size_t size, int ranks)
 {
-    size_t first = MIN((size_t)rank * stride, whole.size);
-    return (struct byte_range){whole.start + first, MIN(stride, whole.size - first)};
+    return CEIL_DIV(size, (size_t)ranks * TERM_ALIGNMENT) * TERM_ALIGNMENT;
+}
+
+struct byte_range tensors_part(void *data, size_t size, int rank, int ranks)
+{
+    size_t stride = tensors_part_stride(size, ranks), first = MIN((size_t)rank * stride, size);
+    return (struct byte_range){first > 0 ? (char *)data + first : data, MIN(stride, size - first)};
+}
+
+void tensors_all_gather(struct communicator *communicator, void *data, size_t size)
+{
+    struct byte_range mine = tensors_part(data, size, communicator->rank, communicator->size);
+    for (int rank = 0; rank < communicator->size; rank++) {
+        struct byte_range theirs = tensors_part(data, size, rank, communicator->size);
+        communicator->transfers[rank] = (struct transfer){mine.start, theirs.start, mine.size, theirs.size};
+    }
+    exchange(communicator);
+}
+
+void tensors_send_receive(struct communicator *communicator, int receiver, struct byte_range sent, int sender,
+                          struct byte_range received)
+{
+    if (sent.size == 0 && received.size == 0)
+        return;
+    for (int rank = 0; rank < communicator->size; rank++)
+        communicator->transfers[rank] = (struct transfer){sent.start, received.start, rank == receiver ? sent.size : 0,
+                                                          rank == sender ? received.size : 0};
+    exchange(communicator);
 }
 
 /* A small tensor is sent whole to every rank, and each computes the whole sum. Of a large tensor, each rank sums one
  * part (a reduce-scatter) and sends the result to the others (an all-gather). Both ways add an element's terms in the
  * same order. */
-static void sum_over_transport(const struct communicator *communicator, struct byte_range whole, enum dtype dtype)
+static void sum_over_transport(struct communicator *communicator, struct byte_range whole, enum dtype dtype)
 {
     struct attachment *attachment = communicator->attachment;
     int size = communicator->size;
     bool small = whole.size * (size_t)size <= MAX_SMALL_SUM;
-    size_t stride = CEIL_DIV(whole.size, (small ? 1 : (size_t)size) * TERM_ALIGNMENT) * TERM_ALIGNMENT;
-    struct byte_range mine = small ? whole : part_of(whole, stride, communicator->rank);
+    size_t stride = tensors_part_stride(whole.size, small ? 1 : size);
+    struct byte_range mine = small ? whole : tensors_part(whole.start, whole.size, communicator->rank, size);
     for (int rank = 0; rank < size; rank++) {
-        struct byte_range theirs = small ? whole : part_of(whole, stride, rank);
-        attachment->transfers[rank] =
+        struct byte_range theirs = small ? whole : tensors_part(whole.start, whole.size, rank, size);
+        communicator->transfers[rank] =
             (struct transfer){theirs.start, attachment->terms + (size_t)rank * stride, theirs.size, mine.size};
     }
     exchange(communicator);
@@ -224,14 +266,8 @@ static void sum_over_transport(const struct communicator *communicator, struct b
                           .sum = mine.start};
     if (terms.length > 0)
         attachment->device->rows.add_terms(attachment->device, &terms);
-    if (small)
-        return;
-
-    for (int rank = 0; rank < size; rank++) {
-        struct byte_range theirs = part_of(whole, stride, rank);
-        attachment->transfers[rank] = (struct transfer){mine.start, theirs.start, mine.size, theirs.size};
-    }
-    exchange(communicator);
+    if (!small)
+        tensors_all_gather(communicator, whole.start, whole.size);
 }
 
 void tensors_sum(struct communicator *communicator, void *data, enum dtype dtype, size_t count)
@@ -251,29 +287,13 @@ void tensors_sum(struct communicator *communicator, void *data, enum dtype dtype
     }
 }
 
-static void gather_over_mpi(struct communicator *communicator, char *data, size_t size)
-{
-    MPI_Request request;
-    const void *mine = communicator->rank == 0 ? MPI_IN_PLACE : data + (size_t)communicator->rank * size;
-    MPI_Igather(mine, mpi_count(size), MPI_BYTE, data, mpi_count(size), MPI_BYTE, 0, communicator->mpi, &request);
-    mpi_wait(&request);
-}
-
-static void gather_over_transport(const struct communicator *communicator, char *data, size_t size)
-{
-    int own = communicator->rank;
-    for (int rank = 0; rank < communicator->size; rank++)
-        communicator->attachment->transfers[rank] = (struct transfer){
-            data + (size_t)own * size, data + (size_t)rank * size, rank == 0 ? size : 0, own == 0 ? size : 0};
-    exchange(communicator);
-}
-
 void tensors_gather(struct communicator *communicator, void *data, size_t size)
 {
-    if (communicator->attachment)
-        gather_over_transport(communicator, data, size);
-    else if (communicator->size > 1)
-        gather_over_mpi(communicator, data, size);
+    size_t own = (size_t)communicator->rank;
+    for (size_t rank = 0; rank < (size_t)communicator->size; rank++)
+        communicator->transfers[rank] = (struct transfer){(char *)data + own * size, (char *)data + rank * size,
+                                                          rank == 0 ? size : 0, own == 0 ? size : 0};
+    exchange(communicator);
 }
 
 void tensors_broadcast(struct communicator *communicator, float *data, size_t count)

@@ -29,13 +29,31 @@ size_t tensors_transport_memory(int ranks);
  * bits depend on its batch. bf16 needs a transport. */
 void tensors_sum(struct communicator *communicator, void *data, enum dtype dtype, size_t count);
 
+struct byte_range {
+    char *start;
+    size_t size;
+};
+
+/* Returns one rank's part of `size` bytes that are split among `ranks`. The parts are tensors_part_stride bytes apart,
+ * so the last ones may be short or empty. */
+struct byte_range tensors_part(void *data, size_t size, int rank, int ranks);
+size_t tensors_part_stride(size_t size, int ranks);
+
+/* Gathers in place: each rank has its own tensors_part of `data`, and gets all the others. */
+void tensors_all_gather(struct communicator *communicator, void *data, size_t size);
+
+/* Sends to one rank and receives from one at the same time. An empty range is left out, and its rank is ignored. Only
+ * those ranks make the call, with ranges of matching sizes. */
+void tensors_send_receive(struct communicator *communicator, int receiver, struct byte_range sent, int sender,
+                          struct byte_range received);
+
 /* Gathers to rank 0 in place: each rank r has `size` bytes at data + r * size, and rank 0 gets them at that offset. */
 void tensors_gather(struct communicator *communicator, void *data, size_t size);
 
 /* Copies rank 0's `data` to every rank. */
 void tensors_broadcast(struct communicator *communicator, float *data, size_t count);
 
-/* Returns when all ranks' transfers have finished. The call is collective, and does nothing without a transport. */
+/* Returns when all ranks have made this call, and their transfers have finished. */
 void tensors_barrier(struct communicator *communicator);
 
 /* Fails if any asynchronous transfer of this process has failed. Any thread may call it. */

@@ -54,7 +54,9 @@ static struct communicator *wrap(MPI_Comm mpi)
     made.terms = memory_new(HOST_CHUNK_FLOATS + size, sizeof *made.terms, &err);
     made.counts = memory_new(2 * size, sizeof *made.counts, &err);
     made.offsets = memory_new(2 * size, sizeof *made.offsets, &err);
-    if (!communicator || !made.terms || !made.counts || !made.offsets)
+    made.transfers = memory_new(size, sizeof *made.transfers, &err);
+    made.requests = memory_new(2 * size, sizeof(MPI_Request), &err);
+    if (!communicator || !made.terms || !made.counts || !made.offsets || !made.transfers || !made.requests)
         world_abort("%s", err.message);
     *communicator = made;
     return communicator;
@@ -172,5 +174,7 @@ void communicator_destroy(struct communicator *communicator)
     free(communicator->terms);
     free(communicator->counts);
     free(communicator->offsets);
+    free(communicator->transfers);
+    free(communicator->requests);
     free(communicator);
 }

@@ -59,6 +59,8 @@ bool command_codec(struct codec *codec, struct command *command)
         codec_list(codec, command->train.items, command->train.count);
         for (int i = 0; i < command->train.count; i++) {
             codec_value(codec, command->train.items[i].adapter);
+            codec_value(codec, command->train.items[i].token_budget);
+            codec_value(codec, command->train.items[i].shares_pass);
             train_request_codec(codec, &command->train.items[i].training);
         }
         break;

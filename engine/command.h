@@ -59,7 +59,7 @@ enum command_kind {
     COMMAND_SET_AWAKE, /* lists the replicas that are awake from now on; one that is about to park gets it too */
     COMMAND_EXIT,      /* parked workers get this too */
 
-    /* These go to the ranks of one replica, and its first rank replies. */
+    /* These go to the ranks of one replica, and the first rank of its last stage replies. */
     COMMAND_TRAIN,
     COMMAND_DECODE,
     COMMAND_PARK, /* frees the model, the KV cache and all adapters */
@@ -81,6 +81,8 @@ struct decode_item {
 struct train_item {
     uint64_t adapter;
     struct train_request training;
+    int token_budget;
+    bool shares_pass;
 };
 
 struct command {
@@ -106,7 +108,7 @@ struct command {
         struct optimizer_step step;
         struct {
             int count;
-            struct train_item *items; /* computed in one pass; their logprobs come back end to end */
+            struct train_item *items; /* computed in order; their logprobs come back end to end */
             bool may_overcommit;      /* the pass may exceed the memory pool: see model/memory/pool.h */
         } train;
         struct {

@@ -7,7 +7,7 @@
  *     stream = stream + branch,  where branch = the sum of its blocks' outputs for normed = rms_norm(stream)
  *
  * Under tensor parallelism, each rank holds the whole stream. A block computes this rank's term of the branch, and the
- * layer sums the terms over the replica. Going backward, a block computes this rank's term of the gradient of
+ * layer sums the terms over the stage. Going backward, a block computes this rank's term of the gradient of
  * `normed`. */
 #pragma once
 
@@ -56,7 +56,10 @@ struct block_kind {
     bool (*check_device)(const void *settings, const struct device *device, struct error *err);
 
     /* Allocates the tensors that the backward pass needs from `kept`, and all others from `scratch`. It also calls
-     * pass_need_workspace for its operations other than projections. It may be NULL. */
+     * pass_need_workspace for its operations other than projections. It may be NULL.
+     *
+     * In a chunked pass it is called again whenever the block turns to a row chunk. What goes from one chunk to another
+     * comes from the pass's `carried` and `carried_gradients`. */
     void (*allocate)(struct block *block, struct bump_allocator *kept, struct bump_allocator *scratch);
 
     /* Both read the pass's `normed`. They set their result, or add to it if the block `accumulates`. `y` has no data if
@@ -66,6 +69,8 @@ struct block_kind {
     void (*backward)(const struct block *block, struct tensor dy, struct tensor dx);
 
     const struct join_ops *join; /* a join has this in place of `forward` and `backward` */
+
+    bool cannot_chunk; /* its operations cannot continue from an earlier row chunk */
 };
 
 extern const struct block_kind *const block_kinds[];

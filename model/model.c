@@ -69,10 +69,13 @@ struct model *model_load(const struct model_options *options, const struct model
         return NULL;
     model->device = options->device;
     model->replica = options->replica;
+    model->stage = options->stage;
+    model->pipeline = options->pipeline;
     model->limits = options->limits;
     model->uses_graphs = model->device->graphs.begin && !options->no_graphs;
     memcpy(&model->config, &identity->config, sizeof model->config); /* with its padding, for config_equal */
-    model->shard = config_shard(&model->config, communicator_rank(model->replica), communicator_size(model->replica));
+    model->shard = config_shard(&model->config, communicator_rank(model->replica), communicator_size(model->replica),
+                                communicator_size(model->pipeline));
     for (int block = 0; block < model->config.block_count; block++)
         rope_frequencies(&model->shard.blocks[block].rope, model->rope_frequencies[block]);
     if (check_device(&model->config, model->device, err) &&

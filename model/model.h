@@ -25,7 +25,9 @@ struct model {
     float rope_frequencies[MAX_BLOCKS][MAX_HEAD_SIZE / 2]; /* of each block that has RoPE */
     struct weights weights;
     struct device *device;
-    struct communicator *replica;
+    struct communicator *replica;  /* all its ranks, stage after stage; it carries no tensors */
+    struct communicator *stage;    /* the ranks that split this stage's tensors */
+    struct communicator *pipeline; /* the ranks that have this one's place in each stage */
     struct memory_limits limits;
     struct memory_pool pool;
     bool uses_graphs; /* decode steps may run as CUDA graphs */
@@ -38,13 +40,13 @@ struct model {
 struct model_options {
     struct weights_source source;
     struct device *device;
-    struct communicator *replica;
+    struct communicator *replica, *stage, *pipeline; /* see struct model */
     struct memory_limits limits;
     bool no_graphs;
 };
 
 /* Loads this rank's shard of the model that identity_find has found in the source. It is not collective. Returns NULL
- * on failure. The device and the communicator must outlive the model. */
+ * on failure. The device and the communicators must outlive the model. */
 struct model *model_load(const struct model_options *options, const struct model_identity *identity, struct error *err);
 
 /* Creates the memory pool, from which all further device memory comes. It is collective, and is called once every rank

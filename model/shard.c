@@ -2,13 +2,16 @@
 
 #include "base/memory.h"
 #include "model/block_kind.h"
+#include "model/stages.h"
 
 #include <math.h>
 
-struct shard config_shard(const struct model_config *config, int rank, int ranks)
+struct shard config_shard(const struct model_config *config, int rank, int ranks, int stages)
 {
-    struct split split = {rank, ranks};
-    struct shard shard = {rank, ranks, split_range(split, config->vocab_size)};
+    struct split split = {rank % (ranks / stages), ranks / stages};
+    int stage = rank / split.ranks;
+    struct range layers = stages > 1 ? stages_layers(config, stage, stages) : range_whole(config->layers);
+    struct shard shard = {split.rank, split.ranks, stage, stages, layers, split_range(split, config->vocab_size)};
     for (int block = 0; block < config->block_count; block++) {
         struct block_spec *spec = &shard.blocks[block];
         block_kind_of(config, block)->describe(config, config->blocks[block].settings, split, spec);
@@ -41,7 +44,8 @@ int config_rope_context(const struct model_config *config)
 bool shard_next_tensor(const struct model_config *config, const struct shard *shard, struct tensor_cursor *at)
 {
     at->index += at->spec != NULL;
-    for (; at->layer <= config->layers; at->layer++, at->block = 0) {
+    at->layer = MAX(at->layer, shard->layers.first);
+    for (; at->layer < range_end(shard->layers) + shard_is_last_stage(shard); at->layer++, at->block = 0) {
         for (; at->block < config->block_count; at->block++, at->index = 0) {
             const struct block_spec *block = &shard->blocks[at->block];
             for (; config_has(config, at->layer, at->block) && at->index < block->tensor_count; at->index++) {
@@ -55,17 +59,23 @@ bool shard_next_tensor(const struct model_config *config, const struct shard *sh
     return false;
 }
 
+int shard_count_layers(const struct model_config *config, const struct shard *shard, int block, int end)
+{
+    const struct layer_set *layers = &config->blocks[block].layers;
+    return layer_set_count(layers, MIN(end, range_end(shard->layers))) - layer_set_count(layers, shard->layers.first);
+}
+
 static struct cache_spec sum_caches(const struct model_config *config, const struct shard *shard, int layer, int block,
                                     bool windowed)
 {
     struct cache_spec sum = {0};
     for (int other = 0; other < config->block_count; other++) {
         const struct cache_spec *cache = &shard->blocks[other].cache;
-        int count = layer_set_count(&config->blocks[other].layers, layer + (other < block));
+        int count = shard_count_layers(config, shard, other, layer + (other < block));
         sum.planes += (cache->window > 0) == windowed ? count * cache->planes : 0;
         sum.plane_width = MAX(sum.plane_width, cache->plane_width);
         sum.state_floats += (size_t)count * cache->state_floats;
-        sum.window = MAX(sum.window, windowed && count > 0 ? cache->window : 0);
+        sum.window = MAX(sum.window, windowed && config_count(config, other) > 0 ? cache->window : 0);
     }
     return sum;
 }

@@ -13,6 +13,11 @@ struct range {
     int first, count;
 };
 
+static inline int range_end(struct range range)
+{
+    return range.first + range.count;
+}
+
 /* The rows (outputs) and columns (inputs) of a weight matrix that one rank holds. */
 struct matrix_shard {
     struct range outputs, inputs;
@@ -88,6 +93,7 @@ struct block_spec {
     struct rope_settings rope; /* the pass computes the angles for it, unless its size is 0 */
     int max_ranks;             /* the most ranks that can each get some of all it splits; 0 if it splits nothing */
     bool shares_selection;     /* later layers use its selection mask: see pass_shared_selection */
+    bool borrows_selection;    /* it uses the mask of an earlier layer */
 
     /* Unless its size is 0, each layer with the block has a table, in which the pass looks up every row's n-grams. Only
      * one of a model's blocks may have tables. */
@@ -98,28 +104,52 @@ struct block_spec {
     int first_slot;   /* see shard_slot */
 };
 
-/* Which rank of a replica a block is described for. */
+/* Which rank of a stage a block is described for. */
 struct split {
     int rank, ranks;
 };
 
-/* What one rank of a replica holds of the model under tensor parallelism. */
+/* What one rank of a replica holds of the model. The replica's ranks form pipeline stages of equal size, each with some
+ * of the layers (stages.h). The ranks of a stage split those layers' tensors, which is tensor parallelism. */
 struct shard {
-    int rank, ranks;
+    int rank, ranks; /* within the stage */
+    int stage, stages;
+    struct range layers; /* of the stage; the last stage also has the output layer */
     struct range vocabulary;
     int slots_per_layer;
     struct block_spec blocks[MAX_BLOCKS]; /* in the order of the config's */
 };
 
-struct shard config_shard(const struct model_config *config, int rank, int ranks);
+/* Returns the shard of one of a replica's `ranks`, which go stage after stage. `stages` must divide `ranks`. */
+struct shard config_shard(const struct model_config *config, int rank, int ranks, int stages);
+
+static inline bool shard_is_last_stage(const struct shard *shard)
+{
+    return shard->stage == shard->stages - 1;
+}
+
+/* Returns how many training passes the stage has begun and not finished when the pipeline is full. */
+static inline int shard_passes_in_flight(const struct shard *shard)
+{
+    return shard->stages - shard->stage;
+}
+
+/* Returns whether the rank holds its part of the embedding. A tied one is also the last stage's LM head. */
+static inline bool shard_has_embedding(const struct model_config *config, const struct shard *shard)
+{
+    return shard->stage == 0 || (config->tied_embeddings && shard_is_last_stage(shard));
+}
+
+/* Returns how many of the stage's layers before `end` have the block. The output layer does not count. */
+int shard_count_layers(const struct model_config *config, const struct shard *shard, int block, int end);
 
 /* Returns the whole model as a shard, which is what a replica of one rank holds. */
 static inline struct shard config_unsharded(const struct model_config *config)
 {
-    return config_shard(config, 0, 1);
+    return config_shard(config, 0, 1, 1);
 }
 
-/* Returns the largest replica size at which every rank still gets some of everything that is split. */
+/* Returns the largest size of a stage at which every rank still gets some of everything that is split. */
 int config_max_ranks(const struct model_config *config);
 
 /* Returns the longest context that the RoPE of any block has been scaled for, or 0 if none says. */
@@ -137,7 +167,7 @@ static inline size_t shard_slot_count(const struct model_config *config, const s
     return (size_t)(config->layers + 1) * (size_t)shard->slots_per_layer;
 }
 
-/* A position in the list of all the model's tensors, which goes by layer, then by block. It is zeroed to start. */
+/* A position in the list of the stage's tensors, which goes by layer, then by block. It is zeroed to start. */
 struct tensor_cursor {
     int layer, block, index, slot;
     const struct tensor_spec *spec; /* points into the shard */
@@ -146,14 +176,14 @@ struct tensor_cursor {
 /* Advances to the next tensor, or returns false after the last. */
 bool shard_next_tensor(const struct model_config *config, const struct shard *shard, struct tensor_cursor *cursor);
 
-/* Returns the sums of what the blocks before `block` of `layer`, and those of all earlier layers, cache. Blocks with a
- * sliding window have pages of their own, so only the planes of those that are like `block` in this count. The plane
- * width is the largest of any block, since all planes have one size. */
+/* Returns the sums of what the blocks before `block` of `layer`, and those of the stage's earlier layers, cache. Blocks
+ * with a sliding window have pages of their own, so only the planes of those that are like `block` in this count. The
+ * plane width is the largest of any block, since all planes have one size. */
 struct cache_spec shard_cache_before(const struct model_config *config, const struct shard *shard, int layer,
                                      int block);
 
-/* These return such sums for the whole model: with the planes of the blocks without a window, and of those with one.
- * The second also has the longest window. */
+/* These return such sums for the whole stage: with the planes of the blocks without a window, and of those with one.
+ * The second also has the longest window of any stage. */
 struct cache_spec shard_cache(const struct model_config *config, const struct shard *shard);
 struct cache_spec shard_window_cache(const struct model_config *config, const struct shard *shard);
 
@@ -162,6 +192,13 @@ int shard_ngram_block(const struct model_config *config, const struct shard *sha
 
 /* Returns the number of projections in the fused set that begins with `first`. */
 int tensor_spec_fused_count(const struct block_spec *block, int first);
+
+/* Returns the multiply-adds that the whole tensor costs for one token. */
+static inline int64_t tensor_spec_work(const struct tensor_spec *spec)
+{
+    return spec->is_vector ? 0
+                           : (int64_t)spec->outputs * spec->inputs * (spec->experts > 0 ? spec->experts_per_token : 1);
+}
 
 /* Returns the experts or heads whose matrices the rank holds, or else {0, 1}. */
 static inline struct range tensor_spec_local_copies(const struct tensor_spec *spec)

@@ -98,9 +98,9 @@ static bool train(struct worker *worker, const struct command *command, struct r
     struct train_input inputs[command->train.count];
     for (int i = 0; i < command->train.count; i++) {
         const struct train_item *item = &command->train.items[i];
-        inputs[i] = (struct train_input){adapter_table_get(&worker->adapters, item->adapter), &item->training};
-        for (int j = 0; j < item->training.datum_count; j++)
-            reply->logprob_count += datum_target_count(&item->training.datums[j]);
+        inputs[i] = (struct train_input){adapter_table_get(&worker->adapters, item->adapter), &item->training,
+                                         item->token_budget, item->shares_pass};
+        reply->logprob_count += train_request_target_count(&item->training);
     }
     struct memory_pool *pool = &worker->model->pool;
     pool->refused_size = 0;
@@ -264,7 +264,7 @@ static bool wake(struct worker *worker, const struct command *command, struct re
 
 static const struct {
     bool (*perform)(struct worker *worker, const struct command *command, struct reply *reply);
-    bool one_reply_for_replica; /* only the replica's first rank replies */
+    bool one_reply_for_replica; /* see replies_for_replica */
 } handlers[] = {
     [COMMAND_CREATE] = {create},       [COMMAND_COPY] = {copy_weights}, [COMMAND_DROP] = {drop},
     [COMMAND_IMPORT] = {import},       [COMMAND_STEP] = {step},         [COMMAND_DISCARD] = {discard},
@@ -347,13 +347,19 @@ static bool perform(struct worker *worker, const struct command *command, struct
     return ok;
 }
 
+/* The last stage has the logprobs, so its first rank replies for the replica. */
+static bool replies_for_replica(const struct model_options *model)
+{
+    return communicator_rank(model->replica) == communicator_size(model->replica) - communicator_size(model->stage);
+}
+
 static enum command_kind serve_one_command(struct worker *worker)
 {
     struct message message;
     struct command command = {0};
     struct reply reply = {0};
     reply.failed = !receive_command(worker, &message, &command, &reply.error) || !perform(worker, &command, &reply);
-    if (!handlers[command.kind].one_reply_for_replica || communicator_rank(worker->options->replica) == 0)
+    if (!handlers[command.kind].one_reply_for_replica || replies_for_replica(&worker->options->model))
         send_reply(worker, command.tag, &reply);
     worker_transfer_send_exports(&worker->exports);
 

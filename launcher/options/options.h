@@ -38,6 +38,7 @@ struct group_settings {
     } aliases;
     char device[16];
     int ranks_per_replica, threads;
+    int pipeline_stages;            /* 0 for one on each host of a replica */
     int min_replicas, max_replicas; /* -1 if not given */
     double idle_timeout, release_timeout;
     enum strategy strategy;

@@ -164,6 +164,8 @@ const struct option_row option_rows[] = {
      "another name that clients may use for the model; may be repeated"},
     {"--ranks-per-replica", "K", FOR_PLACEMENT, parse_count, FIELD(defaults.ranks_per_replica), "1",
      "shard each copy of the model over K workers", 1, 1 << 16},
+    {"--pipeline-stages", "P", FOR_PLACEMENT, parse_count, FIELD(defaults.pipeline_stages), NULL,
+     "cut each replica into P stages of layers (default: one for each of its hosts)", 1, MAX_LAYERS},
     {"--strategy", "NAME", FOR_PLACEMENT, parse_strategy, FIELD(defaults.strategy), "pack",
      "host placement of a replica: pack, spread, strict_pack or strict_spread"},
     {"--device", "auto|cpu|cuda", FOR_PLACEMENT | SUBCOMMAND_SELFTEST, parse_device, FIELD(defaults.device), "auto",

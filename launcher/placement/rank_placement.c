@@ -88,7 +88,9 @@ static bool count_replicas(struct rank_placement *placement, const struct option
         return false;
     for (int i = 0, first = 0; i < options->group_count; first += replicas[i++])
         placement->groups[i] = (struct placed_group){
-            {replicas[i], options->groups[i].ranks_per_replica}, first, MAX(ceilings[i], replicas[i])};
+            {replicas[i], options->groups[i].ranks_per_replica, .stages = MAX(options->groups[i].pipeline_stages, 1)},
+            first,
+            MAX(ceilings[i], replicas[i])};
     return true;
 }
 
@@ -185,6 +187,7 @@ static bool assign_ranks(struct attempt *attempt, int group, bool with_gpus, str
         placed->group = group;
         placed->replica = i / layout->ranks_per_replica;
         placed->replica_rank = i % layout->ranks_per_replica;
+        placed->stages = layout->stages;
         placed->gpus = gpus;
         if (gpus)
             text_copy(placed->gpu_address, sizeof placed->gpu_address,

@@ -15,6 +15,7 @@ struct placed_rank {
 
     /* Outputs. In a mask of GPUs, bit i stands for the host's gpus[i]. */
     int group, replica, replica_rank; /* -1 for a head that does not compute; replica counts within the group */
+    int stages;                       /* of its replica */
     struct bitmask cpus;
     uint64_t gpus;
     char gpu_address[16]; /* the PCI address of the rank's first GPU, on which it computes */

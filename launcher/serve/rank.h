@@ -17,7 +17,7 @@ static inline struct memory_limits worker_memory_limits(const struct options *op
 struct rank {
     struct options options;
     struct communicator *world;
-    struct communicator *group, *replica; /* NULL on a head that does not compute */
+    struct communicator *group, *replica, *stage, *pipeline; /* NULL on a head that does not compute */
     hwloc_topology_t topology;
     struct placed_rank placed; /* this rank's part of the placement */
     struct hub hub;

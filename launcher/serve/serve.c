@@ -52,8 +52,7 @@ static bool make_plan(struct rank *rank, struct error *err)
            fetch_models(rank, rank_needed_files(rank), err);
 }
 
-/* The head computes the placement and sends each rank its part. The ranks then create their group and replica
- * communicators. */
+/* The head computes the placement and sends each rank its part. The ranks then create their communicators. */
 static bool place_ranks(struct rank *rank, struct error *err)
 {
     if (!rank_discover_hosts(rank, err) ||
@@ -67,7 +66,12 @@ static bool place_ranks(struct rank *rank, struct error *err)
     const struct placed_rank *placed = &rank->placed;
     int size = placed->group < 0 ? 0 : rank->options.groups[placed->group].ranks_per_replica;
     rank->group = communicator_split(rank->world, placed->group, placed->replica * size + placed->replica_rank);
-    rank->replica = rank->group ? communicator_split(rank->group, placed->replica, placed->replica_rank) : NULL;
+    if (!rank->group)
+        return true;
+    int stage_size = size / placed->stages;
+    rank->replica = communicator_split(rank->group, placed->replica, placed->replica_rank);
+    rank->stage = communicator_split(rank->replica, placed->replica_rank / stage_size, placed->replica_rank);
+    rank->pipeline = communicator_split(rank->replica, placed->replica_rank % stage_size, placed->replica_rank);
     return true;
 }
 
@@ -117,6 +121,8 @@ static void clean_up(struct rank *rank, enum exit_status status)
     if (rank->topology)
         hwloc_topology_destroy(rank->topology);
     rank_placement_free(&rank->placement);
+    communicator_destroy(rank->pipeline);
+    communicator_destroy(rank->stage);
     communicator_destroy(rank->replica);
     communicator_destroy(rank->group);
 }

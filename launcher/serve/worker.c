@@ -40,7 +40,8 @@ static bool make_device(const struct rank *rank, int *cpus, struct chosen_device
     };
     return devices_choose(&request, rank->group, out, err) &&
            tensors_attach(rank->group, out->device, out->transport, err) &&
-           tensors_attach(rank->replica, out->device, out->transport, err);
+           tensors_attach(rank->stage, out->device, out->transport, err) &&
+           tensors_attach(rank->pipeline, out->device, out->transport, err);
 }
 
 /* The head has divided the hosts' memory, but only the worker can find out how much memory its GPU has. */
@@ -73,6 +74,8 @@ void *worker_serve(void *argument)
         .device_reason = chosen.reason.message,
         .model = {{location.directory, cache_directory, options->random_weights, rank->placed.threads},
                   .replica = rank->replica,
+                  .stage = rank->stage,
+                  .pipeline = rank->pipeline,
                   .no_graphs = options->no_graphs},
     };
     struct error *err = &worker.failure;
@@ -87,7 +90,8 @@ void *worker_serve(void *argument)
     worker.model.source.cpus = on_gpu ? NULL : cpus;
     worker.model.limits = worker_memory_limits(options, pool_size, on_gpu);
     worker_run(&worker);
-    tensors_detach(rank->replica);
+    tensors_detach(rank->pipeline);
+    tensors_detach(rank->stage);
     tensors_detach(rank->group);
     if (chosen.device)
         chosen.device->destroy(chosen.device);

@@ -116,8 +116,8 @@ static void allocate(struct block *block, struct bump_allocator *kept, struct bu
     t->q = in_place ? tensor_columns(t->qkv, 0, queries) : block_alloc_activations(block, scratch, queries);
     t->k = in_place ? tensor_columns(t->qkv, queries, keys) : block_alloc_activations(block, scratch, keys);
     t->indexer = indexer_allocate(block, &s->indexer, INDEXER, kept, scratch);
-    pass_need_workspace(block->pass, block->device->attention.workspace(block->device, &heads,
-                                                                        &block->pass->description, block->trains));
+    pass_need_workspace(block->pass, block->device->attention.workspace(
+                                         block->device, &heads, &block->pass->chunk.description, block->trains));
     if (!block->trains)
         return;
     t->logsumexps = bump_alloc(kept, (size_t)block->rows * (size_t)heads.queries, sizeof *t->logsumexps);
@@ -134,7 +134,7 @@ static struct attention attention_of(const struct block *block)
     const struct attention_tensors *t = tensors_of(block);
     return (struct attention){
         .heads = heads_of(s, block_split(block)).shape,
-        .batch = s->window > 0 ? &pass->window_description : &pass->description,
+        .batch = s->window > 0 ? &pass->chunk.window_description : &pass->chunk.description,
         .cache = {s->window > 0 ? pass->batch->window_plane_stride : pass->batch->kv_plane_stride,
                   block_cache_start(block).planes},
         .qkv = t->qkv,
@@ -195,5 +195,5 @@ static void backward(const struct block *block, struct tensor dy, struct tensor 
     block_project_backward(block, Q, block->pass->normed, t->dqkv, SET, dx);
 }
 
-const struct block_kind attention_block = {"attention",  0,        settings_table, describe,
-                                           check_device, allocate, forward,        backward};
+const struct block_kind attention_block = {"attention", 0,        settings_table,      describe, check_device, allocate,
+                                           forward,     backward, .cannot_chunk = true};

@@ -10,7 +10,7 @@ static struct linear linear_shape(const struct block *block, int first, const st
     for (int i = 0; i < op.part_count; i++) {
         if (spec[i].lora == LORA_FROZEN)
             continue;
-        op.spans = pass->spans;
+        op.spans = pass->chunk.spans;
         op.parts[i].lora = shard_slot(&pass->model->shard, block->layer, block->index, first + i);
     }
     op.intermediate = bump_tensor_shape(op.x.dtype, block->rows, op.part_count * op.spans.rank);

@@ -116,7 +116,7 @@ static void allocate(struct block *block, struct bump_allocator *kept, struct bu
     struct routing *routing = &t->routing;
     struct range local_experts = block->spec->tensors[DOWN].local_experts;
     *routing = (struct routing){
-        .batch = &block->pass->description,
+        .batch = &block->pass->chunk.description,
         .experts = s->experts,
         .top_k = s->experts_per_token,
         .first = local_experts.first,

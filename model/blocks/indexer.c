@@ -68,6 +68,7 @@ static int planes_of(const struct indexer_settings *s, const struct cache_spec *
 void indexer_describe(const struct model_config *config, const struct indexer_settings *s, int first_tensor,
                       int query_inputs, struct block_spec *out)
 {
+    out->borrows_selection = s->kind == INDEXER_SHARED;
     if (!has_tensors(s))
         return;
     struct tensor_spec *t = out->tensors + first_tensor;
@@ -107,12 +108,12 @@ struct indexer_state indexer_allocate(const struct block *block, const struct in
     struct indexer_state t = {.settings = s, .first_tensor = first_tensor};
     if (s->kind == INDEXER_NONE)
         return t;
-    int groups = pass->description.max_context / s->shape.group, queries = s->shape.heads * s->shape.size;
+    int groups = pass->chunk.description.max_context / s->shape.group, queries = s->shape.heads * s->shape.size;
     bool selects = groups > s->shape.budget;
     if (selects)
         t.mask = s->shares || !has_tensors(s) ? pass_shared_selection(pass, block->layer)
                                               : pass_alloc_selections(pass, 1, kept);
-    if (!has_tensors(s) || !(selects || pass->description.paged))
+    if (!has_tensors(s) || !(selects || pass->chunk.description.paged))
         return t;
     if (s->kind == INDEXER_QSA) {
         t.q = block_alloc_activations(block, scratch, queries + s->shape.size);
@@ -138,7 +139,7 @@ static struct indexer indexer_of(const struct block *block, const struct indexer
     bool is_dsa = s->kind == INDEXER_DSA;
     return (struct indexer){
         .shape = s->shape,
-        .batch = &pass->description,
+        .batch = &pass->chunk.description,
         .cache = {pass->batch->kv_plane_stride, block_cache_start(block).planes + cache->planes - planes_of(s, cache)},
         .keys_per_plane = indexer_keys_per_plane(s->shape.size, cache->plane_width),
         .q = state->mask.bits ? tensor_columns(state->q, 0, s->shape.heads * s->shape.size) : (struct tensor){0},

@@ -126,7 +126,7 @@ static struct latent_attention attention_of(const struct block *block)
     const struct latent_tensors *t = tensors_of(block);
     struct latent_attention op = {
         .shape = s->shape,
-        .batch = &pass->description,
+        .batch = &pass->chunk.description,
         .cache = {pass->batch->kv_plane_stride, block_cache_start(block).planes},
         .q = t->q,
         .compressed = block_columns(block, t->down, KV_DOWN),
@@ -162,7 +162,8 @@ static void allocate(struct block *block, struct bump_allocator *kept, struct bu
     struct latent_tensors *t = tensors_of(block);
     *t = (struct latent_tensors){.down = block_alloc_activations(block, kept, block_fused_width(block, Q_DOWN))};
     t->q = allocate_queries(block, t->down, kept);
-    t->keys = block_alloc_activations(block, kept, block->pass->description.paged ? 0 : block_width(block, KV_DOWN));
+    t->keys =
+        block_alloc_activations(block, kept, block->pass->chunk.description.paged ? 0 : block_width(block, KV_DOWN));
     t->out = block_alloc_activations(block, kept, block->spec->tensors[O].shard.inputs.count);
     t->query_latent = block_alloc_activations(block, scratch, s->query_latent);
     t->indexer = indexer_allocate(block, &s->indexer, INDEXER, kept, scratch);
@@ -219,5 +220,5 @@ static void backward(const struct block *block, struct tensor dy, struct tensor 
     block_project_backward(block, Q_DOWN, block->pass->normed, t->ddown, SET, dx);
 }
 
-const struct block_kind latent_block = {"latent_attention", 512,      settings_table, describe,
-                                        check_device,       allocate, forward,        backward};
+const struct block_kind latent_block = {
+    "latent_attention", 512, settings_table, describe, check_device, allocate, forward, backward, .cannot_chunk = true};

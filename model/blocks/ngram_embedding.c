@@ -82,8 +82,8 @@ static struct ngram_layer layer_of(const struct block *join, struct tensor y)
 {
     const struct ngram_tensors *t = tensors_of(join);
     return (struct ngram_layer){
-        .recurrence = join->pass->recurrence,
-        .positions = join->pass->description.positions,
+        .recurrence = join->pass->chunk.recurrence,
+        .positions = join->pass->chunk.description.positions,
         .streams = join->config->streams,
         .dilation = join->spec->ngrams.size,
         .x = join->stream,
@@ -120,9 +120,9 @@ static void read_streams(const struct block *join, struct residual input, struct
 
 static struct residual write_streams(const struct block *join, struct tensor next_stream)
 {
-    int table = layer_set_count(&join->config->blocks[join->index].layers, join->layer);
+    int table = shard_count_layers(join->config, &join->pass->model->shard, join->index, join->layer);
     struct ngram_layer op = layer_of(join, next_stream);
-    block_project(join, KEYS, tensor_rows(join->pass->ngram_embeddings, table * join->rows, join->rows),
+    block_project(join, KEYS, tensor_rows(join->pass->chunk.ngram_embeddings, table * join->rows, join->rows),
                   tensors_of(join)->projected);
     join->device->ngrams.forward(join->device, &op);
     return (struct residual){next_stream};
@@ -148,4 +148,5 @@ const struct block_kind ngram_embedding_block = {
     .describe = describe,
     .allocate = allocate,
     .join = &(const struct join_ops){read_streams, write_streams, write_backward, read_backward},
+    .cannot_chunk = true,
 };

@@ -50,7 +50,7 @@ static struct convolution convolution_of(const struct block *block)
 {
     const struct recurrent_tensors *t = tensors_of(block);
     struct convolution op = {
-        .recurrence = block->pass->recurrence,
+        .recurrence = block->pass->chunk.recurrence,
         .shape = t->form.shape,
         .normalizes = t->form.rule == SCAN_DELTA,
         .epsilon = L2_NORM_EPSILON / (float)t->form.shape.heads.size,

@@ -262,8 +262,9 @@ static bool add_embedding(struct load_plan *plan, struct weights *weights, struc
 /* Returns whether the files have the first tensor of a layer under the plan's prefixes. */
 static bool files_have_layer(const struct load_plan *plan, int layer)
 {
+    struct shard whole = config_unsharded(plan->config);
     struct tensor_cursor at = {layer};
-    return shard_next_tensor(plan->config, plan->shard, &at) &&
+    return shard_next_tensor(plan->config, &whole, &at) &&
            !files_lack(plan, tensor_name_of(plan->config, plan->prefixes, &at).text);
 }
 
@@ -283,7 +284,9 @@ static bool list_tensors(struct load_plan *plan, struct weights *weights, struct
 {
     plan->key = LAYOUT_VERSION;
     choose_prefixes(plan);
-    bool ok = add_embedding(plan, weights, err);
+    if (plan->shard->stages > 1) /* two stages may have tensors of the same shapes */
+        add_to_key(plan, (const int[]){plan->shard->layers.first, plan->shard->layers.count}, 2);
+    bool ok = !shard_has_embedding(plan->config, plan->shard) || add_embedding(plan, weights, err);
     for (int layer = 0; ok && layer <= plan->config->layers; layer++)
         ok = add_layer(plan, layer, weights, err);
     return ok;

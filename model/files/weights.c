@@ -134,7 +134,7 @@ static size_t estimate_matrix(const struct model_config *config, const struct te
 size_t weights_estimate(const struct model_config *config, const struct shard *shard, enum dtype activations)
 {
     size_t embedding = (size_t)shard->vocabulary.count * (size_t)config->hidden_size * dtype_size(config->dtype);
-    size_t size = config->tied_embeddings ? 0 : embedding;
+    size_t size = shard->stage > 0 || (config->tied_embeddings && shard->stages == 1) ? 0 : embedding;
     for (struct tensor_cursor at = {0}; shard_next_tensor(config, shard, &at);)
         if (!at.spec->is_vector)
             size += (size_t)MAX(tensor_spec_local_copies(at.spec).count, 1) * estimate_matrix(config, &at, activations);

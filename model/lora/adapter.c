@@ -155,7 +155,8 @@ struct adapter *adapter_create(struct model *model, const struct lora_config *co
         return NULL;
     }
     *adapter = (struct adapter){*config, model, model->device, trainable};
-    adapter->parameter_count = lay_out(&model->config, &model->shard, config, adapter->starts);
+    struct shard whole = config_unsharded(&model->config);
+    adapter->parameter_count = lay_out(&model->config, &whole, config, adapter->starts);
     if (!allocate_arrays(adapter, slots, err)) {
         adapter_destroy(adapter);
         error_wrap(err, "%s of LoRA rank %d", trainable ? "a run" : "a sampler", config->rank);
@@ -211,7 +212,8 @@ static void randomize_factor(struct adapter *adapter, const struct tensor_cursor
 void adapter_randomize(struct adapter *adapter, uint64_t seed)
 {
     const struct model *model = adapter->model;
-    for (struct tensor_cursor at = {0}; lora_next_projection(&model->config, &model->shard, &adapter->config, &at);)
+    struct shard whole = config_unsharded(&model->config);
+    for (struct tensor_cursor at = {0}; lora_next_projection(&model->config, &whole, &adapter->config, &at);)
         randomize_factor(adapter, &at, seed);
     adapter->bounds.weights = MAX(adapter->bounds.weights, 1);
     adapter_update_compute_weights(adapter);

@@ -7,16 +7,19 @@
 #include "base/memory.h"
 #include "kernels/tensor.h"
 
+#define BUMP_ALIGNMENT 256 /* bytes */
+
 struct bump_allocator {
     char *base;
     size_t used;
 };
 
-/* Allocates `count` elements of `size` bytes, at a multiple of 256 bytes from the base. The memory is not cleared. */
+/* Allocates `count` elements of `size` bytes, at a multiple of BUMP_ALIGNMENT from the base. The memory is not cleared.
+ */
 static inline void *bump_alloc(struct bump_allocator *allocator, size_t count, size_t size)
 {
     size_t start = allocator->used;
-    allocator->used += ROUND_UP(count * size, 256);
+    allocator->used += ROUND_UP(count * size, BUMP_ALIGNMENT);
     return allocator->base ? allocator->base + start : NULL;
 }
 

@@ -4,10 +4,12 @@
  * logprob is wanted from an output's logits. */
 #pragma once
 
+#include "base/memory.h"
+#include "model/block_kind.h"
 #include "model/lora/adapter.h"
 
 /* Consecutive outputs whose logits are computed together. Working in chunks avoids ever holding a whole tokens x
- * vocabulary matrix. */
+ * vocabulary matrix. Their rows are all in one row chunk. */
 struct output_chunk {
     int first, count; /* indexes into the batch's `outputs` */
 };
@@ -21,7 +23,8 @@ struct preceding_tokens {
  * with parents first. The same structure serves training, prefill and decoding. */
 struct batch {
     int rows, segment_count;
-    const struct segment *segments;        /* `pages` points to host memory, and `descendants` is not filled in */
+    int chunk_rows;                 /* the layers compute this many rows at a time; 0 for all: see struct row_chunk */
+    const struct segment *segments; /* `pages` points to host memory, and `descendants` is not filled in */
     const int32_t *tokens, *positions;     /* [rows] */
     const struct adapter *const *adapters; /* [rows]; NULL for the base model */
     bool paged;                            /* the segments have pages in the KV cache */
@@ -34,9 +37,9 @@ struct batch {
     const struct preceding_tokens *preceding_tokens; /* if paged: [segment_count] */
 
     /* `outputs` lists the distinct rows that need logits. Output i has cells [first_cells[i], first_cells[i + 1]). */
-    int output_count, chunk_count;
+    int output_count, output_chunk_count;
     const int32_t *outputs, *first_cells;
-    const struct output_chunk *chunks;
+    const struct output_chunk *output_chunks;
     const struct cell *cells;
     const struct choice *choices;               /* how to choose each cell's token; NULL if all are given */
     const struct loss_gradient *loss_gradients; /* for each cell; NULL unless some chunk is run backward */
@@ -47,3 +50,12 @@ struct batch {
      * launched for it. Such a batch must have one row in every segment, and one chunk. */
     bool padded_for_graph;
 };
+
+/* Returns the `chunk_rows` that cuts `rows` into the fewest equal chunks within a token budget. */
+static inline int batch_chunk_rows(const struct model_config *config, int rows, int token_budget)
+{
+    for (int block = 0; block < config->block_count; block++)
+        if (block_kind_of(config, block)->cannot_chunk)
+            return rows;
+    return CEIL_DIV(rows, CEIL_DIV(rows, token_budget));
+}

@@ -39,7 +39,7 @@ static struct lora_spans find_spans(const struct batch *batch, const int32_t *ro
 void description_set_counts(struct pass *pass)
 {
     const struct batch *batch = pass->batch;
-    struct batch_description *description = &pass->description;
+    struct batch_description *description = &pass->chunk.description;
     struct unembedding *unembedding = &pass->unembedding;
     *description = (struct batch_description){batch->rows, batch->segment_count, .paged = batch->paged};
     for (const struct segment *segment = batch->segments; segment < batch->segments + batch->segment_count; segment++) {
@@ -47,18 +47,20 @@ void description_set_counts(struct pass *pass)
         description->max_context = MAX(description->max_context, segment->position + segment->rows);
         description->attended_positions += (size_t)segment->position + (size_t)segment->rows;
     }
-    pass->spans = find_spans(batch, NULL, batch->rows, NULL);
+    pass->chunk.spans = find_spans(batch, NULL, batch->rows, NULL);
     unembedding->output_count = batch->output_count;
     unembedding->cell_count = batch->first_cells[batch->output_count];
+    pass->chunk_rows = batch->chunk_rows > 0 ? batch->chunk_rows : batch->rows;
+    pass->chunk_count = CEIL_DIV(batch->rows, pass->chunk_rows);
     if (!batch->padded_for_graph)
         return;
-    description->rows =
+    pass->chunk_rows = description->rows =
         batch->rows <= ROW_MULTIPLE ? next_power_of_two(batch->rows) : ROUND_UP(batch->rows, ROW_MULTIPLE);
     description->segment_count = unembedding->output_count = description->rows;
     description->max_context = next_power_of_two(MAX(description->max_context, MIN_PADDED_CONTEXT));
     description->attended_positions =
         (size_t)description->rows * (size_t)description->max_context; /* the maximum in any launch of the graph */
-    pass->spans.count = pass->spans.count > 0 ? next_power_of_two(pass->spans.count) : 0;
+    pass->chunk.spans.count = pass->chunk.spans.count > 0 ? next_power_of_two(pass->chunk.spans.count) : 0;
     unembedding->cell_count =
         description->rows * next_power_of_two(CEIL_DIV(unembedding->cell_count, description->rows));
 }
@@ -77,7 +79,7 @@ static struct list add_copy(struct list_writer *lists, const void *elements, int
 /* Adds the list of LoRA spans that find_spans finds. Padding spans have no rows, and repeat the last span's adapter. */
 static struct lora_spans add_spans(const struct pass *pass, const int32_t *rows, int count, struct list_writer *lists)
 {
-    struct lora_spans spans = pass->spans;
+    struct lora_spans spans = pass->chunk.spans;
     if (rows && !pass->batch->padded_for_graph)
         spans.count = find_spans(pass->batch, rows, count, NULL).count;
     struct list list = list_add(lists, (size_t)spans.count, sizeof *spans.each);
@@ -102,16 +104,20 @@ static void add_outputs(struct pass *pass, struct list_writer *lists)
     for (int i = batch->output_count; firsts.host && i <= out->output_count; i++)
         ((int32_t *)firsts.host)[i] = cells;
     out->first_cells = firsts.device;
-    out->outputs = add_copy(lists, batch->outputs, batch->output_count, out->output_count, sizeof(int32_t)).device;
+    struct list outputs = add_copy(lists, batch->outputs, batch->output_count, out->output_count, sizeof(int32_t));
+    for (int i = 0; outputs.host && i < batch->output_count; i++)
+        ((int32_t *)outputs.host)[i] %= pass->chunk_rows;
+    out->outputs = outputs.device;
     out->cells = add_copy(lists, batch->cells, cells, out->cell_count, sizeof *out->cells).device;
     if (batch->choices)
         out->choices = add_copy(lists, batch->choices, cells, out->cell_count, sizeof *out->choices).device;
     if (batch->loss_gradients)
         out->loss_gradients =
             add_copy(lists, batch->loss_gradients, cells, out->cell_count, sizeof *out->loss_gradients).device;
-    for (int i = 0; i < batch->chunk_count; i++) {
-        struct output_chunk chunk = batch->chunks[i];
+    for (int i = 0; i < batch->output_chunk_count; i++) {
+        struct output_chunk chunk = batch->output_chunks[i];
         struct chunk_description described = {chunk.first, batch->padded_for_graph ? out->output_count : chunk.count,
+                                              batch->outputs[chunk.first] / pass->chunk_rows,
                                               batch->padded_for_graph ? out->cell_count
                                                                       : batch->first_cells[chunk.first + chunk.count] -
                                                                             batch->first_cells[chunk.first],
@@ -135,7 +141,14 @@ static void add_page_table(const struct batch *batch, int index, void *const *pa
 static struct segment *add_segments(struct pass *pass, struct list_writer *lists)
 {
     const struct batch *batch = pass->batch;
-    struct batch_description *description = &pass->description;
+    struct batch_description *description = &pass->chunk.description;
+    if (pass_is_chunked(pass)) { /* enough for blocks that treat each row alone */
+        struct segment own = {0, description->rows, 0, -1};
+        description->segment_count = 1;
+        description->row_segments = add_copy(lists, NULL, 0, description->rows, sizeof(int32_t)).device;
+        description->segments = add_copy(lists, &own, 1, 1, sizeof own).device;
+        return NULL;
+    }
     struct list row_segments = list_add(lists, (size_t)description->rows, sizeof(int32_t));
     struct list list =
         add_copy(lists, batch->segments, batch->segment_count, description->segment_count, sizeof(struct segment));
@@ -162,11 +175,11 @@ static struct segment *add_segments(struct pass *pass, struct list_writer *lists
 static void add_pages(struct pass *pass, struct segment *segments, struct list_writer *lists)
 {
     const struct batch *batch = pass->batch;
-    int count = batch->window_pages ? pass->description.segment_count : 0;
+    int count = batch->window_pages ? pass->chunk.description.segment_count : 0;
     struct list windowed = add_copy(lists, segments, count, count, sizeof *segments);
-    pass->window_description = pass->description;
+    pass->chunk.window_description = pass->chunk.description;
     if (batch->window_pages)
-        pass->window_description.segments = windowed.device;
+        pass->chunk.window_description.segments = windowed.device;
     for (int i = 0; batch->paged && i < batch->segment_count; i++) {
         add_page_table(batch, i, batch->segments[i].pages, segments, lists);
         if (batch->window_pages)
@@ -174,24 +187,42 @@ static void add_pages(struct pass *pass, struct segment *segments, struct list_w
     }
 }
 
-size_t description_write(struct pass *pass, struct list_writer *lists)
+void description_write_batch(struct pass *pass, struct list_writer *lists)
 {
     const struct model *model = pass->model;
-    const struct model_config *config = &model->config;
-    const struct batch *batch = pass->batch;
-    struct batch_description *description = &pass->description;
-    for (int block = 0; block < config->block_count; block++) {
+    for (int block = 0; block < model->config.block_count; block++) {
         int count = model->shard.blocks[block].rope.size / 2;
         pass->rope_frequencies[block] =
             add_copy(lists, model->rope_frequencies[block], count, count, sizeof(float)).device;
     }
-    description->tokens = add_copy(lists, batch->tokens, batch->rows, description->rows, sizeof(int32_t)).device;
-    description->positions = add_copy(lists, batch->positions, batch->rows, description->rows, sizeof(int32_t)).device;
-    pass->ngram_embeddings = ngram_embeddings_describe(pass, lists);
-    pass->spans = add_spans(pass, NULL, batch->rows, lists);
-    if (shard_cache(config, &model->shard).state_floats > 0)
-        pass->recurrence = scan_ranges_describe(batch, description, lists);
-    add_outputs(pass, lists);
+    if (shard_is_last_stage(&model->shard))
+        add_outputs(pass, lists);
+}
+
+/* Adds the current row chunk's part of a list that has an entry for each of the batch's rows. */
+static const int32_t *add_rows(const struct pass *pass, const int32_t *all, struct list_writer *lists)
+{
+    int first = pass->chunk.first_row, rows = pass->chunk.description.rows;
+    return add_copy(lists, lists->host.base ? all + first : NULL, MIN(rows, pass->batch->rows - first), rows,
+                    sizeof *all)
+        .device;
+}
+
+void description_write_chunk(struct pass *pass, int index, struct list_writer *lists)
+{
+    const struct model *model = pass->model;
+    const struct batch *batch = pass->batch;
+    struct row_chunk *chunk = &pass->chunk;
+    chunk->index = index;
+    chunk->first_row = index * pass->chunk_rows;
+    int rows = MIN(pass->chunk_rows, batch->rows - chunk->first_row); /* without padding */
+    if (pass_is_chunked(pass))
+        chunk->description.rows = rows;
+    chunk->description.tokens = add_rows(pass, batch->tokens, lists);
+    chunk->description.positions = add_rows(pass, batch->positions, lists);
+    chunk->ngram_embeddings = ngram_embeddings_describe(pass, lists);
+    chunk->spans = add_spans(pass, NULL, rows, lists); /* a chunked batch has one adapter, so its chunks are alike */
+    if (shard_cache(&model->config, &model->shard).state_floats > 0)
+        chunk->recurrence = scan_ranges_describe(batch, &chunk->description, lists);
     add_pages(pass, add_segments(pass, lists), lists);
-    return lists->host.used;
 }

@@ -36,16 +36,17 @@ static void look_up(const struct ngram_tables *tables, int table, const struct b
 struct tensor ngram_embeddings_describe(const struct pass *pass, struct list_writer *lists)
 {
     const struct model *model = pass->model;
-    int block = shard_ngram_block(&model->config, &model->shard), rows = pass->description.rows;
+    int block = shard_ngram_block(&model->config, &model->shard), rows = pass->chunk.description.rows;
     if (block < 0)
         return (struct tensor){0};
-    int tables = config_count(&model->config, block);
+    int tables = shard_count_layers(&model->config, &model->shard, block, model->config.layers);
+    int first = layer_set_count(&model->config.blocks[block].layers, model->shard.layers.first);
     struct tensor all =
         bump_tensor_shape(model->device->activations, tables * rows, model->shard.blocks[block].ngrams.width);
     struct list list = list_add(lists, tensor_extent(all), 1);
     all.data = list.host;
     for (int i = 0; list.host && i < tables; i++)
-        look_up(model->weights.ngram_tables, i, pass->batch, tensor_rows(all, i * rows, rows));
+        look_up(model->weights.ngram_tables, first + i, pass->batch, tensor_rows(all, i * rows, rows));
     all.data = list.device;
     return all;
 }

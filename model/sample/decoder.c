@@ -5,6 +5,8 @@
 #include "model/sample/graphs.h"
 #include "model/sample/preemption.h"
 #include "model/sample/step_scheduler.h"
+#include "model/transformer/pass_buffer.h"
+#include "model/transformer/pipeline.h"
 #include "model/transformer/transformer.h"
 #include "model/transformer/unembed.h"
 
@@ -169,7 +171,9 @@ static void run_step(struct decoder *decoder)
     struct pass pass;
     struct error err;
     uint64_t shrinks = decoder->shrinks;
-    if (!transformer_begin(&pass, decoder->model, &step->batch, &err)) {
+    struct pass_buffer buffer;
+    transformer_init(&pass, decoder->model, &step->batch);
+    if (!pass_buffer_reserve(&pass, 1, &buffer, &err)) {
         if (step->batch.rows > 1) {
             step_scheduler_halve_rows(&decoder->scheduler, step->batch.rows);
         } else {
@@ -180,7 +184,10 @@ static void run_step(struct decoder *decoder)
     }
     if (decoder->shrinks != shrinks)
         return; /* the pass buffer took memory from the cache, so pages may have moved: schedule the step again */
+    pass_buffer_place(&buffer, &pass, 0);
+    pipeline_receive(decoder->model, PREVIOUS_STAGE, pass.stream);
     graphs_run(&decoder->graphs, &pass); /* the forward pass and the unembedding, with or without a graph */
+    pipeline_send(decoder->model, NEXT_STAGE, pass.stream);
     if (step->outputs.count > 0)
         report_outputs(decoder, unembed_download_cells(&pass));
     for (int i = 0; i < step->batch.segment_count; i++)

@@ -13,7 +13,7 @@ bool graphs_can_run(const struct model *model, const struct batch *batch)
 static void run_operations(struct pass *pass)
 {
     transformer_forward(pass);
-    for (int chunk = 0; chunk < pass->batch->chunk_count; chunk++)
+    for (int chunk = 0; shard_is_last_stage(&pass->model->shard) && chunk < pass->batch->output_chunk_count; chunk++)
         unembed_forward(pass, chunk);
 }
 
@@ -33,8 +33,8 @@ void graphs_clear(struct graphs *graphs, struct device *device)
 /* Returns the entry for the pass's sizes. If there is none, a new entry replaces the least recently used. */
 static struct graph_entry *find_entry(struct graphs *graphs, const struct pass *pass)
 {
-    struct graph_key key = {pass->description.rows, pass->description.max_context, pass->spans.count, pass->spans.rank,
-                            pass->unembedding.cell_count};
+    struct graph_key key = {pass->chunk.description.rows, pass->chunk.description.max_context, pass->chunk.spans.count,
+                            pass->chunk.spans.rank, pass->unembedding.cell_count};
     struct graph_entry *oldest = graphs->entries;
     for (struct graph_entry *entry = graphs->entries; entry < graphs->entries + MAX_GRAPHS; entry++) {
         if (memcmp(&entry->key, &key, sizeof key) == 0)
@@ -53,9 +53,9 @@ static struct graph *record(struct pass *pass)
     device->graphs.begin(device);
     run_operations(pass);
     struct graph *graph = device->graphs.end(device);
-    bool everywhere = collective_minimum(pass->model->replica, graph != NULL);
+    bool everywhere = collective_minimum(pass->model->stage, graph != NULL);
     log_debug("%s a graph for steps of %d rows and %d positions", everywhere ? "recorded" : "there is no memory for",
-              pass->description.rows, pass->description.max_context);
+              pass->chunk.description.rows, pass->chunk.description.max_context);
     if (everywhere)
         return graph;
     if (graph)

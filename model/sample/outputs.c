@@ -54,9 +54,10 @@ void outputs_attach(struct outputs *outputs, struct batch *batch, int chunk_rows
     batch->first_cells = outputs->first_cells;
     batch->cells = outputs->cells;
     batch->choices = outputs->chooses_tokens ? outputs->choices : NULL;
-    batch->chunks = outputs->chunks;
+    batch->output_chunks = outputs->chunks;
     for (int first = 0; first < outputs->count; first += chunk_rows)
-        outputs->chunks[batch->chunk_count++] = (struct output_chunk){first, MIN(outputs->count - first, chunk_rows)};
+        outputs->chunks[batch->output_chunk_count++] =
+            (struct output_chunk){first, MIN(outputs->count - first, chunk_rows)};
 }
 
 void outputs_deliver(const struct outputs *outputs, const struct batch *batch, const struct cell *cells,

@@ -16,12 +16,12 @@ void page_pool_init(struct page_pool *pool, struct model *model, struct states *
         .memory = &model->pool,
         .states = states,
         .plane_size = kv_plane_size(model->device->activations, plane_width),
-        .planes = planes,
+        .planes = collective_maximum(model->replica, planes), /* so that a stage without planes has pages too */
         .empty = TAILQ_HEAD_INITIALIZER(pool->empty),
         .evictable = TAILQ_HEAD_INITIALIZER(pool->evictable),
         .unbacked = TAILQ_HEAD_INITIALIZER(pool->unbacked),
     };
-    pool->page_size = (size_t)collective_maximum(model->replica, planes) * pool->plane_size;
+    pool->page_size = (size_t)pool->planes * pool->plane_size;
 }
 
 bool page_pool_set_limits(struct page_pool *pool, size_t budget, size_t max_evictable, struct error *err)

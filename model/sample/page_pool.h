@@ -30,8 +30,8 @@ struct page {
 struct page_pool {
     struct memory_pool *memory;
     struct states *states;        /* where the pages' cached states are */
-    size_t plane_size, page_size; /* bytes; `page_size` is the largest of any rank, as the memory pool counts it */
-    int planes;                   /* of a page: see struct kv_layout */
+    size_t plane_size, page_size; /* bytes */
+    int planes;                   /* of a page, on the rank that has the most: see struct kv_layout */
 
     void **slabs;                 /* the device allocations that hold the pages */
     int slab_pages;               /* pages in each slab */

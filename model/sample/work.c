@@ -17,11 +17,8 @@ struct work_model work_model_make(const struct model *model)
     struct shard whole = config_unsharded(config);
     struct work_model work = {.draw = (int64_t)config->vocab_size * DRAW_COST,
                               .window = shard_window_cache(config, &whole).window};
-    for (struct tensor_cursor at = {0}; shard_next_tensor(config, &whole, &at);) {
-        const struct tensor_spec *spec = at.spec;
-        int64_t weights = spec->is_vector ? 0 : (int64_t)spec->outputs * spec->inputs * MAX(spec->experts_per_token, 1);
-        *(at.layer < config->layers ? &work.layers : &work.logits) += weights;
-    }
+    for (struct tensor_cursor at = {0}; shard_next_tensor(config, &whole, &at);)
+        *(at.layer < config->layers ? &work.layers : &work.logits) += tensor_spec_work(at.spec);
     for (int block = 0; block < config->block_count; block++) {
         const struct cache_spec *cache = &whole.blocks[block].cache;
         int64_t layers = config_count(config, block);

@@ -29,6 +29,14 @@ static inline int64_t train_request_token_count(const struct train_request *trai
     return tokens;
 }
 
+static inline size_t train_request_target_count(const struct train_request *training)
+{
+    size_t targets = 0;
+    for (int i = 0; i < training->datum_count; i++)
+        targets += datum_target_count(&training->datums[i]);
+    return targets;
+}
+
 /* Sets `out` to the loss of that name with its default settings, or fails with the list of names. */
 bool loss_find(const char *name, struct loss *out, struct error *err);
 

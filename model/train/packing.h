@@ -10,6 +10,8 @@
 struct train_input {
     const struct adapter *adapter;
     const struct train_request *training;
+    int token_budget; /* the run's; a micro-batch with more rows is computed in row chunks */
+    bool shares_pass; /* with the input before it */
 };
 
 /* The target that a cell stands for. */

@@ -1,147 +1,102 @@
+/* The stages follow the schedule "one forward, one backward" (1F1B). A stage first runs one pass forward for each later
+ * stage, and from then on alternates. With three stages and four passes:
+ *
+ *     stage 0:  F0 F1 F2       B0 F3 B1    B2    B3
+ *     stage 1:     F0 F1    B0 F2 B1 F3 B2    B3
+ *     stage 2:        F0 B0 F1 B1 F2 B2 F3 B3
+ *
+ * So a stage holds no more passes than there are stages, and it runs them backward in their order, which fixes the
+ * order in which a gradient is summed. A send waits for its receiver. Neighbours therefore send and receive in one
+ * exchange wherever both would otherwise send first. */
 #include "model/train/trainer.h"
 
-#include "model/train/packing.h"
+#include "model/train/train_pass.h"
+#include "model/transformer/pass_buffer.h"
+#include "model/transformer/pipeline.h"
 #include "model/transformer/transformer.h"
-#include "model/transformer/unembed.h"
 
 struct trainer {
-    struct packed_batch packed;
-    struct pass pass;
-    struct output_chunk *chunks;
-    int loss_chunk_count;                 /* the chunks with a loss, which come first */
-    struct loss_gradient *loss_gradients; /* for each cell */
-    float *logprobs;                      /* for each target, datum after datum */
-    double *sequence_log_ratios;          /* for each datum */
+    struct model *model;
+    int count;
+    struct pass *passes;
+    struct train_pass *trainings; /* one for each pass */
+    struct pass_buffer buffer;
+    float *logprobs;
 };
 
-/* Splits the outputs [first, end) into the fewest chunks of at most `max_rows` rows, of nearly equal size. */
-static void add_chunks(struct trainer *trainer, int first, int end, int max_rows)
+static bool prepare(struct trainer *trainer, const struct train_input *inputs, int count, struct arena *arena,
+                    struct error *err)
 {
-    for (int left = CEIL_DIV(end - first, max_rows); left > 0; left--) {
-        int rows = CEIL_DIV(end - first, left);
-        trainer->chunks[trainer->packed.batch.chunk_count++] = (struct output_chunk){first, rows};
-        first += rows;
+    size_t targets = 0;
+    for (int i = 0; i < count; i++) {
+        trainer->count += i == 0 || !inputs[i].shares_pass;
+        targets += train_request_target_count(inputs[i].training);
     }
-}
-
-/* Splits the outputs of the pass's `count` micro-batches into chunks. Micro-batches share a chunk only if they fit in
- * it whole, so each is split just as it would be in a pass of its own. */
-static void split_into_chunks(struct trainer *trainer, int count, int max_rows)
-{
-    const int *starts = trainer->packed.loss_starts;
-    for (int first = 0, end; first < count; first = end) {
-        for (end = first + 1; end < count && starts[end + 1] - starts[first] <= max_rows;)
-            end++;
-        add_chunks(trainer, starts[first], starts[end], max_rows);
+    trainer->passes = arena_new(arena, (size_t)trainer->count, sizeof *trainer->passes, err);
+    trainer->trainings = arena_new(arena, (size_t)trainer->count, sizeof *trainer->trainings, err);
+    float *logprobs = trainer->logprobs = arena_new(arena, targets, sizeof *logprobs, err);
+    bool ok = trainer->passes && trainer->trainings && logprobs;
+    for (int index = 0, next = 0; ok && index < trainer->count; index++) {
+        struct train_pass *training = &trainer->trainings[index];
+        *training = (struct train_pass){&inputs[next], 0, &trainer->passes[index], logprobs};
+        do {
+            logprobs += train_request_target_count(inputs[next++].training);
+            training->input_count++;
+        } while (next < count && inputs[next].shares_pass);
+        ok = train_pass_prepare(training, trainer->model, arena, err);
     }
-    trainer->loss_chunk_count = trainer->packed.batch.chunk_count;
-    add_chunks(trainer, starts[count], trainer->packed.batch.output_count, max_rows);
+    return ok;
 }
 
-/* Gives each cell that has a loss the rule for its gradient (kernels/loss_gradient.h). The rule holds coefficients, and
- * the device evaluates it once it has the cell's logprob. */
-static void make_loss_gradient_rules(struct trainer *trainer, int count)
+/* These return a tensor without data for a pass that does not exist, or that has no such gradient. */
+
+static struct tensor stream_of(const struct trainer *trainer, int index)
 {
-    const struct packed_batch *packed = &trainer->packed;
-    for (int cell = 0; cell < packed->first_cells[packed->loss_starts[count]]; cell++) {
-        const struct target_origin *origin = &packed->origins[cell];
-        trainer->loss_gradients[cell] = loss_gradient_rule(origin->loss, origin->datum, (size_t)origin->target,
-                                                           trainer->sequence_log_ratios[origin->datum_index]);
+    return index < trainer->count ? trainer->passes[index].stream : (struct tensor){0};
+}
+
+static struct tensor gradient_of(const struct trainer *trainer, int index)
+{
+    return index >= 0 ? trainer->passes[index].stream_gradient : (struct tensor){0};
+}
+
+static void run_forward(struct trainer *trainer, int index)
+{
+    pass_buffer_place(&trainer->buffer, &trainer->passes[index], index);
+    transformer_forward(&trainer->passes[index]);
+    if (shard_is_last_stage(&trainer->model->shard))
+        train_pass_compute_loss(&trainer->trainings[index]);
+}
+
+static void run_schedule(struct trainer *trainer)
+{
+    const struct model *model = trainer->model;
+    int ahead = shard_passes_in_flight(&model->shard) - 1;
+    pipeline_receive(model, PREVIOUS_STAGE, stream_of(trainer, 0));
+    for (int forward = 0, backward = -ahead; backward < trainer->count; forward++, backward++) {
+        if (forward < trainer->count)
+            run_forward(trainer, forward);
+        struct tensor gradient = gradient_of(trainer, backward);
+        pipeline_exchange(model, NEXT_STAGE, stream_of(trainer, forward), NEXT_STAGE, gradient);
+        if (gradient.data)
+            transformer_backward(&trainer->passes[backward]);
+        pipeline_exchange(model, PREVIOUS_STAGE, gradient, PREVIOUS_STAGE, stream_of(trainer, forward + 1));
+        if (shard_is_last_stage(&model->shard))
+            train_pass_download_logprobs(&trainer->trainings[backward]);
     }
-}
-
-static int cell_count(const struct trainer *trainer)
-{
-    return trainer->packed.first_cells[trainer->packed.batch.output_count];
-}
-
-/* Builds the batch on the host, with its chunks and loss gradient rules. */
-static bool prepare(struct trainer *trainer, const struct model *model, const struct train_input *inputs, int count,
-                    struct arena *arena, struct error *err)
-{
-    struct batch *batch = &trainer->packed.batch;
-    int max_rows = unembed_chunk_rows(model, false);
-    if (!packing_make(inputs, count, arena, &trainer->packed, err))
-        return false;
-    size_t cells = (size_t)cell_count(trainer);
-    bool has_loss = trainer->packed.loss_starts[count] > 0;
-    trainer->chunks =
-        arena_new(arena, (size_t)(batch->rows / max_rows) + (size_t)count + 1, sizeof(struct output_chunk), err);
-    trainer->loss_gradients = arena_new(arena, has_loss ? cells : 0, sizeof *trainer->loss_gradients, err);
-    trainer->logprobs = arena_new(arena, cells, sizeof(float), err);
-    trainer->sequence_log_ratios = arena_new(arena, (size_t)trainer->packed.datum_count, sizeof(double), err);
-    if (!trainer->chunks || !trainer->loss_gradients || !trainer->logprobs || !trainer->sequence_log_ratios)
-        return false;
-    split_into_chunks(trainer, count, max_rows);
-    make_loss_gradient_rules(trainer, count);
-    batch->chunks = trainer->chunks;
-    batch->loss_gradients = has_loss ? trainer->loss_gradients : NULL;
-    return true;
-}
-
-/* Waits for the device, and puts the cells' logprobs in the order of the targets. */
-static void download_logprobs(struct trainer *trainer)
-{
-    const struct cell *cells = unembed_download_cells(&trainer->pass);
-    for (int cell = 0; cell < cell_count(trainer); cell++)
-        trainer->logprobs[trainer->packed.origins[cell].flat_index] = cells[cell].logprob;
-}
-
-/* A sequence-level loss needs all of a datum's logprobs before any of its loss gradients. If a micro-batch has such a
- * loss, this runs its chunks forward an extra time, waits for the logprobs, and uploads the rules again. */
-static void compute_sequence_log_ratios(struct trainer *trainer, const struct train_input *inputs, int count)
-{
-    const int *starts = trainer->packed.loss_starts;
-    bool needed = false;
-    for (int i = 0; i < trainer->loss_chunk_count; i++) {
-        const struct output_chunk *chunk = &trainer->chunks[i];
-        bool wanted = false;
-        for (int input = 0; input < count; input++)
-            wanted = wanted || (loss_needs_sequence_log_ratio(&inputs[input].training->loss) &&
-                                starts[input] < chunk->first + chunk->count && starts[input + 1] > chunk->first);
-        if (wanted)
-            unembed_forward(&trainer->pass, i);
-        needed = needed || wanted;
-    }
-    if (!needed)
-        return;
-    download_logprobs(trainer);
-    const float *logprobs = trainer->logprobs;
-    double *log_ratio = trainer->sequence_log_ratios;
-    for (const struct train_input *input = inputs; input < inputs + count; input++) {
-        const struct train_request *training = input->training;
-        for (const struct datum *datum = training->datums; datum < training->datums + training->datum_count;
-             logprobs += datum_target_count(datum++))
-            *log_ratio++ = loss_sequence_log_ratio(&training->loss, datum, logprobs);
-    }
-    make_loss_gradient_rules(trainer, count);
-    unembed_upload_loss_gradients(&trainer->pass);
 }
 
 const float *trainer_run(struct model *model, const struct train_input *inputs, int count, struct arena *arena,
                          struct error *err)
 {
-    struct trainer trainer = {0};
-    struct pass *pass = &trainer.pass;
-    const struct batch *batch = &trainer.packed.batch;
-    bool ok = prepare(&trainer, model, inputs, count, arena, err);
-    if (!collective_agree(model->replica, ok, err) || !ok || !transformer_begin(pass, model, batch, err))
+    struct trainer trainer = {model};
+    bool ok = prepare(&trainer, inputs, count, arena, err);
+    if (!collective_agree(model->replica, ok, err) || !ok ||
+        !pass_buffer_reserve(trainer.passes, trainer.count, &trainer.buffer, err))
         return NULL;
+    run_schedule(&trainer);
 
-    /* The chunks without a loss need only their logprobs. Each of the others runs backward while its logits are at
-     * hand. */
-    transformer_forward(pass);
-    for (int chunk = trainer.loss_chunk_count; chunk < batch->chunk_count; chunk++)
-        unembed_forward(pass, chunk);
-    compute_sequence_log_ratios(&trainer, inputs, count);
-    if (batch->backward_through_layers)
-        unembed_clear_gradient(pass);
-    for (int chunk = 0; chunk < trainer.loss_chunk_count; chunk++) {
-        unembed_forward(pass, chunk);
-        unembed_backward(pass, chunk);
-    }
-    if (batch->backward_through_layers)
-        transformer_backward(pass);
-    download_logprobs(&trainer);
+    /* The last stage ends first. It waits for the others, so that its result stands for work that is done. */
+    tensors_barrier(model->pipeline);
     return trainer.logprobs;
 }

@@ -19,10 +19,11 @@ size_t layer_allocate(struct block *blocks, struct pass *pass, int index, struct
         struct block *block = blocks ? &blocks[count] : &unused;
         bool is_join = block_kind_of(config, i)->join;
         struct bump_allocator block_scratch = {scratch, is_join ? 0 : join_scratch};
-        block_allocate(block, pass, index, i, pass->description.rows, kept, &block_scratch);
+        block_allocate(block, pass, index, i, pass->chunk.description.rows, kept, &block_scratch);
         if (is_join) {
             /* Without a backward pass there is one residual stream, which every sublayer updates in place. */
-            block->stream = count > 0 && block->trains ? pass_alloc_stream(pass, kept) : pass->final_residual;
+            block->stream =
+                count > 0 && block->trains ? pass_alloc_stream(pass, kept) : pass_chunk_of(pass, pass->stream);
             join_scratch = block_scratch.used;
             in_sublayer = 0;
         } else {
@@ -68,7 +69,7 @@ void layer_forward(const struct layer *layer, bool needs_output)
         for (const struct block *block = join + 1; block < end; block++)
             block->kind->forward(block, needs_branch ? join->branch : (struct tensor){0});
         if (needs_branch && end > join + 1)
-            pass_sum_over_replica(pass, join->branch);
+            pass_sum_over_stage(pass, join->branch);
         if (end < last)
             end->kind->join->read(end, join->kind->join->write(join, end->stream), pass->normed);
     }
@@ -96,7 +97,7 @@ static void sublayer_backward(const struct block *join, const struct block *end,
     if (!needs_input_gradient)
         return;
     if (end > join + 1)
-        pass_sum_over_replica(pass, dnormed);
+        pass_sum_over_stage(pass, dnormed);
     ops->read_backward(join, dnormed);
 }
 

@@ -3,9 +3,16 @@
 
 #include "model/blocks/block.h"
 
+/* Where a layer's blocks allocate: see `allocate` in model/block_kind.h. */
+struct layer_memory {
+    char *kept, *scratch, *carried, *carried_gradients;
+};
+
 struct layer {
     struct block *blocks; /* the first is a join, whose `stream` is the layer's input */
     int count;
+    struct layer_memory memory; /* for the first row chunk */
+    char *input;                /* what is saved of its input, for one row chunk after another: see pass_input_stride */
 };
 
 /* Returns how many blocks a layer has. */

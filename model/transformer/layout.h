@@ -1,14 +1,30 @@
-/* Lays out all the tensors of a pass in the pass buffer (model/memory/pool.h), and chooses how much to recompute so
- * that they fit. */
+/* Lays out the tensors of a pass in memory, for a given amount of recomputation.
+ *
+ * A pipeline stage runs several passes forward before it runs the first of them backward. So what a pass needs falls
+ * into two parts: what it saves from its forward pass for its backward pass, and scratch that all passes share. */
 #pragma once
 
 #include "model/pass/pass.h"
 
-/* Reserves the pass's memory on the host and in the memory pool, places its tensors there, and uploads the batch's
- * description. description_set_counts must have been called. It is collective, and succeeds on every rank or on
- * none. */
-bool layout_allocate(struct pass *pass, struct error *err);
+/* The memory that a pass takes besides its `stream` and `stream_gradient`, in bytes. */
+struct layout_size {
+    size_t scratch, saved;
+    size_t activations; /* how much of `saved` holds the layers' activations */
+    size_t host;
+};
 
-/* Returns the size in bytes of the pass buffer for training on one datum of `rows` tokens with the most recomputation.
- * The model needs only its config, shard and device. */
-size_t layout_min_pass_buffer_size(struct model *model, int rows, int lora_rank);
+struct layout_memory {
+    char *scratch, *saved, *host;
+};
+
+/* Finds what the pass's layers need, which does not depend on its recomputation. It comes before the other functions.
+ */
+void layout_measure(struct pass *pass);
+
+struct layout_size layout_size(struct pass *pass);
+
+/* Places the pass's tensors, uploads the batch's description, and selects the first row chunk for all layers. */
+void layout_place(struct pass *pass, struct layout_memory memory);
+
+/* Makes a row chunk the pass's current one, and points the blocks of some of the stage's layers at its tensors. */
+void layout_select(struct pass *pass, int chunk, struct range layers);

@@ -1,6 +1,6 @@
 #include "model/transformer/memory_plan.h"
 
-#include "model/transformer/layout.h"
+#include "model/transformer/pass_buffer.h"
 
 #define TYPICAL_LORA_RANK 32
 
@@ -23,13 +23,14 @@ struct memory_plan memory_plan_make(const struct memory_plan_options *options)
 {
     bool on_gpu = device_is_gpu(options->device);
     int ranks = MIN(options->ranks_per_replica, config_max_ranks(options->config));
-    struct model model = {*options->config, config_shard(options->config, ranks - 1, ranks), .device = options->device};
+    struct model model = {*options->config, config_shard(options->config, ranks - 1, ranks, 1),
+                          .device = options->device};
     model.config.dtype = on_gpu ? options->device->activations : model.config.dtype;
     struct lora_config lora = {TYPICAL_LORA_RANK, true, true, true};
     struct memory_plan plan = {
         .weights = weights_estimate(&model.config, &model.shard, options->device->activations),
         .libraries = on_gpu ? library_bytes(options) : 0,
-        .pass_buffer = layout_min_pass_buffer_size(&model, options->token_budget, TYPICAL_LORA_RANK),
+        .pass_buffer = pass_buffer_min_size(&model, options->token_budget, options->token_budget, TYPICAL_LORA_RANK),
     };
     size_t spare = options->memory - MIN(plan.weights + plan.libraries, options->memory);
     plan.adapter = adapter_memory(options->config, &lora, true, options->device->activations,

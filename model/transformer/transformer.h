@@ -1,20 +1,18 @@
-/* Runs a pass through the model's layers. All of these functions are collective over the replica.
+/* Runs a pass through the layers of this rank's pipeline stage. All of these functions are collective over the stage.
  *
- * A pass is transformer_begin, transformer_forward, and unembed_forward for each chunk (see
- * model/transformer/unembed.h). A training pass adds unembed_backward after each chunk that has a loss, and ends with
- * transformer_backward. */
+ * A pass is transformer_init, pass_buffer_reserve and pass_buffer_place (pass_buffer.h), transformer_forward and, on
+ * the last stage, unembed_forward for each chunk of outputs (unembed.h). A training pass adds unembed_backward after
+ * each chunk that has a loss, and ends with transformer_backward. Only pass_buffer_reserve can fail, and a pass needs
+ * no cleanup. The caller moves the pass's `stream` and `stream_gradient` between the stages (pipeline.h). */
 #pragma once
 
 #include "model/pass/pass.h"
 
-/* Initializes a pass, lays it out in the model's pass buffer, and uploads the batch's description. The pass needs no
- * cleanup, and is valid until the model is next used. Either every rank of the replica succeeds or none does, and no
- * later step of the pass can fail. */
-bool transformer_begin(struct pass *pass, struct model *model, const struct batch *batch, struct error *err);
+void transformer_init(struct pass *pass, struct model *model, const struct batch *batch);
 
-/* Embeds the batch's tokens and runs every layer, which leaves the residual stream in the pass's `final_residual`. */
+/* Turns the pass's `stream` from the stage's input into its output. The first stage starts from the batch's tokens. */
 void transformer_forward(struct pass *pass);
 
-/* Backpropagates the pass's `dresidual`, the gradient of its `final_residual`, through the layers, and adds to the
- * adapters' gradients. */
+/* Turns the pass's `stream_gradient` from the gradient of the stage's output into that of its input, and adds to the
+ * adapters' gradients. The first stage does not compute the gradient of its input. */
 void transformer_backward(struct pass *pass);

@@ -12,7 +12,7 @@ int unembed_chunk_rows(const struct model *model, bool chooses_tokens)
     return MAX((int)(model->device->logits_per_chunk / (size_t)columns), MIN_CHUNK_ROWS);
 }
 
-/* Returns whether all ranks' logits are gathered on the replica's first rank, which chooses the tokens. */
+/* Returns whether all ranks' logits are gathered on the stage's first rank, which chooses the tokens. */
 static bool gathers_logits(const struct pass *pass)
 {
     return pass->batch->choices && pass->model->shard.ranks > 1;
@@ -38,7 +38,7 @@ void unembed_allocate(struct pass *pass, struct bump_allocator *scratch)
     const struct batch *batch = pass->batch;
     struct device *device = model->device;
     struct unembedding *out = &pass->unembedding;
-    int rows = MIN(unembed_chunk_rows(model, batch->choices != NULL), out->output_count);
+    int rows = MIN(unembed_chunk_rows(model, batch->choices != NULL), MIN(out->output_count, pass->chunk_rows));
     allocate_logits(pass, rows, scratch);
     out->normed = bump_alloc_tensor(scratch, device->activations, rows, model->config.hidden_size);
     struct block unused;
@@ -48,9 +48,9 @@ void unembed_allocate(struct pass *pass, struct bump_allocator *scratch)
     /* A smaller chunk may run another kernel, which may need a larger workspace. These calls only raise the pass's
      * workspace size, so they get an allocator that is thrown away. */
     struct bump_allocator discarded = {0};
-    for (int i = 0; i < batch->chunk_count && !batch->padded_for_graph; i++)
+    for (int i = 0; i < batch->output_chunk_count && !batch->padded_for_graph; i++)
         for (int block = head - 1; block <= head; block++)
-            block_allocate(&unused, pass, layer, block, batch->chunks[i].count, &discarded, &discarded);
+            block_allocate(&unused, pass, layer, block, batch->output_chunks[i].count, &discarded, &discarded);
     out->partial_sums =
         bump_alloc(scratch, 2 * (size_t)rows * (size_t)model->shard.ranks + (size_t)out->cell_count, sizeof(float));
     out->logsumexps = bump_alloc(scratch, (size_t)rows, sizeof(float));
@@ -69,12 +69,18 @@ static struct tensor logits_shard(const struct pass *pass, int rank, int rows)
     return shard;
 }
 
+/* Returns one row chunk of the pass's `stream` or `stream_gradient`. */
+static struct tensor row_chunk_of(const struct pass *pass, struct tensor all, int row_chunk)
+{
+    return tensor_rows(all, pass->chunks[row_chunk].first_row, pass->chunks[row_chunk].description.rows);
+}
+
 /* Returns the output layer's join, after pointing it at the chunk's rows of the residual stream. */
 static const struct block *join_of(const struct pass *pass, const struct chunk_description *chunk)
 {
     struct block *join = &pass->unembedding.blocks[0];
     join->rows = chunk->rows;
-    join->stream = pass->final_residual;
+    join->stream = row_chunk_of(pass, pass->stream, chunk->row_chunk);
     join->stream_rows = pass->unembedding.outputs + chunk->first;
     return join;
 }
@@ -106,12 +112,12 @@ static struct logits logits_of(const struct pass *pass, const struct chunk_descr
     };
 }
 
-/* Each rank has the logits of its shard of the vocabulary, so the softmax needs a sum over the replica. */
+/* Each rank has the logits of its shard of the vocabulary, so the softmax needs a sum over the stage. */
 static void compute_logprobs(const struct pass *pass, const struct logits *logits)
 {
     struct device *device = pass->model->device;
     device->logits.partial_sums(device, logits);
-    tensors_sum(pass->model->replica, logits->partial_sums, DTYPE_F32, logits_partial_sum_count(logits));
+    tensors_sum(pass->model->stage, logits->partial_sums, DTYPE_F32, logits_partial_sum_count(logits));
     device->logits.logprobs(device, logits);
 }
 
@@ -121,7 +127,7 @@ static void choose_tokens(const struct pass *pass, struct logits logits)
     const struct unembedding *out = &pass->unembedding;
     int rows = logits.values.rows;
     if (gathers_logits(pass)) {
-        tensors_gather(model->replica, out->shards, tensor_extent(logits.values));
+        tensors_gather(model->stage, out->shards, tensor_extent(logits.values));
         logits.values = tensor_rows(out->all_logits, 0, rows);
     }
     if (model->shard.rank > 0)
@@ -169,16 +175,27 @@ void unembed_backward(struct pass *pass, int chunk)
     device->linear.lora_gradients(device, &linear, &d);
     if (!pass->batch->backward_through_layers)
         return;
-    pass_sum_over_replica(pass, d.x);
+    pass_sum_over_stage(pass, d.x);
     join->kind->join->read_backward(join, d.x);
 }
 
-void unembed_clear_gradient(struct pass *pass)
+/* In a chunked pass the gradient may take the stream's place, so it is first collected apart. */
+void unembed_begin_gradient(struct pass *pass, int row_chunk)
 {
     struct device *device = pass->model->device;
+    struct tensor gradient = row_chunk_of(pass, pass->stream_gradient, row_chunk);
+    gradient.data = pass_is_chunked(pass) ? pass->spare_stream.data : gradient.data;
+    pass_set_dresidual(pass, gradient);
     device->zero(device, pass->dresidual.data, tensor_extent(pass->dresidual));
     if (pass->dbranch.data && pass->dbranch.data != pass->dresidual.data)
         device->zero(device, pass->dbranch.data, tensor_extent(pass->dbranch));
+}
+
+void unembed_end_gradient(struct pass *pass, int row_chunk)
+{
+    struct tensor gradient = row_chunk_of(pass, pass->stream_gradient, row_chunk);
+    if (pass_is_chunked(pass))
+        pass->model->device->copy(pass->model->device, gradient.data, pass->dresidual.data, tensor_extent(gradient));
 }
 
 void unembed_upload_loss_gradients(struct pass *pass)
@@ -193,9 +210,11 @@ const struct cell *unembed_download_cells(struct pass *pass)
     const struct model *model = pass->model;
     const struct unembedding *out = &pass->unembedding;
     size_t size = (size_t)pass->batch->first_cells[pass->batch->output_count] * sizeof *out->cells;
-    model->device->download(model->device, out->host_cells, out->cells, size);
+    if (shard_is_last_stage(&model->shard))
+        model->device->download(model->device, out->host_cells, out->cells, size);
     progress_advance();
-    if (gathers_logits(pass))
-        collective_broadcast(model->replica, out->host_cells, size);
+    if (gathers_logits(pass) || (pass->batch->paged && model->shard.stages > 1))
+        collective_broadcast_from(model->replica, (model->shard.stages - 1) * model->shard.ranks, out->host_cells,
+                                  size);
     return out->host_cells;
 }

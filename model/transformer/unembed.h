@@ -1,6 +1,6 @@
 /* The unembedding: the final norm, the LM head and the log-softmax, computed for one chunk of the batch's outputs at a
- * time. Training and sampling both get their logprobs here, which is why the two agree. The functions that compute are
- * collective over the replica. */
+ * time. Training and sampling both get their logprobs here, which is why the two agree. It is part of the last stage,
+ * and the functions that compute are collective over that stage. */
 #pragma once
 
 #include "model/pass/pass.h"
@@ -21,12 +21,16 @@ void unembed_forward(struct pass *pass, int chunk);
  * reads. */
 void unembed_backward(struct pass *pass, int chunk);
 
-/* Zeroes the gradient of the residual stream. It is called before the first unembed_backward. */
-void unembed_clear_gradient(struct pass *pass);
+/* If the batch has `backward_through_layers`, these come before and after the calls of unembed_backward for the outputs
+ * of each row chunk, even if it has none. They set its rows of `stream_gradient`, and may overwrite those of `stream`.
+ */
+void unembed_begin_gradient(struct pass *pass, int row_chunk);
+void unembed_end_gradient(struct pass *pass, int row_chunk);
 
 /* Uploads the batch's loss gradients again, after the caller has changed them. */
 void unembed_upload_loss_gradients(struct pass *pass);
 
 /* Waits for the device, and returns the batch's cells with the tokens and logprobs computed so far. Every rank of the
- * replica gets the same cells, in memory that belongs to the pass. */
+ * stage gets the same cells, in memory that belongs to the pass. If the batch is paged, all stages make this call and
+ * get them. */
 const struct cell *unembed_download_cells(struct pass *pass);

@@ -44,7 +44,7 @@ TEST(shards_cover_every_head_and_column_once)
     for (int ranks = 1; ranks <= config_max_ranks(&large); ranks++) {
         int ends[MAX_BLOCKS] = {0};
         for (int rank = 0; rank < ranks; rank++) {
-            struct shard shard = config_shard(&large, rank, ranks);
+            struct shard shard = config_shard(&large, rank, ranks, 1);
             static const int sharded[] = {ATTENTION, MLP, OUTPUT};
             for (size_t i = 0; i < COUNT_OF(sharded); i++) {
                 struct range outputs = shard.blocks[sharded[i]].tensors[0].shard.outputs;

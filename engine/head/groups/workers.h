@@ -8,6 +8,7 @@
 struct group_layout {
     int replicas, ranks_per_replica;
     const int *ranks; /* ranks of the world communicator: [replicas][ranks_per_replica] */
+    int stages;       /* of each replica, whose ranks go stage after stage */
 };
 
 static inline int group_layout_workers(const struct group_layout *layout)

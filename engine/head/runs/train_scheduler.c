@@ -52,7 +52,8 @@ struct pass_size {
 static bool can_share_pass(const struct assignment *first, const struct assignment *other, struct pass_size size)
 {
     const struct train_job *job = first->progress->job;
-    return size.rows + other->micro_batch->rows <= job->run->record.token_budget &&
+    return other->micro_batch->rows <= other->progress->job->run->record.token_budget &&
+           size.rows + other->micro_batch->rows <= job->run->record.token_budget &&
            size.targets + other->micro_batch->targets <= MAX_PASS_TARGETS &&
            other->progress->job->training->forward_only == job->training->forward_only &&
            other->progress->job->may_overcommit == job->may_overcommit;
@@ -102,7 +103,7 @@ static bool compute_pass(const struct replica_queue *queue, struct assignment *c
     struct train_item items[MAX_MICRO_BATCHES_PER_PASS];
     for (int i = 0; i < count; i++) {
         const struct train_job *job = chosen[i]->progress->job;
-        items[i] = (struct train_item){job->run->loaded.adapter, *job->training};
+        items[i] = (struct train_item){job->run->loaded.adapter, *job->training, job->run->record.token_budget, i > 0};
         items[i].training.datums = job->ordered + chosen[i]->micro_batch->first;
         items[i].training.datum_count = chosen[i]->micro_batch->count;
     }

@@ -304,7 +304,7 @@ const struct batch_description *harness_batch(struct harness *h, struct forest f
  * lists start as bytes of 0x7f, because both 0 and -1 are valid entries. */
 struct recurrence harness_scan_ranges(struct harness *h, struct forest forest)
 {
-    struct batch batch = {forest_rows(forest), forest.count, forest.segments,
+    struct batch batch = {forest_rows(forest), forest.count, .segments = forest.segments,
                           .paged = forest.segments[0].state != NULL};
     struct batch_description description = {batch.rows + forest.padding, forest.count + forest.padding};
     struct list_writer lists = {0};

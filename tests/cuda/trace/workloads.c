@@ -43,6 +43,8 @@ static bool start_worker(struct worker *worker, const char *directory, struct er
         .source = {directory, .random_weights = true},
         .device = device,
         .replica = worker->world,
+        .stage = worker->world,
+        .pipeline = worker->world,
         .limits = worker_memory_limits(&defaults, sizing_pool_size(&config, &gpu, 1), true),
     };
     worker->model = model_load(&options, &(struct model_identity){config}, err);
@@ -108,7 +110,8 @@ static bool train_step(struct worker *worker, const struct train_request *reques
     for (const struct micro_batch *micro_batch = plan.micro_batches;
          micro_batch < plan.micro_batches + plan.micro_batch_count; micro_batch++) {
         struct train_request micro_request = {request->loss, false, micro_batch->count, ordered + micro_batch->first};
-        if (!trainer_run(worker->model, &(struct train_input){worker->run, &micro_request}, 1, &worker->arena, err))
+        if (!trainer_run(worker->model, &(struct train_input){worker->run, &micro_request, limits.token_budget}, 1,
+                         &worker->arena, err))
             return false;
     }
     optimizer_step(worker->run, &(struct optimizer_step){adam_defaults, step}, worker->world);

@@ -14,6 +14,11 @@ SMALL_MICRO_BATCHES = ("--token-budget", 64)
 QUICK_RESTARTS = ("--max-restarts", 1000, "--max-restart-pause", "0.1s")
 
 
+def layout(stages, stage_size):
+    """Returns the options for replicas of so many pipeline stages, each of `stage_size` ranks."""
+    return "--ranks-per-replica", stages * stage_size, "--pipeline-stages", stages
+
+
 def client_environment(server, key=None):
     """For a script that finds the server as a user's would. It cannot import PyTorch, and so starts quickly."""
     without_torch = str(Path(__file__).parent / "without_torch")

@@ -1,0 +1,26 @@
+/* Divides the pass buffer (model/memory/pool.h) among the passes that go through a replica's stages together, and
+ * chooses how much each of them recomputes so that they fit. The buffer holds, in this order:
+ *
+ *     the residual stream | its gradient | scratch | slot 0 | slot 1 | ...
+ *
+ * The passes share the first three. A slot has what one pass saves until its backward pass is over (layout.h). */
+#pragma once
+
+#include "model/pass/pass.h"
+
+/* The sizes of those parts in bytes, and of a slot's counterpart in host memory. */
+struct pass_buffer {
+    size_t stream, gradient, scratch, slot, host_slot;
+    int slots;
+};
+
+/* Reserves memory for some passes, on the host and in the memory pool, and sets each one's `stream` and
+ * `stream_gradient`. It is collective over the replica, and succeeds on every rank or on none. */
+bool pass_buffer_reserve(struct pass *passes, int count, struct pass_buffer *out, struct error *err);
+
+/* Lays out pass number `index` of those. The pass that is `slots` before it must be over. */
+void pass_buffer_place(const struct pass_buffer *buffer, struct pass *pass, int index);
+
+/* Returns the size in bytes of the pass buffer for training on datums of `rows` tokens, with the most recomputation and
+ * a full pipeline. The model needs only its config, shard and device. */
+size_t pass_buffer_min_size(struct model *model, int rows, int token_budget, int lora_rank);
