@@ -56,6 +56,7 @@ struct options {
     char host[256], kernels[16];
     char tls_certificate[PATH_MAX], tls_key[PATH_MAX];
     int port, token_budget, unnamed_samplers;
+    int lora_rank, sequence_length; /* of the training that must fit in memory */
     size_t host_memory, activation_memory, kv_cache_memory, adapter_memory, queue_limit, result_memory;
     double snapshot_interval, session_timeout, session_lifetime, watchdog_timeout, progress_timeout;
 

@@ -1,50 +1,70 @@
 #include "launcher/placement/memory_budgets.h"
 
 #include "base/text.h"
+#include "kernels/cpu/cpu.h"
 #include "launcher/placement/sizing.h"
-#include "model/lora/adapter.h"
+
+/* One group's workers on the current host. Hosts mostly are alike, so a plan is kept for the next one. */
+struct group_load {
+    struct host_load host;
+    struct device cpu;
+    struct memory_plan plan; /* for `cpu` */
+};
+
+/* Counts a group's workers on the host, and plans for the one that has the most threads. */
+static bool describe_load(const struct rank_placement *placement, int host, int group, struct group_load *load,
+                          struct error *err)
+{
+    int threads = 0;
+    load->host.name = placement->hosts[host].name;
+    load->host.workers = 0;
+    for (const struct placed_rank *placed = placement->ranks; placed < placement->ranks + placement->rank_count;
+         placed++) {
+        if (placed->host != host || placed->group != group)
+            continue;
+        load->host.workers++;
+        threads = MAX(threads, placed->threads);
+    }
+    if (load->host.workers == 0 || threads == load->cpu.threads)
+        return true;
+    load->cpu = cpu_for_planning(threads);
+    return sizing_plan(&load->host.options, &load->plan, err);
+}
+
+static bool fail_in_group(const struct options *options, int group, struct error *err)
+{
+    return options->group_count > 1 && fail_within(err, "group %s", options->groups[group].name);
+}
 
 /* A worker whose bundle specifies memory gets that amount. The other workers divide the remaining memory in
  * proportion to their needs. */
 static bool divide_host_memory(struct rank_placement *placement, int host, const struct options *options,
-                               const struct model_config *configs, struct error *err)
+                               struct group_load *loads, struct error *err)
 {
-    struct host_load loads[MAX_GROUPS] = {0};
     double left = (double)placement->hosts[host].memory, total_need = 0, needs[MAX_GROUPS];
-    for (const struct placed_rank *placed = placement->ranks; placed < placement->ranks + placement->rank_count;
-         placed++) {
-        if (placed->host != host || placed->group < 0)
-            continue;
-        loads[placed->group].workers++;
-        loads[placed->group].threads = MAX(loads[placed->group].threads, placed->threads);
+    for (int i = 0; i < options->group_count; i++) {
+        struct host_load *load = &loads[i].host;
+        if (!describe_load(placement, host, i, &loads[i], err))
+            return fail_in_group(options, i, err);
+        load->options.memory = (size_t)options->groups[i].bundle.memory * (size_t)load->workers;
+        needs[i] = (double)memory_plan_needed(&loads[i].plan, load->workers);
+        left -= (double)load->options.memory;
+        total_need += load->options.memory ? 0 : needs[i];
     }
     for (int i = 0; i < options->group_count; i++) {
-        const struct group_settings *group = &options->groups[i];
-        loads[i].name = placement->hosts[host].name;
-        loads[i].memory = (size_t)group->bundle.memory * (size_t)loads[i].workers;
-        needs[i] = (double)sizing_needed(&configs[i], &loads[i], group->ranks_per_replica,
-                                         options_token_budget(options, false));
-        left -= (double)loads[i].memory;
-        total_need += loads[i].memory ? 0 : needs[i];
-    }
-    for (int i = 0; i < options->group_count; i++) {
-        if (loads[i].workers > 0 && !loads[i].memory)
-            loads[i].memory = (size_t)(left * needs[i] / total_need);
-        struct host_load checked = loads[i];
-        if (text_equal(options->groups[i].device, "cuda"))
-            checked.memory = SIZE_MAX; /* the model will be on the GPUs, whose memory each worker checks */
-        if (checked.workers > 0 && !sizing_check(&configs[i], &checked, options->groups[i].ranks_per_replica,
-                                                 options_token_budget(options, false), err))
-            return options->group_count > 1 && fail_within(err, "group %s", options->groups[i].name);
+        struct host_load *load = &loads[i].host;
+        if (load->workers > 0 && !load->options.memory)
+            load->options.memory = (size_t)(left * needs[i] / total_need);
+        bool on_gpus = text_equal(options->groups[i].device, "cuda"); /* each worker checks its GPU's memory */
+        if (!on_gpus && !sizing_check(load, &loads[i].plan, err))
+            return fail_in_group(options, i, err);
     }
     for (struct placed_rank *placed = placement->ranks; placed < placement->ranks + placement->rank_count; placed++) {
         if (placed->host != host || placed->group < 0)
             continue;
-        int size = options->groups[placed->group].ranks_per_replica;
-        placed->needed_memory =
-            sizing_needed(&configs[placed->group], &(struct host_load){.workers = 1, .threads = placed->threads}, size,
-                          options_token_budget(options, false));
-        placed->pool_size = sizing_pool_size(&configs[placed->group], &loads[placed->group], size);
+        const struct group_load *load = &loads[placed->group];
+        placed->needed_memory = memory_plan_needed(&load->plan, 1);
+        placed->pool_size = memory_plan_pool_size(&load->plan, load->host.workers, load->host.options.memory);
     }
     return true;
 }
@@ -52,12 +72,15 @@ static bool divide_host_memory(struct rank_placement *placement, int host, const
 bool memory_budgets_assign(struct rank_placement *placement, const struct options *options,
                            const struct model_config *configs, struct error *err)
 {
-    for (int i = 0; i < options->group_count; i++)
+    struct group_load loads[MAX_GROUPS] = {0};
+    for (int i = 0; i < options->group_count; i++) {
+        loads[i].host.options = sizing_options(options, &placement->groups[i].layout, &configs[i], &loads[i].cpu);
         for (int part = 0; part < 3; part++)
             placement->groups[i].lora_sizes[part] =
                 lora_parameter_count(&configs[i], &(struct lora_config){1, part == 0, part == 1, part == 2});
+    }
     for (int host = 0; host < placement->host_count; host++)
-        if (!divide_host_memory(placement, host, options, configs, err))
+        if (!divide_host_memory(placement, host, options, loads, err))
             return false;
     return true;
 }

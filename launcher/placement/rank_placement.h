@@ -22,7 +22,7 @@ struct placed_rank {
     int local_rank;       /* the rank's index among the workers of its host */
     int threads;
     bool shares_cores;               /* the host has too few cores for each worker to have its own */
-    size_t needed_memory, pool_size; /* see sizing_needed and sizing_pool_size; 0 without a model */
+    size_t needed_memory, pool_size; /* see model/transformer/memory_plan.h; 0 without a model */
 };
 
 struct rank_placement {

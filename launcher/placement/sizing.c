@@ -1,11 +1,13 @@
 #include "launcher/placement/sizing.h"
 
 #include "base/text.h"
-#include "kernels/cpu/cpu.h"
 #include "launcher/slurm.h"
-#include "model/transformer/memory_plan.h"
+#include "model/stages.h"
 
+#define DEFAULT_LORA_RANK 32   /* the SDK's */
 #define MIN_ADVISED_BUDGET 128 /* a smaller micro-batch would waste the device */
+#define MIN_ADVISED_LORA_RANK 8
+#define MAX_ADVISED_RANKS 512
 
 /* Returns whether the replicas use up every worker rank. */
 static bool distribute_replicas(const struct options *options, int ranks, int *replicas)
@@ -115,75 +117,121 @@ bool sizing_ranks(const struct options *options, struct hostlist *hosts, int *ra
     return true;
 }
 
-static struct memory_plan plan_for(const struct model_config *config, const struct host_load *host,
-                                   int ranks_per_replica, int token_budget)
+struct memory_plan_options sizing_options(const struct options *options, const struct group_layout *layout,
+                                          const struct model_config *config, struct device *device)
 {
-    struct device cpu = cpu_for_planning(MAX(host->threads, 1));
-    return memory_plan_make(&(struct memory_plan_options){config, host->gpu ? host->gpu : &cpu, ranks_per_replica,
-                                                          MAX(host->group_ranks, ranks_per_replica), token_budget,
-                                                          host->memory});
+    return (struct memory_plan_options){
+        .config = config,
+        .device = device,
+        .ranks_per_replica = layout->ranks_per_replica,
+        .stages = layout->stages,
+        .group_ranks = group_layout_workers(layout),
+        .token_budget = options_token_budget(options, device_is_gpu(device)),
+        .lora_rank = options->lora_rank ? options->lora_rank : DEFAULT_LORA_RANK,
+        .sequence_length = options->sequence_length,
+    };
 }
 
-/* Returns the bytes of weights and libraries. Workers of a host that have the same shard map the same file, so each
- * shard counts once. */
-static size_t fixed_bytes(const struct memory_plan *plan, const struct host_load *host, int ranks_per_replica)
+size_t sizing_gpu_share(const struct group_settings *group, size_t memory)
 {
-    return (size_t)MIN(host->workers, ranks_per_replica) * plan->weights + (size_t)host->workers * plan->libraries;
+    bool is_fraction = group->bundle.gpu > 0 && group->bundle.gpu < AMOUNT_ONE;
+    return is_fraction ? (size_t)((double)memory * (double)group->bundle.gpu / AMOUNT_ONE) : memory;
 }
 
-size_t sizing_needed(const struct model_config *config, const struct host_load *host, int ranks_per_replica,
-                     int token_budget)
+static bool check_stages(const struct model_config *config, int ranks, int stages, struct error *err)
 {
-    struct memory_plan plan = plan_for(config, host, ranks_per_replica, token_budget);
-    return fixed_bytes(&plan, host, ranks_per_replica) + (size_t)host->workers * (plan.adapter + plan.pass_buffer);
+    int max_stages = stages_max(config), max_ranks = config_max_ranks(config);
+    if (stages > max_stages)
+        return fail(err, ERROR_USER,
+                    "--pipeline-stages is %d, but each stage needs a layer%s, so %d is the most for this model", stages,
+                    max_stages < config->layers ? " (or those that share a sparse attention's indexer)" : "",
+                    max_stages);
+    if (ranks % stages != 0)
+        return fail(err, ERROR_USER, "--pipeline-stages is %d, which does not divide --ranks-per-replica %d", stages,
+                    ranks);
+    return ranks / stages <= max_ranks || fail(err, ERROR_USER,
+                                               "--ranks-per-replica is %d, which makes stages of %d ranks, but each "
+                                               "rank needs a head (in Mamba-2, a group of "
+                                               "heads), and an expert if there are any, of its own, so %d is the most "
+                                               "for this model: use fewer ranks, or more --pipeline-stages",
+                                               ranks, ranks / stages, max_ranks);
+}
+
+bool sizing_plan(const struct memory_plan_options *options, struct memory_plan *out, struct error *err)
+{
+    const struct model_config *config = options->config;
+    if (options->sequence_length > config->context_length)
+        return fail(err, ERROR_USER, "--sequence-length is %d, but the model's context has %d tokens",
+                    options->sequence_length, config->context_length);
+    if (!check_stages(config, options->ranks_per_replica, options->stages, err))
+        return false;
+    *out = memory_plan_make(options);
+    return true;
+}
+
+static bool fits(const struct host_load *host)
+{
+    if (memory_plan_lower_bound(&host->options, host->workers) > host->options.memory)
+        return false;
+    struct memory_plan plan = memory_plan_make(&host->options);
+    return memory_plan_needed(&plan, host->workers) <= host->options.memory;
+}
+
+bool sizing_smallest_layout(const struct host_load *host, int stages, struct group_layout *out)
+{
+    int max_stages = stages_max(host->options.config), largest_stage = config_max_ranks(host->options.config);
+    if (device_is_gpu(host->options.device))
+        largest_stage = MIN(largest_stage, host->gpus_per_host ? host->gpus_per_host : DEFAULT_GPUS_PER_HOST);
+    *out = (struct group_layout){host->options.group_ranks / host->options.ranks_per_replica};
+    struct host_load tried = *host;
+    for (int ranks = 1; ranks <= MIN((stages ? stages : max_stages) * largest_stage, MAX_ADVISED_RANKS); ranks++) {
+        tried.options.ranks_per_replica = out->ranks_per_replica = ranks;
+        tried.options.stages = out->stages = stages ? stages : CEIL_DIV(ranks, largest_stage);
+        tried.options.group_ranks = group_layout_workers(out);
+        if (out->stages <= max_stages && ranks % out->stages == 0 && fits(&tried))
+            return true;
+    }
+    return false;
+}
+
+/* Halves one of the host's options until the model fits, and returns whether it does at `lowest` or above. */
+static bool fits_with_less(const struct host_load *host, int *option, int lowest)
+{
+    while ((*option /= 2) >= lowest)
+        if (fits(host))
+            return true;
+    return false;
 }
 
 /* Writes which change of options would make the model fit. */
-static void format_advice(const struct model_config *config, const struct host_load *host, int ranks_per_replica,
-                          int token_budget, char *out, size_t size)
+static void format_advice(const struct host_load *host, char *out, size_t size)
 {
-    int ranks = ranks_per_replica + 1, max_ranks = config_max_ranks(config), budget = token_budget / 2;
-    while (ranks <= max_ranks && sizing_needed(config, host, ranks, token_budget) > host->memory)
-        ranks++;
-    while (budget >= MIN_ADVISED_BUDGET && sizing_needed(config, host, ranks_per_replica, budget) > host->memory)
-        budget /= 2;
-    if (ranks <= max_ranks)
-        text_format(out, size, "the smallest replica that fits%s is --ranks-per-replica %d",
-                    host->gpu ? "" : ", with as many workers to a host,", ranks);
+    bool on_gpu = device_is_gpu(host->options.device);
+    struct group_layout smallest;
+    if (sizing_smallest_layout(host, 0, &smallest))
+        text_format(out, size, "the smallest replica that fits%s is --ranks-per-replica %d --pipeline-stages %d",
+                    on_gpu ? "" : ", with as many workers to a host,", smallest.ranks_per_replica, smallest.stages);
     else
         text_format(out, size, "no replica size would make it fit: %s",
-                    host->gpu ? "find larger GPUs" : "put fewer workers on each host, or find larger hosts");
-    if (budget >= MIN_ADVISED_BUDGET)
-        text_append(out, size, "; or else give --token-budget %d", budget);
+                    on_gpu ? "find larger GPUs" : "put fewer workers on each host, or find larger hosts");
+    struct host_load changed = *host;
+    if (fits_with_less(&changed, &changed.options.token_budget, MIN_ADVISED_BUDGET))
+        text_append(out, size, "; or else give --token-budget %d", changed.options.token_budget);
+    changed = *host;
+    if (fits_with_less(&changed, &changed.options.lora_rank, MIN_ADVISED_LORA_RANK))
+        text_append(out, size, "; or else give --lora-rank %d, and train at that rank", changed.options.lora_rank);
 }
 
-bool sizing_check(const struct model_config *config, const struct host_load *host, int ranks_per_replica,
-                  int token_budget, struct error *err)
+bool sizing_check(const struct host_load *host, const struct memory_plan *plan, struct error *err)
 {
-    int max_ranks = config_max_ranks(config);
-    if (ranks_per_replica > max_ranks)
-        return fail(
-            err, ERROR_USER,
-            "--ranks-per-replica is %d, but each rank needs a head (in Mamba-2, a group of heads), and an expert "
-            "if there are any, of its own, so %d is the most for this model",
-            ranks_per_replica, max_ranks);
-    size_t needed = sizing_needed(config, host, ranks_per_replica, token_budget);
-    if (needed <= host->memory)
+    size_t needed = memory_plan_needed(plan, host->workers);
+    if (needed <= host->options.memory)
         return true;
-
-    char advice[200];
-    format_advice(config, host, ranks_per_replica, token_budget, advice, sizeof advice);
+    char advice[300];
+    format_advice(host, advice, sizeof advice);
     return fail(err, ERROR_USER,
                 "the model does not fit on %s: its %d worker(s) would need about %s, with %s of weights each, and it "
                 "has %s; %s",
-                host->name, host->workers, text_size((double)needed).text,
-                text_size((double)plan_for(config, host, ranks_per_replica, token_budget).weights).text,
-                text_size((double)host->memory).text, advice);
-}
-
-size_t sizing_pool_size(const struct model_config *config, const struct host_load *host, int ranks_per_replica)
-{
-    struct memory_plan plan = plan_for(config, host, ranks_per_replica, 1);
-    return (host->memory - MIN(fixed_bytes(&plan, host, ranks_per_replica), host->memory)) /
-           (size_t)MAX(host->workers, 1);
+                host->name, host->workers, text_size((double)needed).text, text_size((double)plan->weights).text,
+                text_size((double)host->options.memory).text, advice);
 }

@@ -5,6 +5,7 @@
 #include "engine/command.h"
 #include "launcher/options/options.h"
 #include "launcher/placement/hostlist.h"
+#include "model/transformer/memory_plan.h"
 
 /* Computes each group's number of replicas. Each group gets its minimum, and then replicas are added round-robin up
  * to each group's maximum. Fails if the ranks do not make whole replicas, and names the nearest rank counts that do. */
@@ -14,24 +15,30 @@ bool sizing_replicas(const struct options *options, int ranks, int replicas[MAX_
  * enough for every group's maximum. If the hosts have no rank counts, distributes the ranks over them. */
 bool sizing_ranks(const struct options *options, struct hostlist *hosts, int *ranks, struct error *err);
 
+#define DEFAULT_GPUS_PER_HOST 8
+
 /* A host with the workers of one group on it, or a GPU with its worker. */
 struct host_load {
     const char *name;
-    size_t memory; /* bytes that these workers may use together */
     int workers;
-    int threads;        /* per worker, on a CPU */
-    struct device *gpu; /* NULL for a host */
-    int group_ranks;    /* with a GPU: the number of ranks in the whole group */
+    struct memory_plan_options options; /* their `memory` is what these workers may use together */
+    int gpus_per_host;                  /* with a GPU: the most ranks to advise for a stage; 0 for the default */
 };
 
-/* Fails if the model cannot be split into `ranks_per_replica` shards, or does not fit on the host. In the second
- * case, `err` names the smallest replica size that would fit, and a token budget that would fit instead. */
-bool sizing_check(const struct model_config *config, const struct host_load *host, int ranks_per_replica,
-                  int token_budget, struct error *err);
+/* Returns what to plan for a group of that layout, except for the memory. */
+struct memory_plan_options sizing_options(const struct options *options, const struct group_layout *layout,
+                                          const struct model_config *config, struct device *device);
 
-/* Returns the minimum number of bytes that the host's workers need together. */
-size_t sizing_needed(const struct model_config *config, const struct host_load *host, int ranks_per_replica,
-                     int token_budget);
+/* Returns how many of a GPU's bytes a worker may use, whose bundle may have a fraction of a GPU. */
+size_t sizing_gpu_share(const struct group_settings *group, size_t memory);
 
-/* Returns the bytes that are left for each of the host's workers after the weights and the libraries. */
-size_t sizing_pool_size(const struct model_config *config, const struct host_load *host, int ranks_per_replica);
+/* Makes the memory plan. Fails if the model cannot have such stages, or such long sequences. */
+bool sizing_plan(const struct memory_plan_options *options, struct memory_plan *out, struct error *err);
+
+/* Fails unless the host's plan fits in its memory. `err` then names the smallest layout that would fit, and a token
+ * budget and a LoRA rank that would fit instead. */
+bool sizing_check(const struct host_load *host, const struct memory_plan *plan, struct error *err);
+
+/* Finds the replica with the fewest ranks that fits on such hosts, and returns whether there is one. It has `stages`
+ * stages, or if that is 0, as few as are needed for a stage to be within a host's GPUs and config_max_ranks. */
+bool sizing_smallest_layout(const struct host_load *host, int stages, struct group_layout *out);

@@ -48,14 +48,19 @@ static bool make_device(const struct rank *rank, int *cpus, struct chosen_device
 static bool find_pool_size(const struct rank *rank, struct device *device, size_t *pool_size, struct error *err)
 {
     const struct group_settings *group = &rank->options.groups[rank->placed.group];
-    double share = group->bundle.gpu > 0 && group->bundle.gpu < AMOUNT_ONE ? (double)group->bundle.gpu / AMOUNT_ONE : 1;
-    struct host_load gpu = {device->name, (size_t)((double)device->memory * share), 1, .gpu = device,
-                            .group_ranks = communicator_size(rank->group)};
-    const struct model_config *config = &rank->configs[rank->placed.group];
-    *pool_size =
-        device_is_gpu(device) ? sizing_pool_size(config, &gpu, group->ranks_per_replica) : rank->placed.pool_size;
-    return !device_is_gpu(device) ||
-           sizing_check(config, &gpu, group->ranks_per_replica, options_token_budget(&rank->options, true), err);
+    *pool_size = rank->placed.pool_size;
+    if (!device_is_gpu(device))
+        return true;
+    struct group_layout layout = {communicator_size(rank->group) / group->ranks_per_replica, group->ranks_per_replica,
+                                  .stages = communicator_size(rank->pipeline)};
+    struct host_load gpu = {device->name, 1,
+                            sizing_options(&rank->options, &layout, &rank->configs[rank->placed.group], device)};
+    gpu.options.memory = sizing_gpu_share(group, device->memory);
+    struct memory_plan plan;
+    if (!sizing_plan(&gpu.options, &plan, err))
+        return false;
+    *pool_size = memory_plan_pool_size(&plan, 1, gpu.options.memory);
+    return sizing_check(&gpu, &plan, err);
 }
 
 void *worker_serve(void *argument)

@@ -141,14 +141,16 @@ static struct layout_size place(struct pass *pass, struct layout_memory memory, 
         if (pass->layers)
             pass->layers[i].memory.carried = carried;
     }
+    size_t before_inputs = saved.used;
     if (backward)
         place_inputs(pass, &saved);
+    size_t inputs = saved.used - before_inputs;
     for (int block = 0; block < model->config.block_count; block++)
         pass->angles[block] = allocate_chunk(pass, &saved, DTYPE_F32, model->shard.blocks[block].rope.size, true);
     pass->all_shared_selections =
         bump_alloc(&saved, backward ? (size_t)pass->chunk_count : 1, needs->shared_selections);
     *lists = (struct list_writer){{bump_alloc(&host, needs->lists, 1)}, bump_alloc(&saved, needs->lists, 1)};
-    return (struct layout_size){scratch.used, saved.used, activations, host.used};
+    return (struct layout_size){scratch.used, saved.used, activations, before_inputs - activations, inputs, host.used};
 }
 
 struct layout_size layout_size(struct pass *pass)

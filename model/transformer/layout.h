@@ -9,7 +9,7 @@
 /* The memory that a pass takes besides its `stream` and `stream_gradient`, in bytes. */
 struct layout_size {
     size_t scratch, saved;
-    size_t activations; /* how much of `saved` holds the layers' activations */
+    size_t activations, carried, inputs; /* how much of `saved` holds these of the layers */
     size_t host;
 };
 

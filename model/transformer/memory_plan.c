@@ -1,9 +1,5 @@
 #include "model/transformer/memory_plan.h"
 
-#include "model/transformer/pass_buffer.h"
-
-#define TYPICAL_LORA_RANK 32
-
 /* CUDA does not report the memory that lazily loaded kernels, graphs and the rounding of allocations take. The
  * allowance for them is the device's memory divided by RUNTIME_DIVISOR, up to MAX_RUNTIME_BYTES. */
 #define RUNTIME_DIVISOR 32
@@ -19,23 +15,73 @@ static size_t library_bytes(const struct memory_plan_options *options)
            tensors_transport_memory(waking_ranks);
 }
 
+static struct pass_buffer_parts larger_pass(struct pass_buffer_parts a, struct pass_buffer_parts b)
+{
+    return b.total > a.total ? b : a;
+}
+
+/* A datum that is longer than the token budget is cut into equal row chunks, which are largest if it is a multiple of
+ * the budget. So a shorter datum than the longest may need more. */
+static struct pass_buffer_parts largest_pass(struct model *model, const struct memory_plan_options *options)
+{
+    int budget = options->token_budget, longest = options->sequence_length, multiple = longest / budget * budget;
+    struct pass_buffer_parts pass = pass_buffer_min_size(model, budget, budget, options->lora_rank);
+    if (multiple > budget)
+        pass = larger_pass(pass, pass_buffer_min_size(model, multiple, budget, options->lora_rank));
+    if (longest > MAX(multiple, budget))
+        pass = larger_pass(pass, pass_buffer_min_size(model, longest, budget, options->lora_rank));
+    return pass;
+}
+
+/* Raises the plan to the weights and the pass buffer of one of the replica's ranks. */
+static void add_rank(struct memory_plan *plan, const struct memory_plan_options *options, int rank)
+{
+    struct device *device = options->device;
+    struct model model = {*options->config,
+                          config_shard(options->config, rank, options->ranks_per_replica, options->stages),
+                          .device = device};
+    model.config.dtype = device_is_gpu(device) ? device->activations : model.config.dtype;
+    size_t weights = weights_estimate(&model.config, &model.shard, device->activations);
+    plan->weights = MAX(plan->weights, weights);
+    plan->replica_weights += weights;
+    plan->pass = larger_pass(plan->pass, largest_pass(&model, options));
+}
+
 struct memory_plan memory_plan_make(const struct memory_plan_options *options)
 {
     bool on_gpu = device_is_gpu(options->device);
-    int ranks = MIN(options->ranks_per_replica, config_max_ranks(options->config));
-    struct model model = {*options->config, config_shard(options->config, ranks - 1, ranks, 1),
-                          .device = options->device};
-    model.config.dtype = on_gpu ? options->device->activations : model.config.dtype;
-    struct lora_config lora = {TYPICAL_LORA_RANK, true, true, true};
-    struct memory_plan plan = {
-        .weights = weights_estimate(&model.config, &model.shard, options->device->activations),
-        .libraries = on_gpu ? library_bytes(options) : 0,
-        .pass_buffer = pass_buffer_min_size(&model, options->token_budget, options->token_budget, TYPICAL_LORA_RANK),
-    };
-    size_t spare = options->memory - MIN(plan.weights + plan.libraries, options->memory);
-    plan.adapter = adapter_memory(options->config, &lora, true, options->device->activations,
-                                  memory_limits_make(spare, on_gpu, (struct memory_limits){0}).offload_above);
+    struct memory_plan plan = {.libraries = on_gpu ? library_bytes(options) : 0};
+    for (int rank = 0; rank < options->ranks_per_replica; rank++)
+        add_rank(&plan, options, rank);
+    struct lora_config lora = {options->lora_rank, true, true, true};
+    struct memory_limits limits =
+        memory_limits_make(memory_plan_pool_size(&plan, 1, options->memory), on_gpu, (struct memory_limits){0});
+    plan.run = adapter_memory(options->config, &lora, true, options->device->activations, limits.offload_above);
     return plan;
+}
+
+size_t memory_plan_lower_bound(const struct memory_plan_options *options, int workers)
+{
+    struct memory_plan plan = {.libraries = device_is_gpu(options->device) ? library_bytes(options) : 0};
+    add_rank(&plan, options, 0);
+    return memory_plan_needed(&plan, workers);
+}
+
+/* Returns the bytes of weights and libraries. Workers of a host that have the same shard map the same file, so a host
+ * holds no more weights than one replica does. */
+static size_t fixed_bytes(const struct memory_plan *plan, int workers)
+{
+    return MIN((size_t)workers * plan->weights, plan->replica_weights) + (size_t)workers * plan->libraries;
+}
+
+size_t memory_plan_needed(const struct memory_plan *plan, int workers)
+{
+    return fixed_bytes(plan, workers) + (size_t)workers * (plan->run + plan->pass.total);
+}
+
+size_t memory_plan_pool_size(const struct memory_plan *plan, int workers, size_t memory)
+{
+    return (memory - MIN(fixed_bytes(plan, workers), memory)) / (size_t)workers;
 }
 
 /* A worker has its GPU's memory to itself. A host's memory is shared with the head and with other programs, so there

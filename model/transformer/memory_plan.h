@@ -1,27 +1,43 @@
 /* The memory plan: how much of its device's memory a worker needs, computed from the model's config alone. `tinkerd
- * plan`, the check at start and the worker's own limits all come from here. */
+ * plan`, the check at start and the worker's own limits all come from here.
+ *
+ * A replica's ranks differ. The first stage has the embedding and the most passes in flight, the last has the logits,
+ * and heads and experts need not divide evenly. But the memory pool (model/memory/pool.h) has the smallest of the
+ * ranks' capacities, and counts each allocation at its largest size on any rank. So each part of a plan is that of the
+ * rank on which it is largest. */
 #pragma once
 
-#include "model/config.h"
-#include "model/memory/pool.h"
+#include "model/transformer/pass_buffer.h"
 
-/* The minimum memory with which the largest rank of a replica can train, in bytes. */
-struct memory_plan {
-    size_t weights;
-    size_t libraries;   /* what CUDA, cuBLAS and NCCL allocate while the worker runs; 0 for a CPU */
-    size_t adapter;     /* one run of a typical LoRA rank, with its gradient and optimizer state */
-    size_t pass_buffer; /* for one micro-batch, with the most recomputation */
-};
-
-/* The configuration that a plan is made for. */
+/* What a plan is made for. The stages must divide the ranks, and be within stages_max and config_max_ranks. */
 struct memory_plan_options {
     const struct model_config *config;
     struct device *device; /* only its constants and its workspace functions are used */
-    int ranks_per_replica, group_ranks, token_budget;
-    size_t memory; /* on a GPU, the bytes that the worker may use, which decide whether the run is offloaded */
+    int ranks_per_replica, stages, group_ranks;
+    int token_budget, lora_rank;
+    int sequence_length; /* of the longest datum; 0 if none is longer than the token budget */
+    size_t memory;       /* the bytes that may be used; on a GPU they decide whether the run is offloaded */
+};
+
+/* The minimum memory with which a rank can train, in bytes. */
+struct memory_plan {
+    size_t weights;
+    size_t libraries;              /* what CUDA, cuBLAS and NCCL allocate while the worker runs; 0 for a CPU */
+    size_t run;                    /* one adapter, with its gradient and optimizer state */
+    struct pass_buffer_parts pass; /* with the most recomputation and a full pipeline */
+
+    size_t replica_weights; /* of all ranks together */
 };
 
 struct memory_plan memory_plan_make(const struct memory_plan_options *options);
+
+/* Returns a lower bound on memory_plan_needed that is much quicker to compute. */
+size_t memory_plan_lower_bound(const struct memory_plan_options *options, int workers);
+
+/* These two functions are for the workers of a group that share a host's memory, or for one worker on its GPU. They
+ * return the bytes that those need together, and the size of each one's pool if they have `memory` bytes. */
+size_t memory_plan_needed(const struct memory_plan *plan, int workers);
+size_t memory_plan_pool_size(const struct memory_plan *plan, int workers, size_t memory);
 
 /* Returns the limits of a worker that has `spare` bytes beside its weights and libraries. A cap that is not 0 in
  * `given` replaces the default. */

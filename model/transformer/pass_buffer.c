@@ -184,7 +184,7 @@ void pass_buffer_place(const struct pass_buffer *buffer, struct pass *pass, int 
                                               (char *)pass->model->host_pass_buffer + slot * buffer->host_slot});
 }
 
-size_t pass_buffer_min_size(struct model *model, int rows, int token_budget, int lora_rank)
+struct pass_buffer_parts pass_buffer_min_size(struct model *model, int rows, int token_budget, int lora_rank)
 {
     struct batch batch = {
         .rows = rows,
@@ -206,5 +206,8 @@ size_t pass_buffer_min_size(struct model *model, int rows, int token_budget, int
     };
     struct pass_buffer buffer = measure(&pass, 1);
     buffer.slots = shard_passes_in_flight(&model->shard);
-    return total_size(&buffer);
+    struct layout_size slot = layout_size(&pass);
+    return (struct pass_buffer_parts){total_size(&buffer),
+                                      buffer.stream + buffer.gradient + (size_t)buffer.slots * slot.inputs,
+                                      pass.needs.carried_gradients + (size_t)buffer.slots * slot.carried};
 }

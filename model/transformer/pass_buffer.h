@@ -21,6 +21,13 @@ bool pass_buffer_reserve(struct pass *passes, int count, struct pass_buffer *out
 /* Lays out pass number `index` of those. The pass that is `slots` before it must be over. */
 void pass_buffer_place(const struct pass_buffer *buffer, struct pass *pass, int index);
 
-/* Returns the size in bytes of the pass buffer for training on datums of `rows` tokens, with the most recomputation and
- * a full pipeline. The model needs only its config, shard and device. */
-size_t pass_buffer_min_size(struct model *model, int rows, int token_budget, int lora_rank);
+/* The bytes of a pass buffer, and what some of them hold. The rest is workspace. */
+struct pass_buffer_parts {
+    size_t total;
+    size_t inputs;  /* of layers, saved for the backward pass, with the residual stream and its gradient */
+    size_t carried; /* between row chunks: keys, values and recurrent states, with one layer's gradients of them */
+};
+
+/* Measures the pass buffer for training on datums of `rows` tokens, with the most recomputation and a full pipeline.
+ * The model needs only its config, shard and device. */
+struct pass_buffer_parts pass_buffer_min_size(struct model *model, int rows, int token_budget, int lora_rank);

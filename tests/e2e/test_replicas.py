@@ -130,7 +130,7 @@ def test_a_model_that_cannot_fit_is_refused_with_the_smallest_replica_that_would
     config = json.loads((model() / "config.json").read_text())
     sizes = shape(8192, 64, 8, 28672, 128256, 80, head_dim=128)  # 131 GiB of weights, which need not exist
     (tmp_path / "config.json").write_text(json.dumps(config | sizes))
-    server = private("--host-memory", "48G", model_folder=tmp_path)
+    server = private("--host-memory", "44G", model_folder=tmp_path)
     assert_refuses(server, "does not fit.*the smallest replica that fits.* is --ranks-per-replica 4")
 
 

@@ -1,4 +1,5 @@
 /* Tests of whether a model fits in memory, and of how it is split into shards. */
+#include "kernels/cpu/cpu.h"
 #include "launcher/placement/sizing.h"
 #include "model/blocks/attention.h"
 #include "model/blocks/mlp.h"
@@ -13,7 +14,8 @@ enum { ATTENTION = 1, MLP = 3, OUTPUT = 5 }; /* indexes of blocks */
 /* Returns the shape of Llama 3.1 70B, which takes 131 GiB in bf16. */
 static struct model_config llama_70b(void)
 {
-    struct model_config config = {.layers = 80, .hidden_size = 8192, .vocab_size = 128256, .dtype = DTYPE_BF16};
+    struct model_config config = {
+        .layers = 80, .hidden_size = 8192, .vocab_size = 128256, .context_length = 131072, .dtype = DTYPE_BF16};
     struct layer_set all = config_all_layers(&config);
     config_add_block(&config, &norm_block, "", NULL, all);
     config_add_block(&config, &attention_block, "", &(struct attention_settings){64, 8, 128}, all);
@@ -23,19 +25,80 @@ static struct model_config llama_70b(void)
     return config;
 }
 
+/* Returns one worker of that model on a CPU. */
+static struct host_load worker_of(int ranks, int stages, size_t memory)
+{
+    static struct model_config config;
+    static struct device cpu;
+    config = llama_70b();
+    cpu = cpu_for_planning(1);
+    return (struct host_load){"node", 1, {&config, &cpu, ranks, stages, ranks, 512, 32, .memory = memory}};
+}
+
+static bool fits(struct host_load host)
+{
+    struct memory_plan plan;
+    return sizing_plan(&host.options, &plan, &unit_error) && sizing_check(&host, &plan, &unit_error);
+}
+
+static void assert_refused(struct host_load host, const char *message)
+{
+    assert_false(fits(host));
+    assert_non_null(strstr(unit_error.message, message));
+}
+
 TEST(a_model_that_does_not_fit_is_refused_with_the_smallest_replica_that_does)
 {
-    struct model_config large = llama_70b();
-    struct host_load host = {"node", 48 * GIB, 1};
-    assert_false(sizing_check(&large, &host, 1, 512, &unit_error));
-    assert_non_null(strstr(unit_error.message, "--ranks-per-replica 4"));
-    assert_false(sizing_check(&large, &host, 3, 512, &unit_error));
-    assert_ok(sizing_check(&large, &host, 4, 512, &unit_error));
+    assert_refused(worker_of(1, 1, 44 * GIB), "--ranks-per-replica 4 --pipeline-stages 1");
     assert_null(strstr(unit_error.message, "--token-budget"));
+    assert_false(fits(worker_of(3, 1, 44 * GIB)));
+    assert_ok(fits(worker_of(4, 1, 44 * GIB)));
+}
 
-    host.memory = sizing_needed(&large, &host, 4, 2048);
-    assert_false(sizing_check(&large, &host, 4, 8192, &unit_error));
-    assert_non_null(strstr(unit_error.message, "--token-budget 2048"));
+TEST(a_token_budget_or_a_lora_rank_that_would_fit_is_named)
+{
+    struct host_load host = worker_of(4, 1, 0);
+    struct memory_plan plan = memory_plan_make(&host.options);
+    host.options.memory = memory_plan_needed(&plan, 1);
+    assert_ok(fits(host));
+    host.options.token_budget = 2048;
+    assert_refused(host, "--token-budget 512");
+    host.options.token_budget = 512;
+    host.options.lora_rank = 128;
+    assert_refused(host, "--lora-rank 32");
+}
+
+TEST(stages_that_the_model_cannot_have_are_refused_by_name)
+{
+    assert_refused(worker_of(81, 81, SIZE_MAX), "--pipeline-stages is 81, but each stage needs a layer, so 80");
+    assert_refused(worker_of(130, 2, SIZE_MAX), "stages of 65 ranks");
+    assert_refused(worker_of(4, 3, SIZE_MAX), "does not divide");
+    assert_ok(fits(worker_of(128, 2, SIZE_MAX)));
+}
+
+TEST(a_host_holds_the_weights_of_each_stage_once)
+{
+    struct host_load whole = worker_of(1, 1, 0), staged = worker_of(4, 2, 0);
+    struct memory_plan plan = memory_plan_make(&staged.options);
+    size_t weights = memory_plan_make(&whole.options).weights, own = plan.run + plan.pass.total;
+    assert_in_range(plan.weights, weights / 4, weights / 4 + GIB);
+    assert_int_equal(memory_plan_needed(&plan, 2), 2 * (plan.weights + own));
+    assert_int_equal(memory_plan_needed(&plan, 8), weights + 8 * own);
+}
+
+TEST(a_longer_datum_never_needs_less_than_a_shorter_one)
+{
+    struct host_load host = worker_of(2, 2, 0);
+    size_t shorter = 0;
+    static const int lengths[] = {1, 512, 513, 1024, 1025, 2047, 2048, 2049};
+    for (size_t i = 0; i < COUNT_OF(lengths); i++) {
+        host.options.sequence_length = lengths[i];
+        size_t size = memory_plan_make(&host.options).pass.total;
+        assert_true(size >= shorter);
+        shorter = size;
+    }
+    host.options.sequence_length = 131073;
+    assert_refused(host, "--sequence-length is 131073");
 }
 
 TEST(shards_cover_every_head_and_column_once)
@@ -59,4 +122,6 @@ TEST(shards_cover_every_head_and_column_once)
 }
 
 SUITE(sizing, CASE(a_model_that_does_not_fit_is_refused_with_the_smallest_replica_that_does),
-      CASE(shards_cover_every_head_and_column_once))
+      CASE(a_token_budget_or_a_lora_rank_that_would_fit_is_named),
+      CASE(stages_that_the_model_cannot_have_are_refused_by_name), CASE(a_host_holds_the_weights_of_each_stage_once),
+      CASE(a_longer_datum_never_needs_less_than_a_shorter_one), CASE(shards_cover_every_head_and_column_once))

@@ -36,8 +36,11 @@ static bool start_worker(struct worker *worker, const char *directory, struct er
     struct device *device = worker->device = cuda_create(&(struct cuda_options){"", 0, end_process}, err);
     if (!device || !config_file_read(directory, &config, err) || !tensors_attach(worker->world, device, NULL, err))
         return false;
-    struct host_load gpu = {device->name, device->memory, 1, .gpu = device, .group_ranks = 1};
-    if (!sizing_check(&config, &gpu, 1, options_token_budget(&defaults, true), err))
+    struct host_load gpu = {device->name, 1,
+                            sizing_options(&defaults, &(struct group_layout){1, 1, .stages = 1}, &config, device)};
+    gpu.options.memory = device->memory;
+    struct memory_plan plan;
+    if (!sizing_plan(&gpu.options, &plan, err) || !sizing_check(&gpu, &plan, err))
         return false;
     struct model_options options = {
         .source = {directory, .random_weights = true},
@@ -45,7 +48,7 @@ static bool start_worker(struct worker *worker, const char *directory, struct er
         .replica = worker->world,
         .stage = worker->world,
         .pipeline = worker->world,
-        .limits = worker_memory_limits(&defaults, sizing_pool_size(&config, &gpu, 1), true),
+        .limits = worker_memory_limits(&defaults, memory_plan_pool_size(&plan, 1, device->memory), true),
     };
     worker->model = model_load(&options, &(struct model_identity){config}, err);
     if (!worker->model)
