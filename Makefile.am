@@ -52,6 +52,7 @@ libtinkerd_a_SOURCES = \
 	engine/head/runs/snapshots.c engine/head/runs/snapshots.h engine/head/runs/submit.c \
 	engine/head/runs/train_scheduler.c engine/head/runs/train_scheduler.h engine/head/runs/training.c \
 	engine/head/runs/training.h \
+	engine/head/runs/train_queue.c engine/head/runs/train_queue.h \
 	engine/head/sampling/cancellation.c engine/head/sampling/cancellation.h \
 	engine/head/sampling/decode_scheduler.c engine/head/sampling/decode_scheduler.h engine/head/sampling/ephemeral.c \
 	engine/head/sampling/ephemeral.h engine/head/sampling/eviction.c engine/head/sampling/eviction.h \

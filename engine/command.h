@@ -77,6 +77,8 @@ struct decode_item {
     struct decode_request request;
 };
 
+#define MAX_TRAIN_ITEMS 512 /* in one command */
+
 /* One run's micro-batch: `training` has only that micro-batch's datums. The worker makes a train_input of it. */
 struct train_item {
     uint64_t adapter;

@@ -202,7 +202,7 @@ struct engine {
     struct table tenants, sessions, runs, samplers;
     struct table samples; /* the pending samples that are wanted, by their futures' ids */
     struct buffer keys;   /* struct key_entry */
-    /* Counts the micro-batches that have been scheduled: the clock for a tenant's `last_scheduled`. */
+    /* Counts the micro-batches that have been computed: the clock for a tenant's `last_scheduled`. */
     uint64_t scheduled_count;
     struct run_view ended[REMEMBERED_RUNS]; /* a ring of the runs that ended last, for the status page */
     size_t ended_count;

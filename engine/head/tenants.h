@@ -36,7 +36,7 @@ struct tenant {
 
     /* The fields below are guarded by the engine's lock. */
     bool is_revoked;         /* there is no key of its name now */
-    uint64_t last_scheduled; /* when the train scheduler last chose one of its micro-batches */
+    uint64_t last_scheduled; /* when one of its micro-batches was last computed */
     size_t queued_bytes;     /* the size of its pending journal entries */
     size_t sample_bytes;     /* the size of its pending samples */
     int64_t held[HELD_KINDS];

@@ -95,7 +95,7 @@ static bool finish_exports(struct worker *worker, const struct command *command,
 
 static bool train(struct worker *worker, const struct command *command, struct reply *reply)
 {
-    struct train_input inputs[command->train.count];
+    struct train_input inputs[MAX_TRAIN_ITEMS];
     for (int i = 0; i < command->train.count; i++) {
         const struct train_item *item = &command->train.items[i];
         inputs[i] = (struct train_input){adapter_table_get(&worker->adapters, item->adapter), &item->training,

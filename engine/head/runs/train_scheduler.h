@@ -1,7 +1,5 @@
-/* The train scheduler has one thread for each replica, which sends that replica one training pass at a time.
- *
- * Tenants take turns, and so do the runs of one tenant, so a long request delays a short one by one pass at most.
- * Small micro-batches of different runs are computed together in one pass. */
+/* The train scheduler has one thread for each replica, which sends that replica one command at a time.
+ * train_queue.h says what goes into a command. A long request delays a short one by one command at most. */
 #pragma once
 
 #include "engine/head/state.h"
