@@ -97,6 +97,7 @@ libtinkerd_a_SOURCES = \
 	launcher/placement/rank_placement.h launcher/placement/report.c launcher/placement/report.h \
 	launcher/placement/sizing.c launcher/placement/sizing.h launcher/placement/visible_gpus.c \
 	launcher/placement/visible_gpus.h \
+	launcher/placement/pipeline_stages.c launcher/placement/pipeline_stages.h \
 	launcher/selftest/selftest.c launcher/selftest/transfers.c launcher/selftest/transfers.h \
 	launcher/selftest/checks/activation.c launcher/selftest/checks/activation.h \
 	launcher/selftest/checks/attention.c launcher/selftest/checks/attention.h launcher/selftest/checks/formula.c \

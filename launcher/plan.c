@@ -1,7 +1,7 @@
 /* tinkerd plan: prints the rank placement and memory budgets of a job, without starting it. */
 #include "base/text.h"
 #include "launcher/placement/inventory.h"
-#include "launcher/placement/memory_budgets.h"
+#include "launcher/placement/pipeline_stages.h"
 #include "launcher/placement/report.h"
 #include "launcher/placement/sizing.h"
 #include "launcher/placement/visible_gpus.h"
@@ -69,7 +69,7 @@ static bool plan_memory(struct rank_placement *placement, const struct options *
             (files == HUB_DESCRIPTIONS && !load_plan_check_index(location.directory, &configs[i], err)))
             return false;
     }
-    return memory_budgets_assign(placement, options, configs, err);
+    return pipeline_stages_fit(placement, options, configs, err);
 }
 
 bool subcommand_plan(const struct options *options, struct error *err)

@@ -69,6 +69,14 @@ static void print_table(const json_t *rows, bool blank_line_before, const char *
     }
 }
 
+static bool has_stages(const json_t *replicas)
+{
+    for (size_t i = 0; i < json_array_size(replicas); i++)
+        if (json_integer_value(json_object_get(json_array_get(replicas, i), "stages")) > 1)
+            return true;
+    return false;
+}
+
 void print_report(const json_t *report, bool as_json)
 {
     if (as_json) {
@@ -76,9 +84,10 @@ void print_report(const json_t *report, bool as_json)
         putchar('\n');
         return;
     }
-    print_table(
-        json_object_get(report, "ranks"), false,
-        (const char *[]){"rank", "role", "host", "pid", "replica", "cpus", "numa_nodes", "gpus", "memory", NULL});
+    bool staged = has_stages(json_object_get(report, "replicas"));
+    print_table(json_object_get(report, "ranks"), false,
+                (const char *[]){"rank", "role", "host", "pid", "replica", staged ? "stage" : "",
+                                 staged ? "layers" : "", "cpus", "numa_nodes", "gpus", "memory", NULL});
     print_table(json_object_get(report, "replicas"), true,
                 (const char *[]){"index", "group", "state", "ranks", "model", NULL});
     print_table(json_object_get(report, "tenants"), true,

@@ -89,8 +89,9 @@ function formatRanges(numbers) {
 }
 
 function replicaRow(replica, ranks) {
-  const describeRank = ({ rank, host, cpus, gpus }) =>
-    `rank ${rank} on ${host}, cpus ${formatRanges(cpus)}${gpus.length ? `, GPU ${gpus.join(", ")}` : ""}`;
+  const describeRank = ({ rank, host, cpus, gpus, stage, layers }) =>
+    `rank ${rank} on ${host}, cpus ${formatRanges(cpus)}${gpus.length ? `, GPU ${gpus.join(", ")}` : ""}` +
+    (replica.stages > 1 ? `, stage ${stage}, layers ${formatRanges(layers)}` : "");
   const placement = replica.ranks.map((rank) => describeRank(ranks[rank])).join("\n");
   return row(replica.index, replica.group, stateBadge(replica.state), replica.model, placement);
 }

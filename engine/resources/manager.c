@@ -31,7 +31,7 @@ struct claim *manager_request(struct manager *manager, const struct resource_req
         return NULL;
     memcpy(claim->bundles, request->bundles, count * sizeof(struct bundle));
     claim->manager = manager;
-    claim->request = (struct resource_request){claim->bundles, request->count, request->strategy};
+    claim->request = (struct resource_request){claim->bundles, request->count, request->strategy, request->together};
     claim->grant = claim->bundles + count;
     bool must_queue = manager->first_in_first_out && !TAILQ_EMPTY(&manager->waiting);
     if (!must_queue && ops->reserve(manager, &claim->request, claim->grant)) {

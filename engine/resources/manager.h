@@ -26,6 +26,7 @@ struct resource_request {
     const struct bundle *bundles;
     int count;
     enum strategy strategy;
+    int together; /* if above 1, each run of so many bundles stays on one host for as long as a host has room */
 };
 
 struct manager;

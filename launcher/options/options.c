@@ -115,6 +115,22 @@ static bool parse_args(enum subcommand subcommand, char **args, struct options *
     return true;
 }
 
+static bool check_group(enum subcommand subcommand, const struct options *options, const struct group_settings *group,
+                        struct error *err)
+{
+    if (subcommand & (SUBCOMMAND_SERVE | SUBCOMMAND_LAUNCH) && !group->model[0])
+        return options->config[0] ? fail(err, ERROR_USER, "%s: group %s has no model: give it one, or give --model",
+                                         options->config, group->name)
+                                  : fail(err, ERROR_USER, "--model is missing: see tinkerd --help");
+    if (group->pipeline_stages == 0 || group->ranks_per_replica % group->pipeline_stages == 0)
+        return true;
+    error_set(err, ERROR_USER,
+              "--pipeline-stages is %d, which does not divide --ranks-per-replica (%d): a replica's stages all have "
+              "the same number of ranks",
+              group->pipeline_stages, group->ranks_per_replica);
+    return options->config[0] && fail_within(err, "%s: group %s", options->config, group->name);
+}
+
 bool options_parse(enum subcommand subcommand, char **args, struct options *out, struct forwarded_args *forwarded,
                    struct error *err)
 {
@@ -133,11 +149,9 @@ bool options_parse(enum subcommand subcommand, char **args, struct options *out,
     log_set_level(out->log_level);
     if (out->group_count == 0)
         out->groups[out->group_count++] = out->defaults;
-    for (int i = 0; subcommand & (SUBCOMMAND_SERVE | SUBCOMMAND_LAUNCH) && i < out->group_count; i++)
-        if (!out->groups[i].model[0])
-            return out->config[0] ? fail(err, ERROR_USER, "%s: group %s has no model: give it one, or give --model",
-                                         out->config, out->groups[i].name)
-                                  : fail(err, ERROR_USER, "--model is missing: see tinkerd --help");
+    for (int i = 0; i < out->group_count; i++)
+        if (!check_group(subcommand, out, &out->groups[i], err))
+            return false;
     return true;
 }
 

@@ -38,7 +38,7 @@ struct group_settings {
     } aliases;
     char device[16];
     int ranks_per_replica, threads;
-    int pipeline_stages;            /* 0 for one on each host of a replica */
+    int pipeline_stages;            /* 0 if not given: see placement/pipeline_stages.h */
     int min_replicas, max_replicas; /* -1 if not given */
     double idle_timeout, release_timeout;
     enum strategy strategy;
@@ -74,6 +74,7 @@ struct options {
     /* tinkerd launch passes this to the job as --sizes: "auto", or REPLICAS/CEILING for each group, separated by
      * commas. It is empty in a job that tinkerd launch did not start. */
     char sizes[16 * MAX_GROUPS];
+    int kept_stages[MAX_GROUPS]; /* from tinkerd launch too: each group's pipeline stages in an earlier job, or 0 */
 
     /* The remaining fields are for subcommands other than the server. */
     int ranks, max_restarts;

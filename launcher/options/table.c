@@ -129,6 +129,15 @@ static bool parse_resources(const struct option_row *row, const char *value, voi
     return bundle_parse(field, value, err);
 }
 
+static bool parse_group_counts(const struct option_row *row, const char *value, void *field, struct error *err)
+{
+    char list[sizeof(((struct options *)NULL)->sizes)], *rest = list;
+    bool ok = parse_text(&(struct option_row){.size = sizeof list}, value, list, err);
+    for (int group = 0; ok && rest && group < MAX_GROUPS; group++)
+        ok = parse_count(row, strsep(&rest, ","), (int *)field + group, err);
+    return ok;
+}
+
 /* clang-format off */
 const struct option_row option_rows[] = {
     {"-n", "N", FOR_JOB_SIZE, parse_count, FIELD(ranks), NULL,
@@ -222,6 +231,7 @@ const struct option_row option_rows[] = {
      "after SIGUSR1, put the Slurm job back in the queue"},
     {"--log-level", "LEVEL", FOR_LISTENER, parse_log_level, FIELD(log_level), "info", "lowest level to log: debug, info, warning or error"},
     {"--sizes", "LIST", SUBCOMMAND_SERVE, parse_text, FIELD(sizes)},
+    {"--kept-stages", "LIST", SUBCOMMAND_SERVE, parse_group_counts, FIELD(kept_stages), .max = MAX_LAYERS},
 
     {"--group", "NAME", SUBCOMMAND_SCALE, parse_text, FIELD(group), NULL, "group to scale, if there are several"},
     {"--quick", NULL, SUBCOMMAND_SELFTEST, parse_switch, FIELD(quick), NULL,

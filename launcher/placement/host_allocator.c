@@ -77,17 +77,18 @@ static bool allocate_on_host(struct host_state *states, int host, const struct b
     return true;
 }
 
-/* Returns how many of the leading bundles fit on the host, or 0 if that is no more than `count_to_beat`. Nothing
- * stays allocated, but `trial_slots` is overwritten. */
+/* Returns how many of the leading bundles fit on the host in runs of `together`, or 0 if that is no more than
+ * `count_to_beat`. Nothing stays allocated, but `trial_slots` is overwritten. */
 static int count_fitting(struct host_state *states, int host, const struct bundle *bundles, struct slot *trial_slots,
-                         int count, int count_to_beat)
+                         int count, int together, int count_to_beat)
 {
     struct bundle total = {0};
     int covered = 0;
     while (covered < count && bundle_add(&total, &bundles[covered], 1) &&
            bundle_fit_count(&states[host].amounts, &total) > 0)
         covered++;
-    for (; covered > count_to_beat; covered--) { /* the totals may suffice while cores and GPUs are too fragmented */
+    /* The totals may suffice while cores and GPUs are too fragmented. */
+    for (covered -= covered % together; covered > count_to_beat; covered -= together) {
         if (allocate_on_host(states, host, bundles, trial_slots, covered)) {
             release_slots(states, bundles, trial_slots, covered);
             return covered;
@@ -96,17 +97,17 @@ static int count_fitting(struct host_state *states, int host, const struct bundl
     return 0;
 }
 
-/* Allocates the bundles on the fullest host that fits them all, or else as many as possible on one host. Returns how
- * many were allocated. */
+/* Allocates the bundles on the fullest host that fits them all, or else as many runs of `together` as possible on one
+ * host. Returns how many bundles were allocated. */
 static int pack_on_one_host(struct host_state *states, int hosts, const struct bundle *bundles, struct slot *slots,
-                            int count)
+                            int count, int together)
 {
     int best = 0, best_count = 0, min_capacity = INT_MAX;
     for (int host = 0; host < hosts; host++) {
         int spare_capacity = bundle_fit_count(&states[host].amounts, bundles);
         if (spare_capacity == 0 || (best_count == count && spare_capacity >= min_capacity))
             continue;
-        int taken = count_fitting(states, host, bundles, slots, count, MIN(best_count, count - 1));
+        int taken = count_fitting(states, host, bundles, slots, count, together, MIN(best_count, count - 1));
         if (taken > 0) {
             best = host;
             best_count = taken;
@@ -116,38 +117,45 @@ static int pack_on_one_host(struct host_state *states, int hosts, const struct b
     return best_count > 0 && allocate_on_host(states, best, bundles, slots, best_count) ? best_count : 0;
 }
 
-/* Allocates one bundle on the host that has the fewest bundles of this request, with ties going to the emptiest
- * host. With `strictly`, the host must have none. Returns how many were allocated: 1 or 0. */
-static int spread_one(struct host_state *states, int hosts, const struct bundle *bundle, struct slot *slot,
-                      bool strictly)
+/* Allocates the bundles on the host that has the fewest bundles of this request, with ties going to the emptiest
+ * host. With `strictly`, the host must have none. Returns how many were allocated: all or 0. */
+static int spread_to_one_host(struct host_state *states, int hosts, const struct bundle *bundles, struct slot *slots,
+                              int count, bool strictly)
 {
     int best = -1, min_used = strictly ? 0 : INT_MAX, max_capacity = 0;
     for (int host = 0; host < hosts; host++) {
-        int used = states[host].used_by_request, spare_capacity = bundle_fit_count(&states[host].amounts, bundle);
+        int used = states[host].used_by_request, spare_capacity = bundle_fit_count(&states[host].amounts, bundles);
         if (spare_capacity > 0 && (used < min_used || (used == min_used && spare_capacity > max_capacity)) &&
-            count_fitting(states, host, bundle, slot, 1, 0)) {
+            count_fitting(states, host, bundles, slots, count, count, 0)) {
             best = host;
             min_used = used;
             max_capacity = spare_capacity;
         }
     }
-    if (best < 0 || !allocate_on_host(states, best, bundle, slot, 1))
+    if (best < 0 || !allocate_on_host(states, best, bundles, slots, count))
         return 0;
-    states[best].used_by_request++;
-    return 1;
+    states[best].used_by_request += count;
+    return count;
 }
 
 static bool place_request(struct host_state *states, int hosts, const struct resource_request *request,
                           struct slot *slots)
 {
     bool packs = request->strategy == STRATEGY_PACK || request->strategy == STRATEGY_STRICT_PACK;
+    bool apart = request->strategy == STRATEGY_STRICT_SPREAD;
+    int together = apart ? 1 : MAX(request->together, 1);
     for (int host = 0; host < hosts; host++)
         states[host].used_by_request = 0;
     for (int placed = 0; placed < request->count;) {
         const struct bundle *next = request->bundles + placed;
-        int more = packs ? pack_on_one_host(states, hosts, next, slots + placed, request->count - placed)
-                         : spread_one(states, hosts, next, slots + placed, request->strategy == STRATEGY_STRICT_SPREAD);
+        int left = request->count - placed;
+        int more = packs ? pack_on_one_host(states, hosts, next, slots + placed, left, together)
+                         : spread_to_one_host(states, hosts, next, slots + placed, MIN(together, left), apart);
         placed += more;
+        if (more == 0 && together > 1) {
+            together = 1;
+            continue;
+        }
         if (more == 0 || (request->strategy == STRATEGY_STRICT_PACK && placed < request->count)) {
             release_slots(states, request->bundles, slots, placed);
             return false;

@@ -2,6 +2,7 @@
 
 #include "base/text.h"
 #include "launcher/placement/host_allocator.h"
+#include "launcher/placement/pipeline_stages.h"
 #include "launcher/placement/sizing.h"
 
 #include <stdlib.h>
@@ -88,10 +89,24 @@ static bool count_replicas(struct rank_placement *placement, const struct option
         return false;
     for (int i = 0, first = 0; i < options->group_count; first += replicas[i++])
         placement->groups[i] = (struct placed_group){
-            {replicas[i], options->groups[i].ranks_per_replica, .stages = MAX(options->groups[i].pipeline_stages, 1)},
-            first,
-            MAX(ceilings[i], replicas[i])};
+            {replicas[i], options->groups[i].ranks_per_replica}, first, MAX(ceilings[i], replicas[i])};
     return true;
+}
+
+/* Copies a replica's slots in the order of its ranks, which is host after host. Those that make no whole stage on their
+ * host come last, so that they do not cut later stages in two. */
+static void order_slots(const struct slot *grant, int count, int hosts, int stage_size, struct slot *out)
+{
+    for (int leftovers = 0; leftovers < 2; leftovers++) {
+        for (int host = 0; host < hosts; host++) {
+            int on_host = 0;
+            for (int i = 0; i < count; i++)
+                on_host += grant[i].host == host;
+            for (int i = 0, seen = 0; i < count; i++)
+                if (grant[i].host == host && (seen++ >= on_host - on_host % stage_size) == leftovers)
+                    *out++ = grant[i];
+        }
+    }
 }
 
 static bool place_group(struct attempt *attempt, int index, struct error *err)
@@ -110,7 +125,10 @@ static bool place_group(struct attempt *attempt, int index, struct error *err)
     for (size_t i = 0; i < size; i++)
         bundles[i] = bundle;
 
-    struct resource_request request = {bundles, (int)size, group->strategy};
+    int fixed_stages = pipeline_stages_fixed(attempt->options, index);
+    int stage_size = fixed_stages ? (int)size / fixed_stages : 1;
+    /* Kept stages do not steer the allocator, so that a restarted job has the replicas that it had. */
+    struct resource_request request = {bundles, (int)size, group->strategy, group->pipeline_stages ? stage_size : 1};
     for (int replica = 0; replica < layout->replicas; replica++) {
         struct claim *claim = manager_request(&attempt->allocator.manager, &request, err);
         const struct slot *grant = claim ? manager_acquire(claim) : NULL;
@@ -120,7 +138,7 @@ static bool place_group(struct attempt *attempt, int index, struct error *err)
         }
         if (!grant)
             return fail_within(err, "replica %d of group %s does not fit", replica, group->name);
-        memcpy(slots + (size_t)replica * size, grant, size * sizeof *slots);
+        order_slots(grant, (int)size, attempt->placement->host_count, stage_size, slots + (size_t)replica * size);
         if (!buffer_append(&attempt->claims, &claim, sizeof(struct claim *), err)) {
             manager_free_claim(claim);
             return false;
@@ -187,7 +205,6 @@ static bool assign_ranks(struct attempt *attempt, int group, bool with_gpus, str
         placed->group = group;
         placed->replica = i / layout->ranks_per_replica;
         placed->replica_rank = i % layout->ranks_per_replica;
-        placed->stages = layout->stages;
         placed->gpus = gpus;
         if (gpus)
             text_copy(placed->gpu_address, sizeof placed->gpu_address,
@@ -274,8 +291,12 @@ static bool assign_all(struct attempt *attempt, struct error *err)
         ok = assign_ranks(attempt, i % groups, i < groups, err);
     for (int host = 0; ok && host < attempt->placement->host_count; host++)
         ok = assign_cores(attempt, host, err);
-    for (int i = 0; ok && i < groups; i++)
+    for (int i = 0; ok && i < groups; i++) {
         compute_offer(attempt->placement, attempt->options, i);
+        int fixed = pipeline_stages_fixed(attempt->options, i);
+        pipeline_stages_set(attempt->placement, i, fixed ? fixed : pipeline_stages_for_hosts(attempt->placement, i),
+                            NULL);
+    }
     return ok;
 }
 

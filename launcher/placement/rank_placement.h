@@ -6,6 +6,7 @@
 #include "base/memory.h"
 #include "launcher/options/options.h"
 #include "launcher/placement/host.h"
+#include "model/shard.h"
 
 /* One rank's part of the placement. It holds no pointers, so the head can send it to the rank. */
 struct placed_rank {
@@ -15,7 +16,8 @@ struct placed_rank {
 
     /* Outputs. In a mask of GPUs, bit i stands for the host's gpus[i]. */
     int group, replica, replica_rank; /* -1 for a head that does not compute; replica counts within the group */
-    int stages;                       /* of its replica */
+    int stage, stages;                /* its pipeline stage, and how many its replica has */
+    struct range layers;              /* of its stage; empty without a model */
     struct bitmask cpus;
     uint64_t gpus;
     char gpu_address[16]; /* the PCI address of the rank's first GPU, on which it computes */
@@ -46,6 +48,7 @@ struct rank_placement {
 bool rank_placement_init(struct rank_placement *placement, int hosts, int ranks, struct error *err);
 void rank_placement_free(struct rank_placement *placement);
 
-/* Applies the options' memory and custom resources to the hosts, and places every replica. On failure, `err` says
- * what does not fit. */
+/* Applies the options' memory and custom resources to the hosts, and places every replica. The groups get the stages
+ * that their hosts call for, which pipeline_stages_fit then fits to the models. On failure, `err` says what does not
+ * fit. */
 bool rank_placement_compute(struct rank_placement *placement, const struct options *options, struct error *err);

@@ -1,6 +1,7 @@
 #include "launcher/placement/report.h"
 
 #include "base/json.h"
+#include "launcher/placement/pipeline_stages.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -12,6 +13,14 @@ static json_t *list_bits(const struct bitmask *mask)
     for (int bit = 0; bit < BITMASK_BITS; bit++)
         if (bitmask_has(mask, bit))
             json_list_add(&list, json_integer(bit));
+    return list;
+}
+
+static json_t *list_range(struct range range)
+{
+    json_t *list = json_array();
+    for (int i = range.first; i < range_end(range); i++)
+        json_list_add(&list, json_integer(i));
     return list;
 }
 
@@ -29,12 +38,14 @@ static json_t *describe_rank(const struct rank_placement *placement, const struc
             json_list_add(&gpus, json_string(host->gpus[i].address));
     bool is_head = rank == 0;
     return json_pack(
-        "{si ss ss so? ss? so so so si so* so*}", "rank", rank, "role", is_head ? "head" : "worker", "host", host->name,
-        "replica", is_head ? NULL : json_integer(placement->groups[placed->group].first_replica + placed->replica),
-        "group", placed->group < 0 ? NULL : options->groups[placed->group].name, "cpus", list_bits(&placed->cpus),
-        "gpus", gpus, "numa_nodes", list_bits(&nodes), "threads", placed->threads, "memory",
+        "{si ss ss so? ss? so so so si so* so* so* so*}", "rank", rank, "role", is_head ? "head" : "worker", "host",
+        host->name, "replica",
+        is_head ? NULL : json_integer(placement->groups[placed->group].first_replica + placed->replica), "group",
+        placed->group < 0 ? NULL : options->groups[placed->group].name, "cpus", list_bits(&placed->cpus), "gpus", gpus,
+        "numa_nodes", list_bits(&nodes), "threads", placed->threads, "memory",
         placed->needed_memory ? json_integer((json_int_t)placed->needed_memory) : NULL, "pid",
-        placed->pid ? json_integer(placed->pid) : NULL);
+        placed->pid ? json_integer(placed->pid) : NULL, "stage", placed->group < 0 ? NULL : json_integer(placed->stage),
+        "layers", placed->layers.count ? list_range(placed->layers) : NULL);
 }
 
 static json_t *describe_replica(const struct rank_placement *placement, const struct options *options,
@@ -49,10 +60,10 @@ static json_t *describe_replica(const struct rank_placement *placement, const st
     json_t *lora = sizes[0] ? json_pack("{sI sI sI}", "attn", (json_int_t)sizes[0], "mlp", (json_int_t)sizes[1],
                                         "unembed", (json_int_t)sizes[2])
                             : NULL;
-    return json_pack("{si ss ss* ss* so so*}", "index", placed->first_replica + replica, "group",
-                     options->groups[group].name, "state",
-                     engine ? replica_state_names[engine_replica_state(engine, group, replica)] : NULL, "model",
-                     model[0] ? model : NULL, "ranks", ranks, "lora_parameters_per_rank", lora);
+    return json_pack(
+        "{si ss ss* ss* so si so*}", "index", placed->first_replica + replica, "group", options->groups[group].name,
+        "state", engine ? replica_state_names[engine_replica_state(engine, group, replica)] : NULL, "model",
+        model[0] ? model : NULL, "ranks", ranks, "stages", placed->layout.stages, "lora_parameters_per_rank", lora);
 }
 
 json_t *report_make(const struct rank_placement *placement, const struct options *options, struct engine *engine)
@@ -66,6 +77,11 @@ json_t *report_make(const struct rank_placement *placement, const struct options
     for (int group = 0; group < options->group_count; group++)
         for (int replica = 0; replica < placement->groups[group].layout.replicas; replica++)
             json_list_add(&replicas, describe_replica(placement, options, engine, group, replica));
+    for (int group = 0; group < options->group_count; group++)
+        if (placement->groups[group].layout.stages % pipeline_stages_for_hosts(placement, group) != 0)
+            json_list_add(&warnings, json_sprintf("in group %s, ranks on different hosts split the same layers, so "
+                                                  "each layer waits for the network: see --pipeline-stages",
+                                                  options->groups[group].name));
     if (shares_cores)
         json_list_add(&warnings, json_string("a host has more workers than the job has cores there, so they share"));
     for (const struct host *host = placement->hosts; host < placement->hosts + placement->host_count; host++) {

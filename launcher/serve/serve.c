@@ -3,7 +3,7 @@
 #include "base/thread.h"
 #include "collectives/collective.h"
 #include "engine/watchdog.h"
-#include "launcher/placement/memory_budgets.h"
+#include "launcher/placement/pipeline_stages.h"
 #include "launcher/serve/rank.h"
 #include "launcher/serve/revisions.h"
 #include "launcher/serve/stop_signal.h"
@@ -48,7 +48,7 @@ static bool make_plan(struct rank *rank, struct error *err)
 {
     return rank_placement_compute(&rank->placement, &rank->options, err) && revisions_recall(rank, err) &&
            fetch_models(rank, rank->options.random_weights ? HUB_CONFIG : HUB_DESCRIPTIONS, err) &&
-           memory_budgets_assign(&rank->placement, &rank->options, rank->configs, err) &&
+           pipeline_stages_fit(&rank->placement, &rank->options, rank->configs, err) &&
            fetch_models(rank, rank_needed_files(rank), err);
 }
 
@@ -70,7 +70,7 @@ static bool place_ranks(struct rank *rank, struct error *err)
         return true;
     int stage_size = size / placed->stages;
     rank->replica = communicator_split(rank->group, placed->replica, placed->replica_rank);
-    rank->stage = communicator_split(rank->replica, placed->replica_rank / stage_size, placed->replica_rank);
+    rank->stage = communicator_split(rank->replica, placed->stage, placed->replica_rank);
     rank->pipeline = communicator_split(rank->replica, placed->replica_rank % stage_size, placed->replica_rank);
     return true;
 }

@@ -12,6 +12,20 @@
 
 #define MAX_RANKS_SHOWN 12
 
+static void log_stages(const struct rank *rank, int group)
+{
+    const struct group_layout *layout = &rank->placement.groups[group].layout;
+    if (layout->stages == 1)
+        return;
+    int stage_size = layout->ranks_per_replica / layout->stages;
+    char layers[512] = "";
+    for (int i = 0; i < layout->ranks_per_replica; i += stage_size)
+        text_append(layers, sizeof layers, "%s%d", i ? " + " : "",
+                    rank->placement.ranks[layout->ranks[i]].layers.count);
+    log_info("group %s: a replica has %d pipeline stages of %d rank(s), with %s layers",
+             rank->options.groups[group].name, layout->stages, stage_size, layers);
+}
+
 static void log_group(const struct rank *rank, int index, const struct worker_report *reports)
 {
     const struct group_settings *settings = &rank->options.groups[index];
@@ -25,6 +39,7 @@ static void log_group(const struct rank *rank, int index, const struct worker_re
         log_info("model %s: commit %s", settings->model, rank->locations[index].commit);
     log_info("group %s: %d replica(s) of %d rank(s)", settings->name, group->layout.replicas,
              group->layout.ranks_per_replica);
+    log_stages(rank, index);
     if (text_equal(settings->device, "auto"))
         log_info("group %s: --device auto chose %s: %s", settings->name, first->on_gpu ? "cuda" : "cpu",
                  first->device_reason);
@@ -45,11 +60,14 @@ static void log_workers(const struct rank *rank, const struct worker_report *rep
     for (int i = placement->rank_count > 1; i < MIN(placement->rank_count, 1 + MAX_RANKS_SHOWN); i++) {
         const struct placed_rank *placed = &placement->ranks[i];
         const json_t *described = json_array_get(json_object_get(report, "ranks"), (size_t)i);
-        log_info("rank %d: replica %d on %s, cpus %s%s%s, %d thread(s), %s kernels, %s of weights", i,
-                 placement->groups[placed->group].first_replica + placed->replica, placement->hosts[placed->host].name,
-                 list_text(json_object_get(described, "cpus")).text, placed->gpus ? ", gpus " : "",
-                 list_text(json_object_get(described, "gpus")).text, placed->threads, reports[i].device,
-                 text_size((double)reports[i].weight_bytes).text);
+        char stage[32] = "";
+        if (placed->stages > 1)
+            text_format(stage, sizeof stage, ", stage %d,", placed->stage);
+        log_info("rank %d: replica %d%s on %s, cpus %s%s%s, %d thread(s), %s kernels, %s of weights", i,
+                 placement->groups[placed->group].first_replica + placed->replica, stage,
+                 placement->hosts[placed->host].name, list_text(json_object_get(described, "cpus")).text,
+                 placed->gpus ? ", gpus " : "", list_text(json_object_get(described, "gpus")).text, placed->threads,
+                 reports[i].device, text_size((double)reports[i].weight_bytes).text);
     }
     if (placement->rank_count > 1 + MAX_RANKS_SHOWN)
         log_info("and %d more workers: see tinkerd status", placement->rank_count - 1 - MAX_RANKS_SHOWN);

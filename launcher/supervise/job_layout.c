@@ -24,16 +24,19 @@ static json_t *describe_replica(const struct rank_placement *placement, int grou
 void job_layout_write(const struct options *options, const struct rank_placement *placement, struct engine *engine,
                       const struct resize_request *request)
 {
-    json_t *replicas = json_array();
+    json_t *replicas = json_array(), *stages = json_array();
+    for (int group = 0; group < options->group_count; group++)
+        json_list_add(&stages, json_integer(placement->groups[group].layout.stages));
     for (enum replica_state state = REPLICA_ACTIVE; state <= REPLICA_PARKED; state++)
         for (int group = 0; group < options->group_count; group++)
             for (int replica = 0; replica < placement->groups[group].layout.replicas; replica++)
                 if (state == (engine ? engine_replica_state(engine, group, replica) : REPLICA_ACTIVE))
                     json_list_add(&replicas, describe_replica(placement, group, replica));
-    json_t *job = json_pack("{ss so so*}", "head", placement->hosts[0].name, "replicas", replicas, "wish",
-                            request ? json_pack("{si si si}", "group", request->group, "replicas", request->replicas,
-                                                "ceiling", request->ceiling)
-                                    : NULL);
+    json_t *job =
+        json_pack("{ss so so so*}", "head", placement->hosts[0].name, "replicas", replicas, "stages", stages, "wish",
+                  request ? json_pack("{si si si}", "group", request->group, "replicas", request->replicas, "ceiling",
+                                      request->ceiling)
+                          : NULL);
     char path[PATH_MAX], *text = job ? json_dumps(job, JSON_COMPACT) : NULL;
     struct error err = {ERROR_SERVER, "out of memory"};
     if (!text || !file_path(path, &err, "%s/roster", options->state_directory) || !file_write(path, text, 0600, &err))
@@ -199,6 +202,14 @@ void job_layout_forget_released(struct job_layout *layout)
     json_array_clear(layout->released);
     for (int group = 0; group < MAX_GROUPS; group++)
         layout->ceilings[group] = 0;
+}
+
+void job_layout_format_stages(const struct job_layout *layout, char *text, size_t size)
+{
+    const json_t *stages = json_object_get(layout->job, "stages");
+    text[0] = '\0';
+    for (size_t group = 0; group < json_array_size(stages); group++)
+        text_append(text, size, "%s%d", group ? "," : "", (int)json_integer_value(json_array_get(stages, group)));
 }
 
 bool job_layout_describe(const struct job_layout *layout, const struct options *options, struct hostlist *hosts,

@@ -1,9 +1,10 @@
 /* The job layout records which hosts each replica is on. The head writes it to a file, and tinkerd launch reads it
  * and edits it to decide the hosts and size of the next job. The file is `roster` in the state directory:
  *
- *     {"head": HOST, "replicas": [{"group": N, "hosts": [HOST, ...]}]}
+ *     {"head": HOST, "replicas": [{"group": N, "hosts": [HOST, ...]}], "stages": [N, ...]}
  *
- * A replica lists a host for each of its ranks, and the parked replicas come last. A head that stops in order to be
+ * A replica lists a host for each of its ranks, and the parked replicas come last. "stages" has each group's number of
+ * pipeline stages, which all later jobs keep so that they round alike. A head that stops in order to be
  * resized adds its resize request, as "wish": {"group", "replicas", "ceiling"}. */
 #pragma once
 
@@ -48,6 +49,9 @@ bool job_layout_remove_hosts(struct job_layout *layout, const struct options *op
 
 /* Forgets the released replicas and the ceilings. Call this function when the freed hosts cannot be used again. */
 void job_layout_forget_released(struct job_layout *layout);
+
+/* Writes the value of --kept-stages, which is empty if no job has left a layout. */
+void job_layout_format_stages(const struct job_layout *layout, char *text, size_t size);
 
 /* Adds the layout's hosts and their rank counts to `hosts`, with the head's host first, and writes the value of
  * --sizes to `sizes`. */

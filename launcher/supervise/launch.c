@@ -92,13 +92,14 @@ static bool describe_job(const struct supervisor *supervisor, const struct optio
 static bool run_job(struct supervisor *supervisor, const struct mpirun *mpirun, struct outcome *outcome,
                     struct error *err)
 {
-    struct job_spec resized = {0};
+    struct job_spec resized = {0}, *spec = supervisor->layout.changed ? &resized : &supervisor->first_job;
+    job_layout_format_stages(&supervisor->layout, spec->kept_stages, sizeof spec->kept_stages);
     struct temp_dirs dirs;
     pid_t child = -1;
     if ((!supervisor->layout.changed || describe_job(supervisor, mpirun->options, &resized, err)) &&
         temp_dirs_create(&dirs, err)) {
         status_files_write_phase(supervisor->state_directory, PHASE_UNKNOWN);
-        child = mpirun_start(mpirun, supervisor->layout.changed ? &resized : &supervisor->first_job, &dirs, err);
+        child = mpirun_start(mpirun, spec, &dirs, err);
         if (child > 0)
             *outcome = watch_job(supervisor, child);
         temp_dirs_remove(&dirs);

@@ -160,6 +160,10 @@ pid_t mpirun_start(const struct mpirun *mpirun, const struct job_spec *spec, con
         *next++ = mpirun->self;
         *next++ = "--sizes";
         *next++ = spec->sizes;
+        if (spec->kept_stages[0]) {
+            *next++ = "--kept-stages";
+            *next++ = spec->kept_stages;
+        }
         memcpy(next, mpirun->forwarded->server_args, server_args * sizeof *args);
         child = spawn(args, dirs, err);
     }

@@ -23,6 +23,7 @@ struct job_spec {
     int ranks;
     struct hostlist hosts; /* with rank counts; if empty, the user's mpirun arguments choose the hosts */
     char sizes[sizeof(((struct options *)NULL)->sizes)]; /* the value of --sizes */
+    char kept_stages[4 * MAX_GROUPS + 1];                /* the value of --kept-stages, or empty */
 };
 
 /* Starts mpirun in a new session, so that Ctrl-C reaches only the launcher. Returns its process id, or -1 on

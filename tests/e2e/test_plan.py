@@ -94,6 +94,51 @@ def test_strategies_decide_the_hosts_of_a_replica(plan, strategy, hosts):
     assert [len(set(names)) for names in by_replica(ranks, lambda rank: rank["host"])] == hosts
 
 
+def stage_hosts(ranks):
+    """Returns, for each replica, the hosts of each of its stages."""
+    stages = {}
+    for rank in sorted(ranks[1:], key=lambda rank: (rank["replica"], rank["stage"], rank["host"])):
+        stages.setdefault(rank["replica"], {}).setdefault(rank["stage"], []).append(rank["host"])
+    return sorted(" ".join(map("".join, replica.values())) for replica in stages.values())
+
+
+@pytest.mark.parametrize(
+    ("hosts", "size", "strategy", "stages", "expected"),
+    [
+        ("a:4,b:4", 4, "pack", None, ["aaaa", "bbbb"]),
+        ("a:4,b:4", 8, "pack", None, ["aaaa bbbb"]),
+        ("a:4,b:2", 6, "pack", None, ["aa aa bb"]),
+        ("a:4,b:2,c:2", 4, "pack", None, ["aa aa", "bb cc"]),
+        ("a:4,b:4", 4, "spread", None, ["aa bb", "aa bb"]),
+        ("a:1,b:1,c:1", 3, "strict_spread", None, ["a b c"]),
+        ("a:2,b:2", 4, "pack", 1, ["aabb"]),
+        ("a:4", 4, "strict_pack", 2, ["aa aa"]),
+        ("a:3,b:2,c:3", 8, "pack", 4, ["aa bb cc ac"]),
+        ("a:6,b:6,c:6,d:6", 8, "pack", 2, ["aaaa bbbb", "aabb ccdd", "cccc dddd"]),
+        ("a:2,b:2,c:2,d:2", 4, "spread", 2, ["aa bb", "cc dd"]),
+        ("a:1,b:1,c:1,d:1", 4, "strict_spread", 2, ["ab cd"]),
+    ],
+)
+def test_each_stage_stays_on_one_host_if_it_can(plan, hosts, size, strategy, stages, expected):
+    group = {"ranks_per_replica": size, "strategy": strategy} | ({"pipeline_stages": stages} if stages else {})
+    assert stage_hosts(plan("--hosts", f"head:1,{hosts}", config={"groups": [group]})) == expected
+
+
+@pytest.mark.parametrize(
+    ("size", "layers"), [(3, [[0], [1], [2]]), (4, [[0, 1], [0, 1], [2], [2]]), (5, [[0, 1, 2]] * 5)]
+)
+def test_by_default_a_model_gets_no_more_stages_than_it_allows(plan, model, size, layers):
+    options = ("--ranks-per-replica", size, "--strategy", "strict_spread", "--model", model())
+    assert [rank["layers"] for rank in plan("--hosts", f"head:1,n[1-{size}]:1", *options)[1:]] == layers
+
+
+def test_stages_that_do_not_divide_a_replica_are_refused(plan):
+    message = "--pipeline-stages is 3, which does not divide --ranks-per-replica (4)"
+    assert message in plan("-n", 5, "--ranks-per-replica", 4, "--pipeline-stages", 3)
+    groups = [{"name": "ours", "ranks_per_replica": 4}]
+    assert f"tinkerd.yaml: group ours: {message}" in plan("-n", 5, config={"pipeline_stages": 3, "groups": groups})
+
+
 def test_a_group_that_needs_a_resource_gets_the_hosts_that_have_it(plan):
     groups = [{"name": "any", "replicas": 2}, {"name": "picky", "replicas": 2, "bundle": {"resources": {"fpga": 0.5}}}]
     ranks = plan("--hosts", "a:3,b:2", config={"groups": groups, "hosts": {"a": {"resources": {"fpga": 1}}}})

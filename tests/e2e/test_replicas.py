@@ -13,7 +13,7 @@ from support.data import assert_close, datum, random_data, random_tokens, same_b
 from support.models import FAMILIES, shape, write_model
 from support.reference import assert_matches_pytorch
 from support.runs import Run
-from support.servers import SMALL_MICRO_BATCHES, assert_refuses
+from support.servers import SMALL_MICRO_BATCHES, assert_refuses, layout
 
 
 @pytest.mark.parametrize(("size", "replicas"), [(1, 1), (2, 1), (3, 1), (4, 1), (2, 2)])
@@ -26,10 +26,11 @@ def test_logprobs_and_gradients_match_pytorch(private, model, family, size, repl
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_two_replicas_of_two_ranks_match_pytorch_across_two_hosts(private, model, network, family):
-    options = [*SMALL_MICRO_BATCHES, "--ranks-per-replica", 2]
+    options = [*SMALL_MICRO_BATCHES, *layout(1, 2)]
     server = network.start(private(*options, model_folder=model(family), **network.spread(2, 3)))
     places = sorted((rank["replica"], rank["host"]) for rank in server.status()["ranks"][1:])
     assert places == [(0, "n2"), (0, "n2"), (1, "n1"), (1, "n2")]
+    assert "ranks on different hosts split the same layers" in server.log()
     assert_matches_pytorch(server, random_data(1))
     assert server.stop() == 0
 

@@ -41,8 +41,8 @@ struct test_claim {
 
 static void make_request(struct test_claim *entry)
 {
-    entry->request =
-        (struct resource_request){entry->bundles, unit_between(1, MAX_BUNDLES), unit_between(0, STRATEGY_COUNT - 1)};
+    entry->request = (struct resource_request){entry->bundles, unit_between(1, MAX_BUNDLES),
+                                               unit_between(0, STRATEGY_COUNT - 1), unit_between(0, 3)};
     bool alike = unit_between(0, 1);
     for (int i = 0; i < entry->request.count; i++) {
         struct bundle *bundle = &entry->bundles[i];
