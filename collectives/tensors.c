@@ -17,7 +17,7 @@
  * Peers on other hosts share buffers, which count towards the fixed amount. */
 #define NCCL_FIXED_MEMORY (512 * MIB)
 #define NCCL_PEER_MEMORY (480 * MIB)
-#define MAX_LOCAL_PEERS 7
+#define GPUS_PER_HOST 8
 
 /* A communicator's connection to its transport. */
 struct attachment {
@@ -37,10 +37,20 @@ static size_t terms_size(int ranks)
     return TRANSPORT_CHUNK_BYTES + (size_t)ranks * TERM_ALIGNMENT;
 }
 
-size_t tensors_transport_memory(int ranks)
+static size_t attachment_memory(int ranks, int spacing, int peers)
 {
-    size_t peers = (size_t)MIN(ranks - 1, MAX_LOCAL_PEERS);
-    return ranks > 1 ? terms_size(ranks) + NCCL_FIXED_MEMORY + peers * NCCL_PEER_MEMORY : 0;
+    size_t local_peers = (size_t)MIN(peers, CEIL_DIV(GPUS_PER_HOST, spacing) - 1);
+    return ranks > 1 ? terms_size(ranks) + NCCL_FIXED_MEMORY + local_peers * NCCL_PEER_MEMORY : 0;
+}
+
+size_t tensors_transport_memory(int ranks, int spacing)
+{
+    return attachment_memory(ranks, spacing, ranks - 1);
+}
+
+size_t tensors_chain_memory(int ranks, int spacing)
+{
+    return attachment_memory(ranks, spacing, MIN(ranks - 1, 2));
 }
 
 /* Makes one round of the communicator's transfers: their bytes from `done` on. Returns false if there were none. */

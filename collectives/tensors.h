@@ -21,8 +21,11 @@ void tensors_attach_children(struct communicator *communicator, struct device *d
  * Graphs that recorded its transfers must be destroyed first. */
 void tensors_detach(struct communicator *communicator);
 
-/* Returns the bytes of device memory that an attached communicator of `ranks` ranks takes on each of them. */
-size_t tensors_transport_memory(int ranks);
+/* These return the bytes of device memory that an attached communicator of `ranks` ranks takes on each of them: one in
+ * which all pairs are connected, and a chain, in which only neighbours are. Its ranks are `spacing` GPUs apart, which
+ * tells how many of them share a host. */
+size_t tensors_transport_memory(int ranks, int spacing);
+size_t tensors_chain_memory(int ranks, int spacing);
 
 /* An all-reduce with a fixed order: replaces `data` with its sum over the ranks, added in fp32 in rank order and
  * rounded once. The all-reduces of MPI and NCCL choose their order by the message's size, which would make a token's

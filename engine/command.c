@@ -28,6 +28,22 @@ bool device_descriptions_differ(const struct device_description *one, const stru
     return false;
 }
 
+enum repliers command_repliers(enum command_kind kind)
+{
+    switch (kind) {
+    case COMMAND_STEP:
+    case COMMAND_REDUCE:
+        return FIRST_REPLICA;
+    case COMMAND_IMPORT:
+    case COMMAND_EXPORT:
+    case COMMAND_SET_AWAKE:
+    case COMMAND_EXIT:
+        return EACH_WORKER;
+    default:
+        return EACH_REPLICA;
+    }
+}
+
 void command_header_codec(struct codec *codec, struct command *command)
 {
     codec_value(codec, command->kind);

@@ -48,7 +48,7 @@ struct worker_report {
 };
 
 enum command_kind {
-    /* These go to every worker of the group that is not parked, and each worker replies. */
+    /* These go to every worker of the group that is not parked. command_repliers says which of them reply. */
     COMMAND_CREATE,
     COMMAND_COPY, /* creates an adapter with a copy of another's weights */
     COMMAND_DROP,
@@ -69,6 +69,12 @@ enum command_kind {
      * goes on with other commands. */
     COMMAND_EXPORT,
 };
+
+/* Who replies to a command. The first rank of a replica's last stage speaks for the replica. A command that makes the
+ * replicas wait for each other anyway gets one reply, from the first of those that are awake. */
+enum repliers { EACH_REPLICA, EACH_WORKER, FIRST_REPLICA };
+
+enum repliers command_repliers(enum command_kind kind);
 
 /* A sample that the replica is to start decoding, or to cancel. */
 struct decode_item {

@@ -262,15 +262,12 @@ static bool wake(struct worker *worker, const struct command *command, struct re
     return false;
 }
 
-static const struct {
-    bool (*perform)(struct worker *worker, const struct command *command, struct reply *reply);
-    bool one_reply_for_replica; /* see replies_for_replica */
-} handlers[] = {
-    [COMMAND_CREATE] = {create},       [COMMAND_COPY] = {copy_weights}, [COMMAND_DROP] = {drop},
-    [COMMAND_IMPORT] = {import},       [COMMAND_STEP] = {step},         [COMMAND_DISCARD] = {discard},
-    [COMMAND_EXIT] = {finish_exports}, [COMMAND_TRAIN] = {train, true}, [COMMAND_DECODE] = {decode, true},
-    [COMMAND_EXPORT] = {export},       [COMMAND_REDUCE] = {reduce},     [COMMAND_SET_AWAKE] = {set_awake},
-    [COMMAND_PARK] = {park, true},     [COMMAND_WAKE] = {wake, true},
+static bool (*const handlers[])(struct worker *worker, const struct command *command, struct reply *reply) = {
+    [COMMAND_CREATE] = create,       [COMMAND_COPY] = copy_weights, [COMMAND_DROP] = drop,
+    [COMMAND_IMPORT] = import,       [COMMAND_STEP] = step,         [COMMAND_DISCARD] = discard,
+    [COMMAND_EXIT] = finish_exports, [COMMAND_TRAIN] = train,       [COMMAND_DECODE] = decode,
+    [COMMAND_EXPORT] = export,       [COMMAND_REDUCE] = reduce,     [COMMAND_SET_AWAKE] = set_awake,
+    [COMMAND_PARK] = park,           [COMMAND_WAKE] = wake,
 };
 
 /* Sends the reply or, if there is no memory for it, a failure in its place. */
@@ -329,7 +326,7 @@ static bool check_weights(struct model *model)
 static bool perform(struct worker *worker, const struct command *command, struct reply *reply)
 {
     if (command->kind != COMMAND_TRAIN && command->kind != COMMAND_DECODE)
-        return handlers[command->kind].perform(worker, command, reply);
+        return handlers[command->kind](worker, command, reply);
     const struct weights_source *source = &worker->options->model.source;
     struct model *model = worker->model;
     struct error err;
@@ -341,7 +338,7 @@ static bool perform(struct worker *worker, const struct command *command, struct
                         err.message);
         progress_watch(true);
     }
-    bool ok = handlers[command->kind].perform(worker, command, reply);
+    bool ok = handlers[command->kind](worker, command, reply);
     if (!check_weights(model))
         world_abort("the packed weights in %s were damaged during a pass", source->cache_directory);
     return ok;
@@ -353,13 +350,21 @@ static bool replies_for_replica(const struct model_options *model)
     return communicator_rank(model->replica) == communicator_size(model->replica) - communicator_size(model->stage);
 }
 
+static bool should_reply(const struct worker *worker, enum command_kind kind)
+{
+    enum repliers repliers = command_repliers(kind);
+    return repliers == EACH_WORKER || (replies_for_replica(&worker->options->model) &&
+                                       (repliers == EACH_REPLICA || communicator_rank(worker->awake) <
+                                                                        communicator_size(worker->options->replica)));
+}
+
 static enum command_kind serve_one_command(struct worker *worker)
 {
     struct message message;
     struct command command = {0};
     struct reply reply = {0};
     reply.failed = !receive_command(worker, &message, &command, &reply.error) || !perform(worker, &command, &reply);
-    if (!handlers[command.kind].one_reply_for_replica || replies_for_replica(&worker->options->model))
+    if (should_reply(worker, command.kind))
         send_reply(worker, command.tag, &reply);
     worker_transfer_send_exports(&worker->exports);
 

@@ -12,36 +12,6 @@
 #include <math.h>
 #include <stdlib.h>
 
-bool lora_check(const struct lora_config *config, struct error *err)
-{
-    if (config->rank < 1 || config->rank > LORA_MAX_RANK)
-        return fail(err, ERROR_USER, "the LoRA rank must be from 1 to %d, not %d", LORA_MAX_RANK, config->rank);
-    return config->train_attention || config->train_mlp || config->train_unembed ||
-           fail(err, ERROR_USER, "at least one of train_attn, train_mlp and train_unembed must be true");
-}
-
-bool lora_trains(const struct lora_config *config, const struct tensor_spec *tensor)
-{
-    return (tensor->lora == LORA_ATTENTION && config->train_attention) ||
-           (tensor->lora == LORA_MLP && config->train_mlp) || (tensor->lora == LORA_UNEMBED && config->train_unembed);
-}
-
-bool lora_next_projection(const struct model_config *model, const struct shard *shard, const struct lora_config *config,
-                          struct tensor_cursor *cursor)
-{
-    while (shard_next_tensor(model, shard, cursor))
-        if (lora_trains(config, cursor->spec))
-            return true;
-    return false;
-}
-
-struct factor_shape lora_shape(const struct tensor_spec *projection, bool is_b)
-{
-    bool per_expert = projection->experts > 0 && is_b != projection->row_parallel;
-    return (struct factor_shape){per_expert ? (size_t)projection->experts : 1,
-                                 (size_t)(is_b ? projection->outputs : projection->inputs)};
-}
-
 static size_t factor_floats(const struct lora_config *config, struct factor_shape shape)
 {
     return shape.copies * (size_t)config->rank * shape.width;
@@ -58,12 +28,6 @@ static size_t lay_out(const struct model_config *model, const struct shard *shar
         count += factor_floats(config, lora_shape(at.spec, false)) + factor_floats(config, lora_shape(at.spec, true));
     }
     return count;
-}
-
-size_t lora_parameter_count(const struct model_config *model, const struct lora_config *config)
-{
-    struct shard whole = config_unsharded(model);
-    return lay_out(model, &whole, config, NULL);
 }
 
 static size_t arrays_size(const struct adapter *adapter)
@@ -92,13 +56,15 @@ static bool is_offloaded(size_t parameter_count, enum dtype activations, size_t 
     return offload_above > 0 && place_arrays(&run, 0, activations, NULL) > offload_above;
 }
 
-size_t adapter_memory(const struct model_config *model, const struct lora_config *config, bool trainable,
-                      enum dtype activations, size_t offload_above)
+struct adapter_memory adapter_memory(const struct model_config *model, const struct lora_config *config, bool trainable,
+                                     const struct adapter_target *target)
 {
     struct shard whole = config_unsharded(model);
-    struct adapter measured = {.trainable = trainable, .parameter_count = lay_out(model, &whole, config, NULL)};
-    measured.offloaded = is_offloaded(measured.parameter_count, activations, offload_above);
-    return place_arrays(&measured, shard_slot_count(model, &whole), activations, NULL);
+    struct adapter measured = {.trainable = trainable,
+                               .parameter_count = lora_largest_share(model, config, target->ranks, target->stages)};
+    measured.offloaded = is_offloaded(measured.parameter_count, target->activations, target->offload_above);
+    return (struct adapter_memory){place_arrays(&measured, shard_slot_count(model, &whole), target->activations, NULL),
+                                   measured.offloaded ? arrays_size(&measured) : 0, arrays_size(&measured)};
 }
 
 /* Returns this rank's view, limited to its own columns and experts, of a projection's factor A or B. */

@@ -14,22 +14,11 @@
  * run with its config would be. */
 #pragma once
 
-#include "model/shard.h"
+#include "model/lora/layout.h"
 
 struct model;
 
 #define LORA_ALPHA 32
-#define LORA_MAX_RANK 1024
-
-struct lora_config {
-    int rank; /* the LoRA rank */
-    bool train_attention, train_mlp, train_unembed;
-};
-
-/* A factor is [copies][LoRA rank][width]. It has a copy for each expert, or else one. */
-struct factor_shape {
-    size_t copies, width;
-};
 
 /* An adapter's arrays of `parameter_count` floats each. The moments are Adam's. */
 enum adapter_array { ADAPTER_WEIGHTS, ADAPTER_FIRST_MOMENT, ADAPTER_SECOND_MOMENT, ADAPTER_GRADIENT, ADAPTER_ARRAYS };
@@ -60,24 +49,22 @@ struct adapter {
     size_t starts[]; /* by slot: the index of A's first parameter */
 };
 
-/* Checks that the LoRA rank is in range, and that something is trained. */
-bool lora_check(const struct lora_config *config, struct error *err);
+/* The replica that an adapter is sized for. */
+struct adapter_target {
+    int ranks, stages; /* as for config_shard */
+    enum dtype activations;
+    size_t offload_above; /* that of its struct memory_limits */
+};
 
-/* Returns whether an adapter with this config has factors for the tensor. */
-bool lora_trains(const struct lora_config *config, const struct tensor_spec *tensor);
+/* The bytes that an adapter takes on the rank that holds the most of it. Every rank accounts for it at this size. */
+struct adapter_memory {
+    size_t pool;      /* on the device */
+    size_t offloaded; /* in pinned host memory, or 0 if it is not offloaded */
+    size_t copy;      /* in host memory, for as long as an export or an import of it is under way */
+};
 
-/* Like shard_next_tensor, for the projections that the adapter trains. They come in the order of its parameters. */
-bool lora_next_projection(const struct model_config *model, const struct shard *shard, const struct lora_config *config,
-                          struct tensor_cursor *cursor);
-
-/* Returns the shape of a projection's whole factor A or B. */
-struct factor_shape lora_shape(const struct tensor_spec *projection, bool is_b);
-size_t lora_parameter_count(const struct model_config *model, const struct lora_config *config);
-
-/* Returns the bytes that an adapter takes on a device with that type of activations. `offload_above` is that of
- * the device's struct memory_limits. */
-size_t adapter_memory(const struct model_config *model, const struct lora_config *config, bool trainable,
-                      enum dtype activations, size_t offload_above);
+struct adapter_memory adapter_memory(const struct model_config *model, const struct lora_config *config, bool trainable,
+                                     const struct adapter_target *target);
 
 /* Returns an adapter of all zeros from the model's memory pool. It is collective over the replica, and returns NULL on
  * all ranks if it fails on one. */

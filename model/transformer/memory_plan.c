@@ -5,14 +5,14 @@
 #define RUNTIME_DIVISOR 32
 #define MAX_RUNTIME_BYTES GIB
 
-/* A worker belongs to up to three communicators: its replica's, that of its group's awake ranks, and briefly one that
- * wakes a parked replica. */
+/* A worker's tensors travel in three communicators: its stage's, its pipeline's, and the chain of the ranks that have
+ * its place in each replica. */
 static size_t library_bytes(const struct memory_plan_options *options)
 {
-    int waking_ranks = options->group_ranks > options->ranks_per_replica ? options->ranks_per_replica + 1 : 1;
+    int ranks = options->ranks_per_replica, stages = options->stages;
     return MIN(options->device->memory / RUNTIME_DIVISOR, MAX_RUNTIME_BYTES) +
-           tensors_transport_memory(options->ranks_per_replica) + tensors_transport_memory(options->group_ranks) +
-           tensors_transport_memory(waking_ranks);
+           tensors_transport_memory(ranks / stages, 1) + tensors_transport_memory(stages, ranks / stages) +
+           tensors_chain_memory(options->group_ranks / ranks, ranks);
 }
 
 static struct pass_buffer_parts larger_pass(struct pass_buffer_parts a, struct pass_buffer_parts b)
@@ -56,7 +56,9 @@ struct memory_plan memory_plan_make(const struct memory_plan_options *options)
     struct lora_config lora = {options->lora_rank, true, true, true};
     struct memory_limits limits =
         memory_limits_make(memory_plan_pool_size(&plan, 1, options->memory), on_gpu, (struct memory_limits){0});
-    plan.run = adapter_memory(options->config, &lora, true, options->device->activations, limits.offload_above);
+    struct adapter_target target = {options->ranks_per_replica, options->stages, options->device->activations,
+                                    limits.offload_above};
+    plan.run = adapter_memory(options->config, &lora, true, &target).pool;
     return plan;
 }
 

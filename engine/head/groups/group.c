@@ -102,8 +102,8 @@ void group_release_replicas(struct group *group, struct replica_set *set)
 
 size_t group_adapter_memory(const struct group *group, const struct lora_config *lora, bool trainable)
 {
-    return adapter_memory(&group->model->config, lora, trainable, group->options->activations,
-                          group->options->offload_above);
+    struct adapter_target target = {1, 1, group->options->activations, group->options->offload_above};
+    return adapter_memory(&group->model->config, lora, trainable, &target).pool;
 }
 
 uint64_t group_create_adapter(struct group *group, struct command command, struct error *err)

@@ -185,11 +185,18 @@ bool workers_collect(struct workers *workers, struct pending_call *call, int rep
     return ok;
 }
 
+/* Returns how many replies a command gets that goes to so many ranks. */
+static int reply_count(const struct workers *workers, enum command_kind kind, int ranks)
+{
+    enum repliers repliers = command_repliers(kind);
+    return repliers == EACH_WORKER ? ranks : repliers == EACH_REPLICA ? ranks / workers->layout.ranks_per_replica : 1;
+}
+
 bool workers_call(struct workers *workers, struct command command, struct step_outcome *step, struct error *err)
 {
     struct pending_call call;
     return workers_begin_call(workers, AWAKE_WORKERS, &command, &call, err) &&
-           workers_collect(workers, &call, call.count, step, err);
+           workers_collect(workers, &call, reply_count(workers, command.kind, call.count), step, err);
 }
 
 static bool call_replica(struct workers *workers, int replica, enum command_kind kind, struct error *err)
