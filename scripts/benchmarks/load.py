@@ -6,13 +6,16 @@ import contextlib
 import functools
 import time
 
+import transformers
+
 from benchmarks import workloads
 from benchmarks.client import Trainer, new_client, step_together, training_on
-from benchmarks.measure import Round, Setting, medians, memory, peak_memory, report, timed
+from benchmarks.measure import MIB, Round, Setting, medians, memory, peak_memory, report, timed
 from lib.server import Server
 
 TENANTS = 8
 IDLE_SECONDS = 10
+SHORT_LENGTH = 768
 
 
 def steps_of(trainer: Trainer, count: int, length: int) -> Round:
@@ -48,11 +51,25 @@ def batch(setting: Setting) -> None:
         report(name, f"{each:6.1f} s ({each / min(seconds.values()):.1f}x) {peaks[name]:6.0f} MiB")
 
 
+def saved_bytes_per_token(model: str) -> tuple[int, int]:
+    """Returns those of the layers' inputs, the output layer's included, and those of their keys and values."""
+    config = transformers.AutoConfig.from_pretrained(model)
+    layers, head_size = config.num_hidden_layers, config.head_dim
+    return 4 * (layers + 1) * config.hidden_size, 4 * layers * 2 * config.num_key_value_heads * head_size
+
+
 def length(setting: Setting) -> None:
-    with training_on(Server(setting.model, setting.new_folder())) as trainer:
-        processes = list(trainer.server.rank_processes().values())
-        for tokens in (512, 1024, 2048, 4096):
-            report(f"a sequence of {tokens} tokens", f"{peak_memory(processes, steps_of(trainer, 1, tokens)):6.0f} MiB")
+    """Both lengths are whole chunks of the token budget. No activations are kept, as when memory is short."""
+    options = ("--activation-memory", "1K", "--token-budget", SHORT_LENGTH // 3, "--snapshot-interval", "1h")
+    with training_on(Server(setting.model, setting.new_folder(), *options)) as trainer:
+        worker = [trainer.server.rank_processes()[1]]
+        short, long = (peak_memory(worker, steps_of(trainer, 1, times * SHORT_LENGTH)) for times in (1, 10))
+    inputs, keys = (9 * SHORT_LENGTH * size / MIB for size in saved_bytes_per_token(setting.model))
+    report(f"a sequence of {SHORT_LENGTH} tokens", f"{short:6.0f} MiB")
+    report(f"a sequence of {10 * SHORT_LENGTH} tokens", f"{long:6.0f} MiB, {long - short:.0f} more")
+    report(
+        "the added tokens' saved inputs, and keys and values", f"{inputs:6.0f} + {keys:.0f} = {inputs + keys:.0f} MiB"
+    )
 
 
 def idle(setting: Setting) -> None:

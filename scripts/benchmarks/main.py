@@ -23,6 +23,7 @@ from benchmarks import (
     replicas,
     round_trip,
     sampling,
+    traffic,
     training,
     workloads,
 )
@@ -36,6 +37,9 @@ BENCHMARKS: dict[str, Callable[[Setting], None]] = {
     "quantized": quantized.compare,
     "round-trip": round_trip.compare,
     "scaling": replicas.scaling,
+    "stages": replicas.stages,
+    "adapter-memory": replicas.adapter_memory,
+    "traffic": traffic.compare,
     "tenants": load.tenants,
     "isolation": isolation.compare,
     "batch": load.batch,

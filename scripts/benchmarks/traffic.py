@@ -1,0 +1,60 @@
+"""How the bytes that ranks exchange follow the number of ranks. All of them share this machine, so nothing is timed."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import tinker
+import transformers
+
+from benchmarks import workloads
+from benchmarks.client import as_datum, training_on
+from benchmarks.measure import MIB, Setting, report
+from benchmarks.models import write_random
+from lib.server import Server
+from lib.traffic import OVER_TCP, traffic_of
+
+WORKERS = (4, 16, 64)
+STAGES, STAGE_SIZE = 2, 2
+DATUMS_PER_REPLICA, LENGTH = 4, 512
+TOY = transformers.LlamaConfig(
+    num_hidden_layers=8,
+    hidden_size=64,
+    intermediate_size=256,
+    num_attention_heads=4,
+    num_key_value_heads=2,
+    vocab_size=256,
+)
+
+
+def measure(setting: Setting, model: Path, workers: int) -> dict[str, int]:
+    size = STAGES * STAGE_SIZE
+    options = ["--ranks-per-replica", size, "--pipeline-stages", STAGES, "--threads", 1, "--snapshot-interval", "1h"]
+    server = Server(model, setting.new_folder(), *options, ranks=1 + workers, env=OVER_TCP)
+    examples = workloads.sequences(0, DATUMS_PER_REPLICA * workers // size, LENGTH)
+    data = [as_datum(workloads.Example([token % TOY.vocab_size for token in each.tokens])) for each in examples]
+    with training_on(server) as trainer:
+        client, paths = trainer.client, []
+        passes = traffic_of(server, lambda: client.forward_backward(data, "cross_entropy").result())
+        step = traffic_of(server, lambda: client.optim_step(tinker.AdamParams()).result())
+        save = traffic_of(server, lambda: paths.append(client.save_state("saved").result().path))
+        restore = traffic_of(server, lambda: client.load_state_with_optimizer(paths[0]).result())
+        return {
+            "the checkpoint": max(file.stat().st_size for file in server.state.rglob("*.adapter")),
+            "through the head, for a restore": restore.through_head,
+            "through the head, for a save": save.through_head,
+            "through the head, for optim_step": step.through_head,
+            "through the head, for each datum of forward_backward": passes.through_head // len(data),
+            "a worker sends, for a restore": restore.of_busiest_worker,
+            "a worker sends, for forward_backward": passes.of_busiest_worker,
+            "a worker sends, for optim_step": step.of_busiest_worker,
+            "a worker sends, for the whole step": passes.of_busiest_worker + step.of_busiest_worker,
+        }
+
+
+def compare(setting: Setting) -> None:
+    model = write_random(TOY, setting.new_folder())
+    columns = [measure(setting, model, workers) for workers in WORKERS]
+    report("MiB, with so many workers", "".join(f"{workers:9}" for workers in WORKERS))
+    for name in columns[0]:
+        report(name, "".join(f"{column[name] / MIB:9.3f}" for column in columns))
