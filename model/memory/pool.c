@@ -96,9 +96,14 @@ static void *allocate_with_eviction(struct memory_pool *pool, size_t size, struc
     return memory;
 }
 
+bool memory_pool_can_fit(const struct memory_pool *pool, size_t size)
+{
+    return size <= saturating_subtract(pool->capacity, pool->adapters);
+}
+
 static bool check_fit(const struct memory_pool *pool, size_t size, const char *advice, struct error *err)
 {
-    return size <= saturating_subtract(pool->capacity, pool->adapters) ||
+    return memory_pool_can_fit(pool, size) ||
            fail(err, ERROR_SERVER, "out of %s: it needs %s, and there is %s beside the weights and %s of adapters; %s",
                 device_is_gpu(pool->device) ? "GPU memory" : "memory", text_size((double)size).text,
                 text_size((double)saturating_subtract(pool->capacity, pool->adapters)).text,

@@ -77,6 +77,9 @@ size_t memory_pool_cache_limit(const struct memory_pool *pool);
 void *memory_pool_add_cache(struct memory_pool *pool, size_t size);
 void memory_pool_remove_cache(struct memory_pool *pool, void *memory, size_t size);
 
+/* Returns whether so many bytes fit beside the adapters, if all else gives way. */
+bool memory_pool_can_fit(const struct memory_pool *pool, size_t size);
+
 /* Returns the largest pass buffer that a pass can have without preempting any sequence. */
 size_t memory_pool_pass_buffer_limit(const struct memory_pool *pool);
 

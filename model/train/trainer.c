@@ -94,7 +94,10 @@ const float *trainer_run(struct model *model, const struct train_input *inputs, 
     if (!collective_agree(model->replica, ok, err) || !ok ||
         !pass_buffer_reserve(trainer.passes, trainer.count, &trainer.buffer, err))
         return NULL;
-    run_schedule(&trainer);
+    int together = trainer.buffer.one_at_a_time ? 1 : trainer.count;
+    for (int first = 0; first < trainer.count; first += together)
+        run_schedule(
+            &(struct trainer){model, together, trainer.passes + first, trainer.trainings + first, trainer.buffer});
 
     /* The last stage ends first. It waits for the others, so that its result stands for work that is done. */
     tensors_barrier(model->pipeline);

@@ -146,6 +146,12 @@ static bool reserve_on_device(struct pass *passes, int count, struct pass_buffer
 {
     struct memory_pool *pool = &passes->model->pool;
     size_t min_size = memory_pool_agree_size(pool, total_size(buffer));
+    if (count > 1 && passes->model->shard.stages > 1 && !memory_pool_can_fit(pool, min_size)) {
+        log_debug("memory is short, so %d passes go through the stages one at a time", count);
+        buffer->slots = 1;
+        buffer->one_at_a_time = true;
+        min_size = memory_pool_agree_size(pool, total_size(buffer));
+    }
     bool backward = false;
     for (int i = 0; i < count; i++)
         backward = backward || passes[i].batch->backward_through_layers;

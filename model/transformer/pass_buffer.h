@@ -12,6 +12,7 @@
 struct pass_buffer {
     size_t stream, gradient, scratch, slot, host_slot;
     int slots;
+    bool one_at_a_time; /* there is no memory to fill the pipeline, so each pass must end before the next begins */
 };
 
 /* Reserves memory for some passes, on the host and in the memory pool, and sets each one's `stream` and

@@ -40,7 +40,7 @@ def measure(setting: Setting, model: Path, workers: int) -> dict[str, int]:
         save = traffic_of(server, lambda: paths.append(client.save_state("saved").result().path))
         restore = traffic_of(server, lambda: client.load_state_with_optimizer(paths[0]).result())
         return {
-            "the checkpoint": max(file.stat().st_size for file in server.state.rglob("*.adapter")),
+            "the checkpoint": max(file.stat().st_size for file in (server.state / "adapters").iterdir()),
             "through the head, for a restore": restore.through_head,
             "through the head, for a save": save.through_head,
             "through the head, for optim_step": step.through_head,

@@ -6,7 +6,7 @@ import pytest
 import tinker
 
 from support.data import random_data, random_tokens, same_bits
-from support.memory import OPTIONS, last_recomputation, size_in, with_pool
+from support.memory import OPTIONS, last_recomputation, size_in, sizes_in, with_pool
 from support.models import write_model
 from support.runs import Run, draw
 from support.stand_in import needs_cuda_toolkit
@@ -215,3 +215,21 @@ def test_a_run_that_is_too_large_for_the_gpu_is_offloaded_and_no_bit_changes(on_
             results.append((arrays.tobytes(), draw(run.sampler(), max_tokens=2)))
             assert ("kept in host memory" in server.log()) == (18 * arrays.shape[1] > memory) == (memory < SMALL_GPU)
     assert results[0] == results[1]
+
+
+def test_passes_go_through_the_stages_one_at_a_time_when_memory_is_short(private):
+    data = random_data(1, [600, 600, 600])
+
+    def gradient(server):
+        run = Run(server, rank=1).train(1)
+        run.backward(data)
+        return run.take_gradient()
+
+    options = ("--pipeline-stages", 2, "--activation-memory", "1K")
+    with with_pool(private, 2**25, *options, workers=2) as server:
+        expected = gradient(server)
+        assert "one at a time" not in server.log()
+        full = max(sizes_in(server.log(), "600 tokens in .* has a buffer of SIZE"))
+    with with_pool(private, full * 0.95, *options, workers=2) as server:
+        assert same_bits([gradient(server)], [expected])
+        assert "3 passes go through the stages one at a time" in server.log()

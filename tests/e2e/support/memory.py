@@ -6,9 +6,13 @@ UNITS = {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
 OPTIONS = ("--token-budget", 16, "--threads", 1, "--snapshot-interval", "1h", "--log-level", "debug")
 
 
+def sizes_in(log, pattern):
+    found = re.findall(pattern.replace("SIZE", r"([\d.]+) (\w+)"), log)
+    return [int(float(number) * UNITS[unit]) for number, unit in found]
+
+
 def size_in(log, pattern):
-    number, unit = re.findall(pattern.replace("SIZE", r"([\d.]+) (\w+)"), log)[-1]
-    return int(float(number) * UNITS[unit])
+    return sizes_in(log, pattern)[-1]
 
 
 def last_recomputation(server):
