@@ -104,6 +104,7 @@ libtinkerd_a_SOURCES = \
 	launcher/selftest/checks/formula.h launcher/selftest/checks/harness.c launcher/selftest/checks/harness.h \
 	launcher/selftest/checks/indexer.c \
 	launcher/selftest/checks/latent.c \
+	launcher/selftest/checks/piecewise.c launcher/selftest/checks/piecewise.h \
 	launcher/selftest/checks/linear.c launcher/selftest/checks/logits.c launcher/selftest/checks/network.c \
 	launcher/selftest/checks/network.h launcher/selftest/checks/pages.c launcher/selftest/checks/recurrence.c \
 	launcher/selftest/checks/routing.c launcher/selftest/checks/routing.h launcher/selftest/checks/rows.c \

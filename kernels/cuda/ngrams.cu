@@ -1,4 +1,4 @@
-/* Adds n-gram embeddings to the residual streams (kernels/ops/ngrams.h). In every kernel a block takes one stream of
+/* Adds n-gram embeddings to the residual streams (kernels/ops/ngrams.h). In every step a block takes one stream of
  * one row. A step that reads what another finds for other rows is a kernel of its own. The workspace has the backward
  * pass's terms. */
 #include "kernels/cuda/rows.cuh"
@@ -44,6 +44,16 @@ INLINE void find_gate(const struct ngram_layer &op, const item &at)
         op.gates[blockIdx.x] = ngram_gate_of(&op, sums);
 }
 
+/* Loads half a vector of an input's value, which is zeros before the start of a sequence. */
+INLINE void load_value(const struct ngram_layer &op, const struct ngram_input &input, int i, int remaining,
+                       float *value)
+{
+    if (input.saved)
+        load_half_vector(value, input.saved + i, remaining);
+    else
+        load_half_vector(value, bf16_row(op.value, MAX(input.row, 0)) + i, input.row < 0 ? 0 : remaining);
+}
+
 /* Half a vector of the convolution. `products` are its taps' terms without their scales. */
 struct convolved {
     float sums[HALF_VEC], products[NGRAM_TAPS][HALF_VEC];
@@ -56,7 +66,7 @@ template <class Body> INLINE void convolve(const struct ngram_layer &op, const i
     struct ngram_input inputs[NGRAM_TAPS];
     UNROLLED
     for (int tap = 0; tap < NGRAM_TAPS; tap++)
-        inputs[tap] = ngram_input_of(&op, at.range, at.row, at.stream, tap);
+        inputs[tap] = ngram_input_of(&op, at.range, at.row, at.stream, ngram_tap_distance(&op, tap));
     for_own_columns(at.size, [&](int i, int remaining) {
         float taps[HALF_VEC][NGRAM_TAPS], weights[HALF_VEC];
         convolved out = {};
@@ -68,10 +78,7 @@ template <class Body> INLINE void convolve(const struct ngram_layer &op, const i
         UNROLLED
         for (int tap = 0; tap < NGRAM_TAPS; tap++) {
             const struct ngram_input &input = inputs[tap];
-            if (input.saved)
-                load_half_vector(out.value, input.saved + i, remaining);
-            else
-                load_half_vector(out.value, bf16_row(op.value, MAX(input.row, 0)) + i, input.row < 0 ? 0 : remaining);
+            load_value(op, input, i, remaining, out.value);
             UNROLLED
             for (int k = 0; k < HALF_VEC; k++) {
                 out.products[tap][k] = taps[k][tap] * weights[k] * out.value[k];
@@ -97,16 +104,18 @@ INLINE void add_to_stream(const struct ngram_layer &op, const item &at)
 
 INLINE void save_state(const struct ngram_layer &op, const item &at)
 {
-    float *entry = ngram_entry_to_save(&op, at.range, at.row);
-    if (!entry)
-        return;
-    if (threadIdx.x == 0)
-        entry[at.size + at.stream] = op.gates[blockIdx.x].scale;
-    for_own_columns(at.stream == 0 ? at.size : 0, [&](int i, int remaining) {
-        float value[HALF_VEC];
-        load_half_vector(value, bf16_row(op.value, at.row) + i, remaining);
-        store_half_vector(entry + i, remaining, value);
-    });
+    ROLLED
+    for (int distance = 0, count = ngram_entries_to_save(&op, at.range, at.row); distance < count; distance++) {
+        const struct ngram_input input = ngram_input_of(&op, at.range, at.row, at.stream, distance);
+        float *entry = ngram_final_entry(&op, at.range, at.row, distance);
+        if (threadIdx.x == 0)
+            entry[at.size + at.stream] = input.scale;
+        for_own_columns(at.stream == 0 ? at.size : 0, [&](int i, int remaining) {
+            float value[HALF_VEC];
+            load_value(op, input, i, remaining, value);
+            store_half_vector(entry + i, remaining, value);
+        });
+    }
 }
 
 INLINE void find_terms(const struct ngram_layer &op, const item &at, struct tensor dy)
@@ -176,22 +185,38 @@ static void launch_step(struct device *device, const struct ngram_layer *op, str
            bytes + (size_t)weights * op->x.width * sizeof(float), *op, dx);
 }
 
+/* Returns the number of entries in the states of a paged batch, or else in those of so many cuts. */
+static size_t entry_count(const struct ngram_layer *op, int cuts)
+{
+    return (size_t)(op->recurrence.paged ? op->recurrence.range_count : cuts) * ngram_history(op->dilation);
+}
+
 static void forward(struct device *device, const struct ngram_layer *op)
 {
     size_t x = tensor_bytes(op->x), value = tensor_bytes(op->value), entry = op->value.width * sizeof(float);
-    size_t sequences = op->recurrence.paged ? op->recurrence.range_count : 0, rows = op->x.rows;
-    size_t entries = sequences * ngram_history(op->dilation);
+    size_t rows = op->x.rows;
+    size_t read = MIN(rows * (NGRAM_TAPS - 1), entry_count(op, op->recurrence.cuts.incoming));
+    size_t written = MIN(rows, entry_count(op, op->recurrence.cuts.outgoing));
     launch_step<FIND_GATE>(device, op, {}, x + tensor_bytes(op->keys) + value, 2);
-    launch_step<ADD_TO_STREAM>(device, op, {}, 2 * x + value + MIN(rows * (NGRAM_TAPS - 1), entries) * entry,
-                               NGRAM_TAPS + 1);
-    if (op->recurrence.paged)
-        launch_step<SAVE_STATE>(device, op, {}, MIN(rows, entries) * (entry + entry / 2), 0);
+    launch_step<ADD_TO_STREAM>(device, op, {}, 2 * x + value + read * entry, NGRAM_TAPS + 1);
+    if (ngram_saves_states(op))
+        launch_step<SAVE_STATE>(device, op, {}, written * (entry + entry / 2), 0);
+}
+
+static void carry_gradients(struct device *device, const struct ngram_layer op)
+{
+    size_t floats = (size_t)ngram_gradient_floats(op.streams, op.dilation);
+    for_each(device, floats, 3 * floats * op.recurrence.cuts.incoming * sizeof(float),
+             [=] __device__(size_t element) { ngram_carry_gradient(&op, (const float *)op.workspace, (int)element); });
 }
 
 static void backward(struct device *device, const struct ngram_layer *op, struct tensor dx)
 {
-    launch_step<FIND_TERMS>(device, op, dx, tensor_bytes(dx) + tensor_bytes(op->value), NGRAM_TAPS + 1);
+    size_t states = entry_count(op, op->recurrence.cuts.incoming) * op->value.width * sizeof(float);
+    launch_step<FIND_TERMS>(device, op, dx, tensor_bytes(dx) + tensor_bytes(op->value) + states, NGRAM_TAPS + 1);
     launch_step<ADD_GRADIENT>(device, op, dx, 3 * tensor_bytes(dx) + tensor_bytes(op->keys), 2);
+    if (op->recurrence.cuts.incoming > 0)
+        carry_gradients(device, *op);
 }
 
 static size_t workspace(const struct device *, const struct ngram_layer *op, bool is_backward)

@@ -39,7 +39,7 @@ struct ngram_layer {
     const float *taps;                               /* [width of x][NGRAM_TAPS]; the last is the current row's */
     float epsilon;
     struct ngram_gate *gates; /* [rows][streams]: the forward pass writes them, and the backward pass reads them */
-    size_t state_offset;      /* as in `struct convolution` */
+    struct recurrent_states states; /* see ngram_state_floats and ngram_gradient_floats for their sizes */
     void *workspace;
 };
 
@@ -64,23 +64,59 @@ static inline size_t ngram_state_floats(int streams, int size, int dilation)
     return ((size_t)ngram_history(dilation) * (size_t)(size + streams) + 15) & ~(size_t)15;
 }
 
+/* The backward pass first finds these "terms" for each stream of each row: what the row's output contributes to the
+ * gradient of the scale that each tap has read, and last to that of the row's own gate. */
+#define NGRAM_TERMS (NGRAM_TAPS + 1)
+
+/* The gradient that is carried to a cut is the terms of the positions after it, each summed over all branches:
+ * [history][streams][NGRAM_TERMS]. */
+static inline HOST_DEVICE int ngram_gradient_floats(int streams, int dilation)
+{
+    return ngram_history(dilation) * streams * NGRAM_TERMS;
+}
+
 /* The rest of this file is for the devices. */
 
-static inline HOST_DEVICE float *ngram_state_entry(const struct ngram_layer *op, int range, int position)
+static inline HOST_DEVICE float *ngram_state_entry(const struct ngram_layer *op, float *state, int position)
 {
-    return op->recurrence.ranges[range].states + op->state_offset +
-           (size_t)(position % ngram_history(op->dilation)) * (size_t)(op->value.width + op->streams);
+    return state + (size_t)(position % ngram_history(op->dilation)) * (size_t)(op->value.width + op->streams);
 }
 
-/* Returns the entry of the state in which a row is to be saved, or NULL if later rows of its range would replace it. */
-static inline HOST_DEVICE float *ngram_entry_to_save(const struct ngram_layer *op, int range, int row)
+/* Returns whether any range has a final state. */
+static inline bool ngram_saves_states(const struct ngram_layer *op)
 {
-    int end = op->recurrence.ranges[range].first_row + op->recurrence.ranges[range].rows;
-    return end - row <= ngram_history(op->dilation) ? ngram_state_entry(op, range, op->positions[row]) : NULL;
+    return op->recurrence.paged || op->recurrence.cuts.outgoing > 0;
 }
 
-/* What one tap reads for one stream of a row: the value of a row of the batch, or else a value in the state. Before the
- * start of a sequence there is neither. */
+/* Returns how many entries of its range's final state a row saves, from its own position backward. That is none if
+ * later rows would replace it. A paged state is updated in place, but one at a cut starts empty, so there the first row
+ * of a short range also saves the positions before it. */
+static inline HOST_DEVICE int ngram_entries_to_save(const struct ngram_layer *op, int index, int row)
+{
+    const struct scan_range *range = &op->recurrence.ranges[index];
+    int in_reach = ngram_history(op->dilation) - (range->first_row + range->rows - 1 - row);
+    if (in_reach <= 0 || !scan_final_state(op->states, range))
+        return 0;
+    if (range->outgoing_cut < 0 || row > range->first_row)
+        return 1;
+    return in_reach <= op->positions[row] ? in_reach : op->positions[row] + 1;
+}
+
+/* Returns the entry of its range's final state for the position that is `distance` before a row's. */
+static inline HOST_DEVICE float *ngram_final_entry(const struct ngram_layer *op, int range, int row, int distance)
+{
+    return ngram_state_entry(op, scan_final_state(op->states, &op->recurrence.ranges[range]),
+                             op->positions[row] - distance);
+}
+
+/* Returns how many positions back a tap reads. */
+static inline HOST_DEVICE int ngram_tap_distance(const struct ngram_layer *op, int tap)
+{
+    return (NGRAM_TAPS - 1 - tap) * op->dilation;
+}
+
+/* The convolution's input for one stream, some positions before a row: the value of a row of the batch, or else a value
+ * in a state. Before the start of a sequence there is neither. */
 struct ngram_input {
     int row; /* or negative */
     const float *saved;
@@ -88,14 +124,16 @@ struct ngram_input {
 };
 
 static inline HOST_DEVICE struct ngram_input ngram_input_of(const struct ngram_layer *op, int range, int row,
-                                                            int stream, int tap)
+                                                            int stream, int distance)
 {
-    int distance = (NGRAM_TAPS - 1 - tap) * op->dilation, position = op->positions[row] - distance;
-    struct ngram_input input = {scan_row_before(op->recurrence.ranges, range, row, distance), NULL, 0};
+    int position = op->positions[row] - distance;
+    struct scan_row source = scan_row_before(op->recurrence.ranges, range, row, distance);
+    struct ngram_input input = {source.row, NULL, 0};
     if (input.row >= 0) {
         input.scale = op->gates[(size_t)input.row * (size_t)op->streams + (size_t)stream].scale;
     } else if (position >= 0) {
-        input.saved = ngram_state_entry(op, range, position);
+        input.saved =
+            ngram_state_entry(op, scan_initial_state(op->states, &op->recurrence.ranges[source.range]), position);
         input.scale = input.saved[op->value.width + stream];
     }
     return input;
@@ -117,23 +155,58 @@ static inline HOST_DEVICE struct ngram_gate ngram_gate_of(const struct ngram_lay
     return out;
 }
 
-/* The backward pass first finds these "terms" for each stream of each row: what the row's output contributes to the
- * gradient of the scale that each tap has read, and last to that of the row's own gate. */
-#define NGRAM_TERMS (NGRAM_TAPS + 1)
-
 static inline size_t ngram_terms_size(const struct ngram_layer *op)
 {
     return (size_t)op->x.rows * (size_t)op->streams * NGRAM_TERMS * sizeof(float);
 }
 
-/* Returns the gradient of a gate, given the terms as [rows][streams][NGRAM_TERMS]. */
+/* Below, `terms` are [rows][streams][NGRAM_TERMS]. */
+
+/* Returns the sum of one column of the terms over the rows that are `distance` positions after `row`, on every branch
+ * of its tree, and also beyond cuts. It goes depth first through the ranges below `range`, in which `row` lies. */
+static inline HOST_DEVICE float ngram_sum_after(const struct ngram_layer *op, const float *terms, int column, int range,
+                                                int row, int distance)
+{
+    const struct scan_range *ranges = op->recurrence.ranges;
+    size_t stride = (size_t)op->streams * NGRAM_TERMS;
+    float sum = 0;
+    for (int at = range, offset = row + distance - ranges[range].first_row;; at = ranges[at].next_sibling) {
+        for (; offset >= ranges[at].rows; at = ranges[at].first_child) {
+            const float *later = scan_at_cut(op->states.carried_gradients, ranges[at].outgoing_cut);
+            if (later)
+                sum += later[(size_t)(offset - ranges[at].rows) * stride + (size_t)column];
+            if (ranges[at].first_child < 0)
+                break;
+            offset -= ranges[at].rows;
+        }
+        if (offset < ranges[at].rows)
+            sum += terms[(size_t)(ranges[at].first_row + offset) * stride + (size_t)column];
+        for (; at != range && ranges[at].next_sibling < 0; at = ranges[at].parent)
+            offset += ranges[ranges[at].parent].rows;
+        if (at == range)
+            return sum;
+    }
+}
+
 static inline HOST_DEVICE float ngram_gate_gradient(const struct ngram_layer *op, const float *terms, int range,
                                                     int row, int stream)
 {
     size_t index = (size_t)row * (size_t)op->streams + (size_t)stream;
     float dscale = 0;
     for (int tap = 0; tap < NGRAM_TAPS; tap++)
-        dscale += scan_sum_after(op->recurrence.ranges, range, row, (NGRAM_TAPS - 1 - tap) * op->dilation,
-                                 terms + (size_t)stream * NGRAM_TERMS + tap, (size_t)op->streams * NGRAM_TERMS);
+        dscale += ngram_sum_after(op, terms, stream * NGRAM_TERMS + tap, range, row, ngram_tap_distance(op, tap));
     return terms[index * NGRAM_TERMS + NGRAM_TAPS] + op->gates[index].scale_derivative * dscale;
+}
+
+/* Adds to one element of the gradient of every incoming cut. */
+static inline HOST_DEVICE void ngram_carry_gradient(const struct ngram_layer *op, const float *terms, int element)
+{
+    int columns = op->streams * NGRAM_TERMS;
+    for (int index = 0; index < op->recurrence.tree_starts[1]; index++) {
+        const struct scan_range *range = &op->recurrence.ranges[index];
+        float *gradient = scan_at_cut(op->states.carried_gradients, range->incoming_cut);
+        if (gradient)
+            gradient[element] +=
+                ngram_sum_after(op, terms, element % columns, index, range->first_row, element / columns);
+    }
 }

@@ -16,18 +16,26 @@
  * continues from the last row of its parent range. For example, the sequences "a b c d" and "a b x" are the two
  * segments "a b c d" and "x", but three ranges: "a b", and its children "c d" and "x".
  *
- * A range with children is "inner", and one without is a leaf. */
+ * A range with children is "inner", and one without is a leaf.
+ *
+ * A long batch may be computed a "row chunk" at a time. The operations then see only that chunk's rows and ranges, and
+ * a range's parent and children are those within the chunk. A "cut" is a row from which a sequence continues in a later
+ * chunk. Ranges end at cuts, and the state there is carried from chunk to chunk: see `struct recurrent_states`. */
 struct scan_range {
     int first_row, rows;
     int parent, first_child, next_sibling; /* indexes of ranges, or -1 */
     int slot;        /* the index among inner ranges, whose last states are saved; -1 for a leaf */
-    int branch;      /* the index among ranges that have a parent; -1 for a root */
+    int branch;      /* the index among ranges that have a parent or an incoming cut; -1 for the others */
     int first_chunk; /* the index of the range's first scan chunk */
 
     /* In a paged batch, `states` are the sequence's recurrent states. The range starts from them if it `resumes`, and
      * from zeros if not. Either way it stores its last states there. */
     float *states;
     bool resumes;
+
+    /* The cut from which the range continues, if it has one in place of a parent, and the cut at its last row. They are
+     * indexes among the cuts of all row chunks, or -1. */
+    int incoming_cut, outgoing_cut;
 };
 
 /* A scan chunk is up to SCAN_CHUNK rows of one range, and is a GPU's unit of work. Chunks are counted from the start of
@@ -36,48 +44,75 @@ struct scan_chunk {
     int first_row, rows, range;
 };
 
+/* How many of some ranges have an incoming cut, and how many an outgoing one. */
+struct cut_counts {
+    int incoming, outgoing;
+};
+
 /* The part of a batch's description that recurrent layers use. Ranges and chunks are in row order. A padding segment is
- * a tree of one range and one chunk, both without rows. */
+ * a tree of one range and one chunk, both without rows. Only the first tree can have begun in an earlier row chunk. It
+ * may then have several ranges without a parent, of which some may have the same incoming cut. */
 struct recurrence {
     const struct scan_range *ranges;
     const struct scan_chunk *chunks;
     const int *tree_starts; /* [tree_count + 1]: the index of each tree's first range, and then range_count */
     int range_count, chunk_count, tree_count, slot_count; /* slot_count is the number of inner ranges */
+    int branch_count;
+    int cut_count; /* in all row chunks together */
+    struct cut_counts cuts;
     bool paged;
 
-    /* The inner ranges' total rows and chunks, and how many of them have a parent. These serve only for statistics of
-     * the bytes that kernels move. */
+    /* The inner ranges' total rows and chunks, and how many of them are branches or have cuts. These serve only for
+     * statistics of the bytes that kernels move. */
     int inner_rows, inner_chunks, inner_branches;
+    struct cut_counts inner_cuts;
 };
 
-/* Returns the batch row that is `distance` positions before `row`, which lies in `range`. If that position is before
- * the root of the tree, the result is negative: -1 for the position just before the root, and so on. */
-static inline HOST_DEVICE int scan_row_before(const struct scan_range *ranges, int range, int row, int distance)
+/* Where an operation keeps the states that outlast a call. */
+struct recurrent_states {
+    size_t offset; /* in a paged batch, where its state starts in a range's `states`, in floats; a multiple of 16 */
+
+    /* Both are fp32, with a row for each cut. The forward pass sets the state of each outgoing cut. The backward pass
+     * goes from the last row chunk to the first, and reads the states again. It reads the gradients of outgoing cuts,
+     * and adds to those of incoming ones, which start as zeros. Each device chooses the form of a gradient. */
+    struct tensor carried, carried_gradients;
+};
+
+/* Returns a cut's row of `carried` or `carried_gradients`, or NULL if the cut is -1. */
+static inline HOST_DEVICE float *scan_at_cut(struct tensor carried, int cut)
+{
+    return cut >= 0 ? tensor_floats(carried, (size_t)cut) : NULL;
+}
+
+/* Returns the state that an earlier call has left for a range to start from, or NULL. */
+static inline HOST_DEVICE float *scan_initial_state(struct recurrent_states states, const struct scan_range *range)
+{
+    return range->resumes ? range->states + states.offset : scan_at_cut(states.carried, range->incoming_cut);
+}
+
+/* Returns where a range leaves its last state for a later call, or NULL. */
+static inline HOST_DEVICE float *scan_final_state(struct recurrent_states states, const struct scan_range *range)
+{
+    return range->states ? range->states + states.offset : scan_at_cut(states.carried, range->outgoing_cut);
+}
+
+/* A row of the batch and its range. If `row` is negative, it is a position in the range's initial state instead: -1 for
+ * the position just before the range, and so on. */
+struct scan_row {
+    int range, row;
+};
+
+/* Returns the row that is `distance` positions before `row`, which lies in `range`. */
+static inline HOST_DEVICE struct scan_row scan_row_before(const struct scan_range *ranges, int range, int row,
+                                                          int distance)
 {
     int offset = row - distance - ranges[range].first_row;
     while (offset < 0 && ranges[range].parent >= 0) {
         range = ranges[range].parent;
         offset += ranges[range].rows;
     }
-    return offset < 0 ? offset : ranges[range].first_row + offset;
-}
-
-/* Returns the sum of values[later * stride] over the rows `later` that are `distance` positions after `row`, on every
- * branch of its tree. It goes depth first through the ranges below `range`, in which `row` lies. */
-static inline HOST_DEVICE float scan_sum_after(const struct scan_range *ranges, int range, int row, int distance,
-                                               const float *values, size_t stride)
-{
-    float sum = 0;
-    for (int at = range, offset = row + distance - ranges[range].first_row;; at = ranges[at].next_sibling) {
-        for (; offset >= ranges[at].rows && ranges[at].first_child >= 0; at = ranges[at].first_child)
-            offset -= ranges[at].rows;
-        if (offset < ranges[at].rows)
-            sum += values[(size_t)(ranges[at].first_row + offset) * stride];
-        for (; at != range && ranges[at].next_sibling < 0; at = ranges[at].parent)
-            offset += ranges[ranges[at].parent].rows;
-        if (at == range)
-            return sum;
-    }
+    struct scan_row found = {range, offset < 0 ? offset : ranges[range].first_row + offset};
+    return found;
 }
 
 /* Returns the index of the range that holds a row, among the first `count` ranges, or -1 if none does. */
@@ -132,7 +167,7 @@ struct convolution {
     bool normalizes;         /* each head of q and k is then scaled to an rms of 1 */
     float epsilon;           /* added to a head's mean square */
     struct tensor x, y;      /* activations: q, k and v side by side */
-    size_t state_offset;     /* where this op's state starts in a range's `states`, in floats; a multiple of 16 */
+    struct recurrent_states states; /* a state and its gradient have convolution_state_floats each */
     void *workspace;
 };
 
@@ -184,11 +219,11 @@ struct scan {
     struct recurrence recurrence;
     struct scan_shape shape;
     enum scan_rule rule;
-    const float *rates, *biases; /* [value heads] */
-    struct tensor q, k, v;       /* activations */
-    struct tensor a;             /* fp32 [rows][value heads] */
-    struct tensor out;           /* shaped like v */
-    size_t state_offset;         /* as in `struct convolution` */
+    const float *rates, *biases;    /* [value heads] */
+    struct tensor q, k, v;          /* activations */
+    struct tensor a;                /* fp32 [rows][value heads] */
+    struct tensor out;              /* shaped like v */
+    struct recurrent_states states; /* a state and its gradient have scan_state_floats each */
     void *workspace;
 
     /* Only for the delta rule. */

@@ -64,6 +64,17 @@ struct cache_spec block_cache_start(const struct block *block)
     return shard_cache_before(block->config, &block->pass->model->shard, block->layer, block->index);
 }
 
+struct recurrent_states block_allocate_states(const struct block *block, size_t floats, size_t gradient_floats)
+{
+    struct pass *pass = block->pass;
+    int cuts = pass->chunk.recurrence.cut_count;
+    struct recurrent_states states = {block_cache_start(block).state_floats,
+                                      bump_alloc_tensor(&pass->carried, DTYPE_F32, cuts, (int)floats)};
+    if (block->trains)
+        states.carried_gradients = bump_alloc_tensor(&pass->carried_gradients, DTYPE_F32, cuts, (int)gradient_floats);
+    return states;
+}
+
 int block_fused_width(const struct block *block, int first)
 {
     int width = 0;

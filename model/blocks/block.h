@@ -50,6 +50,10 @@ static inline struct split block_split(const struct block *block)
 /* Returns where the block's planes and recurrent state begin, among those of the whole model. */
 struct cache_spec block_cache_start(const struct block *block);
 
+/* Returns where a recurrent block keeps its state, and allocates what it carries between row chunks: a state of
+ * `floats` and a gradient of `gradient_floats` for each cut. The offset is that of the block's first state. */
+struct recurrent_states block_allocate_states(const struct block *block, size_t floats, size_t gradient_floats);
+
 /* Allocates a tensor of activations with a row for each of the block's rows. */
 static inline struct tensor block_alloc_activations(const struct block *block, struct bump_allocator *allocator,
                                                     int width)

@@ -91,12 +91,5 @@ static void allocate(struct block *block, struct bump_allocator *kept, struct bu
     recurrent_allocate(block, form, kept, scratch);
 }
 
-const struct block_kind delta_block = {"delta",
-                                       4,
-                                       settings_table,
-                                       describe,
-                                       check_device,
-                                       allocate,
-                                       recurrent_forward,
-                                       recurrent_backward,
-                                       .cannot_chunk = true};
+const struct block_kind delta_block = {"delta",      4,        settings_table,    describe,
+                                       check_device, allocate, recurrent_forward, recurrent_backward};

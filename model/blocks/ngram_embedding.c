@@ -70,8 +70,10 @@ static void describe(const struct model_config *config, const void *settings, st
     out->cache.state_floats = ngram_state_floats(config->streams, config->hidden_size, s->size);
 }
 
-/* Both are kept for the backward pass. */
 struct ngram_tensors {
+    struct recurrent_states states;
+
+    /* Kept for the backward pass. */
     struct tensor projected; /* the keys and the value */
     struct ngram_gate *gates;
 };
@@ -96,7 +98,7 @@ static struct ngram_layer layer_of(const struct block *join, struct tensor y)
         .taps = join->weights[TAPS].vector,
         .epsilon = join->config->norm_epsilon,
         .gates = t->gates,
-        .state_offset = block_cache_start(join).state_floats,
+        .states = t->states,
         .workspace = join->pass->workspace,
     };
 }
@@ -105,6 +107,8 @@ static void allocate(struct block *join, struct bump_allocator *kept, struct bum
 {
     (void)scratch;
     struct ngram_tensors *t = tensors_of(join);
+    int gradient_floats = ngram_gradient_floats(join->config->streams, join->spec->ngrams.size);
+    t->states = block_allocate_states(join, join->spec->cache.state_floats, (size_t)gradient_floats);
     t->projected = block_alloc_activations(join, kept, block_fused_width(join, KEYS));
     t->gates = bump_alloc(kept, (size_t)join->rows * (size_t)join->config->streams, sizeof *t->gates);
     struct ngram_layer op = layer_of(join, (struct tensor){0});
@@ -148,5 +152,4 @@ const struct block_kind ngram_embedding_block = {
     .describe = describe,
     .allocate = allocate,
     .join = &(const struct join_ops){read_streams, write_streams, write_backward, read_backward},
-    .cannot_chunk = true,
 };

@@ -27,6 +27,7 @@ struct tensor_spec recurrent_taps_spec(const struct tensor_spec *projection, int
 
 struct recurrent_tensors {
     struct recurrent_form form;
+    struct recurrent_states convolution_states, scan_states;
 
     /* Kept for the backward pass, which replaces `qkvz` with its gradient. */
     struct tensor qkvz, ab;    /* the outputs of the two fused input projections */
@@ -56,7 +57,7 @@ static struct convolution convolution_of(const struct block *block)
         .epsilon = L2_NORM_EPSILON / (float)t->form.shape.heads.size,
         .x = tensor_columns(t->qkvz, 0, t->qkv.width),
         .y = t->qkv,
-        .state_offset = block_cache_start(block).state_floats,
+        .states = t->convolution_states,
         .workspace = block->pass->workspace,
     };
     for (int part = 0; part < 3; part++) {
@@ -82,7 +83,7 @@ static struct scan scan_of(const struct block *block, const struct convolution *
         .b = block_columns(block, t->ab, B),
         .out = t->out,
         .deltas = t->deltas,
-        .state_offset = convolution->state_offset + convolution_state_floats(convolution->shape),
+        .states = t->scan_states,
         .workspace = convolution->workspace,
         .skips = vector_of(block, SKIPS),
         .min_step = t->form.min_step,
@@ -111,6 +112,10 @@ void recurrent_allocate(struct block *block, struct recurrent_form form, struct 
     int channels = scan_channels(form.shape);
     int values = block_width(block, V), gates = block_fused_width(block, A);
     *t = (struct recurrent_tensors){form};
+    size_t convolution_floats = convolution_state_floats(form.shape), scan_floats = scan_state_floats(form.shape);
+    t->convolution_states = block_allocate_states(block, convolution_floats, convolution_floats);
+    t->scan_states = block_allocate_states(block, scan_floats, scan_floats);
+    t->scan_states.offset += convolution_floats;
     t->qkvz = block_alloc_activations(block, kept, channels + values);
     t->ab = bump_alloc_tensor(kept, DTYPE_F32, block->rows, gates);
     t->qkv = block_alloc_activations(block, kept, channels);

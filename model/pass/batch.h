@@ -51,6 +51,21 @@ struct batch {
     bool padded_for_graph;
 };
 
+/* Returns the index of the first segment that has the row, or that starts at or after it. */
+static inline int batch_segment_from(const struct batch *batch, int row)
+{
+    int first = 0;
+    for (int end = batch->segment_count; first < end;) {
+        int middle = first + (end - first) / 2;
+        const struct segment *segment = &batch->segments[middle];
+        if (segment->first_row + MAX(segment->rows, 1) <= row)
+            first = middle + 1;
+        else
+            end = middle;
+    }
+    return first;
+}
+
 /* Returns the `chunk_rows` that cuts `rows` into the fewest equal chunks within a token budget. */
 static inline int batch_chunk_rows(const struct model_config *config, int rows, int token_budget)
 {

@@ -195,6 +195,7 @@ void description_write_batch(struct pass *pass, struct list_writer *lists)
         pass->rope_frequencies[block] =
             add_copy(lists, model->rope_frequencies[block], count, count, sizeof(float)).device;
     }
+    pass->scan_cuts = scan_ranges_find_cuts(pass->batch, lists);
     if (shard_is_last_stage(&model->shard))
         add_outputs(pass, lists);
 }
@@ -223,6 +224,7 @@ void description_write_chunk(struct pass *pass, int index, struct list_writer *l
     chunk->ngram_embeddings = ngram_embeddings_describe(pass, lists);
     chunk->spans = add_spans(pass, NULL, rows, lists); /* a chunked batch has one adapter, so its chunks are alike */
     if (shard_cache(&model->config, &model->shard).state_floats > 0)
-        chunk->recurrence = scan_ranges_describe(batch, &chunk->description, lists);
+        chunk->recurrence =
+            scan_ranges_describe(batch, pass->scan_cuts, chunk->first_row, chunk->description.rows - rows, lists);
     add_pages(pass, add_segments(pass, lists), lists);
 }

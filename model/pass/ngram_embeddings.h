@@ -4,6 +4,6 @@
 
 #include "model/pass/pass.h"
 
-/* Adds the list, and returns it as activations on the device: the description's rows for each of the stage's tables. If
- * `lists` has no memory, it only measures. */
+/* Adds the list, and returns it as activations on the device: the current row chunk's rows for each of the stage's
+ * tables. If `lists` has no memory, it only measures. */
 struct tensor ngram_embeddings_describe(const struct pass *pass, struct list_writer *lists);

@@ -5,6 +5,7 @@
 #include "model/memory/bump_allocator.h"
 #include "model/model.h"
 #include "model/pass/batch.h"
+#include "model/pass/scan_ranges.h"
 
 struct block;
 struct layer;
@@ -73,6 +74,7 @@ struct pass {
     struct row_chunk chunk;                    /* the current one */
     struct row_chunk *chunks;                  /* on the host */
     const float *rope_frequencies[MAX_BLOCKS]; /* of each block that has RoPE */
+    struct scan_cuts scan_cuts;                /* where recurrent states go from one row chunk to another */
 
     /* The residual stream of all rows, and its gradient, where they enter and leave the stage. They are fp32. The
      * gradient has no data unless the batch has `backward_through_layers`. */

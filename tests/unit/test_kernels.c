@@ -111,13 +111,39 @@ TEST(segments_are_cut_where_children_branch_off_and_into_chunks_from_there)
     end(&h);
 }
 
+/* The second chunk holds the end of the root, and two branches that leave it in the first chunk, at the same row. */
+TEST(ranges_of_a_row_chunk_continue_from_the_cuts_of_earlier_ones)
+{
+    static const struct segment segments[] = {{0, 12, 0, -1}, {12, 2, 4, 0}, {14, 9, 4, 0}, {23, 2, 0, -1}};
+    static const struct {
+        int first_row, rows, incoming_cut, outgoing_cut;
+    } expected[3][3] = {
+        {{0, 4, -1, 0}, {4, 6, -1, 1}}, {{0, 2, 1, -1}, {2, 2, 0, -1}, {4, 6, 0, 2}}, {{0, 3, 2, -1}, {3, 2, -1, -1}}};
+    struct harness h = begin("portable", 1, dense_rows);
+    for (int chunk = 0; chunk < 3; chunk++) {
+        struct recurrence recurrence =
+            harness_chunk_scan_ranges(&h, (struct forest){segments, COUNT_OF(segments), .chunk_rows = 10}, 10 * chunk);
+        assert_int_equal(recurrence.cut_count, 3);
+        assert_int_equal(recurrence.tree_count, chunk == 2 ? 2 : 1);
+        assert_int_equal(recurrence.range_count, chunk == 1 ? 3 : 2);
+        for (int i = 0; i < recurrence.range_count; i++) {
+            assert_int_equal(recurrence.ranges[i].first_row, expected[chunk][i].first_row);
+            assert_int_equal(recurrence.ranges[i].rows, expected[chunk][i].rows);
+            assert_int_equal(recurrence.ranges[i].incoming_cut, expected[chunk][i].incoming_cut);
+            assert_int_equal(recurrence.ranges[i].outgoing_cut, expected[chunk][i].outgoing_cut);
+        }
+    }
+    end(&h);
+}
+
 /* Each check is a test with the check's name. The aligned checks are left to the self-test: their shapes are for
  * counting a GPU's work, and are slow under the sanitizers. */
 int kernels_suite(void)
 {
     static const struct check *const tables[] = {KERNEL_CHECKS};
-    struct CMUnitTest tests[MAX_CHECKS] = {CASE(segments_are_cut_where_children_branch_off_and_into_chunks_from_there)};
-    size_t count = 1;
+    struct CMUnitTest tests[MAX_CHECKS] = {CASE(segments_are_cut_where_children_branch_off_and_into_chunks_from_there),
+                                           CASE(ranges_of_a_row_chunk_continue_from_the_cuts_of_earlier_ones)};
+    size_t count = 2;
     for (size_t i = 0; i < COUNT_OF(tables); i++) {
         for (const struct check *check = tables[i]; check->name; check++) {
             if (strstr(check->name, "-aligned"))

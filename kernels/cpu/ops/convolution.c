@@ -45,15 +45,15 @@ static float *state_row(const struct head *head, float *state, size_t row)
 INLINE void find_inputs(const struct head *head, int index, int row, const float *inputs[CONVOLUTION_TAPS])
 {
     const struct convolution *op = head->op;
-    const struct scan_range *range = &op->recurrence.ranges[index];
     for (int tap = 0; tap < CONVOLUTION_TAPS; tap++) {
-        int source = scan_row_before(op->recurrence.ranges, index, row, HISTORY - tap), state_index = HISTORY + source;
-        if (source >= 0)
-            inputs[tap] = tensor_floats(op->x, (size_t)source) + head->first;
-        else if (range->resumes)
-            inputs[tap] = state_row(head, range->states + op->state_offset, (size_t)state_index);
-        else
-            inputs[tap] = head->zeros;
+        struct scan_row source = scan_row_before(op->recurrence.ranges, index, row, HISTORY - tap);
+        if (source.row >= 0) {
+            inputs[tap] = tensor_floats(op->x, (size_t)source.row) + head->first;
+        } else {
+            float *state = scan_initial_state(op->states, &op->recurrence.ranges[source.range]);
+            int state_index = HISTORY + source.row;
+            inputs[tap] = state ? state_row(head, state, (size_t)state_index) : head->zeros;
+        }
     }
 }
 
@@ -71,6 +71,7 @@ static void forward_range(struct head head, int index)
 {
     const struct convolution *op = head.op;
     const struct scan_range *range = &op->recurrence.ranges[index];
+    float *final = scan_final_state(op->states, range);
     for (int row = range->first_row, last = row + range->rows - 1; row <= last; row++) {
         const float *inputs[CONVOLUTION_TAPS];
         float *y = tensor_floats(op->y, (size_t)row) + head.first;
@@ -81,8 +82,8 @@ static void forward_range(struct head head, int index)
         }
         if (head.normalized)
             row_scale(y, head.size, head_inverse_rms(y, head.size, op->epsilon), y);
-        for (size_t i = 0; row == last && range->states && i < HISTORY; i++)
-            memcpy(state_row(&head, range->states + op->state_offset, i), inputs[i + 1], head.size * sizeof(float));
+        for (size_t i = 0; row == last && final && i < HISTORY; i++)
+            memcpy(state_row(&head, final, i), inputs[i + 1], head.size * sizeof(float));
     }
 }
 
@@ -111,7 +112,8 @@ static float *slot_at(const struct convolution *op, int slot)
 
 /* Replaces a range's rows of x with their gradients, from last to first, so that each row is overwritten only after all
  * rows that read it. `window` holds what the rows done so far contribute to the gradients of the HISTORY rows before
- * them. An inner range starts its window from its slot, to which its children have added their final windows. */
+ * them. It starts as the sum of the final windows of the ranges that continue this one: the children have added theirs
+ * to the range's slot, and later row chunks to the gradient of its cut. */
 static void backward_range(struct head head, int index, struct tensor dy)
 {
     const struct convolution *op = head.op;
@@ -120,6 +122,9 @@ static void backward_range(struct head head, int index, struct tensor dy)
     memset(window, 0, sizeof window);
     for (size_t i = 0; range->slot >= 0 && i < HISTORY; i++)
         memcpy(window[i], state_row(&head, slot_at(op, range->slot), i), head.size * sizeof(float));
+    float *later_windows = scan_at_cut(op->states.carried_gradients, range->outgoing_cut);
+    for (size_t i = 0; later_windows && i < HISTORY; i++)
+        row_add(window[i], state_row(&head, later_windows, i), head.size, window[i]);
     for (int row = range->first_row + range->rows - 1; row >= range->first_row; row--) {
         float *dsums = tensor_floats(dy, (size_t)row) + head.first,
               *dx = tensor_floats(op->x, (size_t)row) + head.first;
@@ -135,10 +140,10 @@ static void backward_range(struct head head, int index, struct tensor dy)
             vec_store_partial(dx + i, left, vec_fma(vec_load(head.weights + HISTORY * head.padded + i), dsum, later));
         }
     }
-    for (size_t i = 0; range->parent >= 0 && i < HISTORY; i++) {
-        float *total = state_row(&head, slot_at(op, op->recurrence.ranges[range->parent].slot), i);
-        row_add(total, window[i], head.size, total);
-    }
+    float *total = range->parent >= 0 ? slot_at(op, op->recurrence.ranges[range->parent].slot)
+                                      : scan_at_cut(op->states.carried_gradients, range->incoming_cut);
+    for (size_t i = 0; total && i < HISTORY; i++)
+        row_add(state_row(&head, total, i), window[i], head.size, state_row(&head, total, i));
 }
 
 static void heads_task(const void *argument, size_t begin, size_t end, int thread)

@@ -106,12 +106,18 @@ struct window {
     float scales[NGRAM_TAPS];
 };
 
+static const float *input_value(const struct item *item, struct ngram_input input)
+{
+    return input.row >= 0 ? tensor_floats(item->op->value, (size_t)input.row) : input.saved;
+}
+
 static struct window window_of(const struct item *item)
 {
     struct window window;
     for (int tap = 0; tap < NGRAM_TAPS; tap++) {
-        struct ngram_input input = ngram_input_of(item->op, item->range, item->row, item->stream, tap);
-        window.values[tap] = input.row >= 0 ? tensor_floats(item->op->value, (size_t)input.row) : input.saved;
+        struct ngram_input input =
+            ngram_input_of(item->op, item->range, item->row, item->stream, ngram_tap_distance(item->op, tap));
+        window.values[tap] = input_value(item, input);
         window.scales[tap] = input.scale;
     }
     return window;
@@ -147,12 +153,13 @@ static void add_to_stream(const struct item *item)
 static void save_state(const struct item *item)
 {
     const struct ngram_layer *op = item->op;
-    float *entry = ngram_entry_to_save(op, item->range, item->row);
-    if (!entry)
-        return;
-    if (item->stream == 0)
-        memcpy(entry, value_of(item), item->size * sizeof *entry);
-    entry[item->size + (size_t)item->stream] = op->gates[item->index].scale;
+    for (int distance = 0, count = ngram_entries_to_save(op, item->range, item->row); distance < count; distance++) {
+        struct ngram_input input = ngram_input_of(op, item->range, item->row, item->stream, distance);
+        float *entry = ngram_final_entry(op, item->range, item->row, distance);
+        if (item->stream == 0)
+            memcpy(entry, input_value(item, input), item->size * sizeof *entry);
+        entry[item->size + (size_t)item->stream] = input.scale;
+    }
 }
 
 static void forward(struct device *device, const struct ngram_layer *op)
@@ -160,7 +167,7 @@ static void forward(struct device *device, const struct ngram_layer *op)
     prepare_weights(op);
     run_step(device, op, (struct tensor){0}, find_gate);
     run_step(device, op, (struct tensor){0}, add_to_stream);
-    if (op->recurrence.paged)
+    if (ngram_saves_states(op))
         run_step(device, op, (struct tensor){0}, save_state);
 }
 
@@ -203,6 +210,8 @@ static void backward(struct device *device, const struct ngram_layer *op, struct
     prepare_weights(op);
     run_step(device, op, dx, find_terms);
     run_step(device, op, dx, add_gradient);
+    for (int i = 0; op->recurrence.cuts.incoming > 0 && i < ngram_gradient_floats(op->streams, op->dilation); i++)
+        ngram_carry_gradient(op, terms_of(op), i);
 }
 
 void ngrams_install(struct device *device)

@@ -41,7 +41,8 @@ struct scan_args {
     struct scratch scratch;
     token_step *step;
     bool reverse_time;
-    size_t length, total_width; /* the state is [length][total_width], and is cut into strips by columns */
+    bool transposed;            /* the sweep is over the transpose of the state, or of its gradient */
+    size_t length, total_width; /* that matrix is [length][total_width], and is cut into strips by columns */
 };
 
 /* Returns a token for one head and strip, which is not yet at a row. */
@@ -87,64 +88,120 @@ static void run_range(const struct scan_args *args, const struct scan_range *ran
     }
 }
 
-/* Returns where the state before a range's first row, or its gradient, is kept; NULL if it is not kept. */
-static float *state_before(const struct scan_args *args, const struct scan_range *range)
+/* Returns where a range's last state, or that state's gradient, is kept within a call; NULL for a leaf or for -1. */
+static float *slot_of(const struct scan_args *args, int range)
+{
+    int slot = range >= 0 ? args->op->recurrence.ranges[range].slot : -1;
+    return slot >= 0 ? args->scratch.slots + (size_t)slot * scan_state_floats(args->op->shape) : NULL;
+}
+
+/* A state that outlasts a call is never transposed, and nor is its gradient. Each is the heads' strips end to end, and
+ * this returns the size of one head's. */
+static size_t head_floats(const struct scan *op)
+{
+    return (size_t)op->shape.heads.size * ROUND_UP((size_t)op->shape.value_size, LANES);
+}
+
+/* One strip of one head. */
+struct strip_place {
+    size_t head, first_column;
+    size_t offset; /* where it starts in a slot */
+};
+
+/* Adds its part of a state or gradient that outlasts the call to a strip. */
+static void add_to_strip(const struct scan_args *args, struct strip_place at, const float *state,
+                         const struct strip *strip)
+{
+    if (!args->transposed) {
+        row_add((float *)strip->values, state + at.offset, strip->size * LANES, (float *)strip->values);
+        return;
+    }
+    size_t keys = args->total_width;
+    const float *first = state + at.head * head_floats(args->op) + at.first_column * LANES;
+    for (size_t value = 0; value < strip->size; value++)
+        for (size_t key = 0; key < MIN(LANES, keys - at.first_column); key++)
+            strip->values[value][key] += first[(value / LANES * keys + key) * LANES + value % LANES];
+}
+
+/* Sets a strip to its part of `from`, or to zeros if that is NULL. */
+static void set_strip(struct strip_place at, const float *from, const struct strip *strip)
+{
+    if (from)
+        memcpy(strip->values, from + at.offset, strip->size * sizeof *strip->values);
+    else
+        memset(strip->values, 0, strip->size * sizeof *strip->values);
+}
+
+/* Forward in time, a range starts from its parent's slot or from its initial state, and sets its own slot and its final
+ * state. */
+static void carry_forward(const struct scan_args *args, int index, struct strip_place at, const struct strip *strip)
 {
     const struct scan *op = args->op;
-    if (range->parent >= 0)
-        return args->scratch.slots + (size_t)op->recurrence.ranges[range->parent].slot * scan_state_floats(op->shape);
-    return range->resumes ? range->states + op->state_offset : NULL;
+    const struct scan_range *range = &op->recurrence.ranges[index];
+    const float *initial = scan_initial_state(op->states, range);
+    set_strip(at, initial && !args->transposed ? initial : slot_of(args, range->parent), strip);
+    if (initial && args->transposed)
+        add_to_strip(args, at, initial, strip);
+    run_range(args, range, at.head, at.first_column, strip);
+    float *ends[] = {slot_of(args, index), args->transposed ? NULL : scan_final_state(op->states, range)};
+    for (size_t i = 0; i < COUNT_OF(ends); i++)
+        if (ends[i])
+            memcpy(ends[i] + at.offset, strip->values, strip->size * sizeof *strip->values);
 }
 
-/* Returns where the state after a range's last row, or its gradient, is kept; NULL if it is not kept. */
-static float *state_after(const struct scan_args *args, const struct scan_range *range)
+/* Backward in time, a range starts from its own slot plus the gradient of its outgoing cut. It adds to its parent's
+ * slot, as its siblings do, or to the gradient of its incoming cut, which only one of the two sweeps may do. */
+static void carry_backward(const struct scan_args *args, int index, struct strip_place at, const struct strip *strip)
 {
-    if (range->slot >= 0)
-        return args->scratch.slots + (size_t)range->slot * scan_state_floats(args->op->shape);
-    return range->states ? range->states + args->op->state_offset : NULL;
+    const struct scan *op = args->op;
+    const struct scan_range *range = &op->recurrence.ranges[index];
+    const float *later = scan_at_cut(op->states.carried_gradients, range->outgoing_cut);
+    set_strip(at, slot_of(args, index), strip);
+    if (later)
+        add_to_strip(args, at, later, strip);
+    run_range(args, range, at.head, at.first_column, strip);
+    float *total = range->parent >= 0 || args->transposed
+                       ? slot_of(args, range->parent)
+                       : scan_at_cut(op->states.carried_gradients, range->incoming_cut);
+    if (total)
+        row_add(total + at.offset, (float *)strip->values, strip->size * LANES, total + at.offset);
 }
 
-/* Carries each strip through the ranges of its tree. Forward in time, a range starts from its parent's slot and sets
- * its own. Backward in time, it starts from its own slot and adds to its parent's, as its siblings do. */
+/* Carries each strip through the ranges of its tree. */
 static void strip_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
     const struct scan_args *args = argument;
     const struct recurrence *recurrence = &args->op->recurrence;
-    size_t strips = CEIL_DIV(args->total_width, LANES), per_tree = strips * (size_t)args->op->shape.heads.queries,
-           floats = args->length * LANES;
+    size_t strips = CEIL_DIV(args->total_width, LANES), per_tree = strips * (size_t)args->op->shape.heads.queries;
     _Alignas(64) float values[args->length][LANES];
+    const struct strip strip = {values, args->length};
     for (size_t task = begin; task < end; task++) {
         int first = recurrence->tree_starts[task / per_tree],
             count = recurrence->tree_starts[task / per_tree + 1] - first;
-        size_t offset = task % per_tree * floats;
+        struct strip_place at = {task % per_tree / strips, task % strips * LANES,
+                                 task % per_tree * args->length * LANES};
         for (int i = 0; i < count; i++) {
-            const struct scan_range *range = &recurrence->ranges[first + (args->reverse_time ? count - 1 - i : i)];
-            const float *from = args->reverse_time ? state_after(args, range) : state_before(args, range);
-            float *to = args->reverse_time ? state_before(args, range) : state_after(args, range);
-            if (from)
-                memcpy(values, from + offset, sizeof values);
+            if (args->reverse_time)
+                carry_backward(args, first + count - 1 - i, at, &strip);
             else
-                memset(values, 0, sizeof values);
-            run_range(args, range, task % per_tree / strips, task % strips * LANES,
-                      &(struct strip){values, args->length});
-            if (to && args->reverse_time)
-                row_add(to + offset, (float *)values, floats, to + offset);
-            else if (to)
-                memcpy(to + offset, values, sizeof values);
+                carry_forward(args, first + i, at, &strip);
         }
     }
 }
 
-static void run_strips(struct device *device, const struct scan_args *args)
+/* Makes one sweep over the rows. This sets the matrix's sizes in `args`. */
+static void run_strips(struct device *device, struct scan_args args)
 {
-    const struct scan *op = args->op;
-    size_t strips = CEIL_DIV(args->total_width, LANES);
-    if (args->reverse_time)
-        memset(args->scratch.slots, 0, slot_floats(op) * sizeof(float));
+    const struct scan *op = args.op;
+    args.length = (size_t)(args.transposed ? op->shape.value_size : op->shape.heads.size);
+    args.total_width = (size_t)(args.transposed ? op->shape.heads.size : op->shape.value_size);
+    size_t strips = CEIL_DIV(args.total_width, LANES);
+    if (args.reverse_time)
+        memset(args.scratch.slots, 0, slot_floats(op) * sizeof(float));
     thread_pool_run(cpu_of(device)->thread_pool,
                     (size_t)op->recurrence.tree_count * (size_t)op->shape.heads.queries * strips, strips, strip_task,
-                    args);
+                    &args);
 }
 
 static void gates_task(const void *argument, size_t begin, size_t end, int thread)
@@ -174,9 +231,17 @@ static struct scratch prepare(struct device *device, const struct scan *op, bool
 
 static void scan_forward(struct device *device, const struct scan *op)
 {
-    size_t key_size = (size_t)op->shape.heads.size, value_size = (size_t)op->shape.value_size;
-    run_strips(device, &(struct scan_args){op, NULL, prepare(device, op, false), rules[op->rule]->forward, false,
-                                           key_size, value_size});
+    run_strips(device, (struct scan_args){op, NULL, prepare(device, op, false), rules[op->rule]->forward});
+}
+
+/* Returns what the rows beyond a cut add to the gradient of log(decay) in the rows before it. A decay scales the state
+ * S at the cut, so that is S . G. */
+static double dlog_decay_at_cut(const struct scan *op, int cut, size_t head)
+{
+    size_t floats = head_floats(op);
+    return cut < 0 ? 0
+                   : row_dot(scan_at_cut(op->states.carried, cut) + head * floats,
+                             scan_at_cut(op->states.carried_gradients, cut) + head * floats, floats);
 }
 
 /* Sets the gradients of a and b. Here a slot holds one running sum for each head, instead of a state. */
@@ -189,8 +254,8 @@ static void gates_backward_task(const void *argument, size_t begin, size_t end, 
         struct token token = token_of(args, head, 0);
         for (int i = op->recurrence.range_count - 1; i >= 0; i--) {
             const struct scan_range *range = &op->recurrence.ranges[i];
-            float *before = state_before(args, range), *after = state_after(args, range);
-            double sum = after ? after[head] : 0;
+            float *before = slot_of(args, range->parent), *after = slot_of(args, i);
+            double sum = (after ? after[head] : 0) + dlog_decay_at_cut(op, range->outgoing_cut, head);
             for (int row = range->rows - 1; row >= 0; row--) {
                 token_move(&token, range, row);
                 sum = rules[op->rule]->gates_backward(&token, sum);
@@ -203,12 +268,11 @@ static void gates_backward_task(const void *argument, size_t begin, size_t end, 
 
 static void scan_backward(struct device *device, const struct scan *op, const struct scan_gradients *d)
 {
-    size_t key_size = (size_t)op->shape.heads.size, value_size = (size_t)op->shape.value_size;
     const struct scan_steps *steps = rules[op->rule];
     struct scratch scratch = prepare(device, op, true);
-    run_strips(device, &(struct scan_args){op, d, scratch, steps->dv, true, key_size, value_size});
-    run_strips(device, &(struct scan_args){op, d, scratch, steps->dk, true, value_size, key_size});
-    run_strips(device, &(struct scan_args){op, d, scratch, steps->dq, false, value_size, key_size});
+    run_strips(device, (struct scan_args){op, d, scratch, steps->dv, .reverse_time = true});
+    run_strips(device, (struct scan_args){op, d, scratch, steps->dk, .reverse_time = true, .transposed = true});
+    run_strips(device, (struct scan_args){op, d, scratch, steps->dq, .transposed = true});
     memset(scratch.slots, 0, slot_floats(op) * sizeof(float));
     thread_pool_run(cpu_of(device)->thread_pool, (size_t)op->shape.heads.queries, 1, gates_backward_task,
                     &(struct scan_args){op, d, scratch});

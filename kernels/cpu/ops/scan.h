@@ -116,8 +116,8 @@ struct gates {
     float log_decay, beta;
 };
 
-/* What a rule does with one row of one value head. The backward pass needs no saved states. With G the gradient of S,
- * it makes a sweep over the rows for each of the last four functions, in their order. */
+/* What a rule does with one row of one value head. The backward pass needs saved states only at cuts. With G the
+ * gradient of S, it makes a sweep over the rows for each of the last four functions, in their order. */
 struct scan_steps {
     struct gates (*gates)(const struct scan *op, size_t row, int head);
     token_step *forward;

@@ -1,7 +1,10 @@
 /* The short causal depthwise convolution before a scan, fused with SiLU and with the normalization of q and k.
  *
  * A subwarp takes one head through one chunk of rows, and keeps a sliding window of inputs in registers. The backward
- * pass has two kernels: the first takes the gradient through the norm and SiLU, and the second through the taps. */
+ * pass has two kernels: the first takes the gradient through the norm and SiLU, and the second through the taps.
+ *
+ * The gradient that is carried to a cut is that of the weighted sums at the HISTORY positions after it, nearest first,
+ * each summed over all branches. A third kernel adds to it. */
 #include "kernels/cuda/recurrence/recurrence.cuh"
 
 constexpr int HISTORY = CONVOLUTION_TAPS - 1;
@@ -53,38 +56,41 @@ INLINE void shift_window(float (&window)[CONVOLUTION_TAPS][VEC])
         window[i / VEC][i % VEC] = window[i / VEC + 1][i % VEC];
 }
 
-INLINE float *row_of_state(const struct convolution &op, const lane_task &task, int row)
+/* Returns the lane's channels in one row of a state, or of a cut's gradient. Both are [HISTORY][channels]. */
+INLINE float *row_of_state(const struct convolution &op, const lane_task &task, float *state, int row)
 {
-    return op.recurrence.ranges[task.chunk.range].states + op.state_offset + (size_t)row * op.x.width + task.column;
+    return state + (size_t)row * op.x.width + task.column;
 }
 
 /* Fills all but the first row of the window with the inputs that come before `row`. */
 INLINE void load_window(const struct convolution &op, const lane_task &task, int row,
                         float (&window)[CONVOLUTION_TAPS][VEC])
 {
-    bool resumes = op.recurrence.ranges[task.chunk.range].resumes;
     UNROLLED
     for (int i = 0; i < HISTORY; i++) {
-        int source = scan_row_before(op.recurrence.ranges, task.chunk.range, row, HISTORY - i);
-        if (source < 0 && resumes)
-            load_vector(window[i + 1], row_of_state(op, task, HISTORY + source), task.remaining);
+        struct scan_row source = scan_row_before(op.recurrence.ranges, task.chunk.range, row, HISTORY - i);
+        float *state = source.row < 0 ? scan_initial_state(op.states, &op.recurrence.ranges[source.range]) : nullptr;
+        if (state)
+            load_vector(window[i + 1], row_of_state(op, task, state, HISTORY + source.row), task.remaining);
         else
-            load_vector(window[i + 1], bf16_row(op.x, MAX(source, 0)) + task.column, source < 0 ? 0 : task.remaining);
+            load_vector(window[i + 1], bf16_row(op.x, MAX(source.row, 0)) + task.column,
+                        source.row < 0 ? 0 : task.remaining);
     }
 }
 
-/* Saves a sequence's last inputs as its new state. Only the lanes of its first chunk do so, because they are the ones
- * that read the old state. */
+/* Saves a range's last inputs as its final state. Only the lanes of its first chunk do so, because they are the ones
+ * that read a paged sequence's old state. */
 INLINE void save_state(const struct convolution &op, const lane_task &task)
 {
     const struct scan_range &range = op.recurrence.ranges[task.chunk.range];
-    if (!range.states || task.chunk.first_row != range.first_row)
+    float *state = scan_final_state(op.states, &range);
+    if (!state || task.chunk.first_row != range.first_row)
         return;
     float window[CONVOLUTION_TAPS][VEC];
     load_window(op, task, range.first_row + range.rows, window);
     UNROLLED
     for (int i = 0; i < HISTORY; i++)
-        store_vector(row_of_state(op, task, i), task.remaining, window[i + 1]);
+        store_vector(row_of_state(op, task, state, i), task.remaining, window[i + 1]);
 }
 
 /* In the forward pass, sets `result` to a row's output. In the backward pass, replaces `result`, the gradient of that
@@ -141,23 +147,55 @@ INLINE void convolve_chunk(const struct convolution &op, const lane_task &task, 
     }
 }
 
-/* Adds to the window the rows of `dsums` that follow `row` in the prefix tree, on every branch. The nearest rows go to
- * the window's last row. Since the convolution is linear, summing the branches lets them be treated as one sequence. */
-template <int DISTANCE>
-INLINE void add_later_rows(const struct scan_range *ranges, const lane_task &task, struct tensor dsums, int range,
-                           int row, float (&window)[CONVOLUTION_TAPS][VEC])
+template <class Element> INLINE void add_vector(float (&sum)[VEC], const Element *from, int remaining)
 {
+    float term[VEC];
+    load_vector(term, from, remaining);
+    UNROLLED
+    for (int i = 0; i < VEC; i++)
+        sum[i] += term[i];
+}
+
+/* Adds to the window the rows of `dsums` that follow `row` in the prefix tree, on every branch and beyond cuts. The
+ * nearest rows go to the window's last row. Since the convolution is linear, summing the branches lets them be treated
+ * as one sequence. */
+template <int DISTANCE>
+INLINE void add_later_rows(const struct convolution &op, const lane_task &task, struct tensor dsums, int range, int row,
+                           float (&window)[CONVOLUTION_TAPS][VEC])
+{
+    const struct scan_range *ranges = op.recurrence.ranges;
     bool at_end = row + 1 == ranges[range].first_row + ranges[range].rows;
     for (int next = at_end ? ranges[range].first_child : range; next >= 0;
          next = at_end ? ranges[next].next_sibling : -1) {
         int next_row = at_end ? ranges[next].first_row : row + 1;
-        float later[VEC];
-        load_vector(later, bf16_row(dsums, next_row) + task.column, task.remaining);
-        UNROLLED
-        for (int i = 0; i < VEC; i++)
-            window[CONVOLUTION_TAPS - DISTANCE][i] += later[i];
+        add_vector(window[CONVOLUTION_TAPS - DISTANCE], bf16_row(dsums, next_row) + task.column, task.remaining);
         if constexpr (DISTANCE < HISTORY)
-            add_later_rows<DISTANCE + 1>(ranges, task, dsums, next, next_row, window);
+            add_later_rows<DISTANCE + 1>(op, task, dsums, next, next_row, window);
+    }
+    if (float *beyond = scan_at_cut(op.states.carried_gradients, at_end ? ranges[range].outgoing_cut : -1)) {
+        UNROLLED
+        for (int i = 0; i <= HISTORY - DISTANCE; i++)
+            add_vector(window[CONVOLUTION_TAPS - DISTANCE - i], row_of_state(op, task, beyond, i), task.remaining);
+    }
+}
+
+/* Adds the first rows of `dsums` after each incoming cut to its gradient, range by range. */
+INLINE void carry_gradients(const struct convolution &op, const lane_task &task, struct tensor dsums)
+{
+    ROLLED
+    for (int index = 0; index < op.recurrence.tree_starts[1]; index++) {
+        const struct scan_range &range = op.recurrence.ranges[index];
+        float *gradient = scan_at_cut(op.states.carried_gradients, range.incoming_cut);
+        if (!gradient)
+            continue;
+        float window[CONVOLUTION_TAPS][VEC] = {};
+        load_vector(window[HISTORY], bf16_row(dsums, range.first_row) + task.column, task.remaining);
+        add_later_rows<2>(op, task, dsums, index, range.first_row, window);
+        UNROLLED
+        for (int i = 0; i < HISTORY; i++) {
+            add_vector(window[HISTORY - i], row_of_state(op, task, gradient, i), task.remaining);
+            store_vector(row_of_state(op, task, gradient, i), task.remaining, window[HISTORY - i]);
+        }
     }
 }
 
@@ -166,7 +204,7 @@ INLINE void transposed_convolve_chunk(const struct convolution &op, const lane_t
 {
     int first = task.chunk.first_row, last = first + task.chunk.rows - 1;
     float window[CONVOLUTION_TAPS][VEC] = {};
-    add_later_rows<1>(op.recurrence.ranges, task, dsums, task.chunk.range, last, window);
+    add_later_rows<1>(op, task, dsums, task.chunk.range, last, window);
     ROLLED
     for (; last >= first; last -= BATCHED_ROWS) {
         MAIN_LOOP
@@ -194,18 +232,24 @@ static size_t subwarp_count(const struct convolution &op)
     return (size_t)op.recurrence.chunk_count * (size_t)subwarps_per_chunk(op.shape);
 }
 
-/* Returns the bytes of a kernel that moves `tensors` tensors of the size of x, the weights and any states. */
-static size_t bytes_moved(const struct convolution &op, size_t tensors)
+static size_t state_bytes(const struct convolution &op, int states)
 {
-    size_t state_rows = op.recurrence.paged ? 2 * HISTORY * (size_t)op.recurrence.range_count : 0;
+    return HISTORY * (size_t)states * (size_t)op.x.width * sizeof(float);
+}
+
+/* Returns the bytes of a kernel that moves `tensors` tensors of the size of x, the weights and so many states. */
+static size_t bytes_moved(const struct convolution &op, size_t tensors, int states)
+{
     size_t weight_rows = CONVOLUTION_TAPS + (op.biases[0] ? 1 : 0);
-    return tensors * tensor_bytes(op.x) + (weight_rows + state_rows) * (size_t)op.x.width * sizeof(float);
+    return tensors * tensor_bytes(op.x) + weight_rows * (size_t)op.x.width * sizeof(float) + state_bytes(op, states);
 }
 
 static void convolve(struct device *device, const struct convolution *host_op)
 {
     const struct convolution op = *host_op;
-    for_each<LANES_PER_HEAD>(device, subwarp_count(op), bytes_moved(op, 2), [=] __device__(size_t item, int lane) {
+    const struct recurrence &r = op.recurrence;
+    size_t bytes = bytes_moved(op, 2, r.paged ? 2 * r.range_count : r.cuts.incoming + r.cuts.outgoing);
+    for_each<LANES_PER_HEAD>(device, subwarp_count(op), bytes, [=] __device__(size_t item, int lane) {
         lane_task task = lane_task_of(op, item, lane);
         if (task.chunk.rows == 0)
             return;
@@ -217,16 +261,23 @@ static void convolve(struct device *device, const struct convolution *host_op)
 static void convolve_backward(struct device *device, const struct convolution *host_op, struct tensor dy)
 {
     const struct convolution op = *host_op;
-    for_each<LANES_PER_HEAD>(device, subwarp_count(op), bytes_moved(op, 3), [=] __device__(size_t item, int lane) {
+    const struct cut_counts cuts = op.recurrence.cuts;
+    size_t bytes = bytes_moved(op, 3, cuts.incoming);
+    for_each<LANES_PER_HEAD>(device, subwarp_count(op), bytes, [=] __device__(size_t item, int lane) {
         lane_task task = lane_task_of(op, item, lane);
         if (task.chunk.rows > 0)
             convolve_chunk<true>(op, task, dy);
     });
-    for_each<LANES_PER_HEAD>(device, subwarp_count(op), bytes_moved(op, 2), [=] __device__(size_t item, int lane) {
+    bytes = bytes_moved(op, 2, cuts.outgoing);
+    for_each<LANES_PER_HEAD>(device, subwarp_count(op), bytes, [=] __device__(size_t item, int lane) {
         lane_task task = lane_task_of(op, item, lane);
         if (task.chunk.rows > 0)
             transposed_convolve_chunk(op, task, dy);
     });
+    bytes = state_bytes(op, cuts.incoming) * 5 / 2; /* it reads bf16, and adds to fp32 */
+    for_each<LANES_PER_HEAD>(
+        device, cuts.incoming > 0 ? subwarps_per_chunk(op.shape) : 0, bytes,
+        [=] __device__(size_t item, int lane) { carry_gradients(op, lane_task_of(op, item, lane), dy); });
 }
 
 static size_t convolution_workspace(const struct device *, const struct convolution *, bool)

@@ -92,21 +92,47 @@ template <int THREADS, class Tile> INLINE void fill_tile_async(Tile &tile, struc
         *(uint4 *)tile.at(row, column) = load_packed(first + row * from.stride, row < rows ? remaining : 0);
 }
 
+/* In global memory a head's state is [key size / 4][value size][4], with both sizes padded, and so is the gradient that
+ * is carried to a cut. */
+struct state_layout {
+    int keys, columns;
+
+    INLINE explicit state_layout(struct scan_shape shape)
+        : keys(ROUND_UP(shape.heads.size, 16)), columns(ROUND_UP(shape.value_size, 16))
+    {
+    }
+
+    /* Returns the index of the float4 that holds an element. */
+    INLINE int float4_index(int head, int key, int column) const
+    {
+        return (head * keys + key) / 4 * columns + column;
+    }
+};
+
 /* The size of one of a scan's two launches. */
 struct scan_phase {
     size_t tasks;                  /* trees in the inner launch, and ranges in the leaves' launch */
     size_t rows, chunks, branches; /* summed over the launch's ranges */
-    size_t slots;                  /* states of inner ranges that a forward scan reads or writes */
+    size_t states;                 /* those of inner ranges that a forward scan reads or writes, and of incoming cuts */
+    size_t outgoing_cuts;
 };
 
 static inline scan_phase phase_of(const struct scan &op, bool inner)
 {
     const struct recurrence &r = op.recurrence;
     if (inner)
-        return {r.slot_count > 0 ? (size_t)r.tree_count : 0, (size_t)r.inner_rows, (size_t)r.inner_chunks,
-                (size_t)r.inner_branches, (size_t)(r.slot_count + r.inner_branches)};
-    return {(size_t)r.range_count, (size_t)(op.v.rows - r.inner_rows), (size_t)(r.chunk_count - r.inner_chunks),
-            (size_t)(r.range_count - r.tree_count - r.inner_branches), (size_t)r.slot_count};
+        return {r.slot_count > 0 ? (size_t)r.tree_count : 0,
+                (size_t)r.inner_rows,
+                (size_t)r.inner_chunks,
+                (size_t)r.inner_branches,
+                (size_t)(r.slot_count + r.inner_branches),
+                (size_t)r.inner_cuts.outgoing};
+    return {(size_t)r.range_count,
+            (size_t)(op.v.rows - r.inner_rows),
+            (size_t)(r.chunk_count - r.inner_chunks),
+            (size_t)(r.branch_count - r.inner_branches),
+            (size_t)(r.slot_count + r.cuts.incoming - r.inner_cuts.incoming),
+            (size_t)(r.cuts.outgoing - r.inner_cuts.outgoing)};
 }
 
 /* Calls body(range) for each nonempty range of a task: the inner ranges of tree `task`, or range `task` if it is a

@@ -15,7 +15,7 @@ static size_t lay_out(scan_backward_params &params)
 {
     const struct scan &op = params.op;
     size_t chunks = (size_t)op.recurrence.chunk_count, elements = padded_state_elements(op);
-    size_t branches = (size_t)(op.recurrence.range_count - op.recurrence.tree_count);
+    size_t branches = (size_t)op.recurrence.branch_count;
     size_t intra_count = chunks * (size_t)op.shape.heads.queries;
     if (op.workspace) {
         params.intra = (intra_chunk *)op.workspace;
@@ -45,12 +45,16 @@ static scan_backward_params select_heads(scan_backward_params params, int first_
     int count = MIN((first_key + keys) * all.group - all.group_offset, all.queries) - first;
     struct tensor *by_key[] = {&op.q, &op.k, &d.q, &d.k}, *by_value[] = {&op.v, &op.deltas, &d.out, &d.v};
     struct tensor *by_head[] = {&op.a, &op.b, &d.a, &d.b};
+    struct tensor *by_state[] = {&op.states.carried, &op.states.carried_gradients};
     for (struct tensor *tensor : by_key)
         *tensor = tensor_columns(*tensor, first_key * all.size, keys * all.size);
     for (struct tensor *tensor : by_value)
         *tensor = tensor_columns(*tensor, first * op.shape.value_size, count * op.shape.value_size);
     for (struct tensor *tensor : by_head)
         *tensor = tensor_columns(*tensor, first, count);
+    int head_floats = (int)(scan_state_floats(op.shape) / (size_t)all.queries);
+    for (struct tensor *tensor : by_state)
+        *tensor = tensor_columns(*tensor, first * head_floats, count * head_floats);
     op.shape.heads = {count, keys, all.size, all.group, first_key == 0 ? all.group_offset : 0};
     op.rates += first;
     op.biases += first;

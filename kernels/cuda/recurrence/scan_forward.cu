@@ -50,17 +50,17 @@ INLINE int lane_key(int index)
     return (int)threadIdx.x % WARP / 4 * VEC + index / VEC * (GPU_MAX_STATE_SIZE / 2) + index % VEC;
 }
 
-/* In global memory a head's state is [key size / 4][value size][4], with both sizes padded. Calls body(index, values)
- * for each four of the lane's values that lie inside it, where `index` counts float4. */
+/* Calls body(index, values) for each four of the lane's values that lie inside a state in global memory, where `index`
+ * counts float4. */
 template <class Body>
 INLINE void for_each_state_float4(const struct scan &op, int head, int first_column, lane_state &state, Body body)
 {
-    int keys = ROUND_UP(op.shape.heads.size, 16), columns = ROUND_UP(op.shape.value_size, 16);
+    const state_layout layout(op.shape);
     UNROLLED
     for (int i = 0; i < 2 * LANE_KEYS; i += 4) {
         int key = lane_key(i % LANE_KEYS), column = first_column + lane_column(i / LANE_KEYS);
-        if (key < keys && column < columns)
-            body((head * keys + key) / 4 * columns + column, &state.values[i / LANE_KEYS][i % LANE_KEYS]);
+        if (key < layout.keys && column < layout.columns)
+            body(layout.float4_index(head, key, column), &state.values[i / LANE_KEYS][i % LANE_KEYS]);
     }
 }
 
@@ -212,17 +212,21 @@ INLINE void scan_rows(const struct scan &op, const struct scan_range &range, int
     }
 }
 
+/* Returns where a range's last state is kept, or NULL. One that outlasts the call needs no copy in a slot. */
+INLINE float *last_state_of(const struct scan &op, const struct scan_range &range)
+{
+    float *state = scan_final_state(op.states, &range);
+    return state || range.slot < 0 ? state : (float *)op.workspace + range.slot * scan_state_floats(op.shape);
+}
+
 template <scan_rule RULE> static __global__ void LAUNCH_BOUNDS(THREADS) scan_forward_kernel(struct scan op, bool inner)
 {
     int column_blocks = CEIL_DIV(op.shape.value_size, COLUMNS), heads = op.shape.heads.queries, block = (int)blockIdx.x;
     int first_column = block % column_blocks * COLUMNS, head = block / column_blocks % heads;
     for_each_range<false>(op.recurrence, inner, block / column_blocks / heads, [&](const struct scan_range &range) {
-        auto slot_at = [&](int slot) { return (float *)op.workspace + slot * scan_state_floats(op.shape); };
-        float *sequence_state = range.states ? range.states + op.state_offset : nullptr;
-        const float *from = range.parent >= 0 ? slot_at(op.recurrence.ranges[range.parent].slot)
-                            : range.resumes   ? sequence_state
-                                              : nullptr;
-        float *to = inner ? slot_at(range.slot) : sequence_state;
+        const float *from = range.parent >= 0 ? last_state_of(op, op.recurrence.ranges[range.parent])
+                                              : scan_initial_state(op.states, &range);
+        float *to = last_state_of(op, range);
 
         lane_state state = {};
         if (from) {
@@ -243,7 +247,8 @@ template <scan_rule RULE> static __global__ void LAUNCH_BOUNDS(THREADS) scan_for
 static void launch_phase(struct device *device, const struct scan &op, bool inner)
 {
     scan_phase phase = phase_of(op, inner);
-    size_t heads = (size_t)op.shape.heads.queries, states = op.recurrence.paged ? 2 * phase.tasks : phase.slots;
+    size_t heads = (size_t)op.shape.heads.queries;
+    size_t states = op.recurrence.paged ? 2 * phase.tasks : phase.states + (inner ? 0 : phase.outgoing_cuts);
     size_t row_bytes = 2 * key_row_bytes(op) + (op.deltas.data ? 3 : 2) * value_row_bytes(op);
     size_t bytes =
         phase.rows * row_bytes + gate_bytes(op, phase.rows) + states * scan_state_floats(op.shape) * sizeof(float);

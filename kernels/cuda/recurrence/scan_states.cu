@@ -3,7 +3,10 @@
  *
  * A block takes COLUMNS value columns of one head through a tree's inner ranges, or through one leaf. Each warp keeps
  * 16 rows of S' or G' in accumulators. Everything is transposed, so that each matmul's result is the A operand of the
- * next, and the warps of a block share only their inputs. */
+ * next, and the warps of a block share only their inputs.
+ *
+ * Several ranges that run in parallel may have the same incoming cut. So they leave their earliest G in the workspace,
+ * as all branches do, and a last kernel adds those to the cuts' gradients in order. */
 #include "kernels/cuda/recurrence/scan_backward.cuh"
 
 constexpr int THREADS = 128, COLUMNS = THREADS / WARP * FRAGMENT;
@@ -66,6 +69,31 @@ template <int KEY_SIZE> struct warp_state {
             const float(&acc)[4] = fragments[i / 2].halves[i % 2];
             to[i * WARP] = {acc[0], acc[1], acc[2], acc[3]};
         }
+    }
+
+    /* Calls body(the lane's two values, their address) for all that lie inside the state or gradient of a cut. */
+    template <class Body>
+    INLINE void for_each_pair(const struct scan &op, const scan_task &task, float *at_cut, Body body)
+    {
+        const state_layout layout(op.shape);
+        int first_column = task.first_column + task.fragment * FRAGMENT;
+        UNROLLED
+        for (int i = 0; i < 4 * FRAGMENTS; i++) {
+            int key = i / 4 * FRAGMENT + pair_column(i % 4), column = first_column + pair_row(i % 4);
+            if (i / 4 * FRAGMENT < layout.keys && first_column < layout.columns)
+                body(&fragments[i / 4].at(i % 4, 0),
+                     (float2 *)((float4 *)at_cut + layout.float4_index(task.head, key, column)) + key % 4 / 2);
+        }
+    }
+
+    /* Adds a cut's row of `carried` or of `carried_gradients`, unless the cut is -1. */
+    INLINE void add_carried(const struct scan &op, const scan_task &task, struct tensor carried, int cut)
+    {
+        if (cut >= 0)
+            for_each_pair(op, task, scan_at_cut(carried, cut), [](float *values, const float2 *from) {
+                float2 loaded = *from;
+                values[0] += loaded.x, values[1] += loaded.y;
+            });
     }
 
     /* Rounds the state to bf16 in `packed`, and stores it as a chunk's S or G. */
@@ -146,6 +174,7 @@ static __global__ void LAUNCH_BOUNDS(THREADS) scan_states_kernel(scan_backward_p
         warp_state<KEY_SIZE> state = {};
         if (task.has_columns && range.parent >= 0)
             state.add_branch_state(params, task, op.recurrence.ranges[range.parent].slot);
+        state.add_carried(op, task, op.states.carried, range.incoming_cut);
         ROLLED
         for (int i = 0, count = CEIL_DIV(range.rows, SCAN_CHUNK); i < count; i++) {
             MAIN_LOOP
@@ -286,6 +315,7 @@ static __global__ void LAUNCH_BOUNDS(THREADS) scan_state_gradients_kernel(scan_b
         warp_state<KEY_SIZE> state = {};
         for (int child = range.first_child; task.has_columns && child >= 0; child = ranges[child].next_sibling)
             state.add_branch_state(params, task, ranges[child].branch);
+        state.add_carried(op, task, op.states.carried_gradients, range.outgoing_cut);
         ROLLED
         for (int i = last; i >= 0; i--) {
             MAIN_LOOP
@@ -311,9 +341,29 @@ static __global__ void LAUNCH_BOUNDS(THREADS) scan_state_gradients_kernel(scan_b
                 state.add_matmul(dout, smem.q);
             store_values(stage.values, value_columns(op, params.d.v, task.head, task.first_column), chunk);
         }
-        if (task.has_columns && range.parent >= 0)
+        if (task.has_columns && range.branch >= 0)
             state.store_branch_state(params, task, range.branch);
     });
+}
+
+/* The only task is the first tree. */
+template <int KEY_SIZE>
+static __global__ void LAUNCH_BOUNDS(THREADS) scan_cut_gradients_kernel(scan_backward_params params)
+{
+    const struct scan &op = params.op;
+    const scan_task task = task_of(op);
+    ROLLED
+    for (int i = 0; task.has_columns && i < op.recurrence.tree_starts[1]; i++) {
+        int cut = op.recurrence.ranges[i].incoming_cut;
+        if (cut < 0)
+            continue;
+        warp_state<KEY_SIZE> sum = {};
+        sum.add_branch_state(params, task, op.recurrence.ranges[i].branch);
+        sum.add_carried(op, task, op.states.carried_gradients, cut);
+        sum.for_each_pair(op, task, scan_at_cut(op.states.carried_gradients, cut), [](const float *values, float2 *to) {
+            *to = {values[0], values[1]};
+        });
+    }
 }
 
 static size_t block_count(const struct scan &op, const scan_phase &phase)
@@ -328,7 +378,7 @@ template <int KEY_SIZE> static void launch_states(struct device *device, const s
     size_t elements = padded_state_elements(op), heads = (size_t)op.shape.heads.queries;
     size_t bytes = phase.rows * (key_row_bytes(op) + value_row_bytes(op)) +
                    phase.chunks * (heads * sizeof(chunk_gates) + elements * sizeof(bf16)) +
-                   phase.slots * elements * sizeof(float);
+                   phase.states * elements * sizeof(float);
     launch(device, scan_states_kernel<KEY_SIZE>, {block_count(op, phase), THREADS, 2 * sizeof(states_stage<KEY_SIZE>)},
            bytes, params, inner);
 }
@@ -339,12 +389,21 @@ static void launch_gradients(struct device *device, const scan_backward_params &
     const struct scan &op = params.op;
     scan_phase phase = phase_of(op, inner);
     size_t elements = padded_state_elements(op), heads = (size_t)op.shape.heads.queries;
-    size_t children = inner ? (size_t)(op.recurrence.range_count - op.recurrence.tree_count) : 0;
+    size_t children = inner ? (size_t)(op.recurrence.branch_count - op.recurrence.cuts.incoming) : 0;
     size_t bytes = 2 * phase.rows * (key_row_bytes(op) + value_row_bytes(op)) +
                    phase.chunks * (heads * intra_chunk_bytes(op) + elements * sizeof(bf16)) +
-                   (phase.branches + children) * elements * sizeof(float);
+                   (phase.branches + children + phase.outgoing_cuts) * elements * sizeof(float);
     launch(device, scan_state_gradients_kernel<KEY_SIZE, RULE>,
            {block_count(op, phase), THREADS, sizeof(gradients_shared<KEY_SIZE>)}, bytes, params, inner);
+}
+
+static void launch_cut_gradients(struct device *device, const scan_backward_params &params)
+{
+    const struct scan &op = params.op;
+    size_t floats = (size_t)op.recurrence.cuts.incoming * (padded_state_elements(op) + 2 * scan_state_floats(op.shape));
+    auto kernel = padded_key_size(op) == SMALL_KEY_SIZE ? scan_cut_gradients_kernel<SMALL_KEY_SIZE>
+                                                        : scan_cut_gradients_kernel<GPU_MAX_STATE_SIZE>;
+    launch(device, kernel, {block_count(op, {1}), THREADS}, floats * sizeof(float), params);
 }
 
 void scan_carry_states(struct device *device, const scan_backward_params &params)
@@ -360,4 +419,6 @@ void scan_carry_gradients(struct device *device, const scan_backward_params &par
     auto launch_phase = SCAN_INSTANCE(launch_gradients, params.op);
     launch_phase(device, params, false);
     launch_phase(device, params, true);
+    if (params.op.recurrence.cuts.incoming > 0)
+        launch_cut_gradients(device, params);
 }

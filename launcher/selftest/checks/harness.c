@@ -302,20 +302,28 @@ const struct batch_description *harness_batch(struct harness *h, struct forest f
 
 /* As in a pass, a first call without memory measures the lists, and must give the counts that the second gives. The
  * lists start as bytes of 0x7f, because both 0 and -1 are valid entries. */
-struct recurrence harness_scan_ranges(struct harness *h, struct forest forest)
+struct recurrence harness_chunk_scan_ranges(struct harness *h, struct forest forest, int first_row)
 {
-    struct batch batch = {forest_rows(forest), forest.count, .segments = forest.segments,
+    struct batch batch = {forest_rows(forest), forest.count, forest.chunk_rows, forest.segments,
                           .paged = forest.segments[0].state != NULL};
-    struct batch_description description = {batch.rows + forest.padding, forest.count + forest.padding};
+    int padding = forest.chunk_rows > 0 ? 0 : forest.padding;
     struct list_writer lists = {0};
-    struct recurrence counted = scan_ranges_describe(&batch, &description, &lists);
+    struct recurrence counted =
+        scan_ranges_describe(&batch, scan_ranges_find_cuts(&batch, &lists), first_row, padding, &lists);
     size_t size = lists.host.used;
     lists = (struct list_writer){{memset(harness_host(h, size, 1), 0x7f, size)}, allocate(h, size)};
-    struct recurrence listed = scan_ranges_describe(&batch, &description, &lists);
+    struct recurrence listed =
+        scan_ranges_describe(&batch, scan_ranges_find_cuts(&batch, &lists), first_row, padding, &lists);
     if (counted.chunk_count != listed.chunk_count || counted.slot_count != listed.slot_count)
         h->fatal("the counts of scan ranges depend on whether the lists have memory");
     h->device->upload(h->device, lists.device, lists.host.base, size);
     return listed;
+}
+
+struct recurrence harness_scan_ranges(struct harness *h, struct forest forest)
+{
+    forest.chunk_rows = 0;
+    return harness_chunk_scan_ranges(h, forest, 0);
 }
 
 float *harness_download(struct harness *h, struct tensor tensor)

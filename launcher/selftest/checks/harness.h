@@ -109,7 +109,8 @@ void harness_matrices(struct harness *h, struct matrix *matrices, struct tensor 
 struct forest {
     const struct segment *segments;
     int count;
-    int padding; /* rows to add after the segments' own, with as many empty segments */
+    int padding;    /* rows to add after the segments' own, with as many empty segments */
+    int chunk_rows; /* if not 0, a check also computes the rows in row chunks of this size, which have no padding */
 };
 
 /* Returns the number of rows without the padding. */
@@ -121,6 +122,9 @@ int forest_row_before(struct forest forest, int row);
 /* These describe a batch to the device: to attention and routing, and to the recurrent operations. */
 const struct batch_description *harness_batch(struct harness *h, struct forest forest);
 struct recurrence harness_scan_ranges(struct harness *h, struct forest forest);
+
+/* Describes the row chunk that starts at `first_row` to the recurrent operations. */
+struct recurrence harness_chunk_scan_ranges(struct harness *h, struct forest forest, int first_row);
 
 /* Results. A tolerance is a share of the largest element that the reference recorded. */
 

@@ -1,7 +1,6 @@
 /* Checks of the layer that adds n-gram embeddings to the residual streams. */
 #include "launcher/selftest/checks/formula.h"
-
-#define STATE_OFFSET 16 /* floats before the layer's state, where an earlier layer's would be */
+#include "launcher/selftest/checks/piecewise.h"
 
 /* A tree with forks that are closer together than the convolution reaches, and a second tree. */
 static const struct segment bushy_segments[] = {{0, 24, 0, -1}, {24, 3, 14, 0}, {27, 8, 17, 1}, {35, 1, 15, 1},
@@ -73,7 +72,7 @@ static void describe_batch(struct harness *h, struct ngram_layer *op, struct for
 static struct ngram_case make_case(struct harness *h, struct forest forest, int streams, int size, int dilation)
 {
     int rows = forest_rows(forest) + forest.padding, width = streams * size;
-    struct ngram_layer op = {.streams = streams, dilation, .epsilon = 0.05F, .state_offset = STATE_OFFSET};
+    struct ngram_layer op = {.streams = streams, dilation, .epsilon = 0.05F, .states.offset = STATE_OFFSET};
     describe_batch(h, &op, forest);
     op.keys = harness_activations(h, rows, width);
     op.value = harness_activations(h, rows, size);
@@ -106,6 +105,37 @@ static void compare_steps(struct harness *h, const struct ngram_layer *whole, co
     }
 }
 
+static struct ngram_layer piece_of(struct ngram_layer op, const struct piece *piece)
+{
+    struct tensor *tensors[] = {&op.x, &op.y, &op.keys, &op.value};
+    for (size_t i = 0; i < COUNT_OF(tensors); i++)
+        *tensors[i] = tensor_rows(*tensors[i], piece->first, piece->rows);
+    op.recurrence = piece->recurrence;
+    op.positions += piece->first;
+    op.gates += (size_t)piece->first * (size_t)op.streams;
+    return op;
+}
+
+/* Like piecewise_scan. */
+static void run_chunks(struct harness *h, const struct ngram_case *test, struct tensor dx)
+{
+    struct ngram_layer chunked = test->op;
+    struct pieces pieces =
+        piecewise_chunks(h, test->forest, ngram_state_floats(chunked.streams, chunked.value.width, chunked.dilation),
+                         (size_t)ngram_gradient_floats(chunked.streams, chunked.dilation));
+    chunked.states = pieces.states;
+    chunked.y = harness_blank(h, DTYPE_F32, forest_rows(test->forest), chunked.y.width);
+    for (int i = 0; i < pieces.count; i++) {
+        struct ngram_layer op = piece_of(chunked, &pieces.each[i]);
+        h->device->ngrams.forward(h->device, &op);
+    }
+    harness_same_bits(h, chunked.y, tensor_rows(test->op.y, 0, chunked.y.rows));
+    for (int i = pieces.count - 1; i >= 0; i--) {
+        struct ngram_layer op = piece_of(chunked, &pieces.each[i]);
+        h->device->ngrams.backward(h->device, &op, tensor_rows(dx, pieces.each[i].first, op.x.rows));
+    }
+}
+
 /* `steps` may be NULL. */
 static void run_ngrams(struct harness *h, struct ngram_case test, const int *steps)
 {
@@ -119,7 +149,10 @@ static void run_ngrams(struct harness *h, struct ngram_case test, const int *ste
                               {{tensor_rows(op->x, 0, rows), tensor_rows(dx, 0, rows)}, {op->keys}, {op->value}}};
     while (harness_repeat(h, (double)(7 * tensor_bytes(op->x) + 2 * tensor_bytes(op->keys)))) {
         h->device->ngrams.forward(h->device, op);
-        h->device->ngrams.backward(h->device, op, dx);
+        if (test.forest.chunk_rows > 0)
+            run_chunks(h, &test, dx);
+        else
+            h->device->ngrams.backward(h->device, op, dx);
     }
     harness_record(h, y, FP32);
     harness_record(h, tensor_rows(dx, 0, rows), FP32);
@@ -139,13 +172,27 @@ static void check_ngrams(struct harness *h)
     run_ngrams(h, make_case(h, bushy, 2, 38, 2), NULL);
 }
 
+/* Most of the chunks are shorter than the convolution reaches, so a state passes through several. */
+static void check_ngram_chunks(struct harness *h)
+{
+    static const int sizes[] = {1, 4, 13, 26};
+    struct forest forest = bushy;
+    for (size_t i = 0; i < COUNT_OF(sizes); i++) {
+        forest.chunk_rows = sizes[i];
+        run_ngrams(h, make_case(h, forest, 2, 38, 2 + (int)i % 2), NULL);
+    }
+}
+
 static void check_ngrams_aligned(struct harness *h)
 {
     run_ngrams(h, make_case(h, (struct forest){&(struct segment){0, 12, 0, -1}, 1}, 4, 1024, 3), NULL);
+    run_ngrams(h, make_case(h, (struct forest){&(struct segment){0, 20, 0, -1}, 1, .chunk_rows = 10}, 2, 1024, 3),
+               NULL);
 }
 
 const struct check ngram_checks[] = {
     {"ngrams", check_ngrams, ALL_SHAPES, "B"},
+    {"ngram-chunks", check_ngram_chunks},
     {"ngrams-aligned", check_ngrams_aligned},
     {0},
 };

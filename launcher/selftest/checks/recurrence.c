@@ -1,8 +1,8 @@
 /* Checks of the convolution and the scan of Gated DeltaNet and of Mamba-2. */
 #include "launcher/selftest/checks/formula.h"
+#include "launcher/selftest/checks/piecewise.h"
 
 #define EPSILON 1e-4F
-#define STATE_OFFSET 16 /* floats before a layer's states, where an earlier layer's would be */
 
 /* A shape is {{value heads, key heads, key size, group, group offset}, value size}. The awkward ones fill no whole
  * number of vectors, and start inside a group, as a rank's shard may. */
@@ -13,6 +13,11 @@ static const struct scan_shape aligned = {{2, 1, 128, 2}, 128}, mamba_aligned = 
 static const struct segment bushy_segments[] = {{0, 90, 0, -1}, {90, 2, 71, 0}, {92, 1, 73, 1},
                                                 {93, 5, 70, 0}, {98, 1, 70, 0}, {99, 7, 0, -1}};
 static const struct forest bushy = {bushy_segments, COUNT_OF(bushy_segments), 2};
+
+/* A short tree that forks twice after row 5 and again a row later, and a second tree. */
+static const struct segment short_segments[] = {
+    {0, 12, 0, -1}, {12, 2, 7, 0}, {14, 4, 6, 0}, {18, 1, 6, 0}, {19, 5, 0, -1}};
+static const struct forest short_trees = {short_segments, COUNT_OF(short_segments)};
 
 /* A root of a few chunks with one branch. */
 static const struct segment long_segments[] = {{0, 200, 0, -1}, {200, 40, 64, 0}};
@@ -153,55 +158,6 @@ static struct scan make_scan(struct harness *h, enum scan_rule rule, struct scan
     return op;
 }
 
-static struct scan scan_rows(struct scan op, int first, int count)
-{
-    struct tensor *tensors[] = {&op.q, &op.k, &op.v, &op.a, &op.b, &op.out, &op.deltas};
-    for (size_t i = 0; i < COUNT_OF(tensors); i++)
-        *tensors[i] = tensor_rows(*tensors[i], first, count);
-    return op;
-}
-
-/* A sequence that goes through its states in steps must get the bits that the operations gave its rows in one pass.
- * Either operation may be NULL. Their states lie side by side, and begin as NaNs, which the first step must ignore. */
-static void compare_steps(struct harness *h, const struct convolution *convolution, const struct scan *rule,
-                          const int *steps, int padding)
-{
-    int rows = 0;
-    for (const int *step = steps; *step; step++)
-        rows += *step;
-    size_t rule_offset = STATE_OFFSET + (convolution ? convolution_state_floats(convolution->shape) : 0);
-    struct segment step = {.parent = -1};
-    step.state = harness_nans(h, (rule_offset + (rule ? scan_state_floats(rule->shape) : 0)) * sizeof(float));
-    struct tensor y = harness_activations(h, rows, convolution ? convolution->y.width : 0);
-    struct tensor out = harness_activations(h, rows, rule ? rule->out.width : 0);
-    for (; (step.rows = *steps++) > 0; step.position += step.rows) {
-        /* The unit tests leave the earlier rows in front of a step, so that it is not the first in its batch. */
-        step.first_row = h->unit_test ? step.position : 0;
-        int first = step.position - step.first_row, count = step.first_row + step.rows;
-        struct recurrence recurrence = harness_scan_ranges(h, (struct forest){&step, 1, padding});
-        if (convolution) {
-            struct convolution op = *convolution;
-            op.recurrence = recurrence;
-            op.x = tensor_rows(op.x, first, count);
-            op.y = tensor_rows(y, first, count);
-            op.state_offset = STATE_OFFSET;
-            h->device->recurrence.convolve(h->device, &op);
-        }
-        if (rule) {
-            struct scan op = scan_rows(*rule, first, count);
-            op.recurrence = recurrence;
-            op.out = tensor_rows(out, first, count);
-            op.deltas = (struct tensor){0};
-            op.state_offset = rule_offset;
-            h->device->recurrence.scan(h->device, &op);
-        }
-    }
-    if (convolution)
-        harness_same_bits(h, y, tensor_rows(convolution->y, 0, rows));
-    if (rule)
-        harness_same_bits(h, out, tensor_rows(rule->out, 0, rows));
-}
-
 /* `steps` may be NULL. */
 static void run_convolution(struct harness *h, struct convolution op, struct forest forest, const int *steps)
 {
@@ -212,10 +168,13 @@ static void run_convolution(struct harness *h, struct convolution op, struct for
     device->recurrence.convolve(device, &op);
     harness_record(h, y, ACTIVATIONS);
     if (steps)
-        compare_steps(h, &op, NULL, steps, forest.padding);
+        piecewise_compare_steps(h, &op, NULL, steps, forest.padding);
     while (harness_repeat(h, 5.0 * (double)tensor_bytes(op.x))) {
         device->recurrence.convolve(device, &op);
-        device->recurrence.convolve_backward(device, &op, dy);
+        if (forest.chunk_rows > 0)
+            piecewise_convolution(h, &op, forest, dy);
+        else
+            device->recurrence.convolve_backward(device, &op, dy);
     }
     harness_record(h, unpadded(forest, op.x), ACTIVATIONS);
     formula_check(h, &formula);
@@ -250,7 +209,10 @@ static struct scan_gradients run_scan(struct harness *h, const struct scan *op, 
     while (
         harness_repeat(h, (op->rule == SCAN_DELTA ? 28.0 : 20.0) * op->v.rows * op->v.width * op->shape.heads.size)) {
         h->device->recurrence.scan(h->device, op);
-        h->device->recurrence.scan_backward(h->device, op, &d);
+        if (forest.chunk_rows > 0)
+            piecewise_scan(h, op, forest, &d);
+        else
+            h->device->recurrence.scan_backward(h->device, op, &d);
     }
     harness_record(h, formula.out, ACTIVATIONS);
     if (op->deltas.data)
@@ -266,7 +228,7 @@ static void compare_last_tree(struct harness *h, struct forest forest, const str
                               struct scan_gradients d)
 {
     int first = forest.segments[forest.count - 1].first_row, rows = forest_rows(forest) - first;
-    struct scan op = scan_rows(*whole, first, rows);
+    struct scan op = piecewise_scan_rows(*whole, first, rows);
     struct tensor *gradients[] = {&d.q, &d.k, &d.v, &d.a, &d.b}, together[COUNT_OF(gradients)];
     size_t count = COUNT_OF(gradients) - !op.b.data;
     for (size_t i = 0; i < count; i++) {
@@ -286,7 +248,7 @@ static void check_scan(struct harness *h, enum scan_rule rule)
     struct forest forest = bushy_or_large(h);
     struct scan op = make_scan(h, rule, small_or_large(h, awkward), forest);
     struct scan_gradients d = run_scan(h, &op, forest);
-    compare_steps(h, NULL, &op, long_steps, forest.padding);
+    piecewise_compare_steps(h, NULL, &op, long_steps, forest.padding);
     compare_last_tree(h, forest, &op, d);
 }
 
@@ -363,7 +325,7 @@ static void check_decoding(struct harness *h)
     struct convolution convolution = make_convolution(h, SCAN_DELTA, shape, (struct forest){segments, count});
     struct scan rule = make_scan(h, SCAN_DELTA, shape, (struct forest){segments, count});
     rule.deltas = (struct tensor){0};
-    rule.state_offset = convolution_state_floats(shape);
+    rule.states.offset = convolution_state_floats(shape);
     while (harness_repeat(h, 4.0 * count * (double)(floats * sizeof(float)))) {
         for (int step = 0; step < 2; step++) {
             h->device->recurrence.convolve(h->device, &convolution);
@@ -377,9 +339,7 @@ static void check_decoding(struct harness *h)
 /* The epsilon is large and no head's decay is negligible, so that a small mistake in the use of either shows. */
 static void check_recurrence_edges(struct harness *h)
 {
-    /* A short tree that forks twice after row 5 and again a row later, and a second tree. */
-    static const struct segment trees[] = {{0, 12, 0, -1}, {12, 2, 7, 0}, {14, 4, 6, 0}, {18, 1, 6, 0}, {19, 5, 0, -1}};
-    const struct forest forest = {trees, COUNT_OF(trees)};
+    const struct forest forest = short_trees;
     static const float rates[] = {-3, -1, 0};
     struct convolution convolution = make_convolution(h, SCAN_DELTA, awkward, forest);
     convolution.epsilon = 0.01F;
@@ -389,7 +349,41 @@ static void check_recurrence_edges(struct harness *h)
     run_scan(h, &rule, forest);
     convolution.x = padded_activations(h, forest, convolution.x.width); /* the backward pass has overwritten it */
     h->device->recurrence.convolve(h->device, &convolution);
-    compare_steps(h, &convolution, &rule, (int[]){2, 1, 1, 5, 3, 0}, 2);
+    piecewise_compare_steps(h, &convolution, &rule, (int[]){2, 1, 1, 5, 3, 0}, 2);
+}
+
+static void run_in_chunks(struct harness *h, enum scan_rule rule, struct scan_shape shape, struct forest forest,
+                          int chunk_rows)
+{
+    forest.chunk_rows = chunk_rows;
+    run_convolution(h, make_convolution(h, rule, shape, forest), forest, NULL);
+    struct scan op = make_scan(h, rule, shape, forest);
+    run_scan(h, &op, forest);
+}
+
+/* With 46 rows, a range of the bushy forest has a cut at each end and a child as well, and two ranges of one chunk
+ * follow the same cut. With 2, a chunk is shorter than the convolution, and a cut is followed in three chunks. */
+static void check_delta_rule_chunks(struct harness *h)
+{
+    run_in_chunks(h, SCAN_DELTA, awkward_and_wide, bushy, 46);
+    run_in_chunks(h, SCAN_DELTA, awkward, short_trees, 2);
+}
+
+static void check_mamba_chunks(struct harness *h)
+{
+    run_in_chunks(h, SCAN_MAMBA, awkward, bushy, 46);
+}
+
+static void check_chunks_aligned(struct harness *h)
+{
+    run_in_chunks(h, SCAN_DELTA, aligned, long_tree, 120);
+}
+
+static void check_small_chunks(struct harness *h)
+{
+    static const int sizes[] = {1, 3, 7, 13};
+    for (size_t i = 0; i < COUNT_OF(sizes); i++)
+        run_in_chunks(h, (i + h->seed) % 2 ? SCAN_MAMBA : SCAN_DELTA, awkward, short_trees, sizes[i]);
 }
 
 const struct check recurrence_checks[] = {
@@ -403,6 +397,10 @@ const struct check recurrence_checks[] = {
     {"mamba-scan", check_mamba_scan, ALL_SHAPES, "FLOP"},
     {"mamba-decays", check_mamba_decays},
     {"mamba-aligned", check_mamba_aligned},
+    {"delta-rule-chunks", check_delta_rule_chunks},
+    {"delta-chunks-aligned", check_chunks_aligned},
+    {"mamba-chunks", check_mamba_chunks},
+    {"recurrence-small-chunks", check_small_chunks, UNIT_TESTS_ONLY},
     {"recurrence-edges", check_recurrence_edges, UNIT_TESTS_ONLY},
     {0},
 };
