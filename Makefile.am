@@ -73,6 +73,7 @@ libtinkerd_a_SOURCES = \
 	engine/store/internal.h engine/store/journal.c engine/store/journal.h engine/store/keys.c engine/store/keys.h \
 	engine/store/records.c engine/store/records.h engine/store/schema.c engine/store/store.c engine/store/store.h \
 	engine/worker/adapter_table.c engine/worker/adapter_table.h engine/worker/transfer.c engine/worker/transfer.h \
+	engine/worker/peers.c engine/worker/peers.h \
 	engine/worker/worker.c engine/worker/worker.h \
 	kernels/batch.h kernels/device.h kernels/dtype.h kernels/loss_gradient.h kernels/random_matrix.h kernels/tensor.h \
 	kernels/format.h kernels/matrix_source.h kernels/region.h \

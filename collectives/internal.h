@@ -23,7 +23,8 @@ struct communicator {
     struct device *device;
 };
 
-/* Attaches `child`, which may be NULL, to its parent's transport, and returns it. It is collective over the child. */
+/* Attaches `child`, which may be NULL, to its parent's transport as a chain, and returns it. It is collective over the
+ * child. */
 struct communicator *tensors_inherit(struct communicator *child, const struct communicator *parent);
 
 /* Waits like MPI_Wait, but sleeps during a long wait instead of spinning. */

@@ -62,7 +62,8 @@ bool message_test(struct pending_send *pending_send)
     return true;
 }
 
-/* Pauses in a wait that began at `start`. A worker exchanges messages only with the head, so this is no stall. */
+/* Pauses in a wait that began at `start`. It is no stall: a worker waits here only for the head, or for a peer that is
+ * watched itself. */
 static void back_off(double start)
 {
     progress_advance_if_watched();

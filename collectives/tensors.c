@@ -10,6 +10,8 @@
 #define TRANSPORT_CHUNK_BYTES (32 * MIB) /* bytes that a sum exchanges at a time */
 #define MAX_SMALL_SUM (4 * MIB) /* up to this many bytes of all ranks' terms, one exchange is faster than two */
 #define MAX_MPI_TRANSFER GIB    /* bytes; MPI counts them in an int */
+#define MIN_CHAIN_CHUNK_FLOATS (64 * KIB)
+#define CHAIN_CHUNKS_PER_RANK 8 /* filling and draining a chain takes as long as two chunks for each rank */
 #define TERM_ALIGNMENT 256      /* bytes */
 
 /* These are estimates of the device memory that NCCL takes, which it does not report. Over NVLink it opens up to 32
@@ -87,14 +89,16 @@ static void exchange(const struct communicator *communicator)
         world_abort("%s", err.message);
 }
 
-/* Makes every pair of ranks connect now, instead of in the middle of a pass or while a graph is being recorded. */
-static void connect_ranks(const struct communicator *communicator)
+/* Makes the ranks connect now, instead of in the middle of a pass or while a graph is being recorded. */
+static void connect_ranks(const struct communicator *communicator, bool as_chain)
 {
     struct attachment *attachment = communicator->attachment;
     const char *own = attachment->terms + (size_t)communicator->rank * TERM_ALIGNMENT;
-    for (size_t rank = 0; rank < (size_t)communicator->size; rank++)
+    for (int rank = 0; rank < communicator->size; rank++) {
+        size_t size = !as_chain || abs(rank - communicator->rank) == 1 ? TERM_ALIGNMENT : 0;
         communicator->transfers[rank] =
-            (struct transfer){own, attachment->terms + rank * TERM_ALIGNMENT, TERM_ALIGNMENT, TERM_ALIGNMENT};
+            (struct transfer){own, attachment->terms + (size_t)rank * TERM_ALIGNMENT, size, size};
+    }
     exchange(communicator);
 }
 
@@ -114,8 +118,8 @@ void tensors_attach_children(struct communicator *communicator, struct device *d
 
 /* If only some ranks could join the transport, those do not leave it, because leaving would wait for the others. The
  * job is about to end anyway. */
-bool tensors_attach(struct communicator *communicator, struct device *device, const struct transport *transport,
-                    struct error *err)
+static bool attach(struct communicator *communicator, struct device *device, const struct transport *transport,
+                   bool as_chain, struct error *err)
 {
     int size = communicator->size;
     if (!transport || size == 1)
@@ -134,8 +138,7 @@ bool tensors_attach(struct communicator *communicator, struct device *device, co
             LIST_INSERT_HEAD(&attachments, attachment, entry);
             pthread_mutex_unlock(&attachments_lock);
             communicator->attachment = attachment;
-            tensors_attach_children(communicator, device, transport);
-            connect_ranks(communicator);
+            connect_ranks(communicator, as_chain);
             return true;
         }
     }
@@ -143,10 +146,16 @@ bool tensors_attach(struct communicator *communicator, struct device *device, co
     return false;
 }
 
+bool tensors_attach(struct communicator *communicator, struct device *device, const struct transport *transport,
+                    struct error *err)
+{
+    return attach(communicator, device, transport, false, err);
+}
+
 struct communicator *tensors_inherit(struct communicator *child, const struct communicator *parent)
 {
     struct error err;
-    if (child && !tensors_attach(child, parent->device, parent->transport, &err))
+    if (child && !attach(child, parent->device, parent->transport, true, &err))
         world_abort("%s", err.message);
     return child;
 }
@@ -280,20 +289,73 @@ static void sum_over_transport(struct communicator *communicator, struct byte_ra
         tensors_all_gather(communicator, whole.start, whole.size);
 }
 
+/* Returns how many bytes of a sum the communicator's scratch memory can take at a time. */
+static size_t chunk_capacity(const struct communicator *communicator)
+{
+    return communicator->attachment ? TRANSPORT_CHUNK_BYTES : HOST_CHUNK_FLOATS * sizeof(float);
+}
+
 void tensors_sum(struct communicator *communicator, void *data, enum dtype dtype, size_t count)
 {
     if (communicator->size == 1)
         return;
     if (!communicator->attachment && dtype != DTYPE_F32)
         world_abort("only fp32 tensors can be summed over MPI");
-    size_t size = count * dtype_size(dtype);
-    size_t step = communicator->attachment ? TRANSPORT_CHUNK_BYTES : HOST_CHUNK_FLOATS * sizeof(float);
+    size_t size = count * dtype_size(dtype), step = chunk_capacity(communicator);
     for (size_t done = 0; done < size; done += step) {
         struct byte_range chunk = {(char *)data + done, MIN(size - done, step)};
         if (communicator->attachment)
             sum_over_transport(communicator, chunk, dtype);
         else
             sum_over_mpi(communicator, (float *)chunk.start, (int)(chunk.size / sizeof(float)));
+    }
+}
+
+/* Returns one of the chunks of `chunk_size` bytes into which an array is cut. It is empty if there is no such chunk. */
+static struct byte_range chunk_of(struct byte_range whole, size_t chunk_size, int64_t index)
+{
+    size_t first = index < 0 ? whole.size : MIN((size_t)index * chunk_size, whole.size);
+    return (struct byte_range){whole.start + first, MIN(chunk_size, whole.size - first)};
+}
+
+/* Adds a partial sum of the earlier ranks to this rank's terms. */
+static void add_partial_sum(const struct communicator *communicator, struct byte_range own, const void *partial)
+{
+    struct terms terms = {DTYPE_F32, own.size / sizeof(float), partial, .count = 2, .own = 1, .sum = own.start};
+    if (terms.length > 0 && communicator->attachment)
+        communicator->attachment->device->rows.add_terms(communicator->attachment->device, &terms);
+    else
+        add_terms(terms.sum, partial, terms.length);
+}
+
+/* A chunk's partial sum goes up the chain, one rank further at each tick, and each rank adds its terms to it. From the
+ * last rank, the finished sum comes down again. The chunks follow each other one tick apart, so all links are busy in
+ * both directions at once. */
+void tensors_chain_sum(struct communicator *communicator, float *data, size_t count)
+{
+    int rank = communicator->rank, last = communicator->size - 1;
+    if (last == 0 || count == 0)
+        return;
+    const struct attachment *attachment = communicator->attachment;
+    void *partial = attachment ? (void *)attachment->terms : communicator->terms;
+    size_t wanted =
+        ROUND_UP(CEIL_DIV(count, CHAIN_CHUNKS_PER_RANK * (size_t)communicator->size), MIN_CHAIN_CHUNK_FLOATS);
+    size_t chunk_size = MIN(wanted * sizeof *data, chunk_capacity(communicator));
+    struct byte_range whole = {(char *)data, count * sizeof *data};
+    int64_t down_delay = 2 * (int64_t)last - rank; /* the tick at which this rank sends the first chunk down */
+    int64_t ticks = (int64_t)CEIL_DIV(whole.size, chunk_size) + 2 * (int64_t)last;
+    memset(communicator->transfers, 0, (size_t)communicator->size * sizeof *communicator->transfers);
+    for (int64_t tick = 0; tick < ticks; tick++) {
+        struct byte_range from_below = chunk_of(whole, chunk_size, rank > 0 ? tick - rank + 1 : -1);
+        struct byte_range up = chunk_of(whole, chunk_size, tick - rank);
+        struct byte_range from_above = chunk_of(whole, chunk_size, tick - down_delay + 1);
+        struct byte_range down = chunk_of(whole, chunk_size, tick - down_delay);
+        if (rank > 0)
+            communicator->transfers[rank - 1] = (struct transfer){down.start, partial, down.size, from_below.size};
+        if (rank < last)
+            communicator->transfers[rank + 1] = (struct transfer){up.start, from_above.start, up.size, from_above.size};
+        exchange(communicator);
+        add_partial_sum(communicator, from_below, partial);
     }
 }
 

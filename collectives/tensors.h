@@ -6,14 +6,14 @@
 #include "collectives/collective.h"
 #include "collectives/transport.h"
 
-/* Attaches a communicator to a transport. The call is collective, and does nothing if `transport` is NULL or there is
- * only one rank. Children that communicator_split or communicator_subset make later are attached too. Before the device
- * is destroyed, this communicator must be detached and its children destroyed. */
+/* Attaches a communicator to a transport, and connects all pairs of its ranks. The call is collective, and does nothing
+ * if `transport` is NULL or there is only one rank. It must be detached before the device is destroyed. */
 bool tensors_attach(struct communicator *communicator, struct device *device, const struct transport *transport,
                     struct error *err);
 
-/* Makes the communicator's future children attached, but not the communicator itself, which therefore takes no device
- * memory and must not carry the device's tensors. */
+/* Has the children that communicator_split or communicator_subset make later attached as "chains", in which only
+ * neighbouring ranks are connected. They suit tensors_chain_sum, and tensors_send_receive between neighbours, and must
+ * be destroyed before the device is. The communicator itself takes no device memory, and must not carry tensors. */
 void tensors_attach_children(struct communicator *communicator, struct device *device,
                              const struct transport *transport);
 
@@ -31,6 +31,11 @@ size_t tensors_chain_memory(int ranks, int spacing);
  * rounded once. The all-reduces of MPI and NCCL choose their order by the message's size, which would make a token's
  * bits depend on its batch. bf16 needs a transport. */
 void tensors_sum(struct communicator *communicator, void *data, enum dtype dtype, size_t count);
+
+/* The same sum, to the bit, for a large array and any number of ranks. A rank talks only to its two neighbours, and
+ * sends and receives the array at most twice. A ring or a tree would cost as much, but the order of its additions would
+ * depend on an element's position, or on which ranks take part. */
+void tensors_chain_sum(struct communicator *communicator, float *data, size_t count);
 
 struct byte_range {
     char *start;

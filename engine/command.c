@@ -33,9 +33,9 @@ enum repliers command_repliers(enum command_kind kind)
     switch (kind) {
     case COMMAND_STEP:
     case COMMAND_REDUCE:
-        return FIRST_REPLICA;
+    case COMMAND_RECEIVE:
     case COMMAND_IMPORT:
-    case COMMAND_EXPORT:
+        return FIRST_REPLICA;
     case COMMAND_SET_AWAKE:
     case COMMAND_EXIT:
         return EACH_WORKER;
@@ -63,9 +63,10 @@ bool command_codec(struct codec *codec, struct command *command)
     case COMMAND_COPY:
         codec_value(codec, command->source);
         break;
+    case COMMAND_RECEIVE:
     case COMMAND_IMPORT:
     case COMMAND_EXPORT:
-        codec_value(codec, command->arrays);
+        codec_value(codec, command->transfer);
         break;
     case COMMAND_STEP:
         codec_value(codec, command->step);

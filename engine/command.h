@@ -15,9 +15,23 @@
 
 enum { TAG_COMMAND, TAG_REPORT, FIRST_REPLY_TAG };
 
-/* An adapter's arrays travel under the command's tag, in messages of this many bytes. An empty message aborts the
- * transfer. */
-#define TRANSFER_CHUNK (4 * MIB)
+/* Each array of an adapter travels window by window, and a window as one message for each of its pieces that is not
+ * empty (see model/lora/layout.h). An exported piece is only its floats. An imported one says where they go, and an
+ * empty message follows the last. */
+#define TRANSFER_WINDOW_FLOATS (MIB / 2)
+
+struct import_piece {
+    uint64_t first; /* the index of its first float, among all that its rank gets */
+    float values[];
+};
+
+/* Advances to the next window of an array of `count` floats, or returns false after the last. It is zeroed to start. */
+static inline bool command_next_window(size_t count, struct parameter_range *window)
+{
+    window->first += window->count;
+    window->count = MIN(count - window->first, TRANSFER_WINDOW_FLOATS);
+    return window->count > 0;
+}
 
 /* Everything that decides the bits of a device's results, as items with "; " between them. A CPU's description is
  * empty. */
@@ -52,7 +66,8 @@ enum command_kind {
     COMMAND_CREATE,
     COMMAND_COPY, /* creates an adapter with a copy of another's weights */
     COMMAND_DROP,
-    COMMAND_IMPORT, /* the arrays follow in chunks, and those that are not sent are cleared */
+    COMMAND_RECEIVE, /* starts to receive arrays for an adapter, in the background: see engine/worker/transfer.h */
+    COMMAND_IMPORT,  /* puts the arrays that were received into the adapter, and clears its others */
     COMMAND_STEP,
     COMMAND_DISCARD,   /* clears the gradient */
     COMMAND_REDUCE,    /* sums the gradient onto one replica, and clears it on the others */
@@ -62,16 +77,13 @@ enum command_kind {
     /* These go to the ranks of one replica, and the first rank of its last stage replies. */
     COMMAND_TRAIN,
     COMMAND_DECODE,
-    COMMAND_PARK, /* frees the model, the KV cache and all adapters */
-    COMMAND_WAKE, /* loads the model again */
-
-    /* This goes to one worker. It copies the adapter's arrays and replies, and then sends them in chunks while it
-     * goes on with other commands. */
-    COMMAND_EXPORT,
+    COMMAND_PARK,   /* frees the model, the KV cache and all adapters */
+    COMMAND_WAKE,   /* loads the model again */
+    COMMAND_EXPORT, /* copies an adapter's arrays, which are then sent in the background */
 };
 
-/* Who replies to a command. The first rank of a replica's last stage speaks for the replica. A command that makes the
- * replicas wait for each other anyway gets one reply, from the first of those that are awake. */
+/* Who replies to a command. The first rank of a replica's last stage speaks for the replica. A command in which, or
+ * after which, the replicas wait for each other anyway gets only one reply, from the first of those that are awake. */
 enum repliers { EACH_REPLICA, EACH_WORKER, FIRST_REPLICA };
 
 enum repliers command_repliers(enum command_kind kind);
@@ -112,7 +124,10 @@ struct command {
             const int *replicas;
             int newcomer; /* the replica that has just woken and needs the adapters, or -1 */
         } awake;
-        int arrays; /* COMMAND_IMPORT and COMMAND_EXPORT: 1 for the weights alone, or 3 with Adam's moments */
+        struct {
+            int arrays; /* 1 for the weights alone, or 3 with Adam's moments */
+            int tag;    /* of the pieces */
+        } transfer;     /* COMMAND_RECEIVE, COMMAND_IMPORT and COMMAND_EXPORT */
         struct optimizer_step step;
         struct {
             int count;

@@ -10,7 +10,7 @@
  *       48      4  LoRA rank
  *       52      4  one byte each for whether attention, MLP and unembedding are trained, and a zero
  *       56     32  BLAKE2b-256 of the bytes before it
- *       88         the arrays, as fp32 in the order of model/lora/adapter.h
+ *       88         the arrays, as fp32 in the order of model/lora/layout.h
  *              32  BLAKE2b-256 of the arrays; a file of format 1 ends here
  *               8  the size of the label
  *                  the label, which says whose the file is and what it is called (labels.h)

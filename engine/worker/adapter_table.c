@@ -1,11 +1,12 @@
 #include "engine/worker/adapter_table.h"
 
 #include "base/memory.h"
-#include "collectives/collective.h"
+#include "collectives/message.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
-#include <sys/param.h>
+
+#define TAG_DESCRIPTION 1 /* tensors that go over MPI have the tag 0 */
 
 struct table_entry {
     LIST_ENTRY(table_entry) link;
@@ -66,33 +67,35 @@ void adapter_table_clear(struct adapter_table *table)
     }
 }
 
-void adapter_table_broadcast(struct adapter_table *table, struct model *model, struct communicator *ranks)
-{
-    struct error err;
+/* What a peer is told of an adapter before it gets its arrays. */
+struct adapter_description {
+    uint64_t handle; /* 0 after the last */
+    struct lora_config lora;
+    bool trainable;
+};
 
-    /* Only rank 0 has entries to walk through. The other ranks learn of each adapter from its header. */
-    for (struct table_entry *entry = LIST_FIRST(table);; entry = entry ? LIST_NEXT(entry, link) : NULL) {
-        struct {
-            uint64_t handle; /* 0 after the last */
-            struct lora_config lora;
-            bool trainable;
-        } header = {0};
-        if (entry) {
-            header.handle = entry->handle;
-            header.lora = entry->adapter->config;
-            header.trainable = entry->adapter->trainable;
-        }
-        collective_broadcast(ranks, &header, sizeof header);
-        if (!header.handle)
-            break;
-        struct adapter *adapter =
-            entry ? entry->adapter
-                  : adapter_table_add(table, model, header.handle, &header.lora, header.trainable, &err);
+void adapter_table_send(const struct adapter_table *table, struct communicator *peers, int receiver)
+{
+    for (const struct table_entry *entry = LIST_FIRST(table); entry; entry = LIST_NEXT(entry, link)) {
+        struct adapter_description description = {entry->handle, entry->adapter->config, entry->adapter->trainable};
+        message_send(peers, receiver, TAG_DESCRIPTION, &description, sizeof description);
+        adapter_send(entry->adapter, peers, receiver);
+    }
+    message_send(peers, receiver, TAG_DESCRIPTION, &(struct adapter_description){0},
+                 sizeof(struct adapter_description));
+}
+
+void adapter_table_receive(struct adapter_table *table, struct model *model, struct communicator *peers, int sender)
+{
+    for (;;) {
+        struct adapter_description next;
+        struct error err;
+        message_receive_struct(peers, sender, TAG_DESCRIPTION, &next, sizeof next);
+        if (!next.handle)
+            return;
+        struct adapter *adapter = adapter_table_add(table, model, next.handle, &next.lora, next.trainable, &err);
         if (!adapter)
             world_abort("a waking replica cannot take the adapters: %s", err.message);
-        size_t arrays = adapter->trainable ? ADAPTER_GRADIENT : 1; /* all that come before the gradient */
-        tensors_broadcast(ranks, adapter->arrays, arrays * adapter->parameter_count);
-        adapter_note_overwritten(adapter);
+        adapter_receive(adapter, peers, sender);
     }
-    tensors_barrier(ranks);
 }

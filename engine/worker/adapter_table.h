@@ -13,14 +13,15 @@ LIST_HEAD(adapter_table, table_entry);
 struct adapter *adapter_table_add(struct adapter_table *table, struct model *model, uint64_t handle,
                                   const struct lora_config *lora, bool trainable, struct error *err);
 
-/* Returns the adapter. The head uses a handle only after every worker has confirmed it, so a missing one ends the
+/* Returns the adapter. The head uses a handle only after every replica has confirmed it, so a missing one ends the
  * job. */
 struct adapter *adapter_table_get(const struct adapter_table *table, uint64_t handle);
 
-/* Frees the adapter, if the table has it. The head also drops an adapter that only some workers could create. */
+/* Frees the adapter, if the table has it. The head also drops an adapter that only some replicas could create. */
 void adapter_table_remove(struct adapter_table *table, uint64_t handle);
 void adapter_table_clear(struct adapter_table *table);
 
-/* Copies the adapters of rank 0 of `ranks`, without their gradients, to the other ranks, whose tables are empty.
- * Collective. */
-void adapter_table_broadcast(struct adapter_table *table, struct model *model, struct communicator *ranks);
+/* These copy all adapters, without their gradients, to a peer whose table is empty. All ranks of the receiver's replica
+ * must receive at once. */
+void adapter_table_send(const struct adapter_table *table, struct communicator *peers, int receiver);
+void adapter_table_receive(struct adapter_table *table, struct model *model, struct communicator *peers, int sender);

@@ -19,10 +19,10 @@ struct worker {
     struct model *model; /* NULL while the worker is parked */
     struct decoder *decoder;
     struct adapter_table adapters;
-    struct communicator *awake;     /* the group's ranks that are not parked */
+    struct peers peers;
     struct model_identity identity; /* of the model that was loaded at start, which a wake must find again */
     struct model_identity on_disk;  /* of the files, when they were last looked at */
-    struct exports exports;
+    struct transfers transfers;
     const struct worker_report *report; /* what the worker reported at start */
 
     /* Memory that the current command and its reply point into. */
@@ -47,7 +47,7 @@ static bool copy_weights(struct worker *worker, const struct command *command, s
         adapter_table_add(&worker->adapters, worker->model, command->adapter, &source->config, false, &reply->error);
     if (!copy)
         return false;
-    copy->device->copy(copy->device, copy->arrays, source->arrays, copy->parameter_count * sizeof(float));
+    copy->device->copy(copy->device, copy->arrays, source->arrays, adapter_arrays_size(copy));
     adapter_note_overwritten(copy);
     return true;
 }
@@ -55,26 +55,35 @@ static bool copy_weights(struct worker *worker, const struct command *command, s
 static bool drop(struct worker *worker, const struct command *command, struct reply *reply)
 {
     (void)reply;
+    worker_transfer_abandon(&worker->transfers, command->adapter);
     adapter_table_remove(&worker->adapters, command->adapter);
     decoder_invalidate_prefixes(worker->decoder, command->adapter);
     return true;
 }
 
+static bool receive(struct worker *worker, const struct command *command, struct reply *reply)
+{
+    (void)reply;
+    worker_transfer_receive(&worker->transfers, adapter_table_get(&worker->adapters, command->adapter), command);
+    return true;
+}
+
 static bool import(struct worker *worker, const struct command *command, struct reply *reply)
 {
-    return worker_transfer_import(worker->options->world, adapter_table_get(&worker->adapters, command->adapter),
-                                  command, &reply->error);
+    return worker_transfer_import(&worker->transfers, adapter_table_get(&worker->adapters, command->adapter), command,
+                                  &reply->error);
 }
 
 static bool export(struct worker *worker, const struct command *command, struct reply *reply)
 {
-    return worker_transfer_export(&worker->exports, worker->options->world,
-                                  adapter_table_get(&worker->adapters, command->adapter), command, &reply->error);
+    return worker_transfer_export(&worker->transfers, adapter_table_get(&worker->adapters, command->adapter), command,
+                                  &reply->error);
 }
 
 static bool step(struct worker *worker, const struct command *command, struct reply *reply)
 {
-    reply->step = optimizer_step(adapter_table_get(&worker->adapters, command->adapter), &command->step, worker->awake);
+    reply->step =
+        optimizer_step(adapter_table_get(&worker->adapters, command->adapter), &command->step, worker->peers.chain);
     return true;
 }
 
@@ -85,11 +94,11 @@ static bool discard(struct worker *worker, const struct command *command, struct
     return true;
 }
 
-static bool finish_exports(struct worker *worker, const struct command *command, struct reply *reply)
+static bool finish_transfers(struct worker *worker, const struct command *command, struct reply *reply)
 {
     (void)command, (void)reply;
     progress_watch(false); /* the exports wait for the head's disk */
-    worker_transfer_finish_exports(&worker->exports);
+    worker_transfer_finish(&worker->transfers);
     return true;
 }
 
@@ -136,52 +145,34 @@ static int own_replica(const struct worker *worker)
 static bool reduce(struct worker *worker, const struct command *command, struct reply *reply)
 {
     (void)reply;
-    bool is_root = own_replica(worker) == command->root && communicator_rank(worker->options->replica) == 0;
-    optimizer_reduce_gradient(adapter_table_get(&worker->adapters, command->adapter), worker->awake, is_root);
+    optimizer_reduce_gradient(adapter_table_get(&worker->adapters, command->adapter), worker->peers.chain,
+                              own_replica(worker) == command->root);
     return true;
 }
 
-/* Makes a communicator of the ranks of the listed replicas. Unless `leader` is -1, the first rank of that replica
- * comes before them. */
-static struct communicator *join_replicas(struct worker *worker, int leader, const int *replicas, int count)
-{
-    int size = communicator_size(worker->options->replica), listed = 0;
-    struct error err;
-    int *ranks = arena_new(&worker->arena, 1 + (size_t)count * (size_t)size, sizeof *ranks, &err);
-    if (!ranks)
-        world_abort("%s", err.message);
-    if (leader >= 0)
-        ranks[listed++] = leader * size;
-    for (int i = 0; i < count * size; i++)
-        ranks[listed++] = replicas[i / size] * size + i % size;
-    return communicator_subset(worker->options->group, ranks, listed);
-}
-
-/* Replaces the communicator of the awake ranks. A replica that has just woken gets the adapters from another one. */
+/* A replica that has just woken gets the adapters from its neighbour, each rank from its own peer. */
 static bool set_awake(struct worker *worker, const struct command *command, struct reply *reply)
 {
     (void)reply;
-    const int *replicas = command->awake.replicas, newcomer = command->awake.newcomer;
-    bool stays = false;
-    for (int i = 0; i < command->awake.count; i++)
-        stays = stays || replicas[i] == own_replica(worker);
-    communicator_destroy(worker->awake);
-    worker->awake = stays ? join_replicas(worker, -1, replicas, command->awake.count) : NULL;
-    if (newcomer < 0 || command->awake.count == 1)
+    peers_set(&worker->peers, command->awake.replicas, command->awake.count);
+    if (command->awake.newcomer < 0 || command->awake.count == 1)
         return true;
-    int source = replicas[0] == newcomer ? replicas[1] : replicas[0];
-    if (own_replica(worker) == newcomer ||
-        (own_replica(worker) == source && communicator_rank(worker->options->replica) == 0)) {
-        struct communicator *ranks = join_replicas(worker, source, &newcomer, 1);
-        adapter_table_broadcast(&worker->adapters, worker->model, ranks);
-        communicator_destroy(ranks);
-    }
+    struct communicator *chain = worker->peers.chain;
+    int newcomer = 0;
+    while (command->awake.replicas[newcomer] != command->awake.newcomer)
+        newcomer++;
+    int source = newcomer > 0 ? newcomer - 1 : 1;
+    if (communicator_rank(chain) == source)
+        adapter_table_send(&worker->adapters, chain, newcomer);
+    if (communicator_rank(chain) == newcomer)
+        adapter_table_receive(&worker->adapters, worker->model, chain, source);
     return true;
 }
 
 static void unload_model(struct worker *worker)
 {
     decoder_destroy(worker->decoder);
+    worker_transfer_abandon(&worker->transfers, 0);
     adapter_table_clear(&worker->adapters);
     model_destroy(worker->model);
     worker->decoder = NULL;
@@ -189,12 +180,12 @@ static void unload_model(struct worker *worker)
     malloc_trim(0);
 }
 
-/* Finds out which model the files hold, which must be the same one every time. Collective over `peers`. */
-static bool identify_model(struct worker *worker, struct communicator *peers, struct error *err)
+/* Finds out which model the files hold, which must be the same one every time. Collective over `ranks`. */
+static bool identify_model(struct worker *worker, struct communicator *ranks, struct error *err)
 {
     const struct model_options *model = &worker->options->model;
     *err = worker->options->failure;
-    if (!identity_find(model->device ? &model->source : NULL, peers, &worker->on_disk, err))
+    if (!identity_find(model->device ? &model->source : NULL, ranks, &worker->on_disk, err))
         return false;
     if (!worker->identity.fingerprint)
         memcpy(&worker->identity, &worker->on_disk, sizeof worker->identity);
@@ -205,11 +196,11 @@ static bool identify_model(struct worker *worker, struct communicator *peers, st
     return true;
 }
 
-/* Loads the model. Collective over `peers`, which include the replica. Every rank of the replica fails if one does. */
-static bool load_model(struct worker *worker, struct communicator *peers, struct error *err)
+/* Loads the model. Collective over `ranks`, which include the replica. Every rank of the replica fails if one does. */
+static bool load_model(struct worker *worker, struct communicator *ranks, struct error *err)
 {
     const struct worker_options *options = worker->options;
-    worker->model = identify_model(worker, peers, err) ? model_load(&options->model, &worker->identity, err) : NULL;
+    worker->model = identify_model(worker, ranks, err) ? model_load(&options->model, &worker->identity, err) : NULL;
     bool ok = collective_agree(options->replica, worker->model != NULL, err) && worker->model;
     if (ok) {
         model_start(worker->model);
@@ -263,11 +254,11 @@ static bool wake(struct worker *worker, const struct command *command, struct re
 }
 
 static bool (*const handlers[])(struct worker *worker, const struct command *command, struct reply *reply) = {
-    [COMMAND_CREATE] = create,       [COMMAND_COPY] = copy_weights, [COMMAND_DROP] = drop,
-    [COMMAND_IMPORT] = import,       [COMMAND_STEP] = step,         [COMMAND_DISCARD] = discard,
-    [COMMAND_EXIT] = finish_exports, [COMMAND_TRAIN] = train,       [COMMAND_DECODE] = decode,
-    [COMMAND_EXPORT] = export,       [COMMAND_REDUCE] = reduce,     [COMMAND_SET_AWAKE] = set_awake,
-    [COMMAND_PARK] = park,           [COMMAND_WAKE] = wake,
+    [COMMAND_CREATE] = create,         [COMMAND_COPY] = copy_weights, [COMMAND_DROP] = drop,
+    [COMMAND_IMPORT] = import,         [COMMAND_STEP] = step,         [COMMAND_DISCARD] = discard,
+    [COMMAND_EXIT] = finish_transfers, [COMMAND_TRAIN] = train,       [COMMAND_DECODE] = decode,
+    [COMMAND_EXPORT] = export,         [COMMAND_REDUCE] = reduce,     [COMMAND_SET_AWAKE] = set_awake,
+    [COMMAND_RECEIVE] = receive,       [COMMAND_PARK] = park,         [COMMAND_WAKE] = wake,
 };
 
 /* Sends the reply or, if there is no memory for it, a failure in its place. */
@@ -354,8 +345,7 @@ static bool should_reply(const struct worker *worker, enum command_kind kind)
 {
     enum repliers repliers = command_repliers(kind);
     return repliers == EACH_WORKER || (replies_for_replica(&worker->options->model) &&
-                                       (repliers == EACH_REPLICA || communicator_rank(worker->awake) <
-                                                                        communicator_size(worker->options->replica)));
+                                       (repliers == EACH_REPLICA || communicator_rank(worker->peers.chain) == 0));
 }
 
 static enum command_kind serve_one_command(struct worker *worker)
@@ -366,7 +356,7 @@ static enum command_kind serve_one_command(struct worker *worker)
     reply.failed = !receive_command(worker, &message, &command, &reply.error) || !perform(worker, &command, &reply);
     if (should_reply(worker, command.kind))
         send_reply(worker, command.tag, &reply);
-    worker_transfer_send_exports(&worker->exports);
+    worker_transfer_start(&worker->transfers);
 
     arena_free(&worker->arena);
     message_free(&message);
@@ -376,7 +366,7 @@ static enum command_kind serve_one_command(struct worker *worker)
 static void start(struct worker *worker, struct worker_report *report)
 {
     gethostname(report->host, sizeof report->host - 1);
-    worker->awake = communicator_split(worker->options->group, 0, 0);
+    peers_init(&worker->peers, worker->options->group, communicator_size(worker->options->replica));
     worker->report = report;
     describe_device(worker->options->model.device, &report->before_load);
     report->ok = load_model(worker, worker->options->group, &report->error);
@@ -396,7 +386,7 @@ static void start(struct worker *worker, struct worker_report *report)
 
 void worker_run(const struct worker_options *options)
 {
-    struct worker worker = {.options = options};
+    struct worker worker = {.options = options, .transfers = {options->world, &worker.peers}};
     struct worker_report report = {0};
     if (!buffer_extend(&worker.reply_bytes, MESSAGE_INLINE_SIZE, &report.error))
         world_abort("%s", report.error.message);
@@ -406,6 +396,6 @@ void worker_run(const struct worker_options *options)
     while (serve_one_command(&worker) != COMMAND_EXIT)
         continue;
     unload_model(&worker);
-    communicator_destroy(worker.awake);
+    peers_free(&worker.peers);
     buffer_free(&worker.reply_bytes);
 }

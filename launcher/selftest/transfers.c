@@ -70,11 +70,13 @@ static struct tensor make_term(struct harness *h, enum dtype dtype, int count, i
     return make_sum(h, dtype, count, rank, rank + 1);
 }
 
-static void check_sum_of_floats(struct harness *h, int count)
+static void check_sum_of_floats(struct harness *h, int count, bool as_chain)
 {
     struct tensor sum =
         h->ranks ? make_term(h, DTYPE_F32, count, own_rank(h)) : make_sum(h, DTYPE_F32, count, 0, h->rank_count);
-    if (h->ranks)
+    if (h->ranks && as_chain)
+        tensors_chain_sum(h->ranks, sum.data, (size_t)count);
+    else if (h->ranks)
         tensors_sum(h->ranks, sum.data, sum.dtype, (size_t)count);
     harness_record(h, sum, EXACT);
 }
@@ -122,8 +124,10 @@ static void check_collectives(struct harness *h)
             tensors_sum(h->ranks, sum.data, sum.dtype, (size_t)sum.width);
         return;
     }
-    check_sum_of_floats(h, 1);
-    check_sum_of_floats(h, 8 * MIB + 1001);
+    check_sum_of_floats(h, 1, false);
+    check_sum_of_floats(h, 8 * MIB + 1001, false);
+    check_sum_of_floats(h, 1, true);
+    check_sum_of_floats(h, MIB / 2 + 1001, true);
     check_gather_and_broadcast(h);
     for (int in_graph = 0; h->ranks && in_graph <= (h->device->graphs.begin != NULL); in_graph++) {
         check_sum_of_activations(h, 1001, in_graph);

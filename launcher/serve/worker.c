@@ -38,9 +38,10 @@ static bool make_device(const struct rank *rank, int *cpus, struct chosen_device
         .gpu = placed->visible_gpus || rank->options.groups[placed->group].has_bundle ? placed->gpu_address : NULL,
         .local_rank = placed->local_rank,
     };
-    return devices_choose(&request, rank->group, out, err) &&
-           tensors_attach(rank->group, out->device, out->transport, err) &&
-           tensors_attach(rank->stage, out->device, out->transport, err) &&
+    if (!devices_choose(&request, rank->group, out, err))
+        return false;
+    tensors_attach_children(rank->group, out->device, out->transport);
+    return collective_agree(rank->replica, tensors_attach(rank->stage, out->device, out->transport, err), err) &&
            tensors_attach(rank->pipeline, out->device, out->transport, err);
 }
 

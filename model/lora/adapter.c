@@ -1,7 +1,6 @@
 #include "model/lora/adapter.h"
 
 #include "base/log.h"
-#include "base/memory.h"
 #include "base/progress.h"
 #include "base/random.h"
 #include "base/text.h"
@@ -12,143 +11,130 @@
 #include <math.h>
 #include <stdlib.h>
 
-static size_t factor_floats(const struct lora_config *config, struct factor_shape shape)
-{
-    return shape.copies * (size_t)config->rank * shape.width;
-}
-
-/* Returns the number of parameters, and sets where each projection's begin unless `starts` is NULL. */
-static size_t lay_out(const struct model_config *model, const struct shard *shard, const struct lora_config *config,
-                      size_t *starts)
-{
-    size_t count = 0;
-    for (struct tensor_cursor at = {0}; lora_next_projection(model, shard, config, &at);) {
-        if (starts)
-            starts[at.slot] = count;
-        count += factor_floats(config, lora_shape(at.spec, false)) + factor_floats(config, lora_shape(at.spec, true));
-    }
-    return count;
-}
-
-static size_t arrays_size(const struct adapter *adapter)
-{
-    return (adapter->trainable ? ADAPTER_GRADIENT : 1) * adapter->parameter_count * sizeof(float);
-}
+#define COPY_FLOATS (16 * MIB) /* that go to or from the host between two signs of progress */
 
 /* Points the adapter's device arrays into `memory`, and returns their size in bytes. With NULL, it only measures. */
 static size_t place_arrays(struct adapter *adapter, size_t slots, enum dtype activations, char *memory)
 {
     struct bump_allocator allocator = {memory};
     if (!adapter->offloaded)
-        adapter->arrays = bump_alloc(&allocator, arrays_size(adapter), 1);
+        adapter->arrays = bump_alloc(&allocator, adapter_arrays_size(adapter), 1);
     if (adapter->trainable)
-        adapter->gradient = bump_alloc(&allocator, adapter->parameter_count, sizeof(float));
+        adapter->gradient = bump_alloc(&allocator, adapter->layout.count, sizeof(float));
     adapter->compute_weights = activations == DTYPE_F32
                                    ? adapter->arrays
-                                   : bump_alloc(&allocator, adapter->parameter_count, dtype_size(activations));
+                                   : bump_alloc(&allocator, adapter->layout.count, dtype_size(activations));
     adapter->loras = bump_alloc(&allocator, slots, sizeof(struct lora));
     return allocator.used;
 }
 
-static bool is_offloaded(size_t parameter_count, enum dtype activations, size_t offload_above)
+static bool is_offloaded(size_t parameter_count, const struct adapter_target *target)
 {
-    struct adapter run = {.trainable = true, .parameter_count = parameter_count};
-    return offload_above > 0 && place_arrays(&run, 0, activations, NULL) > offload_above;
+    struct adapter run = {.trainable = true, .layout.count = parameter_count};
+    return target->offload_above > 0 && place_arrays(&run, 0, target->activations, NULL) > target->offload_above;
 }
 
 struct adapter_memory adapter_memory(const struct model_config *model, const struct lora_config *config, bool trainable,
                                      const struct adapter_target *target)
 {
     struct shard whole = config_unsharded(model);
-    struct adapter measured = {.trainable = trainable,
-                               .parameter_count = lora_largest_share(model, config, target->ranks, target->stages)};
-    measured.offloaded = is_offloaded(measured.parameter_count, target->activations, target->offload_above);
-    return (struct adapter_memory){place_arrays(&measured, shard_slot_count(model, &whole), target->activations, NULL),
-                                   measured.offloaded ? arrays_size(&measured) : 0, arrays_size(&measured)};
+    size_t count = lora_largest_share(model, config, target->ranks, target->stages);
+    struct adapter largest = {.trainable = trainable, .offloaded = is_offloaded(count, target), .layout.count = count};
+    size_t arrays = adapter_arrays_size(&largest);
+    return (struct adapter_memory){place_arrays(&largest, shard_slot_count(model, &whole), target->activations, NULL),
+                                   largest.offloaded ? arrays : 0, arrays};
 }
 
-/* Returns this rank's view, limited to its own columns and experts, of a projection's factor A or B. */
-static struct factor factor_of(const struct adapter *adapter, const struct tensor_cursor *at, bool is_b)
+/* Returns the columns and experts of a matrix that this rank computes with. Of a shared matrix it may hold more. */
+static struct factor factor_of(const struct adapter *adapter, const struct lora_matrix *matrix)
 {
-    const struct tensor_spec *spec = at->spec;
-    struct factor_shape shape = lora_shape(spec, is_b);
-    size_t expert_stride = shape.copies > 1 ? (size_t)adapter->config.rank * shape.width : 0;
-    size_t start = adapter->starts[at->slot] + (is_b ? factor_floats(&adapter->config, lora_shape(spec, false)) : 0) +
-                   (size_t)spec->local_experts.first * expert_stride +
-                   (size_t)(is_b ? spec->shard.outputs.first : spec->shard.inputs.first);
+    const struct tensor_spec *spec = &adapter->model->shard.blocks[matrix->block].tensors[matrix->index];
+    struct range columns = matrix->is_b ? spec->shard.outputs : spec->shard.inputs;
+    size_t stride = (size_t)matrix->columns.count;
+    size_t expert_stride = matrix->whole.copies > 1 ? (size_t)adapter->config.rank * stride : 0;
+    size_t start = matrix->held.first + (size_t)(spec->local_experts.first - matrix->copies.first) * expert_stride +
+                   (size_t)(columns.first - matrix->columns.first);
     return (struct factor){(const char *)adapter->compute_weights + start * dtype_size(adapter->device->activations),
-                           adapter->trainable ? adapter->gradient + start : NULL, shape.width, expert_stride};
+                           adapter->trainable ? adapter->gradient + start : NULL, stride, expert_stride};
 }
 
+/* The slots of layers without matrices stay zero. */
 static void upload_loras(const struct adapter *adapter)
 {
-    const struct model *model = adapter->model;
-    for (int layer = 0; layer <= model->config.layers; layer++) {
+    const struct shard *shard = &adapter->model->shard;
+    const struct lora_matrix *matrix = adapter->layout.matrices, *end = matrix + adapter->layout.matrix_count;
+    while (matrix < end) {
         struct lora loras[MAX_BLOCKS * MAX_BLOCK_TENSORS] = {0};
-        int first = shard_slot(&model->shard, layer, 0, 0);
-        for (struct tensor_cursor at = {layer};
-             shard_next_tensor(&model->config, &model->shard, &at) && at.layer == layer;)
-            if (lora_trains(&adapter->config, at.spec))
-                loras[at.slot - first] = (struct lora){factor_of(adapter, &at, false), factor_of(adapter, &at, true)};
+        int layer = matrix->layer, first = shard_slot(shard, layer, 0, 0);
+        for (; matrix < end && matrix->layer == layer; matrix++) {
+            struct lora *lora = &loras[shard_slot(shard, layer, matrix->block, matrix->index) - first];
+            *(matrix->is_b ? &lora->b : &lora->a) = factor_of(adapter, matrix);
+        }
         adapter->device->upload(adapter->device, adapter->loras + first, loras,
-                                (size_t)model->shard.slots_per_layer * sizeof *loras);
+                                (size_t)shard->slots_per_layer * sizeof *loras);
     }
 }
 
 /* Collective. If it fails, what it has allocated is left for adapter_destroy. */
-static bool allocate_arrays(struct adapter *adapter, size_t slots, struct error *err)
+static bool allocate_arrays(struct adapter *adapter, struct error *err)
 {
     struct model *model = adapter->model;
     struct device *device = adapter->device;
-    adapter->offloaded = is_offloaded(adapter->parameter_count, device->activations, model->limits.offload_above);
-    adapter->size = place_arrays(adapter, slots, device->activations, NULL);
+    const struct shard *shard = &model->shard;
+    bool ok = lora_layout_make(&model->config, &adapter->config, shard, &adapter->arena, &adapter->layout, err);
+    if (!collective_agree(model->replica, ok, err))
+        return false;
+    struct adapter_target target = {shard->ranks * shard->stages, shard->stages, device->activations,
+                                    model->limits.offload_above};
+    struct adapter_memory needed = adapter_memory(&model->config, &adapter->config, adapter->trainable, &target);
+    adapter->offloaded = needed.offloaded > 0;
+    adapter->size = needed.pool;
     adapter->memory = memory_pool_add_adapter(&model->pool, adapter->size, err);
     if (!adapter->memory)
         return false;
-    place_arrays(adapter, slots, device->activations, adapter->memory);
+    place_arrays(adapter, shard_slot_count(&model->config, shard), device->activations, adapter->memory);
     if (!adapter->offloaded)
         return true;
-    adapter->arrays = device->allocate_mapped(device, arrays_size(adapter), err);
+    adapter->arrays = device->allocate_mapped(device, adapter_arrays_size(adapter), err);
     return collective_agree(model->replica, adapter->arrays != NULL, err);
 }
 
 struct adapter *adapter_create(struct model *model, const struct lora_config *config, bool trainable, struct error *err)
 {
-    size_t slots = shard_slot_count(&model->config, &model->shard);
-    struct adapter *adapter = memory_new(1, sizeof *adapter + slots * sizeof adapter->starts[0], err);
+    struct adapter *adapter = memory_new(1, sizeof *adapter, err);
     if (!collective_agree(model->replica, adapter != NULL, err) || !adapter) {
         free(adapter);
         return NULL;
     }
     *adapter = (struct adapter){*config, model, model->device, trainable};
-    struct shard whole = config_unsharded(&model->config);
-    adapter->parameter_count = lay_out(&model->config, &whole, config, adapter->starts);
-    if (!allocate_arrays(adapter, slots, err)) {
+    if (!allocate_arrays(adapter, err)) {
         adapter_destroy(adapter);
         error_wrap(err, "%s of LoRA rank %d", trainable ? "a run" : "a sampler", config->rank);
         return NULL;
     }
     if (adapter->offloaded && trainable && model->shard.rank == 0)
         log_info("a run of LoRA rank %d is large for the GPU, so %s of it are kept in host memory", config->rank,
-                 text_size((double)arrays_size(adapter)).text);
+                 text_size((double)adapter_arrays_size(adapter)).text);
     upload_loras(adapter);
     return adapter;
 }
 
 void adapter_destroy(struct adapter *adapter)
 {
-    if (adapter && adapter->offloaded)
+    if (!adapter)
+        return;
+    if (adapter->offloaded)
         adapter->device->release_mapped(adapter->device, adapter->arrays);
-    if (adapter && adapter->memory)
+    if (adapter->memory)
         memory_pool_remove_adapter(&adapter->model->pool, adapter->memory, adapter->size);
+    arena_free(&adapter->arena);
     free(adapter);
 }
 
 void adapter_update_compute_weights(struct adapter *adapter)
 {
-    if (adapter->compute_weights != adapter->arrays)
-        adapter->device->rows.round(adapter->device, adapter->compute_weights, adapter->arrays,
-                                    adapter->parameter_count);
+    if (adapter->compute_weights != adapter->arrays && adapter->layout.count > 0)
+        adapter->device->rows.round(adapter->device, adapter->compute_weights, adapter->arrays, adapter->layout.count);
 }
 
 void adapter_note_overwritten(struct adapter *adapter)
@@ -157,30 +143,80 @@ void adapter_note_overwritten(struct adapter *adapter)
     adapter_update_compute_weights(adapter);
 }
 
-static void randomize_factor(struct adapter *adapter, const struct tensor_cursor *at, uint64_t seed)
+/* An element's value depends on its index in the whole matrix. */
+static void randomize_matrix(struct adapter *adapter, const struct lora_matrix *matrix, uint64_t seed)
 {
-    int id = block_kind_of(&adapter->model->config, at->block)->first_tensor_id + at->index;
-    uint64_t stream = random_at(random_at(seed, (uint64_t)at->layer), (uint64_t)id);
-    struct factor_shape shape = lora_shape(at->spec, false);
-    size_t count = factor_floats(&adapter->config, shape);
-    double bound = 1 / sqrt((double)shape.width);
-    float *a = adapter->arrays + adapter->starts[at->slot];
+    int id = block_kind_of(&adapter->model->config, matrix->block)->first_tensor_id + matrix->index;
+    uint64_t stream = random_at(random_at(seed, (uint64_t)matrix->layer), (uint64_t)id);
+    double bound = 1 / sqrt((double)matrix->whole.width);
+    size_t columns = (size_t)matrix->columns.count;
     float chunk[4096];
-    for (size_t first = 0; first < count; first += COUNT_OF(chunk)) {
-        size_t size = MIN(count - first, COUNT_OF(chunk));
-        for (size_t i = 0; i < size; i++)
-            chunk[i] = (float)(bound * (2 * random_unit(stream, first + i) - 1));
-        adapter->device->upload(adapter->device, a + first, chunk, size * sizeof *chunk);
+    for (size_t first = 0; first < matrix->held.count; first += COUNT_OF(chunk)) {
+        size_t size = MIN(matrix->held.count - first, COUNT_OF(chunk));
+        for (size_t i = 0; i < size;) {
+            size_t index = lora_layout_whole_index(&adapter->layout, matrix, first + i);
+            for (size_t row_end = MIN(i + columns - (first + i) % columns, size); i < row_end; i++)
+                chunk[i] = (float)(bound * (2 * random_unit(stream, index++) - 1));
+        }
+        adapter->device->upload(adapter->device, adapter->arrays + matrix->held.first + first, chunk,
+                                size * sizeof *chunk);
         progress_advance();
     }
 }
 
 void adapter_randomize(struct adapter *adapter, uint64_t seed)
 {
-    const struct model *model = adapter->model;
-    struct shard whole = config_unsharded(&model->config);
-    for (struct tensor_cursor at = {0}; lora_next_projection(&model->config, &whole, &adapter->config, &at);)
-        randomize_factor(adapter, &at, seed);
+    for (int i = 0; i < adapter->layout.matrix_count; i++)
+        if (!adapter->layout.matrices[i].is_b)
+            randomize_matrix(adapter, &adapter->layout.matrices[i], seed);
     adapter->bounds.weights = MAX(adapter->bounds.weights, 1);
     adapter_update_compute_weights(adapter);
+}
+
+/* `copy` is the device's upload or download. */
+static void copy_floats(struct device *device, void (*copy)(struct device *, void *, const void *, size_t), float *to,
+                        const float *from, size_t count)
+{
+    for (size_t done = 0; done < count; done += COPY_FLOATS) {
+        copy(device, to + done, from + done, MIN(count - done, COPY_FLOATS) * sizeof *to);
+        progress_advance();
+    }
+}
+
+void adapter_download(const struct adapter *adapter, int arrays, float *host)
+{
+    size_t owned = adapter->layout.owned_count;
+    for (int array = 0; array < arrays; array++, host += owned)
+        copy_floats(adapter->device, adapter->device->download, host, adapter_array(adapter, array), owned);
+}
+
+void adapter_upload(struct adapter *adapter, int arrays, const float *host)
+{
+    struct device *device = adapter->device;
+    const struct lora_layout *layout = &adapter->layout;
+    for (int array = 0; array < arrays; array++, host += layout->owned_count) {
+        float *values = adapter_array(adapter, array);
+        copy_floats(device, device->upload, values, host, layout->owned_count);
+        if (layout->count > layout->split_count)
+            tensors_broadcast(adapter->model->stage, values + layout->split_count, layout->count - layout->split_count);
+    }
+    for (int array = arrays; adapter->trainable && array < ADAPTER_GRADIENT; array++)
+        device->zero(device, adapter_array(adapter, array), layout->count * sizeof(float));
+    adapter_note_overwritten(adapter);
+}
+
+static struct byte_range bytes_of_arrays(const struct adapter *adapter)
+{
+    return (struct byte_range){(char *)adapter->arrays, adapter_arrays_size(adapter)};
+}
+
+void adapter_send(const struct adapter *adapter, struct communicator *peers, int receiver)
+{
+    tensors_send_receive(peers, receiver, bytes_of_arrays(adapter), receiver, (struct byte_range){0});
+}
+
+void adapter_receive(struct adapter *adapter, struct communicator *peers, int sender)
+{
+    tensors_send_receive(peers, sender, (struct byte_range){0}, sender, bytes_of_arrays(adapter));
+    adapter_note_overwritten(adapter);
 }

@@ -1,29 +1,25 @@
 /* A LoRA adapter: each trained projection W acts as W + (LORA_ALPHA / rank) B A, where rank is the LoRA rank.
  *
- * The parameters are one flat array, which is the same on every rank of a replica and in every file. It goes layer by
- * layer, with the unembedding last, and within a layer in the order of the blocks and their tensor lists. Each trained
- * projection has its factor A as [rank][inputs], and then B transposed, as [rank][outputs]. A layer's experts share the
- * factor on the side of the residual stream, and each expert has its own copy of the other factor.
- *
- * A rank of a replica computes with the columns that belong to its shard, so the true gradient is the sum of all
- * ranks'.
+ * An adapter is a list of named matrices, of which a rank holds only its slices (layout.h). The weights, the gradient
+ * and each of the optimizer's moments are one array of those slices.
  *
  * A pass uses only the gradient and the compute weights. If a run is too large for its GPU, it is "offloaded": its fp32
  * weights and Adam's moments, two thirds of its size, lie in mapped host memory (kernels/device.h), and cross the bus
  * at each step of the optimizer. The same kernels compute on them, so no result changes. A sampler is offloaded if a
- * run with its config would be. */
+ * run with its config would be, and all ranks of a replica go by the one that holds the most. */
 #pragma once
 
 #include "model/lora/layout.h"
 
+struct communicator;
 struct model;
 
 #define LORA_ALPHA 32
 
-/* An adapter's arrays of `parameter_count` floats each. The moments are Adam's. */
+/* An adapter's arrays of `layout.count` floats each. The moments are Adam's. */
 enum adapter_array { ADAPTER_WEIGHTS, ADAPTER_FIRST_MOMENT, ADAPTER_SECOND_MOMENT, ADAPTER_GRADIENT, ADAPTER_ARRAYS };
 
-/* Upper bounds on the magnitudes in an adapter's arrays, or INFINITY where none is known: see overflow.h. */
+/* Upper bounds on the magnitudes in a rank's arrays, or INFINITY where none is known: see overflow.h. */
 struct adapter_bounds {
     double weights, first_moment, second_moment;
 };
@@ -34,7 +30,8 @@ struct adapter {
     struct device *device;
     bool trainable; /* false for a sampler's adapter, which has only ADAPTER_WEIGHTS */
     bool offloaded;
-    size_t parameter_count;
+    struct lora_layout layout;
+    struct arena arena; /* holds the layout's list */
 
     /* The pointers below lie in one allocation from the memory pool, except for `arrays` if the adapter is offloaded.
      */
@@ -46,7 +43,6 @@ struct adapter {
     struct lora *loras;    /* where this rank's shard of each factor lies, by slot: see shard_slot */
 
     struct adapter_bounds bounds;
-    size_t starts[]; /* by slot: the index of A's first parameter */
 };
 
 /* The replica that an adapter is sized for. */
@@ -72,7 +68,8 @@ struct adapter *adapter_create(struct model *model, const struct lora_config *co
                                struct error *err);
 void adapter_destroy(struct adapter *adapter);
 
-/* Initializes each A uniformly within 1 / sqrt(inputs) of zero, as a function of the seed alone. B is not changed. */
+/* Initializes each A uniformly within 1 / sqrt(inputs) of zero, as a function of the seed alone, whatever the ranks. B
+ * is not changed. */
 void adapter_randomize(struct adapter *adapter, uint64_t seed);
 
 /* Rounds ADAPTER_WEIGHTS into `compute_weights`. It must be called after every change to the weights. */
@@ -81,9 +78,26 @@ void adapter_update_compute_weights(struct adapter *adapter);
 /* Does the same after the arrays have been overwritten with any values, and forgets their bounds. */
 void adapter_note_overwritten(struct adapter *adapter);
 
+/* Copies the parameters that this rank owns of each of the first `arrays` to the host, end to end. */
+void adapter_download(const struct adapter *adapter, int arrays, float *host);
+
+/* Sets the first `arrays` from such a copy, and clears the moments if they are not among them. It is collective over
+ * the stage. */
+void adapter_upload(struct adapter *adapter, int arrays, const float *host);
+
+/* These copy `arrays` from one rank to another that holds the same slices. */
+void adapter_send(const struct adapter *adapter, struct communicator *peers, int receiver);
+void adapter_receive(struct adapter *adapter, struct communicator *peers, int sender);
+
 static inline float *adapter_array(const struct adapter *adapter, enum adapter_array array)
 {
-    return array == ADAPTER_GRADIENT ? adapter->gradient : adapter->arrays + array * adapter->parameter_count;
+    return array == ADAPTER_GRADIENT ? adapter->gradient : adapter->arrays + array * adapter->layout.count;
+}
+
+/* Returns the bytes of `arrays`. */
+static inline size_t adapter_arrays_size(const struct adapter *adapter)
+{
+    return (adapter->trainable ? ADAPTER_GRADIENT : 1) * adapter->layout.count * sizeof(float);
 }
 
 /* Returns the span that applies the adapter to a range of a batch's rows. */

@@ -1,6 +1,6 @@
 #include "model/lora/optimizer.h"
 
-#include "base/memory.h"
+#include "model/model.h"
 
 #include <float.h>
 #include <math.h>
@@ -28,18 +28,80 @@ bool adam_check(const struct adam_settings *settings, struct error *err)
     return true;
 }
 
-void optimizer_discard_gradient(struct adapter *adapter)
+/* Clears the gradient from a parameter of the rank's array on. */
+static void clear_gradient(struct adapter *adapter, size_t first)
 {
-    adapter->device->zero(adapter->device, adapter_array(adapter, ADAPTER_GRADIENT),
-                          adapter->parameter_count * sizeof(float));
+    adapter->device->zero(adapter->device, adapter->gradient + first, (adapter->layout.count - first) * sizeof(float));
 }
 
-void optimizer_reduce_gradient(struct adapter *adapter, struct communicator *workers, bool is_destination)
+void optimizer_discard_gradient(struct adapter *adapter)
 {
-    tensors_sum(workers, adapter_array(adapter, ADAPTER_GRADIENT), DTYPE_F32, adapter->parameter_count);
-    tensors_barrier(workers);
-    if (!is_destination)
-        optimizer_discard_gradient(adapter);
+    clear_gradient(adapter, 0);
+}
+
+/* Gives every holder of a parameter the sum of all holders' gradients. Each replica's terms are added in rank order,
+ * and then the replicas' sums in their order. So ranks and replicas whose gradient is zero change no bit of a sum,
+ * which is why a replay may use other replicas, and may reduce at another time or not at all.
+ *
+ * Once a stage has summed its shared matrices, each of its ranks takes one part of them across the replicas. */
+static void sum_gradient(struct adapter *adapter, struct communicator *peers)
+{
+    const struct model *model = adapter->model;
+    const struct lora_layout *layout = &adapter->layout;
+    float *shared = adapter->gradient + layout->split_count;
+    size_t shared_count = layout->count - layout->split_count, shared_size = shared_count * sizeof *shared;
+    tensors_sum(model->stage, shared, DTYPE_F32, shared_count);
+    tensors_chain_sum(peers, adapter->gradient, layout->split_count);
+    if (shared_count == 0 || communicator_size(peers) == 1)
+        return;
+    struct byte_range part = tensors_part(shared, shared_size, model->shard.rank, model->shard.ranks);
+    tensors_chain_sum(peers, (float *)part.start, part.size / sizeof *shared);
+    tensors_all_gather(model->stage, shared, shared_size);
+}
+
+void optimizer_reduce_gradient(struct adapter *adapter, struct communicator *peers, bool is_destination)
+{
+    sum_gradient(adapter, peers);
+    tensors_barrier(peers);
+    clear_gradient(adapter, is_destination ? adapter->layout.owned_count : 0);
+}
+
+/* Adds the squares of the gradient that this rank owns in each layer to sums[layer]. */
+static void add_squares(const struct adapter *adapter, enum matrix_kind kind, double *sums)
+{
+    const struct lora_matrix *matrix = adapter->layout.matrices, *end = matrix + adapter->layout.matrix_count;
+    while (matrix < end) {
+        int layer = matrix->layer;
+        struct parameter_range range = {0};
+        for (; matrix < end && matrix->layer == layer; matrix++)
+            if (matrix->kind == kind && matrix->held.first < adapter->layout.owned_count)
+                range = (struct parameter_range){matrix->held.first - range.count, range.count + matrix->held.count};
+        if (range.count > 0)
+            sums[layer] +=
+                adapter->device->rows.sum_of_squares(adapter->device, adapter->gradient + range.first, range.count);
+    }
+}
+
+/* Returns the norm of the summed gradient, the same on every rank. The squares are added layer by layer and then rank
+ * by rank, so where the stages are cut changes no bit. A replica of one rank adds them in one go instead, as it did for
+ * the journals that are stored. */
+static double gradient_norm(const struct adapter *adapter)
+{
+    const struct model *model = adapter->model;
+    if (model->shard.ranks * model->shard.stages == 1)
+        return sqrt(adapter->device->rows.sum_of_squares(adapter->device, adapter->gradient, adapter->layout.count));
+    double of_stage[MAX_LAYERS + 1] = {0}, of_layers[MAX_LAYERS + 1], of_ranks[model->shard.ranks], own = 0, total = 0;
+    for (enum matrix_kind kind = 0; kind < MATRIX_KINDS; kind++)
+        add_squares(adapter, kind, of_stage);
+
+    /* A layer's sum is +0, which has no bit set, in every stage but its own. */
+    collective_bitwise_or(model->pipeline, of_stage, of_layers, (size_t)(model->config.layers + 1) * sizeof(double));
+    for (int layer = 0; layer <= model->config.layers; layer++)
+        own += of_layers[layer];
+    collective_all_gather(model->stage, &own, sizeof own, of_ranks);
+    for (int rank = 0; rank < model->shard.ranks; rank++)
+        total += of_ranks[rank];
+    return sqrt(total);
 }
 
 static struct adamw adamw_of(const struct adapter *adapter, const struct optimizer_step *step, double norm)
@@ -50,7 +112,7 @@ static struct adamw adamw_of(const struct adapter *adapter, const struct optimiz
         .gradient = adapter_array(adapter, ADAPTER_GRADIENT),
         .first_moment = adapter_array(adapter, ADAPTER_FIRST_MOMENT),
         .second_moment = adapter_array(adapter, ADAPTER_SECOND_MOMENT),
-        .count = adapter->parameter_count,
+        .count = adapter->layout.count,
         .gradient_scale = settings->clip_norm > 0 ? (float)fmin(settings->clip_norm / (norm + 1e-6), 1) : 1,
         .beta1 = (float)settings->beta1,
         .beta2 = (float)settings->beta2,
@@ -64,18 +126,17 @@ static struct adamw adamw_of(const struct adapter *adapter, const struct optimiz
 }
 
 struct step_outcome optimizer_step(struct adapter *adapter, const struct optimizer_step *step,
-                                   struct communicator *workers)
+                                   struct communicator *peers)
 {
     struct device *device = adapter->device;
-    float *gradient = adapter_array(adapter, ADAPTER_GRADIENT);
-    tensors_sum(workers, gradient, DTYPE_F32, adapter->parameter_count);
-    double norm = sqrt(device->rows.sum_of_squares(device, gradient, adapter->parameter_count));
+    sum_gradient(adapter, peers);
+    double norm = gradient_norm(adapter);
     struct adamw adamw = adamw_of(adapter, step, norm);
     enum overflow overflow =
         isfinite(norm) && !step->unchecked ? overflow_check_step(adapter, &adamw, norm) : OVERFLOW_NONE;
     if (!isfinite(norm) || overflow != OVERFLOW_NONE) {
         optimizer_discard_gradient(adapter);
-    } else {
+    } else if (adamw.count > 0) {
         device->rows.adamw(device, &adamw);
         (step->unchecked ? adapter_note_overwritten : adapter_update_compute_weights)(adapter);
     }

@@ -1,4 +1,7 @@
-/* AdamW as PyTorch defines it, with clipping by the global norm. */
+/* AdamW as PyTorch defines it, with clipping by the global norm.
+ *
+ * `peers` are the ranks that have this one's place in each replica, and so hold the same slices. The functions that
+ * take them are collective over all ranks of those replicas. */
 #pragma once
 
 #include "collectives/tensors.h"
@@ -25,16 +28,16 @@ struct step_outcome {
     enum overflow overflow;
 };
 
-/* Sums the gradient over `workers`, takes the step, and clears the gradient. If the gradient is not finite or the step
- * would overflow, the gradient is discarded and nothing else changes. Collective, and all get the same outcome. */
+/* Sums the gradient, takes the step, and clears the gradient. If the gradient is not finite or the step would overflow,
+ * the gradient is discarded and nothing else changes. All ranks get the same outcome. */
 struct step_outcome optimizer_step(struct adapter *adapter, const struct optimizer_step *step,
-                                   struct communicator *workers);
+                                   struct communicator *peers);
 
 /* Succeeds if the step was taken. Otherwise the error says why not. */
 bool step_outcome_check(const struct step_outcome *outcome, struct error *err);
 
 void optimizer_discard_gradient(struct adapter *adapter);
 
-/* Collective. Sums the gradient over `workers`, leaves the sum on the worker that `is_destination`, and clears the
- * gradient on the others. */
-void optimizer_reduce_gradient(struct adapter *adapter, struct communicator *workers, bool is_destination);
+/* Sums the gradient, and leaves each parameter's sum with its owner in the replica that `is_destination`. The gradient
+ * is cleared everywhere else. */
+void optimizer_reduce_gradient(struct adapter *adapter, struct communicator *peers, bool is_destination);

@@ -1,8 +1,8 @@
 #include "model/lora/overflow.h"
 
 #include "base/log.h"
-#include "base/memory.h"
 #include "base/progress.h"
+#include "model/model.h"
 
 #include <math.h>
 
@@ -85,22 +85,32 @@ static void try_chunk(struct trial *trial, struct adapter *adapter, const struct
     device->upload(device, step->second_moment + start, second, count * sizeof(float));
 }
 
-enum overflow overflow_check_step(struct adapter *adapter, const struct adamw *step, double norm)
+static bool bounds_prove_safety(struct adapter_bounds before, const struct adamw *step, double norm)
 {
-    struct adapter_bounds after = advance(adapter->bounds, step, norm);
-    if (moments_are_in_range(adapter->bounds.first_moment, adapter->bounds.second_moment) &&
-        moments_are_in_range(after.first_moment, after.second_moment) &&
-        update_is_in_range(after.weights, ratio_bound(&after, step))) {
-        adapter->bounds = after;
-        return OVERFLOW_NONE;
-    }
+    struct adapter_bounds after = advance(before, step, norm);
+    return moments_are_in_range(before.first_moment, before.second_moment) &&
+           moments_are_in_range(after.first_moment, after.second_moment) &&
+           update_is_in_range(after.weights, ratio_bound(&after, step));
+}
+
+/* Tries the step on each of this rank's parameters, which also makes the adapter's bounds tight. */
+static enum overflow try_step(struct adapter *adapter, const struct adamw *step)
+{
     struct trial trial = {0};
     for (size_t start = 0; start < step->count; start += CHUNK_FLOATS)
         try_chunk(&trial, adapter, step, start, MIN(step->count - start, CHUNK_FLOATS));
     if (trial.reset_count > 0)
         log_warning("Adam's moments of %zu parameters had overflowed under an earlier version, and start again at zero",
                     trial.reset_count);
-    bool overflows = trial.moments_overflow || trial.weights_overflow;
-    adapter->bounds = overflows ? trial.before : advance(trial.before, step, norm);
+    adapter->bounds = trial.before;
     return trial.moments_overflow ? OVERFLOW_IN_MOMENTS : trial.weights_overflow ? OVERFLOW_IN_WEIGHTS : OVERFLOW_NONE;
+}
+
+enum overflow overflow_check_step(struct adapter *adapter, const struct adamw *step, double norm)
+{
+    enum overflow own = bounds_prove_safety(adapter->bounds, step, norm) ? OVERFLOW_NONE : try_step(adapter, step);
+    enum overflow worst = collective_maximum(adapter->model->replica, (int)own);
+    if (worst == OVERFLOW_NONE)
+        adapter->bounds = advance(adapter->bounds, step, norm);
+    return worst;
 }

@@ -13,10 +13,11 @@
 
 #define OVERFLOW_LIMIT 1e19F
 
-enum overflow { OVERFLOW_NONE, OVERFLOW_IN_MOMENTS, OVERFLOW_IN_WEIGHTS };
+/* If several of these occur, the last is reported. */
+enum overflow { OVERFLOW_NONE, OVERFLOW_IN_WEIGHTS, OVERFLOW_IN_MOMENTS };
 
-/* `norm` is that of the gradient before it is scaled, and must be finite. If nothing overflows, the caller must take
- * the step, since the adapter's bounds have been advanced.
+/* Collective over the replica. `norm` is that of the gradient before it is scaled, and must be finite. If nothing
+ * overflows, the caller must take the step, since the adapter's bounds have been advanced.
  *
  * Moments that have overflowed already, which only an unchecked step can cause, are first reset to zero. Their
  * parameters would never move again. */

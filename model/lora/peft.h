@@ -23,7 +23,7 @@ static inline size_t peft_factor_floats(const struct peft_factor *factor)
     return (size_t)(factor->copies ? factor->copies : 1) * (size_t)factor->rows * (size_t)factor->columns;
 }
 
-/* Advances to the next factor in the order of the adapter's parameters. Returns false after the last. */
+/* Advances to the next factor in the order of an adapter file (layout.h). Returns false after the last. */
 bool peft_next_factor(const struct model_config *model, const struct lora_config *lora, struct peft_factor *factor);
 
 /* Returns the text of adapter_config.json, which the caller frees, or NULL on failure. */

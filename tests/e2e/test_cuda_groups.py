@@ -11,18 +11,12 @@ from lib.server import BINARY
 from lib.topology import write_topology
 from support.data import random_data, same_bits
 from support.runs import Run
-from support.servers import assert_refuses, replica_states
+from support.servers import assert_refuses, scale_to
 from support.stand_in import needs_cuda_toolkit
-from support.waiting import wait_for
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 
 pytestmark = needs_cuda_toolkit
-
-
-def scale(server, active):
-    server.ask("scale", active).check_returncode()
-    wait_for(lambda: replica_states(server).count("parked") == len(replica_states(server)) - active, "it to scale")
 
 
 def test_ranks_end_their_communicators_together_as_replicas_park_wake_and_stop(on_stand_in):
@@ -30,12 +24,12 @@ def test_ranks_end_their_communicators_together_as_replicas_park_wake_and_stop(o
     server = on_stand_in("--token-budget", 8, "--min-replicas", 0, ranks=4).start()
     run, data = Run(server), random_data(1, [8, 8, 8])
     run.backward(data)
-    scale(server, 2)
-    scale(server, 1)
+    scale_to(server, 2)
+    scale_to(server, 1)
     run.step()
     expected = run.forward(data[:1])
-    scale(server, 0)
-    scale(server, 2)
+    scale_to(server, 0)
+    scale_to(server, 2)
     assert same_bits(run.forward(data[:1]), expected)
     assert server.stop() == 0, server.log()
 
@@ -51,13 +45,13 @@ def test_a_replica_whose_arithmetic_has_changed_does_not_wake(on_stand_in, tmp_p
     upgrade = tmp_path / "upgrade"
     with on_stand_in(env={"STAND_IN_CUBLAS_UPGRADE": str(upgrade)}) as server:
         assert re.search(r"computes on stand-in; compute capability .*; \d+ multiprocessors; cuBLAS", server.log())
-        scale(server, 1)
+        scale_to(server, 1)
         upgrade.touch()
         server.ask("scale", 2).check_returncode()
         server.await_log("cannot wake")
         assert re.search(r"rank \d on \S+ now has cuBLAS.* where its group has cuBLAS", server.log())
         upgrade.unlink()
-        scale(server, 2)
+        scale_to(server, 2)
 
 
 def test_each_group_has_the_token_budget_of_its_own_device(on_stand_in, model, tmp_path):

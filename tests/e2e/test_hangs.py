@@ -31,7 +31,7 @@ def named_ranks(server):
         pytest.param(("--threads", 2), 2, 1, "logf", "compute", id="computing thread"),
         pytest.param((), 1, 0, "logf", "worker", id="job of one rank"),
         pytest.param(SPLIT, 3, 1, "MPI_Ialltoallv", "", id="collective of a pass"),
-        pytest.param((), 3, 2, "MPI_Ialltoallv", "", id="collective of a step"),
+        pytest.param((), 3, 2, "MPI_Irecv", "", id="collective of a step"),
         pytest.param(SPLIT, 3, 2, "MPI_Imrecv", "", id="receiving a command"),
     ],
 )

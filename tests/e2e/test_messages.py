@@ -102,15 +102,15 @@ def test_a_sample_that_finds_no_memory_fails_alone_and_the_next_is_answered(trou
     assert len(sample_with_table(sampler, 20).topk_prompt_logprobs) == 20
 
 
-def test_a_save_and_a_load_without_memory_for_a_chunk_fail_and_change_nothing(troubled):
+def test_a_save_and_a_load_without_memory_for_a_piece_fail_and_change_nothing(troubled):
     server, faults = troubled
     run = Run(server).train(1)
     path, _ = run.save()
     before = run.train(2).probe()
-    faults.refuse_buffers(0, 32 * KIB, "task")
+    faults.refuse_buffers(0, 16 * KIB, "task")
     with pytest.raises(tinker.RequestFailedError, match="rank 0 cannot receive a message"):
         run.save()
-    faults.refuse_buffers(2, 32 * KIB)
+    faults.refuse_buffers(2, 16 * KIB, "import")
     with pytest.raises(tinker.RequestFailedError, match="rank 2 cannot receive a message"):
         Run.resume(server, path, optimizer=True)
     faults.clear()

@@ -43,16 +43,20 @@ def test_the_last_replica_parks_too_and_work_wakes_it_with_nothing_lost(shared, 
         assert scenario(server, await_parked) == scenario(shared(), lambda: None)
 
 
-def test_a_pending_gradient_is_handed_over_and_a_replay_of_that_gives_the_same_bits(shared, private):
-    server = private(*SMALL_MICRO_BATCHES, "--snapshot-interval", "1h", ranks=4).start()
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_pending_gradient_is_handed_over_and_a_replay_of_that_gives_the_same_bits(shared, private, size):
+    """A replay reduces the gradient at the step's next forward_backward, and so in the last step not at all."""
+    options = (*SMALL_MICRO_BATCHES, "--ranks-per-replica", size, "--snapshot-interval", "1h")
+    server = private(*options, ranks=1 + 3 * size).start()
     run, expected = Run(server), Run(shared())
-    for seed, replicas in enumerate([2, 3, 1, 3]):
+    for seed, (replicas, goes_on) in enumerate([(2, True), (3, True), (1, True), (3, True), (1, False)]):
         for each in (run, expected):
             each.backward(random_data(seed, [40] * 6))
         scale(server, replicas)
         await_states(server, *["active"] * replicas, *["parked"] * (3 - replicas))
         for each in (run, expected):
-            each.backward(random_data(10 + seed, [40] * 6))
+            if goes_on:
+                each.backward(random_data(10 + seed, [40] * 6))
             each.step()
     weights = run.checkpoint().arrays
     assert_close(weights[0], expected.checkpoint().weights, 1e-4, "weights", relative=True)

@@ -1,27 +1,39 @@
-/* Moves adapters between the workers and the state directory, a chunk at a time. */
+/* Moves adapters between the workers and the state directory. Each parameter passes through the head once, to or from
+ * its owner in one replica, and the head holds only one window of the file at a time. The workers go on with other
+ * commands meanwhile (engine/worker/transfer.h). */
 #pragma once
 
 #include "engine/command.h"
 #include "engine/store/files.h"
 
 struct group;
+struct workers;
 
-/* An export in progress: a worker has copied an adapter and is ready to send the copy. Training may go on meanwhile. */
+/* The pieces that travel between the head and the ranks of one replica. */
+struct piece_stream {
+    struct workers *workers;
+    int tag, replica, ranks;
+    struct lora_layout *layouts; /* [ranks] */
+    float *values;               /* of one window */
+    struct arena arena;          /* holds those */
+};
+
+/* An export in progress: a replica has copied an adapter and is ready to send the copy. */
 struct adapter_export {
-    int tag;
+    struct piece_stream stream;
     const struct run_record *run;
     struct adapter_header header;
 };
 
-/* Has a worker copy an adapter of the run. A negative `steps` leaves out the optimizer's state. If this succeeds, the
- * caller must call transfer_write_export, because the worker is going to send. */
+/* Has a replica copy an adapter of the run. A negative `steps` leaves out the optimizer's state. If this succeeds, the
+ * caller must call transfer_write_export, because the workers are going to send. */
 bool transfer_begin_export(struct group *group, uint64_t adapter, const struct run_record *run, int64_t steps,
                            struct adapter_export *out, struct error *err);
 
 /* Receives the export into a new file of the store, and gives the file's name. `checkpoint` is NULL unless the file is
  * to be one, and then gets its size. Whether or not this succeeds, the caller must later call files_unprotect. */
-bool transfer_write_export(struct group *group, const struct adapter_export *export,
-                           struct checkpoint_record *checkpoint, char file[STORE_FILE_NAME_SIZE], struct error *err);
+bool transfer_write_export(struct group *group, struct adapter_export *export, struct checkpoint_record *checkpoint,
+                           char file[STORE_FILE_NAME_SIZE], struct error *err);
 
 /* Opens an adapter file of the store, and checks that it is for the group's model. Close the reader even if this
  * fails. */
@@ -33,6 +45,6 @@ struct import_options {
 };
 
 /* Sends the file's arrays into an adapter that has the same LoRA settings, on every awake worker. After a failure
- * the adapter's content is undefined, and the caller must drop it. */
+ * the caller must drop the adapter, which also frees what the workers have received. */
 bool transfer_import(struct group *group, struct adapter_reader *reader, struct import_options options,
                      uint64_t adapter, struct error *err);

@@ -102,7 +102,9 @@ void group_release_replicas(struct group *group, struct replica_set *set)
 
 size_t group_adapter_memory(const struct group *group, const struct lora_config *lora, bool trainable)
 {
-    struct adapter_target target = {1, 1, group->options->activations, group->options->offload_above};
+    const struct group_layout *layout = workers_layout(group->workers);
+    struct adapter_target target = {layout->ranks_per_replica, layout->stages, group->options->activations,
+                                    group->options->offload_above};
     return adapter_memory(&group->model->config, lora, trainable, &target).pool;
 }
 

@@ -107,10 +107,9 @@ static bool send_command(struct workers *workers, int recipients, struct command
 {
     const struct group_layout *layout = &workers->layout;
     int size = layout->ranks_per_replica;
-    int count = recipients >= 0               ? size
-                : recipients == ALL_WORKERS   ? group_layout_workers(layout)
+    int count = recipients == ALL_WORKERS     ? group_layout_workers(layout)
                 : recipients == AWAKE_WORKERS ? workers->awake_count * size
-                                              : 1;
+                                              : size;
     if (!command->tag)
         command->tag = workers_new_tag();
     command->order = workers_new_handle();
@@ -118,6 +117,7 @@ static bool send_command(struct workers *workers, int recipients, struct command
     struct codec writer = codec_writer(&call->bytes, err);
     for (int i = 0; call->ranks && i < count; i++) {
         int replica = recipients >= 0 ? recipients : recipients == ALL_WORKERS ? i / size : workers->awake[i / size];
+        call->first_replica = i == 0 ? replica : call->first_replica;
         call->ranks[i] = layout->ranks[replica * size + i % size];
     }
     if (call->ranks && command_codec(&writer, command))
@@ -253,12 +253,12 @@ void workers_park(struct workers *workers, int replica)
         world_abort("cannot park a replica: %s", err.message);
 }
 
-void workers_send_chunk(struct workers *workers, const struct pending_call *call, const void *data, size_t size)
+void workers_send_piece(struct workers *workers, int worker, int tag, const void *data, size_t size)
 {
-    message_send_to_each(workers->world, call->ranks, call->count, call->tag, data, size);
+    message_send(workers->world, workers->layout.ranks[worker], tag, data, size);
 }
 
-bool workers_receive_chunk(struct workers *workers, int tag, struct message *out, struct error *err)
+bool workers_receive_piece(struct workers *workers, int worker, int tag, struct message *out, struct error *err)
 {
-    return message_receive(workers->world, ANY_RANK, tag, out, err);
+    return message_receive(workers->world, workers->layout.ranks[worker], tag, out, err);
 }

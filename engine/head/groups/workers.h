@@ -43,10 +43,11 @@ struct pending_call {
     int *ranks, count; /* the ranks that the command goes to */
     struct buffer bytes;
     struct pending_send *pending_send;
+    int first_replica; /* of those ranks */
 };
 
 /* A call's `recipients` is one of these, or a replica's index. */
-enum { AWAKE_WORKERS = -1, ONE_AWAKE_WORKER = -2, ALL_WORKERS = -3 };
+enum { AWAKE_WORKERS = -1, FIRST_AWAKE_REPLICA = -2, ALL_WORKERS = -3 };
 
 /* Starts sending a command. If the command has no tag yet, it gets a new one. */
 bool workers_begin_call(struct workers *workers, int recipients, struct command *command, struct pending_call *call,
@@ -77,7 +78,7 @@ bool workers_call(struct workers *workers, struct command command, struct step_o
 bool workers_wake(struct workers *workers, int replica, struct error *err);
 void workers_park(struct workers *workers, int replica);
 
-/* These send and receive the chunks of an adapter, after a COMMAND_IMPORT or COMMAND_EXPORT. A received chunk is a
- * message of message_receive. */
-void workers_send_chunk(struct workers *workers, const struct pending_call *call, const void *data, size_t size);
-bool workers_receive_chunk(struct workers *workers, int tag, struct message *out, struct error *err);
+/* These send and receive a piece of an adapter, after a COMMAND_RECEIVE or COMMAND_EXPORT. `worker` is an index into
+ * the layout's ranks. A received piece is a message of message_receive. */
+void workers_send_piece(struct workers *workers, int worker, int tag, const void *data, size_t size);
+bool workers_receive_piece(struct workers *workers, int worker, int tag, struct message *out, struct error *err);

@@ -196,6 +196,7 @@ static bool load_checkpoint(struct execution *execution, struct error *err)
     struct import_options options = {request->optimizer, .only_finite = execution->entry.state == ENTRY_PENDING};
     if (ok && !transfer_import(run->group, &reader, options, run->loaded.adapter, err)) {
         run_unload(run);
+        execution->retry = run->engine->stopping ? RETRY_AFTER_RESTART : RETRY_NEVER;
         ok = false;
     }
     adapter_reader_close(&reader);

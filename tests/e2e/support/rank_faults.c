@@ -7,12 +7,14 @@
 #include <math.h>
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <unistd.h>
 
+#define LARGE_SIZE (1 << 20)
 #define ORIGINAL(name) ((__typeof__(name) *)dlsym(RTLD_NEXT, #name))
 
 static struct control {
@@ -43,9 +45,14 @@ static bool is_victim(void)
     return control->rank == own_rank && strcmp(thread, control->thread) == 0;
 }
 
+static bool is_troubled(const char *function)
+{
+    return control && strcmp(function, control->function) == 0 && is_victim();
+}
+
 static void stall(const char *function)
 {
-    if (!control || strcmp(function, control->function) != 0 || !is_victim())
+    if (!is_troubled(function))
         return;
     bool first = control->hits++ == 0;
     if (control->microseconds > 0)
@@ -56,11 +63,13 @@ static void stall(const char *function)
 
 /* These are declared here so that the library builds without mpi.h. Open MPI's handles are pointers. */
 int MPI_Isend(const void *data, int size, void *type, int rank, int tag, void *communicator, void *request);
+int MPI_Irecv(void *data, int size, void *type, int rank, int tag, void *communicator, void *request);
 int MPI_Imrecv(void *data, int size, void *type, void *message, void *request);
 int MPI_Ialltoallv(const void *from, const int *sizes, const int *offsets, void *type, void *to, const int *to_sizes,
                    const int *to_offsets, void *to_type, void *communicator, void *request);
 int MPI_Test(void *request, int *done, void *status);
 void *__libc_realloc(void *memory, size_t size); /* NOLINT: glibc's own, since dlsym may allocate */
+void *__libc_calloc(size_t count, size_t size);  /* NOLINT: likewise */
 
 /* NOLINTBEGIN(readability-inconsistent-declaration-parameter-name): glibc's names are reserved */
 void *realloc(void *memory, size_t size)
@@ -70,6 +79,25 @@ void *realloc(void *memory, size_t size)
     control->hits++;
     errno = ENOMEM;
     return NULL;
+}
+
+/* With the function "calloc", large allocations fail. */
+void *calloc(size_t count, size_t size)
+{
+    if (count * size < LARGE_SIZE || !is_troubled("calloc"))
+        return __libc_calloc(count, size);
+    control->hits++;
+    errno = ENOMEM;
+    return NULL;
+}
+
+/* With the function "fread", the second large read waits until the fault is cleared. */
+size_t fread(void *data, size_t size, size_t count, FILE *file)
+{
+    if (count * size >= LARGE_SIZE && is_troubled("fread") && control->hits++ > 0)
+        while (is_troubled("fread"))
+            usleep(10000);
+    return ORIGINAL(fread)(data, size, count, file);
 }
 
 /* The CPU's attention kernel calls this for each query of a training pass. */
@@ -95,6 +123,12 @@ int MPI_Isend(const void *data, int size, void *type, int rank, int tag, void *c
     return ORIGINAL(MPI_Isend)(data, size, type, rank, tag, communicator, request);
 }
 
+int MPI_Irecv(void *data, int size, void *type, int rank, int tag, void *communicator, void *request)
+{
+    stall("MPI_Irecv");
+    return ORIGINAL(MPI_Irecv)(data, size, type, rank, tag, communicator, request);
+}
+
 int MPI_Imrecv(void *data, int size, void *type, void *message, void *request)
 {
     stall("MPI_Imrecv");
@@ -112,7 +146,7 @@ int MPI_Ialltoallv(const void *from, const int *sizes, const int *offsets, void 
 /* With the function "requests", no request of the victim ever completes, though each call returns. */
 int MPI_Test(void *request, int *done, void *status)
 {
-    if (control && strcmp(control->function, "requests") == 0 && is_victim()) {
+    if (is_troubled("requests")) {
         control->hits++;
         return *done = 0;
     }

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from lib.mpi import LOCAL_MPI
 from lib.server import BINARY
+from support.waiting import wait_for
 
 HEAD, WORKER = 0, 1  # ranks
 SMALL_MICRO_BATCHES = ("--token-budget", 64)
@@ -52,6 +53,12 @@ def grows_less_than(server, rank, limit):
 
 def replica_states(server):
     return sorted(replica["state"] for replica in server.status()["replicas"])
+
+
+def scale_to(server, active):
+    """Returns once so many replicas are awake, and the others have parked."""
+    server.ask("scale", active).check_returncode()
+    wait_for(lambda: replica_states(server).count("parked") == len(replica_states(server)) - active, "it to scale")
 
 
 def peak_memory(process):
