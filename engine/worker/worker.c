@@ -56,8 +56,8 @@ static bool drop(struct worker *worker, const struct command *command, struct re
 {
     (void)reply;
     worker_transfer_abandon(&worker->transfers, command->adapter);
+    decoder_forget_adapter(worker->decoder, command->adapter);
     adapter_table_remove(&worker->adapters, command->adapter);
-    decoder_invalidate_prefixes(worker->decoder, command->adapter);
     return true;
 }
 

@@ -6,6 +6,7 @@
 #include <limits.h>
 
 #define SIZE_UNIT (4 * KIB) /* ranks compare sizes in this unit, so that they fit in an int */
+#define SPARE_DIVISOR 4     /* a shared pass buffer may have its size divided by this to spare */
 
 static int in_units(size_t size)
 {
@@ -28,10 +29,17 @@ size_t memory_pool_agree_size(struct memory_pool *pool, size_t size)
     return (size_t)collective_maximum(pool->replica, in_units(ROUND_UP(size, SIZE_UNIT))) * SIZE_UNIT;
 }
 
+void memory_pool_drain_steps(struct memory_pool *pool)
+{
+    if (pool->cache_owner.drain)
+        pool->cache_owner.drain(pool->cache_owner.context);
+}
+
 static void release_pass_buffer(struct memory_pool *pool)
 {
     if (!pool->pass_buffer)
         return;
+    memory_pool_drain_steps(pool);
     pool->device->release(pool->device, pool->pass_buffer);
     pool->pass_buffer = NULL;
     pool->pass_buffer_size = 0;
@@ -143,6 +151,7 @@ void *memory_pool_add_cache(struct memory_pool *pool, size_t size)
 
 void memory_pool_remove_cache(struct memory_pool *pool, void *memory, size_t size)
 {
+    memory_pool_drain_steps(pool);
     pool->device->release(pool->device, memory);
     pool->cache -= size;
 }
@@ -154,6 +163,7 @@ size_t memory_pool_pass_buffer_limit(const struct memory_pool *pool)
 
 bool memory_pool_reserve_pass_buffer(struct memory_pool *pool, size_t size, struct error *err)
 {
+    memory_pool_drain_steps(pool);
     if (size <= pool->pass_buffer_size)
         return true;
     const char *advice =
@@ -169,6 +179,13 @@ bool memory_pool_reserve_pass_buffer(struct memory_pool *pool, size_t size, stru
     pool->pass_buffer = allocate_with_eviction(pool, size, err);
     pool->pass_buffer_size = pool->pass_buffer ? size : 0;
     return pool->pass_buffer != NULL;
+}
+
+bool memory_pool_share_pass_buffer(struct memory_pool *pool, size_t size, struct error *err)
+{
+    size_t roomy = MIN(size + size / SPARE_DIVISOR, saturating_subtract(pool->capacity, pool->adapters + pool->cache));
+    return size <= pool->pass_buffer_size || (roomy > size && memory_pool_reserve_pass_buffer(pool, roomy, err)) ||
+           memory_pool_reserve_pass_buffer(pool, size, err);
 }
 
 void memory_pool_allow_overcommit(struct memory_pool *pool, bool allowed)

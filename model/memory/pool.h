@@ -32,6 +32,7 @@ struct cache_owner {
     void *context;
     size_t (*in_use)(const void *context);       /* returns the bytes that sequences being decoded hold */
     void (*shrink)(void *context, size_t limit); /* to at most `limit` bytes, preempting sequences if need be */
+    void (*drain)(void *context);                /* see memory_pool_drain_steps */
 };
 
 struct memory_pool {
@@ -64,6 +65,10 @@ size_t memory_pool_agree_size(struct memory_pool *pool, size_t size);
 /* Collective. Returns the smallest of the ranks' limits, rounded down to 4 KiB. */
 size_t memory_pool_agree_limit(struct memory_pool *pool, size_t limit);
 
+/* Collective. Has the decoder compute its steps in flight to their end, so that they need the pass buffer and the KV
+ * cache no longer. The pool does this itself before it frees any of those. */
+void memory_pool_drain_steps(struct memory_pool *pool);
+
 /* Collective. Returns zeroed memory for an adapter, taking it from the pass buffer and the KV cache if need be, or
  * NULL. */
 void *memory_pool_add_adapter(struct memory_pool *pool, size_t size, struct error *err);
@@ -86,6 +91,10 @@ size_t memory_pool_pass_buffer_limit(const struct memory_pool *pool);
 /* Collective. Makes the pass buffer at least `size` bytes, preempting sequences if it must. Its contents are then
  * undefined. */
 bool memory_pool_reserve_pass_buffer(struct memory_pool *pool, size_t size, struct error *err);
+
+/* Collective. The same for a step of decoding that joins others in flight. Those are drained only if the buffer has to
+ * grow. It then gets room to spare if that is free, since the steps of a long prompt each need more than the last. */
+bool memory_pool_share_pass_buffer(struct memory_pool *pool, size_t size, struct error *err);
 
 /* While overcommit is allowed, the pass buffer may exceed the pool on a CPU, where the pool's size is only this
  * worker's share of the host's memory. It is for passes that replay a run's journal: refusing one would lose the

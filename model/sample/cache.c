@@ -8,7 +8,7 @@ bool cache_create(struct cache *cache, struct model *model, struct error *err)
     size_t budget = memory_pool_agree_limit(&model->pool, MIN(model->limits.kv_cache, model->pool.capacity));
     bool ok = pages_create(&cache->pages, model, budget, err);
     struct states *states = &cache->pages.states;
-    states_create(states, model);
+    states_create(states, model, &cache->pages.copies);
     /* However small the budget, it must hold one state for a job's prompt and one for a completion. */
     cache->budget = states->size > 0 ? MAX(budget, budget / 2 + 2 * states->size) : budget;
     cache->max_idle_states =

@@ -39,17 +39,15 @@ static bool make_sequences(struct decode_job *job, struct error *err)
     size_t table_size = CEIL_DIV((size_t)sampling->prompt_length + max_tokens, KV_PAGE);
     size_t entries = (1 + completions) * PAGE_KINDS * table_size;
     int *pages = arena_new(&job->arena, entries, sizeof *pages, err);
-    void **addresses = arena_new(&job->arena, entries, sizeof *addresses, err);
     int32_t *tokens = arena_new(&job->arena, completions * max_tokens, sizeof *tokens, err);
     job->sequences = arena_new(&job->arena, 1 + completions, sizeof *job->sequences, err);
-    if (!pages || !addresses || !tokens || !job->sequences)
+    if (!pages || !tokens || !job->sequences)
         return false;
     job->sequences[0] = (struct sequence){.job = job, .length = sampling->prompt_length - 1};
     for (size_t i = 0; i < completions; i++, tokens += max_tokens)
         job->sequences[1 + i] = (struct sequence){.job = job, .length = sampling->prompt_length, .tokens = tokens};
     for (size_t i = 0; i < (1 + completions) * PAGE_KINDS; i++)
-        job->sequences[i / PAGE_KINDS].tables[i % PAGE_KINDS] =
-            (struct page_table){pages + i * table_size, addresses + i * table_size};
+        job->sequences[i / PAGE_KINDS].tables[i % PAGE_KINDS] = (struct page_table){pages + i * table_size};
     job->unfinished = sampling->completion_count;
     return true;
 }

@@ -22,8 +22,7 @@ enum page_kind { PAGE_FULL, PAGE_WINDOW, PAGE_KINDS }; /* see pages.h */
 
 /* A sequence's pages of one kind, with an entry for every KV_PAGE positions. It has those in [first, end). */
 struct page_table {
-    int *pages;       /* indexes into `all` of struct page_pool */
-    void **addresses; /* the pages' device addresses as of the sequence's last step, and NULL where it has none */
+    int *pages; /* indexes into `all` of struct page_pool */
     int first, end;
 };
 
@@ -36,11 +35,12 @@ struct page_table {
 struct sequence {
     struct decode_job *job;
     int length;   /* tokens known so far, the prompt's included */
-    int computed; /* how many of them have their keys and values in the pages */
+    int computed; /* how many of them have their keys and values in the pages, or are in a step in flight */
     struct page_table tables[PAGE_KINDS];
     struct state_slot *state; /* its recurrent state, if the model has any and the sequence has been scheduled */
     int matched;              /* of a prompt: how many of its first tokens have pages in the prefix cache */
     int chosen_rows;          /* how many of its tokens have been chosen for the step that is being scheduled */
+    bool awaits_token;        /* a step in flight draws its next one */
     bool finished;
     int32_t *tokens; /* a completion's drawn tokens, without the prompt */
 };
@@ -54,6 +54,7 @@ struct decode_job {
     struct sequence *sequences; /* [1 + completion_count] */
     int next_output;            /* the first position of the prompt whose logits may still be needed */
     int unfinished;             /* how many completions are still being decoded */
+    int rows_in_flight;         /* in steps that have begun, and whose outputs have not been delivered */
     int cached_tokens;          /* how many of the prompt's tokens the prefix cache supplied */
     /* Part of the prompt has been scheduled. `cached_tokens` is then final, because after a preemption the prompt may
      * match pages that it computed itself. */
@@ -84,6 +85,12 @@ static inline bool sequence_is_prompt(const struct sequence *sequence)
 static inline bool sequence_has_pages(const struct sequence *sequence)
 {
     return sequence->tables[PAGE_FULL].end > 0;
+}
+
+/* Returns whether the sequence is a completion that has its pages, and needs only one row for each further token. */
+static inline bool sequence_is_decoding(const struct sequence *sequence)
+{
+    return !sequence_is_prompt(sequence) && sequence_has_pages(sequence) && sequence->computed >= sequence->length - 1;
 }
 
 /* Returns a completion's index among those of its job. */

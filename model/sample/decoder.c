@@ -2,19 +2,16 @@
 
 #include "base/log.h"
 #include "base/text.h"
-#include "model/sample/graphs.h"
 #include "model/sample/preemption.h"
+#include "model/sample/step_pipeline.h"
 #include "model/sample/step_scheduler.h"
-#include "model/transformer/pass_buffer.h"
-#include "model/transformer/pipeline.h"
-#include "model/transformer/transformer.h"
-#include "model/transformer/unembed.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-/* decoder_run returns after this many steps, or sooner once its steps add up to MAX_STEP_ROWS rows, MAX_STEP_CELLS
- * cells, or half the work that one step may have. */
+/* decoder_run returns after this many steps, or sooner once its steps add up to MAX_STEP_ROWS rows or half the work
+ * that one step may have. Pipeline stages multiply these three limits, since they get through that much more in the
+ * same time. It also returns once the report is half full. */
 #define MAX_STEPS_PER_CALL 16
 
 /* The arrays behind a report, which together take less than 2 MiB. They have room for one more step whenever
@@ -32,8 +29,7 @@ struct decoder {
     struct error detokenizer_error;  /* why `detokenizer` is NULL */
     struct step_scheduler scheduler; /* has the jobs and the KV cache */
     uint64_t shrinks;                /* how many times the pool has taken memory back from the cache */
-    struct graphs graphs;
-    struct step step;
+    struct step_pipeline pipeline;
     struct report_arrays report;
 };
 
@@ -54,6 +50,11 @@ static void shrink_cache(void *context, size_t limit)
     decoder->shrinks++;
 }
 
+static void drain_steps(void *context)
+{
+    step_pipeline_drain(&((struct decoder *)context)->pipeline);
+}
+
 struct decoder *decoder_create(struct model *model, const char *directory, struct error *err)
 {
     struct decoder *decoder = memory_new(1, sizeof *decoder, err);
@@ -62,12 +63,12 @@ struct decoder *decoder_create(struct model *model, const char *directory, struc
         decoder->scheduler = (struct step_scheduler){model, .work = work_model_make(model), .max_rows = MAX_STEP_ROWS};
         TAILQ_INIT(&decoder->scheduler.queues.list);
     }
-    if (!collective_agree(model->replica, decoder != NULL, err) || !decoder ||
-        !cache_create(&decoder->scheduler.cache, model, err)) {
+    bool ok = decoder && step_pipeline_create(&decoder->pipeline, model, &decoder->scheduler.cache.pages.copies, err);
+    if (!collective_agree(model->replica, ok, err) || !ok || !cache_create(&decoder->scheduler.cache, model, err)) {
         decoder_destroy(decoder);
         return NULL;
     }
-    model->pool.cache_owner = (struct cache_owner){decoder, memory_in_use, shrink_cache};
+    model->pool.cache_owner = (struct cache_owner){decoder, memory_in_use, shrink_cache, drain_steps};
     decoder->detokenizer = detokenizer_load(directory, model->config.vocab_size, &decoder->detokenizer_error);
     return decoder;
 }
@@ -86,20 +87,27 @@ static void remove_job(struct step_scheduler *scheduler, struct decode_job *job)
     scheduler->max_rows = MAX_STEP_ROWS;
 }
 
+static void remove_all_jobs(struct step_scheduler *scheduler)
+{
+    for (struct decode_job *job; (job = job_queues_next(&scheduler->queues, NULL));)
+        remove_job(scheduler, job);
+}
+
+/* The steps in flight are still computed, because their pages are in the prefix cache already. */
 void decoder_clear(struct decoder *decoder)
 {
-    for (struct decode_job *job; (job = job_queues_next(&decoder->scheduler.queues, NULL));)
-        remove_job(&decoder->scheduler, job);
+    step_pipeline_clear(&decoder->pipeline);
+    remove_all_jobs(&decoder->scheduler);
 }
 
 void decoder_destroy(struct decoder *decoder)
 {
     if (!decoder)
         return;
-    graphs_clear(&decoder->graphs, decoder->model->device);
-    decoder_clear(decoder);
-    cache_destroy(&decoder->scheduler.cache);
     decoder->model->pool.cache_owner = (struct cache_owner){0};
+    step_pipeline_destroy(&decoder->pipeline);
+    remove_all_jobs(&decoder->scheduler);
+    cache_destroy(&decoder->scheduler.cache);
     detokenizer_destroy(decoder->detokenizer);
     free(decoder);
 }
@@ -135,66 +143,76 @@ void decoder_cancel(struct decoder *decoder, uint64_t id)
     }
 }
 
-void decoder_invalidate_prefixes(struct decoder *decoder, uint64_t cache_key)
+void decoder_forget_adapter(struct decoder *decoder, uint64_t cache_key)
 {
+    step_pipeline_drain(&decoder->pipeline);
     pages_invalidate_prefixes(&decoder->scheduler.cache.pages, cache_key);
 }
 
-/* Records that a step has computed a sequence's segment. */
+/* Records that a step with a sequence's segment has begun, so that later steps go on from its end. */
 static void advance(struct cache *cache, struct sequence *sequence, const struct segment *segment)
 {
     sequence->computed += segment->rows;
     if (sequence_is_prompt(sequence) && sequence->computed % KV_PAGE == 0)
         cache_add_spare_state(cache); /* the state at this page boundary is about to be cached */
     pages_advance(&cache->pages, sequence, segment->position);
-    if (sequence->finished)
+    if (sequence->finished) /* only with one stage is that known so soon */
         pages_release(&cache->pages, sequence);
 }
 
-static void report_outputs(struct decoder *decoder, const struct cell *cells)
+static void report_outputs(struct decoder *decoder, const struct step *step)
 {
-    const struct step *step = &decoder->step;
     struct report_arrays *report = &decoder->report;
     int cell_count = step->outputs.first_cells[step->outputs.count];
-    outputs_deliver(&step->outputs, &step->batch, cells, &decoder->model->config, decoder->detokenizer,
-                    report->cell_count, report->outputs + report->output_count);
-    memcpy(report->cells + report->cell_count, cells, (size_t)cell_count * sizeof *cells);
+    outputs_deliver(&step->outputs, &step->batch, &decoder->model->config, decoder->detokenizer, report->cell_count,
+                    report->outputs + report->output_count);
+    memcpy(report->cells + report->cell_count, step->outputs.cells, (size_t)cell_count * sizeof *report->cells);
     report->output_count += step->outputs.count;
     report->cell_count += cell_count;
 }
 
-/* Runs the scheduled step. If its pass buffer does not fit, nothing is computed, and the next step is smaller. A step
- * of a single row that does not fit fails its job. */
-static void run_step(struct decoder *decoder)
+/* Returns whether the scheduled step can begin. If its memory does not fit, nothing is computed, and the next step is
+ * smaller. A step of a single row that does not fit fails its job. */
+static bool reserve_memory(struct decoder *decoder, struct step *step)
 {
-    const struct step *step = &decoder->step;
-    struct pass pass;
     struct error err;
     uint64_t shrinks = decoder->shrinks;
-    struct pass_buffer buffer;
-    transformer_init(&pass, decoder->model, &step->batch);
-    if (!pass_buffer_reserve(&pass, 1, &buffer, &err)) {
-        if (step->batch.rows > 1) {
-            step_scheduler_halve_rows(&decoder->scheduler, step->batch.rows);
-        } else {
-            step->sequences[0]->job->failed = true;
-            step->sequences[0]->job->error = err;
-        }
-        return;
+    /* If the pass buffer takes memory from the cache, pages may move, and so the step is scheduled again. */
+    if (step_resolve_pages(step, &decoder->scheduler.cache.pages, decoder->model->replica, &err) &&
+        step_pipeline_reserve(&decoder->pipeline, &err))
+        return decoder->shrinks == shrinks;
+    if (step->batch.rows > 1) {
+        step_scheduler_halve_rows(&decoder->scheduler, step->batch.rows);
+    } else {
+        step->sequences[0]->job->failed = true;
+        step->sequences[0]->job->error = err;
     }
-    if (decoder->shrinks != shrinks)
-        return; /* the pass buffer took memory from the cache, so pages may have moved: schedule the step again */
-    pass_buffer_place(&buffer, &pass, 0);
-    pipeline_receive(decoder->model, PREVIOUS_STAGE, pass.stream);
-    graphs_run(&decoder->graphs, &pass); /* the forward pass and the unembedding, with or without a graph */
-    pipeline_send(decoder->model, NEXT_STAGE, pass.stream);
-    if (step->outputs.count > 0)
-        report_outputs(decoder, unembed_download_cells(&pass));
-    for (int i = 0; i < step->batch.segment_count; i++)
-        advance(&decoder->scheduler.cache, step->sequences[i], &step->segments[i]);
+    return false;
 }
 
-/* Removes the jobs that have ended, and returns whether there were any. */
+/* Runs one tick of the pipeline, in which the scheduled step begins if it can, and the oldest step ends. With one stage
+ * they are the same step. */
+static void run_tick(struct decoder *decoder, struct step *step)
+{
+    struct cache *cache = &decoder->scheduler.cache;
+    bool begins = step->batch.rows > 0 && reserve_memory(decoder, step);
+    if (begins)
+        outputs_begin(&step->outputs, &step->batch);
+    const struct step *ended = step_pipeline_tick(&decoder->pipeline, begins);
+    if (ended)
+        report_outputs(decoder, ended);
+    for (int i = 0; begins && i < step->batch.segment_count; i++) {
+        step->sequences[i]->job->rows_in_flight += step->segments[i].rows;
+        advance(cache, step->sequences[i], &step->segments[i]);
+    }
+    for (int i = 0; ended && i < ended->batch.segment_count; i++) {
+        ended->sequences[i]->job->rows_in_flight -= ended->segments[i].rows;
+        if (ended->sequences[i]->finished)
+            pages_release(&cache->pages, ended->sequences[i]);
+    }
+}
+
+/* Removes the jobs that have ended and are in no step in flight, and returns whether there were any. */
 static bool report_endings(struct decoder *decoder)
 {
     struct report_arrays *report = &decoder->report;
@@ -204,7 +222,7 @@ static bool report_endings(struct decoder *decoder)
         next = job_queues_next(queues, job);
         if (!decode_job_has_ended(job))
             continue;
-        if (report->ending_count == COUNT_OF(report->endings)) {
+        if (job->rows_in_flight > 0 || report->ending_count == COUNT_OF(report->endings)) {
             release_job(&decoder->scheduler.cache, job);
             continue;
         }
@@ -215,13 +233,12 @@ static bool report_endings(struct decoder *decoder)
     return report->ending_count > before;
 }
 
-static void take_step(struct decoder *decoder)
+static void take_step(struct decoder *decoder, struct step *step)
 {
     struct job_queues *queues = &decoder->scheduler.queues;
     const struct sequence *priority = job_queues_priority(queues);
-    step_scheduler_next(&decoder->scheduler, &decoder->step);
-    if (decoder->step.batch.rows > 0)
-        run_step(decoder);
+    step_scheduler_next(&decoder->scheduler, step);
+    run_tick(decoder, step);
     if (!priority || priority->finished || priority->job->failed)
         job_queues_pass_priority(queues);
 }
@@ -231,13 +248,15 @@ static struct decode_report run_steps(struct decoder *decoder, int max_steps)
 {
     struct report_arrays *arrays = &decoder->report;
     (void)report_endings(decoder);
+    int stages = decoder->model->shard.stages;
     int64_t work = 0;
     for (int steps = 0, rows = 0; steps < max_steps && decoder->scheduler.queues.count > 0; steps++) {
-        take_step(decoder);
-        rows += decoder->step.batch.rows;
-        work += decoder->step.work;
-        if (report_endings(decoder) || rows >= MAX_STEP_ROWS || arrays->cell_count >= MAX_STEP_CELLS ||
-            work >= decoder->scheduler.work.step_limit / 2)
+        struct step *step = step_pipeline_next(&decoder->pipeline);
+        take_step(decoder, step);
+        rows += step->batch.rows;
+        work += step->work;
+        if (report_endings(decoder) || arrays->output_count >= MAX_STEP_ROWS || arrays->cell_count >= MAX_STEP_CELLS ||
+            rows / stages >= MAX_STEP_ROWS || work / stages >= decoder->scheduler.work.step_limit / 2)
             break;
     }
     struct decode_report report = {arrays->output_count, arrays->cell_count, arrays->ending_count,
@@ -248,7 +267,7 @@ static struct decode_report run_steps(struct decoder *decoder, int max_steps)
 
 struct decode_report decoder_run(struct decoder *decoder)
 {
-    return run_steps(decoder, MAX_STEPS_PER_CALL);
+    return run_steps(decoder, MAX_STEPS_PER_CALL * decoder->model->shard.stages);
 }
 
 struct decode_report decoder_step(struct decoder *decoder)

@@ -2,8 +2,8 @@
  *
  * A step's kernel launches depend only on a few sizes and on the pass buffer's address: see kernels/batch.h. The first
  * step with given sizes runs eagerly, which lets the libraries load kernels and open connections. The second is
- * recorded, and later ones only launch its graph. NCCL requires all ranks to record the same graphs, and they do, since
- * they run the same steps. */
+ * recorded, and later ones only launch its graph. NCCL requires all ranks of a stage to record the same graphs, and
+ * they do, since they run the same steps. Transfers between stages are outside the graphs. */
 #pragma once
 
 #include "model/pass/pass.h"

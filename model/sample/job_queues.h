@@ -9,7 +9,7 @@
 
 /* How far a tenant has come in giving rows to its sequences, from the oldest on. That may take several steps. */
 struct round {
-    struct sequence *last; /* the youngest that has been chosen, or NULL */
+    struct sequence *last; /* the youngest that has been chosen or left to another step, or NULL */
     int sequences;
 };
 

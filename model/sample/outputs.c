@@ -60,20 +60,29 @@ void outputs_attach(struct outputs *outputs, struct batch *batch, int chunk_rows
             (struct output_chunk){first, MIN(outputs->count - first, chunk_rows)};
 }
 
-void outputs_deliver(const struct outputs *outputs, const struct batch *batch, const struct cell *cells,
-                     const struct model_config *config, const struct detokenizer *detokenizer, int first_cell,
-                     struct decode_output *out)
+void outputs_begin(const struct outputs *outputs, const struct batch *batch)
+{
+    for (int i = 0; i < outputs->count; i++) {
+        struct sequence *sequence = outputs->sequences[i];
+        if (sequence_is_prompt(sequence))
+            sequence->job->next_output = batch->positions[outputs->rows[i]] + 1;
+        else
+            sequence->awaits_token = true;
+    }
+}
+
+void outputs_deliver(const struct outputs *outputs, const struct batch *batch, const struct model_config *config,
+                     const struct detokenizer *detokenizer, int first_cell, struct decode_output *out)
 {
     for (int i = 0; i < outputs->count; i++) {
         struct sequence *sequence = outputs->sequences[i];
         int position = batch->positions[outputs->rows[i]];
         out[i] =
             (struct decode_output){sequence->job->id, OUTPUT_OF_PROMPT, position, first_cell + outputs->first_cells[i]};
-        if (sequence_is_prompt(sequence)) {
-            sequence->job->next_output = position + 1;
-        } else {
-            out[i].completion = sequence_completion_index(sequence);
-            out[i].stopped = sequence_extend(sequence, cells[outputs->first_cells[i]], config, detokenizer);
-        }
+        if (sequence_is_prompt(sequence))
+            continue;
+        out[i].completion = sequence_completion_index(sequence);
+        out[i].stopped = sequence_extend(sequence, outputs->cells[outputs->first_cells[i]], config, detokenizer);
+        sequence->awaits_token = false;
     }
 }

@@ -27,8 +27,10 @@ void outputs_add_if_needed(struct outputs *outputs, int row, struct sequence *se
 /* Points the batch at the outputs, and splits them into chunks of at most `chunk_rows`. */
 void outputs_attach(struct outputs *outputs, struct batch *batch, int chunk_rows);
 
-/* Takes the cells that the pass computed, appends the drawn tokens to their completions, and describes each output in
- * `out`. The step's cells are to lie in the report from `first_cell` on. */
-void outputs_deliver(const struct outputs *outputs, const struct batch *batch, const struct cell *cells,
-                     const struct model_config *config, const struct detokenizer *detokenizer, int first_cell,
-                     struct decode_output *out);
+/* Records that the outputs are being computed, so that no later step asks for them again. */
+void outputs_begin(const struct outputs *outputs, const struct batch *batch);
+
+/* Call once `cells` holds the pass's results. Appends the drawn tokens to their completions, and describes each output
+ * in `out`. The step's cells are to lie in the report from `first_cell` on. */
+void outputs_deliver(const struct outputs *outputs, const struct batch *batch, const struct model_config *config,
+                     const struct detokenizer *detokenizer, int first_cell, struct decode_output *out);

@@ -10,10 +10,12 @@
 #define MAX_SLAB_PAGES 64
 #define MIN_SLABS 64 /* in a cache of full size, so that it grows and shrinks in small steps */
 
-void page_pool_init(struct page_pool *pool, struct model *model, struct states *states, int planes, int plane_width)
+void page_pool_init(struct page_pool *pool, struct model *model, struct copies *copies, struct states *states,
+                    int planes, int plane_width)
 {
     *pool = (struct page_pool){
         .memory = &model->pool,
+        .copies = copies,
         .states = states,
         .plane_size = kv_plane_size(model->device->activations, plane_width),
         .planes = collective_maximum(model->replica, planes), /* so that a stage without planes has pages too */
@@ -99,7 +101,7 @@ static struct tensor as_tensor(const struct page_pool *pool, const struct page *
 
 void page_pool_copy(const struct page_pool *pool, const struct page *to, const struct page *from)
 {
-    pool->memory->device->rows.copy(pool->memory->device, as_tensor(pool, to), as_tensor(pool, from));
+    copies_add(pool->copies, pool->memory, (struct copy){as_tensor(pool, to), as_tensor(pool, from)});
 }
 
 /* Returns the link in the hash table that points at the page with this key, or the NULL link where it would go. */

@@ -29,6 +29,7 @@ struct page {
 
 struct page_pool {
     struct memory_pool *memory;
+    struct copies *copies;
     struct states *states;        /* where the pages' cached states are */
     size_t plane_size, page_size; /* bytes */
     int planes;                   /* of a page, on the rank that has the most: see struct kv_layout */
@@ -48,7 +49,8 @@ struct page_pool {
 };
 
 /* Collective. Sets the size of the pages. Without planes, the pool never has a page. */
-void page_pool_init(struct page_pool *pool, struct model *model, struct states *states, int planes, int plane_width);
+void page_pool_init(struct page_pool *pool, struct model *model, struct copies *copies, struct states *states,
+                    int planes, int plane_width);
 
 /* Allows up to `budget` bytes of pages, of which `max_evictable` pages may be kept without references. */
 bool page_pool_set_limits(struct page_pool *pool, size_t budget, size_t max_evictable, struct error *err);
@@ -69,6 +71,7 @@ size_t page_pool_plane_stride(const struct page_pool *pool);
 /* Returns a page's device address, which is valid until a slab is next freed. */
 void *page_pool_address(const struct page_pool *pool, const struct page *page);
 
+/* Has a page copied before the next step. */
 void page_pool_copy(const struct page_pool *pool, const struct page *to, const struct page *from);
 
 /* Returns an empty page for page_pool_hold, after evicting the least recently used if there is none. */

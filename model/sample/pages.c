@@ -19,8 +19,9 @@ bool pages_create(struct pages *pages, struct model *model, size_t budget, struc
     struct page_pool *pools = pages->pools;
     *pages = (struct pages){.window = windowed.window, .window_step = on_gpu ? GPU_WINDOW_STEP : CPU_WINDOW_STEP};
     /* The prefix cache needs full pages even if no layer does. */
-    page_pool_init(&pools[PAGE_FULL], model, &pages->states, MAX(full.planes, 1), MAX(full.plane_width, 1));
-    page_pool_init(&pools[PAGE_WINDOW], model, &pages->states, windowed.planes, full.plane_width);
+    page_pool_init(&pools[PAGE_FULL], model, &pages->copies, &pages->states, MAX(full.planes, 1),
+                   MAX(full.plane_width, 1));
+    page_pool_init(&pools[PAGE_WINDOW], model, &pages->copies, &pages->states, windowed.planes, full.plane_width);
     size_t max_evictable =
         budget / (pools[PAGE_FULL].page_size + pools[PAGE_WINDOW].page_size) / (on_gpu ? 1 : HOST_EVICTABLE_DIVISOR);
     return page_pool_set_limits(&pools[PAGE_FULL], budget, max_evictable, err) &&
@@ -50,13 +51,13 @@ static struct page *page_at(const struct pages *pages, const struct sequence *se
     return &pages->pools[kind].all[sequence->tables[kind].pages[index]];
 }
 
-void pages_resolve_addresses(const struct pages *pages, struct sequence *sequence)
+void pages_list_addresses(const struct pages *pages, const struct sequence *sequence, enum page_kind kind, int count,
+                          void **out)
 {
-    for (enum page_kind kind = 0; kind < PAGE_KINDS; kind++) {
-        struct page_table *table = &sequence->tables[kind];
-        for (int i = table->first; i < table->end; i++)
-            table->addresses[i] = page_pool_address(&pages->pools[kind], page_at(pages, sequence, kind, i));
-    }
+    for (int i = 0; i < count; i++)
+        out[i] = i < sequence->tables[kind].first
+                     ? NULL
+                     : page_pool_address(&pages->pools[kind], page_at(pages, sequence, kind, i));
 }
 
 static void append_page(struct pages *pages, struct sequence *sequence, enum page_kind kind, struct page *page)
@@ -72,7 +73,6 @@ static void drop_page(struct pages *pages, struct sequence *sequence, enum page_
 {
     if (page_pool_drop(&pages->pools[kind], page_at(pages, sequence, kind, index)))
         sequence->job->queue->cache_bytes -= pages->pools[kind].page_size;
-    sequence->tables[kind].addresses[index] = NULL;
 }
 
 static void take_state(struct pages *pages, struct sequence *sequence, const struct state_slot *source)

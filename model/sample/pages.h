@@ -16,6 +16,7 @@
 struct pages {
     struct page_pool pools[PAGE_KINDS];
     struct states states;
+    struct copies copies;
     int window;      /* the longest sliding window of any layer, or 0 */
     int window_step; /* with a window, the most rows of one sequence in a step */
 };
@@ -36,8 +37,10 @@ size_t pages_size_of(const struct pages *pages, struct page_counts counts);
 /* Returns whether the pools' own limits allow so many pages. */
 bool pages_allow(const struct pages *pages, struct page_counts counts);
 
-/* Sets the `addresses` of the sequence's page tables, which are valid until a slab is next freed. */
-void pages_resolve_addresses(const struct pages *pages, struct sequence *sequence);
+/* Writes the device addresses of the sequence's first `count` pages of one kind, with NULL for those that it has given
+ * up. They are valid until a slab is next freed. */
+void pages_list_addresses(const struct pages *pages, const struct sequence *sequence, enum page_kind kind, int count,
+                          void **out);
 
 /* Returns whether the model is recurrent and the sequence has no state yet. */
 bool pages_needs_state(const struct pages *pages, const struct sequence *sequence);

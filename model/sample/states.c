@@ -5,11 +5,11 @@
 
 #include <stdlib.h>
 
-void states_create(struct states *states, struct model *model)
+void states_create(struct states *states, struct model *model, struct copies *copies)
 {
     size_t size = shard_cache(&model->config, &model->shard).state_floats * sizeof(float);
-    *states =
-        (struct states){&model->pool, memory_pool_agree_size(&model->pool, size), TAILQ_HEAD_INITIALIZER(states->idle)};
+    *states = (struct states){&model->pool, copies, memory_pool_agree_size(&model->pool, size),
+                              TAILQ_HEAD_INITIALIZER(states->idle)};
 }
 
 bool states_add(struct states *states)
@@ -53,11 +53,17 @@ bool states_has_empty(const struct states *states)
     return !TAILQ_EMPTY(&states->idle) && !TAILQ_FIRST(&states->idle)->owner;
 }
 
+static struct tensor as_tensor(const struct states *states, const struct state_slot *state)
+{
+    size_t floats = states->size / sizeof(float);
+    return (struct tensor){state->data, DTYPE_F32, 1, (int)floats, floats};
+}
+
 static struct state_slot *take_copy(struct states *states, const struct state_slot *source)
 {
     struct state_slot *state = take_idle(states);
     if (source && source != state)
-        states->pool->device->copy(states->pool->device, state->data, source->data, states->size);
+        copies_add(states->copies, states->pool, (struct copy){as_tensor(states, state), as_tensor(states, source)});
     return state;
 }
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "model/model.h"
+#include "model/sample/copies.h"
 
 #include <sys/queue.h>
 
@@ -17,13 +18,14 @@ struct state_slot {
 
 struct states {
     struct memory_pool *pool;
+    struct copies *copies;
     size_t size;                   /* bytes of a slot, or 0 if the model has no states */
     TAILQ_HEAD(, state_slot) idle; /* empty slots, and then cached states from the least recently used on */
     int count, in_use;             /* all slots, and those that sequences have */
 };
 
-/* Collective. Starts without slots. */
-void states_create(struct states *states, struct model *model);
+/* Collective. Starts without slots. Copies of states are added to `copies`. */
+void states_create(struct states *states, struct model *model, struct copies *copies);
 
 /* Collective. Adds an empty slot, or returns false if there is no memory for one. */
 bool states_add(struct states *states);

@@ -6,6 +6,8 @@
 #include "model/sample/preemption.h"
 #include "model/transformer/unembed.h"
 
+#include <limits.h>
+
 /* While several tenants have jobs, each gets at most the work limit of a step divided by this, even if the others need
  * less. A tenant with few sequences gets only one token of each from a step, so it needs the steps to be short. */
 #define SHARED_WORK_DIVISOR 8
@@ -13,11 +15,24 @@
 /* A tenant gets this many rows whatever their work, since fewer would take nearly as long. */
 #define MIN_ROWS 16
 
+/* For the same reason, a prompt is not cut into smaller pieces than these just to keep all stages busy. */
+#define CPU_MIN_PIECE_ROWS MIN_ROWS
+#define GPU_MIN_PIECE_ROWS 128
+
+/* One step's even part of the work, if the replica has pipeline stages. Each limit is the total of all steps in flight
+ * and all that is ready, divided by the stages. The rows may include some that will have to wait for pages, so the
+ * completions that are decoding have a limit of their own. */
+struct even_part {
+    int rows, decoding;
+};
+
 /* The sequences that have been chosen for a step so far, and its totals. A sequence that has been preempted since is
  * still listed and counted, but its `chosen_rows` is 0. */
 struct selection {
     struct sequence *sequences[DECODER_MAX_STEP_SEQUENCES];
     int count, rows, cells;
+    int decoding; /* how many of the sequences are: see sequence_is_decoding */
+    struct even_part even;
 };
 
 static void fail_cache_too_small(const struct step_scheduler *scheduler, struct sequence *sequence)
@@ -154,18 +169,28 @@ static bool has_room(const struct step_scheduler *scheduler, const struct select
            share->cells <= max_cells / tenants && !has_all_its_work(scheduler, share);
 }
 
-/* Adds the round's next sequence to the step and returns it, or else returns NULL. */
+/* Adds the round's next sequence to the step and returns it, or else returns NULL. The round passes over sequences that
+ * are left to other steps in flight, but not over one that needs pages before the younger ones get any. */
 static struct sequence *choose_sequence(struct step_scheduler *scheduler, struct selection *selection,
                                         struct job_queue *queue)
 {
-    if (MAX(selection->count, queue->round.sequences) == DECODER_MAX_STEP_SEQUENCES)
-        return NULL;
-    struct sequence *sequence = next_sequence(&scheduler->cache, queue);
-    if (!sequence || !allocate_pages(scheduler, sequence))
-        return NULL;
-    selection->sequences[selection->count++] = queue->round.last = sequence;
-    queue->round.sequences++;
-    return sequence;
+    struct round *round = &queue->round;
+    while (selection->count < DECODER_MAX_STEP_SEQUENCES &&
+           round->sequences < DECODER_MAX_STEP_SEQUENCES * scheduler->model->shard.stages) {
+        struct sequence *sequence = next_sequence(&scheduler->cache, queue);
+        if (!sequence)
+            return NULL;
+        bool is_decoding = sequence_is_decoding(sequence);
+        bool is_left = is_decoding && (sequence->awaits_token || selection->decoding == selection->even.decoding);
+        if (!is_left && (sequence->awaits_token || !allocate_pages(scheduler, sequence)))
+            return NULL;
+        *round = (struct round){sequence, round->sequences + 1};
+        if (!is_left) {
+            selection->decoding += is_decoding;
+            return selection->sequences[selection->count++] = sequence;
+        }
+    }
+    return NULL;
 }
 
 /* Returns whether the round stands at a completion whose job's other completions can still be computed. */
@@ -196,10 +221,14 @@ static bool choose_row(struct step_scheduler *scheduler, struct selection *selec
     bool was_preempted = sequence && sequence->chosen_rows == 0;
     if (was_preempted || !has_room(scheduler, selection, share))
         return false;
-    if (!sequence)
-        sequence = choose_first_sequence(scheduler, selection, queue);
-    else if (sequence->computed + sequence->chosen_rows == pages_segment_end(&scheduler->cache.pages, sequence))
-        sequence = choose_sequence(scheduler, selection, queue);
+    bool continues =
+        sequence && sequence->computed + sequence->chosen_rows < pages_segment_end(&scheduler->cache.pages, sequence);
+    int min_piece_rows = device_is_gpu(scheduler->model->device) ? GPU_MIN_PIECE_ROWS : CPU_MIN_PIECE_ROWS;
+    if (selection->rows >= selection->even.rows && !(continues && sequence->chosen_rows < min_piece_rows))
+        return false;
+    if (!continues)
+        sequence = sequence ? choose_sequence(scheduler, selection, queue)
+                            : choose_first_sequence(scheduler, selection, queue);
     if (!sequence)
         return false;
     int position = sequence->computed + sequence->chosen_rows++;
@@ -233,55 +262,39 @@ static void choose_rows(struct step_scheduler *scheduler, struct selection *sele
             queue->round = (struct round){0};
 }
 
-/* Adds a segment with the sequence's chosen rows. */
-static void add_segment(const struct pages *pages, struct step *step, struct sequence *sequence)
+static struct even_part find_even_part(const struct job_queues *queues, int stages)
 {
-    struct batch *batch = &step->batch;
-    pages_resolve_addresses(pages, sequence);
-    step->segments[batch->segment_count] = (struct segment){batch->rows,
-                                                            sequence->chosen_rows,
-                                                            sequence->computed,
-                                                            -1,
-                                                            .pages = sequence->tables[PAGE_FULL].addresses,
-                                                            .state = sequence->state ? sequence->state->data : NULL};
-    step->window_pages[batch->segment_count] = sequence->tables[PAGE_WINDOW].addresses;
-    for (int i = 0; i < MIN(sequence->computed, MAX_NGRAM_SIZE - 1); i++)
-        step->preceding_tokens[batch->segment_count].back[i] = sequence_token(sequence, sequence->computed - 1 - i);
-    step->sequences[batch->segment_count++] = sequence;
-    for (int position = sequence->computed; position < sequence->computed + sequence->chosen_rows; position++) {
-        int row = batch->rows++;
-        step->tokens[row] = sequence_token(sequence, position);
-        step->positions[row] = position;
-        step->adapters[row] = sequence->job->adapter;
-        outputs_add_if_needed(&step->outputs, row, sequence, position);
+    if (stages == 1)
+        return (struct even_part){INT_MAX, INT_MAX};
+    int64_t rows = 0;
+    int decoding = 0;
+    for (const struct decode_job *job = NULL; (job = job_queues_next(queues, job));) {
+        const struct sequence *prompt = job->sequences;
+        if (decode_job_has_ended(job))
+            continue;
+        rows += job->rows_in_flight + prompt->length - prompt->computed;
+        for (int i = 1; prompt->computed == prompt->length && i <= job->sampling.completion_count; i++) {
+            const struct sequence *completion = &job->sequences[i];
+            decoding += sequence_is_decoding(completion);
+            if (!completion->finished && !completion->awaits_token)
+                rows += completion->length - MAX(completion->computed, prompt->length);
+        }
     }
-    sequence->chosen_rows = 0;
-    sequence->job->prefill_begun = true;
+    return (struct even_part){(int)MIN(CEIL_DIV(rows, stages), INT_MAX), CEIL_DIV(decoding, stages)};
 }
 
 void step_scheduler_next(struct step_scheduler *scheduler, struct step *out)
 {
-    const struct pages *pages = &scheduler->cache.pages;
-    struct selection selection = {0};
+    struct selection selection = {.even = find_even_part(&scheduler->queues, scheduler->model->shard.stages)};
     choose_rows(scheduler, &selection);
 
-    outputs_clear(&out->outputs);
-    out->work = 0;
-    out->batch = (struct batch){.segments = out->segments,
-                                .tokens = out->tokens,
-                                .positions = out->positions,
-                                .adapters = out->adapters,
-                                .preceding_tokens = out->preceding_tokens,
-                                .paged = true,
-                                .kv_plane_stride = page_pool_plane_stride(&pages->pools[PAGE_FULL]),
-                                .window_pages = pages->window > 0 ? out->window_pages : NULL,
-                                .window_plane_stride = page_pool_plane_stride(&pages->pools[PAGE_WINDOW])};
+    step_clear(out, &scheduler->cache.pages);
     /* A tenant's segments lie side by side, so that the rows of one adapter form few spans. */
     for (struct job_queue *queue = TAILQ_FIRST(&scheduler->queues.list); queue; queue = TAILQ_NEXT(queue, link)) {
         out->work += queue->share.work;
         for (int i = 0; i < selection.count; i++)
             if (selection.sequences[i]->job->queue == queue && selection.sequences[i]->chosen_rows > 0)
-                add_segment(pages, out, selection.sequences[i]);
+                step_add_segment(out, selection.sequences[i]);
     }
     outputs_attach(&out->outputs, &out->batch, unembed_chunk_rows(scheduler->model, out->outputs.chooses_tokens));
     out->batch.padded_for_graph = graphs_can_run(scheduler->model, &out->batch);

@@ -63,6 +63,12 @@ static bool gradient_replaces_stream(const struct pass *pass)
     return pass_is_chunked(pass) && pass->model->shard.stages == 1;
 }
 
+/* Returns whether the pass is a step of decoding that earlier steps may be in flight with. */
+static bool joins_steps_in_flight(const struct pass *pass)
+{
+    return pass->batch->paged && pass->model->shard.stages > 1;
+}
+
 /* Returns the parts that the passes need with the most recomputation, and sets them to that. */
 static struct pass_buffer measure(struct pass *passes, int count)
 {
@@ -73,7 +79,7 @@ static struct pass_buffer measure(struct pass *passes, int count)
         struct layout_size size = set_level(pass, max_level(pass));
         size_t stream = ROUND_UP(tensor_extent(stream_shape(pass)), BUMP_ALIGNMENT);
         buffer.stream = MAX(buffer.stream, stream);
-        buffer.scratch = MAX(buffer.scratch, size.scratch);
+        buffer.scratch = MAX(buffer.scratch, MAX(size.scratch, joins_steps_in_flight(pass) ? stream : 0));
         buffer.slot = MAX(buffer.slot, size.saved);
         buffer.host_slot = MAX(buffer.host_slot, size.host);
         if (!pass->batch->backward_through_layers)
@@ -94,15 +100,26 @@ static size_t total_size(const struct pass_buffer *buffer)
     return shared_size(buffer) + (size_t)buffer->slots * buffer->slot;
 }
 
-/* The buffer is outside the memory pool, so one that a pass with very many targets has left is not kept. */
-static bool reserve_on_host(struct model *model, size_t size, struct error *err)
+static void replace_on_host(struct model *model, void *buffer, size_t size)
 {
-    if (model->host_pass_buffer_size < size || model->host_pass_buffer_size > MAX(2 * size, MAX_KEPT_HOST_BUFFER)) {
-        free(model->host_pass_buffer);
-        model->host_pass_buffer = memory_new(size, 1, err);
-        model->host_pass_buffer_size = model->host_pass_buffer ? size : 0;
+    free(model->host_pass_buffer);
+    model->host_pass_buffer = buffer;
+    model->host_pass_buffer_size = size;
+}
+
+/* The buffer is outside the memory pool, so one that a pass with very many targets has left is not kept. Steps in
+ * flight need its size but not its contents, so while it `is_shared` with them, only a larger one replaces it. */
+static bool reserve_on_host(struct model *model, size_t size, bool is_shared, struct error *err)
+{
+    if (!is_shared) {
+        memory_pool_drain_steps(&model->pool);
+        if (model->host_pass_buffer_size < size || model->host_pass_buffer_size > MAX(2 * size, MAX_KEPT_HOST_BUFFER))
+            replace_on_host(model, NULL, 0);
     }
-    return collective_agree(model->replica, model->host_pass_buffer != NULL, err);
+    void *larger = model->host_pass_buffer_size < size ? memory_new(size, 1, err) : NULL;
+    if (larger)
+        replace_on_host(model, larger, size);
+    return collective_agree(model->replica, model->host_pass_buffer_size >= size, err);
 }
 
 /* Gives each pass as little recomputation as fits in a buffer of `available` bytes, and sets the size of a slot. The
@@ -155,8 +172,9 @@ static bool reserve_on_device(struct pass *passes, int count, struct pass_buffer
     bool backward = false;
     for (int i = 0; i < count; i++)
         backward = backward || passes[i].batch->backward_through_layers;
-    if (!(backward ? reserve_with_recomputation(passes, count, buffer, min_size, err)
-                   : memory_pool_reserve_pass_buffer(pool, min_size, err)))
+    if (!(backward                        ? reserve_with_recomputation(passes, count, buffer, min_size, err)
+          : joins_steps_in_flight(passes) ? memory_pool_share_pass_buffer(pool, min_size, err)
+                                          : memory_pool_reserve_pass_buffer(pool, min_size, err)))
         return false;
     if (passes->batch->paged)
         pool->decode_headroom = MAX(pool->decode_headroom, min_size);
@@ -169,8 +187,8 @@ bool pass_buffer_reserve(struct pass *passes, int count, struct pass_buffer *out
 {
     struct model *model = passes->model;
     *out = measure(passes, count);
-    bool ok =
-        reserve_on_host(model, (size_t)out->slots * out->host_slot, err) && reserve_on_device(passes, count, out, err);
+    bool ok = reserve_on_host(model, (size_t)out->slots * out->host_slot, joins_steps_in_flight(passes), err) &&
+              reserve_on_device(passes, count, out, err);
     int most_rows = 0;
     for (struct pass *pass = passes; pass < passes + count; pass++) {
         most_rows = MAX(most_rows, pass->batch->rows);

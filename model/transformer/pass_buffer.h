@@ -3,7 +3,10 @@
  *
  *     the residual stream | its gradient | scratch | slot 0 | slot 1 | ...
  *
- * The passes share the first three. A slot has what one pass saves until its backward pass is over (layout.h). */
+ * The passes share the first three. A slot has what one pass saves until its backward pass is over (layout.h).
+ *
+ * A pipeline's decoding steps are reserved for one at a time, and each leaves the earlier ones what they need. Their
+ * scratch is at least as large as their stream, so that a stage can hold one stream that comes and one that goes. */
 #pragma once
 
 #include "model/pass/pass.h"

@@ -210,11 +210,9 @@ const struct cell *unembed_download_cells(struct pass *pass)
     const struct model *model = pass->model;
     const struct unembedding *out = &pass->unembedding;
     size_t size = (size_t)pass->batch->first_cells[pass->batch->output_count] * sizeof *out->cells;
-    if (shard_is_last_stage(&model->shard))
-        model->device->download(model->device, out->host_cells, out->cells, size);
+    model->device->download(model->device, out->host_cells, out->cells, size);
     progress_advance();
-    if (gathers_logits(pass) || (pass->batch->paged && model->shard.stages > 1))
-        collective_broadcast_from(model->replica, (model->shard.stages - 1) * model->shard.ranks, out->host_cells,
-                                  size);
+    if (gathers_logits(pass))
+        collective_broadcast(model->stage, out->host_cells, size);
     return out->host_cells;
 }

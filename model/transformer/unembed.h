@@ -31,6 +31,5 @@ void unembed_end_gradient(struct pass *pass, int row_chunk);
 void unembed_upload_loss_gradients(struct pass *pass);
 
 /* Waits for the device, and returns the batch's cells with the tokens and logprobs computed so far. Every rank of the
- * stage gets the same cells, in memory that belongs to the pass. If the batch is paged, all stages make this call and
- * get them. */
+ * stage gets the same cells, in memory that belongs to the pass. */
 const struct cell *unembed_download_cells(struct pass *pass);

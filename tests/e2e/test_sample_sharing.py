@@ -3,45 +3,12 @@
 import random
 
 import pytest
-import tinker
 
 from support.data import random_data, random_tokens
+from support.keys import Key, random_request
 from support.models import write_model
-from support.raw import Raw
 from support.runs import Run
 from support.waiting import wait_for
-
-
-class Key(Raw):
-    """A client that sends no heartbeats, and polls only when it is told to."""
-
-    def __init__(self, server, name):
-        super().__init__(server, server.add_key(name))
-        self.server, self.name = server, name
-
-    def create_sampler(self):
-        """Returns a new session, and the fields by which a request names a sampler in it."""
-        session = self.call("create_session")["session_id"]
-        new = {"session_id": session, "sampling_session_seq_id": 0, "base_model": self.model}
-        return session, {"sampling_session_id": self.call("create_sampling_session", **new)["sampling_session_id"]}
-
-    def submit(self, prompt, count=1, tokens=1, **fields):
-        parameters = {"max_tokens": tokens, "stop": [], "seed": 1}
-        body = {"prompt": {"chunks": [{"tokens": prompt}]}, "num_samples": count, "sampling_params": parameters}
-        return {"request_id": self.call("asample", base_model=self.model, **body, **fields)["request_id"]}
-
-    def completions(self, future):
-        return [(each.tokens, each.logprobs) for each in self.result(future, tinker.SampleResponse).sequences]
-
-    def cancel(self, futures):
-        for future in futures:
-            self.call("cancel_future", **future)
-
-    def counts(self):
-        return next(each for each in self.server.status()["tenants"] if each["name"] == self.name)
-
-    def unfinished(self):
-        return self.counts()["queued_samples"]
 
 
 @pytest.fixture(scope="module")
@@ -93,33 +60,16 @@ def test_a_short_sample_does_not_wait_for_its_own_keys_long_one(server):
     key.cancel([future])
 
 
-def random_request(rng):
-    """Returns the arguments of Key.submit. The prompts share prefixes, and the longest need much of a small cache."""
-    length = rng.choice([1, 2, 32, 33, 65, 200, 420])
-    request = {"prompt": random_tokens(rng.randrange(3), 420)[:length], "count": rng.choice([1, 2, 5])}
-    request |= {"tokens": rng.choice([1, 5, 40]), "topk_sample_logprobs": rng.choice([0, 2])}
-    if length > 1 and rng.random() < 0.6:
-        request |= {"prompt_logprobs": True, "prompt_logprobs_last_n": rng.randint(1, length - 1)}
-        request |= {"topk_prompt_logprobs": rng.choice([0, 3])}
-    return request
-
-
 @pytest.mark.parametrize(("family", "workers"), [("llama", 2), ("qwen3_5", 1)])
 def test_keys_share_a_full_kv_cache_and_get_the_same_bits(private, model, family, workers):
     """One key's endless sample would fill the cache. A prompt of 420 tokens needs more than any key's share."""
-
-    def answer(key, future):
-        result = key.result(future, tinker.SampleResponse)
-        completions = [(each.tokens, each.logprobs, each.topk_logprobs) for each in result.sequences]
-        return result.prompt_logprobs, result.topk_prompt_logprobs, completions
-
     rng = random.Random(1)
     options = ("--kv-cache-memory", f"{900 // workers}K", "--ranks-per-replica", workers, "--threads", 1)
     with private(*options, model_folder=model(family), ranks=1 + workers) as server:
         hog, *keys = [Key(server, f"key-{index}") for index in range(4)]
         requests = [random_request(rng) for _ in range(10)]
         assert any(len(request["prompt"]) == 420 for request in requests)
-        expected = [answer(hog, hog.submit(**request)) for request in requests]
+        expected = [hog.answer(hog.submit(**request)) for request in requests]
         hog.submit([1], 4096, 100)
         sent = []
         for index in [*range(10)] * 3:
@@ -128,7 +78,7 @@ def test_keys_share_a_full_kv_cache_and_get_the_same_bits(private, model, family
             if rng.random() < 0.2:
                 key, future, _ = sent.pop(rng.randrange(len(sent)))
                 key.cancel([future])
-        assert all(answer(key, future) == alone for key, future, alone in sent)
+        assert all(key.answer(future) == alone for key, future, alone in sent)
         assert hog.unfinished() == 1
 
 

@@ -108,7 +108,8 @@ static bool await_command(struct replica_queue *queue, struct decode_item *items
             items[out->decode.count++] = (struct decode_item){.cancels = true, .request.id = pending->item.request.id};
     }
     size_t size = 0;
-    for (int started = 0; started < MAX_STARTED && (pending = sample_queue_next(&queue->samples)); started++) {
+    int stages = workers_layout(queue->group->workers)->stages;
+    for (int started = 0; started < MAX_STARTED && (pending = sample_queue_next(&queue->samples, stages)); started++) {
         size += pending->bytes.size;
         if (started > 0 && size > MAX_STARTED_BYTES)
             break;

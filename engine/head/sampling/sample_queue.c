@@ -44,10 +44,10 @@ bool sample_queue_add(struct sample_queue *queue, struct pending_sample *pending
 }
 
 /* A command starts only so many samples, so the tenant with the fewest running sequences goes first. */
-struct pending_sample *sample_queue_next(const struct sample_queue *queue)
+struct pending_sample *sample_queue_next(const struct sample_queue *queue, int stages)
 {
     struct pending_sample *next = NULL;
-    int fewest = DECODER_MAX_STEP_SEQUENCES;
+    int fewest = DECODER_MAX_STEP_SEQUENCES * stages;
     for (const struct tenant_samples *samples = TAILQ_FIRST(&queue->tenants); samples;
          samples = TAILQ_NEXT(samples, link)) {
         if (!TAILQ_EMPTY(&samples->waiting) && samples->running_sequences < fewest) {

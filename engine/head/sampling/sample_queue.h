@@ -1,8 +1,8 @@
 /* The samples that one replica has been given, and the order in which they start. Running samples are those that have
  * been sent to the replica. All of it is guarded by the engine's lock.
  *
- * Each tenant's samples start in the order of their arrival, until it has enough running to fill a step. No tenant
- * waits here for another: the decoder shares its steps among them. */
+ * Each tenant's samples start in the order of their arrival, until it has enough running to fill a step on each
+ * pipeline stage. No tenant waits here for another: the decoder shares its steps among them. */
 #pragma once
 
 #include "engine/head/state.h"
@@ -21,7 +21,7 @@ bool sample_queue_add(struct sample_queue *queue, struct pending_sample *pending
 
 /* Returns the waiting sample that should start next, or NULL if none may. A sample that is suspected of crashing the
  * workers has the replica to itself. */
-struct pending_sample *sample_queue_next(const struct sample_queue *queue);
+struct pending_sample *sample_queue_next(const struct sample_queue *queue, int stages);
 void sample_queue_start(struct pending_sample *pending);
 
 /* Takes a waiting or running sample out of its queue. */
