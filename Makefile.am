@@ -45,6 +45,7 @@ libtinkerd_a_SOURCES = \
 	engine/head/groups/admission.c engine/head/groups/admission.h engine/head/groups/group.c \
 	engine/head/groups/group.h engine/head/groups/scaling.c engine/head/groups/scaling.h engine/head/groups/workers.c \
 	engine/head/groups/workers.h \
+	engine/head/groups/dispatcher.c engine/head/groups/dispatcher.h engine/head/isolation.c engine/head/isolation.h \
 	engine/head/monitoring/activity.c engine/head/monitoring/activity.h engine/head/monitoring/meters.c \
 	engine/head/monitoring/meters.h \
 	engine/head/runs/entries.c engine/head/runs/entries.h engine/head/runs/execute.c engine/head/runs/execute.h \
@@ -75,6 +76,7 @@ libtinkerd_a_SOURCES = \
 	engine/worker/adapter_table.c engine/worker/adapter_table.h engine/worker/transfer.c engine/worker/transfer.h \
 	engine/worker/peers.c engine/worker/peers.h \
 	engine/worker/worker.c engine/worker/worker.h \
+	engine/worker/mailbox.c engine/worker/mailbox.h \
 	kernels/batch.h kernels/device.h kernels/dtype.h kernels/loss_gradient.h kernels/random_matrix.h kernels/tensor.h \
 	kernels/format.h kernels/matrix_source.h kernels/region.h \
 	kernels/cpu/cpu.c kernels/cpu/cpu.h kernels/cpu/state.h kernels/cpu/weights.c kernels/cpu/weights.h \
@@ -156,6 +158,7 @@ unit_tests_SOURCES = \
 	tests/unit/test_kernels.c tests/unit/test_lifecycle.c tests/unit/test_meters.c tests/unit/test_placement.c \
 	tests/unit/test_plan.c tests/unit/test_scaling.c tests/unit/test_sizing.c tests/unit/test_table.c \
 	tests/unit/test_stalls.c \
+	tests/unit/test_isolation.c \
 	tests/unit/test_result_budget.c tests/unit/test_tasks.c \
 	tests/unit/unit.h
 unit_tests_CFLAGS = $(AM_CFLAGS) $(CMOCKA_CFLAGS)

@@ -35,13 +35,32 @@ void clock_wait(pthread_cond_t *condition, pthread_mutex_t *mutex, double second
     pthread_cond_clockwait(condition, mutex, CLOCK_MONOTONIC, &deadline);
 }
 
-void clock_back_off(double since)
+/* Returns how long a wait sleeps before its next poll, or 0 if it is still to spin. */
+static double pause_seconds(double since)
 {
     double waited = clock_now() - since;
-    if (waited < SPIN_SECONDS)
-        sched_yield();
+    return waited < SPIN_SECONDS ? 0 : fmin(waited * SLEEP_FRACTION, MAX_SLEEP_SECONDS);
+}
+
+void clock_back_off(double since)
+{
+    double seconds = pause_seconds(since);
+    if (seconds > 0)
+        clock_sleep(seconds);
     else
-        clock_sleep(fmin(waited * SLEEP_FRACTION, MAX_SLEEP_SECONDS));
+        sched_yield();
+}
+
+void clock_back_off_waiting(pthread_cond_t *condition, pthread_mutex_t *mutex, double since)
+{
+    double seconds = pause_seconds(since);
+    if (seconds > 0) {
+        clock_wait(condition, mutex, seconds);
+        return;
+    }
+    pthread_mutex_unlock(mutex);
+    sched_yield();
+    pthread_mutex_lock(mutex);
 }
 
 void clock_back_off_lockstep(double since)

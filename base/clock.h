@@ -16,6 +16,9 @@ void clock_wait(pthread_cond_t *condition, pthread_mutex_t *mutex, double second
  * processor time. */
 void clock_back_off(double since);
 
+/* Pauses like clock_back_off, but releases the mutex meanwhile, and ends early if the condition is signalled. */
+void clock_back_off_waiting(pthread_cond_t *condition, pthread_mutex_t *mutex, double since);
+
 /* Pauses like clock_back_off, but spins for longer before it sleeps. It is for ranks that compute in lockstep, where
  * one late wake-up delays them all. */
 void clock_back_off_lockstep(double since);

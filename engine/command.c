@@ -50,6 +50,7 @@ void command_header_codec(struct codec *codec, struct command *command)
     codec_value(codec, command->tag);
     codec_value(codec, command->adapter);
     codec_value(codec, command->order);
+    codec_value(codec, command->follows);
 }
 
 /* Every rank runs the same program, so plain structures are sent as they lie in memory. */
@@ -124,6 +125,7 @@ static void decode_report_codec(struct codec *codec, struct decode_report *repor
 
 bool reply_codec(struct codec *codec, struct reply *reply)
 {
+    codec_value(codec, reply->declined);
     codec_value(codec, reply->failed);
     if (reply->failed) {
         codec_value(codec, reply->shortage);

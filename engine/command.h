@@ -6,14 +6,28 @@
  *
  * A message of any size travels in bounded parts (collectives/message.h). If a rank has no memory for a COMMAND_TRAIN
  * or a COMMAND_DECODE, or for the reply to one, the head sees a failed reply. The command may then have been carried
- * out or not. */
+ * out or not.
+ *
+ * A scheduler may send a replica its next COMMAND_TRAIN or COMMAND_DECODE before it has the reply to the present one.
+ * That next command is a spare. The replica declines it, and does nothing of it, unless the command that it follows
+ * came just before it and succeeded. A gradient is thus summed in one order, even if a pass has to be sent again. The
+ * replica also declines a spare that the head has withdrawn in time, to let other work go first. */
 #pragma once
 
 #include "engine/request.h"
 #include "model/sample/decode_job.h"
 #include "model/sample/report.h"
 
-enum { TAG_COMMAND, TAG_REPORT, FIRST_REPLY_TAG };
+enum {
+    TAG_COMMAND,
+    TAG_REPORT,
+    TAG_WITHDRAW, /* a spare's `order`, sent to the first rank of its replica */
+    /* Notices: empty messages, each of which announces a reply to a COMMAND_TRAIN or to a COMMAND_DECODE. They let the
+     * head wait for all replicas under one tag. */
+    TAG_TRAINED,
+    TAG_DECODED,
+    FIRST_REPLY_TAG,
+};
 
 /* Each array of an adapter travels window by window, and a window as one message for each of its pieces that is not
  * empty (see model/lora/layout.h). An exported piece is only its floats. An imported one says where they go, and an
@@ -111,6 +125,7 @@ struct command {
     int tag;
     uint64_t adapter; /* a handle that the head chose */
     uint64_t order;   /* rises from each command that the head sends to the next */
+    uint64_t follows; /* in a spare, the order of the command that it follows; otherwise 0 */
     union {
         struct {
             struct lora_config lora;
@@ -142,6 +157,12 @@ struct command {
     };
 };
 
+/* Returns whether the command is one that a scheduler sends, and so carries clients' data. */
+static inline bool command_is_scheduled(const struct command *command)
+{
+    return command->kind == COMMAND_TRAIN || command->kind == COMMAND_DECODE;
+}
+
 /* Says that a training pass was refused for lack of memory. */
 struct memory_shortage {
     bool occurred;
@@ -150,6 +171,7 @@ struct memory_shortage {
 };
 
 struct reply {
+    bool declined; /* the command is a spare that was not carried out, which is no failure */
     bool failed;
     struct error error;
     struct memory_shortage shortage; /* set when COMMAND_TRAIN fails */

@@ -5,6 +5,7 @@
 #include "base/secret.h"
 #include "base/text.h"
 #include "engine/head/groups/admission.h"
+#include "engine/head/groups/dispatcher.h"
 #include "engine/head/housekeeping.h"
 #include "engine/head/runs/run.h"
 #include "engine/head/sampling/requests.h"
@@ -55,17 +56,26 @@ bool engine_check_crashes(int crashes, struct error *err)
                 "the server crashed %d times in a row while carrying out this request, and has given it up", crashes);
 }
 
+static void signal_condition(void *condition)
+{
+    pthread_cond_signal(condition);
+}
+
 void engine_begin_computing(struct engine *engine, int crashes)
 {
-    if (crashes >= SUSPECT_CRASHES)
-        pthread_rwlock_wrlock(&engine->isolation);
-    else
-        pthread_rwlock_rdlock(&engine->isolation);
+    pthread_cond_t granted = PTHREAD_COND_INITIALIZER;
+    struct isolation_ticket ticket = {signal_condition, &granted};
+    pthread_mutex_lock(&engine->lock);
+    while (!isolation_enter(&engine->isolation, &ticket, crashes >= SUSPECT_CRASHES))
+        pthread_cond_wait(&granted, &engine->lock);
+    pthread_mutex_unlock(&engine->lock);
 }
 
 void engine_end_computing(struct engine *engine)
 {
-    pthread_rwlock_unlock(&engine->isolation);
+    pthread_mutex_lock(&engine->lock);
+    isolation_leave(&engine->isolation);
+    pthread_mutex_unlock(&engine->lock);
 }
 
 void engine_wake_runs(struct engine *engine)
@@ -126,7 +136,7 @@ struct engine *engine_start(const struct engine_options *options, struct error *
         .options = *options,
         .store = options->store,
         .groups = memory_new((size_t)options->group_count, sizeof *engine->groups, err),
-        .isolation = PTHREAD_RWLOCK_WRITER_NONRECURSIVE_INITIALIZER_NP,
+        .isolation = {TAILQ_HEAD_INITIALIZER(engine->isolation.waiting)},
         .api_calls = PTHREAD_RWLOCK_INITIALIZER,
         .lock = PTHREAD_MUTEX_INITIALIZER,
         .loaded_samplers = TAILQ_HEAD_INITIALIZER(engine->loaded_samplers),
@@ -136,8 +146,11 @@ struct engine *engine_start(const struct engine_options *options, struct error *
     engine->crash_counters = crash_counters_open(engine->store, err);
     engine->futures = futures_create(err);
     engine->tasks = tasks_create("task", err);
-    bool ok =
-        engine->groups && engine->crash_counters && engine->futures && engine->tasks && tenants_load_keys(engine, err);
+    struct communicator *world = workers_world(options->groups[0].workers);
+    engine->train_dispatcher = dispatcher_create(world, TAG_TRAINED, "train-sched", err);
+    engine->decode_dispatcher = dispatcher_create(world, TAG_DECODED, "decode-sched", err);
+    bool ok = engine->groups && engine->crash_counters && engine->futures && engine->tasks &&
+              engine->train_dispatcher && engine->decode_dispatcher && tenants_load_keys(engine, err);
     for (int i = 0; ok && i < options->group_count; i++)
         ok = group_start(&engine->groups[engine->group_count++], engine, &options->groups[i], err);
     if (ok)
@@ -174,6 +187,8 @@ void engine_stop(struct engine *engine)
         futures_stop_starting(engine->futures);
     engine_wake_runs(engine);
     tasks_destroy(engine->tasks);
+    dispatcher_stop(engine->train_dispatcher);
+    dispatcher_stop(engine->decode_dispatcher);
     struct run *run;
     table_foreach (run, &engine->runs) {
         manager_free_claim(run->resource_claim);
@@ -186,6 +201,8 @@ void engine_stop(struct engine *engine)
     samplers_drop_waiting(engine);
     requests_drop_backlogs(engine);
     free(engine->groups);
+    dispatcher_destroy(engine->train_dispatcher);
+    dispatcher_destroy(engine->decode_dispatcher);
     futures_destroy(engine->futures);
     crash_counters_close(engine->crash_counters);
     table_free(&engine->samples);

@@ -7,6 +7,7 @@
 #include "engine/head/engine.h"
 #include "engine/head/files/transfer.h"
 #include "engine/head/groups/group.h"
+#include "engine/head/isolation.h"
 #include "engine/head/monitoring/activity.h"
 #include "engine/head/runs/lifecycle.h"
 #include "engine/head/runs/request_memory.h"
@@ -139,14 +140,15 @@ struct pending_sample {
     struct tenant *tenant;
     struct group *group;
     double submitted_at;
-    size_t size;      /* the bytes that it adds to the tenant's `sample_bytes` */
-    bool is_starting; /* the replica's outstanding COMMAND_DECODE is the one that starts this sample */
+    size_t size;         /* the bytes that it adds to the tenant's `sample_bytes` */
+    int replica;         /* while it is queued or running */
+    uint64_t started_by; /* while it runs, the number of the command that started it, on its replica's channel */
     struct decode_item item;
     uint64_t crash_key;  /* identifies the request to the crash counters, also when it is sent again */
     int crashes;         /* how many times in a row the server has crashed while decoding this same request */
     struct buffer bytes; /* this and the arena hold what `item` points to */
     struct arena arena;
-    struct partial_result result; /* while the sample runs, only its replica's thread touches this */
+    struct partial_result result; /* while the sample runs, only the thread that serves its replica touches this */
 };
 
 /* Fixed weights to sample from: the base model, a checkpoint, or a run's weights at one moment. The fields that
@@ -187,18 +189,16 @@ struct engine {
     struct crash_counters *crash_counters;
     struct futures *futures;
     struct tasks *tasks;
+    struct dispatcher *train_dispatcher, *decode_dispatcher;
 
     char start_id[17]; /* random, and part of the ids of samples' futures, which do not survive a restart */
     atomic_bool stopping;
 
-    /* Held for reading while the workers compute a request, and for writing by a request that has to run alone: see
-     * SUSPECT_CRASHES. */
-    pthread_rwlock_t isolation;
-
     /* Held for reading during an API call, and for writing by housekeeping while it frees things. */
     pthread_rwlock_t api_calls;
 
-    pthread_mutex_t lock; /* the engine's lock; never held while waiting for the disk or the workers */
+    pthread_mutex_t lock;       /* the engine's lock; never held while waiting for the disk or the workers */
+    struct isolation isolation; /* entered while the workers compute a request */
     struct table tenants, sessions, runs, samplers;
     struct table samples; /* the pending samples that are wanted, by their futures' ids */
     struct buffer keys;   /* struct key_entry */
@@ -229,6 +229,6 @@ void engine_wake_runs(struct engine *engine);
 /* Fails if a request with this many crashes is to be given up. */
 bool engine_check_crashes(int crashes, struct error *err);
 
-/* Call these two around the workers' work on a request. The first waits until the request may run. */
+/* A task calls these two around the workers' work on a request. The first waits until the request may run. */
 void engine_begin_computing(struct engine *engine, int crashes);
 void engine_end_computing(struct engine *engine);

@@ -2,8 +2,8 @@
 
 #include "base/progress.h"
 #include "base/text.h"
-#include "collectives/message.h"
 #include "engine/worker/adapter_table.h"
+#include "engine/worker/mailbox.h"
 #include "engine/worker/transfer.h"
 #include "model/files/identity.h"
 #include "model/sample/decoder.h"
@@ -28,7 +28,8 @@ struct worker {
     /* Memory that the current command and its reply point into. */
     struct arena arena;
 
-    struct buffer reply_bytes; /* always has room for a reply that only says why a command failed */
+    struct mailbox *mailbox;
+    uint64_t succeeded; /* the order of the last command if that was carried out and succeeded, or 0 */
 };
 
 static bool create(struct worker *worker, const struct command *command, struct reply *reply)
@@ -261,33 +262,15 @@ static bool (*const handlers[])(struct worker *worker, const struct command *com
     [COMMAND_RECEIVE] = receive,       [COMMAND_PARK] = park,         [COMMAND_WAKE] = wake,
 };
 
-/* Sends the reply or, if there is no memory for it, a failure in its place. */
-static void send_reply(struct worker *worker, int tag, struct reply *reply)
-{
-    struct buffer *bytes = &worker->reply_bytes;
-    struct reply failure = {.failed = true};
-    bytes->size = 0;
-    struct codec writer = codec_writer(bytes, &failure.error);
-    if (!reply_codec(&writer, reply)) {
-        error_wrap(&failure.error, "rank %d cannot reply to the head", communicator_rank(worker->options->world));
-        bytes->size = 0;
-        writer = codec_writer(bytes, &reply->error);
-        (void)reply_codec(&writer, &failure);
-    }
-    message_send(worker->options->world, 0, tag, bytes->data, bytes->size);
-    uint8_t *smaller = bytes->capacity > MESSAGE_PART_SIZE ? realloc(bytes->data, MESSAGE_INLINE_SIZE) : NULL;
-    if (smaller)
-        *bytes = (struct buffer){smaller, 0, MESSAGE_INLINE_SIZE};
-}
-
 /* Waits for the next command, and returns whether there was memory for it. Even if not, its kind and tag are known.
  *
  * Only the commands that carry clients' data need memory. They go to one replica, whose ranks agree to refuse one that
  * any of them cannot hold. */
-static bool receive_command(struct worker *worker, struct message *message, struct command *out, struct error *err)
+static bool receive_command(struct worker *worker, struct command *out, struct error *err)
 {
     progress_set_command(PROGRESS_NO_COMMAND);
-    bool ok = message_receive(worker->options->world, 0, TAG_COMMAND, message, err);
+    struct message *message;
+    bool ok = mailbox_begin_command(worker->mailbox, &message, err);
     struct codec reader = codec_reader(&message->bytes, &worker->arena, err);
     if (ok)
         ok = command_codec(&reader, out);
@@ -296,7 +279,7 @@ static bool receive_command(struct worker *worker, struct message *message, stru
     progress_set_command(out->order);
     if (!ok)
         error_wrap(err, "rank %d cannot read a command", communicator_rank(worker->options->world));
-    if (out->kind == COMMAND_TRAIN || out->kind == COMMAND_DECODE)
+    if (command_is_scheduled(out))
         return collective_agree(worker->options->replica, ok, err);
     if (!ok)
         world_abort("%s", err->message);
@@ -316,7 +299,7 @@ static bool check_weights(struct model *model)
  * command is repaired. After damage during the command, only a replay can give the right gradient. */
 static bool perform(struct worker *worker, const struct command *command, struct reply *reply)
 {
-    if (command->kind != COMMAND_TRAIN && command->kind != COMMAND_DECODE)
+    if (!command_is_scheduled(command))
         return handlers[command->kind](worker, command, reply);
     const struct weights_source *source = &worker->options->model.source;
     struct model *model = worker->model;
@@ -348,18 +331,26 @@ static bool should_reply(const struct worker *worker, enum command_kind kind)
                                        (repliers == EACH_REPLICA || communicator_rank(worker->peers.chain) == 0));
 }
 
+/* Collective over the replica. */
+static bool declines(struct worker *worker, const struct command *spare)
+{
+    bool own = mailbox_is_withdrawn(worker->mailbox, spare) || spare->follows != worker->succeeded;
+    return collective_maximum(worker->options->replica, own);
+}
+
 static enum command_kind serve_one_command(struct worker *worker)
 {
-    struct message message;
     struct command command = {0};
     struct reply reply = {0};
-    reply.failed = !receive_command(worker, &message, &command, &reply.error) || !perform(worker, &command, &reply);
-    if (should_reply(worker, command.kind))
-        send_reply(worker, command.tag, &reply);
+    bool received = receive_command(worker, &command, &reply.error);
+    /* A spare that some rank had no memory for gets another try, as an ordinary command. */
+    reply.declined = command.follows && (!received || declines(worker, &command));
+    reply.failed = !reply.declined && (!received || !perform(worker, &command, &reply));
+    worker->succeeded = reply.declined || reply.failed ? 0 : command.order;
+    mailbox_end_command(worker->mailbox, &command, should_reply(worker, command.kind) ? &reply : NULL);
     worker_transfer_start(&worker->transfers);
 
     arena_free(&worker->arena);
-    message_free(&message);
     return command.kind;
 }
 
@@ -388,7 +379,8 @@ void worker_run(const struct worker_options *options)
 {
     struct worker worker = {.options = options, .transfers = {options->world, &worker.peers}};
     struct worker_report report = {0};
-    if (!buffer_extend(&worker.reply_bytes, MESSAGE_INLINE_SIZE, &report.error))
+    worker.mailbox = mailbox_create(options->world, &report.error);
+    if (!worker.mailbox)
         world_abort("%s", report.error.message);
     start(&worker, &report);
     message_send(options->world, 0, TAG_REPORT, &report, sizeof report);
@@ -397,5 +389,5 @@ void worker_run(const struct worker_options *options)
         continue;
     unload_model(&worker);
     peers_free(&worker.peers);
-    buffer_free(&worker.reply_bytes);
+    mailbox_destroy(worker.mailbox);
 }

@@ -258,6 +258,8 @@ void group_stop(struct group *group)
     pthread_mutex_lock(&group->engine->lock);
     pthread_cond_broadcast(&group->changed);
     pthread_mutex_unlock(&group->engine->lock);
+    for (int i = 0; i < group->scaling.count; i++)
+        workers_withdraw_spare(group->workers, i);
     thread_join(&group->scaler);
 }
 

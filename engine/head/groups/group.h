@@ -48,8 +48,8 @@ struct replica_set {
 
 bool group_start(struct group *group, struct engine *engine, const struct group_options *options, struct error *err);
 
-/* Call these once the engine is stopping. group_stop ends the scaler and wakes the threads that wait for a replica.
- * group_free comes last, when nothing uses the group. */
+/* Call these once the engine is stopping. group_stop ends the scaler, withdraws the spare commands, and wakes the
+ * threads that wait for a replica. group_free comes last, when nothing uses the group. */
 void group_stop(struct group *group);
 void group_free(struct group *group);
 

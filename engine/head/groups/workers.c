@@ -1,23 +1,38 @@
 #include "engine/head/groups/workers.h"
 
+#include "base/log.h"
+
 #include <pthread.h>
 #include <stdatomic.h>
 #include <stdlib.h>
+
+/* What a replica has been sent. All but the count is guarded by the send lock. */
+struct replica_traffic {
+    atomic_int calls; /* the calls to this replica alone that have not ended */
+    uint64_t last;    /* the order of its last command, or 0 if that has been withdrawn */
+    bool last_is_spare;
+    uint64_t withdrawn;              /* the order that `withdrawal` carries */
+    struct pending_send *withdrawal; /* the last one, or NULL */
+};
 
 struct workers {
     struct communicator *world;
     struct group_layout layout;
     pthread_mutex_t send_lock; /* held while a send starts, so that all workers get commands in the same order */
     int awake_count;
-    int awake[]; /* the replicas that are not parked, in rising order */
+    struct replica_traffic *traffic; /* by replica */
+    int awake[];                     /* the replicas that are not parked, in rising order */
 };
 
 struct workers *workers_create(struct communicator *world, const struct group_layout *layout, struct error *err)
 {
     struct workers *workers = memory_new(1, sizeof *workers + (size_t)layout->replicas * sizeof(int), err);
-    if (!workers)
+    struct replica_traffic *traffic = workers ? memory_new((size_t)layout->replicas, sizeof *traffic, err) : NULL;
+    if (!traffic) {
+        free(workers);
         return NULL;
-    *workers = (struct workers){world, *layout, PTHREAD_MUTEX_INITIALIZER, layout->replicas};
+    }
+    *workers = (struct workers){world, *layout, PTHREAD_MUTEX_INITIALIZER, layout->replicas, traffic};
     for (int i = 0; i < layout->replicas; i++)
         workers->awake[i] = i;
     return workers;
@@ -30,12 +45,21 @@ void workers_stop(struct workers *workers)
     if (!workers_begin_call(workers, ALL_WORKERS, &(struct command){.kind = COMMAND_EXIT}, &call, &err) ||
         !workers_collect(workers, &call, call.count, NULL, &err))
         world_abort("cannot stop the workers: %s", err.message);
+    for (int i = 0; i < workers->layout.replicas; i++)
+        if (workers->traffic[i].withdrawal)
+            message_wait(workers->traffic[i].withdrawal);
+    free(workers->traffic);
     free(workers);
 }
 
 const struct group_layout *workers_layout(const struct workers *workers)
 {
     return &workers->layout;
+}
+
+struct communicator *workers_world(const struct workers *workers)
+{
+    return workers->world;
 }
 
 /* Checks that all workers have like devices, so that a result does not depend on which replica computes it. Shards
@@ -101,6 +125,53 @@ uint64_t workers_new_handle(void)
     return atomic_fetch_add(&handles, 1) + 1;
 }
 
+static int first_rank(const struct workers *workers, int replica)
+{
+    return workers->layout.ranks[(size_t)replica * (size_t)workers->layout.ranks_per_replica];
+}
+
+/* Call with the send lock held. A spare that cannot be withdrawn just now is carried out, which only costs time. */
+static void withdraw_spare(struct workers *workers, int replica)
+{
+    struct replica_traffic *traffic = &workers->traffic[replica];
+    if (!traffic->last_is_spare || (traffic->withdrawal && !message_test(traffic->withdrawal)))
+        return;
+    struct error ignored;
+    int rank = first_rank(workers, replica);
+    traffic->withdrawn = traffic->last;
+    traffic->withdrawal = message_start_send(workers->world, &rank, 1, TAG_WITHDRAW, &traffic->withdrawn,
+                                             sizeof traffic->withdrawn, &ignored);
+    traffic->last = 0;
+    traffic->last_is_spare = false;
+    log_debug("the replica of rank %d is asked to decline its spare command", rank);
+}
+
+void workers_withdraw_spare(struct workers *workers, int replica)
+{
+    pthread_mutex_lock(&workers->send_lock);
+    withdraw_spare(workers, replica);
+    pthread_mutex_unlock(&workers->send_lock);
+}
+
+/* Call with the send lock held, for each replica that has a rank to which the command is about to go. */
+static void note_command(struct workers *workers, int replica, const struct command *command)
+{
+    if (command->follows)
+        log_debug("the replica of rank %d is sent a spare command", first_rank(workers, replica));
+    else
+        withdraw_spare(workers, replica);
+    workers->traffic[replica].last = command->order;
+    workers->traffic[replica].last_is_spare = command->follows != 0;
+}
+
+bool workers_is_only_call(struct workers *workers, const struct pending_call *call)
+{
+    pthread_mutex_lock(&workers->send_lock);
+    bool is_only = call->replica->calls == 1 && call->replica->last == call->order;
+    pthread_mutex_unlock(&workers->send_lock);
+    return is_only;
+}
+
 /* Call with the send lock held. */
 static bool send_command(struct workers *workers, int recipients, struct command *command, struct pending_call *call,
                          struct error *err)
@@ -113,16 +184,23 @@ static bool send_command(struct workers *workers, int recipients, struct command
     if (!command->tag)
         command->tag = workers_new_tag();
     command->order = workers_new_handle();
-    *call = (struct pending_call){command->tag, memory_new((size_t)count, sizeof(int), err), count};
+    *call = (struct pending_call){command->tag, memory_new((size_t)count, sizeof(int), err), count,
+                                  .order = command->order};
     struct codec writer = codec_writer(&call->bytes, err);
     for (int i = 0; call->ranks && i < count; i++) {
         int replica = recipients >= 0 ? recipients : recipients == ALL_WORKERS ? i / size : workers->awake[i / size];
         call->first_replica = i == 0 ? replica : call->first_replica;
         call->ranks[i] = layout->ranks[replica * size + i % size];
+        if (i % size == 0)
+            note_command(workers, replica, command);
     }
     if (call->ranks && command_codec(&writer, command))
         call->pending_send = message_start_send(workers->world, call->ranks, count, TAG_COMMAND, call->bytes.data,
                                                 call->bytes.size, err);
+    if (call->pending_send && recipients >= 0) {
+        call->replica = &workers->traffic[recipients];
+        call->replica->calls++;
+    }
     if (call->pending_send)
         return true;
     free(call->ranks);
@@ -142,6 +220,8 @@ bool workers_begin_call(struct workers *workers, int recipients, struct command 
 void workers_end_call(struct pending_call *call)
 {
     message_wait(call->pending_send);
+    if (call->replica)
+        call->replica->calls--;
     buffer_free(&call->bytes);
     free(call->ranks);
     *call = (struct pending_call){0};

@@ -25,6 +25,7 @@ struct workers *workers_create(struct communicator *world, const struct group_la
 void workers_stop(struct workers *workers);
 
 const struct group_layout *workers_layout(const struct workers *workers);
+struct communicator *workers_world(const struct workers *workers);
 
 /* Waits for every worker's report, and puts it in `reports` under the worker's rank. Fails if a worker failed, or
  * unless all have loaded the model that `config` describes, from the same weights, on like devices. */
@@ -44,15 +45,25 @@ struct pending_call {
     struct buffer bytes;
     struct pending_send *pending_send;
     int first_replica; /* of those ranks */
+    uint64_t order;
+    struct replica_traffic *replica; /* NULL unless the call goes to one replica */
 };
 
 /* A call's `recipients` is one of these, or a replica's index. */
 enum { AWAKE_WORKERS = -1, FIRST_AWAKE_REPLICA = -2, ALL_WORKERS = -3 };
 
-/* Starts sending a command. If the command has no tag yet, it gets a new one. */
+/* Starts sending a command, and withdraws its recipients' spares unless it is one itself. If the command has no tag
+ * yet, it gets a new one. */
 bool workers_begin_call(struct workers *workers, int recipients, struct command *command, struct pending_call *call,
                         struct error *err);
 void workers_end_call(struct pending_call *call);
+
+/* Returns whether a call to one replica is the only such call that has not ended, and is the last command that the
+ * replica was sent, and has not been withdrawn. */
+bool workers_is_only_call(struct workers *workers, const struct pending_call *call);
+
+/* Asks the replica to decline its spare, if it has one that it has not begun. This does not wait. */
+void workers_withdraw_spare(struct workers *workers, int replica);
 
 /* A reply, and the memory that it points into. */
 struct received_reply {

@@ -166,7 +166,7 @@ bool train_queue_take(struct train_queue *queue, const struct train_command *pre
 
 void train_queue_finish(struct train_queue *queue, const struct train_command *command, const struct reply *reply)
 {
-    /* Passes that are in flight together need more memory than each alone. A shortage has changed no gradient. */
+    /* One pass that does not fit must not fail the others of its command. A shortage has changed no gradient. */
     bool splits = reply->failed && reply->shortage.occurred && command->passes > 1;
     for (const struct train_choice *choice = command->choices; choice < command->choices + command->count; choice++) {
         struct assignment *assignment = choice->assignment;
@@ -175,7 +175,7 @@ void train_queue_finish(struct train_queue *queue, const struct train_command *c
             assignment->alone = MAX(assignment->alone, assignment->computed) + 1;
         } else if (reply->failed) {
             fail_job(assignment->progress, &reply->error, reply->shortage);
-        } else {
+        } else if (!reply->declined) {
             job->computed[choice->micro_batch - job->plan.micro_batches] = true;
             assignment->computed++;
             tenant_of(assignment)->last_scheduled = ++queue->group->engine->scheduled_count;

@@ -26,7 +26,7 @@ struct assignment {
     int computed;    /* how many of them are done */
     int next;        /* the first that no command has taken */
     int outstanding; /* how many are in commands whose replies are still to come */
-    int alone;       /* those before this index go in commands of one pass, since several did not fit in memory */
+    int alone;       /* those before this index go in commands of one pass, since one of several did not fit */
 
     /* Scratch for making a command: when it and its tenant last had a turn, and the last pass that it is in. */
     uint64_t turn, tenant_turn;
@@ -59,5 +59,6 @@ void train_queue_add(struct train_queue *queue, struct assignment *assignment);
  * has to finish first, or NULL. */
 bool train_queue_take(struct train_queue *queue, const struct train_command *present, struct train_command *out);
 
-/* Takes in the outcome of a command. The caller has stored its logprobs. */
+/* Takes in the outcome of a command. The caller has stored its logprobs. The micro-batches of a declined command
+ * wait again, and lose no turn. */
 void train_queue_finish(struct train_queue *queue, const struct train_command *command, const struct reply *reply);

@@ -1,23 +1,21 @@
 #include "engine/head/runs/train_scheduler.h"
 
+#include "base/log.h"
+#include "engine/head/groups/dispatcher.h"
 #include "engine/head/runs/train_queue.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-/* One replica's queue, and the thread that serves it. */
-struct replica_queue {
-    struct train_scheduler *scheduler;
-    pthread_cond_t wake;
-    struct train_queue waiting;
-    struct thread thread;
+struct train_replica {
+    struct train_queue queue;
+    struct channel channel;
+    struct train_command commands[CHANNEL_DEPTH]; /* the outstanding ones, by their numbers on the channel */
 };
 
 struct train_scheduler {
     struct group *group;
-    bool stopping;
-    int count;
-    struct replica_queue queues[];
+    struct train_replica replicas[];
 };
 
 /* Copies the logprobs of a micro-batch into its job, and returns where the next micro-batch's begin. */
@@ -42,44 +40,44 @@ static struct train_item item_of(const struct train_choice *choice)
     return item;
 }
 
-/* Sends the chosen micro-batches to the replica as one command, and waits for the reply. */
-static void compute(const struct train_queue *queue, const struct train_command *chosen, struct received_reply *out)
+static struct train_command *command_numbered(struct train_replica *replica, uint64_t number)
 {
-    struct train_item items[MAX_TRAIN_ITEMS];
-    for (int i = 0; i < chosen->count; i++)
-        items[i] = item_of(&chosen->choices[i]);
-    struct command command = {
-        COMMAND_TRAIN, .train = {chosen->count, items, chosen->choices->assignment->progress->job->may_overcommit}};
-    struct pending_call call;
-    if (!workers_begin_call(queue->group->workers, queue->replica, &command, &call, &out->reply.error))
-        return;
-    workers_receive(queue->group->workers, call.tag, out);
-    workers_end_call(&call);
-    const float *logprobs = out->reply.logprobs;
-    for (int i = 0; !out->reply.failed && i < chosen->count; i++)
-        logprobs = store_logprobs(&chosen->choices[i], logprobs);
+    return &replica->commands[number % CHANNEL_DEPTH];
 }
 
-static void *replica_thread(void *argument)
+static bool send_next(void *owner)
 {
-    struct replica_queue *queue = argument;
-    pthread_mutex_t *lock = &queue->scheduler->group->engine->lock;
-    pthread_mutex_lock(lock);
-    while (!queue->scheduler->stopping) {
-        struct train_command chosen;
-        if (!train_queue_take(&queue->waiting, NULL, &chosen)) {
-            pthread_cond_wait(&queue->wake, lock);
-            continue;
-        }
-        struct received_reply received = {.reply.failed = true};
-        pthread_mutex_unlock(lock);
-        compute(&queue->waiting, &chosen, &received);
-        received_reply_free(&received);
-        pthread_mutex_lock(lock);
-        train_queue_finish(&queue->waiting, &chosen, &received.reply);
-    }
-    pthread_mutex_unlock(lock);
-    return NULL;
+    struct train_replica *replica = owner;
+    struct channel *channel = &replica->channel;
+    const struct group *group = replica->queue.group;
+    const struct train_command *present =
+        channel_outstanding(channel) > 0 ? command_numbered(replica, channel->finished) : NULL;
+    struct train_command *next = command_numbered(replica, channel->sent);
+    pthread_mutex_lock(&group->engine->lock);
+    bool has_work = train_queue_take(&replica->queue, present, next);
+    pthread_mutex_unlock(&group->engine->lock);
+    if (!has_work)
+        return false;
+    log_debug("group %s: replica %d gets %d micro-batch(es) in %d pass(es)", group->options->name,
+              group->options->first_replica + channel->replica, next->count, next->passes);
+    struct train_item items[MAX_TRAIN_ITEMS];
+    for (int i = 0; i < next->count; i++)
+        items[i] = item_of(&next->choices[i]);
+    bool may_overcommit = next->choices->assignment->progress->job->may_overcommit;
+    channel_send(channel, &(struct command){COMMAND_TRAIN, .train = {next->count, items, may_overcommit}});
+    return true;
+}
+
+static void finish(void *owner, uint64_t number, const struct reply *reply)
+{
+    struct train_replica *replica = owner;
+    const struct train_command *command = command_numbered(replica, number);
+    const float *logprobs = reply->logprobs;
+    for (int i = 0; !reply->declined && !reply->failed && i < command->count; i++)
+        logprobs = store_logprobs(&command->choices[i], logprobs);
+    pthread_mutex_lock(&replica->queue.group->engine->lock);
+    train_queue_finish(&replica->queue, command, reply);
+    pthread_mutex_unlock(&replica->queue.group->engine->lock);
 }
 
 /* Returns an assignment for each replica of the job's set, with its micro-batches that are not yet computed. */
@@ -117,11 +115,11 @@ bool train_scheduler_compute(struct train_scheduler *scheduler, struct train_job
         return false;
     pthread_mutex_lock(&scheduler->group->engine->lock);
     for (int i = 0; i < job->replica_set->count; i++) {
-        struct replica_queue *queue = &scheduler->queues[job->replica_set->replicas[i]];
+        struct train_replica *replica = &scheduler->replicas[job->replica_set->replicas[i]];
         if (assignments[i].count == 0)
             continue;
-        train_queue_add(&queue->waiting, &assignments[i]);
-        pthread_cond_signal(&queue->wake);
+        train_queue_add(&replica->queue, &assignments[i]);
+        channel_wake(&replica->channel, true);
     }
     while (progress.unfinished > 0)
         pthread_cond_wait(&progress.finished, &scheduler->group->engine->lock);
@@ -131,33 +129,21 @@ bool train_scheduler_compute(struct train_scheduler *scheduler, struct train_job
 
 struct train_scheduler *train_scheduler_create(struct group *group, struct error *err)
 {
+    static const struct channel_methods methods = {send_next, finish};
     struct train_scheduler *scheduler =
-        memory_new(1, sizeof *scheduler + (size_t)group->scaling.count * sizeof(struct replica_queue), err);
+        memory_new(1, sizeof *scheduler + (size_t)group->scaling.count * sizeof(struct train_replica), err);
     if (!scheduler)
         return NULL;
     scheduler->group = group;
-    while (scheduler->count < group->scaling.count) {
-        struct replica_queue *queue = &scheduler->queues[scheduler->count];
-        *queue = (struct replica_queue){scheduler, PTHREAD_COND_INITIALIZER};
-        train_queue_init(&queue->waiting, group, scheduler->count++);
-        if (!thread_start(&queue->thread, "train-sched", replica_thread, queue, err)) {
-            train_scheduler_destroy(scheduler);
-            return NULL;
-        }
+    for (int i = 0; i < group->scaling.count; i++) {
+        struct train_replica *replica = &scheduler->replicas[i];
+        train_queue_init(&replica->queue, group, i);
+        channel_init(&replica->channel, group->engine->train_dispatcher, group->workers, i, &methods, replica);
     }
     return scheduler;
 }
 
 void train_scheduler_destroy(struct train_scheduler *scheduler)
 {
-    if (!scheduler)
-        return;
-    for (struct replica_queue *queue = scheduler->queues; queue < scheduler->queues + scheduler->count; queue++) {
-        pthread_mutex_lock(&scheduler->group->engine->lock);
-        scheduler->stopping = true;
-        pthread_cond_signal(&queue->wake);
-        pthread_mutex_unlock(&scheduler->group->engine->lock);
-        thread_join(&queue->thread);
-    }
     free(scheduler);
 }

@@ -1,5 +1,6 @@
-/* The train scheduler has one thread for each replica, which sends that replica one command at a time.
- * train_queue.h says what goes into a command. A long request delays a short one by one command at most. */
+/* The train scheduler sends a group's replicas the micro-batches of its train jobs, on the threads of a dispatcher
+ * (groups/dispatcher.h). train_queue.h says what goes into a command. A long request delays a short one by one command
+ * at most. */
 #pragma once
 
 #include "engine/head/state.h"
@@ -21,7 +22,7 @@ struct train_job {
 
 struct train_scheduler *train_scheduler_create(struct group *group, struct error *err);
 
-/* Call only when no train job is in progress. */
+/* Call once the dispatcher has stopped. */
 void train_scheduler_destroy(struct train_scheduler *scheduler);
 
 /* Queues the job's micro-batches, and waits until all are computed and their logprobs stored. After a failure, or if

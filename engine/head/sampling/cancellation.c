@@ -1,6 +1,7 @@
 #include "engine/head/sampling/cancellation.h"
 
 #include "base/clock.h"
+#include "engine/head/sampling/decode_scheduler.h"
 #include "engine/head/sampling/requests.h"
 #include "engine/head/sampling/sample_queue.h"
 
@@ -28,6 +29,7 @@ void cancellation_cancel(struct pending_sample *pending, const struct error *cau
         break;
     case SAMPLE_RUNNING:
         pending_sample_unlist(pending);
+        decode_scheduler_cancel(pending->group->decode_scheduler, pending);
         return;
     }
     pending_sample_destroy(pending);

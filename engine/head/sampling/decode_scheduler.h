@@ -1,8 +1,8 @@
-/* The decode scheduler has one thread for each replica, which keeps that replica decoding for as long as it has
- * samples.
+/* The decode scheduler keeps each replica of a group decoding for as long as it has samples, on the threads of a
+ * dispatcher (groups/dispatcher.h).
  *
  * Each COMMAND_DECODE carries the new and the cancelled samples. The replica then decodes a few steps of all that it
- * has, and replies with their new tokens, from which the thread assembles the results. A training pass can run
+ * has, and replies with their new tokens, from which the scheduler assembles the results. A training command can run
  * between two such commands. */
 #pragma once
 
@@ -10,7 +10,7 @@
 
 struct decode_scheduler *decode_scheduler_create(struct group *group, struct error *err);
 
-/* Call once the engine is stopping. Pending samples are dropped, and their clients will send them again. */
+/* Call once the dispatcher has stopped. Pending samples are dropped, and their clients will send them again. */
 void decode_scheduler_destroy(struct decode_scheduler *scheduler);
 
 /* Call the functions below with the engine's lock held. */
@@ -18,5 +18,8 @@ void decode_scheduler_destroy(struct decode_scheduler *scheduler);
 /* Takes over a sample whose adapter is loaded, and queues it for the active replica with the least work. */
 void decode_scheduler_add(struct decode_scheduler *scheduler, struct pending_sample *pending);
 
-/* Wakes every replica's thread. Call after a replica's state has changed. */
+/* Has the replica drop a running sample that is no longer wanted. */
+void decode_scheduler_cancel(struct decode_scheduler *scheduler, const struct pending_sample *pending);
+
+/* Call after a replica's state has changed. */
 void decode_scheduler_wake(struct decode_scheduler *scheduler);

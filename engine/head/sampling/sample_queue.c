@@ -69,17 +69,29 @@ void sample_queue_start(struct pending_sample *pending)
     samples->running_sequences += pending->item.request.sampling.completion_count;
 }
 
+static void stop_running(struct pending_sample *pending)
+{
+    struct tenant_samples *samples = pending->queued_with;
+    TAILQ_REMOVE(&samples->queue->running, pending, link);
+    samples->queue->running_count--;
+    samples->running_sequences -= pending->item.request.sampling.completion_count;
+}
+
+void sample_queue_undo_start(struct pending_sample *pending)
+{
+    stop_running(pending);
+    TAILQ_INSERT_HEAD(&pending->queued_with->waiting, pending, link);
+    pending->state = SAMPLE_QUEUED;
+}
+
 void sample_queue_remove(struct pending_sample *pending)
 {
     struct tenant_samples *samples = pending->queued_with;
     struct sample_queue *queue = samples->queue;
-    if (pending->state == SAMPLE_RUNNING) {
-        TAILQ_REMOVE(&queue->running, pending, link);
-        queue->running_count--;
-        samples->running_sequences -= pending->item.request.sampling.completion_count;
-    } else {
+    if (pending->state == SAMPLE_RUNNING)
+        stop_running(pending);
+    else
         TAILQ_REMOVE(&samples->waiting, pending, link);
-    }
     pending->queued_with = NULL;
     queue->tokens -= tokens_of(pending);
     if (samples->running_sequences == 0 && TAILQ_EMPTY(&samples->waiting)) {

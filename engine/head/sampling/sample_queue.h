@@ -24,6 +24,9 @@ bool sample_queue_add(struct sample_queue *queue, struct pending_sample *pending
 struct pending_sample *sample_queue_next(const struct sample_queue *queue, int stages);
 void sample_queue_start(struct pending_sample *pending);
 
+/* Makes a running sample the first of its tenant's waiting ones again. */
+void sample_queue_undo_start(struct pending_sample *pending);
+
 /* Takes a waiting or running sample out of its queue. */
 void sample_queue_remove(struct pending_sample *pending);
 
