@@ -7,6 +7,7 @@ static struct {
     _Alignas(128) atomic_bool advanced;
     _Alignas(128) atomic_bool polled_peers, watching;
     atomic_uint_least64_t command, blocking_collectives;
+    atomic_int stage;
 } signs = {.command = PROGRESS_NO_COMMAND};
 
 static _Thread_local bool is_watched;
@@ -16,6 +17,11 @@ void progress_watch(bool watched)
     progress_advance();
     is_watched = watched;
     atomic_store(&signs.watching, watched);
+}
+
+void progress_set_stage(int stage)
+{
+    atomic_store(&signs.stage, stage);
 }
 
 void progress_set_command(uint64_t command)
@@ -56,5 +62,6 @@ struct progress progress_take(void)
         .polled_peers = atomic_exchange(&signs.polled_peers, false),
         .command = atomic_load(&signs.command),
         .blocking_collectives = atomic_load(&signs.blocking_collectives),
+        .stage = atomic_load(&signs.stage),
     };
 }

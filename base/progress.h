@@ -17,10 +17,13 @@ struct progress {
 
     uint64_t command;              /* the current command's place in the head's order, or PROGRESS_NO_COMMAND */
     uint64_t blocking_collectives; /* how many the current command has begun */
+    int stage;                     /* the worker's pipeline stage; stages differ in their collectives */
 };
 
 /* Starts or stops watching the calling thread. While no thread is watched, the process counts as advancing. */
 void progress_watch(bool watched);
+
+void progress_set_stage(int stage);
 
 /* Says that the watched thread has moved on to a command, or to waiting for one. */
 void progress_set_command(uint64_t command);

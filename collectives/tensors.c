@@ -28,6 +28,9 @@ struct attachment {
     struct device *device;
     void *handle; /* from transport->join */
     char *terms;  /* device memory for the other ranks' terms of the elements that this rank sums */
+
+    /* The device copies one of the bytes {0, 1} in `booleans` to `waiting`, which is mapped memory. */
+    char *booleans, *waiting;
 };
 
 /* This list holds all attachments of the process, so that tensors_are_healthy can check them from any thread. */
@@ -104,9 +107,29 @@ static void connect_ranks(const struct communicator *communicator, bool as_chain
 
 static void attachment_free(struct attachment *attachment)
 {
-    if (attachment)
-        attachment->device->release(attachment->device, attachment->terms);
+    if (!attachment)
+        return;
+    attachment->device->release(attachment->device, attachment->terms);
+    attachment->device->release(attachment->device, attachment->booleans);
+    attachment->device->release_mapped(attachment->device, attachment->waiting);
     free(attachment);
+}
+
+static bool allocate_waiting_flag(struct attachment *attachment, struct error *err)
+{
+    static const char booleans[] = {0, 1};
+    struct device *device = attachment->device;
+    attachment->booleans = device->allocate(device, sizeof booleans, err);
+    attachment->waiting = attachment->booleans ? device->allocate_mapped(device, 1, err) : NULL;
+    if (attachment->waiting)
+        device->upload(device, attachment->booleans, booleans, sizeof booleans);
+    return attachment->waiting != NULL;
+}
+
+static void set_waiting(const struct attachment *attachment, bool waiting)
+{
+    if (attachment)
+        attachment->device->copy(attachment->device, attachment->waiting, attachment->booleans + waiting, 1);
 }
 
 void tensors_attach_children(struct communicator *communicator, struct device *device,
@@ -129,7 +152,8 @@ static bool attach(struct communicator *communicator, struct device *device, con
     if (attachment)
         *attachment = (struct attachment){
             .transport = transport, .device = device, .terms = device->allocate(device, terms_size(size), err)};
-    bool ok = attachment && attachment->terms && (communicator->rank > 0 || transport->make_id(&id, err));
+    bool ok = attachment && attachment->terms && allocate_waiting_flag(attachment, err) &&
+              (communicator->rank > 0 || transport->make_id(&id, err));
     if (collective_agree(communicator, ok, err) && ok) {
         collective_broadcast(communicator, &id, sizeof id);
         attachment->handle = transport->join(&id, communicator->rank, size, err);
@@ -183,6 +207,16 @@ bool tensors_are_healthy(struct error *err)
         ok = each->transport->is_healthy(each->handle, err);
     pthread_mutex_unlock(&attachments_lock);
     return ok;
+}
+
+bool tensors_device_is_waiting(void)
+{
+    bool waiting = false;
+    pthread_mutex_lock(&attachments_lock);
+    for (struct attachment *each = LIST_FIRST(&attachments); !waiting && each; each = LIST_NEXT(each, entry))
+        waiting = *(volatile char *)each->waiting == 1;
+    pthread_mutex_unlock(&attachments_lock);
+    return waiting;
 }
 
 void tensors_barrier(struct communicator *communicator)
@@ -256,7 +290,9 @@ void tensors_send_receive(struct communicator *communicator, int receiver, struc
     for (int rank = 0; rank < communicator->size; rank++)
         communicator->transfers[rank] = (struct transfer){sent.start, received.start, rank == receiver ? sent.size : 0,
                                                           rank == sender ? received.size : 0};
+    set_waiting(communicator->attachment, true);
     exchange(communicator);
+    set_waiting(communicator->attachment, false);
 }
 
 /* A small tensor is sent whole to every rank, and each computes the whole sum. Of a large tensor, each rank sums one

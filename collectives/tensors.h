@@ -66,3 +66,7 @@ void tensors_barrier(struct communicator *communicator);
 
 /* Fails if any asynchronous transfer of this process has failed. Any thread may call it. */
 bool tensors_are_healthy(struct error *err);
+
+/* Returns whether the device is inside a tensors_send_receive right now, and so waits for another rank. The thread that
+ * queues the device's work cannot tell, since it runs ahead. Any thread may call it. */
+bool tensors_device_is_waiting(void);

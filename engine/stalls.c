@@ -27,22 +27,20 @@ static bool is_more_suspect(const struct stall *a, const struct stall *b, double
     enum stall_kind kind = kind_of(a, limit);
     if (kind != kind_of(b, limit) || kind != STALL_MAYBE_BLOCKED)
         return kind < kind_of(b, limit);
-    return a->latest.command != b->latest.command ? a->latest.command < b->latest.command
-                                                  : a->latest.blocking_collectives < b->latest.blocking_collectives;
+    return a->latest.command != b->latest.command
+               ? a->latest.command < b->latest.command
+               : a->latest.stage == b->latest.stage && a->latest.blocking_collectives < b->latest.blocking_collectives;
 }
 
 /* A rank that polled just before it hung is excused for a little longer, so one that has been stalled for half the
  * limit is a candidate too. */
 static void mark_suspects(struct stall *ranks, int count, double limit)
 {
-    const struct stall *worst = NULL;
-    for (struct stall *rank = ranks; rank < ranks + count; rank++) {
+    for (struct stall *rank = ranks; rank < ranks + count; rank++)
         rank->suspect = (double)rank->stalled_ticks > limit / 2;
-        if (rank->suspect && (!worst || is_more_suspect(rank, worst, limit)))
-            worst = rank;
-    }
-    for (struct stall *rank = ranks; worst && rank < ranks + count; rank++)
-        rank->suspect = rank->suspect && !is_more_suspect(worst, rank, limit);
+    for (struct stall *rank = ranks; rank < ranks + count; rank++)
+        for (const struct stall *other = ranks; rank->suspect && other < ranks + count; other++)
+            rank->suspect = !other->suspect || !is_more_suspect(other, rank, limit);
 }
 
 bool stalls_tick(struct stall *ranks, int count, double limit)

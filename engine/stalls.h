@@ -9,8 +9,8 @@
  *
  * 1. Ranks that do not wait for others.
  * 2. Ranks that may be blocked in a collective, as every GPU of a replica is when one of them hangs. Of these, the
- *    suspects are the ones that are furthest behind.
- * 3. Ranks that poll for others. */
+ *    suspects are the ones that are furthest behind in their pipeline stage.
+ * 3. Ranks that poll for others, or whose GPU is known to wait for another stage. */
 #pragma once
 
 #include "base/progress.h"

@@ -70,8 +70,10 @@ static void exchange_heartbeats(struct watchdog *watchdog)
 {
     struct error ignored; /* the next tick tries again */
     if (!watchdog->sending || message_test(watchdog->sending)) {
-        if (watchdog->rank > 0)
+        if (watchdog->rank > 0) {
             watchdog->beat = progress_take();
+            watchdog->beat.polled_peers = watchdog->beat.polled_peers || tensors_device_is_waiting();
+        }
         watchdog->sending =
             message_start_send(watchdog->communicator, watchdog->ranks + first_partner(watchdog),
                                partner_count(watchdog), 0, &watchdog->beat, sizeof watchdog->beat, &ignored);

@@ -4,6 +4,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "engine/store/models.h"
+#include "launcher/placement/pipeline_stages.h"
 #include "launcher/placement/report.h"
 #include "launcher/serve/rank.h"
 #include "launcher/serve/revisions.h"
@@ -200,12 +201,26 @@ static bool upgrade_fingerprints(struct store *store, const struct group_options
     return models_upgrade_fingerprints(store, models, count, err);
 }
 
+/* The workers have the last word on a group's stages, because only they know their GPUs' memory. */
+static void receive_stages(struct rank *rank, int group)
+{
+    const struct group_layout *layout = &rank->placement.groups[group].layout;
+    int stages;
+    message_receive_struct(rank->world, layout->ranks[0], TAG_REPORT, &stages, sizeof stages);
+    if (stages != layout->stages)
+        log_warning("group %s: %d pipeline stages do not fit on its GPUs, so it has %d",
+                    rank->options.groups[group].name, layout->stages, stages);
+    pipeline_stages_set(&rank->placement, group, stages, &rank->configs[group]);
+}
+
 bool head_serve(struct rank *rank, struct error *err)
 {
     static struct head head = {.has_resize_request = ATOMIC_FLAG_INIT};
     int count = rank->options.group_count;
     head.rank = rank;
     head.reports = memory_new((size_t)rank->placement.rank_count, sizeof *head.reports, err);
+    for (int i = 0; i < count; i++)
+        receive_stages(rank, i);
     if (rank->options.sizes[0])
         job_layout_write(&rank->options, &rank->placement, NULL, NULL);
     bool ok = true;

@@ -52,7 +52,7 @@ static bool make_plan(struct rank *rank, struct error *err)
            fetch_models(rank, rank_needed_files(rank), err);
 }
 
-/* The head computes the placement and sends each rank its part. The ranks then create their communicators. */
+/* The head computes the placement and sends each rank its part. The ranks then join their groups and replicas. */
 static bool place_ranks(struct rank *rank, struct error *err)
 {
     if (!rank_discover_hosts(rank, err) ||
@@ -66,12 +66,8 @@ static bool place_ranks(struct rank *rank, struct error *err)
     const struct placed_rank *placed = &rank->placed;
     int size = placed->group < 0 ? 0 : rank->options.groups[placed->group].ranks_per_replica;
     rank->group = communicator_split(rank->world, placed->group, placed->replica * size + placed->replica_rank);
-    if (!rank->group)
-        return true;
-    int stage_size = size / placed->stages;
-    rank->replica = communicator_split(rank->group, placed->replica, placed->replica_rank);
-    rank->stage = communicator_split(rank->replica, placed->stage, placed->replica_rank);
-    rank->pipeline = communicator_split(rank->replica, placed->replica_rank % stage_size, placed->replica_rank);
+    if (rank->group)
+        rank->replica = communicator_split(rank->group, placed->replica, placed->replica_rank);
     return true;
 }
 

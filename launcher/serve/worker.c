@@ -3,7 +3,10 @@
 
 #include "base/file.h"
 #include "base/log.h"
+#include "base/progress.h"
+#include "collectives/message.h"
 #include "launcher/devices.h"
+#include "launcher/placement/pipeline_stages.h"
 #include "launcher/placement/sizing.h"
 #include "launcher/serve/binding.h"
 #include "launcher/serve/rank.h"
@@ -38,22 +41,26 @@ static bool make_device(const struct rank *rank, int *cpus, struct chosen_device
         .gpu = placed->visible_gpus || rank->options.groups[placed->group].has_bundle ? placed->gpu_address : NULL,
         .local_rank = placed->local_rank,
     };
-    if (!devices_choose(&request, rank->group, out, err))
-        return false;
-    tensors_attach_children(rank->group, out->device, out->transport);
-    return collective_agree(rank->replica, tensors_attach(rank->stage, out->device, out->transport, err), err) &&
-           tensors_attach(rank->pipeline, out->device, out->transport, err);
+    return devices_choose(&request, rank->group, out, err);
+}
+
+static bool attach_communicators(const struct rank *rank, const struct chosen_device *chosen, struct error *err)
+{
+    tensors_attach_children(rank->group, chosen->device, chosen->transport);
+    return collective_agree(rank->replica, tensors_attach(rank->stage, chosen->device, chosen->transport, err), err) &&
+           tensors_attach(rank->pipeline, chosen->device, chosen->transport, err);
 }
 
 /* The head has divided the hosts' memory, but only the worker can find out how much memory its GPU has. */
-static bool find_pool_size(const struct rank *rank, struct device *device, size_t *pool_size, struct error *err)
+static bool find_pool_size(const struct rank *rank, struct device *device, int stages, size_t *pool_size,
+                           struct error *err)
 {
     const struct group_settings *group = &rank->options.groups[rank->placed.group];
     *pool_size = rank->placed.pool_size;
     if (!device_is_gpu(device))
         return true;
     struct group_layout layout = {communicator_size(rank->group) / group->ranks_per_replica, group->ranks_per_replica,
-                                  .stages = communicator_size(rank->pipeline)};
+                                  .stages = stages};
     struct host_load gpu = {device->name, 1,
                             sizing_options(&rank->options, &layout, &rank->configs[rank->placed.group], device)};
     gpu.options.memory = sizing_gpu_share(group, device->memory);
@@ -64,9 +71,38 @@ static bool find_pool_size(const struct rank *rank, struct device *device, size_
     return sizing_check(&gpu, &plan, err);
 }
 
+/* Returns the stages that the head has chosen, unless they are not fixed and only fewer fit on the group's GPUs. The
+ * call is collective over the group. */
+static int choose_stages(const struct rank *rank, struct device *device)
+{
+    const struct placed_rank *placed = &rank->placed;
+    if (placed->stages == 1 || pipeline_stages_fixed(&rank->options, placed->group))
+        return placed->stages;
+    for (int limit = placed->stages; limit > 0;) {
+        int stages = pipeline_stages_at_most(communicator_size(rank->replica), limit);
+        size_t pool_size;
+        struct error ignored;
+        if (collective_minimum(rank->group, find_pool_size(rank, device, stages, &pool_size, &ignored)))
+            return stages;
+        limit = stages - 1;
+    }
+    return placed->stages;
+}
+
+/* Cuts the replica into stages, whose number the group's first rank tells the head. The call is collective. */
+static void form_stages(struct rank *rank, int stages)
+{
+    int replica_rank = rank->placed.replica_rank, stage_size = communicator_size(rank->replica) / stages;
+    rank->stage = communicator_split(rank->replica, replica_rank / stage_size, replica_rank);
+    rank->pipeline = communicator_split(rank->replica, replica_rank % stage_size, replica_rank);
+    progress_set_stage(replica_rank / stage_size);
+    if (communicator_rank(rank->group) == 0)
+        message_send(rank->world, 0, TAG_REPORT, &stages, sizeof stages);
+}
+
 void *worker_serve(void *argument)
 {
-    const struct rank *rank = argument;
+    struct rank *rank = argument;
     const struct options *options = &rank->options;
     const struct group_settings *group = &options->groups[rank->placed.group];
     struct model_location location = rank->locations[rank->placed.group];
@@ -80,14 +116,18 @@ void *worker_serve(void *argument)
         .device_reason = chosen.reason.message,
         .model = {{location.directory, cache_directory, options->random_weights, rank->placed.threads},
                   .replica = rank->replica,
-                  .stage = rank->stage,
-                  .pipeline = rank->pipeline,
                   .no_graphs = options->no_graphs},
     };
     struct error *err = &worker.failure;
+    bool has_device = make_device(rank, cpus, &chosen, err);
+    int stages = has_device ? choose_stages(rank, chosen.device) : rank->placed.stages;
+    form_stages(rank, stages);
+    worker.model.stage = rank->stage;
+    worker.model.pipeline = rank->pipeline;
     size_t pool_size = 0;
     bool is_folder = !location.commit[0];
-    if (make_device(rank, cpus, &chosen, err) && find_pool_size(rank, chosen.device, &pool_size, err) &&
+    if (has_device && attach_communicators(rank, &chosen, err) &&
+        find_pool_size(rank, chosen.device, stages, &pool_size, err) &&
         choose_cache_directory(options, cache_directory, err) &&
         (is_folder || hub_locate(&rank->hub, group->model, group->revision, rank_needed_files(rank), &location, err)))
         worker.model.device = chosen.device;

@@ -10,7 +10,8 @@ import pytest
 from support.data import random_data, same_bits
 from support.rank_faults import inject
 from support.runs import Run, draw
-from support.servers import QUICK_RESTARTS
+from support.servers import QUICK_RESTARTS, layout
+from support.stand_in import needs_cuda_toolkit
 from support.waiting import in_background, wait_for
 
 TIMEOUT = 1
@@ -20,12 +21,12 @@ SPLIT = ("--ranks-per-replica", 2)
 
 def named_ranks(server):
     """Returns the ranks of each report of a hang."""
-    reports = re.findall(rf"error: (.*) made no progress for {TIMEOUT} s \(--progress-timeout\)", server.log())
+    reports = re.findall(r"error: (.*) made no progress for \d+ s \(--progress-timeout\)", server.log())
     return [[int(rank) for rank in re.findall(rf"rank (\d+) on {os.uname().nodename}", each)] for each in reports]
 
 
 @pytest.mark.parametrize(
-    ("layout", "ranks", "rank", "function", "thread"),
+    ("options", "ranks", "rank", "function", "thread"),
     [
         pytest.param(SPLIT, 3, 2, "logf", "", id="kernel"),
         pytest.param(("--threads", 2), 2, 1, "logf", "compute", id="computing thread"),
@@ -33,10 +34,14 @@ def named_ranks(server):
         pytest.param(SPLIT, 3, 1, "MPI_Ialltoallv", "", id="collective of a pass"),
         pytest.param((), 3, 2, "MPI_Irecv", "", id="collective of a step"),
         pytest.param(SPLIT, 3, 2, "MPI_Imrecv", "", id="receiving a command"),
+        pytest.param(layout(3, 1), 4, 2, "logf", "", id="stage that two wait for"),
+        pytest.param(layout(2, 2), 5, 4, "logf", "", id="split last stage", marks=pytest.mark.long),
     ],
 )
-def test_a_hang_ends_the_job_naming_its_rank_and_the_script_only_pauses(private, layout, ranks, rank, function, thread):
-    server = private(*PATIENCE, *QUICK_RESTARTS, *layout, ranks=ranks, starter="launch")
+def test_a_hang_ends_the_job_naming_its_rank_and_the_script_only_pauses(
+    private, options, ranks, rank, function, thread
+):
+    server = private(*PATIENCE, *QUICK_RESTARTS, *options, ranks=ranks, starter="launch")
     faults = inject(server)
     run, undisturbed = Run(server.start()), Run(server)
     faults.stall(rank, function, thread=thread)
@@ -57,6 +62,29 @@ def test_a_collective_that_never_completes_names_the_ranks_in_it(private):
     faults.clear()
     trained.result(60)
     assert named_ranks(server)[0] == [1, 2]
+
+
+@needs_cuda_toolkit
+@pytest.mark.parametrize("rank", [1, *(pytest.param(rank, marks=pytest.mark.long) for rank in (2, 3))])
+def test_a_gpu_that_hangs_is_named_and_not_the_stages_that_wait_for_it(on_stand_in, rank):
+    """Every worker has queued its whole pass by then. The stand-in's stream is a thread with the program's name."""
+    server = on_stand_in("--progress-timeout", 3 * TIMEOUT, *layout(3, 1), ranks=4)
+    faults = inject(server)
+    run = Run(server.start())
+    faults.stall(rank, "logf", thread="tinkerd")
+    run.client.forward_backward(random_data(1, [9]), "cross_entropy")
+    assert server.process.wait(60) != 0
+    assert named_ranks(server) == [[rank]]
+
+
+def test_a_stage_may_wait_for_a_slow_one_as_long_as_that_advances(private):
+    server = private(*PATIENCE, *layout(3, 1), "--threads", 1, ranks=4)
+    faults = inject(server)
+    run = Run(server.start())
+    faults.stall(2, "logf", seconds=2.5 * TIMEOUT / (6 * 100))  # heads and tokens
+    run.backward(random_data(1, [100]))
+    assert faults.hits >= 6 * 100
+    assert server.stop() == 0
 
 
 def test_slow_work_and_long_waits_are_no_hang(private):

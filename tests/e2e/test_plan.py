@@ -132,6 +132,17 @@ def test_by_default_a_model_gets_no_more_stages_than_it_allows(plan, model, size
     assert [rank["layers"] for rank in plan("--hosts", f"head:1,n[1-{size}]:1", *options)[1:]] == layers
 
 
+def test_by_default_a_model_gets_fewer_stages_if_only_those_fit(plan, model, tmp_path):
+    """With two stages, each holds the whole of a tied embedding."""
+    config = json.loads((model() / "config.json").read_text()) | {"vocab_size": 300_000}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    options = ("--hosts", "a:2,b:1", "--ranks-per-replica", 2, "--model", tmp_path, "--device", "cpu")
+    one, two = (max(rank["memory"] for rank in plan(*options, "--pipeline-stages", count)[1:]) for count in (1, 2))
+    assert stage_hosts(plan(*options, "--host-memory", two)) == ["a b"]
+    assert stage_hosts(plan(*options, "--host-memory", (one + two) // 2)) == ["ab"]
+    assert "does not fit" in plan(*options, "--host-memory", (one + two) // 2, "--pipeline-stages", 2)
+
+
 def test_stages_that_do_not_divide_a_replica_are_refused(plan):
     message = "--pipeline-stages is 3, which does not divide --ranks-per-replica (4)"
     assert message in plan("-n", 5, "--ranks-per-replica", 4, "--pipeline-stages", 3)

@@ -140,6 +140,7 @@ def test_a_replica_on_two_hosts_parks_wakes_and_is_removed_as_one(shared, privat
 
     scale(server, 1)
     assert hosts_of(server) == ["n1"] * 3
+    assert server.status()["replicas"][0]["stages"] == 2, "a resize must keep the stages"
     assert not network.hosts[2].processes() + network.hosts[3].processes()
     client.await_steps()
     scale(server, 2)
@@ -158,6 +159,7 @@ def test_a_lost_host_takes_out_its_whole_replica_and_the_job_goes_on(shared, pri
     server.await_log("ready at", 2)
     assert "the host n3 does not answer" in server.log()
     assert hosts_of(server) == ["n1"] * 3
+    assert server.status()["replicas"][0]["stages"] == 2
     client.assert_matches(shared())
 
 

@@ -53,5 +53,17 @@ TEST(of_blocked_gpus_those_that_are_furthest_behind_are_named)
     assert_int_equal(suspects_of(ranks), 1 << 1 | 1 << 2);
 }
 
+TEST(gpus_of_different_stages_are_not_compared_by_their_collectives)
+{
+    struct progress ranks[RANKS] = {{.command = 7, .blocking_collectives = 40},
+                                    {.command = 7, .blocking_collectives = 39},
+                                    {.command = 7, .blocking_collectives = 2, .stage = 1},
+                                    {.command = 7, .blocking_collectives = 2, .stage = 1}};
+    assert_int_equal(suspects_of(ranks), 1 << 1 | 1 << 2 | 1 << 3);
+    ranks[2].polled_peers = ranks[3].polled_peers = true;
+    assert_int_equal(suspects_of(ranks), 1 << 1);
+}
+
 SUITE(stalls, CASE(waiting_is_excused_by_progress_in_the_same_or_an_earlier_command_only),
-      CASE(a_rank_that_waits_for_nobody_has_no_excuse), CASE(of_blocked_gpus_those_that_are_furthest_behind_are_named))
+      CASE(a_rank_that_waits_for_nobody_has_no_excuse), CASE(of_blocked_gpus_those_that_are_furthest_behind_are_named),
+      CASE(gpus_of_different_stages_are_not_compared_by_their_collectives))
