@@ -101,6 +101,7 @@ libtinkerd_a_SOURCES = \
 	launcher/placement/sizing.c launcher/placement/sizing.h launcher/placement/visible_gpus.c \
 	launcher/placement/visible_gpus.h \
 	launcher/placement/pipeline_stages.c launcher/placement/pipeline_stages.h \
+	launcher/supervise/first_job.c launcher/supervise/first_job.h \
 	launcher/selftest/selftest.c launcher/selftest/transfers.c launcher/selftest/transfers.h \
 	launcher/selftest/checks/activation.c launcher/selftest/checks/activation.h \
 	launcher/selftest/checks/attention.c launcher/selftest/checks/attention.h launcher/selftest/checks/formula.c \
@@ -212,7 +213,8 @@ examplesdir = $(docdir)/examples
 dist_examples_DATA = \
 	scripts/examples/bookings.jsonl scripts/examples/chat.py scripts/examples/export.py scripts/examples/preference.py \
 	scripts/examples/reinforcement.py scripts/examples/supervised.py \
-	scripts/slurm/cpu-head-gpu-workers.sbatch scripts/slurm/many-nodes.sbatch scripts/slurm/one-node.sbatch
+	scripts/slurm/cpu-head-gpu-workers.sbatch scripts/slurm/many-nodes.sbatch scripts/slurm/one-node.sbatch \
+	scripts/slurm/many-gpu-nodes.sbatch scripts/slurm/one-gpu-node.sbatch
 
 EXTRA_DIST = \
 	$(PAGE) $(KERNELS) $(KERNEL_INCLUDES) $(STAND_IN) $(STAND_IN_INCLUDES) $(TRACE) \

@@ -43,7 +43,7 @@ static void *open_module(struct error *err)
 }
 
 /* Asks the driver rather than the CUDA module, so that the count is right even if the module fails to load. */
-static int count_gpus(void)
+int devices_count_gpus(void)
 {
     void *driver = dlopen("libcuda.so.1", RTLD_NOW | RTLD_LOCAL);
     int (*initialize)(unsigned flags) = driver ? (int (*)(unsigned))dlsym(driver, "cuInit") : NULL;
@@ -56,7 +56,7 @@ static int count_gpus(void)
 static bool wants_gpus(const struct device_request *request, struct communicator *peers, struct error *reason)
 {
     char path[PATH_MAX];
-    bool has_gpu = request->gpu ? request->gpu[0] != '\0' : request->local_rank < count_gpus();
+    bool has_gpu = request->gpu ? request->gpu[0] != '\0' : request->local_rank < devices_count_gpus();
     if (!collective_minimum(peers, has_gpu))
         return fail(reason, ERROR_USER, "there is not a GPU for each worker");
     if (collective_minimum(peers, !find_module(path))) {

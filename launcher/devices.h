@@ -17,6 +17,9 @@ struct chosen_device {
     struct error reason;               /* why --device auto chose this device */
 };
 
+/* Returns how many GPUs NVIDIA's driver shows this process, or 0 if there is no driver. */
+int devices_count_gpus(void);
+
 /* Creates the device, which the caller destroys. The call is collective: all of `peers` get the same kind of device,
  * and all fail if one does. If every peer has a GPU and tinkerd was built with CUDA, "auto" fails rather than fall
  * back to the CPU. */

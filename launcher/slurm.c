@@ -48,24 +48,42 @@ static void add_resource(struct host *host, const char *name, int64_t amount)
     (void)bundle_set(&host->custom, name, bundle_get(&host->custom, name) + amount, &ignored);
 }
 
-/* Adds a GRES list such as "gpu:h100:2(IDX:0,2),fpga(CNT:1)". Each name and each type becomes a custom resource. */
+/* Reads the first entry of a GRES list such as "gpu:h100:2(IDX:0,2),fpga(CNT:1)", and returns the rest of the list.
+ * `names` gets the entry's name and type, as in "gpu:h100". `count` is negative if the entry has none. */
+static const char *read_gres(const char *list, char names[VALUE_SIZE], double *count)
+{
+    size_t length = strcspn(list, "(,"), whole = list[length] == '(' ? strcspn(list, ")") : length;
+    text_format(names, VALUE_SIZE, "%.*s", (int)length, list);
+    char *number =
+        text_starts_with(list + length, "(CNT:") ? (char *)list + length + strlen("(CNT:") : strrchr(names, ':');
+    if (number && *number == ':')
+        *number++ = '\0';
+    *count = number ? strtod(number, NULL) : -1;
+    return list + whole + strspn(list + whole, "),");
+}
+
+/* Each name and each type in a GRES list becomes a custom resource. */
 static void add_gres(struct host *host, const char *list)
 {
     while (*list) {
-        char item[VALUE_SIZE], *rest = item;
-        size_t length = strcspn(list, "(,"), whole = list[length] == '(' ? strcspn(list, ")") : length;
-        text_format(item, sizeof item, "%.*s", (int)length, list);
-        char *count =
-            text_starts_with(list + length, "(CNT:") ? (char *)list + length + strlen("(CNT:") : strrchr(item, ':');
-        if (count && *count == ':')
-            *count++ = '\0';
+        char names[VALUE_SIZE], *rest = names;
+        double count;
+        list = read_gres(list, names, &count);
         struct error ignored;
         int64_t amount = 0;
-        for (const char *name;
-             count && bundle_amount_from_number(strtod(count, NULL), &amount, &ignored) && (name = strsep(&rest, ":"));)
+        for (const char *name; bundle_amount_from_number(count, &amount, &ignored) && (name = strsep(&rest, ":"));)
             add_resource(host, name, amount);
-        list += whole + strspn(list + whole, "),");
     }
+}
+
+static int count_gres_gpus(const char *list)
+{
+    double gpus = 0, count;
+    for (char names[VALUE_SIZE]; *list;) {
+        list = read_gres(list, names, &count);
+        gpus += (text_equal(names, "gpu") || text_starts_with(names, "gpu:")) && count > 0 ? count : 0;
+    }
+    return (int)MIN(gpus, MAX_GPUS);
 }
 
 /* Keeps only the processors in `list`, whose numbers are hwloc's logical indexes. A cgroup changes those indexes,
@@ -83,14 +101,27 @@ static void restrict_processors(struct host *host, const char *list)
     hwloc_bitmap_free(granted);
 }
 
-/* Applies the job's allocation, from lines such as "Nodes=n[1-2] CPU_IDs=0-7 Mem=4096 GRES=gpu:h100:2(IDX:0-1)". */
+/* Returns scontrol's description of the job, like scontrol(). It gives the allocation in lines such as
+ * "Nodes=n[1-2] CPU_IDs=0-7 Mem=4096 GRES=gpu:h100:2(IDX:0-1)". */
+static char *describe_job(void)
+{
+    return scontrol("--details", "show", "job", slurm_job());
+}
+
+/* Returns whether a line of that description gives a part of the allocation, and adds that part's nodes to `nodes`. */
+static bool read_allocated_nodes(const char *line, struct hostlist *nodes)
+{
+    char value[VALUE_SIZE];
+    struct error ignored;
+    return strstr(line, " CPU_IDs=") && hostlist_parse(nodes, value_of(line, "Nodes=", value), &ignored);
+}
+
 static void add_allocation(struct host *hosts, int count)
 {
-    char *output = scontrol("--details", "show", "job", slurm_job()), value[VALUE_SIZE];
+    char *output = describe_job(), value[VALUE_SIZE];
     for (char *rest = output, *line; (line = strsep(&rest, "\n"));) {
         struct hostlist nodes = {0};
-        struct error ignored;
-        bool applies = strstr(line, " CPU_IDs=") && hostlist_parse(&nodes, value_of(line, "Nodes=", value), &ignored);
+        bool applies = read_allocated_nodes(line, &nodes);
         for (struct host *host = hosts; applies && host < hosts + count; host++) {
             if (!hostlist_find(&nodes, host->name))
                 continue;
@@ -126,6 +157,55 @@ void slurm_describe_hosts(struct host *hosts, int count)
         return;
     add_allocation(hosts, count);
     add_features(hosts, count);
+}
+
+/* Without scontrol, as in a container, every node is taken to have as many GPUs as this one. */
+bool slurm_list_gpus(struct hostlist *nodes, struct error *err)
+{
+    const char *names = getenv("SLURM_JOB_NODELIST"), *own_gpus = getenv("SLURM_GPUS_ON_NODE");
+    if (!hostlist_parse(nodes, names ? names : "", err))
+        return fail_within(err, "SLURM_JOB_NODELIST");
+    char *output = describe_job(), value[VALUE_SIZE];
+    for (int i = 0; !output && own_gpus && i < nodes->count; i++)
+        nodes->hosts[i].ranks = (int)MIN(MAX(strtol(own_gpus, NULL, 10), 0), MAX_GPUS);
+    for (char *rest = output, *line; (line = strsep(&rest, "\n"));) {
+        struct hostlist part = {0};
+        bool applies = read_allocated_nodes(line, &part);
+        for (struct listed_host *node = nodes->hosts; applies && node < nodes->hosts + nodes->count; node++)
+            if (hostlist_find(&part, node->name))
+                node->ranks = count_gres_gpus(value_of(line, "GRES=", value));
+        hostlist_free(&part);
+    }
+    free(output);
+    return true;
+}
+
+/* mpirun starts its daemons as a step with one task on each node, and the ranks see only that step's GPUs. The step
+ * inherits the job's request, so it would get one task's GPUs, or ask fewer nodes for those of the whole job. */
+bool slurm_restate_gpus(void)
+{
+    static const char *const requests[] = {"SLURM_GPUS", "SLURM_GPUS_PER_TASK", "SLURM_GPUS_PER_SOCKET",
+                                           "SLURM_NTASKS_PER_GPU", "SLURM_NTASKS_PER_TRES"};
+    bool needed = false;
+    for (size_t i = 0; slurm_job() && i < COUNT_OF(requests); i++)
+        needed = needed || getenv(requests[i]);
+    if (!needed)
+        return true;
+    struct hostlist nodes = {0};
+    struct error ignored;
+    bool alike = slurm_list_gpus(&nodes, &ignored);
+    for (int i = 1; alike && i < nodes.count; i++)
+        alike = nodes.hosts[i].ranks == nodes.hosts[0].ranks;
+    if (alike && nodes.hosts[0].ranks > 0) {
+        char count[16];
+        text_format(count, sizeof count, "%d", nodes.hosts[0].ranks);
+        setenv("SLURM_GPUS_PER_NODE", count, 1);
+        for (size_t i = 0; i < COUNT_OF(requests); i++)
+            unsetenv(requests[i]);
+        unsetenv("SLURM_TRES_PER_TASK"); /* newer versions repeat --gpus-per-task there */
+    }
+    hostlist_free(&nodes);
+    return alike;
 }
 
 void slurm_requeue(void)

@@ -11,6 +11,14 @@ const char *slurm_job(void);
  * processors and memory that the job was given, which Slurm does not always enforce. */
 void slurm_describe_hosts(struct host *hosts, int count);
 
+/* Lists the job's nodes in Slurm's order, each with the number of GPUs that the job has there as its `ranks`. Call it
+ * only in a job, and free the list even if it fails. */
+bool slurm_list_gpus(struct hostlist *nodes, struct error *err);
+
+/* Makes all of the job's GPUs visible to the ranks of a later mpirun. If they were asked for in total or for each task,
+ * that takes rewriting this process's SLURM_* variables, and fails unless every node has equally many. */
+bool slurm_restate_gpus(void);
+
 /* Puts the job back in Slurm's queue. */
 void slurm_requeue(void);
 

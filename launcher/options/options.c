@@ -24,7 +24,7 @@ static const struct usage {
      "       tinkerd gateway                                     give clients one address as the job moves\n\n"
      "Serves the Tinker API. Rank 0, the head, answers clients. The other ranks, the workers, compute."},
     {SUBCOMMAND_LAUNCH, 0,
-     "tinkerd launch -n N --model NAME_OR_DIR [options] [-- mpirun arguments]\n\n"
+     "tinkerd launch [-n N | --all-gpus] --model NAME_OR_DIR [options] [-- mpirun arguments]\n\n"
      "Runs the server under mpirun, and restarts it after a failure or to resize it. Ctrl-C stops it gracefully."},
     {SUBCOMMAND_PLAN, 0,
      "tinkerd plan -n N [options]\n\nPrints where each rank would run and, with --model, how much memory it needs. "

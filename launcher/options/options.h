@@ -78,6 +78,7 @@ struct options {
 
     /* The remaining fields are for subcommands other than the server. */
     int ranks, max_restarts;
+    bool all_gpus;
     double max_restart_pause, host_timeout;
     char mpirun[PATH_MAX], topology[PATH_MAX], hosts[HOST_LIST_SIZE], group[GROUP_NAME_SIZE];
     const char *operands[2]; /* the positional arguments, or NULL */

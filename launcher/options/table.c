@@ -142,6 +142,8 @@ static bool parse_group_counts(const struct option_row *row, const char *value, 
 const struct option_row option_rows[] = {
     {"-n", "N", FOR_JOB_SIZE, parse_count, FIELD(ranks), NULL,
      "number of MPI ranks: one head and N - 1 workers", 1, 1 << 20},
+    {"--all-gpus", NULL, SUBCOMMAND_LAUNCH, parse_switch, FIELD(all_gpus), NULL,
+     "instead of -n: a worker for each GPU of the Slurm job, or of this machine"},
     {"--hosts", "LIST", FOR_JOB_SIZE, parse_text, FIELD(hosts), NULL,
      "hosts to use: node[01-04], or with rank counts: cpu1:1,gpu[1-2]:8"},
     {"--topology", "FILE.xml", SUBCOMMAND_PLAN, parse_text, FIELD(topology), NULL,

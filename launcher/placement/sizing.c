@@ -42,17 +42,21 @@ static void describe_group(const struct group_settings *group, char *text, size_
     text_append(text, size, " replica(s) of %d rank(s)", group->ranks_per_replica);
 }
 
+void sizing_describe_groups(const struct options *options, char *text, size_t size)
+{
+    for (int i = 0; i < options->group_count; i++)
+        describe_group(&options->groups[i], text, size);
+}
+
 bool sizing_replicas(const struct options *options, int ranks, int replicas[MAX_GROUPS], struct error *err)
 {
     if (distribute_replicas(options, ranks, replicas))
         return true;
     char nearest[64] = "", sizes[512] = "";
     int fewer = ranks - 1, more = ranks + 1, search_range = 0;
-    for (const struct group_settings *group = options->groups; group < options->groups + options->group_count;
-         group++) {
+    for (const struct group_settings *group = options->groups; group < options->groups + options->group_count; group++)
         search_range += MAX(group->min_replicas, 1) * group->ranks_per_replica;
-        describe_group(group, sizes, sizeof sizes);
-    }
+    sizing_describe_groups(options, sizes, sizeof sizes);
     while (fewer > 1 && !distribute_replicas(options, fewer, replicas))
         fewer--;
     while (more <= ranks + search_range && !distribute_replicas(options, more, replicas))

@@ -11,6 +11,9 @@
  * to each group's maximum. Fails if the ranks do not make whole replicas, and names the nearest rank counts that do. */
 bool sizing_replicas(const struct options *options, int ranks, int replicas[MAX_GROUPS], struct error *err);
 
+/* Appends how many replicas of which size each group may have to `text`, for a message. */
+void sizing_describe_groups(const struct options *options, char *text, size_t size);
+
 /* Computes the number of ranks for a job that has not started: -n, or else the sum of the hosts' ranks, or else
  * enough for every group's maximum. If the hosts have no rank counts, distributes the ranks over them. */
 bool sizing_ranks(const struct options *options, struct hostlist *hosts, int *ranks, struct error *err);

@@ -6,16 +6,15 @@
 #include "base/log.h"
 #include "engine/store/store.h"
 #include "launcher/placement/inventory.h"
-#include "launcher/placement/sizing.h"
 #include "launcher/slurm.h"
 #include "launcher/status_files.h"
 #include "launcher/subcommands.h"
+#include "launcher/supervise/first_job.h"
 #include "launcher/supervise/job_layout.h"
 #include "launcher/supervise/mpirun.h"
 
 #include <math.h>
 #include <signal.h>
-#include <stdlib.h>
 #include <string.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -227,18 +226,6 @@ static bool lock_directory(const char *directory, struct error *err)
     return server_lock >= 0 && store_lock(directory, STORE_LAUNCH_LOCK, err) >= 0;
 }
 
-/* In a Slurm job without -n or --hosts, each task is a worker. The head is an extra rank, because it reserves
- * nothing. */
-static bool size_first_job(struct options *options, struct job_spec *spec, struct error *err)
-{
-    const char *tasks = getenv("SLURM_NTASKS");
-    if (!options->ranks && !options->hosts[0] && tasks)
-        options->ranks = 1 + (int)strtol(tasks, NULL, 10);
-    if (options->hosts[0] && !hostlist_parse(&spec->hosts, options->hosts, err))
-        return fail_within(err, "--hosts");
-    return sizing_ranks(options, &spec->hosts, &spec->ranks, err);
-}
-
 enum exit_status subcommand_launch(char **args)
 {
     static struct options options;
@@ -254,8 +241,6 @@ enum exit_status subcommand_launch(char **args)
         return EXIT_CLEAN;
 
     struct supervisor supervisor = {.state_directory = options.state_directory, .first_job.sizes = "auto"};
-    if (!size_first_job(&options, &supervisor.first_job, &err))
-        return exit_status_report(&err);
     static const int signals[] = {SIGCHLD, SIGINT, SIGTERM, SIGUSR1};
     sigemptyset(&supervisor.signals);
     for (size_t i = 0; i < COUNT_OF(signals); i++)
@@ -266,7 +251,8 @@ enum exit_status subcommand_launch(char **args)
     sigprocmask(SIG_BLOCK, &supervisor.signals, NULL);
 
     struct mpirun mpirun;
-    if (!lock_directory(options.state_directory, &err) || !mpirun_prepare(&mpirun, &options, &forwarded, &err))
+    if (!first_job_size(&options, &forwarded, &supervisor.first_job, &err) ||
+        !lock_directory(options.state_directory, &err) || !mpirun_prepare(&mpirun, &options, &forwarded, &err))
         return exit_status_report(&err);
     job_layout_load(&supervisor.layout, options.state_directory); /* discard a layout that a killed launcher left */
     job_layout_free(&supervisor.layout);

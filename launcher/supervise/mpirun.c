@@ -115,6 +115,14 @@ static bool is_host_flag(const char *arg)
     return false;
 }
 
+bool mpirun_args_name_hosts(const struct forwarded_args *forwarded)
+{
+    char *const *arg = forwarded->mpirun_args;
+    while (*arg && !is_host_flag(*arg))
+        arg++;
+    return *arg != NULL;
+}
+
 /* Builds mpirun's command line up to the program to run, with room for `more` further arguments, and points `next`
  * at the first of those. The hosts of `spec`, if it has any, replace those in the user's arguments. */
 static const char **begin_command(const struct mpirun *mpirun, const struct job_spec *spec, size_t more,

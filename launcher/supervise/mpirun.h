@@ -18,6 +18,9 @@ struct mpirun {
 bool mpirun_prepare(struct mpirun *mpirun, const struct options *options, const struct forwarded_args *forwarded,
                     struct error *err);
 
+/* Returns whether the user's arguments for mpirun choose the hosts. */
+bool mpirun_args_name_hosts(const struct forwarded_args *forwarded);
+
 /* The ranks, hosts and group sizes with which one job is started. */
 struct job_spec {
     int ranks;

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Runs tinkerd on several nodes. If a node is lost, the job goes on without the model replicas that were on it.
+# Runs tinkerd on the CPUs of several nodes. For GPUs, see many-gpu-nodes.sbatch.
+# If a node is lost, the job goes on without the model replicas that were on it.
 #
 #     sbatch scripts/slurm/many-nodes.sbatch --model NAME_OR_DIR [options]
 #

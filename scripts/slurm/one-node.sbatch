@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs tinkerd on one node.
+# Runs tinkerd on the CPUs of one node. For GPUs, see one-gpu-node.sbatch.
 #
 #     sbatch scripts/slurm/one-node.sbatch --model NAME_OR_DIR [options]
 #

@@ -3,30 +3,50 @@
 import contextlib
 import json
 import re
+import shutil
 import tempfile
 from pathlib import Path
 
 import pytest
 
 from lib.server import BINARY
+from lib.topology import write_topology
 from support.data import assert_close, random_data, same_bits
 from support.gateway import gateway
 from support.network import Network
+from support.rounding import sample_and_score
 from support.runs import Run
 from support.servers import hosts_of
-from support.slurm import TEMPLATES, Slurm
+from support.slurm import GPU_NODES, MIXED_NODES, TEMPLATES, Slurm
+from support.stand_in import ASAN, STAND_IN, needs_cuda_toolkit
 from support.waiting import in_background, wait_for
 
 
 @pytest.fixture
-def cluster(model, new_server):
+def cluster(request, model, new_server):
     """Yields Slurm, a Server that points at the login node's gateway, and its options. Sockets need a short path."""
     with tempfile.TemporaryDirectory() as name, contextlib.closing(Network(Path(name) / "network", 2)) as network:
-        slurm = Slurm(network, Path(name))
+        slurm = Slurm(network, Path(name), getattr(request, "param", MIXED_NODES))
         server = new_server(model(), Path(name), starter="alone", prefix=slurm.login.prefix)
         with gateway(server.state, slurm.login.prefix) as (url, server.key):
             server.url = network.tunnel(slurm.login, url)
             yield slurm, server, server.command()[len(server.prefix) + 1 :]
+
+
+on_gpu_nodes = pytest.mark.parametrize("cluster", [GPU_NODES], ids=["GPU nodes"], indirect=True)
+
+
+def with_gpus(slurm, binary):
+    """Returns the option of sbatch with which the program finds two GPUs on each node's bus."""
+    topology = write_topology(slurm.folder / "node.xml", cores=1, threads=1, gpus=1)
+    variables = ASAN | {"TINKERD": binary, "HWLOC_XMLFILE": topology, "STAND_IN_MEMORY": "4e9"}
+    return ",".join(["--export=ALL", *(f"{name}={value}" for name, value in variables.items())])
+
+
+def workers_of(server):
+    """Returns each worker's host, the PCI domain of each of its GPUs, and its stage."""
+    ranks = server.status()["ranks"][1:]
+    return sorted((rank["host"], *(int(gpu[:4]) for gpu in rank["gpus"]), rank["stage"]) for rank in ranks)
 
 
 def assert_completes(slurm, server, job):
@@ -79,6 +99,65 @@ def test_a_head_sits_alone_beside_gpu_workers_whose_gres_and_features_runs_can_a
     Run(server, server.client().create_lora_training_client(server.model, user_metadata=metadata).result()).train(1)
     slurm.run("scancel", "--batch", "--signal=USR1", f"{job}+0")
     wait_for(lambda: slurm.describe(job, "%T") == "PENDING", "the job to be requeued", pause=0.1)
+
+
+@needs_cuda_toolkit
+@on_gpu_nodes
+@pytest.mark.parametrize(
+    ("template", "expected"),
+    [
+        pytest.param("one-gpu-node", [("n1", 0, 0), ("n1", 1, 0)], marks=pytest.mark.long),
+        ("many-gpu-nodes", [("n1", 0, 0), ("n1", 1, 0), ("n2", 0, 1), ("n2", 1, 1)]),
+    ],
+    ids=["one node", "many nodes"],
+)
+def test_a_gpu_template_uses_every_gpu_and_trains_across_a_requeue(cluster, template, expected):
+    slurm, server, options = cluster
+    del options[(cache := options.index("--cache-dir")) : cache + 2]
+    script = [TEMPLATES / f"{template}.sbatch", *options, "--ranks-per-replica", len(expected)]
+    job = slurm.submit("--gpus-per-node=2", with_gpus(slurm, STAND_IN), *script)
+    slurm.await_output(job, "ready at")
+    assert workers_of(server) == expected
+    assert "CUDA (stand-in) kernels" in slurm.output(job)
+    assert list((slurm.folder / "cache/tinkerd").glob("*.fingerprint"))
+    runs, data = [Run(server) for _ in range(2)], random_data(1, [9, 20])
+    for run in runs:
+        run.backward(data)
+    runs[0].step()
+    samples = sample_and_score(runs[0])
+
+    slurm.run("scancel", "--batch", "--signal=USR1", job)
+    wait_for(lambda: slurm.describe(job, "%T") == "PENDING", "the job to be requeued", pause=0.1)
+    slurm.run("scontrol", "update", f"JobId={job}", "StartTime=now")
+    slurm.await_output(job, "ready at", 2)
+    runs[1].step()
+    assert sample_and_score(runs[1]) == samples
+    assert_completes(slurm, server, job)
+
+
+@pytest.mark.long
+@on_gpu_nodes
+@pytest.mark.parametrize(
+    ("request_of_slurm", "flags"),
+    [
+        ("--gres=gpu:2", ""),
+        ("--gres=gpu:h100:2 --ntasks-per-node=1", "--all-gpus"),
+        ("--gpus-per-node=2 --ntasks-per-node=2", ""),
+        ("--gpus-per-task=1 --ntasks-per-node=2", ""),
+        ("--gpus-per-task=1 --ntasks=4", "--all-gpus"),
+        ("--gpus-per-task=2 --ntasks=2", "--all-gpus"),
+        ("--gpus=4", ""),
+        ("--gpus=4 --ntasks-per-gpu=1", ""),
+    ],
+)
+def test_launch_uses_every_gpu_however_slurm_was_asked_for_them(cluster, tmp_path, request_of_slurm, flags):
+    slurm, server, options = cluster
+    without_module = shutil.copy(BINARY, tmp_path)  # the CUDA module would refuse these fake GPUs
+    line = f"--wrap=exec $TINKERD launch {' '.join(options)} --host 0.0.0.0 --max-restarts 0 {flags}"
+    job = slurm.submit("--nodes=2", *request_of_slurm.split(), with_gpus(slurm, without_module), line)
+    slurm.await_output(job, "ready at")
+    assert workers_of(server) == [(host, gpu, 0) for host in ("n1", "n2") for gpu in (0, 1)]
+    assert_completes(slurm, server, job)
 
 
 @pytest.mark.parametrize("starter", ["mpirun", "srun --mpi=pmix"])

@@ -12,6 +12,7 @@ import pytest
 from lib.server import is_alive
 from support.data import random_data, same_bits
 from support.runs import Run, adapter_files, read_checkpoint
+from support.servers import write_mpirun
 from support.waiting import wait_for
 
 
@@ -36,17 +37,6 @@ def test_launch_restarts_the_job_and_leaves_nothing_behind(private, temporary, v
     assert not list(temporary.iterdir())
     assert segments
     assert not any(segment.parent.exists() for segment in segments)
-
-
-def write_mpirun(folder, version, job):
-    """Writes a fake mpirun, which records its arguments."""
-    program = folder / "mpirun"
-    program.write_text(
-        f'#!/bin/sh\n[ "$1" = --version ] && exec echo "mpirun (Open MPI) {version}"\n'
-        f'echo mpirun "$@" >>{folder}/calls\n{job}\n'
-    )
-    program.chmod(0o755)
-    return program
 
 
 @pytest.mark.parametrize(("version", "flag"), [("4.1.4", "--mca"), ("5.0.11", "--prtemca")])

@@ -74,6 +74,17 @@ def selftest(device, *words, ranks=1, binary=BINARY, **env):
     return subprocess.run(command, env=os.environ | LOCAL_MPI | env, capture_output=True, text=True, check=False)
 
 
+def write_mpirun(folder, version, job):
+    """Writes a fake mpirun, which records its arguments."""
+    program = folder / "mpirun"
+    program.write_text(
+        f'#!/bin/sh\n[ "$1" = --version ] && exec echo "mpirun (Open MPI) {version}"\n'
+        f'echo mpirun "$@" >>{folder}/calls\n{job}\n'
+    )
+    program.chmod(0o755)
+    return program
+
+
 def write_certificate(path, key=None):
     """Writes a self-signed certificate for this host. Its key goes in the same file unless `key` names another."""
     names = ["-subj", "/CN=localhost", "-addext", "subjectAltName=DNS:localhost,IP:127.0.0.1"]

@@ -1,6 +1,7 @@
 """A real Slurm on the hosts of a Network: the controller on login, and the nodes n1 and n2."""
 
 import os
+import re
 import stat
 import subprocess
 from pathlib import Path
@@ -28,21 +29,30 @@ GresTypes=gpu
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
 SlurmdParameters=config_overrides
 SchedulerParameters=bf_interval=1,sched_interval=1,batch_sched_delay=0
+{nodes}
+PartitionName=all Nodes=ALL Default=YES State=UP
+"""
+
+MIXED_NODES = """
+SelectTypeParameters=CR_CPU
 NodeName=n1 CPUs=4 Features=plain
 NodeName=n2 CPUs=4 Features=fast,roomy Gres=gpu:h100:2 Weight=10
-PartitionName=all Nodes=ALL Default=YES State=UP
+"""
+GPU_NODES = """
+SelectTypeParameters=CR_CPU_Memory
+NodeName=n[1-2] CPUs=16 RealMemory=250000 Gres=gpu:h100:2
 """
 
 
 class Slurm:
-    def __init__(self, network, folder):
+    def __init__(self, network, folder, nodes):
         self.login, self.folder = network.hosts[0], folder
         folder.chmod(0o755)
-        (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder))
-        (folder / "gres.conf").write_text(f"NodeName=n2 Name=gpu Type=h100 File={folder}/gpu[0-1]\n")
+        (folder / "slurm.conf").write_text(CONFIGURATION.format(folder=folder, nodes=nodes))
+        with_gpus = re.search(r"NodeName=(\S+) .*Gres", nodes)[1]
+        (folder / "gres.conf").write_text(f"NodeName={with_gpus} Name=gpu Type=h100 File={folder}/gpu[0-1]\n")
         (folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         for name in ("controller", "spool-n1", "spool-n2", "tmp-n1", "tmp-n2"):
             (folder / name).mkdir()
