@@ -106,6 +106,18 @@ def kill_repeatedly(server, script, kills, seed):
     print(collections.Counter(others))
 
 
+def assert_kills_change_no_bit(new_server, script, kills, seed):
+    server = new_server()
+    disturbed = script(server)
+    kill_repeatedly(server, disturbed, kills, seed)
+    steps, arrays = disturbed.finish()
+    print(f"{kills} kills in {len(steps)} steps")
+
+    expected_steps, expected_arrays = script(new_server(), len(steps)).outcome()
+    assert steps == expected_steps
+    assert same_bits(arrays, expected_arrays)
+
+
 @pytest.mark.timeout(300 + 20 * KILLS)
 @pytest.mark.parametrize(("size", "kills"), [(1, KILLS), (2, 3)], ids=["two replicas", "one replica of two ranks"])
 def test_kills_change_no_bit_of_the_losses_samples_or_weights(private, model, script, size, kills):
@@ -113,15 +125,26 @@ def test_kills_change_no_bit_of_the_losses_samples_or_weights(private, model, sc
         options = [*OPTIONS, *QUICK_RESTARTS, "--ranks-per-replica", size]
         return private(*options, model_folder=model("wide"), ranks=3, starter="launch").start()
 
-    server = new_server()
-    disturbed = script(server)
-    kill_repeatedly(server, disturbed, kills, seed=size)
-    steps, arrays = disturbed.finish()
-    print(f"{kills} kills in {len(steps)} steps")
+    assert_kills_change_no_bit(new_server, script, kills, seed=size)
 
-    expected_steps, expected_arrays = script(new_server(), len(steps)).outcome()
-    assert steps == expected_steps
-    assert same_bits(arrays, expected_arrays)
+
+@pytest.mark.timeout(300 + 20 * KILLS)
+@pytest.mark.parametrize(
+    ("family", "stage_size", "replicas", "kills"),
+    [("llama", 1, 1, 3), pytest.param("qwen3_5_moe", 2, 2, KILLS, marks=pytest.mark.long)],
+    ids=["two stages", "two replicas of two split stages"],
+)
+def test_nor_do_they_with_a_stage_on_each_of_two_hosts(
+    private, model, network, script, family, stage_size, replicas, kills
+):
+    def new_server():
+        options = [*OPTIONS, *QUICK_RESTARTS, "--ranks-per-replica", 2 * stage_size, "--strategy", "spread"]
+        hosts = network.spread(1 + stage_size * replicas, stage_size * replicas)
+        server = network.start(private(*options, model_folder=model(family), starter="launch", **hosts))
+        assert {(rank["host"], rank["stage"]) for rank in server.status()["ranks"][1:]} == {("n1", 0), ("n2", 1)}
+        return server
+
+    assert_kills_change_no_bit(new_server, script, kills, seed=stage_size)
 
 
 def test_a_plain_mpirun_with_other_workers_carries_on_within_rounding(private, model, script):

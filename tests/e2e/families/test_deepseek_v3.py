@@ -62,6 +62,7 @@ class TestDeepseekV3(FamilyTests):
     settings = deepseek.SETTINGS | {"attention_bias": True}
     smooth_settings = deepseek.ALL_EXPERTS_CHOSEN
     projections = staticmethod(deepseek.projections)
+    staged_settings = {"num_hidden_layers": 4}
     refusals = (
         ({"num_key_value_heads": 1}, "num_key_value_heads (1) must equal"),
         ({"qk_rope_head_dim": 7}, "qk_rope_head_dim (7) must be even"),

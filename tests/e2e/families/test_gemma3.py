@@ -40,6 +40,7 @@ class TestGemma3(FamilyTests):
             "sliding_attention": {"rope_type": "default", "rope_theta": 50.0},
         },
     }
+    staged_settings = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
     refusals = (
         ({"attn_logit_softcapping": 50.0}, "attn_logit_softcapping is not supported"),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping is not supported"),

@@ -57,6 +57,7 @@ class TestGlmMoeDsa(FamilyTests):
     smooth_settings = deepseek.ALL_EXPERTS_CHOSEN | {"index_topk": 640, "num_hidden_layers": 2}
     smooth_settings |= {key: types[:2] for key, types in LAYERS.items()}
     projections = staticmethod(deepseek.projections)
+    staged_settings = {"indexer_types": ["full", "full", "shared", "full", "shared"], "index_topk": 101}
     refusals = (
         ({"indexer_types": ["shared"] * 5}, "the first layer must be full"),
         ({"indexer_types": ["full"] * 4}, "indexer_types must name"),

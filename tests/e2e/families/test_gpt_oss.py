@@ -52,6 +52,7 @@ class TestGptOss(FamilyTests):
     gain = 1.1
     projections = staticmethod(projections)
     smooth_settings = {"num_local_experts": 3, "swiglu_limit": 7.0}
+    staged_settings = {"num_hidden_layers": 4}
     refusals = (
         ({"hidden_act": "gelu_pytorch_tanh"}, "hidden_act"),
         ({"swiglu_limit": -1}, "swiglu_limit"),

@@ -15,6 +15,7 @@ from support.reference import ATTENTION, MLP, assert_matches_pytorch
 class TestMistral(FamilyTests):
     config_class = transformers.MistralConfig
     settings = shape(46, 6, 2, 61, 317, 2, head_dim=14, sliding_window=21, rms_norm_eps=1e-3)
+    staged_settings = {"num_hidden_layers": 4}
     refusals = (
         ({"hidden_act": "relu"}, "hidden_act relu is not supported"),
         ({"layer_types": ["chunked_attention"] * 2}, "chunked_attention is not supported"),

@@ -16,8 +16,8 @@ from support.exports import assert_merges_and_uploads
 from support.models import random_model, write_tokenizer
 from support.reference import assert_matches, pair, qwen_projections
 from support.rounding import assert_matches_pytorch_within_rounding, sample_and_score
-from support.runs import Run
-from support.servers import SMALL_MICRO_BATCHES
+from support.runs import Run, draw
+from support.servers import SMALL_MICRO_BATCHES, layout
 from support.stand_in import needs_cuda_toolkit
 
 REFUSED_IN_EVERY_FAMILY = (
@@ -47,6 +47,21 @@ def assert_plans(folder, cookbook_name=None):
         assert counts[part] == hyperparam_utils.get_lora_param_count(cookbook_name, 1, **switches), part
 
 
+def assert_three_stages_match(private, folder, projections=None):
+    """Compares three stages, which must be uneven, with transformers, and to the bit with a replica of one rank."""
+    data = random_data(1, [1, 2, 33, 150]) + tree_of_turns()
+    with private(*layout(3, 1), *SMALL_MICRO_BATCHES, model_folder=folder, ranks=4) as server:
+        assert len({len(rank["layers"]) for rank in server.status()["ranks"][1:]}) > 1
+        run, reference = pair(server, projections=projections)
+        assert_matches(run, reference, data)
+        assert_sampler_agrees_with_trainer(server)
+        path, logprobs, samples = run.save()[0], run.forward(data), draw(run.sampler())
+    with private(model_folder=folder, folder=server.state.parent, starter="alone") as server:
+        run = Run.resume(server, path, optimizer=False)
+        assert same_bits(run.forward(data), logprobs)
+        assert draw(run.sampler()) == samples
+
+
 @pytest.mark.filterwarnings("ignore::tinker.ExperimentalWarning")
 class FamilyTests:
     """A subclass sets `config_class` and `settings`, and overrides the rest as it needs."""
@@ -58,6 +73,9 @@ class FamilyTests:
 
     # Other settings for the stand-in. Rounding to bf16 must not change a discrete choice, such as a token's experts.
     smooth_settings = None
+
+    # Other settings with which the model makes three pipeline stages, of different numbers of layers.
+    staged_settings = None
 
     # Pairs of a change to config.json and a part of the error that it must cause.
     refusals = ()
@@ -84,6 +102,11 @@ class FamilyTests:
     def test_sampled_logprobs_equal_the_trainers_exactly(self, private, folder, size):
         with private("--ranks-per-replica", size, model_folder=folder, ranks=1 + size) as server:
             assert_sampler_agrees_with_trainer(server)
+
+    @pytest.mark.long
+    def test_three_uneven_stages_with_tied_embeddings_match_transformers(self, private, tmp_path):
+        folder = self.write(tmp_path / "model", tie_word_embeddings=True, **self.staged_settings or {})
+        assert_three_stages_match(private, folder, self.projections)
 
     def test_recomputed_layers_and_the_prefix_cache_change_no_bit(self, private, folder):
         prompt, parameters = (
