@@ -105,25 +105,24 @@ def test_the_next_pass_waits_at_the_replica_and_gives_way_to_another_keys_reques
 
 
 @pytest.mark.parametrize("cancels", [False, True])
-def test_a_sample_in_a_withdrawn_command_starts_with_the_next_or_can_be_cancelled(server, cancels):
+def test_a_sample_in_a_withdrawn_command_starts_with_the_next_or_can_be_cancelled(watched, cancels):
+    server, faults = watched
     with Key(server, f"cancels-{cancels}") as key:
         expected = [key.completions(key.submit([token], tokens=40)) for token in (1, 2, 3)]
         Run(server)  # is answered after any decoding command that is left
         with paused(server, WORKER):
-            before, futures = server.log().count(SPARE), []
-            while server.log().count(SPARE) == before:  # the first two may get into one command
-                futures.append(key.submit([1], tokens=40))
-                time.sleep(0.05)
-            last = futures.pop()
+            faults.stall(HEAD, "MPI_Isend", seconds=1e-6, thread="decode-sched")
+            first = key.submit([1], tokens=40)
+            wait_for(lambda: faults.hits, "the first command")
+            faults.clear()
+            second = logging(server, SPARE, lambda: key.submit([2], tokens=40))
             if cancels:
-                logging(server, WITHDRAWAL, lambda: key.cancel([last]))
+                logging(server, WITHDRAWAL, lambda: key.cancel([second]))
+                second = key.submit([2], tokens=40)
+                third = key.submit([3], tokens=40)
             else:
-                futures.append(last)
-                second = logging(server, WITHDRAWAL, lambda: key.submit([2], tokens=40))
-            third = key.submit([3], tokens=40)
-        assert [key.completions(future) for future in futures] == [expected[0]] * len(futures)
-        assert cancels or key.completions(second) == expected[1]
-        assert key.completions(third) == expected[2]
+                third = logging(server, WITHDRAWAL, lambda: key.submit([3], tokens=40))
+        assert [key.completions(future) for future in (first, second, third)] == expected
         wait_for(lambda: key.unfinished() == 0, "the samples to go")
 
 
@@ -177,7 +176,7 @@ def test_stages_get_commands_of_many_passes_which_two_keys_share_and_no_bit_chan
     assert all(map(same_bits, outcomes, expected))
 
 
-def test_a_datum_that_cannot_fit_fails_no_other_keys_passes_in_its_command(private, tmp_path):
+def test_a_datum_that_cannot_fit_fails_no_other_keys_passes_and_none_of_its_own_overtakes_it(private, tmp_path):
     deep = write_model(tmp_path / "deep", "llama", num_hidden_layers=27, max_position_embeddings=200_000)
     with with_pool(private, 2**25, "--pipeline-stages", 2, model_folder=deep, workers=2) as server:
         first, greedy, modest, data = Run(server), Run(server), run_of_key(server, "modest"), random_data(1, [15] * 3)
@@ -194,3 +193,10 @@ def test_a_datum_that_cannot_fit_fails_no_other_keys_passes_in_its_command(priva
         computed.result()
         assert passes_of_commands(server.log())[:4] == [3, 1, 4, 1]
         assert same_bits([modest.take_gradient()], [first.take_gradient()])
+
+        # The short datum waits behind the long one. Were it computed, a retry would sum the gradient in another order.
+        start = len(server.log())
+        with pytest.raises(tinker.RequestFailedError, match="out of memory"):
+            greedy.backward(random_data(2, [200_000, 14]))
+        assert passes_of_commands(server.log()[start:]) == [2, 1, 1]
+        assert "a pass over 14 tokens" not in server.log()

@@ -84,9 +84,8 @@ def test_other_runs_and_samplers_make_way_for_a_pass_that_needs_their_memory(pri
     assert draws == expected_draws
 
 
-@pytest.mark.parametrize("replicas", [2, pytest.param(1, marks=pytest.mark.long("engine"))])
-def test_a_pass_waits_for_a_sampler_that_is_in_use_and_repeats_none_of_its_request(private, deep, replicas):
-    """One replica is refused the long datum. Another may compute the short ones meanwhile, but the same one may not."""
+def test_a_pass_waits_for_a_sampler_that_is_in_use_and_repeats_none_of_its_request(private, deep):
+    """One replica is refused the long datum, while the other computes short ones."""
 
     def work(server):
         path = Run(server, rank=20).client.save_weights_for_sampler("large").result().path
@@ -101,12 +100,10 @@ def test_a_pass_waits_for_a_sampler_that_is_in_use_and_repeats_none_of_its_reque
         assert [len(future.result().sequences) for future in futures] == [64] * 6
         return run.take_gradient()
 
-    with with_pool(
-        private, 14 * 2**20, "--adapter-memory", "10M", model_folder=deep, workers=replicas, replicas=replicas
-    ) as server:
+    with with_pool(private, 14 * 2**20, "--adapter-memory", "10M", model_folder=deep, workers=2, replicas=2) as server:
         gradient = work(server)
         assert "waits for samplers" in server.log()
-    with private(*OPTIONS, model_folder=deep, ranks=1 + replicas) as server:
+    with private(*OPTIONS, model_folder=deep, ranks=3) as server:
         assert same_bits([gradient], [work(server)])
 
 

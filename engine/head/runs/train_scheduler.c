@@ -88,20 +88,19 @@ static struct assignment *assign(struct train_progress *progress, struct arena *
     struct assignment *assignments = arena_new(arena, (size_t)job->replica_set->count, sizeof *assignments, err);
     const struct micro_batch **lists =
         arena_new(arena, (size_t)plan->micro_batch_count, sizeof(const struct micro_batch *), err);
-    if (!assignments || !lists)
+    int *ends = arena_new(arena, (size_t)job->replica_set->count, sizeof *ends, err); /* of each list, so far */
+    if (!assignments || !lists || !ends)
         return NULL;
     for (int i = 0; i < plan->micro_batch_count; i++)
-        assignments[plan->micro_batches[i].replica].count++;
-    for (int i = 0; i < job->replica_set->count; i++) {
-        int room = assignments[i].count;
-        assignments[i] = (struct assignment){.progress = progress, .micro_batches = lists};
-        lists += room;
+        assignments[plan->micro_batches[i].replica].count += !job->computed[i];
+    for (int i = 0, start = 0; i < job->replica_set->count; start += assignments[i++].count) {
+        assignments[i].progress = progress;
+        assignments[i].micro_batches = lists + start;
+        ends[i] = start;
     }
-    for (int i = 0; i < plan->micro_batch_count; i++) {
-        struct assignment *assignment = &assignments[plan->micro_batches[i].replica];
+    for (int i = 0; i < plan->micro_batch_count; i++)
         if (!job->computed[i])
-            assignment->micro_batches[assignment->count++] = &plan->micro_batches[i];
-    }
+            lists[ends[plan->micro_batches[i].replica]++] = &plan->micro_batches[i];
     return assignments;
 }
 
