@@ -106,6 +106,7 @@ libtinkerd_a_SOURCES = \
 	launcher/selftest/checks/activation.c launcher/selftest/checks/activation.h \
 	launcher/selftest/checks/attention.c launcher/selftest/checks/attention.h launcher/selftest/checks/formula.c \
 	launcher/selftest/checks/formula.h launcher/selftest/checks/harness.c launcher/selftest/checks/harness.h \
+	launcher/selftest/checks/attention_chunks.c launcher/selftest/checks/chunks.c launcher/selftest/checks/chunks.h \
 	launcher/selftest/checks/indexer.c \
 	launcher/selftest/checks/latent.c \
 	launcher/selftest/checks/piecewise.c launcher/selftest/checks/piecewise.h \
@@ -128,6 +129,7 @@ include model/sources.am
 CPU_OPS = \
 	kernels/cpu/ops/adamw.c kernels/cpu/ops/attention.c kernels/cpu/ops/attention.h \
 	kernels/cpu/ops/attention_backward.c kernels/cpu/ops/convolution.c kernels/cpu/ops/delta_rule.c \
+	kernels/cpu/ops/attention_keys.c \
 	kernels/cpu/ops/mamba_scan.c kernels/cpu/ops/scan.c kernels/cpu/ops/scan.h \
 	kernels/cpu/ops/dot_products.c kernels/cpu/ops/dot_products.h kernels/cpu/ops/gated_norm.c kernels/cpu/ops/heads.c \
 	kernels/cpu/ops/indexer.c \

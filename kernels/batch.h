@@ -22,11 +22,23 @@
  *     segment 1:  first_row 4, rows 1, position 2, parent  0, descendants 0
  *
  * As here, a parent may continue past the position where its child starts. Segments lie end to end in the batch, and
- * each is followed directly by its descendants, so a tree is contiguous. */
+ * each is followed directly by its descendants, so a tree is contiguous.
+ *
+ * A long batch is computed in "row chunks", and an operation then gets one chunk as its batch. The positions before the
+ * chunk's first row are its "context". Their rows are in earlier chunks, and so have negative numbers. The "context
+ * segments" that hold them are listed after the `segment_count` others, each followed by its parent. A segment that
+ * continues the context, from any position, has the first of them as its parent. If the chunk is "d x" above:
+ *
+ *     segment 0:  first_row  0, rows 1, position 3, parent  2, descendants 0
+ *     segment 1:  first_row  1, rows 1, position 2, parent  2, descendants 0
+ *     segment 2:  first_row -3, rows 3, position 0, parent -1
+ *
+ * One context serves all of a chunk's segments because, in such a batch, a segment's children come in order of falling
+ * position. Each segment thus branches off the sequence of the one that is listed before it. */
 struct segment {
     int first_row, rows;
     int position;       /* the position of the segment's first token in its sequence */
-    int parent;         /* the index of an earlier segment, or -1 for a root */
+    int parent;         /* the index of an earlier segment or of a context segment, or -1 for a root */
     int descendants;    /* the number of segments below this one in its tree */
     void *const *pages; /* paged batch: a page's address for every KV_PAGE positions up to the segment's end */
     float *state;       /* paged batch of a recurrent model: the sequence's states, layer after layer */
@@ -43,7 +55,22 @@ struct batch_description {
     int max_segment_rows;      /* an upper bound on a segment's rows */
     int max_context;           /* an upper bound on a segment's position + rows */
     size_t attended_positions; /* the sum of position + rows over the segments; only for statistics of bytes read */
+    int context;               /* in a row chunk, the position of its first row; otherwise 0 */
+    int context_rows;          /* the context's first position is in row -context_rows */
 };
+
+/* Returns how many positions of an unpaged segment's sequence lie in the rows before `row`. */
+static inline HOST_DEVICE int segment_positions_before(const struct segment *segments, int index, int row)
+{
+    int end = segments[index].position + segments[index].rows;
+    for (; index >= 0; index = segments[index].parent) {
+        int rows = row - segments[index].first_row, limit = segments[index].position + (rows > 0 ? rows : 0);
+        end = limit < end ? limit : end;
+        if (rows > 0)
+            break;
+    }
+    return end;
+}
 
 /* One of the two LoRA matrices of a projection, as [LoRA rank][width]. The width of A is the projection's inputs, and
  * that of B its outputs, so B is the transpose of PEFT's lora_B. A factor need not be aligned in memory. */

@@ -34,7 +34,7 @@ static inline HOST_DEVICE char *latent_key_at(const struct latent_keys *keys, co
                (size_t)(position % KV_PAGE) * keys->key_stride;
     while (position < holder->position)
         holder = &segments[holder->parent];
-    return keys->rows + (size_t)(holder->first_row + position - holder->position) * keys->key_stride;
+    return keys->rows + (holder->first_row + position - holder->position) * (ptrdiff_t)keys->key_stride;
 }
 
 /* Returns the column of the first element of the pair that an angle rotates, or with `second` that of the other. */

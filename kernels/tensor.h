@@ -28,10 +28,12 @@ static inline struct tensor tensor_of_floats(float *data, int count)
     return tensor;
 }
 
-/* Returns a view of rows [first, first + count). A view of an omitted tensor is omitted too. */
+/* Returns a view of rows [first, first + count). A view of an omitted tensor is omitted too. `first` may be negative if
+ * the tensor is itself a view with rows before it. */
 static inline struct tensor tensor_rows(struct tensor tensor, int first, int count)
 {
-    tensor.data = tensor.data ? (char *)tensor.data + (size_t)first * tensor.stride * dtype_size(tensor.dtype) : NULL;
+    ptrdiff_t row_bytes = (ptrdiff_t)(tensor.stride * dtype_size(tensor.dtype));
+    tensor.data = tensor.data ? (char *)tensor.data + first * row_bytes : NULL;
     tensor.rows = count;
     return tensor;
 }

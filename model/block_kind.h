@@ -69,8 +69,6 @@ struct block_kind {
     void (*backward)(const struct block *block, struct tensor dy, struct tensor dx);
 
     const struct join_ops *join; /* a join has this in place of `forward` and `backward` */
-
-    bool cannot_chunk; /* its operations cannot continue from an earlier row chunk */
 };
 
 extern const struct block_kind *const block_kinds[];

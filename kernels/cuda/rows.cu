@@ -89,9 +89,23 @@ static void rms_norm_backward(struct device *device, const struct norm *op, stru
            one_block_per_row(dy.rows, dy.width), bytes, *op, dy, dx, dbranch);
 }
 
+static void round_rows(struct device *device, struct tensor to, struct tensor from)
+{
+    for_each_vector(device, to.rows, to.width, tensor_bytes(to) + tensor_bytes(from),
+                    [=] __device__(size_t row, size_t column, int remaining) {
+                        float x[VEC];
+                        load_vector(x, tensor_floats(from, row) + column, remaining);
+                        store_vector(bf16_row(to, row) + column, remaining, x);
+                    });
+}
+
 /* Copies bf16 and fp32 alike, as 16-bit words. */
 static void copy_rows(struct device *device, struct tensor to, struct tensor from)
 {
+    if (to.dtype != from.dtype) {
+        round_rows(device, to, from);
+        return;
+    }
     size_t words = dtype_size(to.dtype) / sizeof(bf16);
     for_each_vector(device, to.rows, to.width * words, 2 * tensor_bytes(to),
                     [=] __device__(size_t row, size_t column, int remaining) {

@@ -44,6 +44,15 @@ static inline HOST_DEVICE int heads_first_query(const struct head_shape *heads, 
     return first < 0 ? 0 : first > heads->queries ? heads->queries : first;
 }
 
+/* The keys and values of consecutive rows of a batch, which may begin in the context of a row chunk. They include
+ * either all of the chunk's own rows or none. */
+struct key_rows {
+    int first_row; /* the batch's row that is row 0 of the tensors */
+    struct tensor k, v;
+    struct tensor dk, dv; /* fp32, for the backward pass */
+    bool accumulates;     /* the backward pass adds to dk and dv; otherwise it sets them, and a GPU needs them whole */
+};
+
 /* The arguments of one layer's attention. Unless noted, each tensor is activations with one row for each row of the
  * batch, in which the heads lie side by side. */
 struct attention {
@@ -77,6 +86,10 @@ struct attention {
     /* The queries and keys after the norms and RoPE. They may alias their columns of `qkv`, except when there are
      * gates, or when there are both norms and a backward pass. In a paged batch, `k` is only scratch memory. */
     struct tensor q, k;
+
+    /* Only in a row chunk, where `forward` and `backward` read these in place of k and the values in `qkv`. `forward`
+     * needs all the rows from the context's first on. `backward` computes the terms of whichever rows it is given. */
+    struct key_rows key_rows;
 
     struct tensor out; /* shaped like q: the output before the gate */
     float *logsumexps; /* [rows][query heads]: the log of each softmax's denominator; NULL without a backward pass */
@@ -113,6 +126,13 @@ static inline struct tensor attention_values(const struct attention *op, struct 
     return tensor_columns(keys, keys.width, keys.width);
 }
 
+/* Returns the keys and values that an unpaged batch attends to. */
+static inline struct key_rows attention_key_rows(const struct attention *op)
+{
+    struct key_rows own = {0, op->k, attention_values(op, op->qkv)};
+    return op->key_rows.k.data ? op->key_rows : own;
+}
+
 /* Returns the offset in bytes from a page's address to the plane with one head's keys or values in the op's layer. */
 static inline HOST_DEVICE size_t attention_plane_offset(const struct attention *op, bool values, int head)
 {
@@ -128,7 +148,7 @@ struct attention_ops {
                         struct tensor angles);
 
     /* Returns the workspace's size in bytes. It depends only on the batch's counts and bounds, and never decreases when
-     * one of them increases. */
+     * one of them increases. In a row chunk, it stops growing with the context after a few thousand positions. */
     size_t (*workspace)(const struct device *device, const struct head_shape *heads,
                         const struct batch_description *batch, bool backward);
 
@@ -144,7 +164,8 @@ struct attention_ops {
     /* Turns `dout` in place from the gradient of `gated` into that of `out`, and sets the gates' columns of `dqkv`. */
     void (*gate_backward)(struct device *device, const struct attention *op, struct tensor dout, struct tensor dqkv);
 
-    /* Sets the query, key and value columns of `dqkv` to the gradients of q, k and the values. */
+    /* Sets the query, key and value columns of `dqkv` to the gradients of q, k and the values. If there are
+     * `key_rows`, it leaves the last two in their dk and dv instead. */
     void (*backward)(struct device *device, const struct attention *op, struct tensor dout, struct tensor dqkv);
 
     /* Backpropagates the query and key columns of `dqkv` through RoPE and the norms, in place. */

@@ -30,7 +30,8 @@ struct indexer {
     int keys_per_plane;
 
     /* The projections' outputs, as activations, which `prepare` overwrites. The heads of q lie side by side. Without a
-     * q, `prepare` only stores the keys, for later batches. */
+     * q, `prepare` only stores the keys, for later batches. In a row chunk, k is a view with the context's rows before
+     * it. */
     struct tensor q, k;
     struct tensor weights; /* fp32 [rows][heads]; all ones if omitted */
 
@@ -61,8 +62,8 @@ static inline HOST_DEVICE int indexer_groups_at(struct indexer_shape shape, int 
 
 static inline HOST_DEVICE void *indexer_row_of_k(const struct indexer *op, const struct segment *segment, int position)
 {
-    size_t row = (size_t)(segment->first_row + position - segment->position);
-    return (char *)op->k.data + row * op->k.stride * dtype_size(op->k.dtype);
+    ptrdiff_t row = segment->first_row + position - segment->position;
+    return (char *)op->k.data + row * (ptrdiff_t)(op->k.stride * dtype_size(op->k.dtype));
 }
 
 /* Returns where the key of a position of a segment's sequence is after `prepare`: in a page, or else in a row of k.

@@ -38,9 +38,12 @@ struct latent_attention {
 
     struct tensor q;          /* each head's `key` elements and then its `rope` elements; rotated in place */
     struct tensor compressed; /* the latent before its norm, and then the rotary key before RoPE */
-    struct tensor keys;       /* `compressed` after the norm and RoPE; not used in a paged batch */
     const float *latent_norm; /* [latent]: the weights of the latent's RMS norm */
     float epsilon;
+
+    /* `compressed` after the norm and RoPE; not used in a paged batch. Only a row chunk has `dkeys`, which is fp32 and
+     * holds the gradient from the later chunks. Both are then views, with the context's rows before them. */
+    struct tensor keys, dkeys;
 
     /* The output of `rope_angles`. Angle i rotates the pair (2i, 2i + 1) if `interleaved`, or (i, i + rope / 2). */
     struct tensor angles;
@@ -100,8 +103,11 @@ struct latent_ops {
     /* Copies each head of `from` to the start of that head of `to`, and fills the rest with zeros. */
     void (*copy_heads)(struct device *device, int heads, struct head_view to, struct head_view from);
 
-    /* Backpropagates `dq` through RoPE in place. `dropes` has each head's gradient of the rotary key. Their sum goes
-     * back through RoPE into the rotary key's columns of `dcompressed`. */
+    /* Adds each head of `from` to the fp32 `sum`, which has the width of one. */
+    void (*add_heads)(struct device *device, int heads, struct tensor sum, struct head_view from);
+
+    /* Backpropagates `dq` through RoPE in place. `dropes` has each head's gradient of the rotary key, or with a pitch
+     * of 0 their sum. The sum goes back through RoPE into the rotary key's columns of `dcompressed`. */
     void (*rope_backward)(struct device *device, const struct latent_attention *op, struct tensor dq,
                           struct head_view dropes, struct tensor dcompressed);
 };

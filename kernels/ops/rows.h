@@ -55,7 +55,7 @@ struct row_ops {
     void (*norm_backward)(struct device *device, const struct norm *op, struct tensor dy, struct tensor dx,
                           struct tensor dbranch);
 
-    /* Copies between two tensors of the same type and shape. */
+    /* Copies between two tensors of the same shape. They have the same type, or `from` is fp32 and `to` activations. */
     void (*copy)(struct device *device, struct tensor to, struct tensor from);
 
     /* Rounds floats to the activation type. NULL on a device whose activations are fp32. */

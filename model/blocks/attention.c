@@ -87,8 +87,9 @@ static void describe(const struct model_config *config, const void *settings, st
 struct attention_tensors {
     struct tensor qkv, out; /* kept for the backward pass, with `logsumexps` */
     float *logsumexps;
-    struct tensor q, k;  /* scratch, unless they are columns of qkv */
-    struct tensor gated; /* the output projection's input: scratch, or `out` itself */
+    struct tensor q, k;      /* scratch, unless they are columns of qkv or k is carried */
+    struct tensor v, dk, dv; /* only in a row chunk, where they and k are views of carried tensors */
+    struct tensor gated;     /* the output projection's input: scratch, or `out` itself */
     struct tensor dout, dqkv;
     struct indexer_state indexer;
 };
@@ -104,6 +105,17 @@ static bool prepares_in_place(const struct block *block)
     return !s->gated && !(s->head_norms && block->trains);
 }
 
+static void allocate_carried(const struct block *block, struct attention_tensors *t, int width)
+{
+    struct pass *pass = block->pass;
+    t->k = block_alloc_all_rows(block, &pass->carried, block->device->activations, width);
+    t->v = block_alloc_all_rows(block, &pass->carried, block->device->activations, width);
+    if (!block->trains)
+        return;
+    t->dk = block_alloc_all_rows(block, &pass->carried_gradients, DTYPE_F32, width);
+    t->dv = block_alloc_all_rows(block, &pass->carried_gradients, DTYPE_F32, width);
+}
+
 static void allocate(struct block *block, struct bump_allocator *kept, struct bump_allocator *scratch)
 {
     const struct attention_settings *s = block->settings;
@@ -114,7 +126,10 @@ static void allocate(struct block *block, struct bump_allocator *kept, struct bu
     *t = (struct attention_tensors){.qkv = block_alloc_activations(block, kept, block_fused_width(block, Q))};
     t->out = t->gated = block_alloc_activations(block, kept, queries);
     t->q = in_place ? tensor_columns(t->qkv, 0, queries) : block_alloc_activations(block, scratch, queries);
-    t->k = in_place ? tensor_columns(t->qkv, queries, keys) : block_alloc_activations(block, scratch, keys);
+    if (pass_is_chunked(block->pass))
+        allocate_carried(block, t, keys);
+    else
+        t->k = in_place ? tensor_columns(t->qkv, queries, keys) : block_alloc_activations(block, scratch, keys);
     t->indexer = indexer_allocate(block, &s->indexer, INDEXER, kept, scratch);
     pass_need_workspace(block->pass, block->device->attention.workspace(
                                          block->device, &heads, &block->pass->chunk.description, block->trains));
@@ -125,6 +140,21 @@ static void allocate(struct block *block, struct bump_allocator *kept, struct bu
         t->gated = block_alloc_activations(block, scratch, queries);
     t->dout = block_alloc_activations(block, scratch, queries);
     t->dqkv = block_alloc_activations(block, scratch, t->qkv.width);
+}
+
+/* Returns a row chunk's keys and values together with those of its context, or none if the pass is not chunked. */
+static struct key_rows key_rows_of(const struct block *block)
+{
+    const struct attention_tensors *t = tensors_of(block);
+    int first = -block->pass->chunk.description.context_rows, count = block->rows - first;
+    if (!pass_is_chunked(block->pass))
+        return (struct key_rows){0};
+    return (struct key_rows){first,
+                             tensor_rows(t->k, first, count),
+                             tensor_rows(t->v, first, count),
+                             tensor_rows(t->dk, first, count),
+                             tensor_rows(t->dv, first, count),
+                             .accumulates = true};
 }
 
 static struct attention attention_of(const struct block *block)
@@ -149,6 +179,7 @@ static struct attention attention_of(const struct block *block)
         .sinks = s->sinks ? block->weights[SINKS].vector : NULL,
         .q = t->q,
         .k = t->k,
+        .key_rows = key_rows_of(block),
         .out = t->out,
         .logsumexps = t->logsumexps,
         .workspace = pass->workspace,
@@ -167,8 +198,10 @@ static void forward(const struct block *block, struct tensor y)
     const struct attention_tensors *t = tensors_of(block);
     struct attention op = attention_of(block);
     block_project(block, Q, block->pass->normed, t->qkv);
-    if (prepares_heads(&op) || op.batch->paged)
+    if (prepares_heads(&op) || op.batch->paged || pass_is_chunked(block->pass))
         device->attention.prepare(device, &op);
+    if (pass_is_chunked(block->pass))
+        device->rows.copy(device, t->v, attention_values(&op, t->qkv));
     indexer_forward(block, &t->indexer, block->pass->normed);
     device->attention.forward(device, &op);
     if (op.gated)
@@ -190,10 +223,14 @@ static void backward(const struct block *block, struct tensor dy, struct tensor 
     if (op.gated)
         device->attention.gate_backward(device, &op, t->dout, t->dqkv);
     device->attention.backward(device, &op, t->dout, t->dqkv);
+    if (pass_is_chunked(block->pass)) { /* no earlier chunk attends to these rows, so their sums are complete */
+        device->rows.copy(device, attention_keys(&op, t->dqkv), t->dk);
+        device->rows.copy(device, attention_values(&op, t->dqkv), t->dv);
+    }
     if (prepares_heads(&op))
         device->attention.prepare_backward(device, &op, t->dqkv);
     block_project_backward(block, Q, block->pass->normed, t->dqkv, SET, dx);
 }
 
-const struct block_kind attention_block = {"attention", 0,        settings_table,      describe, check_device, allocate,
-                                           forward,     backward, .cannot_chunk = true};
+const struct block_kind attention_block = {"attention",  0,        settings_table, describe,
+                                           check_device, allocate, forward,        backward};

@@ -61,6 +61,14 @@ static inline struct tensor block_alloc_activations(const struct block *block, s
     return bump_alloc_tensor(allocator, block->device->activations, block->rows, width);
 }
 
+/* Allocates a tensor with all the batch's rows from the pass's `carried` or `carried_gradients`, and returns a view of
+ * the current row chunk. */
+static inline struct tensor block_alloc_all_rows(const struct block *block, struct bump_allocator *allocator,
+                                                 enum dtype dtype, int width)
+{
+    return pass_chunk_of(block->pass, bump_alloc_tensor(allocator, dtype, block->pass->batch->rows, width));
+}
+
 /* Returns how many output columns of a projection this rank computes. */
 static inline int block_width(const struct block *block, int projection)
 {

@@ -100,11 +100,12 @@ static struct tensor allocate_scores(int rows, int groups, struct bump_allocator
     return scores;
 }
 
-/* While the budget covers every context, there is no mask and nothing is scored. A sampler still caches the keys. */
+/* While the budget covers every context, there is no mask and nothing is scored. A sampler still caches the keys, and
+ * a row chunk keeps them if a later one may select. */
 struct indexer_state indexer_allocate(const struct block *block, const struct indexer_settings *s, int first_tensor,
                                       struct bump_allocator *kept, struct bump_allocator *scratch)
 {
-    const struct pass *pass = block->pass;
+    struct pass *pass = block->pass;
     struct indexer_state t = {.settings = s, .first_tensor = first_tensor};
     if (s->kind == INDEXER_NONE)
         return t;
@@ -113,8 +114,11 @@ struct indexer_state indexer_allocate(const struct block *block, const struct in
     if (selects)
         t.mask = s->shares || !has_tensors(s) ? pass_shared_selection(pass, block->layer)
                                               : pass_alloc_selections(pass, 1, kept);
-    if (!has_tensors(s) || !(selects || pass->chunk.description.paged))
+    bool carries = pass_is_chunked(pass) && pass->batch->rows / s->shape.group > s->shape.budget;
+    if (!has_tensors(s) || !(selects || carries || pass->chunk.description.paged))
         return t;
+    if (carries)
+        t.carried_k = block_alloc_all_rows(block, &pass->carried, block->device->activations, s->shape.size);
     if (s->kind == INDEXER_QSA) {
         t.q = block_alloc_activations(block, scratch, queries + s->shape.size);
         t.k = tensor_columns(t.q, queries, s->shape.size);
@@ -143,7 +147,7 @@ static struct indexer indexer_of(const struct block *block, const struct indexer
         .cache = {pass->batch->kv_plane_stride, block_cache_start(block).planes + cache->planes - planes_of(s, cache)},
         .keys_per_plane = indexer_keys_per_plane(s->shape.size, cache->plane_width),
         .q = state->mask.bits ? tensor_columns(state->q, 0, s->shape.heads * s->shape.size) : (struct tensor){0},
-        .k = state->k,
+        .k = state->carried_k.data ? state->carried_k : state->k,
         .weights = state->weights,
         .query_norm = is_dsa ? NULL : weights[QUERY_NORM].vector,
         .key_norm = weights[KEY_NORM].vector,
@@ -168,6 +172,8 @@ void indexer_forward(const struct block *block, const struct indexer_state *stat
         block_project(block, state->first_tensor + K, pass->normed, state->k);
     if (state->weights.data)
         block_project(block, state->first_tensor + WEIGHTS, pass->normed, state->weights);
+    if (state->carried_k.data)
+        device->rows.copy(device, state->carried_k, state->k);
     struct indexer op = indexer_of(block, state);
     device->indexer.prepare(device, &op);
     for (int first = 0; state->mask.bits && first < block->rows; first += state->scores.rows) {

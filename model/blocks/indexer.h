@@ -48,6 +48,7 @@ struct indexer_state {
     const struct indexer_settings *settings;
     int first_tensor;
     struct tensor q, k, weights, scores;
+    struct tensor carried_k; /* only in a row chunk: where k is copied to be prepared, and later chunks find it */
 };
 
 struct indexer_state indexer_allocate(const struct block *block, const struct indexer_settings *settings,

@@ -114,6 +114,7 @@ struct latent_tensors {
     float *logsumexps;
     struct tensor query_latent; /* scratch: Q_DOWN's output after its norm */
     struct tensor dout, dq, ddown;
+    struct tensor dkeys; /* only in a row chunk, where it and `keys` are views of carried tensors */
     struct indexer_state indexer;
 };
 
@@ -131,6 +132,7 @@ static struct latent_attention attention_of(const struct block *block)
         .q = t->q,
         .compressed = block_columns(block, t->down, KV_DOWN),
         .keys = t->keys,
+        .dkeys = t->dkeys,
         .latent_norm = block->weights[KV_NORM].vector,
         .epsilon = LATENT_EPSILON,
         .angles = pass->angles[block->index],
@@ -156,14 +158,26 @@ static struct tensor allocate_queries(const struct block *block, struct tensor d
                                : block_columns(block, down, Q_DOWN);
 }
 
+static void allocate_keys(const struct block *block, struct latent_tensors *t, struct bump_allocator *kept)
+{
+    struct pass *pass = block->pass;
+    int width = block_width(block, KV_DOWN);
+    if (!pass_is_chunked(pass)) {
+        t->keys = block_alloc_activations(block, kept, pass->chunk.description.paged ? 0 : width);
+        return;
+    }
+    t->keys = block_alloc_all_rows(block, &pass->carried, block->device->activations, width);
+    if (block->trains)
+        t->dkeys = block_alloc_all_rows(block, &pass->carried_gradients, DTYPE_F32, width);
+}
+
 static void allocate(struct block *block, struct bump_allocator *kept, struct bump_allocator *scratch)
 {
     const struct latent_settings *s = block->settings;
     struct latent_tensors *t = tensors_of(block);
     *t = (struct latent_tensors){.down = block_alloc_activations(block, kept, block_fused_width(block, Q_DOWN))};
     t->q = allocate_queries(block, t->down, kept);
-    t->keys =
-        block_alloc_activations(block, kept, block->pass->chunk.description.paged ? 0 : block_width(block, KV_DOWN));
+    allocate_keys(block, t, kept);
     t->out = block_alloc_activations(block, kept, block->spec->tensors[O].shard.inputs.count);
     t->query_latent = block_alloc_activations(block, scratch, s->query_latent);
     t->indexer = indexer_allocate(block, &s->indexer, INDEXER, kept, scratch);
@@ -220,5 +234,5 @@ static void backward(const struct block *block, struct tensor dy, struct tensor 
     block_project_backward(block, Q_DOWN, block->pass->normed, t->ddown, SET, dx);
 }
 
-const struct block_kind latent_block = {
-    "latent_attention", 512, settings_table, describe, check_device, allocate, forward, backward, .cannot_chunk = true};
+const struct block_kind latent_block = {"latent_attention", 512,      settings_table, describe,
+                                        check_device,       allocate, forward,        backward};

@@ -66,11 +66,27 @@ static inline int batch_segment_from(const struct batch *batch, int row)
     return first;
 }
 
-/* Returns the `chunk_rows` that cuts `rows` into the fewest equal chunks within a token budget. */
-static inline int batch_chunk_rows(const struct model_config *config, int rows, int token_budget)
+/* Widens a description's bounds to include one more segment. */
+static inline void batch_description_include(struct batch_description *description, const struct segment *segment)
 {
-    for (int block = 0; block < config->block_count; block++)
-        if (block_kind_of(config, block)->cannot_chunk)
-            return rows;
+    description->max_segment_rows = MAX(description->max_segment_rows, segment->rows);
+    description->max_context = MAX(description->max_context, segment->position + segment->rows);
+    description->attended_positions += (size_t)segment->position + (size_t)segment->rows;
+}
+
+/* Counts the `descendants` of some segments, which must start at zero, and maps their rows to them. */
+static inline void segments_index(struct segment *segments, int count, int32_t *row_segments)
+{
+    for (int i = count - 1; i >= 0; i--) {
+        if (segments[i].parent >= 0 && segments[i].parent < count)
+            segments[segments[i].parent].descendants += 1 + segments[i].descendants;
+        for (int row = 0; row < segments[i].rows; row++)
+            row_segments[segments[i].first_row + row] = i;
+    }
+}
+
+/* Returns the `chunk_rows` that cuts `rows` into the fewest equal chunks within a token budget. */
+static inline int batch_chunk_rows(int rows, int token_budget)
+{
     return CEIL_DIV(rows, CEIL_DIV(rows, token_budget));
 }

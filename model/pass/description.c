@@ -1,5 +1,6 @@
 #include "model/pass/description.h"
 
+#include "model/pass/chunk_segments.h"
 #include "model/pass/ngram_embeddings.h"
 #include "model/pass/scan_ranges.h"
 
@@ -42,11 +43,8 @@ void description_set_counts(struct pass *pass)
     struct batch_description *description = &pass->chunk.description;
     struct unembedding *unembedding = &pass->unembedding;
     *description = (struct batch_description){batch->rows, batch->segment_count, .paged = batch->paged};
-    for (const struct segment *segment = batch->segments; segment < batch->segments + batch->segment_count; segment++) {
-        description->max_segment_rows = MAX(description->max_segment_rows, segment->rows);
-        description->max_context = MAX(description->max_context, segment->position + segment->rows);
-        description->attended_positions += (size_t)segment->position + (size_t)segment->rows;
-    }
+    for (int i = 0; i < batch->segment_count; i++)
+        batch_description_include(description, &batch->segments[i]);
     pass->chunk.spans = find_spans(batch, NULL, batch->rows, NULL);
     unembedding->output_count = batch->output_count;
     unembedding->cell_count = batch->first_cells[batch->output_count];
@@ -137,16 +135,13 @@ static void add_page_table(const struct batch *batch, int index, void *const *pa
         segments[index].pages = table.device;
 }
 
-/* Adds the segments and the map from rows to segments, and returns the segments' host address. */
+/* Adds the segments and the map from rows to segments, and returns the segments' host address for `add_pages`. */
 static struct segment *add_segments(struct pass *pass, struct list_writer *lists)
 {
     const struct batch *batch = pass->batch;
     struct batch_description *description = &pass->chunk.description;
-    if (pass_is_chunked(pass)) { /* enough for blocks that treat each row alone */
-        struct segment own = {0, description->rows, 0, -1};
-        description->segment_count = 1;
-        description->row_segments = add_copy(lists, NULL, 0, description->rows, sizeof(int32_t)).device;
-        description->segments = add_copy(lists, &own, 1, 1, sizeof own).device;
+    if (pass_is_chunked(pass)) {
+        chunk_segments_describe(batch, pass->chunk.first_row, description, lists);
         return NULL;
     }
     struct list row_segments = list_add(lists, (size_t)description->rows, sizeof(int32_t));
@@ -157,14 +152,9 @@ static struct segment *add_segments(struct pass *pass, struct list_writer *lists
     description->segments = list.device;
     if (!segments)
         return NULL;
-    for (int i = description->segment_count - 1; i >= 0; i--) {
-        if (i >= batch->segment_count)
-            segments[i] = (struct segment){batch->rows, .parent = -1};
-        if (segments[i].parent >= 0)
-            segments[segments[i].parent].descendants += 1 + segments[i].descendants;
-        for (int row = 0; row < segments[i].rows; row++)
-            ((int32_t *)row_segments.host)[segments[i].first_row + row] = i;
-    }
+    segments_index(segments, batch->segment_count, row_segments.host);
+    for (int i = batch->segment_count; i < description->segment_count; i++)
+        segments[i] = (struct segment){batch->rows, .parent = -1};
     for (int row = batch->rows; row < description->rows; row++)
         ((int32_t *)row_segments.host)[row] = -1;
     return segments;

@@ -61,8 +61,7 @@ bool train_pass_prepare(struct train_pass *training, struct model *model, struct
     int count = training->input_count, max_rows = unembed_chunk_rows(model, false);
     if (!packing_make(training->inputs, count, arena, &training->packed, err))
         return false;
-    batch->chunk_rows =
-        count == 1 ? batch_chunk_rows(&model->config, batch->rows, training->inputs->token_budget) : batch->rows;
+    batch->chunk_rows = count == 1 ? batch_chunk_rows(batch->rows, training->inputs->token_budget) : batch->rows;
     int max_chunks = batch->rows / max_rows + count + 2 * CEIL_DIV(batch->rows, batch->chunk_rows);
     bool has_loss = training->packed.loss_starts[count] > 0;
     training->chunks = arena_new(arena, (size_t)max_chunks, sizeof *training->chunks, err);

@@ -212,7 +212,7 @@ struct pass_buffer_parts pass_buffer_min_size(struct model *model, int rows, int
 {
     struct batch batch = {
         .rows = rows,
-        .chunk_rows = batch_chunk_rows(&model->config, rows, token_budget),
+        .chunk_rows = batch_chunk_rows(rows, token_budget),
         .segment_count = 1,
         .segments = &(struct segment){0, rows, 0, -1},
         .output_count = rows,

@@ -12,6 +12,7 @@ from support.runs import Run, draw
 from support.stand_in import needs_cuda_toolkit
 
 SMALL_GPU = 64 * 2**20
+LONG_CHUNKS = ("--token-budget", 128)  # a long datum would be slow in the row chunks of the usual options
 SHORTAGE = "a pass needs memory that other adapters hold"
 
 
@@ -20,14 +21,18 @@ def deep(tmp_path_factory):
     return write_model(tmp_path_factory.mktemp("deep"), "llama", num_hidden_layers=27, max_position_embeddings=4096)
 
 
-@pytest.mark.parametrize("workers", [1, 2])
-def test_longer_datums_are_recomputed_more_with_the_same_bits_and_only_then_refused(private, deep, workers):
+@pytest.mark.parametrize(("workers", "budget", "fewest_kept"), [(1, 1200, 1), (2, 256, 0)])
+def test_longer_datums_are_recomputed_more_with_the_same_bits_and_only_then_refused(
+    private, deep, workers, budget, fewest_kept
+):
+    """A pass within the budget always keeps its last layer's activations, and one in row chunks need not."""
+
     def gradient(run, length):
         run.backward(random_data(length, [length]))
         return run.take_gradient()
 
-    lengths, plans, gradients = [], [], []
-    with with_pool(private, 15 * 2**20, "--activation-memory", "1G", model_folder=deep, workers=workers) as server:
+    lengths, plans, gradients, options = [], [], [], ("--token-budget", budget, "--activation-memory", "1G")
+    with with_pool(private, 15 * 2**20, *options, model_folder=deep, workers=workers) as server:
         run = Run(server).train(1)
         expected = run.probe()
         advice = (
@@ -44,10 +49,10 @@ def test_longer_datums_are_recomputed_more_with_the_same_bits_and_only_then_refu
         assert same_bits([gradient(run, 10)], gradients[:1])
     assert plans[0] == (27, 1)
     assert 1 < plans[1][0] < 27
-    assert plans[-1][0] == 1
+    assert plans[-1][0] == fewest_kept
     assert plans[-1][1] > 1
 
-    with private(*OPTIONS, "--ranks-per-replica", workers, model_folder=deep, ranks=1 + workers) as server:
+    with private(*OPTIONS, *options, "--ranks-per-replica", workers, model_folder=deep, ranks=1 + workers) as server:
         run = Run(server).train(1)
         for index in (1, -1):
             assert same_bits([gradient(run, lengths[index])], [gradients[index]])
@@ -74,11 +79,11 @@ def test_other_runs_and_samplers_make_way_for_a_pass_that_needs_their_memory(pri
         results = [run.probe() for run in (*others, second, first)], draw(sampler), draw(later)
         return [*shortages, server.log().count(SHORTAGE)], *results
 
-    with with_pool(private, 14 * 2**20, "--adapter-memory", "10M", model_folder=deep) as server:
+    with with_pool(private, 14 * 2**20, *LONG_CHUNKS, "--adapter-memory", "10M", model_folder=deep) as server:
         (while_training, while_replaying), probes, *draws = work(server)
         assert while_training >= 1
         assert while_replaying >= 1
-    with private(*OPTIONS, model_folder=deep, ranks=2) as server:
+    with private(*OPTIONS, *LONG_CHUNKS, model_folder=deep, ranks=2) as server:
         _, expected_probes, *expected_draws = work(server)
     assert all(map(same_bits, probes, expected_probes))
     assert draws == expected_draws
@@ -100,16 +105,17 @@ def test_a_pass_waits_for_a_sampler_that_is_in_use_and_repeats_none_of_its_reque
         assert [len(future.result().sequences) for future in futures] == [64] * 6
         return run.take_gradient()
 
-    with with_pool(private, 14 * 2**20, "--adapter-memory", "10M", model_folder=deep, workers=2, replicas=2) as server:
+    options = (*LONG_CHUNKS, "--adapter-memory", "10M")
+    with with_pool(private, 14 * 2**20, *options, model_folder=deep, workers=2, replicas=2) as server:
         gradient = work(server)
         assert "waits for samplers" in server.log()
-    with private(*OPTIONS, model_folder=deep, ranks=3) as server:
+    with private(*OPTIONS, *LONG_CHUNKS, model_folder=deep, ranks=3) as server:
         assert same_bits([gradient], [work(server)])
 
 
 def test_a_step_that_was_answered_is_replayed_on_a_cpu_even_beyond_the_pool(private, deep, tmp_path):
     data = random_data(1, [1700])
-    server = private(*OPTIONS, model_folder=deep, folder=tmp_path / "kept", ranks=2).start()
+    server = private(*OPTIONS, *LONG_CHUNKS, model_folder=deep, folder=tmp_path / "kept", ranks=2).start()
     run = Run(server)
     run.backward(data)
     run.step()
@@ -159,9 +165,8 @@ def test_training_takes_memory_from_samples_under_way_and_changes_none(private, 
     def samples_of(futures):
         return [(each.tokens, each.logprobs) for future in futures for each in future.result().sequences]
 
-    with with_pool(
-        private, 5.5 * 2**20, "--kv-cache-memory", "1G", model_folder=model(family), workers=workers
-    ) as server:
+    options = ("--token-budget", 620, "--kv-cache-memory", "1G")
+    with with_pool(private, 5.5 * 2**20, *options, model_folder=model(family), workers=workers) as server:
         run = Run(server).train(1)
         sampler, data = run.sampler(), random_data(2, [620])
         expected = samples_of(ask(sampler)), run.forward(data)
@@ -225,7 +230,7 @@ def test_passes_go_through_the_stages_one_at_a_time_when_memory_is_short(private
         run.backward(data)
         return run.take_gradient()
 
-    options = ("--pipeline-stages", 2, "--activation-memory", "1K")
+    options = (*LONG_CHUNKS, "--pipeline-stages", 2, "--activation-memory", "1K")
     with with_pool(private, 2**25, *options, workers=2) as server:
         expected = gradient(server)
         assert "one at a time" not in server.log()

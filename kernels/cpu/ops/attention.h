@@ -1,4 +1,4 @@
-/* The definitions that attention.c (forward), attention_backward.c and heads.c share. */
+/* The definitions that attention.c (forward), attention_backward.c, attention_keys.c and heads.c share. */
 #pragma once
 
 #include "kernels/cpu/ops/matmul.h"
@@ -18,12 +18,7 @@ static inline size_t padded_head_size(int size)
     return ROUND_UP((size_t)size, LANES);
 }
 
-static inline size_t segment_end(const struct segment *segment)
-{
-    return (size_t)segment->position + (size_t)segment->rows;
-}
-
-/* Returns the number of positions for which the workspace is sized: the longest context, in whole blocks of keys. */
+/* Returns the longest context, in whole blocks of keys. */
 static inline size_t padded_context(const struct batch_description *batch)
 {
     return ROUND_UP((size_t)batch->max_context, KEY_BLOCK);
@@ -42,11 +37,11 @@ static inline float *query_at(const struct attention *op, struct tensor qkv, siz
 }
 
 /* Returns the batch row that holds `position` of an unpaged segment's sequence, which may be a row of an ancestor. */
-static inline size_t row_at(const struct attention *op, const struct segment *segment, size_t position)
+static inline int row_at(const struct attention *op, const struct segment *segment, size_t position)
 {
     while (position < (size_t)segment->position)
         segment = &op->batch->segments[segment->parent];
-    return (size_t)segment->first_row + position - (size_t)segment->position;
+    return segment->first_row + (int)position - segment->position;
 }
 
 /* Wraps heads_first_query for indexes of type size_t. */
@@ -71,21 +66,27 @@ struct key_range {
     size_t first, count;
 };
 
-/* Returns the next keys, from position `first` on, that any of the tokens attends to, or none after the last. The range
- * starts at a page, as `first` must, and has at most KEY_BLOCK positions. */
-struct key_range attention_next_keys(const struct attention *op, struct token_range tokens, size_t first)
+/* Returns the next keys in the positions [first, end) that any of the tokens attends to, or none after the last. The
+ * range starts at a page, as `first` must, and has at most KEY_BLOCK positions. */
+struct key_range attention_next_keys(const struct attention *op, struct token_range tokens, size_t first, size_t end)
     PER_TARGET(attention_next_keys);
+
+static inline void mask_all(float *scores, size_t count)
+{
+    for (size_t i = 0; i < count; i += LANES)
+        vec_store_partial(scores + i, count - i, vec_splat(-INFINITY));
+}
 
 /* `scores` are those of one of the tokens for `keys`, which must start at a page. Sets the ones that the token does not
  * attend to to minus infinity. */
 void attention_mask(const struct attention *op, struct token_range tokens, size_t token, struct key_range keys,
                     float *scores) PER_TARGET(attention_mask);
 
-/* Copies one head of `source` (the keys or the values) to `to`, for positions [begin, end) of an unpaged segment's
- * sequence. `begin` must be a multiple of LANES, and `to` is the place of position 0. The copy is padded with zeros to
- * a multiple of LANES positions. */
-void attention_gather(const struct attention *op, const struct segment *segment, struct tensor source, size_t head,
-                      size_t begin, size_t end, enum head_layout layout, float *to) PER_TARGET(attention_gather);
+/* Copies one head of the keys or the values to `to`, for positions [begin, end) of an unpaged segment's sequence. `to`
+ * is the place of the first position of the page that holds `begin`. The copy has zeros before `begin`, and after `end`
+ * up to a multiple of LANES positions. */
+void attention_gather(const struct attention *op, const struct segment *segment, bool values, size_t head, size_t begin,
+                      size_t end, enum head_layout layout, float *to) PER_TARGET(attention_gather);
 
 /* Stores the batch's keys and values in its pages. */
 void attention_store(struct device *device, const struct attention *op) PER_TARGET(attention_store);
@@ -96,7 +97,7 @@ void attention_sum_groups(struct device *device, const struct head_shape *heads,
                           struct tensor per_key) PER_TARGET(attention_sum_groups);
 
 /* Returns the size of the backward pass's workspace. */
-size_t attention_backward_floats(const struct head_shape *heads, size_t threads, size_t rows, size_t context)
+size_t attention_backward_floats(const struct head_shape *heads, size_t threads, const struct batch_description *batch)
     PER_TARGET(attention_backward_floats);
 void attention_backward(struct device *device, const struct attention *op, struct tensor dout, struct tensor dqkv)
     PER_TARGET(attention_backward);

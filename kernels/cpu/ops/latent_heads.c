@@ -95,7 +95,7 @@ static void rope_backward_task(const void *argument, size_t begin, size_t end, i
     for (size_t row = begin; row < end; row++) {
         float *sum = tensor_floats(args->dcompressed, row) + shape->latent;
         memset(sum, 0, (size_t)shape->rope * sizeof *sum);
-        for (size_t head = 0; head < (size_t)shape->heads; head++)
+        for (size_t head = 0; head < (args->dropes.pitch > 0 ? (size_t)shape->heads : 1); head++)
             row_add(sum, head_in(args->dropes, row, head), (size_t)shape->rope, sum);
         rotate(args->op, row, -1, sum, contiguous(sum));
         rotate_queries(args->op, row, -1, args->dq);
@@ -130,6 +130,23 @@ static void copy_heads(struct device *device, int heads, struct head_view to, st
 {
     thread_pool_run(cpu_of(device)->thread_pool, (size_t)to.first.rows * (size_t)heads,
                     rows_per_task((size_t)to.first.width), copy_task, &(struct copy_args){(size_t)heads, to, from});
+}
+
+static void add_task(const void *argument, size_t begin, size_t end, int thread)
+{
+    (void)thread;
+    const struct copy_args *args = argument;
+    for (size_t row = begin; row < end; row++) {
+        float *sum = head_in(args->to, row, 0);
+        for (size_t head = 0; head < args->heads; head++)
+            row_add(sum, head_in(args->from, row, head), (size_t)args->to.first.width, sum);
+    }
+}
+
+static void add_heads(struct device *device, int heads, struct tensor sum, struct head_view from)
+{
+    thread_pool_run(cpu_of(device)->thread_pool, (size_t)sum.rows, rows_per_task((size_t)heads * (size_t)sum.width),
+                    add_task, &(struct copy_args){(size_t)heads, {sum}, from});
 }
 
 /* Returns the product of one head for up to `max_rows` rows. */
@@ -182,6 +199,7 @@ void latent_heads_install(struct device *device)
         .prepare = prepare,
         .multiply_heads = multiply_heads,
         .copy_heads = copy_heads,
+        .add_heads = add_heads,
         .rope_backward = rope_backward,
     };
 }

@@ -21,7 +21,7 @@ constexpr int NO_WINDOW = 1 << 30; /* a window that is longer than any sequence 
 struct attention_params {
     struct attention op;
     struct batch_description batch;
-    struct tensor v;
+    struct key_rows keys;    /* see attention_key_rows */
     int group;               /* the most query heads that share one key head in this shard */
     int window;              /* the op's, or NO_WINDOW */
     float scale, scale_log2; /* the softmax scale, and that scale times log2(e) */
@@ -36,16 +36,29 @@ static inline bool has_aligned_rows(struct tensor tensor)
 static inline attention_params params_of(const struct attention *op)
 {
     float scale = attention_scale(op);
+    struct key_rows keys = attention_key_rows(op);
     bool aligned =
-        op->heads.size % VEC == 0 && has_aligned_rows(op->qkv) && has_aligned_rows(op->q) && has_aligned_rows(op->k);
-    return {*op,
-            *op->batch,
-            attention_values(op, op->qkv),
-            MIN(op->heads.group, op->heads.queries),
-            op->window > 0 ? op->window : NO_WINDOW,
-            scale,
-            scale * LOG2_E,
-            aligned};
+        op->heads.size % VEC == 0 && has_aligned_rows(op->q) && has_aligned_rows(keys.k) && has_aligned_rows(keys.v);
+    int group = MIN(op->heads.group, op->heads.queries), window = op->window > 0 ? op->window : NO_WINDOW;
+    return {*op, *op->batch, keys, group, window, scale, scale * LOG2_E, aligned};
+}
+
+/* Returns whether the keys of an unpaged batch include its own rows, and not only some of a row chunk's context. */
+static inline HOST_DEVICE bool has_own_keys(const attention_params &p)
+{
+    return p.keys.first_row + p.keys.k.rows > 0;
+}
+
+/* Returns the most positions of a row chunk's context that the keys hold. */
+static inline HOST_DEVICE int max_context_keys(const attention_params &p)
+{
+    return MIN(p.batch.context, MIN(-p.keys.first_row, p.keys.k.rows));
+}
+
+/* Estimates how many keys of each head an unpaged batch reads. */
+static inline size_t attended_keys(const attention_params &p)
+{
+    return (size_t)MIN(max_context_keys(p), p.window - 1) + (has_own_keys(p) ? p.batch.rows : 0);
 }
 
 /* Fills in the operations that heads.cu implements. */
@@ -188,7 +201,7 @@ INLINE int first_step(const attention_params &p, const query_list &list, int ind
 /* A range of the positions that an unpaged segment attends to, whose keys lie in consecutive rows of the batch. */
 struct key_range {
     int end;
-    int offset; /* row = position + offset */
+    int offset; /* position + offset is the row in the tensors of `attention_params.keys` */
 };
 
 /* Returns the key range that holds a position, in the segment itself or in one of its ancestors. */
@@ -198,5 +211,5 @@ INLINE key_range key_range_at(const attention_params &p, int segment, int positi
     int end = INT32_MAX;
     for (; position < holder->position; holder = &p.batch.segments[holder->parent])
         end = MIN(end, holder->position);
-    return {end, holder->first_row - holder->position};
+    return {end, holder->first_row - holder->position - p.keys.first_row};
 }

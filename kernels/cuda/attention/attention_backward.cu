@@ -8,6 +8,9 @@
  * dk/dv kernel a block takes BLOCK_N keys and loops over the queries. Tiles are counted from the start of a segment or
  * from position 0, so a prefix tree's gradients have the same bits wherever the tree lies in the batch.
  *
+ * The kernels that are compiled as CHUNKED are for a row chunk. They leave out the positions that are not among its
+ * `key_rows`. The dk/dv kernel has more blocks, for the keys of the context, and adds its results to fp32 sums.
+ *
  * A sink is part of the logsumexp and has no value, so it needs nothing more. */
 #include "kernels/cuda/attention/masks.cuh"
 
@@ -69,7 +72,7 @@ template <int HEAD_SIZE> struct dq_shared {
 };
 
 /* The grid is [slot][key head]. The last tiles come first, because they attend to the most keys. */
-template <int HEAD_SIZE, bool SPARSE>
+template <int HEAD_SIZE, bool SPARSE, bool CHUNKED>
 __global__ void LAUNCH_BOUNDS(ATTENTION_THREADS)
     attention_dq_kernel(attention_params p, struct tensor dout, struct tensor dqkv)
 {
@@ -80,11 +83,21 @@ __global__ void LAUNCH_BOUNDS(ATTENTION_THREADS)
     if (tile.first >= queries.count)
         return;
     int begin = first_step(p, queries, tile.first), end = visible_positions(queries, tile.first + BLOCK_M - 1);
+    int first_key = 0;
+    if constexpr (CHUNKED) {
+        first_key = segment_positions_before(p.batch.segments, tile.segment, p.keys.first_row);
+        int end_key = segment_positions_before(p.batch.segments, tile.segment, p.keys.first_row + p.keys.k.rows);
+        begin = MAX(begin, first_key & -BLOCK_N), end = first_key < end_key ? MIN(end, end_key) : 0;
+    }
     key_reader reader = {tile.segment, head, end};
     const tile_rows rows = rows_of_tile(queries, tile.first);
     auto load = [&](tile_row<HEAD_SIZE> *to, int first, bool keys) {
-        if (tile_selects<SPARSE>(p, rows, first))
-            load_keys_async<HEAD_SIZE>(to, p, keys ? p.op.k : p.v, reader, first);
+        if (!tile_selects<SPARSE>(p, rows, first))
+            return;
+        if constexpr (CHUNKED)
+            load_keys_from_async<HEAD_SIZE>(to, p, keys ? p.keys.k : p.keys.v, reader, first, first_key);
+        else
+            load_keys_async<HEAD_SIZE>(to, p, keys ? p.keys.k : p.keys.v, reader, first);
     };
     load_queries_async<HEAD_SIZE>(smem.q, p, p.op.q, queries, tile.first);
     load_queries_async<HEAD_SIZE>(smem.dout, p, dout, queries, tile.first);
@@ -114,7 +127,8 @@ __global__ void LAUNCH_BOUNDS(ATTENTION_THREADS)
         pipeline_advance(smem.pipeline, first, 1, end, load);
         if (attends) {
             gemm_transposed(scores, q_operand, pipeline_tile(smem.pipeline, first, 1));
-            apply_mask<SPARSE>(p, scores, masks, first);
+            step_mask mask = mask_of_step<SPARSE>(p, masks, first);
+            apply_mask(scores, CHUNKED ? limit_mask(mask, first, first_key, end) : mask);
             UNROLLED
             for (int n = 0; n < BLOCK_N / 2; n++) {
                 int j = n / 4, i = n % 4;
@@ -238,23 +252,99 @@ INLINE void to_score_gradients(float (&scores)[BLOCK_N / 8][4], const unsigned (
     }
 }
 
+/* The keys of a block: consecutive positions of a segment, or of the context, which is the start of segment 0's
+ * sequence. */
+struct key_tile {
+    int segment, position;
+    int keys; /* the first BLOCK_N of these are the block's; not positive for a spare slot */
+};
+
+/* Returns false if the context's keys from `position` on lie before the sliding windows of all who continue them. */
+INLINE bool context_is_attended(const attention_params &p, int position)
+{
+    for (int i = 0; i < p.batch.segment_count && p.batch.segments[i].position > position; i++)
+        if (p.batch.segments[i].position - p.window < position + BLOCK_N - 1)
+            return true;
+    return false;
+}
+
+/* The context's tiles come first, because the most queries attend to them. */
+template <bool CHUNKED> INLINE key_tile find_key_tile(const attention_params &p, int slot)
+{
+    const int context_slots = CHUNKED ? CEIL_DIV(max_context_keys(p), BLOCK_N) : 0;
+    if (CHUNKED && slot < context_slots) {
+        int position = segment_positions_before(p.batch.segments, 0, p.keys.first_row) + slot * BLOCK_N;
+        int end = segment_positions_before(p.batch.segments, 0, MIN(p.keys.first_row + p.keys.k.rows, 0));
+        return {0, position, context_is_attended(p, position) ? end - position : 0};
+    }
+    const tile_start tile = find_tile(p.batch, {1, BLOCK_N}, slot - context_slots);
+    const struct segment &segment = p.batch.segments[tile.segment];
+    return {tile.segment, segment.position + tile.first, segment.rows - tile.first};
+}
+
+/* Moves on to the next segment of queries, and sets the position at which their sequence branches off that of the keys.
+ * Returns false if no more segments can attend to the keys. In a row chunk, each segment branches off the sequence of
+ * the one before it (see kernels/batch.h), so the position only ever falls. */
+template <bool CHUNKED>
+INLINE bool next_branch(const attention_params &p, const key_tile &tile, int segment, int &branch)
+{
+    if (segment > (CHUNKED ? p.batch.segment_count - 1 : tile.segment + p.batch.segments[tile.segment].descendants))
+        return false;
+    if constexpr (!CHUNKED) {
+        branch = branch_position(p, tile.segment, segment);
+        return true;
+    }
+    int start = p.batch.segments[segment].position;
+    if (segment > tile.segment || start > tile.position)
+        branch = MIN(branch, start);
+    return branch > tile.position;
+}
+
+/* Adds a warp's accumulators, times `scale`, to the fp32 gradient of its keys or values. */
+template <int HEAD_SIZE>
+INLINE void add_to_sums(const attention_params &p, const float (&acc)[HEAD_SIZE / 8][4], float scale,
+                        struct tensor sums, const key_tile &tile, int warp_row, int head)
+{
+    UNROLLED
+    for (int r = 0; r < 2; r++) {
+        int key = warp_row + acc_row(r), position = tile.position + key;
+        if (key >= tile.keys)
+            continue;
+        float *row = tensor_floats(sums, position + key_range_at(p, tile.segment, position).offset);
+        UNROLLED
+        for (int j = 0; j < HEAD_SIZE / 8; j++) {
+            if (acc_column(j, 0) >= p.op.heads.size)
+                continue;
+            float2 &sum = *(float2 *)&row[head * p.op.heads.size + acc_column(j, 0)];
+            sum = {fmaf(acc[j][2 * r], scale, sum.x), fmaf(acc[j][2 * r + 1], scale, sum.y)};
+        }
+    }
+}
+
 /* The grid is [slot][key head]. A block loops over the queries of its own segment, starting at its first key, and then
- * over the queries of each descendant segment, as far as their sliding windows reach back to its keys. */
-template <int HEAD_SIZE, bool SPARSE>
+ * over the queries of each descendant segment, as far as their sliding windows reach back to its keys. The
+ * descendants of the context are the chunk's first segments. */
+template <int HEAD_SIZE, bool SPARSE, bool CHUNKED>
 __global__ void __launch_bounds__(ATTENTION_THREADS, HEAD_SIZE <= 128 && !SPARSE ? 3 : 1)
     attention_dkv_kernel(attention_params p, struct tensor dout, struct tensor dk, struct tensor dv)
 {
     dkv_shared<HEAD_SIZE> &smem = shared<dkv_shared<HEAD_SIZE>>();
     int head = blockIdx.x % p.op.heads.keys;
-    const tile_start tile = find_tile(p.batch, {1, BLOCK_N}, blockIdx.x / p.op.heads.keys);
+    const key_tile tile = find_key_tile<CHUNKED>(p, blockIdx.x / p.op.heads.keys);
     const struct segment &segment = p.batch.segments[tile.segment];
-    int first_row = segment.first_row + tile.first, position = segment.position + tile.first;
-    int keys = segment.rows - tile.first;
+    const int position = tile.position, keys = tile.keys, first_row = segment.first_row + position - segment.position;
     if (keys <= 0)
         return;
-    load_tile_async<HEAD_SIZE>(smem.stages[1].rows[DV_WARP], p, head_at(p, p.op.k, first_row, head), p.op.k.stride,
-                               keys);
-    load_tile_async<HEAD_SIZE>(smem.stages[1].rows[DK_WARP], p, head_at(p, p.v, first_row, head), p.v.stride, keys);
+    UNROLLED
+    for (int role = DV_WARP; role <= DK_WARP; role++) {
+        const struct tensor &from = role == DV_WARP ? p.keys.k : p.keys.v;
+        key_reader reader = {tile.segment, head, position + keys};
+        if constexpr (CHUNKED)
+            load_keys_async<HEAD_SIZE>(smem.stages[1].rows[role], p, from, reader, position);
+        else
+            load_tile_async<HEAD_SIZE>(smem.stages[1].rows[role], p, head_at(p, from, first_row, head), from.stride,
+                                       keys);
+    }
     cp_async_commit();
     cp_async_wait<0>();
     __syncthreads();
@@ -267,11 +357,11 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, HEAD_SIZE <= 128 && !SPARSE
     float acc[HEAD_SIZE / 8][4];
     clear(acc);
     int current = 0; /* the stage for the next queries; no warp is still reading it */
-    for (int query_segment = tile.segment; query_segment <= tile.segment + segment.descendants; query_segment++) {
+    int branch = INT32_MAX;
+    for (int query_segment = tile.segment; next_branch<CHUNKED>(p, tile, query_segment, branch); query_segment++) {
         const query_list queries = queries_of(p, query_segment, head);
-        int branch = branch_position(p, tile.segment, query_segment);
         int rows = MIN(p.batch.segments[query_segment].rows, position + BLOCK_N - 1 + p.window - queries.position);
-        query_cursor next = {query_segment == tile.segment ? first_row : queries.first_row, queries.first_row + rows,
+        query_cursor next = {queries.first_row + MAX(position - queries.position, 0), queries.first_row + rows,
                              queries.first_head};
         if (branch <= position || queries.count == 0)
             continue;
@@ -315,33 +405,54 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, HEAD_SIZE <= 128 && !SPARSE
         }
     }
     float scale = role == DK_WARP ? p.scale : 1;
+    if constexpr (CHUNKED) {
+        add_to_sums<HEAD_SIZE>(p, acc, scale, role == DK_WARP ? dk : dv, tile, warp_row, head);
+        return;
+    }
     store_acc<HEAD_SIZE>(acc, {scale, scale}, smem.stages[current].rows[role] + warp_row, p.op.heads.size,
                          [&](int row) {
-                             if (tile.first + warp_row + row >= segment.rows)
+                             if (first_row + warp_row + row >= segment.first_row + segment.rows)
                                  return (bf16 *)NULL;
                              return role == DK_WARP ? head_at(p, dk, first_row + warp_row + row, head)
                                                     : head_at(p, dv, first_row + warp_row + row, head);
                          });
 }
 
-template <int HEAD_SIZE>
-static void launch_backward(struct device *device, const struct attention *op, struct tensor dout, struct tensor dqkv)
+template <int HEAD_SIZE, bool SPARSE, bool CHUNKED>
+static void launch_kernels(struct device *device, const attention_params &p, struct tensor dout, struct tensor dqkv)
 {
     static_assert(sizeof(dq_shared<HEAD_SIZE>) <= 99 * KIB && sizeof(dkv_shared<HEAD_SIZE>) <= 99 * KIB);
-    attention_params p = params_of(op);
-    p.aligned = p.aligned && has_aligned_rows(dout);
-    size_t q_bytes = tensor_bytes(op->q), k_bytes = tensor_bytes(op->k), key_heads = op->heads.keys;
+    const struct attention *op = &p.op;
+    size_t q_bytes = tensor_bytes(op->q), k_bytes = attended_keys(p) * p.keys.k.width * sizeof(bf16);
+    size_t dk_bytes = CHUNKED ? 4 * k_bytes : k_bytes; /* a chunk reads and writes fp32 */
     size_t logsumexp_bytes = (size_t)p.batch.rows * op->heads.queries * sizeof(float);
-    size_t stats_bytes = attention_backward_workspace(&op->heads, p.batch.rows);
-    launch(device, op->selection.bits ? attention_dq_kernel<HEAD_SIZE, true> : attention_dq_kernel<HEAD_SIZE, false>,
+    size_t stats_bytes = attention_backward_workspace(&op->heads, p.batch.rows), key_heads = op->heads.keys;
+    size_t key_slots =
+        CEIL_DIV(max_context_keys(p), BLOCK_N) + (has_own_keys(p) ? tile_slots(p.batch, {1, BLOCK_N}) : 0);
+    launch(device, attention_dq_kernel<HEAD_SIZE, SPARSE, CHUNKED>,
            {tile_slots(p.batch, {p.group, BLOCK_M}) * key_heads, ATTENTION_THREADS, sizeof(dq_shared<HEAD_SIZE>)},
            4 * q_bytes + 2 * k_bytes + logsumexp_bytes + stats_bytes, p, dout, dqkv);
-    launch(device, op->selection.bits ? attention_dkv_kernel<HEAD_SIZE, true> : attention_dkv_kernel<HEAD_SIZE, false>,
-           {tile_slots(p.batch, {1, BLOCK_N}) * key_heads, ATTENTION_THREADS, sizeof(dkv_shared<HEAD_SIZE>)},
-           2 * q_bytes + 4 * k_bytes + stats_bytes, p, dout, attention_keys(op, dqkv), attention_values(op, dqkv));
+    launch(device, attention_dkv_kernel<HEAD_SIZE, SPARSE, CHUNKED>,
+           {key_slots * key_heads, ATTENTION_THREADS, sizeof(dkv_shared<HEAD_SIZE>)},
+           2 * q_bytes + 2 * k_bytes + 2 * dk_bytes + stats_bytes, p, dout,
+           CHUNKED ? p.keys.dk : attention_keys(op, dqkv), CHUNKED ? p.keys.dv : attention_values(op, dqkv));
+}
+
+template <int HEAD_SIZE>
+static void launch_backward(struct device *device, const attention_params &p, struct tensor dout, struct tensor dqkv)
+{
+    auto dense = p.keys.dk.data ? launch_kernels<HEAD_SIZE, false, true> : launch_kernels<HEAD_SIZE, false, false>;
+    auto sparse = p.keys.dk.data ? launch_kernels<HEAD_SIZE, true, true> : launch_kernels<HEAD_SIZE, true, false>;
+    (p.op.selection.bits ? sparse : dense)(device, p, dout, dqkv);
 }
 
 void attention_backward(struct device *device, const struct attention *op, struct tensor dout, struct tensor dqkv)
 {
-    DISPATCH_HEAD_SIZE(op->heads.size, launch_backward)(device, op, dout, dqkv);
+    attention_params p = params_of(op);
+    p.aligned = p.aligned && has_aligned_rows(dout);
+    if (p.keys.dk.data && !p.keys.accumulates) {
+        device->zero(device, p.keys.dk.data, tensor_extent(p.keys.dk));
+        device->zero(device, p.keys.dv.data, tensor_extent(p.keys.dv));
+    }
+    DISPATCH_HEAD_SIZE(op->heads.size, launch_backward)(device, p, dout, dqkv);
 }

@@ -160,7 +160,7 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, HEAD_SIZE <= 128 && !SPARSE
             if (values && first + BLOCK_N < end)
                 page = page_of(first + BLOCK_N);
         } else if (needed) {
-            load_keys_async<HEAD_SIZE>(to, p, values ? p.v : p.op.k, reader, first);
+            load_keys_async<HEAD_SIZE>(to, p, values ? p.keys.v : p.keys.k, reader, first);
         }
     };
     load_queries_async<HEAD_SIZE>(smem.queries, p, p.op.q, queries, tile.first);
@@ -183,7 +183,7 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, HEAD_SIZE <= 128 && !SPARSE
         if (attends) {
             float scores[BLOCK_N / 8][4];
             gemm_transposed(scores, q, pipeline_tile(smem.pipeline, first, 0));
-            apply_mask<SPARSE>(p, scores, masks, first);
+            apply_mask(scores, mask_of_step<SPARSE>(p, masks, first));
             softmax_step(running, scores, 0, p.scale_log2);
             softmax_step(running, scores, 1, p.scale_log2);
             acc_to_a_fragments(probs, scores);
@@ -296,8 +296,8 @@ static void attention_forward(struct device *device, const struct attention *op)
     const split_plan plan = plan_splits(device, p);
     size_t queries = (size_t)p.batch.rows * op->heads.queries;
     size_t in_windows = (size_t)p.batch.segment_count * (p.window - 1) + p.batch.rows;
-    size_t positions = p.batch.paged ? MIN(p.batch.attended_positions, in_windows) : (size_t)p.batch.rows;
-    size_t read = tensor_bytes(op->q) + 2 * positions * p.v.width * sizeof(bf16);
+    size_t positions = p.batch.paged ? MIN(p.batch.attended_positions, in_windows) : attended_keys(p);
+    size_t read = tensor_bytes(op->q) + 2 * positions * p.keys.v.width * sizeof(bf16);
     size_t written = tensor_bytes(op->out) + (op->logsumexps ? queries * sizeof(float) : 0);
     size_t partials = split_bytes(plan.splits, queries, op->heads.size);
     DISPATCH_HEAD_SIZE(op->heads.size, launch_forward)(device, p, plan, read + (plan.splits > 1 ? partials : written));

@@ -122,6 +122,23 @@ INLINE void load_keys_async(tile_row<HEAD_SIZE> *tile, const attention_params &p
     });
 }
 
+/* Like load_keys_async, but the positions before `begin` are read as zeros too. */
+template <int HEAD_SIZE>
+INLINE void load_keys_from_async(tile_row<HEAD_SIZE> *tile, const attention_params &p, struct tensor from,
+                                 key_reader &reader, int first, int begin)
+{
+    if (first >= begin) {
+        load_keys_async<HEAD_SIZE>(tile, p, from, reader, first);
+        return;
+    }
+    gather_async<HEAD_SIZE>(tile, BLOCK_N, p.op.heads.size, [&](int row) {
+        int position = first + row;
+        if (position < begin || position >= reader.end)
+            return (bf16 *)NULL;
+        return head_at(p, from, position + key_range_at(p, reader.segment, position).offset, reader.head);
+    });
+}
+
 /* A ring buffer in shared memory through which the positions before `end` stream. Each step of BLOCK_N positions has
  * two halves: one tile of keys and one of values, in the order that the caller chooses. While one tile is in use, all
  * the others are being filled by the caller's load(tile, first position, half). */

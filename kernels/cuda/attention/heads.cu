@@ -145,7 +145,7 @@ template <int SUBWARP> static void launch_prepare(struct device *device, const a
 {
     const struct attention &op = params.op;
     int values = params.batch.paged ? op.heads.keys : 0;
-    size_t head_bytes = tensor_bytes(op.q) + tensor_bytes(op.k) + (values ? tensor_bytes(params.v) : 0);
+    size_t head_bytes = tensor_bytes(op.q) + tensor_bytes(op.k) + (values ? tensor_bytes(params.keys.v) : 0);
     for_each_head<SUBWARP>(
         device, params, op.heads.queries + op.heads.keys + values, 2 * head_bytes + table_bytes(op),
         [] __device__(const attention_params &p, int row, int head, head_vectors vectors) {

@@ -233,7 +233,7 @@ static void launch_score(struct device *device, const struct indexer *op, int fi
     const struct batch_description *batch = op->batch;
     int tile_rows = MIN(batch->max_segment_rows, MAX_TILE_ROWS);
     size_t blocks = (size_t)CEIL_DIV(scores.rows, tile_rows) * CEIL_DIV(scores.width, BLOCK_M);
-    size_t keys = (batch->paged ? batch->attended_positions : (size_t)batch->rows) / op->shape.group;
+    size_t keys = (batch->paged ? batch->attended_positions : (size_t)batch->context + batch->rows) / op->shape.group;
     size_t bytes = tensor_bytes(tensor_rows(op->q, 0, scores.rows)) +
                    tensor_bytes(tensor_rows(op->weights, 0, scores.rows)) + keys * op->shape.size * sizeof(bf16) +
                    chunk_positions(batch, scores) / op->shape.group * sizeof(float);

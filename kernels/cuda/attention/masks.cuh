@@ -62,11 +62,18 @@ template <bool SPARSE> INLINE bool warp_selects(const attention_params &p, const
     return true;
 }
 
-/* Sets the scores of the positions that a query does not attend to to minus infinity. */
-template <bool SPARSE>
-INLINE void apply_mask(const attention_params &p, float (&scores)[BLOCK_N / 8][4], const query_masks &masks, int first)
+/* Takes the positions outside [begin, end) out of the mask of the step at `first`. */
+INLINE step_mask limit_mask(step_mask mask, int first, int begin, int end)
 {
-    step_mask mask = mask_of_step<SPARSE>(p, masks, first);
+    if (first >= begin && first + BLOCK_N <= end)
+        return mask;
+    unsigned inside = low_bits(end - first) & ~low_bits(begin - first);
+    return {false, {mask.is_full ? inside : mask.bits[0] & inside, mask.is_full ? inside : mask.bits[1] & inside}};
+}
+
+/* Sets the scores of the positions that a query does not attend to to minus infinity. */
+INLINE void apply_mask(float (&scores)[BLOCK_N / 8][4], const step_mask &mask)
+{
     if (mask.is_full)
         return;
     UNROLLED

@@ -372,7 +372,8 @@ static void attend(struct device *device, const struct latent_attention *op, con
     if (op->selection.bits)
         launch(device, list_selected_keys_kernel, {rows, LATENT_THREADS, LATENT_THREADS / WARP * sizeof(int)},
                lists + rows * op->selection.stride * sizeof(uint32_t), p, c);
-    size_t keys = MIN(p.batch.paged ? p.batch.attended_positions : c.chunk.first_row + rows, rows * max_keys(op));
+    size_t keys = MIN(p.batch.paged ? p.batch.attended_positions : p.batch.context + c.chunk.first_row + rows,
+                      rows * max_keys(op));
     size_t read =
         rows * bytes.absorbed + lists + (queries * op->shape.rope + keys * op->compressed.width) * sizeof(bf16);
     size_t written = rows * bytes.absorbed + (op->logsumexps ? queries * sizeof(float) : 0);

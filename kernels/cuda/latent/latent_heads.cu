@@ -85,11 +85,12 @@ static void prepare(struct device *device, const struct latent_attention *op)
 static void rope_backward(struct device *device, const struct latent_attention *op, struct tensor dq,
                           struct head_view dropes, struct tensor dcompressed)
 {
-    size_t key_bytes = tensor_bytes(dropes.first) * (op->shape.heads + 1);
+    const int terms = dropes.pitch > 0 ? op->shape.heads : 1;
+    size_t key_bytes = tensor_bytes(dropes.first) * (terms + 1);
     rotate_queries(device, latent_params_of(op), dq, -1, key_bytes,
                    [=] __device__(const latent_params &p, int row, int lane) {
                        rotate(p.op, row, lane, -1, bf16_row(dcompressed, row) + p.op.shape.latent,
-                              head_in(dropes, row, 0), p.op.shape.heads, dropes.pitch);
+                              head_in(dropes, row, 0), terms, dropes.pitch);
                    });
 }
 
@@ -106,9 +107,30 @@ static void copy_heads(struct device *device, int heads, struct head_view to, st
     });
 }
 
+/* A thread adds up one vector. */
+static void add_heads(struct device *device, int heads, struct tensor sum, struct head_view from)
+{
+    const unsigned per_row = CEIL_DIV(sum.width, VEC);
+    size_t bytes = 2 * tensor_bytes(sum) + head_view_bytes(from, heads);
+    for_each(device, (size_t)sum.rows * per_row, bytes, [=] __device__(size_t item) {
+        const int row = (int)(item / per_row), i = (int)(item % per_row) * VEC;
+        float total[VEC], term[VEC];
+        load_vector(total, tensor_floats(sum, row) + i, sum.width - i);
+        ROLLED
+        for (int head = 0; head < heads; head++) {
+            load_vector(term, head_in(from, row, head) + i, sum.width - i);
+            UNROLLED
+            for (int k = 0; k < VEC; k++)
+                total[k] += term[k];
+        }
+        store_vector(tensor_floats(sum, row) + i, sum.width - i, total);
+    });
+}
+
 void latent_heads_install(struct device *device)
 {
     device->latent.prepare = prepare;
     device->latent.copy_heads = copy_heads;
+    device->latent.add_heads = add_heads;
     device->latent.rope_backward = rope_backward;
 }

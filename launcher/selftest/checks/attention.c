@@ -171,6 +171,19 @@ static void split_qkv(const struct attention *op, struct tensor qkv, struct tens
     inputs[2] = (struct formula_input){attention_values(op, qkv), attention_values(op, dqkv)};
 }
 
+void attention_check_results(struct harness *h, struct test_layer layer, const struct attention *op, struct tensor qkv,
+                             struct tensor out, struct tensor dout, struct tensor dqkv)
+{
+    struct attention_context context = {op, layer.frequencies, out.rows};
+    struct formula formula = {attention_formula, &context, out, dout};
+    split_qkv(op, qkv, dqkv, formula.inputs);
+    harness_record(h, out, ACTIVATIONS);
+    harness_record(h, tensor_of_floats(op->logsumexps, out.rows * layer.heads.queries), FP32);
+    for (int i = 0; i < 3; i++)
+        harness_record(h, formula.inputs[i].gradient, ACTIVATIONS);
+    formula_check(h, &formula);
+}
+
 /* `out` is after the gates. Both tensors leave out the padding. */
 struct pass_results {
     struct attention op;
@@ -209,14 +222,7 @@ static void run_forest(struct harness *h, struct test_layer layer, struct forest
     struct tensor qkv = attention_qkv(h, layer, rows), dout = harness_activations(h, rows, queries);
     double work = 7.0 * queries * last.rows * rows; /* as it is usually counted, for sequences of one length */
     struct pass_results all = run_passes(h, layer, forest, qkv, dout, work);
-    struct attention_context context = {&all.op, layer.frequencies, rows};
-    struct formula formula = {attention_formula, &context, all.out, dout};
-    split_qkv(&all.op, qkv, all.dqkv, formula.inputs);
-    harness_record(h, all.out, ACTIVATIONS);
-    harness_record(h, tensor_of_floats(all.op.logsumexps, rows * layer.heads.queries), FP32);
-    for (int i = 0; i < 3; i++)
-        harness_record(h, formula.inputs[i].gradient, ACTIVATIONS);
-    formula_check(h, &formula);
+    attention_check_results(h, layer, &all.op, qkv, all.out, dout, all.dqkv);
     if (forest.count == 1 || last.parent >= 0)
         return;
     struct pass_results alone =

@@ -1,6 +1,8 @@
-/* Checks of attention, and of the norms, RoPE and gates around it. pages.c builds on them for the paged KV cache. */
+/* Checks of attention, and of the norms, RoPE and gates around it. pages.c builds on them for the paged KV cache, and
+ * attention_chunks.c for row chunks. */
 #pragma once
 
+#include "launcher/selftest/checks/chunks.h"
 #include "launcher/selftest/checks/formula.h"
 
 /* The checks write a head_shape as {query heads, key heads, head size, group, group offset}. */
@@ -33,6 +35,11 @@ struct tensor attention_qkv(struct harness *h, struct test_layer layer, int rows
 
 /* Returns the layer's operation for a batch, with its angles computed and its outputs full of NaNs. */
 struct attention attention_make(struct harness *h, struct test_layer layer, struct tensor qkv, struct forest forest);
+
+/* Records the results of both passes, and holds them to the formula. `out` is after the gates. The tensors leave out
+ * the padding. */
+void attention_check_results(struct harness *h, struct test_layer layer, const struct attention *op, struct tensor qkv,
+                             struct tensor out, struct tensor dout, struct tensor dqkv);
 
 /* A key that is normalized and rotated on its way into a page has the bits of one that stays in the batch. */
 void pages_compare_prepared_keys(struct harness *h);

@@ -59,10 +59,12 @@ extern const struct check linear_checks[], routing_checks[], attention_checks[],
     indexer_checks[], recurrence_checks[], row_checks[], logit_checks[];
 extern const struct check activation_checks[];
 extern const struct check latent_checks[];
+extern const struct check attention_chunk_checks[];
 extern const struct check stream_checks[], ngram_checks[];
 #define KERNEL_CHECKS                                                                                             \
     linear_checks, activation_checks, routing_checks, attention_checks, page_checks, rope_checks, indexer_checks, \
-        latent_checks, recurrence_checks, row_checks, stream_checks, ngram_checks, logit_checks
+        attention_chunk_checks, latent_checks, recurrence_checks, row_checks, stream_checks, ngram_checks,        \
+        logit_checks
 
 /* The result that is furthest from the reference's. */
 struct harness_error {

@@ -1,4 +1,5 @@
 /* Checks of the indexer of sparse attention. */
+#include "launcher/selftest/checks/chunks.h"
 #include "launcher/selftest/checks/formula.h"
 
 #include <math.h>
@@ -122,10 +123,31 @@ static void run_tree(struct harness *h, enum form form, struct indexer_shape sha
     formula_check(h, &(struct formula){score_formula, &op, scores, .inputs = {{layer.q}, {layer.k}, {layer.weights}}});
 }
 
+/* A batch that is prepared and scored in row chunks gets the bits of the whole. */
+static void run_chunks(struct harness *h, enum form form, struct indexer_shape shape, int rope_size)
+{
+    struct forest forest = forest_to_cut(43);
+    struct indexer layer = make_layer(h, form, shape, rope_size, forest_rows(forest));
+    struct indexer whole = prepare(h, layer, 0, forest);
+    struct tensor expected = score(h, &whole, whole.batch->rows);
+    for (int first = 0; first < expected.rows; first += forest.chunk_rows) {
+        struct indexer op = layer;
+        op.batch = harness_chunk(h, forest, first);
+        op.angles = whole.angles;
+        struct tensor *views[] = {&op.q, &op.k, &op.weights, &op.angles};
+        for (size_t i = 0; i < COUNT_OF(views); i++)
+            *views[i] = tensor_rows(*views[i], first, op.batch->rows);
+        h->device->indexer.prepare(h->device, &op);
+        struct tensor scores = score(h, &op, op.batch->rows);
+        harness_same_bits(h, scores, tensor_columns(tensor_rows(expected, first, scores.rows), 0, scores.width));
+    }
+}
+
 static void check_scores(struct harness *h)
 {
     run_tree(h, GLM, (struct indexer_shape){11, 21, 1, 5}, 6);
     run_tree(h, QWEN, (struct indexer_shape){3, 70, 4, 2}, 66);
+    run_chunks(h, QWEN, (struct indexer_shape){2, 10, 4, 2}, 6);
 }
 
 /* Returns the pages of one sequence, in reverse order and full of NaNs, and makes them the layer's cache. */

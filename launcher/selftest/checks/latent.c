@@ -1,5 +1,6 @@
 /* Checks of latent attention. The formula is the expanded form, as the models define it. */
 #include "kernels/latent_backward.h"
+#include "launcher/selftest/checks/chunks.h"
 #include "launcher/selftest/checks/formula.h"
 
 /* The checks write a latent_shape as {heads, latent, rope, key, value}. */
@@ -66,8 +67,7 @@ static struct latent_attention prepare(struct harness *h, const struct latent_ca
     op.q = harness_copy(h, tensor_rows(op.q, first_row, rows), forest.padding);
     op.compressed = harness_copy(h, tensor_rows(op.compressed, first_row, rows), forest.padding);
     op.angles = harness_copy(h, tensor_rows(op.angles, first_row, rows), forest.padding);
-    if (op.selection.bits)
-        op.selection.bits += (size_t)first_row * op.selection.stride;
+    op.selection = selection_rows(op.selection, first_row);
     op.keys = harness_blank(h, op.q.dtype, op.q.rows, op.compressed.width);
     op.out = harness_blank(h, op.q.dtype, op.q.rows, op.shape.heads * op.shape.value);
     op.logsumexps = harness_nans(h, (size_t)op.q.rows * (size_t)op.shape.heads * sizeof(float));
@@ -143,6 +143,32 @@ static void latent_formula(const struct evaluation *e)
     }
 }
 
+/* Runs both passes for each row chunk of a prepared batch, whose output they must repeat to the bit. */
+static void run_chunks(struct harness *h, const struct latent_attention *whole, struct forest forest,
+                       struct tensor dout, struct tensor dq, struct tensor dcompressed)
+{
+    struct device *device = h->device;
+    struct tensor dkeys = harness_scaled(h, dq.rows, dcompressed.width, 0);
+    for (int first = (dq.rows - 1) / forest.chunk_rows * forest.chunk_rows; first >= 0; first -= forest.chunk_rows) {
+        struct latent_attention op = *whole;
+        op.batch = harness_chunk(h, forest, first);
+        op.dkeys = dkeys;
+        int rows = op.batch->rows;
+        struct tensor *views[] = {&op.q, &op.compressed, &op.keys, &op.dkeys, &op.angles};
+        for (size_t i = 0; i < COUNT_OF(views); i++)
+            *views[i] = tensor_rows(*views[i], first, rows);
+        op.selection = selection_rows(op.selection, first);
+        op.out = harness_blank(h, dout.dtype, rows, dout.width);
+        op.logsumexps = harness_nans(h, (size_t)rows * (size_t)op.shape.heads * sizeof(float));
+        op.workspace =
+            harness_nans(h, MAX(device->latent.workspace(device, &op), latent_backward_workspace(device, &op)));
+        device->latent.forward(device, &op);
+        harness_same_bits(h, op.out, tensor_rows(whole->out, first, rows));
+        latent_backward(device, &op, tensor_rows(dout, first, rows), tensor_rows(dq, first, rows),
+                        tensor_rows(dcompressed, first, rows));
+    }
+}
+
 /* Runs both passes. With a `probability` above 0, there is a selection. */
 static void run_forest(struct harness *h, struct latent_shape s, struct forest forest, bool interleaved,
                        float probability)
@@ -159,7 +185,10 @@ static void run_forest(struct harness *h, struct latent_shape s, struct forest f
     int multiply_adds = 2 * s.latent + s.rope + 3 * (s.key + s.rope) + 2 * s.value; /* for each query and key */
     while (harness_repeat(h, (double)multiply_adds * s.heads * c.rows * c.rows)) {
         device->latent.forward(device, &op);
-        latent_backward(device, &backward, dout, dq, dcompressed);
+        if (forest.chunk_rows > 0)
+            run_chunks(h, &op, forest, dout, dq, dcompressed);
+        else
+            latent_backward(device, &backward, dout, dq, dcompressed);
     }
     struct formula formula = {latent_formula, &(struct latent_context){&c, op.batch}, tensor_rows(op.out, 0, c.rows),
                               tensor_rows(dout, 0, c.rows)};
@@ -192,10 +221,21 @@ static void check_latent_sparse(struct harness *h)
     run_forest(h, awkward_shape, (struct forest){trees, COUNT_OF(trees), 1}, true, 0.2F);
 }
 
+static void check_latent_chunks(struct harness *h)
+{
+    run_forest(h, (struct latent_shape){2, 13, 6, 5, 9}, forest_to_cut(43), true, 0);
+    run_forest(h, (struct latent_shape){1, 9, 2, 3, 7}, forest_to_cut(107), false, 0.2F);
+}
+
 static void check_latent_aligned(struct harness *h)
 {
     struct segment single = {0, h->large ? h->large / 2 : 40, 0, -1};
     run_forest(h, published_shape(h), (struct forest){&single, 1}, true, 0);
+}
+
+static void check_latent_chunks_aligned(struct harness *h)
+{
+    run_forest(h, published_shape(h), (struct forest){&(struct segment){0, 40, 0, -1}, 1, .chunk_rows = 20}, true, 0);
 }
 
 /* Gives the case a KV cache that is full of NaNs, and returns the pages, which lie in reverse order. */
@@ -284,6 +324,8 @@ const struct check latent_checks[] = {
     {"latent", check_latent},
     {"latent-sparse", check_latent_sparse},
     {"latent-aligned", check_latent_aligned, ALL_SHAPES, "FLOP"},
+    {"latent-chunks", check_latent_chunks},
+    {"latent-chunks-aligned", check_latent_chunks_aligned},
     {"latent-pages", check_latent_pages, ALL_SHAPES},
     {"latent-sparse-pages", check_latent_sparse_pages},
     {"latent-sparse-long", check_latent_sparse_decoding},

@@ -104,9 +104,10 @@ class TestGlmMoeDsa(FamilyTests):
 
     @pytest.mark.long("kernels", "model/blocks")
     def test_a_datum_that_is_scored_in_chunks_has_the_samplers_logprobs(self, private, tmp_path):
-        """The trainer needs two chunks for these rows, and a step of the sampler only one."""
+        """Within its budget, the trainer scores these rows in two chunks, and a step of the sampler in only one."""
         tokens = random_tokens(0, 4300)
-        with private(model_folder=self.write(tmp_path, max_position_embeddings=4400), starter="alone") as server:
+        folder = self.write(tmp_path, max_position_embeddings=4400)
+        with private("--token-budget", 4400, model_folder=folder, starter="alone") as server:
             run = Run(server)
             sampled = run.sampler().compute_logprobs(tinker.ModelInput.from_ints(tokens)).result()
             assert same_bits(run.forward([sequence_datum(tokens)]), [sampled[1:]])
@@ -121,14 +122,14 @@ class TestGlmMoeDsa(FamilyTests):
             run.backward(random_data(length, [length]))
             return run.take_gradient()
 
-        with with_pool(private, 10 * 2**20, model_folder=folder) as server:
+        with with_pool(private, 10 * 2**20, "--token-budget", 128, model_folder=folder) as server:
             run = Run(server, rank=1).train(1)
             for length in range(400, 2000, 100):
                 recomputed = gradient(run, length)
                 if last_recomputation(server)[1] > 1:
                     break
             assert last_recomputation(server)[1] > 1
-        with private(*OPTIONS, model_folder=folder, ranks=2) as server:
+        with private(*OPTIONS, "--token-budget", 128, model_folder=folder, ranks=2) as server:
             assert same_bits([gradient(Run(server, rank=1).train(1), length)], [recomputed])
             assert last_recomputation(server) == (27, 1)
 
@@ -137,9 +138,12 @@ class TestGlmMoeDsa(FamilyTests):
     def test_the_stand_in_samples_as_it_trains_when_the_indexer_has_to_choose(
         self, on_stand_in, tmp_path, size, budget
     ):
-        """A budget of 30 covers the prompt, which is then computed without a mask, but not the completions."""
+        """A budget of 30 covers the prompt, which is then computed without a mask, but not the completions. The
+        trainer has two row chunks, and the first of them has no mask either."""
         folder = self.write(tmp_path, index_topk=budget)
-        with on_stand_in("--ranks-per-replica", size, model_folder=folder, ranks=1 + size) as server:
+        with on_stand_in(
+            "--ranks-per-replica", size, "--token-budget", 25, model_folder=folder, ranks=1 + size
+        ) as server:
             sample_and_score(Run(server))
 
 

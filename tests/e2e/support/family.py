@@ -94,7 +94,9 @@ class FamilyTests:
 
     @pytest.mark.parametrize("size", [1, 2, 3])
     def test_training_matches_transformers(self, private, folder, size):
-        with private("--ranks-per-replica", size, model_folder=folder, ranks=1 + size) as server:
+        """With two ranks, the budget cuts the datums and the tree into row chunks."""
+        options = ("--ranks-per-replica", size, "--token-budget", 29 if size == 2 else 512)
+        with private(*options, model_folder=folder, ranks=1 + size) as server:
             data = random_data(1, [1, 2, 33, 150]) + tree_of_turns()
             assert_matches(*pair(server, projections=self.projections), data)
 
@@ -115,9 +117,10 @@ class FamilyTests:
         )
         gradients = []
         for options in ((), ("--activation-memory", "1K", "--threads", 3)):
-            with private(*options, model_folder=folder, starter="alone") as server:
+            with private(*options, "--token-budget", 250, model_folder=folder, starter="alone") as server:
                 run = Run(server).train(1)
                 run.backward(tree_of_turns())
+                run.backward(random_data(2, [9, 30], prefix=random_tokens(2, 240)))  # in two row chunks
                 gradients.append(run.take_gradient())
                 sampler = run.sampler()
                 first, second = (sampler.sample(prompt, 2, parameters).result() for _ in range(2))
@@ -159,9 +162,10 @@ class FamilyTests:
         "size", [pytest.param(1, marks=pytest.mark.long), 2, pytest.param(3, marks=pytest.mark.long)]
     )
     def test_the_stand_in_matches_transformers_and_samples_as_it_trains(self, on_stand_in, tmp_path, size):
+        """The first two datums are within the budget, and the other two are a tree in two row chunks."""
         folder = self.write(tmp_path / "model", **self.smooth_settings or {})
         with on_stand_in(
-            "--ranks-per-replica", size, *SMALL_MICRO_BATCHES, model_folder=folder, ranks=1 + size
+            "--ranks-per-replica", size, "--token-budget", 40, model_folder=folder, ranks=1 + size
         ) as server:
             run = Run(server).train(100)
             data = random_data(1, [1, 35]) + random_data(2, [2, 9], prefix=random_tokens(0, 33))

@@ -3,7 +3,7 @@
 import re
 
 UNITS = {"B": 1, "KiB": 2**10, "MiB": 2**20, "GiB": 2**30}
-OPTIONS = ("--token-budget", 16, "--threads", 1, "--snapshot-interval", "1h", "--log-level", "debug")
+OPTIONS = ("--token-budget", 16, "--lora-rank", 1, "--threads", 1, "--snapshot-interval", "1h", "--log-level", "debug")
 
 
 def sizes_in(log, pattern):
