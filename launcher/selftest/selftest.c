@@ -54,7 +54,7 @@ static bool run_checks(struct selftest *test, struct error *err)
 {
     const struct check *const tables[] = {KERNEL_CHECKS, transfer_checks};
     const char *wanted = test->options->operands[0];
-    char known[sizeof err->message] = "";
+    char known[4096] = ""; /* too long for an error's message */
     for (size_t i = 0; i < COUNT_OF(tables); i++) {
         for (const struct check *check = tables[i]; check->name; check++) {
             if (check->scope == UNIT_TESTS_ONLY ||
@@ -65,8 +65,10 @@ static bool run_checks(struct selftest *test, struct error *err)
                 run_check(test, check);
         }
     }
+    if (test->done == 0 && communicator_rank(test->world) == 0)
+        fprintf(stderr, "The checks are: %s\n", known);
     if (test->done == 0)
-        return fail(err, ERROR_USER, "there is no check called %.50s; these are: %s", wanted, known);
+        return fail(err, ERROR_USER, "there is no check called %.50s; choose one of those above", wanted);
     return test->failed == 0 || fail(err, ERROR_SERVER, "%d of %d checks failed", test->failed, test->done);
 }
 
