@@ -20,6 +20,7 @@ from support.servers import WORKER, layout, peak_memory
 from support.stand_in import needs_cuda_toolkit
 
 pytestmark = pytest.mark.filterwarnings("ignore::tinker.ExperimentalWarning")
+selection_without_chance = glm.selection_without_chance  # a fixture that every test then uses
 
 # Between them, these have head norms, windows and sinks, latent attention with shared selections, and gates with
 # selections of groups of positions.
