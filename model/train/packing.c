@@ -9,7 +9,8 @@ struct forest {
     int segment_count, row_count, token_count;
 };
 
-/* Adds one segment for each datum, with the tokens after the prefix that it shares with the previous datum. */
+/* Adds one segment for each datum, with the tokens after the prefix that it shares with the previous datum. A
+ * segment's children thus come in order of falling position, as row chunks require (see kernels/batch.h). */
 static void add_to_forest(struct forest *forest, const struct train_input *input)
 {
     const struct train_request *training = input->training;

@@ -63,7 +63,8 @@ void attention_mask(const struct attention *op, struct token_range tokens, size_
         float kept[KV_PAGE];
         mask_all(kept, KV_PAGE);
         size_t count = MIN(visible - page, KV_PAGE);
-        for (selected &= UINT32_MAX >> (KV_PAGE - count); selected; selected &= selected - 1)
+        selected &= count < KV_PAGE ? (1U << count) - 1 : UINT32_MAX;
+        for (; selected; selected &= selected - 1)
             kept[__builtin_ctz(selected)] = scores[page + (size_t)__builtin_ctz(selected)];
         memcpy(scores + page, kept, count * sizeof *scores);
     }

@@ -12,6 +12,7 @@
  * `key_rows`. The dk/dv kernel has more blocks, for the keys of the context, and adds its results to fp32 sums.
  *
  * A sink is part of the logsumexp and has no value, so it needs nothing more. */
+#include "kernels/cuda/attention/key_tiles.cuh"
 #include "kernels/cuda/attention/masks.cuh"
 
 /* The values for each query that the dq kernel leaves in the workspace for the dk/dv kernel. An entry of all zeros
@@ -205,16 +206,6 @@ INLINE void load_stage_async(query_stage<HEAD_SIZE> &stage, const attention_para
     skip_unselected<SPARSE>(p, next, position);
 }
 
-/* Returns the position at which the path to a descendant branches off a segment, or INT32_MAX if the two are the
- * same. */
-INLINE int branch_position(const attention_params &p, int segment, int descendant)
-{
-    int position = INT32_MAX;
-    for (; descendant != segment; descendant = p.batch.segments[descendant].parent)
-        position = MIN(position, p.batch.segments[descendant].position);
-    return position;
-}
-
 /* Turns a warp's scores into P'. The block's keys start at `position`, and the warp's come `warp_row` later. Those from
  * `branch` on are masked for all queries. */
 template <int HEAD_SIZE, bool SPARSE>
@@ -250,54 +241,6 @@ INLINE void to_score_gradients(float (&scores)[BLOCK_N / 8][4], const unsigned (
         scores[j][i] =
             (i % 2 ? high_to_float(pair) : low_to_float(pair)) * (scores[j][i] - stats[acc_column(j, i)].delta);
     }
-}
-
-/* The keys of a block: consecutive positions of a segment, or of the context, which is the start of segment 0's
- * sequence. */
-struct key_tile {
-    int segment, position;
-    int keys; /* the first BLOCK_N of these are the block's; not positive for a spare slot */
-};
-
-/* Returns false if the context's keys from `position` on lie before the sliding windows of all who continue them. */
-INLINE bool context_is_attended(const attention_params &p, int position)
-{
-    for (int i = 0; i < p.batch.segment_count && p.batch.segments[i].position > position; i++)
-        if (p.batch.segments[i].position - p.window < position + BLOCK_N - 1)
-            return true;
-    return false;
-}
-
-/* The context's tiles come first, because the most queries attend to them. */
-template <bool CHUNKED> INLINE key_tile find_key_tile(const attention_params &p, int slot)
-{
-    const int context_slots = CHUNKED ? CEIL_DIV(max_context_keys(p), BLOCK_N) : 0;
-    if (CHUNKED && slot < context_slots) {
-        int position = segment_positions_before(p.batch.segments, 0, p.keys.first_row) + slot * BLOCK_N;
-        int end = segment_positions_before(p.batch.segments, 0, MIN(p.keys.first_row + p.keys.k.rows, 0));
-        return {0, position, context_is_attended(p, position) ? end - position : 0};
-    }
-    const tile_start tile = find_tile(p.batch, {1, BLOCK_N}, slot - context_slots);
-    const struct segment &segment = p.batch.segments[tile.segment];
-    return {tile.segment, segment.position + tile.first, segment.rows - tile.first};
-}
-
-/* Moves on to the next segment of queries, and sets the position at which their sequence branches off that of the keys.
- * Returns false if no more segments can attend to the keys. In a row chunk, each segment branches off the sequence of
- * the one before it (see kernels/batch.h), so the position only ever falls. */
-template <bool CHUNKED>
-INLINE bool next_branch(const attention_params &p, const key_tile &tile, int segment, int &branch)
-{
-    if (segment > (CHUNKED ? p.batch.segment_count - 1 : tile.segment + p.batch.segments[tile.segment].descendants))
-        return false;
-    if constexpr (!CHUNKED) {
-        branch = branch_position(p, tile.segment, segment);
-        return true;
-    }
-    int start = p.batch.segments[segment].position;
-    if (segment > tile.segment || start > tile.position)
-        branch = MIN(branch, start);
-    return branch > tile.position;
 }
 
 /* Adds a warp's accumulators, times `scale`, to the fp32 gradient of its keys or values. */
