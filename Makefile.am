@@ -80,6 +80,7 @@ libtinkerd_a_SOURCES = \
 	kernels/batch.h kernels/device.h kernels/dtype.h kernels/loss_gradient.h kernels/random_matrix.h kernels/tensor.h \
 	kernels/format.h kernels/matrix_source.h kernels/region.h \
 	kernels/cpu/cpu.c kernels/cpu/cpu.h kernels/cpu/state.h kernels/cpu/weights.c kernels/cpu/weights.h \
+	kernels/cuda/planning.c $(PLANNING_INCLUDES) \
 	kernels/latent_backward.c kernels/latent_backward.h kernels/latent_tiles.h kernels/ops/latent.h \
 	kernels/ops/activation.h \
 	kernels/ops/attention.h kernels/ops/linear.h kernels/ops/logits.h kernels/ops/recurrence.h kernels/ops/rows.h kernels/ops/selection.h \
@@ -102,6 +103,8 @@ libtinkerd_a_SOURCES = \
 	launcher/placement/visible_gpus.h \
 	launcher/placement/pipeline_stages.c launcher/placement/pipeline_stages.h \
 	launcher/supervise/first_job.c launcher/supervise/first_job.h \
+	launcher/placement/memory_report.c launcher/placement/memory_report.h launcher/placement/planned_hosts.c \
+	launcher/placement/planned_hosts.h \
 	launcher/selftest/selftest.c launcher/selftest/transfers.c launcher/selftest/transfers.h \
 	launcher/selftest/checks/activation.c launcher/selftest/checks/activation.h \
 	launcher/selftest/checks/attention.c launcher/selftest/checks/attention.h launcher/selftest/checks/formula.c \
@@ -208,7 +211,7 @@ tinkerd.1: docs/tinkerd.1.in scripts/lib/man-page.sh tinkerd
 
 dist_doc_DATA = \
 	LICENSE README.md docs/api.md docs/architecture.md docs/configuration.md docs/contributing.md docs/durability.md \
-	docs/families.md \
+	docs/families.md docs/sizing.md \
 	docs/formats.md docs/getting-started.md docs/gpus.md docs/models.md docs/performance.md docs/performance.svg \
 	docs/running.md docs/status-page.png docs/watching.md
 examplesdir = $(docdir)/examples

@@ -24,6 +24,12 @@ static bool find_module(char path[PATH_MAX])
            (text_copy(path, PATH_MAX, PKGLIBDIR "/" MODULE) && file_exists(path));
 }
 
+bool devices_have_module(void)
+{
+    char path[PATH_MAX];
+    return find_module(path);
+}
+
 /* Loads the CUDA module. The module is never unloaded, because CUDA leaves threads running. */
 static void *open_module(struct error *err)
 {
@@ -55,11 +61,10 @@ int devices_count_gpus(void)
 /* Decides whether --device auto means GPUs, and says why in `reason`. The call is collective. */
 static bool wants_gpus(const struct device_request *request, struct communicator *peers, struct error *reason)
 {
-    char path[PATH_MAX];
     bool has_gpu = request->gpu ? request->gpu[0] != '\0' : request->local_rank < devices_count_gpus();
     if (!collective_minimum(peers, has_gpu))
         return fail(reason, ERROR_USER, "there is not a GPU for each worker");
-    if (collective_minimum(peers, !find_module(path))) {
+    if (collective_minimum(peers, !devices_have_module())) {
         if (communicator_rank(peers) == 0)
             log_warning("the workers' GPUs stay idle, because " NO_MODULE);
         return fail(reason, ERROR_USER, NO_MODULE);

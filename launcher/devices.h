@@ -25,3 +25,6 @@ int devices_count_gpus(void);
  * back to the CPU. */
 bool devices_choose(const struct device_request *request, struct communicator *peers, struct chosen_device *out,
                     struct error *err);
+
+/* Returns whether this installation has the CUDA module, which it does not load. */
+bool devices_have_module(void);

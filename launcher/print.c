@@ -1,10 +1,11 @@
 #include "launcher/print.h"
 
+#include "base/json.h"
+#include "base/memory.h"
 #include "base/text.h"
 
 #include <stdio.h>
 #include <string.h>
-#include <sys/param.h>
 
 struct list_text list_text(const json_t *list)
 {
@@ -69,12 +70,65 @@ static void print_table(const json_t *rows, bool blank_line_before, const char *
     }
 }
 
+static json_int_t integer_of(const json_t *object, const char *key)
+{
+    return json_integer_value(json_object_get(object, key));
+}
+
 static bool has_stages(const json_t *replicas)
 {
     for (size_t i = 0; i < json_array_size(replicas); i++)
-        if (json_integer_value(json_object_get(json_array_get(replicas, i), "stages")) > 1)
+        if (integer_of(json_array_get(replicas, i), "stages") > 1)
             return true;
     return false;
+}
+
+/* Prints one of an object's sizes, unless it is 0. */
+static void print_size(const json_t *object, const char *key, const char *label, const char *note)
+{
+    if (integer_of(object, key) > 0)
+        printf("  %-16s %9s%s%s\n", label, text_size((double)integer_of(object, key)).text, note[0] ? "   " : "", note);
+}
+
+/* Prints an entry of the list that placement/memory_report.h describes. */
+static void print_memory(const json_t *memory)
+{
+    static const struct {
+        const char *key, *label, *note;
+    } parts[] = {
+        {"weights", "weights", ""},
+        {"libraries", "libraries", "CUDA, cuBLAS and NCCL"},
+        {"run", "run", "an adapter with its gradient and optimizer state"},
+        {"saved_inputs", "saved inputs", "of layers, for the backward pass"},
+        {"keys_and_values", "keys and values", "of a datum that is longer than the token budget"},
+        {"workspace", "workspace", "one layer's activations, and logits"},
+    };
+    printf("%s, in replicas of %lld %s(s) and %lld stage(s), at LoRA rank %lld and %lld tokens\n\n",
+           cell_text(memory, "model").text, integer_of(memory, "ranks_per_replica"),
+           text_equal(cell_text(memory, "device").text, "cuda") ? "GPU" : "CPU worker",
+           integer_of(memory, "pipeline_stages"), integer_of(memory, "lora_rank"),
+           integer_of(memory, "sequence_length"));
+    puts("Each worker needs, to train:");
+    for (size_t i = 0; i < COUNT_OF(parts); i++)
+        print_size(json_object_get(memory, "parts"), parts[i].key, parts[i].label, parts[i].note);
+    char note[64];
+    bool fits = json_is_true(json_object_get(memory, "fits"));
+    text_format(note, sizeof note, "of %s: it %s", text_size((double)integer_of(memory, "available")).text,
+                fits ? "fits" : "does not fit");
+    print_size(memory, "needed", "in all", note);
+    if (fits) {
+        puts("Beside that, to sample:");
+        print_size(memory, "sampler", "sampler", "a copy of the adapter's weights");
+        text_format(note, sizeof note, "%lld tokens", integer_of(memory, "kv_cache_tokens"));
+        print_size(memory, "kv_cache", "KV cache", note);
+        puts("In its host's memory:");
+        print_size(json_object_get(memory, "host"), "offloaded", "offloaded", "of the run and the sampler");
+        print_size(json_object_get(memory, "host"), "snapshot", "snapshot", "while a run is saved or restored");
+    }
+    const json_t *smallest = json_member(memory, "smallest_layout");
+    if (smallest)
+        printf("\nThe smallest layout that fits: --ranks-per-replica %lld --pipeline-stages %lld\n",
+               integer_of(smallest, "ranks_per_replica"), integer_of(smallest, "pipeline_stages"));
 }
 
 void print_report(const json_t *report, bool as_json)
@@ -96,6 +150,12 @@ void print_report(const json_t *report, bool as_json)
     print_table(json_object_get(report, "runs"), true,
                 (const char *[]){"id", "tenant", "state", "queued_requests", "step", "loss", "gradient_norm",
                                  "tokens_per_second", NULL});
+    const json_t *memory = json_object_get(report, "memory");
+    for (size_t i = 0; i < json_array_size(memory); i++) {
+        if (i > 0 || json_object_get(report, "ranks"))
+            putchar('\n');
+        print_memory(json_array_get(memory, i));
+    }
     const json_t *warnings = json_object_get(report, "warnings");
     for (size_t i = 0; i < json_array_size(warnings); i++)
         printf("\nwarning: %s\n", json_string_value(json_array_get(warnings, i)));

@@ -36,7 +36,7 @@ struct linear model_linear(const struct model *model, int layer, int block, int 
     return op;
 }
 
-static bool check_device(const struct model_config *config, const struct device *device, struct error *err)
+bool model_check_device(const struct model_config *config, const struct device *device, struct error *err)
 {
     for (int block = 0; block < config->block_count; block++) {
         const struct block_kind *kind = block_kind_of(config, block);
@@ -78,7 +78,7 @@ struct model *model_load(const struct model_options *options, const struct model
                                 communicator_size(model->pipeline));
     for (int block = 0; block < model->config.block_count; block++)
         rope_frequencies(&model->shard.blocks[block].rope, model->rope_frequencies[block]);
-    if (check_device(&model->config, model->device, err) &&
+    if (model_check_device(&model->config, model->device, err) &&
         weights_load(&model->weights, &options->source, identity, &model->shard, model->device, err) &&
         prepare_projections(model, err))
         return model;

@@ -45,6 +45,9 @@ struct model_options {
     bool no_graphs;
 };
 
+/* Fails, naming the setting, if the device cannot compute the model. It needs only the device's constants. */
+bool model_check_device(const struct model_config *config, const struct device *device, struct error *err);
+
 /* Loads this rank's shard of the model that identity_find has found in the source. It is not collective. Returns NULL
  * on failure. The device and the communicators must outlive the model. */
 struct model *model_load(const struct model_options *options, const struct model_identity *identity, struct error *err);

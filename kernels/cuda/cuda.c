@@ -218,6 +218,25 @@ static bool open_gpu(struct device *device, struct error *err)
            succeeds(cudaMemGetInfo(&device->memory, &total), "cannot ask for the GPU's memory", err);
 }
 
+static void install_basics(struct device *device)
+{
+    device->destroy = destroy;
+    device->describe = describe;
+    device->allocate = allocate;
+    device->release = release;
+    device->upload = upload;
+    device->download = download;
+    device->copy = copy;
+    device->zero = zero;
+    device->wait = synchronize;
+    device->allocate_mapped = allocate_mapped;
+    device->release_mapped = release_mapped;
+    device->packed_size = cuda_packed_size;
+    device->pack = cuda_pack;
+    device->randomize = cuda_randomize;
+    device->graphs = (struct graph_ops){begin_graph, end_graph, launch_graph, destroy_graph};
+}
+
 struct device *cuda_create(const struct cuda_options *options, struct error *err)
 {
     struct {
@@ -228,29 +247,10 @@ struct device *cuda_create(const struct cuda_options *options, struct error *err
         return NULL;
     struct device *device = &both->device;
     both->cuda.fatal = options->fatal;
-    *device = (struct device){
-        .name = both->cuda.name,
-        .activations = DTYPE_BF16,
-        .logits_per_chunk = 256 * MIB,
-        .max_head_size = GPU_MAX_HEAD_SIZE,
-        .max_state_size = GPU_MAX_STATE_SIZE,
-        .state = &both->cuda,
-        .destroy = destroy,
-        .describe = describe,
-        .allocate = allocate,
-        .release = release,
-        .upload = upload,
-        .download = download,
-        .copy = copy,
-        .zero = zero,
-        .wait = synchronize,
-        .allocate_mapped = allocate_mapped,
-        .release_mapped = release_mapped,
-        .packed_size = cuda_packed_size,
-        .pack = cuda_pack,
-        .randomize = cuda_randomize,
-        .graphs = {begin_graph, end_graph, launch_graph, destroy_graph},
-    };
+    *device = gpu_for_planning(0, 0); /* until the GPU is open */
+    device->name = both->cuda.name;
+    device->state = &both->cuda;
+    install_basics(device);
     cuda_install_linear(device);
     cuda_install_attention(device);
     cuda_install_indexer(device);

@@ -370,11 +370,6 @@ __global__ void LAUNCH_BOUNDS(THREADS) sample_kernel(struct logits logits, const
     }
 }
 
-static size_t sample_workspace(const struct device *, int)
-{
-    return 0;
-}
-
 static void sample(struct device *device, const struct logits *logits, const struct choice *choices, void *)
 {
     launch(device, sample_kernel, {(size_t)logits->values.rows, THREADS, sizeof(sampling_shared)},
@@ -383,5 +378,5 @@ static void sample(struct device *device, const struct logits *logits, const str
 
 void cuda_install_logits(struct device *device)
 {
-    device->logits = {partial_sums, logprobs, logits_backward, sample_workspace, sample};
+    device->logits = {partial_sums, logprobs, logits_backward, device->logits.sample_workspace, sample};
 }

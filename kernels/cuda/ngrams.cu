@@ -219,12 +219,8 @@ static void backward(struct device *device, const struct ngram_layer *op, struct
         carry_gradients(device, *op);
 }
 
-static size_t workspace(const struct device *, const struct ngram_layer *op, bool is_backward)
-{
-    return is_backward ? ngram_terms_size(op) : 0;
-}
-
 void cuda_install_ngrams(struct device *device)
 {
-    device->ngrams = {workspace, forward, backward};
+    device->ngrams.forward = forward;
+    device->ngrams.backward = backward;
 }

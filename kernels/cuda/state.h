@@ -9,12 +9,8 @@ extern "C" {
 #endif
 
 #include "base/memory.h"
+#include "kernels/cuda/planning.h"
 #include "kernels/cuda/weights.h"
-#include "kernels/device.h"
-
-/* The largest head size of attention, and the largest key size of a scan or value size of the delta rule. */
-#define GPU_MAX_HEAD_SIZE 256
-#define GPU_MAX_STATE_SIZE 128
 
 /* A sum of squares is cut into at most this many partial sums. The number is fixed, so that every GPU adds in the same
  * order. */

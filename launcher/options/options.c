@@ -16,7 +16,7 @@ static const struct usage {
     {SUBCOMMAND_SERVE, 0,
      "mpirun -n N tinkerd --model NAME_OR_DIR [options]   serve (also under srun, or without mpirun)\n"
      "       tinkerd launch -n N [options]                       serve, with automatic restarts and resizing\n"
-     "       tinkerd plan -n N [options]                         show where each rank would run\n"
+     "       tinkerd plan --model NAME_OR_DIR [options]          show what fits, and where each rank would run\n"
      "       tinkerd status | scale REPLICAS | stop              inspect, resize or stop a running server\n"
      "       tinkerd key add NAME | list | revoke NAME           manage the users' API keys\n"
      "       tinkerd check | recover                             verify a state directory, or rescue a damaged one\n"
@@ -27,8 +27,10 @@ static const struct usage {
      "tinkerd launch [-n N | --all-gpus] --model NAME_OR_DIR [options] [-- mpirun arguments]\n\n"
      "Runs the server under mpirun, and restarts it after a failure or to resize it. Ctrl-C stops it gracefully."},
     {SUBCOMMAND_PLAN, 0,
-     "tinkerd plan -n N [options]\n\nPrints where each rank would run and, with --model, how much memory it needs. "
-     "Starts nothing."},
+     "tinkerd plan --model NAME_OR_DIR --gpu-memory 80G [options]\n"
+     "       tinkerd plan -n N [options]\n\n"
+     "Prints where each rank would run and, with --model, where its memory goes. Starts nothing, and needs no GPU.\n"
+     "Without -n, it plans the smallest replica that fits. Exits with 2 if the model does not fit."},
     {SUBCOMMAND_STOP, 0,
      "tinkerd stop [options]\n\nAsks the server to save the state of its runs and exit, and waits until it has."},
     {SUBCOMMAND_STATUS, 0,
@@ -149,9 +151,12 @@ bool options_parse(enum subcommand subcommand, char **args, struct options *out,
     log_set_level(out->log_level);
     if (out->group_count == 0)
         out->groups[out->group_count++] = out->defaults;
-    for (int i = 0; i < out->group_count; i++)
-        if (!check_group(subcommand, out, &out->groups[i], err))
+    for (struct group_settings *group = out->groups; group < out->groups + out->group_count; group++) {
+        group->has_ranks_per_replica = group->ranks_per_replica > 0;
+        group->ranks_per_replica = MAX(group->ranks_per_replica, 1);
+        if (!check_group(subcommand, out, group, err))
             return false;
+    }
     return true;
 }
 

@@ -25,6 +25,7 @@ enum subcommand {
     SUBCOMMAND_RECOVER = 1 << 10,
 };
 
+#define MAX_JOB_RANKS (1 << 20)
 #define MAX_GROUPS 16
 #define MAX_HOST_RULES 64
 #define HOST_LIST_SIZE 4096
@@ -38,6 +39,7 @@ struct group_settings {
     } aliases;
     char device[16];
     int ranks_per_replica, threads;
+    bool has_ranks_per_replica;     /* it was given */
     int pipeline_stages;            /* 0 if not given: see placement/pipeline_stages.h */
     int min_replicas, max_replicas; /* -1 if not given */
     double idle_timeout, release_timeout;
@@ -77,7 +79,8 @@ struct options {
     int kept_stages[MAX_GROUPS]; /* from tinkerd launch too: each group's pipeline stages in an earlier job, or 0 */
 
     /* The remaining fields are for subcommands other than the server. */
-    int ranks, max_restarts;
+    int ranks, max_restarts, gpus_per_host;
+    size_t gpu_memory;
     bool all_gpus;
     double max_restart_pause, host_timeout;
     char mpirun[PATH_MAX], topology[PATH_MAX], hosts[HOST_LIST_SIZE], group[GROUP_NAME_SIZE];

@@ -2,6 +2,7 @@
 
 #include "base/memory.h"
 #include "base/text.h"
+#include "launcher/placement/host.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -141,13 +142,17 @@ static bool parse_group_counts(const struct option_row *row, const char *value, 
 /* clang-format off */
 const struct option_row option_rows[] = {
     {"-n", "N", FOR_JOB_SIZE, parse_count, FIELD(ranks), NULL,
-     "number of MPI ranks: one head and N - 1 workers", 1, 1 << 20},
+     "number of MPI ranks: one head and N - 1 workers", 1, MAX_JOB_RANKS},
     {"--all-gpus", NULL, SUBCOMMAND_LAUNCH, parse_switch, FIELD(all_gpus), NULL,
      "instead of -n: a worker for each GPU of the Slurm job, or of this machine"},
     {"--hosts", "LIST", FOR_JOB_SIZE, parse_text, FIELD(hosts), NULL,
      "hosts to use: node[01-04], or with rank counts: cpu1:1,gpu[1-2]:8"},
     {"--topology", "FILE.xml", SUBCOMMAND_PLAN, parse_text, FIELD(topology), NULL,
      "each host's hardware, from lstopo --of xml (default: this machine's)"},
+    {"--gpu-memory", "SIZE", SUBCOMMAND_PLAN, parse_size, FIELD(gpu_memory), NULL,
+     "plan for GPUs with this much memory, as sold or as nvidia-smi shows it"},
+    {"--gpus-per-host", "N", SUBCOMMAND_PLAN, parse_count, FIELD(gpus_per_host), NULL,
+     "plan for hosts with N GPUs (default: the topology's, or 8)", 1, MAX_GPUS},
     {"--max-restarts", "N", SUBCOMMAND_LAUNCH, parse_count, FIELD(max_restarts), "10",
      "give up after this many restarts in a row", 0, INT_MAX},
     {"--max-restart-pause", "TIME", SUBCOMMAND_LAUNCH, parse_duration, FIELD(max_restart_pause), "30s",
@@ -173,8 +178,8 @@ const struct option_row option_rows[] = {
      "branch, tag or commit of the model (default: as last served, or main)"},
     {"--served-name", "NAME", FOR_SERVER, parse_alias, FIELD(defaults.aliases), NULL,
      "another name that clients may use for the model; may be repeated"},
-    {"--ranks-per-replica", "K", FOR_PLACEMENT, parse_count, FIELD(defaults.ranks_per_replica), "1",
-     "shard each copy of the model over K workers", 1, 1 << 16},
+    {"--ranks-per-replica", "K", FOR_PLACEMENT, parse_count, FIELD(defaults.ranks_per_replica), NULL,
+     "shard each copy of the model over K workers (default: 1)", 1, 1 << 16},
     {"--pipeline-stages", "P", FOR_PLACEMENT, parse_count, FIELD(defaults.pipeline_stages), NULL,
      "cut each replica into P stages of layers (default: one for each of its hosts)", 1, MAX_LAYERS},
     {"--strategy", "NAME", FOR_PLACEMENT, parse_strategy, FIELD(defaults.strategy), "pack",

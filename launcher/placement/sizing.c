@@ -1,6 +1,7 @@
 #include "launcher/placement/sizing.h"
 
 #include "base/text.h"
+#include "kernels/cuda/planning.h"
 #include "launcher/slurm.h"
 #include "model/stages.h"
 
@@ -8,6 +9,11 @@
 #define MIN_ADVISED_BUDGET 128 /* a smaller micro-batch would waste the device */
 #define MIN_ADVISED_LORA_RANK 8
 #define MAX_ADVISED_RANKS 512
+
+/* The driver, the CUDA context and cuBLAS take about this fraction of a GPU's memory before a worker measures what is
+ * free. It leaves 78 GiB of an "80 GB" card, whose size is really in GiB. */
+#define GPU_RESERVED_DIVISOR 40
+#define TYPICAL_MULTIPROCESSORS 132 /* an H100's; their number decides only a few small workspaces */
 
 /* Returns whether the replicas use up every worker rank. */
 static bool distribute_replicas(const struct options *options, int ranks, int *replicas)
@@ -142,6 +148,23 @@ size_t sizing_gpu_share(const struct group_settings *group, size_t memory)
     return is_fraction ? (size_t)((double)memory * (double)group->bundle.gpu / AMOUNT_ONE) : memory;
 }
 
+struct host_load sizing_planned_gpu(const struct options *options, int group, const struct group_layout *layout,
+                                    const struct model_config *config, struct device *device)
+{
+    size_t memory = options->gpu_memory ? options->gpu_memory : DEFAULT_GPU_MEMORY;
+    *device = gpu_for_planning(memory - memory / GPU_RESERVED_DIVISOR, TYPICAL_MULTIPROCESSORS);
+    struct host_load gpu = {options->gpu_memory ? "a GPU" : "a GPU of the size that is assumed without --gpu-memory", 1,
+                            sizing_options(options, layout, config, device)};
+    gpu.options.memory = sizing_gpu_share(&options->groups[group], device->memory);
+    return gpu;
+}
+
+struct memory_limits sizing_limits(const struct options *options, size_t pool_size, bool on_gpu)
+{
+    struct memory_limits given = {0, options->activation_memory, options->kv_cache_memory, options->adapter_memory};
+    return memory_limits_make(pool_size, on_gpu, given);
+}
+
 static bool check_stages(const struct model_config *config, int ranks, int stages, struct error *err)
 {
     int max_stages = stages_max(config), max_ranks = config_max_ranks(config);
@@ -167,7 +190,8 @@ bool sizing_plan(const struct memory_plan_options *options, struct memory_plan *
     if (options->sequence_length > config->context_length)
         return fail(err, ERROR_USER, "--sequence-length is %d, but the model's context has %d tokens",
                     options->sequence_length, config->context_length);
-    if (!check_stages(config, options->ranks_per_replica, options->stages, err))
+    if (!model_check_device(config, options->device, err) ||
+        !check_stages(config, options->ranks_per_replica, options->stages, err))
         return false;
     *out = memory_plan_make(options);
     return true;
@@ -181,18 +205,18 @@ static bool fits(const struct host_load *host)
     return memory_plan_needed(&plan, host->workers) <= host->options.memory;
 }
 
-bool sizing_smallest_layout(const struct host_load *host, int stages, struct group_layout *out)
+bool sizing_smallest_layout(const struct host_load *host, struct group_layout *out)
 {
     int max_stages = stages_max(host->options.config), largest_stage = config_max_ranks(host->options.config);
     if (device_is_gpu(host->options.device))
         largest_stage = MIN(largest_stage, host->gpus_per_host ? host->gpus_per_host : DEFAULT_GPUS_PER_HOST);
     *out = (struct group_layout){host->options.group_ranks / host->options.ranks_per_replica};
     struct host_load tried = *host;
-    for (int ranks = 1; ranks <= MIN((stages ? stages : max_stages) * largest_stage, MAX_ADVISED_RANKS); ranks++) {
+    for (int ranks = 1; ranks <= MIN(max_stages * largest_stage, MAX_ADVISED_RANKS); ranks++) {
         tried.options.ranks_per_replica = out->ranks_per_replica = ranks;
-        tried.options.stages = out->stages = stages ? stages : CEIL_DIV(ranks, largest_stage);
+        tried.options.stages = out->stages = CEIL_DIV(ranks, largest_stage);
         tried.options.group_ranks = group_layout_workers(out);
-        if (out->stages <= max_stages && ranks % out->stages == 0 && fits(&tried))
+        if (ranks % out->stages == 0 && fits(&tried))
             return true;
     }
     return false;
@@ -212,7 +236,7 @@ static void format_advice(const struct host_load *host, char *out, size_t size)
 {
     bool on_gpu = device_is_gpu(host->options.device);
     struct group_layout smallest;
-    if (sizing_smallest_layout(host, 0, &smallest))
+    if (sizing_smallest_layout(host, &smallest))
         text_format(out, size, "the smallest replica that fits%s is --ranks-per-replica %d --pipeline-stages %d",
                     on_gpu ? "" : ", with as many workers to a host,", smallest.ranks_per_replica, smallest.stages);
     else
@@ -238,4 +262,9 @@ bool sizing_check(const struct host_load *host, const struct memory_plan *plan, 
                 "has %s; %s",
                 host->name, host->workers, text_size((double)needed).text, text_size((double)plan->weights).text,
                 text_size((double)host->options.memory).text, advice);
+}
+
+bool sizing_fail_in_group(const struct options *options, int group, struct error *err)
+{
+    return options->group_count > 1 && fail_within(err, "group %s", options->groups[group].name);
 }

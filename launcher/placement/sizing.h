@@ -19,6 +19,7 @@ void sizing_describe_groups(const struct options *options, char *text, size_t si
 bool sizing_ranks(const struct options *options, struct hostlist *hosts, int *ranks, struct error *err);
 
 #define DEFAULT_GPUS_PER_HOST 8
+#define DEFAULT_GPU_MEMORY (80 * GIB)
 
 /* A host with the workers of one group on it, or a GPU with its worker. */
 struct host_load {
@@ -35,13 +36,24 @@ struct memory_plan_options sizing_options(const struct options *options, const s
 /* Returns how many of a GPU's bytes a worker may use, whose bundle may have a fraction of a GPU. */
 size_t sizing_gpu_share(const struct group_settings *group, size_t memory);
 
-/* Makes the memory plan. Fails if the model cannot have such stages, or such long sequences. */
+/* Describes a worker of the group on a GPU of --gpu-memory, which is made in `device` and needs no CUDA. */
+struct host_load sizing_planned_gpu(const struct options *options, int group, const struct group_layout *layout,
+                                    const struct model_config *config, struct device *device);
+
+/* Returns the memory limits of a worker that has `pool_size` bytes beside its weights and libraries. */
+struct memory_limits sizing_limits(const struct options *options, size_t pool_size, bool on_gpu);
+
+/* Makes the memory plan. Fails if the model cannot have such stages or such long sequences, or is beyond the device's
+ * limits. */
 bool sizing_plan(const struct memory_plan_options *options, struct memory_plan *out, struct error *err);
 
 /* Fails unless the host's plan fits in its memory. `err` then names the smallest layout that would fit, and a token
  * budget and a LoRA rank that would fit instead. */
 bool sizing_check(const struct host_load *host, const struct memory_plan *plan, struct error *err);
 
-/* Finds the replica with the fewest ranks that fits on such hosts, and returns whether there is one. It has `stages`
- * stages, or if that is 0, as few as are needed for a stage to be within a host's GPUs and config_max_ranks. */
-bool sizing_smallest_layout(const struct host_load *host, int stages, struct group_layout *out);
+/* Finds the replica with the fewest ranks that fits on such hosts, and returns whether there is one. It has as few
+ * stages as keep a stage within a host's GPUs and within config_max_ranks. */
+bool sizing_smallest_layout(const struct host_load *host, struct group_layout *out);
+
+/* Adds the group's name to an error if there are several groups, and returns false. */
+bool sizing_fail_in_group(const struct options *options, int group, struct error *err);

@@ -6,6 +6,7 @@
 #include "engine/store/models.h"
 #include "launcher/placement/pipeline_stages.h"
 #include "launcher/placement/report.h"
+#include "launcher/placement/sizing.h"
 #include "launcher/serve/rank.h"
 #include "launcher/serve/revisions.h"
 #include "launcher/serve/startup_log.h"
@@ -140,7 +141,7 @@ static void describe_group(struct head *head, int index)
     size_t pool_size = SIZE_MAX;
     for (int i = 0; i < group_layout_workers(&placed->layout); i++)
         pool_size = MIN(pool_size, head->reports[placed->layout.ranks[i]].pool_size);
-    struct memory_limits limits = worker_memory_limits(&rank->options, pool_size, first->on_gpu);
+    struct memory_limits limits = sizing_limits(&rank->options, pool_size, first->on_gpu);
     struct group_options *group = &head->groups[index];
     *group = (struct group_options){
         .name = settings->name,

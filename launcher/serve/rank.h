@@ -5,14 +5,6 @@
 #include "launcher/placement/inventory.h"
 #include "launcher/placement/rank_placement.h"
 #include "model/files/hub.h"
-#include "model/transformer/memory_plan.h"
-
-/* Returns the memory limits of a worker that has `pool_size` bytes beside its weights and libraries. */
-static inline struct memory_limits worker_memory_limits(const struct options *options, size_t pool_size, bool on_gpu)
-{
-    struct memory_limits given = {0, options->activation_memory, options->kv_cache_memory, options->adapter_memory};
-    return memory_limits_make(pool_size, on_gpu, given);
-}
 
 struct rank {
     struct options options;

@@ -3,6 +3,7 @@
 #include "base/log.h"
 #include "base/text.h"
 #include "launcher/placement/report.h"
+#include "launcher/placement/sizing.h"
 #include "launcher/print.h"
 #include "launcher/slurm.h"
 #include "launcher/status_files.h"
@@ -32,7 +33,7 @@ static void log_group(const struct rank *rank, int index, const struct worker_re
     const struct model_config *config = &rank->configs[index];
     const struct placed_group *group = &rank->placement.groups[index];
     const struct worker_report *first = &reports[group->layout.ranks[0]];
-    struct memory_limits limits = worker_memory_limits(&rank->options, first->pool_size, first->on_gpu);
+    struct memory_limits limits = sizing_limits(&rank->options, first->pool_size, first->on_gpu);
     log_info("model %s: %s, %d layers, context length %d", settings->model, family_label(config), config->layers,
              config->context_length);
     if (rank->locations[index].commit[0])

@@ -134,7 +134,7 @@ void *worker_serve(void *argument)
     bool on_gpu = chosen.device && device_is_gpu(chosen.device);
     /* A CPU device has pinned this thread, and new threads would inherit that. For a GPU it must stay unpinned. */
     worker.model.source.cpus = on_gpu ? NULL : cpus;
-    worker.model.limits = worker_memory_limits(options, pool_size, on_gpu);
+    worker.model.limits = sizing_limits(options, pool_size, on_gpu);
     worker_run(&worker);
     tensors_detach(rank->pipeline);
     tensors_detach(rank->stage);

@@ -33,7 +33,24 @@ static struct pass_buffer_parts largest_pass(struct model *model, const struct m
     return pass;
 }
 
-/* Raises the plan to the weights and the pass buffer of one of the replica's ranks. */
+static size_t pages_size(const struct model *model, struct cache_spec cache, int tokens)
+{
+    return (size_t)CEIL_DIV(tokens, KV_PAGE) * (size_t)cache.planes *
+           kv_plane_size(model->device->activations, cache.plane_width);
+}
+
+/* The KV cache has pages even if no layer attends to all positions, since the prefix cache needs them. */
+static size_t sequence_cache_size(const struct model *model, int tokens)
+{
+    struct cache_spec full = shard_cache(&model->config, &model->shard);
+    struct cache_spec windowed = shard_window_cache(&model->config, &model->shard);
+    full.planes = MAX(full.planes, 1);
+    full.plane_width = MAX(full.plane_width, 1);
+    return pages_size(model, full, tokens) + pages_size(model, windowed, MIN(tokens, windowed.window + KV_PAGE)) +
+           full.state_floats * sizeof(float);
+}
+
+/* Raises the plan to the weights, the pass buffer and the KV cache of one of the replica's ranks. */
 static void add_rank(struct memory_plan *plan, const struct memory_plan_options *options, int rank)
 {
     struct device *device = options->device;
@@ -45,6 +62,7 @@ static void add_rank(struct memory_plan *plan, const struct memory_plan_options 
     plan->weights = MAX(plan->weights, weights);
     plan->replica_weights += weights;
     plan->pass = larger_pass(plan->pass, largest_pass(&model, options));
+    plan->sequence_cache = MAX(plan->sequence_cache, sequence_cache_size(&model, memory_plan_sequence_length(options)));
 }
 
 struct memory_plan memory_plan_make(const struct memory_plan_options *options)
@@ -58,7 +76,8 @@ struct memory_plan memory_plan_make(const struct memory_plan_options *options)
         memory_limits_make(memory_plan_pool_size(&plan, 1, options->memory), on_gpu, (struct memory_limits){0});
     struct adapter_target target = {options->ranks_per_replica, options->stages, options->device->activations,
                                     limits.offload_above};
-    plan.run = adapter_memory(options->config, &lora, true, &target).pool;
+    plan.run = adapter_memory(options->config, &lora, true, &target);
+    plan.sampler = adapter_memory(options->config, &lora, false, &target);
     return plan;
 }
 
@@ -78,7 +97,7 @@ static size_t fixed_bytes(const struct memory_plan *plan, int workers)
 
 size_t memory_plan_needed(const struct memory_plan *plan, int workers)
 {
-    return fixed_bytes(plan, workers) + (size_t)workers * (plan->run + plan->pass.total);
+    return fixed_bytes(plan, workers) + (size_t)workers * (plan->run.pool + plan->pass.total);
 }
 
 size_t memory_plan_pool_size(const struct memory_plan *plan, int workers, size_t memory)

@@ -19,13 +19,22 @@ struct memory_plan_options {
     size_t memory;       /* the bytes that may be used; on a GPU they decide whether the run is offloaded */
 };
 
+/* Returns the tokens in the largest micro-batch. Short datums are packed up to the token budget. */
+static inline int memory_plan_sequence_length(const struct memory_plan_options *options)
+{
+    return MAX(options->sequence_length, options->token_budget);
+}
+
 /* The minimum memory with which a rank can train, in bytes. */
 struct memory_plan {
     size_t weights;
     size_t libraries;              /* what CUDA, cuBLAS and NCCL allocate while the worker runs; 0 for a CPU */
-    size_t run;                    /* one adapter, with its gradient and optimizer state */
+    struct adapter_memory run;     /* one adapter, with its gradient and optimizer state */
     struct pass_buffer_parts pass; /* with the most recomputation and a full pipeline */
 
+    /* These are no part of the minimum. */
+    struct adapter_memory sampler;
+    size_t sequence_cache;  /* what a sequence of memory_plan_sequence_length tokens takes of the KV cache */
     size_t replica_weights; /* of all ranks together */
 };
 

@@ -154,7 +154,8 @@ PUBLISHED = {
 @pytest.mark.parametrize("name", PUBLISHED)
 def test_adapters_have_as_many_parameters_as_the_cookbook_lists(tmp_path, name):
     PUBLISHED[name].save_pretrained(tmp_path)
-    plan = subprocess.check_output([BINARY, "plan", "-n", "2", "--model", tmp_path, "--host-memory", "4T", "--json"])
+    options = ["-n", "2", "--model", tmp_path, "--device", "cpu", "--host-memory", "4T", "--json"]
+    plan = subprocess.check_output([BINARY, "plan", *options])
     parts = ("attn", "mlp", "unembed")
     assert json.loads(plan)["replicas"][0]["lora_parameters_per_rank"] == {
         part: hyperparam_utils.get_lora_param_count(

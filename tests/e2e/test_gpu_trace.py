@@ -7,6 +7,7 @@ import subprocess
 import pytest
 
 from lib.mpi import LOCAL_MPI
+from lib.server import BINARY
 from support.stand_in import ROOT, needs_cuda_toolkit
 
 pytestmark = needs_cuda_toolkit
@@ -28,9 +29,31 @@ def traces():
 
 def test_every_workload_fits_in_78_gib(traces):
     sequences = {"train-8b": 8, "decode-8b-1": 1, "decode-8b-256": 256, "train-30b": 8, "train-9b-32k": 1}
-    sequences |= {"train-oss-20b": 1, "train-oss-120b": 1}
+    sequences |= {"train-oss-20b": 1, "train-oss-120b": 1, "train-235b-32k": 1, "train-397b-32k": 2, "train-k2-32k": 2}
     assert {name: trace["sequences"] for name, trace in traces.items()} == sequences
     assert all(trace["peak_memory"] <= 78 << 30 for trace in traces.values())
+
+
+@pytest.mark.parametrize(
+    ("workload", "model", "length", "gpus", "stages"),
+    [
+        ("train-8b", "Qwen3-8B", 2048, 1, 1),
+        ("train-30b", "Qwen3-30B-A3B", 2048, 1, 1),
+        ("train-9b-32k", "Qwen3.5-9B", 32768, 1, 1),
+        ("train-oss-120b", "gpt-oss-120b", 16384, 1, 1),
+        ("train-235b-32k", "Qwen3-235B-A22B", 32768, 8, 1),
+        ("train-397b-32k", "Qwen3.5-397B-A17B", 32768, 16, 2),
+        ("train-k2-32k", "Kimi-K2.6", 32768, 16, 2),
+    ],
+)
+def test_plan_agrees_with_the_least_that_a_worker_trains_in(traces, workload, model, length, gpus, stages):
+    """The plan may only be higher: it has an allowance for CUDA, and each part at its size in the worst stage."""
+    options = ["--gpu-memory", "80G", "--sequence-length", str(length), "--ranks-per-replica", str(gpus), "--json"]
+    command = [BINARY, "plan", "--model", COUNTS.parent / "models" / model, *options]
+    [planned], trace = json.loads(subprocess.check_output(command))["memory"], traces[workload]
+    assert (trace.get("ranks", 1), trace.get("stages", 1), planned["pipeline_stages"]) == (gpus, stages, stages)
+    assert trace["least_memory"] < trace["peak_memory"] <= planned["available"]
+    assert trace["least_memory"] <= planned["needed"] <= 1.1 * trace["least_memory"]
 
 
 def test_only_the_largest_adapter_is_offloaded(traces):

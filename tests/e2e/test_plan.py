@@ -171,7 +171,9 @@ def test_what_cannot_fit_is_refused_with_what_was_asked_and_what_is_there(plan, 
 
 def test_with_a_model_it_shows_each_ranks_memory_from_the_config_alone(plan, model, tmp_path):
     (tmp_path / "config.json").write_bytes((model("wide") / "config.json").read_bytes())
-    whole, half = (plan("-n", 3, "--model", tmp_path, "--ranks-per-replica", size)[1]["memory"] for size in (1, 2))
+    whole, half = (
+        plan("-n", 3, "--model", tmp_path, "--ranks-per-replica", size, gpus=0)[1]["memory"] for size in (1, 2)
+    )
     logits = 50e6  # bytes of one tile of logits, which every rank needs
     assert 40e6 < half - logits < whole - logits < 200e6
     table = subprocess.check_output([BINARY, "plan", "-n", "2", "--model", tmp_path], text=True).splitlines()

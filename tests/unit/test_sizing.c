@@ -80,7 +80,7 @@ TEST(a_host_holds_the_weights_of_each_stage_once)
 {
     struct host_load whole = worker_of(1, 1, 0), staged = worker_of(4, 2, 0);
     struct memory_plan plan = memory_plan_make(&staged.options);
-    size_t weights = memory_plan_make(&whole.options).weights, own = plan.run + plan.pass.total;
+    size_t weights = memory_plan_make(&whole.options).weights, own = plan.run.pool + plan.pass.total;
     assert_in_range(plan.weights, weights / 4, weights / 4 + GIB);
     assert_int_equal(memory_plan_needed(&plan, 2), 2 * (plan.weights + own));
     assert_int_equal(memory_plan_needed(&plan, 8), weights + 8 * own);

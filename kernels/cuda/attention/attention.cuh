@@ -2,6 +2,7 @@
  * batch of variable-length segments. */
 #pragma once
 
+#include "kernels/cuda/attention/workspace.h"
 #include "kernels/cuda/kernel.cuh"
 
 /* The stand-in instruments every memory access, and would take minutes to compile these kernels unrolled. */
@@ -11,9 +12,7 @@
 #endif
 
 constexpr int ATTENTION_THREADS = 4 * WARP;
-constexpr int WARP_ROWS = 16;          /* queries per warp; in the dk/dv kernel, keys per warp */
 constexpr int BLOCK_M = 4 * WARP_ROWS; /* queries per block */
-constexpr int BLOCK_N = KV_PAGE;       /* keys per main loop step; in the dk/dv kernel, queries too */
 
 constexpr int NO_WINDOW = 1 << 30; /* a window that is longer than any sequence */
 
@@ -63,7 +62,6 @@ static inline size_t attended_keys(const attention_params &p)
 
 /* Fills in the operations that heads.cu implements. */
 void heads_install(struct device *device);
-size_t attention_backward_workspace(const struct head_shape *heads, int rows);
 void attention_backward(struct device *device, const struct attention *op, struct tensor dout, struct tensor dqkv);
 
 /* Returns the smallest HEAD_SIZE that the kernels are compiled for and that holds a head of this size. */

@@ -23,11 +23,7 @@ struct __align__(16) query_stats
     int visible; /* see visible_positions */
     float delta, unused;
 };
-
-size_t attention_backward_workspace(const struct head_shape *heads, int rows)
-{
-    return (size_t)rows * heads->queries * sizeof(query_stats);
-}
+static_assert(sizeof(query_stats) == QUERY_STATS_BYTES);
 
 /* The workspace is [query heads][rows]. */
 INLINE query_stats *stats_at(const attention_params &p, int row, int head)

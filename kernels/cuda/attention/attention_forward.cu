@@ -13,9 +13,6 @@
 #include "kernels/cuda/attention/masks.cuh"
 #include "kernels/cuda/attention/softmax.cuh"
 
-constexpr size_t MAX_SPLIT_BYTES = 64 * MIB;
-constexpr int BLOCKS_PER_SM = 3; /* how many blocks fit on an SM, with head sizes of up to 128 */
-
 /* Ends a query's softmax by merging in its head's sink, if any. Returns the scale that turns the accumulators into the
  * output. */
 INLINE float end_softmax(const attention_params &p, softmax_state &state, int head)
@@ -214,12 +211,6 @@ __global__ void __launch_bounds__(ATTENTION_THREADS, HEAD_SIZE <= 128 && !SPARSE
         store_output(p, running, reloaded_queries, first_query, smem.pipeline.rows + warp_index() * WARP_ROWS);
 }
 
-/* Returns the size of the splits' results in the workspace. */
-static size_t split_bytes(size_t splits, size_t queries, int size)
-{
-    return splits * queries * ((size_t)size * sizeof(float) + sizeof(softmax_state));
-}
-
 /* Merges the results of splits that ran in parallel. A thread takes two columns of a query. */
 static void merge_splits(struct device *device, const attention_params &p, const split_plan &plan, size_t bytes)
 {
@@ -241,12 +232,6 @@ static void merge_splits(struct device *device, const attention_params &p, const
     });
 }
 
-/* If fewer warps than this have queries, the splits run in parallel. That pays off for a few sequences on any GPU. */
-static size_t min_busy_warps(const struct device *device)
-{
-    return MAX((size_t)BLOCKS_PER_SM * device->threads, (size_t)32);
-}
-
 /* Returns the most splits that the positions of one tile can fall in, or 1 if they are too few to be worth sharing. */
 static size_t max_splits(const attention_params &p)
 {
@@ -266,15 +251,6 @@ static split_plan plan_splits(const struct device *device, const attention_param
         return {1};
     float *acc = (float *)p.op.workspace;
     return {(int)splits, acc, (softmax_state *)(acc + splits * queries * p.op.heads.size)};
-}
-
-static size_t attention_workspace(const struct device *device, const struct head_shape *heads,
-                                  const struct batch_description *batch, bool backward)
-{
-    if (!batch->paged)
-        return backward ? attention_backward_workspace(heads, batch->rows) : 0;
-    size_t queries = MIN((size_t)batch->rows * heads->queries, min_busy_warps(device) * WARP_ROWS);
-    return MIN(split_bytes(CEIL_DIV(batch->max_context, SPLIT_SIZE), queries, heads->size), MAX_SPLIT_BYTES);
 }
 
 template <int HEAD_SIZE>
@@ -308,7 +284,6 @@ static void attention_forward(struct device *device, const struct attention *op)
 void cuda_install_attention(struct device *device)
 {
     heads_install(device);
-    device->attention.workspace = attention_workspace;
     device->attention.forward = attention_forward;
     device->attention.backward = attention_backward;
 }

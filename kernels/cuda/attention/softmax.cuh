@@ -4,8 +4,6 @@
 
 #include "kernels/cuda/attention/head_tiles.cuh"
 
-constexpr int SPLIT_SIZE = 256;
-
 /* The running maximum before any score. It is finite, so that subtracting it from itself gives 0 and not NaN. */
 constexpr float INITIAL_MAXIMUM = -1e30F;
 
@@ -14,6 +12,7 @@ struct __align__(8) softmax_state
 {
     float maximum, sum;
 };
+static_assert(sizeof(softmax_state) == SOFTMAX_STATE_BYTES);
 
 /* The scales for the accumulators of the earlier splits and of the next split, when the two are added. */
 struct merge_scales {

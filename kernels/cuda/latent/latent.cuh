@@ -2,10 +2,7 @@
 #pragma once
 
 #include "kernels/cuda/kernel.cuh"
-#include "kernels/latent_tiles.h"
-
-/* The largest latent and rotary key. */
-constexpr int MAX_LATENT = 512, MAX_ROPE = LATENT_PLANE_WIDTH;
+#include "kernels/cuda/latent/workspace.h"
 
 /* The argument of a kernel. It holds copies of the host structures that `op` points to. */
 struct latent_params {

@@ -11,9 +11,7 @@
 #include "kernels/cuda/latent/latent.cuh"
 
 constexpr int SLICES = 4;
-constexpr int TILE_QUERIES = BLOCK_N; /* so that queries are loaded like keys */
 constexpr int LATENT_THREADS = TILE_QUERIES / WARP_ROWS * SLICES * WARP;
-constexpr size_t MAX_CHUNK_BYTES = 256 * MIB;
 static_assert(LATENT_THREADS == BLOCK_N * LANES_PER_ROW && LANES_PER_ROW * VEC == LATENT_PLANE_WIDTH);
 
 /* A chunk, and its part of the workspace beside the absorbed queries. */
@@ -290,53 +288,6 @@ static void merge_splits(struct device *device, const latent_params &p, const ch
     });
 }
 
-/* How many bytes each row of a chunk takes of the parts of the workspace, which lie in this order. */
-struct row_bytes {
-    size_t absorbed, acc, list, states, count;
-};
-
-static int max_keys(const struct latent_attention *op)
-{
-    return op->max_selected > 0 ? MIN(op->max_selected, op->batch->max_context) : op->batch->max_context;
-}
-
-static row_bytes row_bytes_of(const struct latent_attention *op, int splits)
-{
-    size_t results = splits > 1 ? (size_t)splits * op->shape.heads : 0;
-    size_t listed = op->max_selected > 0 ? ROUND_UP(max_keys(op), BLOCK_N) : 0;
-    return {latent_absorbed_bytes(&op->shape, DTYPE_BF16), results * tensor_stride(op->shape.latent) * sizeof(float),
-            listed * sizeof(char *), results * sizeof(softmax_state), sizeof(int)};
-}
-
-static size_t total_of(row_bytes bytes)
-{
-    return bytes.absorbed + bytes.acc + bytes.list + bytes.states + bytes.count;
-}
-
-/* Returns the most rows for which the splits run side by side, since their tiles alone would leave the GPU idle. */
-static int max_split_rows(const struct device *device, const struct latent_attention *op)
-{
-    return op->batch->paged ? MAX(2 * device->threads, 32) / CEIL_DIV(op->shape.heads, TILE_QUERIES) : 0;
-}
-
-/* A chunk needs no more rows than give each SM many tiles. */
-static int max_chunk_rows(const struct device *device)
-{
-    return ROUND_UP(32 * device->threads, 128);
-}
-
-static size_t workspace_for(const struct latent_attention *op, int rows, int splits)
-{
-    size_t per_row = total_of(row_bytes_of(op, splits));
-    return MIN(rows * per_row, MAX(MAX_CHUNK_BYTES, per_row));
-}
-
-static size_t latent_workspace(const struct device *device, const struct latent_attention *op)
-{
-    int rows = MIN(op->batch->rows, max_chunk_rows(device)), splits = CEIL_DIV(max_keys(op), SPLIT_SIZE);
-    return MAX(workspace_for(op, rows, 1), workspace_for(op, MIN(rows, max_split_rows(device, op)), splits));
-}
-
 static chunk_params chunk_params_of(const struct device *device, const struct latent_attention *op, int first_row)
 {
     int splits = op->batch->rows <= max_split_rows(device, op) ? CEIL_DIV(max_keys(op), SPLIT_SIZE) : 1;
@@ -399,9 +350,6 @@ static void latent_forward(struct device *device, const struct latent_attention 
 void cuda_install_latent(struct device *device)
 {
     latent_heads_install(device);
-    device->latent.max_latent = MAX_LATENT;
-    device->latent.max_rope = MAX_ROPE;
-    device->latent.workspace = latent_workspace;
     device->latent.forward = latent_forward;
     device->latent.multiply_heads = multiply_heads;
 }

@@ -2,20 +2,12 @@
  * pass. */
 #pragma once
 
+#include "kernels/cuda/linear/workspace.h"
 #include "kernels/cuda/state.h"
 
 #ifdef __cplusplus
 extern "C" {
 #endif
-
-/* Returns the weights of all the op's parts as one matrix. */
-static inline struct matrix blas_matrix_of(const struct linear *op)
-{
-    struct matrix all = op->parts[0].weight;
-    for (int i = 1; i < op->part_count; i++)
-        all.outputs += op->parts[i].weight.outputs;
-    return all;
-}
 
 /* Chooses the algorithms for a shape, unless they have been chosen already. Fails only for lack of memory. A quantized
  * weight's shape has algorithms of its own, which multiply by the widened weight. */

@@ -48,33 +48,6 @@ static projection make_projection(const struct linear *op, bool backward, struct
     return p;
 }
 
-static struct tensor workspace_tensor(const struct linear *op, int rows, int width)
-{
-    return {op->workspace, DTYPE_BF16, rows, width, tensor_stride(width)};
-}
-
-/* Returns the workspace tensor for the experts' results, in permuted rows, before they are summed into the batch's
- * rows. */
-static struct tensor expert_results_of(const struct linear *op)
-{
-    struct matrix all = blas_matrix_of(op);
-    return workspace_tensor(op, routing_max_permuted_rows(op->routing), op->combines ? all.outputs : all.inputs);
-}
-
-/* Returns the workspace tensor for `intermediate`, or its gradient, summed into the batch's rows. */
-static struct tensor summed_intermediate_of(const struct linear *op)
-{
-    return op->routing ? workspace_tensor(op, op->routing->batch->rows, op->part_count * op->spans.rank) : tensor{};
-}
-
-static size_t workspace(const struct device *, const struct linear *op, bool backward)
-{
-    if (!op->routing)
-        return 0;
-    size_t permuted = op->combines || backward ? tensor_extent(expert_results_of(op)) : 0;
-    return MAX(permuted, backward ? tensor_extent(summed_intermediate_of(op)) : 0);
-}
-
 /* Returns whether the parts, widened end to end, can stand for the quantized ones. In the backward pass, the grouped
  * GEMM starts a new mma at each part, which must not change how the terms are grouped. */
 static bool may_widen(const projection &p)
@@ -177,7 +150,6 @@ void probe_multiply(struct device *device, struct matrix weight, bool backward, 
 void cuda_install_linear(struct device *device)
 {
     device->linear.prepare = prepare;
-    device->linear.workspace = workspace;
     device->linear.forward = forward;
     device->linear.backward = backward;
     device->linear.lora_gradients = lora_gradients;

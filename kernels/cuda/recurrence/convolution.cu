@@ -280,14 +280,8 @@ static void convolve_backward(struct device *device, const struct convolution *h
         [=] __device__(size_t item, int lane) { carry_gradients(op, lane_task_of(op, item, lane), dy); });
 }
 
-static size_t convolution_workspace(const struct device *, const struct convolution *, bool)
-{
-    return 0;
-}
-
 void convolution_install(struct recurrence_ops *ops)
 {
-    ops->convolution_workspace = convolution_workspace;
     ops->convolve = convolve;
     ops->convolve_backward = convolve_backward;
 }

@@ -15,9 +15,6 @@
 
 #include "kernels/cuda/recurrence/recurrence.cuh"
 
-/* Returns the bytes of workspace that the backward pass needs. */
-size_t scan_backward_workspace(const struct scan *op);
-
 /* The op's a and b, for one head of one row. */
 struct gate_inputs {
     float a, b;

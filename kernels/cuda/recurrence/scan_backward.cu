@@ -2,37 +2,14 @@
  * scan_backward.cuh. */
 #include "kernels/cuda/recurrence/scan_backward.cuh"
 
-/* A short chunk needs as much workspace as a full one. A batch with many short chunks is therefore processed a few key
- * heads at a time, so that it needs at most about twice the workspace of one long sequence with as many rows. */
-static int key_heads_at_once(const struct scan &op)
+static void point_into_workspace(scan_backward_params &params)
 {
-    int64_t keys = op.shape.heads.keys, allowed_chunks = 2 * (int64_t)CEIL_DIV(op.v.rows, SCAN_CHUNK);
-    return (int)MAX(MIN(keys * allowed_chunks / MAX(op.recurrence.chunk_count, 1), keys), 1);
-}
-
-/* Returns the workspace's size. If the op has a workspace, also sets the pointers into it. */
-static size_t lay_out(scan_backward_params &params)
-{
-    const struct scan &op = params.op;
-    size_t chunks = (size_t)op.recurrence.chunk_count, elements = padded_state_elements(op);
-    size_t branches = (size_t)op.recurrence.branch_count;
-    size_t intra_count = chunks * (size_t)op.shape.heads.queries;
-    if (op.workspace) {
-        params.intra = (intra_chunk *)op.workspace;
-        params.states = (bf16 *)(params.intra + intra_count);
-        params.dstates = params.states + chunks * elements;
-        params.branch_states = (float *)(params.dstates + chunks * elements);
-    }
-    return intra_count * sizeof(intra_chunk) + 2 * chunks * elements * sizeof(bf16) +
-           branches * elements * sizeof(float);
-}
-
-size_t scan_backward_workspace(const struct scan *op)
-{
-    scan_backward_params params = {*op};
-    params.op.workspace = nullptr;
-    params.op.shape.heads.queries = MIN(key_heads_at_once(*op) * op->shape.heads.group, op->shape.heads.queries);
-    return lay_out(params);
+    const scan_backward_layout layout = scan_backward_layout_of(&params.op.recurrence, params.op.shape);
+    char *workspace = (char *)params.op.workspace;
+    params.intra = (intra_chunk *)workspace;
+    params.states = (bf16 *)(workspace + layout.states);
+    params.dstates = (bf16 *)(workspace + layout.dstates);
+    params.branch_states = (float *)(workspace + layout.branch_states);
 }
 
 /* Returns the parameters restricted to some key heads and their value heads. */
@@ -67,10 +44,10 @@ static scan_backward_params select_heads(scan_backward_params params, int first_
 
 static void scan_backward(struct device *device, const struct scan *op, const struct scan_gradients *d)
 {
-    int keys = op->shape.heads.keys, step = key_heads_at_once(*op);
+    int keys = op->shape.heads.keys, step = key_heads_at_once(op);
     for (int first = 0; first < keys; first += step) {
         scan_backward_params params = select_heads({*op, *d}, first, MIN(step, keys - first));
-        lay_out(params);
+        point_into_workspace(params);
         scan_compute_intra_chunk(device, params);
         scan_carry_states(device, params);
         scan_carry_gradients(device, params);

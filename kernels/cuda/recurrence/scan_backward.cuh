@@ -24,6 +24,7 @@
 
 #include "kernels/cuda/recurrence/fragments.cuh"
 #include "kernels/cuda/recurrence/scan.cuh"
+#include "kernels/cuda/recurrence/workspace.h"
 
 constexpr int CHUNK_FRAGMENTS = SCAN_CHUNK / FRAGMENT;
 
@@ -43,6 +44,7 @@ struct intra_chunk {
     blocked_tile<SCAN_CHUNK, SCAN_CHUNK> p, t_transposed;
     chunk_gates gates;
 };
+static_assert(sizeof(intra_chunk) == INTRA_CHUNK_BYTES);
 
 /* Returns the bytes of an intra_chunk that are in use. */
 static inline size_t intra_chunk_bytes(const struct scan &op)
@@ -50,36 +52,14 @@ static inline size_t intra_chunk_bytes(const struct scan &op)
     return sizeof(intra_chunk) - (op.rule == SCAN_DELTA ? 0 : sizeof(intra_chunk::t_transposed));
 }
 
-/* The kernels are compiled for two key sizes, this one and GPU_MAX_STATE_SIZE. Other sizes are padded with zeros. */
-constexpr int SMALL_KEY_SIZE = 32;
-
-static inline int padded_key_size(const struct scan &op)
-{
-    return op.shape.heads.size <= SMALL_KEY_SIZE ? SMALL_KEY_SIZE : GPU_MAX_STATE_SIZE;
-}
-
 /* Of a function template with a key size and a rule as its parameters, this is the instance for the op. */
 #define SCAN_INSTANCE_FOR_RULE(function, size, op) \
     ((op).rule == SCAN_DELTA ? function<size, SCAN_DELTA> : function<size, SCAN_MAMBA>)
-#define SCAN_INSTANCE(function, op)                                                               \
-    (padded_key_size(op) == SMALL_KEY_SIZE ? SCAN_INSTANCE_FOR_RULE(function, SMALL_KEY_SIZE, op) \
-                                           : SCAN_INSTANCE_FOR_RULE(function, GPU_MAX_STATE_SIZE, op))
-
-/* S and G are stored transposed, in blocks of this many value columns. */
-constexpr int BLOCK_V = 32;
+#define SCAN_INSTANCE(function, op)                                                                       \
+    (padded_key_size((op).shape) == SMALL_KEY_SIZE ? SCAN_INSTANCE_FOR_RULE(function, SMALL_KEY_SIZE, op) \
+                                                   : SCAN_INSTANCE_FOR_RULE(function, GPU_MAX_STATE_SIZE, op))
 
 template <int KEY_SIZE> using state_block = blocked_tile<BLOCK_V, KEY_SIZE>;
-
-static inline HOST_DEVICE int v_block_count(const struct scan &op)
-{
-    return CEIL_DIV(op.shape.value_size, BLOCK_V);
-}
-
-/* Returns the number of elements in all the heads' states, padded to whole state blocks. */
-static inline size_t padded_state_elements(const struct scan &op)
-{
-    return (size_t)op.shape.heads.queries * (size_t)(v_block_count(op) * BLOCK_V * padded_key_size(op));
-}
 
 /* The argument of all four steps, with pointers into the workspace. */
 struct scan_backward_params {
@@ -97,8 +77,8 @@ struct scan_backward_params {
     template <int KEY_SIZE>
     INLINE state_block<KEY_SIZE> &state_block_of(bf16 *all, int chunk, int head, int v_block) const
     {
-        return ((
-            state_block<KEY_SIZE> *)all)[((size_t)chunk * op.shape.heads.queries + head) * v_block_count(op) + v_block];
+        return ((state_block<KEY_SIZE> *)
+                    all)[((size_t)chunk * op.shape.heads.queries + head) * v_block_count(op.shape) + v_block];
     }
 };
 

@@ -263,17 +263,10 @@ static void scan_forward(struct device *device, const struct scan *op)
     launch_phase(device, *op, false);
 }
 
-static size_t scan_workspace(const struct device *, const struct scan *op, bool backward)
-{
-    size_t slots = (size_t)op->recurrence.slot_count * scan_state_floats(op->shape) * sizeof(float);
-    return backward ? MAX(slots, scan_backward_workspace(op)) : slots;
-}
-
 void cuda_install_recurrence(struct device *device)
 {
     convolution_install(&device->recurrence);
     gated_norm_install(&device->recurrence);
     scan_backward_install(&device->recurrence);
-    device->recurrence.scan_workspace = scan_workspace;
     device->recurrence.scan = scan_forward;
 }

@@ -120,11 +120,11 @@ INLINE void sum_over_values(const scan_backward_params &params, struct scan_chun
     copy_struct_async<THREADS>(smem.gates, params.intra_chunk_of(index, head).gates);
     prefetch(0);
     ROLLED
-    for (int v_block = 0; v_block < v_block_count(op); v_block++) {
+    for (int v_block = 0; v_block < v_block_count(op.shape); v_block++) {
         MAIN_LOOP
         cp_async_wait<0>();
         __syncthreads();
-        if (v_block + 1 < v_block_count(op))
+        if (v_block + 1 < v_block_count(op.shape))
             prefetch(v_block + 1);
         if (warp_row() * FRAGMENT < chunk.rows)
             add_v_block<RULE>(smem.stages[v_block % 2], acc);
@@ -382,7 +382,7 @@ static void launch_gradients(struct device *device, const scan_backward_params &
     size_t blocks = chunks * (size_t)op.shape.heads.keys;
     size_t bytes = 4 * tensor_bytes(op.q) + (RULE == SCAN_DELTA ? 3 : 2) * tensor_bytes(op.v) +
                    gate_bytes(op, (size_t)op.a.rows) + tensor_bytes(params.d.a) + tensor_bytes(params.d.b) +
-                   chunks * (heads * sizeof(chunk_gates) + 2 * padded_state_elements(op) * sizeof(bf16));
+                   chunks * (heads * sizeof(chunk_gates) + 2 * padded_state_elements(op.shape) * sizeof(bf16));
     launch(device, scan_chunk_gradients_kernel<KEY_SIZE, RULE>, {blocks, THREADS, sizeof(chunk_shared<KEY_SIZE>)},
            bytes, params);
 }

@@ -25,7 +25,7 @@ INLINE scan_task task_of(const struct scan &op)
     int column_blocks = CEIL_DIV(op.shape.value_size, COLUMNS), heads = op.shape.heads.queries, block = (int)blockIdx.x;
     scan_task task = {block / column_blocks / heads, block / column_blocks % heads, block % column_blocks * COLUMNS,
                       (int)threadIdx.x / WARP};
-    task.has_columns = task.first_column + task.fragment * FRAGMENT < v_block_count(op) * BLOCK_V;
+    task.has_columns = task.first_column + task.fragment * FRAGMENT < v_block_count(op.shape) * BLOCK_V;
     return task;
 }
 
@@ -45,7 +45,7 @@ template <int KEY_SIZE> struct warp_state {
     INLINE float4 *branch_state_at(const scan_backward_params &params, const scan_task &task, int index) const
     {
         size_t first_value =
-            ((size_t)index * params.op.shape.heads.queries + task.head) * v_block_count(params.op) * BLOCK_V +
+            ((size_t)index * params.op.shape.heads.queries + task.head) * v_block_count(params.op.shape) * BLOCK_V +
             task.first_column + task.fragment * FRAGMENT;
         return (float4 *)(params.branch_states + first_value * KEY_SIZE) + threadIdx.x % WARP;
     }
@@ -375,7 +375,7 @@ template <int KEY_SIZE> static void launch_states(struct device *device, const s
 {
     const struct scan &op = params.op;
     scan_phase phase = phase_of(op, inner);
-    size_t elements = padded_state_elements(op), heads = (size_t)op.shape.heads.queries;
+    size_t elements = padded_state_elements(op.shape), heads = (size_t)op.shape.heads.queries;
     size_t bytes = phase.rows * (key_row_bytes(op) + value_row_bytes(op)) +
                    phase.chunks * (heads * sizeof(chunk_gates) + elements * sizeof(bf16)) +
                    phase.states * elements * sizeof(float);
@@ -388,7 +388,7 @@ static void launch_gradients(struct device *device, const scan_backward_params &
 {
     const struct scan &op = params.op;
     scan_phase phase = phase_of(op, inner);
-    size_t elements = padded_state_elements(op), heads = (size_t)op.shape.heads.queries;
+    size_t elements = padded_state_elements(op.shape), heads = (size_t)op.shape.heads.queries;
     size_t children = inner ? (size_t)(op.recurrence.branch_count - op.recurrence.cuts.incoming) : 0;
     size_t bytes = 2 * phase.rows * (key_row_bytes(op) + value_row_bytes(op)) +
                    phase.chunks * (heads * intra_chunk_bytes(op) + elements * sizeof(bf16)) +
@@ -400,16 +400,17 @@ static void launch_gradients(struct device *device, const scan_backward_params &
 static void launch_cut_gradients(struct device *device, const scan_backward_params &params)
 {
     const struct scan &op = params.op;
-    size_t floats = (size_t)op.recurrence.cuts.incoming * (padded_state_elements(op) + 2 * scan_state_floats(op.shape));
-    auto kernel = padded_key_size(op) == SMALL_KEY_SIZE ? scan_cut_gradients_kernel<SMALL_KEY_SIZE>
-                                                        : scan_cut_gradients_kernel<GPU_MAX_STATE_SIZE>;
+    size_t floats =
+        (size_t)op.recurrence.cuts.incoming * (padded_state_elements(op.shape) + 2 * scan_state_floats(op.shape));
+    auto kernel = padded_key_size(op.shape) == SMALL_KEY_SIZE ? scan_cut_gradients_kernel<SMALL_KEY_SIZE>
+                                                              : scan_cut_gradients_kernel<GPU_MAX_STATE_SIZE>;
     launch(device, kernel, {block_count(op, {1}), THREADS}, floats * sizeof(float), params);
 }
 
 void scan_carry_states(struct device *device, const scan_backward_params &params)
 {
-    auto launch_phase = padded_key_size(params.op) == SMALL_KEY_SIZE ? launch_states<SMALL_KEY_SIZE>
-                                                                     : launch_states<GPU_MAX_STATE_SIZE>;
+    auto launch_phase = padded_key_size(params.op.shape) == SMALL_KEY_SIZE ? launch_states<SMALL_KEY_SIZE>
+                                                                           : launch_states<GPU_MAX_STATE_SIZE>;
     launch_phase(device, params, true);
     launch_phase(device, params, false);
 }

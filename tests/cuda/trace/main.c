@@ -9,13 +9,16 @@
 #include <stdlib.h>
 
 static const struct workload workloads[] = {
-    {"train-8b", "Qwen3-8B", false, 8, 2048},
-    {"decode-8b-1", "Qwen3-8B", true, 1, 1024},
-    {"decode-8b-256", "Qwen3-8B", true, 256, 1024},
-    {"train-30b", "Qwen3-30B-A3B", false, 8, 2048},
-    {"train-9b-32k", "Qwen3.5-9B", false, 1, 32768},
-    {"train-oss-20b", "gpt-oss-20b", false, 1, 16384},
-    {"train-oss-120b", "gpt-oss-120b", false, 1, 16384},
+    {"train-8b", "Qwen3-8B", false, 8, 2048, 1, 1},
+    {"decode-8b-1", "Qwen3-8B", true, 1, 1024, 1, 1},
+    {"decode-8b-256", "Qwen3-8B", true, 256, 1024, 1, 1},
+    {"train-30b", "Qwen3-30B-A3B", false, 8, 2048, 1, 1},
+    {"train-9b-32k", "Qwen3.5-9B", false, 1, 32768, 1, 1},
+    {"train-oss-20b", "gpt-oss-20b", false, 1, 16384, 1, 1},
+    {"train-oss-120b", "gpt-oss-120b", false, 1, 16384, 1, 1},
+    {"train-235b-32k", "Qwen3-235B-A22B", false, 1, 32768, 8, 1},
+    {"train-397b-32k", "Qwen3.5-397B-A17B", false, 2, 32768, 16, 2},
+    {"train-k2-32k", "Kimi-K2.6", false, 2, 32768, 16, 2},
 };
 
 struct request {
@@ -32,10 +35,14 @@ static void print_usage(FILE *to)
           "  --kernels   also list each kernel's count and bytes\n\n"
           "The workloads, all of which run unless some are named:\n\n",
           to);
-    for (const struct workload *each = workloads; each < workloads + COUNT_OF(workloads); each++)
-        fprintf(to, "  %-15s %s, %s %d x %d tokens\n", each->name, each->model,
+    for (const struct workload *each = workloads; each < workloads + COUNT_OF(workloads); each++) {
+        fprintf(to, "  %-15s %s, %s %d x %d tokens", each->name, each->model,
                 each->decodes ? "one step of decoding at" : "forward_backward and optim_step on", each->sequences,
                 each->length);
+        if (each->ranks > 1)
+            fprintf(to, ", as one of %d GPUs in %d stage(s)", each->ranks, each->stages);
+        fputc('\n', to);
+    }
 }
 
 static bool parse_word(const char *word, struct request *request)
@@ -68,7 +75,7 @@ static json_t *kernels_as_json(void)
     return all;
 }
 
-static json_t *trace_as_json(const struct trace *trace, bool lists_kernels)
+static json_t *trace_as_json(const struct workload *workload, const struct trace *trace, bool lists_kernels)
 {
     json_t *object = json_object();
     set_count(object, "kernels", trace->step.kernels);
@@ -78,6 +85,13 @@ static json_t *trace_as_json(const struct trace *trace, bool lists_kernels)
     set_count(object, "bytes", trace->step.bytes);
     set_count(object, "peak_memory", trace->peak_memory);
     set_count(object, "sequences", (size_t)trace->sequences);
+    if (trace->least_memory > 0)
+        set_count(object, "least_memory", trace->least_memory);
+    if (workload->ranks > 1) {
+        set_count(object, "ranks", (size_t)workload->ranks);
+        set_count(object, "stages", (size_t)workload->stages);
+        set_count(object, "stage", (size_t)trace->stage);
+    }
     if (trace->offloaded > 0)
         set_count(object, "offloaded", trace->offloaded);
     if (trace->weights_and_kv > 0)
@@ -89,17 +103,21 @@ static json_t *trace_as_json(const struct trace *trace, bool lists_kernels)
 
 static void print_heading(void)
 {
-    printf("%-15s %8s %9s %8s %6s %10s %12s %10s %15s\n", "workload", "kernels", "launches", "uploads", "waits",
-           "bytes", "peak_memory", "sequences", "weights_and_kv");
+    printf("%-15s %8s %9s %8s %6s %10s %12s %10s %13s %15s\n", "workload", "kernels", "launches", "uploads", "waits",
+           "bytes", "peak_memory", "sequences", "least_memory", "weights_and_kv");
 }
 
-static void print_trace(const char *name, const struct trace *trace, bool lists_kernels)
+static void print_trace(const struct workload *workload, const struct trace *trace, bool lists_kernels)
 {
     const struct recorded *step = &trace->step;
-    printf("%-15s %8zu %9zu %8zu %6zu %7.1f GB %8.1f GiB %10d", name, step->kernels, step->launches, step->uploads,
-           step->waits, (double)step->bytes / 1e9, (double)trace->peak_memory / GIB, trace->sequences);
+    printf("%-15s %8zu %9zu %8zu %6zu %7.1f GB %8.1f GiB %10d", workload->name, step->kernels, step->launches,
+           step->uploads, step->waits, (double)step->bytes / 1e9, (double)trace->peak_memory / GIB, trace->sequences);
+    if (trace->least_memory > 0)
+        printf(" %9.1f GiB", (double)trace->least_memory / GIB);
     if (trace->weights_and_kv > 0)
-        printf(" %12.1f GB", (double)trace->weights_and_kv / 1e9);
+        printf(" %26.1f GB", (double)trace->weights_and_kv / 1e9);
+    if (workload->ranks > 1)
+        printf("  (one of %d GPUs, in stage %d of %d)", workload->ranks, trace->stage + 1, workload->stages);
     if (trace->offloaded > 0)
         printf("  (and %.1f GiB of the adapter in host memory)", (double)trace->offloaded / GIB);
     putchar('\n');
@@ -124,9 +142,10 @@ static bool run_workloads(const struct request *request, const char *models, str
             fprintf(stderr, "gpu-trace: %s: %s\n", workloads[i].name, err.message);
             all_fit = false;
         } else if (request->json) {
-            json_object_set_new(report, workloads[i].name, trace_as_json(&trace, request->lists_kernels));
+            json_object_set_new(report, workloads[i].name,
+                                trace_as_json(&workloads[i], &trace, request->lists_kernels));
         } else {
-            print_trace(workloads[i].name, &trace, request->lists_kernels);
+            print_trace(&workloads[i], &trace, request->lists_kernels);
         }
     }
     if (request->json) {

@@ -127,6 +127,11 @@ size_t recorder_peak_memory()
     return peak_memory;
 }
 
+void recorder_reset_peak()
+{
+    peak_memory = used_memory;
+}
+
 size_t recorder_mapped_memory()
 {
     return mapped_memory;

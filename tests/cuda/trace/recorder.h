@@ -29,8 +29,10 @@ struct recorded recorder_stop(void);
 /* Returns the counts of one kernel name, in order of decreasing bytes. Past the last one, the name is NULL. */
 struct recorded_kernel recorder_kernel(size_t index);
 
-/* Returns the peak of allocated memory since the device was opened, with each allocation rounded up to 2 MiB. */
+/* Returns the peak of allocated memory since the device was opened or the peak was reset, with each allocation rounded
+ * up to 2 MiB. */
 size_t recorder_peak_memory(void);
+void recorder_reset_peak(void);
 
 /* Returns how much of the host's memory is mapped for the device at present. */
 size_t recorder_mapped_memory(void);

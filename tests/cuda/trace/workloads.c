@@ -4,12 +4,12 @@
 #include "base/random.h"
 #include "kernels/cuda/cuda.h"
 #include "launcher/placement/sizing.h"
-#include "launcher/serve/rank.h"
 #include "model/files/config_file.h"
 #include "model/lora/optimizer.h"
 #include "model/sample/decoder.h"
 #include "model/train/micro_batch_plan.h"
 #include "model/train/trainer.h"
+#include "tests/cuda/trace/peers.h"
 
 static const struct options defaults;
 static const struct lora_config lora = {32, true, true, true};
@@ -17,11 +17,13 @@ static const struct lora_config lora = {32, true, true, true};
 /* What a worker holds while it has one run. */
 struct worker {
     const struct workload *workload;
-    struct communicator *world;
+    struct communicator *world; /* has only this process, and so also serves for a group of one replica */
+    struct communicator *replica, *stage, *pipeline;
     struct device *device;
     struct model *model;
     struct decoder *decoder;
     struct adapter *run, *sampler;
+    size_t mapped_at_start; /* the bytes of mapped memory that are not those of adapters */
     struct arena arena;
 };
 
@@ -30,14 +32,25 @@ static void end_process(const char *message)
     world_abort("%s", message);
 }
 
-static bool start_worker(struct worker *worker, const char *directory, struct error *err)
+/* Makes this process the last rank of a stage. */
+static bool join_replica(struct worker *worker, int stage, struct error *err)
+{
+    int ranks = worker->workload->ranks, stages = worker->workload->stages, stage_size = ranks / stages;
+    worker->replica = peers_create(worker->world, (stage + 1) * stage_size - 1, ranks);
+    worker->stage = peers_create(worker->world, stage_size - 1, stage_size);
+    worker->pipeline = peers_create(worker->world, stage, stages);
+    return peers_attach(worker->stage, worker->device, 1, err) &&
+           peers_attach(worker->pipeline, worker->device, stage_size, err);
+}
+
+static bool start_worker(struct worker *worker, const char *directory, int stage, struct error *err)
 {
     struct model_config config;
     struct device *device = worker->device = cuda_create(&(struct cuda_options){"", 0, end_process}, err);
-    if (!device || !config_file_read(directory, &config, err) || !tensors_attach(worker->world, device, NULL, err))
+    if (!device || !config_file_read(directory, &config, err) || !join_replica(worker, stage, err))
         return false;
-    struct host_load gpu = {device->name, 1,
-                            sizing_options(&defaults, &(struct group_layout){1, 1, .stages = 1}, &config, device)};
+    struct group_layout layout = {1, worker->workload->ranks, .stages = worker->workload->stages};
+    struct host_load gpu = {device->name, 1, sizing_options(&defaults, &layout, &config, device)};
     gpu.options.memory = device->memory;
     struct memory_plan plan;
     if (!sizing_plan(&gpu.options, &plan, err) || !sizing_check(&gpu, &plan, err))
@@ -45,15 +58,16 @@ static bool start_worker(struct worker *worker, const char *directory, struct er
     struct model_options options = {
         .source = {directory, .random_weights = true},
         .device = device,
-        .replica = worker->world,
-        .stage = worker->world,
-        .pipeline = worker->world,
-        .limits = worker_memory_limits(&defaults, memory_plan_pool_size(&plan, 1, device->memory), true),
+        .replica = worker->replica,
+        .stage = worker->stage,
+        .pipeline = worker->pipeline,
+        .limits = sizing_limits(&defaults, memory_plan_pool_size(&plan, 1, device->memory), true),
     };
     worker->model = model_load(&options, &(struct model_identity){config}, err);
     if (!worker->model)
         return false;
     model_start(worker->model);
+    worker->mapped_at_start = recorder_mapped_memory();
     worker->decoder = decoder_create(worker->model, directory, err);
     worker->run = worker->decoder ? adapter_create(worker->model, &lora, true, err) : NULL;
     return worker->run != NULL;
@@ -65,7 +79,9 @@ static void stop_worker(struct worker *worker)
     adapter_destroy(worker->sampler);
     adapter_destroy(worker->run);
     model_destroy(worker->model);
-    tensors_detach(worker->world);
+    communicator_destroy(worker->pipeline);
+    communicator_destroy(worker->stage);
+    communicator_destroy(worker->replica);
     if (worker->device)
         worker->device->destroy(worker->device);
     arena_free(&worker->arena);
@@ -100,7 +116,8 @@ static bool make_train_request(struct worker *worker, struct train_request *out,
     return loss_find("cross_entropy", &out->loss, err) && train_request_check(out, &worker->model->config, err);
 }
 
-/* Runs a forward_backward, cut into micro-batches as the head would cut it, and then an optim_step. */
+/* Runs a forward_backward, cut into micro-batches as the head would cut it, and then an optim_step. As many
+ * micro-batches as there are stages go through the pipeline together, which fills it. */
 static bool train_step(struct worker *worker, const struct train_request *request, int64_t step, struct error *err)
 {
     struct micro_batch_plan plan;
@@ -110,18 +127,33 @@ static bool train_step(struct worker *worker, const struct train_request *reques
         return false;
     for (int i = 0; i < request->datum_count; i++)
         ordered[i] = request->datums[plan.order[i]];
-    for (const struct micro_batch *micro_batch = plan.micro_batches;
-         micro_batch < plan.micro_batches + plan.micro_batch_count; micro_batch++) {
-        struct train_request micro_request = {request->loss, false, micro_batch->count, ordered + micro_batch->first};
-        if (!trainer_run(worker->model, &(struct train_input){worker->run, &micro_request, limits.token_budget}, 1,
-                         &worker->arena, err))
+    int stages = worker->workload->stages;
+    for (int first = 0; first < plan.micro_batch_count; first += stages) {
+        int count = MIN(stages, plan.micro_batch_count - first);
+        struct train_request requests[count];
+        struct train_input inputs[count];
+        for (int i = 0; i < count; i++) {
+            const struct micro_batch *micro_batch = &plan.micro_batches[first + i];
+            requests[i] =
+                (struct train_request){request->loss, false, micro_batch->count, ordered + micro_batch->first};
+            inputs[i] = (struct train_input){worker->run, &requests[i], limits.token_budget};
+        }
+        if (!trainer_run(worker->model, inputs, count, &worker->arena, err))
             return false;
     }
     optimizer_step(worker->run, &(struct optimizer_step){adam_defaults, step}, worker->world);
     return true;
 }
 
-/* The second step is measured, since the first one allocates. */
+static void end_measurement(const struct worker *worker, struct trace *out)
+{
+    out->step = recorder_stop();
+    out->peak_memory = recorder_peak_memory();
+    out->offloaded = recorder_mapped_memory() - worker->mapped_at_start;
+}
+
+/* The second step is measured, since the first one allocates. Those two keep as many activations as fit. For the third,
+ * the pool shrinks to the adapter and the smallest pass buffer that the worker has found those passes to need. */
 static bool trace_training(struct worker *worker, struct trace *out, struct error *err)
 {
     struct train_request request;
@@ -129,7 +161,17 @@ static bool trace_training(struct worker *worker, struct trace *out, struct erro
         return false;
     recorder_start();
     out->sequences = request.datum_count;
-    return train_step(worker, &request, 2, err);
+    if (!train_step(worker, &request, 2, err))
+        return false;
+    end_measurement(worker, out);
+
+    struct memory_pool *pool = &worker->model->pool;
+    pool->capacity = pool->adapters + pool->training_headroom;
+    memory_pool_allow_overcommit(pool, false); /* releases a pass buffer that no longer fits */
+    recorder_reset_peak();
+    bool ok = train_step(worker, &request, 3, err);
+    out->least_memory = recorder_peak_memory();
+    return ok;
 }
 
 /* Adds a decode job for each sequence. The prompts are one token long, so that all jobs start in one step and always
@@ -188,23 +230,37 @@ static bool trace_decoding(struct worker *worker, struct trace *out, struct erro
             recorder_start();
         ok = decode_step(worker, &out->sequences, err);
     }
+    end_measurement(worker, out);
     out->weights_and_kv = weights_and_kv(worker->model, out->sequences, workload->length);
     return ok && (out->sequences == workload->sequences ||
                   fail(err, ERROR_SERVER, "the KV cache holds only %d of the %d sequences at once", out->sequences,
                        workload->sequences));
 }
 
+static bool trace_stage(const struct workload *workload, const char *directory, struct communicator *world, int stage,
+                        struct trace *out, struct error *err)
+{
+    struct worker worker = {workload, world};
+    *out = (struct trace){.stage = stage};
+    bool ok = start_worker(&worker, directory, stage, err) &&
+              (workload->decodes ? trace_decoding : trace_training)(&worker, out, err);
+    stop_worker(&worker);
+    return ok;
+}
+
+/* The recorder lists the kernels of the last stage that it saw, so the chosen one may have to run again. */
 bool workload_trace(const struct workload *workload, const char *models, struct communicator *world, struct trace *out,
                     struct error *err)
 {
     char directory[PATH_MAX];
-    struct worker worker = {workload, world};
+    if (!file_path(directory, err, "%s/%s", models, workload->model))
+        return false;
     *out = (struct trace){0};
-    bool ok = file_path(directory, err, "%s/%s", models, workload->model) && start_worker(&worker, directory, err) &&
-              (workload->decodes ? trace_decoding : trace_training)(&worker, out, err);
-    out->step = recorder_stop();
-    out->peak_memory = recorder_peak_memory();
-    out->offloaded = recorder_mapped_memory();
-    stop_worker(&worker);
-    return ok;
+    for (int stage = workload->stages - 1; stage >= 0; stage--) {
+        struct trace trace;
+        if (!trace_stage(workload, directory, world, stage, &trace, err))
+            return false;
+        *out = trace.least_memory >= out->least_memory ? trace : *out;
+    }
+    return out->stage == 0 || trace_stage(workload, directory, world, out->stage, out, err);
 }

@@ -27,7 +27,20 @@ REFUSED_IN_EVERY_FAMILY = (
 
 
 def plan(folder, *options):
-    command = [BINARY, "plan", "-n", "2", "--model", folder, "--host-memory", "16T", "--json", *options]
+    command = [
+        BINARY,
+        "plan",
+        "-n",
+        "2",
+        "--model",
+        folder,
+        "--device",
+        "cpu",
+        "--host-memory",
+        "16T",
+        "--json",
+        *options,
+    ]
     return subprocess.run(command, capture_output=True, text=True, timeout=60, check=False)
 
 
