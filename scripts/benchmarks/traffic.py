@@ -38,7 +38,8 @@ def measure(setting: Setting, model: Path, workers: int) -> dict[str, int]:
         passes = traffic_of(server, lambda: client.forward_backward(data, "cross_entropy").result())
         step = traffic_of(server, lambda: client.optim_step(tinker.AdamParams()).result())
         save = traffic_of(server, lambda: paths.append(client.save_state("saved").result().path))
-        restore = traffic_of(server, lambda: client.load_state_with_optimizer(paths[0]).result())
+        load = trainer.service.create_training_client_from_state_with_optimizer
+        restore = traffic_of(server, lambda: load(paths[0]).result())
         return {
             "the checkpoint": max(file.stat().st_size for file in (server.state / "adapters").iterdir()),
             "through the head, for a restore": restore.through_head,
