@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from pathlib import Path
 
 import tinker
@@ -11,11 +12,11 @@ from benchmarks import workloads
 from benchmarks.client import as_datum, training_on
 from benchmarks.measure import MIB, Setting, report
 from benchmarks.models import write_random
-from lib.server import Server
+from benchmarks.replicas import Layout
 from lib.traffic import OVER_TCP, traffic_of
 
 WORKERS = (4, 16, 64)
-STAGES, STAGE_SIZE = 2, 2
+LAYOUTS = {"replicas of one rank": Layout(), "replicas of two stages of two ranks": Layout(stages=2, stage_size=2)}
 DATUMS_PER_REPLICA, LENGTH = 4, 512
 TOY = transformers.LlamaConfig(
     num_hidden_layers=8,
@@ -27,11 +28,13 @@ TOY = transformers.LlamaConfig(
 )
 
 
-def measure(setting: Setting, model: Path, workers: int) -> dict[str, int]:
-    size = STAGES * STAGE_SIZE
-    options = ["--ranks-per-replica", size, "--pipeline-stages", STAGES, "--threads", 1, "--snapshot-interval", "1h"]
-    server = Server(model, setting.new_folder(), *options, ranks=1 + workers, env=OVER_TCP)
-    examples = workloads.sequences(0, DATUMS_PER_REPLICA * workers // size, LENGTH)
+def measure(setting: Setting, model: Path, layout: Layout, workers: int) -> dict[str, int]:
+    replicas = workers // (layout.stages * layout.stage_size)
+    server = dataclasses.replace(layout, replicas=replicas).server(
+        model, setting.new_folder(), "--snapshot-interval", "1h"
+    )
+    server.env |= OVER_TCP
+    examples = workloads.sequences(0, DATUMS_PER_REPLICA * replicas, LENGTH)
     data = [as_datum(workloads.Example([token % TOY.vocab_size for token in each.tokens])) for each in examples]
     with training_on(server) as trainer:
         client, paths = trainer.client, []
@@ -55,7 +58,8 @@ def measure(setting: Setting, model: Path, workers: int) -> dict[str, int]:
 
 def compare(setting: Setting) -> None:
     model = write_random(TOY, setting.new_folder())
-    columns = [measure(setting, model, workers) for workers in WORKERS]
-    report("MiB, with so many workers", "".join(f"{workers:9}" for workers in WORKERS))
-    for name in columns[0]:
-        report(name, "".join(f"{column[name] / MIB:9.3f}" for column in columns))
+    for title, layout in LAYOUTS.items():
+        columns = [measure(setting, model, layout, workers) for workers in WORKERS]
+        report(f"MiB, by the number of workers in {title}", "".join(f"{workers:9}" for workers in WORKERS))
+        for name in columns[0]:
+            report(f"  {name}", "".join(f"{column[name] / MIB:9.3f}" for column in columns))
