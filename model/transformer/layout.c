@@ -26,14 +26,17 @@ static size_t shared_selections_size(const struct pass *pass)
     return allocator.used;
 }
 
-void layout_measure(struct pass *pass)
+void layout_measure(struct pass *pass, int first_chunk)
 {
     const struct shard *shard = &pass->model->shard;
     struct pass_needs *needs = &pass->needs;
     struct list_writer lists = {0};
     description_write_batch(pass, &lists);
-    for (int chunk = 0; chunk < pass->chunk_count; chunk++) {
+    for (int chunk = first_chunk; chunk < pass->chunk_count; chunk++) {
+        size_t lists_before = lists.host.used;
         description_write_chunk(pass, chunk, &lists);
+        if (chunk == first_chunk)
+            (void)list_add(&lists, (size_t)first_chunk, lists.host.used - lists_before);
         needs->shared_selections = MAX(needs->shared_selections, shared_selections_size(pass));
         for (int layer = shard->layers.first; layer < range_end(shard->layers); layer++)
             allocate_layer(pass, layer, NULL, (struct layer_memory){0});

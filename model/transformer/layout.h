@@ -18,8 +18,10 @@ struct layout_memory {
 };
 
 /* Finds what the pass's layers need, which does not depend on its recomputation. It comes before the other functions.
- */
-void layout_measure(struct pass *pass);
+ *
+ * Each row chunk before `first_chunk` is taken to need as much as that one. That is a quick estimate, and a pass that
+ * will be placed must be measured from chunk 0. */
+void layout_measure(struct pass *pass, int first_chunk);
 
 struct layout_size layout_size(struct pass *pass);
 

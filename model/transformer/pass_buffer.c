@@ -69,13 +69,14 @@ static bool joins_steps_in_flight(const struct pass *pass)
     return pass->batch->paged && pass->model->shard.stages > 1;
 }
 
-/* Returns the parts that the passes need with the most recomputation, and sets them to that. */
-static struct pass_buffer measure(struct pass *passes, int count)
+/* Returns the parts that the passes need with the most recomputation, and sets them to that. See layout_measure for
+ * `first_chunk`. */
+static struct pass_buffer measure(struct pass *passes, int count, int first_chunk)
 {
     const struct shard *shard = &passes->model->shard;
     struct pass_buffer buffer = {.slots = 1};
     for (struct pass *pass = passes; pass < passes + count; pass++) {
-        layout_measure(pass);
+        layout_measure(pass, first_chunk);
         struct layout_size size = set_level(pass, max_level(pass));
         size_t stream = ROUND_UP(tensor_extent(stream_shape(pass)), BUMP_ALIGNMENT);
         buffer.stream = MAX(buffer.stream, stream);
@@ -186,7 +187,7 @@ static bool reserve_on_device(struct pass *passes, int count, struct pass_buffer
 bool pass_buffer_reserve(struct pass *passes, int count, struct pass_buffer *out, struct error *err)
 {
     struct model *model = passes->model;
-    *out = measure(passes, count);
+    *out = measure(passes, count, 0);
     bool ok = reserve_on_host(model, (size_t)out->slots * out->host_slot, joins_steps_in_flight(passes), err) &&
               reserve_on_device(passes, count, out, err);
     int most_rows = 0;
@@ -228,7 +229,8 @@ struct pass_buffer_parts pass_buffer_min_size(struct model *model, int rows, int
         .chunk.spans = {.count = 1, .rank = ROUND_UP(lora_rank, ROW_ALIGNMENT)},
         .unembedding = {.output_count = rows, .cell_count = rows},
     };
-    struct pass_buffer buffer = measure(&pass, 1);
+    /* A sequence's chunks need more the later they come, except that the last may have fewer rows. */
+    struct pass_buffer buffer = measure(&pass, 1, MAX(pass.chunk_count - 2, 0));
     buffer.slots = shard_passes_in_flight(&model->shard);
     struct layout_size slot = layout_size(&pass);
     return (struct pass_buffer_parts){total_size(&buffer),
