@@ -84,10 +84,14 @@ static bool fail_without_whole_replicas(const struct options *options, const str
     int fewer = found->workers;
     while (fewer > 0 && !make_whole_replicas(options, fewer))
         fewer--;
-    char groups[512] = "", advice[64] = "";
+    char groups[512] = "", advice[128] = "";
     sizing_describe_groups(options, groups, sizeof groups);
-    if (fewer > 0)
-        text_format(advice, sizeof advice, ", or give -n %d to leave some idle", 1 + fewer);
+    const char *instead = options->all_gpus ? "--all-gpus=false " : ""; /* an sbatch template has that option */
+    if (fewer > 0 && found->hosts.count > 1) /* with -n alone, mpirun would not place the ranks by the GPUs */
+        text_format(advice, sizeof advice, ", or leave some idle with %s--hosts NODE:RANKS,... for %d ranks in all",
+                    instead, 1 + fewer);
+    else if (fewer > 0)
+        text_format(advice, sizeof advice, ", or give %s-n %d to leave some idle", instead, 1 + fewer);
     return fail(err, ERROR_USER,
                 "the job's %d GPU(s) take %d worker(s), which do not make whole replicas (%s): change "
                 "--ranks-per-replica or the number of GPUs%s",

@@ -63,6 +63,7 @@ def test_every_gpu_gets_a_worker(launch, options, how, expected):
     ("options", "how", "expected", "warns"),
     [
         (["-n", 3], {}, "3", False),
+        (["--all-gpus", "--all-gpus=false", "-n", 3], {}, "3", False),
         (["--hosts", "a:2,b:1"], JOB, "3 a:2,b:1", False),
         ([], {"groups": [{"replicas": 2}]}, "3", False),
         ([], JOB | {"SLURM_NTASKS": "8"}, "9", False),
@@ -79,7 +80,8 @@ def test_ranks_hosts_tasks_and_replicas_come_before_the_gpus(launch, options, ho
     [
         (["--ranks-per-replica", 3], {}, r"8 GPU\(s\) .* do not make whole replicas .* of 3 rank.* or give -n 7 "),
         (["--ranks-per-replica", 16], JOB, r"8 GPU\(s\) .* of 16 rank\(s\)\): change .* the number of GPUs$"),
-        (["--all-gpus"], {"groups": [{"replicas": 2}]}, r"group default needs 2 replica\(s\) .* give -n 3 "),
+        (["--all-gpus"], {"groups": [{"replicas": 2}]}, r"needs 2 replica\(s\) .* give --all-gpus=false -n 3 "),
+        (["--all-gpus", "--ranks-per-replica", 6], JOB, "with --all-gpus=false --hosts NODE:RANKS,... for 7 ranks"),
         (["--all-gpus"], {"CUDA_VISIBLE_DEVICES": ""}, "--all-gpus: this machine has no NVIDIA GPU"),
         (["--all-gpus"], JOB | {"allocation": "JobId=7"}, "--all-gpus: the Slurm job has no GPUs"),
         ([], JOB | {"SLURM_GPUS": "8"}, "spread the job's 8 GPUs unevenly.*--gpus-per-node"),
