@@ -66,8 +66,8 @@ static bool check_gpu_memory(const struct options *options, struct error *err)
     return fail(err, ERROR_USER, "--gpu-memory is given, but --device or the groups' bundles rule out GPUs");
 }
 
-/* Gives the job the fewest replicas that its groups allow. A group for GPUs that has no --ranks-per-replica gets the
- * smallest layout that fits, and keeps replicas of one rank if none does. */
+/* Gives the job the fewest replicas that its groups allow. A group for GPUs that was given no layout gets the smallest
+ * that fits, and keeps replicas of one rank if none does. */
 static bool choose_ranks(struct job_plan *plan, struct error *err)
 {
     struct options *options = &plan->options;
@@ -76,7 +76,7 @@ static bool choose_ranks(struct job_plan *plan, struct error *err)
     for (int i = 0; i < options->group_count; i++) {
         struct group_settings *group = &options->groups[i];
         struct group_layout layout = {MAX(group->min_replicas, 1), 1, .stages = 1};
-        if (!group->has_ranks_per_replica && wants_gpus(group, hosts_have_gpus)) {
+        if (!group->has_ranks_per_replica && !group->pipeline_stages && wants_gpus(group, hosts_have_gpus)) {
             struct device device;
             struct memory_plan unused;
             struct host_load gpu = sizing_planned_gpu(options, i, &layout, &plan->configs[i], &device);

@@ -30,7 +30,8 @@ static const struct usage {
      "tinkerd plan --model NAME_OR_DIR --gpu-memory 80G [options]\n"
      "       tinkerd plan -n N [options]\n\n"
      "Prints where each rank would run and, with --model, where its memory goes. Starts nothing, and needs no GPU.\n"
-     "Without -n, it plans the smallest replica that fits. Exits with 2 if the model does not fit."},
+     "For GPUs and without -n, it plans the smallest replica that fits.\n"
+     "Exits with 2 if the model does not fit."},
     {SUBCOMMAND_STOP, 0,
      "tinkerd stop [options]\n\nAsks the server to save the state of its runs and exit, and waits until it has."},
     {SUBCOMMAND_STATUS, 0,

@@ -4,6 +4,8 @@
 #include "kernels/cpu/cpu.h"
 #include "launcher/placement/sizing.h"
 
+#define LARGEST_GPU_MEMORY (288 * GIB) /* a B300's */
+
 /* One group's worker that has the least memory. */
 struct worker_memory {
     struct device device;
@@ -95,6 +97,19 @@ static void add_warnings(json_t *warnings, const char *group, const struct worke
                                            group));
 }
 
+/* Without --gpu-memory the GPUs may be larger than assumed, so a model that some GPU could hold only gets a warning. */
+static bool check_gpu(const struct options *options, int group, const struct worker_memory *worker, json_t *warnings,
+                      struct error *err)
+{
+    if (sizing_check(&worker->load, &worker->plan, err) || sizing_fail_in_group(options, group, err))
+        return true;
+    if (options->gpu_memory ||
+        memory_plan_needed(&worker->plan, 1) > sizing_gpu_share(&options->groups[group], LARGEST_GPU_MEMORY))
+        return false;
+    json_array_append_new(warnings, json_string(err->message));
+    return true;
+}
+
 bool memory_report_add(json_t *report, const struct rank_placement *placement, const struct options *options,
                        const struct model_config *configs, int gpus_per_host, struct error *err)
 {
@@ -112,7 +127,7 @@ bool memory_report_add(json_t *report, const struct rank_placement *placement, c
             continue;
         has_gpus = true;
         add_warnings(warnings, options->groups[i].name, &worker);
-        all_fit = all_fit && (sizing_check(&worker.load, &worker.plan, err) || sizing_fail_in_group(options, i, err));
+        all_fit = all_fit && check_gpu(options, i, &worker, warnings, err);
     }
     if (has_gpus && !options->gpu_memory)
         json_array_append_new(warnings, json_sprintf("this plan assumes GPUs of %zuG: for others, give --gpu-memory",

@@ -214,10 +214,12 @@ bool sizing_smallest_layout(const struct host_load *host, struct group_layout *o
     struct host_load tried = *host;
     for (int ranks = 1; ranks <= MIN(max_stages * largest_stage, MAX_ADVISED_RANKS); ranks++) {
         tried.options.ranks_per_replica = out->ranks_per_replica = ranks;
-        tried.options.stages = out->stages = CEIL_DIV(ranks, largest_stage);
         tried.options.group_ranks = group_layout_workers(out);
-        if (ranks % out->stages == 0 && fits(&tried))
-            return true;
+        for (int stages = CEIL_DIV(ranks, largest_stage); stages <= MIN(ranks, max_stages); stages++) {
+            tried.options.stages = out->stages = stages;
+            if (ranks % stages == 0 && fits(&tried))
+                return true;
+        }
     }
     return false;
 }
@@ -240,7 +242,7 @@ static void format_advice(const struct host_load *host, char *out, size_t size)
         text_format(out, size, "the smallest replica that fits%s is --ranks-per-replica %d --pipeline-stages %d",
                     on_gpu ? "" : ", with as many workers to a host,", smallest.ranks_per_replica, smallest.stages);
     else
-        text_format(out, size, "no replica size would make it fit: %s",
+        text_format(out, size, "no replica size would make it fit at this token budget, length and LoRA rank: %s",
                     on_gpu ? "find larger GPUs" : "put fewer workers on each host, or find larger hosts");
     struct host_load changed = *host;
     if (fits_with_less(&changed, &changed.options.token_budget, MIN_ADVISED_BUDGET))

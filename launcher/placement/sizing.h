@@ -51,8 +51,8 @@ bool sizing_plan(const struct memory_plan_options *options, struct memory_plan *
  * budget and a LoRA rank that would fit instead. */
 bool sizing_check(const struct host_load *host, const struct memory_plan *plan, struct error *err);
 
-/* Finds the replica with the fewest ranks that fits on such hosts, and returns whether there is one. It has as few
- * stages as keep a stage within a host's GPUs and within config_max_ranks. */
+/* Finds the replica with the fewest ranks that fits on such hosts, and returns whether there is one. Each of its stages
+ * is within a host's GPUs and within config_max_ranks, and it has the fewest stages with which it fits. */
 bool sizing_smallest_layout(const struct host_load *host, struct group_layout *out);
 
 /* Adds the group's name to an error if there are several groups, and returns false. */

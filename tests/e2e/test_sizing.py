@@ -81,6 +81,23 @@ def test_the_smallest_layout_fits_and_no_smaller_one_does(model, gpus):
             assert f"is --ranks-per-replica {size} --pipeline-stages {stages}" in result.stderr
 
 
+def test_the_smallest_layout_has_more_stages_than_hosts_if_that_saves_gpus():
+    """NCCL's buffers grow with the size of a stage."""
+    options = ["--gpu-memory", "16G"]
+    assert memory("Qwen3-32B", *options)["smallest_layout"] == {"ranks_per_replica": 8, "pipeline_stages": 2}
+    assert not memory("Qwen3-32B", *options, "--ranks-per-replica", 8, status=2)["fits"]
+
+
+def test_stages_that_are_given_are_never_changed():
+    assert memory("Kimi-K2.6", "--gpu-memory", "80G", "--pipeline-stages", 1, status=2)["pipeline_stages"] == 1
+
+
+def test_the_search_copes_with_tens_of_thousands_of_row_chunks():
+    worker = memory("Qwen3-235B-A22B", "--gpu-memory", "2G", "--token-budget", 1, "--sequence-length", 40960, status=2)
+    assert worker["smallest_layout"] is None
+    assert worker["parts"]["keys_and_values"] == pytest.approx(40960 * 94 * 2 * 4 * 128 * 2, rel=0.05)
+
+
 def test_like_the_workers_it_takes_fewer_stages_if_only_those_fit():
     """Stages of one GPU cannot divide the saved inputs or the workspace."""
     options = ["--gpus-per-host", 1, "--ranks-per-replica", 2, "--sequence-length", 32768, "--gpu-memory"]
@@ -102,7 +119,7 @@ def test_a_topology_says_how_many_gpus_a_host_has(tmp_path):
 
 
 @pytest.mark.parametrize("how", ["topology", "device", "bundle"])
-def test_a_plan_for_gpus_of_unknown_size_assumes_one_and_says_so(tmp_path, how):
+def test_a_plan_for_gpus_of_unknown_size_assumes_one_and_refuses_only_what_fits_none(tmp_path, how):
     (tmp_path / "bundle.json").write_text(json.dumps({"groups": [{"bundle": {"gpu": 1}}]}))
     topology = ["--topology", write_topology(tmp_path / "host.xml", memory=2048 * GIB)]
     options = {"topology": topology, "device": ["--device", "cuda"]}.get(
@@ -111,6 +128,9 @@ def test_a_plan_for_gpus_of_unknown_size_assumes_one_and_says_so(tmp_path, how):
     refused = plan("Qwen3-235B-A22B", "-n", 2, *options)
     assert (refused.returncode, "assumed without --gpu-memory" in refused.stderr) == (2, True)
     assert "assumes GPUs of 80G" in report("Qwen3-8B", "-n", 2, *options)["warnings"][-1]
+    for_larger_gpus = report("Qwen3-235B-A22B", "-n", 5, "--ranks-per-replica", 4, *options)
+    assert not for_larger_gpus["memory"][0]["fits"]
+    assert "does not fit on a GPU of the size that is assumed" in for_larger_gpus["warnings"][-2]
 
 
 def test_each_group_is_planned_on_its_own_device_and_share_of_a_gpu(tmp_path):
