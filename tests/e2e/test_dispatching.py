@@ -1,7 +1,6 @@
 """A few threads of the head keep all replicas busy, and a replica's next command is waiting for it."""
 
 import collections
-import contextlib
 import re
 import time
 from pathlib import Path
@@ -15,7 +14,7 @@ from support.memory import with_pool
 from support.models import write_model
 from support.rank_faults import inject
 from support.runs import Run, draw
-from support.servers import HEAD, SMALL_MICRO_BATCHES, WORKER, layout
+from support.servers import HEAD, SMALL_MICRO_BATCHES, WORKER, layout, paused
 from support.waiting import wait_for
 
 TELLING = (*SMALL_MICRO_BATCHES, "--log-level", "debug")
@@ -34,16 +33,6 @@ def watched(model, new_server, tmp_path_factory):
 @pytest.fixture
 def server(watched):
     return watched[0]
-
-
-@contextlib.contextmanager
-def paused(server, rank):
-    process = server.rank_processes()[rank]
-    process.suspend()
-    try:
-        yield
-    finally:
-        process.resume()
 
 
 def logging(server, line, action):

@@ -15,7 +15,7 @@ from support.memory import size_in, with_pool
 from support.models import write_model
 from support.rank_faults import inject
 from support.runs import Run
-from support.servers import layout
+from support.servers import layout, paused, replica_states, scale_to
 from support.stand_in import needs_cuda_toolkit
 from support.waiting import wait_for
 
@@ -171,6 +171,40 @@ def test_samples_that_start_again_after_a_lost_reply_find_whole_pages_in_the_pre
         assert "cannot reply to the head" in failed["error"]
         faults.clear()
         assert [other.answer(restarted), key.answer(key.submit(prompt, 2, 30))] == [expected] * 2
+
+
+@pytest.mark.parametrize(
+    ("fixture", "name", "stage_size"),
+    [
+        ("private", "recurrent", 1),
+        long("private", "windows", 2),
+        pytest.param("on_stand_in", "tied", 1, marks=[pytest.mark.long, needs_cuda_toolkit]),
+    ],
+)
+def test_a_replica_parks_with_steps_in_flight_and_its_samples_start_again_on_another(
+    request, folders, fixture, name, stage_size
+):
+    """A sample takes 80 ticks, and the two commands that the second replica has when it drains take 64 at most."""
+    make, second = request.getfixturevalue(fixture), 1 + 2 * stage_size  # that replica's first rank
+    with make(*layout(2, stage_size), *OPTIONS, model_folder=folders(name), ranks=1 + 4 * stage_size) as server:
+        sampler, futures = Run(server).train(1).sampler(), []
+
+        def submit_until_second_has_two_commands():
+            futures.append(ask(sampler, [1], 1, 40))
+            return f"the replica of rank {second} is sent a spare" in server.log()
+
+        with paused(server, 1), paused(server, second):
+            wait_for(submit_until_second_has_two_commands, "a spare", pause=0.2)
+            server.ask("scale", 1).check_returncode()
+            wait_for(lambda: "draining" in replica_states(server), "a replica to drain")
+        wait_for(lambda: "parked" in replica_states(server), "it to park")
+        first, *others = (numbers_of(future.result()) for future in futures)
+        assert others == [first] * len(others)
+        assert [server.log().count(f"in tick {tick}, stage 0") for tick in (2, 78)] == [2, 1]
+
+        scale_to(server, 2)
+        futures = [ask(sampler, [1], 1, 40) for _ in range(2)]
+        assert [numbers_of(future.result()) for future in futures] == [first] * 2
 
 
 @needs_cuda_toolkit

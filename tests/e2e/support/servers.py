@@ -51,6 +51,16 @@ def grows_less_than(server, rank, limit):
     assert growth < limit
 
 
+@contextlib.contextmanager
+def paused(server, rank):
+    process = server.rank_processes()[rank]
+    process.suspend()
+    try:
+        yield
+    finally:
+        process.resume()
+
+
 def replica_states(server):
     return sorted(replica["state"] for replica in server.status()["replicas"])
 
