@@ -128,6 +128,7 @@ bool reply_codec(struct codec *codec, struct reply *reply)
     codec_value(codec, reply->declined);
     codec_value(codec, reply->failed);
     if (reply->failed) {
+        codec_value(codec, reply->changed_nothing);
         codec_value(codec, reply->shortage);
         return error_codec(codec, &reply->error);
     }

@@ -5,8 +5,8 @@
  * the replies come back.
  *
  * A message of any size travels in bounded parts (collectives/message.h). If a rank has no memory for a COMMAND_TRAIN
- * or a COMMAND_DECODE, or for the reply to one, the head sees a failed reply. The command may then have been carried
- * out or not.
+ * or a COMMAND_DECODE, or for the reply to one, the head sees a failed reply. Unless that says `changed_nothing`, the
+ * command may have been carried out or not.
  *
  * A scheduler may send a replica its next COMMAND_TRAIN or COMMAND_DECODE before it has the reply to the present one.
  * That next command is a spare. The replica declines it, and does nothing of it, unless the command that it follows
@@ -173,6 +173,7 @@ struct memory_shortage {
 struct reply {
     bool declined; /* the command is a spare that was not carried out, which is no failure */
     bool failed;
+    bool changed_nothing; /* the failure is known to have come before any work, unlike that of a lost reply */
     struct error error;
     struct memory_shortage shortage; /* set when COMMAND_TRAIN fails */
     struct step_outcome step;

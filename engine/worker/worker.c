@@ -119,6 +119,7 @@ static bool train(struct worker *worker, const struct command *command, struct r
     memory_pool_allow_overcommit(pool, false);
     reply->shortage =
         (struct memory_shortage){pool->refused_size > 0, pool->capacity - MIN(pool->refused_size, pool->capacity)};
+    reply->changed_nothing = !reply->logprobs;
     return reply->logprobs != NULL;
 }
 
@@ -343,6 +344,7 @@ static enum command_kind serve_one_command(struct worker *worker)
     struct command command = {0};
     struct reply reply = {0};
     bool received = receive_command(worker, &command, &reply.error);
+    reply.changed_nothing = !received;
     /* A spare that some rank had no memory for gets another try, as an ordinary command. */
     reply.declined = command.follows && (!received || declines(worker, &command));
     reply.failed = !reply.declined && (!received || !perform(worker, &command, &reply));

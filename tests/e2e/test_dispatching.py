@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import tinker
 
-from support.data import logprobs_of, random_data, same_bits
+from support.data import datum, logprobs_of, random_data, random_tokens, same_bits
 from support.keys import Key
 from support.memory import with_pool
 from support.models import write_model
@@ -163,6 +163,24 @@ def test_stages_get_commands_of_many_passes_which_two_keys_share_and_no_bit_chan
         assert (first, withdrawn) == (17, 17)
         assert shared > 17
     assert all(map(same_bits, outcomes, expected))
+
+
+def test_passes_that_a_stage_has_no_host_memory_for_together_are_computed_one_by_one(server, private):
+    """The memory pool foresees neither failure: that of receiving the command, and that of preparing its passes.
+    Only all the datums' targets together take a MiB."""
+    targets, weights = [range(300)] * 60, [[0.01] * 300] * 60
+    data, alone = [datum(random_tokens(seed, 60), targets, weights=weights) for seed in range(16)], Run(server)
+    expected = [*logprobs_of(alone.backward(data)), alone.take_gradient()]
+    staged = private(*TELLING, *layout(2, 1), "--snapshot-interval", "1h", ranks=3)
+    faults = inject(staged)
+    with staged:
+        run = Run(staged)
+        for refuse in (lambda: faults.refuse_buffers(WORKER, 2**20), lambda: faults.stall(WORKER, "calloc")):
+            refuse()
+            logprobs = logprobs_of(run.backward(data))
+            assert faults.hits > 0
+            faults.clear()
+            assert same_bits([*logprobs, run.take_gradient()], expected)
 
 
 def test_a_datum_that_cannot_fit_fails_no_other_keys_passes_and_none_of_its_own_overtakes_it(private, tmp_path):

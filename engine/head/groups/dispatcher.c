@@ -53,7 +53,7 @@ void channel_send(struct channel *channel, struct command *command)
     struct dispatcher *dispatcher = channel->dispatcher;
     bool is_spare = channel_outstanding(channel) > 0;
     command->follows = is_spare ? present_call(channel)->order : 0;
-    struct reply unsent = {.declined = is_spare, .failed = !is_spare};
+    struct reply unsent = {.declined = is_spare, .failed = !is_spare, .changed_nothing = true};
     if (!workers_begin_call(channel->workers, channel->replica, command, &channel->calls[channel->sent % CHANNEL_DEPTH],
                             &unsent.error)) {
         channel->holds_back = is_spare;

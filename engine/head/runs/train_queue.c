@@ -166,8 +166,8 @@ bool train_queue_take(struct train_queue *queue, const struct train_command *pre
 
 void train_queue_finish(struct train_queue *queue, const struct train_command *command, const struct reply *reply)
 {
-    /* One pass that does not fit must not fail the others of its command. A shortage has changed no gradient. */
-    bool splits = reply->failed && reply->shortage.occurred && command->passes > 1;
+    /* Passes that lack memory together may each fit alone, and one that does not must not fail the others. */
+    bool splits = reply->failed && reply->changed_nothing && command->passes > 1;
     for (const struct train_choice *choice = command->choices; choice < command->choices + command->count; choice++) {
         struct assignment *assignment = choice->assignment;
         struct train_job *job = assignment->progress->job;
