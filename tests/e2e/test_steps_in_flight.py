@@ -139,7 +139,7 @@ def test_pieces_of_a_prompt_that_follow_each_other_fill_the_prefix_cache(private
     assert outcomes[0] == outcomes[1]
 
 
-@pytest.mark.parametrize(("name", "pool"), [("tied", 4.5), long("recurrent", 6)])
+@pytest.mark.parametrize(("name", "pool"), [("tied", 2.1), long("recurrent", 5.5)])
 def test_the_pass_buffer_and_the_cache_take_each_others_memory_under_steps_in_flight(private, folders, name, pool):
     def work(server):
         run = Run(server).train(1)
