@@ -30,6 +30,7 @@ libtinkerd_a_SOURCES = \
 	base/random.h base/secret.c base/secret.h base/stream.c base/stream.h base/table.c \
 	base/table.h base/tar.c base/tar.h base/text.c base/text.h base/thread.c base/thread.h base/thread_pool.c \
 	base/thread_pool.h \
+	collectives/attachment.c \
 	collectives/collective.c collectives/collective.h collectives/internal.h collectives/message.c \
 	collectives/message.h collectives/tensors.c collectives/tensors.h collectives/transport.h collectives/world.c \
 	collectives/world.h \

@@ -15,9 +15,9 @@ struct progress {
      * as long as the head likes. */
     bool advanced, polled_peers;
 
+    int stage;                     /* the worker's pipeline stage; stages differ in their collectives */
     uint64_t command;              /* the current command's place in the head's order, or PROGRESS_NO_COMMAND */
     uint64_t blocking_collectives; /* how many the current command has begun */
-    int stage;                     /* the worker's pipeline stage; stages differ in their collectives */
 };
 
 /* Starts or stops watching the calling thread. While no thread is watched, the process counts as advancing. */

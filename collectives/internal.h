@@ -6,8 +6,23 @@
 #include "collectives/world.h"
 
 #include <mpi.h>
+#include <sys/queue.h>
 
-#define HOST_CHUNK_FLOATS (MIB / 2) /* floats that a sum of tensors sends over MPI at a time */
+#define HOST_CHUNK_FLOATS (MIB / 2)      /* floats that a sum of tensors sends over MPI at a time */
+#define TRANSPORT_CHUNK_BYTES (32 * MIB) /* bytes that a sum exchanges at a time */
+#define TERM_ALIGNMENT 256               /* bytes */
+
+/* A communicator's connection to its transport. */
+struct attachment {
+    LIST_ENTRY(attachment) entry;
+    const struct transport *transport;
+    struct device *device;
+    void *handle; /* from transport->join */
+    char *terms;  /* device memory for the other ranks' terms of the elements that this rank sums */
+
+    /* The device copies one of the bytes {0, 1} in `booleans` to `waiting`, which is mapped memory. */
+    char *booleans, *waiting;
+};
 
 struct communicator {
     MPI_Comm mpi;
@@ -26,6 +41,9 @@ struct communicator {
 /* Attaches `child`, which may be NULL, to its parent's transport as a chain, and returns it. It is collective over the
  * child. */
 struct communicator *tensors_inherit(struct communicator *child, const struct communicator *parent);
+
+/* Does the communicator's `transfers` with all other ranks at once. */
+void tensors_exchange(const struct communicator *communicator);
 
 /* Waits like MPI_Wait, but sleeps during a long wait instead of spinning. */
 void mpi_wait(MPI_Request *request);

@@ -3,60 +3,10 @@
 #include "base/progress.h"
 #include "collectives/internal.h"
 
-#include <pthread.h>
-#include <stdlib.h>
-#include <sys/queue.h>
-
-#define TRANSPORT_CHUNK_BYTES (32 * MIB) /* bytes that a sum exchanges at a time */
 #define MAX_SMALL_SUM (4 * MIB) /* up to this many bytes of all ranks' terms, one exchange is faster than two */
 #define MAX_MPI_TRANSFER GIB    /* bytes; MPI counts them in an int */
 #define MIN_CHAIN_CHUNK_FLOATS (64 * KIB)
 #define CHAIN_CHUNKS_PER_RANK 8 /* filling and draining a chain takes as long as two chunks for each rank */
-#define TERM_ALIGNMENT 256      /* bytes */
-
-/* These are estimates of the device memory that NCCL takes, which it does not report. Over NVLink it opens up to 32
- * channels to each other GPU of the host, each with its own buffers: its users report 3.3 GB on a host of eight H100s.
- * Peers on other hosts share buffers, which count towards the fixed amount. */
-#define NCCL_FIXED_MEMORY (512 * MIB)
-#define NCCL_PEER_MEMORY (480 * MIB)
-#define GPUS_PER_HOST 8
-
-/* A communicator's connection to its transport. */
-struct attachment {
-    LIST_ENTRY(attachment) entry;
-    const struct transport *transport;
-    struct device *device;
-    void *handle; /* from transport->join */
-    char *terms;  /* device memory for the other ranks' terms of the elements that this rank sums */
-
-    /* The device copies one of the bytes {0, 1} in `booleans` to `waiting`, which is mapped memory. */
-    char *booleans, *waiting;
-};
-
-/* This list holds all attachments of the process, so that tensors_are_healthy can check them from any thread. */
-static LIST_HEAD(, attachment) attachments;
-static pthread_mutex_t attachments_lock = PTHREAD_MUTEX_INITIALIZER;
-
-static size_t terms_size(int ranks)
-{
-    return TRANSPORT_CHUNK_BYTES + (size_t)ranks * TERM_ALIGNMENT;
-}
-
-static size_t attachment_memory(int ranks, int spacing, int peers)
-{
-    size_t local_peers = (size_t)MIN(peers, CEIL_DIV(GPUS_PER_HOST, spacing) - 1);
-    return ranks > 1 ? terms_size(ranks) + NCCL_FIXED_MEMORY + local_peers * NCCL_PEER_MEMORY : 0;
-}
-
-size_t tensors_transport_memory(int ranks, int spacing)
-{
-    return attachment_memory(ranks, spacing, ranks - 1);
-}
-
-size_t tensors_chain_memory(int ranks, int spacing)
-{
-    return attachment_memory(ranks, spacing, MIN(ranks - 1, 2));
-}
 
 /* Makes one round of the communicator's transfers: their bytes from `done` on. Returns false if there were none. */
 static bool exchange_over_mpi(const struct communicator *communicator, size_t done)
@@ -76,8 +26,7 @@ static bool exchange_over_mpi(const struct communicator *communicator, size_t do
     return count > 0;
 }
 
-/* Does the communicator's `transfers` with all other ranks at once. */
-static void exchange(const struct communicator *communicator)
+void tensors_exchange(const struct communicator *communicator)
 {
     const struct attachment *attachment = communicator->attachment;
     struct error err;
@@ -92,131 +41,10 @@ static void exchange(const struct communicator *communicator)
         world_abort("%s", err.message);
 }
 
-/* Makes the ranks connect now, instead of in the middle of a pass or while a graph is being recorded. */
-static void connect_ranks(const struct communicator *communicator, bool as_chain)
-{
-    struct attachment *attachment = communicator->attachment;
-    const char *own = attachment->terms + (size_t)communicator->rank * TERM_ALIGNMENT;
-    for (int rank = 0; rank < communicator->size; rank++) {
-        size_t size = !as_chain || abs(rank - communicator->rank) == 1 ? TERM_ALIGNMENT : 0;
-        communicator->transfers[rank] =
-            (struct transfer){own, attachment->terms + (size_t)rank * TERM_ALIGNMENT, size, size};
-    }
-    exchange(communicator);
-}
-
-static void attachment_free(struct attachment *attachment)
-{
-    if (!attachment)
-        return;
-    attachment->device->release(attachment->device, attachment->terms);
-    attachment->device->release(attachment->device, attachment->booleans);
-    attachment->device->release_mapped(attachment->device, attachment->waiting);
-    free(attachment);
-}
-
-static bool allocate_waiting_flag(struct attachment *attachment, struct error *err)
-{
-    static const char booleans[] = {0, 1};
-    struct device *device = attachment->device;
-    attachment->booleans = device->allocate(device, sizeof booleans, err);
-    attachment->waiting = attachment->booleans ? device->allocate_mapped(device, 1, err) : NULL;
-    if (attachment->waiting)
-        device->upload(device, attachment->booleans, booleans, sizeof booleans);
-    return attachment->waiting != NULL;
-}
-
 static void set_waiting(const struct attachment *attachment, bool waiting)
 {
     if (attachment)
         attachment->device->copy(attachment->device, attachment->waiting, attachment->booleans + waiting, 1);
-}
-
-void tensors_attach_children(struct communicator *communicator, struct device *device,
-                             const struct transport *transport)
-{
-    communicator->transport = transport;
-    communicator->device = device;
-}
-
-/* If only some ranks could join the transport, those do not leave it, because leaving would wait for the others. The
- * job is about to end anyway. */
-static bool attach(struct communicator *communicator, struct device *device, const struct transport *transport,
-                   bool as_chain, struct error *err)
-{
-    int size = communicator->size;
-    if (!transport || size == 1)
-        return true;
-    struct transport_id id;
-    struct attachment *attachment = memory_new(1, sizeof *attachment, err);
-    if (attachment)
-        *attachment = (struct attachment){
-            .transport = transport, .device = device, .terms = device->allocate(device, terms_size(size), err)};
-    bool ok = attachment && attachment->terms && allocate_waiting_flag(attachment, err) &&
-              (communicator->rank > 0 || transport->make_id(&id, err));
-    if (collective_agree(communicator, ok, err) && ok) {
-        collective_broadcast(communicator, &id, sizeof id);
-        attachment->handle = transport->join(&id, communicator->rank, size, err);
-        if (collective_agree(communicator, attachment->handle != NULL, err)) {
-            pthread_mutex_lock(&attachments_lock);
-            LIST_INSERT_HEAD(&attachments, attachment, entry);
-            pthread_mutex_unlock(&attachments_lock);
-            communicator->attachment = attachment;
-            connect_ranks(communicator, as_chain);
-            return true;
-        }
-    }
-    attachment_free(attachment);
-    return false;
-}
-
-bool tensors_attach(struct communicator *communicator, struct device *device, const struct transport *transport,
-                    struct error *err)
-{
-    return attach(communicator, device, transport, false, err);
-}
-
-struct communicator *tensors_inherit(struct communicator *child, const struct communicator *parent)
-{
-    struct error err;
-    if (child && !attach(child, parent->device, parent->transport, true, &err))
-        world_abort("%s", err.message);
-    return child;
-}
-
-void tensors_detach(struct communicator *communicator)
-{
-    struct attachment *attachment = communicator->attachment;
-    tensors_attach_children(communicator, NULL, NULL);
-    if (!attachment)
-        return;
-    tensors_barrier(communicator);
-    pthread_mutex_lock(&attachments_lock);
-    LIST_REMOVE(attachment, entry);
-    pthread_mutex_unlock(&attachments_lock);
-    attachment->transport->leave(attachment->handle);
-    attachment_free(attachment);
-    communicator->attachment = NULL;
-}
-
-bool tensors_are_healthy(struct error *err)
-{
-    bool ok = true;
-    pthread_mutex_lock(&attachments_lock);
-    for (struct attachment *each = LIST_FIRST(&attachments); ok && each; each = LIST_NEXT(each, entry))
-        ok = each->transport->is_healthy(each->handle, err);
-    pthread_mutex_unlock(&attachments_lock);
-    return ok;
-}
-
-bool tensors_device_is_waiting(void)
-{
-    bool waiting = false;
-    pthread_mutex_lock(&attachments_lock);
-    for (struct attachment *each = LIST_FIRST(&attachments); !waiting && each; each = LIST_NEXT(each, entry))
-        waiting = *(volatile char *)each->waiting == 1;
-    pthread_mutex_unlock(&attachments_lock);
-    return waiting;
 }
 
 void tensors_barrier(struct communicator *communicator)
@@ -279,7 +107,7 @@ void tensors_all_gather(struct communicator *communicator, void *data, size_t si
         struct byte_range theirs = tensors_part(data, size, rank, communicator->size);
         communicator->transfers[rank] = (struct transfer){mine.start, theirs.start, mine.size, theirs.size};
     }
-    exchange(communicator);
+    tensors_exchange(communicator);
 }
 
 void tensors_send_receive(struct communicator *communicator, int receiver, struct byte_range sent, int sender,
@@ -291,7 +119,7 @@ void tensors_send_receive(struct communicator *communicator, int receiver, struc
         communicator->transfers[rank] = (struct transfer){sent.start, received.start, rank == receiver ? sent.size : 0,
                                                           rank == sender ? received.size : 0};
     set_waiting(communicator->attachment, true);
-    exchange(communicator);
+    tensors_exchange(communicator);
     set_waiting(communicator->attachment, false);
 }
 
@@ -310,7 +138,7 @@ static void sum_over_transport(struct communicator *communicator, struct byte_ra
         communicator->transfers[rank] =
             (struct transfer){theirs.start, attachment->terms + (size_t)rank * stride, theirs.size, mine.size};
     }
-    exchange(communicator);
+    tensors_exchange(communicator);
 
     struct terms terms = {.dtype = dtype,
                           .length = mine.size / dtype_size(dtype),
@@ -390,7 +218,7 @@ void tensors_chain_sum(struct communicator *communicator, float *data, size_t co
             communicator->transfers[rank - 1] = (struct transfer){down.start, partial, down.size, from_below.size};
         if (rank < last)
             communicator->transfers[rank + 1] = (struct transfer){up.start, from_above.start, up.size, from_above.size};
-        exchange(communicator);
+        tensors_exchange(communicator);
         add_partial_sum(communicator, from_below, partial);
     }
 }
@@ -401,7 +229,7 @@ void tensors_gather(struct communicator *communicator, void *data, size_t size)
     for (size_t rank = 0; rank < (size_t)communicator->size; rank++)
         communicator->transfers[rank] = (struct transfer){(char *)data + own * size, (char *)data + rank * size,
                                                           rank == 0 ? size : 0, own == 0 ? size : 0};
-    exchange(communicator);
+    tensors_exchange(communicator);
 }
 
 void tensors_broadcast(struct communicator *communicator, float *data, size_t count)

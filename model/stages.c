@@ -67,7 +67,7 @@ static int end_of_stage(const struct cuts *cuts, int first, int later)
 
 struct range stages_layers(const struct model_config *config, int stage, int stages)
 {
-    struct cuts cuts;
+    struct cuts cuts = {0};
     find_cuts(config, &cuts);
     int first = 0, end = 0;
     for (int each = 0; each <= stage; each++) {
