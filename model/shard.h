@@ -61,7 +61,7 @@ struct tensor_spec {
      * as q, k and v are. Functions refer to a fused set by its first projection, which may be its only one. */
     enum lora_group lora;
     bool fused;        /* it is fused with the projection before it */
-    bool row_parallel; /* each rank computes one term of its output, so the replica must sum them */
+    bool row_parallel; /* each rank computes one term of its output, so the stage must sum them */
     bool fp32_output;  /* its output is fp32 on every device */
     bool has_bias;
 

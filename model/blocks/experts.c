@@ -57,7 +57,7 @@ static void describe_experts(const struct experts_settings *s, int width, struct
 }
 
 /* Every rank has both latent projections whole. It takes the sum of its own experts back from the latent space, which
- * gives its term of the output, so latent experts need no further sum over the replica. */
+ * gives its term of the output, so latent experts need no further sum over the stage. */
 static void describe_latent(const struct experts_settings *s, int hidden, struct tensor_spec *t)
 {
     t[TO_LATENT] = column_parallel("fc1_latent_proj", LORA_MLP, s->latent_size, hidden, range_whole(s->latent_size));

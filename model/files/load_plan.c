@@ -160,7 +160,7 @@ static bool add_bias(struct load_plan *plan, const struct tensor_cursor *at, str
     if (!find_tensor(plan, name.text, shape, 0, RANDOM_BIASES, &tensor, err))
         return false;
     move_start(&tensor, 0, spec->stack.first_row);
-    /* A row-parallel projection's outputs are summed over the replica, so only the first rank adds the bias. */
+    /* A row-parallel projection's outputs are summed over the stage, so only the first rank adds the bias. */
     return (spec->row_parallel && plan->shard->rank > 0) ||
            add_tensor(plan, tensor, &(struct matrix_shard){{0, 1}, spec->shard.outputs}, err);
 }

@@ -41,7 +41,7 @@ struct unembedding {
 
     struct block *blocks;                  /* the output layer's join and head, on the host */
     struct tensor normed, logits, dlogits; /* `logits` has this rank's shard of the vocabulary */
-    struct tensor all_logits;         /* of the whole vocabulary, from which the replica's first rank chooses tokens */
+    struct tensor all_logits;         /* of the whole vocabulary, from which the stage's first rank chooses tokens */
     char *shards;                     /* the memory of `logits`; all ranks' end to end, if they are gathered */
     float *partial_sums, *logsumexps; /* see struct logits */
 };

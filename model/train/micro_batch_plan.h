@@ -28,8 +28,8 @@ struct micro_batch_plan {
 };
 
 struct micro_batch_limits {
-    /* The rows in a micro-batch. A longer datum is not split. Datums that share a prefix may stay together up to twice
-     * the budget or twice the prefix, whichever is more. */
+    /* The rows in a micro-batch. A longer datum stays in one, and is computed in row chunks. Datums that share a prefix
+     * may stay together up to twice the budget or twice the prefix, whichever is more. */
     int token_budget;
     int replicas;
     int largest_goes_to; /* the replica that gets the largest micro-batch, or the only one */

@@ -13,11 +13,6 @@ enum neighbour { PREVIOUS_STAGE = -1, NEXT_STAGE = 1 };
 void pipeline_exchange(const struct model *model, enum neighbour to, struct tensor sent, enum neighbour from,
                        struct tensor received);
 
-static inline void pipeline_send(const struct model *model, enum neighbour to, struct tensor sent)
-{
-    pipeline_exchange(model, to, sent, to, (struct tensor){0});
-}
-
 static inline void pipeline_receive(const struct model *model, enum neighbour from, struct tensor received)
 {
     pipeline_exchange(model, from, (struct tensor){0}, from, received);
