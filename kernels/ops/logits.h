@@ -8,12 +8,19 @@ struct device;
 
 /* A cell is a token and its logprob under the softmax of one row of logits. Cells are what a pass returns to the host,
  * instead of the logits. A row has one cell for each token of interest: for example, one for its training target, or
- * one for the sampled token and five more for the top-5 logprobs. If the token is negative, the logprob is
- * undefined. */
+ * one for the sampled token and five more for the top-5 logprobs. If the token is -1, the logprob is undefined. */
 struct cell {
     int32_t token;
     float logprob;
 };
+
+/* A "summary" describes a whole softmax in SUMMARY_CELLS consecutive cells of a row: SUMMARY_TOKENS different tokens,
+ * and then a "rest cell". Its token is CELL_REST, and it stands for all other tokens together. Its logprob is the log
+ * of the sum of their probabilities, and is accurate even when that sum is far below the rounding error of 1. A row may
+ * have any number of summaries. The vocabulary must have more than SUMMARY_TOKENS tokens. */
+#define SUMMARY_TOKENS 32
+#define SUMMARY_CELLS (SUMMARY_TOKENS + 1)
+#define CELL_REST (-2)
 
 /* The logits of some rows. A replica of several ranks splits the vocabulary into `shards` ranges, and `values` has the
  * columns of shard number `shard`, which starts at `first_token`. With one shard, that is the whole vocabulary. */
@@ -51,6 +58,7 @@ enum choice_kind {
     CHOICE_DRAW,      /* a token sampled from the softmax */
     CHOICE_BEST,      /* the likeliest token; a tie goes to the lowest id */
     CHOICE_NEXT_BEST, /* the next likeliest after the previous cell's token; for top-k logprobs */
+    CHOICE_REST,      /* CELL_REST, to end a summary */
 };
 
 /* A choice says how the token of a cell is picked. A draw applies the temperature, then top-k, then top-p, and keeps
