@@ -35,8 +35,10 @@ struct logits {
     int cell_count;
 
     /* What the shards exchange to normalize the softmax. First come [shards][rows] pairs of a row's maximum and its sum
-     * of exp(logit - maximum), and then each cell's logit. A shard writes its own entries and zeros elsewhere, so an
-     * elementwise sum across the ranks gives each of them every entry. */
+     * of exp(logit - maximum), and then each cell's logit. Last come [cell_count / SUMMARY_CELLS][shards] such pairs
+     * over the tokens that a rest cell stands for, which are (-FLT_MAX, 0) in a shard that has none of them. A shard
+     * writes its own entries and zeros elsewhere, so an elementwise sum across the ranks gives each of them every
+     * entry. */
     float *partial_sums;
     float *logsumexps; /* [rows]: the log of each softmax's denominator, set by `logprobs` */
 };
@@ -44,7 +46,27 @@ struct logits {
 /* Returns the number of floats in logits->partial_sums. */
 static inline size_t logits_partial_sum_count(const struct logits *logits)
 {
-    return 2 * (size_t)logits->shards * (size_t)logits->values.rows + (size_t)logits->cell_count;
+    size_t cells = (size_t)logits->cell_count;
+    return 2 * (size_t)logits->shards * ((size_t)logits->values.rows + cells / SUMMARY_CELLS) + cells;
+}
+
+/* These three functions return addresses in logits->partial_sums. */
+static inline HOST_DEVICE float *logits_row_pair(const struct logits *logits, size_t row, int shard)
+{
+    return logits->partial_sums + 2 * ((size_t)shard * (size_t)logits->values.rows + row);
+}
+
+static inline HOST_DEVICE float *logits_cell_logit(const struct logits *logits, int cell)
+{
+    return logits_row_pair(logits, 0, logits->shards) + (cell - logits->first_cells[0]);
+}
+
+/* Rest cells are at least SUMMARY_CELLS apart, so no two of them get the same pair. */
+static inline HOST_DEVICE float *logits_rest_pair(const struct logits *logits, int rest_cell, int shard)
+{
+    size_t summary = (size_t)(rest_cell - SUMMARY_TOKENS - logits->first_cells[0]) / SUMMARY_CELLS;
+    return logits_row_pair(logits, 0, logits->shards) + logits->cell_count +
+           2 * (summary * (size_t)logits->shards + (size_t)shard);
 }
 
 /* Returns the index at which a shard starts, when `count` elements are split into `shards` as evenly as possible. */
@@ -78,8 +100,8 @@ struct logit_ops {
     void (*logprobs)(struct device *device, const struct logits *logits);
 
     /* Sets `dlogits` (activations) to the gradient of the logits, given a loss gradient rule for each cell. It must
-     * follow `logprobs`. If activations are fp32, `dlogits` must be logits->values itself. Otherwise too, it may
-     * overwrite logits->values. */
+     * follow `logprobs`, with logits->partial_sums unchanged. If activations are fp32, `dlogits` must be logits->values
+     * itself. Otherwise too, it may overwrite logits->values. */
     void (*backward)(struct device *device, const struct logits *logits, const struct loss_gradient *loss_gradients,
                      struct tensor dlogits);
 

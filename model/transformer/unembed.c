@@ -51,8 +51,8 @@ void unembed_allocate(struct pass *pass, struct bump_allocator *scratch)
     for (int i = 0; i < batch->output_chunk_count && !batch->padded_for_graph; i++)
         for (int block = head - 1; block <= head; block++)
             block_allocate(&unused, pass, layer, block, batch->output_chunks[i].count, &discarded, &discarded);
-    out->partial_sums =
-        bump_alloc(scratch, 2 * (size_t)rows * (size_t)model->shard.ranks + (size_t)out->cell_count, sizeof(float));
+    struct logits largest = {out->logits, .shards = model->shard.ranks, .cell_count = out->cell_count};
+    out->partial_sums = bump_alloc(scratch, logits_partial_sum_count(&largest), sizeof(float));
     out->logsumexps = bump_alloc(scratch, (size_t)rows, sizeof(float));
     if (batch->choices)
         pass_need_workspace(pass, device->logits.sample_workspace(device, model->config.vocab_size));

@@ -19,22 +19,15 @@ static float *logit_of(const struct logits *logits, size_t row, int cell)
     return column >= 0 && column < logits->values.width ? tensor_floats(logits->values, row) + column : NULL;
 }
 
+static bool is_rest(const struct logits *logits, int cell)
+{
+    return logits->cells[cell].token == CELL_REST;
+}
+
 static void for_rows(struct device *device, const struct logits *logits, thread_pool_task *task, const void *args)
 {
     thread_pool_run(cpu_of(device)->thread_pool, (size_t)logits->values.rows,
                     rows_per_task((size_t)logits->values.width), task, args);
-}
-
-/* Returns where `partial_sums` holds one shard's maximum and sum of exp(logit - maximum) for a row. */
-static float *shard_pair(const struct logits *logits, int shard, size_t row)
-{
-    return logits->partial_sums + 2 * ((size_t)shard * (size_t)logits->values.rows + row);
-}
-
-/* Returns where `partial_sums` holds the cells' logits, starting with the first row's first cell. */
-static float *cell_logits(const struct logits *logits)
-{
-    return shard_pair(logits, logits->shards, 0);
 }
 
 static void max_and_sum_exp(const float *x, size_t width, float pair[2])
@@ -46,27 +39,81 @@ static void max_and_sum_exp(const float *x, size_t width, float pair[2])
     pair[1] = (float)sum;
 }
 
-/* Combines all shards' pairs for a row, in order of shard. */
-static double logsumexp_of(const struct logits *logits, size_t row)
+/* Copies a block of `count` logits, the first of which is that of `first_token`, to `rest`. The tokens that the summary
+ * of `rest_cell` lists get minus infinity. */
+static void copy_rest(const struct cell *rest_cell, const float *x, int first_token, size_t count, float *rest)
+{
+    memcpy(rest, x, count * sizeof *x);
+    for (const struct cell *listed = rest_cell - SUMMARY_TOKENS; listed < rest_cell; listed++)
+        if ((size_t)(listed->token - first_token) < count)
+            rest[listed->token - first_token] = -INFINITY;
+}
+
+/* Like max_and_sum_exp, over the tokens that a rest cell stands for. x[0] is the logit of `first_token`. */
+static void rest_max_and_sum_exp(const struct cell *rest_cell, const float *x, int first_token, size_t width,
+                                 float pair[2])
+{
+    float maximum = -FLT_MAX, rest[SUM_BLOCK];
+    double sum = 0;
+    for (size_t i = 0; i < width; i += SUM_BLOCK) {
+        size_t count = MIN(width - i, SUM_BLOCK);
+        copy_rest(rest_cell, x + i, first_token + (int)i, count, rest);
+        float block_maximum = row_max(rest, count);
+        if (block_maximum > maximum) {
+            sum *= exp((double)maximum - block_maximum);
+            maximum = block_maximum;
+        }
+        sum += row_exp(rest, count, maximum, 1, NULL);
+    }
+    pair[0] = maximum;
+    pair[1] = (float)sum;
+}
+
+struct merged_pair {
+    double maximum, sum;
+};
+
+/* Combines all shards' pairs, which lie `stride` floats apart, in order of shard. */
+static struct merged_pair merge_pairs(const float *pairs, size_t stride, int shards)
 {
     double maximum = -INFINITY, sum = 0;
-    for (int shard = 0; shard < logits->shards; shard++) /* not fmax, which crashes gcc 12 for arm64 */
-        maximum = MAX(shard_pair(logits, shard, row)[0], maximum);
-    for (int shard = 0; shard < logits->shards; shard++)
-        sum += shard_pair(logits, shard, row)[1] * exp(shard_pair(logits, shard, row)[0] - maximum);
-    return maximum + log(sum);
+    for (size_t shard = 0; shard < (size_t)shards; shard++) /* not fmax, which crashes gcc 12 for arm64 */
+        maximum = MAX(pairs[shard * stride], maximum);
+    for (size_t shard = 0; shard < (size_t)shards; shard++)
+        sum += pairs[shard * stride + 1] * exp(pairs[shard * stride] - maximum);
+    return (struct merged_pair){maximum, sum};
+}
+
+static struct merged_pair merge_rest(const struct logits *logits, int rest_cell)
+{
+    return merge_pairs(logits_rest_pair(logits, rest_cell, 0), 2, logits->shards);
+}
+
+static double log_of(struct merged_pair pair)
+{
+    return pair.maximum + log(pair.sum);
+}
+
+static double logsumexp_of(const struct logits *logits, size_t row)
+{
+    return log_of(merge_pairs(logits_row_pair(logits, row, 0), 2 * (size_t)logits->values.rows, logits->shards));
 }
 
 static void partial_sums_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
     const struct logits *logits = argument;
+    size_t width = (size_t)logits->values.width;
     for (size_t row = begin; row < end; row++) {
-        max_and_sum_exp(tensor_floats(logits->values, row), (size_t)logits->values.width,
-                        shard_pair(logits, logits->shard, row));
-        for (int cell = logits->first_cells[row]; cell < logits->first_cells[row + 1]; cell++)
-            if (logit_of(logits, row, cell))
-                cell_logits(logits)[cell - logits->first_cells[0]] = *logit_of(logits, row, cell);
+        const float *x = tensor_floats(logits->values, row);
+        max_and_sum_exp(x, width, logits_row_pair(logits, row, logits->shard));
+        for (int cell = logits->first_cells[row]; cell < logits->first_cells[row + 1]; cell++) {
+            if (is_rest(logits, cell))
+                rest_max_and_sum_exp(&logits->cells[cell], x, logits->first_token, width,
+                                     logits_rest_pair(logits, cell, logits->shard));
+            else if (logit_of(logits, row, cell))
+                *logits_cell_logit(logits, cell) = *logit_of(logits, row, cell);
+        }
     }
 }
 
@@ -82,8 +129,10 @@ static void logprobs(struct device *device, const struct logits *logits)
     for (size_t row = 0; row < (size_t)logits->values.rows; row++) {
         double logsumexp = logsumexp_of(logits, row);
         logits->logsumexps[row] = (float)logsumexp;
-        for (int cell = logits->first_cells[row]; cell < logits->first_cells[row + 1]; cell++)
-            logits->cells[cell].logprob = (float)(cell_logits(logits)[cell - logits->first_cells[0]] - logsumexp);
+        for (int cell = logits->first_cells[row]; cell < logits->first_cells[row + 1]; cell++) {
+            double logit = is_rest(logits, cell) ? log_of(merge_rest(logits, cell)) : *logits_cell_logit(logits, cell);
+            logits->cells[cell].logprob = (float)(logit - logsumexp);
+        }
     }
 }
 
@@ -92,8 +141,40 @@ struct backward_args {
     const struct loss_gradient *loss_gradients;
 };
 
+static float cell_gradient(const struct backward_args *args, int cell)
+{
+    return loss_gradient_at(&args->loss_gradients[cell], args->logits->cells[cell].logprob);
+}
+
+/* Sets `out` to exp(x - shift) * scale. */
+static void scaled_exp(const float *x, size_t count, float shift, float scale, float *out)
+{
+    for (size_t i = 0; i < count; i += LANES) {
+        vec shifted = vec_sub(vec_load_partial(x + i, count - i), vec_splat(shift));
+        vec_store_partial(out + i, count - i, vec_mul(vec_exp(shifted), vec_splat(scale)));
+    }
+}
+
+/* Replaces a block of a row's logits with -softmax * total, plus the terms of the row's rest cells. */
+static void backward_block(const struct backward_args *args, size_t row, size_t start, size_t count, float total)
+{
+    const struct logits *logits = args->logits;
+    float *x = tensor_floats(logits->values, row) + start, gradient[SUM_BLOCK], rest[SUM_BLOCK];
+    scaled_exp(x, count, logits->logsumexps[row], -total, gradient);
+    for (int cell = logits->first_cells[row]; cell < logits->first_cells[row + 1]; cell++) {
+        if (!is_rest(logits, cell))
+            continue;
+        struct merged_pair pair = merge_rest(logits, cell);
+        copy_rest(&logits->cells[cell], x, logits->first_token + (int)start, count, rest);
+        scaled_exp(rest, count, (float)pair.maximum, (float)(cell_gradient(args, cell) / pair.sum), rest);
+        row_add(gradient, rest, count, gradient);
+    }
+    memcpy(x, gradient, count * sizeof *x);
+}
+
 /* Overwrites each row of logits with its gradient. With g a cell's loss gradient, every logit gets -softmax times the
- * sum of the row's g, and each cell's own logit also gets its g. */
+ * sum of the row's g, and each cell's own logit also gets its g. A rest cell's g is shared out among the tokens that it
+ * stands for, by the softmax of their logits alone. */
 static void backward_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
@@ -103,14 +184,19 @@ static void backward_task(const void *argument, size_t begin, size_t end, int th
     for (size_t row = begin; row < end; row++) {
         int first = logits->first_cells[row], last = logits->first_cells[row + 1];
         float *x = tensor_floats(logits->values, row), total = 0;
-        for (int i = first; i < last; i++)
-            total += loss_gradient_at(&args->loss_gradients[i], logits->cells[i].logprob);
-        vec logsumexp = vec_splat(logits->logsumexps[row]), scale = vec_splat(-total);
-        for (size_t i = 0, left = width; i < width; i += LANES, left -= LANES)
-            vec_store_partial(x + i, left, vec_mul(vec_exp(vec_sub(vec_load_partial(x + i, left), logsumexp)), scale));
+        bool has_rest = false;
+        for (int i = first; i < last; i++) {
+            total += cell_gradient(args, i);
+            has_rest |= is_rest(logits, i);
+        }
+        if (has_rest)
+            for (size_t i = 0; i < width; i += SUM_BLOCK)
+                backward_block(args, row, i, MIN(width - i, SUM_BLOCK), total);
+        else
+            scaled_exp(x, width, logits->logsumexps[row], -total, x);
         for (int i = first; i < last; i++)
             if (logit_of(logits, row, i))
-                *logit_of(logits, row, i) += loss_gradient_at(&args->loss_gradients[i], logits->cells[i].logprob);
+                *logit_of(logits, row, i) += cell_gradient(args, i);
     }
 }
 
@@ -205,6 +291,8 @@ static void choose_tokens(const struct sample_args *args, size_t row, void *scra
     for (int cell = logits->first_cells[row], end = logits->first_cells[row + 1]; cell < end; cell++) {
         if (args->choices[cell].kind == CHOICE_DRAW)
             logits->cells[cell].token = draw_row(x, (size_t)logits->values.width, &args->choices[cell], scratch);
+        if (args->choices[cell].kind == CHOICE_REST)
+            logits->cells[cell].token = CELL_REST;
         if (args->choices[cell].kind != CHOICE_BEST)
             continue;
         int count = 1;
@@ -216,6 +304,20 @@ static void choose_tokens(const struct sample_args *args, size_t row, void *scra
     }
 }
 
+/* Sets every shard's pairs for a row of the whole vocabulary, as `partial_sums` would on that shard. */
+static void sum_in_shards(const struct logits *logits, size_t row)
+{
+    for (int shard = 0; shard < logits->shards; shard++) {
+        int first = shard_start(logits->values.width, shard, logits->shards);
+        size_t width = (size_t)(shard_start(logits->values.width, shard + 1, logits->shards) - first);
+        const float *x = tensor_floats(logits->values, row) + first;
+        max_and_sum_exp(x, width, logits_row_pair(logits, row, shard));
+        for (int cell = logits->first_cells[row]; cell < logits->first_cells[row + 1]; cell++)
+            if (is_rest(logits, cell))
+                rest_max_and_sum_exp(&logits->cells[cell], x, first, width, logits_rest_pair(logits, cell, shard));
+    }
+}
+
 static void sample_task(const void *argument, size_t begin, size_t end, int thread)
 {
     const struct sample_args *args = argument;
@@ -223,15 +325,14 @@ static void sample_task(const void *argument, size_t begin, size_t end, int thre
     int width = logits->values.width;
     for (size_t row = begin; row < end; row++) {
         choose_tokens(args, row, args->workspace + (size_t)thread * (size_t)width);
-        for (int shard = 0; shard < logits->shards; shard++) {
-            int first = shard_start(width, shard, logits->shards), next = shard_start(width, shard + 1, logits->shards);
-            max_and_sum_exp(tensor_floats(logits->values, row) + first, (size_t)(next - first),
-                            shard_pair(logits, shard, row));
-        }
+        sum_in_shards(logits, row);
         double logsumexp = logsumexp_of(logits, row);
-        for (int cell = logits->first_cells[row]; cell < logits->first_cells[row + 1]; cell++)
-            if (logit_of(logits, row, cell))
+        for (int cell = logits->first_cells[row]; cell < logits->first_cells[row + 1]; cell++) {
+            if (is_rest(logits, cell))
+                logits->cells[cell].logprob = (float)(log_of(merge_rest(logits, cell)) - logsumexp);
+            else if (logit_of(logits, row, cell))
                 logits->cells[cell].logprob = (float)(*logit_of(logits, row, cell) - logsumexp);
+        }
     }
 }
 
