@@ -15,6 +15,7 @@ libtinkerd_a_SOURCES = \
 	api/accounts.c api/accounts.h api/connections.c api/connections.h api/quota.c api/quota.h \
 	api/http.c api/http.h api/http_request.c api/http_request.h api/listener.c api/listener.h api/receive.c \
 	api/receive.h api/signed_url.c api/signed_url.h \
+	api/codec/optimizers.c api/codec/optimizers.h \
 	api/codec/catalog_json.c api/codec/catalog_json.h api/codec/fields.c api/codec/fields.h api/codec/metrics.c \
 	api/codec/metrics.h api/codec/result_writer.c api/codec/result_writer.h api/codec/results.h \
 	api/codec/results_json.c api/codec/results_protobuf.c api/codec/sampling.c \

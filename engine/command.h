@@ -140,7 +140,7 @@ struct command {
             int newcomer; /* the replica that has just woken and needs the adapters, or -1 */
         } awake;
         struct {
-            int arrays; /* 1 for the weights alone, or 3 with Adam's moments */
+            int arrays; /* 1 for the weights alone, or more with the optimizer's state */
             int tag;    /* of the pieces */
         } transfer;     /* COMMAND_RECEIVE, COMMAND_IMPORT and COMMAND_EXPORT */
         struct optimizer_step step;

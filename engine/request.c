@@ -2,7 +2,8 @@
 
 #include "base/text.h"
 
-_Static_assert(sizeof(int) == 4 && sizeof(enum request_kind) == 4 && sizeof(bool) == 1,
+_Static_assert(sizeof(int) == 4 && sizeof(enum request_kind) == 4 && sizeof(enum optimizer_id) == 4 &&
+                   sizeof(bool) == 1,
                "the stored format relies on these");
 
 const char *const checkpoint_folders[CHECKPOINT_KINDS] = {"weights", "sampler_weights", "external_weights"};
@@ -38,14 +39,17 @@ bool train_request_codec(struct codec *codec, struct train_request *training)
     return !codec->failed;
 }
 
-static void adam_codec(struct codec *codec, struct adam_settings *adam)
+static bool step_codec(struct codec *codec, bool names_optimizer, struct optimizer_settings *settings)
 {
-    codec_value(codec, adam->learning_rate);
-    codec_value(codec, adam->beta1);
-    codec_value(codec, adam->beta2);
-    codec_value(codec, adam->epsilon);
-    codec_value(codec, adam->weight_decay);
-    codec_value(codec, adam->clip_norm);
+    if (names_optimizer)
+        codec_value(codec, settings->optimizer);
+    else
+        settings->optimizer = OPTIMIZER_ADAMW;
+    if (!codec_require(codec, settings->optimizer < OPTIMIZER_COUNT))
+        return false;
+    for (int i = 0; i < optimizer_setting_count(settings->optimizer); i++)
+        codec_value(codec, settings->values[i]);
+    return !codec->failed;
 }
 
 bool request_codec(struct codec *codec, struct request *request)
@@ -60,9 +64,9 @@ bool request_codec(struct codec *codec, struct request *request)
     case REQUEST_TRAIN:
         return train_request_codec(codec, &request->training);
     case REQUEST_UNCHECKED_STEP:
+    case REQUEST_ADAMW_STEP:
     case REQUEST_STEP:
-        adam_codec(codec, &request->adam);
-        break;
+        return step_codec(codec, request->kind == REQUEST_STEP, &request->step);
     case REQUEST_SAVE:
         codec_value(codec, request->save.kind);
         codec_text(codec, &request->save.name);

@@ -34,9 +34,16 @@ struct save_request {
     const char *recipients; /* the age keys to which downloads are encrypted, or NULL */
 };
 
+/* The optimizer that a client has asked for, if it has. */
+struct optimizer_choice {
+    bool is_given;
+    enum optimizer_id optimizer; /* AdamW unless it is given */
+};
+
 struct load_request {
     const char *path;
-    bool optimizer;
+    bool optimizer;                 /* load the optimizer's state too */
+    struct optimizer_choice choice; /* is checked when the request arrives, and is not stored */
 };
 
 enum request_kind {
@@ -46,15 +53,16 @@ enum request_kind {
     REQUEST_SAVE = 3,
     REQUEST_MAKE_SAMPLER = 4, /* makes an ephemeral sampler of the run's current weights */
     REQUEST_LOAD = 5,
-    REQUEST_REFUSED = 6, /* bad input, which still takes its seq_id and its place in the queue */
-    REQUEST_STEP = 7,    /* optim_step */
+    REQUEST_REFUSED = 6,    /* bad input, which still takes its seq_id and its place in the queue */
+    REQUEST_ADAMW_STEP = 7, /* an optim_step of format 2, which does not name its optimizer */
+    REQUEST_STEP = 8,       /* optim_step */
 };
 
 struct request {
     enum request_kind kind;
     union {
         struct train_request training;
-        struct adam_settings adam;
+        struct optimizer_settings step;
         struct save_request save;
         struct load_request load;
         bool inflight; /* the new sampler follows the run: see struct sampler_record */
@@ -69,7 +77,8 @@ static inline bool request_adds_gradient(const struct request *request)
 
 static inline bool request_is_step(const struct request *request)
 {
-    return request->kind == REQUEST_STEP || request->kind == REQUEST_UNCHECKED_STEP;
+    return request->kind == REQUEST_STEP || request->kind == REQUEST_ADAMW_STEP ||
+           request->kind == REQUEST_UNCHECKED_STEP;
 }
 
 struct output_shape {

@@ -3,6 +3,7 @@
 #include "api/codec/training.h"
 
 #include "api/codec/fields.h"
+#include "api/codec/optimizers.h"
 #include "api/routes/routes.h"
 #include "base/json.h"
 #include "base/secret.h"
@@ -10,18 +11,10 @@
 
 #define MAX_TTL_SECONDS ((int64_t)100 * 365 * 24 * 3600)
 
-static bool check_optimizer(const json_t *body, const char *key, struct error *err)
-{
-    const char *type = json_string_value(json_member(json_member(body, key), "type"));
-    return !json_member(body, key) || text_equal(type, "adamw") ||
-           fail(err, ERROR_USER, "the optimizer %.40s is not supported: this server has adamw",
-                type ? type : "without a type");
-}
-
 static bool read_load(const json_t *body, struct load_request *load, struct error *err)
 {
     return field_require(body, "path", err) && field_text(body, "path", &load->path, err) &&
-           field_bool(body, "optimizer", &load->optimizer, err);
+           field_bool(body, "optimizer", &load->optimizer, err) && optimizers_read_config(body, &load->choice, err);
 }
 
 /* Reads the fields that create_model and load_weights share into `new_run`, and creates the run. */
@@ -35,7 +28,6 @@ static bool create_run(struct http_request *request, struct create_run_request *
            field_text(body, "base_model", &new_run->base_model, err) &&
            field_dump_object(body, "user_metadata", FIELD_MAX_STORED, &request->arena, &new_run->metadata, err) &&
            http_requested_resources(request, &new_run->resources, err) &&
-           check_optimizer(body, "optimizer_config", err) &&
            engine_create_run(request->engine, request->tenant, new_run, &future, err) &&
            http_respond_future(request, &future, err);
 }
@@ -59,9 +51,13 @@ bool route_read_ttl(const json_t *body, int64_t *lifetime, struct error *err)
 bool route_create_model(struct http_request *request, struct error *err)
 {
     struct create_run_request new_run = {.seed = secret_number()};
-    return field_require(request->json, "base_model", err) && route_read_lora(request->json, &new_run.lora, err) &&
-           field_uint64_wrapping(json_member(request->json, "lora_config"), "seed", &new_run.seed, err) &&
-           create_run(request, &new_run, err);
+    struct optimizer_choice choice;
+    if (!field_require(request->json, "base_model", err) || !route_read_lora(request->json, &new_run.lora, err) ||
+        !field_uint64_wrapping(json_member(request->json, "lora_config"), "seed", &new_run.seed, err) ||
+        !optimizers_read_config(request->json, &choice, err))
+        return false;
+    new_run.lora.optimizer = choice.optimizer;
+    return create_run(request, &new_run, err);
 }
 
 bool route_get_info(struct http_request *request, struct error *err)
@@ -74,8 +70,9 @@ bool route_get_info(struct http_request *request, struct error *err)
     json_t *data =
         json_pack("{ss ss ss}", "model_name", run.base_model, "tokenizer_id", model->tokenizer, "arch", model->family);
     return http_respond_json(request, 200,
-                             json_pack("{ss so sb si ss}", "model_id", run.id, "model_data", data, "is_lora", true,
-                                       "lora_rank", run.lora.rank, "model_name", run.base_model),
+                             json_pack("{ss so sb si ss so}", "model_id", run.id, "model_data", data, "is_lora", true,
+                                       "lora_rank", run.lora.rank, "model_name", run.base_model, "optimizer_config",
+                                       optimizers_config_json(run.lora.optimizer)),
                              err);
 }
 
@@ -85,9 +82,10 @@ bool route_weights_info(struct http_request *request, struct error *err)
     struct run_record run;
     return path && engine_describe_checkpoint(request->engine, request->tenant, path, &run, err) &&
            http_respond_json(request, 200,
-                             json_pack("{ss sb si sb sb sb}", "base_model", run.base_model, "is_lora", true,
+                             json_pack("{ss sb si sb sb sb so}", "base_model", run.base_model, "is_lora", true,
                                        "lora_rank", run.lora.rank, "train_attn", run.lora.train_attention, "train_mlp",
-                                       run.lora.train_mlp, "train_unembed", run.lora.train_unembed),
+                                       run.lora.train_mlp, "train_unembed", run.lora.train_unembed, "optimizer_config",
+                                       optimizers_config_json(run.lora.optimizer)),
                              err);
 }
 
@@ -144,31 +142,8 @@ static bool submit_json(struct http_request *request,
 
 static bool read_optim_step(struct http_request *request, struct request *out, struct error *err)
 {
-    *out = (struct request){REQUEST_STEP, .adam = adam_defaults};
-    struct adam_settings *adam = &out->adam;
-    json_t *given = NULL;
-    if (!check_optimizer(request->json, "optimizer_params", err) || !field_require(request->json, "adam_params", err) ||
-        !field_object(request->json, "adam_params", &given, err))
-        return false;
-    const struct {
-        const char *key;
-        double *value;
-    } settings[] = {
-        {"learning_rate", &adam->learning_rate},
-        {"beta1", &adam->beta1},
-        {"beta2", &adam->beta2},
-        {"eps", &adam->epsilon},
-        {"weight_decay", &adam->weight_decay},
-        {"grad_clip_norm", &adam->clip_norm},
-    };
-    for (size_t i = 0; i < COUNT_OF(settings); i++) {
-        /* The SDK sends NaN and infinity as null, which must not be mistaken for "use the default". */
-        if (json_is_null(json_object_get(given, settings[i].key)))
-            return fail(err, ERROR_USER, "%s must be a finite number", settings[i].key);
-        if (!field_number(given, settings[i].key, settings[i].value, err))
-            return false;
-    }
-    return true;
+    out->kind = REQUEST_STEP;
+    return optimizers_read_step(request->json, &out->step, err);
 }
 
 bool route_optim_step(struct http_request *request, struct error *err)

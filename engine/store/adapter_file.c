@@ -16,7 +16,7 @@ struct stored_header {
     uint32_t format, arrays;
     uint64_t count, steps, fingerprint;
     uint32_t rank;
-    uint8_t train_attention, train_mlp, train_unembed, zero;
+    uint8_t train_attention, train_mlp, train_unembed, optimizer;
     uint8_t hash[HASH_SIZE];
 };
 _Static_assert(sizeof(struct stored_header) == 88, "the header has no padding");
@@ -54,6 +54,7 @@ void adapter_writer_open(struct adapter_writer *writer, const char *path, const 
         .train_attention = header->lora.train_attention,
         .train_mlp = header->lora.train_mlp,
         .train_unembed = header->lora.train_unembed,
+        .optimizer = (uint8_t)header->lora.optimizer,
     };
     memcpy(stored.magic, MAGIC, sizeof stored.magic);
     hash_header(&stored, stored.hash);
@@ -145,16 +146,22 @@ bool adapter_reader_open(struct adapter_reader *reader, const char *path, struct
                     path, stored.format, FORMAT);
     uint8_t hash[HASH_SIZE];
     hash_header(&stored, hash);
-    if (memcmp(hash, stored.hash, HASH_SIZE) != 0 || (stored.arrays != 1 && stored.arrays != ADAPTER_GRADIENT))
+    if (memcmp(hash, stored.hash, HASH_SIZE) != 0)
         return fail_damaged(reader, "its header does not match its checksum", err);
+    if (stored.optimizer >= OPTIMIZER_COUNT)
+        return fail(err, ERROR_SERVER,
+                    "%s names optimizer number %d, which this tinkerd does not know: it is from a newer one", path,
+                    stored.optimizer);
 
     reader->header = (struct adapter_header){
         (int)stored.arrays,
         stored.count,
         (int64_t)stored.steps,
         stored.fingerprint,
-        {(int)stored.rank, stored.train_attention, stored.train_mlp, stored.train_unembed},
+        {(int)stored.rank, stored.train_attention, stored.train_mlp, stored.train_unembed, stored.optimizer},
     };
+    if (reader->header.arrays != 1 && reader->header.arrays != adapter_arrays_with_state(&reader->header.lora))
+        return fail_damaged(reader, "its number of arrays does not fit its optimizer", err);
     reader->left = adapter_header_payload(&reader->header);
     crypto_generichash_init(&reader->hash, NULL, 0, HASH_SIZE);
     reader->size = (size_t)status.st_size;

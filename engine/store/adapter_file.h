@@ -3,12 +3,13 @@
  *   offset  bytes
  *        0     16  "tinkerd adapter\n"
  *       16      4  format, 2
- *       20      4  arrays: 1 for the weights alone, 3 with Adam's first and second moments
+ *       20      4  arrays: 1 for the weights alone, or more with the optimizer's state (3 with AdamW's moments)
  *       24      8  floats in each array
  *       32      8  optimizer steps taken
  *       40      8  the base model's fingerprint
  *       48      4  LoRA rank
- *       52      4  one byte each for whether attention, MLP and unembedding are trained, and a zero
+ *       52      3  one byte each for whether attention, MLP and unembedding are trained
+ *       55      1  the optimizer of the run that wrote it: an enum optimizer_id
  *       56     32  BLAKE2b-256 of the bytes before it
  *       88         the arrays, as fp32 in the order of model/lora/layout.h
  *              32  BLAKE2b-256 of the arrays; a file of format 1 ends here

@@ -32,14 +32,15 @@ extern const char *const schema_migrations[];
 extern const int schema_format;
 
 /* SQL for the checksums of a row of `runs` and of `entries`. */
-#define RUN_CHECKSUM \
-    "checksum(id, rank, train_attention, train_mlp, train_unembed, seed, token_budget, snapshot, snapshot_entry)"
+#define RUN_CHECKSUM                                                                                              \
+    "checksum(id, rank, train_attention, train_mlp, train_unembed, seed, token_budget, snapshot, snapshot_entry," \
+    " optimizer)"
 #define ENTRY_CHECKSUM "checksum(run, number, previous, seq_id, state, replicas, folded, file, request_checksum)"
 
 /* The columns that read_run reads. */
-#define RUN_COLUMNS                                                                                                   \
-    "runs.number, runs.id, session, base_model, fingerprint, rank, train_attention, train_mlp, train_unembed, seed, " \
-    "token_budget, group_name, runs.resources, tenant"
+#define RUN_COLUMNS                                                                                             \
+    "runs.number, runs.id, session, base_model, fingerprint, rank, train_attention, train_mlp, train_unembed, " \
+    "optimizer, seed, token_budget, group_name, runs.resources, tenant"
 
 /* Call these within a transaction. */
 void read_run(struct database *database, struct run_record *run);

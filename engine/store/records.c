@@ -21,6 +21,9 @@ void read_run(struct database *database, struct run_record *run)
     run->lora.train_attention = database_integer(database);
     run->lora.train_mlp = database_integer(database);
     run->lora.train_unembed = database_integer(database);
+    /* A damaged number must not index the table of optimizers. The row's checksum reveals the damage. */
+    uint64_t optimizer = (uint64_t)database_integer(database);
+    run->lora.optimizer = optimizer < OPTIMIZER_COUNT ? (enum optimizer_id)optimizer : OPTIMIZER_ADAMW;
     run->seed = (uint64_t)database_integer(database);
     run->token_budget = (int)database_integer(database);
     read_text(database, run->group);
@@ -114,12 +117,13 @@ static void insert_run(struct database *database, struct run_record *run, const 
     run->number = database_execute(
         database,
         "INSERT INTO runs (id, session, created, metadata, base_model, fingerprint, rank, train_attention, train_mlp, "
-        "train_unembed, seed, token_budget, group_name, resources, tenant, project, ended) VALUES (?1, ?2, ?3, ?, ?, "
-        "?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, iif(?2 IS NULL, ?3, NULL))",
+        "train_unembed, optimizer, seed, token_budget, group_name, resources, tenant, project, ended) "
+        "VALUES (?1, ?2, ?3, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, iif(?2 IS NULL, ?3, NULL))",
         VALUES(TEXT(run->id), TEXT(run->session), INTEGER(time(NULL)), TEXT(metadata), TEXT(run->base_model),
                INTEGER(run->fingerprint), INTEGER(run->lora.rank), INTEGER(run->lora.train_attention),
-               INTEGER(run->lora.train_mlp), INTEGER(run->lora.train_unembed), INTEGER(run->seed),
-               INTEGER(run->token_budget), TEXT(run->group), TEXT(run->resources), TEXT(run->tenant), TEXT(project)));
+               INTEGER(run->lora.train_mlp), INTEGER(run->lora.train_unembed), INTEGER(run->lora.optimizer),
+               INTEGER(run->seed), INTEGER(run->token_budget), TEXT(run->group), TEXT(run->resources),
+               TEXT(run->tenant), TEXT(project)));
     database_execute(database, "UPDATE runs SET checksum = " RUN_CHECKSUM " WHERE number = ?",
                      VALUES(INTEGER(run->number)));
 }

@@ -72,13 +72,14 @@ static bool add_found(struct recovery *recovery, const char *name, const char *l
     bool ok = execute(recovery,
         "INSERT OR IGNORE INTO found SELECT coalesce(" SAYS("path") ", 'tinker://' || run || ?3), ?1, ?2,"
         "  iif(" SAYS("path") " IS NULL, ?4, " SAYS("kind") "), run, coalesce(" SAYS("created") ", ?5),"
-        "  coalesce(" SAYS("commit") ", 0), iif(?6 AND " SAYS("path") " IS NOT NULL, ?7, 0), ?8, ?9, ?10, ?11, ?12, ?13"
+        "  coalesce(" SAYS("commit") ", 0), iif(?6 AND " SAYS("path") " IS NOT NULL, ?7, 0),"
+        "  ?8, ?9, ?10, ?11, ?12, ?13, ?14"
         " FROM (SELECT coalesce(" SAYS("run") ", lower(hex(randomblob(12))) || ':recovered:0') AS run)"
         " WHERE ?2 IS NOT NULL OR ?1 NOT IN (SELECT file FROM found)",
         VALUES(TEXT(name), TEXT(label ? label : reader.label), TEXT(made_up_name), INTEGER(kind), INTEGER(time(NULL)),
                INTEGER(!label), INTEGER(LABEL_IN_FILE), INTEGER(reader.size), INTEGER(header->fingerprint),
                INTEGER(header->lora.rank), INTEGER(header->lora.train_attention), INTEGER(header->lora.train_mlp),
-               INTEGER(header->lora.train_unembed)),
+               INTEGER(header->lora.train_unembed), INTEGER(header->lora.optimizer)),
         err);
     /* clang-format on */
     adapter_reader_close(&reader);
@@ -249,10 +250,10 @@ static bool merge_found(struct recovery *recovery, struct error *err)
         " WHERE other.path = found.path AND (other.created, other.commits, other.file) > (found.created, found.commits, found.file))",
 
         "INSERT OR IGNORE INTO runs (id, tenant, created, ended, metadata, base_model, fingerprint, rank,"
-        "  train_attention, train_mlp, train_unembed, seed, token_budget)"
+        "  train_attention, train_mlp, train_unembed, optimizer, seed, token_budget)"
         " SELECT run, coalesce(" OF_LABEL("owner") ", '" ADMIN_TENANT "'), created, created, " OF_LABEL("run_metadata") ","
         "  coalesce(" OF_LABEL("base_model") ", '" UNKNOWN_BASE_MODEL "'), fingerprint, rank, attention, mlp, unembed,"
-        "  coalesce(" OF_LABEL("seed") ", 0), coalesce(" OF_LABEL("token_budget") ", 0)"
+        "  optimizer, coalesce(" OF_LABEL("seed") ", 0), coalesce(" OF_LABEL("token_budget") ", 0)"
         " FROM found ORDER BY created, commits",
         "INSERT INTO checkpoints (path, run, kind, file, size, created, metadata, recipients, label)"
         " SELECT path, (SELECT number FROM runs WHERE id = found.run), kind, file, size, created,"
@@ -324,7 +325,7 @@ static bool recover(struct recovery *recovery, struct error *err)
         !execute(
             recovery,
             "CREATE TEMP TABLE found (path, file, text, kind, run, created, commits, label, size, fingerprint, rank,"
-            "  attention, mlp, unembed, UNIQUE (file, path))",
+            "  attention, mlp, unembed, optimizer, UNIQUE (file, path))",
             NULL, err) ||
         !execute(recovery, "CREATE INDEX found_by_path ON found (path)", NULL, err) ||
         (recovery->lost_work && !(distrust_database(recovery, err) && find_separate_labels(recovery, err))) ||

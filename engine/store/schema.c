@@ -139,6 +139,18 @@ const char *const schema_migrations[] = {
     "CREATE INDEX samplers_mirror ON samplers (id, base_model, fingerprint, path, run, entry, file, inflight);"
     /* The SQL that defines the tables is stored in the database too, and can be damaged like the rest. */
     "CREATE TABLE definitions AS SELECT checksum(sql) AS checksum FROM sqlite_schema;",
+
+    /* Format 3 */
+    "ALTER TABLE runs ADD optimizer INTEGER NOT NULL DEFAULT 0;" /* enum optimizer_id */
+    /* A row that does not match its old checksum must not match its new one either. */
+    "UPDATE runs SET"
+    "  checksum = checksum(id, rank, train_attention, train_mlp, train_unembed, seed, token_budget, snapshot,"
+    "    snapshot_entry, optimizer)"
+    "  WHERE checksum = checksum(id, rank, train_attention, train_mlp, train_unembed, seed, token_budget, snapshot,"
+    "    snapshot_entry);"
+    "CREATE INDEX optimizers_mirror ON runs (number, optimizer);"
+    "DELETE FROM definitions;"
+    "INSERT INTO definitions SELECT checksum(sql) FROM sqlite_schema;",
 };
 
 const int schema_format = COUNT_OF(schema_migrations);

@@ -21,6 +21,8 @@ static size_t place_arrays(struct adapter *adapter, size_t slots, enum dtype act
         adapter->arrays = bump_alloc(&allocator, adapter_arrays_size(adapter), 1);
     if (adapter->trainable)
         adapter->gradient = bump_alloc(&allocator, adapter->layout.count, sizeof(float));
+    if (adapter->workspace_size > 0)
+        adapter->workspace = bump_alloc(&allocator, adapter->workspace_size, 1);
     adapter->compute_weights = activations == DTYPE_F32
                                    ? adapter->arrays
                                    : bump_alloc(&allocator, adapter->layout.count, dtype_size(activations));
@@ -28,21 +30,25 @@ static size_t place_arrays(struct adapter *adapter, size_t slots, enum dtype act
     return allocator.used;
 }
 
-static bool is_offloaded(size_t parameter_count, const struct adapter_target *target)
-{
-    struct adapter run = {.trainable = true, .layout.count = parameter_count};
-    return target->offload_above > 0 && place_arrays(&run, 0, target->activations, NULL) > target->offload_above;
-}
-
 struct adapter_memory adapter_memory(const struct model_config *model, const struct lora_config *config, bool trainable,
                                      const struct adapter_target *target)
 {
+    const struct optimizer_kind *optimizer = optimizer_kind_of(config->optimizer);
     struct shard whole = config_unsharded(model);
-    size_t count = lora_largest_share(model, config, target->ranks, target->stages);
-    struct adapter largest = {.trainable = trainable, .offloaded = is_offloaded(count, target), .layout.count = count};
+    struct adapter largest = {
+        .config = *config,
+        .trainable = true,
+        .layout.count = lora_largest_share(model, config, target->ranks, target->stages),
+        .workspace_size = optimizer->workspace_size ? optimizer->workspace_size(model, config, target) : 0,
+    };
+    /* A sampler too is offloaded according to the size of a run. */
+    largest.offloaded =
+        target->offload_above > 0 && place_arrays(&largest, 0, target->activations, NULL) > target->offload_above;
+    largest.trainable = trainable;
+    largest.workspace_size = trainable ? largest.workspace_size : 0;
     size_t arrays = adapter_arrays_size(&largest);
     return (struct adapter_memory){place_arrays(&largest, shard_slot_count(model, &whole), target->activations, NULL),
-                                   largest.offloaded ? arrays : 0, arrays};
+                                   largest.offloaded ? arrays : 0, largest.workspace_size, arrays};
 }
 
 /* Returns the columns and experts of a matrix that this rank computes with. Of a shared matrix it may hold more. */
@@ -89,6 +95,7 @@ static bool allocate_arrays(struct adapter *adapter, struct error *err)
     struct adapter_memory needed = adapter_memory(&model->config, &adapter->config, adapter->trainable, &target);
     adapter->offloaded = needed.offloaded > 0;
     adapter->size = needed.pool;
+    adapter->workspace_size = needed.workspace;
     adapter->memory = memory_pool_add_adapter(&model->pool, adapter->size, err);
     if (!adapter->memory)
         return false;
@@ -183,6 +190,11 @@ static void copy_floats(struct device *device, void (*copy)(struct device *, voi
     }
 }
 
+static float *adapter_array(const struct adapter *adapter, int array)
+{
+    return adapter->arrays + (size_t)array * adapter->layout.count;
+}
+
 void adapter_download(const struct adapter *adapter, int arrays, float *host)
 {
     size_t owned = adapter->layout.owned_count;
@@ -200,7 +212,7 @@ void adapter_upload(struct adapter *adapter, int arrays, const float *host)
         if (layout->count > layout->split_count)
             tensors_broadcast(adapter->model->stage, values + layout->split_count, layout->count - layout->split_count);
     }
-    for (int array = arrays; adapter->trainable && array < ADAPTER_GRADIENT; array++)
+    for (int array = arrays; array < adapter_array_count(adapter); array++)
         device->zero(device, adapter_array(adapter, array), layout->count * sizeof(float));
     adapter_note_overwritten(adapter);
 }

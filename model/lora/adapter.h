@@ -1,11 +1,11 @@
 /* A LoRA adapter: each trained projection W acts as W + (LORA_ALPHA / rank) B A, where rank is the LoRA rank.
  *
  * An adapter is a list of named matrices, of which a rank holds only its slices (layout.h). The weights, the gradient
- * and each of the optimizer's moments are one array of those slices.
+ * and each array of the optimizer's state are one array of those slices.
  *
  * A pass uses only the gradient and the compute weights. If a run is too large for its GPU, it is "offloaded": its fp32
- * weights and Adam's moments, two thirds of its size, lie in mapped host memory (kernels/device.h), and cross the bus
- * at each step of the optimizer. The same kernels compute on them, so no result changes. A sampler is offloaded if a
+ * weights and its optimizer's state, with AdamW two thirds of its size, lie in mapped host memory (kernels/device.h),
+ * and cross the bus at each step. The same kernels compute on them, so no result changes. A sampler is offloaded if a
  * run with its config would be, and all ranks of a replica go by the one that holds the most. */
 #pragma once
 
@@ -16,10 +16,8 @@ struct model;
 
 #define LORA_ALPHA 32
 
-/* An adapter's arrays of `layout.count` floats each. The moments are Adam's. */
-enum adapter_array { ADAPTER_WEIGHTS, ADAPTER_FIRST_MOMENT, ADAPTER_SECOND_MOMENT, ADAPTER_GRADIENT, ADAPTER_ARRAYS };
-
-/* Upper bounds on the magnitudes in a rank's arrays, or INFINITY where none is known: see overflow.h. */
+/* Upper bounds on the magnitudes in a rank's arrays, or INFINITY where none is known: see adamw_overflow.h. Only an
+ * optimizer that uses them keeps them true. */
 struct adapter_bounds {
     double weights, first_moment, second_moment;
 };
@@ -28,7 +26,7 @@ struct adapter {
     struct lora_config config;
     struct model *model;
     struct device *device;
-    bool trainable; /* false for a sampler's adapter, which has only ADAPTER_WEIGHTS */
+    bool trainable; /* false for a sampler's adapter, which has only its weights */
     bool offloaded;
     struct lora_layout layout;
     struct arena arena; /* holds the layout's list */
@@ -37,8 +35,10 @@ struct adapter {
      */
     void *memory;
     size_t size;
-    float *arrays;         /* those before ADAPTER_GRADIENT, end to end */
-    float *gradient;       /* NULL unless the adapter is trainable */
+    float *arrays;   /* the weights and then the optimizer's state, end to end */
+    float *gradient; /* NULL unless the adapter is trainable */
+    void *workspace; /* scratch for the optimizer's step, if the adapter is trainable */
+    size_t workspace_size;
     void *compute_weights; /* what kernels read: a bf16 copy of the weights on a GPU, and `arrays` on a CPU */
     struct lora *loras;    /* where this rank's shard of each factor lies, by slot: see shard_slot */
 
@@ -56,6 +56,7 @@ struct adapter_target {
 struct adapter_memory {
     size_t pool;      /* on the device */
     size_t offloaded; /* in pinned host memory, or 0 if it is not offloaded */
+    size_t workspace; /* the part of `pool` that is scratch for the optimizer's step */
     size_t copy;      /* in host memory, for as long as an export or an import of it is under way */
 };
 
@@ -72,7 +73,7 @@ void adapter_destroy(struct adapter *adapter);
  * is not changed. */
 void adapter_randomize(struct adapter *adapter, uint64_t seed);
 
-/* Rounds ADAPTER_WEIGHTS into `compute_weights`. It must be called after every change to the weights. */
+/* Rounds the weights into `compute_weights`. It must be called after every change to the weights. */
 void adapter_update_compute_weights(struct adapter *adapter);
 
 /* Does the same after the arrays have been overwritten with any values, and forgets their bounds. */
@@ -81,23 +82,40 @@ void adapter_note_overwritten(struct adapter *adapter);
 /* Copies the parameters that this rank owns of each of the first `arrays` to the host, end to end. */
 void adapter_download(const struct adapter *adapter, int arrays, float *host);
 
-/* Sets the first `arrays` from such a copy, and clears the moments if they are not among them. It is collective over
- * the stage. */
+/* Sets the first `arrays` from such a copy, and clears the optimizer's state if it is not among them. It is collective
+ * over the stage. */
 void adapter_upload(struct adapter *adapter, int arrays, const float *host);
 
 /* These copy `arrays` from one rank to another that holds the same slices. */
 void adapter_send(const struct adapter *adapter, struct communicator *peers, int receiver);
 void adapter_receive(struct adapter *adapter, struct communicator *peers, int sender);
 
-static inline float *adapter_array(const struct adapter *adapter, enum adapter_array array)
+static inline float *adapter_weights(const struct adapter *adapter)
 {
-    return array == ADAPTER_GRADIENT ? adapter->gradient : adapter->arrays + array * adapter->layout.count;
+    return adapter->arrays;
+}
+
+/* Returns one of the optimizer's `state_arrays`. */
+static inline float *adapter_state(const struct adapter *adapter, int index)
+{
+    return adapter->arrays + (size_t)(1 + index) * adapter->layout.count;
+}
+
+/* Returns how many arrays an adapter has that holds its optimizer's state besides the weights. */
+static inline int adapter_arrays_with_state(const struct lora_config *config)
+{
+    return 1 + optimizer_kind_of(config->optimizer)->state_arrays;
+}
+
+static inline int adapter_array_count(const struct adapter *adapter)
+{
+    return adapter->trainable ? adapter_arrays_with_state(&adapter->config) : 1;
 }
 
 /* Returns the bytes of `arrays`. */
 static inline size_t adapter_arrays_size(const struct adapter *adapter)
 {
-    return (adapter->trainable ? ADAPTER_GRADIENT : 1) * adapter->layout.count * sizeof(float);
+    return (size_t)adapter_array_count(adapter) * adapter->layout.count * sizeof(float);
 }
 
 /* Returns the span that applies the adapter to a range of a batch's rows. */

@@ -20,6 +20,7 @@
 #pragma once
 
 #include "base/memory.h"
+#include "model/lora/optimizer_kind.h"
 #include "model/shard.h"
 
 #define LORA_MAX_RANK 1024
@@ -27,6 +28,7 @@
 struct lora_config {
     int rank; /* the LoRA rank */
     bool train_attention, train_mlp, train_unembed;
+    enum optimizer_id optimizer; /* of the run that trains the adapter, or that trained it */
 };
 
 /* A factor is [copies][LoRA rank][width]. It has a copy for each expert, or else one. */

@@ -90,8 +90,8 @@ def test_what_cannot_be_created_is_refused_by_name(shared):
         '"nobody/nothing" is not served': lambda: service.create_lora_training_client("nobody/nothing"),
         '"no/thing" is not served': lambda: service.create_sampling_client(base_model="no/thing"),
         "rank must be": lambda: service.create_lora_training_client(server.model, rank=0),
-        "dimuon": lambda: service.create_lora_training_client(
-            server.model, optimizer=tinker.types.DimuonOptimizerConfig()
+        "optimizer lion is not supported": lambda: service.create_lora_training_client(
+            server.model, optimizer=tinker.types.OptimizerConfigBase(type="lion")
         ),
         "no checkpoint": lambda: service.create_sampling_client(model_path="tinker://a/sampler_weights/b"),
     }

@@ -5,8 +5,6 @@
 #include <math.h>
 #include <stdlib.h>
 
-#define WITH_OPTIMIZER ADAPTER_GRADIENT /* the number of arrays that come before the gradient */
-
 /* Free the stream's arena whether or not this succeeds. */
 static bool prepare_stream(struct group *group, const struct lora_config *lora, struct piece_stream *out,
                            struct error *err)
@@ -46,8 +44,8 @@ bool transfer_begin_export(struct group *group, uint64_t adapter, const struct r
     const struct served_model *model = group->model;
     *out = (struct adapter_export){
         .run = run,
-        .header = {steps < 0 ? 1 : WITH_OPTIMIZER, lora_parameter_count(&model->config, &run->lora), MAX(steps, 0),
-                   model->fingerprint, run->lora},
+        .header = {steps < 0 ? 1 : adapter_arrays_with_state(&run->lora),
+                   lora_parameter_count(&model->config, &run->lora), MAX(steps, 0), model->fingerprint, run->lora},
     };
     struct command command = {COMMAND_EXPORT, .adapter = adapter, .transfer.arrays = out->header.arrays};
     struct pending_call call;

@@ -40,7 +40,7 @@ bool transfer_write_export(struct group *group, struct adapter_export *export, s
 bool transfer_open(struct group *group, const char *file, struct adapter_reader *reader, struct error *err);
 
 struct import_options {
-    bool optimizer;   /* send Adam's moments too, if the file has them */
+    bool optimizer;   /* send the optimizer's state too, if the file has it */
     bool only_finite; /* fail if a number that is sent is infinite or NaN */
 };
 

@@ -81,7 +81,7 @@ static bool step(struct execution *execution, struct error *err)
         return true;
     struct command command = {
         step_failed ? COMMAND_DISCARD : COMMAND_STEP, .adapter = loaded->adapter,
-        .step = {execution->request.adam, loaded->steps + 1, execution->request.kind == REQUEST_UNCHECKED_STEP}};
+        .step = {execution->request.step, loaded->steps + 1, execution->request.kind == REQUEST_UNCHECKED_STEP}};
     struct step_outcome outcome;
     if (!workers_call(execution->run->group->workers, command, &outcome, err)) {
         run_unload(execution->run); /* some workers may have taken the step, so the run is restored as it was before */
@@ -92,7 +92,7 @@ static bool step(struct execution *execution, struct error *err)
         return fail(err, ERROR_SERVER,
                     "a forward_backward of this step failed (see its error), so the step's gradient was discarded; the "
                     "weights are unchanged");
-    if (!step_outcome_check(&outcome, err))
+    if (!step_outcome_check(&outcome, execution->run->record.lora.optimizer, err))
         return false;
     execution->result.gradient_norm = outcome.gradient_norm;
     loaded->steps++;
@@ -167,7 +167,12 @@ static bool check_loadable(const struct adapter_header *header, const struct lor
     if (header->lora.train_attention != lora->train_attention || header->lora.train_mlp != lora->train_mlp ||
         header->lora.train_unembed != lora->train_unembed)
         return fail(err, ERROR_USER, "its train_attn, train_mlp and train_unembed differ from this run's");
-    return !optimizer || header->arrays > 1 || fail(err, ERROR_USER, "it has only weights, and no optimizer state");
+    if (optimizer && header->arrays == 1)
+        return fail(err, ERROR_USER, "it has only weights, and no optimizer state");
+    return !optimizer || header->lora.optimizer == lora->optimizer ||
+           fail(err, ERROR_USER,
+                "it has the state of the optimizer %s, and this run uses %s: load it without the optimizer's state",
+                optimizer_kind_of(header->lora.optimizer)->name, optimizer_kind_of(lora->optimizer)->name);
 }
 
 /* The catalogue is asked, because the fingerprint in a file of format 1 does not tell all models apart. */
@@ -214,6 +219,7 @@ bool execute_request(struct execution *execution, struct error *err)
         [REQUEST_CREATE] = create,
         [REQUEST_TRAIN] = train,
         [REQUEST_UNCHECKED_STEP] = step,
+        [REQUEST_ADAMW_STEP] = step,
         [REQUEST_STEP] = step,
         [REQUEST_SAVE] = save,
         [REQUEST_MAKE_SAMPLER] = make_sampler,

@@ -53,14 +53,33 @@ static bool check_trains_something(const struct group *group, const struct lora_
                 lora->train_mlp ? "train_mlp" : "train_attn");
 }
 
+/* Checks that a load does not ask for another optimizer than the one which `holder` has. */
+static bool check_choice(struct optimizer_choice choice, enum optimizer_id fixed, const char *holder, struct error *err)
+{
+    return !choice.is_given || choice.optimizer == fixed ||
+           fail(err, ERROR_USER, "optimizer_config asks for %s, and cannot replace the optimizer of %s, which is %s",
+                optimizer_kind_of(choice.optimizer)->name, holder, optimizer_kind_of(fixed)->name);
+}
+
+/* Gives the run that saved the checkpoint. Its optimizer goes on only together with its state. */
+static bool describe_source(struct engine *engine, struct tenant *tenant, const struct load_request *from,
+                            struct run_record *source, struct error *err)
+{
+    if (!engine_describe_checkpoint(engine, tenant, from->path, source, err))
+        return false;
+    if (from->optimizer)
+        return check_choice(from->choice, source->lora.optimizer, "the state that is loaded", err);
+    source->lora.optimizer = from->choice.optimizer;
+    return true;
+}
+
 /* Fills in the record of a new run, and returns the group that it goes to. */
 static struct group *describe_new_run(struct engine *engine, const struct session *session,
                                       const struct create_run_request *request, struct run_record *record,
                                       struct error *err)
 {
     struct run_record source = {.lora = request->lora};
-    if ((request->from.path &&
-         !engine_describe_checkpoint(engine, session->tenant, request->from.path, &source, err)) ||
+    if ((request->from.path && !describe_source(engine, session->tenant, &request->from, &source, err)) ||
         !lora_check(&source.lora, err))
         return NULL;
     text_copy(record->resources, sizeof record->resources,
@@ -160,12 +179,22 @@ static bool check_name(const char *name, struct error *err)
                 "the checkpoint name \"%s\" may not be . or .., nor hold / ? # %% or control characters", name);
 }
 
+static bool check_step(const struct run *run, const struct optimizer_settings *settings, struct error *err)
+{
+    if (settings->optimizer != run->record.lora.optimizer)
+        return fail(err, ERROR_USER, "these are parameters of the optimizer %s, and this run was created with %s",
+                    optimizer_kind_of(settings->optimizer)->name, optimizer_kind_of(run->record.lora.optimizer)->name);
+    return optimizer_check_settings(settings, err);
+}
+
 static bool check_request(const struct run *run, const struct request *request, struct error *err)
 {
     if (request->kind == REQUEST_TRAIN)
         return train_request_check(&request->training, &run->group->model->config, err);
     if (request->kind == REQUEST_STEP)
-        return adam_check(&request->adam, err);
+        return check_step(run, &request->step, err);
+    if (request->kind == REQUEST_LOAD)
+        return check_choice(request->load.choice, run->record.lora.optimizer, "this run", err);
     return request->kind != REQUEST_SAVE || check_name(request->save.name, err);
 }
 

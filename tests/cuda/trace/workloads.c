@@ -141,7 +141,8 @@ static bool train_step(struct worker *worker, const struct train_request *reques
         if (!trainer_run(worker->model, inputs, count, &worker->arena, err))
             return false;
     }
-    optimizer_step(worker->run, &(struct optimizer_step){adam_defaults, step}, worker->world);
+    optimizer_step(worker->run, &(struct optimizer_step){optimizer_default_settings(OPTIMIZER_ADAMW), step},
+                   worker->world);
     return true;
 }
 

@@ -1,4 +1,4 @@
-#include "model/lora/overflow.h"
+#include "model/lora/adamw_overflow.h"
 
 #include "base/log.h"
 #include "base/progress.h"
@@ -66,10 +66,11 @@ static void try_chunk(struct trial *trial, struct adapter *adapter, const struct
                       size_t count)
 {
     struct device *device = adapter->device;
-    float arrays[ADAPTER_ARRAYS][CHUNK_FLOATS];
-    float *first = arrays[ADAPTER_FIRST_MOMENT], *second = arrays[ADAPTER_SECOND_MOMENT];
-    for (enum adapter_array array = 0; array < ADAPTER_ARRAYS; array++)
-        device->download(device, arrays[array], adapter_array(adapter, array) + start, count * sizeof(float));
+    float weights[CHUNK_FLOATS], first[CHUNK_FLOATS], second[CHUNK_FLOATS], gradient[CHUNK_FLOATS];
+    device->download(device, weights, step->weights + start, count * sizeof(float));
+    device->download(device, first, step->first_moment + start, count * sizeof(float));
+    device->download(device, second, step->second_moment + start, count * sizeof(float));
+    device->download(device, gradient, step->gradient + start, count * sizeof(float));
     progress_advance();
     size_t reset_before = trial->reset_count;
     for (size_t i = 0; i < count; i++) {
@@ -77,7 +78,7 @@ static void try_chunk(struct trial *trial, struct adapter *adapter, const struct
             first[i] = second[i] = 0;
             trial->reset_count++;
         }
-        try_parameter(trial, step, arrays[ADAPTER_WEIGHTS][i], first[i], second[i], arrays[ADAPTER_GRADIENT][i]);
+        try_parameter(trial, step, weights[i], first[i], second[i], gradient[i]);
     }
     if (trial->reset_count == reset_before)
         return;
@@ -103,10 +104,10 @@ static enum overflow try_step(struct adapter *adapter, const struct adamw *step)
         log_warning("Adam's moments of %zu parameters had overflowed under an earlier version, and start again at zero",
                     trial.reset_count);
     adapter->bounds = trial.before;
-    return trial.moments_overflow ? OVERFLOW_IN_MOMENTS : trial.weights_overflow ? OVERFLOW_IN_WEIGHTS : OVERFLOW_NONE;
+    return trial.moments_overflow ? OVERFLOW_IN_STATE : trial.weights_overflow ? OVERFLOW_IN_WEIGHTS : OVERFLOW_NONE;
 }
 
-enum overflow overflow_check_step(struct adapter *adapter, const struct adamw *step, double norm)
+enum overflow adamw_overflow_check(struct adapter *adapter, const struct adamw *step, double norm)
 {
     enum overflow own = bounds_prove_safety(adapter->bounds, step, norm) ? OVERFLOW_NONE : try_step(adapter, step);
     enum overflow worst = collective_maximum(adapter->model->replica, (int)own);

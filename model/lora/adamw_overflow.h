@@ -1,7 +1,7 @@
 /* Finds out, before an AdamW step changes anything, whether it would overflow.
  *
  * A step overflows if it would leave a weight or a first moment at OVERFLOW_LIMIT or beyond, or a second moment at the
- * square of that. Beyond the limit, a number's square is not finite in fp32.
+ * square of that.
  *
  * An adapter keeps upper bounds on its numbers. Those and the gradient's norm nearly always prove that a step is safe,
  * without reading the arrays. Otherwise the host tries the step on each parameter. Either way the answer depends only
@@ -11,14 +11,9 @@
 #include "kernels/device.h"
 #include "model/lora/adapter.h"
 
-#define OVERFLOW_LIMIT 1e19F
-
-/* If several of these occur, the last is reported. */
-enum overflow { OVERFLOW_NONE, OVERFLOW_IN_WEIGHTS, OVERFLOW_IN_MOMENTS };
-
 /* Collective over the replica. `norm` is that of the gradient before it is scaled, and must be finite. If nothing
  * overflows, the caller must take the step, since the adapter's bounds have been advanced.
  *
  * Moments that have overflowed already, which only an unchecked step can cause, are first reset to zero. Their
  * parameters would never move again. */
-enum overflow overflow_check_step(struct adapter *adapter, const struct adamw *step, double norm);
+enum overflow adamw_overflow_check(struct adapter *adapter, const struct adamw *step, double norm);
