@@ -91,7 +91,7 @@ def test_what_cannot_be_created_is_refused_by_name(shared):
         '"no/thing" is not served': lambda: service.create_sampling_client(base_model="no/thing"),
         "rank must be": lambda: service.create_lora_training_client(server.model, rank=0),
         "optimizer lion is not supported": lambda: service.create_lora_training_client(
-            server.model, optimizer=tinker.types.OptimizerConfigBase(type="lion")
+            server.model, optimizer=tinker.types.optimizer.OptimizerConfigBase(type="lion")
         ),
         "no checkpoint": lambda: service.create_sampling_client(model_path="tinker://a/sampler_weights/b"),
     }
