@@ -111,6 +111,22 @@ bool transfer_open(struct group *group, const char *file, struct adapter_reader 
            fail(err, ERROR_USER, "%s is an adapter for another base model than %s", path, model->names[0]);
 }
 
+bool transfer_check_fits(const struct adapter_header *header, const struct lora_config *lora, bool with_state,
+                         struct error *err)
+{
+    if (header->lora.rank != lora->rank)
+        return fail(err, ERROR_USER, "it has LoRA rank %d, and this run has %d", header->lora.rank, lora->rank);
+    if (header->lora.train_attention != lora->train_attention || header->lora.train_mlp != lora->train_mlp ||
+        header->lora.train_unembed != lora->train_unembed)
+        return fail(err, ERROR_USER, "its train_attn, train_mlp and train_unembed differ from this run's");
+    if (with_state && header->arrays == 1)
+        return fail(err, ERROR_USER, "it has only weights, and no optimizer state");
+    return !with_state || header->lora.optimizer == lora->optimizer ||
+           fail(err, ERROR_USER,
+                "it has the state of the optimizer %s, and this run uses %s: load it without the optimizer's state",
+                optimizer_kind_of(header->lora.optimizer)->name, optimizer_kind_of(lora->optimizer)->name);
+}
+
 static bool are_finite(const float *numbers, size_t count)
 {
     size_t i = 0;

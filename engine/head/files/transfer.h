@@ -39,12 +39,16 @@ bool transfer_write_export(struct group *group, struct adapter_export *export, s
  * fails. */
 bool transfer_open(struct group *group, const char *file, struct adapter_reader *reader, struct error *err);
 
+/* Checks that a file can be imported into a run with this config, with or without the optimizer's state. */
+bool transfer_check_fits(const struct adapter_header *header, const struct lora_config *lora, bool with_state,
+                         struct error *err);
+
 struct import_options {
-    bool optimizer;   /* send the optimizer's state too, if the file has it */
+    bool optimizer;   /* send the optimizer's state too */
     bool only_finite; /* fail if a number that is sent is infinite or NaN */
 };
 
-/* Sends the file's arrays into an adapter that has the same LoRA settings, on every awake worker. After a failure
+/* Sends the file's arrays into an adapter that it fits, on every awake worker. After a failure
  * the caller must drop the adapter, which also frees what the workers have received. */
 bool transfer_import(struct group *group, struct adapter_reader *reader, struct import_options options,
                      uint64_t adapter, struct error *err);

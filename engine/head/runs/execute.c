@@ -159,22 +159,6 @@ static bool make_sampler(struct execution *execution, struct error *err)
     return true;
 }
 
-static bool check_loadable(const struct adapter_header *header, const struct lora_config *lora, bool optimizer,
-                           struct error *err)
-{
-    if (header->lora.rank != lora->rank)
-        return fail(err, ERROR_USER, "it has LoRA rank %d, and this run has %d", header->lora.rank, lora->rank);
-    if (header->lora.train_attention != lora->train_attention || header->lora.train_mlp != lora->train_mlp ||
-        header->lora.train_unembed != lora->train_unembed)
-        return fail(err, ERROR_USER, "its train_attn, train_mlp and train_unembed differ from this run's");
-    if (optimizer && header->arrays == 1)
-        return fail(err, ERROR_USER, "it has only weights, and no optimizer state");
-    return !optimizer || header->lora.optimizer == lora->optimizer ||
-           fail(err, ERROR_USER,
-                "it has the state of the optimizer %s, and this run uses %s: load it without the optimizer's state",
-                optimizer_kind_of(header->lora.optimizer)->name, optimizer_kind_of(lora->optimizer)->name);
-}
-
 /* The catalogue is asked, because the fingerprint in a file of format 1 does not tell all models apart. */
 static bool check_base_model(const struct run *run, const char *path, struct error *err)
 {
@@ -196,7 +180,7 @@ static bool load_checkpoint(struct execution *execution, struct error *err)
         return false;
     struct adapter_reader reader;
     bool ok = transfer_open(run->group, file, &reader, err) &&
-              check_loadable(&reader.header, &run->record.lora, request->optimizer, err);
+              transfer_check_fits(&reader.header, &run->record.lora, request->optimizer, err);
     /* Earlier versions loaded any numbers, and a replay has to do what they did. */
     struct import_options options = {request->optimizer, .only_finite = execution->entry.state == ENTRY_PENDING};
     if (ok && !transfer_import(run->group, &reader, options, run->loaded.adapter, err)) {

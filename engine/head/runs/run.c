@@ -36,6 +36,8 @@ static bool load_snapshot(struct run *run, const char *file, struct error *err)
     struct adapter_reader reader;
     bool ok =
         transfer_open(run->group, file, &reader, err) &&
+        (transfer_check_fits(&reader.header, &run->record.lora, true, err) ||
+         fail_within(err, "%s is not this run's snapshot", reader.path)) &&
         transfer_import(run->group, &reader, (struct import_options){.optimizer = true}, run->loaded.adapter, err);
     if (ok)
         run->loaded.steps = reader.header.steps;

@@ -12,7 +12,7 @@ import tinker
 
 from support.data import logprobs_of, random_data
 
-HEADER = struct.Struct("<16sIIQQQI3?x32s")
+HEADER = struct.Struct("<16sIIQQQI3?B32s")
 
 # A large epsilon makes the step proportional to the gradient, so that a wrong scale shows.
 PROPORTIONAL_ADAM = {"learning_rate": 0.05, "eps": 100.0}
@@ -21,8 +21,9 @@ PROPORTIONAL_ADAM = {"learning_rate": 0.05, "eps": 100.0}
 @dataclass
 class Checkpoint:
     steps: int
-    arrays: np.ndarray  # weights, then Adam's moments if it has them
+    arrays: np.ndarray  # weights, then the optimizer's state if it has that
     label: dict
+    optimizer: str
 
     @property
     def weights(self):
@@ -35,14 +36,15 @@ def hash_of(content):
 
 def read_checkpoint(path):
     content = path.read_bytes()
-    magic, version, arrays, count, steps, *_, header_hash = HEADER.unpack_from(content)
+    magic, version, arrays, count, steps, *_, optimizer, header_hash = HEADER.unpack_from(content)
     assert (magic, version) == (b"tinkerd adapter\n", 2)
     assert header_hash == hash_of(content[: HEADER.size - 32])
     end = HEADER.size + 4 * arrays * count
     payload, (payload_hash, label_size) = content[HEADER.size : end], struct.unpack_from("<32sQ", content, end)
     label = content[end + 40 : -32]
     assert (payload_hash, label_size, content[-32:]) == (hash_of(payload), len(label), hash_of(label))
-    return Checkpoint(steps, np.frombuffer(payload, "<f4").reshape(arrays, count), json.loads(label))
+    values = np.frombuffer(payload, "<f4").reshape(arrays, count)
+    return Checkpoint(steps, values, json.loads(label), ["adamw", "dimuon"][optimizer])
 
 
 def adapter_files(server):
