@@ -214,6 +214,7 @@ tinkerd.1: docs/tinkerd.1.in scripts/lib/man-page.sh tinkerd
 dist_doc_DATA = \
 	LICENSE README.md docs/api.md docs/architecture.md docs/configuration.md docs/contributing.md docs/durability.md \
 	docs/families.md docs/sizing.md \
+	docs/optimizers.md \
 	docs/formats.md docs/getting-started.md docs/gpus.md docs/models.md docs/performance.md docs/performance.svg \
 	docs/running.md docs/status-page.png docs/watching.md
 examplesdir = $(docdir)/examples

@@ -34,12 +34,13 @@ static json_t *describe_run(const struct run_view *run, bool with_curve)
 {
     struct curve_point last =
         run->curve.count ? run->curve.points[run->curve.count - 1] : (struct curve_point){0, NAN, NAN, NAN};
-    return json_pack("{ss ss ss ss si ss sI so? so so so so*}", "id", run->id, "tenant", run->tenant->name,
-                     "base_model", run->base_model, "group", run->group, "lora_rank", run->lora_rank, "state",
-                     run_status_names[run->state], "queued_requests", (json_int_t)run->requests, "step",
-                     run->step < 0 ? NULL : json_integer(run->step), "loss", number_or_null(last.loss), "gradient_norm",
-                     number_or_null(last.gradient_norm), "tokens_per_second", number_or_null(last.tokens_per_second),
-                     "curve", with_curve ? describe_curve(&run->curve) : NULL);
+    return json_pack("{ss ss ss ss si ss ss sI so? so so so so*}", "id", run->id, "tenant", run->tenant->name,
+                     "base_model", run->base_model, "group", run->group, "lora_rank", run->lora_rank, "optimizer",
+                     optimizer_kind_of(run->optimizer)->name, "state", run_status_names[run->state], "queued_requests",
+                     (json_int_t)run->requests, "step", run->step < 0 ? NULL : json_integer(run->step), "loss",
+                     number_or_null(last.loss), "gradient_norm", number_or_null(last.gradient_norm),
+                     "tokens_per_second", number_or_null(last.tokens_per_second), "curve",
+                     with_curve ? describe_curve(&run->curve) : NULL);
 }
 
 json_t *status_json(json_t *job, const struct activity *activity, bool with_curves)

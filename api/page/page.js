@@ -66,7 +66,7 @@ function chart(title, points) {
 }
 
 function runCard(run, name) {
-  const facts = [name && run.id, run.tenant, run.base_model, `rank ${run.lora_rank}`];
+  const facts = [name && run.id, run.tenant, run.base_model, `rank ${run.lora_rank}`, run.optimizer];
   facts.push(run.step !== null && `step ${run.step}`, run.queued_requests && `${run.queued_requests} queued`);
   const charts = CHARTS.flatMap((title, i) => {
     const points = run.curve.map((point) => [point[0], point[i + 1]]).filter(([, value]) => value !== null);

@@ -59,6 +59,7 @@ struct options {
     char tls_certificate[PATH_MAX], tls_key[PATH_MAX];
     int port, token_budget, unnamed_samplers;
     int lora_rank, sequence_length; /* of the training that must fit in memory */
+    enum optimizer_id optimizer;    /* likewise */
     size_t host_memory, activation_memory, kv_cache_memory, adapter_memory, queue_limit, result_memory;
     double snapshot_interval, session_timeout, session_lifetime, watchdog_timeout, progress_timeout;
 

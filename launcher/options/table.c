@@ -124,6 +124,12 @@ static bool parse_log_level(const struct option_row *row, const char *value, voi
     return fail(err, ERROR_USER, "it must be debug, info, warning or error");
 }
 
+static bool parse_optimizer(const struct option_row *row, const char *value, void *field, struct error *err)
+{
+    (void)row;
+    return optimizer_find(value, field, err);
+}
+
 static bool parse_resources(const struct option_row *row, const char *value, void *field, struct error *err)
 {
     (void)row;
@@ -203,6 +209,8 @@ const struct option_row option_rows[] = {
      "tokens per micro-batch, for new runs (default: 512; on GPUs: 8192)", 1, 1 << 20},
     {"--lora-rank", "R", FOR_PLACEMENT, parse_count, FIELD(lora_rank), NULL,
      "check that a run of this LoRA rank fits in memory (default: 32)", 1, LORA_MAX_RANK},
+    {"--optimizer", "NAME", FOR_PLACEMENT, parse_optimizer, FIELD(optimizer), "adamw",
+     "check that a run with this optimizer fits in memory"},
     {"--sequence-length", "N", FOR_PLACEMENT, parse_count, FIELD(sequence_length), NULL,
      "check that a datum of N tokens fits in memory (default: the token budget)", 1, 1 << 24},
     {"--host-memory", "SIZE", FOR_PLACEMENT, parse_size, FIELD(host_memory), NULL,

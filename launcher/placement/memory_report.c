@@ -69,16 +69,16 @@ static json_t *describe_worker(const struct options *options, int group, const s
     size_t left = planned->memory - MIN(needed + plan->sampler.pool, planned->memory);
     size_t cache = MIN(left, sizing_limits(options, pool, on_gpu).kv_cache);
     int length = memory_plan_sequence_length(planned);
-    return json_pack("{ss ss ss si si si si si so so sb so so so sI s{so so} so*}", "group",
-                     options->groups[group].name, "model", options->groups[group].model, "device",
-                     on_gpu ? "cuda" : "cpu", "ranks_per_replica", planned->ranks_per_replica, "pipeline_stages",
-                     planned->stages, "lora_rank", planned->lora_rank, "sequence_length", length, "token_budget",
-                     planned->token_budget, "available", bytes(planned->memory), "needed", bytes(needed), "fits",
-                     needed <= planned->memory, "parts", describe_parts(plan), "sampler", bytes(plan->sampler.pool),
-                     "kv_cache", bytes(cache), "kv_cache_tokens",
-                     (json_int_t)((double)cache / (double)plan->sequence_cache * length), "host", "offloaded",
-                     bytes(plan->run.offloaded + plan->sampler.offloaded), "snapshot", bytes(plan->run.copy),
-                     "smallest_layout", on_gpu ? describe_smallest_layout(&worker->load) : NULL);
+    return json_pack(
+        "{ss ss ss si si si ss si si so so sb so so so sI s{so so} so*}", "group", options->groups[group].name, "model",
+        options->groups[group].model, "device", on_gpu ? "cuda" : "cpu", "ranks_per_replica",
+        planned->ranks_per_replica, "pipeline_stages", planned->stages, "lora_rank", planned->lora_rank, "optimizer",
+        optimizer_kind_of(planned->optimizer)->name, "sequence_length", length, "token_budget", planned->token_budget,
+        "available", bytes(planned->memory), "needed", bytes(needed), "fits", needed <= planned->memory, "parts",
+        describe_parts(plan), "sampler", bytes(plan->sampler.pool), "kv_cache", bytes(cache), "kv_cache_tokens",
+        (json_int_t)((double)cache / (double)plan->sequence_cache * length), "host", "offloaded",
+        bytes(plan->run.offloaded + plan->sampler.offloaded), "snapshot", bytes(plan->run.copy), "smallest_layout",
+        on_gpu ? describe_smallest_layout(&worker->load) : NULL);
 }
 
 static void add_warnings(json_t *warnings, const char *group, const struct worker_memory *worker)

@@ -139,6 +139,7 @@ struct memory_plan_options sizing_options(const struct options *options, const s
         .token_budget = options_token_budget(options, device_is_gpu(device)),
         .lora_rank = options->lora_rank ? options->lora_rank : DEFAULT_LORA_RANK,
         .sequence_length = options->sequence_length,
+        .optimizer = options->optimizer,
     };
 }
 

@@ -71,7 +71,7 @@ struct memory_plan memory_plan_make(const struct memory_plan_options *options)
     struct memory_plan plan = {.libraries = on_gpu ? library_bytes(options) : 0};
     for (int rank = 0; rank < options->ranks_per_replica; rank++)
         add_rank(&plan, options, rank);
-    struct lora_config lora = {options->lora_rank, true, true, true};
+    struct lora_config lora = {options->lora_rank, true, true, true, options->optimizer};
     struct memory_limits limits =
         memory_limits_make(memory_plan_pool_size(&plan, 1, options->memory), on_gpu, (struct memory_limits){0});
     struct adapter_target target = {options->ranks_per_replica, options->stages, options->device->activations,

@@ -17,6 +17,7 @@ struct memory_plan_options {
     int token_budget, lora_rank;
     int sequence_length; /* of the longest datum; 0 if none is longer than the token budget */
     size_t memory;       /* the bytes that may be used; on a GPU they decide whether the run is offloaded */
+    enum optimizer_id optimizer;
 };
 
 /* Returns the tokens in the largest micro-batch. Short datums are packed up to the token budget. */

@@ -97,6 +97,7 @@ static void describe(const struct run *run, struct run_view *out)
     *out = (struct run_view){.tenant = run->session->tenant,
                              status_of(run),
                              run->record.lora.rank,
+                             run->record.lora.optimizer,
                              run->stats.requests,
                              run->loaded.steps,
                              run->stats.curve};

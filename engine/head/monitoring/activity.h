@@ -10,6 +10,7 @@ struct run_view {
     const struct tenant *tenant;
     enum run_status { STATUS_IDLE, STATUS_BUSY, STATUS_WAITING, STATUS_ON_DISK, STATUS_ENDED } state;
     int lora_rank;
+    enum optimizer_id optimizer;
     int64_t requests; /* how many are not yet answered */
     int64_t step;     /* -1 until the run is first loaded */
     struct curve curve;
