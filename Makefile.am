@@ -14,6 +14,7 @@ noinst_LIBRARIES = libtinkerd.a libportable.a
 libtinkerd_a_SOURCES = \
 	api/accounts.c api/accounts.h api/connections.c api/connections.h api/quota.c api/quota.h \
 	api/http.c api/http.h api/http_request.c api/http_request.h api/listener.c api/listener.h api/receive.c \
+	api/refusals.c api/refusals.h \
 	api/receive.h api/signed_url.c api/signed_url.h \
 	api/codec/optimizers.c api/codec/optimizers.h \
 	api/codec/catalog_json.c api/codec/catalog_json.h api/codec/fields.c api/codec/fields.h api/codec/metrics.c \
@@ -50,6 +51,7 @@ libtinkerd_a_SOURCES = \
 	engine/head/groups/dispatcher.c engine/head/groups/dispatcher.h engine/head/isolation.c engine/head/isolation.h \
 	engine/head/monitoring/activity.c engine/head/monitoring/activity.h engine/head/monitoring/meters.c \
 	engine/head/monitoring/meters.h \
+	engine/head/monitoring/failures.c engine/head/monitoring/failures.h \
 	engine/head/runs/entries.c engine/head/runs/entries.h engine/head/runs/execute.c engine/head/runs/execute.h \
 	engine/head/runs/lifecycle.c engine/head/runs/lifecycle.h engine/head/runs/run.c engine/head/runs/run.h \
 	engine/head/runs/snapshots.c engine/head/runs/snapshots.h engine/head/runs/submit.c \

@@ -57,6 +57,7 @@
 
 #include "api/accounts.h"
 #include "api/receive.h"
+#include "api/refusals.h"
 #include "base/log.h"
 
 #include <pthread.h>
@@ -222,8 +223,13 @@ static void read_next_part(struct request_context *context, size_t size)
     while (!context->download_failed && !download->ended &&
            part->size < MIN(size, download->size - context->download_sent))
         context->download_failed = !download->more(download, part, &err);
-    if (context->download_failed)
-        log_error("a download was cut short: %s", err.message);
+    if (!context->download_failed)
+        return;
+    error_wrap(&err, "a download was cut short");
+    if (context->route->flags & ROUTE_TRANSFER)
+        refusals_note(&context->request, &err);
+    else
+        log_error("%s", err.message); /* it is a result, for which the SDK polls again */
 }
 
 static void run_io_job(void *argument)
@@ -489,14 +495,15 @@ static enum MHD_Result on_request(void *closure, struct MHD_Connection *connecti
         *slot = context = tracked ? memory_new(1, sizeof *context, &ignored) : NULL;
         if (!context)
             return MHD_NO;
-        *context = (struct request_context){.waiter.wake = wake_from_future,
-                                            .http = http,
-                                            .connection = connection,
-                                            .tracked = tracked,
-                                            .state = HTTP_NEW,
-                                            .reservation.owner = context,
-                                            .job = {run_io_job, context},
-                                            .request = {.service = &http->service, .engine = http->service.engine}};
+        *context = (struct request_context){
+            .waiter.wake = wake_from_future,
+            .http = http,
+            .connection = connection,
+            .tracked = tracked,
+            .state = HTTP_NEW,
+            .reservation.owner = context,
+            .job = {run_io_job, context},
+            .request = {.service = &http->service, .engine = http->service.engine, .failures = http->backend.failures}};
         http->request_counts[HTTP_NEW]++;
     }
     return advance(context, method, url, data, size) ? MHD_YES : MHD_NO;
@@ -547,7 +554,8 @@ struct http_server *http_start(struct listener *listener, const struct service *
                                    tenants_authenticate,
                                    engine_enter,
                                    engine_leave,
-                                   {(int)listener_raise_connection_limit(), PATIENCE_SECONDS, CONTENDED_SECONDS}};
+                                   {(int)listener_raise_connection_limit(), PATIENCE_SECONDS, CONTENDED_SECONDS},
+                                   engine_failures(service->engine)};
     return http_start_with_backend(listener, service, &backend, err);
 }
 

@@ -32,6 +32,7 @@ struct http_backend {
     void (*enter)(struct engine *engine);                                   /* called before each handler */
     void (*leave)(struct engine *engine);                                   /* called after each handler */
     struct connection_limits limits;
+    struct failure_log *failures; /* NULL if failed requests are not counted */
 };
 
 /* Starts the server's threads. The server takes ownership of the listener's socket. */

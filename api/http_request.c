@@ -1,6 +1,7 @@
 #include "api/http_request.h"
 
 #include "api/codec/fields.h"
+#include "api/refusals.h"
 #include "base/json.h"
 
 bool http_respond_json(struct http_request *request, unsigned status, json_t *json, struct error *err)
@@ -57,10 +58,21 @@ bool http_requested_resources(struct http_request *request, const char **out, st
            engine_check_resources(*out, err);
 }
 
+bool http_refuse(struct http_request *request, unsigned status, const char *detail, struct error *err)
+{
+    struct error error;
+    error_set(&error, ERROR_USER, "%s", detail);
+    if (!http_respond_detail(request, status, detail, err))
+        return false;
+    refusals_note(request, &error);
+    return true;
+}
+
 void http_respond_error(struct http_request *request, const struct error *error)
 {
     static const unsigned statuses[] = {
         [ERROR_USER] = 400, [ERROR_NOT_FOUND] = 404, [ERROR_SERVER] = 503, [ERROR_BUSY] = 429};
+    refusals_note(request, error);
     struct error ignored;
     if (!http_respond_detail(request, statuses[error->kind], error->message, &ignored))
         request->status = 503;

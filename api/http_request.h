@@ -22,6 +22,7 @@ struct service {
 };
 
 struct http_request;
+struct route;
 
 /* A handler responds, or defers its response, or fails. When it fails, the server responds with http_respond_error. */
 typedef bool route_handler(struct http_request *request, struct error *err);
@@ -37,9 +38,11 @@ struct http_deferral {
 struct http_request {
     const struct service *service;
     struct engine *engine;
+    struct failure_log *failures;
     struct arena arena; /* freed when the request ends */
 
     /* From the URL and the headers. */
+    const struct route *route;                        /* NULL if none matches */
     struct tenant *tenant;                            /* NULL on a route that needs no key or signed URL */
     const char *path_parameters[MAX_PATH_PARAMETERS]; /* what each * of the route's path matched */
     char base_url[320];                               /* the scheme and host by which the client reached the server */
@@ -58,6 +61,8 @@ struct http_request {
     size_t json_memory; /* about how many bytes `json` takes */
     struct arena body_arena; /* for what a route makes of a large body */
     void *parsed;            /* what the route's `parse` function has made, in body_arena */
+    const char *run;         /* the run to which the body is submitted, once that is known */
+    int64_t seq_id;          /* its number there, or 0 */
 
     /* The response. */
     unsigned status; /* 0 until there is a response */
@@ -81,8 +86,12 @@ bool http_respond_detail(struct http_request *request, unsigned status, const ch
 /* Responds 200 with the id of a future, for the client to poll. */
 bool http_respond_future(struct http_request *request, const struct future_id *future, struct error *err);
 
-/* Responds with the error's message, and with the status for its kind: 400, 404, 429 or 503. */
+/* Responds with the error's message, and with the status for its kind: 400, 404, 429 or 503. The request
+ * counts as failed: see api/refusals.h. */
 void http_respond_error(struct http_request *request, const struct error *error);
+
+/* Like http_respond_error, for a mistake of the client that has a status of its own. */
+bool http_refuse(struct http_request *request, unsigned status, const char *detail, struct error *err);
 
 /* Defers the response until the future is no longer pending or about `seconds` have passed. `continuation` is then
  * called as a handler, on the HTTP thread. `future` must last as long as the request. Returns true. */

@@ -51,7 +51,6 @@ static bool accept_request(struct http_request *request, struct MHD_Connection *
     tls = tls || header_contains(connection, "X-Forwarded-Proto", "https");
     text_format(request->base_url, sizeof request->base_url, "http%s://%s", tls ? "s" : "", host ? host : "localhost");
     text_sanitize(request->base_url);
-    request->idempotency_key = header(connection, "X-Idempotency-Key");
     request->is_protobuf = header_contains(connection, MHD_HTTP_HEADER_CONTENT_TYPE, PROTOBUF_TYPE);
     request->accepts_protobuf = header_contains(connection, MHD_HTTP_HEADER_ACCEPT, PROTOBUF_TYPE);
     request->is_compressed = header_contains(connection, MHD_HTTP_HEADER_CONTENT_ENCODING, "zstd");
@@ -76,17 +75,19 @@ const struct route *receive_headers(struct http_request *request, const struct h
     const char *key = api_key_of(connection);
     const struct route *route = routes_match(backend->routes, method, url, &request->arena, request->path_parameters);
     bool is_public = route && route->flags & ROUTE_PUBLIC, ok;
+    request->route = route;
+    request->idempotency_key = header(connection, "X-Idempotency-Key");
     request->tenant = key && !is_public ? backend->authenticate(request->engine, key) : NULL;
     if (!is_public && !request->tenant)
-        ok = http_respond_detail(request, 401,
-                                 "the API key is missing or wrong: set TINKER_API_KEY to a key that `tinkerd key add` "
-                                 "made in this server's state directory, or as the administrator source the env file "
-                                 "there",
-                                 &err);
+        ok = http_refuse(request, 401,
+                         "the API key is missing or wrong: set TINKER_API_KEY to a key that `tinkerd key add` "
+                         "made in this server's state directory, or as the administrator source the env file "
+                         "there",
+                         &err);
     else if (!route)
         ok = fail(&err, ERROR_NOT_FOUND, "%.10s %.200s is not supported by this server", method, url);
     else if (route->flags & ROUTE_ADMIN && !(request->tenant && request->tenant->is_admin))
-        ok = http_respond_detail(request, 403, "this takes the administrator's key", &err);
+        ok = http_refuse(request, 403, "this takes the administrator's key", &err);
     else
         ok = accept_request(request, connection, route, tls, &err);
     if (!ok)
@@ -197,6 +198,7 @@ void receive_free_body(struct http_request *request)
     request->upload = NULL;
     json_decref(request->json);
     request->json = request->parsed = NULL;
+    request->run = NULL;
     request->json_memory = 0;
     arena_free(&request->body_arena);
     buffer_free(&request->body);

@@ -12,11 +12,13 @@ static json_t *number_or_null(double value)
 
 static json_t *describe_tenant(const struct tenant_view *tenant)
 {
-    return json_pack("{ss sI sI sI sI sI sI sI so so}", "name", tenant->name, "queued_requests",
+    uint64_t failures = tenant->failures[FAULT_CLIENT] + tenant->failures[FAULT_SERVER];
+    return json_pack("{ss sI sI sI sI sI sI sI sI so so}", "name", tenant->name, "queued_requests",
                      (json_int_t)tenant->requests, "queued_bytes", (json_int_t)tenant->queued_bytes, "queued_samples",
                      (json_int_t)tenant->samples, "steps", (json_int_t)tenant->steps, "failed_requests",
-                     (json_int_t)tenant->failures, "trained_tokens", (json_int_t)tenant->trained.total,
-                     "sampled_tokens", (json_int_t)tenant->sampled.total, "trained_per_second",
+                     (json_int_t)failures, "server_failures", (json_int_t)tenant->failures[FAULT_SERVER],
+                     "trained_tokens", (json_int_t)tenant->trained.total, "sampled_tokens",
+                     (json_int_t)tenant->sampled.total, "trained_per_second",
                      number_or_null(meter_rate(&tenant->trained, clock_now())), "sampled_per_second",
                      number_or_null(meter_rate(&tenant->sampled, clock_now())));
 }
@@ -51,6 +53,8 @@ json_t *status_json(json_t *job, const struct activity *activity, bool with_curv
     for (size_t i = 0; i < activity->run_count; i++)
         json_list_add(&runs, describe_run(&activity->runs[i], with_curves));
     int failures = json_object_set_new(job, "tenants", tenants) + json_object_set_new(job, "runs", runs);
+    if (activity->failures_without_key >= 0)
+        failures += json_object_set_new(job, "failures_without_key", json_integer(activity->failures_without_key));
     if (failures)
         json_decref(job);
     return failures ? NULL : job;

@@ -295,7 +295,7 @@ static bool read_train_request(struct parse_state *state, const Wire__Training *
 void training_from_message(const Wire__Training *wire, struct arena *arena, struct training_body *out)
 {
     struct error err;
-    *out = (struct training_body){wire->model_id, wire->seq_id, {.kind = REQUEST_TRAIN}};
+    *out = (struct training_body){wire->model_id, wire->seq_id, {.kind = REQUEST_TRAIN}, wire->forward_only};
     struct parse_state state = {arena, .allowed_targets = count_allowed_targets(wire)};
     if (!read_train_request(&state, wire, &out->request.training, &err))
         out->request = (struct request){REQUEST_REFUSED, .refusal = err};

@@ -15,6 +15,7 @@ struct training_body {
     const char *run; /* the run's id, which the SDK calls model_id */
     int64_t seq_id;
     struct request request; /* REQUEST_TRAIN, or REQUEST_REFUSED with the error if the data or loss is invalid */
+    bool forward_only;      /* what the message said, also if it is refused */
 };
 
 /* Parses a protobuf body into the arena. Fails only if the message cannot be unpacked or its seq_id is negative. Any

@@ -145,6 +145,6 @@ bool training_parse_json(const json_t *body, bool forward_only, struct arena *ar
                         json_member(body, forward_only ? "forward_input" : "forward_backward_input"), &wire))
         training_from_message(&wire, arena, out);
     else
-        *out = (struct training_body){wire.model_id, wire.seq_id, {REQUEST_REFUSED, .refusal = *err}};
+        *out = (struct training_body){wire.model_id, wire.seq_id, {REQUEST_REFUSED, .refusal = *err}, forward_only};
     return true;
 }

@@ -117,6 +117,7 @@ async function refresh() {
     "tokens/s sampled, last minute": "sampled_per_second",
     "training requests queued": "queued_requests",
     "sample requests queued": "queued_samples",
+    "requests failed": "failed_requests",
   };
   const total = ([label, field]) =>
     element("div", {}, element("b", {}, formatNumber(sum(status.tenants, field))), element("span", {}, label));

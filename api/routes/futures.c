@@ -1,6 +1,7 @@
 /* The routes that poll and cancel futures. A poll of a pending future is a long poll: its response is delayed until the
  * future finishes or a timeout passes. Each HTTP status is chosen for how the SDK reacts to it: see docs/api.md. */
 #include "api/codec/results.h"
+#include "api/refusals.h"
 #include "api/routes/routes.h"
 #include "base/text.h"
 
@@ -33,8 +34,10 @@ static bool respond_result(struct http_request *request, struct future_status *s
     struct result result = {0};
     struct arena arena = {0};
     struct codec reader = codec_reader(&status->result, &arena, err);
-    if (!result_codec(&reader, &result))
+    if (!result_codec(&reader, &result)) {
         result = (struct result){RESULT_FAILED, .error = *err};
+        refusals_note(request, err);
+    }
     bool as_protobuf = request->accepts_protobuf;
     struct stream *stream = result_has_arrays(&result)
                                 ? result_to_stream(&result, &arena, as_protobuf, release_future, status->future, err)
@@ -77,8 +80,10 @@ static bool poll_future(struct http_request *request, const char *id, enum poll_
     if (status.state == FUTURE_UNKNOWN) {
         if (future_entry_number(id) && attempt != POLL_FROM_JOURNAL)
             return http_continue_on_io_thread(request, poll_from_journal);
-        return http_respond_detail(
-            request, 410, "this result has expired, or was a sample that a restart or a timeout cut short", err);
+        /* After a 410 the SDK sends a sample again, and fails any other request. */
+        const char *detail = "this result has expired, or was a sample that a restart or a timeout cut short";
+        return future_entry_number(id) ? http_refuse(request, 410, detail, err)
+                                       : http_respond_detail(request, 410, detail, err);
     }
     struct error reason;
     bool paused = engine_is_paused(request->engine, status.run, &reason);

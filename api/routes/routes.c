@@ -9,14 +9,14 @@
 
 const struct route routes[] = {
     {"POST", API "retrieve_future", route_retrieve_future, ROUTE_POLL},
-    {"POST", API "cancel_future", route_cancel_future},
+    {"POST", API "cancel_future", route_cancel_future, ROUTE_BACKGROUND},
     {"GET", API "healthz", route_health, ROUTE_PUBLIC},
     {"POST", API "client/config", route_client_config},
-    {"POST", API "client/dynamic_config", route_dynamic_config},
-    {"POST", API "telemetry", route_telemetry, ROUTE_RAW_BODY | ROUTE_LARGE_BODY},
+    {"POST", API "client/dynamic_config", route_dynamic_config, ROUTE_BACKGROUND},
+    {"POST", API "telemetry", route_telemetry, ROUTE_RAW_BODY | ROUTE_LARGE_BODY | ROUTE_BACKGROUND},
     {"GET", API "get_server_capabilities", route_capabilities},
     {"POST", API "create_session", route_create_session, ROUTE_IO_SUBMIT},
-    {"POST", API "session_heartbeat", route_heartbeat},
+    {"POST", API "session_heartbeat", route_heartbeat, ROUTE_BACKGROUND},
     {"POST", API "sessions/*/finish", route_finish_session, ROUTE_IO_SUBMIT},
 
     {"POST", API "create_model", route_create_model, ROUTE_IO_SUBMIT},
@@ -76,6 +76,11 @@ const struct route routes[] = {
     {"GET", "/admin/routes", route_list_routes, ROUTE_ADMIN},
     {0},
 };
+
+const char *route_name(const struct route *route)
+{
+    return route->path + (text_starts_with(route->path, API) ? strlen(API) : 0);
+}
 
 /* Returns whether the path fits the pattern. Given an arena, it also copies what each * matched into `parameters`. */
 static bool matches(const char *pattern, const char *path, struct arena *arena, const char **parameters)

@@ -8,15 +8,16 @@
  * request whose body is compressed or more than a few KiB goes to the queue of ROUTE_IO_COMPUTE if it names no other.
  */
 enum route_flags {
-    ROUTE_PUBLIC = 1,      /* needs no API key, and takes no body unless its `begin` allows one */
-    ROUTE_ADMIN = 2,       /* needs the administrator's key */
-    ROUTE_IO_COMPUTE = 4,  /* the queue for work that takes processor time, but never waits for the disk */
-    ROUTE_IO_SUBMIT = 8,   /* the queue for submissions; a key's handlers run one at a time */
-    ROUTE_IO_SLOW = 16,    /* the queue for other disk work, where it cannot delay a submission */
-    ROUTE_RAW_BODY = 32,   /* its body is neither decompressed nor parsed */
-    ROUTE_LARGE_BODY = 64, /* its body may hold many tokens, and has higher limits */
-    ROUTE_TRANSFER = 128,  /* uploads or downloads a file */
-    ROUTE_POLL = 256,      /* waits for a future, and responds with its result */
+    ROUTE_PUBLIC = 1,       /* needs no API key, and takes no body unless its `begin` allows one */
+    ROUTE_ADMIN = 2,        /* needs the administrator's key */
+    ROUTE_IO_COMPUTE = 4,   /* the queue for work that takes processor time, but never waits for the disk */
+    ROUTE_IO_SUBMIT = 8,    /* the queue for submissions; a key's handlers run one at a time */
+    ROUTE_IO_SLOW = 16,     /* the queue for other disk work, where it cannot delay a submission */
+    ROUTE_RAW_BODY = 32,    /* its body is neither decompressed nor parsed */
+    ROUTE_LARGE_BODY = 64,  /* its body may hold many tokens, and has higher limits */
+    ROUTE_TRANSFER = 128,   /* uploads or downloads a file */
+    ROUTE_POLL = 256,       /* waits for a future, and responds with its result */
+    ROUTE_BACKGROUND = 512, /* the SDK calls it by itself, and no call of the user fails with it */
 };
 
 struct route {
@@ -35,6 +36,9 @@ extern const struct route routes[];
  * matched is copied into the arena and listed in `parameters`. */
 const struct route *routes_match(const struct route *table, const char *method, const char *path, struct arena *arena,
                                  const char **parameters);
+
+/* Returns the route's path without the API's prefix, such as "optim_step". */
+const char *route_name(const struct route *route);
 
 /* server.c */
 route_handler route_health, route_client_config, route_telemetry, route_capabilities;

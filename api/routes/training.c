@@ -90,11 +90,13 @@ bool route_weights_info(struct http_request *request, struct error *err)
 }
 
 /* Queues a parsed request on the run, and responds with its future. */
-static bool submit(struct http_request *request, const char *run, int64_t seq_id, struct request *parsed,
-                   struct error *err)
+static bool submit(struct http_request *request, const char *run, int64_t seq_id, const char *name,
+                   struct request *parsed, struct error *err)
 {
     struct future_id future;
-    return engine_submit(request->engine, request->tenant, run, seq_id, parsed, &future, err) &&
+    request->run = run;
+    request->seq_id = seq_id;
+    return engine_submit(request->engine, request->tenant, run, seq_id, name, parsed, &future, err) &&
            http_respond_future(request, &future, err);
 }
 
@@ -122,7 +124,8 @@ bool route_parse_forward(struct http_request *request, struct error *err)
 bool route_train(struct http_request *request, struct error *err)
 {
     struct training_body *body = request->parsed;
-    return submit(request, body->run, body->seq_id, &body->request, err);
+    const char *name = body->forward_only ? "forward" : "forward_backward";
+    return submit(request, body->run, body->seq_id, name, &body->request, err);
 }
 
 /* Submits the request that `read` parses from the JSON body. Once the run and the seq_id are known, bad input fails
@@ -137,7 +140,7 @@ static bool submit_json(struct http_request *request,
     struct request parsed = {0};
     if (!read(request, &parsed, err))
         parsed = (struct request){REQUEST_REFUSED, .refusal = *err};
-    return submit(request, run, seq_id, &parsed, err);
+    return submit(request, run, seq_id, route_name(request->route), &parsed, err);
 }
 
 static bool read_optim_step(struct http_request *request, struct request *out, struct error *err)

@@ -34,6 +34,11 @@ struct futures *engine_futures(struct engine *engine)
     return engine->futures;
 }
 
+struct failure_log *engine_failures(struct engine *engine)
+{
+    return engine->failures;
+}
+
 struct store *engine_store(struct engine *engine)
 {
     return engine->store;
@@ -145,11 +150,12 @@ struct engine *engine_start(const struct engine_options *options, struct error *
     text_copy(engine->start_id, sizeof engine->start_id, secret_hex(8).text);
     engine->crash_counters = crash_counters_open(engine->store, err);
     engine->futures = futures_create(err);
+    engine->failures = failures_create(err);
     engine->tasks = tasks_create("task", err);
     struct communicator *world = workers_world(options->groups[0].workers);
     engine->train_dispatcher = dispatcher_create(world, TAG_TRAINED, "train-sched", err);
     engine->decode_dispatcher = dispatcher_create(world, TAG_DECODED, "decode-sched", err);
-    bool ok = engine->groups && engine->crash_counters && engine->futures && engine->tasks &&
+    bool ok = engine->groups && engine->crash_counters && engine->futures && engine->failures && engine->tasks &&
               engine->train_dispatcher && engine->decode_dispatcher && tenants_load_keys(engine, err);
     for (int i = 0; ok && i < options->group_count; i++)
         ok = group_start(&engine->groups[engine->group_count++], engine, &options->groups[i], err);
@@ -204,6 +210,7 @@ void engine_stop(struct engine *engine)
     dispatcher_destroy(engine->train_dispatcher);
     dispatcher_destroy(engine->decode_dispatcher);
     futures_destroy(engine->futures);
+    failures_destroy(engine->failures);
     crash_counters_close(engine->crash_counters);
     table_free(&engine->samples);
     free_all(&engine->samplers);

@@ -79,6 +79,7 @@ struct store *engine_store(struct engine *engine);
 const struct served_model *engine_model(const struct engine *engine, int group);
 
 struct futures *engine_futures(struct engine *engine);
+struct failure_log *engine_failures(struct engine *engine);
 
 /* Notes that the client is alive. Returns false if the session is unknown or finished. */
 bool engine_heartbeat(struct engine *engine, struct tenant *tenant, const char *session);
@@ -155,8 +156,8 @@ bool engine_create_run(struct engine *engine, struct tenant *tenant, const struc
                        struct future_id *out, struct error *err);
 
 /* Commits a request to the run's journal, and gives the id of its future. Bad input fails the future, not this call.
- * A `seq_id` of 0 means that the client gave none. */
-bool engine_submit(struct engine *engine, struct tenant *tenant, const char *run, int64_t seq_id,
+ * A `seq_id` of 0 means that the client gave none. `name` is what the log calls the request if it is refused. */
+bool engine_submit(struct engine *engine, struct tenant *tenant, const char *run, int64_t seq_id, const char *name,
                    struct request *request, struct future_id *out, struct error *err);
 
 struct create_sampler_request {

@@ -131,6 +131,7 @@ struct pending_sample {
     enum sample_state state;
     struct tenant_samples *queued_with; /* while it is queued or running: see sampling/sample_queue.c */
     struct future_id future;
+    char sampler_id[ID_SIZE]; /* the sampler that the request named, or empty */
     /* Its future is still to be finished, and it is in the engine's `samples`. A running sample that has been cancelled
      * stays, unwanted, until its replica has dropped it. */
     bool is_wanted;
@@ -188,6 +189,7 @@ struct engine {
     int group_count;
     struct crash_counters *crash_counters;
     struct futures *futures;
+    struct failure_log *failures;
     struct tasks *tasks;
     struct dispatcher *train_dispatcher, *decode_dispatcher;
 

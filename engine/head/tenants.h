@@ -1,6 +1,7 @@
 /* A tenant is a user of the server, known by the name of its API key. A tenant is never freed before the engine. */
 #pragma once
 
+#include "engine/head/monitoring/failures.h"
 #include "engine/head/monitoring/meters.h"
 #include "engine/head/tasks.h"
 #include "engine/request.h"
@@ -33,6 +34,7 @@ struct tenant {
      * that tenants share no pages. */
     uint64_t handle;
     struct task_share threads; /* for the tasks of its runs and samplers */
+    struct key_failures failures;
 
     /* The fields below are guarded by the engine's lock. */
     bool is_revoked;         /* there is no key of its name now */
@@ -46,7 +48,7 @@ struct tenant {
     size_t executing_bytes;             /* the size of the large requests that its runs have in memory */
     TAILQ_HEAD(, run) awaiting_memory;  /* its runs whose next requests do not fit beside those */
     struct sampler_share share;
-    uint64_t steps, failures;
+    uint64_t steps;
     struct meter trained, sampled; /* tokens */
 };
 

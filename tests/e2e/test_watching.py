@@ -92,7 +92,7 @@ def test_a_clients_text_cannot_add_a_line_to_the_log(private):
     with private("--log-level", "debug") as server:
         with pytest.raises(tinker.RequestFailedError):
             Run(server).client.save_state("a\nerror: \x1b[2J").result()
-        assert "a?error: ?[2J" in server.log()
+        server.await_log("a?error: ?[2J", timeout=20)
         assert all(" tinkerd: " in line for line in server.log().splitlines())
 
 
@@ -113,10 +113,13 @@ def test_the_page_follows_a_tenants_own_runs_and_shows_its_text_as_text(shared, 
     key, stranger = server.add_key("watcher"), Run(server).train(1)
     run = new_run(server, key, MARKUP).train(1, 2)
     path = run.client.save_weights_external(MARKUP).result().path
+    with pytest.raises(tinker.RequestFailedError):
+        run.client.save_state("a/b").result()
     page.on("request", lambda request: requested.append(request.url))
     enter(page, server, key)
 
     expect(page.locator("article h3")).to_have_text(f"{MARKUP}idle")
+    expect(page.locator("#totals div", has_text="requests failed").locator("b")).to_have_text("1")
     expect(page.locator("#replicas tr")).to_have_count(2)
     expect(page.locator("#checkpoints td").first).to_have_text(path)
     assert (page.title(), page.locator("img").count()) == ("tinkerd", 0)

@@ -18,19 +18,18 @@ void activity_count_queued(struct run *run, size_t size)
     pthread_mutex_unlock(&run->engine->lock);
 }
 
-static void count_dequeued(struct run *run, size_t size, bool failed)
+static void count_dequeued(struct run *run, size_t size)
 {
     struct tenant *tenant = run->session->tenant;
     tenant->queued_bytes -= size;
     tenant->held[HELD_REQUESTS]--;
-    tenant->failures += failed;
     run->stats.requests--;
 }
 
 void activity_count_unstored(struct run *run, size_t size)
 {
     pthread_mutex_lock(&run->engine->lock);
-    count_dequeued(run, size, true);
+    count_dequeued(run, size);
     pthread_mutex_unlock(&run->engine->lock);
 }
 
@@ -64,7 +63,7 @@ void activity_count_answer(const struct execution *execution)
     enum result_kind kind = execution->result.kind;
     double now = clock_now(), weight = kind == RESULT_TRAINED ? loss_total_weight(&execution->request.training) : 0;
     pthread_mutex_lock(&run->engine->lock);
-    count_dequeued(run, execution->entry.request.size, kind == RESULT_FAILED);
+    count_dequeued(run, execution->entry.request.size);
     if (kind == RESULT_TRAINED)
         count_training(execution, weight, now);
     if (kind == RESULT_STEPPED && execution->answer.state == ENTRY_APPLIED)
@@ -74,13 +73,64 @@ void activity_count_answer(const struct execution *execution)
     pthread_mutex_unlock(&run->engine->lock);
 }
 
-void activity_count_samples(struct tenant *tenant, const struct result *result, double began)
+/* Returns the name of the route that takes such a request. */
+static const char *request_name(const struct request *request)
+{
+    if (request_is_step(request))
+        return "optim_step";
+    switch (request->kind) {
+    case REQUEST_CREATE:
+        return "create_model";
+    case REQUEST_TRAIN:
+        return request->training.forward_only ? "forward" : "forward_backward";
+    case REQUEST_SAVE:
+        return request->save.kind == CHECKPOINT_STATE     ? "save_weights"
+               : request->save.kind == CHECKPOINT_SAMPLER ? "save_weights_for_sampler"
+                                                          : "save_weights_external";
+    case REQUEST_MAKE_SAMPLER:
+        return "save_weights_for_sampler";
+    case REQUEST_LOAD:
+        return "load_weights";
+    default:
+        return "a request";
+    }
+}
+
+void activity_count_failed_entry(const struct execution *execution)
+{
+    if (execution->request.kind == REQUEST_REFUSED)
+        return; /* it was counted when it was submitted, since the journal does not say what kind of request it was */
+    const struct run *run = execution->run;
+    const char *name = execution->entry.state == ENTRY_DAMAGED ? "a request" : request_name(&execution->request);
+    failures_note(run->engine->failures, run->session->tenant,
+                  &(struct failure){name, "run", run->record.id, &execution->result.error,
+                                    failures_identity(future_of_entry(execution->entry.number).text, 0)});
+}
+
+void activity_count_refused(struct run *run, int64_t seq_id, const char *name, const struct error *error)
+{
+    uint64_t identity = seq_id ? failures_identity(run->record.id, (uint64_t)seq_id) : 0;
+    failures_note(run->engine->failures, run->session->tenant,
+                  &(struct failure){name, "run", run->record.id, error, identity});
+}
+
+void activity_count_failed_sample(struct group *group, struct tenant *tenant, const char *sampler,
+                                  const struct error *error)
+{
+    bool has_sampler = sampler && sampler[0];
+    failures_note(group->engine->failures, tenant,
+                  &(struct failure){"asample", has_sampler ? "sampler" : "model",
+                                    has_sampler ? sampler : group->model->names[0], error});
+}
+
+void activity_count_samples(const struct pending_sample *pending, const struct result *result)
 {
     uint64_t tokens = 0;
     for (int i = 0; result->kind == RESULT_SAMPLED && i < result->sampled.count; i++)
         tokens += (uint64_t)result->sampled.completions[i].length;
-    meter_add(&tenant->sampled, tokens, began, clock_now());
-    tenant->failures += result->kind == RESULT_FAILED;
+    meter_add(&pending->tenant->sampled, tokens, pending->submitted_at, clock_now());
+    if (result->kind == RESULT_FAILED)
+        activity_count_failed_sample(pending->group, pending->tenant, pending->sampler_id, &result->error);
 }
 
 static enum run_status status_of(const struct run *run)
@@ -124,7 +174,7 @@ static void describe_tenant(const struct tenant *tenant, struct tenant_view *out
         .samples = tenant->samples,
         .queued_bytes = tenant->queued_bytes,
         .steps = tenant->steps,
-        .failures = tenant->failures,
+        .failures = {tenant->failures.counts[FAULT_CLIENT], tenant->failures.counts[FAULT_SERVER]},
         .trained = tenant->trained,
         .sampled = tenant->sampled,
     };
@@ -135,6 +185,7 @@ static void copy_visible(struct engine *engine, const struct tenant *viewer, str
 {
     const struct tenant *tenant;
     const struct run *run;
+    out->failures_without_key = viewer->is_admin ? (int64_t)failures_without_key(engine->failures) : -1;
     table_foreach (tenant, &engine->tenants)
         if (may_see(viewer, tenant))
             describe_tenant(tenant, &out->tenants[out->tenant_count++]);

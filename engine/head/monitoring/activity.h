@@ -23,7 +23,7 @@ struct tenant_view {
     char name[TENANT_NAME_SIZE];
     int64_t requests, samples;
     size_t queued_bytes;
-    uint64_t steps, failures;
+    uint64_t steps, failures[FAULTS];
     struct meter trained, sampled;
 };
 
@@ -32,6 +32,7 @@ struct activity {
     struct tenant_view *tenants;
     struct run_view *runs; /* sorted by id, with a few that ended lately */
     size_t tenant_count, run_count;
+    int64_t failures_without_key; /* -1 for all but the administrator */
 };
 
 bool activity_copy_visible(struct engine *engine, const struct tenant *viewer, struct arena *arena,
@@ -39,8 +40,10 @@ bool activity_copy_visible(struct engine *engine, const struct tenant *viewer, s
 
 /* The engine calls the functions below, to count what happens. */
 
+struct group;
 struct run;
 struct execution;
+struct pending_sample;
 
 /* Counts a request of `size` bytes that is about to be added to the run's journal. This also adds to the tenant's
  * `queued_bytes`, which --queue-limit bounds. */
@@ -52,8 +55,18 @@ void activity_count_unstored(struct run *run, size_t size);
 /* Counts a journal entry that is about to be answered. */
 void activity_count_answer(const struct execution *execution);
 
+/* Counts and logs a journal entry whose result is an error, before its future finishes. */
+void activity_count_failed_entry(const struct execution *execution);
+
+/* Counts and logs a request that is known to fail when it is submitted. `seq_id` is 0 if it has none. */
+void activity_count_refused(struct run *run, int64_t seq_id, const char *name, const struct error *error);
+
 /* Counts a finished sample. Call with the engine's lock held. */
-void activity_count_samples(struct tenant *tenant, const struct result *result, double began);
+void activity_count_samples(const struct pending_sample *pending, const struct result *result);
+
+/* Counts and logs a sample that fails, before its future finishes. `sampler` is empty or NULL if it named none. */
+void activity_count_failed_sample(struct group *group, struct tenant *tenant, const char *sampler,
+                                  const struct error *error);
 
 /* Keeps the curve of a run that is about to be freed. Call with the engine's lock held. */
 void activity_remember(struct run *run);

@@ -23,6 +23,8 @@ static void answer(struct execution *execution)
     struct future_id future = future_of_entry(execution->entry.number);
     run->loaded.answered++;
     activity_count_answer(execution);
+    if (execution->result.kind == RESULT_FAILED)
+        activity_count_failed_entry(execution);
     /* The run may have taken the entry before the thread that submitted it has added its future. */
     struct error ignored;
     bool added;
@@ -39,6 +41,7 @@ static void answer(struct execution *execution)
         if (execution->answer.checkpoint) {
             execution->answer.checkpoint = NULL;
             execution->result = (struct result){RESULT_FAILED, .error = err};
+            activity_count_failed_entry(execution);
             execute_unprotect_file(execution);
         }
         if (execution->result.kind == RESULT_FAILED)
@@ -74,8 +77,6 @@ static void fail_request(struct execution *execution, const struct error *error)
         execution->answer.state = adds_gradient ? ENTRY_LOST_GRADIENT : ENTRY_LOST_STEP;
         note_loss(&execution->run->loaded, execution->answer.state);
     }
-    log_event(error->kind == ERROR_SERVER ? LOG_ERROR : LOG_DEBUG, "run %s: %s", execution->run->record.id,
-              error->message);
 }
 
 static bool parse_request(struct execution *execution, struct error *err)

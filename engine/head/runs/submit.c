@@ -237,10 +237,10 @@ static bool note_unstored(struct run *run, const struct request *request)
 /* Gives a failed future for a request that the journal could not store. That future exists only in memory. The client
  * then goes on, so it gets the future only once a restart would remember what its step lacks. Until then this call
  * fails, and the SDK sends the request again. */
-static bool fail_unstored(struct run *run, const struct request *request, struct future_id *out, struct error *cause)
+static bool fail_unstored(struct run *run, int64_t seq_id, const char *name, const struct request *request,
+                          struct future_id *out, struct error *cause)
 {
     error_wrap(cause, "the request could not be stored, and was not carried out");
-    log_error("run %s: %s", run->record.id, cause->message);
     if (!note_unstored(run, request))
         return false;
     text_format(out->text, sizeof out->text, UNSTORED_PREFIX "%s", secret_hex(16).text);
@@ -248,11 +248,12 @@ static bool fail_unstored(struct run *run, const struct request *request, struct
     bool added;
     if (!futures_add(run->engine->futures, out->text, run->session->tenant, run->record.id, &added, cause))
         return false;
+    activity_count_refused(run, seq_id, name, &failure);
     futures_fail(run->engine->futures, out->text, &failure);
     return true;
 }
 
-bool engine_submit(struct engine *engine, struct tenant *tenant, const char *id, int64_t seq_id,
+bool engine_submit(struct engine *engine, struct tenant *tenant, const char *id, int64_t seq_id, const char *name,
                    struct request *request, struct future_id *out, struct error *err)
 {
     struct run *run = find_run(engine, tenant, id, err);
@@ -285,7 +286,9 @@ bool engine_submit(struct engine *engine, struct tenant *tenant, const char *id,
     }
     struct buffer bytes = {0};
     bool stored = encode(request, &bytes, err);
+    const struct error *refusal = request->kind == REQUEST_REFUSED ? &request->refusal : NULL;
     if (stored && !check_queue(run, request, bytes.size, &refused.refusal)) {
+        refusal = &refused.refusal;
         bytes.size = 0;
         stored = encode(&refused, &bytes, err);
     }
@@ -293,7 +296,9 @@ bool engine_submit(struct engine *engine, struct tenant *tenant, const char *id,
         stored && tenants_check_room(engine, tenant, HELD_REQUESTS, err) && append(run, seq_id, &bytes, &entry, err);
     buffer_free(&bytes);
     if (!stored)
-        return fail_unstored(run, request, out, err);
+        return fail_unstored(run, seq_id, name, request, out, err);
+    if (refusal)
+        activity_count_refused(run, seq_id, name, refusal);
     start_entry(run, entry, out);
     return true;
 }

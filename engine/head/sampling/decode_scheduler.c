@@ -61,7 +61,7 @@ void decode_scheduler_add(struct decode_scheduler *scheduler, struct pending_sam
         return;
     }
     if (pending->is_wanted)
-        futures_fail(scheduler->engine->futures, pending->future.text, &err);
+        pending_sample_fail(pending, &err);
     pending_sample_destroy(pending);
 }
 
@@ -185,7 +185,7 @@ static void finish_sample(struct replica_queue *queue, struct pending_sample *pe
     bool was_wanted = pending->is_wanted;
     pending_sample_unlist(pending);
     if (was_wanted)
-        activity_count_samples(pending->tenant, result, pending->submitted_at);
+        activity_count_samples(pending, result);
     pthread_mutex_unlock(&engine->lock);
     if (was_wanted)
         futures_finish_with(engine->futures, pending->future.text, result);
@@ -219,9 +219,10 @@ static void take_output(struct engine *engine, struct pending_sample *pending, c
         return;
     error_wrap(&err, "the head cannot hold the sample's result");
     pthread_mutex_lock(&engine->lock);
-    pending->tenant->failures += pending->is_wanted;
-    if (pending->is_wanted)
+    if (pending->is_wanted) {
+        activity_count_failed_sample(pending->group, pending->tenant, pending->sampler_id, &err);
         cancellation_cancel(pending, &err);
+    }
     pthread_mutex_unlock(&engine->lock);
 }
 

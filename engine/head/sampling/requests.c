@@ -32,6 +32,12 @@ void pending_sample_unlist(struct pending_sample *pending)
     pending->is_wanted = false;
 }
 
+void pending_sample_fail(const struct pending_sample *pending, const struct error *cause)
+{
+    activity_count_failed_sample(pending->group, pending->tenant, pending->sampler_id, cause);
+    futures_fail(pending->group->engine->futures, pending->future.text, cause);
+}
+
 void pending_sample_destroy(struct pending_sample *pending)
 {
     pending_sample_unlist(pending);
@@ -158,6 +164,7 @@ static bool submit(struct group *group, struct sampler *sampler, struct tenant *
     if (!pending)
         return false;
     pending->group = group;
+    text_copy(pending->sampler_id, sizeof pending->sampler_id, sampler ? sampler->record.id : "");
     pending->session = sampler ? sampler->session : NULL;
     pending->crash_key = key;
     pending->submitted_at = clock_now();
@@ -205,7 +212,10 @@ bool engine_sample(struct engine *engine, struct tenant *tenant, const struct sa
     if (!futures_add(engine->futures, out->text, tenant, "", &added, err))
         return false;
     struct error problem;
-    if (added && (request->refusal || !submit(group, sampler, tenant, request, out, &problem)))
-        futures_fail(engine->futures, out->text, request->refusal ? request->refusal : &problem);
+    if (added && (request->refusal || !submit(group, sampler, tenant, request, out, &problem))) {
+        const struct error *cause = request->refusal ? request->refusal : &problem;
+        activity_count_failed_sample(group, tenant, request->sampler, cause);
+        futures_fail(engine->futures, out->text, cause);
+    }
     return true;
 }

@@ -16,3 +16,6 @@ void pending_sample_destroy(struct pending_sample *pending);
 /* Takes a sample out of the engine's table, if it is there, so that it is no longer wanted and cannot be cancelled.
  * Call with the engine's lock held. */
 void pending_sample_unlist(struct pending_sample *pending);
+
+/* Fails the sample's future, and counts and logs that. The caller still has to destroy the sample. */
+void pending_sample_fail(const struct pending_sample *pending, const struct error *cause);

@@ -69,7 +69,7 @@ void samplers_fail_waiting(struct sampler *sampler, const struct error *cause)
     for (struct pending_sample *pending; (pending = TAILQ_FIRST(&sampler->waiting));) {
         TAILQ_REMOVE(&sampler->waiting, pending, link);
         if (cause)
-            futures_fail(sampler->engine->futures, pending->future.text, cause);
+            pending_sample_fail(pending, cause);
         pending_sample_destroy(pending);
     }
 }
