@@ -186,11 +186,20 @@ INLINE void row_add(const float *a, const float *b, size_t count, float *out)
                           vec_add(vec_load_partial(a + i, count - i), vec_load_partial(b + i, count - i)));
 }
 
+/* Returns whether any lane is greater than `limit`. */
+INLINE bool vec_any_above(vec x, float limit)
+{
+    return vec_sum(vec_zero_if_below(vec_splat(limit), x, vec_splat(1))) < LANES;
+}
+
 /* Sets `best` to the indexes of the `count` largest elements, largest first; a tie goes to the lower index. The indexes
- * are distinct even if x has NaNs. */
+ * are distinct even if x has NaNs. Once the list is full, whole vectors that cannot enter it are skipped. */
 INLINE void row_top_k(const float *x, int width, int count, int32_t *best)
 {
     for (int column = 0; column < width; column++) {
+        while (column >= count && column % LANES == 0 && width - column > LANES &&
+               !vec_any_above(vec_load(x + column), x[best[count - 1]]))
+            column += LANES;
         int slot = column < count ? column : count;
         for (; slot > 0 && x[column] > x[best[slot - 1]]; slot--)
             if (slot < count)
