@@ -129,6 +129,15 @@ static void check_softmax_edges(struct harness *h)
     }
 }
 
+static struct logits shard_of(struct logits whole, int shard)
+{
+    int end = shard_start(whole.values.width, shard + 1, whole.shards);
+    whole.shard = shard;
+    whole.first_token = shard_start(whole.values.width, shard, whole.shards);
+    whole.values = tensor_columns(whole.values, whole.first_token, end - whole.first_token);
+    return whole;
+}
+
 /* Computes the logprobs as the ranks of a replica would, each from its own columns. */
 static void score_in_shards(struct harness *h, const struct logits *whole)
 {
@@ -136,10 +145,8 @@ static void score_in_shards(struct harness *h, const struct logits *whole)
     size_t count = logits_partial_sum_count(whole);
     float *sums = harness_host(h, count, sizeof *sums), *terms = harness_host(h, count, sizeof *terms);
     struct logits shard = *whole;
-    for (shard.shard = 0; shard.shard < shard.shards; shard.shard++) {
-        int end = shard_start(whole->values.width, shard.shard + 1, shard.shards);
-        shard.first_token = shard_start(whole->values.width, shard.shard, shard.shards);
-        shard.values = tensor_columns(whole->values, shard.first_token, end - shard.first_token);
+    for (int index = 0; index < whole->shards; index++) {
+        shard = shard_of(*whole, index);
         device->logits.partial_sums(device, &shard);
         device->download(device, terms, shard.partial_sums, count * sizeof *terms);
         for (size_t i = 0; i < count; i++)
@@ -228,11 +235,247 @@ static void check_draw_edges(struct harness *h)
     expect_tokens(h, ranking, (int32_t[]){2, 1, 3, 2}, COUNT_OF(ranking));
 }
 
+/* The checks of summaries make their logits on the host, as [ROWS][width], and so can hold any device to a formula. */
+static struct tensor upload_rows(struct harness *h, const float *x, int width)
+{
+    struct tensor values = harness_blank(h, DTYPE_F32, ROWS, width);
+    for (int row = 0; row < ROWS; row++)
+        h->device->upload(h->device, tensor_floats(values, row), x + (size_t)row * width, width * sizeof *x);
+    return values;
+}
+
+static bool stands_for(const struct cell *cell, int token)
+{
+    for (int i = 1; cell->token == CELL_REST && i <= SUMMARY_TOKENS; i++)
+        if (cell[-i].token == token)
+            return false;
+    return cell->token == CELL_REST || cell->token == token;
+}
+
+/* Returns the sum of exp(logit) over the tokens that a cell stands for, or over all tokens if `cell` is NULL. */
+static double mass_of(const struct cell *cell, const float *x, int width)
+{
+    if (cell && cell->token != CELL_REST)
+        return exp((double)x[cell->token]);
+    double mass = 0;
+    for (int token = 0; token < width; token++)
+        mass += !cell || stands_for(cell, token) ? exp((double)x[token]) : 0;
+    return mass;
+}
+
+/* Holds each value to a tolerance that is a share of its own scale, so that a large one cannot hide a small one. */
+static void expect_each(struct harness *h, float *actual, const double *exact, const double *scales, int count,
+                        enum precision precision, const char *where)
+{
+    for (int i = 0; i < count; i++)
+        actual[i] = (float)((h->is_reference ? exact[i] : actual[i]) / fmax(scales[i], 1e-30));
+    harness_add_result(h, (struct harness_result){actual, (size_t)count, precision, where, 1});
+}
+
+/* `cells` has the `count` cells of the row x, on the host. */
+static void expect_logprobs(struct harness *h, const float *x, int width, const struct cell *cells, int count)
+{
+    float *actual = harness_host(h, count, sizeof *actual);
+    double *exact = harness_host(h, count, sizeof *exact), *scales = harness_host(h, count, sizeof *scales);
+    double total = mass_of(NULL, x, width);
+    for (int i = 0; i < count; i++) {
+        actual[i] = cells[i].logprob;
+        exact[i] = log(mass_of(&cells[i], x, width) / total);
+        scales[i] = 0.1 * (1 + fabs(exact[i]));
+    }
+    expect_each(h, actual, exact, scales, count, FORMULA, HARNESS_WHERE);
+}
+
+/* Likewise, with a rule for each cell. An element's scale is the size of its terms, which may cancel. */
+static void expect_gradient(struct harness *h, const float *x, struct tensor dlogits, const struct cell *cells,
+                            const struct loss_gradient *rules, int count)
+{
+    int width = dlogits.width;
+    double *exact = harness_host(h, width, sizeof *exact), *scales = harness_host(h, width, sizeof *scales);
+    double total = mass_of(NULL, x, width), gradient_sum = 0, gradient_sizes = 0;
+    for (int i = 0; i < count; i++) {
+        double mass = mass_of(&cells[i], x, width), gradient = loss_derivative(&rules[i], log(mass / total));
+        gradient_sum += gradient;
+        gradient_sizes += fabs(gradient);
+        bool rest = cells[i].token == CELL_REST;
+        for (int token = rest ? 0 : cells[i].token; token < (rest ? width : cells[i].token + 1); token++) {
+            double term = stands_for(&cells[i], token) ? gradient * exp((double)x[token]) / mass : 0;
+            exact[token] += term;
+            scales[token] += fabs(term);
+        }
+    }
+    for (int token = 0; token < width; token++) {
+        exact[token] -= gradient_sum * exp((double)x[token]) / total;
+        scales[token] += gradient_sizes * exp((double)x[token]) / total;
+    }
+    expect_each(h, harness_download(h, dlogits), exact, scales, width, ACTIVATIONS, HARNESS_WHERE);
+}
+
+/* Returns token number i of summary 'A', 'B' or 'C'. A lists consecutive tokens from a third of the vocabulary on, and
+ * B is A shifted by five. C is spread over the vocabulary, and ends with its last token. */
+static int listed_token(char summary, int i, int width)
+{
+    if (summary == 'C')
+        return width - 1 - (SUMMARY_TOKENS - 1 - i) * (width / SUMMARY_TOKENS);
+    return (width / 3 + i + (summary == 'B' ? 5 : 0)) % width;
+}
+
+/* Trains on summaries. In rows 3 and 4, the tokens that A does not list have a probability of about 1e-60. */
+static void run_summaries(struct harness *h, int width, int shards)
+{
+    /* A capital is a summary. 'a' is a cell for a token that A lists, and 'x' for one that it does not. */
+    static const char *const layouts[ROWS] = {"xA", "a", "aAxxAABCxBa", "xA", "BAaxC"};
+    struct cell cells[12 * SUMMARY_CELLS] = {{0}};
+    struct loss_gradient rules[COUNT_OF(cells)] = {{0}};
+    int32_t first_cells[ROWS + 1] = {1};
+    float *x = harness_host(h, (size_t)ROWS * width, sizeof *x);
+    for (int row = 0, cell = 1; row < ROWS; first_cells[++row] = cell) {
+        for (int token = 0; token < width; token++)
+            x[row * width + token] = 4 * harness_random(h) - (row >= 3 ? 140.0F : 0);
+        for (int i = 0; i < SUMMARY_TOKENS; i++)
+            x[row * width + listed_token('A', i, width)] = 4 * harness_random(h);
+        for (const char *kind = layouts[row]; *kind; kind++) {
+            bool summary = *kind < 'a';
+            for (int i = 0; summary && i < SUMMARY_TOKENS; i++)
+                cells[cell++].token = listed_token(*kind, i, width);
+            cells[cell++].token = summary ? CELL_REST : listed_token('A', *kind == 'a' ? 2 : SUMMARY_TOKENS, width);
+        }
+    }
+    for (int cell = 0; cell < first_cells[ROWS]; cell++)
+        rules[cell].constant = harness_random(h) * (cells[cell].token == CELL_REST ? 8.0F : 1);
+
+    struct device *device = h->device;
+    struct logits logits = make_logits(h, upload_rows(h, x, width), first_cells, cells, shards);
+    struct tensor dlogits =
+        device->activations == DTYPE_F32 ? logits.values : harness_blank(h, device->activations, ROWS, width);
+    score_in_shards(h, &logits);
+    for (int index = 0; index < shards; index++) {
+        struct logits shard = shard_of(logits, index);
+        device->logits.backward(device, &shard, harness_upload(h, rules, COUNT_OF(rules), sizeof *rules),
+                                tensor_columns(dlogits, shard.first_token, shard.values.width));
+    }
+    device->download(device, cells, logits.cells, first_cells[ROWS] * sizeof *cells);
+    for (int row = 0; row < ROWS; row++) {
+        int first = first_cells[row], count = first_cells[row + 1] - first;
+        expect_logprobs(h, x + (size_t)row * width, width, cells + first, count);
+        expect_gradient(h, x + (size_t)row * width, tensor_rows(dlogits, row, 1), cells + first, rules + first, count);
+    }
+}
+
+/* With 33 tokens, the rest is one token. With 90, A lists all of the second shard. */
+static void check_summaries(struct harness *h)
+{
+    run_summaries(h, SUMMARY_CELLS, 1);
+    run_summaries(h, 90, 3);
+    run_summaries(h, 8403, 2);
+}
+
+static void check_summaries_aligned(struct harness *h)
+{
+    run_summaries(h, 8192, 1);
+}
+
+/* Returns the likeliest token after `previous`, or the likeliest of all if that is -1. */
+static int next_best(const float *x, int width, int previous)
+{
+    int best = -1;
+    for (int token = 0; token < width; token++) {
+        bool after = previous < 0 || x[token] < x[previous] || (x[token] == x[previous] && token > previous);
+        best = after && (best < 0 || x[token] > x[best]) ? token : best;
+    }
+    return best;
+}
+
+/* The cells of a sampled token with its three likeliest alternatives and a summary. */
+enum { FIRST_ALTERNATIVE = 1, FIRST_LISTED = 4, SAMPLED_CELLS = FIRST_LISTED + SUMMARY_CELLS };
+
+/* Samples a token and its summary from each row, and downloads the cells. */
+static struct logits sample_summaries(struct harness *h, const float *x, int width, int shards,
+                                      struct cell cells[ROWS * SAMPLED_CELLS])
+{
+    struct choice choices[ROWS * SAMPLED_CELLS];
+    int32_t first_cells[ROWS + 1] = {0};
+    for (int row = 0; row < ROWS; row++) {
+        struct choice *own = &choices[first_cells[row]];
+        for (int i = 0; i < SAMPLED_CELLS; i++)
+            own[i] = (struct choice){i == FIRST_ALTERNATIVE || i == FIRST_LISTED ? CHOICE_BEST : CHOICE_NEXT_BEST};
+        own[0] = (struct choice){CHOICE_DRAW, 1, 0, 1, 0.4};
+        own[SAMPLED_CELLS - 1].kind = CHOICE_REST;
+        first_cells[row + 1] = first_cells[row] + SAMPLED_CELLS;
+    }
+    memset(cells, 0, COUNT_OF(choices) * sizeof *cells);
+    struct logits logits = make_logits(h, upload_rows(h, x, width), first_cells, cells, shards);
+    sample(h, &logits, choices, COUNT_OF(choices));
+    h->device->download(h->device, cells, logits.cells, COUNT_OF(choices) * sizeof *cells);
+    return logits;
+}
+
+/* The rows are random, all equal, full of ties, rising, and peaked so that the rest has a probability of about 1e-60.
+ */
+static void run_sampled_summaries(struct harness *h, int width, int shards)
+{
+    float *x = harness_host(h, (size_t)ROWS * width, sizeof *x);
+    for (int token = 0; token < width; token++) {
+        const float rows[ROWS] = {4 * harness_random(h), 1, roundf(2 * harness_random(h)), 0.001F * (float)token,
+                                  harness_random(h) - 140};
+        for (int row = 0; row < ROWS; row++)
+            x[row * width + token] = rows[row];
+    }
+    for (int i = 0; i < SUMMARY_TOKENS; i++)
+        x[(ROWS - 1) * width + listed_token('A', i, width)] = harness_random(h);
+    struct cell cells[ROWS * SAMPLED_CELLS];
+    struct logits logits = sample_summaries(h, x, width, shards, cells);
+    for (int row = 0; row < ROWS; row++) {
+        const struct cell *own = &cells[(size_t)row * SAMPLED_CELLS];
+        for (int i = FIRST_ALTERNATIVE, token = -1; i < SAMPLED_CELLS; i++) {
+            token = i == SAMPLED_CELLS - 1 ? CELL_REST
+                                           : next_best(x + (size_t)row * width, width, i == FIRST_LISTED ? -1 : token);
+            harness_record_integers(h, h->is_reference ? &token : &own[i].token, 1);
+        }
+        expect_logprobs(h, x + (size_t)row * width, width, own, SAMPLED_CELLS);
+    }
+
+    for (size_t i = 0; i < COUNT_OF(cells); i++)
+        cells[i].logprob = NAN;
+    struct logits scored = logits;
+    scored.cells = harness_upload(h, cells, COUNT_OF(cells), sizeof *cells);
+    score_in_shards(h, &scored);
+    harness_same_bits(h, logprobs_of(&scored, 0), logprobs_of(&logits, 0));
+}
+
+/* Devices may order NaNs as they like, but a summary must still list different tokens of the vocabulary. */
+static void run_summaries_of_nans(struct harness *h, int width)
+{
+    static const int periods[ROWS] = {1, 2, 7, 40, 300};
+    float *x = harness_host(h, (size_t)ROWS * width, sizeof *x);
+    for (int i = 0; i < ROWS * width; i++)
+        x[i] = i % periods[i / width] == 0 ? copysignf(NAN, harness_random(h)) : harness_random(h);
+    struct cell cells[ROWS * SAMPLED_CELLS];
+    sample_summaries(h, x, width, 2, cells);
+    for (int row = 0; row < ROWS; row++) {
+        const struct cell *rest = &cells[(row + 1) * SAMPLED_CELLS - 1];
+        int32_t unlisted = 0;
+        for (int token = 0; token < width; token++)
+            unlisted += stands_for(rest, token);
+        harness_record_integers(h, h->is_reference ? &(int32_t){width - SUMMARY_TOKENS} : &unlisted, 1);
+    }
+}
+
+static void check_sampled_summaries(struct harness *h)
+{
+    run_sampled_summaries(h, 90, 3);
+    run_sampled_summaries(h, 8403, 2);
+    run_summaries_of_nans(h, 700);
+}
+
 const struct check logit_checks[] = {
     {"softmax", check_softmax, ALL_SHAPES, "B"},
     {"softmax-aligned", check_softmax_aligned, ALL_SHAPES, "B"},
     {"softmax-edges", check_softmax_edges, UNIT_TESTS_ONLY},
     {"draws", check_draws, ALL_SHAPES},
     {"draw-edges", check_draw_edges, UNIT_TESTS_ONLY},
+    {"summaries", check_summaries},
+    {"summaries-aligned", check_summaries_aligned},
+    {"sampled-summaries", check_sampled_summaries},
     {0},
 };
