@@ -88,6 +88,7 @@ libtinkerd_a_SOURCES = \
 	kernels/latent_backward.c kernels/latent_backward.h kernels/latent_tiles.h kernels/ops/latent.h \
 	kernels/ops/activation.h \
 	kernels/ops/attention.h kernels/ops/linear.h kernels/ops/logits.h kernels/ops/recurrence.h kernels/ops/rows.h kernels/ops/selection.h \
+	kernels/ops/dimuon.h \
 	kernels/ops/indexer.h \
 	kernels/ops/ngrams.h kernels/ops/streams.h \
 	launcher/devices.c launcher/devices.h launcher/plan.c launcher/print.c launcher/print.h launcher/slurm.c \
@@ -114,6 +115,7 @@ libtinkerd_a_SOURCES = \
 	launcher/selftest/checks/attention.c launcher/selftest/checks/attention.h launcher/selftest/checks/formula.c \
 	launcher/selftest/checks/formula.h launcher/selftest/checks/harness.c launcher/selftest/checks/harness.h \
 	launcher/selftest/checks/attention_chunks.c launcher/selftest/checks/chunks.c launcher/selftest/checks/chunks.h \
+	launcher/selftest/checks/dimuon.c \
 	launcher/selftest/checks/indexer.c \
 	launcher/selftest/checks/latent.c \
 	launcher/selftest/checks/piecewise.c launcher/selftest/checks/piecewise.h \
@@ -139,6 +141,7 @@ CPU_OPS = \
 	kernels/cpu/ops/attention_keys.c \
 	kernels/cpu/ops/mamba_scan.c kernels/cpu/ops/scan.c kernels/cpu/ops/scan.h \
 	kernels/cpu/ops/dot_products.c kernels/cpu/ops/dot_products.h kernels/cpu/ops/gated_norm.c kernels/cpu/ops/heads.c \
+	kernels/cpu/ops/dimuon.c \
 	kernels/cpu/ops/indexer.c \
 	kernels/cpu/ops/latent.c kernels/cpu/ops/latent_heads.c \
 	kernels/cpu/ops/linear.c kernels/cpu/ops/linear.h kernels/cpu/ops/logits.c kernels/cpu/ops/matmul.c \

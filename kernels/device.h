@@ -22,6 +22,7 @@
 
 #include "kernels/matrix_source.h"
 #include "kernels/ops/attention.h"
+#include "kernels/ops/dimuon.h"
 #include "kernels/ops/indexer.h"
 #include "kernels/ops/latent.h"
 #include "kernels/ops/linear.h"
@@ -95,6 +96,7 @@ struct device {
     struct stream_ops streams;
     struct ngram_ops ngrams;
     struct logit_ops logits;
+    struct dimuon_ops dimuon;
     struct graph_ops graphs; /* all NULL on a device that does not benefit from graphs */
 };
 

@@ -370,7 +370,8 @@ static void run_streamed(struct cpu *cpu, const struct matmul *matmul, size_t th
                     threads == 1 ? grid.column_parts : CEIL_DIV(grid.column_parts, 8 * threads), streamed_task, &grid);
 }
 
-static void run_blocked(struct cpu *cpu, const struct matmul *matmul, size_t threads)
+/* Returns a grid with at least as many rectangles as `threads`, if c is large enough. */
+static struct grid blocked_grid(const struct cpu *cpu, const struct matmul *matmul, size_t threads)
 {
     const size_t tile_columns = (size_t)ACCUMULATORS / TILE_ROWS * LANES;
     struct grid grid = {
@@ -397,8 +398,20 @@ static void run_blocked(struct cpu *cpu, const struct matmul *matmul, size_t thr
 
     grid.rows = ROUND_UP(CEIL_DIV(matmul->rows, row_parts), TILE_ROWS);
     grid.column_parts = column_parts;
+    return grid;
+}
+
+static void run_blocked(struct cpu *cpu, const struct matmul *matmul, size_t threads)
+{
+    struct grid grid = blocked_grid(cpu, matmul, threads);
     size_t count = grid.column_parts * CEIL_DIV(matmul->rows, grid.rows);
     thread_pool_run(cpu->thread_pool, count, threads == 1 ? count : 1, blocked_task, &grid);
+}
+
+void matmul_in_task(const struct cpu *cpu, const struct matmul *matmul, int thread)
+{
+    struct grid grid = blocked_grid(cpu, matmul, 1);
+    blocked_task(&grid, 0, grid.column_parts, thread);
 }
 
 static void choose_and_run(struct cpu *cpu, const struct matmul *matmul)

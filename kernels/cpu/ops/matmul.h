@@ -101,5 +101,8 @@ static inline struct matmul_b matmul_b_transposed(struct matmul_b b)
  * transposed or quantized, and there must be no addends. */
 void matmul_serial(const struct matmul *matmul) PER_TARGET(matmul_serial);
 
+/* Multiplies on the calling thread, which is number `thread` of the pool, and packs b. There must be no addends. */
+void matmul_in_task(const struct cpu *cpu, const struct matmul *matmul, int thread) PER_TARGET(matmul_in_task);
+
 /* Multiplies on all of the device's threads. It must not be called from a task of the thread pool. */
 void matmul_parallel(struct cpu *cpu, const struct matmul *matmul) PER_TARGET(matmul_parallel);

@@ -12,4 +12,5 @@ void cpu_install(struct device *device)
     ngrams_install(device);
     logits_install(device);
     adamw_install(device);
+    dimuon_install(device);
 }

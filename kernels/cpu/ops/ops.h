@@ -32,3 +32,4 @@ void streams_install(struct device *device) PER_TARGET(streams_install);
 void ngrams_install(struct device *device) PER_TARGET(ngrams_install);
 void logits_install(struct device *device) PER_TARGET(logits_install);
 void adamw_install(struct device *device) PER_TARGET(adamw_install);
+void dimuon_install(struct device *device) PER_TARGET(dimuon_install);
