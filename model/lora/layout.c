@@ -125,6 +125,25 @@ size_t lora_largest_share(const struct model_config *model, const struct lora_co
     return largest;
 }
 
+void lora_visit_slices(const struct model_config *model, const struct lora_config *config, int stage_size,
+                       void (*visit)(void *context, const struct lora_matrix *matrix), void *context)
+{
+    struct usage usage;
+    measure_usage(model, config, stage_size, &usage);
+    for (int rank = 0; rank < stage_size; rank++) {
+        struct shard shard = config_shard(model, rank, stage_size, 1);
+        for (int block = 0; block < model->block_count; block++) {
+            for (int i = 0; i < 2 * shard.blocks[block].tensor_count; i++) {
+                struct tensor_cursor at = {.block = block, .index = i / 2, .spec = &shard.blocks[block].tensors[i / 2]};
+                if (!at.spec->name || !lora_trains(config, at.spec))
+                    continue;
+                struct lora_matrix matrix = held_slice(config, &usage, &at, i % 2);
+                visit(context, &matrix);
+            }
+        }
+    }
+}
+
 /* Appends the slices of one kind to the rank's array. */
 static void place_matrices(struct lora_layout *layout, enum matrix_kind kind)
 {

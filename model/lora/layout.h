@@ -73,6 +73,11 @@ struct lora_matrix {
     struct parameter_range held;    /* the slice, in the rank's array */
 };
 
+/* Calls `visit` with each slice that a rank of a stage holds of a factor, once for all the layers that have the factor.
+ * The slice's layer is not set, nor where it begins. */
+void lora_visit_slices(const struct model_config *model, const struct lora_config *config, int stage_size,
+                       void (*visit)(void *context, const struct lora_matrix *matrix), void *context);
+
 /* What one rank holds of an adapter. */
 struct lora_layout {
     int lora_rank;

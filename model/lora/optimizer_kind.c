@@ -2,11 +2,13 @@
 
 #include "base/text.h"
 #include "model/lora/adamw.h"
+#include "model/lora/dimuon.h"
 
 #include <math.h>
 
 static const struct optimizer_kind *const kinds[OPTIMIZER_COUNT] = {
     [OPTIMIZER_ADAMW] = &adamw_optimizer,
+    [OPTIMIZER_DIMUON] = &dimuon_optimizer,
 };
 
 const struct optimizer_kind *optimizer_kind_of(enum optimizer_id optimizer)

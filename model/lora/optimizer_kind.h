@@ -17,12 +17,13 @@ struct model_config;
 
 #define OPTIMIZER_MAX_SETTINGS 6
 
-/* No step may leave a weight or a momentum at this magnitude or beyond, where its square is not finite in fp32. */
+/* No step may leave a weight at this magnitude or beyond, where its square is not finite in fp32. */
 #define OVERFLOW_LIMIT 1e19F
 
 /* These numbers are stored in the database, the journal and adapter files. */
 enum optimizer_id {
     OPTIMIZER_ADAMW = 0,
+    OPTIMIZER_DIMUON = 1,
     OPTIMIZER_COUNT,
 };
 

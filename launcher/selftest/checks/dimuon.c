@@ -81,7 +81,7 @@ static void run_momentum(struct harness *h, int count, int rows, int columns, bo
     formula_check(
         h, &(struct formula){momentum_formula, &op, tensor_of(op.after), .inputs = {{old_momentum}, {old_gradient}}});
 
-    /* Without their new values, the momentum's matrices are what the old ones are without theirs: zeros. */
+    /* The new momentum minus `after`, and the old one minus `before`, are both zeros between unchanged gaps. */
     struct tensor new_momentum = formula_save(h, momentum);
     h->device->dimuon.subtract(h->device, op.momentum, op.places, op.after);
     harness_record(h, momentum, EXACT);
