@@ -65,6 +65,10 @@ libtinkerd_a_SOURCES = \
 	engine/head/sampling/sample_queue.c engine/head/sampling/sample_queue.h \
 	engine/head/sampling/requests.c engine/head/sampling/requests.h engine/head/sampling/samplers.c \
 	engine/head/sampling/samplers.h engine/head/sampling/turns.c engine/head/sampling/turns.h \
+	engine/head/sampling/delivery.c engine/head/sampling/delivery.h \
+	engine/head/sequences/digests.c engine/head/sequences/digests.h engine/head/sequences/provenance.c \
+	engine/head/sequences/provenance.h engine/head/sequences/recorder.c engine/head/sequences/recorder.h \
+	engine/store/sequence_store.c engine/store/sequence_store.h \
 	engine/resources/budget.c engine/resources/budget.h engine/resources/bundle.c engine/resources/bundle.h \
 	engine/resources/manager.c engine/resources/manager.h \
 	engine/store/models.c engine/store/models.h \
@@ -220,6 +224,7 @@ dist_doc_DATA = \
 	LICENSE README.md docs/api.md docs/architecture.md docs/configuration.md docs/contributing.md docs/durability.md \
 	docs/families.md docs/sizing.md \
 	docs/optimizers.md \
+	docs/losses.md \
 	docs/formats.md docs/getting-started.md docs/gpus.md docs/models.md docs/performance.md docs/performance.svg \
 	docs/running.md docs/status-page.png docs/watching.md
 examplesdir = $(docdir)/examples

@@ -133,8 +133,8 @@ bool reply_codec(struct codec *codec, struct reply *reply)
         return error_codec(codec, &reply->error);
     }
     codec_value(codec, reply->step);
-    codec_value(codec, reply->logprob_count);
-    codec_array(codec, reply->logprobs, reply->logprob_count);
+    codec_value(codec, reply->output_count);
+    codec_array(codec, reply->outputs, reply->output_count);
     decode_report_codec(codec, &reply->decoded);
     return !codec->failed;
 }

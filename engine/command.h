@@ -146,7 +146,7 @@ struct command {
         struct optimizer_step step;
         struct {
             int count;
-            struct train_item *items; /* computed in order; their logprobs come back end to end */
+            struct train_item *items; /* computed in order; their outputs come back end to end */
             bool may_overcommit;      /* the pass may exceed the memory pool: see model/memory/pool.h */
         } train;
         struct {
@@ -177,8 +177,8 @@ struct reply {
     struct error error;
     struct memory_shortage shortage; /* set when COMMAND_TRAIN fails */
     struct step_outcome step;
-    uint64_t logprob_count;
-    const float *logprobs;
+    uint64_t output_count;
+    const float *outputs; /* of a COMMAND_TRAIN's datums: see datum_output_count */
     struct decode_report decoded;
 };
 

@@ -28,14 +28,25 @@ static void datum_codec(struct codec *codec, struct datum *datum)
         codec_array(codec, datum->inputs[input], datum_target_count(datum));
 }
 
+/* The journal has its own copy of what a datum needs from records, so a replay does not depend on those. */
+static void summaries_codec(struct codec *codec, struct datum *datum)
+{
+    codec_array(codec, datum->sampled, (size_t)datum->length);
+    codec_value(codec, datum->summary_count);
+    codec_array(codec, datum->summaries, (size_t)datum->summary_count * SUMMARY_CELLS);
+}
+
 bool train_request_codec(struct codec *codec, struct train_request *training)
 {
     codec_value(codec, training->loss.kind);
     codec_value(codec, training->loss.settings);
     codec_value(codec, training->forward_only);
     codec_list(codec, training->datums, training->datum_count);
-    for (int i = 0; i < training->datum_count; i++)
+    for (int i = 0; i < training->datum_count; i++) {
         datum_codec(codec, &training->datums[i]);
+        if (loss_uses_records(&training->loss))
+            summaries_codec(codec, &training->datums[i]);
+    }
     return !codec->failed;
 }
 
@@ -127,6 +138,7 @@ bool sampling_params_codec(struct codec *codec, struct sampling_params *sampling
     codec_value(codec, sampling->completion_top);
     codec_value(codec, sampling->alternatives);
     target_table_codec(codec, &sampling->targets);
+    codec_value(codec, sampling->records);
     return !codec->failed;
 }
 
@@ -136,10 +148,10 @@ static void train_result_codec(struct codec *codec, struct train_result *trained
     codec_array(codec, trained->shapes, (size_t)trained->datum_count);
     codec_value(codec, trained->logprob_count);
     codec_array(codec, trained->logprobs, trained->logprob_count);
-    codec_value(codec, trained->summary.sum);
-    codec_value(codec, trained->summary.has_gap);
-    codec_value(codec, trained->summary.mean_gap);
-    codec_value(codec, trained->summary.max_gap);
+    codec_value(codec, trained->metrics.sum);
+    codec_value(codec, trained->metrics.has_gap);
+    codec_value(codec, trained->metrics.mean_gap);
+    codec_value(codec, trained->metrics.max_gap);
 }
 
 static void sample_result_codec(struct codec *codec, struct sample_result *sampled)

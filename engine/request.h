@@ -46,6 +46,23 @@ struct load_request {
     struct optimizer_choice choice; /* is checked when the request arrives, and is not stored */
 };
 
+/* Says where some tokens of a datum came from: a range of one sampled sequence, or of its prompt. */
+struct span {
+    const char *sequence; /* its id */
+    bool is_sampled;
+    int64_t offset, length;
+};
+
+/* The spans that cover one field of a datum, in order. A count of 0 means that the client gave none. */
+struct span_list {
+    size_t count;
+    const struct span *spans;
+};
+
+struct datum_spans {
+    struct span_list input, targets;
+};
+
 enum request_kind {
     REQUEST_CREATE = 0,         /* does nothing but load the new run, which creates its adapter */
     REQUEST_TRAIN = 1,          /* forward or forward_backward */
@@ -68,6 +85,7 @@ struct request {
         bool inflight; /* the new sampler follows the run: see struct sampler_record */
         struct error refusal;
     };
+    const struct datum_spans *spans; /* for each datum of `training`, until the request is accepted; not stored */
 };
 
 static inline bool request_adds_gradient(const struct request *request)
@@ -90,7 +108,7 @@ struct train_result {
     const struct output_shape *shapes;
     uint64_t logprob_count;
     const float *logprobs; /* of all datums, end to end */
-    struct loss_summary summary;
+    struct loss_metrics metrics;
 };
 
 enum result_kind {

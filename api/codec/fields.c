@@ -172,10 +172,3 @@ bool field_dump_object(const json_t *object, const char *key, size_t max_size, s
     json_t *unused;
     return field_object(object, key, &unused, err) && field_dump(object, key, max_size, arena, out, err);
 }
-
-bool field_unsupported(const json_t *object, const char *key, struct error *err)
-{
-    const json_t *value = json_member(object, key);
-    return !value || json_is_false(value) || (json_is_number(value) && json_number_value(value) == 0) ||
-           fail(err, ERROR_USER, "%s is not supported by this server", key);
-}

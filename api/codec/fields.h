@@ -41,6 +41,3 @@ bool field_dump(const json_t *object, const char *key, size_t max_size, struct a
 /* Like field_dump, but the value must be an object. */
 bool field_dump_object(const json_t *object, const char *key, size_t max_size, struct arena *arena, const char **out,
                        struct error *err);
-
-/* Checks an option that this server lacks: fails unless the field is absent, false or zero. */
-bool field_unsupported(const json_t *object, const char *key, struct error *err);

@@ -29,6 +29,7 @@ static const struct metric {
     {"queued_requests", &tenants, "queued_requests", "Requests of runs that have not been answered."},
     {"queued_bytes", &tenants, "queued_bytes", "Their size in the journal."},
     {"queued_samples", &tenants, "queued_samples", "Requests for samples that have not been answered."},
+    {"record_bytes", &tenants, "record_bytes", "The size of what samplers have recorded for stable_reinforce."},
     {"steps_total", &tenants, "steps", "Optimizer steps."},
     {"failed_requests_total", &tenants, "failed_requests", "Requests that were refused, or failed later."},
     {"server_failures_total", &tenants, "server_failures", "The failed requests that were the server's fault."},

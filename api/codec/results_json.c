@@ -109,10 +109,10 @@ static bool describe_trained(struct result_writer *writer)
         writer->values += count;
         return true;
     }
-    print_finite(writer, "],\"metrics\":{\"loss:sum\":", trained->summary.sum);
-    if (trained->summary.has_gap) {
-        print_finite(writer, ",\"sampler_gap:mean\":", trained->summary.mean_gap);
-        print_finite(writer, ",\"sampler_gap:max\":", trained->summary.max_gap);
+    print_finite(writer, "],\"metrics\":{\"loss:sum\":", trained->metrics.sum);
+    if (trained->metrics.has_gap) {
+        print_finite(writer, ",\"sampler_gap:mean\":", trained->metrics.mean_gap);
+        print_finite(writer, ",\"sampler_gap:max\":", trained->metrics.max_gap);
     }
     print(writer, "}}");
     return false;

@@ -179,10 +179,10 @@ static bool describe_trained(struct result_writer *writer)
 
     /* The SDK splits a large batch into several requests. The part of a metric's name after its only colon tells the
      * SDK how to reduce the metric over them. */
-    const struct loss_summary *summary = &trained->summary;
+    const struct loss_metrics *loss = &trained->metrics;
     const struct metric metrics[] = {
-        {"loss:sum", summary->sum}, {"sampler_gap:mean", summary->mean_gap}, {"sampler_gap:max", summary->max_gap}};
-    for (size_t i = 0; i < (summary->has_gap ? COUNT_OF(metrics) : 1); i++)
+        {"loss:sum", loss->sum}, {"sampler_gap:mean", loss->mean_gap}, {"sampler_gap:max", loss->max_gap}};
+    for (size_t i = 0; i < (loss->has_gap ? COUNT_OF(metrics) : 1); i++)
         put_message(&message, "metrics", describe_metric, &metrics[i]);
     return false;
 }

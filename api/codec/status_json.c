@@ -13,12 +13,12 @@ static json_t *number_or_null(double value)
 static json_t *describe_tenant(const struct tenant_view *tenant)
 {
     uint64_t failures = tenant->failures[FAULT_CLIENT] + tenant->failures[FAULT_SERVER];
-    return json_pack("{ss sI sI sI sI sI sI sI sI so so}", "name", tenant->name, "queued_requests",
+    return json_pack("{ss sI sI sI sI sI sI sI sI sI so so}", "name", tenant->name, "queued_requests",
                      (json_int_t)tenant->requests, "queued_bytes", (json_int_t)tenant->queued_bytes, "queued_samples",
-                     (json_int_t)tenant->samples, "steps", (json_int_t)tenant->steps, "failed_requests",
-                     (json_int_t)failures, "server_failures", (json_int_t)tenant->failures[FAULT_SERVER],
-                     "trained_tokens", (json_int_t)tenant->trained.total, "sampled_tokens",
-                     (json_int_t)tenant->sampled.total, "trained_per_second",
+                     (json_int_t)tenant->samples, "record_bytes", (json_int_t)tenant->record_bytes, "steps",
+                     (json_int_t)tenant->steps, "failed_requests", (json_int_t)failures, "server_failures",
+                     (json_int_t)tenant->failures[FAULT_SERVER], "trained_tokens", (json_int_t)tenant->trained.total,
+                     "sampled_tokens", (json_int_t)tenant->sampled.total, "trained_per_second",
                      number_or_null(meter_rate(&tenant->trained, clock_now())), "sampled_per_second",
                      number_or_null(meter_rate(&tenant->sampled, clock_now())));
 }

@@ -236,6 +236,32 @@ static bool read_tokens(struct parse_state *state, const Wire__Datum *wire, stru
     return tokens != NULL;
 }
 
+static bool read_spans(struct parse_state *state, Wire__Span *const *wire, size_t count, struct span_list *out,
+                       struct error *err)
+{
+    if (count == 0)
+        return true;
+    struct span *spans = arena_new(state->arena, count, sizeof *spans, err);
+    *out = (struct span_list){count, spans};
+    for (size_t i = 0; spans && i < count; i++) {
+        bool is_sampled = wire[i]->kind_case == WIRE__SPAN__KIND_SAMPLED_TOKENS;
+        if (!is_sampled && wire[i]->kind_case != WIRE__SPAN__KIND_PROMPT_TOKENS)
+            return fail(err, ERROR_USER, "span %zu is of no known kind", i);
+        const Wire__Range *range = is_sampled ? wire[i]->sampled_tokens : wire[i]->prompt_tokens;
+        spans[i] = (struct span){range->sequence_id, is_sampled, range->offset, range->length};
+    }
+    return spans != NULL;
+}
+
+static bool read_datum_spans(struct parse_state *state, const Wire__Datum *wire, struct datum_spans *out,
+                             struct error *err)
+{
+    if (!read_spans(state, wire->model_input_spans, wire->n_model_input_spans, &out->input, err))
+        return fail_within(err, "model_input_spans");
+    return read_spans(state, wire->loss_fn_input_spans, wire->n_loss_fn_input_spans, &out->targets, err) ||
+           fail_within(err, "loss_fn_input_spans");
+}
+
 static bool read_datum(struct parse_state *state, const Wire__Datum *wire, struct datum *datum, struct error *err)
 {
     if (wire->n_head_loss_fn_inputs > 0)
@@ -253,26 +279,28 @@ static bool read_datum(struct parse_state *state, const Wire__Datum *wire, struc
     return true;
 }
 
-/* loss_fn_config_v2 repeats the settings of loss_fn_config, and can also hold text. Text is passed on as NaN, which
- * loss_set refuses. */
+/* loss_fn_config_v2 repeats the settings of loss_fn_config, and can also hold text. */
 static bool read_loss(const Wire__Training *wire, struct loss *loss, struct error *err)
 {
     if (wire->n_head_losses > 0)
         return fail(err, ERROR_USER, "head_losses is not supported by this server");
     bool ok = loss_find(wire->loss_fn, loss, err);
     for (size_t i = 0; ok && i < wire->n_loss_fn_config; i++)
-        ok = loss_set(loss, wire->loss_fn_config[i]->key, wire->loss_fn_config[i]->value, err);
+        ok = loss_set(loss, wire->loss_fn_config[i]->key, wire->loss_fn_config[i]->value, NULL, err);
     for (size_t i = 0; ok && i < wire->n_loss_fn_config_v2; i++) {
-        const Wire__Setting *setting = wire->loss_fn_config_v2[i];
-        bool is_number = setting->value && setting->value->kind_case == WIRE__SETTING_VALUE__KIND_NUMBER;
-        ok = loss_set(loss, setting->key, is_number ? setting->value->number : NAN, err);
+        const Wire__SettingValue *value = wire->loss_fn_config_v2[i]->value;
+        bool is_number = value && value->kind_case == WIRE__SETTING_VALUE__KIND_NUMBER;
+        bool is_text = value && value->kind_case == WIRE__SETTING_VALUE__KIND_TEXT;
+        ok = loss_set(loss, wire->loss_fn_config_v2[i]->key, is_number ? value->number : NAN,
+                      is_text ? value->text : NULL, err);
     }
     return ok;
 }
 
-static bool read_train_request(struct parse_state *state, const Wire__Training *wire, struct train_request *training,
+static bool read_train_request(struct parse_state *state, const Wire__Training *wire, struct request *request,
                                struct error *err)
 {
+    struct train_request *training = &request->training;
     if (wire->n_data > TRAINING_MAX_DATUMS)
         return fail(err, ERROR_USER, "one request may have %d datums at most", TRAINING_MAX_DATUMS);
     if (count_values(wire) > MAX_VALUES)
@@ -284,10 +312,13 @@ static bool read_train_request(struct parse_state *state, const Wire__Training *
         .datum_count = (int)wire->n_data,
         .datums = arena_new(state->arena, wire->n_data, sizeof *training->datums, err),
     };
-    if (!training->datums || !read_loss(wire, &training->loss, err))
+    struct datum_spans *spans = arena_new(state->arena, wire->n_data, sizeof *spans, err);
+    request->spans = spans;
+    if (!training->datums || !spans || !read_loss(wire, &training->loss, err))
         return false;
     for (size_t i = 0; i < wire->n_data; i++)
-        if (!read_datum(state, wire->data[i], &training->datums[i], err))
+        if (!read_datum(state, wire->data[i], &training->datums[i], err) ||
+            !read_datum_spans(state, wire->data[i], &spans[i], err))
             return fail_within(err, "datum %zu", i);
     return true;
 }
@@ -297,7 +328,7 @@ void training_from_message(const Wire__Training *wire, struct arena *arena, stru
     struct error err;
     *out = (struct training_body){wire->model_id, wire->seq_id, {.kind = REQUEST_TRAIN}, wire->forward_only};
     struct parse_state state = {arena, .allowed_targets = count_allowed_targets(wire)};
-    if (!read_train_request(&state, wire, &out->request.training, &err))
+    if (!read_train_request(&state, wire, &out->request, &err))
         out->request = (struct request){REQUEST_REFUSED, .refusal = err};
 }
 

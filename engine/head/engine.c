@@ -12,6 +12,7 @@
 #include "engine/head/sampling/samplers.h"
 #include "engine/head/sessions.h"
 #include "engine/store/journal.h"
+#include "engine/store/sequence_store.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -149,14 +150,18 @@ struct engine *engine_start(const struct engine_options *options, struct error *
     };
     text_copy(engine->start_id, sizeof engine->start_id, secret_hex(8).text);
     engine->crash_counters = crash_counters_open(engine->store, err);
+    engine->sequence_store =
+        sequence_store_create(store_directory(engine->store), options->record_lifetime, options->record_limit, err);
+    engine->record_sweep_task = (struct task){.function = recorder_sweep, .owner = engine};
     engine->futures = futures_create(err);
     engine->failures = failures_create(err);
     engine->tasks = tasks_create("task", err);
     struct communicator *world = workers_world(options->groups[0].workers);
     engine->train_dispatcher = dispatcher_create(world, TAG_TRAINED, "train-sched", err);
     engine->decode_dispatcher = dispatcher_create(world, TAG_DECODED, "decode-sched", err);
-    bool ok = engine->groups && engine->crash_counters && engine->futures && engine->failures && engine->tasks &&
-              engine->train_dispatcher && engine->decode_dispatcher && tenants_load_keys(engine, err);
+    bool ok = engine->groups && engine->crash_counters && engine->sequence_store && engine->futures &&
+              engine->failures && engine->tasks && engine->train_dispatcher && engine->decode_dispatcher &&
+              tenants_load_keys(engine, err);
     for (int i = 0; ok && i < options->group_count; i++)
         ok = group_start(&engine->groups[engine->group_count++], engine, &options->groups[i], err);
     if (ok)
@@ -175,6 +180,17 @@ static void free_all(struct table *table)
     table_foreach (value, table)
         free(value);
     table_free(table);
+}
+
+static void free_sequences(struct engine *engine)
+{
+    struct session *session;
+    table_foreach (session, &engine->sessions)
+        digests_clear(session);
+    struct tenant *tenant;
+    table_foreach (tenant, &engine->tenants)
+        recorder_free(&tenant->recorder);
+    sequence_store_destroy(engine->sequence_store);
 }
 
 void engine_stop(struct engine *engine)
@@ -206,6 +222,7 @@ void engine_stop(struct engine *engine)
         group_free(&engine->groups[i]);
     samplers_drop_waiting(engine);
     requests_drop_backlogs(engine);
+    free_sequences(engine);
     free(engine->groups);
     dispatcher_destroy(engine->train_dispatcher);
     dispatcher_destroy(engine->decode_dispatcher);

@@ -56,6 +56,8 @@ struct engine_options {
     double session_lifetime;  /* seconds of silence after which a session is finished */
     int unnamed_samplers;     /* how many ephemeral samplers a run keeps */
     size_t queue_limit;       /* bytes of a tenant's requests that may wait in the journal */
+    double record_lifetime;   /* seconds for which a sample's record is kept after its last use */
+    size_t record_limit;      /* bytes of a tenant's records */
     size_t result_memory;     /* bytes for a tenant's results, or 0 for the default */
 };
 

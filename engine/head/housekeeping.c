@@ -52,6 +52,7 @@ static void free_unreferenced(struct engine *engine)
     table_foreach (session, &engine->sessions) {
         if (session->finished && !session->runs && LIST_EMPTY(&session->samplers)) {
             session->tenant->held[HELD_SESSIONS]--;
+            digests_clear(session);
             table_remove(&engine->sessions, session->id);
             free(session);
         }
@@ -61,15 +62,19 @@ static void free_unreferenced(struct engine *engine)
 void *housekeeping_thread(void *argument)
 {
     struct engine *engine = argument;
+    double sweep_seconds =
+        fmin(SWEEP_SECONDS, fmin(engine->options.session_timeout, engine->options.record_lifetime / 4));
+    tasks_wake(engine->tasks, &engine->record_sweep_task);
     for (double swept_at = clock_now(); !engine->stopping;) {
         finish_abandoned_sessions(engine);
         cancellation_sweep(engine);
         engine_wake_runs(engine);
         eviction_sweep(engine);
         retention_sweep(engine);
-        if (clock_now() - swept_at > fmin(SWEEP_SECONDS, engine->options.session_timeout)) {
+        if (clock_now() - swept_at > sweep_seconds) {
             store_tidy(engine->store);
             uploads_sweep(engine);
+            tasks_wake(engine->tasks, &engine->record_sweep_task);
             swept_at = clock_now();
         }
         pthread_mutex_lock(&engine->lock);

@@ -72,6 +72,7 @@ bool engine_finish_session(struct engine *engine, struct tenant *tenant, const c
         return false;
     session->finished = true;
     cancellation_sweep(engine);
+    tasks_wake(engine->tasks, &engine->record_sweep_task);
     pthread_cond_signal(&engine->housekeeping_wake);
     engine_wake_runs(engine);
     return true;

@@ -26,6 +26,7 @@ struct session {
     int runs; /* that refer to the session, as housekeeping last counted them */
     LIST_HEAD(, sampler) samplers;
     int retired_samplers;
+    struct session_digests digests; /* guarded by the engine's lock */
     atomic_bool finished;
     _Atomic double last_heard; /* reset at each start, so that the server's downtime does not count as silence */
 };
@@ -104,6 +105,7 @@ struct run {
     /* The parts of a step that were over the queue limit or could not be stored, and that the journal does not show
      * yet. Only engine_submit uses this. */
     struct unstored unstored;
+    bool gave_loss_notice; /* since the server started; only engine_submit uses this too */
 
     /* Snapshots are written by a second task. The run's task owns `snapshot` until it sets `snapshotting`, and owns it
      * again once the writer task has cleared that flag. */
@@ -150,6 +152,7 @@ struct pending_sample {
     struct buffer bytes; /* this and the arena hold what `item` points to */
     struct arena arena;
     struct partial_result result; /* while the sample runs, only the thread that serves its replica touches this */
+    struct recording *recording;  /* likewise; NULL unless it records and has a token */
 };
 
 /* Fixed weights to sample from: the base model, a checkpoint, or a run's weights at one moment. The fields that
@@ -185,6 +188,7 @@ struct sampler {
 struct engine {
     struct engine_options options;
     struct store *store;
+    struct sequence_store *sequence_store;
     struct group *groups;
     int group_count;
     struct crash_counters *crash_counters;
@@ -211,6 +215,7 @@ struct engine {
     TAILQ_HEAD(, sampler) loaded_samplers; /* the least recently used first */
 
     struct task backlog_task; /* starts the samples whose results have got room */
+    struct task record_sweep_task;
 
     struct thread housekeeper;
     pthread_cond_t housekeeping_wake;

@@ -15,6 +15,8 @@ struct tenant *tenants_get(struct engine *engine, const char *name, struct error
         *tenant = (struct tenant){.is_admin = text_equal(name, ADMIN_TENANT), .handle = workers_new_handle()};
         TAILQ_INIT(&tenant->backlog);
         TAILQ_INIT(&tenant->awaiting_memory);
+        TAILQ_INIT(&tenant->digests.list);
+        recorder_init(engine, tenant);
         text_copy(tenant->name, sizeof tenant->name, name);
         if (!table_add(&engine->tenants, tenant->name, tenant, err)) {
             free(tenant);

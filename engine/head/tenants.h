@@ -3,6 +3,7 @@
 
 #include "engine/head/monitoring/failures.h"
 #include "engine/head/monitoring/meters.h"
+#include "engine/head/sequences/recorder.h"
 #include "engine/head/tasks.h"
 #include "engine/request.h"
 
@@ -50,6 +51,8 @@ struct tenant {
     struct sampler_share share;
     uint64_t steps;
     struct meter trained, sampled; /* tokens */
+    struct tenant_digests digests;
+    struct recorder recorder;
 };
 
 /* Returns the tenant that has this API key, or NULL. It never waits for the disk. */

@@ -305,12 +305,17 @@ bool database_migrate(struct database *database, const char *const *migrations, 
     return database_end(database);
 }
 
-bool database_empty_log(struct database *database, struct error *err)
+bool database_configure(struct database *database, const char *pragmas, struct error *err)
 {
     database->err = err;
     database->failed = false;
-    run_script(database, "PRAGMA synchronous = FULL; PRAGMA wal_checkpoint(TRUNCATE)");
+    run_script(database, pragmas);
     return !database->failed;
+}
+
+bool database_empty_log(struct database *database, struct error *err)
+{
+    return database_configure(database, "PRAGMA synchronous = FULL; PRAGMA wal_checkpoint(TRUNCATE)", err);
 }
 
 void database_set_commit_hook(struct database *database, struct commit_hook hook)

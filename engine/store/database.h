@@ -22,6 +22,9 @@ bool database_verify(struct database *database, const char *sql, struct error *e
 /* Returns whether any failure so far came from damage to the files, and not from a lack of memory or a failing disk. */
 bool database_is_damaged(const struct database *database);
 
+/* Runs pragmas, outside a transaction. No other thread may be using the database. */
+bool database_configure(struct database *database, const char *pragmas, struct error *err);
+
 /* Brings the database to format `count`, and readies it for writing. `migrations[i]` is the SQL that turns format i
  * into format i + 1. */
 bool database_migrate(struct database *database, const char *const *migrations, int count, struct error *err);

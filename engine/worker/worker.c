@@ -110,17 +110,17 @@ static bool train(struct worker *worker, const struct command *command, struct r
         const struct train_item *item = &command->train.items[i];
         inputs[i] = (struct train_input){adapter_table_get(&worker->adapters, item->adapter), &item->training,
                                          item->token_budget, item->shares_pass};
-        reply->logprob_count += train_request_target_count(&item->training);
+        reply->output_count += train_request_output_count(&item->training);
     }
     struct memory_pool *pool = &worker->model->pool;
     pool->refused_size = 0;
     memory_pool_allow_overcommit(pool, command->train.may_overcommit);
-    reply->logprobs = trainer_run(worker->model, inputs, command->train.count, &worker->arena, &reply->error);
+    reply->outputs = trainer_run(worker->model, inputs, command->train.count, &worker->arena, &reply->error);
     memory_pool_allow_overcommit(pool, false);
     reply->shortage =
         (struct memory_shortage){pool->refused_size > 0, pool->capacity - MIN(pool->refused_size, pool->capacity)};
-    reply->changed_nothing = !reply->logprobs;
-    return reply->logprobs != NULL;
+    reply->changed_nothing = !reply->outputs;
+    return reply->outputs != NULL;
 }
 
 static bool decode(struct worker *worker, const struct command *command, struct reply *reply)

@@ -62,6 +62,8 @@ struct options {
     enum optimizer_id optimizer;    /* likewise */
     size_t host_memory, activation_memory, kv_cache_memory, adapter_memory, queue_limit, result_memory;
     double snapshot_interval, session_timeout, session_lifetime, watchdog_timeout, progress_timeout;
+    size_t record_limit;
+    double record_lifetime;
 
     struct group_settings defaults, groups[MAX_GROUPS];
     int group_count;

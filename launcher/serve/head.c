@@ -94,6 +94,8 @@ static bool run_engine(struct head *head, struct error *err)
         .session_lifetime = options->session_lifetime,
         .unnamed_samplers = options->unnamed_samplers,
         .queue_limit = options->queue_limit,
+        .record_lifetime = options->record_lifetime,
+        .record_limit = options->record_limit,
         .result_memory = options->result_memory,
     };
     status_files_write_phase(options->state_directory, PHASE_OPENING);

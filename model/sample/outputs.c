@@ -25,6 +25,12 @@ static void add_cell(struct outputs *outputs, int32_t token, struct choice choic
     outputs->chooses_tokens = outputs->chooses_tokens || choice.kind != CHOICE_GIVEN;
 }
 
+static void add_likeliest(struct outputs *outputs, int count)
+{
+    for (int i = 0; i < count; i++)
+        add_cell(outputs, 0, (struct choice){i == 0 ? CHOICE_BEST : CHOICE_NEXT_BEST});
+}
+
 void outputs_add_if_needed(struct outputs *outputs, int row, struct sequence *sequence, int position)
 {
     const struct sampling_params *sampling = &sequence->job->sampling;
@@ -38,13 +44,16 @@ void outputs_add_if_needed(struct outputs *outputs, int row, struct sequence *se
         add_cell(outputs, sampling->prompt[position + 1], (struct choice){CHOICE_GIVEN});
     else
         add_cell(outputs, 0, sequence_next_draw(sequence));
-    for (int i = 0; i < wanted.top; i++)
-        add_cell(outputs, 0, (struct choice){i == 0 ? CHOICE_BEST : CHOICE_NEXT_BEST});
+    add_likeliest(outputs, wanted.top);
     for (int i = 0; i < wanted.targets; i++)
         add_cell(outputs, sampling->targets.tokens[sampling->targets.row_starts[position] + i],
                  (struct choice){CHOICE_GIVEN});
     for (int i = 0; i < wanted.alternatives; i++)
         add_cell(outputs, 0, draw_alternative(sampling, i, position));
+    if (wanted.summary > 0) {
+        add_likeliest(outputs, SUMMARY_TOKENS);
+        add_cell(outputs, CELL_REST, (struct choice){CHOICE_REST});
+    }
 }
 
 void outputs_attach(struct outputs *outputs, struct batch *batch, int chunk_rows)

@@ -44,6 +44,8 @@ static bool check_tables(const struct sampling_params *sampling, const struct mo
     const struct target_table *targets = &sampling->targets;
     if (MAX(sampling->prompt_top, sampling->completion_top) > config->vocab_size)
         return fail(err, ERROR_USER, "top-k logprobs: the vocabulary has only %d tokens", config->vocab_size);
+    if (sampling->records && config->vocab_size <= SUMMARY_TOKENS)
+        return fail(err, ERROR_USER, "record_stability_info needs a vocabulary of more than %d tokens", SUMMARY_TOKENS);
     if (!check_targets(targets, config->vocab_size, err))
         return fail_within(err, "target_prompt_logprobs");
     int64_t cells = (int64_t)sampling->prompt_length * (sampling->prompt_top + sampling->alternatives) +
@@ -74,7 +76,8 @@ bool sampling_params_resolve(struct sampling_params *sampling, const struct mode
 struct wanted_cells sampling_wanted_cells(const struct sampling_params *sampling, int position)
 {
     if (position >= sampling->prompt_length - 1)
-        return (struct wanted_cells){1, .top = sampling->completion_top};
+        return (struct wanted_cells){1, .top = sampling->completion_top,
+                                     .summary = sampling->records ? SUMMARY_CELLS : 0};
     const int32_t *starts = sampling->targets.row_starts;
     bool scored = sampling->first_scored > 0 && position + 1 >= sampling->first_scored;
     int targets = starts ? starts[position + 1] - starts[position] : 0;

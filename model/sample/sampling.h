@@ -1,6 +1,7 @@
 /* The parameters of a sample request, and its result. */
 #pragma once
 
+#include "kernels/ops/logits.h"
 #include "model/config.h"
 
 #define SAMPLING_MAX_COMPLETIONS 4096
@@ -55,6 +56,7 @@ struct sampling_params {
     /* The API's prompt_alt_tokens_k: how many tokens to draw at each position of the prompt after the first. */
     int alternatives;
     struct target_table targets;
+    bool records; /* the API's record_stability_info: keep a summary of the softmax behind each drawn token */
 };
 
 struct completion {
@@ -82,6 +84,7 @@ bool sampling_params_resolve(struct sampling_params *sampling, const struct mode
 struct wanted_cells {
     int next; /* 1 for the next token, drawn or the prompt's own; 0 if the logits are not needed at all */
     int top, targets, alternatives;
+    int summary; /* SUMMARY_CELLS or 0 */
 };
 
 /* The most cells that a position can have. */
@@ -92,5 +95,5 @@ struct wanted_cells sampling_wanted_cells(const struct sampling_params *sampling
 
 static inline int wanted_cells_count(struct wanted_cells cells)
 {
-    return cells.next + cells.top + cells.targets + cells.alternatives;
+    return cells.next + cells.top + cells.targets + cells.alternatives + cells.summary;
 }

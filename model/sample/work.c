@@ -34,5 +34,6 @@ int64_t work_of_row(const struct work_model *work, int position, struct wanted_c
 {
     return work->layers + position * (work->full.attend + begins_segment * work->full.read_cache) +
            MIN(position, work->window) * (work->windowed.attend + begins_segment * work->windowed.read_cache) +
-           cells.next * work->logits + cells.alternatives * work->draw + (int64_t)cells.top * cells.top * TOP_K_COST;
+           cells.next * work->logits + (cells.alternatives + (cells.summary > 0)) * work->draw +
+           (int64_t)cells.top * cells.top * TOP_K_COST;
 }

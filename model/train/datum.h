@@ -1,6 +1,7 @@
 /* A datum is one training example: a sequence of tokens, and the targets to predict at each position. */
 #pragma once
 
+#include "kernels/ops/logits.h"
 #include "model/config.h"
 
 /* The arrays of loss_fn_inputs, which give a loss one number for each target. Their order is part of the journal's
@@ -16,6 +17,11 @@ struct datum {
     const int32_t *tokens;
     const int32_t *targets;
     const float *inputs[INPUT_COUNT]; /* each shaped like the targets, or NULL */
+
+    /* The head fills these in from the datum's spans, if the loss uses records (loss.h). */
+    const bool *sampled; /* [length]: whether each target lies in a span of sampled tokens */
+    int summary_count;
+    const struct cell *summaries; /* [summary_count][SUMMARY_CELLS]: see datum_needs_summary */
 };
 
 static inline size_t datum_targets_per_position(const struct datum *datum)
@@ -26,6 +32,26 @@ static inline size_t datum_targets_per_position(const struct datum *datum)
 static inline size_t datum_target_count(const struct datum *datum)
 {
     return (size_t)datum->length * datum_targets_per_position(datum);
+}
+
+/* Returns whether a loss that uses records needs a summary of the sampler's distribution at a target. The datum's
+ * `summaries` are those of these targets, in order. */
+static inline bool datum_needs_summary(const struct datum *datum, size_t target)
+{
+    return datum->sampled && datum->inputs[INPUT_ADVANTAGES][target] != 0;
+}
+
+/* Returns how many logprobs a pass computes for the datum. */
+static inline size_t datum_cell_count(const struct datum *datum)
+{
+    return datum_target_count(datum) + (size_t)datum->summary_count * SUMMARY_CELLS;
+}
+
+/* Returns how many floats a pass gives back for the datum: the logprob of each target, and then the baseline of each
+ * summary (loss_baseline). */
+static inline size_t datum_output_count(const struct datum *datum)
+{
+    return datum_target_count(datum) + (size_t)datum->summary_count;
 }
 
 /* Returns the length of the prefix that `datum` shares with `previous` and need not compute again. A common prefix that

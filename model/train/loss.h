@@ -1,5 +1,6 @@
 /* The loss functions, and the training request that names one. Each loss is a plain sum of one term for each target.
- * A term depends on that target's logprob or, in gspo, on all of its datum's. */
+ * A term depends on that target's logprob. In gspo it also depends on the others of its datum, and in score centering
+ * on the logprobs of the tokens that the sampler found likeliest there. docs/losses.md has the formulas. */
 #pragma once
 
 #include "kernels/loss_gradient.h"
@@ -8,8 +9,9 @@
 #define LOSS_MAX_SETTINGS 2
 
 struct loss {
-    int kind;                           /* a row of the table in loss.c; stored in the journal */
-    double settings[LOSS_MAX_SETTINGS]; /* the values of loss_fn_config, in the order of that row's settings */
+    int kind; /* a row of the table in loss.c; stored in the journal */
+    /* The values of loss_fn_config, in the order of that row's settings. A text is its index among the choices. */
+    double settings[LOSS_MAX_SETTINGS];
 };
 
 /* A forward or forward_backward request: datums, and the loss to compute on them. */
@@ -29,19 +31,28 @@ static inline int64_t train_request_token_count(const struct train_request *trai
     return tokens;
 }
 
-static inline size_t train_request_target_count(const struct train_request *training)
+static inline size_t train_request_output_count(const struct train_request *training)
 {
-    size_t targets = 0;
+    size_t outputs = 0;
     for (int i = 0; i < training->datum_count; i++)
-        targets += datum_target_count(&training->datums[i]);
-    return targets;
+        outputs += datum_output_count(&training->datums[i]);
+    return outputs;
 }
 
 /* Sets `out` to the loss of that name with its default settings, or fails with the list of names. */
 bool loss_find(const char *name, struct loss *out, struct error *err);
 
-/* Sets one value of loss_fn_config. Fails if the loss has no such setting, or the value is NaN. */
-bool loss_set(struct loss *loss, const char *setting, double value, struct error *err);
+const char *loss_name(const struct loss *loss);
+
+/* Returns what a user of the loss should be told about it, or NULL. */
+const char *loss_notice(const struct loss *loss);
+
+/* Returns whether the loss needs what samplers record with record_stability_info. */
+bool loss_uses_records(const struct loss *loss);
+
+/* Sets one value of loss_fn_config, to `text` or, if that is NULL, to `number`. Fails if the loss has no such setting,
+ * or the value is not of its type. */
+bool loss_set(struct loss *loss, const char *setting, double number, const char *text, struct error *err);
 
 /* Checks the loss's settings and every datum. An error names the datum at fault. */
 bool train_request_check(const struct train_request *training, const struct model_config *config, struct error *err);
@@ -49,6 +60,14 @@ bool train_request_check(const struct train_request *training, const struct mode
 /* Returns the rule by which the device computes the loss's derivative by one target's logprob. */
 struct loss_gradient loss_gradient_rule(const struct loss *loss, const struct datum *datum, size_t target,
                                         double sequence_log_ratio);
+
+/* Sets the rules for the SUMMARY_CELLS cells of a target's summary. */
+void loss_summary_gradient_rules(const struct datum *datum, size_t target, const struct cell *summary,
+                                 struct loss_gradient *out);
+
+/* Returns what score centering subtracts from a target's logprob, given the sampler's summary and the same cells under
+ * the trainer's distribution. */
+float loss_baseline(const struct cell *sampler, const struct cell *trainer);
 
 /* A sequence-level loss (gspo) needs each datum's log ratio: the mean of the trainer's logprob minus the sampler's,
  * weighted by sequence_ratio_mask. For any other loss, loss_sequence_log_ratio returns 0. */
@@ -62,7 +81,7 @@ bool loss_includes_target(const struct loss *loss, const struct datum *datum, si
  * mean. */
 double loss_total_weight(const struct train_request *training);
 
-struct loss_summary {
+struct loss_metrics {
     double sum;
     /* The gap is the absolute difference between the sampler's logprob and the trainer's, for each target with a
      * nonzero advantage. `has_gap` is false if the loss takes no logprobs from the sampler. */
@@ -70,5 +89,5 @@ struct loss_summary {
     bool has_gap;
 };
 
-/* Computes a request's loss on the host. `logprobs` holds those of every datum's targets, end to end. */
-struct loss_summary loss_summarize(const struct train_request *training, const float *logprobs);
+/* Computes a request's loss on the host. `outputs` holds those of every datum, end to end: see datum_output_count. */
+struct loss_metrics loss_measure(const struct train_request *training, const float *outputs);

@@ -20,7 +20,7 @@ static int shared_prefix_at(const struct micro_batch_plan *plan, const struct da
 
 /* Fills micro-batches with the sorted datums. A datum joins the current micro-batch if that stays within the budget and
  * brings its size nearer to the ideal. A datum of which at least half is a shared prefix may join even beyond the
- * budget, since a new micro-batch would have to compute that prefix again. No datum joins beyond MAX_PASS_TARGETS. */
+ * budget, since a new micro-batch would have to compute that prefix again. No datum joins beyond MAX_PASS_CELLS. */
 static void split_into_micro_batches(struct micro_batch_plan *plan, const struct datum *datums, int count,
                                      const struct micro_batch_limits *limits)
 {
@@ -39,14 +39,14 @@ static void split_into_micro_batches(struct micro_batch_plan *plan, const struct
         bool fits = joined_rows <= budget && joined_rows - new_rows / 2 <= ideal;
         bool stays_with_its_prefix =
             shared >= new_rows && joined_rows <= MIN(2 * MAX(budget, shared), per_replica + shared);
-        size_t targets = datum_target_count(&datums[plan->order[index]]);
-        if (micro_batch && (fits || stays_with_its_prefix) && micro_batch->targets + targets <= MAX_PASS_TARGETS) {
-            micro_batch->targets += targets;
+        size_t cells = datum_cell_count(&datums[plan->order[index]]);
+        if (micro_batch && (fits || stays_with_its_prefix) && micro_batch->cells + cells <= MAX_PASS_CELLS) {
+            micro_batch->cells += cells;
             micro_batch->rows += new_rows;
             micro_batch->count++;
         } else {
             micro_batch = &plan->micro_batches[plan->micro_batch_count++];
-            *micro_batch = (struct micro_batch){.first = index, .count = 1, .rows = length, .targets = targets};
+            *micro_batch = (struct micro_batch){.first = index, .count = 1, .rows = length, .cells = cells};
         }
     }
 }

@@ -8,17 +8,17 @@
 #include "base/memory.h"
 #include "model/train/datum.h"
 
-/* A pass has at most this many targets, unless it is one datum with more. Rows do not bound the targets, since a row
- * has those of every datum that shares it, and each datum may have several. A target takes about 150 bytes of a
- * worker's memory. */
-#define MAX_PASS_TARGETS ((size_t)1 << 21)
+/* A pass has at most this many cells (datum_cell_count), unless it is one datum with more. Rows do not bound the cells,
+ * since a row has those of every datum that shares it, and each datum may have several. A cell takes up to 150 bytes of
+ * a worker's memory. */
+#define MAX_PASS_CELLS ((size_t)1 << 21)
 
 /* A micro-batch holds the datums order[first .. first + count) of its plan. */
 struct micro_batch {
     int first, count;
     int rows; /* tokens to compute, with shared prefixes counted once */
     int replica;
-    size_t targets;
+    size_t cells;
 };
 
 struct micro_batch_plan {

@@ -41,18 +41,18 @@ static void add_to_forest(struct forest *forest, const struct train_input *input
 
 /* What is known of one row of the batch while its targets are turned into cells. */
 struct row_info {
-    int targets; /* how many targets the row has */
+    int cells;
     bool has_loss;
     int next_cell; /* where the row's next target goes */
 };
 
-static void count_targets(const struct train_request *training, const int *rows, struct row_info *infos)
+static void count_cells(const struct train_request *training, const int *rows, struct row_info *infos)
 {
     for (const struct datum *datum = training->datums; datum < training->datums + training->datum_count;
          rows += datum++->length) {
         for (size_t target = 0; target < datum_target_count(datum); target++) {
             struct row_info *info = &infos[rows[target / datum_targets_per_position(datum)]];
-            info->targets++;
+            info->cells += 1 + (datum_needs_summary(datum, target) ? SUMMARY_CELLS : 0);
             info->has_loss =
                 info->has_loss || (!training->forward_only && loss_includes_target(&training->loss, datum, target));
         }
@@ -73,37 +73,46 @@ static void order_outputs(struct packed_batch *packed, struct row_info *infos, c
     for (int i = 0; i < row_count; i++) {
         struct row_info *info = &infos[packed->outputs[i]];
         info->next_cell = packed->first_cells[i];
-        packed->first_cells[i + 1] = packed->first_cells[i] + info->targets;
+        packed->first_cells[i + 1] = packed->first_cells[i] + info->cells;
     }
+}
+
+static void add_targets(struct packed_batch *packed, const struct loss *loss, const struct datum *datum,
+                        const int *rows, struct row_info *infos)
+{
+    const struct cell *next_summary = datum->summaries;
+    for (size_t target = 0; target < datum_target_count(datum); target++) {
+        struct row_info *info = &infos[rows[target / datum_targets_per_position(datum)]];
+        const struct cell *summary = datum_needs_summary(datum, target) ? next_summary : NULL;
+        packed->targets[packed->target_count++] =
+            (struct packed_target){loss, datum, summary, packed->datum_count, (int)target, info->next_cell};
+        packed->cells[info->next_cell++] = (struct cell){datum->targets[target]};
+        for (int i = 0; summary && i < SUMMARY_CELLS; i++)
+            packed->cells[info->next_cell++] = (struct cell){next_summary++->token};
+    }
+    packed->datum_count++;
 }
 
 static void fill_cells(struct packed_batch *packed, const struct train_input *inputs, int count, const int *rows,
                        struct row_info *infos)
 {
-    int flat_index = 0;
     for (const struct train_input *input = inputs; input < inputs + count; input++) {
         const struct train_request *training = input->training;
         for (const struct datum *datum = training->datums; datum < training->datums + training->datum_count;
-             rows += datum++->length) {
-            for (size_t target = 0; target < datum_target_count(datum); target++) {
-                struct row_info *info = &infos[rows[target / datum_targets_per_position(datum)]];
-                packed->cells[info->next_cell] = (struct cell){datum->targets[target]};
-                packed->origins[info->next_cell++] =
-                    (struct target_origin){&training->loss, datum, packed->datum_count, (int)target, flat_index++};
-            }
-            packed->datum_count++;
-        }
+             rows += datum++->length)
+            add_targets(packed, &training->loss, datum, rows, infos);
     }
 }
 
 bool packing_make(const struct train_input *inputs, int count, struct arena *arena, struct packed_batch *out,
                   struct error *err)
 {
-    size_t datums = 0, tokens = 0, targets = 0;
+    size_t datums = 0, tokens = 0, targets = 0, cells = 0;
     for (const struct train_input *input = inputs; input < inputs + count; input++) {
         for (int i = 0; i < input->training->datum_count; i++, datums++) {
             tokens += (size_t)input->training->datums[i].length;
             targets += datum_target_count(&input->training->datums[i]);
+            cells += datum_cell_count(&input->training->datums[i]);
         }
     }
     struct forest forest = {
@@ -117,19 +126,19 @@ bool packing_make(const struct train_input *inputs, int count, struct arena *are
         .outputs = arena_new(arena, tokens, sizeof *out->outputs, err),
         .loss_starts = arena_new(arena, (size_t)count + 1, sizeof *out->loss_starts, err),
         .first_cells = arena_new(arena, tokens + 1, sizeof *out->first_cells, err),
-        .cells = arena_new(arena, targets, sizeof *out->cells, err),
-        .origins = arena_new(arena, targets, sizeof *out->origins, err),
+        .cells = arena_new(arena, cells, sizeof *out->cells, err),
+        .targets = arena_new(arena, targets, sizeof *out->targets, err),
     };
     int *ends = arena_new(arena, (size_t)count, sizeof *ends, err);
     struct row_info *infos = arena_new(arena, tokens, sizeof *infos, err);
     if (!forest.segments || !forest.tokens || !forest.positions || !forest.rows || !out->outputs || !out->first_cells ||
-        !out->cells || !out->origins || !out->loss_starts || !forest.adapters || !ends || !infos)
+        !out->cells || !out->targets || !out->loss_starts || !forest.adapters || !ends || !infos)
         return false;
 
     for (int i = 0; i < count; i++) {
         const int *rows = forest.rows + forest.token_count;
         add_to_forest(&forest, &inputs[i]);
-        count_targets(inputs[i].training, rows, infos);
+        count_cells(inputs[i].training, rows, infos);
         ends[i] = forest.row_count;
     }
     order_outputs(out, infos, ends, count);

@@ -14,12 +14,13 @@ struct train_input {
     bool shares_pass; /* with the input before it */
 };
 
-/* The target that a cell stands for. */
-struct target_origin {
+/* A target of a datum, and where the batch has its cells. */
+struct packed_target {
     const struct loss *loss;
     const struct datum *datum;
-    int datum_index, target; /* the datum's index among those of all inputs, and the target's within the datum */
-    int flat_index;          /* the target's index among those of all datums, end to end */
+    const struct cell *summary; /* the sampler's, or NULL; the same tokens follow the target's own cell */
+    int datum_index, target;    /* the datum's index among those of all inputs, and the target's within the datum */
+    int cell;
 };
 
 struct packed_batch {
@@ -31,10 +32,10 @@ struct packed_batch {
     int *loss_starts; /* [inputs + 1]: input i's rows with a loss are outputs[loss_starts[i] .. loss_starts[i + 1]) */
     int datum_count;
 
-    /* Each target is a cell. Those of outputs[i] are [first_cells[i], first_cells[i + 1]) in `cells` and `origins`. */
-    int *first_cells;
+    int *first_cells; /* the cells of outputs[i] are [first_cells[i], first_cells[i + 1]) */
     struct cell *cells;
-    struct target_origin *origins;
+    int target_count;
+    struct packed_target *targets; /* datum after datum */
 };
 
 /* Packs `count` inputs. The result lives in `arena`, and points at the inputs' datums. It fails only for lack of

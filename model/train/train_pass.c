@@ -43,10 +43,14 @@ static void split_into_chunks(struct train_pass *training, int count, int max_ro
 static void make_loss_gradient_rules(struct train_pass *training, int count)
 {
     const struct packed_batch *packed = &training->packed;
-    for (int cell = 0; cell < packed->first_cells[packed->loss_starts[count]]; cell++) {
-        const struct target_origin *origin = &packed->origins[cell];
-        training->loss_gradients[cell] = loss_gradient_rule(origin->loss, origin->datum, (size_t)origin->target,
-                                                            training->sequence_log_ratios[origin->datum_index]);
+    for (const struct packed_target *at = packed->targets; at < packed->targets + packed->target_count; at++) {
+        if (at->cell >= packed->first_cells[packed->loss_starts[count]])
+            continue;
+        struct loss_gradient *rules = &training->loss_gradients[at->cell];
+        *rules =
+            loss_gradient_rule(at->loss, at->datum, (size_t)at->target, training->sequence_log_ratios[at->datum_index]);
+        if (at->summary)
+            loss_summary_gradient_rules(at->datum, (size_t)at->target, at->summary, rules + 1);
     }
 }
 
@@ -78,11 +82,20 @@ bool train_pass_prepare(struct train_pass *training, struct model *model, struct
     return true;
 }
 
-void train_pass_download_logprobs(struct train_pass *training)
+void train_pass_download_outputs(struct train_pass *training)
 {
+    const struct packed_batch *packed = &training->packed;
     const struct cell *cells = unembed_download_cells(training->pass);
-    for (int cell = 0; cell < cell_count(training); cell++)
-        training->logprobs[training->packed.origins[cell].flat_index] = cells[cell].logprob;
+    float *logprobs = training->outputs, *baselines = logprobs;
+    for (const struct packed_target *at = packed->targets; at < packed->targets + packed->target_count; at++) {
+        if (at->target == 0) {
+            logprobs = baselines;
+            baselines += datum_target_count(at->datum);
+        }
+        logprobs[at->target] = cells[at->cell].logprob;
+        if (at->summary)
+            *baselines++ = loss_baseline(at->summary, &cells[at->cell + 1]);
+    }
 }
 
 /* A sequence-level loss needs all of a datum's logprobs before any of its loss gradients. If a micro-batch has such a
@@ -103,13 +116,13 @@ static void compute_sequence_log_ratios(struct train_pass *training, const struc
     }
     if (!needed)
         return;
-    train_pass_download_logprobs(training);
-    const float *logprobs = training->logprobs;
+    train_pass_download_outputs(training);
+    const float *logprobs = training->outputs;
     double *log_ratio = training->sequence_log_ratios;
     for (const struct train_input *input = inputs; input < inputs + count; input++) {
         const struct train_request *request = input->training;
         for (const struct datum *datum = request->datums; datum < request->datums + request->datum_count;
-             logprobs += datum_target_count(datum++))
+             logprobs += datum_output_count(datum++))
             *log_ratio++ = loss_sequence_log_ratio(&request->loss, datum, logprobs);
     }
     make_loss_gradient_rules(training, count);

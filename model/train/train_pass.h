@@ -9,7 +9,7 @@ struct train_pass {
     const struct train_input *inputs;
     int input_count;
     struct pass *pass;
-    float *logprobs; /* gets those of the targets, datum after datum */
+    float *outputs; /* gets those of each datum in turn: see datum_output_count */
 
     struct packed_batch packed;
     struct output_chunk *chunks;
@@ -24,5 +24,5 @@ bool train_pass_prepare(struct train_pass *training, struct model *model, struct
 /* On the last stage, after transformer_forward: computes the logprobs, and runs the unembedding backward. */
 void train_pass_compute_loss(struct train_pass *training);
 
-/* On the last stage: waits for the device, and sets `logprobs`. */
-void train_pass_download_logprobs(struct train_pass *training);
+/* On the last stage: waits for the device, and sets `outputs`. */
+void train_pass_download_outputs(struct train_pass *training);

@@ -21,26 +21,26 @@ struct trainer {
     struct pass *passes;
     struct train_pass *trainings; /* one for each pass */
     struct pass_buffer buffer;
-    float *logprobs;
+    float *outputs;
 };
 
 static bool prepare(struct trainer *trainer, const struct train_input *inputs, int count, struct arena *arena,
                     struct error *err)
 {
-    size_t targets = 0;
+    size_t output_count = 0;
     for (int i = 0; i < count; i++) {
         trainer->count += i == 0 || !inputs[i].shares_pass;
-        targets += train_request_target_count(inputs[i].training);
+        output_count += train_request_output_count(inputs[i].training);
     }
     trainer->passes = arena_new(arena, (size_t)trainer->count, sizeof *trainer->passes, err);
     trainer->trainings = arena_new(arena, (size_t)trainer->count, sizeof *trainer->trainings, err);
-    float *logprobs = trainer->logprobs = arena_new(arena, targets, sizeof *logprobs, err);
-    bool ok = trainer->passes && trainer->trainings && logprobs;
+    float *outputs = trainer->outputs = arena_new(arena, output_count, sizeof *outputs, err);
+    bool ok = trainer->passes && trainer->trainings && outputs;
     for (int index = 0, next = 0; ok && index < trainer->count; index++) {
         struct train_pass *training = &trainer->trainings[index];
-        *training = (struct train_pass){&inputs[next], 0, &trainer->passes[index], logprobs};
+        *training = (struct train_pass){&inputs[next], 0, &trainer->passes[index], outputs};
         do {
-            logprobs += train_request_target_count(inputs[next++].training);
+            outputs += train_request_output_count(inputs[next++].training);
             training->input_count++;
         } while (next < count && inputs[next].shares_pass);
         ok = train_pass_prepare(training, trainer->model, arena, err);
@@ -82,7 +82,7 @@ static void run_schedule(struct trainer *trainer)
             transformer_backward(&trainer->passes[backward]);
         pipeline_exchange(model, PREVIOUS_STAGE, gradient, PREVIOUS_STAGE, stream_of(trainer, forward + 1));
         if (shard_is_last_stage(&model->shard))
-            train_pass_download_logprobs(&trainer->trainings[backward]);
+            train_pass_download_outputs(&trainer->trainings[backward]);
     }
 }
 
@@ -101,5 +101,5 @@ const float *trainer_run(struct model *model, const struct train_input *inputs, 
 
     /* The last stage ends first. It waits for the others, so that its result stands for work that is done. */
     tensors_barrier(model->pipeline);
-    return trainer.logprobs;
+    return trainer.outputs;
 }

@@ -3,8 +3,8 @@
 
 #include "model/train/packing.h"
 
-/* Computes some micro-batches in order, and adds to their adapters' gradients. Returns every target's logprob, datum
- * after datum, in `arena`. Only the last stage has the logprobs, and the others return zeros.
+/* Computes some micro-batches in order, and adds to their adapters' gradients. Returns each datum's outputs in turn
+ * (datum_output_count), in `arena`. Only the last stage has them, and the others return zeros.
  *
  * Each micro-batch gets the same bits as it would in a call of its own. Those that share a pass must have different
  * adapters and be within their token budgets, and either all or none of them must be forward-only.

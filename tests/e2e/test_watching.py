@@ -61,6 +61,7 @@ def test_status_shows_each_runs_step_and_loss_and_what_each_tenant_has_had_done(
         "queued_requests",
         "queued_samples",
         "queued_bytes",
+        "record_bytes",
     ]
     assert [tenant[count] for count in counts] == [91 + 40 + 40, 21, 2, 1, 0, 0, 0]
     assert seen in server.status()["runs"]

@@ -43,7 +43,7 @@ static void count_training(const struct execution *execution, double weight, dou
         return;
     stats->step.tokens += (double)tokens;
     stats->step.seconds += now - execution->began;
-    stats->step.loss += execution->result.trained.summary.sum;
+    stats->step.loss += execution->result.trained.metrics.sum;
     stats->step.loss_weight += weight;
 }
 
@@ -173,6 +173,7 @@ static void describe_tenant(const struct tenant *tenant, struct tenant_view *out
         .requests = tenant->held[HELD_REQUESTS],
         .samples = tenant->samples,
         .queued_bytes = tenant->queued_bytes,
+        .record_bytes = tenant->recorder.stored_bytes,
         .steps = tenant->steps,
         .failures = {tenant->failures.counts[FAULT_CLIENT], tenant->failures.counts[FAULT_SERVER]},
         .trained = tenant->trained,

@@ -22,7 +22,7 @@ extern const char *const run_status_names[];
 struct tenant_view {
     char name[TENANT_NAME_SIZE];
     int64_t requests, samples;
-    size_t queued_bytes;
+    size_t queued_bytes, record_bytes;
     uint64_t steps, failures[FAULTS];
     struct meter trained, sampled;
 };

@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "engine/head/groups/admission.h"
 #include "engine/head/runs/run.h"
+#include "engine/head/sequences/provenance.h"
 #include "engine/head/sessions.h"
 #include "engine/store/journal.h"
 
@@ -198,6 +199,24 @@ static bool check_request(const struct run *run, const struct request *request, 
     return request->kind != REQUEST_SAVE || check_name(request->save.name, err);
 }
 
+/* Encodes a training request together with what its loss needs from records. Fails with ERROR_USER if its spans are at
+ * fault. */
+static bool encode_training(const struct run *run, struct request *request, struct buffer *out, struct error *err)
+{
+    struct arena summaries = {0};
+    bool ok = provenance_resolve(run, request, &summaries, err) && encode(request, out, err);
+    arena_free(&summaries);
+    return ok;
+}
+
+static void give_loss_notice(struct run *run, const struct loss *loss)
+{
+    if (!loss_notice(loss) || run->gave_loss_notice)
+        return;
+    log_warning("run %s: %s", run->record.id, loss_notice(loss));
+    run->gave_loss_notice = true;
+}
+
 /* Checks the tenant's limit on queued training. A forward_backward that is over it fails, and so does its optim_step.
  * It does not get HTTP status 429, because the SDK would retry for minutes, give up, and then send the optim_step,
  * which would apply an incomplete gradient. */
@@ -285,9 +304,11 @@ bool engine_submit(struct engine *engine, struct tenant *tenant, const char *id,
         return false;
     }
     struct buffer bytes = {0};
-    bool stored = encode(request, &bytes, err);
+    bool stored =
+        request->kind == REQUEST_TRAIN ? encode_training(run, request, &bytes, err) : encode(request, &bytes, err);
     const struct error *refusal = request->kind == REQUEST_REFUSED ? &request->refusal : NULL;
-    if (stored && !check_queue(run, request, bytes.size, &refused.refusal)) {
+    if (stored ? !check_queue(run, request, bytes.size, err) : err->kind == ERROR_USER) {
+        refused.refusal = *err;
         refusal = &refused.refusal;
         bytes.size = 0;
         stored = encode(&refused, &bytes, err);
@@ -299,6 +320,8 @@ bool engine_submit(struct engine *engine, struct tenant *tenant, const char *id,
         return fail_unstored(run, seq_id, name, request, out, err);
     if (refusal)
         activity_count_refused(run, seq_id, name, refusal);
+    else if (request->kind == REQUEST_TRAIN)
+        give_loss_notice(run, &request->training.loss);
     start_entry(run, entry, out);
     return true;
 }

@@ -61,15 +61,15 @@ static void remove_finished(struct train_queue *queue)
  * the last is not a short one, in which most stages would be idle. */
 static int pass_limit(const struct train_queue *queue)
 {
-    size_t stages = (size_t)workers_layout(queue->group->workers)->stages, micro_batches = 0, targets = 0;
+    size_t stages = (size_t)workers_layout(queue->group->workers)->stages, micro_batches = 0, cells = 0;
     if (stages <= 1)
         return 1;
     const struct assignment *assignment;
     TAILQ_FOREACH (assignment, &queue->assignments, link)
         for (int i = assignment->next; i < assignment->count; i++, micro_batches++)
-            targets += assignment->micro_batches[i]->targets;
+            cells += assignment->micro_batches[i]->cells;
     size_t usual = MIN(PASSES_PER_STAGE * stages, MAX_TRAIN_ITEMS / 2);
-    size_t commands = MAX((micro_batches + usual / 2) / usual, targets / MAX_PASS_TARGETS + 1);
+    size_t commands = MAX((micro_batches + usual / 2) / usual, cells / MAX_PASS_CELLS + 1);
     return (int)CEIL_DIV(micro_batches, commands);
 }
 
@@ -78,7 +78,7 @@ struct draft {
     struct train_queue *queue;
     struct train_command *command;
     uint64_t clock; /* counts the turns, on from the engine's `scheduled_count` */
-    size_t targets;
+    size_t cells;
     int pass_start;    /* the index of the last pass's first micro-batch */
     int64_t pass_rows; /* that pass's rows */
 };
@@ -103,7 +103,7 @@ static bool can_join(const struct draft *draft, const struct assignment *assignm
         return true;
     const struct micro_batch *micro_batch = assignment->micro_batches[assignment->next];
     const struct train_job *job = job_of(assignment), *first = job_of(command->choices[draft->pass_start].assignment);
-    if (draft->targets + micro_batch->targets > MAX_PASS_TARGETS || job->may_overcommit != first->may_overcommit ||
+    if (draft->cells + micro_batch->cells > MAX_PASS_CELLS || job->may_overcommit != first->may_overcommit ||
         assignment->next < assignment->alone)
         return false;
     return !shares_pass || (assignment->pass != command->passes && micro_batch->rows <= job->run->record.token_budget &&
@@ -134,7 +134,7 @@ static bool add_micro_batch(struct draft *draft, bool shares_pass)
     const struct micro_batch *micro_batch = best->micro_batches[best->next++];
     command->choices[command->count++] = (struct train_choice){best, micro_batch, shares_pass};
     draft->pass_rows += micro_batch->rows;
-    draft->targets += micro_batch->targets;
+    draft->cells += micro_batch->cells;
     best->outstanding++;
     best->pass = command->passes;
     take_turn(draft, best);

@@ -18,16 +18,16 @@ struct train_scheduler {
     struct train_replica replicas[];
 };
 
-/* Copies the logprobs of a micro-batch into its job, and returns where the next micro-batch's begin. */
-static const float *store_logprobs(const struct train_choice *choice, const float *logprobs)
+/* Copies the outputs of a micro-batch into its job, and returns where the next micro-batch's begin. */
+static const float *store_outputs(const struct train_choice *choice, const float *outputs)
 {
     const struct train_job *job = choice->assignment->progress->job;
     for (int i = choice->micro_batch->first; i < choice->micro_batch->first + choice->micro_batch->count; i++) {
-        size_t count = datum_target_count(&job->ordered[i]);
-        memcpy(job->logprobs + job->starts[job->plan.order[i]], logprobs, count * sizeof *logprobs);
-        logprobs += count;
+        size_t count = datum_output_count(&job->ordered[i]);
+        memcpy(job->outputs + job->starts[job->plan.order[i]], outputs, count * sizeof *outputs);
+        outputs += count;
     }
-    return logprobs;
+    return outputs;
 }
 
 static struct train_item item_of(const struct train_choice *choice)
@@ -72,9 +72,9 @@ static void finish(void *owner, uint64_t number, const struct reply *reply)
 {
     struct train_replica *replica = owner;
     const struct train_command *command = command_numbered(replica, number);
-    const float *logprobs = reply->logprobs;
+    const float *outputs = reply->outputs;
     for (int i = 0; !reply->declined && !reply->failed && i < command->count; i++)
-        logprobs = store_logprobs(&command->choices[i], logprobs);
+        outputs = store_outputs(&command->choices[i], outputs);
     pthread_mutex_lock(&replica->queue.group->engine->lock);
     train_queue_finish(&replica->queue, command, reply);
     pthread_mutex_unlock(&replica->queue.group->engine->lock);

@@ -13,8 +13,8 @@ struct train_job {
     const struct train_request *training;
     struct micro_batch_plan plan;
     struct datum *ordered; /* the datums in the plan's order */
-    size_t *starts;        /* where each datum's logprobs start, in the request's order, and then their total */
-    float *logprobs;
+    size_t *starts;        /* where each datum's outputs start, in the request's order, and then their total */
+    float *outputs;
     bool *computed;                  /* for each micro-batch */
     bool may_overcommit;             /* a pass may exceed the worker's memory pool: see model/memory/pool.h */
     struct memory_shortage shortage; /* set if a pass was refused for lack of memory */
@@ -25,7 +25,7 @@ struct train_scheduler *train_scheduler_create(struct group *group, struct error
 /* Call once the dispatcher has stopped. */
 void train_scheduler_destroy(struct train_scheduler *scheduler);
 
-/* Queues the job's micro-batches, and waits until all are computed and their logprobs stored. After a failure, or if
+/* Queues the job's micro-batches, and waits until all are computed and their outputs stored. After a failure, or if
  * the server is stopping, some of them may have added to the gradient. Calling it again computes only the others. */
 bool train_scheduler_compute(struct train_scheduler *scheduler, struct train_job *job, struct arena *arena,
                              struct error *err);

@@ -7,6 +7,7 @@
 #include "engine/head/sampling/eviction.h"
 #include "model/train/micro_batch_plan.h"
 
+#include <string.h>
 #include <sys/param.h>
 
 #define MAX_SECONDS_FOR_SAMPLERS 120 /* how long a pass waits for samplers to free its memory */
@@ -44,6 +45,19 @@ static enum training_outcome compute_job(struct train_job *job, bool is_replay, 
     }
 }
 
+/* Measures the loss, and then leaves only the targets' logprobs in the job's outputs. */
+static struct train_result result_of(struct train_job *job, const struct output_shape *shapes)
+{
+    const struct train_request *training = job->training;
+    struct train_result result = {training->datum_count, shapes, 0, job->outputs, loss_measure(training, job->outputs)};
+    for (int i = 0; i < training->datum_count; i++) {
+        size_t count = datum_target_count(&training->datums[i]);
+        memmove(job->outputs + result.logprob_count, job->outputs + job->starts[i], count * sizeof(float));
+        result.logprob_count += count;
+    }
+    return result;
+}
+
 static enum training_outcome train_on(struct run *run, const struct replica_set *set,
                                       const struct train_request *training, bool is_replay, struct arena *arena,
                                       struct train_result *out, struct error *err)
@@ -66,16 +80,15 @@ static enum training_outcome train_on(struct run *run, const struct replica_set 
         return TRAINING_FAILED;
     for (size_t i = 0; i < count; i++) {
         job.ordered[i] = training->datums[job.plan.order[i]];
-        job.starts[i + 1] = job.starts[i] + datum_target_count(&training->datums[i]);
+        job.starts[i + 1] = job.starts[i] + datum_output_count(&training->datums[i]);
         shapes[i] = (struct output_shape){training->datums[i].length, training->datums[i].width};
     }
-    job.logprobs = arena_new(arena, job.starts[count], sizeof(float), err);
+    job.outputs = arena_new(arena, job.starts[count], sizeof(float), err);
     job.computed = arena_new(arena, (size_t)job.plan.micro_batch_count, sizeof *job.computed, err);
     enum training_outcome outcome =
-        job.logprobs && job.computed ? compute_job(&job, is_replay, arena, err) : TRAINING_FAILED;
+        job.outputs && job.computed ? compute_job(&job, is_replay, arena, err) : TRAINING_FAILED;
     if (outcome == TRAINING_DONE)
-        *out = (struct train_result){training->datum_count, shapes, job.starts[count], job.logprobs,
-                                     loss_summarize(training, job.logprobs)};
+        *out = result_of(&job, shapes);
     return outcome;
 }
 

@@ -1,7 +1,7 @@
 #include "engine/head/sampling/decode_scheduler.h"
 
 #include "engine/head/groups/dispatcher.h"
-#include "engine/head/sampling/cancellation.h"
+#include "engine/head/sampling/delivery.h"
 #include "engine/head/sampling/requests.h"
 #include "engine/head/sampling/sample_queue.h"
 #include "model/sample/decoder.h"
@@ -86,6 +86,7 @@ static void requeue_samples(struct replica_queue *queue)
     for (struct pending_sample *pending = TAILQ_FIRST(&samples), *next; pending; pending = next) {
         next = TAILQ_NEXT(pending, link);
         partial_result_free(&pending->result);
+        recorder_abandon(pending);
         decode_scheduler_add(queue->group->decode_scheduler, pending);
     }
 }
@@ -177,19 +178,12 @@ static bool send_next(void *owner)
 }
 
 /* Gives the sample's future its result, unless the sample was cancelled, and frees the sample. */
-static void finish_sample(struct replica_queue *queue, struct pending_sample *pending, struct result *result)
+static void finish_sample(struct replica_queue *queue, struct pending_sample *pending,
+                          const struct decode_ending *ending)
 {
     struct engine *engine = queue->engine;
     crash_counters_end(engine->crash_counters, pending->crash_key);
-    pthread_mutex_lock(&engine->lock);
-    bool was_wanted = pending->is_wanted;
-    pending_sample_unlist(pending);
-    if (was_wanted)
-        activity_count_samples(pending, result);
-    pthread_mutex_unlock(&engine->lock);
-    if (was_wanted)
-        futures_finish_with(engine->futures, pending->future.text, result);
-    partial_result_free(&pending->result);
+    delivery_finish(pending, ending);
 
     pthread_mutex_lock(&engine->lock);
     sample_queue_remove(pending);
@@ -209,45 +203,15 @@ static struct pending_sample *find_running(const struct sample_queue *samples, s
     return NULL;
 }
 
-/* Adds an output to the sample's result. A sample for whose result there is no memory fails. */
-static void take_output(struct engine *engine, struct pending_sample *pending, const struct decode_report *report,
-                        const struct decode_output *output)
-{
-    struct error err;
-    if (pending->result.failed ||
-        partial_result_add(&pending->result, &pending->item.request.sampling, report, output, &err))
-        return;
-    error_wrap(&err, "the head cannot hold the sample's result");
-    pthread_mutex_lock(&engine->lock);
-    if (pending->is_wanted) {
-        activity_count_failed_sample(pending->group, pending->tenant, pending->sampler_id, &err);
-        cancellation_cancel(pending, &err);
-    }
-    pthread_mutex_unlock(&engine->lock);
-}
-
-static void take_ending(struct replica_queue *queue, struct pending_sample *pending, const struct decode_ending *ending)
-{
-    struct result result = {RESULT_FAILED, .error = ending->error};
-    struct sample_result sampled;
-    if (!ending->failed && !pending->result.failed &&
-        partial_result_finish(&pending->result, &pending->item.request.sampling, &pending->arena, &sampled,
-                              &result.error)) {
-        sampled.cached_tokens = ending->cached_tokens;
-        result = (struct result){RESULT_SAMPLED, .sampled = sampled};
-    }
-    finish_sample(queue, pending, &result);
-}
-
 static void take_report(struct replica_queue *queue, const struct decode_report *report)
 {
     struct pending_sample *pending = NULL;
     for (int i = 0; i < report->output_count; i++)
         if ((pending = find_running(&queue->samples, pending, report->outputs[i].job)))
-            take_output(queue->engine, pending, report, &report->outputs[i]);
+            delivery_add_output(pending, report, &report->outputs[i]);
     for (int i = 0; i < report->ending_count; i++)
         if ((pending = find_running(&queue->samples, NULL, report->endings[i].job)))
-            take_ending(queue, pending, &report->endings[i]);
+            finish_sample(queue, pending, &report->endings[i]);
 }
 
 /* Estimates the bytes that a sample adds to the command with that number, or else to its reply. */
@@ -255,7 +219,8 @@ static size_t message_bytes(const struct pending_sample *pending, uint64_t numbe
 {
     const struct sampling_params *sampling = &pending->item.request.sampling;
     size_t prompt_cells = (size_t)sampling->prompt_length * (size_t)(sampling->prompt_top + sampling->alternatives);
-    size_t step_cells = (size_t)sampling->completion_count * (size_t)(1 + sampling->completion_top);
+    int token_cells = wanted_cells_count(sampling_wanted_cells(sampling, sampling->prompt_length));
+    size_t step_cells = (size_t)sampling->completion_count * (size_t)token_cells;
     return (pending->started_by == number ? pending->bytes.size : 0) +
            (prompt_cells + (size_t)sampling->targets.count + step_cells) * sizeof(struct cell);
 }
@@ -270,7 +235,7 @@ static void recover(struct replica_queue *queue, uint64_t number, const struct e
             (!largest || message_bytes(pending, number) > message_bytes(largest, number)))
             largest = pending;
     if (largest)
-        finish_sample(queue, largest, &(struct result){RESULT_FAILED, .error = *cause});
+        finish_sample(queue, largest, &(struct decode_ending){.failed = true, .error = *cause});
     queue->first_valid = queue->channel.sent;
     pthread_mutex_lock(&queue->engine->lock);
     requeue_samples(queue);
@@ -288,7 +253,7 @@ static void take_back(struct replica_queue *queue, uint64_t number)
             sample_queue_undo_start(pending);
         pthread_mutex_unlock(&queue->engine->lock);
         if (!is_wanted)
-            finish_sample(queue, pending, NULL);
+            finish_sample(queue, pending, &(struct decode_ending){.failed = true});
     }
 }
 

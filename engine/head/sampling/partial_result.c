@@ -19,8 +19,8 @@ static bool take_cells(struct token_list *list, const struct cell **cells, int c
     return true;
 }
 
-static bool add_output(struct partial_result *partial, const struct sampling_params *sampling,
-                       const struct decode_report *report, const struct decode_output *output, struct error *err)
+bool partial_result_add(struct partial_result *partial, const struct sampling_params *sampling,
+                        const struct decode_report *report, const struct decode_output *output, struct error *err)
 {
     const struct cell *cells = report->cells + output->first_cell;
     struct wanted_cells wanted = sampling_wanted_cells(sampling, output->position);
@@ -42,16 +42,6 @@ static bool add_output(struct partial_result *partial, const struct sampling_par
     completion->stopped = output->stopped;
     return take_cells(&completion->drawn, &cells, wanted.next, err) &&
            take_cells(&completion->top, &cells, wanted.top, err);
-}
-
-bool partial_result_add(struct partial_result *partial, const struct sampling_params *sampling,
-                        const struct decode_report *report, const struct decode_output *output, struct error *err)
-{
-    if (add_output(partial, sampling, report, output, err))
-        return true;
-    partial_result_free(partial);
-    partial->failed = true;
-    return false;
 }
 
 static struct logprob_table as_table(const struct token_list *list, int width)

@@ -22,10 +22,10 @@ struct partial_result {
     int count;
     struct partial_completion *completions;               /* [count], or NULL until the first has a token */
     struct token_list scored, top, targets, alternatives; /* of the prompt; `scored` has its own tokens */
-    bool failed;                                          /* an output could not be added, so the rest is of no use */
+    bool failed;                                          /* an output could not be kept, so the rest is of no use */
 };
 
-/* Appends an output of the report. Fails only for lack of memory, and then frees the arrays. */
+/* Appends an output of the report. Fails only for lack of memory. */
 bool partial_result_add(struct partial_result *partial, const struct sampling_params *sampling,
                         const struct decode_report *report, const struct decode_output *output, struct error *err);
 

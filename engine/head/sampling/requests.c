@@ -41,6 +41,7 @@ void pending_sample_fail(const struct pending_sample *pending, const struct erro
 void pending_sample_destroy(struct pending_sample *pending)
 {
     pending_sample_unlist(pending);
+    recorder_abandon(pending);
     if (pending->sampler)
         samplers_detach(pending);
     pending->tenant->sample_bytes -= pending->size;
@@ -155,6 +156,9 @@ static bool submit(struct group *group, struct sampler *sampler, struct tenant *
 {
     struct engine *engine = group->engine;
     struct sampling_params sampling = request->sampling;
+    if (sampling.records && !sampler)
+        return fail(err, ERROR_USER,
+                    "record_stability_info needs a sampling_session_id, since a record belongs to a session");
     if (!sampling_params_resolve(&sampling, &group->model->config, err))
         return false;
     uint64_t key = crash_key_of(request);
@@ -192,6 +196,17 @@ static bool check_backlog(struct engine *engine, const struct tenant *tenant, st
     return fits || fail(err, ERROR_BUSY, "this key has too many unfinished samples");
 }
 
+/* sequences/provenance.h relies on the form of this id. */
+static struct future_id name_future(const struct engine *engine, const struct sampler *sampler,
+                                    const struct sample_request *request)
+{
+    struct future_id id;
+    bool by_seq_id = sampler && request->has_seq_id;
+    text_format(id.text, sizeof id.text, "%s:%s:%s%" PRIu64, engine->start_id, sampler ? sampler->record.id : "base",
+                by_seq_id ? "" : "unnumbered-", by_seq_id ? request->seq_id : workers_new_handle());
+    return id;
+}
+
 bool engine_sample(struct engine *engine, struct tenant *tenant, const struct sample_request *request,
                    struct future_id *out, struct error *err)
 {
@@ -203,11 +218,7 @@ bool engine_sample(struct engine *engine, struct tenant *tenant, const struct sa
             : admission_choose_group(engine, &(struct group_constraints){.model = request->base_model}, err);
     if (!group || !check_backlog(engine, tenant, err))
         return false;
-    if (sampler && request->has_seq_id)
-        text_format(out->text, sizeof out->text, "%s:%s:%" PRIu64, engine->start_id, sampler->record.id,
-                    request->seq_id);
-    else
-        text_format(out->text, sizeof out->text, "%s:%" PRIu64, engine->start_id, workers_new_handle());
+    *out = name_future(engine, sampler, request);
     bool added;
     if (!futures_add(engine->futures, out->text, tenant, "", &added, err))
         return false;
