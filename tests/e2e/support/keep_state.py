@@ -17,15 +17,42 @@ from lib.server import Server
 from support.data import logprobs_of, sequence_datum
 from support.models import shape, write_model
 from support.raw import Raw
+from support.rollouts import Rollout
 
 DATA = [sequence_datum([3, 1, 4, 1, 5, 9, 2, 6])]
+PROMPT = [3, 1, 4]
+SAMPLE = {
+    "seq_id": 0,
+    "num_samples": 1,
+    "prompt": {"chunks": [{"tokens": PROMPT}]},
+    "sampling_params": {"max_tokens": 4, "seed": 1, "stop": []},
+}
+DIMUON = {"type": "dimuon", "learning_rate": 0.02}
+
+
+def step_with_dimuon(raw, run, seq_id):
+    raw.train(run, seq_id, DATA)
+    assert "error" not in raw.result(raw.call("optim_step", model_id=run, seq_id=seq_id + 1, optimizer_params=DIMUON))
+
+
+def train_on_a_stale_sample(raw, run, seq_id):
+    """Leaves a pending gradient of stable_reinforce, for a sample from before the run's last step."""
+    publish = raw.call("save_weights_for_sampler", model_id=run, seq_id=seq_id, sampling_session_seq_id=seq_id)
+    request = {"sampling_session_id": raw.result(publish)["sampling_session_id"], "record_stability_info": True}
+    future = raw.call("asample", **request, **SAMPLE)
+    [sampled] = raw.result({"request_id": future["request_id"]}, types.SampleResponse).sequences
+    step_with_dimuon(raw, run, seq_id + 1)
+    rollout = Rollout(PROMPT, sampled.tokens, sampled.logprobs, *future["sample_sequence_ids"])
+    assert raw.result(raw.train(run, seq_id + 3, [rollout.datum()], "stable_reinforce")).metrics["loss:sum"] != 0
 
 
 def begin(raw, server):
-    """Leaves a snapshot, later journal entries, a pending gradient, an unread result, a checkpoint and two samplers."""
-    run = raw.create_run()
-    handles = {"run": run, "samplers": []}
+    """Leaves a snapshot, later journal entries, a pending gradient, an unread result, a checkpoint and two samplers.
+    A second run, with Dimuon, also has a snapshot, later steps and a pending gradient."""
+    run, dimuon = raw.create_run(), raw.create_run(optimizer_config={"type": "dimuon", "version": 1})
+    handles = {"run": run, "dimuon": dimuon, "samplers": []}
     for seq_id in (10, 20):
+        step_with_dimuon(raw, dimuon, seq_id)
         raw.train(run, seq_id, DATA)
         raw.step(run, seq_id + 1)
         publish = raw.call("save_weights_for_sampler", model_id=run, seq_id=seq_id + 2, sampling_session_seq_id=seq_id)
@@ -36,6 +63,7 @@ def begin(raw, server):
     handles["checkpoint"] = raw.result(raw.call("save_weights", model_id=run, seq_id=30, path="kept"))["path"]
     handles["unread"] = raw.train(run, 31, DATA)
     raw.result(raw.train(run, 32, DATA))
+    train_on_a_stale_sample(raw, dimuon, 30)
     return handles
 
 
@@ -48,29 +76,27 @@ def carry_on(raw, handles):
     raw.step(run, 44)
     answers["resumed"] = logprobs_of(raw.result(raw.train(run, 45, DATA)))[0].tolist()
     for index, sampler in enumerate(handles["samplers"]):
-        request = {
-            "prompt": {"chunks": [{"tokens": [3, 1, 4]}]},
-            "sampling_params": {"max_tokens": 4, "seed": 1, "stop": []},
-        }
-        future = raw.call("asample", sampling_session_id=sampler, seq_id=0, num_samples=1, **request)
+        future = raw.call("asample", sampling_session_id=sampler, **SAMPLE)
         answers[f"sampler {index}"] = raw.result(future, types.SampleResponse).sequences[0].logprobs
+    if "dimuon" in handles:  # since format 3
+        step_with_dimuon(raw, handles["dimuon"], 40)
+        answers["dimuon"] = logprobs_of(raw.result(raw.train(handles["dimuon"], 42, DATA)))[0].tolist()
     return answers
 
 
 def main(archive):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        write_model(folder / "model", "llama", **shape(8, 2, 1, 8, 16, 1))
+        write_model(folder / "model", "llama", **shape(8, 2, 1, 8, 48, 1))
         (folder / "model/tokenizer.json").unlink()
-        server = Server(folder / "model", folder, "--served-name", "kept", "--cache-dir", folder / "cache").start()
-        with Raw(server) as raw:
+        server = Server(folder / "model", folder, "--served-name", "kept", "--cache-dir", folder / "cache")
+        with server, Raw(server) as raw:
             raw.model = "kept"
             handles = begin(raw, server)
             server.kill()
             shutil.copytree(server.state, folder / "crashed")
             server.start()
             expected = {"key": server.key, "story": handles, "answers": carry_on(raw, handles)}
-        server.stop()
         (folder / "expected.json").write_text(json.dumps(expected))
         with tarfile.open(archive, "w:xz") as kept:
             for source, target in {"model": "model", "crashed": "state", "expected.json": "expected.json"}.items():

@@ -35,19 +35,21 @@ class Raw(httpx.Client):
             return response_conv.deserialize_proto_response(response.content, kind)
         return response.json()
 
-    def create_run(self, seed=1):
+    def create_run(self, seed=1, **fields):
         """Its session sends no heartbeats."""
         session = self.call("create_session", tags=[])["session_id"]
         lora = {"rank": 5, "seed": seed}
         return self.result(
-            self.call("create_model", session_id=session, model_seq_id=0, base_model=self.model, lora_config=lora)
+            self.call(
+                "create_model", session_id=session, model_seq_id=0, base_model=self.model, lora_config=lora, **fields
+            )
         )["model_id"]
 
     def send_training(self, content):
         return self.post("forward_backward", content=content, headers={"Content-Type": PROTOBUF})
 
-    def train(self, run, seq_id, data):
-        return self.send_training(training_message(run, seq_id, data).SerializeToString()).json()
+    def train(self, run, seq_id, data, loss="cross_entropy"):
+        return self.send_training(training_message(run, seq_id, data, loss).SerializeToString()).json()
 
     def step(self, run, seq_id):
         return self.call("optim_step", model_id=run, seq_id=seq_id, adam_params=PROPORTIONAL_ADAM)
@@ -56,7 +58,7 @@ class Raw(httpx.Client):
         return self.result(self.step(run, seq_id))["metrics"]["unclipped_grad_l2:mean"]
 
 
-def training_message(run, seq_id, data):
-    batch = types.ForwardBackwardInput(data=data, loss_fn="cross_entropy", loss_fn_config=None)
+def training_message(run, seq_id, data, loss="cross_entropy"):
+    batch = types.ForwardBackwardInput(data=data, loss_fn=loss, loss_fn_config=None)
     request = types.ForwardBackwardRequest(forward_backward_input=batch, model_id=run, seq_id=seq_id)
     return request_conv.forward_backward_request_to_proto(request)
