@@ -19,6 +19,7 @@ from tinker import types
 from support import faults
 from support.data import logprobs_of, random_data, same_bits
 from support.raw import PROTOBUF, Raw, training_message
+from support.rollouts import Rollout
 from support.runs import PROPORTIONAL_ADAM
 from support.state import check
 
@@ -77,7 +78,8 @@ class Client:
     def ask(self, route, kind=types.ForwardBackwardOutput, **how):
         """Returns the result of a request that has a future, or None after noting its error."""
         try:
-            future = {"request_id": self.call(route, **how)["request_id"]}
+            self.accepted = self.call(route, **how)
+            future = {"request_id": self.accepted["request_id"]}
             response = self.post("retrieve_future", json=future, headers={"Accept": f"{PROTOBUF}, application/json"})
             if response.status_code == 410 and route == "asample":
                 return self.ask(route, kind, **how)
@@ -116,10 +118,17 @@ class Client:
         return logprobs_of(self.train(999, forward_only=True))
 
     def sample(self, sampler):
+        """Returns a recorded sample's logprobs, and its loss with stable_reinforce."""
         body = {"prompt": {"chunks": [{"tokens": [3, 1]}]}, "sampling_params": {"max_tokens": 3, "seed": 1, "stop": []}}
         body |= {"sampling_session_id": sampler["sampling_session_id"], "num_samples": 1}
-        result = self.ask("asample", types.SampleResponse, json=body)
-        return result and result.sequences[0].logprobs
+        if not (result := self.ask("asample", types.SampleResponse, json=body | {"record_stability_info": True})):
+            return None
+        (sequence,), (name,) = result.sequences, self.accepted["sample_sequence_ids"]
+        data = [Rollout([3, 1], sequence.tokens, sequence.logprobs, name).datum()]
+        message = training_message(self.run, next(self.seq_ids), data)
+        message.loss_fn, message.forward_only = "stable_reinforce", True
+        scored = self.ask("forward_backward", content=message.SerializeToString(), headers={"Content-Type": PROTOBUF})
+        return scored and (sequence.logprobs, scored.metrics["loss:sum"])
 
     def end(self):
         self.call(f"sessions/{self.session}/finish", json={"reason": {"type": "success"}})

@@ -16,6 +16,7 @@ from support.data import random_data
 from support.models import FAMILIES, NEWER_FAMILIES
 from support.quantized import FP8, INT4, MXFP4
 from support.raw import training_message
+from support.rollouts import Rollout
 
 SECONDS = int(os.environ.get("TINKERD_FUZZ_SECONDS", 0))
 
@@ -32,6 +33,9 @@ def bodies(model):
     datum = {"model_input": {"chunks": [{"tokens": [1, 2]}]}, "loss_fn_inputs": inputs}
     parameters = {"max_tokens": 3, "seed": 2**70, "stop": ["a"], "temperature": 0.5, "top_k": 2, "top_p": 0.9}
     yield training_message("run", 1, random_data(1, [2, 9], prefix=range(9))).SerializeToString()
+    spanned = training_message("run", 1, [Rollout([1, 2], [3, 4], [-1, -1], "start:session:sample:0:0:0").datum()])
+    spanned.loss_fn, spanned.loss_fn_config_v2["kl_estimator"].text = "stable_reinforce", "k3"
+    yield spanned.SerializeToString()
     yield {
         "model_id": "run",
         "forward_backward_input": {"data": [datum], "loss_fn": "cross_entropy", "loss_fn_config": {}},

@@ -11,6 +11,7 @@ import tinker
 from lib.server import BINARY
 from support.data import random_data
 from support.raw import Raw
+from support.rollouts import recording_sampler, rl_data
 from support.runs import Run, download, draw
 from support.servers import replica_states
 from support.waiting import in_background, wait_for
@@ -26,7 +27,9 @@ RESTLESS = [
     *("--token-budget", 32),
     *("--adapter-memory", "900K"),
     *("--result-memory", "2K"),
-    *("--unnamed-samplers", 2),
+    *("--unnamed-samplers", 3),
+    *("--record-limit", "40K"),
+    *("--record-lifetime", "20s"),
     *("--snapshot-interval", "0.05s"),
     *("--session-timeout", "0.5s"),
     *("--idle-timeout", "0.3s"),
@@ -45,6 +48,7 @@ def train_sample_and_save(server, key, seed, folder):
             run.train(seed)
             path = run.client.save_state("latest", overwrite=True).result().path
             draw(base)
+            run.client.forward_backward(rl_data(recording_sampler(run), seed), "stable_reinforce")
             sampling.result()
         with pytest.raises(tinker.RequestFailedError, match="vocabulary"):
             run.forward(random_data(seed, vocabulary=10**6))

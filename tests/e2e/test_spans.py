@@ -10,6 +10,7 @@ import tinker
 from support.data import LOSSES, datum, random_tokens
 from support.raw import Raw, training_message
 from support.rollouts import Policy, failure_of, roll_out
+from support.servers import HEAD, grows_less_than
 
 PROMPT = random_tokens(0, 6)
 
@@ -184,3 +185,21 @@ def test_spans_that_the_sdk_would_not_send_are_refused(case, shared):
             request = training_message(case.run.client.model_id, 0, [case.one.datum(weights=np.ones(14))])
             change(request.data[0].model_input_spans[0])
             assert message in raw.result(raw.send_training(request.SerializeToString()).json())["error"]
+
+
+@pytest.mark.parametrize("excess", [1, pytest.param(0, marks=pytest.mark.long)])
+def test_a_request_may_need_only_so_many_summaries(private, excess):
+    with private() as server, Raw(server) as raw:
+        run = Policy(server)
+        (rollout,) = roll_out(run.recorder, [5], max_tokens=512)
+        request = training_message(run.client.model_id, 0, [rollout.datum()])
+        request.loss_fn = "stable_reinforce"
+        alone = raw.result(raw.send_training(request.SerializeToString()).json()).metrics["loss:sum"]
+        request.data.extend([request.data[0]] * (2**21 // 512 - 1))
+        request.data.extend(training_message("", 0, [rollout.datum(np.arange(512) < excess)]).data)
+        with grows_less_than(server, HEAD, 200 * 2**20 if excess else 1584 * 2**20):
+            result = raw.result(raw.send_training(request.SerializeToString()).json())
+        if excess:
+            assert "one request may have 2097152 targets whose advantage is not zero" in result["error"]
+        else:
+            assert result.metrics["loss:sum"] == pytest.approx(alone * 2**21 / 512)

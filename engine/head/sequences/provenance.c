@@ -32,7 +32,6 @@ struct resolver {
     struct arena *arena;
     struct table sources; /* by id, so that each is looked up once */
     struct buffer bytes;  /* what was last read from the store */
-    size_t summary_count; /* of the datums so far */
 };
 
 /* Sets the source from its session's digests, and returns false if this start of the server cannot have served it. */
@@ -238,14 +237,6 @@ static bool begin_recorded(struct resolver *resolver, const struct datum_spans *
         return fail(err, ERROR_USER,
                     "%s needs both model_input_spans and loss_fn_input_spans: see Datum.with_provenance",
                     loss_name(resolver->loss));
-    for (int target = 0; target < datum->length; target++)
-        datum->summary_count += datum->inputs[INPUT_ADVANTAGES][target] != 0;
-    resolver->summary_count += (size_t)datum->summary_count;
-    if (resolver->summary_count > MAX_REQUEST_SUMMARIES)
-        return fail(err, ERROR_USER,
-                    "with %s, one request may have %zu targets whose advantage is not zero: send fewer datums in each "
-                    "call",
-                    loss_name(resolver->loss), MAX_REQUEST_SUMMARIES);
     *out = (struct recorded_datum){
         datum, arena_new(resolver->arena, (size_t)datum->length, sizeof *out->sampled, err),
         arena_new(resolver->arena, (size_t)datum->summary_count, SUMMARY_CELLS * sizeof(struct cell), err)};
@@ -282,11 +273,25 @@ static bool resolve_datum(struct resolver *resolver, const struct datum_spans *s
     return !uses_records || check_recorded(resolver, datum, err);
 }
 
+static bool count_summaries(struct train_request *training, struct error *err)
+{
+    size_t total = 0;
+    for (struct datum *datum = training->datums; datum < training->datums + training->datum_count; datum++) {
+        for (int target = 0; target < datum->length; target++)
+            datum->summary_count += datum->inputs[INPUT_ADVANTAGES][target] != 0;
+        total += (size_t)datum->summary_count;
+    }
+    return total <= MAX_REQUEST_SUMMARIES ||
+           fail(err, ERROR_USER,
+                "with %s, one request may have %zu targets whose advantage is not zero: send fewer datums in each call",
+                loss_name(&training->loss), MAX_REQUEST_SUMMARIES);
+}
+
 bool provenance_resolve(const struct run *run, struct request *request, struct arena *arena, struct error *err)
 {
     struct train_request *training = &request->training;
     struct resolver resolver = {run, &training->loss, arena};
-    bool ok = true;
+    bool ok = !loss_uses_records(&training->loss) || count_summaries(training, err);
     for (int i = 0; ok && i < training->datum_count; i++)
         ok = resolve_datum(&resolver, &request->spans[i], &training->datums[i], err) || fail_within(err, "datum %d", i);
     table_free(&resolver.sources);
