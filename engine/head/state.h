@@ -102,10 +102,11 @@ struct run {
      * ephemeral sampler that only a replay can rebuild. The task sets it when it unloads the run to get more memory. */
     atomic_bool replay_requested;
 
+    bool gave_loss_notice; /* since the server started; only engine_submit uses this */
+
     /* The parts of a step that were over the queue limit or could not be stored, and that the journal does not show
      * yet. Only engine_submit uses this. */
     struct unstored unstored;
-    bool gave_loss_notice; /* since the server started; only engine_submit uses this too */
 
     /* Snapshots are written by a second task. The run's task owns `snapshot` until it sets `snapshotting`, and owns it
      * again once the writer task has cleared that flag. */

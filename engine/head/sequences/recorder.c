@@ -139,10 +139,12 @@ static void recorder_task(void *owner)
     int count = 0;
     size_t size = 0;
     pthread_mutex_lock(&engine->lock);
-    while (count < MAX_TRANSACTION_WRITES && size < MAX_TRANSACTION_BYTES && !TAILQ_EMPTY(&recorder->queue)) {
-        writes[count] = TAILQ_FIRST(&recorder->queue);
-        TAILQ_REMOVE(&recorder->queue, writes[count], link);
-        size += writes[count++]->cells.size;
+    for (struct queued_write *write = TAILQ_FIRST(&recorder->queue), *next;
+         write && count < MAX_TRANSACTION_WRITES && size < MAX_TRANSACTION_BYTES; write = next) {
+        next = TAILQ_NEXT(write, link);
+        TAILQ_REMOVE(&recorder->queue, write, link);
+        writes[count++] = write;
+        size += write->cells.size;
     }
     recorder->queued_bytes -= size;
     if (!TAILQ_EMPTY(&recorder->queue) && !engine->stopping)
