@@ -1,112 +1,34 @@
-"""tinker-cookbook's own training loops, unmodified, with local data. Each is resumed half-way."""
+"""tinker-cookbook's own training loops and RL recipes, unmodified, with tiny models and local data.
 
-import asyncio
-import json
+The recipes have no option to seed their samples. So their groups are large enough that a step without any advantage
+has a chance below one in a million.
+"""
 
 import pytest
-from tinker_cookbook.distillation import train_on_policy
-from tinker_cookbook.distillation.datasets import DistillationDatasetConfig, TeacherConfig
-from tinker_cookbook.preference import train_dpo
-from tinker_cookbook.preference.dpo_datasets import DPODatasetBuilderFromComparisons
-from tinker_cookbook.preference.preference_datasets import ComparisonBuilderFromJsonl
-from tinker_cookbook.recipes.math_rl.arithmetic_env import ArithmeticDatasetBuilder
-from tinker_cookbook.rl import train as train_rl
-from tinker_cookbook.supervised import train as train_supervised
-from tinker_cookbook.supervised.data import FromConversationFileBuilder
-from tinker_cookbook.supervised.types import ChatDatasetBuilderCommonConfig
 
-from support.models import write_model
-
-RENDERER = "role_colon"
-
-
-def say(role, text):
-    return [{"role": role, "content": text}]
-
-
-def write_lines(path, rows):
-    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
-    return str(path)
-
-
-def read_lines(path):
-    return [json.loads(line) for line in path.read_text().splitlines()]
-
-
-def chats(model):
-    return ChatDatasetBuilderCommonConfig(
-        model_name_for_tokenizer=model, renderer_name=RENDERER, max_length=200, batch_size=2
-    )
-
-
-def sums(model):
-    return ArithmeticDatasetBuilder(
-        batch_size=2, model_name_for_tokenizer=model, renderer_name=RENDERER, n_batches=4, group_size=3
-    )
-
-
-def supervised(folder, model, teacher, **common):
-    file = write_lines(folder / "chats.jsonl", [{"messages": say("user", "the fox") + say("assistant", "the dog")}] * 8)
-    builder = FromConversationFileBuilder(common_config=chats(model), file_path=file)
-    asyncio.run(train_supervised.main(train_supervised.Config(dataset_builder=builder, **common)))
-
-
-def reinforcement(folder, model, teacher, **common):
-    asyncio.run(train_rl.main(train_rl.Config(dataset_builder=sums(model), max_tokens=5, **common)))
-
-
-def preference(folder, model, teacher, **common):
-    pair = {
-        "prompt_conversation": say("user", "the fox"),
-        "completion_A": say("assistant", "quick"),
-        "completion_B": say("assistant", "lazy"),
-    }
-    file = write_lines(folder / "pairs.jsonl", [{"comparison": pair, "label": "A"}] * 8)
-    builder = DPODatasetBuilderFromComparisons(
-        common_config=chats(model), comparison_builder=ComparisonBuilderFromJsonl(train_path=file)
-    )
-    train_dpo.main(train_dpo.Config(dataset_builder=builder, **common))
-
-
-def distillation(folder, model, teacher, **common):
-    datasets = [
-        DistillationDatasetConfig(
-            dataset_builder=sums(model), teacher_config=TeacherConfig(base_model=teacher), groups_per_batch=2
-        )
-    ]
-    asyncio.run(train_on_policy.main(train_on_policy.Config(dataset_configs=datasets, max_tokens=5, **common)))
+from support.cookbook import read_lines, steps_with, write_lines
+from support.cookbook_inputs import BASE_MODEL, CHAT_MODEL, LARGE_MODEL, start_with_tiny_inputs
 
 
 @pytest.fixture(scope="module")
-def server(shared, model, tmp_path_factory):
-    config = tmp_path_factory.mktemp("config") / "tinkerd.json"
-    teacher = write_model(tmp_path_factory.mktemp("teacher"), "llama", seed=1)
-    config.write_text(
-        json.dumps(
-            {"groups": [{"name": "student"}, {"name": "teacher", "model": str(teacher), "served_name": "teacher"}]}
-        )
-    )
-    return shared("llama", "--config", config, ranks=3)
+def cookbook(new_server, tmp_path_factory):
+    with start_with_tiny_inputs(new_server, tmp_path_factory.mktemp("cookbook")) as running:
+        yield running
+
+
+def test_the_cookbook_has_no_network_but_loopback(cookbook):
+    (cookbook.folder / "interfaces.py").write_text("import socket\nassert socket.if_nameindex() == [(1, 'lo')]")
+    cookbook.run("interfaces")
 
 
 @pytest.mark.parametrize(
     ("loop", "falling"),
-    [(supervised, "train_mean_nll"), (reinforcement, None), (preference, "dpo_loss"), (distillation, None)],
-    ids=lambda value: getattr(value, "__name__", ""),
+    [("supervised", "train_mean_nll"), ("reinforcement", None), ("preference", "dpo_loss"), ("distillation", None)],
 )
-def test_a_loop_trains_and_resumes(server, tmp_path, monkeypatch, loop, falling):
-    monkeypatch.setenv("TINKER_API_KEY", server.key)
-    common = {"model_name": server.model, "recipe_name": "test", "renderer_name": RENDERER, "base_url": server.url}
-    common |= {
-        "log_path": str(tmp_path / "log"),
-        "learning_rate": 0.003,
-        "lora_rank": 4,
-        "save_every": 1,
-        "eval_every": 0,
-    }
+def test_a_loop_trains_and_resumes(cookbook, tmp_path, loop, falling):
     runs = []
     for steps in (2, 4):
-        loop(tmp_path, server.model, "teacher", max_steps=steps, **common)
+        cookbook.run("support.cookbook_loops", loop, tmp_path, steps, BASE_MODEL, CHAT_MODEL)
         checkpoints = read_lines(tmp_path / "log/checkpoints.jsonl")
         runs.append(checkpoints[-1]["state_path"].split("/")[2])
         # As if it had been interrupted: a final checkpoint would say that there is nothing left to do.
@@ -117,3 +39,34 @@ def test_a_loop_trains_and_resumes(server, tmp_path, monkeypatch, loop, falling)
     assert [steps.count(0), steps.count(3)] == [1, 1]
     if falling:
         assert metrics[-1][falling] < metrics[0][falling]
+
+
+SIZES = {"max_steps": 3, "max_tokens": 3, "lora_rank": 4}
+MATH = {"model_name": CHAT_MODEL, "groups_per_batch": 2, "group_size": 12}
+RUBRIC = {"model_name": CHAT_MODEL, "grader_llm_name": LARGE_MODEL, "groups_per_batch": 1, "train_group_size": 16}
+RL_RECIPES = {
+    "rl_loop": ("rl_loop", {"model_name": BASE_MODEL, "batch_size": 2, "group_size": 32}),
+    "math_rl": ("math_rl.train", MATH),
+    "asynchronous": ("math_rl.train", MATH | {"max_steps_off_policy": 1}),
+    "rubric": ("rubric.train", RUBRIC),
+}
+
+
+@pytest.mark.parametrize(("recipe", "options"), RL_RECIPES.values(), ids=RL_RECIPES)
+def test_rl_with_its_default_loss_trains_on_samples_from_before_a_kill_of_the_head(cookbook, tmp_path, recipe, options):
+    log, server = tmp_path / "log", cookbook.server
+    earlier = len(server.log())
+    with cookbook.head_killed_at_training_request(2) as url:
+        cookbook.run_recipe(recipe, SIZES | options | {"log_path": log}, url)
+    steps = steps_with("unclipped_grad_l2:mean", log)
+    assert [row["step"] for row in steps] == [0, 1, 2]
+    assert all(row["unclipped_grad_l2:mean"] > 0 for row in steps)
+    if recipe != "rl_loop":  # which sends only the groups that have advantages
+        assert all(row["env/all/by_group/frac_mixed"] > 0 for row in steps)
+    if "max_steps_off_policy" in options:
+        assert steps[1]["async/staleness_max"] == 1
+    elif recipe != "rl_loop":  # The replayed step gives the trainer the very weights that the sampler had.
+        assert steps[1]["optim/kl_sample_train_v2"] == 0
+    assert read_lines(log / "checkpoints.jsonl")[-1]["name"] == "final"
+    assert "the main term of stable_reinforce" in server.log()[earlier:]
+    assert [tenant["failed_requests"] for tenant in server.status()["tenants"]] == [0]

@@ -49,6 +49,10 @@ class Host:
             with contextlib.suppress(psutil.Error):
                 process.kill()
 
+    def close(self):
+        self.kill_processes()
+        self.holder.communicate(timeout=30)
+
     def socket(self):
         def make():
             with Path(f"/proc/{self.holder.pid}/ns/net").open() as namespace:
@@ -57,6 +61,16 @@ class Host:
 
         with ThreadPoolExecutor(1) as thread:  # a namespace is entered by one thread
             return thread.submit(make).result()
+
+
+def start_host(name, address, setup="true"):
+    """Makes a host whose only interface is loopback. `setup` is a shell script that runs there first."""
+    require_root()
+    script = f"{setup}; ip link set lo up; echo; exec cat"
+    command = ["unshare", "--net", "--uts", "--mount", "sh", "-ec", script]
+    host = Host(name, address, subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+    assert host.holder.stdout.readline()
+    return host
 
 
 def relay(source, target):
@@ -71,7 +85,6 @@ class Network:
     """`hosts[0]` is called login, and the others n1, n2 and so on."""
 
     def __init__(self, folder, count):
-        require_root()
         self.hosts, self._listeners = [], []
         folder.mkdir()
         names = ["login", *(f"n{index + 1}" for index in range(count))]
@@ -88,11 +101,9 @@ class Network:
         self.agent.chmod(0o755)
 
     def _add_host(self, name, address, table):
-        setup = f"hostname {name}; mount --bind {table} /etc/hosts; mount -t tmpfs none /dev/shm; ip link set lo up"
-        command = ["unshare", "--net", "--uts", "--mount", "sh", "-ec", f"{setup}; echo; exec cat"]
-        host = Host(name, address, subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE))
+        setup = f"hostname {name}; mount --bind {table} /etc/hosts; mount -t tmpfs none /dev/shm"
+        host = start_host(name, address, setup)
         self.hosts.append(host)
-        assert host.holder.stdout.readline()
         if name == "login":
             host.run("ip link add eth0 type bridge")
         else:
@@ -154,5 +165,4 @@ class Network:
             listener.shutdown(socket.SHUT_RDWR)
             listener.close()
         for host in self.hosts:
-            host.kill_processes()
-            host.holder.communicate(timeout=30)
+            host.close()
