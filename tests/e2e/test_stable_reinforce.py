@@ -10,7 +10,7 @@ import torch
 from support.data import assert_close, datum, logprobs_of, random_data, random_tokens, same_bits
 from support.edits import tensors_with
 from support.reference import assert_matches
-from support.rollouts import HEAD, CenteredReference, Policy, Rollout, failure_of, rl_data, roll_out
+from support.rollouts import HEAD, CenteredReference, Policy, Rollout, failure_of, rl_data, roll_out, sampled_mask
 from support.rounding import gradient_error
 from support.runs import Run, draw
 from support.servers import SMALL_MICRO_BATCHES, layout
@@ -131,6 +131,20 @@ def test_every_layout_matches_with_completions_of_several_parts_and_row_chunks(
         assert_matches(run, run.reference_after(*STALE), data, LOSS, {"kl_estimator": "k3"})
 
 
+def loss_from_the_servers_logprobs(run, each, kl_coeff):
+    """Evaluates the formula, with k3, on logprobs that other requests give. Rounding to bf16 then cancels out."""
+    tokens, inputs = each.model_input.to_ints(), {name: value.to_numpy() for name, value in each.loss_fn_inputs.items()}
+    prompt = tinker.ModelInput.from_ints([*tokens, 0])
+    top = run.recorder.sample(prompt, 1, tinker.SamplingParams(max_tokens=1), True, topk_prompt_logprobs=HEAD).result()
+    head, log_q = np.array(top.topk_prompt_logprobs[1:]).transpose(2, 0, 1)
+    targets = np.column_stack([inputs["target_tokens"], head])
+    logprobs = run.forward([datum(tokens, targets, weights=np.ones(targets.shape))])[0].astype(np.float64)
+    q, log_p, log_r = np.exp(log_q), logprobs[:, 1:], logprobs[:, 0] - inputs["logprobs"]
+    rho = (1 - q.sum(1, keepdims=True)) / (1 - np.exp(log_p).sum(1, keepdims=True))
+    main = -inputs["advantages"] * (logprobs[:, 0] - ((q - rho * np.exp(log_p)) * log_p).sum(1))
+    return (main + kl_coeff * (np.expm1(log_r) - log_r) * sampled_mask(each).numpy()).sum()
+
+
 @needs_cuda_toolkit
 @pytest.mark.parametrize("stage_size", [2, pytest.param(1, marks=pytest.mark.long)])
 def test_the_stand_in_matches_within_rounding(on_stand_in, stage_size):
@@ -141,11 +155,12 @@ def test_the_stand_in_matches_within_rounding(on_stand_in, stage_size):
         fresh = run.client.forward(data, LOSS, {"kl_coeff": 0}).result().metrics
         truth = run.reference_after(1, 2)
         peer = CenteredReference(server.model, run.checkpoint().weights, truth.sampler)
-        total = truth.backward(data, config=config)[1]
+        truth.backward(data, config=config)
         with torch.autocast("cpu", torch.bfloat16):
             peer.backward(data, config=config)
         allowed = 2 * gradient_error(truth, {name: factor.grad.numpy() for name, factor in peer.factors.items()})
-        assert_close(run.backward(data, LOSS, config).metrics["loss:sum"], total, 2**-6 * max(abs(total), 10), "loss")
+        total = sum(loss_from_the_servers_logprobs(run, each, config["kl_coeff"]) for each in data)
+        assert_close(run.backward(data, LOSS, config).metrics["loss:sum"], total, 1e-4 * max(abs(total), 10), "loss")
         assert_close(gradient_error(truth, truth.split(run.take_gradient())), 0, allowed, "gradient")
 
     # The sampler's summaries have the trainer's bits, so a fresh sample's baseline is exactly zero.
