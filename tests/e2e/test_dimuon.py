@@ -127,7 +127,6 @@ def assert_five_steps_match(server, rank, steps=STEPS):
         run.backward(data)
         take_step(run)
     assert same_bits(comparison.run.checkpoint().arrays, loaded.checkpoint().arrays)
-    return comparison.run.checkpoint().arrays
 
 
 def server_of(shared, family, stages=1, stage_size=1, replicas=1):
@@ -135,7 +134,7 @@ def server_of(shared, family, stages=1, stage_size=1, replicas=1):
 
 
 def long(*values):
-    return pytest.param(*values, marks=pytest.mark.long("model/lora"))
+    return pytest.param(*values, marks=pytest.mark.long)
 
 
 # A LoRA rank of 48 is above the width of every expert's factors, and of some that are split by columns or shared.
@@ -159,9 +158,9 @@ def test_five_steps_are_those_of_the_rule(shared, family, rank, stages, stage_si
 @pytest.mark.parametrize(
     ("family", "rank", "stages", "stage_size", "replicas"),
     [
+        pytest.param("qwen3_moe", 20, 1, 2, 1, marks=pytest.mark.long("model/lora", "kernels/cuda/dimuon.cu")),
         long("qwen3", 5, 1, 1, 1),
-        long("qwen3_moe", 20, 1, 2, 1),
-        pytest.param("qwen3", 5, 2, 2, 2, marks=pytest.mark.long),
+        long("qwen3", 5, 2, 2, 2),
     ],
 )
 def test_so_are_five_steps_on_gpus(on_stand_in, model, family, rank, stages, stage_size, replicas):
@@ -211,7 +210,7 @@ def test_the_tolerance_would_catch_a_slightly_different_rule(shared):
     assert min(shares) > 1
 
 
-@pytest.mark.long("model/lora")
+@pytest.mark.long
 def test_the_number_of_stages_changes_no_bit(shared):
     outcomes = []
     for stages in (1, 3):
@@ -272,9 +271,9 @@ def test_a_step_that_would_overflow_on_one_rank_changes_nothing(shared):
 @needs_cuda_toolkit
 @pytest.mark.long
 def test_an_offloaded_run_takes_the_same_steps(on_stand_in):
-    """A worker sets a 32nd of its GPU aside for CUDA."""
+    """The run would take more than half of what the smaller GPU has free."""
     outcomes = []
-    for memory in (8 * MIB, 4e9):
+    for memory in (9 * MIB, 4e9):
         with on_stand_in("--token-budget", 8, ranks=2, env={"STAND_IN_MEMORY": str(memory)}) as server:
             run = new_run(server, rank=64)
             for seed in range(2):

@@ -50,6 +50,13 @@ def test_it_learns_the_quickstarts_task_and_its_export_does_it_in_peft(server, t
 
 
 @pytest.mark.long
+def test_it_learns_that_task_with_dimuon_too(server):
+    before, after = supervised.fine_tune(server.client(), DEFAULT_MODEL, optimizer="dimuon")
+    assert before == 0
+    assert after >= 0.75
+
+
+@pytest.mark.long
 def test_a_custom_loss_teaches_it_a_preference(server):
     losses = preference.align(server.client(), DEFAULT_MODEL)
     assert losses[0] == pytest.approx(math.log(2))
