@@ -145,7 +145,8 @@ def long(*values):
         ("qwen3_moe", 48, 2, 2, 2),
         long("qwen3_moe", 48, 1, 1, 1),
         long("llama", 1, 1, 3, 1),
-        long("llama", 201, 1, 3, 1),  # so large that a factor of the three layers takes several batches
+        # At this LoRA rank, the three layers' copies of a split factor take a batch of two and a batch of one.
+        pytest.param("llama", 140, 1, 3, 1, marks=pytest.mark.long("model/lora")),
         long("qwen3_5_moe", 5, 1, 4, 1),
         long("wide", 3, 1, 2, 1),  # so wide that a Gram matrix has several terms
     ],
