@@ -15,11 +15,6 @@ static bool read_type(const json_t *object, const char *key, enum optimizer_id *
                : fail_within(err, "%s", key);
 }
 
-static bool is_config_field(const struct optimizer_kind *kind, const char *key)
-{
-    return kind->version > 0 && text_equal(key, "version");
-}
-
 static bool is_setting(const struct optimizer_kind *kind, const char *key)
 {
     for (int i = 0; i < OPTIMIZER_MAX_SETTINGS && kind->settings[i].name; i++)
@@ -28,13 +23,15 @@ static bool is_setting(const struct optimizer_kind *kind, const char *key)
     return false;
 }
 
-/* The SDK passes on any field that it is given here, and each would be meant to change the result. */
-static bool check_fields(json_t *object, const char *name, const struct optimizer_kind *kind,
-                         bool (*is_known)(const struct optimizer_kind *, const char *), struct error *err)
+/* Refuses unknown fields. The SDK passes on any that it is given here, and each would be meant to change the result.
+ * Besides its type, a config has a version, and a step has settings. */
+static bool check_fields(json_t *object, const char *name, const struct optimizer_kind *kind, bool is_step,
+                         struct error *err)
 {
     for (void *field = json_object_iter(object); field; field = json_object_iter_next(object, field)) {
         const char *key = json_object_iter_key(field);
-        if (!text_equal(key, "type") && !is_known(kind, key) && json_member(object, key))
+        bool is_known = text_equal(key, "type") || (is_step ? is_setting(kind, key) : text_equal(key, "version"));
+        if (!is_known && json_member(object, key))
             return fail(err, ERROR_USER, "%s: the optimizer %s has no setting %.40s", name, kind->name, key);
     }
     return true;
@@ -51,12 +48,12 @@ bool optimizers_read_config(const json_t *body, struct optimizer_choice *out, st
     if (!read_type(config, "optimizer_config", &out->optimizer, err))
         return false;
     const struct optimizer_kind *kind = optimizer_kind_of(out->optimizer);
-    int version = kind->version;
-    return check_fields(config, "optimizer_config", kind, is_config_field, err) &&
+    int supported = MAX(kind->version, 1), version = supported; /* an optimizer without versions has only a first */
+    return check_fields(config, "optimizer_config", kind, false, err) &&
            field_int(config, "version", INT_MIN, INT_MAX, &version, err) &&
-           (version == kind->version ||
+           (version == supported ||
             fail(err, ERROR_USER, "version %d of the optimizer %s is not supported: this server has version %d",
-                 version, kind->name, kind->version));
+                 version, kind->name, supported));
 }
 
 json_t *optimizers_config_json(enum optimizer_id optimizer)
@@ -66,32 +63,48 @@ json_t *optimizers_config_json(enum optimizer_id optimizer)
                              : json_pack("{ss}", "type", kind->name);
 }
 
-static bool read_settings(const json_t *given, enum optimizer_id optimizer, struct optimizer_settings *out,
-                          struct error *err)
+/* A setting that is not given keeps its value in `settings`. */
+static bool read_settings(const json_t *given, struct optimizer_settings *settings, struct error *err)
 {
-    *out = optimizer_default_settings(optimizer);
-    for (int i = 0; i < optimizer_setting_count(optimizer); i++) {
-        const char *key = optimizer_kind_of(optimizer)->settings[i].name;
+    for (int i = 0; i < optimizer_setting_count(settings->optimizer); i++) {
+        const char *key = optimizer_kind_of(settings->optimizer)->settings[i].name;
         /* The SDK sends NaN and infinity as null, which must not be mistaken for "use the default". */
         if (json_is_null(json_object_get(given, key)))
             return fail(err, ERROR_USER, "%s must be a finite number", key);
-        if ((isnan(out->values[i]) && !field_require(given, key, err)) ||
-            !field_number(given, key, &out->values[i], err))
+        if ((isnan(settings->values[i]) && !field_require(given, key, err)) ||
+            !field_number(given, key, &settings->values[i], err))
             return false;
     }
+    return true;
+}
+
+/* Beside adam_params, optimizer_params may only repeat what those say, since neither may be ignored. */
+static bool check_agrees(const json_t *typed, const struct optimizer_settings *adam, struct error *err)
+{
+    struct optimizer_settings repeated = *adam;
+    if (!read_settings(typed, &repeated, err))
+        return false;
+    for (int i = 0; i < optimizer_setting_count(adam->optimizer); i++)
+        if (repeated.values[i] != adam->values[i])
+            return fail(err, ERROR_USER, "adam_params and optimizer_params differ in %s: give only one of the two",
+                        optimizer_kind_of(adam->optimizer)->settings[i].name);
     return true;
 }
 
 bool optimizers_read_step(const json_t *body, struct optimizer_settings *out, struct error *err)
 {
     json_t *adam = NULL, *typed = NULL;
+    enum optimizer_id optimizer = OPTIMIZER_ADAMW;
     if (!field_object(body, "adam_params", &adam, err) || !field_object(body, "optimizer_params", &typed, err))
         return false;
-    if (!typed)
-        return field_require(body, "adam_params", err) && read_settings(adam, OPTIMIZER_ADAMW, out, err);
-    enum optimizer_id optimizer = OPTIMIZER_ADAMW;
-    return read_type(typed, "optimizer_params", &optimizer, err) &&
-           (!adam || fail(err, ERROR_USER, "give either adam_params or optimizer_params, not both")) &&
-           check_fields(typed, "optimizer_params", optimizer_kind_of(optimizer), is_setting, err) &&
-           read_settings(typed, optimizer, out, err);
+    if (typed && (!read_type(typed, "optimizer_params", &optimizer, err) ||
+                  !check_fields(typed, "optimizer_params", optimizer_kind_of(optimizer), true, err)))
+        return false;
+    *out = optimizer_default_settings(optimizer);
+    if (!adam)
+        return typed ? read_settings(typed, out, err) : field_require(body, "adam_params", err);
+    if (optimizer != OPTIMIZER_ADAMW)
+        return fail(err, ERROR_USER, "adam_params cannot go with the optimizer_params of %s: give only one of the two",
+                    optimizer_kind_of(optimizer)->name);
+    return read_settings(adam, out, err) && (!typed || check_agrees(typed, out, err));
 }

@@ -12,6 +12,6 @@ bool optimizers_read_config(const json_t *body, struct optimizer_choice *out, st
 /* Returns the "optimizer_config" that stands for the optimizer, or NULL if there is no memory. */
 json_t *optimizers_config_json(enum optimizer_id optimizer);
 
-/* Reads the body of an optim_step: its "adam_params", or else its "optimizer_params", which have a type. The ranges of
- * the values are not checked. */
+/* Reads the body of an optim_step: its "adam_params", or its "optimizer_params", which have a type. It may have both
+ * if they agree. The ranges of the values are not checked. */
 bool optimizers_read_step(const json_t *body, struct optimizer_settings *out, struct error *err);

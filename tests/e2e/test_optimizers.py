@@ -16,7 +16,7 @@ from lib.server import BINARY
 from support.data import random_data, same_bits
 from support.exports import export, upload
 from support.raw import Raw
-from support.runs import HEADER, Run, adapter_files, draw, hash_of, read_checkpoint
+from support.runs import HEADER, PROPORTIONAL_ADAM, Run, adapter_files, draw, hash_of, read_checkpoint
 from support.servers import HEAD, QUICK_RESTARTS, SMALL_MICRO_BATCHES, WORKER, layout, scale_to
 from support.stand_in import ROOT
 from support.state import check, checkpoints, query, recover
@@ -153,6 +153,25 @@ def test_bad_parameters_are_refused_by_name_and_the_gradient_is_kept(shared, nam
     assert same_state(run, RUNS[name](shared()).train(1))
 
 
+def test_a_step_may_have_both_kinds_of_parameters_if_they_agree(shared):
+    adamw = {"type": "adamw"}
+    run = Run(shared(), optimizer=OptimizerConfigBase(**adamw, version=1))
+    with Raw(shared()) as raw:
+
+        def step(typed):
+            both = {"adam_params": PROPORTIONAL_ADAM, "optimizer_params": typed}
+            return raw.result(raw.call("optim_step", model_id=run.client.model_id, **both))
+
+        for seed, typed in enumerate([adamw, adamw | PROPORTIONAL_ADAM | {"beta1": 0.9}], 1):
+            run.backward(random_data(seed))
+            assert "differ in eps" in step(adamw | {"eps": 1})["error"]
+            assert "differ in weight_decay" in step(adamw | {"weight_decay": 0.1})["error"]
+            assert "adamw has no setting amsgrad" in step(adamw | {"amsgrad": True})["error"]
+            assert "cannot go with the optimizer_params of dimuon" in step({"type": "dimuon"})["error"]
+            assert "error" not in step(typed)
+    assert same_state(run, Run(shared()).train(1, 2))
+
+
 def test_settings_that_are_left_out_have_the_defaults_of_the_sdk(shared):
     given, left_out = DimuonRun(shared()).train(1, 2), DimuonRun(shared())
     for seed in (1, 2):
@@ -165,6 +184,7 @@ def test_settings_that_are_left_out_have_the_defaults_of_the_sdk(shared):
     ("config", "message"),
     [
         ({"type": "dimuon", "version": 2}, "version 2 of the optimizer dimuon is not supported"),
+        ({"type": "adamw", "version": 2}, "version 2 of the optimizer adamw is not supported"),
         ({"type": "dimuon", "nesterov": True}, "dimuon has no setting nesterov"),
         ({"type": "adamw", "amsgrad": True}, "adamw has no setting amsgrad"),
     ],
