@@ -1,68 +1,10 @@
-/* The life of an HTTP request, as a state machine.
- *
- * libmicrohttpd calls on_request many times for one request: when the headers have arrived, with each part of the body,
- * at the end of the body, and again whenever a suspended connection is resumed. The request's state says what the next
- * call means.
- *
- *                NEW ------------------ refused --------------------.
- *                 |                                                 |
- *           EXPECTING_BODY ---- no room ---> WAITING_FOR_QUOTA      |
- *                 |                               |                 v
- *            READING_BODY <------- room ----------'          DISCARDING_BODY
- *                 |    '-------- too large, or not stored ------^   |
- *                 v                                                 |
- *         (end of body) -- not quick --> HANDLING_ON_IO_THREAD      |
- *                 |                               |                 |
- *         (handler returns) <---------------------'                 |
- *            |    ^    ^                                            |
- *            |    |    '---> WAITING_FOR_FUTURE                     |
- *            |    '--------> CONTINUING_ON_IO_THREAD                |
- *            v                                                      |
- *        RESPONDING <------------------ end of body ----------------'
- *            ^
- *            '-------------> READING_DOWNLOAD
- *
- * State                    Owner              What happens
- * NEW                      HTTP thread        The route is found, the key is checked, and the connection is counted.
- * EXPECTING_BODY           HTTP thread        The first part of the body, or the end of an empty one, reserves what the
- *                                             request needs from its key's quota.
- * WAITING_FOR_QUOTA        struct account     The request that frees enough of the quota resumes this one.
- * READING_BODY             HTTP thread        Each part is stored. At the end, a quick request is parsed and its
- *                                             route's handler is called. Any other joins one of its key's I/O queues.
- * DISCARDING_BODY          HTTP thread        The response is ready, but the client will not read it until it has sent
- *                                             the whole body. If it were cut off, it would retry and never see why.
- * HANDLING_ON_IO_THREAD    an I/O thread      The body is parsed and the route's handler is called.
- * WAITING_FOR_FUTURE       struct futures     The handler called http_await_future. After the future finishes or the
- *                                             wait times out, the HTTP thread calls the continuation.
- * CONTINUING_ON_IO_THREAD  an I/O thread      The handler called http_continue_on_io_thread. The continuation runs.
- * RESPONDING               HTTP thread        libmicrohttpd sends the response, and pulls a download part by part.
- * READING_DOWNLOAD         an I/O thread      The next part of a file is read, converted and perhaps encrypted.
- *
- * Ownership. In the five states that the HTTP thread does not own, the connection is suspended, and libmicrohttpd
- * makes no calls for it. So a call in one of these states means that the wait is over. The owner hands the request
- * back by calling resume, and must not use it afterwards, because it may be freed at once. Only the HTTP thread
- * changes the state.
- *
- * Memory. All that a request holds is counted against its key (api/accounts.h). A body holds a quota until it has been
- * handled. Decompressing and parsing it take more, but each of a key's I/O queues handles one request at a time, and
- * frees that memory before the next. Whatever the request keeps after its handler takes QUOTA_KEPT.
- *
- * The end. on_completed frees the request when the response has been sent or the connection has closed, which can
- * happen in any state. A client that hangs up while its connection is suspended is noticed after the resume.
- * api/connections.c closes a connection whose body has stalled.
- *
- * Shutdown. libmicrohttpd cannot stop while a connection is suspended. So http_stop ends every wait, lets the I/O
- * threads finish their queues, and from then on closes any connection that would have to be suspended. */
+/* Runs libmicrohttpd, and passes its connections to api/connections.c and its requests to api/request_context.c. */
 #include "api/http.h"
 
-#include "api/accounts.h"
-#include "api/receive.h"
-#include "api/refusals.h"
-#include "base/log.h"
+#include "api/request_context.h"
 
-#include <pthread.h>
+#include <microhttpd.h>
 #include <stdlib.h>
-#include <string.h>
 #include <sys/socket.h>
 
 #define HTTP_THREADS 2U
@@ -70,401 +12,11 @@
 #define PATIENCE_SECONDS 60
 #define CONTENDED_SECONDS 5
 
-/* A request that holds no more than this takes no quota, and so never waits: the limit on connections bounds the memory
- * of such requests. A body of this size is also quick enough to parse on an HTTP thread. */
-#define TINY_SIZE (4 * KIB)
-#define MAX_SMALL_BODY_SIZE (64 * KIB)
-#define DOWNLOAD_BLOCK_SIZE (256 * KIB)
-
-/* A request, with what the server keeps about it and handlers do not see. */
-struct request_context {
-    struct future_waiter waiter; /* must be first: wake_from_future casts a waiter to its context */
-    struct http_server *http;
-    struct MHD_Connection *connection;
-    struct connection *tracked; /* the same connection, as api/connections.c knows it */
-    enum http_state state;
-    const struct route *route;
-    struct account *account;
-    struct reservation reservation;
-    struct io_job job;
-    enum io_queue_kind queue; /* in the states on an I/O thread */
-    size_t download_offset;   /* bytes of a download's current part that have been sent */
-    size_t download_sent;     /* bytes before that part */
-    bool download_failed;
-    struct http_request request;
-};
-
 struct http_server {
-    struct service service;
-    struct http_backend backend;
     struct MHD_Daemon *daemon;
-    bool tls;
     struct connections *connections;
-    struct accounts *accounts;
-    atomic_int request_counts[HTTP_STATES];
-
-    /* The lock guards the fields below it. It is taken under the futures' lock, so no handler may run under it. */
-    pthread_mutex_t lock;
-    pthread_cond_t all_resumed;
-    int suspended; /* connections */
-    bool stopping;
+    struct request_set *requests;
 };
-
-/* Suspending and resuming. */
-
-static void set_state(struct request_context *context, enum http_state state)
-{
-    context->http->request_counts[state]++;
-    context->http->request_counts[context->state]--;
-    context->state = state;
-}
-
-/* Suspends the connection and enters `state`. Returns false if the server is stopping. The caller suspends first and
- * passes the request on second, because its new owner may resume it at once. */
-static bool suspend(struct request_context *context, enum http_state state)
-{
-    struct http_server *http = context->http;
-    pthread_mutex_lock(&http->lock);
-    bool ok = !http->stopping;
-    if (ok) {
-        MHD_suspend_connection(context->connection);
-        http->suspended++;
-        set_state(context, state);
-    }
-    pthread_mutex_unlock(&http->lock);
-    return ok;
-}
-
-/* Hands a request back to its HTTP thread. Any thread may call this. */
-static void resume(void *argument)
-{
-    struct request_context *context = argument;
-    struct http_server *http = context->http;
-    MHD_resume_connection(context->connection);
-    pthread_mutex_lock(&http->lock);
-    if (--http->suspended == 0 && http->stopping)
-        pthread_cond_signal(&http->all_resumed);
-    pthread_mutex_unlock(&http->lock);
-}
-
-/* Calling handlers. */
-
-static const struct error keeps_too_much = {
-    ERROR_BUSY, "this key has too many large responses that it has not read, or too many polls with large bodies"};
-
-/* Afterwards the request has either a response or a deferral. */
-static void call_handler(struct request_context *context, route_handler *handler)
-{
-    struct http_server *http = context->http;
-    struct http_request *request = &context->request;
-    struct error err;
-    request->deferral = (struct http_deferral){DEFER_NONE};
-    if (context->route->flags & ROUTE_POLL && account_is_full(context->account, QUOTA_KEPT)) {
-        http_respond_error(request, &keeps_too_much);
-        return;
-    }
-    http->backend.enter(request->engine);
-    if (!handler(request, &err)) {
-        request->deferral.kind = DEFER_NONE;
-        http_respond_error(request, &err);
-    }
-    http->backend.leave(request->engine);
-}
-
-/* Frees what a request no longer needs after a handler, and counts the rest against its key. If the key has no room for
- * that, the response becomes a 429. A response of that size has changed nothing that a retry would change again, unless
- * it is a result, which now counts as read. So a result may overdraw the quota, and call_handler refuses the next. */
-static void count_kept_memory(struct request_context *context)
-{
-    struct http_request *request = &context->request;
-    unsigned flags = context->route->flags;
-    bool deferred = request->deferral.kind != DEFER_NONE;
-    if (!deferred)
-        receive_free_body(request);
-    if (flags & ROUTE_TRANSFER)
-        return;
-    account_release(context->account, &context->reservation);
-    size_t kept = deferred ? request->body.size + request->json_memory
-                           : request->response.size + (request->download ? DOWNLOAD_BLOCK_SIZE : 0);
-    if (kept <= TINY_SIZE)
-        return;
-    if (flags & ROUTE_POLL && !deferred) {
-        account_overdraw(context->account, QUOTA_KEPT, kept, &context->reservation);
-    } else if (!account_try_reserve(context->account, QUOTA_KEPT, kept, &context->reservation)) {
-        request->deferral.kind = DEFER_NONE;
-        receive_free_body(request);
-        http_respond_error(request, &keeps_too_much);
-    }
-}
-
-static void parse_and_handle(struct request_context *context)
-{
-    struct error err;
-    if (receive_body_end(&context->request, context->connection, context->route, &err))
-        call_handler(context, context->route->handle);
-    else
-        http_respond_error(&context->request, &err);
-    count_kept_memory(context);
-}
-
-static void call_continuation(struct request_context *context)
-{
-    call_handler(context, context->request.deferral.continuation);
-    count_kept_memory(context);
-}
-
-/* Replaces a download's part with the stream's next `size` bytes or more, or with all that are left. */
-static void read_next_part(struct request_context *context, size_t size)
-{
-    struct buffer *part = &context->request.response;
-    struct stream *download = context->request.download;
-    struct error err;
-    context->download_offset = part->size = 0;
-    while (!context->download_failed && !download->ended &&
-           part->size < MIN(size, download->size - context->download_sent))
-        context->download_failed = !download->more(download, part, &err);
-    if (!context->download_failed)
-        return;
-    error_wrap(&err, "a download was cut short");
-    if (context->route->flags & ROUTE_TRANSFER)
-        refusals_note(&context->request, &err);
-    else
-        log_error("%s", err.message); /* it is a result, for which the SDK polls again */
-}
-
-static void run_io_job(void *argument)
-{
-    struct request_context *context = argument;
-    if (context->state == HTTP_HANDLING_ON_IO_THREAD)
-        parse_and_handle(context);
-    else if (context->state == HTTP_CONTINUING_ON_IO_THREAD)
-        call_continuation(context);
-    else
-        read_next_part(context, DOWNLOAD_BLOCK_SIZE);
-    resume(context);
-}
-
-/* The moves between states. They run on the HTTP thread, and return false to have the connection closed. */
-
-static bool hand_to_io_thread(struct request_context *context, enum http_state state)
-{
-    unsigned flags = context->route->flags;
-    context->queue = flags & ROUTE_IO_SLOW                                              ? IO_SLOW
-                     : flags & ROUTE_IO_SUBMIT || state == HTTP_CONTINUING_ON_IO_THREAD ? IO_SUBMIT
-                                                                                        : IO_COMPUTE;
-    if (!suspend(context, state))
-        return false;
-    account_queue_job(context->account, context->queue, &context->job);
-    return true;
-}
-
-_Static_assert(STREAM_SIZE_UNKNOWN == MHD_SIZE_UNKNOWN, "a stream's size is given to libmicrohttpd as it is");
-
-/* libmicrohttpd calls this for the next bytes of a download. request.response holds the stream's current part. If it
- * returns 0 after suspending the connection, libmicrohttpd calls again after the resume. */
-static ssize_t read_download(void *closure, uint64_t position, char *out, size_t capacity)
-{
-    struct request_context *context = closure;
-    struct buffer *part = &context->request.response;
-    set_state(context, HTTP_RESPONDING);
-    while (context->download_offset == part->size && !context->download_failed) {
-        if (context->request.download->ended)
-            return MHD_CONTENT_READER_END_OF_STREAM;
-        context->download_sent = position;
-        if (context->route->flags & ROUTE_TRANSFER)
-            return hand_to_io_thread(context, HTTP_READING_DOWNLOAD) ? 0 : MHD_CONTENT_READER_END_WITH_ERROR;
-        read_next_part(context, 1);
-    }
-    if (context->download_failed)
-        return MHD_CONTENT_READER_END_WITH_ERROR;
-    size_t size = MIN(capacity, part->size - context->download_offset);
-    memcpy(out, part->data + context->download_offset, size);
-    context->download_offset += size;
-    return (ssize_t)size;
-}
-
-/* A NULL value adds nothing. */
-static bool add_header(struct MHD_Response *response, const char *name, const char *value)
-{
-    return !value || MHD_add_response_header(response, name, value) == MHD_YES;
-}
-
-static bool send_response(struct request_context *context)
-{
-    const struct http_request *request = &context->request;
-    set_state(context, HTTP_RESPONDING);
-    struct MHD_Response *response =
-        request->download
-            ? MHD_create_response_from_callback(request->download->size, DOWNLOAD_BLOCK_SIZE, read_download, context,
-                                                NULL)
-            : MHD_create_response_from_buffer(request->response.size, request->response.data, MHD_RESPMEM_PERSISTENT);
-    if (!response)
-        return false;
-    /* Without x-should-retry, the SDK would retry a 5xx for minutes before it showed its user the cause. */
-    bool ok = add_header(response, MHD_HTTP_HEADER_CONTENT_TYPE, request->content_type) &&
-              add_header(response, MHD_HTTP_HEADER_LOCATION, request->location) &&
-              add_header(response, "x-should-retry", request->status >= 500 ? "false" : NULL) &&
-              MHD_queue_response(context->connection, request->status, response) == MHD_YES;
-    MHD_destroy_response(response);
-    return ok;
-}
-
-static void wake_from_future(struct future_waiter *waiter)
-{
-    resume(waiter);
-}
-
-static bool wait_for_future(struct request_context *context)
-{
-    const struct http_deferral *deferral = &context->request.deferral;
-    if (!suspend(context, HTTP_WAITING_FOR_FUTURE))
-        return false;
-    futures_await(context->http->backend.futures, deferral->future, deferral->seconds, &context->waiter);
-    return true;
-}
-
-static bool after_handler(struct request_context *context)
-{
-    switch (context->request.deferral.kind) {
-    case DEFER_NONE:
-        return send_response(context);
-    case DEFER_TO_IO_THREAD:
-        return hand_to_io_thread(context, HTTP_CONTINUING_ON_IO_THREAD);
-    case DEFER_UNTIL_FUTURE:
-        return wait_for_future(context);
-    }
-    return false;
-}
-
-static bool end_body(struct request_context *context)
-{
-    connection_unwatch_body(context->tracked);
-    if (context->route->flags & (ROUTE_IO_COMPUTE | ROUTE_IO_SUBMIT | ROUTE_IO_SLOW) ||
-        context->request.body.size > TINY_SIZE || context->request.is_compressed)
-        return hand_to_io_thread(context, HTTP_HANDLING_ON_IO_THREAD);
-    parse_and_handle(context);
-    return after_handler(context);
-}
-
-/* Drops a part of a refused request's body. Setting *size to 0 tells libmicrohttpd that the part has been consumed. */
-static bool discard_body(struct request_context *context, size_t *size)
-{
-    if (*size == 0) {
-        connection_unwatch_body(context->tracked);
-        return send_response(context);
-    }
-    *size = 0;
-    return true;
-}
-
-static bool refuse_body(struct request_context *context, const struct error *error, size_t *size)
-{
-    http_respond_error(&context->request, error);
-    receive_free_body(&context->request);
-    account_release(context->account, &context->reservation);
-    set_state(context, HTTP_DISCARDING_BODY);
-    connection_watch_body(context->tracked, NULL);
-    return discard_body(context, size);
-}
-
-static bool read_body(struct request_context *context, const char *data, size_t *size)
-{
-    struct error err;
-    if (*size == 0)
-        return end_body(context);
-    if (!receive_body_part(&context->request, data, *size, &err))
-        return refuse_body(context, &err, size);
-    *size = 0;
-    return true;
-}
-
-/* Starts to read the body of a request that has its reservation. */
-static bool begin_body(struct request_context *context, const char *data, size_t *size)
-{
-    struct error err;
-    if (!receive_body_begin(&context->request, &err))
-        return refuse_body(context, &err, size);
-    set_state(context, HTTP_READING_BODY);
-    if (context->reservation.quota)
-        connection_watch_body(context->tracked, &context->reservation.quota->waiters);
-    return read_body(context, data, size);
-}
-
-/* Reserves memory for the whole body, or a place for a transfer, or waits for it. A request that waits leaves the first
- * part unconsumed, and libmicrohttpd offers it again after the resume. If the part were consumed, libmicrohttpd would
- * go on to deliver the chunks that it has already buffered, although the connection is suspended. */
-static bool reserve_quota(struct request_context *context, const char *data, size_t *size)
-{
-    bool is_transfer = context->route->flags & ROUTE_TRANSFER;
-    size_t amount = is_transfer ? 1 : receive_body_memory(&context->request, context->connection);
-    enum quota_kind kind = is_transfer                     ? QUOTA_TRANSFERS
-                           : amount <= MAX_SMALL_BODY_SIZE ? QUOTA_SMALL_BODIES
-                                                           : QUOTA_LARGE_BODIES;
-    if ((!is_transfer && amount <= TINY_SIZE) ||
-        account_try_reserve(context->account, kind, amount, &context->reservation))
-        return begin_body(context, data, size);
-    connection_unwatch_body(context->tracked);
-    if (!suspend(context, HTTP_WAITING_FOR_QUOTA))
-        return false;
-    account_await_quota(context->account, kind, amount, &context->reservation);
-    return true;
-}
-
-/* Finds the request's account, and counts the connection against its key if it has one. */
-static bool open_account(struct request_context *context, struct error *err)
-{
-    const struct tenant *tenant = context->request.tenant;
-    context->account = accounts_get(context->http->accounts, tenant, err);
-    return context->account &&
-           (!tenant ||
-            connection_begin_request(context->tracked, &context->account->connections,
-                                     context->route->flags & ROUTE_POLL) ||
-            fail(err, ERROR_BUSY, "this key has too many requests in progress for the server's limit on open files"));
-}
-
-static void begin_request(struct request_context *context, const char *method, const char *url)
-{
-    struct http_server *http = context->http;
-    struct http_request *request = &context->request;
-    struct error err;
-    context->route = receive_headers(request, &http->backend, context->connection, method, url, http->tls);
-    if (context->route && !open_account(context, &err)) {
-        http_respond_error(request, &err);
-        context->route = NULL;
-    }
-    set_state(context, context->route ? HTTP_EXPECTING_BODY : HTTP_DISCARDING_BODY);
-    connection_watch_body(context->tracked, NULL);
-}
-
-/* Takes one step of the state machine. While the body is arriving, *size is that of its next part, or 0 at its end. */
-static bool advance(struct request_context *context, const char *method, const char *url, const char *data,
-                    size_t *size)
-{
-    connection_count_bytes(context->tracked, *size);
-    switch (context->state) {
-    case HTTP_NEW:
-        begin_request(context, method, url);
-        return true;
-    case HTTP_EXPECTING_BODY:
-        return reserve_quota(context, data, size);
-    case HTTP_WAITING_FOR_QUOTA:
-        return begin_body(context, data, size);
-    case HTTP_READING_BODY:
-        return read_body(context, data, size);
-    case HTTP_DISCARDING_BODY:
-        return discard_body(context, size);
-    case HTTP_HANDLING_ON_IO_THREAD:
-    case HTTP_CONTINUING_ON_IO_THREAD:
-        return after_handler(context);
-    case HTTP_WAITING_FOR_FUTURE:
-        call_continuation(context);
-        return after_handler(context);
-    case HTTP_RESPONDING: /* libmicrohttpd calls again only if it is shutting down and has dropped the response */
-    case HTTP_READING_DOWNLOAD:
-        break;
-    }
-    return false;
-}
 
 /* libmicrohttpd's callbacks. It keeps *slot for each connection or request, starting with NULL. */
 
@@ -488,63 +40,40 @@ static enum MHD_Result on_request(void *closure, struct MHD_Connection *connecti
 {
     (void)version;
     struct http_server *http = closure;
-    struct request_context *context = *slot;
-    if (!context) {
+    if (!*slot) {
         struct error ignored;
         void *tracked = MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
-        *slot = context = tracked ? memory_new(1, sizeof *context, &ignored) : NULL;
-        if (!context)
-            return MHD_NO;
-        *context = (struct request_context){
-            .waiter.wake = wake_from_future,
-            .http = http,
-            .connection = connection,
-            .tracked = tracked,
-            .state = HTTP_NEW,
-            .reservation.owner = context,
-            .job = {run_io_job, context},
-            .request = {.service = &http->service, .engine = http->service.engine, .failures = http->backend.failures}};
-        http->request_counts[HTTP_NEW]++;
+        *slot = tracked ? request_context_create(http->requests, connection, tracked, &ignored) : NULL;
     }
-    return advance(context, method, url, data, size) ? MHD_YES : MHD_NO;
+    return *slot && request_context_advance(*slot, method, url, data, size) ? MHD_YES : MHD_NO;
 }
 
 static void on_completed(void *closure, struct MHD_Connection *connection, void **slot,
                          enum MHD_RequestTerminationCode why)
 {
     (void)closure, (void)connection, (void)why;
-    struct request_context *context = *slot;
-    if (!context)
-        return;
-    struct http_request *request = &context->request;
-    stream_destroy(request->download);
-    receive_free_body(request);
-    buffer_free(&request->response);
-    arena_free(&request->arena);
-    connection_end_request(context->tracked);
-    account_release(context->account, &context->reservation);
-    context->http->request_counts[context->state]--;
-    free(context);
+    request_context_destroy(*slot);
     *slot = NULL;
 }
 
 /* Starting and stopping. */
 
-static bool start_daemon(struct http_server *http, struct listener *listener, struct error *err)
+static bool start_daemon(struct http_server *http, struct listener *listener, int max_connections, struct error *err)
 {
+    bool uses_tls = listener->certificate.data;
     struct MHD_OptionItem tls[] = {{MHD_OPTION_HTTPS_MEM_CERT, 0, listener->certificate.data},
                                    {MHD_OPTION_HTTPS_MEM_KEY, 0, listener->private_key.data},
                                    {MHD_OPTION_END}};
     struct MHD_OptionItem no_tls[] = {{MHD_OPTION_END}};
     http->daemon = MHD_start_daemon(
-        MHD_USE_EPOLL_INTERNAL_THREAD | MHD_ALLOW_SUSPEND_RESUME | (http->tls ? MHD_USE_TLS : 0), 0, NULL, NULL,
+        MHD_USE_EPOLL_INTERNAL_THREAD | MHD_ALLOW_SUSPEND_RESUME | (uses_tls ? MHD_USE_TLS : 0), 0, NULL, NULL,
         on_request, http, MHD_OPTION_LISTEN_SOCKET, listener->socket, MHD_OPTION_THREAD_POOL_SIZE, HTTP_THREADS,
-        MHD_OPTION_CONNECTION_LIMIT, (unsigned)http->backend.limits.capacity, MHD_OPTION_CONNECTION_TIMEOUT,
-        IDLE_SECONDS, MHD_OPTION_NOTIFY_COMPLETED, on_completed, NULL, MHD_OPTION_NOTIFY_CONNECTION, on_connection,
-        http, MHD_OPTION_ARRAY, http->tls ? tls : no_tls, MHD_OPTION_END);
+        MHD_OPTION_CONNECTION_LIMIT, (unsigned)max_connections, MHD_OPTION_CONNECTION_TIMEOUT, IDLE_SECONDS,
+        MHD_OPTION_NOTIFY_COMPLETED, on_completed, NULL, MHD_OPTION_NOTIFY_CONNECTION, on_connection, http,
+        MHD_OPTION_ARRAY, uses_tls ? tls : no_tls, MHD_OPTION_END);
     listener->socket = -1;
     return http->daemon ||
-           (http->tls ? fail(err, ERROR_USER, LISTENER_TLS_ADVICE) : fail_errno(err, "cannot start the HTTP server"));
+           (uses_tls ? fail(err, ERROR_USER, LISTENER_TLS_ADVICE) : fail_errno(err, "cannot start the HTTP server"));
 }
 
 struct http_server *http_start(struct listener *listener, const struct service *service, struct error *err)
@@ -565,14 +94,9 @@ struct http_server *http_start_with_backend(struct listener *listener, const str
     struct http_server *http = memory_new(1, sizeof *http, err);
     if (!http)
         return NULL;
-    *http = (struct http_server){.service = *service,
-                                 .backend = *backend,
-                                 .tls = listener->certificate.data,
-                                 .lock = PTHREAD_MUTEX_INITIALIZER,
-                                 .all_resumed = PTHREAD_COND_INITIALIZER};
     http->connections = connections_create(&backend->limits, err);
-    http->accounts = http->connections ? accounts_create(resume, err) : NULL;
-    if (http->accounts && start_daemon(http, listener, err))
+    http->requests = http->connections ? request_set_create(service, backend, listener->certificate.data, err) : NULL;
+    if (http->requests && start_daemon(http, listener, backend->limits.capacity, err))
         return http;
     http_stop(http);
     return NULL;
@@ -580,20 +104,7 @@ struct http_server *http_start_with_backend(struct listener *listener, const str
 
 int http_count_requests(struct http_server *http, enum http_state state)
 {
-    return http->request_counts[state];
-}
-
-static void end_all_waits(struct http_server *http)
-{
-    pthread_mutex_lock(&http->lock);
-    http->stopping = true;
-    pthread_mutex_unlock(&http->lock);
-    accounts_stop_waiting(http->accounts);
-    futures_release_waiters(http->backend.futures);
-    pthread_mutex_lock(&http->lock);
-    while (http->suspended > 0)
-        pthread_cond_wait(&http->all_resumed, &http->lock);
-    pthread_mutex_unlock(&http->lock);
+    return request_set_count(http->requests, state);
 }
 
 void http_stop(struct http_server *http)
@@ -601,10 +112,10 @@ void http_stop(struct http_server *http)
     if (!http)
         return;
     if (http->daemon) {
-        end_all_waits(http);
+        request_set_end_waits(http->requests); /* libmicrohttpd cannot stop while a connection is suspended */
         MHD_stop_daemon(http->daemon);
     }
     connections_destroy(http->connections);
-    accounts_destroy(http->accounts);
+    request_set_destroy(http->requests);
     free(http);
 }

@@ -9,7 +9,7 @@
 
 struct http_server;
 
-/* The states of a request. The top of http.c explains each one, and the moves between them. */
+/* The states of a request. The top of request_context.c explains each one, and the moves between them. */
 enum http_state {
     HTTP_NEW,
     HTTP_EXPECTING_BODY,

@@ -1,5 +1,5 @@
 /* One HTTP request and its response, as a route's handler sees them, and the functions that handlers respond with. Only
- * one thread uses a request at a time (see api/http.c), so it needs no lock. */
+ * one thread uses a request at a time (see api/request_context.c), so it needs no lock. */
 #pragma once
 
 #include "base/file.h"

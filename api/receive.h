@@ -1,5 +1,5 @@
-/* The steps of reading an HTTP request: find its route, check its API key, collect its body and parse it. api/http.c
- * decides when each step runs. */
+/* The steps of reading an HTTP request: find its route, check its API key, collect its body and parse it.
+ * api/request_context.c decides when each step runs. */
 #pragma once
 
 #include "api/http.h"

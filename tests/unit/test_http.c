@@ -1,4 +1,4 @@
-/* The state machine of api/http.c. */
+/* The state machine of api/request_context.c. */
 #include "base/thread.h"
 #include "tests/unit/http_fixture.h"
 
