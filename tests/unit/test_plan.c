@@ -29,18 +29,18 @@ static struct datum *random_trees(int count)
 }
 
 /* Checks that following a target's row back through its segment's ancestors gives the tokens of the target's datum. */
-static void assert_spells(const struct batch *batch, int row, const struct target_origin *origin)
+static void assert_spells(const struct batch *batch, int row, const struct packed_target *target)
 {
     const struct segment *segment = batch->segments;
     while (row >= segment->first_row + segment->rows)
         segment++;
-    assert_int_equal(batch->positions[row], origin->target);
-    for (int position = origin->target; position >= 0; position--) {
+    assert_int_equal(batch->positions[row], target->target);
+    for (int position = target->target; position >= 0; position--) {
         while (position < segment->position)
             segment = &batch->segments[segment->parent];
         assert_true(position < segment->position + segment->rows);
         assert_int_equal(batch->tokens[segment->first_row + position - segment->position],
-                         origin->datum->tokens[position]);
+                         target->datum->tokens[position]);
     }
 }
 
@@ -58,12 +58,13 @@ static void check_micro_batch(const struct micro_batch_plan *plan, const struct 
                            &packed, &unit_error));
     assert_int_equal(packed.batch.rows, micro_batch->rows);
     const struct batch *batch = &packed.batch;
-    for (int output = 0; output < batch->output_count; output++) {
-        for (int cell = batch->first_cells[output]; cell < batch->first_cells[output + 1]; cell++) {
-            const struct target_origin *origin = &packed.origins[cell];
-            assert_spells(batch, batch->outputs[output], origin);
-            assert_true(output < packed.loss_starts[1] || origin->datum->inputs[INPUT_WEIGHTS][origin->target] == 0);
-        }
+    assert_int_equal(packed.target_count, batch->first_cells[batch->output_count]);
+    for (const struct packed_target *target = packed.targets; target < packed.targets + packed.target_count; target++) {
+        int output = 0;
+        while (batch->first_cells[output + 1] <= target->cell)
+            output++;
+        assert_spells(batch, batch->outputs[output], target);
+        assert_true(output < packed.loss_starts[1] || target->datum->inputs[INPUT_WEIGHTS][target->target] == 0);
     }
 }
 
