@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import sqlite3
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -80,6 +81,8 @@ def test_a_key_at_its_limit_loses_records_that_it_has_used_and_then_its_samples_
             submit(run.recorder, 1, 150)
         )
         assert submit(run.sampler(), 1, 150).result().sequences
+        assert "datum 1: " in failure_of(run.client.forward([*first, replace(second[0], model_input_spans=[])], LOSS))
+        assert "would exceed" in failure_of(submit(run.recorder, 1, 150)), "a refused request counted as a use"
 
         service = server.client(server.add_key("other"))
         sampler = service.create_sampling_client(base_model=server.model, record_stability_info=True).result()
@@ -93,6 +96,26 @@ def test_a_key_at_its_limit_loses_records_that_it_has_used_and_then_its_samples_
         assert 300 * TOKEN_BYTES <= record_bytes(server) <= 100 * 1024
 
 
+def test_records_leave_room_on_a_disk_that_is_smaller_than_their_limit(private, network):
+    host = network.hosts[1]
+    server = private(prefix=host.prefix, starter="alone")
+    server.state.mkdir()
+    host.run(f"mount -t tmpfs -o size=12m none {server.state}")
+    run = Policy(network.start(server))
+    service = server.client(server.add_key("other"))
+    sampler = service.create_sampling_client(base_model=server.model, record_stability_info=True).result()
+    used = [roll_out(run.recorder, PROMPT, 64, max_tokens=30)[0].datum()]
+    run.backward(used, LOSS)
+    with pytest.raises(tinker.RequestFailedError, match="has room for only"):
+        for _ in range(8):  # a third of the disk holds seven of these at most
+            submit(sampler, 64, 30).result()
+    assert "made room for others" in failure_of(run.client.forward(used, LOSS))
+    run.train(1)
+    service.close("success").result(timeout=30)
+    wait_for(lambda: record_bytes(server, "other") == 0, "the session's records to go")
+    run.backward(rl_data(run.recorder), LOSS)
+
+
 def test_records_go_with_their_session_and_give_the_disk_space_back(private):
     with private(starter="alone") as server:
         run = Run(server)
@@ -104,6 +127,8 @@ def test_records_go_with_their_session_and_give_the_disk_space_back(private):
         service = server.client()
         sampler = service.create_sampling_client(base_model=server.model, record_stability_info=True).result()
         submit(sampler, 64, 100).result()
+        for future in [submit(sampler, 1, 1) for _ in range(300)]:  # more than one transaction drops
+            future.result()
         assert record_bytes(server) > size + 6400 * TOKEN_BYTES
         service.close("success").result()
         wait_for(lambda: record_bytes(server) == size, "the session's records to go")
@@ -153,6 +178,21 @@ def test_a_sample_whose_record_cannot_be_stored_fails_and_harms_no_other(private
         control.arm(errno.EIO, only=operation)
         assert "the sample's record cannot be stored" in failure_of(submit(run.recorder, 2, 5))
         run.backward(earlier + rl_data(run.recorder), LOSS)
+
+
+def test_the_parts_of_a_sample_that_failed_while_the_disk_did_are_dropped_afterwards(private):
+    server = private("--record-lifetime", "2s", starter="alone")
+    control = faults.inject(server)
+    with server, Key(server, "key") as key:
+        future = key.submit(PROMPT, 16, 600, record_stability_info=True, **key.create_sampler()[1])
+        wait_for(lambda: record_bytes(server, "key") > 0, "a part to be written")
+        control.arm(errno.ENOSPC, lasting=True, only="write sequences.db")
+        assert "the sample's record cannot be stored" in key.result(future)["error"]
+        wait_for(lambda: key.unfinished() == 0, "the sample to end")
+        hits = control.hits
+        wait_for(lambda: control.hits > hits + 1, "attempts to drop the parts")
+        control.clear()
+        wait_for(lambda: record_bytes(server, "key") == 0, "the parts to go")
 
 
 def test_a_damaged_record_fails_its_step_and_a_damaged_database_is_begun_again(private):

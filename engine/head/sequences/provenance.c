@@ -30,11 +30,13 @@ struct resolver {
     const struct run *run;
     const struct loss *loss;
     struct arena *arena;
-    struct table sources; /* by id, so that each is looked up once */
-    struct buffer bytes;  /* what was last read from the store */
+    struct table sources;  /* by id, so that each is looked up once */
+    struct buffer bytes;   /* what was last read from the store */
+    struct buffer records; /* the numbers of the sources' records */
 };
 
-/* Sets the source from its session's digests, and returns false if this start of the server cannot have served it. */
+/* Sets the source from its session's digests, if they have it. Fails if they show that it was never served. A recorded
+ * sample counts as expired until find_record finds its record. */
 static bool recall(struct resolver *resolver, struct source *source, struct error *err)
 {
     struct engine *engine = resolver->run->engine;
@@ -55,14 +57,14 @@ static bool recall(struct resolver *resolver, struct source *source, struct erro
 
 static bool find_record(struct resolver *resolver, struct source *source, struct error *err)
 {
-    if (!sequence_store_use(resolver->run->engine->sequence_store, source->id, &source->record, &resolver->bytes, err))
+    if (!sequence_store_find(resolver->run->engine->sequence_store, source->id, &source->record, &resolver->bytes, err))
         return !loss_uses_records(resolver->loss); /* another loss loses only a check */
     if (!source->record)
         return true;
     source->state = SOURCE_RECORDED;
     source->count = resolver->bytes.size / sizeof *source->digests;
     source->digests = arena_copy(resolver->arena, resolver->bytes.data, resolver->bytes.size, 1, err);
-    return source->digests != NULL;
+    return source->digests && buffer_append(&resolver->records, &source->record, sizeof source->record, err);
 }
 
 static const struct source *find_source(struct resolver *resolver, const char *id, struct error *err)
@@ -142,7 +144,8 @@ static bool fail_unrecorded(const struct resolver *resolver, const struct source
     static const char *const reasons[] = {
         [SOURCE_FORGOTTEN] = "it was sampled without record_stability_info=True, or its record has expired",
         [SOURCE_NOT_RECORDED] = "it was sampled without record_stability_info=True",
-        [SOURCE_EXPIRED] = "its record has expired (the server's --record-lifetime and --record-limit)",
+        [SOURCE_EXPIRED] =
+            "its record has expired, or made room for others (the server's --record-lifetime and --record-limit)",
         [SOURCE_RECORDED] = "its record has just expired",
     };
     return fail(err, ERROR_USER,
@@ -294,7 +297,11 @@ bool provenance_resolve(const struct run *run, struct request *request, struct a
     bool ok = !loss_uses_records(&training->loss) || count_summaries(training, err);
     for (int i = 0; ok && i < training->datum_count; i++)
         ok = resolve_datum(&resolver, &request->spans[i], &training->datums[i], err) || fail_within(err, "datum %d", i);
+    if (ok) /* only now, since a record that has been used may make room for others at once */
+        sequence_store_mark_used(run->engine->sequence_store, (const int64_t *)resolver.records.data,
+                                 resolver.records.size / sizeof(int64_t));
     table_free(&resolver.sources);
+    buffer_free(&resolver.records);
     buffer_free(&resolver.bytes);
     return ok;
 }

@@ -1,7 +1,6 @@
 #include "engine/head/sequences/recorder.h"
 
 #include "base/clock.h"
-#include "base/secret.h"
 #include "base/text.h"
 #include "engine/head/state.h"
 #include "engine/store/sequence_store.h"
@@ -62,6 +61,11 @@ static bool finishes_future(const struct queued_write *write)
     return is_last(write) && write->recording->is_committed;
 }
 
+static size_t memory_of(const struct queued_write *write)
+{
+    return sizeof *write + write->cells.capacity;
+}
+
 static void free_write(struct queued_write *write)
 {
     if (is_last(write)) {
@@ -107,8 +111,11 @@ static void perform_all(struct sequence_store *store, struct queued_write *const
     for (int i = 0; ok && i < count; i++)
         perform(store, writes[i]);
     ok = ok && sequence_store_end(store);
-    for (int i = 0; !ok && i < count; i++)
+    for (int i = 0; !ok && i < count; i++) {
         mark_failed(writes[i]->recording, &err);
+        if (is_last(writes[i]))
+            sequence_store_drop_later(store, &writes[i]->recording->key);
+    }
 }
 
 static void finish_future(struct tenant *tenant, struct recording *recording)
@@ -144,7 +151,7 @@ static void recorder_task(void *owner)
         next = TAILQ_NEXT(write, link);
         TAILQ_REMOVE(&recorder->queue, write, link);
         writes[count++] = write;
-        size += write->cells.size;
+        size += memory_of(write);
     }
     recorder->queued_bytes -= size;
     if (!TAILQ_EMPTY(&recorder->queue) && !engine->stopping)
@@ -160,7 +167,7 @@ static void recorder_task(void *owner)
             finish_future(tenant, writes[i]->recording);
         free_write(writes[i]);
     }
-    (void)sequence_store_collect(engine->sequence_store); /* as much as these writes can have pushed out */
+    (void)sequence_store_collect(engine->sequence_store); /* what these writes pushed out; the sweep does any rest */
 }
 
 void recorder_init(struct engine *engine, struct tenant *tenant)
@@ -181,7 +188,7 @@ void recorder_free(struct recorder *recorder)
 static void enqueue(struct recorder *recorder, struct queued_write *write)
 {
     TAILQ_INSERT_TAIL(&recorder->queue, write, link);
-    recorder->queued_bytes += write->cells.size;
+    recorder->queued_bytes += memory_of(write);
     if (!recorder->engine->stopping)
         tasks_wake(recorder->engine->tasks, &recorder->task);
 }
@@ -221,7 +228,7 @@ static struct recording *create_recording(const struct pending_sample *pending, 
     text_format(recording->session, sizeof recording->session, "%.*s", (int)strcspn(pending->sampler_id, ":"),
                 pending->sampler_id);
     recording->key =
-        (struct record_key){(int64_t)(secret_number() >> 1 | 1), pending->tenant->name, recording->session};
+        sequence_store_new_key(pending->group->engine->sequence_store, pending->tenant->name, recording->session);
     recording->future = pending->future;
     recording->last.recording = recording;
     recording->count = count;
@@ -271,9 +278,8 @@ void recorder_abandon(struct pending_sample *pending)
     pending->recording = NULL;
 }
 
-static bool session_is_open(void *context, const char *id)
+static bool session_is_open(struct engine *engine, const char *id)
 {
-    struct engine *engine = context;
     pthread_mutex_lock(&engine->lock);
     const struct session *session = table_get(&engine->sessions, id);
     bool is_open = session && !session->finished;
@@ -281,10 +287,22 @@ static bool session_is_open(void *context, const char *id)
     return is_open;
 }
 
+/* Call between two batches of upkeep. Returns whether to go on. */
+static bool give_way(const struct engine *engine)
+{
+    clock_sleep(0.001); /* lets a thread that waits for the store's lock take it */
+    return !engine->stopping;
+}
+
 void recorder_sweep(void *owner)
 {
     struct engine *engine = owner;
-    sequence_store_expire(engine->sequence_store, session_is_open, engine);
+    struct sequence_store *store = engine->sequence_store;
+    while (sequence_store_expire(store) && give_way(engine))
+        continue;
+    for (char session[ID_SIZE] = ""; !engine->stopping && sequence_store_next_session(store, session);)
+        while (!session_is_open(engine, session) && sequence_store_drop_session(store, session) && give_way(engine))
+            continue;
     for (size_t cursor = 0;;) {
         pthread_mutex_lock(&engine->lock);
         struct tenant *tenant = table_next(&engine->tenants, &cursor); /* one that is missed is counted next time */
@@ -293,6 +311,6 @@ void recorder_sweep(void *owner)
             break;
         count_stored_bytes(engine, tenant);
     }
-    while (!engine->stopping && sequence_store_collect(engine->sequence_store))
-        clock_sleep(0.001); /* lets a thread that waits for the store's lock take it */
+    while (sequence_store_collect(store) && give_way(engine))
+        continue;
 }
