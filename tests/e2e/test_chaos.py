@@ -28,7 +28,7 @@ OPTIONS = ["--token-budget", 48, "--snapshot-interval", "1s"]
 
 
 class Script:
-    def __init__(self, server, steps=10**6):
+    def __init__(self, server, steps=10**6, rl=True):
         self.server = server
         self.output, self.stop = server.state.with_name("output"), server.state.with_name("stop")
         command = [
@@ -37,6 +37,7 @@ class Script:
             server.model,
             str(steps),
             self.stop,
+            *["RL"] * rl,
         ]
         with self.output.open("w") as output:
             self.process = subprocess.Popen(command, env=client_environment(server), stdout=output)
@@ -68,7 +69,7 @@ class Script:
 @pytest.fixture
 def script():
     scripts = []
-    yield lambda *arguments: scripts.append(Script(*arguments)) or scripts[-1]
+    yield lambda *arguments, **how: scripts.append(Script(*arguments, **how)) or scripts[-1]
     for each in scripts:
         each.process.kill()
         each.process.wait()
@@ -148,8 +149,9 @@ def test_nor_do_they_with_a_stage_on_each_of_two_hosts(
 
 
 def test_a_plain_mpirun_with_other_workers_carries_on_within_rounding(private, model, script):
+    """The script does not train on its samples, since rounding may change which token is drawn."""
     server = private(*OPTIONS, model_folder=model("wide"), ranks=3).start()
-    disturbed = script(server)
+    disturbed = script(server, rl=False)
     rng = random.Random(3)
     for ranks, size in [(2, 1), (4, 1), (3, 2), (1, 1)]:
         disturbed.await_progress()
@@ -161,6 +163,6 @@ def test_a_plain_mpirun_with_other_workers_carries_on_within_rounding(private, m
     steps, arrays = disturbed.finish()
 
     calm = private(*OPTIONS, model_folder=model("wide"), ranks=3).start()
-    expected_steps, expected_arrays = script(calm, len(steps)).outcome()
+    expected_steps, expected_arrays = script(calm, len(steps), rl=False).outcome()
     assert_close(*([step["losses"] for step in each] for each in (steps, expected_steps)), 1e-5, "losses", True)
     assert_close(arrays[0], expected_arrays[0], 1e-4, "weights", relative=True)

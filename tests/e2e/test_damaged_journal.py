@@ -80,6 +80,7 @@ DAMAGES = {
     "missing last entries": sql("DELETE FROM entries WHERE run = 1 AND seq_id >= 21"),
     "missing request": sql("DELETE FROM requests WHERE entry = (SELECT max(entry) FROM requests)"),
     "seed": sql("UPDATE runs SET seed = seed + 2 WHERE number = 1"),
+    "LoRA rank": sql("UPDATE runs SET rank = 4 WHERE number = 1"),
     "optimizer": sql("UPDATE runs SET optimizer = 1 WHERE number = 1"),
     "unknown optimizer": sql("UPDATE runs SET optimizer = -7 WHERE number = 1"),
     "snapshot's place": sql("UPDATE runs SET snapshot_entry = last_entry WHERE number = 1"),

@@ -63,7 +63,7 @@ def test_status_shows_each_runs_step_and_loss_and_what_each_tenant_has_had_done(
         "queued_bytes",
         "record_bytes",
     ]
-    assert [tenant[count] for count in counts] == [91 + 40 + 40, 21, 2, 1, 0, 0, 0]
+    assert [tenant[count] for count in counts] == [91 + 40 + 40, 21, 2, 1, 0, 0, 0, 0]
     assert seen in server.status()["runs"]
     (line,) = [line for line in server.ask("status").stdout.splitlines() if line.startswith(seen["id"])]
     assert line.split()[1:6] == ["counted", "idle", "0", "2", f"{seen['loss']:.4g}"]

@@ -12,6 +12,21 @@
 
 static const struct model_config config = {.vocab_size = 300, .context_length = 640};
 
+/* Stands in for the engine, which fills these in from a datum's spans and records. */
+static void add_summaries(struct datum *datum, struct arena *arena)
+{
+    struct error err;
+    bool *sampled = arena_new(arena, (size_t)datum->length, sizeof *sampled, &err);
+    for (int target = 0; sampled && target < datum->length; target++) {
+        sampled[target] = true;
+        datum->summary_count += datum->inputs[INPUT_ADVANTAGES][target] != 0;
+    }
+    datum->sampled = sampled;
+    datum->summaries = arena_new(arena, (size_t)datum->summary_count, SUMMARY_CELLS * sizeof(struct cell), &err);
+    if (!datum->sampled || !datum->summaries)
+        abort();
+}
+
 static void follow_training(struct request *request, struct arena *arena)
 {
     struct error err;
@@ -20,6 +35,8 @@ static void follow_training(struct request *request, struct arena *arena)
     struct codec writer = codec_writer(&bytes, &err), reader = codec_reader(&bytes, arena, &err);
     if (request->kind != REQUEST_TRAIN || !train_request_check(&request->training, &config, &err))
         return;
+    for (int i = 0; loss_uses_records(&request->training.loss) && i < request->training.datum_count; i++)
+        add_summaries(&request->training.datums[i], arena);
     struct micro_batch_plan plan;
     struct packed_batch packed;
     if (!request_codec(&writer, request) || !request_codec(&reader, &again) ||

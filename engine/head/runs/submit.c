@@ -43,7 +43,17 @@ bool engine_describe_checkpoint(struct engine *engine, struct tenant *tenant, co
                                 struct error *err)
 {
     struct checkpoint_record checkpoint;
-    return records_find_checkpoint(engine->store, tenant->name, path, &checkpoint, out, err);
+    if (!records_find_checkpoint(engine->store, tenant->name, path, &checkpoint, out, err))
+        return false;
+    /* The file's header has the last word, so that a checkpoint outlives damage to its run's row. If the file cannot be
+     * read, loading it will say so. */
+    char file[PATH_MAX];
+    struct adapter_reader reader = {0};
+    struct error ignored;
+    if (files_path(engine->store, checkpoint.file, file, &ignored) && adapter_reader_open(&reader, file, &ignored))
+        out->lora = reader.header.lora;
+    adapter_reader_close(&reader);
+    return true;
 }
 
 /* A model whose layers have one block each, as in Nemotron-H, may have none of the kind that a switch selects. */

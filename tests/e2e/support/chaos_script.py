@@ -1,7 +1,8 @@
 """A user's script, which knows nothing of failures. It prints each step's losses and samples as a line of JSON, and
-saves the state "final" after STEPS steps or once the file STOP exists.
+saves the state "final" after STEPS steps or once the file STOP exists. With RL, each step also trains on the samples of
+the step before.
 
-usage: chaos_script.py MODEL STEPS STOP
+usage: chaos_script.py MODEL STEPS STOP [RL]
 """
 
 import itertools
@@ -44,7 +45,7 @@ training = service.create_lora_training_client(model, rank=8, seed=1).result()
 samplers, sequences = [], []
 for step in itertools.takewhile(lambda _: not stop.exists(), range(steps)):
     parts = [training.forward_backward(batch(), "cross_entropy") for _ in range(2)]
-    if sequences:
+    if sequences and "RL" in sys.argv[4:]:
         parts.append(training.forward_backward([rollout(each) for each in sequences], "stable_reinforce"))
     training.optim_step(tinker.AdamParams(learning_rate=0.01, eps=100.0)).result()
     if step % 2 == 0:
