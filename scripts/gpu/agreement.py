@@ -46,8 +46,9 @@ def check_server(session: Session, config: Config, sizes: Sizes) -> Rows:
     run, neighbour = Run(session).train(examples), Run(session, SECOND_LORA_RANK).train(examples)
     sampler, others = run.sampler(), [neighbour.sampler(), session.base_sampler()]
 
-    def submit(sampler: str, prompt: list[int], count: int, **settings: float) -> Any:
-        return session.call("asample", sample_request(sampler, prompt, count, sizes.new_tokens, True, **settings))
+    def submit(sampler: str, prompt: list[int], count: int, records: bool = False, **settings: float) -> Any:
+        request = sample_request(sampler, prompt, count, sizes.new_tokens, True, records, **settings)
+        return session.call("asample", request)
 
     alone, sampled_alone = whole_sequences(prompts, [session.wait(submit(sampler, each, 1)) for each in prompts])
     require_equal("one sequence at a time", sampled_alone, [run.forward([each])[0] for each in alone])
@@ -58,11 +59,12 @@ def check_server(session: Session, config: Config, sizes: Sizes) -> Rows:
     )
     require_equal(f"{sizes.decode_batch} sequences together", sampled_together, run.forward(together))
 
-    # Prompts are computed while others decode, beside another adapter, the base model and training.
+    # Prompts are computed while others decode, beside another adapter, the base model and training. Half of the
+    # samples record.
     noise, futures = [neighbour.submit("forward_backward", forward_backward_input=batch_input(examples))], []
     for index, prompt in enumerate(prompts):
         noise.append(submit(others[index % 2], prompts[-1 - index], 3, top_k=50, top_p=0.9))
-        futures.append(submit(sampler, prompt, 1 + index))
+        futures.append(submit(sampler, prompt, 1 + index, records=index % 2 == 0))
     answers = [session.wait(each) for each in futures + noise][: len(futures)]
     mixed, sampled_mixed = whole_sequences(prompts, answers)
     require_equal("mixed batches", sampled_mixed, run.backward(mixed))

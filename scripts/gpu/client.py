@@ -46,7 +46,13 @@ def logprobs_of(result: Any) -> list[list[float]]:
 
 
 def sample_request(
-    sampler: str, prompt: list[int], count: int, length: int, scores_prompt: bool = False, **settings: float
+    sampler: str,
+    prompt: list[int],
+    count: int,
+    length: int,
+    scores_prompt: bool = False,
+    records: bool = False,
+    **settings: float,
 ) -> bytes:
     return encode(
         sampling_session_id=sampler,
@@ -54,6 +60,7 @@ def sample_request(
         num_samples=count,
         sampling_params={"max_tokens": length, "seed": 1, "stop": [], **settings},
         prompt_logprobs=scores_prompt,
+        record_stability_info=records,
     )
 
 

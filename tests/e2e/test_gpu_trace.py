@@ -30,6 +30,7 @@ def traces():
 def test_every_workload_fits_in_78_gib(traces):
     sequences = {"train-8b": 8, "decode-8b-1": 1, "decode-8b-256": 256, "train-30b": 8, "train-9b-32k": 1}
     sequences |= {"train-oss-20b": 1, "train-oss-120b": 1, "train-235b-32k": 1, "train-397b-32k": 2, "train-k2-32k": 2}
+    sequences |= {"train-8b-rl": 8, "decode-8b-256-rl": 256}
     assert {name: trace["sequences"] for name, trace in traces.items()} == sequences
     assert all(trace["peak_memory"] <= 78 << 30 for trace in traces.values())
 
@@ -80,6 +81,11 @@ def test_a_full_step_of_decoding_moves_little_more_than_the_weights_and_the_kv_c
     weights, kv = 2 * (8.19e9 - 151936 * 4096), 256 * 1024 * 36 * 2 * 8 * 128 * 2
     assert trace["weights_and_kv"] == pytest.approx(weights + kv, rel=1e-3)
     assert trace["weights_and_kv"] <= trace["bytes"] <= 1.1 * trace["weights_and_kv"]
+
+
+@pytest.mark.parametrize("workload", ["train-8b", "decode-8b-256"])
+def test_stable_reinforce_and_dimuon_add_under_a_tenth_to_the_bytes(traces, workload):
+    assert traces[workload]["bytes"] < traces[f"{workload}-rl"]["bytes"] < 1.1 * traces[workload]["bytes"]
 
 
 def test_the_counts_are_those_on_record(traces):

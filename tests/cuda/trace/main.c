@@ -12,6 +12,8 @@ static const struct workload workloads[] = {
     {"train-8b", "Qwen3-8B", false, 8, 2048, 1, 1},
     {"decode-8b-1", "Qwen3-8B", true, 1, 1024, 1, 1},
     {"decode-8b-256", "Qwen3-8B", true, 256, 1024, 1, 1},
+    {"train-8b-rl", "Qwen3-8B", false, 8, 2048, 1, 1, .rl = true},
+    {"decode-8b-256-rl", "Qwen3-8B", true, 256, 1024, 1, 1, .rl = true},
     {"train-30b", "Qwen3-30B-A3B", false, 8, 2048, 1, 1},
     {"train-9b-32k", "Qwen3.5-9B", false, 1, 32768, 1, 1},
     {"train-oss-20b", "gpt-oss-20b", false, 1, 16384, 1, 1},
@@ -36,11 +38,13 @@ static void print_usage(FILE *to)
           "The workloads, all of which run unless some are named:\n\n",
           to);
     for (const struct workload *each = workloads; each < workloads + COUNT_OF(workloads); each++) {
-        fprintf(to, "  %-15s %s, %s %d x %d tokens", each->name, each->model,
+        fprintf(to, "  %-16s %s, %s %d x %d tokens", each->name, each->model,
                 each->decodes ? "one step of decoding at" : "forward_backward and optim_step on", each->sequences,
                 each->length);
         if (each->ranks > 1)
             fprintf(to, ", as one of %d GPUs in %d stage(s)", each->ranks, each->stages);
+        if (each->rl)
+            fputs(each->decodes ? ", with record_stability_info" : ", with stable_reinforce and Dimuon", to);
         fputc('\n', to);
     }
 }
@@ -103,14 +107,14 @@ static json_t *trace_as_json(const struct workload *workload, const struct trace
 
 static void print_heading(void)
 {
-    printf("%-15s %8s %9s %8s %6s %10s %12s %10s %13s %15s\n", "workload", "kernels", "launches", "uploads", "waits",
+    printf("%-16s %8s %9s %8s %6s %10s %12s %10s %13s %15s\n", "workload", "kernels", "launches", "uploads", "waits",
            "bytes", "peak_memory", "sequences", "least_memory", "weights_and_kv");
 }
 
 static void print_trace(const struct workload *workload, const struct trace *trace, bool lists_kernels)
 {
     const struct recorded *step = &trace->step;
-    printf("%-15s %8zu %9zu %8zu %6zu %7.1f GB %8.1f GiB %10d", workload->name, step->kernels, step->launches,
+    printf("%-16s %8zu %9zu %8zu %6zu %7.1f GB %8.1f GiB %10d", workload->name, step->kernels, step->launches,
            step->uploads, step->waits, (double)step->bytes / 1e9, (double)trace->peak_memory / GIB, trace->sequences);
     if (trace->least_memory > 0)
         printf(" %9.1f GiB", (double)trace->least_memory / GIB);

@@ -12,7 +12,6 @@
 #include "tests/cuda/trace/peers.h"
 
 static const struct options defaults;
-static const struct lora_config lora = {32, true, true, true};
 
 /* What a worker holds while it has one run. */
 struct worker {
@@ -26,6 +25,11 @@ struct worker {
     size_t mapped_at_start; /* the bytes of mapped memory that are not those of adapters */
     struct arena arena;
 };
+
+static struct lora_config lora_of(const struct workload *workload)
+{
+    return (struct lora_config){32, true, true, true, workload->rl ? OPTIMIZER_DIMUON : OPTIMIZER_ADAMW};
+}
 
 static void end_process(const char *message)
 {
@@ -69,6 +73,7 @@ static bool start_worker(struct worker *worker, const char *directory, int stage
     model_start(worker->model);
     worker->mapped_at_start = recorder_mapped_memory();
     worker->decoder = decoder_create(worker->model, directory, err);
+    struct lora_config lora = lora_of(worker->workload);
     worker->run = worker->decoder ? adapter_create(worker->model, &lora, true, err) : NULL;
     return worker->run != NULL;
 }
@@ -97,6 +102,25 @@ static const int32_t *make_tokens(struct worker *worker, int sequence, int count
     return tokens;
 }
 
+/* Makes every target a sampled token with an advantage, and so with a summary. */
+static bool add_summaries(struct worker *worker, struct datum *datum, struct error *err)
+{
+    bool *sampled = arena_new(&worker->arena, (size_t)datum->length, sizeof *sampled, err);
+    struct cell *cells = arena_new(&worker->arena, (size_t)datum->length * SUMMARY_CELLS, sizeof *cells, err);
+    if (!sampled || !cells)
+        return false;
+    for (int target = 0; target < datum->length; target++) {
+        sampled[target] = true;
+        for (int i = 0; i < SUMMARY_CELLS; i++)
+            cells[target * SUMMARY_CELLS + i] = (struct cell){i < SUMMARY_TOKENS ? i : CELL_REST};
+    }
+    datum->inputs[INPUT_LOGPROBS] = datum->inputs[INPUT_ADVANTAGES] = datum->inputs[INPUT_WEIGHTS];
+    datum->sampled = sampled;
+    datum->summary_count = datum->length;
+    datum->summaries = cells;
+    return true;
+}
+
 static bool make_train_request(struct worker *worker, struct train_request *out, struct error *err)
 {
     int count = worker->workload->sequences, length = worker->workload->length;
@@ -112,8 +136,11 @@ static bool make_train_request(struct worker *worker, struct train_request *out,
         if (!tokens)
             return false;
         out->datums[i] = (struct datum){length, 0, tokens, tokens + 1, {[INPUT_WEIGHTS] = weights}};
+        if (worker->workload->rl && !add_summaries(worker, &out->datums[i], err))
+            return false;
     }
-    return loss_find("cross_entropy", &out->loss, err) && train_request_check(out, &worker->model->config, err);
+    return loss_find(worker->workload->rl ? "stable_reinforce" : "cross_entropy", &out->loss, err) &&
+           train_request_check(out, &worker->model->config, err);
 }
 
 /* Runs a forward_backward, cut into micro-batches as the head would cut it, and then an optim_step. As many
@@ -141,8 +168,9 @@ static bool train_step(struct worker *worker, const struct train_request *reques
         if (!trainer_run(worker->model, inputs, count, &worker->arena, err))
             return false;
     }
-    optimizer_step(worker->run, &(struct optimizer_step){optimizer_default_settings(OPTIMIZER_ADAMW), step},
-                   worker->world);
+    struct optimizer_settings settings = optimizer_default_settings(worker->run->config.optimizer);
+    settings.values[0] = 1e-4; /* the learning rate */
+    optimizer_step(worker->run, &(struct optimizer_step){settings, step}, worker->world);
     return true;
 }
 
@@ -188,6 +216,7 @@ static bool add_jobs(struct worker *worker, struct error *err)
             .max_tokens = worker->workload->length,
             .temperature = 1,
             .top_p = 1,
+            .records = worker->workload->rl,
         };
         if (!request.sampling.prompt || !sampling_params_resolve(&request.sampling, &worker->model->config, err))
             return false;
@@ -224,7 +253,7 @@ static size_t weights_and_kv(const struct model *model, int sequences, int conte
 static bool trace_decoding(struct worker *worker, struct trace *out, struct error *err)
 {
     const struct workload *workload = worker->workload;
-    worker->sampler = adapter_create(worker->model, &lora, false, err);
+    worker->sampler = adapter_create(worker->model, &worker->run->config, false, err);
     bool ok = worker->sampler && add_jobs(worker, err);
     for (int step = 1; ok && step <= workload->length; step++) {
         if (step == workload->length)
