@@ -161,6 +161,14 @@ static bool read_targets(const json_t *tensor, struct arena *arena, struct sampl
            fail(err, ERROR_USER, "its data and indexes do not fit its shape");
 }
 
+/* Earlier releases took 0 for false here. */
+static bool read_records(const json_t *body, bool *out, struct error *err)
+{
+    const json_t *value = json_member(body, "record_stability_info");
+    return (json_is_number(value) && json_number_value(value) == 0) ||
+           field_bool(body, "record_stability_info", out, err);
+}
+
 bool sampling_parse(const json_t *body, struct arena *arena, struct sampling_params *out, struct error *err)
 {
     if (!read_prompt(json_member(body, "prompt"), arena, out, err))
@@ -172,7 +180,7 @@ bool sampling_parse(const json_t *body, struct arena *arena, struct sampling_par
     json_t *parameters = NULL;
     int last_n = out->prompt_length - 1;
     if (!field_object(body, "sampling_params", &parameters, err) ||
-        !field_bool(body, "record_stability_info", &out->records, err) ||
+        !read_records(body, &out->records, err) ||
         !field_bool(body, "prompt_logprobs", &out->scores_prompt, err) ||
         !field_int(body, "prompt_logprobs_last_n", 1, out->prompt_length - 1, &last_n, err) ||
         !field_int(body, "topk_prompt_logprobs", 0, SAMPLING_MAX_WIDTH, &out->prompt_top, err) ||

@@ -161,6 +161,12 @@ def test_recording_needs_a_session(shared):
         )
 
 
+@pytest.mark.parametrize("off", [False, None, 0], ids=str)
+def test_every_way_to_say_no_still_gives_a_sample(shared, off):
+    with Key(shared(), f"off-{off}") as key:
+        assert key.completions(key.submit(PROMPT, record_stability_info=off)) == key.completions(key.submit(PROMPT))
+
+
 def test_recording_needs_more_tokens_than_a_record_lists(private, tmp_path):
     with private(model_folder=write_model(tmp_path / "model", "llama", vocab_size=HEAD), starter="alone") as server:
         sampler = server.client().create_sampling_client(base_model=server.model, record_stability_info=True).result()
