@@ -179,8 +179,7 @@ bool sampling_parse(const json_t *body, struct arena *arena, struct sampling_par
 
     json_t *parameters = NULL;
     int last_n = out->prompt_length - 1;
-    if (!field_object(body, "sampling_params", &parameters, err) ||
-        !read_records(body, &out->records, err) ||
+    if (!field_object(body, "sampling_params", &parameters, err) || !read_records(body, &out->records, err) ||
         !field_bool(body, "prompt_logprobs", &out->scores_prompt, err) ||
         !field_int(body, "prompt_logprobs_last_n", 1, out->prompt_length - 1, &last_n, err) ||
         !field_int(body, "topk_prompt_logprobs", 0, SAMPLING_MAX_WIDTH, &out->prompt_top, err) ||

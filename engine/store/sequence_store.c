@@ -95,7 +95,7 @@ struct sequence_store *sequence_store_create(const char *directory, double lifet
     struct timespec now;
     clock_gettime(CLOCK_REALTIME, &now);
     store->clock_offset = (double)now.tv_sec + (double)now.tv_nsec * 1e-9 - store->started_at;
-    if (file_path(store->path, err, "%s/" SEQUENCE_STORE_FILE, directory) &&
+    if (file_path(store->path, err, "%s/sequences.db", directory) &&
         file_path(store->log_path, err, "%s-wal", store->path))
         return store;
     free(store);

@@ -2,7 +2,7 @@
  * completions, and a summary of the softmax behind each sampled token (kernels/ops/logits.h).
  *
  * Records are large and short-lived, so they have a database of their own, sequences.db, which is created with the
- * first one. The journal never waits for it, and no replay reads it. If it is found damaged, it is begun again.
+ * first one. No replay reads it. If it is found damaged, it is deleted, and an empty one takes its place.
  *
  * A record is in one of three states:
  *
@@ -15,8 +15,6 @@
 
 #include "base/buffer.h"
 #include "engine/request.h"
-
-#define SEQUENCE_STORE_FILE "sequences.db"
 
 /* A completion's summaries are stored in parts of this many tokens. Only its last part may be shorter. */
 #define RECORD_PART_TOKENS 128

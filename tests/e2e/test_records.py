@@ -10,17 +10,19 @@ import pytest
 import tinker
 
 from support import faults
+from support.clock import control_clock
 from support.data import random_tokens, same_bits
 from support.keys import Key
 from support.models import write_model
-from support.rollouts import HEAD, Policy, failure_of, recording_sampler, rl_data, roll_out
+from support.rollouts import TOP_TOKENS, Policy, failure_of, recording_sampler, rl_data, roll_out
 from support.runs import Run
 from support.state import flip_bit
 from support.waiting import wait_for
 
 LOSS = "stable_reinforce"
-TOKEN_BYTES = (HEAD + 1) * 8
+TOKEN_BYTES = (TOP_TOKENS + 1) * 8
 PROMPT = random_tokens(0, 5)
+HOUR = 3600
 
 
 def crash(server):
@@ -40,8 +42,8 @@ def submit(sampler, count, tokens):
 def test_served_samples_can_be_trained_on_after_a_crash_and_their_spans_are_still_checked(shared, private):
     def scenario(server, interrupt):
         run = Policy(server)
-        data, plain = rl_data(run.recorder, lengths=(9, 130)), roll_out(run.sampler(), PROMPT)[0]
-        one, other = roll_out(run.recorder, PROMPT, 2)
+        data, plain = rl_data(run.recording_sampler, lengths=(9, 130)), roll_out(run.sampler(), PROMPT)[0]
+        one, other = roll_out(run.recording_sampler, PROMPT, 2)
         run.train(1)
         interrupt(server)
         run.backward(data, LOSS)
@@ -55,18 +57,24 @@ def test_served_samples_can_be_trained_on_after_a_crash_and_their_spans_are_stil
     assert same_bits(scenario(private().start(), crash), scenario(shared(), lambda server: None))
 
 
-def test_a_record_expires_a_lifetime_after_its_last_use_and_a_replay_does_not_need_it(private):
-    server = private("--record-lifetime", "1.5s", "--snapshot-interval", "1h", starter="alone").start()
-    run = Policy(server)
-    used, unused = ([each.datum() for each in roll_out(run.recorder, PROMPT, 2)] for _ in range(2))
+def test_a_record_expires_a_day_after_its_last_use_and_a_replay_does_not_need_it(private):
+    server = private("--snapshot-interval", "7d", "--session-timeout", "7d", starter="alone")
+    clock = control_clock(server)
+    run = Policy(server.start())
+    used, unused = ([each.datum() for each in roll_out(run.recording_sampler, PROMPT, 2)] for _ in range(2))
     both = record_bytes(server)
     assert both >= 4 * 9 * TOKEN_BYTES
-    wait_for(lambda: run.backward(used, LOSS) and record_bytes(server) < both, "one record to expire")
+    clock.value += 23 * HOUR
+    run.backward(used, LOSS)
+    assert record_bytes(server) == both
+    clock.value += 2 * HOUR
+    wait_for(lambda: record_bytes(server) < both, "one record to expire")
     assert "its record has expired" in failure_of(run.client.forward_backward(unused, LOSS))
     run.backward(used, LOSS)
     run.step()
     run.backward(used, LOSS)
     weights = run.probe()
+    clock.value += 25 * HOUR
     wait_for(lambda: record_bytes(server) == 0, "the other to expire")
     crash(server)
     assert same_bits(run.probe(), weights)
@@ -76,13 +84,15 @@ def test_a_record_expires_a_lifetime_after_its_last_use_and_a_replay_does_not_ne
 def test_a_key_at_its_limit_loses_records_that_it_has_used_and_then_its_samples_fail(private):
     with private("--record-limit", "100K", starter="alone") as server:
         run = Policy(server)
-        first, second = ([each.datum() for each in roll_out(run.recorder, PROMPT, max_tokens=150)] for _ in range(2))
+        first, second = (
+            [each.datum() for each in roll_out(run.recording_sampler, PROMPT, max_tokens=150)] for _ in range(2)
+        )
         assert "this key's records would exceed 100 KiB (the server's --record-limit)" in failure_of(
-            submit(run.recorder, 1, 150)
+            submit(run.recording_sampler, 1, 150)
         )
         assert submit(run.sampler(), 1, 150).result().sequences
         assert "datum 1: " in failure_of(run.client.forward([*first, replace(second[0], model_input_spans=[])], LOSS))
-        assert "would exceed" in failure_of(submit(run.recorder, 1, 150)), "a refused request counted as a use"
+        assert "would exceed" in failure_of(submit(run.recording_sampler, 1, 150)), "a refused request counted as a use"
 
         service = server.client(server.add_key("other"))
         sampler = service.create_sampling_client(base_model=server.model, record_stability_info=True).result()
@@ -90,7 +100,7 @@ def test_a_key_at_its_limit_loses_records_that_it_has_used_and_then_its_samples_
         assert record_bytes(server, "other") >= 300 * TOKEN_BYTES
 
         run.backward(second, LOSS)
-        third = [each.datum() for each in roll_out(run.recorder, PROMPT, max_tokens=150)]
+        third = [each.datum() for each in roll_out(run.recording_sampler, PROMPT, max_tokens=150)]
         run.backward(first + third, LOSS)
         assert "its record has expired" in failure_of(run.client.forward_backward(second, LOSS))
         assert 300 * TOKEN_BYTES <= record_bytes(server) <= 100 * 1024
@@ -104,7 +114,7 @@ def test_records_leave_room_on_a_disk_that_is_smaller_than_their_limit(private, 
     run = Policy(network.start(server))
     service = server.client(server.add_key("other"))
     sampler = service.create_sampling_client(base_model=server.model, record_stability_info=True).result()
-    used = [roll_out(run.recorder, PROMPT, 64, max_tokens=30)[0].datum()]
+    used = [roll_out(run.recording_sampler, PROMPT, 64, max_tokens=30)[0].datum()]
     run.backward(used, LOSS)
     with pytest.raises(tinker.RequestFailedError, match="has room for only"):
         for _ in range(8):  # a third of the disk holds seven of these at most
@@ -113,7 +123,7 @@ def test_records_leave_room_on_a_disk_that_is_smaller_than_their_limit(private, 
     run.train(1)
     service.close("success").result(timeout=30)
     wait_for(lambda: record_bytes(server, "other") == 0, "the session's records to go")
-    run.backward(rl_data(run.recorder), LOSS)
+    run.backward(rl_data(run.recording_sampler), LOSS)
 
 
 def test_records_go_with_their_session_and_give_the_disk_space_back(private):
@@ -168,7 +178,9 @@ def test_every_way_to_say_no_still_gives_a_sample(shared, off):
 
 
 def test_recording_needs_more_tokens_than_a_record_lists(private, tmp_path):
-    with private(model_folder=write_model(tmp_path / "model", "llama", vocab_size=HEAD), starter="alone") as server:
+    with private(
+        model_folder=write_model(tmp_path / "model", "llama", vocab_size=TOP_TOKENS), starter="alone"
+    ) as server:
         sampler = server.client().create_sampling_client(base_model=server.model, record_stability_info=True).result()
         future = sampler.sample(tinker.ModelInput.from_ints([1]), 1, tinker.SamplingParams(max_tokens=1))
         assert "record_stability_info needs a vocabulary of more than 32 tokens" in failure_of(future)
@@ -180,10 +192,10 @@ def test_a_sample_whose_record_cannot_be_stored_fails_and_harms_no_other(private
     control = faults.inject(server)
     with server:
         run = Policy(server)
-        earlier = rl_data(run.recorder)
+        earlier = rl_data(run.recording_sampler)
         control.arm(errno.EIO, only=operation)
-        assert "the sample's record cannot be stored" in failure_of(submit(run.recorder, 2, 5))
-        run.backward(earlier + rl_data(run.recorder), LOSS)
+        assert "the sample's record cannot be stored" in failure_of(submit(run.recording_sampler, 2, 5))
+        run.backward(earlier + rl_data(run.recording_sampler), LOSS)
 
 
 def test_the_parts_of_a_sample_that_failed_while_the_disk_did_are_dropped_afterwards(private):
@@ -204,7 +216,7 @@ def test_the_parts_of_a_sample_that_failed_while_the_disk_did_are_dropped_afterw
 def test_a_damaged_record_fails_its_step_and_a_damaged_database_is_begun_again(private):
     server = private(starter="alone").start()
     file, run = server.state / "sequences.db", Policy(server)
-    data, weights = rl_data(run.recorder), run.probe()
+    data, weights = rl_data(run.recording_sampler), run.probe()
     server.stop()
     with contextlib.closing(sqlite3.connect(file)) as database, database:
         row, cells = database.execute("SELECT max(rowid), cells FROM parts").fetchone()
@@ -219,5 +231,5 @@ def test_a_damaged_record_fails_its_step_and_a_damaged_database_is_begun_again(p
     file.write_bytes(np.random.default_rng(0).bytes(50000))
     server.start()
     assert "its record has expired" in failure_of(run.client.forward_backward(data, LOSS))
-    run.backward(rl_data(run.recorder), LOSS)
+    run.backward(rl_data(run.recording_sampler), LOSS)
     assert "sequences.db is damaged, and is begun again" in server.log()

@@ -19,13 +19,13 @@ PROMPT = random_tokens(0, 6)
 def case(shared):
     """A run, and rollouts of 6 + 9 tokens: two that are recorded, one that is not, and one of another session."""
     run = Policy(shared())
-    one, other = roll_out(run.recorder, PROMPT, 2)
+    one, other = roll_out(run.recording_sampler, PROMPT, 2)
     return SimpleNamespace(
         run=run,
         one=one,
         other=other,
         unrecorded=lambda: roll_out(run.sampler(), PROMPT)[0],
-        foreign=lambda: roll_out(Policy(shared()).recorder, PROMPT)[0],
+        foreign=lambda: roll_out(Policy(shared()).recording_sampler, PROMPT)[0],
     )
 
 
@@ -166,7 +166,7 @@ def test_every_loss_checks_spans_and_gives_the_same_result_with_them(case, loss)
 def test_what_the_rules_allow_is_accepted(case):
     one, run = case.one, case.run
     split = on_input(one, one.prompt_span(0), one.prompt_span(2), one.prompt_span(4, 2), one.sampled_span(8))
-    (single,) = roll_out(run.recorder, [5], max_tokens=1)
+    (single,) = roll_out(run.recording_sampler, [5], max_tokens=1)
     data = [split, single.datum(), case.unrecorded().datum(0), whole_on_input(one, one.tokens[-1])]
     assert np.isfinite(run.backward(data, "stable_reinforce").metrics["loss:sum"])
     rows = datum((one.prompt + one.tokens)[:-1], np.ones((14, 3)), weights=np.ones((14, 3)))
@@ -191,7 +191,7 @@ def test_spans_that_the_sdk_would_not_send_are_refused(case, shared):
 def test_a_request_may_need_only_so_many_summaries(private, excess):
     with private() as server, Raw(server) as raw:
         run = Policy(server)
-        (rollout,) = roll_out(run.recorder, [5], max_tokens=512)
+        (rollout,) = roll_out(run.recording_sampler, [5], max_tokens=512)
         request = training_message(run.client.model_id, 0, [rollout.datum()])
         request.loss_fn = "stable_reinforce"
         alone = raw.result(raw.send_training(request.SerializeToString()).json()).metrics["loss:sum"]

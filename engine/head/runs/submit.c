@@ -45,8 +45,8 @@ bool engine_describe_checkpoint(struct engine *engine, struct tenant *tenant, co
     struct checkpoint_record checkpoint;
     if (!records_find_checkpoint(engine->store, tenant->name, path, &checkpoint, out, err))
         return false;
-    /* The file's header has the last word, so that a checkpoint outlives damage to its run's row. If the file cannot be
-     * read, loading it will say so. */
+    /* The LoRA settings come from the file's header, so that the checkpoint still loads if its run's row is damaged. If
+     * the file cannot be read, loading it will say so. */
     char file[PATH_MAX];
     struct adapter_reader reader = {0};
     struct error ignored;
@@ -317,7 +317,8 @@ bool engine_submit(struct engine *engine, struct tenant *tenant, const char *id,
     bool stored =
         request->kind == REQUEST_TRAIN ? encode_training(run, request, &bytes, err) : encode(request, &bytes, err);
     const struct error *refusal = request->kind == REQUEST_REFUSED ? &request->refusal : NULL;
-    if (stored ? !check_queue(run, request, bytes.size, err) : err->kind == ERROR_USER) {
+    bool has_bad_spans = !stored && err->kind == ERROR_USER;
+    if (has_bad_spans || (stored && !check_queue(run, request, bytes.size, err))) {
         refused.refusal = *err;
         refusal = &refused.refusal;
         bytes.size = 0;

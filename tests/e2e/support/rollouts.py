@@ -11,7 +11,7 @@ from support.data import datum, random_tokens
 from support.reference import Reference
 from support.runs import Run, sample
 
-HEAD = 32  # how many of the sampler's likeliest tokens a record has
+TOP_TOKENS = 32  # how many of the sampler's likeliest tokens a record has
 
 
 @dataclass
@@ -74,7 +74,7 @@ def score_centered(trainer, sampler, datum, kl_coeff=0.01, kl_estimator="k1"):
     log_p = torch.log_softmax(trainer.logits(tokens)[0].double(), -1)
     q = torch.softmax(sampler.logits(tokens)[0].detach().double(), -1)
     p = log_p.detach().exp()
-    in_head = torch.zeros_like(q).scatter(-1, q.topk(HEAD).indices, 1)
+    in_head = torch.zeros_like(q).scatter(-1, q.topk(TOP_TOKENS).indices, 1)
     rho = (q * (1 - in_head)).sum(-1, keepdim=True) / (p * (1 - in_head)).sum(-1, keepdim=True)
     logprobs = log_p.gather(-1, inputs["target_tokens"][:, None])[:, 0]
     main = -inputs["advantages"] * (logprobs - (in_head * (q - rho * p) * log_p).sum(-1))
@@ -105,7 +105,7 @@ class Policy(Run):
         super().__init__(server)
         self.backward([datum(tokens := random_tokens(0, 40), tokens, weights=np.ones(40))])
         self.step(**step)
-        self.recorder = recording_sampler(self)
+        self.recording_sampler = recording_sampler(self)
 
     def reference_after(self, *seeds, **step):
         """Trains on, so that the sampler is stale, and returns a CenteredReference of the new weights."""
