@@ -102,6 +102,7 @@ libtinkerd_a_SOURCES = \
 	kernels/ops/activation.h \
 	kernels/ops/attention.h kernels/ops/linear.h kernels/ops/logits.h kernels/ops/recurrence.h kernels/ops/rows.h kernels/ops/selection.h \
 	kernels/ops/dimuon.h \
+	kernels/ops/vision.h \
 	kernels/ops/indexer.h \
 	kernels/ops/ngrams.h kernels/ops/streams.h \
 	launcher/devices.c launcher/devices.h launcher/plan.c launcher/print.c launcher/print.h launcher/slurm.c \
@@ -146,7 +147,8 @@ libtinkerd_a_SOURCES = \
 	launcher/supervise/job_layout.c launcher/supervise/job_layout.h launcher/supervise/launch.c \
 	launcher/supervise/mpirun.c launcher/supervise/mpirun.h launcher/supervise/temp_dirs.c \
 	launcher/supervise/temp_dirs.h \
-	$(MODEL_SOURCES) $(TEXT_SOURCES)
+	$(MODEL_SOURCES) $(TEXT_SOURCES) $(IMAGE_SOURCES)
+include image/sources.am
 include model/sources.am
 include text/sources.am
 

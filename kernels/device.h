@@ -31,6 +31,7 @@
 #include "kernels/ops/recurrence.h"
 #include "kernels/ops/rows.h"
 #include "kernels/ops/streams.h"
+#include "kernels/ops/vision.h"
 #include "kernels/random_matrix.h"
 
 /* A sequence of operations that was recorded once and can be launched any number of times, such as a CUDA graph. */
@@ -95,6 +96,7 @@ struct device {
     struct row_ops rows;
     struct stream_ops streams;
     struct ngram_ops ngrams;
+    struct vision_ops vision;
     struct logit_ops logits;
     struct dimuon_ops dimuon;
     struct graph_ops graphs; /* all NULL on a device that does not benefit from graphs */

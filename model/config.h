@@ -10,6 +10,7 @@
 
 #include "base/error.h"
 #include "kernels/format.h"
+#include "model/vision_config.h"
 
 #define MAX_END_TOKENS 16
 #define MAX_LAYERS 1024
@@ -73,6 +74,8 @@ struct model_config { /* NOLINT(clang-analyzer-optin.performance.Padding): confi
 
     int32_t end_tokens[MAX_END_TOKENS];
     int end_token_count;
+
+    struct vision_config vision;
 };
 
 /* Returns the width of the residual stream, or of all streams side by side. */

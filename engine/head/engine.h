@@ -23,6 +23,7 @@ struct served_model {
     struct model_config config;
     uint64_t fingerprint;
     uint64_t format_1_fingerprint; /* what adapter files of that format have instead */
+    uint64_t vision_fingerprint;   /* 0 if it takes no images */
 };
 
 /* A group is a set of like replicas that serve one model. */

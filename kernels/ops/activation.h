@@ -10,6 +10,10 @@ enum activation_kind {
     ACTIVATION_GEGLU,          /* gelu(gate) * up, with GELU's tanh approximation */
     ACTIVATION_CLAMPED_SWIGLU, /* gpt-oss's: see struct glu */
     ACTIVATION_SQUARED_RELU,   /* max(up, 0)^2; it has no gate */
+
+    /* These two have no gate either, and no backward pass. */
+    ACTIVATION_GELU,      /* up (1 + erf(up / sqrt(2))) / 2 */
+    ACTIVATION_GELU_TANH, /* its tanh approximation */
 };
 
 struct activation_function {
@@ -19,7 +23,7 @@ struct activation_function {
 
 static inline HOST_DEVICE bool activation_is_gated(struct activation_function function)
 {
-    return function.kind != ACTIVATION_SQUARED_RELU;
+    return function.kind < ACTIVATION_SQUARED_RELU;
 }
 
 /* Every gated activation is a gated linear unit (GLU) of the form
@@ -39,6 +43,8 @@ static inline struct glu activation_glu(struct activation_function function)
         {gelu_alpha, 0.044715F * gelu_alpha, INFINITY, 0},
         {function.alpha, 0, function.limit, 1},
         {0, 0, 0, 0},
+        {0, 0, 0, 0},
+        {gelu_alpha, 0.044715F * gelu_alpha, INFINITY, 0},
     };
     return by_kind[function.kind];
 }

@@ -1,4 +1,4 @@
-/* Causal grouped-query attention, with its per-head RMS norms, rotary position embedding (RoPE), paged KV cache,
+/* Grouped-query attention, with its per-head RMS norms, rotary position embedding (RoPE), paged KV cache,
  * sliding window, sinks and output gate. */
 #pragma once
 
@@ -76,6 +76,10 @@ struct attention {
      * before the window of a segment's first row is never touched, so its address may be NULL. */
     int window;
 
+    /* A row attends to all rows of its segment, the later ones too. The batch must be unpaged and whole, and each of
+     * its segments a root at position 0. Such an op has no window, selection or sinks, and no backward pass. */
+    bool bidirectional;
+
     /* If it has bits, a row attends only to those of its visible positions that it selects: at least one. */
     struct selection_mask selection;
 
@@ -139,13 +143,28 @@ static inline HOST_DEVICE size_t attention_plane_offset(const struct attention *
     return (size_t)(op->cache.first_plane + values * op->heads.keys + head) * op->cache.plane_stride;
 }
 
+/* Sets a row of the fp32 `angles` to the cosines of position * frequencies, followed by the sines, all multiplied by
+ * `scale`. Where there are images, a position has several coordinates, and each frequency uses one of them. */
+struct rope_angles {
+    const int32_t *positions; /* [rows], or with `axes` [rows][ROPE_AXES] */
+    const float *frequencies;
+    float scale;
+    struct tensor angles;
+    const int32_t *axes; /* for each frequency, the index of its coordinate; NULL if a position is one number */
+};
+
+#define ROPE_AXES 3
+
+static inline HOST_DEVICE float rope_angle(const struct rope_angles *op, size_t row, size_t frequency)
+{
+    return (float)op->positions[op->axes ? row * ROPE_AXES + (size_t)op->axes[frequency] : row] *
+           op->frequencies[frequency];
+}
+
 /* The forward pass calls `prepare`, `forward` and, if there are gates, `gate`. The backward pass calls their
  * counterparts in reverse order, and each fills in its part of `dqkv`. There is no backward pass for a paged batch. */
 struct attention_ops {
-    /* Sets row i of the fp32 `angles` to the cosines of positions[i] * frequencies, followed by the sines, all
-     * multiplied by `scale`. */
-    void (*rope_angles)(struct device *device, const int32_t *positions, const float *frequencies, float scale,
-                        struct tensor angles);
+    void (*rope_angles)(struct device *device, const struct rope_angles *op);
 
     /* Returns the workspace's size in bytes. It depends only on the batch's counts and bounds, and never decreases when
      * one of them increases. In a row chunk, it stops growing with the context after a few thousand positions. */

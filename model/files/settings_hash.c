@@ -26,6 +26,9 @@ static const struct setting model_settings[] = {
     /* The hash of the weights' values covers this. */
     UNHASHED_SETTING(model_config, quantization),
 
+    /* The vision model has a fingerprint of its own. */
+    UNHASHED_SETTING(model_config, vision),
+
     /* These change no logprob, so correcting one of them leaves the model its runs and checkpoints. */
     UNHASHED_SETTING(model_config, family),
     UNHASHED_SETTING(model_config, dtype),

@@ -22,6 +22,7 @@ struct weight {
 struct weights {
     struct matrix embedding;
     struct weight *tensors; /* by slot: see shard_slot */
+    struct weight *vision;  /* by vision_slot (model/vision.h); NULL unless shard_has_vision */
     size_t size;            /* of the shard, in bytes */
     struct packed_file packed;
     struct ngram_tables *ngram_tables; /* on the host, and no part of `size`; NULL if the model has none */
@@ -45,8 +46,9 @@ struct model_identity {
     struct model_config config;
     uint64_t fingerprint; /* never 0 */
     uint64_t format_1_fingerprint;
-    uint64_t settings;      /* the config's part of the fingerprint */
-    uint64_t files_version; /* of the files that have this fingerprint; 0 for random weights */
+    uint64_t vision_fingerprint; /* of all that decides an image's encoding and positions; 0 if it takes no images */
+    uint64_t settings;           /* the config's part of the fingerprint */
+    uint64_t files_version;      /* of the files that have this fingerprint; 0 for random weights */
 };
 
 /* Loads a shard. On failure there is nothing to free. */

@@ -25,6 +25,7 @@ struct memory_limits {
     size_t kv_cache;      /* including the states of recurrent layers */
     size_t adapters;      /* of runs and samplers; beyond this, the head swaps them in and out */
     size_t offload_above; /* a run that would be larger is offloaded (see model/lora/adapter.h); 0 if none is */
+    size_t image_cache;   /* for the encodings of images; this is host memory, and no part of the pool */
 };
 
 /* The callbacks through which the pool takes memory back from the KV cache. */

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/ops/logits.h"
-#include "model/config.h"
+#include "model/input.h"
 
 #define SAMPLING_MAX_COMPLETIONS 4096
 #define SAMPLING_MAX_TOTAL_TOKENS (1 << 27)
@@ -58,6 +58,7 @@ struct reasoning_budget {
 struct sampling_params {
     const int32_t *prompt;
     int prompt_length;
+    struct input_images images; /* of the prompt */
     int completion_count;
     int max_tokens; /* or SAMPLING_TO_CONTEXT_END */
 

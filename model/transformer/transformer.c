@@ -17,9 +17,10 @@ static void compute_angles(const struct pass *pass)
     const struct model *model = pass->model;
     for (int block = 0; block < model->config.block_count; block++)
         if (pass->angles[block].width > 0)
-            model->device->attention.rope_angles(model->device, pass->chunk.description.positions,
-                                                 pass->rope_frequencies[block],
-                                                 rope_amplitude(&model->shard.blocks[block].rope), pass->angles[block]);
+            model->device->attention.rope_angles(
+                model->device,
+                &(struct rope_angles){pass->chunk.description.positions, pass->rope_frequencies[block],
+                                      rope_amplitude(&model->shard.blocks[block].rope), pass->angles[block]});
 }
 
 /* Makes some layers ready to compute a row chunk. A pass of one chunk stays ready from its forward pass on. */

@@ -4,34 +4,25 @@
 
 #define ANGLE_COST 16 /* a cosine or sine takes about as long as moving this many floats */
 
-struct angles_args {
-    const int32_t *positions;
-    const float *frequencies;
-    float scale;
-    struct tensor angles;
-};
-
 /* Each angle is rounded to fp32 before its cosine and sine are taken, as in the code that trained the models. */
 static void angles_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
-    const struct angles_args *args = argument;
+    const struct rope_angles *args = argument;
     for (size_t row = begin; row < end; row++) {
         float *out = tensor_floats(args->angles, row);
         for (int i = 0, half = args->angles.width / 2; i < half; i++) {
-            float angle = (float)args->positions[row] * args->frequencies[i];
+            float angle = rope_angle(args, row, (size_t)i);
             out[i] = args->scale * cosf(angle);
             out[half + i] = args->scale * sinf(angle);
         }
     }
 }
 
-static void rope_angles(struct device *device, const int32_t *positions, const float *frequencies, float scale,
-                        struct tensor angles)
+static void rope_angles(struct device *device, const struct rope_angles *op)
 {
-    thread_pool_run(cpu_of(device)->thread_pool, (size_t)angles.rows,
-                    rows_per_task(ANGLE_COST * (size_t)MAX(angles.width, 1)), angles_task,
-                    &(struct angles_args){positions, frequencies, scale, angles});
+    thread_pool_run(cpu_of(device)->thread_pool, (size_t)op->angles.rows,
+                    rows_per_task(ANGLE_COST * (size_t)MAX(op->angles.width, 1)), angles_task, op);
 }
 
 /* Applies RoPE to one head of a row, in place. A `direction` of -1 rotates back, for the backward pass. */

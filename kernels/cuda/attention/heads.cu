@@ -5,14 +5,14 @@
 #include "kernels/cuda/attention/attention.cuh"
 
 /* The angle is rounded to fp32 before its cosine is taken, as in the code that the models were trained with. */
-static void rope_angles(struct device *device, const int32_t *positions, const float *frequencies, float scale,
-                        struct tensor angles)
+static void rope_angles(struct device *device, const struct rope_angles *given)
 {
-    size_t half = angles.width / 2;
-    for_each(device, angles.rows * half, tensor_bytes(angles), [=] __device__(size_t item) {
-        float *out = tensor_floats(angles, item / half) + item % half, cosine, sine;
-        cosine_and_sine((float)positions[item / half] * frequencies[item % half], cosine, sine);
-        out[0] = scale * cosine, out[half] = scale * sine;
+    const struct rope_angles op = *given;
+    size_t half = op.angles.width / 2;
+    for_each(device, op.angles.rows * half, tensor_bytes(op.angles), [=] __device__(size_t item) {
+        float *out = tensor_floats(op.angles, item / half) + item % half, cosine, sine;
+        cosine_and_sine(rope_angle(&op, item / half, item % half), cosine, sine);
+        out[0] = op.scale * cosine, out[half] = op.scale * sine;
     });
 }
 

@@ -79,7 +79,7 @@ struct attention attention_make(struct harness *h, struct test_layer layer, stru
         op.selection = make_selection(h, layer.window, forest, batch);
     op.angles = harness_blank(h, DTYPE_F32, batch->rows, layer.rope_size);
     if (layer.rope_size > 0)
-        device->attention.rope_angles(device, batch->positions, layer.frequencies, 1, op.angles);
+        device->attention.rope_angles(device, &(struct rope_angles){batch->positions, layer.frequencies, 1, op.angles});
     add_queries_and_keys(h, &op);
     op.out = harness_blank(h, qkv.dtype, batch->rows, op.q.width);
     op.logsumexps = harness_nans(h, (size_t)batch->rows * (size_t)op.heads.queries * sizeof(float));
@@ -343,8 +343,9 @@ static void run_angles(struct harness *h)
     for (int32_t row = 0; row < (int32_t)COUNT_OF(positions); row++)
         positions[row] = row * row * row * row % 65536 * 99;
     struct tensor angles = harness_tensor(h, DTYPE_F32, COUNT_OF(positions), 2 * COUNT_OF(frequencies));
-    h->device->attention.rope_angles(h->device, harness_upload(h, positions, 1, sizeof positions),
-                                     harness_upload(h, frequencies, 1, sizeof frequencies), 1.25F, angles);
+    h->device->attention.rope_angles(
+        h->device, &(struct rope_angles){harness_upload(h, positions, 1, sizeof positions),
+                                         harness_upload(h, frequencies, 1, sizeof frequencies), 1.25F, angles});
     harness_record(h, angles, FP32);
 }
 

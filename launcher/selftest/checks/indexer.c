@@ -34,7 +34,8 @@ static struct indexer prepare(struct harness *h, struct indexer op, int first_ro
             *inputs[i] = harness_copy(h, tensor_rows(*inputs[i], first_row, forest_rows(forest)), forest.padding);
     op.batch = harness_batch(h, forest);
     op.angles = harness_blank(h, DTYPE_F32, op.batch->rows, op.angles.width);
-    h->device->attention.rope_angles(h->device, op.batch->positions, op.frequencies, op.amplitude, op.angles);
+    h->device->attention.rope_angles(
+        h->device, &(struct rope_angles){op.batch->positions, op.frequencies, op.amplitude, op.angles});
     h->device->indexer.prepare(h->device, &op);
     return op;
 }
