@@ -34,6 +34,7 @@ libtinkerd_a_SOURCES = \
 	base/age.c base/age.h base/buffer.c base/buffer.h base/clock.c base/clock.h base/codec.c base/codec.h base/error.c \
 	base/error.h base/file.c base/file.h base/json.c base/json.h base/log.c base/log.h base/memory.c base/memory.h \
 	base/json_file.c base/json_file.h \
+	base/base64.c base/base64.h \
 	base/process.c base/process.h base/progress.c base/progress.h \
 	base/random.h base/secret.c base/secret.h base/stream.c base/stream.h base/table.c \
 	base/table.h base/tar.c base/tar.h base/text.c base/text.h base/thread.c base/thread.h base/thread_pool.c \

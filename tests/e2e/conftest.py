@@ -14,6 +14,7 @@ from playwright.sync_api import sync_playwright
 
 from lib.server import Server
 from support.chat_models import ChatDriver, ChatModel
+from support.images import VISION_MODELS, write_vision_model
 from support.models import write_model
 from support.network import Network
 from support.scripted_model import write_scripted_model
@@ -50,8 +51,13 @@ def pytest_collection_finish():
 
 @pytest.fixture(scope="session")
 def model(tmp_path_factory):
-    """A function from the name of a model in support/models.py to its folder."""
-    return functools.cache(lambda name="llama": write_model(tmp_path_factory.mktemp(name), name))
+    """A function from the name of a model in support/models.py or support/images.py to its folder."""
+
+    @functools.cache
+    def write(name="llama"):
+        return (write_vision_model if name in VISION_MODELS else write_model)(tmp_path_factory.mktemp(name), name)
+
+    return write
 
 
 @pytest.fixture(scope="session")

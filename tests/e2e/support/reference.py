@@ -80,13 +80,13 @@ def qwen_projections(config):
     return whole(*ATTENTION) + delta, whole(*MLP, *SHARED_EXPERT) + experts
 
 
-def through_merging(base, projections, rank, train_attn, train_mlp, train_unembed):
+def through_merging(base, projections, rank, train_attn, train_mlp, train_unembed, layers="model.layers"):
     """Like through_peft, for what PEFT cannot hold: several adapters on one weight, and factors that experts share."""
     weights = {name: weight.detach() for name, weight in base.named_parameters(remove_duplicate=False)}
-    attention, mlp = projections(base.config)
+    attention, mlp = projections(base.config.get_text_config())
     listed = [
-        (f"model.layers.{layer}.{each.parameter}", each)
-        for layer in range(base.config.num_hidden_layers)
+        (f"{layers}.{layer}.{each.parameter}", each)
+        for layer in range(base.config.get_text_config().num_hidden_layers)
         for each in attention * train_attn + mlp * train_mlp
     ] + [("lm_head.weight", Projection(""))] * train_unembed
     listed = [(name, each) for name, each in listed if name in weights]
@@ -100,29 +100,30 @@ def through_merging(base, projections, rank, train_attn, train_mlp, train_unembe
         factors[f"{name} {index} A"] = torch.zeros(*experts * ("down" in name), rank, inputs, requires_grad=True)
         factors[f"{name} {index} B"] = torch.zeros(*experts * ("down" not in name), outputs, rank, requires_grad=True)
 
-    def logits(tokens):
+    def logits(tokens, **inputs):
         merged = {name: weights[name].clone() for name, _ in listed}
         for index, (name, each) in enumerate(listed):
             part(merged[name], each).add_(32 / rank * (factors[f"{name} {index} B"] @ factors[f"{name} {index} A"]))
-        return torch.func.functional_call(base, weights | merged, tokens, tie_weights=False).logits
+        return torch.func.functional_call(base, weights | merged, tokens, inputs, tie_weights=False).logits
 
     return factors, logits
 
 
 class Reference:
     def __init__(self, folder, weights, rank=5, train_attn=True, train_mlp=True, train_unembed=True, projections=None):
-        base = transformers.AutoModelForCausalLM.from_pretrained(
-            folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
-        )
-        lora = (rank, train_attn, train_mlp, train_unembed)
-        if base.config.model_type in FAMILIES:
-            self.factors, self.logits = through_peft(base, *lora)
-        else:
-            self.factors, self.logits = through_merging(base, projections or qwen_projections, *lora)
+        self.factors, self.logits = self.load(folder, (rank, train_attn, train_mlp, train_unembed), projections)
         with torch.no_grad():
             for name, values in self.split(weights).items():
                 self.factors[name].copy_(torch.tensor(values))
         self.optimizer = torch.optim.AdamW(self.factors.values())
+
+    def load(self, folder, lora, projections):
+        base = transformers.AutoModelForCausalLM.from_pretrained(
+            folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+        )
+        if base.config.model_type in FAMILIES:
+            return through_peft(base, *lora)
+        return through_merging(base, projections or qwen_projections, *lora)
 
     def split(self, flat):
         """A checkpoint holds each A, then its B transposed."""
@@ -139,12 +140,13 @@ class Reference:
     def distribution(self, tokens):
         return torch.log_softmax(self.logits(torch.tensor([tokens]))[0].float(), -1)
 
+    def distribution_of(self, model_input):
+        return self.distribution(model_input.to_ints())
+
     def logprobs(self, datum):
         targets = datum.loss_fn_inputs["target_tokens"].to_torch()
         return (
-            self.distribution(datum.model_input.to_ints())
-            .gather(-1, targets.reshape(len(targets), -1))
-            .reshape(targets.shape)
+            self.distribution_of(datum.model_input).gather(-1, targets.reshape(len(targets), -1)).reshape(targets.shape)
         )
 
     def backward(self, data, loss="cross_entropy", config=None):
