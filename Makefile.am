@@ -163,6 +163,7 @@ CPU_OPS = \
 	kernels/cpu/ops/dot_products.c kernels/cpu/ops/dot_products.h kernels/cpu/ops/gated_norm.c kernels/cpu/ops/heads.c \
 	kernels/cpu/ops/dimuon.c \
 	kernels/cpu/ops/indexer.c \
+	kernels/cpu/ops/attention_bidirectional.c kernels/cpu/ops/vision.c \
 	kernels/cpu/ops/latent.c kernels/cpu/ops/latent_heads.c \
 	kernels/cpu/ops/linear.c kernels/cpu/ops/linear.h kernels/cpu/ops/logits.c kernels/cpu/ops/matmul.c \
 	kernels/cpu/ops/matmul.h kernels/cpu/ops/ops.c kernels/cpu/ops/ops.h kernels/cpu/ops/recurrence.h \

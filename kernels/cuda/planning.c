@@ -23,6 +23,12 @@ static size_t attention_workspace(const struct device *device, const struct head
     return MIN(split_bytes(CEIL_DIV(batch->max_context, SPLIT_SIZE), queries, heads->size), MAX_SPLIT_BYTES);
 }
 
+static size_t bidirectional_workspace(const struct device *device, const struct head_shape *heads)
+{
+    (void)device, (void)heads;
+    return 0;
+}
+
 static size_t latent_workspace(const struct device *device, const struct latent_attention *op)
 {
     int rows = MIN(op->batch->rows, max_chunk_rows(device)), splits = CEIL_DIV(max_keys(op), SPLIT_SIZE);
@@ -69,7 +75,7 @@ struct device gpu_for_planning(size_t memory, int multiprocessors)
         .max_head_size = GPU_MAX_HEAD_SIZE,
         .max_state_size = GPU_MAX_STATE_SIZE,
         .linear = {.workspace = linear_workspace},
-        .attention = {.workspace = attention_workspace},
+        .attention = {.workspace = attention_workspace, .bidirectional_workspace = bidirectional_workspace},
         .latent = {.max_latent = MAX_LATENT, .max_rope = MAX_ROPE, .workspace = latent_workspace},
         .recurrence = {.convolution_workspace = convolution_workspace, .scan_workspace = scan_workspace},
         .ngrams = {.workspace = ngram_workspace},

@@ -11,7 +11,7 @@ enum activation_kind {
     ACTIVATION_CLAMPED_SWIGLU, /* gpt-oss's: see struct glu */
     ACTIVATION_SQUARED_RELU,   /* max(up, 0)^2; it has no gate */
 
-    /* These two have no gate either, and no backward pass. */
+    /* These two have no gate either, and no backward pass. Their `hidden` may be the same tensor as their input. */
     ACTIVATION_GELU,      /* up (1 + erf(up / sqrt(2))) / 2 */
     ACTIVATION_GELU_TANH, /* its tanh approximation */
 };

@@ -77,7 +77,8 @@ struct attention {
     int window;
 
     /* A row attends to all rows of its segment, the later ones too. The batch must be unpaged and whole, and each of
-     * its segments a root at position 0. Such an op has no window, selection or sinks, and no backward pass. */
+     * its segments a root at position 0. Such an op has no window, selection or sinks, and no backward pass. The size
+     * of its workspace comes from `bidirectional_workspace`. */
     bool bidirectional;
 
     /* If it has bits, a row attends only to those of its visible positions that it selects: at least one. */
@@ -170,6 +171,9 @@ struct attention_ops {
      * one of them increases. In a row chunk, it stops growing with the context after a few thousand positions. */
     size_t (*workspace)(const struct device *device, const struct head_shape *heads,
                         const struct batch_description *batch, bool backward);
+
+    /* The same for a bidirectional op, whose workspace does not depend on the batch. */
+    size_t (*bidirectional_workspace)(const struct device *device, const struct head_shape *heads);
 
     /* Applies the norms and RoPE to set q and k. In a paged batch, it also stores the keys and values in the pages. */
     void (*prepare)(struct device *device, const struct attention *op);

@@ -50,6 +50,32 @@ static void squared_relu_forward(const float *ups, size_t width, vec scale, floa
     }
 }
 
+/* Returns x Phi(x), where Phi is the normal distribution function, as max(x, 0) - |x| Phi(-|x|). The polynomial is a
+ * minimax fit of log(2 Phi(-a)) for a from 0 to 6, which gives Phi to within 2e-8 before rounding. Beyond 6, Phi(-a) is
+ * below 1e-9 and counts as zero. */
+INLINE vec vec_gelu(vec x)
+{
+    static const float coefficients[] = {-1.61726018e-6F, 2.33721003e-5F, -1.11743677e-4F, -1.33001173e-4F,
+                                         4.94010653e-3F,  -0.0364136063F, -0.318291962F,   -0.797885895F};
+    const vec limit = vec_splat(6);
+    vec magnitude = vec_max(x, vec_sub(vec_zero(), x)), a = vec_min(limit, magnitude), sum = vec_splat(coefficients[0]);
+    UNROLLED_IN_FULL
+    for (size_t i = 1; i < sizeof coefficients / sizeof *coefficients; i++)
+        sum = vec_fma(sum, a, vec_splat(coefficients[i]));
+    vec twice_tail = vec_zero_if_below(limit, magnitude, vec_exp(vec_mul(sum, a)));
+    return vec_fma(vec_mul(a, vec_splat(-0.5F)), twice_tail, vec_max(vec_zero(), x));
+}
+
+static void gelu_forward(struct activation_function function, const float *ups, size_t width, vec scale, float *hidden)
+{
+    struct glu glu = activation_glu(function);
+    for (size_t i = 0, left = width; i < width; i += LANES, left -= LANES) {
+        vec up = vec_load_partial(ups + i, left);
+        vec gelu = function.kind == ACTIVATION_GELU ? vec_gelu(up) : glu_factors(glu, up, up).gate;
+        vec_store_partial(hidden + i, left, vec_mul(gelu, scale));
+    }
+}
+
 static void forward_task(const void *argument, size_t begin, size_t end, int thread)
 {
     (void)thread;
@@ -61,8 +87,10 @@ static void forward_task(const void *argument, size_t begin, size_t end, int thr
         vec scale = vec_splat(scale_of(op, row));
         if (activation_is_gated(op->function))
             glu_forward(activation_glu(op->function), gate_up, width, scale, hidden);
-        else
+        else if (op->function.kind == ACTIVATION_SQUARED_RELU)
             squared_relu_forward(gate_up, width, scale, hidden);
+        else
+            gelu_forward(op->function, gate_up, width, scale, hidden);
     }
 }
 

@@ -113,6 +113,8 @@ static size_t attention_workspace(const struct device *device, const struct head
     size_t threads = (size_t)device->threads, floats = threads * scratch_floats(heads, batch);
     if (backward)
         floats = MAX(floats, attention_backward_floats(heads, threads, batch));
+    else if (!batch->paged && !batch->tokens && heads->group == 1) /* the op may be bidirectional */
+        floats = MAX(floats, attention_bidirectional_workspace(device, heads) / sizeof(float));
     return floats * sizeof(float);
 }
 
@@ -342,6 +344,10 @@ static size_t task_tokens(const struct device *device, const struct attention *o
 
 static void attention_forward(struct device *device, const struct attention *op)
 {
+    if (op->bidirectional) {
+        attention_bidirectional(device, op);
+        return;
+    }
     size_t tokens = task_tokens(device, op), per_part = (size_t)op->batch->segment_count * (size_t)op->heads.keys;
     struct attention_args args = {op, tokens, CEIL_DIV((size_t)op->batch->max_segment_rows, tokens)};
     thread_pool_run(cpu_of(device)->thread_pool, args.parts * per_part, 1, attention_task, &args);
@@ -351,6 +357,7 @@ void attention_install(struct device *device)
 {
     heads_install(device);
     device->attention.workspace = attention_workspace;
+    device->attention.bidirectional_workspace = attention_bidirectional_workspace;
     device->attention.forward = attention_forward;
     device->attention.backward = attention_backward;
 }

@@ -1,4 +1,4 @@
-/* The definitions that attention.c (forward), attention_backward.c, attention_keys.c and heads.c share. */
+/* The definitions that attention.c (the causal forward pass), the other attention_*.c and heads.c share. */
 #pragma once
 
 #include "kernels/cpu/ops/matmul.h"
@@ -101,6 +101,10 @@ size_t attention_backward_floats(const struct head_shape *heads, size_t threads,
     PER_TARGET(attention_backward_floats);
 void attention_backward(struct device *device, const struct attention *op, struct tensor dout, struct tensor dqkv)
     PER_TARGET(attention_backward);
+
+size_t attention_bidirectional_workspace(const struct device *device, const struct head_shape *heads)
+    PER_TARGET(attention_bidirectional_workspace);
+void attention_bidirectional(struct device *device, const struct attention *op) PER_TARGET(attention_bidirectional);
 
 /* Fills in the operations of heads.c. */
 void heads_install(struct device *device) PER_TARGET(heads_install);

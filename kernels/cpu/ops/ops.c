@@ -10,6 +10,7 @@ void cpu_install(struct device *device)
     rows_install(device);
     streams_install(device);
     ngrams_install(device);
+    vision_install(device);
     logits_install(device);
     adamw_install(device);
     dimuon_install(device);

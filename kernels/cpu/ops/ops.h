@@ -30,6 +30,7 @@ void recurrence_install(struct device *device) PER_TARGET(recurrence_install);
 void rows_install(struct device *device) PER_TARGET(rows_install);
 void streams_install(struct device *device) PER_TARGET(streams_install);
 void ngrams_install(struct device *device) PER_TARGET(ngrams_install);
+void vision_install(struct device *device) PER_TARGET(vision_install);
 void logits_install(struct device *device) PER_TARGET(logits_install);
 void adamw_install(struct device *device) PER_TARGET(adamw_install);
 void dimuon_install(struct device *device) PER_TARGET(dimuon_install);
