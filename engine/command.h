@@ -71,7 +71,7 @@ struct worker_report {
     enum dtype activations;
     struct device_description before_load, after_load; /* loading the model chooses kernels */
     struct model_config config;
-    uint64_t fingerprint, format_1_fingerprint;
+    uint64_t fingerprint, format_1_fingerprint, vision_fingerprint;
     size_t weight_bytes, pool_size;
 };
 

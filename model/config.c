@@ -57,7 +57,6 @@ uint32_t config_blocks_of(const struct model_config *config, int layer)
     return mask;
 }
 
-/* Comparing bytes is safe because a config is zeroed, padding included, before it is filled in. */
 struct quantization config_quantization(const struct model_config *config, int layer, int block, int tensor,
                                         int first_input)
 {
@@ -67,7 +66,8 @@ struct quantization config_quantization(const struct model_config *config, int l
     return (struct quantization){all->format, all->scale_type, all->block_columns, first_input % all->block_columns};
 }
 
-bool config_equal(const struct model_config *a, const struct model_config *b)
+/* Comparing bytes is safe because a config is zeroed, padding included, before it is filled in. */
+bool config_has_same_text_model(const struct model_config *a, const struct model_config *b)
 {
-    return memcmp((const char *)a, (const char *)b, sizeof *a) == 0;
+    return memcmp((const char *)a, (const char *)b, offsetof(struct model_config, vision)) == 0;
 }

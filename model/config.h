@@ -75,7 +75,7 @@ struct model_config { /* NOLINT(clang-analyzer-optin.performance.Padding): confi
     int32_t end_tokens[MAX_END_TOKENS];
     int end_token_count;
 
-    struct vision_config vision;
+    struct vision_config vision; /* must come last */
 };
 
 /* Returns the width of the residual stream, or of all streams side by side. */
@@ -115,4 +115,5 @@ uint32_t config_blocks_of(const struct model_config *config, int layer);
 struct quantization config_quantization(const struct model_config *config, int layer, int block, int tensor,
                                         int first_input);
 
-bool config_equal(const struct model_config *a, const struct model_config *b);
+/* Compares all but the vision models. */
+bool config_has_same_text_model(const struct model_config *a, const struct model_config *b);

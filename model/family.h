@@ -21,6 +21,7 @@ struct family_prefixes {
 struct family {
     struct family_name name;
     struct family_name multimodal; /* of checkpoints whose text_config is this family; or NULLs */
+    bool has_vision;               /* those checkpoints have Qwen3.5's vision model (vision_config.h) */
 
     /* How files may name the tensors, beside the usual way. The unused entries are NULLs. */
     struct family_prefixes prefixes[3];

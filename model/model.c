@@ -5,6 +5,7 @@
 #include "base/text.h"
 #include "model/block_kind.h"
 #include "model/memory/bump_allocator.h"
+#include "model/vision.h"
 
 #include <stdlib.h>
 
@@ -62,6 +63,22 @@ static bool prepare_projections(struct model *model, struct error *err)
     return true;
 }
 
+static bool prepare_vision_projections(struct model *model, struct error *err)
+{
+    struct device *device = model->device;
+    if (!device->linear.prepare || !model->weights.vision)
+        return true;
+    for (int slot = 0; slot < vision_slot(model->config.vision.layers, 0); slot++) {
+        const struct weight *weight = &model->weights.vision[slot];
+        struct linear op = {.parts = {{weight->matrix, weight->vector, -1}}, .part_count = 1};
+        op.x = bump_tensor_shape(device->activations, 0, weight->matrix.inputs);
+        op.y = bump_tensor_shape(device->activations, 0, weight->matrix.outputs);
+        if (weight->matrix.data && !device->linear.prepare(device, &op, err))
+            return false;
+    }
+    return true;
+}
+
 struct model *model_load(const struct model_options *options, const struct model_identity *identity, struct error *err)
 {
     struct model *model = memory_new(1, sizeof *model, err);
@@ -73,14 +90,14 @@ struct model *model_load(const struct model_options *options, const struct model
     model->pipeline = options->pipeline;
     model->limits = options->limits;
     model->uses_graphs = model->device->graphs.begin && !options->no_graphs;
-    memcpy(&model->config, &identity->config, sizeof model->config); /* with its padding, for config_equal */
+    memcpy(&model->config, &identity->config, sizeof model->config); /* with its padding, to be compared */
     model->shard = config_shard(&model->config, communicator_rank(model->replica), communicator_size(model->replica),
                                 communicator_size(model->pipeline));
     for (int block = 0; block < model->config.block_count; block++)
         rope_frequencies(&model->shard.blocks[block].rope, model->rope_frequencies[block]);
     if (model_check_device(&model->config, model->device, err) &&
         weights_load(&model->weights, &options->source, identity, &model->shard, model->device, err) &&
-        prepare_projections(model, err))
+        prepare_projections(model, err) && prepare_vision_projections(model, err))
         return model;
     model_destroy(model);
     return NULL;

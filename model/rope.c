@@ -122,12 +122,22 @@ static bool check_parameters(json_t *rope, const char *name, struct error *err)
     return !rope || json_is_object(rope) || fail(err, ERROR_USER, "%s must be an object", name);
 }
 
-bool rope_read(const json_t *json, struct rope_defaults defaults, int head_size, int context_length,
-               struct rope_settings *out, struct error *err)
+static const char *parameters_key(const json_t *json)
 {
     const json_t *older = json_member(json, "rope_scaling");
     bool has_older = json_is_object(older) ? json_object_size(older) > 0 : older && !json_is_false(older);
-    const char *name = has_older ? "rope_scaling" : "rope_parameters";
+    return has_older ? "rope_scaling" : "rope_parameters";
+}
+
+const json_t *rope_parameters(const json_t *json)
+{
+    return json_member(json, parameters_key(json));
+}
+
+bool rope_read(const json_t *json, struct rope_defaults defaults, int head_size, int context_length,
+               struct rope_settings *out, struct error *err)
+{
+    const char *name = parameters_key(json);
     const json_t *rope = json_member(json, name) ? json_member(json, name) : defaults.parameters;
     double base, fraction;
     if (!check_parameters(json_member(json, name), name, err) ||

@@ -45,6 +45,9 @@ struct rope_defaults {
     const json_t *parameters; /* stands for rope_parameters; may be NULL */
 };
 
+/* Returns a config's rope_parameters, or its older rope_scaling if that prevails, or NULL. */
+const json_t *rope_parameters(const json_t *json);
+
 bool rope_read(const json_t *json, struct rope_defaults defaults, int head_size, int context_length,
                struct rope_settings *out, struct error *err);
 

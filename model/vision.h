@@ -34,6 +34,12 @@ static inline bool vision_tensor_is_in_layers(enum vision_tensor tensor)
     return tensor < VISION_PATCH_EMBEDDING;
 }
 
+/* Returns how many layers have the tensor. */
+static inline int vision_tensor_layers(const struct vision_config *vision, enum vision_tensor tensor)
+{
+    return vision_tensor_is_in_layers(tensor) ? vision->layers : 1;
+}
+
 /* Returns a tensor's index in the array of the vision model's weights. */
 static inline int vision_slot(int layer, enum vision_tensor tensor)
 {

@@ -187,7 +187,10 @@ static bool identify_model(struct worker *worker, struct communicator *ranks, st
 {
     const struct model_options *model = &worker->options->model;
     *err = worker->options->failure;
-    if (!identity_find(model->device ? &model->source : NULL, ranks, &worker->on_disk, err))
+    struct weights_source source = model->source;
+    if (worker->identity.fingerprint) /* a model that began without images goes on without them */
+        source.vision_refusal = worker->identity.config.vision.refusal;
+    if (!identity_find(model->device ? &source : NULL, ranks, &worker->on_disk, err))
         return false;
     if (!worker->identity.fingerprint)
         memcpy(&worker->identity, &worker->on_disk, sizeof worker->identity);
@@ -369,6 +372,7 @@ static void start(struct worker *worker, struct worker_report *report)
     memcpy(&report->config, &worker->model->config, sizeof report->config);
     report->fingerprint = worker->identity.fingerprint;
     report->format_1_fingerprint = worker->identity.format_1_fingerprint;
+    report->vision_fingerprint = worker->identity.vision_fingerprint;
     report->pool_size = worker->model->limits.pool;
     report->on_gpu = device_is_gpu(worker->model->device);
     report->activations = worker->model->device->activations;

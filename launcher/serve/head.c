@@ -154,7 +154,8 @@ static void describe_group(struct head *head, int index)
                   family_label(&rank->configs[index]),
                   rank->configs[index],
                   first->fingerprint,
-                  first->format_1_fingerprint},
+                  first->format_1_fingerprint,
+                  first->vision_fingerprint},
         .replica_resources = placed->offer,
         .adapter_memory = limits.adapters,
         .offload_above = limits.offload_above,
@@ -234,6 +235,8 @@ bool head_serve(struct rank *rank, struct error *err)
         if (!head.groups[i].workers || !head.reports)
             world_abort("%s", err->message);
         ok = workers_await_reports(head.groups[i].workers, &rank->configs[i], head.reports, ok ? err : &later) && ok;
+        /* The workers have the last word on the vision model, because only they have read its weights. */
+        rank->configs[i].vision = head.reports[rank->placement.groups[i].layout.ranks[0]].config.vision;
         describe_group(&head, i);
     }
     ok = ok && check_names(head.groups, count, err) && upgrade_fingerprints(rank->store, head.groups, count, err) &&

@@ -13,6 +13,7 @@
 #include "launcher/supervise/temp_dirs.h"
 #include "model/files/config_file.h"
 #include "model/files/load_plan.h"
+#include "model/files/vision_files.h"
 
 #include <stdlib.h>
 
@@ -33,12 +34,14 @@ static bool read_options(struct rank *rank, char **args, struct error *err)
 
 static bool fetch_models(struct rank *rank, enum hub_files files, struct error *err)
 {
-    for (int i = 0; i < rank->options.group_count; i++)
+    for (int i = 0; i < rank->options.group_count; i++) {
         if (!hub_locate(&rank->hub, rank->options.groups[i].model, rank->options.groups[i].revision, files,
                         &rank->locations[i], err) ||
             !config_file_read(rank->locations[i].directory, &rank->configs[i], err) ||
             (files == HUB_DESCRIPTIONS && !load_plan_check_index(rank->locations[i].directory, &rank->configs[i], err)))
             return false;
+        vision_files_predict(rank->locations[i].directory, rank->options.random_weights, false, &rank->configs[i]);
+    }
     return true;
 }
 

@@ -114,7 +114,8 @@ void *worker_serve(void *argument)
         .group = rank->group,
         .replica = rank->replica,
         .device_reason = chosen.reason.message,
-        .model = {{location.directory, cache_directory, options->random_weights, rank->placed.threads},
+        .model = {{location.directory, cache_directory, options->random_weights, rank->placed.threads,
+                   .vision_refusal = rank->configs[rank->placed.group].vision.refusal},
                   .replica = rank->replica,
                   .no_graphs = options->no_graphs},
     };

@@ -64,6 +64,7 @@ static bool read_config(const json_t *json, struct model_config *config, struct 
 const struct family qwen3_5_family = {
     .name = {"qwen3_5_text", "Qwen3_5ForCausalLM"},
     .multimodal = {"qwen3_5", "Qwen3_5ForConditionalGeneration"},
+    .has_vision = true,
     .prefixes = {{"model.language_model.", ""}},
     .default_context_length = 32768,
     .read = read_config,

@@ -25,6 +25,7 @@ static bool read_config(const json_t *json, struct model_config *config, struct 
 const struct family qwen3_5_moe_family = {
     .name = {"qwen3_5_moe_text", "Qwen3_5MoeForCausalLM"},
     .multimodal = {"qwen3_5_moe", "Qwen3_5MoeForConditionalGeneration"},
+    .has_vision = true,
     .prefixes = {{"model.language_model.", ""}},
     .default_context_length = 32768,
     .read = read_config,

@@ -112,6 +112,10 @@ bool config_file_read(const char *directory, struct model_config *out, struct er
               read_dimensions(text, family, out, err) && read_weight_format(json, text, out, err) &&
               read_blocks(text, family, out, err) && quantization_read(json, text, out, err) &&
               add_end_tokens(text, out, err) && add_end_tokens(json, out, err);
+    if (ok && (text != json || json_member(json, "vision_config")))
+        text_format(out->vision.refusal, sizeof out->vision.refusal,
+                    "only the text model of %s is implemented, and images need a model of Qwen3.5's architecture",
+                    family_label(out));
     json_decref(json);
     if (!ok)
         return fail_within(err, "%s/config.json", directory);

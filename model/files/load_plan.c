@@ -4,8 +4,8 @@
 #include "base/random.h"
 #include "base/text.h"
 #include "model/block_kind.h"
-#include "model/files/stored_matrix.h"
 #include "model/files/tensor_names.h"
+#include "model/files/vision_weights.h"
 
 #define ALIGNMENT 256
 #define LAYOUT_VERSION 3 /* part of the key, so that a file in an older layout is never found */
@@ -25,9 +25,8 @@ static void orient(struct planned_tensor *tensor, bool interleaved, bool transpo
     tensor->random.region.transposed ^= transposed;
 }
 
-/* Sets the source to the whole tensor of that name, or to one expert's part. Random weights are seeded by the name. */
-static bool find_tensor(const struct load_plan *plan, const char *name, struct stored_shape shape, int expert,
-                        struct distribution distribution, struct planned_tensor *tensor, struct error *err)
+bool load_plan_find(const struct load_plan *plan, const char *name, struct stored_shape shape, int expert,
+                    struct distribution distribution, struct planned_tensor *tensor, struct error *err)
 {
     if (plan->files)
         return stored_matrix_find(plan->files, &plan->config->quantization, name, shape, expert, &tensor->source, err);
@@ -69,10 +68,8 @@ static void add_to_key(struct load_plan *plan, const int *facts, size_t count)
         plan->key = random_at(plan->key, (uint64_t)facts[i]);
 }
 
-/* Lists one part of the tensor's source. Unless the tensor's shape already has a quantization, a quantized source is
- * widened, to the type of the activations. */
-static bool add_tensor(struct load_plan *plan, struct planned_tensor tensor, const struct matrix_shard *part,
-                       struct error *err)
+bool load_plan_add(struct load_plan *plan, struct planned_tensor tensor, const struct matrix_shard *part,
+                   struct error *err)
 {
     struct matrix *shape = &tensor.shape;
     const struct quantization *quantization = &shape->quantization;
@@ -130,13 +127,13 @@ static bool find_listed(const struct load_plan *plan, const struct tensor_cursor
     struct tensor_name name = one_each ? tensor_name_of_expert(plan->config, plan->prefixes, at, copy, ".weight")
                                        : tensor_name_of(plan->config, plan->prefixes, at);
     if (one_each || !stack->name)
-        return find_tensor(plan, name.text, (struct stored_shape){spec->outputs, columns}, 0, distribution, tensor,
-                           err);
+        return load_plan_find(plan, name.text, (struct stored_shape){spec->outputs, columns}, 0, distribution, tensor,
+                              err);
 
     /* The heads' stacks form one matrix, so a block of scales may span several. */
     int64_t rows = (int64_t)stack->rows * MAX(spec->heads, 1);
     struct stored_shape shape = {(int)MIN(rows, INT32_MAX), columns, spec->experts, stack->inputs_first};
-    if (!find_tensor(plan, name.text, shape, spec->experts > 0 ? copy : 0, distribution, tensor, err))
+    if (!load_plan_find(plan, name.text, shape, spec->experts > 0 ? copy : 0, distribution, tensor, err))
         return false;
     move_start(tensor, (spec->heads > 0 ? copy * stack->rows : 0) + stack->first_row, 0);
     orient(tensor, stack->interleaved, spec->transposed);
@@ -148,7 +145,7 @@ static bool add_vector(struct load_plan *plan, const struct tensor_cursor *at, s
     const struct tensor_spec *spec = at->spec;
     struct planned_tensor tensor = {
         .is_vector = true, .is_convolution = spec->outputs > 0, .addend = spec->addend, .vector = &weight->vector};
-    return find_listed(plan, at, 0, &tensor, err) && add_tensor(plan, tensor, &spec->shard, err);
+    return find_listed(plan, at, 0, &tensor, err) && load_plan_add(plan, tensor, &spec->shard, err);
 }
 
 static bool add_bias(struct load_plan *plan, const struct tensor_cursor *at, struct weight *weight, struct error *err)
@@ -157,12 +154,12 @@ static bool add_bias(struct load_plan *plan, const struct tensor_cursor *at, str
     struct tensor_name name = tensor_name_of_bias(plan->config, plan->prefixes, at);
     struct planned_tensor tensor = {.is_vector = true, .vector = &weight->vector};
     struct stored_shape shape = {0, spec->stack.name ? spec->stack.rows : spec->outputs};
-    if (!find_tensor(plan, name.text, shape, 0, RANDOM_BIASES, &tensor, err))
+    if (!load_plan_find(plan, name.text, shape, 0, RANDOM_BIASES, &tensor, err))
         return false;
     move_start(&tensor, 0, spec->stack.first_row);
     /* A row-parallel projection's outputs are summed over the stage, so only the first rank adds the bias. */
     return (spec->row_parallel && plan->shard->rank > 0) ||
-           add_tensor(plan, tensor, &(struct matrix_shard){{0, 1}, spec->shard.outputs}, err);
+           load_plan_add(plan, tensor, &(struct matrix_shard){{0, 1}, spec->shard.outputs}, err);
 }
 
 /* An expert's bias is part of one row of the stored biases, and is listed as a matrix with one input. */
@@ -176,11 +173,11 @@ static bool add_expert_biases(struct load_plan *plan, const struct tensor_cursor
         struct planned_tensor tensor = {
             .is_vector = true, .vector = i == 0 ? &weight->vector : NULL, .contiguous = i > 0};
         struct stored_shape shape = {spec->experts, spec->stack.rows};
-        if (!find_tensor(plan, name.text, shape, 0, RANDOM_BIASES, &tensor, err))
+        if (!load_plan_find(plan, name.text, shape, 0, RANDOM_BIASES, &tensor, err))
             return false;
         move_start(&tensor, spec->local_experts.first + i, spec->stack.first_row);
         orient(&tensor, spec->stack.interleaved, true);
-        if (!add_tensor(plan, tensor, &(struct matrix_shard){spec->shard.outputs, {0, 1}}, err))
+        if (!load_plan_add(plan, tensor, &(struct matrix_shard){spec->shard.outputs, {0, 1}}, err))
             return false;
     }
     return true;
@@ -210,7 +207,7 @@ static bool add_projection(struct load_plan *plan, const struct tensor_cursor *a
         struct planned_tensor tensor = {.shape.quantization = quantization_of(plan, at, first.source),
                                         .matrix = i == 0 ? &weight->matrix : NULL,
                                         .contiguous = i > 0 || spec->fused};
-        if (!find_listed(plan, at, copies.first + i, &tensor, err) || !add_tensor(plan, tensor, &spec->shard, err))
+        if (!find_listed(plan, at, copies.first + i, &tensor, err) || !load_plan_add(plan, tensor, &spec->shard, err))
             return false;
         if (tensor.source.dtype != first.source.dtype || tensor.source.format != first.source.format ||
             tensor.source.scale_type != first.source.scale_type)
@@ -255,8 +252,8 @@ static bool add_embedding(struct load_plan *plan, struct weights *weights, struc
     struct distribution distribution = distribution_for_sum(config->tied_embeddings ? config->hidden_size : 1);
     struct planned_tensor tensor = {.matrix = &weights->embedding};
     struct stored_shape shape = {config->vocab_size, config->hidden_size};
-    return find_tensor(plan, name.text, shape, 0, distribution, &tensor, err) &&
-           add_tensor(plan, tensor, &(struct matrix_shard){plan->shard->vocabulary, {0, config->hidden_size}}, err);
+    return load_plan_find(plan, name.text, shape, 0, distribution, &tensor, err) &&
+           load_plan_add(plan, tensor, &(struct matrix_shard){plan->shard->vocabulary, {0, config->hidden_size}}, err);
 }
 
 /* Returns whether the files have the first tensor of a layer under the plan's prefixes. */
@@ -296,8 +293,9 @@ bool load_plan_make(struct load_plan *plan, struct weights *weights, struct erro
 {
     /* The vectors go after all the matrices, so that no bias comes between fused projections. */
     struct buffer placed = {0};
-    bool ok = list_tensors(plan, weights, err) && place_tensors(plan, false, &placed, err) &&
-              place_tensors(plan, true, &placed, err);
+    bool ok = list_tensors(plan, weights, err) &&
+              (!weights->vision || vision_weights_list(plan, weights->vision, err)) &&
+              place_tensors(plan, false, &placed, err) && place_tensors(plan, true, &placed, err);
     buffer_free(&plan->tensors);
     plan->tensors = placed;
     plan->size = ROUND_UP(plan->size, ALIGNMENT);
@@ -322,8 +320,8 @@ static bool add_ngram_table(struct load_plan *plan, int layer, int block, struct
         struct planned_tensor part = {0};
         ok =
             (has_one_scale ? stored_matrix_find_with_scale(plan->files, name.text, scale.text, shape, &part.source, err)
-                           : find_tensor(plan, name.text, shape, 0, distribution_for_sum(1), &part, err)) &&
-            add_tensor(plan, part, &(struct matrix_shard){{is_cut ? 0 : first, rows}, range_whole(width)}, err);
+                           : load_plan_find(plan, name.text, shape, 0, distribution_for_sum(1), &part, err)) &&
+            load_plan_add(plan, part, &(struct matrix_shard){{is_cut ? 0 : first, rows}, range_whole(width)}, err);
     }
     return ok;
 }

@@ -5,7 +5,7 @@
 #include "base/buffer.h"
 #include "base/memory.h"
 #include "model/family.h"
-#include "model/files/safetensors.h"
+#include "model/files/stored_matrix.h"
 #include "model/files/weights.h"
 
 /* One tensor to load: where it comes from, where it goes in the packed weights, and the field that will point at it. */
@@ -36,6 +36,15 @@ struct load_plan {
     struct arena arena;
 };
 
+/* Sets the source to the whole tensor of that name, or to one expert's part. Random weights are seeded by the name. */
+bool load_plan_find(const struct load_plan *plan, const char *name, struct stored_shape shape, int expert,
+                    struct distribution distribution, struct planned_tensor *tensor, struct error *err);
+
+/* Lists one part of the tensor's source. Unless the tensor's shape already has a quantization, a quantized source is
+ * widened, to the type of the activations. */
+bool load_plan_add(struct load_plan *plan, struct planned_tensor tensor, const struct matrix_shard *part,
+                   struct error *err);
+
 /* Returns the element at a row and a column of the tensor's source, widened and without the addend. Of random weights,
  * it returns what they are without quantization. */
 float load_plan_read_element(const struct planned_tensor *tensor, size_t row, size_t column);
@@ -46,7 +55,7 @@ void load_plan_pack(const struct load_plan *plan, const struct planned_tensor *t
 /* Makes the plan. Its tensors are in the order of the packed weights, and point at fields of `weights`. */
 bool load_plan_make(struct load_plan *plan, struct weights *weights, struct error *err);
 
-/* Lists the tensors of the whole model, without sizes and offsets. The order depends on the config alone. */
+/* Lists the tensors of the whole text model, without sizes and offsets. The order depends on the config alone. */
 bool load_plan_list_model(struct load_plan *plan, struct error *err);
 
 /* Adds the parts of the tables of n-grams (ngram_table.h), layer by layer, without sizes and offsets. The whole model's

@@ -5,6 +5,7 @@
 #include "base/random.h"
 #include "base/text.h"
 #include "model/files/packer.h"
+#include "model/vision.h"
 
 #include <fcntl.h>
 #include <inttypes.h>
@@ -112,6 +113,8 @@ static bool map_cached(struct packed_file *out, const struct load_plan *plan, co
 {
     const char *cache_directory = source->cache_directory;
     uint64_t key = random_at(plan->key, identity->fingerprint);
+    if (shard_has_vision(plan->config, plan->shard))
+        key = random_at(key, identity->vision_fingerprint);
     char path[PATH_MAX], lock_path[PATH_MAX];
     if (!file_path(path, err, "%s/%016" PRIx64 ".%s", cache_directory, key, plan->device->weight_layout) ||
         !file_path(lock_path, err, "%s.lock", path))

@@ -2,7 +2,7 @@
  * shard share.
  *
  * The file holds the tensors at the offsets that the load plan gives them, and then their 64-bit XXH3 checksum. Its
- * name is a hash of all that decides its content: the model's fingerprint, the shard and the layout. The checksum is
+ * name is a hash of all that decides its content: the model's fingerprints, the shard and the layout. The checksum is
  * verified whenever the file has been touched. The model's own files are read only if the packed file is missing or
  * damaged. */
 #pragma once

@@ -38,6 +38,37 @@ static const struct setting model_settings[] = {
     {0},
 };
 
+/* Every field of struct vision_config has a row, except two that change no result: the refusal, and the first of
+ * rope_sections, since time has all the frequencies that the other two leave. */
+static const struct setting vision_settings[] = {
+    SETTING("vision_layers", vision_config, layers),
+    SETTING("vision_hidden_size", vision_config, hidden_size),
+    SETTING("vision_heads", vision_config, heads),
+    SETTING("vision_mlp_size", vision_config, mlp_size),
+    SETTING("vision_activation", vision_config, activation),
+    SETTING("vision_rope_base", vision_config, rope_base),
+    SETTING("position_side", vision_config, position_side),
+    SETTING("patch_size", vision_config, patch_size),
+    SETTING("frames", vision_config, frames),
+    SETTING("merge", vision_config, merge),
+    SETTING("min_pixels", vision_config, min_pixels),
+    SETTING("max_pixels", vision_config, max_pixels),
+    SETTING("red_mean", vision_config, means[0]),
+    SETTING("green_mean", vision_config, means[1]),
+    SETTING("blue_mean", vision_config, means[2]),
+    SETTING("red_deviation", vision_config, deviations[0]),
+    SETTING("green_deviation", vision_config, deviations[1]),
+    SETTING("blue_deviation", vision_config, deviations[2]),
+    SETTING("image_token", vision_config, image_token),
+    SETTING("row_frequencies", vision_config, rope_sections[1]),
+    SETTING("column_frequencies", vision_config, rope_sections[2]),
+    {0},
+};
+
+_Static_assert(offsetof(struct vision_config, refusal) == COUNT_OF(vision_settings) * sizeof(int32_t),
+               "a field of struct vision_config has no row in vision_settings");
+_Static_assert(ACTIVATION_GELU == 4 && ACTIVATION_GELU_TANH == 5, "fingerprints depend on these numbers");
+
 /* Which layers have the first block of each of these kinds is hashed as one mask for each layer, with the bits in this
  * order. Any other block has a term for each of its layers, except a norm, which follows from the other blocks. */
 static const char *const masked_kinds[] = {"attention", "delta", "mlp", "shared_expert", "experts", "output"};
@@ -109,4 +140,9 @@ bool settings_hash(const struct model_config *config, uint64_t *out, struct erro
     for (int layer = 0; layer <= config->layers; layer++)
         *out += term("blocks", (uint64_t)layer, masks[layer]);
     return check_all_listed(config, err);
+}
+
+uint64_t settings_hash_vision(const struct vision_config *vision)
+{
+    return hash_settings(vision_settings, vision, 0);
 }

@@ -6,3 +6,5 @@
 /* Hashes every setting that changes the logprobs which the model computes. Fails only if the config has a field that
  * the table in settings_hash.c lacks, which is a bug. */
 bool settings_hash(const struct model_config *config, uint64_t *out, struct error *err);
+
+uint64_t settings_hash_vision(const struct vision_config *vision);

@@ -4,6 +4,8 @@
 #include "base/thread_pool.h"
 #include "model/files/ngram_table.h"
 #include "model/files/packer.h"
+#include "model/files/vision_weights.h"
+#include "model/vision.h"
 
 #include <stdlib.h>
 
@@ -87,8 +89,11 @@ bool weights_load(struct weights *weights, const struct weights_source *source, 
         return false;
     struct load_plan plan = {files, &identity->config, shard, device};
     *weights = (struct weights){.tensors = memory_new(slots, sizeof *weights->tensors, err), .device = device};
-    bool ok =
-        weights->tensors && load_plan_make(&plan, weights, err) && load_planned(weights, &plan, source, identity, err);
+    bool ok = weights->tensors != NULL;
+    if (ok && shard_has_vision(&identity->config, shard))
+        ok = (weights->vision = memory_new(vision_weights_count(&identity->config), sizeof *weights->vision, err)) !=
+             NULL;
+    ok = ok && load_plan_make(&plan, weights, err) && load_planned(weights, &plan, source, identity, err);
     if (ok && shard_ngram_block(&identity->config, shard) >= 0)
         ok = (weights->ngram_tables = ngram_tables_open(source, identity, shard, err)) != NULL;
     if (ok)
@@ -114,6 +119,7 @@ void weights_free(struct weights *weights)
     packed_file_close(&weights->packed);
     ngram_tables_close(weights->ngram_tables);
     free(weights->tensors);
+    free(weights->vision);
     *weights = (struct weights){0};
 }
 
@@ -138,7 +144,7 @@ size_t weights_estimate(const struct model_config *config, const struct shard *s
     for (struct tensor_cursor at = {0}; shard_next_tensor(config, shard, &at);)
         if (!at.spec->is_vector)
             size += (size_t)MAX(tensor_spec_local_copies(at.spec).count, 1) * estimate_matrix(config, &at, activations);
-    return size;
+    return size + (shard_has_vision(config, shard) ? vision_weights_estimate(config) : 0);
 }
 
 size_t weights_beyond_estimate(const struct weights *weights, const struct model_config *config,

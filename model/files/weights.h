@@ -36,6 +36,7 @@ struct weights_source {
     bool random_weights;         /* generate the weights, and read only the config */
     int threads;                 /* for hashing and packing; 0 means 1 */
     const int *cpus;             /* to pin them to, or NULL */
+    const char *vision_refusal;  /* unless it is NULL or empty, the vision model is left out for this reason */
 };
 
 /* Returns a new pool of the source's threads, or NULL. */

@@ -1,5 +1,5 @@
-/* The weights' part of a model's fingerprint. Both plans come from load_plan_list_model: `stored` lists the model's
- * files, and `random` its random weights. */
+/* The weights' part of a model's fingerprint. Both plans come from load_plan_list_model, or from
+ * vision_weights_list_alone: `stored` lists the model's files, and `random` its random weights. */
 #pragma once
 
 #include "model/files/load_plan.h"

@@ -99,7 +99,7 @@ bool workers_await_reports(struct workers *workers, const struct model_config *c
     }
     for (const int *rank = first; rank < end; rank++) {
         const struct worker_report *report = &reports[*rank];
-        if (!config_equal(&report->config, config))
+        if (!config_has_same_text_model(&report->config, config))
             return fail(
                 err, ERROR_USER,
                 "rank %d on %s has another config.json for this model than the head: every host needs the same files",
