@@ -201,6 +201,8 @@ unit_tests_LDADD = $(LDADD) $(CMOCKA_LIBS)
 
 EXTRA_PROGRAMS = bench-product $(FUZZERS) $(TEXT_DRIVERS)
 include tests/text/drivers.am
+EXTRA_PROGRAMS += image-decode
+image_decode_SOURCES = tests/image/decode.c
 bench_product_SOURCES = scripts/benchmarks/product.c
 include tests/cuda/trace/trace.am
 
@@ -220,6 +222,9 @@ fuzz_tokenizer_LDFLAGS = -fsanitize=fuzzer
 FUZZERS += fuzz-reply
 fuzz_reply_SOURCES = tests/fuzz/reply.c tests/fuzz/fuzz.h
 fuzz_reply_LDFLAGS = -fsanitize=fuzzer
+FUZZERS += fuzz-image
+fuzz_image_SOURCES = tests/fuzz/image.c tests/fuzz/fuzz.h
+fuzz_image_LDFLAGS = -fsanitize=fuzzer
 .PHONY: fuzzers
 fuzzers: $(FUZZERS) unit-tests
 

@@ -19,7 +19,7 @@ AS_IF([test -z "$PROTOC_C"], [AC_MSG_ERROR([protoc-c is missing: install protobu
 PKG_CHECK_MODULES([MPI], [ompi-c >= 4.0])
 PKG_CHECK_MODULES([DEPS], [hwloc >= 2.1 sqlite3 >= 3.34 libmicrohttpd >= 0.9.71 libprotobuf-c jansson >= 2.14
                            libcurl >= 7.61 libsodium yaml-0.1 libarchive libzstd libxxhash >= 0.8
-                           libpcre2-8 >= 10.34 libutf8proc libedit libpng >= 1.6 libjpeg >= 2.0])
+                           libpcre2-8 >= 10.34 libutf8proc libedit libpng >= 1.6 zlib libjpeg >= 2.0])
 PKG_CHECK_MODULES([CMOCKA], [cmocka], [], [AC_MSG_WARN([cmocka is missing, so make check will not build])])
 
 AC_ARG_ENABLE([werror], [AS_HELP_STRING([--enable-werror], [treat warnings as errors])])

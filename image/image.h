@@ -11,6 +11,7 @@
 #include <stdint.h>
 
 #define IMAGE_MAX_PIXELS ((int64_t)1 << 26) /* before and after resizing; a photo of 64 megapixels has fewer */
+#define IMAGE_MAX_SIDE (1 << 20)
 #define IMAGE_CHANNELS 3
 
 /* These numbers are stored in the journal. */
@@ -31,7 +32,7 @@ struct image_size {
 bool image_format_find(const char *name, enum image_format *out, struct error *err);
 
 /* Reads the size of the upright image without decoding any pixel. Fails if the file has another format than it should,
- * or more than IMAGE_MAX_PIXELS. */
+ * or exceeds IMAGE_MAX_PIXELS or IMAGE_MAX_SIDE. */
 bool image_read_size(struct image_file file, struct image_size *out, struct error *err);
 
 /* Reads the whole file, with as little time and memory as it can. If this succeeds, image_decode can fail only for lack
