@@ -53,6 +53,17 @@ void command_header_codec(struct codec *codec, struct command *command)
     codec_value(codec, command->follows);
 }
 
+static void train_item_codec(struct codec *codec, struct train_item *item)
+{
+    bool has_images = train_request_has_images(&item->training);
+    codec_value(codec, item->adapter);
+    codec_value(codec, item->token_budget);
+    codec_value(codec, item->shares_pass);
+    codec_value(codec, item->tenant);
+    codec_value(codec, has_images);
+    train_request_codec(codec, &item->training, has_images);
+}
+
 /* Every rank runs the same program, so plain structures are sent as they lie in memory. */
 bool command_codec(struct codec *codec, struct command *command)
 {
@@ -75,12 +86,8 @@ bool command_codec(struct codec *codec, struct command *command)
     case COMMAND_TRAIN:
         codec_value(codec, command->train.may_overcommit);
         codec_list(codec, command->train.items, command->train.count);
-        for (int i = 0; i < command->train.count; i++) {
-            codec_value(codec, command->train.items[i].adapter);
-            codec_value(codec, command->train.items[i].token_budget);
-            codec_value(codec, command->train.items[i].shares_pass);
-            train_request_codec(codec, &command->train.items[i].training);
-        }
+        for (int i = 0; i < command->train.count; i++)
+            train_item_codec(codec, &command->train.items[i]);
         break;
     case COMMAND_DECODE:
         codec_value(codec, command->decode.clears);

@@ -117,6 +117,7 @@ struct train_item {
     struct train_request training;
     int token_budget;
     bool shares_pass;
+    uint64_t tenant;
 };
 
 struct command {

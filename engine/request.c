@@ -3,7 +3,7 @@
 #include "base/text.h"
 
 _Static_assert(sizeof(int) == 4 && sizeof(enum request_kind) == 4 && sizeof(enum optimizer_id) == 4 &&
-                   sizeof(bool) == 1,
+                   sizeof(bool) == 1 && sizeof(size_t) == 8 && sizeof(enum image_format) == 4,
                "the stored format relies on these");
 
 const char *const checkpoint_folders[CHECKPOINT_KINDS] = {"weights", "sampler_weights", "external_weights"};
@@ -36,7 +36,45 @@ static void summaries_codec(struct codec *codec, struct datum *datum)
     codec_array(codec, datum->summaries, (size_t)datum->summary_count * SUMMARY_CELLS);
 }
 
-bool train_request_codec(struct codec *codec, struct train_request *training)
+/* Only the first of equal images is written in full, and any other as its digest. `earlier` has the first ones. */
+static void image_codec(struct codec *codec, struct image *image, struct table *earlier)
+{
+    codec_value(codec, image->digest);
+    if (!codec_require(codec, image->digest[IMAGE_DIGEST_SIZE - 1] == '\0'))
+        return;
+    const struct image *first = table_get(earlier, image->digest);
+    if (first) {
+        *image = *first;
+        return;
+    }
+    codec_value(codec, image->grid);
+    codec_value(codec, image->file.format);
+    codec_value(codec, image->file.size);
+    codec_array(codec, image->file.bytes, image->file.size);
+    if (codec_require(codec, image->file.format < IMAGE_FORMATS))
+        codec->failed = !table_add(earlier, image->digest, image, codec->err);
+}
+
+static void images_codec(struct codec *codec, struct input_images *images, struct table *earlier)
+{
+    codec_list(codec, images->each, images->count);
+    for (int i = 0; i < images->count; i++) {
+        codec_value(codec, images->each[i].position);
+        codec_value(codec, images->each[i].rotary_position);
+        image_codec(codec, &images->each[i].image, earlier);
+    }
+}
+
+static void train_images_codec(struct codec *codec, struct train_request *training)
+{
+    struct table earlier = {0};
+    codec_value(codec, training->vision_fingerprint);
+    for (int i = 0; i < training->datum_count; i++)
+        images_codec(codec, &training->datums[i].images, &earlier);
+    table_free(&earlier);
+}
+
+bool train_request_codec(struct codec *codec, struct train_request *training, bool has_images)
 {
     codec_value(codec, training->loss.kind);
     codec_value(codec, training->loss.settings);
@@ -47,6 +85,8 @@ bool train_request_codec(struct codec *codec, struct train_request *training)
         if (loss_uses_records(&training->loss))
             summaries_codec(codec, &training->datums[i]);
     }
+    if (has_images)
+        train_images_codec(codec, training);
     return !codec->failed;
 }
 
@@ -65,15 +105,19 @@ static bool step_codec(struct codec *codec, bool names_optimizer, struct optimiz
 
 bool request_codec(struct codec *codec, struct request *request)
 {
-    codec_value(codec, request->kind);
-    switch (request->kind) {
+    bool has_images = request->kind == REQUEST_TRAIN && train_request_has_images(&request->training);
+    enum request_kind stored = has_images ? REQUEST_TRAIN_WITH_IMAGES : request->kind;
+    codec_value(codec, stored);
+    request->kind = stored == REQUEST_TRAIN_WITH_IMAGES ? REQUEST_TRAIN : stored;
+    switch (stored) {
     case REQUEST_CREATE:
         break;
     case REQUEST_MAKE_SAMPLER:
         codec_value(codec, request->inflight);
         break;
     case REQUEST_TRAIN:
-        return train_request_codec(codec, &request->training);
+    case REQUEST_TRAIN_WITH_IMAGES:
+        return train_request_codec(codec, &request->training, stored == REQUEST_TRAIN_WITH_IMAGES);
     case REQUEST_UNCHECKED_STEP:
     case REQUEST_ADAMW_STEP:
     case REQUEST_STEP:
@@ -137,6 +181,9 @@ bool sampling_params_codec(struct codec *codec, struct sampling_params *sampling
 {
     codec_value(codec, sampling->prompt_length);
     codec_array(codec, sampling->prompt, (size_t)sampling->prompt_length);
+    struct table earlier = {0};
+    images_codec(codec, &sampling->images, &earlier);
+    table_free(&earlier);
     codec_value(codec, sampling->completion_count);
     codec_value(codec, sampling->max_tokens);
     codec_value(codec, sampling->temperature);

@@ -73,6 +73,9 @@ enum request_kind {
     REQUEST_REFUSED = 6,    /* bad input, which still takes its seq_id and its place in the queue */
     REQUEST_ADAMW_STEP = 7, /* an optim_step of format 2, which does not name its optimizer */
     REQUEST_STEP = 8,       /* optim_step */
+
+    /* How a REQUEST_TRAIN is stored if it has images. It is read back as a REQUEST_TRAIN. */
+    REQUEST_TRAIN_WITH_IMAGES = 9,
 };
 
 struct request {
@@ -135,9 +138,10 @@ struct result {
     };
 };
 
-/* Each writes or reads a structure (see base/codec.h), and returns false if the codec has failed. */
+/* Each writes or reads a structure (see base/codec.h), and returns false if the codec has failed. One that is read
+ * must be zeroed beforehand. */
 bool request_codec(struct codec *codec, struct request *request);
 bool result_codec(struct codec *codec, struct result *result);
 bool error_codec(struct codec *codec, struct error *error);
-bool train_request_codec(struct codec *codec, struct train_request *training);
+bool train_request_codec(struct codec *codec, struct train_request *training, bool has_images);
 bool sampling_params_codec(struct codec *codec, struct sampling_params *sampling);

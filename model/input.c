@@ -1,6 +1,7 @@
 #include "model/input.h"
 
 #include "base/random.h"
+#include "model/vision.h"
 
 #include <limits.h>
 #include <sodium.h>

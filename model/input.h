@@ -5,7 +5,7 @@
 
 #include "base/memory.h"
 #include "base/table.h"
-#include "model/vision.h"
+#include "model/config.h"
 
 #define IMAGE_DIGEST_SIZE 33 /* 128 bits of BLAKE2b in hex, and a terminator */
 

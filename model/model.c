@@ -121,6 +121,7 @@ static void correct_limits(struct model *model)
 void model_start(struct model *model)
 {
     correct_limits(model);
+    image_cache_init(&model->image_cache, model->limits.image_cache);
     memory_pool_init(&model->pool, model->device, model->replica, model->limits.pool);
     model->limits.offload_above = memory_pool_agree_limit(&model->pool, model->limits.offload_above);
 }
@@ -130,6 +131,7 @@ void model_destroy(struct model *model)
     if (!model)
         return;
     memory_pool_destroy(&model->pool);
+    image_cache_destroy(&model->image_cache);
     free(model->host_pass_buffer);
     weights_free(&model->weights);
     free(model);

@@ -8,6 +8,7 @@
  *     model.h            this file
  *     lora/              adapters and their optimizer
  *     pass/              a batch, and the state of one pass over it
+ *     vision/            encoding the images of a batch
  *     blocks/            attention, MLPs, experts and the other kinds of blocks
  *     families/          which blocks the config.json of each family stands for
  *     transformer/       laying out a pass in memory, and running it through the layers and the unembedding
@@ -17,6 +18,7 @@
 
 #include "collectives/tensors.h"
 #include "model/files/weights.h"
+#include "model/memory/image_cache.h"
 #include "model/memory/pool.h"
 
 struct model {
@@ -30,6 +32,7 @@ struct model {
     struct communicator *pipeline; /* the ranks that have this one's place in each stage */
     struct memory_limits limits;
     struct memory_pool pool;
+    struct image_cache image_cache;
     bool uses_graphs; /* decode steps may run as CUDA graphs */
 
     /* Holds what a pass needs in host memory. It is reused by later passes, and replaced when one needs more. */

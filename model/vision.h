@@ -54,16 +54,6 @@ static inline bool shard_has_vision(const struct model_config *config, const str
     return vision_is_served(&config->vision) && shard->stage == 0;
 }
 
-/* An image's tokens, which go row by row. */
-struct token_grid {
-    int rows, columns;
-};
-
-static inline int token_grid_count(struct token_grid grid)
-{
-    return grid.rows * grid.columns;
-}
-
 /* Gives the tokens of an image once it is resized, by the rule of transformers' smart_resize. Fails if it would then
  * have more than IMAGE_MAX_PIXELS. */
 bool vision_find_grid(const struct vision_config *vision, struct image_size size, struct token_grid *out,

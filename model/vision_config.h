@@ -35,3 +35,13 @@ static inline bool vision_is_served(const struct vision_config *vision)
 {
     return vision->layers > 0;
 }
+
+/* An image's tokens, which go row by row. */
+struct token_grid {
+    int rows, columns;
+};
+
+static inline int token_grid_count(struct token_grid grid)
+{
+    return grid.rows * grid.columns;
+}

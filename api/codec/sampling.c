@@ -1,5 +1,6 @@
 #include "api/codec/sampling.h"
 
+#include "api/codec/chunks.h"
 #include "api/codec/fields.h"
 #include "base/json.h"
 #include "base/secret.h"
@@ -32,23 +33,19 @@ bool sampling_parse_tokens(const json_t *list, struct arena *arena, const int32_
     return tokens && read_tokens(list, tokens, count, err);
 }
 
-static bool read_prompt(const json_t *prompt, struct arena *arena, struct sampling_params *out, struct error *err)
+static bool read_prompt(const json_t *prompt, const struct model_config *config, struct arena *arena,
+                        struct sampling_params *out, struct error *err)
 {
-    const json_t *chunks = json_member(prompt, "chunks"), *chunk;
-    size_t index, length = 0;
-    json_array_foreach (chunks, index, chunk) {
-        const char *type = json_string_value(json_member(chunk, "type"));
-        if ((type && !text_equal(type, "encoded_text")) || !json_is_array(json_member(chunk, "tokens")))
-            return fail(err, ERROR_USER, "chunk %zu is of type %.40s, and this server takes only text tokens", index,
-                        type ? type : "unknown");
-        length += json_array_size(json_member(chunk, "tokens"));
-    }
-    int32_t *tokens = arena_new(arena, length, sizeof *tokens, err);
-    out->prompt = tokens;
-    json_array_foreach (chunks, index, chunk)
-        if (tokens && !read_tokens(json_member(chunk, "tokens"), tokens, &out->prompt_length, err))
-            return false;
-    return tokens != NULL;
+    Wire__Chunk **chunks;
+    size_t count;
+    struct input_reader reader = {config, arena};
+    struct model_input input = {0};
+    bool ok = chunks_from_json(prompt, arena, &chunks, &count, err) && chunks_read(chunks, count, &reader, &input, err);
+    input_reader_free(&reader);
+    out->prompt = input.tokens;
+    out->prompt_length = input.length;
+    out->images = input.images;
+    return ok;
 }
 
 /* If `stop` is absent, only the model's end tokens stop a sample. An empty list turns even those off. */
@@ -243,9 +240,10 @@ static bool read_records(const json_t *body, bool *out, struct error *err)
            field_bool(body, "record_stability_info", out, err);
 }
 
-bool sampling_parse(const json_t *body, struct arena *arena, struct sampling_params *out, struct error *err)
+bool sampling_parse(const json_t *body, const struct model_config *config, struct arena *arena,
+                    struct sampling_params *out, struct error *err)
 {
-    if (!read_prompt(json_member(body, "prompt"), arena, out, err))
+    if (!read_prompt(json_member(body, "prompt"), config, arena, out, err))
         return fail_within(err, "prompt");
     const json_t *targets = json_member(body, "target_prompt_logprobs");
     if (targets && !read_targets(targets, arena, out, err))

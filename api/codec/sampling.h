@@ -8,7 +8,8 @@
 
 /* Fills in every field of `out` except completion_count. The others must be zero beforehand. The pointers in `out`
  * point into `body` or the arena. */
-bool sampling_parse(const json_t *body, struct arena *arena, struct sampling_params *out, struct error *err);
+bool sampling_parse(const json_t *body, const struct model_config *config, struct arena *arena,
+                    struct sampling_params *out, struct error *err);
 
 /* The chat APIs use these two as well. */
 

@@ -1,6 +1,6 @@
 #include "api/codec/training.h"
 
-#include "api/codec/wire.pb-c.h"
+#include "api/codec/chunks.h"
 #include "base/text.h"
 
 #include <inttypes.h>
@@ -24,6 +24,7 @@ struct parse_state {
     size_t unpacked_bytes, target_count;
     size_t allowed_targets;
     bool out_of_memory;
+    struct input_reader inputs;
 };
 
 /* protobuf-c allocates from the arena through this function and free_nothing. */
@@ -214,28 +215,6 @@ static bool read_loss_input(struct parse_state *state, const Wire__Input *entry,
     return to.numbers && read_values(entry->value, datum, &to, err);
 }
 
-/* Concatenates the chunks of a datum's model_input. */
-static bool read_tokens(struct parse_state *state, const Wire__Datum *wire, struct datum *datum, struct error *err)
-{
-    size_t size = 0;
-    for (size_t i = 0; i < wire->n_model_input; i++) {
-        const Wire__Chunk *chunk = wire->model_input[i];
-        if (!chunk->text || chunk->text->tokens.len % sizeof(int32_t) != 0)
-            return fail(err, ERROR_USER, "chunk %zu is %s, and this server takes only text tokens", i,
-                        chunk->image || chunk->image_pointer ? "an image"
-                        : chunk->audio                       ? "audio"
-                                                             : "of no known kind");
-        size += chunk->text->tokens.len;
-    }
-    char *tokens = arena_new(state->arena, size, 1, err);
-    datum->tokens = (const int32_t *)tokens;
-    datum->length = (int)(size / sizeof(int32_t));
-    for (size_t i = 0; tokens && i < wire->n_model_input; i++)
-        if (wire->model_input[i]->text->tokens.len > 0)
-            tokens = mempcpy(tokens, wire->model_input[i]->text->tokens.data, wire->model_input[i]->text->tokens.len);
-    return tokens != NULL;
-}
-
 static bool read_spans(struct parse_state *state, Wire__Span *const *wire, size_t count, struct span_list *out,
                        struct error *err)
 {
@@ -266,8 +245,10 @@ static bool read_datum(struct parse_state *state, const Wire__Datum *wire, struc
 {
     if (wire->n_head_loss_fn_inputs > 0)
         return fail(err, ERROR_USER, "head_loss_fn_inputs is not supported by this server");
-    if (!read_tokens(state, wire, datum, err))
+    struct model_input input;
+    if (!chunks_read(wire->model_input, wire->n_model_input, &state->inputs, &input, err))
         return fail_within(err, "model_input");
+    *datum = (struct datum){input.length, .tokens = input.tokens, .images = input.images};
     const Wire__Input *targets = find_targets(wire);
     if (!targets)
         return fail(err, ERROR_USER, "loss_fn_inputs lacks target_tokens");
@@ -323,13 +304,16 @@ static bool read_train_request(struct parse_state *state, const Wire__Training *
     return true;
 }
 
-void training_from_message(const Wire__Training *wire, struct arena *arena, struct training_body *out)
+void training_read(struct training_body *body, const struct model_config *config, struct arena *arena)
 {
+    if (body->request.kind == REQUEST_REFUSED)
+        return;
     struct error err;
-    *out = (struct training_body){wire->model_id, wire->seq_id, {.kind = REQUEST_TRAIN}, wire->forward_only};
-    struct parse_state state = {arena, .allowed_targets = count_allowed_targets(wire)};
-    if (!read_train_request(&state, wire, &out->request, &err))
-        out->request = (struct request){REQUEST_REFUSED, .refusal = err};
+    struct parse_state state = {arena, .allowed_targets = count_allowed_targets(body->message),
+                                .inputs = {config, arena}};
+    if (!read_train_request(&state, body->message, &body->request, &err))
+        body->request = (struct request){REQUEST_REFUSED, .refusal = err};
+    input_reader_free(&state.inputs);
 }
 
 bool training_parse(const struct buffer *bytes, struct arena *arena, struct training_body *out, struct error *err)
@@ -344,6 +328,6 @@ bool training_parse(const struct buffer *bytes, struct arena *arena, struct trai
         return fail(err, ERROR_SERVER, "out of memory: cannot parse the body");
     if (!wire || wire->seq_id < 0)
         return fail(err, ERROR_USER, "the body is not a ForwardBackwardRequest in protobuf");
-    training_from_message(wire, arena, out);
+    *out = training_body_of(wire);
     return true;
 }

@@ -1,5 +1,6 @@
 /* Converts the JSON body of forward and forward_backward to the protobuf message that newer SDKs send, so that
  * training.c validates both forms. */
+#include "api/codec/chunks.h"
 #include "api/codec/fields.h"
 #include "api/codec/training.h"
 #include "base/json.h"
@@ -17,8 +18,8 @@ static void *allocate(const struct converter *converter, size_t count, size_t si
     return arena_new(converter->arena, count, size, converter->err);
 }
 
-/* Converts a JSON list to raw elements of `dtype`. A float that is not a number becomes NaN, and a token out of range
- * becomes -1, so that the later checks refuse them and report their position. */
+/* Converts a JSON list to raw elements of `dtype`, which is float32 or int64. A float that is not a number becomes NaN,
+ * so that the later checks refuse it and report its position. */
 static bool convert_list(const struct converter *converter, const json_t *list, Wire__Dtype dtype,
                          ProtobufCBinaryData *out)
 {
@@ -26,15 +27,12 @@ static bool convert_list(const struct converter *converter, const json_t *list, 
     out->data = allocate(converter, out->len, 1);
     for (size_t i = 0; out->data && i < json_array_size(list); i++) {
         const json_t *element = json_array_get(list, i);
-        json_int_t integer = json_integer_value(element);
         if (dtype == WIRE__DTYPE__FLOAT32)
             ((float *)out->data)[i] = json_is_number(element) ? (float)json_number_value(element) : NAN;
         else if (!json_is_integer(element))
             return fail(converter->err, ERROR_USER, "the value at position %zu is not a whole number", i);
-        else if (dtype == WIRE__DTYPE__INT64)
-            ((int64_t *)out->data)[i] = integer;
         else
-            ((int32_t *)out->data)[i] = integer < 0 || integer > INT32_MAX ? -1 : (int32_t)integer;
+            ((int64_t *)out->data)[i] = json_integer_value(element);
     }
     return out->data != NULL;
 }
@@ -61,36 +59,14 @@ static bool convert_tensor(const struct converter *converter, const json_t *json
            convert_list(converter, json_member(json, "sparse_col_indices"), WIRE__DTYPE__INT64, &sparse->columns);
 }
 
-static bool convert_chunks(const struct converter *converter, const json_t *chunks, Wire__Datum *datum)
-{
-    datum->model_input = allocate(converter, json_array_size(chunks), sizeof(Wire__Chunk *));
-    for (size_t i = 0; datum->model_input && i < json_array_size(chunks); i++) {
-        const json_t *tokens = json_member(json_array_get(chunks, i), "tokens");
-        struct parts {
-            Wire__Chunk chunk;
-            Wire__Text text;
-        } *parts = json_is_array(tokens) ? allocate(converter, 1, sizeof *parts) : NULL;
-        if (!json_is_array(tokens))
-            return fail(converter->err, ERROR_USER, "chunk %zu is not text, and this server takes only text tokens", i);
-        if (!parts)
-            return false;
-        *parts = (struct parts){WIRE__CHUNK__INIT, WIRE__TEXT__INIT};
-        parts->chunk.text = &parts->text;
-        datum->model_input[datum->n_model_input++] = &parts->chunk;
-        if (!convert_list(converter, tokens, WIRE__DTYPE__INT32, &parts->text.tokens))
-            return false;
-    }
-    return datum->model_input != NULL;
-}
-
 static bool convert_datum(const struct converter *converter, const json_t *json, Wire__Datum *datum)
 {
     json_t *inputs = json_member(json, "loss_fn_inputs"), *value;
     const char *key;
     wire__datum__init(datum);
     datum->loss_fn_inputs = allocate(converter, json_object_size(inputs), sizeof(Wire__Input *));
-    if (!datum->loss_fn_inputs ||
-        !convert_chunks(converter, json_member(json_member(json, "model_input"), "chunks"), datum))
+    if (!datum->loss_fn_inputs || !chunks_from_json(json_member(json, "model_input"), converter->arena,
+                                                    &datum->model_input, &datum->n_model_input, converter->err))
         return fail_within(converter->err, "model_input");
     json_object_foreach (inputs, key, value) {
         struct {
@@ -136,15 +112,17 @@ static bool convert_request(const struct converter *converter, const json_t *inp
 bool training_parse_json(const json_t *body, bool forward_only, struct arena *arena, struct training_body *out,
                          struct error *err)
 {
-    Wire__Training wire = WIRE__TRAINING__INIT;
-    wire.forward_only = forward_only;
-    if (!field_require(body, "model_id", err) || !field_text(body, "model_id", (const char **)&wire.model_id, err) ||
-        !field_int(body, "seq_id", 0, INT32_MAX, &wire.seq_id, err))
+    Wire__Training *wire = arena_new(arena, 1, sizeof *wire, err);
+    if (!wire)
         return false;
-    if (convert_request(&(struct converter){arena, err},
-                        json_member(body, forward_only ? "forward_input" : "forward_backward_input"), &wire))
-        training_from_message(&wire, arena, out);
-    else
-        *out = (struct training_body){wire.model_id, wire.seq_id, {REQUEST_REFUSED, .refusal = *err}, forward_only};
+    wire__training__init(wire);
+    wire->forward_only = forward_only;
+    if (!field_require(body, "model_id", err) || !field_text(body, "model_id", (const char **)&wire->model_id, err) ||
+        !field_int(body, "seq_id", 0, INT32_MAX, &wire->seq_id, err))
+        return false;
+    *out = training_body_of(wire);
+    if (!convert_request(&(struct converter){arena, err},
+                         json_member(body, forward_only ? "forward_input" : "forward_backward_input"), wire))
+        out->request = (struct request){REQUEST_REFUSED, .refusal = *err};
     return true;
 }

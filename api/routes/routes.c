@@ -36,7 +36,7 @@ const struct route routes[] = {
 
     {"POST", API "create_sampling_session", route_create_sampler, ROUTE_IO_SUBMIT},
     {"GET", API "samplers/*", route_get_sampler},
-    {"POST", API "asample", route_sample, ROUTE_IO_COMPUTE | ROUTE_LARGE_BODY},
+    {"POST", API "asample", route_sample, ROUTE_IO_COMPUTE | ROUTE_LARGE_BODY, .parse = route_parse_sample},
 
     {"POST", OPENAI "chat/completions", route_reply, PROMPT | ROUTE_REPLY, .parse = route_parse_chat_completion},
     {"POST", OPENAI "completions", route_reply, PROMPT | ROUTE_REPLY, .parse = route_parse_completion},

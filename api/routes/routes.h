@@ -55,7 +55,7 @@ route_handler route_optim_step;
 route_handler route_save_weights, route_save_for_sampler, route_save_external, route_load_weights, route_weights_info;
 
 /* sampling.c */
-route_handler route_create_sampler, route_get_sampler, route_sample;
+route_handler route_create_sampler, route_get_sampler, route_parse_sample, route_sample;
 
 /* chat.c */
 route_handler route_parse_chat_completion, route_parse_completion, route_parse_message, route_reply;

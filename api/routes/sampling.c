@@ -39,27 +39,47 @@ static json_t *sequence_ids(const struct future_id *future, int count)
     return ids;
 }
 
-bool route_sample(struct http_request *request, struct error *err)
+struct sample_body {
+    struct sample_request sample;
+    struct error refusal;
+};
+
+bool route_parse_sample(struct http_request *request, struct error *err)
 {
     const json_t *body = request->json;
-    struct sample_request sample = {.has_seq_id = json_member(body, "seq_id"), .sampling.completion_count = 1};
-    if (!field_text(body, "sampling_session_id", &sample.sampler, err) ||
-        !field_text(body, "base_model", &sample.base_model, err) ||
-        !field_uint64_wrapping(body, "seq_id", &sample.seq_id, err))
+    struct sample_body *parsed = request->parsed = arena_new(&request->body_arena, 1, sizeof *parsed, err);
+    if (!parsed)
         return false;
-    if (!sample.sampler && (!sample.base_model || json_member(body, "model_path")))
+    struct sample_request *sample = &parsed->sample;
+    *sample = (struct sample_request){.has_seq_id = json_member(body, "seq_id"), .sampling.completion_count = 1};
+    if (!field_text(body, "sampling_session_id", &sample->sampler, err) ||
+        !field_text(body, "base_model", &sample->base_model, err) ||
+        !field_uint64_wrapping(body, "seq_id", &sample->seq_id, err))
+        return false;
+    if (!sample->sampler && (!sample->base_model || json_member(body, "model_path")))
         return fail(err, ERROR_USER,
                     "give base_model, or a sampling_session_id: for a model_path, call create_sampling_session first");
+    engine_enter(request->engine);
+    const struct served_model *model = engine_sample_model(request->engine, request->tenant, sample, err);
+    engine_leave(request->engine);
+    if (!model)
+        return false;
 
     /* Bad sampling parameters fail the future, not this HTTP request. */
-    struct error refusal;
-    if (!field_int(body, "num_samples", 1, SAMPLING_MAX_COMPLETIONS, &sample.sampling.completion_count, &refusal) ||
-        !sampling_parse(body, &request->body_arena, &sample.sampling, &refusal))
-        sample.refusal = &refusal;
+    if (!field_int(body, "num_samples", 1, SAMPLING_MAX_COMPLETIONS, &sample->sampling.completion_count,
+                   &parsed->refusal) ||
+        !sampling_parse(body, &model->config, &request->body_arena, &sample->sampling, &parsed->refusal))
+        sample->refusal = &parsed->refusal;
+    return true;
+}
+
+bool route_sample(struct http_request *request, struct error *err)
+{
+    const struct sample_request *sample = &((const struct sample_body *)request->parsed)->sample;
     struct future_id future;
-    return engine_sample(request->engine, request->tenant, &sample, &future, err) &&
+    return engine_sample(request->engine, request->tenant, sample, &future, err) &&
            http_respond_json(request, 200,
                              json_pack("{ss so}", "request_id", future.text, "sample_sequence_ids",
-                                       sequence_ids(&future, sample.sampling.completion_count)),
+                                       sequence_ids(&future, sample->sampling.completion_count)),
                              err);
 }

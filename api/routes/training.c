@@ -100,14 +100,31 @@ static bool submit(struct http_request *request, const char *run, int64_t seq_id
            http_respond_future(request, &future, err);
 }
 
+/* Returns the model of a run that is being served, or NULL. */
+static const struct served_model *find_model(const struct http_request *request, const char *id)
+{
+    const struct served_model *model;
+    struct run_record run;
+    struct error ignored;
+    engine_enter(request->engine);
+    bool found = engine_describe_run(request->engine, request->tenant, id, &run, &model, &ignored);
+    engine_leave(request->engine);
+    return found ? model : NULL;
+}
+
 /* `forward_only` applies only to a JSON body. A protobuf body has its own forward_only field, and is posted to the
  * forward_backward route whether or not that is set. */
 static bool parse_training(struct http_request *request, bool forward_only, struct error *err)
 {
     struct arena *arena = &request->body_arena;
     struct training_body *body = request->parsed = arena_new(arena, 1, sizeof *body, err);
-    return body && (request->is_protobuf ? training_parse(&request->body, arena, body, err)
-                                         : training_parse_json(request->json, forward_only, arena, body, err));
+    if (!body || !(request->is_protobuf ? training_parse(&request->body, arena, body, err)
+                                        : training_parse_json(request->json, forward_only, arena, body, err)))
+        return false;
+    const struct served_model *model = find_model(request, body->run);
+    if (model) /* without one, engine_submit needs no datums to give the right answer */
+        training_read(body, &model->config, arena);
+    return true;
 }
 
 bool route_parse_forward_backward(struct http_request *request, struct error *err)

@@ -115,6 +115,10 @@ struct sample_request {
     struct sampling_params sampling;
 };
 
+/* Returns the model that would compute the sample, which needs no `sampling` yet, or NULL. */
+const struct served_model *engine_sample_model(struct engine *engine, struct tenant *tenant,
+                                               const struct sample_request *request, struct error *err);
+
 /* Queues a sample, and gives the id of its future. Bad sampling parameters fail the future, not this call. */
 bool engine_sample(struct engine *engine, struct tenant *tenant, const struct sample_request *request,
                    struct future_id *out, struct error *err);

@@ -109,7 +109,7 @@ static bool train(struct worker *worker, const struct command *command, struct r
     for (int i = 0; i < command->train.count; i++) {
         const struct train_item *item = &command->train.items[i];
         inputs[i] = (struct train_input){adapter_table_get(&worker->adapters, item->adapter), &item->training,
-                                         item->token_budget, item->shares_pass};
+                                         item->token_budget, item->shares_pass, item->tenant};
         reply->output_count += train_request_output_count(&item->training);
     }
     struct memory_pool *pool = &worker->model->pool;

@@ -6,6 +6,7 @@
 
 #include "base/memory.h"
 #include "model/block_kind.h"
+#include "model/input.h"
 #include "model/lora/adapter.h"
 
 /* Consecutive outputs whose logits are computed together. Working in chunks avoids ever holding a whole tokens x
@@ -17,6 +18,15 @@ struct output_chunk {
 /* The tokens that come before a segment, the latest first, as far as its sequence goes back. */
 struct preceding_tokens {
     int32_t back[MAX_NGRAM_SIZE - 1];
+};
+
+/* Consecutive rows that hold consecutive tokens of one image. */
+struct image_rows {
+    int first_row, rows;
+    int first_token; /* within the image */
+    const struct image *image;
+    uint64_t tenant;           /* a handle of the one whose image it is */
+    struct encoding *encoding; /* NULL on all ranks but one: see model/vision/encodings.h */
 };
 
 /* The rows are divided into segments, which form prefix trees: see struct segment. A tree's segments are consecutive,
@@ -36,6 +46,13 @@ struct batch {
 
     const struct preceding_tokens *preceding_tokens; /* if paged: [segment_count] */
 
+    int image_count;
+    struct image_rows *images; /* in the order of their rows */
+
+    /* [rows][ROPE_AXES]: see input_rotary_position. It is NULL if no sequence has images, and RoPE then uses
+     * `positions`. A sequence without images gets the same bits either way. */
+    const int32_t *rotary_positions;
+
     /* `outputs` lists the distinct rows that need logits. Output i has cells [first_cells[i], first_cells[i + 1]). */
     int output_count, output_chunk_count;
     const int32_t *outputs, *first_cells;
@@ -48,7 +65,7 @@ struct batch {
     bool backward_through_layers; /* the backward pass goes through the layers, and not only the unembedding */
 
     /* The pass pads the batch to one of a few shapes, so that a graph that was recorded for another batch can be
-     * launched for it. Such a batch must have one row in every segment, and one chunk. */
+     * launched for it. Such a batch must have one row in every segment, one chunk, and no row of an image. */
     bool padded_for_graph;
 };
 
@@ -65,6 +82,25 @@ static inline int batch_segment_from(const struct batch *batch, int row)
             end = middle;
     }
     return first;
+}
+
+/* Appends to `out` the images among `count` positions of an input, from `position` on, that have the rows from `row`
+ * on. Returns how many it has appended. It also sets those rows of `rotary_positions`. */
+static inline int batch_add_images(struct input_images images, uint64_t tenant, int position, int count, int row,
+                                   struct image_rows *out, int32_t *rotary_positions)
+{
+    for (int i = 0; i < count; i++)
+        input_rotary_position(images, position + i, rotary_positions + (size_t)(row + i) * ROPE_AXES);
+    int added = 0;
+    for (int i = input_images_from(images, position); i < images.count; i++) {
+        const struct input_image *placed = &images.each[i];
+        int first = MAX(placed->position, position), end = MIN(input_image_end(placed), position + count);
+        if (first >= end)
+            break;
+        out[added++] =
+            (struct image_rows){row + first - position, end - first, first - placed->position, &placed->image, tenant};
+    }
+    return added;
 }
 
 /* Widens a description's bounds to include one more segment. */

@@ -221,6 +221,15 @@ static void add_penalty_lists(const struct batch *batch, struct row_penalties *r
         (void)list_add(lists, (size_t)(next_power_of_two(MAX(size, MIN_PENALTY_LISTS)) - size), 1);
 }
 
+/* The frequencies follow time, row and column in turn, until the row's and the column's sections are used up. */
+static const int32_t *add_rope_axes(const struct vision_config *vision, struct list_writer *lists)
+{
+    struct list axes = list_add(lists, MAX_HEAD_SIZE / 2, sizeof(int32_t));
+    for (int i = 0; axes.host && i < MAX_HEAD_SIZE / 2; i++)
+        ((int32_t *)axes.host)[i] = i / ROPE_AXES < vision->rope_sections[i % ROPE_AXES] ? i % ROPE_AXES : 0;
+    return axes.device;
+}
+
 void description_write_batch(struct pass *pass, struct list_writer *lists)
 {
     const struct model *model = pass->model;
@@ -229,17 +238,19 @@ void description_write_batch(struct pass *pass, struct list_writer *lists)
         pass->rope_frequencies[block] =
             add_copy(lists, model->rope_frequencies[block], count, count, sizeof(float)).device;
     }
+    if (pass->batch->rotary_positions)
+        pass->rope_axes = add_rope_axes(&model->config.vision, lists);
     pass->scan_cuts = scan_ranges_find_cuts(pass->batch, lists);
     if (shard_is_last_stage(&model->shard))
         add_outputs(pass, lists);
 }
 
-/* Adds the current row chunk's part of a list that has an entry for each of the batch's rows. */
-static const int32_t *add_rows(const struct pass *pass, const int32_t *all, struct list_writer *lists)
+/* Adds the current row chunk's part of a list that has `width` entries for each of the batch's rows. */
+static const int32_t *add_rows(const struct pass *pass, const int32_t *all, size_t width, struct list_writer *lists)
 {
     int first = pass->chunk.first_row, rows = pass->chunk.description.rows;
-    return add_copy(lists, lists->host.base ? all + first : NULL, MIN(rows, pass->batch->rows - first), rows,
-                    sizeof *all)
+    return add_copy(lists, lists->host.base ? all + (size_t)first * width : NULL, MIN(rows, pass->batch->rows - first),
+                    rows, width * sizeof *all)
         .device;
 }
 
@@ -253,8 +264,10 @@ void description_write_chunk(struct pass *pass, int index, struct list_writer *l
     int rows = MIN(pass->chunk_rows, batch->rows - chunk->first_row); /* without padding */
     if (pass_is_chunked(pass))
         chunk->description.rows = rows;
-    chunk->description.tokens = add_rows(pass, batch->tokens, lists);
-    chunk->description.positions = add_rows(pass, batch->positions, lists);
+    chunk->description.tokens = add_rows(pass, batch->tokens, 1, lists);
+    chunk->description.positions = add_rows(pass, batch->positions, 1, lists);
+    chunk->rotary_positions = batch->rotary_positions ? add_rows(pass, batch->rotary_positions, ROPE_AXES, lists)
+                                                      : chunk->description.positions;
     chunk->ngram_embeddings = ngram_embeddings_describe(pass, lists);
     chunk->spans = add_spans(pass, NULL, rows, lists); /* a chunked batch has one adapter, so its chunks are alike */
     if (shard_cache(&model->config, &model->shard).state_floats > 0)

@@ -57,7 +57,8 @@ struct row_chunk {
     struct batch_description window_description; /* the same, but with the pages of layers with a sliding window */
     struct lora_spans spans;
     struct recurrence recurrence;
-    struct tensor ngram_embeddings; /* see ngram_embeddings.h */
+    struct tensor ngram_embeddings;  /* see ngram_embeddings.h */
+    const int32_t *rotary_positions; /* the device's copy of the batch's, or else the description's `positions` */
 };
 
 /* The bytes that the layers of a pass need, each in the row chunk where it needs the most. */
@@ -76,6 +77,7 @@ struct pass {
     struct row_chunk chunk;                    /* the current one */
     struct row_chunk *chunks;                  /* on the host */
     const float *rope_frequencies[MAX_BLOCKS]; /* of each block that has RoPE */
+    const int32_t *rope_axes;                  /* see struct rope_angles */
     struct scan_cuts scan_cuts;                /* where recurrent states go from one row chunk to another */
 
     /* The residual stream of all rows, and its gradient, where they enter and leave the stage. They are fp32. The

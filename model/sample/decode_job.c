@@ -25,6 +25,20 @@ static bool copy_closing(struct decode_job *job, struct error *err)
     return budget->closing != NULL;
 }
 
+static bool copy_images(struct decode_job *job, struct error *err)
+{
+    struct input_images *images = &job->sampling.images;
+    if (images->count == 0)
+        return true;
+    images->each = arena_copy(&job->arena, images->each, (size_t)images->count, sizeof *images->each, err);
+    for (int i = 0; images->each && i < images->count; i++) {
+        struct image_file *file = &images->each[i].image.file;
+        if (!(file->bytes = arena_copy(&job->arena, file->bytes, file->size, 1, err)))
+            return false;
+    }
+    return images->each != NULL;
+}
+
 static bool copy_sampling(struct decode_job *job, const struct sampling_params *given, struct error *err)
 {
     struct sampling_params *copy = &job->sampling;
@@ -35,7 +49,7 @@ static bool copy_sampling(struct decode_job *job, const struct sampling_params *
     copy->stop_strings = arena_new(&job->arena, (size_t)given->stop_string_count, sizeof *given->stop_strings, err);
     copy->penalties.biases = NULL;
     bool ok = copy->prompt && copy->stop_tokens && copy->stop_strings && copy_closing(job, err) &&
-              copy_targets(job, &given->targets, err);
+              copy_images(job, err) && copy_targets(job, &given->targets, err);
     for (int i = 0; ok && i < given->stop_string_count; i++) {
         copy->stop_strings[i] = arena_copy_text(&job->arena, given->stop_strings[i], err);
         ok = copy->stop_strings[i] != NULL;

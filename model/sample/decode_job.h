@@ -62,6 +62,9 @@ struct decode_job {
     /* Part of the prompt has been scheduled. `cached_tokens` is then final, because after a preemption the prompt may
      * match pages that it computed itself. */
     bool prefill_begun;
+    /* A reference to the encoding of the image at which the prompt stands, so that the steps of one image do not each
+     * encode it, whatever the image cache's budget is. It may be NULL. The decoder releases it. */
+    struct encoding *encoding;
     bool failed;
     struct error error;
     struct arena arena; /* owns all the job's arrays */

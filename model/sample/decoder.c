@@ -6,6 +6,7 @@
 #include "model/sample/step_pipeline.h"
 #include "model/sample/step_scheduler.h"
 #include "model/sample/token_bytes.h"
+#include "model/vision/encodings.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -85,6 +86,7 @@ static void release_job(struct cache *cache, struct decode_job *job)
 static void remove_job(struct step_scheduler *scheduler, struct decode_job *job)
 {
     release_job(&scheduler->cache, job);
+    image_cache_release(&scheduler->model->image_cache, job->encoding);
     job_queues_remove(&scheduler->queues, job);
     decode_job_destroy(job);
     scheduler->max_rows = MAX_STEP_ROWS;
@@ -174,23 +176,67 @@ static void report_outputs(struct decoder *decoder, const struct step *step)
     report->cell_count += cell_count;
 }
 
-/* Returns whether the scheduled step can begin. If its memory does not fit, nothing is computed, and the next step is
+static struct decode_job *job_at(const struct step *step, int row)
+{
+    return step->sequences[batch_segment_from(&step->batch, row)]->job;
+}
+
+static void fail_job(struct decode_job *job, const struct error *cause)
+{
+    job->failed = true;
+    job->error = *cause;
+}
+
+/* Returns whether the step has the encodings of its images. An image that cannot be encoded fails its job. */
+static bool get_encodings(struct decoder *decoder, const struct step *step)
+{
+    const struct batch *batch = &step->batch;
+    const struct image_rows *blamed;
+    struct error err;
+    if (encodings_get(decoder->model, &batch, 1, &blamed, &err))
+        return true;
+    encodings_release(decoder->model, batch);
+    fail_job(job_at(step, blamed->first_row), &err);
+    return false;
+}
+
+/* The first stage computes a step in the tick in which it begins, so then only an image with rows left is needed. */
+static void release_encodings(struct decoder *decoder, struct step *step, bool has_begun)
+{
+    for (struct image_rows *rows = step->images; rows < step->images + step->batch.image_count; rows++) {
+        struct decode_job *job = job_at(step, rows->first_row);
+        image_cache_release(&decoder->model->image_cache, job->encoding);
+        job->encoding = NULL;
+        if (!has_begun || rows->first_token + rows->rows < token_grid_count(rows->image->grid)) {
+            job->encoding = rows->encoding;
+            rows->encoding = NULL;
+        }
+    }
+    encodings_release(decoder->model, &step->batch);
+}
+
+/* Returns whether the step has its page tables and its pass buffer. If their memory does not fit, the next step is
  * smaller. A step of a single row that does not fit fails its job. */
 static bool reserve_memory(struct decoder *decoder, struct step *step)
 {
     struct error err;
-    uint64_t shrinks = decoder->shrinks;
-    /* If the pass buffer takes memory from the cache, pages may move, and so the step is scheduled again. */
     if (step_resolve_pages(step, &decoder->scheduler.cache.pages, decoder->model->replica, &err) &&
         step_pipeline_reserve(&decoder->pipeline, &err))
-        return decoder->shrinks == shrinks;
-    if (step->batch.rows > 1) {
+        return true;
+    if (step->batch.rows > 1)
         step_scheduler_halve_rows(&decoder->scheduler, step->batch.rows);
-    } else {
-        step->sequences[0]->job->failed = true;
-        step->sequences[0]->job->error = err;
-    }
+    else
+        fail_job(step->sequences[0]->job, &err);
     return false;
+}
+
+/* Returns whether the scheduled step can begin. If the encoder or the step takes memory from the cache for the pass
+ * buffer, pages may move, and so the step is scheduled again. */
+static bool prepare(struct decoder *decoder, struct step *step)
+{
+    uint64_t shrinks = decoder->shrinks;
+    return step->batch.rows > 0 && get_encodings(decoder, step) && decoder->shrinks == shrinks &&
+           reserve_memory(decoder, step) && decoder->shrinks == shrinks;
 }
 
 /* Runs one tick of the pipeline, in which the scheduled step begins if it can, and the oldest step ends. With one stage
@@ -198,10 +244,11 @@ static bool reserve_memory(struct decoder *decoder, struct step *step)
 static void run_tick(struct decoder *decoder, struct step *step)
 {
     struct cache *cache = &decoder->scheduler.cache;
-    bool begins = step->batch.rows > 0 && reserve_memory(decoder, step);
+    bool begins = prepare(decoder, step);
     if (begins)
         outputs_begin(&step->outputs, &step->batch);
     const struct step *ended = step_pipeline_tick(&decoder->pipeline, begins);
+    release_encodings(decoder, step, begins);
     if (ended)
         report_outputs(decoder, ended);
     for (int i = 0; begins && i < step->batch.segment_count; i++) {

@@ -6,7 +6,7 @@
 
 bool graphs_can_run(const struct model *model, const struct batch *batch)
 {
-    return model->uses_graphs && batch->rows == batch->segment_count && batch->choices &&
+    return model->uses_graphs && batch->rows == batch->segment_count && batch->choices && batch->image_count == 0 &&
            2 * batch->rows <= unembed_chunk_rows(model, true); /* one chunk holds all rows, even after padding */
 }
 
@@ -33,9 +33,13 @@ void graphs_clear(struct graphs *graphs, struct device *device)
 /* Returns the entry for the pass's sizes. If there is none, a new entry replaces the least recently used. */
 static struct graph_entry *find_entry(struct graphs *graphs, const struct pass *pass)
 {
-    struct graph_key key = {pass->chunk.description.rows, pass->chunk.description.max_context,
-                            pass->chunk.spans.count,      pass->chunk.spans.rank,
-                            pass->unembedding.cell_count, pass->batch->penalties != NULL};
+    struct graph_key key = {pass->chunk.description.rows,
+                            pass->chunk.description.max_context,
+                            pass->chunk.spans.count,
+                            pass->chunk.spans.rank,
+                            pass->unembedding.cell_count,
+                            pass->batch->penalties != NULL,
+                            pass->batch->rotary_positions != NULL};
     struct graph_entry *oldest = graphs->entries;
     for (struct graph_entry *entry = graphs->entries; entry < graphs->entries + MAX_GRAPHS; entry++) {
         if (memcmp(&entry->key, &key, sizeof key) == 0)

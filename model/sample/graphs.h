@@ -13,7 +13,7 @@
 /* The padded sizes that decide a step's kernel launches. */
 struct graph_key {
     int rows, context, spans, lora_rank, cells;
-    int penalizes; /* 0 or 1; a bool would leave padding, and keys are compared as bytes */
+    int penalizes, follows_images; /* 0 or 1; a bool would leave padding, and keys are compared as bytes */
 };
 
 struct graph_entry {

@@ -107,7 +107,7 @@ void page_pool_copy(const struct page_pool *pool, const struct page *to, const s
 /* Returns the link in the hash table that points at the page with this key, or the NULL link where it would go. */
 static struct page **find(const struct page_pool *pool, const struct page_key *key)
 {
-    uint64_t hash = random_at(key->cache_key, key->serial);
+    uint64_t hash = random_at(key->cache_key, key->serial) + key->images;
     for (int i = 0; i < KV_PAGE; i++)
         hash = random_at(hash, (uint64_t)key->tokens[i]);
     struct page **link = &pool->buckets[hash % pool->bucket_count];

@@ -14,6 +14,7 @@
 struct page_key {
     uint64_t cache_key;
     uint64_t serial; /* of the page that stands for the tokens before `tokens`, or 0 if there are none */
+    uint64_t images; /* the input_images_hash of its positions; earlier pages stand for the images that start there */
     int32_t tokens[KV_PAGE];
 };
 

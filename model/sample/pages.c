@@ -197,7 +197,8 @@ void pages_release(struct pages *pages, struct sequence *sequence)
 static struct page_key full_key(const struct pages *pages, const struct sequence *sequence, int index)
 {
     struct page_key key = {sequence->job->cache_key,
-                           index > 0 ? page_at(pages, sequence, PAGE_FULL, index - 1)->serial : 0};
+                           index > 0 ? page_at(pages, sequence, PAGE_FULL, index - 1)->serial : 0,
+                           input_images_hash(sequence->job->sampling.images, index * KV_PAGE, (index + 1) * KV_PAGE)};
     for (int i = 0; i < KV_PAGE; i++)
         key.tokens[i] = sequence_token(sequence, index * KV_PAGE + i);
     return key;

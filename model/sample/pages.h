@@ -5,9 +5,9 @@
  * the window and for the rows of its next step, and gives the others up as it goes on.
  *
  * A page that has been filled enters the prefix cache, and stays there after its sequence has given it up. A full page
- * is found there by its tokens, the page before it and the job's `cache_key`, which keeps adapters and tenants apart. A
- * window page is found by the full page of the same positions. By batch invariance, a page that is found has the same
- * bits as computing it again would give. */
+ * is found there by its tokens and images, the page before it and the job's `cache_key`, which keeps adapters and
+ * tenants apart. A window page is found by the full page of the same positions. By batch invariance, a page that is
+ * found has the same bits as computing it again would give. */
 #pragma once
 
 #include "model/sample/decode_job.h"

@@ -1,5 +1,7 @@
 #include "model/sample/step.h"
 
+#include "model/sample/job_queues.h"
+
 #include <stdlib.h>
 
 #define MIN_ADDRESSES ((size_t)4096)
@@ -14,6 +16,7 @@ void step_clear(struct step *step, const struct pages *pages)
                                  .positions = step->positions,
                                  .adapters = step->adapters,
                                  .preceding_tokens = step->preceding_tokens,
+                                 .images = step->images,
                                  .paged = true,
                                  .kv_plane_stride = page_pool_plane_stride(&pages->pools[PAGE_FULL]),
                                  .window_pages = pages->window > 0 ? step->window_pages : NULL,
@@ -28,6 +31,12 @@ void step_add_segment(struct step *step, struct sequence *sequence)
     for (int i = 0; i < MIN(sequence->computed, MAX_NGRAM_SIZE - 1); i++)
         step->preceding_tokens[batch->segment_count].back[i] = sequence_token(sequence, sequence->computed - 1 - i);
     step->sequences[batch->segment_count++] = sequence;
+    struct input_images images = sequence->job->sampling.images;
+    batch->image_count +=
+        batch_add_images(images, sequence->job->queue->tenant, sequence->computed, sequence->chosen_rows, batch->rows,
+                         step->images + batch->image_count, step->rotary_positions);
+    if (images.count > 0)
+        batch->rotary_positions = step->rotary_positions;
     for (int position = sequence->computed; position < sequence->computed + sequence->chosen_rows; position++) {
         int row = batch->rows++;
         step->tokens[row] = sequence_token(sequence, position);

@@ -15,6 +15,8 @@ struct step {
     struct sequence *sequences[DECODER_MAX_STEP_SEQUENCES];
     struct preceding_tokens preceding_tokens[DECODER_MAX_STEP_SEQUENCES];
     int32_t tokens[MAX_STEP_ROWS], positions[MAX_STEP_ROWS];
+    int32_t rotary_positions[MAX_STEP_ROWS * ROPE_AXES];
+    struct image_rows images[MAX_STEP_ROWS];
     const struct adapter *adapters[MAX_STEP_ROWS];
     struct outputs outputs;
     int64_t work;     /* see work.h */

@@ -256,7 +256,8 @@ static bool choose_row(struct step_scheduler *scheduler, struct selection *selec
     selection->cells += wanted_cells_count(cells);
     share->rows++;
     share->cells += wanted_cells_count(cells);
-    share->work += work_of_row(&scheduler->work, position, cells, sequence->chosen_rows == 1);
+    share->work += work_of_row(&scheduler->work, position, cells, sequence->chosen_rows == 1) +
+                   work_of_image(&scheduler->model->config, sequence->job->sampling.images, position);
     if (cells.next)
         count_penalties(scheduler, selection, sequence);
     return true;

@@ -1,6 +1,7 @@
 #include "model/sample/work.h"
 
 #include "base/memory.h"
+#include "model/vision.h"
 
 /* A step may cost as much as this many rows with their logits. A training pass costs about two for each token. */
 #define CPU_STEP_ROWS 1024
@@ -38,6 +39,14 @@ int64_t work_of_row(const struct work_model *work, int position, struct wanted_c
            MIN(position, work->window) * (work->windowed.attend + begins_segment * work->windowed.read_cache) +
            cells.next * work->logits + (cells.alternatives + (cells.summary > 0)) * work->draw +
            (int64_t)cells.top * cells.top * TOP_K_COST;
+}
+
+int64_t work_of_image(const struct model_config *config, struct input_images images, int position)
+{
+    int index = input_images_from(images, position);
+    if (index == images.count || position < images.each[index].position)
+        return 0;
+    return vision_work_per_token(config, token_grid_count(images.each[index].image.grid));
 }
 
 /* Copying the row and changing its logits takes no longer than a draw. */

@@ -25,5 +25,9 @@ struct work_model work_model_make(const struct model *model);
 /* Returns the work of the row at `position`, with its cells. */
 int64_t work_of_row(const struct work_model *work, int position, struct wanted_cells cells, bool begins_segment);
 
+/* Returns what an image adds to the work of the row at a position. Whether it is cached differs between ranks, so its
+ * encoding always counts, spread over its rows. */
+int64_t work_of_image(const struct model_config *config, struct input_images images, int position);
+
 /* Returns what penalties add to a row's work, if `bytes` of their lists are uploaded for it. */
 int64_t work_of_penalties(const struct work_model *work, size_t bytes);

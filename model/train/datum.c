@@ -10,9 +10,7 @@ const char *const loss_input_names[INPUT_COUNT] = {"weights", "logprobs", "advan
 
 int datum_shared_prefix(const struct datum *previous, const struct datum *datum)
 {
-    int shared = 0;
-    while (shared < previous->length && shared < datum->length && previous->tokens[shared] == datum->tokens[shared])
-        shared++;
+    int shared = input_compare(datum_input(previous), datum_input(datum), NULL);
     return shared >= MIN_SHARED_PREFIX ? shared : 0;
 }
 

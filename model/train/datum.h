@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/ops/logits.h"
-#include "model/config.h"
+#include "model/input.h"
 
 /* The arrays of loss_fn_inputs, which give a loss one number for each target. Their order is part of the journal's
  * format. */
@@ -22,7 +22,14 @@ struct datum {
     const bool *sampled; /* [length]: whether each target lies in a span of sampled tokens */
     int summary_count;
     const struct cell *summaries; /* [summary_count][SUMMARY_CELLS]: see datum_needs_summary */
+
+    struct input_images images;
 };
+
+static inline struct model_input datum_input(const struct datum *datum)
+{
+    return (struct model_input){datum->tokens, datum->length, datum->images};
+}
 
 static inline size_t datum_targets_per_position(const struct datum *datum)
 {

@@ -20,7 +20,16 @@ struct train_request {
     bool forward_only;
     int datum_count;
     struct datum *datums;
+    uint64_t vision_fingerprint; /* if it has images: that of the model for which they were checked and counted */
 };
+
+static inline bool train_request_has_images(const struct train_request *training)
+{
+    for (int i = 0; i < training->datum_count; i++)
+        if (training->datums[i].images.count > 0)
+            return true;
+    return false;
+}
 
 /* Returns the number of tokens as submitted, which counts a shared prefix once for each datum. */
 static inline int64_t train_request_token_count(const struct train_request *training)

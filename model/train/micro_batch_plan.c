@@ -2,14 +2,12 @@
 
 #include <stdlib.h>
 
-static int compare_tokens(const void *left, const void *right, void *datums)
+static int compare_inputs(const void *left, const void *right, void *datums)
 {
-    int i = *(const int *)left, j = *(const int *)right;
-    const struct datum *a = (const struct datum *)datums + i, *b = (const struct datum *)datums + j;
-    for (int position = 0; position < a->length && position < b->length; position++)
-        if (a->tokens[position] != b->tokens[position])
-            return a->tokens[position] < b->tokens[position] ? -1 : 1;
-    return a->length != b->length ? a->length - b->length : i - j;
+    int i = *(const int *)left, j = *(const int *)right, order;
+    const struct datum *all = datums;
+    (void)input_compare(datum_input(&all[i]), datum_input(&all[j]), &order);
+    return order != 0 ? order : i - j;
 }
 
 /* Returns the length of the prefix that the datum at `index` of the sorted order shares with the one before it. */
@@ -83,7 +81,7 @@ bool micro_batch_plan_make(const struct datum *datums, int count, const struct m
         return false;
     for (int i = 0; i < count; i++)
         out->order[i] = i;
-    qsort_r(out->order, (size_t)count, sizeof *out->order, compare_tokens, (void *)datums);
+    qsort_r(out->order, (size_t)count, sizeof *out->order, compare_inputs, (void *)datums);
     split_into_micro_batches(out, datums, count, limits);
     assign_replicas(out, limits, loads);
     return true;

@@ -22,7 +22,7 @@ struct micro_batch {
 };
 
 struct micro_batch_plan {
-    int *order;                        /* the datums' indexes, sorted by tokens so that common prefixes are adjacent */
+    int *order;                        /* the datums' indexes, sorted by input so that common prefixes are adjacent */
     struct micro_batch *micro_batches; /* the largest first */
     int micro_batch_count;
 };

@@ -6,7 +6,9 @@ struct forest {
     int32_t *tokens, *positions;
     int *rows; /* the row of each position of each datum, end to end */
     const struct adapter **adapters;
-    int segment_count, row_count, token_count;
+    struct image_rows *images; /* this and the next are NULL if no datum has images */
+    int32_t *rotary_positions;
+    int segment_count, row_count, token_count, image_count;
 };
 
 /* Adds one segment for each datum, with the tokens after the prefix that it shares with the previous datum. A
@@ -28,6 +30,10 @@ static void add_to_forest(struct forest *forest, const struct train_input *input
                 (struct segment){forest->row_count, datum->length - shared, shared, last_segment};
             last_segment = forest->segment_count++;
         }
+        if (forest->images)
+            forest->image_count +=
+                batch_add_images(datum->images, input->tenant, shared, datum->length - shared, forest->row_count,
+                                 forest->images + forest->image_count, forest->rotary_positions);
         for (int position = shared; position < datum->length; position++) {
             rows[position] = forest->row_count++;
             forest->tokens[rows[position]] = datum->tokens[position];
@@ -107,12 +113,13 @@ static void fill_cells(struct packed_batch *packed, const struct train_input *in
 bool packing_make(const struct train_input *inputs, int count, struct arena *arena, struct packed_batch *out,
                   struct error *err)
 {
-    size_t datums = 0, tokens = 0, targets = 0, cells = 0;
+    size_t datums = 0, tokens = 0, targets = 0, cells = 0, images = 0;
     for (const struct train_input *input = inputs; input < inputs + count; input++) {
         for (int i = 0; i < input->training->datum_count; i++, datums++) {
             tokens += (size_t)input->training->datums[i].length;
             targets += datum_target_count(&input->training->datums[i]);
             cells += datum_cell_count(&input->training->datums[i]);
+            images += (size_t)input->training->datums[i].images.count;
         }
     }
     struct forest forest = {
@@ -121,6 +128,8 @@ bool packing_make(const struct train_input *inputs, int count, struct arena *are
         .positions = arena_new(arena, tokens, sizeof *forest.positions, err),
         .rows = arena_new(arena, tokens, sizeof *forest.rows, err),
         .adapters = arena_new(arena, tokens, sizeof(const struct adapter *), err),
+        .images = images > 0 ? arena_new(arena, images, sizeof *forest.images, err) : NULL,
+        .rotary_positions = images > 0 ? arena_new(arena, tokens, ROPE_AXES * sizeof(int32_t), err) : NULL,
     };
     *out = (struct packed_batch){
         .outputs = arena_new(arena, tokens, sizeof *out->outputs, err),
@@ -132,7 +141,8 @@ bool packing_make(const struct train_input *inputs, int count, struct arena *are
     int *ends = arena_new(arena, (size_t)count, sizeof *ends, err);
     struct row_info *infos = arena_new(arena, tokens, sizeof *infos, err);
     if (!forest.segments || !forest.tokens || !forest.positions || !forest.rows || !out->outputs || !out->first_cells ||
-        !out->cells || !out->targets || !out->loss_starts || !forest.adapters || !ends || !infos)
+        !out->cells || !out->targets || !out->loss_starts || !forest.adapters || !ends || !infos ||
+        (images > 0 && (!forest.images || !forest.rotary_positions)))
         return false;
 
     for (int i = 0; i < count; i++) {
@@ -155,6 +165,9 @@ bool packing_make(const struct train_input *inputs, int count, struct arena *are
         .tokens = forest.tokens,
         .positions = forest.positions,
         .adapters = forest.adapters,
+        .image_count = forest.image_count,
+        .images = forest.images,
+        .rotary_positions = forest.rotary_positions,
         .output_count = forest.row_count,
         .outputs = out->outputs,
         .first_cells = out->first_cells,

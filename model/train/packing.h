@@ -12,6 +12,7 @@ struct train_input {
     const struct train_request *training;
     int token_budget; /* the run's; a micro-batch with more rows is computed in row chunks */
     bool shares_pass; /* with the input before it */
+    uint64_t tenant;  /* a handle of the one whose run it is */
 };
 
 /* A target of a datum, and where the batch has its cells. */

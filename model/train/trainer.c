@@ -14,6 +14,7 @@
 #include "model/transformer/pass_buffer.h"
 #include "model/transformer/pipeline.h"
 #include "model/transformer/transformer.h"
+#include "model/vision/encodings.h"
 
 struct trainer {
     struct model *model;
@@ -86,20 +87,33 @@ static void run_schedule(struct trainer *trainer)
     }
 }
 
+static bool run_passes(struct trainer *trainer, struct error *err)
+{
+    if (!pass_buffer_reserve(trainer->passes, trainer->count, &trainer->buffer, err))
+        return false;
+    int together = trainer->buffer.one_at_a_time ? 1 : trainer->count;
+    for (int first = 0; first < trainer->count; first += together)
+        run_schedule(&(struct trainer){trainer->model, together, trainer->passes + first, trainer->trainings + first,
+                                       trainer->buffer});
+
+    /* The last stage ends first. It waits for the others, so that its result stands for work that is done. */
+    tensors_barrier(trainer->model->pipeline);
+    return true;
+}
+
 const float *trainer_run(struct model *model, const struct train_input *inputs, int count, struct arena *arena,
                          struct error *err)
 {
     struct trainer trainer = {model};
     bool ok = prepare(&trainer, inputs, count, arena, err);
-    if (!collective_agree(model->replica, ok, err) || !ok ||
-        !pass_buffer_reserve(trainer.passes, trainer.count, &trainer.buffer, err))
+    if (!collective_agree(model->replica, ok, err) || !ok)
         return NULL;
-    int together = trainer.buffer.one_at_a_time ? 1 : trainer.count;
-    for (int first = 0; first < trainer.count; first += together)
-        run_schedule(
-            &(struct trainer){model, together, trainer.passes + first, trainer.trainings + first, trainer.buffer});
-
-    /* The last stage ends first. It waits for the others, so that its result stands for work that is done. */
-    tensors_barrier(model->pipeline);
-    return trainer.outputs;
+    const struct batch *batches[trainer.count];
+    const struct image_rows *blamed;
+    for (int i = 0; i < trainer.count; i++)
+        batches[i] = trainer.passes[i].batch;
+    ok = encodings_get(model, batches, trainer.count, &blamed, err) && run_passes(&trainer, err);
+    for (int i = 0; i < trainer.count; i++)
+        encodings_release(model, batches[i]);
+    return ok ? trainer.outputs : NULL;
 }

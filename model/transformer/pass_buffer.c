@@ -216,6 +216,7 @@ struct pass_buffer_parts pass_buffer_min_size(struct model *model, int rows, int
         .chunk_rows = batch_chunk_rows(rows, token_budget),
         .segment_count = 1,
         .segments = &(struct segment){0, rows, 0, -1},
+        .rotary_positions = vision_is_served(&model->config.vision) ? &(int32_t){0} : NULL,
         .output_count = rows,
         .loss_gradients = &(struct loss_gradient){0},
         .backward_through_layers = true,

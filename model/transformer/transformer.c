@@ -5,6 +5,7 @@
 #include "model/pass/description.h"
 #include "model/transformer/layer.h"
 #include "model/transformer/layout.h"
+#include "model/vision/encodings.h"
 
 void transformer_init(struct pass *pass, struct model *model, const struct batch *batch)
 {
@@ -15,12 +16,13 @@ void transformer_init(struct pass *pass, struct model *model, const struct batch
 static void compute_angles(const struct pass *pass)
 {
     const struct model *model = pass->model;
-    for (int block = 0; block < model->config.block_count; block++)
-        if (pass->angles[block].width > 0)
-            model->device->attention.rope_angles(
-                model->device,
-                &(struct rope_angles){pass->chunk.description.positions, pass->rope_frequencies[block],
-                                      rope_amplitude(&model->shard.blocks[block].rope), pass->angles[block]});
+    for (int block = 0; block < model->config.block_count; block++) {
+        struct rope_angles op = {pass->chunk.rotary_positions, pass->rope_frequencies[block],
+                                 rope_amplitude(&model->shard.blocks[block].rope), pass->angles[block],
+                                 pass->rope_axes};
+        if (op.angles.width > 0)
+            model->device->attention.rope_angles(model->device, &op);
+    }
 }
 
 /* Makes some layers ready to compute a row chunk. A pass of one chunk stays ready from its forward pass on. */
@@ -82,6 +84,7 @@ static void start_stage(const struct pass *pass)
         device->rows.embed(device, &model->weights.embedding, pass->chunk.description.tokens,
                            model->shard.vocabulary.first,
                            model->config.embedding_scale != 0 ? model->config.embedding_scale : 1, pass->branch);
+        encodings_embed(pass, pass->branch);
         pass_sum_over_stage(pass, pass->branch);
     } else if (input.data != received.data) {
         device->copy(device, input.data, received.data, tensor_extent(received));

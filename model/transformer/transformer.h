@@ -10,7 +10,8 @@
 
 void transformer_init(struct pass *pass, struct model *model, const struct batch *batch);
 
-/* Turns the pass's `stream` from the stage's input into its output. The first stage starts from the batch's tokens. */
+/* Turns the pass's `stream` from the stage's input into its output. The first stage starts from the batch's tokens,
+ * and from the encodings of its images (model/vision/encodings.h). */
 void transformer_forward(struct pass *pass);
 
 /* Turns the pass's `stream_gradient` from the gradient of the stage's output into that of its input, and adds to the

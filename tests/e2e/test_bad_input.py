@@ -44,7 +44,9 @@ BAD_DATUMS = {
     "mask: a datum takes": datum([1, 2], [2, 3], weights=[1, 1], mask=[1, 0]),
     "model_input is empty": datum([], [], weights=[]),
     "model_input has 641 tokens, more than the context length": datum([1] * 641, [1] * 641, weights=[1] * 641),
-    "model_input: chunk 1 is an image": tinker.Datum(model_input=IMAGE, loss_fn_inputs=GOOD.loss_fn_inputs),
+    "model_input: chunk 1: this model takes no images": tinker.Datum(
+        model_input=IMAGE, loss_fn_inputs=GOOD.loss_fn_inputs
+    ),
 }
 
 
@@ -129,7 +131,7 @@ def test_a_bad_sample_request_is_named(shared, prompt, count, parameters, messag
 
 def test_images_and_tables_that_are_too_wide_are_refused_by_name(shared):
     sampler, parameters = Run(shared(ranks=3)).sampler(), tinker.SamplingParams(max_tokens=1)
-    with pytest.raises(tinker.RequestFailedError, match="chunk 1 is of type image"):
+    with pytest.raises(tinker.RequestFailedError, match="prompt: chunk 1: this model takes no images"):
         sampler.sample(IMAGE, 1, parameters).result()
     for option in ("topk_prompt_logprobs", "topk_sample_logprobs", "prompt_alt_tokens_k"):
         with pytest.raises(tinker.RequestFailedError, match=option):

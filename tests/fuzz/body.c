@@ -11,7 +11,11 @@
 #include "model/train/packing.h"
 #include "tests/fuzz/fuzz.h"
 
-static const struct model_config config = {.vocab_size = 300, .context_length = 640};
+static const struct model_config config = {
+    .vocab_size = 300,
+    .context_length = 640,
+    .vision = {.layers = 1, .patch_size = 16, .merge = 2, .min_pixels = 4096, .max_pixels = 65536, .image_token = 299},
+};
 
 /* Stands in for the engine, which fills these in from a datum's spans and records. */
 static void add_summaries(struct datum *datum, struct arena *arena)
@@ -28,8 +32,10 @@ static void add_summaries(struct datum *datum, struct arena *arena)
         abort();
 }
 
-static void follow_training(struct request *request, struct arena *arena)
+static void follow_training(struct training_body *body, struct arena *arena)
 {
+    training_read(body, &config, arena);
+    struct request *request = &body->request;
     struct error err;
     struct buffer bytes = {0};
     struct request again = {0};
@@ -67,15 +73,15 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size)
     struct error err;
     struct training_body body;
     if (training_parse(&bytes, &arena, &body, &err))
-        follow_training(&body.request, &arena);
+        follow_training(&body, &arena);
 
     size_t memory;
     json_t *json = fields_parse(&bytes, 0, MIB, &memory, &err);
     struct sampling_params sampling = {.completion_count = 1};
     const char *text = "";
     if (json && training_parse_json(json, false, &arena, &body, &err))
-        follow_training(&body.request, &arena);
-    if (json && sampling_parse(json, &arena, &sampling, &err))
+        follow_training(&body, &arena);
+    if (json && sampling_parse(json, &config, &arena, &sampling, &err))
         (void)sampling_params_resolve(&sampling, &config, &err);
     parse_for_chat(json, &arena);
     (void)catalog_json_parse_search(json, &arena, &(struct catalog_search){.kind = -1}, &err);

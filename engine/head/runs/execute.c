@@ -38,9 +38,25 @@ static bool discard_lost_step(struct run *run, struct error *err)
     return true;
 }
 
+/* A run belongs to its text model, so a restart may have given it another vision model than its journal was made for.
+ */
+static bool check_vision_model(const struct served_model *model, const struct train_request *training,
+                               struct error *err)
+{
+    if (!train_request_has_images(training) || training->vision_fingerprint == model->vision_fingerprint)
+        return true;
+    const char *refusal = model->config.vision.refusal;
+    return fail(
+        err, ERROR_USER,
+        "its images were accepted for another vision model than %s has now (%s): start the server as it was then",
+        model->names[0], refusal[0] ? refusal : "the weights or the image processor's settings differ");
+}
+
 static bool train(struct execution *execution, struct error *err)
 {
     struct run *run = execution->run;
+    if (!check_vision_model(run->group->model, &execution->request.training, err))
+        return false;
     if (run->loaded.step_lost && request_adds_gradient(&execution->request) && !discard_lost_step(run, err))
         return false;
     execution->result.kind = RESULT_TRAINED;

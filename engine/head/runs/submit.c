@@ -214,6 +214,7 @@ static bool check_request(const struct run *run, const struct request *request, 
 static bool encode_training(const struct run *run, struct request *request, struct buffer *out, struct error *err)
 {
     struct arena summaries = {0};
+    request->training.vision_fingerprint = run->group->model->vision_fingerprint;
     bool ok = provenance_resolve(run, request, &summaries, err) && encode(request, out, err);
     arena_free(&summaries);
     return ok;

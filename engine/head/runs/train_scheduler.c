@@ -34,7 +34,7 @@ static struct train_item item_of(const struct train_choice *choice)
 {
     const struct train_job *job = choice->assignment->progress->job;
     struct train_item item = {job->run->loaded.adapter, *job->training, job->run->record.token_budget,
-                              choice->shares_pass};
+                              choice->shares_pass, job->run->session->tenant->handle};
     item.training.datums = job->ordered + choice->micro_batch->first;
     item.training.datum_count = choice->micro_batch->count;
     return item;

@@ -70,7 +70,7 @@ void pending_sample_destroy(struct pending_sample *pending)
 /* Hashes the name of the weights, which may be NULL, and the prompt. */
 static uint64_t crash_key_of(const char *weights, const struct sampling_params *sampling)
 {
-    uint64_t key = (uint64_t)sampling->prompt_length;
+    uint64_t key = (uint64_t)sampling->prompt_length + input_images_hash(sampling->images, 0, sampling->prompt_length);
     for (const char *letter = weights; letter && *letter; letter++)
         key = random_at(key, (uint8_t)*letter);
     for (int i = 0; i < sampling->prompt_length; i++)
@@ -233,15 +233,29 @@ static bool submit_request(struct group *group, struct sampler *sampler, struct 
     return pending && submit(pending, sampler, err);
 }
 
+/* Also gives the request's sampler, or NULL if it names none. */
+static struct group *find_group(struct engine *engine, struct tenant *tenant, const struct sample_request *request,
+                                struct sampler **sampler, struct error *err)
+{
+    *sampler = request->sampler ? samplers_find(engine, tenant, request->sampler, err) : NULL;
+    if (request->sampler)
+        return *sampler ? (*sampler)->group : NULL;
+    return admission_choose_group(engine, &(struct group_constraints){.model = request->base_model}, err);
+}
+
+const struct served_model *engine_sample_model(struct engine *engine, struct tenant *tenant,
+                                               const struct sample_request *request, struct error *err)
+{
+    struct sampler *sampler;
+    const struct group *group = find_group(engine, tenant, request, &sampler, err);
+    return group ? group->model : NULL;
+}
+
 bool engine_sample(struct engine *engine, struct tenant *tenant, const struct sample_request *request,
                    struct future_id *out, struct error *err)
 {
-    struct sampler *sampler = request->sampler ? samplers_find(engine, tenant, request->sampler, err) : NULL;
-    struct group *group =
-        sampler ? sampler->group
-        : request->sampler
-            ? NULL
-            : admission_choose_group(engine, &(struct group_constraints){.model = request->base_model}, err);
+    struct sampler *sampler;
+    struct group *group = find_group(engine, tenant, request, &sampler, err);
     if (!group || !check_backlog(engine, tenant, err))
         return false;
     *out = name_future(engine, sampler, request);

@@ -9,9 +9,10 @@
 #define MAX_BYTES_PER_TENANT (32 * MIB)
 #define TABLE_OVERHEAD 64 /* counted for each sample's slot in its session's table */
 
-struct digest digest_of(const int32_t *tokens, size_t length)
+struct digest digest_of(struct model_input input, int first, int length)
 {
-    return (struct digest){(int64_t)length, XXH3_64bits(tokens, length * sizeof *tokens)};
+    return (struct digest){length, XXH3_64bits(input.tokens + first, (size_t)length * sizeof *input.tokens) +
+                                       input_images_hash(input.images, first, first + length)};
 }
 
 static size_t size_of(const char *id, size_t count)
@@ -29,9 +30,11 @@ struct sample_digests *digests_create(const char *id, const struct sampling_para
     sample->id = memcpy(sample->digests + count, id, strlen(id) + 1);
     sample->recorded = sampling->records;
     sample->count = count;
-    sample->digests[0] = digest_of(sampling->prompt, (size_t)sampling->prompt_length);
+    sample->digests[0] =
+        digest_of((struct model_input){sampling->prompt, .images = sampling->images}, 0, sampling->prompt_length);
     for (int i = 0; i < result->count; i++)
-        sample->digests[1 + i] = digest_of(result->completions[i].tokens, (size_t)result->completions[i].length);
+        sample->digests[1 + i] =
+            digest_of((struct model_input){result->completions[i].tokens}, 0, result->completions[i].length);
     return sample;
 }
 

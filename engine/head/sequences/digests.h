@@ -41,7 +41,8 @@ struct session_digests {
     bool is_incomplete; /* it lacks those of some samples that this start of the server has served */
 };
 
-struct digest digest_of(const int32_t *tokens, size_t length);
+/* Returns the digest of `length` positions of an input, from `first` on. */
+struct digest digest_of(struct model_input input, int first, int length);
 
 /* Returns the digests of a sample's result, for the caller to free or add, or NULL. */
 struct sample_digests *digests_create(const char *id, const struct sampling_params *sampling,

@@ -112,16 +112,19 @@ static const struct digest *digest_for(const struct span *span, const struct nam
     return source->state == SOURCE_FORGOTTEN ? NULL : &source->digests[span->is_sampled ? 1 + sequence->completion : 0];
 }
 
-/* `tokens` are the datum's at the span, or NULL if they are not to be compared. */
-static bool check_against(const struct span *span, const struct digest *whole, const int32_t *tokens, struct error *err)
+/* The span starts at position `first` of `input`, which has no tokens if they are not to be compared. */
+static bool check_against(const struct span *span, const struct digest *whole, struct model_input input, int first,
+                          struct error *err)
 {
     const char *what = span->is_sampled ? "sampled tokens" : "prompt tokens";
     if (span->offset > whole->length - span->length)
         return fail(err, ERROR_USER,
                     "its offset %" PRId64 " and length %" PRId64 " do not fit the sequence's %" PRId64 " %s",
                     span->offset, span->length, whole->length, what);
-    return !tokens || span->length < whole->length || digest_of(tokens, (size_t)span->length).hash == whole->hash ||
-           fail(err, ERROR_USER, "it covers all of the sequence's %s, but the datum has other tokens there", what);
+    return !input.tokens || span->length < whole->length ||
+           digest_of(input, first, (int)span->length).hash == whole->hash ||
+           fail(err, ERROR_USER, "it covers all of the sequence's %s, but the datum has other tokens%s there", what,
+                input.images.count > 0 ? " or images" : "");
 }
 
 static bool check_cover(const struct span_list *list, int positions, struct error *err)
@@ -204,8 +207,8 @@ static bool read_summaries(struct resolver *resolver, const struct span *span, c
 
 /* A field of a datum. A prompt's tokens are compared only on the input, because the targets lack its first. */
 struct field {
-    const int32_t *prompt_tokens, *sampled_tokens; /* the field's tokens, or NULL if such spans are not compared */
-    struct recorded_datum *recorded;               /* NULL unless the field's sampled spans are to give summaries */
+    struct model_input for_prompts, for_sampled; /* the field, without tokens if such spans are not compared */
+    struct recorded_datum *recorded;             /* NULL unless the field's sampled spans are to give summaries */
 };
 
 static bool check_span(struct resolver *resolver, const struct span *span, int64_t first, const struct field *field,
@@ -215,8 +218,8 @@ static bool check_span(struct resolver *resolver, const struct span *span, int64
     if (!find_sequence(resolver, span->sequence, &sequence, err))
         return false;
     const struct digest *whole = digest_for(span, &sequence);
-    const int32_t *tokens = span->is_sampled ? field->sampled_tokens : field->prompt_tokens;
-    return (!whole || check_against(span, whole, tokens ? tokens + first : NULL, err)) &&
+    struct model_input input = span->is_sampled ? field->for_sampled : field->for_prompts;
+    return (!whole || check_against(span, whole, input, (int)first, err)) &&
            (!field->recorded || !span->is_sampled ||
             read_summaries(resolver, span, &sequence, first, field->recorded, err));
 }
@@ -268,9 +271,10 @@ static bool resolve_datum(struct resolver *resolver, const struct datum_spans *s
     struct recorded_datum recorded;
     if (uses_records && !begin_recorded(resolver, spans, datum, &recorded, err))
         return false;
-    if (!check_spans(resolver, &spans->input, datum->length, &(struct field){datum->tokens, datum->tokens}, err))
+    if (!check_spans(resolver, &spans->input, datum->length, &(struct field){datum_input(datum), datum_input(datum)},
+                     err))
         return fail_within(err, "model_input_spans");
-    struct field targets = {NULL, datum->width <= 1 ? datum->targets : NULL, uses_records ? &recorded : NULL};
+    struct field targets = {{NULL}, {datum->width <= 1 ? datum->targets : NULL}, uses_records ? &recorded : NULL};
     if (!check_spans(resolver, &spans->targets, datum->length, &targets, err))
         return fail_within(err, "loss_fn_input_spans");
     return !uses_records || check_recorded(resolver, datum, err);

@@ -1,6 +1,7 @@
 """Small random models that take images, inputs with images, and the same training in transformers."""
 
 import io
+import re
 
 import numpy as np
 import tinker
@@ -8,7 +9,7 @@ import torch
 import transformers
 from PIL import Image, ImageOps
 
-from support.data import datum, random_tokens
+from support.data import datum, random_tokens, same_bits
 from support.models import MULTIMODAL, RECIPES, random_model, write_tokenizer
 from support.reference import Reference, qwen_projections, through_merging
 from support.runs import Run
@@ -134,6 +135,26 @@ def image_datum(seed, *parts):
 
 def with_input(input, targets, **inputs):
     return tinker.Datum(model_input=input, loss_fn_inputs=datum([], targets, **inputs).loss_fn_inputs)
+
+
+def completion_datum(prompt, tokens):
+    """Scores every position of a prompt and of the tokens that follow it."""
+    input = tinker.ModelInput(chunks=[*prompt.chunks, tinker.types.EncodedTextChunk(tokens=tokens[:-1])])
+    return with_input(input, tokens_of(prompt)[1:] + tokens, weights=np.ones(input.length))
+
+
+def sample_and_score_images(run, prompt, sampler=None, count=3):
+    """Checks that the sampler gives the trainer's bits, in the prompt and after it. Returns the sampler's result."""
+    parameters = tinker.SamplingParams(max_tokens=7, seed=1, stop=[])
+    result = (sampler or run.sampler()).sample(prompt, count, parameters, include_prompt_logprobs=True).result()
+    scored = run.forward([completion_datum(prompt, each.tokens) for each in result.sequences])
+    assert same_bits(scored, [result.prompt_logprobs[1:] + each.logprobs for each in result.sequences])
+    return result
+
+
+def encoded_count(server):
+    """Returns how many images the workers have encoded, if the server has --log-level debug."""
+    return sum(map(int, re.findall(r"encoded (\d+) image", server.log())))
 
 
 class ImageReference(Reference):
