@@ -4,7 +4,6 @@ import gc
 import os
 import shutil
 import ssl
-import sys
 
 import pytest
 import tinker
@@ -12,6 +11,7 @@ import torch
 import transformers
 from playwright.sync_api import sync_playwright
 
+import support.without_triton  # noqa: F401
 from lib.server import Server
 from support.chat_models import ChatDriver, ChatModel
 from support.images import VISION_MODELS, write_vision_model
@@ -25,9 +25,6 @@ os.environ |= dict.fromkeys(["TINKER_BASE_URL", "OPENAI_BASE_URL", "ANTHROPIC_BA
 os.environ["TINKER_TELEMETRY"] = "0"
 torch.set_num_threads(1)
 transformers.logging.disable_progress_bar()
-
-# PyTorch would load Triton, which no test needs, and which prints pages about leaks when Python exits.
-sys.modules["triton"] = None
 
 # Each new HTTP client would parse every root certificate of the system again, even for plain HTTP.
 ssl.create_default_context = functools.cache(ssl.create_default_context)

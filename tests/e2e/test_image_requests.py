@@ -20,6 +20,7 @@ from support.images import (
     model_input,
     random_picture,
 )
+from support.keys import numbers_of
 from support.raw import Raw, training_message
 from support.runs import Run
 
@@ -100,7 +101,7 @@ def test_what_the_sdk_would_not_send_is_refused_by_name(shared):
             body = {"prompt": {"chunks": chunks}, "sampling_params": {"max_tokens": 2, "seed": 1}}
             return raw.result(raw.call("asample", base_model=raw.model, **body), tinker.SampleResponse)
 
-        assert sample(encoded).sequences == sample(encoded | {"data": base64.encodebytes(PNG).decode()}).sequences
+        assert numbers_of(sample(encoded)) == numbers_of(sample(encoded | {"data": base64.encodebytes(PNG).decode()}))
         for change, cause in (
             ({"format": "webp"}, "webp"),
             ({"data": "a!b"}, "data: it is not valid base64"),

@@ -62,14 +62,13 @@ def test_the_sampler_gives_the_trainers_bits_alone_and_among_others(shared, mode
     server, images = shared("vision"), Images(model("vision"))
     run = Run(server).train(1)
     sampler, large = run.sampler(), images.random(1, 300, 280)
-    prompts = [each.model_input for each in mixed_data(images)[2:]]
+    prompts = [each.model_input for each in mixed_data(images)[1:]]
     prompts += [unmarked(large), unmarked([1], large, large), model_input(random_tokens(1, 480), large, [7])]
     alone = [sample_and_score_images(run, prompt, sampler) for prompt in prompts]
     parameters, fresh = tinker.SamplingParams(max_tokens=7, seed=1, stop=[]), run.sampler()
-    together = [fresh.sample(prompt, 3, parameters) for prompt in [*prompts, tinker.ModelInput.from_ints(PROMPT)]]
-    for expected, future in zip(alone, together[:-1], strict=True):
+    together = [fresh.sample(prompt, 3, parameters) for prompt in prompts]
+    for expected, future in zip(alone, together, strict=True):
         assert [each.logprobs for each in future.result().sequences] == [each.logprobs for each in expected.sequences]
-    assert together[-1].result() == run.sampler().sample(tinker.ModelInput.from_ints(PROMPT), 3, parameters).result()
 
 
 def test_datums_that_differ_only_in_an_image_share_only_what_comes_before_it(shared, model):
