@@ -254,7 +254,7 @@ dist_doc_DATA = \
 	LICENSE README.md docs/api.md docs/architecture.md docs/configuration.md docs/contributing.md docs/durability.md \
 	docs/families.md docs/sizing.md \
 	docs/optimizers.md \
-	docs/losses.md \
+	docs/images.md docs/losses.md \
 	docs/chat.md docs/chat-models.md \
 	docs/formats.md docs/getting-started.md docs/gpus.md docs/models.md docs/performance.md docs/performance.svg \
 	docs/running.md docs/status-page.png docs/watching.md

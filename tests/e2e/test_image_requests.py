@@ -49,7 +49,7 @@ BAD_CHUNKS = {
     "wrong count": (chunk(PNG, tokens=7), r"expected_tokens is 7, but the image takes 6 tokens \(3 across and 2 down"),
     "no tokens": (chunk(PNG, tokens=0), "expected_tokens is 0"),
     "pointer": (
-        ImageAssetPointerChunk(location="http://127.0.0.1:9/a", format="png", expected_tokens=6),
+        ImageAssetPointerChunk(location="http://127.0.0.1:9/a", format="png", width=9, height=9, expected_tokens=6),
         "asset pointer",
     ),
 }
