@@ -39,7 +39,12 @@ struct turn_reader {
     struct message_list list;
     enum role role;
     bool is_open; /* the turn has blocks that are in no message yet */
-    struct buffer content, reasoning;
+    struct content_reader contents;
+    struct content_builder reasoning;
+
+    /* The blocks of the message that is being read, and the index of the present one. */
+    struct part_list blocks;
+    size_t block;
 };
 
 static bool end_turn(struct turn_reader *reader, struct error *err)
@@ -48,19 +53,20 @@ static bool end_turn(struct turn_reader *reader, struct error *err)
         return true;
     reader->is_open = false;
     const char *role = roles[reader->role];
-    json_t *content = parsing_take_text(&reader->content);
+    json_t *content = content_builder_take(&reader->contents.content);
     return message_list_add(&reader->list,
-                            reader->reasoning.size > 0
+                            !content_builder_is_empty(&reader->reasoning)
                                 ? json_pack("{ss so so}", "role", role, "content", content, "reasoning_content",
-                                            parsing_take_text(&reader->reasoning))
+                                            content_builder_take(&reader->reasoning))
                                 : json_pack("{ss so}", "role", role, "content", content),
                             err);
 }
 
-static bool read_text(struct turn_reader *reader, const json_t *block, struct error *err)
+static bool read_text_or_image(struct turn_reader *reader, const json_t *block, struct error *err)
 {
+    (void)block;
     reader->is_open = true;
-    return parsing_add_text(&reader->content, json_member(block, "text"), "text", err);
+    return content_reader_add_part(&reader->contents, &reader->blocks, reader->block, err);
 }
 
 static bool read_thinking_block(struct turn_reader *reader, const json_t *block, struct error *err)
@@ -85,13 +91,15 @@ static bool read_tool_result(struct turn_reader *reader, const json_t *block, st
     static const char error_line[] = "Error:";
     const char *id;
     bool is_error = false;
+    char place[PART_NAME_SIZE];
+    text_format(place, sizeof place, "%s: content[%zu]", reader->blocks.owner, reader->block);
     return parsing_read_name(block, "tool_use_id", &id, err) && field_bool(block, "is_error", &is_error, err) &&
            end_turn(reader, err) &&
-           buffer_append(&reader->content, error_line, is_error ? strlen(error_line) : 0, err) &&
-           parsing_add_content(&reader->content, block, "content", err) &&
+           buffer_append(&reader->contents.content.text, error_line, is_error ? strlen(error_line) : 0, err) &&
+           content_reader_add(&reader->contents, block, place, "content", err) &&
            message_list_add(&reader->list,
-                            json_pack("{ss so ss}", "role", "tool", "content", parsing_take_text(&reader->content),
-                                      "tool_call_id", id),
+                            json_pack("{ss so ss}", "role", "tool", "content",
+                                      content_builder_take(&reader->contents.content), "tool_call_id", id),
                             err);
 }
 
@@ -102,12 +110,10 @@ static bool read_block(struct turn_reader *reader, const json_t *block, struct e
         enum role role;
         bool (*read)(struct turn_reader *reader, const json_t *block, struct error *err);
     } kinds[] = {
-        {"text", ROLE_USER, read_text},
-        {"tool_result", ROLE_USER, read_tool_result},
-        {"text", ROLE_ASSISTANT, read_text},
-        {"thinking", ROLE_ASSISTANT, read_thinking_block},
-        {"tool_use", ROLE_ASSISTANT, read_tool_use},
-        {"text", ROLE_SYSTEM, read_text},
+        {"text", ROLE_USER, read_text_or_image},           {"image", ROLE_USER, read_text_or_image},
+        {"tool_result", ROLE_USER, read_tool_result},      {"text", ROLE_ASSISTANT, read_text_or_image},
+        {"thinking", ROLE_ASSISTANT, read_thinking_block}, {"tool_use", ROLE_ASSISTANT, read_tool_use},
+        {"text", ROLE_SYSTEM, read_text_or_image},
     };
     const char *type;
     if (!parsing_read_name(block, "type", &type, err))
@@ -118,10 +124,9 @@ static bool read_block(struct turn_reader *reader, const json_t *block, struct e
     return fail(err, ERROR_USER, "type \"%.100s\" is not supported in a message of the %s", type, roles[reader->role]);
 }
 
-static bool read_message(struct turn_reader *reader, const json_t *message, struct error *err)
+static bool read_message(struct turn_reader *reader, const json_t *message, const char *place, struct error *err)
 {
     const json_t *content = json_member(message, "content"), *block;
-    size_t index;
     int role;
     if (!field_require(message, "role", err) || !field_word(message, "role", roles, &role, err) ||
         !field_require(message, "content", err) || (role != (int)reader->role && !end_turn(reader, err)))
@@ -129,19 +134,21 @@ static bool read_message(struct turn_reader *reader, const json_t *message, stru
     reader->role = (enum role)role;
     if (json_array_size(content) == 0) {
         reader->is_open = true;
-        return parsing_add_content(&reader->content, message, "content", err);
+        return content_reader_add(&reader->contents, message, place, "content", err);
     }
-    json_array_foreach (content, index, block)
+    reader->blocks = content_reader_open_list(&reader->contents, content, place);
+    json_array_foreach (content, reader->block, block)
         if (!read_block(reader, block, err))
-            return fail_within(err, "content[%zu]", index);
+            return fail_within(err, "content[%zu]", reader->block);
     return true;
 }
 
 /* Claude Code puts a block for Anthropic's billing first. It is not meant for the model, and it changes with each
  * request, so the prefix cache could reuse nothing after it. */
-static bool read_system(const json_t *body, struct buffer *text, struct error *err)
+static bool read_system(const json_t *body, struct content_reader *reader, struct error *err)
 {
-    if (!parsing_add_content(text, body, "system", err))
+    struct buffer *text = &reader->content.text;
+    if (!content_reader_add(reader, body, "the body", "system", err))
         return false;
     const json_t *first = json_member(json_array_get(json_member(body, "system"), 0), "text");
     if (first && text_starts_with(json_string_value(first), BILLING_PREFIX)) {
@@ -152,19 +159,24 @@ static bool read_system(const json_t *body, struct buffer *text, struct error *e
     return true;
 }
 
-static bool read_messages(const json_t *body, struct conversation *out, struct error *err)
+static bool read_messages(const json_t *body, struct arena *arena, struct chat_request *request, struct error *err)
 {
-    struct turn_reader reader = {.role = ROLE_SYSTEM};
+    struct turn_reader reader = {.role = ROLE_SYSTEM, .contents = {NULL, arena, &request->images}};
+    struct conversation *out = &request->conversation;
     json_t *messages = NULL;
-    bool ok = read_system(body, &reader.content, err) && field_require(body, "messages", err) &&
+    bool ok = read_system(body, &reader.contents, err) && field_require(body, "messages", err) &&
               field_list(body, "messages", &messages, err);
-    reader.is_open = reader.content.size > 0 && json_array_size(messages) > 0;
-    for (size_t i = 0; ok && i < json_array_size(messages); i++)
-        ok = read_message(&reader, json_array_get(messages, i), err) || fail_within(err, "messages[%zu]", i);
+    reader.is_open = !content_builder_is_empty(&reader.contents.content) && json_array_size(messages) > 0;
+    reader.contents.image_form = &anthropic_image_part; /* `system` has only text */
+    for (size_t i = 0; ok && i < json_array_size(messages); i++) {
+        char place[PART_NAME_SIZE];
+        text_format(place, sizeof place, "messages[%zu]", i);
+        ok = read_message(&reader, json_array_get(messages, i), place, err) || fail_within(err, "%s", place);
+    }
     out->continues_last = reader.role == ROLE_ASSISTANT;
     ok = ok && end_turn(&reader, err);
-    buffer_free(&reader.content);
-    buffer_free(&reader.reasoning);
+    content_builder_free(&reader.contents.content);
+    content_builder_free(&reader.reasoning);
     return message_list_finish(&reader.list, ok, out, err);
 }
 
@@ -236,8 +248,8 @@ bool anthropic_parse_token_count(const json_t *body, struct arena *arena, struct
 {
     out->reply.shape = &anthropic_shape;
     return fields_refuse_unknown(body, message_fields, NULL, err) &&
-           parsing_read_common(body, "stop_sequences", arena, out, err) &&
-           read_messages(body, &out->conversation, err) && read_tools(body, out, err) && read_reasoning(body, out, err);
+           parsing_read_common(body, "stop_sequences", arena, out, err) && read_messages(body, arena, out, err) &&
+           read_tools(body, out, err) && read_reasoning(body, out, err);
 }
 
 bool anthropic_parse_message(const json_t *body, struct arena *arena, struct chat_request *out, struct error *err)

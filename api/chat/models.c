@@ -58,8 +58,11 @@ const struct chat_format *chat_models_format(struct chat_models *models, int gro
 {
     struct chat_model *model = &models->groups[group];
     const struct tokenizer *tokenizer = chat_models_tokenizer(models, group, err);
+    const struct vision_config *vision = &model->served->config.vision;
+    int32_t image_token = vision_is_served(vision) ? vision->image_token : -1;
     pthread_mutex_lock(&model->lock);
-    if (tokenizer && !model->format && !(model->format = chat_format_load(model->served->directory, tokenizer, err)))
+    if (tokenizer && !model->format &&
+        !(model->format = chat_format_load(model->served->directory, tokenizer, image_token, err)))
         explain(model,
                 "has no chat template that this server can use, so only /completions and the Tinker API serve it", err);
     const struct chat_format *format = model->format;

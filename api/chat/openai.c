@@ -87,6 +87,7 @@ bool openai_parse_completion(const json_t *body, struct arena *arena, struct cha
 
 struct message_reader {
     struct message_list list;
+    struct content_reader contents;
     size_t memory_left; /* for the arguments of tool calls */
 };
 
@@ -127,8 +128,7 @@ static bool read_call(struct message_reader *reader, const json_t *call, struct 
 }
 
 /* Reads what only the assistant's message has. `reasoning` is set to a borrowed string, or NULL. */
-static bool read_assistant(struct message_reader *reader, const json_t *message, struct buffer *content,
-                           json_t **reasoning, struct error *err)
+static bool read_assistant(struct message_reader *reader, const json_t *message, json_t **reasoning, struct error *err)
 {
     const char *key = json_member(message, "reasoning_content") ? "reasoning_content" : "reasoning";
     const json_t *refusal = json_member(message, "refusal"), *call;
@@ -140,7 +140,7 @@ static bool read_assistant(struct message_reader *reader, const json_t *message,
     if (json_member(message, "function_call") || json_member(message, "audio"))
         return fail(err, ERROR_USER, "%s is not supported by this server",
                     json_member(message, "audio") ? "audio" : "function_call");
-    if ((refusal && !parsing_add_text(content, refusal, "refusal", err)) ||
+    if ((refusal && !parsing_add_text(&reader->contents.content, refusal, "refusal", err)) ||
         !field_list(message, "tool_calls", &calls, err))
         return false;
     json_array_foreach (calls, index, call)
@@ -150,35 +150,39 @@ static bool read_assistant(struct message_reader *reader, const json_t *message,
 }
 
 /* Other fields are left aside, because clients send back the messages that they got, with additions of their own. */
-static bool read_message(struct message_reader *reader, const json_t *message, struct error *err)
+static bool read_message(struct message_reader *reader, const json_t *message, const char *place, struct error *err)
 {
     static const char *const roles[] = {"assistant", "tool", "system", "developer", "user", NULL};
     enum { ASSISTANT, TOOL };
-    struct buffer content = {0};
     const char *name = NULL, *call = NULL;
     json_t *reasoning = NULL;
     int role;
-    bool ok =
-        field_require(message, "role", err) && field_word(message, "role", roles, &role, err) &&
-        (role == ASSISTANT || field_require(message, "content", err)) &&
-        parsing_add_content(&content, message, "content", err) && field_text(message, "name", &name, err) &&
-        (role != TOOL || parsing_read_name(message, "tool_call_id", &call, err)) &&
-        (role != ASSISTANT || read_assistant(reader, message, &content, &reasoning, err)) &&
-        message_list_add(&reader->list,
-                         json_pack("{ss so ss* ss* sO*}", "role", roles[role], "content", parsing_take_text(&content),
-                                   "name", name, "tool_call_id", call, "reasoning_content", reasoning),
-                         err);
-    buffer_free(&content);
-    return ok;
+    return field_require(message, "role", err) && field_word(message, "role", roles, &role, err) &&
+           (role == ASSISTANT || field_require(message, "content", err)) &&
+           content_reader_add(&reader->contents, message, place, "content", err) &&
+           field_text(message, "name", &name, err) &&
+           (role != TOOL || parsing_read_name(message, "tool_call_id", &call, err)) &&
+           (role != ASSISTANT || read_assistant(reader, message, &reasoning, err)) &&
+           message_list_add(&reader->list,
+                            json_pack("{ss so ss* ss* sO*}", "role", roles[role], "content",
+                                      content_builder_take(&reader->contents.content), "name", name, "tool_call_id",
+                                      call, "reasoning_content", reasoning),
+                            err);
 }
 
-static bool read_messages(const json_t *body, struct conversation *out, struct error *err)
+static bool read_messages(const json_t *body, struct arena *arena, struct chat_request *request, struct error *err)
 {
-    struct message_reader reader = {.memory_left = MAX_ARGUMENTS_MEMORY};
+    struct message_reader reader = {.contents = {&openai_image_part, arena, &request->images},
+                                    .memory_left = MAX_ARGUMENTS_MEMORY};
+    struct conversation *out = &request->conversation;
     json_t *messages = NULL;
     bool ok = field_require(body, "messages", err) && field_list(body, "messages", &messages, err);
-    for (size_t i = 0; ok && i < json_array_size(messages); i++)
-        ok = read_message(&reader, json_array_get(messages, i), err) || fail_within(err, "messages[%zu]", i);
+    for (size_t i = 0; ok && i < json_array_size(messages); i++) {
+        char place[PART_NAME_SIZE];
+        text_format(place, sizeof place, "messages[%zu]", i);
+        ok = read_message(&reader, json_array_get(messages, i), place, err) || fail_within(err, "%s", place);
+    }
+    content_builder_free(&reader.contents.content);
     if (!message_list_finish(&reader.list, ok, out, err) ||
         !field_bool(body, "continue_final_message", &out->continues_last, err))
         return false;
@@ -238,9 +242,8 @@ bool openai_parse_chat_completion(const json_t *body, struct arena *arena, struc
     if (!field_int(body, "max_completion_tokens", 1, INT_MAX, &sampling->max_tokens, err) ||
         !field_bool(body, "logprobs", &out->reply.lists_logprobs, err) ||
         !field_int(body, "top_logprobs", 0, SAMPLING_MAX_WIDTH, &sampling->completion_top, err) ||
-        !field_bool(body, "parallel_tool_calls", &allows_several_calls, err) ||
-        !read_messages(body, &out->conversation, err) || !read_tools(body, &out->conversation, err) ||
-        !read_reasoning(body, out, err))
+        !field_bool(body, "parallel_tool_calls", &allows_several_calls, err) || !read_messages(body, arena, out, err) ||
+        !read_tools(body, &out->conversation, err) || !read_reasoning(body, out, err))
         return false;
     sampling->max_tokens = MIN(sampling->max_tokens, max_tokens); /* both fields are limits */
     out->reply.ends_after_tool_call = !allows_several_calls || out->conversation.required_tool;

@@ -48,34 +48,63 @@ bool parsing_read_common(const json_t *body, const char *stop_key, struct arena 
     return read_stop_strings(json_member(body, stop_key), arena, sampling, err) || fail_within(err, "%s", stop_key);
 }
 
-bool parsing_add_text(struct buffer *text, const json_t *value, const char *key, struct error *err)
+static bool add_text(struct content_builder *text, const char *separator, const json_t *value, const char *key,
+                     struct error *err)
 {
-    if (!json_is_string(value))
-        return fail(err, ERROR_USER, "%s must be a string", key);
-    return buffer_append(text, "\n", text->size > 0 && json_string_length(value) > 0, err) &&
-           buffer_append(text, json_string_value(value), json_string_length(value), err);
+    return json_is_string(value) ? content_builder_add(text, separator, value, err)
+                                 : fail(err, ERROR_USER, "%s must be a string", key);
 }
 
-bool parsing_add_content(struct buffer *text, const json_t *object, const char *key, struct error *err)
+bool parsing_add_text(struct content_builder *text, const json_t *value, const char *key, struct error *err)
 {
-    static const char *const types[] = {"text", NULL};
-    const json_t *content = json_member(object, key), *part;
-    if (json_is_string(content))
-        return parsing_add_text(text, content, key, err);
-    size_t index;
+    return add_text(text, "\n", value, key, err);
+}
+
+static const char *image_type(const struct content_reader *reader)
+{
+    return reader->image_form ? reader->image_form->type : NULL;
+}
+
+struct part_list content_reader_open_list(const struct content_reader *reader, const json_t *parts, const char *owner)
+{
+    for (size_t i = 0; i < json_array_size(parts); i++)
+        if (text_equal(json_string_value(json_member(json_array_get(parts, i), "type")), image_type(reader)))
+            return (struct part_list){parts, owner, ""};
+    return (struct part_list){parts, owner, "\n"};
+}
+
+bool content_reader_add_part(struct content_reader *reader, const struct part_list *list, size_t index,
+                             struct error *err)
+{
+    enum { TEXT, IMAGE };
+    const char *const types[] = {[TEXT] = "text", [IMAGE] = image_type(reader), NULL};
+    const char *separator = index > 0 ? list->separator : "\n";
+    const json_t *part = json_array_get(list->parts, index);
     int type;
-    json_array_foreach (content, index, part)
-        if (!field_require(part, "type", err) || !field_word(part, "type", types, &type, err) ||
-            !parsing_add_text(text, json_member(part, "text"), "text", err))
-            return fail_within(err, "%s[%zu]", key, index);
-    return !content || json_is_array(content) || fail(err, ERROR_USER, "%s must be a string or a list of parts", key);
+    if (!field_require(part, "type", err) || !field_word(part, "type", types, &type, err))
+        return false;
+    if (type == TEXT)
+        return add_text(&reader->content, separator, json_member(part, "text"), "text", err);
+    char name[PART_NAME_SIZE];
+    text_format(name, sizeof name, "%s: content[%zu]", list->owner, index);
+    struct chat_image image = {.name = arena_copy_text(reader->arena, name, err)};
+    int count = (int)(reader->images->size / sizeof image);
+    return image.name && reader->image_form->read(part, reader->arena, &image.file, err) &&
+           buffer_append(reader->images, &image, sizeof image, err) &&
+           content_builder_add_image(&reader->content, separator, (struct content_image){name, count}, err);
 }
 
-json_t *parsing_take_text(struct buffer *text)
+bool content_reader_add(struct content_reader *reader, const json_t *object, const char *name, const char *key,
+                        struct error *err)
 {
-    json_t *string = json_stringn_nocheck(text->size > 0 ? (const char *)text->data : "", text->size);
-    buffer_free(text);
-    return string;
+    const json_t *content = json_member(object, key);
+    if (json_is_string(content))
+        return parsing_add_text(&reader->content, content, key, err);
+    struct part_list list = content_reader_open_list(reader, content, name);
+    for (size_t i = 0; i < json_array_size(content); i++)
+        if (!content_reader_add_part(reader, &list, i, err))
+            return fail_within(err, "%s[%zu]", key, i);
+    return !content || json_is_array(content) || fail(err, ERROR_USER, "%s must be a string or a list of parts", key);
 }
 
 bool parsing_read_name(const json_t *object, const char *key, const char **out, struct error *err)

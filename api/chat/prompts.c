@@ -1,6 +1,7 @@
 #include "api/chat/prompts.h"
 
 #include "api/chat/models.h"
+#include "api/chat/prompt_images.h"
 #include "api/codec/sampling.h"
 #include "base/secret.h"
 #include "base/text.h"
@@ -161,18 +162,49 @@ static bool set_reasoning_budget(const struct reasoning_tokens *reasoning, struc
     return true;
 }
 
+static bool set_input(const struct builder *builder, const struct prompt_images *images, const struct chat_prompt *chat,
+                      struct sampling_params *sample, struct error *err)
+{
+    size_t length = prompt_images_length(images, chat);
+    char unit[64] = "tokens";
+    if (images->count > 0)
+        text_append(unit, sizeof unit, ", %zu of them in images", images->count + images->added_tokens);
+    if (length > (size_t)builder->context_length)
+        return fail_too_long(builder, "", length, unit, err);
+    struct model_input input;
+    if (!prompt_images_join(images, chat, &input, err))
+        return false;
+    sample->prompt = input.tokens;
+    sample->prompt_length = input.length;
+    sample->images = input.images;
+    return true;
+}
+
+/* The images come first, so that a model which takes none says so before its template can fail. */
+static const struct chat_format *read_images_and_find_format(struct http_request *http,
+                                                             const struct chat_request *request, int group,
+                                                             struct prompt_images *images, struct error *err)
+{
+    return prompt_images_read(request, &engine_model(http->engine, group)->config, &http->body_arena, images, err)
+               ? chat_models_format(http->service->chat_models, group, err)
+               : NULL;
+}
+
 static bool render(const struct builder *builder, struct sampling_params *sample, struct error *err)
 {
     const struct conversation *conversation = &builder->request->conversation;
     struct chat_prompt *chat = &builder->out->chat;
-    const struct chat_format *format = chat_models_format(builder->http->service->chat_models, builder->group, err);
+    struct prompt_images images;
+    const struct chat_format *format =
+        read_images_and_find_format(builder->http, builder->request, builder->group, &images, err);
     if (!format)
         return false;
     if (!chat_prompt_make(format, conversation, builder->context_length, chat, err))
         return chat->is_too_long ? fail_too_long(builder, "more than ", (size_t)builder->context_length, "tokens", err)
                                  : false;
-    bool ok = set_tokens(builder, &chat->tokens, sample, err);
+    bool ok = set_input(builder, &images, chat, sample, err);
     buffer_free(&chat->tokens);
+    buffer_free(&chat->images);
     builder->out->strips_space = tokenizer_strips_first_space(builder->out->tokenizer) && !conversation->continues_last;
     return ok && count_memory(builder->out, parsers_memory(conversation, sample->completion_count), err) &&
            set_reasoning_budget(&chat->reasoning, &sample->reasoning_budget, err) &&
@@ -262,12 +294,13 @@ bool prompts_count_tokens(struct http_request *http, const struct chat_request *
                           struct error *err)
 {
     struct named_weights weights;
+    struct prompt_images images = {0};
     struct chat_prompt prompt = {0};
     const struct chat_format *format = prompts_find_weights(http, request->model, &weights, err)
-                                           ? chat_models_format(http->service->chat_models, weights.group, err)
+                                           ? read_images_and_find_format(http, request, weights.group, &images, err)
                                            : NULL;
     bool ok = format && chat_prompt_make(format, &request->conversation, INT_MAX, &prompt, err);
-    *count = prompt.tokens.size / sizeof(int32_t);
+    *count = prompt_images_length(&images, &prompt);
     chat_prompt_free(&prompt);
     return ok;
 }

@@ -28,7 +28,7 @@ struct prompts {
     const char **stops;
     int stop_count;
     bool strips_space;       /* a reply begins a text, and this tokenizer puts a space before each text */
-    struct chat_prompt chat; /* for a conversation; its tokens have been freed */
+    struct chat_prompt chat; /* for a conversation; its tokens and images have been freed */
     struct arena arena;
     size_t memory; /* about how many bytes all this takes */
 };

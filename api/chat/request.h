@@ -1,7 +1,9 @@
 /* A chat request is what the OpenAI and Anthropic routes have in common. Its path through this folder:
  *
  *     openai.c, anthropic.c     parse the body into a chat request
+ *     image_parts.c             takes the files of its images out of the body
  *     prompts.c                 finds the weights, and makes the prompts' tokens and their sampling parameters
+ *     prompt_images.c           checks the images, and puts them into the prompt
  *     reply.c                   starts the samples, and writes the response as their tokens arrive
  *     choice.c                  turns one completion's tokens into reasoning, content and tool calls
  *     *_reply.c                 give the response its API's shape */
@@ -23,13 +25,20 @@ struct reply_options {
     bool ends_after_tool_call; /* the reply has one call at most */
 };
 
-/* Its pointers refer to the body or the arena that it was parsed with, except for the references that
- * chat_request_free gives up. */
+/* An image as the client sent it. */
+struct chat_image {
+    struct image_file file;
+    const char *name; /* where it is in the body, for errors */
+};
+
+/* Its pointers refer to the body or the arena that it was parsed with, except for what
+ * chat_request_free frees. */
 struct chat_request {
     const char *model;
 
     /* It has either a conversation, with messages, or prompts. */
     struct conversation conversation;
+    struct buffer images;   /* struct chat_image: the conversation's, by their indices */
     json_t *prompts;        /* a list, not empty, of strings or of lists of token ids */
     bool adds_start_tokens; /* to a prompt that is a string */
 
@@ -44,6 +53,7 @@ static inline void chat_request_free(struct chat_request *request)
     json_decref(request->conversation.messages);
     json_decref(request->conversation.tools);
     json_decref(request->prompts);
+    buffer_free(&request->images);
 }
 
 /* Fills in a zeroed request, which the caller frees even after a failure. A field that is not supported is refused. */

@@ -45,11 +45,14 @@ static json_t *describe_for_openai(const char *id, int64_t created, const char *
     return json_pack("{ss ss sI ss}", "id", id, "object", "model", "created", (json_int_t)created, "owned_by", owner);
 }
 
-/* max_model_len is vLLM's name for the context length, and clients look for it. */
+/* max_model_len is vLLM's name for the context length, and clients look for it. `capabilities` is Anthropic's. */
 static json_t *describe_served(const char *id, const struct served_model *model)
 {
     json_t *item = describe_for_openai(id, 0, "tinkerd");
-    if (json_object_set_new(item, "max_model_len", json_integer(model->config.context_length)) == 0)
+    if (json_object_set_new(item, "max_model_len", json_integer(model->config.context_length)) == 0 &&
+        json_object_set_new(
+            item, "capabilities",
+            json_pack("{s{sb}}", "image_input", "supported", vision_is_served(&model->config.vision))) == 0)
         return item;
     json_decref(item);
     return NULL;

@@ -343,6 +343,7 @@ def test_a_model_is_a_base_model_or_a_checkpoint_that_the_key_may_read(server):
     assert [each.id for each in openai_client(server, owner).models.list()] == [server.model, "alias", path]
     assert [each.id for each in openai_client(server, other).models.list()] == [server.model, "alias"]
     assert openai_client(server, owner).models.retrieve(path).max_model_len == CONTEXT
+    assert openai_client(server, owner).models.retrieve(path).capabilities == {"image_input": {"supported": False}}
     with pytest.raises(openai.BadRequestError, match='"other" is not served'):
         logprobs(f"other;{path}")
     assert_unknown("gpt-4", owner)
@@ -418,8 +419,13 @@ REFUSALS = [
     ("chat/completions", {"messages": [{"role": "<|im_end|>", "content": ""}]}, "role .* is not supported"),
     (
         "chat/completions",
-        {"messages": user([{"type": "image_url"}])},
-        r'content\[0\]: type "image_url" is not supported',
+        {"messages": user([{"type": "input_audio"}])},
+        r'content\[0\]: type "input_audio" is not supported',
+    ),
+    (
+        "chat/completions",
+        {"messages": user([{"type": "image_url", "image_url": "data:image/png;base64,"}])},
+        r"messages\[0\]: content\[0\]: this model takes no images",
     ),
     ("chat/completions", {"messages": user(5)}, "content must be a string or a list"),
     ("chat/completions", {"messages": calling(arguments="{")}, "arguments must be the text of a JSON object"),
@@ -454,7 +460,12 @@ REFUSALS = [
     ),
     ("messages", {"tool_choice": {"type": "any"}}, "there are no tools"),
     ("messages", {"thinking": {"type": "between_tools"}}, '"between_tools" is not supported'),
-    ("messages", {"messages": user([{"type": "image"}])}, '"image" is not supported in a message of the user'),
+    ("messages", {"messages": user([{"type": "document"}])}, '"document" is not supported in a message of the user'),
+    (
+        "messages",
+        {"messages": user([{"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ""}}])},
+        r"messages\[0\]: content\[0\]: this model takes no images",
+    ),
     ("messages", {"messages": [], "system": "Be brief."}, "messages is empty"),
 ]
 

@@ -69,6 +69,11 @@ def bodies(model):
         "tool_choice": {"type": "any"},
         "thinking": {"type": "adaptive"},
     }
+    url = {"url": "data:image/png;name=a;base64,iVBORw0K", "detail": "auto"}
+    parts = [{"type": "image_url", "image_url": each} for each in (url, "data:image;base64,/9j/")]
+    yield chat | {"messages": user([*parts, {"type": "text", "text": "t"}])}
+    image = {"type": "image", "source": {"type": "base64", "media_type": "image/jpeg", "data": "/9j/"}}
+    yield chat | {"messages": user([{"type": "tool_result", "tool_use_id": "a", "content": [image]}, image])}
     yield {"display_name": "a b", "statuses": [{"type": "client_finished"}], "text": '"{\\"h100\\": 0.5}"'}
     yield {"text": "age1ql3z7hjy54pw3hyww5ayyfg7zqgvc7w3j2elw8zmrj2kg5sfn9aqmcac8p"}
 

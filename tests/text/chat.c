@@ -23,6 +23,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#define IMAGE_TOKEN "<|image_pad|>"
 #define LARGEST_PART 8
 #define TOKENS_ASKED_ABOUT 1000
 
@@ -158,9 +159,11 @@ static json_t *make_answer(const struct chat_format *format, const json_t *reque
     if (chat_prompt_make(format, &conversation, max_tokens ? (int)json_integer_value(max_tokens) : INT_MAX, &prompt,
                          err)) {
         struct token_ids tokens = {(int32_t *)prompt.tokens.data, (int)(prompt.tokens.size / sizeof(int32_t))};
-        answer = json_pack("{so so so si so}", "tokens", list_tokens(tokens), "end_tokens",
-                           list_tokens(chat_format_end_tokens(format)), "needed_tokens", list_needed_tokens(&prompt),
-                           "opening", prompt.reasoning.opening, "closing", list_tokens(prompt.reasoning.closing));
+        struct token_ids images = {(int *)prompt.images.data, (int)(prompt.images.size / sizeof(int))};
+        answer =
+            json_pack("{so so so so si so}", "tokens", list_tokens(tokens), "images", list_tokens(images), "end_tokens",
+                      list_tokens(chat_format_end_tokens(format)), "needed_tokens", list_needed_tokens(&prompt),
+                      "opening", prompt.reasoning.opening, "closing", list_tokens(prompt.reasoning.closing));
         if (json_member(request, "reply"))
             add_pieces(&prompt, request, answer);
     }
@@ -184,7 +187,9 @@ static bool load(struct model *model, const char *folder, struct error *err)
     unload(model);
     text_copy(model->folder, sizeof model->folder, folder);
     model->tokenizer = tokenizer_load(folder, err);
-    model->format = model->tokenizer ? chat_format_load(folder, model->tokenizer, err) : NULL;
+    model->format = model->tokenizer ? chat_format_load(folder, model->tokenizer,
+                                                        tokenizer_find_added(model->tokenizer, IMAGE_TOKEN), err)
+                                     : NULL;
     return model->format != NULL;
 }
 

@@ -11,12 +11,15 @@ bool adapt_has_role(const json_t *message, const char *role)
     return text_equal(json_string_value(json_object_get(message, "role")), role);
 }
 
-bool adapt_append(struct adapter *adapter, const char *separator, const json_t *string)
+bool adapt_append(struct adapter *adapter, const char *separator, const json_t *content)
 {
-    size_t size = json_string_length(string);
-    return buffer_append(&adapter->text, separator, adapter->text.size > 0 && size > 0 ? strlen(separator) : 0,
-                         adapter->err) &&
-           buffer_append(&adapter->text, json_string_value(string), size, adapter->err);
+    return content_builder_add(&adapter->draft, separator, content, adapter->err);
+}
+
+bool adapt_separate(struct adapter *adapter, const char *separator)
+{
+    return content_builder_is_empty(&adapter->draft) ||
+           buffer_append(&adapter->draft.text, separator, strlen(separator), adapter->err);
 }
 
 bool adapt_set(struct adapter *adapter, json_t *object, const char *key, json_t *value)
@@ -31,9 +34,7 @@ bool adapt_push(struct adapter *adapter, json_t *list, json_t *value)
 
 bool adapt_store(struct adapter *adapter, json_t *object, const char *key)
 {
-    size_t size = adapter->text.size;
-    adapter->text.size = 0;
-    return adapt_set(adapter, object, key, json_stringn_nocheck(size > 0 ? (char *)adapter->text.data : "", size));
+    return adapt_set(adapter, object, key, content_builder_take(&adapter->draft));
 }
 
 bool adapt_rebuild(struct adapter *adapter, bool (*pass)(struct adapter *adapter, json_t *out))
@@ -147,11 +148,11 @@ static bool end_at_last_content(struct adapter *adapter)
 {
     json_t *last = json_array_get(adapter->messages, json_array_size(adapter->messages) - 1);
     struct insertion *end = adapt_append(adapter, "", json_object_get(last, "content"))
-                                ? insertions_add(adapter->insertions, &adapter->text, adapter->err)
+                                ? insertions_add(adapter->insertions, &adapter->draft.text, adapter->err)
                                 : NULL;
     if (end)
         end->ends_prompt = true;
-    return end && buffer_append(&adapter->text, " ", 1, adapter->err) && adapt_store(adapter, last, "content");
+    return end && buffer_append(&adapter->draft.text, " ", 1, adapter->err) && adapt_store(adapter, last, "content");
 }
 
 bool adapt_conversation(const struct chat_format *format, const struct chat_template *template,
@@ -169,6 +170,6 @@ bool adapt_conversation(const struct chat_format *format, const struct chat_temp
               (!conversation->continues_last || end_at_last_content(&adapter)) &&
               adapt_set(&adapter, variables, "messages", json_incref(adapter.messages));
     json_decref(adapter.messages);
-    buffer_free(&adapter.text);
+    content_builder_free(&adapter.draft);
     return ok;
 }

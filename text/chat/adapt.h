@@ -2,6 +2,7 @@
  * the text of the messages. A conversation that the template can take as it is stays as it is. */
 #pragma once
 
+#include "text/chat/content.h"
 #include "text/chat/format.h"
 #include "text/chat/insertions.h"
 
@@ -23,17 +24,20 @@ struct adapter {
     const struct chat_template *template;
     const struct template_traits *traits;
     struct insertions *insertions;
-    json_t *messages;   /* copies, whose members may be replaced but not changed */
-    struct buffer text; /* a string that is being put together */
+    json_t *messages;             /* copies, whose members may be replaced but not changed */
+    struct content_builder draft; /* a content or another string that is being put together */
     struct error *err;
 };
 
 bool adapt_has_role(const json_t *message, const char *role);
 
-/* Appends a JSON string to adapter->text, after `separator` if neither is empty. */
-bool adapt_append(struct adapter *adapter, const char *separator, const json_t *string);
+/* Appends a content or another string to the draft, after `separator` if neither is empty. */
+bool adapt_append(struct adapter *adapter, const char *separator, const json_t *content);
 
-/* Makes adapter->text a member of the object, and empties it. */
+/* Appends `separator` to the draft, unless that is empty. */
+bool adapt_separate(struct adapter *adapter, const char *separator);
+
+/* Makes the draft a member of the object, and empties it. */
 bool adapt_store(struct adapter *adapter, json_t *object, const char *key);
 
 /* These two take ownership of the value, which is NULL if memory ran out. */

@@ -7,7 +7,7 @@
 
 static bool is_empty_answer(const json_t *message)
 {
-    return adapt_has_role(message, "assistant") && json_string_length(json_object_get(message, "content")) == 0 &&
+    return adapt_has_role(message, "assistant") && content_is_empty(json_object_get(message, "content")) &&
            json_string_length(json_object_get(message, "reasoning_content")) == 0 &&
            !json_object_get(message, "tool_calls");
 }
@@ -18,7 +18,8 @@ static bool separate_channels(struct adapter *adapter, json_t *message)
     const struct reasoning_syntax *markers = adapter->template->syntax.reasoning;
     const json_t *content = json_object_get(message, "content");
     struct cursor cursor = {json_string_value(content), json_string_length(content)};
-    if (json_object_get(message, "reasoning_content") || !cursor_take(&cursor, markers->open))
+    if (content_has_images(content) || json_object_get(message, "reasoning_content") ||
+        !cursor_take(&cursor, markers->open))
         return true;
     size_t start = cursor.at;
     if (!cursor_find(&cursor, &markers->close, 1))
@@ -59,7 +60,7 @@ static bool repair_defaults(struct adapter *adapter, json_t *tools)
             const json_t *value = json_object_get(schema, "default");
             bool has_choices = json_object_get(schema, "enum") || json_object_get(schema, "oneOf");
             if (has_choices && value && !json_is_string(value) &&
-                !(chat_format_append_json(adapter->format, value, &adapter->text, adapter->err) &&
+                !(chat_format_append_json(adapter->format, value, &adapter->draft.text, adapter->err) &&
                   adapt_store(adapter, schema, "default")))
                 return false;
         }
@@ -80,6 +81,6 @@ bool adapt_repair(const struct chat_format *format, const struct chat_template *
         *tools = copy;
         ok = chat_check_memory(copy, err) && repair_defaults(&adapter, copy);
     }
-    buffer_free(&adapter.text);
+    content_builder_free(&adapter.draft);
     return ok;
 }

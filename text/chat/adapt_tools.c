@@ -49,7 +49,8 @@ static bool rewrite_call(struct adapter *adapter, json_t *call, json_t *new_ids,
     if (!adapt_set(adapter, call, "function", json_copy(json_object_get(call, "function"))))
         return false;
     if (traits->calls == CALLS_WITH_STRINGS &&
-        !(chat_format_append_json(adapter->format, function_member(call, "arguments"), &adapter->text, adapter->err) &&
+        !(chat_format_append_json(adapter->format, function_member(call, "arguments"), &adapter->draft.text,
+                                  adapter->err) &&
           adapt_store(adapter, json_object_get(call, "function"), "arguments")))
         return false;
     if (traits->ids == IDS_ANY)
@@ -113,12 +114,20 @@ static bool write_json(struct adapter *adapter, struct marked_text *out, const j
 static bool insert_content(struct adapter *adapter, json_t *message)
 {
     json_t *call = json_array_get(json_object_get(message, "tool_calls"), 0);
-    struct insertion *insertion = insertions_add(adapter->insertions, &adapter->text, adapter->err);
+    struct insertion *insertion = insertions_add(adapter->insertions, &adapter->draft.text, adapter->err);
     if (insertion)
         insertion->goes_before = adapter->template->example.before_name;
     return insertion && write_string(adapter, &insertion->text, json_object_get(message, "content")) &&
            adapt_append(adapter, "", function_member(call, "name")) &&
            adapt_store(adapter, json_object_get(call, "function"), "name");
+}
+
+/* Only text can leave the content of a message. */
+static bool check_is_text(struct adapter *adapter, const json_t *content)
+{
+    return !content_has_images(content) ||
+           fail(adapter->err, ERROR_USER, "%s: the model's chat template leaves out an image beside a tool call",
+                content_first_image(content).name);
 }
 
 /* Finds a place for the content of a message with calls. It may add a message to `out`. */
@@ -133,14 +142,14 @@ static bool place_content(struct adapter *adapter, json_t *message, json_t *out)
     case CALL_CONTENT_AS_REASONING:
         if (json_string_length(reasoning) == 0)
             return true;
-        ok = adapt_append(adapter, "", reasoning) && adapt_append(adapter, "\n\n", content) &&
-             adapt_store(adapter, message, key);
+        ok = check_is_text(adapter, content) && adapt_append(adapter, "", reasoning) &&
+             adapt_append(adapter, "\n\n", content) && adapt_store(adapter, message, key);
         break;
     case CALL_CONTENT_IN_OWN_TURN:
         ok = adapt_push(adapter, out, json_pack("{ss sO}", "role", "assistant", "content", content));
         break;
     case CALL_CONTENT_INSERTED:
-        ok = insert_content(adapter, message);
+        ok = check_is_text(adapter, content) && insert_content(adapter, message);
         break;
     }
     return ok && adapt_set(adapter, message, "content", json_string(""));
@@ -173,7 +182,7 @@ static bool arrange_calls(struct adapter *adapter, json_t *out)
     for (size_t i = 0; ok && i < json_array_size(adapter->messages); i++) {
         json_t *message = json_array_get(adapter->messages, i);
         size_t count = json_array_size(json_object_get(message, "tool_calls"));
-        if (count > 0 && json_string_length(json_object_get(message, "content")) > 0)
+        if (count > 0 && !content_is_empty(json_object_get(message, "content")))
             ok = place_content(adapter, message, out);
         ok = ok && (count > 1 && adapter->traits->takes_one_call ? split_calls(adapter, &i, out)
                                                                  : adapt_push(adapter, out, json_incref(message)));
@@ -213,10 +222,9 @@ static bool calls_to_text(struct adapter *adapter)
         if (!calls)
             continue;
         if (!adapt_append(adapter, "", json_object_get(message, "content")) ||
-            !buffer_append(&adapter->text, "\n",
-                           adapter->text.size > 0 && adapter->template->syntax.newlines.before_call, adapter->err))
+            !adapt_separate(adapter, adapter->template->syntax.newlines.before_call ? "\n" : ""))
             return false;
-        struct insertion *insertion = insertions_add(adapter->insertions, &adapter->text, adapter->err);
+        struct insertion *insertion = insertions_add(adapter->insertions, &adapter->draft.text, adapter->err);
         if (!insertion || !write_calls(adapter, calls, &insertion->text) || !adapt_store(adapter, message, "content"))
             return false;
         json_object_del(message, "tool_calls");
@@ -227,7 +235,7 @@ static bool calls_to_text(struct adapter *adapter)
 /* Makes one turn of the user of each run of results. */
 static bool results_to_text(struct adapter *adapter, json_t *out)
 {
-    static const char open[] = "\n<tool_response>\n", close[] = "\n</tool_response>";
+    static const char open[] = "<tool_response>\n", close[] = "\n</tool_response>";
     bool ok = true;
     for (size_t i = 0; ok && i < json_array_size(adapter->messages); i++) {
         json_t *message = json_array_get(adapter->messages, i);
@@ -235,10 +243,9 @@ static bool results_to_text(struct adapter *adapter, json_t *out)
             ok = adapt_push(adapter, out, json_incref(message));
             continue;
         }
-        const char *start = open + (adapter->text.size == 0);
-        ok = buffer_append(&adapter->text, start, strlen(start), adapter->err) &&
+        ok = adapt_separate(adapter, "\n") && buffer_append(&adapter->draft.text, open, strlen(open), adapter->err) &&
              adapt_append(adapter, "", json_object_get(message, "content")) &&
-             buffer_append(&adapter->text, close, strlen(close), adapter->err);
+             buffer_append(&adapter->draft.text, close, strlen(close), adapter->err);
         if (ok && !adapt_has_role(json_array_get(adapter->messages, i + 1), "tool")) {
             json_t *turn = json_pack("{ss}", "role", "user");
             ok = adapt_push(adapter, out, turn) && adapt_store(adapter, turn, "content");
@@ -279,10 +286,9 @@ static bool describe_tools(struct adapter *adapter, const json_t *tools)
         if (!chat_check_memory(json_array_insert_new(adapter->messages, 0, system) == 0, adapter->err))
             return false;
     }
-    if (!adapt_append(adapter, "", json_object_get(system, "content")) ||
-        !buffer_append(&adapter->text, "\n\n", adapter->text.size > 0 ? 2 : 0, adapter->err))
+    if (!adapt_append(adapter, "", json_object_get(system, "content")) || !adapt_separate(adapter, "\n\n"))
         return false;
-    struct insertion *insertion = insertions_add(adapter->insertions, &adapter->text, adapter->err);
+    struct insertion *insertion = insertions_add(adapter->insertions, &adapter->draft.text, adapter->err);
     return insertion && write_description(adapter, tools, &insertion->text) && adapt_store(adapter, system, "content");
 }
 
@@ -349,6 +355,7 @@ bool adapt_tools(struct adapter *adapter, json_t *tools, json_t *variables)
         ok = adapt_set(adapter, variables, "tools", sort_keys(list));
     if (!ok || !template_reads_variable(adapter->template->jinja, TYPESCRIPT_VARIABLE))
         return ok;
-    return typescript_declare(adapter->format, json_object_get(variables, "tools"), &adapter->text, adapter->err) &&
-           (adapter->text.size == 0 || adapt_store(adapter, variables, TYPESCRIPT_VARIABLE));
+    return typescript_declare(adapter->format, json_object_get(variables, "tools"), &adapter->draft.text,
+                              adapter->err) &&
+           (adapter->draft.text.size == 0 || adapt_store(adapter, variables, TYPESCRIPT_VARIABLE));
 }

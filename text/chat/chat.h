@@ -10,8 +10,10 @@
 struct chat_format;
 
 /* Reads the chat template in a model's folder. Fails with ERROR_NOT_FOUND if there is none, and otherwise names what is
- * wrong or not supported. The tokenizer must outlive the format. */
-struct chat_format *chat_format_load(const char *directory, const struct tokenizer *tokenizer, struct error *err);
+ * wrong or not supported. The tokenizer must outlive the format. `image_token` is the placeholder for an image, or -1
+ * if the model takes none. */
+struct chat_format *chat_format_load(const char *directory, const struct tokenizer *tokenizer, int32_t image_token,
+                                     struct error *err);
 void chat_format_destroy(struct chat_format *format);
 
 /* Returns the tokens with which the model ends its turn. They may be missing from its list of end tokens. */
@@ -30,7 +32,7 @@ enum reasoning_choice {
 struct conversation {
     /* At least one object, each with:
      *   role               "system", "developer", "user", "assistant" or "tool"
-     *   content            a string, which may be empty
+     *   content            a string, which may be empty, or a list of parts with images: see content.h
      *   name               optional; a tool's message has the name of the function that was called, if that is known
      *   reasoning_content  optional, for the assistant
      *   tool_calls         optional and not empty, for the assistant:
@@ -55,7 +57,8 @@ struct reasoning_tokens {
 };
 
 struct chat_prompt {
-    struct buffer tokens; /* int32_t */
+    struct buffer tokens; /* int32_t; an image is one token, its placeholder */
+    struct buffer images; /* int: for each placeholder in turn, the index of its image */
     struct reasoning_tokens reasoning;
     bool is_too_long;          /* that is why it has failed */
     struct reply_setup *reply; /* for reply_parser_create; it does not refer to the conversation */

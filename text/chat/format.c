@@ -58,13 +58,15 @@ static bool load_template(struct chat_format *format, enum template_use use, str
            fail_within(err, "the chat template in %s", source->file);
 }
 
-struct chat_format *chat_format_load(const char *directory, const struct tokenizer *tokenizer, struct error *err)
+struct chat_format *chat_format_load(const char *directory, const struct tokenizer *tokenizer, int32_t image_token,
+                                     struct error *err)
 {
     static const char to_json[] = "{{ value | tojson }}";
     struct chat_format *format = memory_new(1, sizeof *format, err);
     if (!format)
         return NULL;
     format->tokenizer = tokenizer;
+    format->image_token = image_token;
     format->to_json = template_parse(to_json, strlen(to_json), err);
     if (format->to_json && chat_files_read(directory, &format->files, err) &&
         load_template(format, TEMPLATE_DEFAULT, err) && load_template(format, TEMPLATE_TOOL_USE, err))

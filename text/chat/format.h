@@ -27,12 +27,18 @@ enum call_content {
     CALL_CONTENT_INSERTED, /* before the call, in the rendered text */
 };
 
+/* What a template does with an image in a message's content. It shows one by writing the model's image token once. */
+enum image_support { IMAGES_LEFT_OUT, IMAGES_REFUSED, IMAGES_REPEATED, IMAGES_SHOWN };
+
 /* What a template expects of a conversation. */
 struct template_traits {
     enum system_support system;
     bool shows_later_system, knows_developer, knows_results;
     bool needs_alternation; /* of the user's and the assistant's turns */
     const char *reasoning_key;
+    struct {
+        enum image_support system, user, assistant, tool;
+    } images;
 
     enum tools_form tools;
     bool needs_whole_tools; /* each with a description and parameters */
@@ -72,6 +78,7 @@ struct chat_template {
 
 struct chat_format {
     const struct tokenizer *tokenizer;
+    int32_t image_token; /* or -1 */
     struct chat_files files;
     struct chat_template templates[TEMPLATE_USES];
     struct template *to_json;

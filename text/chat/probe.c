@@ -2,6 +2,7 @@
 
 #include "base/json.h"
 #include "base/text.h"
+#include "text/chat/content.h"
 
 #include <string.h>
 
@@ -90,6 +91,16 @@ static json_t *make_messages(const struct template_traits *traits, const char *l
     return NULL;
 }
 
+static bool add_image(json_t *message, struct error *err)
+{
+    struct content_builder content = {0};
+    bool ok = content_builder_add_image(&content, "", (struct content_image){"an example"}, err) &&
+              content_builder_add(&content, "", json_object_get(message, "content"), err) &&
+              chat_check_memory(json_object_set_new(message, "content", content_builder_take(&content)) == 0, err);
+    content_builder_free(&content);
+    return ok;
+}
+
 const char *probe_render(struct probe *probe, const char *letters, struct probe_options options)
 {
     if (probe->failed)
@@ -99,6 +110,9 @@ const char *probe_render(struct probe *probe, const char *letters, struct probe_
     json_t *client = json_pack("{so}", "messages", make_messages(&probe->template->traits, letters));
     if (chat_check_memory(client && (!options.tools || json_object_set(client, "tools", options.tools) == 0),
                           &probe->refusal) &&
+        (!options.image_in ||
+         add_image(json_array_get(json_object_get(client, "messages"), (size_t)options.image_in - 1),
+                   &probe->refusal)) &&
         chat_template_render(probe->template, client, options.settings, !options.is_finished, &text, &probe->refusal) &&
         buffer_terminate(&text.bytes, &probe->refusal))
         result = arena_copy_text(&probe->texts, (char *)text.bytes.data, &probe->refusal);
@@ -191,6 +205,7 @@ bool probe_template(struct chat_format *format, struct chat_template *template, 
     find_roles(&probe);
     probe_tools(&probe);
     probe_reasoning(&probe);
+    probe_images(&probe);
     find_end_tokens(&probe);
     arena_free(&probe.texts);
     return !probe.failed;

@@ -7,7 +7,7 @@
 /* Fills in the rest of a parsed template, and adds to the format's end tokens. */
 bool probe_template(struct chat_format *format, struct chat_template *template, struct error *err);
 
-/* The rest is shared by probe.c, probe_tools.c and probe_reasoning.c. */
+/* The rest is shared by probe.c, probe_tools.c, probe_reasoning.c and probe_images.c. */
 
 struct probe {
     struct chat_format *format;
@@ -33,6 +33,7 @@ struct probe_options {
     json_t *tools;          /* may be NULL */
     const json_t *settings; /* may be NULL */
     bool is_finished;       /* there is no generation prompt */
+    int image_in;           /* 0, or the message whose content begins with an image, counting from 1 */
 };
 
 /* Returns the rendered text, which lasts as long as the probe. It is empty if the template refuses the conversation. */
@@ -59,3 +60,4 @@ bool probe_add_end_token(struct probe *probe, const char *text);
 
 void probe_tools(struct probe *probe);
 void probe_reasoning(struct probe *probe);
+void probe_images(struct probe *probe); /* after probe_tools */

@@ -2,6 +2,7 @@
 #include "text/chat/adapt.h"
 #include "text/chat/arguments.h"
 #include "text/chat/cursor.h"
+#include "text/chat/images.h"
 #include "text/chat/reasoning.h"
 #include "text/chat/reply_setup.h"
 #include "text/chat/typescript.h"
@@ -17,6 +18,7 @@ struct builder {
     json_t *tools;          /* those that the model may call, or NULL */
     const json_t *settings; /* the variables for reasoning, or NULL */
     struct marked_text text;
+    struct buffer *images; /* see struct chat_prompt */
     struct reply_setup *reply;
     struct error *err;
 };
@@ -77,8 +79,11 @@ static bool try_to_render(struct builder *builder, const struct conversation *co
     struct error *err = builder->err;
     struct insertions insertions = {0};
     json_t *variables = json_object();
-    bool ok = chat_check_memory(variables, err) && add_client_variables(builder, variables) &&
-              adapt_conversation(builder->format, builder->template, conversation, tools, variables, &insertions, err);
+    builder->images->size = 0;
+    bool ok =
+        chat_check_memory(variables, err) && add_client_variables(builder, variables) &&
+        adapt_conversation(builder->format, builder->template, conversation, tools, variables, &insertions, err) &&
+        images_list(builder->template, json_object_get(variables, "messages"), builder->images, err);
     if (ok && !chat_template_render(builder->template, variables, builder->settings, !conversation->continues_last,
                                     &builder->text, err)) {
         *is_refused = err->kind == ERROR_USER;
@@ -111,6 +116,10 @@ static bool render(struct builder *builder)
     const struct conversation *conversation = builder->conversation;
     if (conversation->continues_last && json_object_get(last_message(conversation), "tool_calls"))
         return fail(builder->err, ERROR_USER, "the last message cannot be continued, because it has tool calls");
+    const json_t *content = json_object_get(last_message(conversation), "content");
+    if (conversation->continues_last && content_has_images(content))
+        return fail(builder->err, ERROR_USER, "%s: the last message cannot be continued, because it has an image",
+                    content_first_image(content).name);
     bool is_refused = false;
     return (try_to_render(builder, conversation, builder->tools, &is_refused) ||
             (is_refused && render_repaired(builder))) &&
@@ -318,10 +327,12 @@ bool chat_prompt_make(const struct chat_format *format, const struct conversatio
         return fail(err, ERROR_USER, "tool_choice requires a call, but there are no tools");
     out->reply = memory_new(1, sizeof *out->reply, err);
     enum template_use use = tools && format->templates[TEMPLATE_TOOL_USE].jinja ? TEMPLATE_TOOL_USE : TEMPLATE_DEFAULT;
-    struct builder builder = {format, &format->templates[use], conversation, tools, .reply = out->reply, .err = err};
+    struct builder builder = {
+        format, &format->templates[use], conversation, tools, .images = &out->images, .reply = out->reply, .err = err};
     bool ok = out->reply && reasoning_choose(&builder.template->reasoning, conversation, &builder.settings, err) &&
               render(&builder) && set_up_parser(&builder) && find_start(&builder) &&
-              (!forces_call || force_call(&builder)) && tokenize(&builder, max_tokens, out);
+              (!forces_call || force_call(&builder)) && tokenize(&builder, max_tokens, out) &&
+              images_check_placeholders(format, out, err);
     out->reasoning = ok && !forces_call ? find_reasoning_tokens(&builder) : (struct reasoning_tokens){-1};
     marked_text_free(&builder.text);
     return ok;
@@ -336,5 +347,6 @@ void chat_prompt_free(struct chat_prompt *prompt)
         free(prompt->reply);
     }
     buffer_free(&prompt->tokens);
+    buffer_free(&prompt->images);
     *prompt = (struct chat_prompt){0};
 }

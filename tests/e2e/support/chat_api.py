@@ -1,5 +1,6 @@
 """The official clients of the chat APIs, and a tiny model that can be taught what to reply."""
 
+import base64
 import json
 
 import anthropic
@@ -9,7 +10,8 @@ import tinker
 import transformers
 
 from chat import floats, next_token_datum
-from support.chat_models import published_template
+from support.chat_models import published_template, write_chat_files
+from support.images import write_vision_model
 from support.models import write_model
 
 CONTEXT = 2048
@@ -83,3 +85,32 @@ def teach(server, lessons, learning_rate, rank=32, max_steps=400):
             return client.save_weights_for_sampler("taught").result().path
         client.optim_step(tinker.AdamParams(learning_rate=learning_rate))
     raise AssertionError("the model has not learnt its replies")
+
+
+def write_vision_chat_model(folder):
+    """Writes a tiny model that takes images, with Qwen3.5's published chat template. Returns its processor."""
+    ids = write_chat_files(folder, "qwen3_5_think").get_added_vocab()
+    names = {"image": "image_pad", "video": "video_pad", "vision_start": "vision_start", "vision_end": "vision_end"}
+    tokens = {f"{key}_token_id": ids[f"<|{name}|>"] for key, name in names.items()}
+    write_vision_model(folder, tokens=tokens, max_position_embeddings=CONTEXT)
+    write_chat_files(folder, "qwen3_5_think")
+    return transformers.Qwen3VLProcessor(
+        transformers.AutoImageProcessor.from_pretrained(folder),
+        transformers.AutoTokenizer.from_pretrained(folder),
+        transformers.Qwen3VLVideoProcessor(),
+        published_template("qwen3_5_think"),
+    )
+
+
+def text_part(text):
+    return {"type": "text", "text": text}
+
+
+def image_url(content, media_type="image/png", **fields):
+    url = f"data:{media_type};base64,{base64.b64encode(content).decode()}"
+    return {"type": "image_url", "image_url": {"url": url, **fields}}
+
+
+def image_block(content, media_type="image/png"):
+    data = base64.b64encode(content).decode()
+    return {"type": "image", "source": {"type": "base64", "media_type": media_type, "data": data}}
