@@ -1,14 +1,29 @@
 // The chat box: one conversation with one checkpoint, through the server's OpenAI API. It is built with
-// element() of page.js. The model's text enters the document only as text nodes, never as markup.
+// element() and get() of page.js. The model's text enters the document only as text nodes, never as markup.
 "use strict";
 
 const FOLLOW_MARGIN_PX = 40; // the conversation scrolls along with a reply while it is this near to its end
 const DRAW_PAUSE_MS = 30; // the least time between two drawings of a reply
 const DRAW_SHARE = 0.2; // and the largest share of the time that they may take
+const IMAGE_TYPES = ["image/png", "image/jpeg"];
 
 // Returns whether a key goes to an input method, as the Enter that confirms a Japanese word does. Safari has ended the
 // composition by then, and shows it only by the key code 229.
 const isForInputMethod = (event) => event.isComposing || event.keyCode === 229;
+
+const readAsDataUrl = (file) =>
+  new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result);
+    reader.onerror = () => reject(reader.error);
+    reader.readAsDataURL(file);
+  });
+
+// Returns the content of a message with these <img> elements, whose sources are data URLs.
+function contentOf(text, images) {
+  const parts = images.map(({ src }) => ({ type: "image_url", image_url: { url: src } }));
+  return parts.length ? [...parts, { type: "text", text }] : text;
+}
 
 // Yields the text of each server-sent event.
 async function* readEvents(response) {
@@ -53,12 +68,13 @@ class Exchange {
   drawTimer = null;
   drawPause = DRAW_PAUSE_MS;
 
-  constructor(log, message) {
-    const paragraph = (name, text) => element("p", { class: name, dir: "auto" }, text);
+  constructor(log, text, images) {
+    const paragraph = (name, ...children) => element("p", { class: name, dir: "auto" }, ...children);
+    const question = paragraph("question", ...images.map((image) => image.cloneNode()), text);
     const reasoning = paragraph("reasoning", this.shown.reasoning);
     this.log = log;
     this.details = element("details", { open: "", hidden: "" }, element("summary", {}, "Reasoning"), reasoning);
-    this.node = element("div", {}, paragraph("question", message), this.details, paragraph("answer", this.shown.answer));
+    this.node = element("div", {}, question, this.details, paragraph("answer", this.shown.answer));
     log.append(this.node);
     log.scrollTop = log.scrollHeight;
   }
@@ -99,14 +115,30 @@ class ChatBox {
     this.sendButton = element("button", {}, "Send");
     this.stopButton = element("button", { disabled: "" }, "Stop");
     const restartButton = element("button", {}, "Start again");
-    const controls = element("div", { class: "controls" }, this.input, this.sendButton, this.stopButton, restartButton);
-    const box = element("section", { "aria-label": `Chat with ${path}` }, this.log, controls);
+    const picker = element("input", { type: "file", accept: IMAGE_TYPES.join(), multiple: "", hidden: "" });
+    this.imageButton = element("button", { hidden: "" }, "Add an image");
+    this.attachments = element("div", { class: "attachments" }); // a button for each image of the next message
+    const buttons = [this.sendButton, this.stopButton, restartButton, this.imageButton];
+    const controls = element("div", { class: "controls" }, this.input, ...buttons, picker);
+    const box = element("section", { "aria-label": `Chat with ${path}` }, this.log, this.attachments, controls);
     this.row = element("tr", { class: "chat", hidden: "" }, element("td", { colspan: columns }, box));
 
     this.button.onclick = () => this.setOpen(!this.isOpen);
     this.sendButton.onclick = () => this.send();
     this.stopButton.onclick = () => this.stop();
     restartButton.onclick = () => this.restart();
+    this.imageButton.onclick = () => picker.click();
+    picker.onchange = () => {
+      this.attach([...picker.files]);
+      picker.value = ""; // so that the same file can be chosen again
+    };
+    // An office program copies a picture of the selection beside its text, and then the text is what the user means.
+    this.input.onpaste = (event) => {
+      const { files, types } = event.clipboardData;
+      if (this.imageButton.hidden || !files.length || types.includes("text/rtf")) return;
+      event.preventDefault();
+      this.attach([...files]);
+    };
     this.input.onkeydown = (event) => {
       if (event.key !== "Enter" || event.shiftKey || isForInputMethod(event)) return;
       event.preventDefault();
@@ -128,6 +160,31 @@ class ChatBox {
     this.row.hidden = !open;
     this.button.setAttribute("aria-expanded", open);
     (open ? this.input : this.button).focus();
+    if (open) this.offerImages();
+  }
+
+  // If the server cannot say whether the model takes images, the box stays as it is.
+  async offerImages() {
+    const model = await get(`v1/models/${encodeURIComponent(this.path)}`).catch(() => null);
+    if (model) this.imageButton.hidden = !model.capabilities.image_input.supported;
+  }
+
+  async attach(files) {
+    for (const file of files) {
+      const src = IMAGE_TYPES.includes(file.type) && (await readAsDataUrl(file).catch(() => null));
+      if (!src) {
+        this.log.append(element("p", { class: "note", role: "alert" }, `${file.name} cannot be read as PNG or JPEG.`));
+        continue;
+      }
+      const label = `Remove ${file.name}`;
+      const button = element("button", { "aria-label": label, title: label }, element("img", { src, alt: file.name }));
+      button.onclick = () => {
+        button.remove();
+        this.input.focus();
+      };
+      this.attachments.append(button);
+    }
+    this.input.focus();
   }
 
   // Hanging up makes the server cancel the sample.
@@ -139,6 +196,7 @@ class ChatBox {
     this.stop();
     this.messages = [];
     this.log.replaceChildren();
+    this.attachments.replaceChildren();
     this.input.focus();
   }
 
@@ -152,12 +210,15 @@ class ChatBox {
 
   // After a failure, or a stop before any of the answer, the conversation is as it was, and the message is put back.
   async send() {
-    const question = { role: "user", content: this.input.value };
-    if (this.request || !question.content.trim()) return;
+    const [text, attached] = [this.input.value, [...this.attachments.children]];
+    if (this.request || !(text.trim() || attached.length)) return;
+    const images = attached.map((button) => button.firstChild);
+    const question = { role: "user", content: contentOf(text, images) };
     const { messages } = this; // restart() replaces the list, so that a reply which it stops cannot join the new one
-    const [exchange, request, notes] = [new Exchange(this.log, question.content), new AbortController(), []];
-    const note = (text, attributes) => notes.push(element("p", { class: "note", ...attributes }, text));
+    const [exchange, request, notes] = [new Exchange(this.log, text, images), new AbortController(), []];
+    const note = (words, attributes) => notes.push(element("p", { class: "note", ...attributes }, words));
     this.input.value = "";
+    this.attachments.replaceChildren();
     this.setRequest(request);
     let isKept = true;
     try {
@@ -173,7 +234,10 @@ class ChatBox {
     }
     const reply = { role: "assistant", content: exchange.answer, reasoning_content: exchange.reasoning || undefined };
     if (isKept) messages.push(question, reply);
-    else if (messages === this.messages) this.input.value ||= question.content;
+    else if (messages === this.messages) {
+      this.input.value ||= text;
+      this.attachments.prepend(...attached);
+    }
     exchange.node.classList.toggle("dropped", !isKept);
     exchange.draw(...notes);
     this.setRequest(null);

@@ -1,6 +1,8 @@
 /* tinkerd chat: a conversation with a checkpoint or a base model, in the terminal. */
 #include "base/file.h"
+#include "base/json.h"
 #include "base/text.h"
+#include "launcher/chat/attachment.h"
 #include "launcher/chat/display.h"
 #include "launcher/chat/input.h"
 #include "launcher/chat/streamed_reply.h"
@@ -8,12 +10,16 @@
 
 #include <math.h>
 
+#define IMAGE_COMMAND "/image"
+#define SPACES " \t\r\n"
+
 struct chat {
     const struct chat_settings *settings;
     struct client client;
     struct input input;
     json_t *request;  /* the same for every reply, except for its messages */
     json_t *messages; /* the conversation so far, which belongs to `request` */
+    json_t *images;   /* the parts that wait for the next message, or NULL */
     bool quit;
 };
 
@@ -35,16 +41,39 @@ static bool set_member(json_t *object, const char *key, json_t *value, struct er
     return json_object_set_new(object, key, value) == 0 || fail(err, ERROR_SERVER, "out of memory");
 }
 
-/* `reasoning` may be NULL. */
-static bool add_message(struct chat *chat, const char *role, const struct buffer *content,
-                        const struct buffer *reasoning, struct error *err)
+static json_t *string_of(const struct buffer *text)
 {
-    json_t *message =
-        json_pack("{ss ss%}", "role", role, "content", content->size ? (char *)content->data : "", content->size);
+    return json_stringn(text->size ? (char *)text->data : "", text->size);
+}
+
+static bool attach(struct chat *chat, const char *path, struct error *err)
+{
+    json_t *part = attachment_read(path, err);
+    if (!part)
+        return false;
+    chat->images = chat->images ? chat->images : json_array();
+    return json_array_append_new(chat->images, part) == 0 || fail(err, ERROR_SERVER, "out of memory");
+}
+
+/* Returns the content of the user's message: the images that wait, and then the text. It is NULL if memory runs out. */
+static json_t *take_content(struct chat *chat, const struct buffer *text)
+{
+    json_t *parts = chat->images;
+    chat->images = NULL;
+    if (!parts)
+        return string_of(text);
+    json_list_add(&parts, json_pack("{ss so}", "type", "text", "text", string_of(text)));
+    return parts;
+}
+
+/* Takes over the reference to `content`, which is NULL if memory ran out. `reasoning` may be NULL. */
+static bool add_message(struct chat *chat, const char *role, json_t *content, const struct buffer *reasoning,
+                        struct error *err)
+{
+    json_t *message = json_pack("{ss so}", "role", role, "content", content);
     if (json_array_append_new(chat->messages, message) != 0)
         return fail(err, ERROR_SERVER, "out of memory");
-    return !reasoning || reasoning->size == 0 ||
-           set_member(message, "reasoning_content", json_stringn((char *)reasoning->data, reasoning->size), err);
+    return !reasoning || reasoning->size == 0 || set_member(message, "reasoning_content", string_of(reasoning), err);
 }
 
 /* Forgets all but the first `count` messages. */
@@ -93,15 +122,15 @@ static bool begin(struct chat *chat, const char *model, struct error *err)
 }
 
 /* Sends the message, and adds it and its reply to the conversation. After a failure, or a Ctrl-C before any of the
- * answer, the conversation is as it was. */
+ * answer, the conversation is as it was, and the message's images are forgotten with it. */
 static bool exchange(struct chat *chat, const struct buffer *message, struct error *err)
 {
     size_t count = json_array_size(chat->messages);
     struct streamed_reply reply = {0};
-    bool ok = add_message(chat, "user", message, NULL, err) &&
+    bool ok = add_message(chat, "user", take_content(chat, message), NULL, err) &&
               streamed_reply_receive(&chat->client, chat->request, &reply, err);
     bool given_up = reply.end == ENDING_INTERRUPTED && reply.answer.size == 0;
-    ok = ok && (given_up || add_message(chat, "assistant", &reply.answer, &reply.reasoning, err));
+    ok = ok && (given_up || add_message(chat, "assistant", string_of(&reply.answer), &reply.reasoning, err));
     if (!ok || given_up)
         keep_messages(chat, count);
     if (ok && reply.end == ENDING_INTERRUPTED)
@@ -115,6 +144,8 @@ static bool exchange(struct chat *chat, const struct buffer *message, struct err
 static void command_new(struct chat *chat)
 {
     keep_messages(chat, chat->settings->system != NULL);
+    json_decref(chat->images);
+    chat->images = NULL;
     if (chat->input.editor)
         display_note("[a new conversation]");
 }
@@ -128,8 +159,27 @@ static void command_help(struct chat *chat)
 {
     (void)chat;
     display_note("/new starts again, and /quit or Ctrl-D leaves. Ctrl-C stops a reply. Alt-Enter begins a new line.");
+    display_note(IMAGE_COMMAND " FILE adds an image to your next message, for a model that takes images.");
 }
 
+/* `line` is the rest of the command. */
+static bool command_image(struct chat *chat, const char *line, struct error *err)
+{
+    char path[PATH_MAX];
+    line += strspn(line, SPACES);
+    size_t size = strlen(line);
+    while (size > 0 && strchr(SPACES, line[size - 1]))
+        size--;
+    if (size == 0)
+        return fail(err, ERROR_USER, IMAGE_COMMAND " needs the name of a PNG or JPEG file");
+    if (!file_path(path, err, "%.*s", (int)size, line) || !attach(chat, path, err))
+        return false;
+    if (chat->input.editor)
+        display_note("[the image goes with your next message]");
+    return true;
+}
+
+/* These take no argument. */
 static const struct chat_command {
     const char *name;
     void (*run)(struct chat *chat);
@@ -138,11 +188,14 @@ static const struct chat_command {
 /* Only a line that is nothing but a command counts as one, so a message may begin with a slash. */
 static bool handle_message(struct chat *chat, const struct buffer *message, struct error *err)
 {
-    const char *spaces = " \t\r\n", *word = (const char *)message->data + strspn((const char *)message->data, spaces);
-    size_t length = strcspn(word, spaces);
+    const char *word = (const char *)message->data + strspn((const char *)message->data, SPACES);
+    size_t length = strcspn(word, SPACES);
     if (length == 0)
         return true;
-    bool may_be_command = !chat->input.whole && !word[length + strspn(word + length, spaces)];
+    if (!chat->input.whole && length == strlen(IMAGE_COMMAND) && text_starts_with(word, IMAGE_COMMAND) &&
+        !strchr(word, '\n'))
+        return command_image(chat, word + length, err);
+    bool may_be_command = !chat->input.whole && !word[length + strspn(word + length, SPACES)];
     for (const struct chat_command *command = commands; may_be_command && command < commands + COUNT_OF(commands);
          command++)
         if (length == strlen(command->name) && text_starts_with(word, command->name)) {
@@ -169,7 +222,7 @@ static bool converse(struct chat *chat, struct error *err)
         }
     }
     buffer_free(&message);
-    return ok;
+    return ok && (!chat->images || chat->input.editor || fail(err, ERROR_USER, "no message came after the image"));
 }
 
 bool subcommand_chat(const struct options *options, struct error *err)
@@ -177,9 +230,11 @@ bool subcommand_chat(const struct options *options, struct error *err)
     struct chat chat = {&options->chat};
     setvbuf(stderr, NULL, _IOFBF, BUFSIZ); /* reasoning is written character by character */
     bool ok = find_server(options, &chat.client, err) && begin(&chat, options->operands[0], err) &&
-              input_open(&chat.input, options->chat.one_message, err) && converse(&chat, err);
+              input_open(&chat.input, options->chat.one_message, err) &&
+              (!options->chat.image || attach(&chat, options->chat.image, err)) && converse(&chat, err);
     fflush(stderr);
     input_close(&chat.input);
     json_decref(chat.request);
+    json_decref(chat.images);
     return ok;
 }

@@ -51,7 +51,7 @@ struct group_settings {
 
 /* The strings point into the command line, and are NULL if not given. */
 struct chat_settings {
-    const char *system, *effort;
+    const char *system, *effort, *image;
     double temperature; /* NaN if not given */
     int max_tokens;     /* 0 if not given */
     int seed;           /* -1 if not given */

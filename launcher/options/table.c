@@ -283,6 +283,8 @@ const struct option_row option_rows[] = {
      "seed of each reply, to make the conversation repeatable", 0, INT_MAX},
     {"--reasoning-effort", "LEVEL", SUBCOMMAND_CHAT, parse_long_text, FIELD(chat.effort), NULL,
      "none turns reasoning off; some models have levels, such as low or high"},
+    {"--image", "FILE", SUBCOMMAND_CHAT, parse_long_text, FIELD(chat.image), NULL,
+     "a PNG or JPEG file to send with the first message"},
     {"--one-message", NULL, SUBCOMMAND_CHAT, parse_switch, FIELD(chat.one_message), NULL,
      "send all of standard input as one message"},
     {"--quick", NULL, SUBCOMMAND_SELFTEST, parse_switch, FIELD(quick), NULL,

@@ -9,7 +9,7 @@ import pytest
 import tinker
 import torch
 import transformers
-from playwright.sync_api import sync_playwright
+from playwright.sync_api import expect, sync_playwright
 
 import support.without_triton  # noqa: F401
 from lib.server import Server
@@ -145,6 +145,7 @@ def network(tmp_path):
 @pytest.fixture
 def page(caplog):
     caplog.set_level("ERROR", "tinker")  # it takes Playwright's event loop for a sign of misuse
+    expect.set_options(timeout=30_000)  # milliseconds
     with sync_playwright() as playwright:
         browser = playwright.chromium.launch(executable_path=shutil.which("chromium"), args=["--no-proxy-server"])
         page, errors = browser.new_page(), []

@@ -5,38 +5,10 @@ import re
 import pytest
 from playwright.sync_api import expect
 
-from support.browser import enter
-from support.runs import Run
+from support.browser import open_chat, say
 from support.scripted_model import ANSWER, ENDLESS_WORD, REASONING, recalled
 from support.servers import samples_in_progress
 from support.waiting import wait_for
-
-PATIENCE = 30_000  # milliseconds
-
-
-@pytest.fixture(autouse=True)
-def patient():
-    expect.set_options(timeout=PATIENCE)
-    yield
-    expect.set_options(timeout=None)
-
-
-def open_chat(page, server, key):
-    """Saves a checkpoint, and opens its chat box by keyboard. Returns the run's client and the box."""
-    client = Run(server, server.client(key).create_lora_training_client(server.model, rank=1).result()).client
-    path = client.save_weights_for_sampler("first").result().path
-    page.clock.install()
-    enter(page, server, key)
-    page.get_by_role("button", name="Chat").press("Enter")
-    box = page.get_by_role("region", name=f"Chat with {path}")
-    expect(box.get_by_label("Message")).to_be_focused()
-    return client, box
-
-
-def say(page, box, text):
-    expect(box.get_by_role("button", name="Send")).to_be_enabled()
-    box.get_by_label("Message").fill(text)
-    page.keyboard.press("Enter")
 
 
 def test_it_shows_replies_as_text_and_keeps_the_conversation_after_an_error(scripted, page):
@@ -53,6 +25,7 @@ def test_it_shows_replies_as_text_and_keeps_the_conversation_after_an_error(scri
         ANSWER,
     ]
     assert (page.title(), page.locator("img").count()) == ("tinkerd", 0)
+    expect(box.get_by_role("button", name="Add an image")).to_have_count(0)
 
     say(page, box, "recall")
     expect(box.get_by_role("alert")).to_contain_text(

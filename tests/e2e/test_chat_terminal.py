@@ -1,6 +1,5 @@
 """tinkerd chat, with piped input and on a terminal."""
 
-import os
 import signal
 import subprocess
 
@@ -9,32 +8,17 @@ import pytest
 from lib.server import BINARY
 from support.chat_api import openai_client
 from support.chat_models import write_chat_files
-from support.hub import OUTSIDE_SETTINGS, Hub
+from support.hub import Hub
 from support.models import write_model
 from support.runs import Run
 from support.scripted_model import ANSWER, ENDLESS_WORD, REASONING, recalled
 from support.servers import samples_in_progress, write_certificate
-from support.terminal import Terminal
+from support.terminal import Terminal, chat, environment
 from support.waiting import wait_for
 
 SHOWN = ANSWER.replace("\x1b", "␛").replace("\x9b", "\ufffd").replace("\0", "␀")
 ALT_ENTER = "\x1b\r"
 CTRL_C, CTRL_D, CTRL_U, CTRL_W, UP, LEFT, HOME = "\x03", "\x04", "\x15", "\x17", "\x1b[A", "\x1b[D", "\x1b[H"
-
-
-def environment(server=None, **changes):
-    """Has none of this machine's settings for servers, proxies, certificates and terminals."""
-    names = {*OUTSIDE_SETTINGS, "SSL_CERT_DIR", "TINKER_BASE_URL", "TINKER_API_KEY", "TERM", "NO_COLOR"}
-    ours = {"TINKER_BASE_URL": server.url + "/", "TINKER_API_KEY": server.key} if server else {}
-    return {name: value for name, value in os.environ.items() if name not in names} | ours | changes
-
-
-def chat(server, text, *words, cwd=None, **variables):
-    """Returns the exit status, standard output and standard error."""
-    command, env = [BINARY, "chat", *map(str, words)], environment(server, **variables)
-    text = text.encode() if isinstance(text, str) else text
-    done = subprocess.run(command, input=text, env=env, cwd=cwd, capture_output=True, timeout=60, check=False)
-    return done.returncode, done.stdout.decode(), done.stderr.decode()
 
 
 @pytest.fixture

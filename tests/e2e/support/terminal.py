@@ -7,6 +7,9 @@ import subprocess
 import termios
 import time
 
+from lib.server import BINARY
+from support.hub import OUTSIDE_SETTINGS
+
 
 class Terminal:
     def __init__(self, command, env):
@@ -48,3 +51,18 @@ class Terminal:
         self.process.wait()
         os.close(self.keyboard)
         os.close(self.device)
+
+
+def environment(server=None, **changes):
+    """Has none of this machine's settings for servers, proxies, certificates and terminals."""
+    names = {*OUTSIDE_SETTINGS, "SSL_CERT_DIR", "TINKER_BASE_URL", "TINKER_API_KEY", "TERM", "NO_COLOR"}
+    ours = {"TINKER_BASE_URL": server.url + "/", "TINKER_API_KEY": server.key} if server else {}
+    return {name: value for name, value in os.environ.items() if name not in names} | ours | changes
+
+
+def chat(server, text, *words, cwd=None, **variables):
+    """Returns the exit status, standard output and standard error."""
+    command, env = [BINARY, "chat", *map(str, words)], environment(server, **variables)
+    text = text.encode() if isinstance(text, str) else text
+    done = subprocess.run(command, input=text, env=env, cwd=cwd, capture_output=True, timeout=60, check=False)
+    return done.returncode, done.stdout.decode(), done.stderr.decode()
