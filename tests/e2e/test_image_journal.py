@@ -58,7 +58,7 @@ def test_a_request_stores_an_image_once_however_many_datums_have_it(private, mod
     with private(*NO_SNAPSHOTS, model_folder=model("vision"), starter="alone") as server:
         Run(server).backward([image_datum(seed, [seed], image, image) for seed in range(8)])
         server.kill()
-    requests = b"".join(bytes(row[0] or b"") for row in query(server, "SELECT request FROM entries"))
+    requests = b"".join(row[0] for row in query(server, "SELECT bytes FROM requests"))
     assert requests.count(image.data) == 1
 
 

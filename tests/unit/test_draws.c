@@ -10,9 +10,9 @@ static const int32_t prompt[] = {'p', 'a', 'p'}, closing[] = {'>', '1', '2'};
 
 static struct sampling_params with_budget(int tokens, int32_t opening)
 {
-    return (struct sampling_params){prompt,     COUNT_OF(prompt),
-                                    2,          .max_tokens = 12,
-                                    .top_p = 1, .reasoning_budget = {tokens, opening, closing, COUNT_OF(closing)}};
+    return (struct sampling_params){
+        prompt,           COUNT_OF(prompt), .completion_count = 2,
+        .max_tokens = 12, .top_p = 1,       .reasoning_budget = {tokens, opening, closing, COUNT_OF(closing)}};
 }
 
 static struct decode_job *make_job(struct sampling_params sampling)

@@ -2,6 +2,7 @@
 
 Run it once for each new format, and never again for an old one:
     PYTHONPATH=scripts:tests/e2e python -m support.keep_state tests/e2e/kept/format-N.tar.xz
+With a name that ends in -images.tar.xz, the model takes images, and the journal has some.
 """
 
 import json
@@ -15,6 +16,7 @@ from tinker import types
 
 from lib.server import Server
 from support.data import logprobs_of, sequence_datum
+from support.images import Images, with_input, write_vision_model
 from support.models import shape, write_model
 from support.raw import Raw
 from support.rollouts import Rollout
@@ -67,6 +69,22 @@ def begin(raw, server):
     return handles
 
 
+def write_model_for_images(folder):
+    sizes = shape(8, 2, 1, 8, 48, 1, head_dim=8, layer_types=["full_attention"])
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "patch_size": 2, "num_position_embeddings": 9}
+    processor = {"size": {"shortest_edge": 64, "longest_edge": 256}}
+    write_vision_model(folder, vision=vision, processor=processor, tokens={"image_token_id": 47}, **sizes)
+
+
+def train_on_images(raw, run, folder):
+    """Adds to the pending gradient, with a PNG that is there twice and a JPEG."""
+    images, text = Images(folder), types.EncodedTextChunk(tokens=[3, 1])
+    png, jpeg = images.random(1, 7, 19), images.random(2, 30, 21, "jpeg")
+    inputs = [types.ModelInput(chunks=chunks) for chunks in ([text, png, text], [jpeg, text, png, text])]
+    data = [with_input(each, [5] * each.length, weights=[1] * each.length) for each in inputs]
+    assert raw.result(raw.train(run, 33, data)).metrics["loss:sum"] != 0
+
+
 def carry_on(raw, handles):
     run = handles["run"]
     answers = {"unread": logprobs_of(raw.result(handles["unread"]))[0].tolist(), "norm": raw.gradient_norm(run, 40)}
@@ -87,12 +105,18 @@ def carry_on(raw, handles):
 def main(archive):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        write_model(folder / "model", "llama", **shape(8, 2, 1, 8, 48, 1))
+        has_images = archive.endswith("-images.tar.xz")
+        if has_images:
+            write_model_for_images(folder / "model")
+        else:
+            write_model(folder / "model", "llama", **shape(8, 2, 1, 8, 48, 1))
         (folder / "model/tokenizer.json").unlink()
         server = Server(folder / "model", folder, "--served-name", "kept", "--cache-dir", folder / "cache")
         with server, Raw(server) as raw:
             raw.model = "kept"
             handles = begin(raw, server)
+            if has_images:
+                train_on_images(raw, handles["run"], folder / "model")
             server.kill()
             shutil.copytree(server.state, folder / "crashed")
             server.start()
