@@ -257,6 +257,7 @@ dist_doc_DATA = \
 	docs/families.md docs/sizing.md \
 	docs/optimizers.md \
 	docs/images.md docs/losses.md \
+	docs/image-files.md \
 	docs/chat.md docs/chat-models.md \
 	docs/formats.md docs/getting-started.md docs/gpus.md docs/models.md docs/performance.md docs/performance.svg \
 	docs/running.md docs/status-page.png docs/watching.md

@@ -13,6 +13,10 @@
 #include <setjmp.h>
 #include <string.h>
 
+#ifndef LIBJPEG_TURBO_VERSION
+#error "libjpeg must be libjpeg-turbo: the others compute different pixels"
+#endif
+
 #define MAX_SCANS 100 /* encoders write about 10, and each is a pass over the image */
 #define CMYK_CHANNELS 4
 #define MARKER_APP1 (JPEG_APP0 + 1)
@@ -57,8 +61,8 @@ static _Noreturn void leave_unsupported(struct session *session, const char *kin
     leave(session);
 }
 
-/* Some versions of the library read further kinds of frame. They are refused with all, so that a journal replays with
- * any build. The low bits of the frame's marker tell its kind. */
+/* Some versions of the library read further kinds of frame. They are refused with all, so that every build can read
+ * every journal. The low bits of the frame's marker tell its kind. */
 static void check_frame(struct session *session, int marker)
 {
     if (session->ran_out)
@@ -193,6 +197,13 @@ static void read_frame(struct session *session)
     session->may_lack_end_marker = !jpeg_has_multiple_scans(jpeg) && !jpeg->arith_code;
 }
 
+static void check_all_colors_came(struct session *session)
+{
+    for (int i = 0; i < session->jpeg.num_components; i++)
+        if (!session->begun[i])
+            leave_corrupt(session, "it ends before all its colours have come");
+}
+
 /* Parses all scans, and computes no pixel. */
 static void read_scans(struct session *session)
 {
@@ -205,9 +216,7 @@ static void read_scans(struct session *session)
     do
         on_progress((j_common_ptr)jpeg);
     while (jpeg_consume_input(jpeg) != last);
-    for (int i = 0; i < jpeg->num_components; i++)
-        if (!session->begun[i])
-            leave_corrupt(session, "it ends before all its colours have come");
+    check_all_colors_came(session);
 }
 
 /* Like Pillow and the browsers, this takes all CMYK files to be inverted as Adobe's are: 255 is no ink. */
@@ -233,6 +242,7 @@ static void read_pixels(struct session *session)
         if (inks)
             convert_cmyk(inks[0], jpeg->output_width, row);
     }
+    check_all_colors_came(session);
 }
 
 static bool catch_errors(struct session *session, void (*work)(struct session *))

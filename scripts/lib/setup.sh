@@ -16,7 +16,7 @@ BUILD_PACKAGES=(
     build-essential autoconf automake pkg-config ca-certificates python3-venv
     openmpi-bin libopenmpi-dev libhwloc-dev libsqlite3-dev libmicrohttpd-dev libprotobuf-c-dev protobuf-c-compiler
     libjansson-dev libcurl4-openssl-dev libsodium-dev libyaml-dev libarchive-dev libzstd-dev
-    libxxhash-dev libpcre2-dev libutf8proc-dev libedit-dev libpng-dev libjpeg-dev libcmocka-dev
+    libxxhash-dev libpcre2-dev libutf8proc-dev libedit-dev libpng-dev zlib1g-dev libjpeg-dev libcmocka-dev
 )
 
 say() {

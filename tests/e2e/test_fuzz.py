@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 
 from lib.server import BINARY
+from support import image_files
 from support.chat_api import ANTHROPIC_TOOLS, OPENAI_TOOLS, user
 from support.data import random_data
 from support.models import FAMILIES, NEWER_FAMILIES
@@ -21,7 +22,7 @@ from support.rollouts import Rollout
 from support.template_cases import fuzzing_seeds
 
 SECONDS = int(os.environ.get("TINKERD_FUZZ_SECONDS", 0))
-RUNS = {"reply": 4000, "tokenizer": 3000}  # for targets whose inputs take longer
+RUNS = {"image": 3000, "reply": 4000, "tokenizer": 3000}  # for targets whose inputs take longer
 
 
 def bodies(model):
@@ -83,6 +84,10 @@ def configs(model):
     for scheme in (FP8(), MXFP4(), INT4()):
         quantization = scheme.config(["lm_head", "layers.*.mlp", r"re:^.*(?:[a-z]+|\d)\.(up|down)?_proj$"])
         yield json.loads((model("qwen3_moe") / "config.json").read_text()) | {"quantization_config": quantization}
+
+
+def images(model):
+    yield from image_files.fuzzing_seeds()
 
 
 def replies(model):
@@ -174,6 +179,7 @@ def tokenizers(model):
     [
         ("body", bodies),
         ("config", configs),
+        ("image", images),
         ("reply", replies),
         ("safetensors", tensors),
         ("template", templates),

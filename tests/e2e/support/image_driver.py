@@ -1,5 +1,6 @@
 """Decodes images with tests/image/decode.c."""
 
+import os
 import struct
 import subprocess
 from pathlib import Path
@@ -18,9 +19,9 @@ class ImageRefused(Exception):
 
 
 class ImageDriver:
-    def __init__(self, program=BINARY.parent / "image-decode"):
+    def __init__(self, program=BINARY.parent / "image-decode", env=None):
         pipe = subprocess.PIPE
-        self.process = subprocess.Popen([program], stdin=pipe, stdout=pipe, stderr=pipe)
+        self.process = subprocess.Popen([program], stdin=pipe, stdout=pipe, stderr=pipe, env=os.environ | (env or {}))
         self.check_seconds = self.decode_seconds = 0.0
 
     def __enter__(self):
@@ -40,8 +41,8 @@ class ImageDriver:
         failed, kind, height, width, self.check_seconds, self.decode_seconds, length = REPLY.unpack(reply)
         data = self.process.stdout.read(length)
         if failed:
-            assert kind == ERROR_USER, data
-            raise ImageRefused(data.decode())
+            assert kind == ERROR_USER or b"out of memory" in data, data
+            raise (ImageRefused if kind == ERROR_USER else MemoryError)(data.decode())
         return (height, width), data
 
     def check(self, file, format=None):
