@@ -109,6 +109,7 @@ libtinkerd_a_SOURCES = \
 	kernels/ops/ngrams.h kernels/ops/streams.h \
 	launcher/devices.c launcher/devices.h launcher/plan.c launcher/print.c launcher/print.h launcher/slurm.c \
 	launcher/slurm.h launcher/status_files.c launcher/status_files.h launcher/subcommands.h \
+	launcher/group_model.c launcher/group_model.h \
 	launcher/client.c launcher/client.h launcher/admin/control.c launcher/admin/key.c \
 	launcher/chat/attachment.c launcher/chat/attachment.h \
 	launcher/chat/chat.c launcher/chat/display.c launcher/chat/display.h launcher/chat/editor.c launcher/chat/editor.h \

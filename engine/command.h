@@ -72,7 +72,7 @@ struct worker_report {
     struct device_description before_load, after_load; /* loading the model chooses kernels */
     struct model_config config;
     uint64_t fingerprint, format_1_fingerprint, vision_fingerprint;
-    size_t weight_bytes, pool_size;
+    size_t weight_bytes, pool_size, image_cache;
 };
 
 enum command_kind {

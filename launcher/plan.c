@@ -1,5 +1,6 @@
 /* tinkerd plan: prints the rank placement of a job and where its memory goes, without starting it. */
 #include "base/text.h"
+#include "launcher/group_model.h"
 #include "launcher/placement/memory_budgets.h"
 #include "launcher/placement/memory_report.h"
 #include "launcher/placement/pipeline_stages.h"
@@ -8,9 +9,6 @@
 #include "launcher/placement/sizing.h"
 #include "launcher/print.h"
 #include "launcher/subcommands.h"
-#include "model/files/config_file.h"
-#include "model/files/hub.h"
-#include "model/files/load_plan.h"
 
 #include <stdio.h>
 
@@ -29,15 +27,12 @@ static bool read_models(struct job_plan *plan, struct error *err)
 {
     static struct hub hub;
     const struct options *options = &plan->options;
-    enum hub_files files = options->random_weights ? HUB_CONFIG : HUB_DESCRIPTIONS;
     for (int i = 0; i < options->group_count; i++) {
         struct model_location location = {0};
         if (!options->groups[i].model[0])
             return !options->gpu_memory || fail(err, ERROR_USER, "--gpu-memory needs a --model to plan for");
         if (!hub_from_environment(&hub, err) ||
-            !hub_locate(&hub, options->groups[i].model, options->groups[i].revision, files, &location, err) ||
-            !config_file_read(location.directory, &plan->configs[i], err) ||
-            (files == HUB_DESCRIPTIONS && !load_plan_check_index(location.directory, &plan->configs[i], err)))
+            !group_model_describe(&hub, options, i, true, &location, &plan->configs[i], err))
             return false;
     }
     plan->has_models = true;

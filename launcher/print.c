@@ -90,6 +90,16 @@ static void print_size(const json_t *object, const char *key, const char *label,
         printf("  %-16s %9s%s%s\n", label, text_size((double)integer_of(object, key)).text, note[0] ? "   " : "", note);
 }
 
+static void print_images(const json_t *images)
+{
+    if (json_object_get(images, "refusal"))
+        printf("\nIt takes no images: %s\n", json_string_value(json_object_get(images, "refusal")));
+    else if (images)
+        printf("\nThis includes the vision model: %s of weights, and %s of workspace for an image of %lld tokens\n",
+               text_size((double)integer_of(images, "weights")).text,
+               text_size((double)integer_of(images, "workspace")).text, integer_of(images, "tokens"));
+}
+
 /* Prints an entry of the list that placement/memory_report.h describes. */
 static void print_memory(const json_t *memory)
 {
@@ -124,7 +134,9 @@ static void print_memory(const json_t *memory)
         puts("In its host's memory:");
         print_size(json_object_get(memory, "host"), "offloaded", "offloaded", "of the run and the sampler");
         print_size(json_object_get(memory, "host"), "snapshot", "snapshot", "while a run is saved or restored");
+        print_size(json_object_get(memory, "images"), "cache", "image cache", "the encodings of recent images");
     }
+    print_images(json_object_get(memory, "images"));
     const json_t *smallest = json_member(memory, "smallest_layout");
     if (smallest)
         printf("\nThe smallest layout that fits: --ranks-per-replica %lld --pipeline-stages %lld\n",

@@ -54,6 +54,14 @@ static inline bool shard_has_vision(const struct model_config *config, const str
     return vision_is_served(&config->vision) && shard->stage == 0;
 }
 
+/* Returns about how many tokens an image takes that is resized to so many pixels. */
+static inline int vision_tokens_for_pixels(const struct vision_config *vision, int pixels)
+{
+    int side = vision->patch_size * vision->merge;
+    int tokens = (int)((pixels < IMAGE_MAX_PIXELS ? pixels : IMAGE_MAX_PIXELS) / side / side);
+    return tokens > 0 ? tokens : 1;
+}
+
 /* Gives the tokens of an image once it is resized, by the rule of transformers' smart_resize. Fails if it would then
  * have more than IMAGE_MAX_PIXELS. */
 bool vision_find_grid(const struct vision_config *vision, struct image_size size, struct token_grid *out,

@@ -374,6 +374,7 @@ static void start(struct worker *worker, struct worker_report *report)
     report->format_1_fingerprint = worker->identity.format_1_fingerprint;
     report->vision_fingerprint = worker->identity.vision_fingerprint;
     report->pool_size = worker->model->limits.pool;
+    report->image_cache = worker->model->limits.image_cache;
     report->on_gpu = device_is_gpu(worker->model->device);
     report->activations = worker->model->device->activations;
     text_copy(report->device_reason, sizeof report->device_reason, worker->options->device_reason);

@@ -148,7 +148,8 @@ bool options_parse(enum subcommand subcommand, char **args, struct options *out,
                    struct error *err)
 {
     memset(out, 0, sizeof *out);
-    out->defaults = (struct group_settings){"default", .min_replicas = -1, .max_replicas = -1};
+    out->defaults = (struct group_settings){"default", .min_replicas = -1, .max_replicas = -1,
+                                            .image_cache_memory = SIZE_NOT_GIVEN};
     out->chat = (struct chat_settings){.temperature = NAN, .seed = -1};
     for (const struct option_row *row = option_rows; row->name; row++)
         if (row->default_value && !row->parse(row, row->default_value, (char *)out + row->offset, err))

@@ -30,6 +30,7 @@ enum subcommand {
 #define MAX_GROUPS 16
 #define MAX_HOST_RULES 64
 #define HOST_LIST_SIZE 4096
+#define SIZE_NOT_GIVEN SIZE_MAX /* for an option that may be 0 */
 
 struct group_settings {
     char name[GROUP_NAME_SIZE], model[MODEL_NAME_SIZE];
@@ -44,6 +45,8 @@ struct group_settings {
     int pipeline_stages;            /* 0 if not given: see placement/pipeline_stages.h */
     int min_replicas, max_replicas; /* -1 if not given */
     double idle_timeout, release_timeout;
+    bool text_only;
+    size_t image_cache_memory; /* or SIZE_NOT_GIVEN */
     enum strategy strategy;
     bool has_bundle;
     struct bundle bundle; /* what each rank needs */

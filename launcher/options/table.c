@@ -94,6 +94,13 @@ static bool parse_size(const struct option_row *row, const char *value, void *fi
     return option_parse_size(value, field, err);
 }
 
+static bool parse_size_or_zero(const struct option_row *row, const char *value, void *field, struct error *err)
+{
+    *(size_t *)field = 0;
+    return text_equal(value, "0") || parse_size(row, value, field, err) ||
+           fail(err, ERROR_USER, "it must be 0, or a size such as 512M or 64GiB");
+}
+
 static bool parse_duration(const struct option_row *row, const char *value, void *field, struct error *err)
 {
     (void)row;
@@ -204,6 +211,8 @@ const struct option_row option_rows[] = {
      "branch, tag or commit of the model (default: as last served, or main)"},
     {"--served-name", "NAME", FOR_SERVER, parse_alias, FIELD(defaults.aliases), NULL,
      "another name that clients may use for the model; may be repeated"},
+    {"--text-only", NULL, FOR_PLACEMENT, parse_switch, FIELD(defaults.text_only), NULL,
+     "do not load the model's vision model, and refuse images"},
     {"--ranks-per-replica", "K", FOR_PLACEMENT, parse_count, FIELD(defaults.ranks_per_replica), NULL,
      "shard each copy of the model over K workers (default: 1)", 1, 1 << 16},
     {"--pipeline-stages", "P", FOR_PLACEMENT, parse_count, FIELD(defaults.pipeline_stages), NULL,
@@ -241,6 +250,8 @@ const struct option_row option_rows[] = {
      "limit on each worker's KV cache for sampling"},
     {"--adapter-memory", "SIZE", FOR_SERVER, parse_size, FIELD(adapter_memory), NULL,
      "limit on each worker's runs and samplers; those beyond it wait on disk"},
+    {"--image-cache-memory", "SIZE", FOR_PLACEMENT, parse_size_or_zero, FIELD(defaults.image_cache_memory), NULL,
+     "each worker's host memory for encoded images, or 0 (default: up to 1G)"},
     {"--no-graphs", NULL, FOR_SERVER, parse_switch, FIELD(no_graphs), NULL, "on GPUs, decode without CUDA graphs"},
     {"--queue-limit", "SIZE", FOR_SERVER, parse_size, FIELD(queue_limit), "8G",
      "limit on the size of each API key's queued requests"},
@@ -255,7 +266,7 @@ const struct option_row option_rows[] = {
     {"--cache-dir", "DIR", FOR_SERVER, parse_text, FIELD(cache_directory), NULL,
      "folder for repacked model weights (default: ~/.cache/tinkerd/weights)"},
     {"--random-weights", NULL, FOR_SERVER, parse_switch, FIELD(random_weights), NULL,
-     "use random weights, for benchmarks; only config.json is read"},
+     "use random weights, for benchmarks; no weight file is read"},
     {"--snapshot-interval", "TIME", FOR_SERVER, parse_duration, FIELD(snapshot_interval), "60s",
      "save a run's state each time it has computed this long"},
     {"--session-timeout", "TIME", FOR_SERVER, parse_duration, FIELD(session_timeout), "5m",

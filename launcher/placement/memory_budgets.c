@@ -60,6 +60,10 @@ static bool divide_host_memory(struct rank_placement *placement, int host, const
         const struct group_load *load = &loads[placed->group];
         placed->needed_memory = load->gpu_needed ? load->gpu_needed : memory_plan_needed(&load->plan, 1);
         placed->pool_size = memory_plan_pool_size(&load->plan, load->host.workers, load->host.options.memory);
+        size_t least = load->plan.run.pool + load->plan.pass.total;
+        placed->image_cache = sizing_image_cache(&options->groups[placed->group], load->host.options.config, false,
+                                                 placed->pool_size - MIN(least, placed->pool_size));
+        placed->pool_size -= placed->image_cache;
     }
     return true;
 }

@@ -12,6 +12,7 @@ struct worker_memory {
     struct host_load load;
     struct memory_plan plan;
     size_t host_share; /* of the memory of the host that has the least for each worker */
+    size_t image_cache;
 };
 
 static void plan_worker(const struct rank_placement *placement, const struct options *options, int group,
@@ -29,8 +30,10 @@ static void plan_worker(const struct rank_placement *placement, const struct opt
     if (text_equal(options->groups[group].device, "cuda")) {
         out->load = sizing_planned_gpu(options, group, layout, config, &out->device);
         out->plan = memory_plan_make(&out->load.options);
+        out->image_cache = sizing_image_cache(&options->groups[group], config, true, 0);
         return;
     }
+    out->image_cache = poorest->image_cache;
     out->device = cpu_for_planning(MAX(poorest->threads, 1));
     out->load = (struct host_load){.workers = 1, .options = sizing_options(options, layout, config, &out->device)};
     out->plan = memory_plan_make(&out->load.options);
@@ -59,6 +62,18 @@ static json_t *describe_smallest_layout(const struct host_load *gpu)
                : json_null();
 }
 
+/* Returns NULL for a model that has no vision model at all. */
+static json_t *describe_images(const struct worker_memory *worker)
+{
+    const struct memory_plan_options *planned = &worker->load.options;
+    const struct vision_config *vision = &planned->config->vision;
+    if (!vision_is_served(vision))
+        return vision->refusal[0] ? json_pack("{ss}", "refusal", vision->refusal) : NULL;
+    return json_pack("{so so si so}", "weights", bytes(worker->plan.vision_weights), "workspace",
+                     bytes(worker->plan.encoder), "tokens", memory_plan_image_tokens(planned), "cache",
+                     bytes(worker->image_cache));
+}
+
 /* The KV cache gets what a run, its smallest pass and a sampler leave. */
 static json_t *describe_worker(const struct options *options, int group, const struct worker_memory *worker)
 {
@@ -70,26 +85,27 @@ static json_t *describe_worker(const struct options *options, int group, const s
     size_t cache = MIN(left, sizing_limits(options, pool, on_gpu).kv_cache);
     int length = memory_plan_sequence_length(planned);
     return json_pack(
-        "{ss ss ss si si si ss si si so so sb so so so sI s{so so} so*}", "group", options->groups[group].name, "model",
-        options->groups[group].model, "device", on_gpu ? "cuda" : "cpu", "ranks_per_replica",
+        "{ss ss ss si si si ss si si so so sb so so so sI s{so so} so* so*}", "group", options->groups[group].name,
+        "model", options->groups[group].model, "device", on_gpu ? "cuda" : "cpu", "ranks_per_replica",
         planned->ranks_per_replica, "pipeline_stages", planned->stages, "lora_rank", planned->lora_rank, "optimizer",
         optimizer_kind_of(planned->optimizer)->name, "sequence_length", length, "token_budget", planned->token_budget,
         "available", bytes(planned->memory), "needed", bytes(needed), "fits", needed <= planned->memory, "parts",
         describe_parts(plan), "sampler", bytes(plan->sampler.pool), "kv_cache", bytes(cache), "kv_cache_tokens",
         (json_int_t)((double)cache / (double)plan->sequence_cache * length), "host", "offloaded",
         bytes(plan->run.offloaded + plan->sampler.offloaded), "snapshot", bytes(plan->run.copy), "smallest_layout",
-        on_gpu ? describe_smallest_layout(&worker->load) : NULL);
+        on_gpu ? describe_smallest_layout(&worker->load) : NULL, "images", describe_images(worker));
 }
 
 static void add_warnings(json_t *warnings, const char *group, const struct worker_memory *worker)
 {
     const struct memory_plan *plan = &worker->plan;
-    size_t on_host = plan->run.offloaded + plan->sampler.offloaded + plan->run.copy;
+    size_t on_host = plan->run.offloaded + plan->sampler.offloaded + plan->run.copy + worker->image_cache;
     size_t needed = memory_plan_needed(plan, 1), memory = worker->load.options.memory;
     if (on_host > worker->host_share)
         json_array_append_new(
-            warnings, json_sprintf("in group %s, a worker needs %s of host memory for a run, and has %s", group,
-                                   text_size((double)on_host).text, text_size((double)worker->host_share).text));
+            warnings, json_sprintf("in group %s, a worker needs %s of host memory for a run%s, and has %s", group,
+                                   text_size((double)on_host).text, worker->image_cache ? " and the image cache" : "",
+                                   text_size((double)worker->host_share).text));
     if (needed <= memory && needed + plan->sampler.pool + plan->sequence_cache > memory)
         json_array_append_new(warnings,
                               json_sprintf("in group %s, a sampler and its KV cache do not fit beside a training "

@@ -25,6 +25,7 @@ struct placed_rank {
     int threads;
     bool shares_cores;               /* the host has too few cores for each worker to have its own */
     size_t needed_memory, pool_size; /* see model/transformer/memory_plan.h; 0 without a model */
+    size_t image_cache;              /* beside the pool, if it computes on the CPU */
 };
 
 struct rank_placement {

@@ -10,6 +10,11 @@
 #define MIN_ADVISED_LORA_RANK 8
 #define MAX_ADVISED_RANKS 512
 
+/* On a CPU, the image cache gets one part in so many of a worker's surplus: by default, and at most. */
+#define IMAGE_CACHE_DEFAULT_DIVISOR 16
+#define IMAGE_CACHE_LIMIT_DIVISOR 2
+#define DEFAULT_IMAGE_CACHE GIB
+
 /* The driver, the CUDA context and cuBLAS take about this fraction of a GPU's memory before a worker measures what is
  * free. It leaves 78 GiB of an "80 GB" card, whose size is really in GiB. */
 #define GPU_RESERVED_DIVISOR 40
@@ -166,6 +171,17 @@ struct memory_limits sizing_limits(const struct options *options, size_t pool_si
     return memory_limits_make(pool_size, on_gpu, given);
 }
 
+size_t sizing_image_cache(const struct group_settings *group, const struct model_config *config, bool on_gpu,
+                          size_t surplus)
+{
+    if (!vision_is_served(&config->vision))
+        return 0;
+    bool is_given = group->image_cache_memory != SIZE_NOT_GIVEN;
+    size_t wanted = is_given ? group->image_cache_memory : DEFAULT_IMAGE_CACHE;
+    return on_gpu ? wanted
+                  : MIN(wanted, surplus / (is_given ? IMAGE_CACHE_LIMIT_DIVISOR : IMAGE_CACHE_DEFAULT_DIVISOR));
+}
+
 static bool check_stages(const struct model_config *config, int ranks, int stages, struct error *err)
 {
     int max_stages = stages_max(config), max_ranks = config_max_ranks(config);
@@ -251,6 +267,12 @@ static void format_advice(const struct host_load *host, char *out, size_t size)
     changed = *host;
     if (fits_with_less(&changed, &changed.options.lora_rank, MIN_ADVISED_LORA_RANK))
         text_append(out, size, "; or else give --lora-rank %d, and train at that rank", changed.options.lora_rank);
+    struct model_config text_model = *host->options.config;
+    text_model.vision = (struct vision_config){0};
+    changed = *host;
+    changed.options.config = &text_model;
+    if (vision_is_served(&host->options.config->vision) && fits(&changed))
+        text_append(out, size, "; or else give --text-only");
 }
 
 bool sizing_check(const struct host_load *host, const struct memory_plan *plan, struct error *err)
@@ -258,7 +280,7 @@ bool sizing_check(const struct host_load *host, const struct memory_plan *plan, 
     size_t needed = memory_plan_needed(plan, host->workers);
     if (needed <= host->options.memory)
         return true;
-    char advice[300];
+    char advice[400];
     format_advice(host, advice, sizeof advice);
     return fail(err, ERROR_USER,
                 "the model does not fit on %s: its %d worker(s) would need about %s, with %s of weights each, and it "

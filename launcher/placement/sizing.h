@@ -43,6 +43,11 @@ struct host_load sizing_planned_gpu(const struct options *options, int group, co
 /* Returns the memory limits of a worker that has `pool_size` bytes beside its weights and libraries. */
 struct memory_limits sizing_limits(const struct options *options, size_t pool_size, bool on_gpu);
 
+/* Returns the host memory in which a worker caches the encodings of images. On a CPU, it comes out of the `surplus`
+ * that the worker has beyond the least that training needs. */
+size_t sizing_image_cache(const struct group_settings *group, const struct model_config *config, bool on_gpu,
+                          size_t surplus);
+
 /* Makes the memory plan. Fails if the model cannot have such stages or such long sequences, or is beyond the device's
  * limits. */
 bool sizing_plan(const struct memory_plan_options *options, struct memory_plan *out, struct error *err);

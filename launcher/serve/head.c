@@ -14,6 +14,7 @@
 #include "launcher/status_files.h"
 #include "launcher/supervise/job_layout.h"
 #include "model/family.h"
+#include "model/files/vision_files.h"
 
 #include <math.h>
 #include <stdatomic.h>
@@ -180,19 +181,51 @@ static bool answer_alike(const struct served_model *a, const struct served_model
            a->config.end_token_count == b->config.end_token_count;
 }
 
+/* Returns a name that both models have, or NULL. */
+static const char *shared_name(const struct served_model *a, const struct served_model *b)
+{
+    for (const char *const *name = a->names; *name; name++)
+        for (const char *const *same = b->names; *same; same++)
+            if (text_equal(*name, *same))
+                return *name;
+    return NULL;
+}
+
 /* A model name must mean the same model in every group, because a request may go to any of them. */
 static bool check_names(const struct group_options *groups, int count, struct error *err)
 {
     for (const struct group_options *group = groups; group < groups + count; group++)
         for (const struct group_options *other = groups; other < group; other++)
-            for (const char *const *name = group->model.names; *name; name++)
-                for (const char *const *same = other->model.names; *same; same++)
-                    if (text_equal(*name, *same) && !answer_alike(&group->model, &other->model))
-                        return fail(err, ERROR_USER,
-                                    "groups %s and %s have different weights under the name %s, or different settings: "
-                                    "give each its own served_name",
-                                    other->name, group->name, *name);
+            if (shared_name(&group->model, &other->model) && !answer_alike(&group->model, &other->model))
+                return fail(err, ERROR_USER,
+                            "groups %s and %s have different weights under the name %s, or different settings: "
+                            "give each its own served_name",
+                            other->name, group->name, shared_name(&group->model, &other->model));
     return true;
+}
+
+/* For the same reason, a group takes images only if all that share a name with it have the same vision model. Returns
+ * whether it has found a group that must not, which may then affect others. */
+static bool refuse_unlike_vision(struct head *head, int count)
+{
+    for (int i = 0; i < count; i++) {
+        struct served_model *model = &head->groups[i].model;
+        for (const struct group_options *other = head->groups; other < head->groups + count; other++) {
+            if (!model->vision_fingerprint || model->vision_fingerprint == other->model.vision_fingerprint ||
+                !shared_name(model, &other->model))
+                continue;
+            char reason[sizeof model->config.vision.refusal];
+            text_format(reason, sizeof reason,
+                        "the server's groups %s and %s serve it under one name, but not with the same vision model. To "
+                        "use images, give both the same files and the same text_only, and restart the server",
+                        head->groups[i].name, other->name);
+            vision_files_refuse(&model->config, reason);
+            vision_files_refuse(&head->rank->configs[i], reason);
+            model->vision_fingerprint = 0;
+            return true;
+        }
+    }
+    return false;
 }
 
 static bool upgrade_fingerprints(struct store *store, const struct group_options *groups, int count, struct error *err)
@@ -239,6 +272,8 @@ bool head_serve(struct rank *rank, struct error *err)
         rank->configs[i].vision = head.reports[rank->placement.groups[i].layout.ranks[0]].config.vision;
         describe_group(&head, i);
     }
+    while (ok && refuse_unlike_vision(&head, count))
+        continue;
     ok = ok && check_names(head.groups, count, err) && upgrade_fingerprints(rank->store, head.groups, count, err) &&
          revisions_pin(rank, err) && run_engine(&head, err);
     for (int i = 0; i < count; i++)

@@ -3,6 +3,7 @@
 #include "base/thread.h"
 #include "collectives/collective.h"
 #include "engine/watchdog.h"
+#include "launcher/group_model.h"
 #include "launcher/placement/pipeline_stages.h"
 #include "launcher/serve/rank.h"
 #include "launcher/serve/revisions.h"
@@ -12,8 +13,6 @@
 #include "launcher/subcommands.h"
 #include "launcher/supervise/temp_dirs.h"
 #include "model/files/config_file.h"
-#include "model/files/load_plan.h"
-#include "model/files/vision_files.h"
 
 #include <stdlib.h>
 
@@ -32,15 +31,44 @@ static bool read_options(struct rank *rank, char **args, struct error *err)
     return true;
 }
 
-static bool fetch_models(struct rank *rank, enum hub_files files, struct error *err)
+static bool describe_models(struct rank *rank, struct error *err)
+{
+    for (int i = 0; i < rank->options.group_count; i++)
+        if (!group_model_describe(&rank->hub, &rank->options, i, false, &rank->locations[i], &rank->configs[i], err))
+            return false;
+    return true;
+}
+
+/* If only the text models fit on the hosts, they are served without images. The error is that of the last attempt. */
+static bool fit_models(struct rank *rank, struct error *err)
+{
+    const struct options *options = &rank->options;
+    int stages[MAX_GROUPS] = {0};
+    for (int i = 0; i < options->group_count; i++)
+        stages[i] = rank->placement.groups[i].layout.stages;
+    if (pipeline_stages_fit(&rank->placement, options, rank->configs, err))
+        return true;
+    bool dropped = false;
+    for (int i = 0; i < options->group_count; i++) {
+        pipeline_stages_set(&rank->placement, i, stages[i], NULL);
+        if (vision_is_served(&rank->configs[i].vision)) {
+            group_model_drop_vision(&rank->configs[i]);
+            dropped = true;
+        }
+    }
+    return dropped && pipeline_stages_fit(&rank->placement, options, rank->configs, err);
+}
+
+/* A config is read again, since its end tokens may be in a file that comes with the weights. */
+static bool fetch_models(struct rank *rank, struct error *err)
 {
     for (int i = 0; i < rank->options.group_count; i++) {
-        if (!hub_locate(&rank->hub, rank->options.groups[i].model, rank->options.groups[i].revision, files,
-                        &rank->locations[i], err) ||
-            !config_file_read(rank->locations[i].directory, &rank->configs[i], err) ||
-            (files == HUB_DESCRIPTIONS && !load_plan_check_index(rank->locations[i].directory, &rank->configs[i], err)))
+        const struct group_settings *group = &rank->options.groups[i];
+        struct vision_config vision = rank->configs[i].vision;
+        if (!hub_locate(&rank->hub, group->model, group->revision, rank_needed_files(rank), &rank->locations[i], err) ||
+            !config_file_read(rank->locations[i].directory, &rank->configs[i], err))
             return false;
-        vision_files_predict(rank->locations[i].directory, rank->options.random_weights, false, &rank->configs[i]);
+        rank->configs[i].vision = vision;
     }
     return true;
 }
@@ -50,9 +78,7 @@ static bool fetch_models(struct rank *rank, enum hub_files files, struct error *
 static bool make_plan(struct rank *rank, struct error *err)
 {
     return rank_placement_compute(&rank->placement, &rank->options, err) && revisions_recall(rank, err) &&
-           fetch_models(rank, rank->options.random_weights ? HUB_CONFIG : HUB_DESCRIPTIONS, err) &&
-           pipeline_stages_fit(&rank->placement, &rank->options, rank->configs, err) &&
-           fetch_models(rank, rank_needed_files(rank), err);
+           describe_models(rank, err) && fit_models(rank, err) && fetch_models(rank, err);
 }
 
 /* The head computes the placement and sends each rank its part. The ranks then join their groups and replicas. */

@@ -8,6 +8,7 @@
 #include "launcher/slurm.h"
 #include "launcher/status_files.h"
 #include "model/family.h"
+#include "model/vision.h"
 
 #include <sys/param.h>
 
@@ -27,6 +28,24 @@ static void log_stages(const struct rank *rank, int group)
              rank->options.groups[group].name, layout->stages, stage_size, layers);
 }
 
+static void log_vision(const struct group_settings *settings, const struct model_config *config, size_t cache)
+{
+    const struct vision_config *vision = &config->vision;
+    if (!vision_is_served(vision)) {
+        if (vision->refusal[0] && family_of(config)->has_vision && !settings->text_only)
+            log_warning("model %s takes no images: %s", settings->model, vision->refusal);
+        else if (vision->refusal[0])
+            log_info("model %s takes no images: %s", settings->model, vision->refusal);
+        return;
+    }
+    log_info("model %s takes images, of about %d to %d tokens each; a worker may cache %s of their encodings",
+             settings->model, vision_tokens_for_pixels(vision, vision->min_pixels),
+             vision_tokens_for_pixels(vision, vision->max_pixels), text_size((double)cache).text);
+    if (settings->image_cache_memory != SIZE_NOT_GIVEN && cache < settings->image_cache_memory)
+        log_warning("group %s: a worker has too little memory for an --image-cache-memory of %s", settings->name,
+                    text_size((double)settings->image_cache_memory).text);
+}
+
 static void log_group(const struct rank *rank, int index, const struct worker_report *reports)
 {
     const struct group_settings *settings = &rank->options.groups[index];
@@ -38,6 +57,7 @@ static void log_group(const struct rank *rank, int index, const struct worker_re
              config->context_length);
     if (rank->locations[index].commit[0])
         log_info("model %s: commit %s", settings->model, rank->locations[index].commit);
+    log_vision(settings, config, first->image_cache);
     log_info("group %s: %d replica(s) of %d rank(s)", settings->name, group->layout.replicas,
              group->layout.ranks_per_replica);
     log_stages(rank, index);

@@ -6,6 +6,7 @@
 #include "base/progress.h"
 #include "collectives/message.h"
 #include "launcher/devices.h"
+#include "launcher/group_model.h"
 #include "launcher/placement/pipeline_stages.h"
 #include "launcher/placement/sizing.h"
 #include "launcher/serve/binding.h"
@@ -52,8 +53,8 @@ static bool attach_communicators(const struct rank *rank, const struct chosen_de
 }
 
 /* The head has divided the hosts' memory, but only the worker can find out how much memory its GPU has. */
-static bool find_pool_size(const struct rank *rank, struct device *device, int stages, size_t *pool_size,
-                           struct error *err)
+static bool find_pool_size(const struct rank *rank, const struct model_config *config, struct device *device,
+                           int stages, size_t *pool_size, struct error *err)
 {
     const struct group_settings *group = &rank->options.groups[rank->placed.group];
     *pool_size = rank->placed.pool_size;
@@ -61,8 +62,7 @@ static bool find_pool_size(const struct rank *rank, struct device *device, int s
         return true;
     struct group_layout layout = {communicator_size(rank->group) / group->ranks_per_replica, group->ranks_per_replica,
                                   .stages = stages};
-    struct host_load gpu = {device->name, 1,
-                            sizing_options(&rank->options, &layout, &rank->configs[rank->placed.group], device)};
+    struct host_load gpu = {device->name, 1, sizing_options(&rank->options, &layout, config, device)};
     gpu.options.memory = sizing_gpu_share(group, device->memory);
     struct memory_plan plan;
     if (!sizing_plan(&gpu.options, &plan, err))
@@ -71,22 +71,49 @@ static bool find_pool_size(const struct rank *rank, struct device *device, int s
     return sizing_check(&gpu, &plan, err);
 }
 
-/* Returns the stages that the head has chosen, unless they are not fixed and only fewer fit on the group's GPUs. The
- * call is collective over the group. */
-static int choose_stages(const struct rank *rank, struct device *device)
+/* Returns the stages that the head has chosen, unless they are not fixed and only fewer fit on the group's GPUs.
+ * Returns 0 if none fit. The call is collective over the group. */
+static int find_stages(const struct rank *rank, const struct model_config *config, struct device *device)
 {
     const struct placed_rank *placed = &rank->placed;
-    if (placed->stages == 1 || pipeline_stages_fixed(&rank->options, placed->group))
-        return placed->stages;
     for (int limit = placed->stages; limit > 0;) {
         int stages = pipeline_stages_at_most(communicator_size(rank->replica), limit);
         size_t pool_size;
         struct error ignored;
-        if (collective_minimum(rank->group, find_pool_size(rank, device, stages, &pool_size, &ignored)))
+        if (collective_minimum(rank->group, find_pool_size(rank, config, device, stages, &pool_size, &ignored)))
             return stages;
-        limit = stages - 1;
+        limit = pipeline_stages_fixed(&rank->options, placed->group) ? 0 : stages - 1;
     }
-    return placed->stages;
+    return 0;
+}
+
+/* If the model fits in no stages, this takes the vision model out of the config, and tries again. */
+static int choose_stages(const struct rank *rank, struct model_config *config, struct device *device)
+{
+    const struct placed_rank *placed = &rank->placed;
+    bool has_vision = vision_is_served(&config->vision);
+    if (!has_vision && (placed->stages == 1 || pipeline_stages_fixed(&rank->options, placed->group)))
+        return placed->stages;
+    int stages = find_stages(rank, config, device);
+    if (stages == 0 && has_vision) {
+        group_model_drop_vision(config);
+        stages = find_stages(rank, config, device);
+    }
+    return stages > 0 ? stages : placed->stages;
+}
+
+/* The hosts need not share a cache, so each fetches the files that the head has. */
+static bool fetch_model(const struct rank *rank, const struct model_config *config, struct model_location *location,
+                        struct error *err)
+{
+    const struct group_settings *group = &rank->options.groups[rank->placed.group];
+    if (!location->commit[0]) /* a folder */
+        return true;
+    if (!hub_locate(&rank->hub, group->model, group->revision, rank_needed_files(rank), location, err))
+        return false;
+    if (vision_is_served(&config->vision))
+        (void)hub_fetch_processor(&rank->hub, group->model, location); /* a failure leaves the group without images */
+    return true;
 }
 
 /* Cuts the replica into stages, whose number the group's first rank tells the head. The call is collective. */
@@ -106,6 +133,7 @@ void *worker_serve(void *argument)
     const struct options *options = &rank->options;
     const struct group_settings *group = &options->groups[rank->placed.group];
     struct model_location location = rank->locations[rank->placed.group];
+    struct model_config config = rank->configs[rank->placed.group];
     struct chosen_device chosen;
     char cache_directory[PATH_MAX];
     int cpus[rank->placed.threads];
@@ -115,27 +143,26 @@ void *worker_serve(void *argument)
         .replica = rank->replica,
         .device_reason = chosen.reason.message,
         .model = {{location.directory, cache_directory, options->random_weights, rank->placed.threads,
-                   .vision_refusal = rank->configs[rank->placed.group].vision.refusal},
+                   .vision_refusal = config.vision.refusal},
                   .replica = rank->replica,
                   .no_graphs = options->no_graphs},
     };
     struct error *err = &worker.failure;
     bool has_device = make_device(rank, cpus, &chosen, err);
-    int stages = has_device ? choose_stages(rank, chosen.device) : rank->placed.stages;
+    int stages = has_device ? choose_stages(rank, &config, chosen.device) : rank->placed.stages;
     form_stages(rank, stages);
     worker.model.stage = rank->stage;
     worker.model.pipeline = rank->pipeline;
     size_t pool_size = 0;
-    bool is_folder = !location.commit[0];
     if (has_device && attach_communicators(rank, &chosen, err) &&
-        find_pool_size(rank, chosen.device, stages, &pool_size, err) &&
-        choose_cache_directory(options, cache_directory, err) &&
-        (is_folder || hub_locate(&rank->hub, group->model, group->revision, rank_needed_files(rank), &location, err)))
+        find_pool_size(rank, &config, chosen.device, stages, &pool_size, err) &&
+        choose_cache_directory(options, cache_directory, err) && fetch_model(rank, &config, &location, err))
         worker.model.device = chosen.device;
     bool on_gpu = chosen.device && device_is_gpu(chosen.device);
     /* A CPU device has pinned this thread, and new threads would inherit that. For a GPU it must stay unpinned. */
     worker.model.source.cpus = on_gpu ? NULL : cpus;
     worker.model.limits = sizing_limits(options, pool_size, on_gpu);
+    worker.model.limits.image_cache = on_gpu ? sizing_image_cache(group, &config, true, 0) : rank->placed.image_cache;
     worker_run(&worker);
     tensors_detach(rank->pipeline);
     tensors_detach(rank->stage);

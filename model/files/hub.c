@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "model/files/quantization.h"
 #include "model/files/safetensors.h"
+#include "model/files/vision_settings.h"
 
 #include <errno.h>
 #include <math.h>
@@ -295,40 +296,57 @@ static void fetch_descriptions(const struct repository *repository)
         fetch_if_there(repository, SAFETENSORS_INDEX);
 }
 
+static bool cached_file_mentions(const struct repository *repository, const char *file, const char *text)
+{
+    char path[PATH_MAX];
+    struct buffer content = {0};
+    struct error ignored;
+    bool found = record_path(path, repository, "snapshots", file, &ignored) && file_read(path, &content, &ignored) &&
+                 strstr((char *)content.data, text);
+    buffer_free(&content);
+    return found;
+}
+
 /* Returns whether the cache has a tokenizer, its configuration and a chat template. */
 static bool has_chat_files(const struct repository *repository)
 {
-    char path[PATH_MAX];
-    struct buffer config = {0};
-    struct error ignored;
-    bool has_all =
-        (is_recorded(repository, "snapshots", TOKENIZER_FILE) || is_recorded(repository, "snapshots", TIKTOKEN_FILE)) &&
-        record_path(path, repository, "snapshots", TOKENIZER_CONFIG_FILE, &ignored) &&
-        file_read(path, &config, &ignored) &&
-        (is_recorded(repository, "snapshots", TEMPLATE_FILE) || strstr((char *)config.data, "\"chat_template\""));
-    buffer_free(&config);
-    return has_all;
+    return (is_recorded(repository, "snapshots", TOKENIZER_FILE) ||
+            is_recorded(repository, "snapshots", TIKTOKEN_FILE)) &&
+           is_recorded(repository, "snapshots", TOKENIZER_CONFIG_FILE) &&
+           (is_recorded(repository, "snapshots", TEMPLATE_FILE) ||
+            cached_file_mentions(repository, TOKENIZER_CONFIG_FILE, "\"chat_template\""));
 }
 
-/* Fetches what only the chat APIs need. Other programs do not record which files a model lacks, and the hub may be out
- * of reach, so nothing is asked if the cache has enough, and nothing more after a failure. The configuration comes
- * last, so that the next start completes an interrupted fetch. */
-static void fetch_chat_files(const struct repository *repository, bool is_old)
+static bool is_from_earlier_start(const struct repository *repository)
 {
-    static const char *const files[] = {
-        TIKTOKEN_FILE,        TEMPLATE_FILE, TOOL_TEMPLATE_FILE, "chat_template.json", "special_tokens_map.json",
-        TOKENIZER_CONFIG_FILE};
-    if (repository->hub->offline || has_chat_files(repository))
-        return;
+    return is_recorded(repository, "snapshots", TOKENIZER_FILE) || is_recorded(repository, ".no_exist", TOKENIZER_FILE);
+}
 
-    /* A cache from an earlier start may be behind a firewall that drops packets, which must not delay each start. */
+/* Fetches files that a server can do without, in their order, and returns false after the first failure. A cache from
+ * an earlier start may be behind a firewall that drops packets, which must not delay each start. */
+static bool fetch_extras(const struct repository *repository, const char *const *files, size_t count, bool is_old)
+{
     struct hub hub = *repository->hub;
     struct repository copy = *repository;
     copy.hub = &hub;
     if (is_old)
         hub.download.connect_seconds = BRIEF_CONNECT_SECONDS;
-    for (size_t i = 0; i < COUNT_OF(files) && fetch_if_there(&copy, files[i]); i++)
-        continue;
+    for (size_t i = 0; i < count; i++)
+        if (!fetch_if_there(&copy, files[i]))
+            return false;
+    return true;
+}
+
+/* Fetches what only the chat APIs need. Other programs do not record which files a model lacks, and the hub may be out
+ * of reach, so nothing is asked if the cache has enough. The configuration comes last, so that the next start completes
+ * an interrupted fetch. */
+static void fetch_chat_files(const struct repository *repository, bool is_old)
+{
+    static const char *const files[] = {
+        TIKTOKEN_FILE,        TEMPLATE_FILE, TOOL_TEMPLATE_FILE, "chat_template.json", "special_tokens_map.json",
+        TOKENIZER_CONFIG_FILE};
+    if (!repository->hub->offline && !has_chat_files(repository))
+        (void)fetch_extras(repository, files, COUNT_OF(files), is_old);
 }
 
 static bool fetch_weights(const struct repository *repository, const char *directory, struct error *err)
@@ -389,11 +407,27 @@ bool hub_locate(const struct hub *hub, const char *model, const char *revision, 
     if (files != HUB_EVERYTHING)
         return true;
     fetch_if_there(&repository, "generation_config.json");
-    bool is_old =
-        is_recorded(&repository, "snapshots", TOKENIZER_FILE) || is_recorded(&repository, ".no_exist", TOKENIZER_FILE);
+    bool is_old = is_from_earlier_start(&repository);
     if (fetch_if_there(&repository, TOKENIZER_FILE))
         fetch_chat_files(&repository, is_old);
     return fetch_weights(&repository, location->directory, err) || fail_within(err, "%s", model);
+}
+
+/* As for the chat files, nothing is asked if the cache has enough. The file that prevails comes first, so that the
+ * other does not pass for enough after an interrupted fetch. */
+bool hub_fetch_processor(const struct hub *hub, const char *model, const struct model_location *location)
+{
+    static const char *const files[] = {PROCESSOR_CONFIG, IMAGE_PROCESSOR_CONFIG};
+    char commit[HUB_ID_SIZE];
+    text_copy(commit, sizeof commit, location->commit);
+    struct repository repository = {hub, model, .commit = commit};
+    struct error ignored;
+    if (!commit[0])
+        return true;
+    return open_repository(&repository, &ignored) &&
+           (is_recorded(&repository, "snapshots", IMAGE_PROCESSOR_CONFIG) ||
+            cached_file_mentions(&repository, PROCESSOR_CONFIG, "\"image_processor\"") ||
+            fetch_extras(&repository, files, COUNT_OF(files), is_from_earlier_start(&repository)));
 }
 
 void hub_list_snapshots(const struct hub *hub, const char *model, glob_t *out, char main_commit[HUB_ID_SIZE])

@@ -45,6 +45,10 @@ struct model_location {
 bool hub_locate(const struct hub *hub, const char *model, const char *revision, enum hub_files files,
                 struct model_location *location, struct error *err);
 
+/* Downloads the settings of the image processor of a model that has been located, unless it is a folder or the cache
+ * has them. Returns false, after a warning, if the model may have them but they cannot be had. */
+bool hub_fetch_processor(const struct hub *hub, const char *model, const struct model_location *location);
+
 /* Returns whether the text can be a commit's name in the cache. Mirrors, and caches made by hand, do not always use
  * Git's hashes. */
 bool hub_is_commit(const char *text);

@@ -1,5 +1,9 @@
 #include "model/transformer/memory_plan.h"
 
+#include "model/files/vision_weights.h"
+#include "model/vision.h"
+#include "model/vision/encoder.h"
+
 /* CUDA does not report the memory that lazily loaded kernels, graphs and the rounding of allocations take. The
  * allowance for them is the device's memory divided by RUNTIME_DIVISOR, up to MAX_RUNTIME_BYTES. */
 #define RUNTIME_DIVISOR 32
@@ -50,6 +54,12 @@ static size_t sequence_cache_size(const struct model *model, int tokens)
            full.state_floats * sizeof(float);
 }
 
+int memory_plan_image_tokens(const struct memory_plan_options *options)
+{
+    const struct vision_config *vision = &options->config->vision;
+    return MIN(vision_tokens_for_pixels(vision, vision->max_pixels), memory_plan_sequence_length(options));
+}
+
 /* Raises the plan to the weights, the pass buffer and the KV cache of one of the replica's ranks. */
 static void add_rank(struct memory_plan *plan, const struct memory_plan_options *options, int rank)
 {
@@ -62,15 +72,28 @@ static void add_rank(struct memory_plan *plan, const struct memory_plan_options 
     plan->weights = MAX(plan->weights, weights);
     plan->replica_weights += weights;
     plan->pass = larger_pass(plan->pass, largest_pass(&model, options));
+    if (shard_has_vision(&model.config, &model.shard) &&
+        model.shard.rank == 0) { /* all of the stage are alike in this */
+        plan->vision_weights = vision_weights_estimate(&model.config);
+        plan->encoder = encoder_workspace_size(&model, memory_plan_image_tokens(options));
+    }
     plan->sequence_cache = MAX(plan->sequence_cache, sequence_cache_size(&model, memory_plan_sequence_length(options)));
+}
+
+/* Plans for a replica's first ranks. The encoder borrows the pass buffer before a pass, so only the larger counts. */
+static struct memory_plan plan_ranks(const struct memory_plan_options *options, int ranks)
+{
+    struct memory_plan plan = {.libraries = device_is_gpu(options->device) ? library_bytes(options) : 0};
+    for (int rank = 0; rank < ranks; rank++)
+        add_rank(&plan, options, rank);
+    plan.pass.total = MAX(plan.pass.total, plan.encoder);
+    return plan;
 }
 
 struct memory_plan memory_plan_make(const struct memory_plan_options *options)
 {
     bool on_gpu = device_is_gpu(options->device);
-    struct memory_plan plan = {.libraries = on_gpu ? library_bytes(options) : 0};
-    for (int rank = 0; rank < options->ranks_per_replica; rank++)
-        add_rank(&plan, options, rank);
+    struct memory_plan plan = plan_ranks(options, options->ranks_per_replica);
     struct lora_config lora = {options->lora_rank, true, true, true, options->optimizer};
     struct memory_limits limits =
         memory_limits_make(memory_plan_pool_size(&plan, 1, options->memory), on_gpu, (struct memory_limits){0});
@@ -83,8 +106,7 @@ struct memory_plan memory_plan_make(const struct memory_plan_options *options)
 
 size_t memory_plan_lower_bound(const struct memory_plan_options *options, int workers)
 {
-    struct memory_plan plan = {.libraries = device_is_gpu(options->device) ? library_bytes(options) : 0};
-    add_rank(&plan, options, 0);
+    struct memory_plan plan = plan_ranks(options, 1);
     return memory_plan_needed(&plan, workers);
 }
 

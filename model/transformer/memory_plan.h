@@ -26,17 +26,22 @@ static inline int memory_plan_sequence_length(const struct memory_plan_options *
     return MAX(options->sequence_length, options->token_budget);
 }
 
+/* Returns the tokens of the largest image that the image processor and the sequence length allow. */
+int memory_plan_image_tokens(const struct memory_plan_options *options);
+
 /* The minimum memory with which a rank can train, in bytes. */
 struct memory_plan {
     size_t weights;
     size_t libraries;              /* what CUDA, cuBLAS and NCCL allocate while the worker runs; 0 for a CPU */
     struct adapter_memory run;     /* one adapter, with its gradient and optimizer state */
-    struct pass_buffer_parts pass; /* with the most recomputation and a full pipeline */
+    struct pass_buffer_parts pass; /* with the most recomputation and a full pipeline, or for the largest image */
 
-    /* These are no part of the minimum. */
+    /* These add nothing to the minimum. */
     struct adapter_memory sampler;
     size_t sequence_cache;  /* what a sequence of memory_plan_sequence_length tokens takes of the KV cache */
     size_t replica_weights; /* of all ranks together */
+    size_t vision_weights;  /* which each rank of the first stage has among its weights */
+    size_t encoder;         /* the workspace for the largest image, which `pass` is at least */
 };
 
 struct memory_plan memory_plan_make(const struct memory_plan_options *options);

@@ -81,6 +81,7 @@ def bodies(model):
 
 def configs(model):
     yield from [(model(name) / "config.json").read_bytes() for name in FAMILIES + NEWER_FAMILIES]
+    yield b"\0".join((model("vision") / name).read_bytes() for name in ("config.json", "preprocessor_config.json"))
     for scheme in (FP8(), MXFP4(), INT4()):
         quantization = scheme.config(["lm_head", "layers.*.mlp", r"re:^.*(?:[a-z]+|\d)\.(up|down)?_proj$"])
         yield json.loads((model("qwen3_moe") / "config.json").read_text()) | {"quantization_config": quantization}

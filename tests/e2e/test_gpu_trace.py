@@ -50,7 +50,7 @@ def test_every_workload_fits_in_78_gib(traces):
 def test_plan_agrees_with_the_least_that_a_worker_trains_in(traces, workload, model, length, gpus, stages):
     """The plan may only be higher: it has an allowance for CUDA, and each part at its size in the worst stage."""
     options = ["--gpu-memory", "80G", "--sequence-length", str(length), "--ranks-per-replica", str(gpus), "--json"]
-    command = [BINARY, "plan", "--model", COUNTS.parent / "models" / model, *options]
+    command = [BINARY, "plan", "--model", COUNTS.parent / "models" / model, "--text-only", *options]
     [planned], trace = json.loads(subprocess.check_output(command))["memory"], traces[workload]
     assert (trace.get("ranks", 1), trace.get("stages", 1), planned["pipeline_stages"]) == (gpus, stages, stages)
     assert trace["least_memory"] < trace["peak_memory"] <= planned["available"]
