@@ -259,6 +259,7 @@ struct device *cuda_create(const struct cuda_options *options, struct error *err
     cuda_install_rows(device);
     cuda_install_streams(device);
     cuda_install_ngrams(device);
+    cuda_install_vision(device);
     cuda_install_dimuon(device);
     cuda_install_logits(device);
     if (choose_gpu(device, options, err) && open_gpu(device, err))

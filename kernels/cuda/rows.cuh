@@ -34,24 +34,24 @@ template <class Body> INLINE void for_own_columns(int width, Body body)
         body(i, width - i);
 }
 
-/* Replaces each value with its sum over the block. No barrier follows the reads of shared memory, so a kernel may call
- * this function only once. */
-template <int COUNT> INLINE void block_reduce_sums(float (&values)[COUNT])
+/* Replaces each value with its sum over the block. No barrier follows the reads of shared memory, so a kernel's second
+ * call must use other slots there, by a FIRST that is at least the first call's COUNT. */
+template <int FIRST = 0, int COUNT> INLINE void block_reduce_sums(float (&values)[COUNT])
 {
-    static_assert(COUNT <= MAX_ROW_SUMS);
+    static_assert(FIRST + COUNT <= MAX_ROW_SUMS);
     warp_sums &sums = shared<warp_sums>();
     UNROLLED
     for (int i = 0; i < COUNT; i++) {
         float sum = warp_reduce_sum(values[i]);
         if (threadIdx.x % WARP == 0)
-            sums.per_warp[threadIdx.x / WARP][i] = sum;
+            sums.per_warp[threadIdx.x / WARP][FIRST + i] = sum;
         values[i] = 0;
     }
     __syncthreads();
     for (unsigned warp = 0; warp < blockDim.x / WARP; warp++) {
         UNROLLED
         for (int i = 0; i < COUNT; i++)
-            values[i] += sums.per_warp[warp][i];
+            values[i] += sums.per_warp[warp][FIRST + i];
     }
 }
 

@@ -61,6 +61,7 @@ void cuda_install_recurrence(struct device *device);
 void cuda_install_rows(struct device *device);
 void cuda_install_streams(struct device *device);
 void cuda_install_ngrams(struct device *device);
+void cuda_install_vision(struct device *device);
 void cuda_install_logits(struct device *device);
 void cuda_install_dimuon(struct device *device);
 

@@ -11,7 +11,8 @@ enum activation_kind {
     ACTIVATION_CLAMPED_SWIGLU, /* gpt-oss's: see struct glu */
     ACTIVATION_SQUARED_RELU,   /* max(up, 0)^2; it has no gate */
 
-    /* These two have no gate either, and no backward pass. Their `hidden` may be the same tensor as their input. */
+    /* These two have no gate either, and no backward pass. Their projection has one part and no routing, and does not
+     * accumulate. Its y is activations, and may be the same tensor as `hidden`. */
     ACTIVATION_GELU,      /* up (1 + erf(up / sqrt(2))) / 2 */
     ACTIVATION_GELU_TANH, /* its tanh approximation */
 };
@@ -24,6 +25,11 @@ struct activation_function {
 static inline HOST_DEVICE bool activation_is_gated(struct activation_function function)
 {
     return function.kind < ACTIVATION_SQUARED_RELU;
+}
+
+static inline bool activation_is_gelu(struct activation_function function)
+{
+    return function.kind == ACTIVATION_GELU || function.kind == ACTIVATION_GELU_TANH;
 }
 
 /* Every gated activation is a gated linear unit (GLU) of the form

@@ -87,10 +87,10 @@ static void forward_task(const void *argument, size_t begin, size_t end, int thr
         vec scale = vec_splat(scale_of(op, row));
         if (activation_is_gated(op->function))
             glu_forward(activation_glu(op->function), gate_up, width, scale, hidden);
-        else if (op->function.kind == ACTIVATION_SQUARED_RELU)
-            squared_relu_forward(gate_up, width, scale, hidden);
-        else
+        else if (activation_is_gelu(op->function))
             gelu_forward(op->function, gate_up, width, scale, hidden);
+        else
+            squared_relu_forward(gate_up, width, scale, hidden);
     }
 }
 

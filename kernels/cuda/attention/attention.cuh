@@ -62,6 +62,7 @@ static inline size_t attended_keys(const attention_params &p)
 
 /* Fills in the operations that heads.cu implements. */
 void heads_install(struct device *device);
+void attention_bidirectional(struct device *device, const struct attention *op);
 void attention_backward(struct device *device, const struct attention *op, struct tensor dout, struct tensor dqkv);
 
 /* Returns the smallest HEAD_SIZE that the kernels are compiled for and that holds a head of this size. */

@@ -268,6 +268,10 @@ static void launch_forward(struct device *device, const attention_params &p, con
 
 static void attention_forward(struct device *device, const struct attention *op)
 {
+    if (op->bidirectional) {
+        attention_bidirectional(device, op);
+        return;
+    }
     const attention_params p = params_of(op);
     const split_plan plan = plan_splits(device, p);
     size_t queries = (size_t)p.batch.rows * op->heads.queries;

@@ -60,15 +60,17 @@ template <int HEAD_SIZE> INLINE bool is_full_tile(const attention_params &p, int
     return HEAD_SIZE >= LANES_PER_ROW * VEC && p.aligned && p.op.heads.size == HEAD_SIZE && rows >= BLOCK_N;
 }
 
-/* Starts to copy a tile for which `is_full_tile` holds, from rows that are `stride` elements apart. */
-template <int HEAD_SIZE> INLINE void copy_tile_async(tile_row<HEAD_SIZE> *tile, const bf16 *from, unsigned stride)
+/* Starts to copy a tile for which `is_full_tile` holds, from rows that are `stride` elements apart. It leaves out the
+ * columns beyond the last multiple of LANES_PER_ROW vectors. */
+template <int HEAD_SIZE, int ROWS = BLOCK_N>
+INLINE void copy_tile_async(tile_row<HEAD_SIZE> *tile, const bf16 *from, unsigned stride)
 {
     unsigned first_row = threadIdx.x / LANES_PER_ROW, first_column = threadIdx.x % LANES_PER_ROW * VEC;
     UNROLLED
-    for (int row_offset = 0; row_offset < BLOCK_N; row_offset += ROWS_PER_COPY) {
+    for (int row_offset = 0; row_offset < ROWS; row_offset += ROWS_PER_COPY) {
         const bf16 *row = from + ((first_row + row_offset) * stride + first_column);
         UNROLLED
-        for (int i = 0; i < HEAD_SIZE; i += LANES_PER_ROW * VEC)
+        for (int i = 0; i + LANES_PER_ROW * VEC <= HEAD_SIZE; i += LANES_PER_ROW * VEC)
             cp_async(&tile[first_row + row_offset][first_column + i], row + i, sizeof(uint4));
     }
 }
@@ -139,25 +141,25 @@ INLINE void load_keys_from_async(tile_row<HEAD_SIZE> *tile, const attention_para
     });
 }
 
-/* A ring buffer in shared memory through which the positions before `end` stream. Each step of BLOCK_N positions has
+/* A ring buffer in shared memory through which the positions before `end` stream. Each step of STEP positions has
  * two halves: one tile of keys and one of values, in the order that the caller chooses. While one tile is in use, all
  * the others are being filled by the caller's load(tile, first position, half). */
-template <int HEAD_SIZE> struct kv_pipeline {
+template <int HEAD_SIZE, int STEP = BLOCK_N> struct kv_pipeline {
     static constexpr int STAGES = HEAD_SIZE <= 128 ? 2 : 1, PREFETCHED_TILES = 2 * STAGES - 1;
-    tile_row<HEAD_SIZE> rows[STAGES * 2 * BLOCK_N];
+    tile_row<HEAD_SIZE> rows[STAGES * 2 * STEP];
 };
 
-template <int HEAD_SIZE>
-INLINE tile_row<HEAD_SIZE> *pipeline_tile(kv_pipeline<HEAD_SIZE> &pipeline, int first, int half)
+template <int HEAD_SIZE, int STEP>
+INLINE tile_row<HEAD_SIZE> *pipeline_tile(kv_pipeline<HEAD_SIZE, STEP> &pipeline, int first, int half)
 {
-    return pipeline.rows + ((unsigned)first / BLOCK_N % pipeline.STAGES * 2 + half) * BLOCK_N;
+    return pipeline.rows + ((unsigned)first / STEP % pipeline.STAGES * 2 + half) * STEP;
 }
 
 /* Starts to load the tile that comes `tiles_ahead` after the first tile of the step at position `first`. */
-template <int HEAD_SIZE, class Load>
-INLINE void pipeline_prefetch(kv_pipeline<HEAD_SIZE> &pipeline, int first, int tiles_ahead, int end, Load load)
+template <int HEAD_SIZE, int STEP, class Load>
+INLINE void pipeline_prefetch(kv_pipeline<HEAD_SIZE, STEP> &pipeline, int first, int tiles_ahead, int end, Load load)
 {
-    first += tiles_ahead / 2 * BLOCK_N;
+    first += tiles_ahead / 2 * STEP;
     if (first < end)
         load(pipeline_tile(pipeline, first, tiles_ahead % 2), first, tiles_ahead % 2);
     cp_async_commit();
@@ -165,17 +167,17 @@ INLINE void pipeline_prefetch(kv_pipeline<HEAD_SIZE> &pipeline, int first, int t
 
 /* Waits until a tile has arrived and all warps are done with the previous tile, and then starts to refill the previous
  * tile's buffer. */
-template <int HEAD_SIZE, class Load>
-INLINE void pipeline_advance(kv_pipeline<HEAD_SIZE> &pipeline, int first, int half, int end, Load load)
+template <int HEAD_SIZE, int STEP, class Load>
+INLINE void pipeline_advance(kv_pipeline<HEAD_SIZE, STEP> &pipeline, int first, int half, int end, Load load)
 {
-    cp_async_wait<kv_pipeline<HEAD_SIZE>::PREFETCHED_TILES - 1>();
+    cp_async_wait<kv_pipeline<HEAD_SIZE, STEP>::PREFETCHED_TILES - 1>();
     __syncthreads();
     pipeline_prefetch(pipeline, first, half + pipeline.PREFETCHED_TILES, end, load);
 }
 
 /* Fills the pipeline and waits for its first tile. All copies that the block started earlier have then arrived too. */
-template <int HEAD_SIZE, class Load>
-INLINE void pipeline_start(kv_pipeline<HEAD_SIZE> &pipeline, int first, int end, Load load)
+template <int HEAD_SIZE, int STEP, class Load>
+INLINE void pipeline_start(kv_pipeline<HEAD_SIZE, STEP> &pipeline, int first, int end, Load load)
 {
     UNROLLED
     for (int tiles_ahead = 0; tiles_ahead < pipeline.PREFETCHED_TILES; tiles_ahead++)
@@ -229,12 +231,11 @@ INLINE void gemm_transposed(float (&scores)[BLOCK_N / 8][4], a_operand<HEAD_SIZE
     }
 }
 
-/* Rounds 16 x BLOCK_N accumulators to bf16 fragments of an A operand. The two layouts match, so no shuffle is
- * needed. */
-INLINE void acc_to_a_fragments(unsigned (&fragments)[BLOCK_N / 16][4], const float (&acc)[BLOCK_N / 8][4])
+/* Rounds accumulators to bf16 fragments of an A operand. The two layouts match, so no shuffle is needed. */
+template <int COUNT> INLINE void acc_to_a_fragments(unsigned (&fragments)[COUNT / 2][4], const float (&acc)[COUNT][4])
 {
     UNROLLED
-    for (int j = 0; j < BLOCK_N / 8; j++) {
+    for (int j = 0; j < COUNT; j++) {
         fragments[j / 2][j % 2 * 2] = pack_bf16(acc[j][0], acc[j][1]);
         fragments[j / 2][j % 2 * 2 + 1] = pack_bf16(acc[j][2], acc[j][3]);
     }

@@ -197,10 +197,40 @@ static void launch_prepare_backward(struct device *device, const attention_param
 #define DISPATCH_SUBWARP(lanes, function) \
     ((lanes) <= 4 ? function<4> : (lanes) <= 8 ? function<8> : (lanes) <= 16 ? function<16> : function<WARP>)
 
+/* RoPE alone on whole heads, with the arithmetic of `apply_rope`. A thread takes two half vectors. That suits a head of
+ * 72, whose second half is not aligned for whole ones. */
+static void rotate_half_vectors(struct device *device, const attention_params &p)
+{
+    const int half = p.op.heads.size / 2;
+    const unsigned per_head = half / HALF_VEC, per_row = (p.op.heads.queries + p.op.heads.keys) * per_head;
+    size_t bytes = 2 * (tensor_bytes(p.op.q) + tensor_bytes(p.op.k)) + table_bytes(p.op);
+    for_each(device, (size_t)p.batch.rows * per_row, bytes, [=] __device__(size_t item) {
+        const unsigned row = (unsigned)(item / per_row), in_row = (unsigned)(item % per_row);
+        const int head = in_row / per_head, column = in_row % per_head * HALF_VEC;
+        float x[2][HALF_VEC], angles[2][HALF_VEC], rotated[2][HALF_VEC];
+        UNROLLED
+        for (int side = 0; side < 2; side++) {
+            load_half_vector(x[side], projected_head(p, p.op.qkv, row, head) + side * half + column, HALF_VEC);
+            load_half_vector(angles[side], tensor_floats(p.op.angles, row) + side * half + column, HALF_VEC);
+        }
+        UNROLLED
+        for (int i = 0; i < HALF_VEC; i++) {
+            rotated[0][i] = fmaf(x[0][i], angles[0][i], -x[1][i] * angles[1][i]);
+            rotated[1][i] = fmaf(x[1][i], angles[0][i], x[0][i] * angles[1][i]);
+        }
+        UNROLLED
+        for (int side = 0; side < 2; side++)
+            store_half_vector(prepared_head(p, row, head) + side * half + column, HALF_VEC, rotated[side]);
+    });
+}
+
 static void prepare(struct device *device, const struct attention *op)
 {
     const attention_params p = params_of(op);
-    DISPATCH_SUBWARP(lanes_per_head(p), launch_prepare)(device, p);
+    if (op->bidirectional && !op->query_norm && op->angles.width == op->heads.size && op->heads.size % (2 * VEC) == VEC)
+        rotate_half_vectors(device, p);
+    else
+        DISPATCH_SUBWARP(lanes_per_head(p), launch_prepare)(device, p);
 }
 
 static void prepare_backward(struct device *device, const struct attention *op, struct tensor dqkv)

@@ -58,18 +58,18 @@ template <int HEAD_SIZE> INLINE void begin_split(split_acc<HEAD_SIZE> &running)
 
 /* Runs one step of the online softmax for the lane's row `r`: turns the scores into unnormalized probabilities, and
  * rescales the accumulators to the new maximum. */
-template <int HEAD_SIZE>
-INLINE void softmax_step(split_acc<HEAD_SIZE> &running, float (&scores)[BLOCK_N / 8][4], int r, float scale)
+template <int HEAD_SIZE, int COUNT>
+INLINE void softmax_step(split_acc<HEAD_SIZE> &running, float (&scores)[COUNT][4], int r, float scale)
 {
     softmax_state &state = running.states[r];
     float lane_maximum = -INFINITY, step_sum = 0;
     UNROLLED
-    for (int i = 0; i < BLOCK_N / QUAD; i++)
+    for (int i = 0; i < 2 * COUNT; i++)
         lane_maximum = fmaxf(lane_maximum, scores[i / 2][2 * r + i % 2]);
     float maximum = fmaxf(state.maximum, warp_reduce_max<QUAD>(lane_maximum) * scale),
           rescale = fast_exp2(state.maximum - maximum);
     UNROLLED
-    for (int i = 0; i < BLOCK_N / QUAD; i++) {
+    for (int i = 0; i < 2 * COUNT; i++) {
         float &score = scores[i / 2][2 * r + i % 2];
         score = fast_exp2(fmaf(score, scale, -maximum));
         step_sum += score;

@@ -109,6 +109,12 @@ static void project(struct device *device, const struct linear *op, projection p
 static void forward(struct device *device, const struct linear *op)
 {
     projection p = make_projection(op, false, op->x, op->intermediate, op->y);
+    if (op->activation.hidden.data && activation_is_gelu(op->activation.function)) {
+        p.parts[0].bias = NULL;
+        project(device, op, p);
+        launch_gelu(device, op);
+        return;
+    }
     p.activation = op->activation;
     p.glu = activation_glu(op->activation.function);
     p.bias_scales = op->combines && op->parts[0].bias ? op->routing->weights : NULL;

@@ -69,6 +69,9 @@ void launch_combine(struct device *device, const struct routing *routing, struct
 void routing_install(struct device *device);
 void activation_install(struct device *device);
 
+/* Adds the op's bias to the product in y, and writes the ungated GELU of that to `hidden`. */
+void launch_gelu(struct device *device, const struct linear *op);
+
 /* Tall tiles make the best use of the tensor cores. With few rows per expert, the time goes into reading weights, and
  * short tiles give more blocks to read them. */
 constexpr int SHORT_TILE = MIN_EXPERT_TILE_ROWS, TALL_TILE = 128;
