@@ -139,6 +139,7 @@ libtinkerd_a_SOURCES = \
 	launcher/selftest/checks/dimuon.c \
 	launcher/selftest/checks/indexer.c \
 	launcher/selftest/checks/latent.c \
+	launcher/selftest/checks/vision.c \
 	launcher/selftest/checks/piecewise.c launcher/selftest/checks/piecewise.h \
 	launcher/selftest/checks/linear.c launcher/selftest/checks/logits.c launcher/selftest/checks/network.c \
 	launcher/selftest/checks/network.h launcher/selftest/checks/pages.c launcher/selftest/checks/recurrence.c \
