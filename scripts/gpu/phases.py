@@ -56,6 +56,7 @@ PHASES = {
         f"sampler-{model}": Phase(f"sampler = trainer to the bit, as wide as {name}", "agreement.check", (model,))
         for model, name in NAMES.items()
     },
+    "images-9b": Phase("values and speed of the vision model of Qwen3.5-9B", "images.check", (), TORCH),
     **{f"train-{model}": Phase(f"training speed of {name}", "speed.train", (model,)) for model, name in NAMES.items()},
     "decode-8b": Phase("time of a decoding step of Qwen3-8B", "speed.decode", ("8b",)),
     "peft-train-8b": Phase("train-8b in PyTorch + PEFT", "peer.train", ("8b",), (*TORCH, "peft")),

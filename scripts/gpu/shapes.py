@@ -63,6 +63,9 @@ MODELS: dict[str, Config] = {
 }
 NAMES = {"8b": "Qwen3-8B", "30b": "Qwen3-30B-A3B", "9b": "Qwen3.5-9B"}
 
+# The vision model of Qwen3.5-9B. Its other settings are the defaults.
+VISION: Config = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16}
+
 # Every token uses every expert. With so few tokens, one that rounding sent to another expert would fail a comparison.
 TOY_CONFIG: Config = {
     "vocab_size": 131,
@@ -80,6 +83,8 @@ TOY_CONFIG: Config = {
     "linear_num_value_heads": 2,
     "linear_key_head_dim": 16,
     "linear_value_head_dim": 16,
+    "depth": 2,
+    "num_heads": 2,
 }
 
 
@@ -103,9 +108,25 @@ class Sizes:
     context: int  # the context length at which decoding is timed
     steps: int  # timed decoding steps
 
+    # In pixels. The sides are multiples of 32, and the processor resizes none of these images.
+    checked_images: tuple[tuple[int, int], ...]  # heights and widths
+    timed_images: tuple[int, ...]  # the sides of squares
+
     def config(self, model: str, checked: bool = False) -> Config:
         config = {key: self.changes.get(key, value) for key, value in MODELS[model].items()}
         return config | ({"num_hidden_layers": self.checked_layers} if checked else {})
+
+    def vision_config(self) -> Config:
+        """The whole vision model, with the checked layers of the text model."""
+        text = self.config("9b", checked=True)
+        vision = {key: self.changes.get(key, value) for key, value in VISION.items()}
+        return {
+            "model_type": "qwen3_5",
+            "dtype": "bfloat16",
+            "tie_word_embeddings": False,
+            "text_config": text,
+            "vision_config": vision | {"out_hidden_size": text["hidden_size"]},
+        }
 
 
 REAL = Sizes(
@@ -122,6 +143,8 @@ REAL = Sizes(
     decode_batch=256,
     context=1024,
     steps=64,
+    checked_images=((288, 480), (1056, 992)),
+    timed_images=(512, 1024, 4096),
 )
 TOY = Sizes(
     changes=TOY_CONFIG,
@@ -137,6 +160,8 @@ TOY = Sizes(
     decode_batch=3,
     context=44,
     steps=8,
+    checked_images=((224, 320),),
+    timed_images=(256,),
 )
 
 

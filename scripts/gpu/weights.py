@@ -1,6 +1,6 @@
 """Makes the weights of `tinkerd --random-weights` in PyTorch.
 
-The formula is that of kernels/random_matrix.h and model/files/load_plan.c.
+The formula is that of kernels/random_matrix.h and of load_plan.c and vision_weights.c in model/files.
 """
 
 from __future__ import annotations
@@ -29,8 +29,18 @@ def hashed(bits: Any) -> Any:
     return bits ^ bits >> 15
 
 
+def vision_distribution(name: str, shape: torch.Size, layers: int) -> tuple[float, float]:
+    if len(shape) == 1 or "pos_embed" in name:
+        return float("norm" in name and name.endswith("weight")), VECTOR_AMPLITUDE
+    ends_block = ".blocks." in name and name.endswith(("attn.proj.weight", "linear_fc2.weight"))
+    return 0, math.sqrt(3 / (shape[1:].numel() * (layers if ends_block else 1)))
+
+
 def distribution(name: str, shape: torch.Size, config: transformers.PreTrainedConfig) -> tuple[float, float]:
     """Returns the centre and the amplitude of a tensor's items."""
+    if ".visual." in name:
+        return vision_distribution(name, shape, config.vision_config.depth)
+    config = config.get_text_config()
     if "A_log" in name:
         return -1.5, 2.5
     if len(shape) == 1:
@@ -49,7 +59,7 @@ def fill(name: str, tensor: torch.Tensor, config: transformers.PreTrainedConfig)
     for letter in name.encode():
         seed = hashed(seed + letter)
     centre, amplitude = distribution(name, tensor.shape, config)
-    matrix = tensor.detach().view(-1, tensor.shape[-1])
+    matrix = tensor.detach().view((len(tensor), -1) if "patch_embed.proj.weight" in name else (-1, tensor.shape[-1]))
     rows, columns = (torch.arange(size, device=tensor.device) for size in matrix.shape)
     step = max(ITEMS_AT_A_TIME // len(columns), 1)
     for part, row_seeds in zip(torch.split(matrix, step), torch.split(hashed(seed + rows), step), strict=True):
@@ -59,10 +69,12 @@ def fill(name: str, tensor: torch.Tensor, config: transformers.PreTrainedConfig)
 
 def random_model(config: transformers.PreTrainedConfig, dtype: torch.dtype, device: str, **options: object) -> Any:
     """The options go to transformers. Nothing passes through the host's memory or the disk."""
+    has_vision = hasattr(config, "vision_config")
+    auto_model = transformers.AutoModelForImageTextToText if has_vision else transformers.AutoModelForCausalLM
     with torch.device(device):
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=dtype, **options)
+        model = auto_model.from_config(config, dtype=dtype, **options)
     for name, parameter in model.named_parameters():
-        fill(name, parameter, config)
+        fill(name.replace(".language_model.", "."), parameter, config)
     return model
 
 
