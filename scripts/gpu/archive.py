@@ -14,7 +14,7 @@ ROOT = Path(__file__).resolve().parents[2]
 ARCHIVE = Path(os.environ.get("GPU_CHECK_ARCHIVE", ROOT / "build/gpu-check.tar.gz")).absolute()
 ORIGIN = "origin.json"
 
-SOURCE_FOLDERS = ("api", "base", "collectives", "engine", "kernels", "launcher", "model")
+SOURCE_FOLDERS = ("api", "base", "collectives", "engine", "image", "kernels", "launcher", "model", "text")
 SOURCE_SUFFIXES = {".c", ".h", ".cu", ".cuh", ".am", ".proto", ".css", ".html", ".js"}
 BUILD_FILES = ("Makefile.am", "configure.ac", "scripts/gpu/pack.sh")
 
