@@ -9,6 +9,7 @@
  * computed a chunk of rows at a time, which keeps the wide tensors of the MLP small. */
 #include "model/vision/encoder.h"
 
+#include "base/progress.h"
 #include "model/memory/bump_allocator.h"
 #include "model/pass/batch.h"
 #include "model/vision.h"
@@ -34,7 +35,7 @@ struct encoder {
     uint8_t *pixels; /* of one image at a time */
 
     /* For one chunk. `branch` holds a norm's output, and then the term that is added to the stream. */
-    struct tensor patches, branch, up, hidden, merged, merger_up, merger_hidden;
+    struct tensor patches, branch, hidden, merged, merger_hidden;
 
     void *workspace;
     struct rope_angles rope;
@@ -102,7 +103,7 @@ static size_t workspace_size(const struct encoder *encoder)
 {
     const struct device *device = encoder->device;
     struct attention attention = attention_of(encoder);
-    size_t size = device->attention.workspace(device, &attention.heads, &encoder->batch, false);
+    size_t size = device->attention.bidirectional_workspace(device, &attention.heads);
     for (enum vision_tensor tensor = 0; tensor < VISION_TENSORS; tensor++) {
         if (vision_tensor_spec(&encoder->model->config, tensor).is_vector)
             continue;
@@ -127,10 +128,8 @@ static void allocate_tensors(struct encoder *encoder, struct bump_allocator *mem
     encoder->pixels = bump_alloc(memory, pixel_bytes(encoder, encoder->batch.max_segment_rows), 1);
     encoder->patches = bump_alloc_tensor(memory, dtype, chunk, (int)pixel_bytes(encoder, vision->frames));
     encoder->branch = bump_alloc_tensor(memory, dtype, chunk, width);
-    encoder->up = bump_alloc_tensor(memory, dtype, chunk, vision->mlp_size);
     encoder->hidden = bump_alloc_tensor(memory, dtype, chunk, vision->mlp_size);
     encoder->merged = bump_alloc_tensor(memory, dtype, chunk / square, square * width);
-    encoder->merger_up = bump_alloc_tensor(memory, dtype, chunk / square, square * width);
     encoder->merger_hidden = bump_alloc_tensor(memory, dtype, chunk / square, square * width);
     encoder->workspace = bump_alloc(memory, workspace_size(encoder), 1);
 }
@@ -244,15 +243,14 @@ static void project(const struct encoder *encoder, int layer, enum vision_tensor
     encoder->device->linear.forward(encoder->device, &op);
 }
 
-/* Computes hidden = gelu(linear(x)), and returns it. `up` is scratch. */
+/* Computes hidden = gelu(linear(x)), and returns it. */
 static struct tensor project_with_gelu(const struct encoder *encoder, int layer, enum vision_tensor tensor,
-                                       enum activation_kind gelu, struct tensor x, struct tensor up,
-                                       struct tensor hidden)
+                                       enum activation_kind gelu, struct tensor x, struct tensor hidden)
 {
     struct linear op = linear_of(encoder, layer, tensor);
     op.x = x;
-    op.y = tensor_rows(up, 0, x.rows);
-    op.activation = (struct activation){{gelu}, tensor_rows(hidden, 0, x.rows)};
+    op.y = tensor_rows(hidden, 0, x.rows);
+    op.activation = (struct activation){{gelu}, op.y};
     encoder->device->linear.forward(encoder->device, &op);
     return op.activation.hidden;
 }
@@ -281,7 +279,7 @@ static void end_layer(const struct encoder *encoder, int layer, int first, struc
     add_and_normalize(encoder, layer, VISION_MLP_NORM, tensor_rows(encoder->stream, first, branch.rows), branch,
                       branch);
     struct tensor hidden =
-        project_with_gelu(encoder, layer, VISION_UP, encoder->vision->activation, branch, encoder->up, encoder->hidden);
+        project_with_gelu(encoder, layer, VISION_UP, encoder->vision->activation, branch, encoder->hidden);
     project(encoder, layer, VISION_DOWN, hidden, branch);
 }
 
@@ -301,8 +299,8 @@ static void merge(const struct encoder *encoder, int first, struct tensor branch
     for (int i = 0; i < square; i++)
         add_and_normalize(encoder, 0, VISION_MERGER_NORM, every(stream, square, i), every(branch, square, i),
                           tensor_columns(merged, i * branch.width, branch.width));
-    struct tensor hidden = project_with_gelu(encoder, 0, VISION_MERGER_UP, ACTIVATION_GELU, merged, encoder->merger_up,
-                                             encoder->merger_hidden);
+    struct tensor hidden =
+        project_with_gelu(encoder, 0, VISION_MERGER_UP, ACTIVATION_GELU, merged, encoder->merger_hidden);
     project(encoder, 0, VISION_MERGER_DOWN, hidden, tensor_rows(encoder->encodings, first / square, tokens));
 }
 
@@ -357,6 +355,7 @@ static void run_layers(const struct encoder *encoder)
                 begin_layer(encoder, layer + 1, first, branch);
             else
                 merge(encoder, first, branch);
+            progress_advance(); /* a GPU's queue is short, so the host gets this far only if the GPU gets on too */
         }
     }
 }

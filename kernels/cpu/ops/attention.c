@@ -113,8 +113,6 @@ static size_t attention_workspace(const struct device *device, const struct head
     size_t threads = (size_t)device->threads, floats = threads * scratch_floats(heads, batch);
     if (backward)
         floats = MAX(floats, attention_backward_floats(heads, threads, batch));
-    else if (!batch->paged && !batch->tokens && heads->group == 1) /* the op may be bidirectional */
-        floats = MAX(floats, attention_bidirectional_workspace(device, heads) / sizeof(float));
     return floats * sizeof(float);
 }
 
