@@ -14,10 +14,10 @@ def gradient_error(truth, gradients):
     return np.max([np.linalg.norm(gradients[name] - each) / np.linalg.norm(each) for name, each in expected.items()])
 
 
-def assert_matches_pytorch_within_rounding(run, data, projections=None, folder=None):
+def assert_matches_pytorch_within_rounding(run, data, projections=None, folder=None, reference=Reference):
     """Against PyTorch in fp32, we may be twice as far off as PyTorch in bf16. `folder` replaces the server's."""
     folder = folder or run.server.model
-    truth, peer = (Reference(folder, run.checkpoint().weights, projections=projections) for _ in range(2))
+    truth, peer = (reference(folder, run.checkpoint().weights, projections=projections) for _ in range(2))
     expected = np.concatenate(truth.backward(data)[0])
     with torch.autocast("cpu", torch.bfloat16):
         allowed = 2 * np.std(np.concatenate(peer.backward(data)[0]) - expected)
