@@ -1,15 +1,15 @@
 #include "launcher/chat/attachment.h"
 
 #include "base/file.h"
+#include "base/memory.h"
 #include "base/text.h"
-#include "launcher/chat/input.h"
 
 #include <sodium.h>
 #include <stdlib.h>
 #include <string.h>
 
 #define URL_START "data:image;base64,"
-#define MAX_FILE_SIZE (INPUT_MAX_MESSAGE / 4 * 3) /* base64 makes it a third larger */
+#define MAX_FILE_SIZE (48 * MIB) /* in base64, this fills the largest body that the server takes */
 
 static json_t *make_part(struct mapping file, struct error *err)
 {
