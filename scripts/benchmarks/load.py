@@ -73,13 +73,17 @@ def length(setting: Setting) -> None:
 
 
 def idle(setting: Setting) -> None:
-    with training_on(Server(setting.model, setting.new_folder())):
-        pass  # the first start on a host also packs the weights
-    start = time.perf_counter()
+    def launch(_seed: int) -> float:
+        start = time.perf_counter()
+        with training_on(Server(setting.model, setting.new_folder())):
+            return time.perf_counter() - start
+
+    # The round that warms up also packs the weights, if this is the first start on the host.
+    seconds = medians({"launch": launch}, 3 * setting.rounds)["launch"]
+    report("from launch to the first training client", f"{seconds:6.3f} s")
     with training_on(Server(setting.model, setting.new_folder())) as trainer:
-        report("from launch to the first training client", f"{time.perf_counter() - start:6.1f} s")
         processes = list(trainer.server.rank_processes().values())
         before = sum(sum(process.cpu_times()[:2]) for process in processes)
         time.sleep(IDLE_SECONDS)
         busy = sum(sum(process.cpu_times()[:2]) for process in processes) - before
-        report("idle, head and worker together", f"{busy / IDLE_SECONDS:6.1%} of a core, {memory(processes):.0f} MiB")
+        report("idle, head and worker together", f"{busy / IDLE_SECONDS:6.1%} of a core, {memory(processes):.1f} MiB")

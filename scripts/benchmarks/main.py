@@ -14,6 +14,8 @@ from benchmarks import (
     chart,
     durability,
     families,
+    image_workloads,
+    images,
     isolation,
     isolation_cases,
     load,
@@ -36,6 +38,7 @@ from lib.server import BINARY, DEFAULT_MODEL
 BENCHMARKS: dict[str, Callable[[Setting], None]] = {
     **{name: functools.partial(training.compare, workload=name) for name in workloads.WORKLOADS},
     **{name: functools.partial(families.compare, family=name) for name in families.SHAPES},
+    **{name: functools.partial(images.compare, workload=name) for name in image_workloads.WORKLOADS},
     **{f"sample-{count}": functools.partial(sampling.compare, count=count) for count in (1, 16)},
     "stable-reinforce": stable_reinforce.cost,
     "streams": streams.compare,
@@ -71,6 +74,13 @@ def main() -> None:
         metavar="CASE",
         help="of the isolation benchmark: %(choices)s (default: all)",
     )
+    parser.add_argument(
+        "--layers",
+        type=int,
+        default=Setting.layers,
+        choices=range(4, images.LAYERS + 1, 4),
+        help=f"how many of Qwen3.5-0.8B's {images.LAYERS} layers the benchmarks with images use (default: %(default)s)",
+    )
     parser.add_argument("--chart", type=Path, metavar="FILE.svg", help="draw the ratios there")
     arguments = parser.parse_args()
     if unknown := set(arguments.names) - set(BENCHMARKS):
@@ -82,7 +92,7 @@ def main() -> None:
     )
     # Beside the program, since /tmp may be in memory and make syncs free.
     with tempfile.TemporaryDirectory(prefix="bench-", dir=BINARY.parent) as folder:
-        setting = Setting(arguments.model, Path(folder), arguments.rounds, arguments.cases)
+        setting = Setting(arguments.model, Path(folder), arguments.rounds, arguments.cases, arguments.layers)
         for name in arguments.names or BENCHMARKS:
             print(name, flush=True)
             BENCHMARKS[name](setting)

@@ -27,6 +27,7 @@ class Setting:
     folder: Path
     rounds: int
     cases: Sequence[str] = ()  # of the isolation benchmark; none stands for all
+    layers: int = 4  # of the text model of the benchmarks with images
     ratios: dict[str, float] = field(default_factory=dict)  # our speed over a peer's, for the chart
 
     def new_folder(self) -> Path:
@@ -42,13 +43,16 @@ class Peer:
             [*map(str, command)], env=env, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
         )
 
-    def round(self, workload: str) -> Round:
-        def run(seed: int) -> float:
-            assert self.process.stdin and self.process.stdout
-            print(workload, seed, file=self.process.stdin, flush=True)
-            return float(self.process.stdout.readline())
+    def run(self, workload: str, seed: int) -> list[float]:
+        """Returns the seconds, and any further numbers that the peer prints on their line."""
+        assert self.process.stdin and self.process.stdout
+        print(workload, seed, file=self.process.stdin, flush=True)
+        if not (line := self.process.stdout.readline()):
+            raise RuntimeError(f"a peer has ended: {self.process.args!r}")
+        return [float(word) for word in line.split()]
 
-        return run
+    def round(self, workload: str) -> Round:
+        return lambda seed: self.run(workload, seed)[0]
 
     def close(self) -> None:
         self.process.communicate()

@@ -11,7 +11,7 @@ import functools
 import itertools
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import peft
 import torch
@@ -66,20 +66,23 @@ class Peer:
         losses = torch.nn.functional.cross_entropy(self.head(hidden).float(), targets, reduction="none")
         return (losses if advantages is None else -(-losses - workloads.OLD_LOGPROB).exp() * advantages).sum()
 
-    def backward(self, hidden: torch.Tensor, batch: list[Example], offset: int = 0) -> None:
+    def backward(self, hidden: torch.Tensor, batch: Sequence[Example], offset: int = 0) -> float:
+        """Returns the loss. `hidden` starts at position `offset` of each example."""
         rows = torch.cat(
             [hidden[row, each.unweighted - offset : each.length - offset] for row, each in enumerate(batch)]
         )
         targets = torch.tensor([token for each in batch for token in each.tokens[each.unweighted + 1 :]])
         weighted = [each.advantage for each in batch for _ in range(each.unweighted, each.length)]
         advantages = None if batch[0].advantage is None else torch.tensor(weighted)
-        gradients = []
+        gradients, total = [], 0.0
         for start in range(0, len(rows), self.micro_batch):
             part = slice(start, start + self.micro_batch)
             chunk = rows[part].detach().requires_grad_()
             loss = self.loss(chunk, targets[part], None if advantages is None else advantages[part])
             gradients.append(torch.autograd.grad(loss, chunk)[0])
+            total += loss.item()
         torch.autograd.backward(rows, torch.cat(gradients))
+        return total
 
     def backward_padded(self, batch: list[Example]) -> None:
         """Padding at the end needs no mask."""

@@ -20,21 +20,22 @@ from lib.server import DEFAULT_MODEL, Server
 DENSE_GFLOP_PER_TOKEN = 0.62  # of the default model: no gradients of base weights, nothing recomputed
 
 
-def start_pytorch(model: str, variant: str) -> Peer:
+def start_pytorch(module: str, *arguments: object) -> Peer:
     allocator = ctypes.util.find_library("tcmalloc_minimal")
     if allocator is None:
         raise RuntimeError("PyTorch is to be measured with tcmalloc, which is missing")
-    return Peer(
-        sys.executable, "-m", "benchmarks.pytorch_peer", model, variant, env=os.environ | {"LD_PRELOAD": allocator}
-    )
+    return Peer(sys.executable, "-m", f"benchmarks.{module}", *arguments, env=os.environ | {"LD_PRELOAD": allocator})
+
+
+def has_bf16() -> bool:
+    return bool(re.search(r"\b(avx512_bf16|amx_bf16|bf16)\b", Path("/proc/cpuinfo").read_text()))
 
 
 def variants_for(workload: str) -> list[str]:
-    has_bf16 = re.search(r"\b(avx512_bf16|amx_bf16|bf16)\b", Path("/proc/cpuinfo").read_text())
     return (
         ["eager", "compiled"]
         + ["shared-prompt"] * (workload == "group")
-        + ["bf16"] * (workload == "dense" and bool(has_bf16))
+        + ["bf16"] * (workload == "dense" and has_bf16())
     )
 
 
@@ -45,7 +46,7 @@ def compare(setting: Setting, workload: str, title: str = "") -> None:
         systems = {"tinkerd": trainer.round(workload)}
         processes = {"tinkerd": list(trainer.server.rank_processes().values())}
         for variant in variants_for(workload):
-            peer = stack.enter_context(contextlib.closing(start_pytorch(setting.model, variant)))
+            peer = stack.enter_context(contextlib.closing(start_pytorch("pytorch_peer", setting.model, variant)))
             systems[f"PyTorch + PEFT, {variant}"] = peer.round(workload)
             processes[f"PyTorch + PEFT, {variant}"] = [psutil.Process(peer.process.pid)]
         if workload == "dense" and setting.model == DEFAULT_MODEL:
