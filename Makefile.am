@@ -267,6 +267,7 @@ examplesdir = $(docdir)/examples
 dist_examples_DATA = \
 	scripts/examples/bookings.jsonl scripts/examples/chat.py scripts/examples/export.py scripts/examples/preference.py \
 	scripts/examples/reinforcement.py scripts/examples/supervised.py \
+	scripts/examples/images.py \
 	scripts/slurm/cpu-head-gpu-workers.sbatch scripts/slurm/many-nodes.sbatch scripts/slurm/one-node.sbatch \
 	scripts/slurm/many-gpu-nodes.sbatch scripts/slurm/one-gpu-node.sbatch
 

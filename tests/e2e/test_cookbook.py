@@ -41,6 +41,16 @@ def test_a_loop_trains_and_resumes(cookbook, tmp_path, loop, falling):
         assert metrics[-1][falling] < metrics[0][falling]
 
 
+def test_the_image_classifier_lowers_its_loss_and_then_samples_the_labels_of_other_images(cookbook, tmp_path):
+    options = {"num_epochs": 21, "learning_rate": 0.005, "max_tokens": 6}  # an epoch is one step
+    cookbook.run_recipe("vlm_classifier.train", options | {"experiment_dir": tmp_path})
+    (log,) = tmp_path.iterdir()
+    before, after = steps_with("accuracy", log)
+    for loss in ("train_mean_nll", "test/nll"):
+        assert after[loss] < before[loss] / 10
+    assert (before["accuracy"], after["accuracy"]) == (0, 1)
+
+
 SIZES = {"max_steps": 3, "max_tokens": 3, "lora_rank": 4}
 MATH = {"model_name": CHAT_MODEL, "groups_per_batch": 2, "group_size": 12}
 RUBRIC = {"model_name": CHAT_MODEL, "grader_llm_name": LARGE_MODEL, "groups_per_batch": 1, "train_group_size": 16}

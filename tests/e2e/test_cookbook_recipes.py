@@ -5,7 +5,7 @@ import json
 import pytest
 
 from support.cookbook import steps_with
-from support.cookbook_inputs import BASE_MODEL, CHAT_MODEL, LARGE_MODEL, start_with_tiny_inputs
+from support.cookbook_inputs import BASE_MODEL, CHAT_MODEL, IMAGES, LARGE_MODEL, VISION_MODEL, start_with_tiny_inputs
 
 pytestmark = pytest.mark.long
 
@@ -96,6 +96,12 @@ def test_a_supervised_recipe_lowers_its_loss(train, recipe):
 @pytest.mark.parametrize("recipe", RL)
 def test_an_rl_recipe_trains_and_sees_no_gap_between_sampler_and_trainer(train, recipe):
     assert_trains_on_policy(train(recipe, RL[recipe] | {"max_tokens": 3}), rewarded=recipe not in RARELY_REWARDED)
+
+
+def test_rl_trains_on_episodes_whose_observations_are_images(cookbook, tmp_path):
+    cookbook.run("support.cookbook_image_rl", VISION_MODEL, f"{IMAGES}/train", tmp_path)
+    assert_trains_on_policy(tmp_path)
+    assert [row["env/all/turns_per_episode"] for row in steps_with(GRADIENT_NORM, tmp_path)] == [2, 2]
 
 
 @pytest.mark.parametrize("reverse", [False, True], ids=["forward KL", "reverse KL"])

@@ -12,10 +12,14 @@ import torch
 import transformers
 
 from support.cookbook import say, start_cookbook, write_lines
+from support.labelled_images import write_labelled_images, write_vision_chat_model
 from support.models import random_model, shape, write_tokenizer
 
 # Some recipes accept only a model that the cookbook knows, and some have no option for their second model.
 BASE_MODEL, CHAT_MODEL, LARGE_MODEL = "Qwen/Qwen3.5-9B-Base", "Qwen/Qwen3.5-9B", "Qwen/Qwen3.6-35B-A3B"
+VISION_MODEL = "Qwen/Qwen3.5-397B-A17B"  # vlm_classifier's default, and the only one here that takes images
+CLASSIFIER_PHRASES = ["What is the name of the subject in this photo?", "The subject in this photo is:"]
+IMAGES = "dpdl-benchmark/caltech101"
 
 # A random model would never earn a reward, and so every advantage would be zero. So each of these phrases is one token,
 # which the models draw with about this probability wherever they are. The other tokens share what is left.
@@ -105,6 +109,8 @@ def write_data(folder):
     write_data_set(folder / "hicai-zju/SciKnowEval", choice)
     write_data_set(folder / "prometheus-eval/Feedback-Collection", feedback)
     write_markets(folder / "markets.csv")
+    for seed, split in enumerate(["train", "test"]):
+        write_labelled_images(folder / IMAGES / split, ROWS // 2, seed)
 
     # Recipes read these files from a clone of the cookbook.
     examples = folder / "tinker_cookbook/example_data"
@@ -116,11 +122,15 @@ def write_data(folder):
 
 
 def start_with_tiny_inputs(new_server, folder):
-    """Like start_cookbook, for a server that has a group for each of the three models."""
-    groups = []
-    for seed, name in enumerate([BASE_MODEL, CHAT_MODEL, LARGE_MODEL]):
+    """Like start_cookbook, for a server that has a group for each of the four models."""
+    text_models = [BASE_MODEL, CHAT_MODEL, LARGE_MODEL]
+    for seed, name in enumerate(text_models):
         write_phrase_model(folder / name, seed)
-        groups.append({"name": f"group{seed}", "model": str(folder / name), "served_name": name})
+    write_vision_chat_model(folder / VISION_MODEL, CLASSIFIER_PHRASES)
+    groups = [
+        {"name": f"group{index}", "model": str(folder / name), "served_name": name}
+        for index, name in enumerate([*text_models, VISION_MODEL])
+    ]
     write_data(folder)
     (folder / "tinkerd.json").write_text(json.dumps({"groups": groups}))
-    return start_cookbook(new_server, folder, folder / BASE_MODEL, "--config", folder / "tinkerd.json", ranks=4)
+    return start_cookbook(new_server, folder, folder / BASE_MODEL, "--config", folder / "tinkerd.json", ranks=5)
