@@ -5,7 +5,7 @@
 #include "kernels/cuda/attention/attention.cuh"
 
 /* The angle is rounded to fp32 before its cosine is taken, as in the code that the models were trained with. */
-static void rope_angles(struct device *device, const struct rope_angles *given)
+static void compute_angles(struct device *device, const struct rope_angles *given)
 {
     const struct rope_angles op = *given;
     size_t half = op.angles.width / 2;
@@ -298,7 +298,7 @@ static void gate_backward(struct device *device, const struct attention *op, str
 
 void heads_install(struct device *device)
 {
-    device->attention.rope_angles = rope_angles;
+    device->attention.rope_angles = compute_angles;
     device->attention.prepare = prepare;
     device->attention.prepare_backward = prepare_backward;
     device->attention.gate = gate;
