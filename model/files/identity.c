@@ -108,6 +108,8 @@ static bool hash_share(const struct subject *subject, size_t share, size_t share
         out->value = weights_hash_random(&random);
     if (ok && share == 0 && !subject->is_vision)
         out->format_1 = format_1_fingerprint(files ? &stored : &random);
+    if (!ok && subject->is_vision) /* here, since the other ranks may have other directories */
+        vision_files_hide_path(subject->source->directory, err);
     load_plan_free(&stored);
     load_plan_free(&random);
     return ok && (!files || safetensors_check_version(files, safetensors_version(files), err));
@@ -208,7 +210,7 @@ static bool find_vision(const struct subject *subject, const struct model_identi
         return false;
     }
     if (!hashed)
-        vision_files_refuse_for(config, subject->source->directory, &fault);
+        vision_files_refuse_for(config, &fault);
     else if (!alike)
         vision_files_refuse(config, "the server's hosts have different vision weights or image processors for it. To "
                                     "use images, give every host the same files and restart the server");
@@ -246,7 +248,7 @@ bool identity_check_unchanged(const struct model_identity *before, const struct 
                     "the %s in %s have changed since the job began: put the old files back, or restart the server to "
                     "serve the new ones as another model",
                     before->settings == now->settings ? "weights" : "settings of config.json", directory);
-    return before->vision_fingerprint == now->vision_fingerprint ||
+    return !before->vision_fingerprint || before->vision_fingerprint == now->vision_fingerprint ||
            fail(err, ERROR_SERVER,
                 "the vision model or the image processor in %s has changed since the job began: put the old files "
                 "back, or restart the server",

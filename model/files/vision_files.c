@@ -18,20 +18,24 @@ void vision_files_refuse(struct model_config *config, const char *reason)
     text_copy(vision->refusal, sizeof vision->refusal, reason);
 }
 
-void vision_files_refuse_for(struct model_config *config, const char *directory, const struct error *fault)
+/* Only the start of the directory is looked for, since a message may end within a very long one. */
+void vision_files_hide_path(const char *directory, struct error *fault)
 {
-    /* Only the start of the directory is looked for, since a message may end within a very long one. */
-    char message[sizeof fault->message], start[sizeof message], reason[sizeof config->vision.refusal];
-    text_copy(message, sizeof message, fault->message);
+    char start[sizeof fault->message];
     text_format(start, sizeof start, "%s/", directory);
     text_sanitize(start);
     start[sizeof start / 2] = '\0';
-    char *found = strstr(message, start);
+    char *found = strstr(fault->message, start);
     if (found) {
         const char *rest = found + strnlen(found, strlen(directory) + 1);
         memmove(found, rest, strlen(rest) + 1);
     }
-    text_format(reason, sizeof reason, "%.*s" REMEDY, (int)(sizeof reason - sizeof REMEDY), message);
+}
+
+void vision_files_refuse_for(struct model_config *config, const struct error *fault)
+{
+    char reason[sizeof config->vision.refusal];
+    text_format(reason, sizeof reason, "%.*s" REMEDY, (int)(sizeof reason - sizeof REMEDY), fault->message);
     text_sanitize(reason);
     vision_files_refuse(config, reason);
 }
@@ -52,8 +56,10 @@ void vision_files_read(const char *directory, const struct safetensors *files, b
     struct error fault;
     memset(&config->vision, 0, sizeof config->vision);
     if (!vision_settings_read(directory, config, assumes_processor, &config->vision, &fault) ||
-        (files && !check_tensors(files, config, &fault)))
-        vision_files_refuse_for(config, directory, &fault);
+        (files && !check_tensors(files, config, &fault))) {
+        vision_files_hide_path(directory, &fault);
+        vision_files_refuse_for(config, &fault);
+    }
 }
 
 void vision_files_predict(const char *directory, bool random_weights, bool may_be_bare, struct model_config *config)

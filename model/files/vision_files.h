@@ -20,5 +20,8 @@ void vision_files_predict(const char *directory, bool random_weights, bool may_b
 /* Leaves only the reason in the config's `vision`. */
 void vision_files_refuse(struct model_config *config, const char *reason);
 
-/* Gives as the reason a fault in one of the directory's files. Clients read it, so the directory is left out. */
-void vision_files_refuse_for(struct model_config *config, const char *directory, const struct error *fault);
+/* Gives as the reason a fault in one of the model's files. */
+void vision_files_refuse_for(struct model_config *config, const struct error *fault);
+
+/* Takes the model's directory out of such a fault's message, because clients will read it. */
+void vision_files_hide_path(const char *directory, struct error *fault);

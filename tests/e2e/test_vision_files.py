@@ -416,3 +416,14 @@ def test_a_model_that_fits_only_without_its_vision_model_is_served_without_it(se
     assert "or else give --text-only" in plan(folder, "-n", 1, *cpu, *memory).stderr
     with serve(*cpu, *memory) as server:
         assert "no memory for its vision model" in refusal_in(server)
+
+
+@pytest.mark.long("launcher/serve")
+def test_a_gpu_that_fits_only_the_text_model_serves_that(on_stand_in, tmp_path):
+    folder = write_vision_model(tmp_path / "wide", vision={"intermediate_size": 65536})
+    options = ("--token-budget", 64, "--lora-rank", 5)
+    needed = planned(folder, *options)["images"]["workspace"]
+    for memory, refusal in ((10**9, None), (needed, "the workers have no memory for its vision model")):
+        with on_stand_in(*options, model_folder=folder, ranks=2, env={"STAND_IN_MEMORY": str(memory)}) as server:
+            assert (refusal_in(server) and refusal_in(server).split(".")[0]) == refusal
+            Run(server).probe()
