@@ -56,7 +56,7 @@ def test_without_room_in_the_cache_an_image_of_several_steps_is_still_encoded_on
 def test_an_image_that_the_encoder_has_no_memory_for_fails_alone(private, tmp_path):
     size = {"size": {"shortest_edge": 1, "longest_edge": 2**20}}
     folder = write_vision_model(tmp_path / "model", vision={"intermediate_size": 60000}, processor=size)
-    with private("--host-memory", "400M", "--token-budget", 64, model_folder=folder) as server:
+    with private("--host-memory", "200M", "--token-budget", 64, model_folder=folder) as server:
         run, images = Run(server), Images(folder)
         sampler, large, small = run.sampler(), images.random(1, 512, 512), images.random(2, 40, 40)
         failed, good = (sampler.sample(model_input(image), 1, PARAMETERS) for image in (large, small))
