@@ -58,9 +58,9 @@ struct reasoning_budget {
 struct sampling_params {
     const int32_t *prompt;
     int prompt_length;
-    struct input_images images; /* of the prompt */
     int completion_count;
-    int max_tokens; /* or SAMPLING_TO_CONTEXT_END */
+    struct input_images images; /* of the prompt */
+    int max_tokens;             /* or SAMPLING_TO_CONTEXT_END */
 
     float temperature, top_p;
     int top_k;     /* 0 for no limit */
