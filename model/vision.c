@@ -29,23 +29,39 @@ struct tensor_spec vision_tensor_spec(const struct model_config *config, enum vi
     const struct vision_config *vision = &config->vision;
     int hidden = vision->hidden_size, merged = hidden * vision->merge * vision->merge;
     int patch = IMAGE_CHANNELS * vision->frames * vision->patch_size * vision->patch_size;
-    const struct tensor_spec specs[VISION_TENSORS] = {
-        [VISION_ATTENTION_NORM] = norm_spec("norm1.weight", hidden, false),
-        [VISION_ATTENTION_NORM_BIAS] = bias("norm1.bias", hidden),
-        [VISION_QKV] = projection("attn.qkv", 3 * hidden, hidden),
-        [VISION_ATTENTION_OUTPUT] = projection("attn.proj", hidden, hidden),
-        [VISION_MLP_NORM] = norm_spec("norm2.weight", hidden, false),
-        [VISION_MLP_NORM_BIAS] = bias("norm2.bias", hidden),
-        [VISION_UP] = projection("mlp.linear_fc1", vision->mlp_size, hidden),
-        [VISION_DOWN] = projection("mlp.linear_fc2", hidden, vision->mlp_size),
-        [VISION_PATCH_EMBEDDING] = projection("patch_embed.proj", hidden, patch),
-        [VISION_POSITION_EMBEDDINGS] = table("pos_embed.weight", vision->position_side * vision->position_side, hidden),
-        [VISION_MERGER_NORM] = norm_spec("merger.norm.weight", hidden, false),
-        [VISION_MERGER_NORM_BIAS] = bias("merger.norm.bias", hidden),
-        [VISION_MERGER_UP] = projection("merger.linear_fc1", merged, merged),
-        [VISION_MERGER_DOWN] = projection("merger.linear_fc2", config->hidden_size, merged),
-    };
-    return specs[tensor];
+    switch (tensor) {
+    case VISION_ATTENTION_NORM:
+        return norm_spec("norm1.weight", hidden, false);
+    case VISION_ATTENTION_NORM_BIAS:
+        return bias("norm1.bias", hidden);
+    case VISION_QKV:
+        return projection("attn.qkv", 3 * hidden, hidden);
+    case VISION_ATTENTION_OUTPUT:
+        return projection("attn.proj", hidden, hidden);
+    case VISION_MLP_NORM:
+        return norm_spec("norm2.weight", hidden, false);
+    case VISION_MLP_NORM_BIAS:
+        return bias("norm2.bias", hidden);
+    case VISION_UP:
+        return projection("mlp.linear_fc1", vision->mlp_size, hidden);
+    case VISION_DOWN:
+        return projection("mlp.linear_fc2", hidden, vision->mlp_size);
+    case VISION_PATCH_EMBEDDING:
+        return projection("patch_embed.proj", hidden, patch);
+    case VISION_POSITION_EMBEDDINGS:
+        return table("pos_embed.weight", vision->position_side * vision->position_side, hidden);
+    case VISION_MERGER_NORM:
+        return norm_spec("merger.norm.weight", hidden, false);
+    case VISION_MERGER_NORM_BIAS:
+        return bias("merger.norm.bias", hidden);
+    case VISION_MERGER_UP:
+        return projection("merger.linear_fc1", merged, merged);
+    case VISION_MERGER_DOWN:
+        return projection("merger.linear_fc2", config->hidden_size, merged);
+    case VISION_TENSORS:
+        break;
+    }
+    return (struct tensor_spec){0};
 }
 
 /* The operations are those of the Python code, in its order, since a size that is nearly whole must round the same way.

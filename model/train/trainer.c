@@ -23,6 +23,7 @@ struct trainer {
     struct train_pass *trainings; /* one for each pass */
     struct pass_buffer buffer;
     float *outputs;
+    const struct batch **batches; /* of the passes */
 };
 
 static bool prepare(struct trainer *trainer, const struct train_input *inputs, int count, struct arena *arena,
@@ -36,7 +37,8 @@ static bool prepare(struct trainer *trainer, const struct train_input *inputs, i
     trainer->passes = arena_new(arena, (size_t)trainer->count, sizeof *trainer->passes, err);
     trainer->trainings = arena_new(arena, (size_t)trainer->count, sizeof *trainer->trainings, err);
     float *outputs = trainer->outputs = arena_new(arena, output_count, sizeof *outputs, err);
-    bool ok = trainer->passes && trainer->trainings && outputs;
+    trainer->batches = (const struct batch **)arena_new(arena, (size_t)trainer->count, sizeof(struct batch *), err);
+    bool ok = trainer->passes && trainer->trainings && outputs && trainer->batches;
     for (int index = 0, next = 0; ok && index < trainer->count; index++) {
         struct train_pass *training = &trainer->trainings[index];
         *training = (struct train_pass){&inputs[next], 0, &trainer->passes[index], outputs};
@@ -44,6 +46,7 @@ static bool prepare(struct trainer *trainer, const struct train_input *inputs, i
             outputs += train_request_output_count(inputs[next++].training);
             training->input_count++;
         } while (next < count && inputs[next].shares_pass);
+        trainer->batches[index] = &training->packed.batch;
         ok = train_pass_prepare(training, trainer->model, arena, err);
     }
     return ok;
@@ -108,12 +111,9 @@ const float *trainer_run(struct model *model, const struct train_input *inputs, 
     bool ok = prepare(&trainer, inputs, count, arena, err);
     if (!collective_agree(model->replica, ok, err) || !ok)
         return NULL;
-    const struct batch *batches[trainer.count];
     const struct image_rows *blamed;
+    ok = encodings_get(model, trainer.batches, trainer.count, &blamed, err) && run_passes(&trainer, err);
     for (int i = 0; i < trainer.count; i++)
-        batches[i] = trainer.passes[i].batch;
-    ok = encodings_get(model, batches, trainer.count, &blamed, err) && run_passes(&trainer, err);
-    for (int i = 0; i < trainer.count; i++)
-        encodings_release(model, batches[i]);
+        encodings_release(model, trainer.batches[i]);
     return ok ? trainer.outputs : NULL;
 }

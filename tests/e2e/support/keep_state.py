@@ -71,8 +71,8 @@ def begin(raw, server):
 
 def write_model_for_images(folder):
     sizes = shape(8, 2, 1, 8, 48, 1, head_dim=8, layer_types=["full_attention"])
-    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "patch_size": 2, "num_position_embeddings": 9}
-    processor = {"size": {"shortest_edge": 64, "longest_edge": 256}}
+    vision = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "patch_size": 4, "num_position_embeddings": 9}
+    processor = {"size": {"shortest_edge": 256, "longest_edge": 512}}
     write_vision_model(folder, vision=vision, processor=processor, tokens={"image_token_id": 47}, **sizes)
 
 
