@@ -121,10 +121,8 @@ def measure(steps: Mapping[str, Step], rounds: int, targets: int) -> dict[str, f
 def compare(setting: Setting, workload: str) -> None:
     config = shape(setting.layers)
     model = write_model(config, setting.new_folder())
-    sizes = (
-        f"{setting.layers} layers, {config.vision_config.depth} for vision, {config.text_config.vocab_size:,} tokens"
-    )
-    report("Qwen3.5-0.8B's shape, with random weights", sizes)
+    sizes = f"{setting.layers} and {config.vision_config.depth}, {config.text_config.vocab_size:,}"
+    report("text and vision layers, vocabulary", sizes)
     examples = image_workloads.make(workload, 0)
     with contextlib.ExitStack() as stack:
         trainer = stack.enter_context(training_on(Server(model, setting.new_folder())))
