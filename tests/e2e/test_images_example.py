@@ -9,7 +9,7 @@ pytestmark = pytest.mark.long
 
 
 def test_the_example_learns_the_labels_of_held_out_images(private, tmp_path):
-    folder = write_labelled_images(tmp_path / "colors", 40, suffix="jpg")
+    folder = write_labelled_images(tmp_path / "colors", 40)
     with private(model_folder=write_vision_chat_model(tmp_path / "model")) as server:
         assert images.fine_tune(server.client(), server.model, folder, epochs=8) == (0, 1)
 

@@ -17,15 +17,14 @@ VISION_MARKERS = {
 }
 
 
-def write_labelled_images(folder, count, seed=0, suffix="png"):
-    """Writes a subfolder for each color, with so many noisy images of odd sizes. Each is its own mirror image,
-    because vlm_classifier flips images at random, without a seed."""
+def write_labelled_images(folder, count, seed=0):
+    """Writes a subfolder for each color, with so many noisy images of odd sizes. They are PNG and JPEG in turn."""
     rng = np.random.default_rng(seed)
     for label, color in COLORS.items():
         (folder / label).mkdir(parents=True)
         for index in range(count):
             pixels = rng.normal(color, 30, (*rng.integers(41, 110, 2), 3)).clip(0, 255).astype(np.uint8)
-            Image.fromarray(np.maximum(pixels, pixels[:, ::-1])).save(folder / label / f"{index}.{suffix}")
+            Image.fromarray(pixels).save(folder / label / f"{index}.{'jpg' if index % 2 else 'png'}")
     return folder
 
 
