@@ -18,7 +18,7 @@
 #include <stdlib.h>
 
 /* The most rows in a chunk, and in a batch of several images. They are enough to keep the device busy. */
-#define CPU_CHUNK_ROWS 1024
+#define CPU_CHUNK_ROWS 2048
 #define GPU_CHUNK_ROWS 16384
 
 struct encoder {

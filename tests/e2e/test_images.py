@@ -50,11 +50,11 @@ def test_logprobs_and_gradients_match_transformers(shared, model, name):
 
 
 def test_an_image_of_several_chunks_of_rows_matches_transformers(private, tmp_path):
-    """It has 1,224 patches, and is stretched in one direction and shrunk in the other."""
+    """It has 2,208 patches, and is stretched in one direction and shrunk in the other."""
     folder = write_vision_model(tmp_path / "model", processor={"size": {"shortest_edge": 1, "longest_edge": 2**20}})
     images = Images(folder)
     with private(model_folder=folder, starter="alone") as server:
-        data = [image_datum(1, [1], images.random(1, 555, 563), [2, 3]), image_datum(2, images.random(2, 99, 70), [2])]
+        data = [image_datum(1, [1], images.random(1, 745, 761), [2, 3]), image_datum(2, images.random(2, 99, 70), [2])]
         assert_matches(*image_pair(server), data)
 
 

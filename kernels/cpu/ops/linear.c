@@ -115,6 +115,7 @@ static void project(const struct projection *p)
         thread_pool_run(p->cpu->thread_pool, (size_t)p->y.rows, rows_per_task((size_t)p->y.width), bias_task, p);
 }
 
+/* In the last layer, the gradient is zero in the rows without a loss, such as those of a prompt or an image. */
 static void project_backward(const struct projection *p)
 {
     struct matmul_addend addends[p->span_count + 1];
@@ -134,6 +135,7 @@ static void project_backward(const struct projection *p)
                                     .mode = p->d.accumulates ? MATMUL_ADD : MATMUL_SET,
                                     .addends = addends,
                                     .addend_count = p->span_count,
+                                    .has_zero_rows = true,
                                 });
 }
 

@@ -320,6 +320,27 @@ static struct block next_block(const struct grid *grid, size_t index, const stru
     return next;
 }
 
+static bool row_is_zero(const float *x, size_t count)
+{
+    int nonzero = 0;
+    for (size_t i = 0; i < count; i++)
+        nonzero |= x[i] != 0;
+    return !nonzero;
+}
+
+/* If a strip's rows of a are all zero, this gives c its result without multiplying, and returns true. */
+static bool skip_zero_strip(const struct matmul *matmul, size_t first_row, size_t rows)
+{
+    for (size_t row = first_row; row < first_row + rows; row++) {
+        const float *a = matmul->a.data + row * matmul->a.row_stride;
+        if (a[0] != 0 || !row_is_zero(a, matmul->depth))
+            return false;
+    }
+    for (size_t row = first_row; matmul->mode == MATMUL_SET && row < first_row + rows; row++)
+        memset(matmul->c + row * matmul->c_stride, 0, matmul->columns * sizeof(float));
+    return true;
+}
+
 /* Multiplies a rectangle's strips by one packed block. After a rectangle's last block, each strip gets its addends. */
 static void multiply_block(const struct grid *grid, size_t index, const struct matmul *part, const struct block *block)
 {
@@ -327,7 +348,8 @@ static void multiply_block(const struct grid *grid, size_t index, const struct m
     size_t first_row = index / grid->column_parts * grid->rows, count = CEIL_DIV(part->rows, TILE_ROWS);
     for (size_t done = 0, row = 0; done < count; done++) {
         size_t rows = CEIL_DIV(part->rows - row, count - done);
-        run_strip(part, row, rows);
+        if (!part->has_zero_rows || !skip_zero_strip(part, row, rows))
+            run_strip(part, row, rows);
         if (block->first_k + block->depth == grid->matmul->depth)
             add_addends(grid->matmul, first_row + row, first_row + row + rows, block->first_column, block->columns);
         prefetch_block(&grid->matmul->b, &next, done, count);

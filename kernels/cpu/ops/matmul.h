@@ -55,6 +55,7 @@ struct matmul {
     enum matmul_mode mode;
     const struct matmul_addend *addends; /* in row order; applied while c is still in the cache */
     size_t addend_count;
+    bool has_zero_rows; /* many rows of a, which must be row-major, may be zero, so it pays to look for them */
 };
 
 /* Describes a row-major [rows][depth] matrix. */
