@@ -3,12 +3,17 @@
 #include "base/memory.h"
 
 #define ZLIB_CONST
+#include <ctype.h>
 #include <sodium.h>
 #include <string.h>
 #include <zlib.h>
 
 #define CHUNK_OVERHEAD 12
-#define MAX_INFLATED_TEXT MIB /* the rest of a longer text is not read */
+
+/* The rest of a longer text is not read. The ratio keeps the time in proportion to the file's size, since the limits on
+ * pixels do not bound it. */
+#define MAX_INFLATED_TEXT MIB
+#define MAX_TEXT_RATIO 32
 
 enum chunk_status chunk_next(struct image_file file, struct png_chunk *chunk)
 {
@@ -53,11 +58,12 @@ static struct image_bytes skip_fields(struct image_bytes text, char separator, i
 /* A damaged text becomes empty. */
 static bool inflate_text(struct image_bytes *text, struct arena *arena, struct error *err)
 {
-    uint8_t *inflated = arena_new(arena, MAX_INFLATED_TEXT, 1, err);
+    size_t capacity = MIN(MAX_TEXT_RATIO * text->size, MAX_INFLATED_TEXT);
+    uint8_t *inflated = arena_new(arena, capacity, 1, err);
     if (!inflated)
         return false;
     z_stream stream = {
-        .next_in = text->data, .avail_in = (uInt)text->size, .next_out = inflated, .avail_out = MAX_INFLATED_TEXT};
+        .next_in = text->data, .avail_in = (uInt)text->size, .next_out = inflated, .avail_out = (uInt)capacity};
     int status = inflateInit(&stream);
     if (status == Z_OK) {
         status = inflate(&stream, Z_SYNC_FLUSH);
@@ -88,6 +94,10 @@ static bool read_raw_profile(const struct png_chunk *chunk, struct image_bytes *
     if (!read_text(chunk, &text, arena, err))
         return false;
     text = skip_fields(text, '\n', 3);
+    size_t last_digits = 0;
+    while (last_digits < text.size && isxdigit(text.data[text.size - 1 - last_digits]))
+        last_digits++;
+    text.size -= last_digits % 2; /* a text that was not inflated whole may end within a byte */
     uint8_t *bytes = arena_new(arena, text.size / 2 + 1, 1, err);
     if (!bytes)
         return false;

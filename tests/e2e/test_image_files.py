@@ -259,6 +259,19 @@ def test_images_are_turned_upright(driver):
             assert_decodes(driver, file)
 
 
+def test_compressed_metadata_is_read_only_in_proportion_to_its_size(driver):
+    def with_text(keyword, text):
+        return png(noise(), before=chunk(b"zTXt", keyword + b"\0\0" + zlib.compress(text)))
+
+    upright, turned = (21, 35), (35, 21)
+    for length in range(4):  # so the text is cut both between bytes and within one
+        profile = raw_profile(exif(6) + bytes(100_000)).replace(b"exif", b"exif" + b" " * length, 1)
+        assert driver.check(with_text(b"Raw profile type exif", profile)) == turned
+    history = b"".join(b"   <rdf:li>xmp.did:%032x</rdf:li>\n" % zlib.crc32(b"%d" % each) for each in range(5000))
+    for text, size in ((history + xmp(6), turned), (xmp(6) + b" " * MIB, turned), (b" " * 99_000 + xmp(6), upright)):
+        assert driver.check(with_text(b"XML:com.adobe.xmp", text)) == size
+
+
 def test_a_file_that_is_cut_at_any_byte_is_refused(driver):
     image = picture(17, 18)
     for file, dispensable in (
