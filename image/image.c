@@ -28,6 +28,11 @@ bool image_format_find(const char *name, enum image_format *out, struct error *e
     return fail(err, ERROR_USER, "the image format '%.40s' is not supported: convert the image to png or jpeg", name);
 }
 
+bool image_format_detect(struct image_file *file, struct error *err)
+{
+    return signature_find_format(*file, &file->format, err);
+}
+
 static bool check_size(const char *subject, struct image_size size, struct error *err)
 {
     if (size.height < 1 || size.width < 1)

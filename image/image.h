@@ -31,6 +31,9 @@ struct image_size {
 /* Finds the format with a name such as "png" or "jpeg". */
 bool image_format_find(const char *name, enum image_format *out, struct error *err);
 
+/* Sets the file's format from its first bytes. If it has neither format, the error says what it is instead. */
+bool image_format_detect(struct image_file *file, struct error *err);
+
 /* Reads the size of the upright image without decoding any pixel. Fails if the file has another format than it should,
  * or exceeds IMAGE_MAX_PIXELS or IMAGE_MAX_SIDE. */
 bool image_read_size(struct image_file file, struct image_size *out, struct error *err);

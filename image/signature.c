@@ -61,18 +61,39 @@ static const struct signature *identify(struct image_file file)
     return NULL;
 }
 
+/* A file that ends within the signature counts too. */
+static bool starts_as(struct image_file file, enum image_format format)
+{
+    return file.size > 0 && memcmp(file.bytes, signatures[format].bytes, MIN(file.size, signatures[format].size)) == 0;
+}
+
+static bool fail_is_not(struct image_file file, const char *expected, struct error *err)
+{
+    if (file.size == 0)
+        return fail(err, ERROR_USER, "the image is empty: it has no bytes");
+    const struct signature *found = identify(file);
+    if (found)
+        return fail(err, ERROR_USER, "the image is not %s but %s: %s", expected, found->name, found->advice);
+    return fail(err, ERROR_USER, "the image is not %s, and its format is unknown: send the bytes of a PNG or JPEG file",
+                expected);
+}
+
 bool signature_check(struct image_file file, struct error *err)
 {
     const struct signature *expected = &signatures[file.format];
-    if (file.size == 0)
-        return fail(err, ERROR_USER, "the image is empty: it has no bytes");
-    if (memcmp(file.bytes, expected->bytes, MIN(file.size, expected->size)) == 0)
-        return file.size > expected->size || signature_fail_cut_short(file, err);
-    const struct signature *found = identify(file);
-    if (found)
-        return fail(err, ERROR_USER, "the image is not %s but %s: %s", expected->name, found->name, found->advice);
-    return fail(err, ERROR_USER, "the image is not %s, and its format is unknown: send the bytes of a PNG or JPEG file",
-                expected->name);
+    if (!starts_as(file, file.format))
+        return fail_is_not(file, expected->name, err);
+    return file.size > expected->size || signature_fail_cut_short(file, err);
+}
+
+bool signature_find_format(struct image_file file, enum image_format *out, struct error *err)
+{
+    for (int format = 0; format < IMAGE_FORMATS; format++)
+        if (starts_as(file, (enum image_format)format)) {
+            *out = (enum image_format)format;
+            return true;
+        }
+    return fail_is_not(file, "a PNG or JPEG file", err);
 }
 
 bool signature_fail_cut_short(struct image_file file, struct error *err)

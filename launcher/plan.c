@@ -133,8 +133,7 @@ static bool choose_devices(struct job_plan *plan, struct error *err)
     return true;
 }
 
-/* Workers on GPUs take fewer stages than their hosts suggest if the text model fits only in those, unless the number
- * is fixed. */
+/* Workers on GPUs take fewer stages than their hosts suggest if only those fit, unless the number is fixed. */
 static void choose_gpu_stages(struct job_plan *plan, int group)
 {
     const struct options *options = &plan->options;
@@ -142,11 +141,10 @@ static void choose_gpu_stages(struct job_plan *plan, int group)
     if (!text_equal(options->groups[group].device, "cuda") || layout.stages == 1 ||
         pipeline_stages_fixed(options, group))
         return;
-    struct model_config text_model = sizing_text_model(&plan->configs[group]);
     for (int limit = layout.stages; limit > 0; limit = layout.stages - 1) {
         layout.stages = pipeline_stages_at_most(layout.ranks_per_replica, limit);
         struct device device;
-        struct host_load gpu = sizing_planned_gpu(options, group, &layout, &text_model, &device);
+        struct host_load gpu = sizing_planned_gpu(options, group, &layout, &plan->configs[group], &device);
         struct memory_plan memory;
         struct error ignored;
         if (sizing_plan(&gpu.options, &memory, &ignored) && memory_plan_needed(&memory, 1) <= gpu.options.memory) {

@@ -95,7 +95,7 @@ static void print_images(const json_t *images)
     if (json_object_get(images, "refusal"))
         printf("\nIt takes no images: %s\n", json_string_value(json_object_get(images, "refusal")));
     else if (images)
-        printf("\nThe vision model takes %s of the weights, and %s of the workspace for an image of %lld tokens\n",
+        printf("\nThis includes the vision model: %s of weights, and %s of workspace for an image of %lld tokens\n",
                text_size((double)integer_of(images, "weights")).text,
                text_size((double)integer_of(images, "workspace")).text, integer_of(images, "tokens"));
 }

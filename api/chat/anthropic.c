@@ -121,7 +121,12 @@ static bool read_block(struct turn_reader *reader, const json_t *block, struct e
     for (size_t i = 0; i < COUNT_OF(kinds); i++)
         if (kinds[i].role == reader->role && text_equal(kinds[i].type, type))
             return kinds[i].read(reader, block, err);
-    return fail(err, ERROR_USER, "type \"%.100s\" is not supported in a message of the %s", type, roles[reader->role]);
+    char known[64] = "";
+    for (size_t i = 0; i < COUNT_OF(kinds); i++)
+        if (kinds[i].role == reader->role)
+            text_append(known, sizeof known, "%s\"%s\"", *known ? " or " : "", kinds[i].type);
+    return fail(err, ERROR_USER, "type \"%.100s\" is not supported in a message of the %s: it must be %s", type,
+                roles[reader->role], known);
 }
 
 static bool read_message(struct turn_reader *reader, const json_t *message, const char *place, struct error *err)
@@ -129,7 +134,9 @@ static bool read_message(struct turn_reader *reader, const json_t *message, cons
     const json_t *content = json_member(message, "content"), *block;
     int role;
     if (!field_require(message, "role", err) || !field_word(message, "role", roles, &role, err) ||
-        !field_require(message, "content", err) || (role != (int)reader->role && !end_turn(reader, err)))
+        !field_require(message, "content", err) ||
+        (role != ROLE_ASSISTANT && !parsing_refuse_image_list(message, err)) ||
+        (role != (int)reader->role && !end_turn(reader, err)))
         return false;
     reader->role = (enum role)role;
     if (json_array_size(content) == 0) {

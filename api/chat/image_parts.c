@@ -11,16 +11,20 @@
 #define FETCHES_NOTHING "this server fetches no image from an address or by an id: send the file inline, as "
 #define DATA_SCHEME "data:"
 #define BASE64_PARAMETER ";base64"
+#define ANY_FORMAT IMAGE_FORMATS /* the file's first bytes decide */
 
-/* The media types with IMAGE_FORMATS name no format. Qwen's own examples send "image". */
+/* clang-format off */
 static const struct {
     const char *name;
     enum image_format format;
 } media_types[] = {
     {"image/png", IMAGE_PNG}, {"image/jpeg", IMAGE_JPEG}, {"image/jpg", IMAGE_JPEG},
-    {"image", IMAGE_FORMATS}, {"image/*", IMAGE_FORMATS}, {"application/octet-stream", IMAGE_FORMATS},
-    {"", IMAGE_FORMATS},
+    /* Pillow gives these to an animated PNG file and to many phones' photos. */
+    {"image/apng", IMAGE_PNG}, {"image/mpo", IMAGE_JPEG},
+    /* Qwen's own examples send "image". */
+    {"image", ANY_FORMAT}, {"image/*", ANY_FORMAT}, {"application/octet-stream", ANY_FORMAT}, {"", ANY_FORMAT},
 };
+/* clang-format on */
 
 /* `type` ends at its parameters or at a comma, if it has either. */
 static bool find_format(const char *type, enum image_format *out, struct error *err)
@@ -31,24 +35,27 @@ static bool find_format(const char *type, enum image_format *out, struct error *
             *out = media_types[i].format;
             return true;
         }
-    return fail(err, ERROR_USER, "the media type \"%.*s\" is not supported: it must be image/png or image/jpeg",
+    return fail(err, ERROR_USER,
+                "the media type \"%.*s\" is not supported: send a PNG or JPEG file, as image/png or image/jpeg",
                 (int)MIN(size, 100), type);
 }
 
-static bool detect_format(struct image_file *file, struct error *err)
+/* Names the two usual mistakes, which base64_decode would only call invalid. */
+static bool check_base64_start(const char *base64, struct error *err)
 {
-    bool is_png = file->size >= 4 && memcmp(file->bytes, "\x89PNG", 4) == 0;
-    bool is_jpeg = file->size >= 2 && memcmp(file->bytes, "\xff\xd8", 2) == 0;
-    file->format = is_png ? IMAGE_PNG : IMAGE_JPEG;
-    return is_png || is_jpeg || fail(err, ERROR_USER, "the image is neither a PNG nor a JPEG file");
+    if (text_starts_with(base64, "b'"))
+        return fail(err, ERROR_USER, "the base64 text begins with b', as Python prints bytes: call .decode() on them");
+    return !text_starts_with(base64, DATA_SCHEME) ||
+           fail(err, ERROR_USER,
+                "the base64 text begins with \"" DATA_SCHEME "\": give only what follows that URL's comma");
 }
 
 static bool decode(const char *media_type, const char *base64, struct arena *arena, struct image_file *out,
                    struct error *err)
 {
-    return find_format(media_type, &out->format, err) &&
+    return find_format(media_type, &out->format, err) && check_base64_start(base64, err) &&
            base64_decode(base64, strlen(base64), arena, &out->bytes, &out->size, err) &&
-           (out->format != IMAGE_FORMATS || detect_format(out, err));
+           (out->format != ANY_FORMAT || image_format_detect(out, err));
 }
 
 /* OpenAI's image_url. */

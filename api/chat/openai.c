@@ -158,7 +158,7 @@ static bool read_message(struct message_reader *reader, const json_t *message, c
     json_t *reasoning = NULL;
     int role;
     return field_require(message, "role", err) && field_word(message, "role", roles, &role, err) &&
-           (role == ASSISTANT || field_require(message, "content", err)) &&
+           (role == ASSISTANT || (field_require(message, "content", err) && parsing_refuse_image_list(message, err))) &&
            content_reader_add(&reader->contents, message, place, "content", err) &&
            field_text(message, "name", &name, err) &&
            (role != TOOL || parsing_read_name(message, "tool_call_id", &call, err)) &&

@@ -107,6 +107,12 @@ bool content_reader_add(struct content_reader *reader, const json_t *object, con
     return !content || json_is_array(content) || fail(err, ERROR_USER, "%s must be a string or a list of parts", key);
 }
 
+bool parsing_refuse_image_list(const json_t *message, struct error *err)
+{
+    return json_array_size(json_member(message, "images")) == 0 ||
+           fail(err, ERROR_USER, "images is not supported by this server: make each image a part of the content");
+}
+
 bool parsing_read_name(const json_t *object, const char *key, const char **out, struct error *err)
 {
     return field_require(object, key, err) && field_name(object, key, MAX_NAME_SIZE, out, err) &&

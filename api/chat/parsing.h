@@ -41,6 +41,10 @@ bool content_reader_add_part(struct content_reader *reader, const struct part_li
 bool content_reader_add(struct content_reader *reader, const json_t *object, const char *name, const char *key,
                         struct error *err);
 
+/* Fails if the message has images beside its content, as in Ollama's API. They would otherwise be left aside with its
+ * other unknown fields. */
+bool parsing_refuse_image_list(const json_t *message, struct error *err);
+
 /* Reads a field that must be there and be a name or an id: not empty, and not very long. */
 bool parsing_read_name(const json_t *object, const char *key, const char **out, struct error *err);
 

@@ -19,9 +19,11 @@ const readAsDataUrl = (file) =>
     reader.readAsDataURL(file);
   });
 
-// Returns the content of a message with these <img> elements, whose sources are data URLs.
+// Returns the content of a message with these <img> elements, whose sources are data URLs. The browser takes a file's
+// type from its name, which is often wrong, so the server is left to find the format.
 function contentOf(text, images) {
-  const parts = images.map(({ src }) => ({ type: "image_url", image_url: { url: src } }));
+  const untyped = (url) => url.replace(/^data:[^;]*/, "data:image");
+  const parts = images.map(({ src }) => ({ type: "image_url", image_url: { url: untyped(src) } }));
   return parts.length ? [...parts, { type: "text", text }] : text;
 }
 

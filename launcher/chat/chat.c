@@ -170,6 +170,11 @@ static bool command_image(struct chat *chat, const char *line, struct error *err
     size_t size = strlen(line);
     while (size > 0 && strchr(SPACES, line[size - 1]))
         size--;
+    if (size >= 2 && strchr("'\"", line[0]) &&
+        line[size - 1] == line[0]) { /* as when a file is dropped on a terminal */
+        line++;
+        size -= 2;
+    }
     if (size == 0)
         return fail(err, ERROR_USER, IMAGE_COMMAND " needs the name of a PNG or JPEG file");
     if (!file_path(path, err, "%.*s", (int)size, line) || !attach(chat, path, err))
@@ -230,8 +235,10 @@ bool subcommand_chat(const struct options *options, struct error *err)
     struct chat chat = {&options->chat};
     setvbuf(stderr, NULL, _IOFBF, BUFSIZ); /* reasoning is written character by character */
     bool ok = find_server(options, &chat.client, err) && begin(&chat, options->operands[0], err) &&
-              input_open(&chat.input, options->chat.one_message, err) &&
-              (!options->chat.image || attach(&chat, options->chat.image, err)) && converse(&chat, err);
+              input_open(&chat.input, options->chat.one_message, err);
+    for (int i = 0; ok && i < options->chat.images.count; i++)
+        ok = attach(&chat, options->chat.images.paths[i], err);
+    ok = ok && converse(&chat, err);
     fflush(stderr);
     input_close(&chat.input);
     json_decref(chat.request);

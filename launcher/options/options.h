@@ -29,6 +29,7 @@ enum subcommand {
 #define MAX_JOB_RANKS (1 << 20)
 #define MAX_GROUPS 16
 #define MAX_HOST_RULES 64
+#define MAX_CHAT_IMAGES 256 /* on the command line */
 #define HOST_LIST_SIZE 4096
 #define SIZE_NOT_GIVEN SIZE_MAX /* for an option that may be 0 */
 
@@ -54,7 +55,11 @@ struct group_settings {
 
 /* The strings point into the command line, and are NULL if not given. */
 struct chat_settings {
-    const char *system, *effort, *image;
+    const char *system, *effort;
+    struct image_paths {
+        const char *paths[MAX_CHAT_IMAGES];
+        int count;
+    } images;
     double temperature; /* NaN if not given */
     int max_tokens;     /* 0 if not given */
     int seed;           /* -1 if not given */

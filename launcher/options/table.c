@@ -83,6 +83,16 @@ static bool parse_alias(const struct option_row *row, const char *value, void *f
     return parse_text(&(struct option_row){.size = MODEL_NAME_SIZE}, value, aliases->names[aliases->count++], err);
 }
 
+static bool parse_image_path(const struct option_row *row, const char *value, void *field, struct error *err)
+{
+    (void)row;
+    struct image_paths *images = field;
+    if (images->count == COUNT_OF(images->paths))
+        return fail(err, ERROR_USER, "it may be given %zu times at most", COUNT_OF(images->paths));
+    images->paths[images->count++] = value;
+    return true;
+}
+
 static bool parse_count(const struct option_row *row, const char *value, void *field, struct error *err)
 {
     return option_parse_count(value, row->min, row->max, field, err);
@@ -294,8 +304,8 @@ const struct option_row option_rows[] = {
      "seed of each reply, to make the conversation repeatable", 0, INT_MAX},
     {"--reasoning-effort", "LEVEL", SUBCOMMAND_CHAT, parse_long_text, FIELD(chat.effort), NULL,
      "none turns reasoning off; some models have levels, such as low or high"},
-    {"--image", "FILE", SUBCOMMAND_CHAT, parse_long_text, FIELD(chat.image), NULL,
-     "a PNG or JPEG file to send with the first message"},
+    {"--image", "FILE", SUBCOMMAND_CHAT, parse_image_path, FIELD(chat.images), NULL,
+     "a PNG or JPEG file for the first message; may be repeated"},
     {"--one-message", NULL, SUBCOMMAND_CHAT, parse_switch, FIELD(chat.one_message), NULL,
      "send all of standard input as one message"},
     {"--quick", NULL, SUBCOMMAND_SELFTEST, parse_switch, FIELD(quick), NULL,

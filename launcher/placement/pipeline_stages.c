@@ -1,7 +1,6 @@
 #include "launcher/placement/pipeline_stages.h"
 
 #include "launcher/placement/memory_budgets.h"
-#include "launcher/placement/sizing.h"
 #include "model/stages.h"
 
 #include <sys/param.h>
@@ -66,20 +65,6 @@ static bool lower_stages(struct rank_placement *placement, const struct options 
     return true;
 }
 
-/* Returns whether models that do not fit in their present stages would do so without their vision models. */
-static bool only_text_models_fit(struct rank_placement *placement, const struct options *options,
-                                 const struct model_config *configs)
-{
-    struct model_config text_models[MAX_GROUPS];
-    bool has_vision = false;
-    for (int i = 0; i < options->group_count; i++) {
-        text_models[i] = sizing_text_model(&configs[i]);
-        has_vision = has_vision || vision_is_served(&configs[i].vision);
-    }
-    struct error ignored;
-    return has_vision && memory_budgets_assign(placement, options, text_models, &ignored);
-}
-
 /* If nothing fits, the error is that of the first attempt, which has the stages that the user expects. */
 bool pipeline_stages_fit(struct rank_placement *placement, const struct options *options,
                          const struct model_config *configs, struct error *err)
@@ -88,10 +73,6 @@ bool pipeline_stages_fit(struct rank_placement *placement, const struct options 
         lower_stages(placement, options, i, stages_max(&configs[i]));
     struct error later;
     for (struct error *failure = err; !memory_budgets_assign(placement, options, configs, failure); failure = &later) {
-        if (only_text_models_fit(placement, options, configs)) {
-            *err = *failure;
-            return false;
-        }
         bool lowered = false;
         for (int i = 0; i < options->group_count; i++)
             lowered = lower_stages(placement, options, i, placement->groups[i].layout.stages - 1) || lowered;

@@ -1,8 +1,7 @@
 /* Decides how many pipeline stages the replicas of each group have.
  *
  * The size of a stage decides how its sums are rounded, so all replicas of a group have the same stages. Unless their
- * number is fixed, they get the fewest that keep every stage on one host, as far as the text model and the memory
- * allow. A vision model has no say, so that text gets the same bits with and without it. */
+ * number is fixed, they get the fewest that keep every stage on one host, as far as the model and the memory allow. */
 #pragma once
 
 #include "launcher/placement/rank_placement.h"
@@ -22,6 +21,6 @@ int pipeline_stages_for_hosts(const struct rank_placement *placement, int group)
 void pipeline_stages_set(struct rank_placement *placement, int group, int stages, const struct model_config *config);
 
 /* Calls memory_budgets_assign, after lowering each number of stages that is not fixed to what its model allows. If the
- * text models do not fit, it tries fewer stages, since those divide the weights more evenly. `configs` is by group. */
+ * models do not fit, it tries fewer stages, since those divide the weights more evenly. `configs` is by group. */
 bool pipeline_stages_fit(struct rank_placement *placement, const struct options *options,
                          const struct model_config *configs, struct error *err);

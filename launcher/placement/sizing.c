@@ -148,13 +148,6 @@ struct memory_plan_options sizing_options(const struct options *options, const s
     };
 }
 
-struct model_config sizing_text_model(const struct model_config *config)
-{
-    struct model_config text_model = *config;
-    text_model.vision = (struct vision_config){0};
-    return text_model;
-}
-
 size_t sizing_gpu_share(const struct group_settings *group, size_t memory)
 {
     bool is_fraction = group->bundle.gpu > 0 && group->bundle.gpu < AMOUNT_ONE;
@@ -274,7 +267,8 @@ static void format_advice(const struct host_load *host, char *out, size_t size)
     changed = *host;
     if (fits_with_less(&changed, &changed.options.lora_rank, MIN_ADVISED_LORA_RANK))
         text_append(out, size, "; or else give --lora-rank %d, and train at that rank", changed.options.lora_rank);
-    struct model_config text_model = sizing_text_model(host->options.config);
+    struct model_config text_model = *host->options.config;
+    text_model.vision = (struct vision_config){0};
     changed = *host;
     changed.options.config = &text_model;
     if (vision_is_served(&host->options.config->vision) && fits(&changed))

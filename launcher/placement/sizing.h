@@ -33,9 +33,6 @@ struct host_load {
 struct memory_plan_options sizing_options(const struct options *options, const struct group_layout *layout,
                                           const struct model_config *config, struct device *device);
 
-/* Returns the config without its vision model. */
-struct model_config sizing_text_model(const struct model_config *config);
-
 /* Returns how many of a GPU's bytes a worker may use, whose bundle may have a fraction of a GPU. */
 size_t sizing_gpu_share(const struct group_settings *group, size_t memory);
 

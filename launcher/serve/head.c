@@ -204,9 +204,8 @@ static bool check_names(const struct group_options *groups, int count, struct er
     return true;
 }
 
-/* A request may go to any group that has its model's name, so these must all have the same vision model. Takes images
- * away from one group for which that does not hold, and returns whether there was one. Others may then have to follow.
- */
+/* For the same reason, a group takes images only if all that share a name with it have the same vision model. Returns
+ * whether it has found a group that must not, which may then affect others. */
 static bool refuse_unlike_vision(struct head *head, int count)
 {
     for (int i = 0; i < count; i++) {

@@ -71,30 +71,35 @@ static bool find_pool_size(const struct rank *rank, const struct model_config *c
     return sizing_check(&gpu, &plan, err);
 }
 
-/* The call is collective over the group. */
-static bool fits_everywhere(const struct rank *rank, const struct model_config *config, struct device *device,
-                            int stages)
-{
-    size_t pool_size;
-    struct error ignored;
-    return collective_minimum(rank->group, find_pool_size(rank, config, device, stages, &pool_size, &ignored));
-}
-
-/* Returns the stages that the head has chosen, unless they are not fixed and the text model fits only in fewer on the
- * group's GPUs. The call is collective over the group. */
-static int choose_stages(const struct rank *rank, struct device *device)
+/* Returns the stages that the head has chosen, unless they are not fixed and only fewer fit on the group's GPUs.
+ * Returns 0 if none fit. The call is collective over the group. */
+static int find_stages(const struct rank *rank, const struct model_config *config, struct device *device)
 {
     const struct placed_rank *placed = &rank->placed;
-    if (placed->stages == 1 || pipeline_stages_fixed(&rank->options, placed->group))
-        return placed->stages;
-    struct model_config text_model = sizing_text_model(&rank->configs[placed->group]);
     for (int limit = placed->stages; limit > 0;) {
         int stages = pipeline_stages_at_most(communicator_size(rank->replica), limit);
-        if (fits_everywhere(rank, &text_model, device, stages))
+        size_t pool_size;
+        struct error ignored;
+        if (collective_minimum(rank->group, find_pool_size(rank, config, device, stages, &pool_size, &ignored)))
             return stages;
-        limit = stages - 1;
+        limit = pipeline_stages_fixed(&rank->options, placed->group) ? 0 : stages - 1;
     }
-    return placed->stages;
+    return 0;
+}
+
+/* If the model fits in no stages, this takes the vision model out of the config, and tries again. */
+static int choose_stages(const struct rank *rank, struct model_config *config, struct device *device)
+{
+    const struct placed_rank *placed = &rank->placed;
+    bool has_vision = vision_is_served(&config->vision);
+    if (!has_vision && (placed->stages == 1 || pipeline_stages_fixed(&rank->options, placed->group)))
+        return placed->stages;
+    int stages = find_stages(rank, config, device);
+    if (stages == 0 && has_vision) {
+        group_model_drop_vision(config);
+        stages = find_stages(rank, config, device);
+    }
+    return stages > 0 ? stages : placed->stages;
 }
 
 /* The hosts need not share a cache, so each fetches the files that the head has. */
@@ -144,9 +149,7 @@ void *worker_serve(void *argument)
     };
     struct error *err = &worker.failure;
     bool has_device = make_device(rank, cpus, &chosen, err);
-    int stages = has_device ? choose_stages(rank, chosen.device) : rank->placed.stages;
-    if (has_device && vision_is_served(&config.vision) && !fits_everywhere(rank, &config, chosen.device, stages))
-        group_model_drop_vision(&config);
+    int stages = has_device ? choose_stages(rank, &config, chosen.device) : rank->placed.stages;
     form_stages(rank, stages);
     worker.model.stage = rank->stage;
     worker.model.pipeline = rank->pipeline;

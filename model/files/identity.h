@@ -25,6 +25,7 @@
 bool identity_find(const struct weights_source *source, struct communicator *peers, struct model_identity *identity,
                    struct error *err);
 
-/* Fails, and says what has changed, unless the model in `directory` still has the fingerprints that it had. */
+/* Fails, and says what has changed, unless the model in `directory` still has each fingerprint that it had before.
+ */
 bool identity_check_unchanged(const struct model_identity *before, const struct model_identity *now,
                               const char *directory, struct error *err);

@@ -18,7 +18,7 @@ void vision_files_refuse(struct model_config *config, const char *reason)
     text_copy(vision->refusal, sizeof vision->refusal, reason);
 }
 
-/* The message may have been cut short in the middle of a very long path, so only the path's beginning has to match. */
+/* Only the start of the directory is looked for, since a message may end within a very long one. */
 void vision_files_hide_path(const char *directory, struct error *fault)
 {
     char start[sizeof fault->message];

@@ -157,7 +157,7 @@ static bool read_switch(const json_t *json, const char *key, bool *out, struct e
     return !json_member(json, key) || json_read_flag(json, key, out, err);
 }
 
-/* The three names mean the same processor, since transformers ignores a suffix of Fast or Pil. */
+/* The backend that the name of the class ends with is not what transformers goes by. */
 static bool check_processor_kind(const json_t *json, struct error *err)
 {
     static const char *const required[] = {"do_resize", "do_convert_rgb"};

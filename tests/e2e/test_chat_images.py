@@ -169,6 +169,7 @@ def test_a_later_turn_finds_its_prefix_in_the_cache_only_up_to_an_image_that_dif
 def test_the_forms_in_which_clients_send_an_image_all_work(server):
     data = base64.b64encode(JPEG).decode()
     parts = [image_url(JPEG, each) for each in ("image/jpg", "IMAGE/JPEG", "image/jpeg;name=a.jpg", "image", "image/*")]
+    parts += [image_url(JPEG, "image/mpo")]
     parts += [image_url(JPEG, "image/jpeg", detail=each) for each in ("auto", "high", "original", None)]
     parts += [image_url(JPEG, "image/jpeg", format="image/jpeg") | {"uuid": "a"}]
     urls = [data, data.rstrip("="), base64.encodebytes(JPEG).decode(), base64.urlsafe_b64encode(JPEG).decode()]
@@ -176,6 +177,10 @@ def test_the_forms_in_which_clients_send_an_image_all_work(server):
     expected = ask(server, user([image_url(JPEG, "image/jpeg")]), max_tokens=1).choices
     for part in parts:
         assert ask(server, user([part]), max_tokens=1).choices == expected
+    still = random_picture(1, 101, 170)
+    animated = file_of(still, save_all=True, append_images=[still.rotate(180)])
+    part = image_url(animated, Image.open(io.BytesIO(animated)).get_format_mimetype())
+    assert ask(server, user([part]), max_tokens=1).choices == ask(server, user([image_url(PNG)]), max_tokens=1).choices
 
 
 def test_images_count_against_the_context(server, processor):
@@ -224,7 +229,9 @@ BAD_FILES = [
     (JPEG[:-40], "image/jpeg", "cut short"),
     (PNG, "image/jpeg", "PNG"),
     (b"GIF89a", "image/gif", '"image/gif" is not supported'),
-    (b"GIF89a", "image", "neither a PNG nor a JPEG"),
+    (b"GIF89a", "image", "not a PNG or JPEG file but a GIF file: convert it"),
+    (b"", "image", "the image is empty"),
+    (PNG[:3], "image", "a PNG file that is cut short"),
 ]
 BAD_PARTS = [
     (image_url(PNG, detail="low"), 'detail "low" is not supported'),
@@ -235,14 +242,17 @@ BAD_PARTS = [
     ({"type": "image_url", "image_url": {}}, "url is missing"),
     ({"type": "image_url", "image_url": 5}, "image_url must be a string"),
     ({"type": "image_url", "image_url": "data:image/png,abc"}, '";base64,"'),
-    ({"type": "image_url", "image_url": "data:image/png;base64,b'abc'"}, "not valid base64"),
+    ({"type": "image_url", "image_url": "data:image/png;base64,a%2Bc"}, "not valid base64"),
+    ({"type": "image_url", "image_url": f"data:image/png;base64,{base64.b64encode(PNG)}"}, "call .decode()"),
     *(({"type": each}, f'"{each}" is not supported') for each in ("input_audio", "video_url", "file")),
 ]
 BAD_BLOCKS = [
     (image_block(PNG) | {"transformations": {"oversized_image": "error"}}, "oversized_image is not supported"),
     ({"type": "image"}, "source is missing"),
     ({"type": "image", "source": {"type": "base64"}}, "data is missing"),
+    ({"type": "image", "source": {"type": "base64", "data": "data:image/png;base64,abc"}}, 'begins with "data:"'),
     ({"type": "document"}, '"document" is not supported'),
+    (image_url(PNG), 'it must be "text" or "image"'),
 ]
 
 
@@ -266,6 +276,15 @@ def test_an_error_names_the_part_and_the_cause(server):
             client, server, "messages", [*user("Hello"), {"role": "assistant", "content": [image_block(PNG)]}]
         )
         assert '"image" is not supported in a message of the assistant' in said
+
+
+def test_images_beside_the_content_are_not_ignored(server):
+    hello = {"role": "user", "content": "Hello"}
+    with http_client(server) as client:
+        for route in ("chat/completions", "messages"):
+            said = refusal(client, server, route, [hello | {"images": [base64.b64encode(PNG).decode()]}])
+            assert said.startswith("messages[0]: images is not supported")
+    assert prompt_tokens_of(server, [hello | {"images": []}]) == prompt_tokens_of(server, [hello])
 
 
 @pytest.mark.long("launcher/gateway")
@@ -295,23 +314,28 @@ def test_the_listing_says_that_the_model_takes_images(server):
 def test_the_terminal_sends_images_with_the_next_message(server, tmp_path):
     (tmp_path / "a b.png").write_bytes(PNG)
     (tmp_path / "photo").write_bytes(JPEG)
-    conversation = user([image_url(PNG), image_url(JPEG, "image/jpeg"), QUESTION])
+    conversation = user([*[image_url(PNG), image_url(JPEG, "image/jpeg")] * 2, QUESTION])
     expected = ""
     for _ in range(2):
         reply = ask(server, conversation, max_tokens=30, reasoning_effort="none").choices[0].message
         conversation += [{"role": "assistant", "content": reply.content}, *user("Sure?")]
         expected += reply.content
-    options = ("--temperature", 0, "--max-tokens", 30, "--reasoning-effort", "none", "--image", tmp_path / "a b.png")
-    status, output, _ = chat(server, "/image ~/photo \nWhat is this?\nSure?\n", *options, HOME=str(tmp_path))
+    options = ("--temperature", 0, "--max-tokens", 30, "--reasoning-effort", "none")
+    options += ("--image", tmp_path / "a b.png", "--image", tmp_path / "photo")
+    text = f"/image '{tmp_path}/a b.png' \n/image ~/photo \nWhat is this?\nSure?\n"
+    status, output, _ = chat(server, text, *options, HOME=str(tmp_path))
     assert status == 0
     assert len(list(filter(str.isalnum, expected))) > 5
     assert list(filter(str.isalnum, output)) == list(filter(str.isalnum, expected))
 
-    (tmp_path / "text").write_text("No image")
+    (tmp_path / "a.jpg").write_bytes(file_of(random_picture(1, 9, 9), "webp"))
+    (tmp_path / "cut.png").write_bytes(PNG[:-40])
     for text, cause in {
         "/image\nHi": "needs the name of",
         "/image missing\nHi": "missing",
-        "/image text\nHi": "neither a PNG nor a JPEG",
+        "/image .\nHi": ". is not a regular file",
+        "/image a.jpg\nHi": "a.jpg: the image is not a PNG or JPEG file but a WebP file",
+        "/image cut.png\nHi": "cut.png: the image is a PNG file that is cut short",
         "/image photo": "no message came after the image",
     }.items():
         status, _, notes = chat(server, text, cwd=tmp_path)
@@ -335,7 +359,7 @@ def test_the_chat_box_sends_chosen_and_pasted_images(server, page):
             box.get_by_role("button", name="Add an image").click()
         chooser.value.set_files([{"name": name, "mimeType": kind, "buffer": data} for name, kind, data in files])
 
-    choose(("a.png", "image/png", PNG), ("b.gif", "image/gif", b"GIF89a"), ("cut.png", "image/png", PNG[:-40]))
+    choose(("misnamed.jpg", "image/jpeg", PNG), ("b.gif", "image/gif", b"GIF89a"), ("cut.png", "image/png", PNG[:-40]))
     expect(box.get_by_role("alert")).to_have_text("b.gif cannot be read as PNG or JPEG.")
     expect(box.get_by_role("button", name="Remove cut.png")).to_be_visible()
     say(page, box, "What is this?")
@@ -347,7 +371,7 @@ def test_the_chat_box_sends_chosen_and_pasted_images(server, page):
         page.keyboard.press("Enter")
     assert sent.value.status == 200
     assert sent.value.request.post_data_json["messages"] == user(
-        [image_url(PNG), image_url(JPEG, "image/jpeg"), QUESTION]
+        [image_url(PNG, "image"), image_url(JPEG, "image"), QUESTION]
     )
     shown = box.locator(".question").last.locator("img")
     assert shown.evaluate_all("images => images.map(image => image.naturalWidth)") == [170, 77]

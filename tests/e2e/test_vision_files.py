@@ -231,33 +231,6 @@ def test_quantized_vision_weights_give_what_their_values_do(serve, tmp_path, sch
     assert_close(*results, 1e-4, "logprobs")
 
 
-def split_into_shards(folder):
-    """The names of the files are those of the published models, whose tensors for prediction are not loaded."""
-    tensors = safetensors.torch.load_file(folder / "model.safetensors") | {"mtp.fc.weight": torch.ones(2, 2)}
-    files = {name: f"model.safetensors-0000{1 + i % 3}-of-00003.safetensors" for i, name in enumerate(tensors)}
-    for file in set(files.values()):
-        safetensors.torch.save_file({name: tensors[name] for name in tensors if files[name] == file}, folder / file)
-    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
-    (folder / "model.safetensors").unlink()
-
-
-@pytest.mark.long("model/files")
-@pytest.mark.parametrize(("name", "tied"), [("vision", True), ("vision", False), ("vision_moe", False)])
-def test_a_model_from_the_hub_in_fp8_shards_takes_images(serve, tmp_path, name, tied):
-    """As in the published models, the vision model is not quantized."""
-    folder = write_vision_model(tmp_path / "shards", name, tie_word_embeddings=tied)
-    quantize(folder, FP8((24, 32)), r"language_model.*self_attn\.[qkvo]_proj\.weight")
-    with serve(model_folder=twin_of(folder)) as server:
-        (expected,) = probe_image(server, folder)
-    split_into_shards(folder)
-    with Hub(folder) as hub:
-        env = hub.environment(tmp_path / "hf")
-        assert "weights" in planned(NAME, env=env)["images"]
-        assert hub.downloads() == []
-        with serve(model_folder=NAME, env=env) as server:
-            assert_close(probe_image(server, folder)[0], expected, 1e-4, "logprobs")
-
-
 @pytest.mark.long("model/files")
 def test_random_weights_take_images_with_nothing_but_a_config(serve, folder, tmp_path):
     (tmp_path / "bare").mkdir()
@@ -443,41 +416,6 @@ def test_a_model_that_fits_only_without_its_vision_model_is_served_without_it(se
     assert "or else give --text-only" in plan(folder, "-n", 1, *cpu, *memory).stderr
     with serve(*cpu, *memory) as server:
         assert "no memory for its vision model" in refusal_in(server)
-
-
-def with_large_tied_embedding(folder):
-    """Two stages then take more memory than one, since each holds all of the embedding."""
-    text = json.loads((folder / "config.json").read_text())["text_config"]
-    larger = text | {"vocab_size": 600_000, "tie_word_embeddings": True}
-    edit_json(folder / "config.json", text_config=larger, tie_word_embeddings=True)
-
-
-def test_the_vision_model_has_no_say_in_the_default_stages(folder):
-    """Fewer stages would leave room for it, but would change the bits of text."""
-    with_large_tied_embedding(folder)
-    hosts = ("--hosts", "a:2,b:1", "--ranks-per-replica", 2, "--device", "cpu", "--threads", 1)
-    tight = (*hosts, "--host-memory", planned(folder, "--text-only", device=hosts)["needed"] + 1000)
-    assert planned(folder, "--text-only", device=tight)["pipeline_stages"] == 2
-    assert "weights" in planned(folder, "--pipeline-stages", 1, device=tight)["images"]
-    assert "or else give --text-only" in plan(folder, *tight).stderr
-
-    gpus = ("--gpus-per-host", 1, "--ranks-per-replica", 2, "--sequence-length", 32768)
-    tight = (*gpus, "--gpu-memory", planned(QWEN_9B, *gpus, "--text-only")["needed"] * 40 // 39 + 1000)
-    assert planned(QWEN_9B, "--text-only", device=tight)["pipeline_stages"] == 2
-    assert planned(QWEN_9B, "--pipeline-stages", 1, device=tight)["fits"]
-    (worker,) = json.loads(plan(QWEN_9B, *tight, "--json").stdout)["memory"]
-    assert (worker["pipeline_stages"], worker["fits"]) == (2, False)
-
-
-@pytest.mark.long("launcher/serve", "launcher/placement")
-def test_a_server_keeps_the_text_models_stages_and_goes_without_images(private, folder, network):
-    with_large_tied_embedding(folder)
-    options = ("--ranks-per-replica", 2, "--device", "cpu", "--threads", 1)
-    needed = planned(folder, "--text-only", device=("--hosts", "a:2,b:1", *options))["needed"]
-    options += ("--random-weights", "--host-memory", needed + 1000)
-    with private(*options, model_folder=folder, **network.spread(2, 1)) as server:
-        assert "no memory for its vision model" in refusal_in(server)
-        assert [rank["stage"] for rank in server.status()["ranks"][1:]] == [0, 1]
 
 
 @pytest.mark.long("launcher/serve")
