@@ -5,6 +5,7 @@
 #include "base/buffer.h"
 #include "base/memory.h"
 #include "base/progress.h"
+#include "base/text.h"
 #include "image/jpeg_masks.h"
 #include "image/reader.h"
 #include "image/signature.h"
@@ -20,6 +21,7 @@
 #define MAX_SCANS 100 /* encoders write about 10, and each is a pass over the image */
 #define CMYK_CHANNELS 4
 #define MARKER_APP1 (JPEG_APP0 + 1)
+#define CORRUPT_PREFIX "Corrupt JPEG data: " /* of libjpeg's messages; ours say so already */
 #define XMP_PREFIX "http://ns.adobe.com/xap/1.0/"
 
 struct session {
@@ -93,7 +95,7 @@ static _Noreturn void on_error(j_common_ptr jpeg)
         check_frame(session, jpeg->err->msg_parm.i[0]);
     char text[JMSG_LENGTH_MAX];
     jpeg->err->format_message(jpeg, text);
-    leave_corrupt(session, text);
+    leave_corrupt(session, text + (text_starts_with(text, CORRUPT_PREFIX) ? strlen(CORRUPT_PREFIX) : 0));
 }
 
 /* A level below 0 is a warning, and the others trace what libjpeg reads. */
@@ -110,7 +112,7 @@ static void on_message(j_common_ptr jpeg, int level)
             on_error(jpeg);
         return;
     case JWRN_HIT_MARKER:
-        leave_corrupt(session, "its data is cut short by a marker");
+        leave_corrupt(session, "part of its pixels' data is missing");
     case JWRN_ADOBE_XFORM: /* Cameras and editors write files with these four faults, which lose nothing. */
     case JWRN_EXTRANEOUS_DATA:
     case JWRN_JFIF_MAJOR:

@@ -5,7 +5,9 @@
 #include <string.h>
 
 #define TIFF_HEADER_SIZE 8
+#define TIFF_MAGIC 42
 #define TIFF_ENTRY_SIZE 12
+#define TIFF_VALUE_SIZE 4 /* an entry with more has an offset in their place */
 #define TIFF_TAG_ORIENTATION 0x112
 #define NOT_FOUND (-1)
 
@@ -19,11 +21,24 @@ static uint32_t read_number(const uint8_t *bytes, int size, bool big_endian)
     return value;
 }
 
+/* Pillow takes the number in either byte order, since some programs write it in the wrong one. */
+static bool is_tiff_header(const uint8_t *tiff)
+{
+    return (memcmp(tiff, "II", 2) == 0 || memcmp(tiff, "MM", 2) == 0) &&
+           (read_number(tiff + 2, 2, true) == TIFF_MAGIC || read_number(tiff + 2, 2, false) == TIFF_MAGIC);
+}
+
+/* Returns the size of one value, or 0 for a type that an orientation does not have. */
+static int value_size(uint32_t type)
+{
+    return type == TIFF_SHORT || type == TIFF_SIGNED_SHORT ? 2 : type == TIFF_LONG || type == TIFF_SIGNED_LONG ? 4 : 0;
+}
+
 static int64_t find_in_exif(const uint8_t *tiff, size_t size)
 {
     for (; size >= EXIF_PREFIX_SIZE && memcmp(tiff, EXIF_PREFIX, EXIF_PREFIX_SIZE) == 0; size -= EXIF_PREFIX_SIZE)
         tiff += EXIF_PREFIX_SIZE;
-    if (size < TIFF_HEADER_SIZE || (memcmp(tiff, "II", 2) != 0 && memcmp(tiff, "MM", 2) != 0))
+    if (size < TIFF_HEADER_SIZE || !is_tiff_header(tiff))
         return NOT_FOUND;
     bool big_endian = tiff[0] == 'M';
     size_t directory = read_number(tiff + 4, 4, big_endian);
@@ -34,11 +49,10 @@ static int64_t find_in_exif(const uint8_t *tiff, size_t size)
     for (size_t at = directory + 2; count > 0 && size - at >= TIFF_ENTRY_SIZE; count--, at += TIFF_ENTRY_SIZE) {
         if (read_number(tiff + at, 2, big_endian) != TIFF_TAG_ORIENTATION)
             continue;
-        uint32_t type = read_number(tiff + at + 2, 2, big_endian);
-        if (type == TIFF_SHORT || type == TIFF_SIGNED_SHORT)
-            found = read_number(tiff + at + 8, 2, big_endian);
-        else if (type == TIFF_LONG || type == TIFF_SIGNED_LONG)
-            found = read_number(tiff + at + 8, 4, big_endian);
+        int each = value_size(read_number(tiff + at + 2, 2, big_endian));
+        int64_t all = (int64_t)each * read_number(tiff + at + 4, 4, big_endian);
+        if (all > 0 && all <= TIFF_VALUE_SIZE)
+            found = read_number(tiff + at + 8, each, big_endian);
     }
     return found;
 }

@@ -4,6 +4,7 @@ import base64
 import errno
 import io
 import struct
+import warnings
 import zlib
 from types import SimpleNamespace
 
@@ -259,6 +260,18 @@ def test_images_are_turned_upright(driver):
             assert_decodes(driver, file)
 
 
+def test_damaged_exif_data_turns_an_image_only_where_pillow_does(driver):
+    jpeg, entry = with_segments(saved(picture(), "JPEG"), exif_segment(exif(6))), b"\1\x12\0\3"
+    for file, is_turned in (
+        (patched(jpeg, b"MM", 2, b"*\0"), True),
+        (patched(jpeg, b"MM", 2, b"\0\0"), False),
+        *((patched(jpeg, entry, 4, struct.pack(">I", count)), count == 2) for count in (0, 2, 3, 2**31)),
+    ):
+        assert driver.check(file) == ((35, 21) if is_turned else (21, 35))
+        with warnings.catch_warnings(action="ignore"):
+            assert_decodes(driver, file)
+
+
 def test_compressed_metadata_is_read_only_in_proportion_to_its_size(driver):
     def with_text(keyword, text):
         return png(noise(), before=chunk(b"zTXt", keyword + b"\0\0" + zlib.compress(text)))
@@ -312,16 +325,16 @@ def test_corrupt_files_are_refused(driver, tmp_path):
     (tmp_path / "each_colour").write_text("0; 1; 2;")
     colours_start, colours = scans_of(cjpeg(picture(), "-scans", tmp_path / "each_colour"))
     for corrupt, reason in (
-        (jpeg[:-50] + END_OF_IMAGE, "its data is cut short by a marker"),
+        (jpeg[:-50] + END_OF_IMAGE, "part of its pixels' data is missing"),
         (patched(jpeg, START_OF_SCAN, 14, b"\xff\0" * 9), "bad Huffman code"),
-        (restarting.replace(b"\xff\xd1", b"\xff\xd4"), "instead of RST1"),
+        (restarting.replace(b"\xff\xd1", b"\xff\xd4"), "found marker 0xd4 instead of RST1"),
         (jpeg.replace(b"\xff\xdb", b"\xff\xfe"), "Quantization table 0x00 was not defined"),
         (patched(jpeg, BASELINE_FRAME, 5, bytes(2)), "Empty JPEG image"),
         (start + b"".join(scans[1:]) + END_OF_IMAGE, "Inconsistent progression|Huffman table"),
         (progressive_grey(16, [(1, 63, 0, 0)] * 5000), "a scan repeats an earlier one"),
         (colours_start + colours[0] + END_OF_IMAGE, "it ends before all its colours have come"),
     ):
-        assert_refused(driver, corrupt, f"the image is a corrupt JPEG file: .*({reason})")
+        assert_refused(driver, corrupt, f"the image is a corrupt JPEG file: ({reason})")
 
 
 def test_other_formats_are_named(driver):
