@@ -24,6 +24,7 @@ libtinkerd_a_SOURCES = \
 	api/codec/sampling.h api/codec/status_json.c api/codec/status_json.h api/codec/training.c api/codec/training.h \
 	api/codec/training_json.c api/codec/chunks.c api/codec/chunks.h \
 	api/chat/anthropic.c api/chat/anthropic_reply.c api/chat/anthropic_reply.h api/chat/choice.c api/chat/choice.h \
+	api/chat/content_reader.c api/chat/content_reader.h \
 	api/chat/image_parts.c api/chat/image_parts.h api/chat/prompt_images.c api/chat/prompt_images.h \
 	api/chat/models.c api/chat/models.h api/chat/openai.c api/chat/openai_reply.c api/chat/openai_reply.h \
 	api/chat/parsing.c api/chat/parsing.h api/chat/prompts.c api/chat/prompts.h api/chat/reply.c api/chat/reply.h \

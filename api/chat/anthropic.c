@@ -1,5 +1,6 @@
 /* Parses the bodies of Anthropic's /messages and /messages/count_tokens. */
 #include "api/chat/anthropic_reply.h"
+#include "api/chat/content_reader.h"
 #include "api/chat/parsing.h"
 #include "api/codec/fields.h"
 #include "base/json.h"
@@ -72,7 +73,7 @@ static bool read_text_or_image(struct turn_reader *reader, const json_t *block, 
 static bool read_thinking_block(struct turn_reader *reader, const json_t *block, struct error *err)
 {
     reader->is_open = true;
-    return parsing_add_text(&reader->reasoning, json_member(block, "thinking"), "thinking", err);
+    return content_reader_add_text(&reader->reasoning, json_member(block, "thinking"), "thinking", err);
 }
 
 static bool read_tool_use(struct turn_reader *reader, const json_t *block, struct error *err)
@@ -135,7 +136,7 @@ static bool read_message(struct turn_reader *reader, const json_t *message, cons
     int role;
     if (!field_require(message, "role", err) || !field_word(message, "role", roles, &role, err) ||
         !field_require(message, "content", err) ||
-        (role != ROLE_ASSISTANT && !parsing_refuse_image_list(message, err)) ||
+        (role != ROLE_ASSISTANT && !content_reader_refuse_image_list(message, err)) ||
         (role != (int)reader->role && !end_turn(reader, err)))
         return false;
     reader->role = (enum role)role;

@@ -1,4 +1,5 @@
 /* Parses the bodies of OpenAI's /chat/completions and /completions. Fields that OpenAI lacks have vLLM's names. */
+#include "api/chat/content_reader.h"
 #include "api/chat/openai_reply.h"
 #include "api/chat/parsing.h"
 #include "api/codec/fields.h"
@@ -140,7 +141,7 @@ static bool read_assistant(struct message_reader *reader, const json_t *message,
     if (json_member(message, "function_call") || json_member(message, "audio"))
         return fail(err, ERROR_USER, "%s is not supported by this server",
                     json_member(message, "audio") ? "audio" : "function_call");
-    if ((refusal && !parsing_add_text(&reader->contents.content, refusal, "refusal", err)) ||
+    if ((refusal && !content_reader_add_text(&reader->contents.content, refusal, "refusal", err)) ||
         !field_list(message, "tool_calls", &calls, err))
         return false;
     json_array_foreach (calls, index, call)
@@ -158,7 +159,8 @@ static bool read_message(struct message_reader *reader, const json_t *message, c
     json_t *reasoning = NULL;
     int role;
     return field_require(message, "role", err) && field_word(message, "role", roles, &role, err) &&
-           (role == ASSISTANT || (field_require(message, "content", err) && parsing_refuse_image_list(message, err))) &&
+           (role == ASSISTANT ||
+            (field_require(message, "content", err) && content_reader_refuse_image_list(message, err))) &&
            content_reader_add(&reader->contents, message, place, "content", err) &&
            field_text(message, "name", &name, err) &&
            (role != TOOL || parsing_read_name(message, "tool_call_id", &call, err)) &&

@@ -1,7 +1,8 @@
 /* A chat request is what the OpenAI and Anthropic routes have in common. Its path through this folder:
  *
  *     openai.c, anthropic.c     parse the body into a chat request
- *     image_parts.c             takes the files of its images out of the body
+ *     content_reader.c          reads the texts and images of each message
+ *     image_parts.c             takes the images' files out of the body
  *     prompts.c                 finds the weights, and makes the prompts' tokens and their sampling parameters
  *     prompt_images.c           checks the images, and puts them into the prompt
  *     reply.c                   starts the samples, and writes the response as their tokens arrive
