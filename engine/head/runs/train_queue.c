@@ -166,8 +166,9 @@ bool train_queue_take(struct train_queue *queue, const struct train_command *pre
 
 void train_queue_finish(struct train_queue *queue, const struct train_command *command, const struct reply *reply)
 {
-    /* Passes that lack memory together may each fit alone, and one that does not must not fail the others. */
-    bool splits = reply->failed && reply->changed_nothing && command->passes > 1;
+    /* Micro-batches that lack memory together may each fit alone, and one that does not must not fail the others. That
+     * holds within a pass too, since a micro-batch of few rows may have an image that needs much memory. */
+    bool splits = reply->failed && reply->changed_nothing && command->count > 1;
     for (const struct train_choice *choice = command->choices; choice < command->choices + command->count; choice++) {
         struct assignment *assignment = choice->assignment;
         struct train_job *job = assignment->progress->job;

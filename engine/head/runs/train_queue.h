@@ -26,7 +26,7 @@ struct assignment {
     int computed;    /* how many of them are done */
     int next;        /* the first that no command has taken */
     int outstanding; /* how many are in commands whose replies are still to come */
-    int alone;       /* those before this index go in commands of one pass, since one of several did not fit */
+    int alone;       /* those before this index get a command each, since a command with several did not fit */
 
     /* Scratch for making a command: when it and its tenant last had a turn, and the last pass that it is in. */
     uint64_t turn, tenant_turn;
