@@ -161,16 +161,15 @@ size_t memory_pool_pass_buffer_limit(const struct memory_pool *pool)
     return saturating_subtract(pool->capacity, pool->adapters + cache_in_use(pool));
 }
 
-bool memory_pool_reserve_pass_buffer(struct memory_pool *pool, size_t size, struct error *err)
+/* `remedy` says how the client can ask for less. */
+static bool reserve(struct memory_pool *pool, size_t size, const char *remedy, struct error *err)
 {
     memory_pool_drain_steps(pool);
     if (size <= pool->pass_buffer_size)
         return true;
-    const char *advice =
-        device_is_gpu(pool->device)
-            ? "raise --ranks-per-replica, or use shorter sequences, a lower LoRA rank or a lower --token-budget"
-            : "raise --host-memory or --ranks-per-replica, or use shorter sequences, a lower LoRA rank or a lower "
-              "--token-budget";
+    char advice[160];
+    text_format(advice, sizeof advice, "raise %s--ranks-per-replica, or %s",
+                device_is_gpu(pool->device) ? "" : "--host-memory or ", remedy);
     if (!pool->may_overcommit && !check_fit(pool, size, advice, err)) {
         pool->refused_size = size;
         return false;
@@ -179,6 +178,16 @@ bool memory_pool_reserve_pass_buffer(struct memory_pool *pool, size_t size, stru
     pool->pass_buffer = allocate_with_eviction(pool, size, err);
     pool->pass_buffer_size = pool->pass_buffer ? size : 0;
     return pool->pass_buffer != NULL;
+}
+
+bool memory_pool_reserve_pass_buffer(struct memory_pool *pool, size_t size, struct error *err)
+{
+    return reserve(pool, size, "use shorter sequences, a lower LoRA rank or a lower --token-budget", err);
+}
+
+bool memory_pool_reserve_for_images(struct memory_pool *pool, size_t size, struct error *err)
+{
+    return reserve(pool, size, "scale the image down", err);
 }
 
 bool memory_pool_share_pass_buffer(struct memory_pool *pool, size_t size, struct error *err)

@@ -93,6 +93,9 @@ size_t memory_pool_pass_buffer_limit(const struct memory_pool *pool);
  * undefined. */
 bool memory_pool_reserve_pass_buffer(struct memory_pool *pool, size_t size, struct error *err);
 
+/* Collective. The same for the vision encoder, which borrows the pass buffer. Only the advice in its error differs. */
+bool memory_pool_reserve_for_images(struct memory_pool *pool, size_t size, struct error *err);
+
 /* Collective. The same for a step of decoding that joins others in flight. Those are drained only if the buffer has to
  * grow. It then gets room to spare if that is free, since the steps of a long prompt each need more than the last. */
 bool memory_pool_share_pass_buffer(struct memory_pool *pool, size_t size, struct error *err);

@@ -386,14 +386,19 @@ static bool place(struct encoder *encoder, void *memory, struct error *err)
     return true;
 }
 
-static bool run_batch(struct encoder *encoder, void *memory, struct error *err)
+static bool run_batch(struct encoder *encoder, void *memory, const struct image **failed, struct error *err)
 {
-    if (!place(encoder, memory, err))
+    if (!place(encoder, memory, err)) {
+        *failed = encoder->tasks[0].image; /* only a batch of one image can be large */
         return false;
+    }
     for (int segment = 0, first = 0; segment < encoder->batch.segment_count; first += rows_of(encoder, segment++)) {
-        if (!upload_pixels(encoder, segment, err))
+        if (!upload_pixels(encoder, segment, err)) {
+            *failed = encoder->tasks[segment].image;
             return false;
+        }
         embed(encoder, segment, first);
+        progress_advance(); /* decoding a large file takes a second or two, however few its tokens are */
     }
     run_layers(encoder);
     download_encodings(encoder);
@@ -401,11 +406,11 @@ static bool run_batch(struct encoder *encoder, void *memory, struct error *err)
 }
 
 bool encoder_run(const struct model *model, const struct encoder_task *tasks, int count, size_t available, void *memory,
-                 struct error *err)
+                 const struct image **failed, struct error *err)
 {
     for (int done = 0; done < count;) {
         struct encoder encoder = next_batch(model, tasks + done, count - done, available);
-        if (!run_batch(&encoder, memory, err))
+        if (!run_batch(&encoder, memory, failed, err))
             return false;
         done += encoder.batch.segment_count;
     }

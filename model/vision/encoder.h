@@ -18,6 +18,6 @@ size_t encoder_size(const struct model *model, const struct encoder_task *tasks,
 size_t encoder_workspace_size(const struct model *model, int tokens);
 
 /* Decodes and encodes the images in `memory`, and waits for the result. It fails only for lack of host memory, and then
- * leaves some encodings not computed. */
+ * leaves some encodings not computed, and gives the image at which it failed. */
 bool encoder_run(const struct model *model, const struct encoder_task *tasks, int count, size_t available, void *memory,
-                 struct error *err);
+                 const struct image **failed, struct error *err);

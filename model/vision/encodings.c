@@ -10,8 +10,14 @@
 struct missing {
     struct buffer tasks; /* of struct encoder_task */
     int count;
-    int largest; /* tokens */
+    const struct image *largest;
+    const struct image *failed; /* the one that there was no memory for */
 };
+
+static int tokens_of(const struct image *image)
+{
+    return image ? token_grid_count(image->grid) : 0;
+}
 
 static bool is_own(const struct shard *shard, const struct image *image)
 {
@@ -30,34 +36,44 @@ static bool hold(struct model *model, struct image_rows *rows, struct missing *m
     if (rows->encoding && (rows->encoding->is_computed || rows->encoding->references > 1))
         return true; /* it is cached, or listed already */
     struct encoder_task task = {rows->image, rows->encoding};
-    missing->largest = MAX(missing->largest, token_grid_count(rows->image->grid));
+    if (tokens_of(rows->image) > tokens_of(missing->largest))
+        missing->largest = rows->image;
     missing->count++;
-    return rows->encoding && buffer_append(&missing->tasks, &task, sizeof task, err);
+    bool ok = rows->encoding && buffer_append(&missing->tasks, &task, sizeof task, err);
+    missing->failed = ok ? NULL : rows->image;
+    return ok;
 }
 
-static bool encode(struct model *model, const struct missing *missing, bool is_decoding, struct error *err)
+/* `most_tokens` are those of the largest image that any rank has to encode, which decides the pass buffer's size. */
+static bool encode(struct model *model, struct missing *missing, int most_tokens, bool is_decoding, struct error *err)
 {
     struct memory_pool *pool = &model->pool;
     const struct encoder_task *tasks = (const struct encoder_task *)missing->tasks.data;
     size_t available = memory_pool_pass_buffer_limit(pool);
     size_t size = memory_pool_agree_size(pool, encoder_size(model, tasks, missing->count, available));
-    if (!memory_pool_reserve_pass_buffer(pool, size, err))
+    if (!memory_pool_reserve_for_images(pool, size, err)) {
+        missing->failed = tokens_of(missing->largest) == most_tokens ? missing->largest : NULL;
         return false;
+    }
     if (is_decoding)
         pool->decode_headroom = MAX(pool->decode_headroom, size);
-    bool ok = encoder_run(model, tasks, missing->count, available, pool->pass_buffer, err);
+    bool ok = encoder_run(model, tasks, missing->count, available, pool->pass_buffer, &missing->failed, err);
     if (ok && missing->count > 0)
         log_debug("encoded %d image(s), and the image cache holds %zu bytes", missing->count, model->image_cache.size);
     return collective_agree(model->replica, ok, err);
 }
 
-static const struct image_rows *find_with_tokens(const struct batch *const *batches, int count, int tokens)
+/* Collective. Returns the rows of an image that has failed on some rank. */
+static const struct image_rows *agree_on_blame(const struct model *model, const struct batch *const *batches, int count,
+                                               const struct image *failed)
 {
+    int index = 0, found = 0; /* among the images of all batches */
     for (const struct batch *const *batch = batches; batch < batches + count; batch++)
-        for (int i = 0; i < (*batch)->image_count; i++)
-            if (token_grid_count((*batch)->images[i].image->grid) == tokens)
-                return &(*batch)->images[i];
-    return NULL;
+        for (int i = 0; i < (*batch)->image_count; i++, index++)
+            found = (*batch)->images[i].image == failed ? index : found;
+    for (index = collective_maximum(model->replica, found); index >= (*batches)->image_count; batches++)
+        index -= (*batches)->image_count;
+    return &(*batches)->images[index];
 }
 
 bool encodings_get(struct model *model, const struct batch *const *batches, int count, const struct image_rows **blamed,
@@ -72,11 +88,14 @@ bool encodings_get(struct model *model, const struct batch *const *batches, int 
             ok = ok && (!is_own(&model->shard, rows->image) || hold(model, rows, &missing, err));
         }
     }
-    int largest = has_images ? collective_maximum(model->replica, missing.largest) : 0;
-    ok = largest == 0 || (collective_agree(model->replica, ok, err) && encode(model, &missing, batches[0]->paged, err));
+    int most_tokens = has_images ? collective_maximum(model->replica, tokens_of(missing.largest)) : 0;
+    ok = most_tokens == 0 ||
+         (collective_agree(model->replica, ok, err) && encode(model, &missing, most_tokens, batches[0]->paged, err));
     buffer_free(&missing.tasks);
-    *blamed = ok ? NULL : find_with_tokens(batches, count, largest);
-    return ok || fail_within(err, "encoding an image of %d tokens", largest);
+    if (ok)
+        return true;
+    *blamed = agree_on_blame(model, batches, count, missing.failed);
+    return fail_within(err, "encoding an image of %d tokens", tokens_of((*blamed)->image));
 }
 
 void encodings_release(struct model *model, const struct batch *batch)

@@ -10,8 +10,8 @@
 /* Sets the `encoding` of each of the batches' images that belong to this rank. The encoder borrows the pass buffer, so
  * this comes before pass_buffer_reserve, and may take memory from the KV cache in the same way.
  *
- * It is collective over the replica. After a failure, `blamed` is the likeliest cause, and is the same on every rank.
- * Either way, the caller ends with encodings_release. */
+ * It is collective over the replica. After a failure, `blamed` has the image that there was no memory for, and is the
+ * same on every rank. Either way, the caller ends with encodings_release. */
 bool encodings_get(struct model *model, const struct batch *const *batches, int count, const struct image_rows **blamed,
                    struct error *err);
 

@@ -63,6 +63,6 @@ def test_an_image_that_the_encoder_has_no_memory_for_fails_alone(private, tmp_pa
         with pytest.raises(tinker.RequestFailedError, match="encoding an image of 256 tokens: out of memory"):
             failed.result()
         assert len(good.result().sequences[0].tokens) == len(sample(sampler, [1], max_tokens=3, stop=[])[0].tokens)
-        with pytest.raises(tinker.RequestFailedError, match="encoding an image of 256 tokens: out of memory"):
+        with pytest.raises(tinker.RequestFailedError, match=r"of 256 tokens: out of memory.*scale the image down"):
             run.forward([image_datum(1, large)])
         run.forward([image_datum(seed, images.random(seed, 64, 64)) for seed in range(60)])
