@@ -16,11 +16,13 @@ import pytest
 
 from lib.server import BINARY
 from support.edges import EDGES, LONG_CONTEXT, SHORT_CONTEXT, VOCABULARY, Client, RefusedError
+from support.images import write_vision_model
 from support.models import shape, write_model
 
 EVERYTHING = os.environ.get("TINKERD_EDGES") == "all"
 SEED = int(os.environ.get("TINKERD_EDGES_SEED", 0))
 KEYS, CLIENTS = 3, 5
+WITH_IMAGES = "qwen3_5_moe"
 
 # ASan reserves terabytes of addresses, so a limit on those cannot work. It watches each rank's resident memory itself.
 MEMORY_CAP_MIB = 2048 if EVERYTHING else 1024
@@ -38,6 +40,8 @@ if EVERYTHING:
 def write_small_model(folder, family, context):
     layers = {"layer_types": ["linear_attention", "full_attention"]} if family == "qwen3_5_moe" else {}
     sizes = shape(16, 2, 1, 9, VOCABULARY, 2 if layers else 1, max_position_embeddings=context, **layers)
+    if family == WITH_IMAGES:
+        return write_vision_model(folder, "vision_moe", **sizes)
     return write_model(folder, family, **sizes)
 
 
@@ -76,7 +80,8 @@ def test_every_size_at_a_limit_is_answered_or_refused_by_name(private, tmp_path,
     }
     folder, binary = write_small_model(tmp_path / "model", family, context), BINARY.parents[1] / "sanitized/tinkerd"
     server = private(*TIGHT_MEMORY, *options, model_folder=folder, ranks=ranks, binary=binary, env=env)
-    numbered = list(enumerate((edge, *each) for edge in EDGES for each in edge.sizes(context, EVERYTHING)))
+    edges = [edge for edge in EDGES if family == WITH_IMAGES or not edge.has_images]
+    numbered = list(enumerate((edge, *each) for edge in edges for each in edge.sizes(context, EVERYTHING)))
     random.Random(SEED).shuffle(numbered)
     cases = queue.SimpleQueue()
     for case in numbered + [None] * CLIENTS:

@@ -11,6 +11,7 @@ from PIL import Image
 from tinker.types import ImageAssetPointerChunk, ImageChunk
 
 from support.data import assert_close, logprobs_of, same_bits
+from support.edges import black_png
 from support.images import (
     Images,
     completion_datum,
@@ -121,6 +122,14 @@ def test_what_the_sdk_would_not_send_is_refused_by_name(shared):
         for message, cause in ((resized, "override_dimensions"), (audio, "audio")):
             error = raw.result(raw.send_training(message.SerializeToString()).json())["error"]
             assert f"datum 0: model_input: chunk 1: {cause}" in error
+
+
+@pytest.mark.long
+def test_only_different_images_count_towards_a_requests_pixels(shared):
+    run, file = Run(shared("vision")), black_png(8192, 8192)
+    with pytest.raises(tinker.RequestFailedError, match=r"datum 64: .* may have 4294967296 pixels in all"):
+        run.forward([image_datum(1, chunk(file + bytes([index]), tokens=64)) for index in range(65)])
+    assert len(run.forward([image_datum(1, chunk(file, tokens=64))] * 65)) == 65
 
 
 def test_json_from_an_older_sdk_gives_the_same_bits_and_needs_no_expected_tokens(shared):

@@ -1,5 +1,7 @@
 """Training and sampling with images match transformers, and each other to the bit, in every layout."""
 
+import random
+
 import numpy as np
 import pytest
 import tinker
@@ -8,6 +10,7 @@ from support.data import random_data, random_tokens, same_bits
 from support.images import (
     IMAGE_TOKEN,
     Images,
+    completion_datum,
     image_datum,
     image_pair,
     model_input,
@@ -117,6 +120,29 @@ def test_every_layout_matches_transformers_and_samples_as_it_trains(private, mod
         (run, reference), data = image_pair(server), mixed_data(Images(server.model))
         assert_matches(run, reference, data)
         sample_and_score_images(run, data[-1].model_input)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(("stages", "size", "cache"), [(1, 1, "0"), (2, 2, "20K")])
+def test_keys_that_crowd_a_small_kv_cache_with_images_get_the_trainers_bits(private, model, stages, size, cache):
+    """The prompts begin, end and diverge anywhere: at an image, between two, and in text that looks like one."""
+    images, rng = Images(model("vision")), random.Random(1)
+    parts = [images.random(seed, *sides) for seed, sides in enumerate([(256, 256), (64, 64), (100, 400)] * 2)]
+    parts += [[], [IMAGE_TOKEN] * 4, [1] * 31, [1] * 32]
+    prompts = [unmarked(*rng.choices(parts, k=rng.randrange(4)), rng.choice([[1], parts[0]])) for _ in range(30)]
+    options = (*layout(stages, size), "--kv-cache-memory", "400K", "--image-cache-memory", cache)
+    with private(*options, model_folder=model("vision"), ranks=1 + stages * size) as server:
+        other = server.client(server.add_key("other")).create_lora_training_client(server.model, rank=5).result()
+        runs, parameters = [Run(server).train(1), Run(server, other)], tinker.SamplingParams(max_tokens=9, stop=[])
+        samplers = [run.sampler() for run in runs]
+        futures = [
+            samplers[index % 2].sample(prompt, 3, parameters.model_copy(update={"seed": index}))
+            for index, prompt in enumerate(prompts)
+        ]
+        for index, (prompt, future) in enumerate(zip(prompts, futures, strict=True)):
+            drawn = future.result().sequences
+            scored = runs[index % 2].forward([completion_datum(prompt, each.tokens) for each in drawn])
+            assert same_bits([each[prompt.length - 1 :] for each in scored], [each.logprobs for each in drawn])
 
 
 @pytest.mark.long

@@ -3,10 +3,12 @@
 Each function marked @edge sends one request of a given size and checks the answer, or raises RefusedError.
 """
 
+import base64
 import contextlib
 import itertools
 import json
 import time
+import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -16,6 +18,7 @@ from tinker import types
 
 from support.chat_api import events_of
 from support.data import LOSSES, logprobs_of
+from support.image_files import chunk, png_start
 from support.raw import PROTOBUF, Raw, training_message
 
 MIB = 2**20
@@ -121,8 +124,8 @@ class Client(Raw):
         adam = {"learning_rate": self.pick(0, 1e-4), "grad_clip_norm": self.pick(0, 1e-3), "beta1": self.pick(0, 0.9)}
         assert np.isfinite(self.of_run("optim_step", run, adam_params=adam)["metrics"]["unclipped_grad_l2:mean"])
 
-    def sample(self, prompt=3, count=1, max_tokens=2, stop=None, sampler=None, penalties=None, **more):
-        """`prompt` is its tokens, or their number."""
+    def sample(self, prompt=3, count=1, max_tokens=2, stop=None, sampler=None, penalties=None, images=(), **more):
+        """`prompt` is its tokens, or their number. The PNG files in `images` follow them."""
         prompt = self.tokens(prompt).tolist() if isinstance(prompt, int) else prompt
         parameters = {"max_tokens": max_tokens, "stop": stop, "seed": self.pick(0, 2**63, 2**64 - 1)}
         parameters |= penalties or {}
@@ -133,7 +136,8 @@ class Client(Raw):
                 "top_p": self.pick(1e-300, 0.5, 1),
             }
         source = self.pick({"sampling_session_id": self.sampler}, {"base_model": self.model})
-        body = {"prompt": {"chunks": [{"tokens": prompt}]}, "num_samples": count, "sampling_params": parameters}
+        chunks = [{"tokens": prompt}, *({"data": base64.b64encode(each).decode(), "format": "png"} for each in images)]
+        body = {"prompt": {"chunks": chunks}, "num_samples": count, "sampling_params": parameters}
         future = self.ask("asample", **({"sampling_session_id": sampler} if sampler else source), **body, **more)
         result = self.outcome({"request_id": future["request_id"]}, types.SampleResponse)
         assert len(result.sequences) == count
@@ -182,6 +186,7 @@ class Edge:
     smallest: int  # smaller sizes cannot be sent
     heavy: bool  # near the limit, an answer takes long or much memory
     only_long: bool  # it is sent only to the server with LONG_CONTEXT, which CI leaves out
+    has_images: bool  # it is sent only to a server that takes them
 
     def sizes(self, context, with_heavy):
         """Yields each size with the error that it must get, or None."""
@@ -195,8 +200,8 @@ class Edge:
 EDGES = []
 
 
-def edge(limit, refusal, empty=None, smallest=0, heavy=False, only_long=False):
-    return lambda send: EDGES.append(Edge(send, limit, refusal, empty, smallest, heavy, only_long))
+def edge(limit, refusal, empty=None, smallest=0, heavy=False, only_long=False, has_images=False):
+    return lambda send: EDGES.append(Edge(send, limit, refusal, empty, smallest, heavy, only_long, has_images))
 
 
 @edge(65_536, "65536 datums at most", empty="has no data", heavy=True)
@@ -459,3 +464,35 @@ def logprobs_of_a_completion(client, size):
 @edge(4096, "n must be", empty="n must be")
 def choices_of_a_completion(client, size):
     client.complete([[1, 2]], n=size)
+
+
+def black_png(width, height, suffix=b""):
+    """Has one bit for each pixel. A suffix makes it another file."""
+    rows = zlib.compress(bytes((1 + (width + 7) // 8) * height), 1)
+    return png_start(height, width, color=0, depth=1) + chunk(b"IDAT", rows) + chunk(b"IEND") + suffix
+
+
+@edge(2**26, "limit of 67108864 pixels", empty="corrupt|empty", heavy=True, has_images=True)
+def pixels_of_an_image(client, size):
+    width = {2**26 - 1: 8191, 2**26: 8192, 2**26 + 1: 8321}.get(size, 1)  # these divide their sizes
+    client.sample(images=[black_png(width, size // width)])
+
+
+@edge(2**20, "limit of 1048576 on a side", smallest=2, heavy=True, has_images=True)
+def side_of_an_image(client, size):
+    for sides in ((size, 1), (1, size)):
+        client.sample(images=[black_png(*sides)])
+
+
+@edge(lambda context: context, "more than the context length", smallest=1, has_images=True)
+def images_of_a_prompt(client, size):
+    """Each takes one token."""
+    files = [black_png(1, 1, b"%d" % client.rng.integers(size)) for _ in range(size)]
+    assert len(client.sample(0, 2, 1, images=files, prompt_logprobs=True).prompt_logprobs) == size
+
+
+@edge(lambda context: context, "more than the context length", smallest=1, has_images=True)
+def images_of_a_datum(client, size):
+    image = types.ImageChunk(data=black_png(1, 1), format="png", expected_tokens=1)
+    inputs = client.datum(size).loss_fn_inputs
+    client.learn([types.Datum(model_input=types.ModelInput(chunks=[image] * size), loss_fn_inputs=inputs)], copies=2)
