@@ -7,7 +7,7 @@ from support.servers import selftest
 
 def test_every_operation_and_collective_passes():
     result = selftest("cpu", "--quick", ranks=3)
-    assert (result.returncode, result.stdout.count(" ok ")) == (0, 81), result.stdout + result.stderr
+    assert (result.returncode, result.stdout.count(" ok ")) == (0, 86), result.stdout + result.stderr
 
 
 def test_one_check_can_be_asked_for_and_gives_its_rate():
