@@ -136,5 +136,3 @@ def compare(setting: Setting, workload: str) -> None:
     for name, each in seconds.items():
         ratio = f"   tinkerd: {each / seconds['tinkerd']:.2f}x the speed"
         report(name, f"{tokens / each:6.0f} tokens/s{ratio * (name != 'tinkerd')}")
-    best = min(seconds[f"{PEERS['nothing']}, {variant}"] for variant in ("eager", "compiled"))
-    setting.ratios[f"{workload}, against PyTorch + PEFT"] = best / seconds["tinkerd"]
