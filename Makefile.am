@@ -140,6 +140,8 @@ libtinkerd_a_SOURCES = \
 	launcher/selftest/checks/dimuon.c \
 	launcher/selftest/checks/indexer.c \
 	launcher/selftest/checks/latent.c \
+	launcher/selftest/checks/logit_rows.c launcher/selftest/checks/logit_rows.h \
+	launcher/selftest/checks/penalties.c launcher/selftest/checks/summaries.c \
 	launcher/selftest/checks/vision.c \
 	launcher/selftest/checks/piecewise.c launcher/selftest/checks/piecewise.h \
 	launcher/selftest/checks/linear.c launcher/selftest/checks/logits.c launcher/selftest/checks/network.c \

@@ -63,10 +63,11 @@ extern const struct check attention_chunk_checks[];
 extern const struct check stream_checks[], ngram_checks[];
 extern const struct check dimuon_checks[];
 extern const struct check vision_checks[];
+extern const struct check summary_checks[], penalty_checks[];
 #define KERNEL_CHECKS                                                                                             \
     linear_checks, activation_checks, routing_checks, attention_checks, page_checks, rope_checks, indexer_checks, \
         attention_chunk_checks, latent_checks, recurrence_checks, row_checks, stream_checks, ngram_checks,        \
-        vision_checks, logit_checks, dimuon_checks
+        vision_checks, logit_checks, summary_checks, penalty_checks, dimuon_checks
 
 /* The result that is furthest from the reference's. */
 struct harness_error {
